@@ -1,0 +1,1 @@
+"""Offline analysis of recorded runs. Never imports torch. Private to ranktrace."""

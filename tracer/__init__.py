@@ -1,0 +1,1 @@
+"""Everything that runs inside training, and the trace format. Private to ranktrace."""
