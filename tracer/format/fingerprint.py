@@ -1,6 +1,9 @@
 """What a stored fingerprint is, and what can be learnt from two of them."""
 
+import math
+
 import numpy as np
+from numpy.typing import NDArray
 
 SKETCH_BUCKETS = 32
 
@@ -13,3 +16,35 @@ FINGERPRINT = np.dtype(
         ("sketch", "<f4", (SKETCH_BUCKETS,)),  # linear in the finite elements
     ]
 )
+
+# Below this norm a sketch has lost its digits to float32's range.
+_SMALLEST_SKETCHED_NORM = float(np.finfo(np.float32).tiny)
+
+
+def distance(a: np.void | NDArray[np.void], b: np.void | NDArray[np.void]) -> float:
+    """The estimated norm of the difference between two tensors, over the larger of their norms.
+
+    Two arrays of rows are compared as two long vectors. The result is 0.0 when all hashes are
+    equal, and NaN when rows that differ hold non-finite values or have no usable sketch.
+    """
+    a_rows, b_rows = np.atleast_1d(a), np.atleast_1d(b)
+    if a_rows.shape != b_rows.shape:
+        raise ValueError(f"cannot compare {a_rows.size} fingerprints with {b_rows.size}")
+    differs = a_rows["hash"] != b_rows["hash"]
+    if not differs.any():
+        return 0.0
+    differing = np.stack([a_rows[differs], b_rows[differs]])
+    sketches = differing["sketch"].astype(np.float64)
+    if differing["nonfinite"].any() or not np.isfinite(sketches).all():
+        return math.nan
+    if 0 < differing["norm"].max() < _SMALLEST_SKETCHED_NORM:
+        return math.nan
+    larger_norm = max(_joint_norm(a_rows), _joint_norm(b_rows))
+    if larger_norm == 0:  # zeros of different sign or dtype
+        return 0.0
+    return float(np.linalg.norm(sketches[0] - sketches[1])) / larger_norm
+
+
+def _joint_norm(rows: NDArray[np.void]) -> float:
+    norms = rows["norm"]
+    return float(np.hypot.reduce(norms[~np.isnan(norms)]))  # opaque dtypes have none

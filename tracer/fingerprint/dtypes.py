@@ -1,0 +1,30 @@
+"""What a torch dtype means to a fingerprint."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from .encodings import Encoding, encoding_of, is_complex
+
+
+class Element(NamedTuple):
+    dtype_name: str
+    encoding: Encoding
+    parts: int  # numbers in an element: two if it is complex, one per byte if it is opaque
+
+
+@functools.cache
+def element_of(dtype: torch.dtype) -> Element:
+    name = str(dtype).removeprefix("torch.")
+    encoding = encoding_of(name)
+    if encoding is Encoding.OPAQUE:
+        return Element(name, encoding, dtype.itemsize)
+    return Element(name, encoding, 2 if is_complex(name) else 1)
+
+
+def materialised(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose memory holds the bytes to be hashed: `tensor`, unless it keeps some aside."""
+    if tensor.is_quantized:
+        return tensor.int_repr().contiguous().view(-1).view(torch.bits8)
+    return tensor.resolve_conj().resolve_neg()

@@ -1,0 +1,83 @@
+"""Fingerprints of dense CPU tensors, read straight from their memory."""
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..format.fingerprint import FINGERPRINT
+from . import native, reference
+from .dtypes import element_of
+from .placement import Placement, whole_indices
+from .walk import Walk
+
+
+def fingerprint(
+    tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
+) -> NDArray[np.void]:
+    """One row for each tensor. They must be `materialised`."""
+    if native.available():
+        return by_kernel(tensors, placements)
+    return by_reference(tensors, placements)
+
+
+def by_kernel(
+    tensors: Sequence[torch.Tensor],
+    placements: Sequence[Placement | None],
+    variant: native.Variant | None = None,
+) -> NDArray[np.void]:
+    jobs: list[int] = []
+    for tensor, placement in zip(tensors, placements, strict=True):
+        _, encoding, parts = element_of(tensor.dtype)
+        jobs += (tensor.data_ptr(), tensor.numel() * parts, encoding)
+        if not tensor.is_contiguous():
+            jobs += _layout(placement, tensor.shape, tensor.stride(), parts)
+        elif placement is not None:
+            jobs += _layout(placement, tensor.shape, None, parts)
+        else:
+            jobs += native.PLAIN_LAYOUT
+    return native.run(jobs, len(tensors), variant)
+
+
+def by_reference(
+    tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
+) -> NDArray[np.void]:
+    rows = [
+        reference.fingerprint(borrow(tensor), placement, element_of(tensor.dtype).dtype_name)
+        for tensor, placement in zip(tensors, placements, strict=True)
+    ]
+    return np.array(rows, dtype=FINGERPRINT)
+
+
+def borrow(tensor: torch.Tensor) -> NDArray[Any]:
+    """A read-only array of raw elements on the tensor's memory.
+
+    `Tensor.numpy()` would make the storage non-resizable for good, and FSDP resizes it.
+    """
+    size = tensor.itemsize
+    raw = np.dtype(f"u{size}" if size <= 8 else f"V{size}")
+    if tensor.numel() == 0:
+        return np.empty(0, dtype=raw)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": raw.str,
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
+@functools.lru_cache(maxsize=16384)
+def _layout(
+    placement: Placement | None,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    parts: int,
+) -> tuple[int, ...]:
+    offsets = None if strides is None else Walk.over(0, shape, strides).split(parts)
+    return native.layout(whole_indices(placement, shape).split(parts), offsets)

@@ -1,0 +1,55 @@
+"""Whether a tensor has values that can be read now, without harm."""
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin
+
+from . import accelerator, sparse
+from .torch_private import (
+    MetadataUnobserved,
+    has_torch_dispatch,
+    is_wrapped_by_transform,
+    operators_unobserved,
+)
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_ELEMENTS_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether `fingerprint` may be given this tensor now."""
+    with MetadataUnobserved():
+        if type(tensor) not in _PLAIN_TYPES and (
+            isinstance(tensor, UninitializedTensorMixin) or has_torch_dispatch(tensor)
+        ):
+            return False
+        if tensor.is_nested or not (tensor.is_cpu or _is_device_usable(tensor.device)):
+            return False
+        try:
+            if tensor.layout is torch.strided:
+                return _is_backed_by_memory(tensor)
+            if tensor.layout not in sparse.LAYOUTS or is_wrapped_by_transform(tensor):
+                return False
+            with operators_unobserved():
+                return all(map(_is_backed_by_memory, sparse.parts_of(tensor).tensors))
+        except RuntimeError:  # how the wrappers of torch.func refuse to show a storage
+            return False
+
+
+def _is_device_usable(device: torch.device) -> bool:
+    return accelerator.is_supported(device.type) and not accelerator.is_capturing(device)
+
+
+def _is_backed_by_memory(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    extent = tensor.numel()
+    if extent == 0:
+        return not is_wrapped_by_transform(tensor)
+    if not tensor.is_contiguous():
+        dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+        extent = 1 + sum((size - 1) * stride for size, stride in dimensions)
+    capacity = storage.nbytes()
+    needed = (tensor.storage_offset() + extent) * tensor.itemsize
+    if needed > capacity and needed > capacity * _ELEMENTS_PER_BYTE.get(tensor.dtype, 1):
+        return False
+    # Functional and all-zero tensors report a size but own no memory.
+    return storage.data_ptr() != 0

@@ -1,0 +1,159 @@
+"""The definition of a fingerprint in NumPy. It is also the path taken without the C kernel."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format.fingerprint import FINGERPRINT, SKETCH_BUCKETS
+from .encodings import Encoding, decode, encoding_of, is_complex
+from .placement import Placement, whole_indices
+
+GOLDEN = 0x9E3779B97F4A7C15
+HASH_SALT = 0xD6E8FEB86659FD93
+SPLITMIX_FIRST = 0xBF58476D1CE4E5B9
+SPLITMIX_SECOND = 0x94D049BB133111EB
+
+# Elements at a time. A multiple of 8, so that only the last chunk can end within a word.
+CHUNK = 1 << 13
+
+Words = NDArray[np.uint64]
+
+
+def fingerprint(
+    array: NDArray[Any], placement: Placement | None = None, dtype_name: str | None = None
+) -> np.void:
+    """The fingerprint of `array`.
+
+    For a dtype that NumPy lacks, such as "bfloat16", give its name and any array of its width.
+    """
+    dtype_name = dtype_name or array.dtype.name
+    indices = whole_indices(placement, array.shape)
+    digest, summary = Hash(), Summary(dtype_name)
+    for first, chunk in _chunks(array):
+        digest.add(chunk)
+        summary.add(chunk, indices.at(np.arange(first, first + len(chunk), dtype=np.int64)))
+    return summary.row(digest.value())
+
+
+def fingerprint_sparse(
+    shape: tuple[int, ...],
+    positions: NDArray[np.int64],
+    elements: NDArray[Any],
+    placement: Placement | None = None,
+    dtype_name: str | None = None,
+) -> np.void:
+    """The fingerprint of a sparse tensor with `elements` at ascending row-major `positions`."""
+    indices = whole_indices(placement, shape)
+    # Layouts differ in which zeros they store.
+    nonzero = _bytes_of(elements).reshape(-1, elements.itemsize).any(axis=1)
+    positions, elements = positions[nonzero], elements[nonzero]
+    digest, summary = Hash(), Summary(dtype_name or elements.dtype.name)
+    digest.add(np.array([math.prod(shape)], dtype=np.int64))
+    for _, chunk in _chunks(positions):
+        digest.add(chunk)
+    for first, chunk in _chunks(elements):
+        digest.add(chunk)
+        summary.add(chunk, indices.at(positions[first : first + len(chunk)]))
+    return summary.row(digest.value())
+
+
+def hash_terms(words: Words, first: int) -> Words:
+    """What each word adds to the hash, when the first of them is word number `first`."""
+    ordinals = np.arange(first + 1, first + 1 + len(words), dtype=np.uint64)
+    return _scramble(_scramble(words ^ (ordinals * np.uint64(GOLDEN))) ^ np.uint64(HASH_SALT))
+
+
+def length_term(byte_count: int) -> int:
+    """The length is hashed as one more word, or else trailing zero bytes could go unseen."""
+    return int(hash_terms(np.array([byte_count], dtype=np.uint64), (byte_count + 7) // 8)[0])
+
+
+def signs_and_buckets(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The sign and the bucket of the numbers at `indices` of the whole tensor."""
+    rows, lanes = indices >> 5, indices & 31
+    keys = _splitmix64(rows.view(np.uint64))
+    negative = (keys.view(np.int64) >> lanes) & 1
+    rotations = (keys >> 59).view(np.int64)
+    return 1 - 2 * negative, (lanes + rotations) & 31
+
+
+class Hash:
+    """The hash of a stream of bytes. Every piece but the last must be whole words."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._byte_count = 0
+
+    def add(self, piece: NDArray[Any]) -> None:
+        assert self._byte_count % 8 == 0
+        words = np.zeros((piece.nbytes + 7) // 8, dtype="<u8")
+        words.view(np.uint8)[: piece.nbytes] = _bytes_of(piece)
+        self._total += int(hash_terms(words, self._byte_count // 8).sum())
+        self._byte_count += piece.nbytes
+
+    def value(self) -> int:
+        return (self._total + length_term(self._byte_count)) % 2**64
+
+
+class Summary:
+    """The fields of a fingerprint that come from the elements' values."""
+
+    def __init__(self, dtype_name: str) -> None:
+        self._encoding = encoding_of(dtype_name)
+        self._complex = is_complex(dtype_name)
+        nothing = math.nan if self._encoding is Encoding.OPAQUE else 0.0
+        self._norm = self._max_abs = nothing
+        self._nonfinite = 0
+        self._sketch = np.full(SKETCH_BUCKETS, nothing)
+
+    def add(self, elements: NDArray[Any], indices: NDArray[np.int64]) -> None:
+        if self._encoding is Encoding.OPAQUE:
+            return
+        if self._complex:
+            indices = np.stack([2 * indices, 2 * indices + 1], axis=1).reshape(-1)
+        with np.errstate(all="ignore"):  # the user's program may have asked NumPy to raise
+            values = decode(_bytes_of(elements), self._encoding)
+            nonfinite = ~np.isfinite(values)
+            values[nonfinite] = 0.0
+            self._nonfinite += int(np.count_nonzero(nonfinite))
+
+            largest = float(np.abs(values).max())
+            self._max_abs = max(self._max_abs, largest)
+            if largest > 0:  # scaled, so that no square overflows or vanishes
+                norm = largest * math.sqrt(np.square(values / largest).sum())
+                self._norm = math.hypot(self._norm, norm)
+
+            signs, buckets = signs_and_buckets(indices)
+            self._sketch += np.bincount(buckets, signs * values, SKETCH_BUCKETS)
+
+    def row(self, hash_value: int) -> np.void:
+        fields = (hash_value, self._norm, self._max_abs, self._nonfinite, self._sketch)
+        with np.errstate(all="ignore"):
+            row: np.void = np.array([fields], dtype=FINGERPRINT)[0]
+        return row
+
+
+def _scramble(z: Words) -> Words:
+    low, high = z & np.uint64(0xFFFFFFFF), z >> 32
+    return low * high + (low << 32 | high)
+
+
+def _splitmix64(rows: Words) -> Words:
+    z = (rows + 1) * np.uint64(GOLDEN)
+    z = (z ^ (z >> 30)) * np.uint64(SPLITMIX_FIRST)
+    z = (z ^ (z >> 27)) * np.uint64(SPLITMIX_SECOND)
+    return z ^ (z >> 31)
+
+
+def _chunks(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Pieces in row-major order, each with the position of its first element."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for first in range(0, array.size, CHUNK):
+        yield first, flat[first : first + CHUNK]
+
+
+def _bytes_of(elements: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(elements).view(np.uint8)
