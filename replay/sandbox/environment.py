@@ -1,0 +1,51 @@
+"""The environment variables that the sandbox sets."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+# Otherwise Hugging Face clients retry the hub before they turn to their cache.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
+
+
+def without_trackers(scratch: Path) -> dict[str, str]:
+    """Keep experiment trackers local, in modes where the script's calls to them still work."""
+    return {
+        # Not WANDB_DISABLED: with it, transformers rejects report_to="wandb".
+        "WANDB_MODE": "disabled",
+        "WANDB_ERROR_REPORTING": "false",
+        "COMET_START_ONLINE": "0",
+        "MLFLOW_TRACKING_URI": (scratch / "shared" / "mlruns").as_uri(),
+        "NEPTUNE_MODE": "offline",
+        "CLEARML_OFFLINE_MODE": "1",
+        "SWANLAB_MODE": "disabled",
+    }
+
+
+def on_loopback(env: Mapping[str, str]) -> dict[str, str]:
+    """An interface that the job names does not exist in a private network."""
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+    return {name: "lo" for name in names if name in env}
+
+
+def temporary_files_in(scratch: Path) -> dict[str, str]:
+    """Give compilers and other native writers, which cannot be redirected, a place to write."""
+    shared = scratch / "shared"
+    return {
+        "TMPDIR": str(shared),
+        "TORCH_EXTENSIONS_DIR": str(shared / "torch_extensions"),
+        "TORCHINDUCTOR_CACHE_DIR": str(shared / "torchinductor"),
+        "TRITON_CACHE_DIR": str(shared / "triton"),
+    }
+
+
+def proxy_ports(env: Mapping[str, str]) -> list[int]:
+    """The ports through which web requests leave, when they do not use 80 and 443."""
+    ports = []
+    for name, url in env.items():
+        if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
+            with suppress(ValueError):
+                if port := urlsplit(url if "//" in url else f"//{url}").port:
+                    ports.append(port)
+    return ports

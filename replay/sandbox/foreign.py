@@ -1,0 +1,101 @@
+"""Find what the user may write to but an unprivileged overlay cannot copy.
+
+A user namespace maps one uid and one gid. Overlayfs refuses to copy up a file or folder with any
+other owner or group, and so refuses every write below such a folder: /var/tmp, /scratch/users/me,
+a project's shared folder. The launcher avoids that by making the copies itself, in advance.
+"""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+_SYSTEM_FOLDERS = {"/proc", "/sys", "/dev", "/usr", "/etc", "/opt", "/snap", "/var/lib"}
+_MACHINE_DEPTH = 4
+# Limits for each of the two searches, as network file systems can be huge and slow.
+_MAX_ENTRIES = 10_000
+_MAX_SECONDS = 1.0
+_MAX_COPIED_BYTES = 64 << 20
+
+
+def find_foreign_paths(
+    cwd: str, command: Sequence[str], env: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """Return the paths to copy in advance, and a caveat if some were left out."""
+    # This also triggers automounts, which cannot happen inside the sandbox.
+    named = _named_paths(cwd, [*command, *env.values()])
+    if os.geteuid() == 0:
+        return [], []  # root's namespace maps everybody
+
+    nearby = [cwd, *_named_paths(cwd, command[1:])]
+    found, complete = _search(nearby, whole_machine=False)
+    shared_project = any(_is_foreign(path) for path in found)
+    found += named + _search(["/"], whole_machine=True)[0]
+
+    paths = []
+    budget = _MAX_COPIED_BYTES
+    for path in dict.fromkeys(found):
+        with suppress(OSError):
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode) and os.access(path, os.W_OK):
+                paths += [str(p) for p in (*Path(path).parents, path) if _is_foreign(str(p))]
+            elif stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK) and _is_foreign(path):
+                if status.st_size <= budget:
+                    budget -= status.st_size
+                    paths.append(path)
+                else:
+                    complete = False
+    caveat = "Changing a file or folder that belongs to another user or group may fail."
+    return sorted(set(paths)), [caveat] if shared_project and not complete else []
+
+
+def _is_foreign(path: str) -> bool:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+
+
+def _named_paths(cwd: str, words: Sequence[str]) -> list[str]:
+    """For each word that looks like a path, the part of it that exists."""
+    paths = []
+    for word in words:
+        value = word.rpartition("=")[2]
+        if "/" in value:
+            path = os.path.realpath(os.path.join(cwd, value))
+            while not os.path.exists(path):
+                path = os.path.dirname(path)
+            paths.append(path)
+    return paths
+
+
+def _search(roots: list[str], *, whole_machine: bool) -> tuple[list[str], bool]:
+    """Return the writable paths met within the limits, and whether the search ended."""
+    found: list[str] = []
+    deadline = time.monotonic() + _MAX_SECONDS
+    for count, path in enumerate(_breadth_first(roots, whole_machine)):
+        if count > _MAX_ENTRIES or time.monotonic() > deadline:
+            return found, False
+        if os.access(path, os.W_OK):
+            found.append(path)
+    return found, True
+
+
+def _breadth_first(roots: list[str], whole_machine: bool) -> Iterator[str]:
+    """Across the whole machine, look only for folders, and not inside the user's own."""
+    yield from roots
+    queue = deque(roots)
+    while queue:
+        with suppress(OSError), os.scandir(queue.popleft()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False) and entry.path not in _SYSTEM_FOLDERS:
+                    yield entry.path
+                    shallow = entry.path.count("/") < _MACHINE_DEPTH
+                    if not whole_machine or (shallow and _is_foreign(entry.path)):
+                        queue.append(entry.path)
+                elif not whole_machine and entry.is_file(follow_symlinks=False):
+                    yield entry.path

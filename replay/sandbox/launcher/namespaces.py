@@ -1,0 +1,82 @@
+"""The overlay method: private namespaces whose root is a copy-on-write view of the real one."""
+
+import errno
+import os
+import tempfile
+
+from . import network, syscalls
+from .plan import Plan
+from .view import build_view
+
+
+def enter(plan: Plan) -> list[str]:
+    """Confine this process and return the caveats."""
+    addresses = [] if plan.network else network.own_addresses()
+    _unshare(syscalls.CLONE_NEWNS | (0 if plan.network else syscalls.CLONE_NEWNET))
+    # First of all, or our mounts would spread to the rest of the machine.
+    syscalls.set_propagation("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
+
+    workspace = tempfile.mkdtemp(dir=plan.scratch)
+    root, caveats = build_view(plan, workspace)
+    os.chdir(root)
+    syscalls.call("pivot_root", ".", ".")
+    syscalls.detach(".")  # the old root, which pivot_root stacked on the new one
+    os.chdir("/")
+
+    if not plan.network:
+        network.start_loopback(addresses)
+        network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"))
+    return caveats
+
+
+def _unshare(flags: int) -> None:
+    try:
+        syscalls.call("unshare", flags)  # with CAP_SYS_ADMIN, no user namespace is needed
+    except PermissionError:
+        if os.geteuid() == 0:
+            _unshare_mapping_everybody(flags | syscalls.CLONE_NEWUSER)
+        else:
+            _unshare_mapping_self(flags | syscalls.CLONE_NEWUSER)
+
+
+def _unshare_mapping_self(flags: int) -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    syscalls.call("unshare", flags)
+    _write("/proc/self/setgroups", "deny")
+    _write("/proc/self/uid_map", f"{uid} {uid} 1")
+    _write("/proc/self/gid_map", f"{gid} {gid} 1")
+
+
+def _unshare_mapping_everybody(flags: int) -> None:
+    """Root keeps its access only to mapped owners, and only a process outside can map them."""
+    launcher = os.getpid()
+    wait_end, signal_end = os.pipe()
+    mapper = os.fork()
+    if mapper == 0:
+        try:
+            os.close(signal_end)
+            if os.read(wait_end, 1):
+                for name in ("uid_map", "gid_map"):
+                    _write(f"/proc/{launcher}/{name}", _identity_map(name))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    try:
+        syscalls.call("unshare", flags)
+        os.write(signal_end, b"!")
+    finally:
+        os.close(signal_end)
+        os.close(wait_end)
+        _, status = os.waitpid(mapper, 0)
+    if status != 0:
+        raise OSError(errno.EPERM, "user ids cannot be mapped")
+
+
+def _identity_map(name: str) -> str:
+    with open(f"/proc/self/{name}") as file:
+        return "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, file))
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w") as file:
+        file.write(text)

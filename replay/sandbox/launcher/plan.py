@@ -1,0 +1,31 @@
+"""What `confine` tells the launcher."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All paths are absolute and free of symbolic links."""
+
+    method: Literal["overlay", "landlock"]
+    cwd: str
+    scratch: str
+    writable: list[str]
+    network: bool
+    foreign: list[str] = field(default_factory=list)  # overlay: paths to copy up in advance
+    proxy_ports: list[int] = field(default_factory=list)  # landlock: more TCP ports to close
+
+    def save(self, path: str) -> None:
+        with open(path, "w") as file:
+            json.dump(asdict(self), file)
+
+    @classmethod
+    def load(cls, path: str) -> "Plan":
+        with open(path) as file:
+            return cls(**json.load(file))
+
+
+def is_below(path: str, folder: str) -> bool:
+    return path != folder and path.startswith(folder.rstrip("/") + "/")

@@ -1,0 +1,58 @@
+"""The Linux system calls that Python 3.11 does not wrap."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
+MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+_MNT_DETACH = 2
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_MOUNT_ATTR_RDONLY = 1
+
+# Calls this recent have the same number on x86, Arm, POWER and RISC-V.
+_NUMBERS = {
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(name: str, *arguments: int | str | bytes | None) -> int:
+    """Make a system call; on failure raise an OSError that names it."""
+    converted = [
+        ctypes.c_long(value) if isinstance(value, int) else value and os.fsencode(value)
+        for value in arguments
+    ]
+    if name in _NUMBERS:
+        result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *converted)
+    else:
+        result = getattr(_libc, name)(*converted)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), name)
+    return result
+
+
+def set_propagation(target: str, flags: int) -> None:
+    call("mount", None, target, None, flags, None)
+
+
+def mount_new(kind: str, target: str, options: str | None = None) -> None:
+    call("mount", kind, target, kind, 0, options)
+
+
+def bind(source: str, target: str) -> None:
+    call("mount", source, target, None, MS_BIND | MS_REC, None)
+
+
+def make_read_only(target: str) -> None:
+    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+    call("mount_setattr", _AT_FDCWD, target, _AT_RECURSIVE, attributes, len(attributes))
+
+
+def detach(target: str) -> None:
+    call("umount2", target, _MNT_DETACH)

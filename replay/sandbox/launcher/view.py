@@ -1,0 +1,171 @@
+"""Build a copy-on-write view of the whole file tree.
+
+The view starts empty, and the only writable mounts of real files that enter it are the plan's.
+So a path that this module fails to handle is missing or read-only, never exposed.
+"""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field, replace
+
+from . import syscalls
+from .layers import Layers, copy_entry, memory_folder
+from .plan import Plan, is_below
+
+_SHARED_MEMORY = "/dev/shm"
+_MAX_COPIED_FILE_BYTES = 16 << 20
+# Sockets do not connect through an overlay. These serve user and host look-ups, and GPUs.
+_SERVICE_FOLDERS = (
+    "/var/lib/sss/pipes",
+    "/run/nscd",
+    "/run/systemd/resolve",
+    "/run/nvidia-persistenced",
+    "/run/nvidia-fabricmanager",
+)
+
+
+def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
+    """Return the root of the view, a mount point inside `workspace`, and the caveats."""
+    mounts = _mount_points()
+    layers = Layers.create(workspace)
+    holder = tempfile.mkdtemp(dir=layers.folder)
+    syscalls.bind(holder, holder)
+    # Or binding a folder that contains the workspace would copy the view into itself.
+    syscalls.set_propagation(holder, syscalls.MS_UNBINDABLE)
+    root = tempfile.mkdtemp(dir=holder)
+
+    view = _View(root, layers, mounts, plan.foreign)
+    view.add("/")
+    view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
+    for folder in filter(os.path.isdir, _SERVICE_FOLDERS):
+        view.add_read_only(os.path.realpath(folder))
+    for folder in sorted(plan.writable):
+        syscalls.bind(folder, root + folder)
+    view.hide_layers(plan.scratch)
+    return root, view.caveats(plan.cwd)
+
+
+@dataclass
+class _View:
+    root: str
+    layers: Layers
+    mounts: set[str]
+    foreign: list[str]
+    read_only: list[str] = field(default_factory=list)  # though the user could write there
+    split: list[str] = field(default_factory=list)
+
+    def add(self, path: str) -> None:
+        """Show `path` and everything below it, on a mount point that exists already."""
+        if path in ("/proc", "/sys"):
+            syscalls.bind(path, self.root + path)
+        elif path == "/dev" or not os.access(path, os.R_OK):
+            self.add_read_only(path)  # devices can be written on a read-only mount
+        elif not os.path.isdir(path):
+            self._add_file(path)
+        elif os.statvfs(path).f_flag & os.ST_RDONLY and not self._mounts_below(path):
+            self.add_read_only(path)
+        else:
+            self._add_folder(path)
+
+    def add_read_only(self, path: str) -> None:
+        syscalls.bind(path, self.root + path)
+        syscalls.make_read_only(self.root + path)
+
+    def add_shared_memory(self, layers: Layers) -> None:
+        """An overlay if possible, because data sets get copied there for speed."""
+        if os.path.isdir(_SHARED_MEMORY):
+            path = os.path.realpath(_SHARED_MEMORY)
+            try:
+                layers.mount(path, self.root + path, self._foreign_on(path))
+            except OSError:
+                syscalls.mount_new("tmpfs", self.root + path)
+
+    def hide_layers(self, scratch: str) -> None:
+        """Walking into an overlay's own layers fails with ELOOP. Only `shared` stays."""
+        syscalls.mount_new("tmpfs", self.root + scratch)
+        shared = os.path.join(scratch, "shared")
+        os.mkdir(self.root + shared)
+        syscalls.bind(shared, self.root + shared)
+
+    def caveats(self, cwd: str) -> list[str]:
+        caveats = []
+        if self.read_only:
+            caveats.append(f"Writing will fail in {', '.join(map(repr, self.read_only))}.")
+        if cwd in self.split:
+            caveats.append(
+                "The working folder has a mount below it, so its subfolders cannot be removed "
+                "or renamed, and its large files cannot be changed."
+            )
+        if self.layers.in_memory:
+            caveats.append("Written files are kept in memory; point TMPDIR at a local disk.")
+        return caveats
+
+    def _add_folder(self, path: str) -> None:
+        mounts = self._mounts_below(path)
+        try:
+            self.layers.mount(path, self.root + path, self._foreign_on(path))
+        except OSError:
+            if mounts:  # without privileges, the kernel does not let us look under a mount
+                self._add_entry_by_entry(path)
+            else:
+                self._give_up_on(path)
+            return
+        for mount in mounts:  # an overlay shows one file system only
+            self._add_if_reachable(mount)
+
+    def _add_entry_by_entry(self, path: str) -> None:
+        self.split.append(path)
+        stand_in = tempfile.mkdtemp(dir=self.layers.folder)
+        syscalls.bind(stand_in, self.root + path)
+        for entry in os.scandir(path):
+            target = self.root + entry.path
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry.path), target)
+                continue
+            if entry.is_dir():
+                os.mkdir(target)
+            else:
+                os.mknod(target)
+            self._add_if_reachable(entry.path)
+        copy_entry(path, stand_in)
+
+    def _add_if_reachable(self, path: str) -> None:
+        if os.path.exists(path):  # a mount may be stale, covered, or closed to the user
+            self.add(path)
+
+    def _add_file(self, path: str) -> None:
+        """A single file cannot be overlaid, but a small one can be copied."""
+        if not os.path.isfile(path) or not os.access(path, os.W_OK):
+            self.add_read_only(path)
+        elif os.path.getsize(path) > _MAX_COPIED_FILE_BYTES:
+            self._give_up_on(path)
+        else:
+            copy_entry(path, self.root + path)
+
+    def _give_up_on(self, path: str) -> None:
+        self.add_read_only(path)
+        if os.access(path, os.W_OK):
+            self.read_only.append(path)
+
+    def _mounts_below(self, path: str) -> list[str]:
+        """The outermost ones."""
+        below = [mount for mount in self.mounts if is_below(mount, path)]
+        return sorted(m for m in below if not any(is_below(m, outer) for outer in below))
+
+    def _foreign_on(self, path: str) -> list[str]:
+        mounts = self._mounts_below(path)
+        return [
+            foreign
+            for foreign in self.foreign
+            if is_below(foreign, path) and not any(is_below(foreign, mount) for mount in mounts)
+        ]
+
+
+def _mount_points() -> set[str]:
+    with open("/proc/self/mountinfo", "rb") as table:
+        escaped = [line.split(b" ")[4] for line in table]
+    return {
+        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), path))
+        for path in escaped
+    }
