@@ -1,0 +1,125 @@
+"""Each test gets a folder of user files, and confines commands as one kind of machine would."""
+
+import ctypes
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import replay.sandbox
+
+NOBODY = 65534
+AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+WITHOUT_SYS_ADMIN = ["setpriv", "--bounding-set=-sys_admin"]
+
+
+@cache
+def succeeds(*command):
+    return (
+        bool(shutil.which(command[0]))
+        and not subprocess.run(command, capture_output=True).returncode
+    )
+
+
+def python_for_nobody():
+    for python in (sys.executable, "/usr/bin/python3"):
+        check = "import sqlite3, sys; assert sys.version_info >= (3, 11)"
+        if succeeds(*AS_NOBODY, "env", python, "-I", "-c", check):
+            return python
+    return pytest.skip("needs root, and a Python that the user nobody can run")
+
+
+class Machine:
+    """Kinds: overlay (as whoever runs the tests), nobody, container-root, landlock, neither."""
+
+    def __init__(self, kind, folder):
+        self.kind, self.folder = kind, folder
+        self.python = python_for_nobody() if kind == "nobody" else sys.executable
+        self.prefix = {"nobody": AS_NOBODY, "container-root": WITHOUT_SYS_ADMIN}.get(kind, [])
+        self.refused = {"landlock": ["unshare"], "neither": ["unshare", "landlock"]}.get(kind, [])
+        self.method = {"landlock": "landlock", "neither": None}.get(kind, "overlay")
+        if self.method == "overlay" and not succeeds(*self.prefix, "unshare", "-Urmn", "true"):
+            pytest.skip("user namespaces are not allowed here")
+        if kind == "container-root" and os.geteuid() != 0:
+            pytest.skip("needs root")
+        self.landlock_abi = ctypes.CDLL(None).syscall(444, None, ctypes.c_long(0), 1)
+        if kind == "landlock" and self.landlock_abi < 3:
+            pytest.skip("needs the Landlock of Linux 6.2")
+
+        # Copies, because the checkout may be closed to nobody.
+        self.programs = shutil.copytree(Path(__file__).parent / "programs", folder / "programs")
+        shutil.copytree(Path(replay.sandbox.__file__).parent, self.programs / "sandbox")
+        self.temp = self.make_folder("temp, a:b")
+        self.project = self.make_project("my project, v2:final")
+
+    def make_folder(self, name):
+        (self.folder / name).mkdir(parents=True)
+        return self.give_to_user(self.folder / name)
+
+    def make_project(self, name):
+        project = self.make_folder(name)
+        shards = ["checkpoint-1/shards/0.bin", "checkpoint-2/shards/0.bin"]
+        for file in ("train.log", "last.pt", "config.json", "data/a.txt", *shards):
+            (project / file).parent.mkdir(parents=True, exist_ok=True)
+            (project / file).write_text(f"old {file}")
+        (project / "latest").symlink_to("checkpoint-2")
+        with closing(sqlite3.connect(project / "metrics.db")) as database:
+            database.executescript("pragma synchronous = off; create table loss as select 1")
+        return self.give_to_user(project)
+
+    def give_to_user(self, folder):
+        if self.kind == "nobody":
+            for path in (folder, *folder.rglob("*")):
+                os.lchown(path, NOBODY, NOBODY)
+        return folder
+
+    @property
+    def env(self):
+        site = str(self.programs / "site")
+        return {"PATH": os.environ["PATH"], "PYTHONPATH": site, "TMPDIR": str(self.temp)}
+
+    def run(self, *command, cwd=None, env=None, writable=(), network=False, wrapper=()):
+        request = {
+            "command": command,
+            "cwd": cwd or self.project,
+            "env": self.env | (env or {}),
+            "writable": writable,
+            "network": network,
+            "refused": self.refused,
+        }
+        driver = [self.python, self.programs / "driver.py", json.dumps(request, default=str)]
+        output = subprocess.check_output([*wrapper, *self.prefix, *driver], env=self.env)
+        result = SimpleNamespace(**json.loads(output))
+        assert result.method == self.method, result
+        assert not list(self.temp.glob("ranktrace-*")), "scratch data was left behind"
+        return result
+
+    def output(self, *command, **options):
+        result = self.run(*command, **options)
+        assert result.status == 0, result.stderr
+        return result.stdout
+
+    @staticmethod
+    def state(folder):
+        return {
+            path: (path.is_file() and path.read_bytes(), status.st_mode, status.st_mtime_ns)
+            for path in (folder, *folder.rglob("*"))
+            for status in [path.lstat()]
+        }
+
+
+@pytest.fixture
+def machine(request):
+    # Not tmp_path, which only its owner can enter.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Machine(request.param, Path(folder).resolve())
