@@ -17,6 +17,8 @@ def without_trackers(scratch: Path) -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "COMET_START_ONLINE": "0",
         "MLFLOW_TRACKING_URI": (scratch / "shared" / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
         "NEPTUNE_MODE": "offline",
         "CLEARML_OFFLINE_MODE": "1",
         "SWANLAB_MODE": "disabled",

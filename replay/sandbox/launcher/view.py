@@ -35,7 +35,8 @@ def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
     syscalls.set_propagation(holder, syscalls.MS_UNBINDABLE)
     root = tempfile.mkdtemp(dir=holder)
 
-    view = _View(root, layers, mounts, plan.foreign)
+    home = os.path.realpath(os.environ.get("HOME", "/"))
+    view = _View(root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign])
     view.add("/")
     view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
     for folder in filter(os.path.isdir, _SERVICE_FOLDERS):
@@ -52,6 +53,7 @@ class _View:
     layers: Layers
     mounts: set[str]
     foreign: list[str]
+    places: list[str]  # where the command is likely to write
     read_only: list[str] = field(default_factory=list)  # though the user could write there
     split: list[str] = field(default_factory=list)
 
@@ -59,11 +61,11 @@ class _View:
         """Show `path` and everything below it, on a mount point that exists already."""
         if path in ("/proc", "/sys"):
             syscalls.bind(path, self.root + path)
-        elif path == "/dev" or not os.access(path, os.R_OK):
+        elif path == "/dev":
             self.add_read_only(path)  # devices can be written on a read-only mount
         elif not os.path.isdir(path):
             self._add_file(path)
-        elif os.statvfs(path).f_flag & os.ST_RDONLY and not self._mounts_below(path):
+        elif not os.access(path, os.X_OK) or (_is_read_only(path) and not self._mounts_below(path)):
             self.add_read_only(path)
         else:
             self._add_folder(path)
@@ -106,10 +108,13 @@ class _View:
         try:
             self.layers.mount(path, self.root + path, self._foreign_on(path))
         except OSError:
-            if mounts:  # without privileges, the kernel does not let us look under a mount
+            # Without privileges, the kernel refuses an overlay that would look under a mount.
+            if not mounts:
+                self._give_up_on(path)
+            elif os.access(path, os.R_OK):
                 self._add_entry_by_entry(path)
             else:
-                self._give_up_on(path)
+                self._add_known_entries(path)
             return
         for mount in mounts:  # an overlay shows one file system only
             self._add_if_reachable(mount)
@@ -130,13 +135,25 @@ class _View:
             self._add_if_reachable(entry.path)
         copy_entry(path, stand_in)
 
+    def _add_known_entries(self, path: str) -> None:
+        """For a folder that the user may enter but not list, as /home often is."""
+        self._give_up_on(path)
+        known = (p for p in (*self.mounts, *self.places) if is_below(p, path))
+        for name in {os.path.relpath(p, path).partition("/")[0] for p in known}:
+            if os.path.isdir(entry := os.path.join(path, name)):
+                self._add_if_reachable(entry)
+
     def _add_if_reachable(self, path: str) -> None:
-        if os.path.exists(path):  # a mount may be stale, covered, or closed to the user
+        try:
+            os.statvfs(path)
+        except OSError:  # a mount may be stale, covered, or closed to the user
+            return
+        if os.path.realpath(path) == path:  # a link would lead out of the view
             self.add(path)
 
     def _add_file(self, path: str) -> None:
         """A single file cannot be overlaid, but a small one can be copied."""
-        if not os.path.isfile(path) or not os.access(path, os.W_OK):
+        if not os.path.isfile(path) or not os.access(path, os.R_OK | os.W_OK):
             self.add_read_only(path)
         elif os.path.getsize(path) > _MAX_COPIED_FILE_BYTES:
             self._give_up_on(path)
@@ -160,6 +177,10 @@ class _View:
             for foreign in self.foreign
             if is_below(foreign, path) and not any(is_below(foreign, mount) for mount in mounts)
         ]
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
 def _mount_points() -> set[str]:

@@ -107,6 +107,18 @@ def test_mounts_below_the_cwd_are_covered_too(machine):
     assert (machine.state(machine.project), machine.state(volume)) == before
 
 
+@on("nobody")
+def test_a_project_in_an_unlistable_folder_with_mounts_can_be_written(machine):
+    project, other = machine.make_project("home/me"), machine.make_folder("home/other")
+    project.parent.chmod(0o711)
+    before = machine.state(project)
+    wrapper = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', other]
+
+    machine.output("rm", "last.pt", cwd=project, wrapper=wrapper)
+
+    assert machine.state(project) == before
+
+
 @on("overlay")
 def test_a_folder_that_cannot_be_overlaid_is_read_only_and_named(machine):
     if os.geteuid() != 0:
