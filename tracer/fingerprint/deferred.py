@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from ..format.fingerprint import FINGERPRINT
+from ..torch_private import operators_unobserved
 from . import accelerator, host, operators, sparse
 from .placement import Placement, whole_indices
-from .torch_private import operators_unobserved
 
 
 class DeviceBatch:

@@ -1,15 +1,15 @@
 """Whether a tensor has values that can be read now, without harm."""
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
-from . import accelerator, sparse
-from .torch_private import (
+from ..torch_private import (
     MetadataUnobserved,
     has_torch_dispatch,
     is_wrapped_by_transform,
     operators_unobserved,
 )
+from . import accelerator, sparse
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _ELEMENTS_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
@@ -18,9 +18,7 @@ _ELEMENTS_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether `fingerprint` may be given this tensor now."""
     with MetadataUnobserved():
-        if type(tensor) not in _PLAIN_TYPES and (
-            isinstance(tensor, UninitializedTensorMixin) or has_torch_dispatch(tensor)
-        ):
+        if type(tensor) not in _PLAIN_TYPES and (is_lazy(tensor) or has_torch_dispatch(tensor)):
             return False
         if tensor.is_nested or not (tensor.is_cpu or _is_device_usable(tensor.device)):
             return False

@@ -137,15 +137,16 @@ class Summary:
 
 
 def _scramble(z: Words) -> Words:
-    low, high = z & np.uint64(0xFFFFFFFF), z >> 32
-    return low * high + (low << 32 | high)
+    low, high = z & np.uint64(0xFFFFFFFF), z >> np.uint64(32)
+    scrambled: Words = low * high + (low << np.uint64(32) | high)
+    return scrambled
 
 
 def _splitmix64(rows: Words) -> Words:
-    z = (rows + 1) * np.uint64(GOLDEN)
-    z = (z ^ (z >> 30)) * np.uint64(SPLITMIX_FIRST)
-    z = (z ^ (z >> 27)) * np.uint64(SPLITMIX_SECOND)
-    return z ^ (z >> 31)
+    z: Words = (rows + np.uint64(1)) * np.uint64(GOLDEN)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(SPLITMIX_FIRST)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(SPLITMIX_SECOND)
+    return z ^ (z >> np.uint64(31))
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:

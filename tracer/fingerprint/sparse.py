@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..torch_private import coo_parts
 from . import host, reference
 from .dtypes import element_of, materialised
 from .placement import Placement
-from .torch_private import coo_parts
 from .walk import row_major_strides
 
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)

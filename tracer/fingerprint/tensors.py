@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from ..format.fingerprint import FINGERPRINT
+from ..torch_private import MetadataUnobserved, operators_unobserved
 from . import host, sparse
 from .deferred import DeviceBatch, Pending
 from .dtypes import materialised
 from .placement import Placement
 from .readable import is_readable
-from .torch_private import MetadataUnobserved, operators_unobserved
 
 __all__ = ["Pending", "fingerprint", "is_readable"]
 

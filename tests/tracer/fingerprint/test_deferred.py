@@ -1,0 +1,100 @@
+"""The path of tensors on a device, run on stand-ins for one."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tracer.fingerprint import accelerator, operators, tensors
+from tracer.fingerprint.placement import Block
+from tracer.fingerprint.tensors import fingerprint, is_readable
+
+from .support import assert_agree, by_reference, gaussian, row_of
+
+
+def test_results_arrive_late_and_describe_the_tensors_as_they_were(slow_device):
+    given = [gaussian(40, 50).t(), gaussian(7, dtype=torch.bfloat16), torch.empty(0)]
+    placements = [Block((60, 60), (3, 4)), None, None]
+    expected = list(map(by_reference, given, placements))
+    pending = fingerprint(given, placements)
+    given[0].zero_()
+    assert not pending.ready()
+    slow_device.finish()
+    assert pending.ready()
+    for row, expected_row in zip(pending.result(), expected, strict=True):
+        assert_agree(row, expected_row)
+    assert slow_device.waits == 0
+
+
+def test_result_waits_for_the_device(slow_device):
+    pending = fingerprint([gaussian(9)])
+    assert_agree(pending.result()[0], by_reference(gaussian(9)))
+    assert slow_device.waits == 1
+    assert pending.ready()
+    assert_agree(pending.result()[0], by_reference(gaussian(9)))
+
+
+@pytest.mark.filterwarnings("ignore:.*beta state")
+def test_sparse_tensors_are_finished_on_the_host(request):
+    uncoalesced = torch.sparse_coo_tensor([[4, 1, 4]], gaussian(3, 2), check_invariants=True)
+    dense = gaussian(4, 6).relu()
+    given = [uncoalesced, dense, dense.to_sparse_csr(), dense.to_sparse_bsc((2, 2))]
+    expected = list(map(row_of, given))
+    request.getfixturevalue("slow_device")
+    pending = fingerprint(given)
+    assert not pending.ready()
+    for row, expected_row in zip(pending.result(), expected, strict=True):
+        assert_agree(row, expected_row)
+
+
+def test_rows_keep_their_order_across_devices(slow_device, monkeypatch):
+    def from_meta(tensor):
+        return torch.full(tensor.shape, 5, dtype=tensor.dtype)
+
+    monkeypatch.setattr(tensors, "_is_on_host", lambda device: device.type == "cpu")
+    monkeypatch.setattr(accelerator, "start_download", from_meta)
+    far, near = torch.ones(3, device="meta"), gaussian(3)
+    hashes = fingerprint([far, near, far, -near]).result()["hash"]
+    assert hashes.tolist() == [5, by_reference(near)["hash"], 5, by_reference(-near)["hash"]]
+
+
+def test_nothing_is_taken_or_asked_during_graph_capture(slow_device, monkeypatch):
+    monkeypatch.setattr(accelerator, "is_supported", lambda device_type: True)
+    on_device = torch.empty(0, device="meta")
+    pending = fingerprint([gaussian(3)])
+    slow_device.finish()
+    slow_device.capturing = True
+    assert not is_readable(on_device)
+    assert not pending.ready()
+    with pytest.raises(ValueError, match="during graph capture"):
+        fingerprint([gaussian(3)])
+    slow_device.capturing = False
+    assert is_readable(on_device)
+    assert pending.ready()
+
+
+class Outputs(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+        self.largest = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        output = operator(*args, **(kwargs or {}))
+        self.devices.add(output.device.type)
+        if not operator.is_view:
+            self.largest = max(self.largest, output.numel())
+        return output
+
+
+@pytest.mark.parametrize(
+    ("shape", "placement"),
+    [((3, 700_000), None), ((40_000, 1), Block((40_000, 8), (0, 3)))],
+    ids=["long run", "short runs"],
+)
+def test_operators_stay_on_the_device_in_bounded_chunks(shape, placement):
+    # A meta tensor has no values, so any read by the host would raise.
+    tensor = torch.empty(shape[::-1], device="meta").t()
+    with Outputs() as outputs:
+        operators.fingerprint(tensor, placement)
+    assert outputs.devices == {"meta"}
+    assert outputs.largest <= operators.CHUNK + 32
