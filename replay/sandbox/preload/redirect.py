@@ -32,6 +32,8 @@ def install(folder: str, writable: list[str]) -> None:
         replace_builtin(os, name, functools.partial(functions.on_one_path, name))
     for name in ("open", "listdir", "scandir", "getcwd", "rmdir", "symlink", "link"):
         replace_builtin(os, name, getattr(functions, name))
+    for name in ("fchmod", "fchown", "lchown"):
+        replace_builtin(os, name, getattr(functions, name))
     for name in ("unlink", "remove"):
         replace_builtin(os, name, functions.unlink)
     for name in ("rename", "replace"):
@@ -52,7 +54,9 @@ class _Functions:
     ) -> Any:
         function: Function = getattr(posix, name)
         if isinstance(path, int):
-            return function(path, *args, **kwargs)
+            # Landlock does not guard metadata, which even a read-only descriptor can change.
+            changes_metadata = name in _CHANGERS and name != "truncate"
+            return function(self._off_original(path) if changes_metadata else path, *args, **kwargs)
         follow = name not in (*_LINK_READERS, *_CREATORS) and kwargs.get("follow_symlinks", True)
         try:
             entry = self._find(path, dir_fd, follow=follow)
@@ -67,6 +71,15 @@ class _Functions:
         else:
             location = entry.location
         return _call_at(location, path, function, *args, **kwargs)
+
+    def fchmod(self, fd: int, mode: int) -> None:
+        self.on_one_path("chmod", fd, mode)
+
+    def fchown(self, fd: int, uid: int, gid: int) -> None:
+        self.on_one_path("chown", fd, uid, gid)
+
+    def lchown(self, path: Any, uid: int, gid: int) -> None:
+        self.on_one_path("chown", path, uid, gid, follow_symlinks=False)
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
@@ -127,6 +140,15 @@ class _Functions:
     ) -> None:
         source = self._shadow.for_writing(self._find(src, src_dir_fd, follow=follow_symlinks))
         posix.link(source, self._shadow.for_creating(self._find(dst, dst_dir_fd, follow=False)))
+
+    def _off_original(self, fd: int) -> int | str:
+        """The path of the copy if `fd` is open on one of the user's files, or else `fd`."""
+        has_name = posix.fstat(fd).st_nlink > 0
+        location = posix.readlink(f"/proc/self/fd/{fd}")
+        if not has_name or not location.startswith("/"):
+            return fd
+        copy = self._shadow.for_writing(self._find(location, follow=False))
+        return fd if copy == location else copy
 
     def _find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
         return self._shadow.find(os.fsdecode(path), dir_fd, follow=follow)

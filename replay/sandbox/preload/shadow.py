@@ -64,10 +64,12 @@ class Shadow:
         links = 0
         while pending:
             name = pending.pop()
+            if trail[-1].status and not trail[-1].is_folder:
+                raise _error(errno.ENOTDIR, path)
             if name in ("", "."):
                 continue
-            if not trail[-1].is_folder:
-                raise _error(errno.ENOTDIR if trail[-1].status else errno.ENOENT, path)
+            if not trail[-1].status:
+                raise _error(errno.ENOENT, path)
             if name == "..":
                 trail = trail[:-1] or trail
                 continue

@@ -35,6 +35,14 @@ with open("config.json", "r+") as config:
     assert config.name == "config.json"
 os.truncate("config.json", 3)
 os.chmod("config.json", 0o600)
+with open("data/a.txt") as read_only:
+    os.fchmod(read_only.fileno(), 0o640)
+    os.utime(read_only.fileno(), (1, 2))
+print(os.stat("data/a.txt").st_mtime)
+with open("created", "w") as created, tempfile.TemporaryFile() as nameless:
+    os.fchmod(created.fileno(), 0o604)
+    os.fchmod(nameless.fileno(), 0o604)
+os.lchown("created", -1, -1)
 
 with tempfile.NamedTemporaryFile("w", delete=False) as staged:
     staged.write("from the temp dir")
@@ -64,6 +72,7 @@ for mistake in (
     lambda: os.remove("missing"),
     lambda: os.listdir("missing"),
     lambda: os.listdir("train.log"),
+    lambda: os.stat("train.log/"),
     lambda: os.rename("best", "data"),
 ):
     try:
