@@ -1,0 +1,87 @@
+"""The layout of a run's folder, and which process is which rank of which attempt.
+
+RUN/rank0.h5                        a finished rank
+RUN/rank0.attempt1.h5               the same rank after a restart
+RUN/helper-HOST-PID.h5              a process that used torch but joined no process group
+RUN/live/LAUNCH/launch.json         a `trace record` command that has not finished
+RUN/live/LAUNCH/HOST-PID/000000.h5  the segments of one of its processes
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .launch import LAUNCH_FILE, Launch
+from .reader import TraceFile
+from .vocabulary import Note
+
+LIVE = "live"
+_FINISHED = re.compile(r"rank(?P<rank>\d+)(\.attempt(?P<attempt>\d+))?\.h5|helper-.+\.h5")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process belongs in its run."""
+
+    path: Path  # a finished file or a folder of segments
+    rank: int | None  # None for a helper
+    attempt: int = 0
+
+    @property
+    def finished_name(self) -> str:
+        if self.rank is None:
+            return f"helper-{self.path.name}.h5"
+        return f"rank{self.rank}{f'.attempt{self.attempt}' if self.attempt else ''}.h5"
+
+
+def finished_files(run: Path) -> list[Path]:
+    return sorted(path for path in run.glob("*.h5") if _FINISHED.fullmatch(path.name))
+
+
+def launch_folders(run: Path) -> list[Path]:
+    return sorted(path.parent for path in run.glob(f"{LIVE}/*/{LAUNCH_FILE}"))
+
+
+def segment_folders(run: Path) -> list[Path]:
+    return sorted(path.parent for path in run.glob(f"{LIVE}/*/*/000000.h5"))
+
+
+def is_run(folder: Path) -> bool:
+    return bool(finished_files(folder) or launch_folders(folder) or segment_folders(folder))
+
+
+def launch_of(file: TraceFile) -> Launch | None:
+    """A live process's own copy is from its start, so the command's file comes first."""
+    current = Launch.load(file.path.parent) if file.path.is_dir() else None
+    note = file.note(Note.LAUNCH)
+    return current or (Launch.from_note(note) if note else None)
+
+
+def finished_place(path: Path) -> Place | None:
+    if not (match := _FINISHED.fullmatch(path.name)):
+        return None
+    rank = None if match["rank"] is None else int(match["rank"])
+    return Place(path, rank, int(match["attempt"] or 0))
+
+
+def places(run: Path, live: Iterable[TraceFile]) -> list[Place]:
+    """Place the run's finished files, then the given live processes in the order they started."""
+    placed = [place for path in finished_files(run) if (place := finished_place(path))]
+    started = [file for file in live if file.note(Note.PROCESS)]
+    grouped = {file.path.parent for file in started if file.note(Note.RANK)["from_process_group"]}
+    for file in sorted(started, key=lambda file: file.note(Note.PROCESS)["started"]):
+        identity = file.note(Note.RANK)
+        if file.path.parent in grouped and not identity["from_process_group"]:
+            placed.append(Place(file.path, None))
+            continue
+        earlier = [place for place in placed if place.rank == identity["rank"]]
+        if not any(_is_finished_copy(place.path, file) for place in earlier):
+            attempt = max([identity["restarts"], *(place.attempt + 1 for place in earlier)])
+            placed.append(Place(file.path, identity["rank"], attempt))
+    return placed
+
+
+def _is_finished_copy(path: Path, live: TraceFile) -> bool:
+    """True between writing a finished file and deleting its segments, or after a kill there."""
+    return path.is_file() and TraceFile(path).note(Note.PROCESS) == live.note(Note.PROCESS)

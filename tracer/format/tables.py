@@ -1,0 +1,147 @@
+"""Reads the rows of a trace's tables, from a finished file or from a folder of segments."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from .errors import TraceError
+from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
+
+_BLOCK_BYTES = 1 << 20
+_CACHED_BLOCKS = 12
+
+
+class _Part(NamedTuple):
+    path: Path
+    rows: dict[str, int]
+
+
+class Tables:
+    """The rows that were committed when it was opened. It keeps no file open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage: str | None = None  # why later rows could not be read
+        self._parts: list[_Part] = []
+        self._block = lru_cache(_CACHED_BLOCKS)(self._read_block)
+        if path.is_dir():
+            self._add_segments()
+        else:
+            with _opened(path) as file:
+                if "origin" in file.attrs:
+                    raise TraceError(f"{path} is one segment of a rank; name the run's folder")
+                self._parts.append(_Part(path, {name: len(_table(file, name)) for name in TABLES}))
+
+    def length(self, table: str) -> int:
+        return sum(part.rows[table] for part in self._parts)
+
+    def rows(self, table: str, start: int, stop: int) -> np.ndarray:
+        if not 0 <= start <= stop <= self.length(table):
+            raise TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
+        size = block_rows(table)
+        pieces = [
+            self._block(table, first)[max(start - first, 0) : stop - first]
+            for first in range(start - start % size, stop, size)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([*pieces, _empty(table)])
+
+    def blocks(self, table: str) -> Iterator[np.ndarray]:
+        for first in range(0, self.length(table), block_rows(table)):
+            yield self._read_block(table, first)
+
+    def _read_block(self, table: str, start: int) -> np.ndarray:
+        stop, pieces = start + block_rows(table), [_empty(table)]
+        for path, rows in self._parts:
+            if start < rows[table] and stop > 0:
+                with _opened(path) as file:
+                    pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
+            start, stop = start - rows[table], stop - rows[table]
+        return np.concatenate(pieces)
+
+    def _add_segments(self) -> None:
+        for path in sorted(self.path.glob("*.h5")):
+            try:
+                with _opened(path) as file:
+                    if list(file.attrs["origin"]) != [self.length(name) for name in TABLES]:
+                        raise TraceError(f"the segment before {path} is missing or cut short")
+                    rows, whole = _verified_rows(file)
+            except TraceError as error:
+                if not self._parts:
+                    raise
+                self.damage = str(error)
+                return
+            self._parts.append(_Part(path, rows))
+            if not whole:
+                self.damage = f"the end of {path} fails its checksum"
+                return
+
+
+def block_rows(table: str) -> int:
+    return _BLOCK_BYTES // TABLES[table].itemsize
+
+
+def _empty(table: str) -> np.ndarray:
+    return np.empty(0, TABLES[table])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if file.attrs.get("format") != FORMAT_NAME.encode():
+                raise TraceError(f"{path} is an HDF5 file, but not a trace")
+            if (version := file.attrs["version"]) > FORMAT_VERSION:
+                raise TraceError(
+                    f"{path} has format version {version}, and this ranktrace reads up to "
+                    f"version {FORMAT_VERSION}; upgrade ranktrace"
+                )
+            yield file
+    except (OSError, KeyError, ValueError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise TraceError(f"{path} cannot be read as a trace: {cause}") from error
+
+
+def _table(file: h5py.File, name: str) -> h5py.Dataset:
+    """Refuse anything that would make libhdf5 open another file."""
+    if file.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_HARD:
+        table = file[name]
+        plain = isinstance(table, h5py.Dataset) and not table.is_virtual and not table.external
+        if plain and table.ndim == 1 and table.dtype == TABLES.get(name, COMMIT):
+            return table
+    raise ValueError(f"'{name}' is not the table that the format prescribes")
+
+
+def _verified_rows(file: h5py.File) -> tuple[dict[str, int], bool]:
+    """The rows of the last commit whose checksums hold, and whether that is the last commit."""
+    commits = _table(file, "commits")[:]
+    commits = commits[commits["rows"].any(axis=1)]
+    data = [
+        _table(file, name)[: commits["rows"][:, index].max(initial=0)]
+        for index, name in enumerate(TABLES)
+    ]
+
+    def is_whole(commit: np.void) -> bool:
+        return bool(zlib.crc32(commit.tobytes()[:-4]) == commit["crc"])
+
+    def holds(commit: np.void) -> bool:
+        return is_whole(commit) and all(
+            zlib.crc32(table[:rows].tobytes()) == crc
+            for table, rows, crc in zip(data, commit["rows"], commit["crcs"], strict=True)
+        )
+
+    if len(commits) and not is_whole(commits[-1]):
+        commits = commits[:-1]  # caught while it was being written
+    good, bad = 0, len(commits)
+    if bad and holds(commits[-1]):
+        good = bad
+    while bad - good > 1:  # checksums are cumulative, so damage fails every later commit too
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(commits[middle - 1]) else (good, middle)
+    rows = commits[good - 1]["rows"].tolist() if good else [0] * len(TABLES)
+    return dict(zip(TABLES, rows, strict=True)), good == len(commits)

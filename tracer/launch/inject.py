@@ -1,0 +1,53 @@
+"""What every Python process of a recorded command does at start-up: wait for torch."""
+
+import contextlib
+import os
+import sys
+from types import ModuleType
+
+from . import variables
+from .entropy import Seeds, restart_with_known_hash_seed
+from .imports import when_imported
+from .lineage import CLAIMS, IMPORTED_TORCH, Lineage, claim
+
+
+def start() -> None:
+    folder, entropy = os.environ.get(variables.FOLDER), os.environ.get(variables.ENTROPY)
+    if not folder or not entropy:
+        return
+    if key := os.environ.pop(variables.RESTARTED, None):
+        del os.environ["PYTHONHASHSEED"]  # or every child would share it
+    else:
+        key = claim(folder)
+        restart_with_known_hash_seed(entropy, key)
+    seeds = Seeds(entropy, Lineage(key))
+    if preload := os.environ.get(variables.PRELOAD):
+        run_file(preload)
+
+    def attach(_torch: ModuleType) -> None:
+        outcome = IMPORTED_TORCH
+        try:
+            from ..runtime import attach
+
+            attach.attach(folder, seeds)
+        except Exception as error:
+            outcome = f"{type(error).__name__}: {error}"
+            print(f"trace: this process is not recorded: {outcome}", file=sys.stderr)
+        # Lets `trace record` say why, if nothing gets recorded.
+        with contextlib.suppress(OSError), open(os.path.join(folder, CLAIMS, key), "w") as file:
+            file.write(outcome)
+
+    when_imported("torch", attach)
+
+
+def run_file(path: str) -> ModuleType:
+    """Run a file of ours as a module that takes none of the user's names."""
+    import importlib.util
+
+    name = "_ranktrace_" + os.path.splitext(os.path.basename(path))[0]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

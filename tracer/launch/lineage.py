@@ -1,0 +1,73 @@
+"""Gives each Python process a key that is unique in its launch and the same in a replay.
+
+A key follows from the parent's key, the rank variables and the order among equal siblings.
+It cannot wait for the process group, since the hash seed is needed before any code runs.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import variables
+from .imports import when_imported
+
+CLAIMS = "processes"
+IMPORTED_TORCH = "imported torch"  # what a claim holds once the recorder has attached
+_IDENTITY = (*variables.RANKS, *variables.RESTARTS, "LOCAL_RANK", "NODE_RANK")
+
+
+def claim(folder: str) -> str:
+    """Take the first key that no sibling has taken, by creating a file of that name."""
+    os.makedirs(os.path.join(folder, CLAIMS), exist_ok=True)
+    parts = [os.environ.get(name, "") for name in (variables.LINEAGE, *_IDENTITY)]
+    ordinal = 0
+    while True:
+        key = _key(*parts, ordinal)
+        try:
+            open(os.path.join(folder, CLAIMS, key), "x").close()
+        except FileExistsError:
+            ordinal += 1
+        else:
+            return key
+
+
+class Lineage:
+    """Keeps `key` unique across forks, and passes it on to child processes."""
+
+    def __init__(self, key: str) -> None:
+        self._become(key)
+        os.register_at_fork(before=self._count_fork, after_in_child=self._become_fork)
+        when_imported("multiprocessing.util", self._number_spawns)
+
+    def _become(self, key: str) -> None:
+        self.key = os.environ[variables.LINEAGE] = key
+        self._forks = 0
+        self._spawns = itertools.count()
+
+    def _count_fork(self) -> None:
+        self._forks += 1
+
+    def _become_fork(self) -> None:
+        self._become(_key(self.key, "fork", self._forks))
+
+    def _number_spawns(self, util: ModuleType) -> None:
+        """Children of mp.spawn start at once and look alike, so the parent must order them."""
+        spawn: Callable[..., int] = util.spawnv_passfds
+
+        @functools.wraps(spawn)
+        def numbered(*args: Any, **kwargs: Any) -> int:
+            os.environ[variables.LINEAGE] = _key(self.key, "spawn", next(self._spawns))
+            try:
+                return spawn(*args, **kwargs)
+            finally:
+                os.environ[variables.LINEAGE] = self.key
+
+        vars(util)["spawnv_passfds"] = numbered
+
+
+def _key(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,48 @@
+"""Environment variables: ours, those that say which rank a process is, and those worth keeping."""
+
+import os
+import re
+from collections.abc import Mapping
+
+FOLDER = "RANKTRACE_FOLDER"  # where this launch's processes write
+ENTROPY = "RANKTRACE_ENTROPY"
+LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
+RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
+PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
+AGENT = "RANKTRACE_AGENT"  # a file whose attach(recorder) is called: the replay agent
+
+RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+# These change what is computed, so replay sets them again.
+_COMPUTATION = re.compile(
+    r"(ACCELERATE|ATEN|CUBLAS|CUDA|CUDNN|DNNL|DS|FSDP|GLOO|KMP|MKL|NCCL|NVIDIA_TF32|OMP|ONEDNN"
+    r"|OPENBLAS|PYTORCH|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON)_\w+"
+    r"|PATH|PYTHONPATH|PYTHONHASHSEED|LD_LIBRARY_PATH"
+)
+# These say where the process ran.
+_PLACEMENT = re.compile(
+    r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)"
+    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
+    r"|SLURM_(JOB_ID|STEP_ID|PROCID|LOCALID|NODEID|NNODES|NTASKS|RESTART_COUNT)"
+)
+_SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY")
+
+
+def affects_computation(name: str) -> bool:
+    return bool(_COMPUTATION.fullmatch(name)) and not _SECRET.search(name)
+
+
+def allowed(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a trace may hold."""
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if affects_computation(name) or _PLACEMENT.fullmatch(name)
+    }
+
+
+def first_number(names: tuple[str, ...], default: int) -> int:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), default)

@@ -1,0 +1,185 @@
+"""Every collective and point-to-point call, from Python, C++ or compiled code.
+
+The caller gets the backend's own Work object, and nothing waits that would not have waited.
+A result is read when its caller waits for it; completion is noticed by asking.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ..format.vocabulary import Kind, Note, Role
+from ..runtime.identity import IdentityMap
+from ..runtime.patching import Observation, intercept, observed
+from ..runtime.recorder import Recorder, Span
+from ..runtime.samples import Named, tensors_in
+from ..torch_private import group_ranks, tap_operator
+
+_MOST_IN_FLIGHT = 64
+
+
+class _Operator(NamedTuple):
+    name: str
+    sends: str | None  # the arguments that hold the tensors
+    receives: str | None
+
+
+_OPERATORS = {
+    "allreduce_": _Operator("all_reduce", "tensors", "tensors"),
+    "allreduce_coalesced_": _Operator("all_reduce", "tensors", "tensors"),
+    "allgather_": _Operator("all_gather", "input_tensors", "output_tensors"),
+    "_allgather_base_": _Operator("all_gather", "input_tensor", "output_tensor"),
+    "allgather_coalesced_": _Operator("all_gather", "input_list", "output_lists"),
+    "allgather_into_tensor_coalesced_": _Operator("all_gather", "inputs", "outputs"),
+    "reduce_scatter_": _Operator("reduce_scatter", "input_tensors", "output_tensors"),
+    "_reduce_scatter_base_": _Operator("reduce_scatter", "input_tensor", "output_tensor"),
+    "reduce_scatter_tensor_coalesced_": _Operator("reduce_scatter", "inputs", "outputs"),
+    "alltoall_": _Operator("all_to_all", "input_tensors", "output_tensors"),
+    "alltoall_base_": _Operator("all_to_all", "input", "output"),
+    "broadcast_": _Operator("broadcast", "tensors", "tensors"),
+    "reduce_": _Operator("reduce", "tensors", "tensors"),
+    "gather_": _Operator("gather", "input_tensors", "output_tensors"),
+    "scatter_": _Operator("scatter", "input_tensors", "output_tensors"),
+    "send": _Operator("send", "tensors", None),
+    "recv_": _Operator("recv", None, "tensors"),
+    "recv_any_source_": _Operator("recv", None, "tensors"),
+    "barrier": _Operator("barrier", None, None),
+    "monitored_barrier_": _Operator("barrier", None, None),
+}
+
+_libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
+
+
+def install(recorder: Recorder) -> None:
+    if not dist.is_available():
+        return
+    tap = _Tap(recorder)
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    for name, operator in _OPERATORS.items():
+        if hasattr(torch.ops.c10d, name):
+            probe = functools.partial(tap.issue, operator)
+            tap_operator(_libraries[-1], name, observed(recorder, _run, probe))
+    intercept(recorder, dist.Work, "wait", tap.wait)
+    recorder.before_commit.append(tap.poll)
+
+
+def _run(run: Callable[[], Any], _arguments: dict[str, Any]) -> Any:
+    return run()
+
+
+@dataclass(eq=False)
+class _Flight:
+    """A collective that was issued. It lives as long as its Work, which holds its tensors too."""
+
+    span: Span
+    results: list[Named]
+    is_async: bool
+    has_ended: bool = False
+
+    def end(self) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            self.span.end()
+
+
+class _Tap:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._flights: IdentityMap[dist.Work, _Flight] = IdentityMap()
+        self._unfinished: dict[_Flight, dist.Work] = {}
+        self._newest: _Flight | None = None
+        self._group_labels: IdentityMap[dist.ProcessGroup, str] = IdentityMap()
+
+    def issue(self, operator: _Operator, _run: object, arguments: dict[str, Any]) -> Observation:
+        recorder = self._recorder
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        sent, results = (tensors_in(arguments.get(name or "")) for name in operator[1:])
+        details = self._describe(group, arguments, sent or results)
+        is_root = details.get("root") == group.rank()
+        span = recorder.span(Kind.COLLECTIVE, operator.name, details)
+        # What others hold before a broadcast, or after a reduce, is scratch memory.
+        span.read(Role.SENT, sent if is_root or operator.name != "broadcast" else [])
+        flight = _Flight(
+            span, results if is_root or operator.name != "reduce" else [], details["async"]
+        )
+        try:
+            returned = yield
+        except GeneratorExit:
+            span.outcome["raised"] = recorder.thread.raised
+            flight.end()
+            raise
+        boxed = returned[-1] if isinstance(returned, tuple) else returned
+        if boxed is None or (work := dist.Work.unbox(boxed)) is None:
+            # NCCL ran it on the caller's stream, or holds it back to send several at once.
+            span.read(Role.RECEIVED, [] if flight.is_async else flight.results)
+            flight.end()
+            return
+        self._flights[work] = self._newest = flight
+        self._unfinished[flight] = work
+        if len(self._unfinished) > _MOST_IN_FLIGHT:
+            del self._unfinished[next(iter(self._unfinished))]
+
+    def wait(self, work: dist.Work, /, *_args: Any, **_kwargs: Any) -> Observation:
+        if (flight := self._flights.get(work)) is None:
+            return
+        recorder, span = self._recorder, flight.span
+        self._unfinished.pop(flight, None)
+        if flight.is_async:
+            recorder.event(Kind.WAIT, span.subject, link=span.seq)
+        try:
+            yield
+        except GeneratorExit:
+            span.outcome["raised"] = recorder.thread.raised
+            raise
+        else:
+            results, flight.results = flight.results, []
+            span.read(Role.RECEIVED, results)
+        finally:
+            flight.end()
+
+    def poll(self) -> None:
+        """End those that C++ code waits for, or nobody."""
+        # The newest is spared once: its caller has yet to receive the very object that we hold.
+        newest, self._newest = self._newest, None
+        if not self._unfinished or _is_capturing():
+            return
+        for flight, work in list(self._unfinished.items()):
+            if flight is not newest and work.is_completed():
+                self._unfinished.pop(flight, None)
+                flight.end()
+
+    def _describe(
+        self, group: dist.ProcessGroup, arguments: dict[str, Any], payload: list[Named]
+    ) -> dict[str, Any]:
+        details: dict[str, Any] = {
+            "group": self._label(group),
+            "async": arguments.get("async_op", "wait_all_ranks" not in arguments),
+        }
+        for name, key in (("root_rank", "root"), ("dst", "peer"), ("src", "peer"), ("tag", "tag")):
+            if name in arguments:
+                details[key] = arguments[name]
+        if "reduce_op" in arguments:
+            details["op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name.lower()
+        if payload:
+            details["dtype"] = str(payload[0].tensor.dtype).removeprefix("torch.")
+            details["elements"] = sum(named.tensor.numel() for named in payload)
+            details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
+        return details
+
+    def _label(self, group: dist.ProcessGroup) -> str:
+        """torch's name for the group, which all its ranks share, and which a new world reuses."""
+        if (label := self._group_labels.get(group)) is None:
+            ranks = group_ranks(group)
+            if not ranks:
+                return ""
+            label = self._group_labels[group] = self._recorder.labels.fresh(group.group_name)
+            self._recorder.log.note(Note.GROUP + label, {"ranks": ranks, "backend": group.name()})
+        return label
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

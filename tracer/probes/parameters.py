@@ -1,0 +1,81 @@
+"""The lines that freeze, unfreeze or add parameters once a model is in use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+from torch.nn.modules import module as hooks
+
+from ..format.vocabulary import Kind, Phase
+from ..runtime.patching import Observation, callback, intercept
+from ..runtime.recorder import Recorder
+from ..runtime.stacks import Stack, current_stack
+from ..torch_private import requires_grad_descriptor
+
+
+def install(recorder: Recorder) -> None:
+    changes = _Changes(recorder)
+    hooks.register_module_module_registration_hook(callback(recorder, changes.child_added))
+    hooks.register_module_parameter_registration_hook(callback(recorder, changes.parameter_added))
+    intercept(recorder, Parameter, "requires_grad_", changes.requires_grad_)
+
+    descriptor, notice = requires_grad_descriptor(), callback(recorder, changes.will_set)
+
+    def set_requires_grad(parameter: Parameter, value: bool) -> None:
+        notice(parameter, value)
+        descriptor.__set__(parameter, value)
+
+    Parameter.requires_grad = property(descriptor.__get__, set_requires_grad)  # type: ignore[assignment]
+    recorder.before_commit.append(changes.report)
+
+
+class _Changes:
+    """A loop over parameters is one change, so they are gathered until the next forward."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._catalog = recorder, recorder.catalog
+        self._pending: dict[int, tuple[str, Stack]] = {}
+        self._forwards = 0
+
+    def child_added(self, module: Module, _name: str, child: Module | None) -> None:
+        self._catalog.note_registration(module, child)
+        if child is not None and self._is_surgery(module):
+            self._remember("added", child.parameters())
+
+    def parameter_added(self, module: Module, _name: str, parameter: Parameter) -> None:
+        self._catalog.note_registration(module)
+        if self._is_surgery(module):
+            self._remember("added", [parameter])
+
+    def requires_grad_(self, parameter: Parameter, /, requires_grad: Any = True) -> Observation:
+        self.will_set(parameter, requires_grad)
+        yield from ()
+
+    def will_set(self, parameter: Parameter, value: bool) -> None:
+        if value != parameter.requires_grad and self._catalog.models():
+            self._remember("unfrozen" if value else "frozen", [parameter])
+
+    def report(self) -> None:
+        forwards = self._recorder.counts[Kind.FORWARD, Phase.BEGIN]
+        self._forwards, earlier = forwards, self._forwards
+        if not self._pending or forwards == earlier:
+            return
+        pending, self._pending = self._pending, {}
+        names: dict[tuple[str, str, Stack], list[str]] = {}
+        for named in self._catalog.all_parameters():
+            if change := pending.get(id(named.tensor)):
+                names.setdefault((named.owner, *change), []).append(named.name)
+        for (model, verb, stack), changed in names.items():
+            details = {"change": verb, "names": changed}
+            self._recorder.event(Kind.PARAMETERS_CHANGED, model, details, stack=stack)
+
+    def _is_surgery(self, module: Module) -> bool:
+        """FSDP swaps parameters all the time, but only inside a forward or backward."""
+        return bool(self._catalog.known_place(module)[0]) and not self._recorder.innermost()
+
+    def _remember(self, verb: str, parameters: Iterable[torch.Tensor]) -> None:
+        change = (verb, current_stack())
+        for parameter in parameters:
+            if self._pending.get(id(parameter), ("",))[0] != "added":
+                self._pending[id(parameter)] = change

@@ -1,0 +1,195 @@
+"""Knows which model each module belongs to, and what the user calls each of its tensors.
+
+Only modules are referenced, weakly. A weak reference to a parameter would make
+`torch.utils.swap_tensors` fail, so tensors are found by walking the modules each time.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn import Module
+
+from ..torch_private import WRAPPED_MODULE_ATTRIBUTES, children, own_buffers, own_parameters
+from .identity import IdentityMap, Labels
+from .samples import Named
+
+
+@dataclass(eq=False)
+class Model:
+    label: str
+    root: weakref.ref[Module]
+    born: int  # construction order, which ranks share even if they call models in another order
+    nested: list["Model"] = field(default_factory=list)  # inside it, but known earlier
+    read_at: dict[bool, int] = field(default_factory=dict)  # grad mode -> `Catalog.generation`
+
+
+@dataclass(frozen=True)
+class Replication:
+    """A framework's promise that these ranks hold the same parameters of a module."""
+
+    replicas: str
+    excepted: frozenset[str] = frozenset()  # names within that module
+
+
+@dataclass(eq=False)
+class _Node:
+    born: int
+    parent: weakref.ref[Module] | None = None
+    model: Model | None = None
+    path: str = ""
+    replication: Replication | None = None
+
+
+class Catalog:
+    def __init__(self, labels: Labels) -> None:
+        self.wrapper_classes: list[type] = []  # those that keep the user's model in `.module`
+        self.generation = 0  # goes up whenever weights may have been changed by training
+        self._labels = labels
+        self._nodes: IdentityMap[Module, _Node] = IdentityMap()
+        self._models: list[Model] = []
+        self._births = itertools.count()
+
+    def note_registration(self, module: Module, child: Module | None = None) -> None:
+        """`module` was given a parameter or a child."""
+        self._node(module)
+        if child is not None:
+            node = self._node(child)
+            if node.parent is None or node.parent() is None:
+                node.parent = weakref.ref(module)
+
+    def models(self) -> list[Model]:
+        self._models = [model for model in self._models if model.root() is not None]
+        return self._models
+
+    def known_place(self, module: Module) -> tuple[Model | None, str]:
+        node = self._nodes.get(module)
+        if node is None or node.model is None or node.model.root() is None:
+            return None, ""
+        return node.model, node.path
+
+    def place(self, module: Module) -> tuple[Model | None, str]:
+        """The model of a called module and its path there. A loss module has none."""
+        module = self.unwrap(module)
+        if self.known_place(module)[0] is None:
+            top = self.unwrap(self._top_ancestor(module))
+            for candidate in (top, module):  # the ancestor may have dropped it since
+                if model := self.known_place(candidate)[0]:
+                    self.parameters(model)
+                elif self._has_unclaimed_tensors(candidate):
+                    self._adopt(candidate)
+                if self.known_place(module)[0] or top is module:
+                    break
+        return self.known_place(module)
+
+    def place_wrapped(self, module: Module, replication: Replication | None) -> tuple[Model, str]:
+        """Every rank wraps the same module, so it is a model whatever was called before."""
+        module = self.unwrap(module)
+        model, path = self.known_place(module)
+        if model is None:
+            for inner in module.modules():
+                earlier = self.known_place(inner)[0]
+                self._node(inner).model = None
+                if earlier in self._models and earlier.root() is inner:
+                    self._models.remove(earlier)
+            model = self._adopt(module)
+        self._node(module).replication = replication
+        return model, path
+
+    def adopt_owners(self, parameters: set[int]) -> None:
+        """Find the models of parameters, given by id, whose modules have not been called."""
+        for module, _ in self._nodes.items():
+            if any(id(tensor) in parameters for _, tensor in own_parameters(module)):
+                self.place(module)
+
+    def parameters(self, model: Model) -> list[Named]:
+        return self._collect(model, own_parameters)
+
+    def buffers(self, model: Model) -> list[Named]:
+        """Nobody promises that they are equal across ranks at all times."""
+        return [named._replace(replicas="") for named in self._collect(model, own_buffers)]
+
+    def all_parameters(self) -> list[Named]:
+        return [named for model in self.models() for named in self.parameters(model)]
+
+    def unwrap(self, module: Module) -> Module:
+        for name, child in children(module):
+            if child is not None and self._is_wrapping(module, name):
+                return self.unwrap(child)
+        return module
+
+    def _is_wrapping(self, module: Module, name: str) -> bool:
+        return name in WRAPPED_MODULE_ATTRIBUTES or (
+            name == "module" and isinstance(module, tuple(self.wrapper_classes))
+        )
+
+    def _node(self, module: Module) -> _Node:
+        if (node := self._nodes.get(module)) is None:
+            node = self._nodes[module] = _Node(next(self._births))
+        return node
+
+    def _top_ancestor(self, module: Module) -> Module:
+        seen = {id(module)}
+        while (link := self._node(module).parent) and (parent := link()) is not None:
+            if id(parent) in seen:
+                break
+            seen.add(id(parent))
+            module = parent
+        return module
+
+    def _has_unclaimed_tensors(self, root: Module) -> bool:
+        return any(
+            tensor is not None
+            for module in root.modules()
+            if self.known_place(module)[0] is None
+            for _, tensor in own_parameters(module)
+        )
+
+    def _adopt(self, root: Module) -> Model:
+        model = Model(
+            self._labels.fresh(type(root).__name__), weakref.ref(root), self._node(root).born
+        )
+        self._models.append(model)
+        self.parameters(model)
+        return model
+
+    def _collect(
+        self, model: Model, own: Callable[[Module], Iterable[tuple[str, torch.Tensor | None]]]
+    ) -> list[Named]:
+        found: dict[int, Named] = {}  # a tied tensor goes by its first name, as in torch
+        for module, prefix, replication, start in self._walk(model):
+            for name, tensor in own(module):
+                if tensor is not None and id(tensor) not in found:
+                    name = prefix + name
+                    promised = replication and name[start:] not in replication.excepted
+                    replicas = replication.replicas if replication and promised else ""
+                    found[id(tensor)] = Named(name, tensor, model.label, replicas)
+        return list(found.values())
+
+    def _walk(self, model: Model) -> Iterator[tuple[Module, str, Replication | None, int]]:
+        """Claim and yield each module, its prefix, its promise, and that one's prefix length."""
+        root, seen = model.root(), set()
+        model.nested = []
+        pending: list[tuple[Module, str, Replication | None, int]] = []
+        if root is not None:
+            pending.append((root, "", None, 0))
+        while pending:
+            module, prefix, replication, start = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            node = self._node(module)
+            if node.model is not model and (other := self.known_place(module)[0]):
+                if other not in model.nested:
+                    model.nested.append(other)
+                continue
+            node.model, node.path = model, prefix[:-1]
+            if node.replication:
+                replication, start = node.replication, len(prefix)
+            yield module, prefix, replication, start
+            for name, child in reversed(list(children(module))):
+                if child is not None:
+                    inner = prefix if self._is_wrapping(module, name) else f"{prefix}{name}."
+                    pending.append((child, inner, replication, start))

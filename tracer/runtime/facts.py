@@ -1,0 +1,66 @@
+"""What a process says about itself once: where it runs, with what, and as which rank."""
+
+import os
+import platform
+import socket
+import sys
+import time
+from typing import Any
+
+import torch
+
+from ..fingerprint import native
+from ..launch import variables
+
+_LIBRARIES = (
+    "torch",
+    "numpy",
+    "h5py",
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "pytorch_lightning",
+    "peft",
+    "transformers",
+    "triton",
+)
+
+
+def process_facts() -> dict[str, Any]:
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": time.time(),
+        "argv": [str(word) for word in sys.argv],
+        "cwd": os.getcwd(),
+        "versions": {
+            "python": platform.python_version(),
+            **{name: str(version) for name, version in versions.items() if version},
+        },
+        "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cuda": torch.version.cuda,
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "fingerprint_kernel": "c" if native.available() else "numpy",
+        "environment": variables.allowed(os.environ),
+    }
+
+
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank_facts() -> dict[str, Any]:
+    """RANK misleads, since helpers inherit it and mp.spawn sets none, so the group comes first."""
+    grouped = has_process_group()
+    return {
+        "rank": torch.distributed.get_rank()
+        if grouped
+        else variables.first_number(variables.RANKS, 0),
+        "world_size": torch.distributed.get_world_size()
+        if grouped
+        else variables.first_number(variables.WORLD_SIZES, 1),
+        "from_process_group": grouped,
+        "restarts": variables.first_number(variables.RESTARTS, 0),
+    }

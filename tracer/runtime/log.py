@@ -1,0 +1,103 @@
+"""One process's trace: opened at its first event, shared by its threads."""
+
+import functools
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..format.launch import Launch
+from ..format.vocabulary import Note, Phase
+from ..format.writer import Writer, to_json
+from . import facts
+from .samples import Sample
+from .stacks import Stack, read_source
+
+_DRAIN_SECONDS = 10
+
+
+class _Reading(NamedTuple):
+    event: int
+    role: str
+    samples: Sequence[Sample]  # all of one owner and one set of replicas
+
+
+class Log:
+    def __init__(self, folder: Path) -> None:
+        self._lock = threading.Lock()
+        process = facts.process_facts()
+        # The time tells apart two processes that got the same pid.
+        name = f"{socket.gethostname()}-{os.getpid()}-{int(process['started'])}"
+        self._writer = Writer(folder / name)
+        self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
+        self._sources: set[str] = set()
+        self._stack_text = functools.lru_cache(1024)(self._describe_stack)
+        self._rank_is_final = False
+        self._writer.add_note(Note.PROCESS, process)
+        self._note_rank()
+        if launch := Launch.load(folder):
+            self._writer.add_note(Note.LAUNCH, asdict(launch))
+
+    def event(self, kind: str, phase: Phase, details: Any, stack: Stack, **columns: Any) -> int:
+        text = to_json(details) if details else ""
+        with self._lock:
+            frames, now = self._stack_text(stack), time.time_ns()
+            return self._writer.add_event(
+                kind, phase, time_ns=now, details=text, stack=frames, **columns
+            )
+
+    def note(self, key: str, value: Any) -> None:
+        with self._lock:
+            self._writer.add_note(key, value)
+
+    def readings(self, event: int, role: str, samples: Sequence[Sample]) -> None:
+        groups: dict[tuple[str, str], list[Sample]] = {}
+        for sample in samples:
+            groups.setdefault((sample.owner, sample.replicas), []).append(sample)
+        self._unfinished.extend(_Reading(event, role, group) for group in groups.values())
+
+    def commit(self) -> None:
+        with self._lock:
+            if not self._rank_is_final and facts.has_process_group():
+                self._note_rank()
+            while self._unfinished and all(s.pending.ready() for s in self._unfinished[0].samples):
+                event, role, samples = self._unfinished.popleft()
+                tensors = [tensor for sample in samples for tensor in sample.tensors]
+                rows = [sample.pending.result() for sample in samples]
+                merged = rows[0] if len(rows) == 1 else np.concatenate(rows)
+                self._writer.add_reading(
+                    event, role, tensors, merged, samples[0].owner, samples[0].replicas
+                )
+            self._writer.commit()
+
+    def drain(self) -> None:
+        """Wait for the device, but not for ever: it may be stuck in a collective."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        self.commit()
+        while self._unfinished and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.commit()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _note_rank(self) -> None:
+        identity = facts.rank_facts()
+        self.rank: int = identity["rank"]
+        self._rank_is_final = identity["from_process_group"]
+        self._writer.add_note(Note.RANK, identity)
+
+    def _describe_stack(self, stack: Stack) -> str:
+        for file, _, _ in stack:
+            if file not in self._sources:
+                self._sources.add(file)
+                if source := read_source(file):
+                    self._writer.add_note(Note.SOURCE + file, source)
+        return to_json(stack) if stack else ""
