@@ -1,0 +1,1 @@
+"""Finds where two ranks or two runs part ways."""

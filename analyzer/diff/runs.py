@@ -1,0 +1,120 @@
+"""Two recordings of what should be the same computation, call by call and bit for bit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Kind
+
+from ..differences import Difference, difference
+from ..events import READ_ON_ENTRY, Event
+from ..rank import Rank
+from ..run import Run
+from ..words import counted, span_of_ranks
+from .comparison import Comparison
+
+_TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+# These say nothing about the computation, and their number may depend on timing.
+_BOOKKEEPING = (Kind.WAIT, Kind.GAP, Kind.MODEL)
+
+_Key = tuple[str, str, int]
+
+
+def diff_runs(ours: Run, theirs: Run, ranks: tuple[int, int] | None = None) -> Comparison:
+    """Rank for rank, or only the given rank of each."""
+    if ranks is None:
+        sizes = [max(rank.world_size for rank in run.ranks.values()) for run in (ours, theirs)]
+        if sizes[0] != sizes[1]:
+            raise TraceError(
+                f"{ours.path} has {counted(sizes[0], 'rank')} and {theirs.path} has {sizes[1]}; "
+                "runs are compared rank for rank"
+            )
+        pairs = [(number, number) for number in ours.ranks if number in theirs.ranks]
+        comparison = Comparison((str(ours.path), str(theirs.path)))
+        if left_out := ours.ranks.keys() ^ theirs.ranks.keys():
+            comparison.notes.append(f"Only one of the runs has {span_of_ranks(left_out)}.")
+    else:
+        pairs = [ranks]
+        comparison = Comparison((f"{ours.path}/rank{ranks[0]}", f"{theirs.path}/rank{ranks[1]}"))
+    for a, b in pairs:
+        first, second = ours.rank(a), theirs.rank(b)
+        # Tails correspond only when both programs ended there.
+        same_end = first.step_count == second.step_count and first.ended_well and second.ended_well
+        last_step = min(first.step_count, second.step_count) - (not same_end)
+        if last_step < 0:
+            continue
+        last = first.steps[last_step].last
+        compare_calls(comparison, first, second, last.last_seq if last else math.inf)
+        _find_extra_calls(comparison, first, second, last_step)
+    if not comparison.compared:
+        raise TraceError(f"{' and '.join(comparison.sides)} have no step and no tensor in common")
+    if ours.step_count != theirs.step_count:
+        comparison.notes.append(
+            f"The runs have {ours.step_count} and {counted(theirs.step_count, 'step')}. "
+            "Only those that both have are compared."
+        )
+    return comparison
+
+
+def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float) -> None:
+    """Hold all that we did up to the sequence number `until` against its counterpart."""
+    counterparts = dict(_numbered(theirs))
+    for key, call in _numbered(ours):
+        if call.seq > until:
+            break
+        if (other := counterparts.get(key)) is None:
+            comparison.add_calls(ours.number, call, "called", "not called")
+        else:
+            _compare_call(comparison, ours.number, call, other, until)
+
+
+def _compare_call(
+    comparison: Comparison, rank: int, call: Event, other: Event, until: float
+) -> None:
+    if call.kind == Kind.OPTIMIZER_STEP:
+        comparison.add_hyperparameters(rank, call, call.details["groups"], other.details["groups"])
+    has_ended = call.end_seq is not None and call.end_seq <= until
+    if has_ended and _ending(call) != _ending(other) and call.kind != Kind.COLLECTIVE:
+        comparison.add_calls(rank, call, _ending(call), _ending(other))
+    ours, theirs = ({reading.slot: reading for reading in e.readings} for e in (call, other))
+    for slot in {**ours, **theirs}:
+        role, a, b = slot[0], ours.get(slot), theirs.get(slot)
+        if not has_ended and role not in READ_ON_ENTRY:
+            continue
+        if a and b and a.rollup == b.rollup:
+            comparison.add_tensors(rank, call, role, Difference({}, a.count, 0.0))
+        elif (a and b) or (has_ended and call.kind != Kind.EXIT):  # a model may be freed by then
+            tensors = difference(a.tensors() if a else {}, b.tensors() if b else {})
+            comparison.add_tensors(rank, call, role, tensors)
+
+
+def _ending(call: Event) -> str:
+    if call.end_seq is None:
+        return "never finished"
+    return "returned" if call.succeeded else f"raised {call.outcome['raised']}"
+
+
+def _find_extra_calls(comparison: Comparison, ours: Rank, theirs: Rank, last_step: int) -> None:
+    known = dict(_numbered(ours))
+    before: Event | None = None
+    for key, call in _numbered(theirs):
+        if call.step > last_step:
+            break
+        if key in known:
+            before = known[key]
+        elif before:
+            extra = f"{call.kind} {call.subject}".strip()
+            comparison.add_calls(ours.number, before, "went on", f"then called {extra}")
+            break
+
+
+def _numbered(rank: Rank) -> Iterator[tuple[_Key, Event]]:
+    """Calls of background threads, such as a prefetcher's, have no fixed place and are left out."""
+    threads = {event.thread for kind in _TRAINING for event in rank.of_kind(kind)}
+    seen: Counter[tuple[str, str]] = Counter()
+    for event in rank.events:
+        in_order = not threads or event.thread in threads or event.parent is not None
+        if in_order and event.kind not in _BOOKKEEPING:
+            seen[event.kind, event.subject] += 1
+            yield (event.kind, event.subject, seen[event.kind, event.subject]), event

@@ -1,0 +1,54 @@
+"""How two sets of named tensors differ."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.format.fingerprint import distance
+from tracer.format.reader import Tensor
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Distances are relative estimates, and NaN where non-finite values or shapes forbid one."""
+
+    tensors: dict[str, float]  # those that differ, in the model's order
+    compared: int
+    distance: float  # of all compared tensors, taken as one vector
+
+    def __bool__(self) -> bool:
+        return bool(self.tensors)
+
+    @property
+    def size(self) -> tuple[bool, float]:
+        """For ordering: an unknown distance counts as the largest."""
+        return bool(self), math.inf if math.isnan(self.distance) else self.distance
+
+
+def difference(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Difference:
+    """A tensor that one side lacks counts as zeros there, as a missing gradient does."""
+    distances: dict[str, float] = {}
+    rows = []
+    names = list({**ours, **theirs})
+    for name in names:
+        a, b = ours.get(name), theirs.get(name)
+        if a is None or b is None:
+            present = ours[name] if b is None else theirs[name]
+            if present.is_zero:
+                continue
+            zeros = np.zeros(1, present.fingerprint.dtype)[0]
+            distances[name] = 1.0
+            rows.append((zeros, present.fingerprint) if a is None else (present.fingerprint, zeros))
+        elif a.layout.get("shape") != b.layout.get("shape"):
+            distances[name] = math.nan
+        else:
+            rows.append((a.fingerprint, b.fingerprint))
+            if not a.same_as(b):
+                # State that is no tensor, such as a generator's, has only a hash.
+                distances[name] = distance(a.fingerprint, b.fingerprint) if a.layout else math.nan
+    if any(map(math.isnan, distances.values())):
+        return Difference(distances, len(names), math.nan)
+    joint = distance(*map(np.array, zip(*rows, strict=True))) if distances else 0.0
+    return Difference(distances, len(names), joint)

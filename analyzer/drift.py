@@ -1,0 +1,106 @@
+"""Where replicas differ although they should not, and how far that goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from tracer.format.vocabulary import Kind, Role
+
+from .replicas import Moment, Replicas, moments
+from .run import Run, once_per_run
+
+_REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+_EQUALISING = (*_REDUCING, "broadcast", "all_gather")
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The history of one set of replicas."""
+
+    replicas: Replicas
+    moments: list[Moment]  # all, in order
+    unexplained: list[Moment]  # those that differ and should not
+    deliberate: list[Moment]  # those that differ until the program averages or broadcasts again
+
+    @property
+    def latest_weights(self) -> Moment | None:
+        return next((m for m in reversed(self.unexplained) if m.is_of_weights), None)
+
+
+@once_per_run
+def drifts(run: Run) -> list[Drift]:
+    return [_drift(replicas, history) for replicas, history in moments(run).items()]
+
+
+def _drift(replicas: Replicas, history: list[Moment]) -> Drift:
+    """Local SGD and Join let replicas part, and then close the gap with a collective."""
+    unexplained: list[Moment] = []
+    deliberate: list[Moment] = []
+    gap: list[Moment] = []
+    longest_closed = -1
+    for moment in history:
+        if moment.difference:
+            if moment.role != Role.GRADIENT or _was_meant_to_be_final(moment):
+                gap.append(moment)
+        elif gap and moment.is_of_weights:
+            if _closed_by_collectives(gap, moment):
+                longest_closed = max(longest_closed, moment.step - gap[0].step)
+                deliberate += gap
+            else:
+                unexplained += gap
+            gap = []
+    # A run may end between two averagings.
+    is_pending = gap and gap[-1].step - gap[0].step <= longest_closed
+    (deliberate if is_pending else unexplained).extend(gap)
+    return Drift(replicas, history, unexplained, deliberate)
+
+
+def _was_meant_to_be_final(gradients: Moment) -> bool:
+    """For gradients that no optimizer read: the program may reduce them itself, or not care."""
+    rank, backward, reading = gradients.first
+    following = [event for event in rank.of_kind(Kind.BACKWARD) if event.seq > backward.seq]
+    end = following[0].seq if following else rank.events[-1].seq
+    if _carries(gradients, backward.last_seq, end, _REDUCING):
+        return False
+    if backward.step < rank.step_count:
+        return True
+    wrappers = {
+        w.subject for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner
+    }
+    forwards = [event for event in rank.of_kind(Kind.DDP_FORWARD) if event.subject in wrappers]
+    if in_tail := [e for e in forwards if e.step == backward.step and e.seq < backward.seq]:
+        return bool(in_tail[-1].details["sync"])
+    # After training, a backward past the wrapper is analysis, such as a saliency map.
+    return bool(wrappers) and not forwards and not rank.step_count
+
+
+def _closed_by_collectives(gap: Sequence[Moment], equal: Moment) -> bool:
+    last = gap[-1]
+    number = next((number for number in last.sightings if number in equal.sightings), None)
+    if number is None:
+        return False
+    rank, start, _ = last.sightings[number]
+    end = equal.sightings[number].event.position(equal.role)
+    if any(start.seq < wrap.seq < end for wrap in rank.of_kind(Kind.DDP_WRAP)):
+        return False  # a new wrapper broadcasts, as after resuming from rank 0's checkpoint
+    parted = any(moment.is_of_weights for moment in gap)
+    return _carries(last, start.seq, end, _EQUALISING if parted else _REDUCING, number)
+
+
+def _carries(
+    moment: Moment, start: int, end: int, operations: Sequence[str], number: int | None = None
+) -> bool:
+    """Whether the program's own collectives in a stretch could have held all that differs."""
+    rank, event, _ = moment.first if number is None else moment.sightings[number]
+    tensors = moment.tensors(rank.number)
+    needed = sum(
+        prod(tensors[n].layout["shape"]) for n in moment.difference.tensors if n in tensors
+    )
+    carried = 0
+    for step in rank.steps[event.step : event.step + 2]:
+        for call in step.of_kind(Kind.COLLECTIVE):
+            is_own = not call.inside(Kind.BACKWARD, Kind.FORWARD)
+            if is_own and start < call.seq <= end and call.subject in operations:
+                shares = len(rank.group_of(call)) if call.subject == "all_gather" else 1
+                carried += shares * call.details.get("elements", 0)
+    return carried >= max(needed, 1)

@@ -1,0 +1,106 @@
+"""Joins a file's records into events: each call with its outcome, its callees and its tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracer.format.reader import Location, Reading, Tensor, TraceFile
+from tracer.format.vocabulary import Kind, Phase, Role
+
+READ_ON_ENTRY = frozenset(
+    {
+        Role.RNG_BEFORE,
+        Role.WEIGHT,
+        Role.BUFFER,
+        Role.INPUT,
+        Role.LOSS,
+        Role.CARRIED_GRADIENT,
+        Role.SENT,
+    }
+)
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """A call, or something instantaneous. docs/format.md lists the details of each kind."""
+
+    seq: int
+    kind: str
+    subject: str
+    details: dict[str, Any]
+    stack: tuple[Location, ...]  # the user's frames, innermost first
+    thread: int
+    start_ns: int
+    is_instant: bool
+    parent: "Event | None" = field(repr=False)
+    end_seq: int | None = None  # None while the call has not returned
+    end_ns: int | None = None
+    outcome: dict[str, Any] = field(default_factory=dict)
+    children: list["Event"] = field(default_factory=list, repr=False)
+    readings: list[Reading] = field(default_factory=list, repr=False)
+    step: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        return self.end_seq is not None and "raised" not in self.outcome
+
+    @property
+    def last_seq(self) -> int:
+        return self.seq if self.end_seq is None else self.end_seq
+
+    def spans(self, other: "Event") -> bool:
+        """Whether `other` began while this was open, be it a callee or not."""
+        return self.seq < other.seq and (self.end_seq is None or other.seq < self.end_seq)
+
+    def ancestors(self) -> Iterator["Event"]:
+        event = self.parent
+        while event is not None:
+            yield event
+            event = event.parent
+
+    def inside(self, *kinds: Kind) -> "Event | None":
+        """The outermost enclosing call of one of these kinds."""
+        return next((e for e in reversed(list(self.ancestors())) if e.kind in kinds), None)
+
+    def descendants(self, kind: Kind) -> Iterator["Event"]:
+        for child in self.children:
+            if child.kind == kind:
+                yield child
+            yield from child.descendants(kind)
+
+    def read_as(self, role: str, owner: str | None = None) -> list[Reading]:
+        return [r for r in self.readings if r.role == role and owner in (None, r.owner)]
+
+    def tensors(self, role: str, owner: str | None = None) -> dict[tuple[str, str], Tensor]:
+        """By owner and name."""
+        return {
+            (reading.owner, name): tensor
+            for reading in self.read_as(role, owner)
+            for name, tensor in reading.tensors().items()
+        }
+
+    def position(self, role: str) -> int:
+        """The sequence number at which the tensors of a role were read."""
+        return self.seq if role in READ_ON_ENTRY else self.last_seq
+
+
+def load_events(file: TraceFile) -> list[Event]:
+    """In the order in which they began."""
+    events: dict[int, Event] = {}
+    for seq, time_ns, thread, phase, kind, parent, link, subject, details, stack in file.records():
+        if phase == Phase.END:
+            if call := events.get(link):
+                call.end_seq, call.end_ns, call.outcome = seq, time_ns, details
+            continue
+        instant, caller = phase == Phase.INSTANT, events.get(parent)
+        event = Event(seq, kind, subject, details, stack, thread, time_ns, instant, caller)
+        if instant:
+            event.end_seq, event.end_ns = seq, time_ns
+        if caller:
+            caller.children.append(event)
+        events[seq] = event
+    for reading in file.readings():
+        if owner := events.get(reading.event):
+            # A later reading replaces an earlier one, as when a closure makes the gradients.
+            owner.readings = [*(r for r in owner.readings if r.slot != reading.slot), reading]
+    return list(events.values())

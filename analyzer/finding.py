@@ -1,0 +1,71 @@
+"""What a rule reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from tracer.format.reader import Location
+
+from .events import Event
+
+
+class Severity(StrEnum):
+    """Listed from the gravest down."""
+
+    ERROR = "error"  # wrong whatever the author meant
+    WARNING = "warning"  # almost always wrong
+    INFO = "info"  # may be a choice
+
+
+class Category(StrEnum):
+    REPLICA = "replica"
+    SYNC = "sync"
+    COLLECTIVE = "collective"
+    UPDATE = "update"
+    SCHEDULE = "schedule"
+    PRECISION = "precision"
+    NUMERICS = "numerics"
+    LOSS = "loss"
+    DATA = "data"
+    MODE = "mode"
+    CHECKPOINT = "checkpoint"
+    DETERMINISM = "determinism"
+
+
+class Site(NamedTuple):
+    """A line of the user's, and its part in the fault."""
+
+    location: Location
+    label: str = ""
+
+
+def site(event: Event | None, label: str = "") -> list[Site]:
+    """The user's innermost line at an event, if there is one."""
+    return [Site(event.stack[0], label)] if event and event.stack else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """What a rule's check yields. Equal faults of several ranks become one finding."""
+
+    step: int
+    ranks: Sequence[int]  # affected
+    message: str
+    remedy: str
+    sites: Sequence[Site]  # the most telling first
+    consequence: str = ""
+    tensors: Sequence[str] = ()
+    blame: Sequence[int] = ()  # empty when all are at fault, or when it cannot be known
+    severity: Severity | None = None  # where the evidence allows less than the rule's own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(Fault):
+    rule: str
+    category: Category
+    severity: Severity = Severity.ERROR
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.severity != Severity.INFO

@@ -1,0 +1,84 @@
+"""Finds the run that the user means, and opens it."""
+
+from pathlib import Path
+
+from tracer.format import folder as layout
+from tracer.format.errors import TraceError
+from tracer.format.folder import Place
+from tracer.format.reader import TraceFile
+from tracer.format.vocabulary import Kind
+
+from .rank import Rank
+from .run import Run
+
+RUNS = Path("traces")
+
+
+def latest_run() -> Path:
+    """The current folder if it is a run, else the last one written in `traces/`."""
+    if layout.is_run(Path()):
+        return Path()
+    runs = [path for path in RUNS.glob("*/") if layout.is_run(path)]
+    if not runs:
+        raise TraceError(f"there is no run in {RUNS}/; name one, or make one with `trace record`")
+    return max(runs, key=lambda path: (path.stat().st_mtime_ns, path.name))
+
+
+def open_run(path: Path | None = None, attempt: int | None = None) -> Run:
+    """Without `attempt`, the last one that trained."""
+    path = latest_run() if path is None else path
+    _require_run(path)
+    unreadable: list[str] = []
+    live = {f.path: f for each in layout.segment_folders(path) if (f := _open(each, unreadable))}
+    places = [place for place in layout.places(path, live.values()) if place.rank is not None]
+    attempts = sorted({place.attempt for place in places})
+    if attempt is not None and attempt not in attempts:
+        listed = ", ".join(map(str, attempts)) or "none"
+        raise TraceError(f"{path} has no attempt {attempt}; it has {listed}")
+
+    runs = []
+    for number in reversed(attempts) if attempt is None else [attempt]:
+        problems = list(unreadable)
+        ranks = _ranks([place for place in places if place.attempt == number], live, problems)
+        if not ranks:
+            raise TraceError(problems[0])
+        runs.append(Run(path, ranks, number, attempts, problems))
+        if len(attempts) == 1 or any(rank.of_kind(Kind.BACKWARD) for rank in ranks.values()):
+            return runs[-1]
+    if not runs:
+        raise TraceError(
+            unreadable[0] if unreadable else f"no rank has recorded anything in {path}"
+        )
+    return runs[0]
+
+
+def _require_run(path: Path) -> None:
+    if not path.exists():
+        raise TraceError(f"{path} does not exist")
+    if not path.is_dir():
+        hint = f"; did you mean {path.parent}?" if layout.is_run(path.parent) else ""
+        raise TraceError(f"{path} is a file, and a run is a folder{hint}")
+    if not layout.is_run(path):
+        inner = sorted(each for each in path.glob("*/") if layout.is_run(each))
+        hint = f"; did you mean {inner[-1]}?" if inner else ""
+        raise TraceError(f"{path} is not a run: it holds no rank0.h5 or other rank's file{hint}")
+
+
+def _ranks(
+    places: list[Place], live: dict[Path, TraceFile], unreadable: list[str]
+) -> dict[int, Rank]:
+    ranks = {}
+    for place in places:
+        if place.rank is not None and (
+            file := live.get(place.path) or _open(place.path, unreadable)
+        ):
+            ranks[place.rank] = Rank(place.rank, file)
+    return ranks
+
+
+def _open(path: Path, unreadable: list[str]) -> TraceFile | None:
+    try:
+        return TraceFile(path)
+    except TraceError as error:
+        unreadable.append(str(error))
+        return None

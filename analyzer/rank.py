@@ -1,0 +1,104 @@
+"""One process of a run: its events and steps, and what it said about itself."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+from tracer.format import folder
+from tracer.format.launch import Launch
+from tracer.format.reader import TraceFile
+from tracer.format.vocabulary import Kind, Note
+
+from .events import Event, load_events
+from .steps import Step, divide
+
+
+class Rank:
+    def __init__(self, number: int, file: TraceFile) -> None:
+        self.number = number
+        self.file = file
+
+    @property
+    def events(self) -> list[Event]:
+        return self._divided[0]
+
+    @property
+    def steps(self) -> list[Step]:
+        """The finished steps and then the tail."""
+        return self._divided[1]
+
+    @property
+    def step_count(self) -> int:
+        return len(self.steps) - 1
+
+    def of_kind(self, kind: Kind) -> list[Event]:
+        return self._by_kind.get(kind, [])
+
+    @cached_property
+    def process(self) -> dict[str, Any]:
+        return dict(self.file.note(Note.PROCESS) or {})
+
+    @cached_property
+    def launch(self) -> Launch | None:
+        return folder.launch_of(self.file)
+
+    @property
+    def world_size(self) -> int:
+        return int((self.file.note(Note.RANK) or {}).get("world_size", 1))
+
+    @property
+    def is_running(self) -> bool:
+        path = self.file.path
+        return path.is_dir() and self.launch is not None and self.launch.is_running(path.parent)
+
+    @property
+    def exception(self) -> Event | None:
+        """The one that ended the process."""
+        return next(iter(self.of_kind(Kind.EXCEPTION)), None)
+
+    @property
+    def exit(self) -> Event | None:
+        """None if the process was killed or still runs."""
+        return next(iter(self.of_kind(Kind.EXIT)), None)
+
+    @property
+    def ended_well(self) -> bool:
+        return self.exit is not None and not self.exception and not self.exit.details["status"]
+
+    def group_of(self, collective: Event) -> tuple[int, ...]:
+        """The ranks that take part; empty if unknown."""
+        group = self.file.note(Note.GROUP + collective.details["group"])
+        return tuple(sorted(group["ranks"])) if group else ()
+
+    def shared_name(self, owner: str) -> str:
+        """What every rank calls a model. A rank's own labels follow the order of first use."""
+        return self._shared_names.get(owner, owner)
+
+    @cached_property
+    def _divided(self) -> tuple[list[Event], list[Step]]:
+        events = load_events(self.file)
+        return events, divide(events)
+
+    @cached_property
+    def _by_kind(self) -> dict[str, list[Event]]:
+        by_kind: dict[str, list[Event]] = {}
+        for event in self.events:
+            by_kind.setdefault(event.kind, []).append(event)
+        return by_kind
+
+    @cached_property
+    def _shared_names(self) -> dict[str, str]:
+        """Wrapped models come first, since only one rank may have built some of the others."""
+        wrapped = [wrap.details["model"] for wrap in self.of_kind(Kind.DDP_WRAP)]
+
+        def order(model: Event) -> tuple[int, int]:
+            wrap = wrapped.index(model.subject) if model.subject in wrapped else len(wrapped)
+            return wrap, model.details["born"]
+
+        names: dict[str, str] = {}
+        seen: Counter[str] = Counter()
+        for model in sorted(self.of_kind(Kind.MODEL), key=order):
+            name = model.details["class"]
+            seen[name] += 1
+            names[model.subject] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        return names

@@ -1,0 +1,1 @@
+"""Text, JSON and HTML. These render and never judge."""

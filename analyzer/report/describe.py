@@ -1,0 +1,170 @@
+"""A few words on an event, a divergence or a run, shared by all formats."""
+
+import shlex
+from collections.abc import Callable
+
+from tracer.format.vocabulary import Kind, Role
+
+from ..diff.comparison import Comparison, Divergence
+from ..events import Event
+from ..run import Run
+from ..updates import is_empty_step
+from ..words import counted, percent, some_of
+
+_DIVERGENT = {
+    Role.WEIGHT: "the weight {}",
+    Role.UPDATED_WEIGHT: "the weight {} after the update",
+    Role.LOCAL_GRADIENT: "the local gradient of {}",
+    Role.CARRIED_GRADIENT: "the accumulated gradient of {}",
+    Role.GRADIENT: "the gradient of {}",
+    Role.APPLIED_GRADIENT: "the applied gradient of {}",
+    Role.BUFFER: "the buffer {}",
+    Role.UPDATED_BUFFER: "the buffer {} after the update",
+    Role.RNG_BEFORE: "the state of {}'s random number generator",
+    Role.RNG_AFTER: "the state of {}'s random number generator",
+    Role.SENT: "what went into {}",
+    Role.RECEIVED: "the result of {}",
+    Role.BATCH: "item {} of the batch",
+    Role.INPUT: "input {} of the forward pass",
+    Role.OUTPUT: "output {} of the forward pass",
+    Role.LOSS: "the loss",
+    Role.LOSS_SCALE: "the loss scale",
+    Role.GRADIENT_NORM: "the gradient norm",
+}
+
+
+def describe_run(run: Run) -> str:
+    return f"{counted(len(run.ranks), 'rank')}, {counted(run.step_count, 'step')}, {run.status}"
+
+
+def describe_command(run: Run) -> str:
+    return shlex.join(run.launches[0].command) if run.launches else "unknown"
+
+
+def describe_failure(run: Run) -> str | None:
+    if not (failure := run.first_exception):
+        return None
+    rank, exception = failure
+    message = next(iter(exception.details["message"].splitlines()), "")
+    raised = f"Rank {rank.number} raised {exception.subject} in step {exception.step}"
+    return f"{raised}: {message}" if message else raised
+
+
+def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
+    if divergence.values:
+        (a, b), (ours, theirs) = comparison.sides, divergence.values
+        return f"{divergence.name}: {ours} in {a}, {theirs} in {b}"
+    wording = next((text for role, text in _DIVERGENT.items() if role == divergence.role), "{}")
+    subject = wording.format(divergence.name)
+    if divergence.kind == "rng":
+        return f"{subject} differs"
+    return f"{subject} differs by {percent(divergence.distance, estimate=True)}"
+
+
+def describe_compared(comparison: Comparison) -> str:
+    """`24 weights, 16 gradients and 2 collective tensors`."""
+    nouns = {"collective": "communicated tensor", "rng": "generator state", "batch": "batch item"}
+    counts = [
+        counted(count, nouns.get(kind, kind.replace("_", " ")))
+        for kind, count in comparison.compared.most_common()
+        if count
+    ]
+    return some_of(counts, len(counts))
+
+
+def name_event(event: Event) -> str:
+    """`forward Autoencoder.encoder`, `all_reduce`."""
+    if event.kind == Kind.COLLECTIVE:
+        return event.subject
+    if event.kind == Kind.FORWARD:
+        path = (
+            [event.subject, event.details["module"]] if event.subject else [event.details["class"]]
+        )
+        return f"forward {'.'.join(filter(None, path))}"
+    return f"{event.kind} {event.subject}".strip()
+
+
+def describe_event(event: Event) -> str:
+    describe = next((each for kind, each in _DETAILS.items() if kind == event.kind), None)
+    remarks = describe(event) if describe else []
+    if event.end_seq is None:
+        remarks.append("never finished")
+    elif "raised" in event.outcome:
+        remarks.append(f"raised {event.outcome['raised']}")
+    return ", ".join(filter(None, remarks))
+
+
+def number(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _forward(event: Event) -> list[str]:
+    details = event.details
+    return [
+        *_shapes(event, Role.INPUT),
+        "" if details["training"] else "eval",
+        "" if details["grad"] else "no grad",
+        f"autocast {details['autocast']}" if details["autocast"] else "",
+    ]
+
+
+def _shapes(event: Event, role: Role) -> list[str]:
+    shapes = [
+        str(tensor.layout["shape"]).replace(" ", "") for tensor in event.tensors(role).values()
+    ]
+    return [" ".join(shapes[:3] + ["..."] * (len(shapes) > 3))]
+
+
+def _value(label: str, role: Role) -> Callable[[Event], list[str]]:
+    def describe(event: Event) -> list[str]:
+        values = [tensor.value for tensor in event.tensors(role).values()]
+        return [f"{label} {number(value)}" for value in values[:1] if value is not None]
+
+    return describe
+
+
+def _optimizer_step(event: Event) -> list[str]:
+    rates = dict.fromkeys(number(group.get("lr")) for group in event.details["groups"])
+    return [
+        f"lr {' '.join(rates)}" if any(rates) else "",
+        "does nothing" if event.succeeded and is_empty_step(event) else "",
+        "skipped" if event.outcome.get("skipped") else "",
+    ]
+
+
+def _collective(event: Event) -> list[str]:
+    details = event.details
+    return [
+        f"{details['elements']:,} {details['dtype']}" if "elements" in details else "",
+        details.get("op", ""),
+        *(f"{key} {details[key]}" for key in ("root", "peer") if key in details),
+        f"group {details['group']}" if details["group"] not in ("", "0") else "",
+    ]
+
+
+def _scaler_step(event: Event) -> list[str]:
+    return [
+        "skipped" if event.succeeded and not any(event.descendants(Kind.OPTIMIZER_STEP)) else ""
+    ]
+
+
+_DETAILS: dict[Kind, Callable[[Event], list[str]]] = {
+    Kind.BATCH: lambda event: _shapes(event, Role.BATCH),
+    Kind.FORWARD: _forward,
+    Kind.BACKWARD: _value("loss", Role.LOSS),
+    Kind.SCALE_LOSS: _value("loss", Role.LOSS),
+    Kind.SCALER_STEP: _scaler_step,
+    Kind.SCALER_UPDATE: _value("scale", Role.LOSS_SCALE),
+    Kind.CLIP: _value("norm", Role.GRADIENT_NORM),
+    Kind.OPTIMIZER_STEP: _optimizer_step,
+    Kind.SCHEDULER_STEP: lambda e: [f"lr {number(rate)}" for rate in e.outcome.get("lr", [])[:1]],
+    Kind.COLLECTIVE: _collective,
+    Kind.DDP_FORWARD: lambda e: [
+        "will synchronise" if e.details["sync"] else "will not synchronise"
+    ],
+    Kind.PARAMETERS_CHANGED: lambda e: [f"{some_of(e.details['names'])} {e.details['change']}"],
+    Kind.EXCEPTION: lambda event: event.details["message"].splitlines()[:1],
+    Kind.GAP: lambda event: [event.details["cause"]],
+}

@@ -1,0 +1,59 @@
+"""One step's events in order, with callees indented under their callers."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from tracer.format.vocabulary import Kind
+
+from ...events import Event
+from ...rank import Rank
+from ...run import Run
+from ...words import span_of_ranks
+from ..describe import describe_event, name_event
+from .terminal import Lines, place, table
+
+_LONGEST_SOURCE = 60
+
+
+def step_lines(run: Run, ranks: Sequence[Rank], step: int) -> Lines:
+    """Ranks that made the same calls from the same lines are shown once."""
+    alike: dict[object, list[Rank]] = {}
+    for rank in ranks:
+        events = rank.steps[step].events if step <= rank.step_count else None
+        calls = events and tuple((name_event(e), e.stack[:1], e.succeeded) for e in events)
+        alike.setdefault(calls if calls is None else tuple(calls), []).append(rank)
+    for index, (first, *others) in enumerate(alike.values()):
+        yield from [Text()] * bool(index)
+        if step > first.step_count:
+            absent = span_of_ranks(rank.number for rank in (first, *others))
+            yield Text(f"Step {step} was not reached by {absent}.", "bold")
+            continue
+        tail = ", the tail after the last update" if step == first.step_count else ""
+        same = f" ({span_of_ranks(r.number for r in others)}: the same calls)" if others else ""
+        yield Text.assemble((f"Step {step} on rank {first.number}{tail}", "bold"), same)
+        events = first.steps[step].events
+        yield from (
+            table(_rows(run, events), right=[0], indent="  ") if events else [Text("  no events")]
+        )
+
+
+def _rows(run: Run, events: Sequence[Event]) -> list[list[str | Text]]:
+    regions = [event for event in events if event.kind == Kind.NO_SYNC]
+    rows: list[list[str | Text]] = []
+    for event in events:
+        depth = len(list(event.ancestors())) + sum(region.spans(event) for region in regions)
+        has_own_line = event.stack and not (
+            event.parent and event.parent.stack[:1] == event.stack[:1]
+        )
+        source = run.source_line(event.stack[0]) if has_own_line else ""
+        rows.append(
+            [
+                Text(f"{(event.start_ns - events[0].start_ns) / 1e6:,.1f} ms", "dim"),
+                Text("  " * depth + name_event(event), "" if event.succeeded else "bold red"),
+                describe_event(event),
+                Text(place(run, event.stack[0]) if has_own_line else "", "cyan"),
+                source if len(source) <= _LONGEST_SOURCE else source[: _LONGEST_SOURCE - 3] + "...",
+            ]
+        )
+    return rows

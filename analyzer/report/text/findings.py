@@ -1,0 +1,83 @@
+"""Findings as a compiler would print them, and the verdict after a recording."""
+
+from collections import Counter
+
+from rich.text import Text
+
+from ...check import Verdict
+from ...finding import Finding, Severity
+from ...run import Run, Status
+from ...words import counted, some_of, span_of_ranks
+from ..commands import command
+from ..describe import describe_failure, describe_run
+from .terminal import Lines, paragraph, source_lines, suggestion
+
+_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
+_MOST_AFTER_RECORDING = 3
+
+
+def verdict_lines(run: Run, verdict: Verdict) -> Lines:
+    for finding in verdict.findings:
+        yield from finding_lines(run, finding)
+        yield suggestion("See it happen", command("replay", run, "--step", finding.step), "  ")
+        yield Text()
+    yield from failure_lines(run)
+    yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}).")
+    if verdict.applied:
+        yield from paragraph(f"Checked: {', '.join(verdict.applied)}.", style="dim")
+    by_reason: dict[str, list[str]] = {}
+    for rule, reason in verdict.skipped:
+        by_reason.setdefault(reason, []).append(rule)
+    for reason, rules in by_reason.items():
+        yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
+
+
+def finding_lines(run: Run, finding: Finding) -> Lines:
+    yield _title(finding)
+    yield from paragraph(finding.message, "  ")
+    yield from source_lines(run, finding.sites)
+    yield from paragraph(finding.consequence, "  ")
+    yield from paragraph(f"Fix: {finding.remedy}", "  ")
+
+
+def recording_lines(run: Run, verdict: Verdict) -> Lines:
+    """A few lines, since they follow all that the job has printed."""
+    yield Text.assemble(
+        f"trace: recorded {run.path} ({describe_run(run)}). ", _tally(run, verdict), "."
+    )
+    yield from failure_lines(run)
+    for finding in verdict.alarms[:_MOST_AFTER_RECORDING]:
+        yield _title(finding)
+        yield from paragraph(finding.message, "  ")
+        yield from source_lines(run, finding.sites[:1])
+    if verdict.findings:
+        yield suggestion("Next", command("check", run))
+    elif run.status in (Status.CRASHED, Status.KILLED):
+        yield suggestion("Next", command("show", run, "--step", run.step_count))
+    else:
+        yield suggestion("Next", command("show", run))
+
+
+def failure_lines(run: Run) -> Lines:
+    if failure := run.first_exception:
+        yield from paragraph(describe_failure(run) or "", style="red")
+        yield from source_lines(run, [(frame, "") for frame in failure[1].stack[:1]])
+
+
+def _title(finding: Finding) -> Text:
+    blame = f", caused by {span_of_ranks(finding.blame)}" if finding.blame else ""
+    return Text.assemble(
+        (f"{finding.severity}[{finding.rule}]", _STYLES[finding.severity]),
+        (f" step {finding.step}, {span_of_ranks(finding.ranks)}{blame}", "bold"),
+    )
+
+
+def _tally(run: Run, verdict: Verdict) -> Text:
+    if not verdict.findings:
+        rules = counted(len(verdict.applied), "rule")
+        doubtful = run.warnings or not verdict.applied or run.status != Status.COMPLETE
+        return Text(f"No findings from {rules}", "bold" if doubtful else "bold green")
+    counts = Counter(finding.severity for finding in verdict.findings)
+    nouns = {Severity.INFO: "note"}
+    parts = [counted(count, nouns.get(severity, severity)) for severity, count in counts.items()]
+    return Text(some_of(parts), _STYLES[verdict.findings[0].severity])

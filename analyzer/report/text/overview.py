@@ -1,0 +1,99 @@
+"""A run at a glance: how it was made, its models, and its first and last steps."""
+
+import time
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from ...rank import Rank
+from ...run import Run, Status
+from ...steps import Ending
+from ...summary import ModelSummary, summarise_models, summarise_step
+from ...words import counted, some_of, span_of_ranks
+from ..commands import command
+from ..describe import describe_command, describe_run, name_event, number
+from .findings import failure_lines
+from .terminal import Lines, heading, place, suggestion, table
+
+_FIRST_STEPS, _LAST_STEPS = 5, 7
+
+
+def overview_lines(run: Run, rank: Rank) -> Lines:
+    yield Text(f"{run.path}: {describe_run(run)}", "bold")
+    yield from table(
+        [[Text(label, "dim"), value] for label, value in _facts(run, rank)], indent="  "
+    )
+    yield from failure_lines(run)
+    if run.status != Status.COMPLETE:
+        yield Text()
+        yield from _whereabouts(run)
+    if rank.step_count:
+        yield Text()
+        yield Text(f"Steps of rank {rank.number}", "bold")
+        yield from _steps(rank)
+    yield Text()
+    yield suggestion("One step's events", command("show", run, "--step", 0))
+
+
+def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
+    process = rank.process
+    hosts = list(dict.fromkeys(each.process.get("host", "?") for each in run.ranks.values()))
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(process.get("started", 0)))
+    versions = [f"{name} {version}" for name, version in process.get("versions", {}).items()]
+    facts = [
+        ("command", describe_command(run)),
+        ("started", f"{started} on {some_of(hosts)}"),
+        ("versions", ", ".join(versions)),
+    ]
+    if len(run.attempts) > 1:
+        facts.append(("attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
+    return facts + [("model", _model(model)) for model in summarise_models(rank)]
+
+
+def _model(model: ModelSummary) -> str:
+    size = f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
+    layout = [", sharded"] * model.is_sharded
+    layout += [f", replicated on {span_of_ranks(model.replicas)}"] if model.replicas else []
+    return f"{model.name}: {size}{''.join(layout)}"
+
+
+def _whereabouts(run: Run) -> Lines:
+    """Ranks that stopped at the same place share a line."""
+    ranks_at: dict[tuple[str, str], list[int]] = {}
+    for rank in run.ranks.values():
+        ranks_at.setdefault(_last_seen(run, rank), []).append(rank.number)
+    rows: list[list[str | Text]] = [
+        [span_of_ranks(ranks), what, Text(at, "cyan")] for (what, at), ranks in ranks_at.items()
+    ]
+    yield Text(
+        "Where the ranks are" if run.status == Status.RUNNING else "Where the ranks stopped", "bold"
+    )
+    yield from table(rows, indent="  ")
+
+
+def _last_seen(run: Run, rank: Rank) -> tuple[str, str]:
+    if rank.ended_well:
+        return f"ended after {counted(rank.step_count, 'step')}", ""
+    if not rank.events:
+        return "before its first event", ""
+    unfinished = [event for event in rank.steps[-1].events if event.end_seq is None]
+    event = rank.exception or (unfinished or rank.events)[-1]
+    verb = "at" if event is rank.exception else "in" if unfinished else "after"
+    at = place(run, event.stack[0]) if event.stack else ""
+    return f"step {rank.step_count}, {verb} {name_event(event)}", at
+
+
+def _steps(rank: Rank) -> Lines:
+    steps = rank.steps[:-1]
+    if len(steps) > _FIRST_STEPS + _LAST_STEPS:
+        steps = steps[:_FIRST_STEPS] + steps[-_LAST_STEPS:]
+    rows: list[Sequence[str | Text]] = [heading("step", "loss", "lr", "gradient norm", "ms", "")]
+    for index, step in enumerate(steps):
+        if index == _FIRST_STEPS and step.number != index:
+            rows.append(["...", "", "", "", "", ""])
+        summary = summarise_step(rank, step)
+        figures = map(number, (summary.loss, summary.learning_rate, summary.gradient_norm))
+        duration = "" if summary.seconds is None else f"{1000 * summary.seconds:,.1f}"
+        remark = "no update" if step.ending == Ending.SKIPPED else ""
+        rows.append([str(step.number), *figures, duration, remark])
+    yield from table(rows, right=range(5), indent="  ")

@@ -1,0 +1,74 @@
+"""Prints lines so that nothing from a trace can act as markup or as an escape sequence."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from tracer.format.reader import Location
+
+from ...run import Run
+
+Lines = Iterator[Text]
+
+_WIDTH = 100
+_BIDIRECTIONAL = [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+_VISIBLE = dict.fromkeys([*range(32), *range(127, 160), *_BIDIRECTIONAL], "�")
+_VISIBLE |= {ord("\t"): " ", ord("\n"): " "}
+
+
+def write(lines: Iterable[Text], *, to_stderr: bool = False) -> None:
+    console = Console(stderr=to_stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    for line in lines:
+        line.plain = line.plain.translate(_VISIBLE)
+        line.rstrip()
+        console.print(line)
+
+
+def paragraph(text: str, indent: str = "", style: str = "") -> Lines:
+    """Wrapped at spaces only, so that names and paths stay whole."""
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    for line in textwrap.wrap(text, _WIDTH - len(indent), **options):  # type: ignore[arg-type]
+        yield Text(indent + line, style)
+
+
+def table(
+    rows: Sequence[Sequence[str | Text]], right: Iterable[int] = (), indent: str = ""
+) -> Lines:
+    """`right` numbers the columns that align to the right. Empty columns vanish."""
+    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
+    to_right = set(right)
+    for row in cells:
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            cell.align("right" if index in to_right else "left", width)
+        yield Text(indent) + Text("  ").join(c for c, w in zip(row, widths, strict=True) if w)
+
+
+def heading(*names: str) -> list[Text]:
+    return [Text(name, "bold") for name in names]
+
+
+def place(run: Run, location: Location) -> str:
+    return f"{run.short_path(location.file)}:{location.line}"
+
+
+def source_lines(run: Run, sites: Iterable[tuple[Location, str]], indent: str = "  ") -> Lines:
+    """`train.py:62 |  loss.backward()   <- label`."""
+    described = [(place(run, at), run.source_line(at), label) for at, label in sites]
+    width = max((cell_len(where) for where, _, _ in described), default=0)
+    for where, source, label in described:
+        padded = where + " " * (width - cell_len(where))
+        remark = (f"   <- {label}" if label else "", "dim")
+        yield Text.assemble(indent, (f"{padded} |  ", "cyan"), source, remark)
+
+
+def suggestion(label: str, command: str, indent: str = "") -> Text:
+    return Text.assemble(f"{indent}{label}: ", (command, "bold"))
+
+
+def warnings(messages: Iterable[str]) -> Lines:
+    for message in messages:
+        yield Text.assemble(("warning: ", "bold yellow"), message)

@@ -1,0 +1,51 @@
+from collections.abc import Iterator
+
+from ..finding import Category, Fault, Severity, Site, site
+from ..passes import Pass
+from ..rule import ddp, rule, two_replicas
+from ..run import Run
+from ..unsynchronised import Cause, unsynchronised
+
+
+@rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+def check(run: Run) -> Iterator[Fault]:
+    """The forward pass calls the module inside DistributedDataParallel, not the wrapper.
+
+    **Why it matters.** DDP prepares its all-reduce in the wrapper's `forward`. Without that call
+    no gradient is averaged. Each rank trains a model of its own on its share of the data, the
+    loss falls as usual, and it jumps when the job resumes from rank 0's checkpoint.
+
+    ```python
+    loss = ddp.module(x)  # or model(x), or ddp.module.training_step(x)
+    ```
+
+    **Fix.** Call `ddp(x)`. Reach other methods of the model through its `forward`.
+
+    **Not reported.** Evaluation through the inner module, and gradients that the program
+    averages itself.
+    """
+    for found in unsynchronised(run, Cause.BYPASSED):
+        yield Fault(
+            step=found.step,
+            ranks=found.ranks,
+            tensors=found.tensors,
+            message="The forward pass called the module inside DistributedDataParallel, "
+            "so no gradient was averaged.",
+            sites=_bypassing_call(found.culprit) + site(found.culprit.wrap, "the wrapper"),
+            consequence=found.consequence,
+            remedy="Call the wrapper, as in ddp(x), and not the module inside it.",
+        )
+
+
+def _bypassing_call(culprit: Pass) -> list[Site]:
+    if not culprit.forwards:
+        return site(culprit.backward)
+    forward = culprit.forwards[0]
+    if forward.details["module"] == culprit.wrap.details["module"]:
+        return site(forward)
+    # A layer was called by a method of the model, so the call of that method says more.
+    loop = {frame.function for frame in culprit.backward.stack}
+    in_method = len(forward.stack) > 1 and forward.stack[0].function not in loop
+    return (
+        [Site(forward.stack[1]), *site(forward, "runs the layer")] if in_method else site(forward)
+    )

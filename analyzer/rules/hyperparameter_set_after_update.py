@@ -1,0 +1,67 @@
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Kind
+
+from ..events import Event
+from ..finding import Category, Fault, Severity, site
+from ..hyperparameters import Change, changes
+from ..rank import Rank
+from ..rule import optimizer, rule
+from ..run import Run
+from ..updates import is_empty_step
+from ..words import counted
+
+
+class _Late(NamedTuple):
+    backward: Event
+    empty_step: Event
+    change: Change
+
+
+@rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[optimizer])
+def check(run: Run) -> Iterator[Fault]:
+    """A hyperparameter is set for `optimizer.step()`, but the update has already run in backward.
+
+    **Why it matters.** With DeepSpeed, `accelerator.backward()` also runs the update, and
+    `optimizer.step()` does nothing. Whatever is set between the two applies one update late, and
+    the first update uses the value that the optimizer was constructed with.
+
+    ```python
+    accelerator.backward(loss)
+    optimizer.param_groups[0]["lr"] = rate
+    optimizer.step()
+    ```
+
+    **Fix.** Set it before the backward call.
+
+    **Not reported.** An update inside backward as such, and changes after `step()`.
+    """
+    for rank in run.ranks.values():
+        if late := list(_late_changes(rank)):
+            backward, empty_step, change = late[0]
+            call = f"{backward.subject or 'backward'}()"
+            yield Fault(
+                step=backward.step,
+                ranks=[rank.number],
+                message=f"The update ran inside {call} with {change.name} = {change.old}. It was "
+                f"set to {change.new} only afterwards, for a step() that does nothing.",
+                sites=site(backward, "updates the weights") + site(empty_step, "does nothing"),
+                consequence=f"As a result {len(late)} of {counted(rank.step_count, 'update')} "
+                "used a value that was not meant for them.",
+                remedy=f"Set {change.name} before {call}.",
+            )
+
+
+def _late_changes(rank: Rank) -> Iterator[_Late]:
+    for step, following in pairwise(rank.steps):
+        for update in step.updates:
+            backward = update.call.inside(Kind.FRAMEWORK_BACKWARD, Kind.BACKWARD)
+            if backward is None or update.skipped:
+                continue
+            # A scheduler that the engine owns has moved on by the end of the update.
+            left = update.call.outcome.get("groups_after", update.call.details.get("groups", []))
+            for event in following.of_kind(Kind.OPTIMIZER_STEP, Kind.BACKWARD)[:1]:
+                if is_empty_step(event) and (changed := changes(left, event.details["groups"])):
+                    yield _Late(backward, event, changed[0])

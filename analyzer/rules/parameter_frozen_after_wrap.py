@@ -1,0 +1,45 @@
+from collections.abc import Iterator
+
+from ..finding import Category, Fault, Severity, site
+from ..rule import ddp, rule, two_replicas
+from ..run import Run
+from ..unsynchronised import Cause, unsynchronised
+from ..words import some_of
+
+
+@rule("parameter-frozen-after-wrap", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+def check(run: Run) -> Iterator[Fault]:
+    """A parameter is frozen after the model was wrapped in DistributedDataParallel.
+
+    **Why it matters.** DDP reduces gradients in buckets, and starts a bucket only when all its
+    gradients have arrived. The frozen one never does, so the parameters that share its bucket or
+    follow it keep their local gradients. DDP raises an error only at the next forward pass.
+
+    ```python
+    ddp = DistributedDataParallel(model)
+    model.encoder.requires_grad_(False)
+    ```
+
+    **Fix.** Freeze before wrapping, or wrap the model again.
+
+    **Not reported.** Freezing under `find_unused_parameters=True`, or for a pass whose gradients
+    are not applied, as with a GAN's discriminator.
+    """
+    for found in unsynchronised(run, Cause.FROZEN_PARAMETER):
+        frozen = found.culprit.wrapper_calls[-1].details["frozen"]
+        changes = found.changes(frozen, "frozen")
+        yield Fault(
+            step=found.step,
+            ranks=found.ranks,
+            tensors=found.tensors,
+            message=f"{some_of(frozen)} {'was' if len(frozen) == 1 else 'were'} frozen after the "
+            "wrap in DistributedDataParallel, which now waits for gradients that never come and "
+            "does not average the others.",
+            sites=[
+                *site(next(iter(changes), None), "frozen here"),
+                *site(found.culprit.wrap, "wrapped here"),
+                *site(found.culprit.backward, "not averaged"),
+            ],
+            consequence=found.consequence,
+            remedy="Freeze before wrapping, or wrap the model again afterwards.",
+        )

@@ -1,0 +1,101 @@
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+
+from tracer.format.vocabulary import Kind
+
+from ..events import Event
+from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..rule import rule, scheduler
+from ..run import Run
+from ..words import counted
+
+_STRETCH = "If this is meant, multiply every length in the schedule by {}, the warm-up too."
+
+
+@rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[scheduler])
+def check(run: Run) -> Iterator[Fault]:
+    """A learning-rate scheduler advances more than once for each update.
+
+    **Why it matters.** Warm-up and decay end early. A scheduler that Accelerate has prepared
+    advances once for each process at every `step()`, so on 8 GPUs it runs 8 times too fast.
+    Stepping it for each micro-batch does the same.
+
+    ```python
+    scheduler = accelerator.prepare(get_linear_schedule_with_warmup(optimizer, 100, 1000))
+    ```
+
+    **Fix.** Advance it once for each update; with Accelerate, pass
+    `step_scheduler_with_optimizer=False`. Or keep the pace and stretch the whole schedule. A trace
+    cannot tell whether a warm-up was stretched, so such a schedule is reported too. One with no
+    warm-up that ends exactly with the run is `info`.
+
+    **Not reported.** Fast-forwarding on resume, the children of `SequentialLR`, and
+    `step(epoch)` with an explicit position.
+    """
+    for rank in run.ranks.values():
+        for advances in _advances_by_scheduler(rank):
+            # Before the first update, a scheduler may be catching up with a checkpoint.
+            per_step = Counter(event.step for event in advances if event.step > 0)
+            hasty = {step: count for step, count in per_step.items() if count > 1}
+            first = next((event for event in advances if event.step in hasty), None)
+            if first and 2 * len(hasty) > len(per_step) and (len(hasty) > 1 or _per_process(first)):
+                pace = Counter(hasty.values()).most_common(1)[0][0]
+                yield _fault(rank, advances, first, pace)
+
+
+def _advances_by_scheduler(rank: Rank) -> list[list[Event]]:
+    advances: dict[str, list[Event]] = {}
+    for event in rank.of_kind(Kind.SCHEDULER_STEP):
+        earlier = advances.setdefault(event.subject, [])
+        moved = not earlier or earlier[-1].outcome.get("position") != event.outcome.get("position")
+        # An argument is a position or a metric. Only a framework's repeats of it are suspect.
+        if event.succeeded and (
+            not event.details["has_argument"] or (moved and _per_process(event))
+        ):
+            earlier.append(event)
+    return list(advances.values())
+
+
+def _per_process(advance: Event) -> bool:
+    call = advance.inside(Kind.FRAMEWORK_SCHEDULER_STEP)
+    return call is not None and call.details["per_process"] and len(call.children) > 1
+
+
+def _fault(rank: Rank, advances: list[Event], first: Event, pace: int) -> Fault:
+    if _per_process(first):
+        message = (
+            "Accelerate advances a prepared scheduler once for each process, so the schedule "
+            f"runs {pace} times as fast as the calls of step()."
+        )
+        remedy = "Pass step_scheduler_with_optimizer=False to Accelerator."
+    else:
+        message = f"The scheduler advances {pace} times for each update."
+        remedy = "Call scheduler.step() once, after optimizer.step()."
+    calls = [event for event in advances if event.step == first.step]
+    return Fault(
+        step=first.step,
+        ranks=[rank.number],
+        message=message,
+        sites=[each for call in calls for each in site(call)],
+        consequence=_consequence(rank, advances),
+        remedy=f"{remedy} {_STRETCH.format(pace)}",
+        severity=Severity.INFO if _fits_the_run(rank, advances) else None,
+    )
+
+
+def _consequence(rank: Rank, advances: list[Event]) -> str:
+    total = f"As a result it advanced {len(advances)} times in {counted(rank.step_count, 'step')}"
+    spent = [event for event in advances if not any(event.outcome["lr"])]
+    if spent and spent[-1] is advances[-1] and spent[0].step < rank.step_count:
+        return f"{total}, and the learning rate is 0 from step {spent[0].step}."
+    return f"{total}."
+
+
+def _fits_the_run(rank: Rank, advances: list[Event]) -> bool:
+    """Its length was stretched to match, and it has no warm-up that may have been forgotten."""
+    last = advances[-1]
+    rates = [rate for event in advances for rate in event.outcome["lr"][:1]]
+    never_rises = all(isinstance(b, int | float) and b <= a for a, b in pairwise(rates))
+    return rank.ended_well and last.details["horizon"] == last.outcome["position"] and never_rises

@@ -1,0 +1,45 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind
+
+from ..finding import Category, Fault, Severity, site
+from ..rule import ddp, rule, two_replicas
+from ..run import Run
+from ..unsynchronised import Cause, unsynchronised
+
+
+@rule("update-after-no-sync", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+def check(run: Run) -> Iterator[Fault]:
+    """The last forward pass before an update runs under `no_sync()`.
+
+    **Why it matters.** `no_sync()` postpones the averaging to the next pass outside it. If the
+    update comes first, each rank applies its local gradients and the replicas part for good.
+
+    ```python
+    with ddp.no_sync():
+        ddp(x).backward()
+    optimizer.step()
+    ```
+
+    **Fix.** Run the last micro-batch of every step outside `no_sync()`, its forward pass too.
+    Mind the short step at the end of an epoch.
+
+    **Not reported.** Local SGD, where the program averages the weights later.
+    """
+    for found in unsynchronised(run, Cause.NO_SYNC):
+        call = found.culprit.wrapper_calls[-1]
+        regions = (each for each in found.rank.of_kind(Kind.NO_SYNC) if each.spans(call))
+        yield Fault(
+            step=found.step,
+            ranks=found.ranks,
+            tensors=found.tensors,
+            message="The last forward pass before the update ran under no_sync(), "
+            "so each rank applied its own gradients.",
+            sites=[
+                *site(next(regions, None)),
+                *site(call, "the last forward pass"),
+                *site(found.moment.sightings[found.rank.number].event, "the update"),
+            ],
+            consequence=found.consequence,
+            remedy="Run each step's last micro-batch outside no_sync(), forward and backward.",
+        )

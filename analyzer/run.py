@@ -1,0 +1,155 @@
+"""A recorded run: the ranks of one attempt, how it ended, and the source that it ran."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from tracer.format.errors import TraceError
+from tracer.format.launch import Launch
+from tracer.format.reader import Location
+from tracer.format.vocabulary import Kind, Note
+
+from .events import Event
+from .rank import Rank
+from .words import counted, span_of_ranks
+
+Result = TypeVar("Result")
+
+
+class Status(StrEnum):
+    COMPLETE = "complete"
+    RUNNING = "running"
+    CRASHED = "crashed"
+    KILLED = "killed"
+
+
+class Run:
+    def __init__(
+        self,
+        path: Path,
+        ranks: Mapping[int, Rank],
+        attempt: int = 0,
+        attempts: Sequence[int] = (0,),
+        unreadable: Sequence[str] = (),
+    ) -> None:
+        self.path = path
+        self.ranks = dict(sorted(ranks.items()))
+        self.attempt, self.attempts = attempt, list(attempts)
+        self._unreadable = list(unreadable)
+        self._derived: dict[object, Any] = {}
+
+    @property
+    def step_count(self) -> int:
+        """Also the number of the tail."""
+        return max(rank.step_count for rank in self.ranks.values())
+
+    @property
+    def launches(self) -> list[Launch]:
+        """One for each node."""
+        return list({r.launch.id: r.launch for r in self.ranks.values() if r.launch}.values())
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        world_size = max(rank.world_size for rank in self.ranks.values())
+        return [number for number in range(world_size) if number not in self.ranks]
+
+    @property
+    def first_exception(self) -> tuple[Rank, Event] | None:
+        """Its peers then fail too, when their connections close."""
+        failed = [(rank, rank.exception) for rank in self.ranks.values() if rank.exception]
+        return min(failed, key=lambda pair: pair[1].start_ns, default=None)
+
+    @property
+    def status(self) -> Status:
+        ranks = self.ranks.values()
+        if any(rank.is_running for rank in ranks):
+            return Status.RUNNING
+        interrupted = any(launch.interrupted for launch in self.launches)
+        statuses = [launch.exit_status for launch in self.launches] or [None]
+        if failure := self.first_exception:
+            stopped = interrupted or failure[1].subject == "KeyboardInterrupt"
+            return Status.KILLED if stopped else Status.CRASHED
+        # gloo may abort after a script has ended, which is no crash.
+        if all(rank.ended_well for rank in ranks):
+            return Status.COMPLETE
+        if self.attempt == self.attempts[-1] and all(status == 0 for status in statuses):
+            return Status.COMPLETE
+        if interrupted:
+            return Status.KILLED
+        failed = any(rank.exit and not rank.ended_well for rank in ranks)
+        return Status.CRASHED if failed or any(map(_is_failure, statuses)) else Status.KILLED
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is missing from the trace, and so from every answer about it."""
+        return list(self._warnings())
+
+    def rank(self, number: int) -> Rank:
+        if number not in self.ranks:
+            raise TraceError(
+                f"{self.path} has no rank {number}; it has {span_of_ranks(self.ranks)}"
+            )
+        return self.ranks[number]
+
+    def require_step(self, number: int) -> None:
+        count = self.step_count
+        if not 0 <= number <= count:
+            steps = {0: "no finished step", 1: "step 0"}.get(count, f"steps 0-{count - 1}")
+            raise TraceError(
+                f"{self.path} has no step {number}; it has {steps}, and a tail numbered {count}"
+            )
+
+    def source(self, file: str) -> dict[str, str] | None:
+        """The `text` and `sha256` of a file, as it was when it ran."""
+        notes = (rank.file.note(Note.SOURCE + file) for rank in self.ranks.values())
+        return next(filter(None, notes), None)
+
+    def source_lines(self, file: str) -> list[str]:
+        source = self.source(file)
+        return source["text"].removesuffix("\n").split("\n") if source else []
+
+    def source_line(self, location: Location) -> str:
+        lines = self.source_lines(location.file)
+        return lines[location.line - 1].strip() if 0 < location.line <= len(lines) else ""
+
+    def short_path(self, file: str) -> str:
+        """Relative to where the command was typed, if it lies below."""
+        for launch in self.launches:
+            if PurePosixPath(file).is_relative_to(launch.cwd):
+                return str(PurePosixPath(file).relative_to(launch.cwd))
+        return file
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self._unreadable
+        if self.missing_ranks:
+            yield f"there is no trace of {span_of_ranks(self.missing_ranks)}"
+        if len({launch.job for launch in self.launches}) > 1:
+            yield "the files in this folder come from different jobs"
+        for rank in self.ranks.values():
+            if rank.file.tables.damage:
+                yield f"rank {rank.number} is cut short: {rank.file.tables.damage}"
+            if gaps := rank.of_kind(Kind.GAP):
+                yield (
+                    f"rank {rank.number} has {counted(len(gaps), 'gap')} in its trace, the first "
+                    f"in step {gaps[0].step}: {gaps[0].details['cause']}"
+                )
+
+
+def once_per_run(derive: Callable[[Run], Result]) -> Callable[[Run], Result]:
+    """For facts that several rules need."""
+
+    @functools.wraps(derive)
+    def remembered(run: Run) -> Result:
+        if derive not in run._derived:
+            run._derived[derive] = derive(run)
+        result: Result = run._derived[derive]
+        return result
+
+    return remembered
+
+
+def _is_failure(exit_status: int | None) -> bool:
+    """An error status, or the signal of a fault: SIGILL, SIGABRT, SIGBUS, SIGFPE or SIGSEGV."""
+    return exit_status is not None and (0 < exit_status < 128 or -exit_status in (4, 6, 7, 8, 11))

@@ -1,0 +1,59 @@
+"""Tells what each call of an optimizer came to: an update, a skipped update, or nothing."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tracer.format.vocabulary import Kind
+
+from .events import Event
+
+
+@dataclass(frozen=True)
+class Update:
+    """One outermost call that changed weights, or that a loss scaler kept from doing so."""
+
+    call: Event
+    real_steps: tuple[Event, ...]  # of the optimizers that do the work inside any wrappers
+    optimizers: frozenset[str]
+
+    @property
+    def skipped(self) -> bool:
+        return not self.real_steps
+
+    @property
+    def hyperparameters(self) -> list[dict[str, Any]]:
+        """As applied: one dictionary for each parameter group."""
+        return list(self.real_steps[0].details["groups"]) if self.real_steps else []
+
+
+def find_updates(events: Iterable[Event]) -> Iterator[Update]:
+    for call in events:
+        if _is_outermost_step(call) and call.succeeded:
+            steps = [e for e in (call, *call.descendants(Kind.OPTIMIZER_STEP)) if _is_step(e)]
+            scalers = [e for e in (call, *call.descendants(Kind.SCALER_STEP)) if not _is_step(e)]
+            real = tuple(step for step in steps if _does_the_work(step))
+            if real or scalers or any("skipped" in step.outcome for step in steps):
+                names = [step.subject for step in steps] + [e.details["optimizer"] for e in scalers]
+                yield Update(call, real, frozenset(names))
+
+
+def is_empty_step(call: Event) -> bool:
+    """A wrapper's `step()` that did nothing, as it accumulates or its framework has stepped."""
+    return _is_step(call) and _is_outermost_step(call) and not any(find_updates([call]))
+
+
+def _is_step(event: Event) -> bool:
+    return event.kind == Kind.OPTIMIZER_STEP
+
+
+def _is_outermost_step(event: Event) -> bool:
+    kinds = (Kind.OPTIMIZER_STEP, Kind.SCALER_STEP)
+    return event.kind in kinds and not event.inside(*kinds)
+
+
+def _does_the_work(step: Event) -> bool:
+    if not step.details["wrapper"]:
+        return True
+    # An engine says that it stepped, with an optimizer that is not torch's.
+    return step.outcome.get("skipped") is False and not any(step.descendants(Kind.OPTIMIZER_STEP))

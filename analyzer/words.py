@@ -1,0 +1,36 @@
+"""Numbers and lists as they appear in sentences."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+
+def counted(count: int, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith(("s", "ch")) else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def span_of_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    ordered = sorted(ranks)
+    parts = []
+    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in pairs)
+        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+
+
+def some_of(names: Sequence[str], most: int = 2) -> str:
+    """`a`, `a and b`, or `a, b and 3 more`."""
+    if len(names) > most + 1:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def percent(fraction: float, *, estimate: bool = False) -> str:
+    """Two digits, since distances come from sketches. `estimate` says so too."""
+    if math.isnan(fraction):
+        return "an unknown amount"
+    if fraction < 1e-6:
+        return "too little to measure"
+    return f"{'about ' if estimate else ''}{float(f'{100 * fraction:.2g}'):g}%"
