@@ -1,0 +1,1 @@
+"""The half of replay that runs inside training. Its files are loaded by path, and stand alone."""

@@ -1,0 +1,79 @@
+"""The `trace` command. Subcommands import what they need when they run, so that help is quick."""
+
+import io
+import os
+import signal
+import sys
+
+import click
+
+from .check import check
+from .demo import demo
+from .diff import diff
+from .record import record
+from .replay import replay
+from .report import report
+from .rules import rules
+from .show import show
+
+_COMMANDS = [record, check, show, diff, replay, report, rules, demo]
+_OUR_PACKAGES = ("tracer", "analyzer", "replay")
+
+
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrderOfUse, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="ranktrace", message="ranktrace %(version)s")
+def trace() -> None:
+    """Find silent faults in distributed PyTorch training.
+
+    \b
+    trace record -n 2 train.py     record an unmodified script on two ranks
+    trace check                    name the fault, at your line
+    trace demo                     see all commands at work on a small example
+    """
+
+
+def main() -> None:
+    _prefer_our_packages()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    from tracer.format.errors import TraceError
+
+    try:
+        status = trace.main(prog_name="trace", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "trace"
+        status = _fail(f"{error.format_message()} See '{command} --help'.")
+    except TraceError as error:
+        status = _fail(str(error))
+    except click.Abort:
+        status = 128 + signal.SIGINT
+    sys.exit(status)
+
+
+def _fail(message: str) -> int:
+    printable = "".join(letter if letter.isprintable() else "?" for letter in message)
+    click.echo(f"trace: {printable}", err=True)
+    return 2
+
+
+def _prefer_our_packages() -> None:
+    """A project on PYTHONPATH may well have a `replay.py` or an `analyzer.py` of its own."""
+    import importlib.machinery
+    import importlib.util
+
+    home = [os.path.dirname(os.path.dirname(__file__))]
+    for name in _OUR_PACKAGES:
+        spec = importlib.machinery.PathFinder.find_spec(name, home)
+        if spec is not None and name not in sys.modules:
+            sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,131 @@
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from .options import PATH
+
+if TYPE_CHECKING:
+    from tracer.launch.recording import Recording
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", type=PATH, metavar="RUN", help="Default: traces/<time>-<script>.")
+@click.option("--force", is_flag=True, help="Replace an earlier job's run of that name.")
+@click.option(
+    "-n",
+    "--ranks",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Start N local ranks through torchrun.",
+)
+@click.option(
+    "--job-id", metavar="ID", help="Joins the commands of one job, on several nodes, in one RUN."
+)
+@click.argument(
+    "words", metavar="SCRIPT.py [ARGS]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
+)
+def record(
+    output: Path | None, force: bool, ranks: int | None, job_id: str | None, words: tuple[str, ...]
+) -> int:
+    """Run a training script, unmodified, and record every rank.
+
+    The command's output, signals and exit status pass through.
+
+    \b
+    trace record train.py --epochs 3
+    trace record -n 4 train.py
+    trace record -o runs/big -- torchrun --nproc-per-node 8 train.py
+    trace record -- accelerate launch train.py
+    """
+    from replay import consent
+    from tracer.launch import command
+    from tracer.launch.recording import Recording, new_launch
+    from tracer.launch.supervise import supervise
+
+    if not words:
+        raise click.UsageError("Name a script, or a command after --.")
+    environment = dict(os.environ)
+    if ranks is not None:
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    launch = new_launch(command.resolve(words, ranks), environment, job_id)
+    recording = Recording(output or _fresh_run(command.short_name(words)), launch, force=force)
+    consent.remember(launch)
+    _warn_without_kernel()
+    ending = supervise(launch.command, recording.inject_into(environment), recording.heartbeat)
+    _conclude(recording, *ending)
+    return _as_own_status(ending.exit_status)
+
+
+def _fresh_run(name: str) -> Path:
+    from analyzer.opening import RUNS
+
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    candidates = (RUNS / (f"{stem}-{number}" if number > 1 else stem) for number in range(1, 1000))
+    return next(path for path in candidates if not path.exists())
+
+
+def _warn_without_kernel() -> None:
+    from tracer.fingerprint import native
+
+    if not native.available():
+        _say(
+            "ranktrace was installed without a C compiler, so CPU tensors are fingerprinted with "
+            "NumPy, about 100 times slower. Install gcc and reinstall ranktrace to change that."
+        )
+
+
+def _conclude(recording: "Recording", exit_status: int, interrupted: bool) -> None:
+    """Whatever goes wrong here, the exit status stays the command's."""
+    from analyzer.check import check
+    from analyzer.opening import open_run
+    from analyzer.report.text import terminal
+    from analyzer.report.text.findings import recording_lines
+    from tracer.format.errors import TraceError
+
+    from .output import warn_about
+
+    nothing = None if recording.recorded_anything() else recording.why_nothing_was_recorded()
+    try:
+        recording.finish(exit_status, interrupted=interrupted)
+    except TraceError as error:
+        _say(f"{error}. What was recorded stays readable.")
+    if nothing:
+        _say(f"nothing was recorded: {nothing}")
+        return
+    try:
+        run = open_run(recording.run)
+        if any(rank.is_running for rank in run.ranks.values()):
+            _say(f"this node's ranks are in {run.path}; other nodes are still recording")
+            return
+        warn_about(run)
+        terminal.write(recording_lines(run, check(run)), to_stderr=True)
+    except KeyboardInterrupt:
+        _say(f"recorded {recording.run}; the check was interrupted")
+    except Exception as error:
+        _say(f"recorded {recording.run}, but could not check it: {error}")
+
+
+def _as_own_status(exit_status: int) -> int:
+    """Die of the command's signal, since shells and schedulers tell that from a status."""
+    if exit_status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the command's
+        if -exit_status != signal.SIGKILL:
+            signal.signal(-exit_status, signal.SIG_DFL)
+        os.kill(os.getpid(), -exit_status)
+        return 128 - exit_status
+    return exit_status
+
+
+def _say(message: str) -> None:
+    from rich.text import Text
+
+    from analyzer.report.text import terminal
+
+    terminal.write([Text(f"trace: {message}")], to_stderr=True)
