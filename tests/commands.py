@@ -1,0 +1,80 @@
+"""Runs `trace` and training scripts as a user would: in processes of their own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+CORPUS = ROOT / "tests" / "corpus"
+BIN = Path(sys.executable).parent
+TRACE = BIN / "trace"
+TIMEOUT_SECONDS = 600
+
+
+def environment(**extra):
+    path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | extra
+
+
+def run(*words, cwd, **variables):
+    return subprocess.run(
+        [str(word) for word in words],
+        cwd=cwd,
+        env=environment(**variables),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+
+
+def trace(*words, cwd, **variables):
+    return run(TRACE, *words, cwd=cwd, **variables)
+
+
+def ask(*words, cwd):
+    """A command's JSON answer, which must be strict."""
+    done = trace(*words, "--format", "json", cwd=cwd)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout, parse_constant=lambda name: 1 / 0)
+
+
+def python_on(ranks):
+    """The command that starts a script without the recorder."""
+    if ranks == 1:
+        return [sys.executable]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
+
+
+def evidence(stdout):
+    """What a corpus script measured about itself."""
+    return re.findall(r"evidence: (\S+)", stdout)[-1]
+
+
+def ended_well(done):
+    """gloo sometimes aborts while Python shuts down, with or without a recorder."""
+    return done.returncode == 0 or "terminate called without an active exception" in done.stderr
+
+
+@dataclass(frozen=True)
+class Case:
+    """A script of the corpus, with its header."""
+
+    path: Path
+    facts: dict
+    culprits: set
+
+    @classmethod
+    def named(cls, name):
+        (path,) = CORPUS.glob(f"*/{name}.py")
+        text = path.read_text()
+        header = re.search(r"^# /// case\n(.*?)^# ///$", text, re.S | re.M)[1]
+        lines = enumerate(text.splitlines(), start=1)
+        culprits = {number for number, line in lines if line.endswith("# culprit")}
+        return cls(path, tomllib.loads(re.sub(r"^# ?", "", header, flags=re.M)), culprits)

@@ -1,0 +1,64 @@
+"""Importing torch dominates a test, so each recording is made once and shared by all workers."""
+
+import hashlib
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+from tests.commands import Case, ended_well, trace
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(shared_folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(shared_folder / "state"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def recorded(shared_folder):
+    """Record a script as `train.py`, into `run` beside it. Tests must not change that folder."""
+
+    def record(script, *arguments, ranks=1, options=(), fails=False):
+        key = hashlib.sha256(repr((str(script), arguments, ranks, options)).encode()).hexdigest()
+        folder = shared_folder / f"{script.stem}-{key[:8]}"
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "stdout").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                shutil.copy(script, folder / "train.py")
+                launch = [*options, *(["-n", ranks] if ranks > 1 else []), "train.py", *arguments]
+                done = trace("record", "-o", "run", *launch, cwd=folder)
+                assert ended_well(done) != fails, done.stderr
+                (folder / "stderr").write_text(done.stderr)
+                (folder / "stdout").write_text(done.stdout)
+        output = {name: (folder / name).read_text() for name in ("stdout", "stderr")}
+        return SimpleNamespace(folder=folder, run=folder / "run", **output)
+
+    return record
+
+
+@pytest.fixture(scope="session")
+def recorded_case(recorded):
+    """Record a script of the corpus."""
+
+    def record(name, *arguments, options=()):
+        case = Case.named(name)
+        fails = "ends" in case.facts and "--fixed" not in arguments
+        ranks = case.facts["ranks"]
+        return recorded(case.path, *arguments, ranks=ranks, options=options, fails=fails)
+
+    return record

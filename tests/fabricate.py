@@ -1,0 +1,203 @@
+"""Writes traces with the product's own writer and no torch, so that a test takes milliseconds.
+
+def program(rank):
+    with rank.call("backward", line=12) as backward:
+        backward.read("gradient", {"weight": [1.0, 2.0]})
+
+run = fabricate(tmp_path, program, ranks=2)
+"""
+
+import hashlib
+import json
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import numpy as np
+
+from analyzer.opening import open_run
+from tracer.fingerprint import reference
+from tracer.format.compact import compact
+from tracer.format.launch import Launch
+from tracer.format.tables import Tables
+from tracer.format.vocabulary import Note, Phase
+from tracer.format.writer import Writer, to_json
+
+SCRIPT = "/project/train.py"
+SOURCE = "".join(f"statement_{line}()\n" for line in range(1, 100))
+MODEL = "Net"
+
+_DEFAULT_DETAILS = {
+    "forward": {"class": MODEL, "module": "", "training": True, "grad": True, "autocast": None},
+    "optimizer_step": {"groups": [{"lr": 0.1}], "wrapper": False},
+    "scheduler_step": {"optimizer": "SGD", "has_argument": False, "horizon": None},
+    "scaler_step": {"optimizer": "SGD"},
+    "collective": {"group": "0", "async": False},
+    "ddp_forward": {"sync": True, "unknown": [], "frozen": [], "hook": None},
+    "ddp_wrap": {
+        "model": MODEL,
+        "module": "",
+        "find_unused_parameters": False,
+        "static_graph": False,
+    },
+    "model": {"class": MODEL, "born": 0, "devices": ["cpu"]},
+    "exit": {"status": 0},
+}
+
+
+def noise(*seed, size=64):
+    """Values that depend on `seed` and nothing else."""
+    digest = hashlib.sha256(repr(seed).encode()).digest()
+    return np.random.default_rng(list(digest)).standard_normal(size).astype(np.float32)
+
+
+class Call:
+    def __init__(self, rank, seq):
+        self.rank, self.seq, self.outcome = rank, seq, {}
+
+    def read(self, role, tensors, owner="", replicas=()):
+        arrays = {name: np.asarray(values, np.float32) for name, values in tensors.items()}
+        layouts = [(n, to_json({"dtype": "float32", "shape": a.shape})) for n, a in arrays.items()]
+        rows = np.array([reference.fingerprint(array) for array in arrays.values()])
+        declared = json.dumps(list(replicas)) if len(replicas) > 1 else ""
+        if arrays:
+            self.rank.writer.add_reading(self.seq, role, layouts, rows, owner, declared)
+
+
+class FabricatedRank:
+    """Single events, and with `forward`, `backward` and `update` a model that trains."""
+
+    def __init__(self, folder, number, world_size):
+        self.number, self.world = number, list(range(world_size))
+        self.writer, self.time_ns, self._open = Writer(folder), 10**18, []
+        self.weights = {name: noise(name) for name in ("first.weight", "second.weight")}
+        self.gradients, self.replicas = {}, ()
+        self.exits = True
+        self._has_model = False
+
+    def event(self, kind, subject="", line=None, phase=Phase.INSTANT, link=-1, **details):
+        self.time_ns += 1_000_000
+        defaults = {} if phase == Phase.END else _DEFAULT_DETAILS.get(kind, {})
+        seq = self.writer.add_event(
+            kind,
+            phase,
+            time_ns=self.time_ns,
+            parent=self._open[-1] if self._open else -1,
+            link=link,
+            subject=subject,
+            details=to_json(defaults | details),
+            stack=to_json([[SCRIPT, line, "<module>"]]) if line else "",
+        )
+        return Call(self, seq)
+
+    def begin(self, kind, subject="", line=None, **details):
+        """A call that encloses nothing, and that never returns unless `end` is called."""
+        return self.event(kind, subject, line, Phase.BEGIN, **details)
+
+    def end(self, call, kind):
+        self.event(kind, phase=Phase.END, link=call.seq, **call.outcome)
+
+    @contextmanager
+    def call(self, kind, subject="", line=None, **details):
+        call = self.begin(kind, subject, line, **details)
+        is_parent = kind not in ("collective", "no_sync")
+        self._open += [call.seq] * is_parent
+        yield call
+        del self._open[len(self._open) - is_parent :]
+        self.end(call, kind)
+
+    def collective(self, operation, line=None, sent=None, received=None, **details):
+        size = {"dtype": "float32", "elements": 128 if sent is None else np.size(sent)}
+        with self.call("collective", operation, line, **(size | details)) as call:
+            call.read("sent", {} if sent is None else {"0": sent})
+            call.read("received", {} if received is None else {"0": received})
+
+    def declare(self):
+        if not self._has_model:
+            self._has_model = True
+            self.event("model", MODEL)
+
+    def wrap(self, line=5, **details):
+        self.declare()
+        self.replicas = self.world
+        self.event("ddp_wrap", "DDP", line, ranks=self.world, **details)
+
+    def forward(self, batch, line=10, ddp=None, **details):
+        """`ddp` holds the details of the wrapper's forward, or is None if that is not called."""
+        self.declare()
+        with self.call("forward", MODEL, line, **details) as call:
+            call.read("weight", self.weights, MODEL, self.replicas)
+            call.read("input", {"0": noise("batch", batch)})
+            if ddp is not None:
+                self.event("ddp_forward", "DDP", line, **ddp)
+
+    def local_gradients(self, batch, rank=None):
+        rank = self.number if rank is None else rank
+        return {name: noise("gradient", name, batch, rank) for name in self.weights}
+
+    def backward(self, batch, line=11, averaged=(), loss=1.0):
+        """`averaged` names the gradients that an all-reduce makes equal; True means all."""
+        averaged = list(self.weights) if averaged is True else averaged
+        with self.call("backward", line=line) as call:
+            call.read("loss", {"0": loss})
+            call.read("carried_gradient", self.gradients, MODEL, self.replicas)
+            new = self.local_gradients(batch)
+            self.gradients = {n: self.gradients.get(n, 0) + value for n, value in new.items()}
+            call.read("local_gradient", self.gradients, MODEL, self.replicas)
+            if averaged:
+                self.collective("all_reduce", line, op="sum")
+            everyones = [self.local_gradients(batch, rank) for rank in self.world]
+            self.gradients |= {n: np.mean([g[n] for g in everyones], axis=0) for n in averaged}
+            call.read("gradient", self.gradients, MODEL, self.replicas)
+
+    def update(self, line=12, optimizer="SGD", lr=0.1, clear=True):
+        with self.call("optimizer_step", optimizer, line, groups=[{"lr": lr}]) as call:
+            call.read("applied_gradient", self.gradients, MODEL, self.replicas)
+            self.weights |= {n: self.weights[n] - lr * g for n, g in self.gradients.items()}
+            call.read("updated_weight", self.weights, MODEL, self.replicas)
+        self.gradients = {} if clear else self.gradients
+
+    def step(self, number, **update):
+        """A healthy step, under DDP once `wrap` has been called."""
+        self.forward((number, self.number), ddp={} if self.replicas else None)
+        self.backward(number, averaged=bool(self.replicas) or ())
+        self.update(**update)
+
+
+def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt=0):
+    """Call `program(rank)` for each rank, and return the finished run."""
+    launch = Launch(
+        id="launch",
+        job="job",
+        job_is_named=False,
+        host="node",
+        pid=1,
+        started=1e9,
+        command=["python", "train.py"],
+        cwd="/project",
+        environment={},
+        entropy="0",
+        exit_status=exit_status,
+    )
+    run = folder / "run"
+    run.mkdir(parents=True, exist_ok=True)
+    for number in range(ranks):
+        segments = folder / f"segments-{attempt}-{number}"
+        rank = FabricatedRank(segments, number, ranks)
+        identity = {"rank": number, "world_size": ranks, "from_process_group": True, "restarts": 0}
+        notes = {
+            Note.RANK: identity,
+            Note.PROCESS: {"host": "node", "started": 1e9, "versions": {"torch": "2.13.0"}},
+            Note.GROUP + "0": {"ranks": rank.world, "backend": "gloo"},
+            Note.SOURCE + SCRIPT: {"text": source},
+        }
+        for key, value in notes.items():
+            rank.writer.add_note(key, value)
+        program(rank)
+        if rank.exits:
+            exit_event = rank.event("exit")
+            exit_event.read("weight", rank.weights if rank._has_model else {}, MODEL, rank.replicas)
+        rank.writer.commit()
+        rank.writer.close()
+        name = f"rank{number}{f'.attempt{attempt}' if attempt else ''}.h5"
+        compact(Tables(segments), run / name, {Note.LAUNCH: asdict(launch)})
+    return open_run(run, attempt)
