@@ -1,0 +1,64 @@
+"""The user's source around the lines that a finding or an exception names."""
+
+from collections.abc import Iterable
+from textwrap import dedent
+from typing import NamedTuple
+
+from tracer.format.reader import Location
+
+from ...finding import Site
+from ...run import Run
+
+_CONTEXT = 2
+_LONGEST_LINE = 400
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    part: str  # "culprit" for the most telling site, "related" for the others, else empty
+    label: str
+
+
+class Excerpt(NamedTuple):
+    place: str
+    function: str
+    lines: list[Line]  # empty if the trace does not hold the source
+
+
+def excerpts(run: Run, sites: Iterable[Site]) -> list[Excerpt]:
+    """The most telling first. Sites whose surroundings touch share one."""
+    groups: list[list[Site]] = []
+    for site in sites:
+        near = (g for g in groups if any(_touch(site.location, each.location) for each in g))
+        if group := next(near, None):
+            group.append(site)
+        else:
+            groups.append([site])
+    return [_excerpt(run, group, has_culprit=group is groups[0]) for group in groups]
+
+
+def place(run: Run, location: Location) -> str:
+    return f"{run.short_path(location.file)}:{location.line}"
+
+
+def _touch(a: Location, b: Location) -> bool:
+    return a.file == b.file and abs(a.line - b.line) <= 2 * _CONTEXT + 1
+
+
+def _excerpt(run: Run, sites: list[Site], has_culprit: bool) -> Excerpt:
+    first = sites[0].location
+    source = run.source_lines(first.file)
+    labels = {site.location.line: site.label for site in reversed(sites)}
+    parts = dict.fromkeys(labels, "related") | ({first.line: "culprit"} if has_culprit else {})
+    numbers = range(max(min(labels) - _CONTEXT, 1), min(max(labels) + _CONTEXT, len(source)) + 1)
+    texts = dedent("\n".join(source[number - 1].rstrip() for number in numbers)).split("\n")
+    lines = [
+        Line(number, text[:_LONGEST_LINE], parts.get(number, ""), labels.get(number, ""))
+        for number, text in zip(numbers, texts, strict=False)
+    ]
+    for end in (0, -1):
+        while lines and not lines[end].text and not lines[end].part:
+            del lines[end]
+    function = "" if first.function == "<module>" else first.function
+    return Excerpt(place(run, first), function, lines)
