@@ -1,0 +1,92 @@
+// Line charts by step. Their colours suit light, dark and paper alike, so nothing is redrawn.
+const LINE_COLOURS = ["#3b82e6", "#e68a19", "#35a04b", "#d660a8", "#9063dc", "#1fa39a", "#a88756", "#8a929d"];
+const AXIS = { stroke: "#7b8490", grid: { stroke: "#8883", width: 1 }, ticks: { show: false } };
+const ALARM = "#e5484d";
+const CHART_HEIGHT = 190;
+const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
+
+function drawChart(parent, { title, meaning, series }, { asPercent = false } = {}) {
+  const values = series.flatMap((line) => line.values).filter((value) => value !== null);
+  const isLogarithmic = !asPercent && spansMagnitudes(values);
+  const caption = element("span", "muted", meaning + (isLogarithmic ? "; log scale" : ""));
+  const figure = element("figure", "chart", element("figcaption", "", element("b", "", title), caption));
+  parent.append(figure);
+
+  const gaps = series.flatMap((line) => line.steps.filter((_, i) => line.values[i] === null));
+  const format = asPercent ? formatPercent : formatNumber;
+  const options = {
+    width: figure.clientWidth,
+    height: CHART_HEIGHT,
+    scales: {
+      x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [low - 1, high + 1]) },
+      y: asPercent ? { range: (_, low, high) => [0, 1.1 * high || 1] } : { distr: isLogarithmic ? 3 : 1 },
+    },
+    axes: [
+      { ...AXIS, size: 26, incrs: WHOLE_STEPS },
+      { ...AXIS, size: 62, values: (_, ticks) => ticks.map((t) => (t === null ? "" : format(t))) },
+    ],
+    series: [{ label: "step" }, ...series.map((line, index) => lineOptions(line, index, format))],
+    cursor: { drag: { dist: 6 } },
+    hooks: { draw: [(plot) => markSteps(plot, gaps)] },
+  };
+  const plot = new uPlot(options, uPlot.join(series.map((line) => [line.steps, line.values])), figure);
+  new ResizeObserver(() => plot.setSize({ width: figure.clientWidth, height: CHART_HEIGHT })).observe(figure);
+  goToStepOnClick(plot);
+
+  if (gaps.length) {
+    const what = asPercent ? "Not measurable (NaN, Inf or unlike shapes)" : "NaN or Inf";
+    figure.append(element("p", "not-finite", `▼ ${what}, first in `, stepLink(Math.min(...gaps))));
+  }
+}
+
+function spansMagnitudes(values) {
+  const lowest = Math.min(...values);
+  return lowest > 0 && Math.max(...values) > 1000 * lowest;
+}
+
+function lineOptions(line, index, format) {
+  const isBound = line.style === "bound";
+  const stroke = isBound ? AXIS.stroke : LINE_COLOURS[index % LINE_COLOURS.length];
+  return {
+    label: line.label,
+    stroke,
+    width: isBound ? 1 : 1.75,
+    points: { size: 4, fill: stroke },
+    value: (_, value) => (value === null || value === undefined ? "–" : format(value)),
+  };
+}
+
+// A dashed line at each finding, and a triangle where a value is not finite.
+function markSteps(plot, gaps) {
+  const { ctx, bbox } = plot;
+  const unit = devicePixelRatio;
+  const positions = (steps) =>
+    [...new Set(steps)]
+      .filter((step) => plot.scales.x.min <= step && step <= plot.scales.x.max)
+      .map((step) => plot.valToPos(step, "x", true));
+  ctx.save();
+  Object.assign(ctx, { strokeStyle: ALARM, fillStyle: ALARM, lineWidth: unit });
+  ctx.setLineDash([4 * unit, 4 * unit]);
+  for (const x of positions(report.findings.map((finding) => finding.step))) {
+    ctx.stroke(new Path2D(`M${x} ${bbox.top}v${bbox.height}`));
+  }
+  for (const x of positions(gaps)) {
+    ctx.fill(new Path2D(`M${x - 4 * unit} ${bbox.top}h${8 * unit}l${-4 * unit} ${8 * unit}z`));
+  }
+  ctx.restore();
+}
+
+// Leaving the chart would spoil a drag or a double click, so it waits to be sure of a single one.
+function goToStepOnClick(plot) {
+  let pressedAt, pending;
+  plot.over.addEventListener("mousedown", (event) => {
+    pressedAt = event.clientX;
+    clearTimeout(pending);
+  });
+  plot.over.addEventListener("click", (event) => {
+    const step = plot.data[0][plot.cursor.idx];
+    if (step !== undefined && event.detail === 1 && Math.abs(event.clientX - pressedAt) < 6) {
+      pending = setTimeout(() => goToStep(step), 350);
+    }
+  });
+}

@@ -1,0 +1,54 @@
+// Where the bars of a lane go: `left` and `right` in any unit, and a `row`.
+const BAR_GAP = 4;
+const WIDEST_LABEL = 260;
+const ruler = document.createElement("canvas").getContext("2d");
+
+function labelWidth(bar) {
+  const width = (font, text) => Object.assign(ruler, { font: `${font} system-ui, sans-serif` }).measureText(text).width;
+  const name = width("12px", bar.name) + (bar.note ? width("bold 12px", `← ${bar.note}`) + 6 : 0);
+  return Math.max(name, Math.min(width("11px", bar.remark), WIDEST_LABEL)) + 16;
+}
+
+// A collective's end is often noticed late, so by order it stands where it was issued.
+function lastOf(bar) {
+  return bar.isCollective ? bar.first : (bar.last ?? Infinity);
+}
+
+// By order, in pixels: each call is as wide as its label and its callees need.
+function placeByOrder(bars) {
+  const edges = bars.flatMap((bar) => [
+    { bar, at: bar.first, opens: true },
+    { bar, at: lastOf(bar), opens: false },
+  ]);
+  edges.sort((a, b) => (a.at === b.at ? b.opens - a.opens || b.bar.first - a.bar.first : a.at - b.at));
+  let x = 0;
+  for (const { bar, opens } of edges) {
+    if (opens) bar.left = x;
+    else x = bar.right = Math.max(x, bar.left + labelWidth(bar));
+    x += BAR_GAP;
+  }
+}
+
+function placeByTime(bars) {
+  for (const bar of bars) [bar.left, bar.right] = [bar.start, Math.max(bar.start, bar.end)];
+}
+
+// Callees hang below their callers, and collectives below all calls. Returns the number of rows.
+function stackRows(bars) {
+  let open = [];
+  let callRows = 0;
+  for (const bar of bars.filter((each) => !each.isCollective)) {
+    open = open.filter((caller) => lastOf(caller) > bar.first);
+    bar.row = open.length ? open.at(-1).row + 1 : 0;
+    open.push(bar);
+    callRows = Math.max(callRows, bar.row + 1);
+  }
+  const rowEnds = [];
+  for (const bar of bars.filter((each) => each.isCollective)) {
+    const free = rowEnds.findIndex((end) => end <= bar.left);
+    const index = free < 0 ? rowEnds.length : free;
+    rowEnds[index] = bar.right;
+    bar.row = callRows + index;
+  }
+  return callRows + rowEnds.length;
+}

@@ -1,0 +1,96 @@
+"""One rank's step as the bars of its lane."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Kind
+
+from ...events import Event
+from ...finding import Site
+from ...rank import Rank
+from ..describe import name_event
+
+_MOST_BARS = 300
+_SHORTEST_FOLD = 3
+_FAMILIES = {
+    "data": [Kind.BATCH],
+    "forward": [Kind.FORWARD, Kind.DDP_FORWARD],
+    "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD],
+    "collective": [Kind.COLLECTIVE, Kind.WAIT],
+    "update": [Kind.OPTIMIZER_STEP, Kind.SCALER_STEP, Kind.UNSCALE, Kind.CLIP],
+    "scheduler": [Kind.SCHEDULER_STEP, Kind.FRAMEWORK_SCHEDULER_STEP],
+    "no-sync": [Kind.NO_SYNC],
+    "failure": [Kind.EXCEPTION, Kind.GAP],
+}
+_FAMILY_OF: dict[str, str] = {kind: name for name, kinds in _FAMILIES.items() for kind in kinds}
+
+
+class Mark(NamedTuple):
+    """A line that a finding names."""
+
+    site: Site
+    is_culprit: bool
+
+
+class Bar(NamedTuple):
+    events: list[Event]  # one, or a row of like calls
+    mark: Mark | None
+
+    @property
+    def family(self) -> str:
+        return _FAMILY_OF.get(self.events[0].kind, "other")
+
+
+def bars(rank: Rank, step: int, marks: Sequence[Mark]) -> tuple[list[Bar], int]:
+    """Also returns how many events there was no room for."""
+    events = rank.steps[step].events
+    every = list(_folded([*_still_open(rank, events), *events], marks))
+    if len(every) <= _MOST_BARS:
+        return every, 0
+
+    def dispensability(index: int) -> tuple[bool, bool, int, int]:
+        bar, event = every[index], every[index].events[0]
+        is_ordinary = bar.mark is None and event.succeeded and bar.family != "failure"
+        from_an_end = min(index, len(every) - 1 - index)
+        return is_ordinary, bar.family == "other", len(list(event.ancestors())), from_an_end
+
+    ranked = sorted(range(len(every)), key=dispensability)
+    omitted = sum(len(every[index].events) for index in ranked[_MOST_BARS:])
+    return [every[index] for index in sorted(ranked[:_MOST_BARS])], omitted
+
+
+def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
+    """Calls and no_sync() blocks that began in an earlier step."""
+    if not events:
+        return []
+    regions = rank.of_kind(Kind.NO_SYNC)
+    before = bisect.bisect_left(regions, events[0].seq, key=lambda region: region.seq)
+    enclosing = [region for region in regions[before - 1 : before] if region.spans(events[0])]
+    return sorted([*enclosing, *events[0].ancestors()], key=lambda event: event.seq)
+
+
+def _folded(events: Sequence[Event], marks: Sequence[Mark]) -> Iterator[Bar]:
+    def likeness(event: Event) -> object:
+        is_plain = event.succeeded and not event.children and event.kind != Kind.NO_SYNC
+        return (name_event(event), event.stack, event.parent) if is_plain else event
+
+    for _, group in groupby(events, key=likeness):
+        alike = list(group)
+        mark = _mark(alike[0], marks)
+        for each in [alike] if len(alike) >= _SHORTEST_FOLD else [[event] for event in alike]:
+            yield Bar(each, mark)
+
+
+def _mark(event: Event, marks: Sequence[Mark]) -> Mark | None:
+    """A finding names lines and not events, so this marks the outermost calls of those lines."""
+    for mark in marks:
+        line = mark.site.location[:2]
+        if _comes_from(event, line) and not any(_comes_from(e, line) for e in event.ancestors()):
+            return mark
+    return None
+
+
+def _comes_from(event: Event, line: tuple[str, int]) -> bool:
+    return any(frame[:2] == line for frame in event.stack)

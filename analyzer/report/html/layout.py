@@ -1,0 +1,112 @@
+"""Who ran where: hosts, process groups, models, and the place at which each rank stopped."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Note
+
+from ...rank import Rank
+from ...replicas import moments
+from ...run import Run
+from ...summary import summarise_models
+from ...words import counted
+from ..describe import describe_command, name_event
+from .excerpts import place
+from .labels import clipped, ranks_label
+
+_MOST_ROWS = 32
+
+Row = tuple[str, ...]
+
+
+class Table(NamedTuple):
+    columns: Row
+    rows: list[Row]
+    omitted: int
+
+
+def facts(run: Run) -> list[tuple[str, str]]:
+    process = next(iter(run.ranks.values())).process
+    started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(process.get("started", 0)))
+    found = [("Command", clipped(describe_command(run), 4000)), ("Started", started)]
+    if len(run.attempts) > 1:
+        found.append(("Attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
+    versions = _by_ranks(("versions",), ((r.number, (_versions(r),)) for r in run.ranks.values()))
+    for ranks, names in versions.rows:
+        found.append(("Versions" if len(versions.rows) == 1 else f"Versions, {ranks}", names))
+    return found
+
+
+def layout(run: Run) -> list[Table]:
+    ranks = run.ranks.values()
+    hosts = ((rank.number, (rank.process.get("host", "unknown"),)) for rank in ranks)
+    models = ((rank.number, row) for rank in ranks for row in _models(rank))
+    replicas: list[Row] = [
+        (ranks_label(each.ranks), each.model, "inferred" if each.inferred else "declared")
+        for each in moments(run)
+    ]
+    tables = [
+        _by_ranks(("Host",), hosts),
+        _by_ranks(("Model", "Size"), models),
+        _table(("Replicas", "Of model", "Known as"), replicas),
+        _table(("Ranks", "Process group", "Backend"), _groups(run)),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def whereabouts(run: Run) -> Table:
+    places = ((rank.number, _last_seen(run, rank)) for rank in run.ranks.values())
+    return _by_ranks(("Step", "Last seen", "Line"), places)
+
+
+def _versions(rank: Rank) -> str:
+    versions = rank.process.get("versions", {})
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _models(rank: Rank) -> list[Row]:
+    return [
+        (
+            model.name,
+            f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
+            + ", sharded" * model.is_sharded,
+        )
+        for model in summarise_models(rank)
+    ]
+
+
+def _groups(run: Run) -> list[Row]:
+    groups = {}
+    for rank in run.ranks.values():
+        for name in rank.file.named_notes(Note.GROUP):
+            group = rank.file.note(Note.GROUP + name)
+            groups[name, min(group["ranks"], default=0)] = group
+    return [(ranks_label(g["ranks"]), name, g["backend"]) for (name, _), g in groups.items()]
+
+
+def _last_seen(run: Run, rank: Rank) -> Row:
+    step = str(rank.step_count)
+    if rank.ended_well or not rank.events:
+        return step, "ended normally" if rank.events else "before its first event", ""
+    unfinished = [event for event in rank.steps[-1].events if event.end_seq is None]
+    event = rank.exception or (unfinished or rank.events)[-1]
+    if event is rank.exception:
+        what = f"raised {event.subject}"
+    else:
+        what = f"{'inside' if unfinished else 'after'} {name_event(event)}"
+    return step, what, place(run, event.stack[0]) if event.stack else ""
+
+
+def _by_ranks(columns: Row, rows: Iterable[tuple[int, Row]]) -> Table:
+    """Ranks with equal rows share one."""
+    alike: dict[Row, list[int]] = defaultdict(list)
+    for rank, row in rows:
+        alike[row].append(rank)
+    return _table(("Ranks", *columns), [(ranks_label(ranks), *row) for row, ranks in alike.items()])
+
+
+def _table(columns: Row, rows: list[Row]) -> Table:
+    shown = [tuple(clipped(cell, 400) for cell in row) for row in rows[:_MOST_ROWS]]
+    return Table(columns, shown, len(rows) - len(shown))

@@ -1,0 +1,105 @@
+"""The top of the page: the headline, the findings, and what was and was not examined."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ...check import Verdict
+from ...finding import Finding, Severity, Site
+from ...rules import all_rules
+from ...run import Run, Status
+from ...words import counted, some_of
+from ..commands import command
+from .excerpts import Excerpt, excerpts
+from .labels import clipped
+
+_MOST_FINDINGS = 100
+_MOST_SITES = 6
+_WHY = "**Why it matters.**"
+_ENDINGS = {
+    Status.CRASHED: "The run crashed",
+    Status.KILLED: "The run was killed",
+    Status.RUNNING: "The run is still going",
+}
+
+
+class Headline(NamedTuple):
+    text: str
+    tone: str  # a severity, "clean", or "unsure" where silence proves little
+
+
+class Card(NamedTuple):
+    finding: Finding
+    excerpts: list[Excerpt]
+    why: str
+    replay: str
+
+
+class Failure(NamedTuple):
+    title: str
+    message: str
+    step: int
+    excerpts: list[Excerpt]
+    replay: str
+
+
+def headline(run: Run, verdict: Verdict) -> Headline:
+    counts = Counter(finding.severity for finding in verdict.findings)
+    nouns = {Severity.INFO: "note"}
+    tally = some_of([counted(n, nouns.get(severity, severity)) for severity, n in counts.items()])
+    text = tally or f"No findings from {counted(len(verdict.applied), 'rule')}"
+    if run.status in _ENDINGS:
+        text = f"{_ENDINGS[run.status]}. {text}"
+    if run.status == Status.CRASHED:
+        return Headline(text, "error")
+    if verdict.findings:
+        return Headline(text, verdict.findings[0].severity)
+    is_sure = verdict.applied and not run.warnings and run.status == Status.COMPLETE
+    return Headline(text, "clean" if is_sure else "unsure")
+
+
+def cards(run: Run, verdict: Verdict) -> list[Card]:
+    """Where there are too many, every rule still shows its first finding."""
+    firsts = {finding.rule: i for i, finding in reversed(list(enumerate(verdict.findings)))}
+    reasons = {rule.name: _why(rule.documentation) for rule in all_rules()}
+    return [
+        Card(
+            finding,
+            excerpts(run, finding.sites[:_MOST_SITES]),
+            reasons.get(finding.rule, ""),
+            command("replay", run, "--step", finding.step),
+        )
+        for index, finding in enumerate(verdict.findings)
+        if index < _MOST_FINDINGS or firsts[finding.rule] == index
+    ]
+
+
+def failure(run: Run) -> Failure | None:
+    if not (first := run.first_exception):
+        return None
+    rank, exception = first
+    frames = exception.stack[:_MOST_SITES]
+    sites = [Site(frame, "called from" if i else "raised here") for i, frame in enumerate(frames)]
+    return Failure(
+        f"Rank {rank.number} raised {exception.subject} in step {exception.step}",
+        clipped(exception.details["message"], 4000),
+        exception.step,
+        excerpts(run, sites),
+        command("replay", run, "--step", exception.step),
+    )
+
+
+def applied_rules(verdict: Verdict) -> dict[str, str]:
+    """What each one looked for."""
+    summaries = {rule.name: rule.summary for rule in all_rules()}
+    return {name: summaries.get(name, "") for name in verdict.applied}
+
+
+def skipped_rules(verdict: Verdict) -> dict[str, list[str]]:
+    by_reason: dict[str, list[str]] = {}
+    for rule, reason in verdict.skipped:
+        by_reason.setdefault(reason, []).append(rule)
+    return by_reason
+
+
+def _why(documentation: str) -> str:
+    return " ".join(documentation.partition(_WHY)[2].partition("\n\n")[0].split())
