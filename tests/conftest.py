@@ -1,6 +1,7 @@
 """Importing torch dominates a test, so each recording is made once and shared by all workers."""
 
 import hashlib
+import itertools
 import os
 import shutil
 from types import SimpleNamespace
@@ -9,7 +10,10 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
+from analyzer.check import check
 from tests.commands import Case, ended_well, trace
+from tests.fabricate import fabricate
+from trace_cli.main import main
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -62,3 +66,31 @@ def recorded_case(recorded):
         return recorded(case.path, *arguments, ranks=ranks, options=options, fails=fails)
 
     return record
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Call `trace` inside this process, from an empty folder: for commands that start nothing."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        monkeypatch.setattr("sys.argv", ["trace", *map(str, words)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ending.value.code or 0, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    """Fabricate a run. Each call gets a folder of its own."""
+    folders = (tmp_path / f"made{number}" for number in itertools.count())
+    return lambda program, ranks=1, **options: fabricate(next(folders), program, ranks, **options)
+
+
+@pytest.fixture
+def findings(make_run):
+    """All that the rules find in a fabricated run."""
+    return lambda program, ranks=1, **options: check(make_run(program, ranks, **options)).findings

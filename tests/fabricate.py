@@ -201,3 +201,23 @@ def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt
         name = f"rank{number}{f'.attempt{attempt}' if attempt else ''}.h5"
         compact(Tables(segments), run / name, {Note.LAUNCH: asdict(launch)})
     return open_run(run, attempt)
+
+
+def healthy(rank, steps=4):
+    if len(rank.world) > 1:
+        rank.wrap()
+    for number in range(steps):
+        rank.step(number)
+
+
+def bypassed(rank, steps=4):
+    """The forward pass goes past the wrapper."""
+    rank.wrap()
+    for number in range(steps):
+        rank.forward((number, rank.number))
+        rank.backward(number)
+        rank.update()
+
+
+def lines(finding):
+    return [site.location.line for site in finding.sites]
