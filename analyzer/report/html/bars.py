@@ -33,6 +33,10 @@ class Mark(NamedTuple):
     site: Site
     is_culprit: bool
 
+    @property
+    def label(self) -> str:
+        return self.site.label or ("cause" if self.is_culprit else "")
+
 
 class Bar(NamedTuple):
     events: list[Event]  # one, or a row of like calls
@@ -46,7 +50,7 @@ class Bar(NamedTuple):
 def bars(rank: Rank, step: int, marks: Sequence[Mark]) -> tuple[list[Bar], int]:
     """Also returns how many events there was no room for."""
     events = rank.steps[step].events
-    every = list(_folded([*_still_open(rank, events), *events], marks))
+    every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks)))
     if len(every) <= _MOST_BARS:
         return every, 0
 
@@ -81,6 +85,15 @@ def _folded(events: Sequence[Event], marks: Sequence[Mark]) -> Iterator[Bar]:
         mark = _mark(alike[0], marks)
         for each in [alike] if len(alike) >= _SHORTEST_FOLD else [[event] for event in alike]:
             yield Bar(each, mark)
+
+
+def _without_echoes(every: list[Bar]) -> list[Bar]:
+    """A line that only plays a part, such as a wrap with its broadcasts, is marked at its end."""
+    following = [*(bar.mark for bar in every[1:]), None]
+    return [
+        Bar(bar.events, None) if mark and mark == bar.mark and not mark.is_culprit else bar
+        for bar, mark in zip(every, following, strict=False)
+    ]
 
 
 def _mark(event: Event, marks: Sequence[Mark]) -> Mark | None:

@@ -18,9 +18,9 @@ Curve = dict[int, float]
 _MOST_LINES = 8
 _MOST_SINGLED_OUT = 4
 _MEANINGS = {
-    "Loss": "mean over the step's backward passes, before loss scaling",
-    "Learning rate": "as the update applied it, first parameter group",
-    "Gradient norm": "as the update applied it, of each rank's own share",
+    "Loss": "mean of the step, before loss scaling",
+    "Learning rate": "as applied, first parameter group",
+    "Gradient norm": "as applied, of each rank's own share",
     "Loss scale": "as the scaler's update() left it",
     "Step time": "milliseconds; step 0 includes start-up",
 }

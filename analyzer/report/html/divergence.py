@@ -62,11 +62,11 @@ def _heatmap(moments: list[Moment], differing: list[Moment]) -> Json:
         return f"{moment.replicas.model}: {tensor}" if has_several_models else tensor
 
     # Equal moments are many, so one for each column says which tensors were compared there.
-    samples = {(m.replicas, _kind(m), m.step // width): m for m in moments}
+    samples = {(m.replicas, m.role, m.step // width): m for m in moments}
     cells: dict[str, Cells] = {kind: defaultdict(dict) for kind in _KINDS}
-    for (_, kind, column), moment in samples.items():
+    for (_, _, column), moment in samples.items():
         for tensor in moment.tensors(moment.first.rank.number):
-            cells[kind][label(moment, tensor)][column] = 0
+            cells[_kind(moment)][label(moment, tensor)][column] = 0
     peaks: dict[tuple[str, int], tuple[float, int]] = {}
     for moment in differing:
         kind, column = _kind(moment), moment.step // width

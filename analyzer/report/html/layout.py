@@ -57,7 +57,9 @@ def layout(run: Run) -> list[Table]:
 
 
 def whereabouts(run: Run) -> Table:
-    places = ((rank.number, _last_seen(run, rank)) for rank in run.ranks.values())
+    failure = run.first_exception
+    first = failure[0] if failure else None
+    places = ((rank.number, _last_seen(run, rank, first)) for rank in run.ranks.values())
     return _by_ranks(("Step", "Last seen", "Line"), places)
 
 
@@ -86,14 +88,14 @@ def _groups(run: Run) -> list[Row]:
     return [(ranks_label(g["ranks"]), name, g["backend"]) for (name, _), g in groups.items()]
 
 
-def _last_seen(run: Run, rank: Rank) -> Row:
+def _last_seen(run: Run, rank: Rank, first_to_fail: Rank | None) -> Row:
     step = str(rank.step_count)
     if rank.ended_well or not rank.events:
         return step, "ended normally" if rank.events else "before its first event", ""
     unfinished = [event for event in rank.steps[-1].events if event.end_seq is None]
     event = rank.exception or (unfinished or rank.events)[-1]
     if event is rank.exception:
-        what = f"raised {event.subject}"
+        what = f"{'raised' if rank is first_to_fail else 'later raised'} {event.subject}"
     else:
         what = f"{'inside' if unfinished else 'after'} {name_event(event)}"
     return step, what, place(run, event.stack[0]) if event.stack else ""

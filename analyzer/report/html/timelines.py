@@ -116,9 +116,9 @@ class _Drawing:
         repeats = f" \u00d7{len(bar.events)}" if len(bar.events) > 1 else ""
         return [
             self._text(clipped(name_event(first), 80) + repeats),
-            self._text(describe_event(first)),
+            self._text(_remark(bar)),
             self._text(" ".join(style)),
-            self._text(bar.mark.site.label if bar.mark else ""),
+            self._text(bar.mark.label if bar.mark else ""),
             *self._place(first),
             first.seq - opening.seq,
             None if is_open else last.last_seq - opening.seq,
@@ -158,6 +158,11 @@ class _Drawing:
 
 def _events(rank: Rank, step: int) -> list[Event]:
     return rank.steps[step].events if step <= rank.step_count else []
+
+
+def _remark(bar: Bar) -> str:
+    first, *others = dict.fromkeys(map(describe_event, bar.events))
+    return f"{first} … {describe_event(bar.events[-1])}" if others else first
 
 
 def _is_of_a_group(event: Event) -> bool:

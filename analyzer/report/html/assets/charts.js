@@ -23,9 +23,9 @@ function drawChart(parent, { title, meaning, series }, { asPercent = false } = {
     },
     axes: [
       { ...AXIS, size: 26, incrs: WHOLE_STEPS },
-      { ...AXIS, size: 62, values: (_, ticks) => ticks.map((t) => (t === null ? "" : format(t))) },
+      { ...AXIS, size: 56, values: (_, ticks) => ticks.map((t) => (t === null ? "" : format(t))) },
     ],
-    series: [{ label: "step" }, ...series.map((line, index) => lineOptions(line, index, format))],
+    series: [{ label: "step", value: (_, step) => step ?? "–" }, ...series.map((line, index) => lineOptions(line, index, format))],
     cursor: { drag: { dist: 6 } },
     hooks: { draw: [(plot) => markSteps(plot, gaps)] },
   };

@@ -33,16 +33,19 @@ function placeByTime(bars) {
   for (const bar of bars) [bar.left, bar.right] = [bar.start, Math.max(bar.start, bar.end)];
 }
 
+function firstCollectiveRow(bars) {
+  return Math.max(0, ...bars.map((bar) => (bar.isCollective ? 0 : bar.row + 1)));
+}
+
 // Callees hang below their callers, and collectives below all calls. Returns the number of rows.
 function stackRows(bars) {
   let open = [];
-  let callRows = 0;
   for (const bar of bars.filter((each) => !each.isCollective)) {
     open = open.filter((caller) => lastOf(caller) > bar.first);
     bar.row = open.length ? open.at(-1).row + 1 : 0;
     open.push(bar);
-    callRows = Math.max(callRows, bar.row + 1);
   }
+  const callRows = firstCollectiveRow(bars);
   const rowEnds = [];
   for (const bar of bars.filter((each) => each.isCollective)) {
     const free = rowEnds.findIndex((end) => end <= bar.left);

@@ -1,5 +1,6 @@
 // One step at a time, with a lane for each rank.
 const ROW_HEIGHT = 39;
+const LEAD_IN = 60;
 const { steps: embedded, texts, tail } = report.timelines;
 const embeddedSteps = Object.keys(embedded).map(Number);
 let currentStep;
@@ -26,7 +27,9 @@ function showStep(step) {
   byId("next-step").disabled = neighbour(1) === undefined;
   byId("step-notes").replaceChildren(...stepNotes(step));
   byId("lanes").replaceChildren(...(step in embedded ? drawLanes(embedded[step].lanes) : []));
+  const overflows = byId("lanes").scrollWidth > byId("lanes").clientWidth;
   byId("event-details").textContent =
+    (overflows ? "Scroll sideways for the rest of the step. " : "") +
     "Calls run from left to right, and a call hangs below the one that made it. " +
     "Point at one, or use the arrow keys, for its source line and duration.";
   revealCulprit();
@@ -35,8 +38,7 @@ function showStep(step) {
 function revealCulprit() {
   const lanes = byId("lanes");
   const bar = lanes.querySelector(".bar.culprit") ?? lanes.querySelector(".bar.failure, .bar.failed");
-  const overhang = bar ? bar.getBoundingClientRect().right - lanes.getBoundingClientRect().right : 0;
-  if (bar && overhang > 0) lanes.scrollLeft += Math.min(overhang + 160, bar.offsetLeft - lanes.scrollLeft);
+  lanes.scrollLeft = bar ? bar.offsetLeft - LEAD_IN : 0;
 }
 
 function stepNotes(step) {
@@ -72,7 +74,7 @@ function drawLane(lane, bars, scale) {
   if (lane.omitted) name.append(element("div", "muted", `${lane.omitted} events left out`));
 
   const track = element("div", "track");
-  let height = stackRows(bars) * ROW_HEIGHT - 5;
+  let rows = stackRows(bars);
   const position = (box, bar) => {
     box.style.left = `${(100 * bar.left) / scale}%`;
     box.style.width = `${(100 * (bar.right - bar.left)) / scale}%`;
@@ -86,18 +88,25 @@ function drawLane(lane, bars, scale) {
   track.append(...buttons);
   moveWithArrows(track, buttons);
 
-  if (absence(lane, bars)) {
-    track.append(element("p", "absence muted", absence(lane, bars)));
-    height += 24;
+  if (!bars.length) track.append(element("p", "muted", lane.reached ? "no events" : "did not reach this step"));
+  for (const backward of report.hasPeers && !lane.omitted ? silentBackwards(bars) : []) {
+    const below = { ...backward, row: firstCollectiveRow(bars) };
+    track.append(position(element("div", "absence", "no collective"), below));
+    rows = Math.max(rows, below.row + 1);
   }
-  track.style.height = `${height}px`;
+  track.style.height = `${Math.max(rows, 1) * ROW_HEIGHT - 5}px`;
   return element("div", "lane", name, track);
 }
 
-function absence(lane, bars) {
-  if (!bars.length) return lane.reached ? "no events" : "did not reach this step";
-  const isSilent = report.hasPeers && !lane.omitted && !bars.some((bar) => bar.isCollective);
-  return isSilent ? "no collective in this step" : "";
+// The outermost backward passes during which the rank issued no collective.
+function silentBackwards(bars) {
+  const backwards = bars.filter((bar) => bar.family === "backward");
+  const holds = (outer, inner) => outer.first < inner.first && inner.first < lastOf(outer);
+  return backwards.filter(
+    (backward) =>
+      !backwards.some((outer) => holds(outer, backward)) &&
+      !bars.some((bar) => bar.isCollective && holds(backward, bar)),
+  );
 }
 
 function drawBar(bar) {

@@ -1,0 +1,118 @@
+"""Fabricated runs for the HTML report.
+
+`python -m tests.analyzer.report.html_runs` measures the report of very long and very wide ones.
+"""
+
+import json
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from analyzer.check import check
+from analyzer.report.html import write_report
+from tests.fabricate import MODEL, fabricate, noise
+from tracer.fingerprint import reference
+from tracer.format.writer import to_json
+
+HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><!--"
+FAULTY_STEP = 3
+FORWARD_LINE = 20
+
+
+def healthy(rank):
+    rank.wrap()
+    for step in range(4):
+        rank.step(step)
+
+
+def bypassing(rank):
+    """Healthy at first. From FAULTY_STEP on it calls the module inside the wrapper."""
+    rank.wrap()
+    for step in range(FAULTY_STEP):
+        rank.step(step)
+    for step in range(FAULTY_STEP, 6):
+        rank.forward((step, rank.number), line=FORWARD_LINE)
+        rank.backward(step)
+        rank.update()
+
+
+def hostile(rank):
+    rank.weights = {HOSTILE: noise("hostile"), "odd\u202e\x1b[31m\udcff": noise("odd")}
+    rank.event(HOSTILE, HOSTILE, line=FORWARD_LINE)
+    bypassing(rank)
+    rank.event("gap", cause=HOSTILE)
+    rank.event("exception", HOSTILE, line=FORWARD_LINE, message=HOSTILE)
+
+
+def ineffective_no_sync(rank):
+    rank.wrap()
+    rank.forward(("first", rank.number), ddp={})
+    with rank.call("no_sync", "DDP", line=14):
+        rank.backward("first", line=15, averaged=True)
+    rank.forward(("second", rank.number), line=16, ddp={})
+    rank.backward("second", line=17, averaged=True)
+    rank.update(line=18)
+
+
+def crashing(rank):
+    """Rank 1 raises in step 2, and rank 0 waits for it for ever."""
+    rank.wrap()
+    rank.step(0)
+    rank.step(1)
+    rank.exits = False
+    if rank.number == 1:
+        rank.event("exception", "IndexError", line=30, message="Target -1 is out of bounds.")
+    else:
+        rank.begin("collective", "all_reduce", line=31)
+
+
+def drifting(steps, losses=None):
+    """A cheap program whose ranks never agree. `losses` sets some by rank and step."""
+    names = ("first.weight", "second.weight")
+    layouts = [(name, to_json({"dtype": "float32", "shape": [64]})) for name in names]
+    pool = [np.array([reference.fingerprint(noise(n, i)) for n in names]) for i in range(101)]
+
+    def program(rank):
+        rank.wrap()
+        rank.weights = {}
+        replicas = json.dumps(rank.world) if len(rank.world) > 1 else ""
+        for step in range(steps):
+            loss = 1 + (step * 7 + rank.number) % 1009 / 1009
+            with rank.call("backward", line=11) as backward:
+                backward.read("loss", {"0": (losses or {}).get((rank.number, step), loss)})
+                rank.collective("all_reduce", 11, op="sum")
+            with rank.call("optimizer_step", "SGD", line=12) as update:
+                for offset, role in enumerate(("applied_gradient", "updated_weight")):
+                    rows = pool[(step + offset + rank.number % 4) % len(pool)]
+                    rank.writer.add_reading(update.seq, role, layouts, rows, MODEL, replicas)
+
+    return program
+
+
+def report_of(folder, program, ranks=2, verdict=None, **options):
+    run = fabricate(folder, program, ranks, **options)
+    write_report(run, verdict or check(run), folder / "report.html")
+    return folder / "report.html"
+
+
+def data_in(report):
+    embedded = re.search(r'id="data">(.*?)</script>', report.read_text(), re.S)[1]
+    return json.loads(embedded, parse_constant=lambda name: 1 / 0)
+
+
+def measure(ranks, steps):
+    folder = Path(tempfile.mkdtemp(prefix="report-"))
+    run = fabricate(folder, drifting(steps), ranks)
+    verdict, report = check(run), folder / "report.html"
+    start = time.perf_counter()
+    write_report(run, verdict, report)
+    seconds, megabytes = time.perf_counter() - start, report.stat().st_size / 1e6
+    print(f"{ranks} ranks, {steps} steps: {megabytes:.2f} MB in {seconds:.1f} s, at {report}")
+
+
+if __name__ == "__main__":
+    measure(ranks=1024, steps=20)
+    measure(ranks=2, steps=100_000)

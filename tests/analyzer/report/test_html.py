@@ -1,0 +1,105 @@
+"""What the file says before any script runs."""
+
+import html
+import re
+
+from analyzer.check import Verdict
+from analyzer.finding import Category, Finding, Site
+from tests.analyzer.report import html_runs as runs
+from tests.analyzer.report.html_runs import data_in, report_of
+from tests.fabricate import SCRIPT
+from tracer.format.reader import Location
+
+
+def words_in(report):
+    body = report.read_text().partition("<body>")[2].partition("<script")[0]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", body)).split())
+
+
+def finding(rule="made-up", lines=(), file=SCRIPT):
+    sites = [Site(Location(file, line, "<module>")) for line in lines]
+    texts = {"message": "Wrong.", "remedy": "Mend it."}
+    return Finding(rule=rule, category=Category.SYNC, step=0, ranks=[0], sites=sites, **texts)
+
+
+def marked_lines(report):
+    return re.findall(r'class="line (\w*)"><span class="number">(\d+)', report.read_text())
+
+
+def test_a_finding_reads_from_cause_to_replay(tmp_path):
+    words = words_in(report_of(tmp_path, runs.bypassing))
+    assert words.startswith("1 error")
+    parts = [
+        "error ddp-wrapper-bypassed step 3, ranks 0-1",
+        "The forward pass called the module inside",
+        "train.py:20",
+        "statement_20()",
+        "As a result",
+        "Call the wrapper",
+        f"trace replay {tmp_path / 'run'} --step 3",
+    ]
+    positions = [words.index(part) for part in parts]
+    assert positions == sorted(positions)
+
+
+def test_near_sites_share_an_excerpt_in_which_the_first_is_the_culprit(tmp_path):
+    verdict = Verdict([finding(lines=[3, 1, 99])], [], [])
+    assert marked_lines(report_of(tmp_path, runs.healthy, verdict=verdict)) == [
+        *[("related", "1"), ("", "2"), ("culprit", "3"), ("", "4"), ("", "5")],
+        *[("", "97"), ("", "98"), ("related", "99")],
+    ]
+
+
+def test_a_site_without_source_keeps_its_place(tmp_path):
+    verdict = Verdict([finding(lines=[7], file="/elsewhere.py")], [], [])
+    words = words_in(report_of(tmp_path, runs.healthy, verdict=verdict))
+    assert "/elsewhere.py:7 (the trace does not hold this source)" in words
+
+
+def test_a_clean_run_says_what_was_examined_and_skipped(tmp_path):
+    report = report_of(tmp_path, runs.healthy)
+    words = words_in(report)
+    assert words.startswith("No findings from")
+    assert '<header class="clean">' in report.read_text()
+    assert words.index("ddp-wrapper-bypassed") < words.index("Divergence between replicas")
+    assert re.search(r"Skipped, as no torch scheduler was stepped: [^.]*scheduler-too-fast", words)
+    assert "equal, bit for bit" in words
+    assert "python train.py" in words
+    assert "torch 2.13.0" in words
+
+
+def test_silence_about_an_incomplete_trace_is_not_green(tmp_path):
+    def program(rank):
+        runs.healthy(rank)
+        rank.event("gap", cause="the disk was full")
+
+    report = report_of(tmp_path, program)
+    assert '<header class="unsure">' in report.read_text()
+    assert "the disk was full" in words_in(report).partition("What was examined")[0]
+
+
+def test_a_crash_comes_first_with_the_place_of_each_rank(tmp_path):
+    report = report_of(tmp_path, runs.crashing, exit_status=1)
+    words = words_in(report)
+    assert words.startswith("The run crashed")
+    assert "Rank 1 raised IndexError in step 2 Target -1 is out of bounds." in words
+    assert marked_lines(report)[2] == ("culprit", "30")
+    assert "<td>rank 0</td><td>2</td><td>inside all_reduce</td>" in report.read_text()
+
+
+def test_every_rule_is_shown_however_many_findings_there_are(tmp_path):
+    verdict = Verdict([finding("common")] * 500 + [finding("rare")], [], [])
+    words = words_in(report_of(tmp_path, runs.healthy, verdict=verdict))
+    assert words.startswith("501 errors")
+    assert "error rare" in words
+    assert "no room for 400 more findings" in words
+
+
+def test_hostile_names_end_no_element_and_carry_no_controls(tmp_path):
+    report = report_of(tmp_path, runs.hostile)
+    text = report.read_text()
+    assert "<img" not in text
+    assert text.count("</script>") == 2
+    assert not {"\u202e", "\x1b"} & set(text)
+    assert runs.HOSTILE in words_in(report)
+    assert runs.HOSTILE in data_in(report)["divergence"]["heatmap"]["tensors"]
