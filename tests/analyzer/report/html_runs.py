@@ -104,13 +104,13 @@ def data_in(report):
 
 
 def measure(ranks, steps):
-    folder = Path(tempfile.mkdtemp(prefix="report-"))
-    run = fabricate(folder, drifting(steps), ranks)
-    verdict, report = check(run), folder / "report.html"
-    start = time.perf_counter()
-    write_report(run, verdict, report)
-    seconds, megabytes = time.perf_counter() - start, report.stat().st_size / 1e6
-    print(f"{ranks} ranks, {steps} steps: {megabytes:.2f} MB in {seconds:.1f} s, at {report}")
+    with tempfile.TemporaryDirectory() as folder:
+        run = fabricate(Path(folder), drifting(steps), ranks)
+        verdict, report = check(run), Path(folder) / "report.html"
+        start = time.perf_counter()
+        write_report(run, verdict, report)
+        seconds, megabytes = time.perf_counter() - start, report.stat().st_size / 1e6
+    print(f"{ranks} ranks, {steps} steps: {megabytes:.2f} MB in {seconds:.1f} s")
 
 
 if __name__ == "__main__":

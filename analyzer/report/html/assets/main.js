@@ -46,7 +46,7 @@ function wireControls() {
 
 if (report.divergence) {
   const { series, heatmap } = report.divergence;
-  const chart = { title: "All tensors", meaning: "norm of the difference over the larger norm", series };
+  const chart = { title: "Overall", meaning: "norm of the difference over the larger norm", series };
   drawChart(byId("divergence-chart"), chart, { asPercent: true });
   drawHeatmap(byId("heatmap"), heatmap);
 }

@@ -65,7 +65,17 @@ function drawLanes(lanes) {
   byId("lanes").style.setProperty("--span", `${toScale ? 0 : span}px`);
   // A few calls keep their size rather than fill the page.
   const scale = toScale ? span : Math.max(span, 600);
-  return lanes.map((lane, index) => drawLane(lane, barsByLane[index], scale));
+  const drawn = lanes.map((lane, index) => drawLane(lane, barsByLane[index], scale));
+  return toScale ? [...drawn, drawTimeAxis(span)] : drawn;
+}
+
+function drawTimeAxis(span) {
+  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => element("span", "", milliseconds(share * span)));
+  return element("div", "time-axis muted", ...ticks);
+}
+
+function milliseconds(microseconds) {
+  return `${formatNumber(microseconds / 1000, 3)} ms`;
 }
 
 function drawLane(lane, bars, scale) {
@@ -118,7 +128,6 @@ function drawBar(bar) {
 }
 
 function showDetails(bar) {
-  const milliseconds = (microseconds) => `${formatNumber(microseconds / 1000, 3)} ms`;
   const duration = bar.end > bar.start && bar.last !== null ? `, for ${milliseconds(bar.end - bar.start)}` : "";
   byId("event-details").replaceChildren(
     element("b", "", bar.name),
