@@ -4,14 +4,12 @@ from pathlib import Path
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
-from tracer.format.folder import Place
+from tracer.format.folder import RUNS, Place
 from tracer.format.reader import TraceFile
 from tracer.format.vocabulary import Kind
 
 from .rank import Rank
 from .run import Run
-
-RUNS = Path("traces")
 
 
 def latest_run() -> Path:

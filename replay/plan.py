@@ -88,6 +88,10 @@ def _only_launch(run: Run) -> Launch:
     if run.status == Status.RUNNING:
         raise TraceError(f"{run.path} is still being recorded")
     launch = run.launches[0]
+    if not launch.entropy:
+        raise TraceError(
+            f"{run.path} was recorded from Python, and only `trace record` allows replay"
+        )
     if not os.path.isdir(launch.cwd):
         raise TraceError(f"the job ran in {launch.cwd}, which does not exist here")
     return launch

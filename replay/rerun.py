@@ -46,7 +46,8 @@ class Rerun:
 def rerun(plan: Plan, output: Path, options: Options, progress: Callable[[int], None]) -> Rerun:
     """Record into `output`. `progress` is told how many updates the slowest rank has made."""
     environment, began = plan.environment(os.environ), time.monotonic()
-    launch = new_launch(plan.launch.command, environment)
+    settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
+    launch = new_launch(plan.launch.command, environment, settings)
     recording = Recording(output, replace(launch, entropy=plan.launch.entropy, cwd=plan.launch.cwd))
     status = -signal.SIGKILL.value
     try:

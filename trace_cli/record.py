@@ -1,9 +1,8 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,11 +25,42 @@ if TYPE_CHECKING:
 @click.option(
     "--job-id", metavar="ID", help="Joins the commands of one job, on several nodes, in one RUN."
 )
+@click.option(
+    "--level",
+    type=click.Choice(["step", "module", "op"]),
+    help="step (the default); module adds every submodule's tensors; op adds every ATen op.",
+)
+@click.option("--steps", metavar="A:B", help="Only these steps get the deeper level and --keep.")
+@click.option(
+    "--match", metavar="GLOB", multiple=True, help="Only these modules get the deeper level."
+)
+@click.option(
+    "--keep",
+    metavar="WHAT",
+    help="Store whole tensors: any of weights,grads,inputs,activations,optimizer.",
+)
+@click.option(
+    "--snapshot-every",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Steps between snapshots; 0 for none. Default: as often as 1% of the time allows.",
+)
+@click.option(
+    "--max-size",
+    metavar="SIZE",
+    help="Drop old detail beyond this. Default: 50GB or a quarter of the free space, if less.",
+)
+@click.option("--deterministic", is_flag=True, help="Turn on PyTorch's deterministic settings.")
 @click.argument(
     "words", metavar="SCRIPT.py [ARGS]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
 )
 def record(
-    output: Path | None, force: bool, ranks: int | None, job_id: str | None, words: tuple[str, ...]
+    output: Path | None,
+    force: bool,
+    ranks: int | None,
+    job_id: str | None,
+    words: tuple[str, ...],
+    **depth: Any,
 ) -> int:
     """Run a training script, unmodified, and record every rank.
 
@@ -40,11 +70,13 @@ def record(
     trace record train.py --epochs 3
     trace record -n 4 train.py
     trace record -o runs/big -- torchrun --nproc-per-node 8 train.py
+    trace record --level op --steps 100:102 --match 'encoder.*' train.py
     trace record -- accelerate launch train.py
     """
     from replay import consent
+    from tracer.format.settings import parse_settings
     from tracer.launch import command
-    from tracer.launch.recording import Recording, new_launch
+    from tracer.launch.recording import Recording, free_bytes, fresh_run, new_launch
     from tracer.launch.supervise import supervise
 
     if not words:
@@ -52,21 +84,15 @@ def record(
     environment = dict(os.environ)
     if ranks is not None:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    launch = new_launch(command.resolve(words, ranks), environment, job_id)
-    recording = Recording(output or _fresh_run(command.short_name(words)), launch, force=force)
+    run = output or fresh_run(command.short_name(words))
+    settings = parse_settings(**depth, free_bytes=free_bytes(run))
+    launch = new_launch(command.resolve(words, ranks), environment, settings, job_id)
+    recording = Recording(run, launch, force=force)
     consent.remember(launch)
     _warn_without_kernel()
     ending = supervise(launch.command, recording.inject_into(environment), recording.heartbeat)
     _conclude(recording, *ending)
     return _as_own_status(ending.exit_status)
-
-
-def _fresh_run(name: str) -> Path:
-    from analyzer.opening import RUNS
-
-    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
-    candidates = (RUNS / (f"{stem}-{number}" if number > 1 else stem) for number in range(1, 1000))
-    return next(path for path in candidates if not path.exists())
 
 
 def _warn_without_kernel() -> None:

@@ -20,11 +20,11 @@ def report(path: Path | None, output: Path, attempt: int | None) -> None:
     trace report
     trace report traces/nightly -o nightly.html
     """
-    from analyzer.report.html import write_report
     from rich.text import Text
 
     from analyzer.check import check
     from analyzer.opening import open_run
+    from analyzer.report.html import write_report
     from analyzer.report.text import terminal
 
     from .output import warn_about

@@ -1,10 +1,12 @@
 """Every private torch API that ranktrace uses, so that a torch release breaks one file."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 
@@ -12,6 +14,13 @@ _C: Any = torch._C
 WRAPPED_MODULE_ATTRIBUTES = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
+
+
+DROPOUT_CLASS = torch.nn.modules.dropout._DropoutNd
+NORMALISATION_CLASS = torch.nn.modules.batchnorm._NormBase
+CONVERT_TENSORS = "_apply"  # the method of a module behind `to` and its kin
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
+NEXT_INDEX, RESTART_PASS = "_next_index", "_reset"  # its methods
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
@@ -60,8 +69,14 @@ def requires_grad_descriptor() -> Any:
     return vars(_C.TensorBase)["requires_grad"]
 
 
-def data_loader_iterator_class() -> type:
-    return torch.utils.data.dataloader._BaseDataLoaderIter
+def is_sampler_length_explicit(sampler: torch.utils.data.RandomSampler) -> bool:
+    return sampler._num_samples is not None
+
+
+def autocast_depth() -> int:
+    """How many autocast regions are open on this thread, enabled or not."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
 
 
 def scaler_scale(scaler: Any) -> torch.Tensor | None:
@@ -103,15 +118,124 @@ def ddp_comm_hook(ddp: torch.nn.Module) -> Callable[..., Any] | None:
     return next((hook for hook, _state in vars(ddp).get("_comm_hooks", ())), None)
 
 
-def dtensor_local(tensor: Any) -> torch.Tensor:
-    """`to_local()` would add a node to the autograd graph."""
+def dtensor_local(tensor: Any) -> torch.Tensor | None:
+    """None while a collective may be writing it. `to_local()` would add an autograd node."""
     local: torch.Tensor = tensor._local_tensor
+    if type(local).__name__ == "AsyncCollectiveTensor":
+        return vars(local)["elem"] if vars(local).get("completed") else None
     return local
 
 
 def dtensor_spec(tensor: Any) -> Any:
     """Hashable: equal for equal mesh, placements and shape."""
     return tensor._spec
+
+
+class FlatPart(NamedTuple):
+    """One of the user's parameters inside a flat one."""
+
+    name: str
+    shape: torch.Size
+    whole_offset: int  # in the gathered flat parameter
+    offset: int  # in this rank's shard of it
+    length: int  # of what that shard holds
+    start: int  # the index of that in the user's parameter
+
+
+class FlatLayout(NamedTuple):
+    attribute: str  # under which the module holds the flat parameter
+    shard_size: int
+    parts: list[FlatPart]
+    originals: list[torch.Tensor]  # with `use_orig_params`
+
+
+def fsdp_handle(wrapper: Any) -> Any:
+    return wrapper._handle
+
+
+def fsdp_layout(handle: Any) -> FlatLayout:
+    flat = handle.flat_param
+    sizes = zip(flat._numels_with_padding, flat._is_padding_mask, strict=True)
+    offsets, total = [], 0
+    for size, is_padding in sizes:
+        offsets += [] if is_padding else [total]
+        total += size
+    parts = []
+    for name, shape, at, shard in zip(
+        flat._fqns, flat._shapes, offsets, flat._shard_param_infos, strict=True
+    ):
+        own = ".".join(word for word in name.split(".") if word not in WRAPPED_MODULE_ATTRIBUTES)
+        place = (shard.offset_in_shard, shard.numel_in_shard, shard.intra_param_start_idx)
+        parts.append(FlatPart(own, shape, at, *(place if shard.in_shard else (0, 0, 0))))
+    return FlatLayout("_flat_param", flat._sharded_size.numel(), parts, flat._params or [])
+
+
+def fsdp_replica_ranks(wrapper: Any) -> list[int]:
+    """The ranks that hold the same shard: all if it does not shard, or some if it is hybrid."""
+    if not wrapper._handle.uses_sharded_strategy and wrapper.world_size > 1:
+        return group_ranks(wrapper.process_group)
+    return group_ranks(getattr(wrapper, "_inter_node_pg", None))
+
+
+def node_sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def last_sequence_number() -> int:
+    """Of the autograd node that this thread made last."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def current_backward_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def node_reduction(node: Any) -> str | None:
+    """Of the node of a loss function."""
+    if not hasattr(type(node), "_saved_reduction"):
+        return None
+    return {0: "none", 1: "mean", 2: "sum"}.get(node._saved_reduction)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which `torch.compile` still compiles, where it would silently run eagerly."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import Dynamo; use `hide_from_dynamo`
+
+
+def has_dispatch_mode(mode: DispatchMode) -> bool:
+    depth = _C._len_torch_dispatch_stack()
+    return any(_C._get_dispatch_stack_at(index) is mode for index in range(depth))
+
+
+def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
+    """Below the user's own modes, so that each of those still pops itself."""
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    for each in [mode] * present + [each for each in reversed(modes) if each is not mode]:
+        _C._push_on_torch_dispatch_stack(each)
+
+
+def is_wrapper_subclass(kind: type) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+@functools.cache
+def written_arguments(operator: Any) -> frozenset[int | str]:
+    """Both their positions and their names."""
+    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
+    written = [
+        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
+    ]
+    return frozenset(key for pair in written for key in pair)
 
 
 class MetadataUnobserved:

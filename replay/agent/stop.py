@@ -23,8 +23,8 @@ def attach(recorder: Any) -> None:
         rank = recorder.log.rank
         if (target := targets.get(str(rank))) is None:
             return
-        if recorder.updates != reported:
-            reported = recorder.updates
+        if recorder.step != reported:
+            reported = recorder.step
             (folder / f"progress{rank}").write_text(str(reported))
         if recorder.counts[target["kind"], target["phase"]] >= target["ordinal"]:
             del targets[str(rank)]

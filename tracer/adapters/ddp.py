@@ -14,8 +14,8 @@ from ..format.vocabulary import Kind
 from ..runtime.catalog import Model, Replication
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept
+from ..runtime.pieces import replica_set
 from ..runtime.recorder import Recorder
-from ..runtime.samples import replica_set
 from ..runtime.weights import declare
 from ..torch_private import ddp_comm_hook, group_ranks, hide_from_dynamo
 
@@ -41,13 +41,23 @@ def install(recorder: Recorder, parallel: ModuleType) -> None:
     wrapper.no_sync = _observed_no_sync(recorder, wrapper.no_sync)
 
 
+def adopt(recorder: Recorder, thing: Any) -> None:
+    """Before its first forward, which must already know the names and the replicas."""
+    if issubclass(type(thing), torch.nn.parallel.DistributedDataParallel):
+        _describe_wrap(recorder, thing)
+
+
 def _wrap(recorder: Recorder, ddp: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     yield
+    _describe_wrap(recorder, ddp)
+
+
+def _describe_wrap(recorder: Recorder, ddp: Any) -> None:
     catalog, ranks = recorder.catalog, group_ranks(ddp.process_group)
     ignored = frozenset(name.removeprefix("_orig_mod.") for name in ddp.parameters_to_ignore)
     model, path = catalog.place_wrapped(ddp.module, Replication(replica_set(ranks), ignored))
     reduced = frozenset(id(tensor) for tensor in ddp.module.parameters() if tensor.requires_grad)
-    _wraps[ddp] = _Wrap(model, f"{path}." if path else "", reduced)
+    _wraps[ddp] = _wraps.get(ddp) or _Wrap(model, f"{path}." if path else "", reduced)
     declare(recorder, model)
     details = {
         "model": model.label,
@@ -55,6 +65,7 @@ def _wrap(recorder: Recorder, ddp: Any, /, *_args: Any, **_kwargs: Any) -> Obser
         "ranks": sorted(ranks),
         "find_unused_parameters": ddp.find_unused_parameters,
         "static_graph": ddp.static_graph,
+        "broadcast_buffers": bool(ddp.will_sync_module_buffers()),
     }
     recorder.event(Kind.DDP_WRAP, recorder.labels.of(ddp), details)
 
@@ -64,7 +75,7 @@ def _forward(recorder: Recorder, ddp: Any, /, *_args: Any, **_kwargs: Any) -> Ob
     if (wrap := _wraps.get(ddp)) is None or not torch.is_grad_enabled():
         return
     unknown, frozen = [], []
-    for name, tensor, _, replicas in recorder.catalog.parameters(wrap.model):
+    for name, tensor, _, replicas, *_ in recorder.catalog.parameters(wrap.model):
         if replicas and name.startswith(wrap.prefix):
             if tensor.requires_grad and id(tensor) not in wrap.reduced:
                 unknown.append(name)

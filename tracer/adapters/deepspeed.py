@@ -5,8 +5,9 @@ its `step` returns. So the engine's own step is the update.
 """
 
 import functools
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +15,11 @@ from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind
 from ..runtime.catalog import Replication
 from ..runtime.patching import Observation, intercept
+from ..runtime.pieces import Named, piece_finders, replica_set
 from ..runtime.recorder import Recorder
-from ..runtime.samples import Piece, piece_finders, replica_set
-from ..runtime.updates import observe_update
+from ..runtime.updates import Subject, observe_update
 from ..runtime.weights import declare
-from ..torch_private import group_ranks
+from ..torch_private import group_ranks, operators_unobserved
 
 MODULE = "deepspeed.runtime.engine"
 
@@ -50,24 +51,69 @@ def _backward(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation
 
 
 def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
-    catalog = recorder.catalog
-    model = catalog.place(engine)[0]
+    model = recorder.catalog.place(engine)[0]
+    parameters = recorder.catalog.parameters(model) if model else []
+    slices = {1: _slices_of_groups, 2: _slices_of_groups, 3: _slices_of_partitions}
+    locate = slices.get(engine.zero_optimization_stage())
+
+    def applied(stepping: Any) -> Iterator[Named]:
+        """The part of each parameter's gradient that this rank's flat partitions hold."""
+        flats = {id(flat) for group in stepping.param_groups for flat in group["params"]}
+        for named in parameters:
+            found = locate(engine.optimizer, named.tensor) if locate else None
+            if found and id(found.flat) in flats and found.flat.grad is not None:
+                with operators_unobserved():
+                    local = found.flat.grad.detach()[found.offset : found.offset + found.length]
+                yield Named(named.name, local, named.owner, "", found.placement)
+
     yield from observe_update(
         recorder,
         recorder.labels.of(engine),
         engine.optimizer,
-        is_wrapper=True,
-        parameters=lambda: catalog.parameters(model) if model else [],
+        wraps=True,
+        subject=Subject(lambda: parameters, applied if locate else None),
         outcome=lambda: {"skipped": not engine.was_step_applied()},
     )
 
 
-def _find_piece(parameter: Any) -> Piece | None:
-    partition: torch.Tensor | None = vars(parameter).get("ds_tensor")
+class _Slice(NamedTuple):
+    flat: torch.Tensor
+    offset: int
+    length: int
+    placement: FlatSlice
+
+
+def _slices_of_groups(zero: Any, parameter: Any) -> _Slice | None:
+    """ZeRO 1 and 2 lay a group's parameters end to end, and give each rank a stretch."""
+    if (mapping := getattr(parameter, "_hp_mapping", None)) is None:
+        return None
+    here, there = mapping.hp_fragment_address, mapping.lp_fragment_address
+    flat = zero.single_partition_of_fp32_groups[mapping.param_group_index]
+    return _Slice(flat, here.start, here.numel, FlatSlice(tuple(parameter.shape), there.start))
+
+
+def _slices_of_partitions(zero: Any, parameter: Any) -> _Slice | None:
+    """ZeRO 3 gives each rank a slice of every parameter."""
+    if (position := zero.grad_position.get(zero.get_param_id(parameter))) is None:
+        return None
+    placement, count = _partition(parameter)
+    return _Slice(zero.fp32_partitioned_groups_flat[position[0]], position[1], count, placement)
+
+
+def _find_piece(named: Named) -> list[Named] | None:
+    partition: torch.Tensor | None = vars(named.tensor).get("ds_tensor")
     if partition is None:
         return None
-    size, whole = partition.numel(), parameter.ds_numel
-    start = min(torch.distributed.get_rank(parameter.ds_process_group) * size, whole)
-    # The last partition ends in padding, which may be uninitialised.
-    local = partition if start + size <= whole else partition.detach()[: whole - start]
-    return Piece(local, FlatSlice(tuple(parameter.ds_shape), start))
+    placement, count = _partition(named.tensor)
+    if count < partition.numel():
+        with operators_unobserved():
+            partition = partition.detach()[:count]
+    return [named._replace(tensor=partition, placement=placement)]
+
+
+def _partition(parameter: Any) -> tuple[FlatSlice, int]:
+    """The last partition ends in padding, which may be uninitialised."""
+    size, whole = parameter.ds_tensor.ds_numel, parameter.ds_numel
+    # torch.distributed has forgotten the group by the time the process exits.
+    start = min(parameter.ds_process_group.rank() * size, whole)
+    return FlatSlice(tuple(parameter.ds_shape), start), min(size, whole - start)

@@ -4,48 +4,55 @@ import functools
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from ..fingerprint.placement import Block
+from ..runtime.pieces import Named, Scattered, piece_finders, replica_set
 from ..runtime.recorder import Recorder
-from ..runtime.samples import Piece, piece_finders, replica_set
-from ..torch_private import dtensor_local, dtensor_spec
+from ..torch_private import dtensor_local, dtensor_spec, operators_unobserved
 
 MODULE = "torch.distributed.tensor"
 
 
 def install(_recorder: Recorder, module: ModuleType) -> None:
-    @functools.lru_cache(4096)
-    def locate(spec: Any) -> tuple[Block | None, str]:
-        return _block(spec, module.Shard), _replicas(spec)
-
-    def find_piece(tensor: torch.Tensor) -> Piece | None:
-        if not isinstance(tensor, module.DTensor):
+    def find_piece(named: Named) -> list[Named] | None:
+        if not isinstance(named.tensor, module.DTensor):
             return None
-        return Piece(dtensor_local(tensor), *locate(dtensor_spec(tensor)))
+        placement, replicas = _locate(dtensor_spec(named.tensor))
+        if (local := dtensor_local(named.tensor)) is None:
+            return []
+        return [
+            named._replace(tensor=local, placement=placement, replicas=named.replicas or replicas)
+        ]
 
     piece_finders.append(find_piece)
 
 
-def _block(spec: Any, shard_class: Any) -> Block | None:
-    """None where the piece is the whole, or no box of it: a strided shard or a partial sum."""
-    coordinate = spec.mesh.get_coordinate()
-    sizes, offsets = list(spec.shape), [0] * len(spec.shape)
-    for mesh_dim, placement in enumerate(spec.placements):
-        if placement.is_replicate():
-            continue
-        if type(placement) is not shard_class or coordinate is None:
-            return None
-        dim = placement.dim
-        chunk = -(-sizes[dim] // spec.mesh.size(mesh_dim))  # as torch.chunk divides
-        start = min(chunk * coordinate[mesh_dim], sizes[dim])
-        sizes[dim], offsets[dim] = min(chunk, sizes[dim] - start), offsets[dim] + start
-    return None if sizes == list(spec.shape) else Block(tuple(spec.shape), tuple(offsets))
-
-
-def _replicas(spec: Any) -> str:
+@functools.lru_cache(4096)
+def _locate(spec: Any) -> tuple[Block | Scattered | None, str]:
     if (coordinate := spec.mesh.get_coordinate()) is None:
-        return ""
+        return Scattered(tuple(spec.shape)), ""
     along = zip(spec.placements, coordinate, strict=True)
     index = tuple(slice(None) if placement.is_replicate() else at for placement, at in along)
-    return replica_set(spec.mesh.mesh[index].flatten().tolist())
+    with operators_unobserved():
+        return _block(spec, coordinate), replica_set(spec.mesh.mesh[index].flatten().tolist())
+
+
+def _block(spec: Any, coordinate: list[int]) -> Block | Scattered | None:
+    whole = tuple(spec.shape)
+    sizes, offsets = list(whole), [0] * len(whole)
+    splits = [1] * len(whole)
+    cutting = [(at, each) for at, each in enumerate(spec.placements) if not each.is_replicate()]
+    # A strided shard, which FSDP makes of a tensor-parallel weight, cuts what the later ones leave.
+    for mesh_dim, placement in sorted(cutting, key=lambda pair: _split_factor(pair[1]) or 0):
+        dim = getattr(placement, "dim", None)
+        if dim is None or _split_factor(placement) not in (None, splits[dim]):
+            return Scattered(whole)
+        ways = spec.mesh.size(mesh_dim)
+        chunk = -(-sizes[dim] // ways)  # as torch.chunk divides
+        start = min(chunk * coordinate[mesh_dim], sizes[dim])
+        sizes[dim], offsets[dim] = min(chunk, sizes[dim] - start), offsets[dim] + start
+        splits[dim] *= ways
+    return None if tuple(sizes) == whole else Block(whole, tuple(offsets))
+
+
+def _split_factor(placement: Any) -> int | None:
+    return getattr(placement, "split_factor", None)

@@ -1,30 +1,43 @@
 """Turns a process's segments into one compressed file, outside training."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from .image import new_file
 from .schema import NOTE, TABLES, TEXT, TEXT_ENCODING
-from .segment import stamp
 from .tables import Tables, block_rows
 from .writer import to_json
 
 
 def compact(tables: Tables, target: Path, notes: Mapping[str, Any]) -> None:
-    """Write `tables` and some last notes to `target`, which appears whole or not at all."""
-    extra = _note_rows(tables, notes)
+    """Write `tables` and some last notes to `target`."""
+    extra = {name: np.empty(0, dtype) for name, dtype in TABLES.items()} | _note_rows(tables, notes)
+    lengths = {name: tables.length(name) + len(extra[name]) for name in TABLES}
+    write_tables(target, lengths, lambda name: chain(tables.blocks(name), [extra[name]]))
+
+
+def write_tables(
+    target: Path,
+    lengths: Mapping[str, int],
+    blocks: Callable[[str], Iterable[np.ndarray]],
+    origin: Sequence[int] | None = None,
+) -> None:
+    """The file appears whole or not at all. With `origin`, it stands for a segment."""
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         with draft.open("w+b") as stream:
             output = _Output(stream)
-            with h5py.File(output, "w", libver=("v110", "v110")) as file:
-                stamp(file)
+            with new_file(output) as file:
+                if origin is not None:
+                    file.attrs["origin"] = np.array(origin, "<u8")
                 for name in TABLES:
-                    _copy_table(tables, name, extra.get(name), file)
+                    _write_table(file, name, lengths[name], blocks(name))
             if output.error:
                 raise output.error
             stream.flush()
@@ -52,8 +65,7 @@ class _Output:
         return attempt
 
 
-def _copy_table(tables: Tables, name: str, extra: np.ndarray | None, file: h5py.File) -> None:
-    length = tables.length(name) + (0 if extra is None else len(extra))
+def _write_table(file: h5py.File, name: str, length: int, blocks: Iterable[np.ndarray]) -> None:
     if not length:
         file.create_dataset(name, (0,), TABLES[name])
         return
@@ -61,11 +73,9 @@ def _copy_table(tables: Tables, name: str, extra: np.ndarray | None, file: h5py.
     chunk = min(length, block_rows(name))
     table = file.create_dataset(name, (length,), TABLES[name], chunks=(chunk,), **packing)
     start = 0
-    for block in tables.blocks(name):
+    for block in filter(len, blocks):
         table[start : start + len(block)] = block
         start += len(block)
-    if start < length:
-        table[start:] = extra
 
 
 def _note_rows(tables: Tables, notes: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -45,14 +45,6 @@ def distance(a: np.void | NDArray[np.void], b: np.void | NDArray[np.void]) -> fl
     return float(np.linalg.norm(sketches[0] - sketches[1])) / larger_norm
 
 
-def scalar(row: np.void) -> float:
-    """The value of a real tensor of one element, or NaN for a non-finite one."""
-    if row["nonfinite"]:
-        return math.nan
-    # The sketch holds element 0 with a minus sign.
-    return float(-row["norm"] if row["sketch"].sum() > 0 else row["norm"])
-
-
 def _joint_norm(rows: NDArray[np.void]) -> float:
     norms = rows["norm"]
     return float(np.hypot.reduce(norms[~np.isnan(norms)]))  # opaque dtypes have none

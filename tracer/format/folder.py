@@ -2,21 +2,29 @@
 
 RUN/rank0.h5                        a finished rank
 RUN/rank0.attempt1.h5               the same rank after a restart
+RUN/rank0.tensors/                  its whole tensors: kept ones, snapshots, the black box
 RUN/helper-HOST-PID.h5              a process that used torch but joined no process group
 RUN/live/LAUNCH/launch.json         a `trace record` command that has not finished
-RUN/live/LAUNCH/HOST-PID/000000.h5  the segments of one of its processes
+RUN/live/LAUNCH/HOST-PID/000000.h5  the segments of one of its processes, beside `tensors/`
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .launch import LAUNCH_FILE, Launch
 from .reader import TraceFile
 from .vocabulary import Note
 
+RUNS = Path("traces")  # where runs go unless the user names a folder
 LIVE = "live"
+TENSORS = "tensors"
+HEARTBEAT_FILE = "heartbeat"  # a live process touches it
+DROPPED_FILE = "dropped.jsonl"  # what was dropped from a live process's folder
 _FINISHED = re.compile(r"rank(?P<rank>\d+)(\.attempt(?P<attempt>\d+))?\.h5|helper-.+\.h5")
 
 
@@ -56,6 +64,24 @@ def launch_of(file: TraceFile) -> Launch | None:
     current = Launch.load(file.path.parent) if file.path.is_dir() else None
     note = file.note(Note.LAUNCH)
     return current or (Launch.from_note(note) if note else None)
+
+
+def tensors_folder(path: Path) -> Path:
+    """Of a finished file or a folder of segments."""
+    return path / TENSORS if path.is_dir() else path.with_suffix(f".{TENSORS}")
+
+
+def last_notes(file: TraceFile) -> dict[str, Any]:
+    """What lies beside a live process's segments, and becomes notes when they are compacted."""
+    if not file.path.is_dir():
+        return {key: file.note(key) for key in (Note.ALIVE, Note.DROPPED)}
+    notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}}
+    with contextlib.suppress(OSError):
+        notes[Note.ALIVE] = (file.path / HEARTBEAT_FILE).stat().st_mtime
+    with contextlib.suppress(OSError, ValueError):
+        for what, which in map(json.loads, (file.path / DROPPED_FILE).read_text().splitlines()):
+            notes[Note.DROPPED].setdefault(what, []).append(which)
+    return notes
 
 
 def finished_place(path: Path) -> Place | None:

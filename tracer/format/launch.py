@@ -4,12 +4,14 @@ import json
 import os
 import socket
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from .settings import Settings
+
 LAUNCH_FILE = "launch.json"
-HEARTBEAT_SECONDS = 5
+HEARTBEAT_SECONDS = 1
 _PRESUMED_DEAD_SECONDS = 60
 
 
@@ -24,13 +26,15 @@ class Launch:
     command: list[str]
     cwd: str
     environment: dict[str, str]
-    entropy: str  # from which every process's unseeded randomness derives
+    entropy: str  # from which every process's unseeded randomness derives; empty if it does not
+    settings: Settings = field(default_factory=Settings)
     exit_status: int | None = None  # negative: ended by that signal
     interrupted: bool = False  # a signal to stop was passed on to the command
 
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> "Launch":
-        return cls(**{field.name: note[field.name] for field in fields(cls) if field.name in note})
+        settings = Settings(**_known_fields(Settings, note.get("settings", {})))
+        return replace(cls(**_known_fields(cls, note)), settings=settings)
 
     @classmethod
     def load(cls, folder: Path) -> "Launch | None":
@@ -45,7 +49,7 @@ class Launch:
         draft.rename(folder / LAUNCH_FILE)
 
     def is_running(self, folder: Path) -> bool:
-        """The command touches its file every few seconds, which other hosts can see too."""
+        """The command touches its file every second, which other hosts can see too."""
         try:
             silence = time.time() - (folder / LAUNCH_FILE).stat().st_mtime
             if self.exit_status is not None or silence > _PRESUMED_DEAD_SECONDS:
@@ -57,3 +61,7 @@ class Launch:
         except OSError:
             return False
         return True
+
+
+def _known_fields(cls: Any, note: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: note[each.name] for each in fields(cls) if each.name in note}

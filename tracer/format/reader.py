@@ -1,6 +1,7 @@
 """One process's trace as plain records: texts looked up, JSON parsed, nothing interpreted."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .dtypes import as_numbers, storage_dtype
 from .errors import TraceError
-from .fingerprint import scalar
-from .schema import TEXT_ENCODING
+from .schema import DROPPED, NO_EVENT, TEXT_ENCODING
 from .tables import Tables
 from .vocabulary import Note
 
@@ -43,6 +44,7 @@ class Tensor(NamedTuple):
     name: str
     layout: dict[str, Any]
     fingerprint: np.void
+    tiny: bytes | None = None  # its bytes, and zeros after them
 
     @property
     def hash(self) -> int:
@@ -53,14 +55,28 @@ class Tensor(NamedTuple):
         return float(self.fingerprint["norm"])
 
     @property
+    def values(self) -> np.ndarray | None:
+        """None unless it is tiny."""
+        if self.tiny is None:
+            return None
+        shape, dtype = self.layout["shape"], self.layout["dtype"]
+        stored = np.frombuffer(self.tiny, storage_dtype(dtype), math.prod(shape))
+        return as_numbers(stored, dtype).reshape(shape)
+
+    @property
     def value(self) -> float | None:
-        """None unless it has exactly one element."""
-        shape = self.layout.get("whole_shape", self.layout.get("shape"))
-        return scalar(self.fingerprint) if shape is not None and set(shape) <= {1} else None
+        """None unless it is one real number."""
+        values = self.values
+        is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
+        return float(values.item()) if values is not None and is_real else None
+
+    @property
+    def is_finite(self) -> bool:
+        return not self.fingerprint["nonfinite"]
 
     @property
     def is_zero(self) -> bool:
-        return self.norm == 0 and not self.fingerprint["nonfinite"]
+        return self.norm == 0 and self.is_finite
 
     def same_as(self, other: "Tensor") -> bool:
         return self.hash == other.hash and self.layout == other.layout
@@ -85,6 +101,7 @@ class Reading:
         return self.role, self.owner, self.replicas
 
     def tensors(self) -> dict[str, Tensor]:
+        """Empty if they were dropped to keep the run within its size."""
         return self._file.tensors(self._first, self.count)
 
 
@@ -106,36 +123,40 @@ class TraceFile:
     def records(self) -> Iterator[Record]:
         stacks: dict[int, tuple[Location, ...]] = {}
         for block in self.tables.blocks("events"):
-            for row in block.tolist():
+            for row in block[block["seq"] != NO_EVENT].tolist():
                 seq, time_ns, _, thread, phase, kind, parent, link, subject, details, stack = row
                 if stack not in stacks:
                     stacks[stack] = tuple(Location(*frame) for frame in self._json(stack) or ())
-                head = (seq, time_ns, thread, phase, self._text(kind), parent, link)
-                yield Record(*head, self._text(subject), self._json(details) or {}, stacks[stack])
+                head = (seq, time_ns, thread, phase, self.text(kind), parent, link)
+                yield Record(*head, self.text(subject), self._json(details) or {}, stacks[stack])
 
     def readings(self) -> Iterator[Reading]:
         groups: dict[int, tuple[int, ...]] = {}
         for block in self.tables.blocks("readings"):
-            for event, role, owner, replicas, count, first, rollup in block.tolist():
+            rows = block[block["event"] != NO_EVENT].tolist()
+            for event, role, owner, replicas, count, first, rollup in rows:
                 if replicas not in groups:
                     groups[replicas] = tuple(self._json(replicas) or ())
-                names = (self._text(role), self._text(owner))
+                names = (self.text(role), self.text(owner))
                 yield Reading(event, *names, groups[replicas], rollup, count, first, self)
 
     def tensors(self, first: int, count: int) -> dict[str, Tensor]:
         found = {}
-        for name, layout, row in self.tables.rows("tensors", first, first + count).tolist():
+        for name, layout, row, value in self.tables.rows("tensors", first, first + count).tolist():
+            if row == DROPPED:
+                return {}
             # A copy, or one row would keep its whole block in memory.
             fingerprint = self.tables.rows("fingerprints", row, row + 1).copy()[0]
-            found[self._text(name)] = Tensor(self._text(name), self._json(layout), fingerprint)
+            tiny = self.tables.rows("values", value - 1, value).tobytes() if value else None
+            found[self.text(name)] = Tensor(self.text(name), self._json(layout), fingerprint, tiny)
         return found
 
     @cached_property
     def _notes(self) -> dict[str, int]:
         rows = self.tables.rows("notes", 0, self.tables.length("notes"))
-        return {self._text(key): value for key, value in rows.tolist()}
+        return {self.text(key): value for key, value in rows.tolist()}
 
-    def _text(self, row: int) -> str:
+    def text(self, row: int) -> str:
         if row not in self._texts:
             start, size = self.tables.rows("texts", row, row + 1)[0].tolist()
             data = self.tables.rows("heap", start, start + size).tobytes()
@@ -148,7 +169,7 @@ class TraceFile:
     def _json(self, row: int) -> Any:
         if row not in self._parsed:
             try:
-                self._parsed[row] = json.loads(self._text(row) or "null")
+                self._parsed[row] = json.loads(self.text(row) or "null")
             except ValueError as error:
                 raise TraceError(f"{self.path} is damaged: text {row} is not JSON") from error
         return self._parsed[row]

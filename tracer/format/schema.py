@@ -9,7 +9,9 @@ from .fingerprint import FINGERPRINT
 
 FORMAT_NAME = "ranktrace"
 FORMAT_VERSION = 1
-NO_EVENT = -1
+NO_EVENT = -1  # also marks the rows of `events` and `readings` that were dropped
+DROPPED = 2**64 - 1  # marks such rows of `tensors`
+TINY_BYTES = 64  # a tensor up to this size is stored by value too
 
 EVENT = np.dtype(
     [
@@ -42,8 +44,10 @@ TENSOR = np.dtype(
         ("name", "<u4"),  # text
         ("layout", "<u4"),  # text, JSON
         ("fingerprint", "<u8"),  # row of `fingerprints`
+        ("value", "<u8"),  # row of `values` plus 1, or 0 if it has none
     ]
 )
+VALUE = np.dtype([("bytes", "u1", (TINY_BYTES,))])  # in row-major order, then zeros
 NOTE = np.dtype([("key", "<u4"), ("value", "<u4")])  # text; text, JSON
 TEXT = np.dtype([("start", "<u8"), ("size", "<u4")])  # bytes of `heap`
 
@@ -52,6 +56,7 @@ TABLES = {
     "readings": READING,
     "tensors": TENSOR,
     "fingerprints": FINGERPRINT,
+    "values": VALUE,
     "notes": NOTE,
     "texts": TEXT,
     "heap": np.dtype("u1"),

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import h5py
 import numpy as np
 
 from .errors import TraceError
 from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
+
+if TYPE_CHECKING:
+    import h5py
 
 _BLOCK_BYTES = 1 << 20
 _CACHED_BLOCKS = 12
@@ -33,13 +35,22 @@ class Tables:
         if path.is_dir():
             self._add_segments()
         else:
-            with _opened(path) as file:
+            with opened(path) as file:
                 if "origin" in file.attrs:
                     raise TraceError(f"{path} is one segment of a rank; name the run's folder")
-                self._parts.append(_Part(path, {name: len(_table(file, name)) for name in TABLES}))
+                self._parts.append(_Part(path, _lengths(file)))
 
     def length(self, table: str) -> int:
         return sum(part.rows[table] for part in self._parts)
+
+    def extent(self, segment: Path, *, following: bool = False) -> dict[str, tuple[int, int]]:
+        """The range of rows that each table has in a segment, or in the one after it."""
+        paths = [part.path for part in self._parts]
+        if segment not in paths[:-1]:
+            raise TraceError(f"{segment} is not a full segment of {self.path}")
+        index = paths.index(segment) + following
+        starts = {name: sum(part.rows[name] for part in self._parts[:index]) for name in TABLES}
+        return {name: (at, at + self._parts[index].rows[name]) for name, at in starts.items()}
 
     def rows(self, table: str, start: int, stop: int) -> np.ndarray:
         if not 0 <= start <= stop <= self.length(table):
@@ -59,7 +70,7 @@ class Tables:
         stop, pieces = start + block_rows(table), [_empty(table)]
         for path, rows in self._parts:
             if start < rows[table] and stop > 0:
-                with _opened(path) as file:
+                with opened(path) as file:
                     pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
             start, stop = start - rows[table], stop - rows[table]
         return np.concatenate(pieces)
@@ -67,10 +78,11 @@ class Tables:
     def _add_segments(self) -> None:
         for path in sorted(self.path.glob("*.h5")):
             try:
-                with _opened(path) as file:
+                with opened(path) as file:
                     if list(file.attrs["origin"]) != [self.length(name) for name in TABLES]:
                         raise TraceError(f"the segment before {path} is missing or cut short")
-                    rows, whole = _verified_rows(file)
+                    is_thinned = not file.id.links.exists(b"commits")
+                    rows, whole = (_lengths(file), True) if is_thinned else _verified_rows(file)
             except TraceError as error:
                 if not self._parts:
                     raise
@@ -91,7 +103,9 @@ def _empty(table: str) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[h5py.File]:
+def opened(path: Path) -> Iterator["h5py.File"]:
+    import h5py
+
     try:
         with h5py.File(path, "r", locking=False) as file:
             if file.attrs.get("format") != FORMAT_NAME.encode():
@@ -107,17 +121,33 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         raise TraceError(f"{path} cannot be read as a trace: {cause}") from error
 
 
-def _table(file: h5py.File, name: str) -> h5py.Dataset:
+def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":
     """Refuse anything that would make libhdf5 open another file."""
-    if file.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_HARD:
-        table = file[name]
-        plain = isinstance(table, h5py.Dataset) and not table.is_virtual and not table.external
-        if plain and table.ndim == 1 and table.dtype == TABLES.get(name, COMMIT):
-            return table
-    raise ValueError(f"'{name}' is not the table that the format prescribes")
+    import h5py
+
+    found = file
+    for name in path.split("/"):
+        is_group = isinstance(found, h5py.Group)
+        if not is_group or found.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+            raise ValueError(f"'{path}' leads out of the file")
+        found = found[name]
+    if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
+        raise ValueError(f"'{path}' is not a dataset of this file")
+    return found
 
 
-def _verified_rows(file: h5py.File) -> tuple[dict[str, int], bool]:
+def _table(file: "h5py.File", name: str) -> "h5py.Dataset":
+    table = plain_dataset(file, name)
+    if table.ndim != 1 or table.dtype != TABLES.get(name, COMMIT):
+        raise ValueError(f"'{name}' is not the table that the format prescribes")
+    return table
+
+
+def _lengths(file: "h5py.File") -> dict[str, int]:
+    return {name: len(_table(file, name)) for name in TABLES}
+
+
+def _verified_rows(file: "h5py.File") -> tuple[dict[str, int], bool]:
     """The rows of the last commit whose checksums hold, and whether that is the last commit."""
     commits = _table(file, "commits")[:]
     commits = commits[commits["rows"].any(axis=1)]

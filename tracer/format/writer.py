@@ -2,36 +2,39 @@
 
 import hashlib
 import json
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .schema import NO_EVENT, TABLES, TEXT_ENCODING
+from .schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
 from .segment import Mark, Segment
 from .vocabulary import Phase
 
-# Rows in the first segment (1.5 MB). Later ones double, up to 32 times this.
+# Rows in the first segment. Later ones double, up to 32 times this.
 _FIRST_CAPACITY = {
     "events": 2048,
     "readings": 4096,
     "tensors": 16384,
     "fingerprints": 4096,
+    "values": 1024,
     "notes": 256,
     "texts": 2048,
     "heap": 131072,
     "commits": 2048,
 }
-_MOST_DOUBLINGS = 5
+_FIRST_BYTES = sum(_FIRST_CAPACITY[name] * dtype.itemsize for name, dtype in TABLES.items())
+_MOST_GROWTH = 32
 # Memory stays flat because old texts and fingerprints are forgotten, and stored again if needed.
 _MOST_TEXTS, _MOST_FINGERPRINTS = 8192, 32768
 
 _TABLE_INDEX = {name: index for index, name in enumerate(TABLES)}
 _EVENT = struct.Struct("<qqIHHIqqIII")
 _READING = struct.Struct("<qIIIIQQ")
-_TENSOR = struct.Struct("<IIQ")
+_TENSOR = struct.Struct("<IIQQ")
 _NOTE = struct.Struct("<II")
 _TEXT = struct.Struct("<QI")
 
@@ -51,12 +54,16 @@ class _State(NamedTuple):
 class Writer:
     """Nothing counts until `commit`. Not thread-safe."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, largest_segment: float = math.inf) -> None:
+        """Detail is dropped a segment at a time, so a small size limit needs small segments."""
         folder.mkdir(parents=True)
+        self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
         self._folder = folder
         self._state = _State(None, 0, Mark(), (0,) * len(TABLES), _no_rows())
         self._texts: dict[str, int] = {}
-        self._fingerprints: dict[tuple[int, str], int] = {}
+        self._fingerprints: dict[
+            tuple[int, str], tuple[int, int]
+        ] = {}  # rows there and in `values`
 
     def add_event(
         self,
@@ -85,19 +92,25 @@ class Writer:
         fingerprints: np.ndarray,
         owner: str = "",
         replicas: str = "",
+        values: Mapping[int, bytes] | None = None,
     ) -> None:
-        """`tensors` holds each fingerprint's name and layout. Layouts and replicas are JSON."""
+        """`tensors` holds each fingerprint's name and layout. Layouts and replicas are JSON.
+
+        `values` holds the bytes of the tiny ones, by their position.
+        """
         text, hashes = self._text, fingerprints["hash"]
         stored, size = memoryview(fingerprints.tobytes()), fingerprints.itemsize
         if len(self._fingerprints) > _MOST_FINGERPRINTS:
             self._fingerprints.clear()
         rows = bytearray()
         for index, ((name, layout), value) in enumerate(zip(tensors, hashes.tolist(), strict=True)):
-            row = self._fingerprints.get((value, layout))
-            if row is None:
+            known = self._fingerprints.get((value, layout))
+            if known is None:
                 row = self._add("fingerprints", stored[index * size : (index + 1) * size])
-                self._fingerprints[value, layout] = row
-            rows += _TENSOR.pack(text(name), text(layout), row)
+                tiny = values.get(index) if values else None
+                kept = 0 if tiny is None else 1 + self._add("values", tiny.ljust(TINY_BYTES, b"\0"))
+                known = self._fingerprints[value, layout] = (row, kept)
+            rows += _TENSOR.pack(text(name), text(layout), *known)
         names = "\0".join([name for name, _ in tensors]).encode(*TEXT_ENCODING)
         digest = hashlib.blake2b(hashes.tobytes() + names, digest_size=8).digest()
         columns = (len(tensors), self._add("tensors", rows), int.from_bytes(digest, "little"))
@@ -134,8 +147,9 @@ class Writer:
 
     def _next_segment(self) -> _State:
         old = self._state
-        growth = 2 ** min(old.segments, _MOST_DOUBLINGS)
-        capacity = {name: rows * growth for name, rows in _FIRST_CAPACITY.items()}
+        self._fingerprints.clear()  # so that no later commit depends on an old segment's detail
+        growth = min(2**old.segments, self._most_growth)
+        capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
         for (name, dtype), chunk in zip(TABLES.items(), old.pending, strict=True):
             capacity[name] = max(capacity[name], 2 * len(chunk) // dtype.itemsize)
         segment = Segment(self._folder / f"{old.segments:06}.h5", capacity, old.committed)

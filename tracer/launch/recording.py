@@ -1,6 +1,7 @@
 """One launch's share of a run folder: claim it, point the command at it, and finish it."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
@@ -15,16 +16,33 @@ from ..format.compact import compact
 from ..format.errors import TraceError
 from ..format.launch import LAUNCH_FILE, Launch
 from ..format.reader import TraceFile
+from ..format.settings import Settings
 from ..format.vocabulary import Note
 from . import variables
+from .housekeeping import Housekeeper
 from .job import guess_job, was_requeued
 from .lineage import CLAIMS, IMPORTED_TORCH
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 
 
+def free_bytes(run: Path) -> int:
+    """On the file system that the run will be on."""
+    existing = next(path for path in (run, *run.absolute().parents) if os.path.exists(path))
+    return shutil.disk_usage(existing).free
+
+
+def fresh_run(name: str) -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+    return next(path for name in names if not (path := layout.RUNS / name).exists())
+
+
 def new_launch(
-    command: Sequence[str], environment: Mapping[str, str], job: str | None = None
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    settings: Settings,
+    job: str | None = None,
 ) -> Launch:
     identifier = secrets.token_hex(6)
     return Launch(
@@ -38,6 +56,7 @@ def new_launch(
         cwd=os.getcwd(),
         environment=variables.allowed(environment),
         entropy=secrets.token_hex(16),
+        settings=settings,
     )
 
 
@@ -45,6 +64,7 @@ class Recording:
     def __init__(self, run: Path, launch: Launch, *, force: bool = False) -> None:
         self.run, self.launch = run, launch
         self.folder = run.absolute() / layout.LIVE / launch.id
+        self._housekeeper = Housekeeper(self.folder, launch.settings.max_size)
         self._made_run = not run.exists()
         try:
             self._make_room(force)
@@ -65,6 +85,7 @@ class Recording:
     def heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self.folder / LAUNCH_FILE)
+        self._housekeeper.tidy()
 
     def recorded_anything(self) -> bool:
         return any(
@@ -93,16 +114,13 @@ class Recording:
         try:
             if self.folder.exists():
                 self.launch.save(self.folder)
+            self._housekeeper.tidy()
             ours = [path for path in layout.segment_folders(run) if path.parent == self.folder]
             files = {path: TraceFile(path) for path in ours}
             places = [place for place in layout.places(run, files.values()) if place.path in files]
             # Helpers first: they are known as such only while the ranks' segments are there.
             for place in sorted(places, key=lambda place: place.rank is not None):
-                tables = files.pop(place.path).tables
-                if tables.damage:
-                    raise TraceError(tables.damage)
-                compact(tables, run / place.finished_name, {Note.LAUNCH: asdict(self.launch)})
-                shutil.rmtree(place.path)
+                self._finish_process(files.pop(place.path), run / place.finished_name)
         except OSError as error:
             raise TraceError(f"cannot compact {self.run}: {error.strerror}") from error
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -110,6 +128,16 @@ class Recording:
             self.folder.parent.rmdir()
             if self._made_run:
                 run.rmdir()
+
+    def _finish_process(self, file: TraceFile, target: Path) -> None:
+        if file.tables.damage:
+            raise TraceError(file.tables.damage)
+        compact(file.tables, target, {Note.LAUNCH: asdict(self.launch), **layout.last_notes(file)})
+        if (tensors := layout.tensors_folder(file.path)).exists():
+            for draft in tensors.glob("*.tmp"):
+                draft.unlink()
+            tensors.rename(layout.tensors_folder(target))
+        shutil.rmtree(file.path)
 
     def _make_room(self, force: bool) -> None:
         run = self.run
@@ -135,6 +163,8 @@ class Recording:
         if earlier and not force:
             raise TraceError(f"{run} holds an earlier run; choose another -o, or add --force")
         for path in earlier:
+            if path.is_file():
+                shutil.rmtree(layout.tensors_folder(path), ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):  # the other nodes are clearing it too
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Mapping
 
-FOLDER = "RANKTRACE_FOLDER"  # where this launch's processes write
-ENTROPY = "RANKTRACE_ENTROPY"
+# DeepSpeed's launcher passes only variables that begin with PYTHON on to other nodes.
+FOLDER = "PYTHON_RANKTRACE_FOLDER"  # where this launch's processes write
+ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
 LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
 RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
@@ -13,6 +14,7 @@ AGENT = "RANKTRACE_AGENT"  # a file whose attach(recorder) is called: the replay
 
 RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 # These change what is computed, so replay sets them again.

@@ -1,17 +1,20 @@
-"""Backward passes: the loss, and each gradient before, as computed locally, and after."""
+"""Backward passes: the loss, its graph, and each gradient before, as computed here, and after."""
 
 from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind, Role
-from ..runtime import facts
+from ..format.vocabulary import Kind, Phase, Role
+from ..runtime import facts, graphs
 from ..runtime.patching import Observation, callback, intercept
-from ..runtime.recorder import Recorder
+from ..runtime.pieces import Named, pieces, tensors_in
+from ..runtime.recorder import Recorder, Span
 from ..runtime.rng import sample_rng
-from ..runtime.samples import Named, Sample, sample, tensors_in
-from ..runtime.weights import gradients
-from ..torch_private import hook_accumulation_first, inside_autograd_engine
+from ..runtime.samples import Sample, sample
+from ..runtime.weights import declare, gradients, read_changed_weights
+from ..torch_private import has_torch_dispatch, hook_accumulation_first, inside_autograd_engine
+
+_STEPS_WITH_GRAPHS, _MOST_GRAPHS = 3, 16
 
 
 def install(recorder: Recorder) -> None:
@@ -29,15 +32,11 @@ class _Backward:
             return
         recorder, catalog = self._recorder, self._recorder.catalog
         with recorder.span(Kind.BACKWARD) as span:
-            parameters = catalog.all_parameters()
+            graphs_so_far = recorder.counts[Kind.GRAPH, Phase.INSTANT]
+            if recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS:
+                self._describe_graph([named.tensor for named in tensors_in(tensors)])
             span.read(Role.LOSS, tensors_in(tensors))
-            span.read(Role.CARRIED_GRADIENT, gradients(parameters))
-            recorder.keep(span.seq, Role.RNG_BEFORE, sample_rng())
-            # For probes that run inside this backward, so that none walks the models again.
-            span.state = {id(named.tensor): named for named in parameters}
-            if facts.has_process_group() and torch.distributed.get_world_size() > 1:
-                self._watch_local_gradients(parameters)
-            recorder.backward = span
+            self._begin(span)
             try:
                 yield
             finally:
@@ -45,17 +44,48 @@ class _Backward:
                 catalog.generation += 1
                 local, self._local = self._local, {}
                 in_order = [each for key in span.state for each in local.get(key, ())]
-                recorder.keep(span.seq, Role.LOCAL_GRADIENT, in_order)
+                recorder.add_samples(span.seq, Role.LOCAL_GRADIENT, in_order)
+                span.state = None
             span.read(Role.GRADIENT, gradients(catalog.all_parameters()))
-            recorder.keep(span.seq, Role.RNG_AFTER, sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_AFTER, sample_rng())
+            recorder.counter.backward()
+
+    def _begin(self, span: Span) -> None:
+        recorder, catalog = self._recorder, self._recorder.catalog
+        for model in catalog.models():
+            if model.is_unseen:
+                read_changed_weights(recorder, span.seq, model, grad=True)
+        parameters = catalog.all_parameters()
+        span.read(Role.CARRIED_GRADIENT, gradients(parameters))
+        recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
+        # For probes that run inside this backward, so that none walks the models again.
+        span.state = {id(named.tensor): named for named in parameters}
+        if facts.has_process_group() and torch.distributed.get_world_size() > 1:
+            self._watch_local_gradients(parameters)
+        recorder.backward = span
+
+    def _describe_graph(self, roots: list[torch.Tensor]) -> None:
+        """Its leaves also show the models whose calls are hidden, as in a compiled function."""
+        recorder, catalog = self._recorder, self._recorder.catalog
+        nodes = graphs.walk(roots)
+        leaves = {id(leaf) for node in nodes if (leaf := graphs.leaf_of(node)) is not None}
+        catalog.adopt_owners(leaves - {id(named.tensor) for named in catalog.all_parameters()})
+        for model in catalog.models():
+            declare(recorder, model)
+            if True not in model.read_at and not model.is_unseen:
+                model.is_unseen = any(id(n.tensor) in leaves for n in catalog.parameters(model))
+        known = {id(named.tensor): named for named in catalog.all_parameters()}
+        recorder.event(Kind.GRAPH, details={"nodes": graphs.describe(nodes, known)})
 
     def _watch_local_gradients(self, parameters: list[Named]) -> None:
         """A reduction spreads one rank's bad gradient to all, so look before it."""
-        for _, tensor, _, _ in parameters:
-            if tensor.requires_grad and tensor.is_leaf and not torch.nn.parameter.is_lazy(tensor):
+        for _, tensor, *_ in parameters:
+            # FSDP2 calls a DTensor's hooks only after its reduction.
+            is_plain = not torch.nn.parameter.is_lazy(tensor) and not has_torch_dispatch(tensor)
+            if tensor.requires_grad and tensor.is_leaf and is_plain:
                 hook_accumulation_first(tensor, self._hook)
 
     def _accumulated(self, parameter: torch.Tensor) -> None:
         backward = self._recorder.backward
-        if backward and (named := backward.state.get(id(parameter))):
-            self._local[id(parameter)] = sample(gradients([named]))
+        if backward and not self._recorder.pauses and (named := backward.state.get(id(parameter))):
+            self._local[id(parameter)] = sample(pieces(gradients([named])))

@@ -7,8 +7,8 @@ from torch.nn import utils
 
 from ..format.vocabulary import Kind, Role
 from ..runtime.patching import Observation, intercept
+from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
-from ..runtime.samples import tensors_in
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_")
 

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from ..format.vocabulary import Kind, Note, Role
+from ..runtime.graphs import edges_behind
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, observed
+from ..runtime.pieces import Named, tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.samples import Named, tensors_in
 from ..torch_private import group_ranks, tap_operator
 
 _MOST_IN_FLIGHT = 64
@@ -166,18 +167,24 @@ class _Tap:
             details["op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name.lower()
         if payload:
             details["dtype"] = str(payload[0].tensor.dtype).removeprefix("torch.")
+            details["shape"] = list(payload[0].tensor.shape)
             details["elements"] = sum(named.tensor.numel() for named in payload)
             details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
+            if details["requires_grad"] and torch.is_grad_enabled() and not self._recorder.backward:
+                details["edges"] = edges_behind(payload[0].tensor)
         return details
 
     def _label(self, group: dist.ProcessGroup) -> str:
         """torch's name for the group, which all its ranks share, and which a new world reuses."""
+        recorder = self._recorder
         if (label := self._group_labels.get(group)) is None:
-            ranks = group_ranks(group)
-            if not ranks:
+            if not group_ranks(group):
                 return ""
-            label = self._group_labels[group] = self._recorder.labels.fresh(group.group_name)
-            self._recorder.log.note(Note.GROUP + label, {"ranks": ranks, "backend": group.name()})
+            label = self._group_labels[group] = recorder.labels.fresh(group.group_name)
+        if recorder.is_first_mention((Note.GROUP, label)):
+            recorder.log.note(
+                Note.GROUP + label, {"ranks": group_ranks(group), "backend": group.name()}
+            )
         return label
 
 

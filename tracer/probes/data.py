@@ -1,38 +1,125 @@
-"""Batches as they leave a DataLoader."""
+"""Passes over a DataLoader, what its sampler promises, and batches as they leave it."""
 
-import functools
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from ..format.vocabulary import Kind, Role
 from ..runtime.identity import IdentityMap
-from ..runtime.patching import Observation, intercept
+from ..runtime.patching import Observation, intercept, remember_origins
+from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
-from ..runtime.samples import tensors_in
-from ..torch_private import data_loader_iterator_class
+from ..runtime.rng import sample_rng
+from ..torch_private import LOADER_ITERATOR, NEXT_INDEX, RESTART_PASS, is_sampler_length_explicit
 
-_loaders: IdentityMap[object, str] = IdentityMap()  # an iterator's loader, by label
+_BATCHES_WITH_INDICES, _MOST_INDICES = 32, 1024
+_SAMPLER_FACTS = ("seed", "epoch", "shuffle", "num_replicas", "rank", "drop_last", "replacement")
 
 
 def install(recorder: Recorder) -> None:
-    iterator = data_loader_iterator_class()
-    intercept(recorder, iterator, "__init__", functools.partial(_start_pass, recorder))
-    intercept(recorder, iterator, "__next__", functools.partial(_next_batch, recorder))
+    loaders = _Loaders(recorder)
+    remember_origins(recorder, DataLoader, DistributedSampler)
+    intercept(recorder, LOADER_ITERATOR, "__init__", loaders.start_pass)
+    intercept(recorder, LOADER_ITERATOR, RESTART_PASS, loaders.restart_pass)
+    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index)
+    intercept(recorder, LOADER_ITERATOR, "__next__", loaders.next_batch)
 
 
-def _start_pass(recorder: Recorder, iterator: object, /, loader: DataLoader[Any]) -> Observation:
-    _loaders[iterator] = recorder.labels.of(loader)
-    yield from ()
+@dataclass
+class _Pass:
+    loader: str
+    batches: int = 0
+    ordered: deque[Any] = field(default_factory=deque)  # indices that workers are fetching
 
 
-def _next_batch(recorder: Recorder, iterator: object, /) -> Observation:
-    thread = recorder.thread
-    hidden = thread.modules_hidden
-    with recorder.span(Kind.BATCH, _loaders.get(iterator) or "") as span:
-        thread.modules_hidden = True  # transforms are modules too, and run for every sample
-        try:
-            batch = yield
-        finally:
-            thread.modules_hidden = hidden
-        span.read(Role.BATCH, tensors_in(batch))
+class _Loaders:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._passes: IdentityMap[object, _Pass] = IdentityMap()
+
+    def start_pass(self, iterator: object, /, loader: DataLoader[Any]) -> Observation:
+        recorder = self._recorder
+        label, sampler = recorder.labels.of(loader), _sampler_of(loader)
+        self._passes[iterator] = _Pass(label)
+        details = {**_loader_facts(loader), **_sampler_facts(sampler)}
+        origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
+        if origin and recorder.is_first_mention((Kind.SAMPLER, label)):
+            recorder.remark(Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin)
+        recorder.remark(Kind.LOADER_PASS, label, details)
+        yield from ()
+
+    def restart_pass(
+        self, iterator: object, /, loader: DataLoader[Any], first_iter: bool = False
+    ) -> Observation:
+        """Persistent workers keep their iterator."""
+        yield from () if first_iter else self.start_pass(iterator, loader)
+
+    def next_index(self, iterator: object, /) -> Observation:
+        indices = yield
+        if current := self._passes.get(iterator):
+            current.ordered.append(indices)
+
+    def next_batch(self, iterator: object, /) -> Observation:
+        recorder, thread = self._recorder, self._recorder.thread
+        current, was_in_loader = self._passes.get(iterator) or _Pass(""), thread.in_loader
+        recorder.before_computing()
+        with recorder.span(Kind.BATCH, current.loader) as span:
+            recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
+            thread.in_loader = True  # transforms are modules too, and run for every sample
+            try:
+                batch = yield
+            finally:
+                thread.in_loader = was_in_loader
+            span.read(Role.BATCH, tensors_in(batch))
+            recorder.add_samples(span.seq, Role.RNG_AFTER, sample_rng())
+            indices = current.ordered.popleft() if current.ordered else None
+            if isinstance(indices, list):
+                span.outcome["samples"] = len(indices)
+                is_short = current.batches < _BATCHES_WITH_INDICES and len(indices) <= _MOST_INDICES
+                if is_short and all(type(index) is int for index in indices):
+                    span.outcome["indices"] = indices
+            current.batches += 1
+
+
+def _sampler_of(loader: DataLoader[Any]) -> object:
+    """Inside the batch samplers that torch and frameworks put around it."""
+    sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(4):
+        attributes = getattr(sampler, "__dict__", {})
+        sampler = attributes.get("batch_sampler", attributes.get("sampler", sampler))
+    return sampler
+
+
+def _loader_facts(loader: DataLoader[Any]) -> dict[str, Any]:
+    is_indexed = not isinstance(loader.dataset, IterableDataset)
+    return {
+        "dataset": type(loader.dataset).__name__,
+        "length": _length(loader.dataset) if is_indexed else None,
+        "batch_size": loader.batch_size,
+        "workers": loader.num_workers,
+        "collate": getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__),
+    }
+
+
+def _sampler_facts(sampler: object) -> dict[str, Any]:
+    attributes = getattr(sampler, "__dict__", {})
+    facts = {
+        name: attributes[name]
+        for name in _SAMPLER_FACTS
+        if type(attributes.get(name)) in (int, bool)
+    }
+    if isinstance(sampler, RandomSampler):
+        facts |= {"shuffle": True, "explicit_length": is_sampler_length_explicit(sampler)}
+    # Only torch's own are asked, since counting may advance or exhaust another.
+    is_torchs = type(sampler).__module__.startswith("torch.utils.data.")
+    length = _length(sampler) if is_torchs else None
+    return {"sampler": type(sampler).__name__, "sampler_length": length, **facts}
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

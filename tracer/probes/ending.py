@@ -1,7 +1,4 @@
-"""How the process ends: its exception, its exit, and the weights and gradients that it leaves.
-
-A killed process runs none of this, and its trace is whole without it.
-"""
+"""How the process ends: by an exception, by `sys.exit`, or by running to its end."""
 
 import atexit
 import multiprocessing.util
@@ -9,13 +6,9 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from ..format.vocabulary import Kind, Role
+from ..runtime.ending import record_exception, record_exit
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
-from ..runtime.stacks import traceback_stack
-from ..runtime.weights import gradients, read_weights
-
-_LONGEST_MESSAGE = 2000
 
 
 def install(recorder: Recorder) -> None:
@@ -24,7 +17,8 @@ def install(recorder: Recorder) -> None:
     def note_uncaught(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        recorder.guarded(ending.exception, error)
+        if not _survives_exceptions():
+            recorder.guarded(record_exception, recorder, error)
         excepthook(kind, error, traceback)
 
     def at_exit() -> None:
@@ -48,29 +42,16 @@ class _Ending:
         """mp.spawn, Hydra and others catch the exception, print it and call sys.exit(1)."""
         self._status = int(status) if isinstance(status, int) else int(status is not None)
         if self._status and (error := sys.exception()):
-            self.exception(error)
+            record_exception(self._recorder, error)
         yield from ()
 
-    def exception(self, error: BaseException) -> None:
-        recorder = self._recorder
-        if recorder.has_started and recorder.is_first_mention(Kind.EXCEPTION):
-            details = {"message": str(error)[:_LONGEST_MESSAGE]}
-            stack = traceback_stack(error.__traceback__)
-            recorder.event(Kind.EXCEPTION, type(error).__name__, details, stack=stack)
-
     def exit(self) -> None:
-        recorder = self._recorder
-        if not recorder.has_started or not recorder.is_first_mention(Kind.EXIT):
-            return
-        # Set whichever excepthook ran; in an interactive session it ended nothing.
+        # Set whichever excepthook ran.
         if (error := getattr(sys, "last_value", None)) and not _survives_exceptions():
-            self.exception(error)
-        event = recorder.event(Kind.EXIT, details={"status": self._status}, stack=())
-        for model in recorder.catalog.models():
-            read_weights(recorder, event, model)
-        recorder.read(event, Role.GRADIENT, gradients(recorder.catalog.all_parameters()))
-        recorder.log.drain()
+            record_exception(self._recorder, error)
+        record_exit(self._recorder, self._status)
 
 
 def _survives_exceptions() -> bool:
-    return hasattr(sys, "ps1") or "pytest" in sys.modules
+    """An interactive interpreter and pytest show an exception and go on."""
+    return hasattr(sys, "ps1") or "_pytest.main" in sys.modules

@@ -6,9 +6,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..format.vocabulary import Kind
-from ..runtime.patching import Observation, intercept_subclasses
+from ..runtime.patching import Observation, intercept, intercept_subclasses, remember_origins
 from ..runtime.recorder import Recorder
-from ..runtime.updates import observe_update
+from ..runtime.updates import is_wrapper, observe_update
 
 
 def install(recorder: Recorder) -> None:
@@ -16,17 +16,28 @@ def install(recorder: Recorder) -> None:
     probes = {"step": _step, "zero_grad": _zero_grad}
     bound = {name: functools.partial(probe, recorder) for name, probe in probes.items()}
     intercept_subclasses(recorder, Optimizer, {**bound})
+    remember_origins(recorder, Optimizer)
+    intercept(recorder, Optimizer, "add_param_group", functools.partial(_constructed, recorder))
 
 
-def _step(recorder: Recorder, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
+def adopt(recorder: Recorder, thing: object) -> None:
+    """A scheduler has bound its optimizer to the `step` that the class had at that time."""
+    if issubclass(type(thing), Optimizer):
+        recorder.counter.has_optimizer = True
+        if "step" in vars(thing):
+            intercept(recorder, thing, "step", functools.partial(_step, recorder, thing))
+
+
+def _constructed(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
+    recorder.counter.has_optimizer = True
+    yield from ()
+
+
+def _step(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # super().step()
-    is_wrapper = any(
-        value is not optimizer and hasattr(type(value), "step") and hasattr(value, "param_groups")
-        for value in vars(optimizer).values()
-    )
-    yield from observe_update(recorder, label, optimizer, is_wrapper=is_wrapper)
+    yield from observe_update(recorder, label, optimizer, wraps=is_wrapper(optimizer))
 
 
 def _zero_grad(

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-from ..format.vocabulary import Kind, Role
-from ..runtime.patching import Observation, intercept_subclasses
+from ..format.vocabulary import Kind, Phase, Role
+from ..runtime.patching import Observation, intercept_subclasses, remember_origins
+from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
-from ..runtime.samples import tensors_in
 from ..torch_private import scaler_scale
 
 _KINDS = {
@@ -22,6 +22,7 @@ _KINDS = {
 def install(recorder: Recorder) -> None:
     probes = {name: functools.partial(_call, recorder, kind) for name, kind in _KINDS.items()}
     intercept_subclasses(recorder, GradScaler, {**probes})
+    remember_origins(recorder, GradScaler)
 
 
 def _call(
@@ -29,12 +30,22 @@ def _call(
 ) -> Observation:
     if not scaler.is_enabled() or recorder.enclosing(kind):
         return
+    label = recorder.labels.of(scaler)
+    if recorder.is_first_mention((Kind.SCALER, label)):
+        recorder.event(Kind.SCALER, label, stack=recorder.origins.get(scaler))
+    updates = recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN]
     argument = next(iter([*args, *kwargs.values()]), None)
     takes_optimizer = kind in (Kind.UNSCALE, Kind.SCALER_STEP)
     details = {"optimizer": recorder.labels.of(argument)} if takes_optimizer else {}
-    with recorder.span(kind, recorder.labels.of(scaler), details) as span:
+    with recorder.span(kind, label, details) as span:
         if kind is Kind.SCALE_LOSS:
             span.read(Role.LOSS, tensors_in(argument))
         yield
         if not takes_optimizer:
             span.read(Role.LOSS_SCALE, tensors_in(scaler_scale(scaler)))
+        if (
+            kind is Kind.SCALER_STEP
+            and recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN] == updates
+        ):
+            outer = recorder.enclosing(Kind.OPTIMIZER_STEP)
+            recorder.counter.update(outer[0].subject if outer else details["optimizer"])

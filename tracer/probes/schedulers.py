@@ -6,30 +6,42 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..format.vocabulary import Kind
-from ..runtime.patching import Observation, intercept_subclasses
+from ..runtime.patching import Observation, intercept_subclasses, remember_origin
 from ..runtime.recorder import Recorder
 from ..runtime.updates import hyperparameters
 
 
 def install(recorder: Recorder) -> None:
-    intercept_subclasses(recorder, LRScheduler, {"step": functools.partial(_step, recorder)})
+    step, origin = (functools.partial(probe, recorder) for probe in (_step, remember_origin))
+    intercept_subclasses(recorder, LRScheduler, {"step": step, "__init__": origin})
 
 
 def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> Observation:
-    position = getattr(scheduler, "last_epoch", None)
     # The constructor steps once, and composite schedulers step their children.
-    if position == -1 or recorder.enclosing(Kind.SCHEDULER_STEP):
+    if _position(scheduler) == -1 or recorder.enclosing(Kind.SCHEDULER_STEP):
         return
+    label = recorder.labels.of(scheduler)
+    if recorder.is_first_mention((Kind.SCHEDULER, label)):
+        parts = [scheduler, *vars(scheduler).get("_schedulers", ())]
+        facts = {
+            "classes": [type(part).__name__ for part in parts],
+            "position": _position(scheduler),
+        }
+        recorder.event(Kind.SCHEDULER, label, facts, stack=recorder.origins.get(scheduler))
     details = {
         "optimizer": recorder.labels.of(scheduler.optimizer),
         "has_argument": any(value is not None for value in (*args, *kwargs.values())),
         "horizon": _horizon(scheduler),
     }
-    with recorder.span(Kind.SCHEDULER_STEP, recorder.labels.of(scheduler), details) as span:
+    with recorder.span(Kind.SCHEDULER_STEP, label, details) as span:
         yield
-        position = getattr(scheduler, "last_epoch", None)
-        span.outcome["position"] = position if isinstance(position, int | float) else None
+        span.outcome["position"] = _position(scheduler)
         span.outcome["lr"] = [group.get("lr") for group in hyperparameters(scheduler.optimizer)]
+
+
+def _position(scheduler: Any) -> float | None:
+    position = getattr(scheduler, "last_epoch", None)
+    return position if isinstance(position, int | float) else None
 
 
 def _horizon(scheduler: Any) -> int | None:

@@ -1,38 +1,80 @@
 """Installs every probe and adapter, once torch has been imported."""
 
+import functools
+import gc
 import importlib
 import os
 import pkgutil
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .. import adapters, probes
+from ..format.vocabulary import Kind
 from ..launch import variables
 from ..launch.entropy import Seeds
 from ..launch.imports import when_imported
 from ..launch.inject import run_file
+from ..probes.settings import turn_on_determinism
+from . import annotations
 from .recorder import Recorder
 from .seeding import seed_torch
 
 
-def attach(folder: str, seeds: Seeds) -> None:
-    seed_torch(seeds)
-    recorder = Recorder(Path(folder))
+@functools.cache
+def the_recorder() -> Recorder:
+    """It records nothing until it is told to `begin`."""
+    recorder = Recorder()
     for probe in _modules_of(probes):
         probe.install(recorder)
     for adapter in _modules_of(adapters):
-        _install_when_imported(recorder, adapter)
+        when_imported(adapter.MODULE, functools.partial(_install_adapter, recorder, adapter))
+    return recorder
+
+
+def attach(folder: str, seeds: Seeds) -> None:
+    """In a process that `trace record` has started, before the program has made anything."""
+    seed_torch(seeds)
+    recorder = _begin(Path(folder))
     if agent := os.environ.get(variables.AGENT):
         run_file(agent).attach(recorder)
 
 
-def _install_when_imported(recorder: Recorder, adapter: ModuleType) -> None:
-    """An adapter that does not fit its framework's version leaves a gap, not a failed import."""
+def attach_late(folder: Path) -> Recorder:
+    """In a running program. Probes and adapters that have `adopt` get to see what it has made."""
+    recorder = _begin(folder)
+    adopters = [m.adopt for m in _modules_of(probes) + _modules_of(adapters) if hasattr(m, "adopt")]
 
-    def install(framework: ModuleType) -> None:
-        recorder.guarded(adapter.install, recorder, framework)
+    def adopt_all() -> None:
+        for thing in gc.get_objects():
+            for adopt in adopters:
+                adopt(recorder, thing)
 
-    when_imported(adapter.MODULE, install)
+    recorder.guarded(adopt_all)
+    return recorder
+
+
+def annotate(function: str, arguments: tuple[Any, ...]) -> Any:
+    recorder = the_recorder()
+    return recorder.guarded(getattr(annotations, function), recorder, *arguments)
+
+
+def _begin(folder: Path) -> Recorder:
+    recorder = the_recorder()
+    recorder.begin(folder)
+    if recorder.settings.deterministic:
+        turn_on_determinism()
+    return recorder
+
+
+def _install_adapter(recorder: Recorder, adapter: ModuleType, framework: ModuleType) -> None:
+    """One that does not fit its framework's version leaves a gap, not a failed import."""
+    try:
+        adapter.install(recorder, framework)
+    except Exception as error:
+        cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
+        recorder.remark(Kind.GAP, "", {"cause": cause}, stack=())
+        recorder.warn(f"the trace will have gaps, because {cause}")
 
 
 def _modules_of(package: ModuleType) -> list[ModuleType]:

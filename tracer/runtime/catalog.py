@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from ..torch_private import WRAPPED_MODULE_ATTRIBUTES, children, own_buffers, own_parameters
 from .identity import IdentityMap, Labels
-from .samples import Named
+from .pieces import Named
 
 
 @dataclass(eq=False)
@@ -24,6 +24,7 @@ class Model:
     born: int  # construction order, which ranks share even if they call models in another order
     nested: list["Model"] = field(default_factory=list)  # inside it, but known earlier
     read_at: dict[bool, int] = field(default_factory=dict)  # grad mode -> `Catalog.generation`
+    is_unseen: bool = False  # it is trained, but its calls are hidden from us
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Catalog:
     def __init__(self, labels: Labels) -> None:
         self.wrapper_classes: list[type] = []  # those that keep the user's model in `.module`
         self.generation = 0  # goes up whenever weights may have been changed by training
+        self.structure = 0  # goes up whenever a module gets a child
         self._labels = labels
         self._nodes: IdentityMap[Module, _Node] = IdentityMap()
         self._models: list[Model] = []
@@ -56,6 +58,7 @@ class Catalog:
         """`module` was given a parameter or a child."""
         self._node(module)
         if child is not None:
+            self.structure += 1
             node = self._node(child)
             if node.parent is None or node.parent() is None:
                 node.parent = weakref.ref(module)
@@ -95,12 +98,15 @@ class Catalog:
                 if earlier in self._models and earlier.root() is inner:
                     self._models.remove(earlier)
             model = self._adopt(module)
-        self._node(module).replication = replication
+        self.promise(module, replication)
         return model, path
+
+    def promise(self, module: Module, replication: Replication | None) -> None:
+        self._node(self.unwrap(module)).replication = replication
 
     def adopt_owners(self, parameters: set[int]) -> None:
         """Find the models of parameters, given by id, whose modules have not been called."""
-        for module, _ in self._nodes.items():
+        for module, _ in self._nodes.items() if parameters else ():
             if any(id(tensor) in parameters for _, tensor in own_parameters(module)):
                 self.place(module)
 
@@ -110,6 +116,15 @@ class Catalog:
     def buffers(self, model: Model) -> list[Named]:
         """Nobody promises that they are equal across ranks at all times."""
         return [named._replace(replicas="") for named in self._collect(model, own_buffers)]
+
+    def ties(self, model: Model) -> list[list[str]]:
+        """The names of each parameter that has several."""
+        names: dict[int, list[str]] = {}
+        for module, prefix, _, _ in self._walk(model):
+            for name, tensor in own_parameters(module):
+                if tensor is not None:
+                    names.setdefault(id(tensor), []).append(prefix + name)
+        return [each for each in names.values() if len(each) > 1]
 
     def all_parameters(self) -> list[Named]:
         return [named for model in self.models() for named in self.parameters(model)]

@@ -40,8 +40,6 @@ def process_facts() -> dict[str, Any]:
         },
         "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "cuda": torch.version.cuda,
-        "threads": torch.get_num_threads(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
         "fingerprint_kernel": "c" if native.available() else "numpy",
         "environment": variables.allowed(os.environ),
     }
@@ -64,3 +62,8 @@ def rank_facts() -> dict[str, Any]:
         "from_process_group": grouped,
         "restarts": variables.first_number(variables.RESTARTS, 0),
     }
+
+
+def ranks_sharing_the_limit() -> int:
+    """Those that one `trace record` started: a node's under torchrun, else the whole job's."""
+    return max(variables.first_number(variables.LOCAL_SIZES, rank_facts()["world_size"]), 1)

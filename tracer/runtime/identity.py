@@ -41,6 +41,9 @@ class Labels:
             label = self._labels[thing] = self.fresh(type(thing).__name__)
         return label
 
+    def items(self) -> Iterator[tuple[object, str]]:
+        return self._labels.items()
+
     def fresh(self, name: str) -> str:
         self._used[name] += 1
         return name if self._used[name] == 1 else f"{name}#{self._used[name]}"

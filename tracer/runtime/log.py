@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..format.launch import Launch
-from ..format.vocabulary import Note, Phase
+from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
 from . import facts
 from .samples import Sample
@@ -30,25 +30,30 @@ class _Reading(NamedTuple):
 
 
 class Log:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, launch: Launch | None, largest_segment: float) -> None:
         self._lock = threading.Lock()
         process = facts.process_facts()
         # The time tells apart two processes that got the same pid.
-        name = f"{socket.gethostname()}-{os.getpid()}-{int(process['started'])}"
-        self._writer = Writer(folder / name)
+        name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}"
+        self.folder = folder / name
+        self.is_closed = False
+        self.last_event_ns, self.last_step = time.time_ns(), 0
+        self._writer = Writer(self.folder, largest_segment)
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
         self._sources: set[str] = set()
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
         self._rank_is_final = False
         self._writer.add_note(Note.PROCESS, process)
         self._note_rank()
-        if launch := Launch.load(folder):
+        if launch:
             self._writer.add_note(Note.LAUNCH, asdict(launch))
 
     def event(self, kind: str, phase: Phase, details: Any, stack: Stack, **columns: Any) -> int:
         text = to_json(details) if details else ""
         with self._lock:
             frames, now = self._stack_text(stack), time.time_ns()
+            if kind != Kind.STALL:
+                self.last_event_ns, self.last_step = now, columns["step"]
             return self._writer.add_event(
                 kind, phase, time_ns=now, details=text, stack=frames, **columns
             )
@@ -65,16 +70,12 @@ class Log:
 
     def commit(self) -> None:
         with self._lock:
+            if self.is_closed:
+                return
             if not self._rank_is_final and facts.has_process_group():
                 self._note_rank()
-            while self._unfinished and all(s.pending.ready() for s in self._unfinished[0].samples):
-                event, role, samples = self._unfinished.popleft()
-                tensors = [tensor for sample in samples for tensor in sample.tensors]
-                rows = [sample.pending.result() for sample in samples]
-                merged = rows[0] if len(rows) == 1 else np.concatenate(rows)
-                self._writer.add_reading(
-                    event, role, tensors, merged, samples[0].owner, samples[0].replicas
-                )
+            while self._unfinished and all(s.ready() for s in self._unfinished[0].samples):
+                self._add_reading(*self._unfinished.popleft())
             self._writer.commit()
 
     def drain(self) -> None:
@@ -86,7 +87,19 @@ class Log:
             self.commit()
 
     def close(self) -> None:
+        self.is_closed = True
         self._writer.close()
+
+    def _add_reading(self, event: int, role: str, samples: Sequence[Sample]) -> None:
+        tensors: list[tuple[str, str]] = []
+        values: dict[int, bytes] = {}
+        for sample in samples:
+            values |= {len(tensors) + at: data for at, data in sample.values().items()}
+            tensors += sample.tensors
+        rows = [sample.pending.result() for sample in samples]
+        merged = rows[0] if len(rows) == 1 else np.concatenate(rows)
+        owner, replicas = samples[0].owner, samples[0].replicas
+        self._writer.add_reading(event, role, tensors, merged, owner, replicas, values)
 
     def _note_rank(self) -> None:
         identity = facts.rank_facts()

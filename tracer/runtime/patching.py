@@ -8,6 +8,7 @@ the call, and its own exceptions never reach the caller.
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.compiler import is_compiling
 
 from ..torch_private import hide_from_dynamo
 from .recorder import Recorder
+from .stacks import current_stack
 
 Observation = Generator[None, Any, None]
 Probe = Callable[..., Observation]
@@ -47,6 +49,41 @@ def observed(recorder: Recorder, function: Callable[..., Any], probe: Probe) -> 
 def intercept(recorder: Recorder, owner: object, name: str, probe: Probe) -> None:
     """Observe a method of a class or a function of a module."""
     setattr(owner, name, observed(recorder, getattr(owner, name), probe))
+
+
+def intercept_outermost(recorder: Recorder, owner: object, name: str, probe: Probe) -> None:
+    """For a method that calls itself on every submodule: those calls cost almost nothing."""
+    plain = getattr(owner, name)
+    outermost, state = observed(recorder, plain, probe), threading.local()
+
+    @functools.wraps(plain)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or getattr(state, "inside", False):
+            return plain(*args, **kwargs)
+        state.inside = True
+        try:
+            return outermost(*args, **kwargs)
+        finally:
+            state.inside = False
+
+    hide_from_dynamo(wrapper, callees_too=False)
+    setattr(owner, name, wrapper)
+
+
+def remember_origins(recorder: Recorder, *classes: type) -> None:
+    """Note the line that constructs each object, for the event that later introduces it."""
+    for each in classes:
+        intercept(recorder, each, "__init__", functools.partial(remember_origin, recorder))
+
+
+def remember_origin(
+    recorder: Recorder, thing: object, /, *_args: Any, **_kwargs: Any
+) -> Observation:
+    if recorder.origins.get(thing) is None:
+        # A subclass's own constructor says less than the line that calls it.
+        frames = current_stack()
+        recorder.origins[thing] = tuple(f for f in frames if f[2] != "__init__") or frames
+    yield from ()
 
 
 def intercept_subclasses(recorder: Recorder, base: type, probes: dict[str, Probe]) -> None:

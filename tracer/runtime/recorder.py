@@ -1,26 +1,36 @@
 """What probes talk to: events, spans and readings, behind a guard that never lets training fail."""
 
+import contextlib
 import os
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from ..format.folder import TENSORS
+from ..format.launch import Launch
 from ..format.schema import NO_EVENT
+from ..format.settings import Settings
 from ..format.vocabulary import Kind, Phase, Role
+from ..launch import variables
 from ..torch_private import hide_from_dynamo, inside_autograd_engine
+from . import facts
+from .archive import Archive
 from .catalog import Catalog
-from .identity import Labels
-from .samples import Named, Sample, sample
+from .counting import StepCounter
+from .identity import IdentityMap, Labels
+from .log import Log
+from .pieces import Named, pieces
+from .samples import Sample, sample
 from .stacks import Stack, current_stack
 
-if TYPE_CHECKING:
-    from .log import Log
+_MOST_REMARKS = 256
+_SEGMENTS_IN_THE_LIMIT = 8
 
 Result = TypeVar("Result")
 
@@ -30,7 +40,9 @@ class ThreadState(threading.local):
         self.number: int | None = None
         self.spans: list[Span] = []
         self.busy = False  # in our own code, where a signal handler or finaliser may interrupt
-        self.modules_hidden = False  # in a forward or a loader, where module calls are detail
+        self.in_forward = self.in_loader = False  # where further module calls are detail
+        self.module = ""  # the path of the innermost module that is known to run
+        self.called: dict[int, torch.nn.Module] | None = None  # while they are being noted
         self.raised = ""  # the type of the exception that ended the observed call
 
 
@@ -67,44 +79,75 @@ class Span:
 
 
 class Recorder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self.labels = Labels()
         self.catalog = Catalog(self.labels)
+        self.origins: IdentityMap[object, Stack] = IdentityMap()  # where each was constructed
         self.thread = ThreadState()
+        # Probes add to these.
+        self.on_start: list[Callable[[], object]] = []  # a trace has been opened
+        self.on_computing: list[Callable[[], None]] = []  # a batch or a forward is about to begin
+        self.on_read: list[Callable[[int, Role, list[Named], list[Sample]], None]] = []
+        self.on_step: list[Callable[[], None]] = []  # a step has ended, and no call is open
+        self.on_exception: list[Callable[[BaseException], None]] = []
+        self.on_exit: list[Callable[[], None]] = []
         self.before_commit: list[Callable[[], None]] = []
         self.after_commit: list[Callable[[], None]] = []
+        self._folder: Path | None = None
         self._log: Log | None = None
-        self._start_afresh()
-        os.register_at_fork(after_in_child=self._start_afresh)
+        self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
+        self.begin(None)
+        os.register_at_fork(after_in_child=lambda: self.begin(self._folder))
 
-    def _start_afresh(self) -> None:
-        """A forked child gets a trace of its own, if it turns out to train."""
+    def begin(self, folder: Path | None) -> None:
+        """Record into a launch's folder from now on, or with None, nowhere.
+
+        A forked child begins too, and gets a trace of its own if it turns out to train.
+        """
         if self._log is not None:
             self._log.close()
-        self._log = None
+        if folder is None or folder != self._folder:
+            self._launch = Launch.load(folder) if folder else None
+            self.settings = self._launch.settings if self._launch else Settings()
+        self._folder, self._log = folder, None
         self._opening = threading.Lock()
-        self._warned = self.stopped = False
+        self.stopped, self._warned = folder is None, False
         self._declared: set[Hashable] = set()
         self._threads = 0
         self.thread.spans.clear()
         self.thread.number = None
-        self.updates = 0
+        self.catalog.generation += 1
+        self.counter = StepCounter()
+        self.pauses = 0
         self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own
         self.counts: Counter[tuple[str, int]] = Counter()  # events so far, by kind and phase
+        self._enter_step()
 
     @property
     def has_started(self) -> bool:
         return self._log is not None
 
     @property
-    def log(self) -> "Log":
-        """Opened late, so that launchers and other bystanders leave no file and load no h5py."""
-        if self._log is None:
-            from .log import Log
+    def run(self) -> Path | None:
+        return self._folder and self._folder.parent.parent
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether submodules and ops are recorded now."""
+        return self._is_deep_step and not self.pauses
+
+    @property
+    def share_of_disk(self) -> int:
+        return self.settings.max_size // facts.ranks_sharing_the_limit()
+
+    @property
+    def log(self) -> Log:
+        """Opened late, so that launchers and other bystanders leave no file."""
+        if self._log is None:
             with self._opening:
-                self._log = self._log or Log(self._folder)
+                if self._log is None:
+                    self._open()
+        assert self._log is not None
         return self._log
 
     def guarded(self, work: Callable[..., Result], *args: Any) -> Result | None:
@@ -120,20 +163,50 @@ class Recorder:
             result = None
             try:
                 result = work(*args)
-                for task in self.before_commit:
-                    task()
+                self._do_chores()
             except Exception as error:
                 self._mark_gap(error)
             if self._log is not None:
                 self._log.commit()
+                self.archive.poll()
                 for task in self.after_commit:
                     task()
         except Exception as error:
             self.stopped = True
-            self._warn(f"recording has stopped, and training goes on: {error}")
+            self.warn(f"recording has stopped, and training goes on: {error}")
         finally:
             thread.busy = False
         return result
+
+    def before_computing(self) -> None:
+        for task in self.on_computing:
+            task()
+
+    def drain(self) -> None:
+        """Write out all that a device or a thread still holds."""
+        self.log.drain()
+        self._do_chores()
+        self.archive.drain()
+
+    def remark(
+        self,
+        kind: Kind,
+        subject: str,
+        details: dict[str, Any],
+        *,
+        stack: Stack | None = None,
+        link: int | None = None,
+        read: tuple[Role, list[Named]] | None = None,
+    ) -> None:
+        """An event that shows no training by itself, and so waits for the trace to be opened."""
+        stack = self._stack() if stack is None else stack
+        role, samples = (read[0], sample(pieces(read[1]))) if read else (Role.LOADED, [])
+
+        def record() -> None:
+            event = self.event(kind, subject, details, stack=stack, link=link or NO_EVENT)
+            self.add_samples(event, role, samples)
+
+        record() if self.has_started else self._remarks.append(record)
 
     def event(
         self,
@@ -172,7 +245,7 @@ class Recorder:
             phase,
             details,
             stack,
-            step=self.updates,
+            step=self.step,
             thread=thread.number,
             parent=parent.seq if parent else NO_EVENT,
             link=link,
@@ -180,10 +253,15 @@ class Recorder:
         )
 
     def read(self, event: int, role: Role, tensors: Iterable[Named]) -> None:
-        self.keep(event, role, sample(tensors))
+        if not self.pauses and (found := pieces(tensors)):
+            samples = sample(found)
+            self.log.readings(event, role, samples)
+            for task in self.on_read:
+                task(event, role, found, samples)
 
-    def keep(self, event: int, role: Role, samples: Sequence[Sample]) -> None:
-        self.log.readings(event, role, samples)
+    def add_samples(self, event: int, role: Role, samples: Sequence[Sample]) -> None:
+        if not self.pauses:
+            self.log.readings(event, role, samples)
 
     def innermost(self) -> Span | None:
         if spans := self.thread.spans:
@@ -206,13 +284,46 @@ class Recorder:
     def _mark_gap(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {error}"
         self.event(Kind.GAP, details={"cause": cause})
-        self._warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
+        self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
 
-    def _warn(self, message: str) -> None:
-        """Not through `warnings`, which the script may have turned into errors."""
-        if not self._warned and sys.stderr is not None:
+    def warn(self, message: str) -> None:
+        """Once. Not through `warnings`, which the script may have turned into errors."""
+        if not self._warned:
             self._warned = True
-            print(f"trace: {message.splitlines()[0]}", file=sys.stderr, flush=True)
+            _say(message)
+
+    def advise(self, message: str) -> None:
+        """For what holds on all ranks alike."""
+        if variables.first_number(("LOCAL_RANK",), self.log.rank) == 0:
+            _say(message)
+
+    def _open(self) -> None:
+        assert self._folder is not None
+        self._log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
+        self.archive = Archive(self._log.folder / TENSORS, self.warn)
+        for task in self.on_start:
+            task()
+        while self._remarks:
+            self._remarks.popleft()()
+
+    def _do_chores(self) -> None:
+        for task in self.before_commit:
+            task()
+        if self.counter.steps != self.step and not self.innermost() and self.backward is None:
+            self._enter_step()
+            for task in self.on_step:
+                task()
+
+    def _enter_step(self) -> None:
+        self.step = self.counter.steps  # provisional
+        is_covered = not self.stopped and self.settings.covers(self.step)
+        self._is_deep_step = is_covered and self.settings.level != "step"
+        self.kept = self.settings.keep if is_covered else []
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # stderr may be closed, or on the full disk
+        print(f"trace: {message.splitlines()[0]}", file=sys.stderr, flush=True)
 
 
 hide_from_dynamo(Recorder.guarded, callees_too=True)

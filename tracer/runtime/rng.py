@@ -1,9 +1,10 @@
-"""The state of the global random number generators, as one hash each."""
+"""The state of the global random number generators."""
 
 import ctypes
 import hashlib
 import random
 import sys
+from typing import Any
 
 import torch
 
@@ -11,24 +12,37 @@ from .samples import Sample, sample_of_hashes
 
 
 def sample_rng() -> list[Sample]:
-    hashes = {
-        "torch": _hash_generator(torch.default_generator),
-        "python": hash(random.getstate()[1]) % 2**64,  # a tuple of integers: no salt
-    }
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        hashes["cuda"] = _hash_generator(torch.cuda.default_generators[torch.cuda.current_device()])
-    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
-        state = get_state(legacy=False)["state"]
-        parts = [
-            part.tobytes() if hasattr(part, "tobytes") else b"%d" % part for part in state.values()
-        ]
-        hashes["numpy"] = _hash(b"".join(parts))
+    """One hash for each generator."""
+    hashes = generator_hashes()
+    hashes["python"] = hash(random.getstate()[1]) % 2**64  # a tuple of integers: no salt
+    if numpy := _numpy_state():
+        parts = numpy["state"].values()
+        hashes["numpy"] = _hash(
+            b"".join(p.tobytes() if hasattr(p, "tobytes") else b"%d" % p for p in parts)
+        )
     return [sample_of_hashes(hashes)]
 
 
-def _hash_generator(generator: torch.Generator) -> int:
-    state = generator.get_state()  # on the host, also for a GPU
-    return _hash(ctypes.string_at(state.data_ptr(), state.numel()))
+def generator_hashes() -> dict[str, int]:
+    states = _torch_states().items()
+    return {name: _hash(ctypes.string_at(s.data_ptr(), s.numel())) for name, s in states}
+
+
+def generator_states() -> dict[str, Any]:
+    return {**_torch_states(), "python": random.getstate(), "numpy": _numpy_state()}
+
+
+def _torch_states() -> dict[str, torch.Tensor]:
+    """On the host, also for a GPU."""
+    generators = {"torch": torch.default_generator}
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        generators["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return {name: generator.get_state() for name, generator in generators.items()}
+
+
+def _numpy_state() -> dict[str, Any] | None:
+    get_state = getattr(sys.modules.get("numpy.random"), "get_state", None)
+    return get_state(legacy=False) if get_state else None
 
 
 def _hash(data: bytes) -> int:

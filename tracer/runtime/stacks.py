@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
+from traceback import walk_stack
 from types import FrameType, TracebackType
 
 Frame = tuple[str, int, str]  # file, line, function
@@ -18,6 +19,7 @@ _INSTALLED = ("/site-packages/", "/dist-packages/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Libraries also when they are installed from a checkout.
 _FRAMEWORKS = {
+    "ranktrace",
     "torch",
     "accelerate",
     "deepspeed",
@@ -33,13 +35,21 @@ _paths: dict[
 
 
 def current_stack() -> Stack:
+    return stack_from(sys._getframe(1))
+
+
+def stack_from(frame: FrameType | None) -> Stack:
     found: list[Frame] = []
-    frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(found) < _MOST_FRAMES:
         if path := _users_path(frame):
             found.append((path, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
     return tuple(found)
+
+
+def users_frames() -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame, _ in walk_stack(sys._getframe(1)) if _users_path(frame)]
 
 
 def traceback_stack(traceback: TracebackType | None) -> Stack:

@@ -1,7 +1,8 @@
 """Observes one `step` of an optimizer, or of something that wraps one."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,20 @@ import torch
 
 from ..format.vocabulary import Kind, Phase, Role
 from .patching import Observation
+from .pieces import Named, pieces
 from .recorder import Recorder
-from .samples import Named
 from .weights import declare, gradients
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
 
 
 @dataclass
-class _Update:
-    parameters: list[Named] | None = None  # looked up once it is clear that the call does work
-    lookup: Callable[[], list[Named]] = list
+class Subject:
+    """What an update works on. An adapter supplies one where its optimizer sees only shards."""
+
+    parameters: Callable[[], list[Named]]
+    gradients: Callable[[Any], Iterable[Named]] | None = None  # given the optimizer that steps
+    found: list[Named] | None = None  # looked up once it is clear that the call does work
 
 
 def observe_update(
@@ -27,37 +31,49 @@ def observe_update(
     label: str,
     optimizer: Any,
     *,
-    is_wrapper: bool,
-    parameters: Callable[[], list[Named]] | None = None,
+    wraps: bool,
+    subject: Subject | None = None,
     outcome: Callable[[], dict[str, Any]] = dict,
 ) -> Observation:
     """The outermost call says which parameters are updated; an inner one may see only shards."""
     groups = hyperparameters(optimizer)
     outer = recorder.enclosing(Kind.OPTIMIZER_STEP)
-    with recorder.span(
-        Kind.OPTIMIZER_STEP, label, {"groups": groups, "wrapper": is_wrapper}
-    ) as span:
-        lookup = parameters or (lambda: _parameters_of(recorder, label, optimizer))
-        update = span.state = outer[0].state if outer else _Update(lookup=lookup)
+    if not wraps:
+        _declare_optimizer(recorder, label, optimizer)
+    with recorder.span(Kind.OPTIMIZER_STEP, label, {"groups": groups, "wrapper": wraps}) as span:
+        own = subject or Subject(lambda: _parameters_of(recorder, label, optimizer))
+        subject = span.state = outer[0].state if outer else own
         backwards = recorder.counts[Kind.BACKWARD, Phase.BEGIN]
-        if not is_wrapper:
-            update.parameters = update.parameters or update.lookup()
+        if not wraps:
+            subject.found = subject.found or subject.parameters()
             span.read(Role.HYPERPARAMETER, _device_hyperparameters(optimizer))
-            span.read(Role.APPLIED_GRADIENT, gradients(update.parameters))
+            span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
         yield
         span.outcome.update(outcome())
         if (after := hyperparameters(optimizer)) != groups:
             span.outcome["groups_after"] = after
-        if not is_wrapper and recorder.counts[Kind.BACKWARD, Phase.BEGIN] > backwards:
+        if not wraps and recorder.counts[Kind.BACKWARD, Phase.BEGIN] > backwards:
             # A closure made the gradients, so this reading replaces the one above.
-            update.parameters = update.lookup()
-            span.read(Role.APPLIED_GRADIENT, gradients(update.parameters))
-        if not outer and update.parameters is not None:
-            span.read(Role.UPDATED_WEIGHT, update.parameters)
+            subject.found = subject.parameters()
+            span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
+        if not wraps and "optimizer" in recorder.kept:
+            span.read(Role.OPTIMIZER_STATE, _state_of(recorder, label, optimizer))
+        if span.outcome.get("skipped") is False and subject.found is None:
+            subject.found = subject.parameters()  # an engine's own optimizer, which is not torch's
+        if not outer and subject.found is not None:
+            span.read(Role.UPDATED_WEIGHT, subject.found)
             if recorder.backward is None:
-                span.read(Role.UPDATED_BUFFER, _buffers_beside(recorder, update.parameters))
+                span.read(Role.UPDATED_BUFFER, _buffers_beside(recorder, subject.found))
             recorder.catalog.generation += 1
-            recorder.updates += 1
+        if not outer and (subject.found is not None or "skipped" in span.outcome):
+            recorder.counter.update(label)
+
+
+def is_wrapper(optimizer: Any) -> bool:
+    return any(
+        value is not optimizer and hasattr(type(value), "step") and hasattr(value, "param_groups")
+        for value in vars(optimizer).values()
+    )
 
 
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
@@ -84,6 +100,10 @@ def _plain(value: Any) -> Any:
     return f"<{type(value).__name__}>"
 
 
+def _applied(subject: Subject, optimizer: Any) -> Iterable[Named]:
+    return subject.gradients(optimizer) if subject.gradients else gradients(subject.found or [])
+
+
 def _device_hyperparameters(optimizer: Any) -> Iterable[Named]:
     for index, group in enumerate(optimizer.param_groups):
         for name, value in group.items():
@@ -91,9 +111,32 @@ def _device_hyperparameters(optimizer: Any) -> Iterable[Named]:
                 yield Named(f"group{index}.{name}", value)
 
 
+def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
+    """Before its first step, and again whenever it has grown."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    if not recorder.is_first_mention((Kind.OPTIMIZER, label, *map(len, groups))):
+        return
+    listed = Counter(id(tensor) for group in groups for tensor in group)
+    if recorder.backward is None:
+        recorder.catalog.adopt_owners(set(listed))
+        for model in recorder.catalog.models():
+            declare(recorder, model)
+    known = {id(named.tensor): named for named in _parameters_of(recorder, label, optimizer)}
+
+    def names(keys: Iterable[int]) -> list[list[str]]:
+        return [[piece.owner, piece.name] for piece in pieces(known[key] for key in keys)]
+
+    details = {
+        "class": type(optimizer).__name__,
+        "parameters": [names(map(id, group)) for group in groups],
+        "repeated": names(key for key, count in listed.items() if count > 1),
+        "states": sum(map(bool, optimizer.state.values())),
+    }
+    recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
+
+
 def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> list[Named]:
     """In the model's order. Tensors that are in no model are named by their place here."""
-    catalog = recorder.catalog
     loose = {
         id(tensor): Named(f"group{group_index}.{index}", tensor, label)
         for group_index, group in enumerate(optimizer.param_groups)
@@ -101,12 +144,19 @@ def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> list[Named
     }
     if recorder.backward is not None:  # where each parameter may have an optimizer of its own
         return [recorder.backward.state.get(key, named) for key, named in loose.items()]
-    if recorder.is_first_mention(("optimizer", label, len(loose))):
-        catalog.adopt_owners(set(loose))
-        for model in catalog.models():
-            declare(recorder, model)
-    known = [named for named in catalog.all_parameters() if loose.pop(id(named.tensor), None)]
+    known = [n for n in recorder.catalog.all_parameters() if loose.pop(id(n.tensor), None)]
     return [*known, *loose.values()]
+
+
+def _state_of(recorder: Recorder, label: str, optimizer: Any) -> Iterator[Named]:
+    for parameter in _parameters_of(recorder, label, optimizer):
+        for key, value in optimizer.state.get(parameter.tensor, {}).items():
+            if isinstance(value, torch.Tensor):
+                follows = parameter.tensor if value.shape == parameter.tensor.shape else None
+                for piece in pieces(
+                    [Named(parameter.name, value, parameter.owner, parameter=follows)]
+                ):
+                    yield piece._replace(name=f"{piece.name}:{key}", parameter=None)
 
 
 def _buffers_beside(recorder: Recorder, parameters: list[Named]) -> list[Named]:

@@ -2,22 +2,32 @@
 
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from ..format.vocabulary import Kind, Role
+from ..torch_private import NORMALISATION_CLASS, own_buffers
 from .catalog import Model
+from .pieces import Named, pieces
 from .recorder import Recorder
-from .samples import Named
 
 
 def declare(recorder: Recorder, model: Model) -> None:
     """Introduce a model before the first event that names it."""
-    if recorder.is_first_mention(("model", model.label)):
-        tensors = [named.tensor for named in recorder.catalog.parameters(model)]
-        details = {
-            "class": type(model.root()).__name__,
-            "born": model.born,
-            "devices": sorted({str(tensor.device) for tensor in tensors}),
-        }
-        recorder.event(Kind.MODEL, model.label, details)
+    root, catalog = model.root(), recorder.catalog
+    if root is None or not recorder.is_first_mention((Kind.MODEL, model.label)):
+        return
+    parameters = catalog.parameters(model)
+    norms = (module for module in root.modules() if isinstance(module, NORMALISATION_CLASS))
+    statistics = {id(tensor) for module in norms for _, tensor in own_buffers(module)}
+    details = {
+        "class": type(root).__name__,
+        "born": model.born,
+        "devices": sorted({str(named.tensor.device) for named in parameters}),
+        "frozen": [p.name for p in pieces(n for n in parameters if not n.tensor.requires_grad)],
+        "tied": catalog.ties(model),
+        "statistics": [n.name for n in catalog.buffers(model) if id(n.tensor) in statistics],
+    }
+    recorder.event(Kind.MODEL, model.label, details)
 
 
 def read_weights(recorder: Recorder, event: int, model: Model) -> None:
@@ -25,8 +35,15 @@ def read_weights(recorder: Recorder, event: int, model: Model) -> None:
     recorder.read(event, Role.BUFFER, recorder.catalog.buffers(model))
 
 
+def read_changed_weights(recorder: Recorder, event: int, model: Model, *, grad: bool) -> None:
+    """Once for training and once for evaluation, not for each of a thousand generated tokens."""
+    if model.read_at.get(grad) != recorder.catalog.generation and not recorder.pauses:
+        model.read_at[grad] = recorder.catalog.generation
+        read_weights(recorder, event, model)
+
+
 def gradients(parameters: Iterable[Named]) -> Iterator[Named]:
-    for name, tensor, owner, replicas in parameters:
+    for name, tensor, owner, replicas, *_ in parameters:
         # Asking a non-leaf for its gradient warns.
-        if tensor.is_leaf and (gradient := tensor.grad) is not None:
-            yield Named(name, gradient, owner, replicas)
+        if tensor.is_leaf and isinstance(gradient := tensor.grad, torch.Tensor):
+            yield Named(name, gradient, owner, replicas, None, tensor)

@@ -1,0 +1,66 @@
+"""Optional calls for notebooks and special cases. `trace record` needs none of them.
+
+Outside a recording, all but `record` do nothing, so they can stay in a program.
+"""
+
+import contextlib as _contextlib
+import os as _os
+from collections.abc import Iterable as _Iterable
+from collections.abc import Iterator as _Iterator
+from pathlib import Path as _Path
+from typing import Any as _Any
+
+from . import _link
+
+__all__ = ["declare_replicas", "log", "mark_step", "pause", "record"]
+
+
+@_contextlib.contextmanager
+def record(
+    output: str | _os.PathLike[str] | None = None,
+    *,
+    force: bool = False,
+    level: str | None = None,
+    steps: str | None = None,
+    match: str | _Iterable[str] = (),
+    keep: str | None = None,
+    snapshot_every: int | None = None,
+    max_size: str | None = None,
+) -> _Iterator[_Path]:
+    """Record what this process does inside the block, and give the run's folder.
+
+    The arguments are the options of `trace record`, and a wrong one raises ValueError. The ranks
+    of a job must all name the same `output`. Inside another recording, that one goes on.
+    """
+    options = {"level": level, "steps": steps, "keep": keep, "max_size": max_size}
+    patterns = [match] if isinstance(match, str) else match
+    with _link.module("runtime.in_process").recording(
+        output, force, **options, match=patterns, snapshot_every=snapshot_every
+    ) as run:
+        yield run
+
+
+def log(name: str, value: _Any) -> None:
+    """Fingerprint a tensor, a number, or the tensors in a list or dict, under `name`."""
+    _link.annotate("log", str(name), value)
+
+
+def mark_step() -> None:
+    """End a step here. A program that marks its steps decides them all."""
+    _link.annotate("mark_step")
+
+
+@_contextlib.contextmanager
+def pause() -> _Iterator[None]:
+    """Read no tensor inside the block. Calls are still listed, so steps keep their numbers."""
+    span = _link.annotate("pause")
+    try:
+        yield
+    finally:
+        if span is not None:
+            _link.annotate("resume", span)
+
+
+def declare_replicas(module: _Any, ranks: _Iterable[int]) -> None:
+    """Say that these ranks, this one among them, must hold the same parameters of `module`."""
+    _link.annotate("declare_replicas", module, list(ranks))

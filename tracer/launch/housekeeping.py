@@ -1,0 +1,105 @@
+"""Holds a launch's files within its size limit, from outside training."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from ..format.bundle import Bundle, Purpose, bundles_in
+from ..format.errors import TraceError
+from ..format.folder import DROPPED_FILE, TENSORS
+from ..format.reader import TraceFile
+from ..format.thinning import thin
+
+_SEGMENTS_SPARED = 2
+
+
+class Housekeeper:
+    def __init__(self, folder: Path, max_size: int) -> None:
+        self._folder, self._max_size = folder, max_size
+        self._thinned: set[Path] = set()
+
+    def tidy(self) -> None:
+        """Never fails: a recording that is too large is better than one that has stopped."""
+        with contextlib.suppress(OSError, TraceError):
+            processes = sorted(path.parent for path in self._folder.glob("*/000000.h5"))
+            bundles = [each for process in processes for each in bundles_in(process / TENSORS)]
+            essential, spaced = _snapshots_to_keep(bundles)
+            snapshots = [each for each in bundles if each.purpose == Purpose.SNAPSHOT]
+            _drop(each for each in snapshots if each.step not in essential | spaced)
+            excess = sum(map(_size, self._folder.glob("*/**/*.h5"))) - self._max_size
+            for step in sorted(spaced - essential):
+                excess -= _drop(each for each in snapshots if each.step == step and excess > 0)
+            excess -= self._thin_segments(processes, excess)
+            kept = [each for each in bundles if each.purpose == Purpose.KEPT]
+            for step in sorted({each.step for each in kept})[:-1]:
+                excess -= _drop(each for each in kept if each.step == step and excess > 0)
+
+    def _thin_segments(self, processes: list[Path], excess: int) -> int:
+        """The oldest first, on all ranks alike. Returns the bytes that this has freed."""
+        full = [
+            path for each in processes for path in sorted(each.glob("*.h5"))[:-_SEGMENTS_SPARED]
+        ]
+        files: dict[Path, TraceFile] = {}
+        freed = 0
+        for segment in sorted(set(full) - self._thinned, key=lambda path: (path.name, path)):
+            if freed >= excess:
+                break
+            if segment.parent not in files:
+                files = {segment.parent: TraceFile(segment.parent)}
+            before = _size(segment)
+            thin(files[segment.parent], segment)
+            self._thinned.add(segment)
+            _note_dropped(segment.parent, "detail", segment.name)
+            freed += before - _size(segment)
+        return freed
+
+
+def _snapshots_to_keep(bundles: Collection[Bundle]) -> tuple[set[int], set[int]]:
+    """The steps of those that must stay, and of those that stay while there is room."""
+    steps_in: dict[Path, set[int]] = {}
+    for bundle in bundles:
+        if bundle.purpose == Purpose.SNAPSHOT:
+            steps_in.setdefault(bundle.path.parent, set()).add(bundle.step)
+    if not steps_in:
+        return set(), set()
+    # A replay needs every rank's, and a newer one may still be on its way on some.
+    whole = sorted(set.intersection(*steps_in.values()))
+    newest = whole[-1] if whole else -1
+    essential = set(whole[-2:])
+    for steps in steps_in.values():
+        essential.update(sorted(step for step in steps if step > newest)[-2:])
+    for failure in (bundle.step for bundle in bundles if bundle.purpose == Purpose.BLACK_BOX):
+        essential.update([step for step in whole if step <= failure][-1:])
+    return essential, exponentially_spaced(whole)
+
+
+def exponentially_spaced(steps: list[int]) -> set[int]:
+    """For each power of two, the newest step that is an odd multiple of it.
+
+    The choice depends on the numbers alone, so that nodes which never talk keep the same ones.
+    """
+    return set({step & -step: step for step in sorted(steps)}.values())
+
+
+def _drop(bundles: Iterable[Bundle]) -> int:
+    freed = 0
+    for bundle in bundles:
+        freed += _size(bundle.path)
+        bundle.path.unlink(missing_ok=True)
+        _note_dropped(bundle.path.parent.parent, bundle.purpose, bundle.step)
+    return freed
+
+
+def _note_dropped(process: Path, what: str, which: object) -> None:
+    with (process / DROPPED_FILE).open("a") as file:
+        print(json.dumps([what, which]), file=file)
+
+
+def _size(path: Path) -> int:
+    """On disk: a segment is sparse until it is full."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return 0
+    return min(status.st_size, status.st_blocks * 512) or status.st_size

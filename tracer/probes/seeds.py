@@ -1,0 +1,32 @@
+"""Calls that seed a global random number generator, or set its state."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..format.vocabulary import Kind
+from ..launch.imports import when_imported
+from ..runtime.patching import Observation, intercept
+from ..runtime.recorder import Recorder
+
+
+def install(recorder: Recorder) -> None:
+    def watch(module: ModuleType, generator: str, *names: str) -> None:
+        for name in names:
+            intercept(recorder, module, name, functools.partial(_seed, recorder, generator))
+
+    watch(torch.random, "torch", "manual_seed", "set_rng_state")
+    torch.manual_seed, torch.set_rng_state = torch.random.manual_seed, torch.random.set_rng_state
+    watch(torch.cuda, "cuda", "manual_seed", "set_rng_state")
+    when_imported("random", lambda module: watch(module, "python", "seed"))
+    when_imported("numpy.random", lambda module: watch(module, "numpy", "seed"))
+
+
+def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> Observation:
+    # Checkpointing rewinds inside backward, and datasets may seed for each sample.
+    if recorder.backward is None and not recorder.thread.in_loader:
+        seed = next(iter([*args, *kwargs.values()]), None)
+        recorder.remark(Kind.SEED, generator, {"seed": seed if type(seed) is int else None})
+    yield from ()

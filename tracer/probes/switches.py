@@ -1,0 +1,46 @@
+"""Calls that switch a whole module: to train or eval, and to another dtype or device."""
+
+import functools
+from typing import Any
+
+from torch.nn import Module
+
+from ..format.vocabulary import Kind
+from ..runtime.patching import Observation, intercept_outermost
+from ..runtime.recorder import Recorder
+from ..torch_private import CONVERT_TENSORS
+
+
+def install(recorder: Recorder) -> None:
+    intercept_outermost(recorder, Module, "train", functools.partial(_train, recorder))
+    intercept_outermost(recorder, Module, CONVERT_TENSORS, functools.partial(_convert, recorder))
+
+
+def _train(recorder: Recorder, module: Module, /, mode: Any = True) -> Observation:
+    inner = recorder.catalog.unwrap(module)
+    if inner.training != mode:
+        model, path = recorder.catalog.known_place(inner)
+        details = {"class": type(inner).__name__, "module": path, "training": bool(mode)}
+        recorder.remark(Kind.MODE, model.label if model else "", details)
+    yield from ()
+
+
+def _convert(recorder: Recorder, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
+    """`to`, `half` and `to_empty` all come here, and may give tied weights a tensor each."""
+    dtypes, ties = _survey(module)
+    yield
+    new_dtypes, new_ties = _survey(module)
+    if (new_dtypes, new_ties) != (dtypes, ties):
+        model = recorder.catalog.known_place(module)[0]
+        untied = [names for names in ties if names not in new_ties]
+        details = {"class": type(module).__name__, "dtypes": new_dtypes, "untied": untied}
+        recorder.remark(Kind.CONVERT, model.label if model else "", details)
+
+
+def _survey(module: Module) -> tuple[list[str], list[list[str]]]:
+    names: dict[int, list[str]] = {}
+    dtypes = set()
+    for name, tensor in Module.named_parameters(module, remove_duplicate=False):
+        names.setdefault(id(tensor), []).append(name)
+        dtypes.add(str(tensor.dtype).removeprefix("torch."))
+    return sorted(dtypes), [each for each in names.values() if len(each) > 1]

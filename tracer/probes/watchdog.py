@@ -1,0 +1,59 @@
+"""A thread that shows that the process lives and, when it stalls, where every thread stands."""
+
+import _thread
+import contextlib
+import sys
+import threading
+import time
+import traceback
+
+from ..format.folder import HEARTBEAT_FILE
+from ..format.vocabulary import Kind, Phase
+from ..runtime.log import Log
+from ..runtime.recorder import Recorder
+from ..runtime.stacks import stack_from
+
+_BEAT_SECONDS = 2
+_SHORTEST_STALL_SECONDS = 30
+_MOST_FRAMES = 40
+
+
+def install(recorder: Recorder) -> None:
+    # Not through `threading`, where the user's program would see it.
+    recorder.on_start.append(lambda: _thread.start_new_thread(_watch, (recorder.log,)))
+
+
+def _watch(log: Log) -> None:
+    """Only the log is touched here, since it has a lock and the recorder has none."""
+    threshold, reported = float(_SHORTEST_STALL_SECONDS), 0
+    with contextlib.suppress(Exception):  # the training thread warns of a full disk
+        while not log.is_closed:
+            (log.folder / HEARTBEAT_FILE).touch()
+            last, silence = log.last_event_ns, (time.time_ns() - log.last_event_ns) / 1e9
+            if silence >= threshold:
+                _report(log, silence)
+                # A long evaluation or compilation comes again, and is no news then.
+                threshold, reported = 2 * silence, last
+            elif last > reported > 0 and threshold > 20 * _SHORTEST_STALL_SECONDS:
+                threshold = 20 * _SHORTEST_STALL_SECONDS
+            time.sleep(_BEAT_SECONDS)
+
+
+def _report(log: Log, silence: float) -> None:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]
+    threads = [
+        {
+            "name": names.get(ident, str(ident)),
+            "frames": [
+                [each.f_code.co_filename, line, each.f_code.co_name]
+                for each, line in list(traceback.walk_stack(frame))[:_MOST_FRAMES]
+            ],
+        }
+        for ident, frame in frames.items()
+    ]
+    stack = stack_from(frames.get(threading.main_thread().ident or 0))
+    details = {"seconds": round(silence), "threads": threads}
+    log.event(Kind.STALL, Phase.INSTANT, details, stack, step=log.last_step, thread=0xFFFF)
+    log.commit()

@@ -1,0 +1,40 @@
+"""Finds out which torch function draws random numbers in a forward pass that should not.
+
+Python's profiler hook sees the calls and, unlike a dispatch mode, cannot change a result. It is
+slow, so it is used for one call of a module, and only after that module was seen to draw in eval.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from ..torch_private import hide_from_dynamo
+from .rng import generator_hashes
+from .stacks import Stack, current_stack
+
+
+class DrawFinder:
+    def __init__(self) -> None:
+        self.found: dict[str, Stack] = {}
+        self._state = generator_hashes()
+
+    def start(self) -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_call)
+
+    def stop(self) -> None:
+        if sys.getprofile() == self._on_call:
+            sys.setprofile(None)
+
+    def _on_call(self, _frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_return":
+            return
+        try:
+            if (state := generator_hashes()) != self._state:
+                self._state = state
+                self.found.setdefault(function.__name__, current_stack())
+        except Exception:  # it would surface in the user's code
+            self.stop()
+
+
+hide_from_dynamo(DrawFinder._on_call, callees_too=True)

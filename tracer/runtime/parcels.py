@@ -1,0 +1,87 @@
+"""Gathers whole tensors, and the plain data around them, for one file. No pickle is involved."""
+
+import json
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..fingerprint import sparse
+from ..format.bundle import Entry, dataset_path
+from ..torch_private import operators_unobserved
+from .copies import Copies, is_copyable
+from .pieces import Named, pieces
+
+_DEEPEST = 8
+
+
+class Parcel:
+    """Tensors are only referred to until `copy`, so that the size is known before it is paid."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._entries: dict[str, Entry] = {}
+        self._uncopied: list[torch.Tensor] = []
+        self._copies: list[Copies] = []
+
+    def add(self, tensors: Iterable[Named], *group: object) -> list[dict[str, Any]]:
+        """Return a description of each piece, with the path of its dataset under `group`."""
+        return [self._add_piece(piece, group) for piece in pieces(tensors)]
+
+    def encode(self, value: Any, *path: object) -> Any:
+        """As JSON in which every object is a tag, so that it can be decoded without doubt."""
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.from_numpy(value.copy())
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self.add([Named(str(path[-1]), value)], *path[:-1])}
+        if isinstance(value, list | tuple) and len(path) < _DEEPEST:
+            items = [self.encode(item, *path, index) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, Mapping) and len(path) < _DEEPEST:
+            plain = [(key, item) for key, item in value.items() if isinstance(key, str | int)]
+            return {"dict": [[key, self.encode(item, *path, key)] for key, item in plain]}
+        return {"omitted": type(value).__name__}
+
+    def copy(self) -> None:
+        """Must be called before the probe returns."""
+        uncopied, self._uncopied = self._uncopied, []
+        self._copies.append(Copies(uncopied))
+
+    def absorb(self, other: "Parcel") -> None:
+        """`other` has been copied, and none of its paths is one of ours."""
+        self.size += other.size
+        self._entries |= other._entries
+        self._copies += other._copies
+
+    def ready(self) -> bool:
+        return all(copies.ready() for copies in self._copies)
+
+    def contents(self) -> list[tuple[Entry, memoryview]]:
+        buffers = [buffer for copies in self._copies for buffer in copies.buffers()]
+        return list(zip(self._entries.values(), buffers, strict=True))
+
+    def _add_piece(self, piece: Named, group: tuple[object, ...]) -> dict[str, Any]:
+        description = {"owner": piece.owner, "name": piece.name, "layout": json.loads(piece.layout)}
+        path = dataset_path(*group, piece.owner, piece.name)
+        if is_copyable(piece.tensor):
+            return description | {"dataset": self._add_dataset(path, piece.tensor)}
+        with operators_unobserved():
+            if piece.tensor.is_quantized:
+                return description | {"parts": [self._add_dataset(path, piece.tensor.int_repr())]}
+            parts = enumerate(sparse.parts_of(piece.tensor).tensors)
+            paths = [self._add_dataset(f"{path}.part{index}", part) for index, part in parts]
+        return description | {"sparse": str(piece.tensor.layout), "parts": paths}
+
+    def _add_dataset(self, path: str, tensor: torch.Tensor) -> str:
+        while path in self._entries:
+            path += "'"
+        self._entries[path] = Entry(path, json.loads(Named("", tensor).layout))
+        self._uncopied.append(tensor)
+        self.size += tensor.numel() * tensor.itemsize
+        return path

@@ -1,0 +1,99 @@
+"""Finds the user's tensors, and works out which piece of which whole each one is."""
+
+import dataclasses
+import functools
+import json
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from ..fingerprint.placement import Placement
+from ..fingerprint.tensors import is_readable
+
+_MOST_TENSORS, _DEEPEST = 64, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Scattered:
+    """A part of a whole that is neither a box nor a slice of it, such as a partial sum."""
+
+    whole_shape: tuple[int, ...]
+
+
+class Named(NamedTuple):
+    """A tensor to be read. It must not outlive the probe's call."""
+
+    name: str
+    tensor: torch.Tensor
+    owner: str = ""
+    replicas: str = ""  # see `replica_set`
+    placement: Placement | Scattered | None = None  # None: it is the whole
+    parameter: torch.Tensor | None = None  # of which this is the gradient or optimizer state
+
+    @property
+    def layout(self) -> str:
+        return _layout(self.tensor.dtype, self.tensor.shape, self.placement)
+
+
+# Adapters add to this. Each returns what this rank holds of a tensor of its framework, under the
+# user's names, and None for any other tensor.
+piece_finders: list[Callable[[Named], list[Named] | None]] = []
+
+
+def pieces(tensors: Iterable[Named]) -> list[Named]:
+    """Plain local tensors. Those that have no values on this rank are left out."""
+    found = []
+    for named in tensors:
+        parts = None
+        for find in piece_finders if named.placement is None else ():
+            if (parts := find(named)) is not None:
+                break
+        found += [
+            part for part in ([named] if parts is None else parts) if is_readable(part.tensor)
+        ]
+    return found
+
+
+def replica_set(ranks: Iterable[int]) -> str:
+    """The stored form of "these ranks hold the same values"."""
+    ordered = sorted(ranks)
+    return json.dumps(ordered, separators=(",", ":")) if len(ordered) > 1 else ""
+
+
+def tensors_in(value: Any, name: str = "", most: int = _MOST_TENSORS) -> list[Named]:
+    """The tensors in nested lists, dicts and dataclasses, named by their path: `0`, `batch.ids`."""
+    return list(islice(_search(value, name, _DEEPEST, 4 * most), most))
+
+
+def _search(value: Any, name: str, depth: int, most_items: int) -> Iterator[Named]:
+    """By `type`, and past any override: looking must run none of the user's code."""
+    items: Iterable[tuple[Any, Any]]
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield Named(name or "0", value)
+        return
+    if issubclass(kind, list | tuple):
+        items = enumerate(value)
+    elif issubclass(kind, dict):
+        items = dict.items(value)
+    elif issubclass(kind, UserDict):
+        items = value.data.items()
+    elif dataclasses.is_dataclass(kind):
+        items = getattr(value, "__dict__", {}).items()
+    else:
+        return
+    for key, item in islice(items, most_items if depth else 0):
+        if isinstance(key, str | int):
+            yield from _search(item, f"{name}.{key}" if name else str(key), depth - 1, most_items)
+
+
+@functools.lru_cache(4096)
+def _layout(
+    dtype: torch.dtype, shape: Sequence[int], placement: Placement | Scattered | None
+) -> str:
+    layout = {"dtype": str(dtype).removeprefix("torch."), "shape": [int(size) for size in shape]}
+    where = dataclasses.asdict(placement) if placement else {}
+    return json.dumps({**layout, **where}, separators=(",", ":"))
