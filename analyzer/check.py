@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
 from .finding import Fault, Finding, Severity
 from .rule import Rule
 from .rules import all_rules
@@ -58,8 +56,7 @@ def _merged(faults: Iterable[Fault]) -> list[Fault]:
 
 
 def _rests_on_a_gap(run: Run, fault: Fault) -> bool:
-    gaps = [gap for number in fault.ranks for gap in run.ranks[number].of_kind(Kind.GAP)]
-    return any(gap.step == fault.step for gap in gaps)
+    return any(run.ranks[number].is_blind_in(fault.step) for number in fault.ranks)
 
 
 def _finding(rule: Rule, fault: Fault) -> Finding:

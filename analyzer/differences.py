@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.format.fingerprint import distance
-from tracer.format.reader import Tensor
+from tracer.format.reader import Reading, Tensor
+
+_UNNAMED = "(a tensor whose detail was dropped)"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,15 @@ class Difference:
     def size(self) -> tuple[bool, float]:
         """For ordering: an unknown distance counts as the largest."""
         return bool(self), math.inf if math.isnan(self.distance) else self.distance
+
+
+def between_readings(ours: Reading | None, theirs: Reading | None) -> Difference:
+    present = [reading for reading in (ours, theirs) if reading]
+    if ours and theirs and ours.rollup == theirs.rollup:
+        return Difference({}, ours.count, 0.0)
+    if not all(reading.has_detail for reading in present):
+        return Difference({_UNNAMED: math.nan}, present[0].count, math.nan)
+    return difference(ours.tensors() if ours else {}, theirs.tensors() if theirs else {})
 
 
 def difference(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Difference:

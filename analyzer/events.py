@@ -13,6 +13,8 @@ READ_ON_ENTRY = frozenset(
         Role.WEIGHT,
         Role.BUFFER,
         Role.INPUT,
+        Role.SAMPLE,
+        Role.INNER_INPUT,
         Role.LOSS,
         Role.CARRIED_GRADIENT,
         Role.SENT,

@@ -7,6 +7,7 @@ from typing import Any
 from tracer.format import folder
 from tracer.format.launch import Launch
 from tracer.format.reader import TraceFile
+from tracer.format.settings import Settings
 from tracer.format.vocabulary import Kind, Note
 
 from .events import Event, load_events
@@ -43,6 +44,10 @@ class Rank:
         return folder.launch_of(self.file)
 
     @property
+    def settings(self) -> Settings:
+        return self.launch.settings if self.launch else Settings()
+
+    @property
     def world_size(self) -> int:
         return int((self.file.note(Note.RANK) or {}).get("world_size", 1))
 
@@ -64,6 +69,14 @@ class Rank:
     @property
     def ended_well(self) -> bool:
         return self.exit is not None and not self.exception and not self.exit.details["status"]
+
+    def is_blind_in(self, step: int) -> bool:
+        """Whether a probe failed, or the recording was paused, in a step."""
+        if any(gap.step == step for gap in self.of_kind(Kind.GAP)):
+            return True
+        events = self.steps[step].events if step <= self.step_count else []
+        pauses = self.of_kind(Kind.PAUSE)
+        return any(p.step == step or (events and p.spans(events[0])) for p in pauses)
 
     def group_of(self, collective: Event) -> tuple[int, ...]:
         """The ranks that take part; empty if unknown."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tracer.format.reader import Reading, Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from .differences import Difference, difference
+from .differences import Difference, between_readings, difference
 from .events import Event
 from .rank import Rank
 from .run import Run, once_per_run
@@ -62,8 +62,10 @@ class Moment:
 
     def between(self, a: int, b: int) -> Difference:
         ours, theirs = self.sightings[a].reading, self.sightings[b].reading
-        if ours.rollup == theirs.rollup and self.replicas.inferred is None:
-            return Difference({}, ours.count, 0.0)
+        if self.replicas.inferred is None:
+            return between_readings(ours, theirs)
+        if not (ours.has_detail and theirs.has_detail):  # the roll-up covers other tensors too
+            return Difference({}, 0, 0.0)
         return difference(self.tensors(a), self.tensors(b))
 
     @cached_property
@@ -85,7 +87,7 @@ class Moment:
 @once_per_run
 def moments(run: Run) -> dict[Replicas, list[Moment]]:
     """In order of time. Only what at least two ranks show is a moment."""
-    inferred = _inferred_replicas(run)
+    inferred = inferred_replicas(run)
     found: dict[Replicas, dict[Hashable, Moment]] = defaultdict(dict)
     for rank in run.ranks.values():
         clocks: dict[tuple[int, ...], _Clock] = {}
@@ -94,7 +96,7 @@ def moments(run: Run) -> dict[Replicas, list[Moment]]:
             model = rank.shared_name(reading.owner)
             declared = [Replicas(model, reading.replicas)] if reading.replicas else None
             for replicas in declared or [
-                each for each in inferred[model] if rank.number in each.ranks
+                each for each in inferred.get(model, ()) if rank.number in each.ranks
             ]:
                 if replicas.ranks not in clocks:
                     clocks[replicas.ranks] = _Clock(rank, replicas.ranks)
@@ -154,7 +156,8 @@ def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
                 yield from ((backward, reading) for reading in backward.read_as(Role.GRADIENT))
 
 
-def _inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
+@once_per_run
+def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     """Equal weights prove nothing, but equal weights with bit-equal, non-zero gradients do."""
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
     for number in range(_STEPS_TO_INFER_FROM):

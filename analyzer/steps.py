@@ -36,15 +36,8 @@ def divide(events: Sequence[Event]) -> list[Step]:
     """Return the steps and then the tail, which may be empty. Sets each event's `step`."""
     timeline = _Timeline(events)
     updates = list(find_updates(events))
-    if updates:
-        counted = [u for u in updates if not (u.skipped and timeline.repeats_batch(u.call))]
-        steps = _steps_with_updates(counted, timeline)
-    else:
-        steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(timeline)]
-    marks = [update.call for update in updates] + [step.last for step in steps if step.last]
-    steps += [Step(Ending.SKIPPED, backward) for backward in _dropped_backwards(timeline, marks)]
-    steps.sort(key=_end)
-    _extend_to_enclosing_calls(steps)
+    marks = timeline.between(Kind.STEP_MARK)
+    steps = _marked_steps(marks, updates) if marks else _inferred_steps(updates, timeline)
     ends = [_end(step) for step in steps]
     steps.append(Step(Ending.TAIL, None))
     for number, step in enumerate(steps):
@@ -53,6 +46,33 @@ def divide(events: Sequence[Event]) -> list[Step]:
         event.step = bisect.bisect_left(ends, event.seq)
         steps[event.step].events.append(event)
     return steps
+
+
+def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Step]:
+    steps = [Step(Ending.BY_HAND, mark) for mark in marks]
+    for update in updates:
+        index = bisect.bisect_left(marks, update.call.last_seq, key=lambda mark: mark.seq)
+        for step in steps[index : index + 1]:
+            step.updates.append(update)
+            step.ending = _ending(step.updates)
+    return steps
+
+
+def _inferred_steps(updates: Sequence[Update], timeline: "_Timeline") -> list[Step]:
+    if updates:
+        counted = [u for u in updates if not (u.skipped and timeline.repeats_batch(u.call))]
+        steps = _steps_with_updates(counted, timeline)
+    else:
+        steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(timeline)]
+    ends = [update.call for update in updates] + [step.last for step in steps if step.last]
+    steps += [Step(Ending.SKIPPED, backward) for backward in _dropped_backwards(timeline, ends)]
+    steps.sort(key=_end)
+    _extend_to_enclosing_calls(steps)
+    return steps
+
+
+def _ending(updates: Sequence[Update]) -> Ending:
+    return Ending.SKIPPED if all(update.skipped for update in updates) else Ending.UPDATE
 
 
 def _end(step: Step) -> int:
@@ -127,14 +147,7 @@ def _steps_with_updates(updates: Sequence[Update], timeline: _Timeline) -> list[
             current.clear()
         groups[-1].append(update)
         current |= update.optimizers
-    return [
-        Step(
-            Ending.SKIPPED if all(u.skipped for u in group) else Ending.UPDATE,
-            group[-1].call,
-            group,
-        )
-        for group in groups
-    ]
+    return [Step(_ending(group), group[-1].call, group) for group in groups]
 
 
 def _updates_by_hand(timeline: _Timeline) -> Iterator[Event]:
@@ -181,6 +194,10 @@ def _lost_its_gradients(backward: Event, following: Event, timeline: _Timeline) 
     made, carried = backward.read_as(Role.GRADIENT), following.read_as(Role.CARRIED_GRADIENT)
     if {reading.rollup for reading in made} & {reading.rollup for reading in carried}:
         return False
+    if not made or not following.readings:  # the recording was paused
+        return False
+    if not all(reading.has_detail for reading in made + carried):
+        return not carried
     # These frameworks accumulate somewhere else than in `.grad`.
     if any(call.details.get("keeps_gradients") for call in backward.ancestors()):
         return False

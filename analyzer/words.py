@@ -11,13 +11,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def span_of_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
-    ordered = sorted(ranks)
+    return span_of(ranks, "rank")
+
+
+def span_of(numbers: Iterable[int], noun: str, most: int | None = None) -> str:
+    """`rank 3`, or `ranks 0-2, 5`. Beyond `most` parts, the middle ones are left out."""
+    ordered = sorted(numbers)
     parts = []
     for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in pairs)
+        first, *rest = (number for _, number in pairs)
         parts.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+    if most and len(parts) > most:
+        parts[most // 2 : -most // 2] = ["..."]
+    return f"{noun if len(ordered) == 1 else f'{noun}s'} {', '.join(parts)}"
 
 
 def some_of(names: Sequence[str], most: int = 2) -> str:

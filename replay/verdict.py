@@ -46,8 +46,8 @@ def judge(plan: Plan, replayed: Run) -> Verdict:
 
 
 def _is_incidental(divergence: Divergence) -> bool:
-    """Programs gather timings, pad payloads with uninitialised memory, and draw random names.
+    """Programs gather and log timings, pass on uninitialised memory, and draw random names.
 
     Where any of that matters, it shows in a weight, a gradient or an output.
     """
-    return divergence.kind == "rng" or divergence.event.kind == Kind.COLLECTIVE
+    return divergence.kind == "rng" or divergence.event.kind in (Kind.COLLECTIVE, Kind.LOG, Kind.OP)

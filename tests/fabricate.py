@@ -27,7 +27,16 @@ SOURCE = "".join(f"statement_{line}()\n" for line in range(1, 100))
 MODEL = "Net"
 
 _DEFAULT_DETAILS = {
-    "forward": {"class": MODEL, "module": "", "training": True, "grad": True, "autocast": None},
+    "forward": {
+        "class": MODEL,
+        "module": "",
+        "training": True,
+        "grad": True,
+        "autocast": None,
+        "switched": [],
+        "dropout": [0, 0],
+        "norm": [0, 0],
+    },
     "optimizer_step": {"groups": [{"lr": 0.1}], "wrapper": False},
     "scheduler_step": {"optimizer": "SGD", "has_argument": False, "horizon": None},
     "scaler_step": {"optimizer": "SGD"},
@@ -38,8 +47,16 @@ _DEFAULT_DETAILS = {
         "module": "",
         "find_unused_parameters": False,
         "static_graph": False,
+        "broadcast_buffers": True,
     },
-    "model": {"class": MODEL, "born": 0, "devices": ["cpu"]},
+    "model": {
+        "class": MODEL,
+        "born": 0,
+        "devices": ["cpu"],
+        "frozen": [],
+        "tied": [],
+        "statistics": [],
+    },
     "exit": {"status": 0},
 }
 
@@ -60,7 +77,8 @@ class Call:
         rows = np.array([reference.fingerprint(array) for array in arrays.values()])
         declared = json.dumps(list(replicas)) if len(replicas) > 1 else ""
         if arrays:
-            self.rank.writer.add_reading(self.seq, role, layouts, rows, owner, declared)
+            tiny = {at: a.tobytes() for at, a in enumerate(arrays.values()) if a.size <= 16}
+            self.rank.writer.add_reading(self.seq, role, layouts, rows, owner, declared, tiny)
 
 
 class FabricatedRank:

@@ -1,3 +1,4 @@
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -9,10 +10,16 @@ from .options import RANK, attempt_option, format_option, run_argument
 @run_argument
 @click.option("--step", type=int, metavar="N", help="List this step's events in order.")
 @click.option("--rank", type=RANK, metavar="R", help="Show only this rank.")
+@click.option("--parameters", is_flag=True, help="List each parameter's place and its replicas.")
 @attempt_option
 @format_option
 def show(
-    path: Path | None, step: int | None, rank: int | None, attempt: int | None, output_format: str
+    path: Path | None,
+    step: int | None,
+    rank: int | None,
+    parameters: bool,
+    attempt: int | None,
+    output_format: str,
 ) -> None:
     """Summarise a run, or list one step's events.
 
@@ -26,6 +33,7 @@ def show(
     from analyzer.report.json import run_json
     from analyzer.report.text.events import step_lines
     from analyzer.report.text.overview import overview_lines
+    from analyzer.report.text.parameters import parameter_lines
 
     from .output import answer, warn_about
 
@@ -35,4 +43,7 @@ def show(
         run.require_step(step)
     warn_about(run)
     lines = overview_lines(run, ranks[0]) if step is None else step_lines(run, ranks, step)
-    answer(output_format, lambda: run_json(run, ranks, step), lines)
+    if parameters:
+        listed = parameter_lines(run, ranks)
+        lines = listed if step is None else chain(lines, listed)
+    answer(output_format, lambda: run_json(run, ranks, step, parameters), lines)

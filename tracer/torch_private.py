@@ -21,6 +21,8 @@ NORMALISATION_CLASS = torch.nn.modules.batchnorm._NormBase
 CONVERT_TENSORS = "_apply"  # the method of a module behind `to` and its kin
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 NEXT_INDEX, RESTART_PASS = "_next_index", "_reset"  # its methods
+# Methods of a pipeline stage, by version.
+PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
@@ -201,7 +203,7 @@ class DispatchMode(TorchDispatchMode):
     """A mode under which `torch.compile` still compiles, where it would silently run eagerly."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -222,6 +224,14 @@ def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
     modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
     for each in [mode] * present + [each for each in reversed(modes) if each is not mode]:
         _C._push_on_torch_dispatch_stack(each)
+
+
+def is_faking() -> bool:
+    """Whether ops now run for their shapes alone, as when DTensor plans one."""
+    keys = _C._TorchDispatchModeKey
+    return any(
+        _C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.FUNCTIONAL, keys.PROXY)
+    )
 
 
 def is_wrapper_subclass(kind: type) -> bool:

@@ -3,7 +3,7 @@
 from tracer.format.errors import TraceError
 from tracer.format.vocabulary import Kind, Role
 
-from ..differences import difference
+from ..differences import between_readings
 from ..drift import drifts
 from ..events import Event
 from ..rank import Rank
@@ -68,7 +68,7 @@ def _compare_collectives(comparison: Comparison, ours: Rank, theirs: Rank) -> No
                 break
             results = call.read_as(Role.RECEIVED), other.read_as(Role.RECEIVED)
             if call.subject in _SAME_RESULT_FOR_ALL and all(results):
-                tensors = difference(*(readings[0].tensors() for readings in results))
+                tensors = between_readings(results[0][0], results[1][0])
                 comparison.add_tensors(ours.number, call, Role.RECEIVED, tensors)
 
 

@@ -1,14 +1,18 @@
 """A few words on an event, a divergence or a run, shared by all formats."""
 
 import shlex
+import textwrap
 from collections.abc import Callable
+from pathlib import PurePosixPath
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
 from ..diff.comparison import Comparison, Divergence
 from ..events import Event
+from ..rank import Rank
 from ..run import Run
 from ..updates import is_empty_step
+from ..whereabouts import whereabouts
 from ..words import counted, percent, some_of
 
 _DIVERGENT = {
@@ -27,10 +31,26 @@ _DIVERGENT = {
     Role.BATCH: "item {} of the batch",
     Role.INPUT: "input {} of the forward pass",
     Role.OUTPUT: "output {} of the forward pass",
+    Role.SAMPLE: "sample {} of the input",
+    Role.INNER_INPUT: "input {}",
+    Role.INNER_OUTPUT: "output {}",
+    Role.INNER_INPUT_GRADIENT: "the gradient of input {}",
+    Role.INNER_OUTPUT_GRADIENT: "the gradient of output {}",
+    Role.LOADED: "the loaded weight {}",
+    Role.LOGGED: "the logged value {}",
     Role.LOSS: "the loss",
     Role.LOSS_SCALE: "the loss scale",
     Role.GRADIENT_NORM: "the gradient norm",
 }
+_DESCRIPTIONS = (
+    Kind.MODEL,
+    Kind.OPTIMIZER,
+    Kind.SCHEDULER,
+    Kind.SCALER,
+    Kind.SAMPLER,
+    Kind.GRAPH,
+    Kind.SETTINGS,
+)
 
 
 def describe_run(run: Run) -> str:
@@ -50,12 +70,25 @@ def describe_failure(run: Run) -> str | None:
     return f"{raised}: {message}" if message else raised
 
 
+def describe_whereabouts(run: Run, rank: Rank) -> str:
+    event, is_inside, stall = whereabouts(rank)
+    if rank.ended_well or event is None:
+        return "ended normally" if rank.ended_well else "before its first event"
+    if event.kind == Kind.EXCEPTION:
+        is_first = run.first_exception == (rank, event)
+        return f"{'raised' if is_first else 'later raised'} {event.subject}"
+    still = ", stalled" if stall else ""
+    return f"{'inside' if is_inside else 'after'} {name_event(event)}{still}"
+
+
 def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
     if divergence.values:
         (a, b), (ours, theirs) = comparison.sides, divergence.values
         return f"{divergence.name}: {ours} in {a}, {theirs} in {b}"
     wording = next((text for role, text in _DIVERGENT.items() if role == divergence.role), "{}")
     subject = wording.format(divergence.name)
+    if divergence.role in DEEP_ROLES:
+        subject += f" of {name_event(divergence.event)}"
     if divergence.kind == "rng":
         return f"{subject} differs"
     return f"{subject} differs by {percent(divergence.distance, estimate=True)}"
@@ -72,9 +105,14 @@ def describe_compared(comparison: Comparison) -> str:
     return some_of(counts, len(counts))
 
 
+def is_description(event: Event) -> bool:
+    """An event that tells the rules about something, and at which the program did nothing."""
+    return event.kind in _DESCRIPTIONS
+
+
 def name_event(event: Event) -> str:
     """`forward Autoencoder.encoder`, `all_reduce`."""
-    if event.kind == Kind.COLLECTIVE:
+    if event.kind in (Kind.COLLECTIVE, Kind.OP):
         return event.subject
     if event.kind == Kind.FORWARD:
         path = (
@@ -144,6 +182,15 @@ def _collective(event: Event) -> list[str]:
     ]
 
 
+def _op(event: Event) -> list[str]:
+    is_finite = all(tensor.is_finite for tensor in event.tensors(Role.INNER_OUTPUT).values())
+    return [
+        *_shapes(event, Role.INNER_OUTPUT),
+        f"in {event.details['module']}" if event.details["module"] else "",
+        "" if is_finite else "not finite",
+    ]
+
+
 def _scaler_step(event: Event) -> list[str]:
     return [
         "skipped" if event.succeeded and not any(event.descendants(Kind.OPTIMIZER_STEP)) else ""
@@ -166,5 +213,18 @@ _DETAILS: dict[Kind, Callable[[Event], list[str]]] = {
     ],
     Kind.PARAMETERS_CHANGED: lambda e: [f"{some_of(e.details['names'])} {e.details['change']}"],
     Kind.EXCEPTION: lambda event: event.details["message"].splitlines()[:1],
+    Kind.WARNING: lambda event: [textwrap.shorten(event.details["message"], 60)],
+    Kind.MODULE: lambda event: [event.details["class"], *_shapes(event, Role.INNER_OUTPUT)],
+    Kind.MODULE_BACKWARD: lambda event: [
+        "to its input" if event.read_as(Role.INNER_INPUT_GRADIENT) else "from its output"
+    ],
+    Kind.OP: _op,
+    Kind.LOG: _value("value", Role.LOGGED),
+    Kind.MODE: lambda event: ["train" if event.details["training"] else "eval"],
+    Kind.SEED: lambda event: [number(event.details["seed"]) or "state restored"],
+    Kind.SAVE_FILE: lambda event: [PurePosixPath(event.details["path"]).name],
+    Kind.LOAD_FILE: lambda event: [PurePosixPath(event.details["path"]).name],
+    Kind.STALL: lambda event: [f"nothing for {event.details['seconds']} s"],
+    Kind.BLACK_BOX: lambda event: [event.details["cause"]],
     Kind.GAP: lambda event: [event.details["cause"]],
 }

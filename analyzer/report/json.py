@@ -11,8 +11,10 @@ from ..check import Verdict
 from ..diff.comparison import Comparison, Divergence
 from ..events import Event
 from ..finding import Finding
+from ..parameters import Parameter, parameters_of
 from ..rank import Rank
 from ..run import Run
+from ..stored import stored
 from ..summary import summarise_models
 from .describe import describe_divergence, describe_event
 
@@ -24,7 +26,7 @@ def strict(value: Json) -> str:
     return json.dumps(_finite(value), indent=2, allow_nan=False)
 
 
-def run_json(run: Run, ranks: Sequence[Rank], step: int | None) -> Json:
+def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters: bool) -> Json:
     failure = run.first_exception
     result = {
         "run": str(run.path),
@@ -38,8 +40,14 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None) -> Json:
             for model in summarise_models(ranks[0])
         ],
         "exception": failure and _exception(run, *failure),
+        "level": ranks[0].settings.level,
+        "stored": stored(ranks[0])._asdict(),
         "warnings": run.warnings,
     }
+    if with_parameters:
+        result["parameters"] = [
+            _parameter(r, each) for r in ranks for each in parameters_of(run, r)
+        ]
     if step is not None:
         present = [rank for rank in ranks if step <= rank.step_count]
         events = [_event(run, rank, event) for rank in present for event in rank.steps[step].events]
@@ -106,6 +114,18 @@ def _exception(run: Run, rank: Rank, exception: Event) -> Json:
         "type": exception.subject,
         "message": exception.details["message"],
         "locations": locations_json(run, exception.stack),
+    }
+
+
+def _parameter(rank: Rank, parameter: Parameter) -> Json:
+    return {
+        "rank": rank.number,
+        "model": parameter.model,
+        "name": parameter.name,
+        **parameter.layout,
+        "whole_shape": parameter.whole_shape,
+        "replicas": parameter.replicas,
+        "inferred": parameter.is_inferred,
     }
 
 

@@ -100,8 +100,8 @@ def test_show_says_where_each_rank_of_a_killed_run_stopped(cli, tmp_path):
 
     fabricate(tmp_path, program, 2, exit_status=None)
     rows = [" ".join(line.split()) for line in cli("show", "run").out.splitlines()]
-    assert "rank 0 step 2, in all_reduce train.py:20" in rows
-    assert "rank 1 step 2, in barrier train.py:21" in rows
+    assert "rank 0 step 2, inside all_reduce train.py:20" in rows
+    assert "rank 1 step 2, inside barrier train.py:21" in rows
 
 
 def test_the_users_text_stays_text(cli, tmp_path):

@@ -69,10 +69,13 @@ def write_bundle(
         file.attrs["purpose"] = np.bytes_(purpose)
         contents = [(reserve(file, "index", (len(text),), "u1").id.get_offset(), text)]
         for (name, layout), data in tensors:
-            dataset = reserve(file, name, layout["shape"], storage_dtype(layout["dtype"]))
-            dataset.attrs["dtype"] = np.bytes_(layout["dtype"])
-            if math.prod(layout["shape"]):
+            shape, dtype = layout["shape"], storage_dtype(layout["dtype"])
+            if math.prod(shape) > 1:
+                dataset = reserve(file, name, shape, dtype)
                 contents.append((dataset.id.get_offset(), data))
+            else:  # h5py reserves no place for a scalar
+                dataset = file.create_dataset(name, data=np.frombuffer(data, dtype).reshape(shape))
+            dataset.attrs["dtype"] = np.bytes_(layout["dtype"])
     folder.mkdir(exist_ok=True)
     path, part = folder / f"{purpose}-{step:06}.h5", 1
     while path.exists():

@@ -100,8 +100,14 @@ class Reading:
         """What tells it from the other readings of its event."""
         return self.role, self.owner, self.replicas
 
+    @property
+    def has_detail(self) -> bool:
+        """False if its tensors were dropped to keep the run within its size."""
+        first = self._file.tables.rows("tensors", self._first, self._first + 1)
+        return bool(first["fingerprint"][0] != DROPPED)
+
     def tensors(self) -> dict[str, Tensor]:
-        """Empty if they were dropped to keep the run within its size."""
+        """Empty without detail."""
         return self._file.tensors(self._first, self.count)
 
 

@@ -68,7 +68,9 @@ class _BlackBox:
 
     def _must_be_finite(self, role: Role) -> bool:
         # A fused optimizer is called with overflowed gradients too, and skips by itself.
-        is_applied = role is Role.APPLIED_GRADIENT and not self._recorder.enclosing(Kind.SCALER_STEP)
+        is_applied = role is Role.APPLIED_GRADIENT and not self._recorder.enclosing(
+            Kind.SCALER_STEP
+        )
         return is_applied or role is Role.LOSS
 
     def _stands_for_a_batch(self) -> bool:

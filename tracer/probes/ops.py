@@ -15,6 +15,7 @@ from ..torch_private import (
     current_backward_node,
     has_dispatch_mode,
     hide_from_dynamo,
+    is_faking,
     is_wrapper_subclass,
     last_sequence_number,
     node_sequence_number,
@@ -56,10 +57,10 @@ class _Ops(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
+        if not recorder.is_deep or recorder.thread.in_loader or is_compiling() or is_faking():
+            return func(*args, **kwargs)
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
-        if not recorder.is_deep or recorder.thread.in_loader or is_compiling():
-            return func(*args, **kwargs)
         event = recorder.guarded(self._begin, func, args, kwargs)
         result = func(*args, **kwargs)
         if event is not None:

@@ -10,19 +10,19 @@ from tracer.format.vocabulary import Kind
 from ...events import Event
 from ...finding import Site
 from ...rank import Rank
-from ..describe import name_event
+from ..describe import is_description, name_event
 
 _MOST_BARS = 300
 _SHORTEST_FOLD = 3
 _FAMILIES = {
     "data": [Kind.BATCH],
-    "forward": [Kind.FORWARD, Kind.DDP_FORWARD],
-    "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD],
+    "forward": [Kind.FORWARD, Kind.DDP_FORWARD, Kind.MODULE],
+    "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD, Kind.MODULE_BACKWARD],
     "collective": [Kind.COLLECTIVE, Kind.WAIT],
     "update": [Kind.OPTIMIZER_STEP, Kind.SCALER_STEP, Kind.UNSCALE, Kind.CLIP],
     "scheduler": [Kind.SCHEDULER_STEP, Kind.FRAMEWORK_SCHEDULER_STEP],
     "no-sync": [Kind.NO_SYNC],
-    "failure": [Kind.EXCEPTION, Kind.GAP],
+    "failure": [Kind.EXCEPTION, Kind.GAP, Kind.STALL],
 }
 _FAMILY_OF: dict[str, str] = {kind: name for name, kinds in _FAMILIES.items() for kind in kinds}
 
@@ -49,7 +49,7 @@ class Bar(NamedTuple):
 
 def bars(rank: Rank, step: int, marks: Sequence[Mark]) -> tuple[list[Bar], int]:
     """Also returns how many events there was no room for."""
-    events = rank.steps[step].events
+    events = [event for event in rank.steps[step].events if not is_description(event)]
     every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks)))
     if len(every) <= _MOST_BARS:
         return every, 0

@@ -11,8 +11,9 @@ from ...rank import Rank
 from ...replicas import moments
 from ...run import Run
 from ...summary import summarise_models
+from ...whereabouts import whereabouts as last_seen
 from ...words import counted
-from ..describe import describe_command, name_event
+from ..describe import describe_command, describe_whereabouts
 from .excerpts import place
 from .labels import clipped, ranks_label
 
@@ -57,9 +58,7 @@ def layout(run: Run) -> list[Table]:
 
 
 def whereabouts(run: Run) -> Table:
-    failure = run.first_exception
-    first = failure[0] if failure else None
-    places = ((rank.number, _last_seen(run, rank, first)) for rank in run.ranks.values())
+    places = ((rank.number, _last_seen(run, rank)) for rank in run.ranks.values())
     return _by_ranks(("Step", "Last seen", "Line"), places)
 
 
@@ -88,17 +87,9 @@ def _groups(run: Run) -> list[Row]:
     return [(ranks_label(g["ranks"]), name, g["backend"]) for (name, _), g in groups.items()]
 
 
-def _last_seen(run: Run, rank: Rank, first_to_fail: Rank | None) -> Row:
-    step = str(rank.step_count)
-    if rank.ended_well or not rank.events:
-        return step, "ended normally" if rank.events else "before its first event", ""
-    unfinished = [event for event in rank.steps[-1].events if event.end_seq is None]
-    event = rank.exception or (unfinished or rank.events)[-1]
-    if event is rank.exception:
-        what = f"{'raised' if rank is first_to_fail else 'later raised'} {event.subject}"
-    else:
-        what = f"{'inside' if unfinished else 'after'} {name_event(event)}"
-    return step, what, place(run, event.stack[0]) if event.stack else ""
+def _last_seen(run: Run, rank: Rank) -> Row:
+    line = None if rank.ended_well else last_seen(rank).line
+    return str(rank.step_count), describe_whereabouts(run, rank), place(run, line) if line else ""
 
 
 def _by_ranks(columns: Row, rows: Iterable[tuple[int, Row]]) -> Table:

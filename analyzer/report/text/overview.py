@@ -8,10 +8,12 @@ from rich.text import Text
 from ...rank import Rank
 from ...run import Run, Status
 from ...steps import Ending
+from ...stored import stored
 from ...summary import ModelSummary, summarise_models, summarise_step
-from ...words import counted, some_of, span_of_ranks
+from ...whereabouts import whereabouts
+from ...words import counted, some_of, span_of, span_of_ranks
 from ..commands import command
-from ..describe import describe_command, describe_run, name_event, number
+from ..describe import describe_command, describe_run, describe_whereabouts, number
 from .findings import failure_lines
 from .terminal import Lines, heading, place, suggestion, table
 
@@ -47,7 +49,23 @@ def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
     ]
     if len(run.attempts) > 1:
         facts.append(("attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
-    return facts + [("model", _model(model)) for model in summarise_models(rank)]
+    return facts + [("model", _model(model)) for model in summarise_models(rank)] + _depth(rank)
+
+
+def _depth(rank: Rank) -> list[tuple[str, str]]:
+    held, settings = stored(rank), rank.settings
+    lists = [
+        ("snapshots", "before", held.snapshots),
+        ("kept", f"{', '.join(settings.keep)} of", held.kept),
+        ("black box", "the last batches up to", held.black_boxes),
+        ("dropped", "the snapshots before", held.dropped_snapshots),
+        ("dropped", "the kept tensors of", held.dropped_kept),
+        ("dropped", "all but the calls and roll-up hashes of", held.dropped_detail),
+    ]
+    facts = [
+        (label, f"{what} {span_of(steps, 'step', 12)}") for label, what, steps in lists if steps
+    ]
+    return [("level", settings.level)] * (settings.level != "step") + facts
 
 
 def _model(model: ModelSummary) -> str:
@@ -72,15 +90,9 @@ def _whereabouts(run: Run) -> Lines:
 
 
 def _last_seen(run: Run, rank: Rank) -> tuple[str, str]:
-    if rank.ended_well:
-        return f"ended after {counted(rank.step_count, 'step')}", ""
-    if not rank.events:
-        return "before its first event", ""
-    unfinished = [event for event in rank.steps[-1].events if event.end_seq is None]
-    event = rank.exception or (unfinished or rank.events)[-1]
-    verb = "at" if event is rank.exception else "in" if unfinished else "after"
-    at = place(run, event.stack[0]) if event.stack else ""
-    return f"step {rank.step_count}, {verb} {name_event(event)}", at
+    line = None if rank.ended_well else whereabouts(rank).line
+    what = f"step {rank.step_count}, {describe_whereabouts(run, rank)}"
+    return what, place(run, line) if line else ""
 
 
 def _steps(rank: Rank) -> Lines:

@@ -1,0 +1,41 @@
+"""Each rank's parameters, with their places and their replicas."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from ...parameters import Parameter, parameters_of
+from ...rank import Rank
+from ...run import Run
+from ...words import span_of_ranks
+from .terminal import Lines, heading, table
+
+
+def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
+    """Ranks that hold the same are shown once."""
+    alike: dict[tuple[tuple[str, ...], ...], list[int]] = {}
+    for rank in ranks:
+        rows = tuple(_row(parameter) for parameter in parameters_of(run, rank))
+        alike.setdefault(rows, []).append(rank.number)
+    for index, (rows, numbers) in enumerate(alike.items()):
+        yield from [Text()] * bool(index)
+        yield Text(f"Parameters on {span_of_ranks(numbers)}", "bold")
+        columns = heading("model", "name", "dtype", "shape", "piece", "held by")
+        yield from table([columns, *rows], indent="  ")
+
+
+def _row(parameter: Parameter) -> tuple[str, ...]:
+    holders = span_of_ranks(parameter.replicas) + " (inferred)" * parameter.is_inferred
+    dtype, shape = parameter.layout["dtype"], str(parameter.whole_shape)
+    return parameter.model, parameter.name, dtype, shape, _piece(parameter), holders
+
+
+def _piece(parameter: Parameter) -> str:
+    layout = parameter.layout
+    if "offsets" in layout:
+        box = zip(layout["offsets"], layout["shape"], parameter.whole_shape, strict=True)
+        return f"[{', '.join(':' if n == whole else f'{at}:{at + n}' for at, n, whole in box)}]"
+    if "start" in layout:
+        size = layout["shape"][0] if layout["shape"] else 1
+        return f"flat [{layout['start']}:{layout['start'] + size}]" if size else "none"
+    return "scattered" if "whole_shape" in layout else "whole"

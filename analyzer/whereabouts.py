@@ -1,0 +1,34 @@
+"""Where a rank was last seen."""
+
+from typing import NamedTuple
+
+from tracer.format.reader import Location
+from tracer.format.vocabulary import Kind
+
+from .events import Event
+from .rank import Rank
+
+_NOT_THE_PROGRAMS = (Kind.STALL, Kind.SNAPSHOT, Kind.BLACK_BOX, Kind.GAP, Kind.SETTINGS, Kind.EXIT)
+_REGIONS = (Kind.NO_SYNC, Kind.PAUSE)
+
+
+class Whereabouts(NamedTuple):
+    event: Event | None  # its exception, else its innermost open call, else its last event
+    is_inside: bool
+    stall: Event | None  # if the watchdog has seen it stand still since
+
+    @property
+    def line(self) -> Location | None:
+        frames = (frame for event in (self.stall, self.event) if event for frame in event.stack)
+        return next(frames, None)
+
+
+def whereabouts(rank: Rank) -> Whereabouts:
+    if rank.exception:
+        return Whereabouts(rank.exception, False, None)
+    events = [event for event in rank.steps[-1].events if event.kind not in _NOT_THE_PROGRAMS]
+    unfinished = [e for e in events if e.end_seq is None and e.kind not in _REGIONS]
+    finished = [step.last for step in rank.steps[-2:] if step.last]
+    last = next(reversed(unfinished or events or finished), None)
+    stall = rank.events[-1] if rank.events and rank.events[-1].kind == Kind.STALL else None
+    return Whereabouts(last, bool(unfinished), stall)
