@@ -35,6 +35,7 @@ class Event:
     start_ns: int
     is_instant: bool
     parent: "Event | None" = field(repr=False)
+    link: "Event | None" = field(default=None, repr=False)  # such as what a wait is for
     end_seq: int | None = None  # None while the call has not returned
     end_ns: int | None = None
     outcome: dict[str, Any] = field(default_factory=dict)
@@ -96,6 +97,7 @@ def load_events(file: TraceFile) -> list[Event]:
             continue
         instant, caller = phase == Phase.INSTANT, events.get(parent)
         event = Event(seq, kind, subject, details, stack, thread, time_ns, instant, caller)
+        event.link = events.get(link)
         if instant:
             event.end_seq, event.end_ns = seq, time_ns
         if caller:

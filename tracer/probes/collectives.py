@@ -18,9 +18,12 @@ from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, observed
 from ..runtime.pieces import Named, tensors_in
 from ..runtime.recorder import Recorder, Span
+from ..runtime.stacks import is_called_by_user
 from ..torch_private import group_ranks, tap_operator
 
 _MOST_IN_FLIGHT = 64
+# Between a call such as `dist.all_reduce` and us lie only these.
+_API_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
 
 class _Operator(NamedTuple):
@@ -65,6 +68,8 @@ def install(recorder: Recorder) -> None:
             probe = functools.partial(tap.issue, operator)
             tap_operator(_libraries[-1], name, observed(recorder, _run, probe))
     intercept(recorder, dist.Work, "wait", tap.wait)
+    for name in ("get_future", "is_completed"):
+        intercept(recorder, dist.Work, name, functools.partial(tap.follow, name))
     recorder.before_commit.append(tap.poll)
 
 
@@ -80,6 +85,7 @@ class _Flight:
     results: list[Named]
     is_async: bool
     has_ended: bool = False
+    is_followed: bool = False
 
     def end(self) -> None:
         if not self.has_ended:
@@ -142,6 +148,13 @@ class _Tap:
         finally:
             flight.end()
 
+    def follow(self, how: str, work: dist.Work, /) -> Observation:
+        """The other ways of minding a collective: a future, or asking until it is done."""
+        if (flight := self._flights.get(work)) and flight.is_async and not flight.is_followed:
+            flight.is_followed = True
+            self._recorder.event(Kind.WAIT, flight.span.subject, {"how": how}, link=flight.span.seq)
+        yield from ()
+
     def poll(self) -> None:
         """End those that C++ code waits for, or nobody."""
         # The newest is spared once: its caller has yet to receive the very object that we hold.
@@ -160,6 +173,8 @@ class _Tap:
             "group": self._label(group),
             "async": arguments.get("async_op", "wait_all_ranks" not in arguments),
         }
+        if details["async"] and is_called_by_user(_API_MODULES):
+            details["direct"] = True
         for name, key in (("root_rank", "root"), ("dst", "peer"), ("src", "peer"), ("tag", "tag")):
             if name in arguments:
                 details[key] = arguments[name]

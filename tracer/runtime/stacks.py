@@ -47,6 +47,18 @@ def stack_from(frame: FrameType | None) -> Stack:
     return tuple(found)
 
 
+def is_called_by_user(through: tuple[str, ...]) -> bool:
+    """Whether the user's code called one of these modules, and that called us."""
+    has_passed = False
+    for frame, _ in walk_stack(sys._getframe(1)):
+        module = str(frame.f_globals.get("__name__"))
+        if module in through:
+            has_passed = True
+        elif not module.startswith("_ranktrace"):
+            return has_passed and bool(_users_path(frame))
+    return False
+
+
 def users_frames() -> list[FrameType]:
     """Innermost first."""
     return [frame for frame, _ in walk_stack(sys._getframe(1)) if _users_path(frame)]

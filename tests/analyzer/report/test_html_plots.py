@@ -115,7 +115,7 @@ def test_a_crowded_step_folds_repeats_and_sheds_unknown_kinds_first(tmp_path):
     (lane,) = data["timelines"]["steps"]["0"]["lanes"]
     names = names_in(data, lane)
     assert len(names) == 300
-    assert lane["omitted"] == 705
+    assert lane["omitted"] == 704
     assert {"kind_of_the_future 0", "barrier \u00d75", "optimizer_step SGD"} <= set(names)
 
 
