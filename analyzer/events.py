@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracer.format.reader import Location, Reading, Tensor, TraceFile
+from tracer.format.reader import Key, Location, Reading, Tensor, TraceFile
 from tracer.format.vocabulary import Kind, Phase, Role
 
 READ_ON_ENTRY = frozenset(
@@ -74,13 +74,35 @@ class Event:
     def read_as(self, role: str, owner: str | None = None) -> list[Reading]:
         return [r for r in self.readings if r.role == role and owner in (None, r.owner)]
 
-    def tensors(self, role: str, owner: str | None = None) -> dict[tuple[str, str], Tensor]:
+    def tensors(self, role: str, owner: str | None = None) -> dict[Key, Tensor]:
         """By owner and name."""
         return {
             (reading.owner, name): tensor
             for reading in self.read_as(role, owner)
             for name, tensor in reading.tensors().items()
         }
+
+    def column(self, role: str, field: str) -> dict[Key, Any]:
+        """One field of the fingerprints, such as `hash` or `norm`, by owner and name."""
+        values: dict[Key, Any] = {}
+        for reading in self.read_as(role):
+            values |= reading.column(field)
+        return values
+
+    def nonzero(self, role: str) -> set[Key]:
+        """The tensors that have a finite element other than zero."""
+        return {key for key, norm in self.column(role, "norm").items() if norm > 0}
+
+    def nonfinite(self, role: str) -> list[Key]:
+        return [key for key, count in self.column(role, "nonfinite").items() if count]
+
+    def rollups(self, role: str) -> tuple[int, ...]:
+        """Equal for equal tensors, also where their detail was dropped."""
+        return tuple(reading.rollup for reading in self.read_as(role))
+
+    def value(self, role: str) -> float | None:
+        """Of the first tensor, if that is one number."""
+        return next((tensor.value for tensor in self.tensors(role).values()), None)
 
     def position(self, role: str) -> int:
         """The sequence number at which the tensors of a role were read."""

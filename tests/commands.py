@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CORPUS = ROOT / "tests" / "corpus"
+PROGRAMS = ROOT / "tests" / "programs"
 BIN = Path(sys.executable).parent
 TRACE = BIN / "trace"
 TIMEOUT_SECONDS = 600

@@ -11,7 +11,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from analyzer.check import check
-from tests.commands import Case, ended_well, trace
+from tests.commands import PROGRAMS, Case, ended_well, python_on, run, trace
 from tests.fabricate import fabricate
 from trace_cli.main import main
 
@@ -94,3 +94,23 @@ def make_run(tmp_path):
 def findings(make_run):
     """All that the rules find in a fabricated run."""
     return lambda program, ranks=1, **options: check(make_run(program, ranks, **options)).findings
+
+
+@pytest.fixture(scope="session")
+def ran(shared_folder):
+    """Run a program of tests/programs once, without `trace record`, in a folder of its own."""
+
+    def run_once(name, *arguments, ranks=1):
+        folder = shared_folder / "-".join([name, *arguments, str(ranks)])
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "stdout").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                done = run(*python_on(ranks), PROGRAMS / f"{name}.py", *arguments, cwd=folder)
+                assert ended_well(done), done.stderr
+                (folder / "stderr").write_text(done.stderr)
+                (folder / "stdout").write_text(done.stdout)
+        output = {name: (folder / name).read_text() for name in ("stdout", "stderr")}
+        return SimpleNamespace(folder=folder, **output)
+
+    return run_once

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.commands import ROOT, ask, evidence, python_on, run
+from tests.commands import PROGRAMS, ask, evidence, python_on, run
 
-SCRIPT = ROOT / "tests/programs/finetune.py"
+SCRIPT = PROGRAMS / "finetune.py"
 
 
 @pytest.mark.matrix

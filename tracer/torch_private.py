@@ -75,6 +75,11 @@ def is_sampler_length_explicit(sampler: torch.utils.data.RandomSampler) -> bool:
     return sampler._num_samples is not None
 
 
+def own_fetcher(iterator: object) -> Any:
+    """What reads and collates a loader's samples, if that happens in this process."""
+    return vars(iterator).get("_dataset_fetcher")
+
+
 def autocast_depth() -> int:
     """How many autocast regions are open on this thread, enabled or not."""
     torch.autocast_increment_nesting()

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from tests.commands import ROOT, ask, trace
+from tests.commands import PROGRAMS, ask, trace
 
-SCRIPT = ROOT / "tests/programs/writes_files.py"
+SCRIPT = PROGRAMS / "writes_files.py"
 
 
 def contents(folder):

@@ -57,7 +57,8 @@ def _describe_wrap(recorder: Recorder, ddp: Any) -> None:
     ignored = frozenset(name.removeprefix("_orig_mod.") for name in ddp.parameters_to_ignore)
     model, path = catalog.place_wrapped(ddp.module, Replication(replica_set(ranks), ignored))
     reduced = frozenset(id(tensor) for tensor in ddp.module.parameters() if tensor.requires_grad)
-    _wraps[ddp] = _wraps.get(ddp) or _Wrap(model, f"{path}." if path else "", reduced)
+    earlier = _wraps.get(ddp)
+    _wraps[ddp] = _Wrap(model, f"{path}." if path else "", earlier.reduced if earlier else reduced)
     declare(recorder, model)
     details = {
         "model": model.label,

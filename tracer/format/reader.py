@@ -16,6 +16,7 @@ from .schema import DROPPED, NO_EVENT, TEXT_ENCODING
 from .tables import Tables
 from .vocabulary import Note
 
+Key = tuple[str, str]  # a tensor's owner and name
 Slot = tuple[str, str, tuple[int, ...]]
 
 
@@ -110,6 +111,10 @@ class Reading:
         """Empty without detail."""
         return self._file.tensors(self._first, self.count)
 
+    def column(self, field: str) -> dict[Key, Any]:
+        """One field of each fingerprint, which is far quicker to get than the tensors."""
+        return self._file.column(self._first, self.count, self.owner, field)
+
 
 class TraceFile:
     def __init__(self, path: Path) -> None:
@@ -117,6 +122,7 @@ class TraceFile:
         self.path = path
         self.tables = Tables(path)
         self._texts: dict[int, str] = {}
+        self._keys: dict[tuple[str, bytes], list[Key]] = {}
         self._parsed: dict[int, Any] = {}
 
     def note(self, key: str) -> Any:
@@ -147,15 +153,24 @@ class TraceFile:
                 yield Reading(event, *names, groups[replicas], rollup, count, first, self)
 
     def tensors(self, first: int, count: int) -> dict[str, Tensor]:
+        rows, fingerprints = self._detail(first, count)
         found = {}
-        for name, layout, row, value in self.tables.rows("tensors", first, first + count).tolist():
-            if row == DROPPED:
-                return {}
-            # A copy, or one row would keep its whole block in memory.
-            fingerprint = self.tables.rows("fingerprints", row, row + 1).copy()[0]
+        for (name, layout, _, value), fingerprint in zip(rows.tolist(), fingerprints, strict=True):
             tiny = self.tables.rows("values", value - 1, value).tobytes() if value else None
             found[self.text(name)] = Tensor(self.text(name), self._json(layout), fingerprint, tiny)
         return found
+
+    def column(self, first: int, count: int, owner: str, field: str) -> dict[Key, Any]:
+        rows, fingerprints = self._detail(first, count)
+        names = rows["name"].tobytes()
+        if (owner, names) not in self._keys:
+            self._keys[owner, names] = [(owner, self.text(row)) for row in rows["name"].tolist()]
+        return dict(zip(self._keys[owner, names], fingerprints[field].tolist(), strict=True))
+
+    def _detail(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.tables.rows("tensors", first, first + count)
+        rows = rows[:0] if len(rows) and rows["fingerprint"][0] == DROPPED else rows
+        return rows, self.tables.take("fingerprints", rows["fingerprint"])
 
     @cached_property
     def _notes(self) -> dict[str, int]:

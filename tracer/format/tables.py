@@ -62,6 +62,17 @@ class Tables:
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate([*pieces, _empty(table)])
 
+    def take(self, table: str, numbers: np.ndarray) -> np.ndarray:
+        """A copy of the rows with these numbers."""
+        size, taken = block_rows(table), np.empty(len(numbers), TABLES[table])
+        if len(numbers) and numbers.max() >= self.length(table):
+            raise TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
+        blocks, offsets = np.divmod(numbers, size)
+        for block in set(blocks.tolist()):
+            wanted = blocks == block
+            taken[wanted] = self._block(table, block * size)[offsets[wanted]]
+        return taken
+
     def blocks(self, table: str) -> Iterator[np.ndarray]:
         for first in range(0, self.length(table), block_rows(table)):
             yield self._read_block(table, first)

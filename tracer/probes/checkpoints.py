@@ -16,8 +16,9 @@ from ..fingerprint.tensors import is_readable
 from ..format.vocabulary import Kind, Role
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, intercept_outermost, intercept_subclasses
-from ..runtime.pieces import Named
+from ..runtime.pieces import Named, pieces
 from ..runtime.recorder import Recorder
+from ..runtime.samples import sample
 
 _MOST_KEYS, _MOST_NAMES = 32, 2000
 _HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
@@ -71,7 +72,7 @@ class _Modules:
             "unexpected": list(getattr(mismatch, "unexpected_keys", ()))[:_MOST_NAMES],
         }
         own = self._recorder.catalog.unwrap(module).named_parameters()
-        loaded = [Named(name, tensor) for name, tensor in own]
+        loaded = sample(pieces(Named(name, tensor) for name, tensor in own))
         link = self._taken_at.get(state_dict)
         self._recorder.remark(
             Kind.LOAD_STATE, subject, details, link=link, read=(Role.LOADED, loaded)

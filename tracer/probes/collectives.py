@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind, Note, Role
 from ..runtime.graphs import edges_behind
 from ..runtime.identity import IdentityMap
@@ -30,18 +31,19 @@ class _Operator(NamedTuple):
     name: str
     sends: str | None  # the arguments that hold the tensors
     receives: str | None
+    is_flat: bool = False  # each rank's share lies in one tensor of all shares
 
 
 _OPERATORS = {
     "allreduce_": _Operator("all_reduce", "tensors", "tensors"),
     "allreduce_coalesced_": _Operator("all_reduce", "tensors", "tensors"),
     "allgather_": _Operator("all_gather", "input_tensors", "output_tensors"),
-    "_allgather_base_": _Operator("all_gather", "input_tensor", "output_tensor"),
+    "_allgather_base_": _Operator("all_gather", "input_tensor", "output_tensor", True),
     "allgather_coalesced_": _Operator("all_gather", "input_list", "output_lists"),
-    "allgather_into_tensor_coalesced_": _Operator("all_gather", "inputs", "outputs"),
+    "allgather_into_tensor_coalesced_": _Operator("all_gather", "inputs", "outputs", True),
     "reduce_scatter_": _Operator("reduce_scatter", "input_tensors", "output_tensors"),
-    "_reduce_scatter_base_": _Operator("reduce_scatter", "input_tensor", "output_tensor"),
-    "reduce_scatter_tensor_coalesced_": _Operator("reduce_scatter", "inputs", "outputs"),
+    "_reduce_scatter_base_": _Operator("reduce_scatter", "input_tensor", "output_tensor", True),
+    "reduce_scatter_tensor_coalesced_": _Operator("reduce_scatter", "inputs", "outputs", True),
     "alltoall_": _Operator("all_to_all", "input_tensors", "output_tensors"),
     "alltoall_base_": _Operator("all_to_all", "input", "output"),
     "broadcast_": _Operator("broadcast", "tensors", "tensors"),
@@ -106,6 +108,11 @@ class _Tap:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         sent, results = (tensors_in(arguments.get(name or "")) for name in operator[1:])
         details = self._describe(group, arguments, sent or results)
+        if operator.is_flat and len(sent) == len(results):
+            if operator.name == "all_gather":
+                sent = _placed(sent, results, group.rank())
+            else:
+                results = _placed(results, sent, group.rank())
         is_root = details.get("root") == group.rank()
         span = recorder.span(Kind.COLLECTIVE, operator.name, details)
         # What others hold before a broadcast, or after a reduce, is scratch memory.
@@ -201,6 +208,16 @@ class _Tap:
                 Note.GROUP + label, {"ranks": group_ranks(group), "backend": group.name()}
             )
         return label
+
+
+def _placed(shares: list[Named], wholes: list[Named], rank: int) -> list[Named]:
+    """So that the shares' sketches add up to the whole's."""
+    placed = []
+    for share, whole in zip(shares, wholes, strict=True):
+        size, total = share.tensor.numel(), whole.tensor.numel()
+        fits = (rank + 1) * size <= total
+        placed.append(share._replace(placement=FlatSlice((total,), rank * size) if fits else None))
+    return placed
 
 
 def _is_capturing() -> bool:

@@ -1,20 +1,31 @@
 """Passes over a DataLoader, what its sampler promises, and batches as they leave it."""
 
+import contextlib
+import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from ..format.vocabulary import Kind, Role
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, remember_origins
 from ..runtime.pieces import tensors_in
-from ..runtime.recorder import Recorder
+from ..runtime.recorder import Recorder, Span
 from ..runtime.rng import sample_rng
-from ..torch_private import LOADER_ITERATOR, NEXT_INDEX, RESTART_PASS, is_sampler_length_explicit
+from ..torch_private import (
+    LOADER_ITERATOR,
+    NEXT_INDEX,
+    RESTART_PASS,
+    is_sampler_length_explicit,
+    own_fetcher,
+)
 
-_BATCHES_WITH_INDICES, _MOST_INDICES = 32, 1024
+_BATCHES_WITH_INDICES, _MOST_INDICES, _BATCHES_MEASURED = 32, 1024, 2
 _SAMPLER_FACTS = ("seed", "epoch", "shuffle", "num_replicas", "rank", "drop_last", "replacement")
 
 
@@ -69,7 +80,8 @@ class _Loaders:
             recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
-                batch = yield
+                with _measuring(iterator, span, wanted=current.batches < _BATCHES_MEASURED):
+                    batch = yield
             finally:
                 thread.in_loader = was_in_loader
             span.read(Role.BATCH, tensors_in(batch))
@@ -81,6 +93,37 @@ class _Loaders:
                 if is_short and all(type(index) is int for index in indices):
                     span.outcome["indices"] = indices
             current.batches += 1
+
+
+@contextlib.contextmanager
+def _measuring(iterator: object, span: Span, *, wanted: bool) -> Iterator[None]:
+    """Count the samples' elements before they are collated, unless a worker does that."""
+    fetcher = own_fetcher(iterator) if wanted else None
+    if fetcher is None:
+        yield
+        return
+    collate = fetcher.collate_fn
+
+    def measured(samples: Any) -> Any:
+        with contextlib.suppress(Exception):
+            span.outcome["elements"] = _elements(samples, 4)
+        return collate(samples)
+
+    fetcher.collate_fn = measured
+    try:
+        yield
+    finally:
+        fetcher.collate_fn = collate
+
+
+def _elements(value: Any, depth: int) -> int:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
+        return len(value)
+    items = dict.values(value) if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple) and depth > 0
+    return sum(_elements(item, depth - 1) for item in items) if is_container else 0
 
 
 def _sampler_of(loader: DataLoader[Any]) -> object:

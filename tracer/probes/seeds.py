@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind
+from ..format.vocabulary import Kind, Role
 from ..launch.imports import when_imported
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
+from ..runtime.rng import sample_rng
 
 
 def install(recorder: Recorder) -> None:
@@ -28,5 +29,6 @@ def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> O
     # Checkpointing rewinds inside backward, and datasets may seed for each sample.
     if recorder.backward is None and not recorder.thread.in_loader:
         seed = next(iter([*args, *kwargs.values()]), None)
-        recorder.remark(Kind.SEED, generator, {"seed": seed if type(seed) is int else None})
-    yield from ()
+        yield
+        details = {"seed": seed if type(seed) is int else None}
+        recorder.remark(Kind.SEED, generator, details, read=(Role.RNG_AFTER, sample_rng()))

@@ -46,6 +46,7 @@ def attach_late(folder: Path) -> Recorder:
     adopters = [m.adopt for m in _modules_of(probes) + _modules_of(adapters) if hasattr(m, "adopt")]
 
     def adopt_all() -> None:
+        gc.collect()
         for thing in gc.get_objects():
             for adopt in adopters:
                 adopt(recorder, thing)

@@ -63,6 +63,12 @@ class Catalog:
             if node.parent is None or node.parent() is None:
                 node.parent = weakref.ref(module)
 
+    def forget_models(self) -> None:
+        """What holds what, and who replicates it, stays known."""
+        self._models = []
+        for _, node in self._nodes.items():
+            node.model = None
+
     def models(self) -> list[Model]:
         self._models = [model for model in self._models if model.root() is not None]
         return self._models

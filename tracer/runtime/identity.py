@@ -36,6 +36,9 @@ class Labels:
         self._labels: IdentityMap[object, str] = IdentityMap()
         self._used: Counter[str] = Counter()
 
+    def clear(self) -> None:
+        self._labels, self._used = IdentityMap(), Counter()
+
     def of(self, thing: object) -> str:
         if (label := self._labels.get(thing)) is None:
             label = self._labels[thing] = self.fresh(type(thing).__name__)

@@ -109,6 +109,9 @@ class Recorder:
         if folder is None or folder != self._folder:
             self._launch = Launch.load(folder) if folder else None
             self.settings = self._launch.settings if self._launch else Settings()
+            self.labels.clear()
+            self.catalog.forget_models()
+            self._remarks.clear()
         self._folder, self._log = folder, None
         self._opening = threading.Lock()
         self.stopped, self._warned = folder is None, False
@@ -196,15 +199,14 @@ class Recorder:
         *,
         stack: Stack | None = None,
         link: int | None = None,
-        read: tuple[Role, list[Named]] | None = None,
+        read: tuple[Role, list[Sample]] = (Role.LOADED, []),
     ) -> None:
         """An event that shows no training by itself, and so waits for the trace to be opened."""
         stack = self._stack() if stack is None else stack
-        role, samples = (read[0], sample(pieces(read[1]))) if read else (Role.LOADED, [])
 
         def record() -> None:
             event = self.event(kind, subject, details, stack=stack, link=link or NO_EVENT)
-            self.add_samples(event, role, samples)
+            self.add_samples(event, *read)
 
         record() if self.has_started else self._remarks.append(record)
 

@@ -1,0 +1,45 @@
+from tracer.launch.housekeeping import Housekeeper, exponentially_spaced
+
+
+def make(folder, process, *names, size=1000):
+    (tensors := folder / process / "tensors").mkdir(parents=True, exist_ok=True)
+    (folder / process / "000000.h5").touch()
+    for name in names:
+        (tensors / f"{name}.h5").write_bytes(b"x" * size)
+
+
+def left(folder, process):
+    return sorted(path.stem for path in (folder / process / "tensors").iterdir())
+
+
+def snapshots(*steps):
+    return [f"snapshot-{step:06}" for step in steps]
+
+
+def test_spacing_grows_with_age_however_often_it_is_thinned():
+    kept = set()
+    for step in range(1, 1001):
+        kept = exponentially_spaced([*kept, step])
+    assert {512, 768, 896, 960, 992, 1000} <= kept
+    assert len(kept) == 10
+
+
+def test_without_room_only_the_newest_two_that_every_rank_has_stay(tmp_path):
+    make(tmp_path, "a", *snapshots(4, 8, 12, 16, 20))
+    make(tmp_path, "b", *snapshots(4, 8, 12, 16))
+    Housekeeper(tmp_path, 1000).tidy()
+    assert left(tmp_path, "a") == snapshots(12, 16, 20)
+    assert left(tmp_path, "b") == snapshots(12, 16)
+
+
+def test_one_ranks_black_box_pins_the_snapshot_of_all(tmp_path):
+    make(tmp_path, "a", *snapshots(4, 8, 12, 16, 20), "blackbox-000009")
+    make(tmp_path, "b", *snapshots(4, 8, 12, 16, 20))
+    Housekeeper(tmp_path, 1000).tidy()
+    assert left(tmp_path, "b") == snapshots(8, 16, 20)
+
+
+def test_the_oldest_kept_tensors_go_last(tmp_path):
+    make(tmp_path, "a", *snapshots(4, 8, 12), "kept-000001", "kept-000002", "kept-000003")
+    Housekeeper(tmp_path, 4500).tidy()
+    assert left(tmp_path, "a") == ["kept-000002", "kept-000003", *snapshots(8, 12)]

@@ -1,0 +1,51 @@
+"""A real hang: the trace can be read while it lasts, and after everything is killed."""
+
+import shutil
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from analyzer.opening import open_run
+from tests.commands import TRACE, Case, ask, environment, trace
+from tracer.format import folder
+from tracer.format.errors import TraceError
+
+
+def has_stalled(path):
+    try:
+        ranks = open_run(path).ranks.values()
+    except TraceError:
+        return False
+    return len(ranks) == 2 and all(rank.of_kind("stall") for rank in ranks)
+
+
+@pytest.mark.matrix
+def test_the_watchdog_says_where_every_thread_stands(tmp_path):
+    case = Case.named("uneven_batches_hang")
+    shutil.copy(case.path, tmp_path / "train.py")
+    command = [TRACE, "record", "-o", "run", "-n", "2", "train.py"]
+    process = psutil.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL)
+    try:
+        deadline = time.monotonic() + 300
+        while not has_stalled(tmp_path / "run"):
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        assert ask("show", "run", cwd=tmp_path)["status"] == "running"
+    finally:
+        victims = [process, *process.children(recursive=True)]
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for victim in victims:
+                act(victim)
+        process.wait()
+
+    run = open_run(tmp_path / "run")
+    assert (run.status, run.step_count) == ("killed", 4)
+    stall = run.rank(0).of_kind("stall")[0]
+    assert stall.stack[0].line in case.culprits
+    (main,) = (thread for thread in stall.details["threads"] if thread["name"] == "MainThread")
+    assert "backward" in [function for _, _, function in main["frames"]]
+    assert folder.last_notes(run.rank(0).file)["alive"] > run.rank(0).process["started"] + 25
+    assert "inside all_reduce, stalled" in trace("show", "run", cwd=tmp_path).stdout
+    assert ask("replay", "run", "--step", 4, cwd=tmp_path)["exact"]
