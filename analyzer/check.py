@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .config import Config
 from .finding import Fault, Finding, Severity
 from .rule import Rule
 from .rules import all_rules
@@ -20,29 +21,56 @@ class Verdict:
     findings: list[Finding]  # the gravest first, then the earliest
     applied: list[str]  # names of rules
     skipped: list[Skipped]
+    ignored: int = 0  # findings that the user's settings or comments silence
 
     @property
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_alarm]
 
 
-def check(run: Run) -> Verdict:
-    verdict = Verdict([], [], [])
-    for rule in all_rules():
+def check(run: Run, config: Config | None = None) -> Verdict:
+    config = config or Config()
+    rules = config.choose(all_rules())
+    findings, applied, skipped = [], [], []
+    for rule in rules:
         if lack := next(filter(None, (need(run) for need in rule.needs)), None):
-            verdict.skipped.append(Skipped(rule.name, lack))
+            skipped.append(Skipped(rule.name, lack))
             continue
         faults = _merged(rule.check(run))
         if doubtful := [fault for fault in faults if _rests_on_a_gap(run, fault)]:
             reason = f"step {doubtful[0].step} looks faulty, but its trace has a gap"
-            verdict.skipped.append(Skipped(rule.name, reason))
+            skipped.append(Skipped(rule.name, reason))
         else:
-            verdict.applied.append(rule.name)
-        verdict.findings.extend(_finding(rule, f) for f in faults if f not in doubtful)
-    verdict.findings.sort(
-        key=lambda finding: (list(Severity).index(finding.severity), finding.step)
+            applied.append(rule.name)
+        findings += [_finding(rule, fault) for fault in faults if fault not in doubtful]
+    causes = _under_their_causes(findings, {rule.name: rule for rule in rules})
+    wanted = [graded for finding in causes if (graded := config.grade(run, finding))]
+    wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
+    return Verdict(wanted, applied, skipped, len(causes) - len(wanted))
+
+
+def _under_their_causes(findings: list[Finding], rules: dict[str, Rule]) -> list[Finding]:
+    """A finding that another explains becomes an effect of that one."""
+    ordered = sorted(findings, key=lambda finding: finding.step)
+    effects: dict[int, list[Finding]] = {index: [] for index in range(len(ordered))}
+    for index, effect in reversed(list(enumerate(ordered))):
+        for other in effects:
+            if other != index and _explains(ordered[other], effect, rules[effect.rule]):
+                effects[other] += [effect, *effects.pop(index)]
+                break
+    return [
+        replace(ordered[index], effects=sorted(found, key=lambda effect: effect.step))
+        for index, found in effects.items()
+    ]
+
+
+def _explains(cause: Finding, effect: Finding, rule: Rule) -> bool:
+    return (
+        cause.rule in rule.explained_by
+        and cause.step <= effect.step
+        and (cause.is_alarm or not effect.is_alarm)
+        and not set(cause.ranks).isdisjoint(effect.ranks)
     )
-    return verdict
 
 
 def _merged(faults: Iterable[Fault]) -> list[Fault]:

@@ -6,8 +6,9 @@ from math import prod
 
 from tracer.format.vocabulary import Kind, Role
 
+from .remembering import remembered
 from .replicas import Moment, Replicas, moments
-from .run import Run, once_per_run
+from .run import Run
 
 _REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 _EQUALISING = (*_REDUCING, "broadcast", "all_gather")
@@ -27,7 +28,7 @@ class Drift:
         return next((m for m in reversed(self.unexplained) if m.is_of_weights), None)
 
 
-@once_per_run
+@remembered
 def drifts(run: Run) -> list[Drift]:
     return [_drift(replicas, history) for replicas, history in moments(run).items()]
 

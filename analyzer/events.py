@@ -51,6 +51,18 @@ class Event:
     def last_seq(self) -> int:
         return self.seq if self.end_seq is None else self.end_seq
 
+    @property
+    def name(self) -> str:
+        """`forward Autoencoder.encoder`, `all_reduce`."""
+        if self.kind in (Kind.COLLECTIVE, Kind.OP):
+            return self.subject
+        if self.kind == Kind.FORWARD:
+            path = (
+                [self.subject, self.details["module"]] if self.subject else [self.details["class"]]
+            )
+            return f"forward {'.'.join(filter(None, path))}"
+        return f"{self.kind} {self.subject}".strip()
+
     def spans(self, other: "Event") -> bool:
         """Whether `other` began while this was open, be it a callee or not."""
         return self.seq < other.seq and (self.end_seq is None or other.seq < self.end_seq)

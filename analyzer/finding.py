@@ -53,7 +53,7 @@ class Fault:
     ranks: Sequence[int]  # affected
     message: str
     remedy: str
-    sites: Sequence[Site]  # the most telling first
+    sites: Sequence[Site] = ()  # the most telling first
     consequence: str = ""
     tensors: Sequence[str] = ()
     blame: Sequence[int] = ()  # empty when all are at fault, or when it cannot be known
@@ -65,6 +65,7 @@ class Finding(Fault):
     rule: str
     category: Category
     severity: Severity = Severity.ERROR
+    effects: Sequence["Finding"] = ()  # what other rules found, and this explains
 
     @property
     def is_alarm(self) -> bool:

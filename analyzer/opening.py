@@ -1,10 +1,12 @@
 """Finds the run that the user means, and opens it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
 from tracer.format.folder import RUNS, Place
+from tracer.format.launch import Launch
 from tracer.format.reader import TraceFile
 from tracer.format.vocabulary import Kind
 
@@ -20,6 +22,12 @@ def latest_run() -> Path:
     if not runs:
         raise TraceError(f"there is no run in {RUNS}/; name one, or make one with `trace record`")
     return max(runs, key=lambda path: (path.stat().st_mtime_ns, path.name))
+
+
+def is_being_recorded(path: Path) -> bool:
+    """Also while a `trace record` whose command has ended is compacting its files."""
+    launches = ((folder, Launch.load(folder)) for folder in layout.launch_folders(path))
+    return any(each and replace(each, exit_status=None).is_running(at) for at, each in launches)
 
 
 def open_run(path: Path | None = None, attempt: int | None = None) -> Run:

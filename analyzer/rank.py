@@ -12,6 +12,7 @@ from tracer.format.vocabulary import Kind, Note
 
 from .events import Event, load_events
 from .steps import Step, divide
+from .updates import Update
 
 
 class Rank:
@@ -31,6 +32,17 @@ class Rank:
     @property
     def step_count(self) -> int:
         return len(self.steps) - 1
+
+    @cached_property
+    def updates(self) -> list[Update]:
+        """Skipped ones too."""
+        return [update for step in self.steps for update in step.updates]
+
+    @property
+    def last_alive(self) -> float:
+        """In seconds since the epoch, to within the watchdog's beat."""
+        beat = folder.last_notes(self.file)[Note.ALIVE] or 0
+        return float(max(beat, self.events[-1].start_ns / 1e9 if self.events else 0))
 
     def of_kind(self, kind: Kind) -> list[Event]:
         return self._by_kind.get(kind, [])

@@ -10,14 +10,16 @@ from typing import NamedTuple
 from tracer.format.reader import Reading, Tensor
 from tracer.format.vocabulary import Kind, Role
 
+from .collectives import POINT_TO_POINT
 from .differences import Difference, between_readings, difference
 from .events import Event
+from .likeness import Signature, signatures
 from .rank import Rank
-from .run import Run, once_per_run
+from .remembering import remembered
+from .run import Run
 from .steps import Ending
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
-POINT_TO_POINT = ("send", "recv")
 # More than one, because some gradients start at zero, as LoRA's do.
 _STEPS_TO_INFER_FROM = 5
 
@@ -84,7 +86,7 @@ class Moment:
         return [r for r, v in values.items() if v != common] if 2 * count > len(values) else []
 
 
-@once_per_run
+@remembered
 def moments(run: Run) -> dict[Replicas, list[Moment]]:
     """In order of time. Only what at least two ranks show is a moment."""
     inferred = inferred_replicas(run)
@@ -156,16 +158,16 @@ def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
                 yield from ((backward, reading) for reading in backward.read_as(Role.GRADIENT))
 
 
-@once_per_run
+@remembered
 def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
-    """Equal weights prove nothing, but equal weights with bit-equal, non-zero gradients do."""
+    """By model, for the parameters that no framework declares."""
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
     for number in range(_STEPS_TO_INFER_FROM):
-        holders: dict[tuple[str, str, int, int], set[int]] = defaultdict(set)
+        holders: dict[Signature, set[int]] = defaultdict(set)
         for rank in run.ranks.values():
-            for signature in _signatures(rank, number):
+            for signature in signatures(rank, number):
                 holders[signature].add(rank.number)
-        for (model, name, _, _), ranks in holders.items():
+        for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
             for member in ranks if len(ranks) > 1 else ():
                 groups.setdefault((model, name, member), tuple(sorted(ranks)))
     names: dict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
@@ -175,16 +177,3 @@ def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     for (model, members), parameters in names.items():
         replicas[model].append(Replicas(model, members, frozenset(parameters)))
     return replicas
-
-
-def _signatures(rank: Rank, number: int) -> Iterator[tuple[str, str, int, int]]:
-    """Model, name and the hashes of gradient and new weight, for each undeclared parameter."""
-    for update in rank.steps[number].updates if number < rank.step_count else ():
-        steps = [update.call, *update.call.descendants(Kind.OPTIMIZER_STEP)]
-        weights = {k: t for step in steps for k, t in step.tensors(Role.UPDATED_WEIGHT).items()}
-        readings = [reading for step in steps for reading in step.read_as(Role.APPLIED_GRADIENT)]
-        for reading in [reading for reading in readings if not reading.replicas]:
-            for name, gradient in reading.tensors().items():
-                weight = weights.get((reading.owner, name))
-                if weight and gradient.norm > 0 and "whole_shape" not in weight.layout:
-                    yield rank.shared_name(reading.owner), name, gradient.hash, weight.hash

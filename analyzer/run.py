@@ -1,10 +1,10 @@
 """A recorded run: the ranks of one attempt, how it ended, and the source that it ran."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
+from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
@@ -15,7 +15,13 @@ from .events import Event
 from .rank import Rank
 from .words import counted, span_of_ranks
 
-Result = TypeVar("Result")
+DEFAULT_HANG_SECONDS = 600.0
+# How gloo, NCCL and the store say that a peer is gone or late.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Timed out waiting|Socket Timeout|gloo/transport"
+    r"|NCCL (error|communicator)|ncclRemoteError|Watchdog caught|monitoredBarrier",
+    re.IGNORECASE,
+)
 
 
 class Status(StrEnum):
@@ -37,8 +43,8 @@ class Run:
         self.path = path
         self.ranks = dict(sorted(ranks.items()))
         self.attempt, self.attempts = attempt, list(attempts)
+        self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
         self._unreadable = list(unreadable)
-        self._derived: dict[object, Any] = {}
 
     @property
     def step_count(self) -> int:
@@ -59,7 +65,7 @@ class Run:
     def first_exception(self) -> tuple[Rank, Event] | None:
         """Its peers then fail too, when their connections close."""
         failed = [(rank, rank.exception) for rank in self.ranks.values() if rank.exception]
-        return min(failed, key=lambda pair: pair[1].start_ns, default=None)
+        return min(failed, key=lambda pair: (is_lost_peer(pair[1]), pair[1].start_ns), default=None)
 
     @property
     def status(self) -> Status:
@@ -110,6 +116,14 @@ class Run:
         source = self.source(file)
         return source["text"].removesuffix("\n").split("\n") if source else []
 
+    def current_lines(self, file: str) -> list[str]:
+        """Of a recorded source file as it is now; none if it is not on this machine."""
+        try:
+            is_source = file.endswith(".py") and self.source(file) and Path(file).is_file()
+            return decode_source(Path(file).read_bytes()).split("\n") if is_source else []
+        except (OSError, SyntaxError, ValueError):
+            return []
+
     def source_line(self, location: Location) -> str:
         lines = self.source_lines(location.file)
         return lines[location.line - 1].strip() if 0 < location.line <= len(lines) else ""
@@ -137,17 +151,8 @@ class Run:
                 )
 
 
-def once_per_run(derive: Callable[[Run], Result]) -> Callable[[Run], Result]:
-    """For facts that several rules need."""
-
-    @functools.wraps(derive)
-    def remembered(run: Run) -> Result:
-        if derive not in run._derived:
-            run._derived[derive] = derive(run)
-        result: Result = run._derived[derive]
-        return result
-
-    return remembered
+def is_lost_peer(exception: Event) -> bool:
+    return bool(_LOST_PEER.search(exception.details["message"]))
 
 
 def _is_failure(exit_status: int | None) -> bool:

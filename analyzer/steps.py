@@ -31,6 +31,22 @@ class Step:
     def of_kind(self, *kinds: Kind) -> list[Event]:
         return [event for event in self.events if event.kind in kinds]
 
+    def last_before(self, event: Event, *kinds: Kind) -> Event | None:
+        """The latest event of these kinds that began before `event` returned."""
+        earlier = (e for e in reversed(self.events) if e.seq < event.last_seq and e is not event)
+        return next((each for each in earlier if each.kind in kinds), None)
+
+    def between(self, first: Event, second: Event, *kinds: Kind) -> list[Event]:
+        return [
+            event for event in self.of_kind(*kinds) if first.last_seq < event.seq < second.last_seq
+        ]
+
+    @property
+    def training_forwards(self) -> list[Event]:
+        """Of models, with gradients on, and not a recomputation."""
+        forwards = (e for e in self.of_kind(Kind.FORWARD) if e.subject and e.details["grad"])
+        return [forward for forward in forwards if not forward.inside(Kind.BACKWARD)]
+
 
 def divide(events: Sequence[Event]) -> list[Step]:
     """Return the steps and then the tail, which may be empty. Sets each event's `step`."""

@@ -3,7 +3,6 @@
 from math import hypot, prod
 from typing import NamedTuple
 
-from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
@@ -45,7 +44,7 @@ def summarise_models(rank: Rank) -> list[ModelSummary]:
 
 def summarise_step(rank: Rank, step: Step) -> StepSummary:
     losses = [
-        loss for event in step.of_kind(Kind.BACKWARD) if (loss := _loss(step, event)) is not None
+        loss for event in step.of_kind(Kind.BACKWARD) if (loss := loss_of(step, event)) is not None
     ]
     rates = [group.get("lr") for update in step.updates for group in update.hyperparameters]
     before = rank.steps[step.number - 1].last if step.number else None
@@ -61,18 +60,19 @@ def summarise_step(rank: Rank, step: Step) -> StepSummary:
     )
 
 
-def _loss(step: Step, backward: Event) -> float | None:
+def loss_of(step: Step, backward: Event) -> float | None:
     """Before any loss scaling."""
-    sources = [e for e in step.of_kind(Kind.SCALE_LOSS, Kind.BACKWARD) if e.seq < backward.seq]
-    source = sources[-1] if sources and sources[-1].kind == Kind.SCALE_LOSS else backward
-    return next((tensor.value for tensor in source.tensors(Role.LOSS).values()), None)
+    return (scaling_of(step, backward) or backward).value(Role.LOSS)
+
+
+def scaling_of(step: Step, backward: Event) -> Event | None:
+    """The call that scaled the loss of a backward."""
+    earlier = step.last_before(backward, Kind.SCALE_LOSS, Kind.BACKWARD)
+    return earlier if earlier and earlier.kind == Kind.SCALE_LOSS else None
 
 
 def _gradient_norm(step: Step) -> float | None:
-    gradients: dict[tuple[str, str], Tensor] = {}
-    for update in step.updates:
-        for real in update.real_steps:
-            gradients |= real.tensors(Role.APPLIED_GRADIENT)
-    if any(tensor.fingerprint["nonfinite"] for tensor in gradients.values()):
+    norms = [norm for update in step.updates for norm in update.gradients("norm").values()]
+    if any(any(update.gradients("nonfinite").values()) for update in step.updates):
         return float("nan")
-    return hypot(*(tensor.norm for tensor in gradients.values())) if gradients else None
+    return hypot(*norms) if norms else None

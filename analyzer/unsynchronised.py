@@ -11,8 +11,9 @@ from .drift import Drift, drifts
 from .events import Event
 from .passes import Pass, passes
 from .rank import Rank
+from .remembering import remembered
 from .replicas import Moment
-from .run import Run, once_per_run
+from .run import Run
 from .steps import Ending
 from .words import percent
 
@@ -72,7 +73,7 @@ def unsynchronised(run: Run, *causes: Cause) -> list[Unsynchronised]:
     return [each for each in _all_unsynchronised(run) if not causes or each.cause in causes]
 
 
-@once_per_run
+@remembered
 def _all_unsynchronised(run: Run) -> list[Unsynchronised]:
     return [found for drift in drifts(run) for found in _first_of_each_cause(drift)]
 
@@ -115,10 +116,10 @@ def _cause(last: Pass, name: str, moment: Moment) -> Cause:
         return Cause.UNKNOWN_PARAMETER
     if call["frozen"] and not last.wrap.details["find_unused_parameters"]:
         return Cause.FROZEN_PARAMETER
-    return Cause.CHANGED_AFTERWARDS if _left_backward_equal(name, moment) else Cause.OTHER
+    return Cause.CHANGED_AFTERWARDS if left_backward_equal(name, moment) else Cause.OTHER
 
 
-def _left_backward_equal(name: str, moment: Moment) -> bool:
+def left_backward_equal(name: str, moment: Moment) -> bool:
     hashes = set()
     for rank, event, reading in moment.sightings.values():
         end, key = event.position(moment.role), (reading.owner, name)

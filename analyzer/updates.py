@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tracer.format.vocabulary import Kind
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
 
@@ -20,6 +21,25 @@ class Update:
     @property
     def skipped(self) -> bool:
         return not self.real_steps
+
+    @property
+    def step(self) -> int:
+        return self.call.step
+
+    def gradients(self, field: str) -> dict[Key, Any]:
+        """One field of the fingerprints of the gradients, as applied."""
+        columns = (step.column(Role.APPLIED_GRADIENT, field) for step in self.real_steps)
+        return {key: value for column in columns for key, value in column.items()}
+
+    def weights(self, field: str) -> dict[Key, Any]:
+        """The same for the weights afterwards."""
+        return self.outermost_step.column(Role.UPDATED_WEIGHT, field)
+
+    @property
+    def outermost_step(self) -> Event:
+        """Below any loss scaler."""
+        steps = (e for e in (self.call, *self.call.descendants(Kind.OPTIMIZER_STEP)) if _is_step(e))
+        return next(steps, self.call)
 
     @property
     def hyperparameters(self) -> list[dict[str, Any]]:

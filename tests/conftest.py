@@ -101,7 +101,8 @@ def ran(shared_folder):
     """Run a program of tests/programs once, without `trace record`, in a folder of its own."""
 
     def run_once(name, *arguments, ranks=1):
-        folder = shared_folder / "-".join([name, *arguments, str(ranks)])
+        key = hashlib.sha256(repr((arguments, ranks)).encode()).hexdigest()
+        folder = shared_folder / f"{name.replace('/', '-')}-{key[:8]}"
         with FileLock(f"{folder}.lock"):
             if not (folder / "stdout").exists():
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,32 +1,93 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from .options import attempt_option, format_option, run_argument
+from .options import attempt_option, config_options, run_argument
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from analyzer.check import Verdict
+    from analyzer.config import Config
+    from analyzer.run import Run
 
 
 @click.command()
 @run_argument
+@click.option(
+    "--follow", is_flag=True, help="Watch a running job, and print findings as they come."
+)
+@click.option(
+    "--hang-after",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="When waiting for a silent rank becomes an error. Default: 600.",
+)
+@config_options
 @attempt_option
-@format_option
-def check(path: Path | None, attempt: int | None, output_format: str) -> int:
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "json", "junit"]),
+    default="text",
+    help="With json or junit, stdout holds that document and nothing else.",
+)
+def check(
+    path: Path | None,
+    follow: bool,
+    hang_after: float | None,
+    config_file: Path | None,
+    rule_files: tuple[Path, ...],
+    attempt: int | None,
+    output_format: str,
+) -> int:
     """Name the faults in a run, each with its line and its fix.
 
     RUN defaults to the latest one in traces/. The exit status is 1 for a warning or an error.
 
     \b
     trace check
-    trace check traces/nightly --format json
+    trace check --follow traces/nightly
+    trace check traces/nightly --format junit > results.xml
     """
     from analyzer.check import check
-    from analyzer.opening import open_run
+    from analyzer.config_file import load_config
+    from analyzer.opening import latest_run, open_run
     from analyzer.report.json import verdict_json
-    from analyzer.report.text.findings import verdict_lines
+    from analyzer.report.junit import junit_xml
+    from analyzer.report.text.findings import summary_lines, verdict_lines
 
     from .output import answer, warn_about
 
-    run = open_run(path, attempt)
+    config, folder = load_config(config_file, rule_files), path or latest_run()
+
+    def reopen() -> "Run":
+        run = open_run(folder, attempt)
+        run.hang_after = run.hang_after if hang_after is None else hang_after
+        return run
+
+    if follow:
+        run, verdict = _follow(folder, reopen, config, to_stderr=output_format != "text")
+    else:
+        verdict = check(run := reopen(), config)
     warn_about(run)
-    verdict = check(run)
-    answer(output_format, lambda: verdict_json(run, verdict), verdict_lines(run, verdict))
+    if output_format == "junit":
+        click.echo(junit_xml(run, verdict))
+    else:
+        lines = (summary_lines if follow else verdict_lines)(run, verdict)
+        answer(output_format, lambda: verdict_json(run, verdict), lines)
     return 1 if verdict.alarms else 0
+
+
+def _follow(
+    folder: Path, reopen: "Callable[[], Run]", config: "Config", *, to_stderr: bool
+) -> "tuple[Run, Verdict]":
+    from analyzer.follow import Follower
+    from analyzer.opening import is_being_recorded
+    from analyzer.report.text import terminal
+    from analyzer.report.text.findings import findings_lines
+
+    for look in Follower(reopen, config).follow(lambda: is_being_recorded(folder)):
+        terminal.write(findings_lines(look.run, look.news), to_stderr=to_stderr)
+    return look.run, look.verdict

@@ -1,8 +1,12 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -20,6 +24,25 @@ format_option = click.option(
     default="text",
     help="With json, stdout holds one JSON object and nothing else.",
 )
+
+
+def config_options(command: Function) -> Function:
+    rules = click.option(
+        "--rules",
+        "rule_files",
+        type=PATH,
+        metavar="FILE.py",
+        multiple=True,
+        help="Also apply the rules in this file.",
+    )
+    config = click.option(
+        "--config",
+        "config_file",
+        type=PATH,
+        metavar="FILE",
+        help="Default: the nearest trace.toml, or [tool.trace] of pyproject.toml.",
+    )
+    return config(rules(command))
 
 
 class _RankType(click.ParamType):  # type: ignore[type-arg]

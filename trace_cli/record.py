@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH
+from .options import PATH, config_options
 
 if TYPE_CHECKING:
+    from analyzer.config import Config
     from tracer.launch.recording import Recording
 
 
@@ -50,6 +51,12 @@ if TYPE_CHECKING:
     metavar="SIZE",
     help="Drop old detail beyond this. Default: 50GB or a quarter of the free space, if less.",
 )
+@click.option(
+    "--stop-on",
+    type=click.Choice(["error", "warning"]),
+    help="Check while recording, and end the job at the first such finding.",
+)
+@config_options
 @click.option("--deterministic", is_flag=True, help="Turn on PyTorch's deterministic settings.")
 @click.argument(
     "words", metavar="SCRIPT.py [ARGS]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
@@ -59,6 +66,9 @@ def record(
     force: bool,
     ranks: int | None,
     job_id: str | None,
+    stop_on: str | None,
+    config_file: Path | None,
+    rule_files: tuple[Path, ...],
     words: tuple[str, ...],
     **depth: Any,
 ) -> int:
@@ -73,15 +83,18 @@ def record(
     trace record --level op --steps 100:102 --match 'encoder.*' train.py
     trace record -- accelerate launch train.py
     """
+    from analyzer.config_file import load_config
     from replay import consent
     from tracer.format.settings import parse_settings
     from tracer.launch import command
     from tracer.launch.recording import Recording, free_bytes, fresh_run, new_launch
     from tracer.launch.supervise import supervise
 
+    from .stopping import Stopper
+
     if not words:
         raise click.UsageError("Name a script, or a command after --.")
-    environment = dict(os.environ)
+    config, environment = load_config(config_file, rule_files), dict(os.environ)
     if ranks is not None:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     run = output or fresh_run(command.short_name(words))
@@ -90,9 +103,17 @@ def record(
     recording = Recording(run, launch, force=force)
     consent.remember(launch)
     _warn_without_kernel()
-    ending = supervise(launch.command, recording.inject_into(environment), recording.heartbeat)
-    _conclude(recording, *ending)
-    return _as_own_status(ending.exit_status)
+    stopper = Stopper(run, config, stop_on) if stop_on else None
+    ending = supervise(
+        launch.command,
+        recording.inject_into(environment),
+        recording.heartbeat,
+        lambda: stopper is not None and stopper.is_doomed,
+    )
+    if stopper:
+        stopper.close()
+    _conclude(recording, config, *ending)
+    return 1 if stopper and stopper.is_doomed else _as_own_status(ending.exit_status)
 
 
 def _warn_without_kernel() -> None:
@@ -105,7 +126,9 @@ def _warn_without_kernel() -> None:
         )
 
 
-def _conclude(recording: "Recording", exit_status: int, interrupted: bool) -> None:
+def _conclude(
+    recording: "Recording", config: "Config", exit_status: int, interrupted: bool
+) -> None:
     """Whatever goes wrong here, the exit status stays the command's."""
     from analyzer.check import check
     from analyzer.opening import open_run
@@ -129,7 +152,7 @@ def _conclude(recording: "Recording", exit_status: int, interrupted: bool) -> No
             _say(f"this node's ranks are in {run.path}; other nodes are still recording")
             return
         warn_about(run)
-        terminal.write(recording_lines(run, check(run)), to_stderr=True)
+        terminal.write(recording_lines(run, check(run, config)), to_stderr=True)
     except KeyboardInterrupt:
         _say(f"recorded {recording.run}; the check was interrupted")
     except Exception as error:

@@ -46,6 +46,7 @@ def replay(
     trace replay traces/nightly --step 120
     """
     from analyzer.check import check
+    from analyzer.config_file import load_config
     from analyzer.opening import open_run
     from replay.plan import first_suspect_step, make_plan
     from replay.render import progress_bar, result_json, result_lines
@@ -56,7 +57,7 @@ def replay(
     from .output import answer, warn_about
 
     run = open_run(path, attempt)
-    findings = check(run).findings
+    findings = check(run, load_config()).findings
     plan = make_plan(run, first_suspect_step(run, findings) if step is None else step, rank)
     warn_about(run)
     if not yes:

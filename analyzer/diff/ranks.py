@@ -3,11 +3,11 @@
 from tracer.format.errors import TraceError
 from tracer.format.vocabulary import Kind, Role
 
+from ..collectives import POINT_TO_POINT
 from ..differences import between_readings
 from ..drift import drifts
 from ..events import Event
 from ..rank import Rank
-from ..replicas import POINT_TO_POINT
 from ..run import Run
 from .comparison import Comparison
 

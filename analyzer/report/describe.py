@@ -9,6 +9,7 @@ from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
 from ..diff.comparison import Comparison, Divergence
 from ..events import Event
+from ..finding import Finding
 from ..rank import Rank
 from ..run import Run
 from ..updates import is_empty_step
@@ -70,6 +71,12 @@ def describe_failure(run: Run) -> str | None:
     return f"{raised}: {message}" if message else raised
 
 
+def describe_effect(effect: Finding) -> str:
+    """A finding, as a part of the one that explains it."""
+    text = " ".join(filter(None, [effect.message, effect.consequence]))
+    return f"It leads to {effect.rule} in step {effect.step}: {text}"
+
+
 def describe_whereabouts(run: Run, rank: Rank) -> str:
     event, is_inside, stall = whereabouts(rank)
     if rank.ended_well or event is None:
@@ -78,7 +85,7 @@ def describe_whereabouts(run: Run, rank: Rank) -> str:
         is_first = run.first_exception == (rank, event)
         return f"{'raised' if is_first else 'later raised'} {event.subject}"
     still = ", stalled" if stall else ""
-    return f"{'inside' if is_inside else 'after'} {name_event(event)}{still}"
+    return f"{'inside' if is_inside else 'after'} {event.name}{still}"
 
 
 def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
@@ -88,7 +95,7 @@ def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
     wording = next((text for role, text in _DIVERGENT.items() if role == divergence.role), "{}")
     subject = wording.format(divergence.name)
     if divergence.role in DEEP_ROLES:
-        subject += f" of {name_event(divergence.event)}"
+        subject += f" of {divergence.event.name}"
     if divergence.kind == "rng":
         return f"{subject} differs"
     return f"{subject} differs by {percent(divergence.distance, estimate=True)}"
@@ -108,18 +115,6 @@ def describe_compared(comparison: Comparison) -> str:
 def is_description(event: Event) -> bool:
     """An event that tells the rules about something, and at which the program did nothing."""
     return event.kind in _DESCRIPTIONS
-
-
-def name_event(event: Event) -> str:
-    """`forward Autoencoder.encoder`, `all_reduce`."""
-    if event.kind in (Kind.COLLECTIVE, Kind.OP):
-        return event.subject
-    if event.kind == Kind.FORWARD:
-        path = (
-            [event.subject, event.details["module"]] if event.subject else [event.details["class"]]
-        )
-        return f"forward {'.'.join(filter(None, path))}"
-    return f"{event.kind} {event.subject}".strip()
 
 
 def describe_event(event: Event) -> str:

@@ -60,6 +60,7 @@ def verdict_json(run: Run, verdict: Verdict) -> Json:
         "findings": [finding_json(run, finding) for finding in verdict.findings],
         "skipped": [skipped._asdict() for skipped in verdict.skipped],
         "applied": verdict.applied,
+        "ignored": verdict.ignored,
         "warnings": run.warnings,
     }
 
@@ -75,6 +76,7 @@ def finding_json(run: Run, finding: Finding) -> Json:
         "tensors": list(finding.tensors),
         "message": finding.message,
         "consequence": finding.consequence,
+        "effects": [finding_json(run, effect) for effect in finding.effects],
         "remedy": finding.remedy,
         "locations": locations_json(run, (site.location for site in finding.sites)),
     }

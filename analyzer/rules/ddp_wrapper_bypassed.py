@@ -1,13 +1,14 @@
 from collections.abc import Iterator
 
+from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
 from ..passes import Pass
-from ..rule import ddp, rule, two_replicas
+from ..rule import rule
 from ..run import Run
 from ..unsynchronised import Cause, unsynchronised
 
 
-@rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+@rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])
 def check(run: Run) -> Iterator[Fault]:
     """The forward pass calls the module inside DistributedDataParallel, not the wrapper.
 

@@ -1,18 +1,34 @@
 from collections.abc import Iterator
 
+from tracer.format.vocabulary import Kind
+
+from .. import needs
+from ..drift import drifts
 from ..finding import Category, Fault, Severity, site
-from ..rule import ddp, rule, two_replicas
+from ..rule import rule
 from ..run import Run
-from ..unsynchronised import Cause, unsynchronised
-from ..words import some_of
+from ..unsynchronised import Cause, left_backward_equal, unsynchronised
+from ..words import percent, some_of
 
 
-@rule("gradients-differ", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+@rule(
+    "gradients-differ",
+    Category.REPLICA,
+    Severity.ERROR,
+    needs=[needs.two_replicas],
+    explained_by=[
+        "async-collective-not-awaited",
+        "collective-wrong-result",
+        "update-skipped-on-some-ranks",
+        "hyperparameters-differ",
+        "replicas-diverged",
+    ],
+)
 def check(run: Run) -> Iterator[Fault]:
-    """Replicas under DistributedDataParallel apply different gradients, for some other reason.
+    """Replicas apply different gradients, for a reason that no other rule names.
 
-    **Why it matters.** DDP never synchronises weights after its construction. It relies on every
-    rank applying the same gradient, so one unequal update parts the replicas for good.
+    **Why it matters.** Data and tensor parallelism never compare weights. They rely on every
+    replica applying the same gradient, so one unequal update parts the replicas for good.
 
     ```python
     loss.backward()
@@ -27,6 +43,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
     gradients themselves.
     """
+    yield from _without_ddp(run)
     for found in unsynchronised(run, Cause.CHANGED_AFTERWARDS, Cause.OTHER):
         names, backward = some_of(found.tensors), found.culprit.backward
         update = found.moment.sightings[found.rank.number].event
@@ -52,4 +69,41 @@ def check(run: Run) -> Iterator[Fault]:
             sites=sites,
             consequence=found.consequence,
             remedy=remedy,
+        )
+
+
+def _without_ddp(run: Run) -> Iterator[Fault]:
+    """Replicas that another framework or the program declares, or that the trace implies."""
+    for drift in drifts(run):
+        moment = next(iter(drift.unexplained), None)
+        if moment is None or moment.is_of_weights:
+            continue
+        rank, update, reading = moment.first
+        if any(wrap.details["model"] == reading.owner for wrap in rank.of_kind(Kind.DDP_WRAP)):
+            continue
+        names, step = list(moment.difference.tensors), rank.steps[update.step]
+        if left_backward_equal(names[0], moment):
+            message = (
+                f"The gradients of {some_of(names)} are equal after backward, but differ at the "
+                "update."
+            )
+            remedy = "Between backward and the update, treat them in the same way on every replica."
+        else:
+            message = f"These ranks hold the same {some_of(names)}, but apply different gradients."
+            remedy = "All-reduce these gradients before the update."
+        weights = drift.latest_weights
+        yield Fault(
+            step=moment.step,
+            ranks=list(moment.sightings),
+            blame=moment.minority(),
+            tensors=names,
+            message=message,
+            sites=site(step.last_before(update, Kind.CLIP))
+            + site(update)
+            + site(step.last_before(update, Kind.BACKWARD)),
+            consequence=f"As a result the weights end {percent(weights.difference.distance)} apart."
+            if weights
+            else "",
+            remedy=remedy,
+            severity=None if drift.replicas.inferred is None else Severity.WARNING,
         )

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind
 
+from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import Change, changes
 from ..rank import Rank
-from ..rule import optimizer, rule
+from ..rule import rule
 from ..run import Run
 from ..updates import is_empty_step
 from ..words import counted
@@ -20,7 +21,7 @@ class _Late(NamedTuple):
     change: Change
 
 
-@rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[optimizer])
+@rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[needs.optimizer])
 def check(run: Run) -> Iterator[Fault]:
     """A hyperparameter is set for `optimizer.step()`, but the update has already run in backward.
 

@@ -1,13 +1,14 @@
 from collections.abc import Iterator
 
+from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..passes import Pass, passes, wrapped_models
-from ..rule import ddp, rule
+from ..rule import rule
 from ..run import Run
 from ..words import counted
 
 
-@rule("no-sync-ineffective", Category.SYNC, Severity.WARNING, needs=[ddp])
+@rule("no-sync-ineffective", Category.SYNC, Severity.WARNING, needs=[needs.ddp])
 def check(run: Run) -> Iterator[Fault]:
     """`no_sync()` encloses the backward pass but not its forward pass, so it has no effect.
 

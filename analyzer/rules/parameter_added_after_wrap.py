@@ -1,13 +1,19 @@
 from collections.abc import Iterator
 
+from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
-from ..rule import ddp, rule, two_replicas
+from ..rule import rule
 from ..run import Run
 from ..unsynchronised import Cause, unsynchronised
 from ..words import some_of
 
 
-@rule("parameter-added-after-wrap", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+@rule(
+    "parameter-added-after-wrap",
+    Category.SYNC,
+    Severity.ERROR,
+    needs=[needs.ddp, needs.two_replicas],
+)
 def check(run: Run) -> Iterator[Fault]:
     """A parameter is added, replaced or unfrozen after the wrap in DistributedDataParallel.
 

@@ -1,13 +1,19 @@
 from collections.abc import Iterator
 
+from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..rule import ddp, rule, two_replicas
+from ..rule import rule
 from ..run import Run
 from ..unsynchronised import Cause, unsynchronised
 from ..words import some_of
 
 
-@rule("parameter-frozen-after-wrap", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+@rule(
+    "parameter-frozen-after-wrap",
+    Category.SYNC,
+    Severity.ERROR,
+    needs=[needs.ddp, needs.two_replicas],
+)
 def check(run: Run) -> Iterator[Fault]:
     """A parameter is frozen after the model was wrapped in DistributedDataParallel.
 

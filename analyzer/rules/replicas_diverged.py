@@ -1,55 +1,85 @@
 from collections.abc import Iterator
 
+from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
+from .. import needs
 from ..drift import Drift, drifts
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..replicas import Moment
-from ..rule import rule, two_replicas
+from ..restores import loads
+from ..rule import rule
 from ..run import Run
 from ..unsynchronised import unsynchronised
-from ..words import percent, some_of
+from ..words import percent, some_of, span_of_ranks
 
 
-@rule("replicas-diverged", Category.REPLICA, Severity.ERROR, needs=[two_replicas])
+@rule(
+    "replicas-diverged",
+    Category.REPLICA,
+    Severity.ERROR,
+    needs=[needs.two_replicas],
+    explained_by=[
+        "hyperparameters-differ",
+        "update-skipped-on-some-ranks",
+        "gradients-differ",
+        "async-collective-not-awaited",
+    ],
+)
 def check(run: Run) -> Iterator[Fault]:
-    """Weights that a framework keeps as replicas differ across ranks, though no gradient did.
+    """Weights that should be equal differ across ranks, though no gradient did.
 
     **Why it matters.** The ranks average gradients of different models, and a checkpoint holds
-    only one of them.
+    only one of them. If no line of the program changed the weights, suspect that rank's memory.
 
     ```python
     if rank == 0:
         model.load_state_dict(torch.load(path))
     ```
 
-    **Fix.** Change weights, hyperparameters and optimizer state in the same way on every rank, or
-    broadcast them afterwards.
+    **Fix.** Change weights and optimizer state in the same way on every rank, or broadcast them
+    afterwards.
 
-    **Not reported.** Shards and pipeline stages, weights that are restored before the update, and
-    gaps that a later collective closes, as in local SGD and Join.
+    **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
+    change after training, and gaps that a later collective closes, as in local SGD and Join.
     """
     for drift in drifts(run):
-        if drift.replicas.inferred is None and (moment := _first_without_a_cause(run, drift)):
-            names = list(moment.difference.tensors)
-            if moment.role == Role.UPDATED_WEIGHT:
-                message = f"This update left {some_of(names)} different across replicas."
-                remedy = "Give the optimizer the same hyperparameters and state on every rank."
-            else:
-                message = f"{some_of(names)} changed on some replicas only, before this line."
-                remedy = "Load or change the weights on every rank, or broadcast them afterwards."
-            latest = drift.latest_weights or moment
-            yield Fault(
-                step=moment.step,
-                ranks=list(moment.sightings),
-                blame=moment.minority(),
-                tensors=names,
-                message=message,
-                sites=site(moment.first.event),
-                consequence=f"The weights are {percent(latest.difference.distance)} apart when "
-                "they were last seen.",
-                remedy=remedy,
+        if not (moment := _first_without_a_cause(run, drift)):
+            continue
+        names = list(moment.difference.tensors)
+        loaders = _loads_before(moment)
+        changers = _changed_since_the_update(moment)
+        if loaders:
+            message = (
+                f"A load changed {some_of(names)} on {span_of_ranks(loaders)} and not alike on "
+                "all replicas."
             )
+            remedy = "Load the same state on every rank, or load it before the model is wrapped."
+        elif moment.role == Role.UPDATED_WEIGHT:
+            message = (
+                f"This update left {some_of(names)} different across replicas, from equal "
+                "gradients."
+            )
+            remedy = "Give the optimizer the same state on every rank."
+        else:
+            message = f"{some_of(names)} changed on some replicas only, before this forward pass."
+            remedy = "Change the weights on every rank, or broadcast them afterwards."
+        suspects = [
+            each for each in (list(loaders), changers) if 0 < len(each) < len(moment.sightings)
+        ]
+        latest = drift.latest_weights or moment
+        yield Fault(
+            step=moment.step,
+            ranks=list(moment.sightings),
+            blame=suspects[0] if suspects else moment.minority(),
+            tensors=names,
+            message=message,
+            sites=site(next(iter(loaders.values()), None))
+            + site(moment.first.event, "they differ here"),
+            consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
+            remedy=remedy,
+        )
 
 
 def _first_without_a_cause(run: Run, drift: Drift) -> Moment | None:
@@ -57,8 +87,32 @@ def _first_without_a_cause(run: Run, drift: Drift) -> Moment | None:
     # After training, one rank may well load the best checkpoint or swap in an average.
     if moment is None or moment.first.event.kind == Kind.EXIT:
         return None
-    if any(call.details["hook"] for call in moment.first.rank.of_kind(Kind.DDP_FORWARD)):
-        gradients_differed = not drift.unexplained[0].is_of_weights
-        return None if gradients_differed else moment
-    causes = [found for found in unsynchronised(run) if found.drift is drift]
-    return None if any(found.step <= moment.step for found in causes) else moment
+    causes = [found.step for found in unsynchronised(run) if found.drift is drift]
+    gradients_differed = not drift.unexplained[0].is_of_weights
+    return None if gradients_differed or any(step <= moment.step for step in causes) else moment
+
+
+def _loads_before(moment: Moment) -> dict[int, Event]:
+    """Since the wrap, which would have broadcast what was loaded."""
+    found = {}
+    for number, (rank, event, _) in moment.sightings.items():
+        step = rank.steps[event.step]
+        last = step.last_before(event, Kind.LOAD_STATE, Kind.DDP_WRAP)
+        wrap = step.last_before(event, Kind.DDP_WRAP)
+        if last and (
+            loaded := loads(rank, "module", wrap.seq if wrap else step.events[0].seq - 1, event.seq)
+        ):
+            found[number] = loaded[-1]
+    return found
+
+
+def _changed_since_the_update(moment: Moment) -> list[int]:
+    changers = []
+    for number, (rank, event, reading) in moment.sightings.items():
+        before: dict[Key, int] = {}
+        for update in rank.steps[event.step - 1].updates if event.step else ():
+            before |= update.weights("hash")
+        now = reading.column("hash")
+        if moment.role == Role.WEIGHT and any(before.get(key, now[key]) != now[key] for key in now):
+            changers.append(number)
+    return changers

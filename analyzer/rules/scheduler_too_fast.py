@@ -4,17 +4,19 @@ from itertools import pairwise
 
 from tracer.format.vocabulary import Kind
 
+from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
-from ..rule import rule, scheduler
+from ..rule import rule
 from ..run import Run
+from ..schedules import Schedule, schedules
 from ..words import counted
 
 _STRETCH = "If this is meant, multiply every length in the schedule by {}, the warm-up too."
 
 
-@rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[scheduler])
+@rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
 def check(run: Run) -> Iterator[Fault]:
     """A learning-rate scheduler advances more than once for each update.
 
@@ -35,7 +37,7 @@ def check(run: Run) -> Iterator[Fault]:
     `step(epoch)` with an explicit position.
     """
     for rank in run.ranks.values():
-        for advances in _advances_by_scheduler(rank):
+        for advances in map(_own_advances, schedules(rank)):
             # Before the first update, a scheduler may be catching up with a checkpoint.
             per_step = Counter(event.step for event in advances if event.step > 0)
             hasty = {step: count for step, count in per_step.items() if count > 1}
@@ -45,17 +47,14 @@ def check(run: Run) -> Iterator[Fault]:
                 yield _fault(rank, advances, first, pace)
 
 
-def _advances_by_scheduler(rank: Rank) -> list[list[Event]]:
-    advances: dict[str, list[Event]] = {}
-    for event in rank.of_kind(Kind.SCHEDULER_STEP):
-        earlier = advances.setdefault(event.subject, [])
-        moved = not earlier or earlier[-1].outcome.get("position") != event.outcome.get("position")
-        # An argument is a position or a metric. Only a framework's repeats of it are suspect.
-        if event.succeeded and (
-            not event.details["has_argument"] or (moved and _per_process(event))
-        ):
-            earlier.append(event)
-    return list(advances.values())
+def _own_advances(schedule: Schedule) -> list[Event]:
+    """An argument is a position or a metric. Only a framework's repeats of it are suspect."""
+    own: list[Event] = []
+    for event in schedule.advances:
+        moved = not own or own[-1].outcome["position"] != event.outcome["position"]
+        if not event.details["has_argument"] or (moved and _per_process(event)):
+            own.append(event)
+    return own
 
 
 def _per_process(advance: Event) -> bool:

@@ -2,13 +2,14 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind
 
+from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..rule import ddp, rule, two_replicas
+from ..rule import rule
 from ..run import Run
 from ..unsynchronised import Cause, unsynchronised
 
 
-@rule("update-after-no-sync", Category.SYNC, Severity.ERROR, needs=[ddp, two_replicas])
+@rule("update-after-no-sync", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])
 def check(run: Run) -> Iterator[Fault]:
     """The last forward pass before an update runs under `no_sync()`.
 

@@ -278,7 +278,9 @@ def outcome(name, recording):
     return {
         "weights": digest.hexdigest(),
         "graphs": counters["stats"]["unique_graphs"],
-        "graph breaks": sum(counters["graph_break"].values()),
+        "graph breaks": sorted(
+            reason.splitlines()[0] for reason in counters["graph_break"].elements()
+        ),
         "warnings": sorted({str(each.message)[:80] for each in caught}),
     }
 

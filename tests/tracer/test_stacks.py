@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -23,12 +24,15 @@ def folder(ran):
 
 
 @pytest.mark.parametrize("name", STACKS)
-def test_same_bits_same_graphs_and_same_warnings_at_every_level(folder, name):
+def test_same_bits_same_graphs_and_no_new_break_or_warning_at_every_level(folder, name):
     for rank in (0, 1):
         outcomes = json.loads((folder / f"outcomes{rank}.json").read_text())[name]
+        plain = outcomes["plain"]
         for level in LEVELS:
-            assert outcomes[level] | {"warnings": []} == outcomes["plain"] | {"warnings": []}, level
-            assert set(outcomes[level]["warnings"]) <= set(outcomes["plain"]["warnings"]), level
+            assert outcomes[level]["weights"] == plain["weights"], level
+            assert outcomes[level]["graphs"] == plain["graphs"], level
+            for noise in ("graph breaks", "warnings"):
+                assert Counter(outcomes[level][noise]) <= Counter(plain[noise]), level
 
 
 @pytest.mark.parametrize("name", STACKS)

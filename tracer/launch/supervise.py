@@ -20,8 +20,12 @@ class Ending(NamedTuple):
 
 
 def supervise(
-    command: Sequence[str], environment: Mapping[str, str], heartbeat: Callable[[], None]
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    heartbeat: Callable[[], None],
+    is_doomed: Callable[[], bool] = bool,
 ) -> Ending:
+    """Once `is_doomed`, the command gets one SIGTERM, as it would from a scheduler."""
     received: list[int] = []
     # Descriptors stay open: MPI and Slurm hand their own to the rank.
     process = subprocess.Popen(command, env=environment, close_fds=False)
@@ -40,6 +44,8 @@ def supervise(
                 status = process.wait(HEARTBEAT_SECONDS)
             except subprocess.TimeoutExpired:
                 heartbeat()
+                if is_doomed() and signal.SIGTERM not in received:
+                    pass_on(signal.SIGTERM, None)
             else:
                 return Ending(status, any(number in _STOP_SIGNALS for number in received))
     finally:

@@ -106,7 +106,7 @@ class _Tap:
     def issue(self, operator: _Operator, _run: object, arguments: dict[str, Any]) -> Observation:
         recorder = self._recorder
         group = dist.ProcessGroup.unbox(arguments["process_group"])
-        sent, results = (tensors_in(arguments.get(name or "")) for name in operator[1:])
+        sent, results = (tensors_in(arguments.get(name or "")) for name in operator[1:3])
         details = self._describe(group, arguments, sent or results)
         if operator.is_flat and len(sent) == len(results):
             if operator.name == "all_gather":

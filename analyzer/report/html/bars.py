@@ -10,7 +10,7 @@ from tracer.format.vocabulary import Kind
 from ...events import Event
 from ...finding import Site
 from ...rank import Rank
-from ..describe import is_description, name_event
+from ..describe import is_description
 
 _MOST_BARS = 300
 _SHORTEST_FOLD = 3
@@ -78,7 +78,7 @@ def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
 def _folded(events: Sequence[Event], marks: Sequence[Mark]) -> Iterator[Bar]:
     def likeness(event: Event) -> object:
         is_plain = event.succeeded and not event.children and event.kind != Kind.NO_SYNC
-        return (name_event(event), event.stack, event.parent) if is_plain else event
+        return (event.name, event.stack, event.parent) if is_plain else event
 
     for _, group in groupby(events, key=likeness):
         alike = list(group)

@@ -11,7 +11,7 @@ from ...check import Verdict
 from ...run import Run, Status
 from ...words import counted, some_of
 from ..commands import command
-from ..describe import describe_run
+from ..describe import describe_effect, describe_run
 from .curves import curves
 from .divergence import divergence
 from .escaping import script_data, visible
@@ -83,7 +83,13 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(clipped=clipped, counted=counted, ranks=ranks_label, some_of=some_of)
+    templates.filters.update(
+        describe_effect=describe_effect,
+        clipped=clipped,
+        counted=counted,
+        ranks=ranks_label,
+        some_of=some_of,
+    )
     return templates
 
 

@@ -7,12 +7,12 @@ from itertools import chain
 
 from tracer.format.vocabulary import Kind
 
+from ...collectives import POINT_TO_POINT
 from ...events import Event
 from ...finding import Finding
 from ...rank import Rank
-from ...replicas import POINT_TO_POINT
 from ...run import Run
-from ..describe import describe_event, name_event
+from ..describe import describe_event
 from .bars import Bar, Mark, bars
 from .escaping import script_data
 from .excerpts import place
@@ -78,7 +78,7 @@ class _Drawing:
         named = [set(finding.blame or finding.ranks) for finding in findings]
         alike: dict[object, list[Rank]] = defaultdict(list)
         for rank in ranks:
-            calls = tuple((name_event(e), e.stack[:1], e.succeeded) for e in _events(rank, step))
+            calls = tuple((e.name, e.stack[:1], e.succeeded) for e in _events(rank, step))
             parts = tuple(rank.number in each for each in named)
             alike[calls, parts, step > rank.step_count].append(rank)
         return sorted(alike.values(), key=lambda group: (group[0].number not in blamed, len(group)))
@@ -115,7 +115,7 @@ class _Drawing:
         style = filter(None, [bar.family, mark, "" if first.succeeded else "failed"])
         repeats = f" \u00d7{len(bar.events)}" if len(bar.events) > 1 else ""
         return [
-            self._text(clipped(name_event(first), 80) + repeats),
+            self._text(clipped(first.name, 80) + repeats),
             self._text(_remark(bar)),
             self._text(" ".join(style)),
             self._text(bar.mark.label if bar.mark else ""),

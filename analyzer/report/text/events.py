@@ -11,7 +11,7 @@ from ...events import Event
 from ...rank import Rank
 from ...run import Run
 from ...words import span_of_ranks
-from ..describe import describe_event, is_description, name_event
+from ..describe import describe_event, is_description
 from .terminal import Lines, place, table
 
 _LONGEST_SOURCE, _MOST_FRAMES = 60, 12
@@ -22,7 +22,7 @@ def step_lines(run: Run, ranks: Sequence[Rank], step: int) -> Lines:
     alike: dict[object, list[Rank]] = {}
     for rank in ranks:
         events = _calls(rank, step) if step <= rank.step_count else None
-        calls = events and tuple((name_event(e), e.stack[:1], e.succeeded) for e in events)
+        calls = events and tuple((e.name, e.stack[:1], e.succeeded) for e in events)
         alike.setdefault(calls if calls is None else tuple(calls), []).append(rank)
     for index, (first, *others) in enumerate(alike.values()):
         yield from [Text()] * bool(index)
@@ -67,7 +67,7 @@ def _rows(run: Run, events: Sequence[Event]) -> list[list[str | Text]]:
         rows.append(
             [
                 Text(f"{(event.start_ns - events[0].start_ns) / 1e6:,.1f} ms", "dim"),
-                Text("  " * depth + name_event(event), "" if event.succeeded else "bold red"),
+                Text("  " * depth + event.name, "" if event.succeeded else "bold red"),
                 describe_event(event),
                 Text(place(run, event.stack[0]) if has_own_line else "", "cyan"),
                 source if len(source) <= _LONGEST_SOURCE else source[: _LONGEST_SOURCE - 3] + "...",

@@ -1,6 +1,7 @@
 """Findings as a compiler would print them, and the verdict after a recording."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from rich.text import Text
 
@@ -9,7 +10,7 @@ from ...finding import Finding, Severity
 from ...run import Run, Status
 from ...words import counted, some_of, span_of_ranks
 from ..commands import command
-from ..describe import describe_failure, describe_run
+from ..describe import describe_effect, describe_failure, describe_run
 from .terminal import Lines, paragraph, source_lines, suggestion
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
@@ -17,19 +18,28 @@ _MOST_AFTER_RECORDING = 3
 
 
 def verdict_lines(run: Run, verdict: Verdict) -> Lines:
-    for finding in verdict.findings:
+    yield from findings_lines(run, verdict.findings)
+    yield from summary_lines(run, verdict)
+
+
+def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
+    for finding in findings:
         yield from finding_lines(run, finding)
         yield suggestion("See it happen", command("replay", run, "--step", finding.step), "  ")
         yield Text()
-    yield from failure_lines(run)
+
+
+def summary_lines(run: Run, verdict: Verdict) -> Lines:
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}).")
-    if verdict.applied:
-        yield from paragraph(f"Checked: {', '.join(verdict.applied)}.", style="dim")
+    ignored = f" {counted(verdict.ignored, 'finding')} ignored as you asked." * bool(
+        verdict.ignored
+    )
+    yield Text(f"Applied {counted(len(verdict.applied), 'rule')}.{ignored}", "dim")
     by_reason: dict[str, list[str]] = {}
     for rule, reason in verdict.skipped:
         by_reason.setdefault(reason, []).append(rule)
     for reason, rules in by_reason.items():
-        yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
+        yield from paragraph(f"Skipped, as {reason}: {some_of(rules, 1)}.", style="dim")
 
 
 def finding_lines(run: Run, finding: Finding) -> Lines:
@@ -37,6 +47,8 @@ def finding_lines(run: Run, finding: Finding) -> Lines:
     yield from paragraph(finding.message, "  ")
     yield from source_lines(run, finding.sites)
     yield from paragraph(finding.consequence, "  ")
+    for effect in finding.effects:
+        yield from paragraph(describe_effect(effect), "  ")
     yield from paragraph(f"Fix: {finding.remedy}", "  ")
 
 
@@ -45,7 +57,6 @@ def recording_lines(run: Run, verdict: Verdict) -> Lines:
     yield Text.assemble(
         f"trace: recorded {run.path} ({describe_run(run)}). ", _tally(run, verdict), "."
     )
-    yield from failure_lines(run)
     for finding in verdict.alarms[:_MOST_AFTER_RECORDING]:
         yield _title(finding)
         yield from paragraph(finding.message, "  ")

@@ -13,7 +13,9 @@ def test_a_rule_has_its_file_its_documentation_and_its_test(rule):
     assert rule.check.__module__ == f"analyzer.rules.{module}"
     for part in ("**Why it matters.**", "**Fix.**", "**Not reported.**"):
         assert part in rule.documentation
-    tests = "".join(path.read_text() for path in (ROOT / "tests/analyzer/rules").glob("*.py"))
+    assert {each.name for each in all_rules()} >= set(rule.explained_by)
+    folders = (ROOT / "tests/analyzer/rules", ROOT / "tests/programs/variants")
+    tests = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
     assert f'"{rule.name}"' in tests
 
 

@@ -1,0 +1,115 @@
+"""Reads `trace.toml`, or `[tool.trace]` of `pyproject.toml`. docs/check.md lists the keys."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tracer.format.errors import TraceError
+
+from . import expectations
+from .config import Config, Override
+from .finding import Category, Severity
+from .own_rules import load_rules
+from .rules import all_rules
+
+
+def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Config:
+    """Without `path`, the nearest settings in the current folder or above it."""
+    own = load_rules(rule_files)
+    for file in [path] if path else _candidates():
+        table = _read(file)
+        if file.name == "pyproject.toml":
+            table = table.get("tool", {}).get("trace")
+        if table is not None:
+            names = [rule.name for rule in all_rules() + own] + [*expectations.NAMES, *Category]
+            select, overrides, expected = _Settings(file, names).parse(table)
+            return Config(select, overrides, expectations.rules_for(expected) + own)
+    if path:
+        raise TraceError(f"{path} has no [tool.trace] table")
+    return Config(own_rules=own)
+
+
+def _candidates() -> list[Path]:
+    folders = [Path.cwd(), *Path.cwd().parents]
+    files = (folder / name for folder in folders for name in ("trace.toml", "pyproject.toml"))
+    return [file for file in files if file.is_file()]
+
+
+def _read(file: Path) -> Any:
+    try:
+        return tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise TraceError(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise TraceError(f"{file} is not UTF-8 text, as TOML must be; save it as that") from error
+    except tomllib.TOMLDecodeError as error:
+        raise TraceError(f"{file} is not valid TOML: {error}") from error
+
+
+class _Settings:
+    def __init__(self, file: Path, names: Collection[str]) -> None:
+        self._file, self._names = file, names
+
+    def parse(self, value: Any) -> tuple[list[str], list[Override], expectations.Expectations]:
+        table = self._table(
+            value, "the settings", ("select", "ignore", "severity", "overrides", "expect")
+        )
+        overrides = table.get("overrides", [])
+        if not isinstance(overrides, list):
+            self._fail("write each of 'overrides' as [[overrides]]")
+        specific = [
+            self._table(each, "'overrides'", ("tensors", "ignore", "severity"))
+            for each in overrides
+        ]
+        return (
+            self._rules(table, "select"),
+            [*map(self._override, [table, *specific])],
+            self._expectations(table),
+        )
+
+    def _override(self, table: dict[str, Any]) -> Override:
+        grades = self._table(table.get("severity", {}), "'severity'", self._names, "rule")
+        severities = {
+            name: Severity(self._known(str(grade), list(Severity), "severity"))
+            for name, grade in grades.items()
+        }
+        return Override(self._texts(table, "tensors"), self._rules(table, "ignore"), severities)
+
+    def _expectations(self, parent: dict[str, Any]) -> expectations.Expectations:
+        table = self._table(
+            parent.get("expect", {}), "'expect'", ("frozen", "replicated", "micro-batches")
+        )
+        count = table.get("micro-batches")
+        if count is not None and (type(count) is not int or count < 1):
+            self._fail(f"'micro-batches' must be a whole number from 1 up, not {count!r}")
+        return expectations.Expectations(
+            self._texts(table, "frozen"), self._texts(table, "replicated"), count
+        )
+
+    def _table(
+        self, value: Any, where: str, keys: Collection[str], noun: str = "key"
+    ) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            self._fail(f"{where} must be a table, not {value!r}")
+        return {self._known(key, keys, noun): item for key, item in value.items()}
+
+    def _rules(self, table: dict[str, Any], key: str) -> list[str]:
+        return [self._known(name, self._names, "rule") for name in self._texts(table, key)]
+
+    def _texts(self, table: dict[str, Any], key: str) -> list[str]:
+        value = table.get(key, [])
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            self._fail(f"'{key}' must be a list of texts in quotes, not {value!r}")
+        return texts
+
+    def _known(self, word: str, valid: Collection[str], noun: str) -> str:
+        if word not in valid:
+            (nearest,) = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0)
+            self._fail(f"there is no {noun} '{word}'; did you mean '{nearest}'?")
+        return word
+
+    def _fail(self, problem: str) -> NoReturn:
+        raise TraceError(f"{self._file}: {problem}")

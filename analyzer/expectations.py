@@ -1,0 +1,132 @@
+"""Rules that hold a run to what the user has said of it in the settings."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind, Role
+
+from . import needs
+from .config import fits
+from .effects import effects, names_of
+from .events import Event
+from .finding import Category, Fault, Severity, site
+from .rank import Rank
+from .rule import Need, Rule, rule
+from .run import Run
+from .steps import Ending
+from .words import counted, some_of, span_of_ranks
+
+
+class Expectations(NamedTuple):
+    frozen: Sequence[str] = ()
+    replicated: Sequence[str] = ()
+    micro_batches: int | None = None
+
+
+NAMES = ("expected-frozen", "expected-replicated", "expected-micro-batches")
+
+
+def rules_for(expected: Expectations) -> list[Rule]:
+    frozen, replicated, count = expected
+    definitions = [
+        (frozen, Category.UPDATE, [_parameters_fitting(frozen)], partial(_frozen, frozen)),
+        (
+            replicated,
+            Category.REPLICA,
+            [needs.two_ranks, _parameters_fitting(replicated)],
+            partial(_replicated, replicated),
+        ),
+        (count, Category.UPDATE, [needs.backward], partial(_micro_batches, count or 0)),
+    ]
+    return [
+        rule(name, category, Severity.ERROR, needs=evidence)(check)
+        for name, (is_stated, category, evidence, check) in zip(NAMES, definitions, strict=True)
+        if is_stated
+    ]
+
+
+def _parameters_fitting(patterns: Sequence[str]) -> Need:
+    def lack(run: Run) -> str | None:
+        """A misspelt pattern must not pass for a check that held."""
+        events = (e for rank in run.ranks.values() for step in rank.steps[:4] for e in step.events)
+        names = {name for event in events for _, name in event.column(Role.WEIGHT, "hash")}
+        idle = [each for each in patterns if not any(fits(name, [each]) for name in names)]
+        return f"no parameter's name fits '{idle[0]}'" if idle else None
+
+    return lack
+
+
+def _weights(rank: Rank, patterns: Sequence[str]) -> Iterator[tuple[Event, dict[Key, int]]]:
+    """At the start of training, and then after each update or else at each step's start."""
+    updates = {effect.update.outermost_step for effect in effects(rank)}
+    for step in rank.steps:
+        first = step.training_forwards[:1]
+        for event in first + [each for each in step.events if each in updates]:
+            hashes = event.column(Role.UPDATED_WEIGHT if event in updates else Role.WEIGHT, "hash")
+            yield (
+                event,
+                {(rank.shared_name(o), n): h for (o, n), h in hashes.items() if fits(n, patterns)},
+            )
+
+
+def _frozen(patterns: Sequence[str], run: Run) -> Iterator[Fault]:
+    for rank in run.ranks.values():
+        initial: dict[Key, int] = {}
+        for event, hashes in _weights(rank, patterns):
+            if names := names_of(k for k, h in hashes.items() if initial.setdefault(k, h) != h):
+                yield Fault(
+                    step=event.step,
+                    ranks=[rank.number],
+                    tensors=names,
+                    message=f"{some_of(names)} should be frozen, but changed.",
+                    sites=site(event),
+                    remedy="Call requires_grad_(False) on them, and leave them out of the "
+                    "optimizer.",
+                )
+                break
+
+
+def _replicated(patterns: Sequence[str], run: Run) -> Iterator[Fault]:
+    for sightings in zip(*(_weights(rank, patterns) for rank in run.ranks.values()), strict=False):
+        event, ours = sightings[0]
+        differing = {
+            number: [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
+            for number, (other, theirs) in zip(run.ranks, sightings, strict=True)
+            if (other.step, other.kind) == (event.step, event.kind)
+        }
+        if names := names_of(key for keys in differing.values() for key in keys):
+            others = span_of_ranks(number for number, keys in differing.items() if keys)
+            yield Fault(
+                step=event.step,
+                ranks=list(run.ranks),
+                tensors=names,
+                message=f"{some_of(names)} should be the same on all ranks, but rank "
+                f"{min(run.ranks)} differs from {others}.",
+                sites=site(event),
+                remedy="Start them equal, and average their gradients over all ranks.",
+            )
+            return
+
+
+def _micro_batches(expected: int, run: Run) -> Iterator[Fault]:
+    for rank in run.ranks.values():
+        for step in rank.steps[:-1]:
+            count = len(step.of_kind(Kind.BACKWARD))
+            nearby = step.of_kind(Kind.BATCH) + rank.steps[step.number + 1].of_kind(Kind.BATCH)[:1]
+            is_last = step.number == rank.step_count - 1 or any(not e.succeeded for e in nearby)
+            # The last step of an epoch may be short.
+            if count > expected or (
+                count < expected and not (is_last and step.ending == Ending.UPDATE)
+            ):
+                yield Fault(
+                    step=step.number,
+                    ranks=[rank.number],
+                    message=f"A step should have {counted(expected, 'micro-batch')}, and this one "
+                    f"has {count}.",
+                    sites=site(step.last),
+                    remedy=f"Update, and clear the gradients, once for every {expected} backward "
+                    "passes.",
+                )
+                break

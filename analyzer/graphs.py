@@ -1,0 +1,75 @@
+"""The autograd graphs of the first steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tracer.format.vocabulary import Kind
+
+from .events import Event
+from .rank import Rank
+
+Node = dict[str, Any]
+
+# These pass values on unchanged, or only rearrange them.
+_TRANSPARENT = (
+    "Alias",
+    "Clone",
+    "Permute",
+    "ReshapeAlias",
+    "Select",
+    "Slice",
+    "Squeeze",
+    "T",
+    "ToCopy",
+    "Transpose",
+    "UnsafeView",
+    "Unsqueeze",
+    "View",
+    "_DDPSink",
+)
+
+
+@dataclass(frozen=True)
+class Graph:
+    backward: Event
+    nodes: list[Node]  # the loss's own comes first
+
+    def inputs(self, node: Node) -> Iterator[Node]:
+        """The nodes that computed what went into one, seen through views and copies."""
+        pending, seen = [node], set()
+        while pending:
+            for number, _ in pending.pop().get("edges", ()):
+                if number not in seen:
+                    seen.add(number)
+                    child = self.nodes[number]
+                    if operation(child) in _TRANSPARENT:
+                        pending.append(child)
+                    else:
+                        yield child
+
+    def reaches(self, edge: list[int]) -> bool:
+        """Whether a gradient flows to one output of the node with a sequence number."""
+        sequence, output = edge
+        return self.nodes[0].get("sequence") == sequence or any(
+            self.nodes[number].get("sequence") == sequence and at == output
+            for node in self.nodes
+            for number, at in node.get("edges", ())
+        )
+
+
+def graphs(rank: Rank) -> list[Graph]:
+    events = rank.of_kind(Kind.GRAPH)
+    return [Graph(e.parent, e.details["nodes"]) for e in events if e.parent and e.details["nodes"]]
+
+
+def graphs_after(rank: Rank, event: Event) -> list[Graph]:
+    """Those of the rest of its step, if the trace has them all."""
+    backwards = [e for e in rank.steps[event.step].of_kind(Kind.BACKWARD) if e.seq > event.seq]
+    found = [graph for graph in graphs(rank) if graph.backward in backwards]
+    return found if len(found) == len(backwards) else []
+
+
+def operation(node: Node) -> str:
+    """`Softmax` for `SoftmaxBackward0`."""
+    return str(node["name"]).partition("Backward")[0]

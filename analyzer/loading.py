@@ -1,0 +1,64 @@
+"""A rank's passes over its data loaders, and what each batch was used for."""
+
+from dataclasses import dataclass, field
+
+from tracer.format.vocabulary import Kind
+
+from .events import Event
+from .rank import Rank
+from .remembering import remembered
+
+
+@dataclass(eq=False)
+class Batch:
+    event: Event
+    forwards: list[Event] = field(default_factory=list)  # until the next batch of any loader
+    is_trained_on: bool = False  # a backward came before its loader's next pass
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    start: Event  # with the facts about the loader and its sampler
+    batches: list[Batch] = field(default_factory=list)
+    is_exhausted: bool = False
+
+    @property
+    def is_training(self) -> bool:
+        return 2 * sum(batch.is_trained_on for batch in self.batches) > len(self.batches)
+
+    @property
+    def samples(self) -> int:
+        return sum(batch.event.outcome.get("samples", 0) for batch in self.batches)
+
+
+@remembered
+def loader_passes(rank: Rank) -> list[LoaderPass]:
+    passes: list[LoaderPass] = []
+    current: dict[str, LoaderPass] = {}
+    waiting: list[Batch] = []  # fetched, and not yet used: loops fetch ahead
+    latest: Batch | None = None
+    for event in rank.events:
+        if event.kind == Kind.LOADER_PASS:
+            current[event.subject] = LoaderPass(event)
+            passes.append(current[event.subject])
+        elif event.kind == Kind.BATCH and event.subject in current:
+            if event.succeeded:
+                latest = Batch(event)
+                current[event.subject].batches.append(latest)
+                waiting.append(latest)
+            else:
+                current[event.subject].is_exhausted = event.outcome.get("raised") == "StopIteration"
+        elif event.kind == Kind.FORWARD and latest and not event.inside(Kind.BACKWARD):
+            latest.forwards.append(event)
+        elif event.kind == Kind.BACKWARD:
+            for batch in waiting:
+                batch.is_trained_on = not batch.forwards or any(
+                    f.details["grad"] for f in batch.forwards
+                )
+            waiting, latest = [], None
+    return passes
+
+
+def origin_of_loader(rank: Rank, label: str) -> Event | None:
+    """Its line is where the sampler, or else the loader, was constructed."""
+    return next((event for event in rank.of_kind(Kind.SAMPLER) if event.subject == label), None)

@@ -1,0 +1,48 @@
+"""The evidence that rules can ask for. Each says what a run lacks, or None."""
+
+from tracer.format.vocabulary import Kind, Role
+
+from .partners import data_parallel_groups
+from .replicas import moments
+from .rule import Need
+from .run import Run
+
+
+def _events_of(kind: Kind, lack: str) -> Need:
+    return lambda run: None if any(rank.of_kind(kind) for rank in run.ranks.values()) else lack
+
+
+backward = _events_of(Kind.BACKWARD, "no backward pass ran")
+clipping = _events_of(Kind.CLIP, "no gradient was clipped by torch")
+collectives = _events_of(Kind.COLLECTIVE, "no collective ran")
+ddp = _events_of(Kind.DDP_WRAP, "no model is wrapped in DistributedDataParallel")
+forward = _events_of(Kind.FORWARD, "no module was called outside compiled code")
+graph = _events_of(Kind.GRAPH, "no autograd graph of the first steps was recorded")
+load = _events_of(Kind.LOAD_STATE, "no state was loaded")
+loader = _events_of(Kind.BATCH, "no DataLoader was used")
+optimizer = _events_of(Kind.OPTIMIZER_STEP, "no optimizer was stepped")
+scaler = _events_of(Kind.SCALE_LOSS, "no GradScaler was used")
+scheduler = _events_of(Kind.SCHEDULER_STEP, "no torch scheduler was stepped")
+submodules = _events_of(Kind.MODULE, "submodules were not recorded (add --level module)")
+
+_ONE_RANK = "the trace has one rank"
+
+
+def two_ranks(run: Run) -> str | None:
+    return None if len(run.ranks) > 1 else _ONE_RANK
+
+
+def two_replicas(run: Run) -> str | None:
+    return two_ranks(run) or (None if moments(run) else "no parameter has two known replicas")
+
+
+def data_parallelism(run: Run) -> str | None:
+    return two_ranks(run) or (None if data_parallel_groups(run) else "no ranks average gradients")
+
+
+def shards(run: Run) -> str | None:
+    for rank in run.ranks.values():
+        for backward in rank.of_kind(Kind.BACKWARD)[:8]:
+            if any("whole_shape" in t.layout for t in backward.tensors(Role.GRADIENT).values()):
+                return two_ranks(run)
+    return "no gradient is a declared shard"

@@ -1,0 +1,43 @@
+"""A verdict as JUnit XML: one test case for each rule, which fails on a warning or an error."""
+
+import re
+from xml.etree import ElementTree
+
+from ..check import Verdict
+from ..finding import Finding
+from ..run import Run
+from .text.findings import finding_lines
+
+_NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def junit_xml(run: Run, verdict: Verdict) -> str:
+    reasons = dict(verdict.skipped)
+    names = sorted({*verdict.applied, *reasons})
+    suite = ElementTree.Element("testsuite", name=_text(f"trace check {run.path}"), errors="0")
+    for name in names:
+        case = ElementTree.SubElement(suite, "testcase", classname="ranktrace", name=_text(name))
+        findings = [finding for finding in verdict.findings if finding.rule == name]
+        if alarms := [finding for finding in findings if finding.is_alarm]:
+            facts = {"message": _text(alarms[0].message), "type": str(alarms[0].severity)}
+            ElementTree.SubElement(case, "failure", facts).text = _described(run, findings)
+        elif findings:
+            ElementTree.SubElement(case, "system-out").text = _described(run, findings)
+        elif name in reasons:
+            ElementTree.SubElement(case, "skipped", message=_text(reasons[name]))
+    suite.set("tests", str(len(names)))
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
+    return document.decode()
+
+
+def _described(run: Run, findings: list[Finding]) -> str:
+    return _text("\n".join(line.plain for each in findings for line in finding_lines(run, each)))
+
+
+def _text(text: str) -> str:
+    return _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -1,0 +1,54 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind
+
+from .. import needs
+from ..events import Event
+from ..finding import Category, Fault, Severity, site
+from ..rule import rule
+from ..run import Run
+from ..words import counted
+
+
+@rule(
+    "async-collective-not-awaited", Category.COLLECTIVE, Severity.WARNING, needs=[needs.collectives]
+)
+def check(run: Run) -> Iterator[Fault]:
+    """The program starts an asynchronous collective and never waits for it.
+
+    **Why it matters.** The buffer is used while the collective still writes it, so the result
+    depends on timing. It often works in a small test.
+
+    ```python
+    dist.all_reduce(gradients, async_op=True)
+    optimizer.step()
+    ```
+
+    **Fix.** Keep the handle, and call its `wait()` before the buffer is used.
+
+    **Not reported.** A handle whose future is taken, as in a communication hook, a `wait()` in a
+    later step, and collectives that a framework issues.
+    """
+    for rank in run.ranks.values():
+        minded = {wait.link for wait in rank.of_kind(Kind.WAIT)}
+        by_line: dict[object, list[Event]] = {}
+        for call in rank.of_kind(Kind.COLLECTIVE):
+            if call.details.get("direct") and call.subject not in ("barrier", "send"):
+                by_line.setdefault(call.stack[:1], []).append(call)
+        for calls in by_line.values():
+            # The last may be in flight when the run ends, or be waited for a step later.
+            due = [call for call in calls if call.step < rank.step_count - (not rank.ended_well)]
+            dropped = [call for call in due if call not in minded]
+            if dropped and (len(dropped) > 1 or len(due) == 1):
+                first = dropped[0]
+                yield Fault(
+                    step=first.step,
+                    ranks=[rank.number],
+                    message=f"This {first.subject} is asynchronous, and nothing waits for it "
+                    "before the update.",
+                    sites=site(first) + site(rank.steps[first.step].last, "does not wait"),
+                    consequence=f"{len(dropped)} of its {counted(len(due), 'call')} were left to "
+                    "race.",
+                    remedy="Keep the handle that it returns, and call wait() before the buffer "
+                    "is used.",
+                )

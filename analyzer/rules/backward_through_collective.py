@@ -1,0 +1,51 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind
+
+from .. import needs
+from ..finding import Category, Fault, Severity, site
+from ..graphs import graphs_after
+from ..rule import rule
+from ..run import Run
+
+
+@rule(
+    "backward-through-collective",
+    Category.COLLECTIVE,
+    Severity.WARNING,
+    needs=[needs.collectives, needs.graph],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """The backward pass goes through a collective that autograd does not know.
+
+    **Why it matters.** Autograd treats the collective as if it had changed nothing. An averaged
+    loss gives gradients that are too small by the number of ranks.
+
+    ```python
+    loss = loss / world_size
+    dist.all_reduce(loss)
+    loss.backward()
+    ```
+
+    **Fix.** For logging, reduce a detached copy. To differentiate through it, use
+    `torch.distributed.nn.functional`.
+
+    **Not reported.** A collective on a detached copy, after backward, or inside an autograd
+    Function.
+    """
+    for rank in run.ranks.values():
+        for call in rank.of_kind(Kind.COLLECTIVE):
+            edges = call.details.get("edges")
+            if not edges or call.subject not in ("all_reduce", "reduce", "broadcast"):
+                continue
+            if graph := next((g for g in graphs_after(rank, call) if g.reaches(edges[0])), None):
+                yield Fault(
+                    step=call.step,
+                    ranks=[rank.number],
+                    message=f"The backward pass goes through this {call.subject}, which autograd "
+                    "takes for doing nothing.",
+                    sites=site(call) + site(graph.backward, "goes through it"),
+                    remedy="Use a detached copy, or the differentiable version in "
+                    "torch.distributed.nn.functional.",
+                )
+                break

@@ -1,0 +1,52 @@
+import math
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Role
+
+from .. import needs
+from ..events import Event
+from ..finding import Category, Fault, Severity, site
+from ..loading import loader_passes, origin_of_loader
+from ..rule import rule
+from ..run import Run
+
+
+@rule("batch-collapsed", Category.DATA, Severity.WARNING, needs=[needs.loader])
+def check(run: Run) -> Iterator[Fault]:
+    """The sampler picks several samples, and the batch has one row.
+
+    **Why it matters.** The rest of each batch is thrown away, and the true batch size is 1.
+
+    ```python
+    processor(text=texts, images=images)  # takes a flat list for the images of one sample
+    ```
+
+    **Fix.** Make the collate function return one row for each sample.
+
+    **Not reported.** A short last batch, and packing, where one row holds all the samples'
+    elements. If workers collate, sizes are unknown, and only rows of images are reported.
+    """
+    for rank in run.ranks.values():
+        for loader_pass in (each for each in loader_passes(rank) if each.is_training):
+            batches = [batch.event for batch in loader_pass.batches[:2]]
+            if all(map(_has_collapsed, batches)):
+                yield Fault(
+                    step=batches[0].step,
+                    ranks=[rank.number],
+                    message=f"The sampler picked {batches[0].outcome['samples']} samples, but "
+                    "every tensor of the batch has one row.",
+                    sites=site(origin_of_loader(rank, batches[0].subject)) + site(batches[0]),
+                    remedy=f"Make {loader_pass.start.details['collate']} return one row for each "
+                    "sample.",
+                )
+                break
+
+
+def _has_collapsed(batch: Event) -> bool:
+    shapes = [tensor.layout["shape"] for tensor in batch.tensors(Role.BATCH).values()]
+    samples, before = batch.outcome.get("samples", 1), batch.outcome.get("elements")
+    if samples < 2 or not any(shapes) or any(shape and shape[0] != 1 for shape in shapes):
+        return False
+    if before:
+        return bool(sum(map(math.prod, shapes)) < 0.75 * before)
+    return any(len(shape) > 3 and samples not in shape for shape in shapes)

@@ -1,0 +1,202 @@
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.format.reader import Tensor
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..collectives import Meeting, describe_call, meetings
+from ..finding import Category, Fault, Severity, site
+from ..replicas import Moment, moments
+from ..rule import rule
+from ..run import Run
+from ..sketches import sketch_of, tolerance_of
+from ..words import span_of_ranks
+
+
+@rule(
+    "collective-wrong-result",
+    Category.COLLECTIVE,
+    Severity.ERROR,
+    needs=[needs.two_ranks, needs.collectives],
+    explained_by=["collective-mismatch", "async-collective-not-awaited"],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """A collective returns something other than its inputs imply.
+
+    Sketches are linear, so the trace can audit every sum without the tensors: all-reduce,
+    reduce-scatter, broadcast, all-gather, and the mean that DDP makes of the local gradients.
+
+    **Why it matters.** Either the buffer was written while the collective was under way, or the
+    hardware or the library corrupted it.
+
+    **Fix.** Leave the buffer alone until `wait()` has returned. If it is, test the named rank's
+    memory and links.
+
+    **Not reported.** Rounding, integers and non-finite values in sums, communication hooks, and
+    collectives whose result the trace does not hold.
+    """
+    audited = (
+        (meeting, _wrong_ranks(meeting)) for sequence in meetings(run) for meeting in sequence
+    )
+    for meeting, wrong in sorted(
+        ((m, w) for m, w in audited if w), key=lambda pair: pair[0].first.step
+    )[:1]:
+        call = meeting.calls[wrong[0]]
+        yield Fault(
+            step=call.step,
+            ranks=list(meeting.calls),
+            blame=wrong if len(wrong) < len(meeting.calls) else [],
+            message=f"What {span_of_ranks(wrong)} received from this {describe_call(call)} is not "
+            "what the ranks' inputs imply.",
+            sites=site(call),
+            remedy="Leave the buffer alone until the collective is done. If it is, suspect the "
+            "hardware.",
+        )
+    yield from _wrong_means(run)
+
+
+def _wrong_ranks(meeting: Meeting) -> list[int]:
+    name = meeting.first.subject
+    if meeting.absent or meeting.is_mismatched or name not in _AUDITS:
+        return []
+    sent = {r: list(meeting.calls[r].tensors(Role.SENT).values()) for r in meeting.members}
+    received = {
+        r: got
+        for r in meeting.members
+        if (got := list(meeting.calls[r].tensors(Role.RECEIVED).values()))
+    }
+    wrong = _AUDITS[name](meeting, sent, received) if received else []
+    # NCCL may hold a call back to send several at once, and then every rank's result is read early.
+    return wrong if meeting.backend == "gloo" or len(wrong) < len(received) else []
+
+
+Tensors = dict[int, list[Tensor]]
+
+
+def _broadcast(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
+    source = [tensor.hash for tensor in sent[meeting.members[meeting.first.details["root"]]]]
+    return [rank for rank, got in received.items() if source and [t.hash for t in got] != source]
+
+
+def _all_reduce(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
+    divisor = {"sum": 1, "avg": len(sent)}.get(meeting.first.details.get("op", ""))
+    terms = list(sent.values())
+    return [rank for rank, got in received.items() if divisor and _is_off([got], terms, divisor)]
+
+
+def _reduce_scatter(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
+    divisor = {"sum": 1, "avg": len(sent)}.get(meeting.first.details.get("op", ""))
+    if not divisor or not all(sent.values()):
+        return []
+    if not all(_is_placed(got) for got in received.values()):  # each rank sent a list of shares
+        if any(len(each) != len(sent) for each in sent.values()):
+            return []
+        shares = {
+            rank: [each[index : index + 1] for each in sent.values()]
+            for index, rank in enumerate(meeting.members)
+        }
+        return [rank for rank, got in received.items() if _is_off([got], shares[rank], divisor)]
+    is_whole = len(received) == len(sent)
+    return (
+        list(received)
+        if is_whole and _is_off(list(received.values()), list(sent.values()), divisor)
+        else []
+    )
+
+
+def _all_gather(_meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
+    if all(map(_is_placed, sent.values())):
+        return [rank for rank, got in received.items() if _is_off([got], list(sent.values()), 1)]
+    shares = [tensor.hash for each in sent.values() for tensor in each]
+    is_plain = all(len(each) == 1 for each in sent.values())
+    return [
+        r
+        for r, got in received.items()
+        if is_plain and len(got) == len(shares) and [t.hash for t in got] != shares
+    ]
+
+
+_AUDITS = {
+    "broadcast": _broadcast,
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+}
+
+
+def _is_placed(tensors: list[Tensor]) -> bool:
+    return bool(tensors) and all("start" in tensor.layout for tensor in tensors)
+
+
+def _is_off(results: list[list[Tensor]], terms: list[list[Tensor]], divisor: int) -> bool:
+    """Whether the sum of the results differs from that of the terms over `divisor`."""
+    tolerance = tolerance_of(tensor for each in results + terms for tensor in each)
+    if tolerance is None or len({len(each) for each in results + terms}) > 1:
+        return False
+    error = (
+        np.sum([sketch_of(each) for each in results], axis=0)
+        - np.sum([sketch_of(each) for each in terms], axis=0) / divisor
+    )
+    scale = sum(math.hypot(*(tensor.norm for tensor in each)) for each in terms) / divisor
+    # Uninitialised padding can be too large or too small for a sketch.
+    return bool(
+        1e-6 < scale < 1e30 and np.linalg.norm(error) > tolerance * math.sqrt(len(terms)) * scale
+    )
+
+
+def _wrong_means(run: Run) -> Iterator[Fault]:
+    """DDP waits for its all-reduces in C++, so their results show only in the gradients."""
+    for replicas, history in moments(run).items():
+        for moment in history:
+            is_whole = replicas.inferred is None and len(moment.sightings) == len(replicas.ranks)
+            if is_whole and moment.role == Role.APPLIED_GRADIENT and (fault := _wrong_mean(moment)):
+                yield fault
+                break
+
+
+def _wrong_mean(moment: Moment) -> Fault | None:
+    local, reduced = {}, {}
+    for number, (rank, update, reading) in moment.sightings.items():
+        step = rank.steps[update.step]
+        backward, call = (
+            step.last_before(update, kind) for kind in (Kind.BACKWARD, Kind.DDP_FORWARD)
+        )
+        if (
+            not backward
+            or not call
+            or call.details != {"sync": True, "unknown": [], "frozen": [], "hook": None}
+        ):
+            return None
+        local[number], reduced[number] = (
+            backward.tensors(role, reading.owner) for role in (Role.LOCAL_GRADIENT, Role.GRADIENT)
+        )
+    everything = [*local.values(), *reduced.values()]
+    keys = [key for key in everything[0] if all(key in each for each in everything)]
+    terms = [[each[key] for key in keys] for each in local.values()]
+    wrong = [
+        r
+        for r, each in reduced.items()
+        if keys and _is_off([[each[key] for key in keys]], terms, len(terms))
+    ]
+    is_unreduced = any(
+        reduced[r][key].hash == local[r][key].hash
+        for r in wrong
+        for key in keys
+        if local[r][key].norm
+    )
+    if not wrong or is_unreduced or backward is None:
+        return None
+    return Fault(
+        step=moment.step,
+        ranks=list(moment.sightings),
+        blame=wrong if len(wrong) < len(reduced) else [],
+        message=f"After DDP's all-reduce, the gradients on {span_of_ranks(wrong)} are not the "
+        "mean of the ranks' own.",
+        sites=site(backward),
+        remedy="Look for a hook that changes gradients during backward. If there is none, "
+        "suspect the hardware.",
+        severity=None if len(wrong) < len(reduced) else Severity.INFO,
+    )

@@ -1,0 +1,73 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind
+
+from .. import needs
+from ..effects import Effect, declaration_of, effects, names_of
+from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..words import some_of
+
+
+@rule("gradient-applied-twice", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+def check(run: Run) -> Iterator[Fault]:
+    """One gradient is applied twice.
+
+    **Why it matters.** The parameter moves twice as far as the learning rate says, and momentum
+    counts the batch twice. Tied weights end up in a list twice when it is built module by module.
+
+    ```python
+    optimizer = SGD([p for module in model for p in module.parameters()])
+    ```
+
+    **Fix.** List each parameter once, in one optimizer, and step that once for each backward.
+
+    **Not reported.** Wrappers around an optimizer, and optimizers with disjoint parameters.
+    """
+    for rank in run.ranks.values():
+        for declaration in rank.of_kind(Kind.OPTIMIZER):
+            if names := names_of(map(tuple, declaration.details["repeated"])):
+                calls = (e for e in rank.of_kind(Kind.OPTIMIZER_STEP) if e.seq > declaration.seq)
+                yield Fault(
+                    step=declaration.step,
+                    ranks=[rank.number],
+                    tensors=names,
+                    message=f"The optimizer lists {some_of(names)} twice, and so applies each "
+                    "gradient twice.",
+                    sites=site(declaration) + site(next(calls, None), "applies it"),
+                    remedy="List each parameter once. model.parameters() does so for tied "
+                    "weights too.",
+                )
+        yield from _stepped_again(rank)
+
+
+def _stepped_again(rank: Rank) -> Iterator[Fault]:
+    backwards = iter(rank.of_kind(Kind.BACKWARD))
+    upcoming = next(backwards, None)
+    spent: list[Effect] = []  # since the last backward
+    for effect in effects(rank):
+        update = effect.update
+        while upcoming and upcoming.seq < update.call.last_seq:
+            spent, upcoming = [], next(backwards, None)
+        for earlier in spent:
+            shared = sorted(earlier.pushed & effect.pushed)
+            before, now = (
+                (earlier.update.gradients("hash"), update.gradients("hash")) if shared else ({}, {})
+            )
+            if shared and all(before[key] == now[key] for key in shared):
+                yield Fault(
+                    step=earlier.update.step,
+                    ranks=[rank.number],
+                    tensors=names_of(shared),
+                    message=f"Two updates apply the same gradient of {some_of(names_of(shared))}, "
+                    "with no backward between.",
+                    sites=site(update.call, "again")
+                    + site(earlier.update.call, "first")
+                    + site(declaration_of(rank, update)),
+                    remedy="Give each parameter to one optimizer, and step that once for each "
+                    "backward.",
+                )
+                return
+        spent = [*spent[-16:], effect]

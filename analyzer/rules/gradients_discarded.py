@@ -1,0 +1,119 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..effects import Effect, effects
+from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..steps import Ending, Step
+from ..words import counted
+
+
+@rule(
+    "gradients-discarded",
+    Category.UPDATE,
+    Severity.WARNING,
+    needs=[needs.optimizer, needs.backward],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """Gradients of fresh batches are erased before any update has used them, again and again.
+
+    **Why it matters.** An accumulation that clears after every micro-batch trains on a fraction
+    of the data at the full cost. Clearing just before `step()` trains on nothing.
+
+    ```python
+    for index, batch in enumerate(loader):
+        optimizer.zero_grad()
+        model(batch).backward()
+        if index % 4 == 3:
+            optimizer.step()
+    ```
+
+    **Fix.** Clear the gradients once for each update, right after it.
+
+    **Not reported.** Overflowed steps, an occasional guard, two passes over one batch as in SAM,
+    and a backward that feeds another optimizer.
+    """
+    for rank in run.ranks.values():
+        yield from _erased_before_the_update(rank) or _erased_micro_batches(rank)
+
+
+def _erased_micro_batches(rank: Rank) -> list[Fault]:
+    updating = [step for step in rank.steps if step.ending == Ending.UPDATE]
+    lost = [
+        s
+        for s in rank.steps
+        if s.ending == Ending.SKIPPED
+        and not s.updates
+        and s.last
+        and not s.last.nonfinite(Role.GRADIENT)
+    ]
+    numbers = {step.number for step in lost}
+    after_a_loss = [step for step in updating if step.number - 1 in numbers]
+    if len(after_a_loss) < 2 or len(after_a_loss) < 0.8 * len(updating):
+        return []
+    first = lost[0]
+    return [
+        Fault(
+            step=first.number,
+            ranks=[rank.number],
+            message="The gradients of this backward are erased before an update has used them, "
+            "and only the last batch before each update counts.",
+            sites=site(
+                next(iter(rank.steps[first.number + 1].of_kind(Kind.ZERO_GRAD)), None),
+                "erases them",
+            )
+            + site(first.last),
+            consequence=f"As a result {len(lost)} of "
+            f"{counted(len(rank.of_kind(Kind.BACKWARD)), 'backward pass')} were for nothing.",
+            remedy="Clear the gradients once for each update, right after it.",
+        )
+    ]
+
+
+def _erased_before_the_update(rank: Rank) -> list[Fault]:
+    emptied = []
+    for effect in effects(rank):
+        step, call = rank.steps[effect.update.step], effect.update.call
+        backward = step.last_before(call, Kind.BACKWARD)
+        if effect.pushed or not backward or any(effect.update.gradients("nonfinite").values()):
+            continue
+        has_moved = (
+            not effect.with_gradient
+            and backward.rollups(Role.GRADIENT)
+            and _has_moved(step, effect)
+        )
+        if backward.nonzero(Role.GRADIENT) & effect.held and not has_moved:
+            emptied.append((step, backward, call))
+    if len(emptied) < 2:
+        return []
+    step, backward, call = emptied[0]
+    return [
+        Fault(
+            step=step.number,
+            ranks=[rank.number],
+            message="The gradients are erased between backward and the update, which therefore "
+            "has none.",
+            sites=site(
+                next(iter(step.between(backward, call, Kind.ZERO_GRAD)), None), "erases them"
+            )
+            + site(call)
+            + site(backward),
+            consequence=f"As a result {counted(len(emptied), 'update')} learned nothing.",
+            remedy="Clear the gradients after the update, or before backward.",
+            severity=Severity.ERROR,
+        )
+    ]
+
+
+def _has_moved(step: Step, effect: Effect) -> bool:
+    """An optimizer may have taken the gradients to a master copy."""
+    before = {
+        key: each
+        for event in step.events
+        for key, each in event.column(Role.WEIGHT, "hash").items()
+    }
+    return any(before.get(key, each) != each for key, each in effect.update.weights("hash").items())

@@ -1,0 +1,137 @@
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..events import Event
+from ..finding import Category, Fault, Severity, site
+from ..graphs import graphs, operation
+from ..rank import Rank
+from ..replicas import Moment, moments
+from ..rule import rule
+from ..run import Run
+from ..sketches import fit, sketch_of
+from ..steps import Step
+from ..summary import scaling_of
+
+_CLOSE = 0.02
+
+
+@rule(
+    "gradients-wrongly-scaled",
+    Category.SYNC,
+    Severity.WARNING,
+    needs=[needs.two_replicas, needs.graph],
+    explained_by=["async-collective-not-awaited"],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """Replicas apply the sum of their gradients of a mean loss, or divide the mean once more.
+
+    **Why it matters.** The effective learning rate and the clipping threshold then change with
+    the number of ranks.
+
+    ```python
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    ```
+
+    **Fix.** Divide by the number of ranks exactly once. DDP has already done so.
+
+    **Not reported.** A summed loss that is divided by a count, a loss that is divided beforehand,
+    one tied weight that is summed across stages, and compressed gradients.
+    """
+    for history in moments(run).values():
+        applied = (moment for moment in history if moment.role == Role.APPLIED_GRADIENT)
+        judged = (
+            (moment, found) for moment in applied if moment.step < 8 and (found := _factor(moment))
+        )
+        moment, factor = next(judged, (None, 1.0))
+        if moment is None or not _has_a_mean_loss(moment.first.rank):
+            continue
+        size, (rank, update, _) = len(moment.replicas.ranks), moment.first
+        step = rank.steps[update.step]
+        backward = step.last_before(update, Kind.BACKWARD) or update
+        reductions = [
+            c
+            for c in step.between(backward, update, Kind.COLLECTIVE)
+            if c.details.get("elements", 0) > 1
+        ]
+        if math.isclose(factor, size, rel_tol=_CLOSE):
+            what, remedy = (
+                f"the sum of the {size} ranks' gradients, although the loss is a mean",
+                "Divide by the number of ranks after the all-reduce.",
+            )
+        elif (
+            math.isclose(factor, 1 / size, rel_tol=_CLOSE) and len(step.of_kind(Kind.BACKWARD)) == 1
+        ):
+            what, remedy = (
+                f"the mean of the ranks' gradients divided by {size} once more",
+                "Divide by the number of ranks only once.",
+            )
+        else:
+            continue
+        yield Fault(
+            step=0,
+            ranks=list(moment.sightings),
+            message=f"The update applies {what}.",
+            sites=site(next(iter(reductions), None)) + site(update, "applies it"),
+            consequence=f"As a result the gradient is {factor:.2g} times that of the mean loss.",
+            remedy=remedy,
+        )
+
+
+def _factor(moment: Moment) -> float | None:
+    """The applied gradient over the mean of the local ones, before any clipping or loss scaling."""
+    if len(moment.sightings) < len(moment.replicas.ranks) or moment.difference:
+        return None
+    applied = moment.tensors(moment.first.rank.number)
+    sketches = []
+    for rank, update, reading in moment.sightings.values():
+        backward = rank.steps[update.step].last_before(update, Kind.BACKWARD)
+        local = backward.tensors(Role.LOCAL_GRADIENT, reading.owner) if backward else {}
+        # It must be most of a model, and not one weight that stages share.
+        if (
+            not applied
+            or 2 * len(applied) <= len(local)
+            or any((reading.owner, n) not in local for n in applied)
+        ):
+            return None
+        sketches.append(sketch_of(local[reading.owner, name] for name in applied))
+    found = fit(sketch_of(applied.values()), np.mean(sketches, axis=0))
+    if found is None or found.residual > _CLOSE or np.array_equal(sketches[0], sketches[1]):
+        return None
+    return found.factor * _undone(
+        moment.first.rank.steps[moment.first.event.step], moment.first.event
+    )
+
+
+def _undone(step: Step, update: Event) -> float:
+    """What unscaling and clipping have divided the gradient by; NaN if unknown."""
+    scalings = step.of_kind(Kind.SCALE_LOSS)
+    divisor = (scalings[-1].value(Role.LOSS_SCALE) or math.nan) if scalings else 1.0
+    backward = step.last_before(update, Kind.BACKWARD) or update
+    for clip in step.between(backward, update, Kind.CLIP):
+        norm, limit = clip.value(Role.GRADIENT_NORM), clip.details["limit"]
+        divisor *= max(norm / limit, 1) if norm is not None and limit else math.nan
+    return divisor
+
+
+def _has_a_mean_loss(rank: Rank) -> bool:
+    graph = next(iter(graphs(rank)), None)
+    if graph is None:
+        return False
+    roots = [graph.nodes[0]]
+    if scaling_of(rank.steps[graph.backward.step], graph.backward):
+        roots = list(graph.inputs(roots[0]))
+    while roots and any(operation(root) == "Add" for root in roots):
+        roots = [
+            each
+            for root in roots
+            for each in (graph.inputs(root) if operation(root) == "Add" else [root])
+        ]
+    return bool(roots) and all(
+        r.get("reduction") == "mean" or operation(r) == "Mean" for r in roots
+    )

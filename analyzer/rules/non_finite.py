@@ -1,0 +1,184 @@
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..effects import names_of
+from ..events import Event
+from ..finding import Category, Fault, Severity, Site, site
+from ..rule import rule
+from ..run import Run
+from ..steps import Ending, Step
+from ..summary import loss_of
+from ..updates import Update
+from ..words import counted, some_of
+
+
+class _Birth(NamedTuple):
+    phase: int  # in the order of a step, so that the earliest among the ranks is the cause
+    what: str
+    sites: list[Site]
+    tensors: list[str]
+
+
+@rule(
+    "non-finite",
+    Category.NUMERICS,
+    Severity.ERROR,
+    needs=[needs.backward],
+    explained_by=["gradients-still-scaled"],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """The loss, an applied gradient or a weight is NaN or infinite for the first time.
+
+    The finding says in which phase the value was born and on which rank: the data, the forward
+    pass, the loss, the backward pass, the reduction, or the update.
+
+    **Why it matters.** One such update ruins the weights for good. Under a loss scaler, a NaN loss
+    skips every step without an error.
+
+    **Fix.** Record that step again with `--level op --steps N`, and look for the first op whose
+    output is not finite.
+
+    **Not reported.** An overflow of a finite loss that the scaler skips, masks of `-inf`, and NaN
+    in raw targets. A loss that is NaN now and then and never reaches the weights is a warning.
+    """
+    for number in range(run.step_count + 1):
+        steps = {
+            n: rank.steps[number] for n, rank in run.ranks.items() if number <= rank.step_count
+        }
+        if not any(_is_spoilt(step) for step in steps.values()):
+            continue
+        births = {n: birth for n, step in steps.items() if (birth := _birth(step))}
+        first = min(births.values(), key=lambda birth: birth.phase)
+        origin = [n for n, birth in births.items() if birth.phase == first.phase]
+        rank = run.ranks[origin[0]]
+        ruined = next(
+            (u for u in rank.updates if u.step >= number and _ruins(rank.steps[u.step], u)), None
+        )
+        recovers = not ruined and any(not u.skipped and u.step > number for u in rank.updates)
+        skipped = sum(step.ending == Ending.SKIPPED for step in rank.steps[number:])
+        yield Fault(
+            step=number,
+            ranks=list(births),
+            blame=origin if len(origin) < len(steps) else [],
+            tensors=first.tensors,
+            message=f"{first.what}.",
+            sites=first.sites,
+            consequence=f"As a result the weights are not finite from step {ruined.step} on."
+            if ruined
+            else f"From here on {counted(skipped, 'step')} made no update."
+            if skipped
+            else "",
+            remedy=f"Find the op that makes it: record again with --level op --steps {number}.",
+            severity=Severity.WARNING if recovers else None,
+        )
+        return
+
+
+def _is_spoilt(step: Step) -> bool:
+    losses = (
+        loss_of(step, backward)
+        for backward in step.of_kind(Kind.BACKWARD)
+        if not _is_trial(backward)
+    )
+    if any(loss is not None and not math.isfinite(loss) for loss in losses):
+        return True
+    return any(_ruins(step, update) for update in step.updates)
+
+
+def _is_trial(backward: Event) -> bool:
+    """A line search may step too far, and then steps back."""
+    update = backward.inside(Kind.OPTIMIZER_STEP)
+    return update is not None and next(update.descendants(Kind.BACKWARD)) is not backward
+
+
+def _ruins(step: Step, update: Update) -> bool:
+    """A parameter may hold -inf on purpose, and a fused optimizer skips an overflow by itself."""
+    broken = {key for key, count in update.weights("nonfinite").items() if count}
+    if broken and any(update.gradients("nonfinite").values()):
+        return True
+    before = (event.column(Role.WEIGHT, "nonfinite") for event in step.events if broken)
+    return any(column.get(key) == 0 for column in before for key in broken)
+
+
+def _birth(step: Step) -> _Birth | None:
+    backwards = step.of_kind(Kind.BACKWARD)
+    for backward in backwards:
+        loss = loss_of(step, backward)
+        if loss is not None and not math.isfinite(loss):
+            return _in_forward(step, backward, loss)
+    for backward in backwards:
+        role = Role.LOCAL_GRADIENT if backward.read_as(Role.LOCAL_GRADIENT) else Role.GRADIENT
+        if names := names_of(backward.nonfinite(role)):
+            return _Birth(
+                3,
+                f"The loss is finite, but this backward makes the gradient of {some_of(names)} "
+                "non-finite",
+                site(backward),
+                names,
+            )
+        if names := names_of(backward.nonfinite(Role.GRADIENT)):
+            reduction = next(
+                (c for c in backward.descendants(Kind.COLLECTIVE) if c.subject.endswith("reduce")),
+                None,
+            )
+            return _Birth(
+                4,
+                "Every rank's own gradient is finite, but the reduction makes that of "
+                f"{some_of(names)} non-finite",
+                site(reduction) + site(backward),
+                names,
+            )
+    for update in step.updates:
+        if names := names_of(key for key, count in update.gradients("nonfinite").items() if count):
+            last = step.last_before(update.real_steps[0], Kind.CLIP, Kind.COLLECTIVE, Kind.BACKWARD)
+            return _Birth(
+                5,
+                f"The gradient of {some_of(names)} becomes non-finite between backward and the "
+                "update",
+                site(last) + site(update.call),
+                names,
+            )
+        if _ruins(step, update):
+            names = names_of(key for key, count in update.weights("nonfinite").items() if count)
+            return _Birth(
+                6,
+                f"The gradients are finite, but this update makes {some_of(names)} non-finite",
+                site(update.call),
+                names,
+            )
+    return None
+
+
+def _in_forward(step: Step, backward: Event, loss: float) -> _Birth:
+    previous = step.last_before(backward, Kind.BACKWARD)
+    forwards = [
+        f
+        for f in step.of_kind(Kind.FORWARD)
+        if (previous.seq if previous else -1) < f.seq < backward.seq
+    ]
+    culprit = next((forward for forward in forwards if forward.nonfinite(Role.OUTPUT)), None)
+    models = [each for forward in forwards if forward.subject for each in site(forward)]
+    if culprit is None or not (culprit.subject or culprit.nonfinite(Role.INPUT)):
+        return _Birth(
+            2,
+            f"The model's output is finite, but the loss is {loss}",
+            site(culprit) + models[-1:] + site(backward),
+            [],
+        )
+    if culprit.nonfinite(Role.INPUT):
+        return _Birth(
+            0,
+            f"The loss is {loss}, and an input of this call is already non-finite",
+            site(culprit) + site(backward),
+            [],
+        )
+    return _Birth(
+        1,
+        f"The loss is {loss}: this forward pass makes a non-finite output from finite inputs",
+        site(culprit) + site(backward),
+        [],
+    )

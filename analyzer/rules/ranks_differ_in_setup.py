@@ -1,0 +1,60 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Note
+
+from .. import needs
+from ..finding import Category, Fault, Severity
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..words import some_of, span_of_ranks
+
+
+@rule("ranks-differ-in-setup", Category.DETERMINISM, Severity.INFO, needs=[needs.two_ranks])
+def check(run: Run) -> Iterator[Fault]:
+    """The ranks run different library versions, numerical settings or source files.
+
+    **Why it matters.** A node with a stale checkout or another build of torch computes something
+    else, and DDP averages the difference away without a word.
+
+    **Fix.** Give every node the same environment and the same commit.
+
+    **Not reported.** Libraries and files that only some ranks load, and the number of threads.
+    """
+    values: dict[str, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank in run.ranks.values():
+        for name, value in _setup(run, rank):
+            values[name][value].append(rank.number)
+    differing = {name: sides for name, sides in values.items() if len(sides) > 1}
+    if differing:
+        sides = next(iter(differing.values()))
+        total = sum(map(len, sides.values()))
+        has_majority = any(2 * len(ranks) > total for ranks in sides.values())
+        described = [
+            f"{name} is "
+            f"{some_of([f'{value} on {span_of_ranks(ranks)}' for value, ranks in each.items()])}"
+            for name, each in differing.items()
+        ]
+        yield Fault(
+            step=0,
+            ranks=list(run.ranks),
+            blame=[
+                rank
+                for ranks in sides.values()
+                if has_majority and 2 * len(ranks) < total
+                for rank in ranks
+            ],
+            message=f"The ranks are not set up alike: {'; '.join(described[:4])}.",
+            sites=[],
+            remedy="Give every node the same environment and the same commit.",
+        )
+
+
+def _setup(run: Run, rank: Rank) -> Iterator[tuple[str, object]]:
+    yield from rank.process.get("versions", {}).items()
+    for settings in rank.of_kind(Kind.SETTINGS)[:1]:
+        yield from ((name, value) for name, value in settings.details.items() if name != "threads")
+    for file in rank.file.named_notes(Note.SOURCE):
+        if digest := rank.file.note(Note.SOURCE + file).get("sha256"):
+            yield run.short_path(file), f"version {digest[:8]}"

@@ -1,0 +1,77 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..finding import Category, Fault, Severity, site
+from ..loading import origin_of_loader
+from ..partners import data_parallel_groups
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..steps import Step
+
+_STEPS_LOOKED_AT = 8
+
+
+@rule(
+    "same-data-on-all-ranks",
+    Category.DATA,
+    Severity.WARNING,
+    needs=[needs.data_parallelism, needs.forward],
+    explained_by=["gradients-averaged-across-models"],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """Ranks that average their gradients train on the same inputs.
+
+    **Why it matters.** Each repeats the other's work. The job costs as much as all its ranks, and
+    its batch is no larger than one rank's.
+
+    ```python
+    loader = DataLoader(dataset, shuffle=True)  # with one seed on all ranks
+    ```
+
+    **Fix.** Use a `DistributedSampler`, or shard an iterable dataset by rank.
+
+    **Not reported.** Tensor-parallel and pipeline peers, a sampler's padding, a batch that each
+    rank takes its slice of, and one fixed input such as a graph.
+    """
+    for ranks in data_parallel_groups(run):
+        sharers: dict[object, list[Rank]] = defaultdict(list)
+        count = min(_STEPS_LOOKED_AT, *(rank.step_count for rank in ranks))
+        for rank in ranks:
+            data = tuple(_data(step) for step in rank.steps[:count])
+            if count and all(data) and (count == 1 or len(set(data)) > 1):
+                sharers[data].append(rank)
+        twins = [rank for each in sharers.values() if len(each) > 1 for rank in each]
+        if twins:
+            rank = twins[0]
+            batch = next(iter(rank.steps[0].of_kind(Kind.BATCH)), None)
+            yield Fault(
+                step=0,
+                ranks=sorted(each.number for each in twins),
+                message="These ranks average their gradients, but train on the same batches.",
+                sites=site(origin_of_loader(rank, batch.subject) if batch else None)
+                + site(batch)
+                + site(rank.steps[0].training_forwards[0]),
+                consequence=f"As a result {len(ranks)} ranks do the work of "
+                f"{len(ranks) - len(twins) + sum(len(each) > 1 for each in sharers.values())}.",
+                remedy="Give each rank its own share of the data, as a DistributedSampler does.",
+            )
+
+
+def _data(step: Step) -> tuple[int, ...]:
+    """The loaded batches if they go into the model whole, so that added noise hides nothing."""
+    forwards = [forward for forward in step.training_forwards if forward.read_as(Role.INPUT)]
+    if not forwards:
+        return ()
+    batches = [batch for batch in step.of_kind(Kind.BATCH) if batch.seq < forwards[-1].seq][-1:]
+    shapes = [tensor.layout["shape"] for tensor in forwards[-1].tensors(Role.INPUT).values()]
+    for batch in batches:
+        if any(
+            len(shape := t.layout["shape"]) > 1 and shape in shapes
+            for t in batch.tensors(Role.BATCH).values()
+        ):
+            return batch.rollups(Role.BATCH)
+    return forwards[0].rollups(Role.INPUT)

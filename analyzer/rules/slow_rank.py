@@ -1,0 +1,72 @@
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from tracer.format.vocabulary import Kind
+
+from .. import needs
+from ..finding import Category, Fault, Severity, site
+from ..partners import data_parallel_groups
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..words import counted
+
+_LEAST_STEPS, _SHARE_OF_STEPS, _SLOWER_BY, _LEAST_SECONDS = 10, 0.9, 1.25, 0.005
+
+
+@rule("slow-rank", Category.COLLECTIVE, Severity.INFO, needs=[needs.data_parallelism])
+def check(run: Run) -> Iterator[Fault]:
+    """One rank is nearly always the last to reach its gradients' collective, by a quarter or more.
+
+    **Why it matters.** All the others wait for it in every step. The times are the host's, so a
+    slow GPU shows only where the program waits for its results.
+
+    **Fix.** Compare its data loading, its share of the work and its node with the others'.
+
+    **Not reported.** Runs of fewer than ten steps, and ranks that are slow in turns.
+    """
+    for ranks in data_parallel_groups(run):
+        rows = list(zip(*map(_own_seconds, ranks), strict=False))[1:]
+        lags: dict[int, list[float]] = defaultdict(list)
+        for row in rows:
+            slowest = row.index(max(row))
+            usual = statistics.median(row[:slowest] + row[slowest + 1 :])
+            if row[slowest] > max(_SLOWER_BY * usual, usual + _LEAST_SECONDS):
+                lags[slowest].append(row[slowest] - usual)
+        for index, seconds in lags.items():
+            if len(rows) >= _LEAST_STEPS and len(seconds) >= _SHARE_OF_STEPS * len(rows):
+                rank = ranks[index]
+                yield Fault(
+                    step=1,
+                    ranks=[each.number for each in ranks],
+                    blame=[rank.number],
+                    message=f"Rank {rank.number} on {rank.process.get('host', 'its host')} is the "
+                    f"slowest in {len(seconds)} of {counted(len(rows), 'step')}.",
+                    sites=site(
+                        next(iter(rank.steps[1].of_kind(Kind.BACKWARD)), None),
+                        "the others wait here",
+                    ),
+                    consequence="As a result the others wait about "
+                    f"{1000 * statistics.median(seconds):.0f} ms in each.",
+                    remedy="Compare its data loading, its share of the work and its node with "
+                    "the others'.",
+                )
+
+
+def _own_seconds(rank: Rank) -> Iterator[float]:
+    """From the end of the step before to the first collective after backward began, less waits."""
+    for previous, step in pairwise(rank.steps[:-1]):
+        backward = next(iter(step.of_kind(Kind.BACKWARD)), None)
+        calls = step.of_kind(Kind.COLLECTIVE)
+        meeting = next((call for call in calls if backward and call.seq > backward.seq), None)
+        if meeting is None or previous.last is None:
+            yield 0.0
+            continue
+        waited = sum(
+            (call.end_ns or call.start_ns) - call.start_ns
+            for call in calls
+            if call.last_seq < meeting.seq
+        )
+        yield (meeting.start_ns - (previous.last.end_ns or 0) - waited) / 1e9

@@ -1,0 +1,70 @@
+import math
+from collections.abc import Iterator
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Role
+
+from .. import needs
+from ..effects import Effect, declaration_of, effects, learning_rate, names_of
+from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..updates import Update
+from ..words import some_of
+
+_EPSILON = {"float32": 2.0**-23, "float64": 2.0**-52}
+_LEAST_UPDATES = 3  # some optimizers only gather statistics at first
+
+
+@rule("update-has-no-effect", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+def check(run: Run) -> Iterator[Fault]:
+    """An optimizer is given a gradient and a learning rate, and leaves the weight as it is.
+
+    **Why it matters.** The parameter has stopped learning. The optimizer may work from a stale
+    list of parameters, or write its result to a copy.
+
+    ```python
+    parameter = parameter - lr * parameter.grad  # binds a new tensor
+    ```
+
+    **Fix.** Update in place, and read `param_groups` anew in each step.
+
+    **Not reported.** A learning rate of 0, skipped steps, updates too small for the dtype, and
+    optimizers that begin by gathering statistics.
+    """
+    for rank in run.ranks.values():
+        stuck: dict[Key, list[Effect]] = {}  # up to the last update that had a gradient for it
+        for effect in effects(rank):
+            for key in (stuck.keys() & effect.pushed) - effect.unmoved:
+                del stuck[key]
+            for key in effect.unmoved:
+                stuck.setdefault(key, []).append(effect)
+        dead = {
+            key: due
+            for key, history in stuck.items()
+            if len(
+                due := [effect for effect in history[:20] if _should_move(rank, effect.update, key)]
+            )
+            >= _LEAST_UPDATES
+        }
+        if dead:
+            update = min((due[0].update for due in dead.values()), key=lambda each: each.step)
+            names = names_of(sorted(dead))
+            yield Fault(
+                step=update.step,
+                ranks=[rank.number],
+                tensors=names,
+                message=f"From this update on, the optimizer leaves {some_of(names)} unchanged, "
+                "although it has a gradient and a learning rate.",
+                sites=site(update.call) + site(declaration_of(rank, update), "the optimizer"),
+                remedy="Make the optimizer update these parameters in place, from its current "
+                "param_groups.",
+            )
+
+
+def _should_move(rank: Rank, update: Update, key: Key) -> bool:
+    weight = update.outermost_step.tensors(Role.UPDATED_WEIGHT, key[0])[key]
+    epsilon = _EPSILON.get(weight.layout["dtype"], math.inf)
+    push = learning_rate(rank, update, key) * min(update.gradients("max_abs")[key], 1)
+    return bool(push > 100 * epsilon * max(weight.fingerprint["max_abs"], 1e-20))

@@ -1,0 +1,99 @@
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
+
+from .. import needs
+from ..collectives import POINT_TO_POINT
+from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..rule import rule
+from ..run import Run
+from ..steps import Ending, Step
+from ..words import span_of_ranks
+
+_SCALAR = 8  # elements, as in a loss that is averaged for the log
+
+
+@rule(
+    "update-skipped-on-some-ranks",
+    Category.REPLICA,
+    Severity.ERROR,
+    needs=[needs.two_ranks, needs.optimizer],
+    explained_by=["ddp-wrapper-bypassed", "update-after-no-sync", "parameter-added-after-wrap"],
+)
+def check(run: Run) -> Iterator[Fault]:
+    """Ranks that share a backward pass disagree on whether to update, or on the loss scale.
+
+    **Why it matters.** Replicas stay apart from then on. Shards and stages no longer make one
+    model's update, and gradients of different scales are mixed.
+
+    ```python
+    if loss < limit:  # this rank's loss
+        optimizer.step()
+    ```
+
+    **Fix.** Decide from a value that all ranks share, such as the all-reduced loss. With sharded
+    gradients use a scaler that all-reduces its overflow flag.
+
+    **Not reported.** All ranks skipping together, and ranks that have run out of data under Join.
+    """
+    sharing: dict[object, dict[int, Step]] = defaultdict(dict)
+    for rank in run.ranks.values():
+        for key, step in _shared_steps(rank):
+            sharing[key][rank.number] = step
+    for steps in sorted(sharing.values(), key=lambda steps: min(s.number for s in steps.values())):
+        if fault := _disagreement(run, steps):
+            yield fault
+            return
+
+
+def _shared_steps(rank: Rank) -> Iterator[tuple[object, Step]]:
+    """Each under a key that the ranks which share its backward have too."""
+    seen: Counter[str] = Counter()
+    for step in rank.steps:
+        backwards = step.of_kind(Kind.BACKWARD)
+        for call in step.of_kind(Kind.COLLECTIVE):
+            group = call.details["group"]
+            seen[group] += call.subject not in POINT_TO_POINT
+            if not backwards or call.details.get("elements", 0) <= _SCALAR:
+                continue
+            if call.subject in POINT_TO_POINT:
+                yield (group, "pipeline", step.number), step
+            elif call.seq > backwards[0].seq and call.subject in ("all_reduce", "reduce_scatter"):
+                yield (group, seen[group]), step
+
+
+def _disagreement(run: Run, steps: dict[int, Step]) -> Fault | None:
+    # A rank that crashed or was killed in this step did not choose to skip.
+    steps = {n: s for n, s in steps.items() if s.ending != Ending.TAIL or run.ranks[n].ended_well}
+    updating = {n: s for n, s in steps.items() if s.ending == Ending.UPDATE}
+    skipping = [
+        n
+        for n, s in steps.items()
+        if s.ending in (Ending.SKIPPED, Ending.TAIL) and run.ranks[n].updates
+    ]
+    if updating and skipping:
+        step = next(iter(updating.values()))
+        return Fault(
+            step=step.number,
+            ranks=list(steps),
+            blame=skipping,
+            message=f"The update ran on {span_of_ranks(updating)} and was skipped on "
+            f"{span_of_ranks(skipping)}, after a backward pass that they share.",
+            sites=site(step.updates[0].call),
+            remedy="Decide whether to skip from a value that all ranks share.",
+        )
+    scalings = {n: each for n, s in steps.items() for each in s.of_kind(Kind.SCALE_LOSS)[:1]}
+    scales = {n: scale for n, each in scalings.items() if (scale := each.value(Role.LOSS_SCALE))}
+    if len(set(scales.values())) > 1:
+        (low, _), *_, (high, _) = sorted(scales.items(), key=lambda item: item[1])
+        return Fault(
+            step=scalings[low].step,
+            ranks=list(steps),
+            message=f"The loss is scaled by {scales[low]:g} on rank {low} and by {scales[high]:g} "
+            f"on rank {high}, whose gradients are combined.",
+            sites=site(scalings[low]),
+            remedy="Give the scaler the same state on every rank.",
+        )
+    return None

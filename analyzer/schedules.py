@@ -1,0 +1,52 @@
+"""A rank's learning-rate schedulers, each with its advances and its optimizer's updates."""
+
+from dataclasses import dataclass
+
+from tracer.format.vocabulary import Kind
+
+from .events import Event
+from .rank import Rank
+from .remembering import remembered
+from .updates import Update
+
+
+@dataclass(frozen=True)
+class Schedule:
+    origin: Event | None  # its line is the constructor's
+    advances: list[Event]
+    updates: list[Update]  # skipped ones too
+
+    @property
+    def label(self) -> str:
+        return self.advances[0].subject
+
+    @property
+    def horizon(self) -> int | None:
+        """The number of advances that it was laid out for, where it says so."""
+        horizon: int | None = self.advances[-1].details["horizon"]
+        return horizon
+
+    @property
+    def is_self_paced(self) -> bool:
+        """Whether it counts its calls, and is not told a position or a metric."""
+        return not any(advance.details["has_argument"] for advance in self.advances)
+
+    def calls_before(self, seq: int) -> list[Event]:
+        """As the program made them: a framework may advance it several times in one."""
+        early = (advance for advance in self.advances if advance.seq < seq)
+        return list(dict.fromkeys(e.inside(Kind.FRAMEWORK_SCHEDULER_STEP) or e for e in early))
+
+
+@remembered
+def schedules(rank: Rank) -> list[Schedule]:
+    advances: dict[str, list[Event]] = {}
+    for event in rank.of_kind(Kind.SCHEDULER_STEP):
+        if event.succeeded:
+            advances.setdefault(event.subject, []).append(event)
+    origins = {event.subject: event for event in rank.of_kind(Kind.SCHEDULER)}
+    found = []
+    for label, events in advances.items():
+        optimizer = events[0].details["optimizer"]
+        updates = [update for update in rank.updates if optimizer in update.optimizers]
+        found.append(Schedule(origins.get(label), events, updates))
+    return found

@@ -1,0 +1,38 @@
+"""Arithmetic on sketches, which are linear in the tensors that they stand for."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.format.reader import Tensor
+
+Sketch = np.ndarray
+
+# How far honest rounding may take a sum, relative to the sizes of its terms.
+_TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+class Fit(NamedTuple):
+    factor: float
+    residual: float  # what the factor leaves unexplained, relative to the result
+
+
+def sketch_of(tensors: Iterable[Tensor]) -> Sketch:
+    """Of several tensors laid end to end."""
+    return np.concatenate([tensor.fingerprint["sketch"] for tensor in tensors]).astype(np.float64)
+
+
+def fit(result: Sketch, source: Sketch) -> Fit | None:
+    """`result` as a multiple of `source`; None if either is zero or not finite."""
+    sizes = float(np.linalg.norm(result)), float(np.linalg.norm(source))
+    if not all(0 < size < np.inf for size in sizes):
+        return None
+    factor = float(result @ source) / sizes[1] ** 2
+    return Fit(factor, float(np.linalg.norm(result - factor * source)) / sizes[0])
+
+
+def tolerance_of(tensors: Iterable[Tensor]) -> float | None:
+    """None for what cannot be audited: integers, which may wrap, and non-finite values."""
+    tolerances = [_TOLERANCES.get(t.layout["dtype"]) if t.is_finite else None for t in tensors]
+    return max(t or 0 for t in tolerances) if tolerances and all(tolerances) else None

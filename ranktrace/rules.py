@@ -1,0 +1,6 @@
+"""What a file of own rules imports. `trace check --rules FILE` loads it; see docs/check.md."""
+
+from analyzer.finding import Category, Fault, Severity, site
+from analyzer.rule import rule
+
+__all__ = ["Category", "Fault", "Severity", "rule", "site"]

@@ -1,0 +1,49 @@
+"""Records many small programs in one launch, each into a run of its own.
+
+A file here sets `RANKS`, marks functions as `faulty` or `correct`, and ends with `main()`.
+tests/analyzer/rules/test_variants.py reads the marks and judges the runs. To work on a few:
+`pytest tests/analyzer/rules/test_variants.py -k NAME`.
+"""
+
+import os
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+import ranktrace
+
+_programs = {}
+
+
+def faulty(rule, *, step, blame=None, severity=None, level=None):
+    """Must give this finding and no other alarm, at a line that ends in `# culprit`."""
+    return _register(level)
+
+
+def correct(*rules, level=None):
+    """Looks like a fault of these rules, and must give no alarm, nor any finding of theirs."""
+    return _register(level)
+
+
+def _register(level):
+    def register(program):
+        _programs[program.__name__] = (program, level)
+        return program
+
+    return register
+
+
+def main():
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    for name in sys.argv[1:] or _programs:
+        program, level = _programs[name]
+        torch.manual_seed(0)
+        with warnings.catch_warnings(), ranktrace.record(name, level=level):
+            warnings.simplefilter("always")
+            program()
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
