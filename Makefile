@@ -4,13 +4,16 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-all lint corpus docs clean
+.PHONY: demo test test-matrix test-all lint corpus docs clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
 
 test: $(VENV)/.tools
 	$(BIN)/pytest -n auto -m "not matrix"
+
+test-matrix: $(VENV)/.tools
+	$(BIN)/pytest -n auto -m matrix
 
 test-all: $(VENV)/.tools
 	$(BIN)/pytest -n auto

@@ -31,15 +31,20 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
 
 def summary_lines(run: Run, verdict: Verdict) -> Lines:
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}).")
-    ignored = f" {counted(verdict.ignored, 'finding')} ignored as you asked." * bool(
-        verdict.ignored
-    )
-    yield Text(f"Applied {counted(len(verdict.applied), 'rule')}.{ignored}", "dim")
+    if verdict.ignored:
+        yield Text(f"{counted(verdict.ignored, 'finding')} ignored, as you asked.")
+    if verdict.alarms:  # which should stay on the screen
+        counts = (
+            f"Applied {counted(len(verdict.applied), 'rule')} and skipped {len(verdict.skipped)}"
+        )
+        yield Text(f"{counts}; --format json lists them.", "dim")
+        return
+    yield from paragraph(f"Applied: {', '.join(verdict.applied) or 'none'}.", style="dim")
     by_reason: dict[str, list[str]] = {}
     for rule, reason in verdict.skipped:
         by_reason.setdefault(reason, []).append(rule)
     for reason, rules in by_reason.items():
-        yield from paragraph(f"Skipped, as {reason}: {some_of(rules, 1)}.", style="dim")
+        yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
 
 
 def finding_lines(run: Run, finding: Finding) -> Lines:

@@ -49,7 +49,7 @@ def verdict(ran, request, variant):
     return check(run)
 
 
-@pytest.mark.parametrize("variant", variants("faulty"))
+@pytest.mark.parametrize("variant", list(variants("faulty")))
 def test_a_fault_gives_one_finding_at_its_step_and_line(verdict, variant):
     (rule,), options = variant.rules, variant.options
     found = [each for each in verdict.findings if each.rule == rule or each.is_alarm]
@@ -60,6 +60,6 @@ def test_a_fault_gives_one_finding_at_its_step_and_line(verdict, variant):
     assert list(finding.blame) == options.get("blame", list(finding.blame))
 
 
-@pytest.mark.parametrize("variant", variants("correct"))
+@pytest.mark.parametrize("variant", list(variants("correct")))
 def test_a_correct_look_alike_is_silent(verdict, variant):
     assert [each for each in verdict.findings if each.is_alarm or each.rule in variant.rules] == []
