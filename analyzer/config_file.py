@@ -1,6 +1,8 @@
 """Reads `trace.toml`, or `[tool.trace]` of `pyproject.toml`. docs/check.md lists the keys."""
 
 import difflib
+import os
+import re
 import tomllib
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,6 +15,8 @@ from .config import Config, Override
 from .finding import Category, Severity
 from .own_rules import load_rules
 from .rules import all_rules
+
+_OUR_TABLE = re.compile(rb"tool\.trace\b|^\s*\[tool\]", re.MULTILINE)
 
 
 def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Config:
@@ -34,7 +38,14 @@ def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Co
 def _candidates() -> list[Path]:
     folders = [Path.cwd(), *Path.cwd().parents]
     files = (folder / name for folder in folders for name in ("trace.toml", "pyproject.toml"))
-    return [file for file in files if file.is_file()]
+    return [file for file in files if os.path.isfile(file) and _is_meant_for_us(file)]
+
+
+def _is_meant_for_us(file: Path) -> bool:
+    """Another project's broken pyproject.toml, further up, must not stop a recording."""
+    if file.name != "pyproject.toml":
+        return True
+    return os.access(file, os.R_OK) and bool(_OUR_TABLE.search(file.read_bytes()))
 
 
 def _read(file: Path) -> Any:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from analyzer.config import Config
     from tracer.launch.recording import Recording
 
+# Events. To check more would keep the job's machines waiting for minutes.
+_CHECKED_AT_ONCE = 1_000_000
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-o", "--output", type=PATH, metavar="RUN", help="Default: traces/<time>-<script>.")
@@ -132,6 +135,7 @@ def _conclude(
     """Whatever goes wrong here, the exit status stays the command's."""
     from analyzer.check import check
     from analyzer.opening import open_run
+    from analyzer.report.commands import command
     from analyzer.report.text import terminal
     from analyzer.report.text.findings import recording_lines
     from tracer.format.errors import TraceError
@@ -150,6 +154,9 @@ def _conclude(
         run = open_run(recording.run)
         if any(rank.is_running for rank in run.ranks.values()):
             _say(f"this node's ranks are in {run.path}; other nodes are still recording")
+            return
+        if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
+            _say(f"recorded {run.path}. Next: {command('check', run)}")
             return
         warn_about(run)
         terminal.write(recording_lines(run, check(run, config)), to_stderr=True)

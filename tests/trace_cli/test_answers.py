@@ -129,3 +129,12 @@ def test_help_imports_nothing_heavy(tmp_path):
     )
     assert "record" in done.stdout
     assert not {"numpy", "h5py", "rich", "torch"} & set(done.stderr.split())
+
+
+def test_a_resumed_run_shows_the_step_that_it_restored(cli, tmp_path):
+    def program(rank):
+        rank.event("load_state", "SGD", of="optimizer", updates=400)
+        healthy(rank)
+
+    fabricate(tmp_path, program)
+    assert "step 0 began from a state of 400 updates" in cli("show", "run").out

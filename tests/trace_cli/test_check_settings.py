@@ -58,7 +58,7 @@ def test_an_override_needs_all_of_a_findings_tensors(check, pattern, count):
 
 
 def test_pyproject(check):
-    assert check('[project]\nname = "x"', file="pyproject.toml").status == 1
+    assert check('[project\nname = "x"', file="pyproject.toml").status == 1
     assert check('[tool.trace]\nignore = ["sync"]', file="pyproject.toml").status == 0
 
 

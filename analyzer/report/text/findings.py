@@ -8,7 +8,8 @@ from rich.text import Text
 from ...check import Verdict
 from ...finding import Finding, Severity
 from ...run import Run, Status
-from ...words import counted, some_of, span_of_ranks
+from ...stored import stored
+from ...words import counted, some_of, span_of, span_of_ranks
 from ..commands import command
 from ..describe import describe_effect, describe_failure, describe_run
 from .terminal import Lines, paragraph, source_lines, suggestion
@@ -31,6 +32,11 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
 
 def summary_lines(run: Run, verdict: Verdict) -> Lines:
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}).")
+    if thin := {step for rank in run.ranks.values() for step in stored(rank).dropped_detail}:
+        steps = span_of(thin, "step", 6)
+        yield from paragraph(
+            f"Single tensors of {steps} were dropped and not seen; see --max-size."
+        )
     if verdict.ignored:
         yield Text(f"{counted(verdict.ignored, 'finding')} ignored, as you asked.")
     if verdict.alarms:  # which should stay on the screen

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from ...rank import Rank
+from ...restores import loads
 from ...run import Run, Status
 from ...steps import Ending
 from ...stored import stored
@@ -49,6 +50,14 @@ def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
     ]
     if len(run.attempts) > 1:
         facts.append(("attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
+    facts += [
+        (
+            "resumed",
+            f"step {load.step} began from a state of {counted(load.details['updates'], 'update')}",
+        )
+        for load in loads(rank, "optimizer")[:1]
+        if load.details["updates"]
+    ]
     return facts + [("model", _model(model)) for model in summarise_models(rank)] + _depth(rank)
 
 
