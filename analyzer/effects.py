@@ -45,6 +45,8 @@ def effects(rank: Rank) -> list[Effect]:
                 norms, broken = update.gradients("norm"), update.gradients("nonfinite")
                 pushed = [key for key, norm in norms.items() if norm > 0 and not broken[key]]
                 unmoved = [key for key in pushed if key in after and after[key] == hashes.get(key)]
+                if any(broken.values()):  # a fused optimizer skips the whole update
+                    unmoved = []
                 parts = map(frozenset, (after, norms, pushed, unmoved))
                 found.append(Effect(update, *(sets.setdefault(part, part) for part in parts)))
             hashes |= after

@@ -1,5 +1,7 @@
 """A rank's learning-rate schedulers, each with its advances and its optimizer's updates."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tracer.format.vocabulary import Kind
@@ -44,9 +46,20 @@ def schedules(rank: Rank) -> list[Schedule]:
         if event.succeeded:
             advances.setdefault(event.subject, []).append(event)
     origins = {event.subject: event for event in rank.of_kind(Kind.SCHEDULER)}
-    found = []
-    for label, events in advances.items():
-        optimizer = events[0].details["optimizer"]
-        updates = [update for update in rank.updates if optimizer in update.optimizers]
-        found.append(Schedule(origins.get(label), events, updates))
-    return found
+    updates: dict[str, list[Update]] = {}
+    for update in rank.updates:
+        for optimizer in update.optimizers:
+            updates.setdefault(optimizer, []).append(update)
+    return [
+        Schedule(origins.get(label), events, updates.get(events[0].details["optimizer"], []))
+        for label, events in advances.items()
+    ]
+
+
+def highest(rates: Iterable[object]) -> float:
+    """NaN if none is a number, as when an optimizer sets its own."""
+    return max((rate for rate in rates if isinstance(rate, int | float)), default=math.nan)
+
+
+def rate_of(update: Update) -> float:
+    return highest(group.get("lr") for group in update.hyperparameters)

@@ -10,7 +10,10 @@ from tracer.format.reader import Slot
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
+from .sketches import fit, sketch_of
 from .updates import Update, find_updates
+
+_MORE_THAN_ROUNDING = 0.02
 
 
 class Ending(StrEnum):
@@ -81,7 +84,8 @@ def _inferred_steps(updates: Sequence[Update], timeline: "_Timeline") -> list[St
     else:
         steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(timeline)]
     ends = [update.call for update in updates] + [step.last for step in steps if step.last]
-    steps += [Step(Ending.SKIPPED, backward) for backward in _dropped_backwards(timeline, ends)]
+    dropped = _dropped_backwards(timeline, ends, updates)
+    steps += [Step(Ending.SKIPPED, backward) for backward in dropped]
     steps.sort(key=_end)
     _extend_to_enclosing_calls(steps)
     return steps
@@ -185,9 +189,12 @@ def _updates_by_hand(timeline: _Timeline) -> Iterator[Event]:
             yield previous
 
 
-def _dropped_backwards(timeline: _Timeline, step_ends: Sequence[Event]) -> Iterator[Event]:
+def _dropped_backwards(
+    timeline: _Timeline, step_ends: Sequence[Event], updates: Sequence[Update]
+) -> Iterator[Event]:
     """Backwards whose gradients nothing used, and that a new batch followed."""
     ends = sorted(event.last_seq for event in step_ends)
+    for_inputs = {graph.stack for graph in timeline.between(Kind.GRAPH) if _reaches_inputs(graph)}
     since = -1
     for backward, following in pairwise(timeline.between(Kind.BACKWARD)):
         index = bisect.bisect_left(ends, backward.seq)
@@ -197,13 +204,43 @@ def _dropped_backwards(timeline: _Timeline, step_ends: Sequence[Event]) -> Itera
             continue
         if not _lost_its_gradients(backward, following, timeline):
             continue
-        # Inputs derived from one batch, as in adversarial training, are not a new batch.
-        has_loader = timeline.between(Kind.BATCH, since, backward.seq)
-        if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
+        index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
+        update = updates[index] if index < len(updates) else None
+        final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
+        is_finite = not backward.nonfinite(Role.GRADIENT)
+        if final and update and is_finite and _blends(update, final, timeline):
             continue
+        if final is None or final.stack != backward.stack:
+            # Inputs derived from one batch, as in adversarial training, are not a new batch.
+            has_loader = timeline.between(Kind.BATCH, since, backward.seq)
+            if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
+                continue
+            if final and backward.stack in for_inputs:
+                continue
         if not timeline.repeats_batch(backward):
             since = backward.last_seq
             yield backward
+
+
+def _reaches_inputs(graph: Event) -> bool:
+    """Whether a backward also gives a gradient to something that is no model's parameter."""
+    return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
+
+
+def _blends(update: Update, backward: Event, timeline: _Timeline) -> bool:
+    """Whether an update applies more than its last backward left: gradients kept aside by hand."""
+    after, before = backward.last_seq, update.call.last_seq
+    clips = [clip.subject for clip in timeline.between(Kind.CLIP, after, before)]
+    if "clip_grad_value_" in clips or timeline.between(Kind.COLLECTIVE, after, before):
+        return False  # these turn a gradient too
+    made = backward.tensors(Role.GRADIENT)
+    applied = update.real_steps[0].tensors(Role.APPLIED_GRADIENT) if update.real_steps else {}
+    fits = (
+        fit(sketch_of([tensor]), sketch_of([made[key]]))
+        for key, tensor in applied.items()
+        if key in made and made[key].layout == tensor.layout and made[key].hash != tensor.hash
+    )
+    return any(found and found.residual > _MORE_THAN_ROUNDING for found in fits)
 
 
 def _lost_its_gradients(backward: Event, following: Event, timeline: _Timeline) -> bool:

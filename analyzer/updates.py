@@ -28,12 +28,17 @@ class Update:
 
     def gradients(self, field: str) -> dict[Key, Any]:
         """One field of the fingerprints of the gradients, as applied."""
-        columns = (step.column(Role.APPLIED_GRADIENT, field) for step in self.real_steps)
+        steps = (step for step in self.real_steps if not _closure_only_clears(step))
+        columns = (step.column(Role.APPLIED_GRADIENT, field) for step in steps)
         return {key: value for column in columns for key, value in column.items()}
 
     def weights(self, field: str) -> dict[Key, Any]:
         """The same for the weights afterwards."""
         return self.outermost_step.column(Role.UPDATED_WEIGHT, field)
+
+    @property
+    def is_by_scaler(self) -> bool:
+        return self.call.kind == Kind.SCALER_STEP or any(self.call.descendants(Kind.SCALER_STEP))
 
     @property
     def outermost_step(self) -> Event:
@@ -61,6 +66,12 @@ def find_updates(events: Iterable[Event]) -> Iterator[Update]:
 def is_empty_step(call: Event) -> bool:
     """A wrapper's `step()` that did nothing, as it accumulates or its framework has stepped."""
     return _is_step(call) and _is_outermost_step(call) and not any(find_updates([call]))
+
+
+def _closure_only_clears(step: Event) -> bool:
+    """Then the gradients that were read before the closure are gone, as when it skips a batch."""
+    clears = step.details.get("closure") and any(step.descendants(Kind.ZERO_GRAD))
+    return bool(clears) and not any(step.descendants(Kind.BACKWARD))
 
 
 def _is_step(event: Event) -> bool:

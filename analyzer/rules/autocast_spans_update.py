@@ -3,9 +3,12 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
+from ..updates import Update
 
 
 @rule(
@@ -29,32 +32,40 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Put only the forward pass and the loss in the region.
 
-    **Not reported.** A region that closes in each iteration, `cache_enabled=False`, and weights
-    that are not float32, which autocast does not cache.
+    **Not reported.** A region that closes in each iteration or spans only another model's update,
+    `cache_enabled=False`, and weights that are not float32, which autocast does not cache.
     """
     for rank in run.ranks.values():
-        for region in rank.of_kind(Kind.AUTOCAST_KEPT):
-            updates = [u for u in rank.updates if u.call.last_seq < region.seq and not u.skipped][
-                -1:
-            ]
-            weights = [
-                t for u in updates for t in u.outermost_step.tensors(Role.UPDATED_WEIGHT).values()
-            ]
-            if any(
-                t.layout["dtype"] == "float32"
-                and len(t.layout["shape"]) > 1
-                and "whole_shape" not in t.layout
-                for t in weights
-            ):
-                forwards = (each for each in rank.of_kind(Kind.FORWARD) if each.seq > region.seq)
-                yield Fault(
-                    step=region.step,
-                    ranks=[rank.number],
-                    message="This autocast region stays open across an update, so later forward "
-                    "passes use its cached copies of the old weights.",
-                    sites=site(region)
-                    + site(updates[0].call, "changes the weights")
-                    + site(next(forwards, None), "does not see that"),
-                    remedy="Put only the forward pass and the loss inside autocast.",
-                )
-                break
+        faults = (_stale_forward(rank, region) for region in rank.of_kind(Kind.AUTOCAST_KEPT))
+        if fault := next(filter(None, faults), None):
+            yield fault
+
+
+def _stale_forward(rank: Rank, region: Event) -> Fault | None:
+    forwards = rank.of_kind(Kind.FORWARD)[region.details.get("first_forward", 0) :]
+    again = next((forward for forward in forwards if forward.seq > region.seq), None)
+    if again is None:
+        return None
+    first = next(forward for forward in forwards if forward.name == again.name)
+    for update in rank.updates:
+        is_between = first.seq < update.call.last_seq < again.seq
+        if is_between and _changes_cached_weights(update, again.subject):
+            return Fault(
+                step=region.step,
+                ranks=[rank.number],
+                message="This autocast region stays open across an update, so later forward "
+                "passes use its cached copies of the old weights.",
+                sites=site(region)
+                + site(update.call, "changes the weights")
+                + site(again, "does not see that"),
+                remedy="Put only the forward pass and the loss inside autocast.",
+            )
+    return None
+
+
+def _changes_cached_weights(update: Update, model: str) -> bool:
+    weights = update.outermost_step.tensors(Role.UPDATED_WEIGHT, model).values()
+    return any(
+        layout["dtype"] == "float32" and len(layout["shape"]) > 1 and "whole_shape" not in layout
+        for layout in (weight.layout for weight in weights)
+    )

@@ -1,21 +1,27 @@
 from collections.abc import Iterator
+from itertools import takewhile
 
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step
+
+_NO_LIMIT = 1e6
 
 
 @rule(
     "clip-before-backward", Category.UPDATE, Severity.ERROR, needs=[needs.clipping, needs.optimizer]
 )
 def check(run: Run) -> Iterator[Fault]:
-    """Gradients are clipped before they exist, so the update is not clipped.
+    """Clipping misses the gradients that the update applies.
 
-    **Why it matters.** Nothing protects the weights from the first bad batch.
+    **Why it matters.** Nothing protects the weights from the first bad batch. The call comes before
+    backward or after the update, or it is given no parameter that has a gradient.
 
     ```python
     clip_grad_norm_(model.parameters(), 1.0)
@@ -25,28 +31,53 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Clip between the last backward and `optimizer.step()`.
 
-    **Not reported.** Clipping inside a closure, or after each micro-batch.
+    **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
+    measures the norm.
     """
     for rank in run.ranks.values():
-        steps = [
-            step for step in rank.steps if step.ending == Ending.UPDATE and step.of_kind(Kind.CLIP)
-        ]
-        early = [step for step in steps if _is_too_early(step)]
-        if early and len(early) == len(steps):
-            step = early[0]
-            clip = step.of_kind(Kind.CLIP)[-1]
-            follows_an_update = bool(clip.value(Role.GRADIENT_NORM)) and step.number > 0
+        steps = [step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step)]
+        empty = list(takewhile(_finds_nothing, reversed(steps)))
+        if steps and all(map(_is_too_early, steps)):
+            yield _misplaced(rank, steps[0])
+        elif len(empty) > 1:
             yield Fault(
-                step=step.number - follows_an_update,
+                step=empty[-1].number,
                 ranks=[rank.number],
-                message="This clipping comes "
-                f"{'after the update' if follows_an_update else 'before backward'}, so the "
-                "gradients are applied unclipped.",
-                sites=site(clip) + site(step.of_kind(Kind.BACKWARD)[0], "makes the gradients"),
-                remedy="Clip between the last backward and optimizer.step().",
+                message="From here on this clipping finds no gradient, although the update "
+                "applies some.",
+                sites=site(_clips(empty[-1])[0]) + site(empty[-1].updates[0].call),
+                remedy="Pass it the parameters that train. A generator such as "
+                "model.parameters() can be used only once.",
+                severity=Severity.WARNING,
             )
 
 
+def _clips(step: Step) -> list[Event]:
+    return [clip for clip in step.of_kind(Kind.CLIP) if (clip.details["limit"] or 0) < _NO_LIMIT]
+
+
 def _is_too_early(step: Step) -> bool:
-    backwards = step.of_kind(Kind.BACKWARD)
-    return bool(backwards) and step.of_kind(Kind.CLIP)[-1].seq < backwards[0].seq
+    clips, backwards = _clips(step), step.of_kind(Kind.BACKWARD)
+    return bool(backwards) and all(clips[at].seq < backwards[at].seq for at in (0, -1))
+
+
+def _finds_nothing(step: Step) -> bool:
+    """An engine may keep its gradients where torch's function does not look."""
+    return all(clip.value(Role.GRADIENT_NORM) == 0 for clip in _clips(step)) and any(
+        backward.nonzero(Role.GRADIENT) and not backward.inside(Kind.FRAMEWORK_BACKWARD)
+        for backward in step.of_kind(Kind.BACKWARD)[-1:]
+        if all(any(update.gradients("norm").values()) for update in step.updates)
+    )
+
+
+def _misplaced(rank: Rank, step: Step) -> Fault:
+    clip = _clips(step)[0]
+    is_late = step.number > 0 and not step.last_before(clip, Kind.FORWARD, Kind.ZERO_GRAD)
+    return Fault(
+        step=step.number - is_late,
+        ranks=[rank.number],
+        message=f"This clipping comes {'after the update' if is_late else 'before backward'}, so "
+        "the gradients are applied unclipped.",
+        sites=site(clip) + site(step.of_kind(Kind.BACKWARD)[0], "makes the gradients"),
+        remedy="Clip between the last backward and optimizer.step().",
+    )

@@ -11,6 +11,8 @@ from ..run import Run
 from ..steps import Ending, Step
 from ..words import counted
 
+_USUALLY = 0.8
+
 
 @rule(
     "gradients-discarded",
@@ -35,7 +37,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Clear the gradients once for each update, right after it.
 
     **Not reported.** Overflowed steps, an occasional guard, two passes over one batch as in SAM,
-    and a backward that feeds another optimizer.
+    gradients that are kept aside and combined by hand, and a backward that feeds another
+    optimizer or an input.
     """
     for rank in run.ranks.values():
         yield from _erased_before_the_update(rank) or _erased_micro_batches(rank)
@@ -53,7 +56,7 @@ def _erased_micro_batches(rank: Rank) -> list[Fault]:
     ]
     numbers = {step.number for step in lost}
     after_a_loss = [step for step in updating if step.number - 1 in numbers]
-    if len(after_a_loss) < 2 or len(after_a_loss) < 0.8 * len(updating):
+    if len(after_a_loss) < 2 or len(after_a_loss) < _USUALLY * len(updating):
         return []
     first = lost[0]
     return [
@@ -75,25 +78,21 @@ def _erased_micro_batches(rank: Rank) -> list[Fault]:
 
 
 def _erased_before_the_update(rank: Rank) -> list[Fault]:
-    emptied = []
-    for effect in effects(rank):
-        step, call = rank.steps[effect.update.step], effect.update.call
-        backward = step.last_before(call, Kind.BACKWARD)
-        if effect.pushed or not backward or any(effect.update.gradients("nonfinite").values()):
-            continue
-        has_moved = (
-            not effect.with_gradient
-            and backward.rollups(Role.GRADIENT)
-            and _has_moved(step, effect)
-        )
-        if backward.nonzero(Role.GRADIENT) & effect.held and not has_moved:
-            emptied.append((step, backward, call))
+    emptied = [effect for effect in effects(rank) if _was_emptied(rank, effect)]
     if len(emptied) < 2:
         return []
-    step, backward, call = emptied[0]
+    call, step = emptied[0].update.call, rank.steps[emptied[0].update.step]
+    alike = [effect for effect in effects(rank) if effect.update.call.stack == call.stack]
+    backward = step.last_before(call, Kind.BACKWARD)
+    if backward is None or len(emptied) < _USUALLY * sum(
+        e.update.step >= step.number for e in alike
+    ):
+        return []
+    # Where step() comes before backward, the first update has nothing to lose.
+    first = step.number if alike[0].pushed else alike[0].update.step
     return [
         Fault(
-            step=step.number,
+            step=first,
             ranks=[rank.number],
             message="The gradients are erased between backward and the update, which therefore "
             "has none.",
@@ -107,6 +106,16 @@ def _erased_before_the_update(rank: Rank) -> list[Fault]:
             severity=Severity.ERROR,
         )
     ]
+
+
+def _was_emptied(rank: Rank, effect: Effect) -> bool:
+    if effect.pushed or any(effect.update.gradients("nonfinite").values()):
+        return False
+    step = rank.steps[effect.update.step]
+    backward = step.last_before(effect.update.call, Kind.BACKWARD)
+    if backward is None or not backward.nonzero(Role.GRADIENT) & effect.held:
+        return False
+    return bool(effect.with_gradient) or not _has_moved(step, effect)
 
 
 def _has_moved(step: Step, effect: Effect) -> bool:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from itertools import pairwise
 
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
@@ -10,6 +11,7 @@ from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
+from ..steps import Ending, Step
 from ..words import some_of
 
 
@@ -17,13 +19,14 @@ from ..words import some_of
     "gradients-not-cleared",
     Category.UPDATE,
     Severity.ERROR,
-    needs=[needs.optimizer, needs.backward],
+    needs=[needs.backward],
 )
 def check(run: Run) -> Iterator[Fault]:
     """A backward pass adds to a gradient that an update has already applied.
 
     **Why it matters.** Every update then applies the sum of all gradients so far. The loss often
-    falls at first, and training then becomes unstable.
+    falls at first, and training then becomes unstable. It is a warning where the leftover comes
+    from a backward that fed another optimizer, as a generator's does in its critic.
 
     ```python
     loss.backward()
@@ -36,7 +39,7 @@ def check(run: Run) -> Iterator[Fault]:
     calls, and a GAN's spill that is cleared before it is used.
     """
     for rank in run.ranks.values():
-        if fault := _first_stale_update(rank):
+        if fault := _first_stale_update(rank) or _first_by_hand(rank) or _first_spill(rank):
             yield fault
 
 
@@ -53,16 +56,7 @@ def _first_stale_update(rank: Rank) -> Fault | None:
             was_zeroed = True
         elif effect := by_call.get(event):
             if keys := [key for key in stale if key in effect.pushed]:
-                names = names_of(keys)
-                return Fault(
-                    step=event.step,
-                    ranks=[rank.number],
-                    tensors=names,
-                    message=f"This backward adds to the gradients of {some_of(names)} that the "
-                    "last update has already applied.",
-                    sites=site(stale[keys[0]]) + site(event, "applies them again"),
-                    remedy="Call zero_grad() on their optimizer after each update.",
-                )
+                return _fault(rank, keys, stale[keys[0]], event)
             applied |= {
                 k: h for k, h in effect.update.gradients("hash").items() if k in effect.pushed
             }
@@ -81,3 +75,69 @@ def _first_stale_update(rank: Rank) -> Fault | None:
             stale |= {key: event for key in kept if after.get(key, hashes[key]) != hashes[key]}
             applied = {key: hashes[key] for key in kept if key not in stale}
     return None
+
+
+def _first_by_hand(rank: Rank) -> Fault | None:
+    for step, following in pairwise(rank.steps):
+        if step.ending == following.ending == Ending.BY_HAND:
+            for last, first in zip(
+                step.of_kind(Kind.BACKWARD)[-1:], following.of_kind(Kind.BACKWARD), strict=False
+            ):
+                if kept := _added_to(last, first):
+                    before, after = _weights(step), _weights(following)
+                    if keys := [k for k in kept if k in after and before.get(k) != after[k]]:
+                        return _fault(rank, keys, first, None)
+    return None
+
+
+def _first_spill(rank: Rank) -> Fault | None:
+    """A backward feeds one optimizer, and what it leaves behind goes into another's update."""
+    spills = []
+    for earlier, effect in pairwise(effects(rank)):
+        other, update = earlier.update.call, effect.update.call
+        spiller = rank.steps[other.step].last_before(other, Kind.BACKWARD)
+        own = rank.steps[update.step].between(other, update, Kind.BACKWARD)
+        if spiller and own and spiller.stack != own[0].stack:
+            kept = effect.pushed - earlier.held
+            kept = kept.intersection(*(each.nonzero(Role.CARRIED_GRADIENT) for each in own))
+            if keys := [key for key in _added_to(spiller, own[0]) if key in kept]:
+                spills.append((keys, spiller, own[0], update))
+    if len(spills) < 2:
+        return None
+    keys, spiller, backward, update = spills[0]
+    return Fault(
+        step=update.step,
+        ranks=[rank.number],
+        tensors=names_of(keys),
+        message=f"This backward adds to the gradients of {some_of(names_of(keys))} that a "
+        "backward for another optimizer left behind.",
+        sites=site(backward) + site(spiller, "leaves them") + site(update, "applies both"),
+        remedy="Call zero_grad() on their optimizer just before this backward.",
+        severity=Severity.WARNING,
+    )
+
+
+def _added_to(earlier: Event, later: Event) -> list[Key]:
+    """The gradients that one backward left, and to which a later one added."""
+    carried = later.nonzero(Role.CARRIED_GRADIENT)
+    if not carried:
+        return []
+    left, after = (backward.column(Role.GRADIENT, "hash") for backward in (earlier, later))
+    found = later.column(Role.CARRIED_GRADIENT, "hash")
+    return [k for k, h in found.items() if k in carried and left.get(k) == h != after.get(k, h)]
+
+
+def _weights(step: Step) -> dict[Key, int]:
+    return {k: h for event in step.events for k, h in event.column(Role.WEIGHT, "hash").items()}
+
+
+def _fault(rank: Rank, keys: list[Key], backward: Event, update: Event | None) -> Fault:
+    return Fault(
+        step=(update or backward).step,
+        ranks=[rank.number],
+        tensors=names_of(keys),
+        message=f"This backward adds to the gradients of {some_of(names_of(keys))} that the last "
+        "update has already applied.",
+        sites=site(backward) + site(update, "applies them again"),
+        remedy=f"Call zero_grad() on their {'optimizer' if update else 'model'} after each update.",
+    )

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 from tracer.format.vocabulary import Kind, Role
 
@@ -9,8 +10,9 @@ from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
-from ..steps import Step
-from ..summary import scaling_of
+from ..scaling import ScaledUpdate, scaled_updates
+
+_LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
 
 
 @rule("gradients-still-scaled", Category.PRECISION, Severity.ERROR, needs=[needs.scaler])
@@ -33,68 +35,72 @@ def check(run: Run) -> Iterator[Fault]:
     multiplied by the scale.
     """
     for rank in run.ranks.values():
-        faults = (_in_step(rank, step) for step in rank.steps)
-        if fault := next(filter(None, faults), None):
+        if fault := next(_faults(rank), None):
             yield fault
 
 
-def _in_step(rank: Rank, step: Step) -> Fault | None:
-    uses = step.of_kind(Kind.CLIP) + [u.call for u in step.updates if not u.skipped]
-    for use in uses if step.of_kind(Kind.SCALE_LOSS) else ():
-        backward = step.last_before(use, Kind.BACKWARD)
-        scaling = scaling_of(step, backward) if backward else None
-        scale = (scaling.value(Role.LOSS_SCALE) if scaling else None) or 1
-        if (
-            backward is None
-            or scale < 2
-            or step.between(backward, use, Kind.UNSCALE, Kind.SCALER_STEP)
-            or use.kind == Kind.SCALER_STEP
-        ):
-            continue
-        if use.kind == Kind.CLIP and _clips_scaled(step, use, backward, scale):
-            message = (
-                "The gradients are clipped while they are still multiplied by the loss scale, "
-                f"{scale:g}."
-            )
-            remedy = "Call scaler.unscale_(optimizer) before clipping."
-        elif use.kind != Kind.CLIP and _applies_scaled(use, backward):
-            message = (
-                "The gradients are applied while they are still multiplied by the loss scale, "
-                f"{scale:g}."
-            )
-            remedy = "Update by scaler.step(optimizer), and then call scaler.update()."
-        else:
-            continue
-        first = next(
-            each
-            for each in rank.steps
-            if each.of_kind(Kind.SCALE_LOSS) and any(e.stack == use.stack for e in each.events)
-        )
-        return Fault(
-            step=first.number,
-            ranks=[rank.number],
-            message=message,
-            sites=site(use) + site(scaling, "scales the loss"),
-            remedy=remedy,
-        )
-    return None
+def _faults(rank: Rank) -> Iterator[Fault]:
+    updates = scaled_updates(rank)
+    for each in updates:
+        for clip in each.since_backward(Kind.CLIP):
+            if _clips_scaled(each, clip):
+                yield _fault(rank, each, clip, "clipped")
+        if not each.update.is_by_scaler and _applies_scaled(each):
+            yield _fault(rank, each, each.update.call, "applied")
+    for first, second in pairwise(filter(_may_be_clipped_by_hand, updates)):
+        sizes = [each.norm_applied * each.scale for each in (first, second)]
+        if math.isclose(*sizes, rel_tol=1e-5) and first.norm_made != second.norm_made:
+            yield _fault(rank, first, first.update.call, "clipped")
 
 
-def _clips_scaled(step: Step, clip: Event, backward: Event, scale: float) -> bool:
+def _clips_scaled(each: ScaledUpdate, clip: Event) -> bool:
     limit, found = clip.details["limit"], clip.value(Role.GRADIENT_NORM)
-    is_unscaled_later = any(each.seq > clip.seq for each in step.of_kind(Kind.SCALER_STEP))
-    if not limit or limit >= scale / 16 > 1 or not is_unscaled_later:
+    if not limit or _is_multiplied(limit, each.scale) or each.is_unscaled_before(clip):
         return False
-    norm = math.hypot(*backward.column(Role.GRADIENT, "norm").values())
-    return found is None or found > norm / math.sqrt(scale)
+    if any(call.seq < clip.seq for call in each.since_backward(Kind.UNSCALE)):
+        # Another optimizer's gradients are unscaled, and the clipping may be only of those.
+        return found is not None and math.isclose(found, each.norm_made, rel_tol=0.05)
+    if found is None:
+        return each.update.is_by_scaler
+    return found > each.norm_made / math.sqrt(each.scale)
 
 
-def _applies_scaled(update: Event, backward: Event) -> bool:
-    made = backward.column(Role.GRADIENT, "hash")
-    steps = [update, *update.descendants(Kind.OPTIMIZER_STEP)]
-    applied = [
-        (key, each.column(Role.APPLIED_GRADIENT, "hash")[key])
-        for each in steps
-        for key in list(each.nonzero(Role.APPLIED_GRADIENT))[:4]
-    ]
-    return bool(applied) and all(made.get(key) == value for key, value in applied)
+def _is_multiplied(limit: float, scale: float) -> bool:
+    """People write round limits, and a scale is a power of two."""
+    digits = [len(f"{value:.9e}".partition("e")[0].rstrip("0")) for value in (limit / scale, limit)]
+    return limit >= scale / 16 > 1 or digits[0] < digits[1]
+
+
+def _applies_scaled(each: ScaledUpdate) -> bool:
+    made, applied = each.backward.column(Role.GRADIENT, "hash"), each.update.gradients("hash")
+    return each.norm_applied > 0 and all(made.get(key) == value for key, value in applied.items())
+
+
+def _may_be_clipped_by_hand(each: ScaledUpdate) -> bool:
+    """Shrunk to the size of a usual limit, and only then unscaled."""
+    return (
+        each.update.is_by_scaler
+        and each.scale >= _LARGE_SCALE
+        and not each.is_unscaled_before(each.update.call)
+        and 0 < each.norm_applied * each.scale < min(_LARGEST_USUAL_LIMIT, each.norm_made / 2)
+    )
+
+
+def _fault(rank: Rank, each: ScaledUpdate, use: Event, verb: str) -> Fault:
+    """Steps that overflowed hide the fault, so it dates from the line's first use."""
+    first = next(
+        step
+        for step in rank.steps
+        if step.of_kind(Kind.SCALE_LOSS) and any(e.stack == use.stack for e in step.events)
+    )
+    remedies = [] if verb == "applied" else ["Call scaler.unscale_(optimizer) before clipping."]
+    if not each.update.is_by_scaler:
+        remedies.append("Update by scaler.step(optimizer), and then call scaler.update().")
+    return Fault(
+        step=first.number,
+        ranks=[rank.number],
+        message=f"The gradients are {verb} while they are still multiplied by the loss scale, "
+        f"{each.scale:g}.",
+        sites=site(use) + site(each.update.call) + site(each.scaling, "scales the loss"),
+        remedy=" ".join(remedies),
+    )

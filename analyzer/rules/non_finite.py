@@ -8,6 +8,7 @@ from .. import needs
 from ..effects import names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step
@@ -43,14 +44,20 @@ def check(run: Run) -> Iterator[Fault]:
     output is not finite.
 
     **Not reported.** An overflow of a finite loss that the scaler skips, masks of `-inf`, and NaN
-    in raw targets. A loss that is NaN now and then and never reaches the weights is a warning.
+    in raw targets. A loss that is NaN now and then and never reaches the weights is a warning,
+    and `info` where the program itself keeps its gradients from the update.
     """
-    for number in range(run.step_count + 1):
-        steps = {
-            n: rank.steps[number] for n, rank in run.ranks.items() if number <= rank.step_count
-        }
-        if not any(_is_spoilt(step) for step in steps.values()):
-            continue
+    spoilt = [
+        number
+        for number in range(run.step_count + 1)
+        if any(_is_spoilt(rank, step) for rank, step in _steps(run, number))
+    ]
+    is_rare = 2 * len(spoilt) < run.step_count
+    unguarded = [
+        n for n in spoilt if not (is_rare and all(_is_guarded(s) for _, s in _steps(run, n)))
+    ]
+    for number in (unguarded or spoilt)[:1]:
+        steps = {rank.number: step for rank, step in _steps(run, number)}
         births = {n: birth for n, step in steps.items() if (birth := _birth(step))}
         first = min(births.values(), key=lambda birth: birth.phase)
         origin = [n for n, birth in births.items() if birth.phase == first.phase]
@@ -73,12 +80,24 @@ def check(run: Run) -> Iterator[Fault]:
             if skipped
             else "",
             remedy=f"Find the op that makes it: record again with --level op --steps {number}.",
-            severity=Severity.WARNING if recovers else None,
+            severity=(Severity.WARNING if recovers else None) if unguarded else Severity.INFO,
         )
-        return
 
 
-def _is_spoilt(step: Step) -> bool:
+def _steps(run: Run, number: int) -> list[tuple[Rank, Step]]:
+    return [(rank, rank.steps[number]) for rank in run.ranks.values() if number <= rank.step_count]
+
+
+def _is_guarded(step: Step) -> bool:
+    """Whether the program, and not a scaler, dropped or repaired non-finite gradients."""
+    return (
+        step.ending != Ending.BY_HAND
+        and any(backward.nonfinite(Role.GRADIENT) for backward in step.of_kind(Kind.BACKWARD))
+        and not any(update.is_by_scaler or _ruins(step, update) for update in step.updates)
+    )
+
+
+def _is_spoilt(rank: Rank, step: Step) -> bool:
     losses = (
         loss_of(step, backward)
         for backward in step.of_kind(Kind.BACKWARD)
@@ -86,6 +105,10 @@ def _is_spoilt(step: Step) -> bool:
     )
     if any(loss is not None and not math.isfinite(loss) for loss in losses):
         return True
+    if step.ending == Ending.BY_HAND and not step.updates:
+        broken = {k for each in step.of_kind(Kind.BACKWARD) for k in each.nonfinite(Role.GRADIENT)}
+        later = rank.steps[step.number + 1].events if broken else []
+        return any(broken.intersection(event.nonfinite(Role.WEIGHT)) for event in later)
     return any(_ruins(step, update) for update in step.updates)
 
 

@@ -8,8 +8,10 @@ from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
+from ..restores import loads
 from ..rule import rule
 from ..run import Run
+from ..updates import Update
 from ..words import counted, some_of
 
 
@@ -34,28 +36,23 @@ def check(run: Run) -> Iterator[Fault]:
     `requires_grad_(False)`, which also saves computing its gradient.
 
     **Not reported.** Weights that change by other means, master copies, and models that get no
-    gradient.
+    gradient. Weights that were loaded, and whole models in eval mode, are likely meant to stay
+    fixed and are `info`.
     """
     for rank in run.ranks.values():
         history = effects(rank)
         if len(history) < 2:
             continue
         held = {key for each in {effect.held for effect in history} for key in each}
-        backwards = [
-            b
-            for effect in history[:8]
-            for b in rank.steps[effect.update.step].of_kind(Kind.BACKWARD)
-        ]
-        learning = {
-            key: each
-            for b in backwards
-            for key, each in b.tensors(Role.GRADIENT).items()
-            if each.norm > 0
-        }
-        left_out = _never_changed(rank, [key for key in learning if key not in held])
+        since = _learning(rank, history, held)
+        left_out = _never_changed(rank, list(since))
         if not left_out or _has_master_copies(rank, history[0]):
             continue
-        update = history[0].update
+        update = min((since[key] for key in left_out), key=lambda each: each.step)
+        changes = [
+            e for e in rank.of_kind(Kind.PARAMETERS_CHANGED) if left_out[0][1] in e.details["names"]
+        ]
+        is_choice = any(effect.pushed for effect in history) and _seem_fixed(rank, left_out, held)
         models = {key[0] for key in held}
         names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
         yield Fault(
@@ -64,11 +61,45 @@ def check(run: Run) -> Iterator[Fault]:
             tensors=names_of(left_out),
             message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
             f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
-            sites=site(declaration_of(rank, update), "leaves them out") + site(update.call),
+            sites=site(declaration_of(rank, update), "leaves them out")
+            + site(next(reversed(changes), None), "makes them trainable")
+            + site(update.call),
+            severity=Severity.INFO if is_choice else None,
             consequence=f"As a result they did not change in {counted(len(history), 'update')}.",
             remedy="Register them as submodules, and make the optimizer after the model is "
             "final. If they are meant to stay fixed, freeze them.",
         )
+
+
+def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Update]:
+    """The other parameters that have a gradient in several steps, each with its first update."""
+    first: dict[Key, Update] = {}
+    again: set[Key] = set()
+    for update in {effect.update.step: effect.update for effect in history}.values():
+        backwards = rank.steps[update.step].of_kind(Kind.BACKWARD)
+        keys = {key for backward in backwards for key in backward.nonzero(Role.GRADIENT)} - held
+        again |= keys & first.keys()
+        first |= dict.fromkeys(sorted(keys - first.keys()), update)
+    return {key: update for key, update in first.items() if key in again}
+
+
+def _seem_fixed(rank: Rank, keys: list[Key], held: set[Key]) -> bool:
+    """As a pretrained backbone does, or a teacher, or the network of a perceptual loss."""
+    training = {
+        forward.subject: forward.details["training"]
+        for forward in rank.of_kind(Kind.FORWARD)
+        if forward.details["grad"]
+    }
+    in_eval = {model for model, flag in training.items() if not flag} - {key[0] for key in held}
+    loaded = {
+        value
+        for load in loads(rank, "module")
+        for (_, name), value in load.column(Role.LOADED, "hash").items()
+        if name not in load.details["missing"]
+    }
+    readers = rank.of_kind(Kind.FORWARD)[-16:] if loaded else []
+    weights = {k: h for each in readers for k, h in each.column(Role.WEIGHT, "hash").items()}
+    return all(key[0] in in_eval or weights.get(key) in loaded for key in keys)
 
 
 def _never_changed(rank: Rank, keys: list[Key]) -> list[Key]:

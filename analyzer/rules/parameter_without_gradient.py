@@ -1,11 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.reader import Key
+from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rule
@@ -36,18 +37,12 @@ def check(run: Run) -> Iterator[Fault]:
     from its output, or reentrant checkpointing of inputs that need no gradient. If it is not
     meant to learn, freeze it.
 
-    **Not reported.** Frozen parameters, modules that are not called, and gradients of zero. A
-    small head that runs last and is not in the loss is `info`.
+    **Not reported.** Frozen parameters, modules that are not called, weights that change by other
+    means, and gradients of zero. A small head that runs last and is not in the loss is `info`.
     """
     for rank in run.ranks.values():
         history = effects(rank)
-        order = list(
-            dict.fromkeys(
-                tuple(each)
-                for f in rank.of_kind(Kind.FORWARD)
-                for each in f.outcome.get("called", ())
-            )
-        )
+        order = _modules_called(rank)
         if len(history) < 2 or not order:
             continue
         reached = {key for each in {effect.with_gradient for effect in history} for key in each}
@@ -56,10 +51,11 @@ def check(run: Run) -> Iterator[Fault]:
             for backward in rank.of_kind(Kind.BACKWARD)[:8]
             for key in backward.column(Role.GRADIENT, "hash")
         }
-        held = history[0].update.outermost_step.tensors(Role.UPDATED_WEIGHT)
-        for effect in history[1:8]:
-            held |= effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT)
+        held: dict[Key, Tensor] = {}
+        for effect in history[:8]:
+            held = effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT) | held
         frozen = _ever_frozen(rank)
+        latest = {k: h for effect in history[-8:] for k, h in effect.update.weights("hash").items()}
         # A shard may be empty, or have its gradient on another rank.
         dead = [
             key
@@ -68,13 +64,12 @@ def check(run: Run) -> Iterator[Fault]:
             and key not in frozen
             and _module(key) in order
             and "start" not in tensor.layout
+            and latest.get(key, tensor.hash) == tensor.hash
         ]
-        if not dead or not reached or _is_sliced(history[0]):
+        if not dead or not rank.of_kind(Kind.BACKWARD) or _is_sliced(history[0]):
             continue
-        last_live = max(
-            (order.index(_module(key)) for key in reached if _module(key) in order), default=-1
-        )
-        is_upstream = any(order.index(_module(key)) < last_live for key in dead)
+        last_live = max((order.get(_module(key), -1) for key in reached), default=-1)
+        is_upstream = any(order[_module(key)] < last_live for key in dead)
         sizes = {key: math.prod(tensor.layout["shape"]) for key, tensor in held.items()}
         share = sum(sizes[key] for key in dead) / max(sum(sizes.values()), 1)
         update, names = history[0].update, names_of(dead)
@@ -87,6 +82,7 @@ def check(run: Run) -> Iterator[Fault]:
             sites=site(
                 rank.steps[update.step].last_before(update.call, Kind.BACKWARD), "does not reach it"
             )
+            + site(next(iter(_cut_checkpoints(rank)), None), "has no input that needs a gradient")
             + site(declaration_of(rank, update), "holds it"),
             consequence=f"As a result {percent(share)} of the optimizer's weights are never "
             "trained.",
@@ -94,6 +90,24 @@ def check(run: Run) -> Iterator[Fault]:
             "If it is not meant to learn, freeze it.",
             severity=None if is_upstream or share >= _NOTABLE_SHARE else Severity.INFO,
         )
+
+
+def _modules_called(rank: Rank) -> dict[tuple[str, str], int]:
+    """Those with parameters of their own that ran in training, numbered as they first did."""
+    cut = {warning.stack for warning in _cut_checkpoints(rank)}
+    called: list[tuple[str, str]] = []
+    for forward in rank.of_kind(Kind.FORWARD):
+        if inner := forward.outcome.get("called"):
+            called += map(tuple, inner)
+        # Callees are listed where samples are read, so such a call had none.
+        elif forward.read_as(Role.SAMPLE) or forward.stack in cut:
+            called.append((forward.subject, forward.details["module"]))
+    return {module: number for number, module in enumerate(dict.fromkeys(called))}
+
+
+def _cut_checkpoints(rank: Rank) -> list[Event]:
+    warnings = rank.of_kind(Kind.WARNING)
+    return [each for each in warnings if "None of the inputs have" in each.details["message"]]
 
 
 def _module(key: Key) -> tuple[str, str]:

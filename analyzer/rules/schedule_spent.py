@@ -1,30 +1,33 @@
-import math
 from collections.abc import Iterator
 from itertools import takewhile
 
 from .. import needs
-from ..finding import Category, Fault, Severity, site
+from ..effects import declaration_of
+from ..finding import Category, Fault, Severity, Site, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
-from ..schedules import Schedule, schedules
+from ..schedules import Schedule, highest, rate_of, schedules
 from ..updates import Update
 from ..words import counted
 
 _LEAST_UPDATES = 2
+_ZERO, _NEGLIGIBLE = 1e-12, 1e-5  # of the peak rate
 
 
 @rule(
     "schedule-spent",
     Category.SCHEDULE,
     Severity.WARNING,
-    needs=[needs.scheduler],
+    needs=[needs.optimizer],
     explained_by=["scheduler-too-fast"],
 )
 def check(run: Run) -> Iterator[Fault]:
     """Training goes on after the learning-rate schedule has run out.
 
-    **Why it matters.** At a rate of 0 the remaining steps do nothing. Past its `T_max` a cosine
-    rises again.
+    **Why it matters.** At a rate of 0 the remaining steps do nothing. Past its end a cosine
+    rises again. A rate that is next to 0 for the last quarter of the run counts too, as does one
+    that is set by hand or never leaves 0.
 
     ```python
     total = epochs * (len(dataset) // batch_size)  # the loader also yields a short batch
@@ -35,47 +38,67 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart.
     """
     for rank in run.ranks.values():
-        for schedule in schedules(rank):
-            updates = [update for update in schedule.updates if not update.skipped]
-            idle, overrun = _at_zero(updates), _past_the_cosine(schedule, updates)
-            late = overrun or idle
-            if len(late) >= _LEAST_UPDATES:
-                what = (
-                    f"The cosine ends at its step {schedule.horizon}, and then rises again"
-                    if overrun
-                    else "The learning rate has fallen to 0"
-                )
-                yield Fault(
-                    step=late[0].step,
-                    ranks=[rank.number],
-                    message=f"{what}, but training goes on.",
-                    sites=site(schedule.origin, "is too short")
-                    + site(schedule.advances[-1])
-                    + site(late[0].call),
-                    consequence=f"As a result {len(late)} of {counted(len(updates), 'update')} "
-                    "came after the schedule's end.",
-                    remedy=f"Lay the schedule out for all {len(updates)} updates.",
-                )
+        faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
+        yield from faults or _of_the_whole_run(rank)
 
 
-def _at_zero(updates: list[Update]) -> list[Update]:
-    """The last updates, if their rate is 0 and that of an earlier one was not."""
-    rates = [
-        max(
-            (g["lr"] for g in u.hyperparameters if isinstance(g.get("lr"), int | float)),
-            default=math.nan,
+def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
+    updates = [update for update in schedule.updates if not update.skipped]
+    sites = site(schedule.origin, "is too short") + site(schedule.advances[-1])
+    if len(late := _past_the_end(schedule, updates)) >= _LEAST_UPDATES:
+        what = f"The schedule ends at its step {schedule.horizon}, and then rises again"
+        yield _fault(rank, what, late, len(updates), sites)
+        return
+    late = _last_below(_NEGLIGIBLE, updates)
+    if 4 * len(late) < len(updates) or not schedule.is_self_paced:
+        late = _last_below(_ZERO, updates)
+    if len(late) >= _LEAST_UPDATES:
+        yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), sites)
+
+
+def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
+    """One optimizer may be held at 0 on purpose while another trains."""
+    updates = [update for update in rank.updates if not update.skipped]
+    if len(late := _last_below(_ZERO, updates)) >= _LEAST_UPDATES:
+        yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), [])
+    elif len(updates) > _LEAST_UPDATES and all(rate_of(update) == 0 for update in updates):
+        yield Fault(
+            step=updates[0].step,
+            ranks=[rank.number],
+            message=f"The learning rate is 0 in all {len(updates)} updates.",
+            sites=site(updates[0].call) + site(declaration_of(rank, updates[0])),
+            remedy="If a warm-up begins at 0, advance its scheduler after every update.",
         )
-        for u in updates
-    ]
+
+
+def _fault(rank: Rank, what: str, late: list[Update], total: int, sites: list[Site]) -> Fault:
+    return Fault(
+        step=late[0].step,
+        ranks=[rank.number],
+        message=f"{what}, but training goes on.",
+        sites=sites + site(late[0].call),
+        consequence=f"As a result {len(late)} of {counted(total, 'update')} came after the "
+        "schedule's end.",
+        remedy=f"Lay the schedule out for all {total} updates.",
+    )
+
+
+def _last_below(share: float, updates: list[Update]) -> list[Update]:
+    """The last updates whose rate is at most a share of the peak, unless that is 0 too."""
+    rates = [rate_of(update) for update in updates]
     peak = max(rates, default=0)
-    count = len(list(takewhile(lambda rate: rate <= 1e-12 * peak, reversed(rates))))
+    count = len(list(takewhile(lambda rate: rate <= share * peak, reversed(rates))))
     return updates[len(updates) - count :] if peak > 0 else []
 
 
-def _past_the_cosine(schedule: Schedule, updates: list[Update]) -> list[Update]:
-    is_cosine = schedule.origin and schedule.origin.details["classes"] == ["CosineAnnealingLR"]
-    horizon = schedule.horizon if is_cosine else None
-    if not horizon or (schedule.advances[-1].outcome["position"] or 0) <= horizon:
+def _past_the_end(schedule: Schedule, updates: list[Update]) -> list[Update]:
+    """Those after a low at the schedule's stated end, from which the rate rises again."""
+    positions = [advance.outcome["position"] for advance in schedule.advances]
+    if not schedule.horizon or schedule.horizon not in positions:
         return []
-    end = next(each for each in schedule.advances if (each.outcome["position"] or 0) >= horizon)
-    return [update for update in updates if update.call.seq > end.seq]
+    end = positions.index(schedule.horizon)
+    rates = [highest(advance.outcome["lr"]) for advance in schedule.advances]
+    late = [update for update in updates if update.call.seq > schedule.advances[end].seq]
+    early = updates[: len(updates) - len(late)]
+    has_fallen = any(rate_of(update) > rates[end] for update in early[-1:])
+    return late if has_fallen and any(rate > rates[end] for rate in rates[end : end + 2]) else []

@@ -1,16 +1,19 @@
 from collections.abc import Iterator
 
+from tracer.format.vocabulary import Kind
+
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
-from ..schedules import schedules
+from ..schedules import Schedule, schedules
 from ..words import counted, percent
 
 
 @rule("schedule-unfinished", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
 def check(run: Run) -> Iterator[Fault]:
-    """A schedule that is laid out in updates advances only once for each epoch.
+    """A schedule that is laid out in batches advances only once an epoch, or once an update.
 
     **Why it matters.** The run ends while the rate is still warming up, or before it has decayed.
     Lightning steps schedulers by epoch unless it is told otherwise.
@@ -19,7 +22,8 @@ def check(run: Run) -> Iterator[Fault]:
     return [optimizer], [OneCycleLR(optimizer, 0.1, total_steps=updates)]
     ```
 
-    **Fix.** Advance it after every update; in Lightning, with `"interval": "step"`.
+    **Fix.** Advance it after every update; in Lightning, with `"interval": "step"`. Count its length
+    in updates, and not in micro-batches.
 
     **Not reported.** Schedules with no stated length, a length in epochs, and runs that stop early.
     """
@@ -27,17 +31,34 @@ def check(run: Run) -> Iterator[Fault]:
         for schedule in schedules(rank) if rank.ended_well else ():
             horizon, updates = schedule.horizon, len(schedule.updates)
             reached = schedule.advances[-1].outcome["position"] or 0
-            if horizon and abs(updates - horizon) <= 0.1 * horizon and reached <= horizon / 2:
-                yield Fault(
-                    step=schedule.updates[0].step,
-                    ranks=[rank.number],
-                    message=f"The schedule is laid out for {horizon} steps and the run made "
-                    f"{updates} updates, but it advanced only "
-                    f"{counted(len(schedule.advances), 'time')}.",
-                    sites=site(schedule.origin, "counts in updates")
-                    + site(schedule.advances[0], "advances it"),
-                    consequence=f"As a result the run ended {percent(reached / horizon)} of the "
-                    "way through its schedule.",
-                    remedy='Advance it after every update. In Lightning, give it "interval": '
-                    '"step".',
-                )
+            if not horizon or not updates or reached > horizon / 2:
+                continue
+            if abs(updates - horizon) <= 0.1 * horizon:
+                made = counted(updates, "update")
+                remedy = 'Advance it after every update. In Lightning, give it "interval": "step".'
+            elif _counts_micro_batches(rank, schedule):
+                made = f"{horizon} backward passes"
+                remedy = "Divide its length by the number of micro-batches in an update."
+            else:
+                continue
+            yield Fault(
+                step=schedule.updates[0].step,
+                ranks=[rank.number],
+                message=f"The schedule is laid out for {horizon} steps and the run made {made}, "
+                f"but it advanced only {counted(len(schedule.advances), 'time')}.",
+                sites=site(schedule.origin, "sets its length")
+                + site(schedule.advances[0], "advances it"),
+                consequence=f"As a result the run ended {percent(reached / horizon)} of the way "
+                "through its schedule.",
+                remedy=remedy,
+            )
+
+
+def _counts_micro_batches(rank: Rank, schedule: Schedule) -> bool:
+    """A run that stops exactly halfway, and saves its state, is to be resumed."""
+    updates = len(schedule.updates)
+    return (
+        len(rank.of_kind(Kind.BACKWARD)) == schedule.horizon
+        and len(schedule.advances) == updates == len(rank.updates)
+        and not (2 * updates == schedule.horizon and rank.of_kind(Kind.SAVE_FILE))
+    )

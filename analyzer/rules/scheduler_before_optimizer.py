@@ -2,10 +2,11 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
-from ..schedules import schedules
+from ..schedules import Schedule, schedules
 
 
 @rule(
@@ -28,8 +29,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Call `scheduler.step()` after `optimizer.step()`.
 
-    **Not reported.** A first update that the loss scaler skips, and a scheduler that is restored
-    or fast-forwarded.
+    **Not reported.** A first update that the loss scaler skips, an optimizer that joins late,
+    and a scheduler that is restored or fast-forwarded.
     """
     for rank in run.ranks.values():
         for schedule in schedules(rank):
@@ -37,12 +38,12 @@ def check(run: Run) -> Iterator[Fault]:
                 continue
             update = schedule.updates[0].call
             early = schedule.calls_before(update.seq)
-            is_resumed = loads(rank, "scheduler", before=update.seq) or loads(
-                rank, "optimizer", before=update.seq
-            )
-            is_fresh = schedule.origin is None or not schedule.origin.details["position"]
             # Several calls in a row catch up with a checkpoint.
-            if len(early) == 1 and early[0].step == update.step and is_fresh and not is_resumed:
+            if (
+                [call.step for call in early] == [update.step]
+                and _stays_ahead(schedule)
+                and not _is_resumed(rank, schedule)
+            ):
                 yield Fault(
                     step=update.step,
                     ranks=[rank.number],
@@ -51,3 +52,15 @@ def check(run: Run) -> Iterator[Fault]:
                     sites=site(early[0]) + site(update, "the first update"),
                     remedy="Call scheduler.step() after optimizer.step().",
                 )
+
+
+def _stays_ahead(schedule: Schedule) -> bool:
+    """The same line goes on advancing it, and not after the last update."""
+    first, last = schedule.advances[0], schedule.advances[-1]
+    return first.stack[:1] == last.stack[:1] and last.seq < schedule.updates[-1].call.seq
+
+
+def _is_resumed(rank: Rank, schedule: Schedule) -> bool:
+    start = schedule.updates[0].call.seq
+    is_loaded = any(loads(rank, part, before=start) for part in ("scheduler", "optimizer"))
+    return is_loaded or bool(schedule.origin and schedule.origin.details["position"])

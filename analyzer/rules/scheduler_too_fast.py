@@ -1,6 +1,7 @@
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from tracer.format.vocabulary import Kind
 
@@ -22,7 +23,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Why it matters.** Warm-up and decay end early. A scheduler that Accelerate has prepared
     advances once for each process at every `step()`, so on 8 GPUs it runs 8 times too fast.
-    Stepping it for each micro-batch does the same.
+    Stepping it for each micro-batch does the same, and so does stepping it both after each batch
+    and after each epoch.
 
     ```python
     scheduler = accelerator.prepare(get_linear_schedule_with_warmup(optimizer, 100, 1000))
@@ -37,14 +39,25 @@ def check(run: Run) -> Iterator[Fault]:
     `step(epoch)` with an explicit position.
     """
     for rank in run.ranks.values():
-        for advances in map(_own_advances, schedules(rank)):
+        for schedule in schedules(rank):
+            advances = _own_advances(schedule)
             # Before the first update, a scheduler may be catching up with a checkpoint.
-            per_step = Counter(event.step for event in advances if event.step > 0)
-            hasty = {step: count for step, count in per_step.items() if count > 1}
-            first = next((event for event in advances if event.step in hasty), None)
-            if first and 2 * len(hasty) > len(per_step) and (len(hasty) > 1 or _per_process(first)):
-                pace = Counter(hasty.values()).most_common(1)[0][0]
-                yield _fault(rank, advances, first, pace)
+            bursts = [burst for burst in _bursts(schedule, advances) if burst[0].step > 0]
+            hasty = [burst for burst in bursts if len(burst) > 1]
+            is_usual = 2 * len(hasty) > len(bursts)
+            from_two_lines = all(burst[0].stack != burst[-1].stack for burst in hasty)
+            if (len(hasty) > 1 and (is_usual or from_two_lines)) or (
+                is_usual and _per_process(hasty[0][0])
+            ):
+                pace = Counter(map(len, hasty)).most_common(1)[0][0]
+                yield _fault(rank, advances, hasty[0], pace)
+
+
+def _bursts(schedule: Schedule, advances: list[Event]) -> list[list[Event]]:
+    """The advances of one step that no update of their optimizer separates."""
+    updates = [update.call.last_seq for update in schedule.updates]
+    together = groupby(advances, key=lambda each: (each.step, bisect(updates, each.seq)))
+    return [list(burst) for _, burst in together]
 
 
 def _own_advances(schedule: Schedule) -> list[Event]:
@@ -62,7 +75,8 @@ def _per_process(advance: Event) -> bool:
     return call is not None and call.details["per_process"] and len(call.children) > 1
 
 
-def _fault(rank: Rank, advances: list[Event], first: Event, pace: int) -> Fault:
+def _fault(rank: Rank, advances: list[Event], burst: list[Event], pace: int) -> Fault:
+    first = burst[0]
     if _per_process(first):
         message = (
             "Accelerate advances a prepared scheduler once for each process, so the schedule "
@@ -70,14 +84,15 @@ def _fault(rank: Rank, advances: list[Event], first: Event, pace: int) -> Fault:
         )
         remedy = "Pass step_scheduler_with_optimizer=False to Accelerator."
     else:
-        message = f"The scheduler advances {pace} times for each update."
+        which = "each" if first.stack == burst[-1].stack else "one"
+        message = f"The scheduler advances {pace} times for {which} update."
         remedy = "Call scheduler.step() once, after optimizer.step()."
-    calls = [event for event in advances if event.step == first.step]
+    began_at_once = first.step == 1 and advances[0].stack == first.stack
     return Fault(
-        step=first.step,
+        step=advances[0].step if began_at_once else first.step,
         ranks=[rank.number],
         message=message,
-        sites=[each for call in calls for each in site(call)],
+        sites=[each for call in burst for each in site(call)],
         consequence=_consequence(rank, advances),
         remedy=f"{remedy} {_STRETCH.format(pace)}",
         severity=Severity.INFO if _fits_the_run(rank, advances) else None,

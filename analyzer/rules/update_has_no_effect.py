@@ -5,7 +5,7 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Role
 
 from .. import needs
-from ..effects import Effect, declaration_of, effects, learning_rate, names_of
+from ..effects import Effect, declaration_of, effects, group_of, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rule
@@ -31,23 +31,14 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Update in place, and read `param_groups` anew in each step.
 
     **Not reported.** A learning rate of 0, skipped steps, updates too small for the dtype, and
-    optimizers that begin by gathering statistics.
+    optimizers that have converged, begin by gathering statistics, or accumulate by themselves.
     """
     for rank in run.ranks.values():
-        stuck: dict[Key, list[Effect]] = {}  # up to the last update that had a gradient for it
-        for effect in effects(rank):
-            for key in (stuck.keys() & effect.pushed) - effect.unmoved:
-                del stuck[key]
-            for key in effect.unmoved:
-                stuck.setdefault(key, []).append(effect)
-        dead = {
-            key: due
-            for key, history in stuck.items()
-            if len(
-                due := [effect for effect in history[:20] if _should_move(rank, effect.update, key)]
-            )
-            >= _LEAST_UPDATES
-        }
+        dead = {}
+        for key, history in _stuck(rank).items():
+            due = [effect for effect in history[:20] if _should_move(rank, effect.update, key)]
+            if len(due) >= _LEAST_UPDATES:
+                dead[key] = due
         if dead:
             update = min((due[0].update for due in dead.values()), key=lambda each: each.step)
             names = names_of(sorted(dead))
@@ -63,7 +54,21 @@ def check(run: Run) -> Iterator[Fault]:
             )
 
 
+def _stuck(rank: Rank) -> dict[Key, list[Effect]]:
+    """The last updates that left a parameter unmoved, if they outlast all its earlier pauses."""
+    stuck: dict[Key, list[Effect]] = {}
+    longest: dict[Key, int] = {}
+    for effect in effects(rank):
+        for key in (stuck.keys() & effect.pushed) - effect.unmoved:
+            longest[key] = max(longest.get(key, 0), len(stuck.pop(key)))
+        for key in effect.unmoved:
+            stuck.setdefault(key, []).append(effect)
+    return {key: history for key, history in stuck.items() if len(history) > longest.get(key, 0)}
+
+
 def _should_move(rank: Rank, update: Update, key: Key) -> bool:
+    if "tolerance_grad" in group_of(rank, update, key):  # L-BFGS rests once it has converged
+        return False
     weight = update.outermost_step.tensors(Role.UPDATED_WEIGHT, key[0])[key]
     epsilon = _EPSILON.get(weight.layout["dtype"], math.inf)
     push = learning_rate(rank, update, key) * min(update.gradients("max_abs")[key], 1)

@@ -1,12 +1,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import HALF_PRECISION, effects, learning_rate, names_of
+from ..effects import HALF_PRECISION, Effect, declaration_of, effects, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rule
@@ -33,23 +34,20 @@ def check(run: Run) -> Iterator[Fault]:
     master weights or stochastic rounding.
 
     **Not reported.** 16-bit computation with float32 master weights, and a learning rate of 0.
+    It is `info` where the optimizer keeps float32 tensors that may be such masters.
     """
     for rank in run.ranks.values():
         history = effects(rank)
-        lost: Counter[Key] = Counter(key for effect in history for key in effect.unmoved)
-        frozen = []
-        for key, count in lost.items():
-            pushes = [effect for effect in history if key in effect.pushed]
-            is_mostly_lost = count >= max(_LEAST_UPDATES, _SHARE_LOST * len(pushes))
-            if is_mostly_lost and any(
-                _is_rounded(rank, effect.update, key) for effect in pushes[:8]
-            ):
-                frozen.append(key)
+        lost = Counter(key for effect in history for key in effect.unmoved)
+        pushes = Counter(key for effect in history if lost for key in effect.pushed)
+        frozen = sorted(
+            key
+            for key, count in lost.items()
+            if count >= max(_LEAST_UPDATES, _SHARE_LOST * pushes[key])
+            and any(_is_rounded(rank, update, key) for update in islice(_lost(history, key), 8))
+        )
         if frozen:
-            update, names = (
-                next(e.update for e in history if frozen[0] in e.unmoved),
-                names_of(sorted(frozen)),
-            )
+            update, names = next(_lost(history, frozen[0])), names_of(frozen)
             casts = [
                 each
                 for each in rank.of_kind(Kind.CONVERT)
@@ -61,11 +59,25 @@ def check(run: Run) -> Iterator[Fault]:
                 tensors=names,
                 message=f"The updates of {some_of(names)} are too small for 16-bit weights, and "
                 "are rounded away.",
-                sites=site(next(reversed(casts), None), "casts the weights") + site(update.call),
-                consequence=f"As a result {names[0]} did not change in {lost[min(frozen)]} of "
+                sites=site(next(reversed(casts), None), "casts the weights")
+                + site(update.call)
+                + site(declaration_of(rank, update)),
+                consequence=f"As a result {names[0]} did not change in {lost[frozen[0]]} of "
                 f"{counted(len(history), 'update')}.",
                 remedy="Keep the weights in float32 and compute under autocast.",
+                severity=Severity.INFO if _may_have_masters(rank) else None,
             )
+
+
+def _lost(history: list[Effect], key: Key) -> Iterator[Update]:
+    return (effect.update for effect in history if key in effect.unmoved)
+
+
+def _may_have_masters(rank: Rank) -> bool:
+    """Adafactor's float32 state is only its statistics."""
+    wider = {e.subject for e in rank.of_kind(Kind.OPTIMIZER_STEP) if e.outcome.get("wider_state")}
+    declarations = rank.of_kind(Kind.OPTIMIZER)
+    return any(e.subject in wider and e.details["class"] != "Adafactor" for e in declarations)
 
 
 def _is_rounded(rank: Rank, update: Update, key: Key) -> bool:

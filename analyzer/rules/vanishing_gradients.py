@@ -56,4 +56,5 @@ def check(run: Run) -> Iterator[Fault]:
 
 def _faint(update: Update) -> set[Key]:
     peaks = update.gradients("max_abs")
-    return {key for key, peak in peaks.items() if peak < _RATIO * max(peaks.values())}
+    floor = _RATIO * max(peaks.values(), default=0)
+    return {key for key, peak in peaks.items() if peak < floor}

@@ -1,12 +1,16 @@
 """Notices an autocast region that stays open, with its cache of cast weights, across an update."""
 
+from collections import Counter
+
 import torch
 
-from ..format.vocabulary import Kind
+from ..format.vocabulary import Kind, Phase
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
 from ..runtime.stacks import Stack, current_stack
 from ..torch_private import autocast_depth
+
+_MOST_REPORTS = 16  # for each line, since the first forwards may be of models that did not change
 
 
 def install(recorder: Recorder) -> None:
@@ -14,6 +18,7 @@ def install(recorder: Recorder) -> None:
     intercept(recorder, torch.autocast, "__enter__", region.enter)
     intercept(recorder, torch, "clear_autocast_cache", region.clear)
     recorder.on_computing.append(region.look)
+    recorder.on_start.append(region.reports.clear)
 
 
 class _Region:
@@ -21,6 +26,8 @@ class _Region:
         self._recorder = recorder
         self._stack: Stack = ()
         self._filled_at: int | None = None  # the step in which the cache was first used
+        self._first_forward = 0  # how many forwards came before that
+        self.reports: Counter[Stack] = Counter()
 
     def enter(self, _autocast: object, /) -> Observation:
         if not autocast_depth() and self._recorder.backward is None:
@@ -35,10 +42,13 @@ class _Region:
     def look(self) -> None:
         recorder = self._recorder
         is_on = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        if not (is_on and torch.is_autocast_cache_enabled() and autocast_depth()):
+        is_caching = is_on and torch.is_autocast_cache_enabled() and autocast_depth()
+        if not (is_caching and recorder.thread.in_forward):
             return
-        if self._filled_at is None and recorder.thread.in_forward:
+        if self._filled_at is None:
             self._filled_at = recorder.step
-        is_stale = self._filled_at is not None and self._filled_at < recorder.step
-        if is_stale and recorder.is_first_mention((Kind.AUTOCAST_KEPT, self._stack)):
-            recorder.event(Kind.AUTOCAST_KEPT, stack=self._stack)
+            self._first_forward = recorder.counts[Kind.FORWARD, Phase.BEGIN]
+        if self._filled_at < recorder.step and self.reports[self._stack] < _MOST_REPORTS:
+            self.reports[self._stack] += 1
+            details = {"first_forward": self._first_forward}
+            recorder.event(Kind.AUTOCAST_KEPT, details=details, stack=self._stack)

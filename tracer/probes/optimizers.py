@@ -33,11 +33,14 @@ def _constructed(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observat
     yield from ()
 
 
-def _step(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> Observation:
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # super().step()
-    yield from observe_update(recorder, label, optimizer, wraps=is_wrapper(optimizer))
+    closure = any(map(callable, (*args, *kwargs.values())))
+    yield from observe_update(
+        recorder, label, optimizer, wraps=is_wrapper(optimizer), closure=closure
+    )
 
 
 def _zero_grad(

@@ -46,6 +46,10 @@ def _position(scheduler: Any) -> float | None:
 
 def _horizon(scheduler: Any) -> int | None:
     """The number of steps that the schedule was laid out for, where it says so."""
+    parts, milestones = (vars(scheduler).get(name) for name in ("_schedulers", "_milestones"))
+    if parts and milestones:  # SequentialLR
+        last = _horizon(parts[-1])
+        return None if last is None else int(milestones[-1]) + last
     stated = [getattr(scheduler, name, None) for name in ("T_max", "total_steps", "total_iters")]
     # transformers and diffusers bind theirs into a LambdaLR.
     for function in getattr(scheduler, "lr_lambdas", ()):

@@ -32,6 +32,7 @@ def observe_update(
     optimizer: Any,
     *,
     wraps: bool,
+    closure: bool = False,
     subject: Subject | None = None,
     outcome: Callable[[], dict[str, Any]] = dict,
 ) -> Observation:
@@ -40,7 +41,8 @@ def observe_update(
     outer = recorder.enclosing(Kind.OPTIMIZER_STEP)
     if not wraps:
         _declare_optimizer(recorder, label, optimizer)
-    with recorder.span(Kind.OPTIMIZER_STEP, label, {"groups": groups, "wrapper": wraps}) as span:
+    details = {"groups": groups, "wrapper": wraps} | ({"closure": True} if closure else {})
+    with recorder.span(Kind.OPTIMIZER_STEP, label, details) as span:
         own = subject or Subject(lambda: _parameters_of(recorder, label, optimizer))
         subject = span.state = outer[0].state if outer else own
         backwards = recorder.counts[Kind.BACKWARD, Phase.BEGIN]
@@ -56,6 +58,9 @@ def observe_update(
             # A closure made the gradients, so this reading replaces the one above.
             subject.found = subject.parameters()
             span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
+        is_new = not wraps and recorder.is_first_mention((Kind.OPTIMIZER_STEP, label))
+        if is_new and _has_wider_state(optimizer):
+            span.outcome["wider_state"] = True
         if not wraps and "optimizer" in recorder.kept:
             span.read(Role.OPTIMIZER_STATE, _state_of(recorder, label, optimizer))
         if span.outcome.get("skipped") is False and subject.found is None:
@@ -98,6 +103,18 @@ def _plain(value: Any) -> Any:
     if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0 and not value.is_complex():
         return value.tolist()
     return f"<{type(value).__name__}>"
+
+
+def _has_wider_state(optimizer: Any) -> bool:
+    """Whether it may hold master copies of 16-bit weights."""
+    return any(
+        isinstance(value, torch.Tensor)
+        and value.dtype == torch.float32
+        and value.shape == parameter.shape
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, torch.Tensor) and parameter.itemsize == 2 and parameter.dim()
+        for value in (state.values() if isinstance(state, dict) else ())
+    )
 
 
 def _applied(subject: Subject, optimizer: Any) -> Iterable[Named]:
