@@ -77,6 +77,8 @@ def first_suspect_step(run: Run, findings: Sequence[Finding]) -> int:
 def _only_launch(run: Run) -> Launch:
     if not run.launches:
         raise TraceError(f"{run.path} does not say which command made it")
+    if not run.launches[0].entropy:
+        raise TraceError(f"{run.path} was made from Python, and only `trace record` allows replay")
     hosts = {rank.process.get("host") for rank in run.ranks.values()}
     if len(run.launches) > 1 or len(hosts) > 1:
         raise TraceError(f"{run.path} ran on several nodes, and replay starts one node's command")
@@ -88,10 +90,6 @@ def _only_launch(run: Run) -> Launch:
     if run.status == Status.RUNNING:
         raise TraceError(f"{run.path} is still being recorded")
     launch = run.launches[0]
-    if not launch.entropy:
-        raise TraceError(
-            f"{run.path} was recorded from Python, and only `trace record` allows replay"
-        )
     if not os.path.isdir(launch.cwd):
         raise TraceError(f"the job ran in {launch.cwd}, which does not exist here")
     return launch

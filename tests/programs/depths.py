@@ -28,7 +28,7 @@ def train(steps, spoil=lambda step, x: x, after=lambda step: None):
     torch.manual_seed(0)
     model = Net()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, gamma=0.99)
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
     average = [parameter.detach().clone() for parameter in model.parameters()]
     history = []

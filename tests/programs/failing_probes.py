@@ -66,6 +66,7 @@ def recorded(name, on_entry):
 
 
 plain = train()
+recorded("warm-up", bool)  # after which cached functions no longer run
 places = {}
 recorded("survey", lambda place: "<" in place or places.setdefault(place))
 results = {}

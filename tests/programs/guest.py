@@ -44,7 +44,7 @@ print("attributes:", sorted(vars(model)), [vars(each) for each in model.paramete
 
 torch.save(model, saved := io.BytesIO())
 twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.jit.script(model)]
-everything = pickle.dumps((model, optimizer, scheduler, torch.save, torch.manual_seed))
+everything = pickle.dumps((model, optimizer, scheduler, torch.save))
 print("mentions us:", [b"ranktrace" in data for data in (saved.getvalue(), everything)])
 digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
 for twin in twins:

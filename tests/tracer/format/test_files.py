@@ -143,7 +143,7 @@ def test_the_sample_of_format_version_1_still_reads(cli):
     checked = cli("check", sample).out
     assert "error[ddp-wrapper-bypassed] step 0, ranks 0-1" in checked
     assert "train.py:23 |  loss = nn.functional.mse_loss(ddp.module(x), y)" in checked
-    assert "about 76%" in cli("diff", "rank0", "rank1", "--run", sample).out
+    assert "differs by about 76%" in cli("diff", "rank0", "rank1", "--run", sample).out
     assert "aten.tanh_backward" in cli("show", sample, "--step", 1).out
     with h5py.File(sample / "rank1.tensors/kept-000001.h5") as file:
         assert file.attrs["version"] == 1
