@@ -1,9 +1,10 @@
 """Matches the ranks' collectives: the n-th call of each member of a group is one operation."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from tracer.format.vocabulary import Kind, Note
@@ -11,9 +12,12 @@ from tracer.format.vocabulary import Kind, Note
 from .events import Event
 from .rank import Rank
 from .remembering import remembered
-from .run import Run
+from .run import Run, is_lost_peer
 
 POINT_TO_POINT = ("send", "recv")
+REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+SCALAR = 8  # elements, as in a loss and some counts that are averaged for the log
+_TIMEOUT = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
 
 # The members, the group's label and backend, and the tag of a send.
 _Channel = tuple[tuple[int, ...], str, str, int | None]
@@ -71,7 +75,8 @@ def meetings(run: Run) -> list[list[Meeting]]:
             else:
                 pair = (rank.number, members[call.details["peer"]])
                 pair = pair if call.subject == "send" else (pair[1], pair[0])
-                calls[pair, *channel, call.details.get("tag", 0)][rank.number].append(call)
+                tag = 0 if group["backend"] == "nccl" else call.details.get("tag", 0)  # it has none
+                calls[pair, *channel, tag][rank.number].append(call)
     sequences = []
     for (members, label, backend, tag), by_rank in calls.items():
         if tag is None or (label, backend) not in unpaired:
@@ -86,6 +91,58 @@ def _calls_with_groups(rank: Rank) -> Iterator[tuple[Event, dict[str, Any]]]:
     for call in rank.of_kind(Kind.COLLECTIVE):
         if group := rank.file.note(Note.GROUP + call.details["group"]):
             yield call, group
+
+
+def carries_tensors(call: Event) -> bool:
+    return bool(call.details.get("elements", 0) > SCALAR)
+
+
+def is_routine(rank: Rank, call: Event) -> bool:
+    """Whether the step before made the same call from the same line."""
+    before = rank.steps[call.step - 1].of_kind(Kind.COLLECTIVE) if call.step else []
+    return any(signature(each) == signature(call) and each.stack == call.stack for each in before)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A meeting that some ranks wait in, and that others never came to."""
+
+    meeting: Meeting
+    waiting: list[Rank]
+    absent: list[Rank]
+
+    @property
+    def since(self) -> float:
+        return max(self.meeting.calls[rank.number].start_ns for rank in self.waiting) / 1e9
+
+    @property
+    def seconds(self) -> float:
+        return max(rank.last_alive for rank in self.waiting) - self.since
+
+
+@remembered
+def open_waits(run: Run) -> list[Wait]:
+    """The first of each sequence. That a call returned proves nothing: NCCL only enqueues it."""
+    awaited = {wait.link for rank in run.ranks.values() for wait in rank.of_kind(Kind.WAIT)}
+
+    def waits_in(rank: Rank, call: Event) -> bool:
+        is_only_posted = call.details.get("direct") and call not in awaited
+        # A trace that stops while its peers go on shows a full disk and no hang.
+        return not (rank.ended_well or is_only_posted or rank.step_count > call.step + 2)
+
+    def waits(sequence: list[Meeting]) -> Iterator[Wait]:
+        for meeting in sequence:
+            if absent := [run.ranks[number] for number in meeting.absent if number in run.ranks]:
+                present = [run.ranks[number] for number in meeting.calls]
+                if waiting := [r for r in present if waits_in(r, meeting.calls[r.number])]:
+                    yield Wait(meeting, waiting, absent)
+
+    return [wait for sequence in meetings(run) for wait in islice(waits(sequence), 1)]
+
+
+def has_timed_out(rank: Rank) -> bool:
+    error = rank.exception
+    return bool(error and is_lost_peer(error) and _TIMEOUT.search(error.details["message"]))
 
 
 def describe_call(call: Event) -> str:

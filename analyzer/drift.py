@@ -6,12 +6,12 @@ from math import prod
 
 from tracer.format.vocabulary import Kind, Role
 
+from .collectives import REDUCING
 from .remembering import remembered
 from .replicas import Moment, Replicas, moments
 from .run import Run
 
-_REDUCING = ("all_reduce", "reduce_scatter", "reduce")
-_EQUALISING = (*_REDUCING, "broadcast", "all_gather")
+_EQUALISING = (*REDUCING, "broadcast", "all_gather")
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,22 @@ def _drift(replicas: Replicas, history: list[Moment]) -> Drift:
                 unexplained += gap
             gap = []
     # A run may end between two averagings.
-    is_pending = gap and gap[-1].step - gap[0].step <= longest_closed
+    is_pending = gap and (gap[-1].step - gap[0].step <= longest_closed or _is_averaged(gap[-1]))
     (deliberate if is_pending else unexplained).extend(gap)
     return Drift(replicas, history, unexplained, deliberate)
+
+
+def _is_averaged(last: Moment) -> bool:
+    """Whether these very weights are summed later, in a model that is freed before it shows."""
+    rank, event, _ = last.first
+    sent = {
+        value
+        for call in rank.of_kind(Kind.COLLECTIVE)
+        if call.seq > event.seq and call.details.get("op") in ("sum", "avg")
+        for value in call.column(Role.SENT, "hash").values()
+    }
+    weights = {tensor.hash for tensor in last.tensors(rank.number).values()}
+    return last.is_of_weights and bool(weights) and weights <= sent
 
 
 def _was_meant_to_be_final(gradients: Moment) -> bool:
@@ -61,7 +74,7 @@ def _was_meant_to_be_final(gradients: Moment) -> bool:
     rank, backward, reading = gradients.first
     following = [event for event in rank.of_kind(Kind.BACKWARD) if event.seq > backward.seq]
     end = following[0].seq if following else rank.events[-1].seq
-    if _carries(gradients, backward.last_seq, end, _REDUCING):
+    if _carries(gradients, backward.last_seq, end, REDUCING):
         return False
     if backward.step < rank.step_count:
         return True
@@ -85,7 +98,7 @@ def _closed_by_collectives(gap: Sequence[Moment], equal: Moment) -> bool:
     if any(start.seq < wrap.seq < end for wrap in rank.of_kind(Kind.DDP_WRAP)):
         return False  # a new wrapper broadcasts, as after resuming from rank 0's checkpoint
     parted = any(moment.is_of_weights for moment in gap)
-    return _carries(last, start.seq, end, _EQUALISING if parted else _REDUCING, number)
+    return _carries(last, start.seq, end, _EQUALISING if parted else REDUCING, number)
 
 
 def _carries(

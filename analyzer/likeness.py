@@ -1,8 +1,8 @@
 """Evidence that ranks hold the same parameter, where no framework says so.
 
 Equal weights prove nothing: shards and stages often start alike. But ranks that share a signature
-have equal weights, and either bit-equal gradients that are not zero or a broadcast that joined
-them.
+have equal weights, and one of these: bit-equal gradients that are not zero, a broadcast that joined
+them, or an optimizer that they share with a model under plain DDP.
 """
 
 import math
@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
+from .collectives import carries_tensors
 from .events import Event
 from .rank import Rank
+from .steps import Step
 
 Signature = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
 
@@ -35,13 +37,34 @@ def signatures(rank: Rank, number: int) -> Iterator[Signature]:
     broadcast = {
         each for call in broadcasts for each in call.column(Role.RECEIVED, "hash").values()
     }
+    companions = _beside_ddp(rank, step)
     for key, weight in weights.items():
         model, name = rank.shared_name(key[0]), key[1]
+        if key in companions:
+            yield model, name, weight.hash, 0
         if weight.hash in broadcast and not _is_constant(weight):
             yield model, name, weight.hash, weight.hash
         for gradient in (each[key] for each in gradients if key in each and talks):
             if gradient.norm > 0:
                 yield model, name, weight.hash, gradient.hash
+
+
+def _beside_ddp(rank: Rank, step: Step) -> set[Key]:
+    """The parameters of other models that are updated along with a wrapped one."""
+    wraps = rank.of_kind(Kind.DDP_WRAP)
+    wrapped = {wrap.details["model"] for wrap in wraps}
+    forwards = step.training_forwards
+    if not forwards or any(len(wrap.details["ranks"]) < rank.world_size for wrap in wraps):
+        return set()
+    # A sharded head, experts and stages all exchange activations.
+    for call in step.of_kind(Kind.COLLECTIVE):
+        is_bucket = call.inside(Kind.BACKWARD) and len(call.details.get("shape", ())) == 1
+        is_ddps = call.subject == "broadcast" or (call.subject == "all_reduce" and is_bucket)
+        if call.seq > forwards[0].seq and carries_tensors(call) and not is_ddps:
+            return set()
+    updated = (update.gradients("hash").keys() for update in step.updates)
+    together = (keys for keys in updated if any(owner in wrapped for owner, _ in keys))
+    return {key for keys in together for key in keys if key[0] not in wrapped}
 
 
 def _undeclared(event: Event, role: Role) -> dict[Key, Tensor]:

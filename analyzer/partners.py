@@ -1,9 +1,12 @@
 """The ranks that average their gradients, and so should be given different data."""
 
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from math import prod
 
 from tracer.format.vocabulary import Kind, Role
 
+from .collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
 from .rank import Rank
 from .remembering import remembered
 from .run import Run
@@ -30,24 +33,64 @@ def data_parallel_groups(run: Run) -> list[list[Rank]]:
 
 
 def _averaging_in(rank: Rank, step: Step) -> set[tuple[int, ...]]:
-    """A reduction of gradients is flat or comes after backward, and is as large as they are."""
+    """The groups over which all gradients are reduced: in flat buffers, or one by one."""
     backwards = step.of_kind(Kind.BACKWARD)
     if not backwards:
         return set()
     last = backwards[-1]
     tensors = last.tensors(Role.GRADIENT) or last.tensors(Role.LOCAL_GRADIENT)
-    held = sum(prod(tensor.layout["shape"]) for tensor in tensors.values())
-    carried: dict[tuple[int, ...], int] = {}
+    held = Counter(tuple(tensor.layout["shape"]) for tensor in tensors.values())
+    flat: Counter[tuple[int, ...]] = Counter()
+    shaped: dict[tuple[int, ...], Counter[tuple[int, ...]]] = defaultdict(Counter)
     for call in step.of_kind(Kind.COLLECTIVE):
-        is_flat = len(call.details.get("shape", ())) == 1
-        is_of_gradients = call.seq > backwards[0].seq and (
-            is_flat or not call.inside(Kind.BACKWARD)
-        )
-        is_reducing = call.subject in ("all_reduce", "reduce_scatter", "reduce")
-        if is_reducing and is_of_gradients and not call.inside(Kind.FORWARD):
-            group = rank.group_of(call)
-            carried[group] = carried.get(group, 0) + call.details.get("elements", 0)
-    groups = {group for group, elements in carried.items() if elements >= max(0.9 * held, 8)}
+        if (
+            call.subject in REDUCING
+            and call.seq > backwards[0].seq
+            and not call.inside(Kind.FORWARD)
+        ):
+            group, shape = rank.group_of(call), tuple(call.details.get("shape", ()))
+            elements = call.details.get("elements", 0)
+            is_flat = len(shape) == 1 or elements > prod(shape)
+            flat[group] += elements * is_flat
+            shaped[group][shape] += not is_flat
+    needed = max(_elements(held), SCALAR)
+    groups = {group for group in flat if flat[group] + _elements(shaped[group] & held) >= needed}
     # A communication hook may compress what it sends.
     wraps = {tuple(wrap.details["ranks"]) for wrap in rank.of_kind(Kind.DDP_WRAP)}
-    return groups | (wraps & carried.keys())
+    return groups | (wraps & flat.keys())
+
+
+def _elements(shapes: Counter[tuple[int, ...]]) -> int:
+    return sum(count * prod(shape) for shape, count in shapes.items())
+
+
+def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:
+    """The ranks that disagree with most of the others; empty if there is no majority."""
+    common, count = Counter(values.values()).most_common(1)[0]
+    return [r for r, value in values.items() if value != common] if 2 * count > len(values) else []
+
+
+@remembered
+def shared_steps(run: Run) -> list[dict[int, Step]]:
+    """The steps that share a backward, by rank and in order. Under Join their numbers differ."""
+    sharing: dict[object, dict[int, Step]] = defaultdict(dict)
+    for rank in run.ranks.values():
+        for key, step in _keyed_steps(rank):
+            sharing[key][rank.number] = step
+    distinct = {tuple(steps.values()): steps for steps in sharing.values() if len(steps) > 1}
+    return sorted(distinct.values(), key=lambda steps: min(s.number for s in steps.values()))
+
+
+def _keyed_steps(rank: Rank) -> Iterator[tuple[object, Step]]:
+    seen: Counter[str] = Counter()
+    for step in rank.steps:
+        backwards = step.of_kind(Kind.BACKWARD)
+        for call in step.of_kind(Kind.COLLECTIVE):
+            group = call.details["group"]
+            seen[group] += call.subject not in POINT_TO_POINT
+            if not backwards or not carries_tensors(call):
+                continue
+            if call.subject in POINT_TO_POINT:
+                yield (group, "pipeline", step.number), step
+            elif call.seq > backwards[0].seq and call.subject in ("all_reduce", "reduce_scatter"):
+                yield (group, seen[group]), step

@@ -14,6 +14,7 @@ from .collectives import POINT_TO_POINT
 from .differences import Difference, between_readings, difference
 from .events import Event
 from .likeness import Signature, signatures
+from .partners import odd_ones_out
 from .rank import Rank
 from .remembering import remembered
 from .run import Run
@@ -78,12 +79,9 @@ class Moment:
         return max(differences, key=lambda each: each.size)
 
     def minority(self) -> list[int]:
-        """The ranks that disagree with most of the others; empty if there is no majority."""
-        values = {
-            rank: tuple(t.hash for t in self.tensors(rank).values()) for rank in self.sightings
-        }
-        common, count = Counter(values.values()).most_common(1)[0]
-        return [r for r, v in values.items() if v != common] if 2 * count > len(values) else []
+        return odd_ones_out(
+            {rank: tuple(t.hash for t in self.tensors(rank).values()) for rank in self.sightings}
+        )
 
 
 @remembered
@@ -142,13 +140,16 @@ def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
     for step in rank.steps:
         # Later forwards of a step may see weights that are perturbed on purpose, as in SAM.
         seen: set[str] = set()
+        has_backward = bool(step.of_kind(Kind.BACKWARD)) or not rank.of_kind(Kind.BACKWARD)
         for event in step.events:
             readings: Iterable[Reading] = ()
             if event.kind == Kind.FORWARD and event.details["grad"] and step.ending != Ending.TAIL:
                 readings = [r for r in event.read_as(Role.WEIGHT) if r.owner not in seen]
                 seen.update(reading.owner for reading in readings)
             elif event.kind == Kind.OPTIMIZER_STEP and event.succeeded:
-                readings = event.read_as(Role.APPLIED_GRADIENT) + event.read_as(Role.UPDATED_WEIGHT)
+                # Under Join, a rank that has run out of data still steps a sharded optimizer.
+                applied = event.read_as(Role.APPLIED_GRADIENT) if has_backward else []
+                readings = applied + event.read_as(Role.UPDATED_WEIGHT)
             elif event.kind == Kind.EXIT and rank.ended_well:
                 readings = event.read_as(Role.WEIGHT)
             yield from ((event, reading) for reading in readings)

@@ -18,6 +18,12 @@ class Whereabouts(NamedTuple):
     stall: Event | None  # if the watchdog has seen it stand still since
 
     @property
+    def place(self) -> str:
+        if self.event is None:
+            return "before its first event"
+        return f"{'inside' if self.is_inside else 'after'} {self.event.name}"
+
+    @property
     def line(self) -> Location | None:
         frames = (frame for event in (self.stall, self.event) if event for frame in event.stack)
         return next(frames, None)

@@ -2,6 +2,7 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
+from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
@@ -36,60 +37,71 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** All-reduce the statistics before they go into the buffer.
 
-    **Not reported.** Normalisation statistics, buffers that DDP broadcasts before each forward
-    pass, single numbers such as meters, and caches whose shapes differ.
+    **Not reported.** Normalisation statistics, buffers that DDP broadcasts before each forward pass
+    or that the program makes equal later, single numbers such as meters, and caches whose shapes
+    differ.
     """
     reported = set()
     for replicas, history in moments(run).items():
-        sightings = [moment for moment in history if moment.role == Role.WEIGHT]
-        for earlier, moment in pairwise(sightings) if replicas.model not in reported else ():
-            if names := _parted(earlier, moment):
-                reported.add(replicas.model)
-                rank, event, reading = earlier.first
-                wraps = [
-                    w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner
-                ]
-                yield Fault(
-                    step=earlier.step,
-                    ranks=list(moment.sightings),
-                    tensors=names,
-                    message=f"The buffer {some_of(names)} changes differently on each rank, and "
-                    "nothing makes it equal again.",
-                    sites=site(event) + site(next(reversed(wraps), None), "does not broadcast it"),
-                    remedy="All-reduce what goes into the buffer, or let DDP broadcast buffers.",
-                )
-                break
+        forwards = [moment for moment in history if moment.role == Role.WEIGHT]
+        found = _first_lasting(forwards) if replicas.model not in reported else None
+        if found is None:
+            continue
+        reported.add(replicas.model)
+        moment, names = found
+        rank, event, reading = moment.first
+        wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner]
+        yield Fault(
+            step=moment.step,
+            ranks=list(moment.sightings),
+            tensors=names,
+            message=f"The buffer {some_of(names)} changes differently on each rank, and "
+            "nothing makes it equal again.",
+            sites=site(event) + site(next(reversed(wraps), None), "does not broadcast it"),
+            remedy="All-reduce what goes into the buffer, or let DDP broadcast buffers.",
+        )
+
+
+def _first_lasting(forwards: list[Moment]) -> tuple[Moment, list[str]] | None:
+    """The forward after which some buffers part, never to be equal again."""
+    rejoined: set[str] = set()
+    for index, (earlier, moment) in enumerate(pairwise(forwards), start=1):
+        names = [name for name in _parted(earlier, moment) if name not in rejoined]
+        rejoined.update(n for n in names if any(_agree(m, n) for m in forwards[index:]))
+        if lasting := [name for name in names if name not in rejoined]:
+            return earlier, lasting
+    return None
+
+
+def _buffers(moment: Moment) -> list[dict[str, Tensor]]:
+    """Of each rank."""
+    return [
+        {name: tensor for (_, name), tensor in event.tensors(Role.BUFFER, reading.owner).items()}
+        for _, event, reading in moment.sightings.values()
+    ]
+
+
+def _agree(moment: Moment, name: str) -> bool:
+    hashes = [each[name].hash for each in _buffers(moment) if name in each]
+    return len(hashes) > 1 and len(set(hashes)) == 1
 
 
 def _parted(earlier: Moment, moment: Moment) -> list[str]:
-    rank, event, reading = moment.first
-    owner = reading.owner
-    if len({s.event.rollups(Role.BUFFER) for s in moment.sightings.values()}) == 1:
+    rank, _, reading = moment.first
+    wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner]
+    is_equal = len({s.event.rollups(Role.BUFFER) for s in moment.sightings.values()}) == 1
+    if is_equal or any(wrap.details["broadcast_buffers"] for wrap in wraps):
         return []
-    if any(
-        w.details["broadcast_buffers"]
-        for w in rank.of_kind(Kind.DDP_WRAP)
-        if w.details["model"] == owner
-    ):
-        return []
-    exempt = {
-        n for m in rank.of_kind(Kind.MODEL) if m.subject == owner for n in m.details["statistics"]
-    }
-    before = earlier.first.event.tensors(Role.BUFFER, earlier.first.reading.owner)
-    everyones = [
-        {
-            name: tensor
-            for (_, name), tensor in s.event.tensors(Role.BUFFER, s.reading.owner).items()
-        }
-        for s in moment.sightings.values()
-    ]
+    models = [model for model in rank.of_kind(Kind.MODEL) if model.subject == reading.owner]
+    statistics = {name for model in models for name in model.details["statistics"]}
+    before, everyones = _buffers(earlier)[0], _buffers(moment)
     return [
         name
-        for (_, name), tensor in event.tensors(Role.BUFFER, owner).items()
-        if name not in exempt
+        for name, tensor in everyones[0].items()
+        if name not in statistics
         and "float" in tensor.layout["dtype"]
         and math.prod(tensor.layout["shape"]) > 1
-        and before.get((owner, name), tensor).hash != tensor.hash
+        and before.get(name, tensor).hash != tensor.hash
         and all(name in each and each[name].layout == tensor.layout for each in everyones)
-        and len({each[name].hash for each in everyones}) > 1
+        and not _agree(moment, name)
     ]

@@ -1,25 +1,19 @@
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..collectives import Meeting, describe_call, meetings
+from ..collectives import Wait, describe_call, has_timed_out, is_routine, open_waits
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run, is_lost_peer
+from ..run import Run, Status, is_lost_peer
 from ..whereabouts import whereabouts
 from ..words import span_of_ranks
 
 # Below this, the job may simply have been stopped while one rank was a little behind.
 _LEAST_WAIT_SECONDS = 10
-
-
-class _Wait(NamedTuple):
-    meeting: Meeting
-    absent: list[Rank]
-    seconds: float
+_NO_WORK = (Kind.STALL, Kind.EXCEPTION, Kind.BLACK_BOX, Kind.EXIT)
 
 
 @rule(
@@ -43,78 +37,83 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Have every rank of the group make the call. If the absent rank is stuck elsewhere,
     `trace show --step` lists its threads' stacks.
 
-    **Not reported.** Waiting for a rank that is at work. A rank that is silent outside any
-    collective is `info` until `--hang-after` has passed or a timeout has struck.
+    **Not reported.** A job that is stopped as a whole, a receive that is only posted, and waiting
+    for a rank that is at work, unless a timeout strikes. A rank that is silent outside any
+    collective is `info` until `--hang-after` has passed or the job has failed.
     """
-    waits = [wait for sequence in meetings(run) if (wait := _first_wait(run, sequence))]
+    waits = [wait for wait in open_waits(run) if _is_stuck(run, wait)]
     if not waits:
         return
-    waiters = {rank for wait in waits for rank in wait.meeting.calls}
+    waiting_in = {rank.number: wait for wait in waits for rank in wait.waiting}
     # The end of a chain of waits says most. Without one, they form a circle.
     wait = max(
-        waits, key=lambda each: (any(r.number not in waiters for r in each.absent), each.seconds)
+        waits, key=lambda w: (bool(_elsewhere(w, waiting_in)), not _is_routine(w), w.seconds)
     )
-    culprit = next((rank for rank in wait.absent if rank.number not in waiters), wait.absent[0])
-    meeting, (last, is_inside, _) = wait.meeting, whereabouts(culprit)
-    is_circle = culprit.number in waiters
-    has_timed_out = any(run.ranks[rank].exception for rank in meeting.calls)
+    meeting, elsewhere = wait.meeting, _elsewhere(wait, waiting_in)
+    culprit = (elsewhere or wait.absent)[0]
+    doing, sites = _doing(culprit, waiting_in.get(culprit.number))
     is_certain = (
-        is_circle or has_timed_out or culprit.exit is not None or wait.seconds >= run.hang_after
+        not elsewhere
+        or culprit.ended_well
+        or run.status == Status.CRASHED
+        or any(map(has_timed_out, wait.waiting))
+        or wait.seconds >= run.hang_after
     )
-    if culprit.exit:
-        doing = "has ended"
-    elif is_circle:
-        other = next(each.meeting for each in waits if culprit.number in each.meeting.calls)
-        last = other.calls[culprit.number]
-        doing = f"waits in {describe_call(last)} for {span_of_ranks(other.absent)}"
-    else:
-        doing = (
-            f"was last seen {'inside' if is_inside else 'after'} {last.name}"
-            if last
-            else "did nothing"
-        )
-    line = last.stack[0] if is_circle and last and last.stack else whereabouts(culprit).line
     yield Fault(
         step=meeting.first.step,
-        ranks=sorted({*waiters, culprit.number}),
-        blame=[]
-        if is_circle
-        else [rank.number for rank in wait.absent if rank.number not in waiters],
+        ranks=sorted({*waiting_in, culprit.number}),
+        blame=[rank.number for rank in _blamed(wait, elsewhere, waiting_in)],
         message=f"{span_of_ranks(meeting.calls).capitalize()} waited in "
         f"{describe_call(meeting.first)} for rank {culprit.number}, which {doing}.",
-        sites=site(meeting.first, "waits")
-        + ([Site(line, f"rank {culprit.number}")] if line else []),
+        sites=site(meeting.first, "waits") + sites,
         consequence=f"The wait was seen to last {wait.seconds:.0f} s." if wait.seconds >= 1 else "",
         remedy="Have every rank of the group make this call, in the same order as its others.",
         severity=None if is_certain else Severity.INFO,
     )
 
 
-def _first_wait(run: Run, sequence: list[Meeting]) -> _Wait | None:
-    for meeting in sequence:
-        absent = [run.ranks[number] for number in meeting.absent if number in run.ranks]
-        waiting = [
-            run.ranks[number] for number in meeting.calls if not run.ranks[number].ended_well
-        ]
-        # A trace that stops while its peers go on shows a full disk and no hang.
-        if (
-            not absent
-            or not waiting
-            or any(rank.step_count > meeting.calls[rank.number].step + 2 for rank in waiting)
-        ):
-            continue
-        seconds = min(
-            rank.last_alive - meeting.calls[rank.number].start_ns / 1e9 for rank in waiting
-        )
-        has_failed = any(rank.exception and is_lost_peer(rank.exception) for rank in waiting)
-        is_stuck = all(
-            rank.exit or _silence(rank) >= min(_LEAST_WAIT_SECONDS, seconds / 2) for rank in absent
-        )
-        if is_stuck and (has_failed or seconds >= min(_LEAST_WAIT_SECONDS, run.hang_after)):
-            return _Wait(meeting, absent, seconds)
-    return None
+def _is_stuck(run: Run, wait: Wait) -> bool:
+    if any(map(has_timed_out, wait.waiting)):
+        return True
+    # When a job is stopped, its ranks lose each other as they go.
+    has_lost_a_peer = any(r.exception and is_lost_peer(r.exception) for r in wait.waiting)
+    if has_lost_a_peer and run.status == Status.CRASHED:
+        return True
+    least = min(_LEAST_WAIT_SECONDS, run.hang_after)
+    return wait.seconds >= least and all(_silence(rank, wait) >= least / 2 for rank in wait.absent)
 
 
-def _silence(rank: Rank) -> float:
-    last = next((event for event in reversed(rank.events) if event.kind != Kind.STALL), None)
-    return rank.last_alive - (max(last.start_ns, last.end_ns or 0) / 1e9 if last else 0)
+def _silence(rank: Rank, wait: Wait) -> float:
+    """From its last work until the waiting ranks were last seen."""
+    work = (e for e in reversed(rank.events) if e.kind not in _NO_WORK)
+    last = next(work, None)
+    return wait.since + wait.seconds - ((last.end_ns or last.start_ns) / 1e9 if last else 0)
+
+
+def _elsewhere(wait: Wait, waiting_in: dict[int, Wait]) -> list[Rank]:
+    """The absent ranks that wait for nobody themselves."""
+    return [rank for rank in wait.absent if rank.number not in waiting_in]
+
+
+def _doing(rank: Rank, wait: Wait | None) -> tuple[str, list[Site]]:
+    label = f"rank {rank.number}"
+    if wait:
+        call, absent = wait.meeting.calls[rank.number], span_of_ranks(wait.meeting.absent)
+        return f"waits in {describe_call(call)} for {absent}", site(call, label)
+    seen = whereabouts(rank)
+    sites = [Site(seen.line, label)] if seen.line else []
+    return "has ended" if rank.ended_well else f"was last seen {seen.place}", sites
+
+
+def _blamed(wait: Wait, elsewhere: list[Rank], waiting_in: dict[int, Wait]) -> list[Rank]:
+    """Those who stay away, unless they keep to the routine and the others make an extra call."""
+    is_extra = len(wait.waiting) <= len(wait.absent) and not _is_routine(wait)
+    have_gone_on = all(
+        _is_routine(waiting_in[rank.number]) if rank.number in waiting_in else rank.ended_well
+        for rank in wait.absent
+    )
+    return wait.waiting if is_extra and have_gone_on else elsewhere
+
+
+def _is_routine(wait: Wait) -> bool:
+    return any(is_routine(rank, wait.meeting.calls[rank.number]) for rank in wait.waiting)

@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
 from .. import needs
-from ..collectives import Meeting, describe_call, meetings, signature
+from ..collectives import Meeting, describe_call, is_routine, meetings, signature
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rule import rule
@@ -85,14 +83,7 @@ def _shape(call: Event, meeting: Meeting) -> tuple[int, ...] | None:
 
 def _deviators(run: Run, calls: list[tuple[list[int], Event]]) -> list[int]:
     """Those who left the pattern of the step before, or else the minority."""
-
-    def is_usual(rank: int, call: Event) -> bool:
-        before = run.ranks[rank].steps[call.step - 1].of_kind(Kind.COLLECTIVE) if call.step else []
-        return any(
-            signature(each) == signature(call) and each.stack == call.stack for each in before
-        )
-
-    unusual = [ranks for ranks, call in calls if not is_usual(ranks[0], call)]
+    unusual = [ranks for ranks, call in calls if not is_routine(run.ranks[ranks[0]], call)]
     if len(unusual) < len(calls):
         return [rank for ranks in unusual for rank in ranks]
     total = sum(len(ranks) for ranks, _ in calls)

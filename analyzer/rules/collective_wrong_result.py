@@ -36,7 +36,8 @@ def check(run: Run) -> Iterator[Fault]:
     memory and links.
 
     **Not reported.** Rounding, integers and non-finite values in sums, communication hooks, and
-    collectives whose result the trace does not hold.
+    collectives whose result the trace does not hold. A mean that is off alike on all ranks is
+    `info`, since a gradient hook may have changed it.
     """
     audited = (
         (meeting, _wrong_ranks(meeting)) for sequence in meetings(run) for meeting in sequence

@@ -42,11 +42,10 @@ def _bypassing_call(culprit: Pass) -> list[Site]:
     if not culprit.forwards:
         return site(culprit.backward)
     forward = culprit.forwards[0]
-    if forward.details["module"] == culprit.wrap.details["module"]:
-        return site(forward)
-    # A layer was called by a method of the model, so the call of that method says more.
-    loop = {frame.function for frame in culprit.backward.stack}
-    in_method = len(forward.stack) > 1 and forward.stack[0].function not in loop
-    return (
-        [Site(forward.stack[1]), *site(forward, "runs the layer")] if in_method else site(forward)
-    )
+    loop = {(frame.file, frame.function) for frame in culprit.backward.stack}
+    depth = next((n for n, f in enumerate(forward.stack) if (f.file, f.function) in loop), 1)
+    frames = forward.stack[: depth + 1]
+    # Where a method of the model called a layer, the call of that method says more.
+    if forward.details["module"] != culprit.wrap.details["module"]:
+        frames = frames[1:] or frames
+    return [Site(frame, "called from here" * bool(n)) for n, frame in enumerate(frames[:2])]

@@ -8,6 +8,8 @@ from ..graphs import graphs_after
 from ..rule import rule
 from ..run import Run
 
+_PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
+
 
 @rule(
     "gather-cuts-gradient",
@@ -30,13 +32,15 @@ def check(run: Run) -> Iterator[Fault]:
     its place in the list.
 
     **Not reported.** A detached input, a gather inside an autograd Function, a local piece that is
-    spliced back, and losses or logits that are gathered for metrics.
+    spliced back, and losses, logits or probabilities that are gathered for metrics.
     """
     for rank in run.ranks.values():
         for call in rank.of_kind(Kind.COLLECTIVE):
             edges = call.details.get("edges")
             has_rows = sum(size > 1 for size in call.details.get("shape", ())) > 1
             if not edges or call.subject != "all_gather" or not has_rows:
+                continue
+            if call.details.get("producer", "").startswith(_PROBABILITIES):
                 continue
             following = graphs_after(rank, call)
             if following and not any(graph.reaches(edge) for graph in following for edge in edges):

@@ -38,7 +38,8 @@ def check(run: Run) -> Iterator[Fault]:
     ```
 
     **Fix.** Between backward and update, use only values that all ranks share. If backward itself
-    left the gradients unequal, look for parameters that got no gradient.
+    left the gradients unequal, look for parameters that got no gradient, and for a module that
+    shares the optimizer of a model under DDP but lies outside the wrapper.
 
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
     gradients themselves.
@@ -52,7 +53,12 @@ def check(run: Run) -> Iterator[Fault]:
             remedy = (
                 "Between these two lines, change gradients only by values that all ranks share."
             )
-            sites = site(update, "they differ here") + site(backward, "they were equal here")
+            clips = found.rank.steps[update.step].between(backward, update, Kind.CLIP)
+            sites = [
+                *site(next(iter(clips), None), "clips them"),
+                *site(update, "they differ here"),
+                *site(backward, "they were equal here"),
+            ]
         else:
             message = f"Backward did not average the gradients of {names}."
             remedy = (

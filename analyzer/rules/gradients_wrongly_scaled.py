@@ -9,6 +9,7 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs, operation
+from ..partners import data_parallel_groups
 from ..rank import Rank
 from ..replicas import Moment, moments
 from ..rule import rule
@@ -18,6 +19,7 @@ from ..steps import Step
 from ..summary import scaling_of
 
 _CLOSE = 0.02
+_STEPS = 8
 
 
 @rule(
@@ -41,24 +43,19 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Divide by the number of ranks exactly once. DDP has already done so.
 
     **Not reported.** A summed loss that is divided by a count, a loss that is divided beforehand,
-    one tied weight that is summed across stages, and compressed gradients.
+    weights that stages or tensor-parallel peers share and sum, and compressed gradients.
     """
-    for history in moments(run).values():
-        applied = (moment for moment in history if moment.role == Role.APPLIED_GRADIENT)
-        judged = (
-            (moment, found) for moment in applied if moment.step < 8 and (found := _factor(moment))
-        )
-        moment, factor = next(judged, (None, 1.0))
+    groups = [{rank.number for rank in ranks} for ranks in data_parallel_groups(run)]
+    for replicas, history in moments(run).items():
+        # Tensor-parallel peers and stages each hold a part of a gradient, and rightly sum them.
+        if not any(group.issuperset(replicas.ranks) for group in groups):
+            continue
+        applied = [m for m in history if m.role == Role.APPLIED_GRADIENT and m.step < _STEPS]
+        moment, factor = next(((m, f) for m in applied if (f := _factor(m))), (None, 1.0))
         if moment is None or not _has_a_mean_loss(moment.first.rank):
             continue
-        size, (rank, update, _) = len(moment.replicas.ranks), moment.first
+        size, (rank, update, _) = len(replicas.ranks), moment.first
         step = rank.steps[update.step]
-        backward = step.last_before(update, Kind.BACKWARD) or update
-        reductions = [
-            c
-            for c in step.between(backward, update, Kind.COLLECTIVE)
-            if c.details.get("elements", 0) > 1
-        ]
         if math.isclose(factor, size, rel_tol=_CLOSE):
             what, remedy = (
                 f"the sum of the {size} ranks' gradients, although the loss is a mean",
@@ -77,10 +74,20 @@ def check(run: Run) -> Iterator[Fault]:
             step=0,
             ranks=list(moment.sightings),
             message=f"The update applies {what}.",
-            sites=site(next(iter(reductions), None)) + site(update, "applies it"),
+            sites=site(_reduction(step, update)) + site(update, "applies it"),
             consequence=f"As a result the gradient is {factor:.2g} times that of the mean loss.",
             remedy=remedy,
         )
+
+
+def _reduction(step: Step, update: Event) -> Event | None:
+    """The first after the last backward, or else the first inside it, as by a hook."""
+    backward = step.last_before(update, Kind.BACKWARD) or update
+    calls = [
+        *step.between(backward, update, Kind.COLLECTIVE),
+        *backward.descendants(Kind.COLLECTIVE),
+    ]
+    return next((call for call in calls if call.details.get("elements", 0) > 1), None)
 
 
 def _factor(moment: Moment) -> float | None:

@@ -1,15 +1,14 @@
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 
 from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import changes
-from ..partners import data_parallel_groups
-from ..rank import Rank
+from ..partners import data_parallel_groups, odd_ones_out, shared_steps
 from ..rule import rule
-from ..run import Run, Status
+from ..run import Run
 from ..steps import Step
 
 
@@ -36,48 +35,34 @@ def check(run: Run) -> Iterator[Fault]:
     under Join.
     """
     for ranks in data_parallel_groups(run):
-        if len({rank.step_count for rank in ranks}) > 1 and run.status == Status.COMPLETE:
-            continue  # Join
-        for steps in zip(*(rank.steps for rank in ranks), strict=False):
-            if fault := _compare(ranks, steps):
-                yield fault
-                break
+        numbers = {rank.number for rank in ranks}
+        shared = ({n: s for n, s in each.items() if n in numbers} for each in shared_steps(run))
+        yield from islice((fault for steps in shared for fault in _compare(steps)), 1)
 
 
-def _compare(ranks: list[Rank], steps: Sequence[Step]) -> Fault | None:
-    updates = [[update for update in step.updates if not update.skipped] for step in steps]
-    for together in zip(*updates, strict=False) if len(set(map(len, updates))) == 1 else ():
-        first = together[0]
-        for rank, step, update in zip(ranks, steps, together, strict=True):
-            differing = [
-                each
-                for each in changes(first.hyperparameters, update.hyperparameters)
-                if _is_setting(each.name)
-            ]
-            if differing and first.weights("hash").keys() == update.weights("hash").keys():
-                name, ours, theirs, _ = differing[0]
-                advances = [
-                    s.last_before(u.call, Kind.SCHEDULER_STEP)
-                    for s, u in ((steps[0], first), (step, update))
-                ]
-                values = Counter(repr(each.hyperparameters) for each in together)
-                common, count = values.most_common(1)[0]
-                odd = [
-                    r.number
-                    for r, u in zip(ranks, together, strict=True)
-                    if repr(u.hyperparameters) != common
-                ]
-                return Fault(
-                    step=step.number,
-                    ranks=[each.number for each in ranks],
-                    blame=odd if 2 * count > len(ranks) else [],
-                    message=f"The update uses {name} = {ours} on rank {ranks[0].number} and "
-                    f"{theirs} on rank {rank.number}.",
-                    sites=site(advances[0] or advances[1], "set them apart") + site(update.call),
+def _compare(steps: dict[int, Step]) -> Iterator[Fault]:
+    made = [[update for update in step.updates if not update.skipped] for step in steps.values()]
+    for together in zip(*made, strict=True) if len(set(map(len, made))) == 1 else ():
+        updates = dict(zip(steps, together, strict=True))
+        (first, ours), *others = updates.items()
+        for other, theirs in others:
+            differing = changes(ours.hyperparameters, theirs.hyperparameters)
+            change = next((each for each in differing if _is_setting(each.name)), None)
+            if change and ours.weights("hash").keys() == theirs.weights("hash").keys():
+                advances = (
+                    steps[n].last_before(updates[n].call, Kind.SCHEDULER_STEP) for n in steps
+                )
+                yield Fault(
+                    step=theirs.step,
+                    ranks=list(steps),
+                    blame=odd_ones_out({n: repr(u.hyperparameters) for n, u in updates.items()}),
+                    message=f"The update uses {change.name} = {change.old} on rank {first} and "
+                    f"{change.new} on rank {other}.",
+                    sites=site(next(filter(None, advances), None), "set them apart")
+                    + site(theirs.call),
                     remedy="Set it in the same way on every rank, from values that all ranks "
                     "share.",
                 )
-    return None
 
 
 def _is_setting(name: str) -> bool:

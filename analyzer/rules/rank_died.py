@@ -1,14 +1,15 @@
-import re
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
 from .. import needs
+from ..collectives import has_timed_out, open_waits
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run, Status, is_lost_peer
 from ..whereabouts import whereabouts
+
+# A few beats of the watchdog.
+_OUTLIVED_BY_SECONDS = 10
 
 
 @rule(
@@ -19,7 +20,7 @@ from ..whereabouts import whereabouts
     explained_by=["collective-mismatch", "rank-crashed"],
 )
 def check(run: Run) -> Iterator[Fault]:
-    """A rank vanishes without an exception, and its peers lose their connection to it.
+    """A rank vanishes without an exception, and its peers lose it or wait for it in vain.
 
     **Why it matters.** The log shows only the peers' errors. The usual causes are the kernel's
     out-of-memory killer, a segmentation fault, and a lost node.
@@ -28,41 +29,50 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** A job that was stopped as a whole, and a peer's timeout while this rank lived.
     """
-    failure = run.first_exception
-    if failure is None or run.status != Status.CRASHED or not is_lost_peer(failure[1]):
+    if run.status != Status.CRASHED or not (victim := _victim(run)):
         return
-    exception = failure[1]
-    if re.search("time(d )?out", exception.details["message"], re.IGNORECASE):
-        return
-    # The launcher ends the survivors, but they have written something since.
-    silent = [rank for rank in run.ranks.values() if not rank.exception and not rank.ended_well]
-    victim = min(
-        silent, key=lambda rank: (not rank.exit, _is_waiting(rank), rank.last_alive), default=None
-    )
-    if victim is None:
-        return
-    last, is_inside, _ = seen = whereabouts(victim)
-    place = (
-        f"{'inside' if is_inside else 'after'} {last.name}" if last else "before its first event"
-    )
+    seen = whereabouts(victim)
     how = (
         f"exited with status {victim.exit.details['status']}"
         if victim.exit
         else "died without an exception"
     )
+    witness, error = run.first_exception or (None, None)
     yield Fault(
         step=victim.step_count,
         ranks=list(run.ranks),
         blame=[victim.number],
-        message=f"Rank {victim.number} {how}, {place}.",
+        message=f"Rank {victim.number} {how}, {seen.place}.",
         sites=([Site(seen.line)] if seen.line else [])
-        + site(exception, f"rank {failure[0].number} lost it here"),
-        consequence="As a result its peers failed with connection errors.",
+        + (site(error, f"rank {witness.number} lost it here") if witness else []),
+        consequence="As a result its peers failed too.",
         remedy="Look in the system log of its node for the out-of-memory killer or a "
         "segmentation fault.",
     )
 
 
-def _is_waiting(rank: Rank) -> bool:
-    last, is_inside, _ = whereabouts(rank)
-    return is_inside and last is not None and last.kind in (Kind.COLLECTIVE, Kind.WAIT)
+def _victim(run: Run) -> Rank | None:
+    silent = [rank for rank in run.ranks.values() if not rank.exception and not rank.ended_well]
+    waits = open_waits(run)
+    awaited = {rank for wait in waits for rank in wait.absent}
+    waiting = {rank for wait in waits for rank in wait.waiting}
+    failure = run.first_exception
+    if failure and not is_lost_peer(failure[1]):
+        return None
+    if failure and not has_timed_out(failure[0]):
+        # A connection closed. If nobody else is missed, a rank that ended too early closed it.
+        suspects = [] if any(rank.ended_well for rank in awaited) else silent
+    else:
+        # NCCL raises nothing: the peers wait until the launcher or a timeout ends them.
+        end = max(rank.last_alive for rank in run.ranks.values())
+        is_hang = failure or any(wait.seconds >= _OUTLIVED_BY_SECONDS for wait in waits)
+        suspects = [
+            rank
+            for rank in silent
+            if rank in awaited - waiting
+            and (not is_hang or rank.last_alive < end - _OUTLIVED_BY_SECONDS)
+        ]
+    # The launcher ends the survivors, but they have written something since.
+    return min(
+        suspects, key=lambda rank: (not rank.exit, rank in waiting, rank.last_alive), default=None
+    )

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind, Note
 
 from .. import needs
-from ..finding import Category, Fault, Severity
+from ..finding import Category, Fault, Severity, site
+from ..partners import odd_ones_out
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
@@ -29,8 +30,8 @@ def check(run: Run) -> Iterator[Fault]:
     differing = {name: sides for name, sides in values.items() if len(sides) > 1}
     if differing:
         sides = next(iter(differing.values()))
-        total = sum(map(len, sides.values()))
-        has_majority = any(2 * len(ranks) > total for ranks in sides.values())
+        odd = odd_ones_out({rank: value for value, ranks in sides.items() for rank in ranks})
+        forwards = run.ranks[min(odd or run.ranks)].of_kind(Kind.FORWARD)
         described = [
             f"{name} is "
             f"{some_of([f'{value} on {span_of_ranks(ranks)}' for value, ranks in each.items()])}"
@@ -39,14 +40,9 @@ def check(run: Run) -> Iterator[Fault]:
         yield Fault(
             step=0,
             ranks=list(run.ranks),
-            blame=[
-                rank
-                for ranks in sides.values()
-                if has_majority and 2 * len(ranks) < total
-                for rank in ranks
-            ],
+            blame=odd,
             message=f"The ranks are not set up alike: {'; '.join(described[:4])}.",
-            sites=[],
+            sites=site(next(iter(forwards), None), "the first forward pass"),
             remedy="Give every node the same environment and the same commit.",
         )
 

@@ -50,7 +50,7 @@ def check(run: Run) -> Iterator[Fault]:
         names = list(moment.difference.tensors)
         loaders = _loads_before(moment)
         changers = _changed_since_the_update(moment)
-        if loaders:
+        if loaders and moment.role == Role.WEIGHT:
             message = (
                 f"A load changed {some_of(names)} on {span_of_ranks(loaders)} and not alike on "
                 "all replicas."
@@ -93,15 +93,17 @@ def _first_without_a_cause(run: Run, drift: Drift) -> Moment | None:
 
 
 def _loads_before(moment: Moment) -> dict[int, Event]:
-    """Since the wrap, which would have broadcast what was loaded."""
+    """Of weights since the wrap, which would have broadcast them; or of an optimizer's state."""
     found = {}
     for number, (rank, event, _) in moment.sightings.items():
         step = rank.steps[event.step]
-        last = step.last_before(event, Kind.LOAD_STATE, Kind.DDP_WRAP)
-        wrap = step.last_before(event, Kind.DDP_WRAP)
-        if last and (
-            loaded := loads(rank, "module", wrap.seq if wrap else step.events[0].seq - 1, event.seq)
-        ):
+        start = step.events[0].seq - 1
+        if moment.role == Role.UPDATED_WEIGHT:
+            loaded = loads(rank, "optimizer", start, event.seq)
+        else:
+            wrap = step.last_before(event, Kind.DDP_WRAP)
+            loaded = loads(rank, "module", wrap.seq if wrap else start, event.seq)
+        if loaded:
             found[number] = loaded[-1]
     return found
 

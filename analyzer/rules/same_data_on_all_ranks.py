@@ -35,7 +35,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Use a `DistributedSampler`, or shard an iterable dataset by rank.
 
     **Not reported.** Tensor-parallel and pipeline peers, a sampler's padding, a batch that each
-    rank takes its slice of, and one fixed input such as a graph.
+    rank takes its slice of, equal inputs with different targets, and one fixed input such as a
+    graph.
     """
     for ranks in data_parallel_groups(run):
         sharers: dict[object, list[Rank]] = defaultdict(list)
@@ -44,7 +45,8 @@ def check(run: Run) -> Iterator[Fault]:
             data = tuple(_data(step) for step in rank.steps[:count])
             if count and all(data) and (count == 1 or len(set(data)) > 1):
                 sharers[data].append(rank)
-        twins = [rank for each in sharers.values() if len(each) > 1 for rank in each]
+        alike = [each for each in sharers.values() if len(each) > 1 and not _have_own_targets(each)]
+        twins = [rank for each in alike for rank in each]
         if twins:
             rank = twins[0]
             batch = next(iter(rank.steps[0].of_kind(Kind.BATCH)), None)
@@ -56,9 +58,21 @@ def check(run: Run) -> Iterator[Fault]:
                 + site(batch)
                 + site(rank.steps[0].training_forwards[0]),
                 consequence=f"As a result {len(ranks)} ranks do the work of "
-                f"{len(ranks) - len(twins) + sum(len(each) > 1 for each in sharers.values())}.",
+                f"{len(ranks) - len(twins) + len(alike)}.",
                 remedy="Give each rank its own share of the data, as a DistributedSampler does.",
             )
+
+
+def _have_own_targets(ranks: list[Rank]) -> bool:
+    """The same outputs give different losses, and no loader shows that the batches are the same."""
+
+    def agree_on(kind: Kind, role: Role) -> bool:
+        seen = {tuple(e.rollups(role) for e in rank.steps[0].of_kind(kind)) for rank in ranks}
+        return len(seen) == 1 and any(seen.pop())
+
+    return agree_on(Kind.FORWARD, Role.OUTPUT) and not (
+        agree_on(Kind.BACKWARD, Role.LOSS) or agree_on(Kind.BATCH, Role.BATCH)
+    )
 
 
 def _data(step: Step) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..partners import data_parallel_groups
-from ..randomness import draws, state_at
+from ..randomness import Draw, draws, state_at
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
@@ -37,54 +38,50 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** One seed with no draws, a loader's shuffle, and tensor-parallel peers. Draws
     only inside the model, as by dropout, are `info`, since the transformers Trainer seeds so. So
-    are draws in a program without a loader, which may be slicing one global batch.
+    are the loop's draws from Python's `random`, by which ranks agree on a task or a size. Without
+    a loader the program may be slicing one global batch, so that is `info` too, unless the model
+    is given an input that is the same on all ranks.
     """
     for ranks in data_parallel_groups(run):
-        count = min(_STEPS_LOOKED_AT, *(rank.step_count for rank in ranks))
-        rank = ranks[0]
-        states = [[_state(each.steps[number]) for number in range(1, count)] for each in ranks]
-        if count < 3 or not all(states[0]):
+        rank, count = ranks[0], min(_STEPS_LOOKED_AT, *(each.step_count for each in ranks))
+        if count < 3:
             continue
-        shared = {
-            name
-            for name in states[0][0]
-            if any(
-                [s.get(name) for s in other] == [s.get(name) for s in states[0]]
-                for other in states[1:]
-            )
-        }
-        found = [
+        shared = _shared_generators(ranks, count)
+        by_step = [
             [
-                d
-                for d in draws(step, before)
-                if d.generators & shared and _feeds_training(step, d.seen_at)
+                draw._replace(generators=draw.generators & shared)
+                for draw in draws(step, before)
+                if draw.generators & shared and _feeds_training(step, draw.seen_at)
             ]
             for before, step in pairwise(rank.steps[:count])
         ]
-        outside = [
-            [d for d in each if d.inside is None or d.inside.kind == Kind.BATCH] for each in found
-        ]
-        is_outside = 2 * sum(map(bool, outside)) > len(outside)
-        if 2 * sum(map(bool, found)) <= len(found):
+        noise = _habitual([list(filter(_is_noise, each)) for each in by_step])
+        if not (draw := noise or _habitual(by_step)):
             continue
-        draw = next(each for each in (outside if is_outside else found) if each)[0]
-        generator = min(draw.generators & shared)
-        seeds = [
-            e
-            for e in rank.of_kind(Kind.SEED)
-            if e.seq < draw.seen_at.seq
-            and e.subject in (generator, "torch")
-            and e.details["seed"] is not None
-        ]
+        generator = min(draw.generators)
+        is_sure = noise and (rank.of_kind(Kind.BATCH) or _share_a_changing_input(ranks, count))
+        what = "dropout masks" if draw.inside and draw.inside.kind == Kind.FORWARD else "numbers"
         yield Fault(
             step=0,
             ranks=[each.number for each in ranks],
             message=f"These ranks have different data but the same state of {generator}'s "
-            f"generator, so they draw the same {'noise' if is_outside else 'dropout masks'}.",
-            sites=site(next(reversed(seeds), None), "the same on every rank") + site(draw.seen_at),
+            f"generator, so they draw the same {'noise' if noise else what}.",
+            sites=site(_seeding(rank, generator, draw), "the same on every rank")
+            + site(draw.seen_at),
             remedy="Once the model is built, seed each rank differently, as with seed + rank.",
-            severity=None if is_outside and rank.of_kind(Kind.BATCH) else Severity.INFO,
+            severity=None if is_sure else Severity.INFO,
         )
+
+
+def _shared_generators(ranks: list[Rank], count: int) -> set[str]:
+    """Those that the first rank has in the same state as another, step after step."""
+    ours, *others = ([_state(step) for step in rank.steps[1:count]] for rank in ranks)
+    return {
+        name
+        for name in ours[0]
+        for theirs in others
+        if all(name in a and a[name] == b.get(name) for a, b in zip(ours, theirs, strict=True))
+    }
 
 
 def _state(step: Step) -> dict[str, int]:
@@ -94,3 +91,30 @@ def _state(step: Step) -> dict[str, int]:
 def _feeds_training(step: Step, event: Event) -> bool:
     is_training = event.kind == Kind.BATCH or (event.kind == Kind.FORWARD and event.details["grad"])
     return is_training and any(backward.seq > event.seq for backward in step.of_kind(Kind.BACKWARD))
+
+
+def _is_noise(draw: Draw) -> bool:
+    return draw.inside.kind == Kind.BATCH if draw.inside else draw.generators != {"python"}
+
+
+def _habitual(by_step: list[list[Draw]]) -> Draw | None:
+    """The first, if most steps have one."""
+    firsts = [each[0] for each in by_step if each]
+    return firsts[0] if 2 * len(firsts) > len(by_step) else None
+
+
+def _share_a_changing_input(ranks: list[Rank], count: int) -> bool:
+    """Such as a diffusion model's time steps, or a generator's latents."""
+
+    def inputs(step: Step) -> set[int]:
+        forwards = step.training_forwards
+        return {value for each in forwards for value in each.column(Role.INPUT, "hash").values()}
+
+    common = [set.intersection(*(inputs(rank.steps[n]) for rank in ranks)) for n in range(count)]
+    return all(now - before for before, now in pairwise(common))
+
+
+def _seeding(rank: Rank, generator: str, draw: Draw) -> Event | None:
+    subjects = (generator,) if generator in ("python", "numpy") else (generator, "torch")
+    seeds = (e for e in reversed(rank.of_kind(Kind.SEED)) if e.seq < draw.seen_at.seq)
+    return next((e for e in seeds if e.subject in subjects and e.details["seed"] is not None), None)

@@ -1,14 +1,17 @@
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
 from ..partners import data_parallel_groups
+from ..restores import loads
 from ..rule import rule
 from ..run import Run
 from ..words import some_of
 
 _FAR_BELOW = 0.7
+_SHARE_REPEATED = 0.1
 
 
 @rule(
@@ -31,27 +34,31 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Give the sampler one seed on all ranks, and shard once: either by the sampler or by
     the framework.
 
-    **Not reported.** Padding, `drop_last`, an explicit `num_samples`, and a dataset for each rank.
+    **Not reported.** Padding, `drop_last`, an explicit `num_samples`, drawing with replacement,
+    repeated augmentation, a resumed epoch, and a dataset for each rank.
     """
     for ranks in data_parallel_groups(run):
-        firsts = [
-            next((each for each in loader_passes(rank) if each.is_training), None) for rank in ranks
-        ]
-        passes = [each for each in firsts if each]
-        if len(passes) < len(ranks) or len({each.start.details["length"] for each in passes}) > 1:
-            continue
-        if found := _different_shuffles(passes) or _left_out(passes):
+        trained = [[each for each in loader_passes(rank) if each.is_training] for rank in ranks]
+        for number, passes in enumerate(zip(*trained, strict=False)):
             start = passes[0].start
-            yield Fault(
-                step=start.step,
-                ranks=[rank.number for rank in ranks],
-                message=found[0],
-                sites=site(origin_of_loader(ranks[0], start.subject)) + site(start),
-                remedy=found[1],
-            )
+            if len({each.start.details["length"] for each in passes}) > 1:
+                continue
+            # A resumed epoch skips what it has done.
+            restored = loads(ranks[0], "optimizer", before=start.seq)
+            is_whole = not number and not any(load.details.get("updates") for load in restored)
+            found = _different_shuffles(passes) or _overlap(passes)
+            if found := found or (_left_out(passes) if is_whole else None):
+                yield Fault(
+                    step=start.step,
+                    ranks=[rank.number for rank in ranks],
+                    message=found[0],
+                    sites=site(origin_of_loader(ranks[0], start.subject)) + site(start),
+                    remedy=found[1],
+                )
+                break
 
 
-def _different_shuffles(passes: list[LoaderPass]) -> tuple[str, str] | None:
+def _different_shuffles(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
     facts = [each.start.details for each in passes]
     if not all(
         each.get("shuffle") and each.get("num_replicas", 1) > 1 and "seed" in each for each in facts
@@ -67,7 +74,34 @@ def _different_shuffles(passes: list[LoaderPass]) -> tuple[str, str] | None:
     )
 
 
-def _left_out(passes: list[LoaderPass]) -> tuple[str, str] | None:
+def _overlap(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
+    """For any sampler that deals out one epoch, and gives no rank a sample twice."""
+    facts = passes[0].start.details
+    length, seen = facts["length"] or 0, sum(each.samples for each in passes)
+    is_dealt_out = _FAR_BELOW * length < seen < length / _FAR_BELOW
+    is_drawn = facts.get("explicit_length") or facts.get("replacement")
+    if is_drawn or not is_dealt_out or not all(each.is_exhausted for each in passes):
+        return None
+    places: dict[int, list[int]] = defaultdict(list)
+    for each in passes:
+        batches = each.batches if seen == length else each.batches[:-1]  # the last may be padded
+        indices = [index for batch in batches for index in batch.event.outcome.get("indices", ())]
+        if len(set(indices)) < len(indices):
+            return None
+        for place, index in enumerate(indices):
+            places[index].append(place)
+    # Repeated augmentation gives a sample to several ranks at once, on purpose.
+    repeated = sum(max(each) - min(each) > 1 for each in places.values())
+    if repeated < max(len(passes), _SHARE_REPEATED * len(places)):
+        return None
+    return (
+        f"In one epoch, {repeated:,} of the first {len(places):,} samples go to more than one "
+        "rank, and others to none.",
+        "Shuffle with the same seed on every rank, and only then take each rank's share.",
+    )
+
+
+def _left_out(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
     facts = passes[0].start.details
     is_torchs = facts["sampler"] in ("DistributedSampler", "RandomSampler", "SequentialSampler")
     if not (

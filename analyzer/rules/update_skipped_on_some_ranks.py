@@ -1,18 +1,14 @@
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..collectives import POINT_TO_POINT
 from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
+from ..partners import odd_ones_out, shared_steps
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step
 from ..words import span_of_ranks
-
-_SCALAR = 8  # elements, as in a loss that is averaged for the log
 
 
 @rule(
@@ -38,33 +34,13 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** All ranks skipping together, and ranks that have run out of data under Join.
     """
-    sharing: dict[object, dict[int, Step]] = defaultdict(dict)
-    for rank in run.ranks.values():
-        for key, step in _shared_steps(rank):
-            sharing[key][rank.number] = step
-    for steps in sorted(sharing.values(), key=lambda steps: min(s.number for s in steps.values())):
-        if fault := _disagreement(run, steps):
+    for steps in shared_steps(run):
+        if fault := _skipped_by_some(run, steps) or _scaled_differently(steps):
             yield fault
             return
 
 
-def _shared_steps(rank: Rank) -> Iterator[tuple[object, Step]]:
-    """Each under a key that the ranks which share its backward have too."""
-    seen: Counter[str] = Counter()
-    for step in rank.steps:
-        backwards = step.of_kind(Kind.BACKWARD)
-        for call in step.of_kind(Kind.COLLECTIVE):
-            group = call.details["group"]
-            seen[group] += call.subject not in POINT_TO_POINT
-            if not backwards or call.details.get("elements", 0) <= _SCALAR:
-                continue
-            if call.subject in POINT_TO_POINT:
-                yield (group, "pipeline", step.number), step
-            elif call.seq > backwards[0].seq and call.subject in ("all_reduce", "reduce_scatter"):
-                yield (group, seen[group]), step
-
-
-def _disagreement(run: Run, steps: dict[int, Step]) -> Fault | None:
+def _skipped_by_some(run: Run, steps: dict[int, Step]) -> Fault | None:
     # A rank that crashed or was killed in this step did not choose to skip.
     steps = {n: s for n, s in steps.items() if s.ending != Ending.TAIL or run.ranks[n].ended_well}
     updating = {n: s for n, s in steps.items() if s.ending == Ending.UPDATE}
@@ -84,6 +60,10 @@ def _disagreement(run: Run, steps: dict[int, Step]) -> Fault | None:
             sites=site(step.updates[0].call),
             remedy="Decide whether to skip from a value that all ranks share.",
         )
+    return None
+
+
+def _scaled_differently(steps: dict[int, Step]) -> Fault | None:
     scalings = {n: each for n, s in steps.items() for each in s.of_kind(Kind.SCALE_LOSS)[:1]}
     scales = {n: scale for n, each in scalings.items() if (scale := each.value(Role.LOSS_SCALE))}
     if len(set(scales.values())) > 1:
@@ -91,6 +71,7 @@ def _disagreement(run: Run, steps: dict[int, Step]) -> Fault | None:
         return Fault(
             step=scalings[low].step,
             ranks=list(steps),
+            blame=odd_ones_out(scales),
             message=f"The loss is scaled by {scales[low]:g} on rank {low} and by {scales[high]:g} "
             f"on rank {high}, whose gradients are combined.",
             sites=site(scalings[low]),

@@ -130,6 +130,8 @@ class _Tap:
         if boxed is None or (work := dist.Work.unbox(boxed)) is None:
             # NCCL ran it on the caller's stream, or holds it back to send several at once.
             span.read(Role.RECEIVED, [] if flight.is_async else flight.results)
+            if flight.is_async:  # the caller waits for the whole batch, on a handle we never see
+                recorder.event(Kind.WAIT, span.subject, {"how": "batched"}, link=span.seq)
             flight.end()
             return
         self._flights[work] = self._newest = flight
@@ -194,6 +196,7 @@ class _Tap:
             details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
             if details["requires_grad"] and torch.is_grad_enabled() and not self._recorder.backward:
                 details["edges"] = edges_behind(payload[0].tensor)
+                details["producer"] = type(payload[0].tensor.grad_fn).__name__
         return details
 
     def _label(self, group: dist.ProcessGroup) -> str:
