@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import ranktrace
 
+warnings.simplefilter("always")
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 

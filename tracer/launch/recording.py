@@ -23,8 +23,6 @@ from .housekeeping import Housekeeper
 from .job import guess_job, was_requeued
 from .lineage import CLAIMS, IMPORTED_TORCH
 
-_BOOTSTRAP = Path(__file__).with_name("bootstrap")
-
 
 def free_bytes(run: Path) -> int:
     """On the file system that the run will be on."""
@@ -75,9 +73,8 @@ class Recording:
 
     def inject_into(self, environment: Mapping[str, str]) -> dict[str, str]:
         """The environment in which Python processes record themselves here."""
-        injected = {name: value for name, value in environment.items() if name != variables.LINEAGE}
-        search_path = [str(_BOOTSTRAP), *filter(None, [environment.get("PYTHONPATH")])]
-        injected["PYTHONPATH"] = os.pathsep.join(search_path)
+        injected = variables.with_bootstrap(environment)
+        injected.pop(variables.LINEAGE, None)
         injected[variables.FOLDER] = str(self.folder)
         injected[variables.ENTROPY] = self.launch.entropy
         return injected

@@ -12,6 +12,8 @@ RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the 
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
 AGENT = "RANKTRACE_AGENT"  # a file whose attach(recorder) is called: the replay agent
 
+_BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
+
 RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -43,6 +45,18 @@ def allowed(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in sorted(environment.items())
         if affects_computation(name) or _PLACEMENT.fullmatch(name)
     }
+
+
+def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
+    search_path = [_BOOTSTRAP, *filter(None, [environment.get("PYTHONPATH")])]
+    return {**environment, "PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def without_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
+    """As the user had it."""
+    own = dict(environment)
+    entries = [each for each in own.pop("PYTHONPATH", "").split(os.pathsep) if each != _BOOTSTRAP]
+    return own | ({"PYTHONPATH": os.pathsep.join(entries)} if any(entries) else {})
 
 
 def first_number(names: tuple[str, ...], default: int) -> int:

@@ -41,7 +41,7 @@ def process_facts() -> dict[str, Any]:
         "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "cuda": torch.version.cuda,
         "fingerprint_kernel": "c" if native.available() else "numpy",
-        "environment": variables.allowed(os.environ),
+        "environment": variables.allowed(variables.without_bootstrap(os.environ)),
     }
 
 
