@@ -7,6 +7,7 @@ from typing import Any
 from tracer.format.vocabulary import Kind
 
 from .events import Event
+from .finding import Site, site
 from .rank import Rank
 
 Node = dict[str, Any]
@@ -35,18 +36,28 @@ class Graph:
     backward: Event
     nodes: list[Node]  # the loss's own comes first
 
-    def inputs(self, node: Node) -> Iterator[Node]:
-        """The nodes that computed what went into one, seen through views and copies."""
+    def inputs(self, node: Node, through: tuple[str, ...] = ()) -> Iterator[Node]:
+        """The nodes that computed what went into one, seen through views, copies and `through`."""
         pending, seen = [node], set()
         while pending:
             for number, _ in pending.pop().get("edges", ()):
                 if number not in seen:
                     seen.add(number)
                     child = self.nodes[number]
-                    if operation(child) in _TRANSPARENT:
+                    if operation(child) in _TRANSPARENT + through:
                         pending.append(child)
                     else:
                         yield child
+
+    def first_input(self, node: Node, through: tuple[str, ...] = ()) -> Node | None:
+        """Of a loss: its prediction, and not a target that is learned too."""
+        return next(self.inputs({"edges": node.get("edges", [])[:1]}, through), None)
+
+    def sites(self, rank: Rank) -> list[Site]:
+        """Nodes have no lines, so those of the last calls before the backward stand in."""
+        forwards = rank.steps[self.backward.step].of_kind(Kind.FORWARD)
+        latest = [each for each in forwards if each.seq < self.backward.seq][-2:]
+        return [each for event in [*reversed(latest), self.backward] for each in site(event)]
 
     def reaches(self, edge: list[int]) -> bool:
         """Whether a gradient flows to one output of the node with a sequence number."""

@@ -43,6 +43,8 @@ def loader_passes(rank: Rank) -> list[LoaderPass]:
             passes.append(current[event.subject])
         elif event.kind == Kind.BATCH and event.subject in current:
             if event.succeeded:
+                if latest and _is_over_unused(current[latest.event.subject], waiting):
+                    del waiting[-len(current[latest.event.subject].batches) :]
                 latest = Batch(event)
                 current[event.subject].batches.append(latest)
                 waiting.append(latest)
@@ -57,6 +59,16 @@ def loader_passes(rank: Rank) -> list[LoaderPass]:
                 )
             waiting, latest = [], None
     return passes
+
+
+def _is_over_unused(loader_pass: LoaderPass, waiting: list[Batch]) -> bool:
+    """Whether it ran from start to end with no backward, as a validation without `no_grad` does."""
+    batches = loader_pass.batches
+    return (
+        loader_pass.is_exhausted
+        and waiting[-len(batches) :] == batches
+        and any(batch.forwards for batch in batches)
+    )
 
 
 def origin_of_loader(rank: Rank, label: str) -> Event | None:

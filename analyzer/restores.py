@@ -1,18 +1,56 @@
 """Loads of saved state."""
 
-from tracer.format.vocabulary import Kind
+from bisect import bisect_left, bisect_right
 
+from tracer.format.vocabulary import Kind, Role
+
+from .effects import Effect, effects
 from .events import Event
 from .rank import Rank
+from .remembering import remembered
+
+
+def between(rank: Rank, kind: Kind, after: float = -1, before: float = float("inf")) -> list[Event]:
+    """The bounds are sequence numbers."""
+    events = rank.of_kind(kind)
+    start = bisect_right(events, after, key=lambda event: event.seq)
+    return events[start : bisect_left(events, before, key=lambda event: event.seq)]
 
 
 def loads(rank: Rank, of: str, after: float = -1, before: float = float("inf")) -> list[Event]:
     """`of` is `module`, `optimizer`, `scheduler` or `scaler`; the bounds are sequence numbers."""
-    events = rank.of_kind(Kind.LOAD_STATE)
-    return [event for event in events if event.details["of"] == of and after < event.seq < before]
+    return [e for e in between(rank, Kind.LOAD_STATE, after, before) if e.details["of"] == of]
 
 
 def restarts_between(rank: Rank, after: int, before: int) -> bool:
     """Whether training was resumed, or begun anew, in a stretch."""
-    events = rank.of_kind(Kind.LOAD_STATE) + rank.of_kind(Kind.OPTIMIZER)
-    return any(after < event.seq < before for event in events)
+    return any(between(rank, kind, after, before) for kind in (Kind.LOAD_STATE, Kind.OPTIMIZER))
+
+
+def next_effect(rank: Rank, event: Event) -> Effect | None:
+    """That of the first update after an event."""
+    found = effects(rank)
+    index = bisect_right(found, event.seq, key=lambda effect: effect.update.call.seq)
+    return found[index] if index < len(found) else None
+
+
+def source_of(rank: Rank, load: Event) -> Effect | None:
+    """The update of this run after which the weights that a module was given were saved."""
+    saved = _saved_weights(rank)
+    found = (saved[each] for each in load.column(Role.LOADED, "hash").values() if each in saved)
+    earlier = [effect for effect in found if effect.update.call.seq < load.seq]
+    return max(earlier, key=lambda effect: effect.update.call.seq, default=None)
+
+
+@remembered
+def _saved_weights(rank: Rank) -> dict[int, Effect]:
+    """By the hash of each weight that the update moved."""
+    saves = rank.of_kind(Kind.TAKE_STATE) + rank.of_kind(Kind.SAVE_FILE)
+    steps = {number for save in saves for number in (save.step - 1, save.step)}
+    return {
+        value: effect
+        for effect in reversed(effects(rank))
+        if effect.update.step in steps
+        for key, value in effect.update.weights("hash").items()
+        if key in effect.pushed and key not in effect.unmoved
+    }

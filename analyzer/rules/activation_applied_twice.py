@@ -1,18 +1,21 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
 from .. import needs
-from ..finding import Category, Fault, Severity, site
+from ..finding import Category, Fault, Severity
 from ..graphs import graphs, operation
 from ..rule import rule
 from ..run import Run
 
-# The loss's own operation, what must not feed it, and what it is then called.
+# The loss's own operation, what must not feed it, and what users call the two.
 _PAIRS = {
-    ("LogSoftmax", "Softmax"): "softmax",
-    ("BinaryCrossEntropyWithLogits", "Sigmoid"): "sigmoid",
+    ("LogSoftmax", "Softmax"): ("softmax", "softmax"),
+    ("Logsumexp", "Softmax"): ("softmax", "softmax"),  # as in Categorical(logits=...)
+    ("LogSoftmax", "Sigmoid"): ("softmax", "sigmoid"),
+    ("BinaryCrossEntropyWithLogits", "Sigmoid"): ("sigmoid", "sigmoid"),
+    ("Sigmoid", "Sigmoid"): ("sigmoid", "sigmoid"),
 }
+_OUTER = {outer for outer, _ in _PAIRS}
+_STILL_PROBABILITIES = ("Index", "IndexSelect", "MaskedSelect", "Div")
 
 
 @rule("activation-applied-twice", Category.LOSS, Severity.WARNING, needs=[needs.graph])
@@ -28,31 +31,25 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Give the loss the logits.
 
-    **Not reported.** Log-softmax with an NLL loss, and a softmax that feeds anything else, as in
-    attention or a router.
+    **Not reported.** Log-softmax with an NLL loss, learned soft targets, and a softmax that feeds
+    anything else, as in attention or a router.
     """
     for rank in run.ranks.values():
         for graph in graphs(rank):
             pairs = (
                 (operation(node), operation(child))
                 for node in graph.nodes
-                if any(operation(node) == outer for outer, _ in _PAIRS)
-                for child in graph.inputs(node)
+                if operation(node) in _OUTER
+                and (child := graph.first_input(node, _STILL_PROBABILITIES))
             )
-            if name := next(filter(None, map(_PAIRS.get, pairs)), None):
-                step = rank.steps[graph.backward.step]
-                forwards = [
-                    forward
-                    for forward in step.of_kind(Kind.FORWARD)
-                    if forward.seq < graph.backward.seq
-                ]
+            if names := next(filter(None, map(_PAIRS.get, pairs)), None):
+                outer, inner = names
                 yield Fault(
-                    step=step.number,
+                    step=graph.backward.step,
                     ranks=[rank.number],
-                    message=f"The loss applies a {name} to values that have already been through "
-                    "one.",
-                    sites=[each for forward in reversed(forwards[-2:]) for each in site(forward)]
-                    + site(graph.backward),
-                    remedy=f"Remove the {name} before the loss, which expects logits.",
+                    message=f"The loss applies a {outer} to values that have already been through "
+                    f"{'one' if inner == outer else f'a {inner}'}.",
+                    sites=graph.sites(rank),
+                    remedy=f"Remove the {inner} before the loss, which expects logits.",
                 )
                 break

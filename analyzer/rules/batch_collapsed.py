@@ -23,8 +23,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Make the collate function return one row for each sample.
 
-    **Not reported.** A short last batch, and packing, where one row holds all the samples'
-    elements. If workers collate, sizes are unknown, and only rows of images are reported.
+    **Not reported.** A short last batch, and packing, where one row is longer than any
+    sample. If workers collate, sizes are unknown, and only rows of images are reported.
     """
     for rank in run.ranks.values():
         for loader_pass in (each for each in loader_passes(rank) if each.is_training):
@@ -47,6 +47,10 @@ def _has_collapsed(batch: Event) -> bool:
     samples, before = batch.outcome.get("samples", 1), batch.outcome.get("elements")
     if samples < 2 or not any(shapes) or any(shape and shape[0] != 1 for shape in shapes):
         return False
-    if before:
-        return bool(sum(map(math.prod, shapes)) < 0.75 * before)
-    return any(len(shape) > 3 and samples not in shape for shape in shapes)
+    has_images = any(len(shape) > 3 and samples not in shape for shape in shapes)
+    if not before:
+        return has_images
+    sizes = [math.prod(shape) for shape in shapes]
+    # Packing may drop padding and columns, but its row is longer than any one sample.
+    fits_one_sample = max(sizes) <= batch.outcome.get("largest", math.inf)
+    return bool(sum(sizes) < 0.75 * before and (fits_one_sample or has_images))

@@ -1,15 +1,18 @@
 import re
+from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
+from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..randomness import drawn_inside
 from ..rule import rule
 from ..run import Run
 
 _DROPOUT = re.compile("dropout|attention|lstm|gru|rnn")
+_LEAST_SAMPLES = 5  # a test of whether evaluation is repeatable takes fewer
 
 
 @rule("dropout-in-eval", Category.MODE, Severity.WARNING, needs=[needs.forward])
@@ -26,8 +29,9 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Pass `training=self.training`, or a rate of 0 in eval mode.
 
-    **Not reported.** Noise that is drawn outside the model, and sampling as in a VAE. What draws
-    is found at the second such call, so a single one is `info`.
+    **Not reported.** Noise that is drawn outside the model, sampling as in a VAE, and Monte Carlo
+    dropout, where every input is run five times or more. In a model that also has dropout layers,
+    what draws is found at the second such call, so a single one is `info`.
     """
     for rank in run.ranks.values():
         evaluations = [
@@ -40,7 +44,7 @@ def check(run: Run) -> Iterator[Fault]:
             own = [forward for forward in drawing if forward.subject == model]
             found = [draw for forward in own for draw in forward.descendants(Kind.DRAW)]
             dropout = next((draw for draw in found if _DROPOUT.search(draw.subject)), None)
-            if dropout or not found:
+            if (dropout or not found) and not _is_monte_carlo(own):
                 what = (
                     f"{dropout.subject} still drops values"
                     if dropout
@@ -54,3 +58,8 @@ def check(run: Run) -> Iterator[Fault]:
                     remedy="Pass training=self.training to dropout, or a rate of 0 in eval mode.",
                     severity=None if dropout else Severity.INFO,
                 )
+
+
+def _is_monte_carlo(forwards: list[Event]) -> bool:
+    calls = Counter((each.step, each.rollups(Role.INPUT)) for each in forwards)
+    return calls.most_common(1)[0][1] >= _LEAST_SAMPLES and min(calls.values()) > 1

@@ -1,19 +1,25 @@
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site
-from ..loading import LoaderPass, loader_passes
+from ..loading import Batch, LoaderPass, loader_passes
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
+
+_LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
 
 
 @rule(
     "evaluation-in-train-mode",
     Category.MODE,
     Severity.WARNING,
-    needs=[needs.loader, needs.optimizer],
+    needs=[needs.forward, needs.optimizer],
 )
 def check(run: Run) -> Iterator[Fault]:
     """The trained model is evaluated on held-out data in train mode.
@@ -29,36 +35,79 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Call `model.eval()` first, and `model.train()` afterwards.
 
-    **Not reported.** Models without such layers, passes over the training data such as a
-    recalibration, and models that are not being trained.
+    **Not reported.** Models without such layers or that are not being trained, passes over the
+    training data, a recalibration of the statistics, and Monte Carlo dropout. Without a loader,
+    only a run's one trained model is reported, when it gets the same unseen inputs in two steps.
     """
     for rank in run.ranks.values():
-        trained = {
-            owner for each in {effect.pushed for effect in effects(rank)} for owner, _ in each
-        }
-        training = [each for each in loader_passes(rank) if each.is_training]
-        labels = {each.start.subject for each in training}
-        for loader_pass in loader_passes(rank):
-            forwards = [
-                f for batch in loader_pass.batches for f in batch.forwards if f.subject in trained
-            ]
-            is_held_out = loader_pass.start.subject not in labels and not _repeats(
-                loader_pass, training
+        pushed = {effect.pushed for effect in effects(rank)}
+        trained = {owner for each in pushed for owner, _ in each}
+        found = [*_on_loaders(rank, trained), *_on_fixed_inputs(rank, trained)]
+        if first := min(found, key=lambda forward: forward.seq, default=None):
+            yield Fault(
+                step=first.step,
+                ranks=[rank.number],
+                message=f"{first.subject} is evaluated in train mode, so {_harm(first)}.",
+                sites=[Site(frame) for frame in first.stack[:2]],
+                remedy="Call eval() on it first, and train() afterwards.",
             )
-            if (
-                is_held_out
-                and forwards
-                and _is_in_train_mode(first := forwards[0])
-                and not first.details["grad"]
-            ):
-                yield Fault(
-                    step=first.step,
-                    ranks=[rank.number],
-                    message=f"{first.subject} is evaluated in train mode, so {_harm(first)}.",
-                    sites=[Site(frame) for frame in first.stack[:2]],
-                    remedy="Call eval() on it first, and train() afterwards.",
-                )
-                break
+
+
+def _on_loaders(rank: Rank, trained: set[str]) -> Iterator[Event]:
+    training = {p.start.subject: p for p in loader_passes(rank) if p.is_training}
+    samples = list(training.values())[:4]
+    judged: set[tuple[int, str]] = set()
+    starts = {(p.start.subject, p.start.step) for p in loader_passes(rank)}
+    for loader_pass in loader_passes(rank):
+        label, step = loader_pass.start.subject, loader_pass.start.step
+        forwards = [f for b in loader_pass.batches for f in b.forwards if f.subject in trained]
+        if label in training or not forwards or not _is_in_train_mode(first := forwards[0]):
+            continue
+        # With gradients on, a loader that is run through in every step may be part of the loss.
+        if first.details["grad"] and (step == 0 or (label, step - 1) in starts):
+            continue
+        if (step, label) not in judged and not (
+            any(_has_same_data(loader_pass, each, step == rank.step_count) for each in samples)
+            or _is_monte_carlo(rank, first)
+            or _is_recalibration(rank, first)
+        ):
+            yield first
+            return
+        judged.add((step, label))
+
+
+def _on_fixed_inputs(rank: Rank, trained: set[str]) -> Iterator[Event]:
+    """Rollouts and targets get new inputs in each step, and a GAN has two trained models."""
+    if len(trained) != 1:
+        return
+    from_loaders = {f for p in loader_passes(rank) for b in p.batches for f in _fed_by(b)}
+    learned_from: set[int] = set()
+    unlearned: dict[int, list[Event]] = defaultdict(list)
+    for forward in rank.of_kind(Kind.FORWARD):
+        if forward.subject in trained and forward.details["grad"]:
+            learned_from.update(forward.rollups(Role.INPUT))
+        elif forward.subject in trained and _is_in_train_mode(forward):
+            unlearned[forward.step].append(forward)
+    seen: dict[tuple[int, ...], Event] = {}
+    for forwards in unlearned.values():
+        inputs = tuple(each for forward in forwards for each in forward.rollups(Role.INPUT))
+        if inputs and learned_from.isdisjoint(inputs) and from_loaders.isdisjoint(forwards):
+            first = seen.setdefault(inputs, forwards[0])
+            is_again = first is not forwards[0] and first.step > 0 and _has_rows(first)
+            if is_again and not _is_monte_carlo(rank, first) and not _is_recalibration(rank, first):
+                yield first
+                return
+
+
+def _fed_by(batch: Batch) -> list[Event]:
+    """After a pass, forwards on other data are still listed under its last batch."""
+    return [] if batch.is_trained_on else batch.forwards[:1]
+
+
+def _has_rows(forward: Event) -> bool:
+    """Unlike the first observation of an episode."""
+    shapes = [tensor.layout["shape"] for tensor in forward.tensors(Role.INPUT).values()]
+    return any(len(shape) > 1 and shape[0] > 1 for shape in shapes)
 
 
 def _is_in_train_mode(forward: Event) -> bool:
@@ -67,13 +116,34 @@ def _is_in_train_mode(forward: Event) -> bool:
     return bool(details["training"] and (details["dropout"][0] or details["norm"][0]))
 
 
-def _repeats(loader_pass: LoaderPass, training: list[LoaderPass]) -> bool:
-    """Whether it is another loader over what looks like the training set."""
-    facts = [
-        (each.start.details["dataset"], each.start.details["length"])
-        for each in (loader_pass, *training[:4])
-    ]
-    return facts[0][1] is not None and facts[0] in facts[1:]
+def _has_same_data(one: LoaderPass, other: LoaderPass, is_over: bool) -> bool:
+    a, b = one.start.details, other.start.details
+    numbers = {a.get("dataset_number"), b.get("dataset_number")}
+    # Another object of the same size is usually held out. At the end it may be for recalibration.
+    if None not in numbers and (len(numbers) == 1 or not is_over):
+        return len(numbers) == 1
+    return a["length"] is not None and (a["dataset"], a["length"]) == (b["dataset"], b["length"])
+
+
+def _calls_from(rank: Rank, first: Event) -> list[Event]:
+    forwards = rank.steps[first.step].of_kind(Kind.FORWARD)
+    return [each for each in forwards if each.subject == first.subject and each.seq >= first.seq]
+
+
+def _is_monte_carlo(rank: Rank, first: Event) -> bool:
+    calls = Counter(each.rollups(Role.INPUT) for each in _calls_from(rank, first))
+    return not first.details["norm"][0] and calls[first.rollups(Role.INPUT)] >= _LEAST_SAMPLES
+
+
+def _is_recalibration(rank: Rank, first: Event) -> bool:
+    """The statistics were reset, are plain averages, or are used before training goes on."""
+    norms = first.column(Role.BUFFER, "norm")
+    means = [norm for (_, name), norm in norms.items() if name.endswith("running_mean")]
+    is_reset = first.step > 0 and bool(means) and not any(means)
+    is_used = any(not each.details["training"] for each in _calls_from(rank, first))
+    return bool(
+        first.details["norm"][0] and (is_reset or first.details.get("averaging") or is_used)
+    )
 
 
 def _harm(forward: Event) -> str:

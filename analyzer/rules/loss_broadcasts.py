@@ -8,6 +8,8 @@ from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, Site
+from ..graphs import Graph, graphs, operation
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 
@@ -15,6 +17,8 @@ _WARNING = re.compile(
     r"target size \(torch\.Size\((.*?)\)\) that is different "
     r"to the input size \(torch\.Size\((.*?)\)\)"
 )
+_REGRESSION_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+_REMEDY = "Give the input and the target the same shape."
 
 
 @rule("loss-broadcasts", Category.LOSS, Severity.WARNING, needs=[needs.backward])
@@ -22,7 +26,8 @@ def check(run: Run) -> Iterator[Fault]:
     """A loss broadcasts its input against its target, and compares every pair.
 
     **Why it matters.** With predictions of shape (N, 1) and targets of shape (N,), the model
-    learns to predict the mean. torch warns once, among all other output.
+    learns to predict the mean. torch warns once, among all other output, and not at all if
+    the loss is written by hand.
 
     ```python
     loss = mse_loss(model(x), y)  # (N, 1) and (N,)
@@ -31,32 +36,64 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Give both the same shape.
 
     **Not reported.** Shapes that differ only by leading or trailing ones and so give the right
-    result, a single target for all, and warnings that the program has turned off.
+    result, one target for several heads, and pairs that are laid out on purpose within each
+    sample, as in quantile regression.
     """
     for rank in run.ranks.values():
-        for warning in rank.of_kind(Kind.WARNING):
-            if not (match := _WARNING.search(warning.details["message"])):
+        if fault := next(_warned_of(rank), None) or next(_seen_in_graphs(rank), None):
+            yield fault
+
+
+def _warned_of(rank: Rank) -> Iterator[Fault]:
+    for warning in rank.of_kind(Kind.WARNING):
+        if match := _WARNING.search(warning.details["message"]):
+            target, given = ([int(n) for n in re.findall(r"\d+", each)] for each in match.groups())
+            if not _can_broadcast(target, given) or len(target) == len(given) > 2:
                 continue
-            target, given = (
-                [int(size) for size in re.findall(r"\d+", shape)] for shape in match.groups()
-            )
-            pairs = (
-                math.prod(np.broadcast_shapes(target, given))
-                if _can_broadcast(target, given)
-                else 0
-            )
-            if pairs > max(math.prod(target), math.prod(given)) or (
-                math.prod(target) > 1 and pairs > math.prod(target)
-            ):
+            pairs = math.prod(np.broadcast_shapes(target, given))
+            if pairs > max(math.prod(target), math.prod(given)):
                 yield Fault(
                     step=warning.step,
                     ranks=[rank.number],
                     message=f"This loss gets an input of shape {given} and a target of shape "
                     f"{target}, and broadcasts them to {pairs:,} pairs.",
                     sites=[Site(frame) for frame in warning.stack[:2]],
-                    remedy="Give the input and the target the same shape.",
+                    remedy=_REMEDY,
                 )
-                break
+
+
+def _seen_in_graphs(rank: Rank) -> Iterator[Fault]:
+    for graph in graphs(rank):
+        for given, result in _broadcast_errors(graph):
+            count = math.prod(given)
+            if result == [count, count] and given in ([count], [count, 1]):
+                yield Fault(
+                    step=graph.backward.step,
+                    ranks=[rank.number],
+                    message=f"The loss broadcasts an input of shape {given} against its target, "
+                    f"to {count * count:,} pairs.",
+                    sites=graph.sites(rank),
+                    remedy=_REMEDY,
+                )
+
+
+def _broadcast_errors(graph: Graph) -> Iterator[tuple[list[int], list[int]]]:
+    """The shapes of each prediction whose errors are summed up as they are, and of its errors."""
+    for node in graph.nodes:
+        error = None
+        if operation(node) in _REGRESSION_LOSSES and node.get("reduction") != "none":
+            error = node
+        elif node["name"] in ("MeanBackward0", "SumBackward0"):
+            size = graph.first_input(node)
+            if size and operation(size) in ("Pow", "Abs"):
+                difference = graph.first_input(size)
+                error = difference if difference and operation(difference) == "Sub" else None
+        if error and len(error["edges"]) == 1:
+            source = graph.first_input(error)
+            if source and operation(source) == "Expand":  # by torch's own losses
+                error = source
+            if "operand" in error:
+                yield error["operand"], error["shape"]
 
 
 def _can_broadcast(a: list[int], b: list[int]) -> bool:

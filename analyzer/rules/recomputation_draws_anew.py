@@ -5,6 +5,7 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..graphs import graphs, operation
 from ..randomness import drawn_inside
 from ..rank import Rank
 from ..rule import rule
@@ -23,29 +24,38 @@ def check(run: Run) -> Iterator[Fault]:
     ```
 
     **Fix.** Leave `preserve_rng_state` on. A checkpoint written by hand must save and restore the
-    generators' state.
+    generators' state. Draw with torch, since NumPy's and Python's generators are never rewound.
 
-    **Not reported.** torch's default checkpointing, and hooks that draw with no forward pass.
+    **Not reported.** torch's default checkpointing, hooks that draw with no forward pass, and a
+    backward in which the state is set at least once.
     """
     for rank in run.ranks.values():
+        # A checkpointed function that calls no module shows only in the graph.
+        with_checkpoints = {
+            graph.backward
+            for graph in graphs(rank)
+            if any(operation(node) == "CheckpointFunction" for node in graph.nodes)
+        }
         for backward in rank.of_kind(Kind.BACKWARD):
             recomputed = list(backward.descendants(Kind.FORWARD))
-            if (
-                recomputed
-                and drawn_inside(backward) & {"torch", "cuda"}
-                and not _has_a_hook(rank, backward)
-            ):
-                again = next(
-                    (each for each in recomputed if each.details["dropout"][0]), recomputed[0]
-                )
+            if not recomputed and backward not in with_checkpoints:
+                continue
+            drawn = drawn_inside(backward)
+            others = [f for f in recomputed if drawn.intersection(f.outcome.get("drew", ()))]
+            is_excused = backward.outcome.get("rewound") or _has_a_hook(rank, backward)
+            if others or (drawn & {"torch", "cuda"} and not is_excused):
+                with_dropout = [each for each in recomputed if each.details["dropout"][0]]
+                again = next(iter(others or with_dropout or recomputed), None)
+                name = again.details["module"] or again.details["class"] if again else "a function"
                 yield Fault(
                     step=backward.step,
                     ranks=[rank.number],
-                    message="This backward computes "
-                    f"{again.details['module'] or again.details['class']} again, with other "
-                    "random numbers than the first time.",
+                    message=f"This backward computes {name} again, with other random numbers than "
+                    "the first time.",
                     sites=site(backward) + site(again, "is recomputed"),
-                    remedy="Leave preserve_rng_state on, or restore the generators' state before "
+                    remedy="Draw with torch, whose generators a checkpoint rewinds."
+                    if others
+                    else "Leave preserve_rng_state on, or restore the generators' state before "
                     "recomputing.",
                 )
                 break

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, Site, site
-from ..randomness import draws, state_at
+from ..randomness import changed, draws, state_at
+from ..rank import Rank
 from ..restores import restarts_between
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
 from ..words import counted
 
-_LEAST_REPEATS = 2
+_LEAST_RESEEDS = 2
 
 
 @rule(
@@ -38,20 +40,17 @@ def check(run: Run) -> Iterator[Fault]:
     single reseed or a resume.
     """
     for rank in run.ranks.values():
-        seeds = [
-            each
-            for each in rank.of_kind(Kind.SEED)
-            if each.details["seed"] is not None and each.step
-        ]
+        seeded = {each.step for each in rank.of_kind(Kind.SEED) if each.details["seed"] is not None}
         seen: dict[tuple[str, int], list[Step]] = defaultdict(list)
-        for number in sorted({seed.step for seed in seeds if seed.step < rank.step_count}):
-            step = rank.steps[number]
-            for key in _consumed(step, rank.steps[number - 1]):
-                seen[key].append(step)
-        repeated = [(key, steps) for key, steps in seen.items() if len(steps) >= _LEAST_REPEATS]
-        for (generator, _), steps in repeated:
-            if not restarts_between(rank, steps[0].events[0].seq, steps[1].events[-1].seq):
-                seed = next(each for each in reversed(steps[1].of_kind(Kind.SEED)) if each in seeds)
+        for number in sorted(seeded - {rank.step_count}):
+            for key in _consumed(rank.steps[number], rank.steps[number - 1] if number else None):
+                seen[key].append(rank.steps[number])
+        for (generator, _), all_steps in seen.items():
+            reseeded = [step for step in all_steps if step.number]
+            if len(reseeded) < _LEAST_RESEEDS or _restarts(rank, *reseeded[:2]):
+                continue
+            steps = reseeded if _restarts(rank, *all_steps[:2]) else all_steps
+            if seed := _last_seed(steps[1], generator):
                 yield Fault(
                     step=steps[1].number,
                     ranks=[rank.number],
@@ -66,11 +65,20 @@ def check(run: Run) -> Iterator[Fault]:
                 break
 
 
-def _consumed(step: Step, previous: Step) -> Iterator[tuple[str, int]]:
+def _restarts(rank: Rank, earlier: Step, later: Step) -> bool:
+    return restarts_between(rank, earlier.events[-1].seq, later.events[-1].seq)
+
+
+def _last_seed(step: Step, generator: str) -> Event | None:
+    seeds = [each for each in step.of_kind(Kind.SEED) if each.details["seed"] is not None]
+    return next(reversed([each for each in seeds if each.subject == generator] or seeds), None)
+
+
+def _consumed(step: Step, previous: Step | None) -> Iterator[tuple[str, int]]:
     """The generators that training draws from after the step's last seed, and their states."""
-    seed, forwards = step.of_kind(Kind.SEED)[-1], step.training_forwards
+    seed = step.of_kind(Kind.SEED)[-1]
     backward = next((each for each in step.of_kind(Kind.BACKWARD) if each.seq > seed.seq), None)
-    if backward is None or not forwards or seed.inside(Kind.FORWARD):
+    if backward is None or not step.training_forwards:
         return
     # What an evaluation draws after the seed is what the seed was for.
     evaluations = [each for each in step.of_kind(Kind.FORWARD) if not each.details["grad"]]
@@ -81,5 +89,9 @@ def _consumed(step: Step, previous: Step) -> Iterator[tuple[str, int]]:
         if start < draw.seen_at.seq <= backward.seq
         for name in draw.generators
     }
+    # A model may seed for the sake of a fixed projection, but its dropout is not meant to be fixed.
+    forward = seed.inside(Kind.FORWARD)
+    if forward and forward.details["grad"] and forward.details["dropout"][0]:
+        drawn |= changed(state_at(seed, Role.RNG_AFTER), state_at(forward, Role.RNG_AFTER))
     state = state_at(backward, Role.RNG_BEFORE)
-    yield from ((name, state[name]) for name in drawn if name in state)
+    yield from ((name, state[name]) for name in sorted(drawn) if name in state)

@@ -1,14 +1,16 @@
+from collections import Counter
 from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import declaration_of, effects
+from ..effects import declaration_of, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import changes
+from ..loading import LoaderPass, loader_passes
 from ..rank import Rank
-from ..restores import loads
+from ..restores import loads, next_effect, source_of
 from ..rule import rule
 from ..run import Run
 from ..updates import Update
@@ -19,6 +21,7 @@ from ..updates import Update
     Category.CHECKPOINT,
     Severity.WARNING,
     needs=[needs.load, needs.optimizer],
+    explained_by=["saved-state-aliases-weights"],
 )
 def check(run: Run) -> Iterator[Fault]:
     """Training is resumed from saved weights with an empty optimizer.
@@ -32,36 +35,42 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Save the optimizer's `state_dict()` too, and load it.
 
-    **Not reported.** Pretrained weights, a new stage with other settings, a target network, and a
-    load after training. Across two jobs it shows only if the file holds optimizer state.
+    **Not reported.** Pretrained weights, a new stage with other settings, other data, a new head
+    or more layers, several trainings from the same weights, a target network, and a load after training.
+    Across two jobs it shows only if the file holds optimizer state with the same learning rate.
     """
     for rank in run.ranks.values():
-        for load in loads(rank, "module"):
-            update = next(
-                (u for u in rank.updates if u.call.seq > load.seq and not u.skipped), None
-            )
-            declaration = declaration_of(rank, update) if update else None
-            if (
-                not update
-                or not declaration
-                or declaration.seq < load.seq
-                or declaration.details["states"]
-            ):
+        starts = list(_fresh_starts(rank))
+        uses = Counter(load.rollups(Role.LOADED) for load, _, _ in starts)
+        for load, update, optimizer in starts:
+            if uses[load.rollups(Role.LOADED)] > 1:
                 continue
-            if (
-                _is_stateful(update)
-                and _trains_it(rank, load, update)
-                and (reason := _had_state(rank, load, update))
-            ):
+            reason = _file_had_state(rank, load, update) or _run_had_state(rank, load, update)
+            if reason and not _has_other_data(rank, load):
                 yield Fault(
                     step=update.step,
                     ranks=[rank.number],
                     message="Training goes on from these weights with an empty "
-                    f"{declaration.details['class']}, although {reason}.",
-                    sites=site(load) + site(declaration, "starts empty") + site(update.call),
+                    f"{optimizer.details['class']}, although {reason}.",
+                    sites=site(load) + site(optimizer, "starts empty") + site(update.call),
                     remedy="Save the optimizer's state_dict() too, and load it.",
                 )
                 break
+
+
+def _fresh_starts(rank: Rank) -> Iterator[tuple[Event, Update, Event]]:
+    """Each optimizer that begins empty on loaded weights: the load, its first update, itself."""
+    started: set[Event] = set()
+    for load in loads(rank, "module"):
+        effect = next_effect(rank, load)
+        optimizer = declaration_of(rank, effect.update) if effect else None
+        if not effect or not optimizer or optimizer in started or optimizer.seq < load.seq:
+            continue
+        is_whole = set(load.details["missing"]).isdisjoint(names_of(effect.pushed))
+        is_empty = _is_stateful(effect.update) and not optimizer.details["states"]
+        if is_whole and is_empty and _trains_it(rank, load, effect.update):
+            started.add(optimizer)
+            yield load, effect.update, optimizer
 
 
 def _is_stateful(update: Update) -> bool:
@@ -84,32 +93,49 @@ def _trains_it(rank: Rank, load: Event, update: Update) -> bool:
     return bool(held) and all(before.get(key) in loaded for key in held)
 
 
-def _had_state(rank: Rank, load: Event, update: Update) -> str | None:
-    files = [
-        each
-        for each in rank.of_kind(Kind.LOAD_FILE)
-        if each.seq < load.seq and each.step == load.step
-    ]
-    if files and files[-1].details["optimizer_state"]:
-        return "the file holds optimizer state"
+def _file_had_state(rank: Rank, load: Event, update: Update) -> str | None:
+    file = rank.steps[load.step].last_before(load, Kind.LOAD_FILE)
+    if file is None or not file.details["optimizer_state"]:
+        return None
+    rates = [group.get(name) for group in update.hyperparameters for name in ("lr", "initial_lr")]
+    is_alike = any(rate in rates for rate in file.details.get("rates") or rates)
+    return "the file holds optimizer state" if is_alike else None
+
+
+def _run_had_state(rank: Rank, load: Event, update: Update) -> str | None:
+    source = source_of(rank, load)
     loaded = set(load.column(Role.LOADED, "hash").values())
-    new = declaration_of(rank, update)
-    for effect in effects(rank):
-        hashes = effect.update.weights("hash")
-        if effect.update.call.seq < load.seq and effect.pushed and set(hashes.values()) <= loaded:
-            old = declaration_of(rank, effect.update)
-            first = next(
-                u
-                for u in rank.updates
-                if u.optimizers == effect.update.optimizers and not u.skipped
-            )
-            is_alike = old and new and old.details["class"] == new.details["class"]
-            if is_alike and not all(
-                changes(each.hyperparameters, update.hyperparameters)
-                for each in (first, effect.update)
-            ):
-                return (
-                    f"they were saved after step {effect.update.step}, when the same kind of "
-                    "optimizer had state"
-                )
-    return None
+    if source is None or not set(source.update.weights("hash").values()) <= loaded:
+        return None
+    if len(update.gradients("norm")) > len(source.with_gradient):  # more has been unfrozen
+        return None
+    old, new = declaration_of(rank, source.update), declaration_of(rank, update)
+    if not old or not new or old.details["class"] != new.details["class"]:
+        return None
+    # A schedule may start again, or go on from where it was.
+    first = [each for each in rank.steps[old.step].updates if old.subject in each.optimizers]
+    updates = [*first[:1], source.update]
+    if all(changes(each.hyperparameters, update.hyperparameters) for each in updates):
+        return None
+    return (
+        f"they were saved after step {source.update.step}, when the same kind of optimizer had "
+        "state"
+    )
+
+
+def _has_other_data(rank: Rank, load: Event) -> bool:
+    passes = [each for each in loader_passes(rank) if each.is_training]
+    before = {each.start.subject: each for each in passes if each.start.seq < load.seq}
+    after = next((each for each in passes if each.start.seq > load.seq), None)
+    return bool(before and after and all(_differ(each, after) for each in before.values()))
+
+
+def _differ(one: LoaderPass, other: LoaderPass) -> bool:
+    """Datasets of one class and size differ if the same indices give other labels."""
+    facts = [(each.start.details["dataset"], each.start.details["length"]) for each in (one, other)]
+    a, b = one.batches[0].event, other.batches[0].event
+    if facts[0] != facts[1] or a.outcome.get("indices", 0) != b.outcome.get("indices", 1):
+        return facts[0] != facts[1]
+    # Augmentation changes some tensors of a batch, and another dataset changes all.
+    hashes = [set(batch.column(Role.BATCH, "hash").values()) for batch in (a, b)]
+    return len(hashes[0]) > 1 and hashes[0].isdisjoint(hashes[1])

@@ -2,10 +2,11 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
-from ..schedules import schedules
+from ..schedules import Schedule, schedules
 
 
 @rule(
@@ -25,34 +26,26 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Save the scheduler's `state_dict()` too, and load it.
 
-    **Not reported.** A scheduler that is loaded, fast-forwarded or told its position, and one
-    whose position does not matter, such as a constant or exponential one.
+    **Not reported.** A scheduler that is loaded, fast-forwarded or told its position, one
+    whose position does not matter, such as a constant or exponential one, and one that is laid
+    out differently from the run's earlier one.
     """
     for rank in run.ranks.values():
         for schedule in schedules(rank):
             origin, first = schedule.origin, schedule.advances[0]
+            optimizers = schedule.updates[0].optimizers if schedule.updates else frozenset()
             restored = [
-                e for e in loads(rank, "optimizer", before=first.seq) if e.details["updates"] != 0
+                each
+                for each in loads(rank, "optimizer", before=first.seq)
+                if each.subject in optimizers and each.details["updates"] != 0
             ]
-            restored = [
-                e for e in restored if any(e.subject in u.optimizers for u in schedule.updates[:1])
-            ]
-            if (
-                not origin
-                or not restored
-                or origin.details["position"]
-                or not schedule.is_self_paced
-            ):
+            if not restored:
                 continue
             update = next((u for u in schedule.updates if u.call.seq > restored[-1].seq), None)
-            was_loaded = any(each.subject == schedule.label for each in loads(rank, "scheduler"))
-            is_memoryless = set(origin.details["classes"]) <= {"ExponentialLR", "ConstantLR"}
-            is_flat = (
-                len({repr(each.outcome["lr"]) for each in schedule.advances}) == 1
-                and len(schedule.advances) > 1
-            )
-            if update and not (
-                was_loaded or is_memoryless or is_flat or schedule.calls_before(update.call.seq)
+            if (
+                update
+                and _starts_from_zero(rank, schedule, update.call.seq)
+                and _repeats(rank, schedule)
             ):
                 count = restored[-1].details["updates"]
                 yield Fault(
@@ -64,3 +57,32 @@ def check(run: Run) -> Iterator[Fault]:
                     sites=site(restored[-1]) + site(origin, "is not restored") + site(first),
                     remedy="Save the scheduler's state_dict() too, and load it.",
                 )
+
+
+def _starts_from_zero(rank: Rank, schedule: Schedule, first_update: int) -> bool:
+    return (
+        schedule.origin is not None
+        and not schedule.origin.details["position"]
+        and schedule.is_self_paced
+        and not schedule.calls_before(first_update)
+        and all(each.subject != schedule.label for each in loads(rank, "scheduler"))
+    )
+
+
+def _repeats(rank: Rank, schedule: Schedule) -> bool:
+    """Whether starting from 0 makes it go through rates that were meant for the beginning."""
+    classes, rates = _classes(schedule), [each.outcome["lr"] for each in schedule.advances]
+    is_flat = len(rates) > 1 and all(each == rates[0] for each in rates)
+    if is_flat or set(classes) <= {"ExponentialLR", "ConstantLR"}:
+        return False
+    earlier = [s for s in schedules(rank) if s.advances[0].seq < schedule.advances[0].seq]
+    # A LambdaLR that adds the restored step to its own opens with another rate.
+    return not earlier or any(
+        _classes(each) == classes
+        and (classes != ["LambdaLR"] or each.horizon or each.advances[0].outcome["lr"] == rates[0])
+        for each in earlier
+    )
+
+
+def _classes(schedule: Schedule) -> list[str]:
+    return list(schedule.origin.details["classes"]) if schedule.origin else []

@@ -1,11 +1,14 @@
+from collections import Counter
 from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import effects
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..restores import loads
+from ..rank import Rank
+from ..restores import next_effect
 from ..rule import rule
 from ..run import Run
 from ..words import counted
@@ -15,10 +18,10 @@ from ..words import counted
     "saved-state-aliases-weights",
     Category.CHECKPOINT,
     Severity.ERROR,
-    needs=[needs.load, needs.optimizer],
+    needs=[needs.optimizer],
 )
 def check(run: Run) -> Iterator[Fault]:
-    """A state that was put aside earlier is loaded, but it has followed the live weights since.
+    """A state that was put aside earlier is loaded or saved, but has followed the live weights.
 
     **Why it matters.** `state_dict()` returns references. The "best" weights are the last ones,
     and loading them changes nothing.
@@ -30,31 +33,55 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Keep a copy: `copy.deepcopy(model.state_dict())`.
 
     **Not reported.** A deep copy, a load into another model, and a state that is taken, filled and
-    loaded with no update between, as distributed checkpoints do.
+    loaded with no update between, as distributed checkpoints do. A program may save one live state
+    again and again, so a save is a warning, and only if it is the only one of a state that was
+    taken during training.
     """
     for rank in run.ranks.values():
-        for load in loads(rank, "module"):
-            takes = [
-                each
-                for each in rank.of_kind(Kind.TAKE_STATE)
-                if each.seq < load.seq and each.subject == load.subject
-            ]
-            taken = load.link or next(reversed(takes), None)
-            loaded = len(load.column(Role.LOADED, "hash"))
-            if taken is None or not loaded or load.details["aliased"] < loaded:
+        for taken, use in _uses_of_live_states(rank):
+            first = next_effect(rank, taken)
+            if first is None or first.update.call.seq > use.seq:
                 continue
-            since = [e for e in effects(rank) if taken.seq < e.update.call.seq < load.seq]
-            if moved := [
-                e for e in since if any(owner == load.subject for owner, _ in e.pushed - e.unmoved)
-            ]:
+            moved = [
+                effect
+                for effect in effects(rank)
+                if taken.seq < effect.update.call.seq < use.seq
+                and any(
+                    o == (use.subject or taken.subject) for o, _ in effect.pushed - effect.unmoved
+                )
+            ]
+            if moved:
+                is_load, updates = use.kind == Kind.LOAD_STATE, counted(len(moved), "update")
                 yield Fault(
-                    step=load.step,
+                    step=use.step,
                     ranks=[rank.number],
                     message=f"The state that was taken in step {taken.step} shares its memory "
-                    "with the live weights, so this load changes nothing.",
-                    sites=site(taken, "is no copy") + site(load),
-                    consequence=f"As a result the model keeps the {counted(len(moved), 'update')} "
-                    "that the load should undo.",
+                    "with the live weights, so this "
+                    f"{'load changes nothing' if is_load else 'saves the latest ones'}.",
+                    sites=site(taken, "is no copy") + site(use),
+                    consequence=f"As a result the model keeps the {updates} that the load should "
+                    "undo."
+                    if is_load
+                    else f"As a result the file includes {updates} that came later.",
                     remedy="Keep a copy: copy.deepcopy(model.state_dict()).",
+                    severity=None if is_load else Severity.WARNING,
                 )
                 break
+
+
+def _uses_of_live_states(rank: Rank) -> Iterator[tuple[Event, Event]]:
+    """Loads and saves of a model's own tensors, each with the call that took them."""
+    saves = Counter(each.link for each in rank.of_kind(Kind.SAVE_FILE))
+    latest: dict[str, Event] = {}  # a state that was rebuilt, as by a comprehension, has no link
+    for event in rank.events:
+        if event.kind == Kind.TAKE_STATE:
+            if event not in saves or event.subject not in latest:
+                latest[event.subject] = event
+        elif event.kind == Kind.LOAD_STATE and event.details.get("aliased"):
+            taken = event.link or latest.get(event.subject)
+            if taken and 0 < len(event.column(Role.LOADED, "hash")) <= event.details["aliased"]:
+                yield taken, event
+        elif event.kind == Kind.SAVE_FILE and event.details.get("aliased"):
+            taken = event.link
+            if taken and taken.step and saves[taken] == 1:
+                yield taken, event

@@ -1,14 +1,18 @@
 from collections.abc import Iterator
-from itertools import pairwise
+
+from tracer.format.vocabulary import Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
+from ..rank import Rank
 from ..restores import restarts_between
 from ..rule import rule
 from ..run import Run
 
 _LEAST_SAMPLES = 8  # a shorter order may recur by chance
+_MOST_LOADERS = 4  # that take turns
+_RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
 
 
 @rule(
@@ -31,21 +35,15 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Call `sampler.set_epoch(epoch)`, or do not seed the shuffle anew in each epoch.
 
-    **Not reported.** `shuffle=False`, validation, and a resume or a new training.
+    **Not reported.** `shuffle=False`, validation, two datasets that are shuffled alike, and a
+    resume or a new training.
     """
     for rank in run.ranks.values():
-        shuffled = [
-            p
-            for p in loader_passes(rank)
-            if p.is_training and p.start.details.get("shuffle") and len(p.batches) > 1
-        ]
-        for earlier, later in pairwise(shuffled):
-            order = _order(earlier)[: len(_order(later))]
-            is_same = len(order) >= _LEAST_SAMPLES and order == _order(later)[: len(order)]
-            is_same &= earlier.batches[0].event.step < later.batches[0].event.step
-            if is_same and not restarts_between(
-                rank, earlier.batches[-1].event.seq, later.batches[1].event.seq
-            ):
+        shuffled = [p for p in loader_passes(rank) if p.is_training and _shuffles(p)]
+        for index, later in enumerate(shuffled):
+            recent = reversed(shuffled[max(0, index - _MOST_LOADERS) : index])
+            earlier = next((each for each in recent if _has_same_source(each, later)), None)
+            if earlier and _repeats(rank, earlier, later):
                 has_epochs = "epoch" in later.start.details
                 yield Fault(
                     step=later.start.step,
@@ -59,6 +57,36 @@ def check(run: Run) -> Iterator[Fault]:
                     else "Do not seed the shuffle anew in each epoch.",
                 )
                 break
+
+
+def _shuffles(loader_pass: LoaderPass) -> bool:
+    facts, order = loader_pass.start.details, _order(loader_pass)
+    # A sampler of the user's that has an epoch means to vary with it.
+    seems_to = facts["sampler"] in _RANDOM_SAMPLERS or ("epoch" in facts and order != sorted(order))
+    return len(loader_pass.batches) > 1 and bool(facts.get("shuffle", seems_to))
+
+
+def _has_same_source(earlier: LoaderPass, later: LoaderPass) -> bool:
+    """Programs also build their loader, or even its dataset, anew in each epoch."""
+    marks = [
+        (
+            p.start.subject,
+            p.start.details.get("dataset_number"),
+            p.batches[0].event.rollups(Role.BATCH),
+        )
+        for p in (earlier, later)
+    ]
+    return any(one and one == other for one, other in zip(*marks, strict=True))
+
+
+def _repeats(rank: Rank, earlier: LoaderPass, later: LoaderPass) -> bool:
+    pairs = list(zip(_order(earlier), _order(later), strict=False))
+    return (
+        len(pairs) >= _LEAST_SAMPLES
+        and all(one == other for one, other in pairs)
+        and earlier.batches[0].event.step < later.batches[0].event.step
+        and not restarts_between(rank, earlier.batches[-1].event.seq, later.batches[1].event.seq)
+    )
 
 
 def _order(loader_pass: LoaderPass) -> list[int]:

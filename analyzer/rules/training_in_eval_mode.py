@@ -1,11 +1,13 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
+from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import Effect, effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..randomness import drawn_inside
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 from ..words import some_of
@@ -30,41 +32,56 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Call `model.train()` before training goes on.
 
     **Not reported.** Frozen normalisation inside a model that trains, a teacher or a frozen
-    backbone, dropout with p = 0, and models without such layers.
+    backbone, a head that is trained on a frozen model in eval mode from the start, dropout with
+    p = 0, and models without such layers.
     """
     for rank in run.ranks.values():
-        reported: set[str] = set()
+        settled: set[str] = set()
+        drew: dict[str, bool] = {}  # when it was first trained in train mode
         since = -1
         for effect in effects(rank):
             step, end = rank.steps[effect.update.step], effect.update.call.last_seq
-            forwards = [
-                each for each in step.training_forwards if since < each.seq < end
-            ] or step.training_forwards
+            forwards = [f for f in step.training_forwards if since < f.seq < end]
             since = end
-            for model in {owner for owner, _ in effect.pushed} - reported:
-                own = [
-                    f
-                    for f in forwards
-                    if f.subject == model and any(f.details["dropout"] + f.details["norm"])
-                ]
+            for model in {owner for owner, _ in effect.pushed} - settled:
+                calls = [f for f in forwards or step.training_forwards if f.subject == model]
+                if model not in drew and calls and all(f.details["training"] for f in calls):
+                    drew[model] = any(drawn_inside(f) & {"torch", "cuda"} for f in calls)
+                own = [f for f in calls if _layers(f)] or (calls if drew.get(model) else [])
                 if own and all(_trains_in_eval(forward, effect) for forward in own):
-                    reported.add(model)
-                    switches = [
-                        e
-                        for e in rank.of_kind(Kind.MODE)
-                        if e.seq < own[0].seq
-                        and not e.details["training"]
-                        and e.subject in (model, "")
-                    ]
-                    layers = [name for name in ("dropout", "norm") if own[0].details[name][1]]
-                    yield Fault(
-                        step=step.number,
-                        ranks=[rank.number],
-                        message=f"{model} is trained in eval mode, so "
-                        f"{some_of([_EFFECTS[name] for name in layers])}.",
-                        sites=site(own[0]) + site(next(reversed(switches), None), "switched it"),
-                        remedy="Call train() on it before training goes on.",
-                    )
+                    settled.add(model)
+                    is_changed = _layers(own[0]) or not any(map(drawn_inside, own))
+                    if is_changed and (model in drew or not _is_a_probe(own[0], effect)):
+                        yield _fault(rank, own[0])
+
+
+def _layers(forward: Event) -> list[str]:
+    return [name for name in _EFFECTS if any(forward.details[name])]
+
+
+def _is_a_probe(forward: Event, effect: Effect) -> bool:
+    """Whether only the model's last layers learn."""
+    learns = [key in effect.with_gradient for key in forward.column(Role.WEIGHT, "hash")]
+    return not all(learns) and learns == sorted(learns)
+
+
+def _fault(rank: Rank, forward: Event) -> Fault:
+    switches = [
+        each
+        for each in rank.of_kind(Kind.MODE)
+        if each.seq < forward.seq
+        and not each.details["training"]
+        and each.subject in (forward.subject, "")
+    ]
+    layers = [name for name in _EFFECTS if forward.details[name][1]] or ["dropout"]
+    return Fault(
+        step=forward.step,
+        ranks=[rank.number],
+        message=f"{forward.subject} is trained in eval mode, so "
+        f"{some_of([_EFFECTS[name] for name in layers])}.",
+        sites=site(forward) + site(next(reversed(switches), None), "switched it"),
+        remedy="Call train() on it before training goes on.",
+    )
 
 
 def _trains_in_eval(forward: Event, effect: Effect) -> bool:

@@ -1,22 +1,33 @@
 import re
 from collections.abc import Iterator
+from itertools import takewhile
+from typing import NamedTuple
 
+from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import effects, names_of
+from ..effects import declaration_of, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site
 from ..rank import Rank
-from ..restores import loads
+from ..restores import loads, next_effect, source_of
 from ..rule import rule
 from ..run import Run
 from ..words import some_of
 
+_MOST_LISTED, _MOST_COMPARED = 2000, 200  # names: by the recorder, and here
+
+
+class _Loss(NamedTuple):
+    tensors: list[str]
+    message: str
+    severity: Severity | None = None
+
 
 @rule("weights-not-loaded", Category.CHECKPOINT, Severity.WARNING, needs=[needs.load])
 def check(run: Run) -> Iterator[Fault]:
-    """A load with `strict=False` matches no key, or leaves out weights that had been trained.
+    """A load with `strict=False` matches no key, or leaves out renamed or trained weights.
 
     **Why it matters.** Training starts from random weights and looks like a slow fine-tuning. The
     usual cause is a prefix such as `module.` or `_orig_mod.`.
@@ -27,105 +38,141 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Rename the keys, and look at the `missing_keys` that the call returns.
 
-    **Not reported.** A new head, a file of adapters alone, and a first try that a better load
-    follows.
+    **Not reported.** A new head, a file that holds all that was trained, such as adapters, and a
+    first try that another load into the same model follows.
     """
     for rank in run.ranks.values():
-        all_loads = loads(rank, "module")
-        for load in all_loads:
-            is_redone = any(each.seq > load.seq and each.step == load.step for each in all_loads)
-            if not is_redone and load.details["missing"] and (found := _what_is_wrong(rank, load)):
+        for load in loads(rank, "module"):
+            if not load.details["missing"] or _is_followed_up(rank, load):
+                continue
+            if loss := _nothing_matches(load) or _renamed(load) or _trained(rank, load):
                 yield Fault(
                     step=load.step,
                     ranks=[rank.number],
-                    tensors=found[1],
-                    message=found[0],
+                    tensors=loss.tensors,
+                    message=loss.message,
                     sites=[Site(frame) for frame in load.stack[:2]],
-                    remedy="Give the keys the names that this module has, and check the "
-                    "missing_keys that the call returns.",
-                    severity=Severity.ERROR
-                    if found[1] == load.details["missing"] and load.details["unexpected"]
-                    else None,
+                    remedy="Save all that is trained, give the keys the names that this module "
+                    "has, and check the missing_keys that the call returns.",
+                    severity=loss.severity,
                 )
                 break
 
 
-def _what_is_wrong(rank: Rank, load: Event) -> tuple[str, list[str]] | None:
+def _is_followed_up(rank: Rank, load: Event) -> bool:
+    number = load.details.get("number")
+    later = loads(rank, "module", load.seq, rank.steps[load.step].events[-1].seq + 1)
+    return any(number in each.details.get("follows", [number]) for each in later)
+
+
+def _nothing_matches(load: Event) -> _Loss | None:
     missing, unexpected, given = (load.details[name] for name in ("missing", "unexpected", "given"))
-    if unexpected and len(unexpected) >= min(given, 2000):
-        return (
-            f"None of the {given} keys matches: the file has {unexpected[0]} and the module "
-            f"{missing[0]}. Nothing was loaded.",
-            missing,
-        )
-    renamed = [
-        name
-        for name in missing[:200]
-        if any(_is_renaming(name, other) for other in unexpected[:200])
-    ]
-    if renamed:
-        return (
-            f"{some_of(renamed)} not loaded, because the file has the same under another prefix.",
-            renamed,
-        )
-    if trained := _trained_but_left_out(rank, load):
-        return (
-            f"{some_of(trained)} had been trained, but the saved state lacks "
-            f"{'it' if len(trained) == 1 else 'them'}.",
-            trained,
-        )
+    if not given:
+        return _Loss(missing, "The state that is given is empty. Nothing was loaded.")
+    if len(unexpected) < min(given, _MOST_LISTED):
+        return None
+    message = (
+        f"None of the {given} keys matches: the file has {unexpected[0]} and the module "
+        f"{missing[0]}. Nothing was loaded."
+    )
+    return _Loss(missing, message, Severity.ERROR)
+
+
+def _renamed(load: Event) -> _Loss | None:
+    missing, unexpected = (
+        load.details[name][:_MOST_COMPARED] for name in ("missing", "unexpected")
+    )
+    names = [n for n in missing if any(_differ_by_prefix(n, other) for other in unexpected)]
+    if names := names or _same_shapes_in_the_body(load):
+        message = f"{some_of(names)} not loaded, because the file has the same under another name."
+        is_all = names == load.details["missing"]
+        return _Loss(names, message, Severity.ERROR if is_all else None)
     return None
 
 
-def _is_renaming(name: str, other: str) -> bool:
+def _differ_by_prefix(name: str, other: str) -> bool:
     """`head.weight` and `weight` do not count, since any layer has that name."""
-    words, others = (re.sub(r"\b(module|_orig_mod|model)\.", "", each) for each in (name, other))
-    return words == others or (
-        min(words.count("."), others.count(".")) > 0
-        and (words.endswith(f".{others}") or others.endswith(f".{words}"))
+    bare = (re.sub(r"\b(module|_orig_mod|model)\.", "", each) for each in (name, other))
+    short, long = sorted(bare, key=len)
+    return short == long or ("." in short and long.endswith(f".{short}"))
+
+
+def _same_shapes_in_the_body(load: Event) -> list[str]:
+    """Missing parameters that fit all the file's spare tensors, unless they are only a new head."""
+    own, missing = _by_name(load, Role.LOADED), set(load.details["missing"])
+    shapes = load.details.get("unexpected_shapes", ())
+    spare = [
+        (name.rpartition(".")[2], shape)
+        for name, shape in zip(load.details["unexpected"], shapes, strict=False)
+        if not name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+    ]
+    fitting = []
+    for name, tensor in own.items():
+        if name in missing and (kind := (name.rpartition(".")[2], tensor.layout["shape"])) in spare:
+            spare.remove(kind)
+            fitting.append(name)
+    return fitting if not spare and set(fitting) - _head(own, missing) else []
+
+
+def _trained(rank: Rank, load: Event) -> _Loss | None:
+    if names := _left_out_of_a_resume(rank, load) or _left_out_of_own_save(rank, load):
+        them = "it" if len(names) == 1 else "them"
+        return _Loss(names, f"{some_of(names)} had been trained, but the saved state lacks {them}.")
+    return None
+
+
+def _left_out_of_a_resume(rank: Rank, load: Event) -> list[str]:
+    """Missing parameters whose optimizer state is restored."""
+    effect = next_effect(rank, load)
+    optimizer = declaration_of(rank, effect.update) if effect else None
+    if not optimizer or optimizer.seq < load.seq or load.details.get("follows"):  # as shards do
+        return []
+    held = [name for group in optimizer.details["parameters"] for _, name in group]
+    is_restored = optimizer.details["states"] >= len(held) and loads(
+        rank, "optimizer", rank.steps[load.step].events[0].seq - 1, optimizer.seq
     )
-
-
-def _trained_but_left_out(rank: Rank, load: Event) -> list[str]:
-    """Only a resume must be whole. Without one, the program may be replacing a head."""
     missing = set(load.details["missing"])
-    following = next((each for each in rank.of_kind(Kind.OPTIMIZER) if each.seq > load.seq), None)
-    if following is None or not loads(rank, "optimizer", load.seq - 100, following.seq):
-        return _left_out_of_own_save(rank, load)
-    names = [name for group in following.details["parameters"] for _, name in group]
-    return (
-        [name for name in names if name in missing]
-        if following.details["states"] >= len(names)
-        else []
-    )
+    return [name for name in held if name in missing] if is_restored else []
 
 
 def _left_out_of_own_save(rank: Rank, load: Event) -> list[str]:
-    loaded = {name: tensor for (_, name), tensor in load.tensors(Role.LOADED).items()}
-    saves = [
-        each
-        for each in rank.of_kind(Kind.TAKE_STATE) + rank.of_kind(Kind.SAVE_FILE)
-        if each.seq < load.seq and each.step
+    """Missing tensors that this run trained. A head may be left out if it is trained anew."""
+    if (source := source_of(rank, load)) is None:
+        return []
+    saved = _by_name(source.update.outermost_step, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER)
+    own, missing = _by_name(load, Role.LOADED), set(load.details["missing"])
+    trained = set(names_of(source.pushed))
+    if use := _use_without_training(rank, load):
+        own |= _by_name(use, Role.BUFFER)
+        trained |= {name for name in missing if name.endswith(("running_mean", "running_var"))}
+    lost = [
+        name
+        for name, tensor in own.items()
+        if name in missing
+        and name in trained
+        and name in saved
+        and tensor.layout == saved[name].layout
+        and not tensor.same_as(saved[name])
     ]
-    for effect in effects(rank):
-        if any(save.step == effect.update.step + 1 for save in saves):
-            saved = {
-                name: t
-                for (_, name), t in effect.update.outermost_step.tensors(
-                    Role.UPDATED_WEIGHT
-                ).items()
-            }
-            pushed = names_of(effect.pushed)
-            is_source = any(name in loaded and loaded[name].same_as(saved[name]) for name in pushed)
-            head = list(saved)[-1].rpartition(".")[0]
-            lost = [
-                n
-                for n in load.details["missing"]
-                if n in pushed
-                and n in loaded
-                and loaded[n].layout == saved[n].layout
-                and not loaded[n].same_as(saved[n])
-            ]
-            if is_source and any(name.rpartition(".")[0] != head for name in lost):
-                return lost
-    return []
+    return lost if use or set(lost) - _head(own, missing) else []
+
+
+def _use_without_training(rank: Rank, load: Event) -> Event | None:
+    """The next call of the whole loaded model, if no update follows."""
+    if next_effect(rank, load):
+        return None
+    loaded = set(load.column(Role.LOADED, "hash").values())
+    for forward in rank.steps[load.step].of_kind(Kind.FORWARD):
+        is_whole = forward.seq > load.seq and not forward.details["module"]
+        if is_whole and set(forward.column(Role.WEIGHT, "hash").values()) == loaded:
+            return forward
+    return None
+
+
+def _head(own: dict[str, Tensor], missing: set[str]) -> set[str]:
+    """The missing parameters that no loaded one follows."""
+    return set(takewhile(missing.__contains__, reversed(own)))
+
+
+def _by_name(event: Event, *roles: Role) -> dict[str, Tensor]:
+    return {name: tensor for role in roles for (_, name), tensor in event.tensors(role).items()}

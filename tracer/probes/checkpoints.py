@@ -2,8 +2,11 @@
 
 import functools
 import os
-from collections.abc import Mapping
-from itertools import islice
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from ..runtime.patching import Observation, intercept, intercept_outermost, inte
 from ..runtime.pieces import Named, pieces
 from ..runtime.recorder import Recorder
 from ..runtime.samples import sample
+from ..runtime.stacks import Stack, current_stack
 
 _MOST_KEYS, _MOST_NAMES = 32, 2000
 _HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
@@ -31,9 +35,20 @@ def install(recorder: Recorder) -> None:
     for what, holder in _HOLDERS.items():
         probe = functools.partial(_load_into, recorder, what)
         intercept_subclasses(recorder, holder, {"load_state_dict": probe})
-    for name, observe in (("save", _save_file), ("load", _load_file)):
-        intercept(recorder, torch, name, functools.partial(observe, recorder))
+    for name, observe in (
+        ("save", modules.save),
+        ("load", functools.partial(_load_file, recorder)),
+    ):
+        intercept(recorder, torch, name, observe)
         setattr(torch.serialization, name, getattr(torch, name))
+
+
+@dataclass
+class _Take:
+    """A call of `state_dict()`."""
+
+    addresses: set[int]  # of the live parameters
+    event: int | None = None  # None until the trace is opened
 
 
 class _Modules:
@@ -41,14 +56,41 @@ class _Modules:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._taken_at: IdentityMap[object, int] = IdentityMap()
+        self._takes: IdentityMap[object, _Take] = IdentityMap()
+        self._early: deque[tuple[weakref.ref[Any], dict[str, Any], Stack]] = deque(maxlen=64)
+        self._partly_loaded: IdentityMap[Module, int] = IdentityMap()  # by which load
+        self._numbers = count(1)
+        recorder.on_start.append(self._record_early_takes)
 
     def take(self, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
         state = yield
-        if self._recorder.has_started and not self._recorder.innermost():
-            event = self._recorder.event(Kind.TAKE_STATE, *self._describe(module))
-            if type(state) is not dict:  # which cannot be referenced weakly
-                self._taken_at[state] = event
+        if self._recorder.innermost():
+            return
+        take, (subject, details) = _Take(_addresses(module)), self._describe(module)
+        if self._recorder.has_started:
+            take.event = self._recorder.event(Kind.TAKE_STATE, subject, details)
+        if type(state) is not dict:  # which cannot be referenced weakly
+            self._takes[state] = take
+            if take.event is None:
+                self._early.append((weakref.ref(state), details, current_stack()))
+
+    def _record_early_takes(self) -> None:
+        """Frameworks take many states while they build a model. Only those that are kept matter."""
+        while self._early:
+            reference, details, stack = self._early.popleft()
+            if (state := reference()) is not None and (take := self._takes.get(state)):
+                take.event = self._recorder.event(Kind.TAKE_STATE, "", details, stack=stack)
+
+    def save(self, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
+        if path := _path_of(f):  # pickling a tensor saves to memory
+            yield
+            details, link = {"path": path, **_contents(obj)}, None
+            for state in _dictionaries(obj, 3):
+                if take := self._takes.get(state):
+                    is_live = take.addresses <= {_address(value) for value in state.values()}
+                    details["aliased"], link = is_live and bool(take.addresses), take.event
+                    break
+            self._recorder.remark(Kind.SAVE_FILE, "", details, link=link)
 
     def load(
         self,
@@ -60,7 +102,7 @@ class _Modules:
         **_kwargs: Any,
     ) -> Observation:
         given = state_dict if isinstance(state_dict, Mapping) else {}
-        addresses = {_address(tensor) for tensor in module.parameters()} - {None}
+        addresses = _addresses(module)
         aliased = sum(_address(value) in addresses for value in given.values())
         mismatch = yield
         subject, details = self._describe(module)
@@ -71,13 +113,23 @@ class _Modules:
             "missing": list(getattr(mismatch, "missing_keys", ()))[:_MOST_NAMES],
             "unexpected": list(getattr(mismatch, "unexpected_keys", ()))[:_MOST_NAMES],
         }
+        details["unexpected_shapes"] = [_shape(given.get(key)) for key in details["unexpected"]]
+        details |= self._place_among_loads(module, is_partial=bool(details["missing"]))
         own = self._recorder.catalog.unwrap(module).named_parameters()
         loaded = sample(pieces(Named(name, tensor) for name, tensor in own))
-        link = self._taken_at.get(state_dict)
+        link = take.event if (take := self._takes.get(state_dict)) else None
         self._recorder.remark(
             Kind.LOAD_STATE, subject, details, link=link, read=(Role.LOADED, loaded)
         )
         self._recorder.catalog.generation += 1
+
+    def _place_among_loads(self, module: Module, *, is_partial: bool) -> dict[str, Any]:
+        """A load that leaves keys missing gets a number, by which later ones into it name it."""
+        parts, number = list(module.modules()), next(self._numbers) if is_partial else 0
+        earlier = {each for part in parts if (each := self._partly_loaded.get(part))}
+        for part in parts if earlier or is_partial else ():
+            self._partly_loaded[part] = number
+        return {"number": number, "follows": sorted(earlier)}
 
     def _describe(self, module: Module) -> tuple[str, dict[str, Any]]:
         module = self._recorder.catalog.unwrap(module)
@@ -105,14 +157,6 @@ def _updates_in(state: Mapping[Any, Any]) -> int | None:
     return 0
 
 
-def _save_file(
-    recorder: Recorder, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any
-) -> Observation:
-    if path := _path_of(f):  # pickling a tensor saves to memory
-        yield
-        recorder.remark(Kind.SAVE_FILE, "", {"path": path, **_contents(obj)})
-
-
 def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
     if (path := _path_of(f)) and not recorder.thread.in_loader:
         recorder.remark(Kind.LOAD_FILE, "", {"path": path, **_contents((yield))})
@@ -125,17 +169,31 @@ def _path_of(file: Any) -> str | None:
 
 def _contents(saved: Any) -> dict[str, Any]:
     keys = [str(key) for key in islice(saved, _MOST_KEYS)] if isinstance(saved, dict) else []
-    return {"keys": keys, "optimizer_state": _holds_optimizer_state(saved, 3)}
+    optimizers = [each for each in _dictionaries(saved, 3) if "param_groups" in each]
+    groups = [group for each in optimizers for group in _dictionaries(each["param_groups"], 1)]
+    rates = [group.get(name) for group in groups for name in ("lr", "initial_lr")]
+    return {
+        "keys": keys,
+        "optimizer_state": any(each.get("state") for each in optimizers),
+        "rates": sorted({rate for rate in rates if isinstance(rate, float)}),
+    }
 
 
-def _holds_optimizer_state(value: Any, depth: int) -> bool:
-    if isinstance(value, dict) and "param_groups" in value:
-        return bool(value.get("state"))
-    items = value.values() if isinstance(value, dict) else value
-    is_container = isinstance(value, dict | list | tuple) and depth > 0
-    return is_container and any(
-        _holds_optimizer_state(v, depth - 1) for v in islice(items, _MOST_KEYS)
-    )
+def _dictionaries(value: Any, depth: int) -> Iterator[dict[Any, Any]]:
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list | tuple) and depth > 0:
+        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_KEYS):
+            yield from _dictionaries(item, depth - 1)
+
+
+def _shape(value: Any) -> list[int] | None:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+    return list(value.shape) if is_plain else None
+
+
+def _addresses(module: Module) -> set[int]:
+    return {address for tensor in module.parameters() if (address := _address(tensor))}
 
 
 def _address(value: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Passes over a DataLoader, what its sampler promises, and batches as they leave it."""
 
 import contextlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -49,17 +50,29 @@ class _Loaders:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._passes: IdentityMap[object, _Pass] = IdentityMap()
+        self._datasets: IdentityMap[object, int] = IdentityMap()
+        self._numbers = itertools.count(1)
 
     def start_pass(self, iterator: object, /, loader: DataLoader[Any]) -> Observation:
         recorder = self._recorder
         label, sampler = recorder.labels.of(loader), _sampler_of(loader)
         self._passes[iterator] = _Pass(label)
         details = {**_loader_facts(loader), **_sampler_facts(sampler)}
+        details["dataset_number"] = self._number_of(loader.dataset)
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_mention((Kind.SAMPLER, label)):
             recorder.remark(Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin)
         recorder.remark(Kind.LOADER_PASS, label, details)
         yield from ()
+
+    def _number_of(self, dataset: object) -> int | None:
+        """Tells two loaders of one dataset from loaders of two that are alike."""
+        # A list cannot be referenced weakly, and a tensor that is cannot be swapped.
+        if isinstance(dataset, torch.Tensor) or not hasattr(dataset, "__weakref__"):
+            return None
+        if self._datasets.get(dataset) is None:
+            self._datasets[dataset] = next(self._numbers)
+        return self._datasets.get(dataset)
 
     def restart_pass(
         self, iterator: object, /, loader: DataLoader[Any], first_iter: bool = False
@@ -106,7 +119,8 @@ def _measuring(iterator: object, span: Span, *, wanted: bool) -> Iterator[None]:
 
     def measured(samples: Any) -> Any:
         with contextlib.suppress(Exception):
-            span.outcome["elements"] = _elements(samples, 4)
+            sizes = list(_sizes(samples, 4))
+            span.outcome |= {"elements": sum(sizes), "largest": max(sizes, default=0)}
         return collate(samples)
 
     fetcher.collate_fn = measured
@@ -116,14 +130,14 @@ def _measuring(iterator: object, span: Span, *, wanted: bool) -> Iterator[None]:
         fetcher.collate_fn = collate
 
 
-def _elements(value: Any, depth: int) -> int:
+def _sizes(value: Any, depth: int) -> Iterator[int]:
     if isinstance(value, torch.Tensor | np.ndarray):
-        return math.prod(value.shape)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
-        return len(value)
-    items = dict.values(value) if isinstance(value, dict) else value
-    is_container = isinstance(value, dict | list | tuple) and depth > 0
-    return sum(_elements(item, depth - 1) for item in items) if is_container else 0
+        yield math.prod(value.shape)
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
+        yield len(value)
+    elif isinstance(value, dict | list | tuple) and depth > 0:
+        for item in dict.values(value) if isinstance(value, dict) else value:
+            yield from _sizes(item, depth - 1)
 
 
 def _sampler_of(loader: DataLoader[Any]) -> object:

@@ -1,6 +1,7 @@
 """Outermost module calls, with their inputs and outputs and the weights that they start from."""
 
 import functools
+import pickle
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..runtime.modes import Modes
 from ..runtime.patching import Observation, observed
 from ..runtime.pieces import Named, pieces, tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.rng import generator_hashes, sample_rng
+from ..runtime.rng import generator_hashes, generator_states, sample_rng
 from ..runtime.submodules import observe_submodule
 from ..runtime.weights import declare, read_changed_weights
 from ..torch_private import (
@@ -60,6 +61,7 @@ class _Forward:
         self._recorder = recorder
         self._modes = Modes(recorder.catalog)
         self._draws_in_eval: IdentityMap[Module, int] = IdentityMap()  # how often it has
+        self._draws_by_function: IdentityMap[Module, bool] = IdentityMap()  # in training
 
     def observe(self, module: Module, /, *args: Any, **kwargs: Any) -> Observation:
         if is_data_parallel_replica(module):
@@ -81,12 +83,15 @@ class _Forward:
             thread.module = path if model else f"<{details['class']}>"
             try:
                 if inside_autograd_engine():  # checkpointing computes again what was already read
-                    yield
+                    yield from self._watch_recomputation(span)
                 else:
                     inputs = tensors_in({**dict(enumerate(args)), **kwargs})
                     self._read_before(span, models, inputs)
                     is_eval = not details["training"] and not details["switched"]
-                    output = yield from self._watch_draws(module) if is_eval else _just_wait()
+                    if is_eval:
+                        output = yield from self._watch_draws(module)
+                    else:
+                        output = yield from self._watch_training(module, details)
                     self._read_after(span, output)
             finally:
                 thread.module, thread.called = "", None
@@ -112,9 +117,32 @@ class _Forward:
             places = map(recorder.catalog.known_place, layers)
             span.outcome["called"] = [[model.label, path] for model, path in places if model]
 
+    def _watch_recomputation(self, span: Span) -> Observation:
+        """Checkpointing rewinds torch's generators, and no others."""
+        if self._recorder.step >= _FIRST_STEPS:
+            yield
+            return
+        before = _other_generators()
+        try:
+            yield
+        finally:  # it may be stopped early, by an exception
+            if drew := [name for name, now in _other_generators().items() if now != before[name]]:
+                span.outcome["drew"] = drew
+
+    def _watch_training(self, module: Module, details: dict[str, Any]) -> Any:
+        """A module that draws with no dropout layer may well go on doing so in eval."""
+        if any(details["dropout"]) or self._draws_by_function.get(module) is not None:
+            return (yield)
+        before = generator_hashes()
+        output = yield
+        is_plain = self._recorder.catalog.unwrap(module) is module  # so not compiled
+        self._draws_by_function[module] = is_plain and generator_hashes() != before
+        return output
+
     def _watch_draws(self, module: Module) -> Any:
-        """The second time that a module draws in eval, find out what does."""
+        """Once a module is known to draw, find out in one call in eval what does."""
         times, finder = self._draws_in_eval.get(module) or 0, DrawFinder()
+        times = times or int(bool(self._draws_by_function.get(module)))
         before = generator_hashes()
         if times == 1:
             finder.start()
@@ -129,8 +157,10 @@ class _Forward:
         return output
 
 
-def _just_wait() -> Any:
-    return (yield)
+def _other_generators() -> dict[str, Any]:
+    states = generator_states()
+    numpy = pickle.dumps(states["numpy"])
+    return {"python": states["python"], "numpy": numpy}
 
 
 def _rows(inputs: list[Named]) -> list[Named]:

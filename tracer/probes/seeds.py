@@ -21,13 +21,15 @@ def install(recorder: Recorder) -> None:
     watch(torch.random, "torch", "manual_seed", "set_rng_state")
     torch.manual_seed, torch.set_rng_state = torch.random.manual_seed, torch.random.set_rng_state
     watch(torch.cuda, "cuda", "manual_seed", "set_rng_state")
-    when_imported("random", lambda module: watch(module, "python", "seed"))
-    when_imported("numpy.random", lambda module: watch(module, "numpy", "seed"))
+    when_imported("random", lambda module: watch(module, "python", "seed", "setstate"))
+    when_imported("numpy.random", lambda module: watch(module, "numpy", "seed", "set_state"))
 
 
 def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> Observation:
     # Checkpointing rewinds inside backward, and datasets may seed for each sample.
-    if recorder.backward is None and not recorder.thread.in_loader:
+    if recorder.backward is not None:
+        recorder.backward.outcome["rewound"] = True
+    elif not recorder.thread.in_loader:
         seed = next(iter([*args, *kwargs.values()]), None)
         yield
         details = {"seed": seed if type(seed) is int else None}

@@ -1,7 +1,7 @@
 """Finds out which torch function draws random numbers in a forward pass that should not.
 
 Python's profiler hook sees the calls and, unlike a dispatch mode, cannot change a result. It is
-slow, so it is used for one call of a module, and only after that module was seen to draw in eval.
+slow, so it is used for one call of a module, and only if that module was seen to draw.
 """
 
 import sys
@@ -12,11 +12,14 @@ from ..torch_private import hide_from_dynamo
 from .rng import generator_hashes
 from .stacks import Stack, current_stack
 
+_MOST_CALLS = 200_000  # a few seconds
+
 
 class DrawFinder:
     def __init__(self) -> None:
         self.found: dict[str, Stack] = {}
         self._state = generator_hashes()
+        self._calls = 0
 
     def start(self) -> None:
         if sys.getprofile() is None:
@@ -29,6 +32,9 @@ class DrawFinder:
     def _on_call(self, _frame: FrameType, event: str, function: Any) -> None:
         if event != "c_return":
             return
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            self.stop()
         try:
             if (state := generator_hashes()) != self._state:
                 self._state = state

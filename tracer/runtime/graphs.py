@@ -9,6 +9,7 @@ from ..torch_private import node_reduction, node_sequence_number
 from .pieces import Named
 
 _MOST_NODES = 50_000
+_BROADCASTING_NODES = ("SubBackward0", "ExpandBackward0")
 _COPYING_NODES = ("CloneBackward0", "ToCopyBackward0", "ViewBackward0", "UnsqueezeBackward0")
 
 
@@ -38,12 +39,32 @@ def describe(nodes: list[Any], parameters: Mapping[int, Named]) -> list[dict[str
         if (leaf := leaf_of(node)) is None:
             entry["sequence"] = node_sequence_number(node)
             entry["edges"] = [[numbers[to], at] for to, at in node.next_functions if to is not None]
+            if entry["name"] in _BROADCASTING_NODES:
+                entry |= _shapes(node)
         elif named := parameters.get(id(leaf)):
             entry["parameter"] = [named.owner, named.name]
         if reduction := node_reduction(node):
             entry["reduction"] = reduction
         described.append(entry)
     return described
+
+
+def _shapes(node: Any) -> dict[str, list[int]]:
+    """Of its result and of its one differentiable operand, if they differ."""
+    operands = [(to, at) for to, at in node.next_functions if to is not None]
+    if len(operands) != 1:
+        return {}
+    shapes = {"shape": _shape(node, 0), "operand": _shape(*operands[0])}
+    return shapes if all(shapes.values()) and shapes["shape"] != shapes["operand"] else {}
+
+
+def _shape(node: Any, output: int) -> list[int]:
+    """Empty where torch does not say, as for nested tensors."""
+    try:
+        shape = list(getattr(node, "_input_metadata", ())[output].shape)
+    except (IndexError, RuntimeError, TypeError):
+        return []
+    return shape if all(type(size) is int for size in shape) else []
 
 
 def edges_behind(tensor: torch.Tensor) -> list[list[int]]:

@@ -34,6 +34,7 @@ class Modes:
         counts = {"dropout": [0, 0], "norm": [0, 0]}
         flags: list[bool] = []
         switched = []
+        extra = {}
         for reference, parent, path, kind in known[1]:
             module = reference()
             flags.append(flags[parent] if module is None else module.training)
@@ -41,7 +42,9 @@ class Modes:
                 switched.append(path)
             if kind and module is not None and _depends_on_mode(module):
                 counts[kind][not flags[-1]] += 1
-        return {"training": flags[0], "switched": switched[:_MOST_SWITCHED], **counts}
+                if kind == "norm" and vars(module).get("momentum", 0) is None:
+                    extra["averaging"] = True  # as while its statistics are recalibrated
+        return {"training": flags[0], "switched": switched[:_MOST_SWITCHED], **counts, **extra}
 
     def _list(self, root: nn.Module) -> list[_Layer]:
         modules, layers = [root], [_Layer(weakref.ref(root), 0, "", _kind(root))]

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+
+from .. import needs
+from ..finding import Category, Fault, Severity
+from ..graphs import Graph, graphs, operation
+from ..rule import rule
+from ..run import Run
+
+_RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
+
+
+@rule("loss-needs-log-probabilities", Category.LOSS, Severity.WARNING, needs=[needs.graph])
+def check(run: Run) -> Iterator[Fault]:
+    """An NLL loss is given logits or probabilities.
+
+    **Why it matters.** It only picks the target's entry and negates it. With logits the loss falls
+    without bound; with probabilities the worst mistakes get the smallest gradients.
+
+    ```python
+    loss = nll_loss(linear(x), labels)
+    ```
+
+    **Fix.** Apply `log_softmax` first, or use `cross_entropy` on the logits.
+
+    **Not reported.** Entries that are picked with `reduction="none"`, and logits whose normaliser
+    is added by hand.
+    """
+    for rank in run.ranks.values():
+        for graph in graphs(rank):
+            if given := next(_wrong_inputs(graph), None):
+                yield Fault(
+                    step=graph.backward.step,
+                    ranks=[rank.number],
+                    message=f"The NLL loss expects log-probabilities, and is given {given}.",
+                    sites=graph.sites(rank),
+                    remedy="Give it the log_softmax of the logits, or use cross_entropy.",
+                )
+                break
+
+
+def _wrong_inputs(graph: Graph) -> Iterator[str]:
+    if any(operation(node) in ("Logsumexp", "Exp") for node in graph.nodes):
+        return
+    for node in graph.nodes:
+        is_loss = operation(node) in ("NllLoss", "NllLoss2D") and node.get("reduction") != "none"
+        if is_loss and (child := graph.first_input(node)) and operation(child) in _RESULTS:
+            yield _RESULTS[operation(child)]
