@@ -94,7 +94,9 @@ def _calls_with_groups(rank: Rank) -> Iterator[tuple[Event, dict[str, Any]]]:
 
 
 def carries_tensors(call: Event) -> bool:
-    return bool(call.details.get("elements", 0) > SCALAR)
+    """Activations, gradients or weights, and not merely metrics."""
+    is_large = call.details.get("elements", 0) > SCALAR
+    return is_large or len(call.details.get("shape", ())) > 1 or bool(call.inside(Kind.BACKWARD))
 
 
 def is_routine(rank: Rank, call: Event) -> bool:

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
+from tracer.format.vocabulary import Kind, Note
 
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 from ..words import counted
@@ -27,10 +28,11 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Keep the handle, and call its `wait()` before the buffer is used.
 
     **Not reported.** A handle whose future is taken, as in a communication hook, a `wait()` in a
-    later step, and collectives that a framework issues.
+    later step, a barrier before the update, and collectives that a framework issues. NCCL keeps
+    a group's collectives in order, so there it is enough to wait for the last.
     """
     for rank in run.ranks.values():
-        minded = {wait.link for wait in rank.of_kind(Kind.WAIT)}
+        minded = _minded(rank)
         by_line: dict[object, list[Event]] = {}
         for call in rank.of_kind(Kind.COLLECTIVE):
             if call.details.get("direct") and call.subject not in ("barrier", "send"):
@@ -52,3 +54,17 @@ def check(run: Run) -> Iterator[Fault]:
                     remedy="Keep the handle that it returns, and call wait() before the buffer "
                     "is used.",
                 )
+
+
+def _minded(rank: Rank) -> set[Event]:
+    """The calls that are waited for, or that a later one of their step and group flushes."""
+    minded = {wait.link for wait in rank.of_kind(Kind.WAIT) if wait.link}
+    flushed: set[tuple[int, str]] = set()
+    for call in reversed(rank.of_kind(Kind.COLLECTIVE)):
+        group = call.details["group"]
+        is_in_order = (rank.file.note(Note.GROUP + group) or {}).get("backend") == "nccl"
+        if call.subject == "barrier" or (is_in_order and call in minded):
+            flushed.add((call.step, group))
+        if (call.step, group) in flushed:
+            minded.add(call)
+    return minded

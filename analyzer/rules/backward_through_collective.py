@@ -35,7 +35,8 @@ def check(run: Run) -> Iterator[Fault]:
     """
     for rank in run.ranks.values():
         for call in rank.of_kind(Kind.COLLECTIVE):
-            edges = call.details.get("edges")
+            # Grad mode is off inside an autograd Function.
+            edges = call.details.get("edges") if call.details.get("grad", True) else None
             if not edges or call.subject not in ("all_reduce", "reduce", "broadcast"):
                 continue
             if graph := next((g for g in graphs_after(rank, call) if g.reaches(edges[0])), None):

@@ -3,8 +3,10 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, Site, site
-from ..graphs import graphs_after
+from ..graphs import graphs, graphs_after
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
 
@@ -35,15 +37,12 @@ def check(run: Run) -> Iterator[Fault]:
     spliced back, and losses, logits or probabilities that are gathered for metrics.
     """
     for rank in run.ranks.values():
-        for call in rank.of_kind(Kind.COLLECTIVE):
-            edges = call.details.get("edges")
-            has_rows = sum(size > 1 for size in call.details.get("shape", ())) > 1
-            if not edges or call.subject != "all_gather" or not has_rows:
-                continue
-            if call.details.get("producer", "").startswith(_PROBABILITIES):
-                continue
+        known = graphs(rank)
+        for call in filter(_gathers_features, rank.of_kind(Kind.COLLECTIVE)):
             following = graphs_after(rank, call)
-            if following and not any(graph.reaches(edge) for graph in following for edge in edges):
+            if not following or not _is_within_a_pass(rank, call, following[0].backward):
+                continue
+            if not any(graph.reaches(edge) for graph in known for edge in call.details["edges"]):
                 yield Fault(
                     step=call.step,
                     ranks=[rank.number],
@@ -54,3 +53,20 @@ def check(run: Run) -> Iterator[Fault]:
                     "tensor back into the gathered list. If it is only for metrics, detach it.",
                 )
                 break
+
+
+def _gathers_features(call: Event) -> bool:
+    details = call.details
+    has_rows = sum(size > 1 for size in details.get("shape", ())) > 1
+    is_feature = details.get("edges") and not details.get("producer", "").startswith(_PROBABILITIES)
+    return call.subject == "all_gather" and has_rows and bool(is_feature)
+
+
+def _is_within_a_pass(rank: Rank, call: Event, backward: Event) -> bool:
+    """Between a training forward and its backward, and so neither logging nor validation."""
+    step = rank.steps[call.step]
+    last = step.last_before(call, Kind.FORWARD, Kind.BACKWARD)
+    if last is None or last.inside(Kind.BACKWARD) or step.between(call, backward, Kind.BATCH):
+        return False
+    is_training = any(f.details["training"] for f in step.training_forwards if f.seq < call.seq)
+    return last.kind == Kind.FORWARD and is_training

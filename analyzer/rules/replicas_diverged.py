@@ -4,9 +4,11 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..blending import Blend, first_blend
 from ..drift import Drift, drifts
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..partners import odd_ones_out
 from ..replicas import Moment
 from ..restores import loads
 from ..rule import rule
@@ -19,7 +21,7 @@ from ..words import percent, some_of, span_of_ranks
     "replicas-diverged",
     Category.REPLICA,
     Severity.ERROR,
-    needs=[needs.two_replicas],
+    needs=[needs.two_ranks],
     explained_by=[
         "hyperparameters-differ",
         "update-skipped-on-some-ranks",
@@ -31,7 +33,8 @@ def check(run: Run) -> Iterator[Fault]:
     """Weights that should be equal differ across ranks, though no gradient did.
 
     **Why it matters.** The ranks average gradients of different models, and a checkpoint holds
-    only one of them. If no line of the program changed the weights, suspect that rank's memory.
+    only one of them. Without DDP, nothing broadcasts the initial weights. If no line of the program
+    changed them, suspect that rank's memory.
 
     ```python
     if rank == 0:
@@ -44,6 +47,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
     change after training, and gaps that a later collective closes, as in local SGD and Join.
     """
+    if (blend := first_blend(run)) and not blend.is_of_shards and not _has_parted(run, blend):
+        yield _never_equal(run, blend)
     for drift in drifts(run):
         if not (moment := _first_without_a_cause(run, drift)):
             continue
@@ -68,6 +73,7 @@ def check(run: Run) -> Iterator[Fault]:
         suspects = [
             each for each in (list(loaders), changers) if 0 < len(each) < len(moment.sightings)
         ]
+        rank, event, _ = moment.first
         latest = drift.latest_weights or moment
         yield Fault(
             step=moment.step,
@@ -76,10 +82,43 @@ def check(run: Run) -> Iterator[Fault]:
             tensors=names,
             message=message,
             sites=site(next(iter(loaders.values()), None))
-            + site(moment.first.event, "they differ here"),
+            + site(event, "they differ here")
+            + site(rank.steps[event.step].last_before(event, Kind.DDP_WRAP), "the wrapper"),
             consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
             remedy=remedy,
         )
+
+
+def _has_parted(run: Run, blend: Blend) -> bool:
+    """Whether the ranks were once seen to be replicas, so that their history says more."""
+    return any(
+        not blend.weights.keys().isdisjoint(moment.difference.tensors)
+        for drift in drifts(run)
+        for moment in drift.unexplained + drift.deliberate
+    )
+
+
+def _never_equal(run: Run, blend: Blend) -> Fault:
+    names, forward = list(blend.weights), blend.step.of_kind(Kind.FORWARD)[0]
+    loaded = {
+        number: found[-1]
+        for number, step in blend.steps.items()
+        if (found := loads(run.ranks[number], "module", before=step.updates[0].call.seq))
+    }
+    seeds = [seed for seed in blend.step.of_kind(Kind.SEED) if seed.seq < forward.seq]
+    is_partial = 0 < len(loaded) < len(blend.steps)
+    return Fault(
+        step=blend.step.number,
+        ranks=list(blend.steps),
+        blame=list(loaded) if is_partial else odd_ones_out(blend.weights[names[0]]),
+        tensors=names,
+        message=f"These ranks average the gradients of {some_of(names)}, but never had the same "
+        "weights.",
+        sites=site(next(iter([*loaded.values(), *seeds]), None))
+        + site(blend.reduction, "averages the gradients")
+        + site(forward, "they differ here"),
+        remedy="Broadcast the weights from one rank before training.",
+    )
 
 
 def _first_without_a_cause(run: Run, drift: Drift) -> Moment | None:

@@ -194,7 +194,8 @@ class _Tap:
             details["shape"] = list(payload[0].tensor.shape)
             details["elements"] = sum(named.tensor.numel() for named in payload)
             details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
-            if details["requires_grad"] and torch.is_grad_enabled() and not self._recorder.backward:
+            if details["requires_grad"] and not self._recorder.backward:
+                details["grad"] = torch.is_grad_enabled()
                 details["edges"] = edges_behind(payload[0].tensor)
                 details["producer"] = type(payload[0].tensor.grad_fn).__name__
         return details

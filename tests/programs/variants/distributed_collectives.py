@@ -78,6 +78,19 @@ def waits_for_its_metrics_after_training():
         handle.wait()
 
 
+@correct("async-collective-not-awaited", "gradients-differ")
+def flushes_with_a_barrier():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        (mse_loss(model(x), y) / WORLD).backward()
+        for gradient in gradients(model):
+            dist.all_reduce(gradient, async_op=True)
+        dist.barrier()
+        optimizer.step()
+
+
 @faulty("backward-through-collective", step=0)
 def shares_batch_statistics_in_place():
     def loss_of(model, x, y):
@@ -109,6 +122,24 @@ def gathers_keys_from_the_same_forward():
         return contrast(queries, torch.cat(parts))
 
     fit(loss_of)
+
+
+@faulty("gather-cuts-gradient", step=0)
+def gathers_keys_under_no_grad():
+    fit(lambda model, x, _: contrast(model(x), gather_without_grad(model(x.flip(1)))))  # culprit
+
+
+@correct("gather-cuts-gradient")
+def gathers_for_the_log_after_the_update_and_in_validation():
+    model = DDP(mlp())
+    optimizer, parts = sgd(model), [torch.empty(8, 3) for _ in range(WORLD)]
+    for x, y in batches(3):
+        prediction = model.train()(x)
+        mse_loss(prediction, y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_gather(parts, prediction)
+        dist.all_gather(parts, model.module.eval()(x.flip(0)))
 
 
 @correct("gather-cuts-gradient")
@@ -259,6 +290,18 @@ def dtensor_splits_the_layers():
     plan = {"1": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
     parallel.parallelize_module(model, init_device_mesh("cpu", (WORLD,)), plan)
     train(model, sgd(model, foreach=False), batches(3, seed=0))
+
+
+@faulty("gradients-averaged-across-models", step=0)
+def tensor_parallel_averages_its_shards():
+    torch.manual_seed(RANK)
+    shard = mlp()
+    optimizer = sgd(shard)
+    for x, y in batches(3, seed=0):
+        optimizer.zero_grad()
+        mse_loss(SumOfShards.apply(shard(x)), y).backward()
+        average(gradients(shard))  # culprit
+        optimizer.step()
 
 
 @correct("rank-crashed", "rank-died")

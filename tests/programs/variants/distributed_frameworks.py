@@ -1,21 +1,13 @@
-"""Programs for the rules on several ranks, under Accelerate and torch's own parallel APIs."""
+"""Programs for the rules on several ranks, under Accelerate, Trainer and Lightning."""
 
+import lightning
 import torch
-import torch.distributed.nn.functional as differentiable
+import transformers
 from accelerate import Accelerator
-from distributed_parts import RANK, WORLD, batches, dataset, mlp, sgd, train
+from distributed_parts import RANK, WORLD, dataset, mlp, sgd, train
 from harness import correct, faulty, main
 from torch import nn
-from torch.distributed._composable import replicate
-from torch.distributed.algorithms.join import Join
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy, fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.functional import mse_loss
-from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
 RANKS = 3
@@ -91,91 +83,6 @@ def accelerate_gathers_the_keys():
         optimizer.zero_grad()
 
 
-@correct("replicas-diverged", "update-skipped-on-some-ranks", "collective-mismatch")
-def zero_redundancy_under_join():
-    model = DDP(mlp())
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
-    with Join([model, optimizer]):
-        for x, y in batches(2 + RANK):
-            mse_loss(model(x), y).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-@correct("same-data-on-all-ranks", "collective-mismatch", "async-collective-not-awaited")
-def gpipe_over_three_stages():
-    layer = nn.Linear(6, 6)
-    stage = PipelineStage(layer, RANK, WORLD, torch.device("cpu"))
-    schedule, optimizer = ScheduleGPipe(stage, 4, loss_fn=mse_loss), sgd(layer)
-    for x, _ in batches(3, seed=0):
-        optimizer.zero_grad()
-        schedule.step(*[x] * (RANK == 0), target=x if RANK == WORLD - 1 else None)
-        optimizer.step()
-
-
-def sharded(model):
-    return fully_shard(model, mesh=init_device_mesh("cpu", (WORLD,)))
-
-
-@faulty("update-skipped-on-some-ranks", step=1, blame=[0])
-def fsdp2_skips_by_its_own_shard():
-    model = sharded(mlp())
-    optimizer = sgd(model)
-    for step, (x, y) in enumerate(batches(4)):
-        optimizer.zero_grad()
-        mse_loss(model(x), y).backward()
-        if step != 1 or RANK:
-            optimizer.step()  # culprit
-
-
-@correct("update-after-no-sync", "gradients-differ", "collective-wrong-result")
-def fsdp2_accumulates_without_synchronising():
-    model = sharded(mlp())
-    optimizer = sgd(model)
-    for index, (x, y) in enumerate(batches(6)):
-        model.set_requires_gradient_sync(index % 2 == 1)
-        mse_loss(model(x), y).backward()
-        if index % 2:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-@correct("update-after-no-sync", "gradients-differ", "gradients-wrongly-scaled")
-def fsdp1_replicates_and_accumulates():
-    model = FSDP(mlp(), sharding_strategy=ShardingStrategy.NO_SHARD, device_id=torch.device("cpu"))
-    optimizer = sgd(model)
-    for x, y in batches(3):
-        with model.no_sync():
-            mse_loss(model(x[:4]), y[:4]).backward()
-        mse_loss(model(x[4:]), y[4:]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-@correct("gradients-differ", "gradients-wrongly-scaled", "ddp-wrapper-bypassed")
-def composable_replicate():
-    model = replicate(mlp())
-    train(model, sgd(model), batches(3))
-
-
-@correct("gradients-differ", "replicas-diverged", "collective-wrong-result")
-def ddp_ignores_a_head_of_its_own():
-    model = mlp()
-    DDP._set_params_and_buffers_to_ignore_for_model(model, ["2.weight", "2.bias"])
-    train(DDP(model), sgd(model), batches(3))
-
-
-@correct("gradients-differ", "gather-cuts-gradient")
-def ddp_feeds_a_sharded_classifier():
-    body, classes = DDP(nn.Linear(6, 6)), nn.Linear(6, 1)
-    optimizer = sgd(nn.ModuleList([body, classes]))
-    for x, _ in batches(3):
-        features = torch.cat(differentiable.all_gather(body(x)))
-        optimizer.zero_grad()
-        (classes(features) - RANK).square().mean().backward()
-        optimizer.step()
-
-
 @correct("replicas-diverged", "gradients-differ", "update-after-no-sync")
 def accelerate_local_sgd():
     from accelerate.local_sgd import LocalSGD
@@ -197,16 +104,80 @@ def accelerate_never_leaves_no_sync():
         optimizer.zero_grad()
 
 
-@faulty("gradients-differ", step=0)
-def dtensor_calls_different_data_replicated():
-    norm, layer = nn.LayerNorm(6), nn.Linear(6, 3)
-    mesh = init_device_mesh("cpu", (WORLD,))
-    model = nn.Sequential(norm, distribute_module(layer, mesh))
-    optimizer = sgd(model, foreach=False)
-    for x, y in batches(3):
-        optimizer.zero_grad()
-        mse_loss(layer(DTensor.from_local(norm(x), mesh, run_check=False)).to_local(), y).backward()
-        optimizer.step()  # culprit
+def run_trainer(trainer_class):
+    arguments = transformers.TrainingArguments(
+        "trainer",
+        use_cpu=True,
+        ddp_backend="gloo",
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        num_train_epochs=1,
+        save_strategy="no",
+        report_to=[],
+        remove_unused_columns=False,
+        disable_tqdm=True,
+    )
+    samples = [{"x": x, "y": y} for x, y in dataset(42)]
+    trainer_class(mlp(), arguments, train_dataset=samples).train()
+
+
+@faulty("ddp-wrapper-bypassed", step=0)
+def trainer_computes_the_loss_with_its_attribute():
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, _model, inputs, **_):
+            return mse_loss(self.model(inputs["x"]), inputs["y"])  # culprit
+
+    run_trainer(Trainer)
+
+
+@correct("ddp-wrapper-bypassed", "update-after-no-sync", "samplers-do-not-partition")
+def trainer_accumulates_with_a_remainder():
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return mse_loss(model(inputs["x"]), inputs["y"])
+
+    run_trainer(Trainer)
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, sync_dist):
+        super().__init__()
+        self.net, self.sync_dist = mlp(), sync_dist
+
+    def training_step(self, batch, _):
+        prediction = self.net(batch[0])
+        self.all_gather(prediction)
+        self.log("loss", 1.0 + self.current_epoch * (RANK - 1.5), sync_dist=self.sync_dist)
+        return mse_loss(prediction, batch[1])
+
+    def configure_optimizers(self):
+        optimizer = sgd(self)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)  # culprit
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "loss"}
+
+
+def run_lightning(module, loader, **options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=WORLD, strategy="ddp", max_epochs=3, **quiet, **options
+    )
+    trainer.fit(module, loader)
+
+
+@faulty("hyperparameters-differ", step=4, blame=[2])
+def lightning_monitors_a_local_metric():
+    run_lightning(Lit(sync_dist=False), DataLoader(dataset(24), 4))
+
+
+@faulty("same-data-on-all-ranks", step=0)
+def lightning_is_told_not_to_shard():
+    loader = DataLoader(dataset(8), 4)  # culprit
+    run_lightning(Lit(sync_dist=True), loader, use_distributed_sampler=False)
+
+
+@correct("hyperparameters-differ", "gather-cuts-gradient", "update-after-no-sync")
+def lightning_accumulates_with_a_shared_metric():
+    run_lightning(Lit(sync_dist=True), DataLoader(dataset(36), 4), accumulate_grad_batches=2)
 
 
 main()

@@ -46,3 +46,8 @@ def average(tensors):
 
 def gradients(model):
     return [each.grad for each in model.parameters() if each.grad is not None]
+
+
+def broadcast(model):
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)

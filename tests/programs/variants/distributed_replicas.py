@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
-from distributed_parts import RANK, WORLD, average, batches, gradients, mlp, sgd, train
+from distributed_parts import RANK, WORLD, average, batches, broadcast, gradients, mlp, sgd, train
 from harness import correct, faulty, main
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -14,9 +14,34 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 RANKS = 3
 
 
-def broadcast(model):
-    for parameter in model.parameters():
-        dist.broadcast(parameter.data, 0)
+def train_without_ddp(model):
+    optimizer = sgd(model)
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()  # culprit
+        average(gradients(model))
+        optimizer.step()
+
+
+@faulty("replicas-diverged", step=0, blame=[])
+def never_broadcasts_the_initial_weights():
+    torch.manual_seed(RANK)  # culprit
+    train_without_ddp(mlp())
+
+
+@faulty("replicas-diverged", step=0, blame=[0])
+def loads_on_one_rank_without_ddp():
+    model, pretrained = mlp(), mlp().state_dict()
+    if RANK == 0:
+        model.load_state_dict(pretrained)  # culprit
+    train_without_ddp(model)
+
+
+@faulty("replicas-diverged", step=0)
+def turns_off_the_initial_broadcast():
+    torch.manual_seed(RANK)
+    model = DDP(mlp(), init_sync=False)  # culprit
+    train(model, sgd(model), batches(2))
 
 
 @faulty("replicas-diverged", step=2, blame=[0])
@@ -84,15 +109,6 @@ def sharpness_aware_with_a_local_first_pass():
             parameter.data.copy_(old)
         optimizer.step()
         optimizer.zero_grad()
-
-
-@correct("replicas-diverged", "gradients-differ")
-def federated_averaging():
-    model = mlp()
-    broadcast(model)
-    for round_ in range(2):
-        train(model, sgd(model), batches(3, RANK + 10 * round_))
-        average(each.data for each in model.parameters())
 
 
 @faulty("gradients-differ", step=0)
@@ -260,13 +276,7 @@ class Centred(nn.Module):
 
 @faulty("buffers-diverged", step=0)
 def centres_by_the_local_batch():
-    model = mlp(Centred(reduce=False))
-    optimizer = sgd(model)
-    for x, y in batches(3):
-        optimizer.zero_grad()
-        mse_loss(model(x), y).backward()  # culprit
-        average(gradients(model))
-        optimizer.step()
+    train_without_ddp(mlp(Centred(reduce=False)))
 
 
 @correct("buffers-diverged")

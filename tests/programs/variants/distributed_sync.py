@@ -262,20 +262,6 @@ def static_graph_with_a_clamping_hook():
     train(model, sgd(model), batches(3))
 
 
-@faulty("gradients-averaged-across-models", step=0)
-def never_broadcasts_the_initial_weights():
-    torch.manual_seed(RANK)
-    model = mlp()
-    optimizer = sgd(model)
-    for x, y in batches(3):
-        optimizer.zero_grad()
-        mse_loss(model(x), y).backward()
-        for parameter in model.parameters():
-            dist.all_reduce(parameter.grad)  # culprit
-            parameter.grad /= WORLD
-        optimizer.step()
-
-
 @correct("gradients-averaged-across-models", "gradients-differ", "replicas-diverged")
 def each_rank_keeps_a_head_of_its_own():
     model = Regressor()

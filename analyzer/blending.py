@@ -1,0 +1,81 @@
+"""Gradients that a program averages among ranks whose weights for them differ."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind, Role
+
+from .collectives import carries_tensors
+from .events import Event
+from .rank import Rank
+from .remembering import remembered
+from .run import Run
+from .steps import Step
+
+_STEPS_LOOKED_AT = 8
+
+
+@dataclass(frozen=True)
+class Blend:
+    steps: dict[int, Step]  # by rank
+    weights: dict[str, dict[int, int]]  # their hashes, by name and rank
+
+    @property
+    def step(self) -> Step:
+        return next(iter(self.steps.values()))
+
+    @property
+    def is_of_shards(self) -> bool:
+        """Ranks that exchange activations hold parts of one model. Others mean to be replicas."""
+        first = self.step.of_kind(Kind.FORWARD)[0]
+        backward = self.step.of_kind(Kind.BACKWARD)[0]
+        calls = self.step.of_kind(Kind.COLLECTIVE)
+        return any(first.seq < call.seq < backward.seq and carries_tensors(call) for call in calls)
+
+    @property
+    def reduction(self) -> Event | None:
+        calls = [
+            call for call in self.step.of_kind(Kind.COLLECTIVE) if call.subject == "all_reduce"
+        ]
+        end = self.step.of_kind(Kind.BACKWARD)[-1].last_seq
+        return next((call for call in calls if call.seq > end), next(reversed(calls), None))
+
+
+@remembered
+def first_blend(run: Run) -> Blend | None:
+    """Where equal gradients are applied, although the weights and the local gradients differ."""
+    for number in range(min(run.step_count, _STEPS_LOOKED_AT)):
+        sharers: dict[tuple[str, str, int], dict[int, tuple[int, int]]] = defaultdict(dict)
+        for rank in run.ranks.values():
+            for key, own in _gradients(rank, number):
+                sharers[key][rank.number] = own
+        weights = {
+            name: {rank: weight for rank, (weight, _) in by_rank.items()}
+            for (_, name, _), by_rank in sharers.items()
+            if all(len(set(values)) > 1 for values in zip(*by_rank.values(), strict=True))
+        }
+        if ranks := sorted({rank for each in weights.values() for rank in each}):
+            return Blend({rank: run.ranks[rank].steps[number] for rank in ranks}, weights)
+    return None
+
+
+def _gradients(rank: Rank, number: int) -> Iterator[tuple[tuple[str, str, int], tuple[int, int]]]:
+    """A parameter with its applied gradient's hash, then its weight's and its local gradient's."""
+    step = rank.steps[min(number, rank.step_count)]
+    weights: dict[Key, int] = {}
+    for forward in reversed(step.of_kind(Kind.FORWARD)):
+        for reading in forward.read_as(Role.WEIGHT):
+            weights |= {} if reading.replicas else reading.column("hash")
+    for update in step.updates if step.number == number else ():
+        backward = step.last_before(update.call, Kind.BACKWARD)
+        local, norms = (
+            backward.column(Role.LOCAL_GRADIENT, "hash") if backward else {},
+            update.gradients("norm"),
+        )
+        sizes = update.gradients("max_abs")
+        for key, applied in update.gradients("hash").items():
+            # A gradient of one number, clipped, may be equal by chance.
+            if key in weights and key in local and norms[key] > sizes[key] > 0:
+                yield (rank.shared_name(key[0]), key[1], applied), (weights[key], local[key])
