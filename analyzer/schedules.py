@@ -23,6 +23,10 @@ class Schedule:
         return self.advances[0].subject
 
     @property
+    def optimizer(self) -> str:
+        return str(self.advances[0].details["optimizer"])
+
+    @property
     def horizon(self) -> int | None:
         """The number of advances that it was laid out for, where it says so."""
         horizon: int | None = self.advances[-1].details["horizon"]

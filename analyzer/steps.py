@@ -132,6 +132,23 @@ class _Timeline:
             return first is not None  # a second backward through one forward
         return first == second
 
+    def moves_weights(self, backward: Event, following: Event) -> bool:
+        """Whether the models that got gradients have changed by the next backward, as in SAM."""
+        previous = self.neighbour(Kind.BACKWARD, backward.seq, -1)
+        models = {reading.owner for reading in backward.read_as(Role.GRADIENT)}
+        before, after = (
+            {
+                reading.slot: reading.rollup
+                for forward in self.between(Kind.FORWARD, start, end)
+                for reading in forward.read_as(Role.WEIGHT)
+                if reading.owner in models
+            }
+            for start, end in pairwise(
+                (previous.seq if previous else -1, backward.seq, following.seq)
+            )
+        )
+        return any(before.get(slot, rollup) != rollup for slot, rollup in after.items())
+
     def _first_input(self, after: int, before: int) -> list[int] | None:
         for forward in self.between(Kind.FORWARD, after, before):
             if forward.details["grad"] and (inputs := forward.read_as(Role.INPUT)):
@@ -207,9 +224,6 @@ def _dropped_backwards(
         index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
         update = updates[index] if index < len(updates) else None
         final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
-        is_finite = not backward.nonfinite(Role.GRADIENT)
-        if final and update and is_finite and _blends(update, final, timeline):
-            continue
         if final is None or final.stack != backward.stack:
             # Inputs derived from one batch, as in adversarial training, are not a new batch.
             has_loader = timeline.between(Kind.BATCH, since, backward.seq)
@@ -217,6 +231,11 @@ def _dropped_backwards(
                 continue
             if final and backward.stack in for_inputs:
                 continue
+        is_put_to_use = (update and final) and (
+            timeline.moves_weights(backward, following) or _blends(update, final, timeline)
+        )
+        if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
+            continue
         if not timeline.repeats_batch(backward):
             since = backward.last_seq
             yield backward

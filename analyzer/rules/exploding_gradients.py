@@ -5,6 +5,7 @@ from .. import needs
 from ..curves import against_the_recent, is_outlier
 from ..effects import names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rule import rule
 from ..run import Run
 from ..words import some_of
@@ -19,6 +20,7 @@ _FACTOR = 100
     needs=[needs.optimizer],
     explained_by=["gradients-not-cleared"],
 )
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """The applied gradient grows to a hundred times its usual norm.
 

@@ -5,6 +5,7 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
@@ -12,6 +13,7 @@ from ..words import some_of
 
 
 @rule("gradient-applied-twice", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """One gradient is applied twice.
 

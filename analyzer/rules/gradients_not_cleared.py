@@ -5,12 +5,14 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import effects, names_of
+from ..effects import Effect, effects, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
+from ..schedules import rate_of
 from ..steps import Ending, Step
 from ..words import some_of
 
@@ -21,11 +23,12 @@ from ..words import some_of
     Severity.ERROR,
     needs=[needs.backward],
 )
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """A backward pass adds to a gradient that an update has already applied.
 
     **Why it matters.** Every update then applies the sum of all gradients so far. The loss often
-    falls at first, and training then becomes unstable. It is a warning where the leftover comes
+    falls at first, and training then becomes unstable. It is `info` where the leftover comes
     from a backward that fed another optimizer, as a generator's does in its critic.
 
     ```python
@@ -36,7 +39,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Call `optimizer.zero_grad()` once for each update.
 
     **Not reported.** Gradients that are cleared in any other way, since values decide and not
-    calls, and a GAN's spill that is cleared before it is used.
+    calls, an optimizer that accumulates by itself, and a GAN's spill that is cleared before it is
+    used.
     """
     for rank in run.ranks.values():
         if fault := _first_stale_update(rank) or _first_by_hand(rank) or _first_spill(rank):
@@ -46,7 +50,7 @@ def check(run: Run) -> Iterator[Fault]:
 def _first_stale_update(rank: Rank) -> Fault | None:
     applied: dict[Key, int] = {}  # hashes, of gradients that no backward has seen since
     stale: dict[Key, Event] = {}  # with the backward that added to an applied one
-    by_call = {effect.update.call: effect for effect in effects(rank)}
+    by_call = {effect.update.call: effect for effect in effects(rank) if not _only_waits(effect)}
     was_zeroed = False
     for event in sorted(
         rank.of_kind(Kind.BACKWARD) + rank.of_kind(Kind.ZERO_GRAD) + list(by_call),
@@ -75,6 +79,10 @@ def _first_stale_update(rank: Rank) -> Fault | None:
             stale |= {key: event for key in kept if after.get(key, hashes[key]) != hashes[key]}
             applied = {key: hashes[key] for key in kept if key not in stale}
     return None
+
+
+def _only_waits(effect: Effect) -> bool:
+    return bool(effect.pushed) and effect.unmoved == effect.pushed and rate_of(effect.update) > 0
 
 
 def _first_by_hand(rank: Rank) -> Fault | None:
@@ -113,7 +121,7 @@ def _first_spill(rank: Rank) -> Fault | None:
         "backward for another optimizer left behind.",
         sites=site(backward) + site(spiller, "leaves them") + site(update, "applies both"),
         remedy="Call zero_grad() on their optimizer just before this backward.",
-        severity=Severity.WARNING,
+        severity=Severity.INFO,
     )
 
 

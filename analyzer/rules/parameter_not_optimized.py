@@ -1,5 +1,7 @@
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
@@ -7,11 +9,11 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
-from ..updates import Update
 from ..words import counted, some_of
 
 
@@ -21,6 +23,7 @@ from ..words import counted, some_of
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
 )
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """A parameter gets gradients, but is in no optimizer and never changes.
 
@@ -41,20 +44,21 @@ def check(run: Run) -> Iterator[Fault]:
     """
     for rank in run.ranks.values():
         history = effects(rank)
-        if len(history) < 2:
-            continue
-        held = {key for each in {effect.held for effect in history} for key in each}
+        held = set().union(*{effect.update.optimizers: effect.held for effect in history}.values())
         since = _learning(rank, history, held)
-        left_out = _never_changed(rank, list(since))
-        if not left_out or _has_master_copies(rank, history[0]):
+        left_out = _never_changed(rank, since)
+        if not left_out:
             continue
-        update = min((since[key] for key in left_out), key=lambda each: each.step)
-        changes = [
-            e for e in rank.of_kind(Kind.PARAMETERS_CHANGED) if left_out[0][1] in e.details["names"]
-        ]
-        is_choice = any(effect.pushed for effect in history) and _seem_fixed(rank, left_out, held)
-        models = {key[0] for key in held}
+        first = min((since[key] for key in left_out), key=lambda effect: effect.update.step)
+        if _has_master_copies(rank, first):
+            continue
+        update, models = first.update, {owner for owner, _ in held}
+        was_held = any(not effect.held.isdisjoint(left_out) for effect in history)
+        is_choice = bool(first.pushed) and not was_held and _seem_fixed(rank, left_out, models)
+        changes = rank.of_kind(Kind.PARAMETERS_CHANGED)
+        change = next((e for e in changes[::-1] if left_out[0][1] in e.details["names"]), None)
         names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
+        count = sum(effect.update.step >= update.step for effect in history)
         yield Fault(
             step=update.step,
             ranks=[rank.number],
@@ -62,58 +66,58 @@ def check(run: Run) -> Iterator[Fault]:
             message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
             f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
             sites=site(declaration_of(rank, update), "leaves them out")
-            + site(next(reversed(changes), None), "makes them trainable")
+            + site(change, "makes them trainable")
             + site(update.call),
-            severity=Severity.INFO if is_choice else None,
-            consequence=f"As a result they did not change in {counted(len(history), 'update')}.",
+            consequence=f"As a result they did not change in {counted(count, 'update')}.",
             remedy="Register them as submodules, and make the optimizer after the model is "
             "final. If they are meant to stay fixed, freeze them.",
+            severity=Severity.INFO if is_choice else None,
         )
 
 
-def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Update]:
-    """The other parameters that have a gradient in several steps, each with its first update."""
-    first: dict[Key, Update] = {}
+def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Effect]:
+    """The other parameters with a gradient in several steps, from when they were last held."""
+    first: dict[Key, Effect] = {}
     again: set[Key] = set()
-    for update in {effect.update.step: effect.update for effect in history}.values():
-        backwards = rank.steps[update.step].of_kind(Kind.BACKWARD)
+    for number, group in groupby(history, key=lambda effect: effect.update.step):
+        together, backwards = list(group), rank.steps[number].of_kind(Kind.BACKWARD)
         keys = {key for backward in backwards for key in backward.nonzero(Role.GRADIENT)} - held
         again |= keys & first.keys()
-        first |= dict.fromkeys(sorted(keys - first.keys()), update)
-    return {key: update for key, update in first.items() if key in again}
+        first |= dict.fromkeys(sorted(keys - first.keys()), together[0])
+        for key in {key for effect in together for key in effect.held & first.keys()}:
+            del first[key]
+            again.discard(key)
+    return {key: effect for key, effect in first.items() if key in again}
 
 
-def _seem_fixed(rank: Rank, keys: list[Key], held: set[Key]) -> bool:
+def _seem_fixed(rank: Rank, keys: list[Key], trained_models: set[str]) -> bool:
     """As a pretrained backbone does, or a teacher, or the network of a perceptual loss."""
-    training = {
-        forward.subject: forward.details["training"]
-        for forward in rank.of_kind(Kind.FORWARD)
-        if forward.details["grad"]
-    }
-    in_eval = {model for model, flag in training.items() if not flag} - {key[0] for key in held}
+    forwards = rank.of_kind(Kind.FORWARD)
+    training = {each.subject: each.details["training"] for each in forwards if each.details["grad"]}
+    in_eval = {model for model, flag in training.items() if not flag} - trained_models
     loaded = {
         value
         for load in loads(rank, "module")
         for (_, name), value in load.column(Role.LOADED, "hash").items()
         if name not in load.details["missing"]
     }
-    readers = rank.of_kind(Kind.FORWARD)[-16:] if loaded else []
-    weights = {k: h for each in readers for k, h in each.column(Role.WEIGHT, "hash").items()}
+    weights = {k: h for each in forwards[-16:] for k, h in each.column(Role.WEIGHT, "hash").items()}
     return all(key[0] in in_eval or weights.get(key) in loaded for key in keys)
 
 
-def _never_changed(rank: Rank, keys: list[Key]) -> list[Key]:
-    readers = [event for event in rank.events if event.read_as(Role.WEIGHT)] if keys else []
+def _never_changed(rank: Rank, since: dict[Key, Effect]) -> list[Key]:
+    start = min((effect.update.step for effect in since.values()), default=math.inf)
+    readers = [event for event in rank.events if event.step >= start and event.read_as(Role.WEIGHT)]
     variants: dict[tuple[Key, str], set[int]] = defaultdict(set)
     steps: dict[Key, set[int]] = defaultdict(set)
     for event in readers[:16] + readers[-16:]:
-        tensors = event.tensors(Role.WEIGHT)
-        for key in keys:
-            if tensor := tensors.get(key):  # FSDP shows a weight both gathered and as a shard
+        for key, tensor in event.tensors(Role.WEIGHT).items():
+            if key in since and event.step >= since[key].update.step:
+                # FSDP shows a weight both gathered and as a shard.
                 variants[key, str(tensor.layout)].add(tensor.hash)
                 steps[key].add(event.step)
     moved = {key for (key, _), hashes in variants.items() if len(hashes) > 1}
-    return [key for key in keys if key not in moved and len(steps[key]) > 1]
+    return [key for key in since if key not in moved and len(steps[key]) > 1]
 
 
 def _has_master_copies(rank: Rank, effect: Effect) -> bool:

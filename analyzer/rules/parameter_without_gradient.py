@@ -8,6 +8,7 @@ from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
@@ -23,6 +24,7 @@ _NOTABLE_SHARE = 0.1
     needs=[needs.optimizer, needs.forward],
     explained_by=["gradients-discarded", "gather-cuts-gradient", "autocast-spans-update"],
 )
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """A trainable parameter in an optimizer never gets a gradient, although its module runs.
 
@@ -54,14 +56,14 @@ def check(run: Run) -> Iterator[Fault]:
         held: dict[Key, Tensor] = {}
         for effect in history[:8]:
             held = effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT) | held
-        frozen = _ever_frozen(rank)
+        thaws = _thaws(rank)
         latest = {k: h for effect in history[-8:] for k, h in effect.update.weights("hash").items()}
         # A shard may be empty, or have its gradient on another rank.
         dead = [
             key
             for key, tensor in held.items()
             if key not in reached
-            and key not in frozen
+            and thaws.get(key, 0) < history[-1].update.step
             and _module(key) in order
             and "start" not in tensor.layout
             and latest.get(key, tensor.hash) == tensor.hash
@@ -72,7 +74,8 @@ def check(run: Run) -> Iterator[Fault]:
         is_upstream = any(order[_module(key)] < last_live for key in dead)
         sizes = {key: math.prod(tensor.layout["shape"]) for key, tensor in held.items()}
         share = sum(sizes[key] for key in dead) / max(sum(sizes.values()), 1)
-        update, names = history[0].update, names_of(dead)
+        start, names = min(thaws.get(key, 0) for key in dead), names_of(dead)
+        update = next(effect.update for effect in history if effect.update.step >= start)
         yield Fault(
             step=update.step,
             ranks=[rank.number],
@@ -114,13 +117,16 @@ def _module(key: Key) -> tuple[str, str]:
     return key[0], key[1].rpartition(".")[0]
 
 
-def _ever_frozen(rank: Rank) -> set[Key]:
-    frozen = {(m.subject, name) for m in rank.of_kind(Kind.MODEL) for name in m.details["frozen"]}
-    return frozen | {
-        (c.subject, name)
-        for c in rank.of_kind(Kind.PARAMETERS_CHANGED)
-        for name in c.details["names"]
+def _thaws(rank: Rank) -> dict[Key, float]:
+    """The step from which a once frozen parameter is known to be trainable, or infinity."""
+    models = rank.of_kind(Kind.MODEL)
+    thaws = {
+        (model.subject, name): math.inf for model in models for name in model.details["frozen"]
     }
+    for change in rank.of_kind(Kind.PARAMETERS_CHANGED):
+        step = change.step if change.details["change"] == "unfrozen" else math.inf
+        thaws |= {(change.subject, name): step for name in change.details["names"]}
+    return thaws
 
 
 def _is_sliced(effect: Effect) -> bool:

@@ -13,7 +13,7 @@ from ..words import counted, percent
 
 @rule("schedule-unfinished", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
 def check(run: Run) -> Iterator[Fault]:
-    """A schedule that is laid out in batches advances only once an epoch, or once an update.
+    """A schedule laid out in batches advances only once an epoch, or once an update.
 
     **Why it matters.** The run ends while the rate is still warming up, or before it has decayed.
     Lightning steps schedulers by epoch unless it is told otherwise.
@@ -22,8 +22,8 @@ def check(run: Run) -> Iterator[Fault]:
     return [optimizer], [OneCycleLR(optimizer, 0.1, total_steps=updates)]
     ```
 
-    **Fix.** Advance it after every update; in Lightning, with `"interval": "step"`. Count its length
-    in updates, and not in micro-batches.
+    **Fix.** Advance it after every update; in Lightning, with `"interval": "step"`. Count its
+    length in updates, and not in micro-batches.
 
     **Not reported.** Schedules with no stated length, a length in epochs, and runs that stop early.
     """

@@ -2,10 +2,12 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..effects import declaration_of
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
 from ..rule import rule
 from ..run import Run
-from ..schedules import schedules
+from ..schedules import Schedule, highest, rate_of, schedules
 from ..updates import Update
 
 
@@ -19,7 +21,7 @@ def check(run: Run) -> Iterator[Fault]:
     """A scheduler advances on an optimizer that makes no updates, while another one does.
 
     **Why it matters.** The optimizer that trains keeps a constant rate, and the log shows the
-    schedule's.
+    schedule's. The same happens when a load parts a wrapper from the optimizer inside it.
 
     ```python
     scheduler = CosineAnnealingLR(optimizer, 100)
@@ -29,43 +31,45 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Make a new scheduler whenever you make a new optimizer.
 
     **Not reported.** Wrappers that share the parameter groups, optimizers that have a scheduler
-    of their own, and a pair that is abandoned together.
+    of their own or take turns with this one, and a pair that is abandoned together.
     """
     for rank in run.ranks.values():
-        scheduled = {update.call for schedule in schedules(rank) for update in schedule.updates}
         for schedule in schedules(rank):
-            since = schedule.updates[-1].call.seq if schedule.updates else -1
-            others = [
-                u
-                for u in rank.updates
-                if u.call.seq > since and u.call not in scheduled and not u.skipped
-            ]
-            idle = [each for each in schedule.advances if others and each.seq > others[0].call.seq]
-            followed = [
-                (each, u)
-                for each in idle[:20]
-                if (u := next((u for u in others if u.call.seq > each.seq), None))
-            ]
-            applied = {repr(_rates(update)) for _, update in followed}
-            ignored = [each for each, update in followed if each.outcome["lr"] != _rates(update)]
-            if (
-                len(followed) >= 2
-                and ignored
-                and len(applied) == 1
-                and followed[-1][0] is ignored[-1]
-            ):
+            others = _successors(rank, schedule)
+            if ignored := _ignored(schedule, others):
                 yield Fault(
                     step=others[0].step,
                     ranks=[rank.number],
-                    message=f"The scheduler belongs to {idle[0].details['optimizer']}, but the "
-                    f"updates are made by {others[0].real_steps[0].subject}, whose rate never "
-                    "changes.",
-                    sites=site(idle[0])
+                    message=f"The scheduler belongs to {schedule.optimizer}, but the updates are "
+                    f"made by {_worker(others[0])}, whose rate never changes.",
+                    sites=site(ignored[0])
                     + site(declaration_of(rank, others[0]), "has no scheduler")
                     + site(schedule.origin, "holds the other optimizer"),
                     remedy="Make a scheduler for the optimizer that makes the updates.",
                 )
 
 
-def _rates(update: Update) -> list[object]:
-    return [group.get("lr") for group in update.hyperparameters]
+def _successors(rank: Rank, schedule: Schedule) -> list[Update]:
+    """The updates of unscheduled optimizers that began after this one's last."""
+    updates = [update for update in rank.updates if not update.skipped]
+    own = [at for at, update in enumerate(updates) if _worker(update) == schedule.optimizer]
+    start = own[-1] + 1 if own else 0
+    excused = {_worker(update) for update in updates[:start]}
+    excused |= {each.optimizer for each in schedules(rank)} - {schedule.optimizer}
+    return [update for update in updates[start:] if not update.optimizers & excused]
+
+
+def _ignored(schedule: Schedule, updates: list[Update]) -> list[Event]:
+    """The advances whose rate the next update does not apply, if that stays so."""
+    rates = {(_worker(update), repr(rate_of(update))) for update in updates}
+    if not updates or len(rates) > len({worker for worker, _ in rates}):
+        return []
+    # Wrappers that share their groups apply the schedule's rate.
+    rate, first, last = rate_of(updates[0]), updates[0].call.seq, updates[-1].call.seq
+    during = [advance for advance in schedule.advances if first < advance.seq < last]
+    ignored = [each for each in during if abs(highest(each.outcome["lr"]) - rate) > 1e-6 * rate]
+    return ignored if ignored[-1:] == during[-1:] else []
+
+
+def _worker(update: Update) -> str:
+    return update.real_steps[0].subject

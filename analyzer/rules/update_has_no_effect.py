@@ -7,6 +7,7 @@ from tracer.format.vocabulary import Role
 from .. import needs
 from ..effects import Effect, declaration_of, effects, group_of, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
@@ -18,6 +19,7 @@ _LEAST_UPDATES = 3  # some optimizers only gather statistics at first
 
 
 @rule("update-has-no-effect", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """An optimizer is given a gradient and a learning rate, and leaves the weight as it is.
 

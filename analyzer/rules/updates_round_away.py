@@ -9,6 +9,7 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import HALF_PRECISION, Effect, declaration_of, effects, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run
@@ -19,6 +20,7 @@ _LEAST_UPDATES, _SHARE_LOST = 3, 0.9
 
 
 @rule("updates-round-away", Category.PRECISION, Severity.WARNING, needs=[needs.optimizer])
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """16-bit weights do not move, because each update is smaller than their spacing.
 

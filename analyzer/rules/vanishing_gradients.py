@@ -8,6 +8,7 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import effects, names_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import one_for_all_shards
 from ..rule import rule
 from ..run import Run
 from ..updates import Update
@@ -17,6 +18,7 @@ _RATIO, _UPDATES = 1e-7, 5
 
 
 @rule("vanishing-gradients", Category.NUMERICS, Severity.INFO, needs=[needs.optimizer])
+@one_for_all_shards
 def check(run: Run) -> Iterator[Fault]:
     """The gradient of a weight matrix stays ten million times smaller than the largest one.
 

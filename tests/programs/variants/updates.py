@@ -54,7 +54,7 @@ def hand_written_sgd_does_not_clear():
                 parameter -= 0.05 * parameter.grad
 
 
-@faulty("gradients-not-cleared", step=1)
+@faulty("gradients-not-cleared", step=1, severity="info")
 def critic_keeps_the_generators_spill():
     generator, critic = mlp(4, 4), mlp()
     for_generator, for_critic = (torch.optim.Adam(m.parameters()) for m in (generator, critic))
