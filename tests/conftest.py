@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import shutil
 from types import SimpleNamespace
@@ -32,25 +33,38 @@ def _own_state_folder(shared_folder):
         yield
 
 
+def once(folder, work):
+    """The outcome of `work(folder)`, from whichever worker got there first. A failure stays too."""
+    outcome = folder.with_name(f"{folder.name}.json")
+    with FileLock(f"{folder}.lock"):
+        if not outcome.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            done = work(folder)
+            facts = {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
+            outcome.write_text(json.dumps(facts))
+    return SimpleNamespace(folder=folder, **json.loads(outcome.read_text()))
+
+
+def short_hash(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
+
+
 @pytest.fixture(scope="session")
 def recorded(shared_folder):
     """Record a script as `train.py`, into `run` beside it. Tests must not change that folder."""
 
     def record(script, *arguments, ranks=1, options=(), fails=False):
-        key = hashlib.sha256(repr((str(script), arguments, ranks, options)).encode()).hexdigest()
-        folder = shared_folder / f"{script.stem}-{key[:8]}"
-        with FileLock(f"{folder}.lock"):
-            if not (folder / "stdout").exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                shutil.copy(script, folder / "train.py")
-                launch = [*options, *(["-n", ranks] if ranks > 1 else []), "train.py", *arguments]
-                done = trace("record", "-o", "run", *launch, cwd=folder)
-                assert ended_well(done) != fails, done.stderr
-                (folder / "stderr").write_text(done.stderr)
-                (folder / "stdout").write_text(done.stdout)
-        output = {name: (folder / name).read_text() for name in ("stdout", "stderr")}
-        return SimpleNamespace(folder=folder, run=folder / "run", **output)
+        def work(folder):
+            shutil.copy(script, folder / "train.py")
+            launch = [*options, *(["-n", ranks] if ranks > 1 else []), "train.py", *arguments]
+            return trace("record", "-o", "run", *launch, cwd=folder)
+
+        key = short_hash(str(script), arguments, ranks, options)
+        done = once(shared_folder / f"{script.stem}-{key}", work)
+        assert ended_well(done) != fails, done.stderr
+        done.run = done.folder / "run"
+        return done
 
     return record
 
@@ -101,17 +115,10 @@ def ran(shared_folder):
     """Run a program of tests/programs once, without `trace record`, in a folder of its own."""
 
     def run_once(name, *arguments, ranks=1):
-        key = hashlib.sha256(repr((arguments, ranks)).encode()).hexdigest()
-        folder = shared_folder / f"{name.replace('/', '-')}-{key[:8]}"
-        with FileLock(f"{folder}.lock"):
-            if not (folder / "stdout").exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                done = run(*python_on(ranks), PROGRAMS / f"{name}.py", *arguments, cwd=folder)
-                assert ended_well(done), done.stderr
-                (folder / "stderr").write_text(done.stderr)
-                (folder / "stdout").write_text(done.stdout)
-        output = {name: (folder / name).read_text() for name in ("stdout", "stderr")}
-        return SimpleNamespace(folder=folder, **output)
+        command = [*python_on(ranks), PROGRAMS / f"{name}.py", *arguments]
+        folder = shared_folder / f"{name.replace('/', '-')}-{short_hash(arguments, ranks)}"
+        done = once(folder, lambda folder: run(*command, cwd=folder))
+        assert ended_well(done), done.stderr
+        return done
 
     return run_once
