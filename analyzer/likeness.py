@@ -29,10 +29,9 @@ def signatures(rank: Rank, number: int) -> Iterator[Signature]:
         weights |= _undeclared(forward, Role.WEIGHT)
     gradients = [_undeclared(e, Role.APPLIED_GRADIENT) for e in step.of_kind(Kind.OPTIMIZER_STEP)]
     gradients += [_undeclared(e, Role.GRADIENT) for e in step.of_kind(Kind.BACKWARD)[-1:]]
-    # Ranks that never talk while they train, as in a sweep, may begin alike and then part.
-    talks = any(
-        call.seq > forward.seq for forward in step.of_kind(Kind.FORWARD)[:1] for call in calls
-    )
+    # Ranks that share at most metrics while they train, as in a sweep, may begin alike and part.
+    start = next((forward.seq for forward in step.of_kind(Kind.FORWARD)), math.inf)
+    talks = any(call.seq > start and carries_tensors(call) for call in calls)
     broadcasts = [call for call in calls if call.subject == "broadcast"]
     broadcast = {
         each for call in broadcasts for each in call.column(Role.RECEIVED, "hash").values()

@@ -4,12 +4,13 @@ from itertools import islice
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..finding import Category, Fault, Severity, site
+from ..finding import Category, Fault, Severity, Site, site
 from ..hyperparameters import changes
 from ..partners import data_parallel_groups, odd_ones_out, shared_steps
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
+from ..updates import Update
 
 
 @rule(
@@ -37,10 +38,10 @@ def check(run: Run) -> Iterator[Fault]:
     for ranks in data_parallel_groups(run):
         numbers = {rank.number for rank in ranks}
         shared = ({n: s for n, s in each.items() if n in numbers} for each in shared_steps(run))
-        yield from islice((fault for steps in shared for fault in _compare(steps)), 1)
+        yield from islice((fault for steps in shared for fault in _compare(run, steps)), 1)
 
 
-def _compare(steps: dict[int, Step]) -> Iterator[Fault]:
+def _compare(run: Run, steps: dict[int, Step]) -> Iterator[Fault]:
     made = [[update for update in step.updates if not update.skipped] for step in steps.values()]
     for together in zip(*made, strict=True) if len(set(map(len, made))) == 1 else ():
         updates = dict(zip(steps, together, strict=True))
@@ -49,20 +50,27 @@ def _compare(steps: dict[int, Step]) -> Iterator[Fault]:
             differing = changes(ours.hyperparameters, theirs.hyperparameters)
             change = next((each for each in differing if _is_setting(each.name)), None)
             if change and ours.weights("hash").keys() == theirs.weights("hash").keys():
-                advances = (
-                    steps[n].last_before(updates[n].call, Kind.SCHEDULER_STEP) for n in steps
-                )
                 yield Fault(
                     step=theirs.step,
                     ranks=list(steps),
                     blame=odd_ones_out({n: repr(u.hyperparameters) for n, u in updates.items()}),
                     message=f"The update uses {change.name} = {change.old} on rank {first} and "
                     f"{change.new} on rank {other}.",
-                    sites=site(next(filter(None, advances), None), "set them apart")
-                    + site(theirs.call),
+                    sites=_scheduling(run, steps, updates) + site(theirs.call),
                     remedy="Set it in the same way on every rank, from values that all ranks "
                     "share.",
                 )
+
+
+def _scheduling(run: Run, steps: dict[int, Step], updates: dict[int, Update]) -> list[Site]:
+    """A scheduler's last advance, and its construction in case a framework hides that line."""
+    for number, step in steps.items():
+        if advance := step.last_before(updates[number].call, Kind.SCHEDULER_STEP):
+            made = (
+                e for e in run.ranks[number].of_kind(Kind.SCHEDULER) if e.subject == advance.subject
+            )
+            return site(advance, "set them apart") + site(next(made, None), "the scheduler")
+    return []
 
 
 def _is_setting(name: str) -> bool:

@@ -8,6 +8,7 @@ from analyzer.check import check
 from analyzer.opening import open_run
 from tests.commands import PROGRAMS
 from tests.fabricate import healthy, lines
+from tracer.format.vocabulary import Note
 
 CLOSED = "Connection closed by peer"
 TIMED_OUT = "Timed out waiting 5000ms for recv operation to complete"
@@ -223,6 +224,37 @@ def test_an_extra_call_meets_the_next_steps_all_reduce(findings, backend):
     assert summary(findings(program, 2, exit_status=SIGTERM)) == [
         ("collective-mismatch", "error", 2, [0])
     ]
+
+
+def on_backend(rank, backend):
+    rank.writer.add_note(f"{Note.GROUP}1", {"ranks": rank.world, "backend": backend})
+    return {"group": "1", "async": True, "direct": True, **SIZE}
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"), [("nccl", []), ("gloo", ["async-collective-not-awaited"])]
+)
+def test_only_nccl_keeps_asynchronous_calls_in_order(findings, backend, expected):
+    def program(rank):
+        details = on_backend(rank, backend)
+        rank.wrap()
+        for number in range(3):
+            calls = [rank.begin("collective", "all_reduce", 9, **details) for _ in range(2)]
+            rank.event("wait", "all_reduce", 9, link=calls[-1].seq)
+            rank.step(number)
+
+    assert [finding.rule for finding in findings(program, 2)] == expected
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("nccl", []), ("gloo", ["collective-hang"])])
+def test_only_gloo_matches_sends_by_their_tags(findings, backend, expected):
+    def program(rank):
+        details = on_backend(rank, backend) | {"peer": 1 - rank.number, "tag": rank.number}
+        call = rank.begin("collective", "recv" if rank.number else "send", 9, **details)
+        rank.event("wait", line=9, link=call.seq)
+        stand_still(rank, 30)
+
+    assert [finding.rule for finding in findings(program, 2, exit_status=SIGTERM)] == expected
 
 
 @pytest.mark.matrix

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.fabricate import bypassed, healthy, lines
+from tests.fabricate import MODEL, bypassed, healthy, lines
 
 
 def under_ddp(steps=3, wrap=None, **passes):
@@ -169,7 +169,21 @@ def accumulating(forward_inside):
                 if forward_inside:
                     rank.forward((number, rank.number), ddp={"sync": False})
                 rank.backward(-number, averaged=not forward_inside or ())
-            rank.step(number + 10)
+            rank.forward((number + 10, rank.number), ddp={})
+            with rank.call("backward", line=11) as backward:
+                ours = rank.local_gradients(number + 10)
+                local = {name: rank.gradients[name] + ours[name] for name in ours}
+                backward.read("carried_gradient", rank.gradients, MODEL, rank.replicas)
+                backward.read("local_gradient", local, MODEL, rank.replicas)
+                rank.collective("all_reduce", 11, op="sum")
+                parts = [
+                    rank.local_gradients(batch, peer)
+                    for batch in (-number, number + 10)
+                    for peer in rank.world
+                ]
+                rank.gradients = {n: sum(part[n] for part in parts) / len(rank.world) for n in ours}
+                backward.read("gradient", rank.gradients, MODEL, rank.replicas)
+            rank.update()
 
     return program
 

@@ -5,7 +5,17 @@ import time
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
-from distributed_parts import RANK, WORLD, average, batches, gradients, mlp, sgd, train
+from distributed_parts import (
+    RANK,
+    WORLD,
+    average,
+    batches,
+    freeze_imports,
+    gradients,
+    mlp,
+    sgd,
+    train,
+)
 from harness import correct, faulty, main
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize
@@ -319,4 +329,5 @@ def recovers_from_a_bad_batch():
         optimizer.step()
 
 
+freeze_imports()
 main()

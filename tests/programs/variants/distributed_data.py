@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import torch
-from distributed_parts import RANK, WORLD, batches, dataset, mlp, sgd, train
+from distributed_parts import RANK, WORLD, batches, dataset, freeze_imports, mlp, sgd, train
 from harness import correct, faulty, main
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -184,4 +184,5 @@ def one_rank_multiplies_less_exactly():
     torch.set_float32_matmul_precision("highest")
 
 
+freeze_imports()
 main()

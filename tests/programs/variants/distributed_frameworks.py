@@ -4,7 +4,7 @@ import lightning
 import torch
 import transformers
 from accelerate import Accelerator
-from distributed_parts import RANK, WORLD, dataset, mlp, sgd, train
+from distributed_parts import RANK, WORLD, dataset, freeze_imports, mlp, sgd, train
 from harness import correct, faulty, main
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -180,4 +180,5 @@ def lightning_accumulates_with_a_shared_metric():
     run_lightning(Lit(sync_dist=True), DataLoader(dataset(36), 4), accumulate_grad_batches=2)
 
 
+freeze_imports()
 main()

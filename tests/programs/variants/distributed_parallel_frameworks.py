@@ -11,6 +11,7 @@ from distributed_parts import (
     average,
     batches,
     broadcast,
+    freeze_imports,
     gradients,
     mlp,
     sgd,
@@ -165,4 +166,5 @@ def dtensor_calls_different_data_replicated():
         optimizer.step()  # culprit
 
 
+freeze_imports()
 main()

@@ -1,5 +1,7 @@
 """What the programs on several ranks have in common."""
 
+import gc
+import importlib
 import os
 
 import torch
@@ -9,6 +11,12 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import TensorDataset
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def freeze_imports():
+    """Each recording begins by looking at every live object, and most of those are torch's own."""
+    importlib.import_module("torch._dynamo")  # the first optimizer would
+    gc.freeze()
 
 
 def mlp(*middle):

@@ -4,7 +4,18 @@ import copy
 
 import torch
 import torch.distributed as dist
-from distributed_parts import RANK, WORLD, average, batches, broadcast, gradients, mlp, sgd, train
+from distributed_parts import (
+    RANK,
+    WORLD,
+    average,
+    batches,
+    broadcast,
+    freeze_imports,
+    gradients,
+    mlp,
+    sgd,
+    train,
+)
 from harness import correct, faulty, main
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -294,4 +305,5 @@ def averages_its_buffers_after_each_epoch():
         average(model.buffers())
 
 
+freeze_imports()
 main()

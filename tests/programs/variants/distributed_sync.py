@@ -4,7 +4,17 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from distributed_parts import RANK, WORLD, average, batches, gradients, mlp, sgd, train
+from distributed_parts import (
+    RANK,
+    WORLD,
+    average,
+    batches,
+    freeze_imports,
+    gradients,
+    mlp,
+    sgd,
+    train,
+)
 from harness import correct, faulty, main
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -273,4 +283,5 @@ def each_rank_keeps_a_head_of_its_own():
         optimizer.step()
 
 
+freeze_imports()
 main()
