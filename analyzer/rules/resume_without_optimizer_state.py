@@ -35,9 +35,10 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Save the optimizer's `state_dict()` too, and load it.
 
-    **Not reported.** Pretrained weights, a new stage with other settings, other data, a new head
-    or more layers, several trainings from the same weights, a target network, and a load after training.
-    Across two jobs it shows only if the file holds optimizer state with the same learning rate.
+    **Not reported.** Pretrained weights; a new stage with other settings, other data, a new head
+    or more layers; several trainings from the same weights; a target network; and a load after
+    training. Across two jobs it shows only if the file holds optimizer state with the same
+    learning rate.
     """
     for rank in run.ranks.values():
         starts = list(_fresh_starts(rank))

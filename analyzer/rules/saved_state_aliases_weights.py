@@ -78,7 +78,8 @@ def _uses_of_live_states(rank: Rank) -> Iterator[tuple[Event, Event]]:
             if event not in saves or event.subject not in latest:
                 latest[event.subject] = event
         elif event.kind == Kind.LOAD_STATE and event.details.get("aliased"):
-            taken = event.link or latest.get(event.subject)
+            # A model has no name until it is first called.
+            taken = event.link or latest.get(event.subject) or latest.get("")
             if taken and 0 < len(event.column(Role.LOADED, "hash")) <= event.details["aliased"]:
                 yield taken, event
         elif event.kind == Kind.SAVE_FILE and event.details.get("aliased"):
