@@ -211,7 +211,7 @@ def _dropped_backwards(
 ) -> Iterator[Event]:
     """Backwards whose gradients nothing used, and that a new batch followed."""
     ends = sorted(event.last_seq for event in step_ends)
-    for_inputs = {graph.stack for graph in timeline.between(Kind.GRAPH) if _reaches_inputs(graph)}
+    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in timeline.between(Kind.GRAPH)}
     since = -1
     for backward, following in pairwise(timeline.between(Kind.BACKWARD)):
         index = bisect.bisect_left(ends, backward.seq)
@@ -224,12 +224,13 @@ def _dropped_backwards(
         index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
         update = updates[index] if index < len(updates) else None
         final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
-        if final is None or final.stack != backward.stack:
+        is_like_final = final is not None and final.stack == backward.stack
+        if not is_like_final or reaches_inputs.get(backward.stack, True):
             # Inputs derived from one batch, as in adversarial training, are not a new batch.
             has_loader = timeline.between(Kind.BATCH, since, backward.seq)
             if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
                 continue
-            if final and backward.stack in for_inputs:
+            if final and not is_like_final and reaches_inputs.get(backward.stack):
                 continue
         is_put_to_use = (update and final) and (
             timeline.moves_weights(backward, following) or _blends(update, final, timeline)
