@@ -21,6 +21,7 @@ NORMALISATION_CLASS = torch.nn.modules.batchnorm._NormBase
 CONVERT_TENSORS = "_apply"  # the method of a module behind `to` and its kin
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 NEXT_INDEX, RESTART_PASS = "_next_index", "_reset"  # its methods
+BUILD_OPTIMIZER_STATE = "_init_optim_state"  # of torch.distributed.checkpoint.state_dict
 # Methods of a pipeline stage, by version.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
@@ -195,6 +196,15 @@ def last_sequence_number() -> int:
 
 def current_backward_node() -> Any:
     return _C._current_autograd_node()
+
+
+def node_output_shape(node: Any, output: int) -> list[int]:
+    """Of a result of its forward op. Empty where torch does not say, as for nested tensors."""
+    try:
+        shape = list(getattr(node, "_input_metadata", ())[output].shape)
+    except (IndexError, RuntimeError, TypeError):
+        return []
+    return shape if all(type(size) is int for size in shape) else []
 
 
 def node_reduction(node: Any) -> str | None:

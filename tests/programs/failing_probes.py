@@ -1,6 +1,7 @@
 """Makes each function of the probes and adapters raise in turn, and prints what came of it."""
 
 import contextlib
+import gc
 import hashlib
 import io
 import json
@@ -67,6 +68,7 @@ def recorded(name, on_entry):
 
 
 plain = train()
+gc.freeze()  # or each recording would search all that the imports have made
 recorded("warm-up", bool)  # after which cached functions no longer run
 places = {}
 recorded("survey", lambda place: "<" in place or places.setdefault(place))

@@ -3,6 +3,7 @@
 One launch serves them all, since starting torch costs more than all the training.
 """
 
+import gc
 import hashlib
 import json
 import sys
@@ -17,6 +18,7 @@ from torch.distributed import fsdp, optim, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, parallel
@@ -123,6 +125,14 @@ def fsdp2(*shape):
     model, mesh = Net(), init_device_mesh("cpu", shape, mesh_dim_names=names)
     fsdp.fully_shard(model.up, mesh=mesh)
     return train(fsdp.fully_shard(model, mesh=mesh))
+
+
+def distributed_checkpoint():
+    model = DDP(Net())
+    optimizer = torch.optim.AdamW(model.parameters())
+    weights, state = state_dict.get_state_dict(model, optimizer)  # which steps it once, on zeros
+    state_dict.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    return train(model, optimizer)
 
 
 def tensor_parallel():
@@ -246,6 +256,7 @@ STACKS = {
     "fsdp1_original_parameters": lambda: fsdp1(use_orig_params=True),
     "fsdp2": lambda: fsdp2(WORLD),
     "hsdp": lambda: fsdp2(2, WORLD // 2),
+    "distributed_checkpoint": distributed_checkpoint,
     "tensor_parallel": tensor_parallel,
     "pipeline": pipeline,
     "compiled_inside_ddp": lambda: train(
@@ -268,6 +279,7 @@ def outcome(name, recording):
     torch.manual_seed(0)
     torch.compiler.reset()
     counters.clear()
+    gc.freeze()  # or each recording would search all that the imports have made
     with warnings.catch_warnings(record=True) as caught, recording:
         warnings.simplefilter("always")
         model = STACKS[name]()

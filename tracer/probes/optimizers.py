@@ -34,6 +34,8 @@ def _constructed(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observat
 
 
 def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> Observation:
+    if recorder.thread.is_rehearsing:
+        return
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # super().step()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import node_reduction, node_sequence_number
+from ..torch_private import node_output_shape, node_reduction, node_sequence_number
 from .pieces import Named
 
 _MOST_NODES = 50_000
@@ -54,17 +54,8 @@ def _shapes(node: Any) -> dict[str, list[int]]:
     operands = [(to, at) for to, at in node.next_functions if to is not None]
     if len(operands) != 1:
         return {}
-    shapes = {"shape": _shape(node, 0), "operand": _shape(*operands[0])}
+    shapes = {"shape": node_output_shape(node, 0), "operand": node_output_shape(*operands[0])}
     return shapes if all(shapes.values()) and shapes["shape"] != shapes["operand"] else {}
-
-
-def _shape(node: Any, output: int) -> list[int]:
-    """Empty where torch does not say, as for nested tensors."""
-    try:
-        shape = list(getattr(node, "_input_metadata", ())[output].shape)
-    except (IndexError, RuntimeError, TypeError):
-        return []
-    return shape if all(type(size) is int for size in shape) else []
 
 
 def edges_behind(tensor: torch.Tensor) -> list[list[int]]:

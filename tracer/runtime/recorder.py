@@ -41,6 +41,7 @@ class ThreadState(threading.local):
         self.spans: list[Span] = []
         self.busy = False  # in our own code, where a signal handler or finaliser may interrupt
         self.in_forward = self.in_loader = False  # where further module calls are detail
+        self.is_rehearsing = False  # an optimizer's step is no update now
         self.module = ""  # the path of the innermost module that is known to run
         self.called: dict[int, torch.nn.Module] | None = None  # while they are being noted
         self.raised = ""  # the type of the exception that ended the observed call
@@ -202,10 +203,10 @@ class Recorder:
         read: tuple[Role, list[Sample]] = (Role.LOADED, []),
     ) -> None:
         """An event that shows no training by itself, and so waits for the trace to be opened."""
-        stack = self._stack() if stack is None else stack
+        stack, link = self._stack() if stack is None else stack, NO_EVENT if link is None else link
 
         def record() -> None:
-            event = self.event(kind, subject, details, stack=stack, link=link or NO_EVENT)
+            event = self.event(kind, subject, details, stack=stack, link=link)
             self.add_samples(event, *read)
 
         record() if self.has_started else self._remarks.append(record)

@@ -5,6 +5,7 @@ tests/analyzer/rules/test_variants.py reads the marks and judges the runs. To wo
 `pytest tests/analyzer/rules/test_variants.py -k NAME`.
 """
 
+import gc
 import os
 import sys
 import warnings
@@ -39,6 +40,8 @@ def main():
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     for name in sys.argv[1:] or _programs:
+        gc.collect()
+        gc.freeze()  # or each recording would search all that the imports have made
         program, level = _programs[name]
         torch.manual_seed(0)
         with warnings.catch_warnings(), ranktrace.record(name, level=level):
