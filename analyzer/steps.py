@@ -9,11 +9,10 @@ from itertools import pairwise
 from tracer.format.reader import Slot
 from tracer.format.vocabulary import Kind, Role
 
+from .dropping import dropped_backwards
 from .events import Event
-from .sketches import fit, sketch_of
+from .timeline import Timeline
 from .updates import Update, find_updates
-
-_MORE_THAN_ROUNDING = 0.02
 
 
 class Ending(StrEnum):
@@ -53,7 +52,7 @@ class Step:
 
 def divide(events: Sequence[Event]) -> list[Step]:
     """Return the steps and then the tail, which may be empty. Sets each event's `step`."""
-    timeline = _Timeline(events)
+    timeline = Timeline(events)
     updates = list(find_updates(events))
     marks = timeline.between(Kind.STEP_MARK)
     steps = _marked_steps(marks, updates) if marks else _inferred_steps(updates, timeline)
@@ -77,14 +76,14 @@ def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Ste
     return steps
 
 
-def _inferred_steps(updates: Sequence[Update], timeline: "_Timeline") -> list[Step]:
+def _inferred_steps(updates: Sequence[Update], timeline: Timeline) -> list[Step]:
     if updates:
         counted = [u for u in updates if not (u.skipped and timeline.repeats_batch(u.call))]
         steps = _steps_with_updates(counted, timeline)
     else:
         steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(timeline)]
     ends = [update.call for update in updates] + [step.last for step in steps if step.last]
-    dropped = _dropped_backwards(timeline, ends, updates)
+    dropped = dropped_backwards(timeline, ends, updates)
     steps += [Step(Ending.SKIPPED, backward) for backward in dropped]
     steps.sort(key=_end)
     _extend_to_enclosing_calls(steps)
@@ -100,63 +99,7 @@ def _end(step: Step) -> int:
     return step.last.last_seq
 
 
-class _Timeline:
-    def __init__(self, events: Sequence[Event]) -> None:
-        self._by_kind: dict[str, list[Event]] = {}
-        for event in events:
-            self._by_kind.setdefault(event.kind, []).append(event)
-
-    def between(self, kind: Kind, after: float = -1, before: float = float("inf")) -> list[Event]:
-        events = self._by_kind.get(kind, [])
-        start = bisect.bisect_right(events, after, key=lambda event: event.seq)
-        return events[start : bisect.bisect_left(events, before, key=lambda event: event.seq)]
-
-    def neighbour(self, kind: Kind, seq: int, offset: int) -> Event | None:
-        """Offset 0 is the first event of the kind from `seq` on, and -1 the last one before."""
-        events = self._by_kind.get(kind, [])
-        index = bisect.bisect_left(events, seq, key=lambda event: event.seq) + offset
-        return events[index] if 0 <= index < len(events) else None
-
-    def repeats_batch(self, event: Event) -> bool:
-        """Whether the backward after `event` works on the batch of the one that it ends."""
-        before, this, following = (
-            self.neighbour(Kind.BACKWARD, event.last_seq + 1, offset) for offset in (-2, -1, 0)
-        )
-        if this is None or following is None:
-            return False
-        if self.between(Kind.BATCH, this.seq, following.seq):
-            return False
-        first = self._first_input(before.seq if before else -1, this.seq)
-        second = self._first_input(this.seq, following.seq)
-        if first is None or second is None:
-            return first is not None  # a second backward through one forward
-        return first == second
-
-    def moves_weights(self, backward: Event, following: Event) -> bool:
-        """Whether the models that got gradients have changed by the next backward, as in SAM."""
-        previous = self.neighbour(Kind.BACKWARD, backward.seq, -1)
-        models = {reading.owner for reading in backward.read_as(Role.GRADIENT)}
-        before, after = (
-            {
-                reading.slot: reading.rollup
-                for forward in self.between(Kind.FORWARD, start, end)
-                for reading in forward.read_as(Role.WEIGHT)
-                if reading.owner in models
-            }
-            for start, end in pairwise(
-                (previous.seq if previous else -1, backward.seq, following.seq)
-            )
-        )
-        return any(before.get(slot, rollup) != rollup for slot, rollup in after.items())
-
-    def _first_input(self, after: int, before: int) -> list[int] | None:
-        for forward in self.between(Kind.FORWARD, after, before):
-            if forward.details["grad"] and (inputs := forward.read_as(Role.INPUT)):
-                return [reading.rollup for reading in inputs]
-        return None
-
-
-def _steps_with_updates(updates: Sequence[Update], timeline: _Timeline) -> list[Step]:
+def _steps_with_updates(updates: Sequence[Update], timeline: Timeline) -> list[Step]:
     """Updates by different optimizers share a step until one of them comes round again."""
     first_use: dict[str, int] = {}
     last_use: dict[str, int] = {}
@@ -187,7 +130,7 @@ def _steps_with_updates(updates: Sequence[Update], timeline: _Timeline) -> list[
     return [Step(_ending(group), group[-1].call, group) for group in groups]
 
 
-def _updates_by_hand(timeline: _Timeline) -> Iterator[Event]:
+def _updates_by_hand(timeline: Timeline) -> Iterator[Event]:
     """The backwards after which weights changed."""
     backwards = [event for event in timeline.between(Kind.BACKWARD) if event.succeeded]
     exits = timeline.between(Kind.EXIT)
@@ -204,84 +147,6 @@ def _updates_by_hand(timeline: _Timeline) -> Iterator[Event]:
         weights |= seen
         if previous and changed:
             yield previous
-
-
-def _dropped_backwards(
-    timeline: _Timeline, step_ends: Sequence[Event], updates: Sequence[Update]
-) -> Iterator[Event]:
-    """Backwards whose gradients nothing used, and that a new batch followed."""
-    ends = sorted(event.last_seq for event in step_ends)
-    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in timeline.between(Kind.GRAPH)}
-    since = -1
-    for backward, following in pairwise(timeline.between(Kind.BACKWARD)):
-        index = bisect.bisect_left(ends, backward.seq)
-        since = max(since, ends[index - 1]) if index else since
-        was_used = index < len(ends) and ends[index] < following.seq
-        if was_used or backward.inside(Kind.OPTIMIZER_STEP):
-            continue
-        if not _lost_its_gradients(backward, following, timeline):
-            continue
-        index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
-        update = updates[index] if index < len(updates) else None
-        final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
-        is_like_final = final is not None and final.stack == backward.stack
-        if not is_like_final or reaches_inputs.get(backward.stack, True):
-            # Inputs derived from one batch, as in adversarial training, are not a new batch.
-            has_loader = timeline.between(Kind.BATCH, since, backward.seq)
-            if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
-                continue
-            if final and not is_like_final and reaches_inputs.get(backward.stack):
-                continue
-        is_put_to_use = (update and final) and (
-            timeline.moves_weights(backward, following) or _blends(update, final, timeline)
-        )
-        if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
-            continue
-        if not timeline.repeats_batch(backward):
-            since = backward.last_seq
-            yield backward
-
-
-def _reaches_inputs(graph: Event) -> bool:
-    """Whether a backward also gives a gradient to something that is no model's parameter."""
-    return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
-
-
-def _blends(update: Update, backward: Event, timeline: _Timeline) -> bool:
-    """Whether an update applies more than its last backward left: gradients kept aside by hand."""
-    after, before = backward.last_seq, update.call.last_seq
-    clips = [clip.subject for clip in timeline.between(Kind.CLIP, after, before)]
-    if "clip_grad_value_" in clips or timeline.between(Kind.COLLECTIVE, after, before):
-        return False  # these turn a gradient too
-    made = backward.tensors(Role.GRADIENT)
-    applied = update.real_steps[0].tensors(Role.APPLIED_GRADIENT) if update.real_steps else {}
-    fits = (
-        fit(sketch_of([tensor]), sketch_of([made[key]]))
-        for key, tensor in applied.items()
-        if key in made and made[key].layout == tensor.layout and made[key].hash != tensor.hash
-    )
-    return any(found and found.residual > _MORE_THAN_ROUNDING for found in fits)
-
-
-def _lost_its_gradients(backward: Event, following: Event, timeline: _Timeline) -> bool:
-    made, carried = backward.read_as(Role.GRADIENT), following.read_as(Role.CARRIED_GRADIENT)
-    if {reading.rollup for reading in made} & {reading.rollup for reading in carried}:
-        return False
-    if not made or not following.readings:  # the recording was paused
-        return False
-    if not all(reading.has_detail for reading in made + carried):
-        return not carried
-    # These frameworks accumulate somewhere else than in `.grad`.
-    if any(call.details.get("keeps_gradients") for call in backward.ancestors()):
-        return False
-    is_sharded = any(e.subject == "reduce_scatter" for e in backward.descendants(Kind.COLLECTIVE))
-    if is_sharded and not timeline.between(Kind.ZERO_GRAD, backward.seq, following.seq):
-        return False
-    left, kept = (
-        {key for key, tensor in event.tensors(role).items() if not tensor.is_zero}
-        for event, role in ((backward, Role.GRADIENT), (following, Role.CARRIED_GRADIENT))
-    )
-    return bool(left) and not left & kept
 
 
 def _extend_to_enclosing_calls(steps: Sequence[Step]) -> None:

@@ -5,6 +5,7 @@ import gc
 import hashlib
 import io
 import pickle
+import signal
 import sys
 import threading
 import weakref
@@ -36,8 +37,30 @@ def step():
     return sum(each() is not None for each in activations)
 
 
+class Timeout(Exception):
+    pass
+
+
+def alarm(*_):
+    raise Timeout
+
+
+def interrupted():
+    """A timer's exception must reach the program, also if it strikes inside a probe."""
+    layer, x = nn.Identity(), torch.ones(1)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+        for _ in range(20_000):
+            layer(x)
+    except Timeout:
+        return True
+    return False
+
+
 gc.disable()
 print("alive:", [step() for _ in range(4)])
+signal.signal(signal.SIGALRM, alarm)
+print("interrupted:", all(interrupted() for _ in range(20)))
 print("modules:", [module.OWNER for module in (analyzer, replay, tracer, sitecustomize)])
 print("threads:", len(threading.enumerate()))
 print("attributes:", sorted(vars(model)), [vars(each) for each in model.parameters()])

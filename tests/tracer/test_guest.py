@@ -22,6 +22,7 @@ def test_own_modules_pickles_and_activations(tmp_path, options):
     recorded = trace("record", "-o", "run", *options, "guest.py", **variables)
     assert (plain.returncode, recorded.returncode) == (0, 0), plain.stderr + recorded.stderr
     assert "alive: [0, 0, 0, 0]" in plain.stdout
+    assert "interrupted: True" in plain.stdout
     assert recorded.stdout == plain.stdout
     assert (open_run(tmp_path / "run").step_count, open_run(tmp_path / "run").warnings) == (4, [])
 

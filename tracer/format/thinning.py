@@ -37,7 +37,10 @@ def thin(file: TraceFile, segment: Path) -> None:
     is_kept = (steps < FIRST_STEPS_KEPT) | (steps >= newest - LAST_STEPS_KEPT)
     is_kept = (is_kept & ~is_deep) | is_one_of(readings["role"], _ALWAYS_KEPT)
 
-    _blank(tensors, ~np.repeat(is_kept, readings["count"]), "fingerprint", DROPPED)
+    is_wanted = np.zeros(len(tensors), bool)
+    for first, size in readings[is_kept][["first", "count"]].tolist():
+        is_wanted[first - here["tensors"][0] :][:size] = True
+    _blank(tensors, ~is_wanted, "fingerprint", DROPPED)
     _blank(readings, is_deep, "event", NO_EVENT)
     _blank(events, is_one_of(events["kind"], DEEP_KINDS), "seq", NO_EVENT)
     # The first commit of the next segment may refer to this one's rows.

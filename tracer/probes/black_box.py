@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..format.bundle import Purpose
 from ..format.vocabulary import Kind, Phase, Role
+from ..runtime.host import comes_from_signal_handler
 from ..runtime.parcels import Parcel
 from ..runtime.pieces import Named
 from ..runtime.recorder import Recorder
@@ -55,7 +56,10 @@ class _BlackBox:
             self._watched.append(_Watched(recorder.step, f"non-finite {role}", samples))
 
     def poll(self) -> None:
-        while self._watched and all(each.ready() for each in self._watched[0].samples):
+        # Asking now spares asking later, when a failed device no longer answers.
+        for item in list(self._ring)[-2:]:
+            _has_arrived(item.parcel)
+        while self._watched and all(map(_has_arrived, self._watched[0].samples)):
             step, cause, samples = self._watched.popleft()
             if any(each.pending.result()["nonfinite"].any() for each in samples):
                 self._has_seen_nonfinite = True
@@ -105,9 +109,21 @@ class _BlackBox:
         whole, batches = Parcel(), []
         for description, rng, parcel, _ in self._ring:
             parcel.copy()
+            if _has_arrived(parcel) is None:
+                continue
             whole.absorb(parcel)
             batches.append(description | {"rng": whole.encode(rng, description["event"], "rng")})
             whole.copy()
         event = self._recorder.event(Kind.BLACK_BOX, details={"step": step, "cause": cause})
         index = {"event": event, "cause": cause, "batches": batches}
         self._recorder.archive.submit(Purpose.BLACK_BOX, step, index, whole)
+
+
+def _has_arrived(work: Parcel | Sample) -> bool | None:
+    """None if its device has failed."""
+    try:
+        return work.ready()
+    except RuntimeError as error:
+        if comes_from_signal_handler(error):
+            raise
+        return None

@@ -88,6 +88,7 @@ class _Flight:
     is_async: bool
     has_ended: bool = False
     is_followed: bool = False
+    is_on_device: bool = False
 
     def end(self) -> None:
         if not self.has_ended:
@@ -134,6 +135,7 @@ class _Tap:
                 recorder.event(Kind.WAIT, span.subject, {"how": "batched"}, link=span.seq)
             flight.end()
             return
+        flight.is_on_device = not all(named.tensor.is_cpu for named in tensors_in(arguments))
         self._flights[work] = self._newest = flight
         self._unfinished[flight] = work
         if len(self._unfinished) > _MOST_IN_FLIGHT:
@@ -168,10 +170,9 @@ class _Tap:
         """End those that C++ code waits for, or nobody."""
         # The newest is spared once: its caller has yet to receive the very object that we hold.
         newest, self._newest = self._newest, None
-        if not self._unfinished or _is_capturing():
-            return
         for flight, work in list(self._unfinished.items()):
-            if flight is not newest and work.is_completed():
+            # A device's are let go at once: they hold its memory, and asking may spoil a capture.
+            if flight is not newest and (flight.is_on_device or work.is_completed()):
                 self._unfinished.pop(flight, None)
                 flight.end()
 
@@ -222,7 +223,3 @@ def _placed(shares: list[Named], wholes: list[Named], rank: int) -> list[Named]:
         fits = (rank + 1) * size <= total
         placed.append(share._replace(placement=FlatSlice((total,), rank * size) if fits else None))
     return placed
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -6,6 +6,8 @@ import time
 from ..format.bundle import Purpose
 from ..format.settings import format_size
 from ..format.vocabulary import Kind
+from ..runtime.facts import ranks_on_this_host
+from ..runtime.host import free_memory
 from ..runtime.parcels import Parcel
 from ..runtime.recorder import Recorder
 from ..runtime.state import gather_state
@@ -30,6 +32,7 @@ class _Snapshots:
         self._first: tuple[int, float] | None = None  # a step, and when it began
         self._cost = 0.0  # seconds
         self._fits = True
+        self._spare_memory = free_memory() / ranks_on_this_host()
 
     def consider(self) -> None:
         recorder, every = self._recorder, self._recorder.settings.snapshot_every
@@ -68,11 +71,19 @@ class _Snapshots:
             self._cost = time.monotonic() - began
 
     def _check_room(self, parcel: Parcel) -> None:
-        share = self._recorder.share_of_disk
-        self._fits = 2 * parcel.size <= share
+        share, size = self._recorder.share_of_disk, parcel.size
+        # Pinned memory is rounded up to powers of two, and the training needs some too.
+        spare = self._spare_memory / 4
+        self._fits = 2 * size <= share and size <= spare
         if not self._fits:
-            self._recorder.event(Kind.SNAPSHOT, details={"bytes": parcel.size, "fits": False})
-            self._recorder.advise(
-                f"no snapshots are taken: two need {format_size(2 * parcel.size)} for each rank, "
-                f"and --max-size leaves it {format_size(share)}"
+            lack = (
+                f"two need {format_size(2 * size)} for each rank, and --max-size leaves it "
+                f"{format_size(share)}"
             )
+            if 2 * size <= share:
+                lack = (
+                    f"each rank would copy {format_size(size)}, and the host can spare "
+                    f"{format_size(spare)}"
+                )
+            self._recorder.event(Kind.SNAPSHOT, details={"bytes": size, "fits": False})
+            self._recorder.advise(f"no snapshots are taken: {lack}")

@@ -20,11 +20,12 @@ _MOST_FRAMES = 40
 
 def install(recorder: Recorder) -> None:
     # Not through `threading`, where the user's program would see it.
-    recorder.on_start.append(lambda: _thread.start_new_thread(_watch, (recorder.log,)))
+    recorder.on_start.append(lambda: _thread.start_new_thread(_watch, (recorder, recorder.log)))
 
 
-def _watch(log: Log) -> None:
+def _watch(recorder: Recorder, log: Log) -> None:
     """Only the log is touched here, since it has a lock and the recorder has none."""
+    recorder.claim_thread()
     threshold, reported = float(_SHORTEST_STALL_SECONDS), 0
     with contextlib.suppress(Exception):  # the training thread warns of a full disk
         while not log.is_closed:
@@ -56,4 +57,4 @@ def _report(log: Log, silence: float) -> None:
     stack = stack_from(frames.get(threading.main_thread().ident or 0))
     details = {"seconds": round(silence), "threads": threads}
     log.event(Kind.STALL, Phase.INSTANT, details, stack, step=log.last_step, thread=0xFFFF)
-    log.commit()
+    log.commit(ask_devices=False)  # which would spoil a graph capture on another thread

@@ -22,8 +22,10 @@ class _Job(NamedTuple):
 
 
 class Archive:
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+    def __init__(
+        self, folder: Path, warn: Callable[[str], None], claim_thread: Callable[[], None]
+    ) -> None:
+        self._folder, self._warn, self._claim_thread = folder, warn, claim_thread
         self._jobs: deque[_Job] = deque()
         self._writing = _thread.allocate_lock()
         self.has_failed = False
@@ -45,7 +47,7 @@ class Archive:
         if self._jobs and self._writing.acquire(blocking=False):
             if job := self._next_ready():
                 # Not through `threading`, where the user's program would see it.
-                _thread.start_new_thread(self._write, (job,))
+                _thread.start_new_thread(self._write_in_background, (job,))
             else:
                 self._writing.release()
 
@@ -63,6 +65,10 @@ class Archive:
 
     def _next_ready(self) -> _Job | None:
         return self._jobs.popleft() if self._jobs and self._jobs[0].parcel.ready() else None
+
+    def _write_in_background(self, job: _Job) -> None:
+        self._claim_thread()
+        self._write(job)
 
     def _write(self, job: _Job) -> None:
         began = time.monotonic()

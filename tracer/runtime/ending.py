@@ -24,9 +24,11 @@ def record_exit(recorder: Recorder, status: int) -> None:
         return
     event = recorder.event(Kind.EXIT, details={"status": status}, stack=())
     try:
-        for model in recorder.catalog.models():
-            read_weights(recorder, event, model)
-        recorder.read(event, Role.GRADIENT, gradients(recorder.catalog.all_parameters()))
+        # More work for a device that is stuck would fill its queue, and block this process.
+        if recorder.log.drain():
+            for model in recorder.catalog.models():
+                read_weights(recorder, event, model)
+            recorder.read(event, Role.GRADIENT, gradients(recorder.catalog.all_parameters()))
         for task in recorder.on_exit:
             task()
     finally:

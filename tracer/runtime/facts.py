@@ -67,3 +67,9 @@ def rank_facts() -> dict[str, Any]:
 def ranks_sharing_the_limit() -> int:
     """Those that one `trace record` started: a node's under torchrun, else the whole job's."""
     return max(variables.first_number(variables.LOCAL_SIZES, rank_facts()["world_size"]), 1)
+
+
+def ranks_on_this_host() -> int:
+    """Where no launcher says, a node's usual eight at most."""
+    guess = min(rank_facts()["world_size"], 8)
+    return max(variables.first_number(variables.LOCAL_SIZES, guess), 1)

@@ -17,6 +17,7 @@ from ..format.launch import Launch
 from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
 from . import facts
+from .host import comes_from_signal_handler
 from .samples import Sample
 from .stacks import Stack, read_source
 
@@ -42,7 +43,7 @@ class Log:
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
         self._sources: set[str] = set()
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
-        self._rank_is_final = False
+        self._rank_is_final = self._device_failed = False
         self._writer.add_note(Note.PROCESS, process)
         self._note_rank()
         if launch:
@@ -68,27 +69,42 @@ class Log:
             groups.setdefault((sample.owner, sample.replicas), []).append(sample)
         self._unfinished.extend(_Reading(event, role, group) for group in groups.values())
 
-    def commit(self) -> None:
+    def commit(self, *, ask_devices: bool = True) -> None:
         with self._lock:
             if self.is_closed:
                 return
             if not self._rank_is_final and facts.has_process_group():
                 self._note_rank()
-            while self._unfinished and all(s.ready() for s in self._unfinished[0].samples):
+            while ask_devices and self._next_is_ready():
                 self._add_reading(*self._unfinished.popleft())
             self._writer.commit()
 
-    def drain(self) -> None:
-        """Wait for the device, but not for ever: it may be stuck in a collective."""
+    def drain(self) -> bool:
+        """Wait for the device, but not for ever: it may be stuck in a collective.
+
+        Returns whether it has answered.
+        """
         deadline = time.monotonic() + _DRAIN_SECONDS
         self.commit()
         while self._unfinished and time.monotonic() < deadline:
             time.sleep(0.01)
             self.commit()
+        return not self._unfinished and not self._device_failed
 
     def close(self) -> None:
         self.is_closed = True
         self._writer.close()
+
+    def _next_is_ready(self) -> bool:
+        try:
+            return bool(self._unfinished) and all(s.ready() for s in self._unfinished[0].samples)
+        except RuntimeError as error:
+            if comes_from_signal_handler(error):
+                raise
+            # After a device-side assert every query fails. The events that follow matter most.
+            self._device_failed = True
+            self._unfinished.popleft()
+            return False
 
     def _add_reading(self, event: int, role: str, samples: Sequence[Sample]) -> None:
         tensors: list[tuple[str, str]] = []

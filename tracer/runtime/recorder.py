@@ -23,6 +23,7 @@ from . import facts
 from .archive import Archive
 from .catalog import Catalog
 from .counting import StepCounter
+from .host import comes_from_signal_handler
 from .identity import IdentityMap, Labels
 from .log import Log
 from .pieces import Named, pieces
@@ -98,13 +99,11 @@ class Recorder:
         self._log: Log | None = None
         self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
         self.begin(None)
-        os.register_at_fork(after_in_child=lambda: self.begin(self._folder))
+        self._inherited: list[object] = []
+        os.register_at_fork(after_in_child=self._begin_in_child)
 
     def begin(self, folder: Path | None) -> None:
-        """Record into a launch's folder from now on, or with None, nowhere.
-
-        A forked child begins too, and gets a trace of its own if it turns out to train.
-        """
+        """Record into a launch's folder from now on, or with None, nowhere."""
         if self._log is not None:
             self._log.close()
         if folder is None or folder != self._folder:
@@ -169,6 +168,8 @@ class Recorder:
                 result = work(*args)
                 self._do_chores()
             except Exception as error:
+                if comes_from_signal_handler(error):
+                    raise
                 self._mark_gap(error)
             if self._log is not None:
                 self._log.commit()
@@ -176,11 +177,17 @@ class Recorder:
                 for task in self.after_commit:
                     task()
         except Exception as error:
+            if comes_from_signal_handler(error):
+                raise
             self.stopped = True
             self.warn(f"recording has stopped, and training goes on: {error}")
         finally:
             thread.busy = False
         return result
+
+    def claim_thread(self) -> None:
+        """For our own threads: a finaliser that runs there must not reach a probe's locks."""
+        self.thread.busy = True
 
     def before_computing(self) -> None:
         for task in self.on_computing:
@@ -300,16 +307,24 @@ class Recorder:
         if variables.first_number(("LOCAL_RANK",), self.log.rank) == 0:
             _say(message)
 
+    def _begin_in_child(self) -> None:
+        """It gets a trace of its own, if it turns out to train."""
+        if self._log is not None:  # freeing pinned memory calls CUDA, which aborts after a fork
+            self._inherited += [self._log, self.archive]
+        self.begin(self._folder)
+
     def _open(self) -> None:
         assert self._folder is not None
         self._log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
-        self.archive = Archive(self._log.folder / TENSORS, self.warn)
+        self.archive = Archive(self._log.folder / TENSORS, self.warn, self.claim_thread)
         for task in self.on_start:
             task()
         while self._remarks:
             self._remarks.popleft()()
 
     def _do_chores(self) -> None:
+        if self._log is None:  # what they hold may be a parent process's, and on its device
+            return
         for task in self.before_commit:
             task()
         if self.counter.steps != self.step and not self.innermost() and self.backward is None:

@@ -1,0 +1,92 @@
+"""Finds the backward passes whose gradients came to nothing. Each ends a step."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from tracer.format.vocabulary import Kind, Role
+
+from .events import Event
+from .sketches import fit, sketch_of
+from .timeline import Timeline
+from .updates import Update
+
+_MORE_THAN_ROUNDING = 0.02
+
+
+def dropped_backwards(
+    timeline: Timeline, step_ends: Sequence[Event], updates: Sequence[Update]
+) -> Iterator[Event]:
+    """Backwards whose gradients nothing used, and that a new batch followed."""
+    ends = sorted(event.last_seq for event in step_ends)
+    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in timeline.between(Kind.GRAPH)}
+    since = -1
+    for backward, following in pairwise(timeline.between(Kind.BACKWARD)):
+        index = bisect.bisect_left(ends, backward.seq)
+        since = max(since, ends[index - 1]) if index else since
+        was_used = index < len(ends) and ends[index] < following.seq
+        if was_used or backward.inside(Kind.OPTIMIZER_STEP):
+            continue
+        if not _lost_its_gradients(backward, following, timeline):
+            continue
+        index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
+        update = updates[index] if index < len(updates) else None
+        final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
+        is_like_final = final is not None and final.stack == backward.stack
+        if not is_like_final or reaches_inputs.get(backward.stack, True):
+            # Inputs derived from one batch, as in adversarial training, are not a new batch.
+            has_loader = timeline.between(Kind.BATCH, since, backward.seq)
+            if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
+                continue
+            if final and not is_like_final and reaches_inputs.get(backward.stack):
+                continue
+        is_put_to_use = (update and final) and (
+            timeline.moves_weights(backward, following) or _blends(update, final, timeline)
+        )
+        if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
+            continue
+        if not timeline.repeats_batch(backward):
+            since = backward.last_seq
+            yield backward
+
+
+def _reaches_inputs(graph: Event) -> bool:
+    """Whether a backward also gives a gradient to something that is no model's parameter."""
+    return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
+
+
+def _blends(update: Update, backward: Event, timeline: Timeline) -> bool:
+    """Whether an update applies more than its last backward left: gradients kept aside by hand."""
+    after, before = backward.last_seq, update.call.last_seq
+    clips = [clip.subject for clip in timeline.between(Kind.CLIP, after, before)]
+    if "clip_grad_value_" in clips or timeline.between(Kind.COLLECTIVE, after, before):
+        return False  # these turn a gradient too
+    made = backward.tensors(Role.GRADIENT)
+    applied = update.real_steps[0].tensors(Role.APPLIED_GRADIENT) if update.real_steps else {}
+    fits = (
+        fit(sketch_of([tensor]), sketch_of([made[key]]))
+        for key, tensor in applied.items()
+        if key in made and made[key].layout == tensor.layout and made[key].hash != tensor.hash
+    )
+    return any(found and found.residual > _MORE_THAN_ROUNDING for found in fits)
+
+
+def _lost_its_gradients(backward: Event, following: Event, timeline: Timeline) -> bool:
+    made, carried = backward.read_as(Role.GRADIENT), following.read_as(Role.CARRIED_GRADIENT)
+    if {reading.rollup for reading in made} & {reading.rollup for reading in carried}:
+        return False
+    if not made or not following.readings:  # the recording was paused
+        return False
+    if not all(reading.has_detail for reading in made + carried):
+        return not carried
+    # These frameworks accumulate somewhere else than in `.grad`.
+    if any(call.details.get("keeps_gradients") for call in backward.ancestors()):
+        return False
+    is_sharded = any(e.subject == "reduce_scatter" for e in backward.descendants(Kind.COLLECTIVE))
+    if is_sharded and not timeline.between(Kind.ZERO_GRAD, backward.seq, following.seq):
+        return False
+    left, kept = (
+        {key for key, tensor in event.tensors(role).items() if not tensor.is_zero}
+        for event, role in ((backward, Role.GRADIENT), (following, Role.CARRIED_GRADIENT))
+    )
+    return bool(left) and not left & kept
