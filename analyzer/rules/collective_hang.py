@@ -75,8 +75,9 @@ def check(run: Run) -> Iterator[Fault]:
 def _is_stuck(run: Run, wait: Wait) -> bool:
     if any(map(has_timed_out, wait.waiting)):
         return True
-    if any(rank.exception and not is_lost_peer(rank.exception) for rank in wait.absent):
-        return False  # that is a crash
+    has_raised = any(r.exception and not is_lost_peer(r.exception) for r in wait.absent)
+    if has_raised and run.status == Status.CRASHED:
+        return False  # `rank-crashed` says all
     # When a job is stopped, its ranks lose each other as they go.
     has_lost_a_peer = any(r.exception and is_lost_peer(r.exception) for r in wait.waiting)
     if has_lost_a_peer and run.status == Status.CRASHED:
