@@ -316,7 +316,7 @@ class Recorder:
     def _open(self) -> None:
         assert self._folder is not None
         self._log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
-        self.archive = Archive(self._log.folder / TENSORS, self.warn, self.claim_thread)
+        self.archive = Archive(self._log.folder / TENSORS, self.warn)
         for task in self.on_start:
             task()
         while self._remarks:
