@@ -1,45 +1,17 @@
 """Two recordings of what should be the same computation, call by call and bit for bit."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
 
 from tracer.format.errors import TraceError
-from tracer.format.vocabulary import DEEP_KINDS, Kind, Role
+from tracer.format.vocabulary import DEEP_KINDS, Kind
 
-from ..differences import between_readings
-from ..events import READ_ON_ENTRY, Event
+from ..events import Event
 from ..rank import Rank
 from ..run import Run
 from ..stored import dropped_from
 from ..words import counted, span_of_ranks
+from .calls import COMPARED, compare_call, numbered
 from .comparison import Comparison
-
-_TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-# The rest, such as checkpoints, warnings and snapshots, may come by the clock.
-_COMPARED = frozenset(
-    {
-        *_TRAINING,
-        Kind.BATCH,
-        Kind.ZERO_GRAD,
-        Kind.CLIP,
-        Kind.SCHEDULER_STEP,
-        Kind.SCALE_LOSS,
-        Kind.UNSCALE,
-        Kind.SCALER_STEP,
-        Kind.SCALER_UPDATE,
-        Kind.COLLECTIVE,
-        Kind.NO_SYNC,
-        Kind.DDP_WRAP,
-        Kind.DDP_FORWARD,
-        Kind.LOAD_STATE,
-        Kind.LOG,
-        Kind.EXCEPTION,
-        Kind.EXIT,
-    }
-)
-
-_Key = tuple[str, str, int]
 
 
 def diff_runs(ours: Run, theirs: Run, ranks: tuple[int, int] | None = None) -> Comparison:
@@ -81,45 +53,21 @@ def diff_runs(ours: Run, theirs: Run, ranks: tuple[int, int] | None = None) -> C
 def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float) -> None:
     """Hold all that we did up to the sequence number `until` against its counterpart."""
     kinds = _common_kinds(ours, theirs)
-    counterparts = dict(_numbered(theirs, kinds))
-    for key, call in _numbered(ours, kinds):
+    counterparts = dict(numbered(theirs, kinds))
+    for key, call in numbered(ours, kinds):
         if call.seq > until:
             break
         if (other := counterparts.get(key)) is None:
             comparison.add_calls(ours.number, call, "called", "not called")
         else:
-            _compare_call(comparison, ours.number, call, other, until)
-
-
-def _compare_call(
-    comparison: Comparison, rank: int, call: Event, other: Event, until: float
-) -> None:
-    if call.kind == Kind.OPTIMIZER_STEP:
-        comparison.add_hyperparameters(rank, call, call.details["groups"], other.details["groups"])
-    has_ended = call.end_seq is not None and call.end_seq <= until
-    if has_ended and _ending(call) != _ending(other) and call.kind != Kind.COLLECTIVE:
-        comparison.add_calls(rank, call, _ending(call), _ending(other))
-    ours, theirs = ({reading.slot: reading for reading in e.readings} for e in (call, other))
-    for slot in {**ours, **theirs}:
-        role, a, b = slot[0], ours.get(slot), theirs.get(slot)
-        was_read = has_ended or role in READ_ON_ENTRY
-        # A model may be freed before the exit, and only `--keep` reads the optimizer's state.
-        is_due = has_ended and call.kind != Kind.EXIT and role != Role.OPTIMIZER_STATE
-        if was_read and ((a and b) or is_due):
-            comparison.add_tensors(rank, call, role, between_readings(a, b))
-
-
-def _ending(call: Event) -> str:
-    if call.end_seq is None:
-        return "never finished"
-    return "returned" if call.succeeded else f"raised {call.outcome['raised']}"
+            compare_call(comparison, ours.number, call, other, until)
 
 
 def _find_extra_calls(comparison: Comparison, ours: Rank, theirs: Rank, last_step: int) -> None:
     kinds = _common_kinds(ours, theirs)
-    known = dict(_numbered(ours, kinds))
+    known = dict(numbered(ours, kinds))
     before: Event | None = None
-    for key, call in _numbered(theirs, kinds):
+    for key, call in numbered(theirs, kinds):
         if call.step > last_step:
             break
         if key in known:
@@ -134,15 +82,4 @@ def _common_kinds(ours: Rank, theirs: Rank) -> frozenset[Kind]:
     """Submodules and ops count only if both recorded the same ones, and still have them."""
     depths = [(r.settings.level, r.settings.steps, r.settings.match) for r in (ours, theirs)]
     is_thinned = any("detail" in dropped_from(rank) for rank in (ours, theirs))
-    return _COMPARED | DEEP_KINDS if depths[0] == depths[1] and not is_thinned else _COMPARED
-
-
-def _numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[_Key, Event]]:
-    """Calls of background threads, such as a prefetcher's, have no fixed place and are left out."""
-    threads = {event.thread for kind in _TRAINING for event in rank.of_kind(kind)}
-    seen: Counter[tuple[str, str]] = Counter()
-    for event in rank.events:
-        in_order = not threads or event.thread in threads or event.parent is not None
-        if in_order and event.kind in kinds:
-            seen[event.kind, event.subject] += 1
-            yield (event.kind, event.subject, seen[event.kind, event.subject]), event
+    return COMPARED | DEEP_KINDS if depths[0] == depths[1] and not is_thinned else COMPARED

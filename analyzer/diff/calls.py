@@ -1,0 +1,72 @@
+"""One call against its counterpart, bit for bit. Replay's verdict rests on this."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
+
+from ..differences import between_readings
+from ..events import READ_ON_ENTRY, Event
+from ..rank import Rank
+from .comparison import Comparison
+
+_TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+# The rest, such as checkpoints, warnings and snapshots, may come by the clock.
+COMPARED = frozenset(
+    {
+        *_TRAINING,
+        Kind.BATCH,
+        Kind.ZERO_GRAD,
+        Kind.CLIP,
+        Kind.SCHEDULER_STEP,
+        Kind.SCALE_LOSS,
+        Kind.UNSCALE,
+        Kind.SCALER_STEP,
+        Kind.SCALER_UPDATE,
+        Kind.COLLECTIVE,
+        Kind.NO_SYNC,
+        Kind.DDP_WRAP,
+        Kind.DDP_FORWARD,
+        Kind.LOAD_STATE,
+        Kind.LOG,
+        Kind.EXCEPTION,
+        Kind.EXIT,
+    }
+)
+
+_Key = tuple[str, str, int]
+
+
+def compare_call(
+    comparison: Comparison, rank: int, call: Event, other: Event, until: float
+) -> None:
+    if call.kind == Kind.OPTIMIZER_STEP:
+        comparison.add_hyperparameters(rank, call, call.details["groups"], other.details["groups"])
+    has_ended = call.end_seq is not None and call.end_seq <= until
+    if has_ended and _ending(call) != _ending(other) and call.kind != Kind.COLLECTIVE:
+        comparison.add_calls(rank, call, _ending(call), _ending(other))
+    ours, theirs = ({reading.slot: reading for reading in e.readings} for e in (call, other))
+    for slot in {**ours, **theirs}:
+        role, a, b = slot[0], ours.get(slot), theirs.get(slot)
+        was_read = has_ended or role in READ_ON_ENTRY
+        # A model may be freed before the exit, and only `--keep` reads the optimizer's state.
+        is_due = has_ended and call.kind != Kind.EXIT and role != Role.OPTIMIZER_STATE
+        if was_read and ((a and b) or is_due):
+            comparison.add_tensors(rank, call, role, between_readings(a, b))
+
+
+def _ending(call: Event) -> str:
+    if call.end_seq is None:
+        return "never finished"
+    return "returned" if call.succeeded else f"raised {call.outcome['raised']}"
+
+
+def numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[_Key, Event]]:
+    """Calls of background threads, such as a prefetcher's, have no fixed place and are left out."""
+    threads = {event.thread for kind in _TRAINING for event in rank.of_kind(kind)}
+    seen: Counter[tuple[str, str]] = Counter()
+    for event in rank.events:
+        in_order = not threads or event.thread in threads or event.parent is not None
+        if in_order and event.kind in kinds:
+            seen[event.kind, event.subject] += 1
+            yield (event.kind, event.subject, seen[event.kind, event.subject]), event
