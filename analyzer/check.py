@@ -1,7 +1,8 @@
 """Runs the rules on a run, and puts what they find in order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from .config import Config
@@ -22,13 +23,15 @@ class Verdict:
     applied: list[str]  # names of rules
     skipped: list[Skipped]
     ignored: int = 0  # findings that the user's settings or comments silence
+    against: Sequence[Path] = ()  # the good runs
 
     @property
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_alarm]
 
 
-def check(run: Run, config: Config | None = None) -> Verdict:
+def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -> Verdict:
+    """`against` are good runs of the same training. One of another model is a TraceError."""
     config = config or Config()
     rules = config.choose(all_rules())
     findings, applied, skipped = [], [], []
@@ -46,7 +49,7 @@ def check(run: Run, config: Config | None = None) -> Verdict:
     causes = _under_their_causes(findings, {rule.name: rule for rule in rules})
     wanted = [graded for finding in causes if (graded := config.grade(run, finding))]
     wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
-    return Verdict(wanted, applied, skipped, len(causes) - len(wanted))
+    return Verdict(wanted, applied, skipped, len(causes) - len(wanted), [r.path for r in against])
 
 
 def _under_their_causes(findings: list[Finding], rules: dict[str, Rule]) -> list[Finding]:
