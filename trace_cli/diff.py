@@ -24,15 +24,14 @@ def diff(a: str, b: str, path: Path | None, attempt: int | None, output_format: 
     trace diff rank0 rank1
     trace diff traces/monday traces/tuesday
     """
-    from analyzer.diff import sides
+    from analyzer.diff import entry
     from analyzer.report.json import comparison_json
     from analyzer.report.text.comparison import comparison_lines
 
     from .output import answer, warn_about
 
-    ours, theirs = sides.open_sides(a, b, path, attempt)
-    comparison = sides.diff(ours, theirs)
-    warn_about(ours.run, theirs.run)
-    lines = comparison_lines(ours.run, comparison)
-    answer(output_format, lambda: comparison_json(ours.run, comparison), lines)
-    return 1 if comparison.divergences else 0
+    comparison = entry.diff(a, b, run=path, attempt=attempt)
+    warn_about(*comparison.runs)
+    lines = comparison_lines(comparison.runs[0], comparison)
+    answer(output_format, lambda: comparison_json(comparison.runs[0], comparison), lines)
+    return 0 if comparison.equal else 1

@@ -9,6 +9,7 @@ from tracer.format.vocabulary import Kind, Role
 from ..differences import Difference
 from ..events import Event
 from ..hyperparameters import Groups, changes
+from ..run import Run
 
 # What a diff calls the tensors of each role; the others go by the role's name.
 _KINDS = {
@@ -64,6 +65,11 @@ class Comparison:
     divergences: list[Divergence] = field(default_factory=list)
     compared: Counter[str] = field(default_factory=Counter)  # values, by kind
     notes: list[str] = field(default_factory=list)
+    runs: tuple[Run, ...] = ()  # of the sides; the first is that of the divergences' events
+
+    @property
+    def equal(self) -> bool:
+        return not self.divergences
 
     @property
     def first(self) -> Divergence | None:

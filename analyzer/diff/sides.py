@@ -1,8 +1,8 @@
-"""Works out what the two arguments of `trace diff` name, and compares those."""
+"""Works out what the arguments of `trace diff` name."""
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +10,6 @@ from tracer.format import folder as layout
 
 from ..opening import open_run
 from ..run import Run
-from .comparison import Comparison
-from .ranks import diff_ranks
-from .runs import diff_runs
 
 _RANK = re.compile(r"(?:rank)?([0-9]{1,9})")
 
@@ -22,16 +19,27 @@ class Side(NamedTuple):
     rank: int | None  # None for the whole run
 
 
-def open_sides(a: str, b: str, default_run: Path | None, attempt: int | None) -> tuple[Side, Side]:
-    """Each is `rank0`, `0`, `RUN/rank0`, a rank's file, or a run."""
+Target = Side | Run | Path | str | int
+
+
+def open_sides(
+    targets: Iterable[Target], default_run: Path | None, attempt: int | None
+) -> list[Side]:
+    """A word is `rank0`, `0`, `RUN/rank0`, a rank's file, or a run."""
     opened = functools.cache(open_run)
-    return _open_side(a, default_run, attempt, opened), _open_side(b, default_run, attempt, opened)
+    return [_open_side(target, default_run, attempt, opened) for target in targets]
 
 
 def _open_side(
-    word: str, default_run: Path | None, attempt: int | None, open_run: Callable[..., Run]
+    target: Target, default_run: Path | None, attempt: int | None, open_run: Callable[..., Run]
 ) -> Side:
-    path = Path(word)
+    if isinstance(target, Side):
+        return target
+    if isinstance(target, Run):
+        return Side(target, None)
+    if isinstance(target, int):
+        return Side(open_run(default_run, attempt), target)
+    path = Path(target)
     if layout.is_run(path):
         return Side(open_run(path, attempt), None)
     if (place := layout.finished_place(path)) and place.rank is not None:
@@ -41,13 +49,3 @@ def _open_side(
         run = path.parent if len(path.parts) > 1 else default_run
         return Side(open_run(run, attempt), int(match[1]))
     return Side(open_run(path, attempt), None)
-
-
-def diff(a: Side, b: Side) -> Comparison:
-    named = [side.rank for side in (a, b) if side.rank is not None]
-    if not named:
-        return diff_runs(a.run, b.run)
-    first, second = named[0], named[-1]  # a run against one rank means that rank of the run
-    if a.run.path.samefile(b.run.path) and a.run.attempt == b.run.attempt:
-        return diff_ranks(a.run, first, second)
-    return diff_runs(a.run, b.run, (first, second))
