@@ -1,6 +1,5 @@
 """The level `op`: every ATen op in order, forward and backward, with its module and line."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from ..format.vocabulary import Kind, Role
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
 from ..runtime.stacks import Stack, current_stack
+from ..runtime.watching import OpCall, computes
 from ..torch_private import (
     DispatchMode,
     current_backward_node,
@@ -20,12 +20,9 @@ from ..torch_private import (
     last_sequence_number,
     node_sequence_number,
     set_lowest_dispatch_mode,
-    written_arguments,
 )
 
 _MOST_ORIGINS = 200_000
-# Their results are uninitialised memory.
-_ALLOCATING = ("empty", "new_empty", "resize_", "set_")
 # Collectives have a probe of their own, and their results are not ready when they return.
 _NOT_COMPUTING = ("c10d", "_c10d_functional", "profiler", "prim")
 
@@ -61,54 +58,44 @@ class _Ops(DispatchMode):
             return func(*args, **kwargs)
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
-        event = recorder.guarded(self._begin, func, args, kwargs)
+        call = recorder.guarded(self._begin, func, args, kwargs)
         result = func(*args, **kwargs)
-        if event is not None:
-            recorder.guarded(self._end, event, func, args, kwargs, result)
+        if call is not None:
+            recorder.guarded(self._end, call, result)
         return result
 
-    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-        recorder, details = self._recorder, {}
-        if getattr(func, "namespace", "") in _NOT_COMPUTING:
-            return None
-        module, stack = recorder.thread.module, current_stack()
-        node = current_backward_node()
-        if node is not None and not recorder.thread.in_forward:
-            details["node"] = node.name().rpartition("::")[2]
-            module, stack = self._origins.get(node_sequence_number(node), (module, stack))
-        elif torch.is_grad_enabled():
+    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+        recorder, call = self._recorder, self._attribute(func, args, kwargs)
+        is_computing = getattr(func, "namespace", "") not in _NOT_COMPUTING
+        if is_computing and recorder.settings.matches(call.module):
+            details = {"module": call.module} | ({"node": call.node} if call.node else {})
+            call.event = recorder.event(Kind.OP, str(func), details, stack=call.stack or None)
+            if computes(func):
+                inputs = tensors_in(call.arguments(written=False))
+                recorder.read(call.event, Role.INNER_INPUT, inputs)
+        for watcher in recorder.op_watchers:
+            watcher.before(call)
+        return call
+
+    def _attribute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+        origin, node = (self._recorder.thread.module, current_stack()), current_backward_node()
+        if node is not None and not self._recorder.thread.in_forward:
+            origin = self._origins.get(node_sequence_number(node), origin)
+            return OpCall(func, args, kwargs, *origin, node.name().rpartition("::")[2])
+        if torch.is_grad_enabled():
             if len(self._origins) > _MOST_ORIGINS:
                 self._origins.clear()
             # Autograd has made the node by now. Later ops that make none must not claim it.
-            self._origins.setdefault(last_sequence_number(), (module, stack))
-        if not recorder.settings.matches(module):
-            return None
-        event = recorder.event(
-            Kind.OP, str(func), {"module": module, **details}, stack=stack or None
-        )
-        if not _computes(func):
-            return None
-        written = written_arguments(func)
-        read = {
-            name: value
-            for name, value in [*enumerate(args), *kwargs.items()]
-            if name not in written
-        }
-        recorder.read(event, Role.INNER_INPUT, tensors_in(read))
-        return event
+            self._origins.setdefault(last_sequence_number(), origin)
+        return OpCall(func, args, kwargs, *origin, "")
 
-    def _end(self, event: int, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if result is None:  # as with foreach ops
-            written = written_arguments(func)
-            result = [
-                value for name, value in [*enumerate(args), *kwargs.items()] if name in written
-            ]
-        self._recorder.read(event, Role.INNER_OUTPUT, tensors_in(result))
-
-
-@functools.cache
-def _computes(func: Any) -> bool:
-    return not getattr(func, "is_view", False) and not func.__name__.startswith(_ALLOCATING)
+    def _end(self, call: OpCall, result: Any) -> None:
+        if call.event is not None and computes(call.func):
+            # A foreach op returns nothing.
+            outputs = list(call.arguments(written=True).values()) if result is None else result
+            self._recorder.read(call.event, Role.INNER_OUTPUT, tensors_in(outputs))
+        for watcher in self._recorder.op_watchers:
+            watcher.after(call, result)
 
 
 hide_from_dynamo(_Ops.__torch_dispatch__, callees_too=True)

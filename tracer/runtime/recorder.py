@@ -29,6 +29,7 @@ from .log import Log
 from .pieces import Named, pieces
 from .samples import Sample, sample
 from .stacks import Stack, current_stack
+from .watching import OpWatcher
 
 _MOST_REMARKS = 256
 _SEGMENTS_IN_THE_LIMIT = 8
@@ -95,6 +96,7 @@ class Recorder:
         self.on_exit: list[Callable[[], None]] = []
         self.before_commit: list[Callable[[], None]] = []
         self.after_commit: list[Callable[[], None]] = []
+        self.op_watchers: list[OpWatcher] = []
         self._folder: Path | None = None
         self._log: Log | None = None
         self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)

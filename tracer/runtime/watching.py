@@ -1,0 +1,45 @@
+"""How a replay gets to see each op, while the level `op` is on."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..torch_private import written_arguments
+from .stacks import Stack
+
+# Their results are uninitialised memory.
+_ALLOCATING = ("empty", "new_empty", "resize_", "set_")
+
+
+@dataclass(eq=False)
+class OpCall:
+    """One call of an operator on plain tensors. Views, allocations and collectives are too."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    module: str
+    stack: Stack  # for a backward op, that of the forward op which it differentiates
+    node: str  # the autograd node that runs it; empty outside backward
+    event: int | None = None  # in the trace, which has no op event for a collective
+
+    def arguments(self, *, written: bool) -> dict[int | str, Any]:
+        """Those that its schema says it writes, or the others, by position or name."""
+        names = written_arguments(self.func)
+        pairs: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        return {name: value for name, value in pairs if (name in names) == written}
+
+
+class OpWatcher(Protocol):
+    """Its own ops are not watched. It must keep no tensor alive, since torch then copies."""
+
+    def before(self, call: OpCall) -> None: ...
+
+    def after(self, call: OpCall, result: Any) -> None:
+        """Not called if the op raises."""
+
+
+@functools.cache
+def computes(func: Any) -> bool:
+    """False for views and allocations."""
+    return not getattr(func, "is_view", False) and not func.__name__.startswith(_ALLOCATING)
