@@ -60,6 +60,12 @@ def summarise_step(rank: Rank, step: Step) -> StepSummary:
     )
 
 
+def loss_scale(step: Step) -> float | None:
+    """As the scaler's last `update()` in the step left it."""
+    scales = (update.value(Role.LOSS_SCALE) for update in step.of_kind(Kind.SCALER_UPDATE))
+    return next((scale for scale in reversed(list(scales)) if scale is not None), None)
+
+
 def loss_of(step: Step, backward: Event) -> float | None:
     """Before any loss scaling."""
     return (scaling_of(step, backward) or backward).value(Role.LOSS)

@@ -1,4 +1,5 @@
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,14 @@ def demo() -> None:
     """Take a small faulty run through every command.
 
     It writes a script, its trace and a report under traces/.
+
+    \b
+    trace demo
+    trace check traces/demo
     """
+    from rich.text import Text
+
+    from analyzer.report.text import terminal
     from tracer.format.errors import TraceError
 
     script, run, page = _place_script(), str(_FOLDER), str(_FOLDER / "report.html")
@@ -35,9 +43,11 @@ def demo() -> None:
         ("Make a page to send to your team.", 0, ["report", run, "-o", page]),
     ]
     for purpose, expected, words in tour:
-        click.secho(f"\n# {purpose}", dim=True)
-        click.secho(f"$ {shlex.join(['trace', *words])}", bold=True)
+        typed = shlex.join(["trace", *words])
+        terminal.write([Text(), Text(f"# {purpose}", "dim"), Text(f"$ {typed}", "bold")])
         status = subprocess.run([sys.executable, "-P", "-m", "trace_cli", *words]).returncode
+        if status == 128 + signal.SIGPIPE:
+            raise BrokenPipeError
         if status != expected:
             raise TraceError(f"the demo stops here: trace {words[0]} exited with status {status}")
     click.echo(f"\nTo see it healthy, change ddp.module(x) to ddp(x) in {script} and record again.")

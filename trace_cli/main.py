@@ -1,28 +1,73 @@
 """The `trace` command. Subcommands import what they need when they run, so that help is quick."""
 
+import errno
 import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import click
 
 from .check import check
+from .completion import VARIABLE, completion, prepare_to_complete
 from .demo import demo
 from .diff import diff
+from .doctor import doctor
+from .export import export
+from .list import list_
 from .record import record
 from .replay import replay
 from .report import report
 from .rules import rules
 from .show import show
 
-_COMMANDS = [record, check, show, diff, replay, report, rules, demo]
+_COMMANDS = [
+    record,
+    check,
+    show,
+    diff,
+    replay,
+    report,
+    export,
+    list_,
+    rules,
+    doctor,
+    completion,
+    demo,
+]
 _OUR_PACKAGES = ("tracer", "analyzer", "replay")
 
 
 class _InOrderOfUse(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def make_context(self, *arguments: Any, **options: Any) -> click.Context:
+        with _minding_stdout():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _minding_stdout():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _minding_stdout() -> Iterator[None]:
+    """End as `cat` does when `head` has seen enough. click would exit with 1, as for a finding."""
+    try:
+        yield
+    except OSError as error:
+        is_closed = isinstance(error, BrokenPipeError)
+        if not is_closed and (error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename):
+            raise
+        from analyzer.report.text.terminal import silence
+
+        silence(sys.stdout)
+        status = 128 + signal.SIGPIPE if is_closed else _fail(f"cannot write: {error.strerror}")
+        raise click.exceptions.Exit(status) from None
 
 
 @click.group(
@@ -44,6 +89,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if VARIABLE in os.environ:
+        prepare_to_complete()
     from tracer.format.errors import TraceError
 
     try:

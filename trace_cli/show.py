@@ -10,6 +10,11 @@ from .options import RANK, attempt_option, format_option, run_argument
 @run_argument
 @click.option("--step", type=int, metavar="N", help="List this step's events in order.")
 @click.option("--rank", type=RANK, metavar="R", help="Show only this rank.")
+@click.option(
+    "--tensor",
+    metavar="NAME",
+    help="Follow one tensor: a parameter, a buffer, a logged value, a module's path, or loss.",
+)
 @click.option("--parameters", is_flag=True, help="List each parameter's place and its replicas.")
 @attempt_option
 @format_option
@@ -17,33 +22,47 @@ def show(
     path: Path | None,
     step: int | None,
     rank: int | None,
+    tensor: str | None,
     parameters: bool,
     attempt: int | None,
     output_format: str,
 ) -> None:
-    """Summarise a run, or list one step's events.
+    """Summarise a run, list one step's events, or follow one tensor.
 
     RUN defaults to the latest one in traces/.
 
     \b
     trace show
     trace show --step 7 --rank 1
+    trace show --tensor encoder.0.weight
     """
+    from analyzer.history import history
     from analyzer.opening import open_run
-    from analyzer.report.json import run_json
+    from analyzer.report.json import Json, run_json
     from analyzer.report.text.events import step_lines
+    from analyzer.report.text.history import history_json, history_lines, reading_lines
     from analyzer.report.text.overview import overview_lines
     from analyzer.report.text.parameters import parameter_lines
 
-    from .output import answer, warn_about
+    from .output import answer, warn_about, warn_about_dropped_detail
 
     run = open_run(path, attempt)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
     if step is not None:
         run.require_step(step)
+    seen = [] if tensor is None else history(ranks, tensor, step)
     warn_about(run)
-    lines = overview_lines(run, ranks[0]) if step is None else step_lines(run, ranks, step)
+    if seen:
+        warn_about_dropped_detail(ranks)
+        lines = history_lines(run, seen) if step is None else reading_lines(run, seen)
+    else:
+        lines = overview_lines(run, ranks[0]) if step is None else step_lines(run, ranks, step)
     if parameters:
         listed = parameter_lines(run, ranks)
-        lines = listed if step is None else chain(lines, listed)
-    answer(output_format, lambda: run_json(run, ranks, step, parameters), lines)
+        lines = listed if step is None and not seen else chain(lines, listed)
+
+    def as_json() -> Json:
+        shown = run_json(run, ranks, step, parameters)
+        return shown | {"history": history_json(run, seen)} if seen else shown
+
+    answer(output_format, as_json, lines)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.fabricate import fabricate, healthy
 
-READERS = ["show", "check", "replay", "report"]
+READERS = ["show", "check", "replay", "report", "export"]
 
 
 @pytest.fixture
@@ -51,6 +51,27 @@ def test_diff(cli, run):
     assert_refused(cli("diff", "rank0", "rank0", "--run", run), "both sides are rank 0")
     assert_refused(cli("diff", "run/rank0", "other/rank1"), "other does not exist")
     assert_refused(cli("diff", "run", "other"), "other does not exist")
+
+
+def test_export(cli, run, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert_refused(cli("export", run, "-o", "notes"), "notes is a file, and the tables need")
+    assert_refused(cli("export", run, "-o", "notes/below"), "cannot write to notes/below")
+    assert_refused(cli("export", run, "--steps", "9:"), "has no step 9")
+    assert_refused(cli("export", run, "--steps", "x"), "'x' is no step or range")
+    assert_refused(cli("export", run, "--rank", 2), "has no rank 2")
+    assert_refused(cli("export", run, "--format", "perfetto", "-o", "."), "it is a folder")
+    assert_refused(
+        cli("export", run, "--format", "perfetto", "-o", "run/rank0.h5"), "belongs to a recording"
+    )
+    assert sorted(path.name for path in tmp_path.glob("[nt]*")) == ["notes"]
+
+
+def test_list_and_tensors(cli, run):
+    assert_refused(cli("list", "nowhere"), "cannot list nowhere: No such file")
+    assert_refused(cli("show", run, "--tensor", "frist.weight"), "did you mean first.weight?")
+    assert_refused(cli("show", run, "--tensor", ""), "`trace show --parameters` lists")
+    assert_refused(cli("completion", "csh"), "'csh' is not one of")
 
 
 def test_replay_needs_a_step_or_a_finding(cli, run):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...check import Verdict
 from ...run import Run
-from .destination import replacing
+from ..destination import replacing
 from .page import render
 
 __all__ = ["write_report"]
@@ -12,5 +12,5 @@ __all__ = ["write_report"]
 
 def write_report(run: Run, verdict: Verdict, path: Path) -> None:
     """Raise `TraceError` if `path` cannot be written, or is part of a run."""
-    with replacing(path, run.path) as file:
-        file.write(render(run, verdict))
+    with replacing(path, run.path, "report.html") as file:
+        file.write(render(run, verdict).encode())

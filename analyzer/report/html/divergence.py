@@ -1,11 +1,11 @@
 """How far replicas are apart: in all by step, and tensor by tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from math import inf, isnan
 from typing import NamedTuple
 
 from ...drift import drifts
+from ...history import final_moments
 from ...replicas import Moment
 from ...run import Run
 from .labels import clipped
@@ -28,7 +28,7 @@ class Divergence(NamedTuple):
 
 
 def divergence(run: Run) -> Divergence:
-    moments = list(_shown_moments(run))
+    moments = list(final_moments(run))
     differing = [moment for moment in moments if moment.difference]
     if not differing:
         return Divergence(len(moments), None, False, None)
@@ -42,13 +42,6 @@ def divergence(run: Run) -> Divergence:
     }
     is_deliberate = not any(drift.unexplained for drift in drifts(run))
     return Divergence(len(moments), min(m.step for m in differing), is_deliberate, plots)
-
-
-def _shown_moments(run: Run) -> Iterator[Moment]:
-    """Leaves out gradients that were read before the program itself reduced them."""
-    for drift in drifts(run):
-        final = {*drift.unexplained, *drift.deliberate}
-        yield from (m for m in drift.moments if m in final or not m.difference)
 
 
 def _heatmap(moments: list[Moment], differing: list[Moment]) -> Json:

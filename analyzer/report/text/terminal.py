@@ -1,7 +1,9 @@
 """Prints lines so that nothing from a trace can act as markup or as an escape sequence."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -19,12 +21,41 @@ _VISIBLE = dict.fromkeys([*range(32), *range(127, 160), *_BIDIRECTIONAL], "�")
 _VISIBLE |= {ord("\t"): " ", ord("\n"): " "}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means a finding. Our remarks on stderr can go unread."""
+        self.quiet = True
+        silence(self.file)
+        if not self.stderr:
+            raise BrokenPipeError
+
+
 def write(lines: Iterable[Text], *, to_stderr: bool = False) -> None:
-    console = Console(stderr=to_stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console = _Console(
+        stderr=to_stderr,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",  # not even bold
+        highlight=False,
+        markup=False,
+        emoji=False,
+        soft_wrap=True,
+    )
     for line in lines:
-        line.plain = line.plain.translate(_VISIBLE)
-        line.rstrip()
-        console.print(line)
+        console.print(_harmless(line))
+
+
+def plain(lines: Iterable[Text]) -> str:
+    return "\n".join(_harmless(line).plain for line in lines)
+
+
+def silence(stream: IO[str]) -> None:
+    """So that Python does not try again, and complain, when it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _harmless(line: Text) -> Text:
+    line.plain = line.plain.translate(_VISIBLE)
+    line.rstrip()
+    return line
 
 
 def paragraph(text: str, indent: str = "", style: str = "") -> Lines:

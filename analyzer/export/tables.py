@@ -1,0 +1,167 @@
+"""A run as Arrow record batches, a bounded number of rows at a time."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracer.format.fingerprint import SKETCH_BUCKETS
+from tracer.format.reader import Location, Tensor
+
+from ..config import fits
+from ..figures import figures
+from ..finding import Finding
+from ..history import full_name
+from ..run import Run
+from ..update_sizes import fingerprints
+from ..words import span_of_ranks
+from .schemas import SCHEMAS
+from .selection import Selection
+
+Row = tuple[Any, ...]
+Batches = Iterator[pa.RecordBatch]
+
+_ROWS_AT_ONCE = 65_536
+
+
+def batches(
+    table: str,
+    chosen: Selection,
+    findings: Callable[[], Iterable[Finding]],
+    name: str = "*",
+    role: str | None = None,
+) -> Batches:
+    """The glob `name` and `role` narrow the fingerprints."""
+    if table == "fingerprints":
+        return _fingerprints(chosen, name, role)
+    if table == "findings":
+        rows = _findings(chosen, findings())
+    else:
+        rows = {"ranks": _ranks, "steps": _steps, "events": _events}[table](chosen)
+    schema = SCHEMAS[table]
+    return (pa.record_batch(_columns(schema, chunk), schema) for chunk in _chunks(rows))
+
+
+def _ranks(chosen: Selection) -> Iterator[Row]:
+    return (
+        (
+            rank.number,
+            chosen.run.attempt,
+            rank.process.get("host"),
+            int(rank.process.get("started", 0) * 1e9),
+            rank.step_count,
+            rank.ended_well,
+        )
+        for rank in chosen.ranks
+    )
+
+
+def _steps(chosen: Selection) -> Iterator[Row]:
+    return (
+        (rank.number, *each)
+        for rank in chosen.ranks
+        for each in figures(chosen.run, rank)
+        if chosen.covers(each.step)
+    )
+
+
+def _events(chosen: Selection) -> Iterator[Row]:
+    place = functools.cache(functools.partial(_place, chosen.run))
+    return (
+        (
+            rank.number,
+            event.step,
+            event.seq,
+            event.parent and event.parent.seq,
+            event.kind,
+            event.subject,
+            event.thread,
+            event.start_ns,
+            None if event.end_ns is None else (event.end_ns - event.start_ns) / 1e9,
+            event.outcome.get("raised"),
+            *place(event.stack[:1]),
+            _strict(event.details | event.outcome),
+        )
+        for rank in chosen.ranks
+        for step in chosen.steps_of(rank)
+        for event in step.events
+    )
+
+
+def _findings(chosen: Selection, findings: Iterable[Finding]) -> Iterator[Row]:
+    numbers = {rank.number for rank in chosen.ranks}
+    return (
+        (
+            *(each.rule, each.category, each.severity, each.step),
+            *map(list, (each.ranks, each.blame, map(_encodable, each.tensors))),
+            *(each.message, each.consequence, each.remedy),
+            *_place(chosen.run, [site.location for site in each.sites]),
+        )
+        for each in findings
+        if chosen.covers(each.step) and numbers.intersection(each.ranks or numbers)
+    )
+
+
+def _fingerprints(chosen: Selection, name: str, role: str | None) -> Batches:
+    schema = SCHEMAS["fingerprints"]
+    for chunk in _chunks(_read_tensors(chosen, name, role)):
+        described, tensors = zip(*chunk, strict=True)
+        rows = fingerprints(tensors)
+        columns = _columns(schema, described)
+        for field in schema.names[len(columns) : -1]:
+            columns.append(pa.array(np.ascontiguousarray(rows[field]), schema.field(field).type))
+        sketches = pa.FixedSizeListArray.from_arrays(rows["sketch"].ravel(), SKETCH_BUCKETS)
+        yield pa.record_batch([*columns, sketches], schema)
+
+
+def _read_tensors(chosen: Selection, glob: str, role: str | None) -> Iterator[tuple[Row, Tensor]]:
+    is_wanted = functools.cache(lambda name: name == glob or fits(name, [glob]))
+    holders = functools.cache(lambda ranks: span_of_ranks(ranks).partition(" ")[2] or None)
+    for rank in chosen.ranks:
+        for event in (event for step in chosen.steps_of(rank) for event in step.events):
+            for reading in event.readings if role is None else event.read_as(role):
+                model = rank.shared_name(reading.owner) or None
+                head = (rank.number, event.step, event.seq, reading.role, model)
+                replicas = holders(reading.replicas)
+                for own_name, tensor in reading.tensors().items():
+                    if is_wanted(name := full_name(event, reading.role, own_name)):
+                        layout = map((tensor.layout or {}).get, ("dtype", "shape", "whole_shape"))
+                        yield (*head, name, *layout, replicas, tensor.value), tensor
+
+
+def _strict(details: dict[str, Any]) -> str:
+    """NaN and the infinities, which JSON lacks, become null."""
+    try:
+        return json.dumps(details, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(details), parse_constant=lambda _: None))
+
+
+def _place(run: Run, stack: Sequence[Location]) -> Row:
+    return (run.short_path(stack[0].file), stack[0].line) if stack else (None, None)
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+        yield chunk
+
+
+def _columns(schema: pa.Schema, rows: Sequence[Row]) -> list[pa.Array]:
+    """The schema's first columns, as many as the rows have."""
+    return [*map(_column, schema.types, zip(*rows, strict=True))]
+
+
+def _column(kind: pa.DataType, values: Row) -> pa.Array:
+    try:
+        return pa.array(values, kind)
+    except UnicodeError:
+        return pa.array([value and _encodable(value) for value in values], kind)
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 has lone surrogates, and Arrow holds nothing but UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,144 @@
+"""Whole tensors: those that `--keep` stored, and those of snapshots and the black box."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracer.format.bundle import Bundle, Purpose
+from tracer.format.dtypes import as_numbers
+from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Role
+
+from .events import Event
+from .history import answers_to, full_name, hint
+from .rank import Rank
+from .remembering import remembered
+from .run import Run
+from .stored import bundles_of
+from .words import counted, some_of, span_of
+
+
+class Kept(NamedTuple):
+    rank: int
+    event: Event
+    role: str
+    model: str
+    bundle: Bundle
+    entry: dict[str, Any]  # docs/format.md describes it
+
+    @property
+    def name(self) -> str:
+        return full_name(self.event, self.role, self.entry["name"])
+
+    def load(self) -> np.ndarray:
+        if "dataset" not in self.entry:
+            raise TraceError(
+                f"{self.name} is sparse or quantised; its parts are in {self.bundle.path}"
+            )
+        return as_numbers(self.bundle.load(self.entry["dataset"]), self.entry["layout"]["dtype"])
+
+
+@remembered
+def kept_by(rank: Rank) -> list[Kept]:
+    """In order of time, and each once, although the black box may repeat a kept batch."""
+    events, found = {event.seq: event for event in rank.events}, {}
+    for bundle in bundles_of(rank):
+        for seq, role, entry in _entries(bundle):
+            if seq in events:
+                model = rank.shared_name(entry["owner"])
+                kept = Kept(rank.number, events[seq], role, model, bundle, entry)
+                found[seq, role, model, entry["name"]] = kept
+    return sorted(found.values(), key=lambda each: each.event.position(each.role))
+
+
+def _entries(bundle: Bundle) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    index = bundle.read_index()
+    if bundle.purpose == Purpose.KEPT:
+        yield from ((each["event"], each["role"], each) for each in index["tensors"])
+    elif bundle.purpose == Purpose.SNAPSHOT:
+        for key, role in (("weights", Role.WEIGHT), ("buffers", Role.BUFFER)):
+            yield from ((index["event"], str(role), each) for each in index[key])
+    else:
+        for batch in index["batches"]:
+            yield from ((batch["event"], batch["role"], each) for each in batch["tensors"])
+
+
+class Query(NamedTuple):
+    name: str
+    step: int
+    role: str | None = None  # None: the first that the tensor has in the step
+    model: str | None = None
+    index: int = 0  # type: ignore[assignment]  # of those in the step, as with micro-batches
+
+
+def load_tensor(run: Run, query: Query, rank: int | None = None) -> np.ndarray:
+    """A rank's own piece. Without `rank`, the lowest one's, and shards are put together."""
+    run.require_step(query.step)
+    ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
+    matches = (found for each in ranks if (found := _matching(each, query)))
+    if not (first := next(matches, None)):
+        raise TraceError(_why_not(ranks, query))
+    piece = _chosen(first, query)
+    layout = piece.entry["layout"]
+    if rank is not None or layout.get("whole_shape", layout["shape"]) == layout["shape"]:
+        return piece.load()
+    same = query._replace(role=piece.role)
+    others = (_matching(each, same) for each in ranks if each.number > piece.rank)
+    return _whole([piece, *(_chosen(found, same) for found in others if found)])
+
+
+def _matching(rank: Rank, query: Query) -> list[Kept]:
+    named = [each for each in _named(rank, query) if each.event.step == query.step]
+    role = query.role or next((each.role for each in named), None)
+    return [each for each in named if each.role == role]
+
+
+def _named(rank: Rank, query: Query) -> list[Kept]:
+    return [
+        each
+        for each in kept_by(rank)
+        if answers_to(query.name, each.event, each.role, each.entry["name"])
+        and query.model in (None, each.model)
+    ]
+
+
+def _chosen(found: Sequence[Kept], query: Query) -> Kept:
+    if len(models := list(dict.fromkeys(each.model for each in found))) > 1:
+        raise TraceError(f"{some_of(models)} each have a {query.name}; choose with model=")
+    if len(names := list(dict.fromkeys(each.name for each in found))) > 1:
+        raise TraceError(f"{query.name} means {some_of(names)}; name one of them")
+    if not -len(found) <= query.index < len(found):
+        times = counted(len(found), "time")
+        raise TraceError(f"{query.name} was kept {times} in step {query.step}")
+    return found[query.index]
+
+
+def _why_not(ranks: Sequence[Rank], query: Query) -> str:
+    named = [each for rank in ranks for each in _named(rank, query)]
+    if roles := sorted({each.role for each in named if each.event.step == query.step}):
+        return f"{query.name} was not kept as {query.role}, but as {some_of(roles, len(roles))}"
+    if steps := {each.event.step for each in named}:
+        return f"{query.name} was kept in {span_of(steps, 'step', 8)}, and not in {query.step}"
+    if names := {each.name for rank in ranks for each in kept_by(rank)}:
+        owner = f" of {query.model}" if query.model else ""
+        return f"no tensor '{query.name}'{owner} was kept whole; {hint(query.name, names)}"
+    return "no tensor was kept whole; record with --keep, as in --keep weights,grads"
+
+
+def _whole(pieces: Sequence[Kept]) -> np.ndarray:
+    shape = pieces[0].entry["layout"]["whole_shape"]
+    whole, filled = np.empty(shape, pieces[0].load().dtype), np.zeros(shape, bool)
+    for piece in pieces:
+        layout, values = piece.entry["layout"], piece.load()
+        if "offsets" in layout:
+            sides = zip(layout["offsets"], layout["shape"], strict=True)
+            box = tuple(slice(at, at + size) for at, size in sides)
+            whole[box], filled[box] = values, True
+        elif "start" in layout:
+            span = slice(layout["start"], layout["start"] + math.prod(layout["shape"]))
+            whole.reshape(-1)[span], filled.reshape(-1)[span] = values.ravel(), True
+    if not filled.all():
+        raise TraceError(f"the pieces of {pieces[0].name} do not make it whole; choose with rank=")
+    return whole

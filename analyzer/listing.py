@@ -1,0 +1,85 @@
+"""The runs in a folder, each described without reading much of it."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tracer.format import folder as layout
+from tracer.format.errors import TraceError
+
+from .opening import open_run
+from .rank import Rank
+from .run import Run, Status
+
+# Events. A run with more is not divided into steps just to be listed.
+_READ_AT_ONCE = 100_000
+
+
+class Listed(NamedTuple):
+    run: Path
+    bytes: int
+    started: float | None = None  # seconds since the epoch
+    ranks: int | None = None
+    steps: int | None = None
+    status: str = "unreadable"
+    command: list[str] | None = None
+    estimated: bool = False  # `steps` and `status`, in a large run
+    problem: str | None = None
+
+
+def list_runs(folder: Path) -> list[Listed]:
+    """The one that other commands take for the latest comes last."""
+    try:
+        paths = [folder] if layout.is_run(folder) else list(filter(layout.is_run, folder.iterdir()))
+    except OSError as error:
+        raise TraceError(f"cannot list {folder}: {error.strerror}") from error
+    paths.sort(key=lambda path: (path.stat().st_mtime_ns, path.name))
+    return [_listed(path) for path in paths]
+
+
+def size_of(path: Path) -> int:
+    """On disk: a live segment has room that it has not used yet."""
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with contextlib.suppress(OSError):  # a live run deletes files
+                facts = os.lstat(os.path.join(folder, name))
+                total += min(facts.st_size, 512 * facts.st_blocks or facts.st_size)
+    return total
+
+
+def _listed(path: Path) -> Listed:
+    try:
+        run = open_run(path)
+        ranks = run.ranks.values()
+        is_large = sum(rank.file.tables.length("events") for rank in ranks) > _READ_AT_ONCE
+        return Listed(
+            path,
+            size_of(path),
+            min((launch.started for launch in run.launches), default=None),
+            len(ranks),
+            _updates(next(iter(ranks))) if is_large else run.step_count,
+            str(_status_of_commands(run) if is_large else run.status),
+            next((launch.command for launch in run.launches), None),
+            is_large,
+        )
+    except TraceError as error:
+        return Listed(path, size_of(path), problem=str(error))
+
+
+def _updates(rank: Rank) -> int:
+    """As the recorder counted them."""
+    count = rank.file.tables.length("events")
+    return int(rank.file.tables.rows("events", max(count - 1, 0), count)["step"].max(initial=0))
+
+
+def _status_of_commands(run: Run) -> Status:
+    if any(rank.is_running for rank in run.ranks.values()):
+        return Status.RUNNING
+    statuses = [launch.exit_status for launch in run.launches]
+    if statuses and all(status == 0 for status in statuses):
+        return Status.COMPLETE
+    has_failed = any(status and 0 < status < 128 for status in statuses)
+    was_stopped = any(launch.interrupted for launch in run.launches)
+    return Status.CRASHED if has_failed and not was_stopped else Status.KILLED

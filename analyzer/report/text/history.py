@@ -1,0 +1,150 @@
+"""One tensor's history: a row for each step, or within a step for each time that it was read."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from tracer.format.reader import Tensor
+from tracer.format.vocabulary import Kind, Role
+
+from ...diff.comparison import kind_of
+from ...history import Appearance, replica_distances
+from ...run import Run
+from ...update_sizes import relative_change
+from ...words import counted, percent, span_of_ranks
+from ..describe import number
+from ..json import locations_json
+from .terminal import Lines, heading, place, table
+
+_MOST_STEPS, _AT_EACH_END = 40, 8
+_UNFINISHED = (Role.LOCAL_GRADIENT, Role.CARRIED_GRADIENT)
+
+Column = dict[int, str | Text]  # by step
+
+
+def history_json(run: Run, appearances: Sequence[Appearance]) -> list[dict[str, Any]]:
+    return [
+        {
+            "rank": rank,
+            "step": event.step,
+            "event": event.seq,
+            "role": role,
+            "model": model,
+            "name": name,
+            **(tensor.layout or {}),
+            "hash": f"{tensor.hash:016x}",
+            **{key: tensor.fingerprint[key].item() for key in ("norm", "max_abs", "nonfinite")},
+            "value": tensor.value,
+            "locations": locations_json(run, event.stack[:1]),
+        }
+        for rank, event, role, model, name, tensor in appearances
+    ]
+
+
+def reading_lines(run: Run, appearances: Sequence[Appearance]) -> Lines:
+    """Equal hashes mean equal values."""
+    rows: list[Sequence[str | Text]] = [
+        heading("rank", "tensor", "as", "norm", "largest", "hash", "at", "")
+    ]
+    for rank, event, role, _, name, tensor in appearances:
+        sizes = _size(tensor), number(float(tensor.fingerprint["max_abs"]))
+        line = Text(place(run, event.stack[0]) if event.stack else "", "cyan")
+        rows.append([str(rank), name, role, *sizes, f"{tensor.hash:016x}"[:8], event.name, line])
+    yield Text(f"Readings in step {appearances[0].event.step}", "bold")
+    yield from table(rows, right=[0, 3, 4], indent="  ")
+
+
+def history_lines(run: Run, appearances: Sequence[Appearance]) -> Lines:
+    """Of the lowest rank that holds each tensor."""
+    by_tensor: dict[tuple[str, str], list[Appearance]] = {}
+    for each in appearances:
+        by_tensor.setdefault((each.model, each.name), []).append(each)
+    for index, every in enumerate(by_tensor.values()):
+        yield from [Text()] * bool(index)
+        own = [each for each in every if each.rank == every[0].rank]
+        yield _title(own, sorted({each.rank for each in every[len(own) :]}))
+        yield from _steps(run, [each for each in own if each.event.kind != Kind.EXIT] or own)
+
+
+def _title(own: Sequence[Appearance], others: Sequence[int]) -> Text:
+    first = next((each for each in own if each.role == Role.UPDATED_WEIGHT), own[0])
+    layout = first.tensor.layout or {}
+    size = f", {layout['dtype']} {layout['shape']}" if layout else ""
+    size += f" of {layout['whole_shape']}" if "whole_shape" in layout else ""
+    model = f" of {first.model}" if first.model else ""
+    rest = f" (--rank shows {span_of_ranks(others)})" if others else ""
+    return Text.assemble((f"{first.name}{model} on rank {first.rank}", "bold"), size, (rest, "dim"))
+
+
+def _steps(run: Run, own: Sequence[Appearance]) -> Lines:
+    last: dict[str, dict[int, Tensor]] = {}
+    for each in own:
+        if each.role not in _UNFINISHED:
+            kind = kind_of(each.role).removeprefix("inner_").replace("_", " ")
+            last.setdefault(kind, {})[each.event.step] = each.tensor
+    columns: list[tuple[str, Column]] = []
+    notable: set[int] = set()
+    for kind, tensors in last.items():
+        is_number = all(each.value is not None for each in tensors.values())
+        cells = {step: _size(each, as_value=is_number) for step, each in tensors.items()}
+        columns.append((kind if is_number else f"{kind} norm", cells))
+        notable.add(max(tensors, key=lambda step: tensors[step].norm))
+        notable.update([step for step, each in tensors.items() if not each.is_finite][:1])
+        if kind in ("weight", "buffer"):
+            columns.append(("moved by", _changes(own)))
+        if kind in ("weight", "gradient") and (
+            apart := replica_distances(run, own[0], of_weights=kind == "weight")
+        ):
+            columns.append(("replicas", {step: _apart(each) for step, each in apart.items()}))
+            notable.update([step for step, distance in apart.items() if distance][:1])
+    steps = sorted({step for tensors in last.values() for step in tensors})
+    shown = _thinned(steps, notable)
+    rows = [[str(step), *(cells.get(step, "-") for _, cells in columns)] for step in shown]
+    titles = heading("step", *(title for title, _ in columns))
+    yield from table([titles, *rows], right=range(len(titles)), indent="  ")
+    if hidden := len(steps) - len(shown):
+        yield Text(f"  {counted(hidden, 'step')} left out; --format json has all.", "dim")
+
+
+def _changes(own: Sequence[Appearance]) -> Column:
+    """From each step's first view of a piece, or the step before's last, to its last."""
+    changes: Column = {}
+    latest: dict[str, Tensor] = {}
+    starts: dict[tuple[int, str], Tensor] = {}
+    for each in own:
+        if kind_of(each.role) in ("weight", "buffer"):
+            piece, step, new = str(each.tensor.layout), each.event.step, each.tensor
+            old = starts.setdefault((step, piece), latest.get(piece, new))
+            latest[piece] = new
+            if old is not new:
+                change = relative_change([(old, new)])
+                is_known = change is not None and math.isfinite(change)
+                changes[step] = "0" if old.same_as(new) else _share(change) if is_known else "-"
+    return changes
+
+
+def _thinned(steps: Sequence[int], notable: set[int]) -> list[int]:
+    """Both ends, an even spread, and each notable step with the one before it."""
+    if len(steps) <= _MOST_STEPS:
+        return list(steps)
+    spread = steps[:: -(-len(steps) // (_MOST_STEPS // 3))]
+    wanted = {*steps[:_AT_EACH_END], *steps[-_AT_EACH_END:], *spread, *notable}
+    return [step for step in steps if step in wanted or step + 1 in notable]
+
+
+def _size(tensor: Tensor, as_value: bool = False) -> str | Text:
+    if count := int(tensor.fingerprint["nonfinite"]):
+        return Text(f"{count:,} not finite", "bold red")
+    return number(tensor.value if as_value else tensor.norm)
+
+
+def _share(fraction: Any) -> str:
+    return "<0.0001%" if fraction < 1e-6 else percent(fraction)
+
+
+def _apart(distance: float) -> str | Text:
+    if not distance:
+        return "equal"
+    return Text("differ" if math.isnan(distance) else f"{_share(distance)} apart", "red")

@@ -1,0 +1,45 @@
+"""Runs, one on each line."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from rich.text import Text
+
+from tracer.format.settings import format_size
+
+from ...listing import Listed
+from ...run import Status
+from .terminal import Lines, heading, table
+
+_LONGEST_COMMAND = 60
+_STYLES = {str(Status.COMPLETE): "", str(Status.RUNNING): "cyan"}
+
+
+def listing_lines(folder: Path, runs: Sequence[Listed]) -> Lines:
+    if not runs:
+        yield Text(f"There is no run in {folder}. `trace record` makes one.")
+        return
+    titles = heading("run", "started", "ranks", "steps", "status", "size", "command")
+    yield from table([titles, *map(_row, runs)], right=[2, 3, 5])
+
+
+def _row(listed: Listed) -> list[str | Text]:
+    started = listed.started and time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.started))
+    return [
+        str(listed.run),
+        started or "",
+        "" if listed.ranks is None else f"{listed.ranks:,}",
+        "" if listed.steps is None else f"{'~' * listed.estimated}{listed.steps:,}",
+        Text(listed.status, _STYLES.get(listed.status, "red")),
+        format_size(listed.bytes),
+        listed.problem or _from_the_script_on(listed.command or [""]),
+    ]
+
+
+def _from_the_script_on(command: Sequence[str]) -> str:
+    """A launcher's options are long, and much the same in every run."""
+    start = next((index for index, word in enumerate(command) if word.endswith(".py")), 0)
+    text = shlex.join([PurePosixPath(command[start]).name, *command[start + 1 :]])
+    return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
