@@ -1,18 +1,68 @@
-"""Optional calls for notebooks and special cases. `trace record` needs none of them.
+"""Read a run, or annotate one from inside. `trace record` needs none of this.
 
-Outside a recording, all but `record` do nothing, so they can stay in a program.
+`open_run`, `check` and `diff` need no torch, and are loaded when first used. Outside a recording,
+`log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay in a program.
 """
 
 import contextlib as _contextlib
+import importlib as _importlib
 import os as _os
 from collections.abc import Iterable as _Iterable
 from collections.abc import Iterator as _Iterator
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import _link
 
-__all__ = ["declare_replicas", "log", "mark_step", "pause", "record"]
+_ON_FIRST_USE = {
+    "._offline.run": ("Run", "TraceError", "open_run"),
+    "._offline.answers": (
+        "Comparison",
+        "Divergence",
+        "Finding",
+        "Location",
+        "Verdict",
+        "check",
+        "diff",
+    ),
+    "._offline.testing": ("TrainingTrace",),
+}
+
+if _TYPE_CHECKING:
+    from ._offline.answers import Comparison, Divergence, Finding, Location, Verdict, check, diff
+    from ._offline.run import Run, TraceError, open_run
+    from ._offline.testing import TrainingTrace as TrainingTrace  # not in __all__: it needs pytest
+else:
+
+    def __getattr__(name: str) -> _Any:
+        for module, names in _ON_FIRST_USE.items():
+            if name in names:
+                _importlib.import_module("._offline", __name__)
+                return getattr(_importlib.import_module(module, __name__), name)
+        raise AttributeError(f"module 'ranktrace' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "Comparison",
+    "Divergence",
+    "Finding",
+    "Location",
+    "Run",
+    "TraceError",
+    "Verdict",
+    "check",
+    "declare_replicas",
+    "diff",
+    "log",
+    "mark_step",
+    "open_run",
+    "pause",
+    "record",
+]
 
 
 @_contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What a file of own rules imports. `trace check --rules FILE` loads it; see docs/check.md."""
 
-from analyzer.finding import Category, Fault, Severity, site
-from analyzer.rule import rule
+from ._offline.rules import Category, Fault, Severity, rule, site
 
 __all__ = ["Category", "Fault", "Severity", "rule", "site"]

@@ -47,7 +47,17 @@ def test_demo_from_a_wheel(clone, tmp_path):
     built = run(sys.executable, "-m", "build", "--no-isolation", "-x", cwd=clone)
     assert built.returncode == 0, built.stderr
     (wheel,) = clone.glob("dist/*.whl")
-    assert "without a C compiler" not in demo(install(tmp_path, wheel), tmp_path).stderr
+    command = install(tmp_path, wheel)
+    assert "without a C compiler" not in demo(command, tmp_path).stderr
+
+    (tmp_path / "replay.py").touch()
+    (tmp_path / "test_it.py").write_text(
+        "import ranktrace, replay\n"
+        "def test_it(training_trace):\n"
+        "    assert ranktrace.check('traces/demo').findings\n"
+    )
+    done = run(command.with_name("python"), "-m", "pytest", "test_it.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.matrix

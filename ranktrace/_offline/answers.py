@@ -1,0 +1,146 @@
+"""`trace check` and `trace diff`, with their JSON as objects and their text as `str()`."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from analyzer import check as checking
+from analyzer.config_file import load_config
+from analyzer.diff import entry
+from analyzer.diff.sides import Side, Target
+from analyzer.report.json import comparison_json, verdict_json
+from analyzer.report.text.comparison import comparison_lines
+from analyzer.report.text.findings import verdict_lines
+from analyzer.report.text.terminal import plain
+
+from .run import PathLike, Run, opened
+
+Made = TypeVar("Made")
+
+
+class Location(NamedTuple):
+    file: str  # relative to where the job was started, if it lies below
+    line: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    category: str
+    severity: str  # error, warning or info
+    step: int
+    ranks: list[int]  # affected
+    blame: list[int]  # at fault; empty when all are, or when the trace cannot tell
+    tensors: list[str]
+    message: str
+    consequence: str
+    remedy: str
+    locations: list[Location]  # the most telling first
+    effects: list["Finding"]  # what other rules found, and this explains
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool  # no warning and no error
+    findings: list[Finding]  # the gravest first
+    applied: list[str] = field(repr=False)
+    skipped: dict[str, str] = field(repr=False)  # why, by rule
+    warnings: list[str]  # what is missing from the trace
+    _text: str = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        """So that `assert check(run)` can fail."""
+        return self.ok
+
+    def __str__(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int
+    rank: int
+    kind: str  # such as gradient, weight, input or call
+    name: str
+    distance: float  # relative; NaN if unknown
+    message: str
+    locations: list[Location]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    equal: bool
+    first: Divergence | None
+    notes: list[str]
+    _text: str = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a comparison is neither true nor false; use its `equal`")
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def check(
+    run: Run | PathLike | None = None,
+    *,
+    against: Run | PathLike | Iterable[Run | PathLike] = (),
+    config: PathLike | None = None,
+    rules: PathLike | Iterable[PathLike] = (),
+) -> Verdict:
+    """What `trace check` finds. The arguments are its options."""
+    settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
+    checked = opened(run)
+    verdict = checking.check(checked, settings, [*map(opened, _listed(against))])
+    answer = verdict_json(checked, verdict)
+    return Verdict(
+        not verdict.alarms,
+        [*map(_finding, answer["findings"])],
+        answer["applied"],
+        dict(verdict.skipped),
+        answer["warnings"],
+        plain(verdict_lines(checked, verdict)),
+    )
+
+
+def diff(
+    a: Run | PathLike | int, b: Run | PathLike | int, *, run: Run | PathLike | None = None
+) -> Comparison:
+    """What `trace diff` finds. A side is a run, `RUN/rank0`, or the number of a rank of `run`."""
+    comparison = entry.diff(_side(a, run), _side(b, run), run=_folder(run))
+    answer = comparison_json(comparison.runs[0], comparison)
+    return Comparison(
+        answer["equal"],
+        answer["first"] and _made(Divergence, answer["first"]),
+        answer["notes"],
+        plain(comparison_lines(comparison.runs[0], comparison)),
+    )
+
+
+def _side(side: Run | PathLike | int, run: Run | PathLike | None) -> Target:
+    if isinstance(side, Run):
+        return opened(side)
+    if isinstance(side, int):
+        return Side(opened(run), side) if isinstance(run, Run) else side
+    return Path(side)
+
+
+def _folder(run: Run | PathLike | None) -> Path | None:
+    return run.path if isinstance(run, Run) else None if run is None else Path(run)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Run | str | os.PathLike) else list(value)
+
+
+def _finding(answer: dict[str, Any]) -> Finding:
+    return _made(Finding, answer | {"effects": [*map(_finding, answer["effects"])]})
+
+
+def _made(kind: type[Made], answer: dict[str, Any]) -> Made:
+    answer = answer | {
+        "locations": [Location(at["file"], at["line"]) for at in answer["locations"]]
+    }
+    return kind(**{each.name: answer[each.name] for each in fields(kind)})  # type: ignore[arg-type]
