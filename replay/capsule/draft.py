@@ -1,0 +1,170 @@
+"""A capsule in the making: its tables, its data, and the mirrors that say what data it needs."""
+
+import linecache
+import zlib
+from collections.abc import Hashable
+from pathlib import Path, PurePath
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracer.fingerprint.host import borrow
+from tracer.fingerprint.tensors import fingerprint
+from tracer.format.capsule import write_capsule
+from tracer.format.fingerprint import FINGERPRINT
+from tracer.format.reader import Location
+from tracer.format.writer import to_json
+from tracer.runtime.stacks import Stack
+
+from .index import Blob, Cause, Entry, Index, Load, Mark, Output, Site, Storage, Uncaught, View
+from .mirror import Mirrors, is_plain
+from .settings import describe_machine
+from .typed import to_plain
+
+Row = TypeVar("Row", bound=Hashable)
+
+_ALIGNMENT = 512
+_LONGEST_LINE = 300
+_SAMPLE_BYTES = 1 << 16
+
+
+class Table(Generic[Row]):
+    """Equal rows are stored once."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Row, int] = {}
+
+    def number(self, row: Row) -> int:
+        return self.rows.setdefault(row, len(self.rows))
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.mirrors = Mirrors()
+        self.entries: list[Entry] = []
+        self.sites: Table[tuple[str, str, Stack]] = Table()
+        self.settings: Table[tuple[tuple[str, Any], ...]] = Table()
+        self.compiled_calls = 0
+        self.exception: Uncaught | None = None
+        self._views: Table[View] = Table()
+        self._fingerprints: list[bytes] = []
+        self._data: list[Any] = []
+        self._data_size = 0
+
+    def add(self, entry: Entry) -> int:
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+    def view(self, tensor: torch.Tensor) -> int:
+        return self._views.number(self.mirrors.view_of(tensor))
+
+    def admit(self, tensor: torch.Tensor) -> None:
+        """See to it that the tape's run finds these values in this tensor."""
+        copy, actual = self.mirrors.both(tensor)
+        if np.array_equal(copy, borrow(actual)):
+            return
+        copy[...] = borrow(actual)
+        mirror, view = self.mirrors.of(tensor), self.mirrors.view_of(tensor)
+        cause = mirror.cause
+        if cause == Cause.STATE and view in mirror.loaded:
+            cause = Cause.UNSEEN
+        mirror.loaded.add(view)
+        mirror.is_computed = False
+        name = mirror.names.get(view.offset, "")
+        self.add(Load(self._views.number(view), self.blob(copy), cause, name, mirror.by))
+
+    def output(
+        self, tensor: torch.Tensor, position: int | None, *, checked: bool, stored: bool
+    ) -> Output:
+        """An op on the tape has just written this tensor."""
+        copy, actual = self.mirrors.both(tensor)
+        copy[...] = borrow(actual)
+        mirror = self.mirrors.of(tensor)
+        if position is not None:
+            mirror.blame(Cause.UNSEEN)
+        mirror.loaded.add(self.mirrors.view_of(tensor))
+        mirror.is_computed = True
+        row = self._fingerprint(actual) if checked else None
+        stand_in = self.blob(copy, deflate=True) if stored and checked else None
+        return Output(self.view(tensor), position, row, stand_in)
+
+    def name(self, tensor: torch.Tensor, name: str) -> None:
+        self.mirrors.of(tensor).names[self.mirrors.offset_of(tensor)] = name
+
+    def mark(self, role: str, name: str, tensor: torch.Tensor) -> None:
+        mark = Mark(role, name)
+        if is_plain(tensor) and self.mirrors.of(tensor).is_computed:
+            copy, actual = self.mirrors.both(tensor)
+            if np.array_equal(copy, borrow(actual)):
+                mark.view, mark.fingerprint = self.view(tensor), self._fingerprint(actual)
+        self.add(mark)
+
+    def blob(self, elements: NDArray[Any], *, deflate: bool = False) -> Blob:
+        data = elements.tobytes()
+        # Dropout's masks shrink tenfold. Activations do not, and trying would take long.
+        sample = data[:_SAMPLE_BYTES] if deflate else b""
+        if deflate := bool(sample) and len(zlib.compress(sample, 1)) < len(sample) / 2:
+            data = zlib.compress(data, 1)
+        self._data.append(data)
+        self._data_size += len(data)
+        return Blob(self._data_size - len(data), len(data), deflate)
+
+    def write(self, path: Path, facts: dict[str, Any], folder: PurePath) -> None:
+        """Files below `folder` are named relative to it."""
+        storages, views = self._trimmed()
+        sites, sources = self._located(folder)
+        devices = (device for device in self.mirrors.devices if device.type != "cpu")
+        index = Index(
+            step=int(facts["step"]),
+            rank=int(facts["rank"]),
+            run=str(facts.get("run", "")),
+            command=str(facts.get("command", "")),
+            machine=describe_machine(next(devices, torch.device("cpu"))),
+            storages=storages,
+            views=views,
+            sites=sites,
+            sources=sources,
+            settings=[dict(pairs) for pairs in self.settings.rows],
+            entries=self.entries,
+            compiled_calls=self.compiled_calls,
+            exception=self.exception,
+        )
+        fingerprints = np.frombuffer(b"".join(self._fingerprints), FINGERPRINT)
+        write_capsule(path, to_json(to_plain(index)).encode(), fingerprints, self._data)
+
+    def _fingerprint(self, on_host: torch.Tensor) -> int:
+        self._fingerprints.append(fingerprint([on_host]).result().tobytes())
+        return len(self._fingerprints) - 1
+
+    def _trimmed(self) -> tuple[list[Storage], list[View]]:
+        """Each storage keeps only the stretch that its views reach."""
+        starts: dict[int, int] = {}
+        for view in filter(lambda view: view.size, self._views.rows):
+            start = view.offset - view.offset % _ALIGNMENT
+            starts[view.storage] = min(start, starts.get(view.storage, start))
+        views = [
+            view._replace(offset=view.offset - starts[view.storage] if view.size else 0)
+            for view in self._views.rows
+        ]
+        sizes = [0] * len(self.mirrors.devices)
+        for view in views:
+            sizes[view.storage] = max(sizes[view.storage], view.end)
+        pairs = zip(self.mirrors.devices, sizes, strict=True)
+        return [Storage(device.type, size) for device, size in pairs], views
+
+    def _located(self, folder: PurePath) -> tuple[list[Site], dict[str, dict[str, str]]]:
+        sources: dict[str, dict[str, str]] = {}
+
+        def locate(file: str, line: int, function: str) -> Location:
+            path, line = PurePath(file), line or 0  # a frame between two lines has none
+            short = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+            text = linecache.getline(file, line).strip()[:_LONGEST_LINE]
+            sources.setdefault(short, {})[str(line)] = text
+            return Location(short, line, function)
+
+        return [
+            Site(module, node, tuple(locate(*frame) for frame in stack))
+            for module, node, stack in self.sites.rows
+        ], sources

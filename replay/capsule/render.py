@@ -1,0 +1,267 @@
+"""The result of a capsule as JSON and as text."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from rich.text import Text
+
+from analyzer.report.json import Json
+from analyzer.report.text.terminal import Lines, paragraph
+from analyzer.words import counted, some_of
+from tracer.format.settings import format_size
+
+from .index import Cause, Site
+from .result import Call, CapsuleResult, Ending, Loss
+
+METHOD = "capsule"
+
+_SHOWN_LINES, _SHOWN_FRAMES = 5, 3
+_WHY_DATA = {
+    Cause.COLLECTIVE: "that need other ranks",
+    Cause.NOT_ALLOWED: "that a capsule may not run",
+    Cause.NOT_ENCODABLE: "on tensors or objects that a capsule cannot hold",
+    Cause.LOOKUP: "that pick a few rows from a large table",
+    Cause.RACE: "whose input a collective was still writing",
+}
+
+
+def capsule_json(result: CapsuleResult) -> Json:
+    first, ending = result.first, result.ending
+    answer: Json = {
+        "step": result.step,
+        "exact": result.exact,
+        "match": result.match,
+        "method": METHOD,
+        "fault": None,
+        "ranks": [result.rank],
+        "run": result.run,
+        "device": result.device,
+        "distance": result.distance,
+        "tolerance": result.tolerance,
+        "first": first and _call_json(first.call) | {"distance": first.distance},
+        "exception": ending and _ending_json(ending),
+        "ops": {"run": result.ops, "as_data": _count_as_data(result)},
+        "compared": {"tensors": result.compared, "differing": result.differing},
+        "results": {
+            each.role: {
+                "total": each.total,
+                "recomputed": each.recomputed,
+                "differing": each.differing,
+            }
+            for each in result.results
+        },
+        "as_data": [
+            *(
+                {"op": each.op, "cause": str(each.cause), "count": each.count}
+                for each in result.skipped
+            ),
+            *({"op": op, "cause": "device", "count": n} for op, n in result.stand_ins.items()),
+        ],
+        "data_bytes": result.data,
+        "compiled_calls": result.compiled_calls,
+        "taped_on": result.taped_on,
+        "run_on": result.run_on,
+        "notes": list(_notes(result)),
+    }
+    return answer | ({"precision": precision_json(result)} if result.precision else {})
+
+
+def capsule_lines(result: CapsuleResult) -> Lines:
+    step = f"Step {result.step} of rank {result.rank}"
+    if result.ending:
+        yield from _ending_lines(result, result.ending)
+        yield Text()
+    if result.precision:
+        yield from precision_lines(result)
+        yield Text()
+    if result.exact:
+        yield Text(f"{step} replayed exactly from its capsule.", "bold green")
+    else:
+        yield from _difference_lines(result, step)
+    for note in _notes(result):
+        yield from paragraph(note)
+    yield from paragraph(_method(result), style="dim")
+
+
+def precision_json(result: CapsuleResult) -> Json | None:
+    if (precision := result.precision) is None:
+        return None
+    return {
+        "lines": [
+            _call_json(loss.call)
+            | {
+                "dtype": loss.dtype,
+                "digits": loss.digits,
+                "error_before": loss.error_before,
+                "error_after": loss.error_after,
+                "flagged": loss.flagged,
+            }
+            for loss in precision.lines
+        ],
+        "errors": precision.errors,
+        "shadowed": precision.shadowed,
+        "unshadowed": precision.unshadowed,
+        "notes": list(_precision_notes(result)),
+    }
+
+
+def precision_lines(result: CapsuleResult) -> Lines:
+    if (precision := result.precision) is None:
+        return
+    flagged = [loss for loss in precision.lines if loss.flagged]
+    if flagged:
+        verb = "loses" if len(flagged) == 1 else "lose"
+        heading = f"{counted(len(flagged), 'line')} {verb} much accuracy"
+        yield Text(f"Precision on rank {result.rank}: {heading}.", "bold red")
+    else:
+        yield Text(f"Precision on rank {result.rank}: no line loses much accuracy.", "bold green")
+    for loss in precision.lines[: max(_SHOWN_LINES, len(flagged))]:
+        yield from _site_lines(result, loss.call.site, frames=1)
+        yield from paragraph(_describe_loss(loss), "    ", "" if loss.flagged else "dim")
+    for note in _precision_notes(result):
+        yield from paragraph(note)
+    errors = [f"{error:.1e} in the {_plural(role)}" for role, error in precision.errors.items()]
+    found = f" The relative error is {some_of(errors, 3)}." if errors else ""
+    ran = f"Ran {counted(precision.shadowed, 'op')} in float64 as well."
+    yield from paragraph(ran + found, style="dim")
+
+
+def _precision_notes(result: CapsuleResult) -> Iterator[str]:
+    assert result.precision is not None
+    if unshadowed := result.precision.unshadowed:
+        yield f"Not judged, for lack of a float64 kernel: {_listed(unshadowed)}."
+    if result.compiled_calls:
+        yield "What torch.compile fused is not judged. Replay without it to see those lines."
+    if result.stopped:
+        yield f"The shadow ends where {result.stopped}."
+
+
+def _describe_loss(loss: Loss) -> str:
+    return (
+        f"{loss.digits:.1f} digits lost in {_describe_call(loss.call)}: the error of its "
+        f"{loss.dtype} result is {loss.error_after:.1e}, from {loss.error_before:.1e}"
+    )
+
+
+def _describe_call(call: Call) -> str:
+    module = f" of {call.site.module}" if call.site.module else ""
+    backward = f", in the backward ({call.site.node})" if call.site.node else ""
+    return f"{call.op}{module}{backward}"
+
+
+def _difference_lines(result: CapsuleResult, step: str) -> Lines:
+    is_close = result.match == "close"
+    how = "closely, but not bit for bit" if is_close else "differently"
+    yield Text(f"{step} replayed {how}", "bold yellow" if is_close else "bold red")
+    if result.distance < float("inf"):
+        yield Text(
+            f"The distance is {result.distance:.1e}, and the tolerance {result.tolerance:g}."
+        )
+    if first := result.first:
+        by = f", by {first.distance:.1e}" if first.distance < float("inf") else ""
+        yield from paragraph(f"The first op to differ is {_describe_call(first.call)}{by}.")
+        yield from _site_lines(result, first.call.site)
+    for each in result.results:
+        if each.differing and not is_close:
+            names = f": {some_of(each.differing)}" if all(each.differing) else ""
+            yield from paragraph(f"Not the same: {counted(len(each.differing), each.role)}{names}.")
+
+
+def _ending_lines(result: CapsuleResult, ending: Ending) -> Lines:
+    message = ending.message.partition("\n")[0]
+    yield Text(f"The step ended with {ending.type}: {message}", "bold red")
+    yield from _site_lines(result, ending.site)
+    if ending.raised_again is not None:
+        yield from paragraph(f"{_describe_call(Call(ending.op, ending.site))} raised here too.")
+    elif ending.op:
+        yield from paragraph(f"It came from {ending.op}, which did not raise it here.")
+    else:
+        yield from paragraph("No op raised it. The capsule holds the ops that came before.")
+
+
+def _site_lines(result: CapsuleResult, site: Site, frames: int = _SHOWN_FRAMES) -> Lines:
+    places = [f"{at.file}:{at.line}" for at in site.stack[:frames]]
+    for place, at in zip(places, site.stack, strict=False):
+        source = result.sources.get(at.file, {}).get(str(at.line), "")
+        yield Text.assemble("  ", (f"{place.ljust(max(map(len, places)))} |  ", "cyan"), source)
+
+
+def _notes(result: CapsuleResult) -> Iterator[str]:
+    if result.stopped:
+        yield f"The run stopped where {result.stopped}."
+    if not result.exact:
+        yield _explain_inexact(result)
+    for cause, why in _WHY_DATA.items():
+        if calls := {each.op: each.count for each in result.skipped if each.cause == cause}:
+            yield _not_run(calls, why)
+    if result.stand_ins:
+        yield _not_run(result.stand_ins, f"that only {result.taped_on.get('device')} can repeat")
+    if result.compiled_calls:
+        yield (
+            f"Not covered: the kernels that torch.compile generated, in "
+            f"{counted(result.compiled_calls, 'call')} of compiled code. Their results are data, "
+            "so only the ops between them were run and compared."
+        )
+    elif size := result.data.get(Cause.UNSEEN):
+        yield (
+            f"Not covered: {format_size(size)} that no op wrote, but NumPy, an extension or a "
+            "CUDA graph. Those values are data."
+        )
+
+
+def _not_run(calls: Mapping[str, int], why: str) -> str:
+    return f"Taken as data: {counted(sum(calls.values()), 'op')} {why} ({_listed(calls)})."
+
+
+def _explain_inexact(result: CapsuleResult) -> str:
+    taped, here = result.taped_on, result.run_on
+    changes = [
+        f"{name} was {taped.get(name, 'unset')} and is {here.get(name, 'unset')}"
+        for name in dict.fromkeys([*taped, *here])
+        if taped.get(name) != here.get(name)
+    ]
+    if changes:
+        return f"Since it was taped, this has changed: {'; '.join(changes)}."
+    return (
+        "It was taped with the same torch on the same kind of machine. So that op is "
+        "nondeterministic, depends on the exact processor, or went wrong on one of the two."
+    )
+
+
+def _method(result: CapsuleResult) -> str:
+    parts = [f"{e.recomputed:,} of {counted(e.total, e.role)}" for e in result.results]
+    origin = f" of {result.run}" if result.run else ""
+    return (
+        f"Ran {counted(result.ops, 'op')}{origin} on {result.device} in {result.seconds:.1f} s, "
+        f"and compared {counted(result.compared, 'tensor')}."
+    ) + (f" They computed {some_of(parts, 3)}." if parts else "")
+
+
+def _count_as_data(result: CapsuleResult) -> int:
+    return sum(each.count for each in result.skipped) + sum(result.stand_ins.values())
+
+
+def _listed(calls: Mapping[str, int]) -> str:
+    return some_of([name for name, _ in Counter(calls).most_common()], 3)
+
+
+def _plural(role: str) -> str:
+    return role if role == "loss" else f"{role}s"
+
+
+def _call_json(call: Call) -> Json:
+    module, node, stack = call.site
+    return {"op": call.op, "module": module, "node": node, "locations": _locations_json(stack)}
+
+
+def _ending_json(ending: Ending) -> Json:
+    return _call_json(Call(ending.op, ending.site)) | {
+        "op": ending.op or None,
+        "type": ending.type,
+        "message": ending.message,
+        "raised_again": ending.raised_again is not None,
+    }
+
+
+def _locations_json(stack: Iterable[tuple[str, int, str]]) -> list[Json]:
+    return [{"file": file, "line": line} for file, line, _ in stack]

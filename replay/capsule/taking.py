@@ -1,0 +1,177 @@
+"""Decides what one call of an op becomes: an op on the tape, data, or nothing."""
+
+from typing import Any
+
+import torch
+
+from tracer.fingerprint.host import borrow
+from tracer.runtime.watching import OpCall, computes
+
+from . import allowed
+from .arguments import NotEncodable, encode, returned_tensors, tensors_of
+from .draft import Draft
+from .index import Cause, Op, Skip
+from .mirror import is_plain
+from .torch_private import storage_key
+
+# `fsdp` packs and unpacks the buffers of collectives.
+_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "symm_mem")
+_LARGE_TABLE, _FEW_ROWS = 1 << 20, 1 / 8
+
+
+class Take:
+    """Lives from before the call until after it, while its caller holds the arguments too."""
+
+    def __init__(self, draft: Draft, call: OpCall, settings: dict[str, Any]) -> None:
+        self.call, self._draft, self._settings = call, draft, settings
+        self._name = str(call.func)
+        self._family = allowed.family(self._name)
+        self._arguments = tensors_of([call.args, list(call.kwargs.values())])
+        self._tags = getattr(call.func, "tags", ())
+        self._computes = computes(call.func) and torch.Tag.inplace_view not in self._tags
+        self._written = self._written_tensors() if self._computes else []
+        self._op: Op | None = None
+        self._cause = Cause.NOT_ALLOWED
+        self._generator_state: torch.Tensor | None = None
+        # Whether a view copies, or a lookup takes few rows, shows only in its result.
+        self._waits = not self._computes or self._looks_up_in_table()
+        if not self._waits:
+            self._begin()
+
+    def finish(self, result: Any) -> None:
+        keys = {storage_key(tensor) for tensor in self._arguments if is_plain(tensor)}
+        returned = list(enumerate(returned_tensors(result)))
+        made = {
+            position: tensor
+            for position, tensor in returned
+            if tensor is not None and not (is_plain(tensor) and storage_key(tensor) in keys)
+        }
+        if self._family and not self._is_worth_taping(list(made.values()), bool(returned)):
+            return
+        if (
+            self._waits
+            and self._computes
+            and made[0].nbytes < _FEW_ROWS * self._arguments[0].nbytes
+        ):
+            self._cause = Cause.LOOKUP
+        elif self._waits:
+            self._begin()
+        if self._op and not all(map(is_plain, [*made.values(), *self._written])):
+            self._op, self._cause = None, Cause.NOT_ENCODABLE
+        if self._op and self._was_overtaken():
+            self._op, self._cause = None, Cause.RACE
+        if self._op:
+            self._complete(self._op, made)
+        else:
+            self._skip(list(made.values()))
+
+    def fail(self) -> int:
+        """It raised. Return its entry."""
+        if self._waits:
+            self._begin()
+        if self._op is None:
+            return self._skip([])
+        self._op.raised = True
+        return self._draft.add(self._op)
+
+    def _begin(self) -> None:
+        if getattr(self.call.func, "namespace", "").startswith(_COLLECTIVES):
+            self._cause = Cause.COLLECTIVE
+        elif allowed.is_allowed(self._name):
+            try:
+                self._op = self._encoded()
+            except NotEncodable:
+                self._cause = Cause.NOT_ENCODABLE
+                return
+            for tensor in self._read_tensors():
+                self._draft.admit(tensor)
+            if torch.Tag.nondeterministic_seeded in self._tags:
+                self._generator_state = self._read_generator()
+
+    def _encoded(self) -> Op:
+        draft, call = self._draft, self.call
+        args = encode(call.args, draft.view)
+        kwargs = {name: encode(value, draft.view) for name, value in call.kwargs.items()}
+        settings = draft.settings.number(tuple(self._settings.items()))
+        return Op(self._name, self._site(), settings, args, kwargs)
+
+    def _complete(self, op: Op, made: dict[int, torch.Tensor]) -> None:
+        draft, state = self._draft, self._generator_state
+        if self.call.kwargs and self._written:
+            op = self._encoded()  # an `out` may have been resized
+        if state is not None and not torch.equal(state, self._read_generator()):
+            op.generator = draft.blob(borrow(state))
+        is_bound = op.generator is not None or self._family in allowed.ACCELERATOR_ONLY
+        is_bound = is_bound and self._device().type != "cpu"
+        scratch = allowed.SCRATCH.get(self._family, ())
+        for position, tensor in [*made.items(), *((None, each) for each in self._written)]:
+            stored = is_bound and (self._family, position) != ("native_dropout", 0)
+            checked = position not in scratch
+            op.outputs.append(draft.output(tensor, position, checked=checked, stored=stored))
+        draft.add(op)
+
+    def _skip(self, made: list[torch.Tensor]) -> int:
+        entry = self._draft.add(Skip(self._name, self._site(), self._cause))
+        # The schemas of collectives do not say what they write.
+        touched = self._arguments if self._cause == Cause.COLLECTIVE else self._written
+        for tensor in filter(is_plain, [*made, *touched]):
+            self._draft.mirrors.of(tensor).blame(self._cause, entry)
+        return entry
+
+    def _is_worth_taping(self, made: list[torch.Tensor], returns_tensors: bool) -> bool:
+        """A view needs no op, since each tensor on the tape has its own shape and strides."""
+        if self._computes:
+            return bool(made or self._written or (self._op and not returns_tensors))
+        if getattr(self.call.func, "is_view", False):
+            return bool(made) and all(map(is_plain, [*made, *self._arguments]))  # it copied
+        for tensor in filter(is_plain, made):  # uninitialised memory
+            self._draft.mirrors.of(tensor).blame(Cause.UNSEEN)
+        return False
+
+    def _looks_up_in_table(self) -> bool:
+        """As `dataset[indices]`. The dataset should not travel with a bug report."""
+        if self._family not in allowed.LOOKUPS or self._written:
+            return False
+        table = self._arguments[0]
+        if table.requires_grad or not is_plain(table) or table.nbytes < _LARGE_TABLE:
+            return False
+        mirror = self._draft.mirrors.of(table)
+        return mirror.cause == Cause.STATE and not mirror.loaded
+
+    def _was_overtaken(self) -> bool:
+        mirrors, written = self._draft.mirrors, set(map(storage_key, self._written))
+        return any(
+            mirrors.of(tensor).cause == Cause.COLLECTIVE
+            and storage_key(tensor) not in written
+            and not mirrors.matches(tensor)
+            for tensor in self._read_tensors()
+        )
+
+    def _written_tensors(self) -> list[torch.Tensor]:
+        positions = allowed.UNDECLARED_WRITES.get(self._family, ())
+        undeclared = [value for at, value in enumerate(self.call.args) if at in positions]
+        return tensors_of([*self.call.arguments(written=True).values(), *undeclared])
+
+    def _read_tensors(self) -> list[torch.Tensor]:
+        """Not those that it only writes: they may hold whatever was in that memory before."""
+        call, written = self.call, self.call.arguments(written=True)
+        overwrites = self._family in allowed.OVERWRITING and 0 in written
+        args = call.args[1:] if overwrites or self._family in allowed.SHAPE_ONLY else call.args
+        kwargs = [value for name, value in call.kwargs.items() if name not in written]
+        return tensors_of([args, kwargs])
+
+    def _device(self) -> torch.device:
+        devices = [self.call.kwargs.get("device"), *(each.device for each in self._arguments)]
+        return next((d for d in devices if d is not None and d.type != "cpu"), torch.device("cpu"))
+
+    def _read_generator(self) -> torch.Tensor:
+        for value in [*self.call.args, *self.call.kwargs.values()]:
+            if isinstance(value, torch.Generator):
+                return value.get_state()
+        if (device := self._device()).type == "cpu":
+            return torch.get_rng_state()
+        state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+        return state
+
+    def _site(self) -> int:
+        return self._draft.sites.number((self.call.module, self.call.node, self.call.stack))

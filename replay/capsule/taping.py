@@ -1,0 +1,115 @@
+"""Puts one rank's step on a tape. It runs inside training, and only reads."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from types import ModuleType
+from typing import Any
+
+from tracer.format.vocabulary import Role
+from tracer.launch.imports import when_imported
+from tracer.runtime.patching import Observation, intercept
+from tracer.runtime.pieces import Named
+from tracer.runtime.recorder import Recorder
+from tracer.runtime.stacks import traceback_stack
+from tracer.runtime.watching import OpCall
+from tracer.torch_private import operators_unobserved
+
+from .draft import Draft
+from .index import Uncaught
+from .mirror import is_plain
+from .settings import current_settings
+from .taking import Take
+from .torch_private import COMPILED_GRAPH
+
+_MARKED = {Role.LOSS: "loss", Role.GRADIENT: "gradient", Role.UPDATED_WEIGHT: "weight"}
+_NAMED = {Role.WEIGHT: "weight", Role.BUFFER: "buffer", Role.BATCH: "batch"}
+_BOOKKEEPING = ("profiler", "prim")
+_LONGEST_MESSAGE = 2000
+
+
+class Tape:
+    """An `OpWatcher`. Make it as the step begins, and `save` it once."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._draft: Draft | None = Draft()
+        self._failure = "it was saved already"
+        self._running: dict[int, Take] = {}  # by thread
+        self._raised: int | None = None  # the entry of the last op, if that raised
+        self._lock = threading.RLock()
+        recorder.on_read.append(self._note_reading)
+        recorder.on_exception.insert(0, self._note_exception)  # before whoever saves
+        when_imported(COMPILED_GRAPH[0], self._count_compiled_calls)
+
+    def before(self, call: OpCall) -> None:
+        if self._draft is None or getattr(call.func, "namespace", "") in _BOOKKEEPING:
+            return
+        settings, thread = current_settings(), threading.get_ident()
+        with self._taping():
+            if unfinished := self._running.pop(thread, None):
+                unfinished.fail()
+            self._raised = None
+            self._running[thread] = Take(self._draft, call, settings)
+
+    def after(self, call: OpCall, result: Any) -> None:
+        take = self._running.get(threading.get_ident())
+        if take is not None and take.call is call:
+            with self._taping():
+                del self._running[threading.get_ident()]
+                take.finish(result)
+
+    def save(self, path: Path, facts: dict[str, Any]) -> None:
+        """`facts` has `step` and `rank`, and may have `run`, `command` and `cwd`."""
+        if self._draft is None:
+            raise RuntimeError(f"the step could not be taped: {self._failure}")
+        with self._taping():
+            self._fail_unfinished()
+            draft, self._draft = self._draft, None
+            draft.write(path, facts, PurePath(facts.get("cwd") or os.getcwd()))
+
+    @contextlib.contextmanager
+    def _taping(self) -> Iterator[None]:
+        """After a failure of ours the tape is given up, since it would have a hole."""
+        with self._lock, operators_unobserved():
+            try:
+                yield
+            except Exception as error:
+                self._draft, self._failure = None, f"{type(error).__name__}: {error}"
+                self._running.clear()
+                raise
+
+    def _fail_unfinished(self) -> None:
+        while self._running:
+            self._raised = self._running.popitem()[1].fail()
+
+    def _note_reading(self, _event: int, role: Role, found: list[Named], _samples: Any) -> None:
+        if (draft := self._draft) is None or not (role in _MARKED or role in _NAMED):
+            return
+        with self._taping():
+            for named in found:
+                if role in _MARKED:
+                    draft.mark(_MARKED[role], "" if role == Role.LOSS else named.name, named.tensor)
+                elif is_plain(named.tensor):
+                    draft.name(named.tensor, f"{_NAMED[role]} {named.name}")
+
+    def _note_exception(self, error: BaseException) -> None:
+        if (draft := self._draft) is None:
+            return
+        with self._taping():
+            self._fail_unfinished()
+            site = draft.sites.number(("", "", traceback_stack(error.__traceback__)))
+            message = str(error)[:_LONGEST_MESSAGE]
+            draft.exception = Uncaught(type(error).__name__, message, site, self._raised)
+
+    def _count_compiled_calls(self, module: ModuleType) -> None:
+        """Inductor's kernels pass by the dispatcher, so the tape cannot see them otherwise."""
+
+        def count(*_args: Any, **_kwargs: Any) -> Observation:
+            if self._draft is not None:
+                self._draft.compiled_calls += 1
+            yield from ()
+
+        intercept(self._recorder, getattr(module, COMPILED_GRAPH[1]), "__call__", count)

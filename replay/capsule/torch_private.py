@@ -1,0 +1,37 @@
+"""The private torch APIs that only capsules use."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_C: Any = torch._C
+
+# The module and the class whose `__call__` runs the kernels that Inductor generated.
+COMPILED_GRAPH = ("torch._inductor.output_code", "CompiledFxGraph")
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for all views of a storage. Another may get it later, unless it is pinned."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
+    """It keeps none of the storage's memory. `expired()` says whether that is gone."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+@functools.cache
+def aten_operator(name: str) -> Any:
+    """None unless this torch has such a kernel. TorchScript's own, as for lists, are none."""
+    _, packet, overload = name.split(".")
+    qualified = f"aten::{packet}" + ("" if overload == "default" else f".{overload}")
+    if qualified not in _dispatched():
+        return None
+    return getattr(getattr(torch.ops.aten, packet), overload)
+
+
+@functools.cache
+def _dispatched() -> frozenset[str]:
+    return frozenset(_C._dispatch_get_all_op_names())
