@@ -1,10 +1,13 @@
 """Runs the rules on a run, and puts what they find in order."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from .baseline.causes import unexplained
+from .baseline.change import Change
+from .baseline.judging import Baseline
 from .config import Config
 from .finding import Fault, Finding, Severity
 from .rule import Rule
@@ -32,24 +35,37 @@ class Verdict:
 
 def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -> Verdict:
     """`against` are good runs of the same training. One of another model is a TraceError."""
-    config = config or Config()
-    rules = config.choose(all_rules())
-    findings, applied, skipped = [], [], []
-    for rule in rules:
-        if lack := next(filter(None, (need(run) for need in rule.needs)), None):
+    config, baseline = config or Config(), Baseline(run, against)
+    rules = {rule.name: rule for rule in config.choose(all_rules())}
+    findings, symptoms, applied, skipped = [], set(), [], []
+    for rule in rules.values():
+        if lack := baseline.lack(rule) if rule.needs_good_run else _lack(run, rule):
             skipped.append(Skipped(rule.name, lack))
             continue
-        faults = _merged(rule.check(run))
+        faults = baseline.changes(rule) if rule.needs_good_run else _merged(rule.check(run))
         if doubtful := [fault for fault in faults if _rests_on_a_gap(run, fault)]:
             reason = f"step {doubtful[0].step} looks faulty, but its trace has a gap"
             skipped.append(Skipped(rule.name, reason))
         else:
             applied.append(rule.name)
         findings += [_finding(rule, fault) for fault in faults if fault not in doubtful]
-    causes = _under_their_causes(findings, {rule.name: rule for rule in rules})
+        symptoms |= {rule.name for f in faults if isinstance(f, Change) and f.is_symptom}
+    causes = _under_their_causes([f for f in findings if not rules[f.rule].needs_good_run], rules)
+    if changes := [f for f in findings if rules[f.rule].needs_good_run]:
+        news = [f for f in causes if not _is_in_all(against, rules[f.rule])]
+        causes += unexplained(changes, symptoms, news, rules)
     wanted = [graded for finding in causes if (graded := config.grade(run, finding))]
     wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
     return Verdict(wanted, applied, skipped, len(causes) - len(wanted), [r.path for r in against])
+
+
+def _lack(run: Run, rule: Rule) -> str | None:
+    return next(filter(None, (need(run) for need in rule.needs)), None)
+
+
+def _is_in_all(good_runs: Sequence[Run], rule: Rule) -> bool:
+    """A fault that the good runs have too explains no difference from them."""
+    return all(not _lack(run, rule) and any(rule.check(run)) for run in good_runs)
 
 
 def _under_their_causes(findings: list[Finding], rules: dict[str, Rule]) -> list[Finding]:
@@ -93,5 +109,6 @@ def _rests_on_a_gap(run: Run, fault: Fault) -> bool:
 def _finding(rule: Rule, fault: Fault) -> Finding:
     by_line = {site.location[:2]: site for site in reversed(fault.sites)}
     sites = [site for site in fault.sites if by_line[site.location[:2]] is site]
-    fields = {**vars(fault), "severity": fault.severity or rule.severity, "sites": sites}
-    return Finding(**fields, rule=rule.name, category=rule.category)
+    values = {each.name: getattr(fault, each.name) for each in fields(Fault)}
+    values |= {"severity": fault.severity or rule.severity, "sites": sites}
+    return Finding(**values, rule=rule.name, category=rule.category)

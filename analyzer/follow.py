@@ -1,7 +1,7 @@
 """Checks a run again and again while it is being recorded."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.format.errors import TraceError
@@ -21,8 +21,10 @@ class Look(NamedTuple):
 
 
 class Follower:
-    def __init__(self, reopen: Callable[[], Run], config: Config) -> None:
-        self._reopen, self._config = reopen, config
+    def __init__(
+        self, reopen: Callable[[], Run], config: Config, against: Sequence[Run] = ()
+    ) -> None:
+        self._reopen, self._config, self._against = reopen, config, against
         self._seen: set[object] = set()
         self._due = 0.0
 
@@ -33,7 +35,7 @@ class Follower:
             return None
         try:
             run = self._reopen()
-            verdict = check(run, self._config)
+            verdict = check(run, self._config, self._against)
         except (TraceError, OSError):
             return None
         finally:
@@ -54,5 +56,5 @@ class Follower:
                 yield look
             time.sleep(0.2)
         run = self._reopen()
-        verdict = check(run, self._config)
+        verdict = check(run, self._config, self._against)
         yield Look(run, verdict, self.news_in(verdict))

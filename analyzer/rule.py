@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from .finding import Category, Fault, Severity
 from .run import Run
@@ -16,10 +17,11 @@ class Rule:
     name: str
     category: Category
     severity: Severity
-    needs: tuple[Need, ...]
+    needs: tuple[Callable[[Any], str | None], ...]
     explained_by: tuple[str, ...]  # rules whose findings are the cause of this one's
-    check: Check
+    check: Callable[[Any], Iterable[Fault]]
     documentation: str  # Markdown
+    needs_good_run: bool = False  # then `needs` and `check` are given a baseline.Pair, not a Run
 
     @property
     def summary(self) -> str:

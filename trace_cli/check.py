@@ -3,18 +3,18 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .against import against_option, open_good_runs
 from .options import attempt_option, config_options, run_argument
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from analyzer.check import Verdict
-    from analyzer.config import Config
+    from analyzer.follow import Follower
     from analyzer.run import Run
 
 
 @click.command()
 @run_argument
+@against_option
 @click.option(
     "--follow", is_flag=True, help="Watch a running job, and print findings as they come."
 )
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 )
 def check(
     path: Path | None,
+    good_paths: tuple[Path, ...],
     follow: bool,
     hang_after: float | None,
     config_file: Path | None,
@@ -48,11 +49,13 @@ def check(
 
     \b
     trace check
+    trace check traces/nightly --against traces/last-good
     trace check --follow traces/nightly
     trace check traces/nightly --format junit > results.xml
     """
     from analyzer.check import check
     from analyzer.config_file import load_config
+    from analyzer.follow import Follower
     from analyzer.opening import latest_run, open_run
     from analyzer.report.json import verdict_json
     from analyzer.report.junit import junit_xml
@@ -61,6 +64,7 @@ def check(
     from .output import answer, warn_about
 
     config, folder = load_config(config_file, rule_files), path or latest_run()
+    against = open_good_runs(good_paths)
 
     def reopen() -> "Run":
         run = open_run(folder, attempt)
@@ -68,9 +72,11 @@ def check(
         return run
 
     if follow:
-        run, verdict = _follow(folder, reopen, config, to_stderr=output_format != "text")
+        run, verdict = _follow(
+            folder, Follower(reopen, config, against), to_stderr=output_format != "text"
+        )
     else:
-        verdict = check(run := reopen(), config)
+        verdict = check(run := reopen(), config, against)
     warn_about(run)
     if output_format == "junit":
         click.echo(junit_xml(run, verdict))
@@ -80,14 +86,11 @@ def check(
     return 1 if verdict.alarms else 0
 
 
-def _follow(
-    folder: Path, reopen: "Callable[[], Run]", config: "Config", *, to_stderr: bool
-) -> "tuple[Run, Verdict]":
-    from analyzer.follow import Follower
+def _follow(folder: Path, follower: "Follower", *, to_stderr: bool) -> "tuple[Run, Verdict]":
     from analyzer.opening import is_being_recorded
     from analyzer.report.text import terminal
     from analyzer.report.text.findings import findings_lines
 
-    for look in Follower(reopen, config).follow(lambda: is_being_recorded(folder)):
+    for look in follower.follow(lambda: is_being_recorded(folder)):
         terminal.write(findings_lines(look.run, look.news), to_stderr=to_stderr)
     return look.run, look.verdict

@@ -8,7 +8,8 @@ _INTRODUCTION = """\
 
 `trace check` applies these rules, and `trace rules NAME` prints one. `make docs` writes this page
 from the rules' own text. An **error** is wrong whatever the author meant, a **warning** is almost
-always wrong, and an **info** may be a choice.
+always wrong, and an **info** may be a choice. The rules whose names end in `-changed` need
+[a good run](check.md#against-a-good-run).
 
 | Rule | Category | Severity | Reports that |
 |---|---|---|---|"""

@@ -40,8 +40,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Why it matters.** One such update ruins the weights for good. Under a loss scaler, a NaN loss
     skips every step without an error.
 
-    **Fix.** Record that step again with `--level op --steps N`, and look for the first op whose
-    output is not finite.
+    **Fix.** `trace replay --step N` runs that step again, and names the op, the module and the line
+    at which the value is born.
 
     **Not reported.** An overflow of a finite loss that the scaler skips, masks of `-inf`, and NaN
     in raw targets. A loss that is NaN now and then and never reaches the weights is a warning,
@@ -79,7 +79,7 @@ def check(run: Run) -> Iterator[Fault]:
             else f"From here on {counted(skipped, 'step')} made no update."
             if skipped
             else "",
-            remedy=f"Find the op that makes it: record again with --level op --steps {number}.",
+            remedy=f"Find the op, module and line that make it with trace replay --step {number}.",
             severity=(Severity.WARNING if recovers else None) if unguarded else Severity.INFO,
         )
 

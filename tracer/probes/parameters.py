@@ -1,4 +1,4 @@
-"""The lines that freeze, unfreeze or add parameters once a model is in use."""
+"""The lines that freeze parameters, and that unfreeze or add some once a model is in use."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +12,8 @@ from ..runtime.patching import Observation, callback, intercept
 from ..runtime.recorder import Recorder
 from ..runtime.stacks import Stack, current_stack
 from ..torch_private import requires_grad_descriptor
+
+_EARLY = "frozen from the start"
 
 
 def install(recorder: Recorder) -> None:
@@ -53,18 +55,26 @@ class _Changes:
         yield from ()
 
     def will_set(self, parameter: Parameter, value: bool) -> None:
-        if value != parameter.requires_grad and self._catalog.models():
+        if value == parameter.requires_grad:
+            return
+        if self._catalog.models():
             self._remember("unfrozen" if value else "frozen", [parameter])
+        elif value:
+            self._pending.pop(id(parameter), None)
+        else:
+            self._remember(_EARLY, [parameter])
 
     def report(self) -> None:
         forwards = self._recorder.counts[Kind.FORWARD, Phase.BEGIN]
         self._forwards, earlier = forwards, self._forwards
-        if not self._pending or forwards == earlier:
+        if not self._pending or forwards <= earlier:  # a new trace counts from 0
             return
         pending, self._pending = self._pending, {}
         names: dict[tuple[str, str, Stack], list[str]] = {}
         for named in self._catalog.all_parameters():
-            if change := pending.get(id(named.tensor)):
+            change = pending.get(id(named.tensor))
+            # A model that was frozen and then freed may have left its ids to another.
+            if change and not (change[0] == _EARLY and named.tensor.requires_grad):
                 names.setdefault((named.owner, *change), []).append(named.name)
         for (model, verb, stack), changed in names.items():
             details = {"change": verb, "names": changed}

@@ -31,7 +31,8 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
 
 
 def summary_lines(run: Run, verdict: Verdict) -> Lines:
-    yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}).")
+    against = f", against {some_of(list(map(str, verdict.against)))}" if verdict.against else ""
+    yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}){against}.")
     if thin := {step for rank in run.ranks.values() for step in stored(rank).dropped_detail}:
         steps = span_of(thin, "step", 6)
         yield from paragraph(

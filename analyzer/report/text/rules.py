@@ -29,4 +29,5 @@ def explanation_lines(rule: Rule) -> Lines:
 
 
 def _title(rule: Rule) -> Text:
-    return Text.assemble((rule.name, "bold"), (f"  {rule.severity}, {rule.category}", "dim"))
+    facts = f"  {rule.severity}, {rule.category}{', with --against' * rule.needs_good_run}"
+    return Text.assemble((rule.name, "bold"), (facts, "dim"))

@@ -1,9 +1,10 @@
 import pytest
 
 from analyzer.check import check
+from analyzer.finding import Category
 from analyzer.report.manual import rules_page
 from analyzer.rules import all_rules
-from tests.commands import ROOT
+from tests.commands import PROGRAMS, ROOT
 from tests.fabricate import bypassed, healthy
 
 
@@ -13,8 +14,9 @@ def test_a_rule_has_its_file_its_documentation_and_its_test(rule):
     assert rule.check.__module__ == f"analyzer.rules.{module}"
     for part in ("**Why it matters.**", "**Fix.**", "**Not reported.**"):
         assert part in rule.documentation
-    assert {each.name for each in all_rules()} >= set(rule.explained_by)
-    folders = (ROOT / "tests/analyzer/rules", ROOT / "tests/programs/variants")
+    categories = set(Category) if rule.needs_good_run else set()
+    assert {each.name for each in all_rules()} | categories >= set(rule.explained_by)
+    folders = (ROOT / "tests/analyzer/rules", PROGRAMS / "variants", PROGRAMS / "pairs")
     tests = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
     assert f'"{rule.name}"' in tests
 

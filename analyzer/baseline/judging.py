@@ -1,0 +1,102 @@
+"""Applies a rule to a run beside each good run, and keeps what held in all of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import permutations
+
+from tracer.format.errors import TraceError
+
+from ..finding import Fault, Severity
+from ..rule import Rule
+from ..run import Run
+from .change import Change
+from .pair import Pairing
+
+_MOST_FURTHER_CHANGES = 3
+
+
+class Baseline:
+    def __init__(self, run: Run, good_runs: Sequence[Run]) -> None:
+        self.good_runs = good_runs
+        self._pairings = [Pairing(run, good) for good in good_runs]
+
+    def lack(self, rule: Rule) -> str | None:
+        """Why the rule can be applied with none of the good runs."""
+        lacks = [_lack(rule, pairing) for pairing in self._pairings]
+        return next(iter(lacks), "no good run was given (add --against)") if all(lacks) else None
+
+    def changes(self, rule: Rule) -> list[Fault]:
+        """At most one, for all that the rule finds."""
+        first, *others = (_changes(rule, p) for p in self._pairings if not _lack(rule, p))
+        changes = [
+            change
+            for change in first
+            if all(any(_overlap(change, each) for each in other) for other in others)
+        ]
+        for pairing in self._among_the_good if changes else ():
+            usual = [] if _lack(rule, pairing) else _changes(rule, pairing)
+            changes = [c for c in changes if not any(_covers(each, c) for each in usual)]
+        return [_joined(changes)] if changes else []
+
+    @cached_property
+    def _among_the_good(self) -> list[Pairing]:
+        """Where the good runs differ from each other, nothing held."""
+        pairings = []
+        for run, good in permutations(self.good_runs, 2):
+            try:
+                pairings.append(Pairing(run, good))
+            except TraceError:  # each has another of the run's models
+                continue
+        return pairings
+
+
+def _lack(rule: Rule, pairing: Pairing) -> str | None:
+    if not pairing.pairs:
+        return "the run has no training step"
+    return next(filter(None, (need(pairing.pairs[0]) for need in rule.needs)), None)
+
+
+def _changes(rule: Rule, pairing: Pairing) -> list[Change]:
+    """One for each topic, with all its ranks."""
+    topics: dict[str, Change] = {}
+    for pair in pairing.pairs:
+        ranks = (pair.ours.rank.number,) if pairing.same_ranks else tuple(pairing.run.ranks)
+        for change in rule.check(pair):
+            assert isinstance(change, Change)
+            change = replace(change, ranks=change.ranks or ranks)
+            # The good run ended before this, so it may be a later phase of the training.
+            if change.step > pairing.good.step_count - (not pairing.same_plan) and not (
+                change.severity or change.step == pair.first_step
+            ):
+                change = replace(change, severity=Severity.INFO)
+            known = topics.get(change.topic, change)
+            topics[change.topic] = replace(
+                min(known, change, key=_order),
+                ranks=tuple(sorted({*known.ranks, *change.ranks})),
+                tensors=list(dict.fromkeys([*known.tensors, *change.tensors])),
+            )
+    return list(topics.values())
+
+
+def _overlap(a: Change, b: Change) -> bool:
+    return a.topic == b.topic and (not a.tensors or not set(a.tensors).isdisjoint(b.tensors))
+
+
+def _covers(usual: Change, change: Change) -> bool:
+    return usual.topic == change.topic and set(usual.tensors) >= set(change.tensors)
+
+
+def _order(change: Change) -> tuple[bool, bool, int]:
+    return change.severity == Severity.INFO, change.is_symptom, change.step
+
+
+def _joined(changes: list[Change]) -> Change:
+    first, *rest = sorted(changes, key=_order)
+    further = [each for each in rest if not each.is_symptom][:_MOST_FURTHER_CHANGES]
+    sentences = [f"Also, in step {each.step}: {each.message}" for each in further]
+    return replace(
+        first,
+        consequence=" ".join(filter(None, [first.consequence, *sentences])),
+        tensors=list(dict.fromkeys(name for each in (first, *further) for name in each.tensors)),
+    )

@@ -1,0 +1,132 @@
+"""The operations behind the losses of the first steps: the model's, and the loss's own."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind
+
+from ..events import Event
+from ..graphs import Graph, graphs, operation
+from ..words import some_of
+from .pair import Pair
+from .side import Side
+
+CAST = "ToCopy"
+_LEAF = "AccumulateGrad"
+_REARRANGING = frozenset(
+    "Alias AsStrided Clone Expand Permute ReshapeAlias Squeeze T Transpose Unsqueeze UnsafeView "
+    f"View _DDPSink {CAST}".split()
+)
+_PICKING = frozenset({"Select", "Slice", "Split", "SplitWithSizes", "Unbind"})
+_ARITHMETIC = frozenset({"Add", "Div", "Mul"})
+_LAYERS = ("mm", "conv", "embedding", "norm", "linear", "rnn", "compiled", "checkpoint")
+
+
+@dataclass
+class Operations:
+    """Of one step."""
+
+    backward: Event
+    of_loss: Counter[str] = field(default_factory=Counter)
+    of_model: Counter[str] = field(default_factory=Counter)
+    wiring: set[tuple[str, str]] = field(default_factory=set)  # what feeds what
+    casts: int = 0
+    is_cast: dict[Key, bool] = field(default_factory=dict)  # each parameter, before its use
+    is_opaque: bool = False  # a compiled or checkpointed part hides its operations
+
+
+class Edit(NamedTuple):
+    added: list[str]
+    removed: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.removed)
+
+    def __str__(self) -> str:
+        parts = [(verb, names) for verb, names in zip(("has", "lacks"), self, strict=True) if names]
+        return ", and ".join(f"{verb} {some_of(names, 3)}" for verb, names in parts)
+
+
+def comparable_operations(pair: Pair) -> tuple[list[Operations], list[Operations]] | None:
+    """By step. None where the runs hide or hold different parts."""
+    ours, theirs = _by_step(pair.ours), _by_step(pair.theirs)
+    if not (ours and theirs) or ours[0].is_opaque != theirs[0].is_opaque:
+        return None
+    if not pair.runs.same_ranks and ours[0].is_cast.keys() != theirs[0].is_cast.keys():
+        return None  # other stages of a pipeline
+    return ours, theirs
+
+
+def edit(pair: Pair, ours: list[Counter[str]], theirs: list[Counter[str]], counts: bool) -> Edit:
+    """What is in each step of one run and in none of the other: data may steer the rest."""
+    found = Edit([], [])
+    for name in dict.fromkeys(name for each in ours + theirs for name in each):
+        a, b = ({each[name] for each in side} for side in (ours, theirs))
+        # Averaging over ranks and over micro-batches is done by the layout's own arithmetic.
+        if not pair.runs.same_ranks and (
+            name in _ARITHMETIC or name in _PICKING or "(" in name[:1]
+        ):
+            continue
+        if a == {0} and 0 not in b:
+            found.removed.append(name)
+        elif b == {0} and 0 not in a:
+            found.added.append(name)
+        elif counts and pair.runs.same_ranks and len(a) == len(b) == 1 and a != b:
+            more = max(a) - max(b)
+            found[more < 0].append(f"{abs(more)} more {name}")
+    return found
+
+
+def _by_step(side: Side) -> list[Operations]:
+    steps: dict[int, list[Graph]] = {}
+    for graph in graphs(side.rank):
+        steps.setdefault(graph.backward.step, []).append(graph)
+    found = []
+    for number, of_step in steps.items():
+        is_whole = len(of_step) == len(side.rank.steps[number].of_kind(Kind.BACKWARD))
+        if is_whole or not found:
+            found.append(Operations(of_step[0].backward))
+            # Micro-batches repeat one graph, and their number is another matter.
+            for graph in {tuple(n["name"] for n in each.nodes): each for each in of_step}.values():
+                _count(side, graph, found[-1])
+    return found
+
+
+def _count(side: Side, graph: Graph, into: Operations) -> None:
+    in_model = _of_the_model(graph)
+    for number, node in enumerate(graph.nodes):
+        name = operation(node)
+        into.casts += name == CAST
+        into.is_opaque |= name.startswith(("Compiled", "Checkpoint"))
+        for child in (graph.nodes[each] for each, _ in node.get("edges", ())):
+            if "parameter" in child:
+                key = side.key(tuple(child["parameter"]))
+                into.is_cast[key] = into.is_cast.get(key, False) or name == CAST
+        if name == _LEAF or name in _REARRANGING:
+            continue
+        # torch numbers its own nodes. The others are custom functions, as wrappers insert them.
+        label = name if node["name"][-1].isdigit() else f"({name})"
+        label += f" ({node['reduction']})" if "reduction" in node else ""
+        (into.of_model if number in in_model else into.of_loss)[label] += 1
+        for child in graph.inputs(node, tuple(_REARRANGING)):
+            source = side.key(tuple(child["parameter"]))[1] if "parameter" in child else ""
+            into.wiring.add((source or operation(child), name))
+
+
+def _of_the_model(graph: Graph) -> set[int]:
+    """The layers and all below them. What lies between the last layer and the root is the loss."""
+    pending = [
+        number
+        for number, node in enumerate(graph.nodes)
+        if any(word in node["name"].lower() for word in _LAYERS)
+        and any(operation(each) == _LEAF for each in graph.inputs(node, tuple(_REARRANGING)))
+    ]
+    found = set(pending)
+    while pending:
+        for number, _ in graph.nodes[pending.pop()].get("edges", ()):
+            if number not in found:
+                found.add(number)
+                pending.append(number)
+    return found

@@ -1,0 +1,168 @@
+"""A run beside a good run, and a rank of one beside its counterpart in the other."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from tracer.format.errors import TraceError
+from tracer.format.reader import Location
+from tracer.format.vocabulary import Kind, Role
+
+from ..events import Event
+from ..finding import Site, site
+from ..run import Run, Status
+from .lockstep import Parting, first_parting
+from .matching import Match, match
+from .request import asks_for_the_same
+from .side import Side
+
+LANDMARKS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+_LINES_SEARCHED = 16
+
+
+class Pairing:
+    def __init__(self, run: Run, good: Run) -> None:
+        """Raises TraceError if `good` can teach nothing about `run`."""
+        if not any(Side(good, rank, Match({}, {})).steps for rank in good.ranks.values()):
+            raise TraceError(f"{good.path} is no good run: it has no training step to learn from")
+        self.run, self.good, self.match = run, good, match(run, good)
+        self.ours = [Side(run, rank, Match({}, {})) for rank in run.ranks.values()]
+        self.theirs = [Side(good, rank, self.match) for rank in good.ranks.values()]
+        self.same_ranks = run.ranks.keys() == good.ranks.keys() and (
+            self.ours[0].rank.world_size == self.theirs[0].rank.world_size
+        )
+
+    @cached_property
+    def pairs(self) -> list["Pair"]:
+        """Where the numbers of ranks differ, the first rank of each stands for all."""
+        sides = list(zip(self.ours, self.theirs, strict=False))[: None if self.same_ranks else 1]
+        return [Pair(self, ours, theirs) for ours, theirs in sides if ours.steps and theirs.steps]
+
+    @cached_property
+    def same_start(self) -> bool:
+        return self.ours[0].is_resumed == self.theirs[0].is_resumed
+
+    @cached_property
+    def same_data_size(self) -> bool:
+        return self.ours[0].dataset_lengths == self.theirs[0].dataset_lengths
+
+    @cached_property
+    def same_plan(self) -> bool:
+        """Then what happens once in a while, or at the end, is due in both."""
+        return (
+            self.run.status == self.good.status == Status.COMPLETE
+            and self.run.step_count == self.good.step_count
+            and self.same_ranks
+            and self.same_data_size
+            and self.same_start
+        )
+
+    @cached_property
+    def same_kernels(self) -> bool:
+        """Other devices and other releases of torch compute the same with other operations."""
+        ours, theirs = (
+            (side.devices, side.rank.process.get("versions", {}).get("torch"))
+            for side in (self.ours[0], self.theirs[0])
+        )
+        return ours == theirs
+
+    @cached_property
+    def partings(self) -> dict[int, Parting]:
+        """Where the two first make something else of the same values."""
+        if not (self.same_ranks and self.same_data_size):
+            return {}
+        # Later steps may depend on the planned length, as an annealed weight of a loss does.
+        is_alike = self.run.step_count == self.good.step_count or (
+            self.run.status != Status.COMPLETE and asks_for_the_same(self.run, self.good)
+        )
+        return first_parting(self.ours, self.theirs, None if is_alike else 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    runs: Pairing
+    ours: Side
+    theirs: Side
+
+    @property
+    def leads(self) -> bool:
+        """True for one pair of a pairing, which looks at what concerns all ranks together."""
+        return self is self.runs.pairs[0]
+
+    @property
+    def first_step(self) -> int:
+        return self.ours.steps[0].number
+
+    @cached_property
+    def has_same_shapes(self) -> bool:
+        """Of its first inputs, but for the batch size. Loops over them then run equally often."""
+        ours, theirs = (
+            [
+                tensor.layout["shape"][1:]
+                for forward in side.steps[0].training_forwards[:1]
+                for tensor in forward.tensors(Role.INPUT).values()
+            ]
+            for side in (self.ours, self.theirs)
+        )
+        return ours == theirs
+
+    def parting_at(self, *stages: str) -> Parting | None:
+        found = self.runs.partings.get(self.ours.rank.number)
+        return found if found and found.stage in stages else None
+
+    def place(self, theirs: Event | None) -> str:
+        """` (at train.py:12)`, for an event of the good run."""
+        if not (theirs and theirs.stack):
+            return ""
+        return f" (at {self.runs.good.short_path(theirs.stack[0].file)}:{theirs.stack[0].line})"
+
+    def same_line(self, theirs: Event | None, label: str = "") -> list[Site]:
+        """The run's line that reads as that of an event of the good run."""
+        if not (theirs and theirs.stack):
+            return []
+        at = theirs.stack[0]
+        text, name = self.runs.good.source_line(at), PurePosixPath(at.file).name
+        files = {each.file for event in self.ours.steps[0].events for each in event.stack}
+        found = [
+            Location(file, number, at.function)
+            for file in sorted(files)
+            if PurePosixPath(file).name == name
+            for number, line in enumerate(self.runs.run.source_lines(file), start=1)
+            if text and line.strip() == text
+        ]
+        return [Site(min(found, key=lambda each: abs(each.line - at.line)), label)] if found else []
+
+    def line_of_the_loss(self, backward: Event | None) -> list[Site]:
+        """Operations have no lines, so take the last line that assigns what backward is given."""
+        if not (backward and backward.stack):
+            return []
+        at = backward.stack[0]
+        lines = self.runs.run.source_lines(at.file)[: at.line]
+        names = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", lines[-1])) if lines else set()
+        for number in range(len(lines) - 1, max(len(lines) - _LINES_SEARCHED, 0), -1):
+            assigned = re.match(r"\s*(\w+) *[-+*/]?= ", lines[number - 1])
+            if assigned and assigned[1] in names:
+                return [Site(at._replace(line=number))]
+        return []
+
+    def landmarks(self, step: int, *kinds: Kind) -> list[Site]:
+        """The lines of the run's first calls of these kinds, in or after a step."""
+        steps = [each for each in self.ours.steps if each.number >= step] or self.ours.steps[-1:]
+        sites = []
+        for kind in kinds:
+            calls = steps[0].training_forwards if kind == Kind.FORWARD else steps[0].of_kind(kind)
+            sites += site(next(iter(calls), None))
+        return sites
+
+    def where_it_is_missing(self, theirs: Event, step: int) -> list[Site]:
+        """The run's lines around the place of a call that only the good run makes."""
+        events = self.theirs.rank.steps[theirs.step].of_kind(*LANDMARKS)
+        later = next((e for e in events if e.last_seq > theirs.seq and e is not theirs), None)
+        earlier = next((e for e in reversed(events) if e.last_seq < theirs.seq), None)
+        after = LANDMARKS.index(Kind(later.kind)) if later else 0
+        return [
+            *(self.same_line(later) or self.landmarks(step, LANDMARKS[after])),
+            *(self.same_line(earlier) or self.landmarks(step, LANDMARKS[after - 1])),
+            *self.same_line(theirs, "does it in the good run"),
+        ]

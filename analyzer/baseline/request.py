@@ -1,0 +1,75 @@
+"""Whether two runs were asked for the same amount of training, as far as their traces tell."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from tracer.format.vocabulary import Note
+
+from ..run import Run
+
+_NUMBER = re.compile(r"(?<![\w.])\d[\d_.]*(?:e-?\d+)?")
+_SEED = re.compile(r"seed", re.IGNORECASE)
+_OUTPUT = re.compile(r"out|log|save|name|port|rank", re.IGNORECASE)
+_AMOUNT = re.compile(
+    r"epoch|step|iter|long|short|quick|fast|debug|smoke|dry|test|small|tiny|large|full|more|data",
+    re.IGNORECASE,
+)
+# Settings that no trace holds, and the clock.
+_OUTSIDE = re.compile(
+    r"(environ|getenv)\W+(get\W+)?[\"'](?!(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_)\w+[\"'](?!\]\s*=[^=])"
+    r"|\b(yaml|json|toml|tomllib)\.\w*load|hydra|OmegaConf|\bgin\.|max_time|time_limit|deadline"
+)
+_STOPPING = re.compile(r"^\s*(break|while)\b|patience|early_?stop|should_stop", re.I | re.M)
+
+
+def asks_for_the_same(run: Run, good: Run) -> bool:
+    """The same numbers in their source and values on their command lines, but for seeds."""
+    ours, theirs = _sources(run), _sources(good)
+    return (
+        _arguments(run) == _arguments(good)
+        and bool(ours.keys() & theirs.keys())
+        and all(_numbers(ours[name]) == _numbers(theirs[name]) for name in ours.keys() & theirs)
+    )
+
+
+def may_be_told_elsewhere(run: Run) -> bool:
+    """Whether the program reads settings from a file or from its environment."""
+    is_named = any(re.search(r"\.(ya?ml|json|toml|gin|cfg)$", word) for word in _arguments(run))
+    return is_named or any(_OUTSIDE.search(text) for text in _sources(run).values())
+
+
+def may_stop_early(run: Run) -> bool:
+    """Whether the program has a way to leave its loop on a condition."""
+    return any(_STOPPING.search(text) for text in _sources(run).values())
+
+
+def _sources(run: Run) -> dict[str, str]:
+    files = next(iter(run.ranks.values())).file.named_notes(Note.SOURCE)
+    return {PurePosixPath(file).name: "\n".join(run.source_lines(file)) for file in files}
+
+
+def _numbers(source: str) -> Counter[str]:
+    lines = (line.partition("#")[0] for line in source.splitlines())
+    return Counter(
+        each for line in lines if not _SEED.search(line) for each in _NUMBER.findall(line)
+    )
+
+
+def _arguments(run: Run) -> list[str]:
+    return sorted(_settings(next(iter(run.ranks.values())).process.get("argv", [])[1:]))
+
+
+def _settings(words: list[str]) -> Iterator[str]:
+    """Values with their options, and the switches whose names speak of an amount."""
+    option = ""
+    for word in words:
+        if word.startswith("-") and "=" not in word:
+            option = word
+            if _AMOUNT.search(word):
+                yield word
+            continue
+        name, option = word.partition("=")[0] if "=" in word else option, ""
+        if _AMOUNT.search(name) or not (_SEED.search(name) or _OUTPUT.search(name)):
+            yield f"{name} {word.removeprefix(f'{name}=')}"

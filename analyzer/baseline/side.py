@@ -1,0 +1,102 @@
+"""One rank of either run, with its models and tensors under the names of the run that is judged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tracer.format.reader import Key, Tensor
+from tracer.format.vocabulary import Kind, Role
+
+from ..events import Event
+from ..loading import loader_passes
+from ..rank import Rank
+from ..restores import loads
+from ..run import Run
+from ..steps import Ending, Step
+from .matching import Match, first_seen, first_weights
+
+_CALLS_OF_A_KIND = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    run: Run
+    rank: Rank
+    match: Match  # empty on the side that is judged
+
+    def model(self, owner: str) -> str:
+        shared = self.rank.shared_name(owner)
+        return self.match.models.get(shared, shared)
+
+    def key(self, key: Key) -> Key:
+        owner, name = key
+        shared = (self.rank.shared_name(owner), name)
+        return self.match.parameters.get(shared) or (self.model(owner), name)
+
+    def tensors(self, event: Event, role: Role) -> dict[Key, Tensor]:
+        return {self.key(key): tensor for key, tensor in event.tensors(role).items()}
+
+    def column(self, event: Event, role: Role, field: str) -> dict[Key, Any]:
+        return {self.key(key): value for key, value in event.column(role, field).items()}
+
+    def callee(self, forward: Event) -> str:
+        """`Autoencoder.encoder`."""
+        return ".".join(filter(None, [self.model(forward.subject), forward.details["module"]]))
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Those that trained and were seen whole. A script's only backward stands in for one."""
+        *steps, tail = self.rank.steps
+        steps = [s for s in steps if s.ending != Ending.SKIPPED]
+        steps = [s for s in steps if s.of_kind(Kind.BACKWARD)] or steps
+        if not steps and self.rank.ended_well and tail.of_kind(Kind.BACKWARD):
+            steps = [tail]
+        return [step for step in steps if not self.rank.is_blind_in(step.number)]
+
+    @cached_property
+    def weights(self) -> dict[Key, tuple[Tensor, Event]]:
+        """As first seen."""
+        return {self.key(key): seen for key, seen in first_weights(self.rank).items()}
+
+    @cached_property
+    def buffers(self) -> dict[Key, tuple[Tensor, Event]]:
+        return {self.key(key): seen for key, seen in first_seen(self.rank, Role.BUFFER).items()}
+
+    @cached_property
+    def forwards(self) -> list[Event]:
+        """Of models, and no recomputations."""
+        forwards = self.rank.of_kind(Kind.FORWARD)
+        return [each for each in forwards if each.subject and not each.inside(Kind.BACKWARD)]
+
+    @cached_property
+    def early_forwards(self) -> list[Event]:
+        """The first few of each kind: from each line, and in each mode."""
+        kinds: dict[object, list[Event]] = {}
+        for each in self.forwards:
+            mode = [each.details[name] for name in ("module", "grad", "autocast", "training")]
+            kinds.setdefault((each.subject, each.stack, *mode), []).append(each)
+        early = (each for calls in kinds.values() for each in calls[:_CALLS_OF_A_KIND])
+        return sorted(early, key=lambda each: each.seq)
+
+    @cached_property
+    def dataset_lengths(self) -> set[int | None]:
+        passes = loader_passes(self.rank)
+        return {each.start.details.get("length") for each in passes if each.is_training}
+
+    @cached_property
+    def is_resumed(self) -> bool:
+        """Whether it began with the optimizer or the scheduler of an earlier run."""
+        first = next(self.events(Kind.BACKWARD), None)
+        before = first.seq if first else float("inf")
+        states = loads(self.rank, "optimizer", before=before)
+        is_trained = any(load.details.get("updates") != 0 for load in states)
+        return is_trained or bool(loads(self.rank, "scheduler", before=before))
+
+    @cached_property
+    def devices(self) -> set[str]:
+        models = self.rank.of_kind(Kind.MODEL)
+        return {each.partition(":")[0] for model in models for each in model.details["devices"]}
+
+    def events(self, kind: Kind) -> Iterator[Event]:
+        return iter(self.rank.of_kind(kind))

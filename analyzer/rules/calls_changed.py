@@ -1,0 +1,188 @@
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations
+
+from tracer.format.vocabulary import Kind, Role
+
+from ..baseline.change import Change, rule_against
+from ..baseline.habits import broken_habits, new_values
+from ..baseline.pair import Pair
+from ..baseline.side import Side
+from ..events import Event
+from ..finding import Category, site
+from ..steps import Step
+from ..words import counted
+
+_BACKWARD, _CLIPPING = "backward pass", "gradient clipping"
+
+
+@rule_against(
+    "calls-changed",
+    Category.UPDATE,
+    explained_by=[
+        "update",
+        "sync",
+        "replica",
+        "gradients-still-scaled",
+        "resume-without-optimizer-state",
+        "mode-changed",
+    ],
+)
+def check(pair: Pair) -> Iterator[Change]:
+    """A step makes other calls than in the good run, or more or fewer, or in another order.
+
+    These are the calls of each model, backward, clipping with its limit, and each update. An
+    optimizer that is built anew in mid-training counts too.
+
+    **Why it matters.** A clipping that is gone, or an update after each micro-batch, changes the
+    training without an error.
+
+    **Fix.** Compare `trace show --step N` of both runs.
+
+    **Not reported.** Evaluation, a short last accumulation, counts that vary within a run, and
+    another number of micro-batches that keeps the global batch on another number of ranks.
+    """
+    for call, is_lost, step, event, is_regular in broken_habits(pair, _calls):
+        if is_lost:
+            yield Change(
+                topic=call,
+                step=step,
+                message=f"There is no {call}. The good run has one"
+                f"{' in every step' if is_regular else ''}{pair.place(event)}.",
+                sites=pair.where_it_is_missing(event, step),
+                remedy="Bring the call back, or see why its condition no longer holds.",
+            )
+        elif not call.startswith("no-grad"):  # as for a metric
+            yield Change(
+                topic=call,
+                step=step,
+                message=f"Every step has this {call}, and the good run has none.",
+                sites=site(event) + pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
+                remedy="Remove the call, unless it is meant.",
+            )
+    yield from _counts(pair)
+    yield from _order(pair)
+    yield from _new_optimizers(pair)
+    for _, limit, clip, usual, _ in new_values(pair, _limits):
+        yield Change(
+            topic="limit",
+            step=clip.step,
+            message=f"This clips with {limit}. The good run clips with {usual}.",
+            sites=site(clip),
+            remedy="Clip as the good run does.",
+        )
+
+
+def _named_calls(side: Side, step: Step) -> Iterator[tuple[str, Event]]:
+    updates = {update.outermost_step for update in step.updates if not update.skipped}
+    for event in step.events:
+        if event.kind == Kind.FORWARD and event.subject and not event.inside(Kind.BACKWARD):
+            kind = "forward pass" if event.details["grad"] else "no-grad forward pass"
+            yield f"{kind} of {side.callee(event)}", event
+        elif event.kind == Kind.BACKWARD:
+            yield _BACKWARD, event
+        elif event.kind == Kind.CLIP:
+            yield _CLIPPING, event
+        elif event in updates:
+            owners = {side.model(each.owner) for each in event.read_as(Role.UPDATED_WEIGHT)}
+            yield from ((f"update of {owner}", event) for owner in sorted(owners))
+
+
+def _calls(side: Side, step: Step) -> dict[str, Event]:
+    return dict(reversed(list(_named_calls(side, step))))
+
+
+def _counts(pair: Pair) -> Iterator[Change]:
+    ours, theirs = _usual_counts(pair.ours), _usual_counts(pair.theirs)
+    sizes = [side.rank.world_size for side in (pair.ours, pair.theirs)]
+    batches = [counts.get(_BACKWARD, 0) for counts in (ours, theirs)]
+    if batches[0] != batches[1] and sizes[0] != sizes[1]:
+        return
+    for call in sorted(ours.keys() & theirs.keys(), key=lambda call: (call != _BACKWARD, call)):
+        if ours[call] != theirs[call]:
+            event = next(e for s in pair.ours.steps if (e := _calls(pair.ours, s).get(call)))
+            update = pair.landmarks(event.step, Kind.OPTIMIZER_STEP)
+            yield Change(
+                topic="count",
+                step=event.step,
+                message=f"A step has the {call} {counted(ours[call], 'time')}, and in the good "
+                f"run {counted(theirs[call], 'time')}.",
+                sites=update + site(event) if call == _BACKWARD else site(event) + update,
+                remedy="See how often the loop calls it between two updates.",
+            )
+            return
+
+
+def _usual_counts(side: Side) -> dict[str, int]:
+    """The largest count of each call, if at least half of the steps have it."""
+    by_step = [
+        Counter(
+            call
+            for call, event in _named_calls(side, step)
+            if not call.startswith(("no-grad", "update")) and not event.inside(Kind.OPTIMIZER_STEP)
+        )
+        for step in side.steps
+    ]
+    most = {call: max(each[call] for each in by_step) for each in by_step for call in each}
+    return {
+        call: count
+        for call, count in most.items()
+        if 2 * sum(each[call] == count for each in by_step) >= len(by_step)
+        and len({each[call] for each in by_step}) <= 2
+    }
+
+
+def _order(pair: Pair) -> Iterator[Change]:
+    """Of updates, clipping and backward: the order of two forwards changes nothing."""
+
+    def orders(side: Side) -> Iterator[tuple[tuple[str, str], str, Event]]:
+        for step in side.steps:
+            last = {call: e for call, e in _named_calls(side, step) if "forward" not in call}
+            for a, b in combinations(sorted(last), 2):
+                if last[a] is not last[b]:
+                    first = min(a, b, key=lambda call: last[call].last_seq)
+                    yield (a, b), first, last[first]
+
+    for calls, first, event, usual, _ in new_values(pair, orders):
+        yield Change(
+            topic=f"order of {calls}",
+            step=event.step,
+            message=f"This {first} comes before the last {usual}. In the good run it comes after.",
+            sites=site(event) + pair.landmarks(event.step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
+            remedy="Restore the order of the good run.",
+        )
+        return
+
+
+def _new_optimizers(pair: Pair) -> Iterator[Change]:
+    ours, theirs = _fresh_starts(pair.ours), _fresh_starts(pair.theirs)
+    if ours and not theirs and pair.runs.same_data_size:
+        yield Change(
+            topic="new optimizer",
+            step=ours[0].step,
+            message="This new optimizer takes over in mid-training, with no state. The good run "
+            "keeps its optimizer's state throughout.",
+            sites=site(ours[0]) + pair.landmarks(ours[0].step, Kind.OPTIMIZER_STEP),
+            remedy="Build the optimizer once, and change its param_groups where you need to.",
+        )
+
+
+def _fresh_starts(side: Side) -> list[Event]:
+    seen: dict[str, Event] = {}
+    return [
+        event
+        for event in side.events(Kind.OPTIMIZER)
+        if seen.setdefault(repr(event.details["parameters"]), event).step < event.step
+        and not event.details["states"]
+    ]
+
+
+def _limits(side: Side) -> Iterator[tuple[str, str, Event]]:
+    """An adaptive limit has no value that holds."""
+    clips = [clip for clip in side.events(Kind.CLIP) if clip.details["limit"] is not None]
+    limits = [
+        f"a {'value' if 'value' in clip.subject else 'norm'} of {clip.details['limit']:g}"
+        for clip in clips
+    ]
+    if len(set(limits)) == 1:
+        yield _CLIPPING, limits[0], clips[0]

@@ -1,0 +1,140 @@
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind
+
+from ..baseline.change import Change, rule_against
+from ..baseline.pair import Pair
+from ..baseline.side import Side
+from ..finding import Category, site
+from ..loading import LoaderPass, loader_passes, origin_of_loader
+from ..randomness import drawn_inside
+
+Loader = list[LoaderPass]
+
+
+def _loaders_in_both(pair: Pair) -> str | None:
+    has_loaders = all(loader_passes(side.rank) for side in (pair.ours, pair.theirs))
+    return None if has_loaders else "the run or the good run uses no DataLoader"
+
+
+@rule_against(
+    "loading-changed",
+    Category.DATA,
+    needs=[_loaders_in_both],
+    explained_by=["data", "calls-changed"],
+)
+def check(pair: Pair) -> Iterator[Change]:
+    """A loader samples, batches or augments in another way than in the good run.
+
+    This covers shuffling, repeated samples, the batch size, the share of the dataset in an epoch,
+    random transforms, and evaluation on the training set.
+
+    **Why it matters.** Sorted batches, skipped samples and lost augmentation cost accuracy. A
+    validation that is augmented, cut short or made on the training set reports the wrong one.
+
+    **Fix.** Build the loader and its dataset as the good run does.
+
+    **Not reported.** Another dataset or size of it, and a batch size that keeps the global batch on
+    another number of ranks. Random transforms are not seen inside workers.
+    """
+    for purpose in ("training", "evaluation"):
+        ours, theirs = (_loaders(side, purpose) for side in (pair.ours, pair.theirs))
+        # Programs that build a loader for each epoch have more of them in a longer run.
+        paired = (
+            zip(ours, theirs, strict=False)
+            if len(ours) == len(theirs)
+            else zip(ours[:1], theirs[:1], strict=False)
+        )
+        for own, good in paired:
+            for topic, message in _differences(pair, purpose, own, good):
+                start, batch = own[0].start, own[0].batches[0].event
+                step = own[0].start.step if topic != "share" else _end_of(own)
+                yield Change(
+                    topic=f"{purpose} {topic}",
+                    step=step,
+                    message=f"This {purpose} loader {message}.",
+                    sites=site(origin_of_loader(pair.ours.rank, start.subject))
+                    + site(batch)
+                    + pair.landmarks(step, Kind.FORWARD),
+                    remedy="Build the loader and its dataset, and use it, as the good run does.",
+                )
+
+
+def _loaders(side: Side, purpose: str) -> list[Loader]:
+    found: dict[str, Loader] = {}
+    for each in loader_passes(side.rank):
+        is_used = each.is_training or any(batch.forwards for batch in each.batches)
+        if is_used and each.is_training == (purpose == "training"):
+            found.setdefault(each.start.subject, []).append(each)
+    return list(found.values())
+
+
+def _end_of(loader: Loader) -> int:
+    return loader[0].batches[-1].event.step
+
+
+def _differences(pair: Pair, purpose: str, own: Loader, good: Loader) -> Iterator[tuple[str, str]]:
+    ours, theirs = _traits(pair.ours, own), _traits(pair.theirs, good)
+    for trait in (each for each in ours if each in theirs):
+        is_harmless = purpose == "evaluation" and trait == "shuffles"
+        if ours[trait] != theirs[trait] and not is_harmless:
+            yield (
+                trait,
+                (
+                    f"{trait}, and that of the good run does not"
+                    if ours[trait]
+                    else f"no longer {trait}, as that of the good run does"
+                ),
+            )
+    sizes = [
+        max(b.event.outcome.get("samples", 0) for b in each[0].batches) for each in (own, good)
+    ]
+    is_whole = any(len(each[0].batches) == 1 for each in (own, good))
+    if purpose == "training" and all(sizes) and not is_whole and pair.runs.same_ranks:
+        is_fixed = all(_has_one_size(each[0]) for each in (own, good))
+        if is_fixed and sizes[0] != sizes[1]:
+            yield "size", f"gives batches of {sizes[0]}, and that of the good run of {sizes[1]}"
+    if pair.runs.same_ranks and (message := _share(own, good, max(sizes))):
+        yield "share", message
+
+
+def _has_one_size(loader_pass: LoaderPass) -> bool:
+    return len({batch.event.outcome.get("samples") for batch in loader_pass.batches[:-1]}) == 1
+
+
+def _traits(side: Side, loader: Loader) -> dict[str, bool]:
+    """Only those that the trace can tell."""
+    first, traits = loader[0], {}
+    facts = first.start.details
+    indices = [index for batch in first.batches for index in batch.event.outcome.get("indices", ())]
+    if "shuffle" in facts or facts["sampler"] == "SequentialSampler":
+        traits["shuffles"] = bool(facts.get("shuffle"))
+    elif len(indices) >= 8:
+        traits["shuffles"] = indices != sorted(indices)
+    if len(indices) >= 8 and len(indices) ** 2 >= 16 * (facts["length"] or 0):
+        traits["repeats samples within an epoch"] = len(set(indices)) < 0.95 * len(indices) - 1
+    later = [batch.event for each in loader for batch in each.batches[1:]][:16]
+    if later and not facts["workers"] and not facts.get("replacement"):
+        traits["transforms its samples at random"] = any(map(drawn_inside, later))
+    trained = {
+        p.start.details.get("dataset_number") for p in loader_passes(side.rank) if p.is_training
+    }
+    if not first.is_training and facts.get("dataset_number") and None not in trained:
+        traits["reads the training set"] = facts["dataset_number"] in trained
+    return traits
+
+
+def _share(own: Loader, good: Loader, batch_size: int) -> str | None:
+    """The last pass may be cut short by the end of the run."""
+    ours, theirs = own[0], good[0]
+    lengths = [each.start.details["length"] for each in (ours, theirs)]
+    is_over = ours.is_exhausted or len(own) > 1
+    if not (is_over and theirs.is_exhausted and all(lengths) and ours.samples and theirs.samples):
+        return None
+    slack = 0 if lengths[0] == lengths[1] else batch_size / min(lengths)
+    if abs(ours.samples / lengths[0] - theirs.samples / lengths[1]) <= slack:
+        return None
+    return (
+        f"gives {ours.samples:,} of {lengths[0]:,} samples in an epoch, and that of the good run "
+        f"{theirs.samples:,} of {lengths[1]:,}"
+    )

@@ -1,0 +1,117 @@
+import math
+from collections.abc import Iterator
+from statistics import median
+
+from tracer.format.reader import Key, Tensor
+from tracer.format.vocabulary import Kind, Role
+
+from ..baseline.change import Change, rule_against, same_start
+from ..baseline.habits import factor_apart, times
+from ..baseline.pair import Pair
+from ..baseline.side import Side
+from ..effects import names_of
+from ..finding import Category, site
+from ..words import some_of
+
+_FEWEST_ELEMENTS, _STEPS = 16, 3
+_FACTOR_OF_ALL, _FACTOR_OF_ONE, _NOISE = 20, 100, 1e-4
+
+
+@rule_against(
+    "magnitudes-changed",
+    Category.NUMERICS,
+    needs=[same_start],
+    explained_by=["checkpoint", "checkpoints-changed", "ties-changed"],
+)
+def check(pair: Pair) -> Iterator[Change]:
+    """Initial weights, or the first gradients, are of another magnitude than in the good run.
+
+    **Why it matters.** An initialisation that is skipped, as after `to_empty()`, or that is
+    overwritten by a default, decides whether a deep model trains at all.
+
+    **Fix.** See which code initialises these tensors last.
+
+    **Not reported.** What another seed or other data can do: the bound for weights follows from
+    their size, and gradients must be 20 times apart in all tensors, or 100 times in one.
+    """
+    ours, theirs = (side.weights | side.buffers for side in (pair.ours, pair.theirs))
+    statistics = {
+        pair.ours.key((model.subject, name))
+        for model in pair.ours.events(Kind.MODEL)
+        for name in model.details["statistics"]
+    }
+    odd = [
+        key
+        for key, (tensor, event) in ours.items()
+        if key in theirs and key not in statistics and event.step == theirs[key][1].step == 0
+        if _starts_elsewhere(tensor, theirs[key][0])
+    ]
+    for key in odd[:1]:
+        names = names_of(odd)
+        more = f" So it is with {some_of(names[1:])}." if names[1:] else ""
+        optimizer = site(next(pair.ours.events(Kind.OPTIMIZER), None))
+        yield Change(
+            topic="weights",
+            step=0,
+            tensors=names,
+            message=f"{key[1]} starts with a root mean square of {_rms(ours[key][0]):.3g}, and in "
+            f"the good run of {_rms(theirs[key][0]):.3g}.{more}",
+            sites=site(ours[key][1]) + optimizer + pair.landmarks(0, Kind.BACKWARD),
+            remedy="Initialise them as the good run does, after the model is materialised.",
+        )
+    yield from _gradients(pair)
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(tensor.layout["shape"])
+
+
+def _rms(tensor: Tensor) -> float:
+    return tensor.norm / math.sqrt(max(_size(tensor), 1))
+
+
+def _starts_elsewhere(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or not _size(ours):
+        return False
+    low, high = sorted([_rms(ours), _rms(theirs)])
+    if _size(ours) < _FEWEST_ELEMENTS:
+        return low == 0 < high and _size(ours) > 1
+    # The logarithms of two samples' deviations differ by about 1 / sqrt(n).
+    return high > low * 1.25 * math.exp(6 / math.sqrt(_size(ours)))
+
+
+def _gradients(pair: Pair) -> Iterator[Change]:
+    ours, theirs = _gradient_levels(pair.ours), _gradient_levels(pair.theirs)
+    keys = [key for key in ours if key in theirs]
+    factors = {key: factor_apart(ours[key], theirs[key], _FACTOR_OF_ALL) for key in keys}
+    apart = {key: factor for key, factor in factors.items() if factor}
+    if 2 * len(apart) <= len(keys):
+        tops = [max((max(each) for each in side.values()), default=0) for side in (ours, theirs)]
+        apart = {
+            key: factor
+            for key, factor in apart.items()
+            if factor_apart(ours[key], theirs[key], _FACTOR_OF_ONE)
+            # A gradient that is zero in theory, as that of a bias before a norm, is noise.
+            and (min(ours[key]) > _NOISE * tops[0] or min(theirs[key]) > _NOISE * tops[1])
+        }
+    if names := names_of(apart):
+        yield Change(
+            topic="gradients",
+            step=pair.first_step,
+            tensors=names,
+            message=f"The first gradients of {some_of(names)} are {times(median(apart.values()))} "
+            "in the good run.",
+            sites=pair.landmarks(0, Kind.BACKWARD, Kind.FORWARD, Kind.OPTIMIZER_STEP),
+            remedy="Look for a scale or a normalisation that is new or gone.",
+            is_symptom=True,
+        )
+
+
+def _gradient_levels(side: Side) -> dict[Key, list[float]]:
+    levels: dict[Key, list[float]] = {}
+    for step in side.steps[:_STEPS]:
+        for real in (each for update in step.updates for each in update.real_steps):
+            for key, tensor in side.tensors(real, Role.APPLIED_GRADIENT).items():
+                if _size(tensor) >= _FEWEST_ELEMENTS:
+                    levels.setdefault(key, []).append(_rms(tensor))
+    return levels

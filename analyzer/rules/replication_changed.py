@@ -1,0 +1,70 @@
+from collections.abc import Iterator
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind, Role
+
+from ..baseline.change import Change, rule_against, several_ranks
+from ..baseline.habits import split_ranks
+from ..baseline.pair import Pair
+from ..baseline.side import Side
+from ..effects import names_of
+from ..finding import Category
+from ..steps import Step
+from ..words import some_of
+
+
+@rule_against(
+    "replication-changed",
+    Category.REPLICA,
+    needs=[several_ranks],
+    explained_by=[
+        "replica",
+        "sync",
+        "collective",
+        "same-data-on-all-ranks",
+        "synchronisation-changed",
+        "collectives-changed",
+        "randomness-changed",
+        "inputs-changed",
+    ],
+)
+def check(pair: Pair) -> Iterator[Change]:
+    """Weights or buffers that are equal across ranks in the good run differ, or the reverse.
+
+    No framework has to declare them: the good run shows which are replicas.
+
+    **Why it matters.** Replicas that start or move apart are different models, of which one is
+    saved. Shards or experts that are equal hold the same thing several times.
+
+    **Fix.** Broadcast or seed what is replicated, reduce what updates it, and initialise each shard
+    from a seed of its own.
+
+    **Not reported.** Tensors that are equal in only some steps of the good run.
+    """
+    splits = list(split_ranks(pair, _values))
+    for is_apart in (True, False):
+        found = [each for each in splits if each.is_apart == is_apart]
+        if names := names_of(each.fact for each in found):
+            step, many = min(each.step for each in found), len(names) > 1
+            yield Change(
+                topic=f"apart {is_apart}",
+                step=step,
+                ranks=tuple(pair.runs.run.ranks),
+                tensors=names,
+                message=f"{some_of(names)} {'are' if many else 'is'} "
+                f"{'not ' * is_apart}the same on the ranks that hold {'them' if many else 'it'}. "
+                f"In the good run {'they are' if many else 'it is'}{' not' * (not is_apart)}.",
+                sites=pair.landmarks(step, Kind.FORWARD, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
+                remedy="Start them equal, and give each the same update."
+                if is_apart
+                else "Give each rank's part a seed of its own, and broadcast only replicas.",
+            )
+
+
+def _values(side: Side, step: Step) -> dict[Key, int]:
+    """The last that the step has read of each."""
+    values: dict[Key, int] = {}
+    for event in [*step.training_forwards, *step.of_kind(Kind.OPTIMIZER_STEP)]:
+        for role in (Role.WEIGHT, Role.BUFFER, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER):
+            values |= side.column(event, role, "hash")
+    return values
