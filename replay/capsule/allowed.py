@@ -70,7 +70,7 @@ _REDUCING = _names("""
     argmin bincount bucketize count_nonzero cummax cummin cumprod cumsum dist equal histc isin
     kthvalue linalg__powsum linalg_vector_norm logcumsumexp logsumexp max mean median min mode
     nanmedian nansum nonzero norm powsum prod renorm searchsorted sort std std_mean sum topk trace
-    unique_consecutive unique_dim var var_mean
+    histogram nonzero_static unique_consecutive unique_dim var var_mean
 """)
 _ARRANGING = _names("""
     _chunk_cat _index_put_impl _pack_padded_sequence _to_copy _unsafe_index _unsafe_index_put
@@ -90,6 +90,7 @@ _ALGEBRA = _names("""
     _addmm_activation _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _grouped_mm _int_mm
     _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
     _scaled_mm _trilinear addbmm addmm addmv addr baddbmm bmm cholesky_inverse cholesky_solve dot
+    _pdist_backward _pdist_forward cholesky linalg_householder_product linalg_lu triangular_solve
     linalg_cholesky_ex linalg_cross linalg_eig linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve
     linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular mm mv vdot
 """)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Comparison:
         self.first: Difference | None = None
         self.tolerance = _TOLERANCE
         self._taped = taped
-        self._groups: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self._groups: dict[str, list[tuple[np.void, np.void]]] = defaultdict(list)
         self._alone = 0.0  # the largest distance of those that fit no group
         self._results = {role: Results(role, 0, 0, []) for role in ROLES}
 
@@ -63,14 +63,14 @@ class Comparison:
         """The match, and the largest distance of any group."""
         if self.first is None and not any(results.differing for results in self.results()):
             return "exact", 0.0
-        groups = (np.array(pairs, FINGERPRINT).T for pairs in self._groups.values())
+        groups = (zip(*pairs, strict=True) for pairs in self._groups.values())
         worst = max([self._alone, *(_distance(*group) for group in groups)])
         return "close" if worst <= self.tolerance else "different", worst
 
     def _add(self, group: str, row: int, tensor: torch.Tensor) -> float | None:
         """Its distance, or None if it has the same bits."""
         taped, actual = self._taped[row], fingerprint([unexpanded(tensor).cpu()]).result()[0]
-        apart = None if taped["hash"] == actual["hash"] else _distance(taped, actual)
+        apart = None if taped["hash"] == actual["hash"] else _distance([taped], [actual])
         if tensor.is_floating_point() or tensor.is_complex():  # an index may well flip
             if tensor.itemsize <= 2:
                 self.allow_for_halves()
@@ -81,9 +81,9 @@ class Comparison:
         return apart
 
 
-def _distance(taped: Any, actual: Any) -> float:
+def _distance(taped: Sequence[np.void], actual: Sequence[np.void]) -> float:
     """Of the finite elements, if equally many are not."""
-    pair = np.array([np.atleast_1d(taped), np.atleast_1d(actual)], FINGERPRINT)
+    pair = np.stack([np.array(list(rows), FINGERPRINT) for rows in (taped, actual)])
     if (pair["nonfinite"][0] != pair["nonfinite"][1]).any():
         return math.inf
     pair["nonfinite"] = 0

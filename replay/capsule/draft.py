@@ -85,7 +85,6 @@ class Draft:
         if position is not None:
             mirror.blame(Cause.UNSEEN)
         mirror.loaded.add(self.mirrors.view_of(tensor))
-        mirror.is_computed = True
         row = self._fingerprint(actual) if checked else None
         stand_in = self.blob(copy, deflate=True) if stored and checked else None
         return Output(self.view(tensor), position, row, stand_in)

@@ -13,6 +13,7 @@ from tracer.format.errors import TraceError
 from .arguments import decode, returned_tensors
 from .comparing import Comparison
 from .devices import CPU, Devices, dropped_out, run_abroad, set_generator
+from .guards import check_arguments
 from .index import Index, Load, Mark, Op, Output
 from .memory import Lifetimes, Memory
 from .precision import Shadow
@@ -93,6 +94,7 @@ class Execution:
             return self._stand_in(op, args)
         if (operator := aten_operator(op.name)) is None:
             raise Departed("does not exist")
+        check_arguments(op.name, args)
         shadowing = self.shadow.before(op, operator) if self.shadow else None
         if op.generator:
             self._seed(op, self._devices.place(home) if home != "cpu" else CPU)
@@ -100,6 +102,8 @@ class Execution:
         try:
             run = functools.partial(run_abroad, operator, op, home)
             result = run(args, kwargs) if is_abroad else operator(*args, **kwargs)
+            if op.raised and self._devices.target != CPU:  # a device's assertion shows only now
+                torch.accelerator.synchronize(self._devices.target)
         except Exception as error:
             self.raised[number] = str(error).partition("\n")[0][:500]
             if op.raised:

@@ -24,6 +24,8 @@ _WIDE = {name: torch.float64 for name in DTYPES if "float" in name} | {
     "complex64": torch.complex128,
     "complex128": torch.complex128,
 }
+# Loss scaling must decide as it did, and eigenvectors come with any sign.
+_KEPT = ("aten._amp_", "aten._linalg_eigh", "aten.linalg_eig", "aten._linalg_svd")
 _SHORTENED = 2.0**-8  # of a float32 product whose factors may be cut to TensorFloat-32 or bfloat16
 _MOST_LINES = 10
 # Either three digits are lost, or one is and little of the value is left.
@@ -48,7 +50,7 @@ class Shadow:
 
     def before(self, op: Op, operator: Any) -> Shadowing | None:
         """Run it in float64. None if it keeps its real results."""
-        is_kept = op.generator or op.raised or op.name.startswith("aten._amp_")
+        is_kept = op.generator or op.raised or op.name.startswith(_KEPT)
         if is_kept or not any(self._is_float(output.view) for output in op.outputs):
             return None
         errors = {view: self._error(view).at_most for view in self._float_inputs(op)}

@@ -11,16 +11,16 @@ from analyzer.words import counted, some_of
 from tracer.format.settings import format_size
 
 from .index import Cause, Site
-from .result import Call, CapsuleResult, Ending, Loss
+from .result import Call, CapsuleResult, Ending, Loss, Results
 
 METHOD = "capsule"
 
 _SHOWN_LINES, _SHOWN_FRAMES = 5, 3
 _WHY_DATA = {
-    Cause.COLLECTIVE: "that need other ranks",
+    Cause.COLLECTIVE: "for communication with other ranks",
     Cause.NOT_ALLOWED: "that a capsule may not run",
     Cause.NOT_ENCODABLE: "on tensors or objects that a capsule cannot hold",
-    Cause.LOOKUP: "that pick a few rows from a large table",
+    Cause.LOOKUP: "for picking a few rows from a large table",
     Cause.RACE: "whose input a collective was still writing",
 }
 
@@ -204,8 +204,8 @@ def _notes(result: CapsuleResult) -> Iterator[str]:
         )
     elif size := result.data.get(Cause.UNSEEN):
         yield (
-            f"Not covered: {format_size(size)} that no op wrote, but NumPy, an extension or a "
-            "CUDA graph. Those values are data."
+            f"Not covered: {format_size(size)} that were written past torch's dispatcher, as by "
+            "NumPy, C++ code or a CUDA graph. Those values are data."
         )
 
 
@@ -229,12 +229,17 @@ def _explain_inexact(result: CapsuleResult) -> str:
 
 
 def _method(result: CapsuleResult) -> str:
-    parts = [f"{e.recomputed:,} of {counted(e.total, e.role)}" for e in result.results]
+    parts = [_describe_results(each) for each in result.results if each.recomputed]
     origin = f" of {result.run}" if result.run else ""
     return (
         f"Ran {counted(result.ops, 'op')}{origin} on {result.device} in {result.seconds:.1f} s, "
         f"and compared {counted(result.compared, 'tensor')}."
-    ) + (f" They computed {some_of(parts, 3)}." if parts else "")
+    ) + (f" Among them are {some_of(parts, 3)}." if parts else "")
+
+
+def _describe_results(results: Results) -> str:
+    share = f"{results.recomputed:,} of " if results.recomputed < results.total else ""
+    return share + counted(results.total, results.role)
 
 
 def _count_as_data(result: CapsuleResult) -> int:

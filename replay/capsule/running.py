@@ -29,6 +29,8 @@ import sys
 sys.path.insert(0, sys.argv[1])
 import replay, tracer, analyzer
 del sys.path[0]
+from replay.capsule.confining import confine
+confine()
 from replay.capsule.child import serve
 serve(sys.argv[2])
 """

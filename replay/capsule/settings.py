@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .torch_private import set_deterministic
 from .typed import Malformed
 
 _MOST_THREADS = 1024
@@ -55,10 +56,7 @@ _SETTINGS = {
         lambda name: torch.set_default_dtype(getattr(torch, name)),
         _DEFAULT_DTYPES,
     ),
-    "deterministic": _Setting(
-        torch.are_deterministic_algorithms_enabled,
-        lambda wanted: torch.use_deterministic_algorithms(wanted, warn_only=True),
-    ),
+    "deterministic": _Setting(torch.are_deterministic_algorithms_enabled, set_deterministic),
     "flush_denormal": _Setting(_flushes_denormals, torch.set_flush_denormal),
     "onednn": _attribute(_onednn, "enabled"),
     "onednn_matmul": _precision(_onednn.matmul),

@@ -16,6 +16,7 @@ from .torch_private import storage_key
 
 # `fsdp` packs and unpacks the buffers of collectives.
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "symm_mem")
+_MOVING = ("copy", "clone", "_to_copy", "div")
 _LARGE_TABLE, _FEW_ROWS = 1 << 20, 1 / 8
 
 
@@ -71,10 +72,11 @@ class Take:
             self._begin()
         if self._op is None:
             return self._skip([])
-        self._op.raised = True
+        self._op.raised, self._op.outputs = True, []
         return self._draft.add(self._op)
 
     def _begin(self) -> None:
+        self._waits = False
         if getattr(self.call.func, "namespace", "").startswith(_COLLECTIVES):
             self._cause = Cause.COLLECTIVE
         elif allowed.is_allowed(self._name):
@@ -103,11 +105,14 @@ class Take:
             op.generator = draft.blob(borrow(state))
         is_bound = op.generator is not None or self._family in allowed.ACCELERATOR_ONLY
         is_bound = is_bound and self._device().type != "cpu"
+        only_moves_data = self._only_moves_data()
         scratch = allowed.SCRATCH.get(self._family, ())
         for position, tensor in [*made.items(), *((None, each) for each in self._written)]:
             stored = is_bound and (self._family, position) != ("native_dropout", 0)
             checked = position not in scratch
-            op.outputs.append(draft.output(tensor, position, checked=checked, stored=stored))
+            output = draft.output(tensor, position, checked=checked, stored=stored)
+            draft.mirrors.of(tensor).is_computed = not only_moves_data
+            op.outputs.append(output)
         draft.add(op)
 
     def _skip(self, made: list[torch.Tensor]) -> int:
@@ -137,6 +142,11 @@ class Take:
             return False
         mirror = self._draft.mirrors.of(table)
         return mirror.cause == Cause.STATE and not mirror.loaded
+
+    def _only_moves_data(self) -> bool:
+        """As when DDP copies a gradient out of its bucket."""
+        sources = map(self._draft.mirrors.of, self._read_tensors())
+        return self._family in _MOVING and not any(mirror.is_computed for mirror in sources)
 
     def _was_overtaken(self) -> bool:
         mirrors, written = self._draft.mirrors, set(map(storage_key, self._written))

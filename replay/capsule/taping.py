@@ -8,6 +8,8 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from tracer.format.vocabulary import Role
 from tracer.launch.imports import when_imported
 from tracer.runtime.patching import Observation, intercept
@@ -39,27 +41,29 @@ class Tape:
         self._failure = "it was saved already"
         self._running: dict[int, Take] = {}  # by thread
         self._raised: int | None = None  # the entry of the last op, if that raised
+        self._has_lost_device = False
         self._lock = threading.RLock()
         recorder.on_read.append(self._note_reading)
         recorder.on_exception.insert(0, self._note_exception)  # before whoever saves
         when_imported(COMPILED_GRAPH[0], self._count_compiled_calls)
 
     def before(self, call: OpCall) -> None:
-        if self._draft is None or getattr(call.func, "namespace", "") in _BOOKKEEPING:
+        is_bookkeeping = getattr(call.func, "namespace", "") in _BOOKKEEPING
+        if self._draft is None or self._has_lost_device or is_bookkeeping:
             return
         settings, thread = current_settings(), threading.get_ident()
         with self._taping():
             if unfinished := self._running.pop(thread, None):
-                unfinished.fail()
-            self._raised = None
+                self._raised = unfinished.fail()
             self._running[thread] = Take(self._draft, call, settings)
+            self._raised = None
 
     def after(self, call: OpCall, result: Any) -> None:
         take = self._running.get(threading.get_ident())
         if take is not None and take.call is call:
             with self._taping():
-                del self._running[threading.get_ident()]
                 take.finish(result)
+                del self._running[threading.get_ident()]
 
     def save(self, path: Path, facts: dict[str, Any]) -> None:
         """`facts` has `step` and `rank`, and may have `run`, `command` and `cwd`."""
@@ -76,6 +80,10 @@ class Tape:
         with self._lock, operators_unobserved():
             try:
                 yield
+            except torch.AcceleratorError:
+                # Each op is waited for, so the last one is to blame. The device is lost now.
+                self._has_lost_device = True
+                self._fail_unfinished()
             except Exception as error:
                 self._draft, self._failure = None, f"{type(error).__name__}: {error}"
                 self._running.clear()

@@ -22,6 +22,11 @@ def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def set_deterministic(wanted: bool) -> None:
+    """The public function imports Inductor, which takes seconds and writes a cache folder."""
+    _C._set_deterministic_algorithms(wanted, warn_only=True)
+
+
 @functools.cache
 def aten_operator(name: str) -> Any:
     """None unless this torch has such a kernel. TorchScript's own, as for lists, are none."""

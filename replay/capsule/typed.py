@@ -29,7 +29,7 @@ def to_plain(value: Any, kind: Any = None) -> Any:
             if (item := getattr(value, field.name)) != _default(field)
         }
         return {"kind": _tag(type(value))} | plain if len(_choices(kind)) > 1 else plain
-    inner = (typing.get_args(kind) or [None])[0]
+    inner = (_parts(kind)[1] or [None])[0]
     return [to_plain(item, inner) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -43,7 +43,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
         return value
     if kind is float and type(value) is int and value in _INT64:
         return float(value)
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    origin, inner = _parts(kind)
     if origin in (types.UnionType, typing.Union):
         return _read_union(kind, value, where)
     if origin in (list, tuple) and type(value) is list:
@@ -58,7 +58,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
 
 
 def _read_union(kind: Any, value: Any, where: str) -> Any:
-    if value is None and type(None) in typing.get_args(kind):
+    if value is None and type(None) in _parts(kind)[1]:
         return None
     if len(choices := _choices(kind)) > 1:
         tag = value.get("kind") if type(value) is dict else None
@@ -86,6 +86,12 @@ def _hints(kind: Any) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
+@functools.cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+@functools.cache
 def _choices(kind: Any) -> list[Any]:
     is_union = typing.get_origin(kind) in (types.UnionType, typing.Union)
     return [each for each in typing.get_args(kind) if each is not type(None)] if is_union else []

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ranktrace
 from ranktrace import _link
+from replay.capsule import allowed, taking
 from replay.capsule.taping import Tape
 
 SCENARIOS = {}
@@ -258,9 +260,71 @@ def crashing():
 
 
 @scenario
+def as_if_on_a_gpu():
+    """Uses the ops that CUDA would. `play` has them taped as they would be there."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(6), nn.Linear(8, 1))
+
+    def loss():
+        hidden = torch.native_dropout(model[1](model[0](torch.randn(4, 6, 8))), 0.25, True)[0]
+        heads = hidden[:, None]
+        return model[2](F.scaled_dot_product_attention(heads, heads, heads)).square().mean()
+
+    return training(model, loss)
+
+
+@contextlib.contextmanager
+def pretending_a_gpu():
+    attention = "_scaled_dot_product_flash_attention_for_cpu"
+    with (
+        mock.patch.object(taking.Take, "_device", return_value=torch.device("cuda")),
+        mock.patch.object(taking.Take, "_read_generator", side_effect=torch.get_rng_state),
+        mock.patch.object(allowed, "ACCELERATOR_ONLY", {attention, f"{attention}_backward"}),
+    ):
+        yield
+
+
+@scenario
+def unusual_settings():
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.LayerNorm(20_000))
+
+    def loss():
+        torch.set_num_threads(2)
+        torch.set_flush_denormal(True)
+        torch.set_default_dtype(torch.float64)
+        with torch.backends.mkldnn.flags(enabled=False):
+            total = model(torch.randn(2, 4, 20_002, dtype=torch.float32)).exp().sum()
+        total = total * torch.arange(3).sqrt()[2] + torch.full((), 1e-30).float() * 1e-10
+        torch.set_default_dtype(torch.float32)
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(1)
+        return total
+
+    return training(model, loss)
+
+
+@scenario
 def ddp():
     model = perceptron()
     return model, regression(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4))[1]
+
+
+@scenario
+def not_awaited():
+    """Rank 1 joins late, so on rank 0 the sum is read before the collective has written it."""
+    model = perceptron()
+
+    def loss():
+        total = torch.ones(4)
+        if dist.get_rank():
+            dist.recv(torch.zeros(1), 0)
+        work = dist.all_reduce(total, async_op=True)
+        early = total * 2
+        if not dist.get_rank():
+            dist.send(torch.zeros(1), 1)
+        work.wait()
+        return (model(torch.randn(16, 8)) * (total + early * 0)).square().mean()
+
+    return training(model, loss)
 
 
 @scenario
@@ -289,7 +353,8 @@ def play(name, rank, recorder=None):
     if tape:
         recorder.op_watchers.append(tape)
     try:
-        step()
+        with pretending_a_gpu() if name == "as_if_on_a_gpu" else contextlib.nullcontext():
+            step()
     except IndexError as error:
         for task in recorder.on_exception if tape else ():
             task(error)
