@@ -2,42 +2,71 @@ from pathlib import Path
 
 import click
 
+from .against import against_option, open_good_runs
 from .options import PATH, attempt_option, config_options, run_argument
 
 
 @click.command()
 @run_argument
 @click.option(
-    "-o", "--output", type=PATH, default="report.html", metavar="FILE", help="Default: report.html."
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="FILE",
+    help="Default: report.html, or stdout for Markdown.",
+)
+@against_option
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["html", "markdown"]),
+    help="Default: markdown if FILE ends in .md, else html.",
 )
 @config_options
 @attempt_option
 def report(
     path: Path | None,
-    output: Path,
+    output: Path | None,
+    good_paths: tuple[Path, ...],
+    output_format: str | None,
     config_file: Path | None,
     rule_files: tuple[Path, ...],
     attempt: int | None,
 ) -> None:
-    """Write one self-contained HTML page about a run.
+    """Write one self-contained HTML page about a run, or a short text for a bug tracker.
 
-    RUN defaults to the latest one in traces/.
+    RUN defaults to the latest one in traces/. With --against, the first good run is shown
+    beside it.
 
     \b
     trace report
-    trace report traces/nightly -o nightly.html
+    trace report traces/nightly -o nightly.html --against traces/good
+    trace report --format markdown
     """
     from rich.text import Text
 
     from analyzer.check import check
     from analyzer.config_file import load_config
     from analyzer.opening import open_run
+    from analyzer.report.destination import replacing
     from analyzer.report.html import write_report
+    from analyzer.report.markdown import markdown
     from analyzer.report.text import terminal
 
     from .output import warn_about
 
-    run = open_run(path, attempt)
+    config, run = load_config(config_file, rule_files), open_run(path, attempt)
+    good_runs = open_good_runs(good_paths)
     warn_about(run)
-    write_report(run, check(run, load_config(config_file, rule_files)), output)
-    terminal.write([Text(f"Wrote {output}")])
+    verdict = check(run, config, good_runs)
+    is_markdown = output_format == "markdown" or (
+        not output_format and output is not None and output.suffix == ".md"
+    )
+    if not is_markdown:
+        write_report(run, verdict, output := output or Path("report.html"), good_runs)
+    elif output:
+        with replacing(output, run.path, "report.md") as file:
+            file.write(markdown(run, verdict, good_runs).encode())
+    else:
+        click.echo(markdown(run, verdict, good_runs), nl=False)
+    terminal.write([Text(f"Wrote {output}")] if output else [])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tracer.format.vocabulary import Kind
 
-from ..collectives import meetings
 from ..events import Event
 from ..figures import figures
 from ..finding import Finding
@@ -16,6 +15,7 @@ from ..rank import Rank
 from ..report.describe import describe_event, is_description
 from ..report.destination import replacing
 from ..report.json import Json
+from ..report.links import meeting_numbers
 from ..report.text.terminal import place
 from ..steps import Step
 from ..words import span_of_ranks
@@ -65,8 +65,7 @@ class _Timeline:
         self._chosen, self._run, self._findings = chosen, chosen.run, findings
         starts = [rank.events[0].start_ns for rank in chosen.ranks if rank.events]
         self._origin = min(starts, default=0)
-        every = (meeting for sequence in meetings(chosen.run) for meeting in sequence)
-        self._meetings = {call: n for n, each in enumerate(every) for call in each.calls.values()}
+        self._meetings = meeting_numbers(chosen.run)
 
     def entries(self) -> Iterator[Json]:
         first_track = max(self._run.ranks) + 2  # a track with a process's number is its main one

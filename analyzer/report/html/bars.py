@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from tracer.format.reader import Location
 from tracer.format.vocabulary import Kind
 
 from ...events import Event
@@ -38,6 +39,9 @@ class Mark(NamedTuple):
         return self.site.label or ("cause" if self.is_culprit else "")
 
 
+_AT_FAULT = Mark(Site(Location("", 0, ""), "at fault"), is_culprit=True)
+
+
 class Bar(NamedTuple):
     events: list[Event]  # one, or a row of like calls
     mark: Mark | None
@@ -47,10 +51,14 @@ class Bar(NamedTuple):
         return _FAMILY_OF.get(self.events[0].kind, "other")
 
 
-def bars(rank: Rank, step: int, marks: Sequence[Mark]) -> tuple[list[Bar], int]:
-    """Also returns how many events there was no room for."""
+def bars(
+    rank: Rank, step: int, marks: Sequence[Mark], fault: Event | None = None
+) -> tuple[list[Bar], int]:
+    """Also returns how many events there was no room for. `fault` outranks every mark."""
     events = [event for event in rank.steps[step].events if not is_description(event)]
-    every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks)))
+    fault = fault if fault in events else None
+    marks = [mark._replace(is_culprit=False) for mark in marks] if fault else marks
+    every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks, fault)))
     if len(every) <= _MOST_BARS:
         return every, 0
 
@@ -58,6 +66,8 @@ def bars(rank: Rank, step: int, marks: Sequence[Mark]) -> tuple[list[Bar], int]:
         bar, event = every[index], every[index].events[0]
         is_ordinary = bar.mark is None and event.succeeded and bar.family != "failure"
         from_an_end = min(index, len(every) - 1 - index)
+        if fault and event.kind == Kind.OP:
+            return is_ordinary, True, 0, abs(event.seq - fault.seq)
         return is_ordinary, bar.family == "other", len(list(event.ancestors())), from_an_end
 
     ranked = sorted(range(len(every)), key=dispensability)
@@ -75,14 +85,14 @@ def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
     return sorted([*enclosing, *events[0].ancestors()], key=lambda event: event.seq)
 
 
-def _folded(events: Sequence[Event], marks: Sequence[Mark]) -> Iterator[Bar]:
+def _folded(events: Sequence[Event], marks: Sequence[Mark], fault: Event | None) -> Iterator[Bar]:
     def likeness(event: Event) -> object:
         is_plain = event.succeeded and not event.children and event.kind != Kind.NO_SYNC
-        return (event.name, event.stack, event.parent) if is_plain else event
+        return (event.name, event.stack, event.parent) if is_plain and event is not fault else event
 
     for _, group in groupby(events, key=likeness):
         alike = list(group)
-        mark = _mark(alike[0], marks)
+        mark = _AT_FAULT if alike[0] is fault else _mark(alike[0], marks)
         for each in [alike] if len(alike) >= _SHORTEST_FOLD else [[event] for event in alike]:
             yield Bar(each, mark)
 

@@ -1,63 +1,64 @@
 """Loss, learning rate and the like, by step and rank."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from math import isfinite, nan
 from statistics import median
 
-from tracer.format.vocabulary import Kind, Role
-
-from ...rank import Rank
+from ...figures import figures
 from ...run import Run
-from ...summary import summarise_step
-from .labels import ranks_label
+from ..labels import ranks_label
+from ..replayed import dry_steps
 from .series import Json, series
 
 Curve = dict[int, float]
 
-_MOST_LINES = 8
+_MOST_LINES, _MOST_GOOD_LINES = 8, 2
 _MOST_SINGLED_OUT = 4
-_MEANINGS = {
-    "Loss": "mean of the step, before loss scaling",
-    "Learning rate": "as applied, first parameter group",
-    "Gradient norm": "as applied, of each rank's own share",
-    "Loss scale": "as the scaler's update() left it",
-    "Step time": "milliseconds; step 0 includes start-up",
+_CHARTS = {
+    "loss": ("Loss", "mean of the step, before loss scaling"),
+    "learning_rate": ("Learning rate", "as applied, first parameter group"),
+    "gradient_norm": ("Gradient norm", "as applied, of each rank's own share"),
+    "update_ratio": ("Update ratio", "change of the weights over their norm, estimated"),
+    "loss_scale": ("Loss scale", "as the scaler's update() left it"),
+    "seconds": ("Step time", "milliseconds, without step 0 and its start-up"),
 }
 
 
-def curves(run: Run, blamed: Collection[int]) -> list[Json]:
+def curves(run: Run, blamed: Collection[int], good: Run | None = None) -> list[Json]:
     """One chart for each figure that the trace holds."""
-    found: dict[str, dict[int, Curve]] = {title: defaultdict(dict) for title in _MEANINGS}
+    ours, theirs = _by_figure(run), _by_figure(good) if good else {}
+    charts = []
+    for figure, (title, meaning) in _CHARTS.items():
+        lines = _lines(ours.get(figure, {}), blamed, _MOST_LINES)
+        for line in _lines(theirs.get(figure, {}), (), _MOST_GOOD_LINES):
+            if line["style"] != "bound":
+                lines.append(line | {"label": f"good run, {line['label']}", "style": "good"})
+        if lines:
+            charts.append({"title": title, "meaning": meaning, "series": lines})
+    return charts
+
+
+def _by_figure(run: Run) -> dict[str, dict[int, Curve]]:
+    found: dict[str, dict[int, Curve]] = defaultdict(lambda: defaultdict(dict))
+    dry = dry_steps(run)
     for rank in run.ranks.values():
-        for title, step, value in _figures(rank):
-            if value is not None:
-                found[title][rank.number][step] = value if isfinite(value) else nan
-    return [
-        {"title": title, "meaning": _MEANINGS[title], "series": _lines(by_rank, blamed)}
-        for title, by_rank in found.items()
-        if by_rank
-    ]
+        for each in (each for each in figures(run, rank) if each.step not in dry):
+            each = each._replace(
+                seconds=each.seconds and 1000 * each.seconds if each.step else None
+            )
+            for figure in _CHARTS:
+                if (value := getattr(each, figure)) is not None:
+                    found[figure][rank.number][each.step] = value if isfinite(value) else nan
+    return found
 
 
-def _figures(rank: Rank) -> Iterator[tuple[str, int, float | None]]:
-    for step in rank.steps:
-        summary = summarise_step(rank, step)
-        yield "Loss", step.number, summary.loss
-        yield "Learning rate", step.number, summary.learning_rate
-        yield "Gradient norm", step.number, summary.gradient_norm
-        yield "Step time", step.number, summary.seconds and 1000 * summary.seconds
-    for update in rank.of_kind(Kind.SCALER_UPDATE):
-        for scale in update.tensors(Role.LOSS_SCALE).values():
-            yield "Loss scale", update.step, scale.value
-
-
-def _lines(by_rank: dict[int, Curve], blamed: Collection[int]) -> list[Json]:
+def _lines(by_rank: dict[int, Curve], blamed: Collection[int], most: int) -> list[Json]:
     """Ranks with equal values share a line. Too many lines become their range and median."""
     alike: dict[object, list[int]] = {}
     for rank, curve in by_rank.items():
         alike.setdefault(tuple(curve.items()), []).append(rank)
-    if len(alike) <= _MOST_LINES:
+    if len(alike) <= most:
         return [series(ranks_label(ranks), by_rank[ranks[0]]) for ranks in alike.values()]
     by_step: dict[int, list[float]] = defaultdict(list)
     for curve in by_rank.values():

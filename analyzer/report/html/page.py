@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -9,16 +10,17 @@ from markupsafe import Markup
 
 from ...check import Verdict
 from ...run import Run, Status
-from ...words import counted, some_of
-from ..commands import command
-from ..describe import describe_effect, describe_run
-from .curves import curves
-from .divergence import divergence
-from .escaping import script_data, visible
-from .labels import clipped, ranks_label
-from .layout import facts, layout, whereabouts
-from .timelines import timelines
-from .verdict import applied_rules, cards, failure, headline, skipped_rules
+from ...words import counted, some_of, span_of
+from ..cards import cards, check_command, failure, headline
+from ..describe import describe_run
+from ..examined import examined
+from ..labels import clipped, ranks_label
+from ..layout import facts, layout, script_of, whereabouts
+from ..replayed import replayed
+from ..side_by_side import side_by_side
+from .data import page_data
+from .divergence import between_replicas
+from .escaping import printable, script_data
 
 _ASSETS = Path(__file__).parent / "assets"
 _STYLES = ["uplot/uPlot.min.css", "page.css", "plots.css"]
@@ -28,41 +30,34 @@ _SCRIPTS = [
     "charts.js",
     "heatmap.js",
     "lanes.js",
+    "bars.js",
+    "links.js",
     "timeline.js",
     "main.js",
 ]
 
 
-def render(run: Run, verdict: Verdict) -> str:
-    shown, apart = cards(run, verdict), divergence(run)
-    findings = [card.finding for card in shown]
-    maps = apart.plots["heatmap"]["maps"] if apart.plots else []
-    data = {
-        "findings": [
-            {"rule": f.rule, "severity": f.severity, "step": f.step, "message": clipped(f.message)}
-            for f in findings
-        ],
-        "divergence": apart.plots,
-        "curves": curves(run, {rank for finding in findings for rank in finding.blame}),
-        "timelines": timelines(run, findings, [step for each in maps for step in each["targets"]]),
-        "hasPeers": len(run.ranks) > 1,
-        "isComplete": run.status == Status.COMPLETE,
-        "showCommand": command("show", run, "--step"),
-    }
+def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
+    shown, apart, replay = cards(run, verdict), between_replicas(run), replayed(run)
+    beside = side_by_side(run, against[0]) if against else None
+    data = page_data(run, [card.finding for card in shown], apart, beside, replay)
     style, script = _joined(_STYLES), _joined(_SCRIPTS)
     template = _templates().get_template("page.html")
     return template.render(
         run=run,
         summary=describe_run(run),
+        script_name=script_of(run),
         headline=headline(run, verdict),
         failure=failure(run),
-        whereabouts=None if run.status == Status.COMPLETE else whereabouts(run),
+        whereabouts=None if run.status == Status.COMPLETE or replay else whereabouts(run),
         cards=shown,
-        omitted_findings=len(verdict.findings) - len(shown),
-        check_command=command("check", run),
-        applied=applied_rules(verdict),
-        skipped=skipped_rules(verdict),
+        verdict=verdict,
+        check_command=check_command(run, verdict),
+        examined=examined(run, verdict),
         divergence=apart,
+        beside=beside,
+        has_distances=bool(data["against"]),
+        replay=replay,
         has_curves=bool(data["curves"]),
         layout=layout(run),
         facts=facts(run),
@@ -78,17 +73,17 @@ def _templates() -> Environment:
     templates = Environment(
         loader=FileSystemLoader(_ASSETS),
         autoescape=True,
-        finalize=visible,
+        finalize=printable,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.filters.update(
-        describe_effect=describe_effect,
         clipped=clipped,
         counted=counted,
         ranks=ranks_label,
         some_of=some_of,
+        span_of=span_of,
     )
     return templates
 

@@ -1,9 +1,8 @@
 """Runs, one on each line."""
 
-import shlex
 import time
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from rich.text import Text
 
@@ -11,6 +10,7 @@ from tracer.format.settings import format_size
 
 from ...listing import Listed
 from ...run import Status
+from ..labels import from_the_script_on
 from .terminal import Lines, heading, table
 
 _LONGEST_COMMAND = 60
@@ -34,12 +34,5 @@ def _row(listed: Listed) -> list[str | Text]:
         "" if listed.steps is None else f"{'~' * listed.estimated}{listed.steps:,}",
         Text(listed.status, _STYLES.get(listed.status, "red")),
         format_size(listed.bytes),
-        listed.problem or _from_the_script_on(listed.command or [""]),
+        listed.problem or from_the_script_on(listed.command or [""], _LONGEST_COMMAND),
     ]
-
-
-def _from_the_script_on(command: Sequence[str]) -> str:
-    """A launcher's options are long, and much the same in every run."""
-    start = next((index for index, word in enumerate(command) if word.endswith(".py")), 0)
-    text = shlex.join([PurePosixPath(command[start]).name, *command[start + 1 :]])
-    return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."

@@ -12,13 +12,11 @@ from rich.text import Text
 from tracer.format.reader import Location
 
 from ...run import Run
+from ..labels import visible
 
 Lines = Iterator[Text]
 
 _WIDTH = 100
-_BIDIRECTIONAL = [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]
-_VISIBLE = dict.fromkeys([*range(32), *range(127, 160), *_BIDIRECTIONAL], "�")
-_VISIBLE |= {ord("\t"): " ", ord("\n"): " "}
 
 
 class _Console(Console):
@@ -53,7 +51,7 @@ def silence(stream: IO[str]) -> None:
 
 
 def _harmless(line: Text) -> Text:
-    line.plain = line.plain.translate(_VISIBLE)
+    line.plain = visible(line.plain).replace("\t", " ").replace("\n", " ")
     line.rstrip()
     return line
 

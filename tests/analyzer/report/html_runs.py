@@ -1,13 +1,7 @@
-"""Fabricated runs for the HTML report.
-
-`python -m tests.analyzer.report.html_runs` measures the report of very long and very wide ones.
-"""
+"""Fabricated runs for the HTML report."""
 
 import json
 import re
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 
@@ -69,6 +63,39 @@ def crashing(rank):
         rank.begin("collective", "all_reduce", line=31)
 
 
+def hanging(rank):
+    """Rank 1 is silent in step 1, and rank 0 waits for it."""
+    rank.wrap()
+    rank.step(0)
+    rank.exits = False
+    if rank.number == 0:
+        rank.begin("collective", "all_reduce", line=31)
+
+
+def replayed(op="aten.div.Tensor", match="exact"):
+    """A kept replay of step 2, whose op 20 of 400 makes the first NaN."""
+
+    def program(rank):
+        rank.step(0)
+        rank.step(1)
+        for index in range(400):
+            event = rank.event("op", op if index == 20 else f"aten.op{index}", 40, module="head")
+            event.read("inner_input", {"0": [np.nan if index > 20 else 3.0]})
+            event.read("inner_output", {"0": [np.nan if index >= 20 else 3.0]})
+            if index == 20:
+                where = {
+                    "rank": 0,
+                    "event": event.seq,
+                    "locations": [{"file": "train.py", "line": 40}],
+                }
+        rank.step(2)
+        fault = {"kind": "non-finite", "op": op, "module": "head", "message": f"{op} makes NaN."}
+        facts = {"step": 2, "method": "dry run", "match": match, "of": "first", "dry": [1, 1]}
+        rank.writer.add_note("replay", facts | {"fault": fault | where})
+
+    return program
+
+
 def drifting(steps, losses=None):
     """A cheap program whose ranks never agree. `losses` sets some by rank and step."""
     names = ("first.weight", "second.weight")
@@ -92,27 +119,13 @@ def drifting(steps, losses=None):
     return program
 
 
-def report_of(folder, program, ranks=2, verdict=None, **options):
+def report_of(folder, program, ranks=2, verdict=None, good=None, **options):
     run = fabricate(folder, program, ranks, **options)
-    write_report(run, verdict or check(run), folder / "report.html")
+    against = [fabricate(folder / "good", good, ranks)] if good else []
+    write_report(run, verdict or check(run), folder / "report.html", against)
     return folder / "report.html"
 
 
 def data_in(report):
     embedded = re.search(r'id="data">(.*?)</script>', report.read_text(), re.S)[1]
     return json.loads(embedded, parse_constant=lambda name: 1 / 0)
-
-
-def measure(ranks, steps):
-    with tempfile.TemporaryDirectory() as folder:
-        run = fabricate(Path(folder), drifting(steps), ranks)
-        verdict, report = check(run), Path(folder) / "report.html"
-        start = time.perf_counter()
-        write_report(run, verdict, report)
-        seconds, megabytes = time.perf_counter() - start, report.stat().st_size / 1e6
-    print(f"{ranks} ranks, {steps} steps: {megabytes:.2f} MB in {seconds:.1f} s")
-
-
-if __name__ == "__main__":
-    measure(ranks=1024, steps=20)
-    measure(ranks=2, steps=100_000)

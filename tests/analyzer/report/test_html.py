@@ -61,9 +61,10 @@ def test_a_clean_run_says_what_was_examined_and_skipped(tmp_path):
     words = words_in(report)
     assert words.startswith("No findings from")
     assert '<header class="clean">' in report.read_text()
-    assert words.index("ddp-wrapper-bypassed") < words.index("Divergence between replicas")
-    assert re.search(r"Skipped, as no torch scheduler was stepped: [^.]*scheduler-too-fast", words)
+    assert words.index("ddp-wrapper-bypassed") < words.index("Draw to scale")
+    assert re.search(r"Skipped \d+ rules, as no torch scheduler was [^.]*scheduler-too-fast", words)
     assert "equal, bit for bit" in words
+    assert "8 forward passes, 8 backward passes, 8 collective calls, 8 updates" in words
     assert "python train.py" in words
     assert "torch 2.13.0" in words
 
@@ -93,6 +94,43 @@ def test_every_rule_is_shown_however_many_findings_there_are(tmp_path):
     assert words.startswith("501 errors")
     assert "error rare" in words
     assert "no room for 400 more findings" in words
+
+
+def test_beside_a_good_run_it_says_where_they_part(tmp_path):
+    report = report_of(tmp_path, runs.bypassing, good=runs.healthy)
+    words = words_in(report)
+    assert f"The runs part ways in step {runs.FAULTY_STEP}." in words
+    assert (
+        "<td>2 ranks, 6 steps, complete</td><td>2 ranks, 4 steps, complete</td>"
+        in report.read_text()
+    )
+    (gradients, _) = data_in(report)["against"]["heatmap"]["maps"]
+    assert [cell > 0 for cell in gradients["cells"][0]] == [False, False, False, True]
+
+
+def test_beside_an_equal_run_or_one_that_cannot_be_compared(tmp_path):
+    assert "The runs are equal" in words_in(report_of(tmp_path, runs.healthy, good=runs.healthy))
+    words = words_in(report_of(tmp_path / "idle", runs.healthy, good=lambda rank: None))
+    assert "Their values cannot be compared" in words
+
+
+def test_a_replay_shows_its_result_and_the_ops_around_the_fault(tmp_path):
+    report = report_of(tmp_path, runs.replayed(), ranks=1, exit_status=None)
+    words = words_in(report)
+    assert words.startswith("Step 2 replayed exactly, and shows the op at fault")
+    assert marked_lines(report)[2] == ("culprit", "40")
+    assert re.findall(r"aten\.op(\d+)", words) == [*map(str, [*range(12, 20), 21, 22, 23])]
+    assert re.search(
+        r"div.Tensor ← at fault head ?train.py:40 float32\[1] max 3 ?float32\[1] 1 NaN", words
+    )
+    (loss, *_) = data_in(report)["curves"]
+    assert loss["series"][0]["steps"] == [0, 2]
+
+
+def test_a_replay_that_differs_says_so(tmp_path):
+    words = words_in(report_of(tmp_path, runs.replayed(match="different"), ranks=1))
+    assert words.startswith("Step 2 came out differently")
+    assert "may not show what happened" in words
 
 
 def test_hostile_names_end_no_element_and_carry_no_controls(tmp_path):

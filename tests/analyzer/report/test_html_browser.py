@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from analyzer.check import Verdict
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
 
@@ -89,7 +90,7 @@ def test_a_click_on_a_finding_reaches_its_step_and_event(visit, faulty):
         page.locator(".finding .where a").click()
         expect_step(page, runs.FAULTY_STEP)
     expect(page.locator(".bar.culprit")).to_contain_text(["forward Net"] * 2)
-    expect(page.locator(".absence")).to_have_text(["no collective"] * 2)
+    expect(page.locator(".absence")).to_have_text(["all-reduce missing"] * 2)
 
 
 def test_a_click_on_a_cell_or_a_curve_reaches_its_step(visit, faulty):
@@ -105,7 +106,7 @@ def test_a_click_on_a_cell_or_a_curve_reaches_its_step(visit, faulty):
 def test_the_keyboard_reaches_cells_and_events(visit, faulty):
     page = visit(faulty)
     page.locator("#divergence a").first.focus()
-    for key in ["Tab"] + ["ArrowRight"] * 4 + ["ArrowDown"]:
+    for key in ["Tab"] * 2 + ["ArrowRight"] * 4 + ["ArrowDown"]:
         page.keyboard.press(key)
     expect(page.locator("#heatmap .readout")).to_contain_text("second.weightgradients, step 4:")
     page.keyboard.press("Enter")
@@ -122,6 +123,63 @@ def test_an_all_reduce_under_no_sync_lies_in_its_shade_and_is_linked(visit, tmp_
     assert not lies_within(page, ".bar.culprit", ".shade.no-sync")
     page.locator(".bar.collective").first.hover()
     expect(page.locator(".bar.linked")).to_have_count(2)
+    upper, lower = (page.locator(".lane").nth(i).locator(".collective").first for i in (0, 1))
+    upper, lower, line = (
+        e.bounding_box() for e in (upper, lower, page.locator(".track line").first)
+    )
+    assert line["y"] == pytest.approx(upper["y"] + upper["height"], abs=4)
+    assert line["y"] + line["height"] == pytest.approx(lower["y"], abs=4)
+    assert lower["x"] < line["x"] < lower["x"] + lower["width"]
+
+
+def test_a_silent_backward_without_a_finding_is_no_alarm(visit, tmp_path):
+    def program(rank):
+        rank.wrap()
+        with rank.call("no_sync", "DDP"):
+            rank.forward(rank.number, ddp={"sync": False})
+            rank.backward("first")
+        rank.step(0)
+
+    expect(visit(report_of(tmp_path, program)).locator(".absence")).to_have_text(
+        ["no collective"] * 2
+    )
+
+
+def test_the_collective_that_a_rank_never_called_is_drawn_as_missing(visit, tmp_path):
+    page = visit(report_of(tmp_path, runs.hanging, exit_status=None))
+    missing = page.locator(".lane").last.locator(".bar.missing")
+    expect(missing).to_have_text("missing: all_reduceawaited by rank 0")
+    expect(page.locator(".track line")).to_have_count(1)
+
+
+def test_a_good_run_has_its_own_lane_lines_and_heat_map(visit, tmp_path):
+    page = visit(report_of(tmp_path, runs.bypassing, good=runs.healthy))
+    expect(page.locator(".lane.good .bar.collective")).to_contain_text("all_reduce← only here")
+    expect(page.locator("#charts .u-legend").first).to_contain_text("good run, ranks 0-1")
+    page.get_by_role("button", name="Previous").click()
+    page.locator("#against a").click()
+    expect_step(page, runs.FAULTY_STEP)
+    expect(page.locator(".map")).to_have_count(4)
+
+
+def test_a_replay_opens_on_its_op(visit, tmp_path):
+    page = visit(report_of(tmp_path, runs.replayed(runs.HOSTILE), ranks=1))
+    expect(page.locator("#step-number")).to_have_value("2")
+    assert lies_within(page, ".bar.culprit", "#lanes")
+    for selector in (".bar.culprit", ".at-fault", "#replay h2"):
+        expect(page.locator(selector)).to_contain_text(runs.HOSTILE)
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_the_keyboard_reads_a_curve(visit, faulty):
+    page = visit(faulty)
+    curve = page.locator("#charts .u-over").nth(1)
+    for key in ("End", "ArrowLeft"):
+        curve.press(key)
+    expect(page.locator("#charts .u-value").nth(2)).to_have_text("4")
+    expect(page.locator("#charts .u-value").nth(3)).to_have_text("0.1")
+    curve.press("Enter")
+    expect_step(page, 4)
 
 
 def test_an_update_inside_backward_lies_in_its_shade(visit, tmp_path):
@@ -135,11 +193,28 @@ def test_an_update_inside_backward_lies_in_its_shade(visit, tmp_path):
     assert lies_within(page, ".bar.update", ".shade.backward")
 
 
-def test_a_step_that_was_left_out_names_a_command(visit, tmp_path):
-    report = report_of(tmp_path, runs.drifting(450), ranks=1)
-    absent = min(set(range(450)) - set(map(int, data_in(report)["timelines"]["steps"])))
-    notes = visit(report, f"#step-{absent}").locator("#step-notes")
-    expect(notes).to_contain_text(f"trace show {tmp_path / 'run'} --step {absent}")
+def test_a_step_that_was_left_out_shows_its_calls_and_no_other_steps_values(visit, tmp_path):
+    def program(rank):
+        for step in range(700):
+            with rank.call("backward", line=11) as backward:
+                backward.read("loss", {"0": 1.5})
+            if step == 333:
+                rank.event("log", "rare")
+            if step >= 400:
+                rank.event("log", f"unique {step}")
+            rank.update()
+
+    report = report_of(tmp_path, program, ranks=1, verdict=Verdict([], [], []))
+    absent = sorted(set(range(700)) - set(map(int, data_in(report)["timelines"]["steps"])))
+    assert 333 not in absent
+    page = visit(report, f"#step-{absent[0]}")
+    notes = page.locator("#step-notes")
+    expect(notes).to_contain_text(f"trace show {tmp_path / 'run'} --step {absent[0]}")
+    expect(page.locator(".bar")).to_have_text(["backward", "SGD.step()"])
+    page.get_by_label("Step", exact=True).fill(str(absent[-1]))
+    page.keyboard.press("Enter")
+    expect(notes).to_contain_text("leaves that step out")
+    expect(page.locator(".bar")).to_have_count(0)
 
 
 def test_hostile_names_stay_text(visit, tmp_path):

@@ -54,6 +54,21 @@ def test_the_loss_scale_is_drawn_where_there_is_one(tmp_path):
     assert lines_of(data, "Loss scale") == {"rank 0": {0: 1024, 1: 512}}
 
 
+def test_the_update_ratio_follows_the_learning_rate_and_is_zero_without_an_update(tmp_path):
+    def program(rank):
+        rank.step(0, lr=0.001)
+        rank.step(0, lr=0.002)
+        rank.forward("dropped")
+        rank.backward("dropped")
+        rank.gradients = {}
+        rank.event("zero_grad", "SGD")
+        rank.step(3)
+
+    ratios = lines_of(data_in(report_of(tmp_path, program, ranks=1)), "Update ratio")["rank 0"]
+    assert ratios[0] == pytest.approx(0.001, rel=0.4)  # gradients and weights are of one size
+    assert (ratios[1], ratios[2]) == (pytest.approx(2 * ratios[0], rel=0.01), 0)
+
+
 def test_many_ranks_are_grouped_without_losing_the_odd_one(tmp_path):
     program = runs.drifting(3, {(5, 1): 50.0, (6, 2): nan})
     data = data_in(report_of(tmp_path, program, ranks=12, verdict=blaming(rank=7, step=1)))
@@ -116,7 +131,7 @@ def test_a_crowded_step_folds_repeats_and_sheds_unknown_kinds_first(tmp_path):
     names = names_in(data, lane)
     assert len(names) == 300
     assert lane["omitted"] == 704
-    assert {"kind_of_the_future 0", "barrier \u00d75", "optimizer_step SGD"} <= set(names)
+    assert {"kind_of_the_future 0", "barrier \u00d75", "SGD.step()"} <= set(names)
 
 
 def test_a_block_that_began_in_an_earlier_step_is_still_drawn(tmp_path):
@@ -126,4 +141,4 @@ def test_a_block_that_began_in_an_earlier_step_is_still_drawn(tmp_path):
             rank.step(1)
 
     data = data_in(report_of(tmp_path, program, ranks=1))
-    assert names_in(data, data["timelines"]["steps"]["1"]["lanes"][0])[0] == "no_sync DDP"
+    assert names_in(data, data["timelines"]["steps"]["1"]["lanes"][0])[0] == "no_sync()"

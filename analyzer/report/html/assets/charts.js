@@ -14,24 +14,29 @@ function drawChart(parent, { title, meaning, series }, { asPercent = false } = {
 
   const gaps = series.flatMap((line) => line.steps.filter((_, i) => line.values[i] === null));
   const format = asPercent ? formatPercent : formatNumber;
+  const data = uPlot.join(series.map((line) => [line.steps, line.values]));
+  const [steps] = data;
   const options = {
     width: figure.clientWidth,
     height: CHART_HEIGHT,
     scales: {
-      x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [low - 1, high + 1]) },
+      // uPlot takes a single step for a range of 100.
+      x: { time: false, range: (_, low, high) => (steps.length > 1 ? [low, high] : [steps[0] - 1, steps[0] + 1]) },
       y: asPercent ? { range: (_, low, high) => [0, 1.1 * high || 1] } : { distr: isLogarithmic ? 3 : 1 },
     },
     axes: [
       { ...AXIS, size: 26, incrs: WHOLE_STEPS },
       { ...AXIS, size: 56, values: (_, ticks) => ticks.map((t) => (t === null ? "" : format(t))) },
     ],
-    series: [{ label: "step", value: (_, step) => step ?? "–" }, ...series.map((line, index) => lineOptions(line, index, format))],
+    series: [{ label: "step", value: (_, step) => step ?? "" }, ...series.map((line) => lineOptions(line, series, format))],
+    legend: { markers: { dash: (_, index) => (series[index - 1]?.style === "good" ? "dashed" : "solid") } },
     cursor: { drag: { dist: 6 } },
     hooks: { draw: [(plot) => markSteps(plot, gaps)] },
   };
-  const plot = new uPlot(options, uPlot.join(series.map((line) => [line.steps, line.values])), figure);
+  const plot = new uPlot(options, data, figure);
   new ResizeObserver(() => plot.setSize({ width: figure.clientWidth, height: CHART_HEIGHT })).observe(figure);
   goToStepOnClick(plot);
+  moveWithKeys(plot, title);
 
   if (gaps.length) {
     const what = asPercent ? "Not measurable (NaN, Inf or unlike shapes)" : "NaN or Inf";
@@ -44,15 +49,18 @@ function spansMagnitudes(values) {
   return lowest > 0 && Math.max(...values) > 1000 * lowest;
 }
 
-function lineOptions(line, index, format) {
+// A good run's lines are dashed, in the colours of their counterparts.
+function lineOptions(line, series, format) {
+  const index = series.filter((each) => (each.style === "good") === (line.style === "good")).indexOf(line);
   const isBound = line.style === "bound";
   const stroke = isBound ? AXIS.stroke : LINE_COLOURS[index % LINE_COLOURS.length];
   return {
     label: line.label,
     stroke,
     width: isBound ? 1 : 1.75,
-    points: { size: 4, fill: stroke },
-    value: (_, value) => (value === null || value === undefined ? "–" : format(value)),
+    dash: line.style === "good" ? [5, 4] : [],
+    points: { size: 4, fill: stroke, ...(line.style === "good" && { show: false }) },
+    value: (_, value) => (value === null || value === undefined ? "" : format(value)),
   };
 }
 
@@ -74,6 +82,25 @@ function markSteps(plot, gaps) {
     ctx.fill(new Path2D(`M${x - 4 * unit} ${bbox.top}h${8 * unit}l${-4 * unit} ${8 * unit}z`));
   }
   ctx.restore();
+}
+
+function moveWithKeys(plot, title) {
+  const [steps] = plot.data;
+  const ariaLabel = `${title}. Arrow keys move, and Enter shows the step.`;
+  Object.assign(plot.over, { tabIndex: 0, role: "application", ariaLabel });
+  let index = 0;
+  const point = () => plot.setCursor({ left: plot.valToPos(steps[index], "x"), top: 0 });
+  plot.over.onfocus = () => plot.over.matches(":focus-visible") && point();
+  plot.over.onblur = () => plot.setCursor({ left: -10, top: -10 });
+  plot.over.onkeydown = (event) => {
+    if (event.key === "Enter") goToStep(steps[index]);
+    const stride = Math.ceil(steps.length / 20);
+    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -stride, PageDown: stride, Home: -Infinity, End: Infinity }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    index = clamp(index + move, 0, steps.length - 1);
+    point();
+  };
 }
 
 // Leaving the chart would spoil a drag or a double click, so it waits to be sure of a single one.

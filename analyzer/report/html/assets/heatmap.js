@@ -10,7 +10,7 @@ const HEAT = [
 ];
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
-function drawHeatmap(parent, heatmap) {
+function drawHeatmap(parent, heatmap, equal) {
   const { tensors, maps, steps, omitted } = heatmap;
   const readout = element("p", "readout", "Point at a cell for its value. Click it to see that step.");
   readout.ariaLive = "polite";
@@ -22,14 +22,14 @@ function drawHeatmap(parent, heatmap) {
     element("span"),
     ...maps.map((map) => element("span", "", map.kind)),
     element("div", "names", ...names),
-    ...maps.map((map) => drawMap(heatmap, map, readout)),
+    ...maps.map((map) => drawMap({ ...heatmap, equal }, map, readout)),
     element("span"),
     ...maps.map(axis),
   );
   grid.style.setProperty("--row", `${clamp(Math.floor(150 / tensors.length), 14, 36)}px`);
   const scope = omitted ? `the ${tensors.length} that part first; ${omitted} more are left out` : "";
   const caption = element("figcaption", "", element("b", "", "Each tensor"), element("span", "muted", scope));
-  parent.append(element("figure", "chart", caption, element("div", "heat-window", grid), heatKey(maps), readout));
+  parent.append(element("figure", "chart", caption, element("div", "heat-window", grid), heatKey(maps, equal), readout));
 }
 
 function heatColour(distance) {
@@ -37,15 +37,16 @@ function heatColour(distance) {
   return distance < 0 ? UNKNOWN : HEAT.find((level) => distance <= level.upTo).colour;
 }
 
-function heatKey(maps) {
+function heatKey(maps, equal) {
   const levels = HEAT.map(({ upTo, colour }) => [upTo < Infinity ? `≤ ${formatPercent(upTo)}` : "more", colour]);
   const hasUnknown = maps.some((map) => map.cells.some((row) => row.includes(-1)));
-  const entries = [["equal", EQUAL], ...levels, ...(hasUnknown ? [["not measurable", UNKNOWN]] : [])];
+  const entries = [[equal, EQUAL], ...levels, ...(hasUnknown ? [["not measurable", UNKNOWN]] : [])];
   const swatches = entries.map(([label, colour]) => {
     const swatch = element("span", "", label);
     swatch.style.setProperty("--hue", colour);
     return swatch;
   });
+  if (maps.some((map) => map.cells.some((row) => row.includes(null)))) swatches.push(element("span", "blank", "not compared"));
   return element("p", "key", ...swatches);
 }
 
@@ -65,12 +66,12 @@ function paintCells(cells) {
   return canvas;
 }
 
-function describeCell({ steps, width }, column, distance) {
+function describeCell({ steps, width, equal }, column, distance) {
   const [first, last] = [column * width, Math.min((column + 1) * width, steps) - 1];
   const when = first === last ? `step ${first}` : `steps ${first}-${last}`;
   if (distance === null) return `${when}: not compared`;
   if (distance < 0) return `${when}: different, by an amount that cannot be measured`;
-  return `${when}: ${distance ? `${first === last ? "" : "up to "}${formatPercent(distance)} apart` : "equal"}`;
+  return `${when}: ${distance ? `${first === last ? "" : "up to "}${formatPercent(distance)} apart` : equal}`;
 }
 
 function drawMap(heatmap, { kind, cells, targets }, readout) {

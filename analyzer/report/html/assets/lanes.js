@@ -1,12 +1,14 @@
 // Where the bars of a lane go: `left` and `right` in any unit, and a `row`.
 const BAR_GAP = 4;
-const WIDEST_LABEL = 260;
+const WIDEST_LABEL = 170;
+const NARROWEST_BACKWARD = 128; // for the box that says what it lacks
 const ruler = document.createElement("canvas").getContext("2d");
 
 function labelWidth(bar) {
   const width = (font, text) => Object.assign(ruler, { font: `${font} system-ui, sans-serif` }).measureText(text).width;
   const name = width("12px", bar.name) + (bar.note ? width("bold 12px", `← ${bar.note}`) + 6 : 0);
-  return Math.max(name, Math.min(width("11px", bar.remark), WIDEST_LABEL)) + 16;
+  const remark = Math.min(width("11px", bar.remark), bar.family === "other" ? Math.max(name, 60) : WIDEST_LABEL);
+  return Math.max(Math.max(name, remark) + 14, bar.family === "backward" ? NARROWEST_BACKWARD : 0);
 }
 
 // A collective's end is often noticed late, so by order it stands where it was issued.

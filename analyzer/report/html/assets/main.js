@@ -44,14 +44,18 @@ function wireControls() {
   byId("step-number").onchange = ({ target }) => showStep(clamp(Math.round(target.valueAsNumber) || 0, 0, tail));
 }
 
-if (report.divergence) {
-  const { series, heatmap } = report.divergence;
-  const chart = { title: "Overall", meaning: "norm of the difference over the larger norm", series };
-  drawChart(byId("divergence-chart"), chart, { asPercent: true });
-  drawHeatmap(byId("heatmap"), heatmap);
+function drawDistances(plots, section, equal) {
+  if (!plots) return;
+  const [left, right] = byId(section).querySelector(".pair").children;
+  const chart = { title: "Overall", meaning: "norm of the difference over the larger norm", series: plots.series };
+  drawChart(left, chart, { asPercent: true });
+  drawHeatmap(right, plots.heatmap, equal);
 }
+
+drawDistances(report.against, "against", "no difference");
+drawDistances(report.divergence, "divergence", "equal");
 for (const chart of report.curves) drawChart(byId("charts"), chart);
 wireControls();
 // Step 0 is crowded with set-up, so a quiet run opens on its last whole step.
-showStep(report.findings[0]?.step ?? (report.isComplete ? Math.max(tail - 1, 0) : tail));
+showStep(report.firstStep ?? (report.isComplete ? Math.max(tail - 1, 0) : tail));
 followAddress();

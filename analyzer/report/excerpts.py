@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tracer.format.reader import Location
 
-from ...finding import Site
-from ...run import Run
+from ..finding import Site
+from ..run import Run
+from .text.terminal import place
 
 _CONTEXT = 2
 _LONGEST_LINE = 400
@@ -36,10 +37,6 @@ def excerpts(run: Run, sites: Iterable[Site]) -> list[Excerpt]:
         else:
             groups.append([site])
     return [_excerpt(run, group, has_culprit=group is groups[0]) for group in groups]
-
-
-def place(run: Run, location: Location) -> str:
-    return f"{run.short_path(location.file)}:{location.line}"
 
 
 def _touch(a: Location, b: Location) -> bool:

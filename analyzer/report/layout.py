@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Note
 
-from ...rank import Rank
-from ...replicas import moments
-from ...run import Run
-from ...summary import summarise_models
-from ...whereabouts import whereabouts as last_seen
-from ...words import counted
-from ..describe import describe_command, describe_whereabouts
-from .excerpts import place
-from .labels import clipped, ranks_label
+from ..rank import Rank
+from ..replicas import moments
+from ..run import Run
+from ..summary import summarise_models
+from ..whereabouts import whereabouts as last_seen
+from ..words import counted
+from .describe import describe_command, describe_whereabouts
+from .labels import clipped, from_the_script_on, ranks_label
+from .text.terminal import place
 
 _MOST_ROWS = 32
 
@@ -28,10 +28,17 @@ class Table(NamedTuple):
     omitted: int
 
 
-def facts(run: Run) -> list[tuple[str, str]]:
+def script_of(run: Run) -> str:
+    return from_the_script_on(run.launches[0].command, 120) if run.launches else ""
+
+
+def started(run: Run) -> str:
     process = next(iter(run.ranks.values())).process
-    started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(process.get("started", 0)))
-    found = [("Command", clipped(describe_command(run), 4000)), ("Started", started)]
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(process.get("started", 0)))
+
+
+def facts(run: Run) -> list[tuple[str, str]]:
+    found = [("Command", clipped(describe_command(run), 4000)), ("Started", started(run))]
     if len(run.attempts) > 1:
         found.append(("Attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
     versions = _by_ranks(("versions",), ((r.number, (_versions(r),)) for r in run.ranks.values()))
@@ -51,8 +58,8 @@ def layout(run: Run) -> list[Table]:
     tables = [
         _by_ranks(("Host",), hosts),
         _by_ranks(("Model", "Size"), models),
-        _table(("Replicas", "Of model", "Known as"), replicas),
-        _table(("Ranks", "Process group", "Backend"), _groups(run)),
+        bounded_table(("Replicas", "Of model", "Known as"), replicas),
+        bounded_table(("Ranks", "Process group", "Backend"), _groups(run)),
     ]
     return [table for table in tables if table.rows]
 
@@ -97,9 +104,11 @@ def _by_ranks(columns: Row, rows: Iterable[tuple[int, Row]]) -> Table:
     alike: dict[Row, list[int]] = defaultdict(list)
     for rank, row in rows:
         alike[row].append(rank)
-    return _table(("Ranks", *columns), [(ranks_label(ranks), *row) for row, ranks in alike.items()])
+    return bounded_table(
+        ("Ranks", *columns), [(ranks_label(ranks), *row) for row, ranks in alike.items()]
+    )
 
 
-def _table(columns: Row, rows: list[Row]) -> Table:
+def bounded_table(columns: Row, rows: list[Row]) -> Table:
     shown = [tuple(clipped(cell, 400) for cell in row) for row in rows[:_MOST_ROWS]]
     return Table(columns, shown, len(rows) - len(shown))

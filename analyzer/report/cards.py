@@ -1,16 +1,17 @@
-"""The top of the page: the headline, the findings, and what was and was not examined."""
+"""The top of a report: the headline, the findings, and the exception that ended the run."""
 
 from collections import Counter
 from typing import NamedTuple
 
-from ...check import Verdict
-from ...finding import Finding, Severity, Site
-from ...rules import all_rules
-from ...run import Run, Status
-from ...words import counted, some_of
-from ..commands import command
+from ..check import Verdict
+from ..finding import Finding, Severity, Site
+from ..rules import all_rules
+from ..run import Run, Status
+from ..words import counted, some_of
+from .commands import command
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
+from .replayed import replayed
 
 _MOST_FINDINGS = 100
 _MOST_SITES = 6
@@ -47,6 +48,14 @@ def headline(run: Run, verdict: Verdict) -> Headline:
     nouns = {Severity.INFO: "note"}
     tally = some_of([counted(n, nouns.get(severity, severity)) for severity, n in counts.items()])
     text = tally or f"No findings from {counted(len(verdict.applied), 'rule')}"
+    if replay := replayed(run):  # which is stopped on purpose
+        found = (
+            f", and shows the {'op' if replay.fault.ops else 'line'} at fault"
+            if replay.fault
+            else ""
+        )
+        tone = "error" if replay.fault else "unsure" if replay.is_exact else "warning"
+        return Headline(replay.title + found, tone)
     if run.status in _ENDINGS:
         text = f"{_ENDINGS[run.status]}. {text}"
     if run.status == Status.CRASHED:
@@ -88,17 +97,8 @@ def failure(run: Run) -> Failure | None:
     )
 
 
-def applied_rules(verdict: Verdict) -> dict[str, str]:
-    """What each one looked for."""
-    summaries = {rule.name: rule.summary for rule in all_rules()}
-    return {name: summaries.get(name, "") for name in verdict.applied}
-
-
-def skipped_rules(verdict: Verdict) -> dict[str, list[str]]:
-    by_reason: dict[str, list[str]] = {}
-    for rule, reason in verdict.skipped:
-        by_reason.setdefault(reason, []).append(rule)
-    return by_reason
+def check_command(run: Run, verdict: Verdict) -> str:
+    return command("check", run, *(f"--against={good}" for good in verdict.against))
 
 
 def _why(documentation: str) -> str:

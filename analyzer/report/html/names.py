@@ -1,0 +1,51 @@
+"""Calls as the user wrote them, and short enough for a bar."""
+
+from tracer.format.vocabulary import Kind
+
+from ...events import Event
+from ...steps import Step
+from ...summary import scaling_of
+from ..describe import describe_event
+
+_NAMES: dict[str, str] = {
+    Kind.LOADER_PASS: "iter(loader)",
+    Kind.BATCH: "batch",
+    Kind.FRAMEWORK_BACKWARD: "{}()",
+    Kind.OPTIMIZER_STEP: "{}.step()",
+    Kind.SCHEDULER_STEP: "{}.step()",
+    Kind.FRAMEWORK_SCHEDULER_STEP: "{}.step()",
+    Kind.ZERO_GRAD: "zero_grad()",
+    Kind.CLIP: "{}()",
+    Kind.SCALE_LOSS: "scaler.scale()",
+    Kind.UNSCALE: "scaler.unscale_()",
+    Kind.SCALER_STEP: "scaler.step()",
+    Kind.SCALER_UPDATE: "scaler.update()",
+    Kind.WAIT: "wait",
+    Kind.NO_SYNC: "no_sync()",
+    Kind.DDP_WRAP: "wrap in DDP",
+    Kind.DDP_FORWARD: "DDP",
+    Kind.PARAMETERS_CHANGED: "parameters changed",
+    Kind.MODE: "mode",
+    Kind.TAKE_STATE: "{}.state_dict()",
+    Kind.LOAD_STATE: "{}.load_state_dict()",
+    Kind.SAVE_FILE: "save",
+    Kind.LOAD_FILE: "load",
+    Kind.WARNING: "{}",
+    Kind.EXCEPTION: "{}",
+    Kind.SNAPSHOT: "ranktrace takes a snapshot",
+    Kind.BLACK_BOX: "ranktrace saves the last batches",
+}
+
+
+def short_name(event: Event) -> str:
+    if event.kind == Kind.OP:
+        return event.subject.removeprefix("aten.").removesuffix(".default")
+    return _NAMES[event.kind].format(event.subject) if event.kind in _NAMES else event.name
+
+
+def remark(step: Step, events: list[Event]) -> str:
+    """On one call, or on a row of like calls."""
+    first, *others = dict.fromkeys(map(describe_event, events))
+    if events[0].kind == Kind.BACKWARD and first.startswith("loss") and scaling_of(step, events[0]):
+        first = f"scaled {first}"
+    return f"{first} … {describe_event(events[-1])}" if others else first

@@ -1,0 +1,133 @@
+"""A short report to paste into a bug tracker.
+
+Trackers link `@name`, `#12` and addresses even where they are escaped. So whatever could mean
+something there goes into a code span or a fenced block.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ..check import Verdict
+from ..run import Run, Status
+from ..words import counted
+from .cards import Card, cards, check_command, failure, headline
+from .describe import describe_effect, describe_run
+from .examined import examined
+from .excerpts import Excerpt
+from .labels import clipped, ranks_label, visible
+from .layout import facts, whereabouts
+from .replayed import Replayed, replayed
+from .side_by_side import side_by_side
+
+_MOST_FINDINGS, _MOST_WARNINGS, _MOST_ROWS = 5, 3, 8
+_HARMLESS = re.compile(r"[^\W_]+([-'][^\W\d_]+)*|[-+]?[0-9][-+0-9.,e]*%?|[=-]")
+_WORD = re.compile(r"(\(?)(.*?)([.,;:?]*)")
+
+
+def markdown(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
+    return "\n\n".join(filter(None, _blocks(run, verdict, against))) + "\n"
+
+
+def _blocks(run: Run, verdict: Verdict, against: Sequence[Run]) -> Iterator[str]:
+    yield f"## {_prose(headline(run, verdict).text)}"
+    yield f"ranktrace on {_code(str(run.path))}: {describe_run(run)}."
+    for warning in run.warnings[:_MOST_WARNINGS]:
+        yield f"**The trace is incomplete:** {_prose(warning)}"
+    if replay := replayed(run):
+        yield from _replay(replay)
+    shown = cards(run, verdict)[:_MOST_FINDINGS]
+    for card in shown:
+        yield from _finding(card)
+    if (more := len(verdict.findings) - _MOST_FINDINGS) > 0:
+        yield f"{_code(check_command(run, verdict))} shows {counted(more, 'more finding')}."
+    if run.status != Status.COMPLETE and not replay:
+        yield from _ending(run, {each.place for card in shown for each in card.excerpts})
+    for good in against[:1]:
+        beside = side_by_side(run, good)
+        yield f"### Against {_code(str(good.path))}"
+        yield _prose(" ".join([beside.outcome, beside.first, *beside.notes]))
+    looked_at = examined(run, verdict)
+    yield "### The run"
+    rules = f"Applied {counted(len(verdict.applied), 'rule')} to {looked_at.evidence}"
+    yield f"{rules}, and skipped {len(verdict.skipped)}."
+    yield "\n".join(
+        f"- {label}: {_code(value)}" for label, value in facts(run)[:_MOST_ROWS] if value
+    )
+
+
+def _finding(card: Card) -> Iterator[str]:
+    finding = card.finding
+    ranks = f", {ranks_label(finding.ranks)}" if finding.ranks else ""
+    blame = f", caused by {ranks_label(finding.blame)}" if finding.blame else ""
+    yield f"### {finding.severity} {_code(finding.rule)}: step {finding.step}{ranks}{blame}"
+    yield f"**Cause:** {_prose(finding.message)}"
+    yield _source(card.excerpts)
+    if results := [*filter(None, [finding.consequence]), *map(describe_effect, finding.effects)]:
+        yield f"**Consequence:** {_prose(' '.join(results))}"
+    yield f"**Fix:** {_prose(finding.remedy)}"
+    yield f"**See it happen:** {_code(card.replay)}"
+
+
+def _ending(run: Run, quoted: set[str]) -> Iterator[str]:
+    if first := failure(run):
+        yield f"### {_prose(first.title)}"
+        yield _block(first.message.splitlines()[:_MOST_ROWS])
+        yield _source([each for each in first.excerpts[:1] if each.place not in quoted])
+    else:
+        yield f"### Where the ranks {'are' if run.status == Status.RUNNING else 'stopped'}"
+    yield "\n".join(
+        f"- {ranks}: step {step}, {_prose(f'{what} {line}')}"
+        for ranks, step, what, line in whereabouts(run).rows[:_MOST_ROWS]
+    )
+
+
+def _replay(replay: Replayed) -> Iterator[str]:
+    yield f"This is a replay of {_code(replay.of)}."
+    if fault := replay.fault:
+        yield f"**On rank {fault.rank}:** {_prose(fault.message)}"
+        yield _source(fault.excerpts)
+        yield _block(
+            [
+                f"{'>' if op.is_fault else ' '} {op.name} -> {', '.join(t for t, _ in op.outputs)}"
+                for op in fault.ops
+            ]
+        )
+
+
+def _source(excerpts: Sequence[Excerpt]) -> str:
+    lines = []
+    for excerpt in excerpts:
+        lines.append(excerpt.place)
+        for number, text, part, label in excerpt.lines:
+            sign = {"culprit": ">", "related": "-"}.get(part, " ")
+            lines.append(f"{sign} {number:>4} | {text}{f'   <- {label}' if label else ''}".rstrip())
+    return _block(lines)
+
+
+def _prose(text: str) -> str:
+    """Never at the start of a line, where a number or a dash would begin a list."""
+    words = []
+    for word in visible(clipped(text, 2000)).split():
+        opening, core, stop = _WORD.fullmatch(word).groups()  # type: ignore[union-attr]
+        if core.endswith(")") and "(" not in core:
+            core, stop = core[:-1], f"){stop}"
+        words.append(
+            opening + (core if not core or _HARMLESS.fullmatch(core) else _code(core)) + stop
+        )
+    return " ".join(words)
+
+
+def _code(text: str) -> str:
+    text = " ".join(visible(text).splitlines())
+    ticks, padding = _ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{padding}{text}{padding}{ticks}"
+
+
+def _block(lines: Sequence[str]) -> str:
+    text = visible("\n".join(lines))
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}" if text else ""
+
+
+def _ticks(text: str, least: int) -> str:
+    """More than the text has in a row."""
+    return "`" * max([least, *(len(row) + 1 for row in re.findall("`+", text))])

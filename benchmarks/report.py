@@ -1,0 +1,70 @@
+"""The HTML report of very wide, very long and very busy runs: `python -m benchmarks.report`.
+
+The runs are fabricated, and their replicas differ in every step. It needs `chromium` on the PATH.
+"""
+
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from analyzer.check import check
+from analyzer.report.html import write_report
+from tests.analyzer.report.html_runs import drifting
+from tests.fabricate import fabricate, noise
+
+OPENINGS = 5
+SHOWN = (
+    "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+)
+
+
+def busy(rank):
+    """More calls in a step and more tensors than the page has room for."""
+    rank.weights = {f"layers.{index}.weight": noise(index) for index in range(160)}
+    rank.wrap()
+    for step in range(40):
+        rank.forward((step, rank.number), ddp={})
+        for index in range(310):
+            rank.collective("all_gather", 20 + index % 2, elements=index + 1)
+        rank.backward(step)
+        rank.update()
+
+
+RUNS = {
+    "1,024 ranks, 20 steps of 3 calls": (drifting(20), 1024),
+    "2 ranks, 100,000 steps of 3 calls": (drifting(100_000), 2),
+    "8 ranks, 40 steps of 314 calls, 160 tensors": (busy, 8),
+}
+
+
+def seconds_to_open(browser, report):
+    """From the request until the first frame after all is drawn, in a fresh context."""
+    page = browser.new_page()
+    page.goto(report.as_uri())
+    milliseconds = page.evaluate(SHOWN)
+    assert page.locator(".bar").count()
+    assert page.locator("#charts canvas").count()
+    page.close()
+    return milliseconds / 1000
+
+
+def measure(browser, program, ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        run, report = fabricate(Path(folder), program, ranks), Path(folder) / "report.html"
+        verdict, start = check(run), time.process_time()
+        write_report(run, verdict, report)
+        writing = time.process_time() - start
+        opening = statistics.median(seconds_to_open(browser, report) for _ in range(OPENINGS))
+        return f"{report.stat().st_size / 1e6:.2f} MB | {opening:.2f} s | {writing:.0f} s"
+
+
+if __name__ == "__main__":
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        print("| Run | Size | Opens in | CPU time to write |\n|---|---|---|---|")
+        for name, (program, ranks) in RUNS.items():
+            print(f"| {name} | {measure(chromium, program, ranks)} |", flush=True)
