@@ -8,6 +8,7 @@ from .effects import Effect, effects
 from .events import Event
 from .rank import Rank
 from .remembering import remembered
+from .updates import Update
 
 
 def between(rank: Rank, kind: Kind, after: float = -1, before: float = float("inf")) -> list[Event]:
@@ -25,6 +26,14 @@ def loads(rank: Rank, of: str, after: float = -1, before: float = float("inf")) 
 def restarts_between(rank: Rank, after: int, before: int) -> bool:
     """Whether training was resumed, or begun anew, in a stretch."""
     return any(between(rank, kind, after, before) for kind in (Kind.LOAD_STATE, Kind.OPTIMIZER))
+
+
+def is_stateful(update: Update) -> bool:
+    """Whether its optimizer keeps something from step to step."""
+    return any(
+        group.get("betas") or group.get("momentum") or "eps" in group
+        for group in update.hyperparameters
+    )
 
 
 def next_effect(rank: Rank, event: Event) -> Effect | None:

@@ -6,23 +6,44 @@ from .options import PATH, attempt_option, format_option
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", required=False)
+@click.argument("b", required=False)
 @click.option(
     "--run", "path", type=PATH, metavar="RUN", help="The run of a bare rank0. Default: the latest."
 )
+@click.option(
+    "--all", "everything", is_flag=True, help="Also list expected differences, and cut no list."
+)
+@click.option("--exact", is_flag=True, help="Allow for no rounding, whatever the runs' layouts.")
+@click.option("--rtol", type=float, metavar="X", help="Allow two runs this relative distance.")
+@click.option(
+    "--noise", type=PATH, metavar="RUN2", help="Take the tolerance from a second good run like A."
+)
 @attempt_option
 @format_option
-def diff(a: str, b: str, path: Path | None, attempt: int | None, output_format: str) -> int:
-    """Find where two ranks, or two runs, part ways.
+def diff(
+    a: str | None,
+    b: str | None,
+    path: Path | None,
+    everything: bool,
+    exact: bool,
+    rtol: float | None,
+    noise: Path | None,
+    attempt: int | None,
+    output_format: str,
+) -> int:
+    """Find where the ranks of a run, or two runs, part ways.
 
-    A and B are each rank0, RUN/rank0, a rank's file, or a whole RUN. Of two ranks, only what
-    should be equal is compared; two runs are compared bit for bit. The exit status is 1 for a
-    difference.
+    A and B are each rank0, RUN/rank0, a rank's file, or a whole RUN. Of ranks, only what should be
+    equal is compared. Two runs are compared bit for bit, unless their layouts, devices or versions
+    of torch differ: then rounding is allowed for. The exit status is 1 for a difference.
 
     \b
+    trace diff                                all ranks of the latest run
     trace diff rank0 rank1
     trace diff traces/monday traces/tuesday
+    trace diff traces/one-gpu traces/eight-gpus
+    trace diff traces/first traces/resumed
     """
     from analyzer.diff import entry
     from analyzer.report.json import comparison_json
@@ -30,8 +51,10 @@ def diff(a: str, b: str, path: Path | None, attempt: int | None, output_format: 
 
     from .output import answer, warn_about
 
-    comparison = entry.diff(a, b, run=path, attempt=attempt)
+    comparison = entry.diff(
+        a, b, run=path, attempt=attempt, exact=exact, rtol=rtol, noise=noise, everything=everything
+    )
     warn_about(*comparison.runs)
-    lines = comparison_lines(comparison.runs[0], comparison)
+    lines = comparison_lines(comparison.runs[0], comparison, everything=everything)
     answer(output_format, lambda: comparison_json(comparison.runs[0], comparison), lines)
     return 0 if comparison.equal else 1

@@ -1,7 +1,9 @@
 """The result of a diff."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind, Role
@@ -9,7 +11,14 @@ from tracer.format.vocabulary import Kind, Role
 from ..differences import Difference
 from ..events import Event
 from ..hyperparameters import Groups, changes
+from ..rank import Rank
 from ..run import Run
+from .parts import Elements, Expected, Hunk, Origin, Rates, Resume, Setting
+from .tolerance import Tolerance
+from .wholes import Whole
+
+# In place of a role: a parameter that one side lacks, and state that a resume did not restore.
+PARAMETER, CHECKPOINT = "parameter", "checkpoint"
 
 # What a diff calls the tensors of each role; the others go by the role's name.
 _KINDS = {
@@ -26,6 +35,11 @@ _KINDS = {
 _ORDER = {str(role): index for index, role in enumerate(Role)}
 
 
+class Place(NamedTuple):
+    rank: Rank
+    event: Event
+
+
 @dataclass(frozen=True)
 class Divergence:
     """One place at which the two sides differ."""
@@ -37,10 +51,20 @@ class Divergence:
     distance: float  # of the named value; NaN if unknown
     tensors: Difference | None = None  # all that were read with it
     values: tuple[str, str] | None = None  # where they are not tensors
+    other: Place | None = None  # on the second side
+    side: int = 0  # whose line tells more
+    peers: Mapping[int, Event] | None = None  # within a run: of all ranks that should agree
+    wholes: tuple[Mapping[str, Whole], Mapping[str, Whole]] | None = None  # if shards were added
+    dated: int | None = None  # its step, if that is not the event's
 
     @property
     def step(self) -> int:
-        return self.event.step
+        return self.event.step if self.dated is None else self.dated
+
+    @property
+    def site(self) -> Event:
+        """The call to show."""
+        return self.other.event if self.other and self.side else self.event
 
     @property
     def kind(self) -> str:
@@ -48,7 +72,7 @@ class Divergence:
 
     @property
     def order(self) -> tuple[int, int, int]:
-        early = not self.role or self.role == Role.HYPERPARAMETER
+        early = self.role in ("", Role.HYPERPARAMETER, PARAMETER, CHECKPOINT)
         position = self.event.seq if early else self.event.position(self.role)
         return self.step, position, _ORDER.get(self.role, -1)
 
@@ -66,6 +90,22 @@ class Comparison:
     compared: Counter[str] = field(default_factory=Counter)  # values, by kind
     notes: list[str] = field(default_factory=list)
     runs: tuple[Run, ...] = ()  # of the sides; the first is that of the divergences' events
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    measured: list[Growth] = field(default_factory=list)  # also within the tolerance
+    rates: dict[int, Rates] = field(default_factory=dict)  # by step, if they ever differ
+    setup: list[Setting] = field(default_factory=list)
+    order: list[Hunk] = field(default_factory=list)
+    expected: list[Expected] = field(default_factory=list)  # only on request
+    resume: Resume | None = None
+    ranks: list[int] = field(default_factory=list)  # those compared, if they are of one run
+    # The rest explains the first divergence.
+    origin: Origin | None = None
+    module: str | None = None
+    groups: list[list[int]] = field(default_factory=list)  # of ranks that agree, largest first
+    blame: list[int] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)  # the user's tensors in a collective's payload
+    elements: Elements | None = None
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def equal(self) -> bool:
@@ -82,6 +122,8 @@ class Comparison:
     @property
     def growth(self) -> list[Growth]:
         """The last distance that each step shows; over several ranks, the largest."""
+        if self.measured:
+            return [each for each in self.measured if each[1:] != (None, None)]
         last: dict[tuple[int, str, int], Difference] = {}
         for each in sorted(self.divergences, key=lambda each: each.order):
             if (
@@ -94,6 +136,29 @@ class Comparison:
         for (step, kind, _), tensors in sorted(last.items(), key=lambda item: item[1].size):
             by_step.setdefault(step, {})[kind] = tensors.distance
         return [Growth(s, d.get("gradient"), d.get("weight")) for s, d in sorted(by_step.items())]
+
+    @property
+    def later(self) -> list[Divergence]:
+        """Where each of the things that decide a training first differs, after the first."""
+        first, found = self.first, {}
+        for each in sorted(self.divergences, key=lambda each: each.order, reverse=True):
+            found["input" if each.kind in ("batch", "sample") else each.kind] = each
+        kinds = ("call", "input", "hyperparameter", "gradient", "weight")
+        chosen = (found[kind] for kind in kinds if kind in found)
+        later = (each for each in chosen if first and each.kind != first.kind)
+        return sorted(later, key=lambda each: each.order)
+
+    def run_of(self, divergence: Divergence) -> Run | None:
+        """That of its site."""
+        return self.runs[-divergence.side] if self.runs else None
+
+    @contextmanager
+    def against(self, other: Place, peers: Mapping[int, Event] | None = None) -> Iterator[None]:
+        """Give the divergences that are added inside their counterpart."""
+        count = len(self.divergences)
+        yield
+        added = self.divergences[count:]
+        self.divergences[count:] = [replace(each, other=other, peers=peers) for each in added]
 
     def add_tensors(self, rank: int, event: Event, role: str, tensors: Difference) -> None:
         self.compared[kind_of(role)] += tensors.compared

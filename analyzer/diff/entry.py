@@ -4,10 +4,14 @@ from pathlib import Path
 
 from tracer.format.errors import TraceError
 
+from ..opening import open_run
+from ..run import Run
 from .comparison import Comparison
-from .ranks import diff_ranks
+from .expected import list_expected
+from .ranks import diff_all_ranks, diff_ranks
 from .runs import diff_runs
 from .sides import Side, Target, open_sides
+from .strictness import Strictness
 
 
 def diff(
@@ -16,24 +20,40 @@ def diff(
     *,
     run: Path | None = None,
     attempt: int | None = None,
+    exact: bool = False,
+    rtol: float | None = None,
+    noise: Run | Path | str | None = None,
+    everything: bool = False,
 ) -> Comparison:
     """`a` and `b` are each an open run, a `Side`, a rank's number, or a word of the command line.
 
-    `run` is that of a bare rank. The result's `runs` are the runs that were opened.
+    With `a` alone, or neither, all ranks of one run are compared. `run` is that of a bare rank,
+    and `everything` is `--all`. The result's `runs` are the runs that were opened.
     """
-    if a is None or b is None:
-        raise TraceError("name two ranks or two runs")
-    ours, theirs = open_sides([a, b], run, attempt)
-    comparison = _compare(ours, theirs)
-    comparison.runs = (ours.run, theirs.run)
+    sides = open_sides([each for each in (a, b) if each is not None], run, attempt)
+    ours, theirs = (
+        (sides or [Side(open_run(run, attempt), None)])[0],
+        sides[1] if sides[1:] else None,
+    )
+    repeat = noise if noise is None or isinstance(noise, Run) else open_run(Path(noise))
+    strictness = Strictness(exact, rtol, repeat)
+    named = [side.rank for side in sides if side.rank is not None]
+    ranks = (named[0], named[-1]) if named else None  # a run against a rank means that rank of it
+    if theirs and not (ranks and _is_same(ours.run, theirs.run)):
+        return diff_runs(ours.run, theirs.run, ranks, strictness)
+    if rtol or repeat:
+        raise TraceError("replicas must agree bit for bit; --rtol and --noise are for two runs")
+    if ranks and not theirs:
+        raise TraceError(
+            f"name a rank to compare rank {ranks[0]} with, or only a run for all ranks"
+        )
+    comparison = diff_ranks(ours.run, *ranks) if ranks else diff_all_ranks(ours.run)
+    if everything:
+        first = comparison.first
+        pair = (first.rank, first.other.rank.number) if first and first.other else comparison.ranks
+        list_expected(comparison, *(ours.run.ranks[number] for number in pair[:2]))
     return comparison
 
 
-def _compare(a: Side, b: Side) -> Comparison:
-    named = [side.rank for side in (a, b) if side.rank is not None]
-    if not named:
-        return diff_runs(a.run, b.run)
-    first, second = named[0], named[-1]  # a run against one rank means that rank of the run
-    if a.run.path.samefile(b.run.path) and a.run.attempt == b.run.attempt:
-        return diff_ranks(a.run, first, second)
-    return diff_runs(a.run, b.run, (first, second))
+def _is_same(a: Run, b: Run) -> bool:
+    return a.path.samefile(b.path) and a.attempt == b.attempt

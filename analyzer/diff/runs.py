@@ -1,58 +1,79 @@
-"""Two recordings of what should be the same computation, call by call and bit for bit."""
+"""Two runs: decides how they can be compared, and does that."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from tracer.format.errors import TraceError
-from tracer.format.vocabulary import DEEP_KINDS, Kind
 
-from ..events import Event
 from ..rank import Rank
-from ..run import Run
-from ..stored import dropped_from
-from ..words import counted, span_of_ranks
-from .calls import COMPARED, compare_call, numbered
-from .comparison import Comparison
+from ..run import Run, Status
+from ..words import counted, some_of, span_of_ranks
+from .calls import compare_call, numbered
+from .closer import look_closer
+from .comparison import CHECKPOINT, Comparison, Divergence
+from .layouts import compare_by_name
+from .order import hunks
+from .origins import date_by_order, find_origin
+from .pairing import common_kinds, common_steps, compare_pair
+from .parts import Resume
+from .restoration import restoration
+from .resumes import Link, file_of, find_link
+from .setups import deals_samples_differently, setup_differences, why_layouts_differ
+from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
+from .strictness import Strictness, tolerance_for
+from .views import Scope, scope_of
 
 
-def diff_runs(ours: Run, theirs: Run, ranks: tuple[int, int] | None = None) -> Comparison:
-    """Rank for rank, or only the given rank of each."""
-    if ranks is None:
-        sizes = [max(rank.world_size for rank in run.ranks.values()) for run in (ours, theirs)]
-        if sizes[0] != sizes[1]:
-            raise TraceError(
-                f"{ours.path} has {counted(sizes[0], 'rank')} and {theirs.path} has {sizes[1]}; "
-                "runs are compared rank for rank"
-            )
-        pairs = [(number, number) for number in ours.ranks if number in theirs.ranks]
-        comparison = Comparison((str(ours.path), str(theirs.path)))
-        if left_out := ours.ranks.keys() ^ theirs.ranks.keys():
-            comparison.notes.append(f"Only one of the runs has {span_of_ranks(left_out)}.")
+class _Sides(NamedTuple):
+    ours: Scope
+    theirs: Scope
+
+    @property
+    def pairs(self) -> list[tuple[Rank, Rank]]:
+        if self.ours.is_local:
+            return [(self.ours.ranks[0], self.theirs.ranks[0])]
+        theirs = {rank.number: rank for rank in self.theirs.ranks}
+        return [(rank, theirs[rank.number]) for rank in self.ours.ranks if rank.number in theirs]
+
+    @property
+    def ranks(self) -> dict[int, Rank]:
+        return {rank.number: rank for rank in self.ours.ranks}
+
+
+def diff_runs(
+    ours: Run,
+    theirs: Run,
+    ranks: tuple[int, int] | None = None,
+    strictness: Strictness | None = None,
+) -> Comparison:
+    """All ranks, or only the given rank of each. A resumed run becomes the second side."""
+    a, b = ranks or (None, None)
+    sides = _Sides(scope_of(ours, a), scope_of(theirs, b))
+    if not (link := find_link(*sides)) and (link := find_link(sides.theirs, sides.ours)):
+        (ours, a), (theirs, b), sides = (theirs, b), (ours, a), _Sides(*reversed(sides))
+    comparison = Comparison((_label(ours, a, theirs), _label(theirs, b, ours)), runs=(ours, theirs))
+    comparison.setup = setup_differences((ours, theirs), sides)
+    layouts = why_layouts_differ(*sides)
+    comparison.tolerance = tolerance_for(comparison, *sides, strictness or Strictness())
+    is_exact = comparison.tolerance.is_exact
+    is_split = bool(layouts) or (not is_exact and deals_samples_differently(*sides))
+    if link:
+        sides = _compare_resumed(comparison, sides, link)
+    elif is_split:
+        compare_by_name(comparison, *sides, comparison.tolerance)
     else:
-        pairs = [ranks]
-        comparison = Comparison((f"{ours.path}/rank{ranks[0]}", f"{theirs.path}/rank{ranks[1]}"))
-    for a, b in pairs:
-        first, second = ours.rank(a), theirs.rank(b)
-        # Tails correspond only when both programs ended there.
-        same_end = first.step_count == second.step_count and first.ended_well and second.ended_well
-        last_step = min(first.step_count, second.step_count) - (not same_end)
-        if last_step < 0:
-            continue
-        last = first.steps[last_step].last
-        compare_calls(comparison, first, second, last.last_seq if last else math.inf)
-        _find_extra_calls(comparison, first, second, last_step)
-    if not comparison.compared:
-        raise TraceError(f"{' and '.join(comparison.sides)} have no step and no tensor in common")
-    if ours.step_count != theirs.step_count:
-        comparison.notes.append(
-            f"The runs have {ours.step_count} and {counted(theirs.step_count, 'step')}. "
-            "Only those that both have are compared."
-        )
+        _compare_alike(comparison, sides)
+    _require_something(comparison, (ours, theirs), is_split)
+    look_closer(comparison, sides.ranks)
+    find_origin(comparison, *sides, is_split=is_split)
+    comparison.notes += _shortfalls(comparison, sides, is_resumed=bool(link))
     return comparison
 
 
 def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float) -> None:
     """Hold all that we did up to the sequence number `until` against its counterpart."""
-    kinds = _common_kinds(ours, theirs)
+    kinds = common_kinds(ours, theirs)
     counterparts = dict(numbered(theirs, kinds))
     for key, call in numbered(ours, kinds):
         if call.seq > until:
@@ -63,23 +84,92 @@ def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float
             compare_call(comparison, ours.number, call, other, until)
 
 
-def _find_extra_calls(comparison: Comparison, ours: Rank, theirs: Rank, last_step: int) -> None:
-    kinds = _common_kinds(ours, theirs)
-    known = dict(numbered(ours, kinds))
-    before: Event | None = None
-    for key, call in numbered(theirs, kinds):
-        if call.step > last_step:
-            break
-        if key in known:
-            before = known[key]
-        elif before:
-            extra = f"{call.kind} {call.subject}".strip()
-            comparison.add_calls(ours.number, before, "went on", f"then called {extra}")
-            break
+def _compare_alike(comparison: Comparison, sides: _Sides) -> None:
+    """Each rank does what its namesake does, so every call has a counterpart."""
+    calls, tolerance, ranks = Comparison(comparison.sides), comparison.tolerance, sides.ranks
+    for pair in sides.pairs:
+        compare_pair(calls, *pair)
+    found, idle = without_idle_payloads(calls.divergences, ranks)
+    if found and not tolerance.is_exact:
+        compare_by_name(comparison, *sides, tolerance)
+        found = [*comparison.divergences, *beyond_tolerance(found, ranks, tolerance)]
+    else:
+        comparison.compared = calls.compared
+    comparison.divergences = without_idle_generators(found, ranks, keep_harmless=tolerance.is_exact)
+    if idle:
+        comparison.notes.append(
+            f"Not counted: what went through {some_of(sorted({each.name for each in idle}))} "
+            f"differs from step {min(each.step for each in idle)}, with no effect on the training."
+        )
+    if not tolerance.is_exact and (first := comparison.first):
+        comparison.divergences += leading_to(first, calls.divergences, ranks, tolerance)
+    first = comparison.first
+    for a, b in [pair for pair in sides.pairs if not first or pair[0].number == first.rank][:1]:
+        comparison.order = hunks(a, b, common_kinds(a, b), common_steps(a, b))
+        date_by_order(comparison, a, b)
 
 
-def _common_kinds(ours: Rank, theirs: Rank) -> frozenset[Kind]:
-    """Submodules and ops count only if both recorded the same ones, and still have them."""
-    depths = [(r.settings.level, r.settings.steps, r.settings.match) for r in (ours, theirs)]
-    is_thinned = any("detail" in dropped_from(rank) for rank in (ours, theirs))
-    return COMPARED | DEEP_KINDS if depths[0] == depths[1] and not is_thinned else COMPARED
+def _compare_resumed(comparison: Comparison, sides: _Sides, link: Link) -> _Sides:
+    earlier, later = sides
+    parts = restoration(link, earlier, later, comparison.tolerance.limit(0))
+    comparison.resume = Resume(link.step + 1, file_of(link, later.ranks[0]), parts)
+    comparison.compared["weight"] += len(link.gaps)
+    rank = earlier.ranks[0]
+    update = rank.steps[min(link.step, rank.step_count - 1)].last
+    for part in (part for part in parts if part.restored is False and update):
+        assert update is not None
+        values = ("", part.detail)
+        comparison.divergences.append(
+            Divergence(
+                *(rank.number, update, CHECKPOINT, part.name, math.nan, None, values),
+                other=link.load,
+                side=1 if link.load else 0,
+                dated=link.step + 1,
+            )
+        )
+    sides = _Sides(earlier._replace(start=link.step + 1), later)
+    if sides.ours.step_count > 0:
+        compare_by_name(comparison, *sides, comparison.tolerance)
+    return sides
+
+
+def _require_something(comparison: Comparison, runs: Iterable[Run], is_split: bool) -> None:
+    """Across layouts, equal batches and hyperparameters alone say nothing."""
+    compared = comparison.compared
+    has_compared = compared["weight"] + compared["gradient"] if is_split else compared.total()
+    if has_compared or comparison.divergences:
+        return
+    causes = [
+        f"{run.path} has no trace of {span_of_ranks(run.missing_ranks)}"
+        for run in runs
+        if run.missing_ranks
+    ]
+    causes += [f"{run.path} finished no step" for run in runs if not run.step_count]
+    causes += [note[0].lower() + note[1:].rstrip(".") for note in comparison.notes]
+    cause = f": {causes[0]}" if causes else ""
+    raise TraceError(
+        f"{' and '.join(comparison.sides)} have no step and no tensor in common{cause}"
+    )
+
+
+def _shortfalls(comparison: Comparison, sides: _Sides, *, is_resumed: bool) -> Iterable[str]:
+    ours, theirs = comparison.runs
+    for run, scope, side in zip(comparison.runs, sides, comparison.sides, strict=True):
+        if not scope.is_complete:
+            yield f"{side} has no trace of {span_of_ranks(run.missing_ranks)}."
+        if run.status != Status.COMPLETE:
+            ending = {Status.RUNNING: "is still running", Status.KILLED: "was killed"}
+            yield f"{side} {ending.get(run.status, 'crashed')} in step {run.step_count}."
+    if is_resumed and sides.ours.step_count <= 0:
+        yield f"{comparison.sides[0]} ends at the checkpoint, so no step can be compared."
+    elif not is_resumed and ours.step_count != theirs.step_count:
+        yield (
+            f"The runs have {ours.step_count} and {counted(theirs.step_count, 'step')}. "
+            "Only those that both have are compared."
+        )
+
+
+def _label(run: Run, rank: int | None, other: Run) -> str:
+    name = str(run.path) if rank is None else f"{run.path}/rank{rank}"
+    is_restart = run.path == other.path and run.attempt != other.attempt
+    return f"{name} (attempt {run.attempt})" if is_restart else name

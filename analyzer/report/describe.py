@@ -1,5 +1,6 @@
 """A few words on an event, a divergence or a run, shared by all formats."""
 
+import math
 import shlex
 import textwrap
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from pathlib import PurePosixPath
 
 from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
-from ..diff.comparison import Comparison, Divergence
+from ..diff.comparison import CHECKPOINT, Comparison, Divergence
 from ..events import Event
 from ..finding import Finding
 from ..rank import Rank
@@ -89,6 +90,9 @@ def describe_whereabouts(run: Run, rank: Rank) -> str:
 
 
 def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
+    if divergence.values and divergence.role == CHECKPOINT:
+        what = {"rng": "generators", "data": "position in the data"}.get(divergence.name)
+        return f"the resume did not restore the {what or divergence.name}: {divergence.values[1]}"
     if divergence.values:
         (a, b), (ours, theirs) = comparison.sides, divergence.values
         return f"{divergence.name}: {ours} in {a}, {theirs} in {b}"
@@ -96,6 +100,15 @@ def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
     subject = wording.format(divergence.name)
     if divergence.role in DEEP_ROLES:
         subject += f" of {divergence.event.name}"
+    is_first = bool(comparison.carried or comparison.elements) and divergence is comparison.first
+    if is_first and comparison.carried:
+        subject += f" ({some_of(comparison.carried)})"
+    if is_first and (exact := comparison.elements):
+        if exact.flipped_bit is not None:
+            return f"{subject} differs in a single flipped bit"
+        by = f" by {100 * exact.distance:.3g}%" if math.isfinite(exact.distance) else ""
+        where = f" in {exact.differing:,} of {exact.total:,} elements" * (exact.total > 1)
+        return f"{subject} differs{by}{where}"
     if divergence.kind == "rng":
         return f"{subject} differs"
     return f"{subject} differs by {percent(divergence.distance, estimate=True)}"
@@ -104,6 +117,7 @@ def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
 def describe_compared(comparison: Comparison) -> str:
     """`24 weights, 16 gradients and 2 collective tensors`."""
     nouns = {"collective": "communicated tensor", "rng": "generator state", "batch": "batch item"}
+    nouns |= {"loaded": "loaded weight", "logged": "logged value"}
     counts = [
         counted(count, nouns.get(kind, kind.replace("_", " ")))
         for kind, count in comparison.compared.most_common()

@@ -111,7 +111,8 @@ def test_a_call_that_only_one_run_makes_is_a_difference_either_way(make_run):
 
     plain, clipped = make_run(lambda rank: rank.step(0)), make_run(clipping)
     assert diff_runs(clipped, plain).first.values == ("called", "not called")
-    assert "clip_grad_norm_" in diff_runs(plain, clipped).first.values[1]
+    extra = diff_runs(plain, clipped).first
+    assert (extra.name, extra.values) == ("clip clip_grad_norm_", ("not called", "called"))
 
 
 def test_runs_of_different_length_are_compared_as_far_as_both_go(make_run):

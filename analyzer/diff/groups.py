@@ -1,0 +1,44 @@
+"""The hyperparameters that a step applied, compared across frameworks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ..hyperparameters import Change, Groups, changes
+from ..steps import Step
+
+# These choose a kernel or keep a count, and frameworks set them as they need.
+_OF_IMPLEMENTATION = frozenset(
+    {"foreach", "fused", "capturable", "differentiable", "initial_lr", "step"}
+)
+_SAME = 1e-6  # a rate may have been a float32 tensor
+
+
+def groups_of(step: Step) -> list[dict[str, Any]]:
+    """Each distinct one once, since frameworks split groups and reorder them."""
+    groups = [group for update in step.updates for group in update.hyperparameters]
+    plain = ({k: v for k, v in group.items() if k not in _OF_IMPLEMENTATION} for group in groups)
+    return list({repr(group): group for group in plain}.values())
+
+
+def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> Change | None:
+    def differences(a: Groups, b: Groups) -> Iterator[Change]:
+        found = changes(a, b)
+        return (
+            each for each in found if exact or math.isnan(each.distance) or each.distance > _SAME
+        )
+
+    def nearest(group: Any, others: Groups, is_ours: bool) -> list[Change]:
+        pairs = [([group], [other]) if is_ours else ([other], [group]) for other in others]
+        return min((list(differences(*pair)) for pair in pairs), key=len, default=[])
+
+    unmatched = [nearest(group, theirs, True) for group in ours]
+    unmatched += [nearest(group, ours, False) for group in theirs]
+    found = next((each[0] for each in unmatched if each), None)
+    return next(differences(ours, theirs), found) if found and len(ours) == len(theirs) else found
+
+
+def rate_of(step: Step) -> float | None:
+    """Of the first group."""
+    rates = (group.get("lr") for update in step.updates for group in update.hyperparameters)
+    return next((float(rate) for rate in rates if isinstance(rate, int | float)), None)

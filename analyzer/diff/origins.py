@@ -1,0 +1,168 @@
+"""What the first divergence of two runs comes from, and in which module."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
+
+from ..events import Event
+from ..randomness import drawn_inside
+from ..rank import Rank
+from ..steps import Ending, Step
+from ..words import counted
+from .comparison import CHECKPOINT, PARAMETER, Comparison, Divergence, Place
+from .groups import rate_of
+from .parts import Change, Origin, Rates
+from .views import Scope
+
+_BY_ROLE: dict[str, Origin] = {
+    "": Origin.CALLS,
+    PARAMETER: Origin.MODEL,
+    CHECKPOINT: Origin.CHECKPOINT,
+    Role.LOADED: Origin.CHECKPOINT,
+    Role.RNG_BEFORE: Origin.RNG,
+    Role.RNG_AFTER: Origin.RNG,
+    Role.BATCH: Origin.DATA,
+    Role.INPUT: Origin.DATA,
+    Role.SAMPLE: Origin.DATA,
+    Role.HYPERPARAMETER: Origin.HYPERPARAMETERS,
+    Role.LOSS_SCALE: Origin.HYPERPARAMETERS,
+    Role.RECEIVED: Origin.COMMUNICATION,
+    Role.UPDATED_WEIGHT: Origin.UPDATE,
+    Role.OPTIMIZER_STATE: Origin.UPDATE,
+}
+_JUMP = 5  # a fault makes the gap leap, and rounding makes it creep
+
+
+def find_origin(comparison: Comparison, ours: Scope, theirs: Scope, *, is_split: bool) -> None:
+    """`is_split` says that the sides divide the work differently."""
+    _compare_rates(comparison, ours, theirs)
+    if (first := comparison.first) is None:
+        return
+    rank = next(rank for rank in ours.ranks if rank.number == first.rank)
+    origin = _BY_ROLE.get(first.role, Origin.COMPUTATION)
+    if first.role in (Role.WEIGHT, Role.BUFFER, Role.LOADED):
+        origin = _origin_of_weights(comparison, first, rank, ours.start)
+    if origin in (Origin.COMPUTATION, Origin.UPDATE) and _has_crept(comparison, first):
+        origin = Origin.DRIFT
+    if origin == Origin.COMPUTATION and is_split:
+        origin = _blame_the_split(comparison, rank.steps[first.step]) or origin
+    comparison.origin = origin
+    comparison.remarks += _modes(comparison, first)
+    if first.role in DEEP_ROLES:
+        comparison.module = _module_of(first, rank)
+
+
+def date_by_order(comparison: Comparison, ours: Rank, theirs: Rank) -> None:
+    """Calls that changed places are harmless, unless values differ from there on."""
+    if (first := comparison.first) is None or first.rank != ours.number:
+        return
+    edits = (
+        edit for hunk in comparison.order if hunk.steps[0] == first.step for edit in hunk.edits
+    )
+    moved = [edit for edit in edits if edit.change in (Change.MOVED_FROM, Change.MOVED_TO)]
+    own = next((edit.event for edit in moved if not edit.side), None)
+    if own and own.seq < first.order[1] and own.kind != Kind.COLLECTIVE:
+        other = next(edit.event for edit in moved if edit.side and edit.event.name == own.name)
+        when = ("earlier", "later") if not moved[0].side else ("later", "earlier")
+        comparison.add_calls(ours.number, own, *(f"called {each}" for each in when))
+        comparison.divergences[-1] = replace(
+            comparison.divergences[-1], other=Place(theirs, other), side=1
+        )
+
+
+def _origin_of_weights(comparison: Comparison, first: Divergence, rank: Rank, start: int) -> Origin:
+    if first.step == start:
+        is_other_model = any(
+            each.topic == "parameter" and each.name != "frozen" for each in comparison.setup
+        )
+        return Origin.MODEL if is_other_model else Origin.INITIAL_WEIGHTS
+    if first.role == Role.LOADED:
+        return Origin.CHECKPOINT
+    if rank.steps[first.step - 1].ending == Ending.BY_HAND:
+        return Origin.UPDATE
+    return Origin.OVERWRITTEN if first.role == Role.WEIGHT else Origin.COMPUTATION
+
+
+def _has_crept(comparison: Comparison, first: Divergence) -> bool:
+    """Whether the steps before were nearly as far apart, and the tensor does not stand out."""
+    if comparison.tolerance.is_exact or not first.tensors:
+        return False
+    column = 2 if first.kind == "weight" else 1
+    before = [row[column] or 0.0 for row in comparison.measured if row.step < first.step]
+    size = first.tensors.distance if first.kind == "weight" else first.distance
+    return len(before) > 1 and size < _JUMP * max(before)
+
+
+def _blame_the_split(comparison: Comparison, step: Step) -> Origin | None:
+    forwards = step.training_forwards
+    if any(forward.details["norm"][0] for forward in forwards):
+        comparison.remarks.append(
+            "The model normalises by the statistics of each rank's or micro-batch's own samples, "
+            "so it computes something else when the batch is split differently."
+        )
+    if any(map(drawn_inside, forwards)):
+        comparison.remarks.append(
+            "The forward pass draws random numbers, as dropout does, and other layouts draw other "
+            "ones. Turn that off to compare the rest."
+        )
+        return Origin.RNG
+    return None
+
+
+def _modes(comparison: Comparison, first: Divergence) -> Iterator[str]:
+    """A forward pass depends on these as it does on its inputs."""
+
+    def modes(call: Event) -> list[str]:
+        details = (call.inside(Kind.FORWARD) or call).details
+        return [
+            "in training mode" if details["training"] else "in eval mode",
+            f"under autocast to {details['autocast']}"
+            if details["autocast"]
+            else "without autocast",
+            f"with {counted(details['dropout'][0], 'dropout layer')} on",
+        ]
+
+    if first.other and first.role in (Role.OUTPUT, Role.INNER_OUTPUT):
+        calls = (first.event, first.other.event)
+        if all(call.kind == Kind.FORWARD or call.inside(Kind.FORWARD) for call in calls):
+            (a, b), pairs = comparison.sides, zip(*map(modes, calls), strict=True)
+            for ours, theirs in [pair for pair in pairs if pair[0] != pair[1]][:1]:
+                yield f"The forward pass runs {ours} in {a}, and {theirs} in {b}."
+
+
+def _module_of(first: Divergence, rank: Rank) -> str:
+    """What goes into a module, or comes back to it, was made by the one around it."""
+    event = first.event
+    if event.kind == Kind.OP:
+        return str(event.details["module"])
+    if first.role in (Role.INNER_OUTPUT, Role.INNER_INPUT_GRADIENT):
+        return event.subject
+    step = rank.steps[event.step]
+    if first.role == Role.INNER_OUTPUT_GRADIENT:  # unless it is the next module's result
+        same = set(event.column(first.role, "hash").values())
+        for later in reversed(step.of_kind(Kind.MODULE_BACKWARD)):
+            if same & set(later.column(Role.INNER_INPUT_GRADIENT, "hash").values()):
+                return later.subject
+    inner: Event = event.link or event
+    return next((e.subject for e in reversed(step.of_kind(Kind.MODULE)) if e.spans(inner)), "")
+
+
+def _compare_rates(comparison: Comparison, ours: Scope, theirs: Scope) -> None:
+    a, b = (scope.ranks[0].steps[scope.start : -1] for scope in (ours, theirs))
+    pairs = [(x, y) for x, y in zip(a, b, strict=False)]
+    rates = {x.number: (rate_of(x), rate_of(y)) for x, y in pairs}
+    known = {step: Rates(x, y) for step, (x, y) in rates.items() if x is not None and y is not None}
+    if not any(each.kind == "hyperparameter" for each in comparison.divergences):
+        return
+    if all(each.a == each.b for each in known.values()):
+        return
+    comparison.rates = known
+    counts = [sum(len(pair[n].of_kind(Kind.SCHEDULER_STEP)) for pair in pairs[1:]) for n in (0, 1)]
+    if counts[0] != counts[1]:
+        slow, fast = sorted((0, 1), key=counts.__getitem__)
+        pace = f": {counts[fast] / counts[slow]:.3g} times as fast" if counts[slow] else ""
+        comparison.remarks.append(
+            f"In {len(pairs) - 1} updates, {comparison.sides[fast]} steps its scheduler "
+            f"{counts[fast]} times and {comparison.sides[slow]} {counts[slow]} times{pace}."
+        )

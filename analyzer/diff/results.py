@@ -1,0 +1,77 @@
+"""The collectives of ranks in one run: their order, and the results that all should get."""
+
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+from tracer.format.vocabulary import Kind, Role
+
+from ..collectives import POINT_TO_POINT
+from ..differences import between_readings
+from ..events import Event
+from ..rank import Rank
+from ..run import Run
+from .comparison import Comparison, Place
+
+SAME_RESULT_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
+
+
+def compare_collectives(comparison: Comparison, run: Run, ranks: Mapping[int, Rank]) -> None:
+    for members, sequences in _by_group(run):
+        wanted = set(members)
+        if len(among := [number for number in ranks if number in wanted]) < 2:
+            continue
+        for row in zip_longest(*sequences.values()):
+            calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
+            if not _are_in_step(comparison, ranks, calls, among):
+                break
+            _compare_results(comparison, ranks, calls, among)
+
+
+def _by_group(run: Run) -> Iterator[tuple[tuple[int, ...], dict[int, list[Event]]]]:
+    """Each group's members, and the calls of each."""
+    found: dict[tuple[str, tuple[int, ...]], dict[int, list[Event]]] = {}
+    for rank in run.ranks.values():
+        own: dict[str, list[Event]] = {}
+        for call in rank.of_kind(Kind.COLLECTIVE):
+            if call.subject not in POINT_TO_POINT:
+                own.setdefault(call.details["group"], []).append(call)
+        for label, calls in own.items():
+            found.setdefault((label, rank.group_of(calls[0])), {})[rank.number] = calls
+    return ((members, sequences) for (_, members), sequences in found.items())
+
+
+def _are_in_step(
+    comparison: Comparison, ranks: Mapping[int, Rank], calls: Mapping[int, Event], among: list[int]
+) -> bool:
+    """A rank that was killed may just not have got there. One that ended well never will."""
+    if not (present := [number for number in among if number in calls]):
+        return False
+    a, call = present[0], calls[present[0]]
+    for b in present[1:]:
+        if calls[b].subject != call.subject:
+            with comparison.against(Place(ranks[b], calls[b]), calls):
+                comparison.add_calls(a, call, call.subject, calls[b].subject)
+            return False
+    for b in (number for number in among if number not in calls):
+        if (ending := ranks[b].exit) and ranks[b].ended_well:
+            with comparison.against(Place(ranks[b], ending), calls):
+                comparison.add_calls(a, call, "called", "not called")
+            return False
+    return len(present) > 1
+
+
+def _compare_results(
+    comparison: Comparison, ranks: Mapping[int, Rank], calls: Mapping[int, Event], among: list[int]
+) -> None:
+    results = {
+        number: found[0]
+        for number in among
+        if number in calls and calls[number].subject in SAME_RESULT_FOR_ALL
+        if (found := calls[number].read_as(Role.RECEIVED))
+    }
+    if len(results) > 1:
+        a, *others = results
+        b = next((b for b in others if results[b].rollup != results[a].rollup), others[0])
+        tensors = between_readings(results[a], results[b])
+        with comparison.against(Place(ranks[b], calls[b]), calls):
+            comparison.add_tensors(a, calls[a], Role.RECEIVED, tensors)

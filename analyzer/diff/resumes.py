@@ -1,0 +1,99 @@
+"""Finds the step of one run from which another was resumed."""
+
+import math
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Kind
+
+from ..events import Event
+from ..rank import Rank
+from .comparison import Place
+from .views import Scope, Tensors, with_common_names
+from .wholes import RESOLUTION, Gap, gap, joint_distance
+
+
+class Link(NamedTuple):
+    step: int  # the last one whose update the checkpoint holds
+    saved: Tensors  # the weights at that time
+    gaps: dict[str, Gap]  # between those and the ones that the later run began with
+    save: Place | None
+    load: Place | None
+
+    @property
+    def distance(self) -> float:
+        return _distance(self.gaps)
+
+
+def find_link(earlier: Scope, later: Scope) -> Link | None:
+    """By the weights, since checkpoints get moved and converted; failing that, by the file."""
+    loads = _of_kinds(later, Kind.LOAD_FILE, Kind.LOAD_STATE)
+    loads = [load for load in loads if load.event.step == 0]
+    saves = [s for s in _of_kinds(earlier, Kind.TAKE_STATE, Kind.SAVE_FILE) if s.event.step > 0]
+    if not loads and not saves:
+        return None
+    earlier, later = with_common_names(earlier, later)
+    begun = later.view(0).weights_before
+    from_start = _distance(_gaps(earlier.view(0).weights_before, begun))
+
+    def link(step: int, save: Place | None) -> Link:
+        views = (earlier.view(step).weights_after, earlier.view(step + 1).weights_before)
+        saved = min(views, key=lambda each: _distance(_gaps(each, begun)))
+        weights = [each for each in loads if each.event.details.get("of") == "module"]
+        return Link(step, saved, _gaps(saved, begun), save, next(iter(weights or loads), None))
+
+    # A step that leaves the weights as they were looks like the one before, so saves go first.
+    by_save = {save.event.step - 1: save for save in sorted(saves, key=_is_file)}
+    unsaved = (step for step in range(earlier.step_count) if loads and step not in by_save)
+    for steps in (sorted(by_save, reverse=True), unsaved) if from_start else ():
+        links = (link(step, by_save.get(step)) for step in steps)
+        best = min(links, key=lambda each: each.distance, default=None)
+        if best and best.distance <= RESOLUTION and best.distance < from_start:
+            return best
+    own = {each.event.details["path"] for each in _of_kinds(earlier, Kind.LOAD_FILE)}
+    for load in (each for each in loads if _is_file(each)):
+        path = load.event.details["path"]
+        written = [save for save in saves if _is_read_by(save.event, load.event)]
+        if written and (from_start or path not in own):
+            save = max(written, key=lambda each: each.event.start_ns)
+            found = link(save.event.step - 1, save)
+            return found if found.gaps else None
+    return None
+
+
+def file_of(link: Link, later: Rank) -> str | None:
+    loads = [event for event in later.of_kind(Kind.LOAD_FILE) if event.step == 0]
+    saved = [link.save.event] if link.save and _is_file(link.save) else []
+    paths = [event.details["path"] for event in loads if event.details["keys"]] or [
+        event.details["path"] for event in saved
+    ]
+    return PurePosixPath(paths[0]).name if paths else None
+
+
+def _of_kinds(scope: Scope, *kinds: Kind) -> list[Place]:
+    return [Place(rank, e) for rank in scope.ranks for kind in kinds for e in rank.of_kind(kind)]
+
+
+def _is_file(place: Place) -> bool:
+    return "path" in place.event.details
+
+
+def _is_read_by(save: Event, load: Event) -> bool:
+    """Only a file with a model's state has `aliased`; others hold cached data."""
+    is_checkpoint = "aliased" in save.details or save.details.get("optimizer_state")
+    is_same = save.details.get("path") == load.details["path"]
+    return bool(is_checkpoint) and is_same and save.start_ns < load.start_ns
+
+
+def _gaps(saved: Tensors, begun: Tensors) -> dict[str, Gap]:
+    """Where replicas disagree, the nearest: one of them saved."""
+    return {
+        name: min((gap(each, begun.wholes[name][0]) for each in copies), key=lambda g: g.size)
+        for name, copies in saved.wholes.items()
+        if name in begun.wholes
+    }
+
+
+def _distance(gaps: dict[str, Gap]) -> float:
+    distance = joint_distance(gaps.values()) if gaps else math.nan
+    return math.inf if math.isnan(distance) else distance
