@@ -31,7 +31,8 @@ def _watch(recorder: Recorder, log: Log) -> None:
         while not log.is_closed:
             (log.folder / HEARTBEAT_FILE).touch()
             last, silence = log.last_event_ns, (time.time_ns() - log.last_event_ns) / 1e9
-            if silence >= threshold:
+            # A report may begin a segment, and Python crashes if it ends while we are in h5py.
+            if silence >= threshold and not log.has_exited:
                 _report(log, silence)
                 # A long evaluation or compilation comes again, and is no news then.
                 threshold, reported = 2 * silence, last

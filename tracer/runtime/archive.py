@@ -1,6 +1,6 @@
 """Writes parcels to disk once a device has sent their tensors.
 
-On the training thread: h5py can crash when two threads lay out files at once.
+On the training thread: Python crashes or hangs if it exits while another thread is inside h5py.
 """
 
 import time

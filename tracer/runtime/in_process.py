@@ -1,5 +1,6 @@
 """A recording that the program starts itself, with `ranktrace.record()`."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -31,6 +32,13 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
     recorder, done, status = attach_late(launch.folder), threading.Event(), 0
     housekeeper = threading.Thread(target=_keep_house, args=(launch, done), daemon=True)
     housekeeper.start()
+
+    def stop_housekeeper() -> None:
+        done.set()
+        housekeeper.join()
+
+    # The block may never be left, and Python crashes if it ends while a thread is in h5py.
+    atexit.register(stop_housekeeper)
     try:
         yield launch.run
     except BaseException as error:
@@ -41,8 +49,8 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
     finally:
         recorder.guarded(record_exit, recorder, status)
         recorder.begin(None)
-        done.set()
-        housekeeper.join()
+        stop_housekeeper()
+        atexit.unregister(stop_housekeeper)
         try:
             launch.finish(status)
         except TraceError as error:

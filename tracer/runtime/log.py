@@ -37,7 +37,7 @@ class Log:
         # The time tells apart two processes that got the same pid.
         name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}"
         self.folder = folder / name
-        self.is_closed = False
+        self.is_closed = self.has_exited = False
         self.last_event_ns, self.last_step = time.time_ns(), 0
         self._writer = Writer(self.folder, largest_segment)
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
@@ -55,6 +55,7 @@ class Log:
             frames, now = self._stack_text(stack), time.time_ns()
             if kind != Kind.STALL:
                 self.last_event_ns, self.last_step = now, columns["step"]
+            self.has_exited |= kind == Kind.EXIT
             return self._writer.add_event(
                 kind, phase, time_ns=now, details=text, stack=frames, **columns
             )
