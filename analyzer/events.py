@@ -42,6 +42,7 @@ class Event:
     children: list["Event"] = field(default_factory=list, repr=False)
     readings: list[Reading] = field(default_factory=list, repr=False)
     step: int = 0
+    counted_step: int = 0  # the recorder's own count, by which snapshots go
 
     @property
     def succeeded(self) -> bool:
@@ -124,14 +125,15 @@ class Event:
 def load_events(file: TraceFile) -> list[Event]:
     """In the order in which they began."""
     events: dict[int, Event] = {}
-    for seq, time_ns, thread, phase, kind, parent, link, subject, details, stack in file.records():
+    for record in file.records():
+        seq, time_ns, step, thread, phase, kind, parent, link, subject, details, stack = record
         if phase == Phase.END:
             if call := events.get(link):
                 call.end_seq, call.end_ns, call.outcome = seq, time_ns, details
             continue
         instant, caller = phase == Phase.INSTANT, events.get(parent)
         event = Event(seq, kind, subject, details, stack, thread, time_ns, instant, caller)
-        event.link = events.get(link)
+        event.link, event.counted_step = events.get(link), step
         if instant:
             event.end_seq, event.end_ns = seq, time_ns
         if caller:

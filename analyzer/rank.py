@@ -64,6 +64,11 @@ class Rank:
         return int((self.file.note(Note.RANK) or {}).get("world_size", 1))
 
     @property
+    def is_grouped(self) -> bool:
+        """Whether it joined a process group."""
+        return bool((self.file.note(Note.RANK) or {}).get("from_process_group"))
+
+    @property
     def is_running(self) -> bool:
         path = self.file.path
         return path.is_dir() and self.launch is not None and self.launch.is_running(path.parent)

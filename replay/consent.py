@@ -4,9 +4,17 @@ import contextlib
 import hashlib
 import json
 import os
+import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rich.text import Text
+
+from analyzer.report.text.terminal import Lines
 from tracer.format.launch import Launch
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 
 def remember(launch: Launch) -> None:
@@ -22,6 +30,17 @@ def is_own(launch: Launch) -> bool:
         return _mark(launch).exists()
     except (OSError, RuntimeError):
         return False
+
+
+def launch_lines(plan: "Plan") -> Lines:
+    """All that decides what a foreign trace would run."""
+    launch = plan.launch
+    yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
+    yield Text(f"  cd {shlex.quote(launch.cwd)}")
+    for name, value in launch.environment.items():
+        if os.environ.get(name) != value:
+            yield Text(f"  export {shlex.quote(f'{name}={value}')}")
+    yield Text(f"  {shlex.join(launch.command)}", "bold")
 
 
 def _mark(launch: Launch) -> Path:

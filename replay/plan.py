@@ -1,11 +1,11 @@
-"""Decides what to run again, in which environment, and where each rank may stop."""
+"""Decides what to run again, in which environment, and how far each rank must get."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from analyzer.events import Event
 from analyzer.finding import Finding
@@ -13,19 +13,18 @@ from analyzer.rank import Rank
 from analyzer.run import Run, Status
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
-from tracer.format.vocabulary import Kind, Note, Phase
+from tracer.format.vocabulary import Kind, Note
 from tracer.launch import variables
 
-_COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
 
-class Target(NamedTuple):
-    """The record after which a rank is done. Sequence numbers would depend on timing."""
-
-    kind: str
-    phase: int
-    ordinal: int  # among the records of that kind and phase, from 1
-    pause: bool  # whether the rank then waits, so as not to run on into the next step
+@dataclass(frozen=True)
+class Options:
+    network: bool = False
+    protected: bool = True
+    full: bool = False  # fall back however long that takes
+    keep: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -34,22 +33,23 @@ class Plan:
     step: int
     launch: Launch
     last_calls: dict[int, Event]  # for each rank to verify
-    targets: dict[int, Target]
+    options: Options
+    is_as_recorded: bool = False  # changed source files get their recorded text back
 
     def environment(self, current: Mapping[str, str]) -> dict[str, str]:
         """Ours, since the script may need its credentials, but computing as it did then."""
         kept = {n: value for n, value in current.items() if not variables.affects_computation(n)}
         return kept | self.launch.environment
 
-    def changed_sources(self) -> Iterator[str]:
-        files = (f for rank in self.run.ranks.values() for f in rank.file.named_notes(Note.SOURCE))
-        for file in dict.fromkeys(files):
-            recorded = (self.run.source(file) or {}).get("sha256")
-            if recorded and recorded != _digest(file):
-                yield self.run.short_path(file)
+    @cached_property
+    def changed_sources(self) -> list[str]:
+        run = self.run
+        files = (f for rank in run.ranks.values() for f in rank.file.named_notes(Note.SOURCE))
+        digests = {file: (run.source(file) or {}).get("sha256") for file in files}
+        return [file for file, recorded in digests.items() if recorded not in (None, _digest(file))]
 
 
-def make_plan(run: Run, step: int, rank: int | None = None) -> Plan:
+def make_plan(run: Run, step: int, rank: int | None, options: Options) -> Plan:
     run.require_step(step)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
     if rank is not None and step > ranks[0].step_count:
@@ -57,13 +57,10 @@ def make_plan(run: Run, step: int, rank: int | None = None) -> Plan:
             f"rank {rank} never reached step {step}; its tail is {ranks[0].step_count}"
         )
     launch = _only_launch(run)
-    last_calls, targets = {}, {}
-    for each in ranks:
-        if call := _last_call(run, each, step):
-            last_calls[each.number], targets[each.number] = call, _target(each, call, step)
-    if not targets:
+    last_calls = {each.number: call for each in ranks if (call := last_call(run, each, step))}
+    if not last_calls:
         raise TraceError(f"{run.path} holds nothing to replay up to step {step}")
-    return Plan(run, step, launch, last_calls, targets)
+    return Plan(run, step, launch, last_calls, options)
 
 
 def first_suspect_step(run: Run, findings: Sequence[Finding]) -> int:
@@ -95,22 +92,15 @@ def _only_launch(run: Run) -> Launch:
     return launch
 
 
-def _last_call(run: Run, rank: Rank, step: int) -> Event | None:
+def last_call(run: Run, rank: Rank, step: int) -> Event | None:
     if step < rank.step_count:
         return rank.steps[step].last
     failure = run.first_exception
     if rank.ended_well or (failure and failure[0] is rank):
         return rank.exception or rank.exit
     # It was killed, or failed because a peer did. How far it got then is a matter of timing.
-    done = [call for call in rank.events if call.succeeded and call.kind in _COMPUTING]
+    done = [call for call in rank.events if call.succeeded and call.kind in COMPUTING]
     return max(done, key=lambda call: call.last_seq, default=None)
-
-
-def _target(rank: Rank, call: Event, step: int) -> Target:
-    alike = [each for each in rank.of_kind(Kind(call.kind)) if each.end_seq is not None]
-    count = sum(each.last_seq <= call.last_seq for each in alike)
-    phase = Phase.INSTANT if call.is_instant else Phase.END
-    return Target(call.kind, phase, count, pause=step < rank.step_count)
 
 
 def _digest(file: str) -> str | None:

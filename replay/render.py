@@ -1,109 +1,151 @@
 """A replay's result as text and as JSON."""
 
-import os
-import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from analyzer.finding import Finding
 from analyzer.report.describe import describe_compared, describe_divergence
 from analyzer.report.json import Json, divergence_json, finding_json
 from analyzer.report.text.comparison import divergence_lines
 from analyzer.report.text.events import step_lines
 from analyzer.report.text.findings import finding_lines
-from analyzer.report.text.terminal import Lines, paragraph
-from analyzer.words import some_of, span_of_ranks
+from analyzer.report.text.terminal import Lines, paragraph, place
+from analyzer.words import percent, some_of, span_of_ranks
 
-from .plan import Plan
-from .result import METHOD, Result
+from .attempts import Attempt
+from .capsule.render import precision_json, precision_lines
+from .climbing import describe_duration, describe_start
+from .faults import fault_json, fault_lines
+from .keeping import shift_of
+from .orders import RERUN
+from .result import Result
 from .verdict import Match
 
 
-@contextmanager
-def progress_bar(plan: Plan) -> Iterator[Callable[[int], None]]:
-    """On a terminal only."""
-    console = Console(stderr=True)
-    columns = (TextColumn("Replaying"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=plan.step + 1)
-        yield lambda updates: bar.update(task, completed=min(updates, plan.step + 1))
-
-
-def launch_lines(plan: Plan) -> Lines:
-    """All that decides what a foreign trace would run."""
-    launch = plan.launch
-    yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
-    yield Text(f"  cd {shlex.quote(launch.cwd)}")
-    for name, value in launch.environment.items():
-        if os.environ.get(name) != value:
-            yield Text(f"  export {shlex.quote(f'{name}={value}')}")
-    yield Text(f"  {shlex.join(launch.command)}", "bold")
-
-
-def result_json(result: Result, findings: Sequence[Finding]) -> Json:
-    run, comparison = result.plan.run, result.verdict.comparison
+def result_json(result: Result, seconds: float) -> Json:
+    run, best, cause = result.plan.run, result.climb.best, result.cause
+    comparison = best.verdict.comparison
     first = comparison.first
     return {
         "step": result.plan.step,
-        "exact": result.verdict.match == Match.EXACT,
-        "match": str(result.verdict.match),
-        "method": METHOD,
-        "fault": None,
-        "ranks": list(result.plan.targets),
+        "exact": result.is_exact,
+        "match": str(best.verdict.match),
+        "method": best.start.method,
+        "from_step": best.start.step,
+        "fallbacks": [_fallback_json(attempt) for attempt in result.climb.failed],
+        "seconds": seconds,
+        "fault": result.fault and fault_json(result.fault, run.short_path),
+        "cause": cause
+        and {
+            "kind": cause.kind,
+            "message": cause.message,
+            "names": list(cause.names),
+            "blame": list(cause.blame),
+        },
+        "distance": best.verdict.distance,
+        "ranks": list(result.plan.last_calls),
         "first": first and divergence_json(run, comparison, first),
         "compared": dict(comparison.compared),
-        "findings": [finding_json(run, finding) for finding in findings],
-        "notes": _notes(result),
+        "findings": [finding_json(run, finding) for finding in result.findings],
+        "precision": result.precision and precision_json(result.precision),
+        "notes": list(_notes(result)),
     }
 
 
-def result_lines(result: Result, findings: Sequence[Finding]) -> Lines:
-    plan, comparison = result.plan, result.verdict.comparison
-    ranks = span_of_ranks(plan.targets)
-    if first := comparison.first:
-        how = (
-            "closely, but not bit for bit" if result.verdict.match == Match.CLOSE else "differently"
-        )
-        yield Text(f"Step {plan.step} replayed {how}", "bold red")
-        yield Text(f"The replay leaves the recording in step {first.step}, on rank {first.rank}.")
-        yield from divergence_lines(plan.run, comparison, first)
-    else:
-        yield from step_lines(plan.run, [plan.run.ranks[rank] for rank in plan.targets], plan.step)
-        for finding in findings:
-            yield Text()
-            yield from finding_lines(plan.run, finding)
+def result_note(result: Result, kept: Attempt) -> Json:
+    """For the replay's own trace."""
+    run, fault = result.plan.run, None
+    if result.fault:
+        event = result.fault.seen.get("event") if result.witness is kept else None
+        shifted = None if event is None else event + shift_of(kept, result.fault.rank)
+        fault = fault_json(result.fault, run.short_path) | {"event": shifted}
+    return {
+        "step": result.plan.step,
+        "method": kept.start.method,
+        "match": str(kept.verdict.match),
+        "of": str(run.path),
+        "fault": fault,
+        "dry": [0, kept.start.step - 1] if kept.start.step else None,
+    }
+
+
+def result_lines(result: Result, seconds: float) -> Lines:
+    plan, best = result.plan, result.climb.best
+    run, ranks = plan.run, [plan.run.ranks[rank] for rank in plan.last_calls]
+    if result.is_exact:
+        yield from step_lines(run, ranks, plan.step)
         yield Text()
-        yield Text(f"Step {plan.step} replayed exactly on {ranks}.", "bold green")
-    for note in _notes(result):
+    for finding in result.findings:
+        yield from finding_lines(run, finding)
+        yield Text()
+    if result.fault:
+        yield from fault_lines(result.fault, functools.partial(place, run), run.source_line)
+        yield Text()
+    if result.precision:
+        yield from precision_lines(result.precision)
+        yield Text()
+    if result.is_exact:
+        where = span_of_ranks(plan.last_calls)
+        yield Text(f"Step {plan.step} replayed exactly on {where}.", "bold green")
+    else:
+        yield from _difference_lines(result)
+    for note in (*_notes(result), *result.written):
         yield from paragraph(note)
-    if result.rerun.shortfall and first:
+    if best.ending.shortfall and not result.is_exact and best.ending.last_output:
         yield Text("Its last output:")
-        yield from (Text(f"  {line}", "dim") for line in result.rerun.last_output)
-    compared = describe_compared(comparison) or "its calls"
-    method = f"Ran the command again from the start, in {result.rerun.seconds:.1f} s"
+        yield from (Text(f"  {line}", "dim") for line in best.ending.last_output)
+    compared = describe_compared(best.verdict.comparison) or "its calls"
+    method = f"Ran the command again {describe_start(best.start)}, in {seconds:.1f} s"
     yield from paragraph(f"{method}, and compared {compared}.", style="dim")
 
 
-def _notes(result: Result) -> list[str]:
-    verdict, notes = result.verdict, list(result.rerun.caveats)
-    if result.changed_sources:
-        notes.append(f"Changed since the recording: {some_of(result.changed_sources, 5)}.")
-    if result.rerun.shortfall and verdict.match != Match.EXACT:
-        notes.append(f"The replay fell short of the step's end: {result.rerun.shortfall}.")
-    elif verdict.match != Match.EXACT and not result.changed_sources:
-        notes.append(
-            "The recorded source files are unchanged. Other causes are changed data or libraries, "
-            "a seed from the clock, a checkpoint that the script resumes from, and "
-            "nondeterministic kernels."
+def _difference_lines(result: Result) -> Lines:
+    plan, verdict = result.plan, result.climb.best.verdict
+    first = verdict.comparison.first
+    assert first is not None
+    how = "closely, but not bit for bit" if verdict.match == Match.CLOSE else "differently"
+    yield Text(f"Step {plan.step} replayed {how}", "bold red")
+    yield Text(f"The replay leaves the recording in step {first.step}, on rank {first.rank}.")
+    yield from divergence_lines(plan.run, verdict.comparison, first)
+    if verdict.distance > 0:
+        yield Text(f"  At most they are {percent(verdict.distance, estimate=True)} apart.")
+    if result.cause:
+        yield from paragraph(result.cause.message, style="bold")
+
+
+def _fallback_json(attempt: Attempt) -> Json:
+    start = attempt.start
+    return {"method": start.method, "from_step": start.step, "reason": _failure(attempt)}
+
+
+def _failure(attempt: Attempt) -> str:
+    comparison = attempt.verdict.comparison
+    if (first := comparison.first) is None or (attempt.ending.shortfall and not first.role):
+        return attempt.ending.shortfall or ""
+    return f"in step {first.step}, {describe_divergence(comparison, first)}"
+
+
+def _notes(result: Result) -> Iterator[str]:
+    climb, run = result.climb, result.plan.run
+    best, verdict = climb.best, climb.best.verdict
+    yield from best.ending.caveats
+    for attempt in climb.failed:
+        yield f"A replay {describe_start(attempt.start)}, failed: {_failure(attempt)}."
+    if changed := [run.short_path(file) for file in result.plan.changed_sources]:
+        yield f"Changed since the recording: {some_of(changed, 5)}."
+    if best.ending.shortfall and not result.is_exact:
+        yield f"The replay fell short of the step's end: {best.ending.shortfall}."
+    if (untried := climb.untried) and not result.is_exact:
+        way = "a whole re-run" if untried.method == RERUN else "a further attempt"
+        yield f"--full allows {way}, which takes about {describe_duration(untried.seconds)}."
+    if best is not climb.watched:
+        yield (
+            "Only a second attempt, which watched no op, was exact. Either watching changes an "
+            "op's rounding, or the job is not quite deterministic."
         )
-    if verdict.match == Match.EXACT and verdict.incidental:
+    if result.is_exact and verdict.incidental:
         first = verdict.incidental[0]
         what = describe_divergence(verdict.comparison, first)
-        notes.append(f"In step {first.step}, {what}. It changed no weight, gradient or output.")
-    return notes
+        yield f"In step {first.step}, {what}. It changed no weight, gradient or output."
+    yield from result.notes

@@ -1,40 +1,104 @@
-"""Replays a step from plan to verdict."""
+"""Replays a step from plan to verdict, fault and cause."""
 
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from analyzer.opening import open_run
-from tracer.format import folder as layout
+from analyzer.finding import Finding
 from tracer.format.errors import TraceError
 
+from .attempts import Attempt, Workshop
+from .capsule.result import CapsuleResult
+from .causes import Cause, find_cause
+from .climbing import Climb, climb
+from .faults import Fault, name_op
+from .isolating import first_differing_op, is_hidden_by_compilation, isolate, tensors_to_track
+from .orders import Watch
 from .plan import Plan
-from .rerun import Options, Rerun, rerun
-from .verdict import Verdict, judge
-
-METHOD = "rerun"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     plan: Plan
-    rerun: Rerun
-    verdict: Verdict
-    changed_sources: list[str]
+    findings: Sequence[Finding]  # of the replayed step
+    climb: Climb
+    witness: Attempt  # in which the fault was seen
+    fault: Fault | None = None
+    cause: Cause | None = None
+    precision: CapsuleResult | None = None
+    notes: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)  # says where each file went
+
+    @property
+    def is_exact(self) -> bool:
+        return self.climb.best.is_exact
 
 
 def replay(
-    plan: Plan, options: Options, output: Path | None, progress: Callable[[int], None]
+    workshop: Workshop, plan: Plan, findings: Sequence[Finding], taped_rank: int | None = None
 ) -> Result:
-    """The replay's own trace is kept only if `output` says where."""
-    changed = list(plan.changed_sources())
-    with tempfile.TemporaryDirectory(prefix="ranktrace-") as scratch:
-        folder = output or Path(scratch, "replay")
-        outcome = rerun(plan, folder, options, progress)
-        if not layout.is_run(folder):
-            said = next(filter(str.strip, reversed(outcome.last_output)), "")
-            cause = ": ".join(filter(None, [outcome.shortfall, said.strip()]))
-            raise TraceError(f"the replay recorded nothing, because {cause}")
-        replayed = open_run(folder, 0)
-        return Result(plan, outcome, judge(plan, replayed), changed)
+    tensors = tensors_to_track(findings)
+    watch = Watch(keep=list(plan.options.keep), tensors=tensors, taped_rank=taped_rank)
+    state = climb(workshop, plan, watch)
+    state.watched.require_trace()
+    result = Result(plan, findings, state, state.watched, isolate(state.watched, findings))
+    if is_hidden_by_compilation(state.watched, result.fault):
+        _look_without_compilation(workshop, result)
+    if not result.is_exact:
+        result.cause = find_cause(workshop, state)
+        if result.fault is None or result.fault.kind == "touch":
+            result.fault = result.cause.fault or result.fault
+    return result
+
+
+def hold_against(workshop: Workshop, result: Result, other: Plan) -> None:
+    """Replays the same step of another run, and makes the first differing op the fault."""
+    theirs = climb(workshop, other, Watch()).watched
+    if not theirs.is_exact:
+        result.notes.append(f"Step {other.step} of {other.run.path} did not replay exactly.")
+    ours, others = result.climb.watched.require_trace().ranks, theirs.require_trace().ranks
+    found = [
+        (op, number)
+        for number in result.plan.last_calls
+        if number in ours and number in others
+        if (op := first_differing_op(ours[number], others[number]))
+    ]
+    if not found:
+        result.notes.append(f"Every op of the step gives the same as in {other.run.path}.")
+        return
+    (seen, has_equal_inputs), rank = min(found, key=lambda each: not each[0][1])
+    if "instead" in seen:
+        how = f"runs where {other.run.path} runs {seen['instead']}"
+    elif not has_equal_inputs:
+        how = f"is the first to differ from {other.run.path}, and its inputs came in different"
+    elif seen.get("random"):
+        how = f"draws other random numbers than in {other.run.path}"
+    else:
+        how = f"gets the same tensors as in {other.run.path}, and gives another result"
+    result.fault = Fault("divergence", f"{name_op(seen)} {how}.", rank, seen)
+    result.witness = result.climb.watched
+
+
+def debug(workshop: Workshop, result: Result, rank: int | None, *, at_fault: bool) -> None:
+    """Once more, since a fault is known only when the step is over."""
+    fault, witness = result.fault if at_fault else None, result.witness
+    if fault and "number" not in fault.seen:
+        raise TraceError("the debugger cannot stop at this kind of fault; try --pdb start")
+    rank = fault.rank if fault else next(iter(result.plan.last_calls)) if rank is None else rank
+    watch = replace(witness.watch, taped_rank=None, debugged_rank=rank)
+    watch = replace(watch, stop_after_op=max(fault.seen["number"], 1) if fault else None)
+    workshop.attempt(result.plan, witness.start, watch, "Debugging")
+
+
+def _look_without_compilation(workshop: Workshop, result: Result) -> None:
+    watched = result.climb.watched
+    watch = replace(watched.watch, eager=True, taped_rank=None)
+    eager = workshop.attempt(result.plan, watched.start, watch, "Without torch.compile")
+    fault = isolate(eager, result.findings)
+    if fault and fault.kind == "non-finite":
+        result.fault, result.witness = fault, eager
+        result.notes.append(
+            "Compiled kernels hide their ops, so the op was found in a further run of this step "
+            "without torch.compile."
+        )
+    else:
+        result.notes.append("Without torch.compile the step stays finite.")

@@ -1,17 +1,25 @@
-"""Holds a replay's trace against the recording, with the ordinary diff."""
+"""Holds a replay's trace against the recording, or against another replay, call by call."""
 
+import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
+from analyzer.diff.calls import COMPARED, compare_call, numbered
 from analyzer.diff.comparison import Comparison, Divergence
-from analyzer.diff.runs import compare_calls
+from analyzer.events import Event
+from analyzer.rank import Rank
 from analyzer.run import Run
 from tracer.format.vocabulary import Kind
 
 from .plan import Plan
+from .starts import Start
 
 # Rounding differences, as from a nondeterministic kernel, stay below this for some steps.
 _CLOSE = 1e-3
+
+_Key = tuple[str, str, int]
 
 
 class Match(StrEnum):
@@ -26,23 +34,74 @@ class Verdict:
     comparison: Comparison  # without the incidental differences
     incidental: list[Divergence]
 
+    @property
+    def distance(self) -> float:
+        """The largest of any tensors read together. NaN if the calls differ too."""
+        return _distance(self.comparison.divergences)
 
-def judge(plan: Plan, replayed: Run) -> Verdict:
+
+def judge(plan: Plan, start: Start, replayed: Run | None) -> Verdict:
     comparison = Comparison(("the recording", "the replay"))
     for number, last in plan.last_calls.items():
-        recorded = plan.run.ranks[number]
-        if number in replayed.ranks:
-            compare_calls(comparison, recorded, replayed.ranks[number], last.last_seq)
-        else:
-            comparison.add_calls(number, recorded.events[0], "called", "not called")
+        counterparts = _counterparts(replayed, start, number)
+        for key, call in _calls(plan.run.ranks[number], start.boundary(number), last.last_seq):
+            if (other := counterparts.get(key)) is None:
+                comparison.add_calls(number, call, "called", "not called")
+            else:
+                compare_call(comparison, number, call, other, last.last_seq)
     incidental = [each for each in comparison.divergences if _is_incidental(each)]
     comparison.divergences = [each for each in comparison.divergences if not _is_incidental(each)]
     if not comparison.divergences:
         return Verdict(Match.EXACT, comparison, incidental)
-    is_close = all(
-        each.tensors and each.tensors.distance < _CLOSE for each in comparison.divergences
-    )
+    is_close = _distance(comparison.divergences) < _CLOSE
     return Verdict(Match.CLOSE if is_close else Match.DIFFERENT, comparison, incidental)
+
+
+def first_disagreement(plan: Plan, start: Start, a: Run | None, b: Run | None) -> Event | None:
+    """The recorded call in which two replays from the same start first differ from each other."""
+    found = []
+    for number, last in plan.last_calls.items():
+        ours, theirs = (_counterparts(each, start, number) for each in (a, b))
+        for key, call in _calls(plan.run.ranks[number], start.boundary(number), last.last_seq):
+            comparison = Comparison(("one replay", "another"))
+            if key in ours and key in theirs:
+                has_ended = call.end_seq is not None and call.end_seq <= last.last_seq
+                until = math.inf if has_ended else ours[key].seq
+                compare_call(comparison, number, ours[key], theirs[key], until)
+            if not all(map(_is_incidental, comparison.divergences)):
+                found.append(call)
+                break
+    return min(found, key=lambda call: call.step, default=None)
+
+
+def resumption(rank: Rank) -> Event | None:
+    """The event at which a replay put in its snapshot."""
+    return next(iter(rank.of_kind(Kind.RESTORE)), None)
+
+
+def _counterparts(replayed: Run | None, start: Start, number: int) -> dict[_Key, Event]:
+    if replayed is None or (rank := replayed.ranks.get(number)) is None:
+        return {}
+    if not start.snapshots:
+        return dict(_calls(rank, -1, math.inf))
+    return dict(_calls(rank, event.seq, math.inf)) if (event := resumption(rank)) else {}
+
+
+def _calls(rank: Rank, after: int, until: float) -> Iterator[tuple[_Key, Event]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    for _, call in numbered(rank, COMPARED):
+        if call.seq > until:
+            return
+        if call.seq > after:
+            # After a splice, a loader that is made anew for each epoch has another label.
+            name = call.kind, "" if call.kind == Kind.BATCH else call.subject
+            seen[name] += 1
+            yield (*name, seen[name]), call
+
+
+def _distance(divergences: list[Divergence]) -> float:
+    distances = [each.tensors.distance if each.tensors else math.nan for each in divergences]
+    return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
 
 
 def _is_incidental(divergence: Divergence) -> bool:
@@ -50,4 +109,4 @@ def _is_incidental(divergence: Divergence) -> bool:
 
     Where any of that matters, it shows in a weight, a gradient or an output.
     """
-    return divergence.kind == "rng" or divergence.event.kind in (Kind.COLLECTIVE, Kind.LOG, Kind.OP)
+    return divergence.kind == "rng" or divergence.event.kind in (Kind.COLLECTIVE, Kind.LOG)

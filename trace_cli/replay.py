@@ -1,6 +1,5 @@
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,10 +12,30 @@ if TYPE_CHECKING:
 @click.command()
 @run_argument
 @click.option("--step", type=int, metavar="N", help="Default: the step of the first finding.")
-@click.option(
-    "--rank", type=RANK, metavar="R", help="Verify and show only this rank. All ranks run."
-)
+@click.option("--rank", type=RANK, metavar="R", help="Verify and show only this rank.")
 @click.option("-o", "--output", type=PATH, metavar="RUN", help="Keep the replay's own trace there.")
+@click.option(
+    "--keep",
+    metavar="WHAT,...",
+    help="Store these tensors of the step in that trace, as `trace record --keep` does.",
+)
+@click.option(
+    "--against", type=PATH, metavar="RUN", help="Find the first op that differs from that run's."
+)
+@click.option("--precision", is_flag=True, help="Rank the lines that lose the most accuracy.")
+@click.option(
+    "--pdb",
+    type=click.Choice(["fault", "start"]),
+    is_flag=False,
+    flag_value="fault",
+    help="Stop in your code at the faulty op, or at the start of the step.",
+)
+@click.option(
+    "--edited", is_flag=True, help="Say whether the changed script still has the finding."
+)
+@click.option("--save", type=PATH, metavar="FILE.h5", help="Write one rank's step as a capsule.")
+@click.option("--device", metavar="DEVICE", help="Run a capsule there, within a tolerance.")
+@click.option("--full", is_flag=True, help="Allow fallbacks that take over 10 minutes.")
 @click.option("--network", is_flag=True, help="Let the script use the network.")
 @click.option(
     "--unprotected", is_flag=True, help="Run without the sandbox: the script's writes are real."
@@ -25,58 +44,60 @@ if TYPE_CHECKING:
 @attempt_option
 @format_option
 def replay(
-    path: Path | None,
-    step: int | None,
-    rank: int | None,
-    output: Path | None,
+    keep: str | None,
+    full: bool,
     network: bool,
     unprotected: bool,
     yes: bool,
-    attempt: int | None,
     output_format: str,
+    **asked: Any,
 ) -> int:
-    """Run a step again, and prove that it is the same, bit for bit.
+    """Run a step again, bit for bit, and find the op that went wrong.
 
-    The recorded command runs from its start to the end of the step, in a sandbox that discards
-    its writes. RUN defaults to the latest one in traces/. The exit status is 1 unless the replay
-    is exact.
+    The recorded command runs from the nearest snapshot to the end of the step, in a sandbox that
+    discards its writes. RUN is a run or a capsule, and defaults to the latest run in traces/. The
+    exit status is 1 unless the replay is exact, or with --edited, unless the finding is gone.
 
     \b
     trace replay
-    trace replay traces/nightly --step 120
+    trace replay traces/nightly --step 40000 --pdb
+    trace replay --step 120 --keep activations,grads -o traces/closer
+    trace replay --edited
+    trace replay --step 120 --rank 3 --save step.h5
+    trace replay step.h5
     """
-    from analyzer.check import check
-    from analyzer.config_file import load_config
-    from analyzer.opening import open_run
-    from replay.plan import first_suspect_step, make_plan
-    from replay.render import progress_bar, result_json, result_lines
-    from replay.rerun import Options
-    from replay.result import replay
-    from replay.verdict import Match
+    from replay.plan import Options
+    from replay.progress import progress_bar
+    from replay.request import Request, serve
+    from tracer.format.settings import parse_keep
 
-    from .output import answer, warn_about
+    from .output import answer
 
-    run = open_run(path, attempt)
-    findings = check(run, load_config()).findings
-    plan = make_plan(run, first_suspect_step(run, findings) if step is None else step, rank)
-    warn_about(run)
-    if not yes:
-        _ask_unless_own(plan)
-    with progress_bar(plan) as progress:
-        result = replay(plan, Options(network, protected=not unprotected), output, progress)
-    seen = [finding for finding in findings if finding.step == plan.step]
-    answer(output_format, lambda: result_json(result, seen), result_lines(result, seen))
-    return 0 if result.verdict.match == Match.EXACT else 1
+    options = Options(network, not unprotected, full, parse_keep(keep))
+    with progress_bar() as progress:
+        served = serve(
+            Request(**asked, options=options),
+            lambda plan: _announce(plan, is_trusted=yes, is_edited=asked["edited"]),
+            progress,
+        )
+    answer(output_format, lambda: served.json, served.lines)
+    return 0 if served.succeeded else 1
 
 
-def _ask_unless_own(plan: "Plan") -> None:
+def _announce(plan: "Plan", *, is_trusted: bool, is_edited: bool) -> None:
     from analyzer.report.text import terminal
+    from analyzer.words import some_of
     from replay import consent
-    from replay.render import launch_lines
     from tracer.format.errors import TraceError
 
-    if consent.is_own(plan.launch):
+    from .output import warn_about
+
+    warn_about(plan.run)
+    if not is_edited and (changed := [plan.run.short_path(f) for f in plan.changed_sources]):
+        message = f"changed since the recording: {some_of(changed, 5)}. To try a fix, add --edited"
+        terminal.write(terminal.warnings([message]), to_stderr=True)
+    if is_trusted or consent.is_own(plan.launch):
         return
-    terminal.write(launch_lines(plan), to_stderr=True)
+    terminal.write(consent.launch_lines(plan), to_stderr=True)
     if not (sys.stdin and sys.stdin.isatty() and click.confirm("Run it?", err=True)):
         raise TraceError("not replayed; if you trust that command, add --yes")

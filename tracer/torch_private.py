@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ CONVERT_TENSORS = "_apply"  # the method of a module behind `to` and its kin
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 NEXT_INDEX, RESTART_PASS = "_next_index", "_reset"  # its methods
 BUILD_OPTIMIZER_STATE = "_init_optim_state"  # of torch.distributed.checkpoint.state_dict
+# The halves of `clip_grad_norm_`, in its module.
+MEASURE_GRADIENTS, SCALE_GRADIENTS = "_get_total_norm", "_clip_grads_with_norm_"
+SCALER_OPTIMIZER_STATES = "_per_optimizer_states"  # of a GradScaler, by each optimizer's id
 # Methods of a pipeline stage, by version.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 
@@ -53,6 +58,25 @@ def children(module: torch.nn.Module) -> Iterable[tuple[str, torch.nn.Module | N
     return module._modules.items()
 
 
+def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Those of its parameters, buffers and children."""
+    tables = (vars(module).get(name) for name in ("_parameters", "_buffers", "_modules"))
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def is_data_parallel_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
@@ -79,6 +103,16 @@ def is_sampler_length_explicit(sampler: torch.utils.data.RandomSampler) -> bool:
 def own_fetcher(iterator: object) -> Any:
     """What reads and collates a loader's samples, if that happens in this process."""
     return vars(iterator).get("_dataset_fetcher")
+
+
+def skip_indices(iterator: Any, count: int) -> None:
+    """Advance a pass over a loader by so many batches, without loading them."""
+    next(itertools.islice(iterator._sampler_iter, count, count), None)
+
+
+def has_compiled() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
 def autocast_depth() -> int:

@@ -1,1 +1,1 @@
-"""The half of replay that runs inside training. Its files are loaded by path, and stand alone."""
+"""The half of replay that runs inside training. `boot.py` says how it gets there."""

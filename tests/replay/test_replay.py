@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -66,5 +68,5 @@ def test_someone_elses_trace_is_not_run_unasked(recorded, tmp_path):
         "replay", recorded(SCRIPT).run, "--step", 0, cwd=tmp_path, XDG_STATE_HOME=str(tmp_path)
     )
     assert (done.returncode, done.stdout) == (2, "")
-    assert "python train.py" in done.stderr
+    assert f"{Path(sys.executable).name} train.py" in done.stderr
     assert "add --yes" in done.stderr

@@ -111,7 +111,7 @@ def test_the_first_nan_writes_the_last_batches_and_pins_the_snapshot_before(rank
     recording = rank("nan")
     held = stored(recording)
     assert held.black_boxes == [11]
-    assert {11, 39, 40} <= set(held.snapshots)
+    assert {10, 11, 39, 40} <= set(held.snapshots)
     assert len(held.snapshots) <= 8
     assert sorted(held.snapshots + held.dropped_snapshots) == list(range(1, 41))
     (box,) = (bundle for bundle in bundles_of(recording) if bundle.purpose == "blackbox")

@@ -16,6 +16,8 @@ from .image import Image, new_file, reserve
 from .tables import opened, plain_dataset
 from .writer import to_json
 
+# A replay really runs the steps before it, in which DDP settles its buckets.
+FIRST_USABLE_SNAPSHOT = 3
 _NAME = re.compile(r"(kept|snapshot|blackbox)-([0-9]+)(?:-[0-9]+)?\.h5")
 
 
@@ -46,6 +48,25 @@ class Bundle(NamedTuple):
         """A dtype that NumPy lacks comes as unsigned integers with the same bits."""
         with opened(self.path) as file:
             return np.asarray(plain_dataset(file, dataset)[()])
+
+    def copy_to(self, folder: Path, shift: int) -> None:
+        """For a trace in which its events' sequence numbers are higher by `shift`."""
+        index = self.read_index()
+        for holder in (index, *index.get("tensors", ())):
+            if "event" in holder:
+                holder["event"] += shift
+        with opened(self.path) as file:
+            names: list[str] = []
+            file.visit(names.append)
+            found = [(name, file[name]) for name in names if "dtype" in file[name].attrs]
+            tensors = [
+                (
+                    Entry(name, {"shape": d.shape, "dtype": d.attrs["dtype"].decode()}),
+                    d[()].tobytes(),
+                )
+                for name, d in found
+            ]
+        write_bundle(folder, self.purpose, self.step, index, tensors)
 
 
 def bundles_in(folder: Path) -> list[Bundle]:

@@ -17,7 +17,7 @@ from .writer import to_json
 
 def compact(tables: Tables, target: Path, notes: Mapping[str, Any]) -> None:
     """Write `tables` and some last notes to `target`."""
-    extra = {name: np.empty(0, dtype) for name, dtype in TABLES.items()} | _note_rows(tables, notes)
+    extra = note_rows({name: tables.length(name) for name in TABLES}, notes)
     lengths = {name: tables.length(name) + len(extra[name]) for name in TABLES}
     write_tables(target, lengths, lambda name: chain(tables.blocks(name), [extra[name]]))
 
@@ -78,19 +78,20 @@ def _write_table(file: h5py.File, name: str, length: int, blocks: Iterable[np.nd
         start += len(block)
 
 
-def _note_rows(tables: Tables, notes: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def note_rows(lengths: Mapping[str, int], notes: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """What to append to tables of these lengths."""
     texts = [
         text.encode(*TEXT_ENCODING)
         for key, value in notes.items()
         for text in (key, to_json(value))
     ]
-    spans, start = [], tables.length("heap")
+    spans, start = [], lengths["heap"]
     for text in texts:
         spans.append((start, len(text)))
         start += len(text)
-    first = tables.length("texts")
+    first = lengths["texts"]
     pairs = [(row, row + 1) for row in range(first, first + len(texts), 2)]
-    return {
+    return {name: np.empty(0, dtype) for name, dtype in TABLES.items()} | {
         "notes": np.array(pairs, NOTE),
         "texts": np.array(spans, TEXT),
         "heap": np.frombuffer(b"".join(texts), "u1"),

@@ -31,6 +31,7 @@ class Record(NamedTuple):
 
     seq: int
     time_ns: int
+    step: int  # provisional
     thread: int
     phase: int
     kind: str
@@ -111,6 +112,10 @@ class Reading:
         """Empty without detail."""
         return self._file.tensors(self._first, self.count)
 
+    def shapes(self) -> dict[str, list[int]]:
+        """Without reading a fingerprint. Empty without detail."""
+        return self._file.shapes(self._first, self.count)
+
     def column(self, field: str) -> dict[Key, Any]:
         """One field of each fingerprint, which is far quicker to get than the tensors."""
         return self._file.column(self._first, self.count, self.owner, field)
@@ -136,11 +141,11 @@ class TraceFile:
         stacks: dict[int, tuple[Location, ...]] = {}
         for block in self.tables.blocks("events"):
             for row in block[block["seq"] != NO_EVENT].tolist():
-                seq, time_ns, _, thread, phase, kind, parent, link, subject, details, stack = row
+                *head, kind, parent, link, subject, details, stack = row
                 if stack not in stacks:
                     stacks[stack] = tuple(Location(*frame) for frame in self._json(stack) or ())
-                head = (seq, time_ns, thread, phase, self.text(kind), parent, link)
-                yield Record(*head, self.text(subject), self._json(details) or {}, stacks[stack])
+                head += (self.text(kind), parent, link, self.text(subject))
+                yield Record._make([*head, self._json(details) or {}, stacks[stack]])
 
     def readings(self) -> Iterator[Reading]:
         groups: dict[int, tuple[int, ...]] = {}
@@ -159,6 +164,14 @@ class TraceFile:
             tiny = self.tables.rows("values", value - 1, value).tobytes() if value else None
             found[self.text(name)] = Tensor(self.text(name), self._json(layout), fingerprint, tiny)
         return found
+
+    def shapes(self, first: int, count: int) -> dict[str, list[int]]:
+        rows = self.tables.rows("tensors", first, first + count).tolist()
+        return {
+            self.text(name): self._json(layout).get("shape", [])
+            for name, layout, fingerprint, _ in rows
+            if fingerprint != DROPPED
+        }
 
     def column(self, first: int, count: int, owner: str, field: str) -> dict[Key, Any]:
         rows, fingerprints = self._detail(first, count)

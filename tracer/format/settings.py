@@ -50,9 +50,7 @@ def parse_settings(
     free_bytes: int,
 ) -> Settings:
     """From what the user typed."""
-    kept, patterns = _words(keep), list(match)
-    if unknown := [word for word in kept if word not in KEEPABLE]:
-        raise TraceError(f"cannot keep '{unknown[0]}'; choose from {', '.join(KEEPABLE)}")
+    kept, patterns = parse_keep(keep), list(match)
     level = level or ("module" if "activations" in kept else "step")
     if level not in LEVELS:
         raise TraceError(f"there is no level '{level}'; choose from {', '.join(LEVELS)}")
@@ -64,6 +62,13 @@ def parse_settings(
     size = _size(max_size) if max_size else min(Settings.max_size, free_bytes // 4)
     size = max(size, _SMALLEST_SIZE)
     return Settings(level, windows, patterns, kept, snapshot_every, size, deterministic)
+
+
+def parse_keep(text: str | None) -> list[str]:
+    kept = _words(text)
+    if unknown := [word for word in kept if word not in KEEPABLE]:
+        raise TraceError(f"cannot keep '{unknown[0]}'; choose from {', '.join(KEEPABLE)}")
+    return kept
 
 
 def format_size(size: float) -> str:

@@ -1,6 +1,8 @@
 """The words that probes write and the analyzer reads. docs/format.md lists each one's details."""
 
+from collections.abc import Mapping
 from enum import IntEnum, StrEnum
+from typing import Any
 
 
 class Phase(IntEnum):
@@ -56,6 +58,8 @@ class Kind(StrEnum):
     STEP_MARK = "step_mark"
     PAUSE = "pause"
     SNAPSHOT = "snapshot"
+    RESTORE = "restore"
+    WATCH = "watch"
     BLACK_BOX = "black_box"
     STALL = "stall"
     EXCEPTION = "exception"
@@ -108,5 +112,17 @@ class Note(StrEnum):
     RANK = "rank"
     ALIVE = "alive"
     DROPPED = "dropped"
+    REPLAY = "replay"
     GROUP = "group:"
     SOURCE = "source:"
+
+
+def stream_of(loader_pass: Mapping[str, Any]) -> str:
+    """Names a loader by the details of a pass, since a program may make it anew for each epoch."""
+    facts = ("dataset", "length", "batch_size", "sampler")
+    return ":".join(str(loader_pass.get(name)) for name in facts)
+
+
+def forward_place(step: int, index: int) -> str:
+    """Names the outermost forward passes of a step, from 1."""
+    return f"forward {step} {index}"

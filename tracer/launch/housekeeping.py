@@ -70,7 +70,9 @@ def _snapshots_to_keep(bundles: Collection[Bundle]) -> tuple[set[int], set[int]]
     for steps in steps_in.values():
         essential.update(sorted(step for step in steps if step > newest)[-2:])
     for failure in (bundle.step for bundle in bundles if bundle.purpose == Purpose.BLACK_BOX):
-        essential.update([step for step in whole if step <= failure][-1:])
+        # A replay needs a sound step before the failing one.
+        for latest in (failure, failure - 1):
+            essential.update([step for step in whole if step <= latest][-1:])
     return essential, exponentially_spaced(whole)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
-from ..format.vocabulary import Kind, Role
+from ..format.vocabulary import Kind, Role, stream_of
 from ..runtime.identity import IdentityMap
+from ..runtime.marks import Pass
 from ..runtime.patching import Observation, intercept, remember_origins
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder, Span
@@ -42,6 +43,7 @@ def install(recorder: Recorder) -> None:
 @dataclass
 class _Pass:
     loader: str
+    marked: Pass | None = None
     batches: int = 0
     ordered: deque[Any] = field(default_factory=deque)  # indices that workers are fetching
 
@@ -55,9 +57,13 @@ class _Loaders:
 
     def start_pass(self, iterator: object, /, loader: DataLoader[Any]) -> Observation:
         recorder = self._recorder
+        recorder.expect_training()
         label, sampler = recorder.labels.of(loader), _sampler_of(loader)
-        self._passes[iterator] = _Pass(label)
         details = {**_loader_facts(loader), **_sampler_facts(sampler)}
+        held = (loader.generator, getattr(sampler, "__dict__", {}).get("generator"))
+        generators = [each for each in held if isinstance(each, torch.Generator)]
+        marked = recorder.marks.begin_pass(stream_of(details), generators, iterator, sampler)
+        self._passes[iterator] = _Pass(label, marked)
         details["dataset_number"] = self._number_of(loader.dataset)
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_mention((Kind.SAMPLER, label)):
@@ -88,9 +94,11 @@ class _Loaders:
     def next_batch(self, iterator: object, /) -> Observation:
         recorder, thread = self._recorder, self._recorder.thread
         current, was_in_loader = self._passes.get(iterator) or _Pass(""), thread.in_loader
+        if current.marked and not current.batches:
+            recorder.marks.visit(current.marked, "first")
         recorder.before_computing()
         with recorder.span(Kind.BATCH, current.loader) as span:
-            recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_BEFORE, [] if recorder.pauses else sample_rng())
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
                 with _measuring(iterator, span, wanted=current.batches < _BATCHES_MEASURED):
@@ -98,7 +106,7 @@ class _Loaders:
             finally:
                 thread.in_loader = was_in_loader
             span.read(Role.BATCH, tensors_in(batch))
-            recorder.add_samples(span.seq, Role.RNG_AFTER, sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_AFTER, [] if recorder.pauses else sample_rng())
             indices = current.ordered.popleft() if current.ordered else None
             if isinstance(indices, list):
                 span.outcome["samples"] = len(indices)

@@ -16,7 +16,8 @@ from ..runtime.modes import Modes
 from ..runtime.patching import Observation, observed
 from ..runtime.pieces import Named, pieces, tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.rng import generator_hashes, generator_states, sample_rng
+from ..runtime.rng import all_generator_hashes, generator_hashes, generator_states
+from ..runtime.samples import sample_of_hashes
 from ..runtime.submodules import observe_submodule
 from ..runtime.weights import declare, read_changed_weights
 from ..torch_private import (
@@ -64,7 +65,7 @@ class _Forward:
         self._draws_by_function: IdentityMap[Module, bool] = IdentityMap()  # in training
 
     def observe(self, module: Module, /, *args: Any, **kwargs: Any) -> Observation:
-        if is_data_parallel_replica(module):
+        if self._recorder.is_muted or is_data_parallel_replica(module):
             return
         recorder, thread = self._recorder, self._recorder.thread
         model, path = recorder.catalog.place(module)
@@ -86,6 +87,7 @@ class _Forward:
                     yield from self._watch_recomputation(span)
                 else:
                     inputs = tensors_in({**dict(enumerate(args)), **kwargs})
+                    before = self._read_generators(span, Role.RNG_BEFORE)
                     self._read_before(span, models, inputs)
                     is_eval = not details["training"] and not details["switched"]
                     if is_eval:
@@ -93,12 +95,18 @@ class _Forward:
                     else:
                         output = yield from self._watch_training(module, details)
                     self._read_after(span, output)
+                    after = self._read_generators(span, Role.RNG_AFTER)
+                    recorder.marks.after_forward(recorder.step, before, after)
             finally:
                 thread.module, thread.called = "", None
 
+    def _read_generators(self, span: Span, role: Role) -> dict[str, int]:
+        hashes = all_generator_hashes()
+        self._recorder.add_samples(span.seq, role, [sample_of_hashes(hashes)])
+        return hashes
+
     def _read_before(self, span: Span, models: list[Model], inputs: list[Named]) -> None:
         recorder, grad = self._recorder, torch.is_grad_enabled()
-        recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
         for model in models:
             model.is_unseen &= not grad
             read_changed_weights(recorder, span.seq, model, grad=grad)
@@ -111,7 +119,6 @@ class _Forward:
     def _read_after(self, span: Span, output: Any) -> None:
         recorder = self._recorder
         span.read(Role.OUTPUT, tensors_in(output))
-        recorder.add_samples(span.seq, Role.RNG_AFTER, sample_rng())
         if called := recorder.thread.called:
             layers = (each for each in called.values() if any(own_parameters(each)))
             places = map(recorder.catalog.known_place, layers)

@@ -1,5 +1,6 @@
 """The level `op`: every ATen op in order, forward and backward, with its module and line."""
 
+import functools
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ def install(recorder: Recorder) -> None:
 
     recorder.on_computing.append(follow_the_window)
     recorder.on_step.append(follow_the_window)
+    recorder.on_deepen.append(follow_the_window)
     recorder.on_exit.append(lambda: set_lowest_dispatch_mode(mode, False))
 
 
@@ -59,7 +61,12 @@ class _Ops(DispatchMode):
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
         call = recorder.guarded(self._begin, func, args, kwargs)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            for task in recorder.on_op_failure if call is not None else ():
+                recorder.guarded(task, call)
+            raise
         if call is not None:
             recorder.guarded(self._end, call, result)
         return result
@@ -68,7 +75,11 @@ class _Ops(DispatchMode):
         recorder, call = self._recorder, self._attribute(func, args, kwargs)
         is_computing = getattr(func, "namespace", "") not in _NOT_COMPUTING
         if is_computing and recorder.settings.matches(call.module):
-            details = {"module": call.module} | ({"node": call.node} if call.node else {})
+            details: dict[str, Any] = {"module": call.module}
+            if call.node:
+                details["node"] = call.node
+            if _draws(func):
+                details["random"] = True
             call.event = recorder.event(Kind.OP, str(func), details, stack=call.stack or None)
             if computes(func):
                 inputs = tensors_in(call.arguments(written=False))
@@ -96,6 +107,11 @@ class _Ops(DispatchMode):
             self._recorder.read(call.event, Role.INNER_OUTPUT, tensors_in(outputs))
         for watcher in self._recorder.op_watchers:
             watcher.after(call, result)
+
+
+@functools.cache
+def _draws(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
 
 
 hide_from_dynamo(_Ops.__torch_dispatch__, callees_too=True)

@@ -2,15 +2,19 @@
 
 import math
 import time
+from typing import Any
 
-from ..format.bundle import Purpose
+from torch.optim import Optimizer
+
+from ..format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
 from ..format.settings import format_size
-from ..format.vocabulary import Kind
+from ..format.vocabulary import Kind, Phase
 from ..runtime.facts import ranks_on_this_host
 from ..runtime.host import free_memory
 from ..runtime.parcels import Parcel
+from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
-from ..runtime.state import gather_state
+from ..runtime.state import Numbers, current_numbers, gather_state, take_snapshot
 
 _SHARE_OF_TIME = 0.01
 _SHORTEST_GAP_SECONDS = 5  # to replay that much costs less than to start Python
@@ -21,18 +25,25 @@ def install(recorder: Recorder) -> None:
     snapshots = _Snapshots(recorder)
     recorder.on_start.append(snapshots.reset)
     recorder.on_step.append(snapshots.consider)
+    intercept(recorder, Optimizer, "load_state_dict", snapshots.notice_load)
 
 
 class _Snapshots:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._has_loaded_an_optimizer = False
         self.reset()
 
     def reset(self) -> None:
         self._first: tuple[int, float] | None = None  # a step, and when it began
         self._cost = 0.0  # seconds
         self._fits = True
+        self._constants: Numbers = {}
         self._spare_memory = free_memory() / ranks_on_this_host()
+
+    def notice_load(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
+        yield
+        self._has_loaded_an_optimizer |= bool(optimizer.state)
 
     def consider(self) -> None:
         recorder, every = self._recorder, self._recorder.settings.snapshot_every
@@ -40,11 +51,19 @@ class _Snapshots:
             return
         if self._first is None:  # the optimizer has its state by now
             self._first = (recorder.step, time.monotonic())
-            gather_state(recorder, parcel := Parcel())
+            self._constants = current_numbers(recorder)
+            gather_state(recorder, parcel := Parcel(), self._constants)
             self._cost = parcel.size / _GUESSED_BYTES_PER_SECOND
             self._check_room(parcel)
-        if self._fits and recorder.step % (every or self._interval()) == 0:
+        if self._fits and (recorder.step % (every or self._interval()) == 0 or self._is_wanted()):
             self._take()
+
+    def _is_wanted(self) -> bool:
+        """A resumed job may overwrite the checkpoint that a replay would have to start from."""
+        recorder = self._recorder
+        is_first_usable = recorder.step == FIRST_USABLE_SNAPSHOT
+        has_read_a_file = recorder.counts[Kind.LOAD_FILE, Phase.INSTANT] > 0
+        return is_first_usable and has_read_a_file and self._has_loaded_an_optimizer
 
     def _interval(self) -> float:
         """A power of two, so that ranks whose clocks disagree still meet at the larger one."""
@@ -58,16 +77,10 @@ class _Snapshots:
 
     def _take(self) -> None:
         recorder, parcel, began = self._recorder, Parcel(), time.monotonic()
-        state = gather_state(recorder, parcel)
+        state = gather_state(recorder, parcel, self._constants)
         self._check_room(parcel)
         if self._fits:
-            parcel.copy()
-            event = recorder.event(
-                Kind.SNAPSHOT, details={"step": recorder.step, "bytes": parcel.size}
-            )
-            recorder.archive.submit(
-                Purpose.SNAPSHOT, recorder.step, {"event": event, **state}, parcel
-            )
+            take_snapshot(recorder, parcel, state)
             self._cost = time.monotonic() - began
 
     def _check_room(self, parcel: Parcel) -> None:

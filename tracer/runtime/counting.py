@@ -3,7 +3,8 @@
 
 class StepCounter:
     def __init__(self) -> None:
-        self.steps = 0
+        self._steps = 0
+        self.skipped = 0  # by a replay
         self.has_optimizer = False
         self._marked = False
         self._rounds = 0
@@ -11,6 +12,10 @@ class StepCounter:
         self._this_round: set[str] = set()
         self._last: str | None = None
         self._closer: str | None = None  # the optimizer that ended the round before
+
+    @property
+    def steps(self) -> int:
+        return self._steps + self.skipped
 
     def update(self, optimizer: str) -> None:
         """Optimizers share a step until one comes round again, so expect the last round's order."""
@@ -24,12 +29,12 @@ class StepCounter:
         self._this_round.add(optimizer)
         self._last = optimizer
         if not self._marked:
-            self.steps = max(self.steps, self._rounds + (self._closer in (None, optimizer)))
+            self._steps = max(self._steps, self._rounds + (self._closer in (None, optimizer)))
 
     def backward(self) -> None:
         if not self.has_optimizer and not self._marked:
-            self.steps += 1
+            self._steps += 1
 
     def mark(self, count: int) -> None:
         """The program says where its steps end, and this is its `count`-th."""
-        self._marked, self.steps = True, count
+        self._marked, self._steps = True, count

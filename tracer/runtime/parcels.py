@@ -44,7 +44,8 @@ class Parcel:
             items = [self.encode(item, *path, index) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, Mapping) and len(path) < _DEEPEST:
-            plain = [(key, item) for key, item in value.items() if isinstance(key, str | int)]
+            pairs = ((str(k) if isinstance(k, torch.device) else k, v) for k, v in value.items())
+            plain = [(key, item) for key, item in pairs if isinstance(key, str | int)]
             return {"dict": [[key, self.encode(item, *path, key)] for key, item in plain]}
         return {"omitted": type(value).__name__}
 
@@ -68,6 +69,7 @@ class Parcel:
 
     def _add_piece(self, piece: Named, group: tuple[object, ...]) -> dict[str, Any]:
         description = {"owner": piece.owner, "name": piece.name, "layout": json.loads(piece.layout)}
+        description["device"] = str(piece.tensor.device)
         path = dataset_path(*group, piece.owner, piece.name)
         if is_copyable(piece.tensor):
             return description | {"dataset": self._add_dataset(path, piece.tensor)}

@@ -26,10 +26,11 @@ from .counting import StepCounter
 from .host import comes_from_signal_handler
 from .identity import IdentityMap, Labels
 from .log import Log
+from .marks import Marks
 from .pieces import Named, pieces
 from .samples import Sample, sample
 from .stacks import Stack, current_stack
-from .watching import OpWatcher
+from .watching import OpCall, OpWatcher
 
 _MOST_REMARKS = 256
 _SEGMENTS_IN_THE_LIMIT = 8
@@ -89,14 +90,17 @@ class Recorder:
         self.thread = ThreadState()
         # Probes add to these.
         self.on_start: list[Callable[[], object]] = []  # a trace has been opened
+        self.before_training: list[Callable[[], None]] = []  # each pass, batch or forward
         self.on_computing: list[Callable[[], None]] = []  # a batch or a forward is about to begin
         self.on_read: list[Callable[[int, Role, list[Named], list[Sample]], None]] = []
         self.on_step: list[Callable[[], None]] = []  # a step has ended, and no call is open
+        self.on_deepen: list[Callable[[], None]] = []
         self.on_exception: list[Callable[[BaseException], None]] = []
         self.on_exit: list[Callable[[], None]] = []
         self.before_commit: list[Callable[[], None]] = []
         self.after_commit: list[Callable[[], None]] = []
         self.op_watchers: list[OpWatcher] = []
+        self.on_op_failure: list[Callable[[OpCall], None]] = []
         self._folder: Path | None = None
         self._log: Log | None = None
         self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
@@ -123,7 +127,9 @@ class Recorder:
         self.thread.number = None
         self.catalog.generation += 1
         self.counter = StepCounter()
+        self.marks = Marks()
         self.pauses = 0
+        self.is_muted = False  # a replay passes over steps, which are only counted
         self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own
         self.counts: Counter[tuple[str, int]] = Counter()  # events so far, by kind and phase
         self._enter_step()
@@ -191,9 +197,26 @@ class Recorder:
         """For our own threads: a finaliser that runs there must not reach a probe's locks."""
         self.thread.busy = True
 
+    def expect_training(self) -> None:
+        for task in self.before_training:
+            task()
+
     def before_computing(self) -> None:
+        self.expect_training()
         for task in self.on_computing:
             task()
+
+    def deepen(self, settings: Settings) -> None:
+        """Change what is recorded, from this moment on."""
+        self.settings = settings
+        self._apply_settings()
+        for task in self.on_deepen:
+            task()
+
+    def skip_to(self, step: int) -> None:
+        """At a step boundary, where a replay has put in a later state."""
+        self.counter.skipped += step - self.step
+        self._enter_step()
 
     def drain(self) -> None:
         """Write out all that a device or a thread still holds."""
@@ -252,6 +275,8 @@ class Recorder:
         if thread.number is None:
             thread.number, self._threads = min(self._threads, 0xFFFF), self._threads + 1
         self.counts[kind, phase] += 1
+        if self.is_muted:
+            return NO_EVENT
         return self.log.event(
             kind,
             phase,
@@ -290,6 +315,8 @@ class Recorder:
         return first
 
     def _stack(self) -> Stack:
+        if self.is_muted:
+            return ()
         stack = current_stack()
         return parent.stack if not stack and (parent := self.innermost()) else stack
 
@@ -336,6 +363,9 @@ class Recorder:
 
     def _enter_step(self) -> None:
         self.step = self.counter.steps  # provisional
+        self._apply_settings()
+
+    def _apply_settings(self) -> None:
         is_covered = not self.stopped and self.settings.covers(self.step)
         self._is_deep_step = is_covered and self.settings.level != "step"
         self.kept = self.settings.keep if is_covered else []

@@ -6,6 +6,7 @@ import random
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 from .samples import Sample, sample_of_hashes
@@ -13,6 +14,10 @@ from .samples import Sample, sample_of_hashes
 
 def sample_rng() -> list[Sample]:
     """One hash for each generator."""
+    return [sample_of_hashes(all_generator_hashes())]
+
+
+def all_generator_hashes() -> dict[str, int]:
     hashes = generator_hashes()
     hashes["python"] = hash(random.getstate()[1]) % 2**64  # a tuple of integers: no salt
     if numpy := _numpy_state():
@@ -20,16 +25,29 @@ def sample_rng() -> list[Sample]:
         hashes["numpy"] = _hash(
             b"".join(p.tobytes() if hasattr(p, "tobytes") else b"%d" % p for p in parts)
         )
-    return [sample_of_hashes(hashes)]
+    return hashes
 
 
 def generator_hashes() -> dict[str, int]:
+    """Of torch's own."""
     states = _torch_states().items()
     return {name: _hash(ctypes.string_at(s.data_ptr(), s.numel())) for name, s in states}
 
 
 def generator_states() -> dict[str, Any]:
     return {**_torch_states(), "python": random.getstate(), "numpy": _numpy_state()}
+
+
+def own_generator_state(value: Any) -> Any:
+    """Of a generator that the program made itself. None for any other object."""
+    kind, numpy = type(value), sys.modules.get("numpy.random")
+    if kind is torch.Generator:
+        return value.get_state()
+    if kind is random.Random:
+        return value.getstate()
+    if numpy and kind is np.random.RandomState:
+        return value.get_state(legacy=False)
+    return value.bit_generator.state if numpy and kind is np.random.Generator else None
 
 
 def _torch_states() -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Finds the user's own lines on the call stack, and reads the files that they are in."""
 
+import functools
 import hashlib
 import importlib.util
 import linecache
@@ -59,9 +60,14 @@ def is_called_by_user(through: tuple[str, ...]) -> bool:
     return False
 
 
-def users_frames() -> list[FrameType]:
+def users_frames(innermost: FrameType | None = None) -> list[FrameType]:
     """Innermost first."""
-    return [frame for frame, _ in walk_stack(sys._getframe(1)) if _users_path(frame)]
+    return [frame for frame, _ in walk_stack(innermost or sys._getframe(1)) if _users_path(frame)]
+
+
+def is_users_class(kind: type) -> bool:
+    module = getattr(kind, "__module__", None)
+    return isinstance(module, str) and _is_users_module(module)
 
 
 def traceback_stack(traceback: TracebackType | None) -> Stack:
@@ -94,6 +100,12 @@ def _users_path(frame: FrameType) -> str:
             return ""
         path = _paths[name] = os.path.abspath(name) if _is_users(name, package) else ""
     return path
+
+
+@functools.lru_cache(1024)
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and _is_users(file, name.partition(".")[0])
 
 
 def _is_users(file: str, package: str) -> bool:

@@ -1,28 +1,54 @@
 """All the state of training at a step boundary, as a snapshot holds it."""
 
-import inspect
-import sys
-from collections.abc import Iterator
+import time
 from typing import Any
 
+import numpy as np
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..format.bundle import Purpose
+from ..format.vocabulary import Kind
+from .loose import Place, loose_places
 from .parcels import Parcel
-from .pieces import Named, pieces, tensors_in
+from .pieces import Named, pieces
 from .recorder import Recorder
-from .rng import generator_states
-from .stacks import users_frames
+from .rng import generator_states, own_generator_state
 from .updates import is_wrapper
+from .weights import gradients
 
-_MOST_TENSORS_IN_A_VARIABLE = 4096
+_MOST_VARIABLES = 4096
+_YEAR = 365 * 86400
 _LEAST_ROOM_FOR_VARIABLES = 16 << 20
 
+Numbers = dict[tuple[str, str], int | float]
 
-def gather_state(recorder: Recorder, parcel: Parcel) -> dict[str, Any]:
-    """From attributes, since `state_dict` runs the user's hooks and may issue collectives."""
+
+def places_of(recorder: Recorder) -> list[Place]:
+    roots = ((model.label, model.root()) for model in recorder.catalog.models())
+    return loose_places((label, root) for label, root in roots if root is not None)
+
+
+def current_numbers(recorder: Recorder) -> Numbers:
+    return _numbers(places_of(recorder))
+
+
+def as_tensor(value: Any) -> torch.Tensor | None:
+    """A NumPy array becomes a tensor on the same memory."""
+    if type(value) is np.ndarray:
+        is_plain = value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
+        fits = is_plain and value.flags.c_contiguous and value.flags.writeable and value.size
+        return torch.from_numpy(value) if fits and min(value.strides, default=0) >= 0 else None
+    return value if issubclass(type(value), torch.Tensor) else None
+
+
+def gather_state(recorder: Recorder, parcel: Parcel, constants: Numbers) -> dict[str, Any]:
+    """From attributes, since `state_dict` runs the user's hooks and may issue collectives.
+
+    Numbers that equal their `constants`, such as ports and options, are left out.
+    """
     catalog = recorder.catalog
     parameters = catalog.all_parameters()
     buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
@@ -43,7 +69,20 @@ def gather_state(recorder: Recorder, parcel: Parcel) -> dict[str, Any]:
         elif isinstance(thing, GradScaler):
             state["scalers"][label] = parcel.encode(vars(thing), "scalers", label)
     state["rng"] = parcel.encode(generator_states(), "rng")
-    return state | _variables(parcel, known, room)
+    state["marks"] = parcel.encode(recorder.marks.all(), "marks")
+    if not recorder.counter.has_optimizer:  # the update is yet to come
+        state["gradients"] = parcel.add(gradients(parameters), "gradients")
+    places = places_of(recorder)
+    numbers = _numbers(places).items()
+    changed = [[*key, number] for key, number in numbers if constants.get(key) != number]
+    state |= {"numbers": changed[:_MOST_VARIABLES], "generators": _generators(parcel, places)}
+    return state | _variables(parcel, places, known, room)
+
+
+def take_snapshot(recorder: Recorder, parcel: Parcel, state: dict[str, Any]) -> None:
+    parcel.copy()
+    event = recorder.event(Kind.SNAPSHOT, details={"step": recorder.step, "bytes": parcel.size})
+    recorder.archive.submit(Purpose.SNAPSHOT, recorder.step, {"event": event, **state}, parcel)
 
 
 def _optimizer(
@@ -75,39 +114,42 @@ def _attributes(value: Any) -> Any:
     return value
 
 
-def _variables(parcel: Parcel, known: dict[int, Named], room: int) -> dict[str, Any]:
+def _variables(
+    parcel: Parcel, places: list[Place], known: dict[int, Named], room: int
+) -> dict[str, Any]:
     """Smallest first, since a variable may hold a whole dataset."""
     found: dict[int, Named] = {}
-    for function, variables in _frames():
-        for variable, value in variables.items():
-            for named in tensors_in(value, str(variable), _MOST_TENSORS_IN_A_VARIABLE):
-                if id(named.tensor) not in known:
-                    found.setdefault(id(named.tensor), named._replace(owner=function))
-    stored, omitted = [], []
+    for place in places:
+        if id(place.value) not in known and (tensor := as_tensor(place.value)) is not None:
+            found.setdefault(id(place.value), Named(place.name, tensor, place.owner))
+    stored: list[dict[str, Any]] = []
+    omitted: list[list[str]] = []
     for piece in sorted(pieces(found.values()), key=_size):
         room -= _size(piece)
-        if room >= 0:
+        if room >= 0 and len(stored) < _MOST_VARIABLES:
             stored += parcel.add([piece], "variables")
-        else:
+        elif len(omitted) < _MOST_VARIABLES:
             omitted.append([piece.owner, piece.name])
     return {"variables": stored, "omitted": omitted}
 
 
-def _frames() -> Iterator[tuple[str, dict[str, Any]]]:
-    modules: dict[int, dict[str, Any]] = {}
-    for frame in users_frames():
-        modules[id(frame.f_globals)] = frame.f_globals
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables = frame.f_locals
-            yield frame.f_code.co_qualname, dict(variables)
-            # Before 3.13 the frame keeps this copy of its variables, and with it their tensors.
-            # More references than ours and the frame's mean that the program holds it too.
-            if sys.version_info < (3, 13) and sys.getrefcount(variables) <= 3:
-                for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
-                    variables.pop(name, None)
-    for variables in modules.values():
-        public = {name: value for name, value in variables.items() if not name.startswith("__")}
-        yield str(variables.get("__name__")), public
+def _generators(parcel: Parcel, places: list[Place]) -> list[list[Any]]:
+    states = ((place, own_generator_state(place.value)) for place in places)
+    return [
+        [place.owner, place.name, parcel.encode(state, "generators", place.owner, place.name)]
+        for place, state in states
+        if state is not None
+    ]
+
+
+def _numbers(places: list[Place]) -> Numbers:
+    """But for times of day, which would bring a replay's time limits forward."""
+    now = time.time()
+    return {
+        (place.owner, place.name): place.value
+        for place in places
+        if type(place.value) in (int, float, bool) and not now - _YEAR < place.value < now + _YEAR
+    }
 
 
 def _size(piece: Named) -> int:

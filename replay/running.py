@@ -1,7 +1,6 @@
-"""Runs the recorded command again, records it, and ends it once every rank has got far enough."""
+"""Runs the recorded command again, records it, and ends it once every rank has reported."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -19,7 +18,8 @@ from tracer.format.errors import TraceError
 from tracer.launch import variables
 from tracer.launch.recording import Recording, new_launch
 
-from .agent import stop
+from .agent import boot
+from .orders import FOLDER_VARIABLE, Mailbox
 from .plan import Plan
 from .sandbox import Confined, SandboxUnavailable, confine
 
@@ -29,55 +29,48 @@ _OUTPUT_LINES = 12
 
 
 @dataclass(frozen=True)
-class Options:
-    network: bool = False
-    protected: bool = True
-
-
-@dataclass(frozen=True)
-class Rerun:
-    protection: str
+class Ending:
     caveats: tuple[str, ...]
     shortfall: str | None  # why some rank did not get far enough
     last_output: list[str]
     seconds: float
 
 
-def rerun(plan: Plan, output: Path, options: Options, progress: Callable[[int], None]) -> Rerun:
-    """Record into `output`. `progress` is told how many updates the slowest rank has made."""
+def run_again(
+    plan: Plan,
+    output: Path,
+    mailbox: Mailbox,
+    progress: Callable[[int], None],
+    *,
+    is_patient: bool = False,
+) -> Ending:
+    """Record into `output`. `progress` is told the step of the slowest rank."""
     environment, began = plan.environment(os.environ), time.monotonic()
     settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
     launch = new_launch(plan.launch.command, environment, settings)
     recording = Recording(output, replace(launch, entropy=plan.launch.entropy, cwd=plan.launch.cwd))
     status = -signal.SIGKILL.value
+    environment = recording.inject_into(environment)
+    environment |= {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="ranktrace-") as name,
-            tempfile.TemporaryFile() as log,
-        ):
-            folder = Path(name)
-            targets = {rank: target._asdict() for rank, target in plan.targets.items()}
-            (folder / stop.TARGETS_FILE).write_text(json.dumps(targets))
-            environment = recording.inject_into(environment)
-            environment |= {variables.AGENT: stop.__file__, stop.FOLDER_VARIABLE: name}
-            with _confined(plan, environment, [folder, recording.folder], options) as confined:
+        with tempfile.TemporaryFile() as log:
+            with _confined(plan, environment, [mailbox.folder, recording.folder]) as confined:
                 process = _start(confined, plan.launch.cwd, log.fileno())
                 try:
-                    shortfall = _watch(process, plan, folder, recording, progress)
+                    patience = float("inf") if is_patient else _patience(plan)
+                    shortfall = _watch(process, plan, mailbox, recording, progress, patience)
                 finally:
                     status = _kill_tree(process)
             log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
             lines = log.read().decode(errors="replace").splitlines()[-_OUTPUT_LINES:]
     finally:
         recording.finish(status, interrupted=status == -signal.SIGKILL)
-    return Rerun(confined.method, confined.caveats, shortfall, lines, time.monotonic() - began)
+    return Ending(confined.caveats, shortfall, lines, time.monotonic() - began)
 
 
 @contextlib.contextmanager
-def _confined(
-    plan: Plan, environment: dict[str, str], writable: list[Path], options: Options
-) -> Iterator[Confined]:
-    command, cwd = plan.launch.command, Path(plan.launch.cwd)
+def _confined(plan: Plan, environment: dict[str, str], writable: list[Path]) -> Iterator[Confined]:
+    command, cwd, options = plan.launch.command, Path(plan.launch.cwd), plan.options
     if not options.protected:
         yield Confined(list(command), environment, "none", ())
         return
@@ -111,23 +104,26 @@ def _start(confined: Confined, cwd: str, log: int) -> "subprocess.Popen[bytes]":
 def _watch(
     process: "subprocess.Popen[bytes]",
     plan: Plan,
-    folder: Path,
+    mailbox: Mailbox,
     recording: Recording,
     progress: Callable[[int], None],
+    patience: float,
 ) -> str | None:
-    patience = _patience(plan)
-    last_write, deadline = 0, time.monotonic() + patience
+    last_sign, deadline = (0, 0), time.monotonic() + patience
     while True:
         status = process.poll()
-        if all((folder / f"reached{rank}").exists() for rank in plan.targets):
+        reports = {rank: mailbox.read("report", rank) for rank in plan.run.ranks}
+        if shortfalls := [r["shortfall"] for r in reports.values() if r and r["shortfall"]]:
+            return str(shortfalls[0])
+        if all(reports[rank] for rank in plan.last_calls):
             return None
         if status is not None:
             return f"the command ended with status {status}"
-        written = _last_write(recording)
-        if written != last_write:
-            last_write, deadline = written, time.monotonic() + patience
+        step = min(mailbox.read("progress", rank) or 0 for rank in plan.last_calls)
+        if (sign := (step, _last_write(recording))) != last_sign:
+            last_sign, deadline = sign, time.monotonic() + patience
             recording.heartbeat()
-            progress(min(_updates(folder, rank) for rank in plan.targets))
+            progress(step)
         elif time.monotonic() > deadline:
             return f"nothing happened for {patience:.0f} s"
         time.sleep(_POLL_SECONDS)
@@ -145,13 +141,6 @@ def _patience(plan: Plan) -> float:
 def _last_write(recording: Recording) -> int:
     folders = layout.segment_folders(recording.run)
     return max((path.stat().st_mtime_ns for f in folders for path in f.glob("*.h5")), default=0)
-
-
-def _updates(folder: Path, rank: int) -> int:
-    try:
-        return int((folder / f"progress{rank}").read_text())
-    except (OSError, ValueError):
-        return 0
 
 
 def _kill_tree(process: "subprocess.Popen[bytes]") -> int:

@@ -1,0 +1,105 @@
+"""`trace replay`, with its JSON as objects and its text as `str()`."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from analyzer.report.text.terminal import plain
+from replay import consent
+from replay.plan import Options, Plan
+from replay.progress import Silence
+from replay.request import Request, serve
+from tracer.format.errors import TraceError
+from tracer.format.settings import parse_keep
+
+from ._offline.answers import Location
+from ._offline.run import PathLike, Run, open_run, opened
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str  # non-finite, exception, divergence, nondeterminism or touch
+    op: str
+    module: str
+    rank: int
+    message: str
+    locations: list[Location]
+
+
+@dataclass(frozen=True)
+class Replay:
+    step: int
+    exact: bool
+    match: str  # exact, close or different
+    method: str
+    fault: Fault | None
+    cause: str | None  # why it is not exact
+    fixed: bool | None  # with `edited`: whether the finding is gone
+    run: Run | None  # the replay's own trace, if `output` was given
+    notes: list[str]
+    _text: str = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a replay is neither true nor false; use its `exact`")
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def replay(
+    run: Run | PathLike | None = None,
+    *,
+    step: int | None = None,
+    rank: int | None = None,
+    output: PathLike | None = None,
+    keep: str | None = None,
+    against: Run | PathLike | None = None,
+    save: PathLike | None = None,
+    device: str | None = None,
+    precision: bool = False,
+    edited: bool = False,
+    pdb: str | None = None,
+    full: bool = False,
+    network: bool = False,
+    unprotected: bool = False,
+    yes: bool = False,
+) -> Replay:
+    """What `trace replay` does, for a run or a capsule. The arguments are its options."""
+
+    def approve(plan: Plan) -> None:
+        if not yes and not consent.is_own(plan.launch):
+            raise TraceError(
+                f"{plan.run.path} was not recorded by you on this machine; if you trust its "
+                f"command, pass yes=True: {shlex.join(plan.launch.command)}"
+            )
+
+    if pdb not in (None, "fault", "start"):
+        raise TraceError(f"pdb is 'fault' or 'start', and not {pdb!r}")
+    attempt = opened(run).attempt if isinstance(run, Run) else None
+    paths = _path(output), _path(against), _path(save)
+    options = Options(network, not unprotected, full, parse_keep(keep))
+    request = Request(
+        _path(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
+    )
+    served = serve(request, approve, Silence())
+    answer = served.json
+    return Replay(
+        **{name: answer[name] for name in ("step", "exact", "match", "method")},
+        fault=answer["fault"] and _fault(answer["fault"]),
+        cause=(answer.get("cause") or {}).get("message"),
+        fixed=answer.get("fixed"),
+        run=open_run(output) if output else None,
+        notes=answer["notes"],
+        _text=plain(served.lines),
+    )
+
+
+def _path(value: Run | PathLike | None) -> Path | None:
+    return value.path if isinstance(value, Run) else None if value is None else Path(value)
+
+
+def _fault(answer: dict[str, Any]) -> Fault:
+    locations = [Location(at["file"], at["line"]) for at in answer["locations"]]
+    names = ("kind", "op", "module", "rank", "message")
+    return Fault(**{name: answer[name] for name in names}, locations=locations)

@@ -1,0 +1,162 @@
+"""Puts a snapshot's state into the running program.
+
+What has no counterpart is passed over: only the comparison afterwards can tell if it mattered.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from tracer.runtime.loose import Place
+from tracer.runtime.pieces import Named, pieces
+from tracer.runtime.recorder import Recorder
+from tracer.runtime.state import as_tensor, places_of
+from tracer.runtime.weights import gradients
+from tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
+
+from .snapshot import Description, Snapshot, set_generators, set_own_generator
+
+
+class Restorer:
+    """An edited script keeps its own hyperparameters, numbers and constant tensors."""
+
+    def __init__(self, recorder: Recorder, snapshot: Snapshot, is_edited: bool) -> None:
+        self._recorder, self._snapshot, self._is_edited = recorder, snapshot, is_edited
+        self._at_first: dict[tuple[str, str], tuple[int, int]] = {}
+        if is_edited:
+            recorder.on_computing.append(self._note_constants)
+
+    def restore(self) -> None:
+        recorder, snapshot = self._recorder, self._snapshot
+        catalog, index = recorder.catalog, snapshot.index
+        self._put_variables()
+        parameters = catalog.all_parameters()
+        buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
+        misfits = self._fill(parameters, index["weights"]) + self._fill(buffers, index["buffers"])
+        if misfits and self._is_edited:
+            raise ValueError(f"{misfits[0]} has another shape or dtype than was recorded")
+        self._fill(gradients(parameters), index.get("gradients", []))
+        for label, state in index["optimizers"].items():
+            if isinstance(optimizer := self._labelled(label), Optimizer):
+                self._put_optimizer(optimizer, state)
+        for label, state in index["scalers"].items():
+            if isinstance(scaler := self._labelled(label), GradScaler):
+                self._put_scaler(scaler, state)
+        for label, state in {} if self._is_edited else index["schedulers"].items():
+            if isinstance(scheduler := self._labelled(label), LRScheduler):
+                snapshot.decode(state, scheduler)
+        set_generators(snapshot.decode(index["rng"]))
+        catalog.generation += 1
+
+    def _fill(self, tensors: Iterable[Named], described: list[Description]) -> list[str]:
+        """Returns the names of those that do not fit."""
+        found = {(piece.owner, piece.name): piece.tensor for piece in pieces(tensors)}
+        pairs = ((found.get((each["owner"], each["name"])), each) for each in described)
+        return [
+            each["name"]
+            for target, each in pairs
+            if target is not None and "dataset" in each and not self._snapshot.fill(target, each)
+        ]
+
+    def _labelled(self, label: str) -> object:
+        """One that steps once an epoch may have no label yet."""
+        recorder = self._recorder
+        known = {name: thing for thing, name in recorder.labels.items()}
+        for thing, _ in recorder.origins.items() if label not in known else ():
+            is_new = not any(thing is each for each in known.values())
+            if is_new and type(thing).__name__ == label.partition("#")[0]:
+                recorder.labels.of(thing)
+                return thing
+        return known.get(label)
+
+    def _put_optimizer(self, optimizer: Optimizer, recorded: dict[str, Any]) -> None:
+        decode = self._snapshot.decode
+        grouped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        keys = [key for key in optimizer.state if isinstance(key, torch.Tensor)]
+        tensors = {id(each): each for each in grouped + keys}.values()
+        entries = self._in_order(list(tensors), recorded["parameters"])
+        for tensor, entry in entries:
+            if "value" in entry:
+                decode(entry["value"], tensor)
+            names = {name for name, _ in entry["state"].get("dict", ())}
+            state = optimizer.state.pop(tensor, {})
+            state = {name: value for name, value in state.items() if name in names}
+            if names:
+                optimizer.state[tensor] = decode(entry["state"], state, tensor)
+        for group, encoded in zip(optimizer.param_groups, recorded["groups"], strict=False):
+            if not self._is_edited:
+                decode({"dict": [pair for pair in encoded["dict"] if pair[0] != "params"]}, group)
+
+    def _in_order(
+        self, tensors: list[torch.Tensor], entries: list[dict[str, Any]]
+    ) -> list[tuple[torch.Tensor, dict[str, Any]]]:
+        """By name where a parameter has one, since an edit may have changed the groups."""
+        names = {id(n.tensor): (n.owner, n.name) for n in self._recorder.catalog.all_parameters()}
+        named = {(entry["owner"], entry["name"]): entry for entry in entries}
+        pairs = (
+            (tensor, named.get(names.get(id(tensor), ("", f"tensor{number}"))))
+            for number, tensor in enumerate(tensors)
+        )
+        return [(tensor, entry) for tensor, entry in pairs if entry]
+
+    def _put_scaler(self, scaler: GradScaler, recorded: dict[str, Any]) -> None:
+        """The boundary lies between its `step` and its `update`, which asks what overflowed."""
+        for name, encoded in recorded["dict"]:
+            if name == SCALER_OPTIMIZER_STATES:
+                pairs = zip(vars(scaler)[name].values(), encoded["dict"], strict=False)
+                for state, (_, item) in pairs:
+                    self._snapshot.decode(item, state)
+            elif not self._is_edited or (isinstance(encoded, dict) and "tensor" in encoded):
+                self._snapshot.decode({"dict": [[name, encoded]]}, scaler)
+
+    def _note_constants(self) -> None:
+        if not self._at_first:
+            places = places_of(self._recorder)
+            self._at_first = {(each.owner, each.name): _history(each.value) for each in places}
+
+    def _put_variables(self) -> None:
+        snapshot, index = self._snapshot, self._snapshot.index
+        places = {(each.owner, each.name): each for each in reversed(places_of(self._recorder))}
+        for described in index["variables"]:
+            key = described["owner"], described["name"]
+            if (place := places.get(key)) and self._at_first.get(key) != _history(place.value):
+                self._put_tensor(place, described)
+        for owner, name, state in index.get("generators", ()):
+            if place := places.get((owner, name)):
+                set_own_generator(place.value, snapshot.decode(state))
+        for owner, name, number in () if self._is_edited else index.get("numbers", ()):
+            place = places.get((owner, name))
+            if place and type(place.value) in (int, float, bool, type(None)):
+                place.rebind(number)
+
+    def _put_tensor(self, place: Place, described: Description) -> None:
+        snapshot, tensor = self._snapshot, as_tensor(place.value)
+        if "dataset" not in described or (tensor is None and place.value is not None):
+            return
+        parts = [] if tensor is None else pieces([Named("", tensor)])
+        is_array = isinstance(place.value, np.ndarray)
+        if not parts or parts[0].tensor is tensor:
+            fresh = snapshot.fresh(described)
+            if parts and _is_same(parts[0].tensor, fresh):
+                return
+            # Filling a slice of a dataset, such as the last batch, would change the dataset.
+            is_slice = place.value.base is not None if is_array else parts and is_view(place.value)
+            fits = bool(parts) and not is_slice and snapshot.fill(parts[0].tensor, described)
+            if fits or place.rebind(fresh.numpy() if is_array else fresh):
+                return
+        for part in parts[:1]:
+            snapshot.fill(part.tensor, described)
+
+
+def _is_same(ours: torch.Tensor, recorded: torch.Tensor) -> bool:
+    is_alike = (ours.layout, ours.dtype) == (recorded.layout, recorded.dtype)
+    return is_alike and torch.equal(ours.detach().cpu(), recorded.cpu())
+
+
+def _history(value: Any) -> tuple[int, int]:
+    return id(value), times_written(value) if isinstance(value, torch.Tensor) else 0

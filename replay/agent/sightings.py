@@ -1,0 +1,46 @@
+"""Describes an op and its tensors as JSON, for the supervisor."""
+
+from typing import Any
+
+import torch
+
+from tracer.fingerprint.tensors import is_readable
+from tracer.runtime.pieces import tensors_in
+from tracer.runtime.watching import OpCall
+from tracer.torch_private import coo_parts
+
+Sighting = dict[str, Any]
+
+_MOST_TENSORS = 100_000  # a foreach op has some for each parameter
+
+
+def sighting(call: OpCall, number: int) -> Sighting:
+    """`number` counts the watched ops, from 1."""
+    where = {"module": call.module, "stack": call.stack, "node": call.node}
+    return {"op": str(call.func), "event": call.event, "number": number, **where}
+
+
+def plain_tensors(value: Any) -> list[torch.Tensor]:
+    """Dense ones that have elements. A sparse tensor stands for its values."""
+    found = (named.tensor for named in tensors_in(value, most=_MOST_TENSORS))
+    dense = (coo_parts(each)[1] if each.is_sparse else each for each in found)
+    return [t for t in dense if t.layout is torch.strided and _has_values(t) and t.numel()]
+
+
+def describe(tensor: torch.Tensor) -> dict[str, Any]:
+    """The range is that of the finite elements."""
+    values = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)
+    finite = values[values.isfinite()]
+    return {
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": list(tensor.shape),
+        "min": finite.min().item() if len(finite) else None,
+        "max": finite.max().item() if len(finite) else None,
+        "zeros": int((finite == 0).sum()),
+        "nan": int(values.isnan().sum()),
+        "inf": int(values.isinf().sum()),
+    }
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not tensor.is_nested and not tensor.is_quantized and is_readable(tensor)

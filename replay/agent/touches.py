@@ -1,0 +1,108 @@
+"""Notes the ops that read or write certain weights, buffers or their gradients."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from tracer.fingerprint.tensors import fingerprint
+from tracer.runtime.pieces import Named, pieces
+from tracer.runtime.recorder import Recorder
+from tracer.runtime.watching import OpCall, computes
+from tracer.runtime.weights import gradients
+from tracer.torch_private import operators_unobserved, storage_key
+
+from .sightings import Sighting, plain_tensors, sighting
+
+_MOST_TOUCHES = 2000
+_NOWHERE: Sighting = {"module": "", "stack": (), "event": None, "number": 0}
+
+
+class _Extent(NamedTuple):
+    storage: int
+    start: int
+    stop: int
+
+    def overlaps(self, other: "_Extent") -> bool:
+        return self.storage == other.storage and self.start < other.stop and other.start < self.stop
+
+
+class Touches:
+    """An `OpWatcher`. A write is known by the hash, since some ops do not declare theirs."""
+
+    def __init__(self, recorder: Recorder, names: list[str]) -> None:
+        self._recorder, self._names = recorder, set(names)
+        self.seen: list[Sighting] = []
+        self._count = 0
+        self._holders: list[Named] = []
+        self._generation = -1
+        self._hashes: dict[tuple[str, str], int] = {}
+        self._makers: dict[int, Sighting] = {}  # of storages, in backward
+        self._look_at_all(None)
+
+    def before(self, call: OpCall) -> None:
+        self._count += 1
+        self._look_at_all(call)
+
+    def after(self, call: OpCall, result: Any) -> None:
+        if not computes(call.func):
+            return
+        with operators_unobserved():
+            seen = sighting(call, self._count)
+            used = [_extent(each) for each in plain_tensors([call.args, call.kwargs])]
+            written = [_extent(each) for each in plain_tensors(call.arguments(written=True))]
+            for part, piece in self._tracked():
+                extent = _extent(piece.tensor)
+                if any(map(extent.overlaps, used)):
+                    wrote = any(map(extent.overlaps, written))
+                    self._look(part, piece, seen, "write" if wrote else "read")
+            if call.node:
+                self._makers |= {storage_key(each): seen for each in plain_tensors(result)}
+
+    def _look_at_all(self, coming: OpCall | None) -> None:
+        """Finds new gradients, and writes that no op made. Those have no `op`."""
+        unseen = (sighting(coming, self._count) if coming else _NOWHERE) | {"op": "", "node": ""}
+        with operators_unobserved():
+            for part, piece in self._tracked():
+                if (part, piece.name) in self._hashes:
+                    self._look(part, piece, unseen, "")
+                elif maker := self._makers.get(storage_key(piece.tensor)):
+                    self._look(part, piece, maker, "write")
+                else:
+                    self._look(part, piece, unseen, "found")
+
+    def _look(self, part: str, piece: Named, seen: Sighting, action: str) -> None:
+        pending = fingerprint([piece.tensor], [None])
+        while not pending.ready():
+            torch.accelerator.synchronize()
+        key, digest = (part, piece.name), int(pending.result()["hash"][0])
+        action = action if self._hashes.get(key, digest) == digest else "write"
+        self._hashes[key] = digest
+        if action and len(self.seen) < _MOST_TOUCHES:
+            facts = {"tensor": piece.name, "part": part, "action": action, "hash": digest}
+            self.seen.append(seen | facts)
+
+    def _tracked(self) -> Iterator[tuple[str, Named]]:
+        catalog = self._recorder.catalog
+        if self._names and (self._generation != catalog.generation or not self._holders):
+            self._generation = catalog.generation
+            buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
+            self._holders = [
+                named
+                for named in catalog.all_parameters() + buffers
+                if any(piece.name in self._names for piece in pieces([named]))
+            ]
+        for part, tensors in (("value", self._holders), ("gradient", gradients(self._holders))):
+            present = {p.name: p for p in pieces(tensors) if plain_tensors(p.tensor)}
+            for name in self._names:
+                if name in present and present[name].tensor.layout is torch.strided:
+                    yield part, present[name]
+                else:
+                    self._hashes.pop((part, name), None)
+
+
+def _extent(tensor: torch.Tensor) -> _Extent:
+    start = int(tensor.storage_offset())
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = tensor.itemsize
+    return _Extent(storage_key(tensor), start * size, (start + last + 1) * size)

@@ -1,0 +1,87 @@
+"""All that watches the replayed step on one rank, and what it has seen by the end."""
+
+from typing import Any
+
+import torch
+
+from tracer.format.vocabulary import Kind, Role
+from tracer.runtime.pieces import Named
+from tracer.runtime.recorder import Recorder
+from tracer.runtime.samples import Sample
+from tracer.runtime.watching import OpCall
+from tracer.torch_private import has_compiled, operators_unobserved
+
+from ..orders import CAPSULE, Mailbox, Watch
+from .births import Births
+from .debugger import Debugger
+from .sightings import Sighting, describe, plain_tensors, sighting
+from .touches import Touches
+
+_MUST_BE_FINITE = (
+    Role.OUTPUT,
+    Role.LOSS,
+    Role.GRADIENT,
+    Role.APPLIED_GRADIENT,
+    Role.UPDATED_WEIGHT,
+    Role.UPDATED_BUFFER,
+)
+
+
+class Window:
+    """An `OpWatcher` itself, which knows the op that is running."""
+
+    def __init__(self, recorder: Recorder, watch: Watch, mailbox: Mailbox, rank: int) -> None:
+        self._recorder, self._mailbox, self._rank = recorder, mailbox, rank
+        self._births, self._touches = Births(), Touches(recorder, watch.tensors)
+        self._origins: dict[str, Sighting] = {}  # by the role of the tensor that was reached
+        self._running: Sighting | None = None
+        self._count = 0
+        self._tape: Any = None
+        if watch.eager:
+            torch.compiler.set_stance("force_eager")
+        if watch.ops:
+            recorder.op_watchers += [self, self._births, *[self._touches] * bool(watch.tensors)]
+            recorder.on_read.append(self._check)
+            recorder.on_op_failure.append(self.failed)
+        if watch.taped_rank == rank:
+            from ..capsule.taping import Tape
+
+            self._tape = Tape(recorder)
+            recorder.op_watchers.append(self._tape)
+        if watch.debugged_rank == rank:
+            Debugger(recorder, mailbox, rank, watch.stop_after_op)
+
+    def close(self) -> dict[str, Any]:
+        self._recorder.op_watchers.clear()
+        if self._tape is not None:
+            facts = self._mailbox.read(CAPSULE, self._rank)
+            self._tape.save(self._mailbox.path(CAPSULE, self._rank).with_suffix(".h5"), facts)
+        return {
+            "origins": self._origins,
+            "unfinished": self._running,
+            "touches": self._touches.seen,
+            "compiled": has_compiled(),
+        }
+
+    def before(self, call: OpCall) -> None:
+        self._count += 1
+        self._running = sighting(call, self._count)
+
+    def after(self, _call: OpCall, _result: Any) -> None:
+        self._running = None
+
+    def failed(self, call: OpCall) -> None:
+        if self._running is not None:
+            with operators_unobserved():
+                inputs = plain_tensors([call.args, call.kwargs])[:4]
+                self._running["inputs"] = [describe(each) for each in inputs]
+
+    def _check(self, _event: int, role: Role, tensors: list[Named], _samples: list[Sample]) -> None:
+        # A fused optimizer is called with overflowed gradients too, and skips by itself.
+        is_spared = role is Role.APPLIED_GRADIENT and self._recorder.enclosing(Kind.SCALER_STEP)
+        if role in _MUST_BE_FINITE and role not in self._origins and not is_spared:
+            for named in tensors:
+                if origin := self._births.origin_of([named.tensor]):
+                    known = self._origins.get(role)
+                    if known is None or origin.get("number", 0) < known.get("number", 0):
+                        self._origins[role] = origin | {"reached": named.name}

@@ -1,0 +1,109 @@
+"""One run of the recorded command, from one start, with what it showed."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from analyzer.opening import open_run
+from analyzer.run import Run
+from tracer.format import folder as layout
+from tracer.format.errors import TraceError
+from tracer.launch.command import short_name
+
+from .briefing import orders_for
+from .orders import CAPSULE, READS, Mailbox, Orders, Watch
+from .plan import Plan
+from .running import Ending, run_again
+from .starts import Start
+from .terminal import debugger_relayed
+from .verdict import Match, Verdict, judge, resumption
+
+
+class Progress(Protocol):
+    def begin(self, plan: Plan, start: Start, purpose: str) -> None: ...
+
+    def reach(self, step: int) -> None: ...
+
+    def hide(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    start: Start
+    watch: Watch
+    ending: Ending
+    trace: Run | None
+    mailbox: Mailbox
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.plan, self.start, self.trace)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.verdict.match == Match.EXACT
+
+    @property
+    def reached_snapshot(self) -> bool:
+        return self.trace is not None and all(map(resumption, self.trace.ranks.values()))
+
+    @cached_property
+    def reports(self) -> dict[int, dict[str, Any]]:
+        """What each rank's agent saw in the step."""
+        reports = {rank: self.mailbox.read("report", rank) for rank in self.plan.last_calls}
+        return {rank: report for rank, report in reports.items() if report}
+
+    def files_read(self) -> list[str]:
+        listing = self.mailbox.folder / READS
+        names = listing.read_bytes().split(b"\0") if listing.exists() else []
+        return list(dict.fromkeys(name.decode(errors="surrogateescape") for name in names if name))
+
+    def require_trace(self) -> Run:
+        if self.trace is None:
+            said = next(filter(str.strip, reversed(self.ending.last_output)), "")
+            cause = ": ".join(filter(None, [self.ending.shortfall, said.strip()]))
+            raise TraceError(f"the replay recorded nothing, because {cause}")
+        return self.trace
+
+
+class Workshop:
+    """Makes attempts, whose files last as long as `folder` does."""
+
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self.folder, self._progress = folder, progress
+        self._numbers = itertools.count()
+        self.attempts: list[Attempt] = []
+
+    def attempt(
+        self,
+        plan: Plan,
+        start: Start,
+        watch: Watch,
+        purpose: str = "Replaying",
+        *,
+        amend: Callable[[int, Orders], Orders] = lambda _rank, orders: orders,
+        lists_reads: bool = False,
+    ) -> Attempt:
+        folder = self.folder / f"attempt{next(self._numbers)}"
+        mailbox, output = Mailbox(folder / "mail"), folder / "run"
+        mailbox.folder.mkdir(parents=True)
+        for number, rank in plan.run.ranks.items():
+            wanted = watch if number in plan.last_calls else replace(watch, ops=False, keep=[])
+            mailbox.send_orders(number, amend(number, orders_for(plan, start, rank, wanted)))
+        if watch.taped_rank is not None:
+            facts = {"step": plan.step, "rank": watch.taped_rank, "run": plan.run.path.name}
+            facts |= {"command": short_name(plan.launch.command), "cwd": plan.launch.cwd}
+            mailbox.post(CAPSULE, watch.taped_rank, facts)
+        if lists_reads:
+            (mailbox.folder / READS).touch()
+        self._progress.begin(plan, start, purpose)
+        with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
+            is_patient = watch.debugged_rank is not None
+            ending = run_again(plan, output, mailbox, self._progress.reach, is_patient=is_patient)
+        trace = open_run(output, 0) if layout.is_run(output) else None
+        self.attempts.append(Attempt(plan, start, watch, ending, trace, mailbox))
+        return self.attempts[-1]

@@ -1,0 +1,112 @@
+"""Works out each rank's orders from the recording."""
+
+from typing import Any
+
+from analyzer.events import Event
+from analyzer.rank import Rank
+from tracer.format.bundle import FIRST_USABLE_SNAPSHOT
+from tracer.format.vocabulary import Kind, Phase, Role, forward_place, stream_of
+
+from .orders import DRY, Moment, Orders, Shortcut, Watch
+from .plan import Plan
+from .starts import Start, Taken
+
+# The recorder's count can lag behind the steps, but is never far ahead of what it was.
+_SPARE_STEPS = 1
+
+
+def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
+    boundary, last = start.boundary(rank.number), plan.last_calls.get(rank.number)
+    before = rank.steps[min(plan.step, rank.step_count) - 1].last if plan.step else None
+    settings = rank.of_kind(Kind.SETTINGS)
+    return Orders(
+        end=moment_of(rank, last, boundary) if last else None,
+        last_step=(last.counted_step if last else 0) + 1 + _SPARE_STEPS,
+        pauses=plan.step < rank.step_count,
+        begin=moment_of(rank, before, boundary) if before and before.last_seq > boundary else None,
+        shortcut=_shortcut(start, rank, last) if start.snapshots else None,
+        watch=watch,
+        is_grouped=rank.is_grouped,
+        seeds={} if plan.changed_sources else _early_seeds(rank),
+        threads=settings[0].details.get("threads") if settings else None,
+    )
+
+
+def moment_of(rank: Rank, call: Event, boundary: int) -> Moment:
+    alike = [each for each in rank.of_kind(Kind(call.kind)) if each.end_seq is not None]
+    count = sum(boundary < each.last_seq <= call.last_seq for each in alike)
+    return Moment(call.kind, Phase.INSTANT if call.is_instant else Phase.END, count)
+
+
+def _shortcut(start: Start, rank: Rank, last: Event | None) -> Shortcut:
+    snapshot = start.snapshots[rank.number]
+    step = snapshot.counted_step
+    known = start.method, str(snapshot.path.absolute()), step, min(FIRST_USABLE_SNAPSHOT, step)
+    if start.method == DRY:
+        return Shortcut(*known, shapes=_changing_shapes(rank, step))
+    updates = [
+        call
+        for call in rank.of_kind(Kind.OPTIMIZER_STEP)
+        if snapshot.seq < call.seq <= (last or call).last_seq and not call.details["wrapper"]
+    ]
+    rates = [[group.get("lr") for group in call.details["groups"]] for call in updates]
+    return Shortcut(*known, passes=_courses(rank, snapshot), rates=rates)
+
+
+def _changing_shapes(rank: Rank, until: int) -> dict[str, dict[str, list[int]]]:
+    """Of the outputs that differ from the same model's last ones."""
+    changes, latest = {}, dict[Any, dict[str, list[int]]]()
+    step = index = 0
+    for call in rank.of_kind(Kind.FORWARD):
+        if call.counted_step >= until:
+            break
+        if call.inside(Kind.BACKWARD):
+            continue
+        step, index = call.counted_step, index + 1 if call.counted_step == step else 1
+        key = call.subject, *(call.details[name] for name in ("module", "grad", "training"))
+        readings = call.read_as(Role.OUTPUT) if call.subject else []
+        shapes = {name: shape for each in readings for name, shape in each.shapes().items()}
+        if shapes and latest.setdefault(key, shapes) != shapes:
+            changes[forward_place(step, index)] = latest[key] = shapes
+    return changes
+
+
+def _courses(rank: Rank, snapshot: Taken) -> dict[str, dict[str, Any]]:
+    """Where each stream must be entered, so as to stand at the snapshot after the warm-up."""
+    streams: dict[str, list[tuple[Event, list[Event]]]] = {}
+    current: dict[str, list[Event]] = {}
+    for event in rank.events:
+        if event.kind == Kind.LOADER_PASS:
+            batches = current[event.subject] = list[Event]()
+            streams.setdefault(stream_of(event.details), []).append((event, batches))
+        elif event.kind == Kind.BATCH and event.succeeded and event.seq < snapshot.seq:
+            current.get(event.subject, []).append(event)
+    courses = {stream: _course(passes) for stream, passes in streams.items()}
+    return {stream: course for stream, course in courses.items() if course}
+
+
+def _course(passes: list[tuple[Event, list[Event]]]) -> dict[str, Any] | None:
+    early = [
+        [b for b in batches if b.counted_step < FIRST_USABLE_SNAPSHOT] for _, batches in passes
+    ]
+    # Not a pass that only peeks at a batch, or validates, before the first step.
+    trained = [at for at, batches in enumerate(early) if any(b.counted_step for b in batches)]
+    if not trained:
+        return None
+    first = max(at for at, (_, batches) in enumerate(passes) if batches)
+    skip = len(passes[first][1]) - sum(map(len, early[trained[0] :]))
+    while skip < 0 and first > 0:
+        first -= 1
+        skip += len(passes[first][1])
+    epochs = [each.details.get("epoch") for each, _ in passes[first:]]
+    return {"at": trained[0], "first": first, "skip": skip, "epochs": epochs}
+
+
+def _early_seeds(rank: Rank) -> dict[str, list[int]]:
+    seeds: dict[str, list[int]] = {}
+    for event in rank.events:
+        if event.kind in (Kind.LOADER_PASS, Kind.BATCH, Kind.FORWARD):
+            break
+        if event.kind == Kind.SEED and event.details["seed"] is not None:
+            seeds.setdefault(event.subject, []).append(event.details["seed"])
+    return seeds

@@ -1,0 +1,99 @@
+"""Tries the starts in turn until one is exact, or until it is clear that none will be."""
+
+from dataclasses import dataclass, field, replace
+
+from analyzer.events import Event
+from analyzer.words import counted
+
+from .attempts import Attempt, Workshop
+from .orders import DRY, RERUN, SPLICE, Watch
+from .plan import Plan
+from .starts import Start, ladder
+from .verdict import first_disagreement
+
+LONGEST_FALLBACK_SECONDS = 600
+# A first difference below this may be a nondeterministic kernel's, in bfloat16 too.
+_ROUNDING = 0.02
+
+
+@dataclass
+class Climb:
+    watched: Attempt  # the last one that watched the step
+    repeat: Attempt | None = None  # from the same start, unwatched
+    disagreement: Event | None = None  # the recorded call in which those two first differ
+    untried: Start | None = None  # for lack of --full
+    failed: list[Attempt] = field(default_factory=list)
+
+    @property
+    def best(self) -> Attempt:
+        return self.repeat if self.repeat and self.repeat.is_exact else self.watched
+
+
+def climb(workshop: Workshop, plan: Plan, watch: Watch) -> Climb:
+    starts, failed = ladder(plan), list[Attempt]()
+    while True:
+        start = starts.pop(0)
+        state = Climb(workshop.attempt(plan, start, watch), failed=list(failed))
+        if state.watched.is_exact:
+            return state
+        starts = [each for each in starts if _is_promising(each, state.watched)]
+        affordable = [each for each in starts if _is_affordable(plan, each)]
+        if (not affordable or _may_be_rounding(state.watched)) and _is_affordable(plan, start):
+            _repeat(workshop, state)
+        if state.best.is_exact or state.disagreement:
+            return state
+        if not affordable:
+            state.untried = next(iter(starts), None if state.repeat else start)
+            return state
+        starts, failed = starts[starts.index(affordable[0]) :], [*failed, state.watched]
+
+
+def describe_start(start: Start) -> str:
+    if start.method == RERUN:
+        return "from the start"
+    way = "by a splice" if start.method == SPLICE else "by dry steps"
+    return f"from the snapshot of step {start.step}, reached {way}"
+
+
+def describe_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return counted(minutes, "minute") if minutes < 120 else f"{seconds / 3600:.1f} hours"
+
+
+def _repeat(workshop: Workshop, state: Climb) -> None:
+    """Unwatched, since watching changes the bits of a few ops."""
+    first = state.watched
+    plan, start = first.plan, first.start
+    if first.trace is not None:
+        watch = replace(Watch(ops=False), keep=first.watch.keep)
+        state.repeat = workshop.attempt(plan, start, watch, "Repeating", lists_reads=True)
+        state.disagreement = first_disagreement(plan, start, first.trace, state.repeat.trace)
+
+
+def _is_affordable(plan: Plan, start: Start) -> bool:
+    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
+
+
+def _is_promising(start: Start, failure: Attempt) -> bool:
+    """A splice gets past what breaks dry steps, but restores nothing that they do not."""
+    if failure.start.method != DRY:
+        return True
+    if failure.reached_snapshot:
+        return start.method != SPLICE or _lost_its_place(failure)
+    return start.method != DRY
+
+
+def _lost_its_place(attempt: Attempt) -> bool:
+    first = attempt.verdict.comparison.first
+    return first is not None and first.kind in ("call", "batch", "hyperparameter")
+
+
+def _may_be_rounding(attempt: Attempt) -> bool:
+    """Or the doing of the watch, which begins with the replayed step."""
+    first = attempt.verdict.comparison.first
+    if first is None or not first.tensors:
+        return False
+    is_after_the_start = first.step == attempt.plan.step > attempt.start.step
+    return first.tensors.distance < _ROUNDING or is_after_the_start

@@ -1,0 +1,166 @@
+"""All that `trace replay` does, for the command and for the Python API alike."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.text import Text
+
+from analyzer.check import check
+from analyzer.config_file import load_config
+from analyzer.diff import entry
+from analyzer.finding import Finding
+from analyzer.opening import open_run
+from analyzer.report.json import Json
+from analyzer.run import Run
+from tracer.format.errors import TraceError
+
+from . import consent
+from .attempts import Progress, Workshop
+from .capsule import render as capsule_render
+from .capsule.running import is_capsule, run_capsule
+from .editing import try_edit
+from .keeping import keep_run, require_free
+from .orders import CAPSULE
+from .plan import Options, Plan, first_suspect_step, make_plan
+from .render import result_json, result_lines, result_note
+from .render_edit import trial_json, trial_lines
+from .result import Result, debug, hold_against, replay
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's options."""
+
+    path: Path | None = None
+    attempt: int | None = None
+    step: int | None = None
+    rank: int | None = None
+    output: Path | None = None
+    against: Path | None = None
+    save: Path | None = None
+    device: str | None = None
+    precision: bool = False
+    edited: bool = False
+    pdb: str | None = None  # "start", or "fault" where there is one
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Answer:
+    succeeded: bool
+    json: Json
+    lines: list[Text]
+
+
+def serve(request: Request, approve: Callable[[Plan], None], progress: Progress) -> Answer:
+    """`approve` sees each plan before anything runs, and raises if it must not."""
+    if request.path is not None and request.path.is_file() and is_capsule(request.path):
+        return _serve_capsule(request, request.path)
+    _refuse_conflicts(request)
+    run, config = open_run(request.path, request.attempt), load_config()
+    other = open_run(request.against) if request.against else None
+    findings = check(run, config).findings
+    plan = make_plan(run, _step(request, run, other, findings), request.rank, request.options)
+    their_plan = make_plan(other, plan.step, request.rank, request.options) if other else None
+    for each in filter(None, (plan, their_plan)):
+        approve(each)
+    with tempfile.TemporaryDirectory(prefix="ranktrace-") as folder:
+        workshop = Workshop(Path(folder), progress)
+        if request.edited:
+            trial = try_edit(workshop, plan, findings, config, request.output)
+            return Answer(trial.is_fixed, trial_json(trial), list(trial_lines(trial)))
+        seen = [finding for finding in findings if finding.step == plan.step]
+        result = replay(workshop, plan, seen, _taped_rank(request, plan, seen))
+        if their_plan:
+            hold_against(workshop, result, their_plan)
+        _keep(request, result)
+        if request.pdb:
+            debug(workshop, result, request.rank, at_fault=request.pdb == "fault")
+        seconds = sum(attempt.ending.seconds for attempt in workshop.attempts)
+        answer = result_json(result, seconds)
+        return Answer(result.is_exact, answer, list(result_lines(result, seconds)))
+
+
+def _serve_capsule(request: Request, path: Path) -> Answer:
+    given = {
+        "-o": request.output,
+        "--against": request.against,
+        "--save": request.save,
+        "--edited": request.edited,
+        "--pdb": request.pdb,
+        "--keep": request.options.keep,
+    }
+    if flag := next((flag for flag, value in given.items() if value), None):
+        raise TraceError(f"{path} is a capsule, and {flag} needs a run")
+    result = run_capsule(path, device=request.device, precision=request.precision)
+    if request.step not in (None, result.step) or request.rank not in (None, result.rank):
+        raise TraceError(f"{path} holds step {result.step} of rank {result.rank}, and no other")
+    lines = capsule_render.capsule_lines(result)
+    return Answer(result.exact, capsule_render.capsule_json(result), list(lines))
+
+
+def _refuse_conflicts(request: Request) -> None:
+    if request.device:
+        raise TraceError("--device runs a capsule elsewhere; make one first, with --save step.h5")
+    others = {
+        "--against": request.against,
+        "--save": request.save,
+        "--precision": request.precision,
+        "--pdb": request.pdb,
+    }
+    if request.edited and (flag := next((flag for flag, on in others.items() if on), None)):
+        raise TraceError(f"{flag} looks at the recorded step, and --edited runs another")
+    if request.options.keep and not request.output:
+        raise TraceError("--keep stores tensors in the replay's own trace; say where, with -o")
+    if request.output:
+        require_free(request.output)
+    if request.save and request.save.exists():
+        raise TraceError(f"{request.save} exists; choose another name for --save")
+    if request.save and not request.save.absolute().parent.is_dir():
+        raise TraceError(f"there is no folder {request.save.parent} for --save")
+
+
+def _step(request: Request, run: Run, other: Run | None, findings: list[Finding]) -> int:
+    if request.step is not None:
+        return request.step
+    if other is None:
+        return first_suspect_step(run, findings)
+    if (first := entry.diff(run, other).first) is None:
+        raise TraceError(f"{run.path} and {other.path} are equal; choose a step with --step")
+    return first.step
+
+
+def _taped_rank(request: Request, plan: Plan, findings: list[Finding]) -> int | None:
+    """By default the one that is blamed."""
+    if not request.save and not request.precision:
+        return None
+    suspects = (rank for each in findings for rank in (*each.blame, *each.ranks))
+    return next((rank for rank in suspects if rank in plan.last_calls), min(plan.last_calls))
+
+
+def _keep(request: Request, result: Result) -> None:
+    watched = result.climb.watched
+    if request.output:
+        kept = result.climb.best
+        keep_run(kept, request.output, result_note(result, kept))
+        for launch in open_run(request.output).launches:
+            consent.remember(launch)
+        result.written.append(f"The replay's trace is in {request.output}.")
+    if (rank := watched.watch.taped_rank) is None:
+        return
+    capsule = watched.mailbox.path(CAPSULE, rank).with_suffix(".h5")
+    if not capsule.exists():
+        raise TraceError(f"the step could not be taped, because {watched.ending.shortfall}")
+    if request.precision:
+        result.precision = run_capsule(capsule, precision=True)
+    if request.save:
+        try:
+            shutil.move(capsule, request.save)
+        except OSError as error:
+            raise TraceError(f"cannot write {request.save}: {error.strerror}") from error
+        result.written.append(f"The capsule of rank {rank} is {request.save}.")
+        if not watched.is_exact:
+            result.notes.append("The capsule holds the step as it was replayed, not as recorded.")
