@@ -9,7 +9,20 @@ from tracer.format.capsule import CapsuleFile
 from tracer.format.fingerprint import FINGERPRINT
 
 from .allowed import is_allowed
-from .index import DTYPES, MOST_DIMENSIONS, Blob, Entry, Index, Load, Mark, Op, Skip, View, views_of
+from .index import (
+    ALIGNMENT,
+    DTYPES,
+    MOST_DIMENSIONS,
+    Blob,
+    Entry,
+    Index,
+    Load,
+    Mark,
+    Op,
+    Skip,
+    View,
+    views_of,
+)
 from .typed import Malformed, from_plain
 
 _LARGEST_VIEW = 1 << 40  # in bytes, with its repetitions
@@ -22,8 +35,8 @@ def read_index(file: CapsuleFile) -> Index:
     except (ValueError, RecursionError):
         raise Malformed("its index is not JSON") from None
     index = from_plain(Index, plain, "index")
-    for number, (device, size) in enumerate(index.storages):
-        if size < 0 or not _DEVICE_TYPE.fullmatch(device):
+    for number, (device, size, skew) in enumerate(index.storages):
+        if size < 0 or skew not in range(ALIGNMENT) or not _DEVICE_TYPE.fullmatch(device):
             raise Malformed(f"storage {number} has an impossible size or device")
     for number, view in enumerate(index.views):
         _check_view(index, view, f"view {number}")

@@ -25,7 +25,7 @@ from .typed import to_plain
 
 Row = TypeVar("Row", bound=Hashable)
 
-_ALIGNMENT = 512
+_TRIMMED_TO = 512  # a multiple of what any device aligns to
 _LONGEST_LINE = 300
 _SAMPLE_BYTES = 1 << 16
 
@@ -90,7 +90,7 @@ class Draft:
         return Output(self.view(tensor), position, row, stand_in)
 
     def name(self, tensor: torch.Tensor, name: str) -> None:
-        self.mirrors.of(tensor).names[self.mirrors.offset_of(tensor)] = name
+        self.mirrors.of(tensor).names[self.mirrors.view_of(tensor).offset] = name
 
     def mark(self, role: str, name: str, tensor: torch.Tensor) -> None:
         mark = Mark(role, name)
@@ -114,7 +114,7 @@ class Draft:
         """Files below `folder` are named relative to it."""
         storages, views = self._trimmed()
         sites, sources = self._located(folder)
-        devices = (device for device in self.mirrors.devices if device.type != "cpu")
+        devices = (device for device, _ in self.mirrors.places if device.type != "cpu")
         index = Index(
             step=int(facts["step"]),
             rank=int(facts["rank"]),
@@ -141,17 +141,17 @@ class Draft:
         """Each storage keeps only the stretch that its views reach."""
         starts: dict[int, int] = {}
         for view in filter(lambda view: view.size, self._views.rows):
-            start = view.offset - view.offset % _ALIGNMENT
+            start = view.offset - view.offset % _TRIMMED_TO
             starts[view.storage] = min(start, starts.get(view.storage, start))
         views = [
             view._replace(offset=view.offset - starts[view.storage] if view.size else 0)
             for view in self._views.rows
         ]
-        sizes = [0] * len(self.mirrors.devices)
+        sizes = [0] * len(self.mirrors.places)
         for view in views:
             sizes[view.storage] = max(sizes[view.storage], view.end)
-        pairs = zip(self.mirrors.devices, sizes, strict=True)
-        return [Storage(device.type, size) for device, size in pairs], views
+        pairs = zip(self.mirrors.places, sizes, strict=True)
+        return [Storage(device.type, size, skew) for (device, skew), size in pairs], views
 
     def _located(self, folder: PurePath) -> tuple[list[Site], dict[str, dict[str, str]]]:
         sources: dict[str, dict[str, str]] = {}

@@ -17,6 +17,7 @@ DTYPES = {
     "complex128": 16,
 }
 MOST_DIMENSIONS = 32
+ALIGNMENT = 64
 
 
 class Storage(NamedTuple):
@@ -24,6 +25,7 @@ class Storage(NamedTuple):
 
     device: str  # the type alone
     size: int  # in bytes
+    skew: int = 0  # its address modulo ALIGNMENT, which decides how kernels round
 
 
 class View(NamedTuple):

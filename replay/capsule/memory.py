@@ -44,9 +44,8 @@ class Memory:
 
     def whole(self, storage: int, dtype: str) -> torch.Tensor:
         if storage not in self._bytes:
-            device, size = self._index.storages[storage]
-            where = self.place(device)
-            self._bytes[storage] = torch.zeros(size, dtype=torch.uint8, device=where)
+            device, size, skew = self._index.storages[storage]
+            self._bytes[storage] = _zeros(size, skew, self.place(device))
         size = self._index.storages[storage].size
         return self._bytes[storage][: size - size % DTYPES[dtype]].view(getattr(torch, dtype))
 
@@ -83,6 +82,14 @@ class Memory:
     def release(self, storage: int) -> None:
         self._bytes.pop(storage, None)
         self._scratch.pop(storage, None)
+
+
+def _zeros(size: int, skew: int, device: torch.device) -> torch.Tensor:
+    """Weights that are mapped from a file may not even be aligned to their own elements."""
+    if not skew or not size or device.type != "cpu":
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    memory = torch.zeros(skew + size, dtype=torch.uint8).numpy()
+    return torch.frombuffer(memory, dtype=torch.uint8, offset=skew)
 
 
 def overwrite(target: torch.Tensor, values: torch.Tensor) -> None:

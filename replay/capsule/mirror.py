@@ -15,10 +15,9 @@ from tracer.fingerprint.host import borrow
 from tracer.fingerprint.readable import is_readable
 
 from .arguments import NotEncodable, constant_name, unexpanded
-from .index import DTYPES, MOST_DIMENSIONS, Cause, View
+from .index import ALIGNMENT, DTYPES, MOST_DIMENSIONS, Cause, View
 from .torch_private import pin_storage_key, storage_key
 
-_ALIGNMENT = 64  # where a tensor begins within these bytes decides how kernels round
 _SWEEP_BYTES, _SWEEP_STORAGES = 1 << 26, 4096
 
 
@@ -26,7 +25,6 @@ _SWEEP_BYTES, _SWEEP_STORAGES = 1 << 26, 4096
 class Mirror:
     number: int
     pin: Any
-    skew: int  # how far the storage begins after an aligned address
     size: int = 0
     cause: Cause = Cause.STATE  # of a difference, if one shows now
     by: int | None = None
@@ -50,7 +48,7 @@ class Mirror:
 
 class Mirrors:
     def __init__(self) -> None:
-        self.devices: list[torch.device] = []  # by storage number
+        self.places: list[tuple[torch.device, int]] = []  # device and skew, by storage number
         self._by_key: dict[int, Mirror] = {}
         self._unswept = 0
 
@@ -58,20 +56,18 @@ class Mirrors:
         if (mirror := self._by_key.get(key := storage_key(tensor))) is None:
             storage = tensor.untyped_storage()
             self._sweep(storage.nbytes())
-            skew = storage.data_ptr() % _ALIGNMENT if tensor.is_cpu else 0
-            mirror = self._by_key[key] = Mirror(len(self.devices), pin_storage_key(tensor), skew)
-            self.devices.append(tensor.device)
+            skew = storage.data_ptr() % ALIGNMENT if tensor.is_cpu else 0
+            mirror = self._by_key[key] = Mirror(len(self.places), pin_storage_key(tensor))
+            self.places.append((tensor.device, skew))
         return mirror
 
     def view_of(self, tensor: torch.Tensor) -> View:
         if not is_plain(tensor):
             raise NotEncodable
         mirror, dtype = self.of(tensor), constant_name(tensor.dtype)
-        mirror.size = mirror.skew + tensor.untyped_storage().nbytes()
-        return View(mirror.number, dtype, self.offset_of(tensor), (*tensor.shape,), tensor.stride())
-
-    def offset_of(self, tensor: torch.Tensor) -> int:
-        return self.of(tensor).skew + int(tensor.storage_offset()) * tensor.itemsize
+        mirror.size = tensor.untyped_storage().nbytes()
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        return View(mirror.number, dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def both(self, tensor: torch.Tensor) -> tuple[NDArray[Any], torch.Tensor]:
         """The copy's raw elements, and the tensor itself on the host. Neither is expanded."""
@@ -97,5 +93,5 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and tensor.dim() <= MOST_DIMENSIONS
         and str(tensor.dtype).removeprefix("torch.") in DTYPES
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % tensor.itemsize)
+        and not (tensor.is_conj() or tensor.is_neg())
     )

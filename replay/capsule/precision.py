@@ -17,7 +17,8 @@ from .devices import dropped_out, widened, without_half_to_float
 from .errors import Error, measure
 from .index import DTYPES, Index, Op, Output
 from .memory import Memory, overwrite
-from .result import Call, Loss, Precision
+from .ranking import Jump, Operand, Ranking
+from .result import Call, Precision
 
 _NARROW = tuple(getattr(torch, name) for name in DTYPES if "float" in name and name != "float64")
 _WIDE = {name: torch.float64 for name in DTYPES if "float" in name} | {
@@ -27,13 +28,10 @@ _WIDE = {name: torch.float64 for name in DTYPES if "float" in name} | {
 # Loss scaling must decide as it did, and eigenvectors come with any sign.
 _KEPT = ("aten._amp_", "aten._linalg_eigh", "aten.linalg_eig", "aten._linalg_svd")
 _SHORTENED = 2.0**-8  # of a float32 product whose factors may be cut to TensorFloat-32 or bfloat16
-_MOST_LINES = 10
-# Either three digits are lost, or one is and little of the value is left.
-_MANY_TIMES, _SEVERAL_TIMES, _RUINED = 1000, 30, 0.25
 
 
 class Shadowing(NamedTuple):
-    errors: dict[int, float]  # of the inputs, by view
+    inputs: dict[int, Operand]  # by view
     returned: list[torch.Tensor | None]
 
 
@@ -43,7 +41,9 @@ class Shadow:
     def __init__(self, index: Index, memory: Memory) -> None:
         self._index, self._memory = index, memory
         self._wide: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # by storage and dtype
-        self._worst: dict[tuple[str, int], Loss] = {}
+        self._errors: dict[int, dict[int, Error]] = defaultdict(dict)  # by storage and view
+        self._hidden: dict[int, Jump | None] = {}  # by storage
+        self._ranking = Ranking()
         self._shadowed = 0
         self._unshadowed: Counter[str] = Counter()
         self._results: dict[str, list[Error]] = defaultdict(list)
@@ -53,7 +53,10 @@ class Shadow:
         is_kept = op.generator or op.raised or op.name.startswith(_KEPT)
         if is_kept or not any(self._is_float(output.view) for output in op.outputs):
             return None
-        errors = {view: self._error(view).at_most for view in self._float_inputs(op)}
+        inputs = {
+            view: Operand(self._error(view), self._hidden.get(self._index.views[view].storage))
+            for view in self._float_inputs(op)
+        }
         written = {output.view for output in op.outputs}
 
         @functools.cache
@@ -78,13 +81,13 @@ class Shadow:
         finally:
             torch.set_default_dtype(default)
         self._shadowed += 1
-        return Shadowing(errors, returned_tensors(result))
+        return Shadowing(inputs, returned_tensors(result))
 
     def after(self, op: Op, call: Call, shadowing: Shadowing | None, *, is_short: bool) -> None:
         """The real results have been stored."""
         for output in op.outputs:
             if shadowing and self._follow(output, shadowing.returned):
-                self._judge(op, call, output, shadowing.errors, is_short)
+                self._judge(op, call, output, shadowing.inputs, is_short)
             else:
                 self.reset(output.view)
         if op.name == "aten.native_dropout.default" and op.generator:
@@ -95,7 +98,7 @@ class Shadow:
     def reset(self, view: int) -> None:
         """Its real values are taken to be right."""
         storage, dtype, *_ = self._index.views[view]
-        self._forget_other_dtypes(view)
+        self._note_write(view)
         if dtype in self._wide[storage]:
             overwrite(self._tensor(view), self._memory.tensor(view))
 
@@ -104,16 +107,16 @@ class Shadow:
             self._results[role].append(self._error(view))
 
     def release(self, storage: int) -> None:
-        self._wide.pop(storage, None)
+        for table in (self._wide, self._errors, self._hidden):
+            table.pop(storage, None)
 
     def summary(self) -> Precision:
-        lines = sorted(self._worst.values(), key=lambda loss: (not loss.flagged, -loss.digits))
         errors = {
             role: math.hypot(*(each.difference for each in group)) / norm
             for role, group in self._results.items()
             if (norm := math.hypot(*(each.norm for each in group)))
         }
-        return Precision(lines[:_MOST_LINES], self._shadowed, dict(self._unshadowed), errors)
+        return Precision(self._ranking.lines(), self._shadowed, dict(self._unshadowed), errors)
 
     def _follow(self, output: Output, returned: list[torch.Tensor | None]) -> bool:
         """Whether the shadow now holds this output's float64 result."""
@@ -123,31 +126,33 @@ class Shadow:
         wide = shadow if output.position is None else dict(enumerate(returned)).get(output.position)
         if wide is None or not wide.shape == shadow.shape == real.shape:
             return False
-        # An overflow is a fault of its own, and a mask's -inf is none.
-        overwrite(shadow, torch.where(real.isfinite() & wide.isfinite(), wide, real.to(wide.dtype)))
-        self._forget_other_dtypes(output.view)
+        if not (real.sum() + wide.sum().to(real.device)).isfinite():
+            # An overflow is a fault of its own, and a mask's -inf is none.
+            wide = wide.to(real.device)
+            wide = torch.where(real.isfinite() & wide.isfinite(), wide, real.to(wide.dtype))
+        if wide is not shadow:
+            overwrite(shadow, wide)
+        self._note_write(output.view)
         return True
 
     def _judge(
-        self, op: Op, call: Call, output: Output, errors: dict[int, float], is_short: bool
+        self, op: Op, call: Call, output: Output, inputs: dict[int, Operand], is_short: bool
     ) -> None:
         # The gradient of a bias is a sum that often is zero but for rounding, as before BatchNorm.
         kind = family(op.name)
         is_bias = kind == "sum" or (kind, output.position) == ("convolution_backward", 2)
-        if output.fingerprint is None or not call.site.stack or (call.site.node and is_bias):
+        if output.fingerprint is None or (call.site.node and is_bias):
             return
-        dtypes = {self._index.views[view].dtype for view in (output.view, *errors)}
-        rounding = max(torch.finfo(getattr(torch, dtype)).eps / 2 for dtype in dtypes)
-        before = max(rounding, _SHORTENED * is_short, *errors.values(), 0)
-        after = self._error(output.view).at_least
-        if (times := after / before) < 2:
-            return
-        flagged = times >= _MANY_TIMES or (times >= _SEVERAL_TIMES and after >= _RUINED)
-        dtype = self._index.views[output.view].dtype
-        loss = Loss(call, dtype, before, after, math.log10(times), flagged)
-        worst = self._worst.setdefault(call.site.stack[0][:2], loss)
-        if (loss.flagged, loss.digits) > (worst.flagged, worst.digits):
-            self._worst[call.site.stack[0][:2]] = loss
+        storage, dtype, *_ = self._index.views[output.view]
+        dtypes = {dtype, *(self._index.views[view].dtype for view in inputs)}
+        roundings = [torch.finfo(getattr(torch, each)).eps / 2 for each in dtypes]
+        self._hidden[storage] = self._ranking.judge(
+            call,
+            dtype,
+            max(_SHORTENED * is_short, *roundings),
+            list(inputs.values()),
+            self._error(output.view),
+        )
 
     def _float_inputs(self, op: Op) -> set[int]:
         views = list(op.arguments())
@@ -168,8 +173,12 @@ class Shadow:
         return copies[dtype].as_strided(shape, strides, offset // DTYPES[dtype])
 
     def _error(self, view: int) -> Error:
-        return measure(self._memory.tensor(view), self._tensor(view))
+        if view not in (known := self._errors[self._index.views[view].storage]):
+            known[view] = measure(self._memory.tensor(view), self._tensor(view))
+        return known[view]
 
-    def _forget_other_dtypes(self, view: int) -> None:
+    def _note_write(self, view: int) -> None:
         storage, dtype, *_ = self._index.views[view]
         self._wide[storage] = {k: v for k, v in self._wide[storage].items() if k == dtype}
+        self._errors.pop(storage, None)
+        self._hidden.pop(storage, None)

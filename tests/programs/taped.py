@@ -158,6 +158,16 @@ def aliasing():
 
 
 @scenario
+def misaligned():
+    """As the weights are that safetensors maps from a file."""
+    model = perceptron()
+    for weight in model.parameters():
+        mapped = torch.frombuffer(bytearray(weight.nbytes + 3), dtype=weight.dtype, offset=3)
+        weight.data = mapped.view(weight.shape).copy_(weight.data)
+    return regression(model)
+
+
+@scenario
 def validation():
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
 
@@ -219,6 +229,21 @@ def cancelling():
         growth = (torch.exp(small) - 1) * 1e5  # growth
         careful = torch.expm1(small) * 1e5 + hidden.var(0)
         return variance.sum() + growth.square().mean() + careful.square().mean()
+
+    return training(model, loss)
+
+
+@scenario
+def saturating():
+    model = perceptron()
+
+    def loss():
+        logits = model(torch.randn(64, 8)).detach() * 10 + 8 + model[3].bias
+        harmless = (
+            F.gelu(logits - 11).mean() + logits.tanh().mean() + (logits * 40).softmax(1)[0, 0]
+        )
+        rest = 1 - torch.sigmoid(logits.clamp(max=15))  # complement
+        return harmless - torch.log(rest).mean()
 
     return training(model, loss)
 

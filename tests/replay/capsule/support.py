@@ -19,13 +19,22 @@ HEALTHY = (
     "checkpointing",
     "lstm",
     "aliasing",
+    "misaligned",
     "validation",
     "foreign_ops",
     "dataset_in_memory",
     "compiled_without_fusing",
     "as_if_on_a_gpu",
 )
-ALONE = (*HEALTHY, "unusual_settings", "cancelling", "underflowing", "not_a_number", "crashing")
+ALONE = (
+    *HEALTHY,
+    "unusual_settings",
+    "cancelling",
+    "saturating",
+    "underflowing",
+    "not_a_number",
+    "crashing",
+)
 ON_RANKS = ("ddp", "ddp_bucket_views", "fsdp2", "not_awaited")
 
 

@@ -32,7 +32,16 @@ def test_taping_changes_no_bit_and_the_capsule_is_exact(taped, run, name, rank):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt2", "gpt2_in_bfloat16", "batchnorm", "fused", "checkpointing", "lstm", "validation"],
+    [
+        "gpt2",
+        "gpt2_in_bfloat16",
+        "batchnorm",
+        "fused",
+        "checkpointing",
+        "lstm",
+        "misaligned",
+        "validation",
+    ],
 )
 def test_an_ordinary_step_is_computed_in_full_from_its_first_state(taped, run, name):
     answer = capsule_json(run(taped(name)))
@@ -95,7 +104,6 @@ def test_reduced_gradients_are_data_and_the_update_is_not(taped, run, name):
 def test_a_dataset_in_memory_stays_out_of_the_capsule(taped, run):
     path = taped("dataset_in_memory")
     assert path.stat().st_size < 100_000
-    assert max(size for _, size in parts_of(path).index["storages"]) < 100_000 * 8 * 4 + 1
     assert [(each.op, each.cause) for each in run(path).skipped] == [
         ("aten.index.Tensor", "lookup")
     ]

@@ -20,6 +20,10 @@ def test_planted_cancellations_rank_first(taped, run):
     assert "variance = shifted.square().mean(0)" in text_of(result)
 
 
+def test_small_elements_that_are_spoilt_count_only_once_they_matter(taped, run):
+    assert flagged_lines(run(taped("saturating"), precision=True)) == [line_marked("complement")]
+
+
 def test_an_underflow_in_float16_is_flagged(taped, run):
     assert flagged_lines(run(taped("underflowing"), precision=True)) == [line_marked("underflow")]
 
