@@ -42,14 +42,25 @@ RUNS = {
 
 
 def seconds_to_open(browser, report):
-    """From the request until the first frame after all is drawn, in a fresh context."""
+    """Until the first frame after all is drawn: by the clock, and the page's process's CPU time."""
     page = browser.new_page()
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
     page.goto(report.as_uri())
     milliseconds = page.evaluate(SHOWN)
+    metrics = {
+        each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]
+    }
     assert page.locator(".bar").count()
     assert page.locator("#charts canvas").count()
     page.close()
-    return milliseconds / 1000
+    return milliseconds / 1000, metrics["ProcessTime"]
+
+
+def size_and_opening(browser, report):
+    times = [seconds_to_open(browser, report) for _ in range(OPENINGS)]
+    clock, cpu = map(statistics.median, zip(*times, strict=True))
+    return f"{report.stat().st_size / 1e6:.2f} MB | {clock:.1f} s | {cpu:.1f} s"
 
 
 def measure(browser, program, ranks):
@@ -58,13 +69,14 @@ def measure(browser, program, ranks):
         verdict, start = check(run), time.process_time()
         write_report(run, verdict, report)
         writing = time.process_time() - start
-        opening = statistics.median(seconds_to_open(browser, report) for _ in range(OPENINGS))
-        return f"{report.stat().st_size / 1e6:.2f} MB | {opening:.2f} s | {writing:.0f} s"
+        return f"{size_and_opening(browser, report)} | {writing:.0f} s"
 
 
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        print("| Run | Size | Opens in | CPU time to write |\n|---|---|---|---|")
+        print(
+            "| Run | Size | Opens in | CPU time to open | CPU time to write |\n|---|---|---|---|---|"
+        )
         for name, (program, ranks) in RUNS.items():
             print(f"| {name} | {measure(chromium, program, ranks)} |", flush=True)

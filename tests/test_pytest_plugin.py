@@ -45,7 +45,7 @@ def outcomes(shared_folder):
 
 def test_what_should_pass_passes(outcomes):
     others = {name: message for name, message in outcomes.items() if name not in FAILURES}
-    assert len(others) == 6
+    assert len(others) == 7
     assert others == dict.fromkeys(others)
 
 

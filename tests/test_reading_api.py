@@ -46,6 +46,7 @@ def test_check_and_diff_answer_as_the_commands_do(cli):
     assert (comparison.equal, comparison.first.distance) == (False, first["distance"])
     assert ranktrace.diff(f"{SAMPLE}/rank0", SAMPLE / "rank1") == comparison
     assert ranktrace.diff(SAMPLE, ranktrace.open_run(SAMPLE)).first is None
+    assert ranktrace.diff(SAMPLE).first == ranktrace.diff(run=SAMPLE).first == comparison.first
     with pytest.raises(TypeError, match="use its `equal`"):
         bool(comparison)
 

@@ -46,6 +46,11 @@ def _blocks(run: Run, verdict: Verdict, against: Sequence[Run]) -> Iterator[str]
         beside = side_by_side(run, good)
         yield f"### Against {_code(str(good.path))}"
         yield _prose(" ".join([beside.outcome, beside.first, *beside.notes]))
+        yield "\n".join(
+            f"- {_code(label)} is {_code(ours)} here, and {_code(theirs)} there"
+            for label, ours, theirs in beside.table.rows[:_MOST_ROWS]
+            if ours != theirs and label not in ("run", "started")
+        )
     looked_at = examined(run, verdict)
     yield "### The run"
     rules = f"Applied {counted(len(verdict.applied), 'rule')} to {looked_at.evidence}"
@@ -120,7 +125,7 @@ def _prose(text: str) -> str:
 def _code(text: str) -> str:
     text = " ".join(visible(text).splitlines())
     ticks, padding = _ticks(text, 1), " " * ("`" in text)
-    return f"{ticks}{padding}{text}{padding}{ticks}"
+    return f"{ticks}{padding}{text}{padding}{ticks}" if text else "none"
 
 
 def _block(lines: Sequence[str]) -> str:

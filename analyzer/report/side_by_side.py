@@ -1,5 +1,6 @@
 """A run beside a good one: how they were set up, and where they part."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.format.errors import TraceError
@@ -11,42 +12,60 @@ from ..run import Run
 from .describe import describe_compared, describe_divergence, describe_run
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
-from .layout import Table, bounded_table, script_of, started
+from .layout import Row, Table, bounded_table, script_of, started
+
+_COLUMNS = ("", "This run", "The good run")
 
 
 class SideBySide(NamedTuple):
     good: Run
     outcome: str
     table: Table
-    comparison: Comparison | None = None  # None if the values cannot be compared
+    notes: Sequence[str] = ()
+    comparison: Comparison | None = None  # if there is one, and it counts steps as this run does
     step: int | None = None  # in which they part
     first: str = ""
-    excerpts: tuple[Excerpt, ...] = ()
-    notes: tuple[str, ...] = ()
+    excerpts: Sequence[Excerpt] = ()
 
 
 def side_by_side(run: Run, good: Run) -> SideBySide:
-    facts = {"Run": lambda r: str(r.path), "Size": describe_run, "Script": script_of}
-    rows = [
-        (label, fact(run), fact(good)) for label, fact in (facts | {"Started": started}).items()
-    ]
-    columns = ("", "This run", "The good run")
+    rows: list[Row] = [("run", str(run.path), str(good.path))]
+    facts = {"size": describe_run, "script": script_of, "started": started}
+    rows += [(label, fact(run), fact(good)) for label, fact in facts.items()]
     try:
         comparison = entry.diff(run, good)
     except TraceError as error:
         outcome = f"Their values cannot be compared: {error}."
-        return SideBySide(good, outcome, bounded_table(columns, rows))
-    table, notes = bounded_table(columns, rows), tuple(comparison.notes)
+        return SideBySide(good, outcome, bounded_table(_COLUMNS, rows))
+    is_ours = comparison.runs[0] is run  # a resumed run becomes the second side
+    for topic, name, a, b in comparison.setup:
+        if topic != "command":
+            ours, theirs = (a, b) if is_ours else (b, a)
+            rows.append((f"{topic}: {name}", ours or "none", theirs or "none"))
+    table, notes = bounded_table(_COLUMNS, rows), list(_notes(comparison))
     if not (first := comparison.first):
-        outcome = f"The runs are equal in {describe_compared(comparison)}."
-        return SideBySide(good, outcome, table, comparison, notes=notes)
+        return SideBySide(
+            good, f"The runs are equal in {describe_compared(comparison)}.", table, notes
+        )
     return SideBySide(
         good,
-        f"The runs part ways in step {first.step}.",
+        f"The runs part ways in step {first.step}{'' if is_ours else ' of the good one'}.",
         table,
-        comparison,
-        first.step,
-        clipped(f"First, {describe_divergence(comparison, first)}.", 2000),
-        tuple(excerpts(run, [Site(frame) for frame in first.event.stack[:1]])),
         notes,
+        comparison if is_ours else None,
+        first.step if is_ours else None,
+        clipped(f"First, {describe_divergence(comparison, first)}.", 2000),
+        excerpts(comparison.run_of(first) or run, map(Site, first.site.stack[:1])),
     )
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    if resume := comparison.resume:
+        earlier, later = comparison.sides
+        yield f"{later} continues {earlier}: its step 0 is step {resume.step} there."
+    yield from comparison.remarks
+    for each in comparison.later:
+        yield f"Then in step {each.step}, {describe_divergence(comparison, each)}."
+    yield from comparison.notes
+    if not comparison.tolerance.is_exact:
+        yield f"Allowed for: {comparison.tolerance.describe()}."

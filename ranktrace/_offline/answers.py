@@ -106,10 +106,26 @@ def check(
 
 
 def diff(
-    a: Run | PathLike | int, b: Run | PathLike | int, *, run: Run | PathLike | None = None
+    a: Run | PathLike | int | None = None,
+    b: Run | PathLike | int | None = None,
+    *,
+    run: Run | PathLike | None = None,
+    exact: bool = False,
+    rtol: float | None = None,
+    noise: Run | PathLike | None = None,
 ) -> Comparison:
-    """What `trace diff` finds. A side is a run, `RUN/rank0`, or the number of a rank of `run`."""
-    comparison = entry.diff(_side(a, run), _side(b, run), run=_folder(run))
+    """What `trace diff` finds. The keywords are its options.
+
+    A side is a run, `RUN/rank0`, or the number of a rank of `run`. One run alone means its ranks.
+    """
+    sides = [_side(each, run) for each in ((a, b) if a is not None or b is not None else (run,))]
+    comparison = entry.diff(
+        *sides,
+        run=_folder(run),
+        exact=exact,
+        rtol=rtol,
+        noise=None if noise is None else opened(noise),
+    )
     answer = comparison_json(comparison.runs[0], comparison)
     return Comparison(
         answer["equal"],
@@ -119,12 +135,12 @@ def diff(
     )
 
 
-def _side(side: Run | PathLike | int, run: Run | PathLike | None) -> Target:
+def _side(side: Run | PathLike | int | None, run: Run | PathLike | None) -> Target | None:
     if isinstance(side, Run):
         return opened(side)
     if isinstance(side, int):
         return Side(opened(run), side) if isinstance(run, Run) else side
-    return Path(side)
+    return None if side is None else Path(side)
 
 
 def _folder(run: Run | PathLike | None) -> Path | None:

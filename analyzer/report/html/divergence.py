@@ -41,15 +41,17 @@ def between_runs(comparison: Comparison) -> Json | None:
     ]
     if not differing:
         return None
-    common = min(run.step_count for run in comparison.runs)
-    overall = {kind: dict.fromkeys(range(common), 0.0) for kind in KINDS}
+    ours, theirs = (run.step_count for run in comparison.runs)
+    start = comparison.resume.step if comparison.resume else 0
+    common = range(start, min(ours, start + theirs))
+    overall = {kind: dict.fromkeys(common, 0.0) for kind in KINDS}
     for growth in comparison.growth:
         for kind in KINDS:
             if (distance := getattr(growth, kind)) is not None:
                 overall[kind][growth.step] = size(distance)
-    steps = max(common, *(each.step + 1 for each in differing))
+    steps = max(common.stop, *(each.step + 1 for each in differing))
     names = list(dict.fromkeys(name for each in differing for name in each.distances))
-    columns = range(0, common, column_width(steps))
+    columns = [*common[:: column_width(steps)], *common[-1:]]
     compared = ((step, kind, names) for step in columns for kind in KINDS)
     return _plots(overall, heatmap(steps, compared, differing))
 

@@ -13,7 +13,7 @@ import replay
 import tracer
 
 
-def train(steps=4, lr=0.1, clears=True, dtype=torch.float32):
+def train(steps=4, lr=0.1, clears=True, dtype=torch.float32, scale=1):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 2)).to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
@@ -21,7 +21,7 @@ def train(steps=4, lr=0.1, clears=True, dtype=torch.float32):
     for _ in range(steps):
         if clears:
             optimizer.zero_grad()
-        model(torch.randn(8, 16, dtype=dtype)).square().mean().backward()
+        (scale * model(torch.randn(8, 16, dtype=dtype))).square().mean().backward()
         optimizer.step()
         states.append(nn.utils.parameters_to_vector(model.parameters()).detach())
     return model, states
@@ -75,6 +75,14 @@ def test_matching(training_trace):
     with training_trace.record():
         train()
     training_trace.assert_matches("stored")
+
+
+def test_matching_within_a_tolerance(training_trace):
+    with training_trace.record():
+        train(scale=1.000001)
+    training_trace.assert_matches("stored", rtol=1e-3)
+    with pytest.raises(AssertionError, match="part ways"):
+        training_trace.assert_matches("stored")
 
 
 def test_fails_on_a_change(training_trace):

@@ -44,16 +44,16 @@ function wireControls() {
   byId("step-number").onchange = ({ target }) => showStep(clamp(Math.round(target.valueAsNumber) || 0, 0, tail));
 }
 
-function drawDistances(plots, section, equal) {
+function drawDistances(plots, section, title, equal) {
   if (!plots) return;
   const [left, right] = byId(section).querySelector(".pair").children;
-  const chart = { title: "Overall", meaning: "norm of the difference over the larger norm", series: plots.series };
+  const chart = { title, meaning: "norm of the difference over the larger norm", series: plots.series };
   drawChart(left, chart, { asPercent: true });
   drawHeatmap(right, plots.heatmap, equal);
 }
 
-drawDistances(report.against, "against", "no difference");
-drawDistances(report.divergence, "divergence", "equal");
+drawDistances(report.against, "against", "Distance", "no difference");
+drawDistances(report.divergence, "divergence", "Overall", "equal");
 for (const chart of report.curves) drawChart(byId("charts"), chart);
 wireControls();
 // Step 0 is crowded with set-up, so a quiet run opens on its last whole step.
