@@ -75,8 +75,7 @@ def measure(browser, program, ranks):
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        print(
-            "| Run | Size | Opens in | CPU time to open | CPU time to write |\n|---|---|---|---|---|"
-        )
+        print("| Run | Size | Opens in | CPU time to open | CPU time to write |")
+        print("|---|---|---|---|---|")
         for name, (program, ranks) in RUNS.items():
             print(f"| {name} | {measure(chromium, program, ranks)} |", flush=True)

@@ -1,7 +1,8 @@
 """Read a run, or annotate one from inside. `trace record` needs none of this.
 
-`open_run`, `check` and `diff` need no torch, and are loaded when first used. Outside a recording,
-`log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay in a program.
+`open_run`, `check`, `diff` and `replay` import no torch, and are loaded when first used. Outside a
+recording, `log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay in a
+program.
 """
 
 import contextlib as _contextlib
@@ -26,6 +27,7 @@ _ON_FIRST_USE = {
         "check",
         "diff",
     ),
+    "._replay": ("Fault", "Replay", "replay"),
     "._offline.testing": ("TrainingTrace",),
 }
 
@@ -33,6 +35,7 @@ if _TYPE_CHECKING:
     from ._offline.answers import Comparison, Divergence, Finding, Location, Verdict, check, diff
     from ._offline.run import Run, TraceError, open_run
     from ._offline.testing import TrainingTrace as TrainingTrace  # not in __all__: it needs pytest
+    from ._replay import Fault, Replay, replay
 else:
 
     def __getattr__(name: str) -> _Any:
@@ -49,8 +52,10 @@ else:
 __all__ = [
     "Comparison",
     "Divergence",
+    "Fault",
     "Finding",
     "Location",
+    "Replay",
     "Run",
     "TraceError",
     "Verdict",
@@ -62,6 +67,7 @@ __all__ = [
     "open_run",
     "pause",
     "record",
+    "replay",
 ]
 
 

@@ -52,7 +52,7 @@ class Replayed(NamedTuple):
 
 
 def replay_note(run: Run) -> dict[str, Any] | None:
-    return next(filter(None, (rank.file.note("replay") for rank in run.ranks.values())), None)
+    return next(filter(None, (rank.file.note(Note.REPLAY) for rank in run.ranks.values())), None)
 
 
 def dry_steps(run: Run) -> range:
