@@ -10,6 +10,7 @@ from tracer.format.vocabulary import Kind, Role
 
 from ..differences import Difference
 from ..steps import Ending
+from ..words import span_of
 from .comparison import Comparison, Divergence, Growth, Place, kind_of
 from .correspondence import Correspondence
 from .groups import first_change, groups_of
@@ -37,6 +38,10 @@ def compare_by_name(
     for number in range(walk.names.step_count):
         walk.compare_step(number)
     walk.names.report_left_out(comparison)
+    if walk.unread:
+        comparison.notes.append(
+            f"Not compared: {span_of(walk.unread, 'step', 6)}, whose fingerprints a trace lacks."
+        )
     return walk.noise
 
 
@@ -44,6 +49,7 @@ class _Walk:
     def __init__(self, comparison: Comparison, names: Correspondence, tolerance: Tolerance) -> None:
         self.comparison, self.names, self.tolerance = comparison, names, tolerance
         self.noise = Noise()
+        self.unread: list[int] = []  # steps that were paused, or whose detail was dropped
         self._latest: _Pairs = {}  # the weights as they were last seen
         self._travelled: dict[str, float] = defaultdict(float)
         self._mere_rounding: set[str] = set()  # whose gradient has been nothing else
@@ -59,6 +65,8 @@ class _Walk:
         self._compare_updates(a, b)
         after = self._pair(a.weights_after, b.weights_after)
         self._compare_weights(after, number, is_update=True)
+        if a.step.ending == Ending.UPDATE and not (before or gradients or after):
+            self.unread.append(a.number)
         gaps = _gaps(gradients), _gaps(after or before)
         self.noise.add(*gaps)
         distances = (_distance_if_any(each) for each in gaps)

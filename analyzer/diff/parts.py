@@ -93,7 +93,7 @@ class Restored(NamedTuple):
 
 class Resume(NamedTuple):
     step: int  # of the earlier run, which the resumed run's step 0 stands for
-    file: str | None
+    checkpoint: str | None
     parts: list[Restored]
 
 

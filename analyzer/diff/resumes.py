@@ -61,13 +61,15 @@ def find_link(earlier: Scope, later: Scope) -> Link | None:
     return None
 
 
-def file_of(link: Link, later: Rank) -> str | None:
+def checkpoint_of(later: Rank) -> str | None:
+    """The name of the file that was loaded, or of the folder that holds the files."""
     loads = [event for event in later.of_kind(Kind.LOAD_FILE) if event.step == 0]
-    saved = [link.save.event] if link.save and _is_file(link.save) else []
-    paths = [event.details["path"] for event in loads if event.details["keys"]] or [
-        event.details["path"] for event in saved
-    ]
-    return PurePosixPath(paths[0]).name if paths else None
+    paths = [PurePosixPath(event.details["path"]) for event in loads]
+    states = [p for p, e in zip(paths, loads, strict=True) if e.details["optimizer_state"]] or paths
+    if not states:
+        return None
+    is_alone = len({path for path in paths if path.parent == states[-1].parent}) == 1
+    return states[-1].name if is_alone else states[-1].parent.name
 
 
 def _of_kinds(scope: Scope, *kinds: Kind) -> list[Place]:

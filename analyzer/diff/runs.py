@@ -18,11 +18,14 @@ from .origins import date_by_order, find_origin
 from .pairing import common_kinds, common_steps, compare_pair
 from .parts import Resume
 from .restoration import restoration
-from .resumes import Link, file_of, find_link
+from .resumes import Link, checkpoint_of, find_link
 from .setups import deals_samples_differently, setup_differences, why_layouts_differ
 from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
 from .strictness import Strictness, tolerance_for
 from .views import Scope, scope_of
+
+# The set-up has their values in step 0, which for a resumed run are those of a later step.
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
 class _Sides(NamedTuple):
@@ -93,8 +96,7 @@ def _compare_alike(comparison: Comparison, sides: _Sides) -> None:
     if found and not tolerance.is_exact:
         compare_by_name(comparison, *sides, tolerance)
         found = [*comparison.divergences, *beyond_tolerance(found, ranks, tolerance)]
-    else:
-        comparison.compared = calls.compared
+    comparison.compared = calls.compared
     comparison.divergences = without_idle_generators(found, ranks, keep_harmless=tolerance.is_exact)
     if idle:
         comparison.notes.append(
@@ -112,8 +114,9 @@ def _compare_alike(comparison: Comparison, sides: _Sides) -> None:
 def _compare_resumed(comparison: Comparison, sides: _Sides, link: Link) -> _Sides:
     earlier, later = sides
     parts = restoration(link, earlier, later, comparison.tolerance.limit(0))
-    comparison.resume = Resume(link.step + 1, file_of(link, later.ranks[0]), parts)
+    comparison.resume = Resume(link.step + 1, checkpoint_of(later.ranks[0]), parts)
     comparison.compared["weight"] += len(link.gaps)
+    comparison.setup = [each for each in comparison.setup if not each.name.endswith(_SCHEDULED)]
     rank = earlier.ranks[0]
     update = rank.steps[min(link.step, rank.step_count - 1)].last
     for part in (part for part in parts if part.restored is False and update):

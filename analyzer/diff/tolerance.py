@@ -101,13 +101,11 @@ class Tolerance:
 
     def _exceeds(self, gap: Gap, typical: float, given: float, step: int) -> bool:
         """The few elements of a small gradient are sums that may all but cancel."""
-        if gap.distance <= given:
-            return False
-        if not self.because:
-            return True
-        rounding = self._rounding(step)
         is_small = math.prod(gap.shape) < _FEW and gap.of_norms < gap.larger_norm
         scale = max(gap.larger_norm, typical * (_SMALL_SCALE if is_small else RESOLUTION))
+        if gap.size <= given * (scale if self.noise else gap.larger_norm):
+            return False
+        rounding = self._rounding(step)
         is_scaled = gap.of_norms > max(rounding.of_norms * scale, gap.size / 2)
         return is_scaled or not gap.size <= rounding.distance * scale
 

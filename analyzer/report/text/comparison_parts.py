@@ -47,7 +47,7 @@ def resume_lines(comparison: Comparison) -> Lines:
     if not (resume := comparison.resume):
         return
     earlier, later = comparison.sides
-    source = f", from {resume.file}" if resume.file else ""
+    source = f", from {resume.checkpoint}" if resume.checkpoint else ""
     title = f"{later} continues {earlier}{source}: its step 0 is step {resume.step} here"
     yield Text(title, "bold")
     states = {True: ("restored", "green"), False: ("not restored", "red"), None: ("unknown", "")}
