@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .baseline.causes import unexplained
-from .baseline.change import Change
+from .baseline.change import Change, Evidence
 from .baseline.judging import Baseline
 from .config import Config
 from .finding import Fault, Finding, Severity
@@ -27,6 +27,7 @@ class Verdict:
     skipped: list[Skipped]
     ignored: int = 0  # findings that the user's settings or comments silence
     against: Sequence[Path] = ()  # the good runs
+    notes: Sequence[str] = ()  # what limits the comparison with them
 
     @property
     def alarms(self) -> list[Finding]:
@@ -37,7 +38,8 @@ def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -
     """`against` are good runs of the same training. One of another model is a TraceError."""
     config, baseline = config or Config(), Baseline(run, against)
     rules = {rule.name: rule for rule in config.choose(all_rules())}
-    findings, symptoms, applied, skipped = [], set(), [], []
+    findings, applied, skipped = [], [], []
+    evidence: dict[str, Evidence] = {}
     for rule in rules.values():
         if lack := baseline.lack(rule) if rule.needs_good_run else _lack(run, rule):
             skipped.append(Skipped(rule.name, lack))
@@ -49,14 +51,15 @@ def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -
         else:
             applied.append(rule.name)
         findings += [_finding(rule, fault) for fault in faults if fault not in doubtful]
-        symptoms |= {rule.name for f in faults if isinstance(f, Change) and f.is_symptom}
+        evidence.update((rule.name, f.evidence) for f in faults if isinstance(f, Change))
     causes = _under_their_causes([f for f in findings if not rules[f.rule].needs_good_run], rules)
     if changes := [f for f in findings if rules[f.rule].needs_good_run]:
         news = [f for f in causes if not _is_in_all(against, rules[f.rule])]
-        causes += unexplained(changes, symptoms, news, rules)
+        causes += unexplained(changes, evidence, news, rules)
     wanted = [graded for finding in causes if (graded := config.grade(run, finding))]
     wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
-    return Verdict(wanted, applied, skipped, len(causes) - len(wanted), [r.path for r in against])
+    ignored, paths = len(causes) - len(wanted), [good.path for good in against]
+    return Verdict(wanted, applied, skipped, ignored, paths, baseline.notes)
 
 
 def _lack(run: Run, rule: Rule) -> str | None:

@@ -82,7 +82,10 @@ def check(
         click.echo(junit_xml(run, verdict))
     else:
         lines = (summary_lines if follow else verdict_lines)(run, verdict)
-        answer(output_format, lambda: verdict_json(run, verdict), lines)
+        beside = {"against": list(map(str, verdict.against)), "notes": list(verdict.notes)}
+        answer(
+            output_format, lambda: verdict_json(run, verdict) | (beside if against else {}), lines
+        )
     return 1 if verdict.alarms else 0
 
 

@@ -1,19 +1,21 @@
 """Leaves out the changes that a fault explains, and lists changes under those that cause them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..finding import Finding
 from ..rule import Rule
+from .change import Evidence
 
 
 def unexplained(
     changes: Sequence[Finding],
-    symptoms: Collection[str],
+    evidence: Mapping[str, Evidence],
     faults: Sequence[Finding],
     rules: Mapping[str, Rule],
 ) -> list[Finding]:
-    """`faults` are what the run shows by itself; `symptoms` name the rules that found only one."""
+    """`faults` are what the run shows by itself; `evidence` is that of each change, by rule."""
+    symptoms = {rule for rule, kind in evidence.items() if kind != Evidence.HABIT}
 
     def explains(cause: Finding, change: Finding) -> bool:
         if cause is change or (change.is_alarm and not cause.is_alarm):
@@ -34,7 +36,7 @@ def unexplained(
     # What followed from a change that a fault explains is the fault's too.
     gone = [change for change in changes if change not in left]
     left = [change for change in left if not any(explains(each, change) for each in gone)]
-    left.sort(key=lambda change: (change.rule in symptoms, change.step))
+    left.sort(key=lambda change: (evidence[change.rule], change.step))
     for change in reversed(list(left)):
         (current,) = (each for each in left if each.rule == change.rule)
         if cause := next((each for each in left if explains(each, current)), None):

@@ -2,10 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
 
 from ..finding import Category, Fault, Severity
 from ..rule import Rule, rule
 from .pair import Pair
+
+
+class Evidence(IntEnum):
+    """The most telling first. But for a habit it is a symptom, which any earlier alarm explains."""
+
+    HABIT = 0  # what the program does
+    LOCKSTEP = 1  # another result of the same values
+    SCALE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +24,7 @@ class Change(Fault):
 
     topic: str  # what it is about: equal for the same change on other ranks, or from other runs
     ranks: tuple[int, ...] = ()  # filled in afterwards
-    is_symptom: bool = False  # so any other alarm up to that step explains it
+    evidence: Evidence = Evidence.HABIT
 
 
 def rule_against(
@@ -26,8 +36,8 @@ def rule_against(
 ) -> Callable[[Callable[[Pair], Iterable[Change]]], Rule]:
     """`explained_by` may also name categories, for their rules that need no good run."""
 
-    def define(check: Callable[[Pair], Iterable[Change]]) -> Rule:
-        plain = rule(name, category, Severity.WARNING, explained_by=explained_by)(check)  # type: ignore[arg-type]
+    def define(check: Callable[[Any], Iterable[Change]]) -> Rule:
+        plain = rule(name, category, Severity.WARNING, explained_by=explained_by)(check)
         return replace(plain, needs=tuple(needs), needs_good_run=True)
 
     return define
@@ -35,7 +45,9 @@ def rule_against(
 
 def several_ranks(pair: Pair) -> str | None:
     sizes = (side.rank.world_size for side in (pair.ours, pair.theirs))
-    return None if min(sizes) > 1 else "the run or the good run has one rank"
+    if min(sizes) == 1:
+        return "the run or the good run has one rank"
+    return None if pair.runs.same_sharding else "the runs are sharded in different ways"
 
 
 def same_start(pair: Pair) -> str | None:

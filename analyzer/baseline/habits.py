@@ -112,12 +112,12 @@ def split_ranks(
 ) -> Iterator[Split[Fact]]:
     """What the ranks always agreed on in the good run and do not now, or the reverse."""
     runs = pair.runs
-    if not pair.leads or min(len(runs.ours), len(runs.theirs)) < 2:
+    if not (pair.leads and runs.same_sharding) or min(len(runs.ours), len(runs.theirs)) < 2:
         return
     ours, theirs = _variants(runs.ours, facts), _variants(runs.theirs, facts)
     for fact in (fact for fact in ours if fact in theirs):
         usual = set(theirs[fact].values())
-        if len(usual) == 1 and (runs.same_ranks or usual == {1}):
+        if len(usual) == 1 and (runs.same_layout or usual == {1}):
             step = next((n for n, count in ours[fact].items() if count > max(usual)), None)
             if step is not None:
                 yield Split(fact, step, True)

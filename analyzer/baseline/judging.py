@@ -1,6 +1,6 @@
 """Applies a rule to a run beside each good run, and keeps what held in all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
@@ -9,17 +9,25 @@ from tracer.format.errors import TraceError
 
 from ..finding import Fault, Severity
 from ..rule import Rule
-from ..run import Run
-from .change import Change
-from .pair import Pairing
+from ..run import Run, Status
+from .change import Change, Evidence
+from .pair import Pair
+from .pairing import Pairing
+from .parting import INNOCENT
+from .request import is_another_program
 
 _MOST_FURTHER_CHANGES = 3
 
 
 class Baseline:
     def __init__(self, run: Run, good_runs: Sequence[Run]) -> None:
-        self.good_runs = good_runs
+        self._good_runs = good_runs
         self._pairings = [Pairing(run, good) for good in good_runs]
+
+    @property
+    def notes(self) -> list[str]:
+        """What limits the comparison."""
+        return [note for pairing in self._pairings for note in _notes(pairing)]
 
     def lack(self, rule: Rule) -> str | None:
         """Why the rule can be applied with none of the good runs."""
@@ -43,7 +51,7 @@ class Baseline:
     def _among_the_good(self) -> list[Pairing]:
         """Where the good runs differ from each other, nothing held."""
         pairings = []
-        for run, good in permutations(self.good_runs, 2):
+        for run, good in permutations(self._good_runs, 2):
             try:
                 pairings.append(Pairing(run, good))
             except TraceError:  # each has another of the run's models
@@ -51,17 +59,34 @@ class Baseline:
         return pairings
 
 
+def _notes(pairing: Pairing) -> Iterator[str]:
+    good = pairing.good
+    if good.status != Status.COMPLETE:
+        verb = {Status.RUNNING: "is", Status.KILLED: "was"}.get(good.status, "has")
+        yield f"The good run {good.path} {verb} {good.status}."
+    if is_another_program(pairing.run, good):
+        yield f"{good.path} is a run of another program, so differences from it may be no faults."
+    if not pairing.same_layout:
+        yield f"{good.path} has other ranks or shards, so the first rank stands for all."
+    ends = pairing.partings.values()
+    if not pairing.can_keep_step or any(e.stage in INNOCENT and not e.event.step for e in ends):
+        yield (
+            f"{good.path} has another seed, data or set-up, so the two were not compared value by "
+            "value, which finds more."
+        )
+
+
 def _lack(rule: Rule, pairing: Pairing) -> str | None:
-    if not pairing.pairs:
+    if not pairing.sides:
         return "the run has no training step"
-    return next(filter(None, (need(pairing.pairs[0]) for need in rule.needs)), None)
+    return next(filter(None, (need(Pair(pairing, *pairing.sides[0])) for need in rule.needs)), None)
 
 
 def _changes(rule: Rule, pairing: Pairing) -> list[Change]:
     """One for each topic, with all its ranks."""
     topics: dict[str, Change] = {}
-    for pair in pairing.pairs:
-        ranks = (pair.ours.rank.number,) if pairing.same_ranks else tuple(pairing.run.ranks)
+    for pair in (Pair(pairing, *sides) for sides in pairing.sides):
+        ranks = (pair.ours.rank.number,) if pairing.same_layout else tuple(pairing.run.ranks)
         for change in rule.check(pair):
             assert isinstance(change, Change)
             change = replace(change, ranks=change.ranks or ranks)
@@ -87,13 +112,13 @@ def _covers(usual: Change, change: Change) -> bool:
     return usual.topic == change.topic and set(usual.tensors) >= set(change.tensors)
 
 
-def _order(change: Change) -> tuple[bool, bool, int]:
-    return change.severity == Severity.INFO, change.is_symptom, change.step
+def _order(change: Change) -> tuple[bool, Evidence, int]:
+    return change.severity == Severity.INFO, change.evidence, change.step
 
 
 def _joined(changes: list[Change]) -> Change:
     first, *rest = sorted(changes, key=_order)
-    further = [each for each in rest if not each.is_symptom][:_MOST_FURTHER_CHANGES]
+    further = [each for each in rest if each.evidence == Evidence.HABIT][:_MOST_FURTHER_CHANGES]
     sentences = [f"Also, in step {each.step}: {each.message}" for each in further]
     return replace(
         first,

@@ -9,6 +9,7 @@ from tracer.format.vocabulary import Kind, Role
 from ..effects import effects
 from ..events import Event
 from ..remembering import remembered
+from .matching import first_seen
 from .side import Side
 
 _VALUES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
@@ -18,6 +19,7 @@ _VALUES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
 class Learning:
     steps: list[int] = field(default_factory=list)  # whose updates the trace holds in detail
     held: set[Key] = field(default_factory=set)  # by an optimizer
+    empty: set[Key] = field(default_factory=set)  # this rank's shard of it is
     with_gradient: set[Key] = field(default_factory=set)  # at some update, be it zero
     pushed: dict[Key, set[int]] = field(default_factory=lambda: defaultdict(set))
     first_change: dict[Key, int] = field(default_factory=dict)  # the step that made it
@@ -34,6 +36,8 @@ def learning(side: Side) -> Learning:
         found.with_gradient.update(map(side.key, effect.with_gradient))
         for key in effect.pushed:
             found.pushed[side.key(key)].add(effect.update.step)
+    for key, (tensor, _) in first_seen(side.rank, Role.UPDATED_WEIGHT).items():
+        found.empty |= {side.key(key)} if 0 in tensor.layout["shape"] else set()
     _follow_values(side, found)
     for event in side.rank.events:
         if event.kind == Kind.MODEL:

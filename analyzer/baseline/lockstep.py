@@ -3,10 +3,8 @@
 That needs the same seed and data. Without them it ends at the first forward, and finds nothing.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tracer.format.reader import Key, Tensor
@@ -18,35 +16,29 @@ from ..events import Event
 from ..hyperparameters import changes
 from ..randomness import changed, state_at
 from ..sketches import tolerance_of
-from ..steps import Step
+from ..steps import Ending, Step
+from . import samples
+from .parting import INNOCENT, Parting, Stage
 from .side import Side
 
 _ROUNDING_OF_HALVES, _ROUNDING_OF_DEVICES = 5e-2, 5e-3  # a GPU may multiply in TF32
 _SHARE_OF_AN_UPDATE, _FINEST_DISTANCE = 0.02, 1e-6
-
-
-class Stage(StrEnum):
-    """What differs, although all before it was the same."""
-
-    INPUT = "input"
-    OUTPUT = "output"
-    TARGET = "target"  # the loss, and the part of the batch that the model was not given
-    LOSS = "loss"
-    GRADIENT = "gradient"
-    REDUCED = "reduced"
-    APPLIED = "applied"
-    UPDATE = "update"
-    WEIGHT = "weight"  # between two steps
-    GIVEN = "given"  # no fault: other data, seeds, settings or calls, or mere rounding
-
-
-@dataclass(frozen=True)
-class Parting:
-    stage: Stage
-    event: Event
-    tensors: list[str] = field(default_factory=list)  # the furthest apart first
-    distance: float = math.nan
-    index: int = 0  # within its step
+_STATE = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
+_ROLES: dict[str, tuple[Role, ...]] = {
+    Kind.FORWARD: (Role.WEIGHT, Role.BUFFER, Role.INPUT, Role.OUTPUT),
+    Kind.BACKWARD: (Role.LOSS, Role.LOCAL_GRADIENT, Role.GRADIENT),
+    Kind.OPTIMIZER_STEP: (Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER),
+}
+_STAGES = {
+    Role.OUTPUT: Stage.OUTPUT,
+    Role.LOSS: Stage.LOSS,
+    Role.LOCAL_GRADIENT: Stage.GRADIENT,
+    Role.GRADIENT: Stage.GRADIENT,
+    Role.APPLIED_GRADIENT: Stage.APPLIED,
+    Role.WEIGHT: Stage.WEIGHT,
+    Role.BUFFER: Stage.BUFFER,
+    Role.UPDATED_BUFFER: Stage.BUFFER,
+}
 
 
 class _Look(NamedTuple):
@@ -54,90 +46,82 @@ class _Look(NamedTuple):
     role: Role
 
 
-_STAGES = {
-    Role.OUTPUT: Stage.OUTPUT,
-    Role.LOSS: Stage.LOSS,
-    Role.LOCAL_GRADIENT: Stage.GRADIENT,
-    Role.APPLIED_GRADIENT: Stage.APPLIED,
-    Role.WEIGHT: Stage.WEIGHT,
-}
-_ROLES: dict[str, tuple[Role, ...]] = {
-    Kind.BATCH: (Role.BATCH,),
-    Kind.FORWARD: (Role.WEIGHT, Role.INPUT, Role.OUTPUT),
-    Kind.BACKWARD: (Role.LOSS, Role.LOCAL_GRADIENT, Role.GRADIENT),
-    Kind.OPTIMIZER_STEP: (Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT),
-}
-
-
 def first_parting(ours: list[Side], theirs: list[Side], steps: int | None) -> dict[int, Parting]:
     """By rank, within the first `steps`. What one rank is given anew may reach all the others."""
     walks = {a.rank.number: _Walk(a, b) for a, b in zip(ours, theirs, strict=True)}
     length = min(len(side.rank.steps) for side in ours + theirs)
     for number in range(min(length, steps or length)):
-        found = {rank: end for rank, walk in walks.items() if (end := walk.through(number))}
-        if found:
-            first = min(found.values(), key=lambda end: (end.index, end.stage != Stage.GIVEN))
-            return {r: end for r, end in found.items() if end.stage == first.stage != Stage.GIVEN}
+        if found := {rank: end for rank, walk in walks.items() if (end := walk.through(number))}:
+            first = min(found.values(), key=lambda end: (end.index, end.stage not in INNOCENT))
+            return {rank: end for rank, end in found.items() if end.stage == first.stage}
     return {}
 
 
 class _Walk:
     def __init__(self, ours: Side, theirs: Side) -> None:
         self._ours, self._theirs = ours, theirs
-        self._weights: dict[Key, Tensor] = {}  # on which both agree
-        self._batch: Difference | None = None  # the latest one
+        self._state: dict[Key, Tensor] = {}  # the weights and buffers on which both agree
         self._rounding = 0.0 if ours.devices | theirs.devices <= {"cpu"} else _ROUNDING_OF_DEVICES
         self._is_blurred = False  # by rounding, which an optimizer may magnify
 
     def through(self, number: int) -> Parting | None:
         steps = [side.rank.steps[number] for side in (self._ours, self._theirs)]
-        ours, theirs = (list(_looks(step)) for step in steps)
-        drawn = _generators_in_use(steps[0]) | _generators_in_use(steps[1])
-        for index, (a, b) in enumerate(zip(ours, theirs, strict=False)):
-            states = (state_at(each.event, Role.RNG_BEFORE) for each in (a, b))
-            if a.role != b.role or drawn & changed(*states) or not self._is_same_call(a, b):
-                return Parting(Stage.GIVEN, a.event, index=index)
-            if found := self._compare(a.event, b.event, a.role):
-                return replace(found, index=index)
-        if ours and (self._is_blurred or len(ours) != len(theirs)):
-            return Parting(Stage.GIVEN, ours[-1].event, index=len(ours))
-        return None
+        drawn = _generators_in_use(self._ours, number) | _generators_in_use(self._theirs, number)
+        ours, theirs = map(_looks, steps)
+        for index, (a, b) in enumerate(zip_longest(ours, theirs)):
+            if a and b and a.role == b.role and self._is_same_model(a, b):
+                stage = self._unequal_premise(a, b, drawn)
+                found = Parting(stage, a.event) if stage else self._compare(a, b)
+            else:
+                event = (a or (ours or theirs)[-1]).event
+                is_plain = index + number > 0 and not self._is_blurred and bool(ours and theirs)
+                counts = {len(s.of_kind(Kind.BACKWARD)) for s in steps if s.ending != Ending.TAIL}
+                found = Parting(Stage.CALLS if is_plain and len(counts) > 1 else Stage.GIVEN, event)
+            if found:
+                return replace(found, index=index, load=_load_before(steps[0], found))
+        return Parting(Stage.GIVEN, ours[-1].event, index=len(ours)) if self._is_blurred else None
 
-    def _is_same_call(self, a: _Look, b: _Look) -> bool:
+    def _is_same_model(self, a: _Look, b: _Look) -> bool:
+        is_forward = a.event.kind == Kind.FORWARD
+        return not is_forward or self._ours.callee(a.event) == self._theirs.callee(b.event)
+
+    def _unequal_premise(self, a: _Look, b: _Look, drawn: set[str]) -> Stage | None:
         ours, theirs = a.event, b.event
         if not all(r.has_detail for event in (ours, theirs) for r in event.read_as(a.role)):
-            return False
-        if ours.kind == Kind.FORWARD:
-            if {ours.details["autocast"], theirs.details["autocast"]} & set(HALF_PRECISION):
-                self._rounding = _ROUNDING_OF_HALVES
-            return self._ours.callee(ours) == self._theirs.callee(theirs)
-        if ours.kind == Kind.BACKWARD:
-            return _loss_scales(self._ours, ours) == _loss_scales(self._theirs, theirs)
-        if a.role == Role.UPDATED_WEIGHT:
-            return not changes(ours.details["groups"], theirs.details["groups"])
-        return True
+            return Stage.GIVEN
+        if drawn & changed(state_at(ours, Role.RNG_BEFORE), state_at(theirs, Role.RNG_BEFORE)):
+            return Stage.RANDOM
+        if {ours.details.get("autocast"), theirs.details.get("autocast")} & set(HALF_PRECISION):
+            self._rounding = _ROUNDING_OF_HALVES
+        if a.role == Role.LOSS and _scales(self._ours, ours) != _scales(self._theirs, theirs):
+            return Stage.LOSS_SCALE if ours.step else Stage.GIVEN
+        is_update = a.role == Role.UPDATED_WEIGHT
+        if is_update and changes(ours.details["groups"], theirs.details["groups"]):
+            return Stage.SETTINGS
+        return None
 
-    def _compare(self, event: Event, other: Event, role: Role) -> Parting | None:
-        ours, theirs = self._ours.tensors(event, role), self._theirs.tensors(other, role)
-        keys = [key for key in ours if key in theirs]
-        apart = _between(ours, theirs, keys)
-        stage = self._stage(event, role, apart, {key: ours[key] for key in keys})
-        if role in (Role.WEIGHT, Role.UPDATED_WEIGHT):
-            self._weights |= ours
-        if stage is None:
-            return None
+    def _compare(self, a: _Look, b: _Look) -> Parting | None:
+        ours, theirs = self._ours.tensors(*a), self._theirs.tensors(*b)
+        ours = {key: tensor for key, tensor in ours.items() if key in theirs}
+        if a.role == Role.BUFFER and not ours.keys() <= self._state.keys():
+            # Tables are a part of the model, and show in its output.
+            self._state |= {key: each for key, each in ours.items() if each.same_as(theirs[key])}
+        if a.role in (Role.BUFFER, Role.UPDATED_BUFFER):
+            ours = {key: tensor for key, tensor in ours.items() if key in self._state}
+        if a.role == Role.INPUT and not ours:  # it is given something that is no tensor
+            return Parting(Stage.GIVEN, a.event)
+        apart = _between(ours, theirs)
+        stage = self._stage(a, b, apart, ours) if apart else None
+        self._state |= ours if a.role in _STATE else {}
         furthest = sorted(apart.tensors, key=lambda name: -apart.tensors[name])
-        return Parting(stage, event, [name.partition(" ")[2] for name in furthest], apart.distance)
+        names = [name.partition(" ")[2] for name in furthest]
+        return Parting(stage, a.event, names, apart.distance) if stage else None
 
     def _stage(
-        self, event: Event, role: Role, apart: Difference, ours: dict[Key, Tensor]
+        self, a: _Look, b: _Look, apart: Difference, ours: dict[Key, Tensor]
     ) -> Stage | None:
-        if role == Role.BATCH:
-            self._batch = apart
-            return None
-        if not apart:
-            return None if ours or role != Role.INPUT else Stage.GIVEN  # inputs that we cannot see
-        if role in (Role.WEIGHT, Role.UPDATED_WEIGHT) and not ours.keys() <= self._weights.keys():
+        event, role = a
+        if role in _STATE and not ours.keys() <= self._state.keys():
             return Stage.GIVEN
         if role == Role.UPDATED_WEIGHT:
             return self._judge_update(apart, ours)
@@ -148,55 +132,76 @@ class _Walk:
             self._is_blurred = True
             return None
         if role == Role.INPUT:
-            return Stage.INPUT if self._is_same_data() else Stage.GIVEN
-        if role == Role.GRADIENT:
-            return Stage.REDUCED if event.read_as(Role.LOCAL_GRADIENT) else Stage.GRADIENT
-        return Stage.TARGET if role == Role.LOSS and self._batch else _STAGES[role]
+            if samples.are_the_same(self._ours, self._theirs, event, b.event):
+                return Stage.INPUT
+            return Stage.SAMPLES if event.step else Stage.GIVEN
+        if (
+            event.kind == Kind.BACKWARD
+            and role != Role.LOSS
+            and _carried(event) != _carried(b.event)
+        ):
+            return Stage.CARRIED
+        if role == Role.APPLIED_GRADIENT and _is_reduced_by_hand(self._ours, event):
+            return Stage.COMBINED
+        if role == Role.GRADIENT and event.read_as(Role.LOCAL_GRADIENT):
+            return Stage.REDUCED
+        if role == Role.LOSS and _batches(self._ours, event) != _batches(self._theirs, b.event):
+            return Stage.TARGET
+        return _STAGES[role]
 
     def _judge_update(self, apart: Difference, ours: dict[Key, Tensor]) -> Stage:
         """Against the size of the update, which is small beside the weights."""
-        moved = _between(ours, self._weights, list(ours)).distance
+        moved = _between(ours, self._state).distance
         is_half = any(tensor.layout["dtype"] in HALF_PRECISION for tensor in ours.values())
         least = max(_FINEST_DISTANCE, moved * (0.5 if is_half else _SHARE_OF_AN_UPDATE))
         return Stage.GIVEN if self._is_blurred or apart.distance <= least else Stage.UPDATE
 
-    def _is_same_data(self) -> bool:
-        """Whether the loader gave the same, or the same in a part that changes with the batch."""
-        if not self._batch:
-            return self._batch is not None
-        batches = [e.column(Role.BATCH, "hash") for e in self._ours.rank.of_kind(Kind.BATCH)[:3]]
-        others = [e.column(Role.BATCH, "hash") for e in self._theirs.rank.of_kind(Kind.BATCH)[:3]]
-        return any(
-            len(set(hashes := [batch.get(key) for batch in batches])) > 1
-            and hashes == [batch.get(key) for batch in others]
-            for key in batches[0]
-        )
+
+def _between(ours: dict[Key, Tensor], theirs: dict[Key, Tensor]) -> Difference:
+    return difference(*({" ".join(key): side[key] for key in ours} for side in (ours, theirs)))
 
 
-def _between(ours: dict[Key, Tensor], theirs: dict[Key, Tensor], keys: list[Key]) -> Difference:
-    return difference(*({" ".join(key): side[key] for key in keys} for side in (ours, theirs)))
-
-
-def _looks(step: Step) -> Iterator[_Look]:
+def _looks(step: Step) -> list[_Look]:
     """In the order of reading. A loss module is left out: a function may do its work."""
-    events = (e for e in step.events if e.subject or e.kind != Kind.FORWARD)
     looks = (
         _Look(event, role)
-        for event in events
-        if event.succeeded and not (event.kind == Kind.FORWARD and event.inside(Kind.BACKWARD))
-        for role in _ROLES.get(event.kind, ())
-        if event.read_as(role) or role == Role.INPUT
+        for event in step.of_kind(Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+        if event.kind != Kind.FORWARD or (event.subject and not event.inside(Kind.BACKWARD))
+        for role in _ROLES[event.kind]
+        if event.succeeded and (event.read_as(role) or role == Role.INPUT)
     )
-    return iter(sorted(looks, key=lambda look: look.event.position(look.role)))
+    return sorted(looks, key=lambda look: look.event.position(look.role))
 
 
-def _generators_in_use(step: Step) -> set[str]:
+def _load_before(step: Step, parting: Parting) -> Event | None:
+    """A resume may be behind anything, and a load of weights behind other weights."""
+    causes = ["optimizer"] + ["module"] * (parting.stage in (Stage.WEIGHT, Stage.BUFFER))
+    loads = step.of_kind(Kind.LOAD_STATE) if step.number else []
+    return next((each for each in loads if each.details["of"] in causes), None)
+
+
+def _carried(backward: Event) -> set[int]:
+    hashes = backward.column(Role.CARRIED_GRADIENT, "hash")
+    return {hashes[key] for key in backward.nonzero(Role.CARRIED_GRADIENT)}
+
+
+def _is_reduced_by_hand(side: Side, update: Event) -> bool:
+    call = side.rank.steps[update.step].last_before(update, Kind.COLLECTIVE, Kind.BACKWARD)
+    return bool(call and call.kind == Kind.COLLECTIVE and not call.inside(Kind.BACKWARD))
+
+
+def _generators_in_use(side: Side, number: int) -> set[str]:
+    events = (e for step in side.rank.steps[max(number - 1, 0) : number + 1] for e in step.events)
+    calls = [each for each in events if each.kind in (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD)]
     roles = (Role.RNG_BEFORE, Role.RNG_AFTER)
-    events = step.of_kind(Kind.BATCH, Kind.FORWARD, Kind.BACKWARD)
-    states = [state for event in events for role in roles if (state := state_at(event, role))]
+    states = [state for call in calls for role in roles if (state := state_at(call, role))]
     return {name for state in states for name in changed(states[0], state)}
 
 
-def _loss_scales(side: Side, backward: Event) -> set[float | None]:
+def _scales(side: Side, backward: Event) -> set[float | None]:
     calls = side.rank.steps[backward.step].of_kind(Kind.SCALE_LOSS)
     return {call.value(Role.LOSS_SCALE) for call in calls}
+
+
+def _batches(side: Side, backward: Event) -> list[tuple[int, ...]]:
+    return [e.rollups(Role.BATCH) for e in side.rank.steps[backward.step].of_kind(Kind.BATCH)]

@@ -91,7 +91,9 @@ def _paired_names(ours: Shapes, theirs: Shapes) -> dict[str, str]:
         [(name.rpartition(".")[2], shapes[name]) for name in unpaired]
         for unpaired, shapes in zip(left, (theirs, ours), strict=True)
     ]
-    for a, b, size in SequenceMatcher(None, *looks, autojunk=False).get_matching_blocks():
+    for a, b, size in SequenceMatcher(
+        None, looks[0], looks[1], autojunk=False
+    ).get_matching_blocks():
         names.update(zip(left[0][a : a + size], left[1][b : b + size], strict=True))
     return names
 
@@ -109,7 +111,7 @@ def _likeness(ours: Shapes, theirs: Shapes, names: dict[str, str], is_kin: bool)
 
 
 def _class_of(model: str) -> str:
-    return model.partition("#")[0]
+    return model.partition("#")[0].removeprefix("FSDP")
 
 
 def _digests(run: Run) -> set[str]:

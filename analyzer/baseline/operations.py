@@ -54,7 +54,7 @@ def comparable_operations(pair: Pair) -> tuple[list[Operations], list[Operations
     ours, theirs = _by_step(pair.ours), _by_step(pair.theirs)
     if not (ours and theirs) or ours[0].is_opaque != theirs[0].is_opaque:
         return None
-    if not pair.runs.same_ranks and ours[0].is_cast.keys() != theirs[0].is_cast.keys():
+    if not pair.runs.same_layout and ours[0].is_cast.keys() != theirs[0].is_cast.keys():
         return None  # other stages of a pipeline
     return ours, theirs
 
@@ -65,7 +65,7 @@ def edit(pair: Pair, ours: list[Counter[str]], theirs: list[Counter[str]], count
     for name in dict.fromkeys(name for each in ours + theirs for name in each):
         a, b = ({each[name] for each in side} for side in (ours, theirs))
         # Averaging over ranks and over micro-batches is done by the layout's own arithmetic.
-        if not pair.runs.same_ranks and (
+        if not pair.runs.same_layout and (
             name in _ARITHMETIC or name in _PICKING or "(" in name[:1]
         ):
             continue
@@ -73,7 +73,7 @@ def edit(pair: Pair, ours: list[Counter[str]], theirs: list[Counter[str]], count
             found.removed.append(name)
         elif b == {0} and 0 not in a:
             found.added.append(name)
-        elif counts and pair.runs.same_ranks and len(a) == len(b) == 1 and a != b:
+        elif counts and pair.runs.same_layout and len(a) == len(b) == 1 and a != b:
             more = max(a) - max(b)
             found[more < 0].append(f"{abs(more)} more {name}")
     return found
@@ -83,7 +83,7 @@ def _by_step(side: Side) -> list[Operations]:
     steps: dict[int, list[Graph]] = {}
     for graph in graphs(side.rank):
         steps.setdefault(graph.backward.step, []).append(graph)
-    found = []
+    found: list[Operations] = []
     for number, of_step in steps.items():
         is_whole = len(of_step) == len(side.rank.steps[number].of_kind(Kind.BACKWARD))
         if is_whole or not found:

@@ -1,82 +1,21 @@
-"""A run beside a good run, and a rank of one beside its counterpart in the other."""
+"""A rank beside its counterpart in a good run, and the lines to which a difference points."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from tracer.format.errors import TraceError
 from tracer.format.reader import Location
 from tracer.format.vocabulary import Kind, Role
 
 from ..events import Event
 from ..finding import Site, site
-from ..run import Run, Status
-from .lockstep import Parting, first_parting
-from .matching import Match, match
-from .request import asks_for_the_same
+from .pairing import Pairing
+from .parting import Parting
 from .side import Side
 
 LANDMARKS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 _LINES_SEARCHED = 16
-
-
-class Pairing:
-    def __init__(self, run: Run, good: Run) -> None:
-        """Raises TraceError if `good` can teach nothing about `run`."""
-        if not any(Side(good, rank, Match({}, {})).steps for rank in good.ranks.values()):
-            raise TraceError(f"{good.path} is no good run: it has no training step to learn from")
-        self.run, self.good, self.match = run, good, match(run, good)
-        self.ours = [Side(run, rank, Match({}, {})) for rank in run.ranks.values()]
-        self.theirs = [Side(good, rank, self.match) for rank in good.ranks.values()]
-        self.same_ranks = run.ranks.keys() == good.ranks.keys() and (
-            self.ours[0].rank.world_size == self.theirs[0].rank.world_size
-        )
-
-    @cached_property
-    def pairs(self) -> list["Pair"]:
-        """Where the numbers of ranks differ, the first rank of each stands for all."""
-        sides = list(zip(self.ours, self.theirs, strict=False))[: None if self.same_ranks else 1]
-        return [Pair(self, ours, theirs) for ours, theirs in sides if ours.steps and theirs.steps]
-
-    @cached_property
-    def same_start(self) -> bool:
-        return self.ours[0].is_resumed == self.theirs[0].is_resumed
-
-    @cached_property
-    def same_data_size(self) -> bool:
-        return self.ours[0].dataset_lengths == self.theirs[0].dataset_lengths
-
-    @cached_property
-    def same_plan(self) -> bool:
-        """Then what happens once in a while, or at the end, is due in both."""
-        return (
-            self.run.status == self.good.status == Status.COMPLETE
-            and self.run.step_count == self.good.step_count
-            and self.same_ranks
-            and self.same_data_size
-            and self.same_start
-        )
-
-    @cached_property
-    def same_kernels(self) -> bool:
-        """Other devices and other releases of torch compute the same with other operations."""
-        ours, theirs = (
-            (side.devices, side.rank.process.get("versions", {}).get("torch"))
-            for side in (self.ours[0], self.theirs[0])
-        )
-        return ours == theirs
-
-    @cached_property
-    def partings(self) -> dict[int, Parting]:
-        """Where the two first make something else of the same values."""
-        if not (self.same_ranks and self.same_data_size):
-            return {}
-        # Later steps may depend on the planned length, as an annealed weight of a loss does.
-        is_alike = self.run.step_count == self.good.step_count or (
-            self.run.status != Status.COMPLETE and asks_for_the_same(self.run, self.good)
-        )
-        return first_parting(self.ours, self.theirs, None if is_alike else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +27,7 @@ class Pair:
     @property
     def leads(self) -> bool:
         """True for one pair of a pairing, which looks at what concerns all ranks together."""
-        return self is self.runs.pairs[0]
+        return self.ours is self.runs.sides[0][0]
 
     @property
     def first_step(self) -> int:
@@ -109,7 +48,7 @@ class Pair:
 
     def parting_at(self, *stages: str) -> Parting | None:
         found = self.runs.partings.get(self.ours.rank.number)
-        return found if found and found.stage in stages else None
+        return found if found and found.stage in stages and not found.load else None
 
     def place(self, theirs: Event | None) -> str:
         """` (at train.py:12)`, for an event of the good run."""

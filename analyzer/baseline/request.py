@@ -40,6 +40,15 @@ def may_be_told_elsewhere(run: Run) -> bool:
     return is_named or any(_OUTSIDE.search(text) for text in _sources(run).values())
 
 
+def is_another_program(run: Run, good: Run) -> bool:
+    """Whether most lines of the shorter source are not in the other."""
+    ours, theirs = (
+        {line.strip() for text in _sources(each).values() for line in text.splitlines()} - {""}
+        for each in (run, good)
+    )
+    return 2 * len(ours & theirs) < min(len(ours), len(theirs))
+
+
 def may_stop_early(run: Run) -> bool:
     """Whether the program has a way to leave its loop on a condition."""
     return any(_STOPPING.search(text) for text in _sources(run).values())

@@ -94,6 +94,23 @@ class Side:
         return is_trained or bool(loads(self.rank, "scheduler", before=before))
 
     @cached_property
+    def sharding(self) -> set[str]:
+        """Signs of the framework that divides the weights or the optimizer, if one does."""
+        layouts = [tensor.layout for tensor, _ in self.weights.values()]
+        classes = [model.details["class"] for model in self.events(Kind.MODEL)]
+        steps = self.rank.of_kind(Kind.OPTIMIZER_STEP)[:8]
+        return (
+            {sign for layout in layouts for sign in ("offsets", "start") if sign in layout}
+            | {"FSDP" for name in classes if name.startswith("FSDP")}
+            | {each.subject for each in steps if each.subject.startswith(("Zero", "DeepSpeed"))}
+        )
+
+    @property
+    def first_seed(self) -> int | None:
+        seeds = (each for each in self.events(Kind.SEED) if each.subject == "torch")
+        return next((each.details["seed"] for each in seeds), None)
+
+    @cached_property
     def devices(self) -> set[str]:
         models = self.rank.of_kind(Kind.MODEL)
         return {each.partition(":")[0] for model in models for each in model.details["devices"]}

@@ -1,11 +1,12 @@
 """The collectives of a step, by what they are and where in it they come."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind
 
-from ..collectives import POINT_TO_POINT, SCALAR
+from ..collectives import POINT_TO_POINT, REDUCING, SCALAR
 from ..events import Event
 from ..finding import Severity, site
 from ..steps import Step
@@ -14,7 +15,8 @@ from .habits import Break, broken_habits
 from .pair import Pair
 from .side import Side
 
-OF_GRADIENTS = ("during backward", "between backward and the update")
+_OF_GRADIENTS = ("during backward", "between backward and the update")
+_MOST_REPEATS = 8
 _OUTSIDE = "outside the forward and backward passes"
 
 
@@ -23,14 +25,26 @@ class Exchange(NamedTuple):
     payload: str
     among: str
     phase: str
+    repeat: int = 0  # how many like it come before it
+
+    @property
+    def is_synchronising(self) -> bool:
+        is_reduction = self.operation.startswith(REDUCING) and self.phase != _OUTSIDE
+        return is_reduction or self.phase in _OF_GRADIENTS
 
     def __str__(self) -> str:
-        return f"{self.operation} of {self.payload}{self.among} {self.phase}"
+        further = "further " * bool(self.repeat)
+        return f"{further}{self.operation} of {self.payload}{self.among} {self.phase}"
 
 
-def changed_traffic(pair: Pair, *, of_gradients: bool) -> Iterator[Change]:
-    for each in broken_habits(pair, _exchanges):
-        if (each.fact.phase in OF_GRADIENTS) == of_gradients:
+def changed_traffic(pair: Pair, *, synchronising: bool) -> Iterator[Change]:
+    is_counted = pair.runs.same_layout
+    broken = list(broken_habits(pair, functools.partial(_exchanges, is_counted=is_counted)))
+    facts = {each.fact for each in broken}
+    for each in broken:
+        is_first = each.fact._replace(repeat=each.fact.repeat - 1) not in facts
+        is_sure = each.is_regular or not each.fact.repeat
+        if is_first and is_sure and each.fact.is_synchronising == synchronising:
             yield _change(pair, each)
 
 
@@ -56,25 +70,25 @@ def _change(pair: Pair, broken: Break[Exchange]) -> Change:
     )
 
 
-def _exchanges(side: Side, step: Step) -> dict[Exchange, Event]:
-    """Sizes and numbers are left out, since they follow the data, the buckets and the ranks."""
+def _exchanges(side: Side, step: Step, is_counted: bool) -> dict[Exchange, Event]:
+    """Sizes, and the number of large ones, are left out, as they follow the data and the ranks."""
     found: dict[Exchange, Event] = {}
     forwards, backwards = step.training_forwards, step.of_kind(Kind.BACKWARD)
     for call in step.of_kind(Kind.COLLECTIVE):
         if call.subject == "barrier" or call.subject in POINT_TO_POINT:
             continue
         if call.inside(Kind.BACKWARD):
-            phase = OF_GRADIENTS[0]
+            phase = _OF_GRADIENTS[0]
         elif call.inside(Kind.FORWARD):
             phase = "in the forward pass"
         elif backwards and call.seq > backwards[-1].seq and step.updates:
-            phase = OF_GRADIENTS[1]
+            phase = _OF_GRADIENTS[1]
         elif forwards and backwards and forwards[0].seq < call.seq < backwards[-1].seq:
             phase = "between forward and backward"
         else:
             phase = _OUTSIDE
         operation = call.details.get("op", "sum")
-        is_small = call.details.get("elements", 0) <= SCALAR and phase != OF_GRADIENTS[0]
+        is_small = call.details.get("elements", 0) <= SCALAR and phase != _OF_GRADIENTS[0]
         is_of_all = len(side.rank.group_of(call)) in (0, side.rank.world_size)
         exchange = Exchange(
             call.subject + (f" ({operation})" if operation not in ("sum", "avg") else ""),
@@ -82,5 +96,7 @@ def _exchanges(side: Side, step: Step) -> dict[Exchange, Event]:
             "" if is_of_all else " within a subgroup",
             phase,
         )
+        while is_small and is_counted and exchange in found and exchange.repeat < _MOST_REPEATS:
+            exchange = exchange._replace(repeat=exchange.repeat + 1)
         found.setdefault(exchange, call)
     return found

@@ -1,19 +1,18 @@
-from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Kind
 
+from ..baseline.calls import BACKWARD, CLIPPING, counts_in, named_calls, usual_counts
 from ..baseline.change import Change, rule_against
 from ..baseline.habits import broken_habits, new_values
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..events import Event
 from ..finding import Category, site
 from ..steps import Step
 from ..words import counted
-
-_BACKWARD, _CLIPPING = "backward pass", "gradient clipping"
 
 
 @rule_against(
@@ -26,6 +25,7 @@ _BACKWARD, _CLIPPING = "backward pass", "gradient clipping"
         "gradients-still-scaled",
         "resume-without-optimizer-state",
         "mode-changed",
+        "trained-parameters-changed",
     ],
 )
 def check(pair: Pair) -> Iterator[Change]:
@@ -60,7 +60,7 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=site(event) + pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
                 remedy="Remove the call, unless it is meant.",
             )
-    yield from _counts(pair)
+    yield from list(_counts(pair)) or _grouping(pair)
     yield from _order(pair)
     yield from _new_optimizers(pair)
     for _, limit, clip, usual, _ in new_values(pair, _limits):
@@ -73,32 +73,17 @@ def check(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _named_calls(side: Side, step: Step) -> Iterator[tuple[str, Event]]:
-    updates = {update.outermost_step for update in step.updates if not update.skipped}
-    for event in step.events:
-        if event.kind == Kind.FORWARD and event.subject and not event.inside(Kind.BACKWARD):
-            kind = "forward pass" if event.details["grad"] else "no-grad forward pass"
-            yield f"{kind} of {side.callee(event)}", event
-        elif event.kind == Kind.BACKWARD:
-            yield _BACKWARD, event
-        elif event.kind == Kind.CLIP:
-            yield _CLIPPING, event
-        elif event in updates:
-            owners = {side.model(each.owner) for each in event.read_as(Role.UPDATED_WEIGHT)}
-            yield from ((f"update of {owner}", event) for owner in sorted(owners))
-
-
 def _calls(side: Side, step: Step) -> dict[str, Event]:
-    return dict(reversed(list(_named_calls(side, step))))
+    return dict(reversed(list(named_calls(side, step))))
 
 
 def _counts(pair: Pair) -> Iterator[Change]:
-    ours, theirs = _usual_counts(pair.ours), _usual_counts(pair.theirs)
+    ours, theirs = usual_counts(pair.ours), usual_counts(pair.theirs)
     sizes = [side.rank.world_size for side in (pair.ours, pair.theirs)]
-    batches = [counts.get(_BACKWARD, 0) for counts in (ours, theirs)]
+    batches = [counts.get(BACKWARD, 0) for counts in (ours, theirs)]
     if batches[0] != batches[1] and sizes[0] != sizes[1]:
         return
-    for call in sorted(ours.keys() & theirs.keys(), key=lambda call: (call != _BACKWARD, call)):
+    for call in sorted(ours.keys() & theirs.keys(), key=lambda call: (call != BACKWARD, call)):
         if ours[call] != theirs[call]:
             event = next(e for s in pair.ours.steps if (e := _calls(pair.ours, s).get(call)))
             update = pair.landmarks(event.step, Kind.OPTIMIZER_STEP)
@@ -107,29 +92,32 @@ def _counts(pair: Pair) -> Iterator[Change]:
                 step=event.step,
                 message=f"A step has the {call} {counted(ours[call], 'time')}, and in the good "
                 f"run {counted(theirs[call], 'time')}.",
-                sites=update + site(event) if call == _BACKWARD else site(event) + update,
+                sites=update + site(event) if call == BACKWARD else site(event) + update,
                 remedy="See how often the loop calls it between two updates.",
             )
             return
 
 
-def _usual_counts(side: Side) -> dict[str, int]:
-    """The largest count of each call, if at least half of the steps have it."""
-    by_step = [
-        Counter(
-            call
-            for call, event in _named_calls(side, step)
-            if not call.startswith(("no-grad", "update")) and not event.inside(Kind.OPTIMIZER_STEP)
+def _grouping(pair: Pair) -> Iterator[Change]:
+    """A single step with another number of micro-batches."""
+    ours, theirs = (
+        {step.number: counts_in(side, step)[BACKWARD] for step in side.steps}
+        for side in (pair.ours, pair.theirs)
+    )
+    found = pair.parting_at(Stage.CALLS)
+    odd = [found.event.step] if found else []
+    is_alike = pair.runs.same_layout and pair.runs.same_data_size and pair.runs.are_whole
+    if is_alike and len(theirs) > 3 and len(set(theirs.values())) == 1 < len(set(ours.values())):
+        odd += [number for number in list(ours)[:-1] if ours[number] != theirs.get(number)]
+    for step in [each for each in odd if ours.get(each) != theirs.get(each, ours.get(each))][:1]:
+        yield Change(
+            topic="grouping",
+            step=step,
+            message=f"This step has {counted(ours.get(step, 0), BACKWARD)}, and in the good run "
+            f"{theirs[step]}.",
+            sites=pair.landmarks(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
+            remedy="See when the loop updates, above all at the start and the end of an epoch.",
         )
-        for step in side.steps
-    ]
-    most = {call: max(each[call] for each in by_step) for each in by_step for call in each}
-    return {
-        call: count
-        for call, count in most.items()
-        if 2 * sum(each[call] == count for each in by_step) >= len(by_step)
-        and len({each[call] for each in by_step}) <= 2
-    }
 
 
 def _order(pair: Pair) -> Iterator[Change]:
@@ -137,7 +125,7 @@ def _order(pair: Pair) -> Iterator[Change]:
 
     def orders(side: Side) -> Iterator[tuple[tuple[str, str], str, Event]]:
         for step in side.steps:
-            last = {call: e for call, e in _named_calls(side, step) if "forward" not in call}
+            last = {call: e for call, e in named_calls(side, step) if "forward" not in call}
             for a, b in combinations(sorted(last), 2):
                 if last[a] is not last[b]:
                     first = min(a, b, key=lambda call: last[call].last_seq)
@@ -185,4 +173,4 @@ def _limits(side: Side) -> Iterator[tuple[str, str, Event]]:
         for clip in clips
     ]
     if len(set(limits)) == 1:
-        yield _CLIPPING, limits[0], clips[0]
+        yield CLIPPING, limits[0], clips[0]

@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
-from ..baseline.change import Change, rule_against
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..events import Event
 from ..finding import Category, site
@@ -16,6 +17,8 @@ _NOUNS = {"module": "weights", "optimizer": "optimizer state"}
 def check(pair: Pair) -> Iterator[Change]:
     """Less is loaded or saved than in the good run, or loaded weights are overwritten.
 
+    With the same seed and data, a load after which the runs part counts too.
+
     **Why it matters.** Fine-tuning from weights that were never loaded, or were initialised again,
     trains from scratch. What a checkpoint leaves out is found missing only at the resume.
 
@@ -27,6 +30,20 @@ def check(pair: Pair) -> Iterator[Change]:
     yield from _loads(pair)
     yield from _overwritten(pair)
     yield from _saves(pair)
+    found = pair.runs.partings.get(pair.ours.rank.number)
+    if found and found.load and found.stage != Stage.GIVEN:
+        yield Change(
+            topic="resume",
+            step=found.event.step,
+            tensors=found.tensors if found.stage not in (Stage.SAMPLES, Stage.INPUT) else [],
+            message="Until this load the run is the same as the good run. After it, the first "
+            f"thing to differ is the {found.stage}.",
+            sites=site(found.load)
+            + site(found.event)
+            + pair.landmarks(found.event.step, Kind.BATCH),
+            remedy="See that the checkpoint has it as it was, and that it is restored.",
+            evidence=Evidence.LOCKSTEP,
+        )
 
 
 def _loaded(side: Side) -> dict[str, Event]:

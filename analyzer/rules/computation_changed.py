@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind
 
-from ..baseline.change import Change, rule_against
-from ..baseline.lockstep import Stage
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.operations import Operations, comparable_operations, edit
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..finding import Category, site
 from ..words import percent, some_of
 
@@ -24,8 +24,10 @@ from ..words import percent, some_of
         "ties-changed",
         "trained-parameters-changed",
         "calls-changed",
+        "loss-changed",
         "mode-changed",
         "precision-changed",
+        "synchronisation-changed",
         "collectives-changed",
         "randomness-changed",
         "inputs-changed",
@@ -74,7 +76,7 @@ def check(pair: Pair) -> Iterator[Change]:
             sites=site(parting.event) + pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD),
             remedy=f"Record both runs with --level op --steps {step}, and compare them with trace "
             "diff.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )
 
 
@@ -83,7 +85,7 @@ def _rewiring(pair: Pair, ours: list[Operations], theirs: list[Operations]) -> s
     is_fixed = all(
         (e.of_model, e.of_loss) == (ours[0].of_model, ours[0].of_loss) for e in ours + theirs
     )
-    if not (is_fixed and pair.runs.same_ranks):
+    if not (is_fixed and pair.runs.same_layout):
         return ""
     always = set.intersection(*(each.wiring for each in ours))
     new = sorted(always.difference(*(each.wiring for each in theirs)))

@@ -12,6 +12,7 @@ from ..hyperparameters import changes
 from ..words import some_of
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_Difference = tuple[str, str, str, int]  # the name, both values, and the step
 _NEAR = 0.1  # a warm-up of another length comes near its peak in other steps
 
 
@@ -31,13 +32,12 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** A learning rate that is scaled with the number of ranks or with its root, and
     the choice of a fused or a `foreach` implementation.
     """
-    found: dict[tuple[str, str, str], tuple[History, list[str]]] = {}
+    found: dict[_Difference, tuple[History, list[str]]] = {}
     paired = paired_histories(pair)
     for (ours, theirs), keys in paired.items():
         for each in list(_differences(pair, ours, theirs))[:2]:
             found.setdefault(each, (ours, []))[1].extend(names_of(keys))
-    for (name, value, usual), (history, names) in found.items():
-        step = min(history.settings)
+    for (name, value, usual, step), (history, names) in found.items():
         is_all = len(names) == sum(map(len, paired.values()))
         yield Change(
             topic=name,
@@ -50,26 +50,34 @@ def check(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _differences(pair: Pair, ours: History, theirs: History) -> Iterator[tuple[str, str, str]]:
+def _differences(pair: Pair, ours: History, theirs: History) -> Iterator[_Difference]:
+    step = min(ours.settings)
     classes = [each.origin.details["class"] for each in (ours, theirs)]
     if classes[0] != classes[1]:
-        yield "optimizer", classes[0], classes[1]
+        yield "optimizer", classes[0], classes[1], step
         return
     if not pair.runs.same_start:
         return
     if rates := _base_rates(pair, ours, theirs):
-        yield "learning rate", f"{rates[0]:g}", f"{rates[1]:g}"
-    for name, usual, value, distance in changes([theirs.first], [ours.first]):
-        is_rate = name == "lr" or name.endswith("_lr")
-        is_label = isinstance(ours.first[name], str)
-        # What an optimizer keeps in its groups, or a schedule sets, may differ from the start.
-        is_fixed = any(_is_constant(each, name) for each in (ours, theirs))
-        if is_fixed and not (is_rate or is_label or name in _IMPLEMENTATION or distance < 1e-6):
-            yield name, value, usual
+        yield "learning rate", f"{rates[0]:g}", f"{rates[1]:g}", step
+    moments = {step: (ours.first, theirs.first)}
+    if pair.runs.same_plan:
+        moments |= {
+            n: (s, theirs.settings[n]) for n, s in ours.settings.items() if n in theirs.settings
+        }
+    seen = set(_IMPLEMENTATION)
+    for step, (own, good) in moments.items():
+        for name, usual, value, distance in changes([good], [own]):
+            if name not in seen and not (distance < 1e-6 or isinstance(own[name], str)):
+                seen.add(name)
+                # What an optimizer keeps in its groups, or a schedule sets, varies in both runs.
+                is_fixed = any(_is_constant(each, name) for each in (ours, theirs))
+                if is_fixed and name != "lr" and not name.endswith("_lr"):
+                    yield name, value, usual, step
 
 
 def _is_constant(history: History, name: str) -> bool:
-    return all(each.get(name) == history.first[name] for each in history.settings.values())
+    return all(each.get(name) == history.first.get(name) for each in history.settings.values())
 
 
 def _base_rates(pair: Pair, ours: History, theirs: History) -> tuple[float, float] | None:

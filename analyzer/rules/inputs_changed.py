@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from ..baseline.change import Change, rule_against
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.habits import factor_apart, split_ranks, times
-from ..baseline.lockstep import Stage
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..events import Event
 from ..finding import Category, Severity, Site, site
@@ -16,6 +16,13 @@ from ..steps import Step
 from ..words import percent, some_of
 
 Calls = list[tuple[Event, dict[str, Tensor]]]
+_PARTINGS = {
+    Stage.SAMPLES: "Until here the run equals the good run, but this call gets other samples.",
+    Stage.INPUT: "From the same samples as in the good run, this call gets inputs that differ "
+    "by {}.",
+    Stage.TARGET: "The model's input is the same as in the good run, but the rest of the batch is "
+    "not, and neither is the loss.",
+}
 _LEAST_FACTOR, _FEWEST_ELEMENTS, _MOST_STEPS = 3, 32, 64
 
 
@@ -35,7 +42,7 @@ def check(pair: Pair) -> Iterator[Change]:
     an axis are `info`.
     """
     ours, theirs = _calls(pair.ours), _calls(pair.theirs)
-    is_stage = not pair.runs.same_ranks and pair.ours.weights.keys() != pair.theirs.weights.keys()
+    is_stage = not pair.runs.same_layout and pair.ours.weights.keys() != pair.theirs.weights.keys()
     for callee in (each for each in ours if each in theirs and not is_stage):
         forward = ours[callee][0][0]
         for topic, message, severity in _differences(ours[callee], theirs[callee]):
@@ -46,8 +53,11 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=_sites(pair, forward),
                 remedy="Prepare and pass the inputs as the good run does.",
                 severity=severity,
-                is_symptom=topic == "scale" and not _comes_first(pair.ours, forward),
+                evidence=Evidence.SCALE
+                if topic == "scale" and not _comes_first(pair.ours, forward)
+                else Evidence.HABIT,
             )
+    yield from _rows(pair)
     yield from _repeats(pair)
     for _, step, is_apart in split_ranks(pair, _first_input):
         yield Change(
@@ -59,18 +69,17 @@ def check(pair: Pair) -> Iterator[Change]:
             sites=_sites(pair, pair.ours.rank.steps[step].training_forwards[0]),
             remedy="Divide the data by the data-parallel rank, and by no other.",
         )
-    if found := pair.parting_at(Stage.INPUT, Stage.TARGET):
+    found = pair.parting_at(*_PARTINGS)
+    # Held-out data can be exchanged by itself, if somebody asks for that.
+    is_held_out = found and found.stage == Stage.SAMPLES and not found.event.details["grad"]
+    if found and not (is_held_out and not pair.runs.same_request):
         yield Change(
             topic="values",
             step=found.event.step,
-            message="From the same samples as in the good run, this call gets an input that "
-            f"differs by {percent(found.distance, estimate=True)}."
-            if found.stage == Stage.INPUT
-            else "The model's input is the same as in the good run, but the rest of the batch is "
-            "not, and neither is the loss.",
+            message=_PARTINGS[found.stage].format(percent(found.distance, estimate=True)),
             sites=_sites(pair, found.event) + pair.landmarks(found.event.step, Kind.FORWARD),
             remedy="Compare the transforms, the collation and the labels with the good run's.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )
 
 
@@ -136,6 +145,44 @@ def _first_input(_side: Side, step: Step) -> dict[str, tuple[int, ...]]:
     return {"input": rollups} if rollups else {}
 
 
+def _rows(pair: Pair) -> Iterator[Change]:
+    ours, theirs = (
+        {
+            tuple(tensor.layout["shape"][:1])
+            for step in side.steps[:2]
+            for forward in step.training_forwards[:1]
+            for tensor in list(forward.tensors(Role.INPUT).values())[:1]
+        }
+        for side in (pair.ours, pair.theirs)
+    )
+    # Without a batch size, the rows are the dataset's, or are tokens or nodes.
+    sizes = [
+        {e.outcome.get("samples") for e in s.rank.of_kind(Kind.BATCH)[:2]}
+        for s in (pair.ours, pair.theirs)
+    ]
+    is_batched = (
+        bool(sizes[0])
+        and sizes[0] == sizes[1]
+        and sizes[1] == {rows for each in theirs for rows in each}
+    )
+    if (
+        is_batched
+        and len(ours) == len(theirs) == 1
+        and ours != theirs
+        and all(ours)
+        and pair.has_same_shapes
+    ):
+        forward = next(f for step in pair.ours.steps for f in step.training_forwards)
+        yield Change(
+            topic="rows",
+            step=forward.step,
+            message=f"Of {min(theirs)[0]} samples, this call gets {min(ours)[0]} rows. In "
+            "the good run it gets one for each.",
+            sites=_sites(pair, forward),
+            remedy="See what the collation and the preprocessing do to the batch axis.",
+        )
+
+
 def _repeats(pair: Pair) -> Iterator[Change]:
     """A smaller dataset comes round sooner, so this needs one of the same size."""
     length = min(len(pair.ours.steps), len(pair.theirs.steps), _MOST_STEPS)
@@ -145,7 +192,7 @@ def _repeats(pair: Pair) -> Iterator[Change]:
     )
     distinct = len(set(ours))
     is_plain = bool(loader_passes(pair.ours.rank)) or distinct == 1 or pair.runs.same_plan
-    is_alike = pair.runs.same_data_size and pair.runs.same_ranks and is_plain
+    is_alike = pair.runs.same_data_size and pair.runs.same_layout and is_plain
     if is_alike and len(set(theirs)) == length > 3 and 3 * distinct <= 2 * length and all(ours):
         index = next(n for n, each in enumerate(ours) if each in ours[:n])
         earlier, step = (pair.ours.steps[n] for n in (ours.index(ours[index]), index))

@@ -9,22 +9,28 @@ from ..baseline.request import asks_for_the_same, may_be_told_elsewhere, may_sto
 from ..baseline.side import Side
 from ..finding import Category, Severity, Site
 from ..loading import loader_passes
-from ..run import Status
 from ..words import counted
 
 _LONG_SECONDS, _SAME_TIME = 60, 0.05
 
 
 def _both_complete(pair: Pair) -> str | None:
-    is_complete = pair.runs.run.status == pair.runs.good.status == Status.COMPLETE
-    return None if is_complete else "the run or the good run has not ended normally"
+    return None if pair.runs.are_whole else "the run or the good run is not complete"
 
 
 @rule_against(
     "length-changed",
     Category.SCHEDULE,
     needs=[_both_complete, same_start],
-    explained_by=["data", "update", "numerics", "calls-changed", "loading-changed"],
+    explained_by=[
+        "data",
+        "update",
+        "numerics",
+        "calls-changed",
+        "checkpoints-changed",
+        "inputs-changed",
+        "loading-changed",
+    ],
 )
 def check(pair: Pair) -> Iterator[Change]:
     """Training ends earlier or later than in the good run, although it was asked for the same.
@@ -42,7 +48,7 @@ def check(pair: Pair) -> Iterator[Change]:
     early on a metric, and where both runs took the same time.
     """
     run, good = pair.runs.run, pair.runs.good
-    is_asked = not (pair.runs.same_ranks and asks_for_the_same(run, good))
+    is_asked = not (pair.runs.same_layout and asks_for_the_same(run, good))
     if not pair.leads or run.step_count == good.step_count or is_asked:
         return
     step = min(run.step_count, good.step_count)

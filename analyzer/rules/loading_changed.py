@@ -90,11 +90,11 @@ def _differences(pair: Pair, purpose: str, own: Loader, good: Loader) -> Iterato
         max(b.event.outcome.get("samples", 0) for b in each[0].batches) for each in (own, good)
     ]
     is_whole = any(len(each[0].batches) == 1 for each in (own, good))
-    if purpose == "training" and all(sizes) and not is_whole and pair.runs.same_ranks:
+    if purpose == "training" and all(sizes) and not is_whole and pair.runs.same_layout:
         is_fixed = all(_has_one_size(each[0]) for each in (own, good))
         if is_fixed and sizes[0] != sizes[1]:
             yield "size", f"gives batches of {sizes[0]}, and that of the good run of {sizes[1]}"
-    if pair.runs.same_ranks and (message := _share(own, good, max(sizes))):
+    if pair.runs.same_layout and (message := _share(own, good, max(sizes))):
         yield "share", message
 
 
@@ -129,7 +129,8 @@ def _share(own: Loader, good: Loader, batch_size: int) -> str | None:
     ours, theirs = own[0], good[0]
     lengths = [each.start.details["length"] for each in (ours, theirs)]
     is_over = ours.is_exhausted or len(own) > 1
-    if not (is_over and theirs.is_exhausted and all(lengths) and ours.samples and theirs.samples):
+    is_whole = theirs.is_exhausted or theirs.samples == theirs.start.details["sampler_length"]
+    if not (is_over and is_whole and all(lengths) and ours.samples and theirs.samples):
         return None
     slack = 0 if lengths[0] == lengths[1] else batch_size / min(lengths)
     if abs(ours.samples / lengths[0] - theirs.samples / lengths[1]) <= slack:

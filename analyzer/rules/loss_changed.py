@@ -2,11 +2,11 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind
 
-from ..baseline.change import Change, rule_against
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.habits import factor_apart, times
-from ..baseline.lockstep import Stage
 from ..baseline.operations import comparable_operations, edit
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..finding import Category, Site, site
 from ..summary import loss_of
@@ -25,6 +25,8 @@ _STEPS, _LEAST_FACTOR = 3, 10
         "parameter-without-gradient",
         "trained-parameters-changed",
         "calls-changed",
+        "synchronisation-changed",
+        "collectives-changed",
         "mode-changed",
         "precision-changed",
     ],
@@ -58,14 +60,14 @@ def check(pair: Pair) -> Iterator[Change]:
         step, backward = parting.event.step, parting.event
         index = pair.ours.rank.steps[step].of_kind(Kind.BACKWARD).index(backward)
         values = [_losses(side, step)[index] for side in (pair.ours, pair.theirs)]
-        told = " ({:.6g} and {:.6g})".format(*values) if None not in values else ""
+        told = f" ({values[0]:.6g} and {values[1]:.6g})" if None not in values else ""
         yield Change(
             topic="value",
             step=step,
             message=f"The output is the same as in the good run, but the loss is not{told}.",
             sites=_sites(pair, step),
             remedy="Compare the loss's targets, masks, weights and divisor with the good run's.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )
     factors = [
         factor_apart(_levels(pair.ours, mean), _levels(pair.theirs, mean), _LEAST_FACTOR)
@@ -78,7 +80,7 @@ def check(pair: Pair) -> Iterator[Change]:
             message=f"The loss begins {times(factors[0])} in the good run.",
             sites=_sites(pair, pair.first_step),
             remedy="Look at its reduction and its weights, and at the scale of its targets.",
-            is_symptom=True,
+            evidence=Evidence.SCALE,
         )
 
 

@@ -5,7 +5,7 @@ from statistics import median
 from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from ..baseline.change import Change, rule_against, same_start
+from ..baseline.change import Change, Evidence, rule_against, same_start
 from ..baseline.habits import factor_apart, times
 from ..baseline.pair import Pair
 from ..baseline.side import Side
@@ -71,11 +71,9 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _starts_elsewhere(ours: Tensor, theirs: Tensor) -> bool:
-    if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or not _size(ours):
+    if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or _size(ours) < 3:
         return False
     low, high = sorted([_rms(ours), _rms(theirs)])
-    if _size(ours) < _FEWEST_ELEMENTS:
-        return low == 0 < high and _size(ours) > 1
     # The logarithms of two samples' deviations differ by about 1 / sqrt(n).
     return high > low * 1.25 * math.exp(6 / math.sqrt(_size(ours)))
 
@@ -103,7 +101,7 @@ def _gradients(pair: Pair) -> Iterator[Change]:
             "in the good run.",
             sites=pair.landmarks(0, Kind.BACKWARD, Kind.FORWARD, Kind.OPTIMIZER_STEP),
             remedy="Look for a scale or a normalisation that is new or gone.",
-            is_symptom=True,
+            evidence=Evidence.SCALE,
         )
 
 

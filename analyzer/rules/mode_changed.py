@@ -56,7 +56,7 @@ def check(pair: Pair) -> Iterator[Change]:
     for (callee, grad), forward in ours.items():
         if grad and (callee, False) in theirs:
             call = forward if (callee, True) not in theirs else _woken(pair, callee)
-            if call:
+            if call and not _is_recomputed(pair.theirs, callee):
                 yield Change(
                     topic=f"{callee} grad",
                     step=call.step,
@@ -64,6 +64,12 @@ def check(pair: Pair) -> Iterator[Change]:
                     sites=site(call) + pair.landmarks(call.step, Kind.BACKWARD),
                     remedy="Call it under torch.no_grad().",
                 )
+
+
+def _is_recomputed(side: Side, callee: str) -> bool:
+    """Reentrant checkpointing turns gradients off for the first call."""
+    forwards = side.steps[0].of_kind(Kind.FORWARD)
+    return any(each.inside(Kind.BACKWARD) and side.callee(each) == callee for each in forwards)
 
 
 def _woken(pair: Pair, callee: str) -> Event | None:

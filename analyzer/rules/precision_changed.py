@@ -2,10 +2,11 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
-from ..baseline.change import Change, rule_against
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.habits import broken_habits, new_values
 from ..baseline.operations import comparable_operations
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..collectives import REDUCING, SCALAR
 from ..effects import names_of
@@ -57,6 +58,17 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.FORWARD),
                 remedy="Use an enabled GradScaler wherever backward runs in float16.",
             )
+    if parting := pair.parting_at(Stage.LOSS_SCALE):
+        step = parting.event.step
+        scalers = [each for each in pair.ours.events(Kind.SCALER) if each.step <= step]
+        yield Change(
+            topic="loss scale",
+            step=step,
+            message="Until here the run equals the good run, but this loss has another scale.",
+            sites=site(parting.event) + site(next(reversed(scalers), None)),
+            remedy="Keep one scaler, with the good run's settings, and update it once in a step.",
+            evidence=Evidence.LOCKSTEP,
+        )
     if not found and pair.runs.same_kernels:
         yield from _casts(pair)
 

@@ -63,10 +63,12 @@ def _draws(side: Side, step: Step) -> dict[str, Event]:
     return found
 
 
-def _states(_side: Side, step: Step) -> dict[str, int]:
-    """Of the generators that a training forward draws from."""
+def _states(side: Side, step: Step) -> dict[str, int]:
+    """Of the generators that a training forward, or the loop before it, draws from."""
+    previous = side.rank.steps[step.number - 1] if step.number else None
+    outside = [each.generators for each in draws(step, previous) if previous and not each.inside]
     return {
         name: state_at(forward, Role.RNG_BEFORE)[name]
         for forward in step.training_forwards[:1]
-        for name in drawn_inside(forward)
+        for name in drawn_inside(forward).union(*outside)
     }

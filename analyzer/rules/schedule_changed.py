@@ -6,6 +6,7 @@ from tracer.format.vocabulary import Kind
 
 from ..baseline.change import Change, rule_against, same_start
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.rates import History, paired_histories
 from ..baseline.side import Side
 from ..finding import Category, site
@@ -50,7 +51,7 @@ def check(pair: Pair) -> Iterator[Change]:
             if own:
                 sites = site(own.origin) + site(own.advances[0]) + update
             else:
-                sites = update + pair.same_line(good and good.origin, "is never stepped")
+                sites = update + pair.same_line(good.origin if good else None, "is never stepped")
             yield Change(
                 topic="rate",
                 step=step,
@@ -66,11 +67,13 @@ def _change(pair: Pair, ours: History, theirs: History) -> tuple[int, str] | Non
     if good and not own and _is_due(pair, good[0]):
         first = good[0].advances[0]
         return first.step, f"No scheduler is stepped. The good run steps one{pair.place(first)}."
-    if _may_follow_a_metric(pair, own, good, ours.rates, theirs.rates):
+    has_same_metric = pair.parting_at(Stage.SETTINGS)
+    if _may_follow_a_metric(pair, own, good, ours.rates, theirs.rates) and not has_same_metric:
         return None
     if pair.runs.same_plan and ours.rates.keys() == theirs.rates.keys():
-        return _step_by_step(ours.rates, theirs.rates)
-    if not _step_by_step(ours.rates, theirs.rates):
+        is_same_base = ours.first.get("initial_lr", 0) == theirs.first.get("initial_lr", 1)
+        return _step_by_step(ours.rates, theirs.rates, may_scale=not is_same_base)
+    if not _step_by_step(ours.rates, theirs.rates, may_scale=True):
         return None
     return _by_shape(pair, ours.rates, theirs.rates) or _by_pace(own, good)
 
@@ -94,8 +97,8 @@ def _follows_evaluation(side: Side, rates: Rates) -> bool:
     return {step for step, _ in _moves(rates)} <= evaluations and len(evaluations) < len(rates)
 
 
-def _step_by_step(ours: Rates, theirs: Rates) -> tuple[int, str] | None:
-    """A constant factor is another base rate, and no other schedule."""
+def _step_by_step(ours: Rates, theirs: Rates, *, may_scale: bool) -> tuple[int, str] | None:
+    """A constant factor may be another base rate, and no other schedule."""
     steps = [step for step in ours if step in theirs]
     peaks = [max((rates[step] for step in steps), default=0) for rates in (ours, theirs)]
 
@@ -106,7 +109,7 @@ def _step_by_step(ours: Rates, theirs: Rates) -> tuple[int, str] | None:
         return next((step for step, fit in zip(steps, fits, strict=True) if not fit), None)
 
     step = first_miss(1)
-    if step is None or (all(peaks) and first_miss(peaks[0] / peaks[1]) is None):
+    if step is None or (may_scale and all(peaks) and first_miss(peaks[0] / peaks[1]) is None):
         return None
     last = steps[-1]
     later = f" In step {last} they are {ours[last]:.3g} and {theirs[last]:.3g}." * (last > step)

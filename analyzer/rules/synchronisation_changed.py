@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind
 
-from ..baseline.change import Change, rule_against, several_ranks
-from ..baseline.lockstep import Stage
+from ..baseline.change import Change, Evidence, rule_against, several_ranks
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.traffic import changed_traffic
 from ..finding import Category, site
 from ..words import percent, some_of
@@ -14,31 +14,40 @@ from ..words import percent, some_of
     "synchronisation-changed",
     Category.SYNC,
     needs=[several_ranks],
-    explained_by=["sync", "replica", "collective", "shards-scaled-differently"],
+    explained_by=["sync", "replica", "collective", "shards-scaled-differently", "calls-changed"],
 )
 def check(pair: Pair) -> Iterator[Change]:
-    """Gradients are combined across ranks in another way than in the good run.
+    """Gradients, or what they are made from, are combined across ranks otherwise than before.
 
-    A collective during backward, or between it and the update, is new, gone, or among other ranks.
+    A reduction between the forward pass and the update, or any collective from backward on, is new,
+    gone, or among other ranks.
     With the same seed and data, any other result from the same local gradients counts.
 
-    **Why it matters.** Ranks that skip the reduction of a gradient, of its norm or of an overflow
-    flag each take their own step.
+    **Why it matters.** Ranks that skip the reduction of a gradient or of its norm each take their
+    own step. If it is that of a count of tokens or of batch statistics, the replicas still agree,
+    on something else than one process would compute.
+
+    ```python
+    loss = total / count  # the good run has dist.all_reduce(count) before this
+    ```
 
     **Fix.** Compare `trace show --step N` of both runs.
 
     **Not reported.** Other sizes and numbers of buckets, barriers, and sends between stages.
     """
-    yield from changed_traffic(pair, of_gradients=True)
-    if found := pair.parting_at(Stage.REDUCED):
+    yield from changed_traffic(pair, synchronising=True)
+    if found := pair.parting_at(Stage.REDUCED, Stage.COMBINED):
+        step = pair.ours.rank.steps[found.event.step]
         yield Change(
             topic="result",
-            step=found.event.step,
+            step=step.number,
             tensors=found.tensors,
-            message="Each rank's own gradients are the same as in the good run, but after this "
-            f"backward they differ by {percent(found.distance, estimate=True)}, most in "
+            message="Each rank's own gradients are the same as in the good run, but once reduced "
+            f"they differ by {percent(found.distance, estimate=True)}, most in "
             f"{some_of(found.tensors)}.",
-            sites=site(found.event) + site(next(pair.ours.events(Kind.DDP_WRAP), None)),
+            sites=site(step.last_before(found.event, Kind.COLLECTIVE))
+            + site(found.event)
+            + site(next(pair.ours.events(Kind.DDP_WRAP), None)),
             remedy="Look at the communication hook, the group, and any division by its size.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 
 from tracer.format.reader import Key
@@ -10,9 +11,11 @@ from ..finding import Category, site
 from ..words import some_of
 
 
-@rule_against("ties-changed", Category.UPDATE)
+@rule_against("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])
 def check(pair: Pair) -> Iterator[Change]:
     """Weights that are one tensor in the good run are separate, or the reverse.
+
+    A weight that starts as a copy of another in only one of the runs counts too.
 
     **Why it matters.** Untied weights are trained apart, and one of them is lost when a checkpoint
     is loaded into a model that ties them. Layers that share a tensor by accident, as those of
@@ -56,6 +59,38 @@ def check(pair: Pair) -> Iterator[Change]:
             sites=pair.landmarks(0, Kind.FORWARD) + optimizer + pair.landmarks(0, Kind.BACKWARD),
             remedy="Construct each layer anew, or copy it with copy.deepcopy.",
         )
+    for (one, other), is_copy in _copies(pair):
+        yield Change(
+            topic="copies",
+            step=pair.first_step,
+            tensors=[other[1]],
+            message=f"{'.'.join(other)} {'starts' if is_copy else 'does not start'} as a copy of "
+            f"{'.'.join(one)}. In the good run it does{' not' * is_copy}.",
+            sites=site(pair.ours.weights[other][1]) + optimizer + pair.landmarks(0, Kind.BACKWARD),
+            remedy="Initialise each copy anew." if is_copy else "Copy the weights before training.",
+        )
+        return
+
+
+def _copies(pair: Pair) -> Iterator[tuple[tuple[Key, Key], bool]]:
+    """Pairs of weights that start equal in only one of the runs, and whether that is ours."""
+    for side, other in ((pair.ours, pair.theirs), (pair.theirs, pair.ours)):
+        first: dict[int, Key] = {}
+        own, others = _drawn_at_random(side), _drawn_at_random(other)
+        for key in (each for each in own if each in others and pair.runs.same_start):
+            original = first.setdefault(own[key], key)
+            if others[original] != others[key]:
+                yield (original, key), side is pair.ours
+
+
+def _drawn_at_random(side: Side) -> dict[Key, int]:
+    """The hashes of the initial weights, but for those that are filled with one number."""
+    found = {}
+    for key, (tensor, event) in side.weights.items():
+        filled = float(tensor.fingerprint["max_abs"]) * math.sqrt(math.prod(tensor.layout["shape"]))
+        if event.step == 0 and not math.isclose(tensor.norm, filled, rel_tol=1e-3):
+            found[key] = tensor.hash
+    return found
 
 
 def _ties(side: Side) -> list[list[Key]]:

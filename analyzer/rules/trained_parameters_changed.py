@@ -99,6 +99,8 @@ def _stops(
         return None
     if start > 1 and not (pair.runs.same_data_size and pair.runs.same_start):
         return None  # a stage that begins with an epoch, which is another step here
+    if key in now.empty and key not in now.frozen:
+        return None
     is_steady = set(before.steps) == before.pushed.get(key)
     if pushed := now.pushed.get(key):
         rest = [step for step in now.steps if step > max(pushed)]
@@ -112,7 +114,7 @@ def _stops(
         return None  # it is trained in some other way, as by another rank's share of an optimizer
     reason = _reason(key, now)
     is_certain = reason in ("frozen", "in no optimizer") or (is_steady and not is_routed)
-    is_sliced = key in now.first_change and not pair.runs.same_ranks
+    is_sliced = key in now.first_change and not pair.runs.same_layout
     return (reason, start) if is_certain and not is_sliced else None
 
 

@@ -3,10 +3,10 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
-from ..baseline.change import Change, rule_against
+from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.habits import factor_apart, times
-from ..baseline.lockstep import Stage
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..finding import Category, site
 from ..words import percent, some_of
@@ -16,6 +16,8 @@ _WHAT = {
     "update applies differ",
     Stage.UPDATE: "This update has the same weights, gradients and hyperparameters as in the good "
     "run, but its results differ",
+    Stage.CARRIED: "This backward adds to other gradients than in the good run, so they differ",
+    Stage.BUFFER: "The model has computed the same as in the good run, but its buffers differ",
     Stage.WEIGHT: "The last update gave the same weights as in the good run, but those that this "
     "forward pass starts from differ",
 }
@@ -49,10 +51,10 @@ def check(pair: Pair) -> Iterator[Change]:
             f"{some_of(found.tensors)}.",
             sites=sites[:1] + optimizer + sites[1:] if found.stage == Stage.UPDATE else sites,
             remedy="Look at what is done to gradients, weights and optimizer state around here.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )
     ours, theirs = _factors(pair.ours), _factors(pair.theirs)
-    if pair.runs.same_ranks and (factor := factor_apart(ours, theirs, _LEAST_FACTOR)):
+    if pair.runs.same_layout and (factor := factor_apart(ours, theirs, _LEAST_FACTOR)):
         yield Change(
             topic="factor",
             step=pair.first_step,
@@ -60,7 +62,7 @@ def check(pair: Pair) -> Iterator[Change]:
             f"{times(factor)} in the good run.",
             sites=pair.landmarks(0, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
             remedy="Look for a division of the gradients that is missing, or is made twice.",
-            is_symptom=True,
+            evidence=Evidence.LOCKSTEP,
         )
 
 

@@ -38,6 +38,8 @@ def summary_lines(run: Run, verdict: Verdict) -> Lines:
         yield from paragraph(
             f"Single tensors of {steps} were dropped and not seen; see --max-size."
         )
+    for note in verdict.notes:
+        yield from paragraph(note)
     if verdict.ignored:
         yield Text(f"{counted(verdict.ignored, 'finding')} ignored, as you asked.")
     if verdict.alarms:  # which should stay on the screen

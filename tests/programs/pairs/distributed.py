@@ -22,7 +22,7 @@ def fit(t, model, optimizer=None):
         optimizer.step()
 
 
-@changed("collectives-changed")
+@changed("synchronisation-changed")
 def positives_counted_by_each_rank(t):
     model = DistributedDataParallel(mlp())
     optimizer = SGD(model.parameters(), 0.1)
@@ -123,7 +123,7 @@ class Centred(nn.Module):
         return x - self.centre
 
 
-@changed("collectives-changed")
+@changed("synchronisation-changed")
 def statistics_are_local(t):
     fit(t, DistributedDataParallel(mlp(Centred(shared=not t.fault))))
 

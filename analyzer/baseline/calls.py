@@ -1,0 +1,51 @@
+"""The calls that make up a training step, under names that are the same in both runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tracer.format.vocabulary import Kind, Role
+
+from ..events import Event
+from ..steps import Step
+from .side import Side
+
+BACKWARD, CLIPPING = "backward pass", "gradient clipping"
+
+
+def named_calls(side: Side, step: Step) -> Iterator[tuple[str, Event]]:
+    updates = {update.outermost_step for update in step.updates if not update.skipped}
+    # Reentrant checkpointing calls a module without gradients, and again inside backward.
+    again = {side.callee(each) for each in step.of_kind(Kind.FORWARD) if each.inside(Kind.BACKWARD)}
+    for event in step.events:
+        if event.kind == Kind.FORWARD and event.subject and not event.inside(Kind.BACKWARD):
+            has_grad = event.details["grad"] or side.callee(event) in again
+            kind = "forward pass" if has_grad else "no-grad forward pass"
+            yield f"{kind} of {side.callee(event)}", event
+        elif event.kind == Kind.BACKWARD:
+            yield BACKWARD, event
+        elif event.kind == Kind.CLIP:
+            yield CLIPPING, event
+        elif event in updates:
+            owners = {side.model(each.owner) for each in event.read_as(Role.UPDATED_WEIGHT)}
+            yield from ((f"update of {owner}", event) for owner in sorted(owners))
+
+
+def counts_in(side: Side, step: Step) -> Counter[str]:
+    """But for what a closure repeats as it pleases."""
+    return Counter(
+        call
+        for call, event in named_calls(side, step)
+        if not call.startswith(("no-grad", "update")) and not event.inside(Kind.OPTIMIZER_STEP)
+    )
+
+
+def usual_counts(side: Side) -> dict[str, int]:
+    """The largest count of each call, if at least half of the steps have it."""
+    by_step = [counts_in(side, step) for step in side.steps]
+    most = {call: max(each[call] for each in by_step) for call in set().union(*by_step)}
+    return {
+        call: count
+        for call, count in most.items()
+        if 2 * sum(each[call] == count for each in by_step) >= len(by_step)
+        and len({each[call] for each in by_step}) <= 2
+    }
