@@ -75,7 +75,7 @@ def check(pair: Pair) -> Iterator[Change]:
             step=step,
             tensors=names,
             message=f"{some_of(names)} of {key[0]} {'change' if len(names) > 1 else 'changes'} in "
-            "training. In the good run nothing does that.",
+            f"training. In the good run {'they stay' if len(names) > 1 else 'it stays'} fixed.",
             sites=_sites(pair, step, "" if key in ours.pushed else "never changed", ours, key),
             remedy="Freeze what should stay fixed and leave it out of the optimizer, or detach it.",
         )
@@ -109,7 +109,9 @@ def _stops(
         reason = _reason(key, now)
         return None if reason == "given only zero gradients" else (reason, rest[0])
     if key not in before.pushed:
-        return None if key in now.first_change else ("never changed", start)
+        is_frozen = key in now.frozen and key not in before.frozen
+        reason = "frozen" if is_frozen else "never changed"
+        return None if key in now.first_change else (reason, start)
     if key in now.first_change and key not in now.held:
         return None  # it is trained in some other way, as by another rank's share of an optimizer
     reason = _reason(key, now)

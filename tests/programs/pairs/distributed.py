@@ -22,7 +22,7 @@ def fit(t, model, optimizer=None):
         optimizer.step()
 
 
-@changed("synchronisation-changed")
+@changed("collectives-changed")
 def positives_counted_by_each_rank(t):
     model = DistributedDataParallel(mlp())
     optimizer = SGD(model.parameters(), 0.1)
