@@ -18,6 +18,7 @@ class Correspondence:
         self._views = [scope.view(0) for scope in self.scopes]
         self._weights = [_first_weights(view) for view in self._views]
         self._left_out: set[str] = set()
+        self._parted: dict[int, int] = {}  # by side, the step in which its replicas first disagree
         self._cut = self._find_undeclared_shards()
 
     @property
@@ -31,6 +32,10 @@ class Correspondence:
     def comparable(self, ours: Tensors, theirs: Tensors, absent_is_zero: bool) -> Iterator[str]:
         unusable = ours.incomplete | theirs.incomplete | self._cut
         self._left_out |= unusable
+        for side, tensors in enumerate((ours, theirs)):
+            copies = (each[0].pieces[0] for each in tensors.wholes.values() if len(each) > 1)
+            if piece := next((piece for piece in copies if piece.is_declared), None):
+                self._parted.setdefault(side, piece.event.step)
         may_be_absent = absent_is_zero and bool(ours.wholes and theirs.wholes) and self._is_complete
         for name in {**ours.wholes, **theirs.wholes}:
             if name in ours.wholes and name in theirs.wholes:
@@ -67,6 +72,11 @@ class Correspondence:
             )
 
     def report_left_out(self, comparison: Comparison) -> None:
+        for side, step in self._parted.items():
+            comparison.notes.append(
+                f"The replicas of {comparison.sides[side]} disagree in step {step}. A diff of that "
+                "run alone says more."
+            )
         if names := sorted(self._left_out):
             comparison.notes.append(
                 f"Not compared in every respect: {counted(len(names), 'tensor')} "

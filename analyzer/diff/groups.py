@@ -17,8 +17,13 @@ _SAME = 1e-6  # a rate may have been a float32 tensor
 def groups_of(step: Step) -> list[dict[str, Any]]:
     """Each distinct one once, since frameworks split groups and reorder them."""
     groups = [group for update in step.updates for group in update.hyperparameters]
-    plain = ({k: v for k, v in group.items() if k not in _OF_IMPLEMENTATION} for group in groups)
+    plain = ({k: v for k, v in group.items() if _matters(k, group)} for group in groups)
     return list({repr(group): group for group in plain}.values())
+
+
+def _matters(key: str, group: dict[str, Any]) -> bool:
+    is_idle = key == "decoupled_weight_decay" and not group.get("weight_decay")
+    return key not in _OF_IMPLEMENTATION and not is_idle
 
 
 def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> Change | None:

@@ -37,7 +37,10 @@ def diff_ranks(run: Run, a: int, b: int) -> Comparison:
 def diff_all_ranks(run: Run) -> Comparison:
     if len(run.ranks) < 2:
         raise TraceError(f"{run.path} has only {span_of_ranks(run.ranks)}; name a second run")
-    return _diff(run, run.ranks, span_of_ranks(run.ranks), "several")
+    comparison = _diff(run, run.ranks, span_of_ranks(run.ranks), "several")
+    if run.missing_ranks:
+        comparison.notes.append(f"Not compared: {span_of_ranks(run.missing_ranks)}, with no trace.")
+    return comparison
 
 
 def _diff(run: Run, ranks: Mapping[int, Rank], named: str, holders: str) -> Comparison:

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind
 
 from ..check import Verdict
 from ..diff.comparison import Comparison, Divergence
-from ..diff.parts import Hunk
-from ..diff.tolerance import Tolerance
 from ..events import Event
 from ..finding import Finding
 from ..parameters import Parameter, parameters_of
@@ -19,6 +16,7 @@ from ..rank import Rank
 from ..run import Run
 from ..stored import stored
 from ..summary import summarise_models
+from .comparison_json import explanation, sections
 from .describe import describe_divergence, describe_event
 
 Json = dict[str, Any]
@@ -86,22 +84,15 @@ def finding_json(run: Run, finding: Finding) -> Json:
 
 
 def comparison_json(run: Run, comparison: Comparison) -> Json:
-    first, tolerance, resume = comparison.first, comparison.tolerance, comparison.resume
+    first = comparison.first
     return {
         "equal": first is None,
-        "first": first
-        and divergence_json(run, comparison, first) | _explanation(comparison, first),
+        "first": first and divergence_json(run, comparison, first) | explanation(comparison, first),
         "later": [divergence_json(run, comparison, each) for each in comparison.later],
         "growth": [growth._asdict() for growth in comparison.growth],
-        "rates": [{"step": step, **rates._asdict()} for step, rates in comparison.rates.items()],
         "compared": dict(comparison.compared),
         "notes": comparison.notes,
-        "sides": list(comparison.sides),
-        "tolerance": None if tolerance.is_exact else _tolerance(tolerance),
-        "setup": [setting._asdict() for setting in comparison.setup],
-        "order": [_hunk(comparison, hunk) for hunk in comparison.order],
-        "expected": [expected._asdict() for expected in comparison.expected],
-        "resume": resume and resume._asdict() | {"parts": [p._asdict() for p in resume.parts]},
+        **sections(comparison, locations_json),
     }
 
 
@@ -119,45 +110,6 @@ def divergence_json(run: Run, comparison: Comparison, divergence: Divergence) ->
 
 def locations_json(run: Run, locations: Iterable[Location]) -> list[Json]:
     return [{"file": run.short_path(at.file), "line": at.line} for at in locations]
-
-
-def _explanation(comparison: Comparison, first: Divergence) -> Json:
-    exact = comparison.elements
-    names = list(first.tensors.tensors) if first.tensors else []
-    explanation = {
-        "tensors": comparison.carried if first.kind == "collective" else names,
-        "origin": comparison.origin,
-        "module": comparison.module,
-        "op": first.event.subject if first.event.kind == Kind.OP else None,
-        "groups": comparison.groups,
-        "blame": comparison.blame,
-        "remarks": comparison.remarks,
-        "estimated": bool(first.tensors) and not exact,
-        "elements": exact and exact._asdict() | {"largest": [e._asdict() for e in exact.largest]},
-    }
-    return explanation | ({"distance": exact.distance} if exact else {})
-
-
-def _tolerance(tolerance: Tolerance) -> Json:
-    return {
-        "source": "rtol" if tolerance.rtol else "noise" if tolerance.noise else "default",
-        "precision": tolerance.precision,
-        "initial": tolerance.limit(0),
-        "description": tolerance.describe(),
-    }
-
-
-def _hunk(comparison: Comparison, hunk: Hunk) -> Json:
-    calls = [
-        {
-            "change": edit.change,
-            "kind": edit.event.kind,
-            "name": edit.event.name,
-            "locations": locations_json(comparison.runs[edit.side], edit.event.stack),
-        }
-        for edit in hunk.edits
-    ]
-    return {"ranks": hunk.ranks, "steps": hunk.steps, "calls": calls}
 
 
 def _exception(run: Run, rank: Rank, exception: Event) -> Json:

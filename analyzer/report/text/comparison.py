@@ -48,7 +48,7 @@ def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = Fal
         yield from _explanation(comparison)
     elif comparison.resume and not comparison.measured:
         yield Text(f"{sides} are equal at the checkpoint", "bold green")
-    elif comparison.growth:
+    elif comparison.growth or not tolerance.is_exact:
         within = "as far as sketches can tell" if tolerance.is_exact else "within the tolerance"
         yield Text(f"{sides} are equal {within}", "bold green")
     else:

@@ -40,6 +40,14 @@ def test_the_other_ranks_bear_witness_for_a_pair(make_run):
     assert diff(0, 2, run=run).equal
 
 
+def test_the_ranks_that_have_a_trace_are_compared(make_run):
+    run = make_run(struck([2]), 4).path
+    (run / "rank0.h5").unlink()
+    comparison = diff(run)
+    assert (comparison.groups, comparison.blame) == ([[1, 3], [2]], [2])
+    assert comparison.notes == ["Not compared: rank 0, with no trace."]
+
+
 def test_nobody_is_blamed_where_all_differ(make_run):
     comparison = diff(make_run(bypassed, 3))
     assert (comparison.groups, comparison.blame) == ([[0], [1], [2]], [])

@@ -109,6 +109,20 @@ def test_shards_that_nothing_declares_are_left_out(make_run):
     assert "1 tensor (second.weight)" in comparison.notes[0]
 
 
+def test_stages_that_keep_their_names_make_one_model(make_run):
+    def stage(rank):
+        name = list(rank.weights)[rank.number]
+        rank.weights = {name: rank.weights[name]}
+        for step in range(4):
+            rank.forward(("activations", step) if rank.number else step)
+            rank.backward(step)
+            rank.gradients = {name: noise(name, step)}
+            rank.update()
+
+    comparison = diff(make_run(training()), make_run(stage, 2))
+    assert (comparison.equal, comparison.compared["gradient"], comparison.notes) == (True, 8, [])
+
+
 def test_a_model_inside_another_module_is_matched(make_run):
     def inside(rank):
         rank.wrap()
@@ -129,6 +143,15 @@ def test_a_replica_that_strays_is_held_against_the_other_run(make_run):
 
     first = diff(make_run(training()), make_run(program, 3)).first
     assert (first.step, first.other.rank.number) == (1, 2)
+
+
+def test_replicas_that_disagree_within_the_tolerance_are_mentioned(make_run):
+    def program(rank):
+        training(error=lambda step: 1e-6 * ((step, rank.number) == (1, 1)))(rank)
+
+    comparison = diff(make_run(training()), make_run(program, 2))
+    assert comparison.equal
+    assert "disagree in step 1" in comparison.notes[0]
 
 
 def test_a_generator_that_nothing_draws_from_does_not_count(make_run):
