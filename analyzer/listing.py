@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Note
 
 from .opening import open_run
 from .rank import Rank
@@ -54,13 +55,14 @@ def _listed(path: Path) -> Listed:
         run = open_run(path)
         ranks = run.ranks.values()
         is_large = sum(rank.file.tables.length("events") for rank in ranks) > _READ_AT_ONCE
+        is_replay = any(rank.file.note(Note.REPLAY) for rank in ranks)  # stopped on purpose
         return Listed(
             path,
             size_of(path),
             min((launch.started for launch in run.launches), default=None),
             len(ranks),
             _updates(next(iter(ranks))) if is_large else run.step_count,
-            str(_status_of_commands(run) if is_large else run.status),
+            "replay" if is_replay else str(_status_of_commands(run) if is_large else run.status),
             next((launch.command for launch in run.launches), None),
             is_large,
         )

@@ -98,7 +98,7 @@ run = ranktrace.open_run({str(SAMPLE)!r})
 print(len(run.steps()), run.tensor("0.bias", step=1).shape, ranktrace.diff(0, 1, run=run).equal)
 print([finding.rule for finding in ranktrace.check(run, rules="own.py").findings])
 try:
-    run.events(rank=9)
+    ranktrace.replay(run, step=99)
 except ranktrace.TraceError:
     {theirs}
     print(analyzer.OWNER, replay.OWNER, tracer.OWNER)

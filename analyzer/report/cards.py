@@ -11,7 +11,7 @@ from ..words import counted, some_of
 from .commands import command
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
-from .replayed import replayed
+from .replayed import replay_note, replayed
 
 _MOST_FINDINGS = 100
 _MOST_SITES = 6
@@ -49,13 +49,11 @@ def headline(run: Run, verdict: Verdict) -> Headline:
     tally = some_of([counted(n, nouns.get(severity, severity)) for severity, n in counts.items()])
     text = tally or f"No findings from {counted(len(verdict.applied), 'rule')}"
     if replay := replayed(run):  # which is stopped on purpose
-        found = (
-            f", and shows the {'op' if replay.fault.ops else 'line'} at fault"
-            if replay.fault
-            else ""
-        )
-        tone = "error" if replay.fault else "unsure" if replay.is_exact else "warning"
-        return Headline(replay.title + found, tone)
+        if replay.fault:
+            return Headline(f"{replay.title}, and shows where the fault begins", "error")
+        tone = "unsure" if replay.is_exact else "warning"
+        gravest = next((finding.severity for finding in verdict.findings), tone)
+        return Headline(". ".join(filter(None, [replay.title, tally])), gravest)
     if run.status in _ENDINGS:
         text = f"{_ENDINGS[run.status]}. {text}"
     if run.status == Status.CRASHED:
@@ -75,7 +73,7 @@ def cards(run: Run, verdict: Verdict) -> list[Card]:
             finding,
             excerpts(run, finding.sites[:_MOST_SITES]),
             reasons.get(finding.rule, ""),
-            command("replay", run, "--step", finding.step),
+            _replay_command(run, finding.step),
         )
         for index, finding in enumerate(verdict.findings)
         if index < _MOST_FINDINGS or firsts[finding.rule] == index
@@ -93,12 +91,17 @@ def failure(run: Run) -> Failure | None:
         clipped(exception.details["message"], 4000),
         exception.step,
         excerpts(run, sites),
-        command("replay", run, "--step", exception.step),
+        _replay_command(run, exception.step),
     )
 
 
 def check_command(run: Run, verdict: Verdict) -> str:
     return command("check", run, *(f"--against={good}" for good in verdict.against))
+
+
+def _replay_command(run: Run, step: int) -> str:
+    """Empty in the report of a replay."""
+    return "" if replay_note(run) else command("replay", run, "--step", step)
 
 
 def _why(documentation: str) -> str:

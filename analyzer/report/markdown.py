@@ -11,12 +11,12 @@ from ..check import Verdict
 from ..run import Run, Status
 from ..words import counted
 from .cards import Card, cards, check_command, failure, headline
-from .describe import describe_effect, describe_run
+from .describe import describe_effect
 from .examined import examined
 from .excerpts import Excerpt
 from .labels import clipped, ranks_label, visible
 from .layout import facts, whereabouts
-from .replayed import Replayed, replayed
+from .replayed import Replayed, describe_run_or_replay, replayed
 from .side_by_side import side_by_side
 
 _MOST_FINDINGS, _MOST_WARNINGS, _MOST_ROWS = 5, 3, 8
@@ -30,7 +30,7 @@ def markdown(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
 
 def _blocks(run: Run, verdict: Verdict, against: Sequence[Run]) -> Iterator[str]:
     yield f"## {_prose(headline(run, verdict).text)}"
-    yield f"ranktrace on {_code(str(run.path))}: {describe_run(run)}."
+    yield f"ranktrace on {_code(str(run.path))}: {describe_run_or_replay(run)}."
     for warning in run.warnings[:_MOST_WARNINGS]:
         yield f"**The trace is incomplete:** {_prose(warning)}"
     if replay := replayed(run):
@@ -70,7 +70,7 @@ def _finding(card: Card) -> Iterator[str]:
     if results := [*filter(None, [finding.consequence]), *map(describe_effect, finding.effects)]:
         yield f"**Consequence:** {_prose(' '.join(results))}"
     yield f"**Fix:** {_prose(finding.remedy)}"
-    yield f"**See it happen:** {_code(card.replay)}"
+    yield card.replay and f"**See it happen:** {_code(card.replay)}"
 
 
 def _ending(run: Run, quoted: set[str]) -> Iterator[str]:

@@ -9,9 +9,11 @@ from ..events import Event
 from ..finding import Site
 from ..rank import Rank
 from ..run import Run
-from .describe import number
+from ..words import counted
+from .describe import describe_run, number
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
+from .layout import Row, Table, bounded_table
 from .text.terminal import place
 
 _BEFORE, _AFTER = 8, 3
@@ -33,7 +35,6 @@ class Op(NamedTuple):
 
 
 class ReplayedFault(NamedTuple):
-    kind: str
     message: str
     rank: int
     event: Event | None
@@ -49,29 +50,51 @@ class Replayed(NamedTuple):
     of: str
     dry: range  # the steps whose computation was left out
     fault: ReplayedFault | None
+    touches: Table | None  # the ops that read or wrote the tensors of a finding
 
 
 def replay_note(run: Run) -> dict[str, Any] | None:
     return next(filter(None, (rank.file.note(Note.REPLAY) for rank in run.ranks.values())), None)
 
 
-def dry_steps(run: Run) -> range:
-    dry = (replay_note(run) or {}).get("dry")
-    return range(dry[0], dry[1] + 1) if dry else range(0)
+def describe_run_or_replay(run: Run) -> str:
+    """A replay is stopped on purpose, so its status would mislead."""
+    note = replay_note(run)
+    return (
+        f"{counted(len(run.ranks), 'rank')}, replayed to step {note['step']}"
+        if note
+        else describe_run(run)
+    )
 
 
 def replayed(run: Run) -> Replayed | None:
     if not (note := replay_note(run)):
         return None
+    fault, dry = note["fault"], note["dry"]
+    is_blamed = fault and fault["kind"] != "touch"  # those ops only handle a finding's tensors
     return Replayed(
         note["step"],
         f"Step {note['step']} {_MATCHES.get(note['match'], 'was replayed')}",
         note["match"] == "exact",
         note["method"],
         note["of"],
-        dry_steps(run),
-        note["fault"] and _fault(run, note["fault"]),
+        range(dry[0], dry[1] + 1) if dry else range(0),
+        _fault(run, fault) if is_blamed else None,
+        _touches(fault) if fault and fault.get("touches") else None,
     )
+
+
+def _touches(fault: dict[str, Any]) -> Table:
+    rows: list[Row] = [
+        (
+            each["op"] or "no torch op",
+            each["action"],
+            each["tensor"] + ".grad" * (each["part"] == "gradient"),
+            "".join(f"{at['file']}:{at['line']}" for at in each["locations"][:1]),
+        )
+        for each in fault["touches"]
+    ]
+    return bounded_table((f"Op on rank {fault['rank']}", "Does", "Tensor", "Line"), rows)
 
 
 def _fault(run: Run, fault: dict[str, Any]) -> ReplayedFault:
@@ -79,12 +102,11 @@ def _fault(run: Run, fault: dict[str, Any]) -> ReplayedFault:
     event = next((e for e in rank.events if e.seq == fault["event"]), None) if rank else None
     sites = [Site(_location(run, event, at)) for at in fault["locations"][:_MOST_SITES]]
     return ReplayedFault(
-        fault["kind"],
         clipped(fault["message"], 2000),
         fault["rank"],
         event,
         excerpts(run, sites),
-        _around(run, rank, event) if rank and event else [],
+        _around(run, rank, event, fault.get("inputs")) if rank and event else [],
     )
 
 
@@ -96,7 +118,7 @@ def _location(run: Run, event: Event | None, at: dict[str, Any]) -> Location:
     return next(frames, Location(file, at["line"], "<module>"))
 
 
-def _around(run: Run, rank: Rank, fault: Event) -> list[Op]:
+def _around(run: Run, rank: Rank, fault: Event, inputs: list[dict[str, Any]] | None) -> list[Op]:
     """Ops that only make a view read no tensor, and would crowd out those that tell something."""
     ops = [
         event
@@ -109,12 +131,26 @@ def _around(run: Run, rank: Rank, fault: Event) -> list[Op]:
             op.name,
             " ".join(filter(None, [op.details.get("module"), _node(op)])),
             place(run, op.stack[0]) if op.stack else "",
-            _described(op, Role.INNER_INPUT),
+            [*map(_exactly, inputs)]
+            if op is fault and inputs
+            else _described(op, Role.INNER_INPUT),
             _described(op, Role.INNER_OUTPUT),
             op is fault,
         )
         for op in ops[max(index - _BEFORE, 0) : index + _AFTER + 1]
     ]
+
+
+def _exactly(seen: dict[str, Any]) -> tuple[str, bool]:
+    """The replay saw the faulty op's inputs whole, and their zeros and signs often explain it."""
+    parts = [f"{number(seen['min'])} to {number(seen['max'])}"] * (seen.get("min") is not None)
+    parts += [counted(seen["zeros"], "zero")] if seen.get("zeros") else []
+    bad = [f"{seen[name.lower()]:,} {name}" for name in ("NaN", "Inf") if seen.get(name.lower())]
+    return f"{_type(seen)} {', '.join(parts + bad)}", not bad
+
+
+def _type(layout: dict[str, Any]) -> str:
+    return f"{layout['dtype']}{layout['shape']}".replace(" ", "")
 
 
 def _node(op: Event) -> str:
@@ -127,10 +163,9 @@ def _described(op: Event, role: Role) -> list[tuple[str, bool]]:
     telling = sorted(range(len(tensors)), key=lambda index: tensors[index].is_finite)
     described = []
     for tensor in (tensors[index] for index in sorted(telling[:_MOST_TENSORS])):
-        size = f"max {number(float(tensor.fingerprint['max_abs']))}"
+        size = f"|max| {number(float(tensor.fingerprint['max_abs']))}"
         count = int(tensor.fingerprint["nonfinite"])
-        shape = str(tensor.layout["shape"]).replace(" ", "")
-        text = f"{tensor.layout['dtype']}{shape} {f'{count:,} NaN or Inf' if count else size}"
+        text = f"{_type(tensor.layout)} {f'{count:,} NaN or Inf' if count else size}"
         described.append((text, not count))
     more = len(tensors) - len(described)
     return described + [(f"and {more} more", True)] * bool(more)

@@ -8,7 +8,6 @@ from statistics import median
 from ...figures import figures
 from ...run import Run
 from ..labels import ranks_label
-from ..replayed import dry_steps
 from .series import Json, series
 
 Curve = dict[int, float]
@@ -41,9 +40,8 @@ def curves(run: Run, blamed: Collection[int], good: Run | None = None) -> list[J
 
 def _by_figure(run: Run) -> dict[str, dict[int, Curve]]:
     found: dict[str, dict[int, Curve]] = defaultdict(lambda: defaultdict(dict))
-    dry = dry_steps(run)
     for rank in run.ranks.values():
-        for each in (each for each in figures(run, rank) if each.step not in dry):
+        for each in figures(run, rank):
             each = each._replace(
                 seconds=each.seconds and 1000 * each.seconds if each.step else None
             )

@@ -33,6 +33,8 @@ _NAMES: dict[str, str] = {
     Kind.WARNING: "{}",
     Kind.EXCEPTION: "{}",
     Kind.SNAPSHOT: "ranktrace takes a snapshot",
+    Kind.RESTORE: "ranktrace restores a snapshot",
+    Kind.WATCH: "ranktrace watches ops",
     Kind.BLACK_BOX: "ranktrace saves the last batches",
 }
 

@@ -12,11 +12,10 @@ from ...check import Verdict
 from ...run import Run, Status
 from ...words import counted, some_of, span_of
 from ..cards import cards, check_command, failure, headline
-from ..describe import describe_run
 from ..examined import examined
 from ..labels import clipped, ranks_label
 from ..layout import facts, layout, script_of, whereabouts
-from ..replayed import replayed
+from ..replayed import describe_run_or_replay, replayed
 from ..side_by_side import side_by_side
 from .data import page_data
 from .divergence import between_replicas
@@ -45,7 +44,7 @@ def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
     template = _templates().get_template("page.html")
     return template.render(
         run=run,
-        summary=describe_run(run),
+        summary=describe_run_or_replay(run),
         script_name=script_of(run),
         headline=headline(run, verdict),
         failure=failure(run),

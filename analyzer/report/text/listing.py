@@ -14,7 +14,7 @@ from ..labels import from_the_script_on
 from .terminal import Lines, heading, table
 
 _LONGEST_COMMAND = 60
-_STYLES = {str(Status.COMPLETE): "", str(Status.RUNNING): "cyan"}
+_STYLES = {str(Status.COMPLETE): "", "replay": "", str(Status.RUNNING): "cyan"}
 
 
 def listing_lines(folder: Path, runs: Sequence[Listed]) -> Lines:

@@ -72,7 +72,7 @@ def hanging(rank):
         rank.begin("collective", "all_reduce", line=31)
 
 
-def replayed(op="aten.div.Tensor", match="exact"):
+def replayed(op="aten.div.Tensor", match="exact", kind="non-finite"):
     """A kept replay of step 2, whose op 20 of 400 makes the first NaN."""
 
     def program(rank):
@@ -89,7 +89,10 @@ def replayed(op="aten.div.Tensor", match="exact"):
                     "locations": [{"file": "train.py", "line": 40}],
                 }
         rank.step(2)
-        fault = {"kind": "non-finite", "op": op, "module": "head", "message": f"{op} makes NaN."}
+        fault = {"kind": kind, "op": op, "module": "head", "message": f"{op} makes NaN."}
+        fault["inputs"] = [{"dtype": "float32", "shape": [1], "min": 0.0, "max": 0.0, "zeros": 1}]
+        touch = {"op": op, "tensor": "head.bias", "part": "gradient", "action": "write"}
+        fault["touches"] = [touch | where] * (kind == "touch")
         facts = {"step": 2, "method": "dry run", "match": match, "of": "first", "dry": [1, 1]}
         rank.writer.add_note("replay", facts | {"fault": fault | where})
 

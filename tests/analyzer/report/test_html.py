@@ -117,14 +117,20 @@ def test_beside_an_equal_run_or_one_that_cannot_be_compared(tmp_path):
 def test_a_replay_shows_its_result_and_the_ops_around_the_fault(tmp_path):
     report = report_of(tmp_path, runs.replayed(), ranks=1, exit_status=None)
     words = words_in(report)
-    assert words.startswith("Step 2 replayed exactly, and shows the op at fault")
+    assert words.startswith("Step 2 replayed exactly, and shows where the fault begins")
     assert marked_lines(report)[2] == ("culprit", "40")
     assert re.findall(r"aten\.op(\d+)", words) == [*map(str, [*range(12, 20), 21, 22, 23])]
     assert re.search(
-        r"div.Tensor ← at fault head ?train.py:40 float32\[1] max 3 ?float32\[1] 1 NaN", words
+        r"div.Tensor ← at fault head ?train.py:40 float32\[1] 0 to 0, 1 zero ?float32\[1] 1 NaN",
+        words,
     )
-    (loss, *_) = data_in(report)["curves"]
-    assert loss["series"][0]["steps"] == [0, 2]
+    assert "killed" not in words
+
+
+def test_ops_that_only_touch_a_findings_tensors_are_not_blamed(tmp_path):
+    report = report_of(tmp_path, runs.replayed(kind="touch"), ranks=1)
+    assert "<td>write</td><td>head.bias.grad</td><td>train.py:40</td>" in report.read_text()
+    assert "at fault" not in words_in(report) + str(data_in(report))
 
 
 def test_a_replay_that_differs_says_so(tmp_path):

@@ -21,7 +21,7 @@ function drawChart(parent, { title, meaning, series }, { asPercent = false } = {
     height: CHART_HEIGHT,
     scales: {
       // uPlot takes a single step for a range of 100.
-      x: { time: false, range: (_, low, high) => (steps.length > 1 ? [low, high] : [steps[0] - 1, steps[0] + 1]) },
+      x: { time: false, range: (_, low, high) => (steps.length > 1 ? [low, high] : [steps[0] - 0.5, steps[0] + 0.5]) },
       y: asPercent ? { range: (_, low, high) => [0, 1.1 * high || 1] } : { distr: isLogarithmic ? 3 : 1 },
     },
     axes: [

@@ -1,5 +1,5 @@
 // One step at a time, with a lane for each rank.
-const LEAD_IN = 60;
+const LEAD_IN = 160;
 const { steps: embedded, texts, tail, standIns } = report.timelines;
 const embeddedSteps = Object.keys(embedded).map(Number);
 let currentStep;
