@@ -1,6 +1,7 @@
 """`trace replay`, with its JSON as objects and its text as `str()`."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,21 +65,25 @@ def replay(
     network: bool = False,
     unprotected: bool = False,
     yes: bool = False,
+    launcher: Sequence[str] = (),
 ) -> Replay:
     """What `trace replay` does, for a run or a capsule. The arguments are its options."""
 
     def approve(plan: Plan) -> None:
-        if not yes and not consent.is_own(plan.launch):
+        if not yes and not consent.is_own(plan):
+            commands = [shlex.join(launch.command) for launch in consent.launches_of(plan)]
             raise TraceError(
                 f"{plan.run.path} was not recorded by you on this machine; if you trust its "
-                f"command, pass yes=True: {shlex.join(plan.launch.command)}"
+                f"command, pass yes=True: {' and '.join(commands)}"
             )
 
     if pdb not in (None, "fault", "start"):
         raise TraceError(f"pdb is 'fault' or 'start', and not {pdb!r}")
+    if isinstance(launcher, str):
+        raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
     attempt = opened(run).attempt if isinstance(run, Run) else None
     paths = _path(output), _path(against), _path(save)
-    options = Options(network, not unprotected, full, parse_keep(keep))
+    options = Options(network, not unprotected, full, parse_keep(keep), launcher)
     request = Request(
         _path(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
     )

@@ -11,9 +11,11 @@ from analyzer.opening import open_run
 from analyzer.run import Run
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Kind
 from tracer.launch.command import short_name
 
 from .briefing import orders_for
+from .leftovers import Hiding
 from .orders import CAPSULE, READS, Mailbox, Orders, Watch
 from .plan import Plan
 from .running import Ending, run_again
@@ -51,6 +53,12 @@ class Attempt:
     def reached_snapshot(self) -> bool:
         return self.trace is not None and all(map(resumption, self.trace.ranks.values()))
 
+    @property
+    def died_untrained(self) -> bool:
+        ranks = self.trace.ranks.values() if self.trace else ()
+        has_trained = any(rank.of_kind(Kind.FORWARD) or rank.updates for rank in ranks)
+        return not has_trained and not self.is_exact
+
     @cached_property
     def reports(self) -> dict[int, dict[str, Any]]:
         """What each rank's agent saw in the step."""
@@ -77,6 +85,7 @@ class Workshop:
         self.folder, self._progress = folder, progress
         self._numbers = itertools.count()
         self.attempts: list[Attempt] = []
+        self._hidings: dict[Path, Hiding] = {}  # that each run has settled on
 
     def attempt(
         self,
@@ -87,6 +96,33 @@ class Workshop:
         *,
         amend: Callable[[int, Orders], Orders] = lambda _rank, orders: orders,
         lists_reads: bool = False,
+    ) -> Attempt:
+        """Hides less of what the run left behind, if the script dies for lack of it."""
+
+        def make(hiding: Hiding) -> Attempt:
+            return self._make(plan, start, watch, purpose, amend, lists_reads, hiding)
+
+        if not plan.options.protected:
+            return make(Hiding([], ()))
+        if settled := self._hidings.get(plan.run.path):
+            return make(settled)
+        tried = []
+        for hiding in plan.leftovers.hidings():
+            tried.append((hiding, make(hiding)))
+            if not tried[-1][1].died_untrained:
+                break
+        self._hidings[plan.run.path], made = tried[0 if tried[-1][1].died_untrained else -1]
+        return made
+
+    def _make(
+        self,
+        plan: Plan,
+        start: Start,
+        watch: Watch,
+        purpose: str,
+        amend: Callable[[int, Orders], Orders],
+        lists_reads: bool,
+        hiding: Hiding,
     ) -> Attempt:
         folder = self.folder / f"attempt{next(self._numbers)}"
         mailbox, output = Mailbox(folder / "mail"), folder / "run"
@@ -102,8 +138,18 @@ class Workshop:
             (mailbox.folder / READS).touch()
         self._progress.begin(plan, start, purpose)
         with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
-            is_patient = watch.debugged_rank is not None
-            ending = run_again(plan, output, mailbox, self._progress.reach, is_patient=is_patient)
-        trace = open_run(output, 0) if layout.is_run(output) else None
+            reach, is_patient = self._progress.reach, watch.debugged_rank is not None
+            ending = run_again(
+                plan, output, mailbox, reach, hidden=hiding.paths, is_patient=is_patient
+            )
+        ending = replace(ending, caveats=(*ending.caveats, *hiding.notes))
+        trace = _first_attempt(output)
         self.attempts.append(Attempt(plan, start, watch, ending, trace, mailbox))
         return self.attempts[-1]
+
+
+def _first_attempt(output: Path) -> Run | None:
+    """Its number is that of the recorded one, if the launcher counts restarts."""
+    places = layout.places(output, ()) if layout.is_run(output) else []
+    attempts = [place.attempt for place in places if place.rank is not None]
+    return open_run(output, min(attempts)) if attempts else None

@@ -120,12 +120,10 @@ def _changed_files(climb: Climb) -> Iterator[str]:
     for path in climb.repeat.files_read() if climb.repeat else ():
         if os.path.isfile(path) and os.path.getmtime(path) > plan.launch.started:
             ours = (plan.run.path, climb.watched.mailbox.folder.parent.parent)
-            if not any(path.startswith(f"{os.path.abspath(folder)}/") for folder in ours):
+            is_ours = any(path.startswith(f"{os.path.abspath(folder)}/") for folder in ours)
+            if not is_ours and not plan.leftovers.covers(path):
                 yield plan.run.short_path(path)
-    loaded = (e for rank in plan.run.ranks.values() for e in rank.of_kind(Kind.LOAD_FILE))
-    for path in dict.fromkeys(event.details["path"] for event in loaded if event.step == 0):
-        if not os.path.exists(path):
-            yield f"{plan.run.short_path(path)} (gone)"
+    yield from plan.leftovers.lost
 
 
 def _changed_environment(attempt: Attempt) -> Iterator[str]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,22 +26,32 @@ def remember(launch: Launch) -> None:
         mark.touch()
 
 
-def is_own(launch: Launch) -> bool:
+def launches_of(plan: "Plan") -> list[Launch]:
+    return plan.run.launches
+
+
+def is_own(plan: "Plan") -> bool:
     try:
-        return _mark(launch).exists()
+        return all(_mark(launch).exists() for launch in launches_of(plan))
     except (OSError, RuntimeError):
         return False
 
 
 def launch_lines(plan: "Plan") -> Lines:
     """All that decides what a foreign trace would run."""
-    launch = plan.launch
     yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
+    for launch in launches_of(plan):
+        yield from _command_lines(launch, plan.options.launcher or launch.command)
+    if changed := [plan.run.short_path(file) for file in plan.changed_sources]:
+        yield Text(f"With --edited, it also runs the trace's own copy of {', '.join(changed)}.")
+
+
+def _command_lines(launch: Launch, command: Sequence[str]) -> Lines:
     yield Text(f"  cd {shlex.quote(launch.cwd)}")
     for name, value in launch.environment.items():
         if os.environ.get(name) != value:
             yield Text(f"  export {shlex.quote(f'{name}={value}')}")
-    yield Text(f"  {shlex.join(launch.command)}", "bold")
+    yield Text(f"  {shlex.join(command)}", "bold")
 
 
 def _mark(launch: Launch) -> Path:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,9 @@ from analyzer.run import Run, Status
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
 from tracer.format.vocabulary import Kind, Note
-from tracer.launch import variables
+
+from .leftovers import Leftovers, find_leftovers
+from .nodes import require_startable
 
 COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
@@ -25,21 +27,21 @@ class Options:
     protected: bool = True
     full: bool = False  # fall back however long that takes
     keep: Sequence[str] = ()
+    launcher: Sequence[str] = ()  # a command that starts all ranks, instead of the recorded ones
 
 
 @dataclass(frozen=True)
 class Plan:
     run: Run
     step: int
-    launch: Launch
+    launch: Launch  # of the lowest rank
     last_calls: dict[int, Event]  # for each rank to verify
     options: Options
     is_as_recorded: bool = False  # changed source files get their recorded text back
 
-    def environment(self, current: Mapping[str, str]) -> dict[str, str]:
-        """Ours, since the script may need its credentials, but computing as it did then."""
-        kept = {n: value for n, value in current.items() if not variables.affects_computation(n)}
-        return kept | self.launch.environment
+    @cached_property
+    def leftovers(self) -> Leftovers:
+        return find_leftovers(self.run)
 
     @cached_property
     def changed_sources(self) -> list[str]:
@@ -56,7 +58,7 @@ def make_plan(run: Run, step: int, rank: int | None, options: Options) -> Plan:
         raise TraceError(
             f"rank {rank} never reached step {step}; its tail is {ranks[0].step_count}"
         )
-    launch = _only_launch(run)
+    launch = _first_launch(run, options)
     last_calls = {each.number: call for each in ranks if (call := last_call(run, each, step))}
     if not last_calls:
         raise TraceError(f"{run.path} holds nothing to replay up to step {step}")
@@ -71,25 +73,15 @@ def first_suspect_step(run: Run, findings: Sequence[Finding]) -> int:
     raise TraceError(f"{run.path} has no finding to replay; choose a step with --step")
 
 
-def _only_launch(run: Run) -> Launch:
+def _first_launch(run: Run, options: Options) -> Launch:
     if not run.launches:
         raise TraceError(f"{run.path} does not say which command made it")
     if not run.launches[0].entropy:
         raise TraceError(f"{run.path} was made from Python, and only `trace record` allows replay")
-    hosts = {rank.process.get("host") for rank in run.ranks.values()}
-    if len(run.launches) > 1 or len(hosts) > 1:
-        raise TraceError(f"{run.path} ran on several nodes, and replay starts one node's command")
-    if run.attempt != run.attempts[0]:
-        raise TraceError(
-            f"attempt {run.attempt} began from what an earlier one left behind, and cannot be "
-            f"replayed; --attempt {run.attempts[0]} can"
-        )
     if run.status == Status.RUNNING:
         raise TraceError(f"{run.path} is still being recorded")
-    launch = run.launches[0]
-    if not os.path.isdir(launch.cwd):
-        raise TraceError(f"the job ran in {launch.cwd}, which does not exist here")
-    return launch
+    require_startable(run, options.launcher, network=options.network)
+    return run.launches[0]
 
 
 def last_call(run: Run, rank: Rank, step: int) -> Event | None:

@@ -1,9 +1,8 @@
 """All that `trace replay` does, for the command and for the Python API alike."""
 
 import shutil
-import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.text import Text
@@ -23,6 +22,7 @@ from .capsule import render as capsule_render
 from .capsule.running import is_capsule, run_capsule
 from .editing import try_edit
 from .keeping import keep_run, require_free
+from .nodes import workshop_folder
 from .orders import CAPSULE
 from .plan import Options, Plan, first_suspect_step, make_plan
 from .render import result_json, result_lines, result_note
@@ -64,11 +64,12 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     other = open_run(request.against) if request.against else None
     findings = check(run, config).findings
     plan = make_plan(run, _step(request, run, other, findings), request.rank, request.options)
-    their_plan = make_plan(other, plan.step, request.rank, request.options) if other else None
+    their_options = replace(request.options, launcher=())
+    their_plan = make_plan(other, plan.step, request.rank, their_options) if other else None
     for each in filter(None, (plan, their_plan)):
         approve(each)
-    with tempfile.TemporaryDirectory(prefix="ranktrace-") as folder:
-        workshop = Workshop(Path(folder), progress)
+    with workshop_folder([plan, their_plan] if their_plan else [plan]) as folder:
+        workshop = Workshop(folder, progress)
         if request.edited:
             trial = try_edit(workshop, plan, findings, config, request.output)
             return Answer(trial.is_fixed, trial_json(trial), list(trial_lines(trial)))
@@ -92,6 +93,7 @@ def _serve_capsule(request: Request, path: Path) -> Answer:
         "--edited": request.edited,
         "--pdb": request.pdb,
         "--keep": request.options.keep,
+        "a launcher": request.options.launcher,
     }
     if flag := next((flag for flag, value in given.items() if value), None):
         raise TraceError(f"{path} is a capsule, and {flag} needs a run")

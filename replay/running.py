@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,10 +15,13 @@ import psutil
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.settings import Settings
 from tracer.launch import variables
 from tracer.launch.recording import Recording, new_launch
 
 from .agent import boot
+from .leftovers import period_of, recorded_sources
+from .nodes import Node, as_one, hosts_of, list_founders, nodes_of
 from .orders import FOLDER_VARIABLE, Mailbox
 from .plan import Plan
 from .sandbox import Confined, SandboxUnavailable, confine
@@ -42,46 +45,76 @@ def run_again(
     mailbox: Mailbox,
     progress: Callable[[int], None],
     *,
+    hidden: Sequence[str] = (),
     is_patient: bool = False,
 ) -> Ending:
     """Record into `output`. `progress` is told the step of the slowest rank."""
-    environment, began = plan.environment(os.environ), time.monotonic()
+    began, status = time.monotonic(), -signal.SIGKILL.value
     settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
-    launch = new_launch(plan.launch.command, environment, settings)
-    recording = Recording(output, replace(launch, entropy=plan.launch.entropy, cwd=plan.launch.cwd))
-    status = -signal.SIGKILL.value
-    environment = recording.inject_into(environment)
-    environment |= {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
+    nodes = nodes_of(plan, os.environ)
+    recordings = [_recording(plan, node, settings, output) for node in nodes]
+    ours = {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
+    ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
+    whole = as_one(
+        [
+            node._replace(environment=recording.inject_into(node.environment) | ours)
+            for node, recording in zip(nodes, recordings, strict=True)
+        ]
+    )
+    writable = [mailbox.folder, *(recording.folder for recording in recordings)]
     try:
         with tempfile.TemporaryFile() as log:
-            with _confined(plan, environment, [mailbox.folder, recording.folder]) as confined:
-                process = _start(confined, plan.launch.cwd, log.fileno())
+            with _confined(plan, whole, writable, hidden, output.with_name("guard")) as confined:
+                process = _start(confined, whole.launch.cwd, log.fileno())
                 try:
                     patience = float("inf") if is_patient else _patience(plan)
-                    shortfall = _watch(process, plan, mailbox, recording, progress, patience)
+                    shortfall = _watch(process, plan, mailbox, recordings, progress, patience)
                 finally:
                     status = _kill_tree(process)
             log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
             lines = log.read().decode(errors="replace").splitlines()[-_OUTPUT_LINES:]
     finally:
-        recording.finish(status, interrupted=status == -signal.SIGKILL)
+        for recording in reversed(recordings):  # the first one made the folder
+            recording.finish(status, interrupted=status == -signal.SIGKILL)
     return Ending(confined.caveats, shortfall, lines, time.monotonic() - began)
 
 
+def _recording(plan: Plan, node: Node, settings: Settings, output: Path) -> Recording:
+    was = node.launch
+    launch = new_launch(was.command, was.environment, settings, f"replay-{plan.launch.id}")
+    period = list(period_of(plan.run))
+    return Recording(
+        output, replace(launch, entropy=was.entropy, cwd=was.cwd, replayed_period=period)
+    )
+
+
 @contextlib.contextmanager
-def _confined(plan: Plan, environment: dict[str, str], writable: list[Path]) -> Iterator[Confined]:
-    command, cwd, options = plan.launch.command, Path(plan.launch.cwd), plan.options
+def _confined(
+    plan: Plan, node: Node, writable: list[Path], hidden: Sequence[str], guard: Path
+) -> Iterator[Confined]:
+    options = plan.options
     if not options.protected:
-        yield Confined(list(command), environment, "none", ())
+        yield Confined(node.command, node.environment, "none", ())
         return
+    if may_escape := bool(options.network or options.launcher):
+        guard.mkdir()
+    sources = plan.changed_sources if plan.is_as_recorded else []
     try:
         with confine(
-            command, cwd=cwd, env=environment, writable=writable, network=options.network
-        ) as c:
-            yield c
+            node.command,
+            cwd=Path(node.launch.cwd),
+            env=node.environment,
+            writable=writable,
+            network=options.network,
+            hidden=hidden,
+            replaced=recorded_sources(plan.run, sources),
+            aliases=hosts_of(plan.run),
+            shared=guard if may_escape else None,
+        ) as confined:
+            yield confined
     except SandboxUnavailable as reason:
         raise TraceError(
-            f"your files cannot be protected here: {reason}. With --unprotected the script runs "
+            f"your files cannot be protected: {reason}. With --unprotected the script runs "
             "anyway, and writes whatever it wrote the first time"
         ) from None
 
@@ -105,7 +138,7 @@ def _watch(
     process: "subprocess.Popen[bytes]",
     plan: Plan,
     mailbox: Mailbox,
-    recording: Recording,
+    recordings: list[Recording],
     progress: Callable[[int], None],
     patience: float,
 ) -> str | None:
@@ -120,9 +153,10 @@ def _watch(
         if status is not None:
             return f"the command ended with status {status}"
         step = min(mailbox.read("progress", rank) or 0 for rank in plan.last_calls)
-        if (sign := (step, _last_write(recording))) != last_sign:
+        if (sign := (step, _last_write(recordings[0]))) != last_sign:
             last_sign, deadline = sign, time.monotonic() + patience
-            recording.heartbeat()
+            for recording in recordings:
+                recording.heartbeat()
             progress(step)
         elif time.monotonic() > deadline:
             return f"nothing happened for {patience:.0f} s"

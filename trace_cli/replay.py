@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,23 @@ if TYPE_CHECKING:
     from replay.plan import Plan
 
 
-@click.command()
+class _WithLauncher(click.Command):
+    """click forgets where `--` stood, and RUN is optional."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        launcher = args[at + 1 :]
+        if len(launcher) == 1 and (os.path.isdir(launcher[0]) or launcher[0].endswith(".h5")):
+            at, launcher = len(args), []  # a RUN whose name may begin with a dash
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["launcher"] = launcher
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- LAUNCHER...]"]
+
+
+@click.command(cls=_WithLauncher)
 @run_argument
 @click.option("--step", type=int, metavar="N", help="Default: the step of the first finding.")
 @click.option("--rank", type=RANK, metavar="R", help="Verify and show only this rank.")
@@ -50,6 +67,7 @@ def replay(
     unprotected: bool,
     yes: bool,
     output_format: str,
+    launcher: list[str],
     **asked: Any,
 ) -> int:
     """Run a step again, bit for bit, and find the op that went wrong.
@@ -57,6 +75,7 @@ def replay(
     The recorded command runs from the nearest snapshot to the end of the step, in a sandbox that
     discards its writes. RUN is a run or a capsule, and defaults to the latest run in traces/. The
     exit status is 1 unless the replay is exact, or with --edited, unless the finding is gone.
+    A whole command after -- starts the ranks instead of the recorded one.
 
     \b
     trace replay
@@ -65,6 +84,7 @@ def replay(
     trace replay --edited
     trace replay --step 120 --rank 3 --save step.h5
     trace replay step.h5
+    trace replay --network -- srun -N 2 --ntasks-per-node 8 python train.py
     """
     from replay.plan import Options
     from replay.progress import progress_bar
@@ -73,7 +93,7 @@ def replay(
 
     from .output import answer
 
-    options = Options(network, not unprotected, full, parse_keep(keep))
+    options = Options(network, not unprotected, full, parse_keep(keep), launcher)
     with progress_bar() as progress:
         served = serve(
             Request(**asked, options=options),
@@ -96,7 +116,7 @@ def _announce(plan: "Plan", *, is_trusted: bool, is_edited: bool) -> None:
     if not is_edited and (changed := [plan.run.short_path(f) for f in plan.changed_sources]):
         message = f"changed since the recording: {some_of(changed, 5)}. To try a fix, add --edited"
         terminal.write(terminal.warnings([message]), to_stderr=True)
-    if is_trusted or consent.is_own(plan.launch):
+    if is_trusted or consent.is_own(plan):
         return
     terminal.write(consent.launch_lines(plan), to_stderr=True)
     if not (sys.stdin and sys.stdin.isatty() and click.confirm("Run it?", err=True)):

@@ -5,8 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from .scratch import OWNER_VARIABLE
+
 # Otherwise Hugging Face clients retry the hub before they turn to their cache.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
+
+
+def for_any_method(scratch: Path, network: bool) -> dict[str, str]:
+    return without_trackers(scratch) | {OWNER_VARIABLE: str(scratch)} | ({} if network else OFFLINE)
 
 
 def without_trackers(scratch: Path) -> dict[str, str]:

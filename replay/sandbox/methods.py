@@ -1,45 +1,20 @@
 """Choose the best method that works on this machine, and wrap the command in it."""
 
-import json
 import os
-import subprocess
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from . import environment
-from .foreign import find_foreign_paths
-from .launcher.plan import Plan
-from .scratch import OWNER_VARIABLE, scratch_folder
+from . import elsewhere, environment
+from .launcher.plan import Plan, is_below
+from .preload.shadow import Shadow
+from .scratch import scratch_folder
+from .wrapping import Confined, SandboxUnavailable, under_landlock, under_overlay
 
-_HERE = Path(__file__).resolve().parent
-_PROBE_TIMEOUT_S = 60
-
-_LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from launcher.main import main; main()"
-
-# Loaded by path under a private name, because the user may own the name `replay`.
-_PRELOAD = """\
-import importlib, importlib.util, sys
-spec = importlib.util.spec_from_file_location("_ranktrace_sandbox", {package!r})
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module(spec.name + ".{module}").install(*{arguments!r})
-"""
-
-
-class SandboxUnavailable(Exception):
-    """Files cannot be protected here. The message says why, in one line."""
-
-
-@dataclass(frozen=True)
-class Confined:
-    """What to pass to `subprocess.Popen`, and what to tell the user about it."""
-
-    command: list[str]
-    env: dict[str, str]
-    method: str
-    caveats: tuple[str, ...]
+_ALWAYS_REAL = ("/proc", "/sys")
 
 
 @contextmanager
@@ -50,9 +25,16 @@ def confine(
     env: Mapping[str, str],
     writable: Sequence[Path],
     network: bool = False,
+    hidden: Sequence[str] = (),
+    replaced: Mapping[str, bytes] | None = None,
+    aliases: Sequence[str] = (),
+    shared: Path | None = None,
 ) -> Iterator[Confined]:
     """Wrap `command` so that only its writes inside the `writable` folders are real.
 
+    The command does not see the `hidden` paths, and reads the given content in `replaced` files.
+    In a private network, the host names in `aliases` mean this machine. `shared` is an empty
+    folder through which Pythons that start outside the sandbox confine themselves.
     Leaving the context kills what is left of the command and discards its other writes.
     """
     if not command:
@@ -63,71 +45,51 @@ def confine(
     if sys.platform != "linux":
         raise SandboxUnavailable(f"protecting files needs Linux, and this is {sys.platform}")
 
-    with scratch_folder() as scratch:
-        plan = Plan(
-            method="overlay",
-            cwd=os.path.realpath(cwd),
-            scratch=str(scratch),
-            writable=[os.path.realpath(folder) for folder in writable],
-            network=network,
-        )
-        additions = environment.without_trackers(scratch) | {OWNER_VARIABLE: str(scratch)}
-        if not network:
-            additions |= environment.OFFLINE
-        reasons = []
-        for method in (_overlay, _landlock):
+    with scratch_folder() as scratch, ExitStack() as stack:
+        real = [os.path.realpath(folder) for folder in writable]
+        plan = Plan("overlay", os.path.realpath(cwd), str(scratch), real, network, list(aliases))
+        shared = shared and shared.resolve()
+        witness = {str(shared / elsewhere.WITNESS): elsewhere.INSIDE} if shared else {}
+        plan = _with_past(plan, hidden, {**(replaced or {}), **witness})
+        shadow = (shared or scratch) / elsewhere.SHADOW
+        env = {**env, **environment.for_any_method(scratch, network)}
+        if shared:
+            env |= stack.enter_context(elsewhere.guarding(shared, plan))
+            _prepare(shadow, plan)
+        try:
+            confined = under_overlay(plan, command, dict(env))
+        except SandboxUnavailable as first:
+            if not shared:
+                _prepare(shadow, plan)
             try:
-                confined = method(plan, command, {**env, **additions})
-                break
-            except SandboxUnavailable as reason:
-                reasons.append(str(reason))
-        else:
-            raise SandboxUnavailable("; ".join(reasons))
+                confined = under_landlock(plan, command, dict(env), shadow)
+            except SandboxUnavailable as second:
+                raise SandboxUnavailable(f"{first}; {second}") from None
         yield confined
 
 
-def _overlay(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Confined:
-    foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
-    launcher = _launcher(replace(plan, foreign=foreign))
-    caveats = _probe(launcher, "no overlay in a private namespace")
-    env |= _preload(plan, "renames")
-    if not plan.network:
-        env |= environment.on_loopback(env)
-    return Confined([*launcher, *command], env, "overlay", (*caveats, *foreign_caveats))
+def _with_past(plan: Plan, hidden: Sequence[str], replaced: Mapping[str, bytes]) -> Plan:
+    def is_private(path: str) -> bool:
+        """Whether changing it inside the sandbox leaves the real files alone."""
+        real = (*plan.writable, plan.scratch, *_ALWAYS_REAL)
+        return not any(path == f or is_below(path, f) or is_below(f, path) for f in real)
+
+    parts = (os.path.split(os.path.abspath(path)) for path in hidden)
+    entries = [os.path.join(os.path.realpath(folder), name) for folder, name in parts]
+    contents = {}
+    for number, (path, content) in enumerate(replaced.items()):
+        if is_private(path := os.path.realpath(path)):
+            contents[path] = f"{plan.scratch}/shared/replaced{number}"
+            Path(contents[path]).write_bytes(content)
+    return replace(plan, hidden=list(filter(is_private, entries)), replaced=contents)
 
 
-def _landlock(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Confined:
-    launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
-    caveats = _probe(launcher, "no Landlock")
-    env |= environment.temporary_files_in(Path(plan.scratch))
-    env |= _preload(plan, "redirect", f"{plan.scratch}/shadow", [plan.scratch, *plan.writable])
-    return Confined([*launcher, *command], env, "landlock", caveats)
-
-
-def _launcher(plan: Plan) -> list[str]:
-    plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
-    plan.save(plan_file)
-    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, str(_HERE), plan_file]
-
-
-def _probe(launcher: list[str], failure: str) -> tuple[str, ...]:
-    """Without a command, the launcher sets everything up, prints its caveats and exits."""
-    try:
-        probe = subprocess.run(
-            launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise SandboxUnavailable(f"{failure} (setting it up timed out)") from None
-    if probe.returncode != 0:
-        lines = probe.stderr.decode(errors="replace").splitlines()
-        reason = lines[-1] if lines else f"exit status {probe.returncode}"
-        raise SandboxUnavailable(f"{failure} ({reason})")
-    return tuple(json.loads(probe.stdout))
-
-
-def _preload(plan: Plan, module: str, *arguments: object) -> dict[str, str]:
-    """Have every Python process of the command call `preload.<module>.install(*arguments)`."""
-    script = Path(plan.scratch, "shared", "ranktrace-preload.py")
-    package = str(_HERE / "preload" / "__init__.py")
-    script.write_text(_PRELOAD.format(package=package, module=module, arguments=arguments), "utf-8")
-    return {"RANKTRACE_PRELOAD": str(script)}
+def _prepare(folder: Path, plan: Plan) -> None:
+    """Under Landlock, what `launcher.past` does in an overlay."""
+    shadow = Shadow(str(folder), [])
+    for path in plan.hidden:
+        with suppress(OSError):
+            shadow.hide(shadow.find(path, follow=False))
+    for path, content in plan.replaced.items():
+        with suppress(OSError):
+            shutil.copyfile(content, shadow.for_writing(shadow.find(path), keep_content=False))

@@ -16,14 +16,23 @@ _KILL_TIMEOUT_S = 10
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Yield a new folder. The command may write to its subfolder `shared` under any method."""
-    scratch = Path(tempfile.mkdtemp(prefix="ranktrace-")).resolve()
+    scratch = new_scratch()
     try:
-        (scratch / "shared").mkdir()
         yield scratch
     finally:
-        _kill_stragglers(scratch)
-        _remove(scratch)
+        discard(scratch)
+
+
+def new_scratch() -> Path:
+    """The command may write to its subfolder `shared` under any method."""
+    scratch = Path(tempfile.mkdtemp(prefix="ranktrace-")).resolve()
+    (scratch / "shared").mkdir()
+    return scratch
+
+
+def discard(scratch: Path) -> None:
+    _kill_stragglers(scratch)
+    _remove(scratch)
 
 
 def _kill_stragglers(scratch: Path) -> None:

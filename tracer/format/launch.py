@@ -30,6 +30,7 @@ class Launch:
     settings: Settings = field(default_factory=Settings)
     exit_status: int | None = None  # negative: ended by that signal
     interrupted: bool = False  # a signal to stop was passed on to the command
+    replayed_period: list[float] = field(default_factory=list)  # when the original began and ended
 
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> "Launch":

@@ -23,7 +23,7 @@ def _derive(entropy: str, key: str, stream: str, bits: int) -> int:
     return int.from_bytes(hashlib.shake_128(message).digest(bits // 8 + 1), "little") % (1 << bits)
 
 
-def restart_with_known_hash_seed(entropy: str, key: str) -> None:
+def restart_with_known_hash_seed(entropy: str, key: str, changes: dict[str, str]) -> None:
     """String hashes are salted before any Python runs, so start this interpreter again."""
     if os.environ.get("PYTHONHASHSEED", "random") not in ("", "random"):
         return
@@ -33,6 +33,7 @@ def restart_with_known_hash_seed(entropy: str, key: str) -> None:
         with open("/proc/self/environ", "rb") as file:  # as it was before Python coerced the locale
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
         environment = {name: value for name, _, value in pairs if name}
+        environment |= {name.encode(): os.fsencode(value) for name, value in changes.items()}
         environment[b"PYTHONHASHSEED"] = b"%d" % (_derive(entropy, key, "hash", 31) + 1)
         environment[variables.RESTARTED.encode()] = key.encode()
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

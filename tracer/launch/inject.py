@@ -5,10 +5,10 @@ import os
 import sys
 from types import ModuleType
 
-from . import variables
+from . import founder, variables
 from .entropy import Seeds, restart_with_known_hash_seed
 from .imports import when_imported
-from .lineage import CLAIMS, IMPORTED_TORCH, Lineage, claim
+from .lineage import IMPORTED_TORCH, Lineage, claim, claim_file, take
 
 
 def start() -> None:
@@ -18,8 +18,13 @@ def start() -> None:
     if key := os.environ.pop(variables.RESTARTED, None):
         del os.environ["PYTHONHASHSEED"]  # or every child would share it
     else:
-        key = claim(folder)
-        restart_with_known_hash_seed(entropy, key)
+        _obey_guard()
+        heirs = (each for each in founder.recorded() if take(folder, each["entropy"], each["key"]))
+        changes = founder.variables_of(heir) if (heir := next(heirs, None)) else {}
+        os.environ.update(changes)
+        key, entropy = (heir["key"], heir["entropy"]) if heir else (claim(folder, entropy), entropy)
+        restart_with_known_hash_seed(entropy, key, changes)
+    founder.begin(entropy, key)
     seeds = Seeds(entropy, Lineage(key))
     if preload := os.environ.get(variables.PRELOAD):
         run_file(preload)
@@ -34,10 +39,21 @@ def start() -> None:
             outcome = f"{type(error).__name__}: {error}"
             print(f"trace: this process is not recorded: {outcome}", file=sys.stderr)
         # Lets `trace record` say why, if nothing gets recorded.
-        with contextlib.suppress(OSError), open(os.path.join(folder, CLAIMS, key), "w") as file:
+        with contextlib.suppress(OSError), open(claim_file(folder, entropy, key), "w") as file:
             file.write(outcome)
 
     when_imported("torch", attach)
+
+
+def _obey_guard() -> None:
+    """A replay's process that cannot be sure of its sandbox must not run the script."""
+    if guard := os.environ.get(variables.GUARD):
+        try:
+            run_file(guard)
+        except Exception as error:
+            message = f"trace: files cannot be protected on {os.uname().nodename}: {error}"
+            print(message, file=sys.stderr, flush=True)
+            os._exit(125)
 
 
 def run_file(path: str) -> ModuleType:

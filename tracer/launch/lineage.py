@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import variables
+from . import founder, variables
 from .imports import when_imported
 
 CLAIMS = "processes"
@@ -20,19 +20,25 @@ IMPORTED_TORCH = "imported torch"  # what a claim holds once the recorder has at
 _IDENTITY = (*variables.RANKS, *variables.RESTARTS, "LOCAL_RANK", "NODE_RANK")
 
 
-def claim(folder: str) -> str:
-    """Take the first key that no sibling has taken, by creating a file of that name."""
-    os.makedirs(os.path.join(folder, CLAIMS), exist_ok=True)
+def claim(folder: str, entropy: str) -> str:
+    """Take the first key that no sibling has taken."""
     parts = [os.environ.get(name, "") for name in (variables.LINEAGE, *_IDENTITY)]
-    ordinal = 0
-    while True:
-        key = _key(*parts, ordinal)
-        try:
-            open(os.path.join(folder, CLAIMS, key), "x").close()
-        except FileExistsError:
-            ordinal += 1
-        else:
-            return key
+    keys = (_key(*parts, ordinal) for ordinal in itertools.count())
+    return next(key for key in keys if take(folder, entropy, key))
+
+
+def take(folder: str, entropy: str, key: str) -> bool:
+    os.makedirs(os.path.join(folder, CLAIMS), exist_ok=True)
+    try:
+        open(claim_file(folder, entropy, key), "x").close()
+    except FileExistsError:
+        return False
+    return True
+
+
+def claim_file(folder: str, entropy: str, key: str) -> str:
+    """In a replay, the processes of several launches may share a folder."""
+    return os.path.join(folder, CLAIMS, _key(entropy, key))
 
 
 class Lineage:
@@ -61,9 +67,11 @@ class Lineage:
         @functools.wraps(spawn)
         def numbered(*args: Any, **kwargs: Any) -> int:
             os.environ[variables.LINEAGE] = _key(self.key, "spawn", next(self._spawns))
+            os.environ[variables.FOUNDER] = founder.bequest()
             try:
                 return spawn(*args, **kwargs)
             finally:
+                os.environ.pop(variables.FOUNDER, None)
                 os.environ[variables.LINEAGE] = self.key
 
         vars(util)["spawnv_passfds"] = numbered

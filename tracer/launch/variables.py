@@ -10,7 +10,11 @@ ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
 LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
 RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
-AGENT = "RANKTRACE_AGENT"  # a file whose attach(recorder) is called: the replay agent
+FOUNDER = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
+# In a replay, these name files.
+AGENT = "PYTHON_RANKTRACE_AGENT"  # its attach(recorder) is called
+GUARD = "PYTHON_RANKTRACE_GUARD"  # run first of all, to confine a process outside the sandbox
+FOUNDERS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
 
 _BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..fingerprint import native
-from ..launch import variables
+from ..launch import founder, variables
 
 _LIBRARIES = (
     "torch",
@@ -42,6 +42,7 @@ def process_facts() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "fingerprint_kernel": "c" if native.available() else "numpy",
         "environment": variables.allowed(variables.without_bootstrap(os.environ)),
+        "founder": founder.current(),
     }
 
 

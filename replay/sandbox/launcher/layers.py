@@ -34,18 +34,22 @@ class Layers:
                     return layers
         raise OSError(errno.ENOTSUP, "overlayfs does not work")
 
-    def mount(self, lower: str, target: str, copy_up: Sequence[str] = ()) -> None:
-        """Show `lower` at `target`, with the paths in `copy_up` already copied."""
+    def mount(
+        self, lower: str, target: str, copy_up: Sequence[str] = (), hidden: Sequence[str] = ()
+    ) -> None:
+        """Show `lower` at `target`, with the paths in `copy_up` already copied, less `hidden`."""
         layer = tempfile.mkdtemp(dir=self.folder)
         upper, work = f"{layer}/upper", f"{layer}/work"
         os.mkdir(work)
         copy_entry(lower, upper)
-        for path in copy_up:
+        for path in hidden:
             relative = Path(path).relative_to(lower)
+            with suppress(OSError):  # `past` reports it
+                _copy_up(lower, upper, relative.parent)
+                os.mknod(upper / relative, stat.S_IFCHR, 0)  # the overlay's mark of a removal
+        for path in copy_up:
             with suppress(OSError):  # then only writes to that path will fail
-                for step in (*reversed(relative.parents), relative):
-                    if not os.path.lexists(upper / step):
-                        copy_entry(str(lower / step), str(upper / step))
+                _copy_up(lower, upper, Path(path).relative_to(lower))
 
         # Descriptors, because commas and colons in a path would be read as separators.
         handles = [os.open(path, os.O_PATH) for path in (lower, upper, work)]
@@ -69,6 +73,12 @@ class Layers:
             (merged / "old").mkdir()
         finally:
             syscalls.detach(str(merged))
+
+
+def _copy_up(lower: str, upper: str, relative: Path) -> None:
+    for step in (*reversed(relative.parents), relative):
+        if not os.path.lexists(upper / step):
+            copy_entry(str(lower / step), str(upper / step))
 
 
 def memory_folder(parent: str) -> str:

@@ -5,6 +5,7 @@ import os
 import tempfile
 
 from . import network, syscalls
+from .past import turn_back
 from .plan import Plan
 from .view import build_view
 
@@ -25,8 +26,8 @@ def enter(plan: Plan) -> list[str]:
 
     if not plan.network:
         network.start_loopback(addresses)
-        network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"))
-    return caveats
+        network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"), plan.aliases)
+    return caveats + turn_back(plan)
 
 
 def _unshare(flags: int) -> None:

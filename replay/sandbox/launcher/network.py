@@ -32,13 +32,14 @@ def start_loopback(addresses: list[bytes]) -> None:
             _configure(f"lo:{number}", request, struct.pack("HH4s", socket.AF_INET, 0, value))
 
 
-def resolve_host_name_to_loopback(folder: str) -> None:
+def resolve_host_name_to_loopback(folder: str, aliases: list[str]) -> None:
     """Gloo and torchrun look the host name up, and DNS is out of reach."""
     if not os.path.exists(_HOSTS):
         return
-    name = socket.gethostname()
+    full = [name for name in (socket.gethostname(), *aliases) if name.split() == [name]]
+    names = dict.fromkeys(each for name in full for each in (name, name.partition(".")[0]))
     with open(_HOSTS, "rb") as original, tempfile.NamedTemporaryFile(dir=folder) as hosts:
-        hosts.write(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n".encode())
+        hosts.write(f"127.0.0.1 localhost {' '.join(names)}\n".encode())
         hosts.write(original.read())
         hosts.flush()
         os.chmod(hosts.name, 0o644)

@@ -14,6 +14,9 @@ class Plan:
     scratch: str
     writable: list[str]
     network: bool
+    aliases: list[str] = field(default_factory=list)  # overlay: more names for this machine
+    hidden: list[str] = field(default_factory=list)  # the last part of these may be a link
+    replaced: dict[str, str] = field(default_factory=dict)  # to the files with their content
     foreign: list[str] = field(default_factory=list)  # overlay: paths to copy up in advance
     proxy_ports: list[int] = field(default_factory=list)  # landlock: more TCP ports to close
 

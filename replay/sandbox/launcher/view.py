@@ -36,7 +36,8 @@ def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
     root = tempfile.mkdtemp(dir=holder)
 
     home = os.path.realpath(os.environ.get("HOME", "/"))
-    view = _View(root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign])
+    hidden = [p for p in plan.hidden if not any(p == m or is_below(m, p) for m in mounts)]
+    view = _View(root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign], hidden)
     view.add("/")
     view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
     for folder in filter(os.path.isdir, _SERVICE_FOLDERS):
@@ -54,6 +55,7 @@ class _View:
     mounts: set[str]
     foreign: list[str]
     places: list[str]  # where the command is likely to write
+    hidden: list[str]
     read_only: list[str] = field(default_factory=list)  # though the user could write there
     split: list[str] = field(default_factory=list)
 
@@ -79,7 +81,7 @@ class _View:
         if os.path.isdir(_SHARED_MEMORY):
             path = os.path.realpath(_SHARED_MEMORY)
             try:
-                layers.mount(path, self.root + path, self._foreign_on(path))
+                self._mount(layers, path)
             except OSError:
                 syscalls.mount_new("tmpfs", self.root + path)
 
@@ -106,7 +108,7 @@ class _View:
     def _add_folder(self, path: str) -> None:
         mounts = self._mounts_below(path)
         try:
-            self.layers.mount(path, self.root + path, self._foreign_on(path))
+            self._mount(self.layers, path)
         except OSError:
             # Without privileges, the kernel refuses an overlay that would look under a mount.
             if not mounts:
@@ -125,6 +127,8 @@ class _View:
         syscalls.bind(stand_in, self.root + path)
         for entry in os.scandir(path):
             target = self.root + entry.path
+            if entry.path in self.hidden:
+                continue
             if entry.is_symlink():
                 os.symlink(os.readlink(entry.path), target)
                 continue
@@ -170,13 +174,15 @@ class _View:
         below = [mount for mount in self.mounts if is_below(mount, path)]
         return sorted(m for m in below if not any(is_below(m, outer) for outer in below))
 
-    def _foreign_on(self, path: str) -> list[str]:
+    def _mount(self, layers: Layers, path: str) -> None:
         mounts = self._mounts_below(path)
-        return [
-            foreign
-            for foreign in self.foreign
-            if is_below(foreign, path) and not any(is_below(foreign, mount) for mount in mounts)
-        ]
+
+        def on_it(paths: list[str]) -> list[str]:
+            return [
+                p for p in paths if is_below(p, path) and not any(is_below(p, m) for m in mounts)
+            ]
+
+        layers.mount(path, self.root + path, on_it(self.foreign), on_it(self.hidden))
 
 
 def _is_read_only(path: str) -> bool:

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any, Self
 
-from . import libraries
+from . import libraries, sources
 from .patching import Function, replace_builtin
 from .shadow import Entry, Shadow
 
@@ -25,7 +25,7 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _builtin_open = builtins.open
 
 
-def install(folder: str, writable: list[str]) -> None:
+def install(folder: str, writable: list[str], replaced_sources: list[str]) -> None:
     shadow = Shadow(folder, writable)
     functions = _Functions(shadow)
     for name in (*_READERS, *_LINK_READERS, *_CHANGERS, *_CREATORS):
@@ -41,6 +41,8 @@ def install(folder: str, writable: list[str]) -> None:
     for module in (builtins, io):
         replace_builtin(module, "open", functions.open_file)
     libraries.patch_on_import(shadow)
+    if replaced_sources:
+        sources.install(replaced_sources)
 
 
 class _Functions:

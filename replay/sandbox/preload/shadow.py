@@ -124,14 +124,14 @@ class Shadow:
     def unlink(self, entry: Entry) -> None:
         if entry.is_folder:
             raise _error(errno.EISDIR, entry.path)
-        self._hide(entry)
+        self.hide(entry)
         if entry.copied or not entry.original:
             posix.unlink(entry.copy)
 
     def rmdir(self, entry: Entry) -> None:
         if self.children(entry):
             raise _error(errno.ENOTEMPTY, entry.path)
-        self._hide(entry)
+        self.hide(entry)
         if entry.copied:
             posix.rmdir(entry.copy)
 
@@ -147,8 +147,8 @@ class Shadow:
         self._copy_tree(source)
         _make_folders(os.path.dirname(target.copy))
         posix.rename(source.copy, target.copy)
-        self._hide(source)
-        self._hide(target)
+        self.hide(source)
+        self.hide(target)
 
     def _copy_tree(self, entry: Entry) -> None:
         self.for_writing(entry)
@@ -177,7 +177,7 @@ class Shadow:
         finally:
             posix.unlink(staged)
 
-    def _hide(self, entry: Entry) -> None:
+    def hide(self, entry: Entry) -> None:
         if entry.original:
             posix.close(posix.open(self._marker(entry.path), os.O_CREAT | os.O_WRONLY))
 

@@ -87,7 +87,17 @@ class Machine:
         site = str(self.programs / "site")
         return {"PATH": os.environ["PATH"], "PYTHONPATH": site, "TMPDIR": str(self.temp)}
 
-    def run(self, *command, cwd=None, env=None, writable=(), network=False, wrapper=()):
+    def run(
+        self,
+        *command,
+        cwd=None,
+        env=None,
+        writable=(),
+        network=False,
+        wrapper=(),
+        hidden=(),
+        replaced=(),
+    ):
         request = {
             "command": command,
             "cwd": cwd or self.project,
@@ -95,6 +105,8 @@ class Machine:
             "writable": writable,
             "network": network,
             "refused": self.refused,
+            "hidden": hidden,
+            "replaced": dict(replaced),
         }
         driver = [self.python, self.programs / "driver.py", json.dumps(request, default=str)]
         output = subprocess.check_output([*wrapper, *self.prefix, *driver], env=self.env)

@@ -1,0 +1,19 @@
+"""Inside the finished view, rewrite the replaced files, and see that the hidden ones are gone."""
+
+import os
+import shutil
+
+from .plan import Plan
+
+
+def turn_back(plan: Plan) -> list[str]:
+    """Return the caveats. The plan names no path in a folder that is really writable."""
+    failed = list(filter(os.path.lexists, plan.hidden))
+    for path, content in plan.replaced.items():
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            shutil.copyfile(content, path)
+        except OSError:
+            failed.append(path)
+    names = ", ".join(map(repr, failed[:5]))
+    return [f"These could not be put back as they were: {names}."] if failed else []

@@ -1,0 +1,92 @@
+"""Wrap a command in one method, after trying that the method works."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from . import environment
+from .foreign import find_foreign_paths
+from .launcher.plan import Plan
+
+_HERE = Path(__file__).resolve().parent
+_PROBE_TIMEOUT_S = 60
+
+_LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from launcher.main import main; main()"
+
+# Loaded by path under a private name, because the user may own the name `replay`.
+_PRELOAD = """\
+import importlib, importlib.util, sys
+spec = importlib.util.spec_from_file_location("_ranktrace_sandbox", {package!r})
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module(spec.name + ".{module}").install(*{arguments!r})
+"""
+
+
+class SandboxUnavailable(Exception):
+    """Files cannot be protected here. The message says why, in one line."""
+
+
+@dataclass(frozen=True)
+class Confined:
+    """What to pass to `subprocess.Popen`, and what to tell the user about it."""
+
+    command: list[str]
+    env: dict[str, str]
+    method: str
+    caveats: tuple[str, ...]
+
+
+def under_overlay(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Confined:
+    foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
+    launcher = _launcher(replace(plan, foreign=foreign))
+    caveats = _probe(launcher, "no overlay in a private namespace")
+    env |= _preload(plan, "renames")
+    if not plan.network:
+        env |= environment.on_loopback(env)
+    return Confined([*launcher, *command], env, "overlay", (*caveats, *foreign_caveats))
+
+
+def under_landlock(
+    plan: Plan, command: Sequence[str], env: dict[str, str], shadow: Path
+) -> Confined:
+    """`shadow` is the folder that receives Python's writes."""
+    plan = replace(plan, writable=[*plan.writable, str(shadow)])
+    launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
+    caveats = _probe(launcher, "no Landlock")
+    env |= environment.temporary_files_in(Path(plan.scratch))
+    sources = [path for path in plan.replaced if path.endswith(".py")]
+    env |= _preload(plan, "redirect", str(shadow), [plan.scratch, *plan.writable], sources)
+    return Confined([*launcher, *command], env, "landlock", caveats)
+
+
+def _launcher(plan: Plan) -> list[str]:
+    plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
+    plan.save(plan_file)
+    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, str(_HERE), plan_file]
+
+
+def _probe(launcher: list[str], failure: str) -> tuple[str, ...]:
+    """Without a command, the launcher sets everything up, prints its caveats and exits."""
+    try:
+        probe = subprocess.run(
+            launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise SandboxUnavailable(f"{failure} (setting it up timed out)") from None
+    if probe.returncode != 0:
+        lines = probe.stderr.decode(errors="replace").splitlines()
+        reason = lines[-1] if lines else f"exit status {probe.returncode}"
+        raise SandboxUnavailable(f"{failure} ({reason})")
+    return tuple(json.loads(probe.stdout))
+
+
+def _preload(plan: Plan, module: str, *arguments: object) -> dict[str, str]:
+    """Have every Python process of the command call `preload.<module>.install(*arguments)`."""
+    script = Path(plan.scratch, "shared", "ranktrace-preload.py")
+    package = str(_HERE / "preload" / "__init__.py")
+    script.write_text(_PRELOAD.format(package=package, module=module, arguments=arguments), "utf-8")
+    return {"RANKTRACE_PRELOAD": str(script)}
