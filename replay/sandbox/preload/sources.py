@@ -1,10 +1,14 @@
 """Under Landlock, have Python run the replaced text of source files, which it opens natively."""
 
+import functools
+import io
 import os
 import sys
 from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
+
+from .patching import replace_builtin
 
 
 def install(replaced: list[str]) -> None:
@@ -18,6 +22,7 @@ def install(replaced: list[str]) -> None:
             return compile(file.read(), loader.path, "exec", dont_inherit=True)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+    replace_builtin(io, "open_code", functools.partial(open, mode="rb"))  # for runpy
     script = os.path.join(os.getcwd(), sys.argv[0])
     if os.path.realpath(script) in replaced:
         sys.path_importer_cache[script] = _Script(script)
