@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tracer.format.reader import Key
+from tracer.format.reader import Key, Reading
 from tracer.format.vocabulary import Kind, Role
 
 from ..effects import effects
@@ -30,12 +30,15 @@ class Learning:
 @remembered
 def learning(side: Side) -> Learning:
     found = Learning()
-    for effect in effects(side.rank):
-        found.steps += [effect.update.step] * (effect.update.step not in found.steps[-1:])
-        found.held.update(map(side.key, effect.held))
-        found.with_gradient.update(map(side.key, effect.with_gradient))
-        for key in effect.pushed:
-            found.pushed[side.key(key)].add(effect.update.step)
+    alike: dict[tuple[frozenset[Key], ...], list[int]] = {}
+    for each in effects(side.rank):
+        alike.setdefault((each.held, each.with_gradient, each.pushed), []).append(each.update.step)
+    for (held, with_gradient, pushed), steps in alike.items():
+        found.held.update(map(side.key, held))
+        found.with_gradient.update(map(side.key, with_gradient))
+        for key in pushed:
+            found.pushed[side.key(key)].update(steps)
+    found.steps = sorted({step for steps in alike.values() for step in steps})
     for key, (tensor, _) in first_seen(side.rank, Role.UPDATED_WEIGHT).items():
         found.empty |= {side.key(key)} if 0 in tensor.layout["shape"] else set()
     _follow_values(side, found)
@@ -51,23 +54,24 @@ def learning(side: Side) -> Learning:
 
 def _follow_values(side: Side, found: Learning) -> None:
     """A tensor is compared only in one layout, since FSDP gathers and shards it by turns."""
-    first: dict[object, dict[Key, int]] = {}
+    series: dict[object, list[tuple[int, Reading]]] = {}
     for event in side.rank.events:
-        step = event.step - (event.kind != Kind.OPTIMIZER_STEP)
+        step, is_exit = event.step - (event.kind != Kind.OPTIMIZER_STEP), event.kind == Kind.EXIT
         for reading in (each for each in event.readings if each.role in _VALUES):
-            slot = (reading.slot, reading.count, event.subject, event.kind == Kind.EXIT)
-            is_last = reading.role in (Role.WEIGHT, Role.BUFFER) and event.kind == Kind.EXIT
-            if is_last:  # like the forwards' readings, if it has their layouts
-                slot = (reading.slot, reading.count, reading.owner, False)
-                if not _has_first_layouts(side, event, reading.role, reading.owner):
-                    continue
-            hashes = reading.column("hash")
-            before = first.setdefault(slot, hashes)
-            for key, value in hashes.items():
-                if before is not hashes:
-                    found.last_seen[side.key(key)] = step
-                    if value != before.get(key, value):
-                        found.first_change.setdefault(side.key(key), max(step, 0))
+            if not is_exit or _has_first_layouts(side, event, reading.role, reading.owner):
+                slot = (reading.slot, reading.count, reading.owner if is_exit else event.subject)
+                series.setdefault(slot, []).append((step, reading))
+    for (_, first), *later in series.values():
+        unchanged, rollup = first.column("hash"), first.rollup
+        for key in map(side.key, unchanged if later else ()):
+            found.last_seen[key] = max(found.last_seen.get(key, -1), later[-1][0])
+        for step, reading in later:
+            if unchanged and reading.rollup != rollup:
+                hashes, rollup = reading.column("hash"), reading.rollup
+                for key in [key for key, old in unchanged.items() if hashes.get(key, old) != old]:
+                    del unchanged[key]
+                    known = found.first_change.get(side.key(key), step)
+                    found.first_change[side.key(key)] = max(min(known, step), 0)
 
 
 def _has_first_layouts(side: Side, event: Event, role: str, owner: str) -> bool:

@@ -61,6 +61,7 @@ class _Walk:
     def __init__(self, ours: Side, theirs: Side) -> None:
         self._ours, self._theirs = ours, theirs
         self._state: dict[Key, Tensor] = {}  # the weights and buffers on which both agree
+        self._agreed: dict[object, _Look] = {}  # later ones, read only once something differs
         self._rounding = 0.0 if ours.devices | theirs.devices <= {"cpu"} else _ROUNDING_OF_DEVICES
         self._is_blurred = False  # by rounding, which an optimizer may magnify
 
@@ -101,6 +102,14 @@ class _Walk:
         return None
 
     def _compare(self, a: _Look, b: _Look) -> Parting | None:
+        if (rollups := a.event.rollups(a.role)) and rollups == b.event.rollups(b.role):
+            slots = tuple(reading.slot for reading in a.event.read_as(a.role))
+            self._agreed.pop(slots, None)
+            self._agreed |= {slots: a} if a.role in _STATE else {}
+            return None
+        for look in self._agreed.values():
+            self._state |= self._ours.tensors(*look)
+        self._agreed.clear()
         ours, theirs = self._ours.tensors(*a), self._theirs.tensors(*b)
         ours = {key: tensor for key, tensor in ours.items() if key in theirs}
         if a.role == Role.BUFFER and not ours.keys() <= self._state.keys():

@@ -21,6 +21,10 @@ _OUTSIDE = re.compile(
     r"(environ|getenv)\W+(get\W+)?[\"'](?!(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_)\w+[\"'](?!\]\s*=[^=])"
     r"|\b(yaml|json|toml|tomllib)\.\w*load|hydra|OmegaConf|\bgin\.|max_time|time_limit|deadline"
 )
+_MAKING = re.compile(r"\b(rand\w*|arange|linspace|normal)\(")
+_READING = re.compile(
+    r"\b(open|load(?!_state|er)\w*|read\w*|\w*glob|listdir|memmap|fromfile|File)\("
+)
 _STOPPING = re.compile(r"^\s*(break|while)\b|patience|early_?stop|should_stop", re.I | re.M)
 
 
@@ -47,6 +51,13 @@ def is_another_program(run: Run, good: Run) -> bool:
         for each in (run, good)
     )
     return 2 * len(ours & theirs) < min(len(ours), len(theirs))
+
+
+def makes_its_own_data(run: Run, dataset: str) -> bool:
+    """Whether a dataset of this class comes from the recorded source alone, and from no file."""
+    text = "\n".join(_sources(run).values())
+    is_known = dataset in ("TensorDataset", "Subset") or f"class {dataset}" in text
+    return is_known and bool(_MAKING.search(text)) and not _READING.search(text)
 
 
 def may_stop_early(run: Run) -> bool:

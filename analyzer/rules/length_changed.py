@@ -5,6 +5,7 @@ from tracer.format.vocabulary import Kind
 
 from ..baseline.change import Change, rule_against, same_start
 from ..baseline.pair import Pair
+from ..baseline.parting import Stage
 from ..baseline.request import asks_for_the_same, may_be_told_elsewhere, may_stop_early
 from ..baseline.side import Side
 from ..finding import Category, Severity, Site
@@ -86,13 +87,15 @@ def _amount(side: Side) -> str:
 
 
 def _may_follow_a_metric(pair: Pair) -> bool:
-    """Runs that differ in their weights may meet a criterion for stopping in different steps."""
+    """Runs that chance has set apart may meet a criterion for stopping in different steps."""
     last = min(len(side.rank.updates) for side in (pair.ours, pair.theirs)) - 1
     ours, theirs = (
         list(side.rank.updates[last].weights("hash").values()) if last >= 0 else []
         for side in (pair.ours, pair.theirs)
     )
-    return ours != theirs and may_stop_early(pair.runs.run)
+    stages = {each.stage for each in pair.runs.partings.values()}
+    is_by_chance = not pair.runs.can_keep_step or bool(stages & {Stage.GIVEN, Stage.RANDOM})
+    return ours != theirs and is_by_chance and may_stop_early(pair.runs.run)
 
 
 def _is_timed(pair: Pair) -> bool:

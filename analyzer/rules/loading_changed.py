@@ -4,6 +4,7 @@ from tracer.format.vocabulary import Kind
 
 from ..baseline.change import Change, rule_against
 from ..baseline.pair import Pair
+from ..baseline.request import makes_its_own_data
 from ..baseline.side import Side
 from ..finding import Category, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
@@ -34,8 +35,8 @@ def check(pair: Pair) -> Iterator[Change]:
 
     **Fix.** Build the loader and its dataset as the good run does.
 
-    **Not reported.** Another dataset or size of it, and a batch size that keeps the global batch on
-    another number of ranks. Random transforms are not seen inside workers.
+    **Not reported.** Another dataset or size of it, unless the program makes its data itself from
+    the same seed and numbers. Another batch size on other ranks. Random transforms inside workers.
     """
     for purpose in ("training", "evaluation"):
         ours, theirs = (_loaders(side, purpose) for side in (pair.ours, pair.theirs))
@@ -96,6 +97,16 @@ def _differences(pair: Pair, purpose: str, own: Loader, good: Loader) -> Iterato
             yield "size", f"gives batches of {sizes[0]}, and that of the good run of {sizes[1]}"
     if pair.runs.same_layout and (message := _share(own, good, max(sizes))):
         yield "share", message
+    facts, usual = own[0].start.details, good[0].start.details
+    is_unasked = (
+        pair.runs.same_layout
+        and pair.ours.first_seed == pair.theirs.first_seed is not None
+        and pair.runs.same_request
+        and makes_its_own_data(pair.runs.run, facts["dataset"])
+    )
+    if is_unasked and facts["length"] and usual["length"] not in (None, facts["length"]):
+        lengths = f"{facts['length']:,} samples, and that of the good run {usual['length']:,}"
+        yield "length", f"has {lengths}, although the program makes them from the same numbers"
 
 
 def _has_one_size(loader_pass: LoaderPass) -> bool:

@@ -1,3 +1,4 @@
+from bisect import bisect
 from collections.abc import Iterator
 
 from tracer.format.reader import Key
@@ -87,7 +88,7 @@ def _start(side: Learning, key: Key) -> int:
 
 def _is_sporadic(side: Learning, key: Key) -> bool:
     steps = side.pushed[key]
-    return any(step not in steps for step in side.steps if min(steps) < step < max(steps))
+    return bisect(side.steps, max(steps)) - bisect(side.steps, min(steps)) >= len(steps)
 
 
 def _stops(
@@ -103,7 +104,7 @@ def _stops(
         return None
     is_steady = set(before.steps) == before.pushed.get(key)
     if pushed := now.pushed.get(key):
-        rest = [step for step in now.steps if step > max(pushed)]
+        rest = now.steps[bisect(now.steps, max(pushed)) :]
         if never or not is_steady or len(rest) < 2 or is_routed:
             return None
         reason = _reason(key, now)

@@ -318,6 +318,29 @@ def residual_branches_not_scaled_by_depth(t):
         update(optimizer, F.cross_entropy(model(x), y))
 
 
+@changed("loading-changed", same_seed=True)
+def split_is_taken_twice(t):
+    model, dataset = mlp(), TensorDataset(*t.tensors())
+    for _ in range(2 if t.fault else 1):
+        dataset = Subset(dataset, range(3 * len(dataset) // 4))
+    optimizer, loader = SGD(model.parameters(), 0.1), DataLoader(dataset, 8)  # culprit
+    for _ in range(t.epochs):
+        for x, y in loader:
+            update(optimizer, F.cross_entropy(model(x), y))
+
+
+@changed("length-changed", step=6, same_seed=True)
+def budget_and_schedule_are_both_short(t):
+    model, budget = mlp(), t.steps - 2 * t.fault
+    optimizer = SGD(model.parameters(), 0.1)
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, budget)
+    for step, (x, y) in enumerate(t.batches()):
+        if step == budget:
+            break
+        update(optimizer, F.cross_entropy(model(x), y))
+        scheduler.step()
+
+
 @steady()
 def triplets_when_there_are_any(t):
     model = mlp()
