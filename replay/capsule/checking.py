@@ -72,7 +72,7 @@ def _check_entry(index: Index, file: CapsuleFile, entry: Entry, where: str) -> N
     if isinstance(entry, Load):
         _check_blob(file, entry.blob, index.views[entry.view], where)
         _refer_to_op(entry.by, index, where)
-    elif isinstance(entry, Mark) and entry.view is not None:
+    elif isinstance(entry, Mark) and entry.fingerprint is not None:
         _refer(entry.fingerprint, rows, where, "fingerprint")
     elif isinstance(entry, Op):
         if not is_allowed(entry.name):

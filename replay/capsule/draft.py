@@ -85,20 +85,29 @@ class Draft:
         if position is not None:
             mirror.blame(Cause.UNSEEN)
         mirror.loaded.add(self.mirrors.view_of(tensor))
-        row = self._fingerprint(actual) if checked else None
+        row = self._keep(taken := _fingerprint(actual)) if checked else None
+        if checked and taken["nonfinite"]:
+            mirror.spoilt = self.view(tensor)
         stand_in = self.blob(copy, deflate=True) if stored and checked else None
         return Output(self.view(tensor), position, row, stand_in)
 
     def name(self, tensor: torch.Tensor, name: str) -> None:
         self.mirrors.of(tensor).names[self.mirrors.view_of(tensor).offset] = name
 
-    def mark(self, role: str, name: str, tensor: torch.Tensor) -> None:
+    def mark(self, role: str, name: str, tensor: torch.Tensor, *, if_spoilt: bool) -> None:
         mark = Mark(role, name)
-        if is_plain(tensor) and self.mirrors.of(tensor).is_computed:
+        if is_plain(tensor):
             copy, actual = self.mirrors.both(tensor)
-            if np.array_equal(copy, borrow(actual)):
-                mark.view, mark.fingerprint = self.view(tensor), self._fingerprint(actual)
-        self.add(mark)
+            taken = _fingerprint(actual)
+            mark.spoilt = bool(taken["nonfinite"])
+            is_computed = self.mirrors.of(tensor).is_computed and not if_spoilt
+            if is_computed and np.array_equal(copy, borrow(actual)):
+                mark.view, mark.fingerprint = self.view(tensor), self._keep(taken)
+            elif mark.spoilt:
+                self.admit(tensor)
+                mark.view = self.view(tensor)
+        if mark.spoilt or not if_spoilt:
+            self.add(mark)
 
     def blob(self, elements: NDArray[Any], *, deflate: bool = False) -> Blob:
         data = elements.tobytes()
@@ -133,8 +142,8 @@ class Draft:
         fingerprints = np.frombuffer(b"".join(self._fingerprints), FINGERPRINT)
         write_capsule(path, to_json(to_plain(index)).encode(), fingerprints, self._data)
 
-    def _fingerprint(self, on_host: torch.Tensor) -> int:
-        self._fingerprints.append(fingerprint([on_host]).result().tobytes())
+    def _keep(self, taken: np.void) -> int:
+        self._fingerprints.append(taken.tobytes())
         return len(self._fingerprints) - 1
 
     def _trimmed(self) -> tuple[list[Storage], list[View]]:
@@ -167,3 +176,8 @@ class Draft:
             Site(module, node, tuple(locate(*frame) for frame in stack))
             for module, node, stack in self.sites.rows
         ], sources
+
+
+def _fingerprint(on_host: torch.Tensor) -> np.void:
+    taken: np.void = fingerprint([on_host]).result()[0]
+    return taken

@@ -14,7 +14,8 @@ from .arguments import decode, returned_tensors
 from .comparing import Comparison
 from .devices import CPU, Devices, dropped_out, run_abroad, set_generator
 from .guards import check_arguments
-from .index import Index, Load, Mark, Op, Output
+from .index import Index, Load, Mark, Op, Output, Skip
+from .isolating import Isolation
 from .memory import Lifetimes, Memory
 from .precision import Shadow
 from .result import Call
@@ -37,6 +38,7 @@ class Execution:
         self._index, self._devices = index, devices
         self._memory = Memory(file, index, devices.place)
         self.shadow = Shadow(index, self._memory) if precision else None
+        self.isolation = Isolation(index, self._memory)
         self._settings: dict[str, Any] = {}
         self._has_differentiated = False
 
@@ -47,7 +49,9 @@ class Execution:
                 self._load(entry)
             elif isinstance(entry, Mark):
                 self._mark(entry)
-            elif isinstance(entry, Op) and not self._try(number, entry):
+            elif isinstance(entry, Skip):
+                self.isolation.skip(number, entry)
+            elif not self._try(number, entry):
                 return
             for storage in lifetimes.ending_at.get(number, ()):
                 self._memory.release(storage)
@@ -56,6 +60,7 @@ class Execution:
 
     def _load(self, load: Load) -> None:
         self._memory.load(load.view, load.blob)
+        self.isolation.load(load)
         if self.shadow:
             self.shadow.reset(load.view)
 
@@ -63,7 +68,8 @@ class Execution:
         self.comparison.add_mark(
             mark, None if mark.view is None else self._memory.tensor(mark.view)
         )
-        if self.shadow and mark.view is not None:
+        self.isolation.mark(mark)
+        if self.shadow and mark.view is not None and mark.fingerprint is not None:
             self.shadow.mark(mark.role, mark.view)
 
     def _try(self, number: int, op: Op) -> bool:
@@ -91,10 +97,11 @@ class Execution:
             self.comparison.allow_for_halves()
         args, kwargs = self._arguments(op)
         if is_abroad and any(output.stand_in for output in op.outputs):
-            return self._stand_in(op, args)
+            return self._stand_in(number, op, args)
         if (operator := aten_operator(op.name)) is None:
             raise Departed("does not exist")
         check_arguments(op.name, args)
+        watched = self.isolation.before(number, op, operator, args, kwargs)
         shadowing = self.shadow.before(op, operator) if self.shadow else None
         if op.generator:
             self._seed(op, self._devices.place(home) if home != "cpu" else CPU)
@@ -107,11 +114,12 @@ class Execution:
         except Exception as error:
             self.raised[number] = str(error).partition("\n")[0][:500]
             if op.raised:
-                return None
+                return self.isolation.raised(watched)
             raise Departed(f"raised {type(error).__name__}: {self.raised[number]}") from None
         if op.raised:
             raise Departed("did not raise, as it did when it was taped")
         self._store(op, call, returned_tensors(result))
+        self.isolation.after(op, watched)
         if self.shadow:
             self.shadow.after(op, call, shadowing, is_short=is_short)
         return None
@@ -153,7 +161,8 @@ class Execution:
             found = "nothing" if tensor is None else f"the shape {list(tensor.shape)}"
             raise Departed(f"returned {found}, where the tape has {list(view.shape)}")
 
-    def _stand_in(self, op: Op, args: list[Any]) -> None:
+    def _stand_in(self, number: int, op: Op, args: list[Any]) -> None:
+        watched = self.isolation.before(number, op, None, args, {})
         self.stand_ins[op.name] += 1
         for output in op.outputs:
             if output.stand_in:
@@ -161,5 +170,6 @@ class Execution:
         if op.name == "aten.native_dropout.default":
             values, mask = (output.view for output in op.outputs)
             self._memory.write(values, dropped_out(args[0], args[1], self._memory.tensor(mask)))
+        self.isolation.after(op, watched)
         if self.shadow:
             self.shadow.after(op, Call(op.name, self._index.sites[op.site]), None, is_short=False)

@@ -125,16 +125,19 @@ class Skip:
     name: str
     site: int
     cause: Cause
+    spoilt: list[int] = field(default_factory=list)  # the views of its inputs with NaN or Inf
+    follows: list[int] = field(default_factory=list)  # the skips whose results it reads
 
 
 @dataclass
 class Mark:
-    """Names a result of the step. It has no view unless ops on the tape computed it."""
+    """Names a result of the step. If that is data, it has no fingerprint, and a view if spoilt."""
 
-    role: str  # loss, gradient or weight
+    role: str  # loss, gradient or weight; and only if spoilt, applied_gradient or buffer
     name: str
     view: int | None = None
     fingerprint: int | None = None
+    spoilt: bool = False  # it holds NaN or Inf
 
 
 Entry = Load | Op | Skip | Mark
@@ -170,4 +173,6 @@ class Index:
 def views_of(entry: Entry) -> list[int]:
     if isinstance(entry, Op):
         return [*entry.arguments(), *(output.view for output in entry.outputs)]
-    return [] if isinstance(entry, Skip) or entry.view is None else [entry.view]
+    if isinstance(entry, Skip):
+        return entry.spoilt
+    return [] if entry.view is None else [entry.view]

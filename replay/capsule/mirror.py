@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from tracer.fingerprint.host import borrow
 from tracer.fingerprint.readable import is_readable
+from tracer.torch_private import storage_key
 
 from .arguments import NotEncodable, constant_name, unexpanded
 from .index import ALIGNMENT, DTYPES, MOST_DIMENSIONS, Cause, View
-from .torch_private import pin_storage_key, storage_key
+from .torch_private import pin_storage_key
 
 _SWEEP_BYTES, _SWEEP_STORAGES = 1 << 26, 4096
 
@@ -29,6 +30,7 @@ class Mirror:
     cause: Cause = Cause.STATE  # of a difference, if one shows now
     by: int | None = None
     is_computed: bool = False  # an op on the tape wrote it last
+    spoilt: int | None = None  # the view in which that op left NaN or Inf
     loaded: set[View] = field(default_factory=set)
     names: dict[int, str] = field(default_factory=dict)  # by offset
     copy: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))
@@ -43,7 +45,7 @@ class Mirror:
         return np.ndarray(like.shape, like.dtype, self.copy, view.offset, strides)
 
     def blame(self, cause: Cause, by: int | None = None) -> None:
-        self.cause, self.by, self.is_computed = cause, by, False
+        self.cause, self.by, self.is_computed, self.spoilt = cause, by, False, None
 
 
 class Mirrors:

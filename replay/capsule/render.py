@@ -1,15 +1,18 @@
 """The result of a capsule as JSON and as text."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from rich.text import Text
 
 from analyzer.report.json import Json
 from analyzer.report.text.terminal import Lines, paragraph
 from analyzer.words import counted, some_of
+from tracer.format.reader import Location
 from tracer.format.settings import format_size
 
+from ..faults import Fault, fault_json, fault_lines, name_op
 from .index import Cause, Site
 from .result import Call, CapsuleResult, Ending, Loss, Results
 
@@ -32,7 +35,7 @@ def capsule_json(result: CapsuleResult) -> Json:
         "exact": result.exact,
         "match": result.match,
         "method": METHOD,
-        "fault": None,
+        "fault": result.fault and fault_json(Fault(**result.fault), str),
         "ranks": [result.rank],
         "run": result.run,
         "device": result.device,
@@ -68,7 +71,10 @@ def capsule_json(result: CapsuleResult) -> Json:
 
 def capsule_lines(result: CapsuleResult) -> Lines:
     step = f"Step {result.step} of rank {result.rank}"
-    if result.ending:
+    if result.fault:
+        yield from fault_lines(Fault(**result.fault), _place, partial(_source, result))
+        yield Text()
+    if result.ending and not (result.fault and result.fault["kind"] == "exception"):
         yield from _ending_lines(result, result.ending)
         yield Text()
     if result.precision:
@@ -144,9 +150,7 @@ def _describe_loss(loss: Loss) -> str:
 
 
 def _describe_call(call: Call) -> str:
-    module = f" of {call.site.module}" if call.site.module else ""
-    backward = f", in the backward ({call.site.node})" if call.site.node else ""
-    return f"{call.op}{module}{backward}"
+    return name_op({"op": call.op, "module": call.site.module, "node": call.site.node})
 
 
 def _difference_lines(result: CapsuleResult, step: str) -> Lines:
@@ -180,10 +184,18 @@ def _ending_lines(result: CapsuleResult, ending: Ending) -> Lines:
 
 
 def _site_lines(result: CapsuleResult, site: Site, frames: int = _SHOWN_FRAMES) -> Lines:
-    places = [f"{at.file}:{at.line}" for at in site.stack[:frames]]
+    places = [_place(at) for at in site.stack[:frames]]
     for place, at in zip(places, site.stack, strict=False):
-        source = result.sources.get(at.file, {}).get(str(at.line), "")
-        yield Text.assemble("  ", (f"{place.ljust(max(map(len, places)))} |  ", "cyan"), source)
+        padded = place.ljust(max(map(len, places)))
+        yield Text.assemble("  ", (f"{padded} |  ", "cyan"), _source(result, at))
+
+
+def _place(at: Location) -> str:
+    return f"{at.file}:{at.line}"
+
+
+def _source(result: CapsuleResult, at: Location) -> str:
+    return result.sources.get(at.file, {}).get(str(at.line), "")
 
 
 def _notes(result: CapsuleResult) -> Iterator[str]:
@@ -256,7 +268,8 @@ def _plural(role: str) -> str:
 
 def _call_json(call: Call) -> Json:
     module, node, stack = call.site
-    return {"op": call.op, "module": module, "node": node, "locations": _locations_json(stack)}
+    locations = [{"file": at.file, "line": at.line} for at in stack]
+    return {"op": call.op, "module": module, "backward": node or None, "locations": locations}
 
 
 def _ending_json(ending: Ending) -> Json:
@@ -266,7 +279,3 @@ def _ending_json(ending: Ending) -> Json:
         "message": ending.message,
         "raised_again": ending.raised_again is not None,
     }
-
-
-def _locations_json(stack: Iterable[tuple[str, int, str]]) -> list[Json]:
-    return [{"file": file, "line": line} for file, line, _ in stack]

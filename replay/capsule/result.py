@@ -1,6 +1,7 @@
 """What the run of a capsule shows."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from .index import Cause, Site
 
@@ -92,6 +93,7 @@ class CapsuleResult:
     first: Difference | None = None
     stopped: str = ""  # why the tape was not run to its end
     ending: Ending | None = None
+    fault: dict[str, Any] | None = None  # the fields of a `Fault`
     precision: Precision | None = None
 
     @property

@@ -40,6 +40,7 @@ def execute(
     if not comparison.compared and not execution.raised and not execution.stopped:
         raise TraceError(f"{file.path} holds no result that could be compared")
     match, distance = comparison.verdict()
+    fault = execution.isolation.fault()
     skips = Counter((each.name, each.cause) for each in index.entries if isinstance(each, Skip))
     data: Counter[str] = Counter()
     for load in (each for each in index.entries if isinstance(each, Load)):
@@ -68,6 +69,7 @@ def execute(
         first=comparison.first,
         stopped=execution.stopped,
         ending=_ending(index, execution.raised),
+        fault=vars(fault) if fault else None,
         precision=execution.shadow.summary() if execution.shadow else None,
     )
 

@@ -6,13 +6,14 @@ import torch
 
 from tracer.fingerprint.host import borrow
 from tracer.runtime.watching import OpCall, computes
+from tracer.torch_private import storage_key
 
 from . import allowed
 from .arguments import NotEncodable, encode, returned_tensors, tensors_of
 from .draft import Draft
 from .index import Cause, Op, Skip
 from .mirror import is_plain
-from .torch_private import storage_key
+from .torch_private import argument_names
 
 # `fsdp` packs and unpacks the buffers of collectives.
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "symm_mem")
@@ -26,6 +27,7 @@ class Take:
     def __init__(self, draft: Draft, call: OpCall, settings: dict[str, Any]) -> None:
         self.call, self._draft, self._settings = call, draft, settings
         self._name = str(call.func)
+        self._namespace: str = getattr(call.func, "namespace", "")
         self._family = allowed.family(self._name)
         self._arguments = tensors_of([call.args, list(call.kwargs.values())])
         self._tags = getattr(call.func, "tags", ())
@@ -64,7 +66,7 @@ class Take:
         if self._op:
             self._complete(self._op, made)
         else:
-            self._skip(list(made.values()))
+            self._skip(tensors_of(result))
 
     def fail(self) -> int:
         """It raised. Return its entry."""
@@ -77,7 +79,7 @@ class Take:
 
     def _begin(self) -> None:
         self._waits = False
-        if getattr(self.call.func, "namespace", "").startswith(_COLLECTIVES):
+        if self._namespace.startswith(_COLLECTIVES):
             self._cause = Cause.COLLECTIVE
         elif allowed.is_allowed(self._name):
             try:
@@ -85,6 +87,7 @@ class Take:
             except NotEncodable:
                 self._cause = Cause.NOT_ENCODABLE
                 return
+            self._follow_delivery()
             for tensor in self._read_tensors():
                 self._draft.admit(tensor)
             if torch.Tag.nondeterministic_seeded in self._tags:
@@ -115,13 +118,31 @@ class Take:
             op.outputs.append(output)
         draft.add(op)
 
-    def _skip(self, made: list[torch.Tensor]) -> int:
-        entry = self._draft.add(Skip(self._name, self._site(), self._cause))
-        # The schemas of collectives do not say what they write.
-        touched = self._arguments if self._cause == Cause.COLLECTIVE else self._written
-        for tensor in filter(is_plain, [*made, *touched]):
+    def _skip(self, returned: list[torch.Tensor]) -> int:
+        mirrors = [self._draft.mirrors.of(each) for each in self._arguments if is_plain(each)]
+        spoilt = sorted({each.spoilt for each in mirrors if each.spoilt is not None})
+        follows = sorted({each.by for each in mirrors if each.by is not None})
+        entry = self._draft.add(Skip(self._name, self._site(), self._cause, spoilt, follows))
+        for tensor in filter(is_plain, [*returned, *self._written, *self._received()]):
             self._draft.mirrors.of(tensor).blame(self._cause, entry)
         return entry
+
+    def _received(self) -> list[torch.Tensor]:
+        """The schemas of c10d do not say what it writes."""
+        if self._namespace != "c10d":
+            return []
+        pairs = zip(argument_names(self.call.func), self.call.args, strict=False)
+        return tensors_of([value for name, value in pairs if not name.startswith("input")])
+
+    def _follow_delivery(self) -> None:
+        """gloo may receive into a buffer of its own, and copy from there when it is waited for."""
+        if self._name == "aten.copy_.default" and len(self._arguments) == 2:
+            target, source = map(self._draft.mirrors.of, self._arguments)
+            if (target.cause, source.cause) == (
+                Cause.COLLECTIVE,
+                Cause.STATE,
+            ) and not source.loaded:
+                source.blame(target.cause, target.by)
 
     def _is_worth_taping(self, made: list[torch.Tensor], returns_tensors: bool) -> bool:
         """A view needs no op, since each tensor on the tape has its own shape and strides."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracer.format.vocabulary import Role
+from tracer.format.vocabulary import Kind, Role
 from tracer.launch.imports import when_imported
 from tracer.runtime.patching import Observation, intercept
 from tracer.runtime.pieces import Named
@@ -27,7 +27,9 @@ from .taking import Take
 from .torch_private import COMPILED_GRAPH
 
 _MARKED = {Role.LOSS: "loss", Role.GRADIENT: "gradient", Role.UPDATED_WEIGHT: "weight"}
+_MARKED_IF_SPOILT = {Role.APPLIED_GRADIENT: "applied_gradient", Role.UPDATED_BUFFER: "buffer"}
 _NAMED = {Role.WEIGHT: "weight", Role.BUFFER: "buffer", Role.BATCH: "batch"}
+_NOTED = {*_MARKED, *_MARKED_IF_SPOILT, *_NAMED}
 _BOOKKEEPING = ("profiler", "prim")
 _LONGEST_MESSAGE = 2000
 
@@ -94,14 +96,18 @@ class Tape:
             self._raised = self._running.popitem()[1].fail()
 
     def _note_reading(self, _event: int, role: Role, found: list[Named], _samples: Any) -> None:
-        if (draft := self._draft) is None or not (role in _MARKED or role in _NAMED):
+        # A fused optimizer is called with overflowed gradients too, and skips by itself.
+        kinds = (span.kind for span in self._recorder.thread.spans)
+        is_spared = role == Role.APPLIED_GRADIENT and Kind.SCALER_STEP in kinds
+        if (draft := self._draft) is None or is_spared or role not in _NOTED:
             return
         with self._taping():
-            for named in found:
-                if role in _MARKED:
-                    draft.mark(_MARKED[role], "" if role == Role.LOSS else named.name, named.tensor)
-                elif is_plain(named.tensor):
-                    draft.name(named.tensor, f"{_NAMED[role]} {named.name}")
+            for name, tensor, *_ in found:
+                if marked := _MARKED.get(role) or _MARKED_IF_SPOILT.get(role):
+                    name = "" if role == Role.LOSS else name
+                    draft.mark(marked, name, tensor, if_spoilt=role in _MARKED_IF_SPOILT)
+                elif role in _NAMED and is_plain(tensor):
+                    draft.name(tensor, f"{_NAMED[role]} {name}")
 
     def _note_exception(self, error: BaseException) -> None:
         if (draft := self._draft) is None:

@@ -12,14 +12,13 @@ _C: Any = torch._C
 COMPILED_GRAPH = ("torch._inductor.output_code", "CompiledFxGraph")
 
 
-def storage_key(tensor: torch.Tensor) -> int:
-    """Equal for all views of a storage. Another may get it later, unless it is pinned."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
-    """It keeps none of the storage's memory. `expired()` says whether that is gone."""
+    """Keeps a `storage_key` from being used again, but none of the storage's memory."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def set_deterministic(wanted: bool) -> None:

@@ -272,6 +272,22 @@ def not_a_number():
 
 
 @scenario
+def overflowing_under_a_scaler():
+    model, scaler = perceptron(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(16, 8)).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return model, step
+
+
+@scenario
 def crashing():
     model, labels = perceptron(), iter([3, 4])
 
@@ -350,6 +366,28 @@ def not_awaited():
         return (model(torch.randn(16, 8)) * (total + early * 0)).square().mean()
 
     return training(model, loss)
+
+
+def spoilt_in_backward(model):
+    """In the second step, and on rank 1 alone."""
+    factors = iter([1.0, 1.0 - dist.get_rank()])
+
+    def loss():
+        return (model(torch.randn(16, 8)).square() * next(factors)).sqrt().mean()  # root
+
+    return training(model, loss)
+
+
+@scenario
+def spoilt_ddp():
+    return spoilt_in_backward(nn.parallel.DistributedDataParallel(perceptron()))
+
+
+@scenario
+def spoilt_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    return spoilt_in_backward(fully_shard(perceptron()))
 
 
 @scenario

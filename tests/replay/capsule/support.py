@@ -33,9 +33,10 @@ ALONE = (
     "saturating",
     "underflowing",
     "not_a_number",
+    "overflowing_under_a_scaler",
     "crashing",
 )
-ON_RANKS = ("ddp", "ddp_bucket_views", "fsdp2", "not_awaited")
+ON_RANKS = ("ddp", "ddp_bucket_views", "fsdp2", "not_awaited", "spoilt_ddp", "spoilt_fsdp2")
 
 
 def parts_of(path):

@@ -12,7 +12,6 @@ from tests.replay.capsule.support import (
     SAMPLE,
     crafting,
     entries,
-    line_marked,
     parts_of,
     text_of,
 )
@@ -112,23 +111,6 @@ def test_a_dataset_in_memory_stays_out_of_the_capsule(taped, run):
 def test_uninitialised_memory_stays_out_of_the_capsule(taped):
     causes = {load["cause"] for load in entries(parts_of(taped("gpt2")).index, "load")}
     assert causes == {"state"}
-
-
-def test_a_crashed_step_raises_at_the_same_op(taped, run):
-    result = run(taped("crashing"))
-    exception = capsule_json(result)["exception"]
-    assert (exception["op"], exception["raised_again"]) == ("aten.nll_loss_forward.default", True)
-    assert exception["locations"][0]["line"] == line_marked("label")
-    assert "IndexError: Target 4 is out of bounds" in text_of(result)
-
-
-def test_an_op_that_no_longer_raises_is_a_difference(taped, run, tmp_path):
-    with crafting(taped("crashing"), tmp_path / "mended.h5") as parts:
-        entries(parts.index, "op", "aten.full.")[0]["args"][1] = 3
-        entries(parts.index, "op", "aten.full.")[0]["outputs"][0].pop("fingerprint")
-    result = run(tmp_path / "mended.h5")
-    assert (result.match, result.ending.raised_again) == ("different", None)
-    assert "did not raise" in text_of(result)
 
 
 @pytest.mark.matrix

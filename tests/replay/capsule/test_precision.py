@@ -13,7 +13,7 @@ def test_planted_cancellations_rank_first(taped, run):
     result = run(taped("cancelling"), precision=True)
     assert flagged_lines(result) == [line_marked("variance"), line_marked("growth")]
     worst = precision_json(result)["lines"][0]
-    assert (worst["op"], worst["dtype"], worst["node"]) == ("aten.sub.Tensor", "float32", "")
+    assert (worst["op"], worst["dtype"], worst["backward"]) == ("aten.sub.Tensor", "float32", None)
     assert 5.5 < worst["digits"] < 7  # 300 squared, over a variance of 0.03
     assert result.precision.errors["loss"] > 1e-3
     assert "2 lines lose much accuracy" in text_of(result)
