@@ -1,6 +1,5 @@
 """The result of a capsule as JSON and as text."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -9,16 +8,18 @@ from rich.text import Text
 from analyzer.report.json import Json
 from analyzer.report.text.terminal import Lines, paragraph
 from analyzer.words import counted, some_of
-from tracer.format.reader import Location
 from tracer.format.settings import format_size
 
-from ..faults import Fault, fault_json, fault_lines, name_op
-from .index import Cause, Site
-from .result import Call, CapsuleResult, Ending, Loss, Results
+from ..faults import Fault, fault_json, fault_lines
+from .index import Cause
+from .render_precision import precision_json, precision_lines
+from .render_sites import call_json, describe_call, listed, place_of, site_lines, source_of
+from .result import Call, CapsuleResult, Ending, Results
+
+__all__ = ["capsule_json", "capsule_lines", "precision_json", "precision_lines"]
 
 METHOD = "capsule"
 
-_SHOWN_LINES, _SHOWN_FRAMES = 5, 3
 _WHY_DATA = {
     Cause.COLLECTIVE: "for communication with other ranks",
     Cause.NOT_ALLOWED: "that a capsule may not run",
@@ -41,7 +42,7 @@ def capsule_json(result: CapsuleResult) -> Json:
         "device": result.device,
         "distance": result.distance,
         "tolerance": result.tolerance,
-        "first": first and _call_json(first.call) | {"distance": first.distance},
+        "first": first and call_json(first.call) | {"distance": first.distance},
         "exception": ending and _ending_json(ending),
         "ops": {"run": result.ops, "as_data": _count_as_data(result)},
         "compared": {"tensors": result.compared, "differing": result.differing},
@@ -72,7 +73,7 @@ def capsule_json(result: CapsuleResult) -> Json:
 def capsule_lines(result: CapsuleResult) -> Lines:
     step = f"Step {result.step} of rank {result.rank}"
     if result.fault:
-        yield from fault_lines(Fault(**result.fault), _place, partial(_source, result))
+        yield from fault_lines(Fault(**result.fault), place_of, partial(source_of, result))
         yield Text()
     if result.ending and not (result.fault and result.fault["kind"] == "exception"):
         yield from _ending_lines(result, result.ending)
@@ -89,70 +90,6 @@ def capsule_lines(result: CapsuleResult) -> Lines:
     yield from paragraph(_method(result), style="dim")
 
 
-def precision_json(result: CapsuleResult) -> Json | None:
-    if (precision := result.precision) is None:
-        return None
-    return {
-        "lines": [
-            _call_json(loss.call)
-            | {
-                "dtype": loss.dtype,
-                "digits": loss.digits,
-                "error_before": loss.error_before,
-                "error_after": loss.error_after,
-                "flagged": loss.flagged,
-            }
-            for loss in precision.lines
-        ],
-        "errors": precision.errors,
-        "shadowed": precision.shadowed,
-        "unshadowed": precision.unshadowed,
-        "notes": list(_precision_notes(result)),
-    }
-
-
-def precision_lines(result: CapsuleResult) -> Lines:
-    if (precision := result.precision) is None:
-        return
-    flagged = [loss for loss in precision.lines if loss.flagged]
-    if flagged:
-        verb = "loses" if len(flagged) == 1 else "lose"
-        heading = f"{counted(len(flagged), 'line')} {verb} much accuracy"
-        yield Text(f"Precision on rank {result.rank}: {heading}.", "bold red")
-    else:
-        yield Text(f"Precision on rank {result.rank}: no line loses much accuracy.", "bold green")
-    for loss in precision.lines[: max(_SHOWN_LINES, len(flagged))]:
-        yield from _site_lines(result, loss.call.site, frames=1)
-        yield from paragraph(_describe_loss(loss), "    ", "" if loss.flagged else "dim")
-    for note in _precision_notes(result):
-        yield from paragraph(note)
-    errors = [f"{error:.1e} in the {_plural(role)}" for role, error in precision.errors.items()]
-    found = f" The relative error is {some_of(errors, 3)}." if errors else ""
-    ran = f"Ran {counted(precision.shadowed, 'op')} in float64 as well."
-    yield from paragraph(ran + found, style="dim")
-
-
-def _precision_notes(result: CapsuleResult) -> Iterator[str]:
-    assert result.precision is not None
-    if unshadowed := result.precision.unshadowed:
-        yield f"Not judged, for lack of a float64 kernel: {_listed(unshadowed)}."
-    if result.compiled_calls:
-        yield "What torch.compile fused is not judged. Replay without it to see those lines."
-    if result.stopped:
-        yield f"The shadow ends where {result.stopped}."
-
-
-def _describe_loss(loss: Loss) -> str:
-    return (
-        f"{loss.digits:.1f} digits lost in {_describe_call(loss.call)}: the error of its "
-        f"{loss.dtype} result is {loss.error_after:.1e}, from {loss.error_before:.1e}"
-    )
-
-
-def _describe_call(call: Call) -> str:
-    return name_op({"op": call.op, "module": call.site.module, "node": call.site.node})
-
-
 def _difference_lines(result: CapsuleResult, step: str) -> Lines:
     is_close = result.match == "close"
     how = "closely, but not bit for bit" if is_close else "differently"
@@ -163,8 +100,8 @@ def _difference_lines(result: CapsuleResult, step: str) -> Lines:
         )
     if first := result.first:
         by = f", by {first.distance:.1e}" if first.distance < float("inf") else ""
-        yield from paragraph(f"The first op to differ is {_describe_call(first.call)}{by}.")
-        yield from _site_lines(result, first.call.site)
+        yield from paragraph(f"The first op to differ is {describe_call(first.call)}{by}.")
+        yield from site_lines(result, first.call.site)
     for each in result.results:
         if each.differing and not is_close:
             names = f": {some_of(each.differing)}" if all(each.differing) else ""
@@ -174,28 +111,13 @@ def _difference_lines(result: CapsuleResult, step: str) -> Lines:
 def _ending_lines(result: CapsuleResult, ending: Ending) -> Lines:
     message = ending.message.partition("\n")[0]
     yield Text(f"The step ended with {ending.type}: {message}", "bold red")
-    yield from _site_lines(result, ending.site)
+    yield from site_lines(result, ending.site)
     if ending.raised_again is not None:
-        yield from paragraph(f"{_describe_call(Call(ending.op, ending.site))} raised here too.")
+        yield from paragraph(f"{describe_call(Call(ending.op, ending.site))} raised here too.")
     elif ending.op:
         yield from paragraph(f"It came from {ending.op}, which did not raise it here.")
     else:
         yield from paragraph("No op raised it. The capsule holds the ops that came before.")
-
-
-def _site_lines(result: CapsuleResult, site: Site, frames: int = _SHOWN_FRAMES) -> Lines:
-    places = [_place(at) for at in site.stack[:frames]]
-    for place, at in zip(places, site.stack, strict=False):
-        padded = place.ljust(max(map(len, places)))
-        yield Text.assemble("  ", (f"{padded} |  ", "cyan"), _source(result, at))
-
-
-def _place(at: Location) -> str:
-    return f"{at.file}:{at.line}"
-
-
-def _source(result: CapsuleResult, at: Location) -> str:
-    return result.sources.get(at.file, {}).get(str(at.line), "")
 
 
 def _notes(result: CapsuleResult) -> Iterator[str]:
@@ -222,7 +144,7 @@ def _notes(result: CapsuleResult) -> Iterator[str]:
 
 
 def _not_run(calls: Mapping[str, int], why: str) -> str:
-    return f"Taken as data: {counted(sum(calls.values()), 'op')} {why} ({_listed(calls)})."
+    return f"Taken as data: {counted(sum(calls.values()), 'op')} {why} ({listed(calls)})."
 
 
 def _explain_inexact(result: CapsuleResult) -> str:
@@ -258,22 +180,8 @@ def _count_as_data(result: CapsuleResult) -> int:
     return sum(each.count for each in result.skipped) + sum(result.stand_ins.values())
 
 
-def _listed(calls: Mapping[str, int]) -> str:
-    return some_of([name for name, _ in Counter(calls).most_common()], 3)
-
-
-def _plural(role: str) -> str:
-    return role if role == "loss" else f"{role}s"
-
-
-def _call_json(call: Call) -> Json:
-    module, node, stack = call.site
-    locations = [{"file": at.file, "line": at.line} for at in stack]
-    return {"op": call.op, "module": module, "backward": node or None, "locations": locations}
-
-
 def _ending_json(ending: Ending) -> Json:
-    return _call_json(Call(ending.op, ending.site)) | {
+    return call_json(Call(ending.op, ending.site)) | {
         "op": ending.op or None,
         "type": ending.type,
         "message": ending.message,

@@ -22,13 +22,14 @@ class Malformed(Exception):
 def to_plain(value: Any, kind: Any = None) -> Any:
     """Fields that have their default are left out."""
     if dataclasses.is_dataclass(value):
-        hints = _hints(type(value))
+        record: Any = type(value)
+        hints = _hints(record)
         plain = {
             field.name: to_plain(item, hints[field.name])
             for field in dataclasses.fields(value)
             if (item := getattr(value, field.name)) != _default(field)
         }
-        return {"kind": _tag(type(value))} | plain if len(_choices(kind)) > 1 else plain
+        return {"kind": _tag(record)} | plain if len(_choices(kind)) > 1 else plain
     inner = (_parts(kind)[1] or [None])[0]
     return [to_plain(item, inner) for item in value] if isinstance(value, list | tuple) else value
 
