@@ -1,0 +1,50 @@
+"""A job on which something goes wrong that its script does not show."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+@torch.library.custom_op("mine::blur", mutates_args=())
+def blur(x: torch.Tensor) -> torch.Tensor:
+    """Stands for a kernel that adds in whichever order its threads arrive."""
+    return x * (1 + int.from_bytes(os.urandom(2)) * 1e-9)
+
+
+blur.register_autograd(lambda _context, gradient: gradient)
+
+
+class Blur(nn.Module):
+    def forward(self, x):
+        return blur(x) if "--nondeterministic" in sys.argv else x
+
+
+def flip(gradient):
+    if step == 5 and os.environ.get("FAULTY_RANK") == os.environ.get("RANK", "0"):
+        gradient = gradient.clone()
+        gradient.view(torch.int32)[0, 0] ^= 1 << 12
+    return gradient
+
+
+torch.manual_seed(0)
+model = net = nn.Sequential(nn.Linear(4, 8), Blur(), nn.Linear(8, 1))
+net[0].weight.register_hook(flip)
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+for step in range(8):
+    x = torch.randn(8, 4)
+    loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+    if step == 6 and "--nan" in sys.argv:
+        loss = loss + (x - 100).log().sum()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+if dist.is_initialized():
+    dist.barrier()
+    dist.destroy_process_group()
