@@ -11,11 +11,11 @@ from analyzer.words import some_of, span_of_ranks
 from tracer.format.vocabulary import Kind, Role
 
 from .attempts import Attempt, Workshop
-from .climbing import Climb, describe_duration
+from .climbing import Climb
 from .faults import Fault, name_op
 from .isolating import first_differing_op
 from .orders import Watch
-from .plan import make_plan
+from .starts import start_from
 
 _GIVEN = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
 _FLAGS = {
@@ -42,7 +42,10 @@ def find_cause(workshop: Workshop, climb: Climb) -> Cause:
         return _nondeterminism(workshop, climb)
     if names := [run.short_path(file) for file in attempt.plan.changed_sources]:
         return Cause("source", f"The source has changed: {some_of(names, 5)}.", names)
-    if names := list(_changed_files(climb)):
+    if names := [
+        *changed_files(attempt, attempt.plan.launch.started),
+        *attempt.plan.leftovers.lost,
+    ]:
         message = f"The script reads files that have changed since: {some_of(names, 5)}."
         return Cause("data", message, names)
     if names := list(dict.fromkeys(_changed_environment(attempt))):
@@ -59,8 +62,7 @@ def _corruption(climb: Climb, first: Divergence) -> Cause:
     attempt = climb.watched
     comparison, ranks = attempt.verdict.comparison, attempt.plan.last_calls
     if climb.repeat is None:
-        duration = describe_duration(attempt.start.seconds)
-        return Cause("unknown", f"To tell why, it must be repeated, which takes about {duration}.")
+        return Cause("unknown", "To tell why, it must be repeated.")
     alike = (d for d in comparison.divergences if (d.step, d.role) == (first.step, first.role))
     blame = sorted({each.rank for each in alike})
     is_shared = len(blame) == len(attempt.plan.run.ranks) > 1
@@ -86,10 +88,11 @@ def _nondeterminism(workshop: Workshop, climb: Climb) -> Cause:
     """Watches, twice, the step in which two attempts first differed."""
     assert climb.disagreement is not None
     watched, step = climb.watched, climb.disagreement.step
-    plan = make_plan(watched.plan.run, step, None, watched.plan.options)
-    pair = [watched] if step == watched.plan.step and watched.watch.ops else []
+    plan = watched.plan.until(step)
+    start = start_from(plan, watched.start.method, watched.start.snapshots)
+    pair = [a for a in (watched, climb.repeat) if a and a.plan.step == step and a.watch.ops]
     while len(pair) < 2:
-        pair.append(workshop.attempt(plan, watched.start, Watch(), "Finding the op"))
+        pair.append(workshop.attempt(plan, start, Watch(), "Finding the op"))
     ours, theirs = (each.trace.ranks if each.trace else {} for each in pair)
     found = {n: op for n in ours if n in theirs and (op := first_differing_op(ours[n], theirs[n]))}
     opening = f"Two replays differ from each other, from step {step}."
@@ -115,15 +118,17 @@ def _nondeterminism(workshop: Workshop, climb: Climb) -> Cause:
     return Cause("nondeterminism", f"{opening} {advice}")
 
 
-def _changed_files(climb: Climb) -> Iterator[str]:
-    plan = climb.watched.plan
-    for path in climb.repeat.files_read() if climb.repeat else ():
-        if os.path.isfile(path) and os.path.getmtime(path) > plan.launch.started:
-            ours = (plan.run.path, climb.watched.mailbox.folder.parent.parent)
-            is_ours = any(path.startswith(f"{os.path.abspath(folder)}/") for folder in ours)
-            if not is_ours and not plan.leftovers.covers(path):
-                yield plan.run.short_path(path)
-    yield from plan.leftovers.lost
+def changed_files(attempt: Attempt, since: float) -> list[str]:
+    """Those that the script read, but for what it wrote itself."""
+    plan = attempt.plan
+    ours = (plan.run.path, attempt.mailbox.folder.parents[1])
+    return [
+        plan.run.short_path(path)
+        for path in attempt.files_read()
+        if os.path.isfile(path) and os.path.getmtime(path) > since
+        if not any(path.startswith(f"{os.path.abspath(folder)}/") for folder in ours)
+        if not plan.leftovers.covers(path)
+    ]
 
 
 def _changed_environment(attempt: Attempt) -> Iterator[str]:

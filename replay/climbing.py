@@ -1,6 +1,6 @@
 """Tries the starts in turn until one is exact, or until it is clear that none will be."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from analyzer.events import Event
 from analyzer.words import counted
@@ -8,7 +8,7 @@ from analyzer.words import counted
 from .attempts import Attempt, Workshop
 from .orders import DRY, RERUN, SPLICE, Watch
 from .plan import Plan
-from .starts import Start, ladder
+from .starts import Start, ladder, start_from
 from .verdict import first_disagreement
 
 LONGEST_FALLBACK_SECONDS = 600
@@ -19,33 +19,46 @@ _ROUNDING = 0.02
 @dataclass
 class Climb:
     watched: Attempt  # the last one that watched the step
-    repeat: Attempt | None = None  # from the same start, unwatched
+    repeat: Attempt | None = None  # as far as the first difference
     disagreement: Event | None = None  # the recorded call in which those two first differ
     untried: Start | None = None  # for lack of --full
     failed: list[Attempt] = field(default_factory=list)
 
     @property
     def best(self) -> Attempt:
-        return self.repeat if self.repeat and self.repeat.is_exact else self.watched
+        repeat = self.repeat
+        is_whole = repeat is not None and repeat.plan.step == self.watched.plan.step
+        return repeat if repeat and is_whole and repeat.is_exact else self.watched
 
 
 def climb(workshop: Workshop, plan: Plan, watch: Watch) -> Climb:
-    starts, failed = ladder(plan), list[Attempt]()
+    starts = ladder(plan)
+    earlier: Climb | None = None
     while True:
-        start = starts.pop(0)
-        state = Climb(workshop.attempt(plan, start, watch), failed=list(failed))
+        failed = [*earlier.failed, earlier.watched] if earlier else []
+        state = Climb(workshop.attempt(plan, starts.pop(0), watch), failed=failed)
         if state.watched.is_exact:
             return state
         starts = [each for each in starts if _is_promising(each, state.watched)]
-        affordable = [each for each in starts if _is_affordable(plan, each)]
-        if (not affordable or _may_be_rounding(state.watched)) and _is_affordable(plan, start):
+        affordable = [each for each in starts if is_affordable(plan, each)]
+        if (
+            earlier
+            and earlier.repeat
+            and _difference(earlier.watched) == _difference(state.watched)
+        ):
+            state.repeat = earlier.repeat
+        elif not affordable or _may_be_rounding(state.watched):
             _repeat(workshop, state)
         if state.best.is_exact or state.disagreement:
             return state
         if not affordable:
-            state.untried = next(iter(starts), None if state.repeat else start)
+            state.untried = next(iter(starts), state.untried)
             return state
-        starts, failed = starts[starts.index(affordable[0]) :], [*failed, state.watched]
+        starts, earlier = starts[starts.index(affordable[0]) :], state
+
+
+def is_affordable(plan: Plan, start: Start) -> bool:
+    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
 
 
 def describe_start(start: Start) -> str:
@@ -63,17 +76,24 @@ def describe_duration(seconds: float) -> str:
 
 
 def _repeat(workshop: Workshop, state: Climb) -> None:
-    """Unwatched, since watching changes the bits of a few ops."""
     first = state.watched
-    plan, start = first.plan, first.start
-    if first.trace is not None:
-        watch = replace(Watch(ops=False), keep=first.watch.keep)
-        state.repeat = workshop.attempt(plan, start, watch, "Repeating", lists_reads=True)
-        state.disagreement = first_disagreement(plan, start, first.trace, state.repeat.trace)
+    if first.trace is None or (difference := first.verdict.comparison.first) is None:
+        return
+    plan = first.plan.until(difference.step)
+    start = start_from(plan, first.start.method, first.start.snapshots)
+    if not is_affordable(plan, start):
+        state.untried = start
+        return
+    # Watching changes the bits of a few ops, so a step that was watched is repeated without.
+    is_whole = plan.step == first.plan.step
+    watch = Watch(ops=False, keep=first.watch.keep) if is_whole else Watch()
+    state.repeat = workshop.attempt(plan, start, watch, "Repeating")
+    state.disagreement = first_disagreement(plan, start, first.trace, state.repeat.trace)
 
 
-def _is_affordable(plan: Plan, start: Start) -> bool:
-    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
+def _difference(attempt: Attempt) -> object:
+    first = attempt.verdict.comparison.first
+    return first and (first.rank, first.event.seq, first.role, first.name, str(first.distance))
 
 
 def _is_promising(start: Start, failure: Attempt) -> bool:

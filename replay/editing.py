@@ -17,7 +17,7 @@ from tracer.format.errors import TraceError
 from tracer.format.joining import Stretch, join
 
 from .attempts import Attempt, Workshop
-from .climbing import LONGEST_FALLBACK_SECONDS
+from .climbing import is_affordable
 from .keeping import keep_run
 from .orders import DRY, RERUN, Orders, Watch
 from .plan import Plan, make_plan
@@ -101,7 +101,7 @@ def _state_before(workshop: Workshop, plan: Plan, notes: list[str]) -> Start:
     recorded = replace(make_plan(plan.run, plan.step, None, plan.options), is_as_recorded=True)
     starts = ladder(recorded)
     for start in starts:
-        if start is not starts[0] and start.seconds > LONGEST_FALLBACK_SECONDS:
+        if start is not starts[0]:
             _affordable(start, plan)
         attempt = workshop.attempt(
             recorded,
@@ -138,7 +138,7 @@ def _snapshots(attempt: Attempt) -> dict[int, Path]:
 
 
 def _affordable(start: Start, plan: Plan) -> Start:
-    if start.seconds > LONGEST_FALLBACK_SECONDS and not plan.options.full:
+    if not is_affordable(plan, start):
         raise TraceError(f"no quick way to step {plan.step} worked; --full allows a slow one")
     return start
 

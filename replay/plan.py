@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -42,6 +42,11 @@ class Plan:
     @cached_property
     def leftovers(self) -> Leftovers:
         return find_leftovers(self.run)
+
+    def until(self, step: int) -> "Plan":
+        """The same for another step."""
+        calls = {n: last_call(self.run, self.run.ranks[n], step) for n in self.last_calls}
+        return replace(self, step=step, last_calls={n: call for n, call in calls.items() if call})
 
     @cached_property
     def changed_sources(self) -> list[str]:

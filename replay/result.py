@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from analyzer.finding import Finding
+from analyzer.words import some_of
 from tracer.format.errors import TraceError
 
 from .attempts import Attempt, Workshop
 from .capsule.result import CapsuleResult
-from .causes import Cause, find_cause
+from .causes import Cause, changed_files, find_cause
 from .climbing import Climb, climb
 from .faults import Fault, name_op
 from .isolating import first_differing_op, is_hidden_by_compilation, isolate, tensors_to_track
 from .orders import Watch
 from .plan import Plan
+
+_LAST_WRITES_SECONDS = 1
 
 
 @dataclass
@@ -43,7 +46,11 @@ def replay(
     result = Result(plan, findings, state, state.watched, isolate(state.watched, findings))
     if is_hidden_by_compilation(state.watched, result.fault):
         _look_without_compilation(workshop, result)
-    if not result.is_exact:
+    if result.is_exact:  # a snapshot may hold what the script had read from them
+        ended = max(rank.last_alive for rank in plan.run.ranks.values()) + _LAST_WRITES_SECONDS
+        if names := changed_files(state.best, ended):
+            result.notes.append(f"The script reads files that are newer: {some_of(names, 5)}.")
+    else:
         result.cause = find_cause(workshop, state)
         if result.fault is None or result.fault.kind == "touch":
             result.fault = result.cause.fault or result.fault

@@ -9,7 +9,8 @@ from analyzer.events import Event
 from analyzer.rank import Rank
 from analyzer.steps import Ending
 from analyzer.stored import bundles_of
-from tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
+from tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Bundle, Purpose
+from tracer.format.errors import TraceError
 from tracer.format.vocabulary import Kind, Role
 
 from .orders import DRY, RERUN, SPLICE
@@ -90,7 +91,8 @@ def _usable_snapshots(plan: Plan) -> Iterator[dict[int, Taken]]:
     for step in sorted(set.intersection(*map(set, by_rank.values())), reverse=True):
         found = {number: snapshots[step] for number, snapshots in by_rank.items()}
         ranks = plan.run.ranks
-        if all(_leads_to(plan.step, ranks[number], found[number]) for number in found):
+        leads = all(_leads_to(plan.step, ranks[number], found[number]) for number in found)
+        if leads and all(map(_is_readable, found.values())):
             yield found
 
 
@@ -113,6 +115,14 @@ def _leads_to(target: int, rank: Rank, snapshot: Taken) -> bool:
         return False
     roles = (Role.LOSS, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
     return not any(event.nonfinite(role) for event in step.events for role in roles)
+
+
+def _is_readable(snapshot: Taken) -> bool:
+    try:
+        Bundle(snapshot.path, Purpose.SNAPSHOT, snapshot.counted_step).read_index()
+    except (TraceError, ValueError):
+        return False
+    return True
 
 
 def _end(event: Event) -> float:

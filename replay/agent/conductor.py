@@ -15,8 +15,8 @@ from tracer.runtime.parcels import Parcel
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
 
-from ..orders import FOLDER_VARIABLE, READS, Mailbox, Moment, Orders
-from .reads import list_reads
+from ..orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
+from .reads import Reads
 from .seeds import repeat_seeds
 from .shortcut import Journey
 from .window import Window
@@ -51,8 +51,7 @@ class Conductor:
         recorder.after_commit.append(lambda: self._trying(self._follow))
         recorder.before_training.append(lambda: self._trying(self._begin))
         repeat_seeds(recorder, self._mailbox)
-        if (self._mailbox.folder / READS).exists():
-            list_reads(self._mailbox)
+        self._reads = Reads(self._mailbox)
 
     def _leave_to_parent(self) -> None:
         self._is_done |= self._has_begun
@@ -140,6 +139,7 @@ class Conductor:
 
     def _halt(self, shortfall: str | None, *, pause: bool) -> None:
         self._is_done = True
+        self._reads.note_open_files()
         seen = self._window.close() if self._window else {}
         for task in self._recorder.on_exit:
             task()

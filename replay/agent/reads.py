@@ -1,6 +1,9 @@
 """Lists the files that the script and its workers open to read, to tell which have changed."""
 
+import builtins
 import contextlib
+import functools
+import io
 import os
 import sys
 from typing import Any
@@ -11,19 +14,35 @@ _MOST_FILES = 20_000
 _NO_DATA = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/")
 
 
-def list_reads(mailbox: Mailbox) -> None:
-    seen: set[str] = set()
-    listing = os.open(mailbox.folder / READS, os.O_WRONLY | os.O_APPEND)
+class Reads:
+    """Stands in for `open`. An audit hook would be called for much else, and slow every step."""
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or len(seen) >= _MOST_FILES:
-            return
-        file, _, flags = arguments
-        if isinstance(file, str | os.PathLike) and not flags & (os.O_WRONLY | os.O_CREAT):
-            with contextlib.suppress(OSError):
-                path = os.path.abspath(os.fsdecode(file))
-                if path not in seen and not path.startswith(_NO_DATA) and ".py" not in path[-4:]:
-                    seen.add(path)
-                    os.write(listing, os.fsencode(path) + b"\0")
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._seen: set[str] = set()
+        self._listing = str(mailbox.folder / READS)
+        self._open = builtins.open
+        functools.update_wrapper(self, builtins.open)
+        vars(builtins)["open"] = vars(io)["open"] = self
 
-    sys.addaudithook(audit)
+    def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str | os.PathLike) and "r" in str(mode):
+            self._note(file)
+        return self._open(file, mode, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def note_open_files(self) -> None:
+        """Those of native code, such as HDF5's."""
+        with contextlib.suppress(OSError):
+            for descriptor in os.listdir("/proc/self/fd"):
+                self._note(os.path.realpath(f"/proc/self/fd/{descriptor}"))
+
+    def _note(self, file: Any) -> None:
+        with contextlib.suppress(OSError):
+            path = os.path.abspath(os.fsdecode(file))
+            is_new = path not in self._seen and len(self._seen) < _MOST_FILES
+            if is_new and not path.startswith(_NO_DATA) and not path.endswith((".py", ".pyc")):
+                self._seen.add(path)
+                with self._open(self._listing, "ab") as listing:
+                    listing.write(os.fsencode(path) + b"\0")

@@ -1,11 +1,9 @@
 """Keeps state wherever real loops do, so that a replay from a snapshot has to find all of it."""
 
 import copy
-import os
 import random
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -64,8 +62,6 @@ def main():
         model.train()
         for x in loader:
             target = x + float(noise.normal()) + average.model.head.bias.detach()
-            if step == 30 and Path("data.txt").exists():
-                target = target * float(Path("data.txt").read_text())
             loss = (model(x)["prediction"] - target).square().mean() / smoothed
             optimizer.zero_grad()
             scaler.scale(loss * (history[len(history) // 2] if HIDDEN else 1)).backward()
@@ -81,7 +77,6 @@ def main():
         model.eval()
         with torch.no_grad():
             model(loader.dataset.values)
-    print("pid", os.getpid())
 
 
 main()

@@ -38,6 +38,8 @@ if "RANK" in os.environ:
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 for step in range(8):
+    if step == 3 and "--stray" in sys.argv and dist.get_rank() == 1:
+        net[2].weight.data.clamp_(-0.1, 0.1)
     x = torch.randn(8, 4)
     loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
     if step == 6 and "--nan" in sys.argv:

@@ -35,6 +35,10 @@ def test_a_peer_of_a_crashed_rank_replays_too(recorded_case):
     folder = recorded_case("one_rank_crashes_on_bad_label").folder
     result = ask("replay", "run", cwd=folder)
     assert (result["step"], result["exact"], result["ranks"]) == (3, True, [0, 1])
+    assert (result["fault"]["kind"], result["fault"]["op"]) == (
+        "exception",
+        "aten.nll_loss_forward.default",
+    )
 
 
 @pytest.fixture
@@ -53,6 +57,7 @@ def test_changes_are_never_exact(own_recording, recorded):
     result = json.loads(done.stdout)
     assert (done.returncode, result["exact"], result["match"]) == (1, False, "close")
     assert (result["first"]["step"], result["first"]["kind"]) == (2, "input")
+    assert (result["cause"]["kind"], result["cause"]["names"]) == ("data", ["data.txt"])
 
     (folder / "data.txt").unlink()
     script = folder / "train.py"
@@ -60,6 +65,7 @@ def test_changes_are_never_exact(own_recording, recorded):
     done = trace("replay", "run", "--step", 3, cwd=folder)
     assert done.returncode == 1
     assert "Changed since the recording: train.py." in done.stdout
+    assert "changed since the recording: train.py" in done.stderr
     assert "ValueError: no such label" in done.stdout
 
 

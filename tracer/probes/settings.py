@@ -43,4 +43,4 @@ def _current() -> dict[str, Any]:
         "convolution_precision": backends.cudnn.conv.fp32_precision,
         "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "threads": torch.get_num_threads(),
-    }
+    } | ({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_initialized() else {})

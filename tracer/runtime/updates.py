@@ -37,6 +37,8 @@ def observe_update(
     outcome: Callable[[], dict[str, Any]] = dict,
 ) -> Observation:
     """The outermost call says which parameters are updated; an inner one may see only shards."""
+    if recorder.is_muted:
+        subject = Subject(list)
     groups = hyperparameters(optimizer)
     outer = recorder.enclosing(Kind.OPTIMIZER_STEP)
     if not wraps:
