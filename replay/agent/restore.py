@@ -40,7 +40,8 @@ class Restorer:
         misfits = self._fill(parameters, index["weights"]) + self._fill(buffers, index["buffers"])
         if misfits and self._is_edited:
             raise ValueError(f"{misfits[0]} has another shape or dtype than was recorded")
-        self._fill(gradients(parameters), index.get("gradients", []))
+        if "gradients" in index:
+            self._put_gradients(parameters, index["gradients"])
         for label, state in index["optimizers"].items():
             if isinstance(optimizer := self._labelled(label), Optimizer):
                 self._put_optimizer(optimizer, state)
@@ -62,6 +63,15 @@ class Restorer:
             for target, each in pairs
             if target is not None and "dataset" in each and not self._snapshot.fill(target, each)
         ]
+
+    def _put_gradients(self, parameters: list[Named], described: list[Description]) -> None:
+        held = {(each["owner"], each["name"]) for each in described}
+        for named in parameters:
+            if not any((piece.owner, piece.name) in held for piece in pieces([named])):
+                named.tensor.grad = None
+            elif named.tensor.grad is None:
+                named.tensor.grad = torch.zeros_like(named.tensor)
+        self._fill(gradients(parameters), described)
 
     def _labelled(self, label: str) -> object:
         """One that steps once an epoch may have no label yet."""

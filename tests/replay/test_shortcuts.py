@@ -8,10 +8,20 @@ import pytest
 
 import ranktrace
 from replay import climbing, starts
-from tests.commands import PROGRAMS, ask
+from tests.commands import PROGRAMS, Case, ask, trace
 
 SCRIPT = PROGRAMS / "long_job.py"
 SNAPSHOTS = ("--snapshot-every", 7)
+FRAMEWORKS = {
+    "ddp_accumulation_no_sync": "dry-steps",
+    "deepspeed_zero2": "dry-steps",
+    "fsdp1_flat_parameters": "dry-steps",
+    "fsdp2_fully_shard": "dry-steps",
+    "gan_two_optimizers": "dry-steps",
+    "hf_trainer_causal_lm": "dry-steps",
+    "lightning_ddp": "dry-steps",
+    "manual_sgd": "dry-steps",
+}
 
 
 def way(result):
@@ -92,18 +102,13 @@ def test_state_that_no_snapshot_holds_needs_a_rerun_and_a_long_one_needs_full(
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("case", "method"),
-    [
-        ("ddp_accumulation_no_sync", "dry-steps"),
-        ("fsdp2_fully_shard", "dry-steps"),
-        ("hf_trainer_causal_lm", "dry-steps"),
-        ("gan_two_optimizers", "dry-steps"),
-        ("manual_sgd", "dry-steps"),
-    ],
-)
-def test_frameworks_replay_from_a_snapshot(recorded_case, case, method):
-    folder = recorded_case(case, options=("--snapshot-every", 1)).folder
+@pytest.mark.parametrize(("case", "method"), FRAMEWORKS.items())
+def test_frameworks_replay_from_a_snapshot(tmp_path, case, method):
+    folder, script = tmp_path, Case.named(case)
+    longer = script.path.read_text().replace("num_train_epochs=2", "num_train_epochs=4")
+    (folder / "train.py").write_text(longer)
+    options = ["--snapshot-every", 1, "-n", script.facts["ranks"]]
+    trace("record", "-o", "run", *options[: 2 if options[-1] == 1 else 4], "train.py", cwd=folder)
     last = ask("show", "run", cwd=folder)["steps"] - 1
     result = ask("replay", "run", "--step", last, cwd=folder)
     assert (result["exact"], result["method"], result["fallbacks"]) == (True, method, [])

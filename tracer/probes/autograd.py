@@ -25,6 +25,7 @@ class _Backward:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._hook = callback(recorder, self._accumulated)
+        self._step = 0  # of the last backward
         self._local: dict[int, list[Sample]] = {}
 
     def observe(self, tensors: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
@@ -56,7 +57,10 @@ class _Backward:
             if model.is_unseen:
                 read_changed_weights(recorder, span.seq, model, grad=True)
         parameters = catalog.all_parameters()
-        span.read(Role.CARRIED_GRADIENT, gradients(parameters))
+        carried = list(gradients(parameters))
+        span.read(Role.CARRIED_GRADIENT, carried)
+        recorder.carries_gradients |= bool(carried) and self._step != recorder.step
+        self._step = recorder.step
         recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
         # For probes that run inside this backward, so that none walks the models again.
         span.state = {id(named.tensor): named for named in parameters}

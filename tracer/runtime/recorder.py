@@ -128,6 +128,7 @@ class Recorder:
         self.catalog.generation += 1
         self.counter = StepCounter()
         self.marks = Marks()
+        self.carries_gradients = False  # from one step into the next
         self.pauses = 0
         self.is_muted = False  # a replay passes over steps, which are only counted
         self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own

@@ -70,7 +70,8 @@ def gather_state(recorder: Recorder, parcel: Parcel, constants: Numbers) -> dict
             state["scalers"][label] = parcel.encode(vars(thing), "scalers", label)
     state["rng"] = parcel.encode(generator_states(), "rng")
     state["marks"] = parcel.encode(recorder.marks.all(), "marks")
-    if not recorder.counter.has_optimizer:  # the update is yet to come
+    # Without an optimizer, the update is yet to come.
+    if recorder.carries_gradients or not recorder.counter.has_optimizer:
         state["gradients"] = parcel.add(gradients(parameters), "gradients")
     places = places_of(recorder)
     numbers = _numbers(places).items()
