@@ -34,6 +34,7 @@ class Replay:
     exact: bool
     match: str  # exact, close or different
     method: str
+    alone: bool  # one rank ran without its peers
     fault: Fault | None
     cause: str | None  # why it is not exact
     fixed: bool | None  # with `edited`: whether the finding is gone
@@ -91,6 +92,7 @@ def replay(
     answer = served.json
     return Replay(
         **{name: answer[name] for name in ("step", "exact", "match", "method")},
+        alone=answer.get("alone", False),
         fault=answer["fault"] and _fault(answer["fault"]),
         cause=(answer.get("cause") or {}).get("message"),
         fixed=answer.get("fixed"),

@@ -11,14 +11,16 @@ from analyzer.opening import open_run
 from analyzer.run import Run
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.settings import COLLECTIVES
 from tracer.format.vocabulary import Kind
 from tracer.launch.command import short_name
 
+from .alone import keeping_collectives, post_feed, with_snapshot
 from .briefing import orders_for
 from .leftovers import Hiding
 from .orders import CAPSULE, READS, Mailbox, Orders, Watch
 from .plan import Plan
-from .running import Ending, run_again
+from .running import Ending, Manner, run_again
 from .starts import Start
 from .terminal import debugger_relayed
 from .verdict import Match, Verdict, judge, resumption
@@ -104,6 +106,8 @@ class Workshop:
 
         if not plan.options.protected:
             return make(Hiding([], ()))
+        if start.is_alone:  # which has reasons of its own to die
+            return make(self._hidings.get(plan.run.path) or next(plan.leftovers.hidings()))
         if settled := self._hidings.get(plan.run.path):
             return make(settled)
         tried = []
@@ -127,9 +131,17 @@ class Workshop:
         folder = self.folder / f"attempt{next(self._numbers)}"
         mailbox, output = Mailbox(folder / "mail"), folder / "run"
         mailbox.folder.mkdir(parents=True)
-        for number, rank in plan.run.ranks.items():
+        settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
+        if keeps := COLLECTIVES in watch.keep:
+            settings = keeping_collectives(plan, settings)
+        if start.is_alone:
+            post_feed(plan, start, mailbox)
+        for number in plan.last_calls if start.is_alone else plan.run.ranks:
+            rank = plan.run.ranks[number]
             wanted = watch if number in plan.last_calls else replace(watch, ops=False, keep=[])
-            mailbox.send_orders(number, amend(number, orders_for(plan, start, rank, wanted)))
+            orders = orders_for(plan, start, rank, wanted)
+            orders = with_snapshot(orders, plan, rank) if keeps else orders
+            mailbox.send_orders(number, amend(number, orders))
         if watch.taped_rank is not None:
             facts = {"step": plan.step, "rank": watch.taped_rank, "run": plan.run.path.name}
             facts |= {"command": short_name(plan.launch.command), "cwd": plan.launch.cwd}
@@ -138,10 +150,8 @@ class Workshop:
             (mailbox.folder / READS).touch()
         self._progress.begin(plan, start, purpose)
         with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
-            reach, is_patient = self._progress.reach, watch.debugged_rank is not None
-            ending = run_again(
-                plan, output, mailbox, reach, hidden=hiding.paths, is_patient=is_patient
-            )
+            manner = Manner(settings, hiding.paths, start.is_alone, watch.debugged_rank is not None)
+            ending = run_again(plan, output, mailbox, self._progress.reach, manner)
         ending = replace(ending, caveats=(*ending.caveats, *hiding.notes))
         trace = _first_attempt(output)
         self.attempts.append(Attempt(plan, start, watch, ending, trace, mailbox))

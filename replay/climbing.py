@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from analyzer.events import Event
 from analyzer.words import counted
 
+from .alone import starts_alone
 from .attempts import Attempt, Workshop
 from .orders import DRY, RERUN, SPLICE, Watch
 from .plan import Plan
@@ -32,10 +33,15 @@ class Climb:
 
 
 def climb(workshop: Workshop, plan: Plan, watch: Watch) -> Climb:
+    lone: list[Attempt] = []
+    for start in (each for each in starts_alone(plan) if is_affordable(plan, each)):
+        if (attempt := workshop.attempt(plan, start, watch)).is_exact:
+            return Climb(attempt, failed=lone)
+        lone.append(attempt)
     starts = ladder(plan)
     earlier: Climb | None = None
     while True:
-        failed = [*earlier.failed, earlier.watched] if earlier else []
+        failed = [*earlier.failed, earlier.watched] if earlier else lone
         state = Climb(workshop.attempt(plan, starts.pop(0), watch), failed=failed)
         if state.watched.is_exact:
             return state
@@ -62,6 +68,8 @@ def is_affordable(plan: Plan, start: Start) -> bool:
 
 
 def describe_start(start: Start) -> str:
+    if start.is_alone:
+        return f"on one rank alone, {describe_start(replace(start, is_alone=False))}"
     if start.method == RERUN:
         return "from the start"
     way = "by a splice" if start.method == SPLICE else "by dry steps"

@@ -7,15 +7,16 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from analyzer.report.text.terminal import Lines
+from analyzer.run import Run
 from tracer.format.launch import Launch
+from tracer.format.settings import COLLECTIVES
 
-if TYPE_CHECKING:
-    from .plan import Plan
+from .alone import launch_alone, lone_rank, starts_alone
+from .plan import Plan
 
 
 def remember(launch: Launch) -> None:
@@ -26,18 +27,26 @@ def remember(launch: Launch) -> None:
         mark.touch()
 
 
-def launches_of(plan: "Plan") -> list[Launch]:
-    return plan.run.launches
+def remember_ranks(run: Run, launch: Launch) -> None:
+    """The commands that it gave its ranks, which a replay of one rank alone runs."""
+    for rank in run.ranks.values() if COLLECTIVES in launch.settings.keep else ():
+        if (own := launch_alone(rank)) and own.id == launch.id:
+            remember(own)
 
 
-def is_own(plan: "Plan") -> bool:
+def launches_of(plan: Plan) -> list[Launch]:
+    alone = launch_alone(lone_rank(plan)) if starts_alone(plan) else None
+    return [*plan.run.launches, *filter(None, [alone])]
+
+
+def is_own(plan: Plan) -> bool:
     try:
         return all(_mark(launch).exists() for launch in launches_of(plan))
     except (OSError, RuntimeError):
         return False
 
 
-def launch_lines(plan: "Plan") -> Lines:
+def launch_lines(plan: Plan) -> Lines:
     """All that decides what a foreign trace would run."""
     yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
     for launch in launches_of(plan):

@@ -32,15 +32,19 @@ class Node(NamedTuple):
     launch: Launch  # as the replay's own trace will have it
     command: list[str]
     environment: dict[str, str]
+    cwd: str
 
 
-def require_startable(run: Run, launcher: Sequence[str], *, network: bool) -> None:
+def require_startable(run: Run, launcher: Sequence[str]) -> None:
     for launch in run.launches[:1] if launcher else run.launches:
         if not os.path.isdir(launch.cwd):
             raise TraceError(f"the job ran in {launch.cwd}, which does not exist here")
     if launcher:
         resolve(launcher, None)
-        return
+
+
+def _require_own_commands(run: Run, *, network: bool) -> None:
+    """Only when they are needed, as one rank may do alone."""
     if _has_remote_ranks(run) and not network:
         raise TraceError(
             f"the command of {run.path} started ranks on other hosts; add --network to let it do "
@@ -75,6 +79,7 @@ def workshop_folder(plans: Sequence["Plan"]) -> Iterator[Path]:
 def nodes_of(plan: "Plan", current: Mapping[str, str]) -> list[Node]:
     if plan.options.launcher:
         return [_through(plan.options.launcher, plan.launch, current)]
+    _require_own_commands(plan.run, network=plan.options.network)
     nodes = [as_recorded(launch, current) for launch in plan.run.launches]
     return list(map(_on_loopback, nodes)) if len(nodes) > 1 else nodes
 
@@ -82,7 +87,7 @@ def nodes_of(plan: "Plan", current: Mapping[str, str]) -> list[Node]:
 def as_recorded(launch: Launch, current: Mapping[str, str]) -> Node:
     """In our environment, since the script may need its credentials, but computing as it did."""
     kept = {n: value for n, value in current.items() if not variables.affects_computation(n)}
-    return Node(launch, launch.command, kept | launch.environment)
+    return Node(launch, launch.command, kept | launch.environment, launch.cwd)
 
 
 def as_one(nodes: Sequence[Node]) -> Node:
@@ -94,10 +99,10 @@ def as_one(nodes: Sequence[Node]) -> Node:
     for node in nodes:
         own = [f"{n}={value}" for n, value in node.environment.items() if n not in common]
         start = shlex.join(["env", *own, "sh", "-c", 'exec "$@"', "sh", *node.command])
-        lines.append(f'(cd {shlex.quote(node.launch.cwd)} && exec {start}) & nodes="$nodes $!"')
+        lines.append(f'(cd {shlex.quote(node.cwd)} && exec {start}) & nodes="$nodes $!"')
     ending = 'for node in $nodes; do wait "$node" || status=$?; done; exit $status'
     script = "\n".join(["nodes= status=0", *lines, ending])
-    return Node(nodes[0].launch, ["/bin/sh", "-c", script], common)
+    return Node(nodes[0].launch, ["/bin/sh", "-c", script], common, nodes[0].cwd)
 
 
 def list_founders(plan: "Plan", folder: Path) -> str:
@@ -127,7 +132,9 @@ def _on_loopback(node: Node) -> Node:
             command[at] = _here(word)
     if "MASTER_ADDR" in environment:
         environment["MASTER_ADDR"] = _LOOPBACK
-    return Node(node.launch, command, environment | dict.fromkeys(_INTERFACES, "lo"))
+    return node._replace(
+        command=command, environment=environment | dict.fromkeys(_INTERFACES, "lo")
+    )
 
 
 def _here(address: str) -> str:

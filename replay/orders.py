@@ -9,6 +9,7 @@ FOLDER_VARIABLE = "PYTHON_RANKTRACE_REPLAY"  # DeepSpeed passes only such names 
 DRY, SPLICE, RERUN = "dry-steps", "splice", "rerun"
 # Topics and files of the mailbox.
 READS, CAPSULE, TO_DEBUGGER, TO_USER = "reads", "capsule", "to-debugger", "to-user"
+ALONE = "alone"
 
 
 class Moment(NamedTuple):

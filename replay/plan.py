@@ -85,7 +85,7 @@ def _first_launch(run: Run, options: Options) -> Launch:
         raise TraceError(f"{run.path} was made from Python, and only `trace record` allows replay")
     if run.status == Status.RUNNING:
         raise TraceError(f"{run.path} is still being recorded")
-    require_startable(run, options.launcher, network=options.network)
+    require_startable(run, options.launcher)
     return run.launches[0]
 
 

@@ -33,6 +33,7 @@ def result_json(result: Result, seconds: float) -> Json:
         "match": str(best.verdict.match),
         "method": best.start.method,
         "from_step": best.start.step,
+        "alone": best.start.is_alone,
         "fallbacks": [_fallback_json(attempt) for attempt in result.climb.failed],
         "seconds": seconds,
         "fault": result.fault and fault_json(result.fault, run.short_path),
@@ -116,7 +117,8 @@ def _difference_lines(result: Result) -> Lines:
 
 def _fallback_json(attempt: Attempt) -> Json:
     start = attempt.start
-    return {"method": start.method, "from_step": start.step, "reason": _failure(attempt)}
+    way = {"method": start.method, "from_step": start.step, "alone": start.is_alone}
+    return way | {"reason": _failure(attempt)}
 
 
 def _failure(attempt: Attempt) -> str:

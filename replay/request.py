@@ -148,8 +148,9 @@ def _keep(request: Request, result: Result) -> None:
     if request.output:
         kept = result.climb.best
         keep_run(kept, request.output, result_note(result, kept))
-        for launch in open_run(request.output).launches:
+        for launch in (run := open_run(request.output)).launches:
             consent.remember(launch)
+            consent.remember_ranks(run, launch)
         result.written.append(f"The replay's trace is in {request.output}.")
     if (rank := watched.watch.taped_rank) is None:
         return

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -20,8 +21,9 @@ from tracer.launch import variables
 from tracer.launch.recording import Recording, new_launch
 
 from .agent import boot
+from .alone import launch_alone, lone_rank
 from .leftovers import period_of, recorded_sources
-from .nodes import Node, as_one, hosts_of, list_founders, nodes_of
+from .nodes import Node, as_one, as_recorded, hosts_of, list_founders, nodes_of
 from .orders import FOLDER_VARIABLE, Mailbox
 from .plan import Plan
 from .sandbox import Confined, SandboxUnavailable, confine
@@ -39,20 +41,24 @@ class Ending:
     seconds: float
 
 
+class Manner(NamedTuple):
+    settings: Settings  # of the recorder
+    hidden: Sequence[str]
+    is_alone: bool
+    is_patient: bool  # someone sits at the debugger
+
+
 def run_again(
     plan: Plan,
     output: Path,
     mailbox: Mailbox,
     progress: Callable[[int], None],
-    *,
-    hidden: Sequence[str] = (),
-    is_patient: bool = False,
+    manner: Manner,
 ) -> Ending:
     """Record into `output`. `progress` is told the step of the slowest rank."""
     began, status = time.monotonic(), -signal.SIGKILL.value
-    settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
-    nodes = nodes_of(plan, os.environ)
-    recordings = [_recording(plan, node, settings, output) for node in nodes]
+    nodes = [_lone_node(plan)] if manner.is_alone else nodes_of(plan, os.environ)
+    recordings = [_recording(plan, node, manner.settings, output) for node in nodes]
     ours = {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
     ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
     whole = as_one(
@@ -62,12 +68,13 @@ def run_again(
         ]
     )
     writable = [mailbox.folder, *(recording.folder for recording in recordings)]
+    guard = output.with_name("guard")
     try:
         with tempfile.TemporaryFile() as log:
-            with _confined(plan, whole, writable, hidden, output.with_name("guard")) as confined:
-                process = _start(confined, whole.launch.cwd, log.fileno())
+            with _confined(plan, whole, writable, manner.hidden, guard) as confined:
+                process = _start(confined, whole.cwd, log.fileno())
                 try:
-                    patience = float("inf") if is_patient else _patience(plan)
+                    patience = float("inf") if manner.is_patient else _patience(plan)
                     shortfall = _watch(process, plan, mailbox, recordings, progress, patience)
                 finally:
                     status = _kill_tree(process)
@@ -77,6 +84,13 @@ def run_again(
         for recording in reversed(recordings):  # the first one made the folder
             recording.finish(status, interrupted=status == -signal.SIGKILL)
     return Ending(confined.caveats, shortfall, lines, time.monotonic() - began)
+
+
+def _lone_node(plan: Plan) -> Node:
+    rank = lone_rank(plan)
+    launch = launch_alone(rank)
+    assert launch is not None
+    return as_recorded(launch, os.environ)._replace(launch=rank.launch or launch)
 
 
 def _recording(plan: Plan, node: Node, settings: Settings, output: Path) -> Recording:
@@ -102,7 +116,7 @@ def _confined(
     try:
         with confine(
             node.command,
-            cwd=Path(node.launch.cwd),
+            cwd=Path(node.cwd),
             env=node.environment,
             writable=writable,
             network=options.network,

@@ -35,6 +35,7 @@ class Start:
     method: str
     seconds: float
     snapshots: dict[int, Taken] = field(default_factory=dict)  # by rank
+    is_alone: bool = False  # the one rank that is verified runs without its peers
 
     @property
     def step(self) -> int:

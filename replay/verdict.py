@@ -11,7 +11,7 @@ from analyzer.diff.comparison import Comparison, Divergence
 from analyzer.events import Event
 from analyzer.rank import Rank
 from analyzer.run import Run
-from tracer.format.vocabulary import Kind
+from tracer.format.vocabulary import Kind, Role
 
 from .plan import Plan
 from .starts import Start
@@ -50,7 +50,9 @@ def judge(plan: Plan, start: Start, replayed: Run | None) -> Verdict:
             else:
                 compare_call(comparison, number, call, other, last.last_seq)
     incidental = [each for each in comparison.divergences if _is_incidental(each)]
-    comparison.divergences = [each for each in comparison.divergences if not _is_incidental(each)]
+    incidental = [each for each in incidental if not (start.is_alone and _is_a_share(each))]
+    excused = set(map(id, incidental))
+    comparison.divergences = [each for each in comparison.divergences if id(each) not in excused]
     if not comparison.divergences:
         return Verdict(Match.EXACT, comparison, incidental)
     is_close = _distance(comparison.divergences) < _CLOSE
@@ -102,6 +104,13 @@ def _calls(rank: Rank, after: int, until: float) -> Iterator[tuple[_Key, Event]]
 def _distance(divergences: list[Divergence]) -> float:
     distances = [each.tensors.distance if each.tensors else math.nan for each in divergences]
     return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
+
+
+def _is_a_share(divergence: Divergence) -> bool:
+    """Of a gradient or an activation. A stored sum would hide that it differs."""
+    return divergence.role == Role.SENT and bool(
+        divergence.event.inside(Kind.FORWARD, Kind.BACKWARD)
+    )
 
 
 def _is_incidental(divergence: Divergence) -> bool:

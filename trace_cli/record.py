@@ -41,7 +41,7 @@ _CHECKED_AT_ONCE = 1_000_000
 @click.option(
     "--keep",
     metavar="WHAT",
-    help="Store whole tensors: any of weights,grads,inputs,activations,optimizer.",
+    help="Store whole tensors: any of weights,grads,inputs,activations,optimizer,collectives.",
 )
 @click.option(
     "--snapshot-every",
@@ -138,6 +138,7 @@ def _conclude(
     from analyzer.report.commands import command
     from analyzer.report.text import terminal
     from analyzer.report.text.findings import recording_lines
+    from replay import consent
     from tracer.format.errors import TraceError
 
     from .output import warn_about
@@ -152,6 +153,7 @@ def _conclude(
         return
     try:
         run = open_run(recording.run)
+        consent.remember_ranks(run, recording.launch)
         if any(rank.is_running for rank in run.ranks.values()):
             _say(f"this node's ranks are in {run.path}; other nodes are still recording")
             return

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -154,6 +155,32 @@ def tap_operator(library: torch.library.Library, name: str, tap: Callable[..., A
 def group_ranks(group: Any) -> list[int]:
     """Global ranks in group order; empty for a group that torch.distributed did not make."""
     return list(torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
+def fake_process_groups(rendezvous: Callable[..., Any], on_joining: Callable[[int], None]) -> None:
+    """From now on groups talk to nobody, though they go by the backend that was asked for."""
+    c10d: Any = torch.distributed.distributed_c10d
+    make = c10d._new_process_group_helper
+
+    def fake(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **given: Any) -> Any:
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        if not ranks:
+            on_joining(rank)
+        given |= {"backend_options": None, "device_id": None}
+        group, store = make(size, rank, ranks, c10d.Backend.FAKE, *args, **given)
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = (backend, store)
+        return group, store
+
+    c10d._new_process_group_helper = fake
+    c10d.rendezvous = vars(torch.distributed)["rendezvous"] = rendezvous
+
+
+def completed_work(results: list[torch.Tensor]) -> Any:
+    """As an operator of c10d returns it."""
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(results)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def ddp_comm_hook(ddp: torch.nn.Module) -> Callable[..., Any] | None:

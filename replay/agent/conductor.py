@@ -16,6 +16,7 @@ from tracer.runtime.recorder import Recorder
 from tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
 
 from ..orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
+from .peers import stand_in_for_peers
 from .reads import Reads
 from .seeds import repeat_seeds
 from .shortcut import Journey
@@ -51,6 +52,7 @@ class Conductor:
         recorder.after_commit.append(lambda: self._trying(self._follow))
         recorder.before_training.append(lambda: self._trying(self._begin))
         repeat_seeds(recorder, self._mailbox)
+        stand_in_for_peers(recorder, self._mailbox)
         self._reads = Reads(self._mailbox)
 
     def _leave_to_parent(self) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from .errors import TraceError
 
 LEVELS = ("step", "module", "op")
-KEEPABLE = ("weights", "grads", "inputs", "activations", "optimizer")
+COLLECTIVES = "collectives"
+KEEPABLE = ("weights", "grads", "inputs", "activations", "optimizer", COLLECTIVES)
 
 _SMALLEST_SIZE = 10**6
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -30,6 +31,11 @@ class Settings:
         return not self.steps or any(
             (start or 0) <= step and (stop is None or step < stop) for start, stop in self.steps
         )
+
+    @property
+    def snapshot_steps(self) -> set[int]:
+        """A rank replays alone from a snapshot at the start of the steps whose results it has."""
+        return {start for start, _ in self.steps if start and COLLECTIVES in self.keep}
 
     def matches(self, module: str) -> bool:
         """Whether a module's path, or that of one that holds it, fits a pattern."""

@@ -15,8 +15,9 @@ _SEGMENTS_SPARED = 2
 
 
 class Housekeeper:
-    def __init__(self, folder: Path, max_size: int) -> None:
-        self._folder, self._max_size = folder, max_size
+    def __init__(self, folder: Path, max_size: int, wanted: Collection[int] = ()) -> None:
+        """`wanted` are steps whose snapshots must stay."""
+        self._folder, self._max_size, self._wanted = folder, max_size, wanted
         self._thinned: set[Path] = set()
 
     def tidy(self) -> None:
@@ -25,6 +26,7 @@ class Housekeeper:
             processes = sorted(path.parent for path in self._folder.glob("*/000000.h5"))
             bundles = [each for process in processes for each in bundles_in(process / TENSORS)]
             essential, spaced = _snapshots_to_keep(bundles)
+            essential.update(self._wanted)
             snapshots = [each for each in bundles if each.purpose == Purpose.SNAPSHOT]
             _drop(each for each in snapshots if each.step not in essential | spaced)
             excess = sum(map(_size, self._folder.glob("*/**/*.h5"))) - self._max_size

@@ -62,7 +62,8 @@ class Recording:
     def __init__(self, run: Path, launch: Launch, *, force: bool = False) -> None:
         self.run, self.launch = run, launch
         self.folder = run.absolute() / layout.LIVE / launch.id
-        self._housekeeper = Housekeeper(self.folder, launch.settings.max_size)
+        settings = launch.settings
+        self._housekeeper = Housekeeper(self.folder, settings.max_size, settings.snapshot_steps)
         self._made_run = not run.exists()
         try:
             self._make_room(force)

@@ -5,8 +5,10 @@ A result is read when its caller waits for it; completion is noticed by asking.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ import torch.distributed as dist
 
 from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind, Note, Role
+from ..runtime.exchanges import Deliveries, Delivery, Exchange
 from ..runtime.graphs import edges_behind
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, observed
@@ -22,7 +25,7 @@ from ..runtime.recorder import Recorder, Span
 from ..runtime.stacks import is_called_by_user
 from ..torch_private import group_ranks, tap_operator
 
-_MOST_IN_FLIGHT = 64
+_MOST_IN_FLIGHT, _MOST_RESULTS = 64, 1 << 20
 # Between a call such as `dist.all_reduce` and us lie only these.
 _API_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
@@ -58,6 +61,8 @@ _OPERATORS = {
 }
 
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
+# A replay of one rank alone adds what performs each call in place of the peers.
+stand_ins: list[Callable[[Exchange, Callable[[], Any]], Any]] = []
 
 
 def install(recorder: Recorder) -> None:
@@ -67,16 +72,32 @@ def install(recorder: Recorder) -> None:
     _libraries.append(torch.library.Library("c10d", "IMPL"))
     for name, operator in _OPERATORS.items():
         if hasattr(torch.ops.c10d, name):
-            probe = functools.partial(tap.issue, operator)
-            tap_operator(_libraries[-1], name, observed(recorder, _run, probe))
+            run, probe = functools.partial(_run, operator), functools.partial(tap.issue, operator)
+            tap_operator(_libraries[-1], name, observed(recorder, run, probe))
     intercept(recorder, dist.Work, "wait", tap.wait)
     for name in ("get_future", "is_completed"):
         intercept(recorder, dist.Work, name, functools.partial(tap.follow, name))
     recorder.before_commit.append(tap.poll)
 
 
-def _run(run: Callable[[], Any], _arguments: dict[str, Any]) -> Any:
-    return run()
+def _run(operator: _Operator, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    if not stand_ins:
+        return run()
+    is_monitored = "wait_all_ranks" in arguments  # a barrier that returns nothing
+    return None if is_monitored else stand_ins[0](_exchange(operator, arguments), run)
+
+
+def _exchange(operator: _Operator, arguments: dict[str, Any]) -> Exchange:
+    results = tensors_in(arguments.get(operator.receives or ""), most=_MOST_RESULTS)
+    return Exchange(operator.name, results)
+
+
+def _comes_from_python() -> bool:
+    """Rather than from the C++ behind DDP, DTensor or compiled code."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
+    ours = ("_ranktrace", __name__.partition(".")[0] + ".", "torch._ops")
+    caller = next((name for name in modules if not name.startswith(ours)), "torch.")
+    return caller in _API_MODULES or not caller.startswith("torch.")
 
 
 @dataclass(eq=False)
@@ -89,6 +110,7 @@ class _Flight:
     has_ended: bool = False
     is_followed: bool = False
     is_on_device: bool = False
+    delivery: Delivery | None = None  # if its results are kept
 
     def end(self) -> None:
         if not self.has_ended:
@@ -102,7 +124,9 @@ class _Tap:
         self._flights: IdentityMap[dist.Work, _Flight] = IdentityMap()
         self._unfinished: dict[_Flight, dist.Work] = {}
         self._newest: _Flight | None = None
+        self._reprieves = 0
         self._group_labels: IdentityMap[dist.ProcessGroup, str] = IdentityMap()
+        self._deliveries = Deliveries(recorder)
 
     def issue(self, operator: _Operator, _run: object, arguments: dict[str, Any]) -> Observation:
         recorder = self._recorder
@@ -128,7 +152,11 @@ class _Tap:
             flight.end()
             raise
         boxed = returned[-1] if isinstance(returned, tuple) else returned
-        if boxed is None or (work := dist.Work.unbox(boxed)) is None:
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        if self._deliveries.are_wanted:
+            how = {"is_async": flight.is_async, "from_python": _comes_from_python()}
+            flight.delivery = self._deliveries.expect(_exchange(operator, arguments), work, **how)
+        if work is None:
             # NCCL ran it on the caller's stream, or holds it back to send several at once.
             span.read(Role.RECEIVED, [] if flight.is_async else flight.results)
             if flight.is_async:  # the caller waits for the whole batch, on a handle we never see
@@ -138,6 +166,8 @@ class _Tap:
         flight.is_on_device = not all(named.tensor.is_cpu for named in tensors_in(arguments))
         self._flights[work] = self._newest = flight
         self._unfinished[flight] = work
+        # At the level `op`, one more probe runs before the call returns.
+        self._reprieves = 2 if recorder.is_deep and recorder.settings.level == "op" else 1
         if len(self._unfinished) > _MOST_IN_FLIGHT:
             del self._unfinished[next(iter(self._unfinished))]
 
@@ -156,6 +186,8 @@ class _Tap:
         else:
             results, flight.results = flight.results, []
             span.read(Role.RECEIVED, results)
+            if flight.delivery:
+                flight.delivery.take()
         finally:
             flight.end()
 
@@ -164,12 +196,15 @@ class _Tap:
         if (flight := self._flights.get(work)) and flight.is_async and not flight.is_followed:
             flight.is_followed = True
             self._recorder.event(Kind.WAIT, flight.span.subject, {"how": how}, link=flight.span.seq)
+            if flight.delivery and flight.is_on_device:
+                flight.delivery.follow(work)
         yield from ()
 
     def poll(self) -> None:
         """End those that C++ code waits for, or nobody."""
-        # The newest is spared once: its caller has yet to receive the very object that we hold.
-        newest, self._newest = self._newest, None
+        # The newest is spared: its caller has yet to receive the very object that we hold.
+        newest, self._reprieves = self._newest, self._reprieves - 1
+        self._newest = newest if self._reprieves > 0 else None
         for flight, work in list(self._unfinished.items()):
             # A device's are let go at once: they hold its memory, and asking may spoil a capture.
             if flight is not newest and (flight.is_on_device or work.is_completed()):

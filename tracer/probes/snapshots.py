@@ -61,6 +61,8 @@ class _Snapshots:
     def _is_wanted(self) -> bool:
         """A resumed job may overwrite the checkpoint that a replay would have to start from."""
         recorder = self._recorder
+        if recorder.step in recorder.settings.snapshot_steps:
+            return recorder.step >= FIRST_USABLE_SNAPSHOT
         is_first_usable = recorder.step == FIRST_USABLE_SNAPSHOT
         has_read_a_file = recorder.counts[Kind.LOAD_FILE, Phase.INSTANT] > 0
         return is_first_usable and has_read_a_file and self._has_loaded_an_optimizer
