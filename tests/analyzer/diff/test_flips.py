@@ -1,6 +1,7 @@
 """Seeded trials on real training, in which one bit flips on one rank."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -19,7 +20,10 @@ def is_attributable(trial, ranks):
     ("ranks", "seeds"),
     [
         (2, (0, 10)),
-        pytest.param(2, (10, 200), marks=pytest.mark.matrix),
+        *(
+            pytest.param(2, seeds, marks=pytest.mark.matrix)
+            for seeds in pairwise([10, 50, 100, 150, 200])
+        ),
         pytest.param(3, (200, 240), marks=pytest.mark.matrix),
     ],
 )
