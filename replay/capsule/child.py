@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,12 @@ from tracer.format.errors import TraceError
 from . import limits
 from .checking import read_index
 from .index import Index, Op, views_of
+from .request import Request
 from .result import CapsuleResult
 from .typed import Malformed, from_plain, to_plain
 
 _PROGRESS_BYTES = 200
 _LOADING_TORCH_SECONDS = 600
-
-
-@dataclass
-class Request:
-    path: str
-    device: str | None
-    precision: bool
-    patience: float
-    progress: int  # a file's descriptor, for what it is doing
-    answer: int  # another, for a result or an error
 
 
 def serve(text: str) -> None:

@@ -14,7 +14,7 @@ from tracer.format.capsule import is_capsule
 from tracer.format.errors import TraceError
 from tracer.launch import variables
 
-from .child import Request
+from .request import Request
 from .result import CapsuleResult
 from .typed import from_plain, to_plain
 
