@@ -1,6 +1,6 @@
 """Tries the starts in turn until one is exact, or until it is clear that none will be."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from analyzer.events import Event
 from analyzer.words import counted

@@ -36,7 +36,7 @@ def stand_in_for_peers(recorder: Recorder, mailbox: Mailbox) -> None:
 
 def _meet_nobody(
     url: str, rank: int = -1, world_size: int = -1, **_options: Any
-) -> Iterator[tuple[dist.Store, int, int]]:
+) -> Iterator[tuple[Any, int, int]]:
     query = parse_qs(urlparse(url).query)
 
     def number(name: str, given: int | None) -> int:
@@ -44,7 +44,7 @@ def _meet_nobody(
             return given
         return int(query[name][0] if name in query else os.environ[name.upper()])
 
-    yield dist.HashStore(), number("rank", rank), number("world_size", world_size)
+    yield vars(dist)["HashStore"](), number("rank", rank), number("world_size", world_size)
 
 
 class _Feed:

@@ -111,7 +111,7 @@ class Deliveries:
         due = [each for each in self._held if each.is_taken or each.step < until]
         self._held[:] = [each for each in self._held if each not in due]
         for step, deliveries in itertools.groupby(due, key=lambda each: each.step):
-            parcel, entries = Parcel(), []
+            parcel, entries = Parcel(), list[dict[str, Any]]()
             for delivery in deliveries:
                 entries.append({"tensors": []} | delivery.entry)
                 if entries[-1]["tensors"]:
