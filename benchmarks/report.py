@@ -6,17 +6,18 @@ The runs are fabricated, and their replicas differ in every step. It needs `chro
 import shutil
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from analyzer.check import check
+from analyzer.check import Verdict
+from analyzer.finding import Category, Finding, Site
 from analyzer.report.html import write_report
 from tests.analyzer.report.html_runs import drifting
-from tests.fabricate import fabricate, noise
+from tests.fabricate import SCRIPT, fabricate, noise
+from tracer.format.reader import Location
 
-OPENINGS = 5
+OPENINGS, FINDINGS = 5, 100
 SHOWN = (
     "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
 )
@@ -63,19 +64,29 @@ def size_and_opening(browser, report):
     return f"{report.stat().st_size / 1e6:.2f} MB | {clock:.1f} s | {cpu:.1f} s"
 
 
+def many_findings(run):
+    """As many as the page shows. `trace check` would find one, and take minutes over it."""
+    sites = [Site(Location(SCRIPT, line, "<module>"), "a label") for line in (11, 12, 40)]
+    texts = {"rule": "made-up", "message": "A sentence. " * 12, "remedy": "A remedy. " * 6}
+    steps = [index * run.step_count // FINDINGS for index in range(FINDINGS)]
+    found = [
+        Finding(category=Category.SYNC, step=step, ranks=[0], sites=sites, **texts)
+        for step in steps
+    ]
+    return Verdict(found, [], [])
+
+
 def measure(browser, program, ranks):
     with tempfile.TemporaryDirectory() as folder:
         run, report = fabricate(Path(folder), program, ranks), Path(folder) / "report.html"
-        verdict, start = check(run), time.process_time()
-        write_report(run, verdict, report)
-        writing = time.process_time() - start
-        return f"{size_and_opening(browser, report)} | {writing:.0f} s"
+        write_report(run, many_findings(run), report)
+        return size_and_opening(browser, report)
 
 
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        print("| Run | Size | Opens in | CPU time to open | CPU time to write |")
-        print("|---|---|---|---|---|")
+        print("| Run | Size | Opens in | CPU time to open |")
+        print("|---|---|---|---|")
         for name, (program, ranks) in RUNS.items():
             print(f"| {name} | {measure(chromium, program, ranks)} |", flush=True)
