@@ -42,3 +42,8 @@ def test_a_failure_in_any_probe_costs_one_warning_and_a_marked_gap(ran):
         assert "injected" in result["warnings"][0], place
         (warning,) = open_run(done.folder / result["run"]).warnings
         assert "gap" in warning, place
+
+
+def test_a_forked_child_never_writes_into_its_parents_trace(recorded):
+    run = open_run(recorded(PROGRAMS / "forks_early.py").run)
+    assert (run.step_count, run.warnings, run.ranks[0].of_kind("seed")) == (4, [], [])

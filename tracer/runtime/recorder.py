@@ -106,6 +106,7 @@ class Recorder:
         self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
         self.begin(None)
         self._inherited: list[object] = []
+        self._pid = os.getpid()
         os.register_at_fork(after_in_child=self._begin_in_child)
 
     def begin(self, folder: Path | None) -> None:
@@ -165,6 +166,8 @@ class Recorder:
     def guarded(self, work: Callable[..., Result], *args: Any) -> Result | None:
         """Run a probe's code and commit what it recorded. If it fails, training never knows."""
         thread = self.thread
+        if os.getpid() != self._pid:  # in a fork handler that runs before ours
+            self._begin_in_child()
         if self.stopped or thread.busy:
             return None
         if self._log is None and torch.utils.data.get_worker_info() is not None:
@@ -339,6 +342,7 @@ class Recorder:
 
     def _begin_in_child(self) -> None:
         """It gets a trace of its own, if it turns out to train."""
+        self._pid = os.getpid()
         if self._log is not None:  # freeing pinned memory calls CUDA, which aborts after a fork
             self._inherited += [self._log, self.archive]
         self.begin(self._folder)
