@@ -94,7 +94,7 @@ class Births:
                 self._origins.pop(storage_key(tensor), None)
 
     def _origin_at(self, call: OpCall, output: torch.Tensor, kind: _Kind) -> _Origin:
-        inherited = _likeliest(self._inputs)
+        inherited = _likeliest(self._inputs) or self._awaited(call, output)
         worst = max((each for each, _ in self._inputs), default=_Kind.FINITE)
         is_mask = inherited.how == "constant" if inherited else worst is _Kind.MASK
         if inherited and not (is_mask and kind is _Kind.NAN and worst is not _Kind.NAN):
@@ -109,6 +109,12 @@ class Births:
         inputs = self._before + [describe(tensor) for tensor in read[:4]]
         seen = sighting(call, self._count) | {"inputs": inputs, "output": describe(output)}
         return _Origin(seen, how, self._count)
+
+    def _awaited(self, call: OpCall, output: torch.Tensor) -> _Origin | None:
+        """gloo delivers some results by a copy from a buffer of its own."""
+        known = self._origins.get(storage_key(output))
+        is_delivery = call.func.__name__.startswith("copy_") and self._inputs
+        return known[1] if is_delivery and known and known[1].how != "uninitialised" else None
 
     def _mark_later(self, call: OpCall, tensors: list[torch.Tensor], how: str) -> None:
         origin = _Origin(sighting(call, self._count), how, self._count)

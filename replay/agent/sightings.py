@@ -29,16 +29,19 @@ def plain_tensors(value: Any) -> list[torch.Tensor]:
 
 def describe(tensor: torch.Tensor) -> dict[str, Any]:
     """The range is that of the finite elements."""
-    values = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)
-    finite = values[values.isfinite()]
+    values = tensor.abs() if tensor.is_complex() else tensor
+    if not values.is_floating_point() or values.itemsize < 2:
+        values = values.double()
+    is_finite = values.isfinite()
+    finite, nan = int(is_finite.count_nonzero()), int(values.isnan().count_nonzero())
     return {
         "dtype": str(tensor.dtype).removeprefix("torch."),
         "shape": list(tensor.shape),
-        "min": finite.min().item() if len(finite) else None,
-        "max": finite.max().item() if len(finite) else None,
-        "zeros": int((finite == 0).sum()),
-        "nan": int(values.isnan().sum()),
-        "inf": int(values.isinf().sum()),
+        "min": values.where(is_finite, torch.inf).min().item() if finite else None,
+        "max": values.where(is_finite, -torch.inf).max().item() if finite else None,
+        "zeros": int((values == 0).count_nonzero()),
+        "nan": nan,
+        "inf": values.numel() - finite - nan,
     }
 
 

@@ -53,15 +53,21 @@ class Window:
 
     def close(self) -> dict[str, Any]:
         self._recorder.op_watchers.clear()
-        if self._tape is not None:
-            facts = self._mailbox.read(CAPSULE, self._rank)
-            self._tape.save(self._mailbox.path(CAPSULE, self._rank).with_suffix(".h5"), facts)
         return {
+            "tape_failure": self._save_tape() if self._tape else None,
             "origins": self._origins,
             "unfinished": self._running,
             "touches": self._touches.seen,
             "compiled": has_compiled(),
         }
+
+    def _save_tape(self) -> str | None:
+        facts = self._mailbox.read(CAPSULE, self._rank)
+        try:
+            self._tape.save(self._mailbox.path(CAPSULE, self._rank).with_suffix(".h5"), facts)
+        except (RuntimeError, OSError) as error:
+            return str(error)
+        return None
 
     def before(self, call: OpCall) -> None:
         self._count += 1

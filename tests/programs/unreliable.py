@@ -19,6 +19,8 @@ blur.register_autograd(lambda _context, gradient: gradient)
 
 class Blur(nn.Module):
     def forward(self, x):
+        if step == 4 and "--sharded" in sys.argv and dist.get_rank() == 1:
+            x = x + (x * 0).sqrt()
         return blur(x) if "--nondeterministic" in sys.argv else x
 
 
@@ -35,7 +37,12 @@ net[0].weight.register_hook(flip)
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
-    model = nn.parallel.DistributedDataParallel(net)
+    if "--sharded" in sys.argv:
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(net)
+    else:
+        model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 for step in range(8):
     if step == 3 and "--stray" in sys.argv and dist.get_rank() == 1:

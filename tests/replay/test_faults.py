@@ -78,3 +78,9 @@ def test_an_edit_is_tried_from_the_recorded_state(tmp_path, is_cured):
     first = ask("diff", "run", "tried", "--exact", cwd=tmp_path)["first"]
     assert first["step"] == 5
     assert first["kind"] == ("output" if is_cured else "hyperparameter")
+
+
+@pytest.mark.matrix
+def test_one_ranks_nan_is_followed_through_a_reduce_scatter(recorded):
+    fault = ranktrace.replay(recorded(PROGRAMS / "unreliable.py", "--sharded", ranks=2).run).fault
+    assert (fault.op, fault.module, fault.rank) == ("aten.div.Tensor", "1", 1)
