@@ -25,7 +25,7 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 
 corpus: $(VENV)/.tools
-	$(BIN)/python tests/corpus/score.py --jobs 2 --no-reference $(CASES)
+	$(BIN)/python tests/corpus/score.py --jobs 2 $(CASES)
 
 docs: $(VENV)/.package
 	$(BIN)/python -m analyzer.report.manual > docs/rules.md

@@ -10,7 +10,7 @@ from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import changes
 from ..loading import LoaderPass, loader_passes
 from ..rank import Rank
-from ..restores import loads, next_effect, source_of
+from ..restores import is_stateful, loads, next_effect, source_of
 from ..rule import rule
 from ..run import Run
 from ..updates import Update
@@ -68,17 +68,10 @@ def _fresh_starts(rank: Rank) -> Iterator[tuple[Event, Update, Event]]:
         if not effect or not optimizer or optimizer in started or optimizer.seq < load.seq:
             continue
         is_whole = set(load.details["missing"]).isdisjoint(names_of(effect.pushed))
-        is_empty = _is_stateful(effect.update) and not optimizer.details["states"]
+        is_empty = is_stateful(effect.update) and not optimizer.details["states"]
         if is_whole and is_empty and _trains_it(rank, load, effect.update):
             started.add(optimizer)
             yield load, effect.update, optimizer
-
-
-def _is_stateful(update: Update) -> bool:
-    return any(
-        group.get("betas") or group.get("momentum") or "eps" in group
-        for group in update.hyperparameters
-    )
 
 
 def _trains_it(rank: Rank, load: Event, update: Update) -> bool:
