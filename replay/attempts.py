@@ -152,7 +152,9 @@ class Workshop:
         with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
             manner = Manner(settings, hiding.paths, start.is_alone, watch.debugged_rank is not None)
             ending = run_again(plan, output, mailbox, self._progress.reach, manner)
-        ending = replace(ending, caveats=(*ending.caveats, *hiding.notes))
+        # Without a snapshot, either that did not matter or it is named as the cause.
+        lost = plan.leftovers.notes_on_lost() if start.snapshots else []
+        ending = replace(ending, caveats=(*ending.caveats, *hiding.notes, *lost))
         trace = _first_attempt(output)
         self.attempts.append(Attempt(plan, start, watch, ending, trace, mailbox))
         return self.attempts[-1]

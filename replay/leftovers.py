@@ -40,15 +40,17 @@ class Leftovers:
     def covers(self, path: str) -> bool:
         return not {path, *map(str, Path(path).parents)}.isdisjoint(self.paths)
 
+    def notes_on_lost(self) -> list[str]:
+        return [f"The recorded run began from {some_of(self.lost, 5)}."] if self.lost else []
+
     def hidings(self) -> Iterator[Hiding]:
         """Less and less, since a script may be unable to make again what it once downloaded."""
-        notes = [f"The run began from {some_of(self.lost, 5)}."] if self.lost else []
-        yield Hiding(self.paths, notes)
+        yield Hiding(self.paths, [])
         opening = "With the files hidden that the run left behind, the script did not get to train"
         if self.checkpoints and self.checkpoints != self.paths:
-            yield Hiding(self.checkpoints, [*notes, f"{opening}, so only checkpoints were hidden."])
+            yield Hiding(self.checkpoints, [f"{opening}, so only checkpoints were hidden."])
         if self.paths:
-            yield Hiding([], [*notes, f"{opening}, so it saw them as they are now."])
+            yield Hiding([], [f"{opening}, so it saw them as they are now."])
 
 
 def period_of(run: Run) -> tuple[float, float]:
@@ -71,7 +73,8 @@ def find_leftovers(run: Run) -> Leftovers:
     lost = [
         f"{run.short_path(path)} ({'overwritten' if os.path.exists(path) else 'gone'})"
         for path in sorted(prints.first_inputs)
-        if path in found or not os.path.exists(path)
+        if not os.path.exists(path)
+        or (path in found and path in prints.saved | prints.resumed_from)
     ]
     return Leftovers(_outermost(found), _outermost(checkpoints), lost)
 

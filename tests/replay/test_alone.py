@@ -27,6 +27,7 @@ def test_a_rank_replays_with_none_of_its_peers_files(kept, tmp_path):
     assert result["fallbacks"] == result["notes"] == []
 
 
+@pytest.mark.matrix
 def test_an_earlier_replay_keeps_the_results_and_changes_no_bit(kept, tmp_path):
     again = tmp_path / "again"
     first = ask("replay", "run", "--step", 8, "--keep", "collectives", "-o", again, cwd=kept.folder)

@@ -1,6 +1,8 @@
 """A replay sees the files as the recorded run found them."""
 
+import json
 import shutil
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from replay import leftovers
-from tests.commands import PROGRAMS, ask, trace
+from tests.commands import PROGRAMS, TRACE, ask, run, trace
+from tests.replay.test_nodes import refusing
 from tests.replay.test_replay import contents
 
 
@@ -24,9 +27,12 @@ def test_each_run_of_a_chain_finds_the_checkpoint_that_it_found(tmp_path):
     later = tmp_path / "checkpoints/step_300.pt"
     later.write_text("from a later run")
     before = contents(tmp_path)
-    for run in ("first", "second"):
-        result = ask("replay", run, "--step", 1, cwd=tmp_path)
-        assert (result["exact"], result["method"], result["notes"]) == (True, "rerun", [])
+    result = ask("replay", "first", "--step", 1, cwd=tmp_path)
+    assert (result["exact"], result["method"], result["notes"]) == (True, "rerun", [])
+    under_landlock = [sys.executable, *refusing("unshare"), TRACE, "replay", "second", "--step", 1]
+    result = json.loads(run(*under_landlock, "--format", "json", cwd=tmp_path).stdout)
+    assert (result["exact"], result["method"]) == (True, "rerun")
+    assert "Only Python's writes are redirected" in result["notes"][0]
     assert contents(tmp_path) == before
 
 
@@ -35,10 +41,12 @@ def test_a_snapshot_stands_in_for_an_overwritten_checkpoint(tmp_path):
     record(tmp_path, "second", "--overwrite", STOP="8")
     late, early = (ask("replay", "second", "--step", step, cwd=tmp_path) for step in (4, 1))
     assert (late["exact"], late["from_step"]) == (True, 3)
+    assert "The recorded run began from checkpoints/last.pt (overwritten)." in late["notes"]
     assert not early["exact"]
     assert early["cause"]["names"] == ["checkpoints/last.pt (overwritten)"]
 
 
+@pytest.mark.matrix
 def test_what_the_script_cannot_make_again_is_shown_to_it(tmp_path):
     record(tmp_path, "run", "--downloads", STOP="2", DOWNLOAD="1")
     result = ask("replay", "run", "--step", 1, cwd=tmp_path)
@@ -92,9 +100,9 @@ def project(tmp_path):
     return SimpleNamespace(path=work / "traces/run", launches=[launch], ranks={0: rank})
 
 
-def hidden_in(run):
-    root = Path(run.launches[0].cwd).parent
-    return {str(Path(path).relative_to(root)) for path in leftovers.find_leftovers(run).paths}
+def hidden_in(project):
+    root = Path(project.launches[0].cwd).parent
+    return {str(Path(path).relative_to(root)) for path in leftovers.find_leftovers(project).paths}
 
 
 CHECKPOINTS = {

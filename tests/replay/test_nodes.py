@@ -10,16 +10,21 @@ import psutil
 import pytest
 
 from analyzer.opening import open_run
-from tests.commands import PROGRAMS, ask, environment, trace
+from tests.commands import PROGRAMS, ask, environment, python_on, trace
 from tests.conftest import once
 from tests.replay.test_replay import contents
 from tests.tracer.launch.test_launchers import record, two_agents
 
 DAEMON = PROGRAMS / "node_daemon.py"
-WITHOUT_LANDLOCK = (
-    "import os, sys; sys.path.append(sys.argv[1]); from seccomp import refuse; "
-    "refuse('landlock'); os.execv(sys.executable, [sys.executable, *sys.argv[2:]])"
-)
+
+
+def refusing(syscall):
+    """Arguments with which Python runs the next ones, as in a container that blocks a call."""
+    code = (
+        "import os, sys; sys.path.append(sys.argv[1]); from seccomp import refuse; "
+        f"refuse({syscall!r}); os.execv(sys.executable, [sys.executable, *sys.argv[2:]])"
+    )
+    return ["-c", code, Path(__file__).parent / "sandbox/programs"]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,12 @@ def test_two_nodes_replay_on_this_machine(two_nodes, tmp_path):
     assert len(open_run(tmp_path / "again").launches) == 2
 
 
+@pytest.mark.matrix
+def test_another_launcher_starts_all_ranks_on_one_node(two_nodes):
+    done = trace("replay", "run", "--step", 1, "--", *python_on(2), "ranks.py", cwd=two_nodes)
+    assert "Step 1 replayed exactly on ranks 0-1." in done.stdout, done.stdout + done.stderr
+
+
 def test_ranks_outside_the_sandbox_protect_the_files_and_are_ended(two_nodes):
     before = contents(two_nodes)
     with daemon() as (launcher, server):
@@ -60,8 +71,8 @@ def test_ranks_outside_the_sandbox_protect_the_files_and_are_ended(two_nodes):
 
 
 def test_ranks_that_cannot_protect_the_files_refuse(two_nodes):
-    before, programs = contents(two_nodes), Path(__file__).parent / "sandbox/programs"
-    with daemon("-c", WITHOUT_LANDLOCK, programs) as (launcher, _):
+    before = contents(two_nodes)
+    with daemon(*refusing("landlock")) as (launcher, _):
         done = trace("replay", "run", "--step", 1, "--network", "--", *launcher, cwd=two_nodes)
     assert done.returncode == 2
     assert "has no Landlock" in done.stderr
@@ -74,6 +85,7 @@ def test_a_launcher_that_does_not_exist_is_named(two_nodes):
     assert "the command 'no-such-launcher' was not found" in done.stderr
 
 
+@pytest.mark.matrix
 def test_a_later_attempt_resumes_from_what_the_earlier_one_left(tmp_path):
     shutil.copy(PROGRAMS / "resumes.py", tmp_path)
     record(
