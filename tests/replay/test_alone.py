@@ -56,8 +56,15 @@ def test_a_rank_that_its_script_spawns_replays_alone(recorded):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(
-    "case", ["dtensor_tensor_parallel", "ddp_unused_experts", "ddp_powersgd_hook", "lightning_ddp"]
+    "case",
+    ["dtensor_tensor_parallel", "ddp_unused_experts", "fsdp1_flat_parameters", "lightning_ddp"],
 )
 def test_other_parallelisms_replay_alone(recorded_case, case):
     folder = recorded_case(case, options=KEEP[:2]).folder
     assert outcome(ask("replay", "run", "--step", 4, "--rank", 1, cwd=folder)) == (True, True, [1])
+
+
+@pytest.mark.matrix
+def test_collectives_that_a_hook_chains_on_other_threads_need_all_ranks(recorded_case):
+    folder = recorded_case("ddp_powersgd_hook", options=KEEP[:2]).folder
+    assert outcome(ask("replay", "run", "--step", 4, "--rank", 1, cwd=folder)) == (True, False, [1])
