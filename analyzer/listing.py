@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Note
 
 from .opening import open_run
 from .rank import Rank
@@ -55,7 +54,7 @@ def _listed(path: Path) -> Listed:
         run = open_run(path)
         ranks = run.ranks.values()
         is_large = sum(rank.file.tables.length("events") for rank in ranks) > _READ_AT_ONCE
-        is_replay = any(rank.file.note(Note.REPLAY) for rank in ranks)  # stopped on purpose
+        is_replay = run.replay_note is not None
         return Listed(
             path,
             size_of(path),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
@@ -55,6 +56,12 @@ class Run:
     def launches(self) -> list[Launch]:
         """One for each node."""
         return list({r.launch.id: r.launch for r in self.ranks.values() if r.launch}.values())
+
+    @property
+    def replay_note(self) -> dict[str, Any] | None:
+        """If it is a replay's own trace, which was stopped on purpose."""
+        notes = (rank.file.note(Note.REPLAY) for rank in self.ranks.values())
+        return next(filter(None, notes), None)
 
     @property
     def missing_ranks(self) -> list[int]:

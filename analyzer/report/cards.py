@@ -11,7 +11,7 @@ from ..words import counted, some_of
 from .commands import command
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
-from .replayed import replay_note, replayed
+from .replayed import replayed
 
 _MOST_FINDINGS = 100
 _MOST_SITES = 6
@@ -101,7 +101,7 @@ def check_command(run: Run, verdict: Verdict) -> str:
 
 def _replay_command(run: Run, step: int) -> str:
     """Empty in the report of a replay."""
-    return "" if replay_note(run) else command("replay", run, "--step", step)
+    return "" if run.replay_note else command("replay", run, "--step", step)
 
 
 def _why(documentation: str) -> str:

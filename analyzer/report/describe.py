@@ -56,7 +56,8 @@ _DESCRIPTIONS = (
 
 
 def describe_run(run: Run) -> str:
-    return f"{counted(len(run.ranks), 'rank')}, {counted(run.step_count, 'step')}, {run.status}"
+    status = "replay" if run.replay_note else run.status
+    return f"{counted(len(run.ranks), 'rank')}, {counted(run.step_count, 'step')}, {status}"
 
 
 def describe_command(run: Run) -> str:

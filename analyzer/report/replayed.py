@@ -53,13 +53,9 @@ class Replayed(NamedTuple):
     touches: Table | None  # the ops that read or wrote the tensors of a finding
 
 
-def replay_note(run: Run) -> dict[str, Any] | None:
-    return next(filter(None, (rank.file.note(Note.REPLAY) for rank in run.ranks.values())), None)
-
-
 def describe_run_or_replay(run: Run) -> str:
     """A replay is stopped on purpose, so its status would mislead."""
-    note = replay_note(run)
+    note = run.replay_note
     return (
         f"{counted(len(run.ranks), 'rank')}, replayed to step {note['step']}"
         if note
@@ -68,7 +64,7 @@ def describe_run_or_replay(run: Run) -> str:
 
 
 def replayed(run: Run) -> Replayed | None:
-    if not (note := replay_note(run)):
+    if not (note := run.replay_note):
         return None
     fault, dry = note["fault"], note["dry"]
     is_blamed = fault and fault["kind"] != "touch"  # those ops only handle a finding's tensors

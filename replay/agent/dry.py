@@ -5,6 +5,7 @@ parameter. A call that cannot be imitated is made for real.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from tracer.adapters import deepspeed
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.updates import is_wrapper
 from tracer.torch_private import (
@@ -50,6 +52,9 @@ class DrySteps:
         self._replace(torch.autograd, "grad", self._grad)
         self._replace(clip_grad, MEASURE_GRADIENTS, self._measure)
         self._replace(clip_grad, SCALE_GRADIENTS, self._scale)
+        if engine := getattr(sys.modules.get(deepspeed.MODULE), "DeepSpeedEngine", None):
+            self._replace(engine, "backward", self._engine_backward)
+            self._replace(engine, "step", self._engine_step)
         register_optimizer_step_pre_hook(self._hide_parameters)
         register_optimizer_step_post_hook(self._show_parameters)
 
@@ -126,6 +131,25 @@ class DrySteps:
                     self._zeros[key] = torch.zeros_like(parameter)
                 parameter.grad = self._zeros[key]
         self._recorder.guarded(self._recorder.counter.backward)
+
+    def _engine_backward(self, plain: Any, engine: Any, /, loss: Any, *args: Any, **kw: Any) -> Any:
+        if not self._is_graph_imitated:
+            return plain(engine, loss, *args, **kw)
+        self._after_backward = True
+        return loss
+
+    def _engine_step(self, plain: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed's counters and scheduler go on, but ZeRO would miss its gradients."""
+        if not self._is_graph_imitated:
+            return plain(engine, *args, **kwargs)
+        attributes = vars(engine.optimizer)
+        own = {name: attributes[name] for name in ("step",) if name in attributes}
+        attributes["step"] = lambda: None
+        try:
+            return plain(engine, *args, **kwargs)
+        finally:
+            del attributes["step"]
+            attributes.update(own)
 
     def _grad(self, plain: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_graph_imitated:
