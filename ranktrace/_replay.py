@@ -38,7 +38,7 @@ class Replay:
     fault: Fault | None
     cause: str | None  # why it is not exact
     fixed: bool | None  # with `edited`: whether the finding is gone
-    run: Run | None  # the replay's own trace, if `output` was given
+    run: Run | None  # the replay's own trace, with `output` or `keep`
     notes: list[str]
     _text: str = field(repr=False, compare=False)
 
@@ -96,7 +96,7 @@ def replay(
         fault=answer["fault"] and _fault(answer["fault"]),
         cause=(answer.get("cause") or {}).get("message"),
         fixed=answer.get("fixed"),
-        run=open_run(output) if output else None,
+        run=open_run(answer["output"]) if answer.get("output") else None,
         notes=answer["notes"],
         _text=plain(served.lines),
     )

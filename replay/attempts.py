@@ -97,12 +97,11 @@ class Workshop:
         purpose: str = "Replaying",
         *,
         amend: Callable[[int, Orders], Orders] = lambda _rank, orders: orders,
-        lists_reads: bool = False,
     ) -> Attempt:
         """Hides less of what the run left behind, if the script dies for lack of it."""
 
         def make(hiding: Hiding) -> Attempt:
-            return self._make(plan, start, watch, purpose, amend, lists_reads, hiding)
+            return self._make(plan, start, watch, purpose, amend, hiding)
 
         if not plan.options.protected:
             return make(Hiding([], ()))
@@ -125,7 +124,6 @@ class Workshop:
         watch: Watch,
         purpose: str,
         amend: Callable[[int, Orders], Orders],
-        lists_reads: bool,
         hiding: Hiding,
     ) -> Attempt:
         folder = self.folder / f"attempt{next(self._numbers)}"
@@ -146,8 +144,6 @@ class Workshop:
             facts = {"step": plan.step, "rank": watch.taped_rank, "run": plan.run.path.name}
             facts |= {"command": short_name(plan.launch.command), "cwd": plan.launch.cwd}
             mailbox.post(CAPSULE, watch.taped_rank, facts)
-        if lists_reads:
-            (mailbox.folder / READS).touch()
         self._progress.begin(plan, start, purpose)
         with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
             manner = Manner(settings, hiding.paths, start.is_alone, watch.debugged_rank is not None)

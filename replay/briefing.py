@@ -27,7 +27,7 @@ def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
         shortcut=_shortcut(start, rank, last) if start.snapshots else None,
         watch=watch,
         is_grouped=rank.is_grouped,
-        seeds={} if plan.changed_sources else _early_seeds(rank),
+        seeds={} if plan.changed_sources and not plan.is_as_recorded else _early_seeds(rank),
         threads=settings[0].details.get("threads") if settings else None,
     )
 

@@ -16,6 +16,7 @@ from .faults import Fault, name_op
 from .isolating import first_differing_op
 from .orders import Watch
 from .starts import start_from
+from .verdict import is_a_share
 
 _GIVEN = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
 _FLAGS = {
@@ -65,6 +66,10 @@ def _corruption(climb: Climb, first: Divergence) -> Cause:
         return Cause("unknown", "To tell why, it must be repeated.")
     alike = (d for d in comparison.divergences if (d.step, d.role) == (first.step, first.role))
     blame = sorted({each.rank for each in alike})
+    if senders := _senders(attempt, first):
+        blame, first = sorted({each.rank for each in senders}), senders[0]
+    if doubt := _doubt(attempt, first):
+        return Cause("unknown", f"Two replays agree with each other, but {doubt}.")
     is_shared = len(blame) == len(attempt.plan.run.ranks) > 1
     if not first.tensors or is_shared or len(ranks) < len(attempt.plan.run.ranks):
         return Cause(
@@ -82,6 +87,40 @@ def _corruption(climb: Climb, first: Divergence) -> Cause:
         f"unless the script depends on something unrecorded, such as the time.{doubt}"
     )
     return Cause("corruption", message, blame=blame)
+
+
+def _senders(attempt: Attempt, first: Divergence) -> list[Divergence]:
+    """A sharded gradient is first read after its reduction, on a rank that may not be at fault."""
+    sent = [
+        each
+        for each in filter(is_a_share, attempt.verdict.incidental)
+        if each.step == first.step and each.event.subject in ("reduce_scatter", "all_reduce")
+    ]
+    if first.role not in (Role.GRADIENT, Role.APPLIED_GRADIENT, Role.OUTPUT) or not sent:
+        return []
+
+    def turn(each: Divergence) -> int:
+        step = attempt.plan.run.ranks[each.rank].steps[each.step]
+        return step.of_kind(Kind.COLLECTIVE).index(each.event)
+
+    sent = [each for each in sent if first.role != Role.OUTPUT or each.event.inside(Kind.FORWARD)]
+    return [each for each in sent if turn(each) == min(map(turn, sent))]
+
+
+def _doubt(attempt: Attempt, first: Divergence) -> str:
+    """What else would look like corruption."""
+    run = attempt.plan.run
+    rank = run.ranks[first.rank]
+    if run.missing_ranks:
+        return f"there is no trace of {span_of_ranks(run.missing_ranks)} to hold them against"
+    if rank.is_blind_in(first.step):
+        return f"the recording has a gap in step {first.step}"
+    settings = [event.details for event in rank.of_kind(Kind.SETTINGS)]
+    is_compiled = attempt.reports.get(first.rank, {}).get("compiled")
+    is_tuned = any(s.get("gpu") and (s.get("cudnn_benchmark") or is_compiled) for s in settings)
+    if is_tuned and first.step == attempt.start.step:
+        return "cudnn.benchmark or torch.compile may have chosen other kernels than it did then"
+    return ""
 
 
 def _nondeterminism(workshop: Workshop, climb: Climb) -> Cause:

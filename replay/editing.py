@@ -36,11 +36,13 @@ class Trial:
     run: Run  # the recording up to the step, and then the edited script
     remaining: list[Finding]
     new: list[Finding]
+    failure: str | None  # why it cannot be called fixed, whatever is found
+    output: Path | None
     notes: list[str] = field(default_factory=list)
 
     @property
     def is_fixed(self) -> bool:
-        return not self.remaining and self.attempt.ending.shortfall is None
+        return not self.remaining and self.failure is None
 
 
 def try_edit(
@@ -61,12 +63,25 @@ def try_edit(
     folder = output or workshop.folder / "edited"
     keep_run(attempt, folder, None)
     run = open_run(folder)
-    now = [each for each in check(run, config).findings if each.step >= attempt.start.step]
-    now = [each for each in now if each.rule not in _ABOUT_THE_ENDING or attempt.ending.shortfall]
+    verdict, failure = check(run, config), _failure(run) or attempt.ending.shortfall
+    now = [each for each in verdict.findings if each.step >= attempt.start.step]
+    now = [each for each in now if each.rule not in _ABOUT_THE_ENDING or failure]
     rules, known = _rules(aimed), _rules(findings, with_effects=True)
+    notes += [f"{rule} was skipped, as {why}." for rule, why in verdict.skipped if rule in rules]
     remaining = [each for each in now if _rules([each], with_effects=True) & rules]
     new = [each for each in now if each.is_alarm and each.rule not in known]
-    return Trial(plan, aimed, attempt, run, remaining, new, notes)
+    return Trial(plan, aimed, attempt, run, remaining, new, failure, output, notes)
+
+
+def _failure(run: Run) -> str | None:
+    if failed := run.first_exception:
+        return f"rank {failed[0].number} raised {failed[1].subject}"
+    for number, rank in run.ranks.items():
+        if rank.exit and not rank.ended_well:
+            return f"rank {number} exited with status {rank.exit.details['status']}"
+        if rank.is_blind_in(rank.step_count - 1) or rank.is_blind_in(rank.step_count):
+            return f"rank {number} has a gap in its trace"
+    return None
 
 
 def _rules(findings: Sequence[Finding], *, with_effects: bool = False) -> set[str]:

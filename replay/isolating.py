@@ -51,7 +51,8 @@ def first_differing_op(ours: Rank, theirs: Rank) -> tuple[Sighting, bool] | None
         if a.subject != b.subject:
             return seen | {"instead": b.subject}, False
         if _outputs(a) != _outputs(b):
-            return seen, a.rollups(Role.INNER_INPUT) == b.rollups(Role.INNER_INPUT)
+            seen["random"] = a.rollups(Role.RNG_BEFORE) != b.rollups(Role.RNG_BEFORE)
+            return seen, _inputs(a) == _inputs(b)
     return None
 
 
@@ -62,9 +63,14 @@ def _watched_ops(rank: Rank) -> list[Event]:
 
 
 def _outputs(op: Event) -> list[int]:
-    """But for workspaces, which are bytes, and partly uninitialised."""
+    """But for workspaces and attention's unused seeds, which are partly uninitialised."""
     tensors = op.tensors(Role.INNER_OUTPUT).values()
-    return [t.hash for t in tensors if len(tensors) == 1 or t.layout.get("dtype") != "uint8"]
+    scratch = ("uint8", "int64", "uint64") if "attention" in op.subject else ("uint8",)
+    return [t.hash for t in tensors if len(tensors) == 1 or t.layout.get("dtype") not in scratch]
+
+
+def _inputs(op: Event) -> object:
+    return op.rollups(Role.INNER_INPUT), op.details.get("numbers")
 
 
 def _non_finite(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
@@ -89,10 +95,12 @@ def _non_finite(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
 def _exception(attempt: Attempt) -> Fault | None:
     if not (failure := attempt.plan.run.first_exception) or failure[1].step != attempt.plan.step:
         return None
-    rank, exception = failure
+    rank = failure[0]
     seen = attempt.reports.get(rank.number, {}).get("unfinished")
-    if not seen or "inputs" not in seen:
+    again = attempt.require_trace().ranks.get(rank.number)
+    if not seen or not seen.get("raised") or not again or not again.exception:
         return None
+    exception = again.exception
     message = f"{name_op(seen)} raised {exception.subject}: {exception.details['message']}"
     return Fault("exception", message.splitlines()[0], rank.number, seen)
 
@@ -138,11 +146,7 @@ def _parting(attempt: Attempt, name: str, suspect: int, other: int) -> Fault | N
 def _same_op(attempt: Attempt, name: str, *sides: tuple[int, Sighting]) -> str:
     ranks = attempt.require_trace().ranks
     inputs = [
-        [
-            op.rollups(Role.INNER_INPUT)
-            for op in ranks[rank].of_kind(Kind.OP)
-            if op.seq == s["event"]
-        ]
+        [_inputs(op) for op in ranks[rank].of_kind(Kind.OP) if op.seq == s["event"]]
         for rank, s in sides
     ]
     how = "although its inputs were equal" if inputs[0] == inputs[1] else "as its inputs differed"

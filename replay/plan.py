@@ -13,12 +13,13 @@ from analyzer.rank import Rank
 from analyzer.run import Run, Status
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
-from tracer.format.vocabulary import Kind, Note
+from tracer.format.vocabulary import Kind, Note, Role
 
 from .leftovers import Leftovers, find_leftovers
 from .nodes import require_startable
 
 COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+_RESULTS = (Role.BATCH, Role.OUTPUT, Role.GRADIENT, Role.UPDATED_WEIGHT)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def last_call(run: Run, rank: Rank, step: int) -> Event | None:
     if rank.ended_well or (failure and failure[0] is rank):
         return rank.exception or rank.exit
     # It was killed, or failed because a peer did. How far it got then is a matter of timing.
+    # A GPU's host runs ahead of a stuck collective, but the results of those calls never came.
     done = [call for call in rank.events if call.succeeded and call.kind in COMPUTING]
+    done = [call for call in done if any(map(call.read_as, _RESULTS))] or done
     return max(done, key=lambda call: call.last_seq, default=None)
 
 

@@ -12,6 +12,7 @@ from analyzer.report.text.events import step_lines
 from analyzer.report.text.findings import finding_lines
 from analyzer.report.text.terminal import Lines, paragraph, place
 from analyzer.words import percent, some_of, span_of_ranks
+from tracer.format.vocabulary import Kind
 
 from .attempts import Attempt
 from .capsule.render import precision_json, precision_lines
@@ -50,6 +51,7 @@ def result_json(result: Result, seconds: float) -> Json:
         "compared": dict(comparison.compared),
         "findings": [finding_json(run, finding) for finding in result.findings],
         "precision": result.precision and precision_json(result.precision),
+        "output": result.output and str(result.output),
         "notes": list(_notes(result)),
     }
 
@@ -141,6 +143,11 @@ def _notes(result: Result) -> Iterator[str]:
     if (untried := climb.untried) and not result.is_exact:
         way = "a whole re-run" if untried.method == RERUN else "a further attempt"
         yield f"--full allows {way}, which takes about {describe_duration(untried.seconds)}."
+    if idle := [n for n, call in result.plan.last_calls.items() if call.step < result.plan.step]:
+        yield f"In the recording, {span_of_ranks(idle)} computed nothing in that step."
+    watched = result.witness.trace.ranks.values() if result.witness.trace else ()
+    for gap in [gap for rank in watched for gap in rank.of_kind(Kind.GAP)][:1]:
+        yield f"Watching failed at times, so a fault may be misplaced: {gap.details['cause']}"
     if best is not climb.watched:
         yield (
             "Only a second attempt, which watched no op, was exact. Either watching changes an "

@@ -25,6 +25,7 @@ def trial_json(trial: Trial) -> Json:
         "findings": [finding_json(recorded, each) for each in trial.findings],
         "remaining": [finding_json(trial.run, each) for each in trial.remaining],
         "new": [finding_json(trial.run, each) for each in trial.new],
+        "output": trial.output and str(trial.output),
         "notes": list(_notes(trial)),
     }
 
@@ -41,8 +42,8 @@ def trial_lines(trial: Trial) -> Lines:
     elif trial.remaining:
         yield Text(f"With the edit, {rules} is still there.", "bold red")
     else:
-        yield Text(f"The edited script did not get far enough: {ending.shortfall}.", "bold red")
-    if ending.shortfall and ending.last_output:
+        yield Text(f"The edited script did not get far enough: {trial.failure}.", "bold red")
+    if trial.failure and ending.last_output:
         yield Text("Its last output:")
         yield from (Text(f"  {line}", "dim") for line in ending.last_output)
     for note in _notes(trial):

@@ -15,6 +15,7 @@ from analyzer.opening import open_run
 from analyzer.report.json import Json
 from analyzer.run import Run
 from tracer.format.errors import TraceError
+from tracer.launch.recording import fresh_run
 
 from . import consent
 from .attempts import Progress, Workshop
@@ -59,6 +60,8 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     """`approve` sees each plan before anything runs, and raises if it must not."""
     if request.path is not None and request.path.is_file() and is_capsule(request.path):
         return _serve_capsule(request, request.path)
+    if request.options.keep and not request.output:
+        request = replace(request, output=fresh_run("replay"))
     _refuse_conflicts(request)
     run, config = open_run(request.path, request.attempt), load_config()
     other = open_run(request.against) if request.against else None
@@ -115,8 +118,6 @@ def _refuse_conflicts(request: Request) -> None:
     }
     if request.edited and (flag := next((flag for flag, on in others.items() if on), None)):
         raise TraceError(f"{flag} looks at the recorded step, and --edited runs another")
-    if request.options.keep and not request.output:
-        raise TraceError("--keep stores tensors in the replay's own trace; say where, with -o")
     if request.output:
         require_free(request.output)
     if request.save and request.save.exists():
@@ -146,7 +147,7 @@ def _taped_rank(request: Request, plan: Plan, findings: list[Finding]) -> int | 
 def _keep(request: Request, result: Result) -> None:
     watched = result.climb.watched
     if request.output:
-        kept = result.climb.best
+        kept, result.output = result.climb.best, request.output
         keep_run(kept, request.output, result_note(result, kept))
         for launch in (run := open_run(request.output)).launches:
             consent.remember(launch)
@@ -156,7 +157,8 @@ def _keep(request: Request, result: Result) -> None:
         return
     capsule = watched.mailbox.path(CAPSULE, rank).with_suffix(".h5")
     if not capsule.exists():
-        raise TraceError(f"the step could not be taped, because {watched.ending.shortfall}")
+        cause = watched.reports.get(rank, {}).get("tape_failure") or watched.ending.shortfall
+        raise TraceError(f"the step could not be taped: {cause}")
     if request.precision:
         result.precision = run_capsule(capsule, precision=True)
     if request.save:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from analyzer.finding import Finding
 from analyzer.words import some_of
-from tracer.format.errors import TraceError
 
 from .attempts import Attempt, Workshop
 from .capsule.result import CapsuleResult
@@ -28,6 +28,7 @@ class Result:
     fault: Fault | None = None
     cause: Cause | None = None
     precision: CapsuleResult | None = None
+    output: Path | None = None
     notes: list[str] = field(default_factory=list)
     written: list[str] = field(default_factory=list)  # says where each file went
 
@@ -89,7 +90,8 @@ def debug(workshop: Workshop, result: Result, rank: int | None, *, at_fault: boo
     """Once more, since a fault is known only when the step is over."""
     fault, witness = result.fault if at_fault else None, result.witness
     if fault and "number" not in fault.seen:
-        raise TraceError("the debugger cannot stop at this kind of fault; try --pdb start")
+        result.notes.append("The debugger stopped at the step's start, and not at this op.")
+        rank, fault = fault.rank, None
     rank = fault.rank if fault else next(iter(result.plan.last_calls)) if rank is None else rank
     watch = replace(witness.watch, taped_rank=None, debugged_rank=rank)
     watch = replace(watch, stop_after_op=max(fault.seen["number"], 1) if fault else None)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from enum import StrEnum
 
 from analyzer.diff.calls import COMPARED, compare_call, numbered
@@ -49,8 +50,10 @@ def judge(plan: Plan, start: Start, replayed: Run | None) -> Verdict:
                 comparison.add_calls(number, call, "called", "not called")
             else:
                 compare_call(comparison, number, call, other, last.last_seq)
+                if not _ends_alike(plan, call, other):
+                    comparison.add_calls(number, call, _ending(call), _ending(other))
     incidental = [each for each in comparison.divergences if _is_incidental(each)]
-    incidental = [each for each in incidental if not (start.is_alone and _is_a_share(each))]
+    incidental = [each for each in incidental if not (start.is_alone and is_a_share(each))]
     excused = set(map(id, incidental))
     comparison.divergences = [each for each in comparison.divergences if id(each) not in excused]
     if not comparison.divergences:
@@ -106,7 +109,21 @@ def _distance(divergences: list[Divergence]) -> float:
     return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
 
 
-def _is_a_share(divergence: Divergence) -> bool:
+def _ends_alike(plan: Plan, call: Event, other: Event) -> bool:
+    """A message may hold addresses and temporary names, and an edit moves the lines."""
+    if call.kind != Kind.EXCEPTION:
+        return call.kind != Kind.EXIT or call.details == other.details
+    is_same_line = bool(plan.changed_sources) or call.stack[:1] == other.stack[:1]
+    return is_same_line and SequenceMatcher(None, _ending(call), _ending(other)).ratio() > 0.7
+
+
+def _ending(call: Event) -> str:
+    if call.kind == Kind.EXIT:
+        return f"status {call.details['status']}"
+    return repr(call.details["message"].partition("\n")[0][:200])
+
+
+def is_a_share(divergence: Divergence) -> bool:
     """Of a gradient or an activation. A stored sum would hide that it differs."""
     return divergence.role == Role.SENT and bool(
         divergence.event.inside(Kind.FORWARD, Kind.BACKWARD)

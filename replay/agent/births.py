@@ -17,17 +17,7 @@ from tracer.torch_private import operators_unobserved, storage_key
 
 from .sightings import Sighting, describe, plain_tensors, sighting
 
-# These do not read what they overwrite.
-_OVERWRITING = (
-    "copy_",
-    "fill_",
-    "zero_",
-    "_foreach_copy_",
-    "_foreach_zero_",
-    "normal_",
-    "uniform_",
-    "bernoulli_",
-)
+_LARGEST_DESCRIBED = 1 << 22  # elements of a tensor that an op is about to overwrite
 _COLLECTIVES = ("c10d", "_c10d_functional")
 
 
@@ -67,12 +57,11 @@ class Births:
     def before(self, call: OpCall) -> None:
         self._count += 1
         if computes(call.func):
-            written = call.arguments(written=True)
-            is_blind = call.func.__name__.partition(".")[0] in _OVERWRITING
-            kept = [] if is_blind else [v for name, v in written.items() if name != "out"]
+            kept = call.updated()
             with operators_unobserved():
                 self._inputs = self._bad(plain_tensors([call.arguments(written=False), kept]))
-                self._before = [describe(tensor) for tensor in plain_tensors(kept)[:1]]
+                small = [t for t in plain_tensors(kept)[:1] if t.numel() <= _LARGEST_DESCRIBED]
+                self._before = [describe(tensor) for tensor in small]
 
     def after(self, call: OpCall, result: Any) -> None:
         outputs = plain_tensors([result, call.arguments(written=True)])

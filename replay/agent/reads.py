@@ -2,7 +2,9 @@
 
 import builtins
 import contextlib
+import fcntl
 import functools
+import glob
 import io
 import os
 import sys
@@ -25,7 +27,7 @@ class Reads:
         vars(builtins)["open"] = vars(io)["open"] = self
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, str | os.PathLike) and "r" in str(mode):
+        if isinstance(file, str | os.PathLike) and "r" in str(mode) and "+" not in str(mode):
             self._note(file)
         return self._open(file, mode, *args, **kwargs)
 
@@ -34,9 +36,11 @@ class Reads:
 
     def note_open_files(self) -> None:
         """Those of native code, such as HDF5's."""
-        with contextlib.suppress(OSError):
-            for descriptor in os.listdir("/proc/self/fd"):
-                self._note(os.path.realpath(f"/proc/self/fd/{descriptor}"))
+        for descriptor in glob.glob("/proc/self/fd/*"):
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(int(os.path.basename(descriptor)), fcntl.F_GETFL)
+                if flags & os.O_ACCMODE == os.O_RDONLY:
+                    self._note(os.path.realpath(descriptor))
 
     def _note(self, file: Any) -> None:
         with contextlib.suppress(OSError):

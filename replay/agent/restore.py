@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tracer.runtime.loose import Place
 from tracer.runtime.pieces import Named, pieces
 from tracer.runtime.recorder import Recorder
-from tracer.runtime.state import as_tensor, places_of
+from tracer.runtime.state import as_tensor, number_key, places_of
 from tracer.runtime.weights import gradients
 from tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
 
@@ -37,9 +37,10 @@ class Restorer:
         self._put_variables()
         parameters = catalog.all_parameters()
         buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
-        misfits = self._fill(parameters, index["weights"]) + self._fill(buffers, index["buffers"])
+        misfits = self._fill(parameters, index["weights"])
         if misfits and self._is_edited:
-            raise ValueError(f"{misfits[0]} has another shape or dtype than was recorded")
+            raise ValueError(f"the parameter {misfits[0]} is not as it was recorded")
+        self._fill(buffers, index["buffers"])
         if "gradients" in index:
             self._put_gradients(parameters, index["gradients"])
         for label, state in index["optimizers"].items():
@@ -55,14 +56,14 @@ class Restorer:
         catalog.generation += 1
 
     def _fill(self, tensors: Iterable[Named], described: list[Description]) -> list[str]:
-        """Returns the names of those that do not fit."""
+        """Returns the names of those that do not fit, or that only one side has."""
         found = {(piece.owner, piece.name): piece.tensor for piece in pieces(tensors)}
-        pairs = ((found.get((each["owner"], each["name"])), each) for each in described)
-        return [
-            each["name"]
-            for target, each in pairs
-            if target is not None and "dataset" in each and not self._snapshot.fill(target, each)
-        ]
+        misfits = []
+        for each in described:
+            target = found.pop((each["owner"], each["name"]), None)
+            if target is None or not self._snapshot.fill(target, each):
+                misfits.append(each["name"])
+        return misfits + [name for _, name in found]
 
     def _put_gradients(self, parameters: list[Named], described: list[Description]) -> None:
         held = {(each["owner"], each["name"]) for each in described}
@@ -139,10 +140,11 @@ class Restorer:
         for owner, name, state in index.get("generators", ()):
             if place := places.get((owner, name)):
                 set_own_generator(place.value, snapshot.decode(state))
-        for owner, name, number in () if self._is_edited else index.get("numbers", ()):
-            place = places.get((owner, name))
-            if place and type(place.value) in (int, float, bool, type(None)):
-                place.rebind(number)
+        numbers = {} if self._is_edited else index.get("numbers", {})
+        for place in places.values() if numbers else ():
+            is_number = type(place.value) in (int, float, bool, type(None))
+            if is_number and (key := number_key(place.owner, place.name)) in numbers:
+                place.rebind(numbers[key])
 
     def _put_tensor(self, place: Place, described: Description) -> None:
         snapshot, tensor = self._snapshot, as_tensor(place.value)
@@ -151,7 +153,7 @@ class Restorer:
         parts = [] if tensor is None else pieces([Named("", tensor)])
         is_array = isinstance(place.value, np.ndarray)
         if not parts or parts[0].tensor is tensor:
-            fresh = snapshot.fresh(described)
+            fresh = snapshot.fresh(described, tensor)
             if parts and _is_same(parts[0].tensor, fresh):
                 return
             # Filling a slice of a dataset, such as the last batch, would change the dataset.

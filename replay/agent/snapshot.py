@@ -29,10 +29,11 @@ class Snapshot:
             return torch.empty(layout["shape"], dtype=dtype, device="cpu")
         return torch.from_numpy(data).view(dtype).reshape(layout["shape"])
 
-    def fresh(self, described: Description) -> torch.Tensor:
-        device = described.get("device", "cpu")
-        # The same kind of device. Which one is this process's own choice.
-        return self.tensor(described).to(torch.device(device).type)
+    def fresh(self, described: Description, near: Any = None) -> torch.Tensor:
+        """On the recorded kind of device: `near`'s, if that is a tensor there."""
+        device = torch.device(described.get("device", "cpu"))
+        is_near = isinstance(near, torch.Tensor) and near.device.type == device.type
+        return self.tensor(described).to(near.device if is_near else device)
 
     def fill(self, target: torch.Tensor, described: Description) -> bool:
         """Unless the shapes or dtypes differ, or its elements overlap."""
@@ -85,16 +86,16 @@ class Snapshot:
             parts = pieces([Named("", current)])
             if len(parts) == 1 and self.fill(parts[0].tensor, described[0]):
                 return current
-        fresh = self.fresh(described[0])
+        fresh = self.fresh(described[0], like if current is None else current)
         return fresh.numpy() if isinstance(current, np.ndarray) else fresh
 
 
 def set_generators(states: dict[str, Any]) -> None:
     """The global ones."""
     torch.default_generator.set_state(states["torch"])
-    if "cuda" in states:
-        torch.cuda.init()
-        torch.cuda.default_generators[torch.cuda.current_device()].set_state(states["cuda"])
+    for name in filter(lambda name: name.startswith("cuda"), states):
+        current, index = torch.cuda.current_device(), name.partition(":")[2]
+        torch.cuda.default_generators[int(index) if index else current].set_state(states[name])
     random.setstate(states["python"])
     if states["numpy"]:
         np.random.set_state(_with_arrays(states["numpy"]))

@@ -78,6 +78,7 @@ class Window:
 
     def failed(self, call: OpCall) -> None:
         if self._running is not None:
+            self._running["raised"] = True  # its device may no longer answer
             with operators_unobserved():
                 inputs = plain_tensors([call.args, call.kwargs])[:4]
                 self._running["inputs"] = [describe(each) for each in inputs]

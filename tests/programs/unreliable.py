@@ -19,21 +19,23 @@ blur.register_autograd(lambda _context, gradient: gradient)
 
 class Blur(nn.Module):
     def forward(self, x):
-        if step == 4 and "--sharded" in sys.argv and dist.get_rank() == 1:
+        if step == 4 and "--sqrt" in sys.argv and dist.get_rank() == 1:
             x = x + (x * 0).sqrt()
+        x.register_hook(flip)
         return blur(x) if "--nondeterministic" in sys.argv else x
 
 
 def flip(gradient):
     if step == 5 and os.environ.get("FAULTY_RANK") == os.environ.get("RANK", "0"):
         gradient = gradient.clone()
-        gradient.view(torch.int32)[0, 0] ^= 1 << 12
+        gradient.view(torch.int32)[0, 0] ^= 1 << 18
     return gradient
 
 
+log = open("log.txt", "a")  # noqa: SIM115
 torch.manual_seed(0)
 model = net = nn.Sequential(nn.Linear(4, 8), Blur(), nn.Linear(8, 1))
-net[0].weight.register_hook(flip)
+
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
@@ -48,12 +50,15 @@ for step in range(8):
     if step == 3 and "--stray" in sys.argv and dist.get_rank() == 1:
         net[2].weight.data.clamp_(-0.1, 0.1)
     x = torch.randn(8, 4)
+    if "--clock" in sys.argv:
+        x = x * (1 + int.from_bytes(os.urandom(2)) * 1e-9)
     loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
     if step == 6 and "--nan" in sys.argv:
         loss = loss + (x - 100).log().sum()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    print(loss.item(), file=log, flush=True)
 if dist.is_initialized():
     dist.barrier()
     dist.destroy_process_group()

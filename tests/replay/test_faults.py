@@ -82,5 +82,19 @@ def test_an_edit_is_tried_from_the_recorded_state(tmp_path, is_cured):
 
 @pytest.mark.matrix
 def test_one_ranks_nan_is_followed_through_a_reduce_scatter(recorded):
-    fault = ranktrace.replay(recorded(PROGRAMS / "unreliable.py", "--sharded", ranks=2).run).fault
+    fault = ranktrace.replay(
+        recorded(PROGRAMS / "unreliable.py", "--sharded", "--sqrt", ranks=2).run
+    ).fault
     assert (fault.op, fault.module, fault.rank) == ("aten.div.Tensor", "1", 1)
+
+
+def test_an_edit_that_fails_in_another_way_is_no_fix(tmp_path):
+    script = tmp_path / "train.py"
+    shutil.copy(PROGRAMS / "writes_files.py", script)
+    trace("record", "-o", "run", "train.py", "--crash", cwd=tmp_path)
+    script.write_text(
+        script.read_text().replace('raise ValueError("no such label")', "sys.exit(3)")
+    )
+    done = trace("replay", "run", "--edited", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert "is gone" not in done.stdout

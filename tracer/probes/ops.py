@@ -9,6 +9,8 @@ from torch.compiler import is_compiling
 from ..format.vocabulary import Kind, Role
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
+from ..runtime.rng import generator_hashes
+from ..runtime.samples import sample_of_hashes
 from ..runtime.stacks import Stack, current_stack
 from ..runtime.watching import OpCall, computes
 from ..torch_private import (
@@ -23,7 +25,7 @@ from ..torch_private import (
     set_lowest_dispatch_mode,
 )
 
-_MOST_ORIGINS = 200_000
+_MOST_ORIGINS, _MOST_WATCHED = 200_000, 20_000
 # Collectives have a probe of their own, and their results are not ready when they return.
 _NOT_COMPUTING = ("c10d", "_c10d_functional", "profiler", "prim")
 
@@ -63,6 +65,8 @@ class _Ops(DispatchMode):
         call = recorder.guarded(self._begin, func, args, kwargs)
         try:
             result = func(*args, **kwargs)
+            if recorder.op_watchers and torch.cuda.is_initialized():
+                _wait_for_kernels()  # so that a failed assertion is this op's
         except Exception:
             for task in recorder.on_op_failure if call is not None else ():
                 recorder.guarded(task, call)
@@ -78,15 +82,25 @@ class _Ops(DispatchMode):
             details: dict[str, Any] = {"module": call.module}
             if call.node:
                 details["node"] = call.node
-            if _draws(func):
-                details["random"] = True
+            if recorder.op_watchers:
+                details["numbers"] = call.numbers()
             call.event = recorder.event(Kind.OP, str(func), details, stack=call.stack or None)
             if computes(func):
-                inputs = tensors_in(call.arguments(written=False))
-                recorder.read(call.event, Role.INNER_INPUT, inputs)
+                self._read_inputs(call, call.event)
         for watcher in recorder.op_watchers:
             watcher.before(call)
         return call
+
+    def _read_inputs(self, call: OpCall, event: int) -> None:
+        """A replay must be able to say that all of them were equal."""
+        recorder, inputs = self._recorder, call.arguments(written=False)
+        if not recorder.op_watchers:
+            recorder.read(event, Role.INNER_INPUT, tensors_in(inputs))
+            return
+        inputs |= call.updated()
+        recorder.read(event, Role.INNER_INPUT, tensors_in(inputs, most=_MOST_WATCHED))
+        if _draws(call.func):
+            recorder.add_samples(event, Role.RNG_BEFORE, [sample_of_hashes(_generators(call))])
 
     def _attribute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
         origin, node = (self._recorder.thread.module, current_stack()), current_backward_node()
@@ -104,7 +118,8 @@ class _Ops(DispatchMode):
         if call.event is not None and computes(call.func):
             # A foreach op returns nothing.
             outputs = list(call.arguments(written=True).values()) if result is None else result
-            self._recorder.read(call.event, Role.INNER_OUTPUT, tensors_in(outputs))
+            found = tensors_in(outputs, most=_MOST_WATCHED) if self._recorder.op_watchers else None
+            self._recorder.read(call.event, Role.INNER_OUTPUT, found or tensors_in(outputs))
         for watcher in self._recorder.op_watchers:
             watcher.after(call, result)
 
@@ -112,6 +127,16 @@ class _Ops(DispatchMode):
 @functools.cache
 def _draws(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+
+
+def _wait_for_kernels() -> None:
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()
+
+
+def _generators(call: OpCall) -> dict[str, int]:
+    own = call.kwargs.get("generator")
+    return generator_hashes({"own": own} if own is not None else None)
 
 
 hide_from_dynamo(_Ops.__torch_dispatch__, callees_too=True)

@@ -52,7 +52,7 @@ class _Snapshots:
         if self._first is None:  # the optimizer has its state by now
             self._first = (recorder.step, time.monotonic())
             self._constants = current_numbers(recorder)
-            gather_state(recorder, parcel := Parcel(), self._constants)
+            gather_state(recorder, parcel := Parcel(), self._constants, self._largest)
             self._cost = parcel.size / _GUESSED_BYTES_PER_SECOND
             self._check_room(parcel)
         if self._fits and (recorder.step % (every or self._interval()) == 0 or self._is_wanted()):
@@ -79,11 +79,15 @@ class _Snapshots:
 
     def _take(self) -> None:
         recorder, parcel, began = self._recorder, Parcel(), time.monotonic()
-        state = gather_state(recorder, parcel, self._constants)
+        state = gather_state(recorder, parcel, self._constants, self._largest)
         self._check_room(parcel)
         if self._fits:
             take_snapshot(recorder, parcel, state)
             self._cost = time.monotonic() - began
+
+    @property
+    def _largest(self) -> float:
+        return min(self._recorder.share_of_disk / 2, self._spare_memory / 4)
 
     def _check_room(self, parcel: Parcel) -> None:
         share, size = self._recorder.share_of_disk, parcel.size

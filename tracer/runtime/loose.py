@@ -17,7 +17,7 @@ from torch.nn import Module
 from ..torch_private import module_tables
 from .stacks import is_users_class, users_frames
 
-_MOST_PLACES, _MOST_ITEMS, _DEEPEST = 50_000, 4096, 5
+_MOST_LOOKED_AT, _MOST_ITEMS, _DEEPEST = 50_000, 4096, 5
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -43,15 +43,19 @@ def loose_places(models: Iterable[tuple[str, Module]]) -> list[Place]:
     """Breadth first, so that a dataset cannot use up the search. It runs none of their code."""
     roots = [*_variables(), *(Place(label, "", root, (), 0) for label, root in models)]
     pending, found, seen = deque((root, 0) for root in roots), [], set()
+    budget = _MOST_LOOKED_AT
     while pending:
         place, depth = pending.popleft()
         found.append(place)
         kind = type(place.value)
-        if kind in _PLAIN or id(place.value) in seen or depth >= _DEEPEST:
+        if kind in _PLAIN or id(place.value) in seen or depth >= _DEEPEST or budget <= 0:
             continue
         seen.add(id(place.value))
         for holder, key, item in _contents(place.value):
-            if isinstance(key, str | int) and len(found) + len(pending) < _MOST_PLACES:
+            budget -= 1
+            # Numbers in a list are data or a log, and no counters.
+            is_data = type(item) in _PLAIN and not issubclass(type(holder), dict)
+            if isinstance(key, str | int) and not is_data:
                 inner = Place(place.owner, f"{place.name}.{key}".lstrip("."), item, holder, key)
                 pending.append((inner, depth + (not issubclass(type(item), Module))))
     return found
@@ -61,9 +65,9 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     kind = type(value)
     if issubclass(kind, list | tuple | deque):
         base = next(each for each in (list, tuple, deque) if issubclass(kind, each))
-        items = enumerate(islice(base.__iter__(value), _MOST_ITEMS))
-        # Numbers in a list are data or a log, and no counters.
-        yield from ((value, at, item) for at, item in items if type(item) not in _PLAIN)
+        items = list(islice(base.__iter__(value), _MOST_ITEMS))  # another thread may change it
+        is_data = len(items) > 16 and type(items[0]) in _PLAIN and items[0] is not None
+        yield from ((value, at, item) for at, item in enumerate(() if is_data else items))
         return
     tables = [value] if issubclass(kind, dict) else []
     if issubclass(kind, Module):

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import random
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,9 @@ def all_generator_hashes() -> dict[str, int]:
     return hashes
 
 
-def generator_hashes() -> dict[str, int]:
-    """Of torch's own."""
-    states = _torch_states().items()
+def generator_hashes(generators: Mapping[str, torch.Generator] | None = None) -> dict[str, int]:
+    """By default of torch's global ones."""
+    states = _torch_states(generators).items()
     return {name: _hash(ctypes.string_at(s.data_ptr(), s.numel())) for name, s in states}
 
 
@@ -50,12 +51,19 @@ def own_generator_state(value: Any) -> Any:
     return value.bit_generator.state if numpy and kind is np.random.Generator else None
 
 
-def _torch_states() -> dict[str, torch.Tensor]:
+def _torch_states(own: Mapping[str, torch.Generator] | None = None) -> dict[str, torch.Tensor]:
     """On the host, also for a GPU."""
+    return {name: each.get_state() for name, each in (own or _global_generators()).items()}
+
+
+def _global_generators() -> dict[str, torch.Generator]:
     generators = {"torch": torch.default_generator}
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        generators["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
-    return {name: generator.get_state() for name, generator in generators.items()}
+        current = torch.cuda.current_device()
+        for index, generator in enumerate(torch.cuda.default_generators):
+            if index == current or generator.get_offset():  # a program need not set its device
+                generators["cuda" if index == current else f"cuda:{index}"] = generator
+    return generators
 
 
 def _numpy_state() -> dict[str, Any] | None:

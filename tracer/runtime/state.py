@@ -1,5 +1,7 @@
 """All the state of training at a step boundary, as a snapshot holds it."""
 
+import hashlib
+import math
 import time
 from typing import Any
 
@@ -35,6 +37,11 @@ def current_numbers(recorder: Recorder) -> Numbers:
     return _numbers(places_of(recorder))
 
 
+def number_key(owner: str, name: str) -> str:
+    """The name may hold the keys of a dictionary, such as addresses that are being counted."""
+    return hashlib.blake2b(repr((owner, name)).encode(), digest_size=8).hexdigest()
+
+
 def as_tensor(value: Any) -> torch.Tensor | None:
     """A NumPy array becomes a tensor on the same memory."""
     if type(value) is np.ndarray:
@@ -44,10 +51,13 @@ def as_tensor(value: Any) -> torch.Tensor | None:
     return value if issubclass(type(value), torch.Tensor) else None
 
 
-def gather_state(recorder: Recorder, parcel: Parcel, constants: Numbers) -> dict[str, Any]:
+def gather_state(
+    recorder: Recorder, parcel: Parcel, constants: Numbers, limit: float = math.inf
+) -> dict[str, Any]:
     """From attributes, since `state_dict` runs the user's hooks and may issue collectives.
 
-    Numbers that equal their `constants`, such as ports and options, are left out.
+    Numbers that equal their `constants`, such as ports and options, are left out, and so are
+    variables that would take the parcel past `limit`.
     """
     catalog = recorder.catalog
     parameters = catalog.all_parameters()
@@ -75,9 +85,10 @@ def gather_state(recorder: Recorder, parcel: Parcel, constants: Numbers) -> dict
         state["gradients"] = parcel.add(gradients(parameters), "gradients")
     places = places_of(recorder)
     numbers = _numbers(places).items()
-    changed = [[*key, number] for key, number in numbers if constants.get(key) != number]
-    state |= {"numbers": changed[:_MOST_VARIABLES], "generators": _generators(parcel, places)}
-    return state | _variables(parcel, places, known, room)
+    changed = [(key, number) for key, number in numbers if constants.get(key) != number]
+    state["numbers"] = {number_key(*key): number for key, number in changed[:_MOST_VARIABLES]}
+    state["generators"] = _generators(parcel, places)
+    return state | _variables(parcel, places, known, min(room, limit - parcel.size))
 
 
 def take_snapshot(recorder: Recorder, parcel: Parcel, state: dict[str, Any]) -> None:
@@ -116,7 +127,7 @@ def _attributes(value: Any) -> Any:
 
 
 def _variables(
-    parcel: Parcel, places: list[Place], known: dict[int, Named], room: int
+    parcel: Parcel, places: list[Place], known: dict[int, Named], room: float
 ) -> dict[str, Any]:
     """Smallest first, since a variable may hold a whole dataset."""
     found: dict[int, Named] = {}

@@ -1,6 +1,7 @@
 """How a replay gets to see each op, while the level `op` is on."""
 
 import functools
+import zlib
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +10,8 @@ from .stacks import Stack
 
 # Their results are uninitialised memory.
 _ALLOCATING = ("empty", "new_empty", "resize_", "set_")
+# These do not read what they overwrite.
+_OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_")
 
 
 @dataclass(eq=False)
@@ -28,6 +31,20 @@ class OpCall:
         names = written_arguments(self.func)
         pairs: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
         return {name: value for name, value in pairs if (name in names) == written}
+
+    def updated(self) -> dict[int | str, Any]:
+        """The written arguments whose old values go into the result."""
+        name = self.func.__name__.partition(".")[0].removeprefix("_foreach_")
+        written = {} if name in _OVERWRITING else self.arguments(written=True)
+        return {key: value for key, value in written.items() if key not in self.kwargs}
+
+    def numbers(self) -> int:
+        """A checksum of the arguments that are plain numbers, or lists of them."""
+        lists = (
+            v if isinstance(v, list | tuple) else [v] for v in (*self.args, *self.kwargs.values())
+        )
+        numbers = [item for items in lists for item in items if isinstance(item, int | float)]
+        return zlib.crc32(repr(numbers).encode())
 
 
 class OpWatcher(Protocol):
