@@ -51,13 +51,13 @@ def _keep_rank(attempt: Attempt, rank: Rank, target: Path, note: dict[str, Any] 
         tensors.mkdir(exist_ok=True)
         if attempt.start.snapshots[rank.number].path.is_relative_to(attempt.plan.run.path):
             shutil.copy(attempt.start.snapshots[rank.number].path, tensors)
-    join(stretches, target, {Note.REPLAY: note} | _launch_note(attempt, rank))
+    join(stretches, target, {Note.REPLAY: note, **_launch_note(attempt, rank)})
     for bundle in bundles_of(rank):
         if bundle.purpose != Purpose.BLACK_BOX:
             bundle.copy_to(tensors, shift_of(attempt, rank.number))
 
 
-def _launch_note(attempt: Attempt, rank: Rank) -> dict[Note, Any]:
+def _launch_note(attempt: Attempt, rank: Rank) -> dict[str, Any]:
     """With the depth that the agent switched to."""
     if rank.launch is None or not attempt.watch.ops:
         return {}

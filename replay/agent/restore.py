@@ -143,8 +143,8 @@ class Restorer:
         numbers = {} if self._is_edited else index.get("numbers", {})
         for place in places.values() if numbers else ():
             is_number = type(place.value) in (int, float, bool, type(None))
-            if is_number and (key := number_key(place.owner, place.name)) in numbers:
-                place.rebind(numbers[key])
+            if is_number and (digest := number_key(place.owner, place.name)) in numbers:
+                place.rebind(numbers[digest])
 
     def _put_tensor(self, place: Place, described: Description) -> None:
         snapshot, tensor = self._snapshot, as_tensor(place.value)
