@@ -112,7 +112,8 @@ def _difference_lines(result: Result) -> Lines:
     yield Text(f"The replay leaves the recording in step {first.step}, on rank {first.rank}.")
     yield from divergence_lines(plan.run, verdict.comparison, first)
     if verdict.distance > 0:
-        yield Text(f"  At most they are {percent(verdict.distance, estimate=True)} apart.")
+        distance = percent(verdict.distance, estimate=True)
+        yield Text(f"  Tensors that were read together are never more than {distance} apart.")
     if result.cause:
         yield from paragraph(result.cause.message, style="bold")
 

@@ -42,6 +42,7 @@ if "RANK" in os.environ:
     if "--sharded" in sys.argv:
         from torch.distributed.fsdp import fully_shard
 
+        fully_shard(net[0])
         fully_shard(net)
     else:
         model = nn.parallel.DistributedDataParallel(net)
@@ -50,7 +51,7 @@ for step in range(8):
     if step == 3 and "--stray" in sys.argv and dist.get_rank() == 1:
         net[2].weight.data.clamp_(-0.1, 0.1)
     x = torch.randn(8, 4)
-    if "--clock" in sys.argv:
+    if step == 2 and "--clock" in sys.argv:
         x = x * (1 + int.from_bytes(os.urandom(2)) * 1e-9)
     loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
     if step == 6 and "--nan" in sys.argv:

@@ -35,6 +35,6 @@ def test_a_nondeterministic_op_is_named_and_the_fault_is_found_anyway(recorded):
 
 
 def test_a_number_from_outside_is_not_blamed_on_the_op_that_takes_it(recorded):
-    result = ask("replay", "run", "--step", 0, cwd=recorded(SCRIPT, "--clock").folder)
+    result = ask("replay", "run", "--step", 2, cwd=recorded(SCRIPT, "--clock").folder)
     assert (result["cause"]["kind"], result["fault"]) == ("randomness", None)
     assert "aten.mul.Tensor" in result["cause"]["message"]
