@@ -14,7 +14,7 @@ _SHELLS = {
 @click.argument("shell", type=click.Choice(list(_SHELLS)))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that makes Tab complete commands, options and rules.
+    """Print the script for Tab completion in your shell.
 
     \b
     eval "$(trace completion bash)"     in ~/.bashrc

@@ -11,7 +11,7 @@ _STYLES = {"ok": "green", "warning": "bold yellow", "error": "bold red"}
 @click.argument("folder", type=PATH, required=False)
 @format_option
 def doctor(folder: Path | None, output_format: str) -> None:
-    """Say what works on this machine: versions, kernel, sandbox and disk.
+    """Say what works here: versions, kernel, sandbox and disk.
 
     FOLDER is where runs will go, and defaults to traces/. Run it on a training node, and add
     its output to a bug report.

@@ -70,7 +70,7 @@ def replay(
     launcher: list[str],
     **asked: Any,
 ) -> int:
-    """Run a step again, bit for bit, and find the op that went wrong.
+    """Run a step again, bit for bit, and find the faulty op.
 
     The recorded command runs from the nearest snapshot to the end of the step, in a sandbox that
     discards its writes. RUN is a run or a capsule, and defaults to the latest run in traces/. The

@@ -33,7 +33,7 @@ def report(
     rule_files: tuple[Path, ...],
     attempt: int | None,
 ) -> None:
-    """Write one self-contained HTML page about a run, or a short text for a bug tracker.
+    """Write one HTML page about a run, or a short text in Markdown.
 
     RUN defaults to the latest one in traces/. With --against, the first good run is shown
     beside it.
