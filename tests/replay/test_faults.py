@@ -98,3 +98,14 @@ def test_an_edit_that_fails_in_another_way_is_no_fix(tmp_path):
     done = trace("replay", "run", "--edited", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
     assert "is gone" not in done.stdout
+
+
+@pytest.mark.matrix
+def test_a_nan_in_a_fused_kernel_is_found_without_compilation(tmp_path):
+    compiled = Case.named(SQRT).path.read_text().replace("Siamese()", "torch.compile(Siamese())")
+    (tmp_path / "train.py").write_text(compiled)
+    trace("record", "-o", "run", "train.py", cwd=tmp_path)
+    result = ask("replay", "run", cwd=tmp_path)
+    fault = result["fault"]
+    assert (result["exact"], fault["op"], fault["module"]) == (True, "aten.div.Tensor", "distance")
+    assert any("without torch.compile" in note for note in result["notes"])
