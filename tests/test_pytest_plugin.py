@@ -71,7 +71,7 @@ def test_unused_it_imports_nothing(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import sys\n"
         "def test_it():\n"
-        "    ours = {name for name in sys.modules if 'ranktrace' in name}\n"
+        "    ours = {name for name in sys.modules if name.lstrip('_').startswith('ranktrace')}\n"
         "    assert ours == {'ranktrace', 'ranktrace._link', 'ranktrace.pytest_plugin'}\n"
         "    assert not {'numpy', 'torch', 'h5py', 'rich', 'click'} & set(sys.modules)\n"
     )
