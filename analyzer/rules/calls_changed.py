@@ -108,7 +108,9 @@ def _grouping(pair: Pair) -> Iterator[Change]:
     odd = [found.event.step] if found else []
     is_alike = pair.runs.same_layout and pair.runs.same_data_size and pair.runs.are_whole
     if is_alike and len(theirs) > 3 and len(set(theirs.values())) == 1 < len(set(ours.values())):
-        odd += [number for number in list(ours)[:-1] if ours[number] != theirs.get(number)]
+        uneven = [number for number in list(ours)[:-1] if ours[number] != theirs.get(number)]
+        # The data may decide when a loop updates, so a lone step in mid-run proves nothing.
+        odd += uneven if len(uneven) > 1 or uneven == [0] else []
     for step in [each for each in odd if ours.get(each) != theirs.get(each, ours.get(each))][:1]:
         yield Change(
             topic="grouping",
