@@ -45,6 +45,23 @@ def config_options(command: Function) -> Function:
     return config(rules(command))
 
 
+def executor_options(command: Function) -> Function:
+    """Gives `jobs` and `scheduler`, which `analyzer.executor.Executor` takes."""
+    jobs = click.option(
+        "-j",
+        "--jobs",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Read the ranks on N local processes. Default: as the cores and the run's size allow.",
+    )
+    scheduler = click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Read the ranks on this Dask cluster instead, such as tcp://head-node:8786.",
+    )
+    return jobs(scheduler(command))
+
+
 class _RankType(click.ParamType):  # type: ignore[type-arg]
     name = "rank"
 
