@@ -1,0 +1,194 @@
+"""A healthy run of any size, from a small real one: `python -m benchmarks.enlarge gpt 8 1000 DIR`.
+
+workload.py is recorded on two ranks under DDP. Each new rank repeats its last step, through the
+recorder's own writer, with fresh values (see enlarge_values.py) and its own order of completions.
+"""
+
+import argparse
+import functools
+import math
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from analyzer.executor import Executor
+from benchmarks.enlarge_values import Flip, Seed, Values
+from tracer.format.compact import compact
+from tracer.format.schema import NO_EVENT
+from tracer.format.tables import Tables
+from tracer.format.vocabulary import Kind, Note, Phase
+from tracer.format.writer import Writer, to_json
+
+SEED_STEPS = 8  # the recorder notes more of the first five
+RANKS_PER_NODE = 8
+WORKLOAD = Path(__file__).with_name("workload.py")
+
+
+def enlarged(cache, kind, ranks, steps, flip=None, seed=None):
+    """The run's folder below `cache`, where it is made if need be. `seed` is a recording to use.
+
+    A `Flip` changes one element of one rank's weight before the forward pass of a step.
+    """
+    cache, flip = Path(cache).absolute(), flip and Flip(*flip)
+    if ranks < 2 or steps < SEED_STEPS:
+        raise ValueError(f"a run needs at least 2 ranks and {SEED_STEPS} steps")
+    if flip and not (0 <= flip.rank < ranks and 0 < flip.step < steps):
+        raise ValueError("a flip needs one of the ranks, and one of the steps after the first")
+    planted = f"-flip-{flip.rank}-{flip.step}" if flip else ""
+    run = cache / f"{kind}-{ranks}x{steps}{planted}"
+    if run.exists():
+        return run
+    seed = seed or recorded_seed(cache, kind)
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch, Executor() as executor:
+        draft, numbers = Path(scratch, "run"), [flip.rank] if flip else range(ranks)
+        if flip:
+            healthy = enlarged(cache, kind, ranks, steps, seed=seed)
+            shutil.copytree(healthy, draft, copy_function=os.link)
+        draft.mkdir(exist_ok=True)
+        write = functools.partial(write_rank, seed, draft, ranks, steps, flip)
+        seconds = len(numbers) * steps / 1000
+        for _ in executor.map(write, numbers, label=f"writing {run.name}", seconds=seconds):
+            pass
+        draft.rename(run)
+    return run
+
+
+def recorded_seed(cache, kind):
+    seed = cache / f"{kind}-seed"
+    if not (seed / "rank1.h5").exists():
+        record = [sys.executable, "-m", "trace_cli", "record", "--force", "-o", seed, "-n", "2"]
+        training = [WORKLOAD, kind, "--ddp", "--steps", str(SEED_STEPS)]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        subprocess.run([*record, *training], env=environment, stdout=sys.stderr, check=True)
+    return seed
+
+
+def write_rank(seed_folder, run, ranks, steps, flip, number):
+    seed, segments = read_seed(seed_folder), run.with_name(f"segments-{number}")
+    rank = _Rank(seed, Writer(segments), number, ranks, steps)
+    values = Values(seed, number, ranks, flip if flip and flip.rank == number else None)
+    for step in range(steps + 1):
+        model = seed.step_count if step == steps else min(step, seed.step_count - 1)
+        if model < step < steps:
+            values.renew()
+        rank.write_step(step, model, values.readings(step, model))
+    last_notes = rank.write_notes()
+    rank.writer.commit()
+    rank.writer.close()
+    compact(Tables(segments), run / f"rank{number}.h5", last_notes)
+    shutil.rmtree(segments)
+
+
+read_seed = functools.cache(Seed)
+
+
+class _Rank:
+    def __init__(self, seed, writer, number, ranks, steps):
+        self.seed, self.writer, self.number, self.steps = seed, writer, number, steps
+        self.world = list(range(ranks))
+        self.replicas = to_json(self.world)
+        self.random = random.Random(number)
+        self.seqs, self.texts, self.time_ns = {NO_EVENT: NO_EVENT}, {}, 0
+
+    def write_step(self, step, model, readings):
+        """`model` is the seed's step that it repeats."""
+        delay_ns = (step - model) * self.seed.step_ns
+        for record in self._with_late_completions(self.seed.records[model]):
+            jitter = self.random.getrandbits(14)
+            self.time_ns = max(self.time_ns + 1, record.time_ns + delay_ns + jitter)
+            if record.seq not in self.texts:
+                self.texts[record.seq] = to_json(record.details), to_json(record.stack)
+            details, stack = self.texts[record.seq]
+            if changes := self._changes(record, step, model):
+                details = to_json(
+                    {k: v for k, v in (record.details | changes).items() if v is not ...}
+                )
+            self.seqs[record.seq] = self.writer.add_event(
+                record.kind,
+                record.phase,
+                time_ns=self.time_ns,
+                step=step,
+                thread=record.thread,
+                parent=self.seqs.get(record.parent, NO_EVENT),
+                link=self.seqs[record.link],
+                subject=record.subject,
+                details=details if record.details else "",
+                stack=stack if record.stack else "",
+            )
+        for reading, names, fingerprints, tiny in readings:
+            replicas = self.replicas if reading.replicas else ""
+            event = self.seqs[reading.event]
+            self.writer.add_reading(
+                event, reading.role, names, fingerprints, reading.owner, replicas, tiny
+            )
+        if step % 8 == 0:
+            self.writer.commit()
+
+    def write_notes(self):
+        """Return those that `trace record` adds when it finishes a rank."""
+        file, (node, local) = self.seed.file, divmod(self.number, RANKS_PER_NODE)
+        identity = {"rank": self.number, "world_size": len(self.world)}
+        place = {"RANK": self.number, "LOCAL_RANK": local, "WORLD_SIZE": len(self.world)}
+        process, host = file.note(Note.PROCESS), {"host": f"node{node}"}
+        environment = process["environment"] | {name: str(value) for name, value in place.items()}
+        process = process | host | {"pid": 1000 + local, "environment": environment}
+        self.writer.add_note(Note.PROCESS, process)
+        self.writer.add_note(Note.RANK, file.note(Note.RANK) | identity)
+        for prefix, changes in ((Note.GROUP, {"ranks": self.world}), (Note.SOURCE, {})):
+            for name in file.named_notes(prefix):
+                self.writer.add_note(prefix + name, file.note(prefix + name) | changes)
+        launch = file.note(Note.LAUNCH) | host | {"id": f"launch{node}"}
+        return {Note.LAUNCH: launch, Note.ALIVE: self.time_ns / 1e9, Note.DROPPED: {}}
+
+    def _with_late_completions(self, records):
+        """A collective is seen to be done sooner or later, so ranks number their events apart."""
+
+        def place(record):
+            is_completion = record.kind == Kind.COLLECTIVE and record.phase == Phase.END
+            if not is_completion:
+                return record.seq
+            return self.random.uniform(record.link + 0.5, record.seq + 1.5)
+
+        return sorted(records, key=place)
+
+    def _changes(self, record, step, model):
+        """To the details, for the size of the run. `...` removes one."""
+        details = record.details
+        if not details:
+            return None
+        if record.kind == Kind.OPTIMIZER_STEP and "groups" in details:
+            return {"groups": [each | {"lr": self._rate(step)} for each in details["groups"]]}
+        if record.kind == Kind.SCHEDULER_STEP:
+            if record.phase == Phase.BEGIN:
+                return {"horizon": self.steps}
+            return {"position": step, "lr": [self._rate(step)] * len(details["lr"])}
+        if record.kind == Kind.BATCH and "indices" in details:
+            size = details["samples"]
+            block = range(step * size, (step + 1) * size)
+            return {"indices": self.random.sample(block, size) if step == model else ...}
+        if record.kind == Kind.LOADER_PASS:
+            return dict.fromkeys(("length", "sampler_length"), self.steps * details["batch_size"])
+        if record.kind == Kind.SEED and details["seed"]:
+            return {"seed": details["seed"] + self.number}
+        return {"ranks": self.world} if record.kind == Kind.DDP_WRAP else None
+
+    def _rate(self, step):
+        return self.seed.rate * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+
+if __name__ == "__main__":
+    from benchmarks import enlarge  # by a name under which workers find it
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["mlp", "gpt"])
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("cache", type=Path, help="the folder that keeps the runs")
+    parser.add_argument("--flip", type=int, nargs=2, metavar=("RANK", "STEP"))
+    args = parser.parse_args()
+    print(enlarge.enlarged(args.cache, args.kind, args.ranks, args.steps, args.flip))
