@@ -1,7 +1,8 @@
 """A healthy run of any size, from a small real one: `python -m benchmarks.enlarge gpt 8 1000 DIR`.
 
-workload.py is recorded on two ranks under DDP. Each new rank repeats its last step, through the
-recorder's own writer, with fresh values (see enlarge_values.py) and its own order of completions.
+workload.py is recorded on two ranks under DDP. The first node's ranks repeat its last step through
+the recorder's own writer, with fresh values (enlarge_values.py) and their own order of completions.
+The other ranks are variations of those (enlarge_columns.py), in files from the same finishing code.
 """
 
 import argparse
@@ -16,7 +17,8 @@ import tempfile
 from pathlib import Path
 
 from analyzer.executor import Executor
-from benchmarks.enlarge_values import Flip, Seed, Values
+from benchmarks import enlarge_columns
+from benchmarks.enlarge_values import Seed, Values, side_of
 from tracer.format.compact import compact
 from tracer.format.schema import NO_EVENT
 from tracer.format.tables import Tables
@@ -31,9 +33,9 @@ WORKLOAD = Path(__file__).with_name("workload.py")
 def enlarged(cache, kind, ranks, steps, flip=None, seed=None):
     """The run's folder below `cache`, where it is made if need be. `seed` is a recording to use.
 
-    A `Flip` changes one element of one rank's weight before the forward pass of a step.
+    `flip` is a rank and a step, before whose forward pass one element of a weight changes.
     """
-    cache, flip = Path(cache).absolute(), flip and Flip(*flip)
+    cache, flip = Path(cache).absolute(), flip and enlarge_columns.Flip(*flip)
     if ranks < 2 or steps < SEED_STEPS:
         raise ValueError(f"a run needs at least 2 ranks and {SEED_STEPS} steps")
     if flip and not (0 <= flip.rank < ranks and 0 < flip.step < steps):
@@ -45,15 +47,18 @@ def enlarged(cache, kind, ranks, steps, flip=None, seed=None):
     seed = seed or recorded_seed(cache, kind)
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch, Executor() as executor:
-        draft, numbers = Path(scratch, "run"), [flip.rank] if flip else range(ranks)
+        draft = Path(scratch, "run")
         if flip:
             healthy = enlarged(cache, kind, ranks, steps, seed=seed)
             shutil.copytree(healthy, draft, copy_function=os.link)
-        draft.mkdir(exist_ok=True)
-        write = functools.partial(write_rank, seed, draft, ranks, steps, flip)
-        seconds = len(numbers) * steps / 1000
-        for _ in executor.map(write, numbers, label=f"writing {run.name}", seconds=seconds):
-            pass
+            enlarge_columns.flip(draft / f"rank{flip.rank}.h5", flip.step)
+        else:
+            draft.mkdir()
+            first, rest = range(ranks)[:RANKS_PER_NODE], range(ranks)[RANKS_PER_NODE:]
+            for write, numbers in ((write_rank, first), (write_sibling, rest)):
+                work = functools.partial(write, seed, draft, ranks, steps)
+                seconds = len(numbers) * steps / 1000
+                list(executor.map(work, numbers, label=f"writing {run.name}", seconds=seconds))
         draft.rename(run)
     return run
 
@@ -68,20 +73,43 @@ def recorded_seed(cache, kind):
     return seed
 
 
-def write_rank(seed_folder, run, ranks, steps, flip, number):
+def write_rank(seed_folder, run, ranks, steps, number):
     seed, segments = read_seed(seed_folder), run.with_name(f"segments-{number}")
     rank = _Rank(seed, Writer(segments), number, ranks, steps)
-    values = Values(seed, number, ranks, flip if flip and flip.rank == number else None)
+    values = Values(seed, number, ranks)
     for step in range(steps + 1):
         model = seed.step_count if step == steps else min(step, seed.step_count - 1)
         if model < step < steps:
             values.renew()
-        rank.write_step(step, model, values.readings(step, model))
-    last_notes = rank.write_notes()
+        rank.write_step(step, model, values.readings(model))
     rank.writer.commit()
     rank.writer.close()
-    compact(Tables(segments), run / f"rank{number}.h5", last_notes)
+    compact(Tables(segments), run / f"rank{number}.h5", notes_of(seed, number, ranks, steps))
     shutil.rmtree(segments)
+
+
+def write_sibling(seed_folder, run, ranks, steps, number):
+    pair, target = (run / "rank2.h5", run / "rank3.h5"), run / f"rank{number}.h5"
+    notes = notes_of(read_seed(seed_folder), number, ranks, steps)
+    enlarge_columns.write_sibling(pair, target, number, side_of(number, ranks), notes)
+
+
+def notes_of(seed, number, ranks, steps):
+    file, (node, local) = seed.file, divmod(number, RANKS_PER_NODE)
+    place = {"RANK": str(number), "LOCAL_RANK": str(local), "WORLD_SIZE": str(ranks)}
+    process, host = file.note(Note.PROCESS), {"host": f"node{node}"}
+    own = {"pid": 1000 + local, "environment": process["environment"] | place}
+    notes = {
+        Note.PROCESS: process | host | own,
+        Note.RANK: file.note(Note.RANK) | {"rank": number, "world_size": ranks},
+        Note.LAUNCH: file.note(Note.LAUNCH) | host | {"id": f"launch{node}"},
+        Note.ALIVE: file.note(Note.ALIVE) + (steps - seed.step_count) * seed.step_ns / 1e9,
+        Note.DROPPED: {},
+    }
+    for prefix, changes in ((Note.GROUP, {"ranks": list(range(ranks))}), (Note.SOURCE, {})):
+        names = (prefix + name for name in file.named_notes(prefix))
+        notes |= {name: file.note(name) | changes for name in names}
+    return notes
 
 
 read_seed = functools.cache(Seed)
@@ -128,22 +156,6 @@ class _Rank:
             )
         if step % 8 == 0:
             self.writer.commit()
-
-    def write_notes(self):
-        """Return those that `trace record` adds when it finishes a rank."""
-        file, (node, local) = self.seed.file, divmod(self.number, RANKS_PER_NODE)
-        identity = {"rank": self.number, "world_size": len(self.world)}
-        place = {"RANK": self.number, "LOCAL_RANK": local, "WORLD_SIZE": len(self.world)}
-        process, host = file.note(Note.PROCESS), {"host": f"node{node}"}
-        environment = process["environment"] | {name: str(value) for name, value in place.items()}
-        process = process | host | {"pid": 1000 + local, "environment": environment}
-        self.writer.add_note(Note.PROCESS, process)
-        self.writer.add_note(Note.RANK, file.note(Note.RANK) | identity)
-        for prefix, changes in ((Note.GROUP, {"ranks": self.world}), (Note.SOURCE, {})):
-            for name in file.named_notes(prefix):
-                self.writer.add_note(prefix + name, file.note(prefix + name) | changes)
-        launch = file.note(Note.LAUNCH) | host | {"id": f"launch{node}"}
-        return {Note.LAUNCH: launch, Note.ALIVE: self.time_ns / 1e9, Note.DROPPED: {}}
 
     def _with_late_completions(self, records):
         """A collective is seen to be done sooner or later, so ranks number their events apart."""

@@ -6,7 +6,6 @@ Sketches stay linear, so the reduced gradient is the mean of the local ones.
 """
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +14,6 @@ from tracer.format.vocabulary import Kind, Role
 from tracer.format.writer import to_json
 
 WEIGHTS = (Role.WEIGHT, Role.UPDATED_WEIGHT)
-FLIPPED_TENSOR, FLIPPED_BY = 2, 2**-7  # its place among the weights; what one element gains
-
-
-class Flip(NamedTuple):
-    rank: int
-    step: int
 
 
 class Seed:
@@ -71,14 +64,17 @@ def _placed(file):
         seen[key] += 1
 
 
+def side_of(number, ranks):
+    """Neighbours stray from the mean in opposite directions."""
+    return 0 if number == ranks - 1 and ranks % 2 else (-1) ** number
+
+
 class Values:
-    def __init__(self, seed, number, ranks, flip):
-        self.seed, self.number, self.flip = seed, number, flip
+    def __init__(self, seed, number, ranks):
+        self.seed, self.number, self.side = seed, number, side_of(number, ranks)
         self.shared, self.paired, self.own = (
             np.random.default_rng(key) for key in ((0, 0), (1, number // 2), (2, number))
         )
-        # Neighbours stray from the mean in opposite directions.
-        self.side = 0 if number == ranks - 1 and ranks % 2 else (-1) ** number
         ours, theirs = seed.fingerprints["sketch"], seed.twins["sketch"]
         self.mean, self.spread = (ours + theirs) / 2, (ours - theirs) / 2
         self.is_own = seed.fingerprints["hash"] != seed.twins["hash"]
@@ -99,15 +95,12 @@ class Values:
         self.rows[seed.previous[self.is_carried]] = before[self.is_carried]
         self.rows[seed.new] = fresh
 
-    def readings(self, step, model):
+    def readings(self, model):
         for reading, names, numbers, tiny, is_on_all in self.seed.readings[model]:
             if self.number and not is_on_all:  # what the root of a broadcast sends
                 continue
-            fingerprints = self.rows[numbers]
-            if self.flip and step >= self.flip.step and reading.role in WEIGHTS:
-                fingerprints["hash"][FLIPPED_TENSOR] ^= 1
-                fingerprints["sketch"][FLIPPED_TENSOR, 0] += FLIPPED_BY
-            yield reading, names, fingerprints, {i: self._tiny(row) for i, row in tiny.items()}
+            values = {index: self._tiny(row) for index, row in tiny.items()}
+            yield reading, names, self.rows[numbers], values
 
     def _varied(self, numbers, turn, scale):
         rows, is_own = self.seed.fingerprints[numbers], self.is_own[numbers]
