@@ -10,11 +10,12 @@ from tracer.format.vocabulary import Kind, Role
 from .collectives import carries_tensors
 from .events import Event
 from .rank import Rank
-from .remembering import remembered
+from .remembering import compared, remembered
 from .run import Run
 from .steps import Step
 
 _STEPS_LOOKED_AT = 8
+_Gradient = tuple[tuple[str, str, int], tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def first_blend(run: Run) -> Blend | None:
     for number in range(min(run.step_count, _STEPS_LOOKED_AT)):
         sharers: dict[tuple[str, str, int], dict[int, tuple[int, int]]] = defaultdict(dict)
         for rank in run.ranks.values():
-            for key, own in _gradients(rank, number):
+            for key, own in _first_gradients(rank)[number]:
                 sharers[key][rank.number] = own
         weights = {
             name: {rank: weight for rank, (weight, _) in by_rank.items()}
@@ -61,7 +62,12 @@ def first_blend(run: Run) -> Blend | None:
     return None
 
 
-def _gradients(rank: Rank, number: int) -> Iterator[tuple[tuple[str, str, int], tuple[int, int]]]:
+@compared
+def _first_gradients(rank: Rank) -> list[list[_Gradient]]:
+    return [list(_gradients(rank, number)) for number in range(_STEPS_LOOKED_AT)]
+
+
+def _gradients(rank: Rank, number: int) -> Iterator[_Gradient]:
     """A parameter with its applied gradient's hash, then its weight's and its local gradient's."""
     step = rank.steps[min(number, rank.step_count)]
     weights: dict[Key, int] = {}

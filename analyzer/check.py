@@ -1,18 +1,21 @@
 """Runs the rules on a run, and puts what they find in order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .baseline.causes import unexplained
 from .baseline.change import Change, Evidence
 from .baseline.judging import Baseline
 from .config import Config
+from .executor import Executor
 from .finding import Fault, Finding, Severity
+from .remembering import Summary
 from .rule import Rule
 from .rules import all_rules
 from .run import Run
+from .survey import survey
 
 
 class Skipped(NamedTuple):
@@ -34,10 +37,21 @@ class Verdict:
         return [finding for finding in self.findings if finding.is_alarm]
 
 
-def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -> Verdict:
-    """`against` are good runs of the same training. One of another model is a TraceError."""
-    config, baseline = config or Config(), Baseline(run, against)
+def check(
+    run: Run,
+    config: Config | None = None,
+    against: Sequence[Run] = (),
+    executor: Executor | None = None,
+) -> Verdict:
+    """`against` are good runs of the same training. One of another model is a TraceError.
+
+    With an executor, the ranks are summarised there and not held in memory.
+    """
+    config = config or Config()
     rules = {rule.name: rule for rule in config.choose(all_rules())}
+    if executor:
+        survey(run, executor, _summaries_for(rules))
+    baseline = Baseline(run, against)
     findings, applied, skipped = [], [], []
     evidence: dict[str, Evidence] = {}
     for rule in rules.values():
@@ -60,6 +74,14 @@ def check(run: Run, config: Config | None = None, against: Sequence[Run] = ()) -
     wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
     ignored, paths = len(causes) - len(wanted), [good.path for good in against]
     return Verdict(wanted, applied, skipped, ignored, paths, baseline.notes)
+
+
+def _summaries_for(rules: Iterable[str]) -> Iterator[Summary[Any]]:
+    """Those of these rules' files, and those that all rules share."""
+    files = {f".rules.{name.replace('-', '_')}" for name in rules}
+    for (module, _), summary in sorted(Summary.all.items()):
+        if module in files or not module.startswith(".rules."):
+            yield summary
 
 
 def _lack(run: Run, rule: Rule) -> str | None:

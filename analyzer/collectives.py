@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
-from typing import Any
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, overload
+
+import numpy as np
 
 from tracer.format.vocabulary import Kind, Note
 
 from .events import Event
 from .rank import Rank
-from .remembering import remembered
+from .remembering import compared, remembered
 from .run import Run, is_lost_peer
 
 POINT_TO_POINT = ("send", "recv")
@@ -21,6 +23,7 @@ _TIMEOUT = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
 
 # The members, the group's label and backend, and the tag of a send.
 _Channel = tuple[tuple[int, ...], str, str, int | None]
+_CALL = np.dtype([("step", "i4"), ("seq", "i8"), ("form", "i4")])
 
 
 @dataclass(frozen=True)
@@ -60,31 +63,98 @@ def signature(call: Event) -> tuple[object, ...]:
     )
 
 
+class _Calls(NamedTuple):
+    """A rank's."""
+
+    by_channel: dict[_Channel, np.ndarray]
+    forms: list[tuple[tuple[object, ...], tuple[int, ...]]]  # signature, all-reduce's shape
+    unpaired: set[tuple[str, str]]  # the groups in which it receives from any rank
+
+
+@dataclass(frozen=True, eq=False)
+class Series(Sequence[Meeting]):
+    """The meetings of a group, or of a pair of ranks. Only those asked for are read."""
+
+    run: Run
+    members: tuple[int, ...]
+    backend: str
+    calls: dict[int, np.ndarray]  # by rank
+
+    def __len__(self) -> int:
+        return max(map(len, self.calls.values()))
+
+    @overload
+    def __getitem__(self, index: int) -> Meeting: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Meeting]: ...
+
+    def __getitem__(self, index: int | slice) -> Meeting | list[Meeting]:
+        if isinstance(at := range(len(self))[index], range):
+            return [self[each] for each in at]
+        rows = {number: calls.item(at) for number, calls in self.calls.items() if at < len(calls)}
+        calls = {n: self.run.ranks[n].event(step, seq) for n, (step, seq, _) in rows.items()}
+        return Meeting(self.members, calls, self.backend)
+
+    def signature(self, index: int) -> tuple[object, ...]:
+        """On the lowest rank, which must have come to that meeting."""
+        number, calls = next(iter(self.calls.items()))
+        return _calls(self.run.ranks[number]).forms[calls["form"].item(index)][0]
+
+    def incomplete(self) -> Iterator[Meeting]:
+        """Those that a member with a trace never came to."""
+        traced = [number for number in self.members if number in self.run.ranks]
+        start = min((len(self.calls.get(number, ())) for number in traced), default=len(self))
+        return (self[index] for index in range(start, len(self)))
+
+    def uneven(self) -> Iterator[Meeting]:
+        """Those whose calls differ in their signatures, or in the shapes of an all-reduce."""
+        numbers: dict[object, int] = {}
+        seen, differ = np.full(len(self), -1), np.zeros(len(self), bool)
+        for number, calls in self.calls.items():
+            forms = _calls(self.run.ranks[number]).forms
+            own = np.array([numbers.setdefault(each, len(numbers)) for each in forms])[
+                calls["form"]
+            ]
+            differ[: len(own)] |= (seen[: len(own)] >= 0) & (seen[: len(own)] != own)
+            seen[: len(own)] = own
+        return (self[index] for index in np.flatnonzero(differ).tolist())
+
+
 @remembered
-def meetings(run: Run) -> list[list[Meeting]]:
-    """One sequence for each group, and for each pair of ranks that send and receive."""
-    calls: dict[_Channel, dict[int, list[Event]]] = defaultdict(lambda: defaultdict(list))
-    unpaired = set()
+def meetings(run: Run) -> list[Series]:
+    """One series for each group, and for each pair of ranks that send and receive."""
+    calls: dict[_Channel, dict[int, np.ndarray]] = defaultdict(dict)
     for rank in run.ranks.values():
-        for call, group in _calls_with_groups(rank):
-            members, channel = tuple(group["ranks"]), (call.details["group"], group["backend"])
-            if call.subject not in POINT_TO_POINT:
-                calls[members, *channel, None][rank.number].append(call)
-            elif "peer" not in call.details:  # it receives from any rank
-                unpaired.add(channel)
-            else:
-                pair = (rank.number, members[call.details["peer"]])
-                pair = pair if call.subject == "send" else (pair[1], pair[0])
-                tag = 0 if group["backend"] == "nccl" else call.details.get("tag", 0)  # it has none
-                calls[pair, *channel, tag][rank.number].append(call)
-    sequences = []
-    for (members, label, backend, tag), by_rank in calls.items():
-        if tag is None or (label, backend) not in unpaired:
-            rows = (zip(by_rank, row, strict=True) for row in zip_longest(*by_rank.values()))
-            sequences.append(
-                [Meeting(members, {r: call for r, call in row if call}, backend) for row in rows]
-            )
-    return sequences
+        for channel, each in _calls(rank).by_channel.items():
+            calls[channel][rank.number] = each
+    unpaired = {group for rank in run.ranks.values() for group in _calls(rank).unpaired}
+    return [
+        Series(run, members, backend, by_rank)
+        for (members, label, backend, tag), by_rank in calls.items()
+        if tag is None or (label, backend) not in unpaired
+    ]
+
+
+@compared
+def _calls(rank: Rank) -> _Calls:
+    calls: dict[_Channel, list[tuple[int, int, int]]] = defaultdict(list)
+    forms: dict[tuple[tuple[object, ...], tuple[int, ...]], int] = {}
+    unpaired = set()
+    for call, group in _calls_with_groups(rank):
+        members, channel = tuple(group["ranks"]), (call.details["group"], group["backend"])
+        shape = tuple(call.details.get("shape", ())) if call.subject == "all_reduce" else ()
+        row = (call.step, call.seq, forms.setdefault((signature(call), shape), len(forms)))
+        if call.subject not in POINT_TO_POINT:
+            calls[members, *channel, None].append(row)
+        elif "peer" not in call.details:
+            unpaired.add(channel)
+        else:
+            pair = (rank.number, members[call.details["peer"]])
+            pair = pair if call.subject == "send" else (pair[1], pair[0])
+            tag = 0 if group["backend"] == "nccl" else call.details.get("tag", 0)  # it has none
+            calls[pair, *channel, tag].append(row)
+    return _Calls({key: np.array(each, _CALL) for key, each in calls.items()}, [*forms], unpaired)
 
 
 def _calls_with_groups(rank: Rank) -> Iterator[tuple[Event, dict[str, Any]]]:
@@ -125,21 +195,25 @@ class Wait:
 @remembered
 def open_waits(run: Run) -> list[Wait]:
     """The first of each sequence. That a call returned proves nothing: NCCL only enqueues it."""
-    awaited = {wait.link for rank in run.ranks.values() for wait in rank.of_kind(Kind.WAIT)}
 
     def waits_in(rank: Rank, call: Event) -> bool:
-        is_only_posted = call.details.get("direct") and call not in awaited
+        is_only_posted = call.details.get("direct") and not _is_awaited(rank, call)
         # A trace that stops while its peers go on shows a full disk and no hang.
         return not (rank.ended_well or is_only_posted or rank.step_count > call.step + 2)
 
-    def waits(sequence: list[Meeting]) -> Iterator[Wait]:
-        for meeting in sequence:
+    def waits(sequence: Series) -> Iterator[Wait]:
+        for meeting in sequence.incomplete():
             if absent := [run.ranks[number] for number in meeting.absent if number in run.ranks]:
                 present = [run.ranks[number] for number in meeting.calls]
                 if waiting := [r for r in present if waits_in(r, meeting.calls[r.number])]:
                     yield Wait(meeting, waiting, absent)
 
     return [wait for sequence in meetings(run) for wait in islice(waits(sequence), 1)]
+
+
+def _is_awaited(rank: Rank, call: Event) -> bool:
+    later = takewhile(lambda wait: wait.seq > call.seq, reversed(rank.of_kind(Kind.WAIT)))
+    return any(wait.link is call for wait in later)
 
 
 def has_timed_out(rank: Rank) -> bool:

@@ -29,5 +29,4 @@ def against_the_recent(rank: Rank, figure: str) -> Iterator[tuple[int, float, li
 
 def is_outlier(value: float, recent: list[float], factor: float) -> bool:
     """Far above both the usual level and all that was seen lately."""
-    usual = statistics.median(recent)
-    return usual > 0 and value > factor * usual and value > 2 * max(recent)
+    return value > 2 * max(recent) and 0 < factor * statistics.median(recent) < value

@@ -9,6 +9,7 @@ from tracer.format.vocabulary import Kind, Role
 from .collectives import REDUCING
 from .remembering import remembered
 from .replicas import Moment, Replicas, moments
+from .restores import between
 from .run import Run
 
 _EQUALISING = (*REDUCING, "broadcast", "all_gather")
@@ -40,7 +41,7 @@ def _drift(replicas: Replicas, history: list[Moment]) -> Drift:
     gap: list[Moment] = []
     longest_closed = -1
     for moment in history:
-        if moment.difference:
+        if moment.differs:
             if moment.role != Role.GRADIENT or _was_meant_to_be_final(moment):
                 gap.append(moment)
         elif gap and moment.is_of_weights:
@@ -61,8 +62,8 @@ def _is_averaged(last: Moment) -> bool:
     rank, event, _ = last.first
     sent = {
         value
-        for call in rank.of_kind(Kind.COLLECTIVE)
-        if call.seq > event.seq and call.details.get("op") in ("sum", "avg")
+        for call in between(rank, Kind.COLLECTIVE, event.seq)
+        if call.details.get("op") in ("sum", "avg")
         for value in call.column(Role.SENT, "hash").values()
     }
     weights = {tensor.hash for tensor in last.tensors(rank.number).values()}
@@ -72,7 +73,7 @@ def _is_averaged(last: Moment) -> bool:
 def _was_meant_to_be_final(gradients: Moment) -> bool:
     """For gradients that no optimizer read: the program may reduce them itself, or not care."""
     rank, backward, reading = gradients.first
-    following = [event for event in rank.of_kind(Kind.BACKWARD) if event.seq > backward.seq]
+    following = between(rank, Kind.BACKWARD, backward.seq)
     end = following[0].seq if following else rank.events[-1].seq
     if _carries(gradients, backward.last_seq, end, REDUCING):
         return False

@@ -1,13 +1,15 @@
 """What each update did to each parameter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
+from tracer.format.digests import Contents, Digest
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
-from .events import Event
+from .events import Event, hashes_of, keys_of
 from .rank import Rank
 from .remembering import remembered
 from .updates import Update
@@ -15,7 +17,7 @@ from .updates import Update
 HALF_PRECISION = ("float16", "bfloat16")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Effect:
     update: Update
     held: frozenset[Key]  # the parameters that the optimizer has
@@ -24,32 +26,60 @@ class Effect:
     unmoved: frozenset[Key]  # those of them that kept their bits
 
 
+class _Weights:
+    """Their latest hashes. Most readings have the same tensors as the last, and simply replace it."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Contents, Digest] = {}  # the latest last
+
+    def see(self, digests: Iterable[Digest]) -> None:
+        for digest in digests:
+            self._digests.pop(digest.contents, None)
+            self._digests[digest.contents] = digest
+
+    def see_if_unknown(self, digests: Iterable[Digest]) -> None:
+        known = list(self._digests.values())
+        self._digests = {}
+        self.see([*digests, *known])
+
+    def kept_by(self, digests: Sequence[Digest]) -> Iterable[Key]:
+        latest = next(reversed(self._digests.values()), None)
+        if latest and len(digests) == 1 and digests[0].contents is latest.contents:
+            return compress(latest.contents.keys, (digests[0].hashes == latest.hashes).tobytes())
+        before = hashes_of(self._digests.values())
+        return [key for key, each in hashes_of(digests).items() if each == before.get(key)]
+
+
 @remembered
 def effects(rank: Rank) -> list[Effect]:
     """Of the updates that ran and whose tensors the trace holds."""
     found: list[Effect] = []
-    hashes: dict[Key, int] = {}
+    weights = _Weights()
     sets: dict[frozenset[Key], frozenset[Key]] = {}  # most steps have the same ones
     for step in rank.steps:
-        readers = [e for e in step.of_kind(Kind.FORWARD, Kind.BACKWARD) if e.read_as(Role.WEIGHT)]
+        readers = step.of_kind(Kind.FORWARD, Kind.BACKWARD)
         for update in [*step.updates, None]:
             while readers and (update is None or readers[0].seq < update.call.last_seq):
                 reader = readers.pop(0)
-                seen = reader.column(Role.WEIGHT, "hash")
-                # A closure sees trial weights, which are not those before the update.
-                hashes = seen | hashes if reader.inside(Kind.OPTIMIZER_STEP) else hashes | seen
+                if seen := reader.digests(Role.WEIGHT):
+                    # A closure sees trial weights, which are not those before the update.
+                    is_trial = reader.inside(Kind.OPTIMIZER_STEP)
+                    (weights.see_if_unknown if is_trial else weights.see)(seen)
             if update is None:
                 break
-            after = update.weights("hash")
-            if after:
-                norms, broken = update.gradients("norm"), update.gradients("nonfinite")
-                pushed = [key for key, norm in norms.items() if norm > 0 and not broken[key]]
-                unmoved = [key for key in pushed if key in after and after[key] == hashes.get(key)]
-                if any(broken.values()):  # a fused optimizer skips the whole update
-                    unmoved = []
-                parts = map(frozenset, (after, norms, pushed, unmoved))
-                found.append(Effect(update, *(sets.setdefault(part, part) for part in parts)))
-            hashes |= after
+            updated, applied = update.outermost_step.digests(Role.UPDATED_WEIGHT), update.applied
+            if held := keys_of(updated, "keys"):
+                broken, pushed = keys_of(applied, "nonfinite"), keys_of(applied, "nonzero")
+                # A fused optimizer skips the whole update if one gradient is not finite.
+                unmoved = pushed.intersection(() if broken else weights.kept_by(updated))
+                parts = (
+                    held,
+                    keys_of(applied, "keys"),
+                    pushed - broken if broken else pushed,
+                    unmoved,
+                )
+                found.append(Effect(update, *[sets.setdefault(part, part) for part in parts]))
+            weights.see(updated)
     return found
 
 

@@ -1,9 +1,10 @@
 """Joins a file's records into events: each call with its outcome, its callees and its tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from tracer.format.digests import Digest
 from tracer.format.reader import Key, Location, Reading, Tensor, TraceFile
 from tracer.format.vocabulary import Kind, Phase, Role
 
@@ -76,13 +77,17 @@ class Event:
 
     def inside(self, *kinds: Kind) -> "Event | None":
         """The outermost enclosing call of one of these kinds."""
-        return next((e for e in reversed(list(self.ancestors())) if e.kind in kinds), None)
+        found, event = None, self.parent
+        while event is not None:
+            found, event = event if event.kind in kinds else found, event.parent
+        return found
 
     def descendants(self, kind: Kind) -> Iterator["Event"]:
         for child in self.children:
             if child.kind == kind:
                 yield child
-            yield from child.descendants(kind)
+            if child.children:
+                yield from child.descendants(kind)
 
     def read_as(self, role: str, owner: str | None = None) -> list[Reading]:
         return [r for r in self.readings if r.role == role and owner in (None, r.owner)]
@@ -102,45 +107,82 @@ class Event:
             values |= reading.column(field)
         return values
 
-    def nonzero(self, role: str) -> set[Key]:
+    def digests(self, role: str) -> list[Digest]:
+        """For what is asked in every step: unlike tensors and columns, they stay in memory."""
+        return [reading.digest for reading in self.readings if reading.role == role]
+
+    def hashes(self, role: str) -> dict[Key, int]:
+        """The column `hash`, from the digests."""
+        return hashes_of(self.digests(role))
+
+    def nonzero(self, role: str) -> frozenset[Key]:
         """The tensors that have a finite element other than zero."""
-        return {key for key, norm in self.column(role, "norm").items() if norm > 0}
+        return keys_of(self.digests(role), "nonzero")
 
     def nonfinite(self, role: str) -> list[Key]:
-        return [key for key, count in self.column(role, "nonfinite").items() if count]
+        broken = keys_of(self.digests(role), "nonfinite")
+        return [key for key in self.hashes(role) if key in broken] if broken else []
 
     def rollups(self, role: str) -> tuple[int, ...]:
         """Equal for equal tensors, also where their detail was dropped."""
-        return tuple(reading.rollup for reading in self.read_as(role))
+        return tuple([reading.rollup for reading in self.readings if reading.role == role])
 
     def value(self, role: str) -> float | None:
         """Of the first tensor, if that is one number."""
-        return next((tensor.value for tensor in self.tensors(role).values()), None)
+        for reading in self.readings:
+            if reading.role == role and reading.digest.marks:
+                return reading.value
+        return None
 
     def position(self, role: str) -> int:
         """The sequence number at which the tensors of a role were read."""
         return self.seq if role in READ_ON_ENTRY else self.last_seq
 
 
-def load_events(file: TraceFile) -> list[Event]:
-    """In the order in which they began."""
+def hashes_of(digests: Iterable[Digest]) -> dict[Key, int]:
+    hashes: dict[Key, int] = {}
+    for digest in digests:
+        hashes.update(zip(digest.contents.keys, digest.hashes.tolist(), strict=True))
+    return hashes
+
+
+def keys_of(
+    digests: Iterable[Digest], which: Literal["keys", "nonzero", "nonfinite"]
+) -> frozenset[Key]:
+    """Of a tensor that was read twice, the later reading counts."""
+    keys: frozenset[Key] = frozenset()
+    for digest in digests:
+        keys = (keys - digest.keys) | getattr(digest, which) if keys else getattr(digest, which)
+    return keys
+
+
+def load_events(
+    file: TraceFile, rows: range | None = None, readings: range | None = None
+) -> list[Event]:
+    """In the order in which they began. The ranges are of rows, and default to all."""
     events: dict[int, Event] = {}
-    for record in file.records():
+    ending, instant = int(Phase.END), int(Phase.INSTANT)
+    for record in file.records(rows):
         seq, time_ns, step, thread, phase, kind, parent, link, subject, details, stack = record
-        if phase == Phase.END:
+        if phase == ending:
             if call := events.get(link):
                 call.end_seq, call.end_ns, call.outcome = seq, time_ns, details
             continue
-        instant, caller = phase == Phase.INSTANT, events.get(parent)
-        event = Event(seq, kind, subject, details, stack, thread, time_ns, instant, caller)
+        caller = events.get(parent)
+        event = Event(seq, kind, subject, details, stack, thread, time_ns, phase == instant, caller)
         event.link, event.counted_step = events.get(link), step
-        if instant:
+        if event.is_instant:
             event.end_seq, event.end_ns = seq, time_ns
         if caller:
             caller.children.append(event)
         events[seq] = event
-    for reading in file.readings():
+    for reading in file.readings(readings):
         if owner := events.get(reading.event):
+            reading.event = owner.seq  # one object for both
             # A later reading replaces an earlier one, as when a closure makes the gradients.
-            owner.readings = [*(r for r in owner.readings if r.slot != reading.slot), reading]
+            for earlier in owner.readings:
+                if earlier.role == reading.role and earlier.slot == reading.slot:
+                    owner.readings.remove(earlier)
+                    break
+            owner.readings.append(reading)
     return list(events.values())

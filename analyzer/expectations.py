@@ -51,7 +51,7 @@ def _parameters_fitting(patterns: Sequence[str]) -> Need:
     def lack(run: Run) -> str | None:
         """A misspelt pattern must not pass for a check that held."""
         events = (e for rank in run.ranks.values() for step in rank.steps[:4] for e in step.events)
-        names = {name for event in events for _, name in event.column(Role.WEIGHT, "hash")}
+        names = {name for event in events for _, name in event.hashes(Role.WEIGHT)}
         idle = [each for each in patterns if not any(fits(name, [each]) for name in names)]
         return f"no parameter's name fits '{idle[0]}'" if idle else None
 
@@ -64,7 +64,7 @@ def _weights(rank: Rank, patterns: Sequence[str]) -> Iterator[tuple[Event, dict[
     for step in rank.steps:
         first = step.training_forwards[:1]
         for event in first + [each for each in step.events if each in updates]:
-            hashes = event.column(Role.UPDATED_WEIGHT if event in updates else Role.WEIGHT, "hash")
+            hashes = event.hashes(Role.UPDATED_WEIGHT if event in updates else Role.WEIGHT)
             yield (
                 event,
                 {(rank.shared_name(o), n): h for (o, n), h in hashes.items() if fits(n, patterns)},

@@ -8,6 +8,7 @@ from tracer.format.errors import TraceError
 
 from .check import Verdict, check
 from .config import Config
+from .executor import Executor
 from .finding import Finding
 from .run import Run
 
@@ -22,9 +23,14 @@ class Look(NamedTuple):
 
 class Follower:
     def __init__(
-        self, reopen: Callable[[], Run], config: Config, against: Sequence[Run] = ()
+        self,
+        reopen: Callable[[], Run],
+        config: Config,
+        against: Sequence[Run] = (),
+        executor: Executor | None = None,
     ) -> None:
         self._reopen, self._config, self._against = reopen, config, against
+        self._executor = executor
         self._seen: set[object] = set()
         self._due = 0.0
 
@@ -35,7 +41,7 @@ class Follower:
             return None
         try:
             run = self._reopen()
-            verdict = check(run, self._config, self._against)
+            verdict = check(run, self._config, self._against, self._executor)
         except (TraceError, OSError):
             return None
         finally:
@@ -56,5 +62,5 @@ class Follower:
                 yield look
             time.sleep(0.2)
         run = self._reopen()
-        verdict = check(run, self._config, self._against)
+        verdict = check(run, self._config, self._against, self._executor)
         yield Look(run, verdict, self.news_in(verdict))

@@ -77,7 +77,7 @@ def final_moments(run: Run) -> Iterator[Moment]:
     """Leaves out gradients that were read before the program itself reduced them."""
     for drift in drifts(run):
         final = {*drift.unexplained, *drift.deliberate}
-        yield from (m for m in drift.moments if m in final or not m.difference)
+        yield from (m for m in drift.moments if m in final or not m.differs)
 
 
 def replica_distances(run: Run, first: Appearance, of_weights: bool) -> dict[int, float]:

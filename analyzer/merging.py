@@ -1,12 +1,29 @@
-"""Joins what ranks find about their own shards of one model."""
+"""Joins what is found on single ranks."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from .finding import Fault
+from .rank import Rank
+from .remembering import summarised
 from .rule import Check
 from .run import Run
+
+
+def rank_by_rank(check: Callable[[Rank], Iterable[Fault]]) -> Check:
+    """For a check that judges each rank alone, and so can run wherever that rank is read."""
+
+    @summarised
+    @functools.wraps(check)
+    def faults_of(rank: Rank) -> list[Fault]:
+        return list(check(rank))
+
+    def of_all(run: Run) -> Iterator[Fault]:
+        return (fault for rank in run.ranks.values() for fault in faults_of(rank))
+
+    of_all.__doc__ = check.__doc__
+    return of_all
 
 
 def one_for_all_shards(check: Check) -> Check:

@@ -3,6 +3,8 @@
 from tracer.format.vocabulary import Kind, Role
 
 from .partners import data_parallel_groups
+from .rank import Rank
+from .remembering import summarised
 from .replicas import moments
 from .rule import Need
 from .run import Run
@@ -41,8 +43,12 @@ def data_parallelism(run: Run) -> str | None:
 
 
 def shards(run: Run) -> str | None:
-    for rank in run.ranks.values():
-        for backward in rank.of_kind(Kind.BACKWARD)[:8]:
-            if any("whole_shape" in t.layout for t in backward.tensors(Role.GRADIENT).values()):
-                return two_ranks(run)
-    return "no gradient is a declared shard"
+    ranks = run.ranks.values()
+    return two_ranks(run) if any(map(has_shards, ranks)) else "no gradient is a declared shard"
+
+
+@summarised
+def has_shards(rank: Rank) -> bool:
+    backwards = rank.of_kind(Kind.BACKWARD)[:8]
+    digests = (digest for each in backwards for digest in each.digests(Role.GRADIENT))
+    return any("whole_shape" in layout for each in digests for layout in each.contents.layouts)

@@ -49,13 +49,17 @@ def open_run(path: Path | None = None, attempt: int | None = None) -> Run:
         if not ranks:
             raise TraceError(problems[0])
         runs.append(Run(path, ranks, number, attempts, problems))
-        if len(attempts) == 1 or any(rank.of_kind(Kind.BACKWARD) for rank in ranks.values()):
+        if len(attempts) == 1 or any(map(_has_trained, ranks.values())):
             return runs[-1]
     if not runs:
         raise TraceError(
             unreadable[0] if unreadable else f"no rank has recorded anything in {path}"
         )
     return runs[0]
+
+
+def _has_trained(rank: Rank) -> bool:
+    return any(record.kind == Kind.BACKWARD for record in rank.file.records())
 
 
 def _require_run(path: Path) -> None:

@@ -1,14 +1,16 @@
 """The ranks that average their gradients, and so should be given different data."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from math import prod
+
+import numpy as np
 
 from tracer.format.vocabulary import Kind, Role
 
 from .collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
 from .rank import Rank
-from .remembering import remembered
+from .remembering import compared, remembered
 from .run import Run
 from .steps import Step
 
@@ -17,12 +19,8 @@ _STEPS_LOOKED_AT = 8
 
 @remembered
 def data_parallel_groups(run: Run) -> list[list[Rank]]:
-    groups = {
-        group
-        for rank in run.ranks.values()
-        for step in rank.steps[:_STEPS_LOOKED_AT]
-        for group in _averaging_in(rank, step)
-    }
+    ranks = run.ranks.values() if len(run.ranks) > 1 else ()
+    groups = {group for rank in ranks for group in _averaging_groups(rank)}
     # With hybrid sharding a rank averages over two groups, which together make one.
     joined: list[set[int]] = []
     for group in sorted(groups):
@@ -30,6 +28,11 @@ def data_parallel_groups(run: Run) -> list[list[Rank]]:
         joined = [each for each in joined if each not in touching] + [set(group).union(*touching)]
     present = ([run.ranks[n] for n in sorted(each) if n in run.ranks] for each in joined)
     return [ranks for ranks in present if len(ranks) > 1]
+
+
+@compared
+def _averaging_groups(rank: Rank) -> set[tuple[int, ...]]:
+    return {group for step in rank.steps[:_STEPS_LOOKED_AT] for group in _averaging_in(rank, step)}
 
 
 def _averaging_in(rank: Rank, step: Step) -> set[tuple[int, ...]]:
@@ -71,26 +74,43 @@ def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:
 
 
 @remembered
-def shared_steps(run: Run) -> list[dict[int, Step]]:
+def shared_steps(run: Run) -> list[dict[int, int]]:
     """The steps that share a backward, by rank and in order. Under Join their numbers differ."""
-    sharing: dict[object, dict[int, Step]] = defaultdict(dict)
+    sharing: dict[object, dict[int, int]] = defaultdict(dict)
     for rank in run.ranks.values():
-        for key, step in _keyed_steps(rank):
-            sharing[key][rank.number] = step
-    distinct = {tuple(steps.values()): steps for steps in sharing.values() if len(steps) > 1}
-    return sorted(distinct.values(), key=lambda steps: min(s.number for s in steps.values()))
+        groups, rows = _exchanges(rank)
+        for group, count, step in rows.tolist():
+            sharing[groups[group], count][rank.number] = step
+    distinct = {(*steps, *steps.values()): steps for steps in sharing.values() if len(steps) > 1}
+    return sorted(distinct.values(), key=lambda steps: min(steps.values()))
 
 
-def _keyed_steps(rank: Rank) -> Iterator[tuple[object, Step]]:
+def steps_that_differ(run: Run, marks: Callable[[Rank], np.ndarray]) -> Iterator[dict[int, Step]]:
+    """The shared steps whose marks are not all equal. `marks` has one for each step of a rank."""
+    known = {number: marks(rank) for number, rank in run.ranks.items()}
+    for steps in shared_steps(run):
+        if len({known[rank].item(step) for rank, step in steps.items()}) > 1:
+            yield {rank: run.ranks[rank].steps[step] for rank, step in steps.items()}
+
+
+@compared
+def _exchanges(rank: Rank) -> tuple[list[tuple[str, bool]], np.ndarray]:
+    """Groups, and a row for each call that is part of a backward: its group, count and step."""
+    groups: dict[tuple[str, bool], int] = {}
     seen: Counter[str] = Counter()
+    rows = []
     for step in rank.steps:
         backwards = step.of_kind(Kind.BACKWARD)
         for call in step.of_kind(Kind.COLLECTIVE):
-            group = call.details["group"]
-            seen[group] += call.subject not in POINT_TO_POINT
+            label, is_pipeline = call.details["group"], call.subject in POINT_TO_POINT
+            seen[label] += not is_pipeline
             if not backwards or not carries_tensors(call):
                 continue
-            if call.subject in POINT_TO_POINT:
-                yield (group, "pipeline", step.number), step
-            elif call.seq > backwards[0].seq and call.subject in ("all_reduce", "reduce_scatter"):
-                yield (group, seen[group]), step
+            reduces = call.seq > backwards[0].seq and call.subject in (
+                "all_reduce",
+                "reduce_scatter",
+            )
+            if is_pipeline or reduces:
+                group = groups.setdefault((label, is_pipeline), len(groups))
+                rows.append((group, step.number if is_pipeline else seen[label], step.number))
+    return list(groups), np.array(rows, "i4")

@@ -18,7 +18,7 @@ class Draw(NamedTuple):
 
 
 def state_at(event: Event, role: Role) -> State:
-    return {name: value for (_, name), value in event.column(role, "hash").items()}
+    return {name: value for (_, name), value in event.hashes(role).items()}
 
 
 def changed(before: State, after: State) -> frozenset[str]:

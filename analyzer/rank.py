@@ -1,5 +1,6 @@
 """One process of a run: its events and steps, and what it said about itself."""
 
+import bisect
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,10 @@ from tracer.format.reader import TraceFile
 from tracer.format.settings import Settings
 from tracer.format.vocabulary import Kind, Note
 
-from .events import Event, load_events
-from .steps import Step, divide
+from .events import Event
+from .lazy import Lazy
+from .steps import Step
+from .story import Chapters, Outline, Whole
 from .updates import Update
 
 
@@ -21,22 +24,22 @@ class Rank:
         self.file = file
 
     @property
-    def events(self) -> list[Event]:
-        return self._divided[0]
+    def events(self) -> list[Event] | Lazy[Event]:
+        return self._story.events
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Step] | Lazy[Step]:
         """The finished steps and then the tail."""
-        return self._divided[1]
+        return self._story.steps
 
     @property
     def step_count(self) -> int:
-        return len(self.steps) - 1
+        return len(self._story.steps) - 1
 
-    @cached_property
-    def updates(self) -> list[Update]:
+    @property
+    def updates(self) -> list[Update] | Lazy[Update]:
         """Skipped ones too."""
-        return [update for step in self.steps for update in step.updates]
+        return self._story.updates
 
     @property
     def last_alive(self) -> float:
@@ -44,8 +47,24 @@ class Rank:
         beat = folder.last_notes(self.file)[Note.ALIVE] or 0
         return float(max(beat, self.events[-1].start_ns / 1e9 if self.events else 0))
 
-    def of_kind(self, kind: Kind) -> list[Event]:
-        return self._by_kind.get(kind, [])
+    def of_kind(self, kind: Kind) -> list[Event] | Lazy[Event]:
+        return self._story.kinds.get(kind) or []
+
+    def event(self, step: int, seq: int) -> Event:
+        events = self.steps[step].events
+        return events[bisect.bisect_left(events, seq, key=lambda event: event.seq)]
+
+    @property
+    def is_read(self) -> bool:
+        """Whole or in outline."""
+        return "_story" in vars(self)
+
+    def outline(self) -> Outline:
+        return self._story.outline()
+
+    def go_by(self, outline: Outline) -> None:
+        """From now on, read only the steps that are asked for."""
+        self._story = Chapters(self.file, outline)
 
     @cached_property
     def process(self) -> dict[str, Any]:
@@ -105,16 +124,8 @@ class Rank:
         return self._shared_names.get(owner, owner)
 
     @cached_property
-    def _divided(self) -> tuple[list[Event], list[Step]]:
-        events = load_events(self.file)
-        return events, divide(events)
-
-    @cached_property
-    def _by_kind(self) -> dict[str, list[Event]]:
-        by_kind: dict[str, list[Event]] = {}
-        for event in self.events:
-            by_kind.setdefault(event.kind, []).append(event)
-        return by_kind
+    def _story(self) -> Whole | Chapters:
+        return Whole(self.file)
 
     @cached_property
     def _shared_names(self) -> dict[str, str]:

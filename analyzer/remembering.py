@@ -1,9 +1,13 @@
-"""Facts that several rules need are worked out once."""
+"""Facts that several rules need are worked out once, and those about one rank on any worker."""
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+from .rank import Rank
+
+SummaryName = tuple[str, str]  # a module of this package, and a function of it
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
 
@@ -13,10 +17,52 @@ def remembered(derive: Callable[[Subject], Result]) -> Callable[[Subject], Resul
 
     @functools.wraps(derive)
     def recall(subject: Any) -> Result:
-        known = vars(subject).setdefault("_remembered", {})
+        known = _known(subject)
         if derive not in known:
             known[derive] = derive(subject)
         result: Result = known[derive]
         return result
 
     return recall
+
+
+class Summary(Generic[Result]):
+    """A function of one rank with a small result that can be pickled, so no event is in it.
+
+    A survey works it out beside the rank's other summaries. Without one it is `remembered`.
+    """
+
+    all: ClassVar[dict[SummaryName, "Summary[Any]"]] = {}
+
+    def __init__(self, derive: Callable[[Rank], Result], *, is_for_comparison: bool) -> None:
+        self._derive, self.is_for_comparison = derive, is_for_comparison
+        self.name = (derive.__module__.removeprefix(str(__package__)), derive.__qualname__)
+        self.all[self.name] = self
+
+    def __call__(self, rank: Rank) -> Result:
+        if self not in (known := _known(rank)):
+            known[self] = self._derive(rank)
+        result: Result = known[self]
+        return result
+
+    def learn(self, rank: Rank, result: Result) -> None:
+        _known(rank)[self] = result
+
+    @classmethod
+    def named(cls, name: SummaryName) -> "Summary[Any]":
+        importlib.import_module(name[0], __package__)
+        return cls.all[name]
+
+
+def summarised(derive: Callable[[Rank], Result]) -> Summary[Result]:
+    return Summary(derive, is_for_comparison=False)
+
+
+def compared(derive: Callable[[Rank], Result]) -> Summary[Result]:
+    """For a summary that a run of one rank has no use for."""
+    return Summary(derive, is_for_comparison=True)
+
+
+def _known(subject: object) -> dict[object, Any]:
+    known: dict[object, Any] = vars(subject).setdefault("_remembered", {})
+    return known

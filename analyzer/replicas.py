@@ -1,24 +1,23 @@
 """Which ranks hold the same parameters, and the moments at which their values must agree."""
 
-import bisect
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from tracer.format.reader import Reading, Tensor
-from tracer.format.vocabulary import Kind, Role
+import numpy as np
 
-from .collectives import POINT_TO_POINT
+from tracer.format.reader import Reading, Tensor
+from tracer.format.vocabulary import Role
+
 from .differences import Difference, between_readings, difference
 from .events import Event
 from .likeness import Signature, signatures
 from .partners import odd_ones_out
 from .rank import Rank
-from .remembering import remembered
+from .remembering import compared, remembered
 from .run import Run
-from .steps import Ending
+from .views import ROLES, views
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 # More than one, because some gradients start at zero, as LoRA's do.
@@ -39,21 +38,51 @@ class Sighting(NamedTuple):
     reading: Reading
 
 
-@dataclass(eq=False)
 class Moment:
-    """The weights or the gradients of replicas, at the same point of training on each rank."""
+    """The weights or the gradients of replicas, at the same point of training on each rank.
 
-    replicas: Replicas
-    role: str
-    sightings: dict[int, Sighting] = field(default_factory=dict)
+    Its steps are read only for `sightings`, and for what needs those.
+    """
+
+    def __init__(self, run: Run, replicas: Replicas, rows: np.ndarray, step: int) -> None:
+        """`rows` has one view of each rank."""
+        self._run, self._rows = run, rows
+        self.replicas, self.step = replicas, step
+        self.role: str = ROLES[rows["role"].item(0)]
 
     @property
+    def ranks(self) -> list[int]:
+        return list(self._rows["rank"].tolist())
+
+    @property
+    def numbers(self) -> Iterator[tuple[int, int]]:
+        """Each rank, and how many views of this role it had before."""
+        return zip(self.ranks, self._rows["number"].tolist(), strict=True)
+
+    @property
+    def holder(self) -> tuple[Rank, str]:
+        """The lowest rank, and its label of the model."""
+        rank = self._run.ranks[self._rows["rank"].item(0)]
+        return rank, views(rank).holders[self._rows["holder"].item(0)].owner
+
+    @cached_property
+    def sightings(self) -> dict[int, Sighting]:
+        return {each.rank.number: each for each in map(self._sighting, self._rows)}
+
+    @cached_property
     def first(self) -> Sighting:
-        return next(iter(self.sightings.values()))
+        return self._sighting(self._rows[0])
 
     @property
-    def step(self) -> int:
-        return max(sighting.event.step for sighting in self.sightings.values())
+    def differs(self) -> bool:
+        """Whether there is a `difference`, which the roll-ups mostly tell."""
+        if self._agree_on("rollup"):
+            return False
+        return (self.replicas.inferred is None and self._agree_on("names")) or bool(self.difference)
+
+    @property
+    def has_equal_buffers(self) -> bool:
+        return self._agree_on("buffers")
 
     @property
     def is_of_weights(self) -> bool:
@@ -74,6 +103,8 @@ class Moment:
     @cached_property
     def difference(self) -> Difference:
         """Between the lowest rank and the one furthest from it."""
+        if self.replicas.inferred is None and self._agree_on("rollup"):
+            return Difference({}, self._rows["count"].item(0), 0.0)
         variants = {s.reading.rollup: rank for rank, s in self.sightings.items()}
         differences = [self.between(self.first.rank.number, rank) for rank in variants.values()]
         return max(differences, key=lambda each: each.size)
@@ -83,80 +114,73 @@ class Moment:
             {rank: tuple(t.hash for t in self.tensors(rank).values()) for rank in self.sightings}
         )
 
+    def _agree_on(self, field: str) -> bool:
+        return len(set(self._rows[field].tolist())) == 1
+
+    def _sighting(self, view: np.void) -> Sighting:
+        number, step, seq, reading, *_ = view.item()
+        event = self._run.ranks[number].event(step, seq)
+        return Sighting(self._run.ranks[number], event, event.readings[reading])
+
 
 @remembered
 def moments(run: Run) -> dict[Replicas, list[Moment]]:
     """In order of time. Only what at least two ranks show is a moment."""
-    inferred = inferred_replicas(run)
-    found: dict[Replicas, dict[Hashable, Moment]] = defaultdict(dict)
-    for rank in run.ranks.values():
-        clocks: dict[tuple[int, ...], _Clock] = {}
-        repeats: Counter[Hashable] = Counter()
-        for event, reading in _comparable_readings(rank):
-            model = rank.shared_name(reading.owner)
-            declared = [Replicas(model, reading.replicas)] if reading.replicas else None
-            for replicas in declared or [
-                each for each in inferred.get(model, ()) if rank.number in each.ranks
-            ]:
-                if replicas.ranks not in clocks:
-                    clocks[replicas.ranks] = _Clock(rank, replicas.ranks)
-                time = (reading.role, clocks[replicas.ranks].time(event, reading.role))
-                repeats[replicas, time] += 1
-                key = (time, repeats[replicas, time])
-                moment = found[replicas].setdefault(key, Moment(replicas, reading.role))
-                moment.sightings[rank.number] = Sighting(rank, event, reading)
-    shared = {
-        replicas: sorted((m for m in by_time.values() if len(m.sightings) > 1), key=_order)
-        for replicas, by_time in found.items()
-    }
+    found: dict[Replicas, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+    for rank in run.ranks.values() if len(run.ranks) > 1 else ():
+        seen = views(rank)
+        for replicas, holders in _holders(run, rank).items():
+            is_whole = len(holders) == len(seen.holders)
+            rows = seen.rows if is_whole else seen.rows[np.isin(seen.rows["holder"], holders)]
+            times = np.array([rows["role"], *seen.times(rows, replicas.ranks)], "i4")
+            found[replicas].append((rows, np.vstack([times, _repeats(times)])))
+    shared = {replicas: _shared(run, replicas, each) for replicas, each in found.items()}
     return {replicas: each for replicas, each in shared.items() if each}
 
 
-def _order(moment: Moment) -> tuple[int, int, bool]:
-    return moment.step, moment.first.event.position(moment.role), moment.is_of_weights
+def _holders(run: Run, rank: Rank) -> dict[Replicas, list[int]]:
+    holders: dict[Replicas, list[int]] = defaultdict(list)
+    for number, (_, model, declared) in enumerate(views(rank).holders):
+        inferred = [r for r in inferred_replicas(run).get(model, ()) if rank.number in r.ranks]
+        for replicas in [Replicas(model, declared)] if declared else inferred:
+            holders[replicas].append(number)
+    return holders
 
 
-class _Clock:
-    """Time as replicas share it: by their collectives, since under Join their steps drift apart."""
-
-    def __init__(self, rank: Rank, ranks: tuple[int, ...]) -> None:
-        members = set(ranks)
-        includes: dict[str, bool] = {}
-        self._ticks = []
-        for event in rank.of_kind(Kind.COLLECTIVE):
-            if (group := event.details["group"]) not in includes:
-                includes[group] = members.issubset(rank.group_of(event))
-            if includes[group] and event.subject not in POINT_TO_POINT:
-                self._ticks.append(event)
-
-    def time(self, event: Event, role: str) -> Hashable:
-        if event.kind == Kind.EXIT:
-            return Kind.EXIT
-        ticks = bisect.bisect(self._ticks, event.position(role), key=lambda tick: tick.seq)
-        return ticks, event.step - (self._ticks[ticks - 1].step if ticks else 0)
+def _shared(
+    run: Run, replicas: Replicas, seen: list[tuple[np.ndarray, np.ndarray]]
+) -> list[Moment]:
+    """`seen` has each rank's views with their times."""
+    order, starts, sizes = _alike(np.hstack([times for _, times in seen]))
+    rows = np.concatenate([each for each, _ in seen])[order]
+    steps, first = np.maximum.reduceat(rows["step"], starts), rows[starts]
+    is_of_weights = np.isin(first["role"], [ROLES.index(role) for role in WEIGHT_ROLES])
+    in_time = np.lexsort((order[starts], is_of_weights, first["position"], steps))
+    return [
+        Moment(run, replicas, rows[start : start + size], step)
+        for start, size, step in np.array([starts, sizes, steps]).T[in_time].tolist()
+        if size > 1
+    ]
 
 
-def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
-    for step in rank.steps:
-        # Later forwards of a step may see weights that are perturbed on purpose, as in SAM.
-        seen: set[str] = set()
-        has_backward = bool(step.of_kind(Kind.BACKWARD)) or not rank.of_kind(Kind.BACKWARD)
-        for event in step.events:
-            readings: Iterable[Reading] = ()
-            if event.kind == Kind.FORWARD and event.details["grad"] and step.ending != Ending.TAIL:
-                readings = [r for r in event.read_as(Role.WEIGHT) if r.owner not in seen]
-                seen.update(reading.owner for reading in readings)
-            elif event.kind == Kind.OPTIMIZER_STEP and event.succeeded:
-                # Under Join, a rank that has run out of data still steps a sharded optimizer.
-                applied = event.read_as(Role.APPLIED_GRADIENT) if has_backward else []
-                readings = applied + event.read_as(Role.UPDATED_WEIGHT)
-            elif event.kind == Kind.EXIT and rank.ended_well:
-                readings = event.read_as(Role.WEIGHT)
-            yield from ((event, reading) for reading in readings)
-        # With no optimizer to read them, the gradients that count are the last backward's.
-        if step.ending == Ending.BY_HAND or (step.ending == Ending.TAIL and rank.exit):
-            for backward in step.of_kind(Kind.BACKWARD)[-1:]:
-                yield from ((backward, reading) for reading in backward.read_as(Role.GRADIENT))
+def _repeats(times: np.ndarray) -> np.ndarray:
+    """How often each column has come before."""
+    order, starts, sizes = _alike(times)
+    repeats = np.empty(len(order), times.dtype)
+    repeats[order] = np.arange(len(order)) - np.repeat(starts, sizes)
+    return repeats
+
+
+def _alike(times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A stable order that brings equal columns together, and the starts and sizes of those."""
+    order = np.lexsort(times)
+    starts = np.flatnonzero(np.append(True, np.diff(times[:, order]).any(axis=0)))
+    return order, starts, np.diff(starts, append=len(order))
+
+
+@compared
+def _first_signatures(rank: Rank) -> list[list[Signature]]:
+    return [list(signatures(rank, number)) for number in range(_STEPS_TO_INFER_FROM)]
 
 
 @remembered
@@ -165,8 +189,8 @@ def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
     for number in range(_STEPS_TO_INFER_FROM):
         holders: dict[Signature, set[int]] = defaultdict(set)
-        for rank in run.ranks.values():
-            for signature in signatures(rank, number):
+        for rank in run.ranks.values() if len(run.ranks) > 1 else ():
+            for signature in _first_signatures(rank)[number]:
                 holders[signature].add(rank.number)
         for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
             for member in ranks if len(ranks) > 1 else ():

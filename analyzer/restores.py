@@ -1,6 +1,7 @@
 """Loads of saved state."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 
 from tracer.format.vocabulary import Kind, Role
 
@@ -11,7 +12,9 @@ from .remembering import remembered
 from .updates import Update
 
 
-def between(rank: Rank, kind: Kind, after: float = -1, before: float = float("inf")) -> list[Event]:
+def between(
+    rank: Rank, kind: Kind, after: float = -1, before: float = float("inf")
+) -> Sequence[Event]:
     """The bounds are sequence numbers."""
     events = rank.of_kind(kind)
     start = bisect_right(events, after, key=lambda event: event.seq)
@@ -46,7 +49,7 @@ def next_effect(rank: Rank, event: Event) -> Effect | None:
 def source_of(rank: Rank, load: Event) -> Effect | None:
     """The update of this run after which the weights that a module was given were saved."""
     saved = _saved_weights(rank)
-    found = (saved[each] for each in load.column(Role.LOADED, "hash").values() if each in saved)
+    found = (saved[each] for each in load.hashes(Role.LOADED).values() if each in saved)
     earlier = [effect for effect in found if effect.update.call.seq < load.seq]
     return max(earlier, key=lambda effect: effect.update.call.seq, default=None)
 

@@ -34,5 +34,9 @@ def fit(result: Sketch, source: Sketch) -> Fit | None:
 
 def tolerance_of(tensors: Iterable[Tensor]) -> float | None:
     """None for what cannot be audited: integers, which may wrap, and non-finite values."""
-    tolerances = [_TOLERANCES.get(t.layout["dtype"]) if t.is_finite else None for t in tensors]
-    return max(t or 0 for t in tolerances) if tolerances and all(tolerances) else None
+    return tolerance_for(tensor.layout["dtype"] if tensor.is_finite else "" for tensor in tensors)
+
+
+def tolerance_for(dtypes: Iterable[str]) -> float | None:
+    tolerances = [_TOLERANCES.get(dtype, 0) for dtype in dtypes]
+    return max(tolerances) if tolerances and all(tolerances) else None

@@ -22,7 +22,7 @@ class Ending(StrEnum):
     TAIL = "tail"  # what follows the last step
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     ending: Ending
     last: Event | None  # the call whose return ends it; the tail has none
@@ -35,8 +35,11 @@ class Step:
 
     def last_before(self, event: Event, *kinds: Kind) -> Event | None:
         """The latest event of these kinds that began before `event` returned."""
-        earlier = (e for e in reversed(self.events) if e.seq < event.last_seq and e is not event)
-        return next((each for each in earlier if each.kind in kinds), None)
+        end = event.last_seq
+        for each in reversed(self.events):
+            if each.kind in kinds and each.seq < end and each is not event:
+                return each
+        return None
 
     def between(self, first: Event, second: Event, *kinds: Kind) -> list[Event]:
         return [

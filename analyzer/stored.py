@@ -7,6 +7,7 @@ from tracer.format.bundle import Bundle, Purpose, bundles_in
 from tracer.format.vocabulary import Note
 
 from .rank import Rank
+from .remembering import summarised
 
 
 class Stored(NamedTuple):
@@ -30,19 +31,23 @@ def stored(rank: Rank) -> Stored:
     def steps(purpose: Purpose) -> list[int]:
         return sorted({bundle.step for bundle in bundles if bundle.purpose == purpose})
 
-    thin = [
-        step.number
-        for step in (rank.steps if "detail" in dropped else ())
-        if not all(reading.has_detail for event in step.events for reading in event.readings)
-    ]
     return Stored(
         snapshots=steps(Purpose.SNAPSHOT),
         kept=steps(Purpose.KEPT),
         black_boxes=steps(Purpose.BLACK_BOX),
         dropped_snapshots=sorted(dropped.get(Purpose.SNAPSHOT, ())),
         dropped_kept=sorted(set(dropped.get(Purpose.KEPT, ()))),
-        dropped_detail=thin,
+        dropped_detail=thinned_steps(rank) if "detail" in dropped else [],
     )
+
+
+@summarised
+def thinned_steps(rank: Rank) -> list[int]:
+    return [
+        step.number
+        for step in (rank.steps if "detail" in dropped_from(rank) else ())
+        if not all(reading.has_detail for event in step.events for reading in event.readings)
+    ]
 
 
 def dropped_from(rank: Rank) -> dict[str, list[int]]:

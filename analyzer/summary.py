@@ -1,12 +1,13 @@
 """The figures that describe a run and its steps at a glance."""
 
-from math import hypot, prod
+from math import hypot, isnan, nan, prod
 from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
 from .rank import Rank
+from .remembering import summarised
 from .steps import Step
 
 
@@ -27,10 +28,11 @@ class StepSummary(NamedTuple):
     seconds: float | None
 
 
+@summarised
 def summarise_models(rank: Rank) -> list[ModelSummary]:
     found: dict[str, ModelSummary] = {}
     for event in rank.of_kind(Kind.FORWARD):
-        for owner in {r.owner for r in event.read_as(Role.WEIGHT)} - found.keys():
+        for owner in sorted({r.owner for r in event.read_as(Role.WEIGHT)} - found.keys()):
             layouts = [tensor.layout for tensor in event.tensors(Role.WEIGHT, owner).values()]
             found[owner] = ModelSummary(
                 rank.shared_name(owner),
@@ -78,7 +80,5 @@ def scaling_of(step: Step, backward: Event) -> Event | None:
 
 
 def _gradient_norm(step: Step) -> float | None:
-    norms = [norm for update in step.updates for norm in update.gradients("norm").values()]
-    if any(any(update.gradients("nonfinite").values()) for update in step.updates):
-        return float("nan")
-    return hypot(*norms) if norms else None
+    norms = [norm for update in step.updates if (norm := update.gradient_norm) is not None]
+    return nan if any(map(isnan, norms)) else hypot(*norms) if norms else None

@@ -1,16 +1,20 @@
 """Tells what each call of an optimizer came to: an update, a skipped update, or nothing."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tracer.format.digests import Digest
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
-from .events import Event
+from .events import Event, keys_of
+
+_STEP_KINDS = (Kind.OPTIMIZER_STEP, Kind.SCALER_STEP)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Update:
     """One outermost call that changed weights, or that a loss scaler kept from doing so."""
 
@@ -37,14 +41,32 @@ class Update:
         return self.outermost_step.column(Role.UPDATED_WEIGHT, field)
 
     @property
+    def applied(self) -> list[Digest]:
+        """Of the gradients."""
+        steps = [step for step in self.real_steps if not _closure_only_clears(step)]
+        return [digest for step in steps for digest in step.digests(Role.APPLIED_GRADIENT)]
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """NaN if one is not finite, and None if the trace holds none."""
+        applied = self.applied
+        if keys_of(applied, "nonfinite"):
+            return math.nan
+        count = len(keys_of(applied, "keys"))
+        if count < sum(len(digest.marks) for digest in applied):  # optimizers share a parameter
+            return math.hypot(*self.gradients("norm").values())
+        return math.hypot(*[digest.norm for digest in applied]) if count else None
+
+    @property
     def is_by_scaler(self) -> bool:
         return self.call.kind == Kind.SCALER_STEP or any(self.call.descendants(Kind.SCALER_STEP))
 
     @property
     def outermost_step(self) -> Event:
         """Below any loss scaler."""
-        steps = (e for e in (self.call, *self.call.descendants(Kind.OPTIMIZER_STEP)) if _is_step(e))
-        return next(steps, self.call)
+        if _is_step(self.call):
+            return self.call
+        return next(self.call.descendants(Kind.OPTIMIZER_STEP), self.call)
 
     @property
     def hyperparameters(self) -> list[dict[str, Any]]:
@@ -79,8 +101,7 @@ def _is_step(event: Event) -> bool:
 
 
 def _is_outermost_step(event: Event) -> bool:
-    kinds = (Kind.OPTIMIZER_STEP, Kind.SCALER_STEP)
-    return event.kind in kinds and not event.inside(*kinds)
+    return event.kind in _STEP_KINDS and not event.inside(*_STEP_KINDS)
 
 
 def _does_the_work(step: Event) -> bool:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .against import against_option, open_good_runs
-from .options import attempt_option, config_options, run_argument
+from .options import attempt_option, config_options, executor_options, run_argument
 
 if TYPE_CHECKING:
     from analyzer.check import Verdict
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 )
 @config_options
 @attempt_option
+@executor_options
 @click.option(
     "--format",
     "output_format",
@@ -41,6 +42,8 @@ def check(
     config_file: Path | None,
     rule_files: tuple[Path, ...],
     attempt: int | None,
+    jobs: int | None,
+    scheduler: str | None,
     output_format: str,
 ) -> int:
     """Name the faults in a run, each with its line and its fix.
@@ -55,6 +58,7 @@ def check(
     """
     from analyzer.check import check
     from analyzer.config_file import load_config
+    from analyzer.executor import Executor
     from analyzer.follow import Follower
     from analyzer.opening import latest_run, open_run
     from analyzer.report.json import verdict_json
@@ -71,12 +75,12 @@ def check(
         run.hang_after = run.hang_after if hang_after is None else hang_after
         return run
 
-    if follow:
-        run, verdict = _follow(
-            folder, Follower(reopen, config, against), to_stderr=output_format != "text"
-        )
-    else:
-        verdict = check(run := reopen(), config, against)
+    with Executor(jobs, scheduler) as executor:
+        if follow:
+            follower = Follower(reopen, config, against, executor)
+            run, verdict = _follow(folder, follower, to_stderr=output_format != "text")
+        else:
+            verdict = check(run := reopen(), config, against, executor)
     warn_about(run)
     if output_format == "junit":
         click.echo(junit_xml(run, verdict))

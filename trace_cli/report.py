@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from .against import against_option, open_good_runs
-from .options import PATH, attempt_option, config_options, run_argument
+from .options import PATH, attempt_option, config_options, executor_options, run_argument
 
 
 @click.command()
@@ -24,6 +24,7 @@ from .options import PATH, attempt_option, config_options, run_argument
 )
 @config_options
 @attempt_option
+@executor_options
 def report(
     path: Path | None,
     output: Path | None,
@@ -32,6 +33,8 @@ def report(
     config_file: Path | None,
     rule_files: tuple[Path, ...],
     attempt: int | None,
+    jobs: int | None,
+    scheduler: str | None,
 ) -> None:
     """Write one HTML page about a run, or a short text in Markdown.
 
@@ -47,6 +50,7 @@ def report(
 
     from analyzer.check import check
     from analyzer.config_file import load_config
+    from analyzer.executor import Executor
     from analyzer.opening import open_run
     from analyzer.report.destination import replacing
     from analyzer.report.html import write_report
@@ -57,8 +61,9 @@ def report(
 
     config, run = load_config(config_file, rule_files), open_run(path, attempt)
     good_runs = open_good_runs(good_paths)
+    with Executor(jobs, scheduler) as executor:
+        verdict = check(run, config, good_runs, executor)
     warn_about(run)
-    verdict = check(run, config, good_runs)
     is_markdown = output_format == "markdown" or (
         not output_format and output is not None and output.suffix == ".md"
     )

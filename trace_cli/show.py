@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from .options import RANK, attempt_option, format_option, run_argument
+from .options import RANK, attempt_option, executor_options, format_option, run_argument
 
 
 @click.command()
@@ -17,6 +17,7 @@ from .options import RANK, attempt_option, format_option, run_argument
 )
 @click.option("--parameters", is_flag=True, help="List each parameter's place and its replicas.")
 @attempt_option
+@executor_options
 @format_option
 def show(
     path: Path | None,
@@ -25,6 +26,8 @@ def show(
     tensor: str | None,
     parameters: bool,
     attempt: int | None,
+    jobs: int | None,
+    scheduler: str | None,
     output_format: str,
 ) -> None:
     """Summarise a run, list one step's events, or follow one tensor.
@@ -36,6 +39,7 @@ def show(
     trace show --step 7 --rank 1
     trace show --tensor encoder.0.weight
     """
+    from analyzer.executor import Executor
     from analyzer.history import history
     from analyzer.opening import open_run
     from analyzer.report.json import Json, run_json
@@ -43,11 +47,16 @@ def show(
     from analyzer.report.text.history import history_json, history_lines, reading_lines
     from analyzer.report.text.overview import overview_lines
     from analyzer.report.text.parameters import parameter_lines
+    from analyzer.stored import thinned_steps
+    from analyzer.summary import summarise_models
+    from analyzer.survey import survey
 
     from .output import answer, warn_about, warn_about_dropped_detail
 
     run = open_run(path, attempt)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
+    with Executor(jobs, scheduler) as executor:
+        survey(run, executor, [summarise_models, thinned_steps])
     if step is not None:
         run.require_step(step)
     seen = [] if tensor is None else history(ranks, tensor, step)

@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from .. import needs
 from ..finding import Category, Fault, Severity
 from ..graphs import graphs, operation
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 # The loss's own operation, what must not feed it, and what users call the two.
 _PAIRS = {
@@ -19,7 +20,8 @@ _STILL_PROBABILITIES = ("Index", "IndexSelect", "MaskedSelect", "Div")
 
 
 @rule("activation-applied-twice", Category.LOSS, Severity.WARNING, needs=[needs.graph])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The model ends in a softmax or a sigmoid, and the loss applies another.
 
     **Why it matters.** The loss takes probabilities for logits. It can never fall to 0, and its
@@ -34,22 +36,21 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Log-softmax with an NLL loss, learned soft targets, and a softmax that feeds
     anything else, as in attention or a router.
     """
-    for rank in run.ranks.values():
-        for graph in graphs(rank):
-            pairs = (
-                (operation(node), operation(child))
-                for node in graph.nodes
-                if operation(node) in _OUTER
-                and (child := graph.first_input(node, _STILL_PROBABILITIES))
+    for graph in graphs(rank):
+        pairs = (
+            (operation(node), operation(child))
+            for node in graph.nodes
+            if operation(node) in _OUTER
+            and (child := graph.first_input(node, _STILL_PROBABILITIES))
+        )
+        if names := next(filter(None, map(_PAIRS.get, pairs)), None):
+            outer, inner = names
+            yield Fault(
+                step=graph.backward.step,
+                ranks=[rank.number],
+                message=f"The loss applies a {outer} to values that have already been through "
+                f"{'one' if inner == outer else f'a {inner}'}.",
+                sites=graph.sites(rank),
+                remedy=f"Remove the {inner} before the loss, which expects logits.",
             )
-            if names := next(filter(None, map(_PAIRS.get, pairs)), None):
-                outer, inner = names
-                yield Fault(
-                    step=graph.backward.step,
-                    ranks=[rank.number],
-                    message=f"The loss applies a {outer} to values that have already been through "
-                    f"{'one' if inner == outer else f'a {inner}'}.",
-                    sites=graph.sites(rank),
-                    remedy=f"Remove the {inner} before the loss, which expects logits.",
-                )
-                break
+            break

@@ -5,16 +5,17 @@ from tracer.format.vocabulary import Kind, Note
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import counted
 
 
 @rule(
     "async-collective-not-awaited", Category.COLLECTIVE, Severity.WARNING, needs=[needs.collectives]
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The program starts an asynchronous collective and never waits for it.
 
     **Why it matters.** The buffer is used while the collective still writes it, so the result
@@ -31,29 +32,27 @@ def check(run: Run) -> Iterator[Fault]:
     later step, a barrier before the update, and collectives that a framework issues. NCCL keeps
     a group's collectives in order, so there it is enough to wait for the last.
     """
-    for rank in run.ranks.values():
-        minded = _minded(rank)
-        by_line: dict[object, list[Event]] = {}
-        for call in rank.of_kind(Kind.COLLECTIVE):
-            if call.details.get("direct") and call.subject not in ("barrier", "send"):
-                by_line.setdefault(call.stack[:1], []).append(call)
-        for calls in by_line.values():
-            # The last may be in flight when the run ends, or be waited for a step later.
-            due = [call for call in calls if call.step < rank.step_count - (not rank.ended_well)]
-            dropped = [call for call in due if call not in minded]
-            if dropped and (len(dropped) > 1 or len(due) == 1):
-                first = dropped[0]
-                yield Fault(
-                    step=first.step,
-                    ranks=[rank.number],
-                    message=f"This {first.subject} is asynchronous, and nothing waits for it "
-                    "before the update.",
-                    sites=site(first) + site(rank.steps[first.step].last, "does not wait"),
-                    consequence=f"{len(dropped)} of its {counted(len(due), 'call')} were left to "
-                    "race.",
-                    remedy="Keep the handle that it returns, and call wait() before the buffer "
-                    "is used.",
-                )
+    minded = _minded(rank)
+    by_line: dict[object, list[Event]] = {}
+    for call in rank.of_kind(Kind.COLLECTIVE):
+        if call.details.get("direct") and call.subject not in ("barrier", "send"):
+            by_line.setdefault(call.stack[:1], []).append(call)
+    for calls in by_line.values():
+        # The last may be in flight when the run ends, or be waited for a step later.
+        due = [call for call in calls if call.step < rank.step_count - (not rank.ended_well)]
+        dropped = [call for call in due if call not in minded]
+        if dropped and (len(dropped) > 1 or len(due) == 1):
+            first = dropped[0]
+            yield Fault(
+                step=first.step,
+                ranks=[rank.number],
+                message=f"This {first.subject} is asynchronous, and nothing waits for it "
+                "before the update.",
+                sites=site(first) + site(rank.steps[first.step].last, "does not wait"),
+                consequence=f"{len(dropped)} of its {counted(len(due), 'call')} were left to race.",
+                remedy="Keep the handle that it returns, and call wait() before the buffer "
+                "is used.",
+            )
 
 
 def _minded(rank: Rank) -> set[Event]:

@@ -5,9 +5,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..updates import Update
 
 
@@ -17,7 +17,8 @@ from ..updates import Update
     Severity.ERROR,
     needs=[needs.optimizer, needs.forward],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """An autocast region stays open across an update and the next forward pass.
 
     **Why it matters.** Autocast caches its 16-bit copy of each weight until the outermost region
@@ -35,10 +36,9 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A region that closes in each iteration or spans only another model's update,
     `cache_enabled=False`, and weights that are not float32, which autocast does not cache.
     """
-    for rank in run.ranks.values():
-        faults = (_stale_forward(rank, region) for region in rank.of_kind(Kind.AUTOCAST_KEPT))
-        if fault := next(filter(None, faults), None):
-            yield fault
+    faults = (_stale_forward(rank, region) for region in rank.of_kind(Kind.AUTOCAST_KEPT))
+    if fault := next(filter(None, faults), None):
+        yield fault
 
 
 def _stale_forward(rank: Rank, region: Event) -> Fault | None:

@@ -5,8 +5,9 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs_after
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 
 @rule(
@@ -15,7 +16,8 @@ from ..run import Run
     Severity.WARNING,
     needs=[needs.collectives, needs.graph],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The backward pass goes through a collective that autograd does not know.
 
     **Why it matters.** Autograd treats the collective as if it had changed nothing. An averaged
@@ -33,20 +35,19 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A collective on a detached copy, after backward, or inside an autograd
     Function.
     """
-    for rank in run.ranks.values():
-        for call in rank.of_kind(Kind.COLLECTIVE):
-            # Grad mode is off inside an autograd Function.
-            edges = call.details.get("edges") if call.details.get("grad", True) else None
-            if not edges or call.subject not in ("all_reduce", "reduce", "broadcast"):
-                continue
-            if graph := next((g for g in graphs_after(rank, call) if g.reaches(edges[0])), None):
-                yield Fault(
-                    step=call.step,
-                    ranks=[rank.number],
-                    message=f"The backward pass goes through this {call.subject}, which autograd "
-                    "takes for doing nothing.",
-                    sites=site(call) + site(graph.backward, "goes through it"),
-                    remedy="Use a detached copy, or the differentiable version in "
-                    "torch.distributed.nn.functional.",
-                )
-                break
+    for call in rank.of_kind(Kind.COLLECTIVE):
+        # Grad mode is off inside an autograd Function.
+        edges = call.details.get("edges") if call.details.get("grad", True) else None
+        if not edges or call.subject not in ("all_reduce", "reduce", "broadcast"):
+            continue
+        if graph := next((g for g in graphs_after(rank, call) if g.reaches(edges[0])), None):
+            yield Fault(
+                step=call.step,
+                ranks=[rank.number],
+                message=f"The backward pass goes through this {call.subject}, which autograd "
+                "takes for doing nothing.",
+                sites=site(call) + site(graph.backward, "goes through it"),
+                remedy="Use a detached copy, or the differentiable version in "
+                "torch.distributed.nn.functional.",
+            )
+            break

@@ -7,12 +7,14 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import loader_passes, origin_of_loader
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 
 @rule("batch-collapsed", Category.DATA, Severity.WARNING, needs=[needs.loader])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The sampler picks several samples, and the batch has one row.
 
     **Why it matters.** The rest of each batch is thrown away, and the true batch size is 1.
@@ -26,20 +28,19 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A short last batch, and packing, where one row is longer than any
     sample. If workers collate, sizes are unknown, and only rows of images are reported.
     """
-    for rank in run.ranks.values():
-        for loader_pass in (each for each in loader_passes(rank) if each.is_training):
-            batches = [batch.event for batch in loader_pass.batches[:2]]
-            if all(map(_has_collapsed, batches)):
-                yield Fault(
-                    step=batches[0].step,
-                    ranks=[rank.number],
-                    message=f"The sampler picked {batches[0].outcome['samples']} samples, but "
-                    "every tensor of the batch has one row.",
-                    sites=site(origin_of_loader(rank, batches[0].subject)) + site(batches[0]),
-                    remedy=f"Make {loader_pass.start.details['collate']} return one row for each "
-                    "sample.",
-                )
-                break
+    for loader_pass in (each for each in loader_passes(rank) if each.is_training):
+        batches = [batch.event for batch in loader_pass.batches[:2]]
+        if all(map(_has_collapsed, batches)):
+            yield Fault(
+                step=batches[0].step,
+                ranks=[rank.number],
+                message=f"The sampler picked {batches[0].outcome['samples']} samples, but "
+                "every tensor of the batch has one row.",
+                sites=site(origin_of_loader(rank, batches[0].subject)) + site(batches[0]),
+                remedy=f"Make {loader_pass.start.details['collate']} return one row for each "
+                "sample.",
+            )
+            break
 
 
 def _has_collapsed(batch: Event) -> bool:

@@ -87,12 +87,13 @@ def _agree(moment: Moment, name: str) -> bool:
 
 
 def _parted(earlier: Moment, moment: Moment) -> list[str]:
-    rank, _, reading = moment.first
-    wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner]
-    is_equal = len({s.event.rollups(Role.BUFFER) for s in moment.sightings.values()}) == 1
-    if is_equal or any(wrap.details["broadcast_buffers"] for wrap in wraps):
+    if moment.has_equal_buffers:
         return []
-    models = [model for model in rank.of_kind(Kind.MODEL) if model.subject == reading.owner]
+    rank, owner = moment.holder
+    wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == owner]
+    if any(wrap.details["broadcast_buffers"] for wrap in wraps):
+        return []
+    models = [model for model in rank.of_kind(Kind.MODEL) if model.subject == owner]
     statistics = {name for model in models for name in model.details["statistics"]}
     before, everyones = _buffers(earlier)[0], _buffers(moment)
     return [

@@ -6,9 +6,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..steps import Ending, Step
 
 _NO_LIMIT = 1e6
@@ -17,7 +17,8 @@ _NO_LIMIT = 1e6
 @rule(
     "clip-before-backward", Category.UPDATE, Severity.ERROR, needs=[needs.clipping, needs.optimizer]
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Clipping misses the gradients that the update applies.
 
     **Why it matters.** Nothing protects the weights from the first bad batch. The call comes before
@@ -34,22 +35,21 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
     measures the norm.
     """
-    for rank in run.ranks.values():
-        steps = [step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step)]
-        empty = list(takewhile(_finds_nothing, reversed(steps)))
-        if steps and all(map(_is_too_early, steps)):
-            yield _misplaced(rank, steps[0])
-        elif len(empty) > 1:
-            yield Fault(
-                step=empty[-1].number,
-                ranks=[rank.number],
-                message="From here on this clipping finds no gradient, although the update "
-                "applies some.",
-                sites=site(_clips(empty[-1])[0]) + site(empty[-1].updates[0].call),
-                remedy="Pass it the parameters that train. A generator such as "
-                "model.parameters() can be used only once.",
-                severity=Severity.WARNING,
-            )
+    steps = [step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step)]
+    empty = list(takewhile(_finds_nothing, reversed(steps)))
+    if steps and all(map(_is_too_early, steps)):
+        yield _misplaced(rank, steps[0])
+    elif len(empty) > 1:
+        yield Fault(
+            step=empty[-1].number,
+            ranks=[rank.number],
+            message="From here on this clipping finds no gradient, although the update "
+            "applies some.",
+            sites=site(_clips(empty[-1])[0]) + site(empty[-1].updates[0].call),
+            remedy="Pass it the parameters that train. A generator such as "
+            "model.parameters() can be used only once.",
+            severity=Severity.WARNING,
+        )
 
 
 def _clips(step: Step) -> list[Event]:

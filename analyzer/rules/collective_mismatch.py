@@ -34,7 +34,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Subgroups, send and receive pairs, Join, and work on one rank that involves
     no collective.
     """
-    firsts = (next(filter(_is_provably_mismatched, sequence), None) for sequence in meetings(run))
+    firsts = (next(filter(_is_provably_mismatched, each.uneven()), None) for each in meetings(run))
     mismatched = [meeting for meeting in firsts if meeting]
     if not mismatched:
         return

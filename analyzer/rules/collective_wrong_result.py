@@ -4,9 +4,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Role
 
 from .. import needs
+from ..audit import averaging_backward, doubtful_meetings, is_doubtful_mean
 from ..collectives import Meeting, describe_call, meetings
 from ..finding import Category, Fault, Severity, site
 from ..replicas import Moment, moments
@@ -40,7 +41,9 @@ def check(run: Run) -> Iterator[Fault]:
     `info`, since a gradient hook may have changed it.
     """
     audited = (
-        (meeting, _wrong_ranks(meeting)) for sequence in meetings(run) for meeting in sequence
+        (meeting, _wrong_ranks(meeting))
+        for series in meetings(run)
+        for meeting in doubtful_meetings(run, series)
     )
     for meeting, wrong in sorted(
         ((m, w) for m, w in audited if w), key=lambda pair: pair[0].first.step
@@ -152,8 +155,10 @@ def _wrong_means(run: Run) -> Iterator[Fault]:
     """DDP waits for its all-reduces in C++, so their results show only in the gradients."""
     for replicas, history in moments(run).items():
         for moment in history:
-            is_whole = replicas.inferred is None and len(moment.sightings) == len(replicas.ranks)
-            if is_whole and moment.role == Role.APPLIED_GRADIENT and (fault := _wrong_mean(moment)):
+            if moment.role != Role.APPLIED_GRADIENT or replicas.inferred is not None:
+                continue
+            is_whole = len(moment.ranks) == len(replicas.ranks)
+            if is_whole and is_doubtful_mean(run, moment) and (fault := _wrong_mean(moment)):
                 yield fault
                 break
 
@@ -161,15 +166,7 @@ def _wrong_means(run: Run) -> Iterator[Fault]:
 def _wrong_mean(moment: Moment) -> Fault | None:
     local, reduced = {}, {}
     for number, (rank, update, reading) in moment.sightings.items():
-        step = rank.steps[update.step]
-        backward, call = (
-            step.last_before(update, kind) for kind in (Kind.BACKWARD, Kind.DDP_FORWARD)
-        )
-        if (
-            not backward
-            or not call
-            or call.details != {"sync": True, "unknown": [], "frozen": [], "hook": None}
-        ):
+        if not (backward := averaging_backward(rank, update)):
             return None
         local[number], reduced[number] = (
             backward.tensors(role, reading.owner) for role in (Role.LOCAL_GRADIENT, Role.GRADIENT)

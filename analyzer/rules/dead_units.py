@@ -5,14 +5,16 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _LEAST_CALLS = 3
 
 
 @rule("dead-units", Category.NUMERICS, Severity.INFO, needs=[needs.submodules])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A module turns every input into zeros, in all its latest calls.
 
     **Why it matters.** No signal and no gradient passes a ReLU layer whose units are all dead, and
@@ -22,28 +24,24 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Modules whose input is zero too, and layers that start at zero and then learn.
     """
-    for rank in run.ranks.values():
-        streaks: dict[tuple[str, str], list[Event]] = {}
-        for call in rank.of_kind(Kind.MODULE):
-            key = (call.details["model"], call.subject)
-            outputs = call.tensors(Role.INNER_OUTPUT).values()
-            if outputs and all(each.is_zero for each in outputs) and call.nonzero(Role.INNER_INPUT):
-                streaks.setdefault(key, []).append(call)
-            else:
-                streaks.pop(key, None)
-        dead = [
-            calls
-            for calls in streaks.values()
-            if len({call.step for call in calls}) >= _LEAST_CALLS
-        ]
-        if dead:
-            first = min((calls[0] for calls in dead), key=lambda call: call.last_seq)
-            yield Fault(
-                step=first.step,
-                ranks=[rank.number],
-                message=f"From here on, {first.subject} ({first.details['class']}) gives only "
-                "zeros.",
-                sites=site(first),
-                remedy="Lower the learning rate, check the biases before it, or use a leaky "
-                "activation.",
-            )
+    streaks: dict[tuple[str, str], list[Event]] = {}
+    for call in rank.of_kind(Kind.MODULE):
+        key = (call.details["model"], call.subject)
+        outputs = call.tensors(Role.INNER_OUTPUT).values()
+        if outputs and all(each.is_zero for each in outputs) and call.nonzero(Role.INNER_INPUT):
+            streaks.setdefault(key, []).append(call)
+        else:
+            streaks.pop(key, None)
+    dead = [
+        calls for calls in streaks.values() if len({call.step for call in calls}) >= _LEAST_CALLS
+    ]
+    if dead:
+        first = min((calls[0] for calls in dead), key=lambda call: call.last_seq)
+        yield Fault(
+            step=first.step,
+            ranks=[rank.number],
+            message=f"From here on, {first.subject} ({first.details['class']}) gives only zeros.",
+            sites=site(first),
+            remedy="Lower the learning rate, check the biases before it, or use a leaky "
+            "activation.",
+        )

@@ -7,16 +7,18 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..randomness import drawn_inside
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _DROPOUT = re.compile("dropout|attention|lstm|gru|rnn")
 _LEAST_SAMPLES = 5  # a test of whether evaluation is repeatable takes fewer
 
 
 @rule("dropout-in-eval", Category.MODE, Severity.WARNING, needs=[needs.forward])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A model whose modules are all in eval mode still applies dropout.
 
     **Why it matters.** Evaluation is random and worse than the model. The functional forms do not
@@ -33,31 +35,30 @@ def check(run: Run) -> Iterator[Fault]:
     dropout, where every input is run five times or more. In a model that also has dropout layers,
     what draws is found at the second such call, so a single one is `info`.
     """
-    for rank in run.ranks.values():
-        evaluations = [
-            f
-            for f in rank.of_kind(Kind.FORWARD)
-            if not f.details["training"] and not f.details["switched"]
-        ]
-        drawing = [f for f in evaluations[:1000] if drawn_inside(f) & {"torch", "cuda"}]
-        for model in dict.fromkeys(forward.subject for forward in drawing):
-            own = [forward for forward in drawing if forward.subject == model]
-            found = [draw for forward in own for draw in forward.descendants(Kind.DRAW)]
-            dropout = next((draw for draw in found if _DROPOUT.search(draw.subject)), None)
-            if (dropout or not found) and not _is_monte_carlo(own):
-                what = (
-                    f"{dropout.subject} still drops values"
-                    if dropout
-                    else "something in it draws random numbers"
-                )
-                yield Fault(
-                    step=own[0].step,
-                    ranks=[rank.number],
-                    message=f"{model or own[0].details['class']} is in eval mode, but {what}.",
-                    sites=site(dropout) + site(own[0], "is random"),
-                    remedy="Pass training=self.training to dropout, or a rate of 0 in eval mode.",
-                    severity=None if dropout else Severity.INFO,
-                )
+    evaluations = [
+        f
+        for f in rank.of_kind(Kind.FORWARD)
+        if not f.details["training"] and not f.details["switched"]
+    ]
+    drawing = [f for f in evaluations[:1000] if drawn_inside(f) & {"torch", "cuda"}]
+    for model in dict.fromkeys(forward.subject for forward in drawing):
+        own = [forward for forward in drawing if forward.subject == model]
+        found = [draw for forward in own for draw in forward.descendants(Kind.DRAW)]
+        dropout = next((draw for draw in found if _DROPOUT.search(draw.subject)), None)
+        if (dropout or not found) and not _is_monte_carlo(own):
+            what = (
+                f"{dropout.subject} still drops values"
+                if dropout
+                else "something in it draws random numbers"
+            )
+            yield Fault(
+                step=own[0].step,
+                ranks=[rank.number],
+                message=f"{model or own[0].details['class']} is in eval mode, but {what}.",
+                sites=site(dropout) + site(own[0], "is random"),
+                remedy="Pass training=self.training to dropout, or a rate of 0 in eval mode.",
+                severity=None if dropout else Severity.INFO,
+            )
 
 
 def _is_monte_carlo(forwards: list[Event]) -> bool:

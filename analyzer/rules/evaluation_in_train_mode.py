@@ -8,9 +8,9 @@ from ..effects import effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site
 from ..loading import Batch, LoaderPass, loader_passes
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
 
@@ -21,7 +21,8 @@ _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
     Severity.WARNING,
     needs=[needs.forward, needs.optimizer],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The trained model is evaluated on held-out data in train mode.
 
     **Why it matters.** Dropout makes the result worse and random, and batch normalisation folds
@@ -39,18 +40,17 @@ def check(run: Run) -> Iterator[Fault]:
     training data, a recalibration of the statistics, and Monte Carlo dropout. Without a loader,
     only a run's one trained model is reported, when it gets the same unseen inputs in two steps.
     """
-    for rank in run.ranks.values():
-        pushed = {effect.pushed for effect in effects(rank)}
-        trained = {owner for each in pushed for owner, _ in each}
-        found = [*_on_loaders(rank, trained), *_on_fixed_inputs(rank, trained)]
-        if first := min(found, key=lambda forward: forward.seq, default=None):
-            yield Fault(
-                step=first.step,
-                ranks=[rank.number],
-                message=f"{first.subject} is evaluated in train mode, so {_harm(first)}.",
-                sites=[Site(frame) for frame in first.stack[:2]],
-                remedy="Call eval() on it first, and train() afterwards.",
-            )
+    pushed = {effect.pushed for effect in effects(rank)}
+    trained = {owner for each in pushed for owner, _ in each}
+    found = [*_on_loaders(rank, trained), *_on_fixed_inputs(rank, trained)]
+    if first := min(found, key=lambda forward: forward.seq, default=None):
+        yield Fault(
+            step=first.step,
+            ranks=[rank.number],
+            message=f"{first.subject} is evaluated in train mode, so {_harm(first)}.",
+            sites=[Site(frame) for frame in first.stack[:2]],
+            remedy="Call eval() on it first, and train() afterwards.",
+        )
 
 
 def _on_loaders(rank: Rank, trained: set[str]) -> Iterator[Event]:

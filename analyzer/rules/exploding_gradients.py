@@ -5,9 +5,9 @@ from .. import needs
 from ..curves import against_the_recent, is_outlier
 from ..effects import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import some_of
 
 _FACTOR = 100
@@ -21,7 +21,8 @@ _FACTOR = 100
     explained_by=["gradients-not-cleared"],
 )
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The applied gradient grows to a hundred times its usual norm.
 
     **Why it matters.** It often comes a few steps before the first NaN, and it fills Adam's second
@@ -31,21 +32,20 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** The first steps, and gradients that clipping has tamed.
     """
-    for rank in run.ranks.values():
-        for step, norm, recent in against_the_recent(rank, "gradient_norm"):
-            if is_outlier(norm, recent, _FACTOR):
-                update = rank.steps[step].updates[-1]
-                norms = update.gradients("norm")
-                largest = names_of(sorted(norms, key=norms.__getitem__)[-1:])
-                yield Fault(
-                    step=step,
-                    ranks=[rank.number],
-                    tensors=largest,
-                    message=f"The gradient's norm is over {_FACTOR} times its usual level, and "
-                    f"largest in {some_of(largest)}.",
-                    sites=site(update.call),
-                    consequence=f"On rank {rank.number} it is {norm:.3g}, after about "
-                    f"{statistics.median(recent):.3g}.",
-                    remedy="Clip the gradients, or lower the learning rate.",
-                )
-                break
+    for step, norm, recent in against_the_recent(rank, "gradient_norm"):
+        if is_outlier(norm, recent, _FACTOR):
+            update = rank.steps[step].updates[-1]
+            norms = update.gradients("norm")
+            largest = names_of(sorted(norms, key=norms.__getitem__)[-1:])
+            yield Fault(
+                step=step,
+                ranks=[rank.number],
+                tensors=largest,
+                message=f"The gradient's norm is over {_FACTOR} times its usual level, and "
+                f"largest in {some_of(largest)}.",
+                sites=site(update.call),
+                consequence=f"On rank {rank.number} it is {norm:.3g}, after about "
+                f"{statistics.median(recent):.3g}.",
+                remedy="Clip the gradients, or lower the learning rate.",
+            )
+            break

@@ -6,9 +6,9 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site, site
 from ..graphs import graphs, graphs_after
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
 
@@ -19,7 +19,8 @@ _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
     Severity.WARNING,
     needs=[needs.collectives, needs.graph],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Features that require a gradient are gathered, and then get none.
 
     **Why it matters.** `all_gather` returns tensors without history. A contrastive loss on them
@@ -36,23 +37,22 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A detached input, a gather inside an autograd Function, a local piece that is
     spliced back, and losses, logits or probabilities that are gathered for metrics.
     """
-    for rank in run.ranks.values():
-        known = graphs(rank)
-        for call in filter(_gathers_features, rank.of_kind(Kind.COLLECTIVE)):
-            following = graphs_after(rank, call)
-            if not following or not _is_within_a_pass(rank, call, following[0].backward):
-                continue
-            if not any(graph.reaches(edge) for graph in known for edge in call.details["edges"]):
-                yield Fault(
-                    step=call.step,
-                    ranks=[rank.number],
-                    message="This all_gather is given a tensor that requires a gradient, and "
-                    "backward sends it none.",
-                    sites=[Site(frame) for frame in call.stack[:2]] + site(following[0].backward),
-                    remedy="Use torch.distributed.nn.functional.all_gather, or put the local "
-                    "tensor back into the gathered list. If it is only for metrics, detach it.",
-                )
-                break
+    known = graphs(rank)
+    for call in filter(_gathers_features, rank.of_kind(Kind.COLLECTIVE)):
+        following = graphs_after(rank, call)
+        if not following or not _is_within_a_pass(rank, call, following[0].backward):
+            continue
+        if not any(graph.reaches(edge) for graph in known for edge in call.details["edges"]):
+            yield Fault(
+                step=call.step,
+                ranks=[rank.number],
+                message="This all_gather is given a tensor that requires a gradient, and "
+                "backward sends it none.",
+                sites=[Site(frame) for frame in call.stack[:2]] + site(following[0].backward),
+                remedy="Use torch.distributed.nn.functional.all_gather, or put the local "
+                "tensor back into the gathered list. If it is only for metrics, detach it.",
+            )
+            break
 
 
 def _gathers_features(call: Event) -> bool:

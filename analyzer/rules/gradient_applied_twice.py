@@ -5,16 +5,16 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import some_of
 
 
 @rule("gradient-applied-twice", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """One gradient is applied twice.
 
     **Why it matters.** The parameter moves twice as far as the learning rate says, and momentum
@@ -28,21 +28,19 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Wrappers around an optimizer, and optimizers with disjoint parameters.
     """
-    for rank in run.ranks.values():
-        for declaration in rank.of_kind(Kind.OPTIMIZER):
-            if names := names_of(map(tuple, declaration.details["repeated"])):
-                calls = (e for e in rank.of_kind(Kind.OPTIMIZER_STEP) if e.seq > declaration.seq)
-                yield Fault(
-                    step=declaration.step,
-                    ranks=[rank.number],
-                    tensors=names,
-                    message=f"The optimizer lists {some_of(names)} twice, and so applies each "
-                    "gradient twice.",
-                    sites=site(declaration) + site(next(calls, None), "applies it"),
-                    remedy="List each parameter once. model.parameters() does so for tied "
-                    "weights too.",
-                )
-        yield from _stepped_again(rank)
+    for declaration in rank.of_kind(Kind.OPTIMIZER):
+        if names := names_of(map(tuple, declaration.details["repeated"])):
+            calls = (e for e in rank.of_kind(Kind.OPTIMIZER_STEP) if e.seq > declaration.seq)
+            yield Fault(
+                step=declaration.step,
+                ranks=[rank.number],
+                tensors=names,
+                message=f"The optimizer lists {some_of(names)} twice, and so applies each "
+                "gradient twice.",
+                sites=site(declaration) + site(next(calls, None), "applies it"),
+                remedy="List each parameter once. model.parameters() does so for tied weights too.",
+            )
+    yield from _stepped_again(rank)
 
 
 def _stepped_again(rank: Rank) -> Iterator[Fault]:

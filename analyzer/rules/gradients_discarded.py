@@ -4,10 +4,11 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import Effect, effects
+from ..events import keys_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..steps import Ending, Step
 from ..words import counted
 
@@ -20,7 +21,8 @@ _USUALLY = 0.8
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Gradients of fresh batches are erased before any update has used them, again and again.
 
     **Why it matters.** An accumulation that clears after every micro-batch trains on a fraction
@@ -40,8 +42,7 @@ def check(run: Run) -> Iterator[Fault]:
     gradients that are kept aside and combined by hand, and a backward that feeds another
     optimizer or an input.
     """
-    for rank in run.ranks.values():
-        yield from _erased_before_the_update(rank) or _erased_micro_batches(rank)
+    yield from _erased_before_the_update(rank) or _erased_micro_batches(rank)
 
 
 def _erased_micro_batches(rank: Rank) -> list[Fault]:
@@ -109,7 +110,7 @@ def _erased_before_the_update(rank: Rank) -> list[Fault]:
 
 
 def _was_emptied(rank: Rank, effect: Effect) -> bool:
-    if effect.pushed or any(effect.update.gradients("nonfinite").values()):
+    if effect.pushed or keys_of(effect.update.applied, "nonfinite"):
         return False
     step = rank.steps[effect.update.step]
     backward = step.last_before(effect.update.call, Kind.BACKWARD)
@@ -120,9 +121,5 @@ def _was_emptied(rank: Rank, effect: Effect) -> bool:
 
 def _has_moved(step: Step, effect: Effect) -> bool:
     """An optimizer may have taken the gradients to a master copy."""
-    before = {
-        key: each
-        for event in step.events
-        for key, each in event.column(Role.WEIGHT, "hash").items()
-    }
+    before = {key: each for event in step.events for key, each in event.hashes(Role.WEIGHT).items()}
     return any(before.get(key, each) != each for key, each in effect.update.weights("hash").items())

@@ -6,12 +6,11 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import Effect, effects, names_of
-from ..events import Event
+from ..events import Event, hashes_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..schedules import rate_of
 from ..steps import Ending, Step
 from ..words import some_of
@@ -24,7 +23,8 @@ from ..words import some_of
     needs=[needs.backward],
 )
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A backward pass adds to a gradient that an update has already applied.
 
     **Why it matters.** Every update then applies the sum of all gradients so far. The loss often
@@ -42,14 +42,14 @@ def check(run: Run) -> Iterator[Fault]:
     calls, an optimizer that accumulates by itself, and a GAN's spill that is cleared before it is
     used.
     """
-    for rank in run.ranks.values():
-        if fault := _first_stale_update(rank) or _first_by_hand(rank) or _first_spill(rank):
-            yield fault
+    if fault := _first_stale_update(rank) or _first_by_hand(rank) or _first_spill(rank):
+        yield fault
 
 
 def _first_stale_update(rank: Rank) -> Fault | None:
     applied: dict[Key, int] = {}  # hashes, of gradients that no backward has seen since
     stale: dict[Key, Event] = {}  # with the backward that added to an applied one
+    spent: list[Effect] = []  # whose gradients are not yet in `applied`
     by_call = {effect.update.call: effect for effect in effects(rank) if not _only_waits(effect)}
     was_zeroed = False
     for event in sorted(
@@ -61,16 +61,17 @@ def _first_stale_update(rank: Rank) -> Fault | None:
         elif effect := by_call.get(event):
             if keys := [key for key in stale if key in effect.pushed]:
                 return _fault(rank, keys, stale[keys[0]], event)
-            applied |= {
-                k: h for k, h in effect.update.gradients("hash").items() if k in effect.pushed
-            }
+            spent.append(effect)
             was_zeroed = False
+        elif not (carried := event.nonzero(Role.CARRIED_GRADIENT)):
+            applied, stale, spent = {}, {}, []
         else:
-            carried, hashes = (
-                event.nonzero(Role.CARRIED_GRADIENT),
-                event.column(Role.CARRIED_GRADIENT, "hash"),
-            )
-            after = event.column(Role.GRADIENT, "hash") if carried else {}
+            for each in spent:
+                applied |= {
+                    k: h for k, h in hashes_of(each.update.applied).items() if k in each.pushed
+                }
+            hashes, spent = event.hashes(Role.CARRIED_GRADIENT), []
+            after = event.hashes(Role.GRADIENT)
             # Some optimizers change a gradient as they apply it.
             kept = [
                 k for k in applied if k in carried and (hashes[k] == applied[k] or not was_zeroed)
@@ -130,13 +131,13 @@ def _added_to(earlier: Event, later: Event) -> list[Key]:
     carried = later.nonzero(Role.CARRIED_GRADIENT)
     if not carried:
         return []
-    left, after = (backward.column(Role.GRADIENT, "hash") for backward in (earlier, later))
-    found = later.column(Role.CARRIED_GRADIENT, "hash")
+    left, after = (backward.hashes(Role.GRADIENT) for backward in (earlier, later))
+    found = later.hashes(Role.CARRIED_GRADIENT)
     return [k for k, h in found.items() if k in carried and left.get(k) == h != after.get(k, h)]
 
 
 def _weights(step: Step) -> dict[Key, int]:
-    return {k: h for event in step.events for k, h in event.column(Role.WEIGHT, "hash").items()}
+    return {k: h for event in step.events for k, h in event.hashes(Role.WEIGHT).items()}
 
 
 def _fault(rank: Rank, keys: list[Key], backward: Event, update: Event | None) -> Fault:

@@ -5,18 +5,19 @@ from itertools import pairwise
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..events import Event
+from ..events import Event, hashes_of
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..scaling import ScaledUpdate, scaled_updates
 
 _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
 
 
 @rule("gradients-still-scaled", Category.PRECISION, Severity.ERROR, needs=[needs.scaler])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Gradients of a scaled loss are clipped, or applied, before they are unscaled.
 
     **Why it matters.** Clipped first and unscaled afterwards, they are thousands of times too
@@ -34,9 +35,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A scale of 1, unscaling by hand or in a fused step, and a limit that is
     multiplied by the scale.
     """
-    for rank in run.ranks.values():
-        if fault := next(_faults(rank), None):
-            yield fault
+    if fault := next(_faults(rank), None):
+        yield fault
 
 
 def _faults(rank: Rank) -> Iterator[Fault]:
@@ -72,7 +72,7 @@ def _is_multiplied(limit: float, scale: float) -> bool:
 
 
 def _applies_scaled(each: ScaledUpdate) -> bool:
-    made, applied = each.backward.column(Role.GRADIENT, "hash"), each.update.gradients("hash")
+    made, applied = each.backward.hashes(Role.GRADIENT), hashes_of(each.update.applied)
     return each.norm_applied > 0 and all(made.get(key) == value for key, value in applied.items())
 
 

@@ -5,15 +5,17 @@ from tracer.format.vocabulary import Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..scaling import ScaledUpdate, scaled_updates
 
 _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients are divided by
 
 
 @rule("gradients-unscaled-twice", Category.PRECISION, Severity.WARNING, needs=[needs.scaler])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The scaler divides gradients by a loss scale that they do not carry.
 
     **Why it matters.** The update is thousands of times too small. Either backward ran on the
@@ -30,18 +32,16 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** `scaler.unscale_()` before `scaler.step()`, which then does not repeat it,
     and unscaling by hand before a plain `optimizer.step()`.
     """
-    for rank in run.ranks.values():
-        for each in scaled_updates(rank):
-            if each.scale >= _LARGE_SCALE and each.update.is_by_scaler and (cause := _cause(each)):
-                yield Fault(
-                    step=each.step.number,
-                    ranks=[rank.number],
-                    message=f"{cause}, and the scaler divides them by {each.scale:g} all the same.",
-                    sites=site(each.update.call) + site(each.backward),
-                    remedy="Call scaler.scale(loss).backward(), and leave the unscaling to the "
-                    "scaler.",
-                )
-                break
+    for each in scaled_updates(rank):
+        if each.scale >= _LARGE_SCALE and each.update.is_by_scaler and (cause := _cause(each)):
+            yield Fault(
+                step=each.step.number,
+                ranks=[rank.number],
+                message=f"{cause}, and the scaler divides them by {each.scale:g} all the same.",
+                sites=site(each.update.call) + site(each.backward),
+                remedy="Call scaler.scale(loss).backward(), and leave the unscaling to the scaler.",
+            )
+            break
 
 
 def _cause(each: ScaledUpdate) -> str | None:

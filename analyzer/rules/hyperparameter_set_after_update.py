@@ -8,9 +8,9 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import Change, changes
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..updates import is_empty_step
 from ..words import counted
 
@@ -22,7 +22,8 @@ class _Late(NamedTuple):
 
 
 @rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[needs.optimizer])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A hyperparameter is set for `optimizer.step()`, but the update has already run in backward.
 
     **Why it matters.** With DeepSpeed, `accelerator.backward()` also runs the update, and
@@ -39,20 +40,19 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** An update inside backward as such, and changes after `step()`.
     """
-    for rank in run.ranks.values():
-        if late := list(_late_changes(rank)):
-            backward, empty_step, change = late[0]
-            call = f"{backward.subject or 'backward'}()"
-            yield Fault(
-                step=backward.step,
-                ranks=[rank.number],
-                message=f"The update ran inside {call} with {change.name} = {change.old}. It was "
-                f"set to {change.new} only afterwards, for a step() that does nothing.",
-                sites=site(backward, "updates the weights") + site(empty_step, "does nothing"),
-                consequence=f"As a result {len(late)} of {counted(rank.step_count, 'update')} "
-                "used a value that was not meant for them.",
-                remedy=f"Set {change.name} before {call}.",
-            )
+    if late := list(_late_changes(rank)):
+        backward, empty_step, change = late[0]
+        call = f"{backward.subject or 'backward'}()"
+        yield Fault(
+            step=backward.step,
+            ranks=[rank.number],
+            message=f"The update ran inside {call} with {change.name} = {change.old}. It was "
+            f"set to {change.new} only afterwards, for a step() that does nothing.",
+            sites=site(backward, "updates the weights") + site(empty_step, "does nothing"),
+            consequence=f"As a result {len(late)} of {counted(rank.step_count, 'update')} "
+            "used a value that was not meant for them.",
+            remedy=f"Set {change.name} before {call}.",
+        )
 
 
 def _late_changes(rank: Rank) -> Iterator[_Late]:

@@ -1,16 +1,23 @@
 from collections.abc import Iterator
+from hashlib import blake2b
 from itertools import islice
+
+import numpy as np
 
 from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
 from ..hyperparameters import changes
-from ..partners import data_parallel_groups, odd_ones_out, shared_steps
+from ..partners import data_parallel_groups, odd_ones_out, steps_that_differ
+from ..rank import Rank
+from ..remembering import compared
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
 from ..updates import Update
+
+_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
 
 
 @rule(
@@ -37,8 +44,17 @@ def check(run: Run) -> Iterator[Fault]:
     """
     for ranks in data_parallel_groups(run):
         numbers = {rank.number for rank in ranks}
-        shared = ({n: s for n, s in each.items() if n in numbers} for each in shared_steps(run))
+        unlike = steps_that_differ(run, _settings)
+        shared = ({n: s for n, s in each.items() if n in numbers} for each in unlike)
         yield from islice((fault for steps in shared for fault in _compare(run, steps)), 1)
+
+
+@compared
+def _settings(rank: Rank) -> np.ndarray:
+    """A hash for each step."""
+    groups = ([update.hyperparameters for update in step.updates] for step in rank.steps)
+    texts = (ascii([[[*map(g.get, _SETTINGS)] for g in u] for u in each]) for each in groups)
+    return np.array([blake2b(text.encode(), digest_size=8).digest() for text in texts], "S8")
 
 
 def _compare(run: Run, steps: dict[int, Step]) -> Iterator[Fault]:
@@ -75,4 +91,4 @@ def _scheduling(run: Run, steps: dict[int, Step], updates: dict[int, Update]) ->
 
 def _is_setting(name: str) -> bool:
     """Optimizers also keep labels and statistics in their groups."""
-    return name.rpartition(".")[2] in ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
+    return name.rpartition(".")[2] in _SETTINGS

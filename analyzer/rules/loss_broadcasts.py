@@ -9,9 +9,9 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..finding import Category, Fault, Severity, Site
 from ..graphs import Graph, graphs, operation
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _WARNING = re.compile(
     r"target size \(torch\.Size\((.*?)\)\) that is different "
@@ -22,7 +22,8 @@ _REMEDY = "Give the input and the target the same shape."
 
 
 @rule("loss-broadcasts", Category.LOSS, Severity.WARNING, needs=[needs.backward])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A loss broadcasts its input against its target, and compares every pair.
 
     **Why it matters.** With predictions of shape (N, 1) and targets of shape (N,), the model
@@ -39,9 +40,8 @@ def check(run: Run) -> Iterator[Fault]:
     result, one target for several heads, and pairs that are laid out on purpose within each
     sample, as in quantile regression.
     """
-    for rank in run.ranks.values():
-        if fault := next(_warned_of(rank), None) or next(_seen_in_graphs(rank), None):
-            yield fault
+    if fault := next(_warned_of(rank), None) or next(_seen_in_graphs(rank), None):
+        yield fault
 
 
 def _warned_of(rank: Rank) -> Iterator[Fault]:

@@ -3,14 +3,16 @@ from collections.abc import Iterator
 from .. import needs
 from ..finding import Category, Fault, Severity
 from ..graphs import Graph, graphs, operation
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
 
 
 @rule("loss-needs-log-probabilities", Category.LOSS, Severity.WARNING, needs=[needs.graph])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """An NLL loss is given logits or probabilities.
 
     **Why it matters.** It only picks the target's entry and negates it. With logits the loss falls
@@ -25,17 +27,16 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Entries that are picked with `reduction="none"`, and logits whose normaliser
     is added by hand.
     """
-    for rank in run.ranks.values():
-        for graph in graphs(rank):
-            if given := next(_wrong_inputs(graph), None):
-                yield Fault(
-                    step=graph.backward.step,
-                    ranks=[rank.number],
-                    message=f"The NLL loss expects log-probabilities, and is given {given}.",
-                    sites=graph.sites(rank),
-                    remedy="Give it the log_softmax of the logits, or use cross_entropy.",
-                )
-                break
+    for graph in graphs(rank):
+        if given := next(_wrong_inputs(graph), None):
+            yield Fault(
+                step=graph.backward.step,
+                ranks=[rank.number],
+                message=f"The NLL loss expects log-probabilities, and is given {given}.",
+                sites=graph.sites(rank),
+                remedy="Give it the log_softmax of the logits, or use cross_entropy.",
+            )
+            break
 
 
 def _wrong_inputs(graph: Graph) -> Iterator[str]:

@@ -4,8 +4,9 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..steps import Ending
 from ..words import counted
 
@@ -19,7 +20,8 @@ _SMALLEST_USEFUL_SCALE = 1.0
     needs=[needs.scaler],
     explained_by=["non-finite"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The loss scale falls below 1, so gradients overflow even without scaling.
 
     **Why it matters.** The scaler skips each such step and halves the scale. If that goes on,
@@ -29,25 +31,24 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** The skipped steps with which a scaler finds its level.
     """
-    for rank in run.ranks.values():
-        scales = [(each, each.value(Role.LOSS_SCALE)) for each in rank.of_kind(Kind.SCALER_UPDATE)]
-        low = [
-            (each, scale)
-            for each, scale in scales
-            if scale is not None and scale < _SMALLEST_USEFUL_SCALE
-        ]
-        if low and (scales[0][1] or 0) >= _SMALLEST_USEFUL_SCALE:
-            first = low[0][0]
-            later = rank.steps[first.step : -1]
-            is_stuck = len(later) > 3 and all(step.ending == Ending.SKIPPED for step in later)
-            yield Fault(
-                step=first.step,
-                ranks=[rank.number],
-                message=f"The loss scale has fallen to {low[-1][1]:.3g}: the gradients overflow "
-                "even without scaling.",
-                sites=site(first),
-                consequence=f"{sum(s.ending == Ending.SKIPPED for s in rank.steps)} of "
-                f"{counted(rank.step_count, 'step')} were skipped.",
-                remedy="Compute the op that overflows in float32, or use bfloat16.",
-                severity=Severity.WARNING if is_stuck else None,
-            )
+    scales = [(each, each.value(Role.LOSS_SCALE)) for each in rank.of_kind(Kind.SCALER_UPDATE)]
+    low = [
+        (each, scale)
+        for each, scale in scales
+        if scale is not None and scale < _SMALLEST_USEFUL_SCALE
+    ]
+    if low and (scales[0][1] or 0) >= _SMALLEST_USEFUL_SCALE:
+        first = low[0][0]
+        later = rank.steps[first.step : -1]
+        is_stuck = len(later) > 3 and all(step.ending == Ending.SKIPPED for step in later)
+        yield Fault(
+            step=first.step,
+            ranks=[rank.number],
+            message=f"The loss scale has fallen to {low[-1][1]:.3g}: the gradients overflow "
+            "even without scaling.",
+            sites=site(first),
+            consequence=f"{sum(s.ending == Ending.SKIPPED for s in rank.steps)} of "
+            f"{counted(rank.step_count, 'step')} were skipped.",
+            remedy="Compute the op that overflows in float32, or use bfloat16.",
+            severity=Severity.WARNING if is_stuck else None,
+        )

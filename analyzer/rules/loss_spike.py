@@ -6,6 +6,8 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..curves import against_the_recent, is_outlier
 from ..finding import Category, Fault, Severity, site
+from ..rank import Rank
+from ..remembering import summarised
 from ..rule import rule
 from ..run import Run
 from ..words import counted
@@ -32,11 +34,9 @@ def check(run: Run) -> Iterator[Fault]:
     spike is listed.
     """
     spikes = [
-        (step, rank, loss, statistics.median(recent))
+        (step, rank, loss, usual)
         for rank in run.ranks.values()
-        if all(len(step.updates) <= 1 for step in rank.steps[:4])  # a GAN has no one loss
-        for step, loss, recent in against_the_recent(rank, "loss")
-        if is_outlier(loss, recent, _FACTOR) and min(recent) > 0
+        for step, loss, usual in _spikes(rank)
     ]
     if spikes:
         step, rank, loss, usual = min(spikes, key=lambda spike: spike[0])
@@ -49,3 +49,15 @@ def check(run: Run) -> Iterator[Fault]:
             f"{counted(len({spike[0] for spike in spikes}), 'step')}.",
             remedy="Look at this step's batch, and at the update before it.",
         )
+
+
+@summarised
+def _spikes(rank: Rank) -> list[tuple[int, float, float]]:
+    """Each one's step and loss, and the usual loss."""
+    if any(len(step.updates) > 1 for step in rank.steps[:4]):  # a GAN has no one loss
+        return []
+    return [
+        (step, loss, statistics.median(recent))
+        for step, loss, recent in against_the_recent(rank, "loss")
+        if is_outlier(loss, recent, _FACTOR) and min(recent) > 0
+    ]

@@ -2,14 +2,16 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..passes import Pass, passes, wrapped_models
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import counted
 
 
 @rule("no-sync-ineffective", Category.SYNC, Severity.WARNING, needs=[needs.ddp])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """`no_sync()` encloses the backward pass but not its forward pass, so it has no effect.
 
     **Why it matters.** DDP decides in the forward pass whether to synchronise. The weights stay
@@ -26,28 +28,27 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Accumulation without `no_sync()`, and collectives of other models or groups.
     """
-    for rank in run.ranks.values():
-        for model in wrapped_models(rank):
-            held_back = [each for each in passes(rank, model) if each.no_sync]
-            if synced := [each for each in held_back if _was_synchronised(each)]:
-                first = synced[0]
-                forward = next(call for call in first.wrapper_calls if call.details["sync"])
-                all_reduces = sum(len(each.all_reduces) for each in synced)
-                yield Fault(
-                    step=first.backward.step,
-                    ranks=[rank.number],
-                    message="no_sync() encloses the backward pass but not its forward pass, "
-                    "so the gradients were synchronised anyway.",
-                    sites=[
-                        *site(forward, "DDP decides here"),
-                        *site(first.no_sync, "too late"),
-                        *site(first.backward, "all-reduces"),
-                    ],
-                    consequence=f"As a result {len(synced)} of "
-                    f"{counted(len(held_back), 'backward pass')} under no_sync() communicated, "
-                    f"in {counted(all_reduces, 'all-reduce')}.",
-                    remedy="Move the forward pass into the no_sync() block.",
-                )
+    for model in wrapped_models(rank):
+        held_back = [each for each in passes(rank, model) if each.no_sync]
+        if synced := [each for each in held_back if _was_synchronised(each)]:
+            first = synced[0]
+            forward = next(call for call in first.wrapper_calls if call.details["sync"])
+            all_reduces = sum(len(each.all_reduces) for each in synced)
+            yield Fault(
+                step=first.backward.step,
+                ranks=[rank.number],
+                message="no_sync() encloses the backward pass but not its forward pass, "
+                "so the gradients were synchronised anyway.",
+                sites=[
+                    *site(forward, "DDP decides here"),
+                    *site(first.no_sync, "too late"),
+                    *site(first.backward, "all-reduces"),
+                ],
+                consequence=f"As a result {len(synced)} of "
+                f"{counted(len(held_back), 'backward pass')} under no_sync() communicated, "
+                f"in {counted(all_reduces, 'all-reduce')}.",
+                remedy="Move the forward pass into the no_sync() block.",
+            )
 
 
 def _was_synchronised(backward: Pass) -> bool:

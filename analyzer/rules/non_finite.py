@@ -1,4 +1,5 @@
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -6,9 +7,10 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import names_of
-from ..events import Event
+from ..events import Event, keys_of
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
+from ..remembering import summarised
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step
@@ -47,26 +49,22 @@ def check(run: Run) -> Iterator[Fault]:
     in raw targets. A loss that is NaN now and then and never reaches the weights is a warning,
     and `info` where the program itself keeps its gradients from the update.
     """
-    spoilt = [
-        number
-        for number in range(run.step_count + 1)
-        if any(_is_spoilt(rank, step) for rank, step in _steps(run, number))
-    ]
+    spoilt = sorted({number for rank in run.ranks.values() for number in _spoilt_steps(rank)})
     is_rare = 2 * len(spoilt) < run.step_count
-    unguarded = [
-        n for n in spoilt if not (is_rare and all(_is_guarded(s) for _, s in _steps(run, n)))
-    ]
+    unguarded = next(
+        ([n] for n in spoilt if not (is_rare and all(_is_guarded(s) for _, s in _steps(run, n)))),
+        [],
+    )
     for number in (unguarded or spoilt)[:1]:
         steps = {rank.number: step for rank, step in _steps(run, number)}
         births = {n: birth for n, step in steps.items() if (birth := _birth(step))}
         first = min(births.values(), key=lambda birth: birth.phase)
         origin = [n for n, birth in births.items() if birth.phase == first.phase]
         rank = run.ranks[origin[0]]
-        ruined = next(
-            (u for u in rank.updates if u.step >= number and _ruins(rank.steps[u.step], u)), None
-        )
-        recovers = not ruined and any(not u.skipped and u.step > number for u in rank.updates)
-        skipped = sum(step.ending == Ending.SKIPPED for step in rank.steps[number:])
+        later = rank.updates[bisect_left(rank.updates, number, key=lambda update: update.step) :]
+        ruined = next((u for u in later if _ruins(rank.steps[u.step], u)), None)
+        recovers = not ruined and any(not u.skipped and u.step > number for u in later)
+        skipped = 0 if ruined else sum(s.ending == Ending.SKIPPED for s in rank.steps[number:])
         yield Fault(
             step=number,
             ranks=list(births),
@@ -97,6 +95,11 @@ def _is_guarded(step: Step) -> bool:
     )
 
 
+@summarised
+def _spoilt_steps(rank: Rank) -> list[int]:
+    return [step.number for step in rank.steps if _is_spoilt(rank, step)]
+
+
 def _is_spoilt(rank: Rank, step: Step) -> bool:
     losses = (
         loss_of(step, backward)
@@ -120,11 +123,12 @@ def _is_trial(backward: Event) -> bool:
 
 def _ruins(step: Step, update: Update) -> bool:
     """A parameter may hold -inf on purpose, and a fused optimizer skips an overflow by itself."""
-    broken = {key for key, count in update.weights("nonfinite").items() if count}
-    if broken and any(update.gradients("nonfinite").values()):
+    broken = update.outermost_step.nonfinite(Role.UPDATED_WEIGHT)
+    if broken and keys_of(update.applied, "nonfinite"):
         return True
-    before = (event.column(Role.WEIGHT, "nonfinite") for event in step.events if broken)
-    return any(column.get(key) == 0 for column in before for key in broken)
+    before = (event.digests(Role.WEIGHT) for event in (step.events if broken else ()))
+    finite = (keys_of(each, "keys") - keys_of(each, "nonfinite") for each in before)
+    return any(not keys.isdisjoint(broken) for keys in finite)
 
 
 def _birth(step: Step) -> _Birth | None:

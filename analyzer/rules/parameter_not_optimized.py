@@ -9,11 +9,10 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
-from ..run import Run
 from ..words import counted, some_of
 
 
@@ -24,7 +23,8 @@ from ..words import counted, some_of
     needs=[needs.optimizer, needs.backward],
 )
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A parameter gets gradients, but is in no optimizer and never changes.
 
     **Why it matters.** It keeps its initial value. Layers in a plain list are not submodules, and
@@ -42,37 +42,36 @@ def check(run: Run) -> Iterator[Fault]:
     gradient. Weights that were loaded, and whole models in eval mode, are likely meant to stay
     fixed and are `info`.
     """
-    for rank in run.ranks.values():
-        history = effects(rank)
-        held = set().union(*{effect.update.optimizers: effect.held for effect in history}.values())
-        since = _learning(rank, history, held)
-        left_out = _never_changed(rank, since)
-        if not left_out:
-            continue
-        first = min((since[key] for key in left_out), key=lambda effect: effect.update.step)
-        if _has_master_copies(rank, first):
-            continue
-        update, models = first.update, {owner for owner, _ in held}
-        was_held = any(not effect.held.isdisjoint(left_out) for effect in history)
-        is_choice = bool(first.pushed) and not was_held and _seem_fixed(rank, left_out, models)
-        changes = rank.of_kind(Kind.PARAMETERS_CHANGED)
-        change = next((e for e in changes[::-1] if left_out[0][1] in e.details["names"]), None)
-        names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
-        count = sum(effect.update.step >= update.step for effect in history)
-        yield Fault(
-            step=update.step,
-            ranks=[rank.number],
-            tensors=names_of(left_out),
-            message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
-            f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
-            sites=site(declaration_of(rank, update), "leaves them out")
-            + site(change, "makes them trainable")
-            + site(update.call),
-            consequence=f"As a result they did not change in {counted(count, 'update')}.",
-            remedy="Register them as submodules, and make the optimizer after the model is "
-            "final. If they are meant to stay fixed, freeze them.",
-            severity=Severity.INFO if is_choice else None,
-        )
+    history = effects(rank)
+    held = set().union(*{effect.update.optimizers: effect.held for effect in history}.values())
+    since = _learning(rank, history, held)
+    left_out = _never_changed(rank, since)
+    if not left_out:
+        return
+    first = min((since[key] for key in left_out), key=lambda effect: effect.update.step)
+    if _has_master_copies(rank, first):
+        return
+    update, models = first.update, {owner for owner, _ in held}
+    was_held = any(not effect.held.isdisjoint(left_out) for effect in history)
+    is_choice = bool(first.pushed) and not was_held and _seem_fixed(rank, left_out, models)
+    changes = rank.of_kind(Kind.PARAMETERS_CHANGED)
+    change = next((e for e in changes[::-1] if left_out[0][1] in e.details["names"]), None)
+    names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
+    count = sum(effect.update.step >= update.step for effect in history)
+    yield Fault(
+        step=update.step,
+        ranks=[rank.number],
+        tensors=names_of(left_out),
+        message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
+        f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
+        sites=site(declaration_of(rank, update), "leaves them out")
+        + site(change, "makes them trainable")
+        + site(update.call),
+        consequence=f"As a result they did not change in {counted(count, 'update')}.",
+        remedy="Register them as submodules, and make the optimizer after the model is "
+        "final. If they are meant to stay fixed, freeze them.",
+        severity=Severity.INFO if is_choice else None,
+    )
 
 
 def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Effect]:

@@ -8,10 +8,9 @@ from .. import needs
 from ..effects import Effect, declaration_of, effects, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import counted, percent, some_of
 
 _NOTABLE_SHARE = 0.1
@@ -25,7 +24,8 @@ _NOTABLE_SHARE = 0.1
     explained_by=["gradients-discarded", "gather-cuts-gradient", "autocast-spans-update"],
 )
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A trainable parameter in an optimizer never gets a gradient, although its module runs.
 
     **Why it matters.** That part of the model keeps its initial weights while the rest learns
@@ -42,57 +42,55 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Frozen parameters, modules that are not called, weights that change by other
     means, and gradients of zero. A small head that runs last and is not in the loss is `info`.
     """
-    for rank in run.ranks.values():
-        history = effects(rank)
-        order = _modules_called(rank)
-        if len(history) < 2 or not order:
-            continue
-        reached = {key for each in {effect.with_gradient for effect in history} for key in each}
-        reached |= {
-            key
-            for backward in rank.of_kind(Kind.BACKWARD)[:8]
-            for key in backward.column(Role.GRADIENT, "hash")
-        }
-        held: dict[Key, Tensor] = {}
-        for effect in history[:8]:
-            held = effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT) | held
-        thaws = _thaws(rank)
-        latest = {k: h for effect in history[-8:] for k, h in effect.update.weights("hash").items()}
-        # A shard may be empty, or have its gradient on another rank.
-        dead = [
-            key
-            for key, tensor in held.items()
-            if key not in reached
-            and thaws.get(key, 0) < history[-1].update.step
-            and _module(key) in order
-            and "start" not in tensor.layout
-            and latest.get(key, tensor.hash) == tensor.hash
-        ]
-        if not dead or not rank.of_kind(Kind.BACKWARD) or _is_sliced(history[0]):
-            continue
-        last_live = max((order.get(_module(key), -1) for key in reached), default=-1)
-        is_upstream = any(order[_module(key)] < last_live for key in dead)
-        sizes = {key: math.prod(tensor.layout["shape"]) for key, tensor in held.items()}
-        share = sum(sizes[key] for key in dead) / max(sum(sizes.values()), 1)
-        start, names = min(thaws.get(key, 0) for key in dead), names_of(dead)
-        update = next(effect.update for effect in history if effect.update.step >= start)
-        yield Fault(
-            step=update.step,
-            ranks=[rank.number],
-            tensors=names,
-            message=f"{some_of(names)} never got a gradient in {counted(len(history), 'update')}, "
-            "although the module runs and the optimizer holds it.",
-            sites=site(
-                rank.steps[update.step].last_before(update.call, Kind.BACKWARD), "does not reach it"
-            )
-            + site(next(iter(_cut_checkpoints(rank)), None), "has no input that needs a gradient")
-            + site(declaration_of(rank, update), "holds it"),
-            consequence=f"As a result {percent(share)} of the optimizer's weights are never "
-            "trained.",
-            remedy="Find what cuts the graph after this module, such as detach() or no_grad(). "
-            "If it is not meant to learn, freeze it.",
-            severity=None if is_upstream or share >= _NOTABLE_SHARE else Severity.INFO,
+    history = effects(rank)
+    order = _modules_called(rank)
+    if len(history) < 2 or not order:
+        return
+    reached = {key for each in {effect.with_gradient for effect in history} for key in each}
+    reached |= {
+        key
+        for backward in rank.of_kind(Kind.BACKWARD)[:8]
+        for key in backward.column(Role.GRADIENT, "hash")
+    }
+    held: dict[Key, Tensor] = {}
+    for effect in history[:8]:
+        held = effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT) | held
+    thaws = _thaws(rank)
+    latest = {k: h for effect in history[-8:] for k, h in effect.update.weights("hash").items()}
+    # A shard may be empty, or have its gradient on another rank.
+    dead = [
+        key
+        for key, tensor in held.items()
+        if key not in reached
+        and thaws.get(key, 0) < history[-1].update.step
+        and _module(key) in order
+        and "start" not in tensor.layout
+        and latest.get(key, tensor.hash) == tensor.hash
+    ]
+    if not dead or not rank.of_kind(Kind.BACKWARD) or _is_sliced(history[0]):
+        return
+    last_live = max((order.get(_module(key), -1) for key in reached), default=-1)
+    is_upstream = any(order[_module(key)] < last_live for key in dead)
+    sizes = {key: math.prod(tensor.layout["shape"]) for key, tensor in held.items()}
+    share = sum(sizes[key] for key in dead) / max(sum(sizes.values()), 1)
+    start, names = min(thaws.get(key, 0) for key in dead), names_of(dead)
+    update = next(effect.update for effect in history if effect.update.step >= start)
+    yield Fault(
+        step=update.step,
+        ranks=[rank.number],
+        tensors=names,
+        message=f"{some_of(names)} never got a gradient in {counted(len(history), 'update')}, "
+        "although the module runs and the optimizer holds it.",
+        sites=site(
+            rank.steps[update.step].last_before(update.call, Kind.BACKWARD), "does not reach it"
         )
+        + site(next(iter(_cut_checkpoints(rank)), None), "has no input that needs a gradient")
+        + site(declaration_of(rank, update), "holds it"),
+        consequence=f"As a result {percent(share)} of the optimizer's weights are never trained.",
+        remedy="Find what cuts the graph after this module, such as detach() or no_grad(). "
+        "If it is not meant to learn, freeze it.",
+        severity=None if is_upstream or share >= _NOTABLE_SHARE else Severity.INFO,
+    )
 
 
 def _modules_called(rank: Rank) -> dict[tuple[str, str], int]:

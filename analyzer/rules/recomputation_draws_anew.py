@@ -6,14 +6,15 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs, operation
+from ..merging import rank_by_rank
 from ..randomness import drawn_inside
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 
 @rule("recomputation-draws-anew", Category.DETERMINISM, Severity.ERROR, needs=[needs.backward])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A forward pass that is recomputed inside backward draws new random numbers.
 
     **Why it matters.** Backward then uses another dropout mask than the loss did, so the gradient
@@ -29,36 +30,35 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** torch's default checkpointing, hooks that draw with no forward pass, and a
     backward in which the state is set at least once.
     """
-    for rank in run.ranks.values():
-        # A checkpointed function that calls no module shows only in the graph.
-        with_checkpoints = {
-            graph.backward
-            for graph in graphs(rank)
-            if any(operation(node) == "CheckpointFunction" for node in graph.nodes)
-        }
-        for backward in rank.of_kind(Kind.BACKWARD):
-            recomputed = list(backward.descendants(Kind.FORWARD))
-            if not recomputed and backward not in with_checkpoints:
-                continue
-            drawn = drawn_inside(backward)
-            others = [f for f in recomputed if drawn.intersection(f.outcome.get("drew", ()))]
-            is_excused = backward.outcome.get("rewound") or _has_a_hook(rank, backward)
-            if others or (drawn & {"torch", "cuda"} and not is_excused):
-                with_dropout = [each for each in recomputed if each.details["dropout"][0]]
-                again = next(iter(others or with_dropout or recomputed), None)
-                name = again.details["module"] or again.details["class"] if again else "a function"
-                yield Fault(
-                    step=backward.step,
-                    ranks=[rank.number],
-                    message=f"This backward computes {name} again, with other random numbers than "
-                    "the first time.",
-                    sites=site(backward) + site(again, "is recomputed"),
-                    remedy="Draw with torch, whose generators a checkpoint rewinds."
-                    if others
-                    else "Leave preserve_rng_state on, or restore the generators' state before "
-                    "recomputing.",
-                )
-                break
+    # A checkpointed function that calls no module shows only in the graph.
+    with_checkpoints = {
+        graph.backward
+        for graph in graphs(rank)
+        if any(operation(node) == "CheckpointFunction" for node in graph.nodes)
+    }
+    for backward in rank.of_kind(Kind.BACKWARD):
+        recomputed = list(backward.descendants(Kind.FORWARD))
+        if not recomputed and backward not in with_checkpoints:
+            continue
+        drawn = drawn_inside(backward)
+        others = [f for f in recomputed if drawn.intersection(f.outcome.get("drew", ()))]
+        is_excused = backward.outcome.get("rewound") or _has_a_hook(rank, backward)
+        if others or (drawn & {"torch", "cuda"} and not is_excused):
+            with_dropout = [each for each in recomputed if each.details["dropout"][0]]
+            again = next(iter(others or with_dropout or recomputed), None)
+            name = again.details["module"] or again.details["class"] if again else "a function"
+            yield Fault(
+                step=backward.step,
+                ranks=[rank.number],
+                message=f"This backward computes {name} again, with other random numbers than "
+                "the first time.",
+                sites=site(backward) + site(again, "is recomputed"),
+                remedy="Draw with torch, whose generators a checkpoint rewinds."
+                if others
+                else "Leave preserve_rng_state on, or restore the generators' state before "
+                "recomputing.",
+            )
+            break
 
 
 def _has_a_hook(rank: Rank, backward: Event) -> bool:

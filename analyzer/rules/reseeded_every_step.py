@@ -6,11 +6,11 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site, site
+from ..merging import rank_by_rank
 from ..randomness import changed, draws, state_at
 from ..rank import Rank
 from ..restores import restarts_between
 from ..rule import rule
-from ..run import Run
 from ..steps import Step
 from ..words import counted
 
@@ -23,7 +23,8 @@ _LEAST_RESEEDS = 2
     Severity.WARNING,
     needs=[needs.backward, needs.forward],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Repeated seeding makes training draw the same random numbers again and again.
 
     **Why it matters.** Every step, or every epoch, gets the same noise and the same dropout
@@ -39,30 +40,28 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A state that training never draws from, private generators, `fork_rng`, and a
     single reseed or a resume.
     """
-    for rank in run.ranks.values():
-        seeded = {each.step for each in rank.of_kind(Kind.SEED) if each.details["seed"] is not None}
-        seen: dict[tuple[str, int], list[Step]] = defaultdict(list)
-        for number in sorted(seeded - {rank.step_count}):
-            for key in _consumed(rank.steps[number], rank.steps[number - 1] if number else None):
-                seen[key].append(rank.steps[number])
-        for (generator, _), all_steps in seen.items():
-            reseeded = [step for step in all_steps if step.number]
-            if len(reseeded) < _LEAST_RESEEDS or _restarts(rank, *reseeded[:2]):
-                continue
-            steps = reseeded if _restarts(rank, *all_steps[:2]) else all_steps
-            if seed := _last_seed(steps[1], generator):
-                yield Fault(
-                    step=steps[1].number,
-                    ranks=[rank.number],
-                    message=f"This seed puts {generator}'s generator back to where it was in step "
-                    f"{steps[0].number}, so training draws the same numbers again.",
-                    sites=[Site(frame) for frame in seed.stack[:2]]
-                    + site(steps[1].training_forwards[0]),
-                    consequence=f"As a result {counted(len(steps), 'step')} began from the same "
-                    "state.",
-                    remedy="Give the code that needs a fixed seed a generator of its own.",
-                )
-                break
+    seeded = {each.step for each in rank.of_kind(Kind.SEED) if each.details["seed"] is not None}
+    seen: dict[tuple[str, int], list[Step]] = defaultdict(list)
+    for number in sorted(seeded - {rank.step_count}):
+        for key in _consumed(rank.steps[number], rank.steps[number - 1] if number else None):
+            seen[key].append(rank.steps[number])
+    for (generator, _), all_steps in seen.items():
+        reseeded = [step for step in all_steps if step.number]
+        if len(reseeded) < _LEAST_RESEEDS or _restarts(rank, *reseeded[:2]):
+            continue
+        steps = reseeded if _restarts(rank, *all_steps[:2]) else all_steps
+        if seed := _last_seed(steps[1], generator):
+            yield Fault(
+                step=steps[1].number,
+                ranks=[rank.number],
+                message=f"This seed puts {generator}'s generator back to where it was in step "
+                f"{steps[0].number}, so training draws the same numbers again.",
+                sites=[Site(frame) for frame in seed.stack[:2]]
+                + site(steps[1].training_forwards[0]),
+                consequence=f"As a result {counted(len(steps), 'step')} began from the same state.",
+                remedy="Give the code that needs a fixed seed a generator of its own.",
+            )
+            break
 
 
 def _restarts(rank: Rank, earlier: Step, later: Step) -> bool:

@@ -9,10 +9,10 @@ from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import changes
 from ..loading import LoaderPass, loader_passes
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import is_stateful, loads, next_effect, source_of
 from ..rule import rule
-from ..run import Run
 from ..updates import Update
 
 
@@ -23,7 +23,8 @@ from ..updates import Update
     needs=[needs.load, needs.optimizer],
     explained_by=["saved-state-aliases-weights"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Training is resumed from saved weights with an empty optimizer.
 
     **Why it matters.** Adam starts again without its moments, takes a full-sized step in every
@@ -40,23 +41,22 @@ def check(run: Run) -> Iterator[Fault]:
     training. Across two jobs it shows only if the file holds optimizer state with the same
     learning rate.
     """
-    for rank in run.ranks.values():
-        starts = list(_fresh_starts(rank))
-        uses = Counter(load.rollups(Role.LOADED) for load, _, _ in starts)
-        for load, update, optimizer in starts:
-            if uses[load.rollups(Role.LOADED)] > 1:
-                continue
-            reason = _file_had_state(rank, load, update) or _run_had_state(rank, load, update)
-            if reason and not _has_other_data(rank, load):
-                yield Fault(
-                    step=update.step,
-                    ranks=[rank.number],
-                    message="Training goes on from these weights with an empty "
-                    f"{optimizer.details['class']}, although {reason}.",
-                    sites=site(load) + site(optimizer, "starts empty") + site(update.call),
-                    remedy="Save the optimizer's state_dict() too, and load it.",
-                )
-                break
+    starts = list(_fresh_starts(rank))
+    uses = Counter(load.rollups(Role.LOADED) for load, _, _ in starts)
+    for load, update, optimizer in starts:
+        if uses[load.rollups(Role.LOADED)] > 1:
+            continue
+        reason = _file_had_state(rank, load, update) or _run_had_state(rank, load, update)
+        if reason and not _has_other_data(rank, load):
+            yield Fault(
+                step=update.step,
+                ranks=[rank.number],
+                message="Training goes on from these weights with an empty "
+                f"{optimizer.details['class']}, although {reason}.",
+                sites=site(load) + site(optimizer, "starts empty") + site(update.call),
+                remedy="Save the optimizer's state_dict() too, and load it.",
+            )
+            break
 
 
 def _fresh_starts(rank: Rank) -> Iterator[tuple[Event, Update, Event]]:

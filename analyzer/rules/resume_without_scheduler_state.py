@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
-from ..run import Run
 from ..schedules import Schedule, schedules
 
 
@@ -15,7 +15,8 @@ from ..schedules import Schedule, schedules
     Severity.WARNING,
     needs=[needs.load, needs.scheduler],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """An optimizer's state is restored, and its scheduler starts again from 0.
 
     **Why it matters.** The warm-up runs a second time, and the decay ends late or never.
@@ -30,33 +31,32 @@ def check(run: Run) -> Iterator[Fault]:
     whose position does not matter, such as a constant or exponential one, and one that is laid
     out differently from the run's earlier one.
     """
-    for rank in run.ranks.values():
-        for schedule in schedules(rank):
-            origin, first = schedule.origin, schedule.advances[0]
-            optimizers = schedule.updates[0].optimizers if schedule.updates else frozenset()
-            restored = [
-                each
-                for each in loads(rank, "optimizer", before=first.seq)
-                if each.subject in optimizers and each.details["updates"] != 0
-            ]
-            if not restored:
-                continue
-            update = next((u for u in schedule.updates if u.call.seq > restored[-1].seq), None)
-            if (
-                update
-                and _starts_from_zero(rank, schedule, update.call.seq)
-                and _repeats(rank, schedule)
-            ):
-                count = restored[-1].details["updates"]
-                yield Fault(
-                    step=update.step,
-                    ranks=[rank.number],
-                    message="The optimizer is "
-                    f"restored{f' after {count} updates' if count else ''}, but its scheduler "
-                    "starts again from 0.",
-                    sites=site(restored[-1]) + site(origin, "is not restored") + site(first),
-                    remedy="Save the scheduler's state_dict() too, and load it.",
-                )
+    for schedule in schedules(rank):
+        origin, first = schedule.origin, schedule.advances[0]
+        optimizers = schedule.updates[0].optimizers if schedule.updates else frozenset()
+        restored = [
+            each
+            for each in loads(rank, "optimizer", before=first.seq)
+            if each.subject in optimizers and each.details["updates"] != 0
+        ]
+        if not restored:
+            continue
+        update = next((u for u in schedule.updates if u.call.seq > restored[-1].seq), None)
+        if (
+            update
+            and _starts_from_zero(rank, schedule, update.call.seq)
+            and _repeats(rank, schedule)
+        ):
+            count = restored[-1].details["updates"]
+            yield Fault(
+                step=update.step,
+                ranks=[rank.number],
+                message="The optimizer is "
+                f"restored{f' after {count} updates' if count else ''}, but its scheduler "
+                "starts again from 0.",
+                sites=site(restored[-1]) + site(origin, "is not restored") + site(first),
+                remedy="Save the scheduler's state_dict() too, and load it.",
+            )
 
 
 def _starts_from_zero(rank: Rank, schedule: Schedule, first_update: int) -> bool:

@@ -7,9 +7,9 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _LEAST_STEPS = 3
 _FIRST_STEPS = 100  # a stale variable shows at once
@@ -22,7 +22,8 @@ _FIRST_STEPS = 100  # a stale variable shows at once
     needs=[needs.loader],
     explained_by=["reseeded-every-step"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A loader has several batches, and step after step trains on the same one.
 
     **Why it matters.** The model sees one batch, and the loss falls beautifully.
@@ -36,23 +37,18 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Full-batch training, a batch that the program reuses on purpose without
     loading it again, one that is only watched, and several passes within one step.
     """
-    for rank in run.ranks.values():
-        if fault := next(_loaded_again(rank), None) or next(_left_unused(rank), None):
-            yield fault
+    if fault := next(_loaded_again(rank), None) or next(_left_unused(rank), None):
+        yield fault
 
 
 def _loaded_again(rank: Rank) -> Iterator[Fault]:
-    streaks: dict[str, dict[int, Event]] = {}  # by step
+    streaks: dict[object, dict[int, Event]] = {}  # by step
     for loader_pass in filter(_has_several_batches, loader_passes(rank)):
         for batch in (each.event for each in loader_pass.batches if each.is_trained_on):
-            if not batch.rollups(Role.BATCH):
+            if not (data := batch.rollups(Role.BATCH)):
                 continue
-            streak = streaks.setdefault(
-                loader_pass.start.details["dataset"] + str(batch.stack[:1]), {}
-            )
-            if streak and next(iter(streak.values())).rollups(Role.BATCH) != batch.rollups(
-                Role.BATCH
-            ):
+            streak = streaks.setdefault((loader_pass.start.details["dataset"], batch.stack[:1]), {})
+            if streak and next(iter(streak.values())).rollups(Role.BATCH) != data:
                 streak.clear()
             streak.setdefault(batch.step, batch)
             if len(streak) == _LEAST_STEPS and _is_what_trains(rank, batch):

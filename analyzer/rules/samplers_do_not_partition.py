@@ -1,10 +1,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
 from ..partners import data_parallel_groups
+from ..rank import Rank
+from ..remembering import compared
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
@@ -12,6 +15,17 @@ from ..words import some_of
 
 _FAR_BELOW = 0.7
 _SHARE_REPEATED = 0.1
+
+
+class _Epoch(NamedTuple):
+    step: int
+    seq: int
+    facts: dict[str, Any]
+    is_exhausted: bool
+    samples: int
+    batch_size: int
+    indices: list[int]  # as far as they were recorded
+    padding_starts: int  # among the indices, at the earliest: with the last batch
 
 
 @rule(
@@ -38,16 +52,15 @@ def check(run: Run) -> Iterator[Fault]:
     repeated augmentation, a resumed epoch, and a dataset for each rank.
     """
     for ranks in data_parallel_groups(run):
-        trained = [[each for each in loader_passes(rank) if each.is_training] for rank in ranks]
-        for number, passes in enumerate(zip(*trained, strict=False)):
-            start = passes[0].start
-            if len({each.start.details["length"] for each in passes}) > 1:
+        for number, passes in enumerate(zip(*map(_epochs, ranks), strict=False)):
+            if len({each.facts["length"] for each in passes}) > 1:
                 continue
             # A resumed epoch skips what it has done.
-            restored = loads(ranks[0], "optimizer", before=start.seq)
+            restored = [] if number else loads(ranks[0], "optimizer", before=passes[0].seq)
             is_whole = not number and not any(load.details.get("updates") for load in restored)
             found = _different_shuffles(passes) or _overlap(passes)
             if found := found or (_left_out(passes) if is_whole else None):
+                start = ranks[0].event(passes[0].step, passes[0].seq)
                 yield Fault(
                     step=start.step,
                     ranks=[rank.number for rank in ranks],
@@ -58,8 +71,28 @@ def check(run: Run) -> Iterator[Fault]:
                 break
 
 
-def _different_shuffles(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
-    facts = [each.start.details for each in passes]
+@compared
+def _epochs(rank: Rank) -> list[_Epoch]:
+    return [_epoch(each) for each in loader_passes(rank) if each.is_training]
+
+
+def _epoch(loader_pass: LoaderPass) -> _Epoch:
+    start, outcomes = loader_pass.start, [batch.event.outcome for batch in loader_pass.batches]
+    indices = [index for each in outcomes for index in each.get("indices", ())]
+    return _Epoch(
+        start.step,
+        start.seq,
+        start.details,
+        loader_pass.is_exhausted,
+        loader_pass.samples,
+        outcomes[0].get("samples", 0),
+        indices,
+        len(indices) - len(outcomes[-1].get("indices", ())),
+    )
+
+
+def _different_shuffles(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
+    facts = [each.facts for each in passes]
     if not all(
         each.get("shuffle") and each.get("num_replicas", 1) > 1 and "seed" in each for each in facts
     ):
@@ -74,9 +107,9 @@ def _different_shuffles(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
     )
 
 
-def _overlap(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
+def _overlap(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
     """For any sampler that deals out one epoch, and gives no rank a sample twice."""
-    facts = passes[0].start.details
+    facts = passes[0].facts
     length, seen = facts["length"] or 0, sum(each.samples for each in passes)
     is_dealt_out = _FAR_BELOW * length < seen < length / _FAR_BELOW
     is_drawn = facts.get("explicit_length") or facts.get("replacement")
@@ -84,8 +117,7 @@ def _overlap(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
         return None
     places: dict[int, list[int]] = defaultdict(list)
     for each in passes:
-        batches = each.batches if seen == length else each.batches[:-1]  # the last may be padded
-        indices = [index for batch in batches for index in batch.event.outcome.get("indices", ())]
+        indices = each.indices if seen == length else each.indices[: each.padding_starts]
         if len(set(indices)) < len(indices):
             return None
         for place, index in enumerate(indices):
@@ -101,15 +133,15 @@ def _overlap(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
     )
 
 
-def _left_out(passes: Sequence[LoaderPass]) -> tuple[str, str] | None:
-    facts = passes[0].start.details
+def _left_out(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
+    facts = passes[0].facts
     is_torchs = facts["sampler"] in ("DistributedSampler", "RandomSampler", "SequentialSampler")
     if not (
         is_torchs and facts["length"] and all(each.is_exhausted for each in passes)
     ) or facts.get("explicit_length"):
         return None
     seen = sum(each.samples for each in passes)
-    dropped = sum(each.batches[0].event.outcome.get("samples", 0) for each in passes)
+    dropped = sum(each.batch_size for each in passes)
     if not seen or seen + dropped > _FAR_BELOW * facts["length"] + dropped / 2:
         return None
     return (

@@ -7,10 +7,10 @@ from .. import needs
 from ..effects import effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import next_effect
 from ..rule import rule
-from ..run import Run
 from ..words import counted
 
 
@@ -20,7 +20,8 @@ from ..words import counted
     Severity.ERROR,
     needs=[needs.optimizer],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A state that was put aside earlier is loaded or saved, but has followed the live weights.
 
     **Why it matters.** `state_dict()` returns references. The "best" weights are the last ones,
@@ -37,36 +38,32 @@ def check(run: Run) -> Iterator[Fault]:
     again and again, so a save is a warning, and only if it is the only one of a state that was
     taken during training.
     """
-    for rank in run.ranks.values():
-        for taken, use in _uses_of_live_states(rank):
-            first = next_effect(rank, taken)
-            if first is None or first.update.call.seq > use.seq:
-                continue
-            moved = [
-                effect
-                for effect in effects(rank)
-                if taken.seq < effect.update.call.seq < use.seq
-                and any(
-                    o == (use.subject or taken.subject) for o, _ in effect.pushed - effect.unmoved
-                )
-            ]
-            if moved:
-                is_load, updates = use.kind == Kind.LOAD_STATE, counted(len(moved), "update")
-                yield Fault(
-                    step=use.step,
-                    ranks=[rank.number],
-                    message=f"The state that was taken in step {taken.step} shares its memory "
-                    "with the live weights, so this "
-                    f"{'load changes nothing' if is_load else 'saves the latest ones'}.",
-                    sites=site(taken, "is no copy") + site(use),
-                    consequence=f"As a result the model keeps the {updates} that the load should "
-                    "undo."
-                    if is_load
-                    else f"As a result the file includes {updates} that came later.",
-                    remedy="Keep a copy: copy.deepcopy(model.state_dict()).",
-                    severity=None if is_load else Severity.WARNING,
-                )
-                break
+    for taken, use in _uses_of_live_states(rank):
+        first = next_effect(rank, taken)
+        if first is None or first.update.call.seq > use.seq:
+            continue
+        moved = [
+            effect
+            for effect in effects(rank)
+            if taken.seq < effect.update.call.seq < use.seq
+            and any(o == (use.subject or taken.subject) for o, _ in effect.pushed - effect.unmoved)
+        ]
+        if moved:
+            is_load, updates = use.kind == Kind.LOAD_STATE, counted(len(moved), "update")
+            yield Fault(
+                step=use.step,
+                ranks=[rank.number],
+                message=f"The state that was taken in step {taken.step} shares its memory "
+                "with the live weights, so this "
+                f"{'load changes nothing' if is_load else 'saves the latest ones'}.",
+                sites=site(taken, "is no copy") + site(use),
+                consequence=f"As a result the model keeps the {updates} that the load should undo."
+                if is_load
+                else f"As a result the file includes {updates} that came later.",
+                remedy="Keep a copy: copy.deepcopy(model.state_dict()).",
+                severity=None if is_load else Severity.WARNING,
+            )
+            break
 
 
 def _uses_of_live_states(rank: Rank) -> Iterator[tuple[Event, Event]]:

@@ -5,13 +5,15 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
-from ..run import Run
 
 
 @rule("scaler-recreated", Category.PRECISION, Severity.WARNING, needs=[needs.scaler])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A new loss scaler takes over an optimizer in mid-training, and the scale jumps back.
 
     **Why it matters.** The scale that `update()` had found is lost, so the steps that follow
@@ -26,29 +28,28 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Growth by `update()`, one scaler for each optimizer, and a resume.
     """
-    for rank in run.ranks.values():
-        latest: dict[str, Event] = {}
-        for call in rank.of_kind(Kind.SCALER_STEP):
-            earlier = latest.get(call.details["optimizer"], call)
-            latest[call.details["optimizer"]] = call
-            if earlier.subject == call.subject or loads(rank, "scaler", earlier.seq, call.seq):
-                continue
-            old = _scale(reversed(rank.of_kind(Kind.SCALER_UPDATE)), earlier.subject)
-            new = _scale(rank.of_kind(Kind.SCALE_LOSS), call.subject)
-            if old and new and old != new:
-                origin = next(
-                    (each for each in rank.of_kind(Kind.SCALER) if each.subject == call.subject),
-                    None,
-                )
-                yield Fault(
-                    step=call.step,
-                    ranks=[rank.number],
-                    message="A new scaler takes over the optimizer, and the loss scale jumps "
-                    f"from {old:g} back to {new:g}.",
-                    sites=site(origin) + site(call),
-                    remedy="Make one scaler for the whole run.",
-                )
-                break
+    latest: dict[str, Event] = {}
+    for call in rank.of_kind(Kind.SCALER_STEP):
+        earlier = latest.get(call.details["optimizer"], call)
+        latest[call.details["optimizer"]] = call
+        if earlier.subject == call.subject or loads(rank, "scaler", earlier.seq, call.seq):
+            continue
+        old = _scale(reversed(rank.of_kind(Kind.SCALER_UPDATE)), earlier.subject)
+        new = _scale(rank.of_kind(Kind.SCALE_LOSS), call.subject)
+        if old and new and old != new:
+            origin = next(
+                (each for each in rank.of_kind(Kind.SCALER) if each.subject == call.subject),
+                None,
+            )
+            yield Fault(
+                step=call.step,
+                ranks=[rank.number],
+                message="A new scaler takes over the optimizer, and the loss scale jumps "
+                f"from {old:g} back to {new:g}.",
+                sites=site(origin) + site(call),
+                remedy="Make one scaler for the whole run.",
+            )
+            break
 
 
 def _scale(events: Iterable[Event], scaler: str) -> float | None:

@@ -4,9 +4,9 @@ from itertools import takewhile
 from .. import needs
 from ..effects import declaration_of
 from ..finding import Category, Fault, Severity, Site, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..schedules import Schedule, highest, rate_of, schedules
 from ..updates import Update
 from ..words import counted
@@ -22,7 +22,8 @@ _ZERO, _NEGLIGIBLE = 1e-12, 1e-5  # of the peak rate
     needs=[needs.optimizer],
     explained_by=["scheduler-too-fast"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """Training goes on after the learning-rate schedule has run out.
 
     **Why it matters.** At a rate of 0 the remaining steps do nothing. Past its end a cosine
@@ -37,9 +38,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart.
     """
-    for rank in run.ranks.values():
-        faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
-        yield from faults or _of_the_whole_run(rank)
+    faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
+    yield from faults or _of_the_whole_run(rank)
 
 
 def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:

@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import loads
 from ..rule import rule
-from ..run import Run
 from ..schedules import Schedule, schedules
 
 
@@ -16,7 +16,8 @@ from ..schedules import Schedule, schedules
     needs=[needs.scheduler],
     explained_by=["scheduler-too-fast"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A scheduler advances before its optimizer's first update.
 
     **Why it matters.** The first value of the schedule is never used, and every later one comes a
@@ -32,26 +33,25 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A first update that the loss scaler skips, an optimizer that joins late,
     and a scheduler that is restored or fast-forwarded.
     """
-    for rank in run.ranks.values():
-        for schedule in schedules(rank):
-            if not schedule.updates or not schedule.is_self_paced:
-                continue
-            update = schedule.updates[0].call
-            early = schedule.calls_before(update.seq)
-            # Several calls in a row catch up with a checkpoint.
-            if (
-                [call.step for call in early] == [update.step]
-                and _stays_ahead(schedule)
-                and not _is_resumed(rank, schedule)
-            ):
-                yield Fault(
-                    step=update.step,
-                    ranks=[rank.number],
-                    message="The scheduler advances before the first update, so the first value "
-                    "of its schedule is skipped.",
-                    sites=site(early[0]) + site(update, "the first update"),
-                    remedy="Call scheduler.step() after optimizer.step().",
-                )
+    for schedule in schedules(rank):
+        if not schedule.updates or not schedule.is_self_paced:
+            continue
+        update = schedule.updates[0].call
+        early = schedule.calls_before(update.seq)
+        # Several calls in a row catch up with a checkpoint.
+        if (
+            [call.step for call in early] == [update.step]
+            and _stays_ahead(schedule)
+            and not _is_resumed(rank, schedule)
+        ):
+            yield Fault(
+                step=update.step,
+                ranks=[rank.number],
+                message="The scheduler advances before the first update, so the first value "
+                "of its schedule is skipped.",
+                sites=site(early[0]) + site(update, "the first update"),
+                remedy="Call scheduler.step() after optimizer.step().",
+            )
 
 
 def _stays_ahead(schedule: Schedule) -> bool:

@@ -4,9 +4,9 @@ from .. import needs
 from ..effects import declaration_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..schedules import Schedule, highest, rate_of, schedules
 from ..updates import Update
 
@@ -17,7 +17,8 @@ from ..updates import Update
     Severity.WARNING,
     needs=[needs.scheduler, needs.optimizer],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A scheduler advances on an optimizer that makes no updates, while another one does.
 
     **Why it matters.** The optimizer that trains keeps a constant rate, and the log shows the
@@ -33,20 +34,19 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Wrappers that share the parameter groups, optimizers that have a scheduler
     of their own or take turns with this one, and a pair that is abandoned together.
     """
-    for rank in run.ranks.values():
-        for schedule in schedules(rank):
-            others = _successors(rank, schedule)
-            if ignored := _ignored(schedule, others):
-                yield Fault(
-                    step=others[0].step,
-                    ranks=[rank.number],
-                    message=f"The scheduler belongs to {schedule.optimizer}, but the updates are "
-                    f"made by {_worker(others[0])}, whose rate never changes.",
-                    sites=site(ignored[0])
-                    + site(declaration_of(rank, others[0]), "has no scheduler")
-                    + site(schedule.origin, "holds the other optimizer"),
-                    remedy="Make a scheduler for the optimizer that makes the updates.",
-                )
+    for schedule in schedules(rank):
+        others = _successors(rank, schedule)
+        if ignored := _ignored(schedule, others):
+            yield Fault(
+                step=others[0].step,
+                ranks=[rank.number],
+                message=f"The scheduler belongs to {schedule.optimizer}, but the updates are "
+                f"made by {_worker(others[0])}, whose rate never changes.",
+                sites=site(ignored[0])
+                + site(declaration_of(rank, others[0]), "has no scheduler")
+                + site(schedule.origin, "holds the other optimizer"),
+                remedy="Make a scheduler for the optimizer that makes the updates.",
+            )
 
 
 def _successors(rank: Rank, schedule: Schedule) -> list[Update]:

@@ -8,9 +8,9 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..schedules import Schedule, schedules
 from ..words import counted
 
@@ -18,7 +18,8 @@ _STRETCH = "If this is meant, multiply every length in the schedule by {}, the w
 
 
 @rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A learning-rate scheduler advances more than once for each update.
 
     **Why it matters.** Warm-up and decay end early. A scheduler that Accelerate has prepared
@@ -38,19 +39,18 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Fast-forwarding on resume, the children of `SequentialLR`, and
     `step(epoch)` with an explicit position.
     """
-    for rank in run.ranks.values():
-        for schedule in schedules(rank):
-            advances = _own_advances(schedule)
-            # Before the first update, a scheduler may be catching up with a checkpoint.
-            bursts = [burst for burst in _bursts(schedule, advances) if burst[0].step > 0]
-            hasty = [burst for burst in bursts if len(burst) > 1]
-            is_usual = 2 * len(hasty) > len(bursts)
-            from_two_lines = all(burst[0].stack != burst[-1].stack for burst in hasty)
-            if (len(hasty) > 1 and (is_usual or from_two_lines)) or (
-                is_usual and _per_process(hasty[0][0])
-            ):
-                pace = Counter(map(len, hasty)).most_common(1)[0][0]
-                yield _fault(rank, advances, hasty[0], pace)
+    for schedule in schedules(rank):
+        advances = _own_advances(schedule)
+        # Before the first update, a scheduler may be catching up with a checkpoint.
+        bursts = [burst for burst in _bursts(schedule, advances) if burst[0].step > 0]
+        hasty = [burst for burst in bursts if len(burst) > 1]
+        is_usual = 2 * len(hasty) > len(bursts)
+        from_two_lines = all(burst[0].stack != burst[-1].stack for burst in hasty)
+        if (len(hasty) > 1 and (is_usual or from_two_lines)) or (
+            is_usual and _per_process(hasty[0][0])
+        ):
+            pace = Counter(map(len, hasty)).most_common(1)[0][0]
+            yield _fault(rank, advances, hasty[0], pace)
 
 
 def _bursts(schedule: Schedule, advances: list[Event]) -> list[list[Event]]:

@@ -5,10 +5,10 @@ from tracer.format.vocabulary import Role
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import restarts_between
 from ..rule import rule
-from ..run import Run
 
 _LEAST_SAMPLES = 8  # a shorter order may recur by chance
 _MOST_LOADERS = 4  # that take turns
@@ -22,7 +22,8 @@ _RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
     needs=[needs.loader],
     explained_by=["reseeded-every-step", "same-batch-every-step"],
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A shuffling sampler begins a second epoch in the same order as the first.
 
     **Why it matters.** Every epoch has the same batches, and each rank sees the same part of the
@@ -38,25 +39,24 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** `shuffle=False`, validation, two datasets that are shuffled alike, and a
     resume or a new training.
     """
-    for rank in run.ranks.values():
-        shuffled = [p for p in loader_passes(rank) if p.is_training and _shuffles(p)]
-        for index, later in enumerate(shuffled):
-            recent = reversed(shuffled[max(0, index - _MOST_LOADERS) : index])
-            earlier = next((each for each in recent if _has_same_source(each, later)), None)
-            if earlier and _repeats(rank, earlier, later):
-                has_epochs = "epoch" in later.start.details
-                yield Fault(
-                    step=later.start.step,
-                    ranks=[rank.number],
-                    message="The sampler shuffles, but this epoch has the same order as the one "
-                    "before.",
-                    sites=site(later.start)
-                    + site(origin_of_loader(rank, later.start.subject), "the sampler"),
-                    remedy="Call sampler.set_epoch(epoch) before each epoch."
-                    if has_epochs
-                    else "Do not seed the shuffle anew in each epoch.",
-                )
-                break
+    shuffled = [p for p in loader_passes(rank) if p.is_training and _shuffles(p)]
+    for index, later in enumerate(shuffled):
+        recent = reversed(shuffled[max(0, index - _MOST_LOADERS) : index])
+        earlier = next((each for each in recent if _has_same_source(each, later)), None)
+        if earlier and _repeats(rank, earlier, later):
+            has_epochs = "epoch" in later.start.details
+            yield Fault(
+                step=later.start.step,
+                ranks=[rank.number],
+                message="The sampler shuffles, but this epoch has the same order as the one "
+                "before.",
+                sites=site(later.start)
+                + site(origin_of_loader(rank, later.start.subject), "the sampler"),
+                remedy="Call sampler.set_epoch(epoch) before each epoch."
+                if has_epochs
+                else "Do not seed the shuffle anew in each epoch.",
+            )
+            break
 
 
 def _shuffles(loader_pass: LoaderPass) -> bool:

@@ -1,6 +1,7 @@
 import statistics
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tracer.format.vocabulary import Kind
@@ -9,6 +10,7 @@ from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..partners import data_parallel_groups
 from ..rank import Rank
+from ..remembering import compared
 from ..rule import rule
 from ..run import Run
 from ..words import counted
@@ -28,22 +30,23 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Runs of fewer than ten steps, and ranks that are slow in turns.
     """
     for ranks in data_parallel_groups(run):
-        rows = list(zip(*map(_own_seconds, ranks), strict=False))[1:]
+        times = [_own_seconds(rank)[1:] for rank in ranks]
+        count = min(map(len, times))
         lags: dict[int, list[float]] = defaultdict(list)
-        for row in rows:
+        for row in zip(*times, strict=False):
             slowest = row.index(max(row))
             usual = statistics.median(row[:slowest] + row[slowest + 1 :])
             if row[slowest] > max(_SLOWER_BY * usual, usual + _LEAST_SECONDS):
                 lags[slowest].append(row[slowest] - usual)
         for index, seconds in lags.items():
-            if len(rows) >= _LEAST_STEPS and len(seconds) >= _SHARE_OF_STEPS * len(rows):
+            if count >= _LEAST_STEPS and len(seconds) >= _SHARE_OF_STEPS * count:
                 rank = ranks[index]
                 yield Fault(
                     step=1,
                     ranks=[each.number for each in ranks],
                     blame=[rank.number],
                     message=f"Rank {rank.number} on {rank.process.get('host', 'its host')} is the "
-                    f"slowest in {len(seconds)} of {counted(len(rows), 'step')}.",
+                    f"slowest in {len(seconds)} of {counted(count, 'step')}.",
                     sites=site(
                         next(iter(rank.steps[1].of_kind(Kind.BACKWARD)), None),
                         "the others wait here",
@@ -55,7 +58,12 @@ def check(run: Run) -> Iterator[Fault]:
                 )
 
 
-def _own_seconds(rank: Rank) -> Iterator[float]:
+@compared
+def _own_seconds(rank: Rank) -> Sequence[float]:
+    return array("d", _seconds_alone(rank))
+
+
+def _seconds_alone(rank: Rank) -> Iterator[float]:
     """From the end of the step before to the first collective after backward began, less waits."""
     for previous, step in pairwise(rank.steps[:-1]):
         backward = next(iter(step.of_kind(Kind.BACKWARD)), None)

@@ -6,10 +6,10 @@ from .. import needs
 from ..effects import Effect, effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..merging import rank_by_rank
 from ..randomness import drawn_inside
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..words import some_of
 
 _EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statistics stand still"}
@@ -18,7 +18,8 @@ _EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statisti
 @rule(
     "training-in-eval-mode", Category.MODE, Severity.WARNING, needs=[needs.optimizer, needs.forward]
 )
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A model with dropout or batch normalisation is trained in eval mode.
 
     **Why it matters.** Dropout is off and the running statistics stand still. It happens after a
@@ -35,24 +36,23 @@ def check(run: Run) -> Iterator[Fault]:
     backbone, a head that is trained on a frozen model in eval mode from the start, dropout with
     p = 0, and models without such layers.
     """
-    for rank in run.ranks.values():
-        settled: set[str] = set()
-        drew: dict[str, bool] = {}  # when it was first trained in train mode
-        since = -1
-        for effect in effects(rank):
-            step, end = rank.steps[effect.update.step], effect.update.call.last_seq
-            forwards = [f for f in step.training_forwards if since < f.seq < end]
-            since = end
-            for model in {owner for owner, _ in effect.pushed} - settled:
-                calls = [f for f in forwards or step.training_forwards if f.subject == model]
-                if model not in drew and calls and all(f.details["training"] for f in calls):
-                    drew[model] = any(drawn_inside(f) & {"torch", "cuda"} for f in calls)
-                own = [f for f in calls if _layers(f)] or (calls if drew.get(model) else [])
-                if own and all(_trains_in_eval(forward, effect) for forward in own):
-                    settled.add(model)
-                    is_changed = _layers(own[0]) or not any(map(drawn_inside, own))
-                    if is_changed and (model in drew or not _is_a_probe(own[0], effect)):
-                        yield _fault(rank, own[0])
+    settled: set[str] = set()
+    drew: dict[str, bool] = {}  # when it was first trained in train mode
+    since = -1
+    for effect in effects(rank):
+        step, end = rank.steps[effect.update.step], effect.update.call.last_seq
+        forwards = [f for f in step.training_forwards if since < f.seq < end]
+        since = end
+        for model in {owner for owner, _ in effect.pushed} - settled:
+            calls = [f for f in forwards or step.training_forwards if f.subject == model]
+            if model not in drew and calls and all(f.details["training"] for f in calls):
+                drew[model] = any(drawn_inside(f) & {"torch", "cuda"} for f in calls)
+            own = [f for f in calls if _layers(f)] or (calls if drew.get(model) else [])
+            if own and all(_trains_in_eval(forward, effect) for forward in own):
+                settled.add(model)
+                is_changed = _layers(own[0]) or not any(map(drawn_inside, own))
+                if is_changed and (model in drew or not _is_a_probe(own[0], effect)):
+                    yield _fault(rank, own[0])
 
 
 def _layers(forward: Event) -> list[str]:
@@ -86,6 +86,8 @@ def _fault(rank: Rank, forward: Event) -> Fault:
 
 def _trains_in_eval(forward: Event, effect: Effect) -> bool:
     details = forward.details
+    if details["training"] and not details["dropout"][0] == 0 < details["dropout"][1]:
+        return False
     prefix = f"{details['module']}." if details["module"] else ""
     learning = [
         name.removeprefix(prefix)
@@ -95,6 +97,4 @@ def _trains_in_eval(forward: Event, effect: Effect) -> bool:
     if not details["training"]:
         return bool(learning) and not details["dropout"][0] and not details["norm"][0]
     in_eval = tuple(f"{path}." for path in details["switched"])
-    return details["dropout"][0] == 0 < details["dropout"][1] and any(
-        name.startswith(in_eval) for name in learning
-    )
+    return any(name.startswith(in_eval) for name in learning)

@@ -7,10 +7,9 @@ from tracer.format.vocabulary import Role
 from .. import needs
 from ..effects import Effect, declaration_of, effects, group_of, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..updates import Update
 from ..words import some_of
 
@@ -20,7 +19,8 @@ _LEAST_UPDATES = 3  # some optimizers only gather statistics at first
 
 @rule("update-has-no-effect", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """An optimizer is given a gradient and a learning rate, and leaves the weight as it is.
 
     **Why it matters.** The parameter has stopped learning. The optimizer may work from a stale
@@ -35,25 +35,24 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A learning rate of 0, skipped steps, updates too small for the dtype, and
     optimizers that have converged, begin by gathering statistics, or accumulate by themselves.
     """
-    for rank in run.ranks.values():
-        dead = {}
-        for key, history in _stuck(rank).items():
-            due = [effect for effect in history[:20] if _should_move(rank, effect.update, key)]
-            if len(due) >= _LEAST_UPDATES:
-                dead[key] = due
-        if dead:
-            update = min((due[0].update for due in dead.values()), key=lambda each: each.step)
-            names = names_of(sorted(dead))
-            yield Fault(
-                step=update.step,
-                ranks=[rank.number],
-                tensors=names,
-                message=f"From this update on, the optimizer leaves {some_of(names)} unchanged, "
-                "although it has a gradient and a learning rate.",
-                sites=site(update.call) + site(declaration_of(rank, update), "the optimizer"),
-                remedy="Make the optimizer update these parameters in place, from its current "
-                "param_groups.",
-            )
+    dead = {}
+    for key, history in _stuck(rank).items():
+        due = [effect for effect in history[:20] if _should_move(rank, effect.update, key)]
+        if len(due) >= _LEAST_UPDATES:
+            dead[key] = due
+    if dead:
+        update = min((due[0].update for due in dead.values()), key=lambda each: each.step)
+        names = names_of(sorted(dead))
+        yield Fault(
+            step=update.step,
+            ranks=[rank.number],
+            tensors=names,
+            message=f"From this update on, the optimizer leaves {some_of(names)} unchanged, "
+            "although it has a gradient and a learning rate.",
+            sites=site(update.call) + site(declaration_of(rank, update), "the optimizer"),
+            remedy="Make the optimizer update these parameters in place, from its current "
+            "param_groups.",
+        )
 
 
 def _stuck(rank: Rank) -> dict[Key, list[Effect]]:

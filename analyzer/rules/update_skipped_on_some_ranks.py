@@ -1,10 +1,14 @@
 from collections.abc import Iterator
 
+import numpy as np
+
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..partners import odd_ones_out, shared_steps
+from ..partners import odd_ones_out, steps_that_differ
+from ..rank import Rank
+from ..remembering import compared
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step
@@ -34,10 +38,21 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** All ranks skipping together, and ranks that have run out of data under Join.
     """
-    for steps in shared_steps(run):
+    for steps in steps_that_differ(run, _outcomes):
         if fault := _skipped_by_some(run, steps) or _scaled_differently(steps):
             yield fault
             return
+
+
+@compared
+def _outcomes(rank: Rank) -> np.ndarray:
+    """For each step: whether it made an update, and its loss scale."""
+    outcomes = ((step.ending == Ending.UPDATE, _scale(step) or 0) for step in rank.steps)
+    return np.fromiter(outcomes, np.dtype("?, f8"))
+
+
+def _scale(step: Step) -> float | None:
+    return next((each.value(Role.LOSS_SCALE) for each in step.of_kind(Kind.SCALE_LOSS)), None)
 
 
 def _skipped_by_some(run: Run, steps: dict[int, Step]) -> Fault | None:
@@ -64,17 +79,16 @@ def _skipped_by_some(run: Run, steps: dict[int, Step]) -> Fault | None:
 
 
 def _scaled_differently(steps: dict[int, Step]) -> Fault | None:
-    scalings = {n: each for n, s in steps.items() for each in s.of_kind(Kind.SCALE_LOSS)[:1]}
-    scales = {n: scale for n, each in scalings.items() if (scale := each.value(Role.LOSS_SCALE))}
+    scales = {n: scale for n, step in steps.items() if (scale := _scale(step))}
     if len(set(scales.values())) > 1:
         (low, _), *_, (high, _) = sorted(scales.items(), key=lambda item: item[1])
         return Fault(
-            step=scalings[low].step,
+            step=steps[low].number,
             ranks=list(steps),
             blame=odd_ones_out(scales),
             message=f"The loss is scaled by {scales[low]:g} on rank {low} and by {scales[high]:g} "
             f"on rank {high}, whose gradients are combined.",
-            sites=site(scalings[low]),
+            sites=site(steps[low].of_kind(Kind.SCALE_LOSS)[0]),
             remedy="Give the scaler the same state on every rank.",
         )
     return None

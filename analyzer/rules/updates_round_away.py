@@ -9,10 +9,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import HALF_PRECISION, Effect, declaration_of, effects, learning_rate, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..updates import Update
 from ..words import counted, some_of
 
@@ -21,7 +20,8 @@ _LEAST_UPDATES, _SHARE_LOST = 3, 0.9
 
 @rule("updates-round-away", Category.PRECISION, Severity.WARNING, needs=[needs.optimizer])
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """16-bit weights do not move, because each update is smaller than their spacing.
 
     **Why it matters.** Next to 1.0, bfloat16 numbers lie 0.004 to 0.008 apart. Normalisation
@@ -38,37 +38,36 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** 16-bit computation with float32 master weights, and a learning rate of 0.
     It is `info` where the optimizer keeps float32 tensors that may be such masters.
     """
-    for rank in run.ranks.values():
-        history = effects(rank)
-        lost = Counter(key for effect in history for key in effect.unmoved)
-        pushes = Counter(key for effect in history if lost for key in effect.pushed)
-        frozen = sorted(
-            key
-            for key, count in lost.items()
-            if count >= max(_LEAST_UPDATES, _SHARE_LOST * pushes[key])
-            and any(_is_rounded(rank, update, key) for update in islice(_lost(history, key), 8))
+    history = effects(rank)
+    lost = Counter(key for effect in history for key in effect.unmoved)
+    pushes = Counter(key for effect in history if lost for key in effect.pushed)
+    frozen = sorted(
+        key
+        for key, count in lost.items()
+        if count >= max(_LEAST_UPDATES, _SHARE_LOST * pushes[key])
+        and any(_is_rounded(rank, update, key) for update in islice(_lost(history, key), 8))
+    )
+    if frozen:
+        update, names = next(_lost(history, frozen[0])), names_of(frozen)
+        casts = [
+            each
+            for each in rank.of_kind(Kind.CONVERT)
+            if not set(each.details["dtypes"]).isdisjoint(HALF_PRECISION)
+        ]
+        yield Fault(
+            step=update.step,
+            ranks=[rank.number],
+            tensors=names,
+            message=f"The updates of {some_of(names)} are too small for 16-bit weights, and "
+            "are rounded away.",
+            sites=site(next(reversed(casts), None), "casts the weights")
+            + site(update.call)
+            + site(declaration_of(rank, update)),
+            consequence=f"As a result {names[0]} did not change in {lost[frozen[0]]} of "
+            f"{counted(len(history), 'update')}.",
+            remedy="Keep the weights in float32 and compute under autocast.",
+            severity=Severity.INFO if _may_have_masters(rank) else None,
         )
-        if frozen:
-            update, names = next(_lost(history, frozen[0])), names_of(frozen)
-            casts = [
-                each
-                for each in rank.of_kind(Kind.CONVERT)
-                if not set(each.details["dtypes"]).isdisjoint(HALF_PRECISION)
-            ]
-            yield Fault(
-                step=update.step,
-                ranks=[rank.number],
-                tensors=names,
-                message=f"The updates of {some_of(names)} are too small for 16-bit weights, and "
-                "are rounded away.",
-                sites=site(next(reversed(casts), None), "casts the weights")
-                + site(update.call)
-                + site(declaration_of(rank, update)),
-                consequence=f"As a result {names[0]} did not change in {lost[frozen[0]]} of "
-                f"{counted(len(history), 'update')}.",
-                remedy="Keep the weights in float32 and compute under autocast.",
-                severity=Severity.INFO if _may_have_masters(rank) else None,
-            )
 
 
 def _lost(history: list[Effect], key: Key) -> Iterator[Update]:

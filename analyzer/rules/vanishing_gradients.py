@@ -8,9 +8,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import effects, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards
+from ..merging import one_for_all_shards, rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 from ..updates import Update
 from ..words import some_of
 
@@ -19,7 +19,8 @@ _RATIO, _UPDATES = 1e-7, 5
 
 @rule("vanishing-gradients", Category.NUMERICS, Severity.INFO, needs=[needs.optimizer])
 @one_for_all_shards
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """The gradient of a weight matrix stays ten million times smaller than the largest one.
 
     **Why it matters.** That layer does not learn. Saturated activations, a deep stack without
@@ -30,30 +31,29 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Biases, whose gradient is zero before a normalisation, and anything that is
     gone within five updates, such as an adapter that starts at zero.
     """
-    for rank in run.ranks.values():
-        latest = [effect.update for effect in effects(rank)[-_UPDATES:]]
-        if len(latest) < _UPDATES or len({update.optimizers for update in latest}) > 1:
-            continue
-        matrices = {
-            k
-            for k, t in latest[-1].real_steps[0].tensors(Role.APPLIED_GRADIENT).items()
-            if len(t.layout["shape"]) > 1 and math.prod(t.layout["shape"])
-        }
-        if faint := matrices.intersection(*map(_faint, latest)):
-            since = list(
-                takewhile(lambda effect: faint <= _faint(effect.update), reversed(effects(rank)))
-            )[-1].update
-            names = names_of(sorted(faint))
-            yield Fault(
-                step=since.step,
-                ranks=[rank.number],
-                tensors=names,
-                message=f"From here to the end, the gradient of {some_of(names)} is less than "
-                f"{_RATIO:g} of the largest one.",
-                sites=site(rank.steps[since.step].last_before(since.call, Kind.BACKWARD)),
-                remedy="Check the initialisation, activations and normalisation between this "
-                "layer and the loss.",
-            )
+    latest = [effect.update for effect in effects(rank)[-_UPDATES:]]
+    if len(latest) < _UPDATES or len({update.optimizers for update in latest}) > 1:
+        return
+    matrices = {
+        k
+        for k, t in latest[-1].real_steps[0].tensors(Role.APPLIED_GRADIENT).items()
+        if len(t.layout["shape"]) > 1 and math.prod(t.layout["shape"])
+    }
+    if faint := matrices.intersection(*map(_faint, latest)):
+        since = list(
+            takewhile(lambda effect: faint <= _faint(effect.update), reversed(effects(rank)))
+        )[-1].update
+        names = names_of(sorted(faint))
+        yield Fault(
+            step=since.step,
+            ranks=[rank.number],
+            tensors=names,
+            message=f"From here to the end, the gradient of {some_of(names)} is less than "
+            f"{_RATIO:g} of the largest one.",
+            sites=site(rank.steps[since.step].last_before(since.call, Kind.BACKWARD)),
+            remedy="Check the initialisation, activations and normalisation between this "
+            "layer and the loss.",
+        )
 
 
 def _faint(update: Update) -> set[Key]:

@@ -10,10 +10,10 @@ from .. import needs
 from ..effects import declaration_of, names_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, Site
+from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import loads, next_effect, source_of
 from ..rule import rule
-from ..run import Run
 from ..words import some_of
 
 _MOST_LISTED, _MOST_COMPARED = 2000, 200  # names: by the recorder, and here
@@ -26,7 +26,8 @@ class _Loss(NamedTuple):
 
 
 @rule("weights-not-loaded", Category.CHECKPOINT, Severity.WARNING, needs=[needs.load])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """A load with `strict=False` matches no key, or leaves out renamed or trained weights.
 
     **Why it matters.** Training starts from random weights and looks like a slow fine-tuning. The
@@ -41,22 +42,21 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A new head, a file that holds all that was trained, such as adapters, and a
     first try that another load into the same model follows.
     """
-    for rank in run.ranks.values():
-        for load in loads(rank, "module"):
-            if not load.details["missing"] or _is_followed_up(rank, load):
-                continue
-            if loss := _nothing_matches(load) or _renamed(load) or _trained(rank, load):
-                yield Fault(
-                    step=load.step,
-                    ranks=[rank.number],
-                    tensors=loss.tensors,
-                    message=loss.message,
-                    sites=[Site(frame) for frame in load.stack[:2]],
-                    remedy="Save all that is trained, give the keys the names that this module "
-                    "has, and check the missing_keys that the call returns.",
-                    severity=loss.severity,
-                )
-                break
+    for load in loads(rank, "module"):
+        if not load.details["missing"] or _is_followed_up(rank, load):
+            continue
+        if loss := _nothing_matches(load) or _renamed(load) or _trained(rank, load):
+            yield Fault(
+                step=load.step,
+                ranks=[rank.number],
+                tensors=loss.tensors,
+                message=loss.message,
+                sites=[Site(frame) for frame in load.stack[:2]],
+                remedy="Save all that is trained, give the keys the names that this module "
+                "has, and check the missing_keys that the call returns.",
+                severity=loss.severity,
+            )
+            break
 
 
 def _is_followed_up(rank: Rank, load: Event) -> bool:

@@ -6,14 +6,16 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import loader_passes, origin_of_loader
+from ..merging import rank_by_rank
+from ..rank import Rank
 from ..rule import rule
-from ..run import Run
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
 
 
 @rule("workers-repeat-each-other", Category.DATA, Severity.WARNING, needs=[needs.loader])
-def check(run: Run) -> Iterator[Fault]:
+@rank_by_rank
+def check(rank: Rank) -> Iterator[Fault]:
     """All workers of a loader give the same batches, or the same random part of them.
 
     **Why it matters.** Each worker gets a copy of the dataset. An iterable one is then read once
@@ -28,25 +30,24 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** A tensor that is the same in all batches. Equal noise cannot be seen once it
     has been added to different samples.
     """
-    for rank in run.ranks.values():
-        for loader_pass in (each for each in loader_passes(rank) if each.is_training):
-            start, workers = loader_pass.start, loader_pass.start.details["workers"]
-            batches = [each.event for each in loader_pass.batches[: workers * _MOST_ROUNDS]]
-            if workers < 2 or len(batches) < workers * _LEAST_ROUNDS:
-                continue
-            is_whole = _comes_in_rounds([each.rollups(Role.BATCH) for each in batches], workers)
-            # In a fixed order, the labels of sorted data may come in rounds too.
-            if is_whole or (start.details.get("shuffle") and _has_repeated_part(batches, workers)):
-                yield Fault(
-                    step=batches[1].step,
-                    ranks=[rank.number],
-                    message=f"The loader's {workers} workers give the same "
-                    f"{'batches' if is_whole else 'random values with different samples'}.",
-                    sites=site(origin_of_loader(rank, start.subject)) + site(batches[1]),
-                    remedy="Split the stream, or seed the dataset's generator, by "
-                    "torch.utils.data.get_worker_info().",
-                )
-                break
+    for loader_pass in (each for each in loader_passes(rank) if each.is_training):
+        start, workers = loader_pass.start, loader_pass.start.details["workers"]
+        batches = [each.event for each in loader_pass.batches[: workers * _MOST_ROUNDS]]
+        if workers < 2 or len(batches) < workers * _LEAST_ROUNDS:
+            continue
+        is_whole = _comes_in_rounds([each.rollups(Role.BATCH) for each in batches], workers)
+        # In a fixed order, the labels of sorted data may come in rounds too.
+        if is_whole or (start.details.get("shuffle") and _has_repeated_part(batches, workers)):
+            yield Fault(
+                step=batches[1].step,
+                ranks=[rank.number],
+                message=f"The loader's {workers} workers give the same "
+                f"{'batches' if is_whole else 'random values with different samples'}.",
+                sites=site(origin_of_loader(rank, start.subject)) + site(batches[1]),
+                remedy="Split the stream, or seed the dataset's generator, by "
+                "torch.utils.data.get_worker_info().",
+            )
+            break
 
 
 def _has_repeated_part(batches: list[Event], workers: int) -> bool:

@@ -10,6 +10,7 @@ from analyzer import check as checking
 from analyzer.config_file import load_config
 from analyzer.diff import entry
 from analyzer.diff.sides import Side, Target
+from analyzer.executor import Executor
 from analyzer.report.json import comparison_json, verdict_json
 from analyzer.report.text.comparison import comparison_lines
 from analyzer.report.text.findings import verdict_lines
@@ -93,7 +94,8 @@ def check(
     """What `trace check` finds. The arguments are its options."""
     settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
     checked = opened(run)
-    verdict = checking.check(checked, settings, [*map(opened, _listed(against))])
+    with Executor() as executor:
+        verdict = checking.check(checked, settings, [*map(opened, _listed(against))], executor)
     answer = verdict_json(checked, verdict)
     return Verdict(
         not verdict.alarms,

@@ -1,7 +1,7 @@
 """Turns a process's segments into one compressed file, outside training."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from .chunks import packed
 from .image import new_file
 from .schema import NOTE, TABLES, TEXT, TEXT_ENCODING
 from .tables import Tables, block_rows
@@ -73,9 +74,28 @@ def _write_table(file: h5py.File, name: str, length: int, blocks: Iterable[np.nd
     chunk = min(length, block_rows(name))
     table = file.create_dataset(name, (length,), TABLES[name], chunks=(chunk,), **packing)
     start = 0
+    for rows in _evenly(blocks, chunk):
+        if name == "fingerprints" and len(rows) == block_rows(name):
+            table.id.write_direct_chunk((start,), packed(rows))
+        else:
+            table[start : start + len(rows)] = rows
+        start += len(rows)
+
+
+def _evenly(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same rows in blocks of one size, and then the rest."""
+    pending: list[np.ndarray] = []
+    count = 0
     for block in filter(len, blocks):
-        table[start : start + len(block)] = block
-        start += len(block)
+        pending.append(block)
+        count += len(block)
+        if count >= size:
+            rows = np.concatenate(pending) if len(pending) > 1 else np.ascontiguousarray(block)
+            yield from (rows[at : at + size] for at in range(0, count - size + 1, size))
+            count %= size
+            pending = [rows[-count:]] if count else []
+    if pending:
+        yield np.concatenate(pending)
 
 
 def note_rows(lengths: Mapping[str, int], notes: Mapping[str, Any]) -> dict[str, np.ndarray]:

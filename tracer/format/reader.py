@@ -1,6 +1,5 @@
 """One process's trace as plain records: texts looked up, JSON parsed, nothing interpreted."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .digests import Digest, Digests, Key
 from .dtypes import as_numbers, storage_dtype
-from .errors import TraceError
-from .schema import DROPPED, NO_EVENT, TEXT_ENCODING
-from .tables import Tables
+from .schema import DROPPED, NO_EVENT
+from .tables import Tables, block_rows
+from .texts import Memo, Texts
 from .vocabulary import Note
 
-Key = tuple[str, str]  # a tensor's owner and name
+__all__ = ["Key", "Location", "Reading", "Record", "Slot", "Tensor", "TraceFile"]
+
 Slot = tuple[str, str, tuple[int, ...]]
 
 
@@ -59,18 +60,12 @@ class Tensor(NamedTuple):
     @property
     def values(self) -> np.ndarray | None:
         """None unless it is tiny."""
-        if self.tiny is None:
-            return None
-        shape, dtype = self.layout["shape"], self.layout["dtype"]
-        stored = np.frombuffer(self.tiny, storage_dtype(dtype), math.prod(shape))
-        return as_numbers(stored, dtype).reshape(shape)
+        return _values(self.tiny, self.layout)
 
     @property
     def value(self) -> float | None:
         """None unless it is one real number."""
-        values = self.values
-        is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
-        return float(values.item()) if values is not None and is_real else None
+        return _number(self.tiny, self.layout)
 
     @property
     def is_finite(self) -> bool:
@@ -84,7 +79,21 @@ class Tensor(NamedTuple):
         return self.hash == other.hash and self.layout == other.layout
 
 
-@dataclass(frozen=True, slots=True)
+def _values(tiny: bytes | None, layout: dict[str, Any]) -> np.ndarray | None:
+    if tiny is None:
+        return None
+    shape, dtype = layout["shape"], layout["dtype"]
+    stored = np.frombuffer(tiny, storage_dtype(dtype), math.prod(shape))
+    return as_numbers(stored, dtype).reshape(shape)
+
+
+def _number(tiny: bytes | None, layout: dict[str, Any]) -> float | None:
+    values = _values(tiny, layout)
+    is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
+    return float(values.item()) if values is not None and is_real else None
+
+
+@dataclass(slots=True, unsafe_hash=True)  # not frozen, which is five times as slow to construct
 class Reading:
     """Tensors read together: one event, one role, one owner, one set of replicas."""
 
@@ -94,7 +103,7 @@ class Reading:
     replicas: tuple[int, ...]  # the ranks declared to hold the same values; empty if undeclared
     rollup: int  # equal for equal names and values, so that most comparisons end here
     count: int
-    _first: int
+    row: int
     _file: "TraceFile"
 
     @property
@@ -105,105 +114,123 @@ class Reading:
     @property
     def has_detail(self) -> bool:
         """False if its tensors were dropped to keep the run within its size."""
-        first = self._file.tables.rows("tensors", self._first, self._first + 1)
-        return bool(first["fingerprint"][0] != DROPPED)
+        return not self.count or bool(len(self._file.tensor_rows(self.row)))
+
+    @property
+    def digest(self) -> Digest:
+        return self._file.digests.of(self.row)
+
+    @property
+    def value(self) -> float | None:
+        """Of the first tensor, if that is one real number."""
+        digest = self.digest
+        tiny = self._file.tiny(digest.first_value)
+        return _number(tiny, digest.contents.layouts[0]) if tiny else None
 
     def tensors(self) -> dict[str, Tensor]:
         """Empty without detail."""
-        return self._file.tensors(self._first, self.count)
+        return self._file.tensors(self.row)
 
     def shapes(self) -> dict[str, list[int]]:
         """Without reading a fingerprint. Empty without detail."""
-        return self._file.shapes(self._first, self.count)
+        return self._file.shapes(self.row)
 
     def column(self, field: str) -> dict[Key, Any]:
         """One field of each fingerprint, which is far quicker to get than the tensors."""
-        return self._file.column(self._first, self.count, self.owner, field)
+        return self._file.column(self.row, self.owner, field)
 
 
 class TraceFile:
-    def __init__(self, path: Path) -> None:
-        """`path` is a finished file or a folder of segments."""
-        self.path = path
-        self.tables = Tables(path)
-        self._texts: dict[int, str] = {}
+    def __init__(self, source: Path | Tables) -> None:
+        """A path is that of a finished file or of a folder of segments."""
+        self.tables = source if isinstance(source, Tables) else Tables(source)
+        self.path = self.tables.path
+        texts = Texts(self.tables)
+        self.digests = Digests(self.tables, texts)
+        self._texts, self._parsed = texts.plain, texts.parsed
+        self._details = Memo(lambda row: texts.parsed[row] or {})
+        self._groups = Memo(lambda row: tuple(texts.parsed[row] or ()))
+        self._stacks = Memo(lambda row: tuple(Location(*at) for at in texts.parsed[row] or ()))
         self._keys: dict[tuple[str, bytes], list[Key]] = {}
-        self._parsed: dict[int, Any] = {}
 
     def note(self, key: str) -> Any:
         """The last value written under `key`, or None."""
-        return self._json(self._notes[key]) if key in self._notes else None
+        return self._parsed[self._notes[key]] if key in self._notes else None
 
     def named_notes(self, prefix: Note) -> list[str]:
         return [key.removeprefix(prefix) for key in self._notes if key.startswith(prefix)]
 
-    def records(self) -> Iterator[Record]:
-        stacks: dict[int, tuple[Location, ...]] = {}
-        for block in self.tables.blocks("events"):
-            for row in block[block["seq"] != NO_EVENT].tolist():
-                *head, kind, parent, link, subject, details, stack = row
-                if stack not in stacks:
-                    stacks[stack] = tuple(Location(*frame) for frame in self._json(stack) or ())
-                head += (self.text(kind), parent, link, self.text(subject))
-                yield Record._make([*head, self._json(details) or {}, stacks[stack]])
+    def text(self, row: int) -> str:
+        return self._texts[row]
 
-    def readings(self) -> Iterator[Reading]:
-        groups: dict[int, tuple[int, ...]] = {}
-        for block in self.tables.blocks("readings"):
-            rows = block[block["event"] != NO_EVENT].tolist()
-            for event, role, owner, replicas, count, first, rollup in rows:
-                if replicas not in groups:
-                    groups[replicas] = tuple(self._json(replicas) or ())
-                names = (self.text(role), self.text(owner))
-                yield Reading(event, *names, groups[replicas], rollup, count, first, self)
+    def records(self, rows: range | None = None) -> Iterator[Record]:
+        texts, details, stacks = self._texts, self._details, self._stacks
+        for _, block in self._blocks("events", rows):
+            for (
+                seq,
+                time_ns,
+                step,
+                thread,
+                phase,
+                kind,
+                parent,
+                link,
+                subject,
+                facts,
+                stack,
+            ) in block:
+                if seq != NO_EVENT:
+                    yield Record(
+                        seq, time_ns, step, thread, phase, texts[kind], parent, link,
+                        texts[subject], details[facts], stacks[stack],
+                    )  # fmt: skip
 
-    def tensors(self, first: int, count: int) -> dict[str, Tensor]:
-        rows, fingerprints = self._detail(first, count)
-        found = {}
-        for (name, layout, _, value), fingerprint in zip(rows.tolist(), fingerprints, strict=True):
-            tiny = self.tables.rows("values", value - 1, value).tobytes() if value else None
-            found[self.text(name)] = Tensor(self.text(name), self._json(layout), fingerprint, tiny)
-        return found
+    def readings(self, rows: range | None = None) -> Iterator[Reading]:
+        texts, groups = self._texts, self._groups
+        for start, block in self._blocks("readings", rows):
+            for row, (event, role, owner, group, count, _, rollup) in enumerate(block, start):
+                if event != NO_EVENT:
+                    yield Reading(
+                        event, texts[role], texts[owner], groups[group], rollup, count, row, self
+                    )
 
-    def shapes(self, first: int, count: int) -> dict[str, list[int]]:
-        rows = self.tables.rows("tensors", first, first + count).tolist()
+    def tensors(self, reading: int) -> dict[str, Tensor]:
+        rows, texts = self.tensor_rows(reading), self._texts
+        fingerprints = self.tables.take("fingerprints", rows["fingerprint"])
         return {
-            self.text(name): self._json(layout).get("shape", [])
-            for name, layout, fingerprint, _ in rows
-            if fingerprint != DROPPED
+            texts[name]: Tensor(texts[name], self._parsed[layout], fingerprint, self.tiny(value))
+            for (name, layout, _, value), fingerprint in zip(
+                rows.tolist(), fingerprints, strict=True
+            )
         }
 
-    def column(self, first: int, count: int, owner: str, field: str) -> dict[Key, Any]:
-        rows, fingerprints = self._detail(first, count)
+    def shapes(self, reading: int) -> dict[str, list[int]]:
+        rows = self.tensor_rows(reading).tolist()
+        return {self._texts[name]: self._parsed[at].get("shape", []) for name, at, *_ in rows}
+
+    def column(self, reading: int, owner: str, field: str) -> dict[Key, Any]:
+        rows = self.tensor_rows(reading)
         names = rows["name"].tobytes()
         if (owner, names) not in self._keys:
             self._keys[owner, names] = [(owner, self.text(row)) for row in rows["name"].tolist()]
-        return dict(zip(self._keys[owner, names], fingerprints[field].tolist(), strict=True))
+        values = self.tables.take("fingerprints", rows["fingerprint"])[field].tolist()
+        return dict(zip(self._keys[owner, names], values, strict=True))
 
-    def _detail(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def tensor_rows(self, reading: int) -> np.ndarray:
+        """None of them if they were dropped."""
+        *_, count, first, _ = self.tables.rows("readings", reading, reading + 1).item()
         rows = self.tables.rows("tensors", first, first + count)
-        rows = rows[:0] if len(rows) and rows["fingerprint"][0] == DROPPED else rows
-        return rows, self.tables.take("fingerprints", rows["fingerprint"])
+        return rows[:0] if count and rows["fingerprint"][0] == DROPPED else rows
+
+    def tiny(self, value: int) -> bytes | None:
+        return self.tables.rows("values", value - 1, value).tobytes() if value else None
+
+    def _blocks(self, table: str, rows: range | None) -> Iterator[tuple[int, list[Any]]]:
+        rows, size = range(self.tables.length(table)) if rows is None else rows, block_rows(table)
+        for start in rows[::size]:
+            yield start, self.tables.rows(table, start, min(start + size, rows.stop)).tolist()
 
     @cached_property
     def _notes(self) -> dict[str, int]:
         rows = self.tables.rows("notes", 0, self.tables.length("notes"))
         return {self.text(key): value for key, value in rows.tolist()}
-
-    def text(self, row: int) -> str:
-        if row not in self._texts:
-            start, size = self.tables.rows("texts", row, row + 1)[0].tolist()
-            data = self.tables.rows("heap", start, start + size).tobytes()
-            try:
-                self._texts[row] = data.decode(*TEXT_ENCODING)
-            except UnicodeDecodeError as error:
-                raise TraceError(f"{self.path} is damaged: text {row} is not UTF-8") from error
-        return self._texts[row]
-
-    def _json(self, row: int) -> Any:
-        if row not in self._parsed:
-            try:
-                self._parsed[row] = json.loads(self.text(row) or "null")
-            except ValueError as error:
-                raise TraceError(f"{self.path} is damaged: text {row} is not JSON") from error
-        return self._parsed[row]

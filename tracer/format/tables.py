@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .cache import BlockCache
+from .chunks import unpacked
 from .errors import TraceError
 from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     import h5py
 
 _BLOCK_BYTES = 1 << 20
-_CACHED_BLOCKS = 12
+_BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.items()}
 
 
 class _Part(NamedTuple):
@@ -25,23 +26,27 @@ class _Part(NamedTuple):
 
 
 class Tables:
-    """The rows that were committed when it was opened. It keeps no file open."""
+    """The rows that were committed when it was opened. It keeps no file open.
+
+    A pickled copy has the same rows, also of a trace that has grown since.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damage: str | None = None  # why later rows could not be read
         self._parts: list[_Part] = []
-        self._block = lru_cache(_CACHED_BLOCKS)(self._read_block)
+        self._lengths = dict.fromkeys(TABLES, 0)
+        self._cache = BlockCache()
         if path.is_dir():
             self._add_segments()
         else:
             with opened(path) as file:
                 if "origin" in file.attrs:
                     raise TraceError(f"{path} is one segment of a rank; name the run's folder")
-                self._parts.append(_Part(path, _lengths(file)))
+                self._add(path, _lengths(file))
 
     def length(self, table: str) -> int:
-        return sum(part.rows[table] for part in self._parts)
+        return self._lengths[table]
 
     def extent(self, segment: Path, *, following: bool = False) -> dict[str, tuple[int, int]]:
         """The range of rows that each table has in a segment, or in the one after it."""
@@ -53,38 +58,60 @@ class Tables:
         return {name: (at, at + self._parts[index].rows[name]) for name, at in starts.items()}
 
     def rows(self, table: str, start: int, stop: int) -> np.ndarray:
-        if not 0 <= start <= stop <= self.length(table):
-            raise TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
-        size = block_rows(table)
+        if not 0 <= start <= stop <= self._lengths[table]:
+            raise self.lack_of(table)
+        size = _BLOCK_ROWS[table]
+        offset = start % size
+        if start < stop <= start - offset + size:
+            return self._block(table, start - offset)[offset : offset + stop - start]
         pieces = [
             self._block(table, first)[max(start - first, 0) : stop - first]
-            for first in range(start - start % size, stop, size)
+            for first in range(start - offset, stop, size)
         ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate([*pieces, _empty(table)])
+        return _joined(pieces, table)
 
     def take(self, table: str, numbers: np.ndarray) -> np.ndarray:
         """A copy of the rows with these numbers."""
-        size, taken = block_rows(table), np.empty(len(numbers), TABLES[table])
-        if len(numbers) and numbers.max() >= self.length(table):
-            raise TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
-        blocks, offsets = np.divmod(numbers, size)
-        for block in set(blocks.tolist()):
-            wanted = blocks == block
-            taken[wanted] = self._block(table, block * size)[offsets[wanted]]
-        return taken
+        size, row = _BLOCK_ROWS[table], _opaque(table)
+        if not len(numbers):
+            return np.empty(0, TABLES[table])
+        lowest, highest = int(numbers.min()), int(numbers.max())
+        if lowest < 0 or highest >= self._lengths[table]:
+            raise self.lack_of(table)
+        blocks, offsets = np.divmod(numbers.astype(np.intp), size)
+        if lowest // size == highest // size:
+            return self._block(table, lowest - lowest % size).take(offsets)
+        taken = np.empty(len(numbers), row)
+        for block in np.flatnonzero(np.bincount(blocks)).tolist():
+            wanted = np.flatnonzero(blocks == block)
+            taken.put(wanted, self._block(table, block * size).view(row).take(offsets[wanted]))
+        return taken.view(TABLES[table])
 
     def blocks(self, table: str) -> Iterator[np.ndarray]:
         for first in range(0, self.length(table), block_rows(table)):
             yield self._read_block(table, first)
 
+    def lack_of(self, table: str) -> TraceError:
+        return TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
+
+    def _block(self, table: str, start: int) -> np.ndarray:
+        block = self._cache.get((table, start))
+        if block is None:
+            self._cache.put((table, start), block := self._read_block(table, start))
+        return block
+
     def _read_block(self, table: str, start: int) -> np.ndarray:
-        stop, pieces = start + block_rows(table), [_empty(table)]
+        stop, pieces = start + block_rows(table), []
         for path, rows in self._parts:
             if start < rows[table] and stop > 0:
                 with opened(path) as file:
-                    pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
+                    pieces.append(_read(_table(file, table), max(start, 0), min(stop, rows[table])))
             start, stop = start - rows[table], stop - rows[table]
-        return np.concatenate(pieces)
+        return _joined(pieces, table)
+
+    def _add(self, path: Path, rows: dict[str, int]) -> None:
+        self._parts.append(_Part(path, rows))
+        self._lengths = {name: self._lengths[name] + rows[name] for name in TABLES}
 
     def _add_segments(self) -> None:
         for path in sorted(self.path.glob("*.h5")):
@@ -99,18 +126,43 @@ class Tables:
                     raise
                 self.damage = str(error)
                 return
-            self._parts.append(_Part(path, rows))
+            self._add(path, rows)
             if not whole:
                 self.damage = f"the end of {path} fails its checksum"
                 return
 
 
 def block_rows(table: str) -> int:
-    return _BLOCK_BYTES // TABLES[table].itemsize
+    return _BLOCK_ROWS[table]
 
 
-def _empty(table: str) -> np.ndarray:
-    return np.empty(0, TABLES[table])
+def _opaque(table: str) -> np.dtype:
+    """NumPy copies such rows whole, and others field by field."""
+    return np.dtype((np.void, TABLES[table].itemsize))
+
+
+def _joined(pieces: list[np.ndarray], table: str) -> np.ndarray:
+    if len(pieces) == 1:
+        return pieces[0]
+    rows = [piece.view(_opaque(table)) for piece in pieces]
+    return np.concatenate(rows).view(TABLES[table]) if rows else np.empty(0, TABLES[table])
+
+
+def _read(table: "h5py.Dataset", start: int, stop: int) -> np.ndarray:
+    import h5py
+
+    settings, (size,) = table.id.get_create_plist(), table.chunks or (0,)
+    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+    is_chunk = (
+        0 < size * table.dtype.itemsize <= _BLOCK_BYTES and start % size + stop - start <= size
+    )
+    if is_chunk and filters == [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]:
+        first = start - start % size
+        skipped_filters, chunk = table.id.read_direct_chunk((first,))
+        if not skipped_filters:
+            return unpacked(chunk, table.dtype, size)[start - first : stop - first]
+    rows: np.ndarray = table[start:stop]
+    return rows
 
 
 @contextmanager

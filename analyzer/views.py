@@ -1,0 +1,129 @@
+"""A rank's readings of weights and gradients that replicas must agree on, as rows of a table."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.format.reader import Reading
+from tracer.format.vocabulary import Kind, Role
+
+from .collectives import POINT_TO_POINT
+from .events import Event
+from .rank import Rank
+from .remembering import compared, remembered
+from .steps import Ending
+
+ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.GRADIENT, Role.APPLIED_GRADIENT)
+VIEW = np.dtype(
+    [
+        ("rank", "i4"),
+        ("step", "i4"),
+        ("seq", "i8"),
+        ("reading", "i4"),  # among its event's
+        ("role", "i1"),  # in ROLES
+        ("number", "i4"),  # among the rank's views of that role
+        ("holder", "i4"),  # in `Views.holders`
+        ("position", "i8"),  # at which it was read
+        ("is_exit", "?"),
+        ("count", "u4"),
+        ("rollup", "u8"),
+        ("names", "u8"),  # a hash
+        ("buffers", "i8"),  # a hash of the roll-ups of its event's buffers
+    ]
+)
+_TICK = np.dtype([("seq", "i8"), ("step", "i4")])
+
+
+class Holder(NamedTuple):
+    owner: str
+    model: str  # its shared name
+    replicas: tuple[int, ...]  # as declared
+
+
+class Views(NamedTuple):
+    rows: np.ndarray
+    holders: list[Holder]  # in order of appearance
+    ticks: dict[tuple[int, ...], np.ndarray]  # the rank's collectives, by their groups' members
+
+    def times(self, rows: np.ndarray, ranks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Time as replicas share it: their collectives so far, and the steps since the last.
+
+        Steps alone will not do, since under Join they drift apart.
+        """
+        shared = [each for group, each in self.ticks.items() if set(ranks).issubset(group)]
+        ticks = np.concatenate([np.array([(-1, 0)], _TICK), *shared])
+        ticks = ticks[np.argsort(ticks["seq"])]
+        last = np.searchsorted(ticks["seq"], rows["position"], "right") - 1
+        since = rows["step"] - ticks["step"][last]
+        return np.where(rows["is_exit"], -1, last), np.where(rows["is_exit"], 0, since)
+
+
+@compared
+def views(rank: Rank) -> Views:
+    holders: dict[tuple[str, tuple[int, ...]], int] = {}
+    counts: Counter[int] = Counter()
+
+    def row(event: Event, reading: Reading) -> tuple[int, ...]:
+        role = ROLES.index(reading.role)
+        counts[role] += 1
+        return (
+            rank.number,
+            event.step,
+            event.seq,
+            [each.row for each in event.readings].index(reading.row),
+            role,
+            counts[role] - 1,
+            holders.setdefault((reading.owner, reading.replicas), len(holders)),
+            event.position(reading.role),
+            event.kind == Kind.EXIT,
+            reading.count,
+            reading.rollup,
+            reading.digest.contents.names_hash,
+            hash(event.rollups(Role.BUFFER)),
+        )
+
+    rows = np.fromiter((row(*each) for each in comparable_readings(rank)), VIEW)
+    named = [Holder(owner, rank.shared_name(owner), replicas) for owner, replicas in holders]
+    return Views(rows, named, _ticks(rank))
+
+
+@remembered
+def comparable_readings(rank: Rank) -> list[tuple[Event, Reading]]:
+    return list(_comparable_readings(rank))
+
+
+def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
+    for step in rank.steps:
+        # Later forwards of a step may see weights that are perturbed on purpose, as in SAM.
+        seen: set[str] = set()
+        has_backward = bool(step.of_kind(Kind.BACKWARD)) or not rank.of_kind(Kind.BACKWARD)
+        for event in step.of_kind(Kind.FORWARD, Kind.OPTIMIZER_STEP, Kind.EXIT):
+            readings: Iterable[Reading] = ()
+            if event.kind == Kind.FORWARD and event.details["grad"] and step.ending != Ending.TAIL:
+                readings = [r for r in event.read_as(Role.WEIGHT) if r.owner not in seen]
+                seen.update(reading.owner for reading in readings)
+            elif event.kind == Kind.OPTIMIZER_STEP and event.succeeded:
+                # Under Join, a rank that has run out of data still steps a sharded optimizer.
+                applied = event.read_as(Role.APPLIED_GRADIENT) if has_backward else []
+                readings = applied + event.read_as(Role.UPDATED_WEIGHT)
+            elif event.kind == Kind.EXIT and rank.ended_well:
+                readings = event.read_as(Role.WEIGHT)
+            for reading in readings:
+                yield event, reading
+        # With no optimizer to read them, the gradients that count are the last backward's.
+        if step.ending == Ending.BY_HAND or (step.ending == Ending.TAIL and rank.exit):
+            for backward in step.of_kind(Kind.BACKWARD)[-1:]:
+                yield from ((backward, reading) for reading in backward.read_as(Role.GRADIENT))
+
+
+def _ticks(rank: Rank) -> dict[tuple[int, ...], np.ndarray]:
+    by_label: dict[str, list[Event]] = {}
+    for call in rank.of_kind(Kind.COLLECTIVE):
+        if call.subject not in POINT_TO_POINT:
+            by_label.setdefault(call.details["group"], []).append(call)
+    ticks: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    for calls in by_label.values():
+        ticks.setdefault(rank.group_of(calls[0]), []).extend((e.seq, e.step) for e in calls)
+    return {group: np.array(each, _TICK) for group, each in ticks.items()}

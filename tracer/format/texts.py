@@ -1,0 +1,43 @@
+"""The texts that a trace's rows refer to by number. Each is decoded once."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from .errors import TraceError
+from .schema import TEXT_ENCODING
+from .tables import Tables
+
+Value = TypeVar("Value")
+
+
+class Memo(dict[int, Value], Generic[Value]):
+    """By row. Looking up a known one runs no Python code, which counts for millions of rows."""
+
+    def __init__(self, make: Callable[[int], Value]) -> None:
+        self._make = make
+
+    def __missing__(self, row: int) -> Value:
+        value = self[row] = self._make(row)
+        return value
+
+
+class Texts:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self.plain = Memo(self._decode)
+        self.parsed = Memo(self._parse)
+
+    def _decode(self, row: int) -> str:
+        start, size = self._tables.rows("texts", row, row + 1).item()
+        data = self._tables.rows("heap", start, start + size).tobytes()
+        try:
+            return data.decode(*TEXT_ENCODING)
+        except UnicodeDecodeError as error:
+            raise TraceError(f"{self._tables.path} is damaged: text {row} is not UTF-8") from error
+
+    def _parse(self, row: int) -> Any:
+        try:
+            return json.loads(self._decode(row) or "null")
+        except ValueError as error:
+            raise TraceError(f"{self._tables.path} is damaged: text {row} is not JSON") from error
