@@ -99,7 +99,7 @@ class Series(Sequence[Meeting]):
     def signature(self, index: int) -> tuple[object, ...]:
         """On the lowest rank, which must have come to that meeting."""
         number, calls = next(iter(self.calls.items()))
-        return _calls(self.run.ranks[number]).forms[calls["form"].item(index)][0]
+        return _calls(self.run.ranks[number]).forms[int(calls["form"][index])][0]
 
     def incomplete(self) -> Iterator[Meeting]:
         """Those that a member with a trace never came to."""

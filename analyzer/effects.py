@@ -27,7 +27,7 @@ class Effect:
 
 
 class _Weights:
-    """Their latest hashes. Most readings have the same tensors as the last, and simply replace it."""
+    """Their latest hashes. Most readings have the tensors of the last, and replace it."""
 
     def __init__(self) -> None:
         self._digests: dict[Contents, Digest] = {}  # the latest last

@@ -13,16 +13,12 @@ from .run import Run
 
 def rank_by_rank(check: Callable[[Rank], Iterable[Fault]]) -> Check:
     """For a check that judges each rank alone, and so can run wherever that rank is read."""
+    faults_of = summarised(functools.wraps(check)(lambda rank: list(check(rank))))
 
-    @summarised
     @functools.wraps(check)
-    def faults_of(rank: Rank) -> list[Fault]:
-        return list(check(rank))
-
     def of_all(run: Run) -> Iterator[Fault]:
         return (fault for rank in run.ranks.values() for fault in faults_of(rank))
 
-    of_all.__doc__ = check.__doc__
     return of_all
 
 

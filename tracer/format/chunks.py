@@ -15,7 +15,7 @@ def packed(rows: np.ndarray) -> bytes:
     for plane in planes:
         piece = _deflated(plane, level=1)
         pieces.append(piece if len(piece) < _WORTH_INFLATING * len(plane) else _deflated(plane, 0))
-    return b"".join([_HEADER, *pieces, _LAST_BLOCK, zlib.adler32(planes).to_bytes(4, "big")])
+    return b"".join([_HEADER, *pieces, _LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4, "big")])
 
 
 def unpacked(chunk: bytes, dtype: np.dtype, count: int) -> np.ndarray:

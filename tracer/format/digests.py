@@ -169,4 +169,4 @@ def _projection(tensors: int) -> np.ndarray:
     """It is linear and keeps lengths, as a sketch does. Every process must draw the same one."""
     shape = (tensors * SKETCH_BUCKETS, SKETCH_BUCKETS)
     normal = np.random.RandomState(0).standard_normal(shape)
-    return (normal / SKETCH_BUCKETS**0.5).astype(np.float32)
+    return np.asarray(normal / SKETCH_BUCKETS**0.5, np.float32)
