@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,6 +38,7 @@ class Tables:
         self._parts: list[_Part] = []
         self._lengths = dict.fromkeys(TABLES, 0)
         self._cache = BlockCache()
+        self._file: h5py.File | None = None
         if path.is_dir():
             self._add_segments()
         else:
@@ -44,6 +46,15 @@ class Tables:
                 if "origin" in file.attrs:
                     raise TraceError(f"{path} is one segment of a rank; name the run's folder")
                 self._add(path, _lengths(file))
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For a burst of reads, since opening a finished file costs as much as a small one."""
+        with opened(self.path) if self.path.is_file() else nullcontext() as self._file:
+            try:
+                yield
+            finally:
+                self._file = None
 
     def length(self, table: str) -> int:
         return self._lengths[table]
@@ -104,8 +115,8 @@ class Tables:
         stop, pieces = start + block_rows(table), []
         for path, rows in self._parts:
             if start < rows[table] and stop > 0:
-                with opened(path) as file:
-                    pieces.append(_read(_table(file, table), max(start, 0), min(stop, rows[table])))
+                with nullcontext(self._file) if self._file else opened(path) as file:
+                    pieces.append(_read(file, table, max(start, 0), min(stop, rows[table])))
             start, stop = start - rows[table], stop - rows[table]
         return _joined(pieces, table)
 
@@ -148,19 +159,18 @@ def _joined(pieces: list[np.ndarray], table: str) -> np.ndarray:
     return np.concatenate(rows).view(TABLES[table]) if rows else np.empty(0, TABLES[table])
 
 
-def _read(table: "h5py.Dataset", start: int, stop: int) -> np.ndarray:
+def _read(file: "h5py.File", name: str, start: int, stop: int) -> np.ndarray:
     import h5py
 
+    table, dtype = _table(file, name), TABLES[name]
     settings, (size,) = table.id.get_create_plist(), table.chunks or (0,)
     filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-    is_chunk = (
-        0 < size * table.dtype.itemsize <= _BLOCK_BYTES and start % size + stop - start <= size
-    )
+    is_chunk = 0 < size * dtype.itemsize <= _BLOCK_BYTES and start % size + stop - start <= size
     if is_chunk and filters == [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]:
         first = start - start % size
         skipped_filters, chunk = table.id.read_direct_chunk((first,))
         if not skipped_filters:
-            return unpacked(chunk, table.dtype, size)[start - first : stop - first]
+            return unpacked(chunk, dtype, size)[start - first : stop - first]
     rows: np.ndarray = table[start:stop]
     return rows
 
@@ -188,22 +198,32 @@ def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":
     """Refuse anything that would make libhdf5 open another file."""
     import h5py
 
-    found = file
-    for name in path.split("/"):
-        is_group = isinstance(found, h5py.Group)
-        if not is_group or found.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+    found = file.id
+    for name in path.encode().split(b"/"):
+        is_group = isinstance(found, h5py.h5g.GroupID)
+        if not is_group or found.links.get_info(name).type != h5py.h5l.TYPE_HARD:
             raise ValueError(f"'{path}' leads out of the file")
-        found = found[name]
-    if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
-        raise ValueError(f"'{path}' is not a dataset of this file")
-    return found
+        found = h5py.h5o.open(found, name)
+    if isinstance(found, h5py.h5d.DatasetID):
+        settings = found.get_create_plist()
+        if settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count():
+            return h5py.Dataset(found, readonly=True)
+    raise ValueError(f"'{path}' is not a dataset of this file")
 
 
 def _table(file: "h5py.File", name: str) -> "h5py.Dataset":
     table = plain_dataset(file, name)
-    if table.ndim != 1 or table.dtype != TABLES.get(name, COMMIT):
+    if table.ndim != 1 or table.id.get_type() != _stored_type(name):
         raise ValueError(f"'{name}' is not the table that the format prescribes")
     return table
+
+
+@cache
+def _stored_type(table: str) -> "h5py.h5t.TypeID":
+    """Comparing these is far quicker than making a dtype of one."""
+    import h5py
+
+    return h5py.h5t.py_create(TABLES.get(table, COMMIT), logical=True)
 
 
 def _lengths(file: "h5py.File") -> dict[str, int]:
