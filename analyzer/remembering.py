@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -24,6 +25,11 @@ def remembered(derive: Callable[[Subject], Result]) -> Callable[[Subject], Resul
         return result
 
     return recall
+
+
+def remember(recall: Callable[[Subject], Result], subject: Subject, result: Result) -> None:
+    """Give a `remembered` function its result, where that is known by other means."""
+    _known(subject)[inspect.unwrap(recall)] = result
 
 
 class Summary(Generic[Result]):

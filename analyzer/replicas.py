@@ -21,7 +21,7 @@ from .views import ROLES, views
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 # More than one, because some gradients start at zero, as LoRA's do.
-_STEPS_TO_INFER_FROM = 5
+STEPS_TO_INFER_FROM = 5
 
 
 class Replicas(NamedTuple):
@@ -179,22 +179,23 @@ def _alike(times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @compared
-def _first_signatures(rank: Rank) -> list[list[Signature]]:
-    return [list(signatures(rank, number)) for number in range(_STEPS_TO_INFER_FROM)]
+def first_signatures(rank: Rank) -> list[list[Signature]]:
+    return [list(signatures(rank, number)) for number in range(STEPS_TO_INFER_FROM)]
 
 
 @remembered
 def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     """By model, for the parameters that no framework declares."""
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
-    for number in range(_STEPS_TO_INFER_FROM):
+    for number in range(STEPS_TO_INFER_FROM):
         holders: dict[Signature, set[int]] = defaultdict(set)
         for rank in run.ranks.values() if len(run.ranks) > 1 else ():
-            for signature in _first_signatures(rank)[number]:
+            for signature in first_signatures(rank)[number]:
                 holders[signature].add(rank.number)
         for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
+            members = tuple(sorted(ranks))
             for member in ranks if len(ranks) > 1 else ():
-                groups.setdefault((model, name, member), tuple(sorted(ranks)))
+                groups.setdefault((model, name, member), members)
     names: dict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
     for (model, name, _), members in groups.items():
         names[model, members].add(name)
