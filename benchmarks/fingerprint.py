@@ -1,5 +1,8 @@
 """Speed and accuracy of fingerprints. Run `python benchmarks/fingerprint.py`."""
 
+import argparse
+import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,19 +11,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.fingerprint import host, native, operators
+from tracer.fingerprint import deferred, host, native, operators
+from tracer.fingerprint.fused.choice import choice_for, decisions
 from tracer.fingerprint.placement import Block
 from tracer.fingerprint.tensors import fingerprint, is_readable
 
 MEGABYTE = 1 << 20
 Generator = np.random.Generator
+Tensors = list[torch.Tensor]
 
 
-def best_seconds(actions: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def best_seconds(
+    actions: dict[str, Callable[[], object]],
+    rounds: int,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
     """The actions take turns, so that a busy machine slows them all alike."""
     best = dict.fromkeys(actions, float("inf"))
     for _ in range(rounds):
         for name, action in actions.items():
+            between()
             start = time.perf_counter()
             action()
             best[name] = min(best[name], time.perf_counter() - start)
@@ -47,10 +57,13 @@ def throughput(dtype: torch.dtype, megabytes: int) -> None:
         "torch operators": partial(operators.fingerprint, tensor, None),
     }
     seconds |= best_seconds(slow_actions, rounds=2)
+    show(tensor, read, seconds)
 
-    print(f"\n{megabytes} MB of {dtype}")
+
+def show(tensor: torch.Tensor, read: float, seconds: dict[str, float]) -> None:
+    print(f"\n{tensor.nbytes // MEGABYTE} MB of {tensor.dtype}")
     for name, taken in {"memory read": read, **seconds}.items():
-        print(f"  {name:18}{tensor.nbytes / taken / 1e9:6.2f} GB/s {read / taken:6.0%}")
+        print(f"  {name:18}{tensor.nbytes / taken / 1e9:8.2f} GB/s {read / taken:6.0%}")
 
 
 def overhead() -> None:
@@ -66,6 +79,78 @@ def overhead() -> None:
     print("\nPer tensor of 16 elements")
     for name, taken in best_seconds(actions, rounds=200).items():
         print(f"  {name:26}{taken / count * 1e6:5.1f} us")
+
+
+def device_seconds(action: Callable[[Tensors], object], inputs: list[Tensors]) -> float:
+    """The median on the GPU's clock. The calls are queued while it sleeps, and so leave no gaps."""
+    for each in inputs:
+        action(each)
+    times = []
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(50_000_000)
+        start.record()
+        for each in inputs:
+            action(each)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / len(inputs))
+    return statistics.median(times)
+
+
+def on_device(tensors: Tensors, placement: Block | None = None) -> torch.Tensor:
+    return deferred.compute(tensors, [placement] * len(tensors))
+
+
+def device_throughput(device: torch.device, dtype: torch.dtype, megabytes: int) -> None:
+    """Tensors take turns, so that none is found in the GPU's cache."""
+    rows = megabytes * MEGABYTE // dtype.itemsize // 1024
+    count = max(2, 512 // megabytes)
+    inputs = [[torch.randn(rows, 1024, device=device, dtype=dtype)] for _ in range(count)]
+    columns = Block((rows, 4000), (0, 1001))
+    actions: dict[str, Callable[[Tensors], object]] = {
+        "torch sum": lambda one: one[0].view(torch.float32).sum(),
+        "torch max": lambda one: one[0].view(torch.int32).max(),
+        "Triton": on_device,
+        "with its download": fingerprint,
+        "column shard": lambda one: on_device(one, columns),
+        "misaligned": lambda one: on_device([one[0].view(-1)[1:]]),
+        "transposed": lambda one: on_device([one[0].t()]),
+    }
+    seconds = {name: device_seconds(action, inputs) for name, action in actions.items()}
+    read = min(seconds.pop("torch sum"), seconds.pop("torch max"))
+    by_operators = device_seconds(lambda one: operators.fingerprint(one[0], None), inputs[:1])
+    show(inputs[0][0], read, seconds | {"torch operators": by_operators})
+
+
+def device_overhead(device: torch.device) -> None:
+    width = 768
+    layer = [(width,)] * 6 + [(3 * width, width), (3 * width,), (width, width)]
+    layer += [(4 * width, width), (4 * width,), (width, 4 * width)]
+    shapes = [(50304, width), (1024, width), *layer * 12, (width,), (width,)]
+    parameters = [torch.randn(shape, device=device) for shape in shapes]
+    print(f"\nThe {len(parameters)} parameters of GPT-2, in float32")
+    print(f"  on the device, in one call {device_seconds(fingerprint, [parameters]) * 1e6:8.0f} us")
+    actions: dict[str, Callable[[], object]] = {
+        "in one call": lambda: fingerprint(parameters),
+        "a call each": lambda: [fingerprint([one]) for one in parameters],
+    }
+    for name, taken in best_seconds(actions, rounds=30, between=torch.cuda.synchronize).items():
+        print(f"  on the host, {name:14}{taken * 1e6:8.0f} us")
+
+
+def measure_device(device: torch.device) -> None:
+    began = time.perf_counter()
+    choice = choice_for(device)
+    torch.cuda.synchronize()
+    if choice.is_on_trial() or not choice.launcher:
+        sys.exit(f"the Triton kernel is not in use: {list(decisions)}")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"The kernel was compiled or loaded, and tried, in {time.perf_counter() - began:.1f} s")
+    for megabytes in (64, 1024):
+        for dtype in (torch.float32, torch.bfloat16):
+            device_throughput(device, dtype, megabytes)
+    device_overhead(device)
 
 
 def differences(random: Generator, rows: int, columns: int) -> dict[str, NDArray[np.float64]]:
@@ -99,7 +184,14 @@ def accuracy(rows: int, columns: int, trials: int = 1000) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     torch.set_num_threads(1)
+    if parser.parse_args().device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("torch finds no GPU")
+        measure_device(torch.device("cuda", torch.cuda.current_device()))
+        return
     for megabytes in (64, 1):
         for dtype in (torch.float32, torch.bfloat16):
             throughput(dtype, megabytes)

@@ -1,5 +1,6 @@
 """Fingerprints that a device is still working on."""
 
+import ctypes
 import dataclasses
 from collections.abc import Sequence
 
@@ -8,8 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..format.fingerprint import FINGERPRINT
-from ..torch_private import operators_unobserved
-from . import accelerator, host, operators, sparse
+from ..torch_private import MetadataUnobserved, operators_unobserved
+from . import accelerator, operators, sparse
+from .fused.choice import choice_for
+from .fused.launcher import KernelFailure
+from .fused.table import RESULT_WORDS
 from .placement import Placement, whole_indices
 
 
@@ -23,32 +27,63 @@ class DeviceBatch:
         if accelerator.is_capturing(self._device):
             raise ValueError(f"tensors on {self._device} are not readable during graph capture")
         self._count = len(tensors)
-        self._dense_positions: list[int] = []
+        self._is_ready = False
+        with operators_unobserved():
+            self._start(tensors, placements)
+
+    def _start(
+        self, tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
+    ) -> None:
         self._sparse: list[tuple[int, sparse.Parts, Placement | None]] = []
-        dense_rows = []
-        for position, (tensor, placement) in enumerate(zip(tensors, placements, strict=True)):
-            if tensor.layout is torch.strided:
-                self._dense_positions.append(position)
-                dense_rows.append(operators.fingerprint(tensor, placement))
-            else:
-                whole_indices(placement, tensor.shape)  # a misfit is refused now, not later
-                self._sparse.append((position, _start_sparse_download(tensor), placement))
-        self._dense = accelerator.start_download(torch.cat(dense_rows)) if dense_rows else None
+        self._dense_positions = [at for at, t in enumerate(tensors) if t.layout is torch.strided]
+        if len(self._dense_positions) < len(tensors):
+            for position, (tensor, placement) in enumerate(zip(tensors, placements, strict=True)):
+                if tensor.layout is not torch.strided:
+                    whole_indices(placement, tensor.shape)  # a misfit is refused now, not later
+                    self._sparse.append((position, _start_sparse_download(tensor), placement))
+            tensors = [tensors[position] for position in self._dense_positions]
+            placements = [placements[position] for position in self._dense_positions]
+        self._dense = accelerator.start_download(compute(tensors, placements)) if tensors else None
         self._done = accelerator.record_event(self._device)
 
     def ready(self) -> bool:
-        # Even asking about an event spoils a capture.
-        return not accelerator.is_capturing(self._device) and self._done.query()
+        self._is_ready = self._is_ready or accelerator.has_passed(self._device, self._done, self)
+        return self._is_ready
 
     def result(self) -> NDArray[np.void]:
-        self._done.synchronize()
+        if not self._is_ready:
+            self._done.synchronize()
         rows = np.empty(self._count, dtype=FINGERPRINT)
-        with operators_unobserved():
-            if self._dense is not None:
-                rows[self._dense_positions] = host.borrow(self._dense).view(FINGERPRINT)
-            for position, parts, placement in self._sparse:
+        if self._dense is not None:
+            with MetadataUnobserved():
+                words = ctypes.string_at(self._dense.data_ptr(), self._dense.nbytes)
+            rows[self._dense_positions if self._sparse else ...] = np.frombuffer(words, FINGERPRINT)
+        for position, parts, placement in self._sparse:
+            with operators_unobserved():
                 rows[position] = sparse.fingerprint(sparse.assemble(parts), placement)
         return rows
+
+
+def compute(
+    tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
+) -> torch.Tensor:
+    """The FINGERPRINT rows of dense tensors, as int64 on their device."""
+    device = tensors[0].device
+    choice = choice_for(device)
+    results = torch.empty((len(tensors), RESULT_WORDS), dtype=torch.int64, device=device)
+    done = 0
+    while done < len(tensors) and choice.is_on_trial():
+        results[done] = operators.fingerprint(tensors[done], placements[done])
+        done += 1
+    left_out: Sequence[int] = range(done, len(tensors))
+    if left_out and (launcher := choice.launcher):
+        try:
+            left_out = launcher.fill(results, tensors, placements)
+        except KernelFailure as error:
+            choice.fail(error)
+    for position in left_out:
+        results[position] = operators.fingerprint(tensors[position], placements[position])
+    return results
 
 
 def _start_sparse_download(tensor: torch.Tensor) -> sparse.Parts:

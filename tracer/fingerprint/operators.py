@@ -15,7 +15,7 @@ from ..format.fingerprint import SKETCH_BUCKETS
 from .dtypes import element_of
 from .encodings import Encoding
 from .placement import Placement, whole_indices
-from .reference import GOLDEN, HASH_SALT, SPLITMIX_FIRST, SPLITMIX_SECOND, length_term
+from .reference import GOLDEN, HASH_SALT, SPLITMIX_FIRST, SPLITMIX_SECOND, length_term, signed
 from .walk import Walk
 
 # Numbers at a time, which bounds the device memory used. A multiple of 32.
@@ -75,7 +75,7 @@ class _Numbers:
 
 def _hash(numbers: _Numbers) -> Tensor:
     device, itemsize = numbers.device, numbers.itemsize
-    length = _signed(length_term(numbers.count * itemsize))
+    length = signed(length_term(numbers.count * itemsize))
     total = torch.full((1,), length, dtype=torch.int64, device=device)
     for first in range(0, numbers.count, CHUNK):
         bits = numbers.bits(first, min(CHUNK, numbers.count - first))
@@ -83,8 +83,8 @@ def _hash(numbers: _Numbers) -> Tensor:
         words = torch.zeros((bits.nbytes + 7) // 8, dtype=torch.int64, device=device)
         words.view(bits.dtype)[: len(bits)].copy_(bits)
         first_ordinal = first * itemsize // 8 + 1
-        words ^= _arange(first_ordinal, first_ordinal + len(words), device) * _signed(GOLDEN)
-        total += _scramble(_scramble(words) ^ _signed(HASH_SALT)).sum()
+        words ^= _arange(first_ordinal, first_ordinal + len(words), device) * signed(GOLDEN)
+        total += _scramble(_scramble(words) ^ signed(HASH_SALT)).sum()
     return total
 
 
@@ -131,19 +131,15 @@ def _scramble(z: Tensor) -> Tensor:
 
 
 def _splitmix64(rows: Tensor) -> Tensor:
-    z = (rows + 1) * _signed(GOLDEN)
-    z = (z ^ _shift_right(z, 30)) * _signed(SPLITMIX_FIRST)
-    z = (z ^ _shift_right(z, 27)) * _signed(SPLITMIX_SECOND)
+    z = (rows + 1) * signed(GOLDEN)
+    z = (z ^ _shift_right(z, 30)) * signed(SPLITMIX_FIRST)
+    z = (z ^ _shift_right(z, 27)) * signed(SPLITMIX_SECOND)
     return z ^ _shift_right(z, 31)
 
 
 def _shift_right(z: Tensor, bits: int) -> Tensor:
     """As if unsigned."""
     return (z >> bits) & ((1 << (64 - bits)) - 1)
-
-
-def _signed(word: int) -> int:
-    return word - 2**64 if word >= 2**63 else word
 
 
 def _arange(start: int, stop: int, device: torch.device) -> Tensor:

@@ -71,6 +71,11 @@ def length_term(byte_count: int) -> int:
     return int(hash_terms(np.array([byte_count], dtype=np.uint64), (byte_count + 7) // 8)[0])
 
 
+def signed(word: int) -> int:
+    """The int64 with the same bits."""
+    return word - 2**64 if word >= 2**63 else word
+
+
 def signs_and_buckets(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The sign and the bucket of the numbers at `indices` of the whole tensor."""
     rows, lanes = indices >> 5, indices & 31

@@ -31,6 +31,7 @@ class Kind(StrEnum):
     SCALER_UPDATE = "scaler_update"
     COLLECTIVE = "collective"
     WAIT = "wait"
+    PROGRESS = "progress"
     NO_SYNC = "no_sync"
     DDP_WRAP = "ddp_wrap"
     DDP_FORWARD = "ddp_forward"
@@ -65,6 +66,13 @@ class Kind(StrEnum):
     EXCEPTION = "exception"
     EXIT = "exit"
     GAP = "gap"
+
+
+class Progress(StrEnum):
+    """How far a device is with a collective that was queued."""
+
+    REACHED = "reached"
+    DONE = "done"
 
 
 class Role(StrEnum):
@@ -113,6 +121,7 @@ class Note(StrEnum):
     ALIVE = "alive"
     DROPPED = "dropped"
     REPLAY = "replay"
+    DEVICE = "device:"
     GROUP = "group:"
     SOURCE = "source:"
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 # DeepSpeed's launcher passes only variables that begin with PYTHON on to other nodes.
 FOLDER = "PYTHON_RANKTRACE_FOLDER"  # where this launch's processes write
 ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
+TRITON = "PYTHON_RANKTRACE_TRITON"  # the user's: 0 keeps a GPU's fingerprints from the kernel
 LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
 RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim

@@ -1,29 +1,35 @@
 """Copies of tensors' bytes on the host. A device's arrive later, and nothing waits for them."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from ..fingerprint import accelerator
+from ..format.schema import TINY_BYTES
 from ..torch_private import operators_unobserved
+
+_STACKED = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
 
 
 class Copies:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         """Each must be readable and `is_copyable`."""
         with operators_unobserved():
-            self._tensors = [_start_copy(tensor) for tensor in tensors]
+            stacked = _start_stacked_copies(tensors)
+            self._tensors = [
+                stacked[position] if position in stacked else _start_copy(tensor)
+                for position, tensor in enumerate(tensors)
+            ]
             self.size = sum(tensor.nbytes for tensor in self._tensors)
             devices = {tensor.device for tensor in tensors if not _is_on_host(tensor)}
         self._events = [(device, accelerator.record_event(device)) for device in devices]
 
     def ready(self) -> bool:
-        # Even asking about an event spoils a graph capture.
         self._events = [
             (device, event)
             for device, event in self._events
-            if accelerator.is_capturing(device) or not event.query()
+            if not accelerator.has_passed(device, event, self._tensors)
         ]
         return not self._events
 
@@ -39,6 +45,20 @@ def is_copyable(tensor: torch.Tensor) -> bool:
 
 def _is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
+
+
+def _start_stacked_copies(tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By position. Tiny ones that are alike, such as counters and scalars, share one transfer."""
+    alike: dict[Hashable, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if not _is_on_host(tensor) and tensor.nbytes <= TINY_BYTES and tensor.dtype in _STACKED:
+            alike.setdefault((tensor.device, tensor.dtype, tensor.shape), []).append(position)
+    copies: dict[int, torch.Tensor] = {}
+    for positions in alike.values():
+        if len(positions) > 2:
+            stack = torch.stack([tensors[position] for position in positions]).contiguous()
+            copies.update(zip(positions, accelerator.start_download(stack).unbind(), strict=True))
+    return copies
 
 
 def _start_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,17 @@
 """The path of tensors on a device, run on stand-ins for one."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracer.fingerprint import accelerator, operators, tensors
+from tracer.fingerprint import accelerator, flags, operators, tensors
+from tracer.fingerprint.deferred import DeviceBatch
 from tracer.fingerprint.placement import Block
 from tracer.fingerprint.tensors import fingerprint, is_readable
+from tracer.runtime.copies import Copies
 
 from .support import assert_agree, by_reference, gaussian, row_of
 
@@ -57,8 +62,7 @@ def test_rows_keep_their_order_across_devices(slow_device, monkeypatch):
     assert hashes.tolist() == [5, by_reference(near)["hash"], 5, by_reference(-near)["hash"]]
 
 
-def test_nothing_is_taken_or_asked_during_graph_capture(slow_device, monkeypatch):
-    monkeypatch.setattr(accelerator, "is_supported", lambda device_type: True)
+def test_nothing_is_taken_or_asked_during_graph_capture(slow_device):
     on_device = torch.empty(0, device="meta")
     pending = fingerprint([gaussian(3)])
     slow_device.finish()
@@ -98,3 +102,50 @@ def test_operators_stay_on_the_device_in_bounded_chunks(shape, placement):
         operators.fingerprint(tensor, placement)
     assert outputs.devices == {"meta"}
     assert outputs.largest <= operators.CHUNK + 32
+
+
+def test_a_large_view_is_packed_piece_by_piece(monkeypatch):
+    monkeypatch.setattr(accelerator, "_MOST_PACKED_BYTES", 256)
+    view = gaussian(50, 7, 3).permute(2, 1, 0)
+    target, sizes, copy = torch.zeros(view.shape), [], torch.Tensor.copy_
+    monkeypatch.setattr(
+        torch.Tensor, "copy_", lambda to, part, **_: sizes.append(part.nbytes) or copy(to, part)
+    )
+    accelerator.download_into(target, view)
+    assert torch.equal(target, view)
+    assert max(sizes) <= 256
+
+
+def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
+    given = [torch.tensor(1), torch.tensor([2.0]), torch.tensor(3), torch.tensor(4)]
+    copies = Copies(given)
+    slow_device.finish(1)
+    assert not copies.ready()
+    slow_device.finish(1)
+    assert copies.ready()
+    assert list(map(bytes, copies.buffers())) == [each.numpy().tobytes() for each in given]
+
+
+def test_a_slot_of_the_flags_is_reused_only_once_it_was_set(slow_device, monkeypatch):
+    monkeypatch.setattr(flags, "SLOTS", 2)
+    ring, device = flags.Flags(), torch.device("cpu")
+    first, second = ring.queue(device), ring.queue(device)
+    assert ring.queue(device) is None
+    slow_device.finish(1)
+    third = ring.queue(device)
+    assert (first(), second(), third()) == (True, False, False)
+    slow_device.finish()
+    assert (first(), second(), third()) == (True, True, True)
+
+
+def test_after_a_device_has_failed_its_pinned_memory_is_not_freed(slow_device, monkeypatch):
+    def failing():
+        raise RuntimeError("device-side assert triggered")
+
+    batch = DeviceBatch([gaussian(3)], [None])
+    monkeypatch.setattr(slow_device, "query", failing)
+    with pytest.raises(RuntimeError, match="device-side"):
+        batch.ready()
+    batch = weakref.ref(batch)
+    gc.collect()
+    assert batch() is not None

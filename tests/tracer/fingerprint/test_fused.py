@@ -1,0 +1,73 @@
+"""The Triton kernel without a GPU: compiled for two of them, and run in the interpreter."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.commands import ROOT, run
+from tracer.fingerprint import accelerator
+from tracer.fingerprint.fused import choice, launcher
+from tracer.fingerprint.tensors import fingerprint
+
+from .support import assert_agree, by_reference, gaussian
+
+
+@pytest.mark.parametrize("name", ["kernel", pytest.param("streams", marks=pytest.mark.matrix)])
+def test_the_gpu_tests_pass_in_the_interpreter(name, tmp_path):
+    """In a process of its own, since Triton chooses the interpreter as it is imported."""
+    words = ["-m", "pytest", "-q", f"--basetemp={tmp_path}", f"tests/gpu/test_{name}.py"]
+    done = run(sys.executable, *words, cwd=ROOT, GPU_STAND_IN="1")
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_it_compiles_to_wide_loads_without_spills(capability, tmp_path, monkeypatch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tracer.fingerprint.fused.kernel import fingerprint_tiles
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    signature = {"fields": "*i64", "jobs": "i32", "partials": "*i64", "results": "*i64"}
+    aligned = {(position,): [["tt.divisibility", 16]] for position in (0, 2, 3)}
+    source = triton.compiler.ASTSource(fingerprint_tiles, signature, attrs=aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launcher.OPTIONS)
+    assert f".target sm_{capability}" in compiled.asm["ptx"]
+    assert re.search(r"ld\.global\.v2\.b64", compiled.asm["ptx"])
+    (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
+    assert b" STACK:0 " in usage
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [("missing", "triton"), ("switched off", "PYTHON_RANKTRACE_TRITON is 0"), ("no GPU", "")],
+)
+def test_without_the_kernel_torch_gives_the_same_and_the_reason_is_noted_once(
+    slow_device, monkeypatch, capfd, obstacle, reason
+):
+    monkeypatch.setattr(accelerator, "suits_triton", lambda _: True)
+    if obstacle == "missing":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    elif obstacle == "switched off":
+        monkeypatch.setenv("PYTHON_RANKTRACE_TRITON", "0")
+    choice.decisions.clear()
+    for _ in range(2):
+        assert_agree(fingerprint([gaussian(70)]).result()[0], by_reference(gaussian(70)))
+    ((device, noted),) = choice.decisions
+    assert device == "cpu"
+    assert noted
+    assert reason in noted
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_interpreter_is_never_given_a_gpus_addresses(monkeypatch):
+    pytest.importorskip("triton")  # before the variable is set
+    monkeypatch.setattr(accelerator, "suits_triton", lambda _: True)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert choice.Choice(torch.device("cuda", 0)).launcher is None
+    assert "interpreter" in choice.decisions[-1][1]

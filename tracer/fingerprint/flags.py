@@ -1,0 +1,52 @@
+"""Words of pinned memory that a device sets when a stream gets to them.
+
+Unlike an event, a flag is read without calling the runtime. So any thread may read it, also while
+another captures a graph or is stuck inside the driver.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+
+import torch
+
+from ..torch_private import operators_unobserved
+from . import accelerator
+
+SLOTS = 8192
+
+
+class Flags:
+    """A ring, whose slots are used again once they have been set."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._count = 0
+        with operators_unobserved():
+            ones = torch.ones(SLOTS, dtype=torch.int32, device="cpu")
+            self._ring = accelerator.pinned_like(ones).copy_(ones)
+            self._words = self._ring.numpy()
+        accelerator.never_free(self._ring)
+
+    def queue(self, device: torch.device) -> Callable[[], bool] | None:
+        """Returns what tells if the current stream has got here, or None if the ring is full."""
+        with self._lock:
+            number, slot = self._count, self._count % SLOTS
+            if not self._words[slot]:
+                return None
+            self._count += 1
+            self._words[slot] = 0
+        try:
+            with operators_unobserved():
+                one = _one(device, accelerator.current_stream(device))
+                accelerator.download_into(self._ring[slot], one)
+        except BaseException:
+            self._words[slot] = 1
+            raise
+        return lambda: bool(self._words[slot]) or self._count > number + SLOTS
+
+
+@functools.lru_cache(maxsize=128)
+def _one(device: torch.device, _stream: Hashable) -> torch.Tensor:
+    """Each stream fills its own, so that none has to wait for another."""
+    return torch.ones((), dtype=torch.int32, device=device)

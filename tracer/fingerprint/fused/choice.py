@@ -1,0 +1,76 @@
+"""Whether a device's tensors go to the kernel. Once it has failed there, they never do again."""
+
+import os
+import threading
+from collections import deque
+
+import torch
+
+from ...launch import variables
+from ...runtime.host import comes_from_signal_handler
+from .. import accelerator
+from .launcher import Launcher
+from .trial import Trial
+
+# For the trace: a device, and why it does without the kernel, or nothing if it has it.
+decisions: deque[tuple[str, str]] = deque(maxlen=64)
+
+_choices: dict[torch.device, "Choice"] = {}
+_choosing = threading.Lock()
+
+
+def choice_for(device: torch.device) -> "Choice":
+    if device not in _choices:
+        with _choosing:
+            if device not in _choices:
+                _choices[device] = Choice(device)
+    return _choices[device]
+
+
+class Choice:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._trial: Trial | None = None
+        self.launcher: Launcher | None = None  # not to be used while it `is_on_trial`
+        try:
+            if obstacle := _obstacle(device):
+                self.give_up(obstacle)
+            else:
+                self.launcher = Launcher(device)
+                self._trial = Trial(self.launcher, device)
+        except Exception as error:
+            self.fail(error)
+
+    def is_on_trial(self) -> bool:
+        if (trial := self._trial) is None:
+            return False
+        if not trial.is_over():
+            return True
+        if trial.has_succeeded():
+            decisions.append((str(self._device), ""))
+        else:
+            self.give_up("the kernel gave wrong results for known tensors")
+        self._trial = None
+        return False
+
+    def fail(self, error: Exception) -> None:
+        for each in (error, error.__cause__):
+            if isinstance(each, Exception) and comes_from_signal_handler(each):
+                raise each from None
+        self.give_up(str(error).strip()[:500] or type(error).__name__)
+
+    def give_up(self, reason: str) -> None:
+        self.launcher = None
+        decisions.append((str(self._device), reason))
+
+
+def _obstacle(device: torch.device) -> str:
+    if os.environ.get(variables.TRITON) == "0":
+        return f"{variables.TRITON} is 0"
+    if not accelerator.suits_triton(device):
+        return "it is no NVIDIA GPU of compute capability 8.0 or later"
+    import triton
+
+    # The interpreter would follow the table's addresses on the host.
+    is_interpreted = triton.knobs.runtime.interpret
+    return "Triton's interpreter is on" if is_interpreted and device.type != "cpu" else ""

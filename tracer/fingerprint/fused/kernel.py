@@ -1,0 +1,133 @@
+"""One program for each tile. The last of a tensor's to finish adds them up, in a fixed order."""
+
+import triton
+import triton.language as tl
+
+from . import general, plain, table
+from .general import SCALE
+from .plain import BLOCK_ROWS
+from .table import Field
+from .words import BFLOAT16, FLOAT16, FLOAT32, THREADS, power_of_two
+
+_MOST_JOBS, _PARTIAL_WORDS = tl.constexpr(table.MOST_JOBS), tl.constexpr(table.PARTIAL_WORDS)
+_RESULT_WORDS = tl.constexpr(table.RESULT_WORDS)
+_ADDRESS, _RESULT = tl.constexpr(Field.ADDRESS), tl.constexpr(Field.RESULT)
+_FIRST_TILE, _ARRIVALS = tl.constexpr(Field.FIRST_TILE), tl.constexpr(Field.ARRIVALS)
+_TILES, _TILE_ROWS = tl.constexpr(Field.TILES), tl.constexpr(Field.TILE_ROWS)
+_ROWS, _IS_PLAIN = tl.constexpr(Field.ROWS), tl.constexpr(Field.IS_PLAIN)
+_COUNT, _ENCODING = tl.constexpr(Field.COUNT), tl.constexpr(Field.ENCODING)
+_LENGTH_TERM, _FIRST_INDEX = tl.constexpr(Field.LENGTH_TERM), tl.constexpr(Field.FIRST_INDEX)
+# The words of a tile's partial result that follow its sketch.
+_HASH, _NONFINITE, _SMALL, _MIDDLE, _LARGE, _LARGEST = map(tl.constexpr, range(32, 38))
+_ORDINARY = tl.constexpr(48)  # float32 can sum the squares of numbers within this power of 2
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def fingerprint_tiles(fields, jobs, partials, results):
+    """All three arrays are int64. `results` has a FINGERPRINT for each RESULT in the table."""
+    tile = tl.program_id(0)
+    each = tl.arange(0, _MOST_JOBS)
+    first_tiles = tl.load(fields + _FIRST_TILE * jobs + each, each < jobs, tile + 1)
+    job = fields + (tl.sum(tl.where(first_tiles <= tile, 1, 0)) - 1)
+    first_tile, tiles = tl.load(job + _FIRST_TILE * jobs), tl.load(job + _TILES * jobs)
+    tile_rows = tl.load(job + _TILE_ROWS * jobs)
+    begin = (tile - first_tile) * tile_rows
+    end = tl.minimum(begin + tile_rows, tl.load(job + _ROWS * jobs))
+    _summarise(job, jobs, begin, end, partials + tile * _PARTIAL_WORDS)
+
+    tl.debug_barrier()  # every thread's stores precede the one thread's release
+    if tl.atomic_add(job + _ARRIVALS * jobs, 1, sem="acq_rel", scope="gpu") == tiles - 1:
+        result = results + tl.load(job + _RESULT * jobs) * _RESULT_WORDS
+        length_term = tl.load(job + _LENGTH_TERM * jobs)
+        _combine(partials + first_tile * _PARTIAL_WORDS, tiles.to(tl.int32), length_term, result)
+        tl.store(job + _ARRIVALS * jobs, 0)
+
+
+@triton.jit
+def _summarise(job, jobs, begin, end, partial):
+    address, encoding = tl.load(job + _ADDRESS * jobs), tl.load(job + _ENCODING * jobs)
+    first_row = tl.load(job + _FIRST_INDEX * jobs) >> 5
+    whole_rows = tl.minimum(end, tl.load(job + _COUNT * jobs) >> 5)
+    stop = begin + (whole_rows - begin) // BLOCK_ROWS * BLOCK_ROWS
+    zero = tl.zeros((), tl.float64)
+    digest, nonfinite = tl.zeros((), tl.uint64), tl.zeros((), tl.int64)
+    small, middle, large, largest, sketch = zero, zero, zero, zero, tl.zeros((32,), tl.float64)
+
+    if (tl.load(job + _IS_PLAIN * jobs) != 0) & ((address & 15) == 0) & (begin < stop):
+        if encoding == FLOAT32:
+            digest, middle, largest, sketch = plain.summarise(
+                address, first_row, begin, stop, FLOAT32
+            )
+        elif encoding == BFLOAT16:
+            digest, middle, largest, sketch = plain.summarise(
+                address, first_row, begin, stop, BFLOAT16
+            )
+        else:
+            digest, middle, largest, sketch = plain.summarise(
+                address, first_row, begin, stop, FLOAT16
+            )
+        is_tiny = (largest < power_of_two(-_ORDINARY)) & (largest > zero)
+        if (middle < power_of_two(2 * _ORDINARY)) & ~is_tiny:  # false for NaN
+            begin = stop
+        else:
+            digest, middle, largest = tl.zeros((), tl.uint64), zero, zero
+            sketch = tl.zeros((32,), tl.float64)
+
+    if begin < end:
+        digest += general.hash_words(job, jobs, begin, end)
+        small, squares, large, peak, nonfinite, more = general.summarise(job, jobs, begin, end)
+        middle, largest, sketch = middle + squares, tl.maximum(largest, peak), sketch + more
+
+    reals = partial.to(tl.pointer_type(tl.float64))
+    tl.store(reals + tl.arange(0, 32), sketch)
+    tl.store(partial + _HASH, digest.to(tl.int64, bitcast=True))
+    tl.store(partial + _NONFINITE, nonfinite)
+    tl.store(reals + _SMALL, small)
+    tl.store(reals + _MIDDLE, middle)
+    tl.store(reals + _LARGE, large)
+    tl.store(reals + _LARGEST, largest)
+
+
+@triton.jit
+def _combine(partials, tiles, length_term, result):
+    """Other multiprocessors wrote the partial results, so they are read past this one's cache."""
+    reals = partials.to(tl.pointer_type(tl.float64))
+    digest, nonfinite = tl.zeros((THREADS,), tl.int64), tl.zeros((THREADS,), tl.int64)
+    zero = tl.zeros((THREADS,), tl.float64)
+    small, middle, large, largest = zero, zero, zero, zero
+    for first in range(0, tiles, THREADS):
+        tile = first + tl.arange(0, THREADS)
+        at, exists = tile * _PARTIAL_WORDS, tile < tiles
+        digest += tl.load(partials + at + _HASH, exists, 0, cache_modifier=".cg")
+        nonfinite += tl.load(partials + at + _NONFINITE, exists, 0, cache_modifier=".cg")
+        small += tl.load(reals + at + _SMALL, exists, 0, cache_modifier=".cg")
+        middle += tl.load(reals + at + _MIDDLE, exists, 0, cache_modifier=".cg")
+        large += tl.load(reals + at + _LARGE, exists, 0, cache_modifier=".cg")
+        peak = tl.load(reals + at + _LARGEST, exists, 0, cache_modifier=".cg")
+        largest = tl.maximum(largest, peak)
+    bucket = tl.arange(0, 32)
+    sketches = tl.zeros((THREADS // 2, 32), tl.float64)
+    for first in range(0, tiles, THREADS // 2):
+        each = first + tl.arange(0, THREADS // 2)[:, None]
+        source = reals + each * _PARTIAL_WORDS + bucket[None, :]
+        sketches += tl.load(source, each < tiles, 0, cache_modifier=".cg")
+
+    fields = result.to(tl.pointer_type(tl.float64))
+    tl.store(result, tl.sum(digest) + length_term)
+    tl.store(fields + 1, _norm(tl.sum(small), tl.sum(middle), tl.sum(large)))
+    tl.store(fields + 2, tl.max(largest))
+    tl.store(result + 3, tl.sum(nonfinite))
+    sketch = tl.sum(sketches, 0).to(tl.float32)
+    tl.store((result + 4).to(tl.pointer_type(tl.float32)) + bucket, sketch)
+
+
+@triton.jit
+def _norm(small, middle, large):
+    down = power_of_two(-SCALE)
+    if large > 0:
+        norm = tl.sqrt(large + middle * down * down) * power_of_two(SCALE)
+    elif middle > 0:
+        norm = tl.sqrt(middle + small * down * down)
+    else:
+        norm = tl.sqrt(small) * down
+    return norm

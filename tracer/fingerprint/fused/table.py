@@ -1,0 +1,123 @@
+"""The job table: what the kernel is told about each tensor, and how it is cut into tiles.
+
+A tensor's cut depends on that tensor alone, and so does its result.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...format.fingerprint import FINGERPRINT
+from ..dtypes import element_of
+from ..encodings import Encoding
+from ..placement import Placement, whole_indices
+from ..reference import length_term, signed
+from ..walk import Walk
+
+MOST_DIMENSIONS = 5
+MOST_JOBS, MOST_TILES = 1024, 8192  # of a launch
+PARTIAL_WORDS = 40  # of scratch memory for each tile
+RESULT_WORDS = FINGERPRINT.itemsize // 8
+WARPS = 8
+PLAIN_ROWS = 256  # rows of 32 numbers that the plain path takes at a time
+
+_MOST_TILES_OF_A_JOB = 1024
+_LEAST_PLAIN_TILE, _LEAST_TILE = 4 * PLAIN_ROWS, PLAIN_ROWS  # rows
+_WALK_FIELDS = 2 * MOST_DIMENSIONS
+_PLAIN_ENCODINGS = (Encoding.FLOAT32, Encoding.BFLOAT16, Encoding.FLOAT16)
+_LARGEST_DIVIDEND = 2**32 - 1  # the kernel divides in 32 bits
+
+
+class Field:
+    """A table has a line for each of these, and a column for each job."""
+
+    ADDRESS, RESULT, FIRST_TILE, ARRIVALS = range(4)  # the kernel counts arrivals, and resets them
+    TILES, TILE_ROWS, ROWS, RUN_ROWS, RUN_LENGTH, IS_PLAIN = range(4, 10)
+    COUNT, ENCODING, ITEMSIZE, LENGTH_TERM, FIRST_INDEX = range(10, 15)
+    INDICES = 15  # in the whole tensor
+    OFFSETS = INDICES + _WALK_FIELDS  # in memory
+
+
+Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Placement | None]  # shape and strides
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    positions: list[int]  # of its tensors among those given, and of their results
+    fields: NDArray[np.int64]  # without addresses
+    tiles: int
+
+
+class Plan(NamedTuple):
+    launches: list[Launch]
+    left_out: list[int]  # the positions of tensors that the kernel cannot read
+
+
+def plan(forms: Sequence[Form]) -> Plan:
+    groups: list[dict[int, tuple[int, ...]]] = []
+    left_out, tiles = [], 0
+    for position, form in enumerate(forms):
+        if (job := _job(*form)) is None:
+            left_out.append(position)
+            continue
+        if not groups or len(groups[-1]) == MOST_JOBS or tiles + job[0] > MOST_TILES:
+            groups.append({})
+            tiles = 0
+        groups[-1][position] = (0, position, tiles, 0, *job)
+        tiles += job[0]
+    tables = [np.array(list(group.values()), dtype=np.int64).T.copy() for group in groups]
+    launches = [
+        Launch(list(group), table, int(table[Field.TILES].sum()))
+        for group, table in zip(groups, tables, strict=True)
+    ]
+    return Plan(launches, left_out)
+
+
+@functools.lru_cache(maxsize=16384)
+def _job(
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    placement: Placement | None,
+) -> tuple[int, ...] | None:
+    """The fields from TILES on."""
+    _, encoding, parts = element_of(dtype)
+    indices = whole_indices(placement, shape).split(parts)
+    offsets = Walk.over(0, shape, strides).split(parts)
+    count, itemsize = math.prod(indices.sizes), dtype.itemsize // parts
+    run_length = max(indices.run_length, 1)
+    is_one_run, is_dense = run_length >= count, offsets.run_length >= count
+    # The rows of the whole that a run reaches into, at most.
+    is_aligned = is_one_run or all(stride % 32 == 0 for stride in indices.strides[:-1])
+    lead = indices.start % 32 if is_aligned and indices.strides[-1] == 1 else 31
+    run_rows = (lead + run_length + 31) // 32
+    rows = count // run_length * run_rows
+    if (
+        encoding is Encoding.OPAQUE
+        or encoding > Encoding.BOOL
+        or max(len(indices.sizes), len(offsets.sizes)) > MOST_DIMENSIONS
+        or (max(count, rows) > _LARGEST_DIVIDEND and not (is_one_run and is_dense))
+    ):
+        return None
+    is_plain = is_one_run and is_dense and lead == 0 and encoding in _PLAIN_ENCODINGS
+    least = _LEAST_PLAIN_TILE if is_plain else _LEAST_TILE
+    tile_rows = max(least, -(-rows // (_MOST_TILES_OF_A_JOB * PLAIN_ROWS)) * PLAIN_ROWS)
+    return (
+        *(max(1, -(-rows // tile_rows)), tile_rows, rows, run_rows, run_length, is_plain),
+        *(count, encoding, itemsize, signed(length_term(count * itemsize)), indices.start),
+        *_walk_fields(indices),
+        *_walk_fields(offsets),
+    )
+
+
+def _walk_fields(walk: Walk) -> tuple[int, ...]:
+    """The outermost stride, how many more dimensions there are, and those from the innermost."""
+    inner = list(zip(walk.sizes[:0:-1], walk.strides[:0:-1], strict=True))
+    fields = (walk.strides[0], len(inner), *(number for pair in inner for number in pair))
+    return fields + (0,) * (_WALK_FIELDS - len(fields))

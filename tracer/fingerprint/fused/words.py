@@ -1,0 +1,50 @@
+"""The definition's arithmetic on 64-bit words, and the constants that the kernel's parts share."""
+
+import triton
+import triton.language as tl
+
+from .. import reference
+from ..encodings import Encoding
+from . import table
+
+GOLDEN = tl.constexpr(reference.GOLDEN)
+_HASH_SALT = tl.constexpr(reference.HASH_SALT)
+_SPLITMIX_FIRST = tl.constexpr(reference.SPLITMIX_FIRST)
+_SPLITMIX_SECOND = tl.constexpr(reference.SPLITMIX_SECOND)
+
+THREADS = tl.constexpr(32 * table.WARPS)
+FLOAT32 = tl.constexpr(int(Encoding.FLOAT32))
+BFLOAT16 = tl.constexpr(int(Encoding.BFLOAT16))
+FLOAT16 = tl.constexpr(int(Encoding.FLOAT16))
+
+
+@triton.jit
+def times_golden(z):
+    return z.to(tl.uint64) * tl.full((), GOLDEN, tl.uint64)
+
+
+@triton.jit
+def hash_term(word, golden_ordinal):
+    """`golden_ordinal` is the word's number from 1, `times_golden`."""
+    return _scramble(_scramble(word ^ golden_ordinal) ^ tl.full((), _HASH_SALT, tl.uint64))
+
+
+@triton.jit
+def signs_and_rotation(golden_ordinal):
+    """Of a row of 32 numbers, from its number from 1, `times_golden`."""
+    z = golden_ordinal
+    z = (z ^ (z >> 30)) * tl.full((), _SPLITMIX_FIRST, tl.uint64)
+    z = (z ^ (z >> 27)) * tl.full((), _SPLITMIX_SECOND, tl.uint64)
+    return (z ^ (z >> 31)).to(tl.uint32), (z >> 59).to(tl.uint32)
+
+
+@triton.jit
+def power_of_two(exponent: tl.constexpr):
+    """In float64. A literal would be rounded to float32."""
+    return tl.full((), (1023 + exponent) << 52, tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def _scramble(z):
+    low, high = z.to(tl.uint32).to(tl.uint64), z >> 32
+    return low * high + ((low << 32) | high)

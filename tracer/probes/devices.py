@@ -1,0 +1,16 @@
+"""Which implementation computes each device's fingerprints, and why if it is the slow one."""
+
+from ..fingerprint.fused.choice import decisions
+from ..format.vocabulary import Note
+from ..runtime.recorder import Recorder
+
+
+def install(recorder: Recorder) -> None:
+    def note_decisions() -> None:
+        while decisions:
+            device, obstacle = decisions.popleft()
+            note = {"kernel": "torch", "reason": obstacle} if obstacle else {"kernel": "triton"}
+            recorder.log.note(Note.DEVICE + device, note)
+
+    recorder.on_step.append(note_decisions)
+    recorder.on_exit.append(note_decisions)
