@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -101,11 +100,11 @@ class Series(Sequence[Meeting]):
         number, calls = next(iter(self.calls.items()))
         return _calls(self.run.ranks[number]).forms[int(calls["form"][index])][0]
 
-    def incomplete(self) -> Iterator[Meeting]:
-        """Those that a member with a trace never came to."""
+    def incomplete(self, first: int) -> Iterator[Meeting]:
+        """Those that a member with a trace never came to, and all from the index `first`."""
         traced = [number for number in self.members if number in self.run.ranks]
         start = min((len(self.calls.get(number, ())) for number in traced), default=len(self))
-        return (self[index] for index in range(start, len(self)))
+        return (self[index] for index in range(min(start, first), len(self)))
 
     def uneven(self) -> Iterator[Meeting]:
         """Those whose calls differ in their signatures, or in the shapes of an all-reduce."""
@@ -173,47 +172,6 @@ def is_routine(rank: Rank, call: Event) -> bool:
     """Whether the step before made the same call from the same line."""
     before = rank.steps[call.step - 1].of_kind(Kind.COLLECTIVE) if call.step else []
     return any(signature(each) == signature(call) and each.stack == call.stack for each in before)
-
-
-@dataclass(frozen=True)
-class Wait:
-    """A meeting that some ranks wait in, and that others never came to."""
-
-    meeting: Meeting
-    waiting: list[Rank]
-    absent: list[Rank]
-
-    @property
-    def since(self) -> float:
-        return max(self.meeting.calls[rank.number].start_ns for rank in self.waiting) / 1e9
-
-    @property
-    def seconds(self) -> float:
-        return max(rank.last_alive for rank in self.waiting) - self.since
-
-
-@remembered
-def open_waits(run: Run) -> list[Wait]:
-    """The first of each sequence. That a call returned proves nothing: NCCL only enqueues it."""
-
-    def waits_in(rank: Rank, call: Event) -> bool:
-        is_only_posted = call.details.get("direct") and not _is_awaited(rank, call)
-        # A trace that stops while its peers go on shows a full disk and no hang.
-        return not (rank.ended_well or is_only_posted or rank.step_count > call.step + 2)
-
-    def waits(sequence: Series) -> Iterator[Wait]:
-        for meeting in sequence.incomplete():
-            if absent := [run.ranks[number] for number in meeting.absent if number in run.ranks]:
-                present = [run.ranks[number] for number in meeting.calls]
-                if waiting := [r for r in present if waits_in(r, meeting.calls[r.number])]:
-                    yield Wait(meeting, waiting, absent)
-
-    return [wait for sequence in meetings(run) for wait in islice(waits(sequence), 1)]
-
-
-def _is_awaited(rank: Rank, call: Event) -> bool:
-    later = takewhile(lambda wait: wait.seq > call.seq, reversed(rank.of_kind(Kind.WAIT)))
-    return any(wait.link is call for wait in later)
 
 
 def has_timed_out(rank: Rank) -> bool:

@@ -161,12 +161,14 @@ def load_events(
 ) -> list[Event]:
     """In the order in which they began. The ranges are of rows, and default to all."""
     events: dict[int, Event] = {}
-    ending, instant = int(Phase.END), int(Phase.INSTANT)
+    ending, instant, progress = int(Phase.END), int(Phase.INSTANT), str(Kind.PROGRESS)
     for record in file.records(rows):
         seq, time_ns, step, thread, phase, kind, parent, link, subject, details, stack = record
         if phase == ending:
             if call := events.get(link):
                 call.end_seq, call.end_ns, call.outcome = seq, time_ns, details
+            continue
+        if kind == progress:  # its place among the calls depends on timing: see queues.py
             continue
         caller = events.get(parent)
         event = Event(seq, kind, subject, details, stack, thread, time_ns, phase == instant, caller)

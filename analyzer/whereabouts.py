@@ -6,6 +6,7 @@ from tracer.format.reader import Location
 from tracer.format.vocabulary import Kind
 
 from .events import Event
+from .queues import is_queued, stuck_call
 from .rank import Rank
 
 _NOT_THE_PROGRAMS = (Kind.STALL, Kind.SNAPSHOT, Kind.BLACK_BOX, Kind.GAP, Kind.SETTINGS, Kind.EXIT)
@@ -25,7 +26,9 @@ class Whereabouts(NamedTuple):
 
     @property
     def line(self) -> Location | None:
-        frames = (frame for event in (self.stall, self.event) if event for frame in event.stack)
+        # A host that has run ahead of its device stalls at some later line.
+        stall = None if self.event and self.is_inside and is_queued(self.event) else self.stall
+        frames = (frame for event in (stall, self.event) if event for frame in event.stack)
         return next(frames, None)
 
 
@@ -37,4 +40,6 @@ def whereabouts(rank: Rank) -> Whereabouts:
     finished = [step.last for step in rank.steps[-2:] if step.last]
     last = next(reversed(unfinished or events or finished), None)
     stall = rank.events[-1] if rank.events and rank.events[-1].kind == Kind.STALL else None
+    if stuck := stuck_call(rank):
+        return Whereabouts(stuck, True, stall)
     return Whereabouts(last, bool(unfinished), stall)

@@ -3,11 +3,13 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..collectives import Wait, describe_call, has_timed_out, is_routine, open_waits
+from ..collectives import describe_call, has_timed_out, is_routine
 from ..finding import Category, Fault, Severity, Site, site
+from ..queues import was_surveyed
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run, Status, is_lost_peer
+from ..waits import Wait, open_waits
 from ..whereabouts import whereabouts
 from ..words import span_of_ranks
 
@@ -34,6 +36,10 @@ def check(run: Run) -> Iterator[Fault]:
         dist.all_reduce(metric)
     ```
 
+    With NCCL a host runs ahead of its GPU, so the call that is named is the one in which the
+    devices stand. A rank is absent too if it has queued the call and its GPU never gets there. If
+    all GPUs are in the call, nobody is blamed: look at the network and at NCCL's log.
+
     **Fix.** Have every rank of the group make the call. If the absent rank is stuck elsewhere,
     `trace show --step` lists its threads' stacks.
 
@@ -45,31 +51,69 @@ def check(run: Run) -> Iterator[Fault]:
     if not waits:
         return
     waiting_in = {rank.number: wait for wait in waits for rank in wait.waiting}
+    # A device that has reached several is held up by the first.
+    for wait in waits:
+        for number in (rank.number for rank in wait.waiting if wait.is_reached_by(rank)):
+            call, other = wait.meeting.calls[number], waiting_in[number].meeting.calls[number]
+            if call.seq < other.seq:
+                waiting_in[number] = wait
     # The end of a chain of waits says most. Without one, they form a circle.
-    wait = max(
-        waits, key=lambda w: (bool(_elsewhere(w, waiting_in)), not _is_routine(w), w.seconds)
-    )
+    wait = max(waits, key=lambda each: _significance(each, waiting_in))
+    if not wait.absent:
+        yield _never_finished(run, wait, sorted(waiting_in))
+        return
     meeting, elsewhere = wait.meeting, _elsewhere(wait, waiting_in)
     culprit = (elsewhere or wait.absent)[0]
     doing, sites = _doing(culprit, waiting_in.get(culprit.number))
-    is_certain = (
-        not elsewhere
-        or culprit.ended_well
-        or run.status == Status.CRASHED
-        or any(map(has_timed_out, wait.waiting))
-        or wait.seconds >= run.hang_after
-    )
+    call = meeting.calls.get(culprit.number)
+    if call and elsewhere and not wait.is_reached_by(culprit) and was_surveyed(culprit):
+        doing, sites = "has queued it, but its device is stuck in earlier work", []
+    is_certain = not elsewhere or culprit.ended_well or _is_beyond_hope(run, wait)
+    present = [number for number in meeting.calls if run.ranks[number] not in wait.absent]
     yield Fault(
         step=meeting.first.step,
         ranks=sorted({*waiting_in, culprit.number}),
         blame=[rank.number for rank in _blamed(wait, elsewhere, waiting_in)],
-        message=f"{span_of_ranks(meeting.calls).capitalize()} waited in "
+        message=f"{span_of_ranks(present).capitalize()} waited in "
         f"{describe_call(meeting.first)} for rank {culprit.number}, which {doing}.",
-        sites=site(meeting.first, "waits") + sites,
-        consequence=f"The wait was seen to last {wait.seconds:.0f} s." if wait.seconds >= 1 else "",
-        remedy="Have every rank of the group make this call, in the same order as its others.",
+        sites=site(meeting.calls[present[0]], "waits") + sites,
+        consequence=_duration(wait),
+        remedy="Look at that rank's GPU and its last kernels, and for an Xid in its system log."
+        if call and elsewhere
+        else "Have every rank of the group make this call, in the same order as its others.",
         severity=None if is_certain else Severity.INFO,
     )
+
+
+def _never_finished(run: Run, wait: Wait, ranks: list[int]) -> Fault:
+    waiting = [rank.number for rank in wait.waiting]
+    call = wait.meeting.calls[waiting[0]]
+    return Fault(
+        step=call.step,
+        ranks=ranks,
+        message=f"Every rank's device came to {describe_call(call)}, but on "
+        f"{span_of_ranks(waiting)} it never finished.",
+        sites=site(call, "waits"),
+        consequence=_duration(wait),
+        remedy="Look at the network between these ranks, and at NCCL's log with NCCL_DEBUG=INFO.",
+        severity=None if _is_beyond_hope(run, wait) else Severity.INFO,
+    )
+
+
+def _significance(wait: Wait, waiting_in: dict[int, Wait]) -> tuple[bool, bool, bool, float]:
+    is_first = any(waiting_in[rank.number] is wait for rank in wait.waiting)
+    is_behind_another = not is_first and any(map(wait.is_reached_by, wait.waiting))
+    ends_a_chain = bool(_elsewhere(wait, waiting_in)) or not wait.absent
+    return not is_behind_another, ends_a_chain, not _is_routine(wait), wait.seconds
+
+
+def _is_beyond_hope(run: Run, wait: Wait) -> bool:
+    has_failed = run.status == Status.CRASHED or any(map(has_timed_out, wait.waiting))
+    return has_failed or wait.seconds >= run.hang_after
+
+
+def _duration(wait: Wait) -> str:
+    return f"The wait was seen to last {wait.seconds:.0f} s." if wait.seconds >= 1 else ""
 
 
 def _is_stuck(run: Run, wait: Wait) -> bool:
@@ -83,7 +127,8 @@ def _is_stuck(run: Run, wait: Wait) -> bool:
     if has_lost_a_peer and run.status == Status.CRASHED:
         return True
     least = min(_LEAST_WAIT_SECONDS, run.hang_after)
-    return wait.seconds >= least and all(_silence(rank, wait) >= least / 2 for rank in wait.absent)
+    silences = (_silence(rank, wait) for rank in wait.absent or wait.waiting)
+    return wait.seconds >= least and all(silence >= least / 2 for silence in silences)
 
 
 def _silence(rank: Rank, wait: Wait) -> float:
@@ -101,8 +146,10 @@ def _elsewhere(wait: Wait, waiting_in: dict[int, Wait]) -> list[Rank]:
 def _doing(rank: Rank, wait: Wait | None) -> tuple[str, list[Site]]:
     label = f"rank {rank.number}"
     if wait:
-        call, absent = wait.meeting.calls[rank.number], span_of_ranks(wait.meeting.absent)
-        return f"waits in {describe_call(call)} for {absent}", site(call, label)
+        call = wait.meeting.calls[rank.number]
+        absent = sorted({*wait.meeting.absent, *(each.number for each in wait.absent)})
+        for_whom = f" for {span_of_ranks(absent)}" if absent else ""
+        return f"waits in {describe_call(call)}{for_whom}", site(call, label)
     seen = whereabouts(rank)
     sites = [Site(seen.line, label)] if seen.line else []
     return "has ended" if rank.ended_well else f"was last seen {seen.place}", sites

@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 
 from .. import needs
-from ..collectives import has_timed_out, open_waits
+from ..collectives import has_timed_out
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run, Status, is_lost_peer
+from ..waits import open_waits
 from ..whereabouts import whereabouts
 
 # A few beats of the watchdog.

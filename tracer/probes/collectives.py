@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind, Note, Role
+from ..runtime.completions import Completions, completions_of, queueing_device
 from ..runtime.exchanges import Deliveries, Delivery, Exchange
 from ..runtime.graphs import edges_behind
 from ..runtime.identity import IdentityMap
@@ -78,6 +79,7 @@ def install(recorder: Recorder) -> None:
     for name in ("get_future", "is_completed"):
         intercept(recorder, dist.Work, name, functools.partial(tap.follow, name))
     recorder.before_commit.append(tap.poll)
+    recorder.on_start.append(tap.forget_devices)
 
 
 def _run(operator: _Operator, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
@@ -110,6 +112,7 @@ class _Flight:
     has_ended: bool = False
     is_followed: bool = False
     is_on_device: bool = False
+    is_only_queued: bool = False  # when its call and its `wait` return
     delivery: Delivery | None = None  # if its results are kept
 
     def end(self) -> None:
@@ -127,6 +130,7 @@ class _Tap:
         self._reprieves = 0
         self._group_labels: IdentityMap[dist.ProcessGroup, str] = IdentityMap()
         self._deliveries = Deliveries(recorder)
+        self._completions: Completions | None = None
 
     def issue(self, operator: _Operator, _run: object, arguments: dict[str, Any]) -> Observation:
         recorder = self._recorder
@@ -145,6 +149,10 @@ class _Tap:
         flight = _Flight(
             span, results if is_root or operator.name != "reduce" else [], details["async"]
         )
+        passage = None
+        if (device := queueing_device(group, sent or results)) and not recorder.is_muted:
+            self._completions = completions_of(recorder.log)
+            passage = self._completions.prepare(span, device, details)
         try:
             returned = yield
         except GeneratorExit:
@@ -156,6 +164,8 @@ class _Tap:
         if self._deliveries.are_wanted:
             how = {"is_async": flight.is_async, "from_python": _comes_from_python()}
             flight.delivery = self._deliveries.expect(_exchange(operator, arguments), work, **how)
+        if passage and passage(work):
+            span.outcome["queued"] = True
         if work is None:
             # NCCL ran it on the caller's stream, or holds it back to send several at once.
             span.read(Role.RECEIVED, [] if flight.is_async else flight.results)
@@ -164,6 +174,7 @@ class _Tap:
             flight.end()
             return
         flight.is_on_device = not all(named.tensor.is_cpu for named in tensors_in(arguments))
+        flight.is_only_queued = flight.is_on_device and group.name() != "gloo"
         self._flights[work] = self._newest = flight
         self._unfinished[flight] = work
         # At the level `op`, one more probe runs before the call returns.
@@ -200,14 +211,19 @@ class _Tap:
                 flight.delivery.follow(work)
         yield from ()
 
+    def forget_devices(self) -> None:
+        self._completions = None
+
     def poll(self) -> None:
         """End those that C++ code waits for, or nobody."""
+        if self._completions:
+            self._completions.poll()
         # The newest is spared: its caller has yet to receive the very object that we hold.
         newest, self._reprieves = self._newest, self._reprieves - 1
         self._newest = newest if self._reprieves > 0 else None
         for flight, work in list(self._unfinished.items()):
             # A device's are let go at once: they hold its memory, and asking may spoil a capture.
-            if flight is not newest and (flight.is_on_device or work.is_completed()):
+            if flight is not newest and (flight.is_only_queued or work.is_completed()):
                 self._unfinished.pop(flight, None)
                 flight.end()
 

@@ -9,27 +9,35 @@ import traceback
 
 from ..format.folder import HEARTBEAT_FILE
 from ..format.vocabulary import Kind, Phase
+from ..runtime.completions import Completions, completions_of
 from ..runtime.log import Log
 from ..runtime.recorder import Recorder
 from ..runtime.stacks import stack_from
 
 _BEAT_SECONDS = 2
 _SHORTEST_STALL_SECONDS = 30
+_QUIET_NS = 10**9  # until then, the training thread keeps up with its device itself
 _MOST_FRAMES = 40
 
 
 def install(recorder: Recorder) -> None:
-    # Not through `threading`, where the user's program would see it.
-    recorder.on_start.append(lambda: _thread.start_new_thread(_watch, (recorder, recorder.log)))
+    def start() -> None:
+        # Not through `threading`, where the user's program would see it.
+        _thread.start_new_thread(_watch, (recorder, recorder.log, completions_of(recorder.log)))
+
+    recorder.on_start.append(start)
 
 
-def _watch(recorder: Recorder, log: Log) -> None:
-    """Only the log is touched here, since it has a lock and the recorder has none."""
+def _watch(recorder: Recorder, log: Log, completions: Completions) -> None:
+    """Only the last two are touched here, since they have locks and the recorder has none."""
     recorder.claim_thread()
     threshold, reported = float(_SHORTEST_STALL_SECONDS), 0
     with contextlib.suppress(Exception):  # the training thread warns of a full disk
         while not log.is_closed:
             (log.folder / HEARTBEAT_FILE).touch()
+            if time.time_ns() - log.last_event_ns > _QUIET_NS and not log.has_exited:
+                completions.survey()
+                log.commit(ask_devices=False)
             last, silence = log.last_event_ns, (time.time_ns() - log.last_event_ns) / 1e9
             # A report may begin a segment, and Python crashes if it ends while we are in h5py.
             if silence >= threshold and not log.has_exited:

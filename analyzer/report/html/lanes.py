@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...collectives import open_waits
 from ...events import Event
 from ...finding import Category, Finding
 from ...rank import Rank
 from ...run import Run
 from ...steps import Ending
+from ...waits import open_waits
 from ..labels import clipped, ranks_label
 from ..links import meeting_numbers
 from ..text.terminal import place
