@@ -13,22 +13,26 @@ from .starts import Start, Taken
 
 # The recorder's count can lag behind the steps, but is never far ahead of what it was.
 _SPARE_STEPS = 1
+_MOST_SETTINGS = 64
 
 
 def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
     boundary, last = start.boundary(rank.number), plan.last_calls.get(rank.number)
     before = rank.steps[min(plan.step, rank.step_count) - 1].last if plan.step else None
     settings = rank.of_kind(Kind.SETTINGS)
+    is_changed = plan.changed_sources and not plan.is_as_recorded
+    shortcut = _shortcut(start, rank, last) if start.snapshots else None
     return Orders(
         end=moment_of(rank, last, boundary) if last else None,
         last_step=(last.counted_step if last else 0) + 1 + _SPARE_STEPS,
         pauses=plan.step < rank.step_count,
         begin=moment_of(rank, before, boundary) if before and before.last_seq > boundary else None,
-        shortcut=_shortcut(start, rank, last) if start.snapshots else None,
+        shortcut=shortcut,
         watch=watch,
         is_grouped=rank.is_grouped,
-        seeds={} if plan.changed_sources and not plan.is_as_recorded else _early_seeds(rank),
+        seeds={} if is_changed else _early_seeds(rank),
         threads=settings[0].details.get("threads") if settings else None,
+        settings={} if is_changed else _settings(settings, shortcut, plan.step),
     )
 
 
@@ -100,6 +104,17 @@ def _course(passes: list[tuple[Event, list[Event]]]) -> dict[str, Any] | None:
         skip += len(passes[first][1])
     epochs = [each.details.get("epoch") for each, _ in passes[first:]]
     return {"at": trained[0], "first": first, "skip": skip, "epochs": epochs}
+
+
+def _settings(events: list[Event], shortcut: Shortcut | None, step: int) -> dict[str, Any]:
+    """The first, those in force at the snapshot, and the latest changes up to the step."""
+    events = [each for each in events if each.step <= step]
+    chosen = events[:1] + events[-_MOST_SETTINGS:]
+    by_step = {str(each.counted_step): each.details for each in chosen}
+    for each in events:
+        if shortcut and each.counted_step <= shortcut.step:
+            by_step[str(shortcut.step)] = each.details
+    return by_step
 
 
 def _early_seeds(rank: Rank) -> dict[str, list[int]]:

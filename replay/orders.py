@@ -60,6 +60,7 @@ class Orders:
     until_step: int | None = None  # stands for `end`, where the calls are not known
     seeds: dict[str, list[int]] = field(default_factory=dict)  # that it set, by generator
     threads: int | None = None
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # torch's, by step
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Orders":

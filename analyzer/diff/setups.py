@@ -43,6 +43,8 @@ def setup_differences(runs: tuple[Run, Run], scopes: tuple[Scope, Scope]) -> lis
         Setting(*key, ours.get(key), theirs.get(key))
         for key in {**ours, **theirs}
         if ours.get(key) != theirs.get(key)
+        # An earlier release recorded fewer settings.
+        if key[0] != "setting" or key[1] == "gpu" or (key in ours and key in theirs)
     ]
     found += [
         Setting("hyperparameter", *change[:3])

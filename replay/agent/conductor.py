@@ -19,6 +19,7 @@ from ..orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
 from .peers import stand_in_for_peers
 from .reads import Reads
 from .seeds import repeat_seeds
+from .settings import repeat_settings
 from .shortcut import Journey
 from .window import Window
 
@@ -70,6 +71,7 @@ class Conductor:
         self._rank, self._orders = identity["rank"], orders
         if orders.threads and orders.threads != torch.get_num_threads():
             torch.set_num_threads(orders.threads)
+        repeat_settings(self._recorder, {} if orders.is_edited else orders.settings)
         if orders.shortcut:
             self._journey = Journey(self._recorder, orders.shortcut, orders.is_edited)
         else:

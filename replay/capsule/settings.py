@@ -1,6 +1,5 @@
 """What decides which bits an op returns, besides its arguments."""
 
-import functools
 import os
 import platform
 import sys
@@ -8,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from tracer.runtime.numerics import SETTINGS
 
 from .torch_private import set_deterministic
 from .typed import Malformed
@@ -33,12 +34,9 @@ class _Setting(NamedTuple):
     choices: Any = (False, True)
 
 
-def _attribute(owner: Any, name: str, choices: Any = (False, True)) -> _Setting:
-    return _Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), choices)
-
-
-def _precision(owner: Any) -> _Setting:
-    return _attribute(owner, "fp32_precision", _PRECISIONS)
+def _recorded(name: str, choices: Any = (False, True)) -> _Setting:
+    """One that a trace holds too."""
+    return _Setting(*SETTINGS[name], choices)
 
 
 def _flushes_denormals() -> bool:
@@ -46,31 +44,25 @@ def _flushes_denormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
-_backends: Any = torch.backends
-_matmul, _cudnn, _onednn = _backends.cuda.matmul, _backends.cudnn, _backends.mkldnn
 _SETTINGS = {
     "grad": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "threads": _Setting(torch.get_num_threads, torch.set_num_threads, range(1, _MOST_THREADS + 1)),
-    "default_dtype": _Setting(
-        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
-        lambda name: torch.set_default_dtype(getattr(torch, name)),
-        _DEFAULT_DTYPES,
-    ),
+    "default_dtype": _recorded("default_dtype", _DEFAULT_DTYPES),
     "deterministic": _Setting(torch.are_deterministic_algorithms_enabled, set_deterministic),
     "flush_denormal": _Setting(_flushes_denormals, torch.set_flush_denormal),
-    "onednn": _attribute(_onednn, "enabled"),
-    "onednn_matmul": _precision(_onednn.matmul),
-    "onednn_conv": _precision(_onednn.conv),
-    "onednn_rnn": _precision(_onednn.rnn),
-    "cudnn": _attribute(_cudnn, "enabled"),
-    "cudnn_benchmark": _attribute(_cudnn, "benchmark"),
-    "cudnn_deterministic": _attribute(_cudnn, "deterministic"),
-    "cuda_matmul": _precision(_matmul),
-    "cuda_conv": _precision(_cudnn.conv),
-    "cuda_rnn": _precision(_cudnn.rnn),
-    "cuda_fp16_reduction": _attribute(_matmul, "allow_fp16_reduced_precision_reduction"),
-    "cuda_bf16_reduction": _attribute(_matmul, "allow_bf16_reduced_precision_reduction"),
-    "cuda_fp16_accumulation": _attribute(_matmul, "allow_fp16_accumulation"),
+    "onednn": _recorded("onednn"),
+    "onednn_matmul": _recorded("onednn_matmul", _PRECISIONS),
+    "onednn_conv": _recorded("onednn_conv", _PRECISIONS),
+    "onednn_rnn": _recorded("onednn_rnn", _PRECISIONS),
+    "cudnn": _recorded("cudnn"),
+    "cudnn_benchmark": _recorded("cudnn_benchmark"),
+    "cudnn_deterministic": _recorded("cudnn_deterministic"),
+    "cuda_matmul": _recorded("matmul_precision", _PRECISIONS),
+    "cuda_conv": _recorded("convolution_precision", _PRECISIONS),
+    "cuda_rnn": _recorded("rnn_precision", _PRECISIONS),
+    "cuda_fp16_reduction": _recorded("fp16_reduction"),
+    "cuda_bf16_reduction": _recorded("bf16_reduction"),
+    "cuda_fp16_accumulation": _recorded("fp16_accumulation"),
 }
 _KINDS_OF_PRODUCT = {"conv": "conv", "rnn": "rnn", "mm": "matmul", "attention": "matmul"}
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..format.vocabulary import Kind
+from ..runtime import numerics
 from ..runtime.recorder import Recorder
 
 
@@ -18,7 +19,13 @@ def install(recorder: Recorder) -> None:
         is_new_trace = recorder.is_first_mention(Kind.SETTINGS)
         if is_new_trace or looked_at != recorder.step:
             looked_at = recorder.step
-            if (current := _current()) != last or is_new_trace:
+            current = ({} if is_new_trace else last) | numerics.read(numerics.COMMON)
+            current["threads"] = torch.get_num_threads()
+            if is_new_trace or torch.cuda.is_initialized():
+                current |= numerics.read(numerics.OF_A_GPU)
+            if torch.cuda.is_initialized() and "gpu" not in current:
+                current["gpu"] = torch.cuda.get_device_name()
+            if current != last or is_new_trace:
                 last = current
                 recorder.event(Kind.SETTINGS, details=current, stack=())
 
@@ -30,17 +37,3 @@ def turn_on_determinism() -> None:
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
-
-
-def _current() -> dict[str, Any]:
-    backends: Any = torch.backends
-    return {
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "cudnn_deterministic": backends.cudnn.deterministic,
-        "cudnn_benchmark": backends.cudnn.benchmark,
-        # Asking for `allow_tf32` raises in a program that has set these.
-        "matmul_precision": backends.cuda.matmul.fp32_precision,
-        "convolution_precision": backends.cudnn.conv.fp32_precision,
-        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
-    } | ({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_initialized() else {})
