@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-all lint corpus docs clean
+.PHONY: demo test test-matrix test-all lint corpus docs gpu gpu-test gpu-bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -29,6 +29,20 @@ corpus: $(VENV)/.tools
 
 docs: $(VENV)/.package
 	$(BIN)/python -m analyzer.report.manual > docs/rules.md
+
+# From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
+gpu:
+	@$(PYTHON) -m tests.gpu.requirements
+	-$(PYTHON) setup.py --quiet build_ext --inplace
+	$(MAKE) --keep-going gpu-test gpu-bench
+
+gpu-test:
+	$(PYTHON) -m pytest -n 4 --durations 5 tests/gpu
+
+gpu-bench: export PYTHONPATH := $(CURDIR)
+gpu-bench:
+	$(PYTHON) -m benchmarks.fingerprint --device cuda
+	$(PYTHON) -m benchmarks.overhead gpt124m --no-pin --pairs 3 --turns 24
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tracer/fingerprint/*.so

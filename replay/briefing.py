@@ -1,5 +1,6 @@
 """Works out each rank's orders from the recording."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from analyzer.events import Event
@@ -106,9 +107,9 @@ def _course(passes: list[tuple[Event, list[Event]]]) -> dict[str, Any] | None:
     return {"at": trained[0], "first": first, "skip": skip, "epochs": epochs}
 
 
-def _settings(events: list[Event], shortcut: Shortcut | None, step: int) -> dict[str, Any]:
+def _settings(recorded: Iterable[Event], shortcut: Shortcut | None, step: int) -> dict[str, Any]:
     """The first, those in force at the snapshot, and the latest changes up to the step."""
-    events = [each for each in events if each.step <= step]
+    events = [each for each in recorded if each.step <= step]
     chosen = events[:1] + events[-_MOST_SETTINGS:]
     by_step = {str(each.counted_step): each.details for each in chosen}
     for each in events:

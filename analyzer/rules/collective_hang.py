@@ -54,8 +54,8 @@ def check(run: Run) -> Iterator[Fault]:
     # A device that has reached several is held up by the first.
     for wait in waits:
         for number in (rank.number for rank in wait.waiting if wait.is_reached_by(rank)):
-            call, other = wait.meeting.calls[number], waiting_in[number].meeting.calls[number]
-            if call.seq < other.seq:
+            own, other = wait.meeting.calls[number], waiting_in[number].meeting.calls[number]
+            if own.seq < other.seq:
                 waiting_in[number] = wait
     # The end of a chain of waits says most. Without one, they form a circle.
     wait = max(waits, key=lambda each: _significance(each, waiting_in))
