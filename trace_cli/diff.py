@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from .options import PATH, attempt_option, format_option
+from .options import PATH, attempt_option, executor_options, format_option
 
 
 @click.command()
@@ -20,6 +20,7 @@ from .options import PATH, attempt_option, format_option
     "--noise", type=PATH, metavar="RUN2", help="Take the tolerance from a second good run like A."
 )
 @attempt_option
+@executor_options
 @format_option
 def diff(
     a: str | None,
@@ -30,6 +31,8 @@ def diff(
     rtol: float | None,
     noise: Path | None,
     attempt: int | None,
+    jobs: int | None,
+    scheduler: str | None,
     output_format: str,
 ) -> int:
     """Find where the ranks of a run, or two runs, part ways.
@@ -46,14 +49,24 @@ def diff(
     trace diff traces/first traces/resumed
     """
     from analyzer.diff import entry
+    from analyzer.executor import Executor
     from analyzer.report.json import comparison_json
     from analyzer.report.text.comparison import comparison_lines
 
     from .output import answer, warn_about
 
-    comparison = entry.diff(
-        a, b, run=path, attempt=attempt, exact=exact, rtol=rtol, noise=noise, everything=everything
-    )
+    with Executor(jobs, scheduler) as executor:
+        comparison = entry.diff(
+            a,
+            b,
+            run=path,
+            attempt=attempt,
+            exact=exact,
+            rtol=rtol,
+            noise=noise,
+            everything=everything,
+            executor=executor,
+        )
     warn_about(*comparison.runs)
     lines = comparison_lines(comparison.runs[0], comparison, everything=everything)
     answer(output_format, lambda: comparison_json(comparison.runs[0], comparison), lines)

@@ -10,11 +10,11 @@ from ..events import READ_ON_ENTRY, Event
 from ..rank import Rank
 from .comparison import Comparison
 
-_TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 # The rest, such as checkpoints, warnings and snapshots, may come by the clock.
 COMPARED = frozenset(
     {
-        *_TRAINING,
+        *TRAINING,
         Kind.BATCH,
         Kind.ZERO_GRAD,
         Kind.CLIP,
@@ -63,7 +63,7 @@ def _ending(call: Event) -> str:
 
 def numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[_Key, Event]]:
     """Calls of background threads, such as a prefetcher's, have no fixed place and are left out."""
-    threads = {event.thread for kind in _TRAINING for event in rank.of_kind(kind)}
+    threads = {event.thread for kind in TRAINING for event in rank.of_kind(kind)}
     seen: Counter[tuple[str, str]] = Counter()
     for event in rank.events:
         in_order = not threads or event.thread in threads or event.parent is not None

@@ -1,7 +1,7 @@
 """The result of a diff."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -56,6 +56,7 @@ class Divergence:
     peers: Mapping[int, Event] | None = None  # within a run: of all ranks that should agree
     wholes: tuple[Mapping[str, Whole], Mapping[str, Whole]] | None = None  # if shards were added
     dated: int | None = None  # its step, if that is not the event's
+    unit: Hashable = None  # the replicas or the group in which it was found
 
     @property
     def step(self) -> int:
@@ -159,6 +160,17 @@ class Comparison:
         yield
         added = self.divergences[count:]
         self.divergences[count:] = [replace(each, other=other, peers=peers) for each in added]
+
+    @contextmanager
+    def within(self, unit: Hashable, times: int) -> Iterator[None]:
+        """What is compared inside is of one unit, and counts for `times` that are alike."""
+        count, before = len(self.divergences), self.compared.copy()
+        yield
+        for kind, total in self.compared.items():
+            self.compared[kind] = before[kind] + times * (total - before[kind])
+        if unit is not None:
+            added = self.divergences[count:]
+            self.divergences[count:] = [replace(each, unit=unit) for each in added]
 
     def add_tensors(self, rank: int, event: Event, role: str, tensors: Difference) -> None:
         self.compared[kind_of(role)] += tensors.compared

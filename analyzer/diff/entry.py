@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tracer.format.errors import TraceError
 
+from ..executor import Executor
 from ..opening import open_run
 from ..run import Run
 from .comparison import Comparison
@@ -24,11 +25,15 @@ def diff(
     rtol: float | None = None,
     noise: Run | Path | str | None = None,
     everything: bool = False,
+    executor: Executor | None = None,
 ) -> Comparison:
     """`a` and `b` are each an open run, a `Side`, a rank's number, or a word of the command line.
 
     With `a` alone, or neither, all ranks of one run are compared. `run` is that of a bare rank,
     and `everything` is `--all`. The result's `runs` are the runs that were opened.
+
+    With an executor, only a few ranks of a large run are read. Those that the result does not name
+    may then be stand-ins in its `runs`.
     """
     sides = open_sides([each for each in (a, b) if each is not None], run, attempt)
     ours, theirs = (
@@ -40,14 +45,16 @@ def diff(
     named = [side.rank for side in sides if side.rank is not None]
     ranks = (named[0], named[-1]) if named else None  # a run against a rank means that rank of it
     if theirs and not (ranks and _is_same(ours.run, theirs.run)):
-        return diff_runs(ours.run, theirs.run, ranks, strictness)
+        return diff_runs(ours.run, theirs.run, ranks, strictness, executor)
     if rtol or repeat:
         raise TraceError("replicas must agree bit for bit; --rtol and --noise are for two runs")
     if ranks and not theirs:
         raise TraceError(
             f"name a rank to compare rank {ranks[0]} with, or only a run for all ranks"
         )
-    comparison = diff_ranks(ours.run, *ranks) if ranks else diff_all_ranks(ours.run)
+    comparison = (
+        diff_ranks(ours.run, *ranks, executor) if ranks else diff_all_ranks(ours.run, executor)
+    )
     if everything:
         first = comparison.first
         pair = (first.rank, first.other.rank.number) if first and first.other else comparison.ranks

@@ -1,6 +1,6 @@
 """Replicas that nothing declares, and that a flipped bit parts before they were ever seen equal."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tracer.format.vocabulary import Role
 
@@ -9,9 +9,11 @@ from ..events import Event
 from ..rank import Rank
 from .closer import lone_change
 from .comparison import Comparison, Place
-from .wholes import Whole, as_read
+from .wholes import Figures, as_read
 
 _ROLES = (Role.WEIGHT, Role.APPLIED_GRADIENT)
+
+Beginning = list[dict[str, Figures]]  # for each of those roles, what nothing declares
 
 
 def compare_near_replicas(comparison: Comparison, ranks: Mapping[int, Rank]) -> None:
@@ -20,29 +22,38 @@ def compare_near_replicas(comparison: Comparison, ranks: Mapping[int, Rank]) -> 
     if len(calls) < 2:
         return
     a, *others = calls
-    ours = _undeclared(ranks[a], calls[a])
+    ours = beginning_of(ranks[a])
     known = {(each.step, each.role) for each in comparison.divergences}
     for b in others if all(ours) else ():
-        theirs = _undeclared(ranks[b], calls[b])
-        for name in (name for name in ours[1] if all(name in each for each in (*ours, *theirs))):
-            pairs = [(x[name], y[name]) for x, y in zip(ours, theirs, strict=True)]
-            differs = [x.hashes != y.hashes for x, y in pairs]
-            if sum(differs) == 1 and ours[1][name].norm:
-                index = differs.index(True)
-                if lone_change(*pairs[index]) and (0, _ROLES[index]) not in known:
-                    tensors = difference(*({name: w.pieces[0].tensor} for w in pairs[index]))
-                    peers = {number: each[index] for number, each in calls.items()}
-                    with comparison.against(Place(ranks[b], peers[b]), peers):
-                        comparison.add_tensors(a, peers[a], _ROLES[index], tensors)
-                    return
+        for name, index in lone_changes(ours, beginning_of(ranks[b])):
+            if (0, role := _ROLES[index]) not in known:
+                peers = {number: each[index] for number, each in calls.items()}
+                wholes = (as_read(ranks[number], peers[number], role)[name] for number in (a, b))
+                tensors = difference(*({name: whole.pieces[0].tensor} for whole in wholes))
+                with comparison.against(Place(ranks[b], peers[b]), peers):
+                    comparison.add_tensors(a, peers[a], role, tensors)
+                return
+
+
+def beginning_of(rank: Rank) -> Beginning:
+    """Empty if its first step has no update."""
+    calls = _first_calls(rank) or ()
+    found = (as_read(rank, call, role) for call, role in zip(calls, _ROLES, strict=False))
+    return [
+        {n: w.figures for n, w in each.items() if not w.pieces[0].is_declared} for each in found
+    ]
+
+
+def lone_changes(ours: Beginning, theirs: Beginning) -> Iterator[tuple[str, int]]:
+    """Each by its name, and by the place of its role."""
+    for name in (name for name in ours[1] if all(name in each for each in (*ours, *theirs))):
+        pairs = [(x[name], y[name]) for x, y in zip(ours, theirs, strict=True)]
+        differs = [x.hashes != y.hashes for x, y in pairs]
+        if sum(differs) == 1 and ours[1][name].norm and lone_change(*pairs[differs.index(True)]):
+            yield name, differs.index(True)
 
 
 def _first_calls(rank: Rank) -> tuple[Event, Event] | None:
     step = rank.steps[0]
     updates = [call for update in step.updates for call in update.real_steps]
     return (step.training_forwards[0], updates[0]) if updates and step.training_forwards else None
-
-
-def _undeclared(rank: Rank, calls: tuple[Event, Event]) -> list[dict[str, Whole]]:
-    found = (as_read(rank, call, role) for call, role in zip(calls, _ROLES, strict=True))
-    return [{name: w for name, w in each.items() if not w.pieces[0].is_declared} for each in found]

@@ -32,6 +32,13 @@ class Setting(NamedTuple):
     b: str | None
 
 
+class Group(NamedTuple):
+    """A process group."""
+
+    label: str
+    ranks: tuple[int, ...]
+
+
 class Change(StrEnum):
     SAME = "same"
     MISSING = "missing"  # only the first side makes the call

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 
 from tracer.format.errors import TraceError
@@ -9,6 +10,7 @@ from tracer.format.vocabulary import Role
 
 from ..drift import Drift, drifts
 from ..events import Event
+from ..executor import Executor
 from ..hyperparameters import changes
 from ..rank import Rank
 from ..replicas import Moment
@@ -23,35 +25,49 @@ from .near_replicas import compare_near_replicas
 from .order import hunks
 from .pairing import common_kinds
 from .results import compare_collectives
+from .sampling.ranks import Sample, sample_ranks
+from .sampling.sample import part_of
+from .sampling.tallies import MOST_MEASURED
 
-_MOST_MEASURED = 4  # of the ranks that differ from the lowest; the others go by their hashes
 
-
-def diff_ranks(run: Run, a: int, b: int) -> Comparison:
-    ranks = {number: run.rank(number) for number in (a, b)}
+def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Comparison:
+    both = part_of(run, (a, b))
     if a == b:
         raise TraceError(f"both sides are rank {a} of {run.path}")
-    return _diff(run, ranks, f"ranks {a} and {b}", "both")
+    named = f"ranks {a} and {b}"
+    # The others have a say only in what a difference means, and in who is to blame.
+    if executor and len(run.ranks) > 2 and not any(map(_has_parted, drifts(both))):
+        with suppress(TraceError):
+            if (comparison := _diff(Sample(both, both), [a, b], named, "both")).equal:
+                return comparison
+    return _diff(sample_ranks(run, executor, (a, b)), [a, b], named, "both")
 
 
-def diff_all_ranks(run: Run) -> Comparison:
+def diff_all_ranks(run: Run, executor: Executor | None = None) -> Comparison:
     if len(run.ranks) < 2:
         raise TraceError(f"{run.path} has only {span_of_ranks(run.ranks)}; name a second run")
-    comparison = _diff(run, run.ranks, span_of_ranks(run.ranks), "several")
-    if run.missing_ranks:
-        comparison.notes.append(f"Not compared: {span_of_ranks(run.missing_ranks)}, with no trace.")
+    sample = sample_ranks(run, executor)
+    comparison = _diff(sample, list(run.ranks), span_of_ranks(run.ranks), "several")
+    if missing := sample.whole.missing_ranks:
+        comparison.notes.append(f"Not compared: {span_of_ranks(missing)}, with no trace.")
     return comparison
 
 
-def _diff(run: Run, ranks: Mapping[int, Rank], named: str, holders: str) -> Comparison:
-    numbers = list(ranks)
-    comparison = Comparison(_sides(*numbers[:2]), runs=(run, run), ranks=numbers)
+def _has_parted(drift: Drift) -> bool:
+    return bool(drift.unexplained or drift.deliberate)
+
+
+def _diff(sample: Sample, numbers: list[int], named: str, holders: str) -> Comparison:
+    run, whole = sample.read, sample.whole
+    ranks = {number: run.ranks[number] for number in numbers if number in run.ranks}
+    comparison = Comparison(_sides(*numbers[:2]), runs=(whole, whole), ranks=numbers)
     for drift in drifts(run):
-        _compare_replicas(comparison, drift, ranks)
+        with comparison.within(drift.replicas, sample.times.get(drift.replicas, 1)):
+            _compare_replicas(comparison, drift, ranks)
     compare_near_replicas(comparison, ranks)
     if not comparison.compared:
         comparison.notes.append(f"No parameter is known to be held by {holders} ranks.")
-    compare_collectives(comparison, run, ranks)
+    compare_collectives(comparison, run, ranks, sample.times)
     if not comparison.compared and not comparison.divergences:
         raise TraceError(
             f"{named} have nothing that should be equal: no parameter is known to be held by "
@@ -64,8 +80,8 @@ def _diff(run: Run, ranks: Mapping[int, Rank], named: str, holders: str) -> Comp
         step = _date_by_skipped_update(comparison, first, run)
         comparison.order = hunks(ours, theirs, common_kinds(ours, theirs), [step])
         look_closer(comparison, ranks)
-        assign_blame(comparison, run)
-    comparison.notes += _lengths(ranks.values())
+        assign_blame(comparison, sample)
+    comparison.notes += _lengths([whole.ranks[number] for number in numbers])
     return comparison
 
 
@@ -88,6 +104,7 @@ def _date_by_skipped_update(comparison: Comparison, first: Divergence, run: Run)
             *(first.rank, a.last, "", "the update", math.nan, None, values, other),
             side=int(b.ending == Ending.UPDATE),
             peers=peers,
+            unit=first.unit,
         )
     )
     return number
@@ -110,7 +127,7 @@ def _others(values: Mapping[int, Hashable]) -> list[int]:
     """One rank for each value but the first rank's. The second rank, if all are equal."""
     holders = {value: number for number, value in reversed(list(values.items()))}
     a, b = islice(values, 2)
-    return sorted(number for number in holders.values() if number != a)[:_MOST_MEASURED] or [b]
+    return sorted(number for number in holders.values() if number != a)[:MOST_MEASURED] or [b]
 
 
 def _compare_replicas(comparison: Comparison, drift: Drift, ranks: Mapping[int, Rank]) -> None:

@@ -1,6 +1,6 @@
 """The collectives of ranks in one run: their order, and the results that all should get."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from itertools import zip_longest
 
 from tracer.format.vocabulary import Kind, Role
@@ -11,33 +11,37 @@ from ..events import Event
 from ..rank import Rank
 from ..run import Run
 from .comparison import Comparison, Place
+from .parts import Group
 
 SAME_RESULT_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 
-def compare_collectives(comparison: Comparison, run: Run, ranks: Mapping[int, Rank]) -> None:
-    for members, sequences in _by_group(run):
-        wanted = set(members)
+def compare_collectives(
+    comparison: Comparison, run: Run, ranks: Mapping[int, Rank], times: Mapping[Hashable, int]
+) -> None:
+    for group, sequences in _by_group(run).items():
+        wanted = set(group.ranks)
         if len(among := [number for number in ranks if number in wanted]) < 2:
             continue
-        for row in zip_longest(*sequences.values()):
-            calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
-            if not _are_in_step(comparison, ranks, calls, among):
-                break
-            _compare_results(comparison, ranks, calls, among)
+        with comparison.within(group, times.get(group, 1)):
+            for row in zip_longest(*sequences.values()):
+                calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
+                if not _are_in_step(comparison, ranks, calls, among):
+                    break
+                _compare_results(comparison, ranks, calls, among)
 
 
-def _by_group(run: Run) -> Iterator[tuple[tuple[int, ...], dict[int, list[Event]]]]:
-    """Each group's members, and the calls of each."""
-    found: dict[tuple[str, tuple[int, ...]], dict[int, list[Event]]] = {}
+def _by_group(run: Run) -> dict[Group, dict[int, list[Event]]]:
+    """The calls of each member."""
+    found: dict[Group, dict[int, list[Event]]] = {}
     for rank in run.ranks.values():
         own: dict[str, list[Event]] = {}
         for call in rank.of_kind(Kind.COLLECTIVE):
             if call.subject not in POINT_TO_POINT:
                 own.setdefault(call.details["group"], []).append(call)
         for label, calls in own.items():
-            found.setdefault((label, rank.group_of(calls[0])), {})[rank.number] = calls
-    return ((members, sequences) for (_, members), sequences in found.items())
+            found.setdefault(Group(label, rank.group_of(calls[0])), {})[rank.number] = calls
+    return found
 
 
 def _are_in_step(

@@ -1,11 +1,12 @@
 """Two runs: decides how they can be compared, and does that."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tracer.format.errors import TraceError
 
+from ..executor import Executor
 from ..rank import Rank
 from ..run import Run, Status
 from ..words import counted, some_of, span_of_ranks
@@ -19,7 +20,9 @@ from .pairing import common_kinds, common_steps, compare_pair
 from .parts import Resume
 from .restoration import restoration
 from .resumes import Link, checkpoint_of, find_link
+from .sampling.sample import is_large, part_of
 from .setups import deals_samples_differently, setup_differences, why_layouts_differ
+from .shortcut import pairs_to_read
 from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
 from .strictness import Strictness, tolerance_for
 from .views import Scope, scope_of
@@ -49,16 +52,21 @@ def diff_runs(
     theirs: Run,
     ranks: tuple[int, int] | None = None,
     strictness: Strictness | None = None,
+    executor: Executor | None = None,
 ) -> Comparison:
     """All ranks, or only the given rank of each. A resumed run becomes the second side."""
-    a, b = ranks or (None, None)
-    sides = _Sides(scope_of(ours, a), scope_of(theirs, b))
+    (a, b), strictness = ranks or (None, None), strictness or Strictness()
+    pairs = pairs_to_read(ours, theirs, strictness, executor) if executor and not ranks else None
+    if executor and ranks and (is_large(ours) or is_large(theirs)):
+        ours, theirs = part_of(ours, ranks[:1]), part_of(theirs, ranks[1:])
+    sides = _Sides(*map(scope_of, pairs.read if pairs else (ours, theirs), (a, b)))
+    ours, theirs = pairs.wholes if pairs else (ours, theirs)
     if not (link := find_link(*sides)) and (link := find_link(sides.theirs, sides.ours)):
         (ours, a), (theirs, b), sides = (theirs, b), (ours, a), _Sides(*reversed(sides))
     comparison = Comparison((_label(ours, a, theirs), _label(theirs, b, ours)), runs=(ours, theirs))
     comparison.setup = setup_differences((ours, theirs), sides)
     layouts = why_layouts_differ(*sides)
-    comparison.tolerance = tolerance_for(comparison, *sides, strictness or Strictness())
+    comparison.tolerance = tolerance_for(comparison, *sides, strictness)
     is_exact = comparison.tolerance.is_exact
     is_split = bool(layouts) or (not is_exact and deals_samples_differently(*sides))
     if link:
@@ -66,10 +74,15 @@ def diff_runs(
     elif is_split:
         compare_by_name(comparison, *sides, comparison.tolerance)
     else:
-        _compare_alike(comparison, sides)
+        _compare_alike(comparison, sides, pairs.times if pairs else {})
     _require_something(comparison, (ours, theirs), is_split)
     look_closer(comparison, sides.ranks)
     find_origin(comparison, *sides, is_split=is_split)
+    if pairs:
+        if comparison.growth and not pairs.is_measured:
+            measured = span_of_ranks(sides.ranks)
+            comparison.notes.append(f"How far apart they are is measured on {measured} only.")
+        sides = _Sides(scope_of(ours, None), scope_of(theirs, None))
     comparison.notes += _shortfalls(comparison, sides, is_resumed=bool(link))
     return comparison
 
@@ -87,11 +100,12 @@ def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float
             compare_call(comparison, ours.number, call, other, until)
 
 
-def _compare_alike(comparison: Comparison, sides: _Sides) -> None:
+def _compare_alike(comparison: Comparison, sides: _Sides, times: Mapping[int, int]) -> None:
     """Each rank does what its namesake does, so every call has a counterpart."""
     calls, tolerance, ranks = Comparison(comparison.sides), comparison.tolerance, sides.ranks
     for pair in sides.pairs:
-        compare_pair(calls, *pair)
+        with calls.within(None, times.get(pair[0].number, 1)):
+            compare_pair(calls, *pair)
     found, idle = without_idle_payloads(calls.divergences, ranks)
     if found and not tolerance.is_exact:
         compare_by_name(comparison, *sides, tolerance)

@@ -52,6 +52,16 @@ class Piece(NamedTuple):
         return "whole_shape" not in layout or "offsets" in layout or "start" in layout
 
 
+class Figures(NamedTuple):
+    """Of a whole, without where it was read."""
+
+    shape: list[int]
+    norm: float
+    sketch: Sketch
+    nonfinite: int
+    hashes: dict[Hashable, int]
+
+
 @dataclass(frozen=True)
 class Whole:
     shape: list[int]
@@ -81,6 +91,10 @@ class Whole:
         if len(self.pieces) == 1:
             return {None: self.pieces[0].tensor.hash}
         return {piece.place: piece.tensor.hash for piece in self.pieces}
+
+    @property
+    def figures(self) -> Figures:
+        return Figures(self.shape, self.norm, self.sketch, self.nonfinite, self.hashes)
 
 
 class Gap(NamedTuple):

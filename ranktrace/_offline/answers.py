@@ -90,11 +90,13 @@ def check(
     against: Run | PathLike | Iterable[Run | PathLike] = (),
     config: PathLike | None = None,
     rules: PathLike | Iterable[PathLike] = (),
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Verdict:
     """What `trace check` finds. The arguments are its options."""
     settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
     checked = opened(run)
-    with Executor() as executor:
+    with Executor(jobs, scheduler) as executor:
         verdict = checking.check(checked, settings, [*map(opened, _listed(against))], executor)
     answer = verdict_json(checked, verdict)
     return Verdict(
@@ -115,19 +117,23 @@ def diff(
     exact: bool = False,
     rtol: float | None = None,
     noise: Run | PathLike | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Comparison:
     """What `trace diff` finds. The keywords are its options.
 
     A side is a run, `RUN/rank0`, or the number of a rank of `run`. One run alone means its ranks.
     """
     sides = [_side(each, run) for each in ((a, b) if a is not None or b is not None else (run,))]
-    comparison = entry.diff(
-        *sides,
-        run=_folder(run),
-        exact=exact,
-        rtol=rtol,
-        noise=None if noise is None else opened(noise),
-    )
+    with Executor(jobs, scheduler) as executor:
+        comparison = entry.diff(
+            *sides,
+            run=_folder(run),
+            exact=exact,
+            rtol=rtol,
+            noise=None if noise is None else opened(noise),
+            executor=executor,
+        )
     answer = comparison_json(comparison.runs[0], comparison)
     return Comparison(
         answer["equal"],

@@ -1,0 +1,50 @@
+"""The replicas that nothing declares, which the first steps of all ranks must show."""
+
+from typing import NamedTuple
+
+from tracer.format.reader import TraceFile
+from tracer.format.tables import Tables
+
+from ...executor import Executor
+from ...likeness import Signature
+from ...replicas import STEPS_TO_INFER_FROM, Replicas, first_signatures, inferred_replicas
+from ...run import Run
+from ..near_replicas import Beginning, beginning_of, lone_changes
+from .conduct import Conduct
+from .passages import passage
+from .sample import seconds_for_columns
+
+_FIRST_ROWS = 256
+_STEPS_TO_LOOK_AHEAD = 2  # for where a step ends
+
+
+class Undeclared(NamedTuple):
+    replicas: dict[str, list[Replicas]]
+    near: set[int]  # the ranks in which `compare_near_replicas` would find something
+
+
+def undeclared(run: Run, executor: Executor) -> Undeclared:
+    items = [(rank.number, rank.file.tables) for rank in run.ranks.values()]
+    seconds = 3 * seconds_for_columns(tables for _, tables in items)
+    results = executor.map(_read, items, label="finding replicas", seconds=seconds)
+    distinct: dict[Signature, Signature] = {}
+    lowest: tuple[int, Beginning] | None = None
+    near: dict[int, tuple[int, int]] = {}  # by role
+    for (steps, beginning), number in zip(results, run.ranks, strict=True):
+        shared = [[distinct.setdefault(each, each) for each in step] for step in steps]
+        first_signatures.learn(run.ranks[number], shared)
+        if beginning:
+            lowest = lowest or (number, beginning)
+            for _, role in lone_changes(lowest[1], beginning):
+                near.setdefault(role, (lowest[0], number))
+    return Undeclared(inferred_replicas(run), {number for pair in near.values() for number in pair})
+
+
+def _read(item: tuple[int, Tables]) -> tuple[list[list[Signature]], Beginning]:
+    number, tables = item
+    conduct, rows, length = Conduct(TraceFile(tables)), _FIRST_ROWS, tables.length("events")
+    while True:
+        rank = passage(number, conduct, range(min(rows, length)))
+        if rows >= length or rank.step_count >= STEPS_TO_INFER_FROM + _STEPS_TO_LOOK_AHEAD:
+            return first_signatures(rank), beginning_of(rank)
+        rows *= 4

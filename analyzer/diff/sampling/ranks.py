@@ -1,0 +1,158 @@
+"""The ranks that a diff within one run must read, and what the others would add."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from tracer.format.reader import TraceFile
+from tracer.format.tables import Tables
+
+from ...events import Event
+from ...executor import Executor
+from ...rank import Rank
+from ...remembering import remember
+from ...replicas import inferred_replicas
+from ...run import Run
+from ..comparison import Divergence
+from .beginnings import Undeclared, undeclared
+from .conduct import Conduct
+from .passages import passage
+from .profiles import Task, profile
+from .sample import part_of, seconds_for_columns, with_stand_ins
+from .tallies import Tally
+
+Answer = TypeVar("Answer")
+
+FEWEST_RANKS = 3  # two are always read
+
+
+class Unread(NamedTuple):
+    """A rank that should agree at a divergence, by the ranks that were read."""
+
+    like: int  # it made the same calls
+    same: int | None  # it had the same values too, in all that this unit should share
+
+
+@dataclass
+class Sample:
+    whole: Run  # with stand-ins
+    read: Run
+    times: Mapping[Hashable, int] = field(default_factory=dict)  # for how many a unit counts
+    _units: Mapping[Hashable, Tally] = field(default_factory=dict)
+    _conducts: Mapping[int, Tally] = field(default_factory=dict)
+    _tables: Mapping[int, Tables] = field(default_factory=dict)
+    _executor: Executor = field(default_factory=Executor)
+
+    def unread_peers(self, divergence: Divergence) -> dict[int, Unread]:
+        unit, peers = self._units.get(divergence.unit), divergence.peers or {}
+        return {
+            number: Unread(like, same if unit and (same := unit.same[number]) in peers else None)
+            for tally in ([unit] if unit else self._conducts.values())
+            for number, like in tally.like.items()
+            if like in peers and number not in self.read.ranks
+        }
+
+    def ask(
+        self, question: Callable[[Rank, Event], Answer], calls: Mapping[int, tuple[int, Event]]
+    ) -> dict[int, Answer]:
+        """Ask unread ranks about their counterparts to the calls of ranks that were read."""
+        places = {like: self._places(like, call) for like, call in dict(calls.values()).items()}
+        items = [(n, self._tables[n], places[like]) for n, (like, _) in calls.items()]
+        seconds = 3 * seconds_for_columns(tables for _, tables, _ in items)
+        work = partial(_ask, question)
+        answers = self._executor.map(work, items, label="hearing all ranks", seconds=seconds)
+        return {number: answer for answer, number in zip(answers, calls, strict=True)}
+
+    def _places(self, number: int, call: Event) -> list[int]:
+        """In its conduct: where the step before begins, the call, and where the next step ends."""
+        rank = self.read.ranks[number]
+        ends = {
+            step.number: step.last for step in rank.steps[max(call.step - 2, 0) : call.step + 2]
+        }
+        before, after = ends.get(call.step - 2), ends.get(call.step + 1)
+        start = before.last_seq + 1 if before else 0
+        stop = after.last_seq + 1 if after else rank.file.tables.length("events")
+        places: list[int] = Conduct(rank.file).seqs.searchsorted([start, call.seq, stop]).tolist()
+        return places
+
+
+def _ask(question: Callable[[Rank, Event], Answer], item: tuple[int, Tables, list[int]]) -> Answer:
+    number, tables, (start, call, stop) = item
+    conduct = Conduct(TraceFile(tables))
+    seqs = [-1, *conduct.seqs.tolist(), tables.length("events")]
+    rank = passage(number, conduct, range(seqs[start] + 1, seqs[stop + 1]))
+    return question(rank, next(event for event in rank.events if event.seq == seqs[call + 1]))
+
+
+def sample_ranks(run: Run, executor: Executor | None, named: Iterable[int] = ()) -> Sample:
+    """Without an executor, all are read. The `named` ones always are."""
+    if executor is None or len(run.ranks) < FEWEST_RANKS:
+        return Sample(run, run)
+    survey = _Survey(run, executor)
+    while not survey.try_to_finish():
+        pass
+    needed, times = (
+        {*named, *(survey.undeclared.near if survey.undeclared else ())},
+        {},
+    )
+    first_of_shape: dict[Hashable, Hashable] = {}
+    for unit, tally in survey.units.items():
+        counted = first_of_shape.setdefault(tally.shape, unit) if tally.is_quiet else unit
+        times[unit] = 0
+        times[counted] += 1
+        needed |= tally.needed if counted is unit and len(tally.like) > 1 else set()
+    conducts = survey.conducts
+    read = part_of(run, needed.union(*(tally.needed for tally in conducts.values())))
+    remember(inferred_replicas, read, survey.undeclared.replicas if survey.undeclared else {})
+    like = {number: each for tally in conducts.values() for number, each in tally.like.items()}
+    tables = {number: rank.file.tables for number, rank in run.ranks.items()}
+    whole = with_stand_ins(run, read, like)
+    return Sample(whole, read, {} if named else times, survey.units, conducts, tables, executor)
+
+
+class _Survey:
+    """It begins in the cheapest way, and again as soon as a rank shows that this will not do."""
+
+    def __init__(self, run: Run, executor: Executor) -> None:
+        self._run, self._executor, self._in_detail = run, executor, False
+        self.undeclared: Undeclared | None = None
+        self.units: dict[Hashable, Tally] = {}
+        self.conducts: dict[int, Tally] = {}
+
+    def try_to_finish(self) -> bool:
+        self.units, self.conducts = defaultdict(Tally), defaultdict(Tally)
+        if self._add_ranks():
+            return True
+        if any(tally.is_too_coarse for tally in self.units.values()):
+            self._in_detail = True
+        else:
+            self.undeclared = undeclared(self._run, self._executor)
+        return False
+
+    def _add_ranks(self) -> bool:
+        inferred = defaultdict(list)
+        for of_a_model in self.undeclared.replicas.values() if self.undeclared else ():
+            for replicas in of_a_model:
+                for number in replicas.ranks:
+                    inferred[number].append(replicas)
+        tasks = [
+            Task(number, rank.file.tables, inferred[number], self._in_detail)
+            for number, rank in self._run.ranks.items()
+        ]
+        seconds = seconds_for_columns(task.tables for task in tasks) * (1 + 4 * self._in_detail)
+        results = self._executor.map(profile, tasks, label="reading ranks", seconds=seconds)
+        with closing(results):
+            for found, task in zip(results, tasks, strict=True):
+                if found.has_undeclared and self.undeclared is None:
+                    return False
+                self.conducts[found.hyperparameters.form].add(task.number, found.hyperparameters)
+                for unit, column in found.units.items():
+                    (tally := self.units[unit]).add(task.number, column)
+                    if tally.is_too_coarse:
+                        return False
+                    if len(tally.like) == len(unit.ranks):
+                        tally.forget_values()
+        return True

@@ -1,0 +1,53 @@
+"""Some ranks of a run, that stand for the others."""
+
+import copy
+from collections.abc import Iterable, Mapping
+
+from tracer.format.tables import Tables
+
+from ...rank import Rank
+from ...run import Run
+
+FEWEST_EVENTS = 100_000  # a smaller run is read whole in a second or two
+_SECONDS_PER_FILE, _SECONDS_PER_EVENT = 5e-3, 6e-7
+
+
+class Part(Run):
+    """The ranks that it leaves out are not missing."""
+
+    def __init__(self, run: Run, ranks: Iterable[Rank]) -> None:
+        numbered = {rank.number: rank for rank in ranks}
+        super().__init__(run.path, numbered, run.attempt, run.attempts, run._unreadable)
+        self._whole = run
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return [number for number in super().missing_ranks if number not in self._whole.ranks]
+
+
+def is_large(run: Run) -> bool:
+    return sum(rank.file.tables.length("events") for rank in run.ranks.values()) >= FEWEST_EVENTS
+
+
+def part_of(run: Run, numbers: Iterable[int]) -> Run:
+    return Part(run, map(run.rank, numbers))
+
+
+def with_stand_ins(run: Run, read: Run, like: Mapping[int, int]) -> Run:
+    """All ranks, of which the unread ones borrow the events of one with their conduct.
+
+    That is right for their steps, their gaps and how they ended, and for no value.
+    """
+
+    def stand_in(number: int) -> Rank:
+        model = read.ranks[like[number]]
+        assert model.steps  # read before it is copied, and so only once
+        rank = copy.copy(model)
+        rank.number = number
+        return rank
+
+    return Part(run, (read.ranks.get(number) or stand_in(number) for number in run.ranks))
+
+
+def seconds_for_columns(tables: Iterable[Tables]) -> float:
+    return sum(_SECONDS_PER_FILE + _SECONDS_PER_EVENT * each.length("events") for each in tables)

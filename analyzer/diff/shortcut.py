@@ -1,0 +1,40 @@
+"""When a few ranks of two large runs can stand for all: if they are compared call by call."""
+
+from ..executor import Executor
+from ..run import Run
+from .resumes import find_link
+from .sampling.pairs import Pairs, sample_pairs
+from .sampling.sample import is_large, part_of
+from .setups import setup_differences, why_layouts_differ, why_platforms_round_differently
+from .strictness import Strictness
+from .views import scope_of
+
+
+def pairs_to_read(
+    ours: Run, theirs: Run, strictness: Strictness, executor: Executor
+) -> Pairs | None:
+    """None where tensors are compared by name, which takes the shards and batches of all ranks."""
+    common = sorted(ours.ranks.keys() & theirs.ranks.keys())
+    if (
+        strictness.rtol
+        or strictness.noise
+        or len(common) < 2
+        or not (is_large(ours) or is_large(theirs))
+    ):
+        return None
+    lowest = common[:1]
+    if not _are_alike((part_of(ours, lowest), part_of(theirs, lowest)), strictness):
+        return None
+    pairs = sample_pairs(ours, theirs, executor)
+    # Whether one run resumes the other is told from whole weights.
+    is_sharded = any(scope_of(run, None).view(0).weights_before.incomplete for run in pairs.read)
+    can_tell = pairs.begin_alike or not is_sharded
+    return pairs if can_tell and _are_alike(pairs.read, strictness) else None
+
+
+def _are_alike(runs: tuple[Run, Run], strictness: Strictness) -> bool:
+    a, b = (scope_of(run, None) for run in runs)
+    if why_layouts_differ(a, b) or find_link(a, b) or find_link(b, a):
+        return False
+    is_exact = strictness.exact or strictness.rtol == 0
+    return is_exact or not why_platforms_round_differently(setup_differences(runs, (a, b)))
