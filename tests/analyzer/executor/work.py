@@ -1,0 +1,22 @@
+"""What the tests give to workers, which import it by name."""
+
+import os
+import time
+
+from tracer.format.errors import TraceError
+
+
+def pid_after(seconds):
+    time.sleep(seconds)
+    return seconds, os.getpid()
+
+
+def refuse_two(number):
+    if number == 2:
+        raise TraceError("two is damaged")
+    return number
+
+
+def sign_in_and_wait(folder):
+    (folder / str(os.getpid())).touch()
+    time.sleep(600)
