@@ -22,7 +22,8 @@ class Flags:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._count = 0
-        with operators_unobserved():
+        # What inference mode makes cannot be written outside it.
+        with torch.inference_mode(False), operators_unobserved():
             ones = torch.ones(SLOTS, dtype=torch.int32, device="cpu")
             self._ring = accelerator.pinned_like(ones).copy_(ones)
             self._words = self._ring.numpy()

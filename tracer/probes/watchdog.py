@@ -37,7 +37,6 @@ def _watch(recorder: Recorder, log: Log, completions: Completions) -> None:
             (log.folder / HEARTBEAT_FILE).touch()
             if time.time_ns() - log.last_event_ns > _QUIET_NS and not log.has_exited:
                 completions.survey()
-                log.commit(ask_devices=False)
             last, silence = log.last_event_ns, (time.time_ns() - log.last_event_ns) / 1e9
             # A report may begin a segment, and Python crashes if it ends while we are in h5py.
             if silence >= threshold and not log.has_exited:

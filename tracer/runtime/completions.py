@@ -82,6 +82,8 @@ class Completions:
 
     def survey(self) -> None:
         """For a process that stands still: also those that the device has only got to."""
+        if not self._lanes:
+            return
         with self._lock:
             for waiting in self._lanes.values():
                 for queued in list(waiting):
@@ -91,6 +93,7 @@ class Completions:
                     elif queued.is_reached and queued.is_reached():
                         queued.is_reached = None
                         self._record(queued, Progress.REACHED)
+        self._log.commit(ask_devices=False)
 
     def _result_of(self, work: dist.Work, group: str) -> Sign | None:
         """NCCL's own thread gives it, about ten times a second."""

@@ -128,7 +128,8 @@ def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
 
 def test_a_slot_of_the_flags_is_reused_only_once_it_was_set(slow_device, monkeypatch):
     monkeypatch.setattr(flags, "SLOTS", 2)
-    ring, device = flags.Flags(), torch.device("cpu")
+    with torch.inference_mode():
+        ring, device = flags.Flags(), torch.device("cpu")
     first, second = ring.queue(device), ring.queue(device)
     assert ring.queue(device) is None
     slow_device.finish(1)

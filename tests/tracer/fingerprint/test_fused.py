@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -24,18 +25,32 @@ def test_the_gpu_tests_pass_in_the_interpreter(name, tmp_path):
     assert "skipped" not in done.stdout
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles_to_wide_loads_without_spills(capability, tmp_path, monkeypatch):
+def test_it_compiles_once_to_wide_loads_without_spills(
+    slow_device, capability, tmp_path, monkeypatch
+):
+    """Everything is Triton's own but for its driver, which notes the launches."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from tracer.fingerprint.fused.kernel import fingerprint_tiles
-
+    driver = mock.Mock()
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": 48 << 10}
+    driver.utils.load_binary.return_value = ("module", "function", 128, 0, 1024)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    signature = {"fields": "*i64", "jobs": "i32", "partials": "*i64", "results": "*i64"}
-    aligned = {(position,): [["tt.divisibility", 16]] for position in (0, 2, 3)}
-    source = triton.compiler.ASTSource(fingerprint_tiles, signature, attrs=aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), launcher.OPTIONS)
+    kernel, results = launcher.Launcher(torch.device("cpu")), torch.zeros(2, 20, dtype=torch.int64)
+    kernel.fill(results, [gaussian(5)], [None])
+    kernel.fill(results, [gaussian(5), gaussian(40_000)], [None, None])
+    first, second = (call.args for call in driver.launcher_cls.return_value.call_args_list)
+    assert (first[:3], first[-3], second[:3], second[-3]) == ((1, 1, 1), 1, (3, 1, 1), 2)
+    assert (len(first), first[3:6]) == (len(second), second[3:6])
+
+    compiled = kernel._compiled
+    assert not compiled.src.constants  # one job is no special case
+    assert ".ftz" not in compiled.asm["ptx"]
     assert f".target sm_{capability}" in compiled.asm["ptx"]
     assert re.search(r"ld\.global\.v2\.b64", compiled.asm["ptx"])
     (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])

@@ -10,9 +10,13 @@ from .. import accelerator
 from ..placement import Placement
 from . import table
 
-# Fusing is named because Triton warns that its default will change. With 128 registers, two
-# programs fit on a multiprocessor.
-OPTIONS = {"num_warps": table.WARPS, "num_stages": 1, "maxnreg": 128, "enable_fp_fusion": True}
+_OPTIONS = {
+    "num_warps": table.WARPS,
+    "num_stages": 1,
+    "maxnreg": 128,  # so that two programs fit on a multiprocessor
+    "enable_fp_fusion": True,  # Triton warns that its default will change
+    "sanitize_overflow": False,  # under TRITON_DEBUG, wrapping would be a device-side assert
+}
 MOST_TABLE_BYTES = 4 << 20
 _LEAST_ALLOCATION = 512
 
@@ -68,7 +72,7 @@ class Launcher:
         try:
             with accelerator.selected(self._device):
                 if self._compiled is None:  # the interpreter returns None each time
-                    self._compiled = self._kernel[tiles, 1, 1](*arguments, **OPTIONS)
+                    self._compiled = self._kernel[tiles, 1, 1](*arguments, **_OPTIONS)
                 else:  # spares the search for a specialisation, of which there is only one
                     self._compiled[tiles, 1, 1](*arguments)
         except Exception as error:
