@@ -16,8 +16,12 @@ from tracer.fingerprint.tensors import fingerprint
 from .support import assert_agree, by_reference, gaussian
 
 
-@pytest.mark.parametrize("name", ["kernel", pytest.param("streams", marks=pytest.mark.matrix)])
-def test_the_gpu_tests_pass_in_the_interpreter(name, tmp_path):
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.matrix)
+
+
+@pytest.mark.parametrize("name", ["kernel", slow("streams"), slow("training")])
+def test_the_gpu_tests_pass_on_a_stand_in(name, tmp_path):
     """In a process of its own, since Triton chooses the interpreter as it is imported."""
     words = ["-m", "pytest", "-q", f"--basetemp={tmp_path}", f"tests/gpu/test_{name}.py"]
     done = run(sys.executable, *words, cwd=ROOT, GPU_STAND_IN="1")
@@ -26,7 +30,7 @@ def test_the_gpu_tests_pass_in_the_interpreter(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [slow(80), 90])
 def test_it_compiles_once_to_wide_loads_without_spills(
     slow_device, capability, tmp_path, monkeypatch
 ):
