@@ -26,7 +26,7 @@ from .order import hunks
 from .pairing import common_kinds
 from .results import compare_collectives
 from .sampling.ranks import Sample, sample_ranks
-from .sampling.sample import part_of
+from .sampling.sample import is_large, part_of
 from .sampling.tallies import MOST_MEASURED
 
 
@@ -36,7 +36,12 @@ def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Co
         raise TraceError(f"both sides are rank {a} of {run.path}")
     named = f"ranks {a} and {b}"
     # The others have a say only in what a difference means, and in who is to blame.
-    if executor and len(run.ranks) > 2 and not any(map(_has_parted, drifts(both))):
+    if (
+        executor
+        and len(run.ranks) > 2
+        and is_large(run)
+        and not any(map(_has_parted, drifts(both)))
+    ):
         with suppress(TraceError):
             if (comparison := _diff(Sample(both, both), [a, b], named, "both")).equal:
                 return comparison

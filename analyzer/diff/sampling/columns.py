@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,27 +22,20 @@ _TELLING = (
 Rows = dict[str, np.ndarray]  # by column
 
 
-class Details(NamedTuple):
-    telling: int
-    hyperparameters: int
-    group: str | None
-
-
 def digest(*parts: object) -> int:
     """The same in every process. Never 0, which stands for no value."""
-    found = hashlib.blake2b(digest_size=8)
+    found = hashlib.sha256()
     for part in parts:
         found.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
         found.update(b"\0")
-    return int.from_bytes(found.digest(), "little") or 1
+    return int.from_bytes(found.digest()[:8], "little") or 1
 
 
 @lru_cache(1 << 14)
-def details_in(text: str) -> Details:
+def _digests_of_details(data: bytes) -> tuple[int, int]:
     """Ranks mostly have the same texts, so a worker parses each once."""
-    details = json.loads(text or "{}")
-    telling = digest([details.get(key) for key in _TELLING])
-    return Details(telling, digest(details.get("groups")), details.get("group"))
+    details = json.loads(data or "{}")
+    return digest([details.get(key) for key in _TELLING]), digest(details.get("groups"))
 
 
 class Columns:
@@ -72,27 +65,19 @@ class Columns:
 
     def mapped(self, column: np.ndarray, function: Callable[[str], int]) -> np.ndarray:
         """A function of the texts in a column, which is called once for each."""
-        if len(column) and column.max() >= len(self._spans):
-            raise self.tables.lack_of("texts")
-        rows = np.flatnonzero(np.bincount(column))
-        results = np.zeros(len(self._spans), np.uint64)
-        try:
-            results[rows] = [
-                function(self._heap[start : start + size].decode(*TEXT_ENCODING))
-                for start, size in self._spans.take(rows).tolist()
-            ]
-        except ValueError as error:
-            raise TraceError(f"{self.tables.path} is damaged: {error}") from error
-        return results[column]
+        return self._mapped(column, lambda data: function(data.decode(*TEXT_ENCODING)), ())
+
+    def details(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Digests of what is telling in each, and of the hyperparameters."""
+        found = self._mapped(column, _digests_of_details, (2,))
+        return found[:, 0], found[:, 1]
 
     def numbered(
-        self, column: np.ndarray, name_of: Callable[[str], str | None] = str
+        self, column: np.ndarray, name_of: Callable[[str], str] = str
     ) -> tuple[np.ndarray, list[str]]:
         """The names in a column in order of appearance, and each row's place in that list."""
         names: dict[str, int] = {}
-        numbers = self.mapped(
-            column, lambda text: names.setdefault(name_of(text) or "", len(names))
-        )
+        numbers = self.mapped(column, lambda text: names.setdefault(name_of(text), len(names)))
         order = np.argsort(np.unique(numbers, return_index=True)[1])
         listed = list(names)
         return np.argsort(order)[numbers], [listed[index] for index in order]
@@ -111,6 +96,22 @@ class Columns:
             kept = rows["fingerprint"][has_detail]
             hashes[has_detail] = self.tables.take("fingerprints", kept)["hash"]
             yield start + owners, rows["name"], hashes
+
+    def _mapped(
+        self, column: np.ndarray, function: Callable[[bytes], Any], shape: tuple[int, ...]
+    ) -> np.ndarray:
+        column = column.astype(np.intp)
+        if len(column) and column.max() >= len(self._spans):
+            raise self.tables.lack_of("texts")
+        rows, heap = np.flatnonzero(np.bincount(column)), self._heap
+        results = np.zeros((len(self._spans), *shape), np.uint64)
+        starts, sizes = (self._spans[name][rows].tolist() for name in ("start", "size"))
+        try:
+            found = [function(heap[at : at + n]) for at, n in zip(starts, sizes, strict=True)]
+        except ValueError as error:
+            raise TraceError(f"{self.tables.path} is damaged: {error}") from error
+        results[rows] = found or 0
+        return results.take(column, axis=0)
 
 
 def chosen(rows: Rows, which: np.ndarray) -> Rows:

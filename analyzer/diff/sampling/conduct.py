@@ -4,6 +4,7 @@ Ranks of equal conduct have the same steps, and their n-th calls are counterpart
 numbers may still differ, as collectives complete sooner or later.
 """
 
+import json
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 
@@ -15,7 +16,7 @@ from tracer.format.vocabulary import Kind, Phase, Role
 from ...rank import Rank
 from ...stored import dropped_from
 from ..calls import TRAINING
-from .columns import Columns, Rows, chosen, details_in, digest
+from .columns import Columns, Rows, chosen, digest
 
 # Steps, shared names and the way in which a rank ended follow from these.
 DECISIVE = frozenset(
@@ -37,7 +38,7 @@ class Conduct:
     def __init__(self, file: TraceFile, kinds: Collection[str] = DECISIVE) -> None:
         self.file, self.columns = file, Columns(file.tables)
         rows = self.columns.rows("events", "kind", {*kinds, Kind.BATCH})
-        rows["kind"] = self.columns.mapped(rows["kind"], _KIND.__getitem__)
+        rows["kind"] = self.columns.mapped(rows["kind"], _KIND.__getitem__).view(np.int64)
         is_end = rows["phase"] == Phase.END
         self._batches = rows["seq"][_is(rows, Kind.BATCH) & ~is_end]
         is_left_out = _is(rows, Kind.COLLECTIVE) & is_end
@@ -48,6 +49,8 @@ class Conduct:
         is_left_out |= is_aside & ~_is(rows, *DECISIVE)
         self.calls = chosen(rows, ~is_left_out)
         self.seqs = self.calls["seq"]
+        self.subjects = self.columns.mapped(self.calls["subject"], text_digest)
+        self._telling, self.hyperparameters = self.columns.details(self.calls["details"])
 
     def places(self, *kinds: Kind) -> np.ndarray:
         """Where calls of these kinds begin."""
@@ -56,7 +59,7 @@ class Conduct:
     def readings(self, roles: Collection[str]) -> Rows:
         """In the order of their calls, however late a device delivered them. Adds `place`."""
         rows = self.columns.rows("readings", "role", roles)
-        rows["role"] = self.columns.mapped(rows["role"], ROLE.__getitem__).astype(np.int64)
+        rows["role"] = self.columns.mapped(rows["role"], ROLE.__getitem__).view(np.int64)
         rows["place"] = self.seqs.searchsorted(rows["event"])
         known = np.flatnonzero(np.append(self.seqs, -1)[rows["place"]] == rows["event"])
         order = np.argsort((rows["place"] * len(ROLE) + rows["role"])[known], kind="stable")
@@ -72,31 +75,19 @@ class Conduct:
     def groups(self) -> tuple[np.ndarray, list[str]]:
         """The group of each collective, by its place among the labels."""
         details = self.calls["details"][self.places(Kind.COLLECTIVE)]
-        return self.columns.numbered(details, lambda text: details_in(text).group)
-
-    @cached_property
-    def subjects(self) -> np.ndarray:
-        return self.columns.mapped(self.calls["subject"], text_digest)
-
-    @cached_property
-    def hyperparameters(self) -> np.ndarray:
-        """For each row of `calls`; 0 but for optimizers."""
-        places, found = self.places(Kind.OPTIMIZER_STEP), np.zeros(len(self.seqs), np.uint64)
-        details = self.calls["details"][places]
-        found[places] = self.columns.mapped(details, lambda text: details_in(text).hyperparameters)
-        return found
+        return self.columns.numbered(details, _group_in)
 
     @cached_property
     def rows(self) -> np.ndarray:
         """One for each row of `calls`. Groups go by their order, since each has its own label."""
         calls = self.calls
         links = np.where(calls["phase"] == Phase.END, calls["link"], calls["parent"])
-        telling = self.columns.mapped(calls["details"], lambda text: details_in(text).telling)
+        telling = self._telling.copy()
         telling[self.places(Kind.COLLECTIVE)] = self.groups[0]
         backwards, follows_batch = self.places(Kind.BACKWARD), np.zeros(len(links), np.int64)
         batches = self._batches.searchsorted(self.seqs[backwards])
         follows_batch[backwards] = np.diff(batches, prepend=0) > 0
-        flags = 8 * calls["kind"].astype(np.int64) + 2 * calls["phase"] + follows_batch
+        flags = 8 * calls["kind"] + 2 * calls["phase"] + follows_batch
         places = self.seqs.searchsorted(links, side="right")
         return np.stack([flags, places, *(c.view(np.int64) for c in (self.subjects, telling))], 1)
 
@@ -121,8 +112,13 @@ def _is(rows: Rows, *kinds: Kind) -> np.ndarray:
 def _among(column: np.ndarray, wanted: list[int], count: int) -> np.ndarray:
     is_wanted = np.zeros(count, bool)
     is_wanted[wanted] = True
-    found: np.ndarray = is_wanted[column]
+    found: np.ndarray = is_wanted.take(column)
     return found
+
+
+@lru_cache(1 << 12)
+def _group_in(details: str) -> str:
+    return str(json.loads(details)["group"])
 
 
 def _circumstances(rank: Rank) -> object:

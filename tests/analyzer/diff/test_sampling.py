@@ -37,6 +37,11 @@ def sampled(*sides, **options):
     return printed, read
 
 
+@pytest.fixture(autouse=True)
+def _as_if_large(monkeypatch):
+    monkeypatch.setattr(sample, "FEWEST_EVENTS", 0)
+
+
 @pytest.fixture
 def crowd(make_run):
     return lambda *arguments, **options: make_run(Crowd(*arguments, **options), RANKS).path
@@ -119,15 +124,13 @@ def test_two_ranks_need_the_others_only_if_they_differ(crowd):
         ("shards", "weight"),
     ],
 )
-def test_two_runs(crowd, monkeypatch, layout, fault):
-    monkeypatch.setattr(sample, "FEWEST_EVENTS", 0)
+def test_two_runs(crowd, layout, fault):
     good, other = crowd(layout), crowd(layout, {fault: (6, [9])}, chance=1)
     printed, read = sampled((good, None), (other, None))
     assert (printed["equal"], read) == (fault in (None, "killed"), [0, 9] if fault else [0])
 
 
-def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd, monkeypatch):
-    monkeypatch.setattr(sample, "FEWEST_EVENTS", 0)
+def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd):
     sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, EVERYONE)}), None)
     printed, read = answer(*sides, executor=Executor(jobs=1))
     assert (printed["first"]["step"], printed["first"]["kind"], read) == (
@@ -139,8 +142,7 @@ def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd, monkeypat
     assert printed["compared"] == answer(*sides)[0]["compared"]
 
 
-def test_runs_that_are_compared_by_name_are_read_whole(crowd, monkeypatch):
-    monkeypatch.setattr(sample, "FEWEST_EVENTS", 0)
+def test_runs_that_are_compared_by_name_are_read_whole(crowd):
     sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, [9])}), None)
     printed, read = sampled(*sides, rtol=0.01)
     assert (printed["first"]["step"], read) == (6, list(EVERYONE))
