@@ -33,7 +33,7 @@ def survey(run: Run, executor: Executor, summaries: Iterable[Summary[Any]] = ())
 
 
 def _summarise(names: Sequence[SummaryName], item: tuple[int, Tables]) -> tuple[Outline, list[Any]]:
-    with _collecting_afterwards():
+    with collecting_afterwards():
         return _summaries(Rank(item[0], TraceFile(item[1])), names)
 
 
@@ -42,7 +42,7 @@ def _summaries(rank: Rank, names: Sequence[SummaryName]) -> tuple[Outline, list[
 
 
 @contextmanager
-def _collecting_afterwards() -> Iterator[None]:
+def collecting_afterwards() -> Iterator[None]:
     """A rank's objects all live to its end, so the collector would go through them in vain."""
     if not gc.isenabled():
         yield

@@ -9,6 +9,7 @@ from tracer.format.errors import TraceError
 from ..executor import Executor
 from ..rank import Rank
 from ..run import Run, Status
+from ..survey import collecting_afterwards
 from ..words import counted, some_of, span_of_ranks
 from .calls import compare_call, numbered
 from .closer import look_closer
@@ -100,6 +101,7 @@ def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float
             compare_call(comparison, ours.number, call, other, until)
 
 
+@collecting_afterwards()
 def _compare_alike(comparison: Comparison, sides: _Sides, times: Mapping[int, int]) -> None:
     """Each rank does what its namesake does, so every call has a counterpart."""
     calls, tolerance, ranks = Comparison(comparison.sides), comparison.tolerance, sides.ranks

@@ -12,7 +12,7 @@ from ...run import Run
 from ..near_replicas import Beginning, beginning_of, lone_changes
 from .conduct import Conduct
 from .passages import passage
-from .sample import seconds_for_columns
+from .sample import seconds_for_columns, tidily
 
 _FIRST_ROWS = 256
 _STEPS_TO_LOOK_AHEAD = 2  # for where a step ends
@@ -26,7 +26,7 @@ class Undeclared(NamedTuple):
 def undeclared(run: Run, executor: Executor) -> Undeclared:
     items = [(rank.number, rank.file.tables) for rank in run.ranks.values()]
     seconds = 3 * seconds_for_columns(tables for _, tables in items)
-    results = executor.map(_read, items, label="finding replicas", seconds=seconds)
+    results = executor.map(tidily(_read), items, label="finding replicas", seconds=seconds)
     distinct: dict[Signature, Signature] = {}
     lowest: tuple[int, Beginning] | None = None
     near: dict[int, tuple[int, int]] = {}  # by role

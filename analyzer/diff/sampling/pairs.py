@@ -15,7 +15,7 @@ from ...run import Run
 from ..calls import COMPARED
 from .columns import Rows, digest
 from .conduct import DECISIVE, Conduct, has_role
-from .sample import part_of, seconds_for_columns, with_stand_ins
+from .sample import part_of, seconds_for_columns, tidily, with_stand_ins
 from .tallies import MOST_MEASURED
 
 _KINDS = DECISIVE | COMPARED | DEEP_KINDS | {Kind.LOAD_FILE, Kind.TAKE_STATE, Kind.SAVE_FILE}
@@ -42,7 +42,7 @@ def sample_pairs(ours: Run, theirs: Run, executor: Executor) -> Pairs:
     numbers = [number for number in ours.ranks if number in theirs.ranks]
     items = [(ours.ranks[n].file.tables, theirs.ranks[n].file.tables) for n in numbers]
     seconds = seconds_for_columns(tables for item in items for tables in item)
-    profiles = executor.map(_profile, items, label="reading ranks", seconds=seconds)
+    profiles = executor.map(tidily(_profile), items, label="reading ranks", seconds=seconds)
     holders: dict[int, dict[int, int]] = defaultdict(dict)  # the lowest, by form and values
     like, begin_alike, is_measured = {}, True, True
     for found, number in zip(profiles, numbers, strict=True):

@@ -21,7 +21,7 @@ from .beginnings import Undeclared, undeclared
 from .conduct import Conduct
 from .passages import passage
 from .profiles import Task, profile
-from .sample import part_of, seconds_for_columns, with_stand_ins
+from .sample import part_of, seconds_for_columns, tidily, with_stand_ins
 from .tallies import Tally
 
 Answer = TypeVar("Answer")
@@ -62,7 +62,7 @@ class Sample:
         places = {like: self._places(like, call) for like, call in dict(calls.values()).items()}
         items = [(n, self._tables[n], places[like]) for n, (like, _) in calls.items()]
         seconds = 3 * seconds_for_columns(tables for _, tables, _ in items)
-        work = partial(_ask, question)
+        work = tidily(partial(_ask, question))
         answers = self._executor.map(work, items, label="hearing all ranks", seconds=seconds)
         return {number: answer for answer, number in zip(answers, calls, strict=True)}
 
@@ -94,23 +94,28 @@ def sample_ranks(run: Run, executor: Executor | None, named: Iterable[int] = ())
     survey = _Survey(run, executor)
     while not survey.try_to_finish():
         pass
-    needed, times = (
-        {*named, *(survey.undeclared.near if survey.undeclared else ())},
-        {},
-    )
-    first_of_shape: dict[Hashable, Hashable] = {}
-    for unit, tally in survey.units.items():
-        counted = first_of_shape.setdefault(tally.shape, unit) if tally.is_quiet else unit
-        times[unit] = 0
-        times[counted] += 1
-        needed |= tally.needed if counted is unit and len(tally.like) > 1 else set()
-    conducts = survey.conducts
-    read = part_of(run, needed.union(*(tally.needed for tally in conducts.values())))
+    times = _times(survey.units)
+    counted = (tally for unit, tally in survey.units.items() if times[unit] and len(tally.like) > 1)
+    tallies, conducts = [*counted, *survey.conducts.values()], survey.conducts
+    needed = {*named, *(survey.undeclared.near if survey.undeclared else ())}
+    needed.update(*(tally.needed for tally in tallies))
+    for tally in tallies:
+        needed.update(tally.partners(needed))
+    read = part_of(run, needed)
     remember(inferred_replicas, read, survey.undeclared.replicas if survey.undeclared else {})
     like = {number: each for tally in conducts.values() for number, each in tally.like.items()}
     tables = {number: rank.file.tables for number, rank in run.ranks.items()}
     whole = with_stand_ins(run, read, like)
     return Sample(whole, read, {} if named else times, survey.units, conducts, tables, executor)
+
+
+def _times(units: Mapping[Hashable, Tally]) -> dict[Hashable, int]:
+    """The first quiet unit of each shape counts for all that are like it."""
+    times = dict.fromkeys(units, 0)
+    first: dict[Hashable, Hashable] = {}
+    for unit, tally in units.items():
+        times[first.setdefault(tally.shape, unit) if tally.is_quiet else unit] += 1
+    return times
 
 
 class _Survey:
@@ -143,7 +148,7 @@ class _Survey:
             for number, rank in self._run.ranks.items()
         ]
         seconds = seconds_for_columns(task.tables for task in tasks) * (1 + 4 * self._in_detail)
-        results = self._executor.map(profile, tasks, label="reading ranks", seconds=seconds)
+        results = self._executor.map(tidily(profile), tasks, label="reading ranks", seconds=seconds)
         with closing(results):
             for found, task in zip(results, tasks, strict=True):
                 if found.has_undeclared and self.undeclared is None:

@@ -1,12 +1,19 @@
 """Some ranks of a run, that stand for the others."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TypeVar
 
 from tracer.format.tables import Tables
 
 from ...rank import Rank
 from ...run import Run
+from ...survey import collecting_afterwards
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 FEWEST_EVENTS = 100_000  # a smaller run is read whole in a second or two
 _SECONDS_PER_FILE, _SECONDS_PER_EVENT = 5e-3, 6e-7
@@ -40,13 +47,24 @@ def with_stand_ins(run: Run, read: Run, like: Mapping[int, int]) -> Run:
     """
 
     def stand_in(number: int) -> Rank:
-        model = read.ranks[like[number]]
-        assert model.steps  # read before it is copied, and so only once
-        rank = copy.copy(model)
+        rank = copy.copy(read.ranks[like[number]])
         rank.number = number
         return rank
 
+    with collecting_afterwards():
+        for rank in read.ranks.values():
+            _ = rank.steps  # before it is copied, so that it is read only once
     return Part(run, (read.ranks.get(number) or stand_in(number) for number in run.ranks))
+
+
+def tidily(work: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """So that it leaves no rows in the caches of the tables that it is given."""
+    return partial(_on_a_copy, work)
+
+
+def _on_a_copy(work: Callable[[Item], Result], item: Item) -> Result:
+    with collecting_afterwards():
+        return work(pickle.loads(pickle.dumps(item)))
 
 
 def seconds_for_columns(tables: Iterable[Tables]) -> float:

@@ -1,7 +1,7 @@
 """Which members of a unit a diff must read, from their columns as these come in."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 import numpy as np
 
@@ -14,8 +14,8 @@ MOST_MEASURED = 4  # of the ranks that differ from the lowest; the others go by 
 class Tally:
     """A unit is a set of ranks that should agree: replicas, or the members of a group.
 
-    Needed are the two lowest ranks of each form, and for each place the lowest rank with each of
-    the first few values.
+    Needed are the lowest rank of each form, and for each place the lowest rank with each of the
+    first few values.
     """
 
     def __init__(self) -> None:
@@ -41,8 +41,14 @@ class Tally:
         is_new = self.same[number] == number
         if is_new:
             self._hold_against_all(column)
-        if (is_new and self._brings_a_value(column)) or self._forms[column.form] <= 2:
+        if (is_new and self._brings_a_value(column)) or self.like[number] == number:
             self.needed.add(number)
+
+    def partners(self, read: Container[int]) -> list[int]:
+        """A second rank for each form of which only one would be read."""
+        counts = Counter(like for number, like in self.like.items() if number in read)
+        lowest = {like: n for n, like in reversed(self.like.items()) if n not in read}
+        return [number for like, number in lowest.items() if counts[like] < 2]
 
     def forget_values(self) -> None:
         """Once all members are in."""

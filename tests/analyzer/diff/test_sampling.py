@@ -17,6 +17,10 @@ from tests.analyzer.diff.crowds import FAULTS, LAYOUTS, RANKS, Crowd, drop_detai
 EVERYONE, HALF = range(RANKS), range(RANKS // 2, RANKS)
 
 
+def in_the_matrix_but(cases, *always):
+    return [pytest.param(each, marks=[pytest.mark.matrix] * (each not in always)) for each in cases]
+
+
 def answer(*sides, executor=None, **options):
     """All that is printed, and the ranks whose events were read. A side is a path and a rank."""
     runs = {path: open_run(path) for path, _ in sides}
@@ -47,20 +51,26 @@ def crowd(make_run):
     return lambda *arguments, **options: make_run(Crowd(*arguments, **options), RANKS).path
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", in_the_matrix_but(LAYOUTS, "shards"))
 def test_few_ranks_of_a_healthy_run_are_read(crowd, layout):
     printed, read = sampled((crowd(layout), None))
     assert (printed["equal"], len(read) <= 6) == (True, True)
 
 
-@pytest.mark.parametrize("layout", sorted(set(LAYOUTS) - {"shards"}))
+@pytest.mark.parametrize(
+    "layout", in_the_matrix_but(sorted(set(LAYOUTS) - {"shards"}), "grid", "partly by hand")
+)
 def test_one_struck_rank_is_found(crowd, layout):
     printed, read = sampled((crowd(layout, {"weight": (6, [9])}), None))
     assert (printed["first"]["step"], printed["first"]["blame"], len(read) <= 7) == (6, [9], True)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("ranks", [[10], HALF], ids=["one", "half"])
+@pytest.mark.parametrize(
+    "fault", in_the_matrix_but(FAULTS, "buffer", "skipped update", "no collective", "fewer steps")
+)
+@pytest.mark.parametrize(
+    "ranks", [[10], pytest.param(HALF, marks=pytest.mark.matrix)], ids=["one", "half"]
+)
 def test_every_fault(crowd, fault, ranks):
     layout = {"buffer": "buffers", "first weight": "by hand"}.get(fault, "ddp")
     printed, read = sampled((crowd(layout, {fault: (6, ranks)}), None))
@@ -112,16 +122,24 @@ def test_two_ranks_need_the_others_only_if_they_differ(crowd):
     printed, read = sampled((run, 3), (run, 7))
     assert (printed["equal"], read) == (True, [3, 7])
     printed, read = sampled((run, 9), (run, 3))
-    assert (printed["first"]["blame"], read) == ([9], [0, 1, 3, 9])
+    assert (printed["first"]["blame"], read) == ([9], [0, 3, 9])
 
 
 @pytest.mark.parametrize(
     ("layout", "fault"),
     [
-        ("ddp", None),
-        *(("ddp", fault) for fault in ("weight", "result", "rate", "no collective", "killed")),
         ("grid", "gradient"),
-        ("shards", "weight"),
+        *(
+            pytest.param(*each, marks=pytest.mark.matrix)
+            for each in [
+                ("shards", "weight"),
+                ("ddp", None),
+                *(
+                    ("ddp", fault)
+                    for fault in ("weight", "result", "rate", "no collective", "killed")
+                ),
+            ]
+        ),
     ],
 )
 def test_two_runs(crowd, layout, fault):
@@ -130,6 +148,7 @@ def test_two_runs(crowd, layout, fault):
     assert (printed["equal"], read) == (fault in (None, "killed"), [0, 9] if fault else [0])
 
 
+@pytest.mark.matrix
 def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd):
     sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, EVERYONE)}), None)
     printed, read = answer(*sides, executor=Executor(jobs=1))
@@ -142,6 +161,7 @@ def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd):
     assert printed["compared"] == answer(*sides)[0]["compared"]
 
 
+@pytest.mark.matrix
 def test_runs_that_are_compared_by_name_are_read_whole(crowd):
     sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, [9])}), None)
     printed, read = sampled(*sides, rtol=0.01)

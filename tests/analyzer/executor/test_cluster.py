@@ -104,6 +104,7 @@ def test_answers_equal_the_local_ones_even_if_a_worker_is_killed(cluster, run, c
         assert len(cluster.workers) == 1
 
 
+@pytest.mark.matrix
 def test_a_cluster_that_cannot_do_the_work(cluster, run, tmp_path, cli, monkeypatch):
     scheduler = ("--scheduler", cluster.address)
     assert "has no workers" in refusal("diff", run, *scheduler, cwd=tmp_path, **IMPATIENT)
