@@ -1,11 +1,14 @@
 """A model's backward passes under DistributedDataParallel, each with the forwards that fed it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
 from .rank import Rank
+
+_KINDS = frozenset({Kind.DDP_WRAP, Kind.NO_SYNC, Kind.DDP_FORWARD, Kind.FORWARD, Kind.BACKWARD})
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,16 @@ class Pass:
     all_reduces: list[Event]  # among the wrapper's ranks, inside the backward
 
 
-def passes(rank: Rank, model: str) -> list[Pass]:
+def passes(rank: Rank, model: str) -> Iterator[Pass]:
     """The backwards that gave gradients to a wrapped model."""
-    found = []
     wraps: dict[str, Event] = {}
     regions: list[Event] = []
     forwards: list[Event] = []
     calls: list[Event] = []
     used = False
-    for event in rank.events:
+    for event in rank.events if model in wrapped_models(rank) else ():
+        if event.kind not in _KINDS:
+            continue
         is_call = event.kind == Kind.DDP_FORWARD and event.subject in wraps
         is_forward = event.kind == Kind.FORWARD and event.subject == model and event.details["grad"]
         if event.kind == Kind.DDP_WRAP and event.details["model"] == model:
@@ -41,11 +45,8 @@ def passes(rank: Rank, model: str) -> list[Pass]:
             wrap = wraps[calls[-1].subject] if calls else list(wraps.values())[-1]
             regions = [region for region in regions if region.spans(event)]
             region = next((each for each in regions if each.subject == wrap.subject), None)
-            found.append(
-                Pass(wrap, event, forwards, calls, region, _all_reduces(rank, wrap, event))
-            )
+            yield Pass(wrap, event, forwards, calls, region, _all_reduces(rank, wrap, event))
             used = True
-    return found
 
 
 def wrapped_models(rank: Rank) -> list[str]:

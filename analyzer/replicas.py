@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.format.digests import Digest
 from tracer.format.reader import Reading, Tensor
 from tracer.format.vocabulary import Role
 
@@ -80,6 +81,22 @@ class Moment:
             return False
         return (self.replicas.inferred is None and self._agree_on("names")) or bool(self.difference)
 
+    def differs_only_in(self, names: set[str]) -> bool:
+        """True proves that `difference` has no other tensors, and costs far less."""
+        if not names or not self._agree_on("names"):
+            return False
+        variants = {
+            rollup: at for rollup, *at in self._rows[["rollup", "rank", "reading"]].tolist()
+        }
+        ours = self._digest(*self._rows[["rank", "reading"]].item(0))
+        others = np.array([name not in names for _, name in ours.contents.keys], bool)
+        digests = (self._digest(*at) for at in (variants.values() if others.any() else ()))
+        return bool(len(others)) and all(
+            each.contents.layouts == ours.contents.layouts
+            and not (each.hashes != ours.hashes)[others].any()
+            for each in digests
+        )
+
     @property
     def has_equal_buffers(self) -> bool:
         return self._agree_on("buffers")
@@ -117,10 +134,14 @@ class Moment:
     def _agree_on(self, field: str) -> bool:
         return len(set(self._rows[field].tolist())) == 1
 
+    def _digest(self, rank: int, reading: int) -> Digest:
+        return self._run.ranks[rank].file.digests.of(reading)
+
     def _sighting(self, view: np.void) -> Sighting:
-        number, step, seq, reading, *_ = view.item()
+        number, step, seq, row, *_ = view.item()
         event = self._run.ranks[number].event(step, seq)
-        return Sighting(self._run.ranks[number], event, event.readings[reading])
+        reading = next(each for each in event.readings if each.row == row)
+        return Sighting(self._run.ranks[number], event, reading)
 
 
 @remembered

@@ -47,7 +47,7 @@ def term_of(readings: Sequence[Reading]) -> Term:
 
 def joint_hash(hashes: np.ndarray) -> int:
     """Of several in order. That of one is itself."""
-    return int(hashes @ np.arange(1, 2 * len(hashes), 2, dtype=np.uint64))
+    return int(hashes.dot(_odd_numbers(len(hashes))))
 
 
 def is_cleared(results: np.ndarray, terms: np.ndarray, divisor: int) -> bool:
@@ -69,6 +69,11 @@ def total(terms: np.ndarray) -> np.ndarray:
             terms["sketch"].sum(axis=0),
         )
     return joined
+
+
+@lru_cache(256)
+def _odd_numbers(count: int) -> np.ndarray:
+    return np.arange(1, 2 * count, 2, dtype=np.uint64)
 
 
 @lru_cache(256)

@@ -75,22 +75,25 @@ def unsynchronised(run: Run, *causes: Cause) -> list[Unsynchronised]:
 
 @remembered
 def _all_unsynchronised(run: Run) -> list[Unsynchronised]:
-    return [found for drift in drifts(run) for found in _first_of_each_cause(drift)]
+    has_ddp = any(rank.of_kind(Kind.DDP_WRAP) for rank in run.ranks.values())
+    return [found for drift in drifts(run) if has_ddp for found in _first_of_each_cause(drift)]
 
 
 def _first_of_each_cause(drift: Drift) -> Iterator[Unsynchronised]:
-    histories: dict[int, list[Pass]] = {}
+    histories: dict[int, tuple[list[Pass], Iterator[Pass]]] = {}  # those so far, and the rest
     reported: set[Cause] = set()
     explained: set[str] = set()
     for moment in drift.unexplained:
-        names = [name for name in moment.difference.tensors if name not in explained]
-        if moment.is_of_weights or not names:
+        if moment.is_of_weights or moment.differs_only_in(explained):
+            continue
+        if not (names := [name for name in moment.difference.tensors if name not in explained]):
             continue
         for number, (rank, event, reading) in moment.sightings.items():
             if number not in histories:
-                histories[number] = passes(rank, reading.owner)
-            history = histories[number]
-            end = event.position(moment.role)
+                histories[number] = [], passes(rank, reading.owner)
+            (history, rest), end = histories[number], event.position(moment.role)
+            while (not history or history[-1].backward.seq <= end) and (one := next(rest, None)):
+                history.append(one)
             index = bisect.bisect(history, end, key=lambda each: each.backward.seq) - 1
             # A communication hook decides for itself what the ranks share.
             if index < 0 or any(call.details["hook"] for call in history[index].wrapper_calls):

@@ -21,7 +21,7 @@ VIEW = np.dtype(
         ("rank", "i4"),
         ("step", "i4"),
         ("seq", "i8"),
-        ("reading", "i4"),  # among its event's
+        ("reading", "i8"),  # its row
         ("role", "i1"),  # in ROLES
         ("number", "i4"),  # among the rank's views of that role
         ("holder", "i4"),  # in `Views.holders`
@@ -72,7 +72,7 @@ def views(rank: Rank) -> Views:
             rank.number,
             event.step,
             event.seq,
-            [each.row for each in event.readings].index(reading.row),
+            reading.row,
             role,
             counts[role] - 1,
             holders.setdefault((reading.owner, reading.replicas), len(holders)),

@@ -1,5 +1,7 @@
 from collections.abc import Iterator
 
+from tracer.format.vocabulary import Kind
+
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..merging import rank_by_rank
@@ -28,7 +30,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** Accumulation without `no_sync()`, and collectives of other models or groups.
     """
-    for model in wrapped_models(rank):
+    for model in wrapped_models(rank) if rank.of_kind(Kind.NO_SYNC) else ():
         held_back = [each for each in passes(rank, model) if each.no_sync]
         if synced := [each for each in held_back if _was_synchronised(each)]:
             first = synced[0]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .cache import BlockCache
-from .chunks import unpacked
+from .chunks import Chunks, chunks_of
 from .errors import TraceError
 from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
 
@@ -38,6 +38,7 @@ class Tables:
         self._parts: list[_Part] = []
         self._lengths = dict.fromkeys(TABLES, 0)
         self._cache = BlockCache()
+        self._chunks: dict[str, Chunks | None] = {}
         self._file: h5py.File | None = None
         if path.is_dir():
             self._add_segments()
@@ -45,12 +46,20 @@ class Tables:
             with opened(path) as file:
                 if "origin" in file.attrs:
                     raise TraceError(f"{path} is one segment of a rank; name the run's folder")
-                self._add(path, _lengths(file))
+                tables = {name: _table(file, name) for name in TABLES}
+                self._add(path, {name: len(table) for name, table in tables.items()})
+                if not file.userblock_size:
+                    self._chunks = {
+                        n: chunks_of(t, TABLES[n], _BLOCK_ROWS[n]) for n, t in tables.items()
+                    }
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
-        """For a burst of reads, since opening a finished file costs as much as a small one."""
-        with opened(self.path) if self.path.is_file() else nullcontext() as self._file:
+        """For a burst of reads, in case they need libhdf5, which is slow to open a file."""
+        needs_hdf5 = any(self._lengths[name] and not self._chunks.get(name) for name in TABLES)
+        with (
+            opened(self.path) if needs_hdf5 and self.path.is_file() else nullcontext() as self._file
+        ):
             try:
                 yield
             finally:
@@ -112,11 +121,14 @@ class Tables:
         return block
 
     def _read_block(self, table: str, start: int) -> np.ndarray:
+        if chunks := self._chunks.get(table):
+            with _naming(self.path):
+                return chunks.read(self.path, start)[: self._lengths[table] - start]
         stop, pieces = start + block_rows(table), []
         for path, rows in self._parts:
             if start < rows[table] and stop > 0:
                 with nullcontext(self._file) if self._file else opened(path) as file:
-                    pieces.append(_read(file, table, max(start, 0), min(stop, rows[table])))
+                    pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
             start, stop = start - rows[table], stop - rows[table]
         return _joined(pieces, table)
 
@@ -159,36 +171,25 @@ def _joined(pieces: list[np.ndarray], table: str) -> np.ndarray:
     return np.concatenate(rows).view(TABLES[table]) if rows else np.empty(0, TABLES[table])
 
 
-def _read(file: "h5py.File", name: str, start: int, stop: int) -> np.ndarray:
-    import h5py
-
-    table, dtype = _table(file, name), TABLES[name]
-    settings, (size,) = table.id.get_create_plist(), table.chunks or (0,)
-    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-    is_chunk = 0 < size * dtype.itemsize <= _BLOCK_BYTES and start % size + stop - start <= size
-    if is_chunk and filters == [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]:
-        first = start - start % size
-        skipped_filters, chunk = table.id.read_direct_chunk((first,))
-        if not skipped_filters:
-            return unpacked(chunk, dtype, size)[start - first : stop - first]
-    rows: np.ndarray = table[start:stop]
-    return rows
-
-
 @contextmanager
 def opened(path: Path) -> Iterator["h5py.File"]:
     import h5py
 
+    with _naming(path), h5py.File(path, "r", locking=False) as file:
+        if file.attrs.get("format") != FORMAT_NAME.encode():
+            raise TraceError(f"{path} is an HDF5 file, but not a trace")
+        if (version := file.attrs["version"]) > FORMAT_VERSION:
+            raise TraceError(
+                f"{path} has format version {version}, and this ranktrace reads up to "
+                f"version {FORMAT_VERSION}; upgrade ranktrace"
+            )
+        yield file
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        with h5py.File(path, "r", locking=False) as file:
-            if file.attrs.get("format") != FORMAT_NAME.encode():
-                raise TraceError(f"{path} is an HDF5 file, but not a trace")
-            if (version := file.attrs["version"]) > FORMAT_VERSION:
-                raise TraceError(
-                    f"{path} has format version {version}, and this ranktrace reads up to "
-                    f"version {FORMAT_VERSION}; upgrade ranktrace"
-                )
-            yield file
+        yield
     except (OSError, KeyError, ValueError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise TraceError(f"{path} cannot be read as a trace: {cause}") from error
