@@ -62,8 +62,9 @@ def _is_averaged(last: Moment) -> bool:
     rank, event, _ = last.first
     sent = {
         value
-        for call in between(rank, Kind.COLLECTIVE, event.seq)
-        if call.details.get("op") in ("sum", "avg")
+        for step in rank.steps[event.step :]
+        for call in step.of_kind(Kind.COLLECTIVE)
+        if call.seq > event.seq and call.details.get("op") in ("sum", "avg")
         for value in call.column(Role.SENT, "hash").values()
     }
     weights = {tensor.hash for tensor in last.tensors(rank.number).values()}

@@ -44,11 +44,11 @@ def data_parallelism(run: Run) -> str | None:
 
 def shards(run: Run) -> str | None:
     ranks = run.ranks.values()
-    return two_ranks(run) if any(map(has_shards, ranks)) else "no gradient is a declared shard"
+    return two_ranks(run) if any(map(_has_shards, ranks)) else "no gradient is a declared shard"
 
 
 @summarised
-def has_shards(rank: Rank) -> bool:
+def _has_shards(rank: Rank) -> bool:
     backwards = rank.of_kind(Kind.BACKWARD)[:8]
     digests = (digest for each in backwards for digest in each.digests(Role.GRADIENT))
-    return any("whole_shape" in layout for each in digests for layout in each.contents.layouts)
+    return any(digest.contents.has_shards for digest in digests)

@@ -1,5 +1,6 @@
 """Finds the run that the user means, and opens it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tracer.format.errors import TraceError
 from tracer.format.folder import RUNS, Place
 from tracer.format.launch import Launch
 from tracer.format.reader import TraceFile
+from tracer.format.tables import Tables
 from tracer.format.vocabulary import Kind
 
 from .rank import Rank
@@ -30,12 +32,28 @@ def is_being_recorded(path: Path) -> bool:
     return any(each and replace(each, exit_status=None).is_running(at) for at, each in launches)
 
 
-def open_run(path: Path | None = None, attempt: int | None = None) -> Run:
+def reopener(path: Path, attempt: int | None = None) -> Callable[[], Run]:
+    """Opens a running job again and again. A rank that has written nothing is not read again."""
+    last: Run | None = None
+
+    def reopen() -> Run:
+        nonlocal last
+        last = open_run(path, attempt, last)
+        return last
+
+    return reopen
+
+
+def open_run(
+    path: Path | None = None, attempt: int | None = None, earlier: Run | None = None
+) -> Run:
     """Without `attempt`, the last one that trained."""
     path = latest_run() if path is None else path
     _require_run(path)
     unreadable: list[str] = []
-    live = {f.path: f for each in layout.segment_folders(path) if (f := _open(each, unreadable))}
+    known = {rank.file.path: rank for rank in earlier.ranks.values()} if earlier else {}
+    files = (_open(each, unreadable, known.get(each)) for each in layout.segment_folders(path))
+    live = {file.path: file for file in files if file}
     places = [place for place in layout.places(path, live.values()) if place.rank is not None]
     attempts = sorted({place.attempt for place in places})
     if attempt is not None and attempt not in attempts:
@@ -48,6 +66,11 @@ def open_run(path: Path | None = None, attempt: int | None = None) -> Run:
         ranks = _ranks([place for place in places if place.attempt == number], live, problems)
         if not ranks:
             raise TraceError(problems[0])
+        ranks |= {
+            n: old.again()
+            for n, rank in ranks.items()
+            if (old := known.get(rank.file.path)) and old.file is rank.file and old.number == n
+        }
         runs.append(Run(path, ranks, number, attempts, problems))
         if len(attempts) == 1 or any(map(_has_trained, ranks.values())):
             return runs[-1]
@@ -86,9 +109,11 @@ def _ranks(
     return ranks
 
 
-def _open(path: Path, unreadable: list[str]) -> TraceFile | None:
+def _open(path: Path, unreadable: list[str], earlier: Rank | None = None) -> TraceFile | None:
     try:
-        return TraceFile(path)
+        tables = Tables(path, earlier.file.tables if earlier else None)
+        is_same = earlier is not None and tables.has_rows_of(earlier.file.tables)
+        return earlier.file if earlier and is_same else TraceFile(tables)
     except TraceError as error:
         unreadable.append(str(error))
         return None

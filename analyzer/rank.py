@@ -1,6 +1,7 @@
 """One process of a run: its events and steps, and what it said about itself."""
 
 import bisect
+import copy
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -58,6 +59,12 @@ class Rank:
     def is_read(self) -> bool:
         """Whole or in outline."""
         return "_story" in vars(self)
+
+    def again(self) -> "Rank":
+        """For a later look at the same rows. Its command may have ended since."""
+        rank = copy.copy(self)
+        vars(rank).pop("launch", None)
+        return rank
 
     def outline(self) -> Outline:
         return self._story.outline()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.format.errors import TraceError
 from tracer.format.reader import TraceFile
 
 from .events import Event, load_events
@@ -21,7 +22,9 @@ from .updates import Update, find_updates
 
 _ENDINGS = list(Ending)
 _STEP = np.dtype([("ending", "u1"), ("last", "i8"), ("stop", "i8"), ("chapter", "i4")])
-_CHAPTER = np.dtype([("first", "i4"), ("stop", "i4"), ("reading", "i8"), ("reading_stop", "i8")])
+_CHAPTER = np.dtype(
+    [("first", "i4"), ("stop", "i4"), ("events", "i8"), ("reading", "i8"), ("reading_stop", "i8")]
+)
 
 
 class Outline(NamedTuple):
@@ -53,9 +56,11 @@ class Whole:
         chapters = []
         for number, (first, stop) in enumerate(pairwise([0, *self._chapter_stops(stops)])):
             steps["chapter"][first:stop] = number
-            events = (event for step in self.steps[first:stop] for event in step.events)
+            events = [event for step in self.steps[first:stop] for event in step.events]
             rows = [reading.row for event in events for reading in event.readings]
-            chapters.append((first, stop, min(rows, default=0), max(rows, default=-1) + 1))
+            chapters.append(
+                (first, stop, len(events), min(rows, default=0), max(rows, default=-1) + 1)
+            )
         return Outline(
             steps,
             np.array(chapters, _CHAPTER),
@@ -113,11 +118,13 @@ class Chapters:
         return self._read[number]
 
     def _read_chapter(self, chapter: int) -> None:
-        first, stop, *readings = self._outline.chapters[chapter].item()
+        first, stop, count, *readings = self._outline.chapters[chapter].item()
         rows = self._outline.steps[first:stop].tolist()
         start = self._outline.steps["stop"].item(first - 1) if first else 0
         stops = [each for _, _, each, _ in rows]
         events = load_events(self._file, range(start, stops[-1]), range(*readings))
+        if len(events) != count:
+            raise TraceError(f"{self._file.path} was thinned while it was being read; try again")
         by_seq = {event.seq: event for event in events}
         steps = [
             Step(_ENDINGS[ending], by_seq.get(last), self._updates(number, by_seq), number)

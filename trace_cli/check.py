@@ -60,22 +60,24 @@ def check(
     from analyzer.config_file import load_config
     from analyzer.executor import Executor
     from analyzer.follow import Follower
-    from analyzer.opening import latest_run, open_run
+    from analyzer.opening import latest_run, reopener
     from analyzer.report.json import verdict_json
     from analyzer.report.junit import junit_xml
     from analyzer.report.text.findings import summary_lines, verdict_lines
 
     from .output import answer, warn_about
 
+    if follow and scheduler is not None:
+        raise click.UsageError("--follow reads beside the job, and does not go with --scheduler.")
     config, folder = load_config(config_file, rule_files), path or latest_run()
-    against = open_good_runs(good_paths)
+    against, open_again = open_good_runs(good_paths), reopener(folder, attempt)
 
     def reopen() -> "Run":
-        run = open_run(folder, attempt)
+        run = open_again()
         run.hang_after = run.hang_after if hang_after is None else hang_after
         return run
 
-    with Executor(jobs, scheduler) as executor:
+    with Executor(jobs or (1 if follow else None), scheduler) as executor:
         if follow:
             follower = Follower(reopen, config, against, executor)
             run, verdict = _follow(folder, follower, to_stderr=output_format != "text")

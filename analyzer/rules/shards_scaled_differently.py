@@ -2,15 +2,20 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..effects import names_of
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
+from ..remembering import compared
 from ..rule import rule
 from ..run import Run
 from ..sketches import fit, sketch_of
+from ..steps import Step
 
 _PURE_SCALING, _NOTABLE = 0.02, 1.02
 
@@ -37,7 +42,7 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** A factor that all shards share, and factors that differ by parameter.
     """
-    for number in range(run.step_count):
+    for number in _doubtful_steps(run):
         factors: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
         for rank in run.ranks.values():
             for key, factor in _factors(rank, number):
@@ -64,16 +69,52 @@ def check(run: Run) -> Iterator[Fault]:
             return
 
 
+def _doubtful_steps(run: Run) -> list[int]:
+    """In the others, all gradients of all ranks were scaled alike."""
+    low, high = np.full(run.step_count, np.inf), np.full(run.step_count, -np.inf)
+    for lows, highs in map(_extreme_factors, run.ranks.values()):
+        np.minimum(low[: len(lows)], lows, out=low[: len(lows)])
+        np.maximum(high[: len(highs)], highs, out=high[: len(highs)])
+    return list(np.flatnonzero(high > math.sqrt(_NOTABLE) * low).tolist())
+
+
+@compared
+def _extreme_factors(rank: Rank) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.full(rank.step_count, np.inf), np.full(rank.step_count, -np.inf)
+    for at, step in enumerate(rank.steps[:-1]):
+        for backward, real in _changes(step):
+            factors = _all_factors(backward, real)
+            factors = [each for _, each in _factors(rank, at)] if factors is None else factors
+            low[at], high[at] = min([low[at], *factors]), max([high[at], *factors])
+    return low, high
+
+
+def _all_factors(backward: Event, real: Event) -> list[float] | None:
+    """Also of what was more than scaled. None unless both have read the same tensors."""
+    readings = backward.read_as(Role.GRADIENT), real.read_as(Role.APPLIED_GRADIENT)
+    keys = [[reading.digest.contents.keys for reading in each] for each in readings]
+    if keys[0] != keys[1]:
+        return None
+    before, after = (
+        np.concatenate([reading.fingerprints()["sketch"] for reading in each], dtype=np.float64)
+        for each in readings
+    )
+    with np.errstate(all="ignore"):
+        factors = (after * before).sum(axis=1) / (before * before).sum(axis=1)
+    return list(factors[np.isfinite(factors) & (factors > 0)].tolist())
+
+
+def _changes(step: Step) -> Iterator[tuple[Event, Event]]:
+    """A backward, and an optimizer's call that got other shards of gradients than that left."""
+    for real in (real for update in step.updates for real in update.real_steps):
+        if any(each.contents.has_shards for each in real.digests(Role.APPLIED_GRADIENT)):
+            backward = step.last_before(real, Kind.BACKWARD)
+            if backward and backward.rollups(Role.GRADIENT) != real.rollups(Role.APPLIED_GRADIENT):
+                yield backward, real
+
+
 def _factors(rank: Rank, number: int) -> Iterator[tuple[tuple[str, str], float]]:
-    step = rank.steps[min(number, rank.step_count)]
-    for real in (
-        real for update in step.updates if step.number == number for real in update.real_steps
-    ):
-        backward = step.last_before(real, Kind.BACKWARD)
-        if backward is None or backward.rollups(Role.GRADIENT) == real.rollups(
-            Role.APPLIED_GRADIENT
-        ):
-            continue
+    for backward, real in _changes(rank.steps[number]) if number <= rank.step_count else ():
         before = backward.tensors(Role.GRADIENT)
         for key, after in real.tensors(Role.APPLIED_GRADIENT).items():
             is_shard = "whole_shape" in after.layout and math.prod(after.layout["shape"]) > 8

@@ -37,6 +37,10 @@ class Contents:
         return frozenset(self.keys)
 
     @cached_property
+    def has_shards(self) -> bool:
+        return any("whole_shape" in layout for layout in self.layouts)
+
+    @cached_property
     def names_hash(self) -> int:
         """The same on every rank that has these names in this order."""
         names = ascii([name for _, name in self.keys]).encode()

@@ -131,6 +131,11 @@ class Reading:
         """Empty without detail."""
         return self._file.tensors(self.row)
 
+    def fingerprints(self) -> np.ndarray:
+        """In the tensors' order. Empty without detail."""
+        numbers = self._file.tensor_rows(self.row)["fingerprint"]
+        return self._file.tables.take("fingerprints", numbers)
+
     def shapes(self) -> dict[str, list[int]]:
         """Without reading a fingerprint. Empty without detail."""
         return self._file.shapes(self.row)

@@ -1,7 +1,7 @@
 """Reads the rows of a trace's tables, from a finished file or from a folder of segments."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ _BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.it
 class _Part(NamedTuple):
     path: Path
     rows: dict[str, int]
+    stamp: tuple[int, int] | None = None  # of a segment that is full, and passed its checksums
 
 
 class Tables:
@@ -32,7 +33,8 @@ class Tables:
     A pickled copy has the same rows, also of a trace that has grown since.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, earlier: "Tables | None" = None) -> None:
+        """The full segments that an `earlier` opening has verified are not read again."""
         self.path = path
         self.damage: str | None = None  # why later rows could not be read
         self._parts: list[_Part] = []
@@ -41,13 +43,13 @@ class Tables:
         self._chunks: dict[str, Chunks | None] = {}
         self._file: h5py.File | None = None
         if path.is_dir():
-            self._add_segments()
+            self._add_segments(earlier._parts if earlier else [])
         else:
             with opened(path) as file:
                 if "origin" in file.attrs:
                     raise TraceError(f"{path} is one segment of a rank; name the run's folder")
                 tables = {name: _table(file, name) for name in TABLES}
-                self._add(path, {name: len(table) for name, table in tables.items()})
+                self._add(_Part(path, {name: len(table) for name, table in tables.items()}))
                 if not file.userblock_size:
                     self._chunks = {
                         n: chunks_of(t, TABLES[n], _BLOCK_ROWS[n]) for n, t in tables.items()
@@ -64,6 +66,9 @@ class Tables:
                 yield
             finally:
                 self._file = None
+
+    def has_rows_of(self, other: "Tables") -> bool:
+        return self._parts == other._parts and self.damage == other.damage
 
     def length(self, table: str) -> int:
         return self._lengths[table]
@@ -125,20 +130,25 @@ class Tables:
             with _naming(self.path):
                 return chunks.read(self.path, start)[: self._lengths[table] - start]
         stop, pieces = start + block_rows(table), []
-        for path, rows in self._parts:
+        for path, rows, _ in self._parts:
             if start < rows[table] and stop > 0:
                 with nullcontext(self._file) if self._file else opened(path) as file:
                     pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
             start, stop = start - rows[table], stop - rows[table]
         return _joined(pieces, table)
 
-    def _add(self, path: Path, rows: dict[str, int]) -> None:
-        self._parts.append(_Part(path, rows))
-        self._lengths = {name: self._lengths[name] + rows[name] for name in TABLES}
+    def _add(self, part: _Part) -> None:
+        self._parts.append(part)
+        self._lengths = {name: self._lengths[name] + part.rows[name] for name in TABLES}
 
-    def _add_segments(self) -> None:
-        for path in sorted(self.path.glob("*.h5")):
+    def _add_segments(self, known: Sequence[_Part]) -> None:
+        paths = sorted(self.path.glob("*.h5"))
+        for index, path in enumerate(paths):
             try:
+                stamp = _stamp(path) if index < len(paths) - 1 else None
+                if stamp and [(path, stamp)] == [(p.path, p.stamp) for p in known[index:][:1]]:
+                    self._add(known[index])
+                    continue
                 with opened(path) as file:
                     if list(file.attrs["origin"]) != [self.length(name) for name in TABLES]:
                         raise TraceError(f"the segment before {path} is missing or cut short")
@@ -149,10 +159,16 @@ class Tables:
                     raise
                 self.damage = str(error)
                 return
-            self._add(path, rows)
+            self._add(_Part(path, rows, stamp if whole else None))
             if not whole:
                 self.damage = f"the end of {path} fails its checksum"
                 return
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    with _naming(path):
+        facts = path.stat()
+    return facts.st_ino, facts.st_mtime_ns
 
 
 def block_rows(table: str) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from analyzer.check import check
+from analyzer.executor import Executor
 from analyzer.opening import open_run
 from tests.commands import PROGRAMS
 
@@ -46,7 +47,9 @@ def verdict(ran, request, variant):
     folder = ran(f"variants/{variant.file}", *names, ranks=variant.ranks).folder
     run = open_run(folder / variant.name)
     assert run.warnings == []
-    return check(run)
+    verdict = check(open_run(run.path), executor=Executor(1))
+    assert verdict == check(run)
+    return verdict
 
 
 @pytest.mark.parametrize("variant", list(variants("faulty")))
