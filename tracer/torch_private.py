@@ -19,6 +19,7 @@ WRAPPED_MODULE_ATTRIBUTES = frozenset(
 )
 
 
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # a module's dictionaries
 DROPOUT_CLASS = torch.nn.modules.dropout._DropoutNd
 NORMALISATION_CLASS = torch.nn.modules.batchnorm._NormBase
 CONVERT_TENSORS = "_apply"  # the method of a module behind `to` and its kin
@@ -59,9 +60,13 @@ def children(module: torch.nn.Module) -> Iterable[tuple[str, torch.nn.Module | N
     return module._modules.items()
 
 
+def children_by_name(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
 def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """Those of its parameters, buffers and children."""
-    tables = (vars(module).get(name) for name in ("_parameters", "_buffers", "_modules"))
+    tables = (vars(module).get(name) for name in (PARAMETERS, BUFFERS, CHILDREN))
     return [table for table in tables if isinstance(table, dict)]
 
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from ..fingerprint.placement import Block
-from ..runtime.pieces import Named, Scattered, piece_finders, replica_set
+from ..runtime.pieces import Named, Scattered, replica_set, subclass_finders
 from ..runtime.recorder import Recorder
 from ..torch_private import dtensor_local, dtensor_spec, operators_unobserved
 
@@ -23,7 +23,7 @@ def install(_recorder: Recorder, module: ModuleType) -> None:
             named._replace(tensor=local, placement=placement, replicas=named.replicas or replicas)
         ]
 
-    piece_finders.append(find_piece)
+    subclass_finders.append(find_piece)
 
 
 @functools.lru_cache(4096)

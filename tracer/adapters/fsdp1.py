@@ -27,7 +27,6 @@ _wrappers: dict[int, tuple[weakref.ref[Any], int | None]] = {}
 
 
 def install(recorder: Recorder, module: ModuleType) -> None:
-    piece_finders.append(_find_pieces)
     intercept(recorder, module.FullyShardedDataParallel, "__init__", _wrap)
 
 
@@ -35,6 +34,8 @@ def _wrap(wrapper: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     yield
     if (handle := fsdp_handle(wrapper)) is None:
         return
+    if _find_pieces not in piece_finders:  # only now, since most that import FSDP never use it
+        piece_finders.append(_find_pieces)
     keys: dict[int, int | None] = {id(handle.flat_param): None}
     keys |= {id(tensor): number for number, tensor in enumerate(fsdp_layout(handle).originals)}
     reference = weakref.ref(wrapper, lambda _: [_wrappers.pop(key, None) for key in keys])

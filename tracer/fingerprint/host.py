@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..format.fingerprint import FINGERPRINT
+from ..format.schema import TINY_BYTES
 from . import native, reference
 from .dtypes import element_of
 from .placement import Placement, whole_indices
@@ -30,17 +31,30 @@ def by_kernel(
     placements: Sequence[Placement | None],
     variant: native.Variant | None = None,
 ) -> NDArray[np.void]:
-    jobs: list[int] = []
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    rows, _ = jobs_for(tensors, placements, variant).run(addresses)
+    return np.frombuffer(bytearray(rows), FINGERPRINT)
+
+
+def jobs_for(
+    tensors: Sequence[torch.Tensor],
+    placements: Sequence[Placement | None],
+    variant: native.Variant | None = None,
+) -> native.Jobs:
+    jobs = []
     for tensor, placement in zip(tensors, placements, strict=True):
         _, encoding, parts = element_of(tensor.dtype)
-        jobs += (tensor.data_ptr(), tensor.numel() * parts, encoding)
+        layout: tuple[int, ...] = native.PLAIN_LAYOUT
         if not tensor.is_contiguous():
-            jobs += _layout(placement, tensor.shape, tensor.stride(), parts)
+            layout = _layout(placement, tensor.shape, tensor.stride(), parts)
         elif placement is not None:
-            jobs += _layout(placement, tensor.shape, None, parts)
-        else:
-            jobs += native.PLAIN_LAYOUT
-    return native.run(jobs, len(tensors), variant)
+            layout = _layout(placement, tensor.shape, None, parts)
+        jobs.append((tensor.numel() * parts, encoding, *layout))
+    return native.Jobs(jobs, sum(map(is_tiny, tensors)), variant)
+
+
+def is_tiny(tensor: torch.Tensor) -> bool:
+    return 0 < tensor.numel() * tensor.itemsize <= TINY_BYTES
 
 
 def by_reference(

@@ -2,19 +2,20 @@
 
 import ctypes
 import functools
+import struct
 from array import array
+from collections.abc import Sequence
 from enum import IntEnum
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..format.fingerprint import FINGERPRINT
+from ..format.schema import TINY_BYTES
 from .encodings import byte_values
 from .walk import Walk
 
 # Equal to INTERFACE_VERSION in kernel/kernel.h, so that a stale build in a checkout is not used.
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 
 
 class Variant(IntEnum):
@@ -35,25 +36,33 @@ def variants() -> list[Variant]:
     return [variant for variant in Variant if kernel and variant <= kernel.best_variant]
 
 
-def run(jobs: list[int], count: int, variant: Variant | None = None) -> NDArray[np.void]:
-    """Fingerprint `count` tensors in one call, without the GIL.
+class Jobs:
+    """Tensors of certain layouts, which are fingerprinted in one call, without the GIL."""
 
-    `jobs` holds, for one tensor after the other: the address of its first number, how many numbers
-    it has, their Encoding, and its `layout`. Complex elements count twice, opaque ones by the byte.
-    """
-    kernel = _kernel()
-    assert kernel is not None
-    packed = array("q", jobs)
-    rows = np.empty(count, dtype=FINGERPRINT)
-    if count:
-        kernel.fingerprint(
-            packed.buffer_info()[0],
-            count,
-            kernel.byte_values_address,
-            kernel.best_variant if variant is None else min(variant, kernel.best_variant),
-            ctypes.byref(ctypes.c_char.from_buffer(rows.data)),
-        )
-    return rows
+    def __init__(
+        self, jobs: Sequence[Sequence[int]], tiny: int, variant: Variant | None = None
+    ) -> None:
+        """Each job holds how many numbers the tensor has, their Encoding, and its `layout`.
+
+        Complex elements count twice, opaque ones by the byte. `tiny` of the tensors have between 1
+        and TINY_BYTES bytes.
+        """
+        kernel = _kernel()
+        assert kernel is not None
+        best = kernel.best_variant if variant is None else min(variant, kernel.best_variant)
+        self._run = kernel.fingerprint
+        self._jobs = array("q", chain((len(jobs), best, kernel.byte_values_address), *jobs))
+        self._jobs_address = self._jobs.buffer_info()[0]
+        self._pack = struct.Struct(f"{len(jobs)}Q").pack
+        self._rows_size = len(jobs) * FINGERPRINT.itemsize
+        self._zeros = array("Q", bytes(self._rows_size + tiny * TINY_BYTES))
+
+    def run(self, addresses: Sequence[int]) -> tuple[bytes, bytes]:
+        """The tensors' FINGERPRINT rows, and the tiny ones' padded bytes."""
+        output = self._zeros[:]
+        self._run(self._jobs_address, self._pack(*addresses), output.buffer_info()[0])
+        both = output.tobytes()
+        return both[: self._rows_size], both[self._rows_size :]
 
 
 # The layout of a contiguous tensor that is its own whole.
@@ -72,9 +81,8 @@ def _dimensions(walk: Walk) -> tuple[int, ...]:
 
 class _Kernel:
     def __init__(self, library: ctypes.CDLL) -> None:
-        pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self.fingerprint = library.ranktrace_fingerprint
-        self.fingerprint.argtypes = [pointer, integer, pointer, integer, pointer]
+        self.fingerprint.argtypes = [ctypes.c_void_p] * 3
         self.fingerprint.restype = None
         self.best_variant: int = library.ranktrace_best_variant()
         self._byte_values = byte_values()

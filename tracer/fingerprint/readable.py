@@ -11,14 +11,14 @@ from ..torch_private import (
 )
 from . import accelerator, sparse
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _ELEMENTS_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether `fingerprint` may be given this tensor now."""
     with MetadataUnobserved():
-        if type(tensor) not in _PLAIN_TYPES and (is_lazy(tensor) or has_torch_dispatch(tensor)):
+        if type(tensor) not in PLAIN_TYPES and (is_lazy(tensor) or has_torch_dispatch(tensor)):
             return False
         if tensor.is_nested or not (tensor.is_cpu or _is_device_usable(tensor.device)):
             return False
@@ -33,18 +33,22 @@ def is_readable(tensor: torch.Tensor) -> bool:
             return False
 
 
+def extent_of(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last, with those that lie between."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel()
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in dimensions)
+
+
 def _is_device_usable(device: torch.device) -> bool:
     return accelerator.is_supported(device.type) and not accelerator.is_capturing(device)
 
 
 def _is_backed_by_memory(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
-    extent = tensor.numel()
-    if extent == 0:
+    if (extent := extent_of(tensor)) == 0:
         return not is_wrapped_by_transform(tensor)
-    if not tensor.is_contiguous():
-        dimensions = zip(tensor.shape, tensor.stride(), strict=True)
-        extent = 1 + sum((size - 1) * stride for size, stride in dimensions)
     capacity = storage.nbytes()
     needed = (tensor.storage_offset() + extent) * tensor.itemsize
     if needed > capacity and needed > capacity * _ELEMENTS_PER_BYTE.get(tensor.dtype, 1):

@@ -19,6 +19,16 @@ FINGERPRINT = np.dtype(
 
 # Below this norm a sketch has lost its digits to float32's range.
 _SMALLEST_SKETCHED_NORM = float(np.finfo(np.float32).tiny)
+_WORDS = FINGERPRINT.itemsize // 8
+
+
+def hashes_in(rows: bytes) -> memoryview:
+    """Of packed fingerprints. NumPy would take longer to start than this does to finish."""
+    return memoryview(rows).cast("Q")[::_WORDS]
+
+
+def has_nonfinite(rows: bytes) -> bool:
+    return any(memoryview(rows).cast("Q")[3::_WORDS])
 
 
 def distance(a: np.void | NDArray[np.void], b: np.void | NDArray[np.void]) -> float:

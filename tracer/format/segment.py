@@ -2,58 +2,60 @@
 
 import os
 import struct
-import zlib
 from collections.abc import Mapping, Sequence
+from itertools import compress
+from operator import sub
 from pathlib import Path
-from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 
 from .image import Image, new_file, reserve, write_at
 from .schema import COMMIT, TABLES
 
-_ROW_SIZES = [dtype.itemsize for dtype in TABLES.values()]
-_COMMIT_BODY = struct.Struct(f"<{2 * len(TABLES)}I")
+_TABLE_NUMBERS = range(len(TABLES))
+_commit_body = struct.Struct(f"<{2 * len(TABLES)}I").pack
 
 
-class Mark(NamedTuple):
-    """How far a segment is filled: rows and running checksum of each table, and commits."""
-
-    rows: tuple[int, ...] = (0,) * len(TABLES)
-    crcs: tuple[int, ...] = (0,) * len(TABLES)
-    commits: int = 0
+# How far a segment is filled: each table's rows, with those of earlier segments, and its running
+# checksum; and the number of commits.
+Mark = tuple[Sequence[int], Sequence[int], int]
+EMPTY: Mark = ((0,) * len(TABLES), (0,) * len(TABLES), 0)
 
 
 class Segment:
     def __init__(self, path: Path, capacity: Mapping[str, int], origin: Sequence[int]) -> None:
         """`origin` is the number of rows that each table has in earlier segments."""
-        self._capacity = [capacity[name] for name in TABLES]
-        self._most_commits = capacity["commits"]
         image, offsets = _lay_out(capacity, origin)
-        self._offsets = [offsets[name] for name in TABLES]
+        self._origin, self._most_commits = origin, capacity["commits"]
+        # For each table: the size of a row, where row 0 would lie, and the end of its rows here.
+        self._tables = [
+            (dtype.itemsize, offsets[name] - first * dtype.itemsize, first + capacity[name])
+            for (name, dtype), first in zip(TABLES.items(), origin, strict=True)
+        ]
         self._commits_offset = offsets["commits"]
         self._fd = image.create(path)
 
-    def fits(self, mark: Mark, chunks: Sequence[bytearray]) -> bool:
-        return mark.commits < self._most_commits and all(
-            rows + len(chunk) // size <= most
-            for rows, chunk, size, most in zip(
-                mark.rows, chunks, _ROW_SIZES, self._capacity, strict=True
-            )
-        )
+    def append(self, mark: Mark, chunks: Sequence[bytearray]) -> Mark | None:
+        """Write each table's new rows after `mark`, then the commit that makes them count.
 
-    def append(self, mark: Mark, chunks: Sequence[bytearray]) -> Mark:
-        """Write each table's new rows after `mark`, then the commit that makes them count."""
-        rows, crcs = list(mark.rows), list(mark.crcs)
-        for table, chunk in enumerate(chunks):
-            if chunk:
-                write_at(self._fd, chunk, self._offsets[table] + rows[table] * _ROW_SIZES[table])
-                rows[table] += len(chunk) // _ROW_SIZES[table]
-                crcs[table] = zlib.crc32(chunk, crcs[table])
-        body = _COMMIT_BODY.pack(*rows, *crcs)
-        commit = body + zlib.crc32(body).to_bytes(4, "little")
-        write_at(self._fd, commit, self._commits_offset + mark.commits * COMMIT.itemsize)
-        return Mark(tuple(rows), tuple(crcs), mark.commits + 1)
+        None if they do not fit. Without the commit, rows that were written count for nothing.
+        """
+        rows, crcs, commits = [*mark[0]], [*mark[1]], mark[2]
+        if commits == self._most_commits:
+            return None
+        for table in compress(_TABLE_NUMBERS, chunks):
+            chunk, (size, base, end) = chunks[table], self._tables[table]
+            offset = base + rows[table] * size
+            rows[table] += len(chunk) // size
+            if rows[table] > end:
+                return None
+            write_at(self._fd, chunk, offset)
+            crcs[table] = crc32(chunk, crcs[table])
+        body = _commit_body(*map(sub, rows, self._origin), *crcs)
+        commit = body + crc32(body).to_bytes(4, "little")
+        write_at(self._fd, commit, self._commits_offset + commits * len(commit))
+        return rows, crcs, commits + 1
 
     def close(self) -> None:
         os.close(self._fd)

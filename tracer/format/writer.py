@@ -1,17 +1,20 @@
 """Appends one process's events, fingerprints and notes to a folder of segments."""
 
-import hashlib
 import json
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
+from operator import add
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .fingerprint import FINGERPRINT, hashes_in
+from .heading import Heading
 from .schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
-from .segment import Mark, Segment
+from .segment import EMPTY, Mark, Segment
 from .vocabulary import Phase
 
 # Rows in the first segment. Later ones double, up to 32 times this.
@@ -31,45 +34,67 @@ _MOST_GROWTH = 32
 # Memory stays flat because old texts and fingerprints are forgotten, and stored again if needed.
 _MOST_TEXTS, _MOST_FINGERPRINTS = 8192, 32768
 
-_TABLE_INDEX = {name: index for index, name in enumerate(TABLES)}
-_EVENT = struct.Struct("<qqIHHIqqIII")
-_READING = struct.Struct("<qIIIIQQ")
-_TENSOR = struct.Struct("<IIQQ")
-_NOTE = struct.Struct("<II")
-_TEXT = struct.Struct("<QI")
+_EVENTS, _READINGS, _TENSORS, _FINGERPRINTS, _VALUES, _NOTES, _TEXTS, _HEAP = range(len(TABLES))
+_ROW_SIZES = [dtype.itemsize for dtype in TABLES.values()]
+_FINGERPRINT_BYTES = FINGERPRINT.itemsize
+_NO_ROWS = [bytearray()] * len(TABLES)
+_event_row = struct.Struct("<qqIHHIqqIII").pack
+_reading_row = struct.Struct("<qIIIIQQ").pack
+_two_texts = struct.Struct("<II").pack  # a note, or the first half of a row of `tensors`
+_two_rows = struct.Struct("<QQ").pack  # the second half
+_text_row = struct.Struct("<QI").pack
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
+# How far the segment is filled, and each table's rows that wait for the next commit.
+# Replaced in one assignment, so that a KeyboardInterrupt cannot leave it half updated.
+_State = tuple[Segment | None, Mark, list[bytearray]]
 
-class _State(NamedTuple):
-    """Replaced in one assignment, so that a KeyboardInterrupt cannot leave it half updated."""
 
-    segment: Segment | None
-    segments: int
-    mark: Mark
-    committed: tuple[int, ...]
-    pending: tuple[bytearray, ...]
+class _Texts(dict[str, int]):
+    """The row of each text, which is stored when it is first looked up."""
+
+    def __init__(self, store: Callable[[str], int]) -> None:
+        self._store = store
+
+    def __missing__(self, text: str) -> int:
+        if len(self) > _MOST_TEXTS:
+            self.clear()
+        row = self[text] = self._store(text)
+        return row
+
+
+class _Prepared:
+    """A heading in one writer's row numbers, and what was last written under it."""
+
+    __slots__ = ("columns", "last", "names", "salts", "starts", "texts", "tiny")
+
+    def __init__(self, heading: Heading, texts: _Texts) -> None:
+        self.texts = texts
+        self.columns = (texts[heading.owner], texts[heading.replicas], len(heading.tensors))
+        self.starts = [_two_texts(texts[name], texts[layout]) for name, layout in heading.tensors]
+        self.salts = [hash(layout) for _, layout in heading.tensors]
+        self.names = "\0".join([name for name, _ in heading.tensors]).encode(*TEXT_ENCODING)
+        self.tiny = {position: TINY_BYTES * order for order, position in enumerate(heading.tiny)}
+        self.last = (-1, b"", b"", 0)  # the segment's number, hashes, rows of `tensors`, roll-up
 
 
 class Writer:
-    """Nothing counts until `commit`. Not thread-safe."""
+    """Nothing counts until `commit`. Not thread-safe. It runs for every event, so it is terse."""
 
     def __init__(self, folder: Path, largest_segment: float = math.inf) -> None:
         """Detail is dropped a segment at a time, so a small size limit needs small segments."""
         folder.mkdir(parents=True)
         self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
-        self._folder = folder
-        self._state = _State(None, 0, Mark(), (0,) * len(TABLES), _no_rows())
-        self._texts: dict[str, int] = {}
-        self._fingerprints: dict[
-            tuple[int, str], tuple[int, int]
-        ] = {}  # rows there and in `values`
+        self._folder, self._segments = folder, 0
+        self._state: _State = (None, EMPTY, _no_rows())
+        self._texts = _Texts(self._store_text)
+        self._stored: dict[int, bytes] = {}  # by hash and layout: rows of fingerprint and value
 
     def add_event(
         self,
         kind: str,
         phase: Phase,
-        *,
         time_ns: int,
         step: int = 0,
         thread: int = 0,
@@ -80,9 +105,12 @@ class Writer:
         stack: str = "",
     ) -> int:
         """Return the event's sequence number. `details` and `stack` are JSON."""
-        seq, text = self._next_row("events"), self._text
-        columns = (text(kind), parent, link, text(subject), text(details), text(stack))
-        return self._add("events", _EVENT.pack(seq, time_ns, step, thread, phase, *columns))
+        seq, texts = self._next_row(_EVENTS), self._texts
+        self._state[2][_EVENTS] += _event_row(
+            seq, time_ns, step, thread, phase, texts[kind], parent, link,
+            texts[subject], texts[details], texts[stack],
+        )  # fmt: skip
+        return seq
 
     def add_reading(
         self,
@@ -94,91 +122,96 @@ class Writer:
         replicas: str = "",
         values: Mapping[int, bytes] | None = None,
     ) -> None:
-        """`tensors` holds each fingerprint's name and layout. Layouts and replicas are JSON.
+        """`add_rows` for a reading that is made once. `values` go by their tensors' positions."""
+        tiny = sorted((values or {}).items())
+        heading = Heading(tensors, owner, replicas, [position for position, _ in tiny])
+        padded = b"".join(value.ljust(TINY_BYTES, b"\0") for _, value in tiny)
+        self.add_rows(event, role, heading, fingerprints.tobytes(), padded)
 
-        `values` holds the bytes of the tiny ones, by their position.
-        """
-        text, hashes = self._text, fingerprints["hash"]
-        stored, size = memoryview(fingerprints.tobytes()), fingerprints.itemsize
-        if len(self._fingerprints) > _MOST_FINGERPRINTS:
-            self._fingerprints.clear()
-        rows = bytearray()
-        for index, ((name, layout), value) in enumerate(zip(tensors, hashes.tolist(), strict=True)):
-            known = self._fingerprints.get((value, layout))
-            if known is None:
-                row = self._add("fingerprints", stored[index * size : (index + 1) * size])
-                tiny = values.get(index) if values else None
-                kept = 0 if tiny is None else 1 + self._add("values", tiny.ljust(TINY_BYTES, b"\0"))
-                known = self._fingerprints[value, layout] = (row, kept)
-            rows += _TENSOR.pack(text(name), text(layout), *known)
-        names = "\0".join([name for name, _ in tensors]).encode(*TEXT_ENCODING)
-        digest = hashlib.blake2b(hashes.tobytes() + names, digest_size=8).digest()
-        columns = (len(tensors), self._add("tensors", rows), int.from_bytes(digest, "little"))
-        self._add(
-            "readings", _READING.pack(event, text(role), text(owner), text(replicas), *columns)
+    def add_rows(
+        self, event: int, role: str, heading: Heading, fingerprints: bytes, values: bytes
+    ) -> None:
+        """With a row of `fingerprints` for each tensor, and one of `values` for each tiny one."""
+        prepared: _Prepared | None = heading.prepared
+        if prepared is None or prepared.texts is not self._texts:
+            prepared = heading.prepared = _Prepared(heading, self._texts)
+        hashes = hashes_in(fingerprints)
+        segment, last_hashes, rows, rollup = prepared.last
+        if (packed := hashes.tobytes()) != last_hashes or segment != self._segments:
+            rows = self._store_fingerprints(prepared, hashes, fingerprints, values)
+            digest = blake2b(packed + prepared.names, digest_size=8).digest()
+            rollup = int.from_bytes(digest, "little")
+            prepared.last = (self._segments, packed, rows, rollup)
+        first, pending = self._next_row(_TENSORS), self._state[2]
+        pending[_TENSORS] += rows
+        pending[_READINGS] += _reading_row(
+            event, self._texts[role], *prepared.columns, first, rollup
         )
 
     def add_note(self, key: str, value: Any) -> None:
-        self._add("notes", _NOTE.pack(self._text(key), self._store_text(to_json(value))))
+        self._state[2][_NOTES] += _two_texts(self._texts[key], self._store_text(to_json(value)))
 
     def commit(self) -> None:
         """Hand everything added so far to the kernel, where it survives this process."""
-        state = self._state
-        if not any(state.pending):
-            return
-        if state.segment is None or not state.segment.fits(state.mark, state.pending):
-            state = self._next_segment()
-        assert state.segment is not None
-        mark = state.segment.append(state.mark, state.pending)
-        committed = tuple(
-            total + after - before
-            for total, after, before in zip(
-                state.committed, mark.rows, state.mark.rows, strict=True
-            )
-        )
-        self._state = _State(state.segment, state.segments, mark, committed, _no_rows())
+        segment, mark, pending = self._state
+        if any(pending):
+            while segment is None or (after := segment.append(mark, pending)) is None:
+                segment, mark, _ = self._next_segment()
+            self._state = (segment, after, _no_rows())
 
     def close(self) -> None:
         """Release the file. What is not committed is dropped."""
-        state = self._state
-        self._state = state._replace(segment=None, pending=_no_rows())
-        if state.segment is not None:
-            state.segment.close()
+        segment, mark, _ = self._state
+        self._state = (None, mark, _no_rows())
+        if segment is not None:
+            segment.close()
+
+    def _store_fingerprints(
+        self, prepared: _Prepared, hashes: memoryview, fingerprints: bytes, values: bytes
+    ) -> bytes:
+        """Those that are new. Returns the rows of `tensors`."""
+        stored, pending, size = self._stored, self._state[2], _FINGERPRINT_BYTES
+        if len(stored) > _MOST_FINGERPRINTS:
+            stored.clear()
+        row, ends = self._next_row(_FINGERPRINTS), []
+        new_rows, tiny = pending[_FINGERPRINTS], prepared.tiny
+        for position, key in enumerate(map(add, hashes, prepared.salts)):
+            if (end := stored.get(key)) is None:
+                value = 0
+                if position in tiny:
+                    pending[_VALUES] += values[tiny[position] : tiny[position] + TINY_BYTES]
+                    value = self._next_row(_VALUES)
+                new_rows += fingerprints[position * size : (position + 1) * size]
+                end = stored[key] = _two_rows(row, value)
+                row += 1
+            ends.append(end)
+        return b"".join(map(add, prepared.starts, ends))
 
     def _next_segment(self) -> _State:
-        old = self._state
-        self._fingerprints.clear()  # so that no later commit depends on an old segment's detail
-        growth = min(2**old.segments, self._most_growth)
+        old, (totals, _, _), pending = self._state
+        number = self._segments
+        self._stored.clear()  # so that no later commit depends on an old segment's detail
+        growth = min(2**number, self._most_growth)
         capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
-        for (name, dtype), chunk in zip(TABLES.items(), old.pending, strict=True):
-            capacity[name] = max(capacity[name], 2 * len(chunk) // dtype.itemsize)
-        segment = Segment(self._folder / f"{old.segments:06}.h5", capacity, old.committed)
-        self._state = old._replace(segment=segment, segments=old.segments + 1, mark=Mark())
-        if old.segment is not None:
-            old.segment.close()
+        for name, chunk, size in zip(TABLES, pending, _ROW_SIZES, strict=True):
+            capacity[name] = max(capacity[name], 2 * len(chunk) // size)
+        segment = Segment(self._folder / f"{number:06}.h5", capacity, totals)
+        self._segments, self._state = number + 1, (segment, (totals, *EMPTY[1:]), pending)
+        if old is not None:
+            old.close()
         return self._state
 
-    def _next_row(self, table: str) -> int:
-        index, state = _TABLE_INDEX[table], self._state
-        return state.committed[index] + len(state.pending[index]) // TABLES[table].itemsize
-
-    def _add(self, table: str, rows: bytes | bytearray | memoryview) -> int:
-        first = self._next_row(table)
-        self._state.pending[_TABLE_INDEX[table]].extend(rows)
-        return first
-
-    def _text(self, text: str) -> int:
-        row = self._texts.get(text)
-        if row is None:
-            if len(self._texts) > _MOST_TEXTS:
-                self._texts.clear()
-            row = self._texts[text] = self._store_text(text)
-        return row
+    def _next_row(self, table: int) -> int:
+        _, mark, pending = self._state
+        return mark[0][table] + len(pending[table]) // _ROW_SIZES[table]
 
     def _store_text(self, text: str) -> int:
-        data = text.encode(*TEXT_ENCODING)
-        return self._add("texts", _TEXT.pack(self._add("heap", data), len(data)))
+        data, pending = text.encode(*TEXT_ENCODING), self._state[2]
+        start, row = self._next_row(_HEAP), self._next_row(_TEXTS)
+        pending[_HEAP] += data
+        pending[_TEXTS] += _text_row(start, len(data))
+        return row
 
 
-def _no_rows() -> tuple[bytearray, ...]:
-    return tuple([bytearray() for _ in TABLES])
+def _no_rows() -> list[bytearray]:
+    return list(map(bytearray.copy, _NO_ROWS))

@@ -1,15 +1,17 @@
 """Backward passes: the loss, its graph, and each gradient before, as computed here, and after."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime import facts, graphs
+from ..runtime.listing import Entry, Listing, roster_of
 from ..runtime.patching import Observation, callback, intercept
-from ..runtime.pieces import Named, pieces, tensors_in
+from ..runtime.pieces import Named, tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.rng import sample_rng
+from ..runtime.rng import look_at_generators
 from ..runtime.samples import Sample, sample
 from ..runtime.weights import declare, gradients, read_changed_weights
 from ..torch_private import has_torch_dispatch, hook_accumulation_first, inside_autograd_engine
@@ -19,6 +21,21 @@ _STEPS_WITH_GRAPHS, _MOST_GRAPHS = 3, 16
 
 def install(recorder: Recorder) -> None:
     intercept(recorder, torch.autograd, "backward", _Backward(recorder).observe)
+
+
+class _Parameters:
+    """For probes that run inside a backward, so that none walks the models again."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.listing = listing
+
+    @cached_property
+    def by_identity(self) -> dict[int, Named]:
+        return {id(named.tensor): named for named in self.listing}
+
+    @cached_property
+    def entries(self) -> dict[int, Entry]:
+        return dict(zip(map(id, self.listing.tensors), self.listing.roster.entries, strict=True))
 
 
 class _Backward:
@@ -44,11 +61,12 @@ class _Backward:
                 recorder.backward = None
                 catalog.generation += 1
                 local, self._local = self._local, {}
-                in_order = [each for key in span.state for each in local.get(key, ())]
-                recorder.add_samples(span.seq, Role.LOCAL_GRADIENT, in_order)
+                if local:
+                    in_order = [each for key in span.state.entries for each in local.get(key, ())]
+                    recorder.add_samples(span.seq, Role.LOCAL_GRADIENT, in_order)
                 span.state = None
             span.read(Role.GRADIENT, gradients(catalog.all_parameters()))
-            recorder.add_samples(span.seq, Role.RNG_AFTER, sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
             recorder.counter.backward()
 
     def _begin(self, span: Span) -> None:
@@ -57,13 +75,12 @@ class _Backward:
             if model.is_unseen:
                 read_changed_weights(recorder, span.seq, model, grad=True)
         parameters = catalog.all_parameters()
-        carried = list(gradients(parameters))
+        carried = gradients(parameters)
         span.read(Role.CARRIED_GRADIENT, carried)
         recorder.carries_gradients |= bool(carried) and self._step != recorder.step
         self._step = recorder.step
-        recorder.add_samples(span.seq, Role.RNG_BEFORE, sample_rng())
-        # For probes that run inside this backward, so that none walks the models again.
-        span.state = {id(named.tensor): named for named in parameters}
+        recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
+        span.state = _Parameters(parameters)
         if facts.has_process_group() and torch.distributed.get_world_size() > 1:
             self._watch_local_gradients(parameters)
         recorder.backward = span
@@ -81,15 +98,18 @@ class _Backward:
         known = {id(named.tensor): named for named in catalog.all_parameters()}
         recorder.event(Kind.GRAPH, details={"nodes": graphs.describe(nodes, known)})
 
-    def _watch_local_gradients(self, parameters: list[Named]) -> None:
+    def _watch_local_gradients(self, parameters: Listing) -> None:
         """A reduction spreads one rank's bad gradient to all, so look before it."""
-        for _, tensor, *_ in parameters:
+        for tensor in parameters.tensors:
             # FSDP2 calls a DTensor's hooks only after its reduction.
-            is_plain = not torch.nn.parameter.is_lazy(tensor) and not has_torch_dispatch(tensor)
+            is_plain = type(tensor) is torch.nn.Parameter or not (
+                torch.nn.parameter.is_lazy(tensor) or has_torch_dispatch(tensor)
+            )
             if tensor.requires_grad and tensor.is_leaf and is_plain:
                 hook_accumulation_first(tensor, self._hook)
 
     def _accumulated(self, parameter: torch.Tensor) -> None:
-        backward = self._recorder.backward
-        if backward and not self._recorder.pauses and (named := backward.state.get(id(parameter))):
-            self._local[id(parameter)] = sample(pieces(gradients([named])))
+        backward, key = self._recorder.backward, id(parameter)
+        entry = backward and not self._recorder.pauses and backward.state.entries.get(key)
+        if entry and (gradient := parameter.grad) is not None:
+            _, self._local[key] = sample(Listing(roster_of((entry,)), [gradient], [parameter]))

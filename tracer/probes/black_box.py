@@ -4,10 +4,11 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ..format.bundle import Purpose
+from ..format.fingerprint import has_nonfinite
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime.host import comes_from_signal_handler
+from ..runtime.listing import Listing
 from ..runtime.parcels import Parcel
-from ..runtime.pieces import Named
 from ..runtime.recorder import Recorder
 from ..runtime.rng import generator_states
 from ..runtime.samples import Sample
@@ -48,7 +49,7 @@ class _BlackBox:
         self._watched: deque[_Watched] = deque()
         self._has_seen_nonfinite = False
 
-    def notice(self, event: int, role: Role, tensors: list[Named], samples: list[Sample]) -> None:
+    def notice(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
         recorder = self._recorder
         if role is Role.BATCH or (role is Role.INPUT and self._stands_for_a_batch()):
             self._hold(event, role, tensors)
@@ -61,7 +62,7 @@ class _BlackBox:
             _has_arrived(item.parcel)
         while self._watched and all(map(_has_arrived, self._watched[0].samples)):
             step, cause, samples = self._watched.popleft()
-            if any(each.pending.result()["nonfinite"].any() for each in samples):
+            if any(has_nonfinite(each.result()[0]) for each in samples):
                 self._has_seen_nonfinite = True
                 self._watched.clear()
                 self._write(step, cause)
@@ -84,7 +85,7 @@ class _BlackBox:
             spans and spans[-1].subject
         )
 
-    def _hold(self, event: int, role: Role, tensors: list[Named]) -> None:
+    def _hold(self, event: int, role: Role, tensors: Listing) -> None:
         parcel = Parcel()
         described = parcel.add(tensors, event, role)
         is_small = parcel.size <= _LARGEST_COPY

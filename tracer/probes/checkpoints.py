@@ -19,7 +19,7 @@ from ..fingerprint.tensors import is_readable
 from ..format.vocabulary import Kind, Role
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, intercept_outermost, intercept_subclasses
-from ..runtime.pieces import Named, pieces
+from ..runtime.pieces import Named
 from ..runtime.recorder import Recorder
 from ..runtime.samples import sample
 from ..runtime.stacks import Stack, current_stack
@@ -116,7 +116,7 @@ class _Modules:
         details["unexpected_shapes"] = [_shape(given.get(key)) for key in details["unexpected"]]
         details |= self._place_among_loads(module, is_partial=bool(details["missing"]))
         own = self._recorder.catalog.unwrap(module).named_parameters()
-        loaded = sample(pieces(Named(name, tensor) for name, tensor in own))
+        _, loaded = sample(Named(name, tensor) for name, tensor in own)
         link = take.event if (take := self._takes.get(state_dict)) else None
         self._recorder.remark(
             Kind.LOAD_STATE, subject, details, link=link, read=(Role.LOADED, loaded)

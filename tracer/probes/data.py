@@ -18,7 +18,7 @@ from ..runtime.marks import Pass
 from ..runtime.patching import Observation, intercept, remember_origins
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.rng import sample_rng
+from ..runtime.rng import look_at_generators
 from ..torch_private import (
     LOADER_ITERATOR,
     NEXT_INDEX,
@@ -98,7 +98,7 @@ class _Loaders:
             recorder.marks.visit(current.marked, "first")
         recorder.before_computing()
         with recorder.span(Kind.BATCH, current.loader) as span:
-            recorder.add_samples(span.seq, Role.RNG_BEFORE, [] if recorder.pauses else sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
                 with _measuring(iterator, span, wanted=current.batches < _BATCHES_MEASURED):
@@ -106,7 +106,7 @@ class _Loaders:
             finally:
                 thread.in_loader = was_in_loader
             span.read(Role.BATCH, tensors_in(batch))
-            recorder.add_samples(span.seq, Role.RNG_AFTER, [] if recorder.pauses else sample_rng())
+            recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
             indices = current.ordered.popleft() if current.ordered else None
             if isinstance(indices, list):
                 span.outcome["samples"] = len(indices)

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..format.bundle import Purpose
 from ..format.vocabulary import Role
+from ..runtime.listing import Listing
 from ..runtime.parcels import Parcel
-from ..runtime.pieces import Named
 from ..runtime.recorder import Recorder
 
 _LARGEST_FILE = 256 << 20
@@ -43,8 +43,8 @@ class _Keeper:
         self._tensors: list[dict[str, Any]] = []
         self._step = 0
 
-    def keep(self, event: int, role: Role, tensors: list[Named], _samples: object) -> None:
-        if _KEPT_AS.get(role) in self._recorder.kept:
+    def keep(self, event: int, role: Role, tensors: Listing, _samples: object) -> None:
+        if self._recorder.kept and _KEPT_AS.get(role) in self._recorder.kept:
             added = self._parcel.add(tensors, event, role)
             self._parcel.copy()
             self._tensors += [{"event": event, "role": role, **each} for each in added]

@@ -16,8 +16,7 @@ from ..runtime.modes import Modes
 from ..runtime.patching import Observation, observed
 from ..runtime.pieces import Named, pieces, tensors_in
 from ..runtime.recorder import Recorder, Span
-from ..runtime.rng import all_generator_hashes, generator_hashes, generator_states
-from ..runtime.samples import sample_of_hashes
+from ..runtime.rng import Generators, generator_hashes, generator_states, look_at_generators
 from ..runtime.submodules import observe_submodule
 from ..runtime.weights import declare, read_changed_weights
 from ..torch_private import (
@@ -96,14 +95,14 @@ class _Forward:
                         output = yield from self._watch_training(module, details)
                     self._read_after(span, output)
                     after = self._read_generators(span, Role.RNG_AFTER)
-                    recorder.marks.after_forward(recorder.step, before, after)
+                    recorder.marks.after_forward(recorder.step, before.hashes, after)
             finally:
                 thread.module, thread.called = "", None
 
-    def _read_generators(self, span: Span, role: Role) -> dict[str, int]:
-        hashes = all_generator_hashes()
-        self._recorder.add_samples(span.seq, role, [sample_of_hashes(hashes)])
-        return hashes
+    def _read_generators(self, span: Span, role: Role) -> Generators:
+        generators = look_at_generators()
+        self._recorder.add_samples(span.seq, role, generators.samples)
+        return generators
 
     def _read_before(self, span: Span, models: list[Model], inputs: list[Named]) -> None:
         recorder, grad = self._recorder, torch.is_grad_enabled()

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..format.vocabulary import Kind
 from ..runtime.patching import Observation, intercept_subclasses, remember_origin
 from ..runtime.recorder import Recorder
-from ..runtime.updates import hyperparameters
+from ..runtime.updates import plain
 
 
 def install(recorder: Recorder) -> None:
@@ -36,7 +36,8 @@ def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> O
     with recorder.span(Kind.SCHEDULER_STEP, label, details) as span:
         yield
         span.outcome["position"] = _position(scheduler)
-        span.outcome["lr"] = [group.get("lr") for group in hyperparameters(scheduler.optimizer)]
+        groups = getattr(scheduler.optimizer, "param_groups", ())
+        span.outcome["lr"] = [plain(group.get("lr")) for group in groups]
 
 
 def _position(scheduler: Any) -> float | None:

@@ -10,7 +10,7 @@ from ..format.vocabulary import Kind, Role
 from ..launch.imports import when_imported
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
-from ..runtime.rng import sample_rng
+from ..runtime.rng import look_at_generators
 
 
 def install(recorder: Recorder) -> None:
@@ -33,4 +33,5 @@ def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> O
         seed = next(iter([*args, *kwargs.values()]), None)
         yield
         details = {"seed": seed if type(seed) is int else None}
-        recorder.remark(Kind.SEED, generator, details, read=(Role.RNG_AFTER, sample_rng()))
+        after = look_at_generators().samples
+        recorder.remark(Kind.SEED, generator, details, read=(Role.RNG_AFTER, after))

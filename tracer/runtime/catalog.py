@@ -1,20 +1,29 @@
 """Knows which model each module belongs to, and what the user calls each of its tensors.
 
 Only modules are referenced, weakly. A weak reference to a parameter would make
-`torch.utils.swap_tensors` fail, so tensors are found by walking the modules each time.
+`torch.utils.swap_tensors` fail, so tensors are fetched from the modules each time.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
 from torch.nn import Module
 
-from ..torch_private import WRAPPED_MODULE_ATTRIBUTES, children, own_buffers, own_parameters
+from ..torch_private import (
+    BUFFERS,
+    PARAMETERS,
+    WRAPPED_MODULE_ATTRIBUTES,
+    children,
+    children_by_name,
+    own_parameters,
+)
 from .identity import IdentityMap, Labels
-from .pieces import Named
+from .listing import Listing
+from .outlines import Outline, Place
+
+_WRAPPING_NAMES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), "module")
 
 
 @dataclass(eq=False)
@@ -25,6 +34,7 @@ class Model:
     nested: list["Model"] = field(default_factory=list)  # inside it, but known earlier
     read_at: dict[bool, int] = field(default_factory=dict)  # grad mode -> `Catalog.generation`
     is_unseen: bool = False  # it is trained, but its calls are hidden from us
+    outline: Outline | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,9 @@ class Replication:
 
     replicas: str
     excepted: frozenset[str] = frozenset()  # names within that module
+
+
+_NO_PROMISE = Replication("")
 
 
 @dataclass(eq=False)
@@ -49,6 +62,7 @@ class Catalog:
         self.wrapper_classes: list[type] = []  # those that keep the user's model in `.module`
         self.generation = 0  # goes up whenever weights may have been changed by training
         self.structure = 0  # goes up whenever a module gets a child
+        self._claims = 0  # goes up whenever a model or a promise comes or goes
         self._labels = labels
         self._nodes: IdentityMap[Module, _Node] = IdentityMap()
         self._models: list[Model] = []
@@ -66,12 +80,15 @@ class Catalog:
     def forget_models(self) -> None:
         """What holds what, and who replicates it, stays known."""
         self._models = []
+        self._claims += 1
         for _, node in self._nodes.items():
             node.model = None
 
     def models(self) -> list[Model]:
-        self._models = [model for model in self._models if model.root() is not None]
-        return self._models
+        living = [model for model in self._models if model.root() is not None]
+        self._claims += len(living) != len(self._models)
+        self._models = living
+        return living
 
     def known_place(self, module: Module) -> tuple[Model | None, str]:
         node = self._nodes.get(module)
@@ -109,6 +126,7 @@ class Catalog:
 
     def promise(self, module: Module, replication: Replication | None) -> None:
         self._node(self.unwrap(module)).replication = replication
+        self._claims += 1
 
     def adopt_owners(self, parameters: set[int]) -> None:
         """Find the models of parameters, given by id, whose modules have not been called."""
@@ -116,29 +134,32 @@ class Catalog:
             if any(id(tensor) in parameters for _, tensor in own_parameters(module)):
                 self.place(module)
 
-    def parameters(self, model: Model) -> list[Named]:
-        return self._collect(model, own_parameters)
+    def parameters(self, model: Model) -> Listing:
+        return self._collect(model, PARAMETERS)
 
-    def buffers(self, model: Model) -> list[Named]:
-        """Nobody promises that they are equal across ranks at all times."""
-        return [named._replace(replicas="") for named in self._collect(model, own_buffers)]
+    def buffers(self, model: Model) -> Listing:
+        return self._collect(model, BUFFERS)
 
     def ties(self, model: Model) -> list[list[str]]:
         """The names of each parameter that has several."""
         names: dict[int, list[str]] = {}
-        for module, prefix, _, _ in self._walk(model):
+        for module, (prefix, *_) in self._walk(model):
             for name, tensor in own_parameters(module):
                 if tensor is not None:
                     names.setdefault(id(tensor), []).append(prefix + name)
         return [each for each in names.values() if len(each) > 1]
 
-    def all_parameters(self) -> list[Named]:
-        return [named for model in self.models() for named in self.parameters(model)]
+    def all_parameters(self) -> Listing:
+        return Listing.joined([self.parameters(model) for model in self.models()])
+
+    def all_buffers(self) -> Listing:
+        return Listing.joined([self.buffers(model) for model in self.models()])
 
     def unwrap(self, module: Module) -> Module:
-        for name, child in children(module):
-            if child is not None and self._is_wrapping(module, name):
-                return self.unwrap(child)
+        table = children_by_name(module)
+        for name in _WRAPPING_NAMES:
+            if name in table and table[name] is not None and self._is_wrapping(module, name):
+                return self.unwrap(table[name])
         return module
 
     def _is_wrapping(self, module: Module, name: str) -> bool:
@@ -173,24 +194,21 @@ class Catalog:
             self._labels.fresh(type(root).__name__), weakref.ref(root), self._node(root).born
         )
         self._models.append(model)
+        self._claims += 1
         self.parameters(model)
         return model
 
-    def _collect(
-        self, model: Model, own: Callable[[Module], Iterable[tuple[str, torch.Tensor | None]]]
-    ) -> list[Named]:
-        found: dict[int, Named] = {}  # a tied tensor goes by its first name, as in torch
-        for module, prefix, replication, start in self._walk(model):
-            for name, tensor in own(module):
-                if tensor is not None and id(tensor) not in found:
-                    name = prefix + name
-                    promised = replication and name[start:] not in replication.excepted
-                    replicas = replication.replicas if replication and promised else ""
-                    found[id(tensor)] = Named(name, tensor, model.label, replicas)
-        return list(found.values())
+    def _collect(self, model: Model, table: str) -> Listing:
+        outline = model.outline
+        modules = outline.modules(self._claims, self.structure) if outline else None
+        if outline is None or modules is None:
+            walked = list(self._walk(model))
+            modules = [module for module, _ in walked]
+            outline = model.outline = Outline(model.label, walked, self._claims, self.structure)
+        return outline.tensors(modules, table)
 
-    def _walk(self, model: Model) -> Iterator[tuple[Module, str, Replication | None, int]]:
-        """Claim and yield each module, its prefix, its promise, and that one's prefix length."""
+    def _walk(self, model: Model) -> Iterator[tuple[Module, Place]]:
+        """Claim and yield each module."""
         root, seen = model.root(), set()
         model.nested = []
         pending: list[tuple[Module, str, Replication | None, int]] = []
@@ -209,7 +227,8 @@ class Catalog:
             node.model, node.path = model, prefix[:-1]
             if node.replication:
                 replication, start = node.replication, len(prefix)
-            yield module, prefix, replication, start
+            promise = replication or _NO_PROMISE
+            yield module, Place(prefix, promise.replicas, promise.excepted, start)
             for name, child in reversed(list(children(module))):
                 if child is not None:
                     inner = prefix if self._is_wrapping(module, name) else f"{prefix}{name}."

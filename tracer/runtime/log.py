@@ -1,6 +1,7 @@
 """One process's trace: opened at its first event, shared by its threads."""
 
 import functools
+import marshal
 import os
 import socket
 import threading
@@ -9,25 +10,22 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ..format.launch import Launch
+from ..format.schema import NO_EVENT
 from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
 from . import facts
 from .host import comes_from_signal_handler
-from .samples import Sample
+from .samples import Sample, merged
 from .stacks import Stack, read_source
 
 _DRAIN_SECONDS = 10
-
-
-class _Reading(NamedTuple):
-    event: int
-    role: str
-    samples: Sequence[Sample]  # all of one owner and one set of replicas
+_Reading = tuple[int, str, Sequence[Sample]]  # event, role, and samples of one owner and replicas
+_STALL, _EXIT = Kind.STALL, Kind.EXIT
+_MOST_DETAILS, _LONGEST_REMEMBERED = 4096, 1024
+_details: dict[bytes, str] = {}
 
 
 class Log:
@@ -49,15 +47,27 @@ class Log:
         if launch:
             self._writer.add_note(Note.LAUNCH, asdict(launch))
 
-    def event(self, kind: str, phase: Phase, details: Any, stack: Stack, **columns: Any) -> int:
-        text = to_json(details) if details else ""
+    def event(
+        self,
+        kind: str,
+        phase: Phase,
+        details: Any,
+        stack: Stack,
+        step: int,
+        thread: int,
+        parent: int = NO_EVENT,
+        link: int = NO_EVENT,
+        subject: str = "",
+    ) -> int:
+        text = _details_text(details) if details else ""
         with self._lock:
-            frames, now = self._stack_text(stack), time.time_ns()
-            if kind != Kind.STALL:
-                self.last_event_ns, self.last_step = now, columns["step"]
-            self.has_exited |= kind == Kind.EXIT
+            frames, now = self._stack_text(stack) if stack else "", time.time_ns()
+            if kind is not _STALL:
+                self.last_event_ns, self.last_step = now, step
+            if kind is _EXIT:
+                self.has_exited = True
             return self._writer.add_event(
-                kind, phase, time_ns=now, details=text, stack=frames, **columns
+                kind, phase, now, step, thread, parent, link, subject, text, frames
             )
 
     def note(self, key: str, value: Any) -> None:
@@ -65,10 +75,13 @@ class Log:
             self._writer.add_note(key, value)
 
     def readings(self, event: int, role: str, samples: Sequence[Sample]) -> None:
+        if len(samples) == 1:
+            self._unfinished.append((event, role, samples))
+            return
         groups: dict[tuple[str, str], list[Sample]] = {}
         for sample in samples:
-            groups.setdefault((sample.owner, sample.replicas), []).append(sample)
-        self._unfinished.extend(_Reading(event, role, group) for group in groups.values())
+            groups.setdefault((sample.heading.owner, sample.heading.replicas), []).append(sample)
+        self._unfinished.extend((event, role, group) for group in groups.values())
 
     def commit(self, *, ask_devices: bool = True) -> None:
         with self._lock:
@@ -76,8 +89,10 @@ class Log:
                 return
             if not self._rank_is_final and facts.has_process_group():
                 self._note_rank()
-            while ask_devices and self._next_is_ready():
-                self._add_reading(*self._unfinished.popleft())
+            while self._unfinished and ask_devices and self._next_is_ready():
+                event, role, samples = self._unfinished.popleft()
+                sample = samples[0] if len(samples) == 1 else merged(samples)
+                self._writer.add_rows(event, role, sample.heading, *sample.result())
             self._writer.commit()
 
     def drain(self) -> bool:
@@ -98,7 +113,8 @@ class Log:
 
     def _next_is_ready(self) -> bool:
         try:
-            return bool(self._unfinished) and all(s.ready() for s in self._unfinished[0].samples)
+            samples = self._unfinished[0][2]
+            return (len(samples) == 1 and samples[0].is_here) or all(s.ready() for s in samples)
         except RuntimeError as error:
             if comes_from_signal_handler(error):
                 raise
@@ -106,17 +122,6 @@ class Log:
             self._device_failed = True
             self._unfinished.popleft()
             return False
-
-    def _add_reading(self, event: int, role: str, samples: Sequence[Sample]) -> None:
-        tensors: list[tuple[str, str]] = []
-        values: dict[int, bytes] = {}
-        for sample in samples:
-            values |= {len(tensors) + at: data for at, data in sample.values().items()}
-            tensors += sample.tensors
-        rows = [sample.pending.result() for sample in samples]
-        merged = rows[0] if len(rows) == 1 else np.concatenate(rows)
-        owner, replicas = samples[0].owner, samples[0].replicas
-        self._writer.add_reading(event, role, tensors, merged, owner, replicas, values)
 
     def _note_rank(self) -> None:
         identity = facts.rank_facts()
@@ -130,4 +135,19 @@ class Log:
                 self._sources.add(file)
                 if source := read_source(file):
                     self._writer.add_note(Note.SOURCE + file, source)
-        return to_json(stack) if stack else ""
+        return to_json(stack)
+
+
+def _details_text(details: Any) -> str:
+    """Most repeat, and marshalling tells that several times sooner than JSON is written."""
+    try:
+        key = marshal.dumps(details, 2)  # later versions depend on reference counts
+    except ValueError:  # a subclass of a plain type
+        return to_json(details)
+    if (text := _details.get(key)) is None:
+        if len(_details) > _MOST_DETAILS:
+            _details.clear()
+        text = to_json(details)
+        if len(key) <= _LONGEST_REMEMBERED:
+            _details[key] = text
+    return text

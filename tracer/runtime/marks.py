@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..format.vocabulary import forward_place
-from .rng import generator_states
+from .rng import Generators, generator_states
 
 _MOST_FORWARDS, _MOST_PASS_POINTS, _MOST_STREAMS = 4, 4, 8
 
@@ -44,13 +44,13 @@ class Marks:
         self._step, self._index = step, self._index + 1 if step == self._step else 1
         return forward_place(step, self._index)
 
-    def after_forward(self, step: int, before: dict[str, int], after: dict[str, int]) -> None:
-        """With the generators' hashes around it."""
+    def after_forward(self, step: int, before: dict[str, int], after: Generators) -> None:
+        """`before` holds the generators' hashes."""
         place = self.name_forward(step)
-        if before != after:
+        if before != after.hashes:
             if self._last and self._last[1] != before:
                 self._forwards.append(self._last[0])
-            self._last = (place, generator_states()), after
+            self._last = (place, after.states), after.hashes
 
     def begin_pass(
         self, stream: str, generators: Sequence[torch.Generator], iterator: object, sampler: object

@@ -38,22 +38,28 @@ class Named(NamedTuple):
         return _layout(self.tensor.dtype, self.tensor.shape, self.placement)
 
 
-# Adapters add to this. Each returns what this rank holds of a tensor of its framework, under the
-# user's names, and None for any other tensor.
-piece_finders: list[Callable[[Named], list[Named] | None]] = []
+# Adapters add to these. Each returns what this rank holds of a tensor of its framework, under the
+# user's names, and None for any other tensor. The first kind is asked about every tensor, which
+# slows every reading, and the second only about subclasses.
+Finder = Callable[[Named], list[Named] | None]
+piece_finders: list[Finder] = []
+subclass_finders: list[Finder] = []
 
 
 def pieces(tensors: Iterable[Named]) -> list[Named]:
     """Plain local tensors. Those that have no values on this rank are left out."""
-    found = []
+    return [part for part in located(tensors) if is_readable(part.tensor)]
+
+
+def located(tensors: Iterable[Named]) -> list[Named]:
+    found, finders = [], subclass_finders + piece_finders
     for named in tensors:
-        parts = None
-        for find in piece_finders if named.placement is None else ():
+        for find in finders if named.placement is None else ():
             if (parts := find(named)) is not None:
+                found += parts
                 break
-        found += [
-            part for part in ([named] if parts is None else parts) if is_readable(part.tensor)
-        ]
+        else:
+            found.append(named)
     return found
 
 
@@ -65,6 +71,8 @@ def replica_set(ranks: Iterable[int]) -> str:
 
 def tensors_in(value: Any, name: str = "", most: int = _MOST_TENSORS) -> list[Named]:
     """The tensors in nested lists, dicts and dataclasses, named by their path: `0`, `batch.ids`."""
+    if type(value) is torch.Tensor:
+        return [Named(name or "0", value)]
     return list(islice(_search(value, name, _DEEPEST, 4 * most), most))
 
 

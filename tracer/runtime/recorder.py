@@ -25,9 +25,10 @@ from .catalog import Catalog
 from .counting import StepCounter
 from .host import comes_from_signal_handler
 from .identity import IdentityMap, Labels
+from .listing import Listing
 from .log import Log
 from .marks import Marks
-from .pieces import Named, pieces
+from .pieces import Named
 from .samples import Sample, sample
 from .stacks import Stack, current_stack
 from .watching import OpCall, OpWatcher
@@ -92,7 +93,7 @@ class Recorder:
         self.on_start: list[Callable[[], object]] = []  # a trace has been opened
         self.before_training: list[Callable[[], None]] = []  # each pass, batch or forward
         self.on_computing: list[Callable[[], None]] = []  # a batch or a forward is about to begin
-        self.on_read: list[Callable[[int, Role, list[Named], list[Sample]], None]] = []
+        self.on_read: list[Callable[[int, Role, Listing, list[Sample]], None]] = []
         self.on_step: list[Callable[[], None]] = []  # a step has ended, and no call is open
         self.on_deepen: list[Callable[[], None]] = []
         self.on_exception: list[Callable[[BaseException], None]] = []
@@ -276,26 +277,21 @@ class Recorder:
         link: int = NO_EVENT,
     ) -> int:
         thread, parent = self.thread, self.innermost()
-        if thread.number is None:
-            thread.number, self._threads = min(self._threads, 0xFFFF), self._threads + 1
+        if (number := thread.number) is None:
+            number = thread.number = min(self._threads, 0xFFFF)
+            self._threads += 1
         self.counts[kind, phase] += 1
         if self.is_muted:
             return NO_EVENT
-        return self.log.event(
-            kind,
-            phase,
-            details,
-            stack,
-            step=self.step,
-            thread=thread.number,
-            parent=parent.seq if parent else NO_EVENT,
-            link=link,
-            subject=subject,
-        )
+        caller = parent.seq if parent else NO_EVENT
+        log = self._log or self.log
+        return log.event(kind, phase, details, stack, self.step, number, caller, link, subject)
 
     def read(self, event: int, role: Role, tensors: Iterable[Named]) -> None:
-        if not self.pauses and (found := pieces(tensors)):
-            samples = sample(found)
+        if self.pauses or not tensors:
+            return
+        found, samples = sample(tensors)
+        if samples:
             self.log.readings(event, role, samples)
             for task in self.on_read:
                 task(event, role, found, samples)

@@ -1,42 +1,110 @@
-"""The state of the global random number generators."""
+"""The state of the global random number generators.
+
+It is asked for several times in a step, and seldom changes in between. So each generator is first
+compared with what it was, which costs far less than to unpack and hash it.
+"""
 
 import ctypes
 import hashlib
 import random
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .samples import Sample, sample_of_hashes
 
-
-def sample_rng() -> list[Sample]:
-    """One hash for each generator."""
-    return [sample_of_hashes(all_generator_hashes())]
+_TWISTER_BYTES = 624 * 4
 
 
-def all_generator_hashes() -> dict[str, int]:
-    hashes = generator_hashes()
-    hashes["python"] = hash(random.getstate()[1]) % 2**64  # a tuple of integers: no salt
-    if numpy := _numpy_state():
-        parts = numpy["state"].values()
-        hashes["numpy"] = _hash(
-            b"".join(p.tobytes() if hasattr(p, "tobytes") else b"%d" % p for p in parts)
-        )
-    return hashes
+class _Seen(NamedTuple):
+    memory: object
+    state: Any
+    hash: int
+
+
+class Generators(NamedTuple):
+    """At one moment. Nobody may change these dictionaries or what they hold."""
+
+    states: dict[str, Any]
+    hashes: dict[str, int]
+    samples: list[Sample]
+
+
+class _Twister:
+    """Python's or NumPy's. Their state lies within the objects, as plain C fields."""
+
+    def __init__(
+        self, holders: tuple[Any, ...], unpack: Callable[[], Any], digest: Callable[[Any], int]
+    ) -> None:
+        self.holders, self._unpack, self._digest = holders, unpack, digest
+        fields = [_fields_of(holder) for holder in holders]
+        # Another kind of bit generator is unpacked each time.
+        is_twister = type(holders[0]).__name__ in ("Random", "MT19937")
+        self._fields = fields if is_twister and len(fields[0]) > _TWISTER_BYTES else None
+        self._seen = _Seen(None, None, 0)
+
+    def look(self, other: object = None) -> _Seen:
+        """`other` is a part of the state that lies elsewhere."""
+        seen, memory = self._seen, self._fields and (b"".join(self._fields), other)
+        if not memory or memory != seen.memory:
+            state = self._unpack()
+            seen = self._seen = _Seen(memory, state, self._digest(state))
+        return seen
+
+
+def _fields_of(thing: object) -> memoryview:
+    start = object.__basicsize__  # past the reference count
+    fields = ctypes.c_char * (type(thing).__basicsize__ - start)
+    return memoryview(fields.from_address(id(thing) + start))
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self._random: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        # A tuple of integers is hashed without salt.
+        self._python = _Twister((self._random,), random.getstate, lambda s: hash(s[1]) % 2**64)
+        self._numpy: _Twister | None = None
+        self._last: tuple[dict[str, int], list[Sample]] = ({}, [])
+
+    def look(self) -> Generators:
+        states: dict[str, Any] = {n: each.get_state() for n, each in _global_generators().items()}
+        hashes = {name: _torch_hash(name, state) for name, state in states.items()}
+        _, states["python"], hashes["python"] = self._python.look(self._random.gauss_next)
+        states["numpy"] = None
+        if numpy := self._numpy_twister():
+            _, states["numpy"], hashes["numpy"] = numpy.look()
+        last, samples = self._last
+        if hashes != last:
+            samples = [sample_of_hashes(hashes)]
+            self._last = (hashes, samples)
+        return Generators(states, hashes, samples)
+
+    def _numpy_twister(self) -> _Twister | None:
+        module = sys.modules.get("numpy.random")
+        if (get_bit_generator := getattr(module, "get_bit_generator", None)) is None:
+            return None
+        if self._numpy is None or self._numpy.holders[0] is not get_bit_generator():
+            get_state: Any = np.random.get_state
+            holders = (get_bit_generator(), vars(np.random.mtrand)["_rand"])
+            self._numpy = _Twister(holders, lambda: get_state(legacy=False), _numpy_hash)
+        return self._numpy
+
+
+look_at_generators = _Watcher().look
+_torch_hashes: dict[str, tuple[bytes, int]] = {}
 
 
 def generator_hashes(generators: Mapping[str, torch.Generator] | None = None) -> dict[str, int]:
     """By default of torch's global ones."""
-    states = _torch_states(generators).items()
-    return {name: _hash(ctypes.string_at(s.data_ptr(), s.numel())) for name, s in states}
+    found = (generators or _global_generators()).items()
+    return {name: _torch_hash(name, each.get_state()) for name, each in found}
 
 
 def generator_states() -> dict[str, Any]:
-    return {**_torch_states(), "python": random.getstate(), "numpy": _numpy_state()}
+    return look_at_generators().states
 
 
 def own_generator_state(value: Any) -> Any:
@@ -51,11 +119,6 @@ def own_generator_state(value: Any) -> Any:
     return value.bit_generator.state if numpy and kind is np.random.Generator else None
 
 
-def _torch_states(own: Mapping[str, torch.Generator] | None = None) -> dict[str, torch.Tensor]:
-    """On the host, also for a GPU."""
-    return {name: each.get_state() for name, each in (own or _global_generators()).items()}
-
-
 def _global_generators() -> dict[str, torch.Generator]:
     generators = {"torch": torch.default_generator}
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
@@ -66,9 +129,18 @@ def _global_generators() -> dict[str, torch.Generator]:
     return generators
 
 
-def _numpy_state() -> dict[str, Any] | None:
-    get_state = getattr(sys.modules.get("numpy.random"), "get_state", None)
-    return get_state(legacy=False) if get_state else None
+def _torch_hash(name: str, state: torch.Tensor) -> int:
+    """A state is on the host, also a GPU's."""
+    data = ctypes.string_at(state.data_ptr(), state.numel())
+    known = _torch_hashes.get(name)
+    if known is None or known[0] != data:
+        known = _torch_hashes[name] = (data, _hash(data))
+    return known[1]
+
+
+def _numpy_hash(state: dict[str, Any]) -> int:
+    parts = state["state"].values()
+    return _hash(b"".join(p.tobytes() if hasattr(p, "tobytes") else b"%d" % p for p in parts))
 
 
 def _hash(data: bytes) -> int:

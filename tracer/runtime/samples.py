@@ -1,71 +1,139 @@
 """Takes fingerprints, and the values of tiny tensors, without waiting for a device."""
 
-import ctypes
-from collections.abc import Mapping, Sequence
+import functools
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from ..fingerprint.tensors import Pending, fingerprint
+from ..fingerprint.host import is_tiny
+from ..fingerprint.placement import Placement
+from ..fingerprint.plans import Plan, signature_of, suits_a_plan
+from ..fingerprint.readable import PLAIN_TYPES
+from ..fingerprint.tensors import Pending, fingerprint, is_readable
 from ..format.fingerprint import FINGERPRINT
+from ..format.heading import Heading
 from ..format.schema import TINY_BYTES
 from ..torch_private import MetadataUnobserved
 from .copies import Copies, is_copyable
-from .pieces import Named, Scattered
+from .listing import Listing
+from .memo import Memo
+from .pieces import Named, Scattered, located, piece_finders
+
+_row_of_hash = struct.Struct(f"<Q{FINGERPRINT.itemsize - 8}x").pack
 
 
-class Sample(NamedTuple):
-    """Fingerprints on their way. It holds none of the user's tensors."""
+class Sample:
+    """Fingerprints on their way, all of one owner and one set of replicas. It holds no tensor."""
 
-    owner: str
-    replicas: str
-    tensors: list[tuple[str, str]]  # name and layout
-    pending: Pending
-    tiny: dict[int, bytes]  # by position
-    late: tuple[list[int], Copies] | None = None  # tiny ones that a device has yet to send
+    __slots__ = ("_rows", "_values", "heading", "is_here")
+
+    def __init__(self, heading: Heading, rows: bytes | Pending, values: bytes | Copies) -> None:
+        self.heading, self._rows, self._values = heading, rows, values
+        self.is_here = type(rows) is bytes and type(values) is bytes  # no device need be asked
 
     def ready(self) -> bool:
-        return self.pending.ready() and (self.late is None or self.late[1].ready())
+        parts = (self._rows, self._values)
+        return self.is_here or all(isinstance(part, bytes) or part.ready() for part in parts)
 
-    def values(self) -> dict[int, bytes]:
-        if self.late is None:
-            return self.tiny
-        return self.tiny | dict(zip(self.late[0], map(bytes, self.late[1].buffers()), strict=True))
+    def result(self) -> tuple[bytes, bytes]:
+        """Once it is `ready`: the rows of the tables `fingerprints` and `values`."""
+        rows, values = self._rows, self._values
+        if not isinstance(rows, bytes):
+            rows = self._rows = rows.result().tobytes()
+        if not isinstance(values, bytes):
+            padded = (bytes(each).ljust(TINY_BYTES, b"\0") for each in values.buffers())
+            values = self._values = b"".join(padded)
+        self.is_here = True
+        return rows, values
 
 
-def sample(pieces: Sequence[Named]) -> list[Sample]:
-    """Fingerprint plain tensors as they are now."""
-    groups: dict[tuple[str, str], list[Named]] = {}
-    for piece in pieces:
-        groups.setdefault((piece.owner, piece.replicas), []).append(piece)
-    return [_sample_group(*key, members) for key, members in groups.items()]
+class _Routine(NamedTuple):
+    heading: Heading
+    plan: Plan | None
+
+
+_routines: Memo[_Routine] = Memo()
+_joined_headings: Memo[Heading] = Memo()
+
+
+def sample(tensors: Iterable[Named]) -> tuple[Listing, list[Sample]]:
+    """The pieces of the tensors that this rank can read, and their fingerprints as they are now."""
+    listing = Listing.of(tensors)
+    is_plain = PLAIN_TYPES.issuperset(map(type, listing.tensors))
+    if piece_finders or not is_plain:
+        listing = Listing.of(located(listing))
+        is_plain = PLAIN_TYPES.issuperset(map(type, listing.tensors))
+    if not listing.tensors:
+        return listing, []
+    with MetadataUnobserved():
+        if is_plain and len(listing.roster.groups) == 1 and (found := _by_routine(listing)):
+            return listing, [found]
+        listing = listing.where(list(map(is_readable, listing.tensors)))
+        parts = [listing.where(mask) for mask in listing.roster.groups]
+        return listing, [(is_plain and _by_routine(part)) or _afresh(part) for part in parts]
 
 
 def sample_of_hashes(hashes: Mapping[str, int]) -> Sample:
     """For state that is no tensor, where only equality has a meaning."""
-    rows = np.zeros(len(hashes), FINGERPRINT)
-    rows["hash"] = list(hashes.values())
-    return Sample("", "", [(name, "{}") for name in hashes], Pending(rows), {})
+    rows = b"".join(map(_row_of_hash, hashes.values()))
+    return Sample(_heading_of_hashes(tuple(hashes)), rows, b"")
 
 
-def _sample_group(owner: str, replicas: str, members: list[Named]) -> Sample:
-    tensors = [named.tensor for named in members]
-    places = [None if isinstance(n.placement, Scattered) else n.placement for n in members]
-    tiny, late = {}, []
-    with MetadataUnobserved():
-        described = [(named.name, named.layout) for named in members]
-        for position, tensor in enumerate(tensors):
-            size = tensor.numel() * tensor.itemsize
-            if not 0 < size <= TINY_BYTES or tensor.layout is not torch.strided:
-                continue
-            if (
-                tensor.is_cpu
-                and tensor.is_contiguous()
-                and not (tensor.is_neg() or tensor.is_conj())
-            ):
-                tiny[position] = ctypes.string_at(tensor.data_ptr(), size)
-            elif is_copyable(tensor):
-                late.append(position)
-    copies = (late, Copies([tensors[position] for position in late])) if late else None
-    return Sample(owner, replicas, described, fingerprint(tensors, places), tiny, copies)
+def merged(samples: Sequence[Sample]) -> Sample:
+    """They are `ready`, and have one owner and one set of replicas."""
+    parts = tuple([each.heading for each in samples])
+    if (heading := _joined_headings.get(parts)) is None:
+        heading = Heading.joined(parts)
+        _joined_headings.keep(parts, heading, len(heading.tensors))
+    rows, values = zip(*[each.result() for each in samples], strict=True)
+    return Sample(heading, b"".join(rows), b"".join(values))
+
+
+@functools.lru_cache(64)
+def _heading_of_hashes(names: tuple[str, ...]) -> Heading:
+    return Heading([(name, "{}") for name in names])
+
+
+def _by_routine(listing: Listing) -> Sample | None:
+    """None for anything unusual."""
+    roster, tensors = listing.roster, listing.tensors
+    if (signature := signature_of(tensors)) is None:
+        return None
+    last, routine = roster.last_use
+    if signature != last:
+        if (routine := _routines.get((roster, signature))) is None:
+            if not all(t.layout is torch.strided and is_readable(t) for t in tensors):
+                return None
+            plan = Plan(tensors, _placements(listing)) if suits_a_plan(tensors) else None
+            routine = _routines.keep(
+                (roster, signature), _Routine(_heading(listing), plan), len(tensors)
+            )
+        roster.last_use = (signature, routine)
+    heading, plan = routine
+    if plan is None or (found := plan.run(tensors)) is None:
+        return None
+    if isinstance(found, tuple):
+        return Sample(heading, *found)
+    return Sample(heading, found, _tiny_values(heading, tensors))
+
+
+def _afresh(listing: Listing) -> Sample:
+    heading, tensors = _heading(listing), listing.tensors
+    pending = fingerprint(tensors, _placements(listing))
+    return Sample(heading, pending, _tiny_values(heading, tensors))
+
+
+def _heading(listing: Listing) -> Heading:
+    _, owner, replicas, _ = listing.roster.entries[0]
+    tiny = [at for at, each in enumerate(listing.tensors) if is_copyable(each) and is_tiny(each)]
+    return Heading([(named.name, named.layout) for named in listing], owner, replicas, tiny)
+
+
+def _placements(listing: Listing) -> list[Placement | None]:
+    return [None if isinstance(at, Scattered) else at for *_, at in listing.roster.entries]
+
+
+def _tiny_values(heading: Heading, tensors: Sequence[torch.Tensor]) -> bytes | Copies:
+    return Copies([tensors[position] for position in heading.tiny]) if heading.tiny else b""

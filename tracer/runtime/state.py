@@ -61,8 +61,8 @@ def gather_state(
     """
     catalog = recorder.catalog
     parameters = catalog.all_parameters()
-    buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
-    known = {id(named.tensor): named for named in parameters + buffers}
+    buffers = catalog.all_buffers()
+    known = {id(named.tensor): named for named in (*parameters, *buffers)}
     state: dict[str, Any] = {"weights": parcel.add(parameters, "weights")}
     room = max(2 * parcel.size, _LEAST_ROOM_FOR_VARIABLES)  # enough for an average of the weights
     state |= {

@@ -9,21 +9,26 @@ from typing import Any
 import torch
 
 from ..format.vocabulary import Kind, Phase, Role
+from .listing import Listing
 from .patching import Observation
 from .pieces import Named, pieces
 from .recorder import Recorder
 from .weights import declare, gradients
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
 
 @dataclass
 class Subject:
     """What an update works on. An adapter supplies one where its optimizer sees only shards."""
 
-    parameters: Callable[[], list[Named]]
+    parameters: Callable[[], Iterable[Named]]
     gradients: Callable[[Any], Iterable[Named]] | None = None  # given the optimizer that steps
-    found: list[Named] | None = None  # looked up once it is clear that the call does work
+    found: Listing | None = None  # looked up once it is clear that the call does work
+
+    def look_up(self) -> Listing:
+        return Listing.of(self.parameters())
 
 
 def observe_update(
@@ -49,7 +54,7 @@ def observe_update(
         subject = span.state = outer[0].state if outer else own
         backwards = recorder.counts[Kind.BACKWARD, Phase.BEGIN]
         if not wraps:
-            subject.found = subject.found or subject.parameters()
+            subject.found = subject.found or subject.look_up()
             span.read(Role.HYPERPARAMETER, _device_hyperparameters(optimizer))
             span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
         yield
@@ -58,7 +63,7 @@ def observe_update(
             span.outcome["groups_after"] = after
         if not wraps and recorder.counts[Kind.BACKWARD, Phase.BEGIN] > backwards:
             # A closure made the gradients, so this reading replaces the one above.
-            subject.found = subject.parameters()
+            subject.found = subject.look_up()
             span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
         is_new = not wraps and recorder.is_first_mention((Kind.OPTIMIZER_STEP, label))
         if is_new and _has_wider_state(optimizer):
@@ -66,7 +71,7 @@ def observe_update(
         if not wraps and "optimizer" in recorder.kept:
             span.read(Role.OPTIMIZER_STATE, _state_of(recorder, label, optimizer))
         if span.outcome.get("skipped") is False and subject.found is None:
-            subject.found = subject.parameters()  # an engine's own optimizer, which is not torch's
+            subject.found = subject.look_up()  # an engine's own optimizer, which is not torch's
         if not outer and subject.found is not None:
             span.read(Role.UPDATED_WEIGHT, subject.found)
             if recorder.backward is None:
@@ -86,7 +91,7 @@ def is_wrapper(optimizer: Any) -> bool:
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     return [
         {
-            str(name): _plain(value)
+            str(name): value if type(value) in _PLAIN_TYPES else plain(value)
             for name, value in group.items()
             if name not in _NOT_HYPERPARAMETERS
         }
@@ -94,14 +99,14 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """As JSON. A value on a device is fingerprinted instead, since reading it would wait."""
-    if value is None or isinstance(value, bool | str):
+    if type(value) in _PLAIN_TYPES or isinstance(value, str):
         return value
+    if isinstance(value, (list, tuple)) and len(value) <= 8:
+        return [plain(item) for item in value]
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, list | tuple) and len(value) <= 8:
-        return [_plain(item) for item in value]
     if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0 and not value.is_complex():
         return value.tolist()
     return f"<{type(value).__name__}>"
@@ -124,10 +129,12 @@ def _applied(subject: Subject, optimizer: Any) -> Iterable[Named]:
 
 
 def _device_hyperparameters(optimizer: Any) -> Iterable[Named]:
-    for index, group in enumerate(optimizer.param_groups):
-        for name, value in group.items():
-            if isinstance(value, torch.Tensor) and not value.is_cpu and value.numel() == 1:
-                yield Named(f"group{index}.{name}", value)
+    return [
+        Named(f"group{index}.{name}", value)
+        for index, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if issubclass(type(value), torch.Tensor) and not value.is_cpu and value.numel() == 1
+    ]
 
 
 def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
@@ -154,15 +161,21 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
     recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
 
 
-def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> list[Named]:
+def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> Iterable[Named]:
     """In the model's order. Tensors that are in no model are named by their place here."""
+    if recorder.backward is None:
+        own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        every = recorder.catalog.all_parameters()
+        listed = every.where([id(tensor) in own for tensor in every.tensors])
+        if len(listed) == len(own) == len(set(map(id, listed.tensors))):
+            return listed
     loose = {
         id(tensor): Named(f"group{group_index}.{index}", tensor, label)
         for group_index, group in enumerate(optimizer.param_groups)
         for index, tensor in enumerate(group["params"])
     }
     if recorder.backward is not None:  # where each parameter may have an optimizer of its own
-        return [recorder.backward.state.get(key, named) for key, named in loose.items()]
+        return [recorder.backward.state.by_identity.get(key, named) for key, named in loose.items()]
     known = [n for n in recorder.catalog.all_parameters() if loose.pop(id(n.tensor), None)]
     return [*known, *loose.values()]
 
@@ -178,7 +191,6 @@ def _state_of(recorder: Recorder, label: str, optimizer: Any) -> Iterator[Named]
                     yield piece._replace(name=f"{piece.name}:{key}", parameter=None)
 
 
-def _buffers_beside(recorder: Recorder, parameters: list[Named]) -> list[Named]:
-    owners = {named.owner for named in parameters}
-    models = [model for model in recorder.catalog.models() if model.label in owners]
-    return [named for model in models for named in recorder.catalog.buffers(model)]
+def _buffers_beside(recorder: Recorder, parameters: Listing) -> Listing:
+    catalog, owners = recorder.catalog, parameters.roster.owners
+    return Listing.joined([catalog.buffers(m) for m in catalog.models() if m.label in owners])

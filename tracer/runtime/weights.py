@@ -1,12 +1,12 @@
 """Reads models' weights and gradients; shared by the probes of forward, backward and update."""
 
-from collections.abc import Iterable, Iterator
-
-import torch
+from collections.abc import Iterable
+from typing import Any
 
 from ..format.vocabulary import Kind, Role
 from ..torch_private import NORMALISATION_CLASS, own_buffers
 from .catalog import Model
+from .listing import Listing
 from .pieces import Named, pieces
 from .recorder import Recorder
 
@@ -42,8 +42,10 @@ def read_changed_weights(recorder: Recorder, event: int, model: Model, *, grad: 
         read_weights(recorder, event, model)
 
 
-def gradients(parameters: Iterable[Named]) -> Iterator[Named]:
-    for name, tensor, owner, replicas, *_ in parameters:
-        # Asking a non-leaf for its gradient warns.
-        if tensor.is_leaf and isinstance(gradient := tensor.grad, torch.Tensor):
-            yield Named(name, gradient, owner, replicas, None, tensor)
+def gradients(parameters: Iterable[Named]) -> Listing:
+    """`parameters` are whole, and not pieces."""
+    listing = Listing.of(parameters)
+    # Asking a non-leaf for its gradient warns.
+    found: list[Any] = [tensor.grad if tensor.is_leaf else None for tensor in listing.tensors]
+    has_one = [gradient is not None for gradient in found]
+    return Listing(listing.roster, found, listing.tensors).where(has_one)

@@ -23,7 +23,8 @@ native = importlib.import_module("_private.fingerprint.native")
 reference = importlib.import_module("_private.fingerprint.reference")
 values = np.array([3, 4, np.nan], dtype=np.float32)
 if native.available():
-    row = native.run([values.ctypes.data, 3, 0, *native.PLAIN_LAYOUT], 1)[0]
+    jobs = native.Jobs([(3, 0, *native.PLAIN_LAYOUT)], tiny=1)
+    row = np.frombuffer(jobs.run([values.ctypes.data])[0], native.FINGERPRINT)[0]
 else:
     row = reference.fingerprint(values)
 assert (row["norm"], row["nonfinite"]) == (5, 1)

@@ -10,6 +10,8 @@
 /* Inlined into one loop per encoding, in which the tests of `encoding` fold away. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
+enum { ROWS_PREFETCH_DISTANCE = 4096 };
+
 bool avx2_is_supported(void) {
     unsigned eax, ebx, ecx, edx;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -57,7 +59,7 @@ INLINE __m256i larger_bits(__m256i largest, __m256i numbers, bool wide) {
     return _mm256_max_epu16(largest, _mm256_and_si256(numbers, _mm256_set1_epi16(INT16_MAX)));
 }
 
-INLINE uint32_t largest_bits(const uint8_t *data, int64_t bytes, bool wide) {
+INLINE __m256i largest_bits(const uint8_t *data, int64_t bytes, bool wide) {
     __m256i even = _mm256_setzero_si256(), odd = even;
     for (; bytes >= 64; bytes -= 64, data += 64) {
         even = larger_bits(even, load(data), wide);
@@ -69,18 +71,23 @@ INLINE uint32_t largest_bits(const uint8_t *data, int64_t bytes, bool wide) {
         even = larger_bits(even, load(padded), wide);
         odd = larger_bits(odd, load(padded + 32), wide);
     }
-    __m256i eight = larger_bits(even, odd, wide);
-    if (!wide) eight = _mm256_srli_epi32(_mm256_max_epu16(eight, _mm256_slli_epi32(eight, 16)), 16);
+    return larger_bits(even, odd, wide);
+}
+
+INLINE float largest_of(__m256i eight, Encoding encoding) {
+    if (encoding != FLOAT32)
+        eight = _mm256_srli_epi32(_mm256_max_epu16(eight, _mm256_slli_epi32(eight, 16)), 16);
     __m128i four = _mm_max_epu32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
     __m128i two = _mm_max_epu32(four, _mm_srli_si128(four, 8));
-    return (uint32_t)_mm_cvtsi128_si32(_mm_max_epu32(two, _mm_srli_si128(two, 4)));
+    uint32_t bits = (uint32_t)_mm_cvtsi128_si32(_mm_max_epu32(two, _mm_srli_si128(two, 4)));
+    if (encoding == FLOAT16) return float_from_half((uint16_t)bits);
+    return float_from_bits(encoding == FLOAT32 ? bits : bits << 16);
 }
 
 /* Not finite if any number is not. */
 TARGET float avx2_max_abs(const uint8_t *data, int64_t count, Encoding encoding) {
-    if (encoding == FLOAT32) return float_from_bits(largest_bits(data, 4 * count, true));
-    uint32_t bits = largest_bits(data, 2 * count, false);
-    return encoding == BFLOAT16 ? float_from_bits(bits << 16) : float_from_half((uint16_t)bits);
+    if (encoding == FLOAT32) return largest_of(largest_bits(data, 4 * count, true), encoding);
+    return largest_of(largest_bits(data, 2 * count, false), encoding);
 }
 
 #define SIGN(bits, bit) ((bits) >> (bit) & 1 ? -1.0f : 1.0f)
@@ -121,6 +128,13 @@ INLINE void add_row(const uint8_t *data, Encoding encoding, uint64_t row, Narrow
     }
 }
 
+INLINE double sum_of(const __m256 *parts) {
+    __m256 eight = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    __m256d four = _mm256_cvtps_pd(_mm256_castps256_ps128(eight)) +
+                   _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1));
+    return (four[0] + four[1]) + (four[2] + four[3]);
+}
+
 INLINE double sketch_run(const uint8_t *data, int64_t count, Encoding encoding,
                          uint64_t first_index, NarrowSums *sums, uintptr_t *ahead) {
     const int64_t size = encoding == FLOAT32 ? 4 : 2;
@@ -145,11 +159,7 @@ INLINE double sketch_run(const uint8_t *data, int64_t count, Encoding encoding,
     sums->used = running.used;
     *ahead = upcoming;
 
-    __m256 eight = _mm256_add_ps(_mm256_add_ps(running.squares[0], running.squares[1]),
-                                 _mm256_add_ps(running.squares[2], running.squares[3]));
-    __m256d four = _mm256_add_pd(_mm256_cvtps_pd(_mm256_castps256_ps128(eight)),
-                                 _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1)));
-    return (four[0] + four[1]) + (four[2] + four[3]);
+    return sum_of(running.squares);
 }
 
 TARGET double avx2_sketch_and_sum_squares(const uint8_t *data, int64_t count, Encoding encoding,
@@ -158,5 +168,56 @@ TARGET double avx2_sketch_and_sum_squares(const uint8_t *data, int64_t count, En
     if (encoding == FLOAT32) return sketch_run(data, count, FLOAT32, first_index, sums, ahead);
     if (encoding == BFLOAT16) return sketch_run(data, count, BFLOAT16, first_index, sums, ahead);
     return sketch_run(data, count, FLOAT16, first_index, sums, ahead);
+}
+
+INLINE Totals whole_rows(const uint8_t *data, int64_t rows, Encoding encoding, uint64_t first_word,
+                         uint64_t row, NarrowSums *sums) {
+    const int vectors = encoding == FLOAT32 ? 4 : 2; /* in a row */
+    const __m256i salt = _mm256_set1_epi64x((int64_t)HASH_SALT);
+    const __m256i step = _mm256_set1_epi64x((int64_t)(4 * GOLDEN));
+    uint64_t lanes[4];
+    for (unsigned i = 0; i < 4; i++) lanes[i] = (first_word + i + 1) * GOLDEN;
+    __m256i keys = load((const uint8_t *)lanes), hashes = _mm256_setzero_si256(), largest = hashes;
+    double squares = 0;
+
+    while (rows > 0) {
+        int64_t run = min_int64(rows, BLOCK / ROW);
+        /* Stored first, so that each byte of a key is one load below and no chain of shifts. */
+        uint64_t row_keys[BLOCK / ROW];
+        for (int64_t i = 0; i < run; i++) row_keys[i] = row_key(row++);
+        __m256 sum[4] = {0};
+        for (int64_t at = 0; at < run; at++, data += 32 * vectors) {
+            const uint8_t *key = (const uint8_t *)&row_keys[at];
+            float *bucket = sums->by_rotation[key[7] >> 3];
+            for (int i = 0; i < vectors; i++) {
+                if (i % 2 == 0) prefetch((uintptr_t)data + 32 * i + ROWS_PREFETCH_DISTANCE);
+                __m256i bits = load(data + 32 * i);
+                __m256i once = scramble_4(_mm256_xor_si256(bits, keys));
+                hashes = _mm256_add_epi64(hashes, scramble_4(_mm256_xor_si256(once, salt)));
+                keys = _mm256_add_epi64(keys, step);
+                largest = larger_bits(largest, bits, encoding == FLOAT32);
+            }
+            for (int i = 0; i < 4; i++) {
+                __m256 numbers = load_8(data, i, encoding);
+                __m256 signs = _mm256_load_ps(BYTE_SIGNS[key[i]]);
+                __m256 before = _mm256_load_ps(bucket + 8 * i);
+                _mm256_store_ps(bucket + 8 * i, _mm256_fmadd_ps(numbers, signs, before));
+                sum[i] = _mm256_fmadd_ps(numbers, numbers, sum[i]);
+            }
+        }
+        squares += sum_of(sum);
+        rows -= run;
+    }
+    sums->used = UINT32_MAX;
+    _mm256_storeu_si256((__m256i *)lanes, hashes);
+    uint64_t hash = lanes[0] + lanes[1] + lanes[2] + lanes[3];
+    return (Totals){hash, squares, largest_of(largest, encoding)};
+}
+
+TARGET Totals avx2_rows(const uint8_t *data, int64_t rows, Encoding encoding, uint64_t first_word,
+                        uint64_t first_row, NarrowSums *sums) {
+    if (encoding == FLOAT32) return whole_rows(data, rows, FLOAT32, first_word, first_row, sums);
+    if (encoding == BFLOAT16) return whole_rows(data, rows, BFLOAT16, first_word, first_row, sums);
+    return whole_rows(data, rows, FLOAT16, first_word, first_row, sums);
 }
 #endif

@@ -1,9 +1,11 @@
 /* The entry points, and the pass that takes a tensor through every step block by block.
 
-   No Python here: native.py loads the library with ctypes. It allocates nothing, keeps no state
-   and leaves the floating-point modes alone. */
+   No Python here: native.py loads the library with ctypes. It keeps no state and leaves the
+   floating-point modes alone. */
 #include <math.h>
+#include <stdlib.h>
 
+#include "gather.h"
 #include "kernel.h"
 #include "walk.h"
 
@@ -19,8 +21,9 @@ typedef struct {
 
 _Static_assert(sizeof(Fingerprint) == 160, "must match FINGERPRINT");
 
-/* Single-precision sums are emptied this often, which keeps their error near one rounding. */
-enum { BLOCKS_PER_DRAIN = 16 };
+/* Numbers after which single-precision sums are emptied, which keeps their error near one
+   rounding. As many of a strided tensor are gathered at a time. */
+enum { SPAN = 16 * BLOCK };
 
 enum { PREFETCH_DISTANCE = 8192 };
 
@@ -33,7 +36,8 @@ typedef struct {
     WideSums wide;
     double buckets[2 * ROW]; /* at lane + rotation, not yet wrapped around */
     _Alignas(64) double values[BLOCK];
-    _Alignas(64) uint8_t gathered[8 * BLOCK];
+    _Alignas(64) uint8_t small_room[8 * BLOCK];
+    uint8_t *large_room; /* for a span, once one is needed: too much for a thread's stack */
 } Workspace;
 
 static int64_t size_of(Encoding encoding) {
@@ -43,32 +47,6 @@ static int64_t size_of(Encoding encoding) {
     case BFLOAT16: case FLOAT16: case INT16: case UINT16: return 2;
     default: return 1;
     }
-}
-
-#define COPY_STRIDED(size)                                                                         \
-    for (int64_t i = 0; i < length; i++) memcpy(to + i * size, from + i * stride * size, size)
-
-/* The next `count` numbers, side by side: where they lie if they are, or else in `gathered`. */
-static const uint8_t *next_block(const uint8_t *data, Cursor *offsets, int64_t count, int64_t size,
-                                 uint8_t *gathered) {
-    if (cursor_run(offsets) >= count) {
-        const uint8_t *block = data + offsets->value * size;
-        cursor_advance(offsets, count);
-        return block;
-    }
-    const int64_t stride = cursor_stride(offsets);
-    for (int64_t done = 0, length; done < count; done += length) {
-        const uint8_t *from = data + offsets->value * size;
-        uint8_t *to = gathered + done * size;
-        length = min_int64(cursor_line(offsets), count - done);
-        if (stride == 1) memcpy(to, from, (size_t)(length * size));
-        else if (size == 8) COPY_STRIDED(8);
-        else if (size == 4) COPY_STRIDED(4);
-        else if (size == 2) COPY_STRIDED(2);
-        else COPY_STRIDED(1);
-        cursor_advance(offsets, length);
-    }
-    return gathered;
 }
 
 static uint64_t hash_block(const uint8_t *block, int64_t bytes, uint64_t first_word,
@@ -87,13 +65,17 @@ static uint64_t hash_block(const uint8_t *block, int64_t bytes, uint64_t first_w
     return total + portable_hash(block, words, first_word);
 }
 
+/* In this range no square that matters overflows or vanishes. */
+static inline bool suits_single_precision(float max_abs) {
+    return max_abs == 0 || (max_abs >= 0x1p-44f && max_abs <= 0x1p56f);
+}
+
 static Magnitudes add_block(const uint8_t *block, int64_t count, Encoding encoding, Cursor *indices,
                             Workspace *work) {
 #if HAVE_AVX2
     if (work->variant == AVX2 && encoding <= FLOAT16) {
         float max_abs = avx2_max_abs(block, count, encoding);
-        /* In this range no square that matters overflows or vanishes in single precision. */
-        if (max_abs == 0 || (max_abs >= 0x1p-44f && max_abs <= 0x1p56f)) {
+        if (suits_single_precision(max_abs)) {
             for (int64_t done = 0, length; done < count; done += length) {
                 length = min_int64(cursor_run(indices), count - done);
                 work->narrow_squares += avx2_sketch_and_sum_squares(
@@ -125,14 +107,56 @@ static Magnitudes add_block(const uint8_t *block, int64_t count, Encoding encodi
         }                                                                                          \
     }
 
-/* Does the job that native.run describes, and returns the next. */
-static const int64_t *fingerprint_one(const int64_t *job, Workspace *work, Fingerprint *out) {
-    const uint8_t *data = (const uint8_t *)(uintptr_t)job[0];
-    const int64_t count = job[1];
-    const Encoding encoding = (Encoding)job[2];
+/* The quick way for whole rows, which most tensors can take. `narrow` is empty. */
+static bool add_rows(const uint8_t *data, int64_t count, Encoding encoding, uint64_t first_word,
+                     Cursor *indices, Workspace *work, Fingerprint *out) {
+#if HAVE_AVX2
+    if (work->variant != AVX2 || encoding > FLOAT16 || count < BLOCK) return false;
+    if (cursor_run(indices) < count || indices->value % ROW) return false;
+    Totals totals = avx2_rows(data, count / ROW, encoding, first_word,
+                              (uint64_t)indices->value / ROW, &work->narrow);
+    if (!suits_single_precision(totals.max_abs)) {
+        memset(&work->narrow, 0, sizeof work->narrow);
+        return false;
+    }
+    out->hash += totals.hash;
+    if (totals.max_abs > out->max_abs) out->max_abs = totals.max_abs;
+    work->narrow_squares += totals.squares;
+    cursor_advance(indices, count);
+    return true;
+#else
+    return false;
+#endif
+}
+
+/* `first_word` is the place of `data` among the tensor's words. */
+static void add_span(const uint8_t *data, int64_t count, Encoding encoding, uint64_t first_word,
+                     Cursor *indices, Workspace *work, Fingerprint *out) {
+    const int64_t size = size_of(encoding), in_rows = count / ROW * ROW;
+    int64_t done = add_rows(data, in_rows, encoding, first_word, indices, work, out) ? in_rows : 0;
+    for (; done < count; done += BLOCK) {
+        const int64_t length = min_int64(BLOCK, count - done);
+        const uint8_t *block = data + done * size;
+        work->ahead = (uintptr_t)block + PREFETCH_DISTANCE;
+        out->hash += hash_block(block, length * size, first_word + (uint64_t)(done * size / 8), work);
+        if (encoding == OPAQUE) continue;
+        Magnitudes magnitudes = add_block(block, length, encoding, indices, work);
+        if (magnitudes.norm > 0) out->norm = hypot(out->norm, magnitudes.norm);
+        out->nonfinite += magnitudes.nonfinite;
+        if (magnitudes.max_abs > out->max_abs) out->max_abs = magnitudes.max_abs;
+    }
+    DRAIN(work->narrow, work->buckets)
+}
+
+/* Does one job that native.Jobs describes, and returns the next. A tiny tensor's bytes go to
+   `*values`, which moves on. */
+static const int64_t *fingerprint_one(const uint8_t *data, const int64_t *job, Workspace *work,
+                                      Fingerprint *out, uint8_t **values) {
+    const int64_t count = job[0];
+    const Encoding encoding = (Encoding)job[1];
     const int64_t size = size_of(encoding);
     Cursor indices, offsets;
-    job = cursor_open(&indices, job[3], &count, job + 4);
+    job = cursor_open(&indices, job[2], &count, job + 3);
     job = cursor_open(&offsets, 0, &count, job);
 
     const uint64_t bytes = (uint64_t)(count * size);
@@ -141,34 +165,43 @@ static const int64_t *fingerprint_one(const int64_t *job, Workspace *work, Finge
     for (int i = 0; i < 2 * ROW; i++) work->buckets[i] = nothing;
     work->narrow_squares = 0;
 
-    for (int64_t done = 0; done < count; done += BLOCK) {
-        int64_t length = min_int64(BLOCK, count - done);
-        const uint8_t *block = next_block(data, &offsets, length, size, work->gathered);
-        work->ahead = (uintptr_t)block + PREFETCH_DISTANCE;
-        out->hash += hash_block(block, length * size, (uint64_t)(done * size / 8), work);
-        if (encoding == OPAQUE) continue;
-        Magnitudes magnitudes = add_block(block, length, encoding, &indices, work);
-        if (magnitudes.norm > 0) out->norm = hypot(out->norm, magnitudes.norm);
-        out->nonfinite += magnitudes.nonfinite;
-        if (magnitudes.max_abs > out->max_abs) out->max_abs = magnitudes.max_abs;
-        if ((done / BLOCK + 1) % BLOCKS_PER_DRAIN == 0) DRAIN(work->narrow, work->buckets)
+    uint8_t *room = work->small_room;
+    int64_t span = SPAN;
+    if (count > BLOCK && cursor_run(&offsets) < count) {
+        if (!work->large_room) work->large_room = malloc(8 * SPAN);
+        if (work->large_room) room = work->large_room;
+        else span = BLOCK;
+    }
+    for (int64_t done = 0; done < count; done += span) {
+        const int64_t length = min_int64(span, count - done);
+        const uint8_t *numbers = gather(data, &offsets, length, size, room);
+        if (bytes <= TINY) *values = (uint8_t *)memcpy(*values, numbers, bytes) + TINY;
+        add_span(numbers, length, encoding, (uint64_t)(done * size / 8), &indices, work, out);
     }
     out->norm = hypot(out->norm, sqrt(work->narrow_squares));
-    DRAIN(work->narrow, work->buckets)
     DRAIN(work->wide, work->buckets)
     for (int i = 0; i < ROW; i++)
         out->sketch[i] = (float)(work->buckets[i] + work->buckets[i + ROW]);
     return job;
 }
 
-EXPORT void ranktrace_fingerprint(const int64_t *jobs, int64_t count, const double *byte_values,
-                                  int64_t variant, Fingerprint *rows) {
+/* `jobs` starts with their count, the variant and the address of the byte tables. The tiny
+   tensors' values follow the rows, and are zeros so far. */
+EXPORT void ranktrace_fingerprint(const int64_t *jobs, const uint64_t *addresses,
+                                  Fingerprint *rows) {
+    const int64_t count = jobs[0];
     Workspace work; /* 45 KB: most of it needs no clearing */
-    work.variant = (Variant)variant;
-    work.byte_values = byte_values;
+    work.variant = (Variant)jobs[1];
+    work.byte_values = (const double *)(uintptr_t)jobs[2];
     memset(&work.narrow, 0, sizeof work.narrow);
     memset(&work.wide, 0, sizeof work.wide);
-    for (int64_t i = 0; i < count; i++) jobs = fingerprint_one(jobs, &work, &rows[i]);
+    work.large_room = NULL;
+    uint8_t *values = (uint8_t *)(rows + count);
+    jobs += 3;
+    for (int64_t i = 0; i < count; i++)
+        jobs = fingerprint_one((const uint8_t *)(uintptr_t)addresses[i], jobs, &work, &rows[i],
+                               &values);
+    free(work.large_room);
 }
 
 EXPORT int ranktrace_best_variant(void) {

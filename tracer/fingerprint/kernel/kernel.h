@@ -10,12 +10,13 @@
 #endif
 
 /* Raise it here and in native.py whenever the jobs or the functions' arguments change. */
-#define INTERFACE_VERSION 1
+#define INTERFACE_VERSION 2
 
 #define GOLDEN 0x9E3779B97F4A7C15ULL
 #define HASH_SALT 0xD6E8FEB86659FD93ULL
 
 enum {
+    TINY = 64,   /* TINY_BYTES of tracer/format/schema.py */
     ROW = 32,    /* numbers that share a key; also the count of buckets */
     BLOCK = 2048 /* numbers that are read from memory once and then worked on in the L1 cache */
 };
@@ -99,6 +100,15 @@ uint64_t avx2_hash(const uint8_t *data, int64_t words, uint64_t first_word, uint
 float avx2_max_abs(const uint8_t *data, int64_t count, Encoding encoding);
 double avx2_sketch_and_sum_squares(const uint8_t *data, int64_t count, Encoding encoding,
                                    uint64_t first_index, NarrowSums *sums, uintptr_t *ahead);
+
+/* All three steps in one loop, for whole rows that lie side by side in memory and in the whole. */
+typedef struct {
+    uint64_t hash;
+    double squares;
+    float max_abs;
+} Totals;
+Totals avx2_rows(const uint8_t *data, int64_t rows, Encoding encoding, uint64_t first_word,
+                 uint64_t first_row, NarrowSums *sums);
 #else
 #define HAVE_AVX2 0
 #endif

@@ -1,0 +1,78 @@
+"""A model's modules as they were last walked. To check that costs a tenth of another walk."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter, call
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from ..torch_private import CHILDREN, PARAMETERS
+from .listing import Entry, Listing, Roster, roster_of
+
+
+class Place(NamedTuple):
+    """Of a module in its model."""
+
+    prefix: str
+    replicas: str
+    excepted: frozenset[str]  # from that promise, by their names within the promised module
+    promised_prefix: int  # the length of that module's prefix
+
+
+class _Known(NamedTuple):
+    names: list[str]
+    identities: list[int]
+    mask: list[bool]  # False for None, and for the later names of a tied tensor
+    roster: Roster
+
+
+class Outline:
+    def __init__(self, label: str, walked: Sequence[tuple[Module, Place]], *version: int) -> None:
+        self._label, self._version = label, version
+        self._references = [weakref.ref(module) for module, _ in walked]
+        self._places = [place for _, place in walked]
+        self._children = list(map(id, _contents([module for module, _ in walked], CHILDREN)))
+        self._known: dict[str, _Known] = {}
+
+    def modules(self, *version: int) -> list[Any] | None:
+        """None if it is out of date. No hook tells that a child was deleted or inserted."""
+        if version != self._version:
+            return None
+        modules = list(map(call, self._references))
+        try:
+            return (
+                modules if list(map(id, _contents(modules, CHILDREN))) == self._children else None
+            )
+        except AttributeError:  # one is gone
+            return None
+
+    def tensors(self, modules: list[Any], table: str) -> Listing:
+        """The parameters or the buffers. A tied one goes by its first name, as in torch."""
+        tables = list(filter(None, map(attrgetter(table), modules)))
+        held = [tensor for each in tables for tensor in each.values()]
+        names = [name for each in tables for name in each.keys()]  # noqa: SIM118 (TorchScript's)
+        known, identities = self._known.get(table), list(map(id, held))
+        if known is None or identities != known.identities or names != known.names:
+            known = self._known[table] = _Known(names, identities, *self._name(modules, table))
+        return Listing(known.roster, list(compress(held, known.mask)))
+
+    def _name(self, modules: list[Any], table: str) -> tuple[list[bool], Roster]:
+        entries: list[Entry] = []
+        seen, mask = {id(None)}, []
+        for module, (prefix, replicas, excepted, start) in zip(modules, self._places, strict=True):
+            for name, tensor in getattr(module, table).items():
+                mask.append(id(tensor) not in seen)
+                if mask[-1]:
+                    seen.add(id(tensor))
+                    # Nobody promises that buffers are equal across ranks at all times.
+                    is_promised = table == PARAMETERS and (prefix + name)[start:] not in excepted
+                    entries.append((prefix + name, self._label, replicas * is_promised, None))
+        return mask, roster_of(tuple(entries))
+
+
+def _contents(modules: list[Any], table: str) -> list[Any]:
+    return [
+        item for each in filter(None, map(attrgetter(table), modules)) for item in each.values()
+    ]
