@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+_C10D: Any = getattr(torch.distributed, "distributed_c10d", None)
 
 # Attributes under which torch's own wrappers keep the user's module.
 WRAPPED_MODULE_ATTRIBUTES = frozenset(
@@ -155,6 +156,11 @@ def tap_operator(library: torch.library.Library, name: str, tap: Callable[..., A
 
     hide_from_dynamo(kernel, callees_too=True)
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def has_process_group() -> bool:
+    """`is_initialized` takes five calls to say so, and this is asked at every event."""
+    return _C10D is not None and _C10D._world.default_pg is not None
 
 
 def group_ranks(group: Any) -> list[int]:
@@ -310,7 +316,7 @@ def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
 def is_faking() -> bool:
     """Whether ops now run for their shapes alone, as when DTensor plans one."""
     keys = _C._TorchDispatchModeKey
-    return any(
+    return _C._len_torch_dispatch_stack() > 0 and any(
         _C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.FUNCTIONAL, keys.PROXY)
     )
 

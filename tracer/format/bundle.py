@@ -1,10 +1,10 @@
 """Files of whole tensors: those that were kept, snapshots, and the black box of a failure."""
 
+import functools
 import json
-import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .dtypes import storage_dtype
-from .image import Image, new_file, reserve
+from .image import Image, label, new_file, reserve
 from .tables import opened, plain_dataset
 from .writer import to_json
 
 # A replay really runs the steps before it, in which DDP settles its buckets.
 FIRST_USABLE_SNAPSHOT = 3
+_SPECIAL = re.compile(r"[%/\0\ud800-\udfff]|^\.$")
 _NAME = re.compile(r"(kept|snapshot|blackbox)-([0-9]+)(?:-[0-9]+)?\.h5")
 
 
@@ -76,33 +77,54 @@ def bundles_in(folder: Path) -> list[Bundle]:
 
 def dataset_path(*parts: object) -> str:
     """A slash in a name would make a group, and a lone dot is HDF5's own."""
-    escaped = (re.sub(r"[%/\0\ud800-\udfff]|^\.$", _escape, str(part)) for part in parts)
-    return "/".join(part for part in escaped if part)
+    return "/".join(filter(None, [_SPECIAL.sub(_escape, str(part)) for part in parts]))
 
 
 def write_bundle(
     folder: Path, purpose: Purpose, step: int, index: Any, tensors: Sequence[tuple[Entry, Any]]
 ) -> None:
-    """Each tensor comes with a buffer of its bytes in row-major order."""
+    prepare_bundle(folder, purpose, step, index, tensors)()
+
+
+def prepare_bundle(
+    folder: Path, purpose: Purpose, step: int, index: Any, tensors: Sequence[tuple[Entry, Any]]
+) -> Callable[[], None]:
+    """Each tensor comes with a buffer of its bytes in row-major order.
+
+    Returns what writes the file. That uses no libhdf5, so any thread may call it.
+    """
     text = to_json(index).encode()
+    text = text.ljust(1 << (len(text) - 1).bit_length())  # so that the next has the same layout
+    datasets = tuple((name, tuple(at["shape"]), at["dtype"]) for (name, at), _ in tensors)
+    image, offsets = _lay_out(purpose, len(text), datasets)
+    buffers = [text, *(data for _, data in tensors)]
+    contents = [(at, data) for at, data in zip(offsets, buffers, strict=True) if len(data)]
+
+    def write() -> None:
+        folder.mkdir(exist_ok=True)
+        path, part = folder / f"{purpose}-{step:06}.h5", 1
+        while path.exists():
+            part += 1
+            path = folder / f"{purpose}-{step:06}-{part}.h5"
+        os.close(image.create(path, contents))
+
+    return write
+
+
+@functools.lru_cache(2)
+def _lay_out(
+    purpose: Purpose, index_size: int, datasets: tuple[tuple[str, tuple[int, ...], str], ...]
+) -> tuple[Image, list[int]]:
+    """For a small model this is most of a snapshot's cost."""
     image = Image()
     with new_file(image) as file:
         file.attrs["purpose"] = np.bytes_(purpose)
-        contents = [(reserve(file, "index", (len(text),), "u1").id.get_offset(), text)]
-        for (name, layout), data in tensors:
-            shape, dtype = layout["shape"], storage_dtype(layout["dtype"])
-            if math.prod(shape) > 1:
-                dataset = reserve(file, name, shape, dtype)
-                contents.append((dataset.id.get_offset(), data))
-            else:  # h5py reserves no place for a scalar
-                dataset = file.create_dataset(name, data=np.frombuffer(data, dtype).reshape(shape))
-            dataset.attrs["dtype"] = np.bytes_(layout["dtype"])
-    folder.mkdir(exist_ok=True)
-    path, part = folder / f"{purpose}-{step:06}.h5", 1
-    while path.exists():
-        part += 1
-        path = folder / f"{purpose}-{step:06}-{part}.h5"
-    os.close(image.create(path, contents))
+        offsets = [reserve(file, "index", (index_size,), "u1").get_offset()]
+        for name, shape, dtype in datasets:
+            dataset = reserve(file, name, shape, storage_dtype(dtype))
+            label(dataset, "dtype", dtype)
+            offsets.append(dataset.get_offset())
+    return image, offsets
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -61,7 +61,7 @@ def write_capsule(path: Path, index: bytes, fingerprints: np.ndarray, data: Sequ
         file.attrs["version"] = np.uint32(CAPSULE_VERSION)
         for name, buffers in parts.items():
             length = sum(map(len, buffers)) // _DATASETS[name].itemsize
-            offset = reserve(file, name, (length,), _DATASETS[name]).id.get_offset()
+            offset = reserve(file, name, (length,), _DATASETS[name]).get_offset()
             for buffer in filter(len, buffers):
                 contents.append((offset, buffer))
                 offset += len(buffer)

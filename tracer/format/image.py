@@ -4,6 +4,7 @@ libhdf5 never touches a file inside training, because it segfaults on a full dis
 file unreadable when it is killed between two writes.
 """
 
+import functools
 import io
 import os
 from collections.abc import Iterator, Sequence
@@ -70,13 +71,47 @@ def new_file(target: Any) -> Iterator["h5py.File"]:
         yield file
 
 
-def reserve(file: "h5py.File", name: str, shape: Sequence[int], dtype: Any) -> "h5py.Dataset":
-    """A contiguous dataset whose bytes have a fixed place and are yet to be written."""
+def reserve(file: "h5py.File", name: str, shape: Sequence[int], dtype: Any) -> "h5py.h5d.DatasetID":
+    """A contiguous dataset whose bytes have a fixed place and are yet to be written.
+
+    By the low-level calls, which are several times quicker and also reserve a scalar's place.
+    """
     import h5py
 
-    options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    return file.create_dataset(name, tuple(shape), dtype, dcpl=options, fill_time="never")
+    space = h5py.h5s.create_simple(tuple(shape))
+    creation, link = _early_allocation()
+    kind = _type_of(np.dtype(dtype))
+    return h5py.h5d.create(file.id, name.encode(), kind, space, dcpl=creation, lcpl=link)
+
+
+def label(dataset: "h5py.h5d.DatasetID", name: str, text: str) -> None:
+    """Give it an attribute."""
+    import h5py
+
+    value = np.array(np.bytes_(text))
+    scalar = h5py.h5s.create(h5py.h5s.SCALAR)
+    h5py.h5a.create(dataset, name.encode(), _type_of(value.dtype), scalar).write(value)
+
+
+@functools.cache
+def _type_of(dtype: np.dtype) -> Any:
+    import h5py
+
+    return h5py.h5t.py_create(dtype, logical=True)
+
+
+@functools.cache
+def _early_allocation() -> tuple[Any, Any]:
+    import h5py
+
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    creation.set_obj_track_times(False)
+    link = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    link.set_create_intermediate_group(True)
+    link.set_char_encoding(h5py.h5t.CSET_UTF8)
+    return creation, link
 
 
 def write_at(descriptor: int, data: Any, offset: int) -> None:

@@ -66,7 +66,7 @@ def _lay_out(capacity: Mapping[str, int], origin: Sequence[int]) -> tuple[Image,
     with new_file(image) as file:
         file.attrs["origin"] = np.array(origin, "<u8")
         offsets = {
-            name: reserve(file, name, (capacity[name],), dtype).id.get_offset()
+            name: reserve(file, name, (capacity[name],), dtype).get_offset()
             for name, dtype in {**TABLES, "commits": COMMIT}.items()
         }
     return image, offsets

@@ -39,9 +39,11 @@ class Settings:
 
     def matches(self, module: str) -> bool:
         """Whether a module's path, or that of one that holds it, fits a pattern."""
+        if not self.match:
+            return True
         parts = module.split(".")
         paths = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-        return not self.match or any(fnmatch.filter(paths, pattern) for pattern in self.match)
+        return any(fnmatch.filter(paths, pattern) for pattern in self.match)
 
 
 def parse_settings(

@@ -15,8 +15,8 @@ _MOST_REPORTS = 16  # for each line, since the first forwards may be of models t
 
 def install(recorder: Recorder) -> None:
     region = _Region(recorder)
-    intercept(recorder, torch.autocast, "__enter__", region.enter)
-    intercept(recorder, torch, "clear_autocast_cache", region.clear)
+    intercept(recorder, torch.autocast, "__enter__", region.enter, settle=False)
+    intercept(recorder, torch, "clear_autocast_cache", region.clear, settle=False)
     recorder.on_computing.append(region.look)
     recorder.on_start.append(region.reports.clear)
 
@@ -41,9 +41,10 @@ class _Region:
 
     def look(self) -> None:
         recorder = self._recorder
+        if not recorder.thread.in_forward:
+            return
         is_on = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        is_caching = is_on and torch.is_autocast_cache_enabled() and autocast_depth()
-        if not (is_caching and recorder.thread.in_forward):
+        if not (is_on and torch.is_autocast_cache_enabled() and autocast_depth()):
             return
         if self._filled_at is None:
             self._filled_at = recorder.step

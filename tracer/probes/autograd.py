@@ -6,15 +6,21 @@ from typing import Any
 import torch
 
 from ..format.vocabulary import Kind, Phase, Role
-from ..runtime import facts, graphs
+from ..runtime import graphs
 from ..runtime.listing import Entry, Listing, roster_of
 from ..runtime.patching import Observation, callback, intercept
 from ..runtime.pieces import Named, tensors_in
-from ..runtime.recorder import Recorder, Span
+from ..runtime.recorder import Recorder
 from ..runtime.rng import look_at_generators
 from ..runtime.samples import Sample, sample
+from ..runtime.spans import Span
 from ..runtime.weights import declare, gradients, read_changed_weights
-from ..torch_private import has_torch_dispatch, hook_accumulation_first, inside_autograd_engine
+from ..torch_private import (
+    has_process_group,
+    has_torch_dispatch,
+    hook_accumulation_first,
+    inside_autograd_engine,
+)
 
 _STEPS_WITH_GRAPHS, _MOST_GRAPHS = 3, 16
 
@@ -41,7 +47,7 @@ class _Parameters:
 class _Backward:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._hook = callback(recorder, self._accumulated)
+        self._hook = callback(recorder, self._accumulated, settle=False)
         self._step = 0  # of the last backward
         self._local: dict[int, list[Sample]] = {}
 
@@ -81,7 +87,7 @@ class _Backward:
         self._step = recorder.step
         recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
         span.state = _Parameters(parameters)
-        if facts.has_process_group() and torch.distributed.get_world_size() > 1:
+        if has_process_group() and torch.distributed.get_world_size() > 1:
             self._watch_local_gradients(parameters)
         recorder.backward = span
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..format.bundle import Purpose
 from ..format.fingerprint import has_nonfinite
 from ..format.vocabulary import Kind, Phase, Role
+from ..runtime.held_batches import HeldBatch
 from ..runtime.host import comes_from_signal_handler
 from ..runtime.listing import Listing
 from ..runtime.parcels import Parcel
@@ -14,15 +15,14 @@ from ..runtime.rng import generator_states
 from ..runtime.samples import Sample
 
 _MOST_BATCHES, _MOST_BYTES = 16, 64 << 20
-# Copying more would slow a step. Of a loader's larger batches the newest are held as they are.
-_LARGEST_COPY, _LARGE_BATCHES = 8 << 20, 2
+_WATCHED = (Role.LOSS, Role.APPLIED_GRADIENT)
+_LARGE_BATCHES = 2  # that are too large to be copied
 
 
 class _Item(NamedTuple):
-    description: dict[str, Any]
+    description: dict[str, Any]  # but for the tensors
     rng: dict[str, Any]
-    parcel: Parcel
-    is_copied: bool
+    batch: HeldBatch
 
 
 class _Watched(NamedTuple):
@@ -47,19 +47,20 @@ class _BlackBox:
     def reset(self) -> None:
         self._ring: deque[_Item] = deque(maxlen=_MOST_BATCHES)
         self._watched: deque[_Watched] = deque()
+        self._on_their_way: deque[Parcel] = deque(maxlen=2)
         self._has_seen_nonfinite = False
 
     def notice(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
         recorder = self._recorder
         if role is Role.BATCH or (role is Role.INPUT and self._stands_for_a_batch()):
-            self._hold(event, role, tensors)
-        elif self._must_be_finite(role) and not self._has_seen_nonfinite:
+            self._hold(event, role, tensors, samples)
+        elif role in _WATCHED and self._must_be_finite(role) and not self._has_seen_nonfinite:
             self._watched.append(_Watched(recorder.step, f"non-finite {role}", samples))
 
     def poll(self) -> None:
         # Asking now spares asking later, when a failed device no longer answers.
-        for item in list(self._ring)[-2:]:
-            _has_arrived(item.parcel)
+        while self._on_their_way and _has_arrived(self._on_their_way[0]) is not False:
+            self._on_their_way.popleft()
         while self._watched and all(map(_has_arrived, self._watched[0].samples)):
             step, cause, samples = self._watched.popleft()
             if any(has_nonfinite(each.result()[0]) for each in samples):
@@ -73,10 +74,7 @@ class _BlackBox:
 
     def _must_be_finite(self, role: Role) -> bool:
         # A fused optimizer is called with overflowed gradients too, and skips by itself.
-        is_applied = role is Role.APPLIED_GRADIENT and not self._recorder.enclosing(
-            Kind.SCALER_STEP
-        )
-        return is_applied or role is Role.LOSS
+        return role is Role.LOSS or not self._recorder.enclosing(Kind.SCALER_STEP)
 
     def _stands_for_a_batch(self) -> bool:
         """A model's inputs do, in a program that has no loader."""
@@ -85,35 +83,28 @@ class _BlackBox:
             spans and spans[-1].subject
         )
 
-    def _hold(self, event: int, role: Role, tensors: Listing) -> None:
-        parcel = Parcel()
-        described = parcel.add(tensors, event, role)
-        is_small = parcel.size <= _LARGEST_COPY
-        if not is_small and not (role is Role.BATCH and all(n.tensor.is_cpu for n in tensors)):
-            parcel, described, is_small = Parcel(), [], True
-        if is_small:
-            parcel.copy()
-        description = {
-            "event": event,
-            "step": self._recorder.step,
-            "role": role,
-            "tensors": described,
-        }
-        self._ring.append(_Item(description, generator_states(), parcel, is_small))
-        while (
-            sum(item.parcel.size for item in self._ring if item.is_copied) > _MOST_BYTES
-            or sum(not item.is_copied for item in self._ring) > _LARGE_BATCHES
-        ):
+    def _hold(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
+        batch = HeldBatch(tensors, samples, event, role)
+        if batch.on_its_way:
+            self._on_their_way.append(batch.on_its_way)
+        description = {"event": event, "step": self._recorder.step, "role": role}
+        self._ring.append(_Item(description, generator_states(), batch))
+        while self._is_too_full():
             self._ring.popleft()
+
+    def _is_too_full(self) -> bool:
+        sizes = [item.batch.size for item in self._ring if item.batch.is_copied]
+        return sum(sizes) > _MOST_BYTES or len(self._ring) - len(sizes) > _LARGE_BATCHES
 
     def _write(self, step: int, cause: str) -> None:
         whole, batches = Parcel(), []
-        for description, rng, parcel, _ in self._ring:
-            parcel.copy()
+        for description, rng, batch in self._ring:
+            parcel, described = batch.as_parcel()
             if _has_arrived(parcel) is None:
                 continue
             whole.absorb(parcel)
-            batches.append(description | {"rng": whole.encode(rng, description["event"], "rng")})
+            states = whole.encode(rng, description["event"], "rng")
+            batches.append(description | {"tensors": described, "rng": states})
             whole.copy()
         event = self._recorder.event(Kind.BLACK_BOX, details={"step": step, "cause": cause})
         index = {"event": event, "cause": cause, "batches": batches}

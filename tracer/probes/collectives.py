@@ -22,7 +22,8 @@ from ..runtime.graphs import edges_behind
 from ..runtime.identity import IdentityMap
 from ..runtime.patching import Observation, intercept, observed
 from ..runtime.pieces import Named, tensors_in
-from ..runtime.recorder import Recorder, Span
+from ..runtime.recorder import Recorder
+from ..runtime.spans import Span
 from ..runtime.stacks import is_called_by_user
 from ..torch_private import group_ranks, tap_operator
 

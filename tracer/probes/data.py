@@ -17,8 +17,9 @@ from ..runtime.identity import IdentityMap
 from ..runtime.marks import Pass
 from ..runtime.patching import Observation, intercept, remember_origins
 from ..runtime.pieces import tensors_in
-from ..runtime.recorder import Recorder, Span
+from ..runtime.recorder import Recorder
 from ..runtime.rng import look_at_generators
+from ..runtime.spans import Span
 from ..torch_private import (
     LOADER_ITERATOR,
     NEXT_INDEX,
@@ -36,7 +37,7 @@ def install(recorder: Recorder) -> None:
     remember_origins(recorder, DataLoader, DistributedSampler)
     intercept(recorder, LOADER_ITERATOR, "__init__", loaders.start_pass)
     intercept(recorder, LOADER_ITERATOR, RESTART_PASS, loaders.restart_pass)
-    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index)
+    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index, settle=False)
     intercept(recorder, LOADER_ITERATOR, "__next__", loaders.next_batch)
 
 
@@ -101,7 +102,10 @@ class _Loaders:
             recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
-                with _measuring(iterator, span, wanted=current.batches < _BATCHES_MEASURED):
+                if current.batches < _BATCHES_MEASURED:
+                    with _measuring(iterator, span):
+                        batch = yield
+                else:
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
@@ -117,10 +121,9 @@ class _Loaders:
 
 
 @contextlib.contextmanager
-def _measuring(iterator: object, span: Span, *, wanted: bool) -> Iterator[None]:
+def _measuring(iterator: object, span: Span) -> Iterator[None]:
     """Count the samples' elements before they are collated, unless a worker does that."""
-    fetcher = own_fetcher(iterator) if wanted else None
-    if fetcher is None:
+    if (fetcher := own_fetcher(iterator)) is None:
         yield
         return
     collate = fetcher.collate_fn

@@ -15,8 +15,9 @@ from ..runtime.identity import IdentityMap
 from ..runtime.modes import Modes
 from ..runtime.patching import Observation, observed
 from ..runtime.pieces import Named, pieces, tensors_in
-from ..runtime.recorder import Recorder, Span
+from ..runtime.recorder import Recorder
 from ..runtime.rng import Generators, generator_hashes, generator_states, look_at_generators
+from ..runtime.spans import Span
 from ..runtime.submodules import observe_submodule
 from ..runtime.weights import declare, read_changed_weights
 from ..torch_private import (
@@ -36,7 +37,7 @@ def install(recorder: Recorder) -> None:
     # off the fast path of TransformerEncoderLayer, which changes its results.
     plain, thread = Module.__call__, recorder.thread
     outermost = observed(recorder, plain, _Forward(recorder).observe)
-    inner = observed(recorder, plain, functools.partial(observe_submodule, recorder))
+    inner = observed(recorder, plain, functools.partial(observe_submodule, recorder), settle=False)
 
     @functools.wraps(plain)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -62,17 +62,18 @@ class _Ops(DispatchMode):
             return func(*args, **kwargs)
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
-        call = recorder.guarded(self._begin, func, args, kwargs)
+        is_watched = bool(recorder.op_watchers)
+        call = recorder.guarded(self._begin, func, args, kwargs, settle=is_watched)
         try:
             result = func(*args, **kwargs)
-            if recorder.op_watchers and torch.cuda.is_initialized():
+            if is_watched and torch.cuda.is_initialized():
                 _wait_for_kernels()  # so that a failed assertion is this op's
         except Exception:
             for task in recorder.on_op_failure if call is not None else ():
                 recorder.guarded(task, call)
             raise
-        if call is not None:
-            recorder.guarded(self._end, call, result)
+        if call is not None and (is_watched or computes(func)):
+            recorder.guarded(self._end, call, result, settle=is_watched)
         return result
 
     def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
@@ -84,29 +85,32 @@ class _Ops(DispatchMode):
                 details["node"] = call.node
             if recorder.op_watchers:
                 details["numbers"] = call.numbers()
-            call.event = recorder.event(Kind.OP, str(func), details, stack=call.stack or None)
-            if computes(func):
+            call.event = recorder.event(Kind.OP, _name_of(func), details, stack=call.stack or None)
+            if computes(func) and recorder.op_watchers:
                 self._read_inputs(call, call.event)
+            elif computes(func):
+                recorder.log.commit()  # so that a crash in it shows
         for watcher in recorder.op_watchers:
             watcher.before(call)
         return call
 
     def _read_inputs(self, call: OpCall, event: int) -> None:
-        """A replay must be able to say that all of them were equal."""
-        recorder, inputs = self._recorder, call.arguments(written=False)
-        if not recorder.op_watchers:
-            recorder.read(event, Role.INNER_INPUT, tensors_in(inputs))
-            return
-        inputs |= call.updated()
+        """A replay must be able to say that all of them were equal.
+
+        A recording does without, as they are earlier results, batches or weights.
+        """
+        recorder, inputs = self._recorder, call.arguments(written=False) | call.updated()
         recorder.read(event, Role.INNER_INPUT, tensors_in(inputs, most=_MOST_WATCHED))
         if _draws(call.func):
             recorder.add_samples(event, Role.RNG_BEFORE, [sample_of_hashes(_generators(call))])
 
     def _attribute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
-        origin, node = (self._recorder.thread.module, current_stack()), current_backward_node()
-        if node is not None and not self._recorder.thread.in_forward:
-            origin = self._origins.get(node_sequence_number(node), origin)
+        thread = self._recorder.thread
+        if not thread.in_forward and (node := current_backward_node()) is not None:
+            known = self._origins.get(node_sequence_number(node))
+            origin = known or (thread.module, current_stack())
             return OpCall(func, args, kwargs, *origin, node.name().rpartition("::")[2])
+        origin = (thread.module, current_stack())
         if torch.is_grad_enabled():
             if len(self._origins) > _MOST_ORIGINS:
                 self._origins.clear()
@@ -122,6 +126,11 @@ class _Ops(DispatchMode):
             self._recorder.read(call.event, Role.INNER_OUTPUT, found or tensors_in(outputs))
         for watcher in self._recorder.op_watchers:
             watcher.after(call, result)
+
+
+@functools.cache
+def _name_of(func: Any) -> str:
+    return str(func)
 
 
 @functools.cache

@@ -8,7 +8,8 @@ import torch
 from ..format.vocabulary import Kind, Phase, Role
 from .catalog import Replication
 from .pieces import replica_set, tensors_in
-from .recorder import Recorder, Span
+from .recorder import Recorder
+from .spans import Span
 from .weights import declare
 
 

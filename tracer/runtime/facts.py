@@ -11,6 +11,7 @@ import torch
 
 from ..fingerprint import native
 from ..launch import founder, variables
+from ..torch_private import has_process_group
 
 _LIBRARIES = (
     "torch",
@@ -44,10 +45,6 @@ def process_facts() -> dict[str, Any]:
         "environment": variables.allowed(variables.without_bootstrap(os.environ)),
         "founder": founder.current(),
     }
-
-
-def has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def rank_facts() -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..format.launch import Launch
 from ..format.schema import NO_EVENT
 from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
+from ..torch_private import has_process_group
 from . import facts
 from .host import comes_from_signal_handler
 from .samples import Sample, merged
@@ -87,9 +88,9 @@ class Log:
         with self._lock:
             if self.is_closed:
                 return
-            if not self._rank_is_final and facts.has_process_group():
+            if not self._rank_is_final and has_process_group():
                 self._note_rank()
-            while self._unfinished and ask_devices and self._next_is_ready():
+            while self._unfinished and self._next_is_ready(ask_devices):
                 event, role, samples = self._unfinished.popleft()
                 sample = samples[0] if len(samples) == 1 else merged(samples)
                 self._writer.add_rows(event, role, sample.heading, *sample.result())
@@ -111,10 +112,12 @@ class Log:
         self.is_closed = True
         self._writer.close()
 
-    def _next_is_ready(self) -> bool:
+    def _next_is_ready(self, ask_devices: bool) -> bool:
+        samples = self._unfinished[0][2]
+        if len(samples) == 1 and samples[0].is_here:
+            return True
         try:
-            samples = self._unfinished[0][2]
-            return (len(samples) == 1 and samples[0].is_here) or all(s.ready() for s in samples)
+            return ask_devices and all(each.ready() for each in samples)
         except RuntimeError as error:
             if comes_from_signal_handler(error):
                 raise

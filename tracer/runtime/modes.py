@@ -67,4 +67,4 @@ def _kind(module: nn.Module) -> str:
 
 def _depends_on_mode(module: nn.Module) -> bool:
     attributes = vars(module)
-    return any(attributes.get(name) for name in ("p", "dropout", "track_running_stats"))
+    return any(map(attributes.get, ("p", "dropout", "track_running_stats")))

@@ -1,5 +1,6 @@
 """Gathers whole tensors, and the plain data around them, for one file. No pickle is involved."""
 
+import functools
 import json
 import numbers
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,8 @@ from .copies import Copies, is_copyable
 from .pieces import Named, pieces
 
 _DEEPEST = 8
+_PLAIN_TYPES = frozenset({type(None), bool, int, float})
+_parsed = functools.lru_cache(4096)(json.loads)  # shared, so nobody may change a layout
 
 
 class Parcel:
@@ -32,7 +35,7 @@ class Parcel:
 
     def encode(self, value: Any, *path: object) -> Any:
         """As JSON in which every object is a tag, so that it can be decoded without doubt."""
-        if value is None or isinstance(value, bool | str):
+        if type(value) in _PLAIN_TYPES or isinstance(value, str):
             return value
         if isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -41,7 +44,10 @@ class Parcel:
         if isinstance(value, torch.Tensor):
             return {"tensor": self.add([Named(str(path[-1]), value)], *path[:-1])}
         if isinstance(value, list | tuple) and len(path) < _DEEPEST:
-            items = [self.encode(item, *path, index) for index, item in enumerate(value)]
+            items = [
+                item if type(item) in _PLAIN_TYPES else self.encode(item, *path, index)
+                for index, item in enumerate(value)
+            ]
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, Mapping) and len(path) < _DEEPEST:
             pairs = ((str(k) if isinstance(k, torch.device) else k, v) for k, v in value.items())
@@ -68,7 +74,7 @@ class Parcel:
         return list(zip(self._entries.values(), buffers, strict=True))
 
     def _add_piece(self, piece: Named, group: tuple[object, ...]) -> dict[str, Any]:
-        description = {"owner": piece.owner, "name": piece.name, "layout": json.loads(piece.layout)}
+        description = {"owner": piece.owner, "name": piece.name, "layout": _parsed(piece.layout)}
         description["device"] = str(piece.tensor.device)
         path = dataset_path(*group, piece.owner, piece.name)
         if is_copyable(piece.tensor):
@@ -83,7 +89,7 @@ class Parcel:
     def _add_dataset(self, path: str, tensor: torch.Tensor) -> str:
         while path in self._entries:
             path += "'"
-        self._entries[path] = Entry(path, json.loads(Named("", tensor).layout))
+        self._entries[path] = Entry(path, _parsed(Named("", tensor).layout))
         self._uncopied.append(tensor)
         self.size += tensor.numel() * tensor.itemsize
         return path

@@ -24,12 +24,16 @@ Probe = Callable[..., Observation]
 _MARK = "_ranktrace_observed"
 
 
-def observed(recorder: Recorder, function: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
+def observed(
+    recorder: Recorder, function: Callable[..., Any], probe: Probe, *, settle: bool = True
+) -> Callable[..., Any]:
+    """`Recorder.guarded` explains `settle`."""
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return function(*args, **kwargs)
-        observation = recorder.guarded(_begin, probe, args, kwargs)
+        observation = recorder.guarded(_begin, probe, args, kwargs, settle=settle)
         if observation is None:
             return function(*args, **kwargs)
         try:
@@ -38,7 +42,7 @@ def observed(recorder: Recorder, function: Callable[..., Any], probe: Probe) -> 
             recorder.thread.raised = type(error).__name__
             recorder.guarded(observation.close)
             raise
-        recorder.guarded(_finish, observation, result)
+        recorder.guarded(_finish, observation, result, settle=settle)
         return result
 
     hide_from_dynamo(wrapper, callees_too=False)
@@ -46,9 +50,11 @@ def observed(recorder: Recorder, function: Callable[..., Any], probe: Probe) -> 
     return wrapper
 
 
-def intercept(recorder: Recorder, owner: object, name: str, probe: Probe) -> None:
+def intercept(
+    recorder: Recorder, owner: object, name: str, probe: Probe, *, settle: bool = True
+) -> None:
     """Observe a method of a class or a function of a module."""
-    setattr(owner, name, observed(recorder, getattr(owner, name), probe))
+    setattr(owner, name, observed(recorder, getattr(owner, name), probe, settle=settle))
 
 
 def intercept_outermost(recorder: Recorder, owner: object, name: str, probe: Probe) -> None:
@@ -109,12 +115,14 @@ def intercept_subclasses(recorder: Recorder, base: type, probes: dict[str, Probe
     base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment,method-assign]
 
 
-def callback(recorder: Recorder, work: Callable[..., object]) -> Callable[..., None]:
+def callback(
+    recorder: Recorder, work: Callable[..., object], *, settle: bool = True
+) -> Callable[..., None]:
     """Make `work` safe to hand to torch as a hook."""
 
     def hook(*args: Any) -> None:
         if not is_compiling():
-            recorder.guarded(work, *args)
+            recorder.guarded(work, *args, settle=settle)
 
     hide_from_dynamo(hook, callees_too=True)
     return hook

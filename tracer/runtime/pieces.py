@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ..fingerprint.placement import Placement
 from ..fingerprint.tensors import is_readable
 
 _MOST_TENSORS, _DEEPEST = 64, 4
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,19 +72,19 @@ def replica_set(ranks: Iterable[int]) -> str:
 
 def tensors_in(value: Any, name: str = "", most: int = _MOST_TENSORS) -> list[Named]:
     """The tensors in nested lists, dicts and dataclasses, named by their path: `0`, `batch.ids`."""
-    if type(value) is torch.Tensor:
-        return [Named(name or "0", value)]
-    return list(islice(_search(value, name, _DEEPEST, 4 * most), most))
+    found: list[Named] = []
+    _search(value, name, _DEEPEST, most, found)
+    return found
 
 
-def _search(value: Any, name: str, depth: int, most_items: int) -> Iterator[Named]:
+def _search(value: Any, name: str, depth: int, most: int, found: list[Named]) -> None:
     """By `type`, and past any override: looking must run none of the user's code."""
     items: Iterable[tuple[Any, Any]]
     kind = type(value)
-    if issubclass(kind, torch.Tensor):
-        yield Named(name or "0", value)
+    if kind is torch.Tensor or issubclass(kind, torch.Tensor):
+        found.append(Named(name or "0", value))
         return
-    if issubclass(kind, list | tuple):
+    if issubclass(kind, (list, tuple)):
         items = enumerate(value)
     elif issubclass(kind, dict):
         items = dict.items(value)
@@ -93,9 +94,9 @@ def _search(value: Any, name: str, depth: int, most_items: int) -> Iterator[Name
         items = getattr(value, "__dict__", {}).items()
     else:
         return
-    for key, item in islice(items, most_items if depth else 0):
-        if isinstance(key, str | int):
-            yield from _search(item, f"{name}.{key}" if name else str(key), depth - 1, most_items)
+    for key, item in islice(items, 4 * most if depth else 0):
+        if len(found) < most and type(item) not in _SCALARS and isinstance(key, (str, int)):
+            _search(item, f"{name}.{key}" if name else str(key), depth - 1, most, found)
 
 
 @functools.lru_cache(4096)

@@ -7,7 +7,6 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +29,7 @@ from .log import Log
 from .marks import Marks
 from .pieces import Named
 from .samples import Sample, sample
+from .spans import Span, ThreadState
 from .stacks import Stack, current_stack
 from .watching import OpCall, OpWatcher
 
@@ -37,50 +37,6 @@ _MOST_REMARKS = 256
 _SEGMENTS_IN_THE_LIMIT = 8
 
 Result = TypeVar("Result")
-
-
-class ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.number: int | None = None
-        self.spans: list[Span] = []
-        self.busy = False  # in our own code, where a signal handler or finaliser may interrupt
-        self.in_forward = self.in_loader = False  # where further module calls are detail
-        self.is_rehearsing = False  # an optimizer's step is no update now
-        self.module = ""  # the path of the innermost module that is known to run
-        self.called: dict[int, torch.nn.Module] | None = None  # while they are being noted
-        self.raised = ""  # the type of the exception that ended the observed call
-
-
-class Span:
-    """A call in progress. `outcome` becomes the details of its end; `state` is the probe's own."""
-
-    def __init__(
-        self, recorder: "Recorder", kind: Kind, subject: str, seq: int, stack: Stack
-    ) -> None:
-        self._recorder = recorder
-        self.kind, self.subject, self.seq, self.stack = kind, subject, seq, stack
-        self.outcome: dict[str, Any] = {}
-        self.state: Any = None
-
-    def read(self, role: Role, tensors: Iterable[Named]) -> None:
-        self._recorder.read(self.seq, role, tensors)
-
-    def end(self) -> None:
-        self._recorder.emit(self.kind, Phase.END, self.subject, self.outcome, (), link=self.seq)
-
-    def __enter__(self) -> "Span":
-        self._recorder.thread.spans.append(self)
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, _error: object, _traceback: TracebackType | None
-    ) -> None:
-        thread = self._recorder.thread
-        if self in thread.spans:  # not in a forked child
-            thread.spans.remove(self)
-            if kind is GeneratorExit:
-                self.outcome["raised"] = thread.raised
-            self.end()
 
 
 class Recorder:
@@ -164,8 +120,14 @@ class Recorder:
         assert self._log is not None
         return self._log
 
-    def guarded(self, work: Callable[..., Result], *args: Any) -> Result | None:
-        """Run a probe's code and commit what it recorded. If it fails, training never knows."""
+    def guarded(
+        self, work: Callable[..., Result], *args: Any, settle: bool = True
+    ) -> Result | None:
+        """Run a probe's code and commit what it recorded. If it fails, training never knows.
+
+        Without `settle`, the commit and the chores are left to the next probe. That is for those
+        that run very often, and record nothing or only detail.
+        """
         thread = self.thread
         if os.getpid() != self._pid:  # in a fork handler that runs before ours
             self._begin_in_child()
@@ -179,6 +141,8 @@ class Recorder:
             result = None
             try:
                 result = work(*args)
+                if not settle:
+                    return result
                 self._do_chores()
             except Exception as error:
                 if comes_from_signal_handler(error):
@@ -258,7 +222,7 @@ class Recorder:
         link: int = NO_EVENT,
     ) -> int:
         stack = self._stack() if stack is None else stack
-        return self.emit(kind, Phase.INSTANT, subject, details, stack, link=link)
+        return self.emit(kind, Phase.INSTANT, subject, details, stack, link)
 
     def span(self, kind: Kind, subject: str = "", details: dict[str, Any] | None = None) -> Span:
         """Begin a call. Use it in `with`, or call `end` where it encloses nothing."""
@@ -323,6 +287,7 @@ class Recorder:
     def _mark_gap(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {error}"
         self.event(Kind.GAP, details={"cause": cause})
+        self.log.commit()  # if the disk is the cause, that is the one thing to say
         self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
 
     def warn(self, message: str) -> None:
@@ -346,7 +311,7 @@ class Recorder:
     def _open(self) -> None:
         assert self._folder is not None
         self._log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
-        self.archive = Archive(self._log.folder / TENSORS, self.warn)
+        self.archive = Archive(self._log.folder / TENSORS, self.warn, self.claim_thread)
         for task in self.on_start:
             task()
         while self._remarks:

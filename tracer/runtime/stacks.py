@@ -41,9 +41,12 @@ def current_stack() -> Stack:
 
 def stack_from(frame: FrameType | None) -> Stack:
     found: list[Frame] = []
-    while frame is not None and len(found) < _MOST_FRAMES:
-        if path := _users_path(frame):
+    while frame is not None:
+        # Most frames are known to be a library's, and are passed without a call.
+        if _paths.get(frame.f_code.co_filename) != "" and (path := _users_path(frame)):
             found.append((path, frame.f_lineno, frame.f_code.co_name))
+            if len(found) == _MOST_FRAMES:
+                break
         frame = frame.f_back
     return tuple(found)
 

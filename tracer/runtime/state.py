@@ -79,7 +79,8 @@ def gather_state(
         elif isinstance(thing, GradScaler):
             state["scalers"][label] = parcel.encode(vars(thing), "scalers", label)
     state["rng"] = parcel.encode(generator_states(), "rng")
-    state["marks"] = parcel.encode(recorder.marks.all(), "marks")
+    marks = enumerate(recorder.marks.all().items())  # stored by number, so that paths repeat
+    state["marks"] = {"dict": [[at, parcel.encode(rng, "marks", n)] for n, (at, rng) in marks]}
     # Without an optimizer, the update is yet to come.
     if recorder.carries_gradients or not recorder.counter.has_optimizer:
         state["gradients"] = parcel.add(gradients(parameters), "gradients")

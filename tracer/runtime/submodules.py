@@ -38,6 +38,7 @@ def _observe(
 ) -> Observation:
     # It is no parent of other events, so that a trace stays whole when this level is dropped.
     span = recorder.span(Kind.MODULE, path, details)
+    recorder.log.commit()  # so that a crash in it shows
     span.read(Role.INNER_INPUT, inputs)
     watcher = _GradientWatcher(recorder, path, details, span.seq, span.stack)
     # An input may be changed in place, so look before. A leaf has its node only afterwards.
@@ -68,8 +69,8 @@ class _GradientWatcher:
     def watch(self, role: Role, tensors: list[Named]) -> None:
         for name, tensor, *_ in tensors if torch.is_grad_enabled() else ():
             if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
-                edge = torch.autograd.graph.get_gradient_edge(tensor)
-                edge.node.register_prehook(self._hook(role, name, edge.output_nr))
+                node = tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node
+                node.register_prehook(self._hook(role, name, tensor.output_nr))
 
     def _hook(self, role: Role, name: str, output: int) -> Any:
         def read(gradients: tuple[torch.Tensor | None, ...]) -> None:
@@ -84,4 +85,4 @@ class _GradientWatcher:
                 )
                 recorder.read(event, role, [Named(name, gradient)])
 
-        return callback(self._recorder, read)
+        return callback(self._recorder, read, settle=False)

@@ -85,6 +85,7 @@ def is_wrapper(optimizer: Any) -> bool:
     return any(
         value is not optimizer and hasattr(type(value), "step") and hasattr(value, "param_groups")
         for value in vars(optimizer).values()
+        if not issubclass(type(value), dict)  # as nearly all are
     )
 
 

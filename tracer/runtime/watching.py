@@ -14,7 +14,7 @@ _ALLOCATING = ("empty", "new_empty", "resize_", "set_")
 _OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class OpCall:
     """One call of an operator on plain tensors. Views, allocations and collectives are too."""
 
