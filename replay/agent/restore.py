@@ -36,7 +36,7 @@ class Restorer:
         catalog, index = recorder.catalog, snapshot.index
         self._put_variables()
         parameters = catalog.all_parameters()
-        buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
+        buffers = catalog.all_buffers()
         misfits = self._fill(parameters, index["weights"])
         if misfits and self._is_edited:
             raise ValueError(f"the parameter {misfits[0]} is not as it was recorded")
@@ -65,7 +65,7 @@ class Restorer:
                 misfits.append(each["name"])
         return misfits + [name for _, name in found]
 
-    def _put_gradients(self, parameters: list[Named], described: list[Description]) -> None:
+    def _put_gradients(self, parameters: Iterable[Named], described: list[Description]) -> None:
         held = {(each["owner"], each["name"]) for each in described}
         for named in parameters:
             if not any((piece.owner, piece.name) in held for piece in pieces([named])):

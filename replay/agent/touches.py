@@ -86,10 +86,9 @@ class Touches:
         catalog = self._recorder.catalog
         if self._names and (self._generation != catalog.generation or not self._holders):
             self._generation = catalog.generation
-            buffers = [named for model in catalog.models() for named in catalog.buffers(model)]
             self._holders = [
                 named
-                for named in catalog.all_parameters() + buffers
+                for named in (*catalog.all_parameters(), *catalog.all_buffers())
                 if any(piece.name in self._names for piece in pieces([named]))
             ]
         for part, tensors in (("value", self._holders), ("gradient", gradients(self._holders))):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tracer.format.vocabulary import Kind, Role
-from tracer.runtime.pieces import Named
+from tracer.runtime.listing import Listing
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.samples import Sample
 from tracer.runtime.watching import OpCall
@@ -83,7 +83,7 @@ class Window:
                 inputs = plain_tensors([call.args, call.kwargs])[:4]
                 self._running["inputs"] = [describe(each) for each in inputs]
 
-    def _check(self, _event: int, role: Role, tensors: list[Named], _samples: list[Sample]) -> None:
+    def _check(self, _event: int, role: Role, tensors: Listing, _samples: list[Sample]) -> None:
         # A fused optimizer is called with overflowed gradients too, and skips by itself.
         is_spared = role is Role.APPLIED_GRADIENT and self._recorder.enclosing(Kind.SCALER_STEP)
         if role in _MUST_BE_FINITE and role not in self._origins and not is_spared:

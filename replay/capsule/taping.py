@@ -12,8 +12,8 @@ import torch
 
 from tracer.format.vocabulary import Kind, Role
 from tracer.launch.imports import when_imported
+from tracer.runtime.listing import Listing
 from tracer.runtime.patching import Observation, intercept
-from tracer.runtime.pieces import Named
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.stacks import traceback_stack
 from tracer.runtime.watching import OpCall
@@ -95,7 +95,7 @@ class Tape:
         while self._running:
             self._raised = self._running.popitem()[1].fail()
 
-    def _note_reading(self, _event: int, role: Role, found: list[Named], _samples: Any) -> None:
+    def _note_reading(self, _event: int, role: Role, found: Listing, _samples: Any) -> None:
         # A fused optimizer is called with overflowed gradients too, and skips by itself.
         kinds = (span.kind for span in self._recorder.thread.spans)
         is_spared = role == Role.APPLIED_GRADIENT and Kind.SCALER_STEP in kinds

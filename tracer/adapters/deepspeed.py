@@ -14,6 +14,7 @@ import torch
 from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind
 from ..runtime.catalog import Replication
+from ..runtime.listing import Listing
 from ..runtime.patching import Observation, intercept
 from ..runtime.pieces import Named, piece_finders, replica_set
 from ..runtime.recorder import Recorder
@@ -52,7 +53,7 @@ def _backward(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation
 
 def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     model = recorder.catalog.place(engine)[0]
-    parameters = recorder.catalog.parameters(model) if model else []
+    parameters = recorder.catalog.parameters(model) if model else Listing.of(())
     slices = {1: _slices_of_groups, 2: _slices_of_groups, 3: _slices_of_partitions}
     locate = slices.get(engine.zero_optimization_stage())
 

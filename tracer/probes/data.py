@@ -102,10 +102,8 @@ class _Loaders:
             recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
-                if current.batches < _BATCHES_MEASURED:
-                    with _measuring(iterator, span):
-                        batch = yield
-                else:
+                is_early = current.batches < _BATCHES_MEASURED
+                with _measuring(iterator, span) if is_early else contextlib.nullcontext():
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
