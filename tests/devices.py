@@ -62,7 +62,7 @@ class StandIn:
         accelerator = module("fingerprint.accelerator")
         self._download_into = accelerator.download_into
         patch(torch.Tensor, "is_cpu", property(lambda _: False))
-        patch(module("fingerprint.tensors"), "_is_on_host", lambda _: False)
+        patch(module("fingerprint.tensors"), "is_on_host", lambda _: False)
         patch(module("fingerprint.fused.choice"), "_choices", {})
         patch(accelerator, "is_supported", lambda _: True)
         patch(accelerator, "suits_triton", lambda _: has_triton)

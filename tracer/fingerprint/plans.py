@@ -32,7 +32,7 @@ def suits_a_plan(plain: Sequence[torch.Tensor]) -> bool:
     """Dense and real, in one place. Their memory may be missing."""
     device = plain[0].device
     return (
-        native.available() if tensors._is_on_host(device) else accelerator.is_supported(device.type)
+        native.available() if tensors.is_on_host(device) else accelerator.is_supported(device.type)
     ) and not any(
         t.device != device or t.is_neg() or t.is_complex() or t.is_quantized for t in plain
     )
@@ -45,7 +45,7 @@ class Plan:
         self, plain: Sequence[torch.Tensor], placements: Sequence[Placement | None]
     ) -> None:
         self._device, self._placements = plain[0].device, placements
-        is_on_host = tensors._is_on_host(self._device)
+        is_on_host = tensors.is_on_host(self._device)
         self._jobs = host.jobs_for(plain, placements) if is_on_host else None
         self._sizes = [(extent_of(tensor) * tensor.itemsize, tensor.itemsize) for tensor in plain]
         self._checked: list[int] = []

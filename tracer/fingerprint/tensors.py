@@ -54,7 +54,7 @@ def _fingerprint_mixed(
             placements[position] = None  # it has no sketch, and its bytes have another shape
         if tensor.layout is torch.strided:
             tensors[position] = materialised(tensor)
-        elif _is_on_host(tensor.device):
+        elif is_on_host(tensor.device):
             rows[position] = sparse.fingerprint(tensor, placements[position])
             continue
         positions_on[tensor.device].append(position)
@@ -63,12 +63,12 @@ def _fingerprint_mixed(
     for device, positions in positions_on.items():
         group = [tensors[position] for position in positions]
         group_placements = [placements[position] for position in positions]
-        if _is_on_host(device):
+        if is_on_host(device):
             rows[positions] = host.fingerprint(group, group_placements)
         else:
             batches.append((positions, DeviceBatch(group, group_placements)))
     return Pending(rows, batches)
 
 
-def _is_on_host(device: torch.device) -> bool:
+def is_on_host(device: torch.device) -> bool:
     return device.type == "cpu"

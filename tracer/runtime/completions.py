@@ -20,7 +20,7 @@ from ..fingerprint.flags import Flags
 from ..format.vocabulary import Kind, Phase, Progress
 from .log import Log
 from .pieces import Named
-from .recorder import Span
+from .spans import Span
 
 _MOST = 4096  # that are awaited
 _SUCCESS = 0  # of c10d's WorkResult
@@ -108,8 +108,16 @@ class Completions:
 
     def _record(self, queued: _Queued, state: Progress) -> None:
         log, details = self._log, {"state": state}
-        columns = {"step": log.last_step, "link": queued.seq, "subject": queued.operation}
-        log.event(Kind.PROGRESS, Phase.INSTANT, details, (), thread=0xFFFF, **columns)
+        log.event(
+            Kind.PROGRESS,
+            Phase.INSTANT,
+            details,
+            (),
+            log.last_step,
+            0xFFFF,
+            link=queued.seq,
+            subject=queued.operation,
+        )
 
 
 @functools.lru_cache(maxsize=1)

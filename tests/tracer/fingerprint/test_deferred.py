@@ -55,7 +55,7 @@ def test_rows_keep_their_order_across_devices(slow_device, monkeypatch):
     def from_meta(tensor):
         return torch.full(tensor.shape, 5, dtype=tensor.dtype)
 
-    monkeypatch.setattr(tensors, "_is_on_host", lambda device: device.type == "cpu")
+    monkeypatch.setattr(tensors, "is_on_host", lambda device: device.type == "cpu")
     monkeypatch.setattr(accelerator, "start_download", from_meta)
     far, near = torch.ones(3, device="meta"), gaussian(3)
     hashes = fingerprint([far, near, far, -near]).result()["hash"]
