@@ -5,6 +5,7 @@ compared with what it was, which costs far less than to unpack and hash it.
 """
 
 import ctypes
+import functools
 import hashlib
 import random
 import sys
@@ -63,9 +64,9 @@ def _fields_of(thing: object) -> memoryview:
 
 class _Watcher:
     def __init__(self) -> None:
-        self._random: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        self._random = own = vars(random)["_inst"]
         # A tuple of integers is hashed without salt.
-        self._python = _Twister((self._random,), random.getstate, lambda s: hash(s[1]) % 2**64)
+        self._python = _Twister((own,), own.getstate, lambda s: hash(s[1]) % 2**64)
         self._numpy: _Twister | None = None
         self._last: tuple[dict[str, int], list[Sample]] = ({}, [])
 
@@ -87,9 +88,9 @@ class _Watcher:
         if (get_bit_generator := getattr(module, "get_bit_generator", None)) is None:
             return None
         if self._numpy is None or self._numpy.holders[0] is not get_bit_generator():
-            get_state: Any = np.random.get_state
-            holders = (get_bit_generator(), vars(np.random.mtrand)["_rand"])
-            self._numpy = _Twister(holders, lambda: get_state(legacy=False), _numpy_hash)
+            own = vars(np.random.mtrand)["_rand"]
+            unpack = functools.partial(own.get_state, legacy=False)
+            self._numpy = _Twister((get_bit_generator(), own), unpack, _numpy_hash)
         return self._numpy
 
 

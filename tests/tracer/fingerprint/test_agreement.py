@@ -112,6 +112,25 @@ def test_rounding_does_not_build_up_in_a_large_tensor(offset):
     assert_paths_agree(gaussian(1_100_000) + offset)
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize("odd", [math.nan, math.inf, 1e30, 0.0])
+@pytest.mark.parametrize("start", [0, 64, 7])
+def test_an_odd_number_in_one_of_the_kernels_spans(dtype, odd, start):
+    tensor = gaussian(2 * 32768 + 2085, dtype=dtype)
+    tensor[40_000] = odd
+    assert_paths_agree(tensor, FlatSlice((2**30,), start))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((301, 250), (1, 0)), ((33_001, 2), (1, 0)), ((3, 31, 29, 27), (0, 3, 1, 2))],
+)
+def test_lines_that_are_gathered_together(dtype, shape, order):
+    view = (20 * gaussian(*shape)).to(dtype).permute(order)
+    assert row_of(view).tobytes() == row_of(view.contiguous()).tobytes()
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_unaligned_memory(dtype):
     aligned = gaussian(100, dtype=dtype)
