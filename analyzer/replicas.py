@@ -18,7 +18,7 @@ from .partners import odd_ones_out
 from .rank import Rank
 from .remembering import compared, remembered
 from .run import Run
-from .views import ROLES, views
+from .views import ROLES, alike, repeats, views
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 # More than one, because some gradients start at zero, as LoRA's do.
@@ -154,7 +154,7 @@ def moments(run: Run) -> dict[Replicas, list[Moment]]:
             is_whole = len(holders) == len(seen.holders)
             rows = seen.rows if is_whole else seen.rows[np.isin(seen.rows["holder"], holders)]
             times = np.array([rows["role"], *seen.times(rows, replicas.ranks)], "i4")
-            found[replicas].append((rows, np.vstack([times, _repeats(times)])))
+            found[replicas].append((rows, np.vstack([times, repeats(times)])))
     shared = {replicas: _shared(run, replicas, each) for replicas, each in found.items()}
     return {replicas: each for replicas, each in shared.items() if each}
 
@@ -172,7 +172,7 @@ def _shared(
     run: Run, replicas: Replicas, seen: list[tuple[np.ndarray, np.ndarray]]
 ) -> list[Moment]:
     """`seen` has each rank's views with their times."""
-    order, starts, sizes = _alike(np.hstack([times for _, times in seen]))
+    order, starts, sizes = alike(np.hstack([times for _, times in seen]))
     rows = np.concatenate([each for each, _ in seen])[order]
     steps, first = np.maximum.reduceat(rows["step"], starts), rows[starts]
     is_of_weights = np.isin(first["role"], [ROLES.index(role) for role in WEIGHT_ROLES])
@@ -182,21 +182,6 @@ def _shared(
         for start, size, step in np.array([starts, sizes, steps]).T[in_time].tolist()
         if size > 1
     ]
-
-
-def _repeats(times: np.ndarray) -> np.ndarray:
-    """How often each column has come before."""
-    order, starts, sizes = _alike(times)
-    repeats = np.empty(len(order), times.dtype)
-    repeats[order] = np.arange(len(order)) - np.repeat(starts, sizes)
-    return repeats
-
-
-def _alike(times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A stable order that brings equal columns together, and the starts and sizes of those."""
-    order = np.lexsort(times)
-    starts = np.flatnonzero(np.append(True, np.diff(times[:, order]).any(axis=0)))
-    return order, starts, np.diff(starts, append=len(order))
 
 
 @compared

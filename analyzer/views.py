@@ -118,6 +118,21 @@ def _comparable_readings(rank: Rank) -> Iterator[tuple[Event, Reading]]:
                 yield from ((backward, reading) for reading in backward.read_as(Role.GRADIENT))
 
 
+def repeats(times: np.ndarray) -> np.ndarray:
+    """How often each column has come before."""
+    order, starts, sizes = alike(times)
+    counts = np.empty(len(order), times.dtype)
+    counts[order] = np.arange(len(order)) - np.repeat(starts, sizes)
+    return counts
+
+
+def alike(times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A stable order that brings equal columns together, and the starts and sizes of those."""
+    order = np.lexsort(times)
+    starts = np.flatnonzero(np.append(True, np.diff(times[:, order]).any(axis=0)))
+    return order, starts, np.diff(starts, append=len(order))
+
+
 def _ticks(rank: Rank) -> dict[tuple[int, ...], np.ndarray]:
     by_label: dict[str, list[Event]] = {}
     for call in rank.of_kind(Kind.COLLECTIVE):

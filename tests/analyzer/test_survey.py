@@ -176,9 +176,9 @@ def test_a_later_look_verifies_only_new_segments_and_keeps_silent_ranks(tmp_path
     check(first := reopen(), executor=Executor(1))
     earlier = sorted(first.rank(0).file.path.iterdir())
     train(ranks[0], range(10, 20))
-    verified, original = [], tables._verified_rows
+    verified, original = [], tables._segment_rows
     monkeypatch.setattr(
-        tables, "_verified_rows", lambda file: (verified.append(file.filename), original(file))[1]
+        tables, "_segment_rows", lambda file: (verified.append(file.filename), original(file))[1]
     )
     second = reopen()
     assert len(earlier) > 2

@@ -1,6 +1,5 @@
 """One process's trace as plain records: texts looked up, JSON parsed, nothing interpreted."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .digests import Digest, Digests, Key
-from .dtypes import as_numbers, storage_dtype
 from .schema import DROPPED, NO_EVENT
 from .tables import Tables, block_rows
+from .tensor import Tensor, number_in
 from .texts import Memo, Texts
 from .vocabulary import Note
 
@@ -41,56 +40,6 @@ class Record(NamedTuple):
     subject: str
     details: dict[str, Any]
     stack: tuple[Location, ...]
-
-
-class Tensor(NamedTuple):
-    name: str
-    layout: dict[str, Any]
-    fingerprint: np.void
-    tiny: bytes | None = None  # its bytes, and zeros after them
-
-    @property
-    def hash(self) -> int:
-        return int(self.fingerprint["hash"])
-
-    @property
-    def norm(self) -> float:
-        return float(self.fingerprint["norm"])
-
-    @property
-    def values(self) -> np.ndarray | None:
-        """None unless it is tiny."""
-        return _values(self.tiny, self.layout)
-
-    @property
-    def value(self) -> float | None:
-        """None unless it is one real number."""
-        return _number(self.tiny, self.layout)
-
-    @property
-    def is_finite(self) -> bool:
-        return not self.fingerprint["nonfinite"]
-
-    @property
-    def is_zero(self) -> bool:
-        return self.norm == 0 and self.is_finite
-
-    def same_as(self, other: "Tensor") -> bool:
-        return self.hash == other.hash and self.layout == other.layout
-
-
-def _values(tiny: bytes | None, layout: dict[str, Any]) -> np.ndarray | None:
-    if tiny is None:
-        return None
-    shape, dtype = layout["shape"], layout["dtype"]
-    stored = np.frombuffer(tiny, storage_dtype(dtype), math.prod(shape))
-    return as_numbers(stored, dtype).reshape(shape)
-
-
-def _number(tiny: bytes | None, layout: dict[str, Any]) -> float | None:
-    values = _values(tiny, layout)
-    is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
-    return float(values.item()) if values is not None and is_real else None
 
 
 @dataclass(slots=True, unsafe_hash=True)  # not frozen, which is five times as slow to construct
@@ -125,7 +74,7 @@ class Reading:
         """Of the first tensor, if that is one real number."""
         digest = self.digest
         tiny = self._file.tiny(digest.first_value)
-        return _number(tiny, digest.contents.layouts[0]) if tiny else None
+        return number_in(tiny, digest.contents.layouts[0]) if tiny else None
 
     def tensors(self) -> dict[str, Tensor]:
         """Empty without detail."""

@@ -1,6 +1,5 @@
 """Reads the rows of a trace's tables, from a finished file or from a folder of segments."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -11,6 +10,7 @@ import numpy as np
 
 from .cache import BlockCache
 from .chunks import Chunks, chunks_of
+from .commits import verified_rows
 from .errors import TraceError
 from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
 
@@ -152,8 +152,7 @@ class Tables:
                 with opened(path) as file:
                     if list(file.attrs["origin"]) != [self.length(name) for name in TABLES]:
                         raise TraceError(f"the segment before {path} is missing or cut short")
-                    is_thinned = not file.id.links.exists(b"commits")
-                    rows, whole = (_lengths(file), True) if is_thinned else _verified_rows(file)
+                    rows, whole = _segment_rows(file)
             except TraceError as error:
                 if not self._parts:
                     raise
@@ -243,35 +242,7 @@ def _stored_type(table: str) -> "h5py.h5t.TypeID":
     return h5py.h5t.py_create(TABLES.get(table, COMMIT), logical=True)
 
 
-def _lengths(file: "h5py.File") -> dict[str, int]:
-    return {name: len(_table(file, name)) for name in TABLES}
-
-
-def _verified_rows(file: "h5py.File") -> tuple[dict[str, int], bool]:
-    """The rows of the last commit whose checksums hold, and whether that is the last commit."""
-    commits = _table(file, "commits")[:]
-    commits = commits[commits["rows"].any(axis=1)]
-    data = [
-        _table(file, name)[: commits["rows"][:, index].max(initial=0)]
-        for index, name in enumerate(TABLES)
-    ]
-
-    def is_whole(commit: np.void) -> bool:
-        return bool(zlib.crc32(commit.tobytes()[:-4]) == commit["crc"])
-
-    def holds(commit: np.void) -> bool:
-        return is_whole(commit) and all(
-            zlib.crc32(table[:rows].tobytes()) == crc
-            for table, rows, crc in zip(data, commit["rows"], commit["crcs"], strict=True)
-        )
-
-    if len(commits) and not is_whole(commits[-1]):
-        commits = commits[:-1]  # caught while it was being written
-    good, bad = 0, len(commits)
-    if bad and holds(commits[-1]):
-        good = bad
-    while bad - good > 1:  # checksums are cumulative, so damage fails every later commit too
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(commits[middle - 1]) else (good, middle)
-    rows = commits[good - 1]["rows"].tolist() if good else [0] * len(TABLES)
-    return dict(zip(TABLES, rows, strict=True)), good == len(commits)
+def _segment_rows(file: "h5py.File") -> tuple[dict[str, int], bool]:
+    if not file.id.links.exists(b"commits"):  # it was thinned
+        return {name: len(_table(file, name)) for name in TABLES}, True
+    return verified_rows(lambda name: _table(file, name))
