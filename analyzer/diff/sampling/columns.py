@@ -13,10 +13,10 @@ from tracer.format.schema import DROPPED, NO_EVENT, TEXT_ENCODING
 from tracer.format.tables import Tables, block_rows
 
 _READINGS_AT_A_TIME = 256
-# The details on which steps, shared names and the pairing of calls depend.
+# The details on which steps, buffers, endings and the pairing of calls depend.
 _TELLING = (
     *("grad", "module", "class", "wrapper", "skipped", "optimizer", "raised"),
-    *("model", "born", "statistics", "status", "cause"),
+    *("model", "statistics", "status", "cause"),
 )
 
 Rows = dict[str, np.ndarray]  # by column

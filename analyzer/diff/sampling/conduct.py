@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from tracer.format.reader import TraceFile
+from tracer.format.schema import NO_EVENT
 from tracer.format.vocabulary import Kind, Phase, Role
 
 from ...rank import Rank
@@ -82,6 +83,7 @@ class Conduct:
         """One for each row of `calls`. Groups go by their order, since each has its own label."""
         calls = self.calls
         links = np.where(calls["phase"] == Phase.END, calls["link"], calls["parent"])
+        links[self.places(Kind.COLLECTIVE)] = NO_EVENT  # a hook may call them on any thread
         telling = self._telling.copy()
         telling[self.places(Kind.COLLECTIVE)] = self.groups[0]
         backwards, follows_batch = self.places(Kind.BACKWARD), np.zeros(len(links), np.int64)

@@ -22,7 +22,7 @@ from .passages import passage
 _OF_PARAMETERS = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
 _OF_BUFFERS = (Role.BUFFER, Role.UPDATED_BUFFER)
 _ROLES = (*_OF_PARAMETERS, *_OF_BUFFERS, Role.RECEIVED, Role.GRADIENT, Role.CARRIED_GRADIENT)
-_READINGS_LOOKED_AT = 32  # for weights that nothing declares
+_READINGS_LOOKED_AT = 32  # of each model, for weights that nothing declares
 
 
 class Column(NamedTuple):
@@ -65,14 +65,18 @@ class _Profiler:
         self._parameters = chosen(readings, self._are_compared(readings))
         self._buffers = chosen(readings, has_role(readings, *_OF_BUFFERS))
         slots = (conduct.slots(each) for each in (self._parameters, self._buffers))
-        self._digest = digest(conduct.digest(readings), *slots)
+        names = [self._rank.shared_name(each.subject) for each in self._rank.of_kind(Kind.MODEL)]
+        self._digest = digest(conduct.digest(readings), names, *slots)
         notes = (conduct.file.note(Note.GROUP + label) for label in conduct.groups[1])
         self._members = [tuple(sorted(note["ranks"])) if note else () for note in notes]
 
     def profile(self) -> Profile:
         conduct, readings = self._conduct, self._parameters
         undeclared = chosen(readings, self._columns.is_one_of(readings["replicas"], ("", "[]")))
-        weights = np.flatnonzero(has_role(undeclared, Role.WEIGHT))[:_READINGS_LOOKED_AT]
+        owner_of, owners = self._columns.numbered(undeclared["owner"])
+        is_weight = has_role(undeclared, Role.WEIGHT)
+        of_owners = (np.flatnonzero(is_weight & (owner_of == each)) for each in range(len(owners)))
+        weights = np.array([row for each in of_owners for row in each[:_READINGS_LOOKED_AT]], int)
         updated = np.flatnonzero(has_role(undeclared, Role.UPDATED_WEIGHT))
         optimizers = conduct.subjects[undeclared["place"][updated]]
         first_updates = undeclared["place"][updated[np.unique(optimizers, return_index=True)[1]]]
