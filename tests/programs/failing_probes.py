@@ -71,7 +71,7 @@ plain = train()
 gc.freeze()  # or each recording would search all that the imports have made
 recorded("warm-up", bool)  # after which cached functions no longer run
 places = {}
-recorded("survey", lambda place: "<" in place or places.setdefault(place))
+recorded("survey", lambda place: ">:" in place or places.setdefault(place))  # no comprehensions
 results = {}
 for number, place in enumerate(places):
 

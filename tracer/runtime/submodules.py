@@ -83,6 +83,8 @@ class _GradientWatcher:
                     stack=self._stack,
                     link=self._forward,
                 )
+                if role is Role.INNER_OUTPUT_GRADIENT:  # its backward begins
+                    recorder.log.commit()
                 recorder.read(event, role, [Named(name, gradient)])
 
         return callback(self._recorder, read, settle=False)
