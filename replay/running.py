@@ -18,7 +18,8 @@ from tracer.format import folder as layout
 from tracer.format.errors import TraceError
 from tracer.format.settings import Settings
 from tracer.launch import variables
-from tracer.launch.recording import Recording, new_launch
+from tracer.launch.job import new_launch
+from tracer.launch.recording import Recording
 
 from .agent import boot
 from .alone import launch_alone, lone_rank

@@ -90,7 +90,8 @@ def record(
     from replay import consent
     from tracer.format.settings import parse_settings
     from tracer.launch import command
-    from tracer.launch.recording import Recording, free_bytes, fresh_run, new_launch
+    from tracer.launch.job import new_launch
+    from tracer.launch.recording import Recording, free_bytes, fresh_run
     from tracer.launch.supervise import supervise
 
     from .stopping import Stopper

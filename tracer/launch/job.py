@@ -1,7 +1,14 @@
-"""Tells whether two `trace record` commands, on different nodes, belong to one job."""
+"""Describes a `trace record` command, and the job that it shares with those of other nodes."""
 
 import os
-from collections.abc import Sequence
+import secrets
+import socket
+import time
+from collections.abc import Mapping, Sequence
+
+from ..format.launch import Launch
+from ..format.settings import Settings
+from . import variables
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
 _MEETING_OPTIONS = (
@@ -13,6 +20,28 @@ _MEETING_OPTIONS = (
     "main-process-port",
 )
 _NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
+
+
+def new_launch(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    settings: Settings,
+    job: str | None = None,
+) -> Launch:
+    identifier = secrets.token_hex(6)
+    return Launch(
+        id=identifier,
+        job=job or guess_job(command) or identifier,
+        job_is_named=job is not None or was_requeued(),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        started=time.time(),
+        command=list(command),
+        cwd=os.getcwd(),
+        environment=variables.allowed(environment),
+        entropy=secrets.token_hex(16),
+        settings=settings,
+    )
 
 
 def guess_job(command: Sequence[str]) -> str | None:

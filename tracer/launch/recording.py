@@ -3,11 +3,9 @@
 import contextlib
 import itertools
 import os
-import secrets
 import shutil
-import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -16,11 +14,9 @@ from ..format.compact import compact
 from ..format.errors import TraceError
 from ..format.launch import LAUNCH_FILE, Launch
 from ..format.reader import TraceFile
-from ..format.settings import Settings
 from ..format.vocabulary import Note
 from . import variables
 from .housekeeping import Housekeeper
-from .job import guess_job, was_requeued
 from .lineage import CLAIMS, IMPORTED_TORCH
 
 
@@ -34,28 +30,6 @@ def fresh_run(name: str) -> Path:
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
     names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
     return next(path for name in names if not (path := layout.RUNS / name).exists())
-
-
-def new_launch(
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    settings: Settings,
-    job: str | None = None,
-) -> Launch:
-    identifier = secrets.token_hex(6)
-    return Launch(
-        id=identifier,
-        job=job or guess_job(command) or identifier,
-        job_is_named=job is not None or was_requeued(),
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        started=time.time(),
-        command=list(command),
-        cwd=os.getcwd(),
-        environment=variables.allowed(environment),
-        entropy=secrets.token_hex(16),
-        settings=settings,
-    )
 
 
 class Recording:

@@ -13,8 +13,8 @@ from typing import Any
 from ..format.errors import TraceError
 from ..format.launch import HEARTBEAT_SECONDS
 from ..format.settings import parse_settings
-from ..launch.job import guess_job
-from ..launch.recording import Recording, free_bytes, fresh_run, new_launch
+from ..launch.job import guess_job, new_launch
+from ..launch.recording import Recording, free_bytes, fresh_run
 from . import facts
 from .attach import attach_late, the_recorder
 from .ending import record_exception, record_exit
