@@ -8,7 +8,7 @@ import numpy as np
 
 from tracer.format.bundle import Bundle, Purpose
 from tracer.format.dtypes import as_numbers
-from tracer.format.errors import TraceError
+from tracer.format.errors import TraceError, Unreadable
 from tracer.format.vocabulary import Role
 
 from .events import Event
@@ -45,7 +45,12 @@ def kept_by(rank: Rank) -> list[Kept]:
     """In order of time, and each once, although the black box may repeat a kept batch."""
     events, found = {event.seq: event for event in rank.events}, {}
     for bundle in bundles_of(rank):
-        for seq, role, entry in _entries(bundle):
+        try:
+            entries = list(_entries(bundle))
+        except Unreadable as error:
+            rank.damaged_tensors.add(str(error))
+            continue
+        for seq, role, entry in entries:
             if seq in events:
                 model = rank.shared_name(entry["owner"])
                 kept = Kept(rank.number, events[seq], role, model, bundle, entry)
@@ -79,7 +84,8 @@ def load_tensor(run: Run, query: Query, rank: int | None = None) -> np.ndarray:
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
     matches = (found for each in ranks if (found := _matching(each, query)))
     if not (first := next(matches, None)):
-        raise TraceError(_why_not(ranks, query))
+        damage = sorted(each for rank in ranks for each in rank.damaged_tensors)
+        raise TraceError(damage[0] if damage else _why_not(ranks, query))
     piece = _chosen(first, query)
     layout = piece.entry["layout"]
     if rank is not None or layout.get("whole_shape", layout["shape"]) == layout["shape"]:
@@ -129,6 +135,8 @@ def _why_not(ranks: Sequence[Rank], query: Query) -> str:
 
 def _whole(pieces: Sequence[Kept]) -> np.ndarray:
     shape = pieces[0].entry["layout"]["whole_shape"]
+    if sum(math.prod(piece.entry["layout"]["shape"]) for piece in pieces) < math.prod(shape):
+        raise _not_whole(pieces)
     whole, filled = np.empty(shape, pieces[0].load().dtype), np.zeros(shape, bool)
     for piece in pieces:
         layout, values = piece.entry["layout"], piece.load()
@@ -140,5 +148,9 @@ def _whole(pieces: Sequence[Kept]) -> np.ndarray:
             span = slice(layout["start"], layout["start"] + math.prod(layout["shape"]))
             whole.reshape(-1)[span], filled.reshape(-1)[span] = values.ravel(), True
     if not filled.all():
-        raise TraceError(f"the pieces of {pieces[0].name} do not make it whole; choose with rank=")
+        raise _not_whole(pieces)
     return whole
+
+
+def _not_whole(pieces: Sequence[Kept]) -> TraceError:
+    return TraceError(f"the pieces of {pieces[0].name} do not make it whole; choose with rank=")

@@ -1,19 +1,38 @@
 """Finds the run that the user means, and opens it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from tracer.format import folder as layout
-from tracer.format.errors import TraceError
+from tracer.format.errors import TraceError, Unreadable
 from tracer.format.folder import RUNS, Place
 from tracer.format.launch import Launch
 from tracer.format.reader import TraceFile
+from tracer.format.salvage import salvage
 from tracer.format.tables import Tables
-from tracer.format.vocabulary import Kind
+from tracer.format.trust import require_plain
+from tracer.format.vocabulary import Kind, Note
 
+from . import allowance
 from .rank import Rank
 from .run import Run
+
+# Bytes of rows. In a larger run, damage shows only where it is read.
+_VERIFIED_AT_ONCE = 64 << 20
+_is_thorough = False
+
+
+@contextmanager
+def thoroughly() -> Iterator[None]:
+    """Meanwhile even a large run is read whole when it is opened, to leave out what is damaged."""
+    global _is_thorough
+    _is_thorough = True
+    try:
+        yield
+    finally:
+        _is_thorough = False
 
 
 def latest_run() -> Path:
@@ -50,6 +69,7 @@ def open_run(
     """Without `attempt`, the last one that trained."""
     path = latest_run() if path is None else path
     _require_run(path)
+    allowance.grant(runs=1)
     unreadable: list[str] = []
     known = {rank.file.path: rank for rank in earlier.ranks.values()} if earlier else {}
     files = (_open(each, unreadable, known.get(each)) for each in layout.segment_folders(path))
@@ -100,20 +120,39 @@ def _require_run(path: Path) -> None:
 def _ranks(
     places: list[Place], live: dict[Path, TraceFile], unreadable: list[str]
 ) -> dict[int, Rank]:
+    files = {place: live.get(place.path) or _open(place.path, unreadable) for place in places}
+    size = sum(file.tables.size for file in files.values() if file)
     ranks = {}
-    for place in places:
-        if place.rank is not None and (
-            file := live.get(place.path) or _open(place.path, unreadable)
-        ):
-            ranks[place.rank] = Rank(place.rank, file)
+    for place, file in files.items():
+        if file and place.rank is not None:
+            with _noting(place.path, unreadable):
+                # Segments have passed their checksums.
+                if place.path not in live and (_is_thorough or size <= _VERIFIED_AT_ONCE):
+                    salvage(file.tables)
+                ranks[place.rank] = Rank(place.rank, file)
     return ranks
 
 
 def _open(path: Path, unreadable: list[str], earlier: Rank | None = None) -> TraceFile | None:
-    try:
+    with _noting(path, unreadable):
+        for folder in path.parents[:2] if path.is_dir() else ():
+            require_plain(folder)
         tables = Tables(path, earlier.file.tables if earlier else None)
-        is_same = earlier is not None and tables.has_rows_of(earlier.file.tables)
-        return earlier.file if earlier and is_same else TraceFile(tables)
-    except TraceError as error:
-        unreadable.append(str(error))
-        return None
+        allowance.grant(stored_bytes=tables.stored_bytes)
+        if earlier is not None and tables.has_rows_of(earlier.file.tables):
+            return earlier.file
+        file = TraceFile(tables)
+        for note in (Note.PROCESS, Note.RANK, Note.LAUNCH):  # every command needs these
+            file.note(note)
+        return file
+    return None
+
+
+@contextmanager
+def _noting(path: Path, unreadable: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        # Segments go once their finished file is there.
+        if layout.finished_place(path) or path.exists():
+            unreadable.append(str(error))

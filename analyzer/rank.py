@@ -23,6 +23,7 @@ class Rank:
     def __init__(self, number: int, file: TraceFile) -> None:
         self.number = number
         self.file = file
+        self.damaged_tensors: set[str] = set()  # why files of them could not be read, so far
 
     @property
     def events(self) -> list[Event] | Lazy[Event]:
@@ -114,7 +115,9 @@ class Rank:
         return self.exit is not None and not self.exception and not self.exit.details["status"]
 
     def is_blind_in(self, step: int) -> bool:
-        """Whether a probe failed, or the recording was paused, in a step."""
+        """Whether a probe failed, the recording was paused, or its file is damaged, in a step."""
+        if self.file.tables.damage and step >= self.step_count:
+            return True
         if any(gap.step == step for gap in self.of_kind(Kind.GAP)):
             return True
         events = self.steps[step].events if step <= self.step_count else []

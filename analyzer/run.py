@@ -14,9 +14,11 @@ from tracer.format.vocabulary import Kind, Note
 
 from .events import Event
 from .rank import Rank
+from .strangers import strangers
 from .words import counted, span_of_ranks
 
 DEFAULT_HANG_SECONDS = 600.0
+_LARGEST_SOURCE = 16 << 20
 # How gloo, NCCL and the store say that a peer is gone or late.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Timed out waiting|Socket Timeout|gloo/transport"
@@ -99,6 +101,15 @@ class Run:
         """What is missing from the trace, and so from every answer about it."""
         return list(self._warnings())
 
+    @property
+    def damage(self) -> list[str]:
+        """The warnings about files that cannot be read to their ends."""
+        return self._unreadable + [
+            f"rank {rank.number} is cut short: {rank.file.tables.damage}"
+            for rank in self.ranks.values()
+            if rank.file.tables.damage
+        ]
+
     def rank(self, number: int) -> Rank:
         if number not in self.ranks:
             raise TraceError(
@@ -126,8 +137,11 @@ class Run:
     def current_lines(self, file: str) -> list[str]:
         """Of a recorded source file as it is now; none if it is not on this machine."""
         try:
-            is_source = file.endswith(".py") and self.source(file) and Path(file).is_file()
-            return decode_source(Path(file).read_bytes()).split("\n") if is_source else []
+            path = Path(file)
+            is_source = file.endswith(".py") and self.source(file) and path.is_file()
+            if not is_source or path.stat().st_size > _LARGEST_SOURCE:
+                return []
+            return decode_source(path.read_bytes()).split("\n")
         except (OSError, SyntaxError, ValueError):
             return []
 
@@ -143,14 +157,12 @@ class Run:
         return file
 
     def _warnings(self) -> Iterator[str]:
-        yield from self._unreadable
+        yield from self.damage
         if self.missing_ranks:
             yield f"there is no trace of {span_of_ranks(self.missing_ranks)}"
-        if len({launch.job for launch in self.launches}) > 1:
-            yield "the files in this folder come from different jobs"
+        yield from strangers(list(self.ranks.values()))
         for rank in self.ranks.values():
-            if rank.file.tables.damage:
-                yield f"rank {rank.number} is cut short: {rank.file.tables.damage}"
+            yield from sorted(rank.damaged_tensors)
             if gaps := rank.of_kind(Kind.GAP):
                 yield (
                     f"rank {rank.number} has {counted(len(gaps), 'gap')} in its trace, the first "

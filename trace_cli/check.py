@@ -5,6 +5,7 @@ import click
 
 from .against import against_option, open_good_runs
 from .options import attempt_option, config_options, executor_options, run_argument
+from .reading import reads_runs, require_whole
 
 if TYPE_CHECKING:
     from analyzer.check import Verdict
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     default="text",
     help="With json or junit, stdout holds that document and nothing else.",
 )
+@reads_runs
 def check(
     path: Path | None,
     good_paths: tuple[Path, ...],
@@ -92,7 +94,10 @@ def check(
         answer(
             output_format, lambda: verdict_json(run, verdict) | (beside if against else {}), lines
         )
-    return 1 if verdict.alarms else 0
+    if verdict.alarms:
+        return 1
+    require_whole(run, *against)
+    return 0
 
 
 def _follow(folder: Path, follower: "Follower", *, to_stderr: bool) -> "tuple[Run, Verdict]":

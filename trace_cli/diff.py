@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from .options import PATH, attempt_option, executor_options, format_option
+from .reading import reads_runs, require_whole
 
 
 @click.command()
@@ -22,6 +23,7 @@ from .options import PATH, attempt_option, executor_options, format_option
 @attempt_option
 @executor_options
 @format_option
+@reads_runs
 def diff(
     a: str | None,
     b: str | None,
@@ -70,4 +72,7 @@ def diff(
     warn_about(*comparison.runs)
     lines = comparison_lines(comparison.runs[0], comparison, everything=everything)
     answer(output_format, lambda: comparison_json(comparison.runs[0], comparison), lines)
-    return 0 if comparison.equal else 1
+    if not comparison.equal:
+        return 1
+    require_whole(*comparison.runs)
+    return 0

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from .options import PATH, RANK, attempt_option, config_options, run_argument
+from .reading import reads_runs
 
 
 @click.command()
@@ -31,6 +32,7 @@ from .options import PATH, RANK, attempt_option, config_options, run_argument
 )
 @config_options
 @attempt_option
+@reads_runs
 def export(
     path: Path | None,
     output: Path | None,

@@ -3,11 +3,13 @@ from pathlib import Path
 import click
 
 from .options import PATH, format_option
+from .reading import reads_runs
 
 
 @click.command("list")
 @click.argument("folder", type=PATH, required=False)
 @format_option
+@reads_runs
 def list_(folder: Path | None, output_format: str) -> None:
     """List the runs in a folder, with the latest last.
 

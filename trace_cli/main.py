@@ -105,7 +105,26 @@ def main() -> None:
         status = _fail(str(error))
     except click.Abort:
         status = 128 + signal.SIGINT
+    except MemoryError:
+        status = _fail("there is not enough memory")
+    except Exception as error:  # its status would be 1, as for a finding
+        if sys.flags.dev_mode:
+            raise
+        status = _fail(_unforeseen(error))
     sys.exit(status)
+
+
+def _unforeseen(error: Exception) -> str:
+    import traceback
+
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{type(error).__name__}: {str(error)[:200]} (in {os.path.basename(where.filename)}:"
+        f"{where.lineno}). Either the trace holds what no recorder writes, or this is a bug in "
+        "ranktrace; PYTHONDEVMODE=1 shows the traceback"
+    )
 
 
 def _fail(message: str) -> int:

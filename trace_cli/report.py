@@ -4,6 +4,7 @@ import click
 
 from .against import against_option, open_good_runs
 from .options import PATH, attempt_option, config_options, executor_options, run_argument
+from .reading import reads_runs
 
 
 @click.command()
@@ -25,6 +26,7 @@ from .options import PATH, attempt_option, config_options, executor_options, run
 @config_options
 @attempt_option
 @executor_options
+@reads_runs
 def report(
     path: Path | None,
     output: Path | None,

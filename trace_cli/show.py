@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from .options import RANK, attempt_option, executor_options, format_option, run_argument
+from .reading import reads_runs
 
 
 @click.command()
@@ -19,6 +20,7 @@ from .options import RANK, attempt_option, executor_options, format_option, run_
 @attempt_option
 @executor_options
 @format_option
+@reads_runs
 def show(
     path: Path | None,
     step: int | None,

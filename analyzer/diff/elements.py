@@ -8,6 +8,7 @@ import numpy as np
 
 from tracer.format.bundle import Bundle, Purpose
 from tracer.format.dtypes import as_numbers, storage_dtype
+from tracer.format.errors import Unreadable
 
 from ..rank import Rank
 from ..stored import bundles_of
@@ -22,7 +23,11 @@ _CHUNK = 1 << 22  # elements that are widened to float64 at a time
 def exact_figures(ours: Whole, theirs: Whole) -> Elements | None:
     if ours.shape != theirs.shape or not (_has_numbers(ours) and _has_numbers(theirs)):
         return None
-    if (a := _load(ours)) is None or (b := _load(theirs)) is None:
+    try:
+        if (a := _load(ours)) is None or (b := _load(theirs)) is None:
+            return None
+    except Unreadable as error:
+        ours.pieces[0].rank.damaged_tensors.add(str(error))
         return None
     differing, squares, largest = 0, np.zeros(3), []
     for start in range(0, a.size, _CHUNK):

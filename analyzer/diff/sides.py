@@ -42,6 +42,8 @@ def _open_side(
     path = Path(target)
     if layout.is_run(path):
         return Side(open_run(path, attempt), None)
+    if path.is_symlink() and path.is_file():  # the user's own name for a rank's file
+        path = path.resolve()
     if (place := layout.finished_place(path)) and place.rank is not None:
         run = default_run if len(path.parts) == 1 and not path.exists() else path.parent
         return Side(open_run(run, place.attempt), place.rank)

@@ -12,11 +12,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from tracer.format.errors import TraceError
 
+from ..allowance import Allowance, capped, granted
 from .tasks import HOME, PACKAGES, PREFIX, perform, result_of
 
 _AHEAD = 4  # results for each worker that may wait for an earlier one
@@ -94,7 +96,9 @@ class Processes:
                     while idle and given < min(len(items), turn + ahead):
                         worker = idle.pop()
                         busy[worker.connection] = worker, given
-                        worker.give(pickle.dumps((function, items[given])))
+                        worker.give(
+                            pickle.dumps((partial(_within, granted(), function), items[given]))
+                        )
                         given += 1
                     if not (ready := wait(busy, 0 if turn in outcomes else None)):
                         break
@@ -111,6 +115,11 @@ class Processes:
     def close(self) -> None:
         while self._workers:
             self._workers.pop().end()
+
+
+def _within(allowance: Allowance | None, function: Callable[[Any], Any], item: Any) -> Any:
+    with capped(allowance):
+        return function(item)
 
 
 def serve(descriptor: int) -> None:

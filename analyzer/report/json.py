@@ -92,6 +92,7 @@ def comparison_json(run: Run, comparison: Comparison) -> Json:
         "growth": [growth._asdict() for growth in comparison.growth],
         "compared": dict(comparison.compared),
         "notes": comparison.notes,
+        "warnings": list(dict.fromkeys(each for side in comparison.runs for each in side.warnings)),
         **sections(comparison, locations_json),
     }
 

@@ -14,7 +14,7 @@ _NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U00
 def junit_xml(run: Run, verdict: Verdict) -> str:
     reasons = dict(verdict.skipped)
     names = sorted({*verdict.applied, *reasons})
-    suite = ElementTree.Element("testsuite", name=_text(f"trace check {run.path}"), errors="0")
+    suite = ElementTree.Element("testsuite", name=_text(f"trace check {run.path}"))
     for name in names:
         case = ElementTree.SubElement(suite, "testcase", classname="ranktrace", name=_text(name))
         findings = [finding for finding in verdict.findings if finding.rule == name]
@@ -25,7 +25,11 @@ def junit_xml(run: Run, verdict: Verdict) -> str:
             ElementTree.SubElement(case, "system-out").text = _described(run, findings)
         elif name in reasons:
             ElementTree.SubElement(case, "skipped", message=_text(reasons[name]))
-    suite.set("tests", str(len(names)))
+    if run.damage:
+        case = ElementTree.SubElement(suite, "testcase", classname="ranktrace", name="whole trace")
+        ElementTree.SubElement(case, "error", message=_text("; ".join(run.damage)))
+    suite.set("errors", str(len(suite.findall("*/error"))))
+    suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
     root = ElementTree.Element("testsuites")

@@ -44,7 +44,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    ok: bool  # no warning and no error
+    ok: bool  # no warning and no error, and no damage that might hide one
     findings: list[Finding]  # the gravest first
     applied: list[str] = field(repr=False)
     skipped: dict[str, str] = field(repr=False)  # why, by rule
@@ -75,6 +75,7 @@ class Comparison:
     equal: bool
     first: Divergence | None
     notes: list[str]
+    warnings: list[str]  # what is missing from the traces
     _text: str = field(repr=False, compare=False)
 
     def __bool__(self) -> bool:
@@ -100,7 +101,7 @@ def check(
         verdict = checking.check(checked, settings, [*map(opened, _listed(against))], executor)
     answer = verdict_json(checked, verdict)
     return Verdict(
-        not verdict.alarms,
+        not verdict.alarms and not checked.damage,
         [*map(_finding, answer["findings"])],
         answer["applied"],
         dict(verdict.skipped),
@@ -139,6 +140,7 @@ def diff(
         answer["equal"],
         answer["first"] and _made(Divergence, answer["first"]),
         answer["notes"],
+        answer["warnings"],
         plain(comparison_lines(comparison.runs[0], comparison)),
     )
 

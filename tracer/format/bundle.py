@@ -4,20 +4,23 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .datasets import File
 from .dtypes import storage_dtype
+from .forms import LAYOUT, fits
 from .image import Image, label, new_file, reserve
-from .tables import opened, plain_dataset
+from .trust import require_plain
 from .writer import to_json
 
 # A replay really runs the steps before it, in which DDP settles its buckets.
 FIRST_USABLE_SNAPSHOT = 3
+_LARGEST_INDEX = 256 << 20
 _SPECIAL = re.compile(r"[%/\0\ud800-\udfff]|^\.$")
 _NAME = re.compile(r"(kept|snapshot|blackbox)-([0-9]+)(?:-[0-9]+)?\.h5")
 
@@ -26,6 +29,14 @@ class Purpose(StrEnum):
     KEPT = "kept"
     SNAPSHOT = "snapshot"
     BLACK_BOX = "blackbox"
+
+
+_TENSORS = [{"name": str, "owner": str, "layout": LAYOUT, "dataset": str, "event": int}]
+_INDEXES = {
+    Purpose.KEPT: {"tensors": _TENSORS},
+    Purpose.SNAPSHOT: {"event": int, "weights": _TENSORS, "buffers": _TENSORS},
+    Purpose.BLACK_BOX: {"batches": [{"event": int, "role": str, "tensors": _TENSORS}]},
+}
 
 
 class Entry(NamedTuple):
@@ -42,13 +53,21 @@ class Bundle(NamedTuple):
 
     def read_index(self) -> Any:
         """What the bundle says about its tensors. docs/format.md gives the keys."""
-        with opened(self.path) as file:
-            return json.loads(plain_dataset(file, "index")[:].tobytes())
+        file = self._file({"index": np.dtype("u1")})
+        if file.dataset("index").shape[0] > _LARGEST_INDEX:
+            raise file.unreadable("its index is too large")
+        try:
+            index = json.loads(file.read("index").tobytes())
+        except (ValueError, RecursionError) as error:
+            raise file.unreadable("its index is not JSON") from error
+        if not fits(index, _INDEXES[self.purpose]):
+            raise file.unreadable("its index is not as the format prescribes")
+        return index
 
     def load(self, dataset: str) -> np.ndarray:
         """A dtype that NumPy lacks comes as unsigned integers with the same bits."""
-        with opened(self.path) as file:
-            return np.asarray(plain_dataset(file, dataset)[()])
+        file = self._file({dataset: None})
+        return file.read(dataset).reshape(file.dataset(dataset).shape)
 
     def copy_to(self, folder: Path, shift: int) -> None:
         """For a trace in which its events' sequence numbers are higher by `shift`."""
@@ -56,18 +75,17 @@ class Bundle(NamedTuple):
         for holder in (index, *index.get("tensors", ())):
             if "event" in holder:
                 holder["event"] += shift
-        with opened(self.path) as file:
-            names: list[str] = []
-            file.visit(names.append)
-            found = [(name, file[name]) for name in names if "dtype" in file[name].attrs]
-            tensors = [
-                (
-                    Entry(name, {"shape": d.shape, "dtype": d.attrs["dtype"].decode()}),
-                    d[()].tobytes(),
-                )
-                for name, d in found
-            ]
+        file = self._file(None)
+        tensors = [
+            (Entry(name, {"shape": each.shape, "dtype": each.label}), file.read(name).tobytes())
+            for name, each in file.datasets.items()
+            if each.label
+        ]
         write_bundle(folder, self.purpose, self.step, index, tensors)
+
+    def _file(self, wanted: Mapping[str, np.dtype | None] | None) -> File:
+        require_plain(self.path.parent)
+        return File(self.path, wanted)
 
 
 def bundles_in(folder: Path) -> list[Bundle]:

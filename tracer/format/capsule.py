@@ -17,7 +17,7 @@ import numpy as np
 from .errors import TraceError
 from .fingerprint import FINGERPRINT
 from .image import Image, reserve, write_at
-from .tables import plain_dataset
+from .locating import plain_dataset
 
 if TYPE_CHECKING:
     import h5py

@@ -1,52 +1,62 @@
 """Chunks as HDF5's shuffle and gzip filters make them, but several times quicker to read."""
 
+import os
 import zlib
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import h5py
-
+_DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for them
+_LARGEST_CHUNK = 16 << 20  # bytes; ours have a sixteenth of that
 _HEADER, _LAST_BLOCK = b"\x78\x01", b"\x03\x00"
 _WORTH_INFLATING = 0.9
-_OVERHEAD = 64  # bytes, of a stream that holds next to nothing
 
 
 class Chunks(NamedTuple):
-    """Where a table's chunks lie. Opening the file for each would take as long as reading it."""
+    """Where the chunks of a table lie."""
 
-    dtype: np.dtype
     rows: int  # of each
-    places: np.ndarray  # offsets and sizes
+    filters: list[int]
+    places: np.ndarray  # offsets, sizes, and masks of the filters that were left out
 
-    def read(self, path: Path, start: int) -> np.ndarray:
-        offset, size = self.places[start // self.rows].tolist()
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            return unpacked(file.read(size), self.dtype, self.rows)
+    @classmethod
+    def checked(cls, name: str, facts: dict[str, Any], file_size: int) -> "Chunks":
+        """From what locating.py says of a dataset."""
+        rows, filters, found = facts["chunk"][0], facts["filters"], facts["chunks"]
+        if filters not in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]):
+            raise ValueError(f"'{name}' has a filter other than shuffle and gzip")
+        if len(facts["shape"]) != 1 or not 0 < rows * facts["itemsize"] <= _LARGEST_CHUNK:
+            raise ValueError(f"'{name}' has chunks of a shape that the format does not allow")
+        is_whole = len(found) == -(-facts["shape"][0] // rows) and all(
+            first == number * rows and offset + size <= file_size
+            for number, (first, offset, size, _) in enumerate(found)
+        )
+        if not is_whole or sum(size for _, _, size, _ in found) > file_size:
+            raise ValueError(f"'{name}' declares more bytes than the file holds")
+        return cls(rows, filters, np.array([place for _, *place in found], "u8"))
 
+    @property
+    def stored_bytes(self) -> int:
+        return int(self.places[:, 1].sum())
 
-def chunks_of(table: "h5py.Dataset", dtype: np.dtype, rows: int) -> Chunks | None:
-    """None unless it is stored as we write it, in chunks of that many rows or in one."""
-    import h5py
+    def read(self, descriptor: int, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+        first = start // self.rows
+        places = self.places[first : -(-stop // self.rows)].tolist()
+        pieces = [self._chunk(descriptor, dtype.itemsize, *place) for place in places]
+        data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, "u1"), *pieces])
+        return data.view(dtype)[start - first * self.rows : stop - first * self.rows]
 
-    rows, settings = min(rows, len(table)), table.id.get_create_plist()
-    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-    is_packed = filters == [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
-    if not (is_packed and table.chunks == (rows,) and hasattr(table.id, "chunk_iter")):
-        return None
-    found: list[h5py.h5d.StoreInfo] = []
-    table.id.chunk_iter(found.append)
-    largest = 2 * rows * dtype.itemsize + _OVERHEAD
-    places = [
-        (chunk.byte_offset, chunk.size)
-        for number, chunk in enumerate(found)
-        if chunk.chunk_offset == (number * rows,) and not chunk.filter_mask and chunk.size < largest
-    ]
-    is_whole = len(places) == len(found) == -(-len(table) // rows)
-    return Chunks(dtype, rows, np.array(places, "u8")) if is_whole else None
+    def _chunk(
+        self, descriptor: int, itemsize: int, offset: int, size: int, mask: int
+    ) -> np.ndarray:
+        filters = [each for bit, each in enumerate(self.filters) if not mask >> bit & 1]
+        data = os.pread(descriptor, min(size, 2 * _LARGEST_CHUNK), offset)
+        if _DEFLATE in filters:
+            data = _inflated(data, self.rows * itemsize)
+        if len(data) != self.rows * itemsize:
+            raise ValueError("a chunk has the wrong size")
+        flat = np.frombuffer(data, "u1")
+        return flat.reshape(itemsize, -1).T.copy().reshape(-1) if _SHUFFLE in filters else flat
 
 
 def packed(rows: np.ndarray) -> bytes:
@@ -59,17 +69,16 @@ def packed(rows: np.ndarray) -> bytes:
     return b"".join([_HEADER, *pieces, _LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4, "big")])
 
 
-def unpacked(chunk: bytes, dtype: np.dtype, count: int) -> np.ndarray:
-    """Of any such chunk. Unlike libhdf5, it inflates no more than the rows can hold."""
-    stream, size = zlib.decompressobj(), count * dtype.itemsize
+def _inflated(chunk: bytes, size: int) -> bytes:
+    """Unlike libhdf5, it stops soon after `size` bytes."""
+    stream = zlib.decompressobj()
     try:
         data = stream.decompress(chunk, size + 1)
     except zlib.error as error:
         raise ValueError(f"a chunk is damaged ({error})") from error
-    if len(data) != size or not stream.eof:
+    if not stream.eof:
         raise ValueError("a chunk has the wrong size")
-    planes = np.frombuffer(data, "u1").reshape(dtype.itemsize, count)
-    return planes.T.copy().reshape(-1).view(dtype)
+    return data
 
 
 def _deflated(plane: np.ndarray, level: int) -> bytes:

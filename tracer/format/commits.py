@@ -1,23 +1,26 @@
 """Which of a segment's rows can be trusted."""
 
 import zlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .datasets import File
 from .schema import TABLES
 
-if TYPE_CHECKING:
-    import h5py
+_LARGEST_SEGMENT = 1 << 30  # bytes, which are read at once; ours have a sixteenth of that
 
 
-def verified_rows(table_named: Callable[[str], "h5py.Dataset"]) -> tuple[dict[str, int], bool]:
+def verified_rows(segment: File) -> tuple[dict[str, int], bool]:
     """The rows of the last commit whose checksums hold, and whether that is the last commit."""
-    commits = table_named("commits")[:]
+    if (
+        sum(each.dtype.itemsize * each.shape[0] for each in segment.datasets.values())
+        > _LARGEST_SEGMENT
+    ):
+        raise segment.unreadable("it is too large for a segment")
+    commits = segment.read("commits")
     commits = commits[commits["rows"].any(axis=1)]
     data = [
-        table_named(name)[: commits["rows"][:, index].max(initial=0)]
+        segment.read(name, 0, int(commits["rows"][:, index].max(initial=0)))
         for index, name in enumerate(TABLES)
     ]
 
@@ -26,7 +29,7 @@ def verified_rows(table_named: Callable[[str], "h5py.Dataset"]) -> tuple[dict[st
 
     def holds(commit: np.void) -> bool:
         return is_whole(commit) and all(
-            zlib.crc32(table[:rows].tobytes()) == crc
+            rows <= len(table) and zlib.crc32(table[:rows].tobytes()) == crc
             for table, rows, crc in zip(data, commit["rows"], commit["crcs"], strict=True)
         )
 

@@ -21,6 +21,7 @@ from .vocabulary import Role
 Key = tuple[str, str]  # a tensor's owner and name
 
 _PAGE = 512  # readings
+_MOST_TENSORS = 1 << 17  # of a reading, on average
 _NONZERO, _NONFINITE = 1, 2
 _SUMMED_ROLES = (Role.LOCAL_GRADIENT, Role.GRADIENT, Role.SENT, Role.RECEIVED)
 
@@ -133,6 +134,8 @@ class Digests:
         counts, length = readings["count"].astype(np.int64), self._tables.length("tensors")
         if counts.max() > length:
             raise self._tables.lack_of("tensors")
+        if counts.sum() > _PAGE * _MOST_TENSORS:
+            raise self._tables.damaged(f"its readings have over {_MOST_TENSORS:,} tensors each")
         first = self._tables.take("tensors", readings["first"][counts > 0])
         counts[counts > 0] *= first["fingerprint"] != DROPPED
         return counts
@@ -147,7 +150,7 @@ class Digests:
             rows = np.frombuffer(each, pairs.dtype).reshape(-1, 2).tolist()
             self._contents[owner, each] = Contents(
                 [(self._texts.plain[owner], self._texts.plain[name]) for name, _ in rows],
-                [self._texts.parsed[layout] for _, layout in rows],
+                [self._texts.layouts[layout] for _, layout in rows],
             )
         return [self._contents[key] for key in keys]
 

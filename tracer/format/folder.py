@@ -16,8 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .errors import Unreadable
 from .launch import LAUNCH_FILE, Launch
 from .reader import TraceFile
+from .trust import is_plain, require_plain
 from .vocabulary import Note
 
 RUNS = Path("traces")  # where runs go unless the user names a folder
@@ -25,7 +27,7 @@ LIVE = "live"
 TENSORS = "tensors"
 HEARTBEAT_FILE = "heartbeat"  # a live process touches it
 DROPPED_FILE = "dropped.jsonl"  # what was dropped from a live process's folder
-_FINISHED = re.compile(r"rank(?P<rank>\d+)(\.attempt(?P<attempt>\d+))?\.h5|helper-.+\.h5")
+_FINISHED = re.compile(r"rank(?P<rank>[0-9]{1,7})(\.attempt(?P<attempt>[0-9]+))?\.h5|helper-.+\.h5")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def finished_files(run: Path) -> list[Path]:
 
 
 def launch_folders(run: Path) -> list[Path]:
-    return sorted(path.parent for path in run.glob(f"{LIVE}/*/{LAUNCH_FILE}"))
+    return sorted(path.parent for path in run.glob(f"{LIVE}/*/{LAUNCH_FILE}") if is_plain(path))
 
 
 def segment_folders(run: Path) -> list[Path]:
@@ -61,7 +63,8 @@ def is_run(folder: Path) -> bool:
 
 def launch_of(file: TraceFile) -> Launch | None:
     """A live process's own copy is from its start, so the command's file comes first."""
-    current = Launch.load(file.path.parent) if file.path.is_dir() else None
+    is_live = file.path.is_dir() and is_plain(file.path.parent / LAUNCH_FILE)
+    current = Launch.load(file.path.parent) if is_live else None
     note = file.note(Note.LAUNCH)
     return current or (Launch.from_note(note) if note else None)
 
@@ -78,7 +81,8 @@ def last_notes(file: TraceFile) -> dict[str, Any]:
     notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}}
     with contextlib.suppress(OSError):
         notes[Note.ALIVE] = (file.path / HEARTBEAT_FILE).stat().st_mtime
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(Unreadable, OSError, ValueError, TypeError):
+        require_plain(file.path / DROPPED_FILE)
         for what, which in map(json.loads, (file.path / DROPPED_FILE).read_text().splitlines()):
             notes[Note.DROPPED].setdefault(what, []).append(which)
     return notes
@@ -94,7 +98,7 @@ def finished_place(path: Path) -> Place | None:
 def places(run: Path, live: Iterable[TraceFile]) -> list[Place]:
     """Place the run's finished files, then the given live processes in the order they started."""
     placed = [place for path in finished_files(run) if (place := finished_place(path))]
-    started = [file for file in live if file.note(Note.PROCESS)]
+    started = [file for file in live if file.note(Note.PROCESS) and file.note(Note.RANK)]
     grouped = {file.path.parent for file in started if file.note(Note.RANK)["from_process_group"]}
     for file in sorted(started, key=lambda file: file.note(Note.PROCESS)["started"]):
         identity = file.note(Note.RANK)
@@ -110,4 +114,7 @@ def places(run: Path, live: Iterable[TraceFile]) -> list[Place]:
 
 def _is_finished_copy(path: Path, live: TraceFile) -> bool:
     """True between writing a finished file and deleting its segments, or after a kill there."""
-    return path.is_file() and TraceFile(path).note(Note.PROCESS) == live.note(Note.PROCESS)
+    try:
+        return path.is_file() and TraceFile(path).note(Note.PROCESS) == live.note(Note.PROCESS)
+    except Unreadable:
+        return False

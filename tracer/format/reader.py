@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .digests import Digest, Digests, Key
+from .forms import DETAILS, RANKS, STACK, form_of_note
 from .schema import DROPPED, NO_EVENT
 from .tables import Tables, block_rows
 from .tensor import Tensor, number_in
@@ -101,15 +102,21 @@ class TraceFile:
         self.path = self.tables.path
         texts = Texts(self.tables)
         self.digests = Digests(self.tables, texts)
-        self._texts, self._parsed = texts.plain, texts.parsed
-        self._details = Memo(lambda row: texts.parsed[row] or {})
-        self._groups = Memo(lambda row: tuple(texts.parsed[row] or ()))
-        self._stacks = Memo(lambda row: tuple(Location(*at) for at in texts.parsed[row] or ()))
+        self._texts, self._layouts, self._parsed = texts.plain, texts.layouts, texts.parsed
+        self._details = Memo(lambda row: texts.parsed(row, DETAILS, "an event's details") or {})
+        self._groups = Memo(lambda row: tuple(texts.parsed(row, RANKS, "a list of ranks") or ()))
+        self._stacks = Memo(
+            lambda row: tuple(Location(*at) for at in texts.parsed(row, STACK, "a stack") or ())
+        )
+        self._read_notes: dict[str, Any] = {}
         self._keys: dict[tuple[str, bytes], list[Key]] = {}
 
     def note(self, key: str) -> Any:
         """The last value written under `key`, or None."""
-        return self._parsed[self._notes[key]] if key in self._notes else None
+        if key in self._notes and key not in self._read_notes:
+            meaning = f"a note '{key[:100]}'"
+            self._read_notes[key] = self._parsed(self._notes[key], form_of_note(key), meaning)
+        return self._read_notes.get(key)
 
     def named_notes(self, prefix: Note) -> list[str]:
         return [key.removeprefix(prefix) for key in self._notes if key.startswith(prefix)]
@@ -152,7 +159,7 @@ class TraceFile:
         rows, texts = self.tensor_rows(reading), self._texts
         fingerprints = self.tables.take("fingerprints", rows["fingerprint"])
         return {
-            texts[name]: Tensor(texts[name], self._parsed[layout], fingerprint, self.tiny(value))
+            texts[name]: Tensor(texts[name], self._layouts[layout], fingerprint, self.tiny(value))
             for (name, layout, _, value), fingerprint in zip(
                 rows.tolist(), fingerprints, strict=True
             )
@@ -160,7 +167,7 @@ class TraceFile:
 
     def shapes(self, reading: int) -> dict[str, list[int]]:
         rows = self.tensor_rows(reading).tolist()
-        return {self._texts[name]: self._parsed[at].get("shape", []) for name, at, *_ in rows}
+        return {self._texts[name]: self._layouts[at].get("shape", []) for name, at, *_ in rows}
 
     def column(self, reading: int, owner: str, field: str) -> dict[Key, Any]:
         rows = self.tensor_rows(reading)

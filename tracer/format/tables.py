@@ -1,30 +1,40 @@
 """Reads the rows of a trace's tables, from a finished file or from a folder of segments."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from .cache import BlockCache
-from .chunks import Chunks, chunks_of
 from .commits import verified_rows
-from .errors import TraceError
-from .schema import COMMIT, FORMAT_NAME, FORMAT_VERSION, TABLES
-
-if TYPE_CHECKING:
-    import h5py
+from .datasets import File, Replaced
+from .errors import TraceError, Unreadable
+from .schema import COMMIT, TABLES
+from .trust import require_plain
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.items()}
+_WITH_COMMITS = {**TABLES, "commits": COMMIT}
 
 
-class _Part(NamedTuple):
+@dataclass
+class _Part:
+    """A finished file, or a segment."""
+
     path: Path
     rows: dict[str, int]
+    file: File = field(compare=False)
     stamp: tuple[int, int] | None = None  # of a segment that is full, and passed its checksums
+
+    def read(self, table: str, start: int, stop: int) -> np.ndarray:
+        try:
+            return self.file.read(table, start, stop)
+        except Replaced:
+            if self.file.origin is None:
+                raise
+        self.file = File(self.path, _WITH_COMMITS)  # thinned, with each row at its old number
+        return self.file.read(table, start, stop)
 
 
 class Tables:
@@ -40,32 +50,31 @@ class Tables:
         self._parts: list[_Part] = []
         self._lengths = dict.fromkeys(TABLES, 0)
         self._cache = BlockCache()
-        self._chunks: dict[str, Chunks | None] = {}
-        self._file: h5py.File | None = None
+        require_plain(path)
         if path.is_dir():
             self._add_segments(earlier._parts if earlier else [])
-        else:
-            with opened(path) as file:
-                if "origin" in file.attrs:
-                    raise TraceError(f"{path} is one segment of a rank; name the run's folder")
-                tables = {name: _table(file, name) for name in TABLES}
-                self._add(_Part(path, {name: len(table) for name, table in tables.items()}))
-                if not file.userblock_size:
-                    self._chunks = {
-                        n: chunks_of(t, TABLES[n], _BLOCK_ROWS[n]) for n, t in tables.items()
-                    }
+            return
+        file = File(path, TABLES)
+        if file.origin is not None:
+            raise Unreadable(f"{path} is one segment of a rank; name the run's folder")
+        self._add(_Part(path, _all_rows(file), file))
 
-    @contextmanager
-    def kept_open(self) -> Iterator[None]:
-        """For a burst of reads, in case they need libhdf5, which is slow to open a file."""
-        needs_hdf5 = any(self._lengths[name] and not self._chunks.get(name) for name in TABLES)
-        with (
-            opened(self.path) if needs_hdf5 and self.path.is_file() else nullcontext() as self._file
-        ):
-            try:
-                yield
-            finally:
-                self._file = None
+    @property
+    def size(self) -> int:
+        """The bytes of its rows."""
+        return sum(self._lengths[name] * dtype.itemsize for name, dtype in TABLES.items())
+
+    @property
+    def stored_bytes(self) -> int:
+        """What those take in its files."""
+        return sum(
+            min(part.file.datasets[name].stored_bytes, part.rows[name] * dtype.itemsize)
+            for part in self._parts
+            for name, dtype in TABLES.items()
+        )
+
+    def cut_short(self, lengths: dict[str, int], damage: str) -> None:
+        self._lengths, self.damage, self._cache = self._lengths | lengths, damage, BlockCache()
 
     def has_rows_of(self, other: "Tables") -> bool:
         return self._parts == other._parts and self.damage == other.damage
@@ -116,8 +125,11 @@ class Tables:
         for first in range(0, self.length(table), block_rows(table)):
             yield self._read_block(table, first)
 
-    def lack_of(self, table: str) -> TraceError:
-        return TraceError(f"{self.path} is damaged: it refers to rows that '{table}' lacks")
+    def damaged(self, cause: str) -> Unreadable:
+        return Unreadable(f"{self.path} is damaged: {cause}")
+
+    def lack_of(self, table: str) -> Unreadable:
+        return self.damaged(f"it refers to rows that '{table}' lacks")
 
     def _block(self, table: str, start: int) -> np.ndarray:
         block = self._cache.get((table, start))
@@ -126,15 +138,12 @@ class Tables:
         return block
 
     def _read_block(self, table: str, start: int) -> np.ndarray:
-        if chunks := self._chunks.get(table):
-            with _naming(self.path):
-                return chunks.read(self.path, start)[: self._lengths[table] - start]
-        stop, pieces = start + block_rows(table), []
-        for path, rows, _ in self._parts:
-            if start < rows[table] and stop > 0:
-                with nullcontext(self._file) if self._file else opened(path) as file:
-                    pieces.append(_table(file, table)[max(start, 0) : min(stop, rows[table])])
-            start, stop = start - rows[table], stop - rows[table]
+        stop, pieces = min(start + block_rows(table), self._lengths[table]), []
+        for part in self._parts:
+            rows = part.rows[table]
+            if start < rows and stop > 0:
+                pieces.append(part.read(table, max(start, 0), min(stop, rows)))
+            start, stop = start - rows, stop - rows
         return _joined(pieces, table)
 
     def _add(self, part: _Part) -> None:
@@ -149,24 +158,42 @@ class Tables:
                 if stamp and [(path, stamp)] == [(p.path, p.stamp) for p in known[index:][:1]]:
                     self._add(known[index])
                     continue
-                with opened(path) as file:
-                    if list(file.attrs["origin"]) != [self.length(name) for name in TABLES]:
-                        raise TraceError(f"the segment before {path} is missing or cut short")
-                    rows, whole = _segment_rows(file)
-            except TraceError as error:
+                file, rows, whole = _verified(path)
+                if file.origin != [self.length(name) for name in TABLES]:
+                    raise Unreadable(f"the segment before {path} is missing or cut short")
+            except Unreadable as error:
                 if not self._parts:
                     raise
                 self.damage = str(error)
                 return
-            self._add(_Part(path, rows, stamp if whole else None))
+            self._add(_Part(path, rows, file, stamp if whole else None))
             if not whole:
                 self.damage = f"the end of {path} fails its checksum"
                 return
 
 
+def _verified(segment: Path) -> tuple[File, dict[str, int], bool]:
+    """With the rows that can be trusted, and whether those are all."""
+    file = File(segment, _WITH_COMMITS)
+    rows = _all_rows(file)
+    if "commits" not in file.datasets:  # it was thinned
+        return file, rows, True
+    try:
+        return file, *verified_rows(file)
+    except Replaced:  # just now
+        file = File(segment, TABLES)
+        return file, _all_rows(file), True
+
+
+def _all_rows(file: File) -> dict[str, int]:
+    return {name: file.dataset(name).shape[0] for name in TABLES}
+
+
 def _stamp(path: Path) -> tuple[int, int]:
-    with _naming(path):
+    try:
         facts = path.stat()
+    except OSError as error:
+        raise Unreadable(f"cannot read {path}: {error.strerror}") from error
     return facts.st_ino, facts.st_mtime_ns
 
 
@@ -184,65 +211,3 @@ def _joined(pieces: list[np.ndarray], table: str) -> np.ndarray:
         return pieces[0]
     rows = [piece.view(_opaque(table)) for piece in pieces]
     return np.concatenate(rows).view(TABLES[table]) if rows else np.empty(0, TABLES[table])
-
-
-@contextmanager
-def opened(path: Path) -> Iterator["h5py.File"]:
-    import h5py
-
-    with _naming(path), h5py.File(path, "r", locking=False) as file:
-        if file.attrs.get("format") != FORMAT_NAME.encode():
-            raise TraceError(f"{path} is an HDF5 file, but not a trace")
-        if (version := file.attrs["version"]) > FORMAT_VERSION:
-            raise TraceError(
-                f"{path} has format version {version}, and this ranktrace reads up to "
-                f"version {FORMAT_VERSION}; upgrade ranktrace"
-            )
-        yield file
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError, ValueError, RuntimeError) as error:
-        cause = str(error).splitlines()[0]
-        raise TraceError(f"{path} cannot be read as a trace: {cause}") from error
-
-
-def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":
-    """Refuse anything that would make libhdf5 open another file."""
-    import h5py
-
-    found = file.id
-    for name in path.encode().split(b"/"):
-        is_group = isinstance(found, h5py.h5g.GroupID)
-        if not is_group or found.links.get_info(name).type != h5py.h5l.TYPE_HARD:
-            raise ValueError(f"'{path}' leads out of the file")
-        found = h5py.h5o.open(found, name)
-    if isinstance(found, h5py.h5d.DatasetID):
-        settings = found.get_create_plist()
-        if settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count():
-            return h5py.Dataset(found, readonly=True)
-    raise ValueError(f"'{path}' is not a dataset of this file")
-
-
-def _table(file: "h5py.File", name: str) -> "h5py.Dataset":
-    table = plain_dataset(file, name)
-    if table.ndim != 1 or table.id.get_type() != _stored_type(name):
-        raise ValueError(f"'{name}' is not the table that the format prescribes")
-    return table
-
-
-@cache
-def _stored_type(table: str) -> "h5py.h5t.TypeID":
-    """Comparing these is far quicker than making a dtype of one."""
-    import h5py
-
-    return h5py.h5t.py_create(TABLES.get(table, COMMIT), logical=True)
-
-
-def _segment_rows(file: "h5py.File") -> tuple[dict[str, int], bool]:
-    if not file.id.links.exists(b"commits"):  # it was thinned
-        return {name: len(_table(file, name)) for name in TABLES}, True
-    return verified_rows(lambda name: _table(file, name))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from .errors import TraceError
+from .forms import LAYOUT, fits
 from .schema import TEXT_ENCODING
 from .tables import Tables
 
@@ -26,7 +26,17 @@ class Texts:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self.plain = Memo(self._decode)
-        self.parsed = Memo(self._parse)
+        self.layouts = Memo(lambda row: self.parsed(row, LAYOUT, "a layout") or {})
+
+    def parsed(self, row: int, form: Any, meaning: str) -> Any:
+        """None for an empty text."""
+        try:
+            value = json.loads(self._decode(row) or "null")
+        except (ValueError, RecursionError) as error:
+            raise self._tables.damaged(f"text {row} is not JSON") from error
+        if value is not None and not fits(value, form):
+            raise self._tables.damaged(f"text {row} is not {meaning}")
+        return value
 
     def _decode(self, row: int) -> str:
         start, size = self._tables.rows("texts", row, row + 1).item()
@@ -34,10 +44,4 @@ class Texts:
         try:
             return data.decode(*TEXT_ENCODING)
         except UnicodeDecodeError as error:
-            raise TraceError(f"{self._tables.path} is damaged: text {row} is not UTF-8") from error
-
-    def _parse(self, row: int) -> Any:
-        try:
-            return json.loads(self._decode(row) or "null")
-        except ValueError as error:
-            raise TraceError(f"{self._tables.path} is damaged: text {row} is not JSON") from error
+            raise self._tables.damaged(f"text {row} is not UTF-8") from error

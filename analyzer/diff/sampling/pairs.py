@@ -59,11 +59,10 @@ def sample_pairs(ours: Run, theirs: Run, executor: Executor) -> Pairs:
 
 class _Side:
     def __init__(self, tables: Tables) -> None:
-        with tables.kept_open():
-            self.conduct = conduct = Conduct(TraceFile(tables), _KINDS)
-            self.readings = conduct.readings(frozenset(Role))
-            self.slots = np.column_stack([conduct.slots(self.readings), self.readings["count"]])
-            self.digest = digest(conduct.digest(self.readings), self.slots)
+        self.conduct = conduct = Conduct(TraceFile(tables), _KINDS)
+        self.readings = conduct.readings(frozenset(Role))
+        self.slots = np.column_stack([conduct.slots(self.readings), self.readings["count"]])
+        self.digest = digest(conduct.digest(self.readings), self.slots)
 
     @property
     def first_weights(self) -> list[int]:

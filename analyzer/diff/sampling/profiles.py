@@ -48,8 +48,7 @@ class Task(NamedTuple):
 
 
 def profile(task: Task) -> Profile:
-    with task.tables.kept_open():
-        return _Profiler(task).profile()
+    return _Profiler(task).profile()
 
 
 @lru_cache(64)

@@ -115,7 +115,7 @@ def test_the_tolerance_can_be_set(run):
 def test_shards_are_not_added_up_without_a_rank(run, cli, tmp_path):
     for layout in ("ddp", "fsdp2"):
         (tmp_path / layout).mkdir()
-        (tmp_path / layout / "rank1.h5").symlink_to(run(f"{layout}-fp32-planted") / "rank1.h5")
+        (tmp_path / layout / "rank1.h5").hardlink_to(run(f"{layout}-fp32-planted") / "rank1.h5")
     refused = cli("diff", run("single-fp32"), "fsdp2")
     assert (refused.status, "fsdp2 has no trace of rank 0" in refused.err) == (2, True)
     comparison = diff(run("single-fp32"), "ddp")

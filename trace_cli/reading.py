@@ -1,0 +1,42 @@
+"""What commands that read runs have in common: the run may be damaged, or a stranger's."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from analyzer.run import Run
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def reads_runs(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Caps its time and memory. If it meets damage midway, it begins again with what is whole."""
+
+    @functools.wraps(command)
+    def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        from tracer.format import scout
+
+        scout.send_ahead()
+
+        from analyzer.allowance import Allowance, capped
+        from analyzer.opening import thoroughly
+        from tracer.format.errors import Unreadable
+
+        with capped(Allowance()):
+            try:
+                return command(*arguments, **options)
+            except Unreadable:
+                with thoroughly():
+                    return command(*arguments, **options)
+
+    return guarded
+
+
+def require_whole(*runs: "Run") -> None:
+    """Before a command says that all is well."""
+    from tracer.format.errors import TraceError
+
+    if damaged := next((run for run in runs if run.damage), None):
+        raise TraceError(f"{damaged.path} is damaged, so this answer covers only a part of it")
