@@ -1,6 +1,7 @@
 """Reads `trace.toml`, or `[tool.trace]` of `pyproject.toml`. docs/check.md lists the keys."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -16,7 +17,7 @@ from .finding import Category, Severity
 from .own_rules import load_rules
 from .rules import all_rules
 
-_OUR_TABLE = re.compile(rb"tool\.trace\b|^\s*\[tool\]", re.MULTILINE)
+_OUR_TABLE = re.compile(r"tool\.trace\b|^\s*\[tool\]", re.MULTILINE)
 
 
 def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Config:
@@ -45,18 +46,22 @@ def _is_meant_for_us(file: Path) -> bool:
     """Another project's broken pyproject.toml, further up, must not stop a recording."""
     if file.name != "pyproject.toml":
         return True
-    return os.access(file, os.R_OK) and bool(_OUR_TABLE.search(file.read_bytes()))
+    return os.access(file, os.R_OK) and bool(_OUR_TABLE.search(_text(file)))
 
 
 def _read(file: Path) -> Any:
     try:
-        return tomllib.loads(file.read_text("utf-8-sig"))
+        return tomllib.loads(_text(file))
     except OSError as error:
         raise TraceError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise TraceError(f"{file} is not UTF-8 text, as TOML must be; save it as that") from error
     except tomllib.TOMLDecodeError as error:
         raise TraceError(f"{file} is not valid TOML: {error}") from error
+
+
+def _text(file: Path) -> str:
+    """Windows' tools also write UTF-16. The keys are ASCII, so a comment in Latin-1 is harmless."""
+    data = file.read_bytes()
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 class _Settings:

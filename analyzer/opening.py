@@ -18,6 +18,7 @@ from tracer.format.vocabulary import Kind, Note
 from . import allowance
 from .rank import Rank
 from .run import Run
+from .strangers import strangers
 
 # Bytes of rows. In a larger run, damage shows only where it is read.
 _VERIFIED_AT_ONCE = 64 << 20
@@ -91,7 +92,7 @@ def open_run(
             for n, rank in ranks.items()
             if (old := known.get(rank.file.path)) and old.file is rank.file and old.number == n
         }
-        runs.append(Run(path, ranks, number, attempts, problems))
+        runs.append(Run(path, ranks, number, attempts, problems, [*strangers([*ranks.values()])]))
         if len(attempts) == 1 or any(map(_has_trained, ranks.values())):
             return runs[-1]
     if not runs:
@@ -144,6 +145,8 @@ def _open(path: Path, unreadable: list[str], earlier: Rank | None = None) -> Tra
         file = TraceFile(tables)
         for note in (Note.PROCESS, Note.RANK, Note.LAUNCH):  # every command needs these
             file.note(note)
+        if tables.damage and not file.note(Note.RANK):  # nothing says whose it is
+            raise Unreadable(tables.damage)
         return file
     return None
 

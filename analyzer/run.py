@@ -14,7 +14,6 @@ from tracer.format.vocabulary import Kind, Note
 
 from .events import Event
 from .rank import Rank
-from .strangers import strangers
 from .words import counted, span_of_ranks
 
 DEFAULT_HANG_SECONDS = 600.0
@@ -42,12 +41,13 @@ class Run:
         attempt: int = 0,
         attempts: Sequence[int] = (0,),
         unreadable: Sequence[str] = (),
+        strangers: Sequence[str] = (),
     ) -> None:
         self.path = path
         self.ranks = dict(sorted(ranks.items()))
         self.attempt, self.attempts = attempt, list(attempts)
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
-        self._unreadable = list(unreadable)
+        self._unreadable, self._strangers = list(unreadable), list(strangers)
 
     @property
     def step_count(self) -> int:
@@ -160,7 +160,7 @@ class Run:
         yield from self.damage
         if self.missing_ranks:
             yield f"there is no trace of {span_of_ranks(self.missing_ranks)}"
-        yield from strangers(list(self.ranks.values()))
+        yield from self._strangers
         for rank in self.ranks.values():
             yield from sorted(rank.damaged_tensors)
             if gaps := rank.of_kind(Kind.GAP):

@@ -10,7 +10,7 @@ run = fabricate(tmp_path, program, ranks=2)
 import hashlib
 import json
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -181,8 +181,11 @@ class FabricatedRank:
         self.update(**update)
 
 
-def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt=0):
-    """Call `program(rank)` for each rank, and return the finished run."""
+def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt=0, **launched):
+    """Call `program(rank)` for each rank, and return the finished run.
+
+    `launched` are other fields of its `Launch`.
+    """
     launch = Launch(
         id="launch",
         job="job",
@@ -196,7 +199,7 @@ def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt
         entropy="0",
         exit_status=exit_status,
     )
-    run = folder / "run"
+    launch, run = replace(launch, **launched), folder / "run"
     run.mkdir(parents=True, exist_ok=True)
     for number in range(ranks):
         segments = folder / f"segments-{attempt}-{number}"
@@ -239,3 +242,13 @@ def bypassed(rank, steps=4):
 
 def lines(finding):
     return [site.location.line for site in finding.sites]
+
+
+def unfinished(folder):
+    """Puts the segments of a fabricated run in its files' place, as if all had been killed."""
+    for file in sorted((folder / "run").glob("rank*.h5")):
+        number = file.stem.removeprefix("rank")
+        (live := folder / "run/live/launch").mkdir(parents=True, exist_ok=True)
+        (folder / f"segments-0-{number}").rename(live / f"node-{number}")
+        file.unlink()
+    return folder / "run"

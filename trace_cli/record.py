@@ -88,6 +88,7 @@ def record(
     """
     from analyzer.config_file import load_config
     from replay import consent
+    from tracer.format import scout
     from tracer.format.settings import parse_settings
     from tracer.launch import command
     from tracer.launch.job import new_launch
@@ -98,6 +99,7 @@ def record(
 
     if not words:
         raise click.UsageError("Name a script, or a command after --.")
+    click.get_current_context().with_resource(scout.not_needed())
     config, environment = load_config(config_file, rule_files), dict(os.environ)
     if ranks is not None:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")

@@ -77,7 +77,7 @@ def test_a_byte_order_mark_and_crlf_make_no_difference(check):
         ("ignore = 3", "'ignore' must be a list"),
         ("[overrides]\ntensors = []", "as [[overrides]]"),
         ("ignore = [", "is not valid TOML"),
-        ("ignore = []".encode("utf-16"), "is not UTF-8"),
+        (b"\x89PNG\r\n\x1a\n", "is not valid TOML"),
     ],
 )
 def test_mistakes_get_one_line_with_the_nearest_valid_word(check, settings, message):

@@ -151,7 +151,7 @@ class Tables:
         self._lengths = {name: self._lengths[name] + part.rows[name] for name in TABLES}
 
     def _add_segments(self, known: Sequence[_Part]) -> None:
-        paths = sorted(self.path.glob("*.h5"))
+        paths = sorted(self.path.glob("[0-9]*.h5"))
         for index, path in enumerate(paths):
             try:
                 stamp = _stamp(path) if index < len(paths) - 1 else None

@@ -24,7 +24,9 @@ class Part(Run):
 
     def __init__(self, run: Run, ranks: Iterable[Rank]) -> None:
         numbered = {rank.number: rank for rank in ranks}
-        super().__init__(run.path, numbered, run.attempt, run.attempts, run._unreadable)
+        super().__init__(
+            run.path, numbered, run.attempt, run.attempts, run._unreadable, run._strangers
+        )
         self._whole = run
 
     @property
