@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-all lint corpus docs gpu gpu-test gpu-bench clean
+.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis docs gpu gpu-test gpu-bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -15,8 +15,7 @@ test: $(VENV)/.tools
 test-matrix: $(VENV)/.tools
 	$(BIN)/pytest -n auto -m matrix
 
-test-all: $(VENV)/.tools
-	$(BIN)/pytest -n auto
+test-all: test test-matrix
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -26,6 +25,26 @@ lint: $(VENV)/.tools
 
 corpus: $(VENV)/.tools
 	$(BIN)/python tests/corpus/score.py --jobs 2 $(CASES)
+
+stress: $(VENV)/.tools
+	$(BIN)/python -m tests.stress.kills
+	$(BIN)/python -m tests.stress.traces
+	$(BIN)/python -m tests.stress.capsules
+
+bench: bench-record bench-analysis
+
+OVERHEAD := $(BIN)/python -m benchmarks.overhead --pairs 3
+bench-record: $(VENV)/.package
+	$(BIN)/python -m benchmarks.fingerprint
+	for kind in gpt cnn mlp; do $(OVERHEAD) $$kind --turns 100 || exit; done
+	for kind in gpt cnn; do $(OVERHEAD) $$kind --turns 60 --ranks 2 || exit; done
+	$(OVERHEAD) gpt --turns 40 --level module
+	$(OVERHEAD) gpt --turns 8 --level op --debug-mode
+
+# RUNS=FOLDER keeps the 8 GB of runs for the next time.
+bench-analysis: $(VENV)/.package
+	$(BIN)/python -m benchmarks.check $(RUNS)
+	$(BIN)/python -m benchmarks.diff $(RUNS)
 
 docs: $(VENV)/.package
 	$(BIN)/python -m analyzer.report.manual > docs/rules.md
