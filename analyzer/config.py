@@ -53,6 +53,12 @@ def fits(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def silencing_comments(source: str) -> dict[str, str]:
+    """By line. They stay when a run is packed without its source."""
+    matches = enumerate(map(_COMMENT.search, source.split("\n")), start=1)
+    return {str(line): match[0].strip() for line, match in matches if match}
+
+
 def _is_named(rule: Rule, names: Sequence[str]) -> bool:
     return rule.name in names or rule.category in names
 
@@ -60,7 +66,8 @@ def _is_named(rule: Rule, names: Sequence[str]) -> bool:
 def _is_silenced_by_comment(run: Run, finding: Finding) -> bool:
     """The comment may have been added since the recording, to a line that is otherwise the same."""
     for location, _ in finding.sites:
-        recorded = run.source_line(location)
+        comments = (run.source(location.file) or {}).get("comments", {})
+        recorded = run.source_line(location) or str(comments.get(str(location.line), ""))
         code = _COMMENT.split(recorded)[0]
         current = [
             line

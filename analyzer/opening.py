@@ -73,7 +73,9 @@ def open_run(
     allowance.grant(runs=1)
     unreadable: list[str] = []
     known = {rank.file.path: rank for rank in earlier.ranks.values()} if earlier else {}
-    files = (_open(each, unreadable, known.get(each)) for each in layout.segment_folders(path))
+    files = (
+        open_process(each, unreadable, known.get(each)) for each in layout.segment_folders(path)
+    )
     live = {file.path: file for file in files if file}
     places = [place for place in layout.places(path, live.values()) if place.rank is not None]
     attempts = sorted({place.attempt for place in places})
@@ -121,7 +123,9 @@ def _require_run(path: Path) -> None:
 def _ranks(
     places: list[Place], live: dict[Path, TraceFile], unreadable: list[str]
 ) -> dict[int, Rank]:
-    files = {place: live.get(place.path) or _open(place.path, unreadable) for place in places}
+    files = {
+        place: live.get(place.path) or open_process(place.path, unreadable) for place in places
+    }
     size = sum(file.tables.size for file in files.values() if file)
     ranks = {}
     for place, file in files.items():
@@ -134,7 +138,10 @@ def _ranks(
     return ranks
 
 
-def _open(path: Path, unreadable: list[str], earlier: Rank | None = None) -> TraceFile | None:
+def open_process(
+    path: Path, unreadable: list[str], earlier: Rank | None = None
+) -> TraceFile | None:
+    """A finished file or a folder of segments. Why it cannot be read is added to `unreadable`."""
     with _noting(path, unreadable):
         for folder in path.parents[:2] if path.is_dir() else ():
             require_plain(folder)

@@ -66,6 +66,11 @@ class Run:
         return next(filter(None, notes), None)
 
     @property
+    def left_out(self) -> list[str]:
+        """By `trace pack`: `tensors`, `source` or both."""
+        return self._packed("left_out")
+
+    @property
     def missing_ranks(self) -> list[int]:
         world_size = max(rank.world_size for rank in self.ranks.values())
         return [number for number in range(world_size) if number not in self.ranks]
@@ -104,7 +109,7 @@ class Run:
     @property
     def damage(self) -> list[str]:
         """The warnings about files that cannot be read to their ends."""
-        return self._unreadable + [
+        return [*self._unreadable, *self._packed("damage")] + [
             f"rank {rank.number} is cut short: {rank.file.tables.damage}"
             for rank in self.ranks.values()
             if rank.file.tables.damage
@@ -125,14 +130,14 @@ class Run:
                 f"{self.path} has no step {number}; it has {steps}, and a tail numbered {count}"
             )
 
-    def source(self, file: str) -> dict[str, str] | None:
-        """The `text` and `sha256` of a file, as it was when it ran."""
+    def source(self, file: str) -> dict[str, Any] | None:
+        """The `text` and `sha256` of a file as it ran. A pack may have emptied the text."""
         notes = (rank.file.note(Note.SOURCE + file) for rank in self.ranks.values())
         return next(filter(None, notes), None)
 
     def source_lines(self, file: str) -> list[str]:
         source = self.source(file)
-        return source["text"].removesuffix("\n").split("\n") if source else []
+        return source["text"].removesuffix("\n").split("\n") if source and source["text"] else []
 
     def current_lines(self, file: str) -> list[str]:
         """Of a recorded source file as it is now; none if it is not on this machine."""
@@ -156,8 +161,13 @@ class Run:
                 return str(PurePosixPath(file).relative_to(launch.cwd))
         return file
 
+    def _packed(self, key: str) -> list[str]:
+        notes = (rank.file.note(Note.PACKED) or {} for rank in self.ranks.values())
+        return list(dict.fromkeys(each for note in notes for each in note.get(key, ())))
+
     def _warnings(self) -> Iterator[str]:
         yield from self.damage
+        yield from self._packed("warnings")
         if self.missing_ranks:
             yield f"there is no trace of {span_of_ranks(self.missing_ranks)}"
         yield from self._strangers

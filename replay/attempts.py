@@ -24,6 +24,7 @@ from .running import Ending, Manner, run_again
 from .starts import Start
 from .terminal import debugger_relayed
 from .verdict import Match, Verdict, judge, resumption
+from .withheld import notes_on
 
 
 class Progress(Protocol):
@@ -76,7 +77,8 @@ class Attempt:
         if self.trace is None:
             said = next(filter(str.strip, reversed(self.ending.last_output)), "")
             cause = ": ".join(filter(None, [self.ending.shortfall, said.strip()]))
-            raise TraceError(f"the replay recorded nothing, because {cause}")
+            sentences = [f"the replay recorded nothing, because {cause}", *notes_on(self.plan)]
+            raise TraceError(". ".join(each.removesuffix(".") for each in sentences))
         return self.trace
 
 

@@ -13,7 +13,9 @@ from rich.text import Text
 from analyzer.report.text.terminal import Lines
 from analyzer.run import Run
 from tracer.format.launch import Launch
+from tracer.format.redaction import Secrets
 from tracer.format.settings import COLLECTIVES
+from tracer.launch.vault import state_folder
 
 from .alone import launch_alone, lone_rank, starts_alone
 from .plan import Plan
@@ -40,17 +42,27 @@ def launches_of(plan: Plan) -> list[Launch]:
 
 
 def is_own(plan: Plan) -> bool:
+    """Goes by the commands as they were written, or a payload could pass for a secret."""
+    written = (each.revealed(secrets_in(plan.run, each)) for each in launches_of(plan))
     try:
-        return all(_mark(launch).exists() for launch in launches_of(plan))
+        return all(_mark(launch).exists() for launch in written)
     except (OSError, RuntimeError):
         return False
+
+
+def secrets_in(run: Run, launch: Launch) -> dict[str, str]:
+    """Those that the trace itself holds, as an early version's does, by their placeholders."""
+    ranks = [rank for rank in run.ranks.values() if rank.launch and rank.launch.id == launch.id]
+    own = next((rank for rank in ranks if launch in (rank.launch, launch_alone(rank))), None)
+    return dict(own.file.secrets.values) if own else {}
 
 
 def launch_lines(plan: Plan) -> Lines:
     """All that decides what a foreign trace would run."""
     yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
     for launch in launches_of(plan):
-        yield from _command_lines(launch, plan.options.launcher or launch.command)
+        launcher = Secrets().hide_command(plan.options.launcher)
+        yield from _command_lines(launch, launcher or launch.command)
     if changed := [plan.run.short_path(file) for file in plan.changed_sources]:
         yield Text(f"With --edited, it also runs the trace's own copy of {', '.join(changed)}.")
 
@@ -66,5 +78,4 @@ def _command_lines(launch: Launch, command: Sequence[str]) -> Lines:
 def _mark(launch: Launch) -> Path:
     """Named by all that decides what runs, so that an edited trace is no longer one's own."""
     facts = json.dumps([launch.id, launch.command, launch.cwd, launch.environment], sort_keys=True)
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return state / "ranktrace" / "recorded" / hashlib.sha256(facts.encode()).hexdigest()
+    return state_folder() / "recorded" / hashlib.sha256(facts.encode()).hexdigest()

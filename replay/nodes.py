@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,7 +38,10 @@ class Node(NamedTuple):
 def require_startable(run: Run, launcher: Sequence[str]) -> None:
     for launch in run.launches[:1] if launcher else run.launches:
         if not os.path.isdir(launch.cwd):
-            raise TraceError(f"the job ran in {launch.cwd}, which does not exist here")
+            message = f"the job ran in {launch.cwd}, which does not exist here"
+            if run.left_out:
+                message += f", and {run.path} was packed without its {' and '.join(run.left_out)}"
+            raise TraceError(message)
     if launcher:
         resolve(launcher, None)
 
@@ -76,18 +79,23 @@ def workshop_folder(plans: Sequence["Plan"]) -> Iterator[Path]:
         yield Path(folder)
 
 
-def nodes_of(plan: "Plan", current: Mapping[str, str]) -> list[Node]:
+def nodes_of(
+    plan: "Plan", current: Mapping[str, str], reveal: Callable[[Launch], Launch]
+) -> list[Node]:
     if plan.options.launcher:
-        return [_through(plan.options.launcher, plan.launch, current)]
+        return [as_recorded(_through(plan.options.launcher, plan.launch), current, reveal)]
     _require_own_commands(plan.run, network=plan.options.network)
-    nodes = [as_recorded(launch, current) for launch in plan.run.launches]
+    nodes = [as_recorded(launch, current, reveal) for launch in plan.run.launches]
     return list(map(_on_loopback, nodes)) if len(nodes) > 1 else nodes
 
 
-def as_recorded(launch: Launch, current: Mapping[str, str]) -> Node:
+def as_recorded(
+    launch: Launch, current: Mapping[str, str], reveal: Callable[[Launch], Launch]
+) -> Node:
     """In our environment, since the script may need its credentials, but computing as it did."""
     kept = {n: value for n, value in current.items() if not variables.affects_computation(n)}
-    return Node(launch, launch.command, kept | launch.environment, launch.cwd)
+    started = reveal(launch)  # with its secrets
+    return Node(launch, started.command, kept | started.environment, launch.cwd)
 
 
 def as_one(nodes: Sequence[Node]) -> Node:
@@ -113,12 +121,12 @@ def list_founders(plan: "Plan", folder: Path) -> str:
     return str(listing)
 
 
-def _through(launcher: Sequence[str], launch: Launch, current: Mapping[str, str]) -> Node:
+def _through(launcher: Sequence[str], launch: Launch) -> Launch:
     """It says itself where the ranks run."""
     program = shutil.which(launcher[0]) or launcher[0]
     command = resolve([os.path.abspath(program), *launcher[1:]], None)
     computing = {n: v for n, v in launch.environment.items() if variables.affects_computation(n)}
-    return as_recorded(replace(launch, command=command, environment=computing), current)
+    return replace(launch, command=command, environment=computing)
 
 
 def _on_loopback(node: Node) -> Node:

@@ -29,6 +29,7 @@ from .plan import Options, Plan, first_suspect_step, make_plan
 from .render import result_json, result_lines, result_note
 from .render_edit import trial_json, trial_lines
 from .result import Result, debug, hold_against, replay
+from .withheld import require_source
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     their_options = replace(request.options, launcher=())
     their_plan = make_plan(other, plan.step, request.rank, their_options) if other else None
     for each in filter(None, (plan, their_plan)):
+        require_source(each, is_edited=request.edited)
         approve(each)
     with workshop_folder([plan, their_plan] if their_plan else [plan]) as folder:
         workshop = Workshop(folder, progress)

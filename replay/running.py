@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +17,14 @@ import psutil
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.launch import Launch
+from tracer.format.redaction import Secrets
 from tracer.format.settings import Settings
 from tracer.launch import variables
 from tracer.launch.job import new_launch
 from tracer.launch.recording import Recording
 
+from . import withheld
 from .agent import boot
 from .alone import launch_alone, lone_rank
 from .leftovers import period_of, recorded_sources
@@ -58,7 +62,8 @@ def run_again(
 ) -> Ending:
     """Record into `output`. `progress` is told the step of the slowest rank."""
     began, status = time.monotonic(), -signal.SIGKILL.value
-    nodes = [_lone_node(plan)] if manner.is_alone else nodes_of(plan, os.environ)
+    reveal = partial(withheld.with_secrets, plan)
+    nodes = [_lone_node(plan, reveal)] if manner.is_alone else nodes_of(plan, os.environ, reveal)
     recordings = [_recording(plan, node, manner.settings, output) for node in nodes]
     ours = {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
     ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
@@ -80,18 +85,26 @@ def run_again(
                 finally:
                     status = _kill_tree(process)
             log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
-            lines = log.read().decode(errors="replace").splitlines()[-_OUTPUT_LINES:]
+            said = log.read().decode(errors="replace")
     finally:
         for recording in reversed(recordings):  # the first one made the folder
             recording.finish(status, interrupted=status == -signal.SIGKILL)
-    return Ending(confined.caveats, shortfall, lines, time.monotonic() - began)
+    secrets = Secrets(withheld.secrets_for(plan, plan.launch))
+    for node in nodes:
+        secrets.learn(node.command, node.environment)
+    return Ending(
+        (*confined.caveats, *withheld.notes_on(plan)),
+        shortfall and secrets.hide(shortfall),
+        secrets.hide(said).splitlines()[-_OUTPUT_LINES:],
+        time.monotonic() - began,
+    )
 
 
-def _lone_node(plan: Plan) -> Node:
+def _lone_node(plan: Plan, reveal: Callable[[Launch], Launch]) -> Node:
     rank = lone_rank(plan)
     launch = launch_alone(rank)
     assert launch is not None
-    return as_recorded(launch, os.environ)._replace(launch=rank.launch or launch)
+    return as_recorded(launch, os.environ, reveal)._replace(launch=rank.launch or launch)
 
 
 def _recording(plan: Plan, node: Node, settings: Settings, output: Path) -> Recording:
@@ -113,7 +126,7 @@ def _confined(
         return
     if may_escape := bool(options.network or options.launcher):
         guard.mkdir()
-    sources = plan.changed_sources if plan.is_as_recorded else []
+    sources = recorded_sources(plan.run, plan.changed_sources if plan.is_as_recorded else [])
     try:
         with confine(
             node.command,
@@ -122,7 +135,7 @@ def _confined(
             writable=writable,
             network=options.network,
             hidden=hidden,
-            replaced=recorded_sources(plan.run, sources),
+            replaced={file: withheld.recorded_text(plan, data) for file, data in sources.items()},
             aliases=hosts_of(plan.run),
             shared=guard if may_escape else None,
         ) as confined:

@@ -18,6 +18,7 @@ from .diff import diff
 from .doctor import doctor
 from .export import export
 from .list import list_
+from .pack import pack
 from .record import record
 from .replay import replay
 from .report import report
@@ -32,6 +33,7 @@ _COMMANDS = [
     replay,
     report,
     export,
+    pack,
     list_,
     rules,
     doctor,

@@ -105,13 +105,14 @@ def record(
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     run = output or fresh_run(command.short_name(words))
     settings = parse_settings(**depth, free_bytes=free_bytes(run))
-    launch = new_launch(command.resolve(words, ranks), environment, settings, job_id)
+    started = command.resolve(words, ranks)
+    launch = new_launch(started, environment, settings, job_id, keep_secrets=True)
     recording = Recording(run, launch, force=force)
     consent.remember(launch)
     _warn_without_kernel()
     stopper = Stopper(run, config, stop_on) if stop_on else None
     ending = supervise(
-        launch.command,
+        started,
         recording.inject_into(environment),
         recording.heartbeat,
         lambda: stopper is not None and stopper.is_doomed,

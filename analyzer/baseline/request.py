@@ -67,7 +67,8 @@ def may_stop_early(run: Run) -> bool:
 
 def _sources(run: Run) -> dict[str, str]:
     files = next(iter(run.ranks.values())).file.named_notes(Note.SOURCE)
-    return {PurePosixPath(file).name: "\n".join(run.source_lines(file)) for file in files}
+    texts = {PurePosixPath(file).name: "\n".join(run.source_lines(file)) for file in files}
+    return {name: text for name, text in texts.items() if text}
 
 
 def _numbers(source: str) -> Counter[str]:

@@ -192,7 +192,11 @@ def _sources(runs: tuple[Run, Run], ranks: tuple[Rank, Rank]) -> Iterator[Settin
     ]
     for name in (name for name in files[0] if name in files[1]):
         ours, theirs = (run.source_lines(each[name]) for run, each in zip(runs, files, strict=True))
-        if ours != theirs:
+        if not ours or not theirs:  # packed without its source
+            notes = (run.source(each[name]) or {} for run, each in zip(runs, files, strict=True))
+            if len(set(digests := [note.get("sha256", "")[:12] for note in notes]) - {""}) > 1:
+                yield Setting("source", name, *(f"sha256 {digest}" for digest in digests))
+        elif ours != theirs:
             edits = [
                 e for e in SequenceMatcher(None, ours, theirs).get_opcodes() if e[0] != "equal"
             ]

@@ -16,6 +16,7 @@ from tracer.format.capsule import write_capsule
 from tracer.format.fingerprint import FINGERPRINT
 from tracer.format.reader import Location
 from tracer.format.writer import to_json
+from tracer.runtime.secrecy import without_secrets
 from tracer.runtime.stacks import Stack
 
 from .index import Blob, Cause, Entry, Index, Load, Mark, Output, Site, Storage, Uncaught, View
@@ -168,7 +169,7 @@ class Draft:
         def locate(file: str, line: int, function: str) -> Location:
             path, line = PurePath(file), line or 0  # a frame between two lines has none
             short = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
-            text = linecache.getline(file, line).strip()[:_LONGEST_LINE]
+            text = without_secrets(linecache.getline(file, line).strip())[:_LONGEST_LINE]
             sources.setdefault(short, {})[str(line)] = text
             return Location(short, line, function)
 

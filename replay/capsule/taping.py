@@ -15,6 +15,7 @@ from tracer.launch.imports import when_imported
 from tracer.runtime.listing import Listing
 from tracer.runtime.patching import Observation, intercept
 from tracer.runtime.recorder import Recorder
+from tracer.runtime.secrecy import secrets
 from tracer.runtime.stacks import traceback_stack
 from tracer.runtime.watching import OpCall
 from tracer.torch_private import operators_unobserved
@@ -115,7 +116,7 @@ class Tape:
         with self._taping():
             self._fail_unfinished()
             site = draft.sites.number(("", "", traceback_stack(error.__traceback__)))
-            message = str(error)[:_LONGEST_MESSAGE]
+            message = secrets().hide(str(error))[:_LONGEST_MESSAGE]
             draft.exception = Uncaught(type(error).__name__, message, site, self._raised)
 
     def _count_compiled_calls(self, module: ModuleType) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.fabricate import fabricate, healthy
 
-READERS = ["show", "check", "replay", "report", "export"]
+READERS = ["show", "check", "replay", "report", "export", "pack"]
 
 
 @pytest.fixture

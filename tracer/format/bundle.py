@@ -69,9 +69,9 @@ class Bundle(NamedTuple):
         file = self._file({dataset: None})
         return file.read(dataset).reshape(file.dataset(dataset).shape)
 
-    def copy_to(self, folder: Path, shift: int) -> None:
+    def copy_to(self, folder: Path, shift: int, index: Any = None) -> None:
         """For a trace in which its events' sequence numbers are higher by `shift`."""
-        index = self.read_index()
+        index = index or self.read_index()
         for holder in (index, *index.get("tensors", ())):
             if "event" in holder:
                 holder["event"] += shift

@@ -66,6 +66,7 @@ def launch_of(file: TraceFile) -> Launch | None:
     is_live = file.path.is_dir() and is_plain(file.path.parent / LAUNCH_FILE)
     current = Launch.load(file.path.parent) if is_live else None
     note = file.note(Note.LAUNCH)
+    current = current and current.redacted(file.secrets)
     return current or (Launch.from_note(note) if note else None)
 
 

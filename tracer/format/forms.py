@@ -41,7 +41,8 @@ NOTES: dict[str, Any] = {
     Note.DROPPED: {},
     Note.REPLAY: {},
     Note.GROUP: {"ranks": RANKS},
-    Note.SOURCE: {"text": str},
+    Note.PACKED: {"left_out": [str], "warnings": [str], "damage": [str]},
+    Note.SOURCE: {"text": str, "comments": {}},
 }
 
 

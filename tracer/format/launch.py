@@ -4,10 +4,12 @@ import json
 import os
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from .redaction import Secrets, reveal
 from .settings import Settings
 
 LAUNCH_FILE = "launch.json"
@@ -23,7 +25,7 @@ class Launch:
     host: str
     pid: int
     started: float
-    command: list[str]
+    command: list[str]  # with placeholders for its secrets, as `job` and `environment` have
     cwd: str
     environment: dict[str, str]
     entropy: str  # from which every process's unseeded randomness derives; empty if it does not
@@ -48,6 +50,16 @@ class Launch:
         draft = folder / f"{LAUNCH_FILE}.tmp"
         draft.write_text(json.dumps(asdict(self), indent=2))
         draft.rename(folder / LAUNCH_FILE)
+
+    def redacted(self, secrets: Secrets) -> "Launch":
+        command = secrets.hide_command(self.command)
+        environment = secrets.hide_environment(self.environment)
+        return replace(self, command=command, environment=environment, job=secrets.hide(self.job))
+
+    def revealed(self, values: Mapping[str, str]) -> "Launch":
+        environment = {name: reveal(value, values) for name, value in self.environment.items()}
+        command = [reveal(word, values) for word in self.command]
+        return replace(self, command=command, environment=environment)
 
     def is_running(self, folder: Path) -> bool:
         """The command touches its file every second, which other hosts can see too."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from .digests import Digest, Digests, Key
 from .forms import DETAILS, RANKS, STACK, form_of_note
+from .redaction import Secrets
 from .schema import DROPPED, NO_EVENT
 from .tables import Tables, block_rows
 from .tensor import Tensor, number_in
@@ -103,7 +104,11 @@ class TraceFile:
         texts = Texts(self.tables)
         self.digests = Digests(self.tables, texts)
         self._texts, self._layouts, self._parsed = texts.plain, texts.layouts, texts.parsed
-        self._details = Memo(lambda row: texts.parsed(row, DETAILS, "an event's details") or {})
+        self._details = Memo(
+            lambda row: self.secrets.hide_facts(
+                texts.parsed(row, DETAILS, "an event's details") or {}
+            )
+        )
         self._groups = Memo(lambda row: tuple(texts.parsed(row, RANKS, "a list of ranks") or ()))
         self._stacks = Memo(
             lambda row: tuple(Location(*at) for at in texts.parsed(row, STACK, "a stack") or ())
@@ -114,9 +119,16 @@ class TraceFile:
     def note(self, key: str) -> Any:
         """The last value written under `key`, or None."""
         if key in self._notes and key not in self._read_notes:
-            meaning = f"a note '{key[:100]}'"
-            self._read_notes[key] = self._parsed(self._notes[key], form_of_note(key), meaning)
+            self._read_notes[key] = self.secrets.hide_facts(self._note_as_written(key))
         return self._read_notes.get(key)
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """Early versions wrote them as they were, so they are also hidden when they are read."""
+        secrets = Secrets()
+        for key in (Note.LAUNCH, Note.PROCESS):
+            secrets.learn_from(self._note_as_written(key) if key in self._notes else None)
+        return secrets
 
     def named_notes(self, prefix: Note) -> list[str]:
         return [key.removeprefix(prefix) for key in self._notes if key.startswith(prefix)]
@@ -185,6 +197,9 @@ class TraceFile:
 
     def tiny(self, value: int) -> bytes | None:
         return self.tables.rows("values", value - 1, value).tobytes() if value else None
+
+    def _note_as_written(self, key: str) -> Any:
+        return self._parsed(self._notes[key], form_of_note(key), f"a note '{key[:100]}'")
 
     def _blocks(self, table: str, rows: range | None) -> Iterator[tuple[int, list[Any]]]:
         rows, size = range(self.tables.length(table)) if rows is None else rows, block_rows(table)

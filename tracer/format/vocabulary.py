@@ -121,6 +121,7 @@ class Note(StrEnum):
     ALIVE = "alive"
     DROPPED = "dropped"
     REPLAY = "replay"
+    PACKED = "packed"
     DEVICE = "device:"
     GROUP = "group:"
     SOURCE = "source:"

@@ -8,20 +8,21 @@ from itertools import pairwise
 from pathlib import Path
 
 from ..format.errors import TraceError
+from ..format.redaction import Secrets
 
 
 def resolve(words: Sequence[str], ranks: int | None) -> list[str]:
     """`words` is a script and its arguments, or a whole command. `ranks` asks for torchrun."""
-    program = words[0]
+    program, shown = words[0], _redacted(words)[0]
     if not program.endswith(".py"):
         if ranks is not None:
-            raise TraceError(f"-n starts a Python script, and '{program}' does not end in .py")
+            raise TraceError(f"-n starts a Python script, and '{shown}' does not end in .py")
         if shutil.which(program) is None:
             problem = "is not executable" if os.path.isfile(program) else "was not found"
-            raise TraceError(f"the command '{program}' {problem}")
+            raise TraceError(f"the command '{shown}' {problem}")
         return list(words)
     if not os.path.isfile(program):
-        raise TraceError(f"the script '{program}' does not exist")
+        raise TraceError(f"the script '{shown}' does not exist")
     if ranks is None:
         return [sys.executable, *words]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -32,7 +33,14 @@ def resolve(words: Sequence[str], ranks: int | None) -> list[str]:
 
 def short_name(words: Sequence[str]) -> str:
     """The script's name, for naming the run."""
+    words = _redacted(words)  # a line for a shell may end in .py too
     scripts = [word for word in words if word.endswith((".py", ".sh"))]
     modules = [after for word, after in pairwise(words) if word == "-m"]
     name = Path(scripts[0]).stem if scripts else Path((modules or words)[-1 if modules else 0]).name
     return "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in name)[:60]
+
+
+def _redacted(words: Sequence[str]) -> list[str]:
+    secrets = Secrets()
+    secrets.learn(words, os.environ)
+    return secrets.hide_command(words)

@@ -47,13 +47,15 @@ def recorded() -> Iterator[Founder]:
         return
     import json
 
+    from ..format.redaction import could_be
+
     with open(listing, encoding="utf-8") as file:
         listed = json.load(file)
     peers = [
         each for each in listed["founders"] if _place(each["environment"]) == _place(os.environ)
     ]
     words = script_words(sys.orig_argv)
-    yield from (each for each in peers if script_words(each["command"]) == words)
+    yield from (each for each in peers if could_be(script_words(each["command"]), words))
     if listed["by_name"]:
         yield from (each for each in peers if _name(each["command"]) == _name(sys.orig_argv))
 

@@ -7,8 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..format.launch import Launch
+from ..format.redaction import Secrets
 from ..format.settings import Settings
-from . import variables
+from . import variables, vault
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
 _MEETING_OPTIONS = (
@@ -27,9 +28,12 @@ def new_launch(
     environment: Mapping[str, str],
     settings: Settings,
     job: str | None = None,
+    *,
+    keep_secrets: bool = False,
 ) -> Launch:
+    """Without its secrets. `keep_secrets` puts those where this user's replays will find them."""
     identifier = secrets.token_hex(6)
-    return Launch(
+    launch = Launch(
         id=identifier,
         job=job or guess_job(command) or identifier,
         job_is_named=job is not None or was_requeued(),
@@ -42,6 +46,12 @@ def new_launch(
         entropy=secrets.token_hex(16),
         settings=settings,
     )
+    known = Secrets()
+    known.learn(command, {**os.environ, **environment})
+    launch = launch.redacted(known)
+    if keep_secrets:
+        vault.keep(launch.entropy, known.values)
+    return launch
 
 
 def guess_job(command: Sequence[str]) -> str | None:

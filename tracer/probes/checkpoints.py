@@ -22,6 +22,7 @@ from ..runtime.patching import Observation, intercept, intercept_outermost, inte
 from ..runtime.pieces import Named
 from ..runtime.recorder import Recorder
 from ..runtime.samples import sample
+from ..runtime.secrecy import without_secrets
 from ..runtime.stacks import Stack, current_stack
 
 _MOST_KEYS, _MOST_NAMES = 32, 2000
@@ -84,7 +85,7 @@ class _Modules:
     def save(self, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
         if path := _path_of(f):  # pickling a tensor saves to memory
             yield
-            details, link = {"path": path, **_contents(obj)}, None
+            details, link = {"path": without_secrets(path), **_contents(obj)}, None
             for state in _dictionaries(obj, 3):
                 if take := self._takes.get(state):
                     is_live = take.addresses <= {_address(value) for value in state.values()}
@@ -159,7 +160,7 @@ def _updates_in(state: Mapping[Any, Any]) -> int | None:
 
 def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
     if (path := _path_of(f)) and not recorder.thread.in_loader:
-        recorder.remark(Kind.LOAD_FILE, "", {"path": path, **_contents((yield))})
+        recorder.remark(Kind.LOAD_FILE, "", {"path": without_secrets(path), **_contents((yield))})
 
 
 def _path_of(file: Any) -> str | None:

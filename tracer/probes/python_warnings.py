@@ -7,6 +7,7 @@ from typing import Any
 from ..format.vocabulary import Kind, Phase
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
+from ..runtime.secrecy import secrets
 
 _MOST_WARNINGS, _LONGEST_MESSAGE = 200, 1000
 
@@ -20,5 +21,6 @@ def _show(recorder: Recorder, warning: Any, /) -> Observation:
     message = str(warning.message)[:_LONGEST_MESSAGE]
     has_room = recorder.counts[Kind.WARNING, Phase.INSTANT] < _MOST_WARNINGS
     if has_room and recorder.is_first_mention((Kind.WARNING, message)):
+        message = secrets().hide(str(warning.message))[:_LONGEST_MESSAGE]
         recorder.remark(Kind.WARNING, warning.category.__name__, {"message": message})
     yield from ()

@@ -9,11 +9,13 @@ from ..format.vocabulary import Kind, Phase, Role
 from .catalog import Replication
 from .pieces import replica_set, tensors_in
 from .recorder import Recorder
+from .secrecy import without_secrets
 from .spans import Span
 from .weights import declare
 
 
 def log(recorder: Recorder, name: str, value: Any) -> None:
+    name = without_secrets(name)
     if isinstance(value, int | float):
         value = torch.tensor(value, dtype=torch.float64, device="cpu")
     recorder.read(recorder.event(Kind.LOG, name), Role.LOGGED, tensors_in(value, name))

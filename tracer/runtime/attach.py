@@ -18,6 +18,7 @@ from ..launch.inject import run_file
 from ..probes.settings import turn_on_determinism
 from . import annotations
 from .recorder import Recorder
+from .secrecy import secrets
 from .seeding import seed_torch
 
 
@@ -74,7 +75,7 @@ def _install_adapter(recorder: Recorder, adapter: ModuleType, framework: ModuleT
         adapter.install(recorder, framework)
     except Exception as error:
         cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
-        recorder.remark(Kind.GAP, "", {"cause": cause}, stack=())
+        recorder.remark(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
         recorder.warn(f"the trace will have gaps, because {cause}")
 
 

@@ -2,6 +2,7 @@
 
 from ..format.vocabulary import Kind, Role
 from .recorder import Recorder
+from .secrecy import secrets
 from .stacks import traceback_stack
 from .weights import gradients, read_weights
 
@@ -10,7 +11,7 @@ _LONGEST_MESSAGE = 2000
 
 def record_exception(recorder: Recorder, error: BaseException) -> None:
     if recorder.has_started and recorder.is_first_mention(Kind.EXCEPTION):
-        details = {"message": str(error)[:_LONGEST_MESSAGE]}
+        details = {"message": secrets().hide(str(error))[:_LONGEST_MESSAGE]}
         stack = traceback_stack(error.__traceback__)
         recorder.event(Kind.EXCEPTION, type(error).__name__, details, stack=stack)
         recorder.log.commit()

@@ -12,6 +12,7 @@ import torch
 from ..fingerprint import native
 from ..launch import founder, variables
 from ..torch_private import has_process_group
+from .secrecy import secrets
 
 _LIBRARIES = (
     "torch",
@@ -29,7 +30,7 @@ _LIBRARIES = (
 
 def process_facts() -> dict[str, Any]:
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    return {
+    facts = {
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "started": time.time(),
@@ -45,6 +46,7 @@ def process_facts() -> dict[str, Any]:
         "environment": variables.allowed(variables.without_bootstrap(os.environ)),
         "founder": founder.current(),
     }
+    return dict(secrets().hide_facts(facts))
 
 
 def rank_facts() -> dict[str, Any]:

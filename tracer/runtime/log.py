@@ -20,6 +20,7 @@ from ..torch_private import has_process_group
 from . import facts
 from .host import comes_from_signal_handler
 from .samples import Sample, merged
+from .secrecy import secrets
 from .stacks import Stack, read_source
 
 _DRAIN_SECONDS = 10
@@ -137,7 +138,7 @@ class Log:
             if file not in self._sources:
                 self._sources.add(file)
                 if source := read_source(file):
-                    self._writer.add_note(Note.SOURCE + file, source)
+                    self._writer.add_note(Note.SOURCE + file, secrets().hide_facts(source))
         return to_json(stack)
 
 

@@ -14,6 +14,7 @@ from ..format.bundle import Entry, dataset_path
 from ..torch_private import operators_unobserved
 from .copies import Copies, is_copyable
 from .pieces import Named, pieces
+from .secrecy import without_secrets
 
 _DEEPEST = 8
 _PLAIN_TYPES = frozenset({type(None), bool, int, float})
@@ -35,8 +36,11 @@ class Parcel:
 
     def encode(self, value: Any, *path: object) -> Any:
         """As JSON in which every object is a tag, so that it can be decoded without doubt."""
-        if type(value) in _PLAIN_TYPES or isinstance(value, str):
+        if type(value) in _PLAIN_TYPES:
             return value
+        if isinstance(value, str):  # a replay leaves what was omitted as its script has set it
+            is_plain = without_secrets(value, str(path[-1]) if path else "") == value
+            return value if is_plain else {"omitted": "str"}
         if isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -51,7 +55,7 @@ class Parcel:
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, Mapping) and len(path) < _DEEPEST:
             pairs = ((str(k) if isinstance(k, torch.device) else k, v) for k, v in value.items())
-            plain = [(key, item) for key, item in pairs if isinstance(key, str | int)]
+            plain = [(key, item) for key, item in pairs if _is_plain_key(key)]
             return {"dict": [[key, self.encode(item, *path, key)] for key, item in plain]}
         return {"omitted": type(value).__name__}
 
@@ -93,3 +97,7 @@ class Parcel:
         self._uncopied.append(tensor)
         self.size += tensor.numel() * tensor.itemsize
         return path
+
+
+def _is_plain_key(key: object) -> bool:
+    return without_secrets(key) == key if isinstance(key, str) else isinstance(key, int)

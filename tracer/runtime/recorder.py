@@ -29,6 +29,7 @@ from .log import Log
 from .marks import Marks
 from .pieces import Named
 from .samples import Sample, sample
+from .secrecy import secrets
 from .spans import Span, ThreadState
 from .stacks import Stack, current_stack
 from .watching import OpCall, OpWatcher
@@ -285,7 +286,7 @@ class Recorder:
         return parent.stack if not stack and (parent := self.innermost()) else stack
 
     def _mark_gap(self, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}"
+        cause = secrets().hide(f"{type(error).__name__}: {error}")
         self.event(Kind.GAP, details={"cause": cause})
         self.log.commit()  # if the disk is the cause, that is the one thing to say
         self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")

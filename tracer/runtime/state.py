@@ -18,6 +18,7 @@ from .parcels import Parcel
 from .pieces import Named, pieces
 from .recorder import Recorder
 from .rng import generator_states, own_generator_state
+from .secrecy import without_secrets
 from .updates import is_wrapper
 from .weights import gradients
 
@@ -134,7 +135,8 @@ def _variables(
     found: dict[int, Named] = {}
     for place in places:
         if id(place.value) not in known and (tensor := as_tensor(place.value)) is not None:
-            found.setdefault(id(place.value), Named(place.name, tensor, place.owner))
+            name = without_secrets(place.name)  # which may hold the keys of a dictionary
+            found.setdefault(id(place.value), Named(name, tensor, place.owner))
     stored: list[dict[str, Any]] = []
     omitted: list[list[str]] = []
     for piece in sorted(pieces(found.values()), key=_size):
@@ -151,7 +153,7 @@ def _generators(parcel: Parcel, places: list[Place]) -> list[list[Any]]:
     return [
         [place.owner, place.name, parcel.encode(state, "generators", place.owner, place.name)]
         for place, state in states
-        if state is not None
+        if state is not None and without_secrets(place.name) == place.name
     ]
 
 

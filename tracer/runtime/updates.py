@@ -13,10 +13,11 @@ from .listing import Listing
 from .patching import Observation
 from .pieces import Named, pieces
 from .recorder import Recorder
+from .secrecy import without_secrets
 from .weights import declare, gradients
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
-_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+_PLAIN_TYPES = frozenset({type(None), bool, int, float})
 
 
 @dataclass
@@ -92,7 +93,7 @@ def is_wrapper(optimizer: Any) -> bool:
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     return [
         {
-            str(name): value if type(value) in _PLAIN_TYPES else plain(value)
+            str(name): value if type(value) in _PLAIN_TYPES else plain(value, str(name))
             for name, value in group.items()
             if name not in _NOT_HYPERPARAMETERS
         }
@@ -100,10 +101,12 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, name: str = "") -> Any:
     """As JSON. A value on a device is fingerprinted instead, since reading it would wait."""
-    if type(value) in _PLAIN_TYPES or isinstance(value, str):
+    if type(value) in _PLAIN_TYPES:
         return value
+    if isinstance(value, str):
+        return without_secrets(value, name)
     if isinstance(value, (list, tuple)) and len(value) <= 8:
         return [plain(item) for item in value]
     if isinstance(value, numbers.Real):

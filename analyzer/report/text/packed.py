@@ -1,0 +1,46 @@
+"""What an archive holds, and what was left out of it."""
+
+from rich.text import Text
+
+from tracer.format.bundle import Purpose
+from tracer.format.schema import TINY_BYTES
+from tracer.format.settings import format_size
+
+from ...packing import Contents
+from ...words import counted, some_of
+from .terminal import Lines, table
+
+_BUNDLES = {
+    Purpose.SNAPSHOT: "snapshot",
+    Purpose.KEPT: "kept-tensor file",
+    Purpose.BLACK_BOX: "black-box file",
+}
+
+
+def packed_lines(contents: Contents, *, tensors: bool, source: bool) -> Lines:
+    size = format_size(contents.archive.stat().st_size)
+    yield Text(f"Wrote {contents.archive} ({size}), which unpacks into {contents.folder}/", "bold")
+    held = [
+        f"{counted(contents.processes, 'trace')}: calls, fingerprints, messages and paths",
+        f"the values of tensors of up to {TINY_BYTES} bytes, such as losses and short samples",
+        "the command, with placeholders for tokens and passwords",
+    ]
+    left_out = []
+    bundles = [counted(count, _BUNDLES[purpose]) for purpose, count in contents.bundles.items()]
+    sources = [f"the text of {counted(len(contents.sources), 'source file')}"]
+    for what, is_packed, flag in (
+        (bundles, tensors, "--tensors"),
+        (sources * bool(contents.sources), source, "--source"),
+    ):
+        if what and is_packed:
+            held.append(", ".join(what))
+        elif what:
+            left_out.append(f"{', '.join(what)} (add {flag})")
+    if contents.others:
+        left_out.append(f"other files in the folder: {some_of(contents.others, 5)}")
+    rows: list[list[str | Text]] = [
+        [Text("" if number else label, "dim"), line]
+        for label, lines in (("included", held), ("left out", left_out))
+        for number, line in enumerate(lines)
+    ]
+    yield from table(rows, indent="  ")

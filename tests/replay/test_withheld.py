@@ -1,0 +1,61 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+from analyzer.opening import open_run
+from replay import consent, withheld
+from replay.plan import Options, make_plan
+from tests.fabricate import healthy
+from tracer.format.compact import compact
+from tracer.launch import vault
+
+SECRET = "Zq81mVx0Tt4LpW7c"
+
+
+@pytest.fixture
+def planned(make_run, tmp_path, monkeypatch):
+    """The launch as it is written, and a plan for the run that holds it."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+    def plan(*command):
+        run = make_run(healthy)
+        launch = replace(run.launches[0], command=list(command), cwd=str(tmp_path))
+        compact(run.rank(0).file.tables, run.path / "rank0.h5", {"launch": asdict(launch)})
+        return launch, make_plan(open_run(run.path), 1, None, Options())
+
+    return plan
+
+
+def started(plan):
+    return withheld.with_secrets(plan, plan.launch).command
+
+
+def test_someone_elses_command_gets_only_what_is_set_for_it(planned, monkeypatch):
+    launch, plan = planned("train", "--token", "REDACTED_HF_TOKEN")
+    vault.keep(launch.entropy, {"REDACTED_HF_TOKEN": SECRET})
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    assert started(plan) == launch.command
+    (note,) = withheld.notes_on(plan)
+    assert "got REDACTED_HF_TOKEN in their place" in note
+    monkeypatch.setenv("REDACTED_HF_TOKEN", "given")
+    assert (started(plan)[-1], list(withheld.notes_on(plan))) == ("given", [])
+    monkeypatch.delenv("REDACTED_HF_TOKEN")
+    consent.remember(launch)
+    assert started(plan)[-1] == SECRET
+
+
+def test_an_early_trace_with_a_secret_stays_its_owners(planned):
+    launch, plan = planned("train", "--token", SECRET)
+    consent.remember(launch)
+    assert plan.launch.command[-1] == "REDACTED_TOKEN"
+    assert consent.is_own(plan)
+    assert started(plan) == launch.command
+
+
+def test_a_changed_command_cannot_hide_behind_a_placeholder(planned):
+    own, _ = planned("sh", "-c", "TOKEN=REDACTED_TOKEN train")
+    consent.remember(own)
+    _, plan = planned("sh", "-c", "TOKEN=a`other` train")
+    assert plan.launch.command == own.command
+    assert not consent.is_own(plan)
+    assert started(plan) == own.command
