@@ -10,10 +10,10 @@ from .collectives import Meeting, Series
 from .events import Event
 from .rank import Rank
 from .remembering import compared
-from .replicas import Moment
+from .replicas.moments import Moment
+from .replicas.sightings import comparable_readings
 from .run import Run
 from .sums import NOTHING, TERM, Term, is_cleared, joint_hash, term_of, total
-from .views import comparable_readings
 
 _AUDITED = ("broadcast", "all_reduce", "reduce_scatter", "all_gather")
 _PLAIN_DDP = {"sync": True, "unknown": [], "frozen": [], "hook": None}
@@ -92,7 +92,7 @@ def _exchanges(rank: Rank) -> tuple[np.ndarray, np.ndarray]:
 
 @compared
 def _averagings(rank: Rank) -> np.ndarray:
-    """For each view of applied gradients: the rank's own gradients, and their mean."""
+    """For each sighting of applied gradients: the rank's own gradients, and their mean."""
 
     def terms() -> Iterator[Term]:
         for update, reading in comparable_readings(rank):

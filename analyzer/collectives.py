@@ -17,6 +17,7 @@ from .run import Run, is_lost_peer
 
 POINT_TO_POINT = ("send", "recv")
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+SAME_RESULT_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 SCALAR = 8  # elements, as in a loss and some counts that are averaged for the log
 _TIMEOUT = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
 
@@ -160,6 +161,15 @@ def _calls_with_groups(rank: Rank) -> Iterator[tuple[Event, dict[str, Any]]]:
     for call in rank.of_kind(Kind.COLLECTIVE):
         if group := rank.file.note(Note.GROUP + call.details["group"]):
             yield call, group
+
+
+def calls_by_group(rank: Rank) -> dict[str, list[Event]]:
+    """By the group's label, without sends and receives."""
+    found: dict[str, list[Event]] = {}
+    for call in rank.of_kind(Kind.COLLECTIVE):
+        if call.subject not in POINT_TO_POINT:
+            found.setdefault(call.details["group"], []).append(call)
+    return found
 
 
 def carries_tensors(call: Event) -> bool:

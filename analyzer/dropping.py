@@ -7,45 +7,45 @@ from itertools import pairwise
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
+from .lookup import Lookup
 from .sketches import fit, sketch_of
-from .timeline import Timeline
 from .updates import Update
 
 _MORE_THAN_ROUNDING = 0.02
 
 
 def dropped_backwards(
-    timeline: Timeline, step_ends: Sequence[Event], updates: Sequence[Update]
+    lookup: Lookup, step_ends: Sequence[Event], updates: Sequence[Update]
 ) -> Iterator[Event]:
     """Backwards whose gradients nothing used, and that a new batch followed."""
     ends = sorted(event.last_seq for event in step_ends)
-    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in timeline.between(Kind.GRAPH)}
+    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in lookup.between(Kind.GRAPH)}
     since = -1
-    for backward, following in pairwise(timeline.between(Kind.BACKWARD)):
+    for backward, following in pairwise(lookup.between(Kind.BACKWARD)):
         index = bisect.bisect_left(ends, backward.seq)
         since = max(since, ends[index - 1]) if index else since
         was_used = index < len(ends) and ends[index] < following.seq
         if was_used or backward.inside(Kind.OPTIMIZER_STEP):
             continue
-        if not _lost_its_gradients(backward, following, timeline):
+        if not _lost_its_gradients(backward, following, lookup):
             continue
         index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
         update = updates[index] if index < len(updates) else None
-        final = timeline.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
+        final = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
         is_like_final = final is not None and final.stack == backward.stack
         if not is_like_final or reaches_inputs.get(backward.stack, True):
             # Inputs derived from one batch, as in adversarial training, are not a new batch.
-            has_loader = timeline.between(Kind.BATCH, since, backward.seq)
-            if has_loader and not timeline.between(Kind.BATCH, backward.seq, following.seq):
+            has_loader = lookup.between(Kind.BATCH, since, backward.seq)
+            if has_loader and not lookup.between(Kind.BATCH, backward.seq, following.seq):
                 continue
             if final and not is_like_final and reaches_inputs.get(backward.stack):
                 continue
         is_put_to_use = (update and final) and (
-            timeline.moves_weights(backward, following) or _blends(update, final, timeline)
+            lookup.moves_weights(backward, following) or _blends(update, final, lookup)
         )
         if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
             continue
-        if not timeline.repeats_batch(backward):
+        if not lookup.repeats_batch(backward):
             since = backward.last_seq
             yield backward
 
@@ -55,11 +55,11 @@ def _reaches_inputs(graph: Event) -> bool:
     return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
 
 
-def _blends(update: Update, backward: Event, timeline: Timeline) -> bool:
+def _blends(update: Update, backward: Event, lookup: Lookup) -> bool:
     """Whether an update applies more than its last backward left: gradients kept aside by hand."""
     after, before = backward.last_seq, update.call.last_seq
-    clips = [clip.subject for clip in timeline.between(Kind.CLIP, after, before)]
-    if "clip_grad_value_" in clips or timeline.between(Kind.COLLECTIVE, after, before):
+    clips = [clip.subject for clip in lookup.between(Kind.CLIP, after, before)]
+    if "clip_grad_value_" in clips or lookup.between(Kind.COLLECTIVE, after, before):
         return False  # these turn a gradient too
     made = backward.tensors(Role.GRADIENT)
     applied = update.real_steps[0].tensors(Role.APPLIED_GRADIENT) if update.real_steps else {}
@@ -71,7 +71,7 @@ def _blends(update: Update, backward: Event, timeline: Timeline) -> bool:
     return any(found and found.residual > _MORE_THAN_ROUNDING for found in fits)
 
 
-def _lost_its_gradients(backward: Event, following: Event, timeline: Timeline) -> bool:
+def _lost_its_gradients(backward: Event, following: Event, lookup: Lookup) -> bool:
     made, carried = backward.read_as(Role.GRADIENT), following.read_as(Role.CARRIED_GRADIENT)
     if {reading.rollup for reading in made} & {reading.rollup for reading in carried}:
         return False
@@ -83,7 +83,7 @@ def _lost_its_gradients(backward: Event, following: Event, timeline: Timeline) -
     if any(call.details.get("keeps_gradients") for call in backward.ancestors()):
         return False
     is_sharded = any(e.subject == "reduce_scatter" for e in backward.descendants(Kind.COLLECTIVE))
-    if is_sharded and not timeline.between(Kind.ZERO_GRAD, backward.seq, following.seq):
+    if is_sharded and not lookup.between(Kind.ZERO_GRAD, backward.seq, following.seq):
         return False
     left, kept = (
         {key for key, tensor in event.tensors(role).items() if not tensor.is_zero}

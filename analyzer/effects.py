@@ -14,8 +14,6 @@ from .rank import Rank
 from .remembering import remembered
 from .updates import Update
 
-HALF_PRECISION = ("float16", "bfloat16")
-
 
 @dataclass(frozen=True, slots=True)
 class Effect:
@@ -90,7 +88,7 @@ def declaration_of(rank: Rank, update: Update) -> Event | None:
     return next((e for e in events for s in real if e.subject == s.subject and e.seq < s.seq), None)
 
 
-def group_of(rank: Rank, update: Update, key: Key) -> dict[str, Any]:
+def hyperparameters_of(rank: Rank, update: Update, key: Key) -> dict[str, Any]:
     """The hyperparameters that applied to a parameter; empty if unknown."""
     declaration = declaration_of(rank, update)
     members = declaration.details["parameters"] if declaration else []
@@ -100,9 +98,5 @@ def group_of(rank: Rank, update: Update, key: Key) -> dict[str, Any]:
 
 def learning_rate(rank: Rank, update: Update, key: Key) -> float:
     """0 if unknown."""
-    rate = group_of(rank, update, key).get("lr")
+    rate = hyperparameters_of(rank, update, key).get("lr")
     return float(rate) if isinstance(rate, int | float) else 0.0
-
-
-def names_of(keys: Iterable[Key]) -> list[str]:
-    return list(dict.fromkeys(name for _, name in keys))

@@ -1,13 +1,17 @@
 """Joins a file's records into events: each call with its outcome, its callees and its tensors."""
 
-from collections.abc import Iterable, Iterator
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 from tracer.format.digests import Digest
 from tracer.format.reader import Key, Location, Reading, Tensor, TraceFile
 from tracer.format.vocabulary import Kind, Phase, Role
 
+_SEQ = attrgetter("seq")
 READ_ON_ENTRY = frozenset(
     {
         Role.RNG_BEFORE,
@@ -52,6 +56,10 @@ class Event:
     @property
     def last_seq(self) -> int:
         return self.seq if self.end_seq is None else self.end_seq
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.end_ns is None else (self.end_ns - self.start_ns) / 1e9
 
     @property
     def name(self) -> str:
@@ -139,6 +147,14 @@ class Event:
         return self.seq if role in READ_ON_ENTRY else self.last_seq
 
 
+def between(
+    events: Sequence[Event], after: float = -1, before: float = math.inf
+) -> Sequence[Event]:
+    """Of events in order, those that begin between two sequence numbers."""
+    start = bisect_right(events, after, key=_SEQ)
+    return events[start : bisect_left(events, before, key=_SEQ)]
+
+
 def hashes_of(digests: Iterable[Digest]) -> dict[Key, int]:
     hashes: dict[Key, int] = {}
     for digest in digests:
@@ -188,3 +204,7 @@ def load_events(
                     break
             owner.readings.append(reading)
     return list(events.values())
+
+
+def names_of(keys: Iterable[Key]) -> list[str]:
+    return list(dict.fromkeys(name for _, name in keys))

@@ -9,8 +9,8 @@ from tracer.format.vocabulary import Kind, Role
 
 from . import needs
 from .config import fits
-from .effects import effects, names_of
-from .events import Event
+from .effects import effects
+from .events import Event, names_of
 from .finding import Category, Fault, Severity, site
 from .rank import Rank
 from .rule import Need, Rule, rule

@@ -45,6 +45,11 @@ def site(event: Event | None, label: str = "") -> list[Site]:
     return [Site(event.stack[0], label)] if event and event.stack else []
 
 
+def site_and_caller(event: Event | None) -> list[Site]:
+    """For a call that programs tend to make from a helper of their own."""
+    return [Site(frame) for frame in event.stack[:2]] if event else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     """What a rule's check yields. Equal faults of several ranks become one finding."""

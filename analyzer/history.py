@@ -1,17 +1,16 @@
 """One tensor through a run: each time that it was read, and how far its replicas were apart."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracer.format.errors import TraceError
 from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from .drift import drifts
 from .events import Event
 from .rank import Rank
-from .replicas import Moment
+from .replicas.drift import final_moments
 from .run import Run
 
 # Their tensors are only numbered, so they go by the module's path or the logged name.
@@ -71,13 +70,6 @@ def hint(wanted: str, names: set[str]) -> str:
     parts = sorted(name for name in names if wanted and wanted in name)
     nearest = parts[:1] or difflib.get_close_matches(wanted, sorted(names), n=1)
     return f"did you mean {nearest[0]}?" if nearest else "`trace show --parameters` lists some"
-
-
-def final_moments(run: Run) -> Iterator[Moment]:
-    """Leaves out gradients that were read before the program itself reduced them."""
-    for drift in drifts(run):
-        final = {*drift.unexplained, *drift.deliberate}
-        yield from (m for m in drift.moments if m in final or not m.differs)
 
 
 def replica_distances(run: Run, first: Appearance, of_weights: bool) -> dict[int, float]:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 Groups = Sequence[Mapping[str, Any]]
 
 
-class Change(NamedTuple):
+class HyperparameterChange(NamedTuple):
     name: str  # `lr`, or `group1.lr` where there are several groups
     old: str
     new: str
     distance: float  # relative; NaN for what is not a number
 
 
-def changes(before: Groups, after: Groups) -> list[Change]:
+def changes(before: Groups, after: Groups) -> list[HyperparameterChange]:
     """Only what both sides have is compared, since wrappers add and drop keys."""
     found = []
     for index, (old, new) in enumerate(zip(before, after, strict=False)):
@@ -22,7 +22,9 @@ def changes(before: Groups, after: Groups) -> list[Change]:
             if key in new and old[key] != new[key] and repr(old[key]) != repr(new[key]):
                 name = f"group{index}.{key}" if len(before) > 1 else key
                 found.append(
-                    Change(name, *_shown(old[key], new[key]), _distance(old[key], new[key]))
+                    HyperparameterChange(
+                        name, *_shown(old[key], new[key]), _distance(old[key], new[key])
+                    )
                 )
     return found
 

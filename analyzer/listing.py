@@ -38,7 +38,7 @@ def list_runs(folder: Path) -> list[Listed]:
     return [_listed(path) for path in paths]
 
 
-def size_of(path: Path) -> int:
+def _size_of(path: Path) -> int:
     """On disk: a live segment has room that it has not used yet."""
     total = 0
     for folder, _, names in os.walk(path):
@@ -57,7 +57,7 @@ def _listed(path: Path) -> Listed:
         is_replay = run.replay_note is not None
         return Listed(
             path,
-            size_of(path),
+            _size_of(path),
             min((launch.started for launch in run.launches), default=None),
             len(ranks),
             _updates(next(iter(ranks))) if is_large else run.step_count,
@@ -66,7 +66,7 @@ def _listed(path: Path) -> Listed:
             is_large,
         )
     except TraceError as error:
-        return Listed(path, size_of(path), problem=str(error))
+        return Listed(path, _size_of(path), problem=str(error))
 
 
 def _updates(rank: Rank) -> int:

@@ -2,10 +2,10 @@
 
 from tracer.format.vocabulary import Kind, Role
 
-from .partners import data_parallel_groups
 from .rank import Rank
 from .remembering import summarised
-from .replicas import moments
+from .replicas.moments import moments
+from .replicas.partners import data_parallel_groups
 from .rule import Need
 from .run import Run
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tracer.format.vocabulary import Kind, Role
 
 from .rank import Rank
-from .replicas import inferred_replicas
+from .replicas.moments import inferred_replicas
 from .run import Run
 
 

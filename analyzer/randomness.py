@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
+from .rank import Rank
 from .steps import Step
 
 State = dict[str, int]  # a hash for each generator
@@ -29,9 +30,10 @@ def drawn_inside(event: Event) -> frozenset[str]:
     return changed(state_at(event, Role.RNG_BEFORE), state_at(event, Role.RNG_AFTER))
 
 
-def draws(step: Step, previous: Step | None) -> Iterator[Draw]:
+def draws(rank: Rank, step: Step) -> Iterator[Draw]:
     """Seeding is no draw, and neither is what a loader draws to begin a pass."""
-    ends = (state_at(e, Role.RNG_AFTER) for e in reversed(previous.events if previous else []))
+    previous = rank.steps[step.number - 1].events if step.number else []
+    ends = (state_at(event, Role.RNG_AFTER) for event in reversed(previous))
     state = next(filter(None, ends), {})
     is_new_pass = False
     for event in step.events:

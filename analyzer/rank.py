@@ -15,7 +15,7 @@ from tracer.format.vocabulary import Kind, Note
 from .events import Event
 from .lazy import Lazy
 from .steps import Step
-from .story import Chapters, Outline, Whole
+from .story import Chapters, Outline, Story
 from .updates import Update
 
 
@@ -134,8 +134,8 @@ class Rank:
         return self._shared_names.get(owner, owner)
 
     @cached_property
-    def _story(self) -> Whole | Chapters:
-        return Whole(self.file)
+    def _story(self) -> Story | Chapters:
+        return Story(self.file)
 
     @cached_property
     def _shared_names(self) -> dict[str, str]:

@@ -1,34 +1,28 @@
 """Loads of saved state."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from bisect import bisect_right
 
 from tracer.format.vocabulary import Kind, Role
 
 from .effects import Effect, effects
-from .events import Event
+from .events import Event, between
 from .rank import Rank
 from .remembering import remembered
 from .updates import Update
 
 
-def between(
-    rank: Rank, kind: Kind, after: float = -1, before: float = float("inf")
-) -> Sequence[Event]:
-    """The bounds are sequence numbers."""
-    events = rank.of_kind(kind)
-    start = bisect_right(events, after, key=lambda event: event.seq)
-    return events[start : bisect_left(events, before, key=lambda event: event.seq)]
-
-
 def loads(rank: Rank, of: str, after: float = -1, before: float = float("inf")) -> list[Event]:
     """`of` is `module`, `optimizer`, `scheduler` or `scaler`; the bounds are sequence numbers."""
-    return [e for e in between(rank, Kind.LOAD_STATE, after, before) if e.details["of"] == of]
+    return [
+        e for e in between(rank.of_kind(Kind.LOAD_STATE), after, before) if e.details["of"] == of
+    ]
 
 
 def restarts_between(rank: Rank, after: int, before: int) -> bool:
     """Whether training was resumed, or begun anew, in a stretch."""
-    return any(between(rank, kind, after, before) for kind in (Kind.LOAD_STATE, Kind.OPTIMIZER))
+    return any(
+        between(rank.of_kind(kind), after, before) for kind in (Kind.LOAD_STATE, Kind.OPTIMIZER)
+    )
 
 
 def is_stateful(update: Update) -> bool:

@@ -1,4 +1,4 @@
-"""What became of the loss scale between a backward and the update that follows it."""
+"""Loss scaling: the scale, the loss without it, and what became of it by the update."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from .events import Event
 from .rank import Rank
 from .remembering import remembered
 from .steps import Step
-from .summary import scaling_of
 from .updates import Update
 
 
@@ -54,3 +53,20 @@ def scaled_updates(rank: Rank) -> list[ScaledUpdate]:
             if backward and scaling and scale and scale >= 2:
                 found.append(ScaledUpdate(step, update, backward, scaling, scale))
     return found
+
+
+def loss_scale(step: Step) -> float | None:
+    """As the scaler's last `update()` in the step left it."""
+    scales = (update.value(Role.LOSS_SCALE) for update in step.of_kind(Kind.SCALER_UPDATE))
+    return next((scale for scale in reversed(list(scales)) if scale is not None), None)
+
+
+def loss_of(step: Step, backward: Event) -> float | None:
+    """Before any loss scaling."""
+    return (scaling_of(step, backward) or backward).value(Role.LOSS)
+
+
+def scaling_of(step: Step, backward: Event) -> Event | None:
+    """The call that scaled the loss of a backward."""
+    earlier = step.last_before(backward, Kind.SCALE_LOSS, Kind.BACKWARD)
+    return earlier if earlier and earlier.kind == Kind.SCALE_LOSS else None

@@ -65,5 +65,5 @@ def highest(rates: Iterable[object]) -> float:
     return max((rate for rate in rates if isinstance(rate, int | float)), default=math.nan)
 
 
-def rate_of(update: Update) -> float:
+def highest_rate(update: Update) -> float:
     return highest(group.get("lr") for group in update.hyperparameters)

@@ -9,6 +9,7 @@ from tracer.format.reader import Tensor
 
 Sketch = np.ndarray
 
+HALF_PRECISION = ("float16", "bfloat16")
 # How far honest rounding may take a sum, relative to the sizes of its terms.
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -34,9 +35,11 @@ def fit(result: Sketch, source: Sketch) -> Fit | None:
 
 def tolerance_of(tensors: Iterable[Tensor]) -> float | None:
     """None for what cannot be audited: integers, which may wrap, and non-finite values."""
-    return tolerance_for(tensor.layout["dtype"] if tensor.is_finite else "" for tensor in tensors)
+    return tolerance_of_dtypes(
+        tensor.layout["dtype"] if tensor.is_finite else "" for tensor in tensors
+    )
 
 
-def tolerance_for(dtypes: Iterable[str]) -> float | None:
+def tolerance_of_dtypes(dtypes: Iterable[str]) -> float | None:
     tolerances = [_TOLERANCES.get(dtype, 0) for dtype in dtypes]
     return max(tolerances) if tolerances and all(tolerances) else None

@@ -11,7 +11,7 @@ from tracer.format.vocabulary import Kind, Role
 
 from .dropping import dropped_backwards
 from .events import Event
-from .timeline import Timeline
+from .lookup import Lookup
 from .updates import Update, find_updates
 
 
@@ -47,6 +47,12 @@ class Step:
         ]
 
     @property
+    def learning_rate(self) -> float | None:
+        """As applied, of the first parameter group."""
+        rates = (group.get("lr") for update in self.updates for group in update.hyperparameters)
+        return next((float(rate) for rate in rates if isinstance(rate, int | float)), None)
+
+    @property
     def training_forwards(self) -> list[Event]:
         """Of models, with gradients on, and not a recomputation."""
         forwards = (e for e in self.of_kind(Kind.FORWARD) if e.subject and e.details["grad"])
@@ -55,10 +61,10 @@ class Step:
 
 def divide(events: Sequence[Event]) -> list[Step]:
     """Return the steps and then the tail, which may be empty. Sets each event's `step`."""
-    timeline = Timeline(events)
+    lookup = Lookup(events)
     updates = list(find_updates(events))
-    marks = timeline.between(Kind.STEP_MARK)
-    steps = _marked_steps(marks, updates) if marks else _inferred_steps(updates, timeline)
+    marks = lookup.between(Kind.STEP_MARK)
+    steps = _marked_steps(marks, updates) if marks else _inferred_steps(updates, lookup)
     ends = [_end(step) for step in steps]
     steps.append(Step(Ending.TAIL, None))
     for number, step in enumerate(steps):
@@ -79,14 +85,14 @@ def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Ste
     return steps
 
 
-def _inferred_steps(updates: Sequence[Update], timeline: Timeline) -> list[Step]:
+def _inferred_steps(updates: Sequence[Update], lookup: Lookup) -> list[Step]:
     if updates:
-        counted = [u for u in updates if not (u.skipped and timeline.repeats_batch(u.call))]
-        steps = _steps_with_updates(counted, timeline)
+        counted = [u for u in updates if not (u.skipped and lookup.repeats_batch(u.call))]
+        steps = _steps_with_updates(counted, lookup)
     else:
-        steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(timeline)]
+        steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(lookup)]
     ends = [update.call for update in updates] + [step.last for step in steps if step.last]
-    dropped = dropped_backwards(timeline, ends, updates)
+    dropped = dropped_backwards(lookup, ends, updates)
     steps += [Step(Ending.SKIPPED, backward) for backward in dropped]
     steps.sort(key=_end)
     _extend_to_enclosing_calls(steps)
@@ -102,7 +108,7 @@ def _end(step: Step) -> int:
     return step.last.last_seq
 
 
-def _steps_with_updates(updates: Sequence[Update], timeline: Timeline) -> list[Step]:
+def _steps_with_updates(updates: Sequence[Update], lookup: Lookup) -> list[Step]:
     """Updates by different optimizers share a step until one of them comes round again."""
     first_use: dict[str, int] = {}
     last_use: dict[str, int] = {}
@@ -119,7 +125,7 @@ def _steps_with_updates(updates: Sequence[Update], timeline: Timeline) -> list[S
             and all(last_use[name] < index for name in current)
             # A GAN's only iteration is no change of optimizer.
             and any(first_use[name] < last_use[name] for name in old.optimizers | new.optimizers)
-            and bool(timeline.between(Kind.BACKWARD, old.call.last_seq, new.call.last_seq))
+            and bool(lookup.between(Kind.BACKWARD, old.call.last_seq, new.call.last_seq))
         )
 
     groups: list[list[Update]] = []
@@ -133,19 +139,19 @@ def _steps_with_updates(updates: Sequence[Update], timeline: Timeline) -> list[S
     return [Step(_ending(group), group[-1].call, group) for group in groups]
 
 
-def _updates_by_hand(timeline: Timeline) -> Iterator[Event]:
+def _updates_by_hand(lookup: Lookup) -> Iterator[Event]:
     """The backwards after which weights changed."""
-    backwards = [event for event in timeline.between(Kind.BACKWARD) if event.succeeded]
-    exits = timeline.between(Kind.EXIT)
+    backwards = [event for event in lookup.between(Kind.BACKWARD) if event.succeeded]
+    exits = lookup.between(Kind.EXIT)
     weights: dict[Slot, int] = {}
     changed = False
     for previous, backward in pairwise([None, *backwards, None]):
         after = previous.last_seq if previous else -1
-        readers = timeline.between(Kind.FORWARD, after, backward.seq if backward else float("inf"))
-        readers += [] if backward else exits
+        readers = lookup.between(Kind.FORWARD, after, backward.seq if backward else float("inf"))
+        readers = readers if backward else [*readers, *exits]
         seen = {r.slot: r.rollup for event in readers for r in event.read_as(Role.WEIGHT)}
         # A model that was freed before the exit shows nothing: its last step was like the others.
-        if seen or backward or not exits or timeline.between(Kind.EXCEPTION):
+        if seen or backward or not exits or lookup.between(Kind.EXCEPTION):
             changed = any(weights.get(slot, rollup) != rollup for slot, rollup in seen.items())
         weights |= seen
         if previous and changed:

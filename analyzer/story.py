@@ -37,7 +37,7 @@ class Outline(NamedTuple):
     kinds: dict[str, np.ndarray]  # the step of each event
 
 
-class Whole:
+class Story:
     def __init__(self, file: TraceFile) -> None:
         self.events = load_events(file)
         self.steps = divide(self.events)

@@ -14,7 +14,7 @@ from tracer.format.digests import Contents
 from tracer.format.fingerprint import SKETCH_BUCKETS
 from tracer.format.reader import Reading
 
-from .sketches import tolerance_for
+from .sketches import tolerance_of_dtypes
 
 _MARGIN = 4
 TERM = np.dtype(
@@ -78,5 +78,5 @@ def _odd_numbers(count: int) -> np.ndarray:
 
 @lru_cache(256)
 def _traits(contents: Contents) -> tuple[float, bool]:
-    tolerance = tolerance_for(layout.get("dtype", "") for layout in contents.layouts)
+    tolerance = tolerance_of_dtypes(layout.get("dtype", "") for layout in contents.layouts)
     return tolerance or math.inf, all("start" in layout for layout in contents.layouts)

@@ -17,17 +17,17 @@ from .steps import Ending, Step
 def update_ratios(run: Run, rank: Rank) -> dict[int, float]:
     """By step: the norm of the change of the updated weights, over their norm before."""
     known, ratios = _known(run), {}
-    for step, before, after in weights_around_steps(rank):
+    for step, before, after in _weights_around_steps(rank):
         # Replicas have equal roll-ups, so one of them does the work for all.
         key = tuple(tuple(reading.rollup for reading in side) for side in (before, after))
         if key not in known:
-            known[key] = relative_change(list(pairs(before, after).values()))
+            known[key] = relative_change(list(_pairs(before, after).values()))
         if (ratio := 0.0 if step.ending == Ending.SKIPPED else known[key]) is not None:
             ratios[step.number] = ratio
     return ratios
 
 
-def weights_around_steps(rank: Rank) -> Iterator[tuple[Step, list[Reading], list[Reading]]]:
+def _weights_around_steps(rank: Rank) -> Iterator[tuple[Step, list[Reading], list[Reading]]]:
     """Before a step come the last update's weights too, as a forward may see FSDP's gathered."""
     latest: dict[object, Reading] = {}
     for step in rank.steps[:-1]:
@@ -42,7 +42,7 @@ def weights_around_steps(rank: Rank) -> Iterator[tuple[Step, list[Reading], list
         yield step, before, after
 
 
-def pairs(before: Sequence[Reading], after: Sequence[Reading]) -> dict[Key, tuple[Tensor, Tensor]]:
+def _pairs(before: Sequence[Reading], after: Sequence[Reading]) -> dict[Key, tuple[Tensor, Tensor]]:
     """Each tensor afterwards, behind the latest earlier view of the same piece."""
     unpaired, found = dict(_tensors(after)), {}
     for reading in reversed(before):

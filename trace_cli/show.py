@@ -43,14 +43,14 @@ def show(
     """
     from analyzer.executor import Executor
     from analyzer.history import history
+    from analyzer.models import models_of
     from analyzer.opening import open_run
-    from analyzer.report.json import Json, run_json
+    from analyzer.report.json import Json, history_json, run_json
     from analyzer.report.text.events import step_lines
-    from analyzer.report.text.history import history_json, history_lines, reading_lines
+    from analyzer.report.text.history import history_lines, reading_lines
     from analyzer.report.text.overview import overview_lines
     from analyzer.report.text.parameters import parameter_lines
     from analyzer.stored import thinned_steps
-    from analyzer.summary import summarise_models
     from analyzer.survey import survey
 
     from .output import answer, warn_about, warn_about_dropped_detail
@@ -58,7 +58,7 @@ def show(
     run = open_run(path, attempt)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
     with Executor(jobs, scheduler) as executor:
-        survey(run, executor, [summarise_models, thinned_steps])
+        survey(run, executor, [models_of, thinned_steps])
     if step is not None:
         run.require_step(step)
     seen = [] if tensor is None else history(ranks, tensor, step)

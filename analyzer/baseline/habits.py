@@ -72,19 +72,18 @@ class Novelty(NamedTuple, Generic[Fact, Value]):
     value: Value
     event: Event
     usual: Value  # the good run's first
-    their_event: Event
 
 
 def new_values(
     pair: Pair, facts: Callable[[Side], Iterable[tuple[Fact, Value, Event]]]
 ) -> Iterator[Novelty[Fact, Value]]:
     """For each subject that both runs have, the first value that it never had in the good run."""
-    known: dict[Fact, dict[Value, Event]] = {}
-    for subject, value, event in facts(pair.theirs):
-        known.setdefault(subject, {}).setdefault(value, event)
+    known: dict[Fact, dict[Value, None]] = {}
+    for subject, value, _ in facts(pair.theirs):
+        known.setdefault(subject, {})[value] = None
     for subject, value, event in facts(pair.ours):
         if subject in known and value not in known[subject]:
-            yield Novelty(subject, value, event, *next(iter(known.pop(subject).items())))
+            yield Novelty(subject, value, event, next(iter(known.pop(subject))))
 
 
 def factor_apart(ours: Sequence[float], theirs: Sequence[float], least: float) -> float | None:

@@ -11,11 +11,10 @@ from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from ..differences import Difference, difference
-from ..effects import HALF_PRECISION
 from ..events import Event
 from ..hyperparameters import changes
 from ..randomness import changed, state_at
-from ..sketches import tolerance_of
+from ..sketches import HALF_PRECISION, tolerance_of
 from ..steps import Ending, Step
 from . import samples
 from .parting import INNOCENT, Parting, Stage

@@ -37,7 +37,7 @@ class Operations:
     is_opaque: bool = False  # a compiled or checkpointed part hides its operations
 
 
-class Edit(NamedTuple):
+class OperationChanges(NamedTuple):
     added: list[str]
     removed: list[str]
 
@@ -59,9 +59,11 @@ def comparable_operations(pair: Pair) -> tuple[list[Operations], list[Operations
     return ours, theirs
 
 
-def edit(pair: Pair, ours: list[Counter[str]], theirs: list[Counter[str]], counts: bool) -> Edit:
+def changed_operations(
+    pair: Pair, ours: list[Counter[str]], theirs: list[Counter[str]], counts: bool
+) -> OperationChanges:
     """What is in each step of one run and in none of the other: data may steer the rest."""
-    found = Edit([], [])
+    found = OperationChanges([], [])
     for name in dict.fromkeys(name for each in ours + theirs for name in each):
         a, b = ({each[name] for each in side} for side in (ours, theirs))
         # Averaging over ranks and over micro-batches is done by the layout's own arithmetic.

@@ -94,6 +94,10 @@ class Pair:
             sites += site(next(iter(calls), None))
         return sites
 
+    def first_site(self, kind: Kind) -> list[Site]:
+        """The line of the run's first event of a kind, such as an optimizer's construction."""
+        return site(next(self.ours.events(kind), None))
+
     def where_it_is_missing(self, theirs: Event, step: int) -> list[Site]:
         """The run's lines around the place of a call that only the good run makes."""
         events = self.theirs.rank.steps[theirs.step].of_kind(*LANDMARKS)

@@ -10,8 +10,8 @@ from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Role
 
 from ..events import Event
-from ..partners import odd_ones_out
 from ..rank import Rank
+from ..replicas.partners import odd_ones_out
 from ..sketches import fit, sketch_of, tolerance_of
 from ..steps import Ending
 from ..words import span_of_ranks

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from tracer.format.vocabulary import Kind, Role
 
+from ..collectives import SAME_RESULT_FOR_ALL
 from ..differences import difference
-from ..replicas import Moment, Sighting
+from ..models import running_statistics
+from ..replicas.moments import Moment, Sighting
 from .closer import lone_change
 from .comparison import Comparison, Place
 from .precision import BITS
-from .results import SAME_RESULT_FOR_ALL
 from .wholes import Whole, as_read
 
-_READ_WITH = {Role.WEIGHT: Role.BUFFER, Role.UPDATED_WEIGHT: Role.UPDATED_BUFFER}
+_READ_WITH: dict[str, Role] = {Role.WEIGHT: Role.BUFFER, Role.UPDATED_WEIGHT: Role.UPDATED_BUFFER}
 
 
 def compare_buffers(comparison: Comparison, moments: Sequence[tuple[Moment, list[int]]]) -> None:
@@ -21,14 +22,13 @@ def compare_buffers(comparison: Comparison, moments: Sequence[tuple[Moment, list
     earlier: list[Sighting] = []
     judged: set[str] = set()
     for moment, numbers in moments:
-        role = next((r for weights, r in _READ_WITH.items() if weights == moment.role), None)
+        role = _READ_WITH.get(moment.role)
         ours = moment.sightings[numbers[0]]
         readings = ours.event.read_as(role, ours.reading.owner) if role else []
         if not role or not readings or ours.event.kind == Kind.EXIT:
             continue
         if not earlier:
-            models = (m for m in ours.rank.of_kind(Kind.MODEL) if m.subject == ours.reading.owner)
-            judged.update(name for model in models for name in model.details["statistics"])
+            judged |= running_statistics(ours.rank, ours.reading.owner)
         if len(judged) >= sum(reading.count for reading in readings):
             return
         for theirs in (moment.sightings[number] for number in numbers[1:]):
@@ -47,8 +47,7 @@ def compare_buffers(comparison: Comparison, moments: Sequence[tuple[Moment, list
 
 def _buffers(sighting: Sighting) -> dict[str, Whole]:
     rank, event, reading = sighting
-    role = Role.BUFFER if reading.role == Role.WEIGHT else Role.UPDATED_BUFFER
-    return as_read(rank, event, role, reading.owner)
+    return as_read(rank, event, _READ_WITH[reading.role], reading.owner)
 
 
 def _is_shared(name: str, copies: tuple[Whole, Whole], earlier: Sequence[Sighting]) -> bool:

@@ -10,7 +10,7 @@ from ..rank import Rank
 from ..words import counted, some_of
 from .comparison import Comparison, Divergence
 from .elements import exact_figures
-from .wholes import RESOLUTION, Figures, Whole, as_read, common_factor, gap
+from .wholes import RESOLUTION, Whole, WholeFingerprint, as_read, common_factor, gap
 
 _FEWEST_BUCKETS = 3
 
@@ -36,7 +36,7 @@ def look_closer(comparison: Comparison, ranks: Mapping[int, Rank]) -> None:
             )
 
 
-def lone_change(ours: Whole | Figures, theirs: Whole | Figures) -> float | None:
+def lone_change(ours: Whole | WholeFingerprint, theirs: Whole | WholeFingerprint) -> float | None:
     """Its size, if one element differs: that goes into one bucket of a sketch, and no other."""
     if ours.shape != theirs.shape or np.count_nonzero(ours.sketch) < _FEWEST_BUCKETS:
         return None

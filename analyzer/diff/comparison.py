@@ -21,7 +21,7 @@ from .wholes import Whole
 PARAMETER, CHECKPOINT = "parameter", "checkpoint"
 
 # What a diff calls the tensors of each role; the others go by the role's name.
-_KINDS = {
+_KINDS: dict[str, str] = {
     Role.RNG_BEFORE: "rng",
     Role.RNG_AFTER: "rng",
     Role.CARRIED_GRADIENT: "gradient",
@@ -192,4 +192,4 @@ class Comparison:
 
 
 def kind_of(role: str) -> str:
-    return next((kind for each, kind in _KINDS.items() if each == role), str(role) or "call")
+    return _KINDS.get(role, str(role) or "call")

@@ -11,7 +11,7 @@ from .comparison import Comparison
 from .expected import list_expected
 from .ranks import diff_all_ranks, diff_ranks
 from .runs import diff_runs
-from .sides import Side, Target, open_sides
+from .sides import Side, Target, is_same_run, open_sides
 from .strictness import Strictness
 
 
@@ -36,15 +36,13 @@ def diff(
     may then be stand-ins in its `runs`.
     """
     sides = open_sides([each for each in (a, b) if each is not None], run, attempt)
-    ours, theirs = (
-        (sides or [Side(open_run(run, attempt), None)])[0],
-        sides[1] if sides[1:] else None,
-    )
+    ours = sides[0] if sides else Side(open_run(run, attempt), None)
+    theirs = sides[1] if len(sides) > 1 else None
     repeat = noise if noise is None or isinstance(noise, Run) else open_run(Path(noise))
     strictness = Strictness(exact, rtol, repeat)
     named = [side.rank for side in sides if side.rank is not None]
     ranks = (named[0], named[-1]) if named else None  # a run against a rank means that rank of it
-    if theirs and not (ranks and _is_same(ours.run, theirs.run)):
+    if theirs and not (ranks and is_same_run(ours.run, theirs.run)):
         return diff_runs(ours.run, theirs.run, ranks, strictness, executor)
     if rtol or repeat:
         raise TraceError("replicas must agree bit for bit; --rtol and --noise are for two runs")
@@ -60,7 +58,3 @@ def diff(
         pair = (first.rank, first.other.rank.number) if first and first.other else comparison.ranks
         list_expected(comparison, *(ours.run.ranks[number] for number in pair[:2]))
     return comparison
-
-
-def _is_same(a: Run, b: Run) -> bool:
-    return a.path.samefile(b.path) and a.attempt == b.attempt

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Role
 
+from ..collectives import SAME_RESULT_FOR_ALL
 from ..differences import between_readings
 from ..rank import Rank
 from .calls import COMPARED
 from .comparison import Comparison, kind_of
 from .order import aligned, calls_by_step, hunks
 from .parts import Expected
-from .results import SAME_RESULT_FOR_ALL
 
 _OWN_DATA = "they follow from each rank's own data"
 _NOT_SHARED = "the ranks hold different shards or models"
@@ -54,9 +54,9 @@ def _differences(ours: Rank, theirs: Rank, steps: range) -> Iterator[tuple[int, 
     measured: set[str] = set()
     for step in steps:
         for call, other in aligned(calls[0][step], calls[1][step]):
-            for role in dict.fromkeys(r.role for r in call.readings) if call and other else ():
-                assert call is not None
-                assert other is not None
+            if not (call and other):
+                continue
+            for role in dict.fromkeys(reading.role for reading in call.readings):
                 is_due = role == Role.RECEIVED and call.subject in SAME_RESULT_FOR_ALL
                 pairs = zip(call.read_as(role), other.read_as(role), strict=False)
                 unequal = [(a, b) for a, b in pairs if a.rollup != b.rollup]

@@ -9,11 +9,11 @@ from ..events import Event
 from ..rank import Rank
 from .closer import lone_change
 from .comparison import Comparison, Place
-from .wholes import Figures, as_read
+from .wholes import WholeFingerprint, as_read
 
 _ROLES = (Role.WEIGHT, Role.APPLIED_GRADIENT)
 
-Beginning = list[dict[str, Figures]]  # for each of those roles, what nothing declares
+Beginning = list[dict[str, WholeFingerprint]]  # for each of those roles, what nothing declares
 
 
 def compare_near_replicas(comparison: Comparison, ranks: Mapping[int, Rank]) -> None:
@@ -40,7 +40,7 @@ def beginning_of(rank: Rank) -> Beginning:
     calls = _first_calls(rank) or ()
     found = (as_read(rank, call, role) for call, role in zip(calls, _ROLES, strict=False))
     return [
-        {n: w.figures for n, w in each.items() if not w.pieces[0].is_declared} for each in found
+        {n: w.fingerprint for n, w in each.items() if not w.pieces[0].is_declared} for each in found
     ]
 
 

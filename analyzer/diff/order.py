@@ -11,14 +11,14 @@ from tracer.format.vocabulary import Kind
 from ..events import Event
 from ..rank import Rank
 from .calls import numbered
-from .parts import Change, Edit, Hunk
+from .parts import Edit, Fate, Hunk
 
 _CONTEXT = 2
 _LONGEST_MATCHED = 2000  # calls; matching is quadratic, and a step can have 100,000 ops
 
 _Tokens = tuple[Hashable, ...]
 # How a call fares, and its position on each side.
-_Row = tuple[Change, int | None, int | None]
+_Row = tuple[Fate, int | None, int | None]
 
 
 def calls_by_step(rank: Rank, kinds: frozenset[Kind]) -> dict[int, list[Event]]:
@@ -33,7 +33,7 @@ def aligned(
 ) -> Iterator[tuple[Event | None, Event | None]]:
     """Each call with its counterpart, also where that has moved."""
     for change, a, b in _align(_tokens(ours), _tokens(theirs)):
-        if change != Change.MOVED_TO:
+        if change != Fate.MOVED_TO:
             yield None if a is None else ours[a], None if b is None else theirs[b]
 
 
@@ -45,18 +45,18 @@ def hunks(ours: Rank, theirs: Rank, kinds: frozenset[Kind], steps: Iterable[int]
         a, b = calls[0][step], calls[1][step]
         if (tokens := (_tokens(a), _tokens(b)))[0] != tokens[1]:
             edits = _edits(_align(*tokens), a, b)
-            key = tuple((e.change, e.event.name) for e in edits if e.change != Change.SAME)
+            key = tuple((e.change, e.event.name) for e in edits if e.change != Fate.SAME)
             found.setdefault(key, Hunk((ours.number, theirs.number), [], edits)).steps.append(step)
     return list(found.values())
 
 
 def _edits(rows: list[_Row], ours: Sequence[Event], theirs: Sequence[Event]) -> list[Edit]:
-    changed = [index for index, row in enumerate(rows) if row[0] != Change.SAME]
+    changed = [index for index, row in enumerate(rows) if row[0] != Fate.SAME]
     shown = {near for index in changed for near in range(index - _CONTEXT, index + _CONTEXT + 1)}
     edits: list[Edit] = []
     for index, (change, a, b) in enumerate(rows):
         if index in shown:
-            event = theirs[b or 0] if a is None or change == Change.MOVED_TO else ours[a]
+            event = theirs[b or 0] if a is None or change == Fate.MOVED_TO else ours[a]
             edits.append(Edit(change, event, bool(edits) and index - 1 not in shown))
     return edits
 
@@ -71,19 +71,19 @@ def _align(ours: _Tokens, theirs: _Tokens) -> list[_Row]:
     rows: list[_Row] = []
     a = b = 0
     for start_a, start_b, size in (*_matches(ours, theirs), (len(ours), len(theirs), 0)):
-        rows += [(Change.MISSING, index, None) for index in range(a, start_a)]
-        rows += [(Change.INSERTED, None, index) for index in range(b, start_b)]
-        rows += [(Change.SAME, start_a + index, start_b + index) for index in range(size)]
+        rows += [(Fate.MISSING, index, None) for index in range(a, start_a)]
+        rows += [(Fate.INSERTED, None, index) for index in range(b, start_b)]
+        rows += [(Fate.SAME, start_a + index, start_b + index) for index in range(size)]
         a, b = start_a + size, start_b + size
     inserted: dict[Hashable, list[int]] = defaultdict(list)
     for position, (change, _, index) in reversed(list(enumerate(rows))):
-        if change == Change.INSERTED and index is not None:
+        if change == Fate.INSERTED and index is not None:
             inserted[theirs[index]].append(position)
     for position, (change, index, _) in enumerate(rows):
-        if change == Change.MISSING and index is not None and inserted[ours[index]]:
+        if change == Fate.MISSING and index is not None and inserted[ours[index]]:
             target = inserted[ours[index]].pop()
-            rows[position] = (Change.MOVED_FROM, index, rows[target][2])
-            rows[target] = (Change.MOVED_TO, index, rows[target][2])
+            rows[position] = (Fate.MOVED_FROM, index, rows[target][2])
+            rows[target] = (Fate.MOVED_TO, index, rows[target][2])
     return rows
 
 

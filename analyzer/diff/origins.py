@@ -11,8 +11,7 @@ from ..rank import Rank
 from ..steps import Ending, Step
 from ..words import counted
 from .comparison import CHECKPOINT, PARAMETER, Comparison, Divergence, Place
-from .groups import rate_of
-from .parts import Change, Origin, Rates
+from .parts import Fate, Origin, Rates
 from .views import Scope
 
 _BY_ROLE: dict[str, Origin] = {
@@ -60,7 +59,7 @@ def date_by_order(comparison: Comparison, ours: Rank, theirs: Rank) -> None:
     edits = (
         edit for hunk in comparison.order if hunk.steps[0] == first.step for edit in hunk.edits
     )
-    moved = [edit for edit in edits if edit.change in (Change.MOVED_FROM, Change.MOVED_TO)]
+    moved = [edit for edit in edits if edit.change in (Fate.MOVED_FROM, Fate.MOVED_TO)]
     own = next((edit.event for edit in moved if not edit.side), None)
     if own and own.seq < first.order[1] and own.kind != Kind.COLLECTIVE:
         other = next(edit.event for edit in moved if edit.side and edit.event.name == own.name)
@@ -150,8 +149,8 @@ def _module_of(first: Divergence, rank: Rank) -> str:
 
 def _compare_rates(comparison: Comparison, ours: Scope, theirs: Scope) -> None:
     a, b = (scope.ranks[0].steps[scope.start : -1] for scope in (ours, theirs))
-    pairs = [(x, y) for x, y in zip(a, b, strict=False)]
-    rates = {x.number: (rate_of(x), rate_of(y)) for x, y in pairs}
+    pairs = list(zip(a, b, strict=False))
+    rates = {x.number: (x.learning_rate, y.learning_rate) for x, y in pairs}
     known = {step: Rates(x, y) for step, (x, y) in rates.items() if x is not None and y is not None}
     if not any(each.kind == "hyperparameter" for each in comparison.divergences):
         return

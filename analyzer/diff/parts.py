@@ -39,7 +39,7 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
 
 
-class Change(StrEnum):
+class Fate(StrEnum):
     SAME = "same"
     MISSING = "missing"  # only the first side makes the call
     INSERTED = "inserted"
@@ -48,13 +48,13 @@ class Change(StrEnum):
 
 
 class Edit(NamedTuple):
-    change: Change
+    change: Fate
     event: Event
     follows_gap: bool  # calls that are alike were left out before it
 
     @property
     def side(self) -> int:
-        return int(self.change in (Change.INSERTED, Change.MOVED_TO))
+        return int(self.change in (Fate.INSERTED, Fate.MOVED_TO))
 
 
 class Hunk(NamedTuple):

@@ -6,23 +6,23 @@ from contextlib import suppress
 
 from tracer.format.errors import TraceError
 
-from ..drift import Drift, drifts
 from ..executor import Executor
 from ..rank import Rank
+from ..replicas.drift import Drift, drifts
 from ..run import Run
 from ..steps import Ending
 from ..survey import collecting_afterwards
 from ..words import counted, span_of_ranks
 from .blame import assign_blame
+from .by_call import common_kinds
 from .closer import look_closer
+from .collectives import compare_collectives
 from .comparison import Comparison, Divergence, Place
 from .near_replicas import compare_near_replicas
 from .order import hunks
-from .pairing import common_kinds
 from .replicated import compare_holders_of_shards, compare_replicas
-from .results import compare_collectives
 from .sampling.ranks import Sample, sample_ranks
-from .sampling.sample import is_large, part_of
+from .sampling.stand_ins import is_large, part_of
 
 
 def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Comparison:

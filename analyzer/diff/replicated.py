@@ -1,15 +1,15 @@
 """The weights, gradients and hyperparameters of ranks that hold the same parameters."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 
 from tracer.format.vocabulary import Role
 
-from ..drift import Drift
 from ..events import Event
 from ..hyperparameters import changes
 from ..rank import Rank
-from ..replicas import Moment
+from ..replicas.drift import Drift
+from ..replicas.moments import Moment
 from ..run import Run
 from .buffers import compare_buffers
 from .comparison import Comparison, Place
@@ -62,7 +62,7 @@ def _value(moment: Moment, number: int) -> Hashable:
 def _overwritten(drift: Drift) -> Iterator[Moment]:
     """No averaging plans for weights that part between an update and the next forward pass."""
     deliberate = set(drift.deliberate)
-    for earlier, moment in zip(drift.moments, drift.moments[1:], strict=False):
+    for earlier, moment in pairwise(drift.moments):
         follows = (earlier.role, moment.role) == (Role.UPDATED_WEIGHT, Role.WEIGHT)
         is_next = earlier.sightings.keys() == moment.sightings.keys() and all(
             earlier.sightings[number].event.step + 1 == sighting.event.step

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
-from ..events import Event
+from ..events import Event, between
 from ..loading import loader_passes
 from ..randomness import draws, state_at
 from ..rank import Rank
-from ..restores import between, is_stateful, loads
+from ..restores import is_stateful, loads
 from ..steps import Step
 from ..words import percent, some_of, span_of_ranks
-from .groups import rate_of
+from .global_batches import GlobalBatch, global_batch, mismatch
 from .parts import Restored
 from .resumes import Link
-from .samples import GlobalBatch, global_batch, mismatch
 from .views import Scope
 from .wholes import RESOLUTION, gap, joint_distance
 
@@ -82,17 +81,17 @@ def _optimizer(saved: Step, later: Scope) -> Iterator[Restored]:
 
 
 def _scheduler(a: Rank, following: Step, b: Rank) -> Iterator[Restored]:
-    before = between(a, Kind.SCHEDULER_STEP, before=_update_in(following))
+    before = between(a.of_kind(Kind.SCHEDULER_STEP), before=_update_in(following))
     if not before or (expected := before[-1].outcome.get("position")) is None:
         return
-    steps = between(b, Kind.SCHEDULER_STEP, before=_update_in(b.steps[0]))
+    steps = between(b.of_kind(Kind.SCHEDULER_STEP), before=_update_in(b.steps[0]))
     label = before[-1].subject
     positions = [e.outcome.get("position") for e in reversed(steps) if e.subject == label]
     positions += [e.details["position"] for e in b.of_kind(Kind.SCHEDULER) if e.subject == label]
     position, is_loaded = next(iter(positions), None), _loaded(b, "scheduler")
-    due, rate = next(iter(before[-1].outcome["lr"]), None), rate_of(b.steps[0])
+    due, rate = next(iter(before[-1].outcome["lr"]), None), b.steps[0].learning_rate
     # A schedule may be shifted by hand. A loaded optimizer has the right rate either way.
-    is_shifted = due == rate != rate_of(a.steps[0]) and not _loaded(b, "optimizer")
+    is_shifted = due == rate != a.steps[0].learning_rate and not _loaded(b, "optimizer")
     # The earlier run may have ended between its save and the scheduler's step.
     is_ahead = is_loaded and not following.updates and position == expected + 1
     if position is None:
@@ -106,7 +105,7 @@ def _scheduler(a: Rank, following: Step, b: Rank) -> Iterator[Restored]:
 
 
 def _scaler(a: Rank, following: Step, b: Rank) -> Iterator[Restored]:
-    updates = between(a, Kind.SCALER_UPDATE, before=_update_in(following))
+    updates = between(a.of_kind(Kind.SCALER_UPDATE), before=_update_in(following))
     if not updates or (expected := updates[-1].value(Role.LOSS_SCALE)) is None:
         return
     scale = next((event.value(Role.LOSS_SCALE) for event in b.of_kind(Kind.SCALE_LOSS)), None)
@@ -125,7 +124,7 @@ def _generators(link: Link, earlier: Scope, later: Scope) -> Iterator[Restored]:
         pairs = list(zip(earlier.ranks, later.ranks, strict=True))
     verdicts: dict[bool | None, dict[str, list[int]]] = {}
     for a, b in (pair for pair in pairs if link.step < pair[0].step_count):
-        found = draws(a.steps[link.step], a.steps[link.step - 1] if link.step else None)
+        found = draws(a, a.steps[link.step])
         for name in sorted({name for draw in found for name in draw.generators}):
             verdict = _goes_on(name, a, link.step, b)
             verdicts.setdefault(verdict, {}).setdefault(name, []).append(b.number)

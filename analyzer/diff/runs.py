@@ -11,17 +11,16 @@ from ..rank import Rank
 from ..run import Run, Status
 from ..survey import collecting_afterwards
 from ..words import counted, some_of, span_of_ranks
-from .calls import compare_call, numbered
+from .by_call import common_kinds, common_steps, compare_pair
+from .by_name import compare_by_name
 from .closer import look_closer
 from .comparison import CHECKPOINT, Comparison, Divergence
-from .layouts import compare_by_name
 from .order import hunks
 from .origins import date_by_order, find_origin
-from .pairing import common_kinds, common_steps, compare_pair
 from .parts import Resume
 from .restoration import restoration
 from .resumes import Link, checkpoint_of, find_link
-from .sampling.sample import is_large, part_of
+from .sampling.stand_ins import is_large, part_of
 from .setups import deals_samples_differently, setup_differences, why_layouts_differ
 from .shortcut import pairs_to_read
 from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
@@ -86,19 +85,6 @@ def diff_runs(
         sides = _Sides(scope_of(ours, None), scope_of(theirs, None))
     comparison.notes += _shortfalls(comparison, sides, is_resumed=bool(link))
     return comparison
-
-
-def compare_calls(comparison: Comparison, ours: Rank, theirs: Rank, until: float) -> None:
-    """Hold all that we did up to the sequence number `until` against its counterpart."""
-    kinds = common_kinds(ours, theirs)
-    counterparts = dict(numbered(theirs, kinds))
-    for key, call in numbered(ours, kinds):
-        if call.seq > until:
-            break
-        if (other := counterparts.get(key)) is None:
-            comparison.add_calls(ours.number, call, "called", "not called")
-        else:
-            compare_call(comparison, ours.number, call, other, until)
 
 
 @collecting_afterwards()

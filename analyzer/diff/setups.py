@@ -12,9 +12,9 @@ from ..hyperparameters import changes
 from ..rank import Rank
 from ..run import Run
 from ..words import counted, some_of
-from .groups import groups_of
+from .global_batches import first_input, global_batch, mismatch
+from .hyperparameters import groups_of
 from .parts import Setting
-from .samples import first_input, global_batch, mismatch
 from .views import Scope, View, with_common_names
 from .wholes import Whole
 

@@ -4,7 +4,7 @@ from ..executor import Executor
 from ..run import Run
 from .resumes import find_link
 from .sampling.pairs import Pairs, sample_pairs
-from .sampling.sample import is_large, part_of
+from .sampling.stand_ins import is_large, part_of
 from .setups import setup_differences, why_layouts_differ, why_platforms_round_differently
 from .strictness import Strictness
 from .views import scope_of

@@ -51,3 +51,7 @@ def _open_side(
         run = path.parent if len(path.parts) > 1 else default_run
         return Side(open_run(run, attempt), int(match[1]))
     return Side(open_run(path, attempt), None)
+
+
+def is_same_run(a: Run, b: Run) -> bool:
+    return a.path.samefile(b.path) and a.attempt == b.attempt

@@ -32,9 +32,9 @@ def without_idle_generators(
     affected = {each.event for each in others if each.kind in _DRAWN_INTO}
     affected -= {each.event for each in others if each.role == Role.WEIGHT}
     kept = []
-    for each in (each for each in found if each.kind == "rng" and each.other and each.tensors):
-        assert each.other is not None
-        assert each.tensors is not None
+    for each in found:
+        if not (each.kind == "rng" and each.other and each.tensors):
+            continue
         if each.event in affected or (keep_harmless and not others):
             drawn = _drawn_for(ranks[each.rank], each.event) | _drawn_for(*each.other)
             if names := [name for name in each.tensors.tensors if name in drawn]:
@@ -48,7 +48,7 @@ def _drawn_for(rank: Rank, event: Event) -> frozenset[str]:
     shows whether the loop draws."""
     is_first = event is _first_with_state(rank)
     number = min(event.step + is_first, rank.step_count)
-    found = draws(rank.steps[number], rank.steps[number - 1] if number else None)
+    found = draws(rank, rank.steps[number])
     by_loop = (d for d in found if d.inside is None and (is_first or d.seen_at is event))
     return drawn_inside(event).union(*(draw.generators for draw in by_loop))
 

@@ -7,10 +7,11 @@ from tracer.format.errors import TraceError
 from tracer.format.vocabulary import Role
 
 from ..run import Run
+from .by_name import compare_by_name
 from .comparison import PARAMETER, Comparison
-from .layouts import compare_by_name
 from .precision import is_smooth, precision_of
 from .setups import setup_differences, why_layouts_differ, why_platforms_round_differently
+from .sides import is_same_run
 from .tolerance import Noise, Tolerance
 from .views import Scope, scope_of
 from .wholes import RESOLUTION
@@ -61,8 +62,7 @@ def tolerance_for(
 def _measure(
     comparison: Comparison, good: Scope, repeat: Scope, run: Run, precision: str
 ) -> Noise | None:
-    suspect = comparison.runs[1]
-    if run.path.samefile(suspect.path) and run.attempt == suspect.attempt:
+    if is_same_run(run, comparison.runs[1]):
         raise TraceError(f"{run.path} is one of the sides; --noise needs a second good run")
     trial = Comparison((comparison.sides[0], str(run.path)))
     noise = compare_by_name(trial, good, repeat, Tolerance(precision, "it is a repeat"))

@@ -8,7 +8,7 @@ from tracer.format.vocabulary import Kind, Role
 
 from ..events import Event
 from ..rank import Rank
-from .wholes import Figures, as_read, gap
+from .wholes import WholeFingerprint, as_read, gap
 
 _READ_BEFORE: dict[str, tuple[Role, ...]] = {
     Role.WEIGHT: (Role.UPDATED_WEIGHT,),
@@ -24,7 +24,7 @@ class Testimony(NamedTuple):
     seen_before: frozenset[int] = frozenset()  # its last hash, and those of collectives since
     sent: frozenset[int] = frozenset()
     contribution: Tensor | None = None  # to the sum that the tensor should be
-    move: tuple[float, Figures] | None = None  # how far its update took it, and where
+    move: tuple[float, WholeFingerprint] | None = None  # how far its update took it, and where
 
 
 def testify(role: str, name: str, rank: Rank, event: Event) -> Testimony:
@@ -75,10 +75,10 @@ def _contribution(rank: Rank, event: Event, role: str, name: str) -> Tensor | No
     return named(source, Role.LOCAL_GRADIENT, name) if source and is_gradient else None
 
 
-def _move(rank: Rank, update: Event, name: str) -> tuple[float, Figures] | None:
+def _move(rank: Rank, update: Event, name: str) -> tuple[float, WholeFingerprint] | None:
     forwards = rank.steps[update.step].training_forwards
     found = (as_read(rank, each, Role.WEIGHT).get(name) for each in forwards)
     if (before := next(filter(None, found), None)) is None:
         return None
     after = as_read(rank, update, Role.UPDATED_WEIGHT)[name]
-    return gap(before, after).size, after.figures
+    return gap(before, after).size, after.fingerprint

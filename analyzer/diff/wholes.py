@@ -52,7 +52,7 @@ class Piece(NamedTuple):
         return "whole_shape" not in layout or "offsets" in layout or "start" in layout
 
 
-class Figures(NamedTuple):
+class WholeFingerprint(NamedTuple):
     """Of a whole, without where it was read."""
 
     shape: list[int]
@@ -93,8 +93,8 @@ class Whole:
         return {piece.place: piece.tensor.hash for piece in self.pieces}
 
     @property
-    def figures(self) -> Figures:
-        return Figures(self.shape, self.norm, self.sketch, self.nonfinite, self.hashes)
+    def fingerprint(self) -> WholeFingerprint:
+        return WholeFingerprint(self.shape, self.norm, self.sketch, self.nonfinite, self.hashes)
 
 
 class Gap(NamedTuple):
@@ -176,9 +176,8 @@ def versions(pieces: Iterable[Piece]) -> list[Whole]:
 def as_read(rank: Rank, event: Event, role: str, owner: str | None = None) -> dict[str, Whole]:
     """The tensors of one call, each taken for a whole."""
     found: dict[str, Whole] = {}
-    for reading in event.read_as(role):
-        if owner in (None, reading.owner):
-            for name, tensor in reading.tensors().items():
-                piece = Piece(rank, event, reading, tensor)
-                found.setdefault(name, Whole(piece.shape, [piece]))
+    for reading in event.read_as(role, owner):
+        for name, tensor in reading.tensors().items():
+            piece = Piece(rank, event, reading, tensor)
+            found.setdefault(name, Whole(piece.shape, [piece]))
     return found

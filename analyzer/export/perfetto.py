@@ -23,7 +23,11 @@ from .selection import Selection
 
 _COUNTERS = ("loss", "learning_rate", "gradient_norm", "update_ratio", "loss_scale")
 # These overlap other calls without nesting in them, and slices of one track must nest.
-_APART = {Kind.COLLECTIVE: "collectives", Kind.NO_SYNC: "no_sync", Kind.PAUSE: "paused"}
+_APART: dict[str, str] = {
+    Kind.COLLECTIVE: "collectives",
+    Kind.NO_SYNC: "no_sync",
+    Kind.PAUSE: "paused",
+}
 _STEPS, _FINDINGS = "steps", "findings"
 
 
@@ -126,7 +130,7 @@ class _Timeline:
             facts |= {"line": place(self._run, at), "source": self._run.source_line(at)}
         if event in self._meetings:
             facts["collective"] = self._meetings[event]
-        apart = next((name for kind, name in _APART.items() if kind == event.kind), None)
+        apart = _APART.get(event.kind)
         name = apart or (f"calls, thread {event.thread}" if event.thread else "calls")
         track = tracks.place(name, start, end, nests=not apart)
         return self._slice(event.name, start, end, track) | {"cat": event.kind, "args": facts}

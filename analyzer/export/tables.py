@@ -1,7 +1,6 @@
 """A run as Arrow record batches, a bounded number of rows at a time."""
 
 import functools
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -16,6 +15,7 @@ from ..config import fits
 from ..figures import figures
 from ..finding import Finding
 from ..history import full_name
+from ..report.json import strict
 from ..run import Run
 from ..update_sizes import fingerprints
 from ..words import span_of_ranks
@@ -81,10 +81,10 @@ def _events(chosen: Selection) -> Iterator[Row]:
             event.subject,
             event.thread,
             event.start_ns,
-            None if event.end_ns is None else (event.end_ns - event.start_ns) / 1e9,
+            event.seconds,
             event.outcome.get("raised"),
             *place(event.stack[:1]),
-            _strict(event.details | event.outcome),
+            strict(event.details | event.outcome, indent=None),
         )
         for rank in chosen.ranks
         for step in chosen.steps_of(rank)
@@ -131,14 +131,6 @@ def _read_tensors(chosen: Selection, glob: str, role: str | None) -> Iterator[tu
                     if is_wanted(name := full_name(event, reading.role, own_name)):
                         layout = map((tensor.layout or {}).get, ("dtype", "shape", "whole_shape"))
                         yield (*head, name, *layout, replicas, tensor.value), tensor
-
-
-def _strict(details: dict[str, Any]) -> str:
-    """NaN and the infinities, which JSON lacks, become null."""
-    try:
-        return json.dumps(details, allow_nan=False)
-    except ValueError:
-        return json.dumps(json.loads(json.dumps(details), parse_constant=lambda _: None))
 
 
 def _place(run: Run, stack: Sequence[Location]) -> Row:

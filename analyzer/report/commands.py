@@ -12,11 +12,5 @@ def command(name: str, run: Run, *options: object) -> str:
     return shlex.join(map(str, ["trace", name, _as_argument(run.path), *attempt, *options]))
 
 
-def diff_command(run: Run, a: int, b: int) -> str:
-    attempt = ["--attempt", run.attempt] if len(run.attempts) > 1 else []
-    words = ["trace", "diff", f"rank{a}", f"rank{b}", "--run", _as_argument(run.path), *attempt]
-    return shlex.join(map(str, words))
-
-
 def _as_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)

@@ -17,7 +17,7 @@ from ..updates import is_empty_step
 from ..whereabouts import whereabouts
 from ..words import counted, percent, some_of
 
-_DIVERGENT = {
+_DIVERGENT: dict[str, str] = {
     Role.WEIGHT: "the weight {}",
     Role.UPDATED_WEIGHT: "the weight {} after the update",
     Role.LOCAL_GRADIENT: "the local gradient of {}",
@@ -97,8 +97,7 @@ def describe_divergence(comparison: Comparison, divergence: Divergence) -> str:
     if divergence.values:
         (a, b), (ours, theirs) = comparison.sides, divergence.values
         return f"{divergence.name}: {ours} in {a}, {theirs} in {b}"
-    wording = next((text for role, text in _DIVERGENT.items() if role == divergence.role), "{}")
-    subject = wording.format(divergence.name)
+    subject = _DIVERGENT.get(divergence.role, "{}").format(divergence.name)
     if divergence.role in DEEP_ROLES:
         subject += f" of {divergence.event.name}"
     is_first = bool(comparison.carried or comparison.elements) and divergence is comparison.first
@@ -133,7 +132,7 @@ def is_description(event: Event) -> bool:
 
 
 def describe_event(event: Event) -> str:
-    describe = next((each for kind, each in _DETAILS.items() if kind == event.kind), None)
+    describe = _DETAILS.get(event.kind)
     remarks = describe(event) if describe else []
     if event.end_seq is None:
         remarks.append("never finished")
@@ -207,7 +206,7 @@ def _scaler_step(event: Event) -> list[str]:
     ]
 
 
-_DETAILS: dict[Kind, Callable[[Event], list[str]]] = {
+_DETAILS: dict[str, Callable[[Event], list[str]]] = {
     Kind.BATCH: lambda event: _shapes(event, Role.BATCH),
     Kind.FORWARD: _forward,
     Kind.BACKWARD: _value("loss", Role.LOSS),

@@ -1,4 +1,4 @@
-"""What `--format json` prints. docs/commands.md lists the keys, which stay as they are."""
+"""What `--format json` prints. docs/commands.md and docs/diff.md list the keys, which stay."""
 
 import json
 import math
@@ -6,25 +6,28 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracer.format.reader import Location
+from tracer.format.vocabulary import Kind
 
 from ..check import Verdict
 from ..diff.comparison import Comparison, Divergence
+from ..diff.parts import Hunk
+from ..diff.tolerance import Tolerance
 from ..events import Event
 from ..finding import Finding
+from ..history import Appearance
+from ..models import models_of
 from ..parameters import Parameter, parameters_of
 from ..rank import Rank
 from ..run import Run
 from ..stored import stored
-from ..summary import summarise_models
-from .comparison_json import explanation, sections
 from .describe import describe_divergence, describe_event
 
 Json = dict[str, Any]
 
 
-def strict(value: Json) -> str:
+def strict(value: Json, indent: int | None = 2) -> str:
     """NaN and the infinities, which JSON lacks, become null."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False)
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
 def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters: bool) -> Json:
@@ -38,7 +41,7 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters:
         "command": run.launches[0].command if run.launches else None,
         "models": [
             {"name": model.name, "parameters": model.parameters, "replicas": model.replicas}
-            for model in summarise_models(ranks[0])
+            for model in models_of(ranks[0])
         ],
         "exception": failure and _exception(run, *failure),
         "level": ranks[0].settings.level,
@@ -54,6 +57,25 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters:
         events = [_event(run, rank, event) for rank in present for event in rank.steps[step].events]
         result |= {"step": step, "events": events}
     return result
+
+
+def history_json(run: Run, appearances: Sequence[Appearance]) -> list[Json]:
+    return [
+        {
+            "rank": rank,
+            "step": event.step,
+            "event": event.seq,
+            "role": role,
+            "model": model,
+            "name": name,
+            **(tensor.layout or {}),
+            "hash": f"{tensor.hash:016x}",
+            **{key: tensor.fingerprint[key].item() for key in ("norm", "max_abs", "nonfinite")},
+            "value": tensor.value,
+            "locations": locations_json(run, event.stack[:1]),
+        }
+        for rank, event, role, model, name, tensor in appearances
+    ]
 
 
 def verdict_json(run: Run, verdict: Verdict) -> Json:
@@ -87,13 +109,14 @@ def comparison_json(run: Run, comparison: Comparison) -> Json:
     first = comparison.first
     return {
         "equal": first is None,
-        "first": first and divergence_json(run, comparison, first) | explanation(comparison, first),
+        "first": first
+        and divergence_json(run, comparison, first) | _explanation(comparison, first),
         "later": [divergence_json(run, comparison, each) for each in comparison.later],
         "growth": [growth._asdict() for growth in comparison.growth],
         "compared": dict(comparison.compared),
         "notes": comparison.notes,
         "warnings": list(dict.fromkeys(each for side in comparison.runs for each in side.warnings)),
-        **sections(comparison, locations_json),
+        **_sections(comparison),
     }
 
 
@@ -111,6 +134,58 @@ def divergence_json(run: Run, comparison: Comparison, divergence: Divergence) ->
 
 def locations_json(run: Run, locations: Iterable[Location]) -> list[Json]:
     return [{"file": run.short_path(at.file), "line": at.line} for at in locations]
+
+
+def _sections(comparison: Comparison) -> Json:
+    tolerance, resume = comparison.tolerance, comparison.resume
+    return {
+        "sides": list(comparison.sides),
+        "tolerance": None if tolerance.is_exact else _tolerance(tolerance),
+        "setup": [setting._asdict() for setting in comparison.setup],
+        "rates": [{"step": step, **rates._asdict()} for step, rates in comparison.rates.items()],
+        "order": [_hunk(comparison, hunk) for hunk in comparison.order],
+        "expected": [expected._asdict() for expected in comparison.expected],
+        "resume": resume and resume._asdict() | {"parts": [p._asdict() for p in resume.parts]},
+    }
+
+
+def _explanation(comparison: Comparison, first: Divergence) -> Json:
+    exact = comparison.elements
+    names = list(first.tensors.tensors) if first.tensors else []
+    explanation = {
+        "tensors": comparison.carried if first.kind == "collective" else names,
+        "origin": comparison.origin,
+        "module": comparison.module,
+        "op": first.event.subject if first.event.kind == Kind.OP else None,
+        "groups": comparison.groups,
+        "blame": comparison.blame,
+        "remarks": comparison.remarks,
+        "estimated": bool(first.tensors) and not exact,
+        "elements": exact and exact._asdict() | {"largest": [e._asdict() for e in exact.largest]},
+    }
+    return explanation | ({"distance": exact.distance} if exact else {})
+
+
+def _tolerance(tolerance: Tolerance) -> Json:
+    return {
+        "source": "rtol" if tolerance.rtol else "noise" if tolerance.noise else "default",
+        "precision": tolerance.precision,
+        "initial": tolerance.limit(0),
+        "description": tolerance.describe(),
+    }
+
+
+def _hunk(comparison: Comparison, hunk: Hunk) -> Json:
+    calls = [
+        {
+            "change": edit.change,
+            "kind": edit.event.kind,
+            "name": edit.event.name,
+            "locations": locations_json(comparison.runs[edit.side], edit.event.stack),
+        }
+        for edit in hunk.edits
+    ]
+    return {"ranks": hunk.ranks, "steps": hunk.steps, "calls": calls}
 
 
 def _exception(run: Run, rank: Rank, exception: Event) -> Json:
@@ -143,7 +218,7 @@ def _event(run: Run, rank: Rank, event: Event) -> Json:
         "kind": event.kind,
         "subject": event.subject,
         "description": describe_event(event),
-        "seconds": None if event.end_ns is None else (event.end_ns - event.start_ns) / 1e9,
+        "seconds": event.seconds,
         "locations": locations_json(run, event.stack),
     }
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Note
 
+from ..models import models_of
 from ..rank import Rank
-from ..replicas import moments
+from ..replicas.moments import moments
 from ..run import Run
-from ..summary import summarise_models
-from ..whereabouts import whereabouts as last_seen
+from ..whereabouts import whereabouts
 from ..words import counted
 from .describe import describe_command, describe_whereabouts
 from .labels import clipped, from_the_script_on, ranks_label
@@ -64,7 +64,7 @@ def layout(run: Run) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def whereabouts(run: Run) -> Table:
+def whereabouts_table(run: Run) -> Table:
     places = ((rank.number, _last_seen(run, rank)) for rank in run.ranks.values())
     return _by_ranks(("Step", "Last seen", "Line"), places)
 
@@ -81,7 +81,7 @@ def _models(rank: Rank) -> list[Row]:
             f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
             + ", sharded" * model.is_sharded,
         )
-        for model in summarise_models(rank)
+        for model in models_of(rank)
     ]
 
 
@@ -95,7 +95,7 @@ def _groups(run: Run) -> list[Row]:
 
 
 def _last_seen(run: Run, rank: Rank) -> Row:
-    line = None if rank.ended_well else last_seen(rank).line
+    line = None if rank.ended_well else whereabouts(rank).line
     return str(rank.step_count), describe_whereabouts(run, rank), place(run, line) if line else ""
 
 

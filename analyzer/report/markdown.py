@@ -15,7 +15,7 @@ from .describe import describe_effect
 from .examined import examined
 from .excerpts import Excerpt
 from .labels import clipped, ranks_label, visible
-from .layout import facts, whereabouts
+from .layout import facts, whereabouts_table
 from .replayed import Replayed, describe_run_or_replay, replayed
 from .side_by_side import side_by_side
 
@@ -82,7 +82,7 @@ def _ending(run: Run, quoted: set[str]) -> Iterator[str]:
         yield f"### Where the ranks {'are' if run.status == Status.RUNNING else 'stopped'}"
     yield "\n".join(
         f"- {ranks}: step {step}, {_prose(f'{what} {line}')}"
-        for ranks, step, what, line in whereabouts(run).rows[:_MOST_ROWS]
+        for ranks, step, what, line in whereabouts_table(run).rows[:_MOST_ROWS]
     )
 
 

@@ -3,9 +3,8 @@ from collections.abc import Iterator
 from .. import needs
 from ..finding import Category, Fault, Severity
 from ..graphs import graphs, operation
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 # The loss's own operation, what must not feed it, and what users call the two.
 _PAIRS = {

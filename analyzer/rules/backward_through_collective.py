@@ -5,9 +5,8 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs_after
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 
 @rule(

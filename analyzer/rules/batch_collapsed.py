@@ -7,9 +7,8 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import loader_passes, origin_of_loader
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 
 @rule("batch-collapsed", Category.DATA, Severity.WARNING, needs=[needs.loader])

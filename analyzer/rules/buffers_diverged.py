@@ -3,11 +3,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..replicas import Moment, moments
+from ..models import running_statistics
+from ..replicas.ddp_passes import wraps_of
+from ..replicas.moments import Moment, moments
 from ..rule import rule
 from ..run import Run
 from ..words import some_of
@@ -50,7 +52,7 @@ def check(run: Run) -> Iterator[Fault]:
         reported.add(replicas.model)
         moment, names = found
         rank, event, reading = moment.first
-        wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner]
+        wraps = wraps_of(rank, reading.owner)
         yield Fault(
             step=moment.step,
             ranks=list(moment.sightings),
@@ -90,11 +92,10 @@ def _parted(earlier: Moment, moment: Moment) -> list[str]:
     if moment.has_equal_buffers:
         return []
     rank, owner = moment.holder
-    wraps = [w for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == owner]
+    wraps = wraps_of(rank, owner)
     if any(wrap.details["broadcast_buffers"] for wrap in wraps):
         return []
-    models = [model for model in rank.of_kind(Kind.MODEL) if model.subject == owner]
-    statistics = {name for model in models for name in model.details["statistics"]}
+    statistics = running_statistics(rank, owner)
     before, everyones = _buffers(earlier)[0], _buffers(moment)
     return [
         name

@@ -63,7 +63,7 @@ def check(pair: Pair) -> Iterator[Change]:
     yield from list(_counts(pair)) or _grouping(pair)
     yield from _order(pair)
     yield from _new_optimizers(pair)
-    for _, limit, clip, usual, _ in new_values(pair, _limits):
+    for _, limit, clip, usual in new_values(pair, _limits):
         yield Change(
             topic="limit",
             step=clip.step,
@@ -133,7 +133,7 @@ def _order(pair: Pair) -> Iterator[Change]:
                     first = min(a, b, key=lambda call: last[call].last_seq)
                     yield (a, b), first, last[first]
 
-    for calls, first, event, usual, _ in new_values(pair, orders):
+    for calls, first, event, usual in new_values(pair, orders):
         yield Change(
             topic=f"order of {calls}",
             step=event.step,

@@ -6,9 +6,8 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..steps import Ending, Step
 
 _NO_LIMIT = 1e6

@@ -10,7 +10,7 @@ from .. import needs
 from ..audit import averaging_backward, doubtful_meetings, is_doubtful_mean
 from ..collectives import Meeting, describe_call, meetings
 from ..finding import Category, Fault, Severity, site
-from ..replicas import Moment, moments
+from ..replicas.moments import Moment, moments
 from ..rule import rule
 from ..run import Run
 from ..sketches import sketch_of, tolerance_of

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.operations import Operations, comparable_operations, edit
+from ..baseline.operations import Operations, changed_operations, comparable_operations
 from ..baseline.pair import Pair
 from ..baseline.parting import Stage
 from ..finding import Category, site
@@ -51,7 +51,7 @@ def check(pair: Pair) -> Iterator[Change]:
     """
     if pair.runs.same_kernels and (both := comparable_operations(pair)):
         ours, theirs = ([each.of_model for each in side] for side in both)
-        found = edit(pair, ours, theirs, counts=pair.has_same_shapes)
+        found = changed_operations(pair, ours, theirs, counts=pair.has_same_shapes)
         if how := str(found) if found else _rewiring(pair, *both):
             step = both[0][0].backward.step
             yield Change(

@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
-from ..passes import Pass
+from ..replicas.ddp_passes import Pass
+from ..replicas.unsynchronised import Cause, unsynchronised
 from ..rule import rule
 from ..run import Run
-from ..unsynchronised import Cause, unsynchronised
 
 
 @rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])

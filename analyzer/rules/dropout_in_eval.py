@@ -7,10 +7,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..randomness import drawn_inside
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _DROPOUT = re.compile("dropout|attention|lstm|gru|rnn")
 _LEAST_SAMPLES = 5  # a test of whether evaluation is repeatable takes fewer

@@ -6,11 +6,10 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..effects import effects
 from ..events import Event
-from ..finding import Category, Fault, Severity, Site
+from ..finding import Category, Fault, Severity, site_and_caller
 from ..loading import Batch, LoaderPass, loader_passes
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
 
@@ -48,7 +47,7 @@ def check(rank: Rank) -> Iterator[Fault]:
             step=first.step,
             ranks=[rank.number],
             message=f"{first.subject} is evaluated in train mode, so {_harm(first)}.",
-            sites=[Site(frame) for frame in first.stack[:2]],
+            sites=site_and_caller(first),
             remedy="Call eval() on it first, and train() afterwards.",
         )
 

@@ -2,12 +2,11 @@ import statistics
 from collections.abc import Iterator
 
 from .. import needs
-from ..curves import against_the_recent, is_outlier
-from ..effects import names_of
+from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
+from ..outliers import against_the_recent, is_outlier
 from ..rank import Rank
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..words import some_of
 
 _FACTOR = 100

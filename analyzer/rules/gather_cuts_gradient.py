@@ -4,11 +4,10 @@ from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..events import Event
-from ..finding import Category, Fault, Severity, Site, site
+from ..finding import Category, Fault, Severity, site, site_and_caller
 from ..graphs import graphs, graphs_after
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
 
@@ -48,7 +47,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 ranks=[rank.number],
                 message="This all_gather is given a tensor that requires a gradient, and "
                 "backward sends it none.",
-                sites=[Site(frame) for frame in call.stack[:2]] + site(following[0].backward),
+                sites=site_and_caller(call) + site(following[0].backward),
                 remedy="Use torch.distributed.nn.functional.all_gather, or put the local "
                 "tensor back into the gathered list. If it is only for metrics, detach it.",
             )

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from .. import needs
-from ..blending import first_blend
-from ..finding import Category, Fault, Severity, Site, site
+from ..finding import Category, Fault, Severity, site, site_and_caller
+from ..replicas.blending import first_blend
 from ..rule import rule
 from ..run import Run
 from ..words import some_of, span_of_ranks
@@ -44,8 +44,7 @@ def check(run: Run) -> Iterator[Fault]:
             tensors=names,
             message=f"The gradients of {some_of(names)} are averaged over "
             f"{span_of_ranks(blend.steps)}, whose weights for them differ.",
-            sites=[Site(frame) for frame in (reduction.stack[:2] if reduction else ())]
-            + site(blend.step.updates[0].call, "applies them"),
+            sites=site_and_caller(reduction) + site(blend.step.updates[0].call, "applies them"),
             remedy="Reduce over the ranks that hold the same weights. If these should, "
             "broadcast the initial weights.",
         )

@@ -3,11 +3,12 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..drift import drifts
 from ..finding import Category, Fault, Severity, site
+from ..replicas.ddp_passes import wraps_of
+from ..replicas.drift import drifts
+from ..replicas.unsynchronised import Cause, left_backward_equal, unsynchronised
 from ..rule import rule
 from ..run import Run
-from ..unsynchronised import Cause, left_backward_equal, unsynchronised
 from ..words import percent, some_of
 
 
@@ -85,7 +86,7 @@ def _without_ddp(run: Run) -> Iterator[Fault]:
         if moment is None or moment.is_of_weights:
             continue
         rank, update, reading = moment.first
-        if any(wrap.details["model"] == reading.owner for wrap in rank.of_kind(Kind.DDP_WRAP)):
+        if wraps_of(rank, reading.owner):
             continue
         names, step = list(moment.difference.tensors), rank.steps[update.step]
         if left_backward_equal(names[0], moment):

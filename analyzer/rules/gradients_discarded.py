@@ -6,9 +6,8 @@ from .. import needs
 from ..effects import Effect, effects
 from ..events import keys_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..steps import Ending, Step
 from ..words import counted
 

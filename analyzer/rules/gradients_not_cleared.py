@@ -5,13 +5,12 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import Effect, effects, names_of
-from ..events import Event, hashes_of
+from ..effects import Effect, effects
+from ..events import Event, hashes_of, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
-from ..rule import rule
-from ..schedules import rate_of
+from ..rule import one_for_all_shards, rank_by_rank, rule
+from ..schedules import highest_rate
 from ..steps import Ending, Step
 from ..words import some_of
 
@@ -83,7 +82,9 @@ def _first_stale_update(rank: Rank) -> Fault | None:
 
 
 def _only_waits(effect: Effect) -> bool:
-    return bool(effect.pushed) and effect.unmoved == effect.pushed and rate_of(effect.update) > 0
+    return (
+        bool(effect.pushed) and effect.unmoved == effect.pushed and highest_rate(effect.update) > 0
+    )
 
 
 def _first_by_hand(rank: Rank) -> Fault | None:

@@ -7,9 +7,8 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event, hashes_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..scaling import ScaledUpdate, scaled_updates
 
 _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256

@@ -5,9 +5,8 @@ from tracer.format.vocabulary import Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..scaling import ScaledUpdate, scaled_updates
 
 _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients are divided by

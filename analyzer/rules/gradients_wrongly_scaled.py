@@ -9,14 +9,14 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs, operation
-from ..partners import data_parallel_groups
 from ..rank import Rank
-from ..replicas import Moment, moments
+from ..replicas.moments import Moment, moments
+from ..replicas.partners import data_parallel_groups
 from ..rule import rule
 from ..run import Run
+from ..scaling import scaling_of
 from ..sketches import fit, sketch_of
 from ..steps import Step
-from ..summary import scaling_of
 
 _CLOSE = 0.02
 _STEPS = 8

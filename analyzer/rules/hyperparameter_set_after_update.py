@@ -7,10 +7,9 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..hyperparameters import Change, changes
-from ..merging import rank_by_rank
+from ..hyperparameters import HyperparameterChange, changes
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..updates import is_empty_step
 from ..words import counted
 
@@ -18,7 +17,7 @@ from ..words import counted
 class _Late(NamedTuple):
     backward: Event
     empty_step: Event
-    change: Change
+    change: HyperparameterChange
 
 
 @rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[needs.optimizer])

@@ -6,7 +6,7 @@ from tracer.format.vocabulary import Kind
 from ..baseline.change import Change, rule_against
 from ..baseline.pair import Pair
 from ..baseline.rates import History, paired_histories
-from ..effects import names_of
+from ..events import names_of
 from ..finding import Category, site
 from ..hyperparameters import changes
 from ..words import some_of

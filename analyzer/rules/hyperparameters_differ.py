@@ -9,9 +9,9 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
 from ..hyperparameters import changes
-from ..partners import data_parallel_groups, odd_ones_out, steps_that_differ
 from ..rank import Rank
 from ..remembering import compared
+from ..replicas.partners import data_parallel_groups, odd_ones_out, steps_that_differ
 from ..rule import rule
 from ..run import Run
 from ..steps import Step

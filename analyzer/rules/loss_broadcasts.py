@@ -7,11 +7,10 @@ import numpy as np
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..finding import Category, Fault, Severity, Site
+from ..finding import Category, Fault, Severity, site_and_caller
 from ..graphs import Graph, graphs, operation
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _WARNING = re.compile(
     r"target size \(torch\.Size\((.*?)\)\) that is different "
@@ -57,7 +56,7 @@ def _warned_of(rank: Rank) -> Iterator[Fault]:
                     ranks=[rank.number],
                     message=f"This loss gets an input of shape {given} and a target of shape "
                     f"{target}, and broadcasts them to {pairs:,} pairs.",
-                    sites=[Site(frame) for frame in warning.stack[:2]],
+                    sites=site_and_caller(warning),
                     remedy=_REMEDY,
                 )
 

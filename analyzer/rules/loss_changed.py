@@ -4,12 +4,12 @@ from tracer.format.vocabulary import Kind
 
 from ..baseline.change import Change, Evidence, rule_against
 from ..baseline.habits import factor_apart, times
-from ..baseline.operations import comparable_operations, edit
+from ..baseline.operations import changed_operations, comparable_operations
 from ..baseline.pair import Pair
 from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..finding import Category, Site, site
-from ..summary import loss_of
+from ..scaling import loss_of
 
 _STEPS, _LEAST_FACTOR = 3, 10
 
@@ -47,7 +47,7 @@ def check(pair: Pair) -> Iterator[Change]:
     """
     if both := comparable_operations(pair):
         ours, theirs = ([each.of_loss for each in side] for side in both)
-        if found := edit(pair, ours, theirs, counts=pair.has_same_shapes):
+        if found := changed_operations(pair, ours, theirs, counts=pair.has_same_shapes):
             step = both[0][0].backward.step
             yield Change(
                 topic="operations",

@@ -3,9 +3,8 @@ from collections.abc import Iterator
 from .. import needs
 from ..finding import Category, Fault, Severity
 from ..graphs import Graph, graphs, operation
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
 

@@ -4,9 +4,8 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..steps import Ending
 from ..words import counted
 

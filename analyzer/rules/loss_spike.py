@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..curves import against_the_recent, is_outlier
 from ..finding import Category, Fault, Severity, site
+from ..outliers import against_the_recent, is_outlier
 from ..rank import Rank
 from ..remembering import summarised
 from ..rule import rule

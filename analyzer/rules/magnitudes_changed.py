@@ -9,7 +9,7 @@ from ..baseline.change import Change, Evidence, rule_against, same_start
 from ..baseline.habits import factor_apart, times
 from ..baseline.pair import Pair
 from ..baseline.side import Side
-from ..effects import names_of
+from ..events import names_of
 from ..finding import Category, site
 from ..words import some_of
 
@@ -49,7 +49,7 @@ def check(pair: Pair) -> Iterator[Change]:
     for key in odd[:1]:
         names = names_of(odd)
         more = f" So it is with {some_of(names[1:])}." if names[1:] else ""
-        optimizer = site(next(pair.ours.events(Kind.OPTIMIZER), None))
+        optimizer = pair.first_site(Kind.OPTIMIZER)
         yield Change(
             topic="weights",
             step=0,

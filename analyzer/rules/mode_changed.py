@@ -37,7 +37,7 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** Any mode that the good run has for the same model, with gradients likewise on
     or off.
     """
-    for (callee, grad), mode, forward, usual, _ in new_values(pair, _modes):
+    for (callee, grad), mode, forward, usual in new_values(pair, _modes):
         switches = [each for each in pair.ours.events(Kind.MODE) if each.seq < forward.seq]
         is_eval_with_grad = grad and not mode.training and (callee, False) in _subjects(pair.theirs)
         yield Change(

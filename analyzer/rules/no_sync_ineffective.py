@@ -4,10 +4,9 @@ from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
-from ..passes import Pass, passes, wrapped_models
 from ..rank import Rank
-from ..rule import rule
+from ..replicas.ddp_passes import Pass, passes, wrapped_models
+from ..rule import rank_by_rank, rule
 from ..words import counted
 
 

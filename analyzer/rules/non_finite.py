@@ -6,15 +6,14 @@ from typing import NamedTuple
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import names_of
-from ..events import Event, keys_of
+from ..events import Event, keys_of, names_of
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..remembering import summarised
 from ..rule import rule
 from ..run import Run
+from ..scaling import loss_of
 from ..steps import Ending, Step
-from ..summary import loss_of
 from ..updates import Update
 from ..words import counted, some_of
 

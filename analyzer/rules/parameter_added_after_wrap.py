@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, Site, site
+from ..replicas.unsynchronised import Cause, unsynchronised
 from ..rule import rule
 from ..run import Run
-from ..unsynchronised import Cause, unsynchronised
 from ..words import some_of
 
 

@@ -7,12 +7,12 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import Effect, declaration_of, effects, names_of
+from ..effects import Effect, declaration_of, effects
+from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
 from ..restores import loads
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..words import counted, some_of
 
 

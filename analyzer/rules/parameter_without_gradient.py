@@ -5,12 +5,11 @@ from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import Effect, declaration_of, effects, names_of
-from ..events import Event
+from ..effects import Effect, declaration_of, effects
+from ..events import Event, names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..words import counted, percent, some_of
 
 _NOTABLE_SHARE = 0.1

@@ -5,7 +5,7 @@ from tracer.format.vocabulary import Kind
 from ..baseline.change import Change, rule_against
 from ..baseline.matching import inventory
 from ..baseline.pair import Pair
-from ..finding import Category, Severity, site
+from ..finding import Category, Severity
 from ..words import some_of
 
 
@@ -38,7 +38,7 @@ def check(pair: Pair) -> Iterator[Change]:
     ]
     resized = {b: (ours[a][b], theirs[x][y]) for (x, y), (a, b) in paired.items()}
     resized = {name: shapes for name, shapes in resized.items() if shapes[0] != shapes[1]}
-    sites = pair.landmarks(0, Kind.FORWARD) + site(next(pair.ours.events(Kind.OPTIMIZER), None))
+    sites = pair.landmarks(0, Kind.FORWARD) + pair.first_site(Kind.OPTIMIZER)
     sites += pair.landmarks(0, Kind.OPTIMIZER_STEP)
 
     def change(topic: str, names: list[str], message: str, severity: Severity | None) -> Change:

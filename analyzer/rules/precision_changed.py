@@ -9,8 +9,7 @@ from ..baseline.pair import Pair
 from ..baseline.parting import Stage
 from ..baseline.side import Side
 from ..collectives import REDUCING, SCALAR
-from ..effects import names_of
-from ..events import Event
+from ..events import Event, names_of
 from ..finding import Category, Site, site
 from ..steps import Step
 from ..words import counted, some_of
@@ -34,7 +33,7 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** Casts inside the model when the devices or the releases of torch differ.
     """
     found: dict[tuple[str, str, str], tuple[Event, list[str]]] = {}
-    for (what, name), dtype, event, usual, _ in new_values(pair, _dtypes):
+    for (what, name), dtype, event, usual in new_values(pair, _dtypes):
         found.setdefault((what, dtype, usual), (event, []))[1].append(name)
     for (what, dtype, usual), (event, names) in found.items():
         is_stored = what in ("weight", "buffer")

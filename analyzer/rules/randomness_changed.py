@@ -57,7 +57,7 @@ def _draws(side: Side, step: Step) -> dict[str, Event]:
     drawing = next(filter(drawn_inside, step.training_forwards), None)
     found = {"the forward pass": drawing} if drawing else {}
     if step.number:  # before the first, the model is built
-        for _, inside, seen_at in draws(step, side.rank.steps[step.number - 1]):
+        for _, inside, seen_at in draws(side.rank, step):
             if inside is None:
                 found.setdefault("the loop's own code", seen_at)
     return found
@@ -65,8 +65,9 @@ def _draws(side: Side, step: Step) -> dict[str, Event]:
 
 def _states(side: Side, step: Step) -> dict[str, int]:
     """Of the generators that a training forward, or the loop before it, draws from."""
-    previous = side.rank.steps[step.number - 1] if step.number else None
-    outside = [each.generators for each in draws(step, previous) if previous and not each.inside]
+    outside = [
+        each.generators for each in draws(side.rank, step) if step.number and not each.inside
+    ]
     return {
         name: state_at(forward, Role.RNG_BEFORE)[name]
         for forward in step.training_forwards[:1]

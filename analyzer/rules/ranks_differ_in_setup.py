@@ -5,8 +5,8 @@ from tracer.format.vocabulary import Kind, Note
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..partners import odd_ones_out
 from ..rank import Rank
+from ..replicas.partners import odd_ones_out
 from ..rule import rule
 from ..run import Run
 from ..words import some_of, span_of_ranks

@@ -6,10 +6,9 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..graphs import graphs, operation
-from ..merging import rank_by_rank
 from ..randomness import drawn_inside
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 
 @rule("recomputation-draws-anew", Category.DETERMINISM, Severity.ERROR, needs=[needs.backward])

@@ -4,16 +4,16 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..blending import Blend, first_blend
-from ..drift import Drift, drifts
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..partners import odd_ones_out
-from ..replicas import Moment
+from ..replicas.blending import Blend, first_blend
+from ..replicas.drift import Drift, drifts
+from ..replicas.moments import Moment
+from ..replicas.partners import odd_ones_out
+from ..replicas.unsynchronised import unsynchronised
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
-from ..unsynchronised import unsynchronised
 from ..words import percent, some_of, span_of_ranks
 
 

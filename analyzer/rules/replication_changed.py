@@ -7,7 +7,7 @@ from ..baseline.change import Change, rule_against, several_ranks
 from ..baseline.habits import split_ranks
 from ..baseline.pair import Pair
 from ..baseline.side import Side
-from ..effects import names_of
+from ..events import names_of
 from ..finding import Category
 from ..steps import Step
 from ..words import some_of

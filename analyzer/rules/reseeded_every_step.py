@@ -5,12 +5,11 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..events import Event
-from ..finding import Category, Fault, Severity, Site, site
-from ..merging import rank_by_rank
+from ..finding import Category, Fault, Severity, site, site_and_caller
 from ..randomness import changed, draws, state_at
 from ..rank import Rank
 from ..restores import restarts_between
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..steps import Step
 from ..words import counted
 
@@ -43,7 +42,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     seeded = {each.step for each in rank.of_kind(Kind.SEED) if each.details["seed"] is not None}
     seen: dict[tuple[str, int], list[Step]] = defaultdict(list)
     for number in sorted(seeded - {rank.step_count}):
-        for key in _consumed(rank.steps[number], rank.steps[number - 1] if number else None):
+        for key in _consumed(rank, rank.steps[number]):
             seen[key].append(rank.steps[number])
     for (generator, _), all_steps in seen.items():
         reseeded = [step for step in all_steps if step.number]
@@ -56,8 +55,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 ranks=[rank.number],
                 message=f"This seed puts {generator}'s generator back to where it was in step "
                 f"{steps[0].number}, so training draws the same numbers again.",
-                sites=[Site(frame) for frame in seed.stack[:2]]
-                + site(steps[1].training_forwards[0]),
+                sites=site_and_caller(seed) + site(steps[1].training_forwards[0]),
                 consequence=f"As a result {counted(len(steps), 'step')} began from the same state.",
                 remedy="Give the code that needs a fixed seed a generator of its own.",
             )
@@ -73,7 +71,7 @@ def _last_seed(step: Step, generator: str) -> Event | None:
     return next(reversed([each for each in seeds if each.subject == generator] or seeds), None)
 
 
-def _consumed(step: Step, previous: Step | None) -> Iterator[tuple[str, int]]:
+def _consumed(rank: Rank, step: Step) -> Iterator[tuple[str, int]]:
     """The generators that training draws from after the step's last seed, and their states."""
     seed = step.of_kind(Kind.SEED)[-1]
     backward = next((each for each in step.of_kind(Kind.BACKWARD) if each.seq > seed.seq), None)
@@ -84,7 +82,7 @@ def _consumed(step: Step, previous: Step | None) -> Iterator[tuple[str, int]]:
     start = max([seed.seq, *(each.last_seq for each in evaluations if each.seq < backward.seq)])
     drawn = {
         name
-        for draw in draws(step, previous)
+        for draw in draws(rank, step)
         if start < draw.seen_at.seq <= backward.seq
         for name in draw.generators
     }

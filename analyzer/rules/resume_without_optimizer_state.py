@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import declaration_of, names_of
-from ..events import Event
+from ..effects import declaration_of
+from ..events import Event, names_of
 from ..finding import Category, Fault, Severity, site
 from ..hyperparameters import changes
 from ..loading import LoaderPass, loader_passes
-from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import is_stateful, loads, next_effect, source_of
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..updates import Update
 
 

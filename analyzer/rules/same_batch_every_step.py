@@ -7,9 +7,8 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _LEAST_STEPS = 3
 _FIRST_STEPS = 100  # a stale variable shows at once

@@ -6,8 +6,8 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import origin_of_loader
-from ..partners import data_parallel_groups
 from ..rank import Rank
+from ..replicas.partners import data_parallel_groups
 from ..rule import rule
 from ..run import Run
 from ..steps import Step

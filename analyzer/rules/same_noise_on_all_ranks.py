@@ -6,9 +6,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..partners import data_parallel_groups
 from ..randomness import Draw, draws, state_at
 from ..rank import Rank
+from ..replicas.partners import data_parallel_groups
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
@@ -50,10 +50,10 @@ def check(run: Run) -> Iterator[Fault]:
         by_step = [
             [
                 draw._replace(generators=draw.generators & shared)
-                for draw in draws(step, before)
+                for draw in draws(rank, step)
                 if draw.generators & shared and _feeds_training(step, draw.seen_at)
             ]
-            for before, step in pairwise(rank.steps[:count])
+            for step in rank.steps[1:count]
         ]
         noise = _habitual([list(filter(_is_noise, each)) for each in by_step])
         if not (draw := noise or _habitual(by_step)):

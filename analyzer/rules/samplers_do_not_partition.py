@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
-from ..partners import data_parallel_groups
 from ..rank import Rank
 from ..remembering import compared
+from ..replicas.partners import data_parallel_groups
 from ..restores import loads
 from ..rule import rule
 from ..run import Run

@@ -7,10 +7,9 @@ from .. import needs
 from ..effects import effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import next_effect
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..words import counted
 
 

@@ -5,10 +5,9 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import loads
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 
 @rule("scaler-recreated", Category.PRECISION, Severity.WARNING, needs=[needs.scaler])

@@ -43,7 +43,7 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** Cuts that follow a metric, and a schedule of which a short run sees only the
     beginning.
     """
-    for (ours, theirs), _ in paired_histories(pair).items():
+    for ours, theirs in paired_histories(pair):
         if len(ours.rates) > 1 and len(theirs.rates) > 1 and (found := _change(pair, ours, theirs)):
             step, message = found
             own, good = (next(iter(schedules(s.rank)), None) for s in (pair.ours, pair.theirs))

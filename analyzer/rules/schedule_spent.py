@@ -4,10 +4,9 @@ from itertools import takewhile
 from .. import needs
 from ..effects import declaration_of
 from ..finding import Category, Fault, Severity, Site, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
-from ..schedules import Schedule, highest, rate_of, schedules
+from ..rule import rank_by_rank, rule
+from ..schedules import Schedule, highest, highest_rate, schedules
 from ..updates import Update
 from ..words import counted
 
@@ -61,7 +60,7 @@ def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
     updates = [update for update in rank.updates if not update.skipped]
     if len(late := _last_below(_ZERO, updates)) >= _LEAST_UPDATES:
         yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), [])
-    elif len(updates) > _LEAST_UPDATES and all(rate_of(update) == 0 for update in updates):
+    elif len(updates) > _LEAST_UPDATES and all(highest_rate(update) == 0 for update in updates):
         yield Fault(
             step=updates[0].step,
             ranks=[rank.number],
@@ -85,7 +84,7 @@ def _fault(rank: Rank, what: str, late: list[Update], total: int, sites: list[Si
 
 def _last_below(share: float, updates: list[Update]) -> list[Update]:
     """The last updates whose rate is at most a share of the peak, unless that is 0 too."""
-    rates = [rate_of(update) for update in updates]
+    rates = [highest_rate(update) for update in updates]
     peak = max(rates, default=0)
     count = len(list(takewhile(lambda rate: rate <= share * peak, reversed(rates))))
     return updates[len(updates) - count :] if peak > 0 else []
@@ -100,5 +99,5 @@ def _past_the_end(schedule: Schedule, updates: list[Update]) -> list[Update]:
     rates = [highest(advance.outcome["lr"]) for advance in schedule.advances]
     late = [update for update in updates if update.call.seq > schedule.advances[end].seq]
     early = updates[: len(updates) - len(late)]
-    has_fallen = any(rate_of(update) > rates[end] for update in early[-1:])
+    has_fallen = any(highest_rate(update) > rates[end] for update in early[-1:])
     return late if has_fallen and any(rate > rates[end] for rate in rates[end : end + 2]) else []

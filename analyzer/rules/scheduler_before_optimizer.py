@@ -2,10 +2,9 @@ from collections.abc import Iterator
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import loads
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..schedules import Schedule, schedules
 
 

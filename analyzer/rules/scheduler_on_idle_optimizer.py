@@ -4,10 +4,9 @@ from .. import needs
 from ..effects import declaration_of
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
-from ..schedules import Schedule, highest, rate_of, schedules
+from ..rule import rank_by_rank, rule
+from ..schedules import Schedule, highest, highest_rate, schedules
 from ..updates import Update
 
 
@@ -61,11 +60,11 @@ def _successors(rank: Rank, schedule: Schedule) -> list[Update]:
 
 def _ignored(schedule: Schedule, updates: list[Update]) -> list[Event]:
     """The advances whose rate the next update does not apply, if that stays so."""
-    rates = {(_worker(update), repr(rate_of(update))) for update in updates}
+    rates = {(_worker(update), repr(highest_rate(update))) for update in updates}
     if not updates or len(rates) > len({worker for worker, _ in rates}):
         return []
     # Wrappers that share their groups apply the schedule's rate.
-    rate, first, last = rate_of(updates[0]), updates[0].call.seq, updates[-1].call.seq
+    rate, first, last = highest_rate(updates[0]), updates[0].call.seq, updates[-1].call.seq
     during = [advance for advance in schedule.advances if first < advance.seq < last]
     ignored = [each for each in during if abs(highest(each.outcome["lr"]) - rate) > 1e-6 * rate]
     return ignored if ignored[-1:] == during[-1:] else []

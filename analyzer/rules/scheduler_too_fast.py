@@ -8,9 +8,8 @@ from tracer.format.vocabulary import Kind
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..schedules import Schedule, schedules
 from ..words import counted
 

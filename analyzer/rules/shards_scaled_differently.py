@@ -7,8 +7,7 @@ import numpy as np
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import names_of
-from ..events import Event
+from ..events import Event, names_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..remembering import compared

@@ -5,10 +5,9 @@ from tracer.format.vocabulary import Role
 from .. import needs
 from ..finding import Category, Fault, Severity, site
 from ..loading import LoaderPass, loader_passes, origin_of_loader
-from ..merging import rank_by_rank
 from ..rank import Rank
 from ..restores import restarts_between
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _LEAST_SAMPLES = 8  # a shorter order may recur by chance
 _MOST_LOADERS = 4  # that take turns

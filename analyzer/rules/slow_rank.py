@@ -8,9 +8,9 @@ from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..partners import data_parallel_groups
 from ..rank import Rank
 from ..remembering import compared
+from ..replicas.partners import data_parallel_groups
 from ..rule import rule
 from ..run import Run
 from ..words import counted

@@ -47,7 +47,7 @@ def check(pair: Pair) -> Iterator[Change]:
             f"{some_of(found.tensors)}.",
             sites=site(step.last_before(found.event, Kind.COLLECTIVE))
             + site(found.event)
-            + site(next(pair.ours.events(Kind.DDP_WRAP), None)),
+            + pair.first_site(Kind.DDP_WRAP),
             remedy="Look at the communication hook, the group, and any division by its size.",
             evidence=Evidence.LOCKSTEP,
         )

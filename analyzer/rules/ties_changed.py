@@ -30,7 +30,7 @@ def check(pair: Pair) -> Iterator[Change]:
 
     **Not reported.** A tied weight whose second name the model does not have, as in a pipeline.
     """
-    optimizer = site(next(pair.ours.events(Kind.OPTIMIZER), None))
+    optimizer = pair.first_site(Kind.OPTIMIZER)
     if untied := _separate_in(pair.ours, _ties(pair.theirs)):
         names = [name for _, name in untied]
         causes = [

@@ -7,7 +7,7 @@ from tracer.format.vocabulary import Kind
 from ..baseline.change import Change, rule_against
 from ..baseline.learning import Learning, learning
 from ..baseline.pair import Pair
-from ..effects import names_of
+from ..events import names_of
 from ..finding import Category, Site, site
 from ..words import some_of
 
@@ -139,5 +139,5 @@ def _sites(pair: Pair, step: int, reason: str, ours: Learning, key: Key) -> list
         return update + site(next(uses, None)) + backward
     freezing = ours.frozen.get(key) if reason == "frozen" else None
     cause = site(freezing, "freezes") if freezing and freezing.kind != Kind.MODEL else []
-    optimizer = site(next(pair.ours.events(Kind.OPTIMIZER), None))
+    optimizer = pair.first_site(Kind.OPTIMIZER)
     return cause + optimizer + pair.landmarks(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD)

@@ -6,10 +6,9 @@ from .. import needs
 from ..effects import Effect, effects
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..merging import rank_by_rank
 from ..randomness import drawn_inside
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..words import some_of
 
 _EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statistics stand still"}

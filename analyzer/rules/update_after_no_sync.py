@@ -4,9 +4,9 @@ from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
+from ..replicas.unsynchronised import Cause, unsynchronised
 from ..rule import rule
 from ..run import Run
-from ..unsynchronised import Cause, unsynchronised
 
 
 @rule("update-after-no-sync", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])

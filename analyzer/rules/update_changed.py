@@ -42,7 +42,7 @@ def check(pair: Pair) -> Iterator[Change]:
     if found := pair.parting_at(*_WHAT):
         step = found.event.step
         sites = site(found.event) + pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-        optimizer = site(next(pair.ours.events(Kind.OPTIMIZER), None))
+        optimizer = pair.first_site(Kind.OPTIMIZER)
         yield Change(
             topic="result",
             step=step,

@@ -5,11 +5,11 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Role
 
 from .. import needs
-from ..effects import Effect, declaration_of, effects, group_of, learning_rate, names_of
+from ..effects import Effect, declaration_of, effects, hyperparameters_of, learning_rate
+from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..updates import Update
 from ..words import some_of
 
@@ -68,7 +68,9 @@ def _stuck(rank: Rank) -> dict[Key, list[Effect]]:
 
 
 def _should_move(rank: Rank, update: Update, key: Key) -> bool:
-    if "tolerance_grad" in group_of(rank, update, key):  # L-BFGS rests once it has converged
+    if "tolerance_grad" in hyperparameters_of(
+        rank, update, key
+    ):  # L-BFGS rests once it has converged
         return False
     weight = update.outermost_step.tensors(Role.UPDATED_WEIGHT, key[0])[key]
     epsilon = _EPSILON.get(weight.layout["dtype"], math.inf)

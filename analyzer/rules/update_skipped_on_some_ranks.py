@@ -6,9 +6,9 @@ from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..partners import odd_ones_out, steps_that_differ
 from ..rank import Rank
 from ..remembering import compared
+from ..replicas.partners import odd_ones_out, steps_that_differ
 from ..rule import rule
 from ..run import Run
 from ..steps import Ending, Step

@@ -7,11 +7,12 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import HALF_PRECISION, Effect, declaration_of, effects, learning_rate, names_of
+from ..effects import Effect, declaration_of, effects, learning_rate
+from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
+from ..sketches import HALF_PRECISION
 from ..updates import Update
 from ..words import counted, some_of
 

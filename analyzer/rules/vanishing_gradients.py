@@ -6,11 +6,11 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import effects, names_of
+from ..effects import effects
+from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..merging import one_for_all_shards, rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..updates import Update
 from ..words import some_of
 

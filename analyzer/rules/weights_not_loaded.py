@@ -7,13 +7,12 @@ from tracer.format.reader import Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
-from ..effects import declaration_of, names_of
-from ..events import Event
-from ..finding import Category, Fault, Severity, Site
-from ..merging import rank_by_rank
+from ..effects import declaration_of
+from ..events import Event, names_of
+from ..finding import Category, Fault, Severity, site_and_caller
 from ..rank import Rank
 from ..restores import loads, next_effect, source_of
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 from ..words import some_of
 
 _MOST_LISTED, _MOST_COMPARED = 2000, 200  # names: by the recorder, and here
@@ -51,7 +50,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 ranks=[rank.number],
                 tensors=loss.tensors,
                 message=loss.message,
-                sites=[Site(frame) for frame in load.stack[:2]],
+                sites=site_and_caller(load),
                 remedy="Save all that is trained, give the keys the names that this module "
                 "has, and check the missing_keys that the call returns.",
                 severity=loss.severity,

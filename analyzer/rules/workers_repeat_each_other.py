@@ -6,9 +6,8 @@ from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..loading import loader_passes, origin_of_loader
-from ..merging import rank_by_rank
 from ..rank import Rank
-from ..rule import rule
+from ..rule import rank_by_rank, rule
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
 

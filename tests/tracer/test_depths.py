@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from analyzer.check import check
+from analyzer.figures import quick_figures
 from analyzer.opening import open_run
 from analyzer.stored import bundles_of, stored
-from analyzer.summary import summarise_step
 from tests.commands import PROGRAMS, ask, trace
 from tracer.format.dtypes import storage_dtype
 from tracer.format.vocabulary import DEEP_KINDS
@@ -134,7 +134,7 @@ def test_a_size_limit_drops_old_detail_and_says_so(rank, ran):
     assert 500 < held.dropped_detail[-1] < 598
     for step in recording.steps[:-1]:
         assert step.updates[0].real_steps[0].read_as("updated_weight")[0].rollup
-        assert summarise_step(recording, step).loss > 0
+        assert quick_figures(recording, step).loss > 0
     folder = ran("depths").folder
     assert sum(path.stat().st_size for path in (folder / "bounded").rglob("*.h5")) < 10**6
     assert check(open_run(folder / "bounded")).alarms == []

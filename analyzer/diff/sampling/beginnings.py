@@ -6,13 +6,13 @@ from tracer.format.reader import TraceFile
 from tracer.format.tables import Tables
 
 from ...executor import Executor
-from ...likeness import Signature
-from ...replicas import STEPS_TO_INFER_FROM, Replicas, first_signatures, inferred_replicas
+from ...replicas.likeness import Likeness
+from ...replicas.moments import STEPS_TO_INFER_FROM, Replicas, first_likenesses, inferred_replicas
 from ...run import Run
 from ..near_replicas import Beginning, beginning_of, lone_changes
 from .conduct import Conduct
 from .passages import passage
-from .sample import seconds_for_columns, tidily
+from .stand_ins import seconds_for_columns, tidily
 
 _FIRST_ROWS = 256
 _STEPS_TO_LOOK_AHEAD = 2  # for where a step ends
@@ -27,12 +27,12 @@ def undeclared(run: Run, executor: Executor) -> Undeclared:
     items = [(rank.number, rank.file.tables) for rank in run.ranks.values()]
     seconds = 3 * seconds_for_columns(tables for _, tables in items)
     results = executor.map(tidily(_read), items, label="finding replicas", seconds=seconds)
-    distinct: dict[Signature, Signature] = {}
+    distinct: dict[Likeness, Likeness] = {}
     lowest: tuple[int, Beginning] | None = None
     near: dict[int, tuple[int, int]] = {}  # by role
     for (steps, beginning), number in zip(results, run.ranks, strict=True):
         shared = [[distinct.setdefault(each, each) for each in step] for step in steps]
-        first_signatures.learn(run.ranks[number], shared)
+        first_likenesses.learn(run.ranks[number], shared)
         if beginning:
             lowest = lowest or (number, beginning)
             for _, role in lone_changes(lowest[1], beginning):
@@ -40,11 +40,11 @@ def undeclared(run: Run, executor: Executor) -> Undeclared:
     return Undeclared(inferred_replicas(run), {number for pair in near.values() for number in pair})
 
 
-def _read(item: tuple[int, Tables]) -> tuple[list[list[Signature]], Beginning]:
+def _read(item: tuple[int, Tables]) -> tuple[list[list[Likeness]], Beginning]:
     number, tables = item
     conduct, rows, length = Conduct(TraceFile(tables)), _FIRST_ROWS, tables.length("events")
     while True:
         rank = passage(number, conduct, range(min(rows, length)))
         if rows >= length or rank.step_count >= STEPS_TO_INFER_FROM + _STEPS_TO_LOOK_AHEAD:
-            return first_signatures(rank), beginning_of(rank)
+            return first_likenesses(rank), beginning_of(rank)
         rows *= 4

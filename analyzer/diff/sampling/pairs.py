@@ -15,7 +15,7 @@ from ...run import Run
 from ..calls import COMPARED
 from .columns import Rows, digest
 from .conduct import DECISIVE, Conduct, has_role
-from .sample import part_of, seconds_for_columns, tidily, with_stand_ins
+from .stand_ins import part_of, seconds_for_columns, tidily, with_stand_ins
 from .tallies import MOST_MEASURED
 
 _KINDS = DECISIVE | COMPARED | DEEP_KINDS | {Kind.LOAD_FILE, Kind.TAKE_STATE, Kind.SAVE_FILE}

@@ -11,10 +11,10 @@ from tracer.format.reader import TraceFile
 from tracer.format.tables import Tables
 from tracer.format.vocabulary import Kind, Note, Role
 
-from ...collectives import POINT_TO_POINT
-from ...replicas import Replicas
+from ...collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
+from ...models import running_statistics
+from ...replicas.moments import Replicas
 from ..parts import Group
-from ..results import SAME_RESULT_FOR_ALL
 from .columns import Rows, chosen, digest
 from .conduct import Conduct, has_role
 from .passages import passage
@@ -134,9 +134,7 @@ class _Profiler:
         return Column(values, layout, form, 0 if self._task.in_detail else coarse)
 
     def _buffer_values(self, owner: str) -> np.ndarray:
-        """Running statistics are each rank's own."""
-        models = (each for each in self._rank.of_kind(Kind.MODEL) if each.subject == owner)
-        own = {name for model in models for name in model.details["statistics"]}
+        own = running_statistics(self._rank, owner)
         is_owners = self._columns.is_one_of(self._buffers["owner"], [owner])
         readings = chosen(self._buffers, is_owners)
         if len(own) >= readings["count"].max(initial=0):

@@ -14,14 +14,14 @@ from ...events import Event
 from ...executor import Executor
 from ...rank import Rank
 from ...remembering import remember
-from ...replicas import inferred_replicas
+from ...replicas.moments import inferred_replicas
 from ...run import Run
 from ..comparison import Divergence
 from .beginnings import Undeclared, undeclared
 from .conduct import Conduct
 from .passages import passage
 from .profiles import Task, profile
-from .sample import part_of, seconds_for_columns, tidily, with_stand_ins
+from .stand_ins import part_of, seconds_for_columns, tidily, with_stand_ins
 from .tallies import Tally
 
 Answer = TypeVar("Answer")
@@ -91,22 +91,22 @@ def sample_ranks(run: Run, executor: Executor | None, named: Iterable[int] = ())
     """Without an executor, all are read. The `named` ones always are."""
     if executor is None or len(run.ranks) < FEWEST_RANKS:
         return Sample(run, run)
-    survey = _Survey(run, executor)
-    while not survey.try_to_finish():
+    census = _Census(run, executor)
+    while not census.try_to_finish():
         pass
-    times = _times(survey.units)
-    counted = (tally for unit, tally in survey.units.items() if times[unit] and len(tally.like) > 1)
-    tallies, conducts = [*counted, *survey.conducts.values()], survey.conducts
-    needed = {*named, *(survey.undeclared.near if survey.undeclared else ())}
+    times = _times(census.units)
+    counted = (tally for unit, tally in census.units.items() if times[unit] and len(tally.like) > 1)
+    tallies, conducts = [*counted, *census.conducts.values()], census.conducts
+    needed = {*named, *(census.undeclared.near if census.undeclared else ())}
     needed.update(*(tally.needed for tally in tallies))
     for tally in tallies:
         needed.update(tally.partners(needed))
     read = part_of(run, needed)
-    remember(inferred_replicas, read, survey.undeclared.replicas if survey.undeclared else {})
+    remember(inferred_replicas, read, census.undeclared.replicas if census.undeclared else {})
     like = {number: each for tally in conducts.values() for number, each in tally.like.items()}
     tables = {number: rank.file.tables for number, rank in run.ranks.items()}
     whole = with_stand_ins(run, read, like)
-    return Sample(whole, read, {} if named else times, survey.units, conducts, tables, executor)
+    return Sample(whole, read, {} if named else times, census.units, conducts, tables, executor)
 
 
 def _times(units: Mapping[Hashable, Tally]) -> dict[Hashable, int]:
@@ -118,7 +118,7 @@ def _times(units: Mapping[Hashable, Tally]) -> dict[Hashable, int]:
     return times
 
 
-class _Survey:
+class _Census:
     """It begins in the cheapest way, and again as soon as a rank shows that this will not do."""
 
     def __init__(self, run: Run, executor: Executor) -> None:

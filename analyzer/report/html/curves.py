@@ -7,8 +7,9 @@ from statistics import median
 
 from ...figures import figures
 from ...run import Run
+from ..json import Json
 from ..labels import ranks_label
-from .series import Json, series
+from .series import series
 
 Curve = dict[int, float]
 

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from ...finding import Finding
 from ...run import Run, Status
 from ..commands import command
+from ..json import Json
 from ..labels import clipped
 from ..replayed import Replayed
 from ..side_by_side import SideBySide
 from .curves import curves
-from .divergence import Divergence, between_runs
-from .series import Json
+from .divergence import ReplicaDistances, between_runs
 from .timelines import timelines
 
 
 def page_data(
     run: Run,
     findings: Sequence[Finding],
-    apart: Divergence,
+    apart: ReplicaDistances,
     beside: SideBySide | None,
     replay: Replayed | None,
 ) -> Json:

@@ -3,39 +3,39 @@
 from typing import NamedTuple
 
 from ...diff.comparison import Comparison
-from ...drift import drifts
-from ...history import final_moments
-from ...replicas import Moment
+from ...replicas.drift import drifts, final_moments
+from ...replicas.moments import Moment
 from ...run import Run
-from .heatmap import KINDS, Sample, column_width, heatmap, keep_largest, size
-from .series import Json, series
+from ..json import Json
+from .heatmap import KINDS, Distances, column_width, heatmap, keep_largest, size
+from .series import series
 
 
-class Divergence(NamedTuple):
+class ReplicaDistances(NamedTuple):
     comparisons: int
     first_step: int | None  # None if all were equal
     is_deliberate: bool
     plots: Json | None
 
 
-def between_replicas(run: Run) -> Divergence:
+def between_replicas(run: Run) -> ReplicaDistances:
     moments = list(final_moments(run))
     differing = [moment for moment in moments if moment.difference]
     if not differing:
-        return Divergence(len(moments), None, False, None)
+        return ReplicaDistances(len(moments), None, False, None)
     overall: dict[str, dict[int, float]] = {kind: {} for kind in KINDS}
     for moment in moments:
         distance = size(moment.difference.distance) if moment.difference else 0
         keep_largest(overall[_kind(moment)], moment.step, distance)
     plots = _plots(overall, _heatmap_of(moments, differing))
     is_deliberate = not any(drift.unexplained for drift in drifts(run))
-    return Divergence(len(moments), min(m.step for m in differing), is_deliberate, plots)
+    return ReplicaDistances(len(moments), min(m.step for m in differing), is_deliberate, plots)
 
 
 def between_runs(comparison: Comparison) -> Json | None:
     """Only tensors that ever differ have a row."""
     differing = [
-        Sample(each.step, f"{each.kind}s", each.tensors.tensors)
+        Distances(each.step, f"{each.kind}s", each.tensors.tensors)
         for each in comparison.divergences
         if each.tensors and f"{each.kind}s" in KINDS
     ]
@@ -75,7 +75,7 @@ def _heatmap_of(moments: list[Moment], differing: list[Moment]) -> Json:
         for m in some
     )
     samples = [
-        Sample(m.step, _kind(m), {label(m, name): d for name, d in m.difference.tensors.items()})
+        Distances(m.step, _kind(m), {label(m, name): d for name, d in m.difference.tensors.items()})
         for m in differing
     ]
     return heatmap(steps, compared, samples)

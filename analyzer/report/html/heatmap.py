@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import inf, isnan
 from typing import NamedTuple
 
+from ..json import Json
 from ..labels import clipped
-from .series import Json, rounded
+from .series import rounded
 
 KINDS = ("gradients", "weights")
 
@@ -18,7 +19,7 @@ _SMALLEST_DISTANCE = 1e-12
 Cells = dict[str, dict[int, float]]  # by tensor and column
 
 
-class Sample(NamedTuple):
+class Distances(NamedTuple):
     step: int
     kind: str
     distances: Mapping[str, float]  # of the tensors that differ
@@ -29,7 +30,7 @@ def column_width(steps: int) -> int:
 
 
 def heatmap(
-    steps: int, compared: Iterable[tuple[int, str, Iterable[str]]], differing: Sequence[Sample]
+    steps: int, compared: Iterable[tuple[int, str, Iterable[str]]], differing: Sequence[Distances]
 ) -> Json:
     """A cell holds the largest distance of its column's steps.
 

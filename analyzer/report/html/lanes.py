@@ -9,13 +9,13 @@ from ...rank import Rank
 from ...run import Run
 from ...steps import Ending
 from ...waits import open_waits
+from ..json import Json
 from ..labels import clipped, ranks_label
 from ..links import meeting_numbers
 from ..text.terminal import place
 from .bars import Bar, Mark, bars
 from .escaping import script_data
 from .names import remark, short_name
-from .series import Json
 
 
 class Texts:

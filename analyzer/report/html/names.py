@@ -3,8 +3,8 @@
 from tracer.format.vocabulary import Kind
 
 from ...events import Event
+from ...scaling import scaling_of
 from ...steps import Step
-from ...summary import scaling_of
 from ..describe import describe_event
 
 _NAMES: dict[str, str] = {

@@ -14,7 +14,7 @@ from ...words import counted, some_of, span_of
 from ..cards import cards, check_command, failure, headline
 from ..examined import examined
 from ..labels import clipped, ranks_label
-from ..layout import facts, layout, script_of, whereabouts
+from ..layout import facts, layout, script_of, whereabouts_table
 from ..replayed import describe_run_or_replay, replayed
 from ..side_by_side import side_by_side
 from .data import page_data
@@ -48,7 +48,7 @@ def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
         script_name=script_of(run),
         headline=headline(run, verdict),
         failure=failure(run),
-        whereabouts=None if run.status == Status.COMPLETE or replay else whereabouts(run),
+        whereabouts=None if run.status == Status.COMPLETE or replay else whereabouts_table(run),
         cards=shown,
         verdict=verdict,
         check_command=check_command(run, verdict),

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from math import isfinite
-from typing import Any
 
-Json = dict[str, Any]
+from ..json import Json
 
 _MOST_POINTS = 1500
 

@@ -6,9 +6,9 @@ from itertools import chain, groupby
 from ...events import Event
 from ...finding import Finding
 from ...run import Run
+from ..json import Json
 from .escaping import script_data
 from .lanes import Drawing, Texts, calls_of
-from .series import Json
 
 _BUDGET_BYTES = 4_000_000
 _MOST_STEPS = 400

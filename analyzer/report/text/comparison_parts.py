@@ -5,17 +5,17 @@ import math
 from rich.text import Text
 
 from ...diff.comparison import Comparison
-from ...diff.parts import Change, Edit
+from ...diff.parts import Edit, Fate
 from ...words import counted, percent, span_of
 from .terminal import Lines, heading, paragraph, place, table
 
 _MOST_SETTINGS, _MOST_HUNKS, _MOST_EDITS, _WIDEST = 14, 3, 16, 44
 _MARKS = {
-    Change.SAME: (" ", "dim"),
-    Change.MISSING: ("-", "red"),
-    Change.INSERTED: ("+", "green"),
-    Change.MOVED_FROM: ("-", "yellow"),
-    Change.MOVED_TO: ("+", "yellow"),
+    Fate.SAME: (" ", "dim"),
+    Fate.MISSING: ("-", "red"),
+    Fate.INSERTED: ("+", "green"),
+    Fate.MOVED_FROM: ("-", "yellow"),
+    Fate.MOVED_TO: ("+", "yellow"),
 }
 
 
@@ -87,7 +87,7 @@ def order_lines(comparison: Comparison, everything: bool) -> Lines:
 
 def _edit(comparison: Comparison, edit: Edit) -> list[Text]:
     run, (mark, style) = comparison.runs[edit.side], _MARKS[edit.change]
-    moved = " (moved)" if edit.change in (Change.MOVED_FROM, Change.MOVED_TO) else ""
+    moved = " (moved)" if edit.change in (Fate.MOVED_FROM, Fate.MOVED_TO) else ""
     line = next(iter(edit.event.stack), None)
     return [
         Text(f"{mark} {edit.event.name}{moved}", style),

@@ -15,32 +15,12 @@ from ...run import Run
 from ...update_sizes import relative_change
 from ...words import counted, percent, span_of_ranks
 from ..describe import number
-from ..json import locations_json
 from .terminal import Lines, heading, place, table
 
 _MOST_STEPS, _AT_EACH_END = 40, 8
 _UNFINISHED = (Role.LOCAL_GRADIENT, Role.CARRIED_GRADIENT)
 
 Column = dict[int, str | Text]  # by step
-
-
-def history_json(run: Run, appearances: Sequence[Appearance]) -> list[dict[str, Any]]:
-    return [
-        {
-            "rank": rank,
-            "step": event.step,
-            "event": event.seq,
-            "role": role,
-            "model": model,
-            "name": name,
-            **(tensor.layout or {}),
-            "hash": f"{tensor.hash:016x}",
-            **{key: tensor.fingerprint[key].item() for key in ("norm", "max_abs", "nonfinite")},
-            "value": tensor.value,
-            "locations": locations_json(run, event.stack[:1]),
-        }
-        for rank, event, role, model, name, tensor in appearances
-    ]
 
 
 def reading_lines(run: Run, appearances: Sequence[Appearance]) -> Lines:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from ...figures import quick_figures
+from ...models import Model, models_of
 from ...rank import Rank
 from ...restores import loads
 from ...run import Run, Status
 from ...steps import Ending
 from ...stored import stored
-from ...summary import ModelSummary, summarise_models, summarise_step
 from ...whereabouts import whereabouts
 from ...words import counted, some_of, span_of, span_of_ranks
 from ..commands import command
@@ -58,7 +59,7 @@ def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
         for load in loads(rank, "optimizer")[:1]
         if load.details["updates"]
     ]
-    return facts + [("model", _model(model)) for model in summarise_models(rank)] + _depth(rank)
+    return facts + [("model", _model(model)) for model in models_of(rank)] + _depth(rank)
 
 
 def _depth(rank: Rank) -> list[tuple[str, str]]:
@@ -77,7 +78,7 @@ def _depth(rank: Rank) -> list[tuple[str, str]]:
     return [("level", settings.level)] * (settings.level != "step") + facts
 
 
-def _model(model: ModelSummary) -> str:
+def _model(model: Model) -> str:
     size = f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
     layout = [", sharded"] * model.is_sharded
     layout += [f", replicated on {span_of_ranks(model.replicas)}"] if model.replicas else []
@@ -112,9 +113,9 @@ def _steps(rank: Rank) -> Lines:
     for index, step in enumerate(steps):
         if index == _FIRST_STEPS and step.number != index:
             rows.append(["...", "", "", "", "", ""])
-        summary = summarise_step(rank, step)
-        figures = map(number, (summary.loss, summary.learning_rate, summary.gradient_norm))
-        duration = "" if summary.seconds is None else f"{1000 * summary.seconds:,.1f}"
+        measured = quick_figures(rank, step)
+        figures = map(number, (measured.loss, measured.learning_rate, measured.gradient_norm))
+        duration = "" if measured.seconds is None else f"{1000 * measured.seconds:,.1f}"
         remark = "no update" if step.ending == Ending.SKIPPED else ""
         rows.append([str(step.number), *figures, duration, remark])
     yield from table(rows, right=range(5), indent="  ")

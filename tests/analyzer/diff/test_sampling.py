@@ -5,7 +5,7 @@ import json
 import pytest
 
 from analyzer.diff.entry import diff
-from analyzer.diff.sampling import sample
+from analyzer.diff.sampling import stand_ins
 from analyzer.diff.sides import Side
 from analyzer.executor import Executor
 from analyzer.opening import open_run
@@ -43,7 +43,7 @@ def sampled(*sides, **options):
 
 @pytest.fixture(autouse=True)
 def _as_if_large(monkeypatch):
-    monkeypatch.setattr(sample, "FEWEST_EVENTS", 0)
+    monkeypatch.setattr(stand_ins, "FEWEST_EVENTS", 0)
 
 
 @pytest.fixture

@@ -3,17 +3,15 @@
 from collections.abc import Hashable, Mapping
 from itertools import zip_longest
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Role
 
-from ..collectives import POINT_TO_POINT
+from ..collectives import SAME_RESULT_FOR_ALL, calls_by_group
 from ..differences import between_readings
 from ..events import Event
 from ..rank import Rank
 from ..run import Run
 from .comparison import Comparison, Place
 from .parts import Group
-
-SAME_RESULT_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 
 def compare_collectives(
@@ -35,11 +33,7 @@ def _by_group(run: Run) -> dict[Group, dict[int, list[Event]]]:
     """The calls of each member."""
     found: dict[Group, dict[int, list[Event]]] = {}
     for rank in run.ranks.values():
-        own: dict[str, list[Event]] = {}
-        for call in rank.of_kind(Kind.COLLECTIVE):
-            if call.subject not in POINT_TO_POINT:
-                own.setdefault(call.details["group"], []).append(call)
-        for label, calls in own.items():
+        for label, calls in calls_by_group(rank).items():
             found.setdefault(Group(label, rank.group_of(calls[0])), {})[rank.number] = calls
     return found
 

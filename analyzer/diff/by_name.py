@@ -13,8 +13,8 @@ from ..steps import Ending
 from ..words import span_of
 from .comparison import Comparison, Divergence, Growth, Place, kind_of
 from .correspondence import Correspondence
-from .groups import first_change, groups_of
-from .samples import global_batch, mismatch
+from .global_batches import global_batch, mismatch
+from .hyperparameters import first_change, groups_of
 from .tolerance import Noise, Tolerance, Weight
 from .views import Scope, Tensors, View
 from .wholes import Gap, Whole, gap, joint_distance

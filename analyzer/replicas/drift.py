@@ -1,16 +1,17 @@
 """Where replicas differ although they should not, and how far that goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
 from tracer.format.vocabulary import Kind, Role
 
-from .collectives import REDUCING
-from .remembering import remembered
-from .replicas import Moment, Replicas, moments
-from .restores import between
-from .run import Run
+from ..collectives import REDUCING
+from ..events import between
+from ..remembering import remembered
+from ..run import Run
+from .ddp_passes import wraps_of
+from .moments import Moment, Replicas, moments
 
 _EQUALISING = (*REDUCING, "broadcast", "all_gather")
 
@@ -74,15 +75,13 @@ def _is_averaged(last: Moment) -> bool:
 def _was_meant_to_be_final(gradients: Moment) -> bool:
     """For gradients that no optimizer read: the program may reduce them itself, or not care."""
     rank, backward, reading = gradients.first
-    following = between(rank, Kind.BACKWARD, backward.seq)
+    following = between(rank.of_kind(Kind.BACKWARD), backward.seq)
     end = following[0].seq if following else rank.events[-1].seq
     if _carries(gradients, backward.last_seq, end, REDUCING):
         return False
     if backward.step < rank.step_count:
         return True
-    wrappers = {
-        w.subject for w in rank.of_kind(Kind.DDP_WRAP) if w.details["model"] == reading.owner
-    }
+    wrappers = {wrap.subject for wrap in wraps_of(rank, reading.owner)}
     forwards = [event for event in rank.of_kind(Kind.DDP_FORWARD) if event.subject in wrappers]
     if in_tail := [e for e in forwards if e.step == backward.step and e.seq < backward.seq]:
         return bool(in_tail[-1].details["sync"])
@@ -120,3 +119,10 @@ def _carries(
                 shares = len(rank.group_of(call)) if call.subject == "all_gather" else 1
                 carried += shares * call.details.get("elements", 0)
     return carried >= max(needed, 1)
+
+
+def final_moments(run: Run) -> Iterator[Moment]:
+    """Leaves out gradients that were read before the program itself reduced them."""
+    for drift in drifts(run):
+        final = {*drift.unexplained, *drift.deliberate}
+        yield from (m for m in drift.moments if m in final or not m.differs)

@@ -7,15 +7,15 @@ from enum import Enum, auto
 
 from tracer.format.vocabulary import Kind, Role
 
+from ..events import Event
+from ..rank import Rank
+from ..remembering import remembered
+from ..run import Run
+from ..steps import Ending
+from ..words import percent
+from .ddp_passes import Pass, passes
 from .drift import Drift, drifts
-from .events import Event
-from .passes import Pass, passes
-from .rank import Rank
-from .remembering import remembered
-from .replicas import Moment
-from .run import Run
-from .steps import Ending
-from .words import percent
+from .moments import Moment
 
 
 class Cause(Enum):

@@ -9,22 +9,22 @@ import numpy as np
 from tracer.format.reader import Reading
 from tracer.format.vocabulary import Kind, Role
 
-from .collectives import POINT_TO_POINT
-from .events import Event
-from .rank import Rank
-from .remembering import compared, remembered
-from .steps import Ending
+from ..collectives import calls_by_group
+from ..events import Event
+from ..rank import Rank
+from ..remembering import compared, remembered
+from ..steps import Ending
 
 ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.GRADIENT, Role.APPLIED_GRADIENT)
-VIEW = np.dtype(
+_ROW = np.dtype(
     [
         ("rank", "i4"),
         ("step", "i4"),
         ("seq", "i8"),
         ("reading", "i8"),  # its row
         ("role", "i1"),  # in ROLES
-        ("number", "i4"),  # among the rank's views of that role
-        ("holder", "i4"),  # in `Views.holders`
+        ("number", "i4"),  # among the rank's sightings of that role
+        ("holder", "i4"),  # in `Sightings.holders`
         ("position", "i8"),  # at which it was read
         ("is_exit", "?"),
         ("count", "u4"),
@@ -42,7 +42,7 @@ class Holder(NamedTuple):
     replicas: tuple[int, ...]  # as declared
 
 
-class Views(NamedTuple):
+class Sightings(NamedTuple):
     rows: np.ndarray
     holders: list[Holder]  # in order of appearance
     ticks: dict[tuple[int, ...], np.ndarray]  # the rank's collectives, by their groups' members
@@ -61,7 +61,7 @@ class Views(NamedTuple):
 
 
 @compared
-def views(rank: Rank) -> Views:
+def sightings_of(rank: Rank) -> Sightings:
     holders: dict[tuple[str, tuple[int, ...]], int] = {}
     counts: Counter[int] = Counter()
 
@@ -84,9 +84,9 @@ def views(rank: Rank) -> Views:
             hash(event.rollups(Role.BUFFER)),
         )
 
-    rows = np.fromiter((row(*each) for each in comparable_readings(rank)), VIEW)
+    rows = np.fromiter((row(*each) for each in comparable_readings(rank)), _ROW)
     named = [Holder(owner, rank.shared_name(owner), replicas) for owner, replicas in holders]
-    return Views(rows, named, _ticks(rank))
+    return Sightings(rows, named, _ticks(rank))
 
 
 @remembered
@@ -134,11 +134,7 @@ def alike(times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _ticks(rank: Rank) -> dict[tuple[int, ...], np.ndarray]:
-    by_label: dict[str, list[Event]] = {}
-    for call in rank.of_kind(Kind.COLLECTIVE):
-        if call.subject not in POINT_TO_POINT:
-            by_label.setdefault(call.details["group"], []).append(call)
     ticks: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-    for calls in by_label.values():
+    for calls in calls_by_group(rank).values():
         ticks.setdefault(rank.group_of(calls[0]), []).extend((e.seq, e.step) for e in calls)
     return {group: np.array(each, _TICK) for group, each in ticks.items()}

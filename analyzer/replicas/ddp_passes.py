@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tracer.format.vocabulary import Kind, Role
 
-from .events import Event
-from .rank import Rank
+from ..events import Event
+from ..rank import Rank
 
 _KINDS = frozenset({Kind.DDP_WRAP, Kind.NO_SYNC, Kind.DDP_FORWARD, Kind.FORWARD, Kind.BACKWARD})
 
@@ -51,6 +51,10 @@ def passes(rank: Rank, model: str) -> Iterator[Pass]:
 
 def wrapped_models(rank: Rank) -> list[str]:
     return list(dict.fromkeys(wrap.details["model"] for wrap in rank.of_kind(Kind.DDP_WRAP)))
+
+
+def wraps_of(rank: Rank, model: str) -> list[Event]:
+    return [wrap for wrap in rank.of_kind(Kind.DDP_WRAP) if wrap.details["model"] == model]
 
 
 def _all_reduces(rank: Rank, wrap: Event, backward: Event) -> list[Event]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from tracer.format.vocabulary import Kind, Role
 
-from .collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
-from .rank import Rank
-from .remembering import compared, remembered
-from .run import Run
-from .steps import Step
+from ..collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
+from ..rank import Rank
+from ..remembering import compared, remembered
+from ..run import Run
+from ..steps import Step
 
 _STEPS_LOOKED_AT = 8
 
@@ -74,7 +74,7 @@ def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:
 
 
 @remembered
-def shared_steps(run: Run) -> list[dict[int, int]]:
+def _shared_steps(run: Run) -> list[dict[int, int]]:
     """The steps that share a backward, by rank and in order. Under Join their numbers differ."""
     sharing: dict[object, dict[int, int]] = defaultdict(dict)
     for rank in run.ranks.values():
@@ -88,7 +88,7 @@ def shared_steps(run: Run) -> list[dict[int, int]]:
 def steps_that_differ(run: Run, marks: Callable[[Rank], np.ndarray]) -> Iterator[dict[int, Step]]:
     """The shared steps whose marks are not all equal. `marks` has one for each step of a rank."""
     known = {number: marks(rank) for number, rank in run.ranks.items()}
-    for steps in shared_steps(run):
+    for steps in _shared_steps(run):
         if len({known[rank].item(step) for rank, step in steps.items()}) > 1:
             yield {rank: run.ranks[rank].steps[step] for rank, step in steps.items()}
 

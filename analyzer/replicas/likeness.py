@@ -1,6 +1,6 @@
 """Evidence that ranks hold the same parameter, where no framework says so.
 
-Equal weights prove nothing: shards and stages often start alike. But ranks that share a signature
+Equal weights prove nothing: shards and stages often start alike. But ranks that share a likeness
 have equal weights, and one of these: bit-equal gradients that are not zero, a broadcast that joined
 them, or an optimizer that they share with a model under plain DDP.
 """
@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from .collectives import carries_tensors
-from .events import Event
-from .rank import Rank
-from .steps import Step
+from ..collectives import carries_tensors
+from ..events import Event
+from ..rank import Rank
+from ..steps import Step
 
-Signature = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
+Likeness = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
 
 
-def signatures(rank: Rank, number: int) -> Iterator[Signature]:
+def likenesses(rank: Rank, number: int) -> Iterator[Likeness]:
     if number > rank.step_count:
         return
     step = rank.steps[number]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
-from .collectives import carries_tensors
-from .events import Event
-from .rank import Rank
-from .remembering import compared, remembered
-from .run import Run
-from .steps import Step
+from ..collectives import carries_tensors
+from ..events import Event
+from ..rank import Rank
+from ..remembering import compared, remembered
+from ..run import Run
+from ..steps import Step
 
 _STEPS_LOOKED_AT = 8
 _Gradient = tuple[tuple[str, str, int], tuple[int, int]]

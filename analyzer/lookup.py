@@ -3,30 +3,27 @@
 import bisect
 from collections.abc import Sequence
 from itertools import pairwise
-from operator import attrgetter
 
 from tracer.format.vocabulary import Kind, Role
 
-from .events import Event
-
-_SEQ = attrgetter("seq")
+from .events import Event, between
 
 
-class Timeline:
+class Lookup:
     def __init__(self, events: Sequence[Event]) -> None:
         self._by_kind: dict[str, list[Event]] = {}
         for event in events:
             self._by_kind.setdefault(event.kind, []).append(event)
 
-    def between(self, kind: Kind, after: float = -1, before: float = float("inf")) -> list[Event]:
-        events = self._by_kind.get(kind, [])
-        start = bisect.bisect_right(events, after, key=_SEQ)
-        return events[start : bisect.bisect_left(events, before, key=_SEQ)]
+    def between(
+        self, kind: Kind, after: float = -1, before: float = float("inf")
+    ) -> Sequence[Event]:
+        return between(self._by_kind.get(kind, []), after, before)
 
     def neighbour(self, kind: Kind, seq: int, offset: int) -> Event | None:
         """Offset 0 is the first event of the kind from `seq` on, and -1 the last one before."""
         events = self._by_kind.get(kind, [])
-        index = bisect.bisect_left(events, seq, key=_SEQ) + offset
+        index = bisect.bisect_left(events, seq, key=lambda event: event.seq) + offset
         return events[index] if 0 <= index < len(events) else None
 
     def repeats_batch(self, event: Event) -> bool:

@@ -11,14 +11,14 @@ from tracer.format.digests import Digest
 from tracer.format.reader import Reading, Tensor
 from tracer.format.vocabulary import Role
 
-from .differences import Difference, between_readings, difference
-from .events import Event
-from .likeness import Signature, signatures
+from ..differences import Difference, between_readings, difference
+from ..events import Event
+from ..rank import Rank
+from ..remembering import compared, remembered
+from ..run import Run
+from .likeness import Likeness, likenesses
 from .partners import odd_ones_out
-from .rank import Rank
-from .remembering import compared, remembered
-from .run import Run
-from .views import ROLES, alike, repeats, views
+from .sightings import ROLES, alike, repeats, sightings_of
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 # More than one, because some gradients start at zero, as LoRA's do.
@@ -46,7 +46,7 @@ class Moment:
     """
 
     def __init__(self, run: Run, replicas: Replicas, rows: np.ndarray, step: int) -> None:
-        """`rows` has one view of each rank."""
+        """`rows` has one sighting of each rank."""
         self._run, self._rows = run, rows
         self.replicas, self.step = replicas, step
         self.role: str = ROLES[rows["role"].item(0)]
@@ -57,14 +57,14 @@ class Moment:
 
     @property
     def numbers(self) -> Iterator[tuple[int, int]]:
-        """Each rank, and how many views of this role it had before."""
+        """Each rank, and how many sightings of this role it had before."""
         return zip(self.ranks, self._rows["number"].tolist(), strict=True)
 
     @property
     def holder(self) -> tuple[Rank, str]:
         """The lowest rank, and its label of the model."""
         rank = self._run.ranks[self._rows["rank"].item(0)]
-        return rank, views(rank).holders[self._rows["holder"].item(0)].owner
+        return rank, sightings_of(rank).holders[self._rows["holder"].item(0)].owner
 
     @cached_property
     def sightings(self) -> dict[int, Sighting]:
@@ -137,8 +137,8 @@ class Moment:
     def _digest(self, rank: int, reading: int) -> Digest:
         return self._run.ranks[rank].file.digests.of(reading)
 
-    def _sighting(self, view: np.void) -> Sighting:
-        number, step, seq, row, *_ = view.item()
+    def _sighting(self, sighting: np.void) -> Sighting:
+        number, step, seq, row, *_ = sighting.item()
         event = self._run.ranks[number].event(step, seq)
         reading = next(each for each in event.readings if each.row == row)
         return Sighting(self._run.ranks[number], event, reading)
@@ -149,7 +149,7 @@ def moments(run: Run) -> dict[Replicas, list[Moment]]:
     """In order of time. Only what at least two ranks show is a moment."""
     found: dict[Replicas, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
     for rank in run.ranks.values() if len(run.ranks) > 1 else ():
-        seen = views(rank)
+        seen = sightings_of(rank)
         for replicas, holders in _holders(run, rank).items():
             is_whole = len(holders) == len(seen.holders)
             rows = seen.rows if is_whole else seen.rows[np.isin(seen.rows["holder"], holders)]
@@ -161,7 +161,7 @@ def moments(run: Run) -> dict[Replicas, list[Moment]]:
 
 def _holders(run: Run, rank: Rank) -> dict[Replicas, list[int]]:
     holders: dict[Replicas, list[int]] = defaultdict(list)
-    for number, (_, model, declared) in enumerate(views(rank).holders):
+    for number, (_, model, declared) in enumerate(sightings_of(rank).holders):
         inferred = [r for r in inferred_replicas(run).get(model, ()) if rank.number in r.ranks]
         for replicas in [Replicas(model, declared)] if declared else inferred:
             holders[replicas].append(number)
@@ -171,7 +171,7 @@ def _holders(run: Run, rank: Rank) -> dict[Replicas, list[int]]:
 def _shared(
     run: Run, replicas: Replicas, seen: list[tuple[np.ndarray, np.ndarray]]
 ) -> list[Moment]:
-    """`seen` has each rank's views with their times."""
+    """`seen` has each rank's sightings with their times."""
     order, starts, sizes = alike(np.hstack([times for _, times in seen]))
     rows = np.concatenate([each for each, _ in seen])[order]
     steps, first = np.maximum.reduceat(rows["step"], starts), rows[starts]
@@ -185,8 +185,8 @@ def _shared(
 
 
 @compared
-def first_signatures(rank: Rank) -> list[list[Signature]]:
-    return [list(signatures(rank, number)) for number in range(STEPS_TO_INFER_FROM)]
+def first_likenesses(rank: Rank) -> list[list[Likeness]]:
+    return [list(likenesses(rank, number)) for number in range(STEPS_TO_INFER_FROM)]
 
 
 @remembered
@@ -194,10 +194,10 @@ def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     """By model, for the parameters that no framework declares."""
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
     for number in range(STEPS_TO_INFER_FROM):
-        holders: dict[Signature, set[int]] = defaultdict(set)
+        holders: dict[Likeness, set[int]] = defaultdict(set)
         for rank in run.ranks.values() if len(run.ranks) > 1 else ():
-            for signature in first_signatures(rank)[number]:
-                holders[signature].add(rank.number)
+            for likeness in first_likenesses(rank)[number]:
+                holders[likeness].add(rank.number)
         for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
             members = tuple(sorted(ranks))
             for member in ranks if len(ranks) > 1 else ():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..hyperparameters import Change, Groups, changes
+from ..hyperparameters import Groups, HyperparameterChange, changes
 from ..steps import Step
 
 # These choose a kernel or keep a count, and frameworks set them as they need.
@@ -26,14 +26,14 @@ def _matters(key: str, group: dict[str, Any]) -> bool:
     return key not in _OF_IMPLEMENTATION and not is_idle
 
 
-def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> Change | None:
-    def differences(a: Groups, b: Groups) -> Iterator[Change]:
+def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> HyperparameterChange | None:
+    def differences(a: Groups, b: Groups) -> Iterator[HyperparameterChange]:
         found = changes(a, b)
         return (
             each for each in found if exact or math.isnan(each.distance) or each.distance > _SAME
         )
 
-    def nearest(group: Any, others: Groups, is_ours: bool) -> list[Change]:
+    def nearest(group: Any, others: Groups, is_ours: bool) -> list[HyperparameterChange]:
         pairs = [([group], [other]) if is_ours else ([other], [group]) for other in others]
         return min((list(differences(*pair)) for pair in pairs), key=len, default=[])
 
@@ -41,9 +41,3 @@ def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> Change | None:
     unmatched += [nearest(group, ours, False) for group in theirs]
     found = next((each[0] for each in unmatched if each), None)
     return next(differences(ours, theirs), found) if found and len(ours) == len(theirs) else found
-
-
-def rate_of(step: Step) -> float | None:
-    """Of the first group."""
-    rates = (group.get("lr") for update in step.updates for group in update.hyperparameters)
-    return next((float(rate) for rate in rates if isinstance(rate, int | float)), None)

@@ -1,0 +1,39 @@
+"""The models that a rank holds."""
+
+from math import prod
+from typing import NamedTuple
+
+from tracer.format.vocabulary import Kind, Role
+
+from .rank import Rank
+from .remembering import summarised
+
+
+class Model(NamedTuple):
+    name: str
+    parameters: int  # elements, of the whole model where this rank holds a shard
+    tensors: int
+    replicas: list[int]  # empty unless a framework declares some
+    is_sharded: bool
+
+
+@summarised
+def models_of(rank: Rank) -> list[Model]:
+    found: dict[str, Model] = {}
+    for event in rank.of_kind(Kind.FORWARD):
+        for owner in sorted({r.owner for r in event.read_as(Role.WEIGHT)} - found.keys()):
+            layouts = [tensor.layout for tensor in event.tensors(Role.WEIGHT, owner).values()]
+            found[owner] = Model(
+                rank.shared_name(owner),
+                sum(prod(layout.get("whole_shape", layout["shape"])) for layout in layouts),
+                len(layouts),
+                sorted({each for r in event.read_as(Role.WEIGHT, owner) for each in r.replicas}),
+                any("whole_shape" in layout for layout in layouts),
+            )
+    return list(found.values())
+
+
+def running_statistics(rank: Rank, owner: str) -> set[str]:
+    """The buffers of a model's normalisation layers, which are each rank's own."""
+    models = (model for model in rank.of_kind(Kind.MODEL) if model.subject == owner)
+    return {name for model in models for name in model.details["statistics"]}
