@@ -1,5 +1,6 @@
 """Arithmetic on sketches, which are linear in the tensors that they stand for."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,3 +44,7 @@ def tolerance_of(tensors: Iterable[Tensor]) -> float | None:
 def tolerance_of_dtypes(dtypes: Iterable[str]) -> float | None:
     tolerances = [_TOLERANCES.get(dtype, 0) for dtype in dtypes]
     return max(tolerances) if tolerances and all(tolerances) else None
+
+
+def root_mean_square(tensor: Tensor) -> float:
+    return tensor.norm / math.sqrt(max(math.prod(tensor.layout["shape"]), 1))

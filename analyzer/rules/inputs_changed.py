@@ -12,6 +12,7 @@ from ..baseline.side import Side
 from ..events import Event
 from ..finding import Category, Severity, Site, site
 from ..loading import loader_passes
+from ..sketches import root_mean_square
 from ..steps import Step
 from ..words import percent, some_of
 
@@ -136,7 +137,7 @@ def _scales(tensors: list[Tensor]) -> list[float]:
     sizes = [math.prod(tensor.layout["shape"]) for tensor in tensors]
     if min(sizes) < _FEWEST_ELEMENTS or not all("float" in t.layout["dtype"] for t in tensors):
         return []
-    return [tensor.norm / math.sqrt(size) for tensor, size in zip(tensors, sizes, strict=True)]
+    return [root_mean_square(tensor) for tensor in tensors]
 
 
 def _first_input(_side: Side, step: Step) -> dict[str, tuple[int, ...]]:

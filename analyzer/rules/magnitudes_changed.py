@@ -11,6 +11,7 @@ from ..baseline.pair import Pair
 from ..baseline.side import Side
 from ..events import names_of
 from ..finding import Category, site
+from ..sketches import root_mean_square
 from ..words import some_of
 
 _FEWEST_ELEMENTS, _STEPS = 16, 3
@@ -48,14 +49,15 @@ def check(pair: Pair) -> Iterator[Change]:
     ]
     for key in odd[:1]:
         names = names_of(odd)
+        own, usual = (root_mean_square(side[key][0]) for side in (ours, theirs))
         more = f" So it is with {some_of(names[1:])}." if names[1:] else ""
         optimizer = pair.first_site(Kind.OPTIMIZER)
         yield Change(
             topic="weights",
             step=0,
             tensors=names,
-            message=f"{key[1]} starts with a root mean square of {_rms(ours[key][0]):.3g}, and in "
-            f"the good run of {_rms(theirs[key][0]):.3g}.{more}",
+            message=f"{key[1]} starts with a root mean square of {own:.3g}, and in the good run "
+            f"of {usual:.3g}.{more}",
             sites=site(ours[key][1]) + optimizer + pair.landmarks(0, Kind.BACKWARD),
             remedy="Initialise them as the good run does, after the model is materialised.",
         )
@@ -66,14 +68,10 @@ def _size(tensor: Tensor) -> int:
     return math.prod(tensor.layout["shape"])
 
 
-def _rms(tensor: Tensor) -> float:
-    return tensor.norm / math.sqrt(max(_size(tensor), 1))
-
-
 def _starts_elsewhere(ours: Tensor, theirs: Tensor) -> bool:
     if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or _size(ours) < 3:
         return False
-    low, high = sorted([_rms(ours), _rms(theirs)])
+    low, high = sorted([root_mean_square(ours), root_mean_square(theirs)])
     # The logarithms of two samples' deviations differ by about 1 / sqrt(n).
     return high > low * 1.25 * math.exp(6 / math.sqrt(_size(ours)))
 
@@ -111,5 +109,5 @@ def _gradient_levels(side: Side) -> dict[Key, list[float]]:
         for real in (each for update in step.updates for each in update.real_steps):
             for key, tensor in side.tensors(real, Role.APPLIED_GRADIENT).items():
                 if _size(tensor) >= _FEWEST_ELEMENTS:
-                    levels.setdefault(key, []).append(_rms(tensor))
+                    levels.setdefault(key, []).append(root_mean_square(tensor))
     return levels

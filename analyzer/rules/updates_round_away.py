@@ -3,7 +3,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from tracer.format.reader import Key
+from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
@@ -12,11 +12,13 @@ from ..events import names_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..sketches import HALF_PRECISION
+from ..sketches import HALF_PRECISION, root_mean_square
 from ..updates import Update
 from ..words import counted, some_of
 
 _LEAST_UPDATES, _SHARE_LOST = 3, 0.9
+_UPDATES_LOOKED_AT = 8
+_NOISE = {"bfloat16": 2.0**-5, "float16": 2.0**-8}  # eight roundings
 
 
 @rule("updates-round-away", Category.PRECISION, Severity.WARNING, needs=[needs.optimizer])
@@ -36,8 +38,9 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Fix.** Keep the weights in float32 and compute under autocast, or use an optimizer with
     master weights or stochastic rounding.
 
-    **Not reported.** 16-bit computation with float32 master weights, and a learning rate of 0.
-    It is `info` where the optimizer keeps float32 tensors that may be such masters.
+    **Not reported.** 16-bit computation with float32 master weights, a learning rate of 0, and a
+    bias whose gradient is only rounding, as that of attention's keys or one before a normalisation.
+    It is `info` where the optimizer keeps float32 tensors that may be masters.
     """
     history = effects(rank)
     lost = Counter(key for effect in history for key in effect.unmoved)
@@ -46,7 +49,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         key
         for key, count in lost.items()
         if count >= max(_LEAST_UPDATES, _SHARE_LOST * pushes[key])
-        and any(_is_rounded(rank, update, key) for update in islice(_lost(history, key), 8))
+        and _loses_a_signal(rank, list(islice(_lost(history, key), _UPDATES_LOOKED_AT)), key)
     )
     if frozen:
         update, names = next(_lost(history, frozen[0])), names_of(frozen)
@@ -80,6 +83,23 @@ def _may_have_masters(rank: Rank) -> bool:
     wider = {e.subject for e in rank.of_kind(Kind.OPTIMIZER_STEP) if e.outcome.get("wider_state")}
     declarations = rank.of_kind(Kind.OPTIMIZER)
     return any(e.subject in wider and e.details["class"] != "Adafactor" for e in declarations)
+
+
+def _loses_a_signal(rank: Rank, updates: list[Update], key: Key) -> bool:
+    if not any(_is_rounded(rank, update, key) for update in updates):
+        return False
+    return "bias" not in key[1] or 2 * sum(_is_noise(u, key) for u in updates) <= len(updates)
+
+
+def _is_noise(update: Update, bias: Key) -> bool:
+    """A bias's gradient sums the same terms as its weight's. If they cancel, rounding is left."""
+    gradients: dict[Key, Tensor] = {}
+    for step in update.real_steps:
+        gradients |= step.tensors(Role.APPLIED_GRADIENT)
+    sizes = {key: root_mean_square(gradient) for key, gradient in gradients.items()}
+    weight = bias[0], "weight".join(bias[1].rsplit("bias", 1))
+    usual = sizes.get(weight) or max(sizes.values())  # the weight may be frozen
+    return sizes[bias] < _NOISE.get(gradients[bias].layout["dtype"], 0) * usual
 
 
 def _is_rounded(rank: Rank, update: Update, key: Key) -> bool:

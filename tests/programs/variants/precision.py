@@ -290,6 +290,60 @@ def bfloat16_weights_with_large_steps():
         optimizer.step()
 
 
+class Attention(nn.Module):
+    """Softmax cancels whatever is added to all keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(16, 16) for _ in range(3))
+        nn.init.uniform_(self.key.bias, 0.125, 0.25)
+
+    def forward(self, x):
+        return (self.query(x) @ self.key(x).mT / 4).softmax(-1) @ self.value(x)
+
+
+def imitate(model, parameters, dtype, lr=1.0):
+    optimizer = torch.optim.SGD(parameters, lr)
+    for x in torch.randn(6, 4, 8, 16).to(dtype):
+        optimizer.zero_grad()
+        mse_loss(model(x), x).backward()
+        optimizer.step()
+
+
+@correct("updates-round-away")
+def key_bias_in_bfloat16():
+    model = Attention().bfloat16()
+    imitate(model, model.parameters(), torch.bfloat16)
+
+
+@correct("updates-round-away")
+def key_bias_in_float16():
+    model = Attention().half()
+    imitate(model, model.parameters(), torch.float16)
+
+
+@correct("updates-round-away")
+def key_bias_among_frozen_weights():
+    model = Attention().bfloat16()
+    biases = [layer.bias.requires_grad_() for layer in model.requires_grad_(False).children()]
+    imitate(model, biases, torch.bfloat16)
+
+
+@correct("updates-round-away")
+def bias_before_a_batch_norm_in_bfloat16():
+    model = nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8)).bfloat16()
+    nn.init.uniform_(model[0].bias, 1, 2)
+    imitate(model, model.parameters(), torch.bfloat16, lr=0.3)
+
+
+@faulty("updates-round-away", step=0)
+def large_bias_with_a_real_gradient():
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16, elementwise_affine=False))
+    nn.init.uniform_(model[0].bias, 16, 18)
+    model.to(torch.bfloat16)  # culprit
+    imitate(model, model.parameters(), torch.bfloat16, lr=0.1)
+
+
 class Compensated(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
