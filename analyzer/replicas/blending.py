@@ -21,7 +21,7 @@ _Gradient = tuple[tuple[str, str, int], tuple[int, int]]
 @dataclass(frozen=True)
 class Blend:
     steps: dict[int, Step]  # by rank
-    weights: dict[str, dict[int, int]]  # their hashes, by name and rank
+    hashes: dict[str, dict[int, int]]  # of the weights that differ, by name and rank
 
     @property
     def step(self) -> Step:
@@ -60,6 +60,28 @@ def first_blend(run: Run) -> Blend | None:
         if ranks := sorted({rank for each in weights.values() for rank in each}):
             return Blend({rank: run.ranks[rank].steps[number] for rank in ranks}, weights)
     return None
+
+
+def blend_before(run: Run, blend: Blend) -> Blend | None:
+    """The step before, if its ranks still had equal weights, and applied different gradients.
+
+    `hashes` are then those of the gradients.
+    """
+    if (number := blend.step.number - 1) < 0:
+        return None
+    seen: dict[tuple[str, str], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for rank in blend.steps:
+        for (model, name, applied), (weight, _) in _first_gradients(run.ranks[rank])[number]:
+            if rank in blend.hashes.get(name, ()):
+                seen[model, name][rank] = weight, applied
+    gradients = {}
+    for (_, name), by_rank in seen.items():
+        weights, applied_ones = map(set, zip(*by_rank.values(), strict=True))
+        if by_rank.keys() == blend.hashes[name].keys() and len(weights) == 1 < len(applied_ones):
+            gradients[name] = {rank: applied for rank, (_, applied) in by_rank.items()}
+    if gradients.keys() != blend.hashes.keys():
+        return None
+    return Blend({rank: run.ranks[rank].steps[number] for rank in blend.steps}, gradients)
 
 
 @compared

@@ -37,7 +37,7 @@ def check(run: Run) -> Iterator[Fault]:
     equal, which `replicas-diverged` covers.
     """
     if (blend := first_blend(run)) and blend.is_of_shards:
-        names, reduction = list(blend.weights), blend.reduction
+        names, reduction = list(blend.hashes), blend.reduction
         yield Fault(
             step=blend.step.number,
             ranks=list(blend.steps),

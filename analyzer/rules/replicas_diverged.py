@@ -6,7 +6,7 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..replicas.blending import Blend, first_blend
+from ..replicas.blending import Blend, blend_before, first_blend
 from ..replicas.drift import Drift, drifts
 from ..replicas.moments import Moment
 from ..replicas.partners import odd_ones_out
@@ -30,7 +30,7 @@ from ..words import percent, some_of, span_of_ranks
     ],
 )
 def check(run: Run) -> Iterator[Fault]:
-    """Weights that should be equal differ across ranks, though no gradient did.
+    """Weights that should be equal differ across ranks, for no reason that another rule names.
 
     **Why it matters.** The ranks average gradients of different models, and a checkpoint holds
     only one of them. Without DDP, nothing broadcasts the initial weights. If no line of the program
@@ -48,7 +48,8 @@ def check(run: Run) -> Iterator[Fault]:
     change after training, and gaps that a later collective closes, as in local SGD and Join.
     """
     if (blend := first_blend(run)) and not blend.is_of_shards and not _has_parted(run, blend):
-        yield _never_equal(run, blend)
+        before = blend_before(run, blend)
+        yield _parted_at_once(before) if before else _never_equal(run, blend)
     for drift in drifts(run):
         if not (moment := _first_without_a_cause(run, drift)):
             continue
@@ -92,14 +93,29 @@ def check(run: Run) -> Iterator[Fault]:
 def _has_parted(run: Run, blend: Blend) -> bool:
     """Whether the ranks were once seen to be replicas, so that their history says more."""
     return any(
-        not blend.weights.keys().isdisjoint(moment.difference.tensors)
+        not blend.hashes.keys().isdisjoint(moment.difference.tensors)
         for drift in drifts(run)
         for moment in drift.unexplained + drift.deliberate
     )
 
 
+def _parted_at_once(blend: Blend) -> Fault:
+    """Before the ranks were ever seen to agree on a gradient, and so were known as replicas."""
+    names = list(blend.hashes)
+    return Fault(
+        step=blend.step.number,
+        ranks=list(blend.steps),
+        blame=odd_ones_out(blend.hashes[names[0]]),
+        tensors=names,
+        message=f"These ranks have the same {some_of(names)} and average gradients from the "
+        "next step on, but this update applies different ones.",
+        sites=site(blend.step.updates[0].call) + site(blend.reduction, "averages the gradients"),
+        remedy="Average the gradients in this step too. If the program does, suspect the hardware.",
+    )
+
+
 def _never_equal(run: Run, blend: Blend) -> Fault:
-    names, forward = list(blend.weights), blend.step.of_kind(Kind.FORWARD)[0]
+    names, forward = list(blend.hashes), blend.step.of_kind(Kind.FORWARD)[0]
     loaded = {
         number: found[-1]
         for number, step in blend.steps.items()
@@ -110,7 +126,7 @@ def _never_equal(run: Run, blend: Blend) -> Fault:
     return Fault(
         step=blend.step.number,
         ranks=list(blend.steps),
-        blame=list(loaded) if is_partial else odd_ones_out(blend.weights[names[0]]),
+        blame=list(loaded) if is_partial else odd_ones_out(blend.hashes[names[0]]),
         tensors=names,
         message=f"These ranks average the gradients of {some_of(names)}, but never had the same "
         "weights.",

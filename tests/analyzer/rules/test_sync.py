@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.fabricate import MODEL, bypassed, healthy, lines
 
@@ -193,3 +194,26 @@ def test_no_sync_around_the_backward_alone(findings):
     assert (finding.rule, finding.severity) == ("no-sync-ineffective", "warning")
     assert (finding.ranks, lines(finding)) == ([0, 1], [8, 9, 11])
     assert findings(accumulating(forward_inside=True), 2) == []
+
+
+@pytest.mark.parametrize(("ranks", "blame"), [(2, []), (3, [1])])
+@pytest.mark.parametrize("struck", ["weight", "gradient"])
+def test_undeclared_replicas_that_part_before_they_were_seen_to_agree(
+    findings, struck, ranks, blame
+):
+    def program(rank):
+        flip = (np.arange(64) == 7).astype("f4") * (rank.number == 1)
+        rank.weights["first.weight"] += flip * (struck == "weight")
+        for number in range(3):
+            rank.forward((number, rank.number))
+            rank.backward(number)
+            rank.collective("all_reduce", op="sum")
+            own = [rank.local_gradients(number, each) for each in rank.world]
+            rank.gradients = {n: np.mean([each[n] for each in own], axis=0) for n in own[0]}
+            rank.gradients["first.weight"] += flip * ((struck, number) == ("gradient", 0))
+            rank.update()
+
+    (finding,) = findings(program, ranks)
+    assert (finding.rule, finding.step, finding.blame) == ("replicas-diverged", 0, blame)
+    assert finding.tensors == ["first.weight"]
+    assert ("never had the same" in finding.message) == (struck == "weight")
