@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from analyzer.steps import Ending
@@ -166,3 +166,51 @@ def test_any_order_of_calls_is_divided_without_loss(tmp_path_factory, calls):
     for step in rank.steps:
         optimizers = [event.subject for event in step.of_kind("optimizer_step")]
         assert len(optimizers) == len(set(optimizers))
+
+
+STEP = st.tuples(
+    st.sampled_from(["plain", "nested", "two optimizers", "overflow", "dropped", "retried"]),
+    st.integers(1, 3),  # micro-batches
+    st.booleans(),  # a validation and a scheduler come first
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(STEP, max_size=6), st.booleans())
+def test_steps_are_numbered_as_the_loop_numbers_them(tmp_path_factory, plan, crashes):
+    """Each event's line is its step plus 1."""
+    plan = [*plan, ("plain", 1, False)]
+
+    def program(rank):
+        for line, (style, micro_batches, validates) in enumerate(plan, start=1):
+            if validates:
+                rank.forward("held out", line, grad=False)
+                rank.event("scheduler_step", "StepLR", line)
+            if style == "retried":
+                rank.forward((line, 0), line)
+                rank.backward("first try", line)
+                rank.gradients = {}
+            for batch in range(micro_batches):
+                rank.forward((line, batch), line)
+                rank.backward((line, batch), line)
+            if style == "overflow":
+                with rank.call("scaler_step", "GradScaler", line):
+                    pass
+            elif style == "nested":
+                with rank.call("optimizer_step", "Wrapper", line, wrapper=True):
+                    rank.update(line)
+            elif style != "dropped":
+                for optimizer in ["SGD", "Adam"][: 1 + (style == "two optimizers")]:
+                    rank.update(line, optimizer, clear=False)
+            rank.gradients = {}
+        if crashes:
+            rank.forward("last", len(plan) + 1)
+            rank.begin("backward", line=len(plan) + 1)
+            rank.exits = False
+
+    run = fabricate(tmp_path_factory.mktemp("steps"), program)
+    events = [event for event in run.rank(0).events if event.stack]
+    assert [event.step + 1 for event in events] == [event.stack[0].line for event in events]
+    assert endings(run) == [
+        "skipped" if style in ("overflow", "dropped") else "update" for style, *_ in plan
+    ]

@@ -1,42 +1,14 @@
 """The rules that need a good run, on real programs: tests/programs/pairs."""
 
-import ast
-from typing import NamedTuple
-
 import pytest
 
 from analyzer.check import check
 from analyzer.opening import open_run
-from tests.commands import PROGRAMS
+from tests.analyzer.rules.marked import programs, selected_beside
 
 # Two launches of each file, so that `make test` records only the first.
 QUICK = ("good", "faulty", "all-other")
 THOROUGH = ("good", "faulty-reseeded", "reseeded", "longer", "shorter", "other-data")
-
-
-class Program(NamedTuple):
-    file: str
-    ranks: int
-    name: str
-    rule: str | None
-    options: dict
-    culprits: set
-
-
-def programs():
-    for path in sorted((PROGRAMS / "pairs").glob("*.py")):
-        text = path.read_text()
-        body = ast.parse(text).body
-        settings = {ast.unparse(n.targets[0]): n.value for n in body if isinstance(n, ast.Assign)}
-        lines = enumerate(text.splitlines(), start=1)
-        culprits = {number for number, line in lines if line.endswith("# culprit")}
-        for node in body:
-            for call in getattr(node, "decorator_list", ()):
-                if ast.unparse(call).startswith(("changed(", "steady(")):
-                    rule = next((ast.literal_eval(each) for each in call.args), None)
-                    options = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-                    ranks = ast.literal_eval(settings["RANKS"])
-                    yield Program(path.stem, ranks, node.name, rule, options, culprits)
 
 
 def case(program, trial):
@@ -47,12 +19,8 @@ def case(program, trial):
 
 @pytest.fixture
 def runs(ran, request, program, trial):
-    """The trial and the good run. Only the programs that were selected are run."""
-    selected = (getattr(item, "callspec", None) for item in request.session.items)
-    chosen = [spec.params.get("program") for spec in selected if spec]
-    names = {
-        each.name for each in chosen if isinstance(each, Program) and each.file == program.file
-    }
+    """The trial and the good run."""
+    names = selected_beside(program, request)
     if trial == "more-ranks":
         good = ran(f"pairs/{program.file}", *sorted(names), *THOROUGH, ranks=program.ranks)
         more = ran(f"pairs/{program.file}", *sorted(names), "good", ranks=program.ranks + 1)
@@ -66,15 +34,14 @@ def runs(ran, request, program, trial):
     ("program", "trial"),
     [
         case(program, trial)
-        for program in programs()
+        for program in programs("pairs", "changed")
         for trial in ["faulty", "faulty-reseeded"][: 2 - program.options.get("same_seed", False)]
-        if program.rule
     ],
 )
 def test_a_change_gives_one_finding_at_its_step_and_line(runs, program):
     run, good = runs
     alarms = check(run, against=[good]).alarms
-    assert [(a.rule, a.step) for a in alarms] == [(program.rule, program.options.get("step", 0))]
+    assert [(a.rule, a.step) for a in alarms] == [(*program.rules, program.options.get("step", 0))]
     assert program.culprits & {site.location.line for site in alarms[0].sites[:3]}
 
 
@@ -82,7 +49,7 @@ def test_a_change_gives_one_finding_at_its_step_and_line(runs, program):
     ("program", "trial"),
     [
         case(program, trial)
-        for program in programs()
+        for program in programs("pairs", "changed", "steady")
         for trial in ["all-other", *THOROUGH[2:], *["more-ranks"] * (program.ranks > 1)]
     ],
 )
