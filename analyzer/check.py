@@ -36,6 +36,13 @@ class Verdict:
     def alarms(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_alarm]
 
+    @property
+    def skipped_by_reason(self) -> dict[str, list[str]]:
+        rules: dict[str, list[str]] = {}
+        for rule, reason in self.skipped:
+            rules.setdefault(reason, []).append(rule)
+        return rules
+
 
 def check(
     run: Run,

@@ -25,8 +25,17 @@ class Difference:
 
     @property
     def size(self) -> tuple[bool, float]:
-        """For ordering: an unknown distance counts as the largest."""
-        return bool(self), math.inf if math.isnan(self.distance) else self.distance
+        """For ordering."""
+        return bool(self), orderable(self.distance)
+
+    @property
+    def furthest_first(self) -> list[str]:
+        return sorted(self.tensors, key=lambda name: -orderable(self.tensors[name]))
+
+
+def orderable(distance: float) -> float:
+    """An unknown distance counts as the largest."""
+    return math.inf if math.isnan(distance) else distance
 
 
 def between_readings(ours: Reading | None, theirs: Reading | None) -> Difference:

@@ -37,5 +37,5 @@ def _shown(old: Any, new: Any) -> tuple[str, str]:
 
 def _distance(old: Any, new: Any) -> float:
     if isinstance(old, int | float) and isinstance(new, int | float):
-        return abs(old - new) / max(abs(old), abs(new))
+        return abs(old - new) / (max(abs(old), abs(new)) or math.nan)  # 0 beside NaN
     return math.nan

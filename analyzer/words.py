@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+_SMALLEST_FRACTION = 1e-6  # that sketches can measure
+
 
 def counted(count: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith(("s", "ch")) else f"{noun}s"
@@ -37,6 +39,11 @@ def percent(fraction: float, *, estimate: bool = False) -> str:
     """Two digits, since distances come from sketches. `estimate` says so too."""
     if math.isnan(fraction):
         return "an unknown amount"
-    if fraction < 1e-6:
+    if fraction < _SMALLEST_FRACTION:
         return "too little to measure"
     return f"{'about ' if estimate else ''}{float(f'{100 * fraction:.2g}'):g}%"
+
+
+def short_percent(fraction: float) -> str:
+    """For a table."""
+    return "<0.0001%" if fraction < _SMALLEST_FRACTION else percent(fraction)

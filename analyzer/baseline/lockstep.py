@@ -121,8 +121,7 @@ class _Walk:
         apart = _between(ours, theirs)
         stage = self._stage(a, b, apart, ours) if apart else None
         self._state |= ours if a.role in _STATE else {}
-        furthest = sorted(apart.tensors, key=lambda name: -apart.tensors[name])
-        names = [name.partition(" ")[2] for name in furthest]
+        names = [name.partition(" ")[2] for name in apart.furthest_first]
         return Parting(stage, a.event, names, apart.distance) if stage else None
 
     def _stage(

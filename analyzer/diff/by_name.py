@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind, Role
 
-from ..differences import Difference
+from ..differences import Difference, orderable
 from ..steps import Ending
 from ..words import span_of
 from .comparison import Comparison, Divergence, Growth, Place, kind_of
@@ -77,7 +77,7 @@ class _Walk:
         pairs = {}
         for name in self.names.comparable(ours, theirs, absent_is_zero):
             candidates = _candidates(ours.wholes.get(name), theirs.wholes.get(name))
-            pairs[name] = max(candidates, key=lambda pair: _size(pair.gap.size))
+            pairs[name] = max(candidates, key=lambda pair: orderable(pair.gap.size))
         return pairs
 
     def _compare_weights(self, pairs: _Pairs, number: int, *, is_update: bool) -> None:
@@ -180,9 +180,9 @@ def _candidates(ours: list[Whole] | None, theirs: list[Whole] | None) -> Iterato
 def _most_telling(gaps: Mapping[str, Gap], kind: str) -> str:
     """Of the furthest gradients, the layer that backward reaches first: the rest may follow."""
     if kind != "gradient":
-        return max(gaps, key=lambda name: _size(gaps[name].size))
-    furthest = max(_size(each.distance) for each in gaps.values())
-    names = [name for name, each in gaps.items() if _size(each.distance) >= furthest / 2]
+        return max(gaps, key=lambda name: orderable(gaps[name].size))
+    furthest = max(orderable(each.distance) for each in gaps.values())
+    names = [name for name, each in gaps.items() if orderable(each.distance) >= furthest / 2]
     layer = names[-1].rpartition(".")[0]
     return next(name for name in names if name.rpartition(".")[0] == layer)
 
@@ -198,7 +198,3 @@ def _gaps(pairs: _Pairs) -> dict[str, Gap]:
 
 def _distance_if_any(gaps: Mapping[str, Gap]) -> float | None:
     return None if all(each.same_bits for each in gaps.values()) else joint_distance(gaps.values())
-
-
-def _size(size: float) -> float:
-    return math.inf if math.isnan(size) else size

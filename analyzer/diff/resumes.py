@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Kind
 
+from ..differences import orderable
 from ..events import Event
 from ..rank import Rank
 from .comparison import Place
@@ -90,12 +91,13 @@ def _is_read_by(save: Event, load: Event) -> bool:
 def _gaps(saved: Tensors, begun: Tensors) -> dict[str, Gap]:
     """Where replicas disagree, the nearest: one of them saved."""
     return {
-        name: min((gap(each, begun.wholes[name][0]) for each in copies), key=lambda g: g.size)
+        name: min(
+            (gap(each, begun.wholes[name][0]) for each in copies), key=lambda g: orderable(g.size)
+        )
         for name, copies in saved.wholes.items()
         if name in begun.wholes
     }
 
 
 def _distance(gaps: dict[str, Gap]) -> float:
-    distance = joint_distance(gaps.values()) if gaps else math.nan
-    return math.inf if math.isnan(distance) else distance
+    return orderable(joint_distance(gaps.values())) if gaps else math.inf

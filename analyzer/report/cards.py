@@ -1,14 +1,13 @@
 """The top of a report: the headline, the findings, and the exception that ended the run."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from ..check import Verdict
-from ..finding import Finding, Severity, Site
+from ..finding import Finding, Site
 from ..rules import all_rules
 from ..run import Run, Status
-from ..words import counted, some_of
 from .commands import command
+from .describe import describe_tally, has_trained, is_conclusive
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
 from .replayed import replayed
@@ -44,24 +43,22 @@ class Failure(NamedTuple):
 
 
 def headline(run: Run, verdict: Verdict) -> Headline:
-    counts = Counter(finding.severity for finding in verdict.findings)
-    nouns = {Severity.INFO: "note"}
-    tally = some_of([counted(n, nouns.get(severity, severity)) for severity, n in counts.items()])
-    text = tally or f"No findings from {counted(len(verdict.applied), 'rule')}"
+    text = describe_tally(verdict)
     if replay := replayed(run):  # which is stopped on purpose
         if replay.fault:
             return Headline(f"{replay.title}, and shows where the fault begins", "error")
         tone = "unsure" if replay.is_exact else "warning"
         gravest = next((finding.severity for finding in verdict.findings), tone)
-        return Headline(". ".join(filter(None, [replay.title, tally])), gravest)
+        return Headline(f"{replay.title}. {text}" if verdict.findings else replay.title, gravest)
     if run.status in _ENDINGS:
         text = f"{_ENDINGS[run.status]}. {text}"
+    elif not has_trained(run):
+        text = f"The run trained nothing. {text}"
     if run.status == Status.CRASHED:
         return Headline(text, "error")
     if verdict.findings:
         return Headline(text, verdict.findings[0].severity)
-    is_sure = verdict.applied and not run.warnings and run.status == Status.COMPLETE
-    return Headline(text, "clean" if is_sure else "unsure")
+    return Headline(text, "clean" if is_conclusive(run, verdict) else "unsure")
 
 
 def cards(run: Run, verdict: Verdict) -> list[Card]:

@@ -3,16 +3,18 @@
 import math
 import shlex
 import textwrap
+from collections import Counter
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
+from ..check import Verdict
 from ..diff.comparison import CHECKPOINT, Comparison, Divergence
 from ..events import Event
-from ..finding import Finding
+from ..finding import Finding, Severity
 from ..rank import Rank
-from ..run import Run
+from ..run import Run, Status
 from ..updates import is_empty_step
 from ..whereabouts import whereabouts
 from ..words import counted, percent, some_of
@@ -71,6 +73,24 @@ def describe_failure(run: Run) -> str | None:
     message = next(iter(exception.details["message"].splitlines()), "")
     raised = f"Rank {rank.number} raised {exception.subject} in step {exception.step}"
     return f"{raised}: {message}" if message else raised
+
+
+def describe_tally(verdict: Verdict) -> str:
+    """`2 errors and 1 note`, or `No findings from 47 rules`."""
+    counts = Counter(finding.severity for finding in verdict.findings)
+    nouns = {Severity.INFO: "note"}
+    parts = [counted(count, nouns.get(severity, severity)) for severity, count in counts.items()]
+    return some_of(parts) or f"No findings from {counted(len(verdict.applied), 'rule')}"
+
+
+def is_conclusive(run: Run, verdict: Verdict) -> bool:
+    """Whether a lack of findings would speak for the run."""
+    is_whole = run.status == Status.COMPLETE and not run.warnings
+    return is_whole and bool(verdict.applied) and has_trained(run)
+
+
+def has_trained(run: Run) -> bool:
+    return bool(run.step_count) or any(rank.of_kind(Kind.BACKWARD) for rank in run.ranks.values())
 
 
 def describe_effect(effect: Finding) -> str:

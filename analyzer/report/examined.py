@@ -53,11 +53,8 @@ def examined(run: Run, verdict: Verdict) -> Examined:
         rules[title][name] = summary
     every = (each for finding in verdict.findings for each in (finding, *finding.effects))
     found = Counter(known.get(each.rule, [_OWN])[0] for each in every)
-    skipped: dict[str, list[str]] = {}
-    for rule, reason in verdict.skipped:
-        skipped.setdefault(reason, []).append(rule)
     topics = [Topic(title, each, found[title]) for title, each in rules.items() if each]
-    return Examined(_evidence(run), topics, skipped)
+    return Examined(_evidence(run), topics, verdict.skipped_by_reason)
 
 
 def _evidence(run: Run) -> str:

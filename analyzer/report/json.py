@@ -27,7 +27,10 @@ Json = dict[str, Any]
 
 def strict(value: Json, indent: int | None = 2) -> str:
     """NaN and the infinities, which JSON lacks, become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
 def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters: bool) -> Json:

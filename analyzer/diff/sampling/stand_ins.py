@@ -1,4 +1,4 @@
-"""Some ranks of a run, that stand for the others."""
+"""Some ranks of a run that stand for the others, and what reading the rest costs."""
 
 import copy
 import pickle

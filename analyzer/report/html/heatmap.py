@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from math import inf, isnan
+from math import inf
 from typing import NamedTuple
 
+from ...differences import orderable
 from ..json import Json
 from ..labels import clipped
 from .series import rounded
@@ -86,8 +87,7 @@ def _most_telling(names: list[str], cells: dict[str, Cells]) -> list[str]:
 
 
 def size(distance: float) -> float:
-    """An unknown distance counts as the largest."""
-    return inf if isnan(distance) else max(distance, _SMALLEST_DISTANCE)
+    return max(orderable(distance), _SMALLEST_DISTANCE)
 
 
 def keep_largest(values: dict[int, float], key: int, value: float) -> None:

@@ -7,7 +7,7 @@ from rich.text import Text
 from ...diff.comparison import Comparison, Divergence
 from ...diff.parts import Origin
 from ...run import Run
-from ...words import percent, span_of, span_of_ranks
+from ...words import short_percent, span_of, span_of_ranks
 from ..describe import describe_compared, describe_divergence, number
 from .comparison_parts import (
     element_lines,
@@ -77,8 +77,8 @@ def divergence_lines(run: Run, comparison: Comparison, divergence: Divergence) -
         yield Text(
             f"  {len(together.tensors)} of the {together.compared} values read there differ:"
         )
-        furthest = sorted(together.tensors.items(), key=lambda item: -item[1])
-        rows = [[name, _cell(distance)] for name, distance in furthest[:_MOST_TENSORS]]
+        furthest = together.furthest_first
+        rows = [[name, _cell(together.tensors[name])] for name in furthest[:_MOST_TENSORS]]
         rows += [[f"and {len(furthest) - _MOST_TENSORS} more", ""]] * (
             len(furthest) > _MOST_TENSORS
         )
@@ -132,6 +132,4 @@ def _growth(comparison: Comparison, everything: bool) -> Lines:
 def _cell(distance: float | None) -> str:
     if distance is None:
         return "-"
-    return (
-        "unknown" if math.isnan(distance) else "<0.0001%" if distance < 1e-6 else percent(distance)
-    )
+    return "unknown" if math.isnan(distance) else short_percent(distance)

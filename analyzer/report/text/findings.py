@@ -1,6 +1,5 @@
 """Findings as a compiler would print them, and the verdict after a recording."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from rich.text import Text
@@ -11,7 +10,14 @@ from ...run import Run, Status
 from ...stored import stored
 from ...words import counted, some_of, span_of, span_of_ranks
 from ..commands import command
-from ..describe import describe_effect, describe_failure, describe_run
+from ..describe import (
+    describe_effect,
+    describe_failure,
+    describe_run,
+    describe_tally,
+    has_trained,
+    is_conclusive,
+)
 from .terminal import Lines, paragraph, source_lines, suggestion
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
@@ -33,6 +39,8 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
 def summary_lines(run: Run, verdict: Verdict) -> Lines:
     against = f", against {some_of(list(map(str, verdict.against)))}" if verdict.against else ""
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}){against}.")
+    if not has_trained(run):
+        yield Text("The run trained nothing: it has no backward pass and no update.")
     if thin := {step for rank in run.ranks.values() for step in stored(rank).dropped_detail}:
         steps = span_of(thin, "step", 6)
         yield from paragraph(
@@ -49,10 +57,7 @@ def summary_lines(run: Run, verdict: Verdict) -> Lines:
         yield Text(f"{counts}; --format json lists them.", "dim")
         return
     yield from paragraph(f"Applied: {', '.join(verdict.applied) or 'none'}.", style="dim")
-    by_reason: dict[str, list[str]] = {}
-    for rule, reason in verdict.skipped:
-        by_reason.setdefault(reason, []).append(rule)
-    for reason, rules in by_reason.items():
+    for reason, rules in verdict.skipped_by_reason.items():
         yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
 
 
@@ -98,11 +103,6 @@ def _title(finding: Finding) -> Text:
 
 
 def _tally(run: Run, verdict: Verdict) -> Text:
-    if not verdict.findings:
-        rules = counted(len(verdict.applied), "rule")
-        doubtful = run.warnings or not verdict.applied or run.status != Status.COMPLETE
-        return Text(f"No findings from {rules}", "bold" if doubtful else "bold green")
-    counts = Counter(finding.severity for finding in verdict.findings)
-    nouns = {Severity.INFO: "note"}
-    parts = [counted(count, nouns.get(severity, severity)) for severity, count in counts.items()]
-    return Text(some_of(parts), _STYLES[verdict.findings[0].severity])
+    if verdict.findings:
+        return Text(describe_tally(verdict), _STYLES[verdict.findings[0].severity])
+    return Text(describe_tally(verdict), "bold green" if is_conclusive(run, verdict) else "bold")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from rich.text import Text
 
@@ -13,7 +12,7 @@ from ...diff.comparison import kind_of
 from ...history import Appearance, replica_distances
 from ...run import Run
 from ...update_sizes import relative_change
-from ...words import counted, percent, span_of_ranks
+from ...words import counted, short_percent, span_of_ranks
 from ..describe import number
 from .terminal import Lines, heading, place, table
 
@@ -100,8 +99,10 @@ def _changes(own: Sequence[Appearance]) -> Column:
             latest[piece] = new
             if old is not new:
                 change = relative_change([(old, new)])
-                is_known = change is not None and math.isfinite(change)
-                changes[step] = "0" if old.same_as(new) else _share(change) if is_known else "-"
+                shown = (
+                    short_percent(change) if change is not None and math.isfinite(change) else "-"
+                )
+                changes[step] = "0" if old.same_as(new) else shown
     return changes
 
 
@@ -120,11 +121,7 @@ def _size(tensor: Tensor, as_value: bool = False) -> str | Text:
     return number(tensor.value if as_value else tensor.norm)
 
 
-def _share(fraction: Any) -> str:
-    return "<0.0001%" if fraction < 1e-6 else percent(fraction)
-
-
 def _apart(distance: float) -> str | Text:
     if not distance:
         return "equal"
-    return Text("differ" if math.isnan(distance) else f"{_share(distance)} apart", "red")
+    return Text("differ" if math.isnan(distance) else f"{short_percent(distance)} apart", "red")

@@ -20,6 +20,9 @@ def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
     for index, (rows, numbers) in enumerate(alike.items()):
         yield from [Text()] * bool(index)
         yield Text(f"Parameters on {span_of_ranks(numbers)}", "bold")
+        if not rows:
+            yield Text("  none were read")
+            continue
         columns = heading("model", "name", "dtype", "shape", "piece", "held by")
         yield from table([columns, *rows], indent="  ")
 
