@@ -4,6 +4,7 @@ Read in this order. Each part builds on those above it.
 
 A run
     opening, listing     find a run's folder and open it
+    strangers, allowance notice files of other runs; cap what reading may cost
     run, rank            the ranks of one attempt; one process
     events, updates      calls with their tensors; what an optimizer's call came to
     steps                divides events into steps, with `dropping` and `lookup`
