@@ -5,6 +5,7 @@ It reads a line of JSON with the arguments, and answers with a line.
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from replay.capsule.confining import confine
 from replay.capsule.typed import to_plain
 from tracer.format.errors import TraceError
 
+LONGEST_SECONDS = 120  # the child's own limit counts CPU time, and so would miss a blocked read
+
 
 def fork(request, output):
     if pid := os.fork():
@@ -22,6 +25,7 @@ def fork(request, output):
     try:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
+        signal.alarm(LONGEST_SECONDS)
         confine()
         child.serve(json.dumps(to_plain(request)))
         os._exit(0)

@@ -155,6 +155,7 @@ def _place(file: "h5py.File", name: str, file_size: int) -> tuple[int, int]:
     if not (size := dataset.shape[0] * _DATASETS[name].itemsize):
         return 0, 0
     offset = dataset.id.get_offset()
-    if offset is None or offset + size > file_size:
+    # Behind a user block, libhdf5 gives an offset even for a dataset that was never written.
+    if offset is None or dataset.id.get_storage_size() != size or offset + size > file_size:
         raise ValueError(f"'{name}' declares more bytes than the file holds")
     return offset, size

@@ -14,7 +14,7 @@ from .layers import Layers, copy_entry, memory_folder
 from .plan import Plan, is_below
 
 _SHARED_MEMORY = "/dev/shm"
-_MAX_COPIED_FILE_BYTES = 16 << 20
+_MOST_COPIED_FILE_BYTES = 16 << 20
 # Sockets do not connect through an overlay. These serve user and host look-ups, and GPUs.
 _SERVICE_FOLDERS = (
     "/var/lib/sss/pipes",
@@ -159,7 +159,7 @@ class _View:
         """A single file cannot be overlaid, but a small one can be copied."""
         if not os.path.isfile(path) or not os.access(path, os.R_OK | os.W_OK):
             self.add_read_only(path)
-        elif os.path.getsize(path) > _MAX_COPIED_FILE_BYTES:
+        elif os.path.getsize(path) > _MOST_COPIED_FILE_BYTES:
             self._give_up_on(path)
         else:
             copy_entry(path, self.root + path)

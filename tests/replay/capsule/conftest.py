@@ -1,15 +1,6 @@
-import json
-import subprocess
-import sys
-
 import pytest
 
-from replay.capsule.result import CapsuleResult
-from replay.capsule.running import PATIENCE
-from replay.capsule.typed import from_plain
-from tests.commands import PROGRAMS, environment
-from tests.replay.capsule.support import ALONE, ON_RANKS
-from tracer.format.errors import TraceError
+from tests.replay.capsule.support import ALONE, ON_RANKS, capsule_server
 
 
 @pytest.fixture(scope="session")
@@ -26,23 +17,5 @@ def taped(ran):
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
-    """Like `run_capsule`, in a tenth of the time."""
-    with subprocess.Popen(
-        [sys.executable, PROGRAMS / "capsule_server.py"],
-        cwd=tmp_path_factory.mktemp("server"),
-        env=environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as server:
-
-        def run_capsule(path, *, device=None, precision=False, patience=PATIENCE):
-            print(
-                json.dumps([str(path), device, precision, patience]), file=server.stdin, flush=True
-            )
-            answer = json.loads(server.stdout.readline())
-            if "error" in answer:
-                raise TraceError(answer["error"])
-            return from_plain(CapsuleResult, answer["result"], "result")
-
+    with capsule_server(tmp_path_factory.mktemp("server")) as run_capsule:
         yield run_capsule

@@ -1,26 +1,35 @@
-"""Takes capsules apart, and puts them together with a good seal, as an attacker could."""
+"""Runs capsules quickly, takes them apart, and puts them together again with a good seal."""
 
 import json
+import subprocess
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import h5py
 
 from replay.capsule.render import capsule_lines
-from tests.commands import PROGRAMS, ROOT
+from replay.capsule.result import CapsuleResult
+from replay.capsule.running import PATIENCE
+from replay.capsule.typed import from_plain
+from tests.commands import PROGRAMS, ROOT, environment
 from tracer.format.capsule import write_capsule
+from tracer.format.errors import TraceError
 
 SAMPLE = ROOT / "traces" / "sample-capsule-v1.h5"
-HEALTHY = (
+ORDINARY = (
     "gpt2",
     "gpt2_in_bfloat16",
     "batchnorm",
     "fused",
     "checkpointing",
     "lstm",
-    "aliasing",
     "misaligned",
     "validation",
+)
+HEALTHY = (
+    *ORDINARY,
+    "aliasing",
     "foreign_ops",
     "dataset_in_memory",
     "compiled_without_fusing",
@@ -37,6 +46,29 @@ ALONE = (
     "crashing",
 )
 ON_RANKS = ("ddp", "ddp_bucket_views", "fsdp2", "not_awaited", "spoilt_ddp", "spoilt_fsdp2")
+
+
+@contextmanager
+def capsule_server(folder):
+    """Yields what is like `run_capsule`, in a hundredth of the time."""
+    with subprocess.Popen(
+        [sys.executable, PROGRAMS / "capsule_server.py"],
+        cwd=folder,
+        env=environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as server:
+
+        def run_capsule(path, *, device=None, precision=False, patience=PATIENCE):
+            request = json.dumps([str(path), device, precision, patience])
+            print(request, file=server.stdin, flush=True)
+            answer = json.loads(server.stdout.readline())
+            if "error" in answer:
+                raise TraceError(answer["error"])
+            return from_plain(CapsuleResult, answer["result"], "result")
+
+        yield run_capsule
 
 
 def parts_of(path):
@@ -59,8 +91,8 @@ def entries(index, kind, name=""):
     return [entry for entry in found if name in entry.get("name", "")]
 
 
-def line_marked(word):
-    lines = enumerate((PROGRAMS / "taped.py").read_text().splitlines(), start=1)
+def line_marked(word, script=PROGRAMS / "taped.py"):
+    lines = enumerate(script.read_text().splitlines(), start=1)
     (number,) = (number for number, line in lines if line.endswith(f"  # {word}"))
     return number
 

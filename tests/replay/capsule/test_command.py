@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.commands import PROGRAMS, ask, ended_well, trace
+from tests.replay.capsule.support import line_marked
 
 SCRIPT = PROGRAMS / "four_models.py"
 matrix = pytest.mark.matrix
@@ -47,9 +48,7 @@ def test_a_capsule_replays_exactly_after_the_script_is_deleted(tmp_path, kind, r
 
 
 def test_a_batchnorm_cnn_too_and_its_cancellation_is_found_both_ways(tmp_path):
-    (planted,) = (
-        n for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if "# cancels" in line
-    )
+    planted = line_marked("cancels", SCRIPT)
     lines = save_and_delete(tmp_path, "cnn", 1, "--precision")["precision"]["lines"]
     assert [each["locations"][0] for each in lines if each["flagged"]] == [
         {"file": "train.py", "line": planted}

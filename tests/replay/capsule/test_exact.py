@@ -9,6 +9,7 @@ from replay.capsule.render import capsule_json
 from tests.replay.capsule.support import (
     ALONE,
     ON_RANKS,
+    ORDINARY,
     SAMPLE,
     crafting,
     entries,
@@ -29,19 +30,7 @@ def test_taping_changes_no_bit_and_the_capsule_is_exact(taped, run, name, rank):
     assert result.compared > 10
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gpt2",
-        "gpt2_in_bfloat16",
-        "batchnorm",
-        "fused",
-        "checkpointing",
-        "lstm",
-        "misaligned",
-        "validation",
-    ],
-)
+@pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_step_is_computed_in_full_from_its_first_state(taped, run, name):
     answer = capsule_json(run(taped(name)))
     assert (answer["as_data"], list(answer["data_bytes"]), answer["notes"]) == ([], ["state"], [])

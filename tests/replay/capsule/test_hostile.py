@@ -1,7 +1,5 @@
 """A damaged or crafted capsule gives one message, and harms neither `trace` nor the machine."""
 
-import json
-import random
 import shutil
 import socket
 import sys
@@ -14,7 +12,8 @@ import pytest
 from replay.capsule import allowed
 from replay.capsule.running import is_capsule
 from tests import commands
-from tests.replay.capsule.support import SAMPLE, crafting, entries, text_of
+from tests.replay.capsule.support import SAMPLE, crafting, entries
+from tests.stress.capsules import fuzz, watched_file
 from tracer.format.capsule import seal, write_capsule
 from tracer.format.errors import TraceError
 
@@ -54,7 +53,9 @@ def test_damage_is_found_before_anything_is_parsed(run, path, spoil, message):
         run(path)
 
 
-@pytest.mark.parametrize("trick", ["link", "external", "chunked", "huge", "strings", "missing"])
+@pytest.mark.parametrize(
+    "trick", ["link", "external", "chunked", "huge", "unwritten", "strings", "missing"]
+)
 def test_hdf5s_own_tricks_are_refused(run, path, tmp_path, trick):
     shutil.copy(SAMPLE, path)
     (secret := tmp_path / "secret").write_bytes(b"secret")
@@ -67,6 +68,7 @@ def test_hdf5s_own_tricks_are_refused(run, path, tmp_path, trick):
                 "external": {"shape": (6,), "dtype": "u1", "external": [(secret, 0, 6)]},
                 "chunked": {"data": np.zeros(1 << 20, "u1"), "compression": "gzip"},
                 "huge": {"shape": (1 << 43,), "dtype": "u1"},
+                "unwritten": {"shape": (15168,), "dtype": "u1"},
                 "strings": {"data": ["text"]},
             }
             file.create_dataset("data", **options[trick])
@@ -243,64 +245,21 @@ for attempt in (lambda: open("new", "w"), lambda: socket.socket().connect(("127.
         done = commands.run(sys.executable, "-c", program, server.getsockname()[1], cwd=tmp_path)
     if done.stdout.startswith("False"):
         pytest.skip("this kernel has no Landlock")
-    from replay.sandbox.launcher.syscalls import call
+    from replay.sandbox.launcher import rulesets
 
-    knows_ports = call("landlock_create_ruleset", None, 0, 1) >= 4
+    knows_ports = rulesets.abi_version() >= rulesets.ABI_WITH_TCP
     assert done.stdout.split() == ["True", "refused", *["refused"] * knows_ports]
 
 
-def places_in(value):
-    pairs = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, item in pairs:
-        yield value, key
-        if isinstance(item, dict | list):
-            yield from places_in(item)
+def test_a_seeded_fuzz(run, tmp_path):
+    tally, failures = fuzz(run, SAMPLE, tmp_path, range(50))
+    assert failures == {}
+    assert tally["refused"] > 25
+    assert tally["exact"] + tally["not exact"] > 5
 
 
-def fuzz(run, source, path, seeds):
-    """Whatever the outcome, it is a result that can be shown or one line."""
-    odd = [
-        None,
-        -1,
-        0,
-        1,
-        2,
-        7,
-        2**31,
-        2**63 - 1,
-        1e308,
-        "",
-        "\x1b[2J",
-        [],
-        {},
-        [[]],
-        {"view": 0},
-        True,
-    ]
-    outcomes = []
-    for seed in seeds:
-        chance = random.Random(seed)
-        if seed % 4:
-            with crafting(source, path) as parts:
-                for holder, key in chance.sample(list(places_in(parts.index)), seed % 4):
-                    holder[key] = json.loads(json.dumps(chance.choice(odd)))
-        else:  # HDF5's own structures
-            data = bytearray(source.read_bytes())
-            for _ in range(3):
-                data[chance.randrange(512, 1400)] = chance.randrange(256)
-            path.write_bytes(data)
-            seal(path)
-        try:
-            outcomes.append(text_of(run(path, precision=seed % 2 == 0, patience=2)))
-        except TraceError as error:
-            outcomes.append(str(error))
-    return outcomes
-
-
-def test_a_seeded_fuzz(run, path):
-    outcomes = fuzz(run, SAMPLE, path, range(120))
-    assert not [
-        each for each in outcomes if "\n" in each or "failed:" in each or "Traceback" in each
-    ]
-    assert sum("is not a valid capsule" in each for each in outcomes) > 60
-    assert sum("replayed" in each for each in outcomes) > 3
+def test_the_fuzzer_would_notice_a_look_at_another_file(tmp_path):
+    with watched_file(tmp_path / "secret") as openings:
+        assert not openings
+        (tmp_path / "secret").read_bytes()
+        assert openings
