@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from analyzer.events import Event
 from analyzer.finding import Finding
@@ -19,6 +18,7 @@ from .leftovers import Leftovers, find_leftovers
 from .nodes import require_startable
 
 COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+_MOST_BYTES_OF_A_LETTER = 4
 _RESULTS = (Role.BATCH, Role.OUTPUT, Role.GRADIENT, Role.UPDATED_WEIGHT)
 
 
@@ -53,8 +53,8 @@ class Plan:
     def changed_sources(self) -> list[str]:
         run = self.run
         files = (f for rank in run.ranks.values() for f in rank.file.named_notes(Note.SOURCE))
-        digests = {file: (run.source(file) or {}).get("sha256") for file in files}
-        return [file for file, recorded in digests.items() if recorded not in (None, _digest(file))]
+        sources = {file: run.source(file) or {} for file in files}
+        return [file for file, source in sources.items() if has_changed(file, source)]
 
 
 def make_plan(run: Run, step: int, rank: int | None, options: Options) -> Plan:
@@ -103,8 +103,15 @@ def last_call(run: Run, rank: Rank, step: int) -> Event | None:
     return max(done, key=lambda call: call.last_seq, default=None)
 
 
-def _digest(file: str) -> str | None:
+def has_changed(file: str, source: dict[str, str]) -> bool:
+    """A trace can name any file, so no more of it is read than the recorded text could fill."""
+    if source.get("sha256") is None:  # a notebook's cell
+        return False
     try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest() if os.path.isfile(file) else None
+        size = os.path.getsize(file) if os.path.isfile(file) else None
+        if size is None or size > _MOST_BYTES_OF_A_LETTER * (len(source.get("text", "")) + 1):
+            return True
+        with open(file, "rb") as present:
+            return hashlib.sha256(present.read(size)).hexdigest() != source["sha256"]
     except OSError:
-        return None
+        return True

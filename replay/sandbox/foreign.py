@@ -16,9 +16,9 @@ from pathlib import Path
 _SYSTEM_FOLDERS = {"/proc", "/sys", "/dev", "/usr", "/etc", "/opt", "/snap", "/var/lib"}
 _MACHINE_DEPTH = 4
 # Limits for each of the two searches, as network file systems can be huge and slow.
-_MAX_ENTRIES = 10_000
-_MAX_SECONDS = 1.0
-_MAX_COPIED_BYTES = 64 << 20
+_MOST_ENTRIES = 10_000
+_MOST_SECONDS = 1.0
+_MOST_COPIED_BYTES = 64 << 20
 
 
 def find_foreign_paths(
@@ -36,7 +36,7 @@ def find_foreign_paths(
     found += named + _search(["/"], whole_machine=True)[0]
 
     paths = []
-    budget = _MAX_COPIED_BYTES
+    budget = _MOST_COPIED_BYTES
     for path in dict.fromkeys(found):
         with suppress(OSError):
             status = os.lstat(path)
@@ -76,9 +76,9 @@ def _named_paths(cwd: str, words: Sequence[str]) -> list[str]:
 def _search(roots: list[str], *, whole_machine: bool) -> tuple[list[str], bool]:
     """Return the writable paths met within the limits, and whether the search ended."""
     found: list[str] = []
-    deadline = time.monotonic() + _MAX_SECONDS
+    deadline = time.monotonic() + _MOST_SECONDS
     for count, path in enumerate(_breadth_first(roots, whole_machine)):
-        if count > _MAX_ENTRIES or time.monotonic() > deadline:
+        if count > _MOST_ENTRIES or time.monotonic() > deadline:
             return found, False
         if os.access(path, os.W_OK):
             found.append(path)

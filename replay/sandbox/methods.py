@@ -36,6 +36,7 @@ def confine(
     In a private network, the host names in `aliases` mean this machine. `shared` is an empty
     folder through which Pythons that start outside the sandbox confine themselves.
     Leaving the context kills what is left of the command and discards its other writes.
+    Each Python must run the file named by RANKTRACE_PRELOAD at start-up, as the recorder does.
     """
     if not command:
         raise ValueError("the command is empty")
@@ -78,7 +79,9 @@ def _with_past(plan: Plan, hidden: Sequence[str], replaced: Mapping[str, bytes])
     entries = [os.path.join(os.path.realpath(folder), name) for folder, name in parts]
     contents = {}
     for number, (path, content) in enumerate(replaced.items()):
-        if is_private(path := os.path.realpath(path)):
+        # Writing to a device or a pipe would be real under either method.
+        is_plain = os.path.isfile(path) or not os.path.exists(path)
+        if is_plain and is_private(path := os.path.realpath(path)):
             contents[path] = f"{plan.scratch}/shared/replaced{number}"
             Path(contents[path]).write_bytes(content)
     return replace(plan, hidden=list(filter(is_private, entries)), replaced=contents)

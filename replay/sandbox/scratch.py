@@ -11,7 +11,7 @@ from pathlib import Path
 
 # Every process of the command inherits this variable, with the scratch folder as its value.
 OWNER_VARIABLE = "RANKTRACE_SANDBOX"
-_KILL_TIMEOUT_S = 10
+_KILL_SECONDS = 10
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def discard(scratch: Path) -> None:
 def _kill_stragglers(scratch: Path) -> None:
     """An orphan has left the command's process tree, but would keep its mounts alive."""
     mark = os.fsencode(f"{OWNER_VARIABLE}={scratch}")
-    deadline = time.monotonic() + _KILL_TIMEOUT_S
+    deadline = time.monotonic() + _KILL_SECONDS
     while (pids := list(_processes_with(mark))) and time.monotonic() < deadline:
         for pid in pids:
             with suppress(ProcessLookupError):

@@ -13,7 +13,7 @@ from .foreign import find_foreign_paths
 from .launcher.plan import Plan
 
 _HERE = Path(__file__).resolve().parent
-_PROBE_TIMEOUT_S = 60
+_PROBE_SECONDS = 60
 
 _LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from launcher.main import main; main()"
 
@@ -73,7 +73,7 @@ def _probe(launcher: list[str], failure: str) -> tuple[str, ...]:
     """Without a command, the launcher sets everything up, prints its caveats and exits."""
     try:
         probe = subprocess.run(
-            launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_TIMEOUT_S
+            launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise SandboxUnavailable(f"{failure} (setting it up timed out)") from None

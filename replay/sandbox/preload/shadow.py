@@ -12,7 +12,7 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass
 
-_MAX_SYMLINKS = 40
+_MOST_SYMLINKS = 40
 _COPIABLE = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
@@ -78,7 +78,7 @@ class Shadow:
                 rest = "/".join([entry.path, *reversed(pending)])
                 return Entry(rest, rest, None, _lstat(rest))
             if entry.status and stat.S_ISLNK(entry.status.st_mode) and (follow or pending):
-                if (links := links + 1) > _MAX_SYMLINKS:
+                if (links := links + 1) > _MOST_SYMLINKS:
                     raise _error(errno.ELOOP, path)
                 destination = posix.readlink(entry.location)
                 pending += destination.split("/")[::-1]

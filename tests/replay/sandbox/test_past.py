@@ -1,5 +1,7 @@
 """Hidden and replaced files, which only the command sees so."""
 
+import os
+
 import pytest
 
 on_each = pytest.mark.parametrize("machine", ["overlay", "nobody", "landlock"], indirect=True)
@@ -49,3 +51,13 @@ def test_python_runs_the_replaced_text_of_a_script_and_its_modules(machine):
     output = machine.output(machine.python, "train.py", "-x", replaced=replaced)
     assert output == "old old ['train.py', '-x']\nold\n"
     assert machine.state(machine.project) == before
+
+
+@on_each
+def test_a_device_is_never_replaced_since_that_write_would_be_real(machine):
+    controller, terminal = os.openpty()
+    with open(controller, "rb", buffering=0) as screen, open(terminal, "wb", buffering=0) as own:
+        os.chmod(terminal, 0o666)
+        machine.output("true", replaced={os.ttyname(terminal): "from a trace"})
+        own.write(b"untouched")
+        assert screen.read(9) == b"untouched"
