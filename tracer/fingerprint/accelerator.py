@@ -59,8 +59,10 @@ def start_download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def download_into(pinned: torch.Tensor, tensor: torch.Tensor) -> None:
-    if tensor.is_contiguous() or tensor.nbytes <= _MOST_PACKED_BYTES:
-        pinned.copy_(tensor, non_blocking=True)
+    # torch would apply these bits on the host, before the bytes have arrived.
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    if (tensor.is_contiguous() and not is_lazy) or tensor.nbytes <= _MOST_PACKED_BYTES:
+        pinned.copy_(tensor.resolve_conj().resolve_neg() if is_lazy else tensor, non_blocking=True)
     elif len(tensor) == 1:
         download_into(pinned[0], tensor[0])
     else:

@@ -41,7 +41,8 @@ class HeldBatch:
     def _copy_bytes(self, tensors: list[torch.Tensor]) -> bool:
         """For tensors that the kernel has just read as they lie in host memory."""
         with MetadataUnobserved():
-            sizes = [tensor.nbytes * tensor.is_contiguous() for tensor in tensors]
+            # A device's sample is here too, if another thread has committed it meanwhile.
+            sizes = [t.nbytes if t.is_cpu and t.is_contiguous() else 0 for t in tensors]
             if not all(sizes) or sum(sizes) > _LARGEST_COPY:
                 return False
             self.size = sum(sizes)

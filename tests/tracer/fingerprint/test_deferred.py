@@ -9,9 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tracer.fingerprint import accelerator, flags, operators, tensors
 from tracer.fingerprint.deferred import DeviceBatch
+from tracer.fingerprint.host import borrow
 from tracer.fingerprint.placement import Block
 from tracer.fingerprint.tensors import fingerprint, is_readable
+from tracer.format.vocabulary import Role
 from tracer.runtime.copies import Copies
+from tracer.runtime.held_batches import HeldBatch
+from tracer.runtime.pieces import Named
+from tracer.runtime.samples import sample
 
 from .support import assert_agree, by_reference, gaussian, row_of
 
@@ -114,6 +119,25 @@ def test_a_large_view_is_packed_piece_by_piece(monkeypatch):
     accelerator.download_into(target, view)
     assert torch.equal(target, view)
     assert max(sizes) <= 256
+
+
+@pytest.mark.parametrize("lazy", [torch.conj, lambda each: each.conj().imag], ids=["conj", "neg"])
+def test_a_lazy_conjugate_is_worked_out_before_its_bytes_are_sent(monkeypatch, lazy):
+    def send_bytes(target, source, **_):
+        target.numpy()[...] = borrow(source).view(target.numpy().dtype)
+
+    view = lazy(torch.tensor([1 + 2j, 3 - 4j]))
+    target = torch.zeros(2, dtype=view.dtype)
+    monkeypatch.setattr(torch.Tensor, "copy_", send_bytes)
+    accelerator.download_into(target, view)
+    assert target.tolist() in ([1 - 2j, 3 + 4j], [-2, 4])
+
+
+def test_a_devices_batch_is_not_read_as_host_memory_once_its_sample_has_arrived(slow_device):
+    listing, (found,) = sample([Named("x", gaussian(40))])
+    slow_device.finish()
+    found.result()  # as another thread's commit may, before the black box gets its turn
+    assert HeldBatch(listing, [found], 0, Role.BATCH).on_its_way is not None
 
 
 def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
