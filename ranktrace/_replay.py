@@ -3,8 +3,6 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from analyzer.report.text.terminal import plain
 from replay import consent
@@ -14,8 +12,8 @@ from replay.request import Request, serve
 from tracer.format.errors import TraceError
 from tracer.format.settings import parse_keep
 
-from ._offline.answers import Location
-from ._offline.run import PathLike, Run, open_run, opened
+from ._offline.answers import Location, from_json
+from ._offline.run import PathLike, Run, open_run, opened, path_of
 
 
 @dataclass(frozen=True)
@@ -83,30 +81,20 @@ def replay(
     if isinstance(launcher, str):
         raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
     attempt = opened(run).attempt if isinstance(run, Run) else None
-    paths = _path(output), _path(against), _path(save)
+    paths = path_of(output), path_of(against), path_of(save)
     options = Options(network, not unprotected, full, parse_keep(keep), launcher)
     request = Request(
-        _path(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
+        path_of(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
     )
     served = serve(request, approve, Silence())
     answer = served.json
     return Replay(
         **{name: answer[name] for name in ("step", "exact", "match", "method")},
         alone=answer.get("alone", False),
-        fault=answer["fault"] and _fault(answer["fault"]),
+        fault=answer["fault"] and from_json(Fault, answer["fault"]),
         cause=(answer.get("cause") or {}).get("message"),
         fixed=answer.get("fixed"),
         run=open_run(answer["output"]) if answer.get("output") else None,
         notes=answer["notes"],
         _text=plain(served.lines),
     )
-
-
-def _path(value: Run | PathLike | None) -> Path | None:
-    return value.path if isinstance(value, Run) else None if value is None else Path(value)
-
-
-def _fault(answer: dict[str, Any]) -> Fault:
-    locations = [Location(at["file"], at["line"]) for at in answer["locations"]]
-    names = ("kind", "op", "module", "rank", "message")
-    return Fault(**{name: answer[name] for name in names}, locations=locations)

@@ -9,11 +9,19 @@ from rich.text import Text
 from analyzer.report.json import Json
 from analyzer.report.text.terminal import Lines, paragraph, table
 from tracer.format.reader import Location
+from tracer.format.vocabulary import Role
+
+from .orders import Sighting
 
 NO_OP = "(no torch op)"
 _MOST_TOUCHES = 24
-
-Sighting = dict[str, Any]  # as the agent reports an op
+# What a NaN or Inf must not reach, the most telling first.
+REACHED = {
+    Role.LOSS: "the loss",
+    Role.APPLIED_GRADIENT: "the gradient of {}",
+    Role.UPDATED_WEIGHT: "{}",
+    Role.UPDATED_BUFFER: "{}",
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,14 @@ def stack_of(seen: Sighting) -> list[Location]:
     return [Location(*frame) for frame in seen.get("stack", ())]
 
 
-def birth(origin: Sighting, rank: int, reached: str) -> Fault:
-    """From what `Births` says of the tensor that `reached` describes, such as "the loss"."""
+def is_on_purpose(origin: Sighting, role: Role) -> bool:
+    """A buffer or an output may hold a mask, or wait for its first minimum."""
+    return role in (Role.UPDATED_BUFFER, Role.OUTPUT) and origin["how"] != "computed"
+
+
+def birth(origin: Sighting, rank: int, phrase: str) -> Fault:
+    """From what `Births` says of a tensor. `phrase` is as in REACHED."""
+    reached = phrase.format(origin["reached"])
     what = "NaN" if origin.get("output", {}).get("nan") else "Inf"
     op = name_op(origin)
     messages = {
@@ -52,6 +66,11 @@ def birth(origin: Sighting, rank: int, reached: str) -> Fault:
         "unseen": f"No watched op made the NaN or Inf in {reached}.",
     }
     return Fault("non-finite", messages[origin["how"]], rank, origin)
+
+
+def raising(seen: Sighting, rank: int, exception: str, message: str) -> Fault:
+    text = f"{name_op(seen)} raised {exception}: {message}"
+    return Fault("exception", text.splitlines()[0], rank, seen)
 
 
 def name_op(seen: Sighting) -> str:

@@ -10,15 +10,10 @@ from analyzer.words import some_of
 from tracer.format.vocabulary import Kind, Role
 
 from .attempts import Attempt
-from .faults import Fault, Sighting, birth, name_op
+from .faults import REACHED, Fault, birth, is_on_purpose, name_op, raising
+from .orders import Sighting
 
 _MOST_TENSORS = 3
-_REACHED = {
-    Role.LOSS: "the loss",
-    Role.APPLIED_GRADIENT: "the gradient of {}",
-    Role.UPDATED_WEIGHT: "{}",
-    Role.UPDATED_BUFFER: "{}",
-}
 # A scaler expects overflows, and outputs may be masked, so these count only with a finding.
 _REACHED_IF_FOUND = {Role.GRADIENT: "the gradient of {}", Role.OUTPUT: "the model's output"}
 _DIRECTNESS = ("computed", "constant", "earlier", "uninitialised", "received", "unseen")
@@ -76,19 +71,17 @@ def _inputs(op: Event) -> object:
 def _non_finite(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
     every = [each for finding in findings for each in (finding, *finding.effects)]
     is_found = any(each.category in (Category.NUMERICS, Category.PRECISION) for each in every)
-    for role, reached in (_REACHED | (_REACHED_IF_FOUND if is_found else {})).items():
+    for role, phrase in (REACHED | (_REACHED_IF_FOUND if is_found else {})).items():
         origins = [
             (origin, rank)
             for rank, report in attempt.reports.items()
-            if (origin := report.get("origins", {}).get(role))
+            if (origin := report.get("origins", {}).get(role)) and not is_on_purpose(origin, role)
         ]
-        # A buffer that holds a mask, or waits for its first minimum, is infinite on purpose.
-        is_lasting = role in (Role.UPDATED_BUFFER, Role.OUTPUT)
-        if origins := [o for o in origins if not is_lasting or o[0]["how"] == "computed"]:
+        if origins:
             origin, rank = min(
                 origins, key=lambda o: (_DIRECTNESS.index(o[0]["how"]), o[0].get("number", 0))
             )
-            return birth(origin, rank, reached.format(origin["reached"]))
+            return birth(origin, rank, phrase)
     return None
 
 
@@ -100,9 +93,7 @@ def _exception(attempt: Attempt) -> Fault | None:
     again = attempt.require_trace().ranks.get(rank.number)
     if not seen or not seen.get("raised") or not again or not again.exception:
         return None
-    exception = again.exception
-    message = f"{name_op(seen)} raised {exception.subject}: {exception.details['message']}"
-    return Fault("exception", message.splitlines()[0], rank.number, seen)
+    return raising(seen, rank.number, again.exception.subject, again.exception.details["message"])
 
 
 def _between_replicas(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:

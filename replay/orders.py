@@ -11,6 +11,8 @@ DRY, SPLICE, RERUN = "dry-steps", "splice", "rerun"
 READS, CAPSULE, TO_DEBUGGER, TO_USER = "reads", "capsule", "to-debugger", "to-user"
 ALONE = "alone"
 
+Sighting = dict[str, Any]  # an op, as an agent reports it
+
 
 class Moment(NamedTuple):
     """The record after which something is due. Sequence numbers would depend on timing."""

@@ -15,7 +15,7 @@ from analyzer.words import percent, some_of, span_of_ranks
 from tracer.format.vocabulary import Kind
 
 from .attempts import Attempt
-from .capsule.render import precision_json, precision_lines
+from .capsule.render_precision import precision_json, precision_lines
 from .climbing import describe_duration, describe_start
 from .faults import fault_json, fault_lines
 from .keeping import shift_of
@@ -95,12 +95,17 @@ def result_lines(result: Result, seconds: float) -> Lines:
         yield from _difference_lines(result)
     for note in (*_notes(result), *result.written):
         yield from paragraph(note)
-    if best.ending.shortfall and not result.is_exact and best.ending.last_output:
-        yield Text("Its last output:")
-        yield from (Text(f"  {line}", "dim") for line in best.ending.last_output)
+    if best.ending.shortfall and not result.is_exact:
+        yield from last_output_lines(best)
     compared = describe_compared(best.verdict.comparison) or "its calls"
     method = f"Ran the command again {describe_start(best.start)}, in {seconds:.1f} s"
     yield from paragraph(f"{method}, and compared {compared}.", style="dim")
+
+
+def last_output_lines(attempt: Attempt) -> Lines:
+    if lines := attempt.ending.last_output:
+        yield Text("Its last output:")
+        yield from (Text(f"  {line}", "dim") for line in lines)
 
 
 def _difference_lines(result: Result) -> Lines:

@@ -10,6 +10,7 @@ from analyzer.report.text.terminal import Lines, paragraph
 from analyzer.words import some_of, span_of
 
 from .editing import Trial
+from .render import last_output_lines
 
 
 def trial_json(trial: Trial) -> Json:
@@ -31,7 +32,7 @@ def trial_json(trial: Trial) -> Json:
 
 
 def trial_lines(trial: Trial) -> Lines:
-    ending, first = trial.attempt.ending, trial.attempt.start.step
+    first = trial.attempt.start.step
     rules = some_of(list(dict.fromkeys(each.rule for each in trial.remaining or trial.findings)), 3)
     for finding in (*trial.remaining, *trial.new):
         yield from finding_lines(trial.run, finding)
@@ -43,9 +44,8 @@ def trial_lines(trial: Trial) -> Lines:
         yield Text(f"With the edit, {rules} is still there.", "bold red")
     else:
         yield Text(f"The edited script did not get far enough: {trial.failure}.", "bold red")
-    if trial.failure and ending.last_output:
-        yield Text("Its last output:")
-        yield from (Text(f"  {line}", "dim") for line in ending.last_output)
+    if trial.failure:
+        yield from last_output_lines(trial.attempt)
     for note in _notes(trial):
         yield from paragraph(note)
     origin = f"the recorded state before step {first}" if first else "its start"

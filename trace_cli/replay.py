@@ -119,7 +119,5 @@ def _announce(plan: "Plan", *, is_trusted: bool, is_edited: bool) -> None:
     if is_trusted or consent.is_own(plan):
         return
     terminal.write(consent.launch_lines(plan), to_stderr=True)
-    if is_edited:
-        click.echo("With --edited it also runs the source files that the trace holds.", err=True)
     if not (sys.stdin and sys.stdin.isatty() and click.confirm("Run it?", err=True)):
         raise TraceError("not replayed; if you trust that command, add --yes")

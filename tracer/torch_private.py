@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 _C10D: Any = getattr(torch.distributed, "distributed_c10d", None)
 
 # Attributes under which torch's own wrappers keep the user's module.
+COMPILED = "_orig_mod"
 WRAPPED_MODULE_ATTRIBUTES = frozenset(
-    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+    {COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
-
-
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # a module's dictionaries
 DROPOUT_CLASS = torch.nn.modules.dropout._DropoutNd
 NORMALISATION_CLASS = torch.nn.modules.batchnorm._NormBase
@@ -30,8 +30,12 @@ BUILD_OPTIMIZER_STATE = "_init_optim_state"  # of torch.distributed.checkpoint.s
 # The halves of `clip_grad_norm_`, in its module.
 MEASURE_GRADIENTS, SCALE_GRADIENTS = "_get_total_norm", "_clip_grads_with_norm_"
 SCALER_OPTIMIZER_STATES = "_per_optimizer_states"  # of a GradScaler, by each optimizer's id
+SCHEDULER_PARTS, MILESTONES = "_schedulers", "_milestones"  # of a scheduler that chains others
 # Methods of a pipeline stage, by version.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
+
+
+# Staying unseen
 
 
 def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
@@ -44,8 +48,82 @@ def hide_from_dynamo(function: Any, *, callees_too: bool) -> None:
     )
 
 
-def inside_autograd_engine() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+class MetadataUnobserved:
+    """While entered, a tensor's shape, strides and address are read without anyone's knowledge.
+
+    This hides from `__torch_function__` and from `torch.jit.trace`, under which sizes are tensors.
+    It is a class because a generator would cost more than the reads that it guards.
+    """
+
+    __slots__ = ("_no_torch_function", "_tracing_state")
+
+    def __enter__(self) -> None:
+        self._no_torch_function = _C.DisableTorchFunction()
+        self._no_torch_function.__enter__()
+        self._tracing_state = _C._get_tracing_state()
+        if self._tracing_state is not None:
+            _C._set_tracing_state(None)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._tracing_state is not None:
+            _C._set_tracing_state(self._tracing_state)
+        self._no_torch_function.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def operators_unobserved() -> Iterator[None]:
+    """While entered, no mode, transform, tracer, autocast or autograd takes part in operators."""
+    with (
+        MetadataUnobserved(),
+        _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
+        _C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+# Tensors
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
+    """Keeps a `storage_key` from being used again, but none of the storage's memory."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def has_torch_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether Python code stands between this tensor and its values, as in DTensor."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def is_wrapper_subclass(kind: type) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def is_wrapped_by_transform(tensor: torch.Tensor) -> bool:
+    """Whether vmap, grad or functionalisation made this tensor to stand for another."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values as stored. The public accessors refuse an uncoalesced tensor."""
+    return tensor._indices(), tensor._values()
+
+
+# Modules
 
 
 def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
@@ -71,21 +149,15 @@ def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [table for table in tables if isinstance(table, dict)]
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
-
-
-def times_written(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def storage_key(tensor: torch.Tensor) -> int:
-    """The same for all views of one storage, for as long as that lives."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def is_data_parallel_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
+
+
+# Autograd
+
+
+def inside_autograd_engine() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
 
 
 def hook_accumulation_first(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
@@ -103,6 +175,38 @@ def requires_grad_descriptor() -> Any:
     return vars(_C.TensorBase)["requires_grad"]
 
 
+def node_sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def last_sequence_number() -> int:
+    """Of the autograd node that this thread made last."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def current_backward_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def node_output_shape(node: Any, output: int) -> list[int]:
+    """Of a result of its forward op. Empty where torch does not say, as for nested tensors."""
+    try:
+        shape = list(getattr(node, "_input_metadata", ())[output].shape)
+    except (IndexError, RuntimeError, TypeError):
+        return []
+    return shape if all(type(size) is int for size in shape) else []
+
+
+def node_reduction(node: Any) -> str | None:
+    """Of the node of a loss function."""
+    if not hasattr(type(node), "_saved_reduction"):
+        return None
+    return {0: "none", 1: "mean", 2: "sum"}.get(node._saved_reduction)
+
+
+# Loaders
+
+
 def is_sampler_length_explicit(sampler: torch.utils.data.RandomSampler) -> bool:
     return sampler._num_samples is not None
 
@@ -115,6 +219,9 @@ def own_fetcher(iterator: object) -> Any:
 def skip_indices(iterator: Any, count: int) -> None:
     """Advance a pass over a loader by so many batches, without loading them."""
     next(itertools.islice(iterator._sampler_iter, count, count), None)
+
+
+# Compilation, mixed precision and CUDA
 
 
 def has_compiled() -> bool:
@@ -139,6 +246,9 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
+# The dispatcher
+
+
 def tap_operator(library: torch.library.Library, name: str, tap: Callable[..., Any]) -> None:
     """Call `tap(run, arguments)` for each call of an operator, also from C++ and compiled code.
 
@@ -156,6 +266,54 @@ def tap_operator(library: torch.library.Library, name: str, tap: Callable[..., A
 
     hide_from_dynamo(kernel, callees_too=True)
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+@functools.cache
+def written_arguments(operator: Any) -> frozenset[int | str]:
+    """Both their positions and their names."""
+    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
+    written = [
+        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
+    ]
+    return frozenset(key for pair in written for key in pair)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which `torch.compile` still compiles, where it would silently run eagerly."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import Dynamo; use `hide_from_dynamo`
+
+
+def has_dispatch_mode(mode: DispatchMode) -> bool:
+    depth = _C._len_torch_dispatch_stack()
+    return any(_C._get_dispatch_stack_at(index) is mode for index in range(depth))
+
+
+def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
+    """Below the user's own modes, so that each of those still pops itself."""
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    for each in [mode] * present + [each for each in reversed(modes) if each is not mode]:
+        _C._push_on_torch_dispatch_stack(each)
+
+
+def is_faking() -> bool:
+    """Whether ops now run for their shapes alone, as when DTensor plans one."""
+    keys = _C._TorchDispatchModeKey
+    return _C._len_torch_dispatch_stack() > 0 and any(
+        _C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.FUNCTIONAL, keys.PROXY)
+    )
+
+
+# Process groups
 
 
 def has_process_group() -> bool:
@@ -192,6 +350,9 @@ def completed_work(results: list[torch.Tensor]) -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(results)
     return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+# DDP, DTensor and FSDP
 
 
 def ddp_comm_hook(ddp: torch.nn.Module) -> Callable[..., Any] | None:
@@ -255,131 +416,3 @@ def fsdp_replica_ranks(wrapper: Any) -> list[int]:
     if not wrapper._handle.uses_sharded_strategy and wrapper.world_size > 1:
         return group_ranks(wrapper.process_group)
     return group_ranks(getattr(wrapper, "_inter_node_pg", None))
-
-
-def node_sequence_number(node: Any) -> int:
-    return int(node._sequence_nr())
-
-
-def last_sequence_number() -> int:
-    """Of the autograd node that this thread made last."""
-    return int(_C._autograd._get_sequence_nr()) - 1
-
-
-def current_backward_node() -> Any:
-    return _C._current_autograd_node()
-
-
-def node_output_shape(node: Any, output: int) -> list[int]:
-    """Of a result of its forward op. Empty where torch does not say, as for nested tensors."""
-    try:
-        shape = list(getattr(node, "_input_metadata", ())[output].shape)
-    except (IndexError, RuntimeError, TypeError):
-        return []
-    return shape if all(type(size) is int for size in shape) else []
-
-
-def node_reduction(node: Any) -> str | None:
-    """Of the node of a loss function."""
-    if not hasattr(type(node), "_saved_reduction"):
-        return None
-    return {0: "none", 1: "mean", 2: "sum"}.get(node._saved_reduction)
-
-
-class DispatchMode(TorchDispatchMode):
-    """A mode under which `torch.compile` still compiles, where it would silently run eagerly."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that would import Dynamo; use `hide_from_dynamo`
-
-
-def has_dispatch_mode(mode: DispatchMode) -> bool:
-    depth = _C._len_torch_dispatch_stack()
-    return any(_C._get_dispatch_stack_at(index) is mode for index in range(depth))
-
-
-def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
-    """Below the user's own modes, so that each of those still pops itself."""
-    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
-    for each in [mode] * present + [each for each in reversed(modes) if each is not mode]:
-        _C._push_on_torch_dispatch_stack(each)
-
-
-def is_faking() -> bool:
-    """Whether ops now run for their shapes alone, as when DTensor plans one."""
-    keys = _C._TorchDispatchModeKey
-    return _C._len_torch_dispatch_stack() > 0 and any(
-        _C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.FUNCTIONAL, keys.PROXY)
-    )
-
-
-def is_wrapper_subclass(kind: type) -> bool:
-    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
-
-
-@functools.cache
-def written_arguments(operator: Any) -> frozenset[int | str]:
-    """Both their positions and their names."""
-    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
-    written = [
-        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
-    ]
-    return frozenset(key for pair in written for key in pair)
-
-
-class MetadataUnobserved:
-    """While entered, a tensor's shape, strides and address are read without anyone's knowledge.
-
-    This hides from `__torch_function__` and from `torch.jit.trace`, under which sizes are tensors.
-    It is a class because a generator would cost more than the reads that it guards.
-    """
-
-    __slots__ = ("_no_torch_function", "_tracing_state")
-
-    def __enter__(self) -> None:
-        self._no_torch_function = _C.DisableTorchFunction()
-        self._no_torch_function.__enter__()
-        self._tracing_state = _C._get_tracing_state()
-        if self._tracing_state is not None:
-            _C._set_tracing_state(None)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._tracing_state is not None:
-            _C._set_tracing_state(self._tracing_state)
-        self._no_torch_function.__exit__(None, None, None)
-
-
-@contextlib.contextmanager
-def operators_unobserved() -> Iterator[None]:
-    """While entered, no mode, transform, tracer, autocast or autograd takes part in operators."""
-    with (
-        MetadataUnobserved(),
-        _C._DisableTorchDispatch(),
-        _C._DisableFuncTorch(),
-        _C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
-
-
-def has_torch_dispatch(tensor: torch.Tensor) -> bool:
-    """Whether Python code stands between this tensor and its values, as in DTensor."""
-    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
-
-
-def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Indices and values as stored. The public accessors refuse an uncoalesced tensor."""
-    return tensor._indices(), tensor._values()
-
-
-def is_wrapped_by_transform(tensor: torch.Tensor) -> bool:
-    """Whether vmap, grad or functionalisation made this tensor to stand for another."""
-    return _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)

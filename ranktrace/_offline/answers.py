@@ -16,7 +16,7 @@ from analyzer.report.text.comparison import comparison_lines
 from analyzer.report.text.findings import verdict_lines
 from analyzer.report.text.terminal import plain
 
-from .run import PathLike, Run, opened
+from .run import PathLike, Run, opened, path_of
 
 Made = TypeVar("Made")
 
@@ -129,7 +129,7 @@ def diff(
     with Executor(jobs, scheduler) as executor:
         comparison = entry.diff(
             *sides,
-            run=_folder(run),
+            run=path_of(run),
             exact=exact,
             rtol=rtol,
             noise=None if noise is None else opened(noise),
@@ -138,7 +138,7 @@ def diff(
     answer = comparison_json(comparison.runs[0], comparison)
     return Comparison(
         answer["equal"],
-        answer["first"] and _made(Divergence, answer["first"]),
+        answer["first"] and from_json(Divergence, answer["first"]),
         answer["notes"],
         answer["warnings"],
         plain(comparison_lines(comparison.runs[0], comparison)),
@@ -153,19 +153,15 @@ def _side(side: Run | PathLike | int | None, run: Run | PathLike | None) -> Targ
     return None if side is None else Path(side)
 
 
-def _folder(run: Run | PathLike | None) -> Path | None:
-    return run.path if isinstance(run, Run) else None if run is None else Path(run)
-
-
 def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, Run | str | os.PathLike) else list(value)
 
 
 def _finding(answer: dict[str, Any]) -> Finding:
-    return _made(Finding, answer | {"effects": [*map(_finding, answer["effects"])]})
+    return from_json(Finding, answer | {"effects": [*map(_finding, answer["effects"])]})
 
 
-def _made(kind: type[Made], answer: dict[str, Any]) -> Made:
+def from_json(kind: type[Made], answer: dict[str, Any]) -> Made:
     answer = answer | {
         "locations": [Location(at["file"], at["line"]) for at in answer["locations"]]
     }

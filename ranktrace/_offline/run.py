@@ -142,6 +142,10 @@ def opened(run: Run | PathLike | None) -> model.Run:
     return (run if isinstance(run, Run) else open_run(run))._run
 
 
+def path_of(run: Run | PathLike | None) -> Path | None:
+    return run.path if isinstance(run, Run) else None if run is None else Path(run)
+
+
 def _several(numbers: Any) -> Iterable[int] | None:
     return [int(numbers)] if isinstance(numbers, Integral) else numbers
 

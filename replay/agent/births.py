@@ -10,15 +10,14 @@ from enum import IntEnum
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from tracer.runtime.watching import OpCall, computes
-from tracer.torch_private import operators_unobserved, storage_key
+from tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
+from tracer.torch_private import operators_unobserved, pin_storage_key, storage_key
 
-from .sightings import Sighting, describe, plain_tensors, sighting
+from ..orders import Sighting
+from .sightings import describe, plain_tensors, sighting
 
 _LARGEST_DESCRIBED = 1 << 22  # elements of a tensor that an op is about to overwrite
-_COLLECTIVES = ("c10d", "_c10d_functional")
 
 
 class _Kind(IntEnum):
@@ -39,8 +38,7 @@ class Births:
     """An `OpWatcher`."""
 
     def __init__(self) -> None:
-        # A weak reference keeps a storage's key from being used again.
-        self._origins: dict[int, tuple[StorageWeakRef, _Origin]] = {}
+        self._origins: dict[int, tuple[object, _Origin]] = {}  # by storage key, each with its pin
         self._count = 0
         self._inputs: list[tuple[_Kind, _Origin | None]] = []
         self._before: list[dict[str, Any]] = []
@@ -66,7 +64,7 @@ class Births:
     def after(self, call: OpCall, result: Any) -> None:
         outputs = plain_tensors([result, call.arguments(written=True)])
         with operators_unobserved():
-            if getattr(call.func, "namespace", "") in _COLLECTIVES:  # whose results come later
+            if getattr(call.func, "namespace", "") in COLLECTIVE_NAMESPACES:
                 self._mark_later(call, plain_tensors([result, call.args]), "received")
             elif computes(call.func):
                 self._follow(call, outputs)
@@ -113,7 +111,7 @@ class Births:
             self._mark(tensor, earlier if earlier and is_real else origin)
 
     def _mark(self, tensor: torch.Tensor, origin: _Origin) -> None:
-        self._origins[storage_key(tensor)] = StorageWeakRef(tensor.untyped_storage()), origin
+        self._origins[storage_key(tensor)] = pin_storage_key(tensor), origin
 
     def _bad(self, tensors: list[torch.Tensor]) -> list[tuple[_Kind, _Origin | None]]:
         kinds = ((_kind(tensor), self._origins.get(storage_key(tensor))) for tensor in tensors)

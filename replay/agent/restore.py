@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tracer.runtime.loose import Place
 from tracer.runtime.pieces import Named, pieces
 from tracer.runtime.recorder import Recorder
-from tracer.runtime.state import as_tensor, number_key, places_of
+from tracer.runtime.state import as_tensor, number_key, optimized_tensors, places_of
 from tracer.runtime.weights import gradients
 from tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
 
@@ -87,11 +87,7 @@ class Restorer:
 
     def _put_optimizer(self, optimizer: Optimizer, recorded: dict[str, Any]) -> None:
         decode = self._snapshot.decode
-        grouped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        keys = [key for key in optimizer.state if isinstance(key, torch.Tensor)]
-        tensors = {id(each): each for each in grouped + keys}.values()
-        entries = self._in_order(list(tensors), recorded["parameters"])
-        for tensor, entry in entries:
+        for tensor, entry in self._in_order(optimized_tensors(optimizer), recorded["parameters"]):
             if "value" in entry:
                 decode(entry["value"], tensor)
             names = {name for name, _ in entry["state"].get("dict", ())}

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from tracer.fingerprint.dtypes import dtype_name
 from tracer.fingerprint.tensors import is_readable
 from tracer.runtime.pieces import tensors_in
 from tracer.runtime.watching import OpCall
 from tracer.torch_private import coo_parts
 
-Sighting = dict[str, Any]
+from ..orders import Sighting
 
 _MOST_TENSORS = 100_000  # a foreach op has some for each parameter
 
@@ -35,7 +36,7 @@ def describe(tensor: torch.Tensor) -> dict[str, Any]:
     is_finite = values.isfinite()
     finite, nan = int(is_finite.count_nonzero()), int(values.isnan().count_nonzero())
     return {
-        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "dtype": dtype_name(tensor.dtype),
         "shape": list(tensor.shape),
         "min": values.where(is_finite, torch.inf).min().item() if finite else None,
         "max": values.where(is_finite, -torch.inf).max().item() if finite else None,

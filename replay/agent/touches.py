@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracer.fingerprint.readable import extent_of
 from tracer.fingerprint.tensors import fingerprint
 from tracer.runtime.pieces import Named, pieces
 from tracer.runtime.recorder import Recorder
@@ -12,7 +13,8 @@ from tracer.runtime.watching import OpCall, computes
 from tracer.runtime.weights import gradients
 from tracer.torch_private import operators_unobserved, storage_key
 
-from .sightings import Sighting, plain_tensors, sighting
+from ..orders import Sighting
+from .sightings import plain_tensors, sighting
 
 _MOST_TOUCHES = 2000
 _NOWHERE: Sighting = {"module": "", "stack": (), "event": None, "number": 0}
@@ -72,10 +74,7 @@ class Touches:
                     self._look(part, piece, unseen, "found")
 
     def _look(self, part: str, piece: Named, seen: Sighting, action: str) -> None:
-        pending = fingerprint([piece.tensor], [None])
-        while not pending.ready():
-            torch.accelerator.synchronize()
-        key, digest = (part, piece.name), int(pending.result()["hash"][0])
+        key, digest = (part, piece.name), int(fingerprint([piece.tensor]).result()["hash"][0])
         action = action if self._hashes.get(key, digest) == digest else "write"
         self._hashes[key] = digest
         if action and len(self.seen) < _MOST_TOUCHES:
@@ -101,7 +100,5 @@ class Touches:
 
 
 def _extent(tensor: torch.Tensor) -> _Extent:
-    start = int(tensor.storage_offset())
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    size = tensor.itemsize
-    return _Extent(storage_key(tensor), start * size, (start + last + 1) * size)
+    start, size = int(tensor.storage_offset()), tensor.itemsize
+    return _Extent(storage_key(tensor), start * size, (start + extent_of(tensor)) * size)

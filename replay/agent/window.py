@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Role
 from tracer.runtime.listing import Listing
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.samples import Sample
 from tracer.runtime.watching import OpCall
+from tracer.runtime.weights import may_overflow
 from tracer.torch_private import has_compiled, operators_unobserved
 
-from ..orders import CAPSULE, Mailbox, Watch
+from ..orders import CAPSULE, Mailbox, Sighting, Watch
 from .births import Births
 from .debugger import Debugger
-from .sightings import Sighting, describe, plain_tensors, sighting
+from .sightings import describe, plain_tensors, sighting
 from .touches import Touches
 
 _MUST_BE_FINITE = (
@@ -84,9 +85,8 @@ class Window:
                 self._running["inputs"] = [describe(each) for each in inputs]
 
     def _check(self, _event: int, role: Role, tensors: Listing, _samples: list[Sample]) -> None:
-        # A fused optimizer is called with overflowed gradients too, and skips by itself.
-        is_spared = role is Role.APPLIED_GRADIENT and self._recorder.enclosing(Kind.SCALER_STEP)
-        if role in _MUST_BE_FINITE and role not in self._origins and not is_spared:
+        is_new = role in _MUST_BE_FINITE and role not in self._origins
+        if is_new and not may_overflow(self._recorder, role):
             for named in tensors:
                 if origin := self._births.origin_of([named.tensor]):
                     known = self._origins.get(role)

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from tracer.format.reader import Location
+from tracer.format.vocabulary import Role
 
 # The bytes of an element, for each dtype that a tape can hold.
 DTYPES = {
@@ -18,6 +19,14 @@ DTYPES = {
 }
 MOST_DIMENSIONS = 32
 ALIGNMENT = 64
+# A mark's role, for each role of a trace that gets one.
+MARK_ROLES = {
+    Role.LOSS: "loss",
+    Role.GRADIENT: "gradient",
+    Role.APPLIED_GRADIENT: "applied_gradient",
+    Role.UPDATED_WEIGHT: "weight",
+    Role.UPDATED_BUFFER: "buffer",
+}
 
 
 class Storage(NamedTuple):

@@ -2,21 +2,17 @@
 
 from typing import Any
 
+from tracer.format.vocabulary import Role
 from tracer.runtime.watching import OpCall
 
 from ..agent.births import Births
-from ..agent.sightings import Sighting, describe, plain_tensors, sighting
-from ..faults import Fault, birth, name_op
-from .index import Index, Load, Mark, Op, Skip
+from ..agent.sightings import describe, plain_tensors, sighting
+from ..faults import REACHED, Fault, birth, is_on_purpose, raising
+from ..orders import Sighting
+from .index import MARK_ROLES, Index, Load, Mark, Op, Skip
 from .memory import Memory
 
-# By a mark's role, the most telling first.
-_REACHED = {
-    "loss": "the loss",
-    "applied_gradient": "the gradient of {}",
-    "weight": "{}",
-    "buffer": "{}",
-}
+_ROLES = {MARK_ROLES[role]: role for role in REACHED}
 
 
 class _NotRun:
@@ -35,7 +31,7 @@ class Isolation:
         marks = (entry for entry in index.entries if isinstance(entry, Mark))
         # Watching doubles the time, and the tape knows whether there is anything to find.
         self._births = Births() if any(mark.spoilt for mark in marks) else None
-        self._origins: dict[str, Sighting] = {}  # by role
+        self._origins: dict[Role, Sighting] = {}
         self._inherited: dict[int, Sighting] = {}  # of what went into an op that is not run
         self._raising: Sighting | None = None
 
@@ -76,20 +72,18 @@ class Isolation:
             self._births.after(call, self._memory.tensor(load.view))
 
     def mark(self, mark: Mark) -> None:
-        if mark.view is None or not mark.spoilt or not (origin := self._origin_of(mark.view)):
+        if mark.view is None or not mark.spoilt or not (role := _ROLES.get(mark.role)):
             return
-        # A buffer that holds a mask, or waits for its first minimum, is infinite on purpose.
-        if mark.role != "buffer" or origin["how"] == "computed":
-            pair = (self._origins.get(mark.role), origin | {"reached": mark.name})
-            self._origins[mark.role] = min(filter(None, pair), key=lambda o: o.get("number", 0))
+        if (origin := self._origin_of(mark.view)) and not is_on_purpose(origin, role):
+            pair = (self._origins.get(role), origin | {"reached": mark.name})
+            self._origins[role] = min(filter(None, pair), key=lambda o: o.get("number", 0))
 
     def fault(self) -> Fault | None:
-        for role, reached in _REACHED.items():
+        for role, phrase in REACHED.items():
             if origin := self._origins.get(role):
-                return birth(origin, self._index.rank, reached.format(origin["reached"]))
+                return birth(origin, self._index.rank, phrase)
         if (seen := self._raising) and (exception := self._index.exception):
-            message = f"{name_op(seen)} raised {exception.type}: {exception.message}"
-            return Fault("exception", message.splitlines()[0], self._index.rank, seen)
+            return raising(seen, self._index.rank, exception.type, exception.message)
         return None
 
     def _origin_of(self, view: int) -> Sighting | None:

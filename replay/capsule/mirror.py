@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tracer.fingerprint.dtypes import dtype_name
 from tracer.fingerprint.host import borrow
 from tracer.fingerprint.readable import is_readable
-from tracer.torch_private import storage_key
+from tracer.torch_private import pin_storage_key, storage_key
 
 from .arguments import NotEncodable, constant_name, unexpanded
 from .index import ALIGNMENT, DTYPES, MOST_DIMENSIONS, Cause, View
-from .torch_private import pin_storage_key
 
 _SWEEP_BYTES, _SWEEP_STORAGES = 1 << 26, 4096
 
@@ -94,6 +94,6 @@ def is_plain(tensor: torch.Tensor) -> bool:
         is_readable(tensor)
         and tensor.layout is torch.strided
         and tensor.dim() <= MOST_DIMENSIONS
-        and str(tensor.dtype).removeprefix("torch.") in DTYPES
+        and dtype_name(tensor.dtype) in DTYPES
         and not (tensor.is_conj() or tensor.is_neg())
     )

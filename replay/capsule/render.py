@@ -16,8 +16,6 @@ from .render_precision import precision_json, precision_lines
 from .render_sites import call_json, describe_call, listed, place_of, site_lines, source_of
 from .result import Call, CapsuleResult, Ending, Results
 
-__all__ = ["capsule_json", "capsule_lines", "precision_json", "precision_lines"]
-
 METHOD = "capsule"
 
 _WHY_DATA = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tracer.fingerprint.host import borrow
-from tracer.runtime.watching import OpCall, computes
+from tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
 from tracer.torch_private import storage_key
 
 from . import allowed
@@ -16,7 +16,7 @@ from .mirror import is_plain
 from .torch_private import argument_names
 
 # `fsdp` packs and unpacks the buffers of collectives.
-_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "symm_mem")
+_COLLECTIVES = (*COLLECTIVE_NAMESPACES, "_dtensor", "fsdp", "symm_mem")
 _MOVING = ("copy", "clone", "_to_copy", "div")
 _LARGE_TABLE, _FEW_ROWS = 1 << 20, 1 / 8
 
@@ -51,11 +51,8 @@ class Take:
         }
         if self._family and not self._is_worth_taping(list(made.values()), bool(returned)):
             return
-        if (
-            self._waits
-            and self._computes
-            and made[0].nbytes < _FEW_ROWS * self._arguments[0].nbytes
-        ):
+        is_lookup = self._waits and self._computes
+        if is_lookup and made[0].nbytes < _FEW_ROWS * self._arguments[0].nbytes:
             self._cause = Cause.LOOKUP
         elif self._waits:
             self._begin()
@@ -138,10 +135,8 @@ class Take:
         """gloo may receive into a buffer of its own, and copy from there when it is waited for."""
         if self._name == "aten.copy_.default" and len(self._arguments) == 2:
             target, source = map(self._draft.mirrors.of, self._arguments)
-            if (target.cause, source.cause) == (
-                Cause.COLLECTIVE,
-                Cause.STATE,
-            ) and not source.loaded:
+            is_unknown = source.cause == Cause.STATE and not source.loaded
+            if target.cause == Cause.COLLECTIVE and is_unknown:
                 source.blame(target.cause, target.by)
 
     def _is_worth_taping(self, made: list[torch.Tensor], returns_tensors: bool) -> bool:

@@ -10,28 +10,26 @@ from typing import Any
 
 import torch
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Role
 from tracer.launch.imports import when_imported
 from tracer.runtime.listing import Listing
 from tracer.runtime.patching import Observation, intercept
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.secrecy import secrets
 from tracer.runtime.stacks import traceback_stack
-from tracer.runtime.watching import OpCall
+from tracer.runtime.watching import BOOKKEEPING_NAMESPACES, OpCall
+from tracer.runtime.weights import may_overflow
 from tracer.torch_private import operators_unobserved
 
 from .draft import Draft
-from .index import Uncaught
+from .index import MARK_ROLES, Uncaught
 from .mirror import is_plain
 from .settings import current_settings
 from .taking import Take
 from .torch_private import COMPILED_GRAPH
 
-_MARKED = {Role.LOSS: "loss", Role.GRADIENT: "gradient", Role.UPDATED_WEIGHT: "weight"}
-_MARKED_IF_SPOILT = {Role.APPLIED_GRADIENT: "applied_gradient", Role.UPDATED_BUFFER: "buffer"}
+_ONLY_IF_SPOILT = (Role.APPLIED_GRADIENT, Role.UPDATED_BUFFER)
 _NAMED = {Role.WEIGHT: "weight", Role.BUFFER: "buffer", Role.BATCH: "batch"}
-_NOTED = {*_MARKED, *_MARKED_IF_SPOILT, *_NAMED}
-_BOOKKEEPING = ("profiler", "prim")
 _LONGEST_MESSAGE = 2000
 
 
@@ -51,7 +49,7 @@ class Tape:
         when_imported(COMPILED_GRAPH[0], self._count_compiled_calls)
 
     def before(self, call: OpCall) -> None:
-        is_bookkeeping = getattr(call.func, "namespace", "") in _BOOKKEEPING
+        is_bookkeeping = getattr(call.func, "namespace", "") in BOOKKEEPING_NAMESPACES
         if self._draft is None or self._has_lost_device or is_bookkeeping:
             return
         settings, thread = current_settings(), threading.get_ident()
@@ -71,7 +69,7 @@ class Tape:
     def save(self, path: Path, facts: dict[str, Any]) -> None:
         """`facts` has `step` and `rank`, and may have `run`, `command` and `cwd`."""
         if self._draft is None:
-            raise RuntimeError(f"the step could not be taped: {self._failure}")
+            raise RuntimeError(self._failure)
         with self._taping():
             self._fail_unfinished()
             draft, self._draft = self._draft, None
@@ -97,17 +95,15 @@ class Tape:
             self._raised = self._running.popitem()[1].fail()
 
     def _note_reading(self, _event: int, role: Role, found: Listing, _samples: Any) -> None:
-        # A fused optimizer is called with overflowed gradients too, and skips by itself.
-        kinds = (span.kind for span in self._recorder.thread.spans)
-        is_spared = role == Role.APPLIED_GRADIENT and Kind.SCALER_STEP in kinds
-        if (draft := self._draft) is None or is_spared or role not in _NOTED:
+        is_noted = (role in MARK_ROLES or role in _NAMED) and not may_overflow(self._recorder, role)
+        if (draft := self._draft) is None or not is_noted:
             return
         with self._taping():
             for name, tensor, *_ in found:
-                if marked := _MARKED.get(role) or _MARKED_IF_SPOILT.get(role):
+                if role in MARK_ROLES:
                     name = "" if role == Role.LOSS else name
-                    draft.mark(marked, name, tensor, if_spoilt=role in _MARKED_IF_SPOILT)
-                elif role in _NAMED and is_plain(tensor):
+                    draft.mark(MARK_ROLES[role], name, tensor, if_spoilt=role in _ONLY_IF_SPOILT)
+                elif is_plain(tensor):
                     draft.name(tensor, f"{_NAMED[role]} {name}")
 
     def _note_exception(self, error: BaseException) -> None:

@@ -4,17 +4,11 @@ import functools
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
 
 # The module and the class whose `__call__` runs the kernels that Inductor generated.
 COMPILED_GRAPH = ("torch._inductor.output_code", "CompiledFxGraph")
-
-
-def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
-    """Keeps a `storage_key` from being used again, but none of the storage's memory."""
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -17,7 +17,7 @@ from ..runtime.patching import Observation, intercept
 from ..runtime.pieces import replica_set
 from ..runtime.recorder import Recorder
 from ..runtime.weights import declare
-from ..torch_private import ddp_comm_hook, group_ranks, hide_from_dynamo
+from ..torch_private import COMPILED, ddp_comm_hook, group_ranks, hide_from_dynamo
 
 MODULE = "torch.nn.parallel"
 
@@ -54,7 +54,7 @@ def _wrap(recorder: Recorder, ddp: Any, /, *_args: Any, **_kwargs: Any) -> Obser
 
 def _describe_wrap(recorder: Recorder, ddp: Any) -> None:
     catalog, ranks = recorder.catalog, group_ranks(ddp.process_group)
-    ignored = frozenset(name.removeprefix("_orig_mod.") for name in ddp.parameters_to_ignore)
+    ignored = frozenset(name.removeprefix(f"{COMPILED}.") for name in ddp.parameters_to_ignore)
     model, path = catalog.place_wrapped(ddp.module, Replication(replica_set(ranks), ignored))
     reduced = frozenset(id(tensor) for tensor in ddp.module.parameters() if tensor.requires_grad)
     earlier = _wraps.get(ddp)

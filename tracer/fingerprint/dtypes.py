@@ -9,18 +9,23 @@ from .encodings import Encoding, encoding_of, is_complex
 
 
 class Element(NamedTuple):
-    dtype_name: str
     encoding: Encoding
     parts: int  # numbers in an element: two if it is complex, one per byte if it is opaque
 
 
 @functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    """As traces and capsules spell it, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
 def element_of(dtype: torch.dtype) -> Element:
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     encoding = encoding_of(name)
     if encoding is Encoding.OPAQUE:
-        return Element(name, encoding, dtype.itemsize)
-    return Element(name, encoding, 2 if is_complex(name) else 1)
+        return Element(encoding, dtype.itemsize)
+    return Element(encoding, 2 if is_complex(name) else 1)
 
 
 def materialised(tensor: torch.Tensor) -> torch.Tensor:

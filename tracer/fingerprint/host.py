@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..format.fingerprint import FINGERPRINT
 from ..format.schema import TINY_BYTES
 from . import native, reference
-from .dtypes import element_of
+from .dtypes import dtype_name, element_of
 from .placement import Placement, whole_indices
 from .walk import Walk
 
@@ -43,7 +43,7 @@ def jobs_for(
 ) -> native.Jobs:
     jobs = []
     for tensor, placement in zip(tensors, placements, strict=True):
-        _, encoding, parts = element_of(tensor.dtype)
+        encoding, parts = element_of(tensor.dtype)
         layout: tuple[int, ...] = native.PLAIN_LAYOUT
         if not tensor.is_contiguous():
             layout = _layout(placement, tensor.shape, tensor.stride(), parts)
@@ -61,7 +61,7 @@ def by_reference(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
 ) -> NDArray[np.void]:
     rows = [
-        reference.fingerprint(borrow(tensor), placement, element_of(tensor.dtype).dtype_name)
+        reference.fingerprint(borrow(tensor), placement, dtype_name(tensor.dtype))
         for tensor, placement in zip(tensors, placements, strict=True)
     ]
     return np.array(rows, dtype=FINGERPRINT)

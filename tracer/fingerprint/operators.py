@@ -15,6 +15,7 @@ from ..format.fingerprint import SKETCH_BUCKETS
 from .dtypes import element_of
 from .encodings import Encoding
 from .placement import Placement, whole_indices
+from .readable import extent_of
 from .reference import GOLDEN, HASH_SALT, SPLITMIX_FIRST, SPLITMIX_SECOND, length_term, signed
 from .walk import Walk
 
@@ -26,7 +27,7 @@ _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 def fingerprint(tensor: Tensor, placement: Placement | None) -> Tensor:
     """The bytes of a FINGERPRINT row, as int64 on the device of the `materialised` tensor."""
-    _, encoding, parts = element_of(tensor.dtype)
+    encoding, parts = element_of(tensor.dtype)
     indices = whole_indices(placement, tensor.shape).split(parts)
     numbers = _Numbers(tensor, parts)
     nothing = math.nan if encoding is Encoding.OPAQUE else 0.0
@@ -61,9 +62,7 @@ class _Numbers:
         self.device = tensor.device
         self._offsets = Walk.over(0, tensor.shape, tensor.stride()).split(parts)
         if self.count:
-            dimensions = zip(tensor.shape, tensor.stride(), strict=True)
-            extent = 1 + sum((size - 1) * stride for size, stride in dimensions)
-            memory = tensor.detach().as_strided((extent,), (1,))
+            memory = tensor.detach().as_strided((extent_of(tensor),), (1,))
             self._memory = memory.view(_INTEGERS_BY_SIZE[self.itemsize])
 
     def bits(self, first: int, count: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from ..torch_private import coo_parts
 from . import host, reference
-from .dtypes import element_of, materialised
+from .dtypes import dtype_name, materialised
 from .placement import Placement
 from .walk import row_major_strides
 
@@ -50,8 +50,9 @@ def fingerprint(tensor: torch.Tensor, placement: Placement | None) -> np.void:
     order = np.argsort(starts, kind="stable")  # converted layouts may be in another order
     positions = (starts[order, None] + np.arange(slab)).reshape(-1)
     elements = host.borrow(values).reshape(len(values), slab)[order].reshape(-1)
-    dtype_name = element_of(tensor.dtype).dtype_name
-    return reference.fingerprint_sparse(shape, positions, elements, placement, dtype_name)
+    return reference.fingerprint_sparse(
+        shape, positions, elements, placement, dtype_name(tensor.dtype)
+    )
 
 
 def assemble(parts: Parts) -> torch.Tensor:

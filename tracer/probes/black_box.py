@@ -13,6 +13,7 @@ from ..runtime.parcels import Parcel
 from ..runtime.recorder import Recorder
 from ..runtime.rng import generator_states
 from ..runtime.samples import Sample
+from ..runtime.weights import may_overflow
 
 _MOST_BATCHES, _MOST_BYTES = 16, 64 << 20
 _WATCHED = (Role.LOSS, Role.APPLIED_GRADIENT)
@@ -54,7 +55,7 @@ class _BlackBox:
         recorder = self._recorder
         if role is Role.BATCH or (role is Role.INPUT and self._stands_for_a_batch()):
             self._hold(event, role, tensors, samples)
-        elif role in _WATCHED and self._must_be_finite(role) and not self._has_seen_nonfinite:
+        elif role in _WATCHED and not (self._has_seen_nonfinite or may_overflow(recorder, role)):
             self._watched.append(_Watched(recorder.step, f"non-finite {role}", samples))
 
     def poll(self) -> None:
@@ -71,10 +72,6 @@ class _BlackBox:
     def raised(self, error: BaseException) -> None:
         if isinstance(error, Exception):  # not Ctrl-C
             self._write(self._recorder.step, type(error).__name__)
-
-    def _must_be_finite(self, role: Role) -> bool:
-        # A fused optimizer is called with overflowed gradients too, and skips by itself.
-        return role is Role.LOSS or not self._recorder.enclosing(Kind.SCALER_STEP)
 
     def _stands_for_a_batch(self) -> bool:
         """A model's inputs do, in a program that has no loader."""

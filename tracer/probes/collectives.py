@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..fingerprint.dtypes import dtype_name
 from ..fingerprint.placement import FlatSlice
 from ..format.vocabulary import Kind, Note, Role
 from ..runtime.completions import Completions, completions_of, queueing_device
@@ -243,7 +244,7 @@ class _Tap:
         if "reduce_op" in arguments:
             details["op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name.lower()
         if payload:
-            details["dtype"] = str(payload[0].tensor.dtype).removeprefix("torch.")
+            details["dtype"] = dtype_name(payload[0].tensor.dtype)
             details["shape"] = list(payload[0].tensor.shape)
             details["elements"] = sum(named.tensor.numel() for named in payload)
             details["requires_grad"] = any(named.tensor.requires_grad for named in payload)

@@ -8,6 +8,7 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
+from ..fingerprint.dtypes import dtype_name
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime.catalog import Model
 from ..runtime.draws import DrawFinder
@@ -184,5 +185,5 @@ def _rows(inputs: list[Named]) -> list[Named]:
 def _autocast_dtype() -> str | None:
     for device in ("cuda", "cpu", "xpu", "mps"):
         if torch.is_autocast_enabled(device):
-            return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+            return dtype_name(torch.get_autocast_dtype(device))
     return None

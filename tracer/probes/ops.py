@@ -12,7 +12,7 @@ from ..runtime.recorder import Recorder
 from ..runtime.rng import generator_hashes
 from ..runtime.samples import sample_of_hashes
 from ..runtime.stacks import Stack, current_stack
-from ..runtime.watching import OpCall, computes
+from ..runtime.watching import BOOKKEEPING_NAMESPACES, COLLECTIVE_NAMESPACES, OpCall, computes
 from ..torch_private import (
     DispatchMode,
     current_backward_node,
@@ -26,8 +26,7 @@ from ..torch_private import (
 )
 
 _MOST_ORIGINS, _MOST_WATCHED = 200_000, 20_000
-# Collectives have a probe of their own, and their results are not ready when they return.
-_NOT_COMPUTING = ("c10d", "_c10d_functional", "profiler", "prim")
+_NOT_COMPUTING = (*COLLECTIVE_NAMESPACES, *BOOKKEEPING_NAMESPACES)  # the first have their probe
 
 
 def install(recorder: Recorder) -> None:

@@ -9,6 +9,7 @@ from ..format.vocabulary import Kind
 from ..runtime.patching import Observation, intercept_subclasses, remember_origin
 from ..runtime.recorder import Recorder
 from ..runtime.updates import plain
+from ..torch_private import MILESTONES, SCHEDULER_PARTS
 
 
 def install(recorder: Recorder) -> None:
@@ -22,7 +23,7 @@ def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> O
         return
     label = recorder.labels.of(scheduler)
     if recorder.is_first_mention((Kind.SCHEDULER, label)):
-        parts = [scheduler, *vars(scheduler).get("_schedulers", ())]
+        parts = [scheduler, *vars(scheduler).get(SCHEDULER_PARTS, ())]
         facts = {
             "classes": [type(part).__name__ for part in parts],
             "position": _position(scheduler),
@@ -47,7 +48,7 @@ def _position(scheduler: Any) -> float | None:
 
 def _horizon(scheduler: Any) -> int | None:
     """The number of steps that the schedule was laid out for, where it says so."""
-    parts, milestones = (vars(scheduler).get(name) for name in ("_schedulers", "_milestones"))
+    parts, milestones = (vars(scheduler).get(name) for name in (SCHEDULER_PARTS, MILESTONES))
     if parts and milestones:  # SequentialLR
         last = _horizon(parts[-1])
         return None if last is None else int(milestones[-1]) + last

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from ..fingerprint.dtypes import dtype_name
 from ..format.vocabulary import Kind
 from ..runtime.patching import Observation, intercept_outermost
 from ..runtime.recorder import Recorder
@@ -42,5 +43,5 @@ def _survey(module: Module) -> tuple[list[str], list[list[str]]]:
     dtypes = set()
     for name, tensor in Module.named_parameters(module, remove_duplicate=False):
         names.setdefault(id(tensor), []).append(name)
-        dtypes.add(str(tensor.dtype).removeprefix("torch."))
+        dtypes.add(dtype_name(tensor.dtype))
     return sorted(dtypes), [each for each in names.values() if len(each) > 1]

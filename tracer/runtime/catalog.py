@@ -21,7 +21,7 @@ from ..torch_private import (
 )
 from .identity import IdentityMap, Labels
 from .listing import Listing
-from .outlines import Outline, Place
+from .outlines import Outline, Position
 
 _WRAPPING_NAMES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), "module")
 
@@ -207,7 +207,7 @@ class Catalog:
             outline = model.outline = Outline(model.label, walked, self._claims, self.structure)
         return outline.tensors(modules, table)
 
-    def _walk(self, model: Model) -> Iterator[tuple[Module, Place]]:
+    def _walk(self, model: Model) -> Iterator[tuple[Module, Position]]:
         """Claim and yield each module."""
         root, seen = model.root(), set()
         model.nested = []
@@ -228,7 +228,7 @@ class Catalog:
             if node.replication:
                 replication, start = node.replication, len(prefix)
             promise = replication or _NO_PROMISE
-            yield module, Place(prefix, promise.replicas, promise.excepted, start)
+            yield module, Position(prefix, promise.replicas, promise.excepted, start)
             for name, child in reversed(list(children(module))):
                 if child is not None:
                     inner = prefix if self._is_wrapping(module, name) else f"{prefix}{name}."

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..fingerprint.dtypes import dtype_name
+
 _backends: Any = torch.backends
 _cuda, _cudnn, _onednn = _backends.cuda, _backends.cudnn, _backends.mkldnn
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -52,7 +54,7 @@ def _set_workspace(value: str) -> None:
 COMMON = {
     "deterministic": Setting(torch.are_deterministic_algorithms_enabled, _set_deterministic),
     "default_dtype": Setting(
-        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda: dtype_name(torch.get_default_dtype()),
         lambda name: torch.set_default_dtype(getattr(torch, name)),
     ),
     "fp32_precision": _precision(_backends),

@@ -12,7 +12,7 @@ from ..torch_private import CHILDREN, PARAMETERS
 from .listing import Entry, Listing, Roster, roster_of
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Of a module in its model."""
 
     prefix: str
@@ -29,10 +29,12 @@ class _Known(NamedTuple):
 
 
 class Outline:
-    def __init__(self, label: str, walked: Sequence[tuple[Module, Place]], *version: int) -> None:
+    def __init__(
+        self, label: str, walked: Sequence[tuple[Module, Position]], *version: int
+    ) -> None:
         self._label, self._version = label, version
         self._references = [weakref.ref(module) for module, _ in walked]
-        self._places = [place for _, place in walked]
+        self._positions = [position for _, position in walked]
         self._children = list(map(id, _contents([module for module, _ in walked], CHILDREN)))
         self._known: dict[str, _Known] = {}
 
@@ -61,7 +63,8 @@ class Outline:
     def _name(self, modules: list[Any], table: str) -> tuple[list[bool], Roster]:
         entries: list[Entry] = []
         seen, mask = {id(None)}, []
-        for module, (prefix, replicas, excepted, start) in zip(modules, self._places, strict=True):
+        for module, position in zip(modules, self._positions, strict=True):
+            prefix, replicas, excepted, start = position
             for name, tensor in getattr(module, table).items():
                 mask.append(id(tensor) not in seen)
                 if mask[-1]:

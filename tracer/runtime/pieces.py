@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..fingerprint.dtypes import dtype_name
 from ..fingerprint.placement import Placement
 from ..fingerprint.tensors import is_readable
 
@@ -103,6 +104,6 @@ def _search(value: Any, name: str, depth: int, most: int, found: list[Named]) ->
 def _layout(
     dtype: torch.dtype, shape: Sequence[int], placement: Placement | Scattered | None
 ) -> str:
-    layout = {"dtype": str(dtype).removeprefix("torch."), "shape": [int(size) for size in shape]}
+    layout = {"dtype": dtype_name(dtype), "shape": [int(size) for size in shape]}
     where = dataclasses.asdict(placement) if placement else {}
     return json.dumps({**layout, **where}, separators=(",", ":"))

@@ -99,13 +99,18 @@ def take_snapshot(recorder: Recorder, parcel: Parcel, state: dict[str, Any]) -> 
     recorder.archive.submit(Purpose.SNAPSHOT, recorder.step, {"event": event, **state}, parcel)
 
 
+def optimized_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    """In a fixed order, by which those that are in no model are named."""
+    grouped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    keys = [key for key in optimizer.state if isinstance(key, torch.Tensor)]
+    return list({id(each): each for each in grouped + keys}.values())
+
+
 def _optimizer(
     parcel: Parcel, label: str, optimizer: Optimizer, known: dict[int, Named]
 ) -> dict[str, Any]:
-    grouped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    keys = [key for key in optimizer.state if isinstance(key, torch.Tensor)]
     entries = []
-    for number, tensor in enumerate({id(each): each for each in grouped + keys}.values()):
+    for number, tensor in enumerate(optimized_tensors(optimizer)):
         named = known.get(id(tensor)) or Named(f"tensor{number}", tensor)
         entry: dict[str, Any] = {"owner": named.owner, "name": named.name}
         path = ("optimizers", label, named.owner, named.name)

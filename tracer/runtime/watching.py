@@ -8,6 +8,9 @@ from typing import Any, Protocol
 from ..torch_private import written_arguments
 from .stacks import Stack
 
+# Namespaces of operators. A collective's results are not ready when it returns.
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+BOOKKEEPING_NAMESPACES = ("profiler", "prim")
 # Their results are uninitialised memory.
 _ALLOCATING = ("empty", "new_empty", "resize_", "set_")
 # These do not read what they overwrite.

@@ -49,3 +49,8 @@ def gradients(parameters: Iterable[Named]) -> Listing:
     found: list[Any] = [tensor.grad if tensor.is_leaf else None for tensor in listing.tensors]
     has_one = [gradient is not None for gradient in found]
     return Listing(listing.roster, found, listing.tensors).where(has_one)
+
+
+def may_overflow(recorder: Recorder, role: Role) -> bool:
+    """A fused optimizer is called with overflowed gradients too, and skips by itself."""
+    return role == Role.APPLIED_GRADIENT and bool(recorder.enclosing(Kind.SCALER_STEP))

@@ -87,7 +87,7 @@ def _job(
     placement: Placement | None,
 ) -> tuple[int, ...] | None:
     """The fields from TILES on."""
-    _, encoding, parts = element_of(dtype)
+    encoding, parts = element_of(dtype)
     indices = whole_indices(placement, shape).split(parts)
     offsets = Walk.over(0, shape, strides).split(parts)
     count, itemsize = math.prod(indices.sizes), dtype.itemsize // parts

@@ -5,7 +5,7 @@ import torch
 
 from ...format.fingerprint import FINGERPRINT
 from .. import accelerator, host, reference
-from ..dtypes import element_of
+from ..dtypes import dtype_name
 from ..placement import Block, FlatSlice, Placement
 from .launcher import Launcher
 from .table import RESULT_WORDS
@@ -18,7 +18,7 @@ class Trial:
         self._device = device
         tensors, placements = zip(*_known_tensors(), strict=True)
         rows = [
-            reference.fingerprint(host.borrow(each), at, element_of(each.dtype).dtype_name)
+            reference.fingerprint(host.borrow(each), at, dtype_name(each.dtype))
             for each, at in zip(tensors, placements, strict=True)
         ]
         self._expected = np.array(rows, dtype=FINGERPRINT)
