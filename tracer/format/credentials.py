@@ -13,7 +13,7 @@ _SHAPES = re.compile(
     r"(?:hf|api_org|gh[pousr]|gsk|r8|npm)_[A-Za-z0-9]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b"
     r"|(?:github_pat_|glpat-|wandb_v1_|xox[abeprs]-|pypi-Ag|AIza|ya29\.)[\w-]{20,}"
     r"|(?:sk|xai|nvapi)-(?=[\w-]{0,99}[A-Za-z0-9]{16})[\w-]{20,}|dapi[0-9a-f]{32}"
-    r"|eyJ[\w-]{8,999}\.eyJ[\w-]{8,}\.[\w-]*"
+    r"|(?<![_-])eyJ[\w-]{8,999}\.eyJ[\w-]{8,}\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
     r")",
     re.ASCII,
@@ -134,13 +134,15 @@ def in_word(word: str, previous: str = "") -> tuple[Found, ...]:
 
 
 def _by_name(text: str) -> Iterator[Found]:
+    done = 0
     for naming in _NAMING.finditer(text):
         name = naming["option"] or naming["name"]
-        if naming["loosely"] and PREFIX in name:
+        if naming.end() < done or (naming["loosely"] and PREFIX in name):
             continue
         if _sureness(name) and (value := _VALUE.match(text, naming.end())):
             part = value.lastindex or 0
             if is_secret(name, value[part], loosely=bool(naming["loosely"])):
+                done = value.end(part)
                 yield Found(*value.span(part), name)
 
 

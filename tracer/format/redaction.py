@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import quote, unquote
 
 from . import credentials
@@ -173,9 +173,9 @@ def could_be(hidden: Sequence[str], words: Sequence[str]) -> bool:
     )
 
 
-def _are_words(value: Any) -> bool:
+def _are_words(value: Any) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(word, str) for word in value)
 
 
-def _are_variables(value: Any) -> bool:
+def _are_variables(value: Any) -> TypeGuard[dict[str, str]]:
     return isinstance(value, dict) and _are_words(list(value.values()))

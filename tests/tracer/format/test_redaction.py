@@ -40,6 +40,7 @@ train.py --config '{password: %, lr: 3}'
 train.py --header 'Authorization: Bearer %'
 train.py --header 'X-Api-Key: %'
 train.py ghp_%% sk-proj-%% hf_%%
+train.py eyJ%.eyJ%.%
 train.py % --secret %
 """
 HARMLESS = r"""
@@ -63,7 +64,7 @@ def test_a_secret_is_hidden_and_nothing_else(line):
     hidden = secrets.hide_command(words)
     assert SECRET not in "".join(hidden)
     assert {value.replace(SECRET, "") for value in secrets.values.values()} <= {
-        *("", "ghp_", "sk-proj-", "hf_")
+        *("", "ghp_", "sk-proj-", "hf_", "eyJ.eyJ.")
     }
     assert [reveal(word, secrets.values) for word in hidden] == words
     assert Secrets().hide_command(hidden) == hidden
