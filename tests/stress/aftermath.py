@@ -1,0 +1,117 @@
+"""What must hold for the run of a killed job."""
+
+import contextlib
+import hashlib
+import io
+import json
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import h5py
+
+from analyzer.opening import open_run
+from analyzer.stored import bundles_of
+from tests.commands import trace
+from tests.stress.running import SNAPSHOT_EVERY
+from trace_cli.main import main
+
+
+def verify(job, reference, with_replay=False):
+    """`reference` is the run of a job that was left alone. Returns the steps that were compared."""
+    before = state_of(job.run)
+    if not job.steps() and (shown := _call("show", job.run)).status:
+        assert (shown.status, shown.err.count("\n")) == (2, 1), shown.err
+        return 0
+    run, good = open_run(job.run), open_run(reference)
+    assert run.status != "running"
+    assert all(each.startswith("there is no trace of") for each in run.warnings), run.warnings
+    for number in good.ranks:
+        reported = job.said(f"rank{number}", "steps")
+        if reported or number in run.ranks:
+            _verify_rank(run.rank(number), good.rank(number), reported)
+    _verify_commands(job, run, reference)
+    if with_replay and (step := min(rank.step_count for rank in run.ranks.values())):
+        words = ["replay", "run", "--step", step - 1, "--format", "json"]
+        done = trace(*words, cwd=job.folder, XDG_STATE_HOME=str(job.folder / "state"))
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert json.loads(done.stdout)["exact"]
+    assert state_of(job.run) == before, "reading has changed the run"
+    return sum(rank.step_count for rank in run.ranks.values())
+
+
+def state_of(folder):
+    statuses = {path: path.stat() for path in [folder, *folder.rglob("*")] if folder.exists()}
+    return {path: (each.st_size, each.st_ctime_ns) for path, each in statuses.items()}
+
+
+def _verify_rank(rank, good, reported):
+    # A step is committed before the script hears that it has ended.
+    assert rank.step_count in (reported, reported + 1), (rank.number, rank.step_count, reported)
+    for step in rank.steps:
+        ours, theirs = _hashes(step), _hashes(good.steps[step.number])
+        assert ours == theirs if step.number < reported else ours <= theirs, step.number
+    ours, theirs = _snapshots(rank), _snapshots(good)
+    assert ours.items() <= theirs.items(), f"a snapshot of rank {rank.number} is wrong"
+    if rank.ended_well:
+        assert rank.step_count == good.step_count, f"rank {rank.number} did not end well"
+        assert len(ours) == reported // SNAPSHOT_EVERY, f"rank {rank.number} has lost a snapshot"
+
+
+def _hashes(step):
+    return Counter(
+        (event.kind, reading.role, name, tensor.hash)
+        for event in step.events
+        # Generators differ until all are seeded, and the exit comes early when a peer has died.
+        if event.kind not in ("seed", "exit")
+        for reading in event.readings
+        for name, tensor in reading.tensors().items()
+    )
+
+
+def _snapshots(rank):
+    return {each.step: _digest(each) for each in bundles_of(rank) if each.purpose == "snapshot"}
+
+
+def _digest(bundle):
+    digest, names = hashlib.sha1(), []
+    with h5py.File(bundle.path, locking=False) as file:
+        file.visititems(lambda name, each: names.append(name) if "dtype" in each.attrs else None)
+    assert {entry["dataset"] for entry in bundle.read_index()["buffers"]} < set(names)
+    for name in names:
+        digest.update(bundle.load(name).tobytes())
+    return digest.hexdigest()
+
+
+def _verify_commands(job, run, reference):
+    page = job.folder / "report.md"
+    answers = {
+        "show": _call("show", job.run),
+        "check": _call("check", job.run),
+        "diff": _call("diff", job.run, reference),
+        "report": _call("report", job.run, "-o", job.folder / "report.html"),
+        "markdown": _call("report", job.run, "-o", page),
+        "export": _call("export", job.run, "-o", job.folder / "tables"),
+    }
+    was_killed = any(not (rank.exit or rank.exception) for rank in run.ranks.values())
+    for name, answer in answers.items():
+        said = answer.out + answer.err
+        assert answer.status in ((0, 1) if name in ("check", "diff") else (0,)), f"{name}: {said}"
+        for rank in run.ranks.values() if was_killed and run.status != "complete" else ():
+            assert f"step {rank.step_count}, " in said, f"{name} omits rank {rank.number}: {said}"
+    findings = json.loads(_call("check", job.run, "--format", "json").out)["findings"]
+    alarms = {each["rule"] for each in findings if each["severity"] != "info"}
+    assert alarms <= {"rank-died"}, answers["check"].out
+
+
+def _call(*words):
+    """In this process, which saves most of the time."""
+    with (
+        mock.patch("sys.argv", ["trace", *map(str, words)]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            return SimpleNamespace(status=ending.code or 0, out=out.getvalue(), err=err.getvalue())
