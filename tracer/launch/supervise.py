@@ -1,5 +1,6 @@
 """Runs the user's command as if nothing stood between it and the shell."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from ..format.errors import TraceError
 from ..format.launch import HEARTBEAT_SECONDS
+from .witness import Witness
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)  # schedulers warn with USR1 or USR2
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 class Ending(NamedTuple):
@@ -27,35 +29,46 @@ def supervise(
 ) -> Ending:
     """Once `is_doomed`, the command gets one SIGTERM, as it would from a scheduler."""
     received: list[int] = []
-    # Descriptors stay open: MPI and Slurm hand their own to the rank.
-    process = subprocess.Popen(command, env=environment, close_fds=False)
+    too_early: list[int] = []
+    process: subprocess.Popen[bytes] | None = None
 
     def pass_on(number: int, _frame: FrameType | None) -> None:
         received.append(number)
-        # The terminal has already sent it to the whole group; a second Ctrl-C means more.
-        if not (number in _FROM_KEYBOARD and _in_foreground()):
+        if process is None:
+            too_early.append(number)
+        # A second Ctrl-C means more than the first, so none may arrive twice.
+        elif not (witness.also_got(number) and _is_in_our_group(process)):
             process.send_signal(number)
 
-    handled = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, pass_on) for number in handled}
-    try:
+    with contextlib.ExitStack() as stack:
+        witness = stack.enter_context(contextlib.closing(Witness()))
+        for number in _PASSED_ON:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        process = _start(command, environment)
+        for early in too_early:
+            process.send_signal(early)
         while True:
-            try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 status = process.wait(HEARTBEAT_SECONDS)
-            except subprocess.TimeoutExpired:
-                heartbeat()
-                if is_doomed() and signal.SIGTERM not in received:
-                    pass_on(signal.SIGTERM, None)
-            else:
                 return Ending(status, any(number in _STOP_SIGNALS for number in received))
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            witness.revive()
+            heartbeat()
+            if is_doomed() and signal.SIGTERM not in received:
+                received.append(signal.SIGTERM)
+                process.terminate()
 
 
-def _in_foreground() -> bool:
+def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
+        # Descriptors stay open: MPI and Slurm hand their own to the rank.
+        return subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise TraceError(f"cannot start '{command[0]}': {error.strerror}") from error
+
+
+def _is_in_our_group(process: "subprocess.Popen[bytes]") -> bool:
+    try:
+        return os.getpgid(process.pid) == os.getpgrp()
+    except ProcessLookupError:
         return False
