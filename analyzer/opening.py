@@ -9,6 +9,7 @@ from tracer.format import folder as layout
 from tracer.format.errors import TraceError, Unreadable
 from tracer.format.folder import RUNS, Place
 from tracer.format.launch import Launch
+from tracer.format.locks import is_locked
 from tracer.format.reader import TraceFile
 from tracer.format.salvage import salvage
 from tracer.format.tables import Tables
@@ -48,6 +49,8 @@ def latest_run() -> Path:
 
 def is_being_recorded(path: Path) -> bool:
     """Also while a `trace record` whose command has ended is compacting its files."""
+    if any(map(is_locked, layout.segment_folders(path))):
+        return True
     launches = ((folder, Launch.load(folder)) for folder in layout.launch_folders(path))
     return any(each and replace(each, exit_status=None).is_running(at) for at, each in launches)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracer.format import folder
 from tracer.format.launch import Launch
+from tracer.format.locks import is_locked
 from tracer.format.reader import TraceFile
 from tracer.format.settings import Settings
 from tracer.format.vocabulary import Kind, Note
@@ -65,6 +66,7 @@ class Rank:
         """For a later look at the same rows. Its command may have ended since."""
         rank = copy.copy(self)
         vars(rank).pop("launch", None)
+        vars(rank).pop("why_recording_stopped", None)
         return rank
 
     def outline(self) -> Outline:
@@ -98,7 +100,15 @@ class Rank:
     @property
     def is_running(self) -> bool:
         path = self.file.path
+        if is_locked(path):  # a rank may outlive its `trace record`
+            return True
         return path.is_dir() and self.launch is not None and self.launch.is_running(path.parent)
+
+    @cached_property
+    def why_recording_stopped(self) -> str | None:
+        """If it did so while the process went on, as on a full disk."""
+        cause = folder.last_notes(self.file)[Note.STOPPED]
+        return str(cause) if cause else None
 
     @property
     def exception(self) -> Event | None:
@@ -115,8 +125,8 @@ class Rank:
         return self.exit is not None and not self.exception and not self.exit.details["status"]
 
     def is_blind_in(self, step: int) -> bool:
-        """Whether a probe failed, the recording was paused, or its file is damaged, in a step."""
-        if self.file.tables.damage and step >= self.step_count:
+        """Whether a probe failed, the recording was paused, or the trace breaks off, in a step."""
+        if (self.file.tables.damage or self.why_recording_stopped) and step >= self.step_count:
             return True
         if any(gap.step == step for gap in self.of_kind(Kind.GAP)):
             return True

@@ -173,6 +173,8 @@ class Run:
         yield from self._strangers
         for rank in self.ranks.values():
             yield from sorted(rank.damaged_tensors)
+            if cause := rank.why_recording_stopped:
+                yield f"rank {rank.number} was recorded only up to step {rank.step_count}: {cause}"
             if gaps := rank.of_kind(Kind.GAP):
                 yield (
                     f"rank {rank.number} has {counted(len(gaps), 'gap')} in its trace, the first "

@@ -1,21 +1,35 @@
 """Prints a command's answer in the format that was asked for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import click
 from rich.text import Text
 
 from analyzer.rank import Rank
 from analyzer.report.json import Json, strict
+from analyzer.report.layout import whereabouts
 from analyzer.report.text import terminal
-from analyzer.run import Run
+from analyzer.run import Run, Status
 from analyzer.stored import stored
 from analyzer.words import span_of
 
+_MOST_PLACES = 8
 
-def warn_about(*runs: Run) -> None:
-    messages = dict.fromkeys(message for run in runs for message in run.warnings)
-    terminal.write(terminal.warnings(messages), to_stderr=True)
+
+def warn_about(*runs: Run, lists_ranks: bool = False) -> None:
+    """`lists_ranks` if the answer itself says where each rank stopped."""
+    messages = [message for run in runs for message in run.warnings]
+    messages += [message for run in runs if not lists_ranks for message in _killed_ranks(run)]
+    terminal.write(terminal.warnings(dict.fromkeys(messages)), to_stderr=True)
+
+
+def _killed_ranks(run: Run) -> Iterator[str]:
+    if run.status not in (Status.KILLED, Status.CRASHED) or run.replay_note:
+        return
+    if all(rank.exit or rank.exception for rank in run.ranks.values()):
+        return
+    for ranks, step, what, line in whereabouts(run).rows[:_MOST_PLACES]:
+        yield f"{ranks} stopped in step {step}, {what}" + (f" ({line})" if line else "")
 
 
 def warn_about_dropped_detail(ranks: Iterable[Rank]) -> None:

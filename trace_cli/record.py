@@ -89,10 +89,12 @@ def record(
     from analyzer.config_file import load_config
     from replay import consent
     from tracer.format import scout
+    from tracer.format.errors import TraceError
+    from tracer.format.folder import RUNS
     from tracer.format.settings import parse_settings
     from tracer.launch import command
     from tracer.launch.job import new_launch
-    from tracer.launch.recording import Recording, free_bytes, fresh_run
+    from tracer.launch.recording import Recording, free_bytes, reserve_run
     from tracer.launch.supervise import supervise
 
     from .stopping import Stopper
@@ -103,20 +105,24 @@ def record(
     config, environment = load_config(config_file, rule_files), dict(os.environ)
     if ranks is not None:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    run = output or fresh_run(command.short_name(words))
-    settings = parse_settings(**depth, free_bytes=free_bytes(run))
+    settings = parse_settings(**depth, free_bytes=free_bytes(output or RUNS))
     started = command.resolve(words, ranks)
     launch = new_launch(started, environment, settings, job_id, keep_secrets=True)
-    recording = Recording(run, launch, force=force)
+    run = output or reserve_run(command.short_name(words))
+    recording = Recording(run, launch, force=force, is_reserved=output is None)
     consent.remember(launch)
     _warn_without_kernel()
     stopper = Stopper(run, config, stop_on) if stop_on else None
-    ending = supervise(
-        started,
-        recording.inject_into(environment),
-        recording.heartbeat,
-        lambda: stopper is not None and stopper.is_doomed,
-    )
+    try:
+        ending = supervise(
+            started,
+            recording.inject_into(environment),
+            recording.heartbeat,
+            lambda: stopper is not None and stopper.is_doomed,
+        )
+    except TraceError:  # the command did not start
+        recording.finish(1)
+        raise
     if stopper:
         stopper.close()
     _conclude(recording, config, *ending)
@@ -147,19 +153,19 @@ def _conclude(
 
     from .output import warn_about
 
-    nothing = None if recording.recorded_anything() else recording.why_nothing_was_recorded()
+    reason, has_processes = recording.why_nothing_was_recorded(), True
     try:
-        recording.finish(exit_status, interrupted=interrupted)
+        has_processes = recording.finish(exit_status, interrupted=interrupted)
     except TraceError as error:
         _say(f"{error}. What was recorded stays readable.")
-    if nothing:
-        _say(f"nothing was recorded: {nothing}")
+    if not has_processes:
+        _say(f"nothing was recorded: {reason}")
         return
     try:
         run = open_run(recording.run)
         consent.remember_ranks(run, recording.launch)
         if any(rank.is_running for rank in run.ranks.values()):
-            _say(f"this node's ranks are in {run.path}; other nodes are still recording")
+            _say(f"this command's ranks are in {run.path}; some ranks are still recording")
             return
         if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
             _say(f"recorded {run.path}. Next: {command('check', run)}")
@@ -190,4 +196,7 @@ def _say(message: str) -> None:
 
     from analyzer.report.text import terminal
 
-    terminal.write([Text(f"trace: {message}")], to_stderr=True)
+    try:
+        terminal.write([Text(f"trace: {message}")], to_stderr=True)
+    except OSError:  # the log may be on the full disk
+        terminal.silence(sys.stderr)

@@ -62,7 +62,7 @@ def show(
     if step is not None:
         run.require_step(step)
     seen = [] if tensor is None else history(ranks, tensor, step)
-    warn_about(run)
+    warn_about(run, lists_ranks=output_format == "text" and step is None and not seen)
     if seen:
         warn_about_dropped_detail(ranks)
         lines = history_lines(run, seen) if step is None else reading_lines(run, seen)

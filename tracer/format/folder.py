@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from .errors import Unreadable
 from .launch import LAUNCH_FILE, Launch
@@ -26,6 +27,7 @@ RUNS = Path("traces")  # where runs go unless the user names a folder
 LIVE = "live"
 TENSORS = "tensors"
 HEARTBEAT_FILE = "heartbeat"  # a live process touches it
+STOPPED_PREFIX = "stopped-"  # an empty file, named after why a live process no longer records
 DROPPED_FILE = "dropped.jsonl"  # what was dropped from a live process's folder
 _FINISHED = re.compile(r"rank(?P<rank>[0-9]{1,7})(\.attempt(?P<attempt>[0-9]+))?\.h5|helper-.+\.h5")
 
@@ -78,8 +80,10 @@ def tensors_folder(path: Path) -> Path:
 def last_notes(file: TraceFile) -> dict[str, Any]:
     """What lies beside a live process's segments, and becomes notes when they are compacted."""
     if not file.path.is_dir():
-        return {key: file.note(key) for key in (Note.ALIVE, Note.DROPPED)}
-    notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}}
+        return {key: file.note(key) for key in (Note.ALIVE, Note.DROPPED, Note.STOPPED)}
+    notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}, Note.STOPPED: None}
+    for path in file.path.glob(f"{STOPPED_PREFIX}*"):
+        notes[Note.STOPPED] = unquote(path.name.removeprefix(STOPPED_PREFIX))
     with contextlib.suppress(OSError):
         notes[Note.ALIVE] = (file.path / HEARTBEAT_FILE).stat().st_mtime
     with contextlib.suppress(Unreadable, OSError, ValueError, TypeError):

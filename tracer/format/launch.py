@@ -69,11 +69,20 @@ class Launch:
                 return False
             if self.host == socket.gethostname():
                 os.kill(self.pid, 0)
+                return not _is_zombie(self.pid)
         except PermissionError:
             pass  # alive, and another user's
         except OSError:
             return False
         return True
+
+
+def _is_zombie(pid: int) -> bool:
+    """Ended, and not yet reaped, which in a container may never happen."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    except OSError:
+        return False
 
 
 def _known_fields(cls: Any, note: dict[str, Any]) -> dict[str, Any]:

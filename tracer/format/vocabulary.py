@@ -120,6 +120,7 @@ class Note(StrEnum):
     RANK = "rank"
     ALIVE = "alive"
     DROPPED = "dropped"
+    STOPPED = "stopped"
     REPLAY = "replay"
     PACKED = "packed"
     DEVICE = "device:"

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,11 +13,16 @@ from ..format import folder as layout
 from ..format.compact import compact
 from ..format.errors import TraceError
 from ..format.launch import LAUNCH_FILE, Launch
+from ..format.locks import is_locked, locked
 from ..format.reader import TraceFile
 from ..format.vocabulary import Note
 from . import variables
 from .housekeeping import Housekeeper
 from .lineage import CLAIMS, IMPORTED_TORCH
+
+# Holds room for the launch's last description, so that a full disk does not lose the exit status.
+_SPARE_FILE = "spare"
+_LINGERING_SECONDS = 5  # for ranks that were told to stop, and whose launcher did not wait
 
 
 def free_bytes(run: Path) -> int:
@@ -27,23 +32,54 @@ def free_bytes(run: Path) -> int:
 
 
 def fresh_run(name: str) -> Path:
+    return next(path for path in _default_names(name) if not os.path.lexists(path))
+
+
+def reserve_run(name: str) -> Path:
+    """Makes the folder, since two commands may choose their names in the same second."""
+    try:
+        layout.RUNS.mkdir(exist_ok=True)
+        return next(filter(_make_folder, _default_names(name)))
+    except OSError as error:
+        raise TraceError(f"cannot write to {layout.RUNS}: {error.strerror}") from error
+
+
+def _default_names(name: str) -> Iterator[Path]:
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
-    names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
-    return next(path for name in names if not (path := layout.RUNS / name).exists())
+    yield layout.RUNS / stem
+    yield from (layout.RUNS / f"{stem}-{number}" for number in itertools.count(2))
+
+
+def _make_folder(path: Path) -> bool:
+    """False if something was there."""
+    try:
+        path.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
 
 
 class Recording:
-    def __init__(self, run: Path, launch: Launch, *, force: bool = False) -> None:
+    def __init__(
+        self, run: Path, launch: Launch, *, force: bool = False, is_reserved: bool = False
+    ) -> None:
         self.run, self.launch = run, launch
         self.folder = run.absolute() / layout.LIVE / launch.id
         settings = launch.settings
         self._housekeeper = Housekeeper(self.folder, settings.max_size, settings.snapshot_steps)
-        self._made_run = not run.exists()
+        self._made_run = is_reserved
         try:
-            self._make_room(force)
-            self.folder.mkdir(parents=True)
-            launch.save(self.folder)
+            self._made_run |= _make_folder(run)
+            if not run.is_dir():
+                raise TraceError(f"{run} is a file; -o names the folder for the run")
+            with locked(run):  # or two jobs that begin together would both find it free
+                self._make_room(force)
+                self.folder.mkdir(parents=True)
+                launch.save(self.folder)
+            (self.folder / _SPARE_FILE).write_bytes(2 * (self.folder / LAUNCH_FILE).read_bytes())
         except OSError as error:
+            with contextlib.suppress(OSError):
+                self._remove_folder()
             raise TraceError(f"cannot write to {run}: {error.strerror}") from error
 
     def inject_into(self, environment: Mapping[str, str]) -> dict[str, str]:
@@ -59,13 +95,9 @@ class Recording:
             os.utime(self.folder / LAUNCH_FILE)
         self._housekeeper.tidy()
 
-    def recorded_anything(self) -> bool:
-        return any(
-            path.parent == self.folder for path in layout.segment_folders(self.run.absolute())
-        )
-
     def why_nothing_was_recorded(self) -> str:
-        if not self.folder.exists():
+        """In case that is so. Ask before `finish`, which removes the evidence."""
+        if not (self.folder / LAUNCH_FILE).exists():
             return f"{self.run} was deleted while the command ran"
         outcomes = {path.read_text(errors="replace") for path in self.folder.glob(f"{CLAIMS}/*")}
         if failures := sorted(outcomes - {"", IMPORTED_TORCH}):
@@ -79,51 +111,83 @@ class Recording:
             "and -S ignore it, and containers drop it: run `trace record` inside them)"
         )
 
-    def finish(self, exit_status: int, *, interrupted: bool = False) -> None:
-        """Compact this launch's processes. Segments are deleted only after their copy is safe."""
+    def finish(self, exit_status: int, *, interrupted: bool = False) -> bool:
+        """Compact this launch's processes, and return whether it has any.
+
+        A kill at any point leaves each of them whole in one place.
+        """
         self.launch = replace(self.launch, exit_status=exit_status, interrupted=interrupted)
         run = self.run.absolute()
         try:
             if self.folder.exists():
+                (self.folder / _SPARE_FILE).unlink(missing_ok=True)
                 self.launch.save(self.folder)
+            self._await_ranks()
             self._housekeeper.tidy()
-            ours = [path for path in layout.segment_folders(run) if path.parent == self.folder]
-            files = {path: TraceFile(path) for path in ours}
+            files = {path: TraceFile(path) for path in self._processes()}
             places = [place for place in layout.places(run, files.values()) if place.path in files]
             # Helpers first: they are known as such only while the ranks' segments are there.
             for place in sorted(places, key=lambda place: place.rank is not None):
                 self._finish_process(files.pop(place.path), run / place.finished_name)
         except OSError as error:
-            raise TraceError(f"cannot compact {self.run}: {error.strerror}") from error
-        shutil.rmtree(self.folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # another node may still be writing
-            self.folder.parent.rmdir()
-            if self._made_run:
-                run.rmdir()
+            raise TraceError(f"cannot compact {self.run}: {error.strerror or error}") from error
+        self._remove_folder()
+        return bool(places) or self.folder.exists()
+
+    def _processes(self) -> list[Path]:
+        folders = layout.segment_folders(self.run.absolute())
+        return [path for path in folders if path.parent == self.folder]
+
+    def _living_processes(self) -> list[Path]:
+        """Also those that have yet to write a segment."""
+        return list(filter(is_locked, self.folder.glob("*/")))
+
+    def _await_ranks(self) -> None:
+        """Those of a launcher that was killed train on, and must keep their segments."""
+        deadline = time.monotonic() + _LINGERING_SECONDS
+        while living := self._living_processes():
+            if time.monotonic() > deadline:
+                places = layout.places(self.run.absolute(), map(TraceFile, self._processes()))
+                if set(living) - {place.path for place in places if place.rank is None}:
+                    raise TraceError(f"ranks outlive the command, so {self.run} is not compacted")
+                return
+            time.sleep(0.05)
 
     def _finish_process(self, file: TraceFile, target: Path) -> None:
         if file.tables.damage:
             raise TraceError(file.tables.damage)
-        compact(file.tables, target, {Note.LAUNCH: asdict(self.launch), **layout.last_notes(file)})
-        if (tensors := layout.tensors_folder(file.path)).exists():
-            for draft in tensors.glob("*.tmp"):
-                draft.unlink()
-            tensors.rename(layout.tensors_folder(target))
+        notes = {Note.LAUNCH: asdict(self.launch), **layout.last_notes(file)}
+        compact(file.tables, draft := self.folder / target.name, notes)
+        _share_tensors(layout.tensors_folder(file.path), layout.tensors_folder(target))
+        draft.rename(target)
         shutil.rmtree(file.path)
+
+    def _remove_folder(self) -> None:
+        """But not from under a rank that has begun to record since its launcher was killed."""
+        entries = sorted(self.folder.glob("*"), key=lambda path: path.name == LAUNCH_FILE)
+        if self._living_processes():
+            return
+        for path in entries:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for folder in (self.folder, *self.folder.parents[: 1 + self._made_run]):
+            with contextlib.suppress(OSError):  # another node may still be writing
+                folder.rmdir()
 
     def _make_room(self, force: bool) -> None:
         run = self.run
-        if run.exists() and not run.is_dir():
-            raise TraceError(f"{run} is a file; -o names the folder for the run")
         if not layout.is_run(run):
             # `live` alone is another node's launch, caught as it begins.
-            if run.exists() and any(path.name != layout.LIVE for path in run.iterdir()):
+            if any(path.name != layout.LIVE for path in run.iterdir()):
                 raise TraceError(f"{run} holds other files and is not a run; choose another -o")
             return
         earlier = [path for path in layout.finished_files(run) if not self._is_this_jobs(path)]
-        for folder in layout.launch_folders(run):
+        processes = layout.segment_folders(run)
+        # Ranks that start after their command has ended make a folder with no launch in it.
+        for folder in sorted({*layout.launch_folders(run), *(path.parent for path in processes)}):
             other = Launch.load(folder)
             running = other is not None and other.is_running(folder)
+            running |= any(is_locked(path) for path in processes if path.parent == folder)
             if other and other.job == self.launch.job and (running or self.launch.job_is_named):
                 continue
             if running:
@@ -148,3 +212,16 @@ class Recording:
         except TraceError:
             return False
         return other is not None and other.job == self.launch.job
+
+
+def _share_tensors(source: Path, target: Path) -> None:
+    """By hard links, since readers look in one place until the finished file appears."""
+    shutil.rmtree(target, ignore_errors=True)  # from a command that was killed right after this
+    if not source.exists():
+        return
+    target.mkdir()
+    for path in source.glob("*.h5"):
+        try:
+            os.link(path, target / path.name)
+        except OSError:  # not every file system has them
+            path.rename(target / path.name)

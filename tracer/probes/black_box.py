@@ -1,5 +1,6 @@
 """Holds the last batches and generator states, and writes them out when training goes wrong."""
 
+import threading
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class _BlackBox:
         self._watched: deque[_Watched] = deque()
         self._on_their_way: deque[Parcel] = deque(maxlen=2)
         self._has_seen_nonfinite = False
+        self._polling = threading.Lock()  # any of the program's threads may poll
 
     def notice(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
         recorder = self._recorder
@@ -59,6 +61,11 @@ class _BlackBox:
             self._watched.append(_Watched(recorder.step, f"non-finite {role}", samples))
 
     def poll(self) -> None:
+        if self._on_their_way or self._watched:
+            with self._polling:
+                self._look_at_arrivals()
+
+    def _look_at_arrivals(self) -> None:
         # Asking now spares asking later, when a failed device no longer answers.
         while self._on_their_way and _has_arrived(self._on_their_way[0]) is not False:
             self._on_their_way.popleft()
@@ -90,12 +97,12 @@ class _BlackBox:
             self._ring.popleft()
 
     def _is_too_full(self) -> bool:
-        sizes = [item.batch.size for item in self._ring if item.batch.is_copied]
+        sizes = [item.batch.size for item in list(self._ring) if item.batch.is_copied]
         return sum(sizes) > _MOST_BYTES or len(self._ring) - len(sizes) > _LARGE_BATCHES
 
     def _write(self, step: int, cause: str) -> None:
         whole, batches = Parcel(), []
-        for description, rng, batch in self._ring:
+        for description, rng, batch in list(self._ring):
             parcel, described = batch.as_parcel()
             if _has_arrived(parcel) is None:
                 continue

@@ -3,11 +3,12 @@
 import atexit
 import multiprocessing.util
 import sys
+from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
 
 from ..runtime.ending import record_exception, record_exit
-from ..runtime.patching import Observation, intercept
+from ..runtime.patching import Observation, intercept, intercept_subclasses
 from ..runtime.recorder import Recorder
 
 
@@ -29,6 +30,7 @@ def install(recorder: Recorder) -> None:
 
     sys.excepthook = note_uncaught
     intercept(recorder, sys, "exit", ending.exit_requested)
+    intercept_subclasses(recorder, BaseProcess, {"run": ending.child_runs})
     atexit.register(at_exit)
     multiprocessing.util.register_after_fork(ending, in_forked_child)
 
@@ -44,6 +46,15 @@ class _Ending:
         if self._status and (error := sys.exception()):
             record_exception(self._recorder, error)
         yield from ()
+
+    def child_runs(self, _process: BaseProcess, /) -> Observation:
+        """multiprocessing prints a child's exception itself, past the excepthook."""
+        try:
+            yield
+        except GeneratorExit as closing:
+            if (error := closing.__context__) and not isinstance(error, SystemExit):
+                self._status = 1
+                record_exception(self._recorder, error)
 
     def exit(self) -> None:
         # Set whichever excepthook ran.

@@ -30,9 +30,10 @@ class _Job(NamedTuple):
 
 class Archive:
     def __init__(
-        self, folder: Path, warn: Callable[[str], None], claim_thread: Callable[[], None]
+        self, folder: Path, warn: Callable[[str, Exception], None], claim_thread: Callable[[], None]
     ) -> None:
         self._folder, self._warn, self._claim_thread = folder, warn, claim_thread
+        self._polling = threading.Lock()  # any of the program's threads may poll
         self._writing = threading.Lock()  # locked while a thread fills a file
         # Freed on the training thread, since pinned memory calls CUDA, perhaps during a capture.
         self._last_written: Parcel | None = None
@@ -51,8 +52,10 @@ class Archive:
         """One file at a time, in order."""
         if self._last_written and not self._writing.locked():
             self._last_written = None
-        while self._jobs and not self._writing.locked() and self._jobs[0].parcel.ready():
-            self._attempt(self._begin, self._jobs.popleft())
+        if self._jobs:
+            with self._polling:
+                while self._jobs and not self._writing.locked() and self._jobs[0].parcel.ready():
+                    self._attempt(self._begin, self._jobs.popleft())
 
     def drain(self) -> None:
         deadline = time.monotonic() + _DEVICE_PATIENCE_SECONDS
@@ -100,4 +103,4 @@ class Archive:
                 raise
             self.has_failed = True
             self._jobs.clear()
-            self._warn(f"whole tensors are no longer stored, and training goes on: {error}")
+            self._warn("whole tensors are no longer stored", error)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..format.errors import TraceError
+from ..format.folder import RUNS
 from ..format.launch import HEARTBEAT_SECONDS
 from ..format.settings import parse_settings
 from ..launch.job import guess_job, new_launch
-from ..launch.recording import Recording, free_bytes, fresh_run
+from ..launch.recording import Recording, free_bytes, reserve_run
 from . import facts
 from .attach import attach_late, the_recorder
 from .ending import record_exception, record_exit
@@ -63,12 +64,12 @@ def _claim(
     is_one_of_many = facts.rank_facts()["world_size"] > 1
     if output is None and is_one_of_many:
         raise TraceError("name the output folder, so that all ranks record into the same one")
-    run = fresh_run("python") if output is None else Path(output)
-    settings = parse_settings(**options, free_bytes=free_bytes(run))
+    settings = parse_settings(**options, free_bytes=free_bytes(Path(output or RUNS)))
     # Each rank is a launch of its own, and one may finish before another has begun.
     job = (guess_job(sys.orig_argv) or "unnamed") if is_one_of_many else None
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
-    return Recording(run, replace(launch, entropy=""), force=force)
+    run = reserve_run("python") if output is None else Path(output)
+    return Recording(run, replace(launch, entropy=""), force=force, is_reserved=output is None)
 
 
 def _keep_house(launch: Recording, done: threading.Event) -> None:

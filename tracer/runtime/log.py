@@ -1,5 +1,6 @@
 """One process's trace: opened at its first event, shared by its threads."""
 
+import contextlib
 import functools
 import marshal
 import os
@@ -11,8 +12,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from ..format.folder import STOPPED_PREFIX
 from ..format.launch import Launch
+from ..format.locks import locked
 from ..format.schema import NO_EVENT
 from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
@@ -40,6 +44,8 @@ class Log:
         self.is_closed = self.has_exited = False
         self.last_event_ns, self.last_step = time.time_ns(), 0
         self._writer = Writer(self.folder, largest_segment)
+        self._sign_of_life = contextlib.ExitStack()
+        self._sign_of_life.enter_context(locked(self.folder))
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
         self._sources: set[str] = set()
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
@@ -112,6 +118,14 @@ class Log:
     def close(self) -> None:
         self.is_closed = True
         self._writer.close()
+        self._sign_of_life.close()
+
+    def abandon(self, error: Exception) -> None:
+        """Say why the trace ends here in a file's name, for which a full disk has room."""
+        self.is_closed = True
+        cause = (isinstance(error, OSError) and error.strerror) or type(error).__name__
+        with contextlib.suppress(OSError):
+            (self.folder / f"{STOPPED_PREFIX}{quote(cause, '')}").touch()
 
     def _next_is_ready(self, ask_devices: bool) -> bool:
         samples = self._unfinished[0][2]

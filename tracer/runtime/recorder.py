@@ -157,8 +157,7 @@ class Recorder:
         except Exception as error:
             if comes_from_signal_handler(error):
                 raise
-            self.stopped = True
-            self.warn(f"recording has stopped, and training goes on: {error}")
+            self._stop(error)
         finally:
             thread.busy = False
         return result
@@ -285,6 +284,17 @@ class Recorder:
         stack = current_stack()
         return parent.stack if not stack and (parent := self.innermost()) else stack
 
+    def _stop(self, error: Exception) -> None:
+        self.stopped = True
+        if self._log is not None:
+            self._log.abandon(error)
+        self._warn_of("recording has stopped", error)
+
+    def _warn_of(self, loss: str, error: Exception) -> None:
+        is_gone = self._folder is not None and not os.path.exists(self._folder)
+        cause = f"{self.run} was deleted or moved" if is_gone else error
+        self.warn(f"{loss}, and training goes on: {cause}")
+
     def _mark_gap(self, error: Exception) -> None:
         cause = secrets().hide(f"{type(error).__name__}: {error}")
         self.event(Kind.GAP, details={"cause": cause})
@@ -311,8 +321,9 @@ class Recorder:
 
     def _open(self) -> None:
         assert self._folder is not None
-        self._log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
-        self.archive = Archive(self._log.folder / TENSORS, self.warn, self.claim_thread)
+        log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
+        self.archive = Archive(log.folder / TENSORS, self._warn_of, self.claim_thread)
+        self._log = log  # last, since other threads take it to mean that all is ready
         for task in self.on_start:
             task()
         while self._remarks:
@@ -339,8 +350,15 @@ class Recorder:
 
 
 def _say(message: str) -> None:
+    line = f"trace: {message.splitlines()[0]}\n"
     with contextlib.suppress(OSError, ValueError):  # stderr may be closed, or on the full disk
-        print(f"trace: {message.splitlines()[0]}", file=sys.stderr, flush=True)
+        if sys.stderr is None:
+            return
+        if sys.stderr is sys.__stderr__:
+            # Past its buffer: Python exits with 120 if that cannot be flushed.
+            os.write(2, line.encode(errors="backslashreplace"))
+        else:
+            print(line, end="", file=sys.stderr, flush=True)
 
 
 hide_from_dynamo(Recorder.guarded, callees_too=True)

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -88,10 +89,13 @@ def read_source(path: str) -> dict[str, str] | None:
             return None
         with open(path, "rb") as file:
             data = file.read()
-        text = importlib.util.decode_source(data)
-    except (OSError, SyntaxError, UnicodeDecodeError):
+    except OSError:
         lines: Iterable[str] = linecache.getlines(path)  # a notebook's cell, a zip application
         return {"text": "".join(lines)} if lines else None
+    try:
+        text = importlib.util.decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):  # an import lets undeclared Latin-1 pass in comments
+        text = re.sub(r"\r\n?", "\n", data.decode("latin-1"))
     return {"text": text, "sha256": hashlib.sha256(data).hexdigest()}
 
 
