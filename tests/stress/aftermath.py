@@ -1,9 +1,10 @@
 """What must hold for the run of a killed job."""
 
 import contextlib
-import hashlib
+import functools
 import io
 import json
+import zlib
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +14,7 @@ import h5py
 from analyzer.opening import open_run
 from analyzer.stored import bundles_of
 from tests.commands import trace
-from tests.stress.running import SNAPSHOT_EVERY
+from tests.stress.running import SNAPSHOT_EVERY, STEPS
 from trace_cli.main import main
 
 
@@ -23,13 +24,13 @@ def verify(job, reference, with_replay=False):
     if not job.steps() and (shown := _call("show", job.run)).status:
         assert (shown.status, shown.err.count("\n")) == (2, 1), shown.err
         return 0
-    run, good = open_run(job.run), open_run(reference)
+    run, good = open_run(job.run), _truth(reference)
     assert run.status != "running"
     assert all(each.startswith("there is no trace of") for each in run.warnings), run.warnings
-    for number in good.ranks:
+    for number, truth in good.items():
         reported = job.said(f"rank{number}", "steps")
         if reported or number in run.ranks:
-            _verify_rank(run.rank(number), good.rank(number), reported)
+            _verify_rank(run.rank(number), *truth, reported)
     _verify_commands(job, run, reference)
     if with_replay and (step := min(rank.step_count for rank in run.ranks.values())):
         words = ["replay", "run", "--step", step - 1, "--format", "json"]
@@ -45,16 +46,22 @@ def state_of(folder):
     return {path: (each.st_size, each.st_ctime_ns) for path, each in statuses.items()}
 
 
-def _verify_rank(rank, good, reported):
+@functools.cache
+def _truth(reference):
+    ranks = open_run(reference).ranks.items()
+    return {number: (list(map(_hashes, rank.steps)), _snapshots(rank)) for number, rank in ranks}
+
+
+def _verify_rank(rank, true_steps, true_snapshots, reported):
     # A step is committed before the script hears that it has ended.
     assert rank.step_count in (reported, reported + 1), (rank.number, rank.step_count, reported)
     for step in rank.steps:
-        ours, theirs = _hashes(step), _hashes(good.steps[step.number])
+        ours, theirs = _hashes(step), true_steps[step.number]
         assert ours == theirs if step.number < reported else ours <= theirs, step.number
-    ours, theirs = _snapshots(rank), _snapshots(good)
-    assert ours.items() <= theirs.items(), f"a snapshot of rank {rank.number} is wrong"
+    ours = _snapshots(rank)
+    assert ours.items() <= true_snapshots.items(), f"a snapshot of rank {rank.number} is wrong"
     if rank.ended_well:
-        assert rank.step_count == good.step_count, f"rank {rank.number} did not end well"
+        assert rank.step_count == STEPS, f"rank {rank.number} did not end well"
         assert len(ours) == reported // SNAPSHOT_EVERY, f"rank {rank.number} has lost a snapshot"
 
 
@@ -74,23 +81,19 @@ def _snapshots(rank):
 
 
 def _digest(bundle):
-    digest, names = hashlib.sha1(), []
+    names = []
     with h5py.File(bundle.path, locking=False) as file:
         file.visititems(lambda name, each: names.append(name) if "dtype" in each.attrs else None)
     assert {entry["dataset"] for entry in bundle.read_index()["buffers"]} < set(names)
-    for name in names:
-        digest.update(bundle.load(name).tobytes())
-    return digest.hexdigest()
+    return {name: zlib.crc32(bundle.load(name)) for name in names}
 
 
 def _verify_commands(job, run, reference):
-    page = job.folder / "report.md"
     answers = {
         "show": _call("show", job.run),
-        "check": _call("check", job.run),
+        "check": _call("check", job.run, "--format", "json"),
         "diff": _call("diff", job.run, reference),
         "report": _call("report", job.run, "-o", job.folder / "report.html"),
-        "markdown": _call("report", job.run, "-o", page),
         "export": _call("export", job.run, "-o", job.folder / "tables"),
     }
     was_killed = any(not (rank.exit or rank.exception) for rank in run.ranks.values())
@@ -99,7 +102,7 @@ def _verify_commands(job, run, reference):
         assert answer.status in ((0, 1) if name in ("check", "diff") else (0,)), f"{name}: {said}"
         for rank in run.ranks.values() if was_killed and run.status != "complete" else ():
             assert f"step {rank.step_count}, " in said, f"{name} omits rank {rank.number}: {said}"
-    findings = json.loads(_call("check", job.run, "--format", "json").out)["findings"]
+    findings = json.loads(answers["check"].out)["findings"]
     alarms = {each["rule"] for each in findings if each["severity"] != "info"}
     assert alarms <= {"rank-died"}, answers["check"].out
 

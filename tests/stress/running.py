@@ -23,12 +23,17 @@ class Job:
         self.folder, self.run = folder, folder / "run"
         folder.mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("job.py"), folder)
+        variables = {
+            "TMPDIR": str(folder),
+            "XDG_STATE_HOME": str(folder / "state"),
+            "PYTHONDONTWRITEBYTECODE": "",  # or each job would compile ranktrace again
+        }
         options = ["-o", "run", f"--snapshot-every={SNAPSHOT_EVERY}"]
         with (folder / "progress").open("ab") as progress:
             self._record = subprocess.Popen(
                 [TRACE, "record", *options, "job.py", str(STEPS)],
                 cwd=folder,
-                env=environment(TMPDIR=str(folder), XDG_STATE_HOME=str(folder / "state")),
+                env=environment(**variables),
                 stdin=subprocess.DEVNULL,
                 stdout=progress,
                 stderr=subprocess.PIPE,
