@@ -7,7 +7,7 @@ from rich.text import Text
 
 from analyzer.rank import Rank
 from analyzer.report.json import Json, strict
-from analyzer.report.layout import whereabouts
+from analyzer.report.layout import whereabouts_table
 from analyzer.report.text import terminal
 from analyzer.run import Run, Status
 from analyzer.stored import stored
@@ -28,7 +28,7 @@ def _killed_ranks(run: Run) -> Iterator[str]:
         return
     if all(rank.exit or rank.exception for rank in run.ranks.values()):
         return
-    for ranks, step, what, line in whereabouts(run).rows[:_MOST_PLACES]:
+    for ranks, step, what, line in whereabouts_table(run).rows[:_MOST_PLACES]:
         yield f"{ranks} stopped in step {step}, {what}" + (f" ({line})" if line else "")
 
 
