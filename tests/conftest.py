@@ -1,5 +1,6 @@
 """Importing torch dominates a test, so each recording is made once and shared by all workers."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -14,6 +15,7 @@ from hypothesis import settings
 from analyzer.check import check
 from tests.commands import PROGRAMS, Case, ended_well, python_on, run, trace
 from tests.fabricate import fabricate
+from tests.forking import Forker
 from trace_cli.main import main
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -111,13 +113,26 @@ def findings(make_run):
 
 
 @pytest.fixture(scope="session")
-def ran(shared_folder):
+def forker():
+    with contextlib.closing(Forker()) as forker:
+        yield forker
+
+
+@pytest.fixture(scope="session")
+def ran(shared_folder, forker):
     """Run a program of tests/programs once, without `trace record`, in a folder of its own."""
 
-    def run_once(name, *arguments, ranks=1):
-        command = [*python_on(ranks), PROGRAMS / f"{name}.py", *arguments]
-        folder = shared_folder / f"{name.replace('/', '-')}-{short_hash(arguments, ranks)}"
-        done = once(folder, lambda folder: run(*command, cwd=folder))
+    def run_once(name, *arguments, ranks=1, by_torchrun=False):
+        words = [PROGRAMS / f"{name}.py", *arguments]
+
+        def work(folder):
+            if by_torchrun:
+                return run(*python_on(ranks), *words, cwd=folder)
+            return forker.run(*words, cwd=folder, ranks=ranks)
+
+        done = once(
+            shared_folder / f"{name.replace('/', '-')}-{short_hash(arguments, ranks)}", work
+        )
         assert ended_well(done), done.stderr
         return done
 

@@ -10,7 +10,7 @@ from tests.commands import run, trace
 
 @pytest.fixture
 def done(ran):
-    return ran("annotated", ranks=2)
+    return ran("annotated", ranks=2, by_torchrun=True)
 
 
 def test_outside_a_recording_the_calls_do_nothing(done, tmp_path):
