@@ -9,6 +9,7 @@ import numpy as np
 from tracer.format.bundle import Bundle, Purpose
 from tracer.format.dtypes import as_numbers
 from tracer.format.errors import TraceError, Unreadable
+from tracer.format.tensor import place_in
 from tracer.format.vocabulary import Role
 
 from .events import Event
@@ -139,14 +140,9 @@ def _whole(pieces: Sequence[Kept]) -> np.ndarray:
         raise _not_whole(pieces)
     whole, filled = np.empty(shape, pieces[0].load().dtype), np.zeros(shape, bool)
     for piece in pieces:
-        layout, values = piece.entry["layout"], piece.load()
-        if "offsets" in layout:
-            sides = zip(layout["offsets"], layout["shape"], strict=True)
-            box = tuple(slice(at, at + size) for at, size in sides)
-            whole[box], filled[box] = values, True
-        elif "start" in layout:
-            span = slice(layout["start"], layout["start"] + math.prod(layout["shape"]))
-            whole.reshape(-1)[span], filled.reshape(-1)[span] = values.ravel(), True
+        for array, values in ((whole, piece.load()), (filled, True)):
+            if (place := place_in(array, piece.entry["layout"])) is not None:
+                place[...] = values
     if not filled.all():
         raise _not_whole(pieces)
     return whole

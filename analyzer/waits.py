@@ -12,7 +12,7 @@ from .rank import Rank
 from .remembering import remembered
 from .run import Run
 
-_OUTLIVED_BY_SECONDS = 10  # so a rank that was in a call has died there
+OUTLIVED_BY_SECONDS = 10  # a few beats of the watchdog, so the silent rank has died
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _wait_in(run: Run, meeting: Meeting) -> Wait | None:
     waiting = [rank for rank, call in calls.items() if _waits_in(rank, call)]
     if not (reached := [rank for rank in waiting if backlog(rank).is_reached(calls[rank])]):
         return Wait(meeting, waiting, absent) if waiting and absent else None
-    end = max(rank.last_alive for rank in reached) - _OUTLIVED_BY_SECONDS
+    end = max(rank.last_alive for rank in reached) - OUTLIVED_BY_SECONDS
     absent += [rank for rank in reached if rank.last_alive <= end]
     for rank, call in calls.items():
         if call.seq in backlog(rank).calls and not backlog(rank).is_reached(call):

@@ -9,6 +9,7 @@ import numpy as np
 from tracer.format.bundle import Bundle, Purpose
 from tracer.format.dtypes import as_numbers, storage_dtype
 from tracer.format.errors import Unreadable
+from tracer.format.tensor import place_in
 
 from ..rank import Rank
 from ..stored import bundles_of
@@ -88,12 +89,9 @@ def _load(whole: Whole) -> np.ndarray | None:
         if len(whole.pieces) == 1:
             return values.reshape(-1)
         entire = np.empty(whole.shape, values.dtype) if entire is None else entire
-        layout = piece.tensor.layout
-        if "offsets" in layout:
-            ends = zip(layout["offsets"], piece.shape, strict=True)
-            entire[tuple(slice(at, at + size) for at, size in ends)] = values
-        else:
-            entire.reshape(-1)[layout["start"] :][: values.size] = values.reshape(-1)
+        if (place := place_in(entire, piece.tensor.layout)) is None:
+            return None
+        place[...] = values.reshape(place.shape)
     return None if entire is None else entire.reshape(-1)
 
 

@@ -6,11 +6,8 @@ from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..rule import rule
 from ..run import Run, Status, is_lost_peer
-from ..waits import open_waits
+from ..waits import OUTLIVED_BY_SECONDS, open_waits
 from ..whereabouts import whereabouts
-
-# A few beats of the watchdog.
-_OUTLIVED_BY_SECONDS = 10
 
 
 @rule(
@@ -66,12 +63,12 @@ def _victim(run: Run) -> Rank | None:
     else:
         # NCCL raises nothing: the peers wait until the launcher or a timeout ends them.
         end = max(rank.last_alive for rank in run.ranks.values())
-        is_hang = failure or any(wait.seconds >= _OUTLIVED_BY_SECONDS for wait in waits)
+        is_hang = failure or any(wait.seconds >= OUTLIVED_BY_SECONDS for wait in waits)
         suspects = [
             rank
             for rank in silent
             if rank in awaited - waiting
-            and (not is_hang or rank.last_alive < end - _OUTLIVED_BY_SECONDS)
+            and (not is_hang or rank.last_alive < end - OUTLIVED_BY_SECONDS)
         ]
     # The launcher ends the survivors, but they have written something since.
     return min(

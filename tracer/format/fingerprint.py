@@ -43,7 +43,9 @@ def distance(a: np.void | NDArray[np.void], b: np.void | NDArray[np.void]) -> fl
     differs = a_rows["hash"] != b_rows["hash"]
     if not differs.any():
         return 0.0
-    differing = np.stack([a_rows[differs], b_rows[differs]])
+    # Stacking them as records would compare the dtypes field by field, which takes longest.
+    both = a_rows[differs].tobytes() + b_rows[differs].tobytes()
+    differing = np.frombuffer(both, a_rows.dtype).reshape(2, -1)
     sketches = differing["sketch"].astype(np.float64)
     if differing["nonfinite"].any() or not np.isfinite(sketches).all():
         return math.nan

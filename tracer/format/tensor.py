@@ -56,3 +56,14 @@ def number_in(tiny: bytes | None, layout: dict[str, Any]) -> float | None:
     values = _values(tiny, layout)
     is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
     return float(values.item()) if values is not None and is_real else None
+
+
+def place_in(whole: np.ndarray, layout: dict[str, Any]) -> np.ndarray | None:
+    """The view of the whole tensor that a shard covers, in the shard's shape. None if unknown."""
+    if "offsets" in layout:
+        sides = zip(layout["offsets"], layout["shape"], strict=True)
+        return whole[(*(slice(at, at + size) for at, size in sides), ...)]
+    if "start" in layout:
+        flat = whole.reshape(-1)[layout["start"] :][: math.prod(layout["shape"])]
+        return flat.reshape(layout["shape"])
+    return None
