@@ -4,15 +4,15 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis docs gpu gpu-test gpu-bench clean
+.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis docs gpu gpu-test gpu-bench bytecode clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
 
-test: $(VENV)/.tools
+test: $(VENV)/.tools bytecode
 	$(BIN)/pytest -n auto -m "not matrix"
 
-test-matrix: $(VENV)/.tools
+test-matrix: $(VENV)/.tools bytecode
 	$(BIN)/pytest -n auto -m matrix
 
 test-all: test test-matrix
@@ -23,10 +23,10 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-corpus: $(VENV)/.tools
+corpus: $(VENV)/.tools bytecode
 	$(BIN)/python tests/corpus/score.py --jobs 2 $(CASES)
 
-stress: $(VENV)/.tools
+stress: $(VENV)/.tools bytecode
 	$(BIN)/python -m tests.stress.kills
 	$(BIN)/python -m tests.stress.traces
 	$(BIN)/python -m tests.stress.capsules
@@ -34,7 +34,7 @@ stress: $(VENV)/.tools
 bench: bench-record bench-analysis
 
 OVERHEAD := $(BIN)/python -m benchmarks.overhead --pairs 3
-bench-record: $(VENV)/.package
+bench-record: bytecode
 	$(BIN)/python -m benchmarks.fingerprint
 	for kind in gpt cnn mlp; do $(OVERHEAD) $$kind --turns 100 || exit; done
 	for kind in gpt cnn; do $(OVERHEAD) $$kind --turns 60 --ranks 2 || exit; done
@@ -42,7 +42,7 @@ bench-record: $(VENV)/.package
 	$(OVERHEAD) gpt --turns 8 --level op --debug-mode
 
 # RUNS=FOLDER keeps the 8 GB of runs for the next time.
-bench-analysis: $(VENV)/.package
+bench-analysis: bytecode
 	$(BIN)/python -m benchmarks.check $(RUNS)
 	$(BIN)/python -m benchmarks.diff $(RUNS)
 
@@ -62,6 +62,10 @@ gpu-bench: export PYTHONPATH := $(CURDIR)
 gpu-bench:
 	$(PYTHON) -m benchmarks.fingerprint --device cuda
 	$(PYTHON) -m benchmarks.overhead gpt124m --no-pin --pairs 3 --turns 24
+
+# As an installed package has it. Under PYTHONDONTWRITEBYTECODE each process would compile anew.
+bytecode: $(VENV)/.package
+	$(BIN)/python -m compileall -q tracer analyzer replay trace_cli ranktrace
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tracer/fingerprint/*.so

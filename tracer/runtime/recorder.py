@@ -271,7 +271,7 @@ class Recorder:
 
     def enclosing(self, kind: Kind) -> list[Span]:
         """This thread's open spans of a kind, outermost first."""
-        return [span for span in self.thread.spans if span.kind is kind]
+        return [span for span in self.thread.spans if span.kind == kind]
 
     def is_first_mention(self, thing: Hashable) -> bool:
         first = thing not in self._declared
