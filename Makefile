@@ -10,10 +10,10 @@ demo: $(VENV)/.package
 	$(BIN)/trace demo
 
 test: $(VENV)/.tools bytecode
-	$(BIN)/pytest -n auto -m "not matrix"
+	$(BIN)/pytest -n auto --dist worksteal -m "not matrix"
 
 test-matrix: $(VENV)/.tools bytecode
-	$(BIN)/pytest -n auto -m matrix
+	$(BIN)/pytest -n auto --dist worksteal -m matrix
 
 test-all: test test-matrix
 

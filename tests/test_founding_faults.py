@@ -14,7 +14,10 @@ RULES = {
     "seed_no_sync_forward_outside": "no-sync-ineffective",
 }
 
-pytestmark = pytest.mark.parametrize("name", RULES)
+
+def all_of_them(*quick):
+    names = [pytest.param(name, marks=[pytest.mark.matrix] * (name not in quick)) for name in RULES]
+    return pytest.mark.parametrize("name", names)
 
 
 def alarms(recording):
@@ -22,6 +25,9 @@ def alarms(recording):
     return [finding for finding in findings if finding["severity"] != "info"]
 
 
+@all_of_them(
+    "seed_wrapper_bypassed", "seed_scheduler_stepped_per_process", "seed_frozen_after_wrap"
+)
 def test_one_finding_at_the_culprit_line(recorded_case, name, tmp_path):
     case, recording = Case.named(name), recorded_case(name)
     (finding,) = alarms(recording)
@@ -35,6 +41,7 @@ def test_one_finding_at_the_culprit_line(recorded_case, name, tmp_path):
     assert RULES[name] in (tmp_path / "report.html").read_text()
 
 
+@all_of_them("seed_wrapper_bypassed")
 def test_the_fixed_twin_is_silent_and_diff_tells_them_apart(recorded_case, name):
     faulty, fixed = recorded_case(name), recorded_case(name, "--fixed")
     assert alarms(fixed) == []
@@ -42,6 +49,7 @@ def test_the_fixed_twin_is_silent_and_diff_tells_them_apart(recorded_case, name)
     assert equal == ["diverges" not in Case.named(name).facts, True]
 
 
+@all_of_them("seed_wrapper_bypassed")
 def test_the_last_step_replays_exactly(recorded_case, name):
     folder = recorded_case(name).folder
     step = max(ask("show", "run", cwd=folder)["steps"] - 1, 0)

@@ -23,6 +23,7 @@ def test_a_bit_that_flipped_only_in_the_recording_is_pinned_on_its_rank(tmp_path
     assert (first["step"], first["rank"], first["name"]) == (5, 0 if flags else 1, "0.weight")
 
 
+@pytest.mark.matrix
 def test_a_nondeterministic_op_is_named_and_the_fault_is_found_anyway(recorded):
     run = recorded(SCRIPT, "--nondeterministic", "--nan", options=("--snapshot-every", 2))
     result = ask("replay", "run", "--step", 6, cwd=run.folder)
@@ -34,6 +35,7 @@ def test_a_nondeterministic_op_is_named_and_the_fault_is_found_anyway(recorded):
     assert 0 < result["distance"] < 1e-3
 
 
+@pytest.mark.matrix
 def test_a_number_from_outside_is_not_blamed_on_the_op_that_takes_it(recorded):
     result = ask("replay", "run", "--step", 2, cwd=recorded(SCRIPT, "--clock").folder)
     assert (result["cause"]["kind"], result["fault"]) == ("randomness", None)

@@ -37,6 +37,7 @@ def test_any_other_finding_gets_the_ops_on_its_tensors(recorded_case):
     assert not [t for t in fault["touches"] if (t["part"], t["action"]) == ("value", "write")]
 
 
+@pytest.mark.matrix
 def test_against_another_run_the_first_differing_op_is_the_fault(recorded_case):
     runs = [
         recorded_case("softmax_before_cross_entropy", *flags).run for flags in ([], ["--fixed"])
@@ -64,7 +65,7 @@ def test_the_debugger_stops_in_the_users_frame_at_the_faulty_op(recorded_case):
         assert expected in done.stderr
 
 
-@pytest.mark.parametrize("is_cured", [True, False])
+@pytest.mark.parametrize("is_cured", [True, pytest.param(False, marks=pytest.mark.matrix)])
 def test_an_edit_is_tried_from_the_recorded_state(tmp_path, is_cured):
     script = tmp_path / "train.py"
     shutil.copy(Case.named(SQRT).path, script)
@@ -88,6 +89,7 @@ def test_one_ranks_nan_is_followed_through_a_reduce_scatter(recorded):
     assert (fault.op, fault.module, fault.rank) == ("aten.div.Tensor", "1", 1)
 
 
+@pytest.mark.matrix
 def test_an_edit_that_fails_in_another_way_is_no_fix(tmp_path):
     script = tmp_path / "train.py"
     shutil.copy(PROGRAMS / "writes_files.py", script)

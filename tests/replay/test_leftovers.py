@@ -21,6 +21,7 @@ def record(folder, output, *arguments, **variables):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.matrix
 def test_each_run_of_a_chain_finds_the_checkpoint_that_it_found(tmp_path):
     record(tmp_path, "first", STOP="4")
     record(tmp_path, "second", STOP="8")

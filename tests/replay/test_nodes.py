@@ -17,6 +17,8 @@ from tests.tracer.launch.test_launchers import record, two_agents
 
 DAEMON = PROGRAMS / "node_daemon.py"
 
+pytestmark = pytest.mark.matrix
+
 
 def refusing(syscall):
     """Arguments with which Python runs the next ones, as in a container that blocks a call."""
@@ -54,7 +56,6 @@ def test_two_nodes_replay_on_this_machine(two_nodes, tmp_path):
     assert len(open_run(tmp_path / "again").launches) == 2
 
 
-@pytest.mark.matrix
 def test_another_launcher_starts_all_ranks_on_one_node(two_nodes):
     done = trace("replay", "run", "--step", 1, "--", *python_on(2), "ranks.py", cwd=two_nodes)
     assert "Step 1 replayed exactly on ranks 0-1." in done.stdout, done.stdout + done.stderr
@@ -85,7 +86,6 @@ def test_a_launcher_that_does_not_exist_is_named(two_nodes):
     assert "the command 'no-such-launcher' was not found" in done.stderr
 
 
-@pytest.mark.matrix
 def test_a_later_attempt_resumes_from_what_the_earlier_one_left(tmp_path):
     shutil.copy(PROGRAMS / "resumes.py", tmp_path)
     record(
@@ -96,7 +96,6 @@ def test_a_later_attempt_resumes_from_what_the_earlier_one_left(tmp_path):
     assert result["exact"], result
 
 
-@pytest.mark.matrix
 def test_the_attempt_after_an_elastic_restart_replays(tmp_path):
     shutil.copy(PROGRAMS / "ranks.py", tmp_path)
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -31,6 +31,7 @@ def test_the_step_that_crashed_is_the_default_and_crashes_again(recorded):
     assert "Step 5 replayed exactly on rank 0." in done.stdout
 
 
+@pytest.mark.matrix
 def test_a_peer_of_a_crashed_rank_replays_too(recorded_case):
     folder = recorded_case("one_rank_crashes_on_bad_label").folder
     result = ask("replay", "run", cwd=folder)

@@ -63,13 +63,18 @@ def test_a_splice_crosses_into_the_next_epoch(recorded, replayed, long_run):
     assert (result["exact"], way(result)) == (True, [("splice", 35)])
 
 
+@pytest.mark.matrix
 def test_augmenting_workers_spoil_a_splice_but_not_dry_steps(recorded, replayed, long_run):
     result = replayed(recorded(SCRIPT, "--workers", options=SNAPSHOTS).run, "--step", 43)
     assert (result["exact"], way(result)) == (True, [("splice", 42), ("dry-steps", 42)])
 
 
 @pytest.mark.parametrize(
-    "part", ["weights/Net/head.bias", "optimizers/AdamW/Net/head.bias/state/exp_avg"]
+    "part",
+    [
+        "weights/Net/head.bias",
+        pytest.param("optimizers/AdamW/Net/head.bias/state/exp_avg", marks=pytest.mark.matrix),
+    ],
 )
 def test_a_tampered_snapshot_leads_to_an_earlier_one(recorded, replayed, tmp_path, part):
     run = shutil.copytree(recorded(SCRIPT, options=SNAPSHOTS).run, tmp_path / "run")
@@ -87,6 +92,7 @@ def test_an_unreadable_snapshot_is_passed_over(recorded, replayed, tmp_path):
     assert (result["exact"], way(result)) == (True, [("dry-steps", 35)])
 
 
+@pytest.mark.matrix
 def test_state_that_no_snapshot_holds_needs_a_rerun_and_a_long_one_needs_full(
     recorded, replayed, monkeypatch
 ):

@@ -150,6 +150,7 @@ def test_one_warning_if_two_snapshots_do_not_fit(ran):
     assert "no snapshots are taken: two need 2.0" in warning
 
 
+@pytest.mark.matrix
 def test_deterministic_settings_are_recorded_and_only_the_flag_changes_them(recorded):
     for options, expected in [((), False), (("--deterministic",), True)]:
         recording = recorded(PROGRAMS / "ranks.py", options=options)

@@ -47,6 +47,7 @@ def test_a_capsule_replays_exactly_after_the_script_is_deleted(tmp_path, kind, r
     assert not any(line["flagged"] for line in answer["precision"]["lines"])
 
 
+@matrix
 def test_a_batchnorm_cnn_too_and_its_cancellation_is_found_both_ways(tmp_path):
     planted = line_marked("cancels", SCRIPT)
     lines = save_and_delete(tmp_path, "cnn", 1, "--precision")["precision"]["lines"]

@@ -87,6 +87,7 @@ def two_agents(folder, outputs):
         return list(pool.map(node, (0, 1)))
 
 
+@matrix
 def test_two_nodes_share_a_folder(folder):
     two_agents(folder, ["run", "run"])
     assert_two_replicas(folder / "run")
