@@ -62,7 +62,8 @@ def place_in(whole: np.ndarray, layout: dict[str, Any]) -> np.ndarray | None:
     """The view of the whole tensor that a shard covers, in the shard's shape. None if unknown."""
     if "offsets" in layout:
         sides = zip(layout["offsets"], layout["shape"], strict=True)
-        return whole[(*(slice(at, at + size) for at, size in sides), ...)]
+        box: Any = (*(slice(at, at + size) for at, size in sides), ...)  # a view of a scalar too
+        return np.asarray(whole[box])
     if "start" in layout:
         flat = whole.reshape(-1)[layout["start"] :][: math.prod(layout["shape"])]
         return flat.reshape(layout["shape"])
