@@ -27,7 +27,7 @@ from tracer.launch.recording import Recording
 from . import withheld
 from .agent import boot
 from .alone import launch_alone, lone_rank
-from .leftovers import period_of, recorded_sources
+from .leftovers import period_of
 from .nodes import Node, as_one, as_recorded, hosts_of, list_founders, nodes_of
 from .orders import FOLDER_VARIABLE, Mailbox
 from .plan import Plan
@@ -126,7 +126,6 @@ def _confined(
         return
     if may_escape := bool(options.network or options.launcher):
         guard.mkdir()
-    sources = recorded_sources(plan.run, plan.changed_sources if plan.is_as_recorded else [])
     try:
         with confine(
             node.command,
@@ -135,7 +134,7 @@ def _confined(
             writable=writable,
             network=options.network,
             hidden=hidden,
-            replaced={file: withheld.recorded_text(plan, data) for file, data in sources.items()},
+            replaced=withheld.sources_to_run(plan),
             aliases=hosts_of(plan.run),
             shared=guard if may_escape else None,
         ) as confined:

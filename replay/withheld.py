@@ -9,10 +9,11 @@ from analyzer.words import some_of
 from tracer.format.credentials import PREFIX
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
-from tracer.format.redaction import placeholder_for, placeholders_in, reveal
+from tracer.format.redaction import could_be, placeholder_for, placeholders_in, reveal
 from tracer.launch import vault
 
 from . import consent
+from .leftovers import recorded_sources
 from .plan import Plan
 
 
@@ -31,10 +32,21 @@ def with_secrets(plan: Plan, launch: Launch) -> Launch:
     return launch.revealed(secrets_for(plan, launch))
 
 
-def recorded_text(plan: Plan, data: bytes) -> bytes:
-    """Of a source file."""
-    text = data.decode(errors="surrogateescape")
-    return reveal(text, secrets_for(plan, plan.launch)).encode(errors="surrogateescape")
+def sources_to_run(plan: Plan) -> dict[str, bytes]:
+    """The recorded text of each file that has changed since, with its secrets put back."""
+    sources = recorded_sources(plan.run, plan.changed_sources if plan.is_as_recorded else [])
+    for file, data in sources.items():
+        text = reveal(data.decode(errors="surrogateescape"), secrets_for(plan, plan.launch))
+        today = plan.run.current_lines(file)
+        lines = (_with_its_secrets(line, today) for line in text.split("\n"))
+        sources[file] = "\n".join(lines).encode(errors="surrogateescape")
+    return sources
+
+
+def _with_its_secrets(line: str, today: list[str]) -> str:
+    """One that stood in the source is kept nowhere, but its line is mostly still in the file."""
+    alike = {each for each in today if could_be([line], [each])} if PREFIX in line else set()
+    return alike.pop() if len(alike) == 1 else line
 
 
 def notes_on(plan: Plan) -> Iterator[str]:
@@ -48,6 +60,12 @@ def notes_on(plan: Plan) -> Iterator[str]:
             f"The trace holds no secrets, so the command got {some_of(lacking, 5)} in their place. "
             "If it needs one, set the environment variable of that name."
         )
+    for file, data in sources_to_run(plan).items():
+        if lacking := placeholders_in([data.decode(errors="replace")]):
+            yield (
+                f"The recorded text of {plan.run.short_path(file)} ran with {some_of(lacking, 5)} "
+                "for a secret. If it needs that, set the environment variable of that name."
+            )
     if "tensors" in plan.run.left_out:
         yield "The run was packed without --tensors, so there is no snapshot to start from."
 

@@ -59,3 +59,20 @@ def test_a_changed_command_cannot_hide_behind_a_placeholder(planned):
     assert plan.launch.command == own.command
     assert not consent.is_own(plan)
     assert started(plan) == own.command
+
+
+def test_recorded_source_takes_its_secrets_from_todays_file(make_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.fabricate.SCRIPT", script := str(tmp_path / "train.py"))
+    source = 'login("REDACTED_TOKEN")\nfetch("REDACTED_TOKEN_2")\nrate = 1\n'
+
+    def program(rank):
+        rank.writer.add_note(f"source:{script}", {"text": source, "sha256": "of before"})
+        healthy(rank)
+
+    (tmp_path / "train.py").write_text(f'rate = 2\nlogin("{SECRET}")\n')
+    run = make_run(program, cwd=str(tmp_path))
+    plan = replace(make_plan(run, 1, None, Options()), is_as_recorded=True)
+    expected = source.replace('"REDACTED_TOKEN"', f'"{SECRET}"')
+    assert withheld.sources_to_run(plan) == {script: expected.encode()}
+    (note,) = withheld.notes_on(plan)
+    assert "train.py ran with REDACTED_TOKEN_2 for a secret" in note

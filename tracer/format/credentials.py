@@ -10,7 +10,7 @@ PREFIX = "REDACTED_"
 
 _SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:"
-    r"(?:hf|api_org|gh[pousr]|gsk|r8|npm)_[A-Za-z0-9]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"(?:hf|api_org|gh[pousr]|gsk|r8|npm)_[A-Za-z0-9]{32,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b"
     r"|(?:github_pat_|glpat-|wandb_v1_|xox[abeprs]-|pypi-Ag|AIza|ya29\.)[\w-]{20,}"
     r"|(?:sk|xai|nvapi)-(?=[\w-]{0,99}[A-Za-z0-9]{16})[\w-]{20,}|dapi[0-9a-f]{32}"
     r"|(?<![_-])eyJ[\w-]{8,999}\.eyJ[\w-]{8,}\.[\w-]*"
@@ -22,11 +22,13 @@ _SHAPES = re.compile(
 _PLACES = {
     "PASSWORD": re.compile(
         r"""://[^\s/:"']{0,200}:(?![0-9]+[/?#,])([^\s"'@]{1,500}(?:@[^\s"'@/]{1,200}){0,3})@"""
+        r"(?!sha256:)"  # an image's tag and digest
         r"""|\bcurl\s[^\n;&|]{0,500}?(?:-u|--user)[ =]?["']?[^\s:]{1,200}:([^\s"']+)"""
     ),
     "TOKEN": re.compile(
-        r"://([\w-]{20,500})(?::x-oauth-basic|:)?@"
-        r"|(?:Bearer|bearer|Basic|Authorization: [Tt]oken) (?=\S{0,99}[0-9=])([\w.~+/=-]{8,})"
+        r"https?://([\w-]{20,500})(?::x-oauth-basic|:)?@"
+        r"""|(?:[Bb]earer|[Aa]uthorization\W{1,5}(?:Basic|[Tt]oken)) """
+        r"(?=\S{0,99}[0-9=])([\w.~+/=-]{8,})"
         r"|login (?:--\w+ )?([\w-]{32,})"
         r"|(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]{20,})"
     ),
@@ -55,7 +57,9 @@ _OF_A_VOCABULARY = re.compile(
     r"\b(?:pad|padding|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|image|placeholder"
     r"|initializer|instance|class|trigger|per|next|first|last) token\b|\btoken (?:ids?|type)\b"
 )
-_ABOUT_A_SECRET = re.compile(r"\b(?:file|path|dir|name|env|var|type|url|length|sock)$")
+_ABOUT_A_SECRET = re.compile(
+    r"\b(?:file|path|dir|name|namespace|env|var|type|url|length|sock|region|backend|store|project)$"
+)
 # Names as lower-case words. The less sure the name, the more it takes of the value.
 _SURE = re.compile(
     rf"(?:^| )(?:{_PASSWORDS}|(?:{_ISSUERS}) (?:token|key|pat)"

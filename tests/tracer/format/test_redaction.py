@@ -38,6 +38,7 @@ train.py --config '{"hub": {"token": "%", "private": true}, "lr": 3}'
 bash -c 'python train.py --config "{\"api_key\": \"%\"}"'
 train.py --config '{password: %, lr: 3}'
 train.py --header 'Authorization: Bearer %'
+train.py --header 'Authorization: Basic %'
 train.py --header 'X-Api-Key: %'
 train.py ghp_%% sk-proj-%% hf_%%
 train.py eyJ%.eyJ%.%
@@ -55,6 +56,9 @@ env TOKENIZERS_PARALLELISM=false PWD=/home/me SSH_AUTH_SOCK=/tmp/ssh-a1/agent.5 
 bash -c 'python train.py --token $HF_TOKEN --password "${PW}" --key $(cat key)'
 torchrun --rdzv-endpoint=tcp://head:29500/a@b train.py --out runs/task-specific-finetuning-2024
 train.py --config '{"pad_token": "</s>", "max_new_tokens": 20, "keys": ["a"]}' git@example.com:a/b
+train.py --about 'Basic ResNet50 block' --model hf_LlamaForSequenceClassification
+train.py abfss://training-data-container@acct.example.com/set docker://ubuntu:22.04@sha256:0a1b
+env K8S_SECRET_NAMESPACE=ml-training AWS_SECRET_REGION=us-east-1 python /home/ml-training/t.py
 """
 
 
