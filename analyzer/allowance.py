@@ -22,6 +22,7 @@ class Allowance(NamedTuple):
 
 _FOR_A_RUN = Allowance(60, 1e9)
 _FOR_A_MEGABYTE = Allowance(20, 300e6)
+_FOR_A_MEGABYTE_OF_TENSORS = Allowance(0.5, 3e6)
 _TICK_SECONDS = 0.1
 _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -36,11 +37,13 @@ def granted() -> Allowance | None:
     return _granted
 
 
-def grant(*, runs: int = 0, stored_bytes: int = 0) -> None:
+def grant(*, runs: int = 0, stored_bytes: int = 0, tensor_bytes: int = 0) -> None:
+    """`stored_bytes` are those of tables, and `tensor_bytes` those of whole tensors."""
     global _granted
     if _granted is not None:
-        parts = zip(_granted, _FOR_A_RUN, _FOR_A_MEGABYTE, strict=True)
-        _granted = Allowance(*(had + runs * a + stored_bytes / 1e6 * b for had, a, b in parts))
+        rates = zip(_granted, _FOR_A_RUN, _FOR_A_MEGABYTE, _FOR_A_MEGABYTE_OF_TENSORS, strict=True)
+        tables, tensors = stored_bytes / 1e6, tensor_bytes / 1e6
+        _granted = Allowance(*(had + runs * a + tables * b + tensors * c for had, a, b, c in rates))
 
 
 @contextmanager

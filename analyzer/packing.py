@@ -175,7 +175,7 @@ class _Packer:
                         suppress(FileNotFoundError),
                         tempfile.TemporaryDirectory(dir=self.scratch) as empty,
                     ):
-                        allowance.grant(stored_bytes=bundle.path.stat().st_size)
+                        allowance.grant(tensor_bytes=bundle.path.stat().st_size)
                         self.add(bundle_without_secrets(bundle, file.secrets, Path(empty)), name)
                         self.contents.bundles[bundle.purpose] += 1
                 except TraceError as error:

@@ -117,6 +117,8 @@ class Run:
 
     def rank(self, number: int) -> Rank:
         if number not in self.ranks:
+            if cause := next((c for c in self._unreadable if f"rank{number}." in c), None):
+                raise TraceError(cause)
             raise TraceError(
                 f"{self.path} has no rank {number}; it has {span_of_ranks(self.ranks)}"
             )
@@ -180,6 +182,12 @@ class Run:
                     f"rank {rank.number} has {counted(len(gaps), 'gap')} in its trace, the first "
                     f"in step {gaps[0].step}: {gaps[0].details['cause']}"
                 )
+
+
+def require_whole(*runs: Run) -> None:
+    """Before saying that all is well."""
+    if damaged := next((run for run in runs if run.damage), None):
+        raise TraceError(f"{damaged.path} is damaged, so this answer covers only a part of it")
 
 
 def is_lost_peer(exception: Event) -> bool:

@@ -5,7 +5,7 @@ import click
 
 from .against import against_option, open_good_runs
 from .options import attempt_option, config_options, executor_options, run_argument
-from .reading import reads_runs, require_whole
+from .reading import reads_runs
 
 if TYPE_CHECKING:
     from analyzer.check import Verdict
@@ -66,6 +66,7 @@ def check(
     from analyzer.report.json import verdict_json
     from analyzer.report.junit import junit_xml
     from analyzer.report.text.findings import summary_lines, verdict_lines
+    from analyzer.run import require_whole
 
     from .output import answer, warn_about
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from .options import PATH, attempt_option, executor_options, format_option
-from .reading import reads_runs, require_whole
+from .reading import reads_runs
 
 
 @click.command()
@@ -54,6 +54,7 @@ def diff(
     from analyzer.executor import Executor
     from analyzer.report.json import comparison_json
     from analyzer.report.text.comparison import comparison_lines
+    from analyzer.run import require_whole
 
     from .output import answer, warn_about
 

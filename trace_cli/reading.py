@@ -2,10 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
-
-if TYPE_CHECKING:
-    from analyzer.run import Run
+from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,11 +29,3 @@ def reads_runs(command: Callable[Arguments, Result]) -> Callable[Arguments, Resu
                     return command(*arguments, **options)
 
     return guarded
-
-
-def require_whole(*runs: "Run") -> None:
-    """Before a command says that all is well."""
-    from tracer.format.errors import TraceError
-
-    if damaged := next((run for run in runs if run.damage), None):
-        raise TraceError(f"{damaged.path} is damaged, so this answer covers only a part of it")

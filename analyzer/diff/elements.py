@@ -11,6 +11,7 @@ from tracer.format.dtypes import as_numbers, storage_dtype
 from tracer.format.errors import Unreadable
 from tracer.format.tensor import place_in
 
+from .. import allowance
 from ..rank import Rank
 from ..stored import bundles_of
 from .parts import Element, Elements
@@ -103,7 +104,10 @@ def _load_piece(piece: Piece) -> np.ndarray | None:
     wanted = (piece.event.seq, piece.reading.role, piece.reading.owner, tensor.name)
     for bundle, entry in _kept_near(piece.rank, piece.event.step):
         if tuple(entry[key] for key in ("event", "role", "owner", "name")) == wanted:
-            return bundle.load(entry["dataset"]) if "dataset" in entry else None
+            if "dataset" not in entry:
+                return None
+            allowance.grant(tensor_bytes=bundle.path.stat().st_size)
+            return bundle.load(entry["dataset"])
     return None
 
 

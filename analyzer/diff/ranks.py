@@ -45,7 +45,8 @@ def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Co
 
 def diff_all_ranks(run: Run, executor: Executor | None = None) -> Comparison:
     if len(run.ranks) < 2:
-        raise TraceError(f"{run.path} has only {span_of_ranks(run.ranks)}; name a second run")
+        lone = f"{run.path} has only {span_of_ranks(run.ranks)}; name a second run"
+        raise TraceError(run.damage[0] if run.damage else lone)
     sample = sample_ranks(run, executor)
     comparison = _diff(sample, list(run.ranks), span_of_ranks(run.ranks), "several")
     if missing := sample.whole.missing_ranks:

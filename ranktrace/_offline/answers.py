@@ -16,7 +16,7 @@ from analyzer.report.text.comparison import comparison_lines
 from analyzer.report.text.findings import verdict_lines
 from analyzer.report.text.terminal import plain
 
-from .run import PathLike, Run, opened, path_of
+from .run import PathLike, Run, TraceError, opened, path_of
 
 Made = TypeVar("Made")
 
@@ -96,12 +96,12 @@ def check(
 ) -> Verdict:
     """What `trace check` finds. The arguments are its options."""
     settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
-    checked = opened(run)
+    checked, good = opened(run), [*map(opened, _listed(against))]
     with Executor(jobs, scheduler) as executor:
-        verdict = checking.check(checked, settings, [*map(opened, _listed(against))], executor)
+        verdict = checking.check(checked, settings, good, executor)
     answer = verdict_json(checked, verdict)
     return Verdict(
-        not verdict.alarms and not checked.damage,
+        not verdict.alarms and not any(each.damage for each in (checked, *good)),
         [*map(_finding, answer["findings"])],
         answer["applied"],
         dict(verdict.skipped),
@@ -135,6 +135,10 @@ def diff(
             noise=None if noise is None else opened(noise),
             executor=executor,
         )
+    if comparison.equal and (
+        damage := [cause for each in comparison.runs for cause in each.damage]
+    ):
+        raise TraceError(f"what could be read is equal, but {damage[0]}")
     answer = comparison_json(comparison.runs[0], comparison)
     return Comparison(
         answer["equal"],

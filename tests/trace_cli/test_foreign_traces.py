@@ -238,10 +238,15 @@ def test_damage_costs_only_the_steps_after_it(
     assert [rank.step_count for rank in ranks.values()] == [25, 21]
 
 
-def test_a_damaged_run_is_not_ok_in_python(tmp_path):
-    (fabricate(tmp_path, healthy, 2).path / "rank1.h5").write_bytes(b"")
-    verdict = ranktrace.check(tmp_path / "run")
+def test_a_damaged_run_is_not_ok_in_python(make_run):
+    whole, damaged = make_run(healthy, 2).path, make_run(healthy, 2).path
+    (damaged / "rank1.h5").write_bytes(b"")
+    verdict = ranktrace.check(damaged)
     assert (verdict.ok, verdict.findings) == (False, [])
+    assert not ranktrace.check(whole, against=damaged).ok
+    for sides in ([damaged], [whole, damaged], [damaged / "rank0", damaged / "rank1"]):
+        with pytest.raises(ranktrace.TraceError, match=r"rank1\.h5 cannot be read"):
+            ranktrace.diff(*sides)
 
 
 def test_a_damaged_file_of_tensors_costs_only_those(tmp_path):

@@ -49,7 +49,6 @@ class File:
         found = scout.locate(path, None if wanted is None else list(wanted))
         if "refusal" in found:
             raise self.unreadable(found["refusal"])
-        self._identity = found["inode"], found["size"]
         self.size: int = found["size"]
         self.origin: Any = found["attributes"]["origin"]  # None unless it is a segment
         self._require_our_format(found["attributes"])
@@ -70,8 +69,8 @@ class File:
         dtype, shape, place, _ = self.dataset(name)
         stop = math.prod(shape) if stop is None else min(stop, math.prod(shape))
         with self._naming(), open(self.path, "rb", buffering=0) as stream:
-            facts = os.fstat(stream.fileno())
-            if (facts.st_ino, facts.st_size) != self._identity:
+            # By size, since another host may see the same file under another inode.
+            if os.fstat(stream.fileno()).st_size != self.size:
                 raise Replaced(f"{self.path} was replaced while it was being read")
             if isinstance(place, Chunks):
                 return place.read(stream.fileno(), dtype, start, stop)

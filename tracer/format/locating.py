@@ -29,10 +29,8 @@ def locate(path: str, names: list[str] | None) -> dict[str, Any]:
 
     try:
         with h5py.File(path, "r", driver="sec2", locking=False) as file:
-            facts = os.fstat(file.id.get_vfd_handle())
             return {
-                "inode": facts.st_ino,
-                "size": facts.st_size,
+                "size": os.fstat(file.id.get_vfd_handle()).st_size,
                 "attributes": {name: _attribute(file, name) for name in _ATTRIBUTES},
                 "datasets": _all_datasets(file)
                 if names is None

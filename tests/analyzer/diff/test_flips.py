@@ -49,3 +49,12 @@ def test_a_flipped_bit_is_called_that(ran, cli):
     assert "the weight outer.bias differs in a single flipped bit" in kept.out
     assert "It is bit 31, in the sign" in kept.out
     assert "The sketches suggest that one element differs" in plain.out
+
+
+def test_kept_tensors_add_to_the_commands_allowance(ran, cli, monkeypatch):
+    run, grants = ran("diff/flips", 0, 10, ranks=2).folder / "trial0", []
+    monkeypatch.setattr("analyzer.allowance.grant", lambda **sizes: grants.append(sizes))
+    cli("diff", run)
+    granted = {each["tensor_bytes"] for each in grants if "tensor_bytes" in each}
+    assert granted
+    assert granted <= {file.stat().st_size for file in run.glob("*/kept-*.h5")}

@@ -100,7 +100,11 @@ def test_busy_workers_end_with_their_caller(tmp_path, ending):
             eventually(lambda: len(list(tmp_path.iterdir())) == 2)
         finally:
             os.killpg(caller.pid, ending)  # as a terminal does
-        eventually(lambda: all(is_gone(int(each.name)) for each in tmp_path.iterdir()))
+        try:
+            eventually(lambda: all(is_gone(int(each.name)) for each in tmp_path.iterdir()))
+            caller.wait(30)
+        finally:
+            caller.kill()
         assert caller.stderr.read().count(b"Traceback") == (ending == signal.SIGINT)
 
 

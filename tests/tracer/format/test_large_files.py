@@ -1,6 +1,7 @@
 """Files of several chunks: our quick ways to read them agree with h5py's, and notice damage."""
 
 import math
+import pickle
 import shutil
 import zlib
 
@@ -97,3 +98,9 @@ def test_a_chunk_of_the_wrong_size_is_refused(copy, size):
         file["fingerprints"].id.write_direct_chunk((0,), zlib.compress(bytes(size)))
     with pytest.raises(TraceError, match="a chunk has the wrong size"):
         everything(copy)
+
+
+def test_a_worker_may_see_the_file_under_another_inode(folder, copy):
+    sent = pickle.dumps(Tables(copy))
+    shutil.copy(copy, copy.with_name("twin")).rename(copy)
+    assert pickle.loads(sent).rows("events", 0, 700)["time_ns"].tolist() == list(range(700))
