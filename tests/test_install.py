@@ -43,6 +43,7 @@ def demo(command, folder):
     return done
 
 
+@pytest.mark.matrix
 def test_demo_from_a_wheel(clone, tmp_path):
     built = run(sys.executable, "-m", "build", "--no-isolation", "-x", cwd=clone)
     assert built.returncode == 0, built.stderr

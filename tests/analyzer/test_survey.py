@@ -176,13 +176,13 @@ def test_a_later_look_verifies_only_new_segments_and_keeps_silent_ranks(tmp_path
     check(first := reopen(), executor=Executor(1))
     earlier = sorted(first.rank(0).file.path.iterdir())
     train(ranks[0], range(10, 20))
-    verified, original = [], tables._segment_rows
+    verified, original = [], tables.verified_rows
     monkeypatch.setattr(
-        tables, "_segment_rows", lambda file: (verified.append(file.filename), original(file))[1]
+        tables, "verified_rows", lambda file: (verified.append(file.path), original(file))[1]
     )
     second = reopen()
     assert len(earlier) > 2
-    assert set(verified).isdisjoint(map(str, earlier[:-1]))
+    assert set(verified) & set(earlier) == {earlier[-1]}
     assert [rank.is_read for rank in second.ranks.values()] == [False, True]
     assert [rank.step_count for rank in second.ranks.values()] == [20, 10]
     assert check(second, executor=Executor(1)) == check(open_run(tmp_path / "run"))

@@ -20,6 +20,7 @@ def test_a_nan_in_backward_is_traced_to_its_forward_line(recorded_case):
     assert "0 to 4.245           1 zero" in str(result)
 
 
+@pytest.mark.matrix
 def test_a_write_that_reached_one_rank_is_the_fault(recorded):
     done = recorded(PROGRAMS / "unreliable.py", "--stray", ranks=2)
     fault = ask("replay", "run", cwd=done.folder)["fault"]

@@ -37,6 +37,7 @@ def test_each_run_of_a_chain_finds_the_checkpoint_that_it_found(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.matrix
 def test_a_snapshot_stands_in_for_an_overwritten_checkpoint(tmp_path):
     record(tmp_path, "first", "--overwrite", STOP="2")
     record(tmp_path, "second", "--overwrite", STOP="8")

@@ -27,6 +27,7 @@ def test_own_modules_pickles_and_activations(tmp_path, options):
     assert (open_run(tmp_path / "run").step_count, open_run(tmp_path / "run").warnings) == (4, [])
 
 
+@pytest.mark.matrix
 def test_a_failure_in_any_probe_costs_one_warning_and_a_marked_gap(ran):
     done = ran("failing_probes")
     report = json.loads(done.stdout)

@@ -52,9 +52,10 @@ def test_a_flipped_bit_is_called_that(ran, cli):
 
 
 def test_kept_tensors_add_to_the_commands_allowance(ran, cli, monkeypatch):
-    run, grants = ran("diff/flips", 0, 10, ranks=2).folder / "trial0", []
+    folder, grants = ran("diff/flips", *range(4), ranks=2).folder, []
     monkeypatch.setattr("analyzer.allowance.grant", lambda **sizes: grants.append(sizes))
-    cli("diff", run)
+    for run in folder.glob("trial*/"):
+        cli("diff", run)
     granted = {each["tensor_bytes"] for each in grants if "tensor_bytes" in each}
     assert granted
-    assert granted <= {file.stat().st_size for file in run.glob("*/kept-*.h5")}
+    assert granted <= {file.stat().st_size for file in folder.glob("*/*/kept-*.h5")}
