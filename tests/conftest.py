@@ -19,6 +19,7 @@ from tests.fabricate import fabricate
 from tests.forking import Forker
 from trace_cli.main import main
 
+pytest.register_assert_rewrite("tests.tracer.fingerprint.support")
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

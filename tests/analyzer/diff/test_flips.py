@@ -52,7 +52,7 @@ def test_a_flipped_bit_is_called_that(ran, cli):
 
 
 def test_kept_tensors_add_to_the_commands_allowance(ran, cli, monkeypatch):
-    folder, grants = ran("diff/flips", *range(4), ranks=2).folder, []
+    folder, grants = ran("diff/flips", 0, 10, ranks=2).folder, []
     monkeypatch.setattr("analyzer.allowance.grant", lambda **sizes: grants.append(sizes))
     for run in folder.glob("trial*/"):
         cli("diff", run)

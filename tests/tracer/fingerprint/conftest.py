@@ -2,8 +2,6 @@ import pytest
 
 from tests.devices import StandIn
 
-pytest.register_assert_rewrite(f"{__package__}.support")
-
 
 @pytest.fixture
 def slow_device(monkeypatch):
