@@ -41,7 +41,7 @@ def serve(text: str) -> None:
 def _run(request: Request, path: Path) -> CapsuleResult:
     def begin(doing: str, size: int, patience: float = request.patience) -> None:
         os.pwrite(request.progress, doing.ljust(_PROGRESS_BYTES).encode(), 0)
-        limits.limit_time(patience, size)
+        limits.limit_time(patience, size, deadline)
 
     def announce(number: int) -> None:
         entry = index.entries[number]
@@ -50,6 +50,7 @@ def _run(request: Request, path: Path) -> CapsuleResult:
 
     limits.forbid_core_dumps()
     size = path.stat().st_size if path.is_file() else 0
+    deadline = limits.deadline_for(size)
     begin("reading it", size)
     limits.limit_memory_for_reading(0)
     with open_capsule(path) as file:

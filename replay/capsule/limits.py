@@ -1,25 +1,38 @@
 """What the process that runs a capsule may use. The kernel enforces it, also inside C++."""
 
 import contextlib
+import math
 import os
 import resource
 import signal
+import time
 
 import psutil
 
 from tracer.format.errors import TraceError
 from tracer.format.settings import format_size
+from tracer.format.trust import is_trusted
 
 _SLACK = 2 << 30  # for workspaces, and the stacks of threads
 _TIMES_THE_PEAK = 8
 _TIMES_THE_INDEX = 60  # what parsed JSON can grow to
 _SECONDS_PER_BYTE = 2e-6
+_SECONDS_IN_ALL, _SECONDS_PER_BYTE_OF_THE_FILE = 600, 60e-6
 
 
-def limit_time(patience: float, size: int = 0) -> None:
+def deadline_for(file_size: int) -> float:
+    """In CPU time. A small file may declare tensors so large that each op earns hours."""
+    allowed = _SECONDS_IN_ALL + file_size * _SECONDS_PER_BYTE_OF_THE_FILE
+    return math.inf if is_trusted() else time.process_time() + allowed
+
+
+def limit_time(patience: float, size: int = 0, deadline: float = math.inf) -> None:
     """From now on, for work on this many bytes. It counts CPU time, so Ctrl-Z does no harm."""
+    seconds = min(patience + size * _SECONDS_PER_BYTE, deadline - time.process_time())
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, patience + size * _SECONDS_PER_BYTE)
+    if seconds <= 0:
+        signal.raise_signal(signal.SIGPROF)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def limit_memory_for_reading(file_size: int) -> None:
