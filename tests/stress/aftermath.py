@@ -96,6 +96,8 @@ def _verify_commands(job, run, reference):
         "report": _call("report", job.run, "-o", job.folder / "report.html"),
         "export": _call("export", job.run, "-o", job.folder / "tables"),
     }
+    if not run.step_count and answers["diff"].status == 2:  # killed before it read any tensor
+        assert "have no step and no tensor in common" in answers.pop("diff").err
     was_killed = any(not (rank.exit or rank.exception) for rank in run.ranks.values())
     for name, answer in answers.items():
         said = answer.out + answer.err

@@ -38,7 +38,7 @@ def test_the_watchdog_says_where_every_thread_stands(tmp_path):
         for act in (psutil.Process.suspend, psutil.Process.kill):
             for victim in victims:
                 act(victim)
-        process.wait()
+        psutil.wait_procs(victims, timeout=30)  # a rank counts as running until it is gone
 
     run = open_run(tmp_path / "run")
     assert (run.status, run.step_count) == ("killed", 4)
