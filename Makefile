@@ -37,7 +37,8 @@ OVERHEAD := $(BIN)/python -m benchmarks.overhead --pairs 3
 bench-record: bytecode
 	$(BIN)/python -m benchmarks.fingerprint
 	for kind in gpt cnn mlp; do $(OVERHEAD) $$kind --turns 100 || exit; done
-	for kind in gpt cnn; do $(OVERHEAD) $$kind --turns 60 --ranks 2 || exit; done
+	$(OVERHEAD) gpt --turns 40 --ranks 2
+	$(OVERHEAD) cnn --turns 60 --ranks 2
 	$(OVERHEAD) gpt --turns 40 --level module
 	$(OVERHEAD) gpt --turns 8 --level op --debug-mode
 
