@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from ..events import Event
 from ..finding import Category, Fault, Severity, Site
 from ..rule import rule
 from ..run import Run, Status, is_lost_peer
@@ -52,5 +53,15 @@ def check(run: Run) -> Iterator[Fault]:
         "from this one."
         if peers
         else "",
-        remedy="Start from this exception.",
+        remedy=_remedy(run, exception),
     )
+
+
+def _remedy(run: Run, exception: Event) -> str:
+    if is_lost_peer(exception) and run.missing_ranks:
+        return (
+            "This only follows from a lost peer. There is no trace of "
+            f"{span_of_ranks(run.missing_ranks)}, as after a death during start-up: look in the "
+            "job's log and the system log there."
+        )
+    return "Start from this exception."

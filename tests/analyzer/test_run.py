@@ -1,5 +1,6 @@
 import pytest
 
+from analyzer.check import check
 from analyzer.opening import open_run
 from tests.fabricate import fabricate, healthy
 
@@ -62,3 +63,13 @@ def test_models_are_matched_across_ranks_by_construction_not_by_first_use(make_r
 
     run = make_run(program, 2)
     assert [rank.shared_name("Net") for rank in run.ranks.values()] == ["Net#2", "Net"]
+
+
+def test_a_peer_that_left_no_trace_is_named_and_not_the_error_that_followed(make_run):
+    lost = ("exception", "RuntimeError", {"message": "Connection closed by peer"})
+    path = make_run(ending_with(lost, exits=True), 2, exit_status=1).path
+    (path / "rank0.h5").unlink()
+    (finding,) = check(open_run(path)).alarms
+    assert finding.remedy.startswith(
+        "This only follows from a lost peer. There is no trace of rank 0,"
+    )

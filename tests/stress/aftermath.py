@@ -105,8 +105,12 @@ def _verify_commands(job, run, reference):
         for rank in run.ranks.values() if was_killed and run.status != "complete" else ():
             assert f"step {rank.step_count}, " in said, f"{name} omits rank {rank.number}: {said}"
     findings = json.loads(answers["check"].out)["findings"]
-    alarms = {each["rule"] for each in findings if each["severity"] != "info"}
-    assert alarms <= {"rank-died"}, answers["check"].out
+    for alarm in (each for each in findings if each["severity"] != "info"):
+        if run.missing_ranks:  # the victim had recorded nothing, so only its peer can be named
+            assert alarm["rule"] == "rank-crashed", alarm
+            assert f"no trace of rank {run.missing_ranks[0]}" in alarm["remedy"], alarm
+        else:
+            assert alarm["rule"] == "rank-died", alarm
 
 
 def _call(*words):
