@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracer.format import folder as layout
+from tracer.format import scout
 from tracer.format.errors import TraceError, Unreadable
 from tracer.format.folder import RUNS, Place
 from tracer.format.launch import Launch
 from tracer.format.locks import is_locked
 from tracer.format.reader import TraceFile
 from tracer.format.salvage import salvage
+from tracer.format.schema import TABLES
 from tracer.format.tables import Tables
 from tracer.format.trust import require_plain
 from tracer.format.vocabulary import Kind, Note
@@ -126,9 +128,10 @@ def _require_run(path: Path) -> None:
 def _ranks(
     places: list[Place], live: dict[Path, TraceFile], unreadable: list[str]
 ) -> dict[int, Rank]:
-    files = {
-        place: live.get(place.path) or open_process(place.path, unreadable) for place in places
-    }
+    with scout.expecting([place.path for place in places if place.path not in live], [*TABLES]):
+        files = {
+            place: live.get(place.path) or open_process(place.path, unreadable) for place in places
+        }
     size = sum(file.tables.size for file in files.values() if file)
     ranks = {}
     for place, file in files.items():

@@ -119,6 +119,27 @@ def test_links_and_pipes_in_a_run_are_not_followed(cli, run, tmp_path, monkeypat
     assert cli("show", "run").out.startswith("run: 1 rank, 4 steps, complete")
 
 
+def test_nor_are_they_looked_at_ahead(cli, tmp_path, monkeypatch):
+    run = fabricate(tmp_path, healthy, 3).path
+    (run / "rank1.h5").rename(tmp_path / "private.h5")
+    (run / "rank1.h5").symlink_to("../private.h5")
+    sent, send = [], scout._Scout.send
+    monkeypatch.setattr(scout._Scout, "send", lambda *both: sent.append(both[1]) or send(*both))
+    assert list(open_run(run).ranks) == [0, 2]
+    assert [json.loads(each)[0] for each in sent] == [str(run / f"rank{n}.h5") for n in (0, 2)]
+
+
+def test_a_file_that_was_looked_at_ahead_answers_for_no_other(tmp_path):
+    paths = sorted(fabricate(tmp_path, healthy, 3).path.glob("*.h5"))
+    paths[2].write_bytes(b"")
+    with scout.expecting(paths, []):
+        assert "refusal" not in scout.locate(paths[0], [])
+        assert "refusal" in scout.locate(paths[2], [])
+        assert "refusal" not in scout.locate(paths[0], [])
+    paths[1].write_bytes(b"")
+    assert "refusal" in scout.locate(paths[1], [])
+
+
 @pytest.mark.parametrize("part", ["live", "live/launch", "live/launch/node-0"])
 def test_nor_are_linked_folders(cli, run, tmp_path, part):
     (unfinished(tmp_path) / part).rename(tmp_path / "private")

@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from . import locating
+from .trust import is_plain
 
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" means no plugins
 
@@ -20,6 +22,7 @@ _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::
 class _Scout:
     def __init__(self) -> None:
         self.is_new = True
+        self.pending: str | None = None  # the request that it has, and has not answered
         self._process = subprocess.Popen(
             [sys.executable, "-I", locating.__file__, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
@@ -31,17 +34,23 @@ class _Scout:
 
     def ask(self, request: str) -> bytes:
         """Empty if it has died. An OSError if it could not even start."""
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests is not None
+        answers = self._process.stdout
         assert answers is not None
         if self.is_new and not answers.readline():
             raise ChildProcessError
         self.is_new = False
+        if self.pending is None:
+            self.send(request)
+        answer: bytes = answers.readline()
+        self.pending = None
+        return answer if answer.endswith(b"\n") else b""
+
+    def send(self, request: str) -> None:
+        requests, self.pending = self._process.stdin, request
+        assert requests is not None
         with contextlib.suppress(BrokenPipeError):
             requests.write(f"{request}\n".encode())
             requests.flush()
-        answer: bytes = answers.readline()
-        return answer if answer.endswith(b"\n") else b""
 
     def end(self) -> int:
         with contextlib.suppress(BrokenPipeError), self._process:
@@ -51,17 +60,30 @@ class _Scout:
 
 _scout: _Scout | None = None
 _lock = threading.RLock()
+_following: dict[str, str] = {}  # the request that is expected after each
 # The copy inside training starts no process, and reads only what its own job wrote or replays.
 _is_needed = not __name__.startswith("_ranktrace.")
 
 
 def locate(path: Path, names: list[str] | None) -> dict[str, Any]:
     """As `locating.locate`, which it falls back on where no process can be started."""
-    request = os.path.abspath(path), names
     if _is_needed:
         with _lock, contextlib.suppress(OSError):
-            return _asked(json.dumps(request))
-    return locating.locate(*request)
+            return _asked(_request(path, names))
+    return locating.locate(os.path.abspath(path), names)
+
+
+@contextlib.contextmanager
+def expecting(paths: Iterable[Path], names: list[str]) -> Iterator[None]:
+    """Meanwhile it looks at each of these files while the caller is busy with the one before."""
+    with _lock:
+        _following.update(pairwise(_request(path, names) for path in filter(is_plain, paths)))
+        try:
+            yield
+        finally:
+            _following.clear()
+            if _scout and _scout.pending:  # its answer would be out of date
+                _dismiss()
 
 
 def send_ahead() -> None:
@@ -82,13 +104,21 @@ def not_needed() -> Iterator[None]:
         _is_needed = before
 
 
+def _request(path: Path, names: list[str] | None) -> str:
+    return json.dumps([os.path.abspath(path), names])
+
+
 def _asked(request: str) -> dict[str, Any]:
     global _scout
+    if _scout and _scout.pending not in (None, request):
+        _dismiss()
     while True:
         _scout = _scout or _Scout()
         was_new = _scout.is_new  # else something other than this file may have ended it
         try:
             if answer := _scout.ask(request):
+                if request in _following:
+                    _scout.send(_following[request])
                 return dict(json.loads(answer))
         except BaseException:
             _dismiss()
