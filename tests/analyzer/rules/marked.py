@@ -32,7 +32,7 @@ def programs(folder, *marks):
 
 
 def selected_beside(program, request):
-    """The names of the programs in its file that this session tests. Only those are run."""
+    """The names of the programs in its file that pytest has selected. Only those are run."""
     specs = (
         getattr(item, "callspec", None)
         for item in request.session.items
