@@ -1,7 +1,8 @@
 """All that `trace replay` does, for the command and for the Python API alike."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from analyzer.opening import open_run
 from analyzer.report.json import Json
 from analyzer.run import Run
 from tracer.format.errors import TraceError
-from tracer.launch.recording import fresh_run
+from tracer.launch.recording import reserve_run
 
 from . import consent
 from .attempts import Progress, Workshop
@@ -61,8 +62,6 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     """`approve` sees each plan before anything runs, and raises if it must not."""
     if request.path is not None and request.path.is_file() and is_capsule(request.path):
         return _serve_capsule(request, request.path)
-    if request.options.keep and not request.output:
-        request = replace(request, output=fresh_run("replay"))
     _refuse_conflicts(request)
     run, config = open_run(request.path, request.attempt), load_config()
     other = open_run(request.against) if request.against else None
@@ -73,7 +72,8 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     for each in filter(None, (plan, their_plan)):
         require_source(each, is_edited=request.edited)
         approve(each)
-    with workshop_folder([plan, their_plan] if their_plan else [plan]) as folder:
+    plans = [plan, their_plan] if their_plan else [plan]
+    with _with_output(request) as request, workshop_folder(plans) as folder:
         workshop = Workshop(folder, progress)
         if request.edited:
             trial = try_edit(workshop, plan, findings, config, request.output)
@@ -88,6 +88,20 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
         seconds = sum(attempt.ending.seconds for attempt in workshop.attempts)
         answer = result_json(result, seconds)
         return Answer(result.is_exact, answer, list(result_lines(result, seconds)))
+
+
+@contextmanager
+def _with_output(request: Request) -> Iterator[Request]:
+    """Tensors that are kept need a run to be in."""
+    if request.output or not request.options.keep:
+        yield request
+        return
+    output = reserve_run("replay")
+    try:
+        yield replace(request, output=output)
+    finally:
+        with suppress(OSError):
+            output.rmdir()  # if it is still empty
 
 
 def _serve_capsule(request: Request, path: Path) -> Answer:

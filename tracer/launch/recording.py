@@ -31,10 +31,6 @@ def free_bytes(run: Path) -> int:
     return shutil.disk_usage(existing).free
 
 
-def fresh_run(name: str) -> Path:
-    return next(path for path in _default_names(name) if not os.path.lexists(path))
-
-
 def reserve_run(name: str) -> Path:
     """Makes the folder, since two commands may choose their names in the same second."""
     try:
