@@ -26,20 +26,30 @@ class BlockCache:
             return None
 
     def put(self, key: Hashable, block: np.ndarray) -> None:
+        global _at_most
         with _lock:
             self._blocks[key] = block
             if len(self._blocks) > _BLOCKS_OF_A_FILE:
                 self._blocks.popitem(last=False)
-            _sizes.pop(self, None)
+            _at_most -= _sizes.pop(self, 0)
             _sizes[self] = sum(each.nbytes for each in list(self._blocks.values()))
-            excess = sum(_sizes.values()) - _BYTES_OF_ALL_FILES
-            for cache in list(_sizes)[:-1] if excess > 0 else ():
-                excess -= _sizes.pop(cache)
-                cache._blocks.clear()
-                if excess <= 0:
-                    break
+            _at_most += _sizes[self]
+            if _at_most > _BYTES_OF_ALL_FILES:
+                _at_most = _make_room()
+
+
+def _make_room() -> int:
+    """Empties the caches that were read longest ago, and returns the bytes that are left."""
+    held = sum(_sizes.values())
+    for cache in list(_sizes)[:-1]:
+        if held <= _BYTES_OF_ALL_FILES:
+            break
+        held -= _sizes.pop(cache)
+        cache._blocks.clear()
+    return held
 
 
 _lock = threading.Lock()
 # In the order of their last reads.
 _sizes: "weakref.WeakKeyDictionary[BlockCache, int]" = weakref.WeakKeyDictionary()
+_at_most = 0  # their sum, and that of caches collected since it was last added up
