@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from tracer.format import folder as layout
 from tracer.format import scout
@@ -26,6 +28,9 @@ from .strangers import strangers
 # Bytes of rows. In a larger run, damage shows only where it is read.
 _VERIFIED_AT_ONCE = 64 << 20
 _is_thorough = False
+_opened_processes: ContextVar[set[Path]] = ContextVar("opened_processes")
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -75,12 +80,38 @@ def open_run(
     """Without `attempt`, the last one that trained."""
     path = latest_run() if path is None else path
     _require_run(path)
+    while True:  # again if a rank was compacted meanwhile
+        processes = layout.segment_folders(path)
+        try:
+            run = _open(path, processes, attempt, earlier)
+        except TraceError:
+            if all(map(layout.holds_segments, processes)):
+                raise
+            continue
+        if all(map(layout.holds_segments, processes)):
+            _opened_processes.get(set()).update(processes)
+            return run
+
+
+def despite_compaction(read: Callable[[], Result]) -> Result:
+    """Begins again whenever a run that `read` has opened loses segments to compaction."""
+    while True:
+        token = _opened_processes.set(processes := set[Path]())
+        try:
+            return read()
+        except Unreadable:
+            if all(map(layout.holds_segments, processes)):
+                raise
+        finally:
+            _opened_processes.reset(token)
+
+
+def _open(path: Path, processes: list[Path], attempt: int | None, earlier: Run | None) -> Run:
     allowance.grant(runs=1)
+    running = set(filter(layout.is_running, processes))
     unreadable: list[str] = []
     known = {rank.file.path: rank for rank in earlier.ranks.values()} if earlier else {}
-    files = (
-        open_process(each, unreadable, known.get(each)) for each in layout.segment_folders(path)
-    )
+    files = (open_process(each, unreadable, known.get(each)) for each in processes)
     live = {file.path: file for file in files if file}
     places = [place for place in layout.places(path, live.values()) if place.rank is not None]
     attempts = sorted({place.attempt for place in places})
@@ -91,11 +122,12 @@ def open_run(
     runs = []
     for number in reversed(attempts) if attempt is None else [attempt]:
         problems = list(unreadable)
-        ranks = _ranks([place for place in places if place.attempt == number], live, problems)
+        its_places = [place for place in places if place.attempt == number]
+        ranks = _ranks(its_places, live, running, problems)
         if not ranks:
             raise TraceError(problems[0])
         ranks |= {
-            n: old.again()
+            n: old.again(is_running=rank.is_running)
             for n, rank in ranks.items()
             if (old := known.get(rank.file.path)) and old.file is rank.file and old.number == n
         }
@@ -126,7 +158,7 @@ def _require_run(path: Path) -> None:
 
 
 def _ranks(
-    places: list[Place], live: dict[Path, TraceFile], unreadable: list[str]
+    places: list[Place], live: dict[Path, TraceFile], running: set[Path], unreadable: list[str]
 ) -> dict[int, Rank]:
     with scout.expecting([place.path for place in places if place.path not in live], [*TABLES]):
         files = {
@@ -136,11 +168,11 @@ def _ranks(
     ranks = {}
     for place, file in files.items():
         if file and place.rank is not None:
-            with _noting(place.path, unreadable):
+            with _noting(unreadable):
                 # Segments have passed their checksums.
                 if place.path not in live and (_is_thorough or size <= _VERIFIED_AT_ONCE):
                     salvage(file.tables)
-                ranks[place.rank] = Rank(place.rank, file)
+                ranks[place.rank] = Rank(place.rank, file, is_running=place.path in running)
     return ranks
 
 
@@ -148,7 +180,7 @@ def open_process(
     path: Path, unreadable: list[str], earlier: Rank | None = None
 ) -> TraceFile | None:
     """A finished file or a folder of segments. Why it cannot be read is added to `unreadable`."""
-    with _noting(path, unreadable):
+    with _noting(unreadable):
         for folder in path.parents[:2] if path.is_dir() else ():
             require_plain(folder)
         tables = Tables(path, earlier.file.tables if earlier else None)
@@ -165,10 +197,8 @@ def open_process(
 
 
 @contextmanager
-def _noting(path: Path, unreadable: list[str]) -> Iterator[None]:
+def _noting(unreadable: list[str]) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
-        # Segments go once their finished file is there.
-        if layout.finished_place(path) or path.exists():
-            unreadable.append(str(error))
+        unreadable.append(str(error))

@@ -16,6 +16,7 @@ from tracer.format.bundle import Purpose, bundles_in
 from tracer.format.copying import bundle_without_secrets, copy_trace
 from tracer.format.errors import TraceError
 from tracer.format.launch import LAUNCH_FILE
+from tracer.format.matching import matching
 from tracer.format.reader import TraceFile
 from tracer.format.redaction import Secrets
 from tracer.format.salvage import salvage
@@ -64,7 +65,7 @@ def pack(run: Path, output: Path | None, *, tensors: bool, source: bool, force: 
                 _require_unfinished(live)
             return contents
         except TraceError:
-            if all(map(os.path.exists, live)):  # else the job has just ended, and its files moved
+            if all(map(layout.holds_segments, live)):  # else they were compacted just now
                 raise
 
 
@@ -85,7 +86,7 @@ def _require_free(target: Path, run: Path, force: bool) -> None:
 
 
 def _require_unfinished(live: list[Path]) -> None:
-    if gone := next((path for path in live if not path.exists()), None):
+    if gone := next((path for path in live if not layout.holds_segments(path)), None):
         raise TraceError(f"{gone} is gone")
 
 
@@ -135,7 +136,7 @@ class _Packer:
         contents.others = sorted(path.name for path in run.iterdir() if path.name not in ours)
 
     def _open(self, path: Path) -> TraceFile | None:
-        parts = [path, *path.glob("*"), path.parent / LAUNCH_FILE] if path.is_dir() else [path]
+        parts = [path, *matching(path, "*"), path.parent / LAUNCH_FILE] if path.is_dir() else [path]
         return (
             open_process(path, self.contents.damage) if all(map(self._is_inside, parts)) else None
         )

@@ -8,7 +8,6 @@ from typing import Any
 
 from tracer.format import folder
 from tracer.format.launch import Launch
-from tracer.format.locks import is_locked
 from tracer.format.reader import TraceFile
 from tracer.format.settings import Settings
 from tracer.format.vocabulary import Kind, Note
@@ -21,9 +20,10 @@ from .updates import Update
 
 
 class Rank:
-    def __init__(self, number: int, file: TraceFile) -> None:
+    def __init__(self, number: int, file: TraceFile, *, is_running: bool = False) -> None:
         self.number = number
         self.file = file
+        self.is_running = is_running  # just before its rows were read, which may lack its end
         self.damaged_tensors: set[str] = set()  # why files of them could not be read, so far
 
     @property
@@ -62,9 +62,10 @@ class Rank:
         """Whole or in outline."""
         return "_story" in vars(self)
 
-    def again(self) -> "Rank":
+    def again(self, *, is_running: bool) -> "Rank":
         """For a later look at the same rows. Its command may have ended since."""
         rank = copy.copy(self)
+        rank.is_running = is_running
         vars(rank).pop("launch", None)
         vars(rank).pop("why_recording_stopped", None)
         return rank
@@ -96,13 +97,6 @@ class Rank:
     def is_grouped(self) -> bool:
         """Whether it joined a process group."""
         return bool((self.file.note(Note.RANK) or {}).get("from_process_group"))
-
-    @property
-    def is_running(self) -> bool:
-        path = self.file.path
-        if is_locked(path):  # a rank may outlive its `trace record`
-            return True
-        return path.is_dir() and self.launch is not None and self.launch.is_running(path.parent)
 
     @cached_property
     def why_recording_stopped(self) -> str | None:

@@ -18,14 +18,15 @@ def reads_runs(command: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         scout.send_ahead()
 
         from analyzer.allowance import Allowance, capped
-        from analyzer.opening import thoroughly
+        from analyzer.opening import despite_compaction, thoroughly
         from tracer.format.errors import Unreadable
 
+        read = functools.partial(command, *arguments, **options)
         with capped(Allowance()):
             try:
-                return command(*arguments, **options)
+                return despite_compaction(read)
             except Unreadable:
                 with thoroughly():
-                    return command(*arguments, **options)
+                    return despite_compaction(read)
 
     return guarded

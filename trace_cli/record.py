@@ -143,15 +143,8 @@ def _conclude(
     recording: "Recording", config: "Config", exit_status: int, interrupted: bool
 ) -> None:
     """Whatever goes wrong here, the exit status stays the command's."""
-    from analyzer.check import check
-    from analyzer.opening import open_run
-    from analyzer.report.commands import command
-    from analyzer.report.text import terminal
-    from analyzer.report.text.findings import recording_lines
-    from replay import consent
+    from analyzer.opening import despite_compaction
     from tracer.format.errors import TraceError
-
-    from .output import warn_about
 
     reason, has_processes = recording.why_nothing_was_recorded(), True
     try:
@@ -162,20 +155,34 @@ def _conclude(
         _say(f"nothing was recorded: {reason}")
         return
     try:
-        run = open_run(recording.run)
-        consent.remember_ranks(run, recording.launch)
-        if any(rank.is_running for rank in run.ranks.values()):
-            _say(f"this command's ranks are in {run.path}; some ranks are still recording")
-            return
-        if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
-            _say(f"recorded {run.path}. Next: {command('check', run)}")
-            return
-        warn_about(run)
-        terminal.write(recording_lines(run, check(run, config)), to_stderr=True)
+        despite_compaction(lambda: _summarise(recording, config))  # other nodes finish now too
     except KeyboardInterrupt:
         _say(f"recorded {recording.run}; the check was interrupted")
     except Exception as error:
         _say(f"recorded {recording.run}, but could not check it: {error}")
+
+
+def _summarise(recording: "Recording", config: "Config") -> None:
+    from analyzer.check import check
+    from analyzer.opening import open_run
+    from analyzer.report.commands import command
+    from analyzer.report.text import terminal
+    from analyzer.report.text.findings import recording_lines
+    from replay import consent
+
+    from .output import warn_about
+
+    run = open_run(recording.run)
+    consent.remember_ranks(run, recording.launch)
+    if any(rank.is_running for rank in run.ranks.values()):
+        _say(f"this command's ranks are in {run.path}; some ranks are still recording")
+        return
+    if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
+        _say(f"recorded {run.path}. Next: {command('check', run)}")
+        return
+    lines = list(recording_lines(run, check(run, config)))
+    warn_about(run)
+    terminal.write(lines, to_stderr=True)
 
 
 def _as_own_status(exit_status: int) -> int:

@@ -15,6 +15,7 @@ from .datasets import File
 from .dtypes import storage_dtype
 from .forms import LAYOUT, fits
 from .image import Image, label, new_file, reserve
+from .matching import matching
 from .trust import require_plain
 from .writer import to_json
 
@@ -89,7 +90,7 @@ class Bundle(NamedTuple):
 
 
 def bundles_in(folder: Path) -> list[Bundle]:
-    matches = [(path, _NAME.fullmatch(path.name)) for path in sorted(folder.glob("*.h5"))]
+    matches = [(path, _NAME.fullmatch(path.name)) for path in matching(folder, "*.h5")]
     return [Bundle(path, Purpose(match[1]), int(match[2])) for path, match in matches if match]
 
 

@@ -10,6 +10,7 @@ RUN/live/LAUNCH/HOST-PID/000000.h5  the segments of one of its processes, beside
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from urllib.parse import unquote
 
 from .errors import Unreadable
 from .launch import LAUNCH_FILE, Launch
+from .locks import is_locked
+from .matching import matching
 from .reader import TraceFile
 from .trust import is_plain, require_plain
 from .vocabulary import Note
@@ -26,6 +29,7 @@ from .vocabulary import Note
 RUNS = Path("traces")  # where runs go unless the user names a folder
 LIVE = "live"
 TENSORS = "tensors"
+FIRST_SEGMENT = "000000.h5"
 HEARTBEAT_FILE = "heartbeat"  # a live process touches it
 STOPPED_PREFIX = "stopped-"  # an empty file, named after why a live process no longer records
 DROPPED_FILE = "dropped.jsonl"  # what was dropped from a live process's folder
@@ -48,19 +52,33 @@ class Place:
 
 
 def finished_files(run: Path) -> list[Path]:
-    return sorted(path for path in run.glob("*.h5") if _FINISHED.fullmatch(path.name))
+    return [path for path in matching(run, "*.h5") if _FINISHED.fullmatch(path.name)]
 
 
 def launch_folders(run: Path) -> list[Path]:
-    return sorted(path.parent for path in run.glob(f"{LIVE}/*/{LAUNCH_FILE}") if is_plain(path))
+    return [path.parent for path in matching(run, f"{LIVE}/*/{LAUNCH_FILE}") if is_plain(path)]
 
 
 def segment_folders(run: Path) -> list[Path]:
-    return sorted(path.parent for path in run.glob(f"{LIVE}/*/*/000000.h5"))
+    return [path.parent for path in matching(run, f"{LIVE}/*/*/{FIRST_SEGMENT}")]
+
+
+def holds_segments(process: Path) -> bool:
+    """No longer once it is compacted, when the first of them goes first."""
+    return os.path.exists(process / FIRST_SEGMENT)
+
+
+def is_running(process: Path) -> bool:
+    """Of a folder of segments. A rank may outlive its `trace record`."""
+    if not all(map(is_plain, (process.parent.parent, process.parent, process))):
+        return False
+    launch = Launch.load(process.parent) if is_plain(process.parent / LAUNCH_FILE) else None
+    return is_locked(process) or (launch is not None and launch.is_running(process.parent))
 
 
 def is_run(folder: Path) -> bool:
-    return bool(finished_files(folder) or launch_folders(folder) or segment_folders(folder))
+    # In this order, since a finished file appears before its segments go.
+    return bool(launch_folders(folder) or segment_folders(folder) or finished_files(folder))
 
 
 def launch_of(file: TraceFile) -> Launch | None:
@@ -82,7 +100,7 @@ def last_notes(file: TraceFile) -> dict[str, Any]:
     if not file.path.is_dir():
         return {key: file.note(key) for key in (Note.ALIVE, Note.DROPPED, Note.STOPPED)}
     notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}, Note.STOPPED: None}
-    for path in file.path.glob(f"{STOPPED_PREFIX}*"):
+    for path in matching(file.path, f"{STOPPED_PREFIX}*"):
         notes[Note.STOPPED] = unquote(path.name.removeprefix(STOPPED_PREFIX))
     with contextlib.suppress(OSError):
         notes[Note.ALIVE] = (file.path / HEARTBEAT_FILE).stat().st_mtime

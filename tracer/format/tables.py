@@ -10,6 +10,7 @@ from .cache import BlockCache
 from .commits import verified_rows
 from .datasets import File, Replaced
 from .errors import TraceError, Unreadable
+from .matching import matching
 from .schema import COMMIT, TABLES
 from .trust import require_plain
 
@@ -151,7 +152,7 @@ class Tables:
         self._lengths = {name: self._lengths[name] + part.rows[name] for name in TABLES}
 
     def _add_segments(self, known: Sequence[_Part]) -> None:
-        paths = sorted(self.path.glob("[0-9]*.h5"))
+        paths = matching(self.path, "[0-9]*.h5")
         for index, path in enumerate(paths):
             try:
                 stamp = _stamp(path) if index < len(paths) - 1 else None

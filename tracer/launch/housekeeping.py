@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..format.bundle import Bundle, Purpose, bundles_in
 from ..format.errors import TraceError
-from ..format.folder import DROPPED_FILE, TENSORS
+from ..format.folder import DROPPED_FILE, FIRST_SEGMENT, TENSORS
 from ..format.reader import TraceFile
 from ..format.thinning import thin
 
@@ -23,7 +23,7 @@ class Housekeeper:
     def tidy(self) -> None:
         """Never fails: a recording that is too large is better than one that has stopped."""
         with contextlib.suppress(OSError, TraceError):
-            processes = sorted(path.parent for path in self._folder.glob("*/000000.h5"))
+            processes = sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
             bundles = [each for process in processes for each in bundles_in(process / TENSORS)]
             essential, spaced = _snapshots_to_keep(bundles)
             essential.update(self._wanted)

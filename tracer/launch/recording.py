@@ -156,6 +156,7 @@ class Recording:
         compact(file.tables, draft := self.folder / target.name, notes)
         _share_tensors(layout.tensors_folder(file.path), layout.tensors_folder(target))
         draft.rename(target)
+        (file.path / layout.FIRST_SEGMENT).unlink()
         shutil.rmtree(file.path)
 
     def _remove_folder(self) -> None:
@@ -182,8 +183,11 @@ class Recording:
         # Ranks that start after their command has ended make a folder with no launch in it.
         for folder in sorted({*layout.launch_folders(run), *(path.parent for path in processes)}):
             other = Launch.load(folder)
+            its_processes = [path for path in processes if path.parent == folder]
+            if other is None and not _holds_a_launch(folder, its_processes):
+                continue  # it has finished just now
             running = other is not None and other.is_running(folder)
-            running |= any(is_locked(path) for path in processes if path.parent == folder)
+            running |= any(map(is_locked, its_processes))
             if other and other.job == self.launch.job and (running or self.launch.job_is_named):
                 continue
             if running:
@@ -208,6 +212,10 @@ class Recording:
         except TraceError:
             return False
         return other is not None and other.job == self.launch.job
+
+
+def _holds_a_launch(folder: Path, processes: list[Path]) -> bool:
+    return (folder / LAUNCH_FILE).exists() or any(map(layout.holds_segments, processes))
 
 
 def _share_tensors(source: Path, target: Path) -> None:

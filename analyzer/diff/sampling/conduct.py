@@ -126,7 +126,7 @@ def _group_in(details: str) -> str:
 def _circumstances(rank: Rank) -> object:
     launch, settings = rank.launch, rank.settings
     return (
-        (rank.world_size, rank.is_running, rank.file.tables.damage),
+        (rank.world_size, rank.file.tables.damage),
         dropped_from(rank).get("detail"),
         (settings.level, settings.steps, settings.match),
         launch and (launch.job, launch.cwd, launch.exit_status, launch.interrupted),

@@ -50,7 +50,7 @@ def with_stand_ins(run: Run, read: Run, like: Mapping[int, int]) -> Run:
 
     def stand_in(number: int) -> Rank:
         rank = copy.copy(read.ranks[like[number]])
-        rank.number = number
+        rank.number, rank.is_running = number, run.ranks[number].is_running
         return rank
 
     with collecting_afterwards():
