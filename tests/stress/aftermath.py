@@ -30,7 +30,7 @@ def verify(job, reference, with_replay=False):
     for number, truth in good.items():
         reported = job.said(f"rank{number}", "steps")
         if reported or number in run.ranks:
-            _verify_rank(run.rank(number), *truth, reported)
+            _verify_rank(run.rank(number), *truth, reported, job.cut_snapshots.get(f"rank{number}"))
     _verify_commands(job, run, reference)
     if with_replay and (step := min(rank.step_count for rank in run.ranks.values())):
         words = ["replay", "run", "--step", step - 1, "--format", "json"]
@@ -52,7 +52,7 @@ def _truth(reference):
     return {number: (list(map(_hashes, rank.steps)), _snapshots(rank)) for number, rank in ranks}
 
 
-def _verify_rank(rank, true_steps, true_snapshots, reported):
+def _verify_rank(rank, true_steps, true_snapshots, reported, cut_snapshot):
     # A step is committed before the script hears that it has ended.
     assert rank.step_count in (reported, reported + 1), (rank.number, rank.step_count, reported)
     for step in rank.steps:
@@ -62,7 +62,9 @@ def _verify_rank(rank, true_steps, true_snapshots, reported):
     assert ours.items() <= true_snapshots.items(), f"a snapshot of rank {rank.number} is wrong"
     if rank.ended_well:
         assert rank.step_count == STEPS, f"rank {rank.number} did not end well"
-        assert len(ours) == reported // SNAPSHOT_EVERY, f"rank {rank.number} has lost a snapshot"
+        # A script may end while a thread is still writing one.
+        due = set(range(SNAPSHOT_EVERY, cut_snapshot or reported + 1, SNAPSHOT_EVERY))
+        assert due <= set(ours), f"rank {rank.number} has lost a snapshot"
 
 
 def _hashes(step):

@@ -13,6 +13,7 @@ import psutil
 from tests.commands import TRACE, environment
 from tracer.format.folder import launch_folders
 from tracer.format.launch import Launch
+from tracer.format.matching import matching
 
 STEPS, SNAPSHOT_EVERY = 12, 5
 _PATIENCE_SECONDS = 300
@@ -21,6 +22,7 @@ _PATIENCE_SECONDS = 300
 class Job:
     def __init__(self, folder):
         self.folder, self.run = folder, folder / "run"
+        self.cut_snapshots = {}  # by rank: the step of the one that it was killed while writing
         folder.mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("job.py"), folder)
         variables = {
@@ -60,15 +62,11 @@ class Job:
         return max(self.said(rank, "steps") for rank in ("rank0", "rank1"))
 
     def is_writing_a_snapshot(self):
-        with contextlib.suppress(FileNotFoundError):
-            return any(self.run.glob("live/*/*/tensors/snapshot-*.tmp"))
-        return False
+        return bool(matching(self.run, "live/*/*/tensors/snapshot-*.tmp"))
 
     def is_being_finished(self):
-        with contextlib.suppress(FileNotFoundError):
-            launches = filter(None, map(Launch.load, launch_folders(self.run)))
-            return any(launch.exit_status is not None for launch in launches)
-        return False
+        launches = filter(None, map(Launch.load, launch_folders(self.run)))
+        return any(launch.exit_status is not None for launch in launches)
 
     def is_finished(self):
         return self.steps() > 0 and not (self.run / "live").exists()
@@ -96,18 +94,26 @@ class Job:
             return False
         if victim == "everything":
             self._kill_all()
+            self._note_cut_snapshots("rank0", "rank1")
             return True
         pid = self._record.pid if victim == "record" else self.said(victim, "pid")
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             is_ours = pid and os.getpgid(pid) == self._record.pid
             if is_ours and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                 os.kill(pid, signal.SIGKILL)
+                self._note_cut_snapshots(victim)
                 return True
         return False
 
     def wait(self):
         """For the orphans too, which hold its stderr. Returns what was written there."""
         return self._record.communicate(timeout=_PATIENCE_SECONDS)[1].decode()
+
+    def _note_cut_snapshots(self, *victims):
+        for victim in victims:
+            drafts = f"live/*/*-{self.said(victim, 'pid')}-*/tensors/snapshot-*.tmp"
+            for draft in matching(self.run, drafts):
+                self.cut_snapshots[victim] = int(draft.stem.split("-")[1])
 
     def _kill_all(self):
         with contextlib.suppress(ProcessLookupError):
