@@ -15,6 +15,7 @@ FOUNDER = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
 # In a replay, these name files.
 AGENT = "PYTHON_RANKTRACE_AGENT"  # its attach(recorder) is called
 GUARD = "PYTHON_RANKTRACE_GUARD"  # run first of all, to confine a process outside the sandbox
+INPUTS = "PYTHON_RANKTRACE_INPUTS"  # run at start-up, to list what the script reads from outside
 FOUNDERS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
 
 _BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
