@@ -29,6 +29,7 @@ class Options:
     full: bool = False  # fall back however long that takes
     keep: Sequence[str] = ()
     launcher: Sequence[str] = ()  # a command that starts all ranks, instead of the recorded ones
+    accepts_exposure: bool = False  # run even if signals or connections cannot be blocked here
 
 
 @dataclass(frozen=True)
