@@ -26,7 +26,7 @@ What one rank did
     queues, whereabouts  how far its device is; where it was last seen
 
 What ranks did together
-    differences          between sets of tensors; also `sketches` and `hyperparameters`
+    differences          between sets of tensors; also `weights`, `sketches` and `hyperparameters`
     collectives, waits   calls matched across ranks into *meetings*; those that are still open
     replicas/            who should agree, and where they do not
     audit, sums          which results of collectives need a closer look

@@ -41,7 +41,8 @@ def diff(
 
     A and B are each rank0, RUN/rank0, a rank's file, or a whole RUN. Of ranks, only what should be
     equal is compared. Two runs are compared bit for bit, unless their layouts, devices or versions
-    of torch differ: then rounding is allowed for. The exit status is 1 for a difference.
+    of torch differ: then rounding is allowed for. The exit status is 1 for a difference, and if
+    a run hung or died.
 
     \b
     trace diff                                all ranks of the latest run

@@ -1,7 +1,7 @@
 """Finds where two ranks or two runs part ways. `entry.diff` is the way in, with `sides`.
 
 The result      comparison, parts
-Shared          calls, order, wholes, closer, elements
+Shared          calls, order, wholes, closer, elements, stops
 Ranks of a run  `ranks` leads: replicated, near_replicas, buffers, collectives, expected; then
                 blame and testimony
 Two runs        `runs` leads: setups, then by_call with sifting, or else by_name with views,

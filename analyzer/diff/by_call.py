@@ -43,7 +43,7 @@ def compare_pair(comparison: Comparison, ours: Rank, theirs: Rank) -> None:
             comparison.add_calls(ours.number, call, "called", "not called")
         else:
             with comparison.against(Place(theirs, other)):
-                compare_call(comparison, ours.number, call, other, until)
+                compare_call(comparison, ours.number, call, other, until, (ours, theirs))
         before = call
     if before:
         _add_extra(comparison, ours, theirs, before, extra)

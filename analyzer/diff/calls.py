@@ -8,6 +8,7 @@ from tracer.format.vocabulary import Kind, Role
 from ..differences import between_readings
 from ..events import READ_ON_ENTRY, Event
 from ..rank import Rank
+from ..weights import WEIGHT_ROLES, Weights, between_weights
 from .comparison import Comparison
 
 TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
@@ -38,8 +39,14 @@ _Key = tuple[str, str, int]
 
 
 def compare_call(
-    comparison: Comparison, rank: int, call: Event, other: Event, until: float
+    comparison: Comparison,
+    rank: int,
+    call: Event,
+    other: Event,
+    until: float,
+    sides: tuple[Rank, Rank] | None = None,
 ) -> None:
+    """With `sides`, a weight that only one of them updates is looked up in the other's step."""
     if call.kind == Kind.OPTIMIZER_STEP:
         comparison.add_hyperparameters(rank, call, call.details["groups"], other.details["groups"])
     has_ended = call.end_seq is not None and call.end_seq <= until
@@ -51,8 +58,16 @@ def compare_call(
         was_read = has_ended or role in READ_ON_ENTRY
         # A model may be freed before the exit, and only `--keep` reads the optimizer's state.
         is_due = has_ended and call.kind != Kind.EXIT and role != Role.OPTIMIZER_STATE
-        if was_read and ((a and b) or is_due):
-            comparison.add_tensors(rank, call, role, between_readings(a, b))
+        # Earlier releases read neither the norm given to a clipping nor a loss's own gradient.
+        if (call.kind, role) in ((Kind.CLIP, Role.GRADIENT_NORM), (Kind.BACKWARD, Role.LOSS_SCALE)):
+            is_due = False
+        if not was_read or not ((a and b) or is_due):
+            continue
+        if sides and role in WEIGHT_ROLES:
+            tensors = between_weights(Weights(sides[0], call, a), Weights(sides[1], other, b))
+        else:
+            tensors = between_readings(a, b)
+        comparison.add_tensors(rank, call, role, tensors)
 
 
 def _ending(call: Event) -> str:

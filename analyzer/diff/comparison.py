@@ -13,7 +13,7 @@ from ..events import Event
 from ..hyperparameters import Groups, changes
 from ..rank import Rank
 from ..run import Run
-from .parts import Elements, Expected, Hunk, Origin, Rates, Resume, Setting
+from .parts import Elements, Expected, Hunk, Origin, Rates, Resume, Setting, Stop
 from .tolerance import Tolerance
 from .wholes import Whole
 
@@ -98,6 +98,7 @@ class Comparison:
     order: list[Hunk] = field(default_factory=list)
     expected: list[Expected] = field(default_factory=list)  # only on request
     resume: Resume | None = None
+    stops: list[Stop] = field(default_factory=list)  # of the sides that hung or died
     ranks: list[int] = field(default_factory=list)  # those compared, if they are of one run
     # The rest explains the first divergence.
     origin: Origin | None = None
@@ -110,7 +111,13 @@ class Comparison:
 
     @property
     def equal(self) -> bool:
-        return not self.divergences
+        return not self.divergences and self.stop is None
+
+    @property
+    def stop(self) -> Stop | None:
+        """The earliest that counts. A run that another resumes may well have been killed."""
+        stops = [each for each in self.stops if not self.resume or each.run is self.runs[1]]
+        return min(stops, key=lambda each: each.step, default=None)
 
     @property
     def first(self) -> Divergence | None:

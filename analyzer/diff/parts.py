@@ -3,7 +3,10 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from tracer.format.reader import Location
+
 from ..events import Event
+from ..run import Run
 
 
 class Origin(StrEnum):
@@ -109,3 +112,19 @@ class Rates(NamedTuple):
 
     a: float
     b: float
+
+
+class Stop(NamedTuple):
+    """Where a side hung or died."""
+
+    run: Run
+    side: str
+    verb: str  # hung, crashed or was killed
+    step: int
+    rank: int
+    detail: str
+    lines: tuple[Location, ...]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.side} {self.verb} in step {self.step}"

@@ -23,6 +23,7 @@ from .order import hunks
 from .replicated import compare_holders_of_shards, compare_replicas
 from .sampling.ranks import Sample, sample_ranks
 from .sampling.stand_ins import is_large, part_of
+from .stops import stop_of
 
 
 def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Comparison:
@@ -71,6 +72,9 @@ def _diff(sample: Sample, numbers: list[int], named: str, holders: str) -> Compa
         comparison.order = hunks(ours, theirs, common_kinds(ours, theirs), [step])
         look_closer(comparison, ranks)
         assign_blame(comparison, sample)
+    if stop := stop_of(whole, "The run"):
+        comparison.stops.append(stop)
+        comparison.notes.append(f"{stop.summary}.")
     comparison.notes += _lengths([whole.ranks[number] for number in numbers])
     return comparison
 

@@ -24,6 +24,7 @@ from .sampling.stand_ins import is_large, part_of
 from .setups import deals_samples_differently, setup_differences, why_layouts_differ
 from .shortcut import pairs_to_read
 from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
+from .stops import stop_of
 from .strictness import Strictness, tolerance_for
 from .views import Scope, scope_of
 
@@ -83,6 +84,9 @@ def diff_runs(
             measured = span_of_ranks(sides.ranks)
             comparison.notes.append(f"How far apart they are is measured on {measured} only.")
         sides = _Sides(scope_of(ours, None), scope_of(theirs, None))
+    for run, side in zip(comparison.runs, comparison.sides, strict=True):
+        if stop := stop_of(run, side):
+            comparison.stops.append(stop)
     comparison.notes += _shortfalls(comparison, sides, is_resumed=bool(link))
     return comparison
 
@@ -162,7 +166,9 @@ def _shortfalls(comparison: Comparison, sides: _Sides, *, is_resumed: bool) -> I
     for run, scope, side in zip(comparison.runs, sides, comparison.sides, strict=True):
         if not scope.is_complete:
             yield f"{side} has no trace of {span_of_ranks(run.missing_ranks)}."
-        if run.status != Status.COMPLETE:
+        if stop := next((each for each in comparison.stops if each.side == side), None):
+            yield f"{stop.summary}."
+        elif run.status != Status.COMPLETE:
             ending = {Status.RUNNING: "is still running", Status.KILLED: "was killed"}
             yield f"{side} {ending.get(run.status, 'crashed')} in step {run.step_count}."
     if is_resumed and sides.ours.step_count <= 0:

@@ -9,18 +9,17 @@ import numpy as np
 
 from tracer.format.digests import Digest
 from tracer.format.reader import Reading, Tensor
-from tracer.format.vocabulary import Role
 
 from ..differences import Difference, between_readings, difference
 from ..events import Event
 from ..rank import Rank
 from ..remembering import compared, remembered
 from ..run import Run
+from ..weights import WEIGHT_ROLES, Weights, between_weights
 from .likeness import Likeness, likenesses
 from .partners import odd_ones_out
 from .sightings import ROLES, alike, repeats, sightings_of
 
-WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 # More than one, because some gradients start at zero, as LoRA's do.
 STEPS_TO_INFER_FROM = 5
 
@@ -111,10 +110,14 @@ class Moment:
 
     def between(self, a: int, b: int) -> Difference:
         ours, theirs = self.sightings[a].reading, self.sightings[b].reading
-        if self.replicas.inferred is None:
+        inferred = self.replicas.inferred
+        if inferred is not None and not (ours.has_detail and theirs.has_detail):
+            return Difference({}, 0, 0.0)  # the roll-up covers other tensors too
+        if self.is_of_weights:
+            sides = Weights(*self.sightings[a]), Weights(*self.sightings[b])
+            return between_weights(*sides, only=inferred)
+        if inferred is None:
             return between_readings(ours, theirs)
-        if not (ours.has_detail and theirs.has_detail):  # the roll-up covers other tensors too
-            return Difference({}, 0, 0.0)
         return difference(self.tensors(a), self.tensors(b))
 
     @cached_property

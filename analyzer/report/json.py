@@ -10,7 +10,7 @@ from tracer.format.vocabulary import Kind
 
 from ..check import Verdict
 from ..diff.comparison import Comparison, Divergence
-from ..diff.parts import Hunk
+from ..diff.parts import Hunk, Stop
 from ..diff.tolerance import Tolerance
 from ..events import Event
 from ..finding import Finding
@@ -109,11 +109,14 @@ def finding_json(run: Run, finding: Finding) -> Json:
 
 
 def comparison_json(run: Run, comparison: Comparison) -> Json:
-    first = comparison.first
+    first = None
+    if divergence := comparison.first:
+        first = divergence_json(run, comparison, divergence) | _explanation(comparison, divergence)
+    elif comparison.stop:
+        first = _stop_json(comparison.stop)
     return {
-        "equal": first is None,
-        "first": first
-        and divergence_json(run, comparison, first) | _explanation(comparison, first),
+        "equal": comparison.equal,
+        "first": first,
         "later": [divergence_json(run, comparison, each) for each in comparison.later],
         "growth": [growth._asdict() for growth in comparison.growth],
         "compared": dict(comparison.compared),
@@ -132,6 +135,28 @@ def divergence_json(run: Run, comparison: Comparison, divergence: Divergence) ->
         "distance": divergence.distance,
         "message": describe_divergence(comparison, divergence),
         "locations": locations_json(comparison.run_of(divergence) or run, divergence.site.stack),
+    }
+
+
+def _stop_json(stop: Stop) -> Json:
+    """With all the keys of a first divergence, since it takes that place."""
+    return {
+        "step": stop.step,
+        "rank": stop.rank,
+        "kind": "ending",
+        "name": stop.side,
+        "distance": math.nan,
+        "message": f"{stop.summary}. {stop.detail}",
+        "locations": locations_json(stop.run, stop.lines),
+        "tensors": [],
+        "origin": None,
+        "module": None,
+        "op": None,
+        "groups": [],
+        "blame": [],
+        "remarks": [],
+        "estimated": False,
+        "elements": None,
     }
 
 

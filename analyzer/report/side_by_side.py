@@ -8,7 +8,7 @@ from tracer.format.errors import TraceError
 from ..diff import entry
 from ..diff.comparison import Comparison
 from ..finding import Site
-from ..run import Run
+from ..run import Run, Status
 from .describe import describe_compared, describe_divergence, describe_run
 from .excerpts import Excerpt, excerpts
 from .labels import clipped
@@ -43,10 +43,22 @@ def side_by_side(run: Run, good: Run) -> SideBySide:
             ours, theirs = (a, b) if is_ours else (b, a)
             rows.append((f"{topic}: {name}", ours or "none", theirs or "none"))
     table, notes = bounded_table(_COLUMNS, rows), list(_notes(comparison))
-    if not (first := comparison.first):
+    first, stop = comparison.first, comparison.stop
+    if not first and stop:
         return SideBySide(
-            good, f"The runs are equal in {describe_compared(comparison)}.", table, notes
+            good,
+            f"{stop.summary}. Until then the runs show no difference.",
+            table,
+            [note for note in notes if note != f"{stop.summary}."],
+            step=stop.step if stop.run is run else None,
+            first=stop.detail,
+            excerpts=excerpts(stop.run, map(Site, stop.lines)),
         )
+    if not first:
+        outcome = f"The runs are equal in {describe_compared(comparison)}."
+        if any(each.status != Status.COMPLETE for each in comparison.runs):
+            outcome = "The runs show no difference as far as they go."
+        return SideBySide(good, outcome, table, notes)
     return SideBySide(
         good,
         f"The runs part ways in step {first.step}{'' if is_ours else ' of the good one'}.",

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from ...diff.comparison import Comparison, Divergence
 from ...diff.parts import Origin
-from ...run import Run
+from ...run import Run, Status
 from ...words import short_percent, span_of, span_of_ranks
 from ..describe import describe_compared, describe_divergence, number
 from .comparison_parts import (
@@ -46,6 +46,12 @@ def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = Fal
         yield Text(f"{sides} part ways in step {first.step}", "bold red")
         yield from divergence_lines(run, comparison, first)
         yield from _explanation(comparison)
+    elif stop := comparison.stop:
+        yield Text(f"{stop.summary}; until then {sides} show no difference", "bold red")
+        yield from paragraph(stop.detail, "  ")
+        yield from source_lines(stop.run, [(line, "") for line in stop.lines])
+    elif any(each.status != Status.COMPLETE for each in comparison.runs):
+        yield Text(f"{sides} show no difference as far as they go", "bold")
     elif comparison.resume and not comparison.measured:
         yield Text(f"{sides} are equal at the checkpoint", "bold green")
     elif comparison.growth or not tolerance.is_exact:
@@ -59,10 +65,11 @@ def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = Fal
         *expected_lines(comparison),
     ]
     yield from sections
-    if first or sections:
+    if not comparison.equal or sections:
         yield Text()
     for note in comparison.notes:
-        yield from paragraph(note)
+        if first or not comparison.stop or note != f"{comparison.stop.summary}.":
+            yield from paragraph(note)
     if not tolerance.is_exact:
         yield from paragraph(f"Allowed for: {tolerance.describe()}.", style="dim")
     if comparison.compared.total():

@@ -130,7 +130,7 @@ def test_a_collective_that_a_rank_never_calls_counts_unless_it_was_killed(make_r
             rank.collective("barrier")
 
     comparison = diff(make_run(program, 3))
-    assert (comparison.equal, comparison.blame) == (not exits, [2] * exits)
+    assert (comparison.first is None, comparison.blame) == (not exits, [2] * exits)
 
 
 @pytest.mark.parametrize(("parts_in", "equal"), [(1, True), (4, False)])

@@ -74,7 +74,7 @@ def test_an_edited_line_is_shown(make_run):
 def test_runs_of_other_sizes_and_lengths_are_compared_as_far_as_both_go(make_run):
     killed = make_run(training(2, exits=False), 2, exit_status=-9)
     comparison = diff(make_run(training()), killed)
-    assert (comparison.equal, comparison.compared["gradient"]) == (True, 4)
+    assert (comparison.first, comparison.compared["gradient"]) == (None, 4)
     assert comparison.notes[0].endswith("was killed in step 2.")
     assert "4 and 2 steps" in comparison.notes[1]
 

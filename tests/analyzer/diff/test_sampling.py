@@ -48,7 +48,11 @@ def _as_if_large(monkeypatch):
 
 @pytest.fixture
 def crowd(make_run):
-    return lambda *arguments, **options: make_run(Crowd(*arguments, **options), RANKS).path
+    def make(layout, faults=None, **options):
+        status = -9 if "killed" in (faults or {}) else 0
+        return make_run(Crowd(layout, faults or {}, **options), RANKS, exit_status=status).path
+
+    return make
 
 
 @pytest.mark.parametrize("layout", in_the_matrix_but(LAYOUTS, "shards"))
@@ -74,7 +78,7 @@ def test_one_struck_rank_is_found(crowd, layout):
 def test_every_fault(crowd, fault, ranks):
     layout = {"buffer": "buffers", "first weight": "by hand"}.get(fault, "ddp")
     printed, read = sampled((crowd(layout, {fault: (6, ranks)}), None))
-    assert (printed["equal"], len(read) < RANKS) == (fault in ("killed", "gap"), True)
+    assert (printed["equal"], len(read) < RANKS) == (fault == "gap", True)
 
 
 def test_ranks_that_all_differ_are_heard_and_not_read(crowd):
@@ -145,7 +149,7 @@ def test_two_ranks_need_the_others_only_if_they_differ(crowd):
 def test_two_runs(crowd, layout, fault):
     good, other = crowd(layout), crowd(layout, {fault: (6, [9])}, chance=1)
     printed, read = sampled((good, None), (other, None))
-    assert (printed["equal"], read) == (fault in (None, "killed"), [0, 9] if fault else [0])
+    assert (printed["equal"], read) == (fault is None, [0, 9] if fault else [0])
 
 
 @pytest.mark.matrix
