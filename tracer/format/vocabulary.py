@@ -81,9 +81,11 @@ class Role(StrEnum):
     LOADED = "loaded"
     RNG_BEFORE = "rng_before"
     BATCH = "batch"
+    PLAIN_BATCH = "plain_batch"  # hashes of what is no tensor, such as strings and numbers
     WEIGHT = "weight"
     BUFFER = "buffer"
     INPUT = "input"
+    PLAIN_INPUT = "plain_input"
     SAMPLE = "sample"
     INNER_INPUT = "inner_input"
     INNER_OUTPUT = "inner_output"
