@@ -41,7 +41,7 @@ def dropped_backwards(
             if final and not is_like_final and reaches_inputs.get(backward.stack):
                 continue
         is_put_to_use = (update and final) and (
-            lookup.moves_weights(backward, following) or _blends(update, final, lookup)
+            lookup.moves_weights(backward, following) or blends(update, final, lookup)
         )
         if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
             continue
@@ -55,7 +55,7 @@ def _reaches_inputs(graph: Event) -> bool:
     return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
 
 
-def _blends(update: Update, backward: Event, lookup: Lookup) -> bool:
+def blends(update: Update, backward: Event, lookup: Lookup) -> bool:
     """Whether an update applies more than its last backward left: gradients kept aside by hand."""
     after, before = backward.last_seq, update.call.last_seq
     clips = [clip.subject for clip in lookup.between(Kind.CLIP, after, before)]

@@ -23,6 +23,7 @@ class Kind(StrEnum):
     OPTIMIZER_STEP = "optimizer_step"
     ZERO_GRAD = "zero_grad"
     CLIP = "clip"
+    FRAMEWORK_CLIP = "framework_clip"
     SCHEDULER_STEP = "scheduler_step"
     FRAMEWORK_SCHEDULER_STEP = "framework_scheduler_step"
     SCALE_LOSS = "scale_loss"

@@ -51,7 +51,9 @@ class _Backward:
         self._step = 0  # of the last backward
         self._local: dict[int, list[Sample]] = {}
 
-    def observe(self, tensors: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
+    def observe(
+        self, tensors: Any = None, grad_tensors: Any = None, *_args: Any, **_kwargs: Any
+    ) -> Observation:
         if inside_autograd_engine():  # reentrant checkpointing nests one backward in another
             return
         recorder, catalog = self._recorder, self._recorder.catalog
@@ -60,6 +62,9 @@ class _Backward:
             if recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS:
                 self._describe_graph([named.tensor for named in tensors_in(tensors)])
             span.read(Role.LOSS, tensors_in(tensors))
+            if grad_tensors is not None:  # as in `loss.backward(minus_one)`
+                factors = [each for each in tensors_in(grad_tensors) if each.tensor.numel() == 1]
+                span.read(Role.LOSS_SCALE, factors)
             self._begin(span)
             try:
                 yield
