@@ -12,6 +12,7 @@ from tracer.format.vocabulary import Kind, Role
 from .dropping import dropped_backwards
 from .events import Event
 from .lookup import Lookup
+from .segments import first_updates_of_segments
 from .updates import Update, find_updates
 
 
@@ -28,6 +29,7 @@ class Step:
     last: Event | None  # the call whose return ends it; the tail has none
     updates: list[Update] = field(default_factory=list)
     number: int = 0
+    segment: int = 0  # goes up when a new model is trained with a new optimizer
     events: list[Event] = field(default_factory=list)
 
     def of_kind(self, *kinds: Kind) -> list[Event]:
@@ -69,10 +71,21 @@ def divide(events: Sequence[Event]) -> list[Step]:
     steps.append(Step(Ending.TAIL, None))
     for number, step in enumerate(steps):
         step.number = number
+    _number_segments(steps, lookup)
     for event in events:
         event.step = bisect.bisect_left(ends, event.seq)
         steps[event.step].events.append(event)
     return steps
+
+
+def _number_segments(steps: Sequence[Step], lookup: Lookup) -> None:
+    updates = [update for step in steps for update in step.updates]
+    firsts = {update.call for update in first_updates_of_segments(updates, lookup)}
+    segment = 0
+    for step in steps:
+        if step.updates and step.updates[0].call in firsts:
+            segment += 1
+        step.segment = segment
 
 
 def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Step]:

@@ -21,7 +21,9 @@ from .steps import Ending, Step, divide
 from .updates import Update, find_updates
 
 _ENDINGS = list(Ending)
-_STEP = np.dtype([("ending", "u1"), ("last", "i8"), ("stop", "i8"), ("chapter", "i4")])
+_STEP = np.dtype(
+    [("ending", "u1"), ("last", "i8"), ("stop", "i8"), ("segment", "i4"), ("chapter", "i4")]
+)
 _CHAPTER = np.dtype(
     [("first", "i4"), ("stop", "i4"), ("events", "i8"), ("reading", "i8"), ("reading_stop", "i8")]
 )
@@ -53,6 +55,7 @@ class Story:
         steps["ending"] = [_ENDINGS.index(step.ending) for step in self.steps]
         steps["last"] = [step.last.seq if step.last else -1 for step in self.steps]
         steps["stop"] = stops
+        steps["segment"] = [step.segment for step in self.steps]
         chapters = []
         for number, (first, stop) in enumerate(pairwise([0, *self._chapter_stops(stops)])):
             steps["chapter"][first:stop] = number
@@ -121,14 +124,14 @@ class Chapters:
         first, stop, count, *readings = self._outline.chapters[chapter].item()
         rows = self._outline.steps[first:stop].tolist()
         start = self._outline.steps["stop"].item(first - 1) if first else 0
-        stops = [each for _, _, each, _ in rows]
+        stops = [each for _, _, each, _, _ in rows]
         events = load_events(self._file, range(start, stops[-1]), range(*readings))
         if len(events) != count:
             raise TraceError(f"{self._file.path} was thinned while it was being read; try again")
         by_seq = {event.seq: event for event in events}
         steps = [
-            Step(_ENDINGS[ending], by_seq.get(last), self._updates(number, by_seq), number)
-            for number, (ending, last, _, _) in enumerate(rows, first)
+            Step(_ENDINGS[ending], by_seq.get(last), self._updates(number, by_seq), number, segment)
+            for number, (ending, last, _, segment, _) in enumerate(rows, first)
         ]
         for event in events:
             step = steps[bisect.bisect_right(stops, event.seq)]

@@ -1,0 +1,51 @@
+"""Finds where a new model with a new optimizer starts to train: a fold, a trial or a phase."""
+
+from collections.abc import Sequence
+
+from tracer.format.reader import Key
+from tracer.format.vocabulary import Kind, Role
+
+from .lookup import Lookup
+from .updates import Update
+
+
+def first_updates_of_segments(updates: Sequence[Update], lookup: Lookup) -> list[Update]:
+    """The updates that share no optimizer and no trained weights with any earlier one.
+
+    The first update of all is not among them.
+    """
+    last_use: dict[str, int] = {}
+    for index, update in enumerate(updates):
+        last_use.update(dict.fromkeys(update.optimizers, index))
+
+    firsts = []
+    in_use_until = 0
+    latest_by_model: dict[str, Update] = {}
+    for index, update in enumerate(updates):
+        if index > in_use_until and not _goes_on_training(update, latest_by_model, lookup):
+            firsts.append(update)
+        in_use_until = max(in_use_until, *(last_use[name] for name in update.optimizers))
+        latest_by_model.update(dict.fromkeys(_models_of(update), update))
+    return firsts
+
+
+def _models_of(update: Update) -> set[str]:
+    return {reading.owner for reading in update.outermost_step.read_as(Role.UPDATED_WEIGHT)}
+
+
+def _goes_on_training(update: Update, latest_by_model: dict[str, Update], lookup: Lookup) -> bool:
+    """Whether a new optimizer takes up a model where another left it.
+
+    A model that was initialised again, as between folds, counts as a new one.
+    """
+    for model in _models_of(update) & latest_by_model.keys():
+        earlier = latest_by_model[model]
+        left = earlier.weights("hash")
+        found: dict[Key, int] = {}
+        for forward in lookup.between(Kind.FORWARD, earlier.call.last_seq, update.call.last_seq):
+            if forward.details["grad"]:
+                found = forward.hashes(Role.WEIGHT) | found
+        common = [key for key in left if key[0] == model and key in found]
+        if not common or any(left[key] == found[key] for key in common):
+            return True
+    return False
