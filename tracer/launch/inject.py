@@ -28,6 +28,8 @@ def start() -> None:
     seeds = Seeds(entropy, Lineage(key))
     if preload := os.environ.get(variables.PRELOAD):
         run_file(preload)
+    if inputs := os.environ.get(variables.INPUTS):
+        run_file(inputs).install(variables.allowed)
 
     def attach(_torch: ModuleType) -> None:
         outcome = IMPORTED_TORCH
