@@ -19,9 +19,13 @@ from .schema import FORMAT_NAME, FORMAT_VERSION
 if TYPE_CHECKING:
     import h5py
 
+_PIECE_BYTES = 4 << 20
+
 
 class Image(io.RawIOBase):
     """Stands in for a file, and remembers what libhdf5 would have written where."""
+
+    pieces_written = 0  # of all images, so that another thread can tell a slow disk from a stall
 
     def __init__(self) -> None:
         self._writes: list[tuple[int, bytes]] = []
@@ -51,7 +55,10 @@ class Image(io.RawIOBase):
         try:
             os.ftruncate(descriptor, self._size)
             for offset, data in [*self._writes, *contents]:
-                write_at(descriptor, data, offset)
+                for start in range(0, len(data), _PIECE_BYTES):
+                    piece = memoryview(data)[start : start + _PIECE_BYTES]
+                    write_at(descriptor, piece, offset + start)
+                    Image.pieces_written += 1
             draft.rename(path)
         except OSError:
             os.close(descriptor)

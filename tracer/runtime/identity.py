@@ -1,5 +1,6 @@
 """Remembers things about the user's objects without touching them or keeping them alive."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -20,8 +21,9 @@ class IdentityMap(Generic[Key, Value]):
         return None if entry is None else entry[1]
 
     def __setitem__(self, key: Key, value: Value) -> None:
-        entries, address = self._entries, id(key)
-        entries[address] = (weakref.ref(key, lambda _: entries.pop(address, None)), value)
+        # Not a Python function: a signal handler could run in it, and its exception be ignored.
+        forget = functools.partial(self._entries.pop, id(key))
+        self._entries[id(key)] = (weakref.ref(key, forget), value)
 
     def items(self) -> Iterator[tuple[Key, Value]]:
         for reference, value in list(self._entries.values()):
