@@ -8,7 +8,6 @@ from ..format.bundle import Purpose
 from ..format.fingerprint import has_nonfinite
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime.held_batches import HeldBatch
-from ..runtime.host import comes_from_signal_handler
 from ..runtime.listing import Listing
 from ..runtime.parcels import Parcel
 from ..runtime.recorder import Recorder
@@ -77,7 +76,8 @@ class _BlackBox:
                 self._write(step, cause)
 
     def raised(self, error: BaseException) -> None:
-        if isinstance(error, Exception):  # not Ctrl-C
+        has_trained = self._ring or self._recorder.step
+        if has_trained and isinstance(error, Exception):  # not Ctrl-C
             self._write(self._recorder.step, type(error).__name__)
 
     def _stands_for_a_batch(self) -> bool:
@@ -119,7 +119,5 @@ def _has_arrived(work: Parcel | Sample) -> bool | None:
     """None if its device has failed."""
     try:
         return work.ready()
-    except RuntimeError as error:
-        if comes_from_signal_handler(error):
-            raise
+    except RuntimeError:
         return None

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..format.bundle import Purpose, prepare_bundle
-from .host import comes_from_signal_handler
 from .parcels import Parcel
 
 _MOST_QUEUED_BYTES = 1 << 30
@@ -99,8 +98,6 @@ class Archive:
         try:
             work(*args)
         except Exception as error:
-            if comes_from_signal_handler(error):
-                raise
             self.has_failed = True
             self._jobs.clear()
             self._warn("whole tensors are no longer stored", error)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..torch_private import hide_from_dynamo
 from .rng import generator_hashes
+from .signals import handlers_deferred
 from .stacks import Stack, current_stack
 
 _MOST_CALLS = 200_000  # a few seconds
@@ -35,12 +36,13 @@ class DrawFinder:
         self._calls += 1
         if self._calls > _MOST_CALLS:
             self.stop()
-        try:
-            if (state := generator_hashes()) != self._state:
-                self._state = state
-                self.found.setdefault(function.__name__, current_stack())
-        except Exception:  # it would surface in the user's code
-            self.stop()
+        with handlers_deferred():
+            try:
+                if (state := generator_hashes()) != self._state:
+                    self._state = state
+                    self.found.setdefault(function.__name__, current_stack())
+            except Exception:  # it would surface in the user's code
+                self.stop()
 
 
 hide_from_dynamo(DrawFinder._on_call, callees_too=True)

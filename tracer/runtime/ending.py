@@ -1,16 +1,27 @@
 """Records a process's last events. A killed process has none, and its trace is whole without."""
 
+import os
+import subprocess
+
+import torch
+
 from ..format.vocabulary import Kind, Role
+from ..launch import variables
+from ..torch_private import has_process_group
+from .log import process_name, recorded_processes
 from .recorder import Recorder
 from .secrecy import secrets
 from .stacks import traceback_stack
 from .weights import gradients, read_weights
 
 _LONGEST_MESSAGE = 2000
+_LAUNCHERS = ("torch.distributed.elastic.", "torch.multiprocessing.")
 
 
 def record_exception(recorder: Recorder, error: BaseException) -> None:
-    if recorder.has_started and recorder.is_first_mention(Kind.EXCEPTION):
+    if not recorder.has_started and not _ends_the_set_up(recorder, error):
+        return
+    if recorder.is_first_mention(Kind.EXCEPTION):
         details = {"message": secrets().hide(str(error))[:_LONGEST_MESSAGE]}
         stack = traceback_stack(error.__traceback__)
         recorder.event(Kind.EXCEPTION, type(error).__name__, details, stack=stack)
@@ -18,6 +29,24 @@ def record_exception(recorder: Recorder, error: BaseException) -> None:
         for task in recorder.on_exception:
             task(error)
         recorder.drain()  # the launcher may kill this process before it can exit
+
+
+def _ends_the_set_up(recorder: Recorder, error: BaseException) -> bool:
+    """Whether a process that has recorded nothing yet was going to train.
+
+    Launchers and helpers import torch too, and their failures must not pass for a rank's.
+    """
+    if not isinstance(error, Exception) or isinstance(error, subprocess.CalledProcessError):
+        return False
+    if type(error).__module__.startswith(_LAUNCHERS):  # it reports that a child has failed
+        return False
+    assert recorder.folder is not None
+    others = recorded_processes(recorder.folder)
+    if process_name(os.getppid()) in others:
+        return False
+    if not others or has_process_group() or variables.first_number(variables.RANKS, -1) >= 0:
+        return True
+    return any(isinstance(thing, torch.optim.Optimizer) for thing, _ in recorder.origins.items())
 
 
 def record_exit(recorder: Recorder, status: int) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ..format.folder import STOPPED_PREFIX
+from ..format.folder import FIRST_SEGMENT, STOPPED_PREFIX
 from ..format.launch import Launch
 from ..format.locks import locked
 from ..format.schema import NO_EVENT
@@ -22,7 +22,6 @@ from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
 from ..torch_private import has_process_group
 from . import facts
-from .host import comes_from_signal_handler
 from .samples import Sample, merged
 from .secrecy import secrets
 from .stacks import Stack, read_source
@@ -39,7 +38,7 @@ class Log:
         self._lock = threading.Lock()
         process = facts.process_facts()
         # The time tells apart two processes that got the same pid.
-        name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}"
+        name = f"{process_name(os.getpid())}-{time.time_ns()}"
         self.folder = folder / name
         self.is_closed = self.has_exited = False
         self.last_event_ns, self.last_step = time.time_ns(), 0
@@ -133,9 +132,7 @@ class Log:
             return True
         try:
             return ask_devices and all(each.ready() for each in samples)
-        except RuntimeError as error:
-            if comes_from_signal_handler(error):
-                raise
+        except RuntimeError:
             # After a device-side assert every query fails. The events that follow matter most.
             self._device_failed = True
             self._unfinished.popleft()
@@ -154,6 +151,15 @@ class Log:
                 if source := read_source(file):
                     self._writer.add_note(Note.SOURCE + file, secrets().hide_facts(source))
         return to_json(stack)
+
+
+def process_name(pid: int) -> str:
+    return f"{socket.gethostname()}-{pid}"
+
+
+def recorded_processes(folder: Path) -> set[str]:
+    """The names of a launch's processes that have a trace."""
+    return {path.parent.name.rpartition("-")[0] for path in folder.glob(f"*/{FIRST_SEGMENT}")}
 
 
 def _details_text(details: Any) -> str:

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from pathlib import Path
+from sys import is_finalizing
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +23,6 @@ from . import facts
 from .archive import Archive
 from .catalog import Catalog
 from .counting import StepCounter
-from .host import comes_from_signal_handler
 from .identity import IdentityMap, Labels
 from .listing import Listing
 from .log import Log
@@ -30,6 +30,7 @@ from .marks import Marks
 from .pieces import Named
 from .samples import Sample, sample
 from .secrecy import secrets
+from .signals import deferral, run_deferred_handlers, wrap_handlers
 from .spans import Span, ThreadState
 from .stacks import Stack, current_stack
 from .watching import OpCall, OpWatcher
@@ -66,6 +67,7 @@ class Recorder:
         self._inherited: list[object] = []
         self._pid = os.getpid()
         os.register_at_fork(after_in_child=self._begin_in_child)
+        wrap_handlers()
 
     def begin(self, folder: Path | None) -> None:
         """Record into a launch's folder from now on, or with None, nowhere."""
@@ -99,6 +101,11 @@ class Recorder:
         return self._log is not None
 
     @property
+    def folder(self) -> Path | None:
+        """The launch's, which holds a folder for each of its processes."""
+        return self._folder
+
+    @property
     def run(self) -> Path | None:
         return self._folder and self._folder.parent.parent
 
@@ -129,6 +136,8 @@ class Recorder:
         Without `settle`, the commit and the chores are left to the next probe. That is for those
         that run very often, and record nothing or only detail.
         """
+        if is_finalizing():  # the trace has its end, and Python is taking modules apart
+            return None
         thread = self.thread
         if os.getpid() != self._pid:  # in a fork handler that runs before ours
             self._begin_in_child()
@@ -137,17 +146,16 @@ class Recorder:
         if self._log is None and torch.utils.data.get_worker_info() is not None:
             self.stopped = True
             return None
+        result = None
         thread.busy = True
+        deferral.depth += 1
         try:
-            result = None
             try:
                 result = work(*args)
                 if not settle:
                     return result
                 self._do_chores()
             except Exception as error:
-                if comes_from_signal_handler(error):
-                    raise
                 self._mark_gap(error)
             if self._log is not None:
                 self._log.commit()
@@ -155,12 +163,22 @@ class Recorder:
                 for task in self.after_commit:
                     task()
         except Exception as error:
-            if comes_from_signal_handler(error):
-                raise
             self._stop(error)
         finally:
             thread.busy = False
+            deferral.depth -= 1
+            if deferral.signals:
+                self._run_signal_handlers(result)
         return result
+
+    def _run_signal_handlers(self, result: object) -> None:
+        try:
+            run_deferred_handlers()
+        except BaseException as error:
+            if isinstance(result, Generator):  # a probe that waits for a call which never comes
+                self.thread.raised = type(error).__name__
+                self.guarded(result.close)
+            raise
 
     def claim_thread(self) -> None:
         """For our own threads: a finaliser that runs there must not reach a probe's locks."""
@@ -321,6 +339,7 @@ class Recorder:
 
     def _open(self) -> None:
         assert self._folder is not None
+        wrap_handlers()  # in case another thread imported torch
         log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
         self.archive = Archive(log.folder / TENSORS, self._warn_of, self.claim_thread)
         self._log = log  # last, since other threads take it to mean that all is ready

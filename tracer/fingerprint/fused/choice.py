@@ -7,7 +7,6 @@ from collections import deque
 import torch
 
 from ...launch import variables
-from ...runtime.host import comes_from_signal_handler
 from .. import accelerator
 from .launcher import Launcher
 from .trial import Trial
