@@ -53,9 +53,6 @@ class Choice:
         return False
 
     def fail(self, error: Exception) -> None:
-        for each in (error, error.__cause__):
-            if isinstance(each, Exception) and comes_from_signal_handler(each):
-                raise each from None
         self.give_up(str(error).strip()[:500] or type(error).__name__)
 
     def give_up(self, reason: str) -> None:
