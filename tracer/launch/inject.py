@@ -31,7 +31,14 @@ def start() -> None:
     if inputs := os.environ.get(variables.INPUTS):
         run_file(inputs).install(variables.allowed)
 
-    def attach(_torch: ModuleType) -> None:
+    def on_import(_torch: ModuleType) -> None:
+        from ..runtime import signals
+
+        signals.wrap_handlers()
+        with signals.handlers_deferred():
+            attach()
+
+    def attach() -> None:
         outcome = IMPORTED_TORCH
         try:
             from ..runtime import attach
@@ -44,7 +51,7 @@ def start() -> None:
         with contextlib.suppress(OSError), open(claim_file(folder, entropy, key), "w") as file:
             file.write(outcome)
 
-    when_imported("torch", attach)
+    when_imported("torch", on_import)
 
 
 def _obey_guard() -> None:
