@@ -9,6 +9,8 @@ import numpy as np
 from tracer.format.bundle import Bundle, Purpose
 from tracer.format.dtypes import as_numbers
 from tracer.format.errors import TraceError, Unreadable
+from tracer.format.folder import tensors_folder
+from tracer.format.hashing import hash_of
 from tracer.format.tensor import place_in
 from tracer.format.vocabulary import Role
 
@@ -33,12 +35,40 @@ class Kept(NamedTuple):
     def name(self) -> str:
         return full_name(self.event, self.role, self.entry["name"])
 
-    def load(self) -> np.ndarray:
+    def load(self, rank: Rank) -> np.ndarray:
         if "dataset" not in self.entry:
             raise TraceError(
                 f"{self.name} is sparse or quantised; its parts are in {self.bundle.path}"
             )
-        return as_numbers(self.bundle.load(self.entry["dataset"]), self.entry["layout"]["dtype"])
+        stored = load_verified(rank, self.bundle, self.entry, self._recorded_hash())
+        return as_numbers(stored, self.entry["layout"]["dtype"])
+
+    def _recorded_hash(self) -> int | None:
+        """None for a snapshot's tensors, which have no fingerprints, and if it was dropped."""
+        for reading in reversed(self.event.readings):
+            is_its = (reading.role, reading.owner) == (self.role, self.entry["owner"])
+            if is_its and (tensor := reading.tensors().get(self.entry["name"])):
+                return tensor.hash
+        return None
+
+
+def load_verified(
+    rank: Rank, bundle: Bundle, entry: dict[str, Any], recorded_hash: int | None
+) -> np.ndarray:
+    """As it is stored. Damage raises `Unreadable`, and is among the run's warnings from then on."""
+    # The rank may have been compacted since its files were listed.
+    bundle = bundle._replace(path=tensors_folder(rank.file.path) / bundle.path.name)
+    try:
+        values = bundle.load(entry["dataset"])
+        if recorded_hash is not None and hash_of(values) != recorded_hash:
+            raise Unreadable(
+                f"{entry['name']} in {bundle.path} does not match its hash in the trace: the file "
+                "is damaged or another run's, or the tensor changed while it was being kept"
+            )
+    except Unreadable as error:
+        rank.damaged_tensors.add(str(error))
+        raise
+    return values
 
 
 @remembered
@@ -90,10 +120,10 @@ def load_tensor(run: Run, query: Query, rank: int | None = None) -> np.ndarray:
     piece = _chosen(first, query)
     layout = piece.entry["layout"]
     if rank is not None or layout.get("whole_shape", layout["shape"]) == layout["shape"]:
-        return piece.load()
+        return piece.load(run.ranks[piece.rank])
     same = query._replace(role=piece.role)
     others = (_matching(each, same) for each in ranks if each.number > piece.rank)
-    return _whole([piece, *(_chosen(found, same) for found in others if found)])
+    return _whole(run, [piece, *(_chosen(found, same) for found in others if found)])
 
 
 def _matching(rank: Rank, query: Query) -> list[Kept]:
@@ -134,13 +164,14 @@ def _why_not(ranks: Sequence[Rank], query: Query) -> str:
     return "no tensor was kept whole; record with --keep, as in --keep weights,grads"
 
 
-def _whole(pieces: Sequence[Kept]) -> np.ndarray:
+def _whole(run: Run, pieces: Sequence[Kept]) -> np.ndarray:
     shape = pieces[0].entry["layout"]["whole_shape"]
     if sum(math.prod(piece.entry["layout"]["shape"]) for piece in pieces) < math.prod(shape):
         raise _not_whole(pieces)
-    whole, filled = np.empty(shape, pieces[0].load().dtype), np.zeros(shape, bool)
+    dtype = pieces[0].load(run.ranks[pieces[0].rank]).dtype
+    whole, filled = np.empty(shape, dtype), np.zeros(shape, bool)
     for piece in pieces:
-        for array, values in ((whole, piece.load()), (filled, True)):
+        for array, values in ((whole, piece.load(run.ranks[piece.rank])), (filled, True)):
             if (place := place_in(array, piece.entry["layout"])) is not None:
                 place[...] = values
     if not filled.all():

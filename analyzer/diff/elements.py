@@ -12,6 +12,7 @@ from tracer.format.errors import Unreadable
 from tracer.format.tensor import place_in
 
 from .. import allowance
+from ..kept import load_verified
 from ..rank import Rank
 from ..stored import bundles_of
 from .parts import Element, Elements
@@ -107,7 +108,7 @@ def _load_piece(piece: Piece) -> np.ndarray | None:
             if "dataset" not in entry:
                 return None
             allowance.grant(tensor_bytes=bundle.path.stat().st_size)
-            return bundle.load(entry["dataset"])
+            return load_verified(piece.rank, bundle, entry, tensor.hash)
     return None
 
 

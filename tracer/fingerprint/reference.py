@@ -8,18 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format.fingerprint import FINGERPRINT, SKETCH_BUCKETS
+from ..format.hashing import GOLDEN, HASH_SALT, Hash, Words, hash_terms, length_term
 from .encodings import Encoding, decode, encoding_of, is_complex
 from .placement import Placement, whole_indices
 
-GOLDEN = 0x9E3779B97F4A7C15
-HASH_SALT = 0xD6E8FEB86659FD93
+__all__ = [
+    "GOLDEN",
+    "HASH_SALT",
+    "SPLITMIX_FIRST",
+    "SPLITMIX_SECOND",
+    "fingerprint",
+    "fingerprint_sparse",
+    "hash_terms",
+    "length_term",
+    "signed",
+]
+
 SPLITMIX_FIRST = 0xBF58476D1CE4E5B9
 SPLITMIX_SECOND = 0x94D049BB133111EB
 
 # Elements at a time. A multiple of 8, so that only the last chunk can end within a word.
 CHUNK = 1 << 13
-
-Words = NDArray[np.uint64]
 
 
 def fingerprint(
@@ -60,17 +69,6 @@ def fingerprint_sparse(
     return summary.row(digest.value())
 
 
-def hash_terms(words: Words, first: int) -> Words:
-    """What each word adds to the hash, when the first of them is word number `first`."""
-    ordinals = np.arange(first + 1, first + 1 + len(words), dtype=np.uint64)
-    return _scramble(_scramble(words ^ (ordinals * np.uint64(GOLDEN))) ^ np.uint64(HASH_SALT))
-
-
-def length_term(byte_count: int) -> int:
-    """The length is hashed as one more word, or else trailing zero bytes could go unseen."""
-    return int(hash_terms(np.array([byte_count], dtype=np.uint64), (byte_count + 7) // 8)[0])
-
-
 def signed(word: int) -> int:
     """The int64 with the same bits."""
     return word - 2**64 if word >= 2**63 else word
@@ -83,24 +81,6 @@ def signs_and_buckets(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], ND
     negative = (keys.view(np.int64) >> lanes) & 1
     rotations = (keys >> 59).view(np.int64)
     return 1 - 2 * negative, (lanes + rotations) & 31
-
-
-class Hash:
-    """The hash of a stream of bytes. Every piece but the last must be whole words."""
-
-    def __init__(self) -> None:
-        self._total = 0
-        self._byte_count = 0
-
-    def add(self, piece: NDArray[Any]) -> None:
-        assert self._byte_count % 8 == 0
-        words = np.zeros((piece.nbytes + 7) // 8, dtype="<u8")
-        words.view(np.uint8)[: piece.nbytes] = _bytes_of(piece)
-        self._total += int(hash_terms(words, self._byte_count // 8).sum())
-        self._byte_count += piece.nbytes
-
-    def value(self) -> int:
-        return (self._total + length_term(self._byte_count)) % 2**64
 
 
 class Summary:
@@ -139,12 +119,6 @@ class Summary:
         with np.errstate(all="ignore"):
             row: np.void = np.array([fields], dtype=FINGERPRINT)[0]
         return row
-
-
-def _scramble(z: Words) -> Words:
-    low, high = z & np.uint64(0xFFFFFFFF), z >> np.uint64(32)
-    scrambled: Words = low * high + (low << np.uint64(32) | high)
-    return scrambled
 
 
 def _splitmix64(rows: Words) -> Words:

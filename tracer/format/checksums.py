@@ -1,0 +1,30 @@
+"""The checksums in a file of whole tensors. Files of early versions have none."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .datasets import File
+
+# A dataset with one row for each of the others: its offset in the file, and its CRC-32.
+CHECKSUMS = "checksums"
+
+
+def checksum_rows(contents: Sequence[tuple[int, Any]]) -> bytes:
+    """`contents` has each dataset's offset and bytes."""
+    return np.array([(offset, zlib.crc32(data)) for offset, data in contents], "<u8").tobytes()
+
+
+def read_verified(file: File, name: str) -> np.ndarray:
+    """A whole dataset, flattened. `file` must have been opened with CHECKSUMS among its names."""
+    values = file.read(name)
+    if CHECKSUMS not in file.datasets or not values.size:
+        return values
+    rows = file.read(CHECKSUMS)
+    checksums = dict(zip(rows[0::2].tolist(), rows[1::2].tolist(), strict=False))
+    offset = file.dataset(name).place
+    if not isinstance(offset, int) or checksums.get(offset) != zlib.crc32(values.view("u1").data):
+        raise file.unreadable(f"'{name}' fails its checksum")
+    return values
