@@ -172,6 +172,9 @@ def _ranks(
                 # Segments have passed their checksums.
                 if place.path not in live and (_is_thorough or size <= _VERIFIED_AT_ONCE):
                     salvage(file.tables)
+                # A command begins again instead, and then has the job's end too.
+                if place.path in live and _opened_processes.get(None) is None:
+                    file.tables.survive_compaction(place.path.parents[2], f"rank{place.rank}.*h5")
                 ranks[place.rank] = Rank(place.rank, file, is_running=place.path in running)
     return ranks
 
@@ -187,6 +190,8 @@ def open_process(
         allowance.grant(stored_bytes=tables.stored_bytes)
         if earlier is not None and tables.has_rows_of(earlier.file.tables):
             return earlier.file
+        if tables.is_truncated:
+            salvage(tables)
         file = TraceFile(tables)
         for note in (Note.PROCESS, Note.RANK, Note.LAUNCH):  # every command needs these
             file.note(note)

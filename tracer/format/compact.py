@@ -15,6 +15,10 @@ from .schema import NOTE, TABLES, TEXT, TEXT_ENCODING
 from .tables import Tables, block_rows
 from .writer import to_json
 
+# A file that loses its end should lose what is needed least. All other tables refer to the texts,
+# and fingerprints, which are most of a file, lie in the order of their steps.
+_ORDER = ("heap", "texts", "notes", "events", "readings", "tensors", "values", "fingerprints")
+
 
 def compact(tables: Tables, target: Path, notes: Mapping[str, Any]) -> None:
     """Write `tables` and some last notes to `target`."""
@@ -37,7 +41,7 @@ def write_tables(
             with new_file(output) as file:
                 if origin is not None:
                     file.attrs["origin"] = np.array(origin, "<u8")
-                for name in TABLES:
+                for name in _ORDER:
                     _write_table(file, name, lengths[name], blocks(name))
             if output.error:
                 raise output.error

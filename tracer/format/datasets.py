@@ -14,9 +14,11 @@ from . import scout
 from .chunks import Chunks
 from .errors import Unreadable
 from .locating import kind_of
-from .schema import FORMAT_NAME, FORMAT_VERSION
+from .schema import FORMAT_NAME, FORMAT_VERSION, TABLES
+from .truncated import rows_left
 from .trust import require_plain
 
+_TABLES = (*TABLES, "commits")
 _kind_of = functools.cache(kind_of)
 
 
@@ -31,6 +33,7 @@ class Dataset(NamedTuple):
     shape: tuple[int, ...]
     place: int | Chunks  # an offset, if it lies in one piece
     label: str | None = None
+    rest: np.ndarray | None = None  # its last rows, if the file ends within their chunk
 
     @property
     def stored_bytes(self) -> int:
@@ -48,8 +51,11 @@ class File:
         self.path = path
         found = scout.locate(path, None if wanted is None else list(wanted))
         if "refusal" in found:
+            if path.exists() and not os.access(path, os.R_OK):  # whole tensors are the owner's
+                raise Unreadable(f"cannot read {path}: it is not yours to read")
             raise self.unreadable(found["refusal"])
         self.size: int = found["size"]
+        self.truncated: str | None = found.get("truncated")  # its tables then have fewer rows
         self.origin: Any = found["attributes"]["origin"]  # None unless it is a segment
         self._require_our_format(found["attributes"])
         with self._naming():
@@ -66,8 +72,11 @@ class File:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Elements in row-major order."""
-        dtype, shape, place, _ = self.dataset(name)
+        dtype, shape, place, _, rest = self.dataset(name)
         stop = math.prod(shape) if stop is None else min(stop, math.prod(shape))
+        if rest is not None and stop > (stored := shape[0] - len(rest)):
+            before = self.read(name, start, stored) if start < stored else rest[:0]
+            return np.concatenate([before, rest[max(start - stored, 0) : stop - stored]])
         with self._naming(), open(self.path, "rb", buffering=0) as stream:
             # By size, since another host may see the same file under another inode.
             if os.fstat(stream.fileno()).st_size != self.size:
@@ -76,11 +85,11 @@ class File:
                 return place.read(stream.fileno(), dtype, start, stop)
             data = np.empty((stop - start) * dtype.itemsize, "u1")
             stream.seek(place + start * dtype.itemsize)
-            rest = memoryview(data.data)
-            while len(rest):
-                if not (count := stream.readinto(rest)):
+            unread = memoryview(data.data)
+            while len(unread):
+                if not (count := stream.readinto(unread)):
                     raise ValueError("it is cut short")
-                rest = rest[count:]
+                unread = unread[count:]
             return data.view(dtype)
 
     def unreadable(self, cause: str) -> Unreadable:
@@ -93,7 +102,7 @@ class File:
         except OSError as error:
             raise Unreadable(f"cannot read {self.path}: {error.strerror}") from error
         except ValueError as error:
-            raise self.unreadable(str(error)) from error
+            raise self.unreadable(self.truncated or str(error)) from error
 
     def _require_our_format(self, attributes: dict[str, Any]) -> None:
         version = attributes["version"]
@@ -112,6 +121,14 @@ class File:
         dtype = _dtype(facts["kind"], shape, table)
         if dtype is None or dtype.itemsize != facts["itemsize"]:
             raise ValueError(f"'{name}' is not the dataset that the format prescribes")
+        if self.truncated and table is not None and name in _TABLES:
+            facts, rest = rows_left(self.path, self.size, facts, dtype)
+            stored = self._placed(name, facts, dtype)
+            return stored._replace(shape=(stored.shape[0] + len(rest),), rest=rest)
+        return self._placed(name, facts, dtype)
+
+    def _placed(self, name: str, facts: dict[str, Any], dtype: np.dtype) -> Dataset:
+        shape = tuple(facts["shape"])
         if not (size := math.prod(shape) * dtype.itemsize):
             return Dataset(dtype, shape, 0, facts.get("label"))
         if "chunks" in facts:

@@ -98,6 +98,8 @@ def tensors_folder(path: Path) -> Path:
 def last_notes(file: TraceFile) -> dict[str, Any]:
     """What lies beside a live process's segments, and becomes notes when they are compacted."""
     if not file.path.is_dir():
+        if file.tables.was_compacted:  # its own rows end before these notes
+            file = TraceFile(file.path)
         return {key: file.note(key) for key in (Note.ALIVE, Note.DROPPED, Note.STOPPED)}
     notes: dict[str, Any] = {Note.ALIVE: None, Note.DROPPED: {}, Note.STOPPED: None}
     for path in matching(file.path, f"{STOPPED_PREFIX}*"):

@@ -3,6 +3,8 @@
 scout.py also runs this file as a script, so it imports nothing of ours.
 """
 
+import contextlib
+import io
 import json
 import os
 import resource
@@ -17,6 +19,7 @@ SECONDS_FOR_A_FILE = 10  # of CPU time
 _MOST_MEMORY = 1 << 30
 _ATTRIBUTES = ("format", "version", "origin")
 _LARGEST_ATTRIBUTE = 1024  # bytes
+_PADDED_SIZE = 1 << 60
 _kinds: dict[bytes, tuple[str, int]] = {}
 
 
@@ -24,20 +27,46 @@ def locate(path: str, names: list[str] | None) -> dict[str, Any]:
     """As JSON. A dataset that is refused has the reason in its place, and so has a file.
 
     Without `names`, all datasets, each with its attribute `dtype` as its `label`.
+    A file that lacks its end has libhdf5's words for that as `truncated`.
     """
     import h5py
 
     try:
         with h5py.File(path, "r", driver="sec2", locking=False) as file:
-            return {
-                "size": os.fstat(file.id.get_vfd_handle()).st_size,
-                "attributes": {name: _attribute(file, name) for name in _ATTRIBUTES},
-                "datasets": _all_datasets(file)
-                if names is None
-                else {name: _dataset(file, name) for name in names},
-            }
+            return _contents(file, os.fstat(file.id.get_vfd_handle()).st_size, names)
     except Exception as error:  # h5py has a dozen classes for a damaged file
-        return {"refusal": _cause(error)}
+        cause = _cause(error)
+    if names is not None and "truncated file" in cause:
+        with contextlib.suppress(Exception), _Padded(path) as stream, h5py.File(stream) as file:
+            return _contents(file, os.fstat(stream.fileno()).st_size, names) | {"truncated": cause}
+    return {"refusal": cause}
+
+
+class _Padded(io.FileIO):
+    """A file that seems to go on with zeros, since libhdf5 refuses one that is too short."""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = _PADDED_SIZE if whence == os.SEEK_END else offset
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        view[:] = os.pread(self.fileno(), len(view), self._position).ljust(len(view), b"\0")
+        self._position += len(view)
+        return len(view)
+
+
+def _contents(file: "h5py.File", size: int, names: list[str] | None) -> dict[str, Any]:
+    return {
+        "size": size,
+        "attributes": {name: _attribute(file, name) for name in _ATTRIBUTES},
+        "datasets": _all_datasets(file)
+        if names is None
+        else {name: _dataset(file, name) for name in names},
+    }
 
 
 def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":

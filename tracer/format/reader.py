@@ -100,7 +100,6 @@ class TraceFile:
     def __init__(self, source: Path | Tables) -> None:
         """A path is that of a finished file or of a folder of segments."""
         self.tables = source if isinstance(source, Tables) else Tables(source)
-        self.path = self.tables.path
         texts = Texts(self.tables)
         self.digests = Digests(self.tables, texts)
         self._texts, self._layouts, self._parsed = texts.plain, texts.layouts, texts.parsed
@@ -115,6 +114,17 @@ class TraceFile:
         )
         self._read_notes: dict[str, Any] = {}
         self._keys: dict[tuple[str, bytes], list[Key]] = {}
+
+    @property
+    def path(self) -> Path:
+        return self.tables.path
+
+    def has_event(self, *kinds: str) -> bool:
+        """Without parsing any."""
+        for rows in self.tables.blocks("events"):
+            if any(self.text(kind) in kinds for kind in np.unique(rows["kind"]).tolist()):
+                return True
+        return False
 
     def note(self, key: str) -> Any:
         """The last value written under `key`, or None."""

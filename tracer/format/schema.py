@@ -61,6 +61,12 @@ TABLES = {
     "texts": TEXT,
     "heap": np.dtype("u1"),
 }
+TEXT_COLUMNS = {
+    "events": ("kind", "subject", "details", "stack"),
+    "readings": ("role", "owner", "replicas"),
+    "tensors": ("name", "layout"),
+    "notes": ("key", "value"),
+}
 
 # Only segments have this table. A row vouches for the first `rows` rows of each other table.
 COMMIT = np.dtype(

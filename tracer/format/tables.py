@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from .cache import BlockCache
-from .commits import verified_rows
+from .commits import has_lost_commits, verified_rows
 from .datasets import File, Replaced
 from .errors import TraceError, Unreadable
 from .matching import matching
 from .schema import COMMIT, TABLES
+from .successor import IDENTIFYING_BYTES, Successor
 from .trust import require_plain
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.items()}
-_WITH_COMMITS = {**TABLES, "commits": COMMIT}
+_WITH_COMMITS = {**TABLES, "commits": COMMIT, "followed": np.dtype("u1")}
 
 
 @dataclass
@@ -46,8 +47,11 @@ class Tables:
 
     def __init__(self, path: Path, earlier: "Tables | None" = None) -> None:
         """The full segments that an `earlier` opening has verified are not read again."""
-        self.path = path
+        self._path = path
         self.damage: str | None = None  # why later rows could not be read
+        self.is_truncated = False  # then its rows may refer to lost ones, until `salvage` has run
+        self.was_compacted = False  # since it was opened
+        self._successor: Successor | None = None
         self._parts: list[_Part] = []
         self._lengths = dict.fromkeys(TABLES, 0)
         self._cache = BlockCache()
@@ -59,6 +63,18 @@ class Tables:
         if file.origin is not None:
             raise Unreadable(f"{path} is one segment of a rank; name the run's folder")
         self._add(_Part(path, _all_rows(file), file))
+        if file.truncated:
+            self.damage, self.is_truncated = f"{path} lacks its end", True
+
+    @property
+    def path(self) -> Path:
+        self._follow_compaction()
+        return self._path
+
+    def survive_compaction(self, run: Path, names: str) -> None:
+        """Once the segments are gone, read the same rows from a file of `run` with such a name."""
+        start = self.rows("heap", 0, min(self.length("heap"), IDENTIFYING_BYTES))
+        self._successor = Successor(run, names, start.tobytes())
 
     @property
     def size(self) -> int:
@@ -139,6 +155,25 @@ class Tables:
         return block
 
     def _read_block(self, table: str, start: int) -> np.ndarray:
+        try:
+            return self._read_parts(table, start)
+        except Unreadable:
+            if not self._follow_compaction():
+                raise
+        return self._read_parts(table, start)
+
+    def _follow_compaction(self) -> bool:
+        """Whether it has gone over to the finished file just now."""
+        if self._successor is None or self._parts[0].path.exists():  # the first is deleted first
+            return False
+        file, self._successor = self._successor.find(), None
+        if file is None:
+            return False
+        self._path, self.was_compacted = file.path, True
+        self._parts = [_Part(file.path, dict(self._lengths), file)]
+        return True
+
+    def _read_parts(self, table: str, start: int) -> np.ndarray:
         stop, pieces = min(start + block_rows(table), self._lengths[table]), []
         for part in self._parts:
             rows = part.rows[table]
@@ -171,6 +206,40 @@ class Tables:
             if not whole:
                 self.damage = f"the end of {path} fails its checksum"
                 return
+            if file.truncated:
+                self.damage = f"{path} lacks its end"
+        if self._parts and not self.damage:
+            self.damage = self._loss_after(self._parts[-1])
+
+    def _loss_after(self, last: _Part) -> str | None:
+        """Signs that the process wrote more than the last segment vouches for."""
+        file = last.file
+        was_thinned = "commits" not in file.datasets  # which the newest segments never are
+        try:
+            if was_thinned or ("followed" in file.datasets and file.read("followed").any()):
+                if matching(self.path, "[0-9]*.h5")[-1:] == [last.path]:  # else it is new
+                    return f"the segment after {last.path} is missing"
+            elif has_lost_commits(file, last.rows, self._unverified_text):
+                return f"the last commits of {last.path} are lost"
+        except Replaced:  # thinned just now
+            pass
+        return None
+
+    def _unverified_text(self, row: int) -> str:
+        """It may lie beyond the last commit. Empty if it is not there."""
+        spans = self._unverified_rows("texts", row, 1).tolist()
+        if not spans:
+            return ""
+        return self._unverified_rows("heap", *spans[0]).tobytes().decode(errors="replace")
+
+    def _unverified_rows(self, table: str, start: int, count: int) -> np.ndarray:
+        if start + count <= self._lengths[table]:
+            return self.rows(table, start, start + count)
+        last = self._parts[-1]
+        first = start - (self._lengths[table] - last.rows[table])
+        if not 0 <= first < last.file.dataset(table).shape[0]:
+            return np.empty(0, TABLES[table])
+        return last.file.read(table, first, first + count)
 
 
 def _verified(segment: Path) -> tuple[File, dict[str, int], bool]:

@@ -1,0 +1,29 @@
+"""Finds the finished file that a folder of segments has become. Its rows keep their numbers."""
+
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+from .datasets import File
+from .errors import Unreadable
+from .matching import matching
+from .schema import TABLES
+
+# The heap begins with the note that has the process's host, pid and time.
+IDENTIFYING_BYTES = 4096
+
+
+class Successor(NamedTuple):
+    """How to recognise that file."""
+
+    run: Path
+    names: str  # a glob
+    heap_start: bytes
+
+    def find(self) -> File | None:
+        for path in matching(self.run, self.names):
+            with contextlib.suppress(Unreadable):
+                file = File(path, TABLES)
+                if file.read("heap", 0, len(self.heap_start)).tobytes() == self.heap_start:
+                    return file
+        return None
