@@ -11,6 +11,7 @@ import numpy as np
 
 from .chunks import packed
 from .image import new_file
+from .permissions import EVERYONE, mode_for_traces
 from .schema import NOTE, TABLES, TEXT, TEXT_ENCODING
 from .tables import Tables, block_rows
 from .writer import to_json
@@ -24,7 +25,8 @@ def compact(tables: Tables, target: Path, notes: Mapping[str, Any]) -> None:
     """Write `tables` and some last notes to `target`."""
     extra = note_rows({name: tables.length(name) for name in TABLES}, notes)
     lengths = {name: tables.length(name) + len(extra[name]) for name in TABLES}
-    write_tables(target, lengths, lambda name: chain(tables.blocks(name), [extra[name]]))
+    mode = mode_for_traces([tables.path], target.parent)
+    write_tables(target, lengths, lambda name: chain(tables.blocks(name), [extra[name]]), mode=mode)
 
 
 def write_tables(
@@ -32,11 +34,12 @@ def write_tables(
     lengths: Mapping[str, int],
     blocks: Callable[[str], Iterable[np.ndarray]],
     origin: Sequence[int] | None = None,
+    mode: int = EVERYONE,
 ) -> None:
     """The file appears whole or not at all. With `origin`, it stands for a segment."""
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w+b") as stream:
+        with open(draft, "w+b", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
             output = _Output(stream)
             with new_file(output) as file:
                 if origin is not None:

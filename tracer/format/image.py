@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .permissions import EVERYONE
 from .schema import FORMAT_NAME, FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -48,10 +49,12 @@ class Image(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         return 0
 
-    def create(self, path: Path, contents: Sequence[tuple[int, Any]] = ()) -> int:
+    def create(
+        self, path: Path, contents: Sequence[tuple[int, Any]] = (), mode: int = EVERYONE
+    ) -> int:
         """Write the file, with `contents` at their offsets. It appears whole, and stays open."""
         draft = path.with_suffix(".tmp")
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
             os.ftruncate(descriptor, self._size)
             for offset, data in [*self._writes, *contents]:
