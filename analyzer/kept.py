@@ -63,7 +63,7 @@ def load_verified(
         if recorded_hash is not None and hash_of(values) != recorded_hash:
             raise Unreadable(
                 f"{entry['name']} in {bundle.path} does not match its hash in the trace: the file "
-                "is damaged or another run's, or the tensor changed while it was being kept"
+                "is damaged or another run's, or the tensor was changed before it was stored"
             )
     except Unreadable as error:
         rank.damaged_tensors.add(str(error))
