@@ -25,7 +25,7 @@ __all__ = ["Run", "TraceError", "open_run"]
 
 PathLike = str | os.PathLike[str]
 Numbers = SupportsIndex | Iterable[int] | None
-Table = Literal["ranks", "steps", "events", "fingerprints", "findings"]
+Table = Literal["ranks", "steps", "updates", "events", "fingerprints", "findings"]
 
 
 def open_run(path: PathLike | None = None, *, attempt: int | None = None) -> "Run":
@@ -74,6 +74,10 @@ class Run:
     def steps(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
         """A row for each step of each rank, with its loss, learning rate and the like."""
         return _frame(self.arrow("steps", rank=rank, step=step))
+
+    def updates(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
+        """A row for each optimizer in each step, with its own loss and learning rate."""
+        return _frame(self.arrow("updates", rank=rank, step=step))
 
     def events(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
         """A row for each call, with its line and its duration."""
