@@ -42,7 +42,8 @@ NOTES: dict[str, Any] = {
     Note.REPLAY: {},
     Note.GROUP: {"ranks": RANKS},
     Note.PACKED: {"left_out": [str], "warnings": [str], "damage": [str]},
-    Note.SOURCE: {"text": str, "comments": {}},
+    Note.SOURCE: {"text": str, "comments": {}, "modified": _NUMBER},
+    Note.LIBRARY: {"text": str},
 }
 
 

@@ -129,6 +129,8 @@ class Note(StrEnum):
     DEVICE = "device:"
     GROUP = "group:"
     SOURCE = "source:"
+    LIBRARY = "library:"
+    LOOP = "loop:"
 
 
 def stream_of(loader_pass: Mapping[str, Any]) -> str:
