@@ -2,27 +2,34 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.permissions import EVERYONE, mode_for_traces
 
 
 @contextmanager
-def replacing(path: Path, run: Path, example: str) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, run: Path, example: str, *, others: Sequence[Path] = (), mode: int = EVERYONE
+) -> Iterator[BinaryIO]:
     """Open a draft first, so that a bad path is refused before a long run is read.
 
-    `example` is a usual name for such a file.
+    `example` is a usual name for such a file. It is no more readable than `mode`, the run and the
+    `others` that it quotes.
     """
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{Path(example).stem}-{secrets.token_hex(8)}.tmp"
     try:
         if objection := _objection(target, run.resolve(), Path(example)):
             raise TraceError(f"cannot write {path}: {objection}")
-        file = draft.open("xb")
+        for each in (run, *others):
+            traces = [each] if each.is_file() else layout.finished_files(each)
+            mode &= mode_for_traces([*traces, *layout.segment_folders(each)], target.parent)
+        file = open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
         try:
             with file:
                 yield file

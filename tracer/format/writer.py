@@ -13,6 +13,7 @@ import numpy as np
 
 from .fingerprint import FINGERPRINT, hashes_in
 from .heading import Heading
+from .permissions import EVERYONE, restrict
 from .schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
 from .segment import EMPTY, Mark, Segment
 from .vocabulary import Phase
@@ -86,7 +87,7 @@ class Writer:
         """Detail is dropped a segment at a time, so a small size limit needs small segments."""
         folder.mkdir(parents=True)
         self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
-        self._folder, self._segments = folder, 0
+        self._folder, self._segments, self._mode = folder, 0, EVERYONE
         self._state: _State = (None, EMPTY, _no_rows())
         self._texts = _Texts(self._store_text)
         self._stored: dict[int, bytes] = {}  # by hash and layout: rows of fingerprint and value
@@ -151,6 +152,13 @@ class Writer:
     def add_note(self, key: str, value: Any) -> None:
         self._state[2][_NOTES] += _two_texts(self._texts[key], self._store_text(to_json(value)))
 
+    def restrict(self, mode: int) -> None:
+        """Limit who can read the trace. Call it before adding what others must not see."""
+        if self._mode & mode != self._mode:
+            self._mode &= mode
+            for path in self._folder.glob("*.h5"):
+                restrict(path, mode)
+
     def commit(self) -> None:
         """Hand everything added so far to the kernel, where it survives this process."""
         segment, mark, pending = self._state
@@ -196,6 +204,7 @@ class Writer:
         for name, chunk, size in zip(TABLES, pending, _ROW_SIZES, strict=True):
             capacity[name] = max(capacity[name], 2 * len(chunk) // size)
         segment = Segment(self._folder / f"{number:06}.h5", capacity, totals)
+        restrict(self._folder / f"{number:06}.h5", self._mode)
         self._segments, self._state = number + 1, (segment, (totals, *EMPTY[1:]), pending)
         if old is not None:
             old.close()

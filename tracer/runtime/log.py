@@ -23,8 +23,8 @@ from ..format.writer import Writer, to_json
 from ..torch_private import has_process_group
 from . import facts
 from .samples import Sample, merged
-from .secrecy import secrets
-from .stacks import Stack, read_source
+from .sources import Sources
+from .stacks import Stack
 
 _DRAIN_SECONDS = 10
 _Reading = tuple[int, str, Sequence[Sample]]  # event, role, and samples of one owner and replicas
@@ -46,7 +46,7 @@ class Log:
         self._sign_of_life = contextlib.ExitStack()
         self._sign_of_life.enter_context(locked(self.folder))
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
-        self._sources: set[str] = set()
+        self._sources = Sources(self._writer, folder)
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
         self._rank_is_final = self._device_failed = False
         self._writer.add_note(Note.PROCESS, process)
@@ -68,7 +68,7 @@ class Log:
     ) -> int:
         text = _details_text(details) if details else ""
         with self._lock:
-            frames, now = self._stack_text(stack) if stack else "", time.time_ns()
+            frames, now = self._stack_text(kind, stack) if stack else "", time.time_ns()
             if kind is not _STALL:
                 self.last_event_ns, self.last_step = now, step
             if kind is _EXIT:
@@ -100,6 +100,7 @@ class Log:
                 event, role, samples = self._unfinished.popleft()
                 sample = samples[0] if len(samples) == 1 else merged(samples)
                 self._writer.add_rows(event, role, sample.heading, *sample.result())
+            self._sources.keep_configs()
             self._writer.commit()
 
     def drain(self) -> bool:
@@ -144,12 +145,8 @@ class Log:
         self._rank_is_final = identity["from_process_group"]
         self._writer.add_note(Note.RANK, identity)
 
-    def _describe_stack(self, stack: Stack) -> str:
-        for file, _, _ in stack:
-            if file not in self._sources:
-                self._sources.add(file)
-                if source := read_source(file):
-                    self._writer.add_note(Note.SOURCE + file, secrets().hide_facts(source))
+    def _describe_stack(self, kind: str, stack: Stack) -> str:
+        self._sources.keep_files_of(kind, stack)
         return to_json(stack)
 
 
