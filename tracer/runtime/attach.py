@@ -20,6 +20,7 @@ from . import annotations
 from .recorder import Recorder
 from .secrecy import secrets
 from .seeding import seed_torch
+from .signals import handlers_deferred
 
 
 @functools.cache
@@ -71,12 +72,13 @@ def _begin(folder: Path) -> Recorder:
 
 def _install_adapter(recorder: Recorder, adapter: ModuleType, framework: ModuleType) -> None:
     """One that does not fit its framework's version leaves a gap, not a failed import."""
-    try:
-        adapter.install(recorder, framework)
-    except Exception as error:
-        cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
-        recorder.remark(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
-        recorder.warn(f"the trace will have gaps, because {cause}")
+    with handlers_deferred():
+        try:
+            adapter.install(recorder, framework)
+        except Exception as error:
+            cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
+            recorder.remark(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
+            recorder.warn(f"the trace will have gaps, because {cause}")
 
 
 def _modules_of(package: ModuleType) -> list[ModuleType]:
