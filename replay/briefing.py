@@ -123,6 +123,8 @@ def _early_seeds(rank: Rank) -> dict[str, list[int]]:
     for event in rank.events:
         if event.kind in (Kind.LOADER_PASS, Kind.BATCH, Kind.FORWARD):
             break
+        if event.details.get("seed_hidden"):  # by `trace pack`
+            break
         if event.kind == Kind.SEED and event.details["seed"] is not None:
             seeds.setdefault(event.subject, []).append(event.details["seed"])
     return seeds
