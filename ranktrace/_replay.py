@@ -82,7 +82,7 @@ def replay(
         raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
     attempt = opened(run).attempt if isinstance(run, Run) else None
     paths = path_of(output), path_of(against), path_of(save)
-    options = Options(network, not unprotected, full, parse_keep(keep), launcher)
+    options = Options(network, not unprotected, full, parse_keep(keep), launcher, yes)
     request = Request(
         path_of(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
     )

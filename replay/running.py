@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
+from analyzer.words import some_of
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
@@ -38,12 +39,21 @@ _LEAST_PATIENCE_SECONDS = 120
 _OUTPUT_LINES = 12
 
 
+class ExposureError(TraceError):
+    """The sandbox cannot keep the script from the outside here, and nothing has run yet."""
+
+    def __init__(self, exposure: str) -> None:
+        super().__init__(f"not replayed. {exposure} To accept that, pass yes=True")
+        self.exposure = exposure
+
+
 @dataclass(frozen=True)
 class Ending:
     caveats: tuple[str, ...]
     shortfall: str | None  # why some rank did not get far enough
     last_output: list[str]
     seconds: float
+    blocked: Sequence[str] = ()  # the signals and connections that the sandbox stopped
 
 
 class Manner(NamedTuple):
@@ -84,6 +94,7 @@ def run_again(
                     shortfall = _watch(process, plan, mailbox, recordings, progress, patience)
                 finally:
                     status = _kill_tree(process)
+                blocked = confined.blocked()
             log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
             said = log.read().decode(errors="replace")
     finally:
@@ -92,11 +103,15 @@ def run_again(
     secrets = Secrets(withheld.secrets_for(plan, plan.launch))
     for node in nodes:
         secrets.learn(node.command, node.environment)
+    caveats = [*confined.caveats, *withheld.notes_on(plan)]
+    if blocked:
+        caveats.append(f"The sandbox blocked {some_of(blocked, 5)}, outside the replay.")
     return Ending(
-        (*confined.caveats, *withheld.notes_on(plan)),
+        tuple(caveats),
         shortfall and secrets.hide(shortfall),
         secrets.hide(said).splitlines()[-_OUTPUT_LINES:],
         time.monotonic() - began,
+        blocked,
     )
 
 
@@ -138,6 +153,8 @@ def _confined(
             aliases=hosts_of(plan.run),
             shared=guard if may_escape else None,
         ) as confined:
+            if confined.exposure and not (options.network or options.accepts_exposure):
+                raise ExposureError(confined.exposure)
             yield confined
     except SandboxUnavailable as reason:
         raise TraceError(

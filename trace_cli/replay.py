@@ -1,5 +1,7 @@
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -57,7 +59,11 @@ class _WithLauncher(click.Command):
 @click.option(
     "--unprotected", is_flag=True, help="Run without the sandbox: the script's writes are real."
 )
-@click.option("--yes", is_flag=True, help="Run the command of a trace that was recorded elsewhere.")
+@click.option(
+    "--yes",
+    is_flag=True,
+    help="Do not ask before running someone else's trace, or in an incomplete sandbox.",
+)
 @attempt_option
 @format_option
 def replay(
@@ -86,20 +92,30 @@ def replay(
     trace replay step.h5
     trace replay --network -- srun -N 2 --ntasks-per-node 8 python train.py
     """
+    from analyzer.report.text import terminal
     from replay.plan import Options
     from replay.progress import progress_bar
-    from replay.request import Request, serve
+    from replay.request import Answer, Request, serve
+    from replay.running import ExposureError
+    from tracer.format.errors import TraceError
     from tracer.format.settings import parse_keep
 
     from .output import answer
 
-    options = Options(network, not unprotected, full, parse_keep(keep), launcher)
-    with progress_bar() as progress:
-        served = serve(
-            Request(**asked, options=options),
-            lambda plan: _announce(plan, is_trusted=yes, is_edited=asked["edited"]),
-            progress,
-        )
+    def run(approve: Callable[["Plan"], None], *, accepts_exposure: bool) -> Answer:
+        kept = parse_keep(keep)
+        options = Options(network, not unprotected, full, kept, launcher, accepts_exposure)
+        with progress_bar() as progress:
+            return serve(Request(**asked, options=options), approve, progress)
+
+    try:
+        announce = partial(_announce, is_trusted=yes, is_edited=asked["edited"])
+        served = run(announce, accepts_exposure=False)
+    except ExposureError as error:
+        terminal.write(terminal.warnings([error.exposure]), to_stderr=True)
+        if not (yes or _confirms("Run it anyway?")):
+            raise TraceError("not replayed; to accept that, add --yes") from None
+        served = run(lambda _approved: None, accepts_exposure=True)
     answer(output_format, lambda: served.json, served.lines)
     return 0 if served.succeeded else 1
 
@@ -119,5 +135,9 @@ def _announce(plan: "Plan", *, is_trusted: bool, is_edited: bool) -> None:
     if is_trusted or consent.is_own(plan):
         return
     terminal.write(consent.launch_lines(plan), to_stderr=True)
-    if not (sys.stdin and sys.stdin.isatty() and click.confirm("Run it?", err=True)):
+    if not _confirms("Run it?"):
         raise TraceError("not replayed; if you trust that command, add --yes")
+
+
+def _confirms(question: str) -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and click.confirm(question, err=True))

@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import environment
-from .launcher.plan import Plan
+from .launcher.plan import GUARD_VARIABLE, Plan
 from .scratch import discard, new_scratch
 from .wrapping import SandboxUnavailable, under_landlock
 
-GUARD_VARIABLE = "PYTHON_RANKTRACE_GUARD"
 WITNESS, INSIDE = "witness", b"inside"  # an overlay replaces that file's content
 SHADOW = "shadow"
 _PLAN, _RUNNING, _REFUSAL = "plan.json", "running", "refusal"
@@ -64,12 +63,14 @@ def guarding(folder: Path, plan: Plan) -> Iterator[dict[str, str]]:
 
 
 def confine_self(shared: str) -> NoReturn:
-    """Start this Python again under Landlock, which leaves it the network that it has."""
+    """Start this Python again under Landlock and a supervisor."""
     folder, scratch = Path(shared), new_scratch()
     plan = replace(Plan.load(str(folder / _PLAN)), cwd=os.getcwd(), scratch=str(scratch))
     env = {**os.environ, **environment.for_any_method(scratch, plan.network)}
     try:
         confined = under_landlock(plan, [sys.executable, *sys.orig_argv[1:]], env, folder / SHADOW)
+        if confined.exposure and not plan.network:  # nobody can be asked here
+            raise SandboxUnavailable("no way to close the network, which --network leaves open")
     except SandboxUnavailable as reason:
         discard(scratch)
         refusal = f"{os.uname().nodename} has {reason}"

@@ -38,16 +38,25 @@ class Confined:
     env: dict[str, str]
     method: str
     caveats: tuple[str, ...]
+    exposure: str | None = None  # the caveat that says what outside the sandbox is within reach
+    blocked_file: str | None = None
+
+    def blocked(self) -> list[str]:
+        """The signals and connections that were kept from the outside so far."""
+        if self.blocked_file is None or not os.path.exists(self.blocked_file):
+            return []
+        return Path(self.blocked_file).read_text(errors="replace").splitlines()
 
 
 def under_overlay(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Confined:
     foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
     launcher = _launcher(replace(plan, foreign=foreign))
-    caveats = _probe(launcher, "no overlay in a private namespace")
+    caveats, exposure = _probe(launcher, "no overlay in a private namespace")
     env |= _preload(plan, "renames")
     if not plan.network:
         env |= environment.on_loopback(env)
-    return Confined([*launcher, *command], env, "overlay", (*caveats, *foreign_caveats))
+    caveats = (*caveats, *foreign_caveats)
+    return Confined([*launcher, *command], env, "overlay", caveats, exposure, plan.blocked_file)
 
 
 def under_landlock(
@@ -56,11 +65,11 @@ def under_landlock(
     """`shadow` is the folder that receives Python's writes."""
     plan = replace(plan, writable=[*plan.writable, str(shadow)])
     launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
-    caveats = _probe(launcher, "no Landlock")
+    caveats, exposure = _probe(launcher, "no Landlock")
     env |= environment.temporary_files_in(Path(plan.scratch))
     sources = [path for path in plan.replaced if path.endswith(".py")]
     env |= _preload(plan, "redirect", str(shadow), [plan.scratch, *plan.writable], sources)
-    return Confined([*launcher, *command], env, "landlock", caveats)
+    return Confined([*launcher, *command], env, "landlock", caveats, exposure, plan.blocked_file)
 
 
 def _launcher(plan: Plan) -> list[str]:
@@ -69,8 +78,8 @@ def _launcher(plan: Plan) -> list[str]:
     return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, str(_HERE), plan_file]
 
 
-def _probe(launcher: list[str], failure: str) -> tuple[str, ...]:
-    """Without a command, the launcher sets everything up, prints its caveats and exits."""
+def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | None]:
+    """Without a command, the launcher sets everything up, prints what it found and exits."""
     try:
         probe = subprocess.run(
             launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
@@ -81,7 +90,11 @@ def _probe(launcher: list[str], failure: str) -> tuple[str, ...]:
         lines = probe.stderr.decode(errors="replace").splitlines()
         reason = lines[-1] if lines else f"exit status {probe.returncode}"
         raise SandboxUnavailable(f"{failure} ({reason})")
-    return tuple(json.loads(probe.stdout))
+    report = json.loads(probe.stdout)
+    caveats, exposure = report["caveats"], report["exposure"]
+    if exposure:
+        caveats.append(exposure)
+    return tuple(caveats), exposure
 
 
 def _preload(plan: Plan, module: str, *arguments: object) -> dict[str, str]:

@@ -13,14 +13,14 @@ _ALL_WRITES = WRITE_FILE | TRUNCATE | rulesets.CHANGE_ENTRIES | rulesets.MOVE_EN
 _SHARED_MEMORY = "/dev/shm"
 
 
-def enter(plan: Plan) -> list[str]:
+def enter(plan: Plan, is_supervised: bool) -> list[str]:
     """Confine this process and return the caveats."""
     abi = rulesets.abi_version()
     if abi < rulesets.ABI_WITH_TRUNCATE:
         raise OSError(errno.ENOTSUP, "before Linux 6.2 it lets files be truncated")
     if is_below(plan.cwd + "/", os.path.realpath(_SHARED_MEMORY)):
         raise OSError(errno.ENOTSUP, f"it cannot protect a working folder in {_SHARED_MEMORY}")
-    close_ports = not plan.network and abi >= rulesets.ABI_WITH_TCP
+    close_ports = not is_supervised and not plan.network and abi >= rulesets.ABI_WITH_TCP
 
     ruleset = Ruleset(_ALL_WRITES, rulesets.CONNECT_TCP if close_ports else 0)
     _allow_writes(ruleset, plan)
@@ -30,16 +30,25 @@ def enter(plan: Plan) -> list[str]:
             ruleset.allow_connecting(port)
     ruleset.enforce()
 
-    caveats = [
+    return [
         "Only Python's writes are redirected: those of shell commands and most native code fail.",
         f"Such code can still change files in {_SHARED_MEMORY}, and any file's mode and times.",
     ]
-    if not plan.network:
-        extent = (
-            "Only web and other low TCP ports are closed" if close_ports else "The network is open"
-        )
-        caveats.append(f"{extent}: a tracker that the script configures itself may be reached.")
-    return caveats
+
+
+def scope(plan: Plan) -> bool:
+    """Refuse signals and abstract sockets that lead outside. Return whether this Linux can."""
+    try:
+        if rulesets.abi_version() < rulesets.ABI_WITH_SCOPES:
+            return False
+        scopes = rulesets.SIGNALS if plan.network else rulesets.SOCKETS_AND_SIGNALS
+        # Any layer of rules forbids moving files between folders, unless it allows that.
+        ruleset = Ruleset(rulesets.MOVE_ENTRIES, scopes=scopes)
+        ruleset.allow_below("/", rulesets.MOVE_ENTRIES)
+        ruleset.enforce()
+    except OSError:
+        return False
+    return True
 
 
 def _allow_writes(ruleset: Ruleset, plan: Plan) -> None:

@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import landlock, namespaces
+from . import landlock, namespaces, supervisor
 from .plan import Plan
 
 # The statuses that env(1) and shells use.
@@ -18,14 +18,35 @@ def main() -> None:
     try:
         plan = Plan.load(plan_file)
         env = _original_environment()
-        caveats = namespaces.enter(plan) if plan.method == "overlay" else landlock.enter(plan)
+        # The supervisor must share the command's namespaces, and stay free of its Landlock.
+        caveats = namespaces.enter(plan) if plan.method == "overlay" else []
+        obstacle = supervisor.obstacle()
+        if command and not obstacle:
+            supervisor.start(plan)
+        if plan.method == "landlock":
+            caveats = landlock.enter(plan, is_supervised=not obstacle)
+        exposure = obstacle and _confine_unsupervised(plan, obstacle)
         os.chdir(plan.cwd)
     except OSError as error:
         reason = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
         _fail(f"cannot set up the sandbox: {reason}" if command else reason, _SETUP_FAILED)
     if command:
         _become(command, env)
-    print(json.dumps(caveats))
+    print(json.dumps({"caveats": caveats, "exposure": exposure}))
+
+
+def _confine_unsupervised(plan: Plan, obstacle: str) -> str | None:
+    """Do what can be done without a supervisor, and return a sentence on what stays open."""
+    possible = []
+    if not landlock.scope(plan):
+        possible.append("signal processes outside the replay")
+    if not plan.network and plan.method == "landlock":
+        possible.append("reach servers, such as a tracker or a database")
+    elif not plan.network:
+        possible.append("reach a server whose Unix socket is mounted or lies in a read-only place")
+    if not possible:
+        return None
+    return f"On this machine the script can {', and '.join(possible)} ({obstacle})."
 
 
 def _original_environment() -> dict[bytes, bytes]:

@@ -4,6 +4,16 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+GUARD_VARIABLE = "PYTHON_RANKTRACE_GUARD"
+# The sockets in these serve user and host look-ups, and GPUs. They stay within reach.
+SERVICE_FOLDERS = (
+    "/var/lib/sss/pipes",
+    "/run/nscd",
+    "/run/systemd/resolve",
+    "/run/nvidia-persistenced",
+    "/run/nvidia-fabricmanager",
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -19,6 +29,11 @@ class Plan:
     replaced: dict[str, str] = field(default_factory=dict)  # to the files with their content
     foreign: list[str] = field(default_factory=list)  # overlay: paths to copy up in advance
     proxy_ports: list[int] = field(default_factory=list)  # landlock: more TCP ports to close
+
+    @property
+    def blocked_file(self) -> str:
+        """Has a line for each signal or connection that was kept from the outside."""
+        return f"{self.scratch}/shared/blocked"
 
     def save(self, path: str) -> None:
         with open(path, "w") as file:

@@ -9,12 +9,11 @@ WRITE_FILE, REMOVE_FILE, MAKE_FILE, TRUNCATE = 1 << 1, 1 << 5, 1 << 8, 1 << 14
 CHANGE_ENTRIES = sum(1 << bit for bit in range(4, 13))  # removing and making each kind
 MOVE_ENTRIES = 1 << 13
 BIND_TCP, CONNECT_TCP = 1 << 0, 1 << 1
-SOCKETS_AND_SIGNALS = 0b11  # that reach processes outside
+SIGNALS, SOCKETS_AND_SIGNALS = 0b10, 0b11  # that reach processes outside
 ABI_WITH_TRUNCATE, ABI_WITH_TCP, ABI_WITH_SCOPES = 3, 4, 6
 
 _QUERY_ABI = 1
 _RULE_PATH, _RULE_PORT = 1, 2
-_PR_SET_NO_NEW_PRIVS = 38
 
 
 def abi_version() -> int:
@@ -40,7 +39,7 @@ class Ruleset:
 
     def enforce(self) -> None:
         """On this thread, and on all that it starts."""
-        syscalls.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        syscalls.forbid_new_privileges()
         syscalls.call("landlock_restrict_self", self._handle, 0)
 
     def _add(self, kind: int, rule: bytes) -> None:

@@ -9,6 +9,7 @@ MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
 _MNT_DETACH = 2
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _MOUNT_ATTR_RDONLY = 1
+_PR_SET_NO_NEW_PRIVS = 38
 
 # Calls this recent have the same number on x86, Arm, POWER and RISC-V.
 _NUMBERS = {
@@ -21,20 +22,32 @@ _NUMBERS = {
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call(name: str, *arguments: int | str | bytes | None) -> int:
-    """Make a system call; on failure raise an OSError that names it."""
+def call(name: str | int, *arguments: int | str | bytes | None) -> int:
+    """Make a system call, by name or number; on failure raise an OSError that names it."""
     converted = [
         ctypes.c_long(value) if isinstance(value, int) else value and os.fsencode(value)
         for value in arguments
     ]
-    if name in _NUMBERS:
-        result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *converted)
+    if isinstance(name, int):
+        result: int = _libc.syscall(ctypes.c_long(name), *converted)
+    elif name in _NUMBERS:
+        result = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *converted)
     else:
         result = getattr(_libc, name)(*converted)
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), name)
     return result
+
+
+def address_of(data: bytes) -> int:
+    """Valid for as long as `data` is."""
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+def forbid_new_privileges() -> None:
+    """Landlock and seccomp require it of a process without privileges."""
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
 def set_propagation(target: str, flags: int) -> None:

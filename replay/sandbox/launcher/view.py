@@ -11,18 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from . import syscalls
 from .layers import Layers, copy_entry, memory_folder
-from .plan import Plan, is_below
+from .plan import SERVICE_FOLDERS, Plan, is_below
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_COPIED_FILE_BYTES = 16 << 20
-# Sockets do not connect through an overlay. These serve user and host look-ups, and GPUs.
-_SERVICE_FOLDERS = (
-    "/var/lib/sss/pipes",
-    "/run/nscd",
-    "/run/systemd/resolve",
-    "/run/nvidia-persistenced",
-    "/run/nvidia-fabricmanager",
-)
 
 
 def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
@@ -40,7 +32,7 @@ def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
     view = _View(root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign], hidden)
     view.add("/")
     view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
-    for folder in filter(os.path.isdir, _SERVICE_FOLDERS):
+    for folder in filter(os.path.isdir, SERVICE_FOLDERS):  # sockets do not connect in an overlay
         view.add_read_only(os.path.realpath(folder))
     for folder in sorted(plan.writable):
         syscalls.bind(folder, root + folder)

@@ -31,9 +31,11 @@ def main(command, cwd, env, writable, network, refused, hidden, replaced):
                 text=True,
                 timeout=180,
             )
+            outside = {"blocked": confined.blocked(), "exposure": confined.exposure}
     except SandboxUnavailable as error:
         return {"method": None, "reason": str(error)}
     outcome = {"status": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
+    outcome |= outside
     return {"method": confined.method, "caveats": confined.caveats, "env": confined.env, **outcome}
 
 

@@ -1,0 +1,155 @@
+"""Decides on a connection or a datagram: it may only go to a socket of the replay itself.
+
+Ranks meet on ports that they choose as they start, so no list of ports could do this.
+"""
+
+import errno
+import functools
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from . import processes
+from .plan import SERVICE_FOLDERS, is_below
+from .seccomp import Call
+
+_MESSAGE = struct.Struct("PI")  # the start of struct msghdr: the address and its length
+_MMSGHDR_BYTES, _MOST_MESSAGES, _MOST_ADDRESS_BYTES = 64, 1024, 128
+_TCP_LISTEN, _UNIX_LISTENING = "0A", 0x10000
+_DNS_PORT = 53
+
+
+class Connections:
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self._is_ours = functools.cache(processes.is_held_inside)
+
+    def judge(self, call: Call) -> int | None:
+        """The answer, as `seccomp.answer` takes it."""
+        for address in _addresses(call):
+            (family,) = struct.unpack_from("H", address)
+            if family in (socket.AF_UNSPEC, socket.AF_NETLINK):  # a disconnection, or the kernel
+                error = None
+            elif family == socket.AF_UNIX:
+                error = self._judge_unix(call.pid, address[2:])
+            elif family in (socket.AF_INET, socket.AF_INET6):
+                error = self._judge_ip(call, family, address)
+            else:
+                error = errno.ENETUNREACH
+            if error is not None:
+                return error
+        return None
+
+    def _judge_ip(self, call: Call, family: int, address: bytes) -> int | None:
+        (port,) = struct.unpack_from("!H", address, 2)
+        packed = address[4:8] if family == socket.AF_INET else address[8:24]
+        host = ipaddress.ip_address(packed)
+        host = getattr(host, "ipv4_mapped", None) or host
+        if port == _DNS_PORT and str(host) in _name_servers():
+            return None  # ranks look up this machine's own name
+        descriptor = f"/proc/{call.pid}/fd/{call.integer(0)}"
+        protocol = os.getxattr(descriptor, "system.sockprotoname")[:3].decode().lower()
+        if protocol not in ("tcp", "udp") or not _is_this_machine(host):
+            if protocol == "tcp" or call.name != "connect":  # else it may only look for its address
+                self._report(f"a connection to {host} port {port}")
+            return errno.ENETUNREACH
+        if protocol == "udp" and port == 0:  # getaddrinfo does this to sort its results
+            return None
+        receivers = _bound_to_port(call.pid, protocol, port)
+        if all(map(self._is_ours, receivers)):
+            # Nothing listens yet while a rank waits for the store, or a datagram is lost.
+            return None if receivers or protocol == "udp" else errno.ECONNREFUSED
+        self._report(f"a connection to {host} port {port}")
+        return errno.ECONNREFUSED
+
+    def _judge_unix(self, pid: int, name: bytes) -> int | None:
+        if name.startswith(b"\0"):
+            path = os.fsdecode(name.replace(b"\0", b"@"))  # abstract, as /proc writes it
+        else:
+            path = _resolved(pid, os.fsdecode(name.partition(b"\0")[0]))
+            if any(is_below(path, folder) for folder in _service_folders()):
+                return None
+        receivers = _bound_to_path(pid, path)
+        if receivers and all(map(self._is_ours, receivers)):
+            return None
+        if receivers or os.path.exists(path):
+            self._report(f"a connection to {path}")
+        elif not path.startswith("@"):
+            return errno.ENOENT
+        return errno.ECONNREFUSED
+
+
+def _addresses(call: Call) -> list[bytes]:
+    """None for a message on a socket that is connected already."""
+    arguments = call.arguments
+    if call.name == "connect":
+        places = [(arguments[1], call.integer(2))]
+    elif call.name == "sendto":
+        places = [(arguments[4], call.integer(5))]
+    else:
+        count = 1 if call.name == "sendmsg" else min(call.integer(2), _MOST_MESSAGES)
+        headers = [arguments[1] + index * _MMSGHDR_BYTES for index in range(count)]
+        places = [_MESSAGE.unpack(call.memory(at, _MESSAGE.size)) for at in headers]
+    return [call.memory(at, min(size, _MOST_ADDRESS_BYTES)) for at, size in places if at and size]
+
+
+def _is_this_machine(host: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    if host.is_loopback or host.is_unspecified:
+        return True
+    if host.version == 6:
+        interfaces = Path("/proc/net/if_inet6").read_text().splitlines()
+        return any(line.startswith(host.packed.hex()) for line in interfaces)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        # Connecting a UDP socket sends nothing. It picks the address that packets would come from.
+        return probe.connect_ex((str(host), 1)) == 0 and probe.getsockname()[0] == str(host)
+
+
+def _bound_to_port(pid: int, protocol: str, port: int) -> list[int]:
+    """The inodes of the sockets that receive on that port, at any address."""
+    inodes = []
+    for table in (protocol, f"{protocol}6"):
+        with suppress(FileNotFoundError), open(f"/proc/{pid}/net/{table}") as lines:
+            next(lines)
+            for fields in map(str.split, lines):
+                if protocol == "tcp" and fields[3] != _TCP_LISTEN:
+                    break  # listening sockets come first, and the others may be very many
+                if fields[1].endswith(f":{port:04X}"):
+                    inodes.append(int(fields[9]))
+    return inodes
+
+
+def _bound_to_path(pid: int, path: str) -> list[int]:
+    """The inodes of the Unix sockets that receive at that path or abstract name."""
+    inodes = []
+    for line in Path(f"/proc/{pid}/net/unix").read_bytes().split(b"\n")[1:]:
+        fields = os.fsdecode(line).split(maxsplit=7)
+        if len(fields) < 8 or os.path.basename(fields[7]) != os.path.basename(path):
+            continue
+        _, _, _, flags, kind, _, inode, name = fields
+        receives = int(flags, 16) & _UNIX_LISTENING or int(kind, 16) == socket.SOCK_DGRAM
+        if receives and (name == path or _resolved(pid, name) == path):
+            inodes.append(int(inode))
+    return inodes
+
+
+def _resolved(pid: int, path: str) -> str:
+    return os.path.realpath(os.path.join(f"/proc/{pid}/cwd", path))
+
+
+@functools.cache
+def _service_folders() -> list[str]:
+    return [os.path.realpath(folder) for folder in SERVICE_FOLDERS]
+
+
+@functools.cache
+def _name_servers() -> list[str]:
+    servers = []
+    with suppress(OSError):
+        for words in map(str.split, Path("/etc/resolv.conf").read_text().splitlines()):
+            if words[:1] == ["nameserver"]:
+                servers += words[1:2]
+    return servers
