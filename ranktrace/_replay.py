@@ -71,6 +71,12 @@ def replay(
     def approve(plan: Plan) -> None:
         if not yes and not consent.is_own(plan):
             commands = [shlex.join(launch.command) for launch in consent.launches_of(plan)]
+            if files := [plan.run.short_path(file) for file in consent.unknown_sources(plan)]:
+                raise TraceError(
+                    f"{plan.run.path} holds a copy of {', '.join(files)} that you are not known to "
+                    f"have recorded; if you trust it and the command, pass yes=True: "
+                    f"{' and '.join(commands)}"
+                )
             raise TraceError(
                 f"{plan.run.path} was not recorded by you on this machine; if you trust its "
                 f"command, pass yes=True: {' and '.join(commands)}"

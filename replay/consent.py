@@ -1,4 +1,4 @@
-"""Remembers which commands this user recorded here, since a trace from elsewhere can name any."""
+"""Remembers the commands and source that this user recorded here, as a trace can hold any."""
 
 import contextlib
 import hashlib
@@ -7,14 +7,17 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
+from analyzer.opening import open_run
 from analyzer.report.text.terminal import Lines
 from analyzer.run import Run
 from tracer.format.launch import Launch
-from tracer.format.redaction import Secrets
+from tracer.format.redaction import Secrets, reveal
 from tracer.format.settings import COLLECTIVES
+from tracer.format.vocabulary import Note
 from tracer.launch.vault import state_folder
 
 from .alone import launch_alone, lone_rank, starts_alone
@@ -30,7 +33,24 @@ def remember(launch: Launch) -> None:
 
 
 def remember_ranks(run: Run, launch: Launch) -> None:
-    """The commands that it gave its ranks, which a replay of one rank alone runs."""
+    """What its ranks stored: their source, and their commands, for a replay of one rank alone."""
+    for attempt in run.attempts:
+        remember_sources(run if attempt == run.attempt else open_run(run.path, attempt), launch)
+    remember_commands(run, launch)
+
+
+def remember_sources(run: Run, launch: Launch) -> None:
+    """Only for a run that this process has just seen recorded."""
+    digests = set()
+    for rank in run.ranks.values():
+        if rank.launch and rank.launch.id == launch.id:
+            for file in rank.file.named_notes(Note.SOURCE):
+                digests.add(_digest(run, file, rank.file.note(Note.SOURCE + file)))
+    with contextlib.suppress(OSError, RuntimeError), open(_mark(launch), "a") as mark:
+        mark.writelines(f"{digest}\n" for digest in sorted(digests))
+
+
+def remember_commands(run: Run, launch: Launch) -> None:
     for rank in run.ranks.values() if COLLECTIVES in launch.settings.keep else ():
         if (own := launch_alone(rank)) and own.id == launch.id:
             remember(own)
@@ -42,12 +62,20 @@ def launches_of(plan: Plan) -> list[Launch]:
 
 
 def is_own(plan: Plan) -> bool:
-    """Goes by the commands as they were written, or a payload could pass for a secret."""
-    written = (each.revealed(secrets_in(plan.run, each)) for each in launches_of(plan))
-    try:
-        return all(_mark(launch).exists() for launch in written)
-    except (OSError, RuntimeError):
-        return False
+    """Whether the user recorded all that this plan runs, on this machine."""
+    return _is_own_command(plan) and not unknown_sources(plan)
+
+
+def unknown_sources(plan: Plan) -> list[str]:
+    """The files whose stored text the plan runs, and which are not remembered with that text."""
+    if not plan.is_as_recorded:
+        return []
+    known = set()
+    with contextlib.suppress(OSError, RuntimeError):
+        for mark in _marks(plan):
+            known.update(mark.read_text().split())
+    run = plan.run
+    return [f for f in plan.changed_sources if _digest(run, f, run.source(f)) not in known]
 
 
 def secrets_in(run: Run, launch: Launch) -> dict[str, str]:
@@ -59,12 +87,45 @@ def secrets_in(run: Run, launch: Launch) -> dict[str, str]:
 
 def launch_lines(plan: Plan) -> Lines:
     """All that decides what a foreign trace would run."""
-    yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
+    if _is_own_command(plan):
+        yield Text(
+            f"{plan.run.path} holds source that you are not known to have recorded. It runs:"
+        )
+    else:
+        yield Text(f"{plan.run.path} was not recorded by you on this machine. Replaying it runs:")
     for launch in launches_of(plan):
         launcher = Secrets().hide_command(plan.options.launcher)
         yield from _command_lines(launch, launcher or launch.command)
-    if changed := [plan.run.short_path(file) for file in plan.changed_sources]:
-        yield Text(f"With --edited, it also runs the trace's own copy of {', '.join(changed)}.")
+    for file in unknown_sources(plan):
+        name = plan.run.short_path(file)
+        yield Text(f"With --edited, it also runs the trace's own copy of {name}, with these lines:")
+        yield from _stored_lines(plan.run, file)
+
+
+def _stored_lines(run: Run, file: str) -> Lines:
+    """Those that the file on this machine lacks."""
+    today = set(run.current_lines(file))
+    for number, line in enumerate(run.source_lines(file), 1):
+        if line.strip() and line not in today:
+            yield Text(f"  {number:>4} | {line}")
+
+
+def _is_own_command(plan: Plan) -> bool:
+    try:
+        return all(mark.exists() for mark in _marks(plan))
+    except (OSError, RuntimeError):
+        return False
+
+
+def _marks(plan: Plan) -> list[Path]:
+    """Goes by the commands as they were written, or a payload could pass for a secret."""
+    return [_mark(each.revealed(secrets_in(plan.run, each))) for each in launches_of(plan)]
+
+
+def _digest(run: Run, file: str, source: dict[str, Any] | None) -> str:
+    """Not the stored `sha256`, which whoever changes the text can change as well."""
+    written = reveal((source or {}).get("text", ""), secrets_in(run, run.launches[0]))
+    return hashlib.sha256(json.dumps([file, written]).encode()).hexdigest()
 
 
 def _command_lines(launch: Launch, command: Sequence[str]) -> Lines:

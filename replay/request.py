@@ -71,7 +71,8 @@ def serve(request: Request, approve: Callable[[Plan], None], progress: Progress)
     their_plan = make_plan(other, plan.step, request.rank, their_options) if other else None
     for each in filter(None, (plan, their_plan)):
         require_source(each, is_edited=request.edited)
-        approve(each)
+        # Only an edit that needs the state before its step runs the source that the trace holds.
+        approve(replace(each, is_as_recorded=request.edited and each.step > 0))
     plans = [plan, their_plan] if their_plan else [plan]
     with _with_output(request) as request, workshop_folder(plans) as folder:
         workshop = Workshop(folder, progress)
@@ -148,7 +149,9 @@ def _step(request: Request, run: Run, other: Run | None, findings: list[Finding]
     if other is None:
         return first_suspect_step(run, findings)
     if (first := entry.diff(run, other).first) is None:
-        raise TraceError(f"{run.path} and {other.path} are equal; choose a step with --step")
+        raise TraceError(
+            f"{run.path} and {other.path} show no difference; choose a step with --step"
+        )
     return first.step
 
 
@@ -167,7 +170,9 @@ def _keep(request: Request, result: Result) -> None:
         keep_run(kept, request.output, result_note(result, kept))
         for launch in (run := open_run(request.output)).launches:
             consent.remember(launch)
-            consent.remember_ranks(run, launch)
+            consent.remember_commands(run, launch)
+            # Not from `run`, which also has the recording's copies of files that may not have run.
+            consent.remember_sources(kept.require_trace(), launch)
         result.written.append(f"The replay's trace is in {request.output}.")
     if (rank := watched.watch.taped_rank) is None:
         return

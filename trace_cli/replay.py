@@ -136,7 +136,7 @@ def _announce(plan: "Plan", *, is_trusted: bool, is_edited: bool) -> None:
         return
     terminal.write(consent.launch_lines(plan), to_stderr=True)
     if not _confirms("Run it?"):
-        raise TraceError("not replayed; if you trust that command, add --yes")
+        raise TraceError("not replayed; if you trust that, add --yes")
 
 
 def _confirms(question: str) -> bool:
