@@ -148,7 +148,8 @@ class Workshop:
             mailbox.post(CAPSULE, watch.taped_rank, facts)
         self._progress.begin(plan, start, purpose)
         with debugger_relayed(mailbox, watch.debugged_rank, self._progress.hide):
-            manner = Manner(settings, hiding.paths, start.is_alone, watch.debugged_rank is not None)
+            is_debugged = watch.debugged_rank is not None
+            manner = Manner(settings, hiding.paths, start.is_alone, is_debugged, watch.inputs)
             ending = run_again(plan, output, mailbox, self._progress.reach, manner)
         # Without a snapshot, either that did not matter or it is named as the cause.
         lost = plan.leftovers.notes_on_lost() if start.snapshots else []

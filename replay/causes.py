@@ -16,7 +16,8 @@ from .faults import Fault, name_op
 from .isolating import first_differing_op
 from .orders import Watch
 from .starts import start_from
-from .verdict import is_a_share
+from .unrecorded import unrecorded_inputs
+from .verdict import first_disagreement, is_a_share
 
 _GIVEN = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
 _FLAGS = {
@@ -24,15 +25,21 @@ _FLAGS = {
     "cudnn": "torch.backends.cudnn.deterministic = True",
     "mm.": "CUBLAS_WORKSPACE_CONFIG=:4096:8",
 }
+_SNAPSHOT_DOUBT = (
+    "The snapshot may lack some of the script's state. A re-run from the start, which --full "
+    "allows, would tell."
+)
+_RECORD_AGAIN = "Record the job again, and compare the two runs with `trace diff`."
 
 
 @dataclass(frozen=True)
 class Cause:
     kind: str  # source, data, environment, randomness, nondeterminism, corruption or unknown
     message: str
-    names: Sequence[str] = ()  # of what has changed
+    names: Sequence[str] = ()  # of what has changed, or was not recorded
     blame: Sequence[int] = ()
     fault: Fault | None = None
+    ruled_out: Sequence[str] = ()
 
 
 def find_cause(workshop: Workshop, climb: Climb) -> Cause:
@@ -51,42 +58,63 @@ def find_cause(workshop: Workshop, climb: Climb) -> Cause:
         return Cause("data", message, names)
     if names := list(dict.fromkeys(_changed_environment(attempt))):
         return Cause("environment", f"The environment differs: {'; '.join(names[:6])}.", names)
+    if "seeds" in run.left_out:
+        doubt = (
+            "The run was packed without its seeds, so its random draws may be others. Replay the "
+            "original, or a pack that was made with --tensors."
+        )
+        return _unknown(climb, doubt)
     if attempt.start.snapshots and (first.step == attempt.start.step or not first.tensors):
-        message = "The snapshot lacks some of the script's state, or what it reads has changed."
-        return Cause("unknown", message)
+        return _unknown(climb, _SNAPSHOT_DOUBT)
     if first.role in _GIVEN or (first.step == 0 and first.role in (Role.WEIGHT, Role.BUFFER)):
         return Cause("data", "The script gets other data than it did, from no file that it opens.")
-    return _corruption(climb, first)
+    return _corruption(workshop, climb, first)
 
 
-def _corruption(climb: Climb, first: Divergence) -> Cause:
+def _corruption(workshop: Workshop, climb: Climb, first: Divergence) -> Cause:
+    """Blames the machine only if nothing is left that could explain the difference."""
     attempt = climb.watched
-    comparison, ranks = attempt.verdict.comparison, attempt.plan.last_calls
+    comparison = attempt.verdict.comparison
     if climb.repeat is None:
-        return Cause("unknown", "To tell why, it must be repeated.")
+        return _unknown(climb, "To tell why, it must be repeated, which --full allows.")
     alike = (d for d in comparison.divergences if (d.step, d.role) == (first.step, first.role))
     blame = sorted({each.rank for each in alike})
     if senders := _senders(attempt, first):
         blame, first = sorted({each.rank for each in senders}), senders[0]
-    if doubt := _doubt(attempt, first):
-        return Cause("unknown", f"Two replays agree with each other, but {doubt}.")
-    is_shared = len(blame) == len(attempt.plan.run.ranks) > 1
-    if not first.tensors or is_shared or len(ranks) < len(attempt.plan.run.ranks):
-        return Cause(
-            "unknown",
-            "Two replays agree with each other, and no source file, data file or version has "
-            "changed. The script depends on something else, such as the time or a variable of the "
-            "environment, or the fault lay on a rank that was not compared.",
+    if attempt.start.snapshots:
+        return _unknown(climb, _SNAPSHOT_DOUBT)
+
+    watch = Watch(ops=False, inputs=True)
+    third = workshop.attempt(climb.repeat.plan, climb.repeat.start, watch, "Listing its inputs")
+    if third.trace and (names := unrecorded_inputs(third)):
+        doubt = (
+            f"The step may depend on what was not recorded: {some_of(names, 5)}. Make that as it "
+            "was, or take it out of the script, and replay again."
         )
-    what = describe_divergence(comparison, first)
-    doubt = " It may also be state that snapshots lack." if attempt.start.snapshots else ""
+        return _unknown(climb, doubt, names)
+    if doubt := _doubt(attempt, first, blame) or _doubt_from_third(attempt, third):
+        return _unknown(climb, doubt)
     message = (
-        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Two replays "
-        f"agree with each other, and with the recording until {what}, though "
-        "all before it was equal. That is the mark of faulty hardware or of a stray write, "
-        f"unless the script depends on something unrecorded, such as the time.{doubt}"
+        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Three "
+        "replays agree with each other, and with every earlier step of the recording, until "
+        f"{describe_divergence(comparison, first)}. The script's Python code reads nothing that "
+        "was not recorded. That is the mark of faulty hardware or of a stray write."
     )
-    return Cause("corruption", message, blame=blame)
+    return Cause("corruption", message, blame=blame, ruled_out=[*_ruled_out(climb), "other inputs"])
+
+
+def _unknown(climb: Climb, doubt: str, names: Sequence[str] = ()) -> Cause:
+    ruled_out = _ruled_out(climb)
+    message = f"The cause is not known. {doubt} Ruled out: {some_of(ruled_out, len(ruled_out))}."
+    return Cause("unknown", message, names, ruled_out=ruled_out)
+
+
+def _ruled_out(climb: Climb) -> list[str]:
+    """What `find_cause` has looked for before it comes to an unknown cause or to corruption."""
+    checked = ["changes to recorded source files", "newer data files", "other versions or settings"]
+    if climb.repeat is not None and climb.repeat.trace is not None:
+        checked.append("nondeterminism between two replays")
+    return checked
 
 
 def _senders(attempt: Attempt, first: Divergence) -> list[Divergence]:
@@ -107,19 +135,37 @@ def _senders(attempt: Attempt, first: Divergence) -> list[Divergence]:
     return [each for each in sent if turn(each) == min(map(turn, sent))]
 
 
-def _doubt(attempt: Attempt, first: Divergence) -> str:
-    """What else would look like corruption."""
+def _doubt(attempt: Attempt, first: Divergence, blame: Sequence[int]) -> str:
+    """What else would look like corruption, and what to try."""
     run = attempt.plan.run
-    rank = run.ranks[first.rank]
     if run.missing_ranks:
-        return f"there is no trace of {span_of_ranks(run.missing_ranks)} to hold them against"
-    if rank.is_blind_in(first.step):
-        return f"the recording has a gap in step {first.step}"
-    settings = [event.details for event in rank.of_kind(Kind.SETTINGS)]
+        absent = span_of_ranks(run.missing_ranks)
+        return f"There is no trace of {absent} to compare. Add its files to the run."
+    if len(attempt.plan.last_calls) < len(run.ranks):
+        return "It may lie on a rank that was not compared. Replay without --rank."
+    if any(rank.is_blind_in(first.step) for rank in run.ranks.values()):
+        return f"The recording has a gap in step {first.step}, which `trace check` describes."
+    for each in attempt.verdict.incidental:
+        if each.kind == "rng" and each.step <= first.step:
+            return f"A random generator has another state in step {each.step}. Seed it."
+    if not first.tensors:
+        return f"The script takes another course, and not only other values. {_RECORD_AGAIN}"
+    if len(blame) == len(run.ranks) > 1:
+        return f"All ranks differ at once, which a fault of one does not explain. {_RECORD_AGAIN}"
+    settings = [event.details for event in run.ranks[first.rank].of_kind(Kind.SETTINGS)]
     is_compiled = attempt.reports.get(first.rank, {}).get("compiled")
-    is_tuned = any(s.get("gpu") and (s.get("cudnn_benchmark") or is_compiled) for s in settings)
-    if is_tuned and first.step == attempt.start.step:
-        return "cudnn.benchmark or torch.compile may have chosen other kernels than it did then"
+    if any(s.get("gpu") and (s.get("cudnn_benchmark") or is_compiled) for s in settings):
+        return "cudnn.benchmark or torch.compile may have chosen other kernels. Record without."
+    if first.step == 0:
+        return f"No step shows that the replay computes as the recording did. {_RECORD_AGAIN}"
+    return ""
+
+
+def _doubt_from_third(attempt: Attempt, third: Attempt) -> str:
+    if third.trace is None or third.ending.shortfall:
+        return f"A replay that was to list the script's inputs failed. {_RECORD_AGAIN}"
+    if first_disagreement(third.plan, third.start, attempt.trace, third.trace):
+        return "A third replay differs from the first two. Record with --deterministic."
     return ""
 
 

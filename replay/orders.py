@@ -43,6 +43,7 @@ class Watch:
     keep: list[str] = field(default_factory=list)
     tensors: list[str] = field(default_factory=list)  # note the ops that touch these
     eager: bool = False  # turn `torch.compile` off, to see its ops
+    inputs: bool = False  # list what the script reads from outside, from its start
     taped_rank: int | None = None
     debugged_rank: int | None = None
     stop_after_op: int | None = None  # for the debugger; None means at the start of the step

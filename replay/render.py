@@ -44,6 +44,7 @@ def result_json(result: Result, seconds: float) -> Json:
             "message": cause.message,
             "names": list(cause.names),
             "blame": list(cause.blame),
+            "ruled_out": list(cause.ruled_out),
         },
         "distance": best.verdict.distance,
         "ranks": list(result.plan.last_calls),

@@ -26,7 +26,7 @@ from tracer.launch.job import new_launch
 from tracer.launch.recording import Recording
 
 from . import withheld
-from .agent import boot
+from .agent import boot, inputs
 from .alone import launch_alone, lone_rank
 from .leftovers import period_of
 from .nodes import Node, as_one, as_recorded, hosts_of, list_founders, nodes_of
@@ -61,6 +61,7 @@ class Manner(NamedTuple):
     hidden: Sequence[str]
     is_alone: bool
     is_patient: bool  # someone sits at the debugger
+    lists_inputs: bool
 
 
 def run_again(
@@ -77,6 +78,8 @@ def run_again(
     recordings = [_recording(plan, node, manner.settings, output) for node in nodes]
     ours = {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
     ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
+    if manner.lists_inputs:
+        ours[variables.INPUTS] = inputs.__file__
     whole = as_one(
         [
             node._replace(environment=recording.inject_into(node.environment) | ours)

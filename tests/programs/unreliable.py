@@ -1,5 +1,6 @@
 """A job on which something goes wrong that its script does not show."""
 
+import ctypes
 import os
 import sys
 
@@ -26,7 +27,8 @@ class Blur(nn.Module):
 
 
 def flip(gradient):
-    if step == 5 and os.environ.get("FAULTY_RANK") == os.environ.get("RANK", "0"):
+    """Stands for faulty hardware, so it is set off in native code, where no replay looks."""
+    if step == 5 and ctypes.CDLL(None).getenv(f"FAULTY_RANK_{os.environ.get('RANK', 0)}".encode()):
         gradient = gradient.clone()
         gradient.view(torch.int32)[0, 0] ^= 1 << 18
     return gradient

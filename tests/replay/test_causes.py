@@ -14,7 +14,7 @@ def test_a_bit_that_flipped_only_in_the_recording_is_pinned_on_its_rank(tmp_path
     """Under FSDP2 it lies in the other rank's shard."""
     (tmp_path / "log.txt").touch()
     shutil.copy(SCRIPT, tmp_path / "train.py")
-    trace("record", "-o", "run", "-n", 2, "train.py", *flags, cwd=tmp_path, FAULTY_RANK="1")
+    trace("record", "-o", "run", "-n", 2, "train.py", *flags, cwd=tmp_path, FAULTY_RANK_1="1")
     assert ask("diff", "run", cwd=tmp_path)["equal"]  # the all-reduce gave both the same
     result = ask("replay", "run", "--step", 6, cwd=tmp_path)
     assert not result["exact"]
@@ -40,3 +40,16 @@ def test_a_number_from_outside_is_not_blamed_on_the_op_that_takes_it(recorded):
     result = ask("replay", "run", "--step", 2, cwd=recorded(SCRIPT, "--clock").folder)
     assert (result["cause"]["kind"], result["fault"]) == ("randomness", None)
     assert "aten.mul.Tensor" in result["cause"]["message"]
+
+
+@pytest.mark.matrix
+def test_a_setting_from_the_environment_is_not_called_corruption(tmp_path):
+    """It is read before torch is imported, and acts on one step only."""
+    late = "import os\nLATE = float(os.environ.get('LATE_FACTOR', 1))\n"
+    script = SCRIPT.read_text().replace(".mean()\n", ".mean() * (LATE if step == 4 else 1)\n")
+    (tmp_path / "train.py").write_text(late + script)
+    trace("record", "-o", "run", "train.py", cwd=tmp_path, LATE_FACTOR="2")
+    cause = ask("replay", "run", "--step", 4, cwd=tmp_path)["cause"]
+    assert (cause["kind"], cause["blame"]) == ("unknown", [])
+    assert cause["names"] == ["the environment variable LATE_FACTOR (train.py:2)"]
+    assert "nondeterminism between two replays" in cause["ruled_out"]

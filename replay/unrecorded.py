@@ -1,0 +1,112 @@
+"""Finds what a replayed step may depend on that the recording does not hold."""
+
+import ast
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tracer.format.redaction import placeholders_in
+from tracer.launch.vault import state_folder
+
+from .agent import inputs
+from .attempts import Attempt
+from .nodes import hosts_of
+from .withheld import with_secrets
+
+_CHANGING_FILES = ("/proc/", "/sys/", "/dev/")
+_OWN_PACKAGES = tuple(f"{Path(__file__).parents[1]}/{name}/" for name in ("tracer", "replay"))
+
+
+def unrecorded_inputs(attempt: Attempt) -> list[str]:
+    """In words, those of the user's own lines first. The attempt must have watched its inputs."""
+    run, found = attempt.plan.run, []
+    if _lacks_secrets(attempt):
+        found.append("a secret that the trace does not hold")
+    found += [f"the answer to {attempted}" for attempted in attempt.ending.blocked]
+    if _differs(attempt, "argv"):
+        found.append("arguments that were others in the recording")
+    listed = sorted(_listed(attempt), key=lambda entry: "-packages/" in entry[2])
+    seen = {name for _, name, _ in listed}
+    listed += [(inputs.FILE, path, "") for path in attempt.files_read() if path not in seen]
+    for kind, name, place in listed:
+        if what := _describe(attempt, kind, name):
+            found.append(f"{what} ({run.short_path(place)})" if place else what)
+    return list(dict.fromkeys(found))
+
+
+def _lacks_secrets(attempt: Attempt) -> bool:
+    for launch in attempt.plan.run.launches:
+        started = with_secrets(attempt.plan, launch)
+        if placeholders_in([*started.command, *started.environment.values()]):
+            return True
+    return False
+
+
+def _listed(attempt: Attempt) -> Iterator[tuple[str, str, str]]:
+    listing = attempt.mailbox.folder / inputs.LISTING
+    if not listing.exists():  # it lists the script's own file at least
+        yield "what it reads, which could not be watched", "", ""
+        return
+    for line in listing.read_text().splitlines():
+        yield ast.literal_eval(line)
+
+
+def _describe(attempt: Attempt, kind: str, name: str) -> str | None:
+    """None if it is known to be as it was."""
+    if kind == inputs.RECORDED_VARIABLE and not _differs(attempt, "environment", name):
+        return None
+    if kind in (inputs.VARIABLE, inputs.RECORDED_VARIABLE):
+        return f"the environment variable {name}"
+    if kind in (inputs.FILE, inputs.MODULE):
+        if _is_as_it_was(attempt, name, is_data=kind == inputs.FILE):
+            return None
+        return f"the file {attempt.plan.run.short_path(name)}"
+    return f"{kind}: {name}" if name else kind
+
+
+def _differs(attempt: Attempt, fact: str, key: str | None = None) -> bool:
+    """Whether some rank's process was started with another value than in the recording."""
+    for number, rank in attempt.require_trace().ranks.items():
+        if recorded := attempt.plan.run.ranks.get(number):
+            then, now = recorded.process.get(fact), rank.process.get(fact)
+            if key is not None:
+                then, now = (then or {}).get(key), (now or {}).get(key)
+            if then != now:
+                return True
+    return False
+
+
+def _is_as_it_was(attempt: Attempt, path: str, *, is_data: bool) -> bool:
+    plan = attempt.plan
+    ours = (
+        f"{os.path.abspath(plan.run.path)}/",
+        f"{attempt.mailbox.folder.parents[1]}/",
+        f"{os.path.realpath(tempfile.gettempdir())}/ranktrace-",
+        f"{state_folder()}/",
+        *_OWN_PACKAGES,
+    )
+    if path == os.devnull or path.startswith(ours) or plan.run.source(path):
+        return True  # a source file has been compared by its hash
+    if path.startswith(_CHANGING_FILES):
+        return False
+    if is_data and hosts_of(plan.run) != [socket.gethostname()]:
+        return False  # that host may have had other content at this path
+    since = min(launch.started for launch in plan.run.launches)
+    return _is_untouched(Path(path), since) and _is_untouched(Path(path).resolve(), since)
+
+
+def _is_untouched(path: Path, since: float) -> bool:
+    """Goes by the change time, which `mv`, `cp -p` and `rsync` cannot set back."""
+    while not os.path.lexists(path):
+        path = path.parent  # whose time would show that the file has been removed
+    if path.lstat().st_ctime >= since:
+        return False
+    for folder in path.parents:
+        status = folder.lstat()
+        # A new entry sets both times of a folder, and moving the folder itself only one.
+        was_replaced = folder.is_symlink() or status.st_ctime_ns != status.st_mtime_ns
+        if was_replaced and status.st_ctime >= since:
+            return False
+    return True
