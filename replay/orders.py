@@ -31,6 +31,7 @@ class Shortcut:
     step: int  # of the snapshot
     warm_up: int  # so many steps really run first
     shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # of outputs, by place
+    passed_over: list[int] = field(default_factory=list)  # counts that dry steps cannot tell
     passes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by stream, for a splice
     rates: list[list[Any]] = field(default_factory=list)  # of each update's groups, for a splice
 
