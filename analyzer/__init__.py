@@ -19,7 +19,7 @@ What one rank did
     models, parameters   what it holds
     effects              what each update did to each parameter
     loading, restores    passes over data loaders; loads of saved state
-    scaling, schedules   loss scalers; learning-rate schedulers
+    scaling, schedules   loss scalers; learning-rate schedulers, with `decay`
     graphs, randomness   autograd graphs; draws from generators
     figures              a step's loss, norm and time, with `update_sizes` and `outliers`
     history              one tensor through a run

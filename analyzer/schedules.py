@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tracer.format.vocabulary import Kind
 
+from .decay import End, end_of_decay
 from .events import Event
 from .rank import Rank
 from .remembering import remembered
@@ -33,6 +34,31 @@ class Schedule:
         return horizon
 
     @property
+    def numbers(self) -> list[int]:
+        """The whole numbers that its function can see, if that is not one of torch's."""
+        return list(self.origin.details.get("numbers", ())) if self.origin else []
+
+    @property
+    def rates(self) -> list[float]:
+        """After each advance."""
+        return [highest(advance.outcome.get("lr", ())) for advance in self.advances]
+
+    @property
+    def position(self) -> float:
+        """After the last advance. A subclass may keep count in its own way, or not at all."""
+        first, last = (self.advances[at].outcome.get("position") or 0 for at in (0, -1))
+        if self.is_self_paced and first == last:
+            return max(last, len(self.advances))
+        return last
+
+    @property
+    def end(self) -> End | None:
+        """The position at which its rates show that the decay ends."""
+        if not self.is_self_paced or not (end := end_of_decay(self.rates)):
+            return None
+        return end.shifted(self.position - len(self.advances) + 1)
+
+    @property
     def is_self_paced(self) -> bool:
         """Whether it counts its calls, and is not told a position or a metric."""
         return not any(advance.details["has_argument"] for advance in self.advances)
@@ -58,6 +84,15 @@ def schedules(rank: Rank) -> list[Schedule]:
         Schedule(origins.get(label), events, updates.get(events[0].details["optimizer"], []))
         for label, events in advances.items()
     ]
+
+
+def batches_of(rank: Rank, updates: list[Update]) -> int:
+    """The backward passes that led to these updates, and any that were left over at the end."""
+    first, last = updates[0].step, updates[-1].step
+    if last == rank.step_count - 1:
+        last += 1
+    backwards = rank.of_kind(Kind.BACKWARD)
+    return sum(first <= each.step <= last and not each.inside(Kind.BACKWARD) for each in backwards)
 
 
 def highest(rates: Iterable[object]) -> float:

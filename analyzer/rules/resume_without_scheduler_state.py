@@ -61,7 +61,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _starts_from_zero(rank: Rank, schedule: Schedule, first_update: int) -> bool:
     return (
         schedule.origin is not None
-        and not schedule.origin.details["position"]
+        and schedule.origin.details["position"] == 0
         and schedule.is_self_paced
         and not schedule.calls_before(first_update)
         and all(each.subject != schedule.label for each in loads(rank, "scheduler"))

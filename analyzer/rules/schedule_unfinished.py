@@ -1,16 +1,25 @@
 from collections.abc import Iterator
+from itertools import groupby
 
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..finding import Category, Fault, Severity, site
+from ..decay import End, end_of_decay
+from ..effects import declaration_of
+from ..events import between
+from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
+from ..restores import loads
 from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, schedules
+from ..schedules import Schedule, batches_of, highest_rate, schedules
+from ..updates import Update
 from ..words import counted, percent
 
+# Below this share of its peak a rate has decayed, wherever its curve would go next.
+_DECAYED = 0.2
 
-@rule("schedule-unfinished", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
+
+@rule("schedule-unfinished", Category.SCHEDULE, Severity.WARNING, needs=[needs.optimizer])
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A schedule laid out in batches advances only once an epoch, or once an update.
@@ -22,42 +31,114 @@ def check(rank: Rank) -> Iterator[Fault]:
     return [optimizer], [OneCycleLR(optimizer, 0.1, total_steps=updates)]
     ```
 
+    The length is the one that the scheduler states, a number that its function holds, or the point
+    at which a cosine, a line or a power through the rates would end. So it may be a closure, come
+    from timm or DeepSpeed, or be set by hand.
+
     **Fix.** Advance it after every update; in Lightning, with `"interval": "step"`. Count its
     length in updates, and not in micro-batches.
 
-    **Not reported.** Schedules with no stated length, a length in epochs, and runs that stop early.
+    **Not reported.** Schedules with no end, a length in epochs, and runs that stop early. A run
+    that stops halfway and saves its optimizer may be resumed, which is `info`.
     """
-    for schedule in schedules(rank) if rank.ended_well else ():
-        horizon, updates = schedule.horizon, len(schedule.updates)
-        reached = schedule.advances[-1].outcome["position"] or 0
-        if not horizon or not updates or reached > horizon / 2:
-            continue
-        if abs(updates - horizon) <= 0.1 * horizon:
-            made = counted(updates, "update")
-            remedy = 'Advance it after every update. In Lightning, give it "interval": "step".'
-        elif _counts_micro_batches(rank, schedule):
-            made = f"{horizon} backward passes"
-            remedy = "Divide its length by the number of micro-batches in an update."
-        else:
-            continue
-        yield Fault(
-            step=schedule.updates[0].step,
-            ranks=[rank.number],
-            message=f"The schedule is laid out for {horizon} steps and the run made {made}, "
-            f"but it advanced only {counted(len(schedule.advances), 'time')}.",
-            sites=site(schedule.origin, "sets its length")
-            + site(schedule.advances[0], "advances it"),
-            consequence=f"As a result the run ended {percent(reached / horizon)} of the way "
-            "through its schedule.",
-            remedy=remedy,
-        )
+    if not rank.ended_well:
+        return
+    scheduled: set[str] = set()
+    for schedule in schedules(rank):
+        if schedule.updates and (schedule.is_self_paced or schedule.horizon):
+            scheduled.add(schedule.optimizer)
+            yield from _of_a_scheduler(rank, schedule)
+    others: dict[frozenset[str], list[Update]] = {}
+    for update in rank.updates:
+        if update.optimizers.isdisjoint(scheduled) and not update.skipped:
+            others.setdefault(update.optimizers, []).append(update)
+    for updates in others.values():
+        yield from _of_applied_rates(rank, updates)
 
 
-def _counts_micro_batches(rank: Rank, schedule: Schedule) -> bool:
-    """A run that stops exactly halfway, and saves its state, is to be resumed."""
-    updates = len(schedule.updates)
-    return (
-        len(rank.of_kind(Kind.BACKWARD)) == schedule.horizon
-        and len(schedule.advances) == updates == len(rank.updates)
-        and not (2 * updates == schedule.horizon and rank.of_kind(Kind.SAVE_FILE))
+def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
+    sites = site(schedule.origin, "sets its length") + site(schedule.advances[0], "advances it")
+    # Accelerate advances it once for each process.
+    call = schedule.advances[0].inside(Kind.FRAMEWORK_SCHEDULER_STEP)
+    pace = len(list(call.descendants(Kind.SCHEDULER_STEP))) if call else 1
+    for end in _possible_ends(schedule):
+        if fault := _fault(rank, schedule.updates, end, schedule.position, pace, sites):
+            yield fault
+            return
+
+
+def _possible_ends(schedule: Schedule) -> Iterator[End]:
+    if schedule.horizon:
+        yield End(schedule.horizon, schedule.horizon)
+        return
+    rates, end = schedule.rates, schedule.end
+    if not end and min(rates) < max(rates) <= 2 * rates[-1]:
+        # It has hardly begun to decay, so only its function can tell. That may hold any number,
+        # such as the epoch of a later drop, so the number must fit closely.
+        count = len(schedule.updates)
+        for number in schedule.numbers:
+            if number == count or not 0.8 * count < number < 1.2 * count:
+                yield End(number, number)
+    elif end and rates[-1] > _DECAYED * max(rates) and not _ends_at_a_high_floor(schedule, end):
+        yield end
+
+
+def _ends_at_a_high_floor(schedule: Schedule, end: End) -> bool:
+    """Its function holds this very position, and none near the end that its rates suggest."""
+    return schedule.position in schedule.numbers and max(schedule.numbers) < end.earliest - 1
+
+
+def _of_applied_rates(rank: Rank, updates: list[Update]) -> Iterator[Fault]:
+    """For rates that no scheduler of torch's sets."""
+    rates = [highest_rate(update) for update in updates]
+    stairs = [len(list(stair)) for _, stair in groupby(rates)]
+    if len(set(stairs)) == 1:  # it changes once an epoch
+        rates = rates[:: stairs[0]]
+    if rates[-1] > _DECAYED * max(rates) and (end := end_of_decay(rates)):
+        sites = site(updates[-1].call, "the last update") + site(declaration_of(rank, updates[0]))
+        if fault := _fault(rank, updates, end, len(rates), 1, sites):
+            yield fault
+
+
+def _fault(
+    rank: Rank, updates: list[Update], end: End, position: float, pace: int, sites: list[Site]
+) -> Fault | None:
+    """If the schedule would have ended with the run, had it advanced for each update or batch."""
+    if position > 0.6 * end.latest:
+        return None
+    count, batches = len(updates), batches_of(rank, updates)
+    # A loader is padded to divide among processes, and its length may have been taken before that.
+    rounding = 1 + (0.1 if pace > 1 else 0.02) * end.latest
+    severity = None
+    if end.is_near(pace * count, 0.1 * end.latest):
+        length, made = pace * count, counted(count, "update")
+        remedy = 'Advance it after every update. In Lightning, give it "interval": "step".'
+    elif end.is_near(pace * batches, rounding) and position >= 0.9 * pace * count:
+        length, made = pace * batches, f"{batches} backward passes"
+        remedy = "Divide its length by the number of micro-batches in an update."
+        if loads(rank, "scheduler", after=updates[-1].call.seq):
+            return None
+        if round(batches / count) == 2 and _saves_for_a_resume(rank, updates[-1]):
+            severity = Severity.INFO
+            remedy = f"Unless this run is to be resumed, {remedy[0].lower()}{remedy[1:]}"
+    else:
+        return None
+    length = round(min(max(length, end.earliest), end.latest))
+    each = f" on each of {pace} processes" if pace > 1 else ""
+    return Fault(
+        step=updates[0].step,
+        ranks=[rank.number],
+        message=f"The schedule is laid out for {length} steps and the run made {made}{each}, "
+        f"but it advanced only {counted(round(position), 'time')}.",
+        sites=sites,
+        consequence=f"As a result the run ended {percent(position / length)} of the way "
+        "through its schedule.",
+        remedy=remedy,
+        severity=severity,
     )
+
+
+def _saves_for_a_resume(rank: Rank, last: Update) -> bool:
+    """Weights alone are a result, and no checkpoint to go on from."""
+    saves = between(rank.of_kind(Kind.SAVE_FILE), last.call.seq)
+    return any(save.details.get("optimizer_state") or save.details.get("rates") for save in saves)

@@ -1,19 +1,30 @@
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
+from enum import Enum, auto
 from itertools import groupby, pairwise
 
 from tracer.format.vocabulary import Kind
 
 from .. import needs
+from ..decay import End
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, schedules
+from ..schedules import Schedule, batches_of, schedules
 from ..words import counted
 
 _STRETCH = "If this is meant, multiply every length in the schedule by {}, the warm-up too."
+# A schedule's length over the advances that were made. Left as it was, it is at most 1/2.
+# Stretched, it may fall a little short of 1, since each epoch is padded for the processes.
+_MUCH_TOO_SHORT, _NEARLY = 0.6, 0.8
+
+
+class _Fit(Enum):
+    STRETCHED = auto()
+    TOO_SHORT = auto()
+    UNKNOWN = auto()
 
 
 @rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
@@ -31,12 +42,13 @@ def check(rank: Rank) -> Iterator[Fault]:
     ```
 
     **Fix.** Advance it once for each update; with Accelerate, pass
-    `step_scheduler_with_optimizer=False`. Or keep the pace and stretch the whole schedule. A trace
-    cannot tell whether a warm-up was stretched, so such a schedule is reported too. One with no
-    warm-up that ends exactly with the run is `info`.
+    `step_scheduler_with_optimizer=False`. Or keep the pace and stretch the whole schedule. Under
+    Accelerate the finding is `info` where the trace cannot tell whether that was done, as when the
+    run stops early. So is a schedule that the loop advances often and that ends with the run.
 
-    **Not reported.** Fast-forwarding on resume, the children of `SequentialLR`, and
-    `step(epoch)` with an explicit position.
+    **Not reported.** A schedule that is stretched for Accelerate and so ends with the run,
+    fast-forwarding on resume, the children of `SequentialLR`, and `step(epoch)` with an explicit
+    position.
     """
     for schedule in schedules(rank):
         advances = _own_advances(schedule)
@@ -49,7 +61,9 @@ def check(rank: Rank) -> Iterator[Fault]:
             is_usual and _per_process(hasty[0][0])
         ):
             pace = Counter(map(len, hasty)).most_common(1)[0][0]
-            yield _fault(rank, advances, hasty[0], pace)
+            fit = _fit(rank, schedule)
+            if fit is not _Fit.STRETCHED or not _per_process(hasty[0][0]):
+                yield _fault(rank, advances, hasty[0], pace, fit)
 
 
 def _bursts(schedule: Schedule, advances: list[Event]) -> list[list[Event]]:
@@ -74,18 +88,26 @@ def _per_process(advance: Event) -> bool:
     return call is not None and call.details["per_process"] and len(call.children) > 1
 
 
-def _fault(rank: Rank, advances: list[Event], burst: list[Event], pace: int) -> Fault:
-    first = burst[0]
+def _fault(rank: Rank, advances: list[Event], burst: list[Event], pace: int, fit: _Fit) -> Fault:
+    first, may_be_meant = burst[0], fit is _Fit.STRETCHED
     if _per_process(first):
         message = (
             "Accelerate advances a prepared scheduler once for each process, so the schedule "
             f"runs {pace} times as fast as the calls of step()."
         )
         remedy = "Pass step_scheduler_with_optimizer=False to Accelerator."
+        if may_be_meant := fit is _Fit.UNKNOWN:
+            message += " The trace cannot tell whether it was stretched to match."
     else:
         which = "each" if first.stack == burst[-1].stack else "one"
         message = f"The scheduler advances {pace} times for {which} update."
         remedy = "Call scheduler.step() once, after optimizer.step()."
+    if fit is _Fit.STRETCHED:
+        remedy = "If the schedule is counted in these calls, see that its warm-up is too."
+    elif may_be_meant:
+        remedy = f"See that every length in it is {pace} times the updates that it should take."
+    else:
+        remedy += f" {_STRETCH.format(pace)}"
     began_at_once = first.step == 1 and advances[0].stack == first.stack
     return Fault(
         step=advances[0].step if began_at_once else first.step,
@@ -93,8 +115,8 @@ def _fault(rank: Rank, advances: list[Event], burst: list[Event], pace: int) -> 
         message=message,
         sites=[each for call in burst for each in site(call)],
         consequence=_consequence(rank, advances),
-        remedy=f"{remedy} {_STRETCH.format(pace)}",
-        severity=Severity.INFO if _fits_the_run(rank, advances) else None,
+        remedy=remedy,
+        severity=Severity.INFO if may_be_meant else None,
     )
 
 
@@ -106,9 +128,49 @@ def _consequence(rank: Rank, advances: list[Event]) -> str:
     return f"{total}."
 
 
-def _fits_the_run(rank: Rank, advances: list[Event]) -> bool:
-    """Its length was stretched to match, and it has no warm-up that may have been forgotten."""
-    last = advances[-1]
-    rates = [rate for event in advances for rate in event.outcome["lr"][:1]]
-    never_rises = all(isinstance(b, int | float) and b <= a for a, b in pairwise(rates))
-    return rank.ended_well and last.details["horizon"] == last.outcome["position"] and never_rises
+def _fit(rank: Rank, schedule: Schedule) -> _Fit:
+    """Whether its lengths were stretched for the pace at which it advances."""
+    rates, position, end = schedule.rates, schedule.position, schedule.end
+    if len(rates) > 1 and all(rate == rates[0] for rate in rates):
+        return _Fit.STRETCHED
+    # A stated length that has passed may be that of a warm-up alone.
+    if schedule.horizon and schedule.horizon >= _NEARLY * position:
+        end = End(schedule.horizon, schedule.horizon)
+    if end and end.latest <= _MUCH_TOO_SHORT * position:
+        return _Fit.TOO_SHORT
+    if end and end.latest >= _NEARLY * position and _NEARLY * end.earliest <= position:
+        return _Fit.STRETCHED
+    # A cosine that falls below its middle, say, ends elsewhere than its curve suggests.
+    if position in schedule.numbers and len(rates) > 1 and rates[-1] < rates[-2]:
+        return _Fit.STRETCHED
+    if _per_process(schedule.advances[0]) and _counts_batches(rank, schedule, end):
+        return _Fit.STRETCHED  # and too long, which `schedule-unfinished` says
+    is_warming_up = all(rate < following for rate, following in pairwise(rates))
+    return _Fit.UNKNOWN if end or is_warming_up or _rests_in_time(schedule) else _Fit.TOO_SHORT
+
+
+def _counts_batches(rank: Rank, schedule: Schedule, end: End | None) -> bool:
+    if not schedule.updates:
+        return False
+    length = schedule.position * batches_of(rank, schedule.updates) / len(schedule.updates)
+    ends = [end] if end else [End(number, number) for number in schedule.numbers]
+    return length > 1.5 * schedule.position and any(e.is_near(length, 0.1 * length) for e in ends)
+
+
+def _rests_in_time(schedule: Schedule) -> bool:
+    """For a schedule with no end, such as a warm-up alone or a decay in stages.
+
+    If it was stretched, its rate comes to rest only after a whole call of the framework.
+    """
+    rates, rests = schedule.rates, []
+    for index in range(1, len(rates) - 1):
+        if rates[index - 1] != rates[index] == rates[index + 1]:
+            # A warm-up written as (step + 1) / length reaches its peak one advance early.
+            late = [index + 1] if rates[index] > rates[index - 1] else []
+            rests.append(any(_ends_a_call(schedule.advances[at]) for at in [index, *late]))
+    return bool(rests) and all(rests)
+
+
+def _ends_a_call(advance: Event) -> bool:
+    call = advance.inside(Kind.FRAMEWORK_SCHEDULER_STEP)
+    return call is not None and call.children[-1] is advance

@@ -22,9 +22,10 @@ def _backward(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation
 
 
 def _advance(recorder: Recorder, scheduler: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    own = vars(scheduler)  # a subclass need not have these
     details = {
         "framework": "Accelerate",
-        "per_process": bool(scheduler.step_with_optimizer and not scheduler.split_batches),
+        "per_process": bool(own.get("step_with_optimizer") and not own.get("split_batches")),
     }
     with recorder.span(Kind.FRAMEWORK_SCHEDULER_STEP, recorder.labels.of(scheduler), details):
         yield

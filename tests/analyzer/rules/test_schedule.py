@@ -1,5 +1,9 @@
 from contextlib import nullcontext
+from math import cos, nan, pi
 
+import pytest
+
+from analyzer.decay import end_of_decay
 from tests.fabricate import lines
 
 
@@ -41,11 +45,62 @@ def test_once_for_each_micro_batch(findings):
     assert finding.message == "The scheduler advances 3 times for each update."
 
 
-def test_a_stretched_schedule_is_a_note_unless_it_warms_up(findings):
-    stretched = {"framework": True, "horizon": 8}
-    assert [f.severity for f in findings(scheduled(lambda step: 2, **stretched))] == ["info"]
-    warming = scheduled(lambda step: 2, rate=lambda at: min(at, 10 - at), **stretched)
-    assert [finding.severity for finding in findings(warming)] == ["warning"]
+def cosine(length, warm_up=4, floor=0.0):
+    def rate(at):
+        if at < warm_up:
+            return at / warm_up
+        return floor + (1 - floor) * (1 + cos(pi * (at - warm_up) / (length - warm_up))) / 2
+
+    return rate
+
+
+def line(length, floor=0.0):
+    return lambda at: max(floor, 1 - (1 - floor) * at / length)
+
+
+@pytest.mark.parametrize(
+    ("rate", "horizon", "severities"),
+    [
+        (cosine(48), 48, []),
+        (cosine(48, floor=0.3), None, []),
+        (line(48, floor=0.1), None, []),
+        (line(45), None, []),  # the loader was padded
+        (lambda at: 1.0, None, []),
+        (cosine(12), 12, ["warning"]),
+        (cosine(12), None, ["warning"]),
+        (cosine(16), None, ["warning"]),  # falls, rises, and is at its low again at the end
+        (line(12, floor=0.1), None, ["warning"]),
+        (lambda at: min(1, at / 6), None, ["warning"]),
+        (lambda at: 0.1 ** (at // 10), None, ["warning"]),
+        (lambda at: min(1, at / 8), 8, ["info"]),
+        (lambda at: 0.1 ** (at // 20), None, ["info"]),
+        (cosine(1000), None, ["info"]),  # the run stops early
+    ],
+)
+def test_twelve_updates_on_four_processes(findings, rate, horizon, severities):
+    program = scheduled(lambda step: 4, steps=12, framework=True, rate=rate, horizon=horizon)
+    assert [f.severity for f in findings(program) if f.rule == "scheduler-too-fast"] == severities
+
+
+def test_a_schedule_of_micro_batches_that_ends_with_the_run_is_a_note(findings):
+    program = scheduled(lambda step: 4, steps=12, rate=cosine(48))
+    assert [finding.severity for finding in findings(program)] == ["info"]
+
+
+@pytest.mark.parametrize("share", [0.02, 0.25, 0.5, 0.9])
+@pytest.mark.parametrize("length", [500, 100_000])
+def test_the_end_of_a_decay_follows_from_its_beginning(length, share):
+    def square(at):
+        return (1 - at / length) ** 2
+
+    for rate in (cosine(length), cosine(length, floor=0.4), line(length), square):
+        end = end_of_decay([rate(at) for at in range(int(share * length))])
+        assert end.latest == pytest.approx(length, rel=0.005)
+
+
+@pytest.mark.parametrize("rate", [lambda at: 0.99**at, lambda at: at**-0.5, float, lambda at: nan])
+def test_some_rates_have_no_end(rate):
+    assert end_of_decay([rate(at) for at in range(1, 100)]) is None
 
 
 def test_catching_up_and_explicit_positions_are_silent(findings):

@@ -1,7 +1,9 @@
 """Programs for the rules on learning-rate schedules, in one process."""
 
 import copy
+import functools
 import math
+import types
 
 import torch
 from harness import correct, faulty, main
@@ -234,6 +236,153 @@ def stops_early_in_a_schedule_of_epochs():
     for _ in range(3):
         train(model, optimizer, 3)
         scheduler.step()
+
+
+def accumulate(model, optimizer, advance, batches=48, every=4):
+    for index in range(1, batches + 1):
+        loss_of(model).backward()
+        if index % every == 0:
+            optimizer.step()  # culprit
+            optimizer.zero_grad()
+            advance()  # culprit
+
+
+def cosine(step, total, warm=2):
+    if step < warm:
+        return (step + 1) / warm
+    return (1 + math.cos(math.pi * (step - warm) / (total - warm))) / 2
+
+
+def train_by_lambda(function, **options):
+    model, optimizer = start()
+    accumulate(model, optimizer, schedulers.LambdaLR(optimizer, function).step, **options)
+    return model, optimizer
+
+
+def train_by_hand(function, **options):
+    model, optimizer = start()
+    steps = iter(range(1000))
+
+    def advance():
+        optimizer.param_groups[0]["lr"] = 0.1 * function(next(steps))
+
+    advance()
+    accumulate(model, optimizer, advance, **options)
+
+
+@faulty("schedule-unfinished", step=0)
+def closure_counts_micro_batches():
+    total = 48
+    train_by_lambda(lambda step: cosine(step, total))
+
+
+@faulty("schedule-unfinished", step=0)
+def partial_ends_in_its_warm_up():
+    train_by_lambda(functools.partial(cosine, total=48, warm=16))
+
+
+class Trapezoid:
+    def __init__(self, total):
+        self.settings = types.SimpleNamespace(total=total, seed=1234)
+
+    def __call__(self, step):
+        return min(1, (step + 1) / 3, self.left(step) / 5)
+
+    def left(self, step):
+        return self.settings.total - step
+
+    def __getattr__(self, name):
+        raise SystemExit(f"the program never asks for {name}")
+
+
+@faulty("schedule-unfinished", step=0)
+def callable_object_ends_on_its_plateau():
+    train_by_lambda(Trapezoid(48))
+
+
+@faulty("schedule-unfinished", step=0)
+def accumulates_two_and_saves_the_weights():
+    model, _ = train_by_lambda(lambda step: cosine(step, 48), every=2)
+    torch.save(model.state_dict(), "weights.pt")
+
+
+@faulty("schedule-unfinished", step=0, severity="info")
+def accumulates_two_and_saves_for_a_resume():
+    _, optimizer = train_by_lambda(lambda step: cosine(step, 48), every=2)
+    torch.save(optimizer.state_dict(), "optimizer.pt")
+
+
+@faulty("schedule-unfinished", step=0)
+def sequential_with_a_lambda_counts_micro_batches():
+    model, optimizer = start()
+    parts = [
+        schedulers.LinearLR(optimizer, 0.1, total_iters=3),
+        schedulers.LambdaLR(optimizer, lambda step: 1 - step / 45),
+    ]
+    accumulate(model, optimizer, schedulers.SequentialLR(optimizer, parts, [3]).step)
+
+
+@faulty("schedule-unfinished", step=0)
+def cosine_by_hand_counts_micro_batches():
+    train_by_hand(lambda step: 0.1 + 0.9 * cosine(step, 48))
+
+
+@faulty("schedule-unfinished", step=0)
+def line_by_hand_counts_two_micro_batches():
+    train_by_hand(lambda step: 1 - step / 48, every=2)
+
+
+@correct("schedule-unfinished")
+def schedules_of_updates_under_accumulation():
+    train_by_lambda(lambda step: cosine(4 * step, 48))
+    train_by_lambda(lambda step: 1 - 0.5 * step / 24, every=2)
+    train_by_lambda(lambda step: min(1, (step + 1) / 4))
+    train_by_lambda(lambda step: 0.98**step)
+    train_by_hand(lambda step: math.cos(math.pi / 2 * step / 24), every=2)
+    train_by_hand(lambda step: cosine(step, 200))  # stops early
+
+
+class OwnCount(schedulers.LRScheduler):
+    """Has none of torch's attributes, and a property that the program never reads."""
+
+    def __init__(self, optimizer, total):
+        self.target, self.length, self.count = optimizer, total, 0
+
+    @property
+    def total_steps(self):
+        raise SystemExit("the program never asks for total_steps")
+
+    def step(self):
+        self.count += 1
+        self.target.param_groups[0]["lr"] = 0.1 * cosine(self.count, self.length)
+
+
+class Delegating(schedulers.LRScheduler):
+    def __init__(self, inner):
+        self.inner, self.lr_lambdas, self._schedulers = inner, None, None
+
+    def step(self):
+        self.inner.step()
+
+
+@faulty("schedule-unfinished", step=0)
+def subclass_with_its_own_count():
+    model, optimizer = start()
+    accumulate(model, optimizer, OwnCount(optimizer, 48).step)
+
+
+@faulty("schedule-unfinished", step=0)
+def wrapper_around_a_scheduler():
+    model, optimizer = start()
+    inner = schedulers.CosineAnnealingLR(optimizer, 48.0)  # culprit
+    accumulate(model, optimizer, Delegating(inner).step)
+
+
+@correct("schedule-unfinished", "schedule-spent", "scheduler-before-optimizer")
+def subclass_and_wrapper_of_the_right_length():
+    for make in (OwnCount, lambda *given: Delegating(schedulers.CosineAnnealingLR(*given))):
+        model, optimizer = start()
+        accumulate(model, optimizer, make(optimizer, 12).step)
 
 
 @faulty("scheduler-on-idle-optimizer", step=4)
