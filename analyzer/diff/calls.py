@@ -10,6 +10,7 @@ from ..events import READ_ON_ENTRY, Event
 from ..rank import Rank
 from ..weights import WEIGHT_ROLES, Weights, between_weights
 from .comparison import Comparison
+from .plain_values import compare_plain_inputs, is_compared_directly
 
 TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 # The rest, such as checkpoints, warnings and snapshots, may come by the clock.
@@ -63,11 +64,15 @@ def compare_call(
             is_due = False
         if not was_read or not ((a and b) or is_due):
             continue
+        if not is_compared_directly(role, call, other):
+            continue
         if sides and role in WEIGHT_ROLES:
             tensors = between_weights(Weights(sides[0], call, a), Weights(sides[1], other, b))
         else:
             tensors = between_readings(a, b)
         comparison.add_tensors(rank, call, role, tensors)
+    if has_ended:
+        compare_plain_inputs(comparison, rank, call, other)
 
 
 def _ending(call: Event) -> str:

@@ -18,6 +18,7 @@ from .comparison import CHECKPOINT, Comparison, Divergence
 from .order import hunks
 from .origins import date_by_order, find_origin
 from .parts import Resume
+from .plain_values import compare_plain_batch
 from .restoration import restoration
 from .resumes import Link, checkpoint_of, find_link
 from .sampling.stand_ins import is_large, part_of
@@ -104,6 +105,7 @@ def _compare_alike(comparison: Comparison, sides: _Sides, times: Mapping[int, in
         found = [*comparison.divergences, *beyond_tolerance(found, ranks, tolerance)]
     comparison.compared = calls.compared
     comparison.divergences = without_idle_generators(found, ranks, keep_harmless=tolerance.is_exact)
+    compare_plain_batch(comparison, ranks)
     if idle:
         comparison.notes.append(
             f"Not counted: what went through {some_of(sorted({each.name for each in idle}))} "
