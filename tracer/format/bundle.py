@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .checksums import CHECKSUMS, checksum_rows, read_verified
 from .datasets import File
 from .dtypes import storage_dtype
 from .forms import LAYOUT, fits
@@ -58,7 +59,7 @@ class Bundle(NamedTuple):
         if file.dataset("index").shape[0] > _LARGEST_INDEX:
             raise file.unreadable("its index is too large")
         try:
-            index = json.loads(file.read("index").tobytes())
+            index = json.loads(read_verified(file, "index").tobytes())
         except (ValueError, RecursionError) as error:
             raise file.unreadable("its index is not JSON") from error
         if not fits(index, _INDEXES[self.purpose]):
@@ -68,7 +69,14 @@ class Bundle(NamedTuple):
     def load(self, dataset: str) -> np.ndarray:
         """A dtype that NumPy lacks comes as unsigned integers with the same bits."""
         file = self._file({dataset: None})
-        return file.read(dataset).reshape(file.dataset(dataset).shape)
+        return read_verified(file, dataset).reshape(file.dataset(dataset).shape)
+
+    def verify(self) -> None:
+        """Reads all of it, and raises `Unreadable` if a part is damaged."""
+        self.read_index()
+        file = self._file(None)
+        for name in file.datasets.keys() - {CHECKSUMS}:
+            read_verified(file, name)
 
     def copy_to(self, folder: Path, shift: int, index: Any = None) -> None:
         """For a trace in which its events' sequence numbers are higher by `shift`."""
@@ -78,7 +86,10 @@ class Bundle(NamedTuple):
                 holder["event"] += shift
         file = self._file(None)
         tensors = [
-            (Entry(name, {"shape": each.shape, "dtype": each.label}), file.read(name).tobytes())
+            (
+                Entry(name, {"shape": each.shape, "dtype": each.label}),
+                read_verified(file, name).tobytes(),
+            )
             for name, each in file.datasets.items()
             if each.label
         ]
@@ -86,7 +97,7 @@ class Bundle(NamedTuple):
 
     def _file(self, wanted: Mapping[str, np.dtype | None] | None) -> File:
         require_plain(self.path.parent)
-        return File(self.path, wanted)
+        return File(self.path, None if wanted is None else {**wanted, CHECKSUMS: None})
 
 
 def bundles_in(folder: Path) -> list[Bundle]:
@@ -115,11 +126,12 @@ def prepare_bundle(
     text = to_json(index).encode()
     text = text.ljust(1 << (len(text) - 1).bit_length())  # so that the next has the same layout
     datasets = tuple((name, tuple(at["shape"]), at["dtype"]) for (name, at), _ in tensors)
-    image, offsets = _lay_out(purpose, len(text), datasets)
+    image, (*offsets, checksums_offset) = _lay_out(purpose, len(text), datasets)
     buffers = [text, *(data for _, data in tensors)]
     contents = [(at, data) for at, data in zip(offsets, buffers, strict=True) if len(data)]
 
     def write() -> None:
+        contents.append((checksums_offset, checksum_rows(contents)))
         folder.mkdir(exist_ok=True)
         path, part = folder / f"{purpose}-{step:06}.h5", 1
         while path.exists():
@@ -138,11 +150,13 @@ def _lay_out(
     image = Image()
     with new_file(image) as file:
         file.attrs["purpose"] = np.bytes_(purpose)
+        checksums = reserve(file, CHECKSUMS, (1 + len(datasets), 2), "<u8")
         offsets = [reserve(file, "index", (index_size,), "u1").get_offset()]
         for name, shape, dtype in datasets:
             dataset = reserve(file, name, shape, storage_dtype(dtype))
             label(dataset, "dtype", dtype)
             offsets.append(dataset.get_offset())
+        offsets.append(checksums.get_offset())
     return image, offsets
 
 

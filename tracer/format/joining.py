@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .compact import note_rows, write_tables
-from .schema import DROPPED, NO_EVENT, TABLES
+from .schema import DROPPED, NO_EVENT, TABLES, TEXT_COLUMNS
 from .tables import Tables
-
-_TEXT_COLUMNS = {
-    "events": ("kind", "subject", "details", "stack"),
-    "readings": ("role", "owner", "replicas"),
-    "tensors": ("name", "layout"),
-    "notes": ("key", "value"),
-}
 
 
 class Stretch(NamedTuple):
@@ -60,7 +53,7 @@ class _Part:
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         for block in self._rows(name):
             rows = block.copy()
-            for column in _TEXT_COLUMNS.get(name, ()):
+            for column in TEXT_COLUMNS.get(name, ()):
                 rows[column] += self._offsets["texts"]
             self._renumber(name, rows)
             yield rows
