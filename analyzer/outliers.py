@@ -1,30 +1,48 @@
-"""Steps in which one of a rank's figures is far above what it was just before."""
+"""Steps in which a figure of one optimizer is far above what it was just before."""
 
 import math
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from .figures import Figures, quick_figures
+from .figures import Measured, UpdateFigures, by_optimizer
 from .rank import Rank
 from .remembering import remembered
 
 _WINDOW, _SHORTEST_WINDOW = 20, 5
 
 
+class Value(NamedTuple):
+    step: int
+    index: int  # among the step's optimizers
+    value: float
+    recent: list[float]  # of the same optimizer in the same segment
+
+    def measured(self, rank: Rank) -> Measured:
+        return by_optimizer(rank, rank.steps[self.step])[self.index]
+
+
 @remembered
-def _figures(rank: Rank) -> list[Figures]:
-    return [quick_figures(rank, step) for step in rank.steps[:-1]]
+def _figures(rank: Rank) -> list[list[UpdateFigures]]:
+    return [[each.figures for each in by_optimizer(rank, step)] for step in rank.steps[:-1]]
 
 
-def against_the_recent(rank: Rank, figure: str) -> Iterator[tuple[int, float, list[float]]]:
-    """Each step with its finite value of a figure, and the values of the steps just before."""
-    recent: list[float] = []
-    for each in _figures(rank):
-        value = getattr(each, figure)
-        if value is not None and math.isfinite(value):
+def against_the_recent(rank: Rank, figure: str) -> Iterator[Value]:
+    """Each finite value of a figure that has enough values before it."""
+    windows: dict[tuple[int, str | None], list[float]] = {}
+    for of_step in _figures(rank):
+        for index, each in enumerate(of_step):
+            value = getattr(each, figure)
+            if value is None or not math.isfinite(value):
+                continue
+            key = (each.segment, each.optimizer)
+            if each.optimizer is None:  # a program may drop a step because of its spike
+                own = [known for known in windows if known[0] == each.segment]
+                key = own[0] if len(own) == 1 else key
+            recent = windows.get(key, [])
             if len(recent) >= _SHORTEST_WINDOW:
-                yield each.step, value, recent
-            recent = [*recent[1 - _WINDOW :], value]
+                yield Value(each.step, index, value, recent)
+            windows[key] = [*recent[1 - _WINDOW :], value]
 
 
 def is_outlier(value: float, recent: list[float], factor: float) -> bool:

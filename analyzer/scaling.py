@@ -62,8 +62,46 @@ def loss_scale(step: Step) -> float | None:
 
 
 def loss_of(step: Step, backward: Event) -> float | None:
-    """Before any loss scaling."""
-    return (scaling_of(step, backward) or backward).value(Role.LOSS)
+    """The sum of the scalars that a backward was given, without the loss scale."""
+    given = _given_loss(backward)
+    if given is None or not math.isfinite(given):  # only the scaled loss may have overflowed
+        scaling = scaling_of(step, backward)
+        return scaling.value(Role.LOSS) if scaling else given
+    return given / scale_of(step, backward)
+
+
+def scale_of(step: Step, backward: Event) -> float:
+    """The factor by which a GradScaler or a framework has multiplied the loss of a backward."""
+    for call in backward.ancestors():
+        if call.kind == Kind.FRAMEWORK_BACKWARD and call.details.get("loss_scale"):
+            return float(call.details["loss_scale"])
+    scalings = [call for call in step.of_kind(Kind.SCALE_LOSS) if call.seq < backward.seq]
+    if not scalings:
+        return 1.0
+    if scaling_of(step, backward):
+        return scalings[-1].value(Role.LOSS_SCALE) or 1.0
+    # A program may scale several losses first, and then call backward on each.
+    given = backward.value(Role.LOSS)
+    for scaling in scalings:
+        loss, scale = scaling.value(Role.LOSS), scaling.value(Role.LOSS_SCALE)
+        if given and loss and scale and math.isclose(given, loss * scale, rel_tol=1e-3):
+            return scale
+    return 1.0
+
+
+def _given_loss(backward: Event) -> float | None:
+    """Each scalar counts times the gradient that was passed for it, as in `backward(minus_one)`."""
+    counts = [reading.count for reading in backward.read_as(Role.LOSS)]
+    if counts == [1] and not backward.read_as(Role.LOSS_SCALE):
+        return backward.value(Role.LOSS)
+    factors = backward.tensors(Role.LOSS_SCALE)
+    terms = []
+    for key, tensor in backward.tensors(Role.LOSS).items():
+        factor = factors[key].value if key in factors else 1.0
+        if tensor.value is None or factor is None:
+            return None
+        terms.append(tensor.value * factor)
+    return sum(terms) if terms else None
 
 
 def scaling_of(step: Step, backward: Event) -> Event | None:

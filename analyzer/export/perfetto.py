@@ -9,7 +9,7 @@ from pathlib import Path
 from tracer.format.vocabulary import Kind
 
 from ..events import Event
-from ..figures import figures
+from ..figures import Figures, by_optimizer, figures
 from ..finding import Finding
 from ..rank import Rank
 from ..report.describe import describe_event, is_description
@@ -21,7 +21,7 @@ from ..steps import Step
 from ..words import span_of_ranks
 from .selection import Selection
 
-_COUNTERS = ("loss", "learning_rate", "gradient_norm", "update_ratio", "loss_scale")
+_COUNTERS = ("gradient_norm", "gradient_norm_before_clipping", "update_ratio", "loss_scale")
 # These overlap other calls without nesting in them, and slices of one track must nest.
 _APART: dict[str, str] = {
     Kind.COLLECTIVE: "collectives",
@@ -42,6 +42,20 @@ def write_timeline(chosen: Selection, findings: Sequence[Finding], path: Path) -
             calls += "event" in entry.get("args", ())
         file.write(b"\n]}\n")
     return calls
+
+
+def _counters(
+    rank: Rank, step: Step, whole: Figures, first_optimizers: dict[int, str]
+) -> dict[str, float | None]:
+    """Each further optimizer of a segment has counters of its own, such as `loss of Adam#2`."""
+    counters = {name: getattr(whole, name) for name in _COUNTERS}
+    for measured in by_optimizer(rank, step):
+        own, suffix = measured.figures, ""
+        if own.optimizer and own.optimizer != first_optimizers[step.segment]:
+            suffix = f" of {own.optimizer}"
+        counters.setdefault(f"loss{suffix}", own.loss)
+        counters.setdefault(f"learning_rate{suffix}", own.learning_rate)
+    return counters
 
 
 class _Tracks:
@@ -91,7 +105,10 @@ class _Timeline:
         last_seen = max((e.end_ns or e.start_ns for e in rank.events), default=0)
         if not rank.exit:
             last_seen = max(last_seen, int(rank.last_alive * 1e9))
+        first_optimizers: dict[int, str] = {}
         for step, measured in zip(rank.steps, figures(self._run, rank), strict=True):
+            if measured.optimizer:
+                first_optimizers.setdefault(step.segment, measured.optimizer)
             if not (self._chosen.covers(step.number) and step.events):
                 continue
             start = step.events[0].start_ns
@@ -103,8 +120,8 @@ class _Timeline:
             )
             yield self._slice(title, start, end, tracks.place(_STEPS, start, end, nests=False))
             yield from self._marks(rank, step, tracks, end)
-            for name in _COUNTERS:
-                if (value := getattr(measured, name)) is not None and math.isfinite(value):
+            for name, value in _counters(rank, step, measured, first_optimizers).items():
+                if value is not None and math.isfinite(value):
                     yield {"ph": "C", "name": name, "ts": self._time(start), "args": {"": value}}
             for event in step.events:
                 if not is_description(event):

@@ -12,7 +12,7 @@ from tracer.format.fingerprint import SKETCH_BUCKETS
 from tracer.format.reader import Location, Tensor
 
 from ..config import fits
-from ..figures import figures
+from ..figures import by_optimizer, figures
 from ..finding import Finding
 from ..history import full_name
 from ..report.json import strict
@@ -41,7 +41,8 @@ def batches(
     if table == "findings":
         rows = _findings(chosen, findings())
     else:
-        rows = {"ranks": _ranks, "steps": _steps, "events": _events}[table](chosen)
+        makers = {"ranks": _ranks, "steps": _steps, "updates": _updates, "events": _events}
+        rows = makers[table](chosen)
     schema = SCHEMAS[table]
     return (pa.record_batch(_columns(schema, chunk), schema) for chunk in _chunks(rows))
 
@@ -67,6 +68,14 @@ def _steps(chosen: Selection) -> Iterator[Row]:
         for each in figures(chosen.run, rank)
         if chosen.covers(each.step)
     )
+
+
+def _updates(chosen: Selection) -> Iterator[Row]:
+    for rank in chosen.ranks:
+        for step in chosen.steps_of(rank):
+            if step.updates:
+                for measured in by_optimizer(rank, step):
+                    yield (rank.number, *measured.figures)
 
 
 def _events(chosen: Selection) -> Iterator[Row]:

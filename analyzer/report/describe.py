@@ -13,6 +13,7 @@ from ..check import Verdict
 from ..diff.comparison import CHECKPOINT, Comparison, Divergence
 from ..events import Event
 from ..finding import Finding, Severity
+from ..gradient_norms import norm_found_by
 from ..rank import Rank
 from ..run import Run, Status
 from ..updates import is_empty_step
@@ -167,6 +168,12 @@ def number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _seed(event: Event) -> list[str]:
+    if event.details.get("seed_hidden"):
+        return ["left out of the pack"]
+    return [number(event.details["seed"]) or "state restored"]
+
+
 def _forward(event: Event) -> list[str]:
     details = event.details
     return [
@@ -190,6 +197,16 @@ def _value(label: str, role: Role) -> Callable[[Event], list[str]]:
         return [f"{label} {number(value)}" for value in values[:1] if value is not None]
 
     return describe
+
+
+def _clip(event: Event) -> list[str]:
+    remarks = []
+    if (norm := norm_found_by(event)) is not None:
+        order = event.details.get("norm_type")
+        remarks.append(f"{order}-norm {number(norm)}" if order else f"norm {number(norm)}")
+    if (limit := event.details.get("limit")) is not None:
+        remarks.append(f"limit {number(limit)}")
+    return remarks
 
 
 def _optimizer_step(event: Event) -> list[str]:
@@ -233,7 +250,8 @@ _DETAILS: dict[str, Callable[[Event], list[str]]] = {
     Kind.SCALE_LOSS: _value("loss", Role.LOSS),
     Kind.SCALER_STEP: _scaler_step,
     Kind.SCALER_UPDATE: _value("scale", Role.LOSS_SCALE),
-    Kind.CLIP: _value("norm", Role.GRADIENT_NORM),
+    Kind.CLIP: _clip,
+    Kind.FRAMEWORK_CLIP: _clip,
     Kind.OPTIMIZER_STEP: _optimizer_step,
     Kind.SCHEDULER_STEP: lambda e: [f"lr {number(rate)}" for rate in e.outcome.get("lr", [])[:1]],
     Kind.COLLECTIVE: _collective,
@@ -250,7 +268,7 @@ _DETAILS: dict[str, Callable[[Event], list[str]]] = {
     Kind.OP: _op,
     Kind.LOG: _value("value", Role.LOGGED),
     Kind.MODE: lambda event: ["train" if event.details["training"] else "eval"],
-    Kind.SEED: lambda event: [number(event.details["seed"]) or "state restored"],
+    Kind.SEED: _seed,
     Kind.SAVE_FILE: lambda event: [PurePosixPath(event.details["path"]).name],
     Kind.LOAD_FILE: lambda event: [PurePosixPath(event.details["path"]).name],
     Kind.STALL: lambda event: [f"nothing for {event.details['seconds']} s"],

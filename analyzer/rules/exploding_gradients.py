@@ -1,10 +1,12 @@
 import statistics
 from collections.abc import Iterator
 
+from tracer.format.vocabulary import Role
+
 from .. import needs
 from ..events import names_of
 from ..finding import Category, Fault, Severity, site
-from ..outliers import against_the_recent, is_outlier
+from ..outliers import Value, against_the_recent, is_outlier
 from ..rank import Rank
 from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..words import some_of
@@ -22,29 +24,50 @@ _FACTOR = 100
 @one_for_all_shards
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
-    """The applied gradient grows to a hundred times its usual norm.
+    """The gradient grows to a hundred times its usual norm, before any clipping.
 
-    **Why it matters.** It often comes a few steps before the first NaN, and it fills Adam's second
-    moment so that later updates are too small.
+    **Why it matters.** It often comes a few steps before the first NaN. Unclipped, it fills Adam's
+    second moment so that later updates are too small. Clipped, it still points to a bad batch or
+    an unstable model.
 
     **Fix.** Clip the gradients, lower the learning rate, or warm it up for longer.
 
-    **Not reported.** The first steps, and gradients that clipping has tamed.
+    **Not reported.** The first steps of a segment. Each optimizer's gradient is compared with its
+    own past.
     """
-    for step, norm, recent in against_the_recent(rank, "gradient_norm"):
-        if is_outlier(norm, recent, _FACTOR):
-            update = rank.steps[step].updates[-1]
-            norms = update.gradients("norm")
-            largest = names_of(sorted(norms, key=norms.__getitem__)[-1:])
-            yield Fault(
-                step=step,
-                ranks=[rank.number],
-                tensors=largest,
-                message=f"The gradient's norm is over {_FACTOR} times its usual level, and "
-                f"largest in {some_of(largest)}.",
-                sites=site(update.call),
-                consequence=f"On rank {rank.number} it is {norm:.3g}, after about "
-                f"{statistics.median(recent):.3g}.",
-                remedy="Clip the gradients, or lower the learning rate.",
-            )
+    for each in against_the_recent(rank, "gradient_norm_before_clipping"):
+        if is_outlier(each.value, each.recent, _FACTOR):
+            yield _fault(rank, each)
             break
+
+
+def _fault(rank: Rank, spike: Value) -> Fault:
+    figures, updates, backwards = spike.measured(rank)
+    norms = {key: norm for update in updates for key, norm in update.gradients("norm").items()}
+    applied = figures.gradient_norm
+    is_clipped = applied is not None and applied < 0.9 * spike.value
+    if backwards and (is_clipped or not norms):
+        made = backwards[-1].column(Role.GRADIENT, "norm")
+        norms = {key: norm for key, norm in made.items() if key in norms or not norms} or norms
+    largest = names_of(sorted(norms, key=norms.__getitem__)[-1:])
+
+    message = f"The gradient's norm is over {_FACTOR} times its usual level"
+    if largest:
+        message += f", and largest in {some_of(largest)}"
+    usual = statistics.median(spike.recent)
+    consequence = f"On rank {rank.number} it is {spike.value:.3g}, after about {usual:.3g}."
+    remedy = "Clip the gradients, or lower the learning rate."
+    if is_clipped:
+        consequence += f" Clipping brings it down to {applied:.3g}."
+    if is_clipped or applied is None:
+        remedy = "Look at this step's batch. If it happens often, lower the learning rate."
+    calls = [*backwards, *(update.call for update in updates)]
+    return Fault(
+        step=spike.step,
+        ranks=[rank.number],
+        tensors=largest,
+        message=f"{message}.",
+        sites=site(calls[-1] if calls else None),
+        consequence=consequence,
+        remedy=remedy,
+    )

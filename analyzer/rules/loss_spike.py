@@ -1,11 +1,9 @@
 import statistics
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..outliers import against_the_recent, is_outlier
+from ..outliers import Value, against_the_recent, is_outlier
 from ..rank import Rank
 from ..remembering import summarised
 from ..rule import rule
@@ -30,34 +28,28 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Look at that step's batch and at the update before it: `trace show --step`.
 
-    **Not reported.** The first steps, and losses that have been as high lately. Only a run's first
-    spike is listed.
+    **Not reported.** The first steps of a segment, and losses that have been as high lately. Each
+    optimizer's loss is compared with its own past. Only a run's first spike is listed.
     """
-    spikes = [
-        (step, rank, loss, usual)
-        for rank in run.ranks.values()
-        for step, loss, usual in _spikes(rank)
-    ]
+    spikes = [(spike, rank) for rank in run.ranks.values() for spike in _spikes(rank)]
     if spikes:
-        step, rank, loss, usual = min(spikes, key=lambda spike: spike[0])
+        first, rank = min(spikes, key=lambda each: each[0].step)
+        steps = {spike.step for spike, _ in spikes}
         yield Fault(
-            step=step,
-            ranks=[each[1].number for each in spikes if each[0] == step],
-            message=f"The loss jumps to {loss:.3g}, from about {usual:.3g}.",
-            sites=site(rank.steps[step].of_kind(Kind.BACKWARD)[-1]),
-            consequence="The run has spikes in "
-            f"{counted(len({spike[0] for spike in spikes}), 'step')}.",
+            step=first.step,
+            ranks=sorted({each.number for spike, each in spikes if spike.step == first.step}),
+            message=f"The loss jumps to {first.value:.3g}, from about "
+            f"{statistics.median(first.recent):.3g}.",
+            sites=site(first.measured(rank).backwards[-1]),
+            consequence=f"The run has spikes in {counted(len(steps), 'step')}.",
             remedy="Look at this step's batch, and at the update before it.",
         )
 
 
 @summarised
-def _spikes(rank: Rank) -> list[tuple[int, float, float]]:
-    """Each one's step and loss, and the usual loss."""
-    if any(len(step.updates) > 1 for step in rank.steps[:4]):  # a GAN has no one loss
-        return []
+def _spikes(rank: Rank) -> list[Value]:
     return [
-        (step, loss, statistics.median(recent))
-        for step, loss, recent in against_the_recent(rank, "loss")
-        if is_outlier(loss, recent, _FACTOR) and min(recent) > 0
+        each
+        for each in against_the_recent(rank, "loss")
+        if is_outlier(each.value, each.recent, _FACTOR) and min(each.recent) > 0
     ]

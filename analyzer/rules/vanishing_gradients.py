@@ -31,29 +31,40 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Biases, whose gradient is zero before a normalisation, and anything that is
     gone within five updates, such as an adapter that starts at zero.
     """
-    latest = [effect.update for effect in effects(rank)[-_UPDATES:]]
-    if len(latest) < _UPDATES or len({update.optimizers for update in latest}) > 1:
-        return
+    by_optimizer: dict[tuple[int, frozenset[str]], list[Update]] = {}
+    for effect in effects(rank):
+        key = (rank.steps[effect.update.step].segment, effect.update.optimizers)
+        by_optimizer.setdefault(key, []).append(effect.update)
+    for updates in by_optimizer.values():
+        if fault := _fault(rank, updates):
+            yield fault
+            break
+
+
+def _fault(rank: Rank, updates: list[Update]) -> Fault | None:
+    """`updates` are those of one optimizer in one segment."""
+    latest = updates[-_UPDATES:]
+    if len(latest) < _UPDATES:
+        return None
     matrices = {
         k
         for k, t in latest[-1].real_steps[0].tensors(Role.APPLIED_GRADIENT).items()
         if len(t.layout["shape"]) > 1 and math.prod(t.layout["shape"])
     }
     if faint := matrices.intersection(*map(_faint, latest)):
-        since = list(
-            takewhile(lambda effect: faint <= _faint(effect.update), reversed(effects(rank)))
-        )[-1].update
+        since = list(takewhile(lambda update: faint <= _faint(update), reversed(updates)))[-1]
         names = names_of(sorted(faint))
-        yield Fault(
+        return Fault(
             step=since.step,
             ranks=[rank.number],
             tensors=names,
-            message=f"From here to the end, the gradient of {some_of(names)} is less than "
+            message=f"From here on, the gradient of {some_of(names)} is less than "
             f"{_RATIO:g} of the largest one.",
             sites=site(rank.steps[since.step].last_before(since.call, Kind.BACKWARD)),
             remedy="Check the initialisation, activations and normalisation between this "
             "layer and the loss.",
         )
+    return None
 
 
 def _faint(update: Update) -> set[Key]:

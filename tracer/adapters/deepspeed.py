@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..fingerprint.placement import FlatSlice
-from ..format.vocabulary import Kind
+from ..format.vocabulary import Kind, Role
 from ..runtime.catalog import Replication
 from ..runtime.listing import Listing
 from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import Named, piece_finders, replica_set
+from ..runtime.pieces import Named, piece_finders, replica_set, tensors_in
 from ..runtime.recorder import Recorder
-from ..runtime.updates import Subject, observe_update
+from ..runtime.updates import Subject, observe_update, plain
 from ..runtime.weights import declare
 from ..torch_private import group_ranks, operators_unobserved
 
@@ -46,9 +46,32 @@ def _wrap(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Ob
     declare(recorder, recorder.catalog.place_wrapped(engine.module, replication)[0])
 
 
-def _backward(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
-    with recorder.span(Kind.FRAMEWORK_BACKWARD, "engine.backward", {"keeps_gradients": True}):
+def _backward(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    details: dict[str, Any] = {"keeps_gradients": True}
+    scale = _loss_scale(engine.optimizer)
+    if isinstance(scale, int | float) and scale != 1:
+        details["loss_scale"] = scale
+    with recorder.span(Kind.FRAMEWORK_BACKWARD, "engine.backward", details):
         yield
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    """The factor in `ZeROOptimizer.scale_if_loss`, unless that is a GradScaler's."""
+    if getattr(optimizer, "custom_loss_scaler", False):
+        return optimizer.external_loss_scale
+    return getattr(getattr(optimizer, "loss_scaler", None), "loss_scale", None)
+
+
+def _note_global_norm(recorder: Recorder, engine: Any) -> None:
+    """Its own optimizers measure the norm over all ranks, unscaled and before they clip."""
+    norm = engine.get_global_grad_norm()
+    if norm is None:
+        return
+    details = {"limit": plain(engine.gradient_clipping()) or None}
+    if isinstance(norm, float):
+        details["norm"] = norm
+    event = recorder.event(Kind.FRAMEWORK_CLIP, "engine.step", details)
+    recorder.read(event, Role.GRADIENT_NORM, tensors_in(norm))
 
 
 def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
@@ -67,13 +90,17 @@ def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> 
                     local = found.flat.grad.detach()[found.offset : found.offset + found.length]
                 yield Named(named.name, local, named.owner, "", found.placement)
 
+    def outcome() -> dict[str, Any]:
+        _note_global_norm(recorder, engine)
+        return {"skipped": not engine.was_step_applied()}
+
     yield from observe_update(
         recorder,
         recorder.labels.of(engine),
         engine.optimizer,
         wraps=True,
         subject=Subject(lambda: parameters, applied if locate else None),
-        outcome=lambda: {"skipped": not engine.was_step_applied()},
+        outcome=outcome,
     )
 
 

@@ -1,5 +1,6 @@
 """FullyShardedDataParallel: cuts its flat parameters back into the user's own, and their slices."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 
 from ..fingerprint.placement import FlatSlice
+from ..format.vocabulary import Kind, Role
+from ..probes.clipping import norm_details
 from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import Named, piece_finders, replica_set
+from ..runtime.pieces import Named, piece_finders, replica_set, tensors_in
 from ..runtime.recorder import Recorder
 from ..torch_private import (
     FlatLayout,
@@ -27,7 +30,19 @@ _wrappers: dict[int, tuple[weakref.ref[Any], int | None]] = {}
 
 
 def install(recorder: Recorder, module: ModuleType) -> None:
-    intercept(recorder, module.FullyShardedDataParallel, "__init__", _wrap)
+    wrapper = module.FullyShardedDataParallel
+    intercept(recorder, wrapper, "__init__", _wrap)
+    intercept(recorder, wrapper, "clip_grad_norm_", functools.partial(_clip, recorder))
+
+
+def _clip(
+    recorder: Recorder, _wrapper: Any, /, max_norm: Any = None, norm_type: Any = 2
+) -> Observation:
+    """It returns the norm over all shards."""
+    details = norm_details(max_norm, norm_type)
+    result = yield
+    event = recorder.event(Kind.FRAMEWORK_CLIP, "FSDP.clip_grad_norm_", details)
+    recorder.read(event, Role.GRADIENT_NORM, tensors_in(result))
 
 
 def _wrap(wrapper: Any, /, *_args: Any, **_kwargs: Any) -> Observation:

@@ -4,6 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from ..format.vocabulary import Kind
 from ..runtime.patching import Observation, intercept
 from ..runtime.recorder import Recorder
 from ..torch_private import PIPELINE_SHAPE_INFERENCE
@@ -15,6 +16,16 @@ def install(recorder: Recorder, module: ModuleType) -> None:
     for name in PIPELINE_SHAPE_INFERENCE:
         if hasattr(module.PipelineStage, name):
             intercept(recorder, module.PipelineStage, name, functools.partial(_infer, recorder))
+    if hasattr(module.PipelineStage, "scale_grads"):
+        intercept(recorder, module.PipelineStage, "scale_grads", functools.partial(_mean, recorder))
+
+
+def _mean(recorder: Recorder, _stage: Any, /, grad_scale_factor: Any = 1) -> Observation:
+    """A schedule turns the sum of its micro-batches' gradients into their mean."""
+    yield
+    if isinstance(grad_scale_factor, int) and grad_scale_factor > 1:
+        details = {"divisor": grad_scale_factor}
+        recorder.event(Kind.FRAMEWORK_BACKWARD, "stage.scale_grads", details)
 
 
 def _infer(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:

@@ -1,4 +1,4 @@
-"""Gradient clipping, with the limit and the norm that it found."""
+"""Gradient clipping, with the limit and the norm that it found or was given."""
 
 import functools
 from typing import Any
@@ -9,21 +9,62 @@ from ..format.vocabulary import Kind, Role
 from ..runtime.patching import Observation, intercept
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
-
-_FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_")
+from ..runtime.updates import plain
 
 
 def install(recorder: Recorder) -> None:
-    for name in _FUNCTIONS:
-        intercept(recorder, utils, name, functools.partial(_clip, recorder, name))
+    for name, probe in (("clip_grad_norm_", _by_norm), ("clip_grad_value_", _by_value)):
+        intercept(recorder, utils, name, functools.partial(probe, recorder))
         setattr(utils.clip_grad, name, getattr(utils, name))
-    name = "clip_grads_with_norm_"
-    intercept(recorder, utils, name, functools.partial(_clip, recorder, name))
+    intercept(recorder, utils, "clip_grads_with_norm_", functools.partial(_with_norm, recorder))
 
 
-def _clip(recorder: Recorder, name: str, /, *args: Any, **kwargs: Any) -> Observation:
-    # The parameters may be a generator, which only torch may consume.
-    limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-    details = {"limit": limit if isinstance(limit, int | float) else None}
-    with recorder.span(Kind.CLIP, name, details) as span:
+def norm_details(max_norm: Any, norm_type: Any) -> dict[str, Any]:
+    details: dict[str, Any] = {"limit": _limit(max_norm)}
+    if (order := plain(norm_type)) != 2:
+        details["norm_type"] = str(order)  # JSON has no infinity
+    return details
+
+
+# The parameters may be a generator, which only torch may consume.
+def _by_norm(
+    recorder: Recorder,
+    /,
+    parameters: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2,
+    *_args: Any,
+    **_kwargs: Any,
+) -> Observation:
+    with recorder.span(Kind.CLIP, "clip_grad_norm_", norm_details(max_norm, norm_type)) as span:
         span.read(Role.GRADIENT_NORM, tensors_in((yield)))
+
+
+def _with_norm(
+    recorder: Recorder,
+    /,
+    parameters: Any = None,
+    max_norm: Any = None,
+    total_norm: Any = None,
+    *_args: Any,
+    **_kwargs: Any,
+) -> Observation:
+    with recorder.span(Kind.CLIP, "clip_grads_with_norm_", {"limit": _limit(max_norm)}) as span:
+        yield
+        span.read(Role.GRADIENT_NORM, tensors_in(total_norm))
+
+
+def _by_value(
+    recorder: Recorder,
+    /,
+    parameters: Any = None,
+    clip_value: Any = None,
+    *_args: Any,
+    **_kwargs: Any,
+) -> Observation:
+    with recorder.span(Kind.CLIP, "clip_grad_value_", {"limit": _limit(clip_value)}):
+        yield
+
+
+def _limit(value: Any) -> float | None:
+    return value if isinstance(value, int | float) else None

@@ -11,6 +11,7 @@ from torch.nn import Module
 from ..fingerprint.dtypes import dtype_name
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime.catalog import Model
+from ..runtime.contents import read_contents
 from ..runtime.draws import DrawFinder
 from ..runtime.identity import IdentityMap
 from ..runtime.modes import Modes
@@ -87,9 +88,9 @@ class _Forward:
                 if inside_autograd_engine():  # checkpointing computes again what was already read
                     yield from self._watch_recomputation(span)
                 else:
-                    inputs = tensors_in({**dict(enumerate(args)), **kwargs})
+                    arguments = {**dict(enumerate(args)), **kwargs}
                     before = self._read_generators(span, Role.RNG_BEFORE)
-                    self._read_before(span, models, inputs)
+                    self._read_before(span, models, arguments)
                     is_eval = not details["training"] and not details["switched"]
                     if is_eval:
                         output = yield from self._watch_draws(module)
@@ -106,12 +107,12 @@ class _Forward:
         self._recorder.add_samples(span.seq, role, generators.samples)
         return generators
 
-    def _read_before(self, span: Span, models: list[Model], inputs: list[Named]) -> None:
+    def _read_before(self, span: Span, models: list[Model], arguments: object) -> None:
         recorder, grad = self._recorder, torch.is_grad_enabled()
         for model in models:
             model.is_unseen &= not grad
             read_changed_weights(recorder, span.seq, model, grad=grad)
-        span.read(Role.INPUT, inputs)
+        inputs = read_contents(recorder, span, Role.INPUT, arguments)
         forwards = recorder.counts[Kind.FORWARD, Phase.BEGIN]
         if models and grad and recorder.step < _FIRST_STEPS and forwards <= _FIRST_FORWARDS:
             span.read(Role.SAMPLE, _rows(inputs))

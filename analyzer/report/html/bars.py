@@ -20,7 +20,7 @@ _FAMILIES = {
     "forward": [Kind.FORWARD, Kind.DDP_FORWARD, Kind.MODULE],
     "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD, Kind.MODULE_BACKWARD],
     "collective": [Kind.COLLECTIVE, Kind.WAIT],
-    "update": [Kind.OPTIMIZER_STEP, Kind.SCALER_STEP, Kind.UNSCALE, Kind.CLIP],
+    "update": [Kind.OPTIMIZER_STEP, Kind.SCALER_STEP, Kind.UNSCALE, Kind.CLIP, Kind.FRAMEWORK_CLIP],
     "scheduler": [Kind.SCHEDULER_STEP, Kind.FRAMEWORK_SCHEDULER_STEP],
     "no-sync": [Kind.NO_SYNC],
     "failure": [Kind.EXCEPTION, Kind.GAP, Kind.STALL],

@@ -5,8 +5,11 @@ from collections.abc import Collection
 from math import isfinite, nan
 from statistics import median
 
-from ...figures import figures
+from ...figures import by_optimizer, figures, segment_starts
+from ...rank import Rank
 from ...run import Run
+from ...steps import Step
+from ...words import some_of
 from ..json import Json
 from ..labels import ranks_label
 from .series import series
@@ -15,41 +18,74 @@ Curve = dict[int, float]
 
 _MOST_LINES, _MOST_GOOD_LINES = 8, 2
 _MOST_SINGLED_OUT = 4
+_MOST_OPTIMIZERS = 6
 _CHARTS = {
-    "loss": ("Loss", "mean of the step, before loss scaling"),
+    "loss": ("Loss", "summed over the step's backward passes, without the loss scale"),
     "learning_rate": ("Learning rate", "as applied, first parameter group"),
-    "gradient_norm": ("Gradient norm", "as applied, of each rank's own share"),
+    "gradient_norm_before_clipping": ("Gradient norm", "before clipping"),
     "update_ratio": ("Update ratio", "change of the weights over their norm, estimated"),
     "loss_scale": ("Loss scale", "as the scaler's update() left it"),
     "seconds": ("Step time", "milliseconds, without step 0 and its start-up"),
 }
+_OF_AN_OPTIMIZER = ("loss", "learning_rate", "gradient_norm_before_clipping")
+
+
+class _Curves:
+    """A run's values by figure and by the optimizer's place in its segment, then by rank."""
+
+    def __init__(self, run: Run | None) -> None:
+        self.values: dict[tuple[str, int], dict[int, Curve]] = {}
+        self.optimizers: dict[int, dict[str, None]] = defaultdict(dict)  # in order, by place
+        if run is not None:
+            for rank in run.ranks.values():
+                self._add_rank(run, rank)
+
+    def _add_rank(self, run: Run, rank: Rank) -> None:
+        places: dict[int, dict[str, int]] = defaultdict(dict)
+        for step, whole in zip(rank.steps, figures(run, rank), strict=True):
+            if step.number and whole.seconds is not None:
+                self._add("seconds", 0, rank, step, 1000 * whole.seconds)
+            self._add("update_ratio", 0, rank, step, whole.update_ratio)
+            self._add("loss_scale", 0, rank, step, whole.loss_scale)
+            known = places[step.segment]
+            for measured in by_optimizer(rank, step):
+                own, place = measured.figures, 0
+                if own.optimizer:
+                    place = known.setdefault(own.optimizer, len(known))
+                    self.optimizers[place][own.optimizer] = None
+                elif len(known) > 1:
+                    continue  # it is not known whose step this would have been
+                for figure in _OF_AN_OPTIMIZER:
+                    value = getattr(own, figure)
+                    # The tail may hold a part of an accumulation, which would look like a drop.
+                    if step.last or (value is not None and not isfinite(value)):
+                        self._add(figure, place, rank, step, value)
+
+    def _add(self, figure: str, place: int, rank: Rank, step: Step, value: float | None) -> None:
+        if value is not None:
+            curve = self.values.setdefault((figure, place), {}).setdefault(rank.number, {})
+            curve.setdefault(step.number, value if isfinite(value) else nan)
 
 
 def curves(run: Run, blamed: Collection[int], good: Run | None = None) -> list[Json]:
-    """One chart for each figure that the trace holds."""
-    ours, theirs = _by_figure(run), _by_figure(good) if good else {}
+    """One chart for each figure that the trace holds, and for each of several optimizers."""
+    ours, theirs = _Curves(run), _Curves(good)
+    segments = segment_starts(next(iter(run.ranks.values())))[1:] if run.ranks else []
     charts = []
     for figure, (title, meaning) in _CHARTS.items():
-        lines = _lines(ours.get(figure, {}), blamed, _MOST_LINES)
-        for line in _lines(theirs.get(figure, {}), (), _MOST_GOOD_LINES):
-            if line["style"] != "bound":
-                lines.append(line | {"label": f"good run, {line['label']}", "style": "good"})
-        if lines:
-            charts.append({"title": title, "meaning": meaning, "series": lines})
+        for place in range(_MOST_OPTIMIZERS):
+            lines = _lines(ours.values.get((figure, place), {}), blamed, _MOST_LINES)
+            for line in _lines(theirs.values.get((figure, place), {}), (), _MOST_GOOD_LINES):
+                if line["style"] != "bound":
+                    lines.append(line | {"label": f"good run, {line['label']}", "style": "good"})
+            if not lines:
+                continue
+            chart = {"title": title, "meaning": meaning, "series": lines, "segments": segments}
+            if figure in _OF_AN_OPTIMIZER and (place or len(ours.optimizers) > 1):
+                names = ours.optimizers.get(place) or theirs.optimizers[place]
+                chart["title"] = f"{title} of {some_of(list(names))}"
+            charts.append(chart)
     return charts
-
-
-def _by_figure(run: Run) -> dict[str, dict[int, Curve]]:
-    found: dict[str, dict[int, Curve]] = defaultdict(lambda: defaultdict(dict))
-    for rank in run.ranks.values():
-        for each in figures(run, rank):
-            each = each._replace(
-                seconds=each.seconds and 1000 * each.seconds if each.step else None
-            )
-            for figure in _CHARTS:
-                if (value := getattr(each, figure)) is not None:
-                    found[figure][rank.number][each.step] = value if isfinite(value) else nan
-    return found
 
 
 def _lines(by_rank: dict[int, Curve], blamed: Collection[int], most: int) -> list[Json]:

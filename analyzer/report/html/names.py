@@ -16,6 +16,7 @@ _NAMES: dict[str, str] = {
     Kind.FRAMEWORK_SCHEDULER_STEP: "{}.step()",
     Kind.ZERO_GRAD: "zero_grad()",
     Kind.CLIP: "{}()",
+    Kind.FRAMEWORK_CLIP: "{}()",
     Kind.SCALE_LOSS: "scaler.scale()",
     Kind.UNSCALE: "scaler.unscale_()",
     Kind.SCALER_STEP: "scaler.step()",

@@ -5,12 +5,21 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ...figures import quick_figures
+from tracer.format.vocabulary import Kind
+
+from ...figures import (
+    Figures,
+    UpdateFigures,
+    by_optimizer,
+    quick_figures,
+    segment_starts,
+    share_one_loss,
+)
 from ...models import Model, models_of
 from ...rank import Rank
 from ...restores import loads
 from ...run import Run, Status
-from ...steps import Ending
+from ...steps import Ending, Step
 from ...stored import stored
 from ...whereabouts import whereabouts
 from ...words import counted, some_of, span_of, span_of_ranks
@@ -19,7 +28,7 @@ from ..describe import describe_command, describe_run, describe_whereabouts, num
 from .findings import failure_lines
 from .terminal import Lines, heading, place, suggestion, table
 
-_FIRST_STEPS, _LAST_STEPS = 5, 7
+_FIRST_STEPS, _LAST_STEPS, _MOST_UPDATES, _NEARBY = 5, 7, 8, 10
 
 
 def overview_lines(run: Run, rank: Rank) -> Lines:
@@ -59,6 +68,9 @@ def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
         for load in loads(rank, "optimizer")[:1]
         if load.details["updates"]
     ]
+    if len(starts := segment_starts(rank)) > 1:
+        listed = some_of([str(step) for step in starts], 12)
+        facts.append(("segments", f"{len(starts)}, which begin at steps {listed}"))
     return facts + [("model", _model(model)) for model in models_of(rank)] + _depth(rank)
 
 
@@ -109,13 +121,50 @@ def _steps(rank: Rank) -> Lines:
     steps = rank.steps[:-1]
     if len(steps) > _FIRST_STEPS + _LAST_STEPS:
         steps = steps[:_FIRST_STEPS] + steps[-_LAST_STEPS:]
-    rows: list[Sequence[str | Text]] = [heading("step", "loss", "lr", "gradient norm", "ms", "")]
+    rows: list[Sequence[str | Text]] = []
     for index, step in enumerate(steps):
         if index == _FIRST_STEPS and step.number != index:
-            rows.append(["...", "", "", "", "", ""])
-        measured = quick_figures(rank, step)
-        figures = map(number, (measured.loss, measured.learning_rate, measured.gradient_norm))
-        duration = "" if measured.seconds is None else f"{1000 * measured.seconds:,.1f}"
-        remark = "no update" if step.ending == Ending.SKIPPED else ""
-        rows.append([str(step.number), *figures, duration, remark])
-    yield from table(rows, right=range(5), indent="  ")
+            rows.append(["...", "", "", "", "", "", ""])
+        rows += _rows_of_step(rank, step)
+    optimizer = "optimizer" if any(row[1] for row in rows) else ""
+    rows.insert(0, heading("step", optimizer, "loss", "lr", "gradient norm", "ms", ""))
+    yield from table(rows, right=[0, 2, 3, 4, 5], indent="  ")
+
+
+def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
+    """Several optimizers have a row each, and one more for the whole gradient of a shared loss."""
+    whole, measured = quick_figures(rank, step), by_optimizer(rank, step)
+    lines = [_cells(each.figures, each.figures.optimizer or "") for each in measured]
+    if len(measured) == 1 and not _takes_turns(rank, step):
+        lines = [_cells(whole, "")]
+    if len(lines) > _MOST_UPDATES:
+        lines[_MOST_UPDATES:] = [[f"{len(lines) - _MOST_UPDATES:,} more", "", "", ""]]
+    if share_one_loss(measured):
+        lines.append(_cells(whole._replace(learning_rate=None), "together"))
+
+    remarks = []
+    if step.number and rank.steps[step.number - 1].segment != step.segment:
+        remarks.append(f"segment {step.segment} begins")
+    if step.ending == Ending.SKIPPED:
+        remarks.append("no update")
+    duration = "" if whole.seconds is None else f"{1000 * whole.seconds:,.1f}"
+    first = [str(step.number), *lines[0], duration, ", ".join(remarks)]
+    return [first, *(["", *line, "", ""] for line in lines[1:])]
+
+
+def _cells(figures: Figures | UpdateFigures, optimizer: str) -> list[str]:
+    values = (figures.loss, figures.learning_rate, figures.gradient_norm_before_clipping)
+    return [optimizer, *map(number, values)]
+
+
+def _takes_turns(rank: Rank, step: Step) -> bool:
+    """Whether a step nearby in its segment has another optimizer, as with a delayed actor."""
+    if not step.updates:
+        return False
+    own = step.updates[0].optimizers
+    start, end = max(step.number - _NEARBY, 0), min(step.number + _NEARBY, rank.step_count)
+    for nearby in (rank.steps[at] for at in range(start, end)):
+        others = [update for update in nearby.updates if not own & update.optimizers]
+        if others and nearby.segment == step.segment and nearby is not step:
+            return not others[0].call.inside(Kind.BACKWARD)
+    return False

@@ -5,10 +5,11 @@ const ALARM = "#e5484d";
 const CHART_HEIGHT = 190;
 const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 
-function drawChart(parent, { title, meaning, series }, { asPercent = false } = {}) {
+function drawChart(parent, { title, meaning, series, segments = [] }, { asPercent = false } = {}) {
   const values = series.flatMap((line) => line.values).filter((value) => value !== null);
   const isLogarithmic = !asPercent && spansMagnitudes(values);
-  const caption = element("span", "muted", meaning + (isLogarithmic ? "; log scale" : ""));
+  const notes = [meaning, isLogarithmic && "log scale", segments.length && "a grey line begins a segment"];
+  const caption = element("span", "muted", notes.filter(Boolean).join("; "));
   const figure = element("figure", "chart", element("figcaption", "", element("b", "", title), caption));
   parent.append(figure);
 
@@ -31,7 +32,7 @@ function drawChart(parent, { title, meaning, series }, { asPercent = false } = {
     series: [{ label: "step", value: (_, step) => step ?? "" }, ...series.map((line) => lineOptions(line, series, format))],
     legend: { markers: { dash: (_, index) => (series[index - 1]?.style === "good" ? "dashed" : "solid") } },
     cursor: { drag: { dist: 6 } },
-    hooks: { draw: [(plot) => markSteps(plot, gaps)] },
+    hooks: { draw: [(plot) => markSteps(plot, gaps, segments)] },
   };
   const plot = new uPlot(options, data, figure);
   new ResizeObserver(() => plot.setSize({ width: figure.clientWidth, height: CHART_HEIGHT })).observe(figure);
@@ -64,8 +65,8 @@ function lineOptions(line, series, format) {
   };
 }
 
-// A dashed line at each finding, and a triangle where a value is not finite.
-function markSteps(plot, gaps) {
+// A grey line at each new segment, a dashed one at each finding, and a triangle where a value is not finite.
+function markSteps(plot, gaps, segments) {
   const { ctx, bbox } = plot;
   const unit = devicePixelRatio;
   const positions = (steps) =>
@@ -73,6 +74,10 @@ function markSteps(plot, gaps) {
       .filter((step) => plot.scales.x.min <= step && step <= plot.scales.x.max)
       .map((step) => plot.valToPos(step, "x", true));
   ctx.save();
+  Object.assign(ctx, { strokeStyle: AXIS.stroke, lineWidth: unit });
+  for (const x of positions(segments)) {
+    ctx.stroke(new Path2D(`M${x} ${bbox.top}v${bbox.height}`));
+  }
   Object.assign(ctx, { strokeStyle: ALARM, fillStyle: ALARM, lineWidth: unit });
   ctx.setLineDash([4 * unit, 4 * unit]);
   for (const x of positions(report.findings.map((finding) => finding.step))) {
