@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tracer.format.vocabulary import Kind
+from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
 from .rank import Rank
@@ -69,6 +69,18 @@ def _is_over_unused(loader_pass: LoaderPass, waiting: list[Batch]) -> bool:
         and waiting[-len(batches) :] == batches
         and any(batch.forwards for batch in batches)
     )
+
+
+def contents_of(call: Event) -> tuple[int, ...]:
+    """Hashes of a whole batch, or of all inputs of a forward pass. Empty if a part is unknown.
+
+    Parts that are equal do not show that the wholes are.
+    """
+    if call.outcome.get("unread"):
+        return ()
+    if call.kind == Kind.BATCH:
+        return call.rollups(Role.BATCH) + call.rollups(Role.PLAIN_BATCH)
+    return call.rollups(Role.INPUT) + call.rollups(Role.PLAIN_INPUT)
 
 
 def origin_of_loader(rank: Rank, label: str) -> Event | None:

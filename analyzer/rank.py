@@ -122,8 +122,9 @@ class Rank:
         """Whether a probe failed, the recording was paused, or the trace breaks off, in a step."""
         if (self.file.tables.damage or self.why_recording_stopped) and step >= self.step_count:
             return True
-        if any(gap.step == step for gap in self.of_kind(Kind.GAP)):
-            return True
+        for gap in self.of_kind(Kind.GAP):
+            if gap.step == step and "unread" not in gap.details:
+                return True
         events = self.steps[step].events if step <= self.step_count else []
         pauses = self.of_kind(Kind.PAUSE)
         return any(p.step == step or (events and p.spans(events[0])) for p in pauses)

@@ -89,6 +89,8 @@ class _Walk:
         ours, theirs = a.event, b.event
         if not all(r.has_detail for event in (ours, theirs) for r in event.read_as(a.role)):
             return Stage.GIVEN
+        if a.role == Role.INPUT and self._is_given_other_text(ours, theirs):
+            return Stage.GIVEN
         if drawn & changed(state_at(ours, Role.RNG_BEFORE), state_at(theirs, Role.RNG_BEFORE)):
             return Stage.RANDOM
         if {ours.details.get("autocast"), theirs.details.get("autocast")} & set(HALF_PRECISION):
@@ -99,6 +101,14 @@ class _Walk:
         if is_update and changes(ours.details["groups"], theirs.details["groups"]):
             return Stage.SETTINGS
         return None
+
+    def _is_given_other_text(self, ours: Event, theirs: Event) -> bool:
+        """The loader's strings or numbers differ, and so do those that the model is given."""
+        if ours.rollups(Role.PLAIN_INPUT) == theirs.rollups(Role.PLAIN_INPUT):
+            return False
+        loaded = _batches(self._ours, ours, Role.PLAIN_BATCH)
+        loaded_there = _batches(self._theirs, theirs, Role.PLAIN_BATCH)
+        return any(loaded) and any(loaded_there) and loaded != loaded_there
 
     def _compare(self, a: _Look, b: _Look) -> Parting | None:
         if (rollups := a.event.rollups(a.role)) and rollups == b.event.rollups(b.role):
@@ -210,5 +220,5 @@ def _scales(side: Side, backward: Event) -> set[float | None]:
     return {call.value(Role.LOSS_SCALE) for call in calls}
 
 
-def _batches(side: Side, backward: Event) -> list[tuple[int, ...]]:
-    return [e.rollups(Role.BATCH) for e in side.rank.steps[backward.step].of_kind(Kind.BATCH)]
+def _batches(side: Side, call: Event, role: Role = Role.BATCH) -> list[tuple[int, ...]]:
+    return [e.rollups(role) for e in side.rank.steps[call.step].of_kind(Kind.BATCH)]

@@ -47,6 +47,10 @@ def _has_collapsed(batch: Event) -> bool:
     samples, before = batch.outcome.get("samples", 1), batch.outcome.get("elements")
     if samples < 2 or not any(shapes) or any(shape and shape[0] != 1 for shape in shapes):
         return False
+    fields = {name.partition(".")[0] for _, name in batch.tensors(Role.BATCH)}
+    is_list_of_samples = fields == set(map(str, range(samples))) and not before
+    if is_list_of_samples or batch.outcome.get("unread"):
+        return False
     has_images = any(len(shape) > 3 and samples not in shape for shape in shapes)
     if not before:
         return has_images

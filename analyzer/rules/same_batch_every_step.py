@@ -6,11 +6,12 @@ from tracer.format.vocabulary import Kind, Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..loading import LoaderPass, loader_passes
+from ..loading import LoaderPass, contents_of, loader_passes
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
 
 _LEAST_STEPS = 3
+_MOST_REPEATS = 16  # steps for which a sampler may repeat a batch on purpose
 _FIRST_STEPS = 100  # a stale variable shows at once
 
 
@@ -34,7 +35,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Fix.** Make the iterator once, outside the loop, and use what it gives.
 
     **Not reported.** Full-batch training, a batch that the program reuses on purpose without
-    loading it again, one that is only watched, and several passes within one step.
+    loading it again, a sampler that repeats each batch a few times, as in GRPO, a batch that is
+    only watched, and several passes within one step.
     """
     if fault := next(_loaded_again(rank), None) or next(_left_unused(rank), None):
         yield fault
@@ -43,11 +45,14 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _loaded_again(rank: Rank) -> Iterator[Fault]:
     streaks: dict[object, dict[int, Event]] = {}  # by step
     for loader_pass in filter(_has_several_batches, loader_passes(rank)):
+        if _repeats_on_purpose(loader_pass):
+            streaks.clear()
+            continue
         for batch in (each.event for each in loader_pass.batches if each.is_trained_on):
-            if not (data := batch.rollups(Role.BATCH)):
+            if not (data := _identity(batch)):
                 continue
             streak = streaks.setdefault((loader_pass.start.details["dataset"], batch.stack[:1]), {})
-            if streak and next(iter(streak.values())).rollups(Role.BATCH) != data:
+            if streak and _identity(next(iter(streak.values()))) != data:
                 streak.clear()
             streak.setdefault(batch.step, batch)
             if len(streak) == _LEAST_STEPS and _is_what_trains(rank, batch):
@@ -62,6 +67,28 @@ def _loaded_again(rank: Rank) -> Iterator[Fault]:
                 )
 
 
+def _identity(batch: Event) -> tuple[int, ...]:
+    """The sampler's indices stand in for a part that could not be read."""
+    if contents := contents_of(batch):
+        return contents
+    indices = tuple(batch.outcome.get("indices", ()))
+    return indices + batch.rollups(Role.BATCH) if indices else ()
+
+
+def _repeats_on_purpose(loader_pass: LoaderPass) -> bool:
+    """A pass gives its first batch again, and then moves on or still may."""
+    first, *later = [each.event for each in loader_pass.batches]
+    if not later or _identity(later[0]) != _identity(first):
+        return False
+    for batch in later:
+        is_full = batch.outcome.get("samples") == first.outcome.get("samples")
+        if is_full and _identity(batch) and _identity(batch) != _identity(first):
+            return True
+    is_asked_for = first.outcome.get("indices", 0) == later[0].outcome.get("indices", 1)
+    is_short = later[-1].step - first.step < _MOST_REPEATS
+    return is_asked_for and is_short and not loader_pass.is_exhausted
+
+
 def _has_several_batches(loader_pass: LoaderPass) -> bool:
     facts, batches = loader_pass.start.details, loader_pass.batches
     if not batches or (loader_pass.is_exhausted and len(batches) == 1):
@@ -74,13 +101,9 @@ def _is_what_trains(rank: Rank, batch: Event) -> bool:
     """Beside other batches, it may be there only to be looked at."""
     step = rank.steps[batch.step]
     is_alone = all(each.stack[:1] == batch.stack[:1] for each in step.of_kind(Kind.BATCH))
-    inputs = _hashes(step.training_forwards, Role.INPUT)
+    inputs = _hashes(step.training_forwards)
     others = [each for each in step.of_kind(Kind.BATCH) if each.stack[:1] != batch.stack[:1]]
-    return (
-        is_alone
-        or bool(inputs & _hashes([batch], Role.BATCH))
-        or not inputs & _hashes(others, Role.BATCH)
-    )
+    return is_alone or bool(inputs & _hashes([batch])) or not inputs & _hashes(others)
 
 
 def _left_unused(rank: Rank) -> Iterator[Fault]:
@@ -91,9 +114,10 @@ def _left_unused(rank: Rank) -> Iterator[Fault]:
     for step in rank.steps[:_FIRST_STEPS]:
         forwards = step.training_forwards
         batches = [each for each in step.of_kind(Kind.BATCH) if each.succeeded]
-        inputs = [forward.rollups(Role.INPUT) for forward in forwards]
-        if inputs and inputs == last and batches:
-            stale = _hashes(forwards, Role.INPUT) - _hashes(batches, Role.BATCH)
+        inputs = [_inputs(forward, batches) for forward in forwards]
+        is_read = not any(call.outcome.get("unread") for call in forwards)
+        if inputs and inputs == last and batches and is_read:
+            stale = _hashes(forwards) - _hashes(batches)
             streak = [*streak, batches[-1]] if stale & given.get(batches[-1].subject, set()) else []
         else:
             streak = []
@@ -108,8 +132,20 @@ def _left_unused(rank: Rank) -> Iterator[Fault]:
             )
         last = inputs
         for batch in batches:
-            given.setdefault(batch.subject, set()).update(_hashes([batch], Role.BATCH))
+            given.setdefault(batch.subject, set()).update(_hashes([batch]))
 
 
-def _hashes(events: list[Event], role: Role) -> set[int]:
-    return {value for event in events for value in event.column(role, "hash").values()}
+def _inputs(forward: Event, batches: list[Event]) -> tuple[int, ...]:
+    """Other values than tensors count if the batch has some: a step number hides nothing."""
+    if any(batch.read_as(Role.PLAIN_BATCH) for batch in batches):
+        return contents_of(forward)
+    return forward.rollups(Role.INPUT)
+
+
+def _hashes(events: list[Event]) -> set[int]:
+    """Of each field of batches, or of each input of forward passes."""
+    hashes: set[int] = set()
+    for event in events:
+        for role in (Role.BATCH, Role.PLAIN_BATCH, Role.INPUT, Role.PLAIN_INPUT):
+            hashes.update(event.column(role, "hash").values())
+    return hashes

@@ -1,11 +1,12 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..loading import origin_of_loader
+from ..loading import contents_of, origin_of_loader
 from ..rank import Rank
 from ..replicas.partners import data_parallel_groups
 from ..rule import rule
@@ -66,26 +67,34 @@ def check(run: Run) -> Iterator[Fault]:
 def _have_own_targets(ranks: list[Rank]) -> bool:
     """The same outputs give different losses, and no loader shows that the batches are the same."""
 
-    def agree_on(kind: Kind, role: Role) -> bool:
-        seen = {tuple(e.rollups(role) for e in rank.steps[0].of_kind(kind)) for rank in ranks}
+    def agree_on(kind: Kind, hashes: Callable[[Event], tuple[int, ...]]) -> bool:
+        seen = {tuple(map(hashes, rank.steps[0].of_kind(kind))) for rank in ranks}
         return len(seen) == 1 and any(seen.pop())
 
-    return agree_on(Kind.FORWARD, Role.OUTPUT) and not (
-        agree_on(Kind.BACKWARD, Role.LOSS) or agree_on(Kind.BATCH, Role.BATCH)
-    )
+    same_outputs = agree_on(Kind.FORWARD, lambda forward: forward.rollups(Role.OUTPUT))
+    same_losses = agree_on(Kind.BACKWARD, lambda backward: backward.rollups(Role.LOSS))
+    return same_outputs and not (same_losses or agree_on(Kind.BATCH, contents_of))
 
 
 def _data(step: Step) -> tuple[int, ...]:
     """The loaded batches if they go into the model whole, so that added noise hides nothing."""
-    forwards = [forward for forward in step.training_forwards if forward.read_as(Role.INPUT)]
+    forwards = [forward for forward in step.training_forwards if _is_given_data(forward, step)]
     if not forwards:
         return ()
     batches = [batch for batch in step.of_kind(Kind.BATCH) if batch.seq < forwards[-1].seq][-1:]
     shapes = [tensor.layout["shape"] for tensor in forwards[-1].tensors(Role.INPUT).values()]
     for batch in batches:
-        if any(
+        if contents_of(batch) and any(
             len(shape := t.layout["shape"]) > 1 and shape in shapes
             for t in batch.tensors(Role.BATCH).values()
         ):
-            return batch.rollups(Role.BATCH)
-    return forwards[0].rollups(Role.INPUT)
+            return contents_of(batch)
+    return contents_of(forwards[0])
+
+
+def _is_given_data(forward: Event, step: Step) -> bool:
+    """Plain values alone may be a flag or the step's number, unless the loader gives such."""
+    if forward.read_as(Role.INPUT) or forward.outcome.get("unread"):
+        return True
+    loads_plain = any(batch.read_as(Role.PLAIN_BATCH) for batch in step.of_kind(Kind.BATCH))
+    return loads_plain and bool(forward.read_as(Role.PLAIN_INPUT))

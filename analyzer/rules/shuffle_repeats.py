@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Role
-
 from .. import needs
 from ..finding import Category, Fault, Severity, site
-from ..loading import LoaderPass, loader_passes, origin_of_loader
+from ..loading import LoaderPass, contents_of, loader_passes, origin_of_loader
 from ..rank import Rank
 from ..restores import restarts_between
 from ..rule import rank_by_rank, rule
@@ -71,7 +69,7 @@ def _has_same_source(earlier: LoaderPass, later: LoaderPass) -> bool:
         (
             p.start.subject,
             p.start.details.get("dataset_number"),
-            p.batches[0].event.rollups(Role.BATCH),
+            contents_of(p.batches[0].event),
         )
         for p in (earlier, later)
     ]

@@ -5,7 +5,7 @@ from tracer.format.vocabulary import Role
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
-from ..loading import loader_passes, origin_of_loader
+from ..loading import contents_of, loader_passes, origin_of_loader
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
 
@@ -26,15 +26,18 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Split the stream, or seed the generator, by `get_worker_info()`.
 
-    **Not reported.** A tensor that is the same in all batches. Equal noise cannot be seen once it
-    has been added to different samples.
+    **Not reported.** A tensor that is the same in all batches, and a sampler that repeats its
+    batches. Equal noise cannot be seen once it has been added to different samples.
     """
     for loader_pass in (each for each in loader_passes(rank) if each.is_training):
         start, workers = loader_pass.start, loader_pass.start.details["workers"]
         batches = [each.event for each in loader_pass.batches[: workers * _MOST_ROUNDS]]
         if workers < 2 or len(batches) < workers * _LEAST_ROUNDS:
             continue
-        is_whole = _comes_in_rounds([each.rollups(Role.BATCH) for each in batches], workers)
+        if batches[0].outcome.get("indices", 0) == batches[1].outcome.get("indices", 1):
+            continue  # the sampler asks for the same samples again
+        contents = [contents_of(batch) for batch in batches]
+        is_whole = all(contents) and _comes_in_rounds(contents, workers)
         # In a fixed order, the labels of sorted data may come in rounds too.
         if is_whole or (start.details.get("shuffle") and _has_repeated_part(batches, workers)):
             yield Fault(

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import math
+import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,18 +14,21 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from ..format.vocabulary import Kind, Role, stream_of
+from ..runtime.classes import attributes_of
+from ..runtime.contents import read_contents
 from ..runtime.identity import IdentityMap
 from ..runtime.marks import Pass
 from ..runtime.patching import Observation, intercept, remember_origins
-from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
 from ..runtime.rng import look_at_generators
+from ..runtime.signals import handlers_deferred
 from ..runtime.spans import Span
 from ..torch_private import (
     LOADER_ITERATOR,
     NEXT_INDEX,
     RESTART_PASS,
     is_sampler_length_explicit,
+    operators_unobserved,
     own_fetcher,
 )
 
@@ -44,6 +48,7 @@ def install(recorder: Recorder) -> None:
 @dataclass
 class _Pass:
     loader: str
+    has_sampler: bool = False
     marked: Pass | None = None
     batches: int = 0
     ordered: deque[Any] = field(default_factory=deque)  # indices that workers are fetching
@@ -56,16 +61,17 @@ class _Loaders:
         self._datasets: IdentityMap[object, int] = IdentityMap()
         self._numbers = itertools.count(1)
 
-    def start_pass(self, iterator: object, /, loader: DataLoader[Any]) -> Observation:
+    def start_pass(self, iterator: object, /, loader: object) -> Observation:
+        """Torch's iterator also takes loaders that are no DataLoader, such as fastai's."""
         recorder = self._recorder
         recorder.expect_training()
         label, sampler = recorder.labels.of(loader), _sampler_of(loader)
         details = {**_loader_facts(loader), **_sampler_facts(sampler)}
-        held = (loader.generator, getattr(sampler, "__dict__", {}).get("generator"))
+        held = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
         generators = [each for each in held if isinstance(each, torch.Generator)]
         marked = recorder.marks.begin_pass(stream_of(details), generators, iterator, sampler)
-        self._passes[iterator] = _Pass(label, marked)
-        details["dataset_number"] = self._number_of(loader.dataset)
+        self._passes[iterator] = _Pass(label, sampler is not None, marked)
+        details["dataset_number"] = self._number_of(_attribute(loader, "dataset"))
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_mention((Kind.SAMPLER, label)):
             recorder.remark(Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin)
@@ -75,14 +81,14 @@ class _Loaders:
     def _number_of(self, dataset: object) -> int | None:
         """Tells two loaders of one dataset from loaders of two that are alike."""
         # A list cannot be referenced weakly, and a tensor that is cannot be swapped.
-        if isinstance(dataset, torch.Tensor) or not hasattr(dataset, "__weakref__"):
+        if isinstance(dataset, torch.Tensor) or not type(dataset).__weakrefoffset__:
             return None
         if self._datasets.get(dataset) is None:
             self._datasets[dataset] = next(self._numbers)
         return self._datasets.get(dataset)
 
     def restart_pass(
-        self, iterator: object, /, loader: DataLoader[Any], first_iter: bool = False
+        self, iterator: object, /, loader: object, first_iter: bool = False
     ) -> Observation:
         """Persistent workers keep their iterator."""
         yield from () if first_iter else self.start_pass(iterator, loader)
@@ -107,27 +113,43 @@ class _Loaders:
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
-            span.read(Role.BATCH, tensors_in(batch))
+            read_contents(recorder, span, Role.BATCH, batch)
             recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
-            indices = current.ordered.popleft() if current.ordered else None
-            if isinstance(indices, list):
-                span.outcome["samples"] = len(indices)
-                is_short = current.batches < _BATCHES_WITH_INDICES and len(indices) <= _MOST_INDICES
-                if is_short and all(type(index) is int for index in indices):
-                    span.outcome["indices"] = indices
+            if current.ordered and current.has_sampler:
+                with_indices = current.batches < _BATCHES_WITH_INDICES
+                span.outcome |= _index_facts(current.ordered[0], with_indices)
+            if current.ordered:
+                current.ordered.popleft()
             current.batches += 1
+
+
+def _index_facts(indices: Any, with_indices: bool) -> dict[str, Any]:
+    """Samplers give lists, tuples, arrays or tensors, and a single index if nothing batches."""
+    if isinstance(indices, numbers.Integral):
+        return {"indices": [int(indices)]} if with_indices else {}
+    if type(indices) is np.ndarray or (type(indices) is torch.Tensor and indices.is_cpu):
+        with operators_unobserved():
+            indices = indices.tolist()
+    if not isinstance(indices, list | tuple):
+        return {}
+    facts: dict[str, Any] = {"samples": len(indices)}
+    is_kept = with_indices and len(indices) <= _MOST_INDICES
+    if is_kept and all(isinstance(index, numbers.Integral) for index in indices):
+        facts["indices"] = [int(index) for index in indices]
+    return facts
 
 
 @contextlib.contextmanager
 def _measuring(iterator: object, span: Span) -> Iterator[None]:
     """Count the samples' elements before they are collated, unless a worker does that."""
-    if (fetcher := own_fetcher(iterator)) is None:
+    fetcher = own_fetcher(iterator)
+    collate = attributes_of(fetcher).get("collate_fn")
+    if collate is None:
         yield
         return
-    collate = fetcher.collate_fn
 
     def measured(samples: Any) -> Any:
-        with contextlib.suppress(Exception):
+        with handlers_deferred(), contextlib.suppress(Exception):
             sizes = list(_sizes(samples, 4))
             span.outcome |= {"elements": sum(sizes), "largest": max(sizes, default=0)}
         return collate(samples)
@@ -149,43 +171,59 @@ def _sizes(value: Any, depth: int) -> Iterator[int]:
             yield from _sizes(item, depth - 1)
 
 
-def _sampler_of(loader: DataLoader[Any]) -> object:
-    """Inside the batch samplers that torch and frameworks put around it."""
-    sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def _sampler_of(loader: object) -> object:
+    """Inside the batch samplers that torch and frameworks put around it. None if it has none."""
+    sampler = _attribute(loader, "batch_sampler")
+    if sampler is None:
+        sampler = _attribute(loader, "sampler")
     for _ in range(4):
-        attributes = getattr(sampler, "__dict__", {})
-        sampler = attributes.get("batch_sampler", attributes.get("sampler", sampler))
+        attributes = attributes_of(sampler)
+        for name in ("batch_sampler", "sampler"):
+            if attributes.get(name) is not None:
+                sampler = attributes[name]
+                break
     return sampler
 
 
-def _loader_facts(loader: DataLoader[Any]) -> dict[str, Any]:
-    is_indexed = not isinstance(loader.dataset, IterableDataset)
+def _loader_facts(loader: object) -> dict[str, Any]:
+    dataset, collate = _attribute(loader, "dataset"), _attribute(loader, "collate_fn")
+    collate_name = _attribute(collate, "__name__")
     return {
-        "dataset": type(loader.dataset).__name__,
-        "length": _length(loader.dataset) if is_indexed else None,
-        "batch_size": loader.batch_size,
-        "workers": loader.num_workers,
-        "collate": getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__),
+        "dataset": type(dataset).__name__,
+        "length": None if isinstance(dataset, IterableDataset) else _unless_it_fails(len, dataset),
+        "batch_size": _whole_number(_attribute(loader, "batch_size")),
+        "workers": _whole_number(_attribute(loader, "num_workers")) or 0,
+        "collate": collate_name if isinstance(collate_name, str) else type(collate).__name__,
     }
 
 
 def _sampler_facts(sampler: object) -> dict[str, Any]:
-    attributes = getattr(sampler, "__dict__", {})
+    attributes = attributes_of(sampler)
     facts = {
         name: attributes[name]
         for name in _SAMPLER_FACTS
         if type(attributes.get(name)) in (int, bool)
     }
     if isinstance(sampler, RandomSampler):
-        facts |= {"shuffle": True, "explicit_length": is_sampler_length_explicit(sampler)}
+        is_explicit = _unless_it_fails(is_sampler_length_explicit, sampler)
+        facts |= {"shuffle": True, "explicit_length": bool(is_explicit)}
     # Only torch's own are asked, since counting may advance or exhaust another.
     is_torchs = type(sampler).__module__.startswith("torch.utils.data.")
-    length = _length(sampler) if is_torchs else None
+    length = _unless_it_fails(len, sampler) if is_torchs else None
     return {"sampler": type(sampler).__name__, "sampler_length": length, **facts}
 
 
-def _length(sized: Any) -> int | None:
+def _whole_number(value: object) -> int | None:
+    return int(value) if isinstance(value, numbers.Integral) else None
+
+
+def _attribute(owner: object, name: str) -> Any:
+    return _unless_it_fails(getattr, owner, name)
+
+
+def _unless_it_fails(function: Callable[..., Any], *arguments: object) -> Any:
+    """None for a fact that a loader, dataset or sampler lacks, however it says so."""
     try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
+        return function(*arguments)
+    except Exception:
         return None

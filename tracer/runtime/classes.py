@@ -84,12 +84,12 @@ _POINTER_BYTES = struct.calcsize("P")
 
 @functools.lru_cache(512)
 def class_info(kind: type) -> ClassInfo:
+    instance_dict, slots = _descriptors(kind)
     if issubclass(kind, _NOT_DATA):
-        return ClassInfo(Form.NOT_DATA)
+        return ClassInfo(Form.NOT_DATA, instance_dict=instance_dict, slots=slots)
     for base, read in _PLAIN.items():
         if issubclass(kind, base):
             return ClassInfo(Form.PLAIN, read)
-    instance_dict, slots = _descriptors(kind)
     info = ClassInfo(
         _form_of(kind, len(slots)),
         instance_dict=instance_dict,

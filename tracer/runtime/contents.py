@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..fingerprint.readable import PLAIN_TYPES, is_readable
-from ..format.vocabulary import Role
+from ..format.vocabulary import Kind, Role
 from ..torch_private import MetadataUnobserved, operators_unobserved
 from .classes import ClassInfo, Form, attributes_of, class_info
 from .pieces import Named, pieces
@@ -47,6 +47,12 @@ def read_contents(recorder: Recorder, span: Span, role: Role, value: object) -> 
     contents = contents_of(value)
     span.outcome["unread"] = contents.unread
     span.read(role, contents.tensors)
+    # Generation passes its cache to every call, and no finding rests on that.
+    is_for_training = role is Role.BATCH or (span.subject and torch.is_grad_enabled())
+    if contents.unread and is_for_training and recorder.is_first_mention((Kind.GAP, role)):
+        whole = "a batch" if role is Role.BATCH else f"the inputs of {span.subject}"
+        cause = f"a part of {whole} cannot be read ({', '.join(contents.unread)})"
+        recorder.event(Kind.GAP, details={"cause": cause, "unread": role})
     if contents.hashes:
         recorder.add_samples(span.seq, _PLAIN_ROLES[role], [sample_of_hashes(contents.hashes)])
     return contents.tensors
