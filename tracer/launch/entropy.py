@@ -8,8 +8,10 @@ processes that record nothing, such as DataLoader workers and the parent of mp.s
 
 import functools
 import hashlib
+import itertools
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -45,12 +47,12 @@ class Seeds:
     def __init__(self, entropy: str, lineage: Lineage) -> None:
         self._lineage = lineage
         self._entropy = entropy
-        self._drawn: dict[str, int] = {}
+        self._drawn: dict[str, Iterator[int]] = {}
         when_imported("random", self._seed_python)
         when_imported("numpy.random.bit_generator", self._seed_numpy)
 
     def draw(self, stream: str, bits: int) -> int:
-        self._drawn[stream] = count = self._drawn.get(stream, 0) + 1
+        count = next(self._drawn.setdefault(stream, itertools.count(1)))  # safe between threads
         return _derive(self._entropy, self._lineage.key, f"{stream}/{count}", bits)
 
     def _seed_python(self, random: ModuleType) -> None:

@@ -4,6 +4,7 @@ A key follows from the parent's key, the rank variables and the order among equa
 It cannot wait for the process group, since the hash seed is needed before any code runs.
 """
 
+import _thread
 import functools
 import hashlib
 import itertools
@@ -21,10 +22,31 @@ _IDENTITY = (*variables.RANKS, *variables.RESTARTS, "LOCAL_RANK", "NODE_RANK")
 
 
 def claim(folder: str, entropy: str) -> str:
-    """Take the first key that no sibling has taken."""
+    """Take the first key that no sibling has taken.
+
+    The claims are deleted when the command ends, so a process that starts later gets a random key.
+    """
+    if not _is_unfinished(folder):
+        return _random_key()
     parts = [os.environ.get(name, "") for name in (variables.LINEAGE, *_IDENTITY)]
     keys = (_key(*parts, ordinal) for ordinal in itertools.count())
-    return next(key for key in keys if take(folder, entropy, key))
+    key = next(key for key in keys if take(folder, entropy, key))
+    return key if _is_unfinished(folder) else _random_key()  # it may have ended meanwhile
+
+
+def _is_unfinished(folder: str) -> bool:
+    """The exit status is written before any claim is deleted."""
+    import json  # not format.launch, whose imports would slow the start of every process
+
+    try:
+        with open(os.path.join(folder, "launch.json"), encoding="utf-8") as file:
+            return json.load(file)["exit_status"] is None
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _random_key() -> str:
+    return _key(os.urandom(16))
 
 
 def take(folder: str, entropy: str, key: str) -> bool:
@@ -45,20 +67,29 @@ class Lineage:
     """Keeps `key` unique across forks, and passes it on to child processes."""
 
     def __init__(self, key: str) -> None:
+        self._forking = _thread._local()  # threads may fork at the same time
         self._become(key)
         os.register_at_fork(before=self._count_fork, after_in_child=self._become_fork)
         when_imported("multiprocessing.util", self._number_spawns)
 
+    @property
+    def key(self) -> str:
+        if os.getpid() != self._pid:  # native code has forked, which runs none of Python's hooks
+            self._become(_random_key())
+        return self._own_key
+
     def _become(self, key: str) -> None:
-        self.key = os.environ[variables.LINEAGE] = key
-        self._forks = 0
+        self._own_key = os.environ[variables.LINEAGE] = key
+        self._pid = os.getpid()
+        self._forks = itertools.count(1)
         self._spawns = itertools.count()
 
     def _count_fork(self) -> None:
-        self._forks += 1
+        self._forking.child = _key(self.key, "fork", next(self._forks))
 
     def _become_fork(self) -> None:
-        self._become(_key(self.key, "fork", self._forks))
+        self._become(getattr(self._forking, "child", None) or _random_key())
+        self._forking.child = None
 
     def _number_spawns(self, util: ModuleType) -> None:
         """Children of mp.spawn start at once and look alike, so the parent must order them."""
