@@ -11,6 +11,7 @@ from tracer.format import folder as layout
 from tracer.format.bundle import Purpose
 from tracer.format.errors import TraceError
 from tracer.format.joining import Stretch, join
+from tracer.format.permissions import OWNER, mode_for_traces
 from tracer.format.vocabulary import Note
 
 from .attempts import Attempt
@@ -49,9 +50,13 @@ def _keep_rank(attempt: Attempt, rank: Rank, target: Path, note: dict[str, Any] 
         recorded = attempt.plan.run.ranks[rank.number].file.tables
         stretches.insert(0, Stretch(recorded, 0, attempt.start.boundary(rank.number) + 1))
         tensors.mkdir(exist_ok=True)
-        if attempt.start.snapshots[rank.number].path.is_relative_to(attempt.plan.run.path):
-            shutil.copy(attempt.start.snapshots[rank.number].path, tensors)
-    join(stretches, target, {Note.REPLAY: note, **_launch_note(attempt, rank)})
+        snapshot = attempt.start.snapshots[rank.number].path
+        if snapshot.is_relative_to(attempt.plan.run.path):
+            (tensors / snapshot.name).touch(OWNER)
+            shutil.copyfile(snapshot, tensors / snapshot.name)
+    originals = [each.file.path for each in attempt.plan.run.ranks.values()]
+    mode = mode_for_traces(originals, target.parent)
+    join(stretches, target, {Note.REPLAY: note, **_launch_note(attempt, rank)}, mode)
     for bundle in bundles_of(rank):
         if bundle.purpose != Purpose.BLACK_BOX:
             bundle.copy_to(tensors, shift_of(attempt, rank.number))

@@ -72,7 +72,9 @@ def report(
     if not is_markdown:
         write_report(run, verdict, output := output or Path("report.html"), good_runs)
     elif output:
-        with replacing(output, run.path, "report.md") as file:
+        with replacing(
+            output, run.path, "report.md", others=[good.path for good in good_runs]
+        ) as file:
             file.write(markdown(run, verdict, good_runs).encode())
     else:
         click.echo(markdown(run, verdict, good_runs), nl=False)

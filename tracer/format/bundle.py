@@ -17,6 +17,7 @@ from .dtypes import storage_dtype
 from .forms import LAYOUT, fits
 from .image import Image, label, new_file, reserve
 from .matching import matching
+from .permissions import OWNER
 from .trust import require_plain
 from .writer import to_json
 
@@ -137,7 +138,7 @@ def prepare_bundle(
         while path.exists():
             part += 1
             path = folder / f"{purpose}-{step:06}-{part}.h5"
-        os.close(image.create(path, contents))
+        os.close(image.create(path, contents, OWNER))
 
     return write
 

@@ -18,6 +18,7 @@ from .errors import TraceError
 from .fingerprint import FINGERPRINT
 from .image import Image, reserve, write_at
 from .locating import plain_dataset
+from .permissions import OWNER
 
 if TYPE_CHECKING:
     import h5py
@@ -65,7 +66,7 @@ def write_capsule(path: Path, index: bytes, fingerprints: np.ndarray, data: Sequ
             for buffer in filter(len, buffers):
                 contents.append((offset, buffer))
                 offset += len(buffer)
-    os.close(image.create(path, contents))
+    os.close(image.create(path, contents, OWNER))
     seal(path)
 
 

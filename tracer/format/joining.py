@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .compact import note_rows, write_tables
+from .permissions import EVERYONE, mode_for_traces
 from .schema import DROPPED, NO_EVENT, TABLES, TEXT_COLUMNS
 from .tables import Tables
 
@@ -20,7 +21,9 @@ class Stretch(NamedTuple):
     stop: int
 
 
-def join(stretches: Sequence[Stretch], target: Path, notes: Mapping[str, Any]) -> None:
+def join(
+    stretches: Sequence[Stretch], target: Path, notes: Mapping[str, Any], mode: int = EVERYONE
+) -> None:
     """Each stretch's clock goes on from the last event of the one before."""
     parts, lengths, clock = [], dict.fromkeys(TABLES, 0), None
     for stretch in stretches:
@@ -31,9 +34,15 @@ def join(stretches: Sequence[Stretch], target: Path, notes: Mapping[str, Any]) -
         clock = times[1] + delay
     extra = note_rows(lengths, notes)
     lengths = {name: lengths[name] + len(extra[name]) for name in TABLES}
-    write_tables(
-        target, lengths, lambda name: chain(*(part.blocks(name) for part in parts), [extra[name]])
-    )
+
+    def blocks(name: str) -> Iterator[np.ndarray]:
+        return chain(*(part.blocks(name) for part in parts), [extra[name]])
+
+    # By the files' own modes, since a replay works in a private folder whatever it replays.
+    for stretch in stretches:
+        path = stretch.tables.path
+        mode &= mode_for_traces([path], path if path.is_dir() else path.parent)
+    write_tables(target, lengths, blocks, mode=mode)
 
 
 class _Part:

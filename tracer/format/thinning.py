@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .compact import write_tables
+from .permissions import mode_for_copy
 from .reader import TraceFile
 from .schema import DROPPED, NO_EVENT, TABLES
 from .vocabulary import DEEP_KINDS, DEEP_ROLES, Role
@@ -49,7 +50,9 @@ def thin(file: TraceFile, segment: Path) -> None:
         _blank(rows[name], ~np.isin(np.arange(*here[name], dtype=used.dtype), used))
     lengths = {name: len(table) for name, table in rows.items()}
     origin = [here[name][0] for name in TABLES]
-    write_tables(segment, lengths, lambda name: [rows[name]], origin)
+    write_tables(
+        segment, lengths, lambda name: [rows[name]], origin, mode_for_copy(segment, segment.parent)
+    )
 
 
 def _blank(table: np.ndarray, mask: np.ndarray, column: str = "", mark: int = 0) -> None:
