@@ -1,6 +1,7 @@
 """Makes one archive of a run, to share. In it, every process is a finished file."""
 
 import os
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -17,9 +18,11 @@ from tracer.format.copying import bundle_without_secrets, copy_trace
 from tracer.format.errors import TraceError
 from tracer.format.launch import LAUNCH_FILE
 from tracer.format.matching import matching
+from tracer.format.permissions import EVERYONE, OWNER, mode_for_traces
 from tracer.format.reader import TraceFile
 from tracer.format.redaction import Secrets
 from tracer.format.salvage import salvage
+from tracer.format.seed_hiding import SeedHider
 from tracer.format.vocabulary import Note
 
 from . import allowance
@@ -28,7 +31,7 @@ from .opening import open_process, open_run, thoroughly
 from .report.destination import replacing
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
-_Add = Callable[[Path, str], None]  # a file, and its name in the archive
+_Add = Callable[[Path, str, int], None]  # a file, and its name and mode in the archive
 
 
 @dataclass
@@ -53,11 +56,12 @@ def pack(run: Path, output: Path | None, *, tensors: bool, source: bool, force: 
     name = secrets.hide_values(run.resolve().name) or "run"
     target = output or _default_target(run, name)
     _require_free(target, run, force)
+    mode = OWNER if tensors else EVERYONE
     while True:
         live, contents = layout.segment_folders(run), Contents(target, name, [*opened.damage])
         try:
             with (
-                replacing(target, run, f"{name}.tar.gz") as stream,
+                replacing(target, run, f"{name}.tar.gz", mode=mode) as stream,
                 _archive(stream, target) as add,
                 tempfile.TemporaryDirectory(prefix=".pack-", dir=target.parent) as scratch,
             ):
@@ -95,17 +99,22 @@ def _archive(stream: BinaryIO, target: Path) -> Iterator[_Add]:
     """The tables are compressed already, and weights hardly shrink."""
     if target.name.endswith(".zip"):
         with zipfile.ZipFile(stream, "w", strict_timestamps=False) as zipped:
-            yield lambda path, name: zipped.write(path, name)
+
+            def add_to_zip(path: Path, name: str, mode: int) -> None:
+                zipped.write(path, name)
+                zipped.getinfo(name).external_attr = (stat.S_IFREG | mode) << 16
+
+            yield add_to_zip
         return
     options: Any = (
         {"mode": "w:gz", "compresslevel": 1} if target.suffix != ".tar" else {"mode": "w"}
     )
     with tarfile.open(target.name, fileobj=stream, **options) as tar:
 
-        def add(path: Path, name: str) -> None:
+        def add(path: Path, name: str, mode: int) -> None:
             with path.open("rb") as file:
                 entry, status = tarfile.TarInfo(name), os.fstat(file.fileno())  # with no owner
-                entry.size, entry.mtime = status.st_size, int(status.st_mtime)
+                entry.size, entry.mtime, entry.mode = status.st_size, int(status.st_mtime), mode
                 tar.addfile(entry, file)
 
         yield add
@@ -119,6 +128,7 @@ class _Packer:
     scratch: Path
     with_tensors: bool
     with_source: bool
+    seeds: SeedHider = field(default_factory=SeedHider)
 
     def add_run(self) -> None:
         run, contents = self.run, self.contents
@@ -152,11 +162,14 @@ class _Packer:
         copy = self.scratch / name
         try:
             salvage(file.tables)
-            copy_trace(file, copy, self._changed_notes(file))
+            # Snapshots hold the generators' states, so with them there is nothing to hide.
+            seeds = None if self.with_tensors else self.seeds
+            copy_trace(file, copy, self._changed_notes(file), seeds)
         except TraceError as error:
             self.contents.damage.append(str(error))
             return
-        self.add(copy, f"{self.contents.folder}/{name}")
+        is_shared = mode_for_traces([file.path], self.run) == EVERYONE
+        self.add(copy, f"{self.contents.folder}/{name}", 0o644 if is_shared else OWNER)
         self.contents.processes += 1
         self._add_bundles(file, layout.tensors_folder(copy).name)
         copy.unlink()
@@ -177,7 +190,8 @@ class _Packer:
                         tempfile.TemporaryDirectory(dir=self.scratch) as empty,
                     ):
                         allowance.grant(tensor_bytes=bundle.path.stat().st_size)
-                        self.add(bundle_without_secrets(bundle, file.secrets, Path(empty)), name)
+                        path = bundle_without_secrets(bundle, file.secrets, Path(empty))
+                        self.add(path, name, OWNER)
                         self.contents.bundles[bundle.purpose] += 1
                 except TraceError as error:
                     self.contents.warnings.append(f"left out: {error}")
@@ -194,12 +208,18 @@ class _Packer:
         damage = self.contents.damage
         if file.tables.damage and not any(file.tables.damage in each for each in damage):
             damage.append(file.tables.damage)
-        for path in file.named_notes(Note.SOURCE):
-            if text := (note := file.note(Note.SOURCE + path) or {}).get("text"):
-                self.contents.sources.add(path)
-                if not self.with_source:
-                    comments = silencing_comments(text)
-                    notes[Note.SOURCE + path] = note | {"text": "", "comments": comments}
-        wanted = {"tensors": self.with_tensors, "source": self.with_source}
+        for kind in (Note.SOURCE, Note.LIBRARY):
+            for path in file.named_notes(kind):
+                note = file.note(kind + path) or {}
+                if text := note.get("text"):
+                    self.contents.sources.add(path)
+                    if not self.with_source:
+                        comments = silencing_comments(text)
+                        notes[kind + path] = note | {"text": "", "comments": comments}
+        wanted = {
+            "tensors": self.with_tensors,
+            "seeds": self.with_tensors,
+            "source": self.with_source,
+        }
         left_out = [w for w in wanted if not wanted[w] or w in earlier.get("left_out", ())]
         return notes | {Note.PACKED: {"left_out": left_out, "warnings": warnings, "damage": damage}}

@@ -15,14 +15,18 @@ from .reading import reads_runs
     metavar="FILE",
     help="A .tar.gz, .tar or .zip file. Default: the run's name with .tar.gz.",
 )
-@click.option("--tensors", is_flag=True, help="Include snapshots, kept tensors and the black box.")
-@click.option("--source", is_flag=True, help="Include the text of your source files.")
+@click.option(
+    "--tensors", is_flag=True, help="Include snapshots, kept tensors, the black box and seeds."
+)
+@click.option(
+    "--source", is_flag=True, help="Include the text of your source and configuration files."
+)
 @click.option("--force", is_flag=True, help="Replace a file of that name.")
 @reads_runs
 def pack(path: Path | None, output: Path | None, tensors: bool, source: bool, force: bool) -> None:
     """Make one archive of a run, to share.
 
-    By default it holds no whole tensors and no source text, and still gives the same findings.
+    By default it holds no whole tensors, source text or seeds, and gives the same findings.
     RUN may have been killed or still be running, and defaults to the latest one in traces/.
 
     \b

@@ -13,13 +13,16 @@ from .errors import TraceError
 from .reader import TraceFile
 from .redaction import QUOTING_KEYS, Secrets
 from .schema import TABLES, TEXT, TEXT_ENCODING
+from .seed_hiding import SeedHider
 from .vocabulary import Note
 from .writer import to_json
 
-_MARKS = [json.dumps(key).encode() for key in QUOTING_KEYS]
+_MARKS = [json.dumps(key).encode() for key in (*QUOTING_KEYS, "seed")]
 
 
-def copy_trace(file: TraceFile, target: Path, changed_notes: Mapping[str, Any]) -> None:
+def copy_trace(
+    file: TraceFile, target: Path, changed_notes: Mapping[str, Any], seeds: SeedHider | None = None
+) -> None:
     """Every text is written anew, so that nothing stays of a note that was replaced."""
     tables = file.tables
     rows = tables.rows("notes", 0, tables.length("notes")).tolist()
@@ -29,8 +32,12 @@ def copy_trace(file: TraceFile, target: Path, changed_notes: Mapping[str, Any]) 
     keys = dict.fromkeys(file.text(key) for key, _ in rows)
     notes = {key: file.note(key) for key in keys if key not in changed_notes}
     notes |= {key: file.secrets.hide_facts(note) for key, note in changed_notes.items()}
+    for key in (Note.LAUNCH, Note.PROCESS):
+        if seeds and key in notes:
+            notes[key] = seeds.hide_in_note(notes[key])
 
-    own = _texts(file, blank={value for _, value in rows}) | {"notes": np.empty(0, TABLES["notes"])}
+    own = _texts(file, {value for _, value in rows}, seeds)
+    own["notes"] = np.empty(0, TABLES["notes"])
     lengths = {name: len(own[name]) if name in own else tables.length(name) for name in TABLES}
     extra = note_rows(lengths, notes)
 
@@ -51,7 +58,7 @@ def bundle_without_secrets(bundle: Bundle, secrets: Secrets, folder: Path) -> Pa
     return next(folder.iterdir())
 
 
-def _texts(file: TraceFile, blank: set[int]) -> dict[str, np.ndarray]:
+def _texts(file: TraceFile, blank: set[int], seeds: SeedHider | None) -> dict[str, np.ndarray]:
     tables, heap, read = file.tables, bytearray(), 0
     spans = np.zeros(tables.length("texts"), TEXT)
     for row, (start, size) in enumerate(tables.rows("texts", 0, len(spans)).tolist()):
@@ -60,7 +67,10 @@ def _texts(file: TraceFile, blank: set[int]) -> dict[str, np.ndarray]:
         data = b"" if row in blank else tables.rows("heap", start, start + size).tobytes()
         if data.startswith(b"{") and any(mark in data for mark in _MARKS):
             details = _parsed(file.text(row))
-            if (hidden := file.secrets.hide_facts(details)) is not details:
+            hidden = file.secrets.hide_facts(details)
+            if seeds:
+                hidden = seeds.hide_in_details(hidden)
+            if hidden is not details:
                 data = to_json(hidden).encode(*TEXT_ENCODING)
         spans[row] = len(heap), len(data)
         heap += data

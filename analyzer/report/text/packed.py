@@ -36,6 +36,10 @@ def packed_lines(contents: Contents, *, tensors: bool, source: bool) -> Lines:
             held.append(", ".join(what))
         elif what:
             left_out.append(f"{', '.join(what)} (add {flag})")
+    if tensors:
+        held.append("the seeds, from which all of the job's random draws follow")
+    else:
+        left_out.append("the seeds of unseeded draws, and large seeds (add --tensors)")
     if contents.others:
         left_out.append(f"other files in the folder: {some_of(contents.others, 5)}")
     rows: list[list[str | Text]] = [
