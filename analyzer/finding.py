@@ -1,11 +1,11 @@
 """What a rule reports."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from tracer.format.reader import Location
+from tracer.format.locations import LibraryLocation, Location
 
 from .events import Event
 
@@ -34,20 +34,30 @@ class Category(StrEnum):
 
 
 class Site(NamedTuple):
-    """A line of the user's, and its part in the fault."""
+    """A line of the user's or of the package that runs the loop, and its part in the fault."""
 
     location: Location
     label: str = ""
 
 
 def site(event: Event | None, label: str = "") -> list[Site]:
-    """The user's innermost line at an event, if there is one."""
+    """The innermost line at an event, if there is one."""
     return [Site(event.stack[0], label)] if event and event.stack else []
 
 
 def site_and_caller(event: Event | None) -> list[Site]:
     """For a call that programs tend to make from a helper of their own."""
     return [Site(frame) for frame in event.stack[:2]] if event else []
+
+
+def with_callers(sites: Iterable[tuple[Location, str]]) -> list[Site]:
+    """After the lines of an installed package, add the user's lines that they run under."""
+    result = [Site(*each) for each in sites]
+    for location, _ in list(result):
+        caller = location.caller if isinstance(location, LibraryLocation) else None
+        if caller and all(each.location != caller for each in result):
+            result.append(Site(caller, "called from here"))
+    return result
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracer.format.reader import Location
 
-from ..finding import Site
+from ..finding import Site, with_callers
 from ..run import Run
 from .text.terminal import place
 
@@ -30,7 +30,7 @@ class Excerpt(NamedTuple):
 def excerpts(run: Run, sites: Iterable[Site]) -> list[Excerpt]:
     """The most telling first. Sites whose surroundings touch share one."""
     groups: list[list[Site]] = []
-    for site in sites:
+    for site in with_callers(sites):
         near = (g for g in groups if any(_touch(site.location, each.location) for each in g))
         if group := next(near, None):
             group.append(site)

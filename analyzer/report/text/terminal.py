@@ -1,6 +1,7 @@
 """Prints lines so that nothing from a trace can act as markup or as an escape sequence."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
@@ -9,14 +10,16 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tracer.format.reader import Location
+from tracer.format.locations import Location
 
+from ...finding import with_callers
 from ...run import Run
 from ..labels import visible
 
 Lines = Iterator[Text]
 
 _WIDTH = 100
+_ENVIRONMENT = re.compile(r"^.*/(?=(?:site|dist)-packages/)")
 
 
 class _Console(Console):
@@ -81,12 +84,14 @@ def heading(*names: str) -> list[Text]:
 
 
 def place(run: Run, location: Location) -> str:
-    return f"{run.short_path(location.file)}:{location.line}"
+    """A file of an installed package is given from `site-packages` on."""
+    file = _ENVIRONMENT.sub("", run.short_path(location.file))
+    return f"{file}:{location.line}"
 
 
 def source_lines(run: Run, sites: Iterable[tuple[Location, str]], indent: str = "  ") -> Lines:
     """`train.py:62 |  loss.backward()   <- label`."""
-    described = [(place(run, at), run.source_line(at), label) for at, label in sites]
+    described = [(place(run, at), run.source_line(at), label) for at, label in with_callers(sites)]
     width = max((cell_len(where) for where, _, _ in described), default=0)
     for where, source, label in described:
         padded = where + " " * (width - cell_len(where))
