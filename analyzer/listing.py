@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Kind
 
 from .opening import open_run
 from .rank import Rank
@@ -78,9 +79,12 @@ def _updates(rank: Rank) -> int:
 def _status_of_commands(run: Run) -> Status:
     if any(rank.is_running for rank in run.ranks.values()):
         return Status.RUNNING
-    statuses = [launch.exit_status for launch in run.launches]
+    if not run.ending_launches and all(r.file.has_event(Kind.EXIT) for r in run.ranks.values()):
+        has_raised = any(rank.file.has_event(Kind.EXCEPTION) for rank in run.ranks.values())
+        return Status.CRASHED if has_raised else Status.COMPLETE
+    statuses = [launch.exit_status for launch in run.ending_launches]
     if statuses and all(status == 0 for status in statuses):
         return Status.COMPLETE
     has_failed = any(status and 0 < status < 128 for status in statuses)
-    was_stopped = any(launch.interrupted for launch in run.launches)
+    was_stopped = any(launch.interrupted for launch in run.ending_launches)
     return Status.CRASHED if has_failed and not was_stopped else Status.KILLED

@@ -1,6 +1,7 @@
 """Finds the run that the user means, and opens it."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -21,12 +22,14 @@ from tracer.format.trust import require_plain
 from tracer.format.vocabulary import Kind, Note
 
 from . import allowance
+from .attempts import Attempt, attempt_of_helper, by_content, by_name, last_sign_of_life
 from .rank import Rank
 from .run import Run
 from .strangers import strangers
 
 # Bytes of rows. In a larger run, damage shows only where it is read.
 _VERIFIED_AT_ONCE = 64 << 20
+_PRESUMED_DEAD_SECONDS = 30  # without a heartbeat
 _is_thorough = False
 _opened_processes: ContextVar[set[Path]] = ContextVar("opened_processes")
 
@@ -64,33 +67,53 @@ def is_being_recorded(path: Path) -> bool:
 
 def reopener(path: Path, attempt: int | None = None) -> Callable[[], Run]:
     """Opens a running job again and again. A rank that has written nothing is not read again."""
-    last: Run | None = None
+    last: list[Run] = []
 
     def reopen() -> Run:
-        nonlocal last
-        last = open_run(path, attempt, last)
-        return last
+        last[:] = [_with_folder(path, last, lambda folder: folder.run(attempt))]
+        return last[0]
 
     return reopen
 
 
-def open_run(
-    path: Path | None = None, attempt: int | None = None, earlier: Run | None = None
-) -> Run:
+def open_run(path: Path | None = None, attempt: int | None = None) -> Run:
     """Without `attempt`, the last one that trained."""
     path = latest_run() if path is None else path
+    return _with_folder(path, [], lambda folder: folder.run(attempt))
+
+
+def with_other_attempts(run: Run, earlier: Sequence[Run] = ()) -> list[Run]:
+    """`run` and then the rest of its attempts, unless it was asked for by its number.
+
+    A rank of the `earlier` runs that has written nothing since is not read again.
+    """
+    if run.was_chosen or len(run.attempts) == 1:
+        return [run]
+    return [run, *_with_folder(run.path, earlier, lambda folder: folder.others_than(run))]
+
+
+def attempt_of(file: Path) -> int | None:
+    """Of a rank's finished file."""
+    attempts = _with_folder(file.parent, [], lambda folder: folder.attempts)
+    for number, attempt in attempts.items():
+        if any(place.path == file for place in attempt.places):
+            return number
+    return None
+
+
+def _with_folder(path: Path, earlier: Sequence[Run], read: Callable[["_Folder"], Result]) -> Result:
     _require_run(path)
     while True:  # again if a rank was compacted meanwhile
         processes = layout.segment_folders(path)
         try:
-            run = _open(path, processes, attempt, earlier)
+            result = read(_Folder(path, processes, earlier))
         except TraceError:
             if all(map(layout.holds_segments, processes)):
                 raise
             continue
         if all(map(layout.holds_segments, processes)):
             _opened_processes.get(set()).update(processes)
-            return run
+            return result
 
 
 def despite_compaction(read: Callable[[], Result]) -> Result:
@@ -106,43 +129,141 @@ def despite_compaction(read: Callable[[], Result]) -> Result:
             _opened_processes.reset(token)
 
 
-def _open(path: Path, processes: list[Path], attempt: int | None, earlier: Run | None) -> Run:
-    allowance.grant(runs=1)
-    running = set(filter(layout.is_running, processes))
-    unreadable: list[str] = []
-    known = {rank.file.path: rank for rank in earlier.ranks.values()} if earlier else {}
-    files = (open_process(each, unreadable, known.get(each)) for each in processes)
-    live = {file.path: file for file in files if file}
-    places = [place for place in layout.places(path, live.values()) if place.rank is not None]
-    attempts = sorted({place.attempt for place in places})
-    if attempt is not None and attempt not in attempts:
-        listed = ", ".join(map(str, attempts)) or "none"
-        raise TraceError(f"{path} has no attempt {attempt}; it has {listed}")
+class _Folder:
+    """A run's processes at one moment, by attempt."""
 
-    runs = []
-    for number in reversed(attempts) if attempt is None else [attempt]:
-        problems = list(unreadable)
-        its_places = [place for place in places if place.attempt == number]
-        ranks = _ranks(its_places, live, running, problems)
-        if not ranks:
+    def __init__(self, path: Path, processes: list[Path], earlier: Sequence[Run]) -> None:
+        allowance.grant(runs=1)
+        self._path, self._live = path, set(processes)
+        self._running = set(filter(layout.is_running, processes))
+        self._known = {rank.file.path: rank for run in earlier for rank in run.ranks.values()}
+        self._files: dict[Path, TraceFile] = {}
+        self._problems: dict[Path, list[str]] = {}
+        live = self._open(processes)
+        self._unplaced = [problem for each in processes for problem in self._problems[each]]
+
+        places = layout.places(path, live.values())
+        self.attempts = self._grouped([place for place in places if place.rank is not None])
+        self._add_helpers([place.path for place in places if place.rank is None])
+
+    def run(self, number: int | None) -> Run:
+        if number is not None:
+            return self._chosen(number)
+        found, problems = [], list(self._unplaced)
+        # A helper is the default only if no rank has trained.
+        order = sorted(self.attempts, key=lambda n: (self.attempts[n].circumstances.is_helper, -n))
+        for each in order:
+            if run := self._attempt(each, problems):
+                found.append(run)
+                if len(order) == 1 or any(_has_trained(rank.file) for rank in run.ranks.values()):
+                    found = [run]
+                    break
+        if not found:
+            nothing = f"no rank has recorded anything in {self._path}"
+            raise TraceError(problems[0] if problems else nothing)
+        found[0].add_damage(problems)
+        return found[0]
+
+    def others_than(self, run: Run) -> list[Run]:
+        """An attempt of which nothing can be read becomes damage of `run`."""
+        others: list[Run] = []
+        problems: list[str] = []
+        for number in self.attempts:
+            if number != run.attempt and (other := self._attempt(number, problems)):
+                others.append(other)
+        run.add_damage(problems)
+        return others
+
+    def _chosen(self, number: int) -> Run:
+        if number not in self.attempts:
+            listed = ", ".join(map(str, self.attempts)) or "none"
+            raise TraceError(f"{self._path} has no attempt {number}; it has {listed}")
+        problems: list[str] = []
+        if not (run := self._attempt(number, problems)):
             raise TraceError(problems[0])
-        ranks |= {
-            n: old.again(is_running=rank.is_running)
-            for n, rank in ranks.items()
-            if (old := known.get(rank.file.path)) and old.file is rank.file and old.number == n
-        }
-        runs.append(Run(path, ranks, number, attempts, problems, [*strangers([*ranks.values()])]))
-        if len(attempts) == 1 or any(map(_has_trained, ranks.values())):
-            return runs[-1]
-    if not runs:
-        raise TraceError(
-            unreadable[0] if unreadable else f"no rank has recorded anything in {path}"
-        )
-    return runs[0]
+        run.add_damage(self._unplaced)
+        run.was_chosen = True
+        return run
+
+    def _grouped(self, places: list[Place]) -> dict[int, Attempt]:
+        if len({place.attempt for place in places}) <= 1:
+            return by_name(places)
+        files = self._open([place.path for place in places])
+        attempts = by_content({place: files[place.path] for place in places if place.path in files})
+        for place in places:
+            if place.path not in files:  # so only its name can tell
+                attempts.setdefault(place.attempt, Attempt([])).places.append(place)
+        return dict(sorted(attempts.items()))
+
+    def _add_helpers(self, paths: list[Path]) -> None:
+        """Those that trained are attempts too. They come last, so the ranks keep their numbers."""
+        files = self._open(paths)
+        for path in sorted(files, key=lambda path: _started(files[path])):
+            with _noting(self._problems[path]):
+                if _has_trained(files[path]):
+                    number = max(self.attempts, default=-1) + 1
+                    self.attempts[number] = attempt_of_helper(path, files[path])
+        self._unplaced += [problem for path in paths for problem in self._problems[path]]
+
+    def _open(self, paths: Sequence[Path]) -> dict[Path, TraceFile]:
+        """Those that can be read."""
+        new = [path for path in paths if path not in self._problems]
+        with scout.expecting([path for path in new if path not in self._live], [*TABLES]):
+            for path in new:
+                self._problems[path] = []
+                if file := open_process(path, self._problems[path], self._known.get(path)):
+                    self._files[path] = file
+        return {path: self._files[path] for path in paths if path in self._files}
+
+    def _attempt(self, number: int, lost: list[str]) -> Run | None:
+        """None if no rank of it can be read. The reasons are then added to `lost`."""
+        places, circumstances = self.attempts[number]
+        files = self._open([place.path for place in places])
+        problems = [problem for place in places for problem in self._problems[place.path]]
+        is_small = sum(file.tables.size for file in files.values()) <= _VERIFIED_AT_ONCE
+        ranks = {}
+        for place in places:
+            if place.path in files and place.rank is not None:
+                with _noting(problems):
+                    # Segments have passed their checksums.
+                    if place.path not in self._live and (_is_thorough or is_small):
+                        salvage(files[place.path].tables)
+                    ranks[place.rank] = self._rank(place.rank, place.path, number)
+        if not ranks:
+            lost += problems
+            return None
+        foreign = list(strangers(list(ranks.values())))
+        return Run(self._path, ranks, number, list(self.attempts), problems, foreign, circumstances)
+
+    def _rank(self, number: int, path: Path, attempt: int) -> Rank:
+        file, is_running = self._files[path], path in self._running
+        if is_running and len(self.attempts) > 1:  # its command may have gone on to another
+            is_running = _is_alive(file)
+        # A command begins again instead, and then has the job's end too.
+        if path in self._live and _opened_processes.get(None) is None:
+            is_helper = self.attempts[attempt].circumstances.is_helper
+            names = "helper-*.h5" if is_helper else f"rank{number}.*h5"
+            file.tables.survive_compaction(self._path, names)
+        old = self._known.get(path)
+        if old and old.file is file and old.number == number:
+            return old.again(is_running=is_running)
+        return Rank(number, file, is_running=is_running)
 
 
-def _has_trained(rank: Rank) -> bool:
-    return any(record.kind == Kind.BACKWARD for record in rank.file.records())
+def _is_alive(file: TraceFile) -> bool:
+    """Other hosts may not see its lock, but they see its heartbeat."""
+    if is_locked(file.path):
+        return True
+    is_recent = time.time() - last_sign_of_life(file) < _PRESUMED_DEAD_SECONDS
+    return is_recent and not file.has_event(Kind.EXIT)
+
+
+def _started(file: TraceFile) -> float:
+    return float((file.note(Note.PROCESS) or {}).get("started", 0))
+
+
+def _has_trained(file: TraceFile) -> bool:
+    return file.has_event(Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
 
 def _require_run(path: Path) -> None:
@@ -157,28 +278,6 @@ def _require_run(path: Path) -> None:
         raise TraceError(f"{path} is not a run: it holds no rank0.h5 or other rank's file{hint}")
 
 
-def _ranks(
-    places: list[Place], live: dict[Path, TraceFile], running: set[Path], unreadable: list[str]
-) -> dict[int, Rank]:
-    with scout.expecting([place.path for place in places if place.path not in live], [*TABLES]):
-        files = {
-            place: live.get(place.path) or open_process(place.path, unreadable) for place in places
-        }
-    size = sum(file.tables.size for file in files.values() if file)
-    ranks = {}
-    for place, file in files.items():
-        if file and place.rank is not None:
-            with _noting(unreadable):
-                # Segments have passed their checksums.
-                if place.path not in live and (_is_thorough or size <= _VERIFIED_AT_ONCE):
-                    salvage(file.tables)
-                # A command begins again instead, and then has the job's end too.
-                if place.path in live and _opened_processes.get(None) is None:
-                    file.tables.survive_compaction(place.path.parents[2], f"rank{place.rank}.*h5")
-                ranks[place.rank] = Rank(place.rank, file, is_running=place.path in running)
-    return ranks
-
-
 def open_process(
     path: Path, unreadable: list[str], earlier: Rank | None = None
 ) -> TraceFile | None:
@@ -186,6 +285,8 @@ def open_process(
     with _noting(unreadable):
         for folder in path.parents[:2] if path.is_dir() else ():
             require_plain(folder)
+        if earlier is not None and not path.is_dir() and not earlier.file.tables.was_compacted:
+            return earlier.file  # a finished file does not change
         tables = Tables(path, earlier.file.tables if earlier else None)
         allowance.grant(stored_bytes=tables.stored_bytes)
         if earlier is not None and tables.has_rows_of(earlier.file.tables):

@@ -1,7 +1,7 @@
 """A recorded run: the ranks of one attempt, how it ended, and the source that it ran."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
@@ -12,6 +12,7 @@ from tracer.format.launch import Launch
 from tracer.format.reader import Location
 from tracer.format.vocabulary import Kind, Note
 
+from .attempts import Circumstances
 from .events import Event
 from .rank import Rank
 from .words import counted, span_of_ranks
@@ -42,10 +43,13 @@ class Run:
         attempts: Sequence[int] = (0,),
         unreadable: Sequence[str] = (),
         strangers: Sequence[str] = (),
+        circumstances: Circumstances | None = None,
     ) -> None:
         self.path = path
         self.ranks = dict(sorted(ranks.items()))
         self.attempt, self.attempts = attempt, list(attempts)
+        self.circumstances = circumstances or Circumstances()
+        self.was_chosen = False  # by its number; otherwise it stands for all attempts
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
         self._unreadable, self._strangers = list(unreadable), list(strangers)
 
@@ -60,6 +64,11 @@ class Run:
         return list({r.launch.id: r.launch for r in self.ranks.values() if r.launch}.values())
 
     @property
+    def ending_launches(self) -> list[Launch]:
+        """Those whose exit status and interruption are about this attempt."""
+        return [each for each in self.launches if each.id not in self.circumstances.other_launches]
+
+    @property
     def replay_note(self) -> dict[str, Any] | None:
         """If it is a replay's own trace, which was stopped on purpose."""
         notes = (rank.file.note(Note.REPLAY) for rank in self.ranks.values())
@@ -72,6 +81,8 @@ class Run:
 
     @property
     def missing_ranks(self) -> list[int]:
+        if self.circumstances.is_helper:  # it may have inherited a rank's variables
+            return []
         world_size = max(rank.world_size for rank in self.ranks.values())
         return [number for number in range(world_size) if number not in self.ranks]
 
@@ -86,19 +97,24 @@ class Run:
         ranks = self.ranks.values()
         if any(rank.is_running for rank in ranks):
             return Status.RUNNING
-        interrupted = any(launch.interrupted for launch in self.launches)
-        statuses = [launch.exit_status for launch in self.launches] or [None]
+        interrupted = any(launch.interrupted for launch in self.ending_launches)
+        statuses = [launch.exit_status for launch in self.ending_launches]
+        was_scaled_up = self.circumstances.was_scaled_up
         if failure := self.first_exception:
             stopped = interrupted or failure[1].subject == "KeyboardInterrupt"
+            # The nodes stop their ranks one by one, and the last ranks lose their peers.
+            stopped = stopped or (was_scaled_up and is_lost_peer(failure[1]))
             return Status.KILLED if stopped else Status.CRASHED
         # gloo may abort after a script has ended, which is no crash.
         if all(rank.ended_well for rank in ranks):
             return Status.COMPLETE
-        if self.attempt == self.attempts[-1] and all(status == 0 for status in statuses):
+        failed = any(rank.exit and not rank.ended_well for rank in ranks)
+        if self.circumstances.has_failed and not interrupted and not was_scaled_up:
+            return Status.CRASHED
+        if statuses and statuses == [0] * len(self.launches):
             return Status.COMPLETE
         if interrupted:
             return Status.KILLED
-        failed = any(rank.exit and not rank.ended_well for rank in ranks)
         return Status.CRASHED if failed or any(map(_is_failure, statuses)) else Status.KILLED
 
     @property
@@ -114,6 +130,10 @@ class Run:
             for rank in self.ranks.values()
             if rank.file.tables.damage
         ]
+
+    def add_damage(self, causes: Iterable[str]) -> None:
+        """Of files that belong to no attempt that can be read."""
+        self._unreadable = list(dict.fromkeys([*self._unreadable, *causes]))
 
     def rank(self, number: int) -> Rank:
         if number not in self.ranks:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracer.format import folder as layout
 
-from ..opening import open_run
+from ..opening import attempt_of, open_run
 from ..run import Run
 
 _RANK = re.compile(r"(?:rank)?([0-9]{1,9})")
@@ -46,7 +46,8 @@ def _open_side(
         path = path.resolve()
     if (place := layout.finished_place(path)) and place.rank is not None:
         run = default_run if len(path.parts) == 1 and not path.exists() else path.parent
-        return Side(open_run(run, place.attempt), place.rank)
+        number = attempt_of(path) if path.is_file() else None
+        return Side(open_run(run, place.attempt if number is None else number), place.rank)
     if match := _RANK.fullmatch(path.name):
         run = path.parent if len(path.parts) > 1 else default_run
         return Side(open_run(run, attempt), int(match[1]))

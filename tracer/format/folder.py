@@ -1,7 +1,7 @@
-"""The layout of a run's folder, and which process is which rank of which attempt.
+"""The layout of a run's folder, and which process gets which file.
 
 RUN/rank0.h5                        a finished rank
-RUN/rank0.attempt1.h5               the same rank after a restart
+RUN/rank0.attempt1.h5               the same rank again; analyzer/attempts.py says with whom
 RUN/rank0.tensors/                  its whole tensors: kept ones, snapshots, the black box
 RUN/helper-HOST-PID.h5              a process that used torch but joined no process group
 RUN/live/LAUNCH/launch.json         a `trace record` command that has not finished
@@ -12,8 +12,8 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -124,17 +124,57 @@ def places(run: Path, live: Iterable[TraceFile]) -> list[Place]:
     """Place the run's finished files, then the given live processes in the order they started."""
     placed = [place for path in finished_files(run) if (place := finished_place(path))]
     started = [file for file in live if file.note(Note.PROCESS) and file.note(Note.RANK)]
-    grouped = {file.path.parent for file in started if file.note(Note.RANK)["from_process_group"]}
+    grouped: dict[Path, list[dict[str, Any]]] = {}  # by launch
+    for file in started:
+        if file.note(Note.RANK)["from_process_group"]:
+            grouped.setdefault(file.path.parent, []).append(file.note(Note.RANK))
     for file in sorted(started, key=lambda file: file.note(Note.PROCESS)["started"]):
         identity = file.note(Note.RANK)
-        if file.path.parent in grouped and not identity["from_process_group"]:
-            placed.append(Place(file.path, None))
+        if _is_helper(identity, grouped.get(file.path.parent, [])):
+            helper = Place(file.path, None)
+            if not (run / helper.finished_name).exists():
+                placed.append(helper)
             continue
         earlier = [place for place in placed if place.rank == identity["rank"]]
         if not any(_is_finished_copy(place.path, file) for place in earlier):
             attempt = max([identity["restarts"], *(place.attempt + 1 for place in earlier)])
             placed.append(Place(file.path, identity["rank"], attempt))
     return placed
+
+
+@contextlib.contextmanager
+def free_name(run: Path, place: Place) -> Iterator[Path]:
+    """Where to put a finished process. Nobody else is given that path meanwhile.
+
+    In an elastic job two nodes can each have had a rank 0, and they finish at the same time.
+    """
+    while place.rank is not None:
+        target, claim = run / place.finished_name, run / LIVE / f"{place.finished_name}.claim"
+        try:
+            claim.touch(exist_ok=False)
+        except FileExistsError:
+            pass
+        else:
+            try:
+                if not os.path.lexists(target):
+                    yield target
+                    return
+            finally:
+                claim.unlink(missing_ok=True)
+        place = replace(place, attempt=place.attempt + 1)
+    yield run / place.finished_name
+
+
+def _is_helper(identity: dict[str, Any], grouped: list[dict[str, Any]]) -> bool:
+    """`grouped` describes the processes of its launch that joined a process group."""
+    if identity["from_process_group"] or not grouped:
+        return False
+    alike = [each for each in grouped if each["world_size"] == identity["world_size"]]
+    if not alike or identity["world_size"] == 1:
+        return True
+    # A helper inherits its variables from a rank. Without one, it is a rank that never joined.
+    place = (identity["rank"], identity["restarts"])
+    return any((each["rank"], each["restarts"]) == place for each in alike)
 
 
 def _is_finished_copy(path: Path, live: TraceFile) -> bool:

@@ -61,7 +61,18 @@ def rank_facts() -> dict[str, Any]:
         else variables.first_number(variables.WORLD_SIZES, 1),
         "from_process_group": grouped,
         "restarts": variables.first_number(variables.RESTARTS, 0),
+        "store": _store() if grouped else None,
     }
+
+
+def _store() -> str | None:
+    """The port or the file at which the group met. It tells apart groups that train at once."""
+    get_store = getattr(torch.distributed.group.WORLD, "get_group_store", None)
+    store = get_store() if get_store else None
+    while isinstance(store, torch.distributed.PrefixStore):
+        store = store.underlying_store
+    address = getattr(store, "port", None) or getattr(store, "path", None)
+    return None if address is None else secrets().hide(str(address))
 
 
 def ranks_sharing_the_limit() -> int:

@@ -27,6 +27,7 @@ class Part(Run):
         super().__init__(
             run.path, numbered, run.attempt, run.attempts, run._unreadable, run._strangers
         )
+        self.circumstances = run.circumstances
         self._whole = run
 
     @property

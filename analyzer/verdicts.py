@@ -1,0 +1,47 @@
+"""Checks every attempt of a run."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .check import Verdict, check
+from .config import Config
+from .executor import Executor
+from .opening import with_other_attempts
+from .run import Run
+
+
+class Checked(NamedTuple):
+    run: Run  # one attempt
+    verdict: Verdict
+
+
+def check_attempts(
+    run: Run,
+    config: Config | None = None,
+    against: Sequence[Run] = (),
+    executor: Executor | None = None,
+) -> list[Checked]:
+    """`run` first, and then the other attempts, unless it was asked for by its number.
+
+    Only `run` is compared with the good runs, since another attempt may train another model.
+    """
+    _, *others = with_other_attempts(run)
+    checked = [Checked(run, check(run, config, against, executor))]
+    for other in others:
+        other.hang_after = run.hang_after
+        checked.append(Checked(other, check(other, config, (), executor)))
+    return checked
+
+
+def warnings_of(checked: Sequence[Checked]) -> list[str]:
+    """What is missing from the traces. With several attempts, each warning names its own."""
+    if len(checked) == 1:
+        return checked[0].run.warnings
+    warnings = []
+    for run, _ in in_order(checked):
+        warnings += [f"attempt {run.attempt}: {warning}" for warning in run.warnings]
+    return warnings
+
+
+def in_order(checked: Sequence[Checked]) -> list[Checked]:
+    return sorted(checked, key=lambda each: each.run.attempt)
