@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.format.errors import TraceError
+from tracer.format.reader import TraceFile
 
 from .check import Verdict, check
 from .config import Config
 from .executor import Executor
 from .finding import Finding
-from .run import Run
+from .opening import with_other_attempts
+from .run import Run, Status
 
 _SHORTEST_PAUSE_SECONDS = 1.0
 
@@ -19,6 +21,7 @@ class Look(NamedTuple):
     run: Run
     verdict: Verdict
     news: list[Finding]  # those that no earlier look had, or had with this severity
+    others: Sequence["Look"] = ()  # at the run's other attempts
 
 
 class Follower:
@@ -28,9 +31,12 @@ class Follower:
         config: Config,
         against: Sequence[Run] = (),
         executor: Executor | None = None,
+        *,
+        all_attempts: bool = False,
     ) -> None:
         self._reopen, self._config, self._against = reopen, config, against
-        self._executor = executor
+        self._executor, self._all_attempts = executor, all_attempts
+        self._last: list[Look] = []
         self._seen: set[object] = set()
         self._due = 0.0
 
@@ -40,20 +46,12 @@ class Follower:
         if began < self._due:
             return None
         try:
-            run = self._reopen()
-            verdict = check(run, self._config, self._against, self._executor)
+            return self._look()
         except (TraceError, OSError):
             return None
         finally:
             # A long run takes long to check, and the job needs the processors more.
             self._due = time.monotonic() + max(_SHORTEST_PAUSE_SECONDS, time.monotonic() - began)
-        return Look(run, verdict, self.news_in(verdict))
-
-    def news_in(self, verdict: Verdict) -> list[Finding]:
-        keys = [(f.rule, f.severity, tuple(f.sites[:1])) for f in verdict.findings]
-        news = [f for f, key in zip(verdict.findings, keys, strict=True) if key not in self._seen]
-        self._seen.update(keys)
-        return news
 
     def follow(self, is_recording: Callable[[], bool]) -> Iterator[Look]:
         """The last look is at the finished run, and its errors are not hidden."""
@@ -61,6 +59,32 @@ class Follower:
             if look := self.look():
                 yield look
             time.sleep(0.2)
+        yield self._look()
+
+    def _look(self) -> Look:
         run = self._reopen()
-        verdict = check(run, self._config, self._against, self._executor)
-        yield Look(run, verdict, self.news_in(verdict))
+        checked = [(run, check(run, self._config, self._against, self._executor))]
+        if self._all_attempts:
+            for other in with_other_attempts(run, [look.run for look in self._last])[1:]:
+                other.hang_after = run.hang_after
+                checked.append((other, self._verdict_on(other)))
+        self._last = [Look(each, verdict, self._news(each, verdict)) for each, verdict in checked]
+        return self._last[0]._replace(others=self._last[1:])
+
+    def _verdict_on(self, other: Run) -> Verdict:
+        """An attempt that has ended is checked once, and not at every look."""
+        for look in self._last[1:]:
+            is_same = _files(look.run) == _files(other) and look.run.status == other.status
+            if is_same and other.status != Status.RUNNING:
+                return look.verdict
+        return check(other, self._config, (), self._executor)
+
+    def _news(self, run: Run, verdict: Verdict) -> list[Finding]:
+        keys = [(run.attempt, f.rule, f.severity, tuple(f.sites[:1])) for f in verdict.findings]
+        news = [f for f, key in zip(verdict.findings, keys, strict=True) if key not in self._seen]
+        self._seen.update(keys)
+        return news
+
+
+def _files(run: Run) -> list[TraceFile]:
+    return [rank.file for rank in run.ranks.values()]

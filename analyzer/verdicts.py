@@ -6,7 +6,6 @@ from typing import NamedTuple
 from .check import Verdict, check
 from .config import Config
 from .executor import Executor
-from .opening import with_other_attempts
 from .run import Run
 
 
@@ -16,16 +15,16 @@ class Checked(NamedTuple):
 
 
 def check_attempts(
-    run: Run,
+    runs: Sequence[Run],
     config: Config | None = None,
     against: Sequence[Run] = (),
     executor: Executor | None = None,
 ) -> list[Checked]:
-    """`run` first, and then the other attempts, unless it was asked for by its number.
+    """`runs` are as `with_other_attempts` gives them: the default attempt, and then the others.
 
-    Only `run` is compared with the good runs, since another attempt may train another model.
+    Only the first is compared with the good runs, since another attempt may train another model.
     """
-    _, *others = with_other_attempts(run)
+    run, *others = runs
     checked = [Checked(run, check(run, config, against, executor))]
     for other in others:
         other.hang_after = run.hang_after

@@ -8,9 +8,9 @@ from .options import attempt_option, config_options, executor_options, run_argum
 from .reading import reads_runs
 
 if TYPE_CHECKING:
-    from analyzer.check import Verdict
     from analyzer.follow import Follower
     from analyzer.run import Run
+    from analyzer.verdicts import Checked
 
 
 @click.command()
@@ -50,7 +50,8 @@ def check(
 ) -> int:
     """Name the faults in a run, each with its line and its fix.
 
-    RUN defaults to the latest one in traces/. The exit status is 1 for a warning or an error.
+    RUN defaults to the latest one in traces/. All its attempts are checked, or the one that
+    --attempt names. The exit status is 1 for a warning or an error.
 
     \b
     trace check
@@ -58,17 +59,17 @@ def check(
     trace check --follow traces/nightly
     trace check traces/nightly --format junit > results.xml
     """
-    from analyzer.check import check
     from analyzer.config_file import load_config
     from analyzer.executor import Executor
     from analyzer.follow import Follower
-    from analyzer.opening import latest_run, reopener
-    from analyzer.report.json import verdict_json
+    from analyzer.opening import latest_run, reopener, with_other_attempts
+    from analyzer.report.attempts import attempts_json, attempts_lines
     from analyzer.report.junit import junit_xml
-    from analyzer.report.text.findings import summary_lines, verdict_lines
     from analyzer.run import require_whole
+    from analyzer.verdicts import check_attempts
 
-    from .output import answer, warn_about
+    from .attempts import warn_about_attempts
+    from .output import answer
 
     if follow and scheduler is not None:
         raise click.UsageError("--follow reads beside the job, and does not go with --scheduler.")
@@ -82,30 +83,33 @@ def check(
 
     with Executor(jobs or (1 if follow else None), scheduler) as executor:
         if follow:
-            follower = Follower(reopen, config, against, executor)
-            run, verdict = _follow(folder, follower, to_stderr=output_format != "text")
+            follower = Follower(reopen, config, against, executor, all_attempts=True)
+            checked = _follow(folder, follower, to_stderr=output_format != "text")
         else:
-            verdict = check(run := reopen(), config, against, executor)
-    warn_about(run)
+            checked = check_attempts(with_other_attempts(reopen()), config, against, executor)
+    warn_about_attempts(checked)
     if output_format == "junit":
-        click.echo(junit_xml(run, verdict))
+        click.echo(junit_xml(checked))
     else:
-        lines = (summary_lines if follow else verdict_lines)(run, verdict)
+        lines, verdict = attempts_lines(checked, with_findings=not follow), checked[0].verdict
         beside = {"against": list(map(str, verdict.against)), "notes": list(verdict.notes)}
-        answer(
-            output_format, lambda: verdict_json(run, verdict) | (beside if against else {}), lines
-        )
-    if verdict.alarms:
+        answer(output_format, lambda: attempts_json(checked) | (beside if against else {}), lines)
+    if any(verdict.alarms for _, verdict in checked):
         return 1
-    require_whole(run, *against)
+    require_whole(*(run for run, _ in checked), *against)
     return 0
 
 
-def _follow(folder: Path, follower: "Follower", *, to_stderr: bool) -> "tuple[Run, Verdict]":
+def _follow(folder: Path, follower: "Follower", *, to_stderr: bool) -> "list[Checked]":
     from analyzer.opening import is_being_recorded
+    from analyzer.report.attempts import attempt_heading
     from analyzer.report.text import terminal
     from analyzer.report.text.findings import findings_lines
+    from analyzer.verdicts import Checked
 
     for look in follower.follow(lambda: is_being_recorded(folder)):
-        terminal.write(findings_lines(look.run, look.news), to_stderr=to_stderr)
-    return look.run, look.verdict
+        for each in (*look.others, look):
+            if each.news and look.others:
+                terminal.write([attempt_heading(each.run)], to_stderr=to_stderr)
+            terminal.write(findings_lines(each.run, each.news), to_stderr=to_stderr)
+    return [Checked(each.run, each.verdict) for each in (look, *look.others)]

@@ -6,9 +6,9 @@ from pathlib import Path
 from ..run import Run
 
 
-def command(name: str, run: Run, *options: object) -> str:
+def command(name: str, run: Run, *options: object, names_attempt: bool = True) -> str:
     """`trace NAME RUN OPTIONS`, safe to paste into a shell."""
-    attempt = ["--attempt", run.attempt] if len(run.attempts) > 1 else []
+    attempt = ["--attempt", run.attempt] if names_attempt and len(run.attempts) > 1 else []
     return shlex.join(map(str, ["trace", name, _as_argument(run.path), *attempt, *options]))
 
 

@@ -1,22 +1,37 @@
 """A verdict as JUnit XML: one test case for each rule, which fails on a warning or an error."""
 
 import re
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from ..check import Verdict
 from ..finding import Finding
 from ..run import Run
+from ..verdicts import Checked, in_order
 from .text.findings import finding_lines
 
 _NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(run: Run, verdict: Verdict) -> str:
+def junit_xml(checked: Sequence[Checked]) -> str:
+    """With a test suite for each attempt."""
+    root = ElementTree.Element("testsuites")
+    for run, verdict in in_order(checked):
+        root.append(_suite(run, verdict, is_one_of_several=len(checked) > 1))
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
+    return document.decode()
+
+
+def _suite(run: Run, verdict: Verdict, *, is_one_of_several: bool) -> ElementTree.Element:
+    title, group = f"trace check {run.path}", "ranktrace"
+    if is_one_of_several:  # CI servers take cases with equal class and name for one
+        title, group = f"{title} --attempt {run.attempt}", f"ranktrace.attempt{run.attempt}"
     reasons = dict(verdict.skipped)
     names = sorted({*verdict.applied, *reasons})
-    suite = ElementTree.Element("testsuite", name=_text(f"trace check {run.path}"))
+    suite = ElementTree.Element("testsuite", name=_text(title))
     for name in names:
-        case = ElementTree.SubElement(suite, "testcase", classname="ranktrace", name=_text(name))
+        case = ElementTree.SubElement(suite, "testcase", classname=group, name=_text(name))
         findings = [finding for finding in verdict.findings if finding.rule == name]
         if alarms := [finding for finding in findings if finding.is_alarm]:
             facts = {"message": _text(alarms[0].message), "type": str(alarms[0].severity)}
@@ -26,17 +41,13 @@ def junit_xml(run: Run, verdict: Verdict) -> str:
         elif name in reasons:
             ElementTree.SubElement(case, "skipped", message=_text(reasons[name]))
     if run.damage:
-        case = ElementTree.SubElement(suite, "testcase", classname="ranktrace", name="whole trace")
+        case = ElementTree.SubElement(suite, "testcase", classname=group, name="whole trace")
         ElementTree.SubElement(case, "error", message=_text("; ".join(run.damage)))
     suite.set("errors", str(len(suite.findall("*/error"))))
     suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
-    root = ElementTree.Element("testsuites")
-    root.append(suite)
-    ElementTree.indent(root)
-    document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
-    return document.decode()
+    return suite
 
 
 def _described(run: Run, findings: list[Finding]) -> str:

@@ -9,8 +9,11 @@ from collections.abc import Iterator, Sequence
 
 from ..check import Verdict
 from ..run import Run, Status
+from ..verdicts import Checked
 from ..words import counted
+from .attempts import attempts_table, overall_headline
 from .cards import Card, cards, check_command, failure, headline
+from .commands import command
 from .describe import describe_effect
 from .examined import examined
 from .excerpts import Excerpt
@@ -24,12 +27,34 @@ _HARMLESS = re.compile(r"[^\W_]+([-'][^\W\d_]+)*|[-+]?[0-9][-+0-9.,e]*%?|[=-]")
 _WORD = re.compile(r"(\(?)(.*?)([.,;:?]*)")
 
 
-def markdown(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
-    return "\n\n".join(filter(None, _blocks(run, verdict, against))) + "\n"
+def markdown(
+    run: Run, verdict: Verdict, against: Sequence[Run] = (), others: Sequence[Checked] = ()
+) -> str:
+    """`others` are the run's other attempts."""
+    blocks = [*_attempts([Checked(run, verdict), *others]), *_blocks(run, verdict, against, others)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _blocks(run: Run, verdict: Verdict, against: Sequence[Run]) -> Iterator[str]:
-    yield f"## {_prose(headline(run, verdict).text)}"
+def _attempts(checked: Sequence[Checked]) -> Iterator[str]:
+    """A line for each, and the gravest findings of those that the rest is not about."""
+    if len(checked) == 1:
+        return
+    yield f"## {_prose(overall_headline(checked).text)}"
+    yield "\n".join(
+        f"- {attempt}, {_code(script)}: {described}. {_prose(tally)}"
+        for attempt, script, described, tally in attempts_table(checked).rows[:_MOST_ROWS]
+    )
+    for run, verdict in [each for each in checked[1:] if each.verdict.findings][:_MOST_FINDINGS]:
+        yield f"## Attempt {run.attempt}: {_prose(headline(run, verdict).text)}"
+        yield from _finding(cards(run, verdict)[0])
+        yield f"{_code(command('report', run))} has more on this attempt."
+
+
+def _blocks(
+    run: Run, verdict: Verdict, against: Sequence[Run], others: Sequence[Checked]
+) -> Iterator[str]:
+    attempt = f"Attempt {run.attempt}: " if others else ""
+    yield f"## {attempt}{_prose(headline(run, verdict).text)}"
     yield f"ranktrace on {_code(str(run.path))}: {describe_run_or_replay(run)}."
     for warning in run.warnings[:_MOST_WARNINGS]:
         yield f"**The trace is incomplete:** {_prose(warning)}"

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from analyzer import check as checking
 from analyzer.config_file import load_config
 from analyzer.diff import entry
 from analyzer.diff.sides import Side, Target
 from analyzer.executor import Executor
-from analyzer.report.json import comparison_json, verdict_json
+from analyzer.opening import with_other_attempts
+from analyzer.report.attempts import attempts_json, attempts_lines
+from analyzer.report.json import comparison_json
 from analyzer.report.text.comparison import comparison_lines
-from analyzer.report.text.findings import verdict_lines
 from analyzer.report.text.terminal import plain
+from analyzer.verdicts import check_attempts
 
 from .run import PathLike, Run, TraceError, opened, path_of
 
@@ -40,6 +41,7 @@ class Finding:
     remedy: str
     locations: list[Location]  # the most telling first
     effects: list["Finding"]  # what other rules found, and this explains
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,19 +96,23 @@ def check(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Verdict:
-    """What `trace check` finds. The arguments are its options."""
+    """What `trace check` finds. The arguments are its options.
+
+    It covers all attempts, unless `run` was opened with `attempt=`.
+    """
     settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
-    checked, good = opened(run), [*map(opened, _listed(against))]
+    runs, good = with_other_attempts(opened(run)), [*map(opened, _listed(against))]
     with Executor(jobs, scheduler) as executor:
-        verdict = checking.check(checked, settings, good, executor)
-    answer = verdict_json(checked, verdict)
+        checked = check_attempts(runs, settings, good, executor)
+    answer = attempts_json(checked)
     return Verdict(
-        not verdict.alarms and not any(each.damage for each in (checked, *good)),
+        not any(verdict.alarms for _, verdict in checked)
+        and not any(each.damage for each in (*runs, *good)),
         [*map(_finding, answer["findings"])],
         answer["applied"],
-        dict(verdict.skipped),
+        dict(checked[0].verdict.skipped),
         answer["warnings"],
-        plain(verdict_lines(checked, verdict)),
+        plain(attempts_lines(checked)),
     )
 
 

@@ -32,6 +32,7 @@ def open_run(path: PathLike | None = None, *, attempt: int | None = None) -> "Ru
     """By default the latest run in traces/, and its last attempt that trained.
 
     A running job is read as far as it has come. Open it again to see more.
+    `check` covers the other attempts too, unless `attempt` is given.
     """
     return Run(opening.open_run(None if path is None else Path(path), attempt))
 
@@ -51,6 +52,16 @@ class Run:
     @property
     def path(self) -> Path:
         return self._run.path
+
+    @property
+    def attempt(self) -> int:
+        """The one that its tables and tensors are of."""
+        return self._run.attempt
+
+    @property
+    def attempts(self) -> list[int]:
+        """All that `open_run` can open."""
+        return list(self._run.attempts)
 
     @property
     def ranks(self) -> list[int]:
@@ -95,7 +106,7 @@ class Run:
         return _frame(self.arrow("fingerprints", name=name, role=role, rank=rank, step=step))
 
     def findings(self) -> "pd.DataFrame":
-        """A row for each finding of `trace check`."""
+        """A row for each finding of `trace check` in this attempt."""
         return _frame(self.arrow("findings"))
 
     def arrow(

@@ -64,12 +64,14 @@ class TrainingTrace:
         self._open(path)
 
     def assert_no_findings(self, **options: Any) -> None:
-        """No warning and no error. The options are those of `ranktrace.check`."""
+        """No warning and no error in any attempt. The options are those of `ranktrace.check`."""
         __tracebackhide__ = True
         with _failing():
             verdict = check(self._whole_run(), **options)
         if not verdict.ok:
             _fail(str(verdict))
+        if verdict.warnings:  # of another attempt
+            _fail(f"the trace in {self.run.path} is incomplete: {'; '.join(verdict.warnings)}")
 
     def assert_matches(self, stored: PathLike, **options: Any) -> None:
         """Equal to the run in that folder, which `pytest --ranktrace-update` writes.

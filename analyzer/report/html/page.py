@@ -10,8 +10,11 @@ from markupsafe import Markup
 
 from ...check import Verdict
 from ...run import Run, Status
+from ...verdicts import Checked
 from ...words import counted, some_of, span_of
-from ..cards import cards, check_command, failure, headline
+from ..attempts import attempts_table, overall_headline
+from ..cards import Card, cards, check_command, failure
+from ..commands import command
 from ..examined import examined
 from ..labels import clipped, ranks_label
 from ..layout import facts, layout, script_of, whereabouts_table
@@ -22,6 +25,7 @@ from .divergence import between_replicas
 from .escaping import printable, script_data
 
 _ASSETS = Path(__file__).parent / "assets"
+_MOST_OF_OTHERS = 5  # other attempts, and findings of each
 _STYLES = ["uplot/uPlot.min.css", "page.css", "plots.css"]
 _SCRIPTS = [
     "uplot/uPlot.iife.min.js",
@@ -36,7 +40,11 @@ _SCRIPTS = [
 ]
 
 
-def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
+def render(
+    run: Run, verdict: Verdict, against: Sequence[Run] = (), others: Sequence[Checked] = ()
+) -> str:
+    """`others` are the run's other attempts, of which the page has only the findings."""
+    checked = [Checked(run, verdict), *others]
     shown, apart, replay = cards(run, verdict), between_replicas(run), replayed(run)
     beside = side_by_side(run, against[0]) if against else None
     data = page_data(run, [card.finding for card in shown], apart, beside, replay)
@@ -46,7 +54,9 @@ def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
         run=run,
         summary=describe_run_or_replay(run),
         script_name=script_of(run),
-        headline=headline(run, verdict),
+        headline=overall_headline(checked),
+        attempts=attempts_table(checked) if others else None,
+        other_attempts=_other_attempts(others),
         failure=failure(run),
         whereabouts=None if run.status == Status.COMPLETE or replay else whereabouts_table(run),
         cards=shown,
@@ -66,6 +76,15 @@ def render(run: Run, verdict: Verdict, against: Sequence[Run] = ()) -> str:
         policy=_policy(style, script),
         licence=(_ASSETS / "uplot" / "LICENSE").read_text(encoding="utf-8"),
     )
+
+
+def _other_attempts(others: Sequence[Checked]) -> list[tuple[int, list[Card], str]]:
+    """Of those with findings: the number, the gravest findings, and the command for its report."""
+    faulty = [each for each in others if each.verdict.findings]
+    return [
+        (run.attempt, cards(run, verdict)[:_MOST_OF_OTHERS], command("report", run))
+        for run, verdict in faulty[:_MOST_OF_OTHERS]
+    ]
 
 
 def _templates() -> Environment:

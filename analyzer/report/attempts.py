@@ -1,0 +1,142 @@
+"""The verdicts on all attempts of a run, for each format. The first one is the default attempt's.
+
+With one attempt, these give what the format gives for it alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rich.text import Text
+
+from ..check import Verdict
+from ..finding import Severity
+from ..run import Run, Status
+from ..verdicts import Checked, in_order, warnings_of
+from ..words import counted, span_of
+from .cards import Headline, headline
+from .commands import command
+from .describe import describe_run, describe_tally
+from .json import Json, verdict_json
+from .labels import from_the_script_on
+from .layout import Table, bounded_table
+from .text import terminal
+from .text.findings import recording_lines, summary_lines, verdict_lines
+
+_TONES = ("error", "warning", "info", "unsure", "clean")  # the gravest first
+_STYLES = {"error": "bold red", "warning": "bold yellow", "clean": "bold green"}
+
+
+def overall_headline(checked: Sequence[Checked]) -> Headline:
+    if len(checked) == 1:
+        return headline(*checked[0])
+    tone = min((headline(*each).tone for each in checked), key=_TONES.index)
+    if faulty := [run.attempt for run, verdict in checked if _has_news(verdict)]:
+        tally = describe_tally(_merged(checked))
+        text = f"{tally} in {span_of(faulty, 'attempt', 6)}, of {len(checked)} attempts"
+    else:
+        text = f"No findings in {counted(len(checked), 'attempt')}"
+    if damaged := [run.attempt for run, _ in checked if run.damage]:
+        text = f"The trace is damaged in {span_of(damaged, 'attempt', 6)}. {text}"
+    elif incomplete := [run.attempt for run, _ in checked if run.warnings]:
+        text += f". The trace is incomplete in {span_of(incomplete, 'attempt', 6)}"
+    return Headline(text, tone)
+
+
+def attempts_table(checked: Sequence[Checked]) -> Table:
+    """Those with findings come first, since it has room for only so many."""
+    ordered = sorted(in_order(checked), key=lambda each: not _has_news(each.verdict))
+    rows: list[tuple[str, ...]] = []
+    for run, verdict in ordered:
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in verdict.findings))
+        tally = f"{describe_tally(verdict)}: {rules}" if rules else describe_tally(verdict)
+        rows.append((f"attempt {run.attempt}", _script(run), describe_run(run), tally))
+    return bounded_table(("Attempt", "Script", "Run", "Findings"), rows)
+
+
+def attempts_json(checked: Sequence[Checked]) -> Json:
+    """`applied` and `skipped` are the default attempt's. Each attempt has its own too."""
+    answers = {run.attempt: verdict_json(run, verdict) for run, verdict in checked}
+    result = dict(answers[checked[0].run.attempt])
+    findings, attempts = [], []
+    for run, _ in in_order(checked):
+        answer = answers[run.attempt]
+        findings += [_with_attempt(finding, run.attempt) for finding in answer.pop("findings")]
+        facts = {"attempt": run.attempt, "status": str(run.status), "steps": run.step_count}
+        attempts.append({**facts, "ranks": list(run.ranks), **answer})
+    findings.sort(key=lambda finding: list(Severity).index(finding["severity"]))
+    ignored = sum(verdict.ignored for _, verdict in checked)
+    warnings = warnings_of(checked)
+    return result | {
+        "findings": findings,
+        "ignored": ignored,
+        "warnings": warnings,
+        "attempts": attempts,
+    }
+
+
+def attempts_lines(checked: Sequence[Checked], *, with_findings: bool = True) -> terminal.Lines:
+    """The default attempt and those with findings in full, and then a line for each."""
+    for each in in_order(checked):
+        run, verdict = each
+        if each is not checked[0] and not _has_news(verdict):
+            continue
+        if len(checked) > 1:
+            yield attempt_heading(run)
+        if with_findings:
+            yield from verdict_lines(run, verdict)
+        else:
+            yield from summary_lines(run, verdict)
+        if len(checked) > 1:
+            yield Text()
+    if len(checked) > 1:
+        yield from _table_lines(checked)
+        yield Text.assemble(_headline_text(checked), ".")
+
+
+def attempts_recording_lines(checked: Sequence[Checked]) -> terminal.Lines:
+    if len(checked) == 1:
+        yield from recording_lines(*checked[0])
+        return
+    run = checked[0].run
+    yield Text.assemble(f"trace: recorded {run.path}. ", _headline_text(checked), ".")
+    yield from _table_lines(checked)
+    is_quiet = not any(_has_news(verdict) for _, verdict in checked)
+    name = "show" if is_quiet and run.status == Status.COMPLETE else "check"
+    yield terminal.suggestion("Next", command(name, run, names_attempt=False))
+
+
+def attempt_heading(run: Run) -> Text:
+    return Text(f"Attempt {run.attempt}: {_script(run)}".removesuffix(": "), "bold underline")
+
+
+def _has_news(verdict: Verdict) -> bool:
+    return bool(verdict.findings)
+
+
+def _merged(checked: Sequence[Checked]) -> Verdict:
+    findings = [finding for _, verdict in checked for finding in verdict.findings]
+    findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    return replace(checked[0].verdict, findings=findings)
+
+
+def _with_attempt(finding: Json, attempt: int) -> Json:
+    effects = [_with_attempt(effect, attempt) for effect in finding["effects"]]
+    return finding | {"attempt": attempt, "effects": effects}
+
+
+def _script(run: Run) -> str:
+    """The process's own arguments, since one command may start several scripts."""
+    argv = next(iter(run.ranks.values())).process.get("argv")
+    return from_the_script_on([str(word) for word in argv], 60) if argv else ""
+
+
+def _table_lines(checked: Sequence[Checked]) -> terminal.Lines:
+    table = attempts_table(checked)
+    yield from terminal.table(table.rows, indent="  ")
+    if table.omitted:
+        yield Text(f"  and {table.omitted} more")
+
+
+def _headline_text(checked: Sequence[Checked]) -> Text:
+    text, tone = overall_headline(checked)
+    return Text(text, _STYLES.get(tone, "bold"))
