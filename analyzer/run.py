@@ -154,7 +154,8 @@ class Run:
 
     def source(self, file: str) -> dict[str, Any] | None:
         """The `text` and `sha256` of a file as it ran. A pack may have emptied the text."""
-        notes = (rank.file.note(Note.SOURCE + file) for rank in self.ranks.values())
+        keys = (Note.SOURCE + file, Note.LIBRARY + file)
+        notes = (rank.file.note(key) for key in keys for rank in self.ranks.values())
         return next(filter(None, notes), None)
 
     def source_lines(self, file: str) -> list[str]:

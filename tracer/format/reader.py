@@ -1,6 +1,6 @@
 """One process's trace as plain records: texts looked up, JSON parsed, nothing interpreted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 
 from .digests import Digest, Digests, Key
 from .forms import DETAILS, RANKS, STACK, form_of_note
+from .locations import Location, shown_stack
 from .redaction import Secrets
 from .schema import DROPPED, NO_EVENT
 from .tables import Tables, block_rows
@@ -20,12 +21,6 @@ from .vocabulary import Note
 __all__ = ["Key", "Location", "Reading", "Record", "Slot", "Tensor", "TraceFile"]
 
 Slot = tuple[str, str, tuple[int, ...]]
-
-
-class Location(NamedTuple):
-    file: str
-    line: int
-    function: str
 
 
 class Record(NamedTuple):
@@ -109,9 +104,7 @@ class TraceFile:
             )
         )
         self._groups = Memo(lambda row: tuple(texts.parsed(row, RANKS, "a list of ranks") or ()))
-        self._stacks = Memo(
-            lambda row: tuple(Location(*at) for at in texts.parsed(row, STACK, "a stack") or ())
-        )
+        self._stacks = Memo(lambda row: self.shown_stack(texts.parsed(row, STACK, "a stack") or ()))
         self._read_notes: dict[str, Any] = {}
         self._keys: dict[tuple[str, bytes], list[Key]] = {}
 
@@ -142,6 +135,13 @@ class TraceFile:
 
     def named_notes(self, prefix: Note) -> list[str]:
         return [key.removeprefix(prefix) for key in self._notes if key.startswith(prefix)]
+
+    def shown_stack(self, frames: Iterable[Sequence[Any]]) -> tuple[Location, ...]:
+        return shown_stack(frames, *self._libraries_and_loops)
+
+    @cached_property
+    def _libraries_and_loops(self) -> tuple[set[str], set[str]]:
+        return set(self.named_notes(Note.LIBRARY)), set(self.named_notes(Note.LOOP))
 
     def text(self, row: int) -> str:
         return self._texts[row]
