@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from tracer.format.steps import Dropped, reaches_inputs
 from tracer.format.vocabulary import Kind, Role
 
 from .events import Event
@@ -19,7 +20,7 @@ def dropped_backwards(
 ) -> Iterator[Event]:
     """Backwards whose gradients nothing used, and that a new batch followed."""
     ends = sorted(event.last_seq for event in step_ends)
-    reaches_inputs = {graph.stack: _reaches_inputs(graph) for graph in lookup.between(Kind.GRAPH)}
+    graphs = {g.stack: reaches_inputs(g.details["nodes"]) for g in lookup.between(Kind.GRAPH)}
     since = -1
     for backward, following in pairwise(lookup.between(Kind.BACKWARD)):
         index = bisect.bisect_left(ends, backward.seq)
@@ -32,14 +33,16 @@ def dropped_backwards(
         index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
         update = updates[index] if index < len(updates) else None
         final = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
-        is_like_final = final is not None and final.stack == backward.stack
-        if not is_like_final or reaches_inputs.get(backward.stack, True):
-            # Inputs derived from one batch, as in adversarial training, are not a new batch.
-            has_loader = lookup.between(Kind.BATCH, since, backward.seq)
-            if has_loader and not lookup.between(Kind.BATCH, backward.seq, following.seq):
-                continue
-            if final and not is_like_final and reaches_inputs.get(backward.stack):
-                continue
+        has_loader = bool(lookup.between(Kind.BATCH, since, backward.seq))
+        has_new_batch = bool(lookup.between(Kind.BATCH, backward.seq, following.seq))
+        dropped = Dropped(
+            is_like_applied=final.stack == backward.stack if final else None,
+            reaches_inputs=graphs.get(backward.stack),
+            stays_on_batch=has_loader and not has_new_batch,
+            is_before_training=index == 0,
+        )
+        if not dropped.may_end_a_step():
+            continue
         is_put_to_use = (update and final) and (
             lookup.moves_weights(backward, following) or blends(update, final, lookup)
         )
@@ -48,11 +51,6 @@ def dropped_backwards(
         if not lookup.repeats_batch(backward):
             since = backward.last_seq
             yield backward
-
-
-def _reaches_inputs(graph: Event) -> bool:
-    """Whether a backward also gives a gradient to something that is no model's parameter."""
-    return any("edges" not in node and "parameter" not in node for node in graph.details["nodes"])
 
 
 def blends(update: Update, backward: Event, lookup: Lookup) -> bool:

@@ -47,7 +47,7 @@ class Event:
     children: list["Event"] = field(default_factory=list, repr=False)
     readings: list[Reading] = field(default_factory=list, repr=False)
     step: int = 0
-    counted_step: int = 0  # the recorder's own count, by which snapshots go
+    counted_step: int = 0  # as the recorder predicted it; files of tensors are named by this
 
     @property
     def succeeded(self) -> bool:

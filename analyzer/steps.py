@@ -4,9 +4,10 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import pairwise
+from itertools import accumulate, pairwise, takewhile
 
 from tracer.format.reader import Slot
+from tracer.format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
 from tracer.format.vocabulary import Kind, Role
 
 from .dropping import dropped_backwards
@@ -101,7 +102,7 @@ def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Ste
 def _inferred_steps(updates: Sequence[Update], lookup: Lookup) -> list[Step]:
     if updates:
         counted = [u for u in updates if not (u.skipped and lookup.repeats_batch(u.call))]
-        steps = _steps_with_updates(counted, lookup)
+        steps = _steps_before_optimizer(updates[0], lookup) + _steps_with_updates(counted, lookup)
     else:
         steps = [Step(Ending.BY_HAND, backward) for backward in _updates_by_hand(lookup)]
     ends = [update.call for update in updates] + [step.last for step in steps if step.last]
@@ -122,34 +123,37 @@ def _end(step: Step) -> int:
 
 
 def _steps_with_updates(updates: Sequence[Update], lookup: Lookup) -> list[Step]:
-    """Updates by different optimizers share a step until one of them comes round again."""
-    first_use: dict[str, int] = {}
-    last_use: dict[str, int] = {}
-    for index, update in enumerate(updates):
-        for name in update.optimizers:
-            first_use.setdefault(name, index)
-            last_use[name] = index
-
-    def takes_over(index: int) -> bool:
-        """A new optimizer that replaces the old one, as after a resume."""
-        old, new = updates[index - 1], updates[index]
-        return (
-            all(first_use[name] == index for name in new.optimizers)
-            and all(last_use[name] < index for name in current)
-            # A GAN's only iteration is no change of optimizer.
-            and any(first_use[name] < last_use[name] for name in old.optimizers | new.optimizers)
-            and bool(lookup.between(Kind.BACKWARD, old.call.last_seq, new.call.last_seq))
+    rounds, sizes = Rounds(), []
+    used: set[str] = set()
+    after = -1
+    for update in updates:
+        before = update.call.last_seq
+        backwards = lookup.between(Kind.BACKWARD, after, before)
+        is_constructed = any(each.details.get("new_optimizer") for each in backwards)
+        turn = Turn(
+            update.optimizers,
+            follows_backward=bool(backwards),
+            follows_batch=bool(lookup.between(Kind.BATCH, after, before)),
+            is_new_optimizer=is_constructed and not update.optimizers & used,
         )
-
-    groups: list[list[Update]] = []
-    current: set[str] = set()
-    for index, update in enumerate(updates):
-        if not groups or current & update.optimizers or takes_over(index):
-            groups.append([])
-            current.clear()
-        groups[-1].append(update)
-        current |= update.optimizers
+        sizes += rounds.add(turn)
+        used |= update.optimizers
+        after = before
+    sizes += map(len, rounds.as_if_ended())
+    groups = [list(updates[start:stop]) for start, stop in pairwise(accumulate(sizes, initial=0))]
     return [Step(_ending(group), group[-1].call, group) for group in groups]
+
+
+def _steps_before_optimizer(first: Update, lookup: Lookup) -> list[Step]:
+    """Of a program that updates by hand at first, and constructs an optimizer later."""
+    backwards = lookup.between(Kind.BACKWARD, -1, first.call.last_seq)
+    start = next((each for each in backwards if each.details.get("new_optimizer")), None)
+    if start is None or start is backwards[0]:
+        return []
+    by_hand = list(takewhile(lambda each: each.seq < start.seq, _updates_by_hand(lookup)))
+    if len(by_hand) < FEWEST_STEPS_BY_HAND:
+        return []
+    return [Step(Ending.BY_HAND, backward) for backward in by_hand]
 
 
 def _updates_by_hand(lookup: Lookup) -> Iterator[Event]:

@@ -1,13 +1,16 @@
 """What a rank's trace holds besides fingerprints, and what was dropped from it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tracer.format import folder
 from tracer.format.bundle import Bundle, Purpose, bundles_in
-from tracer.format.vocabulary import Note
+from tracer.format.vocabulary import Kind, Note
 
 from .rank import Rank
 from .remembering import summarised
+
+_COMPUTING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
 
 class Stored(NamedTuple):
@@ -28,16 +31,53 @@ def bundles_of(rank: Rank) -> list[Bundle]:
 def stored(rank: Rank) -> Stored:
     bundles, dropped = bundles_of(rank), dropped_from(rank)
 
-    def steps(purpose: Purpose) -> list[int]:
-        return sorted({bundle.step for bundle in bundles if bundle.purpose == purpose})
+    numbers = _true_numbers(rank)
+
+    def counts(purpose: Purpose) -> list[int]:
+        return [bundle.step for bundle in bundles if bundle.purpose == purpose]
+
+    def snapshots(counts: Iterable[int]) -> list[int]:
+        return sorted({numbers.of_snapshots.get(count, count) for count in counts})
+
+    def kept(counts: Iterable[int]) -> list[int]:
+        """Where a step's end was in doubt, part of its neighbour was kept too."""
+        steps = sorted({step for count in counts for step in numbers.steps_of(count)})
+        return [step for step in steps if rank.settings.covers(step)] or steps
 
     return Stored(
-        snapshots=steps(Purpose.SNAPSHOT),
-        kept=steps(Purpose.KEPT),
-        black_boxes=steps(Purpose.BLACK_BOX),
-        dropped_snapshots=sorted(dropped.get(Purpose.SNAPSHOT, ())),
-        dropped_kept=sorted(set(dropped.get(Purpose.KEPT, ()))),
+        snapshots=snapshots(counts(Purpose.SNAPSHOT)),
+        kept=kept(counts(Purpose.KEPT)),
+        black_boxes=sorted({max(numbers.steps_of(count)) for count in counts(Purpose.BLACK_BOX)}),
+        dropped_snapshots=snapshots(dropped.get(Purpose.SNAPSHOT, ())),
+        dropped_kept=kept(dropped.get(Purpose.KEPT, ())),
         dropped_detail=thinned_steps(rank) if "detail" in dropped else [],
+    )
+
+
+class _TrueNumbers(NamedTuple):
+    """By the count that the recorder predicted, for the counts where that was wrong."""
+
+    of_calls: dict[int, set[int]]
+    of_snapshots: dict[int, int]  # the first step that begins after it
+
+    def steps_of(self, count: int) -> set[int]:
+        return self.of_calls.get(count, {count})
+
+
+@summarised
+def _true_numbers(rank: Rank) -> _TrueNumbers:
+    steps: dict[int, set[int]] = {}
+    for kind in _COMPUTING:
+        for call in rank.of_kind(kind):
+            steps.setdefault(call.counted_step, set()).add(call.step)
+    snapshots = {}
+    for event in rank.of_kind(Kind.SNAPSHOT):
+        calls = rank.steps[event.step].of_kind(*_COMPUTING)
+        is_midway = any(call.seq < event.seq for call in calls)
+        snapshots[event.counted_step] = event.step + is_midway
+    return _TrueNumbers(
+        {count: found for count, found in steps.items() if found != {count}},
+        {count: step for count, step in snapshots.items() if step != count},
     )
 
 

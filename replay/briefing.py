@@ -12,7 +12,7 @@ from .orders import DRY, Moment, Orders, Shortcut, Watch
 from .plan import Plan
 from .starts import Start, Taken
 
-# The recorder's count can lag behind the steps, but is never far ahead of what it was.
+# The recorder's count may go up before a step's last update.
 _SPARE_STEPS = 1
 _MOST_SETTINGS = 64
 
@@ -25,7 +25,7 @@ def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
     shortcut = _shortcut(start, rank, last) if start.snapshots else None
     return Orders(
         end=moment_of(rank, last, boundary) if last else None,
-        last_step=(last.counted_step if last else 0) + 1 + _SPARE_STEPS,
+        last_step=(max(last.step, last.counted_step) if last else 0) + 1 + _SPARE_STEPS,
         pauses=plan.step < rank.step_count,
         begin=moment_of(rank, before, boundary) if before and before.last_seq > boundary else None,
         shortcut=shortcut,
@@ -48,7 +48,9 @@ def _shortcut(start: Start, rank: Rank, last: Event | None) -> Shortcut:
     step = snapshot.counted_step
     known = start.method, str(snapshot.path.absolute()), step, min(FIRST_USABLE_SNAPSHOT, step)
     if start.method == DRY:
-        return Shortcut(*known, shapes=_changing_shapes(rank, step))
+        # The count leaps over a step whose gradients were dropped, and dry steps have none.
+        passed_over = sorted(set(range(step)) - {event.counted_step for event in rank.events})
+        return Shortcut(*known, shapes=_changing_shapes(rank, step), passed_over=passed_over)
     updates = [
         call
         for call in rank.of_kind(Kind.OPTIMIZER_STEP)

@@ -25,6 +25,8 @@ class Journey:
         recorder, shortcut, dry = self._recorder, self._shortcut, self._dry
         if recorder.step < shortcut.warm_up:
             return False
+        while dry and recorder.step in shortcut.passed_over:
+            recorder.skip_to(recorder.step + 1)
         if dry and recorder.step < shortcut.step:
             dry.start()
             return False

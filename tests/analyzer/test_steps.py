@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -53,15 +54,33 @@ def test_nested_steps_are_one_update_and_an_empty_wrapper_is_none(make_run):
     assert make_run(program).step_count == 2
 
 
-def test_optimizers_share_a_step_until_one_comes_round_again(make_run):
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "DG D DG",
+        "C CATAT C CATAT",  # a delayed actor
+        "A A A B B B",  # another phase
+        "A A A B",
+        "A A DG DG DG",
+        "A A A B B B C C C",
+        "A A" + 20 * " B" + " BA",  # too many to be one step
+        ".GD .D .D .DG",  # a dot is a new batch
+        ".A .A .B .B .A .A",
+    ],
+)
+def test_a_step_lasts_until_its_first_optimizer_is_updated_again(make_run, steps):
     def program(rank):
-        for batch, optimizer in enumerate("DGDDG"):
-            rank.forward(batch)
-            rank.backward(batch)
+        for number, optimizer in enumerate(steps.replace(" ", "")):
+            if optimizer == ".":
+                with rank.call("batch", "DataLoader"):
+                    continue
+            rank.forward(number)
+            rank.backward(number)
             rank.update(optimizer=optimizer)
 
-    steps = make_run(program).rank(0).steps[:-1]
-    assert ["".join(u.call.subject for u in step.updates) for step in steps] == ["DG", "D", "DG"]
+    found = make_run(program).rank(0).steps[:-1]
+    names = ["".join(update.call.subject for update in step.updates) for step in found]
+    assert names == steps.replace(".", "").split()
 
 
 def test_an_optimizer_that_replaces_another_starts_its_own_step(make_run):
@@ -162,12 +181,14 @@ def test_any_order_of_calls_is_divided_without_loss(tmp_path_factory, calls):
 
     rank = fabricate(tmp_path_factory.mktemp("steps"), program).rank(0)
     assert [event for step in rank.steps for event in step.events] == rank.events
-    assert rank.step_count >= max(calls.count("A"), calls.count("B"))
+    assert len(rank.updates) == calls.count("A") + calls.count("B")
     for step in rank.steps:
         optimizers = [event.subject for event in step.of_kind("optimizer_step")]
-        assert len(optimizers) == len(set(optimizers))
+        assert optimizers == [update.call.subject for update in step.updates]
+        assert not set(optimizers[:1]) & set(optimizers[1:])
 
 
+BACKWARD_LINE = 99
 STEP = st.tuples(
     st.sampled_from(["plain", "nested", "two optimizers", "overflow", "dropped", "retried"]),
     st.integers(1, 3),  # micro-batches
@@ -178,7 +199,7 @@ STEP = st.tuples(
 @settings(max_examples=40)
 @given(st.lists(STEP, max_size=6), st.booleans())
 def test_steps_are_numbered_as_the_loop_numbers_them(tmp_path_factory, plan, crashes):
-    """Each event's line is its step plus 1."""
+    """Each event's line is its step plus 1, apart from the loop's one call of backward."""
     plan = [*plan, ("plain", 1, False)]
 
     def program(rank):
@@ -192,7 +213,7 @@ def test_steps_are_numbered_as_the_loop_numbers_them(tmp_path_factory, plan, cra
                 rank.gradients = {}
             for batch in range(micro_batches):
                 rank.forward((line, batch), line)
-                rank.backward((line, batch), line)
+                rank.backward((line, batch), BACKWARD_LINE)
             if style == "overflow":
                 with rank.call("scaler_step", "GradScaler", line):
                     pass
@@ -210,6 +231,7 @@ def test_steps_are_numbered_as_the_loop_numbers_them(tmp_path_factory, plan, cra
 
     run = fabricate(tmp_path_factory.mktemp("steps"), program)
     events = [event for event in run.rank(0).events if event.stack]
+    events = [event for event in events if event.stack[0].line != BACKWARD_LINE]
     assert [event.step + 1 for event in events] == [event.stack[0].line for event in events]
     assert endings(run) == [
         "skipped" if style in ("overflow", "dropped") else "update" for style, *_ in plan

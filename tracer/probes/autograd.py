@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..format.steps import reaches_inputs
 from ..format.vocabulary import Kind, Phase, Role
 from ..runtime import graphs
 from ..runtime.listing import Entry, Listing, roster_of
@@ -14,6 +15,7 @@ from ..runtime.recorder import Recorder
 from ..runtime.rng import look_at_generators
 from ..runtime.samples import Sample, sample
 from ..runtime.spans import Span
+from ..runtime.step_endings import ChangedWeights, DroppedGradients
 from ..runtime.weights import declare, gradients, read_changed_weights
 from ..torch_private import (
     has_process_group,
@@ -27,6 +29,7 @@ _STEPS_WITH_GRAPHS, _MOST_GRAPHS = 3, 16
 
 def install(recorder: Recorder) -> None:
     intercept(recorder, torch.autograd, "backward", _Backward(recorder).observe)
+    ChangedWeights(recorder)
 
 
 class _Parameters:
@@ -48,6 +51,7 @@ class _Backward:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._hook = callback(recorder, self._accumulated, settle=False)
+        self._dropped = DroppedGradients(recorder)
         self._step = 0  # of the last backward
         self._local: dict[int, list[Sample]] = {}
 
@@ -57,10 +61,12 @@ class _Backward:
         if inside_autograd_engine():  # reentrant checkpointing nests one backward in another
             return
         recorder, catalog = self._recorder, self._recorder.catalog
-        with recorder.span(Kind.BACKWARD) as span:
+        details = {"new_optimizer": True} if recorder.counter.begin_backward() else None
+        with recorder.span(Kind.BACKWARD, details=details) as span:
+            self._dropped.begin_backward(span)
             graphs_so_far = recorder.counts[Kind.GRAPH, Phase.INSTANT]
             if recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS:
-                self._describe_graph([named.tensor for named in tensors_in(tensors)])
+                self._describe_graph(span, [named.tensor for named in tensors_in(tensors)])
             span.read(Role.LOSS, tensors_in(tensors))
             if grad_tensors is not None:  # as in `loss.backward(minus_one)`
                 factors = [each for each in tensors_in(grad_tensors) if each.tensor.numel() == 1]
@@ -76,9 +82,11 @@ class _Backward:
                     in_order = [each for key in span.state.entries for each in local.get(key, ())]
                     recorder.add_samples(span.seq, Role.LOCAL_GRADIENT, in_order)
                 span.state = None
-            span.read(Role.GRADIENT, gradients(catalog.all_parameters()))
+            made = gradients(catalog.all_parameters())
+            span.read(Role.GRADIENT, made)
             recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
-            recorder.counter.backward()
+            self._dropped.end_backward(span, made)
+            recorder.counter.end_backward()
 
     def _begin(self, span: Span) -> None:
         recorder, catalog = self._recorder, self._recorder.catalog
@@ -96,7 +104,7 @@ class _Backward:
             self._watch_local_gradients(parameters)
         recorder.backward = span
 
-    def _describe_graph(self, roots: list[torch.Tensor]) -> None:
+    def _describe_graph(self, span: Span, roots: list[torch.Tensor]) -> None:
         """Its leaves also show the models whose calls are hidden, as in a compiled function."""
         recorder, catalog = self._recorder, self._recorder.catalog
         nodes = graphs.walk(roots)
@@ -107,7 +115,9 @@ class _Backward:
             if True not in model.read_at and not model.is_unseen:
                 model.is_unseen = any(id(n.tensor) in leaves for n in catalog.parameters(model))
         known = {id(named.tensor): named for named in catalog.all_parameters()}
-        recorder.event(Kind.GRAPH, details={"nodes": graphs.describe(nodes, known)})
+        described = graphs.describe(nodes, known)
+        self._dropped.reaches_inputs[span.stack] = reaches_inputs(described)
+        recorder.event(Kind.GRAPH, details={"nodes": described})
 
     def _watch_local_gradients(self, parameters: Listing) -> None:
         """A reduction spreads one rank's bad gradient to all, so look before it."""

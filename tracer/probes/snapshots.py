@@ -36,6 +36,7 @@ class _Snapshots:
 
     def reset(self) -> None:
         self._first: tuple[int, float] | None = None  # a step, and when it began
+        self._considered = 0  # the last step before which one could have been taken
         self._cost = 0.0  # seconds
         self._fits = True
         self._constants: Numbers = {}
@@ -48,6 +49,9 @@ class _Snapshots:
     def consider(self) -> None:
         recorder, every = self._recorder, self._recorder.settings.snapshot_every
         if every == 0 or not self._fits or recorder.pauses or recorder.archive.has_failed:
+            self._considered = recorder.step
+            return
+        if recorder.counter.is_ahead:
             return
         if self._first is None:  # the optimizer has its state by now
             self._first = (recorder.step, time.monotonic())
@@ -55,7 +59,11 @@ class _Snapshots:
             gather_state(recorder, parcel := Parcel(), self._constants, self._largest)
             self._cost = parcel.size / _GUESSED_BYTES_PER_SECOND
             self._check_room(parcel)
-        if self._fits and (recorder.step % (every or self._interval()) == 0 or self._is_wanted()):
+        # The count leaps over a step whose end the counter did not foresee.
+        interval = every or self._interval()
+        is_due = recorder.step // interval > self._considered // interval
+        self._considered = recorder.step
+        if self._fits and (is_due or self._is_wanted()):
             self._take()
 
     def _is_wanted(self) -> bool:

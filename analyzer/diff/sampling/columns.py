@@ -16,7 +16,7 @@ _READINGS_AT_A_TIME = 256
 # The details on which steps, buffers, endings and the pairing of calls depend.
 _TELLING = (
     *("grad", "module", "class", "wrapper", "skipped", "optimizer", "raised"),
-    *("model", "statistics", "status", "cause"),
+    *("model", "statistics", "status", "cause", "new_optimizer"),
 )
 
 Rows = dict[str, np.ndarray]  # by column
