@@ -5,12 +5,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracer.format.errors import TraceError
+from tracer.format.vocabulary import Kind
+
+from . import needs
 from .baseline.causes import unexplained
 from .baseline.change import Change, Evidence
 from .baseline.judging import Baseline
 from .config import Config
 from .executor import Executor
 from .finding import Fault, Finding, Severity
+from .gaps import failed_probe, rests_on_a_gap
 from .remembering import Summary
 from .rule import Rule
 from .rules import all_rules
@@ -31,6 +36,12 @@ class Verdict:
     ignored: int = 0  # findings that the user's settings or comments silence
     against: Sequence[Path] = ()  # the good runs
     notes: Sequence[str] = ()  # what limits the comparison with them
+    withheld: Sequence[Finding] = ()  # those that rest on something that the trace lacks
+    shortfall: str = ""  # a sentence for the headline, if the trace is not whole
+
+    @property
+    def withheld_alarms(self) -> list[Finding]:
+        return [finding for finding in self.withheld if finding.is_alarm]
 
     @property
     def alarms(self) -> list[Finding]:
@@ -60,17 +71,24 @@ def check(
         survey(run, executor, _summaries_for(rules))
     baseline = Baseline(run, against)
     findings, applied, skipped = [], [], []
+    withheld: list[Finding] = []
     evidence: dict[str, Evidence] = {}
     for rule in rules.values():
         if lack := baseline.lack(rule) if rule.needs_good_run else _lack(run, rule):
+            # What a failed probe did not record may well have happened.
+            if not rule.needs_good_run and lack != needs.ONE_RANK:
+                lack = failed_probe(run, rule) or lack
             skipped.append(Skipped(rule.name, lack))
             continue
         faults = baseline.changes(rule) if rule.needs_good_run else _merged(rule.check(run))
-        if doubtful := [fault for fault in faults if _rests_on_a_gap(run, fault)]:
-            reason = f"step {doubtful[0].step} looks faulty, but its trace has a gap"
+        doubtful = [fault for fault in faults if rests_on_a_gap(run, rule, fault)]
+        if reason := _why_not_applied(run, rule, faults, doubtful):
             skipped.append(Skipped(rule.name, reason))
         else:
             applied.append(rule.name)
+        for fault in doubtful:
+            if graded := config.grade(run, _finding(rule, fault)):
+                withheld.append(graded)
         findings += [_finding(rule, fault) for fault in faults if fault not in doubtful]
         evidence.update((rule.name, f.evidence) for f in faults if isinstance(f, Change))
     causes = _under_their_causes([f for f in findings if not rules[f.rule].needs_good_run], rules)
@@ -78,9 +96,49 @@ def check(
         news = [f for f in causes if not _is_in_all(against, rules[f.rule])]
         causes += unexplained(changes, evidence, news, rules)
     wanted = [graded for finding in causes if (graded := config.grade(run, finding))]
-    wanted.sort(key=lambda finding: (list(Severity).index(finding.severity), finding.step))
+    wanted.sort(key=_gravest_first)
+    withheld.sort(key=_gravest_first)
     ignored, paths = len(causes) - len(wanted), [good.path for good in against]
-    return Verdict(wanted, applied, skipped, ignored, paths, baseline.notes)
+    return Verdict(
+        wanted, applied, skipped, ignored, paths, baseline.notes, withheld, _shortfall(run)
+    )
+
+
+def require_none_withheld(run: Run, verdict: Verdict) -> None:
+    """Before saying that all is well."""
+    if verdict.withheld_alarms:
+        first = verdict.withheld_alarms[0]
+        raise TraceError(
+            f"{run.path} has a gap in step {first.step}, so {first.rule} can be neither "
+            "confirmed nor ruled out"
+        )
+
+
+def _gravest_first(finding: Finding) -> tuple[int, int]:
+    return list(Severity).index(finding.severity), finding.step
+
+
+def _shortfall(run: Run) -> str:
+    if run.damage:
+        return "The trace is damaged."
+    for rank in run.ranks.values():
+        if rank.why_recording_stopped or rank.of_kind(Kind.GAP):
+            return "The trace has a gap."
+    return ""
+
+
+def _why_not_applied(run: Run, rule: Rule, faults: Sequence[Fault], doubtful: list[Fault]) -> str:
+    """Empty if the rule has found something for certain, or had all that it needs to."""
+    if len(faults) > len(doubtful):
+        return ""
+    if doubtful:
+        return f"step {doubtful[0].step} looks faulty, but its trace has a gap"
+    if reason := failed_probe(run, rule):
+        return reason
+    for need in rule.silence_needs:
+        if reason := need(run):
+            return reason
+    return ""
 
 
 def _summaries_for(rules: Iterable[str]) -> Iterator[Summary[Any]]:
@@ -132,10 +190,6 @@ def _merged(faults: Iterable[Fault]) -> list[Fault]:
         ranks, blame = {*first.ranks, *fault.ranks}, {*first.blame, *fault.blame}
         merged[key] = replace(first, ranks=sorted(ranks), blame=sorted(blame))
     return list(merged.values())
-
-
-def _rests_on_a_gap(run: Run, fault: Fault) -> bool:
-    return any(run.ranks[number].is_blind_in(fault.step) for number in fault.ranks)
 
 
 def _finding(rule: Rule, fault: Fault) -> Finding:

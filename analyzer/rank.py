@@ -118,9 +118,14 @@ class Rank:
     def ended_well(self) -> bool:
         return self.exit is not None and not self.exception and not self.exit.details["status"]
 
+    def breaks_off_before(self, step: int) -> bool:
+        """Whether the process went on, and the trace lacks the end of this step."""
+        is_cut = self.file.tables.damage or self.why_recording_stopped
+        return bool(is_cut) and step >= self.step_count
+
     def is_blind_in(self, step: int) -> bool:
         """Whether a probe failed, the recording was paused, or the trace breaks off, in a step."""
-        if (self.file.tables.damage or self.why_recording_stopped) and step >= self.step_count:
+        if self.breaks_off_before(step):
             return True
         for gap in self.of_kind(Kind.GAP):
             if gap.step == step and "unread" not in gap.details:

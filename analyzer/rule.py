@@ -25,6 +25,8 @@ class Rule:
     check: Callable[[Any], Iterable[Fault]]
     documentation: str  # Markdown
     needs_good_run: bool = False  # then `needs` and `check` are given a baseline.Pair, not a Run
+    # Without these the rule still runs, but if it finds nothing it is listed as skipped.
+    silence_needs: tuple[Need, ...] = ()
 
     @property
     def summary(self) -> str:
@@ -37,6 +39,7 @@ def rule(
     severity: Severity,
     *,
     needs: Iterable[Need] = (),
+    silence_needs: Iterable[Need] = (),
     explained_by: Iterable[str] = (),
 ) -> Callable[[Check], Rule]:
     """Make a rule of a check. Its docstring is what `trace rules` and the manual show."""
@@ -50,6 +53,7 @@ def rule(
             tuple(explained_by),
             check,
             inspect.getdoc(check) or "",
+            silence_needs=tuple(silence_needs),
         )
 
     return define

@@ -15,6 +15,7 @@ from ..updates import Update
     Category.PRECISION,
     Severity.ERROR,
     needs=[needs.optimizer, needs.forward],
+    silence_needs=[needs.update_values],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -11,7 +11,13 @@ from ..rank import Rank
 from ..rule import rank_by_rank, rule
 
 
-@rule("batch-collapsed", Category.DATA, Severity.WARNING, needs=[needs.loader])
+@rule(
+    "batch-collapsed",
+    Category.DATA,
+    Severity.WARNING,
+    needs=[needs.loader],
+    silence_needs=[needs.batch_sizes, needs.batch_values, needs.whole_batches],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The sampler picks several samples, and the batch has one row.

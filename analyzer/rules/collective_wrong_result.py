@@ -22,6 +22,7 @@ from ..words import span_of_ranks
     Category.COLLECTIVE,
     Severity.ERROR,
     needs=[needs.two_ranks, needs.collectives],
+    silence_needs=[needs.collective_values],
     explained_by=["collective-mismatch", "async-collective-not-awaited"],
 )
 def check(run: Run) -> Iterator[Fault]:

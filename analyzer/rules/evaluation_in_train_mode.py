@@ -19,6 +19,7 @@ _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
     Category.MODE,
     Severity.WARNING,
     needs=[needs.forward, needs.optimizer],
+    silence_needs=[needs.update_values, needs.input_values, needs.whole_inputs],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -11,7 +11,13 @@ from ..rule import one_for_all_shards, rank_by_rank, rule
 from ..words import some_of
 
 
-@rule("gradient-applied-twice", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+@rule(
+    "gradient-applied-twice",
+    Category.UPDATE,
+    Severity.WARNING,
+    needs=[needs.optimizer],
+    silence_needs=[needs.update_values],
+)
 @one_for_all_shards
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

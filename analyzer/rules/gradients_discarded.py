@@ -19,6 +19,7 @@ _USUALLY = 0.8
     Category.UPDATE,
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
+    silence_needs=[needs.gradient_values],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

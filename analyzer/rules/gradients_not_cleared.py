@@ -20,6 +20,7 @@ from ..words import some_of
     Category.UPDATE,
     Severity.ERROR,
     needs=[needs.backward],
+    silence_needs=[needs.gradient_values],
 )
 @one_for_all_shards
 @rank_by_rank

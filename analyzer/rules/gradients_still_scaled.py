@@ -14,7 +14,13 @@ from ..scaling import ScaledUpdate, scaled_updates
 _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
 
 
-@rule("gradients-still-scaled", Category.PRECISION, Severity.ERROR, needs=[needs.scaler])
+@rule(
+    "gradients-still-scaled",
+    Category.PRECISION,
+    Severity.ERROR,
+    needs=[needs.scaler],
+    silence_needs=[needs.scale_values, needs.gradient_values],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Gradients of a scaled loss are clipped, or applied, before they are unscaled.

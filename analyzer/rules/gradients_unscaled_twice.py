@@ -12,7 +12,13 @@ from ..scaling import ScaledUpdate, scaled_updates
 _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients are divided by
 
 
-@rule("gradients-unscaled-twice", Category.PRECISION, Severity.WARNING, needs=[needs.scaler])
+@rule(
+    "gradients-unscaled-twice",
+    Category.PRECISION,
+    Severity.WARNING,
+    needs=[needs.scaler],
+    silence_needs=[needs.scale_values, needs.gradient_values],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The scaler divides gradients by a loss scale that they do not carry.

@@ -20,7 +20,13 @@ _REGRESSION_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _REMEDY = "Give the input and the target the same shape."
 
 
-@rule("loss-broadcasts", Category.LOSS, Severity.WARNING, needs=[needs.backward])
+@rule(
+    "loss-broadcasts",
+    Category.LOSS,
+    Severity.WARNING,
+    needs=[needs.backward],
+    silence_needs=[needs.graph],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A loss broadcasts its input against its target, and compares every pair.

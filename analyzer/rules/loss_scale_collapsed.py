@@ -17,6 +17,7 @@ _SMALLEST_USEFUL_SCALE = 1.0
     Category.PRECISION,
     Severity.INFO,
     needs=[needs.scaler],
+    silence_needs=[needs.scale_values],
     explained_by=["non-finite"],
 )
 @rank_by_rank

@@ -30,6 +30,7 @@ class _Birth(NamedTuple):
     Category.NUMERICS,
     Severity.ERROR,
     needs=[needs.backward],
+    silence_needs=[needs.loss_values],
     explained_by=["gradients-still-scaled"],
 )
 def check(run: Run) -> Iterator[Fault]:

@@ -21,6 +21,7 @@ from ..words import counted, some_of
     Category.UPDATE,
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
+    silence_needs=[needs.update_values, needs.gradient_values],
 )
 @one_for_all_shards
 @rank_by_rank

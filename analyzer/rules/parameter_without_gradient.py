@@ -20,6 +20,7 @@ _NOTABLE_SHARE = 0.1
     Category.UPDATE,
     Severity.WARNING,
     needs=[needs.optimizer, needs.forward],
+    silence_needs=[needs.update_values, needs.called_modules],
     explained_by=["gradients-discarded", "gather-cuts-gradient", "autocast-spans-update"],
 )
 @one_for_all_shards

@@ -21,6 +21,7 @@ _LEAST_RESEEDS = 2
     Category.DETERMINISM,
     Severity.WARNING,
     needs=[needs.backward, needs.forward],
+    silence_needs=[needs.generator_states],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -20,6 +20,7 @@ from ..updates import Update
     Category.CHECKPOINT,
     Severity.WARNING,
     needs=[needs.load, needs.optimizer],
+    silence_needs=[needs.loaded_values, needs.update_values],
     explained_by=["saved-state-aliases-weights"],
 )
 @rank_by_rank

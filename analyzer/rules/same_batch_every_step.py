@@ -20,6 +20,12 @@ _FIRST_STEPS = 100  # a stale variable shows at once
     Category.DATA,
     Severity.WARNING,
     needs=[needs.loader],
+    silence_needs=[
+        needs.training_loader,
+        needs.batch_values,
+        needs.whole_batches,
+        needs.whole_inputs,
+    ],
     explained_by=["reseeded-every-step"],
 )
 @rank_by_rank

@@ -21,6 +21,7 @@ _STEPS_LOOKED_AT = 8
     Category.DATA,
     Severity.WARNING,
     needs=[needs.data_parallelism, needs.forward],
+    silence_needs=[needs.input_values, needs.whole_inputs],
     explained_by=["gradients-averaged-across-models"],
 )
 def check(run: Run) -> Iterator[Fault]:

@@ -21,6 +21,7 @@ _STEPS_LOOKED_AT = 8
     Category.DETERMINISM,
     Severity.WARNING,
     needs=[needs.data_parallelism, needs.forward],
+    silence_needs=[needs.steps(3), needs.generator_states],
     explained_by=["same-data-on-all-ranks", "reseeded-every-step"],
 )
 def check(run: Run) -> Iterator[Fault]:

@@ -33,6 +33,7 @@ class _Epoch(NamedTuple):
     Category.DATA,
     Severity.WARNING,
     needs=[needs.data_parallelism, needs.loader],
+    silence_needs=[needs.sampler_indices],
     explained_by=["same-data-on-all-ranks"],
 )
 def check(run: Run) -> Iterator[Fault]:

@@ -18,6 +18,7 @@ from ..words import counted
     Category.CHECKPOINT,
     Severity.ERROR,
     needs=[needs.optimizer],
+    silence_needs=[needs.update_values],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -10,7 +10,13 @@ from ..restores import loads
 from ..rule import rank_by_rank, rule
 
 
-@rule("scaler-recreated", Category.PRECISION, Severity.WARNING, needs=[needs.scaler])
+@rule(
+    "scaler-recreated",
+    Category.PRECISION,
+    Severity.WARNING,
+    needs=[needs.scaler],
+    silence_needs=[needs.scale_values],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A new loss scaler takes over an optimizer in mid-training, and the scale jumps back.

@@ -17,6 +17,7 @@ _RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
     Category.DATA,
     Severity.WARNING,
     needs=[needs.loader],
+    silence_needs=[needs.sampler_indices],
     explained_by=["reseeded-every-step", "same-batch-every-step"],
 )
 @rank_by_rank

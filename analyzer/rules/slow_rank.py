@@ -18,7 +18,13 @@ from ..words import counted
 _LEAST_STEPS, _SHARE_OF_STEPS, _SLOWER_BY, _LEAST_SECONDS = 10, 0.9, 1.25, 0.005
 
 
-@rule("slow-rank", Category.COLLECTIVE, Severity.INFO, needs=[needs.data_parallelism])
+@rule(
+    "slow-rank",
+    Category.COLLECTIVE,
+    Severity.INFO,
+    needs=[needs.data_parallelism],
+    silence_needs=[needs.steps(_LEAST_STEPS + 2)],
+)
 def check(run: Run) -> Iterator[Fault]:
     """One rank is nearly always the last to reach its gradients' collective, by a quarter or more.
 

@@ -15,7 +15,11 @@ _EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statisti
 
 
 @rule(
-    "training-in-eval-mode", Category.MODE, Severity.WARNING, needs=[needs.optimizer, needs.forward]
+    "training-in-eval-mode",
+    Category.MODE,
+    Severity.WARNING,
+    needs=[needs.optimizer, needs.forward],
+    silence_needs=[needs.update_values],
 )
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

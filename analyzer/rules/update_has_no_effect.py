@@ -17,7 +17,13 @@ _EPSILON = {"float32": 2.0**-23, "float64": 2.0**-52}
 _LEAST_UPDATES = 3  # some optimizers only gather statistics at first
 
 
-@rule("update-has-no-effect", Category.UPDATE, Severity.WARNING, needs=[needs.optimizer])
+@rule(
+    "update-has-no-effect",
+    Category.UPDATE,
+    Severity.WARNING,
+    needs=[needs.optimizer],
+    silence_needs=[needs.update_values],
+)
 @one_for_all_shards
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -21,7 +21,13 @@ _UPDATES_LOOKED_AT = 8
 _NOISE = {"bfloat16": 2.0**-5, "float16": 2.0**-8}  # eight roundings
 
 
-@rule("updates-round-away", Category.PRECISION, Severity.WARNING, needs=[needs.optimizer])
+@rule(
+    "updates-round-away",
+    Category.PRECISION,
+    Severity.WARNING,
+    needs=[needs.optimizer],
+    silence_needs=[needs.update_values],
+)
 @one_for_all_shards
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

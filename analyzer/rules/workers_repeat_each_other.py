@@ -12,7 +12,13 @@ from ..rule import rank_by_rank, rule
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
 
 
-@rule("workers-repeat-each-other", Category.DATA, Severity.WARNING, needs=[needs.loader])
+@rule(
+    "workers-repeat-each-other",
+    Category.DATA,
+    Severity.WARNING,
+    needs=[needs.loader],
+    silence_needs=[needs.training_loader, needs.batch_values, needs.whole_batches],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """All workers of a loader give the same batches, or the same random part of them.

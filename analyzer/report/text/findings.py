@@ -7,7 +7,7 @@ from rich.text import Text
 from ...check import Verdict
 from ...finding import Finding, Severity
 from ...run import Run, Status
-from ...stored import stored
+from ...stored import thinned_steps
 from ...words import counted, some_of, span_of, span_of_ranks
 from ..commands import command
 from ..describe import (
@@ -39,9 +39,10 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
 def summary_lines(run: Run, verdict: Verdict) -> Lines:
     against = f", against {some_of(list(map(str, verdict.against)))}" if verdict.against else ""
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}){against}.")
+    yield from _withheld_lines(run, verdict.withheld)
     if not has_trained(run):
         yield Text("The run trained nothing: it has no backward pass and no update.")
-    if thin := {step for rank in run.ranks.values() for step in stored(rank).dropped_detail}:
+    if thin := {step for rank in run.ranks.values() for step in thinned_steps(rank)}:
         steps = span_of(thin, "step", 6)
         yield from paragraph(
             f"Single tensors of {steps} were dropped and not seen; see --max-size."
@@ -80,7 +81,7 @@ def recording_lines(run: Run, verdict: Verdict) -> Lines:
         yield _title(finding)
         yield from paragraph(finding.message, "  ")
         yield from source_lines(run, finding.sites[:1])
-    if verdict.findings:
+    if verdict.findings or verdict.withheld:
         yield suggestion("Next", command("check", run))
     elif run.status in (Status.CRASHED, Status.KILLED):
         yield suggestion("Next", command("show", run, "--step", run.step_count))
@@ -94,6 +95,12 @@ def failure_lines(run: Run) -> Lines:
         yield from source_lines(run, [(frame, "") for frame in failure[1].stack[:1]])
 
 
+def _withheld_lines(run: Run, findings: Iterable[Finding]) -> Lines:
+    for finding in findings:
+        yield Text.assemble("Withheld, as the trace lacks a part of that step: ", _title(finding))
+        yield from source_lines(run, finding.sites[:1])
+
+
 def _title(finding: Finding) -> Text:
     blame = f", caused by {span_of_ranks(finding.blame)}" if finding.blame else ""
     return Text.assemble(
@@ -105,4 +112,6 @@ def _title(finding: Finding) -> Text:
 def _tally(run: Run, verdict: Verdict) -> Text:
     if verdict.findings:
         return Text(describe_tally(verdict), _STYLES[verdict.findings[0].severity])
+    if verdict.withheld:
+        return Text(describe_tally(verdict), _STYLES[Severity.WARNING])
     return Text(describe_tally(verdict), "bold green" if is_conclusive(run, verdict) else "bold")
