@@ -14,8 +14,12 @@ from .baseline.change import Change, Evidence
 from .baseline.judging import Baseline
 from .config import Config
 from .executor import Executor
+<<<<<<< ours
 from .finding import Fault, Finding, Severity
 from .gaps import failed_probe, rests_on_a_gap
+=======
+from .finding import Fault, Finding, Severity, with_callers
+>>>>>>> theirs
 from .remembering import Summary
 from .rule import Rule
 from .rules import all_rules
@@ -196,5 +200,5 @@ def _finding(rule: Rule, fault: Fault) -> Finding:
     by_line = {site.location[:2]: site for site in reversed(fault.sites)}
     sites = [site for site in fault.sites if by_line[site.location[:2]] is site]
     values = {each.name: getattr(fault, each.name) for each in fields(Fault)}
-    values |= {"severity": fault.severity or rule.severity, "sites": sites}
+    values |= {"severity": fault.severity or rule.severity, "sites": with_callers(sites)}
     return Finding(**values, rule=rule.name, category=rule.category)
