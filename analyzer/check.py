@@ -14,12 +14,8 @@ from .baseline.change import Change, Evidence
 from .baseline.judging import Baseline
 from .config import Config
 from .executor import Executor
-<<<<<<< ours
-from .finding import Fault, Finding, Severity
-from .gaps import failed_probe, rests_on_a_gap
-=======
 from .finding import Fault, Finding, Severity, with_callers
->>>>>>> theirs
+from .gaps import failed_probe, rests_on_a_gap
 from .remembering import Summary
 from .rule import Rule
 from .rules import all_rules
