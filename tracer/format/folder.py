@@ -130,7 +130,7 @@ def places(run: Path, live: Iterable[TraceFile]) -> list[Place]:
             grouped.setdefault(file.path.parent, []).append(file.note(Note.RANK))
     for file in sorted(started, key=lambda file: file.note(Note.PROCESS)["started"]):
         identity = file.note(Note.RANK)
-        if _is_helper(identity, grouped.get(file.path.parent, [])):
+        if _is_helper(file, grouped.get(file.path.parent, [])):
             helper = Place(file.path, None)
             if not (run / helper.finished_name).exists():
                 placed.append(helper)
@@ -165,12 +165,17 @@ def free_name(run: Path, place: Place) -> Iterator[Path]:
     yield run / place.finished_name
 
 
-def _is_helper(identity: dict[str, Any], grouped: list[dict[str, Any]]) -> bool:
+def _is_helper(file: TraceFile, grouped: list[dict[str, Any]]) -> bool:
     """`grouped` describes the processes of its launch that joined a process group."""
+    identity = file.note(Note.RANK)
     if identity["from_process_group"] or not grouped:
         return False
     alike = [each for each in grouped if each["world_size"] == identity["world_size"]]
-    if not alike or identity["world_size"] == 1:
+    if not alike:
+        # An elastic job may start with one rank, which needs no group.
+        environment = file.note(Note.PROCESS).get("environment", {})
+        return identity["world_size"] > 1 or "TORCHELASTIC_RUN_ID" not in environment
+    if identity["world_size"] == 1:
         return True
     # A helper inherits its variables from a rank. Without one, it is a rank that never joined.
     place = (identity["rank"], identity["restarts"])
