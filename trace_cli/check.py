@@ -59,6 +59,7 @@ def check(
     trace check --follow traces/nightly
     trace check traces/nightly --format junit > results.xml
     """
+    from analyzer.check import require_none_withheld
     from analyzer.config_file import load_config
     from analyzer.executor import Executor
     from analyzer.follow import Follower
@@ -97,6 +98,8 @@ def check(
     if any(verdict.alarms for _, verdict in checked):
         return 1
     require_whole(*(run for run, _ in checked), *against)
+    for run, verdict in checked:
+        require_none_withheld(run, verdict)
     return 0
 
 

@@ -16,7 +16,7 @@ from ..words import counted, span_of
 from .cards import Headline, headline
 from .commands import command
 from .describe import describe_run, describe_tally
-from .json import Json, verdict_json
+from .json import Json, finding_json, verdict_json
 from .labels import from_the_script_on
 from .layout import Table, bounded_table
 from .text import terminal
@@ -57,10 +57,11 @@ def attempts_json(checked: Sequence[Checked]) -> Json:
     """`applied` and `skipped` are the default attempt's. Each attempt has its own too."""
     answers = {run.attempt: verdict_json(run, verdict) for run, verdict in checked}
     result = dict(answers[checked[0].run.attempt])
-    findings, attempts = [], []
-    for run, _ in in_order(checked):
+    findings, withheld, attempts = [], [], []
+    for run, verdict in in_order(checked):
         answer = answers[run.attempt]
         findings += [_with_attempt(finding, run.attempt) for finding in answer.pop("findings")]
+        withheld += [_with_attempt(finding_json(run, f), run.attempt) for f in verdict.withheld]
         facts = {"attempt": run.attempt, "status": str(run.status), "steps": run.step_count}
         attempts.append({**facts, "ranks": list(run.ranks), **answer})
     findings.sort(key=lambda finding: list(Severity).index(finding["severity"]))
@@ -68,6 +69,7 @@ def attempts_json(checked: Sequence[Checked]) -> Json:
     warnings = warnings_of(checked)
     return result | {
         "findings": findings,
+        "withheld": withheld,
         "ignored": ignored,
         "warnings": warnings,
         "attempts": attempts,
@@ -110,13 +112,14 @@ def attempt_heading(run: Run) -> Text:
 
 
 def _has_news(verdict: Verdict) -> bool:
-    return bool(verdict.findings)
+    return bool(verdict.findings or verdict.withheld)
 
 
 def _merged(checked: Sequence[Checked]) -> Verdict:
     findings = [finding for _, verdict in checked for finding in verdict.findings]
     findings.sort(key=lambda finding: list(Severity).index(finding.severity))
-    return replace(checked[0].verdict, findings=findings)
+    withheld = [finding for _, verdict in checked for finding in verdict.withheld]
+    return replace(checked[0].verdict, findings=findings, withheld=withheld, shortfall="")
 
 
 def _with_attempt(finding: Json, attempt: int) -> Json:

@@ -36,6 +36,9 @@ def _suite(run: Run, verdict: Verdict, *, is_one_of_several: bool) -> ElementTre
         if alarms := [finding for finding in findings if finding.is_alarm]:
             facts = {"message": _text(alarms[0].message), "type": str(alarms[0].severity)}
             ElementTree.SubElement(case, "failure", facts).text = _described(run, findings)
+        elif withheld := [each for each in verdict.withheld_alarms if each.rule == name]:
+            error = ElementTree.SubElement(case, "error", message="withheld: the trace has a gap")
+            error.text = _described(run, withheld)
         elif findings:
             ElementTree.SubElement(case, "system-out").text = _described(run, findings)
         elif name in reasons:

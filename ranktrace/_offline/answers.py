@@ -46,12 +46,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    ok: bool  # no warning and no error, and no damage that might hide one
+    ok: bool  # no warning and no error, and no damage or gap that hides one
     findings: list[Finding]  # the gravest first
     applied: list[str] = field(repr=False)
     skipped: dict[str, str] = field(repr=False)  # why, by rule
     warnings: list[str]  # what is missing from the trace
     _text: str = field(repr=False, compare=False)
+    withheld: list[Finding] = field(default_factory=list)  # a gap in the trace puts them in doubt
 
     def __bool__(self) -> bool:
         """So that `assert check(run)` can fail."""
@@ -106,13 +107,14 @@ def check(
         checked = check_attempts(runs, settings, good, executor)
     answer = attempts_json(checked)
     return Verdict(
-        not any(verdict.alarms for _, verdict in checked)
+        not any(verdict.alarms or verdict.withheld_alarms for _, verdict in checked)
         and not any(each.damage for each in (*runs, *good)),
         [*map(_finding, answer["findings"])],
         answer["applied"],
         dict(checked[0].verdict.skipped),
         answer["warnings"],
         plain(attempts_lines(checked)),
+        [*map(_finding, answer["withheld"])],
     )
 
 
