@@ -88,8 +88,8 @@ def _corruption(workshop: Workshop, climb: Climb, first: Divergence) -> Cause:
     third = workshop.attempt(climb.repeat.plan, climb.repeat.start, watch, "Listing its inputs")
     if third.trace and (names := unrecorded_inputs(third)):
         doubt = (
-            f"The step may depend on what was not recorded: {some_of(names, 5)}. Make that as it "
-            "was, or take it out of the script, and replay again."
+            f"The step may depend on what was not recorded: {some_of(names, 5)}. Replay with "
+            "that as it was, or record again without it."
         )
         return _unknown(climb, doubt, names)
     if doubt := _doubt(attempt, first, blame) or _doubt_from_third(attempt, third):

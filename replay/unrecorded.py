@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.format.redaction import placeholders_in
+from tracer.format.vocabulary import Kind
 from tracer.launch.vault import state_folder
 
 from .agent import inputs
@@ -27,12 +28,15 @@ def unrecorded_inputs(attempt: Attempt) -> list[str]:
     found += [f"the answer to {attempted}" for attempted in attempt.ending.blocked]
     if _differs(attempt, "argv"):
         found.append("arguments that were others in the recording")
+    if _has_unread_parts(attempt):
+        found.append("a part of a batch or of a model's inputs that the recorder did not read")
     listed = sorted(_listed(attempt), key=lambda entry: "-packages/" in entry[2])
     seen = {name for _, name, _ in listed}
     listed += [(inputs.FILE, path, "") for path in attempt.files_read() if path not in seen]
     for kind, name, place in listed:
         if what := _describe(attempt, kind, name):
-            found.append(f"{what} ({run.short_path(place)})" if place else what)
+            where = run.short_path(place).rpartition("-packages/")[2]
+            found.append(f"{what} ({where})" if where else what)
     return list(dict.fromkeys(found))
 
 
@@ -41,6 +45,18 @@ def _lacks_secrets(attempt: Attempt) -> bool:
         started = with_secrets(attempt.plan, launch)
         if placeholders_in([*started.command, *started.environment.values()]):
             return True
+    return False
+
+
+def _has_unread_parts(attempt: Attempt) -> bool:
+    """An early version read only a batch's plain tensors, and did not say what else it held."""
+    for rank in attempt.plan.run.ranks.values():
+        for call in (*rank.of_kind(Kind.BATCH), *rank.of_kind(Kind.FORWARD)):
+            if call.step > attempt.plan.step or not call.succeeded:
+                continue
+            is_unsaid = call.kind == Kind.BATCH and "unread" not in call.outcome
+            if is_unsaid or call.outcome.get("unread"):
+                return True
     return False
 
 

@@ -42,7 +42,7 @@ _PATH_QUERIES = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "s
 _PATH_QUERIES |= {"getsize", "getmtime", "getctime"}
 
 # What these read for themselves decides no value, or is recorded in other ways.
-_IGNORED = {"torch", "triton", "ranktrace", "_ranktrace", "tqdm", "sitecustomize"}
+_IGNORED = {"torch", "triton", "ranktrace", "_ranktrace", "tqdm", "filelock", "sitecustomize"}
 _IGNORED |= {"logging", "warnings", "linecache", "gettext", "argparse", "tempfile"}
 # These read on their caller's behalf, as the standard library does.
 _GO_BETWEENS = ("numpy", "_ranktrace_sandbox", "_ranktrace.replay.agent.reads", __name__)

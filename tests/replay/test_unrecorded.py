@@ -18,6 +18,7 @@ from replay.running import Ending
 from replay.starts import start_from
 from replay.unrecorded import unrecorded_inputs
 from tests.fabricate import healthy
+from tracer.format.vocabulary import Phase
 
 START = """
 import runpy, sys
@@ -40,11 +41,11 @@ def unrecorded(make_run, tmp_path, monkeypatch):
     (project / "link").symlink_to("data")
     monkeypatch.setattr("replay.unrecorded.hosts_of", lambda _run: [socket.gethostname()])
 
-    def find(line, meanwhile="true", **launched):
+    def find(line, meanwhile="true", program=healthy, **launched):
         (project / "train.py").write_text(f"{IMPORTS}\n{line}\n")
         started = time.time()
         time.sleep(0.02)  # a file's times come from a coarser clock
-        run = make_run(healthy, cwd=str(project), started=started, **launched)
+        run = make_run(program, cwd=str(project), started=started, **launched)
         subprocess.run(meanwhile, shell=True, cwd=project, check=True)
         command = [sys.executable, "-B", "-c", START, inputs.__file__, project / "train.py"]
         env = {FOLDER_VARIABLE: str(mail), "PYTHONPATH": str(Path(inputs.__file__).parents[2])}
@@ -115,3 +116,15 @@ def test_a_withheld_secret_and_a_blocked_connection_are_named(unrecorded):
     ending = replace(unrecorded.attempt.ending, blocked=["a connection to ::1 port 80"])
     found = unrecorded_inputs(replace(unrecorded.attempt, ending=ending))
     assert "the answer to a connection to ::1 port 80" in found
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_named"), [({"unread": []}, False), ({"unread": ["Graph"]}, True), ({}, True)]
+)
+def test_a_batch_that_is_not_known_to_be_read_whole_is_named(unrecorded, outcome, is_named):
+    def program(rank):
+        batch = rank.begin("batch", "loader0")
+        rank.event("batch", phase=Phase.END, link=batch.seq, **outcome)
+        healthy(rank)
+
+    assert any("did not read" in each for each in unrecorded("", program=program)) == is_named
