@@ -11,10 +11,9 @@ from typing import Any
 
 from rich.text import Text
 
-from analyzer.opening import open_run
+from analyzer.opening import with_other_attempts
 from analyzer.report.text.terminal import Lines
 from analyzer.run import Run
-from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
 from tracer.format.redaction import Secrets, reveal
 from tracer.format.settings import COLLECTIVES
@@ -35,9 +34,8 @@ def remember(launch: Launch) -> None:
 
 def remember_ranks(run: Run, launch: Launch) -> None:
     """What its ranks stored: their source, and their commands, for a replay of one rank alone."""
-    for attempt in run.attempts:
-        with contextlib.suppress(TraceError):  # a damaged attempt
-            remember_sources(run if attempt == run.attempt else open_run(run.path, attempt), launch)
+    for attempt in with_other_attempts(run):
+        remember_sources(attempt, launch)
     remember_commands(run, launch)
 
 

@@ -164,4 +164,7 @@ def _notes(result: Result) -> Iterator[str]:
         first = verdict.incidental[0]
         what = describe_divergence(verdict.comparison, first)
         yield f"In step {first.step}, {what}. It changed no weight, gradient or output."
+    for rank in result.plan.run.ranks.values():
+        for cause in sorted(rank.damaged_tensors):
+            yield f"A snapshot was passed over: {cause}."
     yield from result.notes
