@@ -63,7 +63,7 @@ class _Walk:
         gradients = self._compare_gradients(a, b, number)
         self._compare_samples(a, b, number)
         self._compare_updates(a, b)
-        after = self._pair(a.weights_after, b.weights_after)
+        after = self._pair(_after(a, b), _after(b, a))
         self._compare_weights(after, number, is_update=True)
         if a.step.ending == Ending.UPDATE and not (before or gradients or after):
             self.unread.append(a.number)
@@ -167,6 +167,16 @@ class _Walk:
                 wholes=(ours, theirs) if is_early else None,
             )
         )
+
+
+def _after(ours: View, theirs: View) -> Tensors:
+    """What only their optimizer holds has stayed as it was on our side."""
+    after, before = ours.weights_after, ours.weights_before.wholes
+    if not after.wholes:
+        return after
+    kept = {name: before[name] for name in theirs.weights_after.wholes if name in before}
+    missing = kept.keys() - after.wholes.keys()
+    return Tensors(after.wholes | {name: kept[name] for name in sorted(missing)}, after.incomplete)
 
 
 def _candidates(ours: list[Whole] | None, theirs: list[Whole] | None) -> Iterator[_Pair]:

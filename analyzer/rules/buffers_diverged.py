@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Role
+from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
 from ..finding import Category, Fault, Severity, site
@@ -53,6 +53,11 @@ def check(run: Run) -> Iterator[Fault]:
         moment, names = found
         rank, event, reading = moment.first
         wraps = wraps_of(rank, reading.owner)
+        remedy = "All-reduce what goes into the buffer."
+        if any(call.subject == "all_reduce" for call in event.descendants(Kind.COLLECTIVE)):
+            remedy = "This forward pass has an all-reduce. Update the buffer from its result alone."
+        if wraps:
+            remedy += " Or let DDP broadcast buffers."
         yield Fault(
             step=moment.step,
             ranks=list(moment.sightings),
@@ -60,7 +65,7 @@ def check(run: Run) -> Iterator[Fault]:
             message=f"The buffer {some_of(names)} changes differently on each rank, and "
             "nothing makes it equal again.",
             sites=site(event) + site(next(reversed(wraps), None), "does not broadcast it"),
-            remedy="All-reduce what goes into the buffer, or let DDP broadcast buffers.",
+            remedy=remedy,
         )
 
 

@@ -3,9 +3,10 @@ from collections.abc import Iterator
 from tracer.format.vocabulary import Kind
 
 from .. import needs
-from ..finding import Category, Fault, Severity, site
+from ..finding import Category, Fault, Severity, Site, site
 from ..replicas.ddp_passes import wraps_of
 from ..replicas.drift import drifts
+from ..replicas.reductions import explain_by_hand, explain_under_ddp
 from ..replicas.unsynchronised import Cause, left_backward_equal, unsynchronised
 from ..rule import rule
 from ..run import Run
@@ -38,9 +39,9 @@ def check(run: Run) -> Iterator[Fault]:
     optimizer.step()
     ```
 
-    **Fix.** Between backward and update, use only values that all ranks share. If backward itself
-    left the gradients unequal, look for parameters that got no gradient, and for a module that
-    shares the optimizer of a model under DDP but lies outside the wrapper.
+    **Fix.** Between backward and update, use only values that all ranks share. Otherwise the
+    finding names what the trace shows: no reduction, one of a copy, too late or over too few ranks;
+    or under DDP an unused parameter, a second backward, or a model converted after the wrap.
 
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
     gradients themselves.
@@ -61,12 +62,8 @@ def check(run: Run) -> Iterator[Fault]:
                 *site(backward, "they were equal here"),
             ]
         else:
-            message = f"Backward did not average the gradients of {names}."
-            remedy = (
-                "Use every trainable parameter inside the wrapper's forward pass and in the loss, "
-                "or pass find_unused_parameters=True."
-            )
-            sites = site(backward) + site(found.culprit.wrap, "the wrapper")
+            message, remedy, sites = explain_under_ddp(found.rank, found.culprit, found.tensors)
+            sites += site(backward) + site(found.culprit.wrap, "the wrapper")
         yield Fault(
             step=found.step,
             ranks=found.ranks,
@@ -95,9 +92,9 @@ def _without_ddp(run: Run) -> Iterator[Fault]:
                 "update."
             )
             remedy = "Between backward and the update, treat them in the same way on every replica."
+            sites: list[Site] = []
         else:
-            message = f"These ranks hold the same {some_of(names)}, but apply different gradients."
-            remedy = "All-reduce these gradients before the update."
+            message, remedy, sites = explain_by_hand(moment, names)
         weights = drift.latest_weights
         yield Fault(
             step=moment.step,
@@ -105,7 +102,8 @@ def _without_ddp(run: Run) -> Iterator[Fault]:
             blame=moment.minority(),
             tensors=names,
             message=message,
-            sites=site(step.last_before(update, Kind.CLIP))
+            sites=sites
+            + site(step.last_before(update, Kind.CLIP))
             + site(update)
             + site(step.last_before(update, Kind.BACKWARD)),
             consequence=f"As a result the weights end {percent(weights.difference.distance)} apart."

@@ -44,7 +44,9 @@ def check(run: Run) -> Iterator[Fault]:
         sites=([Site(seen.line)] if seen.line else [])
         + (site(error, f"rank {witness.number} lost it here") if witness else []),
         consequence="As a result its peers failed too.",
-        remedy="Look in the system log of its node for the out-of-memory killer or a "
+        remedy="Look in its output for why it exited, and have all ranks end together."
+        if victim.exit
+        else "Look in the system log of its node for the out-of-memory killer or a "
         "segmentation fault.",
     )
 

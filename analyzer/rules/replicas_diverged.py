@@ -4,16 +4,20 @@ from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind, Role
 
 from .. import needs
+from ..collectives import carries_tensors
 from ..events import Event
-from ..finding import Category, Fault, Severity, site
+from ..finding import Category, Fault, Severity, Site, site
+from ..rank import Rank
 from ..replicas.blending import Blend, blend_before, first_blend
 from ..replicas.drift import Drift, drifts
 from ..replicas.moments import Moment
 from ..replicas.partners import odd_ones_out
+from ..replicas.reductions import try_a_replay
 from ..replicas.unsynchronised import unsynchronised
 from ..restores import loads
 from ..rule import rule
 from ..run import Run
+from ..steps import Step
 from ..words import percent, some_of, span_of_ranks
 
 
@@ -42,7 +46,8 @@ def check(run: Run) -> Iterator[Fault]:
     ```
 
     **Fix.** Change weights and optimizer state in the same way on every rank, or broadcast them
-    afterwards.
+    afterwards. Replicas that were never equal need one seed for their initialisation: `fully_shard`
+    copies nothing between them.
 
     **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
     change after training, and gaps that a later collective closes, as in local SGD and Join.
@@ -56,25 +61,44 @@ def check(run: Run) -> Iterator[Fault]:
         names = list(moment.difference.tensors)
         loaders = _loads_before(moment)
         changers = _changed_since_the_update(moment)
-        if loaders and moment.role == Role.WEIGHT:
+        rank, event, reading = moment.first
+        wrap = site(rank.steps[event.step].last_before(event, Kind.DDP_WRAP), "the wrapper")
+        sites = site(next(iter(loaders.values()), None))
+        is_loaded = any(set(names) - set(e.details.get("missing", ())) for e in loaders.values())
+        if is_loaded and moment.role == Role.WEIGHT:
             message = (
                 f"A load changed {some_of(names)} on {span_of_ranks(loaders)} and not alike on "
                 "all replicas."
             )
             remedy = "Load the same state on every rank, or load it before the model is wrapped."
+        elif _began_apart(drift, moment):
+            steps = {n: each.rank.steps[each.event.step] for n, each in moment.sightings.items()}
+            message = (
+                f"These replicas were initialised differently, and never had the same "
+                f"{some_of(names)} in training."
+            )
+            remedy = _how_to_begin_alike(steps[rank.number], event)
+            sites = _initialisation(rank, reading.owner, steps, event) + wrap
         elif moment.role == Role.UPDATED_WEIGHT:
             message = (
                 f"This update left {some_of(names)} different across replicas, from equal "
                 "gradients."
             )
             remedy = "Give the optimizer the same state on every rank."
+            if not loaders:
+                remedy = (
+                    "The trace does not show why. See whether the optimizer's state differs, or it "
+                    f"draws random numbers. {try_a_replay(moment.step)}"
+                )
         else:
             message = f"{some_of(names)} changed on some replicas only, before this forward pass."
-            remedy = "Change the weights on every rank, or broadcast them afterwards."
+            remedy = (
+                "The trace does not show what changed them. If a line of yours does, run it on "
+                f"every rank or broadcast afterwards. {try_a_replay(moment.step)}"
+            )
         suspects = [
             each for each in (list(loaders), changers) if 0 < len(each) < len(moment.sightings)
         ]
-        rank, event, _ = moment.first
         latest = drift.latest_weights or moment
         yield Fault(
             step=moment.step,
@@ -82,12 +106,46 @@ def check(run: Run) -> Iterator[Fault]:
             blame=suspects[0] if suspects else moment.minority(),
             tensors=names,
             message=message,
-            sites=site(next(iter(loaders.values()), None))
-            + site(event, "they differ here")
-            + site(rank.steps[event.step].last_before(event, Kind.DDP_WRAP), "the wrapper"),
+            sites=sites + site(event, "they differ here") + wrap,
             consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
             remedy=remedy,
         )
+
+
+def _began_apart(drift: Drift, moment: Moment) -> bool:
+    """Whether the weights differed when they were first read."""
+    if moment is not next(each for each in drift.moments if each.is_of_weights):
+        return False
+    if moment.role == Role.WEIGHT:
+        return True
+    # A compiled function hides its forward pass, and then backward reads them.
+    seen = set()
+    for rank, event, reading in moment.sightings.values():
+        for backward in rank.steps[event.step].of_kind(Kind.BACKWARD)[:1]:
+            seen.add(tuple(each.rollup for each in backward.read_as(Role.WEIGHT, reading.owner)))
+    return drift.replicas.inferred is None and len(seen) > 1
+
+
+def _initialisation(rank: Rank, model: str, steps: dict[int, Step], before: Event) -> list[Site]:
+    """The line that gives the model its weights, and a seeding that differs between ranks."""
+    seeds = [step.of_kind(Kind.SEED) for step in steps.values()]
+    unlike = None
+    for calls in zip(*seeds, strict=False):
+        if calls[0].seq < before.seq and len({call.details["seed"] for call in calls}) > 1:
+            unlike = unlike or calls[0]
+    made = next((each for each in rank.of_kind(Kind.MODEL) if each.subject == model), None)
+    return site(made, "makes the weights") + site(unlike, "differs by rank")
+
+
+def _how_to_begin_alike(step: Step, before: Event) -> str:
+    for call in step.of_kind(Kind.COLLECTIVE):
+        is_of_values = "float" in call.details.get("dtype", "") and carries_tensors(call)
+        if call.subject == "broadcast" and is_of_values and call.seq < before.seq:
+            return (
+                "Initialise them with one seed on all replicas. The broadcast in the trace leaves "
+                "them out, works on a copy, or comes before they are initialised."
+            )
+    return "Initialise them with one seed on all replicas, or broadcast them before training."
 
 
 def _has_parted(run: Run, blend: Blend) -> bool:
@@ -102,6 +160,12 @@ def _has_parted(run: Run, blend: Blend) -> bool:
 def _parted_at_once(blend: Blend) -> Fault:
     """Before the ranks were ever seen to agree on a gradient, and so were known as replicas."""
     names = list(blend.hashes)
+    remedy = "Average the gradients in this step too."
+    if blend.reduction and carries_tensors(blend.reduction):
+        remedy = (
+            "This step has an all-reduce too, and the trace does not show why they are "
+            f"unequal. {try_a_replay(blend.step.number)}"
+        )
     return Fault(
         step=blend.step.number,
         ranks=list(blend.steps),
@@ -110,7 +174,7 @@ def _parted_at_once(blend: Blend) -> Fault:
         message=f"These ranks have the same {some_of(names)} and average gradients from the "
         "next step on, but this update applies different ones.",
         sites=site(blend.step.updates[0].call) + site(blend.reduction, "averages the gradients"),
-        remedy="Average the gradients in this step too. If the program does, suspect the hardware.",
+        remedy=remedy,
     )
 
 
@@ -121,7 +185,7 @@ def _never_equal(run: Run, blend: Blend) -> Fault:
         for number, step in blend.steps.items()
         if (found := loads(run.ranks[number], "module", before=step.updates[0].call.seq))
     }
-    seeds = [seed for seed in blend.step.of_kind(Kind.SEED) if seed.seq < forward.seq]
+    rank = run.ranks[next(iter(blend.steps))]
     is_partial = 0 < len(loaded) < len(blend.steps)
     return Fault(
         step=blend.step.number,
@@ -130,10 +194,13 @@ def _never_equal(run: Run, blend: Blend) -> Fault:
         tensors=names,
         message=f"These ranks average the gradients of {some_of(names)}, but never had the same "
         "weights.",
-        sites=site(next(iter([*loaded.values(), *seeds]), None))
+        sites=site(next(iter(loaded.values()), None))
+        + _initialisation(rank, forward.subject, blend.steps, forward)
         + site(blend.reduction, "averages the gradients")
         + site(forward, "they differ here"),
-        remedy="Broadcast the weights from one rank before training.",
+        remedy="Load the same state on every rank, or broadcast the weights afterwards."
+        if is_partial
+        else _how_to_begin_alike(blend.step, forward),
     )
 
 

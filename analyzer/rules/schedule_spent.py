@@ -1,6 +1,8 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
+from tracer.format.vocabulary import Kind
+
 from .. import needs
 from ..effects import declaration_of
 from ..finding import Category, Fault, Severity, Site, site
@@ -66,7 +68,9 @@ def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
             ranks=[rank.number],
             message=f"The learning rate is 0 in all {len(updates)} updates.",
             sites=site(updates[0].call) + site(declaration_of(rank, updates[0])),
-            remedy="If a warm-up begins at 0, advance its scheduler after every update.",
+            remedy="The scheduler does advance. Look at the base rate and the schedule's lengths."
+            if len(rank.of_kind(Kind.SCHEDULER_STEP)) > 1
+            else "If a warm-up begins at 0, advance its scheduler after every update.",
         )
 
 

@@ -63,9 +63,20 @@ def check(run: Run) -> Iterator[Fault]:
                 message=f"Before this update, the gradient of {names_of(split)[0]} was scaled by "
                 f"{by_rank[low]:.3g} on rank {low} and by {by_rank[high]:.3g} on rank {high}.",
                 sites=site(step.last_before(update, Kind.CLIP), "sees one shard") + site(update),
-                remedy="Clip by the norm over all shards, which needs an all-reduce.",
+                remedy=_remedy(step, update),
             )
             return
+
+
+def _remedy(step: Step, update: Event) -> str:
+    backward = step.last_before(update, Kind.BACKWARD)
+    calls = step.between(backward, update, Kind.COLLECTIVE) if backward else []
+    if any(call.subject == "all_reduce" for call in calls):
+        return (
+            "Scale all shards by one factor. If the all-reduce before this update gives the norm, "
+            "see that its group has all shards, and that its result is the one that is used."
+        )
+    return "Clip by the norm over all shards, which needs an all-reduce."
 
 
 def _doubtful_steps(run: Run) -> list[int]:

@@ -8,6 +8,7 @@ from torch.nn import Module, Parameter
 from torch.nn.modules import module as hooks
 
 from ..format.vocabulary import Kind, Phase
+from ..runtime.model_origins import note_origin
 from ..runtime.patching import Observation, callback, intercept
 from ..runtime.recorder import Recorder
 from ..runtime.stacks import Stack, current_stack
@@ -42,11 +43,13 @@ class _Changes:
 
     def child_added(self, module: Module, _name: str, child: Module | None) -> None:
         self._catalog.note_registration(module, child)
+        note_origin(module)
         if child is not None and self._is_surgery(module):
             self._remember("added", child.parameters())
 
     def parameter_added(self, module: Module, _name: str, parameter: Parameter) -> None:
         self._catalog.note_registration(module)
+        note_origin(module)
         if self._is_surgery(module):
             self._remember("added", [parameter])
 

@@ -7,6 +7,7 @@ from torch.nn import Module
 
 from ..fingerprint.dtypes import dtype_name
 from ..format.vocabulary import Kind
+from ..runtime.model_origins import note_origin
 from ..runtime.patching import Observation, intercept_outermost
 from ..runtime.recorder import Recorder
 from ..torch_private import CONVERT_TENSORS
@@ -29,13 +30,20 @@ def _train(recorder: Recorder, module: Module, /, mode: Any = True) -> Observati
 def _convert(recorder: Recorder, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
     """`to`, `half` and `to_empty` all come here, and may give tied weights a tensor each."""
     dtypes, ties = _survey(module)
+    was_on_meta = _is_on_meta(module)
     yield
+    if was_on_meta and not _is_on_meta(module):
+        note_origin(recorder.catalog.unwrap(module), again=True)
     new_dtypes, new_ties = _survey(module)
     if (new_dtypes, new_ties) != (dtypes, ties):
         model = recorder.catalog.known_place(module)[0]
         untied = [names for names in ties if names not in new_ties]
         details = {"class": type(module).__name__, "dtypes": new_dtypes, "untied": untied}
         recorder.remark(Kind.CONVERT, model.label if model else "", details)
+
+
+def _is_on_meta(module: Module) -> bool:
+    return any(tensor.is_meta for tensor in Module.parameters(module))
 
 
 def _survey(module: Module) -> tuple[list[str], list[list[str]]]:

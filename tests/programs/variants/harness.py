@@ -18,7 +18,7 @@ import ranktrace
 _programs = {}
 
 
-def faulty(rule, *, step, blame=None, severity=None, level=None):
+def faulty(rule, *, step, blame=None, severity=None, remedy=None, level=None):
     """Must give this finding and no other alarm, at a line that ends in `# culprit`."""
     return _register(level)
 
