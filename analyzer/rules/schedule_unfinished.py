@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -9,8 +10,10 @@ from ..effects import declaration_of
 from ..events import between
 from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
+from ..remembering import summarised
 from ..restores import loads
 from ..rule import rank_by_rank, rule
+from ..run import Run
 from ..schedules import Schedule, batches_of, highest_rate, schedules
 from ..updates import Update
 from ..words import counted, percent
@@ -19,7 +22,30 @@ from ..words import counted, percent
 _DECAYED = 0.2
 
 
-@rule("schedule-unfinished", Category.SCHEDULE, Severity.WARNING, needs=[needs.optimizer])
+def _a_schedule_and_its_end(run: Run) -> str | None:
+    ranks = [rank for rank in run.ranks.values() if rank.ended_well]
+    if not ranks:
+        return "the run has not ended normally"
+    return None if any(map(_has_schedule, ranks)) else "the learning rate never changes"
+
+
+@summarised
+def _has_schedule(rank: Rank) -> bool:
+    first: dict[frozenset[str], float] = {}
+    for update in rank.updates:
+        rate = highest_rate(update)
+        if not math.isnan(rate) and first.setdefault(update.optimizers, rate) != rate:
+            return True
+    return bool(rank.of_kind(Kind.SCHEDULER_STEP))
+
+
+@rule(
+    "schedule-unfinished",
+    Category.SCHEDULE,
+    Severity.WARNING,
+    needs=[needs.optimizer],
+    silence_needs=[_a_schedule_and_its_end],
+)
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A schedule laid out in batches advances only once an epoch, or once an update.
