@@ -10,7 +10,7 @@ from analyzer.report.json import Json, strict
 from analyzer.report.layout import whereabouts_table
 from analyzer.report.text import terminal
 from analyzer.run import Run, Status
-from analyzer.stored import stored
+from analyzer.stored import thinned_steps
 from analyzer.words import span_of
 
 _MOST_PLACES = 8
@@ -33,7 +33,7 @@ def _killed_ranks(run: Run) -> Iterator[str]:
 
 
 def warn_about_dropped_detail(ranks: Iterable[Rank]) -> None:
-    if steps := {step for rank in ranks for step in stored(rank).dropped_detail}:
+    if steps := {step for rank in ranks for step in thinned_steps(rank)}:
         message = f"single tensors of {span_of(steps, 'step', 6)} were dropped; see --max-size"
         terminal.write(terminal.warnings([message]), to_stderr=True)
 

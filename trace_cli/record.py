@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,12 @@ from .options import PATH, config_options
 if TYPE_CHECKING:
     from analyzer.config import Config
     from tracer.launch.recording import Recording
+    from tracer.launch.supervise import Ending
 
 # Events. To check more would keep the job's machines waiting for minutes.
 _CHECKED_AT_ONCE = 1_000_000
+_GRACE_SECONDS = 5  # to finish the run after a signal to stop
+_STALL_SECONDS = 60  # for which finishing waits for a folder that does not answer
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -113,11 +117,13 @@ def record(
     consent.remember(launch)
     _warn_without_kernel()
     stopper = Stopper(run, config, stop_on) if stop_on else None
+    late_stops: list[float] = []
+    recording.start_housekeeping()
     try:
         ending = supervise(
             started,
             recording.inject_into(environment),
-            recording.heartbeat,
+            lambda: late_stops.append(time.monotonic()),
             lambda: stopper is not None and stopper.is_doomed,
         )
     except TraceError:  # the command did not start
@@ -125,8 +131,34 @@ def record(
         raise
     if stopper:
         stopper.close()
-    _conclude(recording, config, *ending)
-    return 1 if stopper and stopper.is_doomed else _as_own_status(ending.exit_status)
+    is_finished = _finish_in_time(recording, config, ending, late_stops)
+    status = 1 if stopper and stopper.is_doomed else _as_own_status(ending.exit_status)
+    if not is_finished:
+        os._exit(status)  # Python crashes if it ends while a thread is in h5py
+    return status
+
+
+def _finish_in_time(
+    recording: "Recording", config: "Config", ending: "Ending", late_stops: list[float]
+) -> bool:
+    """`late_stops` grows by the time of each signal to stop. A second one means at once."""
+    from tracer.launch.background import in_background
+    from tracer.launch.supervise import ignore_signals
+
+    def should_stop() -> bool:
+        if not late_stops:
+            return False
+        return len(late_stops) > 1 or time.monotonic() > late_stops[0] + _GRACE_SECONDS
+
+    concluding = in_background(lambda: _conclude(recording, config, *ending))
+    is_finished = recording.wait_for(concluding, _STALL_SECONDS, should_stop)
+    ignore_signals()
+    if not is_finished:
+        cause = "a signal came" if late_stops else "its folder stalled"
+        _say(f"{recording.run} was not finished, as {cause}. What was written stays readable.")
+    elif error := concluding.exception():
+        _say(f"could not finish {recording.run}: {error}")
+    return is_finished
 
 
 def _warn_without_kernel() -> None:
@@ -156,8 +188,6 @@ def _conclude(
         return
     try:
         despite_compaction(lambda: _summarise(recording, config))  # other nodes finish now too
-    except KeyboardInterrupt:
-        _say(f"recorded {recording.run}; the check was interrupted")
     except Exception as error:
         _say(f"recorded {recording.run}, but could not check it: {error}")
 
@@ -168,7 +198,9 @@ def _summarise(recording: "Recording", config: "Config") -> None:
     from analyzer.report.commands import command
     from analyzer.report.text import terminal
     from analyzer.report.text.findings import recording_lines
+    from analyzer.stored import dropped_from
     from replay import consent
+    from tracer.format.bundle import Purpose
 
     from .output import warn_about
 
@@ -177,6 +209,8 @@ def _summarise(recording: "Recording", config: "Config") -> None:
     if any(rank.is_running for rank in run.ranks.values()):
         _say(f"this command's ranks are in {run.path}; some ranks are still recording")
         return
+    if any(Purpose.KEPT in dropped_from(rank) for rank in run.ranks.values()):
+        _say(f"kept tensors were dropped to stay within --max-size; see {command('show', run)}")
     if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
         _say(f"recorded {run.path}. Next: {command('check', run)}")
         return

@@ -13,9 +13,9 @@ import numpy as np
 
 from .fingerprint import FINGERPRINT, hashes_in
 from .heading import Heading
-from .permissions import EVERYONE, restrict
+from .permissions import EVERYONE, mode_for_copy, restrict
 from .schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
-from .segment import EMPTY, Mark, Segment
+from .segment import EMPTY, Mark, Runner, Segment, run_now
 from .vocabulary import Phase
 
 # Rows in the first segment. Later ones double, up to 32 times this.
@@ -83,9 +83,12 @@ class _Prepared:
 class Writer:
     """Nothing counts until `commit`. Not thread-safe. It runs for every event, so it is terse."""
 
-    def __init__(self, folder: Path, largest_segment: float = math.inf) -> None:
+    def __init__(
+        self, folder: Path, largest_segment: float = math.inf, run: Runner = run_now
+    ) -> None:
         """Detail is dropped a segment at a time, so a small size limit needs small segments."""
-        folder.mkdir(parents=True)
+        self._run = run
+        run(lambda: folder.mkdir(parents=True), 0)
         self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
         self._folder, self._segments, self._mode = folder, 0, EVERYONE
         self._state: _State = (None, EMPTY, _no_rows())
@@ -152,12 +155,17 @@ class Writer:
     def add_note(self, key: str, value: Any) -> None:
         self._state[2][_NOTES] += _two_texts(self._texts[key], self._store_text(to_json(value)))
 
+    @property
+    def segments(self) -> int:
+        return self._segments
+
     def restrict(self, mode: int) -> None:
         """Limit who can read the trace. Call it before adding what others must not see."""
-        if self._mode & mode != self._mode:
-            self._mode &= mode
-            for path in self._folder.glob("*.h5"):
-                restrict(path, mode)
+        self._run(lambda: self._restrict(mode), 0)
+
+    def restrict_like(self, original: str) -> None:
+        """Limit the trace to those who can read a file. Call it before adding any of that file."""
+        self._run(lambda: self._restrict(mode_for_copy(original, self._folder)), 0)
 
     def commit(self) -> None:
         """Hand everything added so far to the kernel, where it survives this process."""
@@ -168,11 +176,17 @@ class Writer:
             self._state = (segment, after, _no_rows())
 
     def close(self) -> None:
-        """Release the file. What is not committed is dropped."""
+        """Release the file, once the runner has done all jobs. What is not committed is dropped."""
         segment, mark, _ = self._state
         self._state = (None, mark, _no_rows())
         if segment is not None:
             segment.close()
+
+    def _restrict(self, mode: int) -> None:
+        if self._mode & mode != self._mode:
+            self._mode &= mode
+            for path in self._folder.glob("*.h5"):
+                restrict(path, mode)
 
     def _store_fingerprints(
         self, prepared: _Prepared, hashes: memoryview, fingerprints: bytes, values: bytes
@@ -203,11 +217,13 @@ class Writer:
         capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
         for name, chunk, size in zip(TABLES, pending, _ROW_SIZES, strict=True):
             capacity[name] = max(capacity[name], 2 * len(chunk) // size)
-        segment = Segment(self._folder / f"{number:06}.h5", capacity, totals)
-        restrict(self._folder / f"{number:06}.h5", self._mode)
+        path = self._folder / f"{number:06}.h5"
+        segment = Segment(path, capacity, totals, self._run)
+        self._run(lambda: restrict(path, self._mode), 0)
         self._segments, self._state = number + 1, (segment, (totals, *EMPTY[1:]), pending)
         if old is not None:
-            old.close()
+            old.mark_followed()
+            self._run(old.close, 0)
         return self._state
 
     def _next_row(self, table: int) -> int:

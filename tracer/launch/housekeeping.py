@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -20,22 +21,42 @@ class Housekeeper:
         self._folder, self._max_size, self._wanted = folder, max_size, wanted
         self._thinned: set[Path] = set()
 
-    def tidy(self) -> None:
-        """Never fails: a recording that is too large is better than one that has stopped."""
+    def keep_limit(self) -> bool:
+        """Drop whatever it takes. False if the steps' calls alone are over the limit."""
+        excess = self.tidy()
+        if excess <= 0:
+            return True
         with contextlib.suppress(OSError, TraceError):
-            processes = sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
-            bundles = [each for process in processes for each in bundles_in(process / TENSORS)]
+            bundles = _bundles_of(self._processes())
+            for group in _least_useful_first(bundles):
+                if excess > 0:
+                    excess -= _drop(group)
+            return excess <= 0
+        return True
+
+    def tidy(self) -> int:
+        """Drop what no replay needs. Returns the bytes by which the limit is still passed."""
+        with contextlib.suppress(OSError, TraceError):
+            processes = self._processes()
+            bundles = _bundles_of(processes)
             essential, spaced = _snapshots_to_keep(bundles)
             essential.update(self._wanted)
             snapshots = [each for each in bundles if each.purpose == Purpose.SNAPSHOT]
             _drop(each for each in snapshots if each.step not in essential | spaced)
-            excess = sum(map(_size, self._folder.glob("*/**/*.h5"))) - self._max_size
+            # Tensors that were written since they were listed are left to the next round.
+            files = [*self._folder.glob("*/*.h5"), *(each.path for each in bundles)]
+            excess = sum(map(_size, files)) - self._max_size
             for step in sorted(spaced - essential):
                 excess -= _drop(each for each in snapshots if each.step == step and excess > 0)
             excess -= self._thin_segments(processes, excess)
             kept = [each for each in bundles if each.purpose == Purpose.KEPT]
             for step in sorted({each.step for each in kept})[:-1]:
                 excess -= _drop(each for each in kept if each.step == step and excess > 0)
+            return excess
+        return 0
+
+    def _processes(self) -> list[Path]:
+        return sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
 
     def _thin_segments(self, processes: list[Path], excess: int) -> int:
         """The oldest first, on all ranks alike. Returns the bytes that this has freed."""
@@ -55,6 +76,22 @@ class Housekeeper:
             _note_dropped(segment.parent, "detail", segment.name)
             freed += before - _size(segment)
         return freed
+
+
+def _bundles_of(processes: list[Path]) -> list[Bundle]:
+    return [each for process in processes for each in bundles_in(process / TENSORS)]
+
+
+def _least_useful_first(bundles: Collection[Bundle]) -> list[list[Bundle]]:
+    """In groups of one purpose and step, since a replay needs the files of all ranks."""
+    failures = [each.step for each in bundles if each.purpose == Purpose.BLACK_BOX]
+    first_failure = min(failures, default=math.inf)
+    order = [Purpose.KEPT, Purpose.SNAPSHOT, Purpose.BLACK_BOX]
+    groups: dict[tuple[int, bool, int], list[Bundle]] = {}
+    for each in bundles:
+        key = (order.index(each.purpose), each.step <= first_failure, each.step)
+        groups.setdefault(key, []).append(each)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _snapshots_to_keep(bundles: Collection[Bundle]) -> tuple[set[int], set[int]]:

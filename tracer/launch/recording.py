@@ -4,25 +4,33 @@ import contextlib
 import itertools
 import os
 import shutil
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..format import folder as layout
 from ..format.compact import compact
 from ..format.errors import TraceError
-from ..format.launch import LAUNCH_FILE, Launch
+from ..format.launch import HEARTBEAT_SECONDS, LAUNCH_FILE, Launch
 from ..format.locks import is_locked, locked
 from ..format.reader import TraceFile
-from ..format.vocabulary import Note
+from ..format.vocabulary import Kind, Note
 from . import variables
+from .background import ends_within, in_background
 from .housekeeping import Housekeeper
 from .lineage import CLAIMS, IMPORTED_TORCH
+from .stop_marks import FULL_FILE, STALLED, mark_stopped
 
 # Holds room for the launch's last description, so that a full disk does not lose the exit status.
 _SPARE_FILE = "spare"
 _LINGERING_SECONDS = 5  # for ranks that were told to stop, and whose launcher did not wait
+_STALL_SECONDS = 1  # without an answer from the folder
+_FASTEST_BYTES_PER_SECOND = 500e6  # at which a job writes kept tensors
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LAST_EVENTS = 256  # among which a process's exit lies
 
 
 def free_bytes(run: Path) -> int:
@@ -62,7 +70,13 @@ class Recording:
         self.run, self.launch = run, launch
         self.folder = run.absolute() / layout.LIVE / launch.id
         settings = launch.settings
-        self._housekeeper = Housekeeper(self.folder, settings.max_size, settings.snapshot_steps)
+        self._headroom = settings.max_size // 8  # for what is written between two rounds
+        self._housekeeper = Housekeeper(
+            self.folder, settings.max_size - self._headroom, settings.snapshot_steps
+        )
+        self._housekeeping: Future[None] | None = None
+        self._has_ended = threading.Event()
+        self._last_heartbeat = time.time()
         self._made_run = is_reserved
         try:
             self._made_run |= _make_folder(run)
@@ -87,9 +101,33 @@ class Recording:
         return injected
 
     def heartbeat(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.folder / LAUNCH_FILE)
-        self._housekeeper.tidy()
+        self._touch()
+        if not self._has_ended.is_set():
+            self._last_heartbeat = time.time()
+        if not self._housekeeper.keep_limit():
+            with contextlib.suppress(OSError):
+                (self.folder / FULL_FILE).touch()
+
+    def start_housekeeping(self) -> None:
+        """Until `finish`, on a thread, so that a folder which stalls holds up no signal."""
+        self._housekeeping = in_background(self._keep_house)
+
+    def stop_housekeeping(self) -> Future[None] | None:
+        """Returns its last round, which may still be under way."""
+        self._has_ended.set()
+        return self._housekeeping
+
+    def wait_for(
+        self, work: Future[None], patience: float, should_stop: Callable[[], bool] = bool
+    ) -> bool:
+        """False once the folder has not answered for `patience` seconds, or we `should_stop`."""
+        probe, asked = in_background(self._touch), time.monotonic()
+        while not ends_within(work, 0.1):
+            if probe.done():
+                probe, asked = in_background(self._touch), time.monotonic()
+            if should_stop() or time.monotonic() - asked > patience:
+                return False
+        return True
 
     def why_nothing_was_recorded(self) -> str:
         """In case that is so. Ask before `finish`, which removes the evidence."""
@@ -114,13 +152,19 @@ class Recording:
         """
         self.launch = replace(self.launch, exit_status=exit_status, interrupted=interrupted)
         run = self.run.absolute()
+        housekeeping = self.stop_housekeeping()
+        has_stalled = not ends_within(in_background(self._touch), _STALL_SECONDS)
         try:
             if self.folder.exists():
                 (self.folder / _SPARE_FILE).unlink(missing_ok=True)
                 self.launch.save(self.folder)
+            if housekeeping is not None:
+                housekeeping.exception()  # waits
             self._await_ranks()
-            self._housekeeper.tidy()
+            self._housekeeper.keep_limit()
             files = {path: TraceFile(path) for path in self._processes()}
+            if has_stalled:
+                self._mark_lost_ends(files.values())
             places = [place for place in layout.places(run, files.values()) if place.path in files]
             # Helpers first: they are known as such only while the ranks' segments are there.
             for place in sorted(places, key=lambda place: place.rank is not None):
@@ -129,6 +173,30 @@ class Recording:
             raise TraceError(f"cannot compact {self.run}: {error.strerror or error}") from error
         self._remove_folder()
         return bool(places) or self.folder.exists()
+
+    def _touch(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / LAUNCH_FILE)
+
+    def _keep_house(self) -> None:
+        """More often under a small limit, but for no more than half of the time."""
+        shortest = max(self._headroom / _FASTEST_BYTES_PER_SECOND, _SHORTEST_PAUSE_SECONDS)
+        pause = shortest
+        while not self._has_ended.wait(min(pause, HEARTBEAT_SECONDS)):
+            began = time.monotonic()
+            self.heartbeat()
+            pause = max(shortest, time.monotonic() - began)
+
+    def _mark_lost_ends(self, files: Iterable[TraceFile]) -> None:
+        """A process that ended during a stall could write neither its last events nor why not."""
+        for file in files:
+            last_alive = layout.last_notes(file)[Note.ALIVE]
+            if last_alive is not None and last_alive < self._last_heartbeat - _LINGERING_SECONDS:
+                continue  # it had ended before
+            count = file.tables.length("events")
+            last = file.records(range(max(count - _LAST_EVENTS, 0), count))
+            if not any(record.kind == Kind.EXIT for record in last):
+                mark_stopped(file.path, STALLED)
 
     def _processes(self) -> list[Path]:
         folders = layout.segment_folders(self.run.absolute())

@@ -24,15 +24,23 @@ class Ending(NamedTuple):
 def supervise(
     command: Sequence[str],
     environment: Mapping[str, str],
-    heartbeat: Callable[[], None],
+    on_late_stop: Callable[[], None],
     is_doomed: Callable[[], bool] = bool,
 ) -> Ending:
-    """Once `is_doomed`, the command gets one SIGTERM, as it would from a scheduler."""
+    """Once `is_doomed`, the command gets one SIGTERM, as it would from a scheduler.
+
+    Our handlers stay when the command has ended, so that no signal changes the exit status.
+    From then on a signal to stop calls `on_late_stop`, and a scheduler's warning is ignored.
+    """
     received: list[int] = []
     too_early: list[int] = []
     process: subprocess.Popen[bytes] | None = None
 
     def pass_on(number: int, _frame: FrameType | None) -> None:
+        if process is not None and process.returncode is not None:
+            if number in _STOP_SIGNALS:
+                on_late_stop()
+            return
         received.append(number)
         if process is None:
             too_early.append(number)
@@ -40,12 +48,12 @@ def supervise(
         elif not (witness.also_got(number) and _is_in_our_group(process)):
             process.send_signal(number)
 
-    with contextlib.ExitStack() as stack:
-        witness = stack.enter_context(contextlib.closing(Witness()))
+    with contextlib.closing(Witness()) as witness, contextlib.ExitStack() as stack:
         for number in _PASSED_ON:
             if signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, pass_on))
         process = _start(command, environment)
+        stack.pop_all()
         for early in too_early:
             process.send_signal(early)
         while True:
@@ -53,10 +61,15 @@ def supervise(
                 status = process.wait(HEARTBEAT_SECONDS)
                 return Ending(status, any(number in _STOP_SIGNALS for number in received))
             witness.revive()
-            heartbeat()
             if is_doomed() and signal.SIGTERM not in received:
                 received.append(signal.SIGTERM)
                 process.terminate()
+
+
+def ignore_signals() -> None:
+    """Call it last. Python puts back the default action of a handled signal as it shuts down."""
+    for number in _PASSED_ON:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":

@@ -9,6 +9,7 @@ import traceback
 
 from ..format.folder import HEARTBEAT_FILE
 from ..format.vocabulary import Kind, Phase
+from ..launch.background import start_thread
 from ..runtime.completions import Completions, completions_of
 from ..runtime.log import Log
 from ..runtime.recorder import Recorder
@@ -22,8 +23,8 @@ _MOST_FRAMES = 40
 
 def install(recorder: Recorder) -> None:
     def start() -> None:
-        # Not through `threading`, where the user's program would see it.
-        _thread.start_new_thread(_watch, (recorder, recorder.log, completions_of(recorder.log)))
+        log, completions = recorder.log, completions_of(recorder.log)
+        start_thread(lambda: _watch(recorder, log, completions))
 
     recorder.on_start.append(start)
 

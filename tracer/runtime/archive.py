@@ -1,22 +1,27 @@
 """Writes parcels to disk once a device has sent their tensors.
 
 A file is laid out on the training thread, because Python crashes or hangs if it exits while another
-thread is inside h5py. A large one is then filled from a thread of its own.
+thread is inside h5py. It is then filled from a thread of its own, which a stalled folder may block.
 """
 
-import _thread
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..format.bundle import Purpose, prepare_bundle
+from ..format.image import Image
+from ..launch.background import ends_within, in_background
+from ..launch.stop_marks import STALLED
+from .disk import STALL_SECONDS, WAIT_SECONDS
 from .parcels import Parcel
+from .signals import deferral
 
 _MOST_QUEUED_BYTES = 1 << 30
-_LEAST_BYTES_FOR_A_THREAD = 16 << 20
+_LARGEST_AWAITED_BYTES = 16 << 20
 _DEVICE_PATIENCE_SECONDS = 10
 
 
@@ -29,11 +34,18 @@ class _Job(NamedTuple):
 
 class Archive:
     def __init__(
-        self, folder: Path, warn: Callable[[str, Exception], None], claim_thread: Callable[[], None]
+        self,
+        folder: Path,
+        warn: Callable[[str, Exception], None],
+        note_loss: Callable[[str], None],
+        claim_thread: Callable[[], None],
     ) -> None:
-        self._folder, self._warn, self._claim_thread = folder, warn, claim_thread
+        self._folder, self._claim_thread = folder, claim_thread
+        self._warn, self._note_loss = warn, note_loss
         self._polling = threading.Lock()  # any of the program's threads may poll
-        self._writing = threading.Lock()  # locked while a thread fills a file
+        self._writing: Future[None] = Future()  # of the thread that fills a file
+        self._writing.set_result(None)
+        self._progress = (0, 0.0)  # how many pieces were written, and when that was first seen
         # Freed on the training thread, since pinned memory calls CUDA, perhaps during a capture.
         self._last_written: Parcel | None = None
         self._jobs: deque[_Job] = deque()
@@ -42,30 +54,49 @@ class Archive:
 
     def submit(self, purpose: Purpose, step: int, description: Any, parcel: Parcel) -> None:
         """Waits if the device or the disk is far behind, or the queue would fill the memory."""
-        if sum(job.parcel.size for job in list(self._jobs)) > _MOST_QUEUED_BYTES:
-            self.drain()
-        if not self.has_failed:
+        if not self._wait_while(self._is_too_far_behind):
+            self._note_loss(f"{STALLED}, so whole tensors of step {step} were not stored")
+        elif not self.has_failed:
             self._jobs.append(_Job(purpose, step, description, parcel))
 
     def poll(self) -> None:
         """One file at a time, in order."""
-        if self._last_written and not self._writing.locked():
+        if self._last_written and self._writing.done():
             self._last_written = None
         if self._jobs:
             with self._polling:
-                while self._jobs and not self._writing.locked() and self._jobs[0].parcel.ready():
+                while self._jobs and self._writing.done() and self._jobs[0].parcel.ready():
                     self._attempt(self._begin, self._jobs.popleft())
 
     def drain(self) -> None:
-        deadline = time.monotonic() + _DEVICE_PATIENCE_SECONDS
-        while self._jobs or self._writing.locked():
-            with self._writing:  # the disk gets all the time that it takes
-                pass
+        if not self._wait_while(lambda: bool(self._jobs) or not self._writing.done()):
+            self._note_loss(f"{STALLED}, so the last whole tensors were not stored")
+
+    def _is_too_far_behind(self) -> bool:
+        if deferral.signals:  # the program's handler goes first
+            return False
+        return sum(job.parcel.size for job in list(self._jobs)) > _MOST_QUEUED_BYTES
+
+    def _wait_while(self, condition: Callable[[], bool]) -> bool:
+        """False if the folder has stalled. One that is only slow gets the time that it takes."""
+        device_deadline = time.monotonic() + _DEVICE_PATIENCE_SECONDS
+        while condition():
             self.poll()
-            if self._jobs and not self._writing.locked():
-                if time.monotonic() > deadline:
-                    return
+            if not self._writing.done():
+                if self._has_stalled():
+                    return False
+                device_deadline = time.monotonic() + _DEVICE_PATIENCE_SECONDS
+                ends_within(self._writing, 0.05)
+            elif self._jobs:
+                if time.monotonic() > device_deadline:
+                    break
                 time.sleep(0.01)
+        return True
+
+    def _has_stalled(self) -> bool:
+        if self._progress[0] != Image.pieces_written:
+            self._progress = (Image.pieces_written, time.monotonic())
+        return time.monotonic() - self._progress[1] > STALL_SECONDS
 
     def _begin(self, job: _Job) -> None:
         began, purpose, contents = time.monotonic(), job.purpose, job.parcel.contents()
@@ -75,24 +106,15 @@ class Archive:
             write()
             self.seconds[purpose] = time.monotonic() - began
 
-        if job.parcel.size < _LEAST_BYTES_FOR_A_THREAD:
-            finish()
-            return
-        writing = threading.Lock()
-        writing.acquire()
-
-        def in_background(held: list[Parcel]) -> None:
+        def fill() -> None:
             self._claim_thread()
             self._attempt(finish)
-            held.clear()
-            writing.release()
 
-        try:
-            _thread.start_new_thread(in_background, ([job.parcel],))  # unseen by the program
-        except RuntimeError:  # Python is ending
-            finish()
-        else:
-            self._writing, self._last_written = writing, job.parcel
+        self._progress = (Image.pieces_written, time.monotonic())
+        self._last_written = job.parcel
+        self._writing = in_background(fill)
+        if job.parcel.size < _LARGEST_AWAITED_BYTES:  # so that a kill does not lose it
+            ends_within(self._writing, WAIT_SECONDS)
 
     def _attempt(self, work: Callable[..., None], *args: Any) -> None:
         try:

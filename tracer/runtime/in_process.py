@@ -4,21 +4,23 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..format.errors import TraceError
 from ..format.folder import RUNS
-from ..format.launch import HEARTBEAT_SECONDS
 from ..format.settings import parse_settings
+from ..launch.background import in_background
 from ..launch.job import guess_job, new_launch
 from ..launch.recording import Recording, free_bytes, reserve_run
 from . import facts
 from .attach import attach_late, the_recorder
+from .disk import WAIT_SECONDS
 from .ending import record_exception, record_exit
+from .signals import handlers_deferred
 
 
 @contextlib.contextmanager
@@ -30,16 +32,23 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
         launch = _claim(output, force, options)
     except TraceError as error:
         raise ValueError(str(error)) from None
-    recorder, done, status = attach_late(launch.folder), threading.Event(), 0
-    housekeeper = threading.Thread(target=_keep_house, args=(launch, done), daemon=True)
-    housekeeper.start()
+    recorder, status = attach_late(launch.folder), 0
+    launch.start_housekeeping()
+    finishing: Future[None] | None = None
 
-    def stop_housekeeper() -> None:
-        done.set()
-        housekeeper.join()
+    def await_threads() -> None:
+        if work := finishing or launch.stop_housekeeping():
+            launch.wait_for(work, WAIT_SECONDS)
+
+    def finish() -> None:
+        recorder.claim_thread()
+        try:
+            launch.finish(status)
+        except TraceError as error:
+            recorder.warn(f"{error}. What was recorded stays readable.")
 
     # The block may never be left, and Python crashes if it ends while a thread is in h5py.
-    atexit.register(stop_housekeeper)
+    atexit.register(await_threads)
     try:
         yield launch.run
     except BaseException as error:
@@ -48,14 +57,13 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
             recorder.guarded(record_exception, recorder, error)
         raise
     finally:
-        recorder.guarded(record_exit, recorder, status)
-        recorder.begin(None)
-        stop_housekeeper()
-        atexit.unregister(stop_housekeeper)
-        try:
-            launch.finish(status)
-        except TraceError as error:
-            recorder.warn(f"{error}. What was recorded stays readable.")
+        with handlers_deferred():
+            recorder.guarded(record_exit, recorder, status)
+            recorder.begin(None)
+            finishing = in_background(finish)
+        if launch.wait_for(finishing, WAIT_SECONDS):  # or it is finished when the folder answers
+            atexit.unregister(await_threads)
+            finishing.result()
 
 
 def _claim(
@@ -70,8 +78,3 @@ def _claim(
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
     run = reserve_run("python") if output is None else Path(output)
     return Recording(run, replace(launch, entropy=""), force=force, is_reserved=output is None)
-
-
-def _keep_house(launch: Recording, done: threading.Event) -> None:
-    while not done.wait(HEARTBEAT_SECONDS):
-        launch.heartbeat()

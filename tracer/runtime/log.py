@@ -8,25 +8,29 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from ..format.folder import FIRST_SEGMENT, STOPPED_PREFIX
+from ..format.folder import FIRST_SEGMENT
 from ..format.launch import Launch
 from ..format.locks import locked
 from ..format.schema import NO_EVENT
 from ..format.vocabulary import Kind, Note, Phase
 from ..format.writer import Writer, to_json
+from ..launch.background import ends_within, in_background
+from ..launch.stop_marks import FULL, FULL_FILE, STALLED, mark_stopped
 from ..torch_private import has_process_group
 from . import facts
+from .disk import CannotRecord, Disk
 from .samples import Sample, merged
 from .sources import Sources
 from .stacks import Stack
 
 _DRAIN_SECONDS = 10
+_MARK_SECONDS = 0.5
 _Reading = tuple[int, str, Sequence[Sample]]  # event, role, and samples of one owner and replicas
 _STALL, _EXIT = Kind.STALL, Kind.EXIT
 _MOST_DETAILS, _LONGEST_REMEMBERED = 4096, 1024
@@ -34,7 +38,15 @@ _details: dict[bytes, str] = {}
 
 
 class Log:
-    def __init__(self, folder: Path, launch: Launch | None, largest_segment: float) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        launch: Launch | None,
+        largest_segment: float,
+        claim_thread: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._claim_thread, self._say = claim_thread, say
         self._lock = threading.Lock()
         process = facts.process_facts()
         # The time tells apart two processes that got the same pid.
@@ -42,9 +54,13 @@ class Log:
         self.folder = folder / name
         self.is_closed = self.has_exited = False
         self.last_event_ns, self.last_step = time.time_ns(), 0
-        self._writer = Writer(self.folder, largest_segment)
+        self._stall_report: Future[None] | None = None
+        self._has_warned_of_stall = False
+        self._disk = Disk(claim_thread, self._on_stall)
+        self._writer = Writer(self.folder, largest_segment, self._disk.run)
+        self._segments_checked = 0
         self._sign_of_life = contextlib.ExitStack()
-        self._sign_of_life.enter_context(locked(self.folder))
+        self._disk.run(lambda: self._sign_of_life.enter_context(locked(self.folder)))
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
         self._sources = Sources(self._writer, folder)
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
@@ -102,6 +118,9 @@ class Log:
                 self._writer.add_rows(event, role, sample.heading, *sample.result())
             self._sources.keep_configs()
             self._writer.commit()
+            if self._segments_checked != self._writer.segments:
+                self._segments_checked = self._writer.segments
+                self._disk.run(self._require_room)
 
     def drain(self) -> bool:
         """Wait for the device, but not for ever: it may be stuck in a collective.
@@ -115,17 +134,51 @@ class Log:
             self.commit()
         return not self._unfinished and not self._device_failed
 
+    def flush(self) -> None:
+        """Wait for the writes that a stall has queued, but only for a few seconds."""
+        self._disk.drain()
+        if self._stall_report is not None:  # which has a mark to make, or to remove
+            ends_within(self._stall_report, _MARK_SECONDS)
+
     def close(self) -> None:
         self.is_closed = True
-        self._writer.close()
-        self._sign_of_life.close()
+        self._disk.clean_up(self._writer.close)
+        self._disk.clean_up(self._sign_of_life.close)
+        self._disk.close()
 
     def abandon(self, error: Exception) -> None:
-        """Say why the trace ends here in a file's name, for which a full disk has room."""
+        """Say why the trace ends here."""
         self.is_closed = True
         cause = (isinstance(error, OSError) and error.strerror) or type(error).__name__
-        with contextlib.suppress(OSError):
-            (self.folder / f"{STOPPED_PREFIX}{quote(cause, '')}").touch()
+        if isinstance(error, CannotRecord):
+            cause = str(error)
+        self._disk.clean_up(lambda: mark_stopped(self.folder, cause))
+
+    def _require_room(self) -> None:
+        if (self.folder.parent / FULL_FILE).exists():
+            raise CannotRecord(FULL)
+
+    def _on_stall(self) -> None:
+        if self._stall_report is None or self._stall_report.done():
+            self._stall_report = in_background(self._report_stall)
+
+    def _report_stall(self) -> None:
+        """On a thread, since stderr may be a file in the same place."""
+        self._claim_thread()
+        # A process that was suspended, or whose other thread held the GIL, catches up at once.
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline:
+            if not self._disk.is_busy:
+                return
+            time.sleep(0.01)
+        if not self._has_warned_of_stall:
+            self._has_warned_of_stall = True
+            self._say(f"{STALLED}; training goes on, and the trace is held in memory meanwhile")
+        # The mark stays if the process ends before its queued writes are made.
+        mark = mark_stopped(self.folder, STALLED)
+        while self._disk.is_busy:
+            time.sleep(0.01)
+        mark.unlink(missing_ok=True)
 
     def _next_is_ready(self, ask_devices: bool) -> bool:
         samples = self._unfinished[0][2]

@@ -210,6 +210,8 @@ class Recorder:
         self.log.drain()
         self._do_chores()
         self.archive.drain()
+        self.log.commit()
+        self.log.flush()
 
     def remark(
         self,
@@ -309,9 +311,13 @@ class Recorder:
         self._warn_of("recording has stopped", error)
 
     def _warn_of(self, loss: str, error: Exception) -> None:
-        is_gone = self._folder is not None and not os.path.exists(self._folder)
-        cause = f"{self.run} was deleted or moved" if is_gone else error
+        cause = str(error)
+        if isinstance(error, OSError) and self._folder and not os.path.exists(self._folder):
+            cause = f"{self.run} was deleted or moved"
         self.warn(f"{loss}, and training goes on: {cause}")
+
+    def _note_lost_tensors(self, cause: str) -> None:
+        self.event(Kind.GAP, details={"cause": cause}, stack=())
 
     def _mark_gap(self, error: Exception) -> None:
         cause = secrets().hide(f"{type(error).__name__}: {error}")
@@ -340,8 +346,11 @@ class Recorder:
     def _open(self) -> None:
         assert self._folder is not None
         wrap_handlers()  # in case another thread imported torch
-        log = Log(self._folder, self._launch, self.share_of_disk / _SEGMENTS_IN_THE_LIMIT)
-        self.archive = Archive(log.folder / TENSORS, self._warn_of, self.claim_thread)
+        largest_segment = self.share_of_disk / _SEGMENTS_IN_THE_LIMIT
+        log = Log(self._folder, self._launch, largest_segment, self.claim_thread, _say)
+        self.archive = Archive(
+            log.folder / TENSORS, self._warn_of, self._note_lost_tensors, self.claim_thread
+        )
         self._log = log  # last, since other threads take it to mean that all is ready
         for task in self.on_start:
             task()
