@@ -80,6 +80,9 @@ class Segment:
         self._run(write, total)
         return rows, crcs, commits + 1
 
+    def rows_used(self, totals: Sequence[int], commits: int) -> dict[str, int]:
+        return dict(zip(TABLES, map(sub, totals, self._origin), strict=True), commits=commits)
+
     def mark_followed(self) -> None:
         """Say that the next segment exists, so that a reader notices if that one is lost."""
         self._run(lambda: write_at(self._fd, b"\1", self._followed_offset), 0)

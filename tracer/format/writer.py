@@ -210,11 +210,13 @@ class Writer:
         return b"".join(map(add, prepared.starts, ends))
 
     def _next_segment(self) -> _State:
-        old, (totals, _, _), pending = self._state
+        old, (totals, _, commits), pending = self._state
         number = self._segments
         self._stored.clear()  # so that no later commit depends on an old segment's detail
         growth = min(2**number, self._most_growth)
         capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
+        if old is not None and commits and growth < 1:
+            capacity = _in_proportion(old.rows_used(totals, commits), growth)
         for name, chunk, size in zip(TABLES, pending, _ROW_SIZES, strict=True):
             capacity[name] = max(capacity[name], 2 * len(chunk) // size)
         path = self._folder / f"{number:06}.h5"
@@ -236,6 +238,16 @@ class Writer:
         pending[_HEAP] += data
         pending[_TEXTS] += _text_row(start, len(data))
         return row
+
+
+def _in_proportion(rows: Mapping[str, int], growth: float) -> dict[str, int]:
+    """Capacities that fill evenly, or each small file's own overhead would use up a small limit."""
+    used = sum(rows[name] * dtype.itemsize for name, dtype in TABLES.items())
+    capacity = {}
+    for name, count in rows.items():
+        least = _FIRST_CAPACITY[name] / 16  # for tables that grow only now and then
+        capacity[name] = math.ceil(growth * max(count * _FIRST_BYTES / used, least))
+    return capacity
 
 
 def _no_rows() -> list[bytearray]:

@@ -13,6 +13,7 @@ from ..format.reader import TraceFile
 from ..format.thinning import thin
 
 _SEGMENTS_SPARED = 2
+_BLOCK_BYTES = 4096
 
 
 class Housekeeper:
@@ -143,4 +144,5 @@ def _size(path: Path) -> int:
         status = path.stat()
     except FileNotFoundError:
         return 0
-    return min(status.st_size, status.st_blocks * 512) or status.st_size
+    whole_blocks = math.ceil(status.st_size / _BLOCK_BYTES) * _BLOCK_BYTES
+    return min(whole_blocks, status.st_blocks * 512) or status.st_size

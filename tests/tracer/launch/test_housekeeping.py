@@ -1,7 +1,7 @@
 from tracer.launch.housekeeping import Housekeeper, exponentially_spaced
 
 
-def make(folder, process, *names, size=1000):
+def make(folder, process, *names, size=4096):
     (tensors := folder / process / "tensors").mkdir(parents=True, exist_ok=True)
     (folder / process / "000000.h5").touch()
     for name in names:
@@ -41,5 +41,11 @@ def test_one_ranks_black_box_pins_the_snapshot_of_all(tmp_path):
 
 def test_the_oldest_kept_tensors_go_last(tmp_path):
     make(tmp_path, "a", *snapshots(4, 8, 12), "kept-000001", "kept-000002", "kept-000003")
-    Housekeeper(tmp_path, 4500).tidy()
+    Housekeeper(tmp_path, 4.5 * 4096).tidy()
     assert left(tmp_path, "a") == ["kept-000002", "kept-000003", *snapshots(8, 12)]
+
+
+def test_the_limit_takes_even_the_newest_tensors_and_those_of_a_failure_last(tmp_path):
+    make(tmp_path, "a", *snapshots(8, 16, 20), "kept-000020", "blackbox-000009")
+    assert Housekeeper(tmp_path, 2.5 * 4096).keep_limit()
+    assert left(tmp_path, "a") == ["blackbox-000009", *snapshots(8)]
