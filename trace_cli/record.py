@@ -193,29 +193,32 @@ def _conclude(
 
 
 def _summarise(recording: "Recording", config: "Config") -> None:
-    from analyzer.check import check
-    from analyzer.opening import open_run
+    from analyzer.opening import open_run, with_other_attempts
+    from analyzer.report.attempts import attempts_recording_lines
     from analyzer.report.commands import command
     from analyzer.report.text import terminal
-    from analyzer.report.text.findings import recording_lines
     from analyzer.stored import dropped_from
+    from analyzer.verdicts import check_attempts
     from replay import consent
     from tracer.format.bundle import Purpose
 
-    from .output import warn_about
+    from .attempts import warn_about_attempts
 
     run = open_run(recording.run)
+    runs = with_other_attempts(run)
+    ranks = [rank for each in runs for rank in each.ranks.values()]
     consent.remember_ranks(run, recording.launch)
-    if any(rank.is_running for rank in run.ranks.values()):
+    if any(rank.is_running for rank in ranks):
         _say(f"this command's ranks are in {run.path}; some ranks are still recording")
         return
-    if any(Purpose.KEPT in dropped_from(rank) for rank in run.ranks.values()):
+    if any(Purpose.KEPT in dropped_from(rank) for rank in ranks):
         _say(f"kept tensors were dropped to stay within --max-size; see {command('show', run)}")
-    if sum(rank.file.tables.length("events") for rank in run.ranks.values()) > _CHECKED_AT_ONCE:
-        _say(f"recorded {run.path}. Next: {command('check', run)}")
+    if sum(rank.file.tables.length("events") for rank in ranks) > _CHECKED_AT_ONCE:
+        _say(f"recorded {run.path}. Next: {command('check', run, names_attempt=False)}")
         return
-    lines = list(recording_lines(run, check(run, config)))
-    warn_about(run)
+    checked = check_attempts(runs, config)
+    lines = list(attempts_recording_lines(checked))
+    warn_about_attempts(checked)
     terminal.write(lines, to_stderr=True)
 
 

@@ -168,7 +168,7 @@ class Recording:
             places = [place for place in layout.places(run, files.values()) if place.path in files]
             # Helpers first: they are known as such only while the ranks' segments are there.
             for place in sorted(places, key=lambda place: place.rank is not None):
-                self._finish_process(files.pop(place.path), run / place.finished_name)
+                self._finish_process(files.pop(place.path), place)
         except OSError as error:
             raise TraceError(f"cannot compact {self.run}: {error.strerror or error}") from error
         self._remove_folder()
@@ -217,13 +217,14 @@ class Recording:
                 return
             time.sleep(0.05)
 
-    def _finish_process(self, file: TraceFile, target: Path) -> None:
+    def _finish_process(self, file: TraceFile, place: layout.Place) -> None:
         if file.tables.damage:
             raise TraceError(file.tables.damage)
         notes = {Note.LAUNCH: asdict(self.launch), **layout.last_notes(file)}
-        compact(file.tables, draft := self.folder / target.name, notes)
-        _share_tensors(layout.tensors_folder(file.path), layout.tensors_folder(target))
-        draft.rename(target)
+        compact(file.tables, draft := self.folder / place.finished_name, notes)
+        with layout.free_name(self.run.absolute(), place) as target:
+            _share_tensors(layout.tensors_folder(file.path), layout.tensors_folder(target))
+            draft.rename(target)
         (file.path / layout.FIRST_SEGMENT).unlink()
         shutil.rmtree(file.path)
 

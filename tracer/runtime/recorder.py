@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from pathlib import Path
 from sys import is_finalizing
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 import torch
@@ -87,13 +88,13 @@ class Recorder:
         self.thread.spans.clear()
         self.thread.number = None
         self.catalog.generation += 1
-        self.counter = StepCounter()
         self.marks = Marks()
         self.carries_gradients = False  # from one step into the next
         self.pauses = 0
         self.is_muted = False  # a replay passes over steps, which are only counted
         self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own
         self.counts: Counter[tuple[str, int]] = Counter()  # events so far, by kind and phase
+        self.counter = StepCounter(self.counts)
         self._enter_step()
 
     @property
@@ -321,7 +322,7 @@ class Recorder:
 
     def _mark_gap(self, error: Exception) -> None:
         cause = secrets().hide(f"{type(error).__name__}: {error}")
-        self.event(Kind.GAP, details={"cause": cause})
+        self.event(Kind.GAP, details={"cause": cause, "probe": _failed_probe(error)})
         self.log.commit()  # if the disk is the cause, that is the one thing to say
         self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
 
@@ -362,19 +363,39 @@ class Recorder:
             return
         for task in self.before_commit:
             task()
-        if self.counter.steps != self.step and not self.innermost() and self.backward is None:
+        if self.innermost() or self.backward is not None:
+            return
+        if self.counter.steps != self.step:
             self._enter_step()
             for task in self.on_step:
                 task()
+        else:
+            self.follow_counter()
+
+    def follow_counter(self) -> None:
+        """Apply `--steps` anew if the counter has changed its mind about the present step."""
+        if self.counter.possible_steps != self._possible_steps:
+            self.deepen(self.settings)
 
     def _enter_step(self) -> None:
-        self.step = self.counter.steps  # provisional
+        self.step = self.counter.steps
         self._apply_settings()
 
     def _apply_settings(self) -> None:
-        is_covered = not self.stopped and self.settings.covers(self.step)
+        self._possible_steps = self.counter.possible_steps
+        steps = (step + self.counter.skipped for step in self._possible_steps)
+        is_covered = not self.stopped and any(map(self.settings.covers, steps))
         self._is_deep_step = is_covered and self.settings.level != "step"
         self.kept = self.settings.keep if is_covered else []
+
+
+def _failed_probe(error: Exception) -> str | None:
+    """The file of the probe or adapter that was running. It tells the rules what the gap lacks."""
+    for frame, _ in walk_tb(error.__traceback__):
+        package, _, name = frame.f_globals.get("__name__", "").rpartition(".")
+        if package.endswith((".probes", ".adapters")):
+            return str(name)
+    return None
 
 
 def _say(message: str) -> None:
