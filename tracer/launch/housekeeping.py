@@ -22,17 +22,21 @@ class Housekeeper:
         self._folder, self._max_size, self._wanted = folder, max_size, wanted
         self._thinned: set[Path] = set()
 
-    def keep_limit(self) -> bool:
-        """Drop whatever it takes. False if the steps' calls alone are over the limit."""
+    def keep_limit(self, headroom: int = 0) -> bool:
+        """Drop whatever it takes. False if the steps' calls alone are over the limit.
+
+        The tensors that `tidy` leaves may use `headroom` bytes beyond it.
+        """
         excess = self.tidy()
         if excess <= 0:
             return True
         with contextlib.suppress(OSError, TraceError):
             bundles = _bundles_of(self._processes())
+            calls_fit = excess <= sum(_size(each.path) for each in bundles)
             for group in _least_useful_first(bundles):
-                if excess > 0:
+                if excess > headroom:
                     excess -= _drop(group)
-            return excess <= 0
+            return calls_fit
         return True
 
     def tidy(self) -> int:

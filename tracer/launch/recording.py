@@ -104,7 +104,7 @@ class Recording:
         self._touch()
         if not self._has_ended.is_set():
             self._last_heartbeat = time.time()
-        if not self._housekeeper.keep_limit():
+        if not self._housekeeper.keep_limit(self._headroom):
             with contextlib.suppress(OSError):
                 (self.folder / FULL_FILE).touch()
 
@@ -161,7 +161,7 @@ class Recording:
             if housekeeping is not None:
                 housekeeping.exception()  # waits
             self._await_ranks()
-            self._housekeeper.keep_limit()
+            self._housekeeper.keep_limit(self._headroom)
             files = {path: TraceFile(path) for path in self._processes()}
             if has_stalled:
                 self._mark_lost_ends(files.values())

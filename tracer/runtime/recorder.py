@@ -318,7 +318,7 @@ class Recorder:
         self.warn(f"{loss}, and training goes on: {cause}")
 
     def _note_lost_tensors(self, cause: str) -> None:
-        self.event(Kind.GAP, details={"cause": cause}, stack=())
+        self.event(Kind.GAP, details={"cause": cause, "probe": "keeping"}, stack=())
 
     def _mark_gap(self, error: Exception) -> None:
         cause = secrets().hide(f"{type(error).__name__}: {error}")

@@ -21,7 +21,7 @@ from tracer.format.tables import Tables
 from tracer.format.vocabulary import Phase
 from tracer.format.writer import Writer
 
-SMALL_SEGMENTS = 20_000
+SMALL_SEGMENTS = 10_000
 LAYOUT = '{"dtype":"float32","shape":[1]}'
 
 
