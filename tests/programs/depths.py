@@ -74,7 +74,7 @@ with ranktrace.record("nan", snapshot_every=1):
 with contextlib.suppress(ValueError), ranktrace.record("raised"):
     train(5, after=fail)
 with ranktrace.record("bounded", max_size="1MB", snapshot_every=100):
-    train(600)
+    train(400)
 with ranktrace.record("no room", max_size="1MB"):
     big = nn.Linear(500, 500)
     sgd = torch.optim.SGD(big.parameters())

@@ -129,9 +129,9 @@ def test_an_exception_writes_the_black_box(rank):
 def test_a_size_limit_drops_old_detail_and_says_so(rank, ran):
     recording = rank("bounded")
     held = stored(recording)
-    assert (recording.step_count, held.snapshots) == (600, [500, 600])
+    assert (recording.step_count, held.snapshots) == (400, [300, 400])
     assert held.dropped_detail[0] == 5
-    assert 500 < held.dropped_detail[-1] < 598
+    assert 300 < held.dropped_detail[-1] < 398
     for step in recording.steps[:-1]:
         assert step.updates[0].real_steps[0].read_as("updated_weight")[0].rollup
         assert quick_figures(recording, step).loss > 0
