@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from tracer.format import folder as layout
 from tracer.format import scout
+from tracer.format.bundle import bundles_in
 from tracer.format.errors import TraceError, Unreadable
 from tracer.format.folder import RUNS, Place
 from tracer.format.launch import Launch
@@ -239,6 +240,8 @@ class _Folder:
         file, is_running = self._files[path], path in self._running
         if is_running and len(self.attempts) > 1:  # its command may have gone on to another
             is_running = _is_alive(file)
+        if path in self._live and not is_running and not file.tables.damage:
+            file.tables.damage = _tensors_beyond_its_end(file)
         # A command begins again instead, and then has the job's end too.
         if path in self._live and _opened_processes.get(None) is None:
             is_helper = self.attempts[attempt].circumstances.is_helper
@@ -256,6 +259,16 @@ def _is_alive(file: TraceFile) -> bool:
         return True
     is_recent = time.time() - last_sign_of_life(file) < _PRESUMED_DEAD_SECONDS
     return is_recent and not file.has_event(Kind.EXIT)
+
+
+def _tensors_beyond_its_end(file: TraceFile) -> str | None:
+    """A power cut can take the last rows with their commits, and leave a later snapshot."""
+    count = file.tables.length("events")
+    last = int(file.tables.rows("events", max(count - 1, 0), count)["step"].max(initial=0))
+    for bundle in bundles_in(layout.tensors_folder(file.path)):
+        if bundle.step > last + 1:
+            return f"{file.path} has lost its end, since it has tensors of step {bundle.step}"
+    return None
 
 
 def _started(file: TraceFile) -> float:
