@@ -49,6 +49,8 @@ def attempts_table(checked: Sequence[Checked]) -> Table:
     for run, verdict in ordered:
         rules = ", ".join(dict.fromkeys(finding.rule for finding in verdict.findings))
         tally = f"{describe_tally(verdict)}: {rules}" if rules else describe_tally(verdict)
+        if verdict.ignored:
+            tally += f" ({verdict.ignored} ignored)"
         rows.append((f"attempt {run.attempt}", _script(run), describe_run(run), tally))
     return bounded_table(("Attempt", "Script", "Run", "Findings"), rows)
 
@@ -77,11 +79,9 @@ def attempts_json(checked: Sequence[Checked]) -> Json:
 
 
 def attempts_lines(checked: Sequence[Checked], *, with_findings: bool = True) -> terminal.Lines:
-    """The default attempt and those with findings in full, and then a line for each."""
-    for each in in_order(checked):
-        run, verdict = each
-        if each is not checked[0] and not _has_news(verdict):
-            continue
+    """The attempts with findings in full, or else the default one. Then a line for each."""
+    shown = [each for each in checked if _has_news(each.verdict) or each.verdict.against]
+    for run, verdict in in_order(shown or checked[:1]):
         if len(checked) > 1:
             yield attempt_heading(run)
         if with_findings:
