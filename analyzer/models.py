@@ -15,6 +15,7 @@ class Model(NamedTuple):
     tensors: int
     replicas: list[int]  # empty unless a framework declares some
     is_sharded: bool
+    variable: str | None  # the program's name for it, which is only for display
 
 
 @summarised
@@ -29,8 +30,26 @@ def models_of(rank: Rank) -> list[Model]:
                 len(layouts),
                 sorted({each for r in event.read_as(Role.WEIGHT, owner) for each in r.replicas}),
                 any("whole_shape" in layout for layout in layouts),
+                variables(rank).get(owner),
             )
     return list(found.values())
+
+
+def variables(rank: Rank) -> dict[str, str]:
+    """The variable that holds each model, by its label. A trace may have none."""
+    found = {}
+    for model in rank.of_kind(Kind.MODEL):
+        if isinstance(variable := model.details.get("variable"), str):
+            found[model.subject] = variable
+    return found
+
+
+def titles(rank: Rank) -> dict[str, str]:
+    """Such as `critic (Sequential#2)`, by shared name. An only model needs none."""
+    if len(rank.of_kind(Kind.MODEL)) < 2:
+        return {}
+    shared = {rank.shared_name(owner): variable for owner, variable in variables(rank).items()}
+    return {name: f"{variable} ({name})" for name, variable in shared.items()}
 
 
 def running_statistics(rank: Rank, owner: str) -> set[str]:

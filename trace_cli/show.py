@@ -10,6 +10,7 @@ from .reading import reads_runs
 @click.command()
 @run_argument
 @click.option("--step", type=int, metavar="N", help="List this step's events in order.")
+@click.option("--unfold", is_flag=True, help="With --step, give each repeated call its own line.")
 @click.option("--rank", type=RANK, metavar="R", help="Show only this rank.")
 @click.option(
     "--tensor",
@@ -24,6 +25,7 @@ from .reading import reads_runs
 def show(
     path: Path | None,
     step: int | None,
+    unfold: bool,
     rank: int | None,
     tensor: str | None,
     parameters: bool,
@@ -55,6 +57,8 @@ def show(
 
     from .output import answer, warn_about, warn_about_dropped_detail
 
+    if unfold and step is None:
+        raise click.UsageError("--unfold needs --step")
     run = open_run(path, attempt)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
     with Executor(jobs, scheduler) as executor:
@@ -66,8 +70,10 @@ def show(
     if seen:
         warn_about_dropped_detail(ranks)
         lines = history_lines(run, seen) if step is None else reading_lines(run, seen)
+    elif step is None:
+        lines = overview_lines(run, ranks[0])
     else:
-        lines = overview_lines(run, ranks[0]) if step is None else step_lines(run, ranks, step)
+        lines = step_lines(run, ranks, step, folds=not unfold)
     if parameters:
         listed = parameter_lines(run, ranks)
         lines = listed if step is None and not seen else chain(lines, listed)

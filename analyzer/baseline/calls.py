@@ -21,6 +21,8 @@ def named_calls(side: Side, step: Step) -> Iterator[tuple[str, Event]]:
             has_grad = event.details["grad"] or side.callee(event) in again
             kind = "forward pass" if has_grad else "no-grad forward pass"
             yield f"{kind} of {side.callee(event)}", event
+        elif event.kind == Kind.DDP_FORWARD and event.parent and not event.parent.subject:
+            yield from _through_a_wrapper(side, event, event.parent)
         elif event.kind == Kind.BACKWARD:
             yield BACKWARD, event
         elif event.kind == Kind.CLIP:
@@ -28,6 +30,15 @@ def named_calls(side: Side, step: Step) -> Iterator[tuple[str, Event]]:
         elif event in updates:
             owners = {side.model(each.owner) for each in event.read_as(Role.UPDATED_WEIGHT)}
             yield from ((f"update of {owner}", event) for owner in sorted(owners))
+
+
+def _through_a_wrapper(side: Side, call: Event, outer: Event) -> Iterator[tuple[str, Event]]:
+    """A module around DDP that is no model itself, as Fabric's is in a first release's trace."""
+    for wrap in side.events(Kind.DDP_WRAP):
+        if wrap.subject == call.subject and outer.kind == Kind.FORWARD:
+            kind = "forward pass" if outer.details["grad"] else "no-grad forward pass"
+            path = filter(None, [side.model(wrap.details["model"]), wrap.details["module"]])
+            yield f"{kind} of {'.'.join(path)}", outer
 
 
 def counts_in(side: Side, step: Step) -> Counter[str]:

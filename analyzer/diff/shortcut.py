@@ -2,6 +2,7 @@
 
 from ..executor import Executor
 from ..run import Run
+from ..wrappers import are_named_differently
 from .resumes import find_link
 from .sampling.pairs import Pairs, sample_pairs
 from .sampling.stand_ins import is_large, part_of
@@ -34,6 +35,8 @@ def pairs_to_read(
 
 def _are_alike(runs: tuple[Run, Run], strictness: Strictness) -> bool:
     a, b = (scope_of(run, None) for run in runs)
+    if are_named_differently(a.ranks[0], b.ranks[0]):
+        return False
     if why_layouts_differ(a, b) or find_link(a, b) or find_link(b, a):
         return False
     is_exact = strictness.exact or strictness.rtol == 0

@@ -15,6 +15,7 @@ from ..config import fits
 from ..figures import by_optimizer, figures
 from ..finding import Finding
 from ..history import full_name
+from ..report.describe import exception_of
 from ..report.json import strict
 from ..run import Run
 from ..update_sizes import fingerprints
@@ -91,7 +92,7 @@ def _events(chosen: Selection) -> Iterator[Row]:
             event.thread,
             event.start_ns,
             event.seconds,
-            event.outcome.get("raised"),
+            exception_of(event),
             *place(event.stack[:1]),
             strict(event.details | event.outcome, indent=None),
         )

@@ -47,6 +47,8 @@ _DIVERGENT: dict[str, str] = {
     Role.LOSS_SCALE: "the loss scale",
     Role.GRADIENT_NORM: "the gradient norm",
 }
+# With this, activation checkpointing ends a recomputation once it has all that backward needs.
+_CONTROL_FLOW = ("_StopRecomputationError",)
 _DESCRIPTIONS = (
     Kind.MODEL,
     Kind.OPTIMIZER,
@@ -81,12 +83,17 @@ def describe_tally(verdict: Verdict) -> str:
     counts = Counter(finding.severity for finding in verdict.findings)
     nouns = {Severity.INFO: "note"}
     parts = [counted(count, nouns.get(severity, severity)) for severity, count in counts.items()]
-    return some_of(parts) or f"No findings from {counted(len(verdict.applied), 'rule')}"
+    if verdict.withheld:
+        parts.append(counted(len(verdict.withheld), "withheld finding"))
+    if verdict.findings:
+        return some_of(parts, len(parts))
+    tally = some_of(parts) or f"No findings from {counted(len(verdict.applied), 'rule')}"
+    return f"{verdict.shortfall} {tally}".lstrip()
 
 
 def is_conclusive(run: Run, verdict: Verdict) -> bool:
     """Whether a lack of findings would speak for the run."""
-    is_whole = run.status == Status.COMPLETE and not run.warnings
+    is_whole = run.status == Status.COMPLETE and not run.warnings and not verdict.withheld
     return is_whole and bool(verdict.applied) and has_trained(run)
 
 
@@ -152,13 +159,28 @@ def is_description(event: Event) -> bool:
     return event.kind in _DESCRIPTIONS
 
 
+def exception_of(event: Event) -> str | None:
+    """The type of the exception that ended a call, unless that is torch's own control flow."""
+    raised: str | None = event.outcome.get("raised")
+    return None if raised in _CONTROL_FLOW else raised
+
+
+def has_failed(event: Event) -> bool:
+    return event.end_seq is None or exception_of(event) is not None
+
+
+def is_recomputed(event: Event) -> bool:
+    """A forward pass that activation checkpointing runs again."""
+    return event.kind == Kind.FORWARD and event.inside(Kind.BACKWARD) is not None
+
+
 def describe_event(event: Event) -> str:
     describe = _DETAILS.get(event.kind)
     remarks = describe(event) if describe else []
     if event.end_seq is None:
         remarks.append("never finished")
-    elif "raised" in event.outcome:
-        remarks.append(f"raised {event.outcome['raised']}")
+    elif raised := exception_of(event):
+        remarks.append(f"raised {raised}")
     return ", ".join(filter(None, remarks))
 
 
@@ -177,6 +199,7 @@ def _seed(event: Event) -> list[str]:
 def _forward(event: Event) -> list[str]:
     details = event.details
     return [
+        "recomputed" if is_recomputed(event) else "",
         *_shapes(event, Role.INPUT),
         "" if details["training"] else "eval",
         "" if details["grad"] else "no grad",

@@ -19,6 +19,7 @@ _FACTOR = 100
     Category.NUMERICS,
     Severity.INFO,
     needs=[needs.optimizer],
+    silence_needs=[needs.gradient_values],
     explained_by=["gradients-not-cleared"],
 )
 @one_for_all_shards

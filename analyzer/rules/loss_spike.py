@@ -18,6 +18,7 @@ _FACTOR = 5
     Category.NUMERICS,
     Severity.INFO,
     needs=[needs.backward],
+    silence_needs=[needs.loss_values],
     explained_by=["exploding-gradients", "resume-without-optimizer-state"],
 )
 def check(run: Run) -> Iterator[Fault]:

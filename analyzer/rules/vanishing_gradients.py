@@ -17,7 +17,13 @@ from ..words import some_of
 _RATIO, _UPDATES = 1e-7, 5
 
 
-@rule("vanishing-gradients", Category.NUMERICS, Severity.INFO, needs=[needs.optimizer])
+@rule(
+    "vanishing-gradients",
+    Category.NUMERICS,
+    Severity.INFO,
+    needs=[needs.optimizer],
+    silence_needs=[needs.gradient_values],
+)
 @one_for_all_shards
 @rank_by_rank
 def check(rank: Rank) -> Iterator[Fault]:

@@ -23,13 +23,14 @@ def install(recorder: Recorder) -> None:
 def adopt(recorder: Recorder, thing: object) -> None:
     """A scheduler has bound its optimizer to the `step` that the class had at that time."""
     if issubclass(type(thing), Optimizer):
-        recorder.counter.has_optimizer = True
+        recorder.counter.optimizer_built()
         if "step" in vars(thing):
             intercept(recorder, thing, "step", functools.partial(_step, recorder, thing))
 
 
-def _constructed(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
-    recorder.counter.has_optimizer = True
+def _constructed(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    if not getattr(optimizer, "param_groups", None):  # its first group
+        recorder.counter.optimizer_built()
     yield from ()
 
 

@@ -17,13 +17,17 @@ from ..torch_private import (
     WRAPPED_MODULE_ATTRIBUTES,
     children,
     children_by_name,
+    own_buffers,
     own_parameters,
 )
 from .identity import IdentityMap, Labels
 from .listing import Listing
 from .outlines import Outline, Position
+from .stacks import is_users_class
 
-_WRAPPING_NAMES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), "module")
+# Where other libraries' wrappers keep the user's model: most, Opacus, and Lightning Fabric.
+_LIBRARY_NAMES = ("module", "_module", "_forward_module")
+_WRAPPING_NAMES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), *_LIBRARY_NAMES)
 
 
 @dataclass(eq=False)
@@ -60,6 +64,7 @@ class _Node:
 class Catalog:
     def __init__(self, labels: Labels) -> None:
         self.wrapper_classes: list[type] = []  # those that keep the user's model in `.module`
+        self.unwraps_libraries = True  # but in the replay of a trace that names their wrappers
         self.generation = 0  # goes up whenever weights may have been changed by training
         self.structure = 0  # goes up whenever a module gets a child
         self._claims = 0  # goes up whenever a model or a promise comes or goes
@@ -163,9 +168,20 @@ class Catalog:
         return module
 
     def _is_wrapping(self, module: Module, name: str) -> bool:
-        return name in WRAPPED_MODULE_ATTRIBUTES or (
-            name == "module" and isinstance(module, tuple(self.wrapper_classes))
-        )
+        if name in WRAPPED_MODULE_ATTRIBUTES:
+            return True
+        if name == "module" and isinstance(module, tuple(self.wrapper_classes)):
+            return True
+        return name in _LIBRARY_NAMES and self.unwraps_libraries and self._only_wraps(module, name)
+
+    def _only_wraps(self, module: Module, name: str) -> bool:
+        """Whether it is a library's module that holds nothing but the one under `name`."""
+        own = [*own_parameters(module), *own_buffers(module)]
+        if is_users_class(type(module)) or any(tensor is not None for _, tensor in own):
+            return False
+        inner = self.unwrap(children_by_name(module)[name])
+        others = (child for key, child in children(module) if key != name and child is not None)
+        return all(self.unwrap(child) is inner for child in others)
 
     def _node(self, module: Module) -> _Node:
         if (node := self._nodes.get(module)) is None:

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..format.vocabulary import Kind, Role
+from ..format.vocabulary import Kind, Phase, Role
 from ..torch_private import NORMALISATION_CLASS, own_buffers
 from .catalog import Model
 from .listing import Listing
 from .pieces import Named, pieces
 from .recorder import Recorder
+from .variable_names import variable_name
+
+_MOST_NAMED = 32
 
 
 def declare(recorder: Recorder, model: Model) -> None:
@@ -27,6 +30,9 @@ def declare(recorder: Recorder, model: Model) -> None:
         "tied": catalog.ties(model),
         "statistics": [n.name for n in catalog.buffers(model) if id(n.tensor) in statistics],
     }
+    # A program that makes a model in every step would pay for the search each time.
+    if catalog.unwraps_libraries and recorder.counts[Kind.MODEL, Phase.INSTANT] < _MOST_NAMED:
+        details["variable"] = variable_name(lambda module: catalog.unwrap(module) is root)
     recorder.event(Kind.MODEL, model.label, details)
 
 

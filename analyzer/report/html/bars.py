@@ -11,7 +11,7 @@ from tracer.format.vocabulary import Kind
 from ...events import Event
 from ...finding import Site
 from ...rank import Rank
-from ..describe import is_description
+from ..describe import has_failed, is_description
 
 _MOST_BARS = 300
 _SHORTEST_FOLD = 3
@@ -64,7 +64,7 @@ def bars(
 
     def dispensability(index: int) -> tuple[bool, bool, int, int]:
         bar, event = every[index], every[index].events[0]
-        is_ordinary = bar.mark is None and event.succeeded and bar.family != "failure"
+        is_ordinary = bar.mark is None and not has_failed(event) and bar.family != "failure"
         from_an_end = min(index, len(every) - 1 - index)
         if fault and event.kind == Kind.OP:
             return is_ordinary, True, 0, abs(event.seq - fault.seq)
@@ -87,7 +87,7 @@ def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
 
 def _folded(events: Sequence[Event], marks: Sequence[Mark], fault: Event | None) -> Iterator[Bar]:
     def likeness(event: Event) -> object:
-        is_plain = event.succeeded and not event.children and event.kind != Kind.NO_SYNC
+        is_plain = not has_failed(event) and not event.children and event.kind != Kind.NO_SYNC
         return (event.name, event.stack, event.parent) if is_plain and event is not fault else event
 
     for _, group in groupby(events, key=likeness):

@@ -64,7 +64,9 @@ class _Curves:
     def _add(self, figure: str, place: int, rank: Rank, step: Step, value: float | None) -> None:
         if value is not None:
             curve = self.values.setdefault((figure, place), {}).setdefault(rank.number, {})
-            curve.setdefault(step.number, value if isfinite(value) else nan)
+            # Of an optimizer's several updates in one step, the highest shows any spike.
+            earlier = curve.get(step.number, value)
+            curve[step.number] = max(earlier, value) if isfinite(earlier + value) else nan
 
 
 def curves(run: Run, blamed: Collection[int], good: Run | None = None) -> list[Json]:

@@ -9,6 +9,7 @@ from ...rank import Rank
 from ...run import Run
 from ...steps import Ending
 from ...waits import open_waits
+from ..describe import has_failed
 from ..json import Json
 from ..labels import clipped, ranks_label
 from ..links import meeting_numbers
@@ -123,7 +124,7 @@ class Drawing:
         first, last = bar.events[0], bar.events[-1]
         is_open = last.end_seq is None
         mark = "" if bar.mark is None else "culprit" if bar.mark.is_culprit else "related"
-        style = filter(None, [bar.family, mark, "" if first.succeeded else "failed"])
+        style = filter(None, [bar.family, mark, "failed" if has_failed(first) else ""])
         repeats = f" \u00d7{len(bar.events)}" if len(bar.events) > 1 else ""
         return [
             self._text(clipped(short_name(first), 80) + repeats),

@@ -1,23 +1,25 @@
 """One step's events in order, with callees indented under their callers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from tracer.format.reader import Location
+from tracer.format.locations import LibraryLocation, Location
 from tracer.format.vocabulary import Kind
 
 from ...events import Event
+from ...models import titles
 from ...rank import Rank
 from ...run import Run
 from ...words import span_of_ranks
-from ..describe import describe_event, is_description
-from .terminal import Lines, place, table
+from ..describe import describe_event, has_failed, is_description, is_recomputed
+from .folding import Row, folded, nested
+from .terminal import Lines, place, source_lines, table
 
 _LONGEST_SOURCE, _MOST_FRAMES = 60, 12
 
 
-def step_lines(run: Run, ranks: Sequence[Rank], step: int) -> Lines:
+def step_lines(run: Run, ranks: Sequence[Rank], step: int, *, folds: bool = True) -> Lines:
     """Ranks that made the same calls from the same lines are shown once."""
     alike: dict[object, list[Rank]] = {}
     for rank in ranks:
@@ -33,16 +35,26 @@ def step_lines(run: Run, ranks: Sequence[Rank], step: int) -> Lines:
         tail = ", the tail after the last update" if step == first.step_count else ""
         same = f" ({span_of_ranks(r.number for r in others)}: the same calls)" if others else ""
         yield Text.assemble((f"Step {step} on rank {first.number}{tail}", "bold"), same)
-        events = _calls(first, step)
-        yield from (
-            table(_rows(run, events), right=[0], indent="  ") if events else [Text("  no events")]
-        )
+        if events := _calls(first, step):
+            rows = folded(nested(events)) if folds else nested(events)
+            cells = _Cells(run, first, events[0].start_ns).of(rows)
+            yield from table(list(cells), right=[0], indent="  ")
+        else:
+            yield Text("  no events")
+        yield from _caller_lines(run, events)
         for stall in first.steps[step].of_kind(Kind.STALL)[-1:]:
             yield from _stall_lines(run, stall)
 
 
 def _calls(rank: Rank, step: int) -> list[Event]:
     return [event for event in rank.steps[step].events if not is_description(event)]
+
+
+def _caller_lines(run: Run, events: Sequence[Event]) -> Lines:
+    """The user's lines, where the table has those of an installed package."""
+    innermost = [event.stack[0] for event in events if event.stack]
+    callers = [at.caller for at in innermost if isinstance(at, LibraryLocation) and at.caller]
+    yield from source_lines(run, [(at, "called from here") for at in dict.fromkeys(callers)])
 
 
 def _stall_lines(run: Run, stall: Event) -> Lines:
@@ -53,24 +65,52 @@ def _stall_lines(run: Run, stall: Event) -> Lines:
             yield Text(f"      {place(run, Location(*frame))} in {frame[2]}")
 
 
-def _rows(run: Run, events: Sequence[Event]) -> list[list[str | Text]]:
-    regions: list[Event] = []  # open ones that enclose calls without being their parents
-    rows: list[list[str | Text]] = []
-    for event in events:
-        regions = [region for region in regions if region.spans(event)]
-        depth = len(list(event.ancestors())) + len(regions)
-        regions += [event] * (event.kind in (Kind.NO_SYNC, Kind.PAUSE, Kind.MODULE))
-        has_own_line = event.stack and not (
-            event.parent and event.parent.stack[:1] == event.stack[:1]
-        )
-        source = run.source_line(event.stack[0]) if has_own_line else ""
-        rows.append(
-            [
-                Text(f"{(event.start_ns - events[0].start_ns) / 1e6:,.1f} ms", "dim"),
-                Text("  " * depth + event.name, "" if event.succeeded else "bold red"),
-                describe_event(event),
-                Text(place(run, event.stack[0]) if has_own_line else "", "cyan"),
-                source if len(source) <= _LONGEST_SOURCE else source[: _LONGEST_SOURCE - 3] + "...",
-            ]
-        )
-    return rows
+class _Cells:
+    def __init__(self, run: Run, rank: Rank, start_ns: int) -> None:
+        self._run, self._rank, self._start_ns = run, rank, start_ns
+        self._titles = titles(rank)
+
+    def of(self, rows: list[Row], depth: int = 0, outer: int = 1) -> Iterator[list[str | Text]]:
+        """`outer` is the number of calls or repeats that enclose these rows."""
+        for row in rows:
+            time = Text(f"{(row.first.start_ns - self._start_ns) / 1e6:,.1f} ms", "dim")
+            indent, times = "  " * depth, _times(row.count, outer)
+            if row.events:
+                name = Text(indent + self._name(row.events) + times)
+                if has_failed(row.first):
+                    name.stylize("bold red")
+                yield [time, name, _remarks(row.events), *self._source(row.first)]
+            else:
+                yield [time, Text(f"{indent}repeated{times}:", "bold"), "", "", ""]
+            yield from self.of(row.children, depth + 1, row.count)
+
+    def _name(self, events: list[Event]) -> str:
+        event = events[0]
+        if len(events) > 1 and is_recomputed(event):
+            return "forward"
+        if event.kind not in (Kind.FORWARD, Kind.MODE) or not event.subject:
+            return event.name
+        model, path = self._rank.shared_name(event.subject), event.details.get("module")
+        if title := self._titles.get(model):
+            return f"{event.kind} {path} of {title}" if path else f"{event.kind} {title}"
+        return f"{event.kind} {model}" + (f".{path}" if path else "")
+
+    def _source(self, event: Event) -> list[str | Text]:
+        if not event.stack or (event.parent and event.parent.stack[:1] == event.stack[:1]):
+            return ["", ""]
+        source = self._run.source_line(event.stack[0])
+        if len(source) > _LONGEST_SOURCE:
+            source = source[: _LONGEST_SOURCE - 3] + "..."
+        return [Text(place(self._run, event.stack[0]), "cyan"), source]
+
+
+def _times(count: int, outer: int) -> str:
+    if count == outer:
+        return ""
+    return f" x {count:,} in all" if count % outer else f" x {count // outer:,}"
+
+
+def _remarks(events: list[Event]) -> str:
+    """Of the first call and, where they differ, of the last."""
+    first, last = describe_event(events[0]), describe_event(events[-1])
+    return first if first == last else f"{first} ... {last}"

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from tracer.format.reader import Key
 from tracer.format.vocabulary import Kind
 
 from ...figures import (
     Figures,
+    Measured,
     UpdateFigures,
     by_optimizer,
     quick_figures,
     segment_starts,
     share_one_loss,
 )
-from ...models import Model, models_of
+from ...models import Model, models_of, variables
 from ...rank import Rank
 from ...restores import loads
 from ...run import Run, Status
@@ -94,7 +96,8 @@ def _model(model: Model) -> str:
     size = f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
     layout = [", sharded"] * model.is_sharded
     layout += [f", replicated on {span_of_ranks(model.replicas)}"] if model.replicas else []
-    return f"{model.name}: {size}{''.join(layout)}"
+    title = f"{model.variable} ({model.name})" if model.variable else model.name
+    return f"{title}: {size}{''.join(layout)}"
 
 
 def _whereabouts(run: Run) -> Lines:
@@ -134,7 +137,7 @@ def _steps(rank: Rank) -> Lines:
 def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
     """Several optimizers have a row each, and one more for the whole gradient of a shared loss."""
     whole, measured = quick_figures(rank, step), by_optimizer(rank, step)
-    lines = [_cells(each.figures, each.figures.optimizer or "") for each in measured]
+    lines = [_cells(each.figures, _optimizer(rank, each)) for each in measured]
     if len(measured) == 1 and not _takes_turns(rank, step):
         lines = [_cells(whole, "")]
     if len(lines) > _MOST_UPDATES:
@@ -150,6 +153,22 @@ def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
     duration = "" if whole.seconds is None else f"{1000 * whole.seconds:,.1f}"
     first = [str(step.number), *lines[0], duration, ", ".join(remarks)]
     return [first, *(["", *line, "", ""] for line in lines[1:])]
+
+
+def _optimizer(rank: Rank, measured: Measured) -> str:
+    """With the one model or submodule that it trains, as in `Adam#2 (critic)`."""
+    name = measured.figures.optimizer or ""
+    keys: set[Key] = set()
+    for update in measured.updates:
+        keys.update(update.weights("hash"))
+    owners = {owner for owner, _ in keys}
+    if len(owners) != 1 or name in owners:  # tensors of no model are named after their optimizer
+        return name
+    trained = variables(rank).get(owners.pop())
+    if len(rank.of_kind(Kind.MODEL)) == 1:
+        parts = {tensor.partition(".")[0] for _, tensor in keys}
+        trained = parts.pop() if len(parts) == 1 else None
+    return f"{name} ({trained})" if trained else name
 
 
 def _cells(figures: Figures | UpdateFigures, optimizer: str) -> list[str]:

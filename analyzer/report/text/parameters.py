@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from ...models import titles
 from ...parameters import Parameter, parameters_of
 from ...rank import Rank
 from ...run import Run
@@ -15,7 +16,8 @@ def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
     """Ranks that hold the same are shown once."""
     alike: dict[tuple[tuple[str, ...], ...], list[int]] = {}
     for rank in ranks:
-        rows = tuple(_row(parameter) for parameter in parameters_of(run, rank))
+        names = titles(rank)
+        rows = tuple(_row(parameter, names) for parameter in parameters_of(run, rank))
         alike.setdefault(rows, []).append(rank.number)
     for index, (rows, numbers) in enumerate(alike.items()):
         yield from [Text()] * bool(index)
@@ -27,10 +29,11 @@ def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
         yield from table([columns, *rows], indent="  ")
 
 
-def _row(parameter: Parameter) -> tuple[str, ...]:
+def _row(parameter: Parameter, names: dict[str, str]) -> tuple[str, ...]:
     holders = span_of_ranks(parameter.replicas) + " (inferred)" * parameter.is_inferred
     dtype, shape = parameter.layout["dtype"], str(parameter.whole_shape)
-    return parameter.model, parameter.name, dtype, shape, _piece(parameter), holders
+    model = names.get(parameter.model, parameter.model)
+    return model, parameter.name, dtype, shape, _piece(parameter), holders
 
 
 def _piece(parameter: Parameter) -> str:
