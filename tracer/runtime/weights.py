@@ -7,6 +7,7 @@ from ..format.vocabulary import Kind, Phase, Role
 from ..torch_private import NORMALISATION_CLASS, own_buffers
 from .catalog import Model
 from .listing import Listing
+from .model_origins import origin_of
 from .pieces import Named, pieces
 from .recorder import Recorder
 from .variable_names import variable_name
@@ -33,7 +34,7 @@ def declare(recorder: Recorder, model: Model) -> None:
     # A program that makes a model in every step would pay for the search each time.
     if catalog.unwraps_libraries and recorder.counts[Kind.MODEL, Phase.INSTANT] < _MOST_NAMED:
         details["variable"] = variable_name(lambda module: catalog.unwrap(module) is root)
-    recorder.event(Kind.MODEL, model.label, details)
+    recorder.event(Kind.MODEL, model.label, details, stack=origin_of(root))
 
 
 def read_weights(recorder: Recorder, event: int, model: Model) -> None:
