@@ -93,7 +93,7 @@ def _usable_snapshots(plan: Plan) -> Iterator[dict[int, Taken]]:
         found = {number: snapshots[step] for number, snapshots in by_rank.items()}
         ranks = plan.run.ranks
         leads = all(_leads_to(plan.step, ranks[number], found[number]) for number in found)
-        if leads and all(map(_is_readable, found.values())):
+        if leads and all(_is_intact(ranks[number], found[number]) for number in found):
             yield found
 
 
@@ -118,10 +118,11 @@ def _leads_to(target: int, rank: Rank, snapshot: Taken) -> bool:
     return not any(event.nonfinite(role) for event in step.events for role in roles)
 
 
-def _is_readable(snapshot: Taken) -> bool:
+def _is_intact(rank: Rank, snapshot: Taken) -> bool:
     try:
-        Bundle(snapshot.path, Purpose.SNAPSHOT, snapshot.counted_step).read_index()
-    except (TraceError, ValueError):
+        Bundle(snapshot.path, Purpose.SNAPSHOT, snapshot.counted_step).verify()
+    except (TraceError, ValueError) as error:
+        rank.damaged_tensors.add(str(error))
         return False
     return True
 
