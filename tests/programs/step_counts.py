@@ -31,6 +31,7 @@ def backward(model, step, x=None):
     if step is not None:
         ranktrace.log("step", step)
     loss.backward()
+    return loss
 
 
 def update(model, optimizer, step, x=None):
@@ -140,6 +141,34 @@ def gradients_combined_by_hand():
         for parameter, first, second in zip(model.parameters(), *gradients, strict=True):
             parameter.grad = first + second
         optimizer.step()
+
+
+@loop
+def first_pass_that_moves_the_weights():
+    model, optimizer = trainable()
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        backward(model, step)
+        shift = 0.05 * model.weight.grad
+        model.weight.data += shift
+        optimizer.zero_grad()
+        backward(model, step)
+        model.weight.data -= shift
+        optimizer.step()
+
+
+@loop
+def closure_that_is_called_many_times():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=5)
+    for step in range(STEPS):
+        x = torch.randn(8, 4)
+
+        def closure(step=step, x=x):
+            optimizer.zero_grad()
+            return backward(model, step, x)
+
+        optimizer.step(closure)
 
 
 @loop

@@ -64,6 +64,7 @@ class _Backward:
         details = {"new_optimizer": True} if recorder.counter.begin_backward() else None
         with recorder.span(Kind.BACKWARD, details=details) as span:
             self._dropped.begin_backward(span)
+            recorder.follow_counter()
             graphs_so_far = recorder.counts[Kind.GRAPH, Phase.INSTANT]
             if recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS:
                 self._describe_graph(span, [named.tensor for named in tensors_in(tensors)])

@@ -12,13 +12,13 @@ _MOST_PATTERNS = 4096
 class StepCounter:
     """Whether an update ends its step may show only at the next one, so that is predicted."""
 
-    def __init__(self, counts: Counter[tuple[str, int]] | None = None) -> None:
+    def __init__(self, counts: Counter[tuple[str, int]]) -> None:
         self.skipped = 0  # steps that a replay has passed over
         # The steps that the events to come may turn out to be in, not counting `skipped`.
         self.possible_steps: tuple[int, ...] = (0,)
         self.has_optimizer = False
         self.backwards = self.updates = 0
-        self._counts = Counter() if counts is None else counts  # the recorder's, of events
+        self._counts = counts  # the recorder's, of events
         self._steps = 0
         self._expected = 0  # the step of the events to come
         self._is_marked = False
@@ -134,7 +134,7 @@ class _Pattern:
     def add(self, optimizer: str, *, begins_step: bool) -> None:
         if len(self._endings) > _MOST_PATTERNS:
             self._endings.clear()
-        for situation in (self._so_far, (self._so_far, self._before)):
+        for situation in self._situations():
             self._endings.setdefault(situation, set()).add(begins_step)
         if begins_step:
             previous, in_a_row = self._before
@@ -144,11 +144,16 @@ class _Pattern:
 
     def ends_step(self) -> bool | None:
         """For the latest update. None if such an update is new, or has gone both ways."""
-        for situation in (self._so_far, (self._so_far, self._before)):
+        for situation in self._situations():
             endings = self._endings.get(situation, ())
             if len(endings) == 1:
                 return True in endings
         return None
+
+    def _situations(self) -> list[object]:
+        """The present one, in more and more detail."""
+        previous, in_a_row = self._before
+        return [self._so_far, (self._so_far, previous), (self._so_far, previous, in_a_row)]
 
 
 class _ByHand:

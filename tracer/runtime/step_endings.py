@@ -40,6 +40,8 @@ class ChangedWeights:
         counter = self._recorder.counter
         if role is not Role.WEIGHT or counter.updates:
             return
+        if self._recorder.enclosing(Kind.OPTIMIZER_STEP):  # L-BFGS moves them between closures
+            return
         self._waiting.extend((counter.backwards, sample) for sample in samples)
         while self._waiting and self._waiting[0][1].ready():
             backwards, sample = self._waiting.popleft()
@@ -134,8 +136,7 @@ class DroppedGradients:
     def end_backward(self, span: Span, gradients: Listing) -> None:
         recorder = self._recorder
         watched = []
-        is_closure = any(each.kind is Kind.OPTIMIZER_STEP for each in recorder.thread.spans)
-        if gradients and not recorder.pauses and not is_closure:
+        if gradients and not recorder.pauses and not recorder.enclosing(Kind.OPTIMIZER_STEP):
             for at in (0, -1):
                 watched.append(_Watched(gradients.parameters[at], gradients.tensors[at]))
         kinds = (Kind.BATCH, Kind.ZERO_GRAD, *_CHANGE_GRADIENTS)
@@ -162,6 +163,8 @@ class DroppedGradients:
     def _count(self, applied_at: Stack) -> None:
         counter, steps = self._recorder.counter, 0
         for (site, stays_on_batch), count in self._candidates.items():
+            if site != applied_at and self._last_step_had_some:
+                continue  # a regular part of a step, such as SAM's first pass
             dropped = Dropped(
                 is_like_applied=site == applied_at,
                 reaches_inputs=self.reaches_inputs.get(site),
