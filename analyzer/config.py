@@ -9,7 +9,7 @@ from .finding import Finding, Severity
 from .rule import Rule
 from .run import Run
 
-_COMMENT = re.compile(r"\s*#\s*trace:\s*ignore(?:\[([^\]]*)\])?")
+_COMMENT = re.compile(r"\s*#\s*(?:rank)?trace\s*:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +17,9 @@ from .finding import Category, Severity
 from .own_rules import load_rules
 from .rules import all_rules
 
-_OUR_TABLE = re.compile(r"tool\.trace\b|^\s*\[tool\]", re.MULTILINE)
+_OWN_FILES = ("trace.toml", ".trace.toml", "ranktrace.toml", ".ranktrace.toml")
+_OUR_NAME = re.compile(r"(rank[-_]?)?trace", re.IGNORECASE)
+_OUR_TABLE = re.compile(r"tools?\W+(rank[-_]?)?trace\b|^\s*\[tool\]", re.MULTILINE | re.IGNORECASE)
 
 
 def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Config:
@@ -26,7 +28,9 @@ def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Co
     for file in [path] if path else _candidates():
         table = _read(file)
         if file.name == "pyproject.toml":
-            table = table.get("tool", {}).get("trace")
+            table = _our_table(file, table)
+        elif list(table) == ["tool"]:  # copied out of a pyproject.toml
+            table = _our_table(file, table) or table
         if table is not None:
             names = [rule.name for rule in all_rules() + own] + [*expectations.NAMES, *Category]
             select, overrides, expected = _Settings(file, names).parse(table)
@@ -36,17 +40,42 @@ def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> Co
     return Config(own_rules=own)
 
 
-def _candidates() -> list[Path]:
-    folders = [Path.cwd(), *Path.cwd().parents]
-    files = (folder / name for folder in folders for name in ("trace.toml", "pyproject.toml"))
-    return [file for file in files if os.path.isfile(file) and _is_meant_for_us(file)]
+def _candidates() -> Iterator[Path]:
+    for folder in [Path.cwd(), *Path.cwd().parents]:
+        own = [folder / name for name in _OWN_FILES if os.path.isfile(folder / name)]
+        if len(own) > 1:
+            raise TraceError(f"both {own[0]} and {own[1].name} hold settings; keep one")
+        yield from own
+        # Another project's broken pyproject.toml, further up, must not stop a recording.
+        file = folder / "pyproject.toml"
+        if os.path.isfile(file) and os.access(file, os.R_OK) and _may_be_meant_for_us(file):
+            yield file
 
 
-def _is_meant_for_us(file: Path) -> bool:
-    """Another project's broken pyproject.toml, further up, must not stop a recording."""
-    if file.name != "pyproject.toml":
-        return True
-    return os.access(file, os.R_OK) and bool(_OUR_TABLE.search(_text(file)))
+def _may_be_meant_for_us(file: Path) -> bool:
+    text = _text(file)
+    try:
+        tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        return bool(_OUR_TABLE.search(text))
+    return True
+
+
+def _our_table(file: Path, document: dict[str, Any]) -> Any:
+    """None if there is none. One that is misplaced or misspelt is refused."""
+    found = {}
+    for key, value in document.items():
+        if _OUR_NAME.fullmatch(key):
+            found[key] = value
+        elif key.lower() in ("tool", "tools") and isinstance(value, dict):
+            for name in filter(_OUR_NAME.fullmatch, value):
+                found[f"{key}.{name}"] = value[name]
+    for name in found:
+        if name not in ("tool.trace", "tool.ranktrace"):
+            raise TraceError(f"{file}: write [tool.trace] in place of [{name}]")
+    if len(found) > 1:
+        raise TraceError(f"{file} has both [tool.trace] and [tool.ranktrace]; keep one")
+    return next(iter(found.values()), None)
 
 
 def _read(file: Path) -> Any:

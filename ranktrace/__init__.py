@@ -77,11 +77,11 @@ def record(
     *,
     force: bool = False,
     level: str | None = None,
-    steps: str | None = None,
+    steps: str | int | None = None,
     match: str | _Iterable[str] = (),
-    keep: str | None = None,
+    keep: str | _Iterable[str] | None = None,
     snapshot_every: int | None = None,
-    max_size: str | None = None,
+    max_size: str | int | None = None,
 ) -> _Iterator[_Path]:
     """Record what this process does inside the block, and give the run's folder.
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from .options import PATH, RANK, attempt_option, config_options, run_argument
+from .options import PATH, RANK, attempt_option, config_options, format_for, joined, run_argument
 from .reading import reads_runs
 
 
@@ -21,7 +21,13 @@ from .reading import reads_runs
     type=click.Choice(["parquet", "perfetto"]),
     help="Default: perfetto if PATH ends in .json, else parquet.",
 )
-@click.option("--steps", metavar="A:B", help="Only these steps: 7, 100:110, 100: or 3,10:12.")
+@click.option(
+    "--steps",
+    metavar="A:B",
+    multiple=True,
+    callback=joined,
+    help="Only these steps: 7, 100:110, 100: or 3,10:12.",
+)
 @click.option(
     "--rank",
     "ranks",
@@ -64,12 +70,12 @@ def export(
 
     from .output import warn_about, warn_about_dropped_detail
 
+    output_format = output_format or format_for(output, {".json": "perfetto"}, "parquet")
     config, run = load_config(config_file, rule_files), open_run(path, attempt)
     chosen = select(run, ranks or None, None if steps is None else steps_named(run, steps))
     warn_about(run)
     findings = check(run, config).findings
-    is_json = output is not None and output.suffix == ".json"
-    if output_format == "perfetto" or (is_json and not output_format):
+    if output_format == "perfetto":
         from analyzer.export.perfetto import write_timeline
 
         output = output or Path("timeline.json")

@@ -1,6 +1,8 @@
 """Arguments and options that several commands share."""
 
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +10,59 @@ import click
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path, readable=False)
+# Names that ask for a format, whether or not a command can write it.
+_FORMAT_SUFFIXES = re.compile(
+    r"\.(csv|tsv|xlsx?|jsonl?|ndjson|xml|ya?ml|html?|md|markdown|txt|rst|pdf|docx?|png|svg|ipynb"
+    r"|arrow|feather|db|sqlite3?|duckdb|h5|hdf5|pkl|npz|pftrace|zip|tar|t?gz)"
+)
+
+
+class _PathType(click.Path):
+    """Expands `~` where the shell does not, as in --output=~/run, and refuses slips."""
+
+    def __init__(self, *, is_file: bool = False) -> None:
+        super().__init__(path_type=Path, readable=False)
+        self._is_file = is_file
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str):
+            value = os.path.expanduser(value)
+            if not os.path.lexists(value) and (problem := self._problem_with(value)):
+                self.fail(f"{value!r} {problem}.", param, ctx)
+        return super().convert(value, param, ctx)
+
+    def _problem_with(self, path: str) -> str | None:
+        if not path.strip():
+            return "is empty"
+        if re.match(r"\w+://", path):
+            return "is a URL, and a local path is needed"
+        if path.endswith("\r"):
+            return "ends in a carriage return; the script that names it has Windows line endings"
+        if re.match(r"[-=~$]", path):  # as from -o=run, -o --force, or a quoted '$HOME/run'
+            return f"begins with '{path[0]}'; if that is its name, write ./{path}"
+        if self._is_file and path.endswith(os.sep):
+            return "names a folder, and a file is needed"
+        return None
+
+
+PATH, FILE = _PathType(), _PathType(is_file=True)
+
+
+def format_for(output: Path | None, formats: Mapping[str, str], default: str) -> str:
+    """The format that a file's name asks for. `formats` is by suffix."""
+    suffix = "" if output is None else output.suffix.lower()
+    if suffix not in formats and _FORMAT_SUFFIXES.fullmatch(suffix):
+        choices = " or ".join(sorted({default, *formats.values()}))
+        raise click.UsageError(
+            f"Cannot write {suffix}, only {choices}. Choose another -o, or add --format."
+        )
+    return formats.get(suffix, default)
+
+
+def joined(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """For an option that takes a list with commas, and may also be repeated."""
+    return ",".join(values) if values else None
+
 
 run_argument = click.argument("path", metavar="[RUN]", type=PATH, required=False)
 attempt_option = click.option(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH, config_options
+from .options import PATH, config_options, joined
 
 if TYPE_CHECKING:
     from analyzer.config import Config
@@ -38,13 +38,21 @@ _STALL_SECONDS = 60  # for which finishing waits for a folder that does not answ
     type=click.Choice(["step", "module", "op"]),
     help="step (the default); module adds every submodule's tensors; op adds every ATen op.",
 )
-@click.option("--steps", metavar="A:B", help="Only these steps get the deeper level and --keep.")
+@click.option(
+    "--steps",
+    metavar="A:B",
+    multiple=True,
+    callback=joined,
+    help="Only these steps get the deeper level and --keep.",
+)
 @click.option(
     "--match", metavar="GLOB", multiple=True, help="Only these modules get the deeper level."
 )
 @click.option(
     "--keep",
     metavar="WHAT",
+    multiple=True,
+    callback=joined,
     help="Store whole tensors: any of weights,grads,inputs,activations,optimizer,collectives.",
 )
 @click.option(
@@ -105,6 +113,8 @@ def record(
 
     if not words:
         raise click.UsageError("Name a script, or a command after --.")
+    if job_id is not None and not job_id.strip():
+        raise click.UsageError("--job-id is empty.")
     click.get_current_context().with_resource(scout.not_needed())
     config, environment = load_config(config_file, rule_files), dict(os.environ)
     if ranks is not None:

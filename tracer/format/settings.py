@@ -49,31 +49,34 @@ class Settings:
 def parse_settings(
     *,
     level: str | None = None,
-    steps: str | None = None,
+    steps: str | int | None = None,
     match: Iterable[str] = (),
-    keep: str | None = None,
+    keep: str | Iterable[str] | None = None,
     snapshot_every: int | None = None,
-    max_size: str | None = None,
+    max_size: str | int | None = None,
     deterministic: bool = False,
     free_bytes: int,
 ) -> Settings:
     """From what the user typed."""
-    kept, patterns = parse_keep(keep), list(match)
-    level = level or ("module" if "activations" in kept else "step")
+    kept, patterns = parse_keep(keep), _patterns(match)
+    if level is None:
+        level = "module" if "activations" in kept else "step"
+    if snapshot_every is not None and (type(snapshot_every) is not int or snapshot_every < 0):
+        raise TraceError(f"snapshot_every is a number of steps from 0 up, not {snapshot_every!r}")
     if level not in LEVELS:
         raise TraceError(f"there is no level '{level}'; choose from {', '.join(LEVELS)}")
     if level == "step" and patterns:
         raise TraceError("--match narrows --level module or --level op, and neither is given")
     if level == "step" and steps is not None and not kept:
         raise TraceError("--steps narrows --level module, --level op or --keep, and none is given")
-    windows = [] if steps is None else [_window(word) for word in _words(steps) or [steps]]
-    size = _size(max_size) if max_size else min(Settings.max_size, free_bytes // 4)
+    windows = [] if steps is None else [_window(word) for word in _words(str(steps)) or [""]]
+    size = min(Settings.max_size, free_bytes // 4) if max_size is None else _size(str(max_size))
     size = max(size, _SMALLEST_SIZE)
     return Settings(level, windows, patterns, kept, snapshot_every, size, deterministic)
 
 
-def parse_keep(text: str | None) -> list[str]:
-    kept = _words(text)
+def parse_keep(text: str | Iterable[str] | None) -> list[str]:
+    kept = _words(text if text is None or isinstance(text, str) else ",".join(text))
     if unknown := [word for word in kept if word not in KEEPABLE]:
         raise TraceError(f"cannot keep '{unknown[0]}'; choose from {', '.join(KEEPABLE)}")
     return kept
@@ -89,6 +92,16 @@ def format_size(size: float) -> str:
 
 def _words(text: str | None) -> list[str]:
     return list(dict.fromkeys(word.strip() for word in (text or "").split(",") if word.strip()))
+
+
+def _patterns(match: Iterable[str]) -> list[str]:
+    """Each may be a list, as the other options take. A comma in [] or {} separates nothing."""
+    patterns = []
+    for text in match:
+        patterns += [each.strip() for each in re.split(r",(?![^\[{]*[\]}])", text)]
+    if "" in patterns:
+        raise TraceError("--match has an empty pattern")
+    return patterns
 
 
 def _window(text: str) -> list[int | None]:

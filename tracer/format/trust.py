@@ -10,7 +10,7 @@ VARIABLE = "RANKTRACE_TRUST"
 
 
 def is_trusted() -> bool:
-    return os.environ.get(VARIABLE, "") not in ("", "0")
+    return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def require_plain(path: Path) -> None:

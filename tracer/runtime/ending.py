@@ -2,10 +2,11 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import torch
 
-from ..format.vocabulary import Kind, Role
+from ..format.vocabulary import Kind, Phase, Role
 from ..launch import variables
 from ..torch_private import has_process_group
 from .log import process_name, recorded_processes
@@ -61,5 +62,26 @@ def record_exit(recorder: Recorder, status: int) -> None:
             recorder.read(event, Role.GRADIENT, gradients(recorder.catalog.all_parameters()))
         for task in recorder.on_exit:
             task()
+        if status == 0 and not recorder.counts[Kind.EXCEPTION, Phase.INSTANT]:
+            _advise_of_idle_settings(recorder)
     finally:
         recorder.drain()
+
+
+def _advise_of_idle_settings(recorder: Recorder) -> None:
+    """Only now is it known that `--steps` or `--match` chose nothing."""
+    if not recorder.step or variables.AGENT in os.environ:  # a helper, or a replay
+        return
+    settings = recorder.settings
+    if settings.steps and all((start or 0) > recorder.step for start, _ in settings.steps):
+        recorder.advise(f"--steps chose nothing: the run ended after {recorder.step} steps")
+        return
+    if not recorder.submodules_seen:
+        return
+    for pattern in settings.match:
+        if not any(map(replace(settings, match=[pattern]).matches, recorder.submodules_seen)):
+            examples = ", ".join(sorted(recorder.submodules_seen)[:3])
+            recorder.advise(
+                f"--match '{pattern}' fits no module that rank {recorder.log.rank} called in "
+                f"those steps (some that it did: {examples})"
+            )

@@ -69,6 +69,8 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
 def _claim(
     output: str | os.PathLike[str] | None, force: bool, options: dict[str, Any]
 ) -> Recording:
+    if output is not None:
+        output = os.path.expanduser(output)
     is_one_of_many = facts.rank_facts()["world_size"] > 1
     if output is None and is_one_of_many:
         raise TraceError("name the output folder, so that all ranks record into the same one")

@@ -90,6 +90,7 @@ class Recorder:
         self.catalog.generation += 1
         self.marks = Marks()
         self.carries_gradients = False  # from one step into the next
+        self.submodules_seen: set[str] = set()  # paths, at the deeper levels
         self.pauses = 0
         self.is_muted = False  # a replay passes over steps, which are only counted
         self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own

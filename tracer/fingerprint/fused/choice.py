@@ -61,8 +61,9 @@ class Choice:
 
 
 def _obstacle(device: torch.device) -> str:
-    if os.environ.get(variables.TRITON) == "0":
-        return f"{variables.TRITON} is 0"
+    switch = os.environ.get(variables.TRITON, "").strip()
+    if switch.lower() in ("0", "false", "no", "off"):
+        return f"{variables.TRITON} is {switch}"
     if not accelerator.suits_triton(device):
         return "it is no NVIDIA GPU of compute capability 8.0 or later"
     import triton
