@@ -30,6 +30,33 @@ class Stream(IterableDataset):
         return iter(dataset(16))
 
 
+class TextModel(nn.Linear):
+    def forward(self, texts, weights):
+        codes = torch.tensor([list(text.encode()) for text in texts]) / 100
+        return (super().forward(codes)[:, 0] * weights).square().mean()
+
+
+def fit_on_texts(is_sharded):
+    data = [{"text": f"{number:04}", "weight": 1.0 + number // 12} for number in range(48)]
+    sampler = DistributedSampler(data, shuffle=False) if is_sharded else None
+    model = DDP(TextModel(4, 1))
+    optimizer = sgd(model)
+    for batch in DataLoader(data, 4, sampler=sampler):  # culprit
+        optimizer.zero_grad()
+        model(batch["text"], batch["weight"]).backward()
+        optimizer.step()
+
+
+@faulty("same-data-on-all-ranks", step=0)
+def loads_the_same_texts():
+    fit_on_texts(is_sharded=False)
+
+
+@correct("same-data-on-all-ranks")
+def loads_its_own_texts_with_equal_weights():
+    fit_on_texts(is_sharded=True)
+
+
 @faulty("same-data-on-all-ranks", step=0)
 def streams_everything_under_fsdp2():
     model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (WORLD,)))
