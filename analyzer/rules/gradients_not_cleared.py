@@ -143,6 +143,12 @@ def _weights(step: Step) -> dict[Key, int]:
 
 
 def _fault(rank: Rank, keys: list[Key], backward: Event, update: Event | None) -> Fault:
+    remedy = f"Call zero_grad() on their {'optimizer' if update else 'model'} after each update."
+    if update and (clearing := rank.steps[backward.step].last_before(backward, Kind.ZERO_GRAD)):
+        remedy = (
+            f"The zero_grad() of {clearing.subject} before this backward does not reach them. Call "
+            "it on the optimizer that holds them."
+        )
     return Fault(
         step=(update or backward).step,
         ranks=[rank.number],
@@ -150,5 +156,5 @@ def _fault(rank: Rank, keys: list[Key], backward: Event, update: Event | None) -
         message=f"This backward adds to the gradients of {some_of(names_of(keys))} that the last "
         "update has already applied.",
         sites=site(backward) + site(update, "applies them again"),
-        remedy=f"Call zero_grad() on their {'optimizer' if update else 'model'} after each update.",
+        remedy=remedy,
     )

@@ -46,7 +46,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     for load, update, optimizer in starts:
         if uses[load.rollups(Role.LOADED)] > 1:
             continue
-        reason = _file_had_state(rank, load, update) or _run_had_state(rank, load, update)
+        in_file = _file_had_state(rank, load, update)
+        reason = in_file or _run_had_state(rank, load, update)
         if reason and not _has_other_data(rank, load):
             yield Fault(
                 step=update.step,
@@ -54,7 +55,9 @@ def check(rank: Rank) -> Iterator[Fault]:
                 message="Training goes on from these weights with an empty "
                 f"{optimizer.details['class']}, although {reason}.",
                 sites=site(load) + site(optimizer, "starts empty") + site(update.call),
-                remedy="Save the optimizer's state_dict() too, and load it.",
+                remedy="Load the optimizer's state from that file too."
+                if in_file
+                else "Save the optimizer's state_dict() too, and load it.",
             )
             break
 

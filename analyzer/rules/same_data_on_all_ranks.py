@@ -9,6 +9,7 @@ from ..finding import Category, Fault, Severity, site
 from ..loading import contents_of, origin_of_loader
 from ..rank import Rank
 from ..replicas.partners import data_parallel_groups
+from ..replicas.same_data import remedy_for_same_data
 from ..rule import rule
 from ..run import Run
 from ..steps import Step
@@ -34,7 +35,8 @@ def check(run: Run) -> Iterator[Fault]:
     loader = DataLoader(dataset, shuffle=True)  # with one seed on all ranks
     ```
 
-    **Fix.** Use a `DistributedSampler`, or shard an iterable dataset by rank.
+    **Fix.** Use a `DistributedSampler`, or shard an iterable dataset by rank. Where the data is
+    drawn at random, seed each rank differently.
 
     **Not reported.** Tensor-parallel and pipeline peers, a sampler's padding, a batch that each
     rank takes its slice of, equal inputs with different targets, and one fixed input such as a
@@ -52,16 +54,18 @@ def check(run: Run) -> Iterator[Fault]:
         if twins:
             rank = twins[0]
             batch = next(iter(rank.steps[0].of_kind(Kind.BATCH)), None)
+            remedy, seeding = remedy_for_same_data(alike[0])
             yield Fault(
                 step=0,
                 ranks=sorted(each.number for each in twins),
                 message="These ranks average their gradients, but train on the same batches.",
-                sites=site(origin_of_loader(rank, batch.subject) if batch else None)
+                sites=seeding
+                + site(origin_of_loader(rank, batch.subject) if batch else None)
                 + site(batch)
                 + site(rank.steps[0].training_forwards[0]),
                 consequence=f"As a result {len(ranks)} ranks do the work of "
                 f"{len(ranks) - len(twins) + len(alike)}.",
-                remedy="Give each rank its own share of the data, as a DistributedSampler does.",
+                remedy=remedy,
             )
 
 

@@ -145,9 +145,11 @@ def _left_out(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
     dropped = sum(each.batch_size for each in passes)
     if not seen or seen + dropped > _FAR_BELOW * facts["length"] + dropped / 2:
         return None
+    remedy = "Shard the data once: do not give a framework a loader that is already sharded."
+    if facts.get("num_replicas", 0) > len(passes):
+        remedy = f"Give the sampler num_replicas={len(passes)}, the ranks that average gradients."
     return (
         f"In one epoch all ranks together load {seen:,} of the dataset's {facts['length']:,} "
         "samples.",
-        "Shard the data once: do not give a framework a loader that already has a "
-        "DistributedSampler.",
+        remedy,
     )

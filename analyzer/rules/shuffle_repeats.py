@@ -42,7 +42,12 @@ def check(rank: Rank) -> Iterator[Fault]:
         recent = reversed(shuffled[max(0, index - _MOST_LOADERS) : index])
         earlier = next((each for each in recent if _has_same_source(each, later)), None)
         if earlier and _repeats(rank, earlier, later):
-            has_epochs = "epoch" in later.start.details
+            epoch = later.start.details.get("epoch")
+            remedy = "Do not seed the shuffle anew in each epoch."
+            if epoch is not None and epoch == earlier.start.details.get("epoch"):
+                remedy = "Call sampler.set_epoch(epoch) before each epoch."
+            elif epoch is not None:
+                remedy = "The sampler is told the epoch. Make the seed of its shuffle depend on it."
             yield Fault(
                 step=later.start.step,
                 ranks=[rank.number],
@@ -50,9 +55,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 "before.",
                 sites=site(later.start)
                 + site(origin_of_loader(rank, later.start.subject), "the sampler"),
-                remedy="Call sampler.set_epoch(epoch) before each epoch."
-                if has_epochs
-                else "Do not seed the shuffle anew in each epoch.",
+                remedy=remedy,
             )
             break
 
