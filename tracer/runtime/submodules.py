@@ -22,6 +22,7 @@ def observe_submodule(
     if path == outer:  # a wrapper, or the module inside one
         return
     thread.module = path
+    recorder.submodules_seen.add(path)
     try:
         if recorder.settings.matches(path):
             details = {"class": type(module).__name__, "model": model.label if model else ""}
