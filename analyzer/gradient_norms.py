@@ -37,7 +37,9 @@ def norm_before_clipping(
         made /= scale
     applied = applied_norm(updates)
     if applied is None:  # the update was skipped or made by hand, or its detail was dropped
-        return made if reported is None else reported
+        if reported is None or (updates and _shares_gradients(step, updates)):
+            return made
+        return reported
     if _is_still_scaled(updates, calls, end):  # a fused optimizer unscales by itself
         applied /= scale
 
