@@ -55,10 +55,10 @@ def _loaded_again(rank: Rank) -> Iterator[Fault]:
             streaks.clear()
             continue
         for batch in (each.event for each in loader_pass.batches if each.is_trained_on):
-            if not (data := _identity(batch)):
+            if not (contents_of(batch) or "indices" in batch.outcome):
                 continue
             streak = streaks.setdefault((loader_pass.start.details["dataset"], batch.stack[:1]), {})
-            if streak and _identity(next(iter(streak.values()))) != data:
+            if streak and not _are_the_same(next(iter(streak.values())), batch):
                 streak.clear()
             streak.setdefault(batch.step, batch)
             if len(streak) == _LEAST_STEPS and _is_what_trains(rank, batch):
@@ -73,24 +73,30 @@ def _loaded_again(rank: Rank) -> Iterator[Fault]:
                 )
 
 
-def _identity(batch: Event) -> tuple[int, ...]:
-    """The sampler's indices stand in for a part that could not be read."""
-    if contents := contents_of(batch):
-        return contents
-    indices = tuple(batch.outcome.get("indices", ()))
-    return indices + batch.rollups(Role.BATCH) if indices else ()
+def _are_the_same(batch: Event, other: Event) -> bool:
+    """The sampler's indices stand in for a part that is unread, or is a time or an id."""
+    if contents_of(batch) and contents_of(batch) == contents_of(other):
+        return True
+    same_tensors = batch.rollups(Role.BATCH) == other.rollups(Role.BATCH)
+    return same_tensors and _have_same_indices(batch, other)
+
+
+def _have_same_indices(batch: Event, other: Event) -> bool:
+    indices = batch.outcome.get("indices")
+    return indices is not None and indices == other.outcome.get("indices")
 
 
 def _repeats_on_purpose(loader_pass: LoaderPass) -> bool:
     """A pass gives its first batch again, and then moves on or still may."""
     first, *later = [each.event for each in loader_pass.batches]
-    if not later or _identity(later[0]) != _identity(first):
+    if not later or not _are_the_same(first, later[0]):
         return False
     for batch in later:
         is_full = batch.outcome.get("samples") == first.outcome.get("samples")
-        if is_full and _identity(batch) and _identity(batch) != _identity(first):
+        is_known = contents_of(batch) or "indices" in batch.outcome
+        if is_full and is_known and not _are_the_same(first, batch):
             return True
-    is_asked_for = first.outcome.get("indices", 0) == later[0].outcome.get("indices", 1)
+    is_asked_for = _have_same_indices(first, later[0])
     is_short = later[-1].step - first.step < _MOST_REPEATS
     return is_asked_for and is_short and not loader_pass.is_exhausted
 

@@ -43,13 +43,8 @@ def check(run: Run) -> Iterator[Fault]:
     graph.
     """
     for ranks in data_parallel_groups(run):
-        sharers: dict[object, list[Rank]] = defaultdict(list)
         count = min(_STEPS_LOOKED_AT, *(rank.step_count for rank in ranks))
-        for rank in ranks:
-            data = tuple(_data(step) for step in rank.steps[:count])
-            if count and all(data) and (count == 1 or len(set(data)) > 1):
-                sharers[data].append(rank)
-        alike = [each for each in sharers.values() if len(each) > 1 and not _have_own_targets(each)]
+        alike = _alike(ranks, count, _data) or _alike(ranks, count, _tensors_in_and_out)
         twins = [rank for each in alike for rank in each]
         if twins:
             rank = twins[0]
@@ -67,6 +62,32 @@ def check(run: Run) -> Iterator[Fault]:
                 f"{len(ranks) - len(twins) + len(alike)}.",
                 remedy=remedy,
             )
+
+
+def _alike(
+    ranks: list[Rank], count: int, hashes: Callable[[Step], tuple[int, ...]]
+) -> list[list[Rank]]:
+    sharers: dict[object, list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        data = tuple(hashes(step) for step in rank.steps[:count])
+        given = {_data(step) for step in rank.steps[:count]}
+        if any(given) and all(data) and (count == 1 or len(given) > 1):
+            sharers[data].append(rank)
+    return [each for each in sharers.values() if len(each) > 1 and not _have_own_targets(each)]
+
+
+def _tensors_in_and_out(step: Step) -> tuple[int, ...]:
+    """A string or number that differs and changes no output, such as the rank, is not data."""
+    hashes: tuple[int, ...] = ()
+    for forward in step.training_forwards:
+        if not forward.read_as(Role.OUTPUT):
+            return ()
+        hashes += forward.rollups(Role.INPUT) + forward.rollups(Role.OUTPUT)
+    if not hashes:
+        return ()
+    for batch in step.of_kind(Kind.BATCH):
+        hashes += batch.rollups(Role.BATCH)
+    return hashes
 
 
 def _have_own_targets(ranks: list[Rank]) -> bool:

@@ -56,6 +56,18 @@ def first_texts_again():
 
 
 @faulty("same-batch-every-step", step=1)
+def first_batch_again_with_a_new_id():
+    ids = itertools.count()
+
+    def collate(rows):
+        return {"x": torch.stack(rows), "id": next(ids)}
+
+    learn, loader = learner(), DataLoader(torch.randn(32, 4), 4, collate_fn=collate)
+    for _ in range(4):
+        learn(next(iter(loader))["x"])  # culprit
+
+
+@faulty("same-batch-every-step", step=1)
 def texts_of_an_old_batch():
     learn, stale = learner(), None
     for batch in DataLoader([{"text": text} for text in TEXTS], 4):  # culprit

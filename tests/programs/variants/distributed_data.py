@@ -52,6 +52,17 @@ def loads_the_same_texts():
     fit_on_texts(is_sharded=False)
 
 
+@faulty("same-data-on-all-ranks", step=0)
+def notes_the_rank_in_equal_batches():
+    model = DDP(nn.Linear(4, 1))
+    optimizer = sgd(model)
+    data = [{"x": x, "loaded by": f"rank {RANK}"} for x in torch.arange(64.0).view(16, 4) / 64]
+    for batch in DataLoader(data, 4):  # culprit
+        optimizer.zero_grad()
+        model(batch["x"]).square().mean().backward()
+        optimizer.step()
+
+
 @correct("same-data-on-all-ranks")
 def loads_its_own_texts_with_equal_weights():
     fit_on_texts(is_sharded=True)
