@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import PATH, RANK, attempt_option, format_option, run_argument
+from .options import FILE, PATH, RANK, attempt_option, format_option, joined, run_argument
 
 if TYPE_CHECKING:
     from replay.plan import Plan
@@ -36,6 +36,8 @@ class _WithLauncher(click.Command):
 @click.option(
     "--keep",
     metavar="WHAT,...",
+    multiple=True,
+    callback=joined,
     help="Store these tensors of the step in that trace, as `trace record --keep` does.",
 )
 @click.option(
@@ -52,7 +54,7 @@ class _WithLauncher(click.Command):
 @click.option(
     "--edited", is_flag=True, help="Say whether the changed script still has the finding."
 )
-@click.option("--save", type=PATH, metavar="FILE.h5", help="Write one rank's step as a capsule.")
+@click.option("--save", type=FILE, metavar="FILE.h5", help="Write one rank's step as a capsule.")
 @click.option("--device", metavar="DEVICE", help="Run a capsule there, within a tolerance.")
 @click.option("--full", is_flag=True, help="Allow fallbacks that take over 10 minutes.")
 @click.option("--network", is_flag=True, help="Let the script use the network.")
