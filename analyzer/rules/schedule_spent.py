@@ -13,6 +13,7 @@ from ..updates import Update
 from ..words import counted
 
 _LEAST_UPDATES = 2
+_LEAST_ROUNDS = 10
 _ZERO, _NEGLIGIBLE = 1e-12, 1e-5  # of the peak rate
 
 
@@ -37,7 +38,9 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Lay the schedule out for the number of updates that the run makes.
 
-    **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart.
+    **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart. Nor
+    is a rate that is set by hand for ten or more rounds of updates and is 0 in just the last,
+    as with stable-baselines3's linear schedules.
     """
     faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
     yield from faults or _of_the_whole_run(rank)
@@ -60,8 +63,13 @@ def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
 def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
     """One optimizer may be held at 0 on purpose while another trains."""
     updates = [update for update in rank.updates if not update.skipped]
-    if len(late := _last_below(_ZERO, updates)) >= _LEAST_UPDATES:
-        yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), [])
+    late = _last_below(_ZERO, updates)
+    if len({update.step for update in late}) >= _LEAST_UPDATES:
+        # A schedule is laid out in the updates of one optimizer.
+        own = [update for update in updates if update.optimizers == late[0].optimizers]
+        late = [update for update in late if update.optimizers == late[0].optimizers]
+        if not _is_last_round(late, own):
+            yield _fault(rank, "The learning rate has fallen to 0", late, len(own), [])
     elif len(updates) > _LEAST_UPDATES and all(highest_rate(update) == 0 for update in updates):
         yield Fault(
             step=updates[0].step,
@@ -72,6 +80,19 @@ def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
             if len(rank.of_kind(Kind.SCHEDULER_STEP)) > 1
             else "If a warm-up begins at 0, advance its scheduler after every update.",
         )
+
+
+def _is_last_round(late: list[Update], updates: list[Update]) -> bool:
+    """Whether the rate is 0 for no longer than the rate before it was kept, which was briefly.
+
+    Reinforcement learning sets the rate once for each round of updates, from the share of the
+    environment steps that remains. That share is 0 in the last round.
+    """
+    rates = [highest_rate(update) for update in updates[: len(updates) - len(late)]]
+    if not rates or any(highest_rate(update) < 0 for update in late):
+        return False
+    round_length = len(list(takewhile(lambda rate: rate == rates[-1], reversed(rates))))
+    return len(late) <= round_length and _LEAST_ROUNDS * round_length <= len(updates)
 
 
 def _fault(rank: Rank, what: str, late: list[Update], total: int, sites: list[Site]) -> Fault:

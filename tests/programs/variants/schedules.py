@@ -189,6 +189,43 @@ def rate_set_by_hand_runs_out():
         optimizer.step()  # culprit
 
 
+def train_in_rounds(rates, updates):
+    """An actor and a critic, whose rate is set once for each round."""
+    pairs = [start(), start()]
+    for rate in rates:
+        for _ in range(updates):
+            for model, optimizer in pairs:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.zero_grad()
+                loss_of(model).backward()
+                optimizer.step()  # culprit
+
+
+@correct("schedule-spent")
+def two_optimizers_reach_zero_in_the_last_step():
+    train_in_rounds([0.03, 0.02, 0.01, 0], updates=1)
+
+
+@correct("schedule-spent")
+def the_last_of_many_rounds_is_at_zero():
+    train_in_rounds([0.01 * left for left in reversed(range(10))], updates=2)
+
+
+@faulty("schedule-spent", step=6)
+def the_last_of_few_rounds_is_at_zero():
+    train_in_rounds([0.03, 0.02, 0.01, 0], updates=2)
+
+
+@faulty("schedule-spent", step=18)
+def the_last_two_rounds_are_at_zero():
+    train_in_rounds([0.01 * max(left, 0) for left in reversed(range(-1, 10))], updates=2)
+
+
+@faulty("schedule-spent", step=18)
+def the_last_round_is_below_zero():
+    train_in_rounds([0.01 * (left - 0.5) for left in reversed(range(10))], updates=2)
+
+
 @faulty("schedule-spent", step=0)
 def warm_up_from_zero_never_advances():
     model, optimizer = start()
