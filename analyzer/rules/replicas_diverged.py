@@ -133,8 +133,19 @@ def _initialisation(rank: Rank, model: str, steps: dict[int, Step], before: Even
     for calls in zip(*seeds, strict=False):
         if calls[0].seq < before.seq and len({call.details["seed"] for call in calls}) > 1:
             unlike = unlike or calls[0]
+    optimizers = steps[rank.number].of_kind(Kind.OPTIMIZER)
+    if unlike and optimizers and _is_written_after(unlike, optimizers[0]):
+        unlike = None  # it is for the data and the dropout, which should differ
     made = next((each for each in rank.of_kind(Kind.MODEL) if each.subject == model), None)
     return site(made, "makes the weights") + site(unlike, "differs by rank")
+
+
+def _is_written_after(event: Event, other: Event) -> bool:
+    """An optimizer is introduced only when it first steps, so its line must tell the order."""
+    for ours, theirs in zip(reversed(event.stack), reversed(other.stack), strict=False):
+        if ours != theirs:
+            return ours.file == theirs.file and ours.line > theirs.line
+    return False
 
 
 def _how_to_begin_alike(step: Step, before: Event) -> str:
