@@ -11,6 +11,7 @@ from ..rank import Rank
 from ..run import Run, Status
 from ..survey import collecting_afterwards
 from ..words import counted, some_of, span_of_ranks
+from ..wrappers import are_named_differently
 from .by_call import common_kinds, common_steps, compare_pair
 from .by_name import compare_by_name
 from .closer import look_closer
@@ -73,7 +74,7 @@ def diff_runs(
     is_split = bool(layouts) or (not is_exact and deals_samples_differently(*sides))
     if link:
         sides = _compare_resumed(comparison, sides, link)
-    elif is_split:
+    elif is_split or are_named_differently(sides.ours.ranks[0], sides.theirs.ranks[0]):
         compare_by_name(comparison, *sides, comparison.tolerance)
     else:
         _compare_alike(comparison, sides, pairs.times if pairs else {})

@@ -12,6 +12,7 @@ from ..events import Event
 from ..rank import Rank
 from ..run import Run
 from ..steps import Step
+from ..wrappers import are_named_differently, without_wrappers
 from .wholes import Piece, Whole, versions
 
 _Read = Iterable[tuple[Event, Reading]]
@@ -29,6 +30,7 @@ class Scope(NamedTuple):
     is_local: bool = False  # one rank was asked for, and its shards stand for themselves
     start: int = 0
     prefix: str = ""  # of its names, which the other side lacks
+    drops_wrappers: bool = False  # from its names, since only one side's trace has them
 
     @property
     def step_count(self) -> int:
@@ -83,6 +85,8 @@ class View:
                 seen.add(key)
                 for name, tensor in reading.tensors().items():
                     label = name + suffixes.get((reading.owner, name), "")
+                    if self.scope.drops_wrappers:
+                        label = without_wrappers(label)
                     piece = Piece(rank, event, reading, tensor)
                     pieces[label.removeprefix(self.scope.prefix)].append(piece)
         wholes = {
@@ -133,6 +137,8 @@ def _suffixes(step: Step) -> dict[tuple[str, str], str]:
 
 def with_common_names(ours: Scope, theirs: Scope) -> tuple[Scope, Scope]:
     """One program may hold the model inside another module, as Lightning's `model.` shows."""
+    if are_named_differently(ours.ranks[0], theirs.ranks[0]):
+        ours, theirs = ours._replace(drops_wrappers=True), theirs._replace(drops_wrappers=True)
     names = [names_in(scope.view(0)) for scope in (ours, theirs)]
     for a, b in [*((a, "") for a in _prefixes(names[0])), *(("", b) for b in _prefixes(names[1]))]:
         if {name.removeprefix(a) for name in names[0]} & {n.removeprefix(b) for n in names[1]}:

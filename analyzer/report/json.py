@@ -13,6 +13,7 @@ from ..diff.comparison import Comparison, Divergence
 from ..diff.parts import Hunk, Stop
 from ..diff.tolerance import Tolerance
 from ..events import Event
+from ..figures import segment_starts
 from ..finding import Finding
 from ..history import Appearance
 from ..models import models_of
@@ -43,9 +44,15 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters:
         "attempt": run.attempt,
         "command": run.launches[0].command if run.launches else None,
         "models": [
-            {"name": model.name, "parameters": model.parameters, "replicas": model.replicas}
+            {
+                "name": model.name,
+                "variable": model.variable,
+                "parameters": model.parameters,
+                "replicas": model.replicas,
+            }
             for model in models_of(ranks[0])
         ],
+        "segments": segment_starts(ranks[0]),
         "exception": failure and _exception(run, *failure),
         "level": ranks[0].settings.level,
         "stored": stored(ranks[0])._asdict(),
