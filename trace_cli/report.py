@@ -50,32 +50,33 @@ def report(
     """
     from rich.text import Text
 
-    from analyzer.check import check
     from analyzer.config_file import load_config
     from analyzer.executor import Executor
-    from analyzer.opening import open_run
+    from analyzer.opening import open_run, with_other_attempts
     from analyzer.report.destination import replacing
     from analyzer.report.html import write_report
     from analyzer.report.markdown import markdown
     from analyzer.report.text import terminal
+    from analyzer.verdicts import check_attempts
 
-    from .output import warn_about
+    from .attempts import warn_about_attempts
 
     config, run = load_config(config_file, rule_files), open_run(path, attempt)
     good_runs = open_good_runs(good_paths)
     with Executor(jobs, scheduler) as executor:
-        verdict = check(run, config, good_runs, executor)
-    warn_about(run)
+        checked = check_attempts(with_other_attempts(run), config, good_runs, executor)
+    warn_about_attempts(checked)
+    verdict, others = checked[0].verdict, checked[1:]
     is_markdown = output_format == "markdown" or (
         not output_format and output is not None and output.suffix == ".md"
     )
     if not is_markdown:
-        write_report(run, verdict, output := output or Path("report.html"), good_runs)
+        write_report(run, verdict, output := output or Path("report.html"), good_runs, others)
     elif output:
         with replacing(
             output, run.path, "report.md", others=[good.path for good in good_runs]
         ) as file:
-            file.write(markdown(run, verdict, good_runs).encode())
+            file.write(markdown(run, verdict, good_runs, others).encode())
     else:
-        click.echo(markdown(run, verdict, good_runs), nl=False)
+        click.echo(markdown(run, verdict, good_runs, others), nl=False)
     terminal.write([Text(f"Wrote {output}")] if output else [])
