@@ -37,7 +37,11 @@ class Footprints:
             cwd = rank.process.get("cwd", "/")
             self.working_folders.add(os.path.realpath(cwd))
             self.named |= _named(cwd, rank.process.get("argv", []))
-            self.sources |= set(map(resolved, rank.file.named_notes(Note.SOURCE)))
+            for file in rank.file.named_notes(Note.SOURCE):
+                if not (run.source(file) or {}).get(
+                    "config"
+                ):  # those may lie among the run's outputs
+                    self.sources.add(resolved(file))
             own, own_inputs = set[str](), set[str]()
             calls = [*rank.of_kind(Kind.SAVE_FILE), *rank.of_kind(Kind.LOAD_FILE)]
             for call in sorted(calls, key=lambda call: call.seq):

@@ -14,11 +14,12 @@ from tracer.format.errors import TraceError
 from tracer.format.launch import Launch
 from tracer.format.vocabulary import Kind, Note, Role
 
+from .configs import config_has_changed, is_written_by_job
 from .leftovers import Leftovers, find_leftovers
 from .nodes import require_startable
 
 COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-_MOST_BYTES_OF_A_LETTER = 4
+_LARGEST_SOURCE = 1 << 20  # that the recorder keeps
 _RESULTS = (Role.BATCH, Role.OUTPUT, Role.GRADIENT, Role.UPDATED_WEIGHT)
 
 
@@ -55,7 +56,8 @@ class Plan:
         run = self.run
         files = (f for rank in run.ranks.values() for f in rank.file.named_notes(Note.SOURCE))
         sources = {file: run.source(file) or {} for file in files}
-        return [file for file, source in sources.items() if has_changed(file, source)]
+        changed = [file for file, source in sources.items() if has_changed(file, source)]
+        return [file for file in changed if not is_written_by_job(run, file)]
 
 
 def make_plan(run: Run, step: int, rank: int | None, options: Options) -> Plan:
@@ -105,12 +107,14 @@ def last_call(run: Run, rank: Rank, step: int) -> Event | None:
 
 
 def has_changed(file: str, source: dict[str, str]) -> bool:
-    """A trace can name any file, so no more of it is read than the recorded text could fill."""
+    """A trace can name any file, so no more of it is read than the recorder would have."""
     if source.get("sha256") is None:  # a notebook's cell
         return False
+    if source.get("config"):
+        return config_has_changed(file, source)
     try:
         size = os.path.getsize(file) if os.path.isfile(file) else None
-        if size is None or size > _MOST_BYTES_OF_A_LETTER * (len(source.get("text", "")) + 1):
+        if size is None or size > _LARGEST_SOURCE:
             return True
         with open(file, "rb") as present:
             return hashlib.sha256(present.read(size)).hexdigest() != source["sha256"]

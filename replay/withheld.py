@@ -13,6 +13,7 @@ from tracer.format.redaction import could_be, placeholder_for, placeholders_in, 
 from tracer.launch import vault
 
 from . import consent
+from .configs import config_to_run, describe_changes, is_config
 from .leftovers import recorded_sources
 from .plan import Plan
 
@@ -34,12 +35,16 @@ def with_secrets(plan: Plan, launch: Launch) -> Launch:
 
 def sources_to_run(plan: Plan) -> dict[str, bytes]:
     """The recorded text of each file that has changed since, with its secrets put back."""
-    sources = recorded_sources(plan.run, plan.changed_sources if plan.is_as_recorded else [])
+    files = plan.changed_sources if plan.is_as_recorded else []
+    sources = recorded_sources(plan.run, [file for file in files if not is_config(plan.run, file)])
     for file, data in sources.items():
         text = reveal(data.decode(errors="surrogateescape"), secrets_for(plan, plan.launch))
         today = plan.run.current_lines(file)
         lines = (_with_its_secrets(line, today) for line in text.split("\n"))
         sources[file] = "\n".join(lines).encode(errors="surrogateescape")
+    for file in files:
+        if is_config(plan.run, file):
+            sources[file] = config_to_run(plan.run, file, secrets_for(plan, plan.launch))
     return sources
 
 
@@ -61,13 +66,19 @@ def notes_on(plan: Plan) -> Iterator[str]:
             "If it needs one, set the environment variable of that name."
         )
     for file, data in sources_to_run(plan).items():
-        if lacking := placeholders_in([data.decode(errors="replace")]):
+        lacking = placeholders_in([data.decode(errors="replace")])
+        if lacking and not is_config(plan.run, file):  # there they can only be in comments
             yield (
                 f"The recorded text of {plan.run.short_path(file)} ran with {some_of(lacking, 5)} "
                 "for a secret. If it needs that, set the environment variable of that name."
             )
+    for file in plan.changed_sources:
+        if changes := describe_changes(plan.run, file):
+            yield f"In {plan.run.short_path(file)}, {changes}."
     if "tensors" in plan.run.left_out:
         yield "The run was packed without --tensors, so there is no snapshot to start from."
+    if "seeds" in plan.run.left_out:
+        yield "The pack lacks the seeds of unseeded draws, so those come out differently."
 
 
 def require_source(plan: Plan, *, is_edited: bool) -> None:

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
-from pathlib import PurePosixPath
 
 from tracer.format.vocabulary import Kind, Note
 
@@ -12,6 +11,7 @@ from ..hyperparameters import changes
 from ..rank import Rank
 from ..run import Run
 from ..words import counted, some_of
+from .configs import config_differences, file_name
 from .global_batches import first_input, global_batch, mismatch
 from .hyperparameters import groups_of
 from .parts import Setting
@@ -24,6 +24,7 @@ _INCIDENTAL = re.compile(
     r"|VISIBLE_DEVICES|^KMP_|ERROR_HANDLING"
 )
 _OF_A_LOADER = ("dataset", "length", "batch_size", "sampler", "shuffle", "seed", "workers")
+_HIDDEN = "hidden"  # a seed that `trace pack` took out, which may or may not differ
 _PLATFORM = {
     ("version", "torch"): "the versions of torch differ",
     ("version", "triton"): "the versions of Triton differ",
@@ -43,6 +44,7 @@ def setup_differences(runs: tuple[Run, Run], scopes: tuple[Scope, Scope]) -> lis
         Setting(*key, ours.get(key), theirs.get(key))
         for key in {**ours, **theirs}
         if ours.get(key) != theirs.get(key)
+        if _HIDDEN not in (ours.get(key), theirs.get(key))
         # An earlier release recorded fewer settings.
         if key[0] != "setting" or key[1] == "gpu" or (key in ours and key in theirs)
     ]
@@ -50,7 +52,8 @@ def setup_differences(runs: tuple[Run, Run], scopes: tuple[Scope, Scope]) -> lis
         Setting("hyperparameter", *change[:3])
         for change in changes(groups_of(a.step), groups_of(b.step))
     ]
-    return [*found, *_parameters(a, b), *_sources(runs, (a.rank, b.rank))]
+    ranks = a.rank, b.rank
+    return [*config_differences(runs, ranks), *found, *_parameters(a, b), *_sources(runs, ranks)]
 
 
 def why_platforms_round_differently(setup: list[Setting]) -> str:
@@ -132,10 +135,14 @@ def _facts(view: View) -> _Facts:
         facts["class", kind] = ", ".join(dict.fromkeys(classes))
     for event in view.step.of_kind(Kind.SEED):
         earlier, seed = facts.get(("seed", event.subject)), event.details["seed"]
-        if seed is not None:
+        if event.details.get("seed_hidden") or earlier == _HIDDEN:
+            facts["seed", event.subject] = _HIDDEN
+        elif seed is not None:
             facts["seed", event.subject] = seed if earlier is None else f"{earlier}, {seed}"
     for event in view.step.of_kind(Kind.LOADER_PASS)[-1:]:
         facts |= {("data", name): event.details.get(name) for name in _OF_A_LOADER}
+        if event.details.get("seed_hidden"):
+            facts["data", "seed"] = _HIDDEN
     return {key: str(value) for key, value in facts.items() if value not in (None, "")}
 
 
@@ -187,10 +194,12 @@ def _only_in(own: Iterable[str], other: Iterable[str]) -> list[str]:
 def _sources(runs: tuple[Run, Run], ranks: tuple[Rank, Rank]) -> Iterator[Setting]:
     """The first lines that differ in each file that both ran."""
     files = [
-        {_file_name(run, file): file for file in rank.file.named_notes(Note.SOURCE)}
+        {file_name(run, file): file for file in rank.file.named_notes(Note.SOURCE)}
         for run, rank in zip(runs, ranks, strict=True)
     ]
     for name in (name for name in files[0] if name in files[1]):
+        if (runs[0].source(files[0][name]) or {}).get("config"):
+            continue
         ours, theirs = (run.source_lines(each[name]) for run, each in zip(runs, files, strict=True))
         if not ours or not theirs:  # packed without its source
             notes = (run.source(each[name]) or {} for run, each in zip(runs, files, strict=True))
@@ -204,11 +213,6 @@ def _sources(runs: tuple[Run, Run], ranks: tuple[Rank, Rank]) -> Iterator[Settin
             more = f" and {counted(len(edits) - 1, 'more place')}" if edits[1:] else ""
             lines = (_first_text(ours[a:end_a]), _first_text(theirs[b:end_b]))
             yield Setting("source", f"{name}:{a + 1}{more}", *lines)
-
-
-def _file_name(run: Run, file: str) -> str:
-    path = PurePosixPath(run.short_path(file))
-    return "/".join(path.parts[-2:]) if path.is_absolute() else str(path)
 
 
 def _first_text(lines: list[str]) -> str | None:

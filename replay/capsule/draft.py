@@ -14,10 +14,10 @@ from tracer.fingerprint.host import borrow
 from tracer.fingerprint.tensors import fingerprint
 from tracer.format.capsule import write_capsule
 from tracer.format.fingerprint import FINGERPRINT
-from tracer.format.reader import Location
+from tracer.format.locations import Location, shown_stack
 from tracer.format.writer import to_json
 from tracer.runtime.secrecy import without_secrets
-from tracer.runtime.stacks import Stack
+from tracer.runtime.stacks import Stack, library_files, loop_lines
 
 from .index import Blob, Cause, Entry, Index, Load, Mark, Output, Site, Storage, Uncaught, View
 from .mirror import Mirrors, is_plain
@@ -174,7 +174,11 @@ class Draft:
             return Location(short, line, function)
 
         return [
-            Site(module, node, tuple(locate(*frame) for frame in stack))
+            Site(
+                module,
+                node,
+                tuple(locate(*frame) for frame in shown_stack(stack, library_files, loop_lines)),
+            )
             for module, node, stack in self.sites.rows
         ], sources
 

@@ -101,6 +101,14 @@ def is_secret(name: str, value: str, *, loosely: bool = False) -> bool:
     return sureness == 3 or is_distinctive(value)
 
 
+def is_group_of_secrets(name: str, value: str) -> bool:
+    """For a value somewhere in a list or section of that name, such as `api_keys` or `auth`."""
+    singular = name.lower().removesuffix("s")
+    if singular.endswith("token") and not _RANDOM.search(value):  # as often those of a vocabulary
+        return False
+    return is_secret(singular, value)
+
+
 @functools.lru_cache(256)
 def by_shape(text: str) -> tuple[Found, ...]:
     """Safe for source code too, where `token = ...` is mostly no secret."""

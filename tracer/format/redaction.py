@@ -58,6 +58,12 @@ class Secrets:
         """In source code, a name or a path, where what follows `token=` says nothing."""
         return self._replace(text, credentials.by_shape(text))
 
+    def hide_found(self, text: str, found: Sequence[Found]) -> str:
+        """As `hide`, with more secrets that the caller has found. They are known from now on."""
+        for start, stop, name in found:
+            self._remember(text[start:stop], name)
+        return self._replace(text, [*found, *credentials.in_text(text)])
+
     def hide_command(self, words: Sequence[str]) -> list[str]:
         self.learn(words, {})
         return list(map(self._replace, words, credentials.in_command(words)))

@@ -6,6 +6,7 @@ import sys
 from types import ModuleType
 
 from . import founder, variables
+from .configs import configs
 from .entropy import Seeds, restart_with_known_hash_seed
 from .imports import when_imported
 from .lineage import IMPORTED_TORCH, Lineage, claim, claim_file, take
@@ -30,6 +31,8 @@ def start() -> None:
         run_file(preload)
     if inputs := os.environ.get(variables.INPUTS):
         run_file(inputs).install(variables.allowed)
+    else:  # that replay asks who opens each file, and would take it to be us
+        configs.watch(folder, os.path.dirname(os.environ.get(variables.FOUNDERS, "")))
 
     def on_import(_torch: ModuleType) -> None:
         from ..runtime import signals

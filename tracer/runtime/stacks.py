@@ -1,4 +1,8 @@
-"""Finds the user's own lines on the call stack, and reads the files that they are in."""
+"""Finds the user's own lines on the call stack, and reads the files that they are in.
+
+In front of them goes the innermost line of an installed package that they called, if there is
+one. `format.locations` decides when that is shown.
+"""
 
 import functools
 import hashlib
@@ -10,7 +14,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from traceback import walk_stack
-from types import FrameType, TracebackType
+from types import FrameType, FunctionType, ModuleType, TracebackType
 
 Frame = tuple[str, int, str]  # file, line, function
 Stack = tuple[Frame, ...]  # innermost first
@@ -31,9 +35,17 @@ _FRAMEWORKS = {
     "transformers",
 }
 
-_paths: dict[
-    str, str
-] = {}  # a code object's file name -> its absolute path, or "" if not the user's
+# These pass a call on to torch, so the line to act on is their caller's.
+_PASS_THROUGH = re.compile(
+    r"(?:_ranktrace\w*|ranktrace|torch|accelerate|deepspeed|peft|lightning\.fabric|lightning_fabric"
+    r"|lightning_utilities|tqdm|wrapt|decorator|typing_extensions)(?:\.|$)"
+)
+
+# By a code object's file name: its absolute path, or "" if it is not the user's.
+_paths: dict[str, str] = {}
+_library_paths: dict[str, str] = {}  # the same for installed packages that may run a loop
+library_files: set[str] = set()  # the values of that
+loop_lines: set[str] = set()  # the user's lines that are known to have handed over the loop
 
 
 def current_stack() -> Stack:
@@ -42,13 +54,20 @@ def current_stack() -> Stack:
 
 def stack_from(frame: FrameType | None) -> Stack:
     found: list[Frame] = []
+    library = outermost = None
     while frame is not None:
+        name = frame.f_code.co_filename
         # Most frames are known to be a library's, and are passed without a call.
-        if _paths.get(frame.f_code.co_filename) != "" and (path := _users_path(frame)):
+        if _paths.get(name) != "" and (path := _users_path(frame)):
             found.append((path, frame.f_lineno, frame.f_code.co_name))
             if len(found) == _MOST_FRAMES:
                 break
-        frame = frame.f_back
+        elif name in _library_paths and not library and not found:
+            library = (_library_paths[name], frame.f_lineno, frame.f_code.co_name)
+        outermost, frame = frame, frame.f_back
+    # With `python -c` no frame is the user's. On autograd's thread, the parent call has the stack.
+    if library and (found or (outermost and outermost.f_globals.get("__name__") == "__main__")):
+        return (library, *found)
     return tuple(found)
 
 
@@ -76,11 +95,30 @@ def is_users_class(kind: type) -> bool:
 
 def traceback_stack(traceback: TracebackType | None) -> Stack:
     found: list[Frame] = []
+    library: Stack = ()
     while traceback is not None:
+        code, line = traceback.tb_frame.f_code, traceback.tb_lineno
         if path := _users_path(traceback.tb_frame):
-            found.append((path, traceback.tb_lineno, traceback.tb_frame.f_code.co_name))
+            found.append((path, line, code.co_name))
+            library = ()
+        elif code.co_filename in _library_paths:
+            library = ((_library_paths[code.co_filename], line, code.co_name),)
         traceback = traceback.tb_next
-    return tuple(reversed(found))[:_MOST_FRAMES]
+    return library + tuple(reversed(found))[:_MOST_FRAMES]
+
+
+def is_launcher_script() -> bool:
+    """Whether the main script has imported nothing of torch, and so cannot do the training."""
+    for value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).values()):
+        if issubclass(type(value), ModuleType):
+            module = object.__getattribute__(value, "__name__")  # a lazy module must not load
+        elif issubclass(type(value), type | FunctionType):
+            module = value.__module__
+        else:
+            continue
+        if str(module).partition(".")[0] == "torch":
+            return False
+    return True
 
 
 def read_source(path: str) -> dict[str, str] | None:
@@ -102,10 +140,16 @@ def read_source(path: str) -> dict[str, str] | None:
 def _users_path(frame: FrameType) -> str:
     name = frame.f_code.co_filename
     if (path := _paths.get(name)) is None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
         if name.startswith("<"):  # generated code has no end of names, so it is not cached
             return ""
-        path = _paths[name] = os.path.abspath(name) if _is_users(name, package) else ""
+        path = os.path.abspath(name) if _is_users(name, package) else ""
+        is_installed = package in _FRAMEWORKS or any(part in name for part in _INSTALLED)
+        if not path and is_installed and not _PASS_THROUGH.match(module):
+            _library_paths[name] = os.path.abspath(name)
+            library_files.add(_library_paths[name])
+        _paths[name] = path
     return path
 
 
