@@ -3,8 +3,17 @@ from pathlib import Path
 import click
 
 from .against import against_option, open_good_runs
-from .options import PATH, attempt_option, config_options, executor_options, run_argument
+from .options import (
+    FILE,
+    attempt_option,
+    config_options,
+    executor_options,
+    format_for,
+    run_argument,
+)
 from .reading import reads_runs
+
+_FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
 
 
 @click.command()
@@ -12,7 +21,7 @@ from .reading import reads_runs
 @click.option(
     "-o",
     "--output",
-    type=PATH,
+    type=FILE,
     metavar="FILE",
     help="Default: report.html, or stdout for Markdown.",
 )
@@ -61,16 +70,14 @@ def report(
 
     from .attempts import warn_about_attempts
 
+    output_format = output_format or format_for(output, _FORMATS, "html")
     config, run = load_config(config_file, rule_files), open_run(path, attempt)
     good_runs = open_good_runs(good_paths)
     with Executor(jobs, scheduler) as executor:
         checked = check_attempts(with_other_attempts(run), config, good_runs, executor)
     warn_about_attempts(checked)
     verdict, others = checked[0].verdict, checked[1:]
-    is_markdown = output_format == "markdown" or (
-        not output_format and output is not None and output.suffix == ".md"
-    )
-    if not is_markdown:
+    if output_format == "html":
         write_report(run, verdict, output := output or Path("report.html"), good_runs, others)
     elif output:
         with replacing(

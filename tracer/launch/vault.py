@@ -12,7 +12,10 @@ from pathlib import Path
 
 
 def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ranktrace"
+    base = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME", "")))
+    if not base.is_absolute():  # the specification calls that invalid, and each folder would differ
+        base = Path.home() / ".local/state"
+    return base / "ranktrace"
 
 
 def keep(entropy: str, values: Mapping[str, str]) -> None:
