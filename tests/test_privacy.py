@@ -66,14 +66,17 @@ def test_a_copy_is_limited_by_the_file_and_its_folders(tmp_path, file_mode, fold
 def test_a_trace_stays_as_private_as_its_source(tmp_path, source_mode, expected):
     (script := tmp_path / "train.py").touch(source_mode)
     writer = Writer(process := tmp_path / "process", largest_segment=20_000)
-    for step in range(200):
-        if step == 100:
-            Sources(writer, tmp_path).keep_files_of("log", ((str(script), 1, "<module>"),))
-        writer.add_event("log", Phase.INSTANT, step, step)
-        writer.commit()
+
+    def fill(last_segment):
+        while not (process / last_segment).exists():
+            writer.add_event("log", Phase.INSTANT, 0)
+            writer.commit()
+
+    fill("000001.h5")
+    Sources(writer).keep_files_of("log", ((str(script), 1, "<module>"),))
+    fill("000003.h5")
     writer.close()
     segments = sorted(process.iterdir())
-    assert len(segments) > 3
     thin(TraceFile(process), segments[1])
     compact(Tables(process), finished := tmp_path / "rank0.h5", {})
     join([Stretch(Tables(finished), 0, 5)], joined := tmp_path / "joined.h5", {})

@@ -23,7 +23,7 @@ _SAYS_SETTINGS = re.compile(r"conf|cfg|setting|param|option|args", re.IGNORECASE
 
 class Configs:
     def __init__(self) -> None:
-        self.copies: dict[str, dict[str, Any]] = {}  # by path: the `note`, and the `mode` it needs
+        self.copies: dict[str, dict[str, Any]] = {}  # the `source:` notes, by path
         self.unsaved: deque[str] = deque()  # paths that are new or changed since the trace looked
         self.has_trace = self.is_training = False
         self._seen: set[str] = set()
@@ -64,7 +64,7 @@ class Configs:
                 self._consider(path)
 
     def _mark_rewritten(self, path: str) -> None:
-        note = self.copies[path]["note"]
+        note = self.copies[path]
         if not note.get("rewritten"):
             note["rewritten"] = True
             self._announce(path)
@@ -79,7 +79,7 @@ class Configs:
                 return  # most likely a sample
             if self._is_in_dataset(path):
                 return
-        if len(self.copies) < _MOST_FILES and (copy := _copy_of(path, self._folder)):
+        if len(self.copies) < _MOST_FILES and (copy := _copy_of(path)):
             self.copies[path] = copy
             self._announce(path)
 
@@ -123,11 +123,10 @@ class Configs:
                 self.copies = json.load(file)
 
 
-def _copy_of(path: str, folder: str) -> dict[str, Any] | None:
+def _copy_of(path: str) -> dict[str, Any] | None:
     from pathlib import Path
 
     from ..format.config_secrets import LARGEST_CONFIG, digest_of, without_secrets
-    from ..format.permissions import mode_for_copy
     from ..runtime.secrecy import secrets
     from .config_filter import holds_settings
 
@@ -137,13 +136,12 @@ def _copy_of(path: str, folder: str) -> dict[str, Any] | None:
     text = Path(path).read_bytes().decode()
     if not holds_settings(text, path):
         return None
-    note = {
+    return {
         "text": without_secrets(text, path, secrets()),
         "sha256": digest_of(text, path),
         "config": True,
         "modified": status.st_mtime,
     }
-    return {"note": note, "mode": mode_for_copy(path, Path(folder))}
 
 
 configs = Configs()

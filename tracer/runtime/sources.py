@@ -1,10 +1,8 @@
 """Copies source and configuration into a process's trace, which stays as private as they are."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from ..format.locations import loop_name
-from ..format.permissions import mode_for_copy
 from ..format.vocabulary import Kind, Note
 from ..format.writer import Writer
 from ..launch.configs import configs
@@ -18,8 +16,8 @@ _PARTS_OF_A_LOOP = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP
 class Sources:
     """Not thread-safe: the log calls it under its lock."""
 
-    def __init__(self, writer: Writer, folder: Path) -> None:
-        self._writer, self._folder = writer, folder
+    def __init__(self, writer: Writer, _folder: object = None) -> None:
+        self._writer = writer
         self._kept: set[str] = set()  # files, with their text
         self._marked: set[str] = set()  # the keys of `library:` and `loop:` notes
         # By the user's line: what has happened under it, and the packages' files that it called.
@@ -53,9 +51,9 @@ class Sources:
         """Call it before each commit."""
         while configs.unsaved:
             path = configs.unsaved.popleft()
-            if copy := configs.copies.get(path):
-                self._writer.restrict(copy["mode"])
-                self._writer.add_note(Note.SOURCE + path, secrets().hide_facts(copy["note"]))
+            if note := configs.copies.get(path):
+                self._writer.restrict_like(path)
+                self._writer.add_note(Note.SOURCE + path, secrets().hide_facts(note))
 
     def _keep_loop(self, caller: Frame) -> None:
         loop_lines.add(loop_name(caller))
@@ -74,7 +72,7 @@ class Sources:
         self._kept.add(file)
         if source := read_source(file):
             if "sha256" in source:  # a notebook's cell has no file
-                self._writer.restrict(mode_for_copy(file, self._folder))
+                self._writer.restrict_like(file)
             if note is Note.LIBRARY:  # a hash would make two programs seem to share source
                 source = {"text": source["text"]}
             self._writer.add_note(note + file, secrets().hide_facts(source))
