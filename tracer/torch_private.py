@@ -305,6 +305,72 @@ def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
         _C._push_on_torch_dispatch_stack(each)
 
 
+class ModeSubstitute:
+    """Shows a dispatch mode its operators while the mode itself is off.
+
+    It is the fallback of a dispatch key that lies next to the modes' own and that torch leaves
+    unused. Unlike a mode it does not make C++ take every tensor for a subclass. It cannot replace
+    the mode throughout, because compiled functions guard on the thread's keys.
+    """
+
+    _KEY, _ENTRY = _C._parse_dispatch_key("Fake"), _C.DispatchKey.PythonTLSSnapshot
+
+    def __init__(self, mode: DispatchMode) -> None:
+        self._mode = mode
+        self._key, python = _C.DispatchKeySet(self._KEY), _C.DispatchKeySet(_C.DispatchKey.Python)
+        self._inner_keys = _C._dispatch_keyset_full_after(self._ENTRY) - python
+        below_modes = _C._dispatch_keyset_full_after(_C.DispatchKey.Python) | python
+        self._done_keys = (_C._dispatch_keyset_full() - below_modes) | self._key
+        self._libraries = [torch.library.Library(name, "IMPL") for name in ("_", "aten")]
+        self._libraries[0].fallback(self._dispatch, "Fake")
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return cls._KEY is not None and not _C._dispatch_has_backend_fallback(cls._KEY)
+
+    def intercept(self, operator: Any, kernel: Callable[..., Any]) -> None:
+        """Call `kernel(run, args)` above autograd, whenever a mode or a subclass is about.
+
+        `run(substituted)` performs the call.
+        """
+        original = torch.library.get_kernel(operator, self._ENTRY)
+
+        def entry(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            def run(substituted: bool) -> Any:
+                if not substituted or not self.take_over():
+                    return original.call_boxed(keys, *args, **kwargs)
+                try:
+                    inner = (keys & self._inner_keys) | self._key
+                    return operator.redispatch(inner, *args, **kwargs)
+                finally:
+                    _C._dispatch_tls_set_dispatch_key_included(self._KEY, False)
+                    set_lowest_dispatch_mode(self._mode, True)
+
+            return kernel(run, args)
+
+        hide_from_dynamo(entry, callees_too=True)
+        self._libraries[1].impl(operator, entry, self._ENTRY.name, with_keyset=True)
+
+    def take_over(self) -> bool:
+        """On this thread, unless another mode is on too. Autograd undoes it after each node."""
+        if _C._len_torch_dispatch_stack() != 1 or not has_dispatch_mode(self._mode):
+            return False
+        set_lowest_dispatch_mode(self._mode, False)
+        _C._dispatch_tls_set_dispatch_key_included(self._KEY, True)
+        return True
+
+    def _dispatch(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(self._done_keys):
+            return self._mode.__torch_dispatch__(operator, (), args, kwargs)  # type: ignore[no-untyped-call]
+
+
+hide_from_dynamo(ModeSubstitute._dispatch, callees_too=True)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_faking() -> bool:
     """Whether ops now run for their shapes alone, as when DTensor plans one."""
     keys = _C._TorchDispatchModeKey
