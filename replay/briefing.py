@@ -5,6 +5,7 @@ from typing import Any
 
 from analyzer.events import Event
 from analyzer.rank import Rank
+from analyzer.wrappers import names_wrappers
 from tracer.format.bundle import FIRST_USABLE_SNAPSHOT
 from tracer.format.vocabulary import Kind, Phase, Role, forward_place, stream_of
 
@@ -31,6 +32,7 @@ def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
         shortcut=shortcut,
         watch=watch,
         is_grouped=rank.is_grouped,
+        names_wrappers=names_wrappers(rank),
         seeds={} if is_changed else _early_seeds(rank),
         threads=settings[0].details.get("threads") if settings else None,
         settings={} if is_changed else _settings(settings, shortcut, plan.step),
