@@ -88,7 +88,8 @@ _MAKING = _names("""
 """)
 _ALGEBRA = _names("""
     _addmm_activation _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _grouped_mm _int_mm
-    _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
+    _linalg_check_errors _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex
+    _linalg_svd
     _scaled_mm _trilinear addbmm addmm addmv addr baddbmm bmm cholesky_inverse cholesky_solve dot
     _pdist_backward _pdist_forward cholesky linalg_householder_product linalg_lu triangular_solve
     linalg_cholesky_ex linalg_cross linalg_eig linalg_inv_ex linalg_lu_factor_ex linalg_lu_solve

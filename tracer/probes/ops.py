@@ -10,6 +10,7 @@ from ..format.vocabulary import Kind, Role
 from ..runtime.pieces import tensors_in
 from ..runtime.recorder import Recorder
 from ..runtime.rng import generator_hashes
+from ..runtime.same_formulas import keep_formulas
 from ..runtime.samples import sample_of_hashes
 from ..runtime.stacks import Stack, current_stack
 from ..runtime.watching import BOOKKEEPING_NAMESPACES, COLLECTIVE_NAMESPACES, OpCall, computes
@@ -37,6 +38,8 @@ def install(recorder: Recorder) -> None:
         # Leaving inference mode, or a backward, restores what the thread had before.
         can_switch = not torch.is_inference_mode_enabled() and recorder.backward is None
         if can_switch and wanted != has_dispatch_mode(mode):
+            if wanted and not keep_formulas(mode):
+                recorder.warn("with this version of torch, --level op can change the last bits")
             set_lowest_dispatch_mode(mode, wanted)
 
     recorder.on_computing.append(follow_the_window)
