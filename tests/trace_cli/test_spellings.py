@@ -114,3 +114,11 @@ def test_an_empty_or_impossible_setting_is_not_the_default(options):
 def test_only_a_yes_trusts_a_run(monkeypatch, value, expected):
     monkeypatch.setenv("RANKTRACE_TRUST", value)
     assert is_trusted() == expected
+
+
+def test_a_reports_format_follows_its_name(faulty):
+    for name in ("R.MD", "r.markdown"):
+        assert faulty("report", "run", "-o", name).status == 0
+        assert Path(name).read_text().startswith("#")
+    assert "Cannot write .pdf" in faulty("report", "run", "-o", "r.pdf").err
+    assert "names a folder" in faulty("report", "run", "-o", "reports/").err

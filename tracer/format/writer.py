@@ -159,10 +159,6 @@ class Writer:
     def segments(self) -> int:
         return self._segments
 
-    def restrict(self, mode: int) -> None:
-        """Limit who can read the trace. Call it before adding what others must not see."""
-        self._run(lambda: self._restrict(mode), 0)
-
     def restrict_like(self, original: str) -> None:
         """Limit the trace to those who can read a file. Call it before adding any of that file."""
         self._run(lambda: self._restrict(mode_for_copy(original, self._folder)), 0)

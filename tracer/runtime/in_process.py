@@ -14,6 +14,7 @@ from ..format.errors import TraceError
 from ..format.folder import RUNS
 from ..format.settings import parse_settings
 from ..launch.background import in_background
+from ..launch.configs import configs
 from ..launch.job import guess_job, new_launch
 from ..launch.recording import Recording, free_bytes, reserve_run
 from . import facts
@@ -32,6 +33,7 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
         launch = _claim(output, force, options)
     except TraceError as error:
         raise ValueError(str(error)) from None
+    configs.watch(str(launch.folder))
     recorder, status = attach_late(launch.folder), 0
     launch.start_housekeeping()
     finishing: Future[None] | None = None

@@ -62,7 +62,7 @@ class Log:
         self._sign_of_life = contextlib.ExitStack()
         self._disk.run(lambda: self._sign_of_life.enter_context(locked(self.folder)))
         self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
-        self._sources = Sources(self._writer, folder)
+        self._sources = Sources(self._writer)
         self._stack_text = functools.lru_cache(1024)(self._describe_stack)
         self._rank_is_final = self._device_failed = False
         self._writer.add_note(Note.PROCESS, process)
