@@ -14,12 +14,12 @@ _WINDOW, _SHORTEST_WINDOW = 20, 5
 
 class Value(NamedTuple):
     step: int
-    index: int  # among the step's optimizers
+    position: int  # among the step's optimizers
     value: float
     recent: list[float]  # of the same optimizer in the same segment
 
     def measured(self, rank: Rank) -> Measured:
-        return by_optimizer(rank, rank.steps[self.step])[self.index]
+        return by_optimizer(rank, rank.steps[self.step])[self.position]
 
 
 @remembered

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracer.format.vocabulary import Note
 
-from ..models import models_of
+from ..models import models_of, titles
 from ..rank import Rank
 from ..replicas.moments import moments
 from ..run import Run
@@ -77,7 +77,7 @@ def _versions(rank: Rank) -> str:
 def _models(rank: Rank) -> list[Row]:
     return [
         (
-            model.name,
+            titles(rank).get(model.name, model.name),
             f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
             + ", sharded" * model.is_sharded,
         )

@@ -52,6 +52,8 @@ class Conductor:
         recorder.on_step.append(lambda: self._trying(self._at_boundary))
         recorder.after_commit.append(lambda: self._trying(self._follow))
         recorder.before_training.append(lambda: self._trying(self._begin))
+        if orders := self._mailbox.orders(facts.rank_facts()["rank"]):
+            recorder.catalog.unwraps_libraries = not orders.names_wrappers
         repeat_seeds(recorder, self._mailbox)
         stand_in_for_peers(recorder, self._mailbox)
         self._reads = Reads(self._mailbox)

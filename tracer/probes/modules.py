@@ -88,7 +88,7 @@ class _Forward:
                 if inside_autograd_engine():  # checkpointing computes again what was already read
                     yield from self._watch_recomputation(span)
                 else:
-                    arguments = {**dict(enumerate(args)), **kwargs}
+                    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
                     before = self._read_generators(span, Role.RNG_BEFORE)
                     self._read_before(span, models, arguments)
                     is_eval = not details["training"] and not details["switched"]

@@ -35,13 +35,13 @@ def step_lines(run: Run, ranks: Sequence[Rank], step: int, *, folds: bool = True
         tail = ", the tail after the last update" if step == first.step_count else ""
         same = f" ({span_of_ranks(r.number for r in others)}: the same calls)" if others else ""
         yield Text.assemble((f"Step {step} on rank {first.number}{tail}", "bold"), same)
-        if events := _calls(first, step):
-            rows = folded(nested(events)) if folds else nested(events)
-            cells = _Cells(run, first, events[0].start_ns).of(rows)
+        if shown := _calls(first, step):
+            rows = folded(nested(shown)) if folds else nested(shown)
+            cells = _Cells(run, first, shown[0].start_ns).of(rows)
             yield from table(list(cells), right=[0], indent="  ")
         else:
             yield Text("  no events")
-        yield from _caller_lines(run, events)
+        yield from _caller_lines(run, shown)
         for stall in first.steps[step].of_kind(Kind.STALL)[-1:]:
             yield from _stall_lines(run, stall)
 

@@ -10,6 +10,7 @@ from tracer.format.vocabulary import Kind, Role
 
 from ...diff.comparison import kind_of
 from ...history import Appearance, replica_distances
+from ...models import titles
 from ...run import Run
 from ...update_sizes import relative_change
 from ...words import counted, short_percent, span_of_ranks
@@ -43,16 +44,17 @@ def history_lines(run: Run, appearances: Sequence[Appearance]) -> Lines:
     for index, every in enumerate(by_tensor.values()):
         yield from [Text()] * bool(index)
         own = [each for each in every if each.rank == every[0].rank]
-        yield _title(own, sorted({each.rank for each in every[len(own) :]}))
+        yield _title(run, own, sorted({each.rank for each in every[len(own) :]}))
         yield from _steps(run, [each for each in own if each.event.kind != Kind.EXIT] or own)
 
 
-def _title(own: Sequence[Appearance], others: Sequence[int]) -> Text:
+def _title(run: Run, own: Sequence[Appearance], others: Sequence[int]) -> Text:
     first = next((each for each in own if each.role == Role.UPDATED_WEIGHT), own[0])
     layout = first.tensor.layout or {}
     size = f", {layout['dtype']} {layout['shape']}" if layout else ""
     size += f" of {layout['whole_shape']}" if "whole_shape" in layout else ""
-    model = f" of {first.model}" if first.model else ""
+    title = titles(run.rank(first.rank)).get(first.model, first.model)
+    model = f" of {title}" if title else ""
     rest = f" (--rank shows {span_of_ranks(others)})" if others else ""
     return Text.assemble((f"{first.name}{model} on rank {first.rank}", "bold"), size, (rest, "dim"))
 
