@@ -68,8 +68,8 @@ def rank_facts() -> dict[str, Any]:
 def _store() -> str | None:
     """The port or the file at which the group met. It tells apart groups that train at once."""
     get_store = getattr(torch.distributed.group.WORLD, "get_group_store", None)
-    store = get_store() if get_store else None
-    while isinstance(store, torch.distributed.PrefixStore):
+    store: Any = get_store() if get_store else None
+    while getattr(store, "underlying_store", None) is not None:  # a PrefixStore
         store = store.underlying_store
     address = getattr(store, "port", None) or getattr(store, "path", None)
     return None if address is None else secrets().hide(str(address))
