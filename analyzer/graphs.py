@@ -1,4 +1,4 @@
-"""The autograd graphs of the first steps."""
+"""The autograd graphs of the first steps, and the first one for each new optimizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

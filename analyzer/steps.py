@@ -1,10 +1,10 @@
 """Divides a rank's events into training steps. docs/steps.md gives the definition."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 
 from tracer.format.reader import Slot
 from tracer.format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
@@ -79,13 +79,20 @@ def divide(events: Sequence[Event]) -> list[Step]:
     return steps
 
 
+def by_segment(steps: Iterable[Step]) -> list[list[Step]]:
+    return [list(group) for _, group in groupby(steps, key=lambda step: step.segment)]
+
+
 def _number_segments(steps: Sequence[Step], lookup: Lookup) -> None:
     updates = [update for step in steps for update in step.updates]
     firsts = {update.call for update in first_updates_of_segments(updates, lookup)}
-    segment = 0
-    for step in steps:
-        if step.updates and step.updates[0].call in firsts:
-            segment += 1
+    firsts &= {step.updates[0].call for step in steps if step.updates}
+    segment = len(firsts)
+    has_begun_segment = False
+    for step in reversed(steps):  # a step without an update goes with the next one
+        if step.updates:
+            segment -= has_begun_segment
+            has_begun_segment = step.updates[0].call in firsts
         step.segment = segment
 
 

@@ -8,7 +8,7 @@ from ..events import Event
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
-from ..steps import Ending, Step
+from ..steps import Ending, Step, by_segment
 
 _NO_LIMIT = 1e6
 
@@ -34,9 +34,16 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
     measures the norm.
     """
-    steps = [step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step)]
+    clipping = (step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step))
+    for steps in by_segment(clipping):
+        if faults := list(_in_segment(rank, steps)):
+            yield from faults
+            return
+
+
+def _in_segment(rank: Rank, steps: list[Step]) -> Iterator[Fault]:
     empty = list(takewhile(_finds_nothing, reversed(steps)))
-    if steps and all(map(_is_too_early, steps)):
+    if all(map(_is_too_early, steps)):
         yield _misplaced(rank, steps[0])
     elif len(empty) > 1:
         yield Fault(
@@ -71,7 +78,8 @@ def _finds_nothing(step: Step) -> bool:
 
 def _misplaced(rank: Rank, step: Step) -> Fault:
     clip = _clips(step)[0]
-    is_late = step.number > 0 and not step.last_before(clip, Kind.FORWARD, Kind.ZERO_GRAD)
+    is_first = step.number == 0 or rank.steps[step.number - 1].segment != step.segment
+    is_late = not is_first and not step.last_before(clip, Kind.FORWARD, Kind.ZERO_GRAD)
     return Fault(
         step=step.number - is_late,
         ranks=[rank.number],

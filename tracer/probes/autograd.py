@@ -66,7 +66,8 @@ class _Backward:
             self._dropped.begin_backward(span)
             recorder.follow_counter()
             graphs_so_far = recorder.counts[Kind.GRAPH, Phase.INSTANT]
-            if recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS:
+            is_early = recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS
+            if is_early or (details and graphs_so_far < 2 * _MOST_GRAPHS):  # of a new segment
                 self._describe_graph(span, [named.tensor for named in tensors_in(tensors)])
             span.read(Role.LOSS, tensors_in(tensors))
             if grad_tensors is not None:  # as in `loss.backward(minus_one)`
