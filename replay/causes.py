@@ -95,7 +95,7 @@ def _corruption(workshop: Workshop, climb: Climb, first: Divergence) -> Cause:
     if doubt := _doubt(attempt, first, blame) or _doubt_from_third(attempt, third):
         return _unknown(climb, doubt)
     message = (
-        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Three "
+        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Two "
         "replays agree with each other, and with every earlier step of the recording, until "
         f"{describe_divergence(comparison, first)}. The script's Python code reads nothing that "
         "was not recorded. That is the mark of faulty hardware or of a stray write."
@@ -164,6 +164,8 @@ def _doubt(attempt: Attempt, first: Divergence, blame: Sequence[int]) -> str:
 def _doubt_from_third(attempt: Attempt, third: Attempt) -> str:
     if third.trace is None or third.ending.shortfall:
         return f"A replay that was to list the script's inputs failed. {_RECORD_AGAIN}"
+    if any(report.get("compiled") for report in attempt.reports.values()):
+        return ""  # the third ran without torch.compile, and so may round differently
     if first_disagreement(third.plan, third.start, attempt.trace, third.trace):
         return "A third replay differs from the first two. Record with --deterministic."
     return ""

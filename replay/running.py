@@ -80,6 +80,7 @@ def run_again(
     ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
     if manner.lists_inputs:
         ours[variables.INPUTS] = inputs.__file__
+        ours["TORCH_COMPILE_DISABLE"] = "1"  # compiled code reads variables without running Python
     whole = as_one(
         [
             node._replace(environment=recording.inject_into(node.environment) | ours)

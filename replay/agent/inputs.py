@@ -140,7 +140,7 @@ def _reader(innermost: FrameType | None) -> FrameType | None:
             if reader is None:
                 return None  # the set-up of a module of the standard library or of NumPy
             is_importing = True
-        elif module.startswith(_GO_BETWEENS):
+        elif module in _GO_BETWEENS or module.partition(".")[0] in _GO_BETWEENS:
             pass
         elif module.partition(".")[0] in _IGNORED:
             if reader is None or (is_importing and _is_installed(reader)):

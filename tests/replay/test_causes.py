@@ -53,3 +53,22 @@ def test_a_setting_from_the_environment_is_not_called_corruption(tmp_path):
     assert (cause["kind"], cause["blame"]) == ("unknown", [])
     assert cause["names"] == ["the environment variable LATE_FACTOR (train.py:2)"]
     assert "nondeterminism between two replays" in cause["ruled_out"]
+
+
+@pytest.mark.matrix
+def test_a_variable_that_compiled_code_reads_is_seen(tmp_path):
+    compiled = (
+        "import os, torch\n"
+        "@torch.compile(backend='eager')\n"
+        "def scaled(loss): return loss * float(os.environ.get('GAIN', '1'))\n"
+    )
+    late = "(scaled(loss) if step == 2 else loss).backward()"
+    (tmp_path / "train.py").write_text(
+        compiled + SCRIPT.read_text().replace("loss.backward()", late)
+    )
+    trace("record", "-o", "run", "train.py", cwd=tmp_path, GAIN="2")
+    cause = ask("replay", "run", "--step", 2, cwd=tmp_path)["cause"]
+    assert (cause["kind"], cause["names"]) == (
+        "unknown",
+        ["the environment variable GAIN (train.py:3)"],
+    )
