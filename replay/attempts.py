@@ -11,6 +11,7 @@ from analyzer.opening import open_run
 from analyzer.run import Run
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
+from tracer.format.reader import TraceFile
 from tracer.format.settings import COLLECTIVES
 from tracer.format.vocabulary import Kind
 from tracer.launch.command import short_name
@@ -66,6 +67,8 @@ class Attempt:
     def reports(self) -> dict[int, dict[str, Any]]:
         """What each rank's agent saw in the step."""
         reports = {rank: self.mailbox.read("report", rank) for rank in self.plan.last_calls}
+        for number, rank in self.trace.ranks.items() if self.trace else ():
+            _choose_frames(reports.get(number), rank.file)
         return {rank: report for rank, report in reports.items() if report}
 
     def files_read(self) -> list[str]:
@@ -164,3 +167,14 @@ def _first_attempt(output: Path) -> Run | None:
     places = layout.places(output, ()) if layout.is_run(output) else []
     attempts = [place.attempt for place in places if place.rank is not None]
     return open_run(output, min(attempts)) if attempts else None
+
+
+def _choose_frames(report: Any, file: TraceFile) -> None:
+    """As in a trace, an op has an installed package's line only if that runs the loop."""
+    if isinstance(report, dict):
+        if "stack" in report:
+            report["stack"] = file.shown_stack(report["stack"])
+        report = list(report.values())
+    if isinstance(report, list):
+        for item in report:
+            _choose_frames(item, file)

@@ -84,7 +84,12 @@ def result_lines(result: Result, seconds: float) -> Lines:
         yield from finding_lines(run, finding)
         yield Text()
     if result.fault:
-        yield from fault_lines(result.fault, functools.partial(place, run), run.source_line)
+        replayed = result.witness.trace or run  # it also has the files that only ops run in
+        yield from fault_lines(
+            result.fault,
+            functools.partial(place, run),
+            lambda at: run.source_line(at) or replayed.source_line(at),
+        )
         yield Text()
     if result.precision:
         yield from precision_lines(result.precision)

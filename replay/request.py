@@ -184,6 +184,7 @@ def _keep(request: Request, result: Result) -> None:
         result.precision = run_capsule(capsule, precision=True)
     if request.save:
         try:
+            request.save.touch(0o600)  # or a copy to another file system begins readable
             shutil.move(capsule, request.save)
         except OSError as error:
             raise TraceError(f"cannot write {request.save}: {error.strerror}") from error

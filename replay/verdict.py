@@ -12,6 +12,7 @@ from analyzer.diff.comparison import Comparison, Divergence
 from analyzer.events import Event
 from analyzer.rank import Rank
 from analyzer.run import Run
+from tracer.format.locations import users_line
 from tracer.format.vocabulary import Kind, Role
 
 from .plan import Plan
@@ -113,7 +114,7 @@ def _ends_alike(plan: Plan, call: Event, other: Event) -> bool:
     """A message may hold addresses and temporary names, and an edit moves the lines."""
     if call.kind != Kind.EXCEPTION:
         return call.kind != Kind.EXIT or call.details == other.details
-    is_same_line = bool(plan.changed_sources) or call.stack[:1] == other.stack[:1]
+    is_same_line = bool(plan.changed_sources) or users_line(call.stack) == users_line(other.stack)
     return is_same_line and SequenceMatcher(None, _ending(call), _ending(other)).ratio() > 0.7
 
 
