@@ -21,7 +21,8 @@ What one rank did
     loading, restores    passes over data loaders; loads of saved state
     scaling, schedules   loss scalers; learning-rate schedulers, with `decay`
     graphs, randomness   autograd graphs; draws from generators
-    figures              a step's loss, norm and time, with `update_sizes` and `outliers`
+    figures              a step's loss, norm and time, with `losses`, `gradient_norms`,
+                         `update_sizes` and `outliers`
     history              one tensor through a run
     queues, whereabouts  how far its device is; where it was last seen
 
