@@ -9,6 +9,7 @@ from ..finding import Category, Fault, Severity, Site, site
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
 from ..schedules import Schedule, highest, highest_rate, schedules
+from ..steps import Step, by_segment
 from ..updates import Update
 from ..words import counted
 
@@ -43,7 +44,10 @@ def check(rank: Rank) -> Iterator[Fault]:
     as with stable-baselines3's linear schedules.
     """
     faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
-    yield from faults or _of_the_whole_run(rank)
+    if not faults:
+        faults = [fault for steps in by_segment(rank.steps) for fault in _of_a_segment(rank, steps)]
+        del faults[1:]
+    yield from faults
 
 
 def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
@@ -60,9 +64,9 @@ def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
         yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), sites)
 
 
-def _of_the_whole_run(rank: Rank) -> Iterator[Fault]:
+def _of_a_segment(rank: Rank, steps: list[Step]) -> Iterator[Fault]:
     """One optimizer may be held at 0 on purpose while another trains."""
-    updates = [update for update in rank.updates if not update.skipped]
+    updates = [update for step in steps for update in step.updates if not update.skipped]
     late = _last_below(_ZERO, updates)
     if len({update.step for update in late}) >= _LEAST_UPDATES:
         # A schedule is laid out in the updates of one optimizer.
