@@ -51,13 +51,29 @@ def site_and_caller(event: Event | None) -> list[Site]:
 
 
 def with_callers(sites: Iterable[tuple[Location, str]]) -> list[Site]:
-    """After the lines of an installed package, add the user's lines that they run under."""
-    result = [Site(*each) for each in sites]
-    for location, _ in list(result):
-        caller = location.caller if isinstance(location, LibraryLocation) else None
-        if caller and all(each.location != caller for each in result):
-            result.append(Site(caller, "called from here"))
-    return result
+    """Add the user's lines that an installed package's lines run under.
+
+    Only the package's first line keeps its place, so that its others do not crowd out the user's.
+    """
+    given = [Site(*each) for each in sites]
+    present = {each.location for each in given}
+    first: list[Site] = []
+    last: list[Site] = []
+    has_library_line = False
+    for each in given:
+        location = each.location
+        if not isinstance(location, LibraryLocation):
+            first.append(each)
+            continue
+        if has_library_line:
+            last.append(each)
+        else:
+            first.append(each)
+            has_library_line = True
+        if location.caller and location.caller not in present:
+            present.add(location.caller)
+            first.append(Site(location.caller, "called from here"))
+    return first + last
 
 
 @dataclass(frozen=True, kw_only=True)

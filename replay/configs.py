@@ -31,7 +31,7 @@ def is_written_by_job(run: Run, file: str) -> bool:
 
 def config_has_changed(file: str, note: Mapping[str, Any]) -> bool:
     """A new value of a secret is no change."""
-    return digest_of(_text_today(file), file) != note["sha256"]
+    return digest_of(_text_today(file), file) != str(note["sha256"])
 
 
 def describe_changes(run: Run, file: str) -> str:

@@ -23,7 +23,7 @@ def places(locations):
 def test_a_finding_has_both_lines_in_every_format(cli, folder, tmp_path):
     run = folder / "theirs"
     (finding,) = json.loads(cli("check", run, "--format", "json").out)["findings"]
-    expected = [("trainer.py", 6), ("trainer.py", 7), ("installed.py", 36)]
+    expected = [("trainer.py", 6), ("installed.py", 36), ("trainer.py", 7)]
     assert places(finding["locations"]) == expected
     cli("report", run, "-o", "report.html")
     texts = [
