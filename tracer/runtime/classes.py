@@ -82,8 +82,7 @@ _CONTAINERS: dict[Any, Form] = {
 _POINTER_BYTES = struct.calcsize("P")
 
 
-@functools.lru_cache(512)
-def class_info(kind: type) -> ClassInfo:
+def _classify(kind: type) -> ClassInfo:
     instance_dict, slots = _descriptors(kind)
     if issubclass(kind, _NOT_DATA):
         return ClassInfo(Form.NOT_DATA, instance_dict=instance_dict, slots=slots)
@@ -101,6 +100,9 @@ def class_info(kind: type) -> ClassInfo:
         if issubclass(kind, container):
             return info._replace(form=form, read=container.__iter__)
     return info
+
+
+class_info: Callable[[type], ClassInfo] = functools.lru_cache(512)(_classify)
 
 
 def attributes_of(value: object) -> dict[str, Any]:
