@@ -40,9 +40,13 @@ def check(rank: Rank) -> Iterator[Fault]:
     training data, a recalibration of the statistics, and Monte Carlo dropout. Without a loader,
     only a run's one trained model is reported, when it gets the same unseen inputs in two steps.
     """
-    pushed = {effect.pushed for effect in effects(rank)}
-    trained = {owner for each in pushed for owner, _ in each}
-    found = [*_on_loaders(rank, trained), *_on_fixed_inputs(rank, trained)]
+    pushed = {(rank.steps[each.update.step].segment, each.pushed) for each in effects(rank)}
+    by_segment: dict[int, set[str]] = defaultdict(set)
+    for segment, keys in pushed:
+        by_segment[segment].update(owner for owner, _ in keys)
+    trained = set().union(*by_segment.values())
+    alone = {owner for owners in by_segment.values() if len(owners) == 1 for owner in owners}
+    found = [*_on_loaders(rank, trained), *_on_fixed_inputs(rank, alone)]
     if first := min(found, key=lambda forward: forward.seq, default=None):
         yield Fault(
             step=first.step,
@@ -77,8 +81,11 @@ def _on_loaders(rank: Rank, trained: set[str]) -> Iterator[Event]:
 
 
 def _on_fixed_inputs(rank: Rank, trained: set[str]) -> Iterator[Event]:
-    """Rollouts and targets get new inputs in each step, and a GAN has two trained models."""
-    if len(trained) != 1:
+    """Rollouts and targets get new inputs in each step.
+
+    `trained` are the only models of their segments, since a GAN samples from a fixed input.
+    """
+    if not trained:
         return
     from_loaders = {f for p in loader_passes(rank) for b in p.batches for f in _fed_by(b)}
     learned_from: set[int] = set()
@@ -88,11 +95,11 @@ def _on_fixed_inputs(rank: Rank, trained: set[str]) -> Iterator[Event]:
             learned_from.update(forward.rollups(Role.INPUT))
         elif forward.subject in trained and _is_in_train_mode(forward):
             unlearned[forward.step].append(forward)
-    seen: dict[tuple[int, ...], Event] = {}
+    seen: dict[tuple[str | int, ...], Event] = {}
     for forwards in unlearned.values():
         inputs = tuple(each for forward in forwards for each in forward.rollups(Role.INPUT))
         if inputs and learned_from.isdisjoint(inputs) and from_loaders.isdisjoint(forwards):
-            first = seen.setdefault(inputs, forwards[0])
+            first = seen.setdefault((forwards[0].subject, *inputs), forwards[0])
             is_again = first is not forwards[0] and first.step > 0 and _has_rows(first)
             if is_again and not _is_monte_carlo(rank, first) and not _is_recalibration(rank, first):
                 yield first

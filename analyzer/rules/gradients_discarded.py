@@ -8,7 +8,7 @@ from ..events import keys_of
 from ..finding import Category, Fault, Severity, site
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
-from ..steps import Ending, Step
+from ..steps import Ending, Step, by_segment
 from ..words import counted
 
 _USUALLY = 0.8
@@ -42,14 +42,17 @@ def check(rank: Rank) -> Iterator[Fault]:
     gradients that are kept aside and combined by hand, and a backward that feeds another
     optimizer or an input.
     """
-    yield from _erased_before_the_update(rank) or _erased_micro_batches(rank)
+    for steps in by_segment(rank.steps):
+        if faults := _erased_before_the_update(rank, steps) or _erased_micro_batches(rank, steps):
+            yield from faults
+            return
 
 
-def _erased_micro_batches(rank: Rank) -> list[Fault]:
-    updating = [step for step in rank.steps if step.ending == Ending.UPDATE]
+def _erased_micro_batches(rank: Rank, steps: list[Step]) -> list[Fault]:
+    updating = [step for step in steps if step.ending == Ending.UPDATE]
     lost = [
         s
-        for s in rank.steps
+        for s in steps
         if s.ending == Ending.SKIPPED
         and not s.updates
         and s.last
@@ -78,12 +81,14 @@ def _erased_micro_batches(rank: Rank) -> list[Fault]:
     ]
 
 
-def _erased_before_the_update(rank: Rank) -> list[Fault]:
-    emptied = [effect for effect in effects(rank) if _was_emptied(rank, effect)]
+def _erased_before_the_update(rank: Rank, steps: list[Step]) -> list[Fault]:
+    first_step, last_step = steps[0].number, steps[-1].number
+    own = [effect for effect in effects(rank) if first_step <= effect.update.step <= last_step]
+    emptied = [effect for effect in own if _was_emptied(rank, effect)]
     if len(emptied) < 2:
         return []
     call, step = emptied[0].update.call, rank.steps[emptied[0].update.step]
-    alike = [effect for effect in effects(rank) if effect.update.call.stack == call.stack]
+    alike = [effect for effect in own if effect.update.call.stack == call.stack]
     backward = step.last_before(call, Kind.BACKWARD)
     if backward is None or len(emptied) < _USUALLY * sum(
         e.update.step >= step.number for e in alike
