@@ -87,8 +87,8 @@ def check(rank: Rank) -> Iterator[Fault]:
         + site(next(iter(_cut_checkpoints(rank)), None), "has no input that needs a gradient")
         + site(declaration_of(rank, update), "holds it"),
         consequence=f"As a result {percent(share)} of the optimizer's weights are never trained.",
-        remedy="Find what cuts the graph after this module, such as detach() or no_grad(). "
-        "If it is not meant to learn, freeze it.",
+        remedy="Find what cuts the graph after this module, such as detach() or no_grad(), or "
+        "the output that the loss does not use. If it is not meant to learn, freeze it.",
         severity=None if is_upstream or share >= _NOTABLE_SHARE else Severity.INFO,
     )
 
