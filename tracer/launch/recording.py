@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from .stop_marks import FULL_FILE, STALLED, mark_stopped
 # Holds room for the launch's last description, so that a full disk does not lose the exit status.
 _SPARE_FILE = "spare"
 _LINGERING_SECONDS = 5  # for ranks that were told to stop, and whose launcher did not wait
-_STALL_SECONDS = 1  # without an answer from the folder
+_STALL_SECONDS = 2  # without an answer from the folder
 _FASTEST_BYTES_PER_SECOND = 500e6  # at which a job writes kept tensors
 _SHORTEST_PAUSE_SECONDS = 0.05
 _LAST_EVENTS = 256  # among which a process's exit lies
@@ -74,9 +74,10 @@ class Recording:
         self._housekeeper = Housekeeper(
             self.folder, settings.max_size - self._headroom, settings.snapshot_steps
         )
+        self._beating: Future[None] | None = None
         self._housekeeping: Future[None] | None = None
         self._has_ended = threading.Event()
-        self._last_heartbeat = time.time()
+        self._stalls: list[tuple[float, float]] = []  # when each began and ended
         self._made_run = is_reserved
         try:
             self._made_run |= _make_folder(run)
@@ -102,14 +103,11 @@ class Recording:
 
     def heartbeat(self) -> None:
         self._touch()
-        if not self._has_ended.is_set():
-            self._last_heartbeat = time.time()
-        if not self._housekeeper.keep_limit(self._headroom):
-            with contextlib.suppress(OSError):
-                (self.folder / FULL_FILE).touch()
+        self._keep_limit()
 
     def start_housekeeping(self) -> None:
-        """Until `finish`, on a thread, so that a folder which stalls holds up no signal."""
+        """Until `finish`, on threads, so that a folder which stalls holds up no signal."""
+        self._beating = in_background(self._beat)
         self._housekeeping = in_background(self._keep_house)
 
     def stop_housekeeping(self) -> Future[None] | None:
@@ -152,18 +150,17 @@ class Recording:
         """
         self.launch = replace(self.launch, exit_status=exit_status, interrupted=interrupted)
         run = self.run.absolute()
-        housekeeping = self.stop_housekeeping()
-        has_stalled = not ends_within(in_background(self._touch), _STALL_SECONDS)
+        self.stop_housekeeping()
+        self._touch()
         try:
             if self.folder.exists():
                 (self.folder / _SPARE_FILE).unlink(missing_ok=True)
                 self.launch.save(self.folder)
-            if housekeeping is not None:
-                housekeeping.exception()  # waits
+            wait([each for each in (self._beating, self._housekeeping) if each is not None])
             self._await_ranks()
             self._housekeeper.keep_limit(self._headroom)
             files = {path: TraceFile(path) for path in self._processes()}
-            if has_stalled:
+            if self._stalls:
                 self._mark_lost_ends(files.values())
             places = [place for place in layout.places(run, files.values()) if place.path in files]
             # Helpers first: they are known as such only while the ranks' segments are there.
@@ -175,8 +172,20 @@ class Recording:
         return bool(places) or self.folder.exists()
 
     def _touch(self) -> None:
+        began = time.time()
         with contextlib.suppress(OSError):
             os.utime(self.folder / LAUNCH_FILE)
+        if time.time() - began > _STALL_SECONDS:
+            self._stalls.append((began, time.time()))
+
+    def _beat(self) -> None:
+        while not self._has_ended.wait(HEARTBEAT_SECONDS):
+            self._touch()
+
+    def _keep_limit(self) -> None:
+        if not self._housekeeper.keep_limit(self._headroom):
+            with contextlib.suppress(OSError):
+                (self.folder / FULL_FILE).touch()
 
     def _keep_house(self) -> None:
         """More often under a small limit, but for no more than half of the time."""
@@ -184,19 +193,25 @@ class Recording:
         pause = shortest
         while not self._has_ended.wait(min(pause, HEARTBEAT_SECONDS)):
             began = time.monotonic()
-            self.heartbeat()
+            self._keep_limit()
             pause = max(shortest, time.monotonic() - began)
 
     def _mark_lost_ends(self, files: Iterable[TraceFile]) -> None:
         """A process that ended during a stall could write neither its last events nor why not."""
         for file in files:
             last_alive = layout.last_notes(file)[Note.ALIVE]
-            if last_alive is not None and last_alive < self._last_heartbeat - _LINGERING_SECONDS:
-                continue  # it had ended before
+            if last_alive is not None and not self._was_stalled_near(last_alive):
+                continue
             count = file.tables.length("events")
             last = file.records(range(max(count - _LAST_EVENTS, 0), count))
             if not any(record.kind == Kind.EXIT for record in last):
                 mark_stopped(file.path, STALLED)
+
+    def _was_stalled_near(self, moment: float) -> bool:
+        return any(
+            began - _LINGERING_SECONDS < moment < ended + _LINGERING_SECONDS
+            for began, ended in self._stalls
+        )
 
     def _processes(self) -> list[Path]:
         folders = layout.segment_folders(self.run.absolute())

@@ -64,7 +64,8 @@ def test_finishing_gives_up_on_a_stalled_folder_and_later_marks_who_ended_in_it(
     answers = threading.Event()
     monkeypatch.setattr(os, "utime", lambda *_: answers.wait())
     monkeypatch.setattr(recording_module, "_STALL_SECONDS", 0.01)
-    assert not recording.wait_for(in_background(answers.wait), patience=0.01)
-    recording.finish(0)
+    finishing = in_background(lambda: recording.finish(0))
+    assert not recording.wait_for(finishing, patience=0.5)
     answers.set()
+    finishing.result()
     assert open_run(recording.run).rank(0).why_recording_stopped == "the run's folder stalled"
