@@ -25,6 +25,14 @@ def main():
     raise RuntimeError("evaluation failed")
 main()
 """
+EXITING = """
+import signal, sys, torch, ranktrace
+recording = ranktrace.record("run")
+recording.__enter__()
+torch.nn.Linear(4, 1)(torch.ones(4))
+recorder = sys.modules["_ranktrace.runtime.attach"].the_recorder()
+recorder.on_exit.append(lambda: (signal.raise_signal(signal.SIGTERM), print("signalled")))
+"""
 LIMITED = """
 import pathlib, time, torch, ranktrace
 model = torch.nn.Linear(8, 1)
@@ -63,6 +71,11 @@ def test_a_handlers_exception_reaches_the_script_from_anywhere_in_the_recorder(r
     assert json.loads(done.stdout) == {"sees its own": True, "arrived": dict.fromkeys(kinds, 12)}
     assert "trace:" not in done.stderr
     assert open_run(done.folder / "run").rank(0).of_kind("gap") == []
+
+
+def test_a_signal_while_a_rank_writes_its_end_does_not_change_its_status(forked):
+    done = forked(EXITING)
+    assert (done.returncode, done.stdout) == (0, "signalled\n")
 
 
 def stalled(ran, case):

@@ -10,6 +10,7 @@ from typing import Any
 from ..runtime.ending import record_exception, record_exit
 from ..runtime.patching import Observation, intercept, intercept_subclasses
 from ..runtime.recorder import Recorder
+from ..runtime.signals import stops_ignored
 
 
 def install(recorder: Recorder) -> None:
@@ -60,7 +61,11 @@ class _Ending:
         # Set whichever excepthook ran.
         if (error := getattr(sys, "last_value", None)) and not _survives_exceptions():
             record_exception(self._recorder, error)
-        record_exit(self._recorder, self._status)
+        if self._status or error or not self._recorder.has_started:
+            record_exit(self._recorder, self._status)  # a launcher may be waiting to restart it
+            return
+        with stops_ignored():
+            record_exit(self._recorder, self._status)
 
 
 def _survives_exceptions() -> bool:

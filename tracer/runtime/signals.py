@@ -70,12 +70,32 @@ def wrap_handlers() -> None:
         return  # no other thread may install a handler
     for number in _signal.valid_signals():
         if _needs_wrapper(_get_handler(number)):
-            # Python would reset what `siginterrupt`, faulthandler or a C library has set since.
-            sigaction = ctypes.CDLL(None).sigaction
-            action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-            sigaction(number, None, action)
-            _set_handler(number, _Wrapper(_get_handler(number)))
-            sigaction(number, action, None)
+            with _action_restored(number):
+                _set_handler(number, _Wrapper(_get_handler(number)))
+
+
+@contextlib.contextmanager
+def stops_ignored() -> Iterator[None]:
+    """For our work after the program's end, when a plain process would be gone already."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (_signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2):
+                if _get_handler(number) == _signal.SIG_DFL:
+                    stack.enter_context(_action_restored(number))
+                    stack.callback(_set_handler, number, _set_handler(number, _signal.SIG_IGN))
+        yield
+
+
+@contextlib.contextmanager
+def _action_restored(number: int) -> Iterator[None]:
+    """To install a handler resets what `siginterrupt`, faulthandler or a C library has set."""
+    sigaction = ctypes.CDLL(None).sigaction
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        sigaction(number, action, None)
 
 
 @functools.wraps(_set_handler)
