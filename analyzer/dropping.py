@@ -19,7 +19,8 @@ def dropped_backwards(
     lookup: Lookup, step_ends: Sequence[Event], updates: Sequence[Update]
 ) -> Iterator[Event]:
     """Backwards whose gradients nothing used, and that a new batch followed."""
-    ends = sorted(event.last_seq for event in step_ends)
+    step_ends = sorted(step_ends, key=lambda event: event.last_seq)
+    ends = [event.last_seq for event in step_ends]
     graphs = {g.stack: reaches_inputs(g.details["nodes"]) for g in lookup.between(Kind.GRAPH)}
     since = -1
     for backward, following in pairwise(lookup.between(Kind.BACKWARD)):
@@ -30,16 +31,18 @@ def dropped_backwards(
             continue
         if not _lost_its_gradients(backward, following, lookup):
             continue
+        is_before_training = index == 0
+        by_hand = step_ends[index] if index < len(ends) and not updates else None
         index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
         update = updates[index] if index < len(updates) else None
-        final = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else None
+        final = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else by_hand
         has_loader = bool(lookup.between(Kind.BATCH, since, backward.seq))
         has_new_batch = bool(lookup.between(Kind.BATCH, backward.seq, following.seq))
         dropped = Dropped(
             is_like_applied=final.stack == backward.stack if final else None,
             reaches_inputs=graphs.get(backward.stack),
             stays_on_batch=has_loader and not has_new_batch,
-            is_before_training=index == 0,
+            is_before_training=is_before_training,
         )
         if not dropped.may_end_a_step():
             continue

@@ -17,6 +17,8 @@ SEGMENTS = {
     "generator_at_irregular_steps": 1,
     "calibration_before_the_optimizer": 1,
     "calibration_that_clears": 1,
+    "calibration_and_no_optimizer": 1,
+    "optimizer_constructed_in_a_later_step": 1,
     "guard_that_drops_gradients": 1,
     "guard_that_zeroes_gradients": 1,
     "gradients_combined_by_hand": 1,

@@ -109,6 +109,30 @@ def calibration_that_clears():
 
 
 @loop
+def calibration_and_no_optimizer():
+    model = nn.Linear(4, 4)
+    for _ in range(20):
+        backward(model, None)
+        model.zero_grad()
+    for step in range(STEPS):
+        backward(model, step)
+        descend(model)
+    model(torch.randn(8, 4))
+
+
+@loop
+def optimizer_constructed_in_a_later_step():
+    model = nn.Linear(4, 4)
+    for step in range(STEPS):
+        if step == 3:
+            optimizer = torch.optim.Adam(model.parameters())
+        model.zero_grad()
+        backward(model, step)
+        if step >= 3:
+            optimizer.step()
+
+
+@loop
 def guard_that_drops_gradients():
     model, optimizer = trainable()
     for step in range(STEPS):

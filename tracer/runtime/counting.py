@@ -42,6 +42,10 @@ class StepCounter:
     def is_ahead(self) -> bool:
         return self._steps > self._expected
 
+    @property
+    def trains_by_hand(self) -> bool:
+        return not self.updates and self._by_hand.finished > 0
+
     def optimizer_built(self) -> None:
         self.has_optimizer = self._is_optimizer_new = True
         self._optimizers_built += 1

@@ -122,15 +122,17 @@ class DroppedGradients:
         if last is None:
             return
         if last.updates != recorder.counter.updates:
-            self._last_step_had_some = bool(self._candidates)
+            self._last_step_had_some = bool(self._candidates) or last.updates == 0
             self._candidates.clear()
             self._batches_before_step = last.counts[Kind.BATCH]
-        elif recorder.counter.has_optimizer and self._was_dropped(last):
+        elif recorder.counter.trains_by_hand:
+            self._candidates.clear()
+        elif self._was_dropped(last):
             has_loader = last.counts[Kind.BATCH] > self._batches_before_step
             has_new_batch = self._has_happened(last, Kind.BATCH)
             if has_new_batch or self._has_new_input(last):
                 self._candidates[_Candidate(last.site, has_loader and not has_new_batch)] += 1
-        if self._candidates:
+        if self._candidates and recorder.counter.has_optimizer:
             self._count(applied_at=span.stack)
 
     def end_backward(self, span: Span, gradients: Listing) -> None:
