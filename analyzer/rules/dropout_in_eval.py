@@ -2,11 +2,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
+from tracer.format.vocabulary import Kind
 
 from .. import needs
 from ..events import Event
 from ..finding import Category, Fault, Severity, site
+from ..loading import contents_of
 from ..randomness import drawn_inside
 from ..rank import Rank
 from ..rule import rank_by_rank, rule
@@ -61,5 +62,5 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 
 def _is_monte_carlo(forwards: list[Event]) -> bool:
-    calls = Counter((each.step, each.rollups(Role.INPUT)) for each in forwards)
+    calls = Counter((each.step, contents_of(each)) for each in forwards)
     return calls.most_common(1)[0][1] >= _LEAST_SAMPLES and min(calls.values()) > 1

@@ -92,18 +92,25 @@ def _on_fixed_inputs(rank: Rank, trained: set[str]) -> Iterator[Event]:
     unlearned: dict[int, list[Event]] = defaultdict(list)
     for forward in rank.of_kind(Kind.FORWARD):
         if forward.subject in trained and forward.details["grad"]:
-            learned_from.update(forward.rollups(Role.INPUT))
+            learned_from.update(_data_of(forward))
         elif forward.subject in trained and _is_in_train_mode(forward):
             unlearned[forward.step].append(forward)
     seen: dict[tuple[str | int, ...], Event] = {}
     for forwards in unlearned.values():
-        inputs = tuple(each for forward in forwards for each in forward.rollups(Role.INPUT))
+        inputs = tuple(each for forward in forwards for each in _data_of(forward))
         if inputs and learned_from.isdisjoint(inputs) and from_loaders.isdisjoint(forwards):
             first = seen.setdefault((forwards[0].subject, *inputs), forwards[0])
             is_again = first is not forwards[0] and first.step > 0 and _has_rows(first)
             if is_again and not _is_monte_carlo(rank, first) and not _is_recalibration(rank, first):
                 yield first
                 return
+
+
+def _data_of(forward: Event) -> tuple[int, ...]:
+    """Beside tensors, plain values are usually flags, which training and evaluation share."""
+    if forward.outcome.get("unread"):
+        return ()
+    return forward.rollups(Role.INPUT) or forward.rollups(Role.PLAIN_INPUT)
 
 
 def _fed_by(batch: Batch) -> list[Event]:
@@ -114,6 +121,8 @@ def _fed_by(batch: Batch) -> list[Event]:
 def _has_rows(forward: Event) -> bool:
     """Unlike the first observation of an episode."""
     shapes = [tensor.layout["shape"] for tensor in forward.tensors(Role.INPUT).values()]
+    if not shapes:  # it is given strings, and its output has a row for each
+        shapes = [tensor.layout["shape"] for tensor in forward.tensors(Role.OUTPUT).values()]
     return any(len(shape) > 1 and shape[0] > 1 for shape in shapes)
 
 
@@ -138,8 +147,8 @@ def _calls_from(rank: Rank, first: Event) -> list[Event]:
 
 
 def _is_monte_carlo(rank: Rank, first: Event) -> bool:
-    calls = Counter(each.rollups(Role.INPUT) for each in _calls_from(rank, first))
-    return not first.details["norm"][0] and calls[first.rollups(Role.INPUT)] >= _LEAST_SAMPLES
+    calls = Counter(_data_of(each) for each in _calls_from(rank, first))
+    return not first.details["norm"][0] and calls[_data_of(first)] >= _LEAST_SAMPLES
 
 
 def _is_recalibration(rank: Rank, first: Event) -> bool:

@@ -117,6 +117,18 @@ def list_of_objects_with_one_image_each():
         learn(torch.cat([each.x for each in batch]))
 
 
+@faulty("evaluation-in-train-mode", step=1)
+def evaluates_other_texts_in_train_mode():
+    model = nn.Sequential(Reader(4, 4), nn.Dropout(), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for texts in DataLoader(TEXTS[:16], 4):
+        optimizer.zero_grad()
+        model(texts).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            model(TEXTS[16:])  # culprit
+
+
 class BareLoader:
     """Has only what torch's iterator asks for, as fastai's loader does."""
 
