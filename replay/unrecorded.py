@@ -103,8 +103,11 @@ def _is_as_it_was(attempt: Attempt, path: str, *, is_data: bool) -> bool:
         f"{state_folder()}/",
         *_OWN_PACKAGES,
     )
-    if path == os.devnull or path.startswith(ours) or plan.run.source(path):
-        return True  # a source file has been compared by its hash
+    if path == os.devnull or path.startswith(ours):
+        return True
+    source = plan.run.source(path)
+    if source and not source.get("config"):
+        return True  # compared by its hash; a configuration file may have been read more than once
     if path.startswith(_CHANGING_FILES):
         return False
     if is_data and hosts_of(plan.run) != [socket.gethostname()]:
