@@ -107,7 +107,8 @@ class_info: Callable[[type], ClassInfo] = functools.lru_cache(512)(_classify)
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Those that are stored on the object. No property or `__getattr__` is called."""
-    info, found = class_info(type(value)), {}
+    info = class_info(type(value))
+    found: dict[str, Any] = {}
     if info.instance_dict is not None:
         found.update(dict.items(info.instance_dict.__get__(value)))
     for slot in info.slots:
