@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .datasets import File
+from .image import PIECE_BYTES, Image
 
 # A dataset with one row for each of the others: its offset in the file, and its CRC-32.
 CHECKSUMS = "checksums"
@@ -14,7 +15,16 @@ CHECKSUMS = "checksums"
 
 def checksum_rows(contents: Sequence[tuple[int, Any]]) -> bytes:
     """`contents` has each dataset's offset and bytes."""
-    return np.array([(offset, zlib.crc32(data)) for offset, data in contents], "<u8").tobytes()
+    return np.array([(offset, _crc(data)) for offset, data in contents], "<u8").tobytes()
+
+
+def _crc(data: Any) -> int:
+    """Each piece counts as progress, or a snapshot of many gigabytes would look like a stall."""
+    crc = 0
+    for start in range(0, len(data), PIECE_BYTES):
+        crc = zlib.crc32(memoryview(data)[start : start + PIECE_BYTES], crc)
+        Image.pieces_written += 1
+    return crc
 
 
 def read_verified(file: File, name: str) -> np.ndarray:

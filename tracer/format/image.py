@@ -20,7 +20,7 @@ from .schema import FORMAT_NAME, FORMAT_VERSION
 if TYPE_CHECKING:
     import h5py
 
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20
 
 
 class Image(io.RawIOBase):
@@ -58,8 +58,8 @@ class Image(io.RawIOBase):
         try:
             os.ftruncate(descriptor, self._size)
             for offset, data in [*self._writes, *contents]:
-                for start in range(0, len(data), _PIECE_BYTES):
-                    piece = memoryview(data)[start : start + _PIECE_BYTES]
+                for start in range(0, len(data), PIECE_BYTES):
+                    piece = memoryview(data)[start : start + PIECE_BYTES]
                     write_at(descriptor, piece, offset + start)
                     Image.pieces_written += 1
             draft.rename(path)

@@ -1,0 +1,14 @@
+import zlib
+
+import numpy as np
+
+from tracer.format.checksums import checksum_rows
+from tracer.format.image import PIECE_BYTES, Image
+
+
+def test_checksumming_a_large_tensor_shows_progress():
+    """Or the seconds that a large snapshot takes would pass for a stalled folder."""
+    data, before = bytes(range(256)) * (PIECE_BYTES // 100), Image.pieces_written
+    rows = np.frombuffer(checksum_rows([(8, memoryview(data))]), "<u8")
+    assert rows.tolist() == [8, zlib.crc32(data)]
+    assert Image.pieces_written - before >= 3
