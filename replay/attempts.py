@@ -12,9 +12,10 @@ from analyzer.run import Run
 from tracer.format import folder as layout
 from tracer.format.errors import TraceError
 from tracer.format.reader import TraceFile
-from tracer.format.settings import COLLECTIVES
+from tracer.format.settings import COLLECTIVES, parse_settings
 from tracer.format.vocabulary import Kind
 from tracer.launch.command import short_name
+from tracer.launch.recording import free_bytes
 
 from .alone import keeping_collectives, post_feed, with_snapshot
 from .briefing import orders_for
@@ -134,7 +135,10 @@ class Workshop:
         folder = self.folder / f"attempt{next(self._numbers)}"
         mailbox, output = Mailbox(folder / "mail"), folder / "run"
         mailbox.folder.mkdir(parents=True)
-        settings = replace(plan.launch.settings, snapshot_every=0, keep=[])
+        # Under a small limit of the recording's, the replay's ops and tensors would be dropped.
+        usual_limit = parse_settings(free_bytes=free_bytes(folder)).max_size
+        max_size = max(plan.launch.settings.max_size, usual_limit)
+        settings = replace(plan.launch.settings, snapshot_every=0, keep=[], max_size=max_size)
         if keeps := COLLECTIVES in watch.keep:
             settings = keeping_collectives(plan, settings)
         if start.is_alone:

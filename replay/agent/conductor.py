@@ -11,6 +11,7 @@ import torch
 
 from tracer.format.vocabulary import Kind, Phase
 from tracer.runtime import facts
+from tracer.runtime.old_counting import OldStepCounter
 from tracer.runtime.parcels import Parcel
 from tracer.runtime.recorder import Recorder
 from tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
@@ -71,6 +72,8 @@ class Conductor:
             return
         self._has_begun = True
         self._rank, self._orders = identity["rank"], orders
+        if orders.names_wrappers:
+            self._recorder.counter = OldStepCounter(self._recorder.counter)
         if orders.threads and orders.threads != torch.get_num_threads():
             torch.set_num_threads(orders.threads)
         repeat_settings(self._recorder, {} if orders.is_edited else orders.settings)
