@@ -4,10 +4,11 @@ The analyzer finds them by fingerprints. Those may still be on a device here, so
 are told by the tensors' identities and version counters.
 """
 
+import functools
 import weakref
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -108,6 +109,23 @@ class DroppedGradients:
         self.reset()
         recorder.on_start.append(self.reset)
         recorder.on_read.append(self._read)
+        self._release_before_swaps()
+
+    def _release_before_swaps(self) -> None:
+        """`swap_tensors`, which `Module.to` calls for a DTensor, refuses weakly referenced tensors.
+
+        This is no probe, because it must also run when nothing is recorded any more.
+        """
+        swap_tensors = torch.utils.swap_tensors
+
+        @functools.wraps(swap_tensors)
+        def release_and_swap(*args: Any, **kwargs: Any) -> Any:
+            self._first_input = None
+            if last := self._last:
+                last.watched, last.first_input = [], None
+            return swap_tensors(*args, **kwargs)
+
+        vars(torch.utils)["swap_tensors"] = release_and_swap
 
     def reset(self) -> None:
         self.reaches_inputs: dict[Stack, bool] = {}  # of the graphs that were described
