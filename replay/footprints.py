@@ -16,6 +16,7 @@ _CHECKPOINT = re.compile(
     r"|(step|epoch|iter)[a-z]*[-_=.]?[0-9]",
     re.IGNORECASE,
 )
+_CONFIGS = (".yaml", ".yml", ".json", ".toml")
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp")
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _DRAFT = re.compile(r"[-_.](tmp|temp|part|partial|new|incomplete)\b|^\.?(tmp|temp)[-_.]")
@@ -38,9 +39,7 @@ class Footprints:
             self.working_folders.add(os.path.realpath(cwd))
             self.named |= _named(cwd, rank.process.get("argv", []))
             for file in rank.file.named_notes(Note.SOURCE):
-                if not (run.source(file) or {}).get(
-                    "config"
-                ):  # those may lie among the run's outputs
+                if not file.lower().endswith(_CONFIGS):  # those may lie among the outputs
                     self.sources.add(resolved(file))
             own, own_inputs = set[str](), set[str]()
             calls = [*rank.of_kind(Kind.SAVE_FILE), *rank.of_kind(Kind.LOAD_FILE)]
