@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from tracer.format.reader import Location
+from tracer.format.locations import at_line
 from tracer.format.vocabulary import Kind, Role
 
 from ..events import Event
@@ -62,10 +62,10 @@ class Pair:
             return []
         at = theirs.stack[0]
         text, name = self.runs.good.source_line(at), PurePosixPath(at.file).name
-        files = {each.file for event in self.ours.steps[0].events for each in event.stack}
+        frames = {each.file: each for event in self.ours.steps[0].events for each in event.stack}
         found = [
-            Location(file, number, at.function)
-            for file in sorted(files)
+            at_line(frames[file], number, at.function)
+            for file in sorted(frames)
             if PurePosixPath(file).name == name
             for number, line in enumerate(self.runs.run.source_lines(file), start=1)
             if text and line.strip() == text
@@ -82,7 +82,7 @@ class Pair:
         for number in range(len(lines) - 1, max(len(lines) - _LINES_SEARCHED, 0), -1):
             assigned = re.match(r"\s*(\w+) *[-+*/]?= ", lines[number - 1])
             if assigned and assigned[1] in names:
-                return [Site(at._replace(line=number))]
+                return [Site(at_line(at, number, at.function))]
         return []
 
     def landmarks(self, step: int, *kinds: Kind) -> list[Site]:

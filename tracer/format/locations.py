@@ -46,3 +46,11 @@ def users_line(stack: Sequence[Location]) -> Location | None:
         if not isinstance(location, LibraryLocation):
             return location
     return None
+
+
+def at_line(location: Location, line: int, function: str) -> Location:
+    """Another line of the same file. A package's line keeps its caller."""
+    moved = location._replace(line=line, function=function)
+    if isinstance(moved, LibraryLocation) and isinstance(location, LibraryLocation):
+        moved.caller = location.caller
+    return moved

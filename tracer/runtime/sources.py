@@ -16,7 +16,7 @@ _PARTS_OF_A_LOOP = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP
 class Sources:
     """Not thread-safe: the log calls it under its lock."""
 
-    def __init__(self, writer: Writer, _folder: object = None) -> None:
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._kept: set[str] = set()  # files, with their text
         self._marked: set[str] = set()  # the keys of `library:` and `loop:` notes
