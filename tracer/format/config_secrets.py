@@ -15,13 +15,15 @@ _COMMENT_LINE = re.compile(r"^[ \t]*#+(.*)", re.MULTILINE)
 # A password may look like a path or an option, which under other names is no secret.
 _PASSWORD_KEY = re.compile(r".*pass(?:word|wd|phrase)", re.IGNORECASE)
 _NO_PASSWORD = re.compile(rf"|null|none|true|false|~|\$\{{.*\}}|.*{PREFIX}.*", re.IGNORECASE)
+# Whoever has a webhook's address can post to it.
+_WEBHOOK = re.compile(r".*hook.*=https?://[^/]+/.+", re.IGNORECASE)
 # OmegaConf's ${oc.env:NAME,default} and the shell's ${NAME:-default}
 _WITH_DEFAULT = re.compile(r"\$\{(?:oc\.env:\w+, *|\w+:-)(.+)\}")
 
 
 def without_secrets(text: str, file: str, secrets: Secrets) -> str:
     """`secrets` also learns those that it finds, so as to hide them in messages."""
-    found = list(_secrets_by_key(text, file))
+    found = _through_aliases(list(_secrets_by_key(text, file)), text, file)
     for comment in _COMMENT_LINE.finditer(text):  # it may be a setting that was commented out
         shift = comment.start(1)
         for start, stop, name in _secrets_by_key(comment[1], file):
@@ -60,6 +62,22 @@ def with_secrets(
     return "".join([*pieces, text[done:]]), lacking
 
 
+def _through_aliases(found: list[Found], text: str, file: str) -> list[Found]:
+    """For `password: *shared`, the secret is the value that follows `&shared`."""
+    secrets = []
+    for each in found:
+        alias, anchor = text[each.start : each.stop], None
+        if alias.startswith("*"):
+            anchor = re.search(rf"&{re.escape(alias[1:])}\s", text[: each.start])
+        if anchor is None:
+            secrets.append(each)
+            continue
+        values = map(_unquoted, values_in(text, file))
+        if value := next((value for value in values if value.start >= anchor.end()), None):
+            secrets.append(Found(value.start, value.stop, each.name))
+    return secrets
+
+
 def _secrets_by_key(text: str, file: str) -> Iterator[Found]:
     previous = None
     for value in map(_unquoted, values_in(text, file)):
@@ -78,6 +96,8 @@ def _secrets_by_key(text: str, file: str) -> Iterator[Found]:
 
 def _name_of_secret(keys: tuple[str, ...], text: str) -> str | None:
     if keys and _PASSWORD_KEY.fullmatch(keys[-1]) and not _NO_PASSWORD.fullmatch(text):
+        return keys[-1]
+    if keys and PREFIX not in text and _WEBHOOK.fullmatch(f"{'.'.join(keys[-2:])}={text}"):
         return keys[-1]
     for name in (*keys[-1:], "_".join(keys[-2:])):  # the second for `wandb: {key: ...}`
         if credentials.is_secret(name, text):

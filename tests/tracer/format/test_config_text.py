@@ -22,6 +22,8 @@ WITH_A_SECRET = [
     ("c.yaml", "password: my hunter\n  hunter again\nlr: 0.1\n"),
     ("c.yaml", "private_key: |\n  hunter\n\n  hunter\nlr: 0.1\n"),
     ("c.yaml", "password: &shared !!str hunter\nother: *shared\nlr: 0.1\n"),
+    ("c.yaml", "shared: &ours hunter\ndb:\n  password: *ours\nlr: 0.1\n"),
+    ("c.yaml", "webhook_url: https://chat.example/bot/hunter\nlr: 0.1\n"),
     ("c.yaml", "wandb:\n  project: it's mine\n  key: hunter\nlr: 0.1\n"),
     ("c.yaml", "db: {user: me, password: hunter}\nlr: 0.1\n"),
     ("c.yaml", "api_keys:\n- hunter\n- hunter2\nlr: 0.1\n"),
