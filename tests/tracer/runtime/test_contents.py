@@ -99,7 +99,7 @@ def test_tensors_and_strings_are_found_in_any_object(hold):
     assert contents_of(hold("a")).hashes != contents_of(hold("b")).hashes
 
 
-@pytest.mark.parametrize(("one", "other"), DIFFERENT, ids=repr)
+@pytest.mark.parametrize(("one", "other"), DIFFERENT)
 def test_plain_values_that_differ_have_different_hashes(one, other):
     first, second = contents_of({"field": one}), contents_of({"field": other})
     assert list(first.hashes) == ["field"]
