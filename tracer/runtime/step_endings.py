@@ -111,12 +111,20 @@ class DroppedGradients:
         recorder.on_read.append(self._read)
         self._release_before_swaps()
 
+    def reset(self) -> None:
+        self.reaches_inputs: dict[Stack, bool] = {}  # of the graphs that were described
+        self._last: _Backward | None = None
+        self._first_input: weakref.ref[torch.Tensor] | None = None  # since the last backward
+        self._candidates: Counter[_Candidate] = Counter()  # since the last update
+        self._batches_before_step = 0
+        self._last_step_had_some = True
+
     def _release_before_swaps(self) -> None:
         """`swap_tensors`, which `Module.to` calls for a DTensor, refuses weakly referenced tensors.
 
         This is no probe, because it must also run when nothing is recorded any more.
         """
-        swap_tensors = torch.utils.swap_tensors
+        swap_tensors: Any = torch.utils.swap_tensors
 
         @functools.wraps(swap_tensors)
         def release_and_swap(*args: Any, **kwargs: Any) -> Any:
@@ -126,14 +134,6 @@ class DroppedGradients:
             return swap_tensors(*args, **kwargs)
 
         vars(torch.utils)["swap_tensors"] = release_and_swap
-
-    def reset(self) -> None:
-        self.reaches_inputs: dict[Stack, bool] = {}  # of the graphs that were described
-        self._last: _Backward | None = None
-        self._first_input: weakref.ref[torch.Tensor] | None = None  # since the last backward
-        self._candidates: Counter[_Candidate] = Counter()  # since the last update
-        self._batches_before_step = 0
-        self._last_step_had_some = True
 
     def begin_backward(self, span: Span) -> None:
         recorder, last = self._recorder, self._last
