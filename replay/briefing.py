@@ -32,7 +32,7 @@ def orders_for(plan: Plan, start: Start, rank: Rank, watch: Watch) -> Orders:
         shortcut=shortcut,
         watch=watch,
         is_grouped=rank.is_grouped,
-        names_wrappers=names_wrappers(rank),
+        is_of_first_release=names_wrappers(rank),
         seeds={} if is_changed else _early_seeds(rank),
         threads=settings[0].details.get("threads") if settings else None,
         settings={} if is_changed else _settings(settings, shortcut, plan.step),

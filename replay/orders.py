@@ -61,7 +61,7 @@ class Orders:
     snapshot_at: int | None = None
     is_grouped: bool = False  # so a process without a group is not this rank
     is_edited: bool = False
-    names_wrappers: bool = False  # and counts steps as release 0.1.0 did, which recorded the run
+    is_of_first_release: bool = False  # which named wrappers, and counted steps differently
     until_step: int | None = None  # stands for `end`, where the calls are not known
     seeds: dict[str, list[int]] = field(default_factory=dict)  # that it set, by generator
     threads: int | None = None

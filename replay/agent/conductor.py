@@ -54,7 +54,7 @@ class Conductor:
         recorder.after_commit.append(lambda: self._trying(self._follow))
         recorder.before_training.append(lambda: self._trying(self._begin))
         if orders := self._mailbox.orders(facts.rank_facts()["rank"]):
-            recorder.catalog.unwraps_libraries = not orders.names_wrappers
+            recorder.catalog.unwraps_libraries = not orders.is_of_first_release
         repeat_seeds(recorder, self._mailbox)
         stand_in_for_peers(recorder, self._mailbox)
         self._reads = Reads(self._mailbox)
@@ -72,7 +72,7 @@ class Conductor:
             return
         self._has_begun = True
         self._rank, self._orders = identity["rank"], orders
-        if orders.names_wrappers:
+        if orders.is_of_first_release:
             self._recorder.counter = OldStepCounter(self._recorder.counter)
         if orders.threads and orders.threads != torch.get_num_threads():
             torch.set_num_threads(orders.threads)

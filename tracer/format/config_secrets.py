@@ -11,9 +11,10 @@ from .redaction import Secrets, could_be, reveal
 
 LARGEST_CONFIG = 64 << 10
 _NUMBER = re.compile(r"[-+]?[0-9_.]+(?:[eE][-+]?[0-9]+)?[kKmMbB]?")
-_COMMENT_LINE = re.compile(r"^[ \t]*#+(.*)", re.MULTILINE)
+_COMMENT = re.compile(r"(?:^|[ \t])#+(.*)", re.MULTILINE)
 # A password may look like a path or an option, which under other names is no secret.
-_PASSWORD_KEY = re.compile(r".*pass(?:word|wd|phrase)", re.IGNORECASE)
+_PASSWORD_KEY = re.compile(r".*(?:pass(?:word|wd|phrase)|secret[_-]?(?:access[_-]?)?key)", re.I)
+_SHORT_PASSWORD_KEY = re.compile(r"pwd?", re.IGNORECASE)  # unless it is the working directory
 _NO_PASSWORD = re.compile(rf"|null|none|true|false|~|\$\{{.*\}}|.*{PREFIX}.*", re.IGNORECASE)
 # Whoever has a webhook's address can post to it.
 _WEBHOOK = re.compile(r".*hook.*=https?://[^/]+/.+", re.IGNORECASE)
@@ -24,7 +25,7 @@ _WITH_DEFAULT = re.compile(r"\$\{(?:oc\.env:\w+, *|\w+:-)(.+)\}")
 def without_secrets(text: str, file: str, secrets: Secrets) -> str:
     """`secrets` also learns those that it finds, so as to hide them in messages."""
     found = _through_aliases(list(_secrets_by_key(text, file)), text, file)
-    for comment in _COMMENT_LINE.finditer(text):  # it may be a setting that was commented out
+    for comment in _COMMENT.finditer(text):  # it may be a setting that was commented out
         shift = comment.start(1)
         for start, stop, name in _secrets_by_key(comment[1], file):
             if " " not in comment[1][start:stop]:  # else it is prose, whose words must stay
@@ -96,6 +97,10 @@ def _secrets_by_key(text: str, file: str) -> Iterator[Found]:
 
 def _name_of_secret(keys: tuple[str, ...], text: str) -> str | None:
     if keys and _PASSWORD_KEY.fullmatch(keys[-1]) and not _NO_PASSWORD.fullmatch(text):
+        return keys[-1]
+    if keys and _SHORT_PASSWORD_KEY.fullmatch(keys[-1]) and credentials.is_secret("password", text):
+        return keys[-1]
+    if keys and credentials.is_key_of_service(keys[-1], text):
         return keys[-1]
     if keys and PREFIX not in text and _WEBHOOK.fullmatch(f"{'.'.join(keys[-2:])}={text}"):
         return keys[-1]

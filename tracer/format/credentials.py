@@ -13,6 +13,7 @@ _SHAPES = re.compile(
     r"(?:hf|api_org|gh[pousr]|gsk|r8|npm)_[A-Za-z0-9]{32,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b"
     r"|(?:github_pat_|glpat-|wandb_v1_|xox[abeprs]-|pypi-Ag|AIza|ya29\.)[\w-]{20,}"
     r"|(?:sk|xai|nvapi)-(?=[\w-]{0,99}[A-Za-z0-9]{16})[\w-]{20,}|dapi[0-9a-f]{32}"
+    r"|[0-9]{8,10}:AA[\w-]{33}"  # of a Telegram bot
     r"|(?<![_-])eyJ[\w-]{8,999}\.eyJ[\w-]{8,}\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
     r")",
@@ -99,6 +100,12 @@ def is_secret(name: str, value: str, *, loosely: bool = False) -> bool:
     if loosely:
         return is_distinctive(value) and any(map(str.isdigit, value))
     return sureness == 3 or is_distinctive(value)
+
+
+def is_key_of_service(name: str, value: str) -> bool:
+    """For a key under nothing but its issuer's name, as in `wandb: 3f9a...`."""
+    is_issuer = re.fullmatch(_ISSUERS, name.lower()) is not None
+    return is_issuer and len(value) >= 20 and value.isalnum() and bool(_RANDOM.search(value))
 
 
 def is_group_of_secrets(name: str, value: str) -> bool:

@@ -32,6 +32,11 @@ WITH_A_SECRET = [
     ("c.yaml", "args: [--password, hunter]\nlr: 0.1\n"),
     ("c.yaml", "password: ${oc.env:PASSWORD,hunter}\nlr: 0.1\n"),
     ("c.yaml", "# password: hunter\nlr: 0.1\n"),
+    ("c.yaml", "lr: 0.1  # password: hunter\n"),
+    ("c.yaml", "pwd: hunter\nlr: 0.1\n"),
+    ("c.yaml", "secret_key: /hunter/x7\nlr: 0.1\n"),
+    ("c.yaml", f"wandb: hunter{'3f9a' * 8}\nlr: 0.1\n"),
+    ("c.yaml", f"notify: 123456789:AAhunter{'x1y' * 9}\nlr: 0.1\n"),
     ("c.yaml", "url: postgres://me:hunter@db/x\nlr: 0.1\n"),
     ("c.yaml", "\ufeffpassword: hunter\nlr: 0.1\n"),
     ("c.json", '{"hub":{"accessToken":"a\\"hunter"},"lr":0.1}'),
@@ -65,6 +70,7 @@ def test_settings_that_only_sound_secret_stay():
     text = (
         "max_tokens: 100000000000\npad_token: <pad>\ntokenizer: gpt2\nspecial_tokens: [a, b]\n"
         "token: {dim: 1024, kind: learned}\nkey: accuracy\nhf_token: null\n"
+        "pwd: /home/me/project\nwandb: offline\nrevision: 3f9a3f9a3f9a3f9a3f9a3f9a3f9a\n"
         "api_key: ${oc.env:KEY}\ntoken_file: /run/token\nmonitor_keys: [loss, accuracy]\n"
     )
     assert without_secrets(text, "c.yaml", Secrets()) == text
