@@ -159,10 +159,15 @@ def _effect_of_averaging(rank: Rank, gradients: list[Digest], calls: list[Event]
     if not reductions:
         return 1.0
     sizes = [math.prod(each["shape"]) for digest in gradients for each in digest.contents.layouts]
+    hashes = {value for digest in gradients for value in digest.hashes.tolist()}
     sent, received, elements = 0.0, 0.0, 0
     for call in reductions:
         size = call.details.get("elements", 0)
-        if size > 1 and (size in sizes or size > max(sizes)):  # a gradient, or a bucket of them
+        if size == 1:  # mostly a metric, but it may be the gradient of one output's bias
+            is_gradient = not hashes.isdisjoint(call.hashes(Role.SENT).values())
+        else:
+            is_gradient = size in sizes or size > max(sizes)  # or a bucket of them
+        if is_gradient:
             ranks = len(rank.group_of(call)) if call.details.get("op") == "sum" else 1
             sent = math.hypot(sent, _joint_norm(call.digests(Role.SENT)))
             received = math.hypot(received, _joint_norm(call.digests(Role.RECEIVED)) / (ranks or 1))

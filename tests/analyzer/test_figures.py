@@ -45,6 +45,7 @@ ON_RANKS = [
     "all_reduce",
     "all_reduce_and_by_norm",
     "all_reduce_and_by_hand",
+    "all_reduce_of_one_number",
     "fsdp1",
     "fsdp1_original_parameters",
     "fsdp2",

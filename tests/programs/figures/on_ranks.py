@@ -13,8 +13,11 @@ dist.init_process_group("gloo")
 RANK = dist.get_rank()
 
 
-def all_reduce_by_hand(clip):
+def all_reduce_by_hand(clip, *, has_one_output=False):
     model, optimizer = make()
+    if has_one_output:
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     torch.manual_seed(RANK)
     for _ in range(STEPS):
         total = accumulate(model)
@@ -100,6 +103,7 @@ LOOPS = {
     "all_reduce": lambda: all_reduce_by_hand(lambda parameters: None),
     "all_reduce_and_by_norm": lambda: all_reduce_by_hand(by_norm),
     "all_reduce_and_by_hand": lambda: all_reduce_by_hand(by_hand),
+    "all_reduce_of_one_number": lambda: all_reduce_by_hand(by_hand, has_one_output=True),
     "fsdp1": fsdp1,
     "fsdp1_original_parameters": lambda: fsdp1(use_orig_params=True),
     "fsdp2": fsdp2,
