@@ -65,8 +65,8 @@ def check(run: Run) -> Iterator[Fault]:
         yield Fault(
             step=0,
             ranks=[each.number for each in ranks],
-            message=f"These ranks have different data but the same state of {generator}'s "
-            f"generator, so they draw the same {'noise' if noise else what}.",
+            message=f"These ranks average their gradients but have the same state of "
+            f"{generator}'s generator, so they draw the same {'noise' if noise else what}.",
             sites=site(_seeding(rank, generator, draw), "the same on every rank")
             + site(draw.seen_at),
             remedy="Once the model is built, seed each rank differently, as with seed + rank.",
