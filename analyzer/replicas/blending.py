@@ -13,6 +13,7 @@ from ..rank import Rank
 from ..remembering import compared, remembered
 from ..run import Run
 from ..steps import Step
+from .partners import opening_steps
 
 _STEPS_LOOKED_AT = 8
 _Gradient = tuple[tuple[str, str, int], tuple[int, int]]
@@ -47,10 +48,11 @@ class Blend:
 @remembered
 def first_blend(run: Run) -> Blend | None:
     """Where equal gradients are applied, although the weights and the local gradients differ."""
-    for number in range(min(run.step_count, _STEPS_LOOKED_AT)):
+    numbers = {number for rank in run.ranks.values() for number in _first_gradients(rank)}
+    for number in sorted(numbers):
         sharers: dict[tuple[str, str, int], dict[int, tuple[int, int]]] = defaultdict(dict)
         for rank in run.ranks.values():
-            for key, own in _first_gradients(rank)[number]:
+            for key, own in _first_gradients(rank).get(number, ()):
                 sharers[key][rank.number] = own
         weights = {
             name: {rank: weight for rank, (weight, _) in by_rank.items()}
@@ -71,7 +73,8 @@ def blend_before(run: Run, blend: Blend) -> Blend | None:
         return None
     seen: dict[tuple[str, str], dict[int, tuple[int, int]]] = defaultdict(dict)
     for rank in blend.steps:
-        for (model, name, applied), (weight, _) in _first_gradients(run.ranks[rank])[number]:
+        before = _first_gradients(run.ranks[rank]).get(number, ())
+        for (model, name, applied), (weight, _) in before:
             if rank in blend.hashes.get(name, ()):
                 seen[model, name][rank] = weight, applied
     gradients = {}
@@ -85,18 +88,18 @@ def blend_before(run: Run, blend: Blend) -> Blend | None:
 
 
 @compared
-def _first_gradients(rank: Rank) -> list[list[_Gradient]]:
-    return [list(_gradients(rank, number)) for number in range(_STEPS_LOOKED_AT)]
+def _first_gradients(rank: Rank) -> dict[int, list[_Gradient]]:
+    steps = opening_steps(rank, _STEPS_LOOKED_AT)
+    return {step.number: list(_gradients(rank, step)) for step in steps}
 
 
-def _gradients(rank: Rank, number: int) -> Iterator[_Gradient]:
+def _gradients(rank: Rank, step: Step) -> Iterator[_Gradient]:
     """A parameter with its applied gradient's hash, then its weight's and its local gradient's."""
-    step = rank.steps[min(number, rank.step_count)]
     weights: dict[Key, int] = {}
     for forward in reversed(step.of_kind(Kind.FORWARD)):
         for reading in forward.read_as(Role.WEIGHT):
             weights |= {} if reading.replicas else reading.column("hash")
-    for update in step.updates if step.number == number else ():
+    for update in step.updates:
         backward = step.last_before(update.call, Kind.BACKWARD)
         local, norms = (
             backward.column(Role.LOCAL_GRADIENT, "hash") if backward else {},

@@ -2,7 +2,7 @@
 
 Equal weights prove nothing: shards and stages often start alike. But ranks that share a likeness
 have equal weights, and one of these: bit-equal gradients that are not zero, a broadcast that joined
-them, or an optimizer that they share with a model under plain DDP.
+them, an all-reduce of all gradients, or an optimizer that they share with a model under plain DDP.
 """
 
 import math
@@ -11,18 +11,15 @@ from collections.abc import Iterator
 from tracer.format.reader import Key, Tensor
 from tracer.format.vocabulary import Kind, Role
 
-from ..collectives import carries_tensors
-from ..events import Event
+from ..collectives import SCALAR, carries_tensors
+from ..events import Event, between
 from ..rank import Rank
 from ..steps import Step
 
 Likeness = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
 
 
-def likenesses(rank: Rank, number: int) -> Iterator[Likeness]:
-    if number > rank.step_count:
-        return
-    step = rank.steps[number]
+def likenesses(rank: Rank, step: Step) -> Iterator[Likeness]:
     calls = step.of_kind(Kind.COLLECTIVE)
     weights: dict[Key, Tensor] = {}
     for forward in reversed(step.of_kind(Kind.FORWARD)):
@@ -36,7 +33,7 @@ def likenesses(rank: Rank, number: int) -> Iterator[Likeness]:
     broadcast = {
         each for call in broadcasts for each in call.column(Role.RECEIVED, "hash").values()
     }
-    companions = _beside_ddp(rank, step)
+    companions = _beside_ddp(rank, step) | _all_reduced(rank, step)
     for key, weight in weights.items():
         model, name = rank.shared_name(key[0]), key[1]
         if key in companions:
@@ -46,6 +43,28 @@ def likenesses(rank: Rank, number: int) -> Iterator[Likeness]:
         for gradient in (each[key] for each in gradients if key in each and talks):
             if gradient.norm > 0:
                 yield model, name, weight.hash, gradient.hash
+
+
+def _all_reduced(rank: Rank, step: Step) -> set[Key]:
+    """The parameters with gradients, if all ranks sum as many numbers just before the update.
+
+    That shows what the program means, even where the sum never reaches the gradients.
+    """
+    forwards, backwards = step.training_forwards, step.of_kind(Kind.BACKWARD)
+    if not forwards or not backwards or not step.updates:
+        return set()
+    reduced = 0
+    for call in between(step.of_kind(Kind.COLLECTIVE), forwards[0].seq, step.updates[-1].call.seq):
+        is_of_all = call.subject == "all_reduce" and len(rank.group_of(call)) == rank.world_size
+        if is_of_all and call.seq > backwards[-1].last_seq:
+            reduced += call.details.get("elements", 0)
+        elif carries_tensors(call):  # shards, experts and stages exchange activations
+            return set()
+    gradients = _undeclared(backwards[-1], Role.GRADIENT)
+    needed = sum(math.prod(tensor.layout["shape"]) for tensor in gradients.values())
+    if SCALAR < needed <= reduced <= needed + SCALAR:  # a few metrics may go along
+        return set(gradients)
+    return set()
 
 
 def _beside_ddp(rank: Rank, step: Step) -> set[Key]:

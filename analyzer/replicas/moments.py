@@ -17,7 +17,7 @@ from ..remembering import compared, remembered
 from ..run import Run
 from ..weights import WEIGHT_ROLES, Weights, between_weights
 from .likeness import Likeness, likenesses
-from .partners import odd_ones_out
+from .partners import odd_ones_out, opening_steps
 from .sightings import ROLES, alike, repeats, sightings_of
 
 # More than one, because some gradients start at zero, as LoRA's do.
@@ -188,18 +188,20 @@ def _shared(
 
 
 @compared
-def first_likenesses(rank: Rank) -> list[list[Likeness]]:
-    return [list(likenesses(rank, number)) for number in range(STEPS_TO_INFER_FROM)]
+def first_likenesses(rank: Rank) -> dict[int, list[Likeness]]:
+    steps = opening_steps(rank, STEPS_TO_INFER_FROM)
+    return {step.number: list(likenesses(rank, step)) for step in steps}
 
 
 @remembered
 def inferred_replicas(run: Run) -> dict[str, list[Replicas]]:
     """By model, for the parameters that no framework declares."""
     groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
-    for number in range(STEPS_TO_INFER_FROM):
+    peers = run.ranks.values() if len(run.ranks) > 1 else ()
+    for number in sorted({number for rank in peers for number in first_likenesses(rank)}):
         holders: dict[Likeness, set[int]] = defaultdict(set)
-        for rank in run.ranks.values() if len(run.ranks) > 1 else ():
-            for likeness in first_likenesses(rank)[number]:
+        for rank in peers:
+            for likeness in first_likenesses(rank).get(number, ()):
                 holders[likeness].add(rank.number)
         for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
             members = tuple(sorted(ranks))

@@ -12,9 +12,16 @@ from ..collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
 from ..rank import Rank
 from ..remembering import compared, remembered
 from ..run import Run
-from ..steps import Step
+from ..steps import Step, by_segment
 
 _STEPS_LOOKED_AT = 8
+_SEGMENTS_LOOKED_AT = 16
+
+
+def opening_steps(rank: Rank, count: int) -> list[Step]:
+    """The first steps of each segment, since each fold or trial sets up its replicas anew."""
+    segments = by_segment(rank.steps)[:_SEGMENTS_LOOKED_AT]
+    return [step for steps in segments for step in steps[:count]]
 
 
 @remembered

@@ -31,7 +31,9 @@ def undeclared(run: Run, executor: Executor) -> Undeclared:
     lowest: tuple[int, Beginning] | None = None
     near: dict[int, tuple[int, int]] = {}  # by role
     for (steps, beginning), number in zip(results, run.ranks, strict=True):
-        shared = [[distinct.setdefault(each, each) for each in step] for step in steps]
+        shared = {}
+        for step, likenesses in steps.items():
+            shared[step] = [distinct.setdefault(each, each) for each in likenesses]
         first_likenesses.learn(run.ranks[number], shared)
         if beginning:
             lowest = lowest or (number, beginning)
@@ -40,7 +42,7 @@ def undeclared(run: Run, executor: Executor) -> Undeclared:
     return Undeclared(inferred_replicas(run), {number for pair in near.values() for number in pair})
 
 
-def _read(item: tuple[int, Tables]) -> tuple[list[list[Likeness]], Beginning]:
+def _read(item: tuple[int, Tables]) -> tuple[dict[int, list[Likeness]], Beginning]:
     number, tables = item
     conduct, rows, length = Conduct(TraceFile(tables)), _FIRST_ROWS, tables.length("events")
     while True:

@@ -53,6 +53,37 @@ def reduces_clones():
     by_hand(lambda model: average(each.clone() for each in gradients(model)))
 
 
+@faulty("gradients-differ", step=0, remedy="Copy the result back")
+def reduces_a_copy_and_begins_alike_by_one_seed():
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()
+        average([nn.utils.parameters_to_vector(gradients(model))])
+        optimizer.step()  # culprit
+
+
+@faulty("gradients-differ", step=9, remedy="All-reduce these gradients")
+def second_fold_reduces_nothing():
+    by_hand(lambda model: average(gradients(model)), steps=9)
+    by_hand()
+
+
+@faulty("replicas-diverged", step=9, remedy="one seed")
+def second_fold_is_never_broadcast():
+    by_hand(lambda model: average(gradients(model)), steps=9)
+    torch.manual_seed(RANK)  # culprit
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()
+        average(gradients(model))
+        optimizer.step()
+
+
 @faulty("gradients-differ", step=0, remedy="Move this call")
 def reduces_after_the_update():
     by_hand(after_update=lambda model: average(gradients(model)))
