@@ -152,6 +152,11 @@ class Run:
                 f"{self.path} has no step {number}; it has {steps}, and a tail numbered {count}"
             )
 
+    @property
+    def was_recorded_from_python(self) -> bool:
+        """By `ranktrace.record()`. Such a run cannot be replayed."""
+        return bool(self.launches) and not self.launches[0].entropy
+
     def source(self, file: str) -> dict[str, Any] | None:
         """The `text` and `sha256` of a file as it ran. A pack may have emptied the text."""
         keys = (Note.SOURCE + file, Note.LIBRARY + file)

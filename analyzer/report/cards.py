@@ -97,8 +97,10 @@ def check_command(run: Run, verdict: Verdict) -> str:
 
 
 def _replay_command(run: Run, step: int) -> str:
-    """Empty in the report of a replay."""
-    return "" if run.replay_note else command("replay", run, "--step", step)
+    """Empty in the report of a replay, and of a run that cannot be replayed."""
+    if run.replay_note or run.was_recorded_from_python:
+        return ""
+    return command("replay", run, "--step", step)
 
 
 def _why(documentation: str) -> str:

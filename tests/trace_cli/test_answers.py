@@ -26,6 +26,16 @@ def test_check_reads_like_a_compiler(cli, tmp_path):
     assert "See it happen: trace replay run --step 0" in result.out
 
 
+@pytest.mark.parametrize("words", [["check"], ["report", "-o", "report.md"]])
+def test_no_replay_is_suggested_for_a_run_that_cannot_have_one(cli, tmp_path, words):
+    fabricate(tmp_path, bypassed, 2, entropy="")  # as ranktrace.record() leaves it
+    text = cli(*words, "run").out
+    if words[0] == "report":
+        text = (tmp_path / "report.md").read_text()
+    assert "ddp-wrapper-bypassed" in text
+    assert "trace replay" not in text
+
+
 def test_a_clean_run_says_what_was_checked_and_what_was_not(cli, tmp_path):
     fabricate(tmp_path, healthy, 2)
     result = cli("check", "run")

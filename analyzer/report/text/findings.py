@@ -32,7 +32,8 @@ def verdict_lines(run: Run, verdict: Verdict) -> Lines:
 def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
     for finding in findings:
         yield from finding_lines(run, finding)
-        yield suggestion("See it happen", command("replay", run, "--step", finding.step), "  ")
+        if not run.was_recorded_from_python:
+            yield suggestion("See it happen", command("replay", run, "--step", finding.step), "  ")
         yield Text()
 
 
