@@ -46,6 +46,9 @@ def find_origin(comparison: Comparison, ours: Scope, theirs: Scope, *, is_split:
         origin = Origin.DRIFT
     if origin == Origin.COMPUTATION and is_split:
         origin = _blame_the_split(comparison, rank.steps[first.step]) or origin
+    if origin == Origin.COMPUTATION and _is_frozen_on_one_side(first, rank):
+        origin = Origin.MODEL
+        comparison.remarks.append(f"{first.name} is frozen in only one of the runs.")
     comparison.origin = origin
     comparison.remarks += _modes(comparison, first)
     if first.role in DEEP_ROLES:
@@ -107,6 +110,16 @@ def _blame_the_split(comparison: Comparison, step: Step) -> Origin | None:
         )
         return Origin.RNG
     return None
+
+
+def _is_frozen_on_one_side(first: Divergence, rank: Rank) -> bool:
+    if first.kind != "gradient" or first.other is None:
+        return False
+    answers = set()
+    for side in (rank, first.other.rank):
+        models = side.of_kind(Kind.MODEL)
+        answers.add(any(first.name in model.details["frozen"] for model in models))
+    return len(answers) > 1
 
 
 def _modes(comparison: Comparison, first: Divergence) -> Iterator[str]:

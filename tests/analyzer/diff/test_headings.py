@@ -109,6 +109,14 @@ def test_a_frozen_tensor_may_be_in_the_optimizer_or_not(make_run):
     assert diff(*runs).equal
 
 
+def test_a_gradient_that_one_run_lacks_is_put_down_to_the_freezing(ran):
+    folder = ran("frozen_layer").folder
+    for names in (["trained", "frozen"], ["frozen", "trained"]):
+        comparison = diff(*(folder / name for name in names))
+        assert comparison.origin == "model"
+        assert "0.weight is frozen in only one of the runs." in comparison.remarks
+
+
 def test_a_tensor_that_one_model_lacks_is_left_out_of_the_joint_distance(make_run):
     def smaller(rank):
         del rank.weights["first.weight"]
