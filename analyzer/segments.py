@@ -10,7 +10,7 @@ from .updates import Update
 
 
 def first_updates_of_segments(updates: Sequence[Update], lookup: Lookup) -> list[Update]:
-    """The updates that share no optimizer and no trained weights with any earlier one.
+    """The updates that share no optimizer with any earlier one, and train a new model.
 
     The first update of all is not among them.
     """
@@ -36,8 +36,12 @@ def _models_of(update: Update) -> set[str]:
 def _goes_on_training(update: Update, latest_by_model: dict[str, Update], lookup: Lookup) -> bool:
     """Whether a new optimizer takes up a model where another left it.
 
-    A model that was initialised again, as between folds, counts as a new one.
+    A model that was initialised again, as between folds, counts as a new one. So does a trained
+    encoder with a new head.
     """
+    # Tensors of no model are named after their optimizer, so they always look new.
+    if _models_of(update) - update.optimizers - latest_by_model.keys():
+        return False
     for model in _models_of(update) & latest_by_model.keys():
         earlier = latest_by_model[model]
         left = earlier.weights("hash")
@@ -45,7 +49,8 @@ def _goes_on_training(update: Update, latest_by_model: dict[str, Update], lookup
         for forward in lookup.between(Kind.FORWARD, earlier.call.last_seq, update.call.last_seq):
             if forward.details["grad"]:
                 found = forward.hashes(Role.WEIGHT) | found
-        common = [key for key in left if key[0] == model and key in found]
+        trained = earlier.gradients("hash") or left  # an optimizer may hold frozen weights too
+        common = [key for key in left if key[0] == model and key in found and key in trained]
         if not common or any(left[key] == found[key] for key in common):
             return True
     return False

@@ -87,13 +87,27 @@ def _number_segments(steps: Sequence[Step], lookup: Lookup) -> None:
     updates = [update for step in steps for update in step.updates]
     firsts = {update.call for update in first_updates_of_segments(updates, lookup)}
     firsts &= {step.updates[0].call for step in steps if step.updates}
-    segment = len(firsts)
-    has_begun_segment = False
-    for step in reversed(steps):  # a step without an update goes with the next one
-        if step.updates:
-            segment -= has_begun_segment
-            has_begun_segment = step.updates[0].call in firsts
+    segment = 0
+    waiting: list[Step] = []  # without an update, since the last step that had one
+    for step in steps:
         step.segment = segment
+        if not step.updates:
+            waiting.append(step)
+            continue
+        if step.updates[0].call in firsts:
+            segment += 1
+            for each in _without_leftovers([*waiting, step], lookup):
+                each.segment = segment
+        waiting = []
+
+
+def _without_leftovers(steps: list[Step], lookup: Lookup) -> list[Step]:
+    """Leave out backward passes from before the new optimizer, such as a fold's last batches."""
+    for index in range(1, len(steps)):
+        backwards = lookup.between(Kind.BACKWARD, _end(steps[index - 1]), _end(steps[index]))
+        if any(backward.details.get("new_optimizer") for backward in backwards):
+            return steps[index:]
+    return steps
 
 
 def _marked_steps(marks: Sequence[Event], updates: Sequence[Update]) -> list[Step]:

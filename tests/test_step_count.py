@@ -30,6 +30,9 @@ SEGMENTS = {
     "another_optimizer_for_the_same_model": 1,
     "folds": 3,
     "folds_of_one_model": 3,
+    "folds_that_end_without_an_update": 3,
+    "pretraining_and_then_a_new_head": 2,
+    "folds_that_share_a_frozen_tensor": 3,
     "trials_built_beforehand": 3,
 }
 # No snapshot is taken while it is open whether a new optimizer has joined or taken over, nor

@@ -242,6 +242,41 @@ def folds_of_one_model():
 
 
 @loop
+def folds_that_end_without_an_update():
+    loader = batches()
+    for fold in range(3):
+        model, optimizer = trainable()
+        for step in range(4 * fold, 4 * fold + 4):
+            if step in (3, 7):
+                optimizer.zero_grad()
+                backward(model, step, next(loader))
+            else:
+                update(model, optimizer, step, next(loader))
+
+
+@loop
+def pretraining_and_then_a_new_head():
+    encoder, optimizer = trainable()
+    for step in range(6):
+        update(encoder, optimizer, step)
+    head = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
+    for step in range(6, STEPS):
+        update(lambda x: head(encoder(x)), optimizer, step)
+
+
+@loop
+def folds_that_share_a_frozen_tensor():
+    model = nn.Linear(4, 4)
+    model.bias.requires_grad_(False)
+    for fold in range(3):
+        nn.init.normal_(model.weight)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(4 * fold, 4 * fold + 4):
+            update(model, optimizer, step)
+
+
+@loop
 def trials_built_beforehand():
     trials, loader = [trainable() for _ in range(3)], batches()
     for step in range(STEPS):
