@@ -5,6 +5,7 @@ It uses only the standard library, since threads that have begun already would s
 
 import contextlib
 import sys
+import tempfile
 
 
 def confine() -> bool:
@@ -13,6 +14,8 @@ def confine() -> bool:
         return False
     from ..sandbox.launcher import rulesets
 
+    # Its first call writes a file. torch imports dill if that is installed, and dill calls it.
+    tempfile.gettempdir()
     try:
         abi = rulesets.abi_version()
         writes = rulesets.WRITE_FILE | rulesets.TRUNCATE * (abi >= rulesets.ABI_WITH_TRUNCATE)

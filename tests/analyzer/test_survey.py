@@ -160,7 +160,7 @@ def test_own_rules_see_every_event_beside_workers(make_run, cli, tmp_path):
 def test_a_later_look_verifies_only_new_segments_and_keeps_silent_ranks(tmp_path, monkeypatch):
     ranks = [FabricatedRank(tmp_path / f"unused{number}", number, 2) for number in range(2)]
     for rank in ranks:
-        rank.writer = Writer(tmp_path / "run/live/launch" / str(rank.number), 20_000)
+        rank.writer = Writer(tmp_path / "run/live/launch" / str(rank.number), 10_000)
         identity = {"rank": rank.number, "from_process_group": True, "restarts": 0}
         rank.writer.add_note(Note.RANK, identity)
         rank.writer.add_note(Note.PROCESS, {"started": rank.number})

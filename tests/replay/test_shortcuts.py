@@ -77,12 +77,23 @@ def test_augmenting_workers_spoil_a_splice_but_not_dry_steps(recorded, replayed,
     ],
 )
 def test_a_tampered_snapshot_leads_to_an_earlier_one(recorded, replayed, tmp_path, part):
+    """Without checksums, as release 0.1.0 wrote it, only the replay can tell."""
     run = shutil.copytree(recorded(SCRIPT, options=SNAPSHOTS).run, tmp_path / "run")
     with h5py.File(run / "rank0.tensors/snapshot-000042.h5", "r+") as file:
         file[part][0] += 1
+        del file["checksums"]
     result = replayed(run, "--step", 42)
     assert (result["exact"], way(result)) == (True, [("dry-steps", 42), ("dry-steps", 35)])
     assert "head.bias" in result["fallbacks"][0]["reason"]
+
+
+def test_a_snapshot_that_fails_its_checksum_is_passed_over_and_named(recorded, replayed, tmp_path):
+    run = shutil.copytree(recorded(SCRIPT, options=SNAPSHOTS).run, tmp_path / "run")
+    with h5py.File(run / "rank0.tensors/snapshot-000042.h5", "r+") as file:
+        file["weights/Net/head.bias"][0] += 1
+    result = replayed(run, "--step", 42)
+    assert (result["exact"], way(result)) == (True, [("dry-steps", 35)])
+    assert any("snapshot-000042.h5" in note for note in result["notes"])
 
 
 def test_an_unreadable_snapshot_is_passed_over(recorded, replayed, tmp_path):
