@@ -16,6 +16,7 @@ from tracer.format.vocabulary import Role
 
 from .events import Event
 from .history import answers_to, full_name, hint
+from .models import variables
 from .rank import Rank
 from .remembering import remembered
 from .run import Run
@@ -133,11 +134,12 @@ def _matching(rank: Rank, query: Query) -> list[Kept]:
 
 
 def _named(rank: Rank, query: Query) -> list[Kept]:
+    variable_of = variables(rank)
     return [
         each
         for each in kept_by(rank)
         if answers_to(query.name, each.event, each.role, each.entry["name"])
-        and query.model in (None, each.model)
+        and query.model in (None, each.model, variable_of.get(each.entry["owner"]))
     ]
 
 

@@ -72,6 +72,15 @@ def test_every_backward_of_a_chosen_step_is_kept(path):
     assert set(rank.steps[7].of_kind("backward")) <= kept
 
 
+def test_a_kept_tensor_is_found_by_its_models_variable(ran):
+    run = ranktrace.open_run(ran("step_counts").folder / "pretraining_and_then_a_new_head")
+    head, second, first = (
+        run.tensor("weight", step=7, role="gradient", model=model).tolist()
+        for model in ("head", "Linear#2", "Linear")
+    )
+    assert head == second != first
+
+
 def test_a_new_model_with_a_new_optimizer_begins_a_segment(path):
     run, segments = open_run(path), SEGMENTS[path.name]
     expected = [step // (12 // segments) for step in range(12)]

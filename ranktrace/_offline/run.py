@@ -149,6 +149,7 @@ class Run:
         `role` defaults to the first in the step, which for a parameter is its weight before the
         update. With `rank` you get that rank's piece. Without, the lowest rank's, and shards are
         put together. `index` chooses among several in one step, such as micro-batches.
+        `model` is a name such as `Linear#2`, or the variable that holds the model.
         """
         return load_tensor(self._run, Query(name, step, role, model, index), rank)
 
