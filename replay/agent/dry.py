@@ -131,7 +131,7 @@ class DrySteps:
                     self._zeros[key] = torch.zeros_like(parameter)
                 parameter.grad = self._zeros[key]
         self._recorder.counter.begin_backward()
-        self._recorder.guarded(self._recorder.counter.end_backward)
+        self._recorder.guarded(self._recorder.counter.end_backward, True)
 
     def _engine_backward(self, plain: Any, engine: Any, /, loss: Any, *args: Any, **kw: Any) -> Any:
         if not self._is_graph_imitated:

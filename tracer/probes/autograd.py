@@ -88,7 +88,7 @@ class _Backward:
             span.read(Role.GRADIENT, made)
             recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
             self._dropped.end_backward(span, made)
-            recorder.counter.end_backward()
+            recorder.counter.end_backward(bool(recorder.pauses))
 
     def _begin(self, span: Span) -> None:
         recorder, catalog = self._recorder, self._recorder.catalog

@@ -58,8 +58,11 @@ class StepCounter:
             self._by_hand_before_optimizer = self._by_hand.finished
         return is_first
 
-    def end_backward(self) -> None:
+    def end_backward(self, is_paused: bool) -> None:
+        """While the recording is paused, as in a replay's dry steps, no weights are read."""
         self.backwards += 1
+        if is_paused and not self.has_optimizer:
+            self._by_hand.accept_prediction(self.backwards)
         self._count_by_hand()
 
     def weights_read(self, backwards: int, *, have_changed: bool) -> None:
@@ -175,6 +178,11 @@ class _ByHand:
         elif since_change:
             self.finished += 1
             self._backwards_at_change, self._backwards_per_step = backwards, since_change
+
+    def accept_prediction(self, backwards: int) -> None:
+        steps = self.steps_after(backwards)
+        self._backwards_at_change += (steps - self.finished) * self._backwards_per_step
+        self.finished = steps
 
     def steps_after(self, backwards: int) -> int:
         """Steps whose change has not been seen yet are taken to be as long as the last one."""

@@ -33,7 +33,7 @@ class OldStepCounter(StepCounter):
             ends_round = self._closer in (None, optimizer)
             self._expect(max(self._steps, self._finished_rounds + ends_round))
 
-    def end_backward(self) -> None:
+    def end_backward(self, is_paused: bool) -> None:
         self.backwards += 1
         if not self.has_optimizer and not self._is_marked:
             self._expect(self._steps + 1)
