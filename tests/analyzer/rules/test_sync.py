@@ -197,9 +197,16 @@ def test_no_sync_around_the_backward_alone(findings):
 
 
 @pytest.mark.parametrize(("ranks", "blame"), [(2, []), (3, [1])])
-@pytest.mark.parametrize("struck", ["weight", "gradient"])
+@pytest.mark.parametrize(
+    ("struck", "elements", "rule"),
+    [
+        ("weight", 128, "replicas-diverged"),
+        ("gradient", 4096, "replicas-diverged"),
+        ("gradient", 128, "gradients-differ"),  # a sum of just the gradients marks them as replicas
+    ],
+)
 def test_undeclared_replicas_that_part_before_they_were_seen_to_agree(
-    findings, struck, ranks, blame
+    findings, struck, elements, rule, ranks, blame
 ):
     def program(rank):
         flip = (np.arange(64) == 7).astype("f4") * (rank.number == 1)
@@ -207,13 +214,13 @@ def test_undeclared_replicas_that_part_before_they_were_seen_to_agree(
         for number in range(3):
             rank.forward((number, rank.number))
             rank.backward(number)
-            rank.collective("all_reduce", op="sum")
+            rank.collective("all_reduce", op="sum", elements=elements)
             own = [rank.local_gradients(number, each) for each in rank.world]
             rank.gradients = {n: np.mean([each[n] for each in own], axis=0) for n in own[0]}
             rank.gradients["first.weight"] += flip * ((struck, number) == ("gradient", 0))
             rank.update()
 
     (finding,) = findings(program, ranks)
-    assert (finding.rule, finding.step, finding.blame) == ("replicas-diverged", 0, blame)
+    assert (finding.rule, finding.step, finding.blame) == (rule, 0, blame)
     assert finding.tensors == ["first.weight"]
     assert ("never had the same" in finding.message) == (struck == "weight")
