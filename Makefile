@@ -48,7 +48,7 @@ bench-analysis: bytecode
 	$(BIN)/python -m benchmarks.diff $(RUNS)
 
 docs: $(VENV)/.package
-	$(BIN)/python -m analyzer.report.manual > docs/rules.md
+	$(BIN)/python -m ranktrace._analyzer.report.manual > docs/rules.md
 
 # From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
 gpu:
@@ -66,7 +66,7 @@ gpu-bench:
 
 # As an installed package has it. Under PYTHONDONTWRITEBYTECODE each process would compile anew.
 bytecode: $(VENV)/.package
-	$(BIN)/python -m compileall -q tracer analyzer replay trace_cli ranktrace
+	$(BIN)/python -m compileall -q tracer analyzer replay ranktrace
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tracer/fingerprint/*.so

@@ -13,7 +13,7 @@ STRICT_MATH = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations"]
 setup(
     ext_modules=[
         Extension(
-            "tracer.fingerprint._kernel",
+            "ranktrace._tracer.fingerprint._kernel",
             sources=sorted(map(str, KERNEL.glob("*.c"))),
             depends=sorted(map(str, KERNEL.glob("*.h"))),
             libraries=["m"],

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tracer.format import trust
-from tracer.format.errors import TraceError
+from ranktrace._tracer.format import trust
+from ranktrace._tracer.format.errors import TraceError
 
 
 class Allowance(NamedTuple):

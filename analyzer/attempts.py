@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tracer.format.folder import Place, last_notes, launch_of
-from tracer.format.locks import is_locked
-from tracer.format.reader import TraceFile
-from tracer.format.vocabulary import Note
+from ranktrace._tracer.format.folder import Place, last_notes, launch_of
+from ranktrace._tracer.format.locks import is_locked
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.vocabulary import Note
 
 
 class Circumstances(NamedTuple):

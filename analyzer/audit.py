@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Role
-
-from .collectives import Meeting, Series
-from .events import Event
-from .rank import Rank
-from .remembering import compared
-from .replicas.moments import Moment
-from .replicas.sightings import comparable_readings
-from .run import Run
-from .sums import NOTHING, TERM, Term, is_cleared, joint_hash, term_of, total
+from ranktrace._analyzer.collectives import Meeting, Series
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.replicas.sightings import comparable_readings
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.sums import NOTHING, TERM, Term, is_cleared, joint_hash, term_of, total
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _AUDITED = ("broadcast", "all_reduce", "reduce_scatter", "all_gather")
 _PLAIN_DDP = {"sync": True, "unknown": [], "frozen": [], "hook": None}

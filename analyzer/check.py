@@ -5,22 +5,21 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Kind
-
-from . import needs
-from .baseline.causes import unexplained
-from .baseline.change import Change, Evidence
-from .baseline.judging import Baseline
-from .config import Config
-from .executor import Executor
-from .finding import Fault, Finding, Severity, with_callers
-from .gaps import failed_probe, rests_on_a_gap
-from .remembering import Summary
-from .rule import Rule
-from .rules import all_rules
-from .run import Run
-from .survey import survey
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.baseline.causes import unexplained
+from ranktrace._analyzer.baseline.change import Change, Evidence
+from ranktrace._analyzer.baseline.judging import Baseline
+from ranktrace._analyzer.config import Config
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.finding import Fault, Finding, Severity, with_callers
+from ranktrace._analyzer.gaps import failed_probe, rests_on_a_gap
+from ranktrace._analyzer.remembering import Summary
+from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.rules import all_rules
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.survey import survey
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class Skipped(NamedTuple):

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Note
-
-from .events import Event
-from .rank import Rank
-from .remembering import compared, remembered
-from .run import Run, is_lost_peer
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared, remembered
+from ranktrace._analyzer.run import Run, is_lost_peer
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 POINT_TO_POINT = ("send", "recv")
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .finding import Finding, Severity
-from .rule import Rule
-from .run import Run
+from ranktrace._analyzer.finding import Finding, Severity
+from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.run import Run
 
 _COMMENT = re.compile(r"\s*#\s*(?:rank)?trace\s*:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
 

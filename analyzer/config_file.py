@@ -9,13 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tracer.format.errors import TraceError
-
-from . import expectations
-from .config import Config, Override
-from .finding import Category, Severity
-from .own_rules import load_rules
-from .rules import all_rules
+from ranktrace._analyzer import expectations
+from ranktrace._analyzer.config import Config, Override
+from ranktrace._analyzer.finding import Category, Severity
+from ranktrace._analyzer.own_rules import load_rules
+from ranktrace._analyzer.rules import all_rules
+from ranktrace._tracer.format.errors import TraceError
 
 _OWN_FILES = ("trace.toml", ".trace.toml", "ranktrace.toml", ".ranktrace.toml")
 _OUR_NAME = re.compile(r"(rank[-_]?)?trace", re.IGNORECASE)

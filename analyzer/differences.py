@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracer.format.fingerprint import distance
-from tracer.format.reader import Reading, Tensor
+from ranktrace._tracer.format.fingerprint import distance
+from ranktrace._tracer.format.reader import Reading, Tensor
 
 _UNNAMED = "(a tensor whose detail was dropped)"
 

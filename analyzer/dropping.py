@@ -4,13 +4,12 @@ import bisect
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from tracer.format.steps import Dropped, reaches_inputs
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event
-from .lookup import Lookup
-from .sketches import fit, sketch_of
-from .updates import Update
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.lookup import Lookup
+from ranktrace._analyzer.sketches import fit, sketch_of
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.steps import Dropped, reaches_inputs
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _MORE_THAN_ROUNDING = 0.02
 

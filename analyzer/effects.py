@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from tracer.format.digests import Contents, Digest
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event, hashes_of, keys_of
-from .rank import Rank
-from .remembering import remembered
-from .updates import Update
+from ranktrace._analyzer.events import Event, hashes_of, keys_of
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.digests import Contents, Digest
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-from tracer.format.digests import Digest
-from tracer.format.reader import Key, Location, Reading, Tensor, TraceFile
-from tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.digests import Digest
+from ranktrace._tracer.format.reader import Key, Location, Reading, Tensor, TraceFile
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 
 _SEQ = attrgetter("seq")
 READ_ON_ENTRY = frozenset(

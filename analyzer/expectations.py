@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from . import needs
-from .config import fits
-from .effects import effects
-from .events import Event, names_of
-from .finding import Category, Fault, Severity, site
-from .rank import Rank
-from .rule import Need, Rule, rule
-from .run import Run
-from .steps import Ending
-from .words import counted, some_of, span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.config import fits
+from ranktrace._analyzer.effects import effects
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import Need, Rule, rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.words import counted, some_of, span_of_ranks
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Expectations(NamedTuple):

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from math import hypot
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from .events import Event
-from .gradient_norms import applied_norm, norm_before_clipping
-from .losses import applied_backwards, summed_loss
-from .rank import Rank
-from .run import Run
-from .scaling import loss_scale
-from .steps import Step
-from .update_sizes import update_ratios
-from .updates import Update
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.gradient_norms import applied_norm, norm_before_clipping
+from ranktrace._analyzer.losses import applied_backwards, summed_loss
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.scaling import loss_scale
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.update_sizes import update_ratios
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class UpdateFigures(NamedTuple):

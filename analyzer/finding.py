@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from tracer.format.locations import LibraryLocation, Location
-
-from .events import Event
+from ranktrace._analyzer.events import Event
+from ranktrace._tracer.format.locations import LibraryLocation, Location
 
 
 class Severity(StrEnum):

@@ -4,15 +4,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tracer.format.errors import TraceError
-from tracer.format.reader import TraceFile
-
-from .check import Verdict, check
-from .config import Config
-from .executor import Executor
-from .finding import Finding
-from .opening import with_other_attempts
-from .run import Run, Status
+from ranktrace._analyzer.check import Verdict, check
+from ranktrace._analyzer.config import Config
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.opening import with_other_attempts
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import TraceFile
 
 _SHORTEST_PAUSE_SECONDS = 1.0
 

@@ -1,12 +1,11 @@
 """Which rules rest on which probes, so that a gap withholds only the findings that it affects."""
 
-from tracer.format.vocabulary import Kind
-
-from .events import Event
-from .finding import Category, Fault
-from .rank import Rank
-from .rule import Rule
-from .run import Run
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind
 
 # Probes go by their files in tracer/probes and tracer/adapters. "evaluation" stands for forward
 # passes without gradients, which a pause may cover by themselves.
@@ -119,7 +118,7 @@ def _affects(gap: Event, rule: Rule) -> bool:
 
 def _probes_of(rule: Rule) -> set[str]:
     """What the user's own rules read is unknown, and a comparison of two runs reads everything."""
-    is_ours = rule.check.__module__.startswith(f"{__package__}.rules.")
+    is_ours = rule.check.__module__.startswith("ranktrace._analyzer.rules.")
     if rule.needs_good_run or not is_ours:
         return _ALL
     return _BY_CATEGORY[rule.category] | _BESIDES.get(rule.name, set())

@@ -7,15 +7,14 @@ gradients at both. A recorded call of a clipping function adds the norm that it 
 import math
 from collections.abc import Sequence
 
-from tracer.format.digests import Digest
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event, keys_of
-from .rank import Rank
-from .scaling import scale_of
-from .steps import Step
-from .updates import Update
+from ranktrace._analyzer.events import Event, keys_of
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.scaling import scale_of
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.digests import Digest
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _HALF_PRECISION_ROUNDING, _SINGLE_PRECISION_ROUNDING = 0.02, 3e-7
 

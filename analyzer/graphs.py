@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tracer.format.vocabulary import Kind
-
-from .events import Event
-from .finding import Site, site
-from .rank import Rank
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind
 
 Node = dict[str, Any]
 

@@ -4,14 +4,13 @@ import difflib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracer.format.errors import TraceError
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event
-from .rank import Rank
-from .replicas.drift import final_moments
-from .run import Run
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.drift import final_moments
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Their tensors are only numbered, so they go by the module's path or the logged name.
 _NAMED_BY_SUBJECT = (Kind.MODULE, Kind.MODULE_BACKWARD, Kind.LOG)

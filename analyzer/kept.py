@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracer.format.bundle import Bundle, Purpose
-from tracer.format.dtypes import as_numbers
-from tracer.format.errors import TraceError, Unreadable
-from tracer.format.folder import tensors_folder
-from tracer.format.hashing import hash_of
-from tracer.format.tensor import place_in
-from tracer.format.vocabulary import Role
-
-from .events import Event
-from .history import answers_to, full_name, hint
-from .models import variables
-from .rank import Rank
-from .remembering import remembered
-from .run import Run
-from .stored import bundles_of
-from .words import counted, some_of, span_of
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.history import answers_to, full_name, hint
+from ranktrace._analyzer.models import variables
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._analyzer.words import counted, some_of, span_of
+from ranktrace._tracer.format.bundle import Bundle, Purpose
+from ranktrace._tracer.format.dtypes import as_numbers
+from ranktrace._tracer.format.errors import TraceError, Unreadable
+from ranktrace._tracer.format.folder import tensors_folder
+from ranktrace._tracer.format.hashing import hash_of
+from ranktrace._tracer.format.tensor import place_in
+from ranktrace._tracer.format.vocabulary import Role
 
 
 class Kept(NamedTuple):

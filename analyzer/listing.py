@@ -5,13 +5,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tracer.format import folder as layout
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Kind
-
-from .opening import open_run
-from .rank import Rank
-from .run import Run, Status
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Kind
 
 # Events. A run with more is not divided into steps just to be listed.
 _READ_AT_ONCE = 100_000

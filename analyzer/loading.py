@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event
-from .rank import Rank
-from .remembering import remembered
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @dataclass(eq=False)

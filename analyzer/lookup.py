@@ -4,9 +4,8 @@ import bisect
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event, between
+from ranktrace._analyzer.events import Event, between
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Lookup:

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .dropping import blends
-from .events import Event, keys_of
-from .lookup import Lookup
-from .rank import Rank
-from .scaling import loss_of
-from .steps import Step
-from .updates import Update
+from ranktrace._analyzer.dropping import blends
+from ranktrace._analyzer.events import Event, keys_of
+from ranktrace._analyzer.lookup import Lookup
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.scaling import loss_of
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def summed_loss(rank: Rank, backwards: Sequence[Event]) -> float | None:

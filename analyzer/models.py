@@ -3,10 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from .rank import Rank
-from .remembering import summarised
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Model(NamedTuple):

@@ -1,14 +1,13 @@
 """The evidence that rules can ask for. Each says what a run lacks, or None."""
 
-from tracer.format.vocabulary import Kind, Role
-
-from .loading import loader_passes
-from .rank import Rank
-from .remembering import summarised
-from .replicas.moments import moments
-from .replicas.partners import data_parallel_groups
-from .rule import Need
-from .run import Run
+from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._analyzer.replicas.moments import moments
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.rule import Need
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def _events_of(kind: Kind, lack: str) -> Need:

@@ -8,25 +8,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from tracer.format import folder as layout
-from tracer.format import scout
-from tracer.format.bundle import bundles_in
-from tracer.format.errors import TraceError, Unreadable
-from tracer.format.folder import RUNS, Place
-from tracer.format.launch import Launch
-from tracer.format.locks import is_locked
-from tracer.format.reader import TraceFile
-from tracer.format.salvage import salvage
-from tracer.format.schema import TABLES
-from tracer.format.tables import Tables
-from tracer.format.trust import require_plain
-from tracer.format.vocabulary import Kind, Note
-
-from . import allowance
-from .attempts import Attempt, attempt_of_helper, by_content, by_name, last_sign_of_life
-from .rank import Rank
-from .run import Run
-from .strangers import strangers
+from ranktrace._analyzer import allowance
+from ranktrace._analyzer.attempts import (
+    Attempt,
+    attempt_of_helper,
+    by_content,
+    by_name,
+    last_sign_of_life,
+)
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.strangers import strangers
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format import scout
+from ranktrace._tracer.format.bundle import bundles_in
+from ranktrace._tracer.format.errors import TraceError, Unreadable
+from ranktrace._tracer.format.folder import RUNS, Place
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.locks import is_locked
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.salvage import salvage
+from ranktrace._tracer.format.schema import TABLES
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.trust import require_plain
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 # Bytes of rows. In a larger run, damage shows only where it is read.
 _VERIFIED_AT_ONCE = 64 << 20

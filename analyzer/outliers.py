@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .figures import Measured, UpdateFigures, by_optimizer
-from .rank import Rank
-from .remembering import remembered
+from ranktrace._analyzer.figures import Measured, UpdateFigures, by_optimizer
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
 
 _WINDOW, _SHORTEST_WINDOW = 20, 5
 

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tracer.format.errors import TraceError
-
-from .finding import Fault
-from .rule import Rule
-from .rules import all_rules
-from .run import Run
+from ranktrace._analyzer.finding import Fault
+from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.rules import all_rules
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.errors import TraceError
 
 
 def load_rules(files: Sequence[Path]) -> list[Rule]:

@@ -12,23 +12,22 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracer.format import folder as layout
-from tracer.format.bundle import Purpose, bundles_in
-from tracer.format.copying import bundle_without_secrets, copy_trace
-from tracer.format.errors import TraceError
-from tracer.format.launch import LAUNCH_FILE
-from tracer.format.matching import matching
-from tracer.format.permissions import EVERYONE, OWNER, mode_for_traces
-from tracer.format.reader import TraceFile
-from tracer.format.redaction import Secrets
-from tracer.format.salvage import salvage
-from tracer.format.seed_hiding import SeedHider
-from tracer.format.vocabulary import Note
-
-from . import allowance
-from .config import silencing_comments
-from .opening import open_process, open_run, thoroughly
-from .report.destination import replacing
+from ranktrace._analyzer import allowance
+from ranktrace._analyzer.config import silencing_comments
+from ranktrace._analyzer.opening import open_process, open_run, thoroughly
+from ranktrace._analyzer.report.destination import replacing
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.bundle import Purpose, bundles_in
+from ranktrace._tracer.format.copying import bundle_without_secrets, copy_trace
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import LAUNCH_FILE
+from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.permissions import EVERYONE, OWNER, mode_for_traces
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.format.salvage import salvage
+from ranktrace._tracer.format.seed_hiding import SeedHider
+from ranktrace._tracer.format.vocabulary import Note
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 _Add = Callable[[Path, str, int], None]  # a file, and its name and mode in the archive

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from .rank import Rank
-from .replicas.moments import inferred_replicas
-from .run import Run
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.moments import inferred_replicas
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Parameter(NamedTuple):

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Progress
-
-from .events import Event
-from .rank import Rank
-from .remembering import compared
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._tracer.format.vocabulary import Kind, Progress
 
 # The watchdog says which ones a device has reached once the host has been quiet for this long.
 _SURVEYED_AFTER_SECONDS = 5

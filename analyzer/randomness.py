@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event
-from .rank import Rank
-from .steps import Step
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 State = dict[str, int]  # a hash for each generator
 

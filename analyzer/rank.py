@@ -6,17 +6,16 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from tracer.format import folder
-from tracer.format.launch import Launch
-from tracer.format.reader import TraceFile
-from tracer.format.settings import Settings
-from tracer.format.vocabulary import Kind, Note
-
-from .events import Event
-from .lazy import Lazy
-from .steps import Step
-from .story import Chapters, Outline, Story
-from .updates import Update
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.lazy import Lazy
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.story import Chapters, Outline, Story
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format import folder
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 
 class Rank:

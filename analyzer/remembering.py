@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
-from .rank import Rank
+from ranktrace._analyzer.rank import Rank
 
-SummaryName = tuple[str, str]  # a module of this package, and a function of it
+SummaryName = tuple[str, str]  # a module, and a function of it
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
 
@@ -42,7 +42,7 @@ class Summary(Generic[Result]):
 
     def __init__(self, derive: Callable[[Rank], Result], *, is_for_comparison: bool) -> None:
         self._derive, self.is_for_comparison = derive, is_for_comparison
-        self.name = (derive.__module__.removeprefix(str(__package__)), derive.__qualname__)
+        self.name = (derive.__module__, derive.__qualname__)
         self.all[self.name] = self
 
     def __call__(self, rank: Rank) -> Result:
@@ -56,7 +56,7 @@ class Summary(Generic[Result]):
 
     @classmethod
     def named(cls, name: SummaryName) -> "Summary[Any]":
-        importlib.import_module(name[0], __package__)
+        importlib.import_module(name[0])
         return cls.all[name]
 
 

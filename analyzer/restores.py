@@ -2,13 +2,12 @@
 
 from bisect import bisect_right
 
-from tracer.format.vocabulary import Kind, Role
-
-from .effects import Effect, effects
-from .events import Event, between
-from .rank import Rank
-from .remembering import remembered
-from .updates import Update
+from ranktrace._analyzer.effects import Effect, effects
+from ranktrace._analyzer.events import Event, between
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def loads(rank: Rank, of: str, after: float = -1, before: float = float("inf")) -> list[Event]:

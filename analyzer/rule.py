@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .finding import Category, Fault, Severity
-from .rank import Rank
-from .remembering import summarised
-from .run import Run
+from ranktrace._analyzer.finding import Category, Fault, Severity
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._analyzer.run import Run
 
 Check = Callable[[Run], Iterable[Fault]]
 Need = Callable[[Run], str | None]  # says what the run lacks, if anything

@@ -7,15 +7,14 @@ from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tracer.format.errors import TraceError
-from tracer.format.launch import Launch
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind, Note
-
-from .attempts import Circumstances
-from .events import Event
-from .rank import Rank
-from .words import counted, span_of_ranks
+from ranktrace._analyzer.attempts import Circumstances
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.words import counted, span_of_ranks
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 DEFAULT_HANG_SECONDS = 600.0
 _LARGEST_SOURCE = 16 << 20

@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event
-from .rank import Rank
-from .remembering import remembered
-from .steps import Step
-from .updates import Update
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tracer.format.vocabulary import Kind
-
-from .decay import End, end_of_decay
-from .events import Event
-from .rank import Rank
-from .remembering import remembered
-from .updates import Update
+from ranktrace._analyzer.decay import End, end_of_decay
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @dataclass(frozen=True)

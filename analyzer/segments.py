@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .lookup import Lookup
-from .updates import Update
+from ranktrace._analyzer.lookup import Lookup
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def first_updates_of_segments(updates: Sequence[Update], lookup: Lookup) -> list[Update]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import Tensor
+from ranktrace._tracer.format.reader import Tensor
 
 Sketch = np.ndarray
 

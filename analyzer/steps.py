@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import accumulate, groupby, pairwise, takewhile
 
-from tracer.format.reader import Slot
-from tracer.format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
-from tracer.format.vocabulary import Kind, Role
-
-from .dropping import dropped_backwards
-from .events import Event
-from .lookup import Lookup
-from .segments import first_updates_of_segments
-from .updates import Update, find_updates
+from ranktrace._analyzer.dropping import dropped_backwards
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.lookup import Lookup
+from ranktrace._analyzer.segments import first_updates_of_segments
+from ranktrace._analyzer.updates import Update, find_updates
+from ranktrace._tracer.format.reader import Slot
+from ranktrace._tracer.format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Ending(StrEnum):

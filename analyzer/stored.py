@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tracer.format import folder
-from tracer.format.bundle import Bundle, Purpose, bundles_in
-from tracer.format.vocabulary import Kind, Note
-
-from .rank import Rank
-from .remembering import summarised
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._tracer.format import folder
+from ranktrace._tracer.format.bundle import Bundle, Purpose, bundles_in
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 _COMPUTING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 

@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.errors import TraceError
-from tracer.format.reader import TraceFile
-
-from .events import Event, load_events
-from .lazy import Lazy
-from .steps import Ending, Step, divide
-from .updates import Update, find_updates
+from ranktrace._analyzer.events import Event, load_events
+from ranktrace._analyzer.lazy import Lazy
+from ranktrace._analyzer.steps import Ending, Step, divide
+from ranktrace._analyzer.updates import Update, find_updates
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import TraceFile
 
 _ENDINGS = list(Ending)
 _STEP = np.dtype(

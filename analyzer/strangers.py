@@ -4,11 +4,10 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
-from tracer.format.folder import last_notes
-from tracer.format.vocabulary import Note
-
-from .rank import Rank
-from .words import span_of_ranks
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.folder import last_notes
+from ranktrace._tracer.format.vocabulary import Note
 
 _CLOCKS_AGREE_WITHIN = 600  # seconds, between hosts
 _MOST_NAMED = 4

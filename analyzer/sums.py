@@ -10,11 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from tracer.format.digests import Contents
-from tracer.format.fingerprint import SKETCH_BUCKETS
-from tracer.format.reader import Reading
-
-from .sketches import tolerance_of_dtypes
+from ranktrace._analyzer.sketches import tolerance_of_dtypes
+from ranktrace._tracer.format.digests import Contents
+from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
+from ranktrace._tracer.format.reader import Reading
 
 _MARGIN = 4
 TERM = np.dtype(

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-
-from .executor import Executor
-from .rank import Rank
-from .remembering import Summary, SummaryName
-from .run import Run
-from .story import Outline
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import Summary, SummaryName
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.story import Outline
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
 
 _SECONDS_PER_ROW = {"events": 2e-5, "fingerprints": 1e-6}
 

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tracer.format.reader import Key, Reading, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .rank import Rank
-from .remembering import remembered
-from .run import Run
-from .steps import Ending, Step
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._tracer.format.reader import Key, Reading, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def update_ratios(run: Run, rank: Rank) -> dict[int, float]:

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tracer.format.digests import Digest
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .events import Event, keys_of
+from ranktrace._analyzer.events import Event, keys_of
+from ranktrace._tracer.format.digests import Digest
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEP_KINDS = (Kind.OPTIMIZER_STEP, Kind.SCALER_STEP)
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .check import Verdict, check
-from .config import Config
-from .executor import Executor
-from .run import Run
+from ranktrace._analyzer.check import Verdict, check
+from ranktrace._analyzer.config import Config
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.run import Run
 
 
 class Checked(NamedTuple):

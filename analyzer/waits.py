@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from tracer.format.vocabulary import Kind
-
-from .collectives import Meeting, Series, meetings
-from .events import Event
-from .queues import backlog, is_queued, was_surveyed
-from .rank import Rank
-from .remembering import remembered
-from .run import Run
+from ranktrace._analyzer.collectives import Meeting, Series, meetings
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.queues import backlog, is_queued, was_surveyed
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind
 
 OUTLIVED_BY_SECONDS = 10  # a few beats of the watchdog, so the silent rank has died
 

@@ -4,12 +4,11 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tracer.format.reader import Reading, Tensor
-from tracer.format.vocabulary import Role
-
-from .differences import Difference, between_readings, difference
-from .events import Event
-from .rank import Rank
+from ranktrace._analyzer.differences import Difference, between_readings, difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.reader import Reading, Tensor
+from ranktrace._tracer.format.vocabulary import Role
 
 WEIGHT_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind
-
-from .events import Event
-from .queues import is_queued, stuck_call
-from .rank import Rank
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.queues import is_queued, stuck_call
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Kind
 
 _NOT_THE_PROGRAMS = (Kind.STALL, Kind.SNAPSHOT, Kind.BLACK_BOX, Kind.GAP, Kind.SETTINGS, Kind.EXIT)
 _REGIONS = (Kind.NO_SYNC, Kind.PAUSE)

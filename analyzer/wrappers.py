@@ -5,9 +5,8 @@ Later ones name them after the module inside, so the calls of two such runs do n
 
 import re
 
-from tracer.format.vocabulary import Kind, Role
-
-from .rank import Rank
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _PREFIX = re.compile(r"(?<![^.])(module|_module|_forward_module)\.")
 

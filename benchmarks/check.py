@@ -19,8 +19,8 @@ import psutil
 
 from benchmarks.enlarge import enlarged
 
-TRACE = [sys.executable, "-m", "trace_cli"]
-DEMO = Path(__file__).parents[1] / "trace_cli" / "demo_script" / "train.py"
+TRACE = [sys.executable, "-m", "ranktrace"]
+DEMO = Path(__file__).parents[1] / "ranktrace" / "_cli" / "demo_script" / "train.py"
 SIZES = [(8, 1000), (80, 1000), (8, 10_000)]
 REPEATS = 5  # of the short commands, of which the quickest counts
 

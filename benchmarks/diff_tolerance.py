@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ranktrace
-from analyzer.diff.entry import diff
+from ranktrace._analyzer.diff.entry import diff
 
 STEPS, EARLY, PLANTED_STEP = 40, 5, 3
 

@@ -16,14 +16,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from analyzer.executor import Executor
 from benchmarks import enlarge_columns
 from benchmarks.enlarge_values import Seed, Values, side_of
-from tracer.format.compact import compact
-from tracer.format.schema import NO_EVENT
-from tracer.format.tables import Tables
-from tracer.format.vocabulary import Kind, Note, Phase
-from tracer.format.writer import Writer, to_json
+from ranktrace._analyzer.executor import Executor
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.format.schema import NO_EVENT
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.vocabulary import Kind, Note, Phase
+from ranktrace._tracer.format.writer import Writer, to_json
 
 SEED_STEPS = 8  # the recorder notes more of the first five
 RANKS_PER_NODE = 8
@@ -66,7 +66,7 @@ def enlarged(cache, kind, ranks, steps, flip=None, seed=None):
 def recorded_seed(cache, kind):
     seed = cache / f"{kind}-seed"
     if not (seed / "rank1.h5").exists():
-        record = [sys.executable, "-m", "trace_cli", "record", "--force", "-o", seed, "-n", "2"]
+        record = [sys.executable, "-m", "ranktrace", "record", "--force", "-o", seed, "-n", "2"]
         training = [WORKLOAD, kind, "--ddp", "--steps", str(SEED_STEPS)]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         subprocess.run([*record, *training], env=environment, stdout=sys.stderr, check=True)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.compact import note_rows, write_tables
-from tracer.format.reader import TraceFile
-from tracer.format.schema import NO_EVENT, TABLES
-from tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.compact import note_rows, write_tables
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.schema import NO_EVENT, TABLES
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 
 FLIPPED_TENSOR, FLIPPED_BY = 2, 2**-7  # its place among the weights; what one element gains
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.fingerprint import deferred, host, native, operators
-from tracer.fingerprint.fused.choice import choice_for, decisions
-from tracer.fingerprint.placement import Block
-from tracer.fingerprint.tensors import fingerprint, is_readable
+from ranktrace._tracer.fingerprint import deferred, host, native, operators
+from ranktrace._tracer.fingerprint.fused.choice import choice_for, decisions
+from ranktrace._tracer.fingerprint.placement import Block
+from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
 
 MEGABYTE = 1 << 20
 Generator = np.random.Generator

@@ -19,7 +19,7 @@ WORKLOAD = Path(__file__).with_name("workload.py")
 
 def timed(*words: object) -> tuple[bytes, float, float]:
     """The output of `trace WORDS`, and its seconds by the clock and on the CPU."""
-    command = [sys.executable, "-m", "trace_cli", *map(str, words)]
+    command = [sys.executable, "-m", "ranktrace", *map(str, words)]
     clock, cpu = time.monotonic(), cpu_seconds()
     done = subprocess.run(
         command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.PIPE

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from analyzer.check import Verdict
-from analyzer.finding import Category, Finding, Site
-from analyzer.report.html import write_report
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Category, Finding, Site
+from ranktrace._analyzer.report.html import write_report
+from ranktrace._tracer.format.reader import Location
 from tests.analyzer.report.html_runs import drifting
 from tests.fabricate import SCRIPT, fabricate, noise
-from tracer.format.reader import Location
 
 OPENINGS, FINDINGS = 5, 100
 SHOWN = (

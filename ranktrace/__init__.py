@@ -8,17 +8,16 @@ program.
 import contextlib as _contextlib
 import importlib as _importlib
 import os as _os
+import sys as _sys
 from collections.abc import Iterable as _Iterable
 from collections.abc import Iterator as _Iterator
 from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from . import _link
-
 _ON_FIRST_USE = {
-    "._offline.run": ("Run", "TraceError", "open_run"),
-    "._offline.answers": (
+    "ranktrace._api.run": ("Run", "TraceError", "open_run"),
+    "ranktrace._api.answers": (
         "Comparison",
         "Divergence",
         "Finding",
@@ -27,22 +26,31 @@ _ON_FIRST_USE = {
         "check",
         "diff",
     ),
-    "._replay": ("Fault", "Replay", "replay"),
-    "._offline.testing": ("TrainingTrace",),
+    "ranktrace._api.replays": ("Fault", "Replay", "replay"),
+    "ranktrace._api.testing": ("TrainingTrace",),
 }
 
 if _TYPE_CHECKING:
-    from ._offline.answers import Comparison, Divergence, Finding, Location, Verdict, check, diff
-    from ._offline.run import Run, TraceError, open_run
-    from ._offline.testing import TrainingTrace as TrainingTrace  # not in __all__: it needs pytest
-    from ._replay import Fault, Replay, replay
+    from ranktrace._api.answers import (
+        Comparison,
+        Divergence,
+        Finding,
+        Location,
+        Verdict,
+        check,
+        diff,
+    )
+    from ranktrace._api.replays import Fault, Replay, replay
+    from ranktrace._api.run import Run, TraceError, open_run
+    from ranktrace._api.testing import (
+        TrainingTrace as TrainingTrace,  # not in __all__: it needs pytest
+    )
 else:
 
     def __getattr__(name: str) -> _Any:
         for module, names in _ON_FIRST_USE.items():
             if name in names:
-                _importlib.import_module("._offline", __name__)
-                return getattr(_importlib.import_module(module, __name__), name)
+                return getattr(_importlib.import_module(module), name)
         raise AttributeError(f"module 'ranktrace' has no attribute '{name}'")
 
     def __dir__() -> list[str]:
@@ -88,35 +96,46 @@ def record(
     The arguments are the options of `trace record`, and a wrong one raises ValueError. The ranks
     of a job must all name the same `output`. Inside another recording, that one goes on.
     """
+    from ranktrace._tracer.runtime.in_process import recording
+
     options = {"level": level, "steps": steps, "keep": keep, "max_size": max_size}
     patterns = [match] if isinstance(match, str) else match
-    with _link.module("runtime.in_process").recording(
-        output, force, **options, match=patterns, snapshot_every=snapshot_every
-    ) as run:
+    with recording(output, force, **options, match=patterns, snapshot_every=snapshot_every) as run:
         yield run
 
 
 def log(name: str, value: _Any) -> None:
     """Fingerprint a tensor, a number, or the tensors in a list or dict, under `name`."""
-    _link.annotate("log", str(name), value)
+    _annotate("log", str(name), value)
 
 
 def mark_step() -> None:
     """End a step here. A program that marks its steps decides them all."""
-    _link.annotate("mark_step")
+    _annotate("mark_step")
 
 
 @_contextlib.contextmanager
 def pause() -> _Iterator[None]:
     """Read no tensor inside the block. Calls are still listed, so steps keep their numbers."""
-    span = _link.annotate("pause")
+    span = _annotate("pause")
     try:
         yield
     finally:
         if span is not None:
-            _link.annotate("resume", span)
+            _annotate("resume", span)
 
 
 def declare_replicas(module: _Any, ranks: _Iterable[int]) -> None:
     """Say that these ranks, this one among them, must hold the same parameters of `module`."""
-    _link.annotate("declare_replicas", module, list(ranks))
+    _annotate("declare_replicas", module, list(ranks))
+
+
+def _annotate(function: str, *arguments: _Any) -> _Any:
+    """Pass an annotation to the recorder. Without a recorder, do nothing and import nothing."""
+    torch = _sys.modules.get("torch")
+    if torch is None or torch.compiler.is_compiling():
+        return None
+    attach = _sys.modules.get("ranktrace._tracer.runtime.attach")
+    if attach is None:
+        return None
+    return attach.annotate(function, arguments)

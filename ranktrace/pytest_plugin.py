@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from . import TrainingTrace
+    from ranktrace import TrainingTrace
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,6 +20,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def training_trace(request: pytest.FixtureRequest, tmp_path: Path) -> "TrainingTrace":
     """Record a few training steps, and assert that they have no findings or match a stored run."""
-    from . import TrainingTrace
+    from ranktrace import TrainingTrace
 
     return TrainingTrace(tmp_path / "traces", request.config.getoption("ranktrace_update"))

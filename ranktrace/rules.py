@@ -1,5 +1,6 @@
 """What a file of own rules imports. `trace check --rules FILE` loads it; see docs/check.md."""
 
-from ._offline.rules import Category, Fault, Severity, rule, site
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rule import rule
 
 __all__ = ["Category", "Fault", "Severity", "rule", "site"]

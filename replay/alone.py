@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from analyzer.rank import Rank
-from analyzer.run import Run
-from analyzer.stored import bundles_of
-from tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Bundle, Purpose
-from tracer.format.launch import Launch
-from tracer.format.settings import COLLECTIVES, Settings
-from tracer.format.vocabulary import Kind
-
-from .orders import ALONE, Mailbox, Orders
-from .plan import Plan
-from .starts import Start, ladder
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._replay.orders import ALONE, Mailbox, Orders
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.starts import Start, ladder
+from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Bundle, Purpose
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.settings import COLLECTIVES, Settings
+from ranktrace._tracer.format.vocabulary import Kind
 
 _MOST_STARTS = 2
 

@@ -7,26 +7,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from analyzer.opening import open_run
-from analyzer.run import Run
-from tracer.format import folder as layout
-from tracer.format.errors import TraceError
-from tracer.format.reader import TraceFile
-from tracer.format.settings import COLLECTIVES, parse_settings
-from tracer.format.vocabulary import Kind
-from tracer.launch.command import short_name
-from tracer.launch.recording import free_bytes
-
-from .alone import keeping_collectives, post_feed, with_snapshot
-from .briefing import orders_for
-from .leftovers import Hiding
-from .orders import CAPSULE, READS, Mailbox, Orders, Watch
-from .plan import Plan
-from .running import Ending, Manner, run_again
-from .starts import Start
-from .terminal import debugger_relayed
-from .verdict import Match, Verdict, judge, resumption
-from .withheld import notes_on
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.run import Run
+from ranktrace._replay.alone import keeping_collectives, post_feed, with_snapshot
+from ranktrace._replay.briefing import orders_for
+from ranktrace._replay.leftovers import Hiding
+from ranktrace._replay.orders import CAPSULE, READS, Mailbox, Orders, Watch
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.running import Ending, Manner, run_again
+from ranktrace._replay.starts import Start
+from ranktrace._replay.terminal import debugger_relayed
+from ranktrace._replay.verdict import Match, Verdict, judge, resumption
+from ranktrace._replay.withheld import notes_on
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.settings import COLLECTIVES, parse_settings
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.launch.command import short_name
+from ranktrace._tracer.launch.recording import free_bytes
 
 
 class Progress(Protocol):

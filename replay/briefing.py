@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from analyzer.events import Event
-from analyzer.rank import Rank
-from analyzer.wrappers import names_wrappers
-from tracer.format.bundle import FIRST_USABLE_SNAPSHOT
-from tracer.format.vocabulary import Kind, Phase, Role, forward_place, stream_of
-
-from .orders import DRY, Moment, Orders, Shortcut, Watch
-from .plan import Plan
-from .starts import Start, Taken
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.wrappers import names_wrappers
+from ranktrace._replay.orders import DRY, Moment, Orders, Shortcut, Watch
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.starts import Start, Taken
+from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role, forward_place, stream_of
 
 # The recorder's count may go up before a step's last update.
 _SPARE_STEPS = 1

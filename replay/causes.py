@@ -4,20 +4,19 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from analyzer.diff.comparison import Divergence
-from analyzer.rank import Rank
-from analyzer.report.describe import describe_divergence
-from analyzer.words import some_of, span_of_ranks
-from tracer.format.vocabulary import Kind, Role
-
-from .attempts import Attempt, Workshop
-from .climbing import Climb
-from .faults import Fault, name_op
-from .isolating import first_differing_op
-from .orders import Watch
-from .starts import start_from
-from .unrecorded import unrecorded_inputs
-from .verdict import first_disagreement, is_a_share
+from ranktrace._analyzer.diff.comparison import Divergence
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import describe_divergence
+from ranktrace._analyzer.words import some_of, span_of_ranks
+from ranktrace._replay.attempts import Attempt, Workshop
+from ranktrace._replay.climbing import Climb
+from ranktrace._replay.faults import Fault, name_op
+from ranktrace._replay.isolating import first_differing_op
+from ranktrace._replay.orders import Watch
+from ranktrace._replay.starts import start_from
+from ranktrace._replay.unrecorded import unrecorded_inputs
+from ranktrace._replay.verdict import first_disagreement, is_a_share
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _GIVEN = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
 _FLAGS = {

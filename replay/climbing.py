@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from analyzer.events import Event
-from analyzer.words import counted
-
-from .alone import starts_alone
-from .attempts import Attempt, Workshop
-from .orders import DRY, RERUN, SPLICE, Watch
-from .plan import Plan
-from .starts import Start, ladder, start_from
-from .verdict import first_disagreement
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.words import counted
+from ranktrace._replay.alone import starts_alone
+from ranktrace._replay.attempts import Attempt, Workshop
+from ranktrace._replay.orders import DRY, RERUN, SPLICE, Watch
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.starts import Start, ladder, start_from
+from ranktrace._replay.verdict import first_disagreement
 
 LONGEST_FALLBACK_SECONDS = 600
 # A first difference below this may be a nondeterministic kernel's, in bfloat16 too.

@@ -4,13 +4,18 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from analyzer.run import Run
-from analyzer.words import some_of
-from tracer.format.config_changes import config_changes
-from tracer.format.config_secrets import LARGEST_CONFIG, digest_of, with_secrets, without_secrets
-from tracer.format.errors import TraceError
-from tracer.format.redaction import Secrets, placeholders_in
-from tracer.format.vocabulary import Note
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.config_changes import config_changes
+from ranktrace._tracer.format.config_secrets import (
+    LARGEST_CONFIG,
+    digest_of,
+    with_secrets,
+    without_secrets,
+)
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.redaction import Secrets, placeholders_in
+from ranktrace._tracer.format.vocabulary import Note
 
 
 def is_config(run: Run, file: str) -> bool:

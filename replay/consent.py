@@ -11,17 +11,16 @@ from typing import Any
 
 from rich.text import Text
 
-from analyzer.opening import with_other_attempts
-from analyzer.report.text.terminal import Lines
-from analyzer.run import Run
-from tracer.format.launch import Launch
-from tracer.format.redaction import Secrets, reveal
-from tracer.format.settings import COLLECTIVES
-from tracer.format.vocabulary import Note
-from tracer.launch.vault import state_folder
-
-from .alone import launch_alone, lone_rank, starts_alone
-from .plan import Plan
+from ranktrace._analyzer.opening import with_other_attempts
+from ranktrace._analyzer.report.text.terminal import Lines
+from ranktrace._analyzer.run import Run
+from ranktrace._replay.alone import launch_alone, lone_rank, starts_alone
+from ranktrace._replay.plan import Plan
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.redaction import Secrets, reveal
+from ranktrace._tracer.format.settings import COLLECTIVES
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.launch.vault import state_folder
 
 
 def remember(launch: Launch) -> None:

@@ -5,23 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from analyzer.check import check
-from analyzer.config import Config
-from analyzer.finding import Finding
-from analyzer.opening import open_run
-from analyzer.rank import Rank
-from analyzer.run import Run
-from analyzer.stored import bundles_of
-from tracer.format.bundle import Purpose
-from tracer.format.errors import TraceError
-from tracer.format.joining import Stretch, join
-
-from .attempts import Attempt, Workshop
-from .climbing import is_affordable
-from .keeping import keep_run
-from .orders import DRY, RERUN, Orders, Watch
-from .plan import Plan, make_plan
-from .starts import Start, Taken, ladder, start_from
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.config import Config
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._replay.attempts import Attempt, Workshop
+from ranktrace._replay.climbing import is_affordable
+from ranktrace._replay.keeping import keep_run
+from ranktrace._replay.orders import DRY, RERUN, Orders, Watch
+from ranktrace._replay.plan import Plan, make_plan
+from ranktrace._replay.starts import Start, Taken, ladder, start_from
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.joining import Stretch, join
 
 _FURTHER_STEPS = (0, 2, 8, 32, 128, 512)
 # An edited run is ended by us, which is no finding of its own.

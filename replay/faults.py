@@ -6,12 +6,11 @@ from typing import Any
 
 from rich.text import Text
 
-from analyzer.report.json import Json
-from analyzer.report.text.terminal import Lines, paragraph, table
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Role
-
-from .orders import Sighting
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph, table
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Role
 
 NO_OP = "(no torch op)"
 _MOST_TOUCHES = 24

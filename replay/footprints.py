@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from analyzer.run import Run
-from tracer.format.vocabulary import Kind, Note
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 _HANDWRITTEN = re.compile(
     r".*\.(pyi?|ipynb|sh|sbatch|c|cc|cpp|cu|h|so|md|txt|ya?ml|json|jsonnet|toml|ini|cfg|conf|gin)"

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from analyzer.events import Event
-from analyzer.finding import Category, Finding
-from analyzer.rank import Rank
-from analyzer.words import some_of
-from tracer.format.vocabulary import Kind, Role
-
-from .attempts import Attempt
-from .faults import REACHED, Fault, birth, is_on_purpose, name_op, raising
-from .orders import Sighting
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Finding
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.faults import REACHED, Fault, birth, is_on_purpose, name_op, raising
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _MOST_TENSORS = 3
 # A scaler expects overflows, and outputs may be masked, so these count only with a finding.

@@ -5,17 +5,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from analyzer.rank import Rank
-from analyzer.stored import bundles_of
-from tracer.format import folder as layout
-from tracer.format.bundle import Purpose
-from tracer.format.errors import TraceError
-from tracer.format.joining import Stretch, join
-from tracer.format.permissions import OWNER, mode_for_traces
-from tracer.format.vocabulary import Note
-
-from .attempts import Attempt
-from .verdict import resumption
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.verdict import resumption
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.joining import Stretch, join
+from ranktrace._tracer.format.permissions import OWNER, mode_for_traces
+from ranktrace._tracer.format.vocabulary import Note
 
 
 def require_free(output: Path) -> None:

@@ -14,11 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from analyzer.run import Run
-from analyzer.words import some_of
-
-from .dating import birth_time
-from .footprints import Footprints, is_checkpoint, is_handwritten, series_of
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay.dating import birth_time
+from ranktrace._replay.footprints import Footprints, is_checkpoint, is_handwritten, series_of
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER, _DEEPEST, _MOST_SECONDS = 50_000, 5_000, 5, 3
 _UNSEEN_SECONDS = 3  # between a killed rank's last heartbeat and its end

@@ -12,16 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from analyzer.opening import open_run
-from analyzer.run import Run
-from tracer.format.errors import TraceError
-from tracer.format.launch import Launch
-from tracer.launch import variables
-from tracer.launch.command import resolve
-from tracer.launch.founder import script_words
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.command import resolve
+from ranktrace._tracer.launch.founder import script_words
 
 if TYPE_CHECKING:
-    from .plan import Plan
+    from ranktrace._replay.plan import Plan
 
 _LOOPBACK = "127.0.0.1"
 _ADDRESS_OPTION = re.compile(r"--(master.addr|rdzv.endpoint|main.process.ip|local.addr)")

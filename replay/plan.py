@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from analyzer.events import Event
-from analyzer.finding import Finding
-from analyzer.rank import Rank
-from analyzer.run import Run, Status
-from tracer.format.errors import TraceError
-from tracer.format.launch import Launch
-from tracer.format.vocabulary import Kind, Note, Role
-
-from .configs import config_has_changed, is_written_by_job
-from .leftovers import Leftovers, find_leftovers
-from .nodes import require_startable
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._replay.configs import config_has_changed, is_written_by_job
+from ranktrace._replay.leftovers import Leftovers, find_leftovers
+from ranktrace._replay.nodes import require_startable
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 
 COMPUTING = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 _LARGEST_SOURCE = 1 << 20  # that the recorder keeps

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from .climbing import describe_duration, describe_start
-from .plan import Plan
-from .starts import Start
+from ranktrace._replay.climbing import describe_duration, describe_start
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.starts import Start
 
 _WORTH_SAYING_SECONDS = 60
 

@@ -5,23 +5,22 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from analyzer.report.describe import describe_compared, describe_divergence
-from analyzer.report.json import Json, divergence_json, finding_json
-from analyzer.report.text.comparison import divergence_lines
-from analyzer.report.text.events import step_lines
-from analyzer.report.text.findings import finding_lines
-from analyzer.report.text.terminal import Lines, paragraph, place
-from analyzer.words import percent, some_of, span_of_ranks
-from tracer.format.vocabulary import Kind
-
-from .attempts import Attempt
-from .capsule.render_precision import precision_json, precision_lines
-from .climbing import describe_duration, describe_start
-from .faults import fault_json, fault_lines
-from .keeping import shift_of
-from .orders import RERUN
-from .result import Result
-from .verdict import Match
+from ranktrace._analyzer.report.describe import describe_compared, describe_divergence
+from ranktrace._analyzer.report.json import Json, divergence_json, finding_json
+from ranktrace._analyzer.report.text.comparison import divergence_lines
+from ranktrace._analyzer.report.text.events import step_lines
+from ranktrace._analyzer.report.text.findings import finding_lines
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph, place
+from ranktrace._analyzer.words import percent, some_of, span_of_ranks
+from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.capsule.render_precision import precision_json, precision_lines
+from ranktrace._replay.climbing import describe_duration, describe_start
+from ranktrace._replay.faults import fault_json, fault_lines
+from ranktrace._replay.keeping import shift_of
+from ranktrace._replay.orders import RERUN
+from ranktrace._replay.result import Result
+from ranktrace._replay.verdict import Match
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 def result_json(result: Result, seconds: float) -> Json:

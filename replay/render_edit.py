@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from analyzer.report.json import Json, finding_json
-from analyzer.report.text.findings import finding_lines
-from analyzer.report.text.terminal import Lines, paragraph
-from analyzer.words import some_of, span_of
-
-from .editing import Trial
-from .render import last_output_lines
+from ranktrace._analyzer.report.json import Json, finding_json
+from ranktrace._analyzer.report.text.findings import finding_lines
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph
+from ranktrace._analyzer.words import some_of, span_of
+from ranktrace._replay.editing import Trial
+from ranktrace._replay.render import last_output_lines
 
 
 def trial_json(trial: Trial) -> Json:

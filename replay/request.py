@@ -8,29 +8,28 @@ from pathlib import Path
 
 from rich.text import Text
 
-from analyzer.check import check
-from analyzer.config_file import load_config
-from analyzer.diff import entry
-from analyzer.finding import Finding
-from analyzer.opening import open_run
-from analyzer.report.json import Json
-from analyzer.run import Run
-from tracer.format.errors import TraceError
-from tracer.launch.recording import reserve_run
-
-from . import consent
-from .attempts import Progress, Workshop
-from .capsule import render as capsule_render
-from .capsule.running import is_capsule, run_capsule
-from .editing import try_edit
-from .keeping import keep_run, require_free
-from .nodes import workshop_folder
-from .orders import CAPSULE
-from .plan import Options, Plan, first_suspect_step, make_plan
-from .render import result_json, result_lines, result_note
-from .render_edit import trial_json, trial_lines
-from .result import Result, debug, hold_against, replay
-from .withheld import require_source
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.config_file import load_config
+from ranktrace._analyzer.diff import entry
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.run import Run
+from ranktrace._replay import consent
+from ranktrace._replay.attempts import Progress, Workshop
+from ranktrace._replay.capsule import render as capsule_render
+from ranktrace._replay.capsule.running import is_capsule, run_capsule
+from ranktrace._replay.editing import try_edit
+from ranktrace._replay.keeping import keep_run, require_free
+from ranktrace._replay.nodes import workshop_folder
+from ranktrace._replay.orders import CAPSULE
+from ranktrace._replay.plan import Options, Plan, first_suspect_step, make_plan
+from ranktrace._replay.render import result_json, result_lines, result_note
+from ranktrace._replay.render_edit import trial_json, trial_lines
+from ranktrace._replay.result import Result, debug, hold_against, replay
+from ranktrace._replay.withheld import require_source
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.launch.recording import reserve_run
 
 
 @dataclass(frozen=True)

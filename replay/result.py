@@ -4,17 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from analyzer.finding import Finding
-from analyzer.words import some_of
-
-from .attempts import Attempt, Workshop
-from .capsule.result import CapsuleResult
-from .causes import Cause, changed_files, find_cause
-from .climbing import Climb, climb
-from .faults import Fault, name_op
-from .isolating import first_differing_op, is_hidden_by_compilation, isolate, tensors_to_track
-from .orders import Watch
-from .plan import Plan
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay.attempts import Attempt, Workshop
+from ranktrace._replay.capsule.result import CapsuleResult
+from ranktrace._replay.causes import Cause, changed_files, find_cause
+from ranktrace._replay.climbing import Climb, climb
+from ranktrace._replay.faults import Fault, name_op
+from ranktrace._replay.isolating import (
+    first_differing_op,
+    is_hidden_by_compilation,
+    isolate,
+    tensors_to_track,
+)
+from ranktrace._replay.orders import Watch
+from ranktrace._replay.plan import Plan
 
 _LAST_WRITES_SECONDS = 1
 

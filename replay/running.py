@@ -15,24 +15,24 @@ from typing import NamedTuple
 
 import psutil
 
-from analyzer.words import some_of
-from tracer.format import folder as layout
-from tracer.format.errors import TraceError
-from tracer.format.launch import Launch
-from tracer.format.redaction import Secrets
-from tracer.format.settings import Settings
-from tracer.launch import variables
-from tracer.launch.job import new_launch
-from tracer.launch.recording import Recording
-
-from . import withheld
-from .agent import boot, inputs
-from .alone import launch_alone, lone_rank
-from .leftovers import period_of
-from .nodes import Node, as_one, as_recorded, hosts_of, list_founders, nodes_of
-from .orders import FOLDER_VARIABLE, Mailbox
-from .plan import Plan
-from .sandbox import Confined, SandboxUnavailable, confine
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay import withheld
+from ranktrace._replay.agent import inputs
+from ranktrace._replay.alone import launch_alone, lone_rank
+from ranktrace._replay.leftovers import period_of
+from ranktrace._replay.nodes import Node, as_one, as_recorded, hosts_of, list_founders, nodes_of
+from ranktrace._replay.orders import FOLDER_VARIABLE, Mailbox
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.sandbox.methods import confine
+from ranktrace._replay.sandbox.wrapping import Confined, SandboxUnavailable
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.job import new_launch
+from ranktrace._tracer.launch.recording import Recording
 
 _POLL_SECONDS = 0.05
 _LEAST_PATIENCE_SECONDS = 120
@@ -76,10 +76,10 @@ def run_again(
     reveal = partial(withheld.with_secrets, plan)
     nodes = [_lone_node(plan, reveal)] if manner.is_alone else nodes_of(plan, os.environ, reveal)
     recordings = [_recording(plan, node, manner.settings, output) for node in nodes]
-    ours = {variables.AGENT: boot.__file__, FOLDER_VARIABLE: str(mailbox.folder)}
+    ours = {variables.AGENT: "ranktrace._replay.agent.boot", FOLDER_VARIABLE: str(mailbox.folder)}
     ours[variables.FOUNDERS] = list_founders(plan, mailbox.folder)
     if manner.lists_inputs:
-        ours[variables.INPUTS] = inputs.__file__
+        ours[variables.INPUTS] = inputs.__name__
         ours["TORCH_COMPILE_DISABLE"] = "1"  # compiled code reads variables without running Python
     whole = as_one(
         [

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from analyzer.events import Event
-from analyzer.rank import Rank
-from analyzer.steps import Ending
-from analyzer.stored import bundles_of
-from tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Bundle, Purpose
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Kind, Role
-
-from .orders import DRY, RERUN, SPLICE
-from .plan import COMPUTING, Plan
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._replay.orders import DRY, RERUN, SPLICE
+from ranktrace._replay.plan import COMPUTING, Plan
+from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Bundle, Purpose
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Dry steps are the surer way, so a splice is tried first only if it saves more than this.
 _WORTH_A_SPLICE_SECONDS = 30

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .orders import TO_DEBUGGER, TO_USER, Mailbox
+from ranktrace._replay.orders import TO_DEBUGGER, TO_USER, Mailbox
 
 _POLL_SECONDS = 0.1
 

@@ -7,17 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tracer.format.redaction import placeholders_in
-from tracer.format.vocabulary import Kind
-from tracer.launch.vault import state_folder
-
-from .agent import inputs
-from .attempts import Attempt
-from .nodes import hosts_of
-from .withheld import with_secrets
+from ranktrace._location import PACKAGE_FOLDER
+from ranktrace._replay.agent import inputs
+from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.nodes import hosts_of
+from ranktrace._replay.withheld import with_secrets
+from ranktrace._tracer.format.redaction import placeholders_in
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.launch.vault import state_folder
 
 _CHANGING_FILES = ("/proc/", "/sys/", "/dev/")
-_OWN_PACKAGES = tuple(f"{Path(__file__).parents[1]}/{name}/" for name in ("tracer", "replay"))
+# In a checkout, the subpackages are symbolic links, and a file may be opened by either path.
+_PACKAGE = Path(PACKAGE_FOLDER)
+_OWN_PACKAGES = (f"{_PACKAGE}/", *(f"{path.resolve()}/" for path in _PACKAGE.glob("_*/")))
 
 
 def unrecorded_inputs(attempt: Attempt) -> list[str]:

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from enum import StrEnum
 
-from analyzer.diff.calls import COMPARED, compare_call, numbered
-from analyzer.diff.comparison import Comparison, Divergence
-from analyzer.events import Event
-from analyzer.rank import Rank
-from analyzer.run import Run
-from tracer.format.locations import users_line
-from tracer.format.vocabulary import Kind, Role
-
-from .plan import Plan
-from .starts import Start
+from ranktrace._analyzer.diff.calls import COMPARED, compare_call, numbered
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._replay.plan import Plan
+from ranktrace._replay.starts import Start
+from ranktrace._tracer.format.locations import users_line
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Rounding differences, as from a nondeterministic kernel, stay below this for some steps.
 _CLOSE = 1e-3

@@ -4,18 +4,17 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from analyzer.run import Run
-from analyzer.words import some_of
-from tracer.format.credentials import PREFIX
-from tracer.format.errors import TraceError
-from tracer.format.launch import Launch
-from tracer.format.redaction import could_be, placeholder_for, placeholders_in, reveal
-from tracer.launch import vault
-
-from . import consent
-from .configs import config_to_run, describe_changes, is_config
-from .leftovers import recorded_sources
-from .plan import Plan
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay import consent
+from ranktrace._replay.configs import config_to_run, describe_changes, is_config
+from ranktrace._replay.leftovers import recorded_sources
+from ranktrace._replay.plan import Plan
+from ranktrace._tracer.format.credentials import PREFIX
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.redaction import could_be, placeholder_for, placeholders_in, reveal
+from ranktrace._tracer.launch import vault
 
 
 def secrets_for(plan: Plan, launch: Launch) -> dict[str, str]:

@@ -13,11 +13,11 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from analyzer.check import check
+from ranktrace._analyzer.check import check
+from ranktrace._cli.main import main
 from tests.commands import PROGRAMS, Case, ended_well, python_on, run, trace
 from tests.fabricate import fabricate
 from tests.forking import Forker
-from trace_cli.main import main
 
 pytest.register_assert_rewrite("tests.tracer.fingerprint.support")
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -1,9 +1,12 @@
 """A GPU, and a CPU that stands in for one, with what tests ask of either."""
 
 import contextlib
-import importlib
 
 import torch
+
+from ranktrace._tracer import torch_private
+from ranktrace._tracer.fingerprint import accelerator, tensors
+from ranktrace._tracer.fingerprint.fused import choice
 
 
 class Gpu:
@@ -49,21 +52,16 @@ class StandIn:
 
     device, backend = torch.device("cpu"), "gloo"
 
-    def __init__(self, patch=setattr, package="tracer", *, has_triton=False):
-        """Inside training, the package is `_ranktrace`."""
+    def __init__(self, patch=setattr, *, has_triton=False):
         self.capturing = self.is_busy = False
         self.waits = 0
         self._downloads = []
 
-        def module(name):
-            return importlib.import_module(f"{package}.{name}")
-
-        self._unobserved = module("torch_private").operators_unobserved
-        accelerator = module("fingerprint.accelerator")
+        self._unobserved = torch_private.operators_unobserved
         self._download_into = accelerator.download_into
         patch(torch.Tensor, "is_cpu", property(lambda _: False))
-        patch(module("fingerprint.tensors"), "is_on_host", lambda _: False)
-        patch(module("fingerprint.fused.choice"), "_choices", {})
+        patch(tensors, "is_on_host", lambda _: False)
+        patch(choice, "_choices", {})
         patch(accelerator, "is_supported", lambda _: True)
         patch(accelerator, "suits_triton", lambda _: has_triton)
         patch(accelerator, "is_capturing", lambda _: self.capturing)

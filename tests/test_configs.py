@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from analyzer.opening import open_run
-from replay import withheld
-from replay.plan import Options, make_plan
+from ranktrace._analyzer.opening import open_run
+from ranktrace._replay import withheld
+from ranktrace._replay.plan import Options, make_plan
+from ranktrace._tracer.format.config_secrets import digest_of, without_secrets
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.redaction import Secrets
 from tests.commands import PROGRAMS, ask, trace
 from tests.fabricate import healthy
 from tests.sharing import all_bytes, unpacked
-from tracer.format.config_secrets import digest_of, without_secrets
-from tracer.format.errors import TraceError
-from tracer.format.redaction import Secrets
 
 SETTINGS = "clear: false\noptim:\n  lr: 0.1\ndb:\n  password: hunter\n"
 

@@ -11,24 +11,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from analyzer.opening import open_run
-from replay import withheld
-from replay.plan import Options, make_plan
+from ranktrace._analyzer.opening import open_run
+from ranktrace._replay import withheld
+from ranktrace._replay.plan import Options, make_plan
+from ranktrace._tracer.format.capsule import write_capsule
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.joining import Stretch, join
+from ranktrace._tracer.format.permissions import EVERYONE, GROUP, OWNER, mode_for_copy
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.thinning import thin
+from ranktrace._tracer.format.vocabulary import Phase
+from ranktrace._tracer.format.writer import Writer
+from ranktrace._tracer.runtime.sources import Sources
+from tests.cli.test_pack import add_snapshot
 from tests.commands import trace
 from tests.fabricate import healthy
 from tests.sharing import all_bytes, unpacked
-from tests.trace_cli.test_pack import add_snapshot
-from tracer.format.capsule import write_capsule
-from tracer.format.compact import compact
-from tracer.format.fingerprint import FINGERPRINT
-from tracer.format.joining import Stretch, join
-from tracer.format.permissions import EVERYONE, GROUP, OWNER, mode_for_copy
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-from tracer.format.thinning import thin
-from tracer.format.vocabulary import Phase
-from tracer.format.writer import Writer
-from tracer.runtime.sources import Sources
 
 
 @pytest.fixture(autouse=True)

@@ -114,7 +114,7 @@ except ranktrace.TraceError:
 def test_importing_it_is_light_and_changes_nothing(tmp_path):
     program = (
         "import sys; finders = [*sys.meta_path]; import ranktrace; "
-        "print(finders == sys.meta_path, {'numpy', 'ranktrace._offline'} & {*sys.modules})"
+        "print(finders == sys.meta_path, {'numpy', 'ranktrace._api'} & {*sys.modules})"
     )
     assert run(sys.executable, "-c", program, cwd=tmp_path).stdout == "True set()\n"
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import ranktrace
-from analyzer.check import check
-from analyzer.kept import kept_by
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.kept import kept_by
+from ranktrace._analyzer.opening import open_run
 from tests.commands import PROGRAMS, ask
 
 SEGMENTS = {

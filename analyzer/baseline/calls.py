@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..steps import Step
-from .side import Side
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 BACKWARD, CLIPPING = "backward pass", "gradient clipping"
 

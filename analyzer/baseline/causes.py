@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..finding import Finding
-from ..rule import Rule
-from .change import Evidence
+from ranktrace._analyzer.baseline.change import Evidence
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.rule import Rule
 
 
 def unexplained(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from ..finding import Category, Fault, Severity
-from ..rule import Rule, rule
-from .pair import Pair
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.finding import Category, Fault, Severity
+from ranktrace._analyzer.rule import Rule, rule
 
 
 class Evidence(IntEnum):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ..events import Event
-from ..steps import Step
-from .pair import Pair
-from .side import Side
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.steps import Step
 
 Fact = TypeVar("Fact", bound=Hashable)
 Value = TypeVar("Value", bound=Hashable)

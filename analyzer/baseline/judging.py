@@ -5,16 +5,15 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
 
-from tracer.format.errors import TraceError
-
-from ..finding import Fault, Severity
-from ..rule import Rule
-from ..run import Run, Status
-from .change import Change, Evidence
-from .pair import Pair
-from .pairing import Pairing
-from .parting import INNOCENT
-from .request import is_another_program
+from ranktrace._analyzer.baseline.change import Change, Evidence
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.pairing import Pairing
+from ranktrace._analyzer.baseline.parting import INNOCENT
+from ranktrace._analyzer.baseline.request import is_another_program
+from ranktrace._analyzer.finding import Fault, Severity
+from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._tracer.format.errors import TraceError
 
 _MOST_FURTHER_CHANGES = 3
 

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tracer.format.reader import Key, Reading
-from tracer.format.vocabulary import Kind, Role
-
-from ..effects import effects
-from ..events import Event
-from ..remembering import remembered
-from .matching import first_seen
-from .side import Side
+from ranktrace._analyzer.baseline.matching import first_seen
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.effects import effects
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._tracer.format.reader import Key, Reading
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _VALUES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
 

@@ -7,18 +7,17 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..differences import Difference, difference
-from ..events import Event
-from ..hyperparameters import changes
-from ..randomness import changed, state_at
-from ..sketches import HALF_PRECISION, tolerance_of
-from ..steps import Ending, Step
-from . import samples
-from .parting import INNOCENT, Parting, Stage
-from .side import Side
+from ranktrace._analyzer.baseline import samples
+from ranktrace._analyzer.baseline.parting import INNOCENT, Parting, Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.differences import Difference, difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.randomness import changed, state_at
+from ranktrace._analyzer.sketches import HALF_PRECISION, tolerance_of
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _ROUNDING_OF_HALVES, _ROUNDING_OF_DEVICES = 5e-2, 5e-3  # a GPU may multiply in TF32
 _SHARE_OF_AN_UPDATE, _FINEST_DISTANCE = 0.02, 1e-6

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from tracer.format.errors import TraceError
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
-from ..remembering import remembered
-from ..run import Run
-from ..words import counted
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 Shapes = dict[str, tuple[int, ...]]  # of a model's whole parameters, in its order
 

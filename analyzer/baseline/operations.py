@@ -4,14 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind
-
-from ..events import Event
-from ..graphs import Graph, graphs, operation
-from ..words import some_of
-from .pair import Pair
-from .side import Side
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.graphs import Graph, graphs, operation
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind
 
 CAST = "ToCopy"
 _LEAF = "AccumulateGrad"

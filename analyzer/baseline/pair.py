@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from tracer.format.locations import at_line
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..finding import Site, site
-from .pairing import Pairing
-from .parting import Parting
-from .side import Side
+from ranktrace._analyzer.baseline.pairing import Pairing
+from ranktrace._analyzer.baseline.parting import Parting
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Site, site
+from ranktrace._tracer.format.locations import at_line
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 LANDMARKS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 _LINES_SEARCHED = 16

@@ -2,15 +2,14 @@
 
 from functools import cached_property
 
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Kind
-
-from ..run import Run, Status
-from .lockstep import first_parting
-from .matching import Match, match
-from .parting import Parting
-from .request import asks_for_the_same, may_be_told_elsewhere
-from .side import Side
+from ranktrace._analyzer.baseline.lockstep import first_parting
+from ranktrace._analyzer.baseline.matching import Match, match
+from ranktrace._analyzer.baseline.parting import Parting
+from ranktrace._analyzer.baseline.request import asks_for_the_same, may_be_told_elsewhere
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class Pairing:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ..events import Event
+from ranktrace._analyzer.events import Event
 
 
 class Stage(StrEnum):

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind
-
-from ..events import Event
-from ..rank import Rank
-from ..remembering import remembered
-from .pair import Pair
-from .side import Side
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @dataclass(eq=False)

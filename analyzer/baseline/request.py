@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from tracer.format.vocabulary import Note
-
-from ..run import Run
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Note
 
 _NUMBER = re.compile(r"(?<![\w.])\d[\d_.]*(?:e-?\d+)?")
 _SEED = re.compile(r"seed", re.IGNORECASE)

@@ -2,12 +2,11 @@
 
 import math
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..sketches import fit, sketch_of
-from .side import Side
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.sketches import fit, sketch_of
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _CALLS = 3
 _SAME_NORM, _MUCH_CLOSER = 1e-6, 0.4

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..loading import loader_passes
-from ..rank import Rank
-from ..restores import loads
-from ..run import Run
-from ..steps import Ending, Step
-from .matching import Match, first_seen, first_weights
+from ranktrace._analyzer.baseline.matching import Match, first_seen, first_weights
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _CALLS_OF_A_KIND = 8
 

@@ -4,16 +4,15 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from ..collectives import POINT_TO_POINT, REDUCING, SCALAR
-from ..events import Event
-from ..finding import Severity, site
-from ..steps import Step
-from .change import Change
-from .habits import Break, broken_habits
-from .pair import Pair
-from .side import Side
+from ranktrace._analyzer.baseline.change import Change
+from ranktrace._analyzer.baseline.habits import Break, broken_habits
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.collectives import POINT_TO_POINT, REDUCING, SCALAR
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Severity, site
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind
 
 _OF_GRADIENTS = ("during backward", "between backward and the update")
 _MOST_REPEATS = 8

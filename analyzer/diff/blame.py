@@ -6,19 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Role
-
-from ..events import Event
-from ..rank import Rank
-from ..replicas.partners import odd_ones_out
-from ..sketches import fit, sketch_of, tolerance_of
-from ..steps import Ending
-from ..words import span_of_ranks
-from .closer import lone_change
-from .comparison import Comparison, Divergence
-from .sampling.ranks import Sample
-from .testimony import Testimony, named, testify
+from ranktrace._analyzer.diff.closer import lone_change
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence
+from ranktrace._analyzer.diff.sampling.ranks import Sample
+from ranktrace._analyzer.diff.testimony import Testimony, named, testify
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.partners import odd_ones_out
+from ranktrace._analyzer.sketches import fit, sketch_of, tolerance_of
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Role
 
 _CLEARLY = 3  # times as far off
 _Testimonies = Mapping[int, Testimony]

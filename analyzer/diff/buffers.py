@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import SAME_RESULT_FOR_ALL
-from ..differences import difference
-from ..models import running_statistics
-from ..replicas.moments import Moment, Sighting
-from .closer import lone_change
-from .comparison import Comparison, Place
-from .precision import BITS
-from .wholes import Whole, as_read
+from ranktrace._analyzer.collectives import SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.diff.closer import lone_change
+from ranktrace._analyzer.diff.comparison import Comparison, Place
+from ranktrace._analyzer.diff.precision import BITS
+from ranktrace._analyzer.diff.wholes import Whole, as_read
+from ranktrace._analyzer.differences import difference
+from ranktrace._analyzer.models import running_statistics
+from ranktrace._analyzer.replicas.moments import Moment, Sighting
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _READ_WITH: dict[str, Role] = {Role.WEIGHT: Role.BUFFER, Role.UPDATED_WEIGHT: Role.UPDATED_BUFFER}
 

@@ -4,14 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import DEEP_KINDS, Kind
-
-from ..events import Event
-from ..rank import Rank
-from ..stored import dropped_from
-from .calls import COMPARED, compare_call, numbered
-from .comparison import Comparison, Divergence, Place
-from .order import aligned, calls_by_step
+from ranktrace._analyzer.diff.calls import COMPARED, compare_call, numbered
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence, Place
+from ranktrace._analyzer.diff.order import aligned, calls_by_step
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.stored import dropped_from
+from ranktrace._tracer.format.vocabulary import DEEP_KINDS, Kind
 
 
 def common_steps(ours: Rank, theirs: Rank) -> range:

@@ -6,18 +6,17 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..differences import Difference, orderable
-from ..steps import Ending
-from ..words import span_of
-from .comparison import Comparison, Divergence, Growth, Place, kind_of
-from .correspondence import Correspondence
-from .global_batches import global_batch, mismatch
-from .hyperparameters import first_change, groups_of
-from .tolerance import Noise, Tolerance, Weight
-from .views import Scope, Tensors, View
-from .wholes import Gap, Whole, gap, joint_distance
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence, Growth, Place, kind_of
+from ranktrace._analyzer.diff.correspondence import Correspondence
+from ranktrace._analyzer.diff.global_batches import global_batch, mismatch
+from ranktrace._analyzer.diff.hyperparameters import first_change, groups_of
+from ranktrace._analyzer.diff.tolerance import Noise, Tolerance, Weight
+from ranktrace._analyzer.diff.views import Scope, Tensors, View
+from ranktrace._analyzer.diff.wholes import Gap, Whole, gap, joint_distance
+from ranktrace._analyzer.differences import Difference, orderable
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.words import span_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class _Pair(NamedTuple):

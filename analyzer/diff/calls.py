@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..differences import between_readings
-from ..events import READ_ON_ENTRY, Event
-from ..rank import Rank
-from ..weights import WEIGHT_ROLES, Weights, between_weights
-from .comparison import Comparison
-from .plain_values import compare_plain_inputs, is_compared_directly
+from ranktrace._analyzer.diff.comparison import Comparison
+from ranktrace._analyzer.diff.plain_values import compare_plain_inputs, is_compared_directly
+from ranktrace._analyzer.differences import between_readings
+from ranktrace._analyzer.events import READ_ON_ENTRY, Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.weights import WEIGHT_ROLES, Weights, between_weights
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 TRAINING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 # The rest, such as checkpoints, warnings and snapshots, may come by the clock.

@@ -6,11 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..rank import Rank
-from ..words import counted, some_of
-from .comparison import Comparison, Divergence
-from .elements import exact_figures
-from .wholes import RESOLUTION, Whole, WholeFingerprint, as_read, common_factor, gap
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence
+from ranktrace._analyzer.diff.elements import exact_figures
+from ranktrace._analyzer.diff.wholes import (
+    RESOLUTION,
+    Whole,
+    WholeFingerprint,
+    as_read,
+    common_factor,
+    gap,
+)
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.words import counted, some_of
 
 _FEWEST_BUCKETS = 3
 

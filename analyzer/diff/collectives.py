@@ -3,15 +3,14 @@
 from collections.abc import Hashable, Mapping
 from itertools import zip_longest
 
-from tracer.format.vocabulary import Role
-
-from ..collectives import SAME_RESULT_FOR_ALL, calls_by_group
-from ..differences import between_readings
-from ..events import Event
-from ..rank import Rank
-from ..run import Run
-from .comparison import Comparison, Place
-from .parts import Group
+from ranktrace._analyzer.collectives import SAME_RESULT_FOR_ALL, calls_by_group
+from ranktrace._analyzer.diff.comparison import Comparison, Place
+from ranktrace._analyzer.diff.parts import Group
+from ranktrace._analyzer.differences import between_readings
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Role
 
 
 def compare_collectives(

@@ -6,16 +6,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..differences import Difference
-from ..events import Event
-from ..hyperparameters import Groups, changes
-from ..rank import Rank
-from ..run import Run
-from .parts import Elements, Expected, Hunk, Origin, Rates, Resume, Setting, Stop
-from .tolerance import Tolerance
-from .wholes import Whole
+from ranktrace._analyzer.diff.parts import (
+    Elements,
+    Expected,
+    Hunk,
+    Origin,
+    Rates,
+    Resume,
+    Setting,
+    Stop,
+)
+from ranktrace._analyzer.diff.tolerance import Tolerance
+from ranktrace._analyzer.diff.wholes import Whole
+from ranktrace._analyzer.differences import Difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.hyperparameters import Groups, changes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # In place of a role: a parameter that one side lacks, and state that a resume did not restore.
 PARAMETER, CHECKPOINT = "parameter", "checkpoint"

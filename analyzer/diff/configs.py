@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from tracer.format.config_changes import config_changes
-from tracer.format.vocabulary import Note
-
-from ..rank import Rank
-from ..run import Run
-from ..words import counted
-from .parts import Setting
+from ranktrace._analyzer.diff.parts import Setting
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.config_changes import config_changes
+from ranktrace._tracer.format.vocabulary import Note
 
 _MOST_KEYS = 20  # of one file
 

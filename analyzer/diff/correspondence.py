@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Kind
-
-from ..words import counted, some_of
-from .comparison import PARAMETER, Comparison, Divergence
-from .views import Scope, Tensors, View, names_in, with_common_names
-from .wholes import Whole
+from ranktrace._analyzer.diff.comparison import PARAMETER, Comparison, Divergence
+from ranktrace._analyzer.diff.views import Scope, Tensors, View, names_in, with_common_names
+from ranktrace._analyzer.diff.wholes import Whole
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class Correspondence:

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from tracer.format.bundle import Bundle, Purpose
-from tracer.format.dtypes import as_numbers, storage_dtype
-from tracer.format.errors import Unreadable
-from tracer.format.tensor import place_in
-
-from .. import allowance
-from ..kept import load_verified
-from ..rank import Rank
-from ..stored import bundles_of
-from .parts import Element, Elements
-from .precision import BITS
-from .wholes import Piece, Whole
+from ranktrace._analyzer import allowance
+from ranktrace._analyzer.diff.parts import Element, Elements
+from ranktrace._analyzer.diff.precision import BITS
+from ranktrace._analyzer.diff.wholes import Piece, Whole
+from ranktrace._analyzer.kept import load_verified
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._tracer.format.bundle import Bundle, Purpose
+from ranktrace._tracer.format.dtypes import as_numbers, storage_dtype
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.tensor import place_in
 
 _MOST_ELEMENTS = 5
 _CHUNK = 1 << 22  # elements that are widened to float64 at a time

@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-from tracer.format.errors import TraceError
-
-from ..executor import Executor
-from ..opening import open_run
-from ..run import Run
-from .comparison import Comparison
-from .expected import list_expected
-from .ranks import diff_all_ranks, diff_ranks
-from .runs import diff_runs
-from .sides import Side, Target, is_same_run, open_sides
-from .strictness import Strictness
+from ranktrace._analyzer.diff.comparison import Comparison
+from ranktrace._analyzer.diff.expected import list_expected
+from ranktrace._analyzer.diff.ranks import diff_all_ranks, diff_ranks
+from ranktrace._analyzer.diff.runs import diff_runs
+from ranktrace._analyzer.diff.sides import Side, Target, is_same_run, open_sides
+from ranktrace._analyzer.diff.strictness import Strictness
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.errors import TraceError
 
 
 def diff(

@@ -3,15 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Role
-
-from ..collectives import SAME_RESULT_FOR_ALL
-from ..differences import between_readings
-from ..rank import Rank
-from .calls import COMPARED
-from .comparison import Comparison, kind_of
-from .order import aligned, calls_by_step, hunks
-from .parts import Expected
+from ranktrace._analyzer.collectives import SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.diff.calls import COMPARED
+from ranktrace._analyzer.diff.comparison import Comparison, kind_of
+from ranktrace._analyzer.diff.order import aligned, calls_by_step, hunks
+from ranktrace._analyzer.diff.parts import Expected
+from ranktrace._analyzer.differences import between_readings
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Role
 
 _OWN_DATA = "they follow from each rank's own data"
 _NOT_SHARED = "the ranks hold different shards or models"

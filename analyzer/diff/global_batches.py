@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Role
-
-from ..events import Event
-from ..steps import Step
-from ..words import counted
-from .precision import BITS
-from .views import View
+from ranktrace._analyzer.diff.precision import BITS
+from ranktrace._analyzer.diff.views import View
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Role
 
 _SAME_NORM = 1e-5
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..hyperparameters import Groups, HyperparameterChange, changes
-from ..steps import Step
+from ranktrace._analyzer.hyperparameters import Groups, HyperparameterChange, changes
+from ranktrace._analyzer.steps import Step
 
 # These choose a kernel or keep a count, and frameworks set them as they need.
 _OF_IMPLEMENTATION = frozenset(

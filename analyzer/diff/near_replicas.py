@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from tracer.format.vocabulary import Role
-
-from ..differences import difference
-from ..events import Event
-from ..rank import Rank
-from .closer import lone_change
-from .comparison import Comparison, Place
-from .wholes import WholeFingerprint, as_read
+from ranktrace._analyzer.diff.closer import lone_change
+from ranktrace._analyzer.diff.comparison import Comparison, Place
+from ranktrace._analyzer.diff.wholes import WholeFingerprint, as_read
+from ranktrace._analyzer.differences import difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Role
 
 _ROLES = (Role.WEIGHT, Role.APPLIED_GRADIENT)
 

@@ -6,12 +6,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import takewhile
 
-from tracer.format.vocabulary import Kind
-
-from ..events import Event
-from ..rank import Rank
-from .calls import numbered
-from .parts import Edit, Fate, Hunk
+from ranktrace._analyzer.diff.calls import numbered
+from ranktrace._analyzer.diff.parts import Edit, Fate, Hunk
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind
 
 _CONTEXT = 2
 _LONGEST_MATCHED = 2000  # calls; matching is quadratic, and a step can have 100,000 ops

@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
-
-from ..events import Event
-from ..randomness import drawn_inside
-from ..rank import Rank
-from ..steps import Ending, Step
-from ..words import counted
-from .comparison import CHECKPOINT, PARAMETER, Comparison, Divergence, Place
-from .parts import Fate, Origin, Rates
-from .views import Scope
+from ranktrace._analyzer.diff.comparison import CHECKPOINT, PARAMETER, Comparison, Divergence, Place
+from ranktrace._analyzer.diff.parts import Fate, Origin, Rates
+from ranktrace._analyzer.diff.views import Scope
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
 _BY_ROLE: dict[str, Origin] = {
     "": Origin.CALLS,

@@ -3,10 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from tracer.format.reader import Location
-
-from ..events import Event
-from ..run import Run
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.reader import Location
 
 
 class Origin(StrEnum):

@@ -5,12 +5,11 @@ By themselves they do not, because batches also carry temporary paths, ids and t
 
 from collections.abc import Mapping
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..differences import between_readings
-from ..events import Event
-from ..rank import Rank
-from .comparison import Comparison, Place
+from ranktrace._analyzer.diff.comparison import Comparison, Place
+from ranktrace._analyzer.differences import between_readings
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _PLAIN = (Role.PLAIN_BATCH, Role.PLAIN_INPUT)
 _DATA = (Role.BATCH, Role.INPUT, Role.SAMPLE)

@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Significant bits. The last is what a GPU may use inside float32 products.
 BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8, "tf32": 11}

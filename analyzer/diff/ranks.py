@@ -4,26 +4,25 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from tracer.format.errors import TraceError
-
-from ..executor import Executor
-from ..rank import Rank
-from ..replicas.drift import Drift, drifts
-from ..run import Run
-from ..steps import Ending
-from ..survey import collecting_afterwards
-from ..words import counted, span_of_ranks
-from .blame import assign_blame
-from .by_call import common_kinds
-from .closer import look_closer
-from .collectives import compare_collectives
-from .comparison import Comparison, Divergence, Place
-from .near_replicas import compare_near_replicas
-from .order import hunks
-from .replicated import compare_holders_of_shards, compare_replicas
-from .sampling.ranks import Sample, sample_ranks
-from .sampling.stand_ins import is_large, part_of
-from .stops import stop_of
+from ranktrace._analyzer.diff.blame import assign_blame
+from ranktrace._analyzer.diff.by_call import common_kinds
+from ranktrace._analyzer.diff.closer import look_closer
+from ranktrace._analyzer.diff.collectives import compare_collectives
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence, Place
+from ranktrace._analyzer.diff.near_replicas import compare_near_replicas
+from ranktrace._analyzer.diff.order import hunks
+from ranktrace._analyzer.diff.replicated import compare_holders_of_shards, compare_replicas
+from ranktrace._analyzer.diff.sampling.ranks import Sample, sample_ranks
+from ranktrace._analyzer.diff.sampling.stand_ins import is_large, part_of
+from ranktrace._analyzer.diff.stops import stop_of
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.drift import Drift, drifts
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.survey import collecting_afterwards
+from ranktrace._analyzer.words import counted, span_of_ranks
+from ranktrace._tracer.format.errors import TraceError
 
 
 def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> Comparison:

@@ -3,17 +3,16 @@
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import islice, pairwise
 
-from tracer.format.vocabulary import Role
-
-from ..events import Event
-from ..hyperparameters import changes
-from ..rank import Rank
-from ..replicas.drift import Drift
-from ..replicas.moments import Moment
-from ..run import Run
-from .buffers import compare_buffers
-from .comparison import Comparison, Place
-from .sampling.tallies import MOST_MEASURED
+from ranktrace._analyzer.diff.buffers import compare_buffers
+from ranktrace._analyzer.diff.comparison import Comparison, Place
+from ranktrace._analyzer.diff.sampling.tallies import MOST_MEASURED
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.drift import Drift
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Role
 
 
 def _others(values: Mapping[int, Hashable]) -> list[int]:

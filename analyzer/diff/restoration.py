@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event, between
-from ..loading import loader_passes
-from ..randomness import draws, state_at
-from ..rank import Rank
-from ..restores import is_stateful, loads
-from ..steps import Step
-from ..words import percent, some_of, span_of_ranks
-from .global_batches import GlobalBatch, global_batch, mismatch
-from .parts import Restored
-from .resumes import Link
-from .views import Scope
-from .wholes import RESOLUTION, gap, joint_distance
+from ranktrace._analyzer.diff.global_batches import GlobalBatch, global_batch, mismatch
+from ranktrace._analyzer.diff.parts import Restored
+from ranktrace._analyzer.diff.resumes import Link
+from ranktrace._analyzer.diff.views import Scope
+from ranktrace._analyzer.diff.wholes import RESOLUTION, gap, joint_distance
+from ranktrace._analyzer.events import Event, between
+from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.randomness import draws, state_at
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import is_stateful, loads
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import percent, some_of, span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 def restoration(link: Link, earlier: Scope, later: Scope, limit: float) -> list[Restored]:

@@ -4,14 +4,13 @@ import math
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from ..differences import orderable
-from ..events import Event
-from ..rank import Rank
-from .comparison import Place
-from .views import Scope, Tensors, with_common_names
-from .wholes import RESOLUTION, Gap, gap, joint_distance
+from ranktrace._analyzer.diff.comparison import Place
+from ranktrace._analyzer.diff.views import Scope, Tensors, with_common_names
+from ranktrace._analyzer.diff.wholes import RESOLUTION, Gap, gap, joint_distance
+from ranktrace._analyzer.differences import orderable
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class Link(NamedTuple):

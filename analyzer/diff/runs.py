@@ -4,31 +4,39 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tracer.format.errors import TraceError
-
-from ..executor import Executor
-from ..rank import Rank
-from ..run import Run, Status
-from ..survey import collecting_afterwards
-from ..words import counted, some_of, span_of_ranks
-from ..wrappers import are_named_differently
-from .by_call import common_kinds, common_steps, compare_pair
-from .by_name import compare_by_name
-from .closer import look_closer
-from .comparison import CHECKPOINT, Comparison, Divergence
-from .order import hunks
-from .origins import date_by_order, find_origin
-from .parts import Resume
-from .plain_values import compare_plain_batch
-from .restoration import restoration
-from .resumes import Link, checkpoint_of, find_link
-from .sampling.stand_ins import is_large, part_of
-from .setups import deals_samples_differently, setup_differences, why_layouts_differ
-from .shortcut import pairs_to_read
-from .sifting import beyond_tolerance, leading_to, without_idle_generators, without_idle_payloads
-from .stops import stop_of
-from .strictness import Strictness, tolerance_for
-from .views import Scope, scope_of
+from ranktrace._analyzer.diff.by_call import common_kinds, common_steps, compare_pair
+from ranktrace._analyzer.diff.by_name import compare_by_name
+from ranktrace._analyzer.diff.closer import look_closer
+from ranktrace._analyzer.diff.comparison import CHECKPOINT, Comparison, Divergence
+from ranktrace._analyzer.diff.order import hunks
+from ranktrace._analyzer.diff.origins import date_by_order, find_origin
+from ranktrace._analyzer.diff.parts import Resume
+from ranktrace._analyzer.diff.plain_values import compare_plain_batch
+from ranktrace._analyzer.diff.restoration import restoration
+from ranktrace._analyzer.diff.resumes import Link, checkpoint_of, find_link
+from ranktrace._analyzer.diff.sampling.stand_ins import is_large, part_of
+from ranktrace._analyzer.diff.setups import (
+    deals_samples_differently,
+    setup_differences,
+    why_layouts_differ,
+)
+from ranktrace._analyzer.diff.shortcut import pairs_to_read
+from ranktrace._analyzer.diff.sifting import (
+    beyond_tolerance,
+    leading_to,
+    without_idle_generators,
+    without_idle_payloads,
+)
+from ranktrace._analyzer.diff.stops import stop_of
+from ranktrace._analyzer.diff.strictness import Strictness, tolerance_for
+from ranktrace._analyzer.diff.views import Scope, scope_of
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.survey import collecting_afterwards
+from ranktrace._analyzer.words import counted, some_of, span_of_ranks
+from ranktrace._analyzer.wrappers import are_named_differently
+from ranktrace._tracer.format.errors import TraceError
 
 # The set-up has their values in step 0, which for a resumed run are those of a later step.
 _SCHEDULED = ("lr", "momentum", "betas")

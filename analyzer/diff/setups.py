@@ -5,18 +5,17 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 
-from tracer.format.vocabulary import Kind, Note
-
-from ..hyperparameters import changes
-from ..rank import Rank
-from ..run import Run
-from ..words import counted, some_of
-from .configs import config_differences, file_name
-from .global_batches import first_input, global_batch, mismatch
-from .hyperparameters import groups_of
-from .parts import Setting
-from .views import Scope, View, with_common_names
-from .wholes import Whole
+from ranktrace._analyzer.diff.configs import config_differences, file_name
+from ranktrace._analyzer.diff.global_batches import first_input, global_batch, mismatch
+from ranktrace._analyzer.diff.hyperparameters import groups_of
+from ranktrace._analyzer.diff.parts import Setting
+from ranktrace._analyzer.diff.views import Scope, View, with_common_names
+from ranktrace._analyzer.diff.wholes import Whole
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 # These say where a process ran, and differ between any two jobs.
 _INCIDENTAL = re.compile(

@@ -1,14 +1,18 @@
 """When a few ranks of two large runs can stand for all: if they are compared call by call."""
 
-from ..executor import Executor
-from ..run import Run
-from ..wrappers import are_named_differently
-from .resumes import find_link
-from .sampling.pairs import Pairs, sample_pairs
-from .sampling.stand_ins import is_large, part_of
-from .setups import setup_differences, why_layouts_differ, why_platforms_round_differently
-from .strictness import Strictness
-from .views import scope_of
+from ranktrace._analyzer.diff.resumes import find_link
+from ranktrace._analyzer.diff.sampling.pairs import Pairs, sample_pairs
+from ranktrace._analyzer.diff.sampling.stand_ins import is_large, part_of
+from ranktrace._analyzer.diff.setups import (
+    setup_differences,
+    why_layouts_differ,
+    why_platforms_round_differently,
+)
+from ranktrace._analyzer.diff.strictness import Strictness
+from ranktrace._analyzer.diff.views import scope_of
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.wrappers import are_named_differently
 
 
 def pairs_to_read(

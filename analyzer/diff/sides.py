@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tracer.format import folder as layout
-
-from ..opening import attempt_of, open_run
-from ..run import Run
+from ranktrace._analyzer.opening import attempt_of, open_run
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format import folder as layout
 
 _RANK = re.compile(r"(?:rank)?([0-9]{1,9})")
 

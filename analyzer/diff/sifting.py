@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
-from tracer.format.vocabulary import DEEP_KINDS, DEEP_ROLES, Kind, Role
-
-from ..collectives import SCALAR
-from ..differences import Difference
-from ..events import Event
-from ..randomness import drawn_inside, draws, state_at
-from ..rank import Rank
-from ..remembering import remembered
-from .comparison import Divergence
-from .precision import BITS
-from .tolerance import Tolerance
-from .wholes import as_read, gap, joint_distance
+from ranktrace._analyzer.collectives import SCALAR
+from ranktrace._analyzer.diff.comparison import Divergence
+from ranktrace._analyzer.diff.precision import BITS
+from ranktrace._analyzer.diff.tolerance import Tolerance
+from ranktrace._analyzer.diff.wholes import as_read, gap, joint_distance
+from ranktrace._analyzer.differences import Difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.randomness import drawn_inside, draws, state_at
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._tracer.format.vocabulary import DEEP_KINDS, DEEP_ROLES, Kind, Role
 
 # Gradients, weights and hyperparameters are judged by name.
 _JUDGED = (Role.BATCH, Role.INPUT, Role.OUTPUT, Role.BUFFER, Role.UPDATED_BUFFER)

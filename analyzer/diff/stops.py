@@ -1,11 +1,11 @@
 """Where a side of a diff hung or died. What it never computed cannot be called equal."""
 
-from ..collectives import describe_call
-from ..run import Run, Status, is_lost_peer
-from ..waits import OUTLIVED_BY_SECONDS, Wait, open_waits
-from ..whereabouts import whereabouts
-from ..words import span_of_ranks
-from .parts import Stop
+from ranktrace._analyzer.collectives import describe_call
+from ranktrace._analyzer.diff.parts import Stop
+from ranktrace._analyzer.run import Run, Status, is_lost_peer
+from ranktrace._analyzer.waits import OUTLIVED_BY_SECONDS, Wait, open_waits
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.words import span_of_ranks
 
 
 def stop_of(run: Run, name: str) -> Stop | None:

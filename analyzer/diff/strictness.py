@@ -3,18 +3,21 @@
 import math
 from dataclasses import dataclass, replace
 
-from tracer.format.errors import TraceError
-from tracer.format.vocabulary import Role
-
-from ..run import Run
-from .by_name import compare_by_name
-from .comparison import PARAMETER, Comparison
-from .precision import is_smooth, precision_of
-from .setups import setup_differences, why_layouts_differ, why_platforms_round_differently
-from .sides import is_same_run
-from .tolerance import Noise, Tolerance
-from .views import Scope, scope_of
-from .wholes import RESOLUTION
+from ranktrace._analyzer.diff.by_name import compare_by_name
+from ranktrace._analyzer.diff.comparison import PARAMETER, Comparison
+from ranktrace._analyzer.diff.precision import is_smooth, precision_of
+from ranktrace._analyzer.diff.setups import (
+    setup_differences,
+    why_layouts_differ,
+    why_platforms_round_differently,
+)
+from ranktrace._analyzer.diff.sides import is_same_run
+from ranktrace._analyzer.diff.tolerance import Noise, Tolerance
+from ranktrace._analyzer.diff.views import Scope, scope_of
+from ranktrace._analyzer.diff.wholes import RESOLUTION
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.vocabulary import Role
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
-from .wholes import WholeFingerprint, as_read, gap
+from ranktrace._analyzer.diff.wholes import WholeFingerprint, as_read, gap
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _READ_BEFORE: dict[str, tuple[Role, ...]] = {
     Role.WEIGHT: (Role.UPDATED_WEIGHT,),

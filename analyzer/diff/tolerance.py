@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..words import percent
-from .precision import BITS
-from .wholes import RESOLUTION, Gap, joint_distance
+from ranktrace._analyzer.diff.precision import BITS
+from ranktrace._analyzer.diff.wholes import RESOLUTION, Gap, joint_distance
+from ranktrace._analyzer.words import percent
 
 
 class _Rounding(NamedTuple):

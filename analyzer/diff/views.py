@@ -5,15 +5,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tracer.format.reader import Reading
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
-from ..run import Run
-from ..steps import Step
-from ..wrappers import are_named_differently, without_wrappers
-from .wholes import Piece, Whole, versions
+from ranktrace._analyzer.diff.wholes import Piece, Whole, versions
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.wrappers import are_named_differently, without_wrappers
+from ranktrace._tracer.format.reader import Reading
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _Read = Iterable[tuple[Event, Reading]]
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import Reading, Tensor
-
-from ..events import Event
-from ..rank import Rank
-from ..sketches import Sketch
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.sketches import Sketch
+from ranktrace._tracer.format.reader import Reading, Tensor
 
 RESOLUTION = 4e-6  # of sketches and norms, relative to the norm
 _MOST_VERSIONS = 8

@@ -6,9 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from typing import Any, Protocol, Self, TypeVar
 
-from tracer.format.errors import TraceError
-
-from .progress import with_progress
+from ranktrace._analyzer.executor.progress import with_progress
+from ranktrace._tracer.format.errors import TraceError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -69,7 +68,7 @@ class Executor:
 
     def _workers_for(self, items: int, seconds: float) -> _Workers | None:
         if self._scheduler is not None:
-            from .cluster import Cluster
+            from ranktrace._analyzer.executor.cluster import Cluster
 
             self._workers = self._workers or Cluster(self._scheduler)
             return self._workers
@@ -77,7 +76,7 @@ class Executor:
         count = min(self._jobs or min(usable_cores(), worthwhile), items)
         if count < 2:
             return None
-        from .processes import Processes
+        from ranktrace._analyzer.executor.processes import Processes
 
         if not isinstance(self._workers, Processes):
             self._workers = Processes()

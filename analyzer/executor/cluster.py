@@ -9,10 +9,9 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tracer.format.errors import TraceError
-
-from .tasks import result_of
-from .visiting import Files, packed, release
+from ranktrace._analyzer.executor.tasks import result_of
+from ranktrace._analyzer.executor.visiting import Files, packed, release
+from ranktrace._tracer.format.errors import TraceError
 
 _PATIENCE_SECONDS = 10  # for the scheduler, and for a first worker; Dask's `ranktrace.timeout`
 _AHEAD = 4  # tasks for each of the cluster's threads
@@ -118,19 +117,18 @@ def _visitor() -> Callable[[str, bytes, Files], bytes | str]:
     """A nested function travels by value, so it also runs where ranktrace is missing."""
 
     def ranktrace(wanted: str, task: bytes, files: Files) -> bytes | str:
-        import importlib
         import socket
 
         worker = f"the Dask worker on {socket.gethostname()}"
         try:
-            ours = importlib.import_module("ranktrace._offline.worker")
+            from ranktrace._analyzer.executor import tasks, visiting
         except ImportError as error:
             return f"{worker} needs ranktrace {wanted}: {error}"
-        if ours.release() != wanted:
-            return f"{worker} has ranktrace {ours.release()}, and this is {wanted}"
-        if name := ours.unseen(files):
+        if visiting.release() != wanted:
+            return f"{worker} has ranktrace {visiting.release()}, and this is {wanted}"
+        if name := visiting.unseen(files):
             return f"{worker} cannot see {name}; put the run on a filesystem that all share"
-        outcome: bytes = ours.perform(task)
+        outcome: bytes = tasks.perform(task)
         return outcome
 
     return ranktrace

@@ -16,18 +16,17 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from tracer.format.errors import TraceError
-
-from ..allowance import Allowance, capped, granted
-from .tasks import HOME, PACKAGES, PREFIX, perform, result_of
+from ranktrace._analyzer.allowance import Allowance, capped, granted
+from ranktrace._analyzer.executor.tasks import perform, result_of
+from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._tracer.format.errors import TraceError
 
 _AHEAD = 4  # results for each worker that may wait for an earlier one
 _START = """
 import importlib, sys
-descriptor, module, home, packages, *path = sys.argv[1:]
+descriptor, module, home, *path = sys.argv[1:]
 sys.path[:] = [home, *path]
-for package in packages.split():
-    importlib.import_module(package)
+import ranktrace
 sys.path[:] = path
 importlib.import_module(module).serve(int(descriptor))
 """
@@ -36,8 +35,7 @@ importlib.import_module(module).serve(int(descriptor))
 class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
-        packages = PREFIX.partition(".")[0] or " ".join(PACKAGES)
-        arguments = [theirs.fileno(), __name__, HOME, packages, *sys.path]
+        arguments = [theirs.fileno(), __name__, SEARCH_PATH_ENTRY, *sys.path]
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, arguments)],

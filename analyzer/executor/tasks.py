@@ -1,34 +1,16 @@
-"""A task and its outcome as bytes, which either end reads under its own names for our packages.
+"""Runs a pickled task on a worker, and carries its result or its exception back as bytes."""
 
-The Python API loads them below `ranktrace._offline`, and so does a cluster's worker.
-"""
-
-import io
 import pickle
 import traceback
-from pathlib import Path
 from typing import Any
 
-from tracer.format.errors import TraceError
-
-PACKAGES = ("tracer", "analyzer", "replay")
-HOME = Path(__file__).parents[2]  # where they lie
-PREFIX = __name__.removesuffix("analyzer.executor.tasks")
-
-_API_PREFIX = "ranktrace._offline."
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        plain = module.removeprefix(_API_PREFIX)
-        is_ours = plain.partition(".")[0] in PACKAGES
-        return super().find_class(PREFIX + plain if is_ours else module, name)
+from ranktrace._tracer.format.errors import TraceError
 
 
 def perform(task: bytes) -> bytes:
     """`task` is a pickled function and its argument."""
     try:
-        function, item = _Unpickler(io.BytesIO(task)).load()
+        function, item = pickle.loads(task)
         return pickle.dumps((function(item), None), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         return failure(error)
@@ -46,7 +28,7 @@ def failure(error: Exception) -> bytes:
 
 
 def result_of(outcome: bytes) -> Any:
-    result, error = _Unpickler(io.BytesIO(outcome)).load()
+    result, error = pickle.loads(outcome)
     if error is not None:
         raise error
     return result

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .tasks import HOME
+from ranktrace._location import PACKAGE_FOLDER
 
 Files = dict[str, int | None]  # sizes, and None for a folder
 
@@ -18,8 +18,8 @@ Files = dict[str, int | None]  # sizes, and None for a folder
 def release() -> str:
     """With a digest of the code, since checkouts share a version number."""
     digest = hashlib.sha256()
-    for folder in ("analyzer", "tracer/format"):
-        for path in sorted((HOME / folder).rglob("*.py")):
+    for folder in ("_analyzer", "_tracer/format"):
+        for path in sorted(Path(PACKAGE_FOLDER, folder).rglob("*.py")):
             digest.update(path.read_bytes())
     try:
         version = metadata.version("ranktrace")

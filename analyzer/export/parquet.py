@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from tracer.format.errors import TraceError
-
-from ..finding import Finding
-from ..report.destination import replacing
-from .schemas import SCHEMAS
-from .selection import Selection
-from .tables import batches
+from ranktrace._analyzer.export.schemas import SCHEMAS
+from ranktrace._analyzer.export.selection import Selection
+from ranktrace._analyzer.export.tables import batches
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.report.destination import replacing
+from ranktrace._tracer.format.errors import TraceError
 
 
 def write_parquet(chosen: Selection, findings: Iterable[Finding], folder: Path) -> dict[Path, int]:

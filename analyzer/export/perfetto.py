@@ -6,20 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tracer.format.vocabulary import Kind
-
-from ..events import Event
-from ..figures import Figures, by_optimizer, figures
-from ..finding import Finding
-from ..rank import Rank
-from ..report.describe import describe_event, is_description
-from ..report.destination import replacing
-from ..report.json import Json
-from ..report.links import meeting_numbers
-from ..report.text.terminal import place
-from ..steps import Step
-from ..words import span_of_ranks
-from .selection import Selection
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.export.selection import Selection
+from ranktrace._analyzer.figures import Figures, by_optimizer, figures
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import describe_event, is_description
+from ranktrace._analyzer.report.destination import replacing
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.links import meeting_numbers
+from ranktrace._analyzer.report.text.terminal import place
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind
 
 _COUNTERS = ("gradient_norm", "gradient_norm_before_clipping", "update_ratio", "loss_scale")
 # These overlap other calls without nesting in them, and slices of one track must nest.

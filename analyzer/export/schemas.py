@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from tracer.format.fingerprint import SKETCH_BUCKETS
+from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
 
 VERSION = 1
 

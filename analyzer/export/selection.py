@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tracer.format.errors import TraceError
-from tracer.format.settings import parse_settings
-
-from ..rank import Rank
-from ..run import Run
-from ..steps import Step
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.settings import parse_settings
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracer.format.fingerprint import SKETCH_BUCKETS
-from tracer.format.reader import Location, Tensor
-
-from ..config import fits
-from ..figures import by_optimizer, figures
-from ..finding import Finding
-from ..history import full_name
-from ..report.describe import exception_of
-from ..report.json import strict
-from ..run import Run
-from ..update_sizes import fingerprints
-from ..words import span_of_ranks
-from .schemas import SCHEMAS
-from .selection import Selection
+from ranktrace._analyzer.config import fits
+from ranktrace._analyzer.export.schemas import SCHEMAS
+from ranktrace._analyzer.export.selection import Selection
+from ranktrace._analyzer.figures import by_optimizer, figures
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.history import full_name
+from ranktrace._analyzer.report.describe import exception_of
+from ranktrace._analyzer.report.json import strict
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.update_sizes import fingerprints
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
+from ranktrace._tracer.format.reader import Location, Tensor
 
 Row = tuple[Any, ...]
 Batches = Iterator[pa.RecordBatch]

@@ -4,16 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import carries_tensors
-from ..events import Event
-from ..rank import Rank
-from ..remembering import compared, remembered
-from ..run import Run
-from ..steps import Step
-from .partners import opening_steps
+from ranktrace._analyzer.collectives import carries_tensors
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared, remembered
+from ranktrace._analyzer.replicas.partners import opening_steps
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
 _Gradient = tuple[tuple[str, str, int], tuple[int, int]]

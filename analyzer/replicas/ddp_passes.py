@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _KINDS = frozenset({Kind.DDP_WRAP, Kind.NO_SYNC, Kind.DDP_FORWARD, Kind.FORWARD, Kind.BACKWARD})
 

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import REDUCING
-from ..events import between
-from ..remembering import remembered
-from ..run import Run
-from .ddp_passes import wraps_of
-from .moments import Moment, Replicas, moments
+from ranktrace._analyzer.collectives import REDUCING
+from ranktrace._analyzer.events import between
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.replicas.ddp_passes import wraps_of
+from ranktrace._analyzer.replicas.moments import Moment, Replicas, moments
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _EQUALISING = (*REDUCING, "broadcast", "all_gather")
 

@@ -8,13 +8,12 @@ them, an all-reduce of all gradients, or an optimizer that they share with a mod
 import math
 from collections.abc import Iterator
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import SCALAR, carries_tensors
-from ..events import Event, between
-from ..rank import Rank
-from ..steps import Step
+from ranktrace._analyzer.collectives import SCALAR, carries_tensors
+from ranktrace._analyzer.events import Event, between
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 Likeness = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
 

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.digests import Digest
-from tracer.format.reader import Reading, Tensor
-
-from ..differences import Difference, between_readings, difference
-from ..events import Event
-from ..rank import Rank
-from ..remembering import compared, remembered
-from ..run import Run
-from ..weights import WEIGHT_ROLES, Weights, between_weights
-from .likeness import Likeness, likenesses
-from .partners import odd_ones_out, opening_steps
-from .sightings import ROLES, alike, repeats, sightings_of
+from ranktrace._analyzer.differences import Difference, between_readings, difference
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared, remembered
+from ranktrace._analyzer.replicas.likeness import Likeness, likenesses
+from ranktrace._analyzer.replicas.partners import odd_ones_out, opening_steps
+from ranktrace._analyzer.replicas.sightings import ROLES, alike, repeats, sightings_of
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.weights import WEIGHT_ROLES, Weights, between_weights
+from ranktrace._tracer.format.digests import Digest
+from ranktrace._tracer.format.reader import Reading, Tensor
 
 # More than one, because some gradients start at zero, as LoRA's do.
 STEPS_TO_INFER_FROM = 5

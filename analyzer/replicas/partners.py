@@ -6,13 +6,12 @@ from math import prod
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
-from ..rank import Rank
-from ..remembering import compared, remembered
-from ..run import Run
-from ..steps import Step, by_segment
+from ranktrace._analyzer.collectives import POINT_TO_POINT, REDUCING, SCALAR, carries_tensors
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared, remembered
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step, by_segment
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
 _SEGMENTS_LOOKED_AT = 16

@@ -4,15 +4,14 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import REDUCING
-from ..events import Event, between
-from ..finding import Site, site
-from ..rank import Rank
-from ..words import some_of, span_of_ranks
-from .ddp_passes import Pass
-from .moments import Moment
+from ranktrace._analyzer.collectives import REDUCING
+from ranktrace._analyzer.events import Event, between
+from ranktrace._analyzer.finding import Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.ddp_passes import Pass
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.words import some_of, span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Explanation(NamedTuple):

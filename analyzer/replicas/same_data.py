@@ -1,11 +1,10 @@
 """Why ranks were given the same batches: one seed, one share of a sampler, or no sharding."""
 
-from tracer.format.vocabulary import Kind
-
-from ..events import Event, between
-from ..finding import Site, site
-from ..randomness import draws
-from ..rank import Rank
+from ranktrace._analyzer.events import Event, between
+from ranktrace._analyzer.finding import Site, site
+from ranktrace._analyzer.randomness import draws
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.vocabulary import Kind
 
 _STEPS_LOOKED_AT = 4
 _SEED = "Once the model is built, seed each rank differently, as with seed + rank."

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import Reading
-from tracer.format.vocabulary import Kind, Role
-
-from ..collectives import calls_by_group
-from ..events import Event
-from ..rank import Rank
-from ..remembering import compared, remembered
-from ..steps import Ending
+from ranktrace._analyzer.collectives import calls_by_group
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared, remembered
+from ranktrace._analyzer.steps import Ending
+from ranktrace._tracer.format.reader import Reading
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.GRADIENT, Role.APPLIED_GRADIENT)
 _ROW = np.dtype(

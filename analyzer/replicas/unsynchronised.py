@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..events import Event
-from ..rank import Rank
-from ..remembering import remembered
-from ..run import Run
-from ..steps import Ending
-from ..words import percent
-from .ddp_passes import Pass, passes
-from .drift import Drift, drifts
-from .moments import Moment
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.replicas.ddp_passes import Pass, passes
+from ranktrace._analyzer.replicas.drift import Drift, drifts
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.words import percent
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class Cause(Enum):

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from ..check import Verdict
-from ..finding import Severity
-from ..run import Run, Status
-from ..verdicts import Checked, in_order, warnings_of
-from ..words import counted, span_of
-from .cards import Headline, headline
-from .commands import command
-from .describe import describe_run, describe_tally
-from .json import Json, finding_json, verdict_json
-from .labels import from_the_script_on
-from .layout import Table, bounded_table
-from .text import terminal
-from .text.findings import recording_lines, summary_lines, verdict_lines
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Severity
+from ranktrace._analyzer.report.cards import Headline, headline
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.describe import describe_run, describe_tally
+from ranktrace._analyzer.report.json import Json, finding_json, verdict_json
+from ranktrace._analyzer.report.labels import from_the_script_on
+from ranktrace._analyzer.report.layout import Table, bounded_table
+from ranktrace._analyzer.report.text import terminal
+from ranktrace._analyzer.report.text.findings import recording_lines, summary_lines, verdict_lines
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.verdicts import Checked, in_order, warnings_of
+from ranktrace._analyzer.words import counted, span_of
 
 _TONES = ("error", "warning", "info", "unsure", "clean")  # the gravest first
 _STYLES = {"error": "bold red", "warning": "bold yellow", "clean": "bold green"}

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from ..check import Verdict
-from ..finding import Finding, Site
-from ..rules import all_rules
-from ..run import Run, Status
-from .commands import command
-from .describe import describe_tally, has_trained, is_conclusive
-from .excerpts import Excerpt, excerpts
-from .labels import clipped
-from .replayed import replayed
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Finding, Site
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.describe import describe_tally, has_trained, is_conclusive
+from ranktrace._analyzer.report.excerpts import Excerpt, excerpts
+from ranktrace._analyzer.report.labels import clipped
+from ranktrace._analyzer.report.replayed import replayed
+from ranktrace._analyzer.rules import all_rules
+from ranktrace._analyzer.run import Run, Status
 
 _MOST_FINDINGS = 100
 _MOST_SITES = 6

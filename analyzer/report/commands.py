@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from ..run import Run
+from ranktrace._analyzer.run import Run
 
 
 def command(name: str, run: Run, *options: object, names_attempt: bool = True) -> str:

@@ -7,18 +7,17 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
-from tracer.format.vocabulary import DEEP_ROLES, Kind, Role
-
-from ..check import Verdict
-from ..diff.comparison import CHECKPOINT, Comparison, Divergence
-from ..events import Event
-from ..finding import Finding, Severity
-from ..gradient_norms import norm_found_by
-from ..rank import Rank
-from ..run import Run, Status
-from ..updates import is_empty_step
-from ..whereabouts import whereabouts
-from ..words import counted, percent, some_of
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.diff.comparison import CHECKPOINT, Comparison, Divergence
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Finding, Severity
+from ranktrace._analyzer.gradient_norms import norm_found_by
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.updates import is_empty_step
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.words import counted, percent, some_of
+from ranktrace._tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
 _DIVERGENT: dict[str, str] = {
     Role.WEIGHT: "the weight {}",

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tracer.format import folder as layout
-from tracer.format.errors import TraceError
-from tracer.format.permissions import EVERYONE, mode_for_traces
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.permissions import EVERYONE, mode_for_traces
 
 
 @contextmanager

@@ -3,13 +3,12 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from ..check import Verdict
-from ..finding import Category
-from ..rules import all_rules
-from ..run import Run
-from ..words import counted, some_of
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Category
+from ranktrace._analyzer.rules import all_rules
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 _TOPICS = {
     Category.REPLICA: "Agreement between ranks",

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from textwrap import dedent
 from typing import NamedTuple
 
-from tracer.format.reader import Location
-
-from ..finding import Site, with_callers
-from ..run import Run
-from .text.terminal import place
+from ranktrace._analyzer.finding import Site, with_callers
+from ranktrace._analyzer.report.text.terminal import place
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.reader import Location
 
 _CONTEXT = 2
 _LONGEST_LINE = 400

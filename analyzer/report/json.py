@@ -5,23 +5,22 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind
-
-from ..check import Verdict
-from ..diff.comparison import Comparison, Divergence
-from ..diff.parts import Hunk, Stop
-from ..diff.tolerance import Tolerance
-from ..events import Event
-from ..figures import segment_starts
-from ..finding import Finding
-from ..history import Appearance
-from ..models import models_of
-from ..parameters import Parameter, parameters_of
-from ..rank import Rank
-from ..run import Run
-from ..stored import stored
-from .describe import describe_divergence, describe_event
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence
+from ranktrace._analyzer.diff.parts import Hunk, Stop
+from ranktrace._analyzer.diff.tolerance import Tolerance
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.figures import segment_starts
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.history import Appearance
+from ranktrace._analyzer.models import models_of
+from ranktrace._analyzer.parameters import Parameter, parameters_of
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import describe_divergence, describe_event
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.stored import stored
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Kind
 
 Json = dict[str, Any]
 

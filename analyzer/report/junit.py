@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from ..check import Verdict
-from ..finding import Finding
-from ..run import Run
-from ..verdicts import Checked, in_order
-from .text.findings import finding_lines
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.report.text.findings import finding_lines
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.verdicts import Checked, in_order
 
 _NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
-from ..words import counted, span_of_ranks
+from ranktrace._analyzer.words import counted, span_of_ranks
 
 _MOST_SPANS = 6
 _CONTROLS = [*range(9), *range(11, 32), *range(127, 160)]

@@ -5,17 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Note
-
-from ..models import models_of, titles
-from ..rank import Rank
-from ..replicas.moments import moments
-from ..run import Run
-from ..whereabouts import whereabouts
-from ..words import counted
-from .describe import describe_command, describe_whereabouts
-from .labels import clipped, from_the_script_on, ranks_label
-from .text.terminal import place
+from ranktrace._analyzer.models import models_of, titles
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.moments import moments
+from ranktrace._analyzer.report.describe import describe_command, describe_whereabouts
+from ranktrace._analyzer.report.labels import clipped, from_the_script_on, ranks_label
+from ranktrace._analyzer.report.text.terminal import place
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Note
 
 _MOST_ROWS = 32
 

@@ -1,9 +1,9 @@
 """Which calls of different ranks are one operation."""
 
-from ..collectives import meetings
-from ..events import Event
-from ..remembering import remembered
-from ..run import Run
+from ranktrace._analyzer.collectives import meetings
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.remembering import remembered
+from ranktrace._analyzer.run import Run
 
 
 @remembered

@@ -1,7 +1,7 @@
 """Writes docs/rules.md from the rules' own documentation: `make docs`."""
 
-from ..finding import Category
-from ..rules import all_rules
+from ranktrace._analyzer.finding import Category
+from ranktrace._analyzer.rules import all_rules
 
 _INTRODUCTION = """\
 # Rules

@@ -7,20 +7,20 @@ something there goes into a code span or a fenced block.
 import re
 from collections.abc import Iterator, Sequence
 
-from ..check import Verdict
-from ..run import Run, Status
-from ..verdicts import Checked
-from ..words import counted
-from .attempts import attempts_table, overall_headline
-from .cards import Card, cards, check_command, failure, headline
-from .commands import command
-from .describe import describe_effect
-from .examined import examined
-from .excerpts import Excerpt
-from .labels import clipped, ranks_label, visible
-from .layout import facts, whereabouts_table
-from .replayed import Replayed, describe_run_or_replay, replayed
-from .side_by_side import side_by_side
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.report.attempts import attempts_table, overall_headline
+from ranktrace._analyzer.report.cards import Card, cards, check_command, failure, headline
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.describe import describe_effect
+from ranktrace._analyzer.report.examined import examined
+from ranktrace._analyzer.report.excerpts import Excerpt
+from ranktrace._analyzer.report.labels import clipped, ranks_label, visible
+from ranktrace._analyzer.report.layout import facts, whereabouts_table
+from ranktrace._analyzer.report.replayed import Replayed, describe_run_or_replay, replayed
+from ranktrace._analyzer.report.side_by_side import side_by_side
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.verdicts import Checked
+from ranktrace._analyzer.words import counted
 
 _MOST_FINDINGS, _MOST_WARNINGS, _MOST_ROWS = 5, 3, 8
 _HARMLESS = re.compile(r"[^\W_]+([-'][^\W\d_]+)*|[-+]?[0-9][-+0-9.,e]*%?|[=-]")

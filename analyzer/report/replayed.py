@@ -2,19 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind, Note, Role
-
-from ..events import Event
-from ..finding import Site
-from ..rank import Rank
-from ..run import Run
-from ..words import counted
-from .describe import describe_run, number
-from .excerpts import Excerpt, excerpts
-from .labels import clipped
-from .layout import Row, Table, bounded_table
-from .text.terminal import place
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import describe_run, number
+from ranktrace._analyzer.report.excerpts import Excerpt, excerpts
+from ranktrace._analyzer.report.labels import clipped
+from ranktrace._analyzer.report.layout import Row, Table, bounded_table
+from ranktrace._analyzer.report.text.terminal import place
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 
 _BEFORE, _AFTER = 8, 3
 _MOST_TENSORS, _MOST_SITES = 3, 3

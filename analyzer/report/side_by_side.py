@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracer.format.errors import TraceError
-
-from ..diff import entry
-from ..diff.comparison import Comparison
-from ..finding import Site
-from ..run import Run, Status
-from .describe import describe_compared, describe_divergence, describe_run
-from .excerpts import Excerpt, excerpts
-from .labels import clipped
-from .layout import Row, Table, bounded_table, script_of, started
+from ranktrace._analyzer.diff import entry
+from ranktrace._analyzer.diff.comparison import Comparison
+from ranktrace._analyzer.finding import Site
+from ranktrace._analyzer.report.describe import describe_compared, describe_divergence, describe_run
+from ranktrace._analyzer.report.excerpts import Excerpt, excerpts
+from ranktrace._analyzer.report.labels import clipped
+from ranktrace._analyzer.report.layout import Row, Table, bounded_table, script_of, started
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._tracer.format.errors import TraceError
 
 _COLUMNS = ("", "This run", "The good run")
 

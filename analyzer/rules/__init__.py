@@ -4,9 +4,8 @@ import difflib
 import importlib
 import pkgutil
 
-from tracer.format.errors import TraceError
-
-from ..rule import Rule
+from ranktrace._analyzer.rule import Rule
+from ranktrace._tracer.format.errors import TraceError
 
 
 def all_rules() -> list[Rule]:

@@ -1,14 +1,13 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..loading import loader_passes, origin_of_loader
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.loading import loader_passes, origin_of_loader
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Role
 
 
 @rule(

@@ -2,17 +2,16 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..models import running_statistics
-from ..replicas.ddp_passes import wraps_of
-from ..replicas.moments import Moment, moments
-from ..rule import rule
-from ..run import Run
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.models import running_statistics
+from ranktrace._analyzer.replicas.ddp_passes import wraps_of
+from ranktrace._analyzer.replicas.moments import Moment, moments
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

@@ -1,18 +1,23 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.calls import BACKWARD, CLIPPING, counts_in, named_calls, usual_counts
-from ..baseline.change import Change, rule_against
-from ..baseline.habits import broken_habits, new_values
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..events import Event
-from ..finding import Category, site
-from ..steps import Step
-from ..words import counted
+from ranktrace._analyzer.baseline.calls import (
+    BACKWARD,
+    CLIPPING,
+    counts_in,
+    named_calls,
+    usual_counts,
+)
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.habits import broken_habits, new_values
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule_against(

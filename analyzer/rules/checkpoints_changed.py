@@ -1,14 +1,13 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..events import Event
-from ..finding import Category, site
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _NOUNS = {"module": "weights", "optimizer": "optimizer state"}
 

@@ -1,17 +1,16 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..collectives import describe_call, has_timed_out, is_routine
-from ..finding import Category, Fault, Severity, Site, site
-from ..queues import was_surveyed
-from ..rank import Rank
-from ..rule import rule
-from ..run import Run, Status, is_lost_peer
-from ..waits import Wait, open_waits
-from ..whereabouts import whereabouts
-from ..words import span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.collectives import describe_call, has_timed_out, is_routine
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.queues import was_surveyed
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run, Status, is_lost_peer
+from ranktrace._analyzer.waits import Wait, open_waits
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind
 
 # Below this, the job may simply have been stopped while one rank was a little behind.
 _LEAST_WAIT_SECONDS = 10

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..collectives import Meeting, describe_call, is_routine, meetings, signature
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..rule import rule
-from ..run import Run
-from ..words import some_of, span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.collectives import Meeting, describe_call, is_routine, meetings, signature
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of, span_of_ranks
 
 
 @rule(

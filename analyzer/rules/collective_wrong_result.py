@@ -3,18 +3,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Role
-
-from .. import needs
-from ..audit import averaging_backward, doubtful_meetings, is_doubtful_mean
-from ..collectives import Meeting, describe_call, meetings
-from ..finding import Category, Fault, Severity, site
-from ..replicas.moments import Moment, moments
-from ..rule import rule
-from ..run import Run
-from ..sketches import sketch_of, tolerance_of
-from ..words import span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.audit import averaging_backward, doubtful_meetings, is_doubtful_mean
+from ranktrace._analyzer.collectives import Meeting, describe_call, meetings
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.replicas.moments import Moment, moments
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.sketches import sketch_of, tolerance_of
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Role
 
 
 @rule(

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from ..baseline.change import Change, rule_against, several_ranks
-from ..baseline.pair import Pair
-from ..baseline.traffic import changed_traffic
-from ..finding import Category
+from ranktrace._analyzer.baseline.change import Change, rule_against, several_ranks
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.traffic import changed_traffic
+from ranktrace._analyzer.finding import Category
 
 
 @rule_against(

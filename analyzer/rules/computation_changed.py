@@ -1,13 +1,16 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.operations import Operations, changed_operations, comparable_operations
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..finding import Category, site
-from ..words import percent, some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.operations import (
+    Operations,
+    changed_operations,
+    comparable_operations,
+)
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.words import percent, some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule_against(

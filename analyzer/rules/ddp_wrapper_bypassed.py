@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, Site, site
-from ..replicas.ddp_passes import Pass
-from ..replicas.unsynchronised import Cause, unsynchronised
-from ..rule import rule
-from ..run import Run
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.replicas.ddp_passes import Pass
+from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
 
 
 @rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])

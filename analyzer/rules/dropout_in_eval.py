@@ -2,15 +2,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..loading import contents_of
-from ..randomness import drawn_inside
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.loading import contents_of
+from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind
 
 _DROPOUT = re.compile("dropout|attention|lstm|gru|rnn")
 _LEAST_SAMPLES = 5  # a test of whether evaluation is repeatable takes fewer

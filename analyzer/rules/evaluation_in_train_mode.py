@@ -1,15 +1,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import effects
-from ..events import Event
-from ..finding import Category, Fault, Severity, site_and_caller
-from ..loading import Batch, LoaderPass, loader_passes
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import effects
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.loading import Batch, LoaderPass, loader_passes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
 

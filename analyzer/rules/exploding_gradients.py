@@ -1,15 +1,14 @@
 import statistics
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Role
-
-from .. import needs
-from ..events import names_of
-from ..finding import Category, Fault, Severity, site
-from ..outliers import Value, against_the_recent, is_outlier
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.outliers import Value, against_the_recent, is_outlier
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Role
 
 _FACTOR = 100
 

@@ -1,13 +1,12 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site, site_and_caller
-from ..graphs import graphs, graphs_after
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.graphs import graphs, graphs_after
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind
 
 _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
 

@@ -1,14 +1,13 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..effects import Effect, declaration_of, effects
-from ..events import names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, declaration_of, effects
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule(

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site, site_and_caller
-from ..replicas.blending import first_blend
-from ..rule import rule
-from ..run import Run
-from ..words import some_of, span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.replicas.blending import first_blend
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of, span_of_ranks
 
 
 @rule(

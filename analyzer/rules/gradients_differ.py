@@ -1,16 +1,15 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, Site, site
-from ..replicas.ddp_passes import wraps_of
-from ..replicas.drift import drifts
-from ..replicas.reductions import explain_by_hand, explain_under_ddp
-from ..replicas.unsynchronised import Cause, left_backward_equal, unsynchronised
-from ..rule import rule
-from ..run import Run
-from ..words import percent, some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.replicas.ddp_passes import wraps_of
+from ranktrace._analyzer.replicas.drift import drifts
+from ranktrace._analyzer.replicas.reductions import explain_by_hand, explain_under_ddp
+from ranktrace._analyzer.replicas.unsynchronised import Cause, left_backward_equal, unsynchronised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import percent, some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule(

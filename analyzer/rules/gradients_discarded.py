@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import Effect, effects
-from ..events import keys_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..steps import Ending, Step, by_segment
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, effects
+from ranktrace._analyzer.events import keys_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.steps import Ending, Step, by_segment
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _USUALLY = 0.8
 

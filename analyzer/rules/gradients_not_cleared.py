@@ -1,18 +1,17 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import Effect, effects
-from ..events import Event, hashes_of, names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..schedules import highest_rate
-from ..steps import Ending, Step
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, effects
+from ranktrace._analyzer.events import Event, hashes_of, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.schedules import highest_rate
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

@@ -2,14 +2,13 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event, hashes_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..scaling import ScaledUpdate, scaled_updates
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event, hashes_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.scaling import ScaledUpdate, scaled_updates
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
 

@@ -1,13 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Role
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..scaling import ScaledUpdate, scaled_updates
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.scaling import ScaledUpdate, scaled_updates
+from ranktrace._tracer.format.vocabulary import Role
 
 _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients are divided by
 

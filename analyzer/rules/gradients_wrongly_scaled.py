@@ -3,20 +3,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..graphs import graphs, operation
-from ..rank import Rank
-from ..replicas.moments import Moment, moments
-from ..replicas.partners import data_parallel_groups
-from ..rule import rule
-from ..run import Run
-from ..scaling import scaling_of
-from ..sketches import fit, sketch_of
-from ..steps import Step
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.graphs import graphs, operation
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.moments import Moment, moments
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.scaling import scaling_of
+from ranktrace._analyzer.sketches import fit, sketch_of
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _CLOSE = 0.02
 _STEPS = 8

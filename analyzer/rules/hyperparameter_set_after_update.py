@@ -2,16 +2,15 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..hyperparameters import HyperparameterChange, changes
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..updates import is_empty_step
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.hyperparameters import HyperparameterChange, changes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.updates import is_empty_step
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class _Late(NamedTuple):

@@ -1,15 +1,14 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.pair import Pair
-from ..baseline.rates import History, paired_histories
-from ..events import names_of
-from ..finding import Category, site
-from ..hyperparameters import changes
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.rates import History, paired_histories
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _Difference = tuple[str, str, str, int]  # the name, both values, and the step

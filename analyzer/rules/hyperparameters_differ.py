@@ -4,18 +4,21 @@ from itertools import islice
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, Site, site
-from ..hyperparameters import changes
-from ..rank import Rank
-from ..remembering import compared
-from ..replicas.partners import data_parallel_groups, odd_ones_out, steps_that_differ
-from ..rule import rule
-from ..run import Run
-from ..steps import Step
-from ..updates import Update
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.replicas.partners import (
+    data_parallel_groups,
+    odd_ones_out,
+    steps_that_differ,
+)
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
 

@@ -1,20 +1,19 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.habits import factor_apart, split_ranks, times
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..events import Event
-from ..finding import Category, Severity, Site, site
-from ..loading import loader_passes
-from ..sketches import root_mean_square
-from ..steps import Step
-from ..words import percent, some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.habits import factor_apart, split_ranks, times
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Severity, Site, site
+from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.sketches import root_mean_square
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import percent, some_of
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 Calls = list[tuple[Event, dict[str, Tensor]]]
 _PARTINGS = {

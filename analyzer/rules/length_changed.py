@@ -1,16 +1,19 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against, same_start
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.request import asks_for_the_same, may_be_told_elsewhere, may_stop_early
-from ..baseline.side import Side
-from ..finding import Category, Severity, Site
-from ..loading import loader_passes
-from ..words import counted
+from ranktrace._analyzer.baseline.change import Change, rule_against, same_start
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.request import (
+    asks_for_the_same,
+    may_be_told_elsewhere,
+    may_stop_early,
+)
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, Severity, Site
+from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 _LONG_SECONDS, _SAME_TIME = 60, 0.05
 

@@ -1,14 +1,13 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.pair import Pair
-from ..baseline.request import makes_its_own_data
-from ..baseline.side import Side
-from ..finding import Category, site
-from ..loading import LoaderPass, loader_passes, origin_of_loader
-from ..randomness import drawn_inside
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.request import makes_its_own_data
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.loading import LoaderPass, loader_passes, origin_of_loader
+from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._tracer.format.vocabulary import Kind
 
 Loader = list[LoaderPass]
 

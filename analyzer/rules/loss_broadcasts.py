@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site_and_caller
-from ..graphs import Graph, graphs, operation
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.graphs import Graph, graphs, operation
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind
 
 _WARNING = re.compile(
     r"target size \(torch\.Size\((.*?)\)\) that is different "

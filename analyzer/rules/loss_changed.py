@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.habits import factor_apart, times
-from ..baseline.operations import changed_operations, comparable_operations
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..finding import Category, Site, site
-from ..scaling import loss_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.habits import factor_apart, times
+from ranktrace._analyzer.baseline.operations import changed_operations, comparable_operations
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, Site, site
+from ranktrace._analyzer.scaling import loss_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 _STEPS, _LEAST_FACTOR = 3, 10
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity
-from ..graphs import Graph, graphs, operation
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity
+from ranktrace._analyzer.graphs import Graph, graphs, operation
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
 
 _RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
 

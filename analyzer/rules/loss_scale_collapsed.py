@@ -1,13 +1,12 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..steps import Ending
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _SMALLEST_USEFUL_SCALE = 1.0
 

@@ -1,14 +1,14 @@
 import statistics
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..outliers import Value, against_the_recent, is_outlier
-from ..rank import Rank
-from ..remembering import summarised
-from ..rule import rule
-from ..run import Run
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.outliers import Value, against_the_recent, is_outlier
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted
 
 _FACTOR = 5
 

@@ -2,17 +2,16 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, Evidence, rule_against, same_start
-from ..baseline.habits import factor_apart, times
-from ..baseline.pair import Pair
-from ..baseline.side import Side
-from ..events import names_of
-from ..finding import Category, site
-from ..sketches import root_mean_square
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against, same_start
+from ranktrace._analyzer.baseline.habits import factor_apart, times
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.sketches import root_mean_square
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _FEWEST_ELEMENTS, _STEPS = 16, 3
 _FACTOR_OF_ALL, _FACTOR_OF_ONE, _NOISE = 20, 100, 1e-4

@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.habits import new_values
-from ..baseline.pair import Pair
-from ..baseline.side import Side
-from ..events import Event
-from ..finding import Category, site
-from ..words import counted
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.habits import new_values
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class _Mode(NamedTuple):

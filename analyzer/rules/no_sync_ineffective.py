@@ -1,13 +1,12 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..replicas.ddp_passes import Pass, passes, wrapped_models
-from ..rule import rank_by_rank, rule
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.ddp_passes import Pass, passes, wrapped_models
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule("no-sync-ineffective", Category.SYNC, Severity.WARNING, needs=[needs.ddp])

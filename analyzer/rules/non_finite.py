@@ -3,19 +3,18 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event, keys_of, names_of
-from ..finding import Category, Fault, Severity, Site, site
-from ..rank import Rank
-from ..remembering import summarised
-from ..rule import rule
-from ..run import Run
-from ..scaling import loss_of
-from ..steps import Ending, Step
-from ..updates import Update
-from ..words import counted, some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event, keys_of, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.scaling import loss_of
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class _Birth(NamedTuple):

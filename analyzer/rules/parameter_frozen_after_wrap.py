@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..replicas.unsynchronised import Cause, unsynchronised
-from ..rule import rule
-from ..run import Run
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
 
 
 @rule(

@@ -1,16 +1,15 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import Effect, declaration_of, effects
-from ..events import Event, names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..words import counted, percent, some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, declaration_of, effects
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.words import counted, percent, some_of
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _NOTABLE_SHARE = 0.1
 

@@ -1,12 +1,11 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.matching import inventory
-from ..baseline.pair import Pair
-from ..finding import Category, Severity
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.matching import inventory
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.finding import Category, Severity
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule_against(

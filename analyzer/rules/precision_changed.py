@@ -1,18 +1,17 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.habits import broken_habits, new_values
-from ..baseline.operations import comparable_operations
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..collectives import REDUCING, SCALAR
-from ..events import Event, names_of
-from ..finding import Category, Site, site
-from ..steps import Step
-from ..words import counted, some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.habits import broken_habits, new_values
+from ranktrace._analyzer.baseline.operations import comparable_operations
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.collectives import REDUCING, SCALAR
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Site, site
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _SETTINGS = ("matmul_precision", "convolution_precision")
 

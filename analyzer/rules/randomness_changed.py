@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, rule_against
-from ..baseline.habits import broken_habits, split_ranks
-from ..baseline.pair import Pair
-from ..baseline.side import Side
-from ..events import Event
-from ..finding import Category, site
-from ..randomness import drawn_inside, draws, state_at
-from ..steps import Step
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.habits import broken_habits, split_ranks
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.randomness import drawn_inside, draws, state_at
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule_against(

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ..events import Event
-from ..finding import Category, Fault, Severity, Site
-from ..rule import rule
-from ..run import Run, Status, is_lost_peer
-from ..words import span_of_ranks
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run, Status, is_lost_peer
+from ranktrace._analyzer.words import span_of_ranks
 
 
 @rule(

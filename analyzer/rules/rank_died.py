@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..collectives import has_timed_out
-from ..finding import Category, Fault, Severity, Site, site
-from ..rank import Rank
-from ..rule import rule
-from ..run import Run, Status, is_lost_peer
-from ..waits import OUTLIVED_BY_SECONDS, open_waits
-from ..whereabouts import whereabouts
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.collectives import has_timed_out
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run, Status, is_lost_peer
+from ranktrace._analyzer.waits import OUTLIVED_BY_SECONDS, open_waits
+from ranktrace._analyzer.whereabouts import whereabouts
 
 
 @rule(

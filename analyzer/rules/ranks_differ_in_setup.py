@@ -1,15 +1,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Note
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..replicas.partners import odd_ones_out
-from ..rule import rule
-from ..run import Run
-from ..words import some_of, span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.partners import odd_ones_out
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of, span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 
 @rule("ranks-differ-in-setup", Category.DETERMINISM, Severity.INFO, needs=[needs.two_ranks])

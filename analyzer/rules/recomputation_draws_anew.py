@@ -1,14 +1,13 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..graphs import graphs, operation
-from ..randomness import drawn_inside
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.graphs import graphs, operation
+from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule("recomputation-draws-anew", Category.DETERMINISM, Severity.ERROR, needs=[needs.backward])

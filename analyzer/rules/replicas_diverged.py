@@ -1,24 +1,23 @@
 from collections.abc import Iterator
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..collectives import carries_tensors
-from ..events import Event
-from ..finding import Category, Fault, Severity, Site, site
-from ..rank import Rank
-from ..replicas.blending import Blend, blend_before, first_blend
-from ..replicas.drift import Drift, drifts
-from ..replicas.moments import Moment
-from ..replicas.partners import odd_ones_out
-from ..replicas.reductions import try_a_replay
-from ..replicas.unsynchronised import unsynchronised
-from ..restores import loads
-from ..rule import rule
-from ..run import Run
-from ..steps import Step
-from ..words import percent, some_of, span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.collectives import carries_tensors
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.blending import Blend, blend_before, first_blend
+from ranktrace._analyzer.replicas.drift import Drift, drifts
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.replicas.partners import odd_ones_out
+from ranktrace._analyzer.replicas.reductions import try_a_replay
+from ranktrace._analyzer.replicas.unsynchronised import unsynchronised
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import percent, some_of, span_of_ranks
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

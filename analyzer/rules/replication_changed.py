@@ -1,16 +1,15 @@
 from collections.abc import Iterator
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, rule_against, several_ranks
-from ..baseline.habits import split_ranks
-from ..baseline.pair import Pair
-from ..baseline.side import Side
-from ..events import names_of
-from ..finding import Category
-from ..steps import Step
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, rule_against, several_ranks
+from ranktrace._analyzer.baseline.habits import split_ranks
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule_against(

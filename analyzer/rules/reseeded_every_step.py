@@ -1,17 +1,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site, site_and_caller
-from ..randomness import changed, draws, state_at
-from ..rank import Rank
-from ..restores import restarts_between
-from ..rule import rank_by_rank, rule
-from ..steps import Step
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.randomness import changed, draws, state_at
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import restarts_between
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_RESEEDS = 2
 

@@ -1,18 +1,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import declaration_of
-from ..events import Event, names_of
-from ..finding import Category, Fault, Severity, site
-from ..hyperparameters import changes
-from ..loading import LoaderPass, loader_passes
-from ..rank import Rank
-from ..restores import is_stateful, loads, next_effect, source_of
-from ..rule import rank_by_rank, rule
-from ..updates import Update
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import declaration_of
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.loading import LoaderPass, loader_passes
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import is_stateful, loads, next_effect, source_of
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.updates import Update
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

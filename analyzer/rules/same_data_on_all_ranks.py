@@ -1,18 +1,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..loading import contents_of, origin_of_loader
-from ..rank import Rank
-from ..replicas.partners import data_parallel_groups
-from ..replicas.same_data import remedy_for_same_data
-from ..rule import rule
-from ..run import Run
-from ..steps import Step
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.loading import contents_of, origin_of_loader
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.replicas.same_data import remedy_for_same_data
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
 

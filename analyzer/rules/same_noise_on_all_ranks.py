@@ -1,17 +1,16 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..randomness import Draw, draws, state_at
-from ..rank import Rank
-from ..replicas.partners import data_parallel_groups
-from ..rule import rule
-from ..run import Run
-from ..steps import Step
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.randomness import Draw, draws, state_at
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
 

@@ -2,16 +2,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..loading import LoaderPass, loader_passes, origin_of_loader
-from ..rank import Rank
-from ..remembering import compared
-from ..replicas.partners import data_parallel_groups
-from ..restores import loads
-from ..rule import rule
-from ..run import Run
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.loading import LoaderPass, loader_passes, origin_of_loader
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import some_of
 
 _FAR_BELOW = 0.7
 _SHARE_REPEATED = 0.1

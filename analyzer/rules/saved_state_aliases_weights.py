@@ -1,16 +1,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import effects
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..restores import next_effect
-from ..rule import rank_by_rank, rule
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import effects
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import next_effect
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

@@ -1,13 +1,12 @@
 from collections.abc import Iterable, Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..restores import loads
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

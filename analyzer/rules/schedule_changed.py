@@ -2,15 +2,14 @@ import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against, same_start
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.rates import History, paired_histories
-from ..baseline.side import Side
-from ..finding import Category, site
-from ..schedules import Schedule, schedules
+from ranktrace._analyzer.baseline.change import Change, rule_against, same_start
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.rates import History, paired_histories
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.schedules import Schedule, schedules
+from ranktrace._tracer.format.vocabulary import Kind
 
 Rates = dict[int, float]
 _FEWEST_STEPS = 3

@@ -1,17 +1,16 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..effects import declaration_of
-from ..finding import Category, Fault, Severity, Site, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, highest, highest_rate, schedules
-from ..steps import Step, by_segment
-from ..updates import Update
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import declaration_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.schedules import Schedule, highest, highest_rate, schedules
+from ranktrace._analyzer.steps import Step, by_segment
+from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 _LEAST_UPDATES = 2
 _LEAST_ROUNDS = 10

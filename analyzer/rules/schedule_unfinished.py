@@ -2,21 +2,20 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..decay import End, end_of_decay
-from ..effects import declaration_of
-from ..events import between
-from ..finding import Category, Fault, Severity, Site, site
-from ..rank import Rank
-from ..remembering import summarised
-from ..restores import loads
-from ..rule import rank_by_rank, rule
-from ..run import Run
-from ..schedules import Schedule, batches_of, highest_rate, schedules
-from ..updates import Update
-from ..words import counted, percent
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.decay import End, end_of_decay
+from ranktrace._analyzer.effects import declaration_of
+from ranktrace._analyzer.events import between
+from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import summarised
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.schedules import Schedule, batches_of, highest_rate, schedules
+from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.words import counted, percent
+from ranktrace._tracer.format.vocabulary import Kind
 
 # Below this share of its peak a rate has decayed, wherever its curve would go next.
 _DECAYED = 0.2

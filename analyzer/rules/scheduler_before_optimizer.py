@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..restores import loads
-from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, schedules
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.schedules import Schedule, schedules
 
 
 @rule(

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..effects import declaration_of
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, highest, highest_rate, schedules
-from ..updates import Update
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import declaration_of
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.schedules import Schedule, highest, highest_rate, schedules
+from ranktrace._analyzer.updates import Update
 
 
 @rule(

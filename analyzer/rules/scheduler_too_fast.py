@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import groupby, pairwise
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..decay import End
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..schedules import Schedule, batches_of, schedules
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.decay import End
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.schedules import Schedule, batches_of, schedules
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 _STRETCH = "If this is meant, multiply every length in the schedule by {}, the warm-up too."
 # A schedule's length over the advances that were made. Left as it was, it is at most 1/2.

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..events import Event, names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..remembering import compared
-from ..rule import rule
-from ..run import Run
-from ..sketches import fit, sketch_of
-from ..steps import Step
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.sketches import fit, sketch_of
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _PURE_SCALING, _NOTABLE = 0.02, 1.02
 

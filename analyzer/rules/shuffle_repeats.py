@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..loading import LoaderPass, contents_of, loader_passes, origin_of_loader
-from ..rank import Rank
-from ..restores import restarts_between
-from ..rule import rank_by_rank, rule
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.loading import LoaderPass, contents_of, loader_passes, origin_of_loader
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import restarts_between
+from ranktrace._analyzer.rule import rank_by_rank, rule
 
 _LEAST_SAMPLES = 8  # a shorter order may recur by chance
 _MOST_LOADERS = 4  # that take turns

@@ -4,16 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..remembering import compared
-from ..replicas.partners import data_parallel_groups
-from ..rule import rule
-from ..run import Run
-from ..words import counted
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.replicas.partners import data_parallel_groups
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.vocabulary import Kind
 
 _LEAST_STEPS, _SHARE_OF_STEPS, _SLOWER_BY, _LEAST_SECONDS = 10, 0.9, 1.25, 0.005
 

@@ -1,14 +1,13 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.pair import Pair
-from ..baseline.side import Side
-from ..finding import Category, site
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule_against("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])

@@ -1,15 +1,14 @@
 from bisect import bisect
 from collections.abc import Iterator
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind
-
-from ..baseline.change import Change, rule_against
-from ..baseline.learning import Learning, learning
-from ..baseline.pair import Pair
-from ..events import names_of
-from ..finding import Category, Site, site
-from ..words import some_of
+from ranktrace._analyzer.baseline.change import Change, rule_against
+from ranktrace._analyzer.baseline.learning import Learning, learning
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, Site, site
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind
 
 _REMEDIES = {
     "frozen": "See that only what should stay fixed has requires_grad=False.",

@@ -1,15 +1,14 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import Effect, effects
-from ..events import Event
-from ..finding import Category, Fault, Severity, site
-from ..randomness import drawn_inside
-from ..rank import Rank
-from ..rule import rank_by_rank, rule
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, effects
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statistics stand still"}
 

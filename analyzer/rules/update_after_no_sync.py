@@ -1,12 +1,11 @@
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..replicas.unsynchronised import Cause, unsynchronised
-from ..rule import rule
-from ..run import Run
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule("update-after-no-sync", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])

@@ -1,15 +1,14 @@
 import math
 from collections.abc import Iterator
 
-from tracer.format.vocabulary import Kind, Role
-
-from ..baseline.change import Change, Evidence, rule_against
-from ..baseline.habits import factor_apart, times
-from ..baseline.pair import Pair
-from ..baseline.parting import Stage
-from ..baseline.side import Side
-from ..finding import Category, site
-from ..words import percent, some_of
+from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
+from ranktrace._analyzer.baseline.habits import factor_apart, times
+from ranktrace._analyzer.baseline.pair import Pair
+from ranktrace._analyzer.baseline.parting import Stage
+from ranktrace._analyzer.baseline.side import Side
+from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.words import percent, some_of
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _WHAT = {
     Stage.APPLIED: "Backward gives the same gradients as in the good run, but those that this "

@@ -2,17 +2,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..remembering import compared
-from ..replicas.partners import odd_ones_out, steps_that_differ
-from ..rule import rule
-from ..run import Run
-from ..steps import Ending, Step
-from ..words import span_of_ranks
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import compared
+from ranktrace._analyzer.replicas.partners import odd_ones_out, steps_that_differ
+from ranktrace._analyzer.rule import rule
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @rule(

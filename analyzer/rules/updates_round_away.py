@@ -3,18 +3,17 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from tracer.format.reader import Key, Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import Effect, declaration_of, effects, learning_rate
-from ..events import names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..sketches import HALF_PRECISION, root_mean_square
-from ..updates import Update
-from ..words import counted, some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import Effect, declaration_of, effects, learning_rate
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.sketches import HALF_PRECISION, root_mean_square
+from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_UPDATES, _SHARE_LOST = 3, 0.9
 _UPDATES_LOOKED_AT = 8

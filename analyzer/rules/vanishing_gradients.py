@@ -2,17 +2,16 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import effects
-from ..events import names_of
-from ..finding import Category, Fault, Severity, site
-from ..rank import Rank
-from ..rule import one_for_all_shards, rank_by_rank, rule
-from ..updates import Update
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import effects
+from ranktrace._analyzer.events import names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _RATIO, _UPDATES = 1e-7, 5
 

@@ -3,17 +3,16 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from .. import needs
-from ..effects import declaration_of
-from ..events import Event, names_of
-from ..finding import Category, Fault, Severity, site_and_caller
-from ..rank import Rank
-from ..restores import loads, next_effect, source_of
-from ..rule import rank_by_rank, rule
-from ..words import some_of
+from ranktrace._analyzer import needs
+from ranktrace._analyzer.effects import declaration_of
+from ranktrace._analyzer.events import Event, names_of
+from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.restores import loads, next_effect, source_of
+from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _MOST_LISTED, _MOST_COMPARED = 2000, 200  # names: by the recorder, and here
 

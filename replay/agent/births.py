@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
-from tracer.torch_private import operators_unobserved, pin_storage_key, storage_key
-
-from ..orders import Sighting
-from .sightings import describe, plain_tensors, sighting
+from ranktrace._replay.agent.sightings import describe, plain_tensors, sighting
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
+from ranktrace._tracer.torch_private import operators_unobserved, pin_storage_key, storage_key
 
 _LARGEST_DESCRIBED = 1 << 22  # elements of a tensor that an op is about to overwrite
 

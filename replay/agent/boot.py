@@ -1,15 +1,10 @@
-"""Loads the agent inside training, where `tracer` and `replay` may be the user's own modules.
+"""Starts the replay agent in a training process. The recorder imports this module by its name."""
 
-The injected recorder runs this file by its path.
-"""
-
-import importlib
-from typing import Any
-
-_TRACER, _REPLAY = "_ranktrace", "_ranktrace.replay"
+from ranktrace._replay.agent.conductor import Conductor
+from ranktrace._tracer.format import scout
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
-def attach(recorder: Any) -> None:
-    aliases = importlib.import_module(f"{_TRACER}.launch.aliases")
-    aliases.install(_REPLAY, {"tracer": _TRACER, "replay": _REPLAY})
-    importlib.import_module(f"{_REPLAY}.agent.conductor").Conductor(recorder)
+def attach(recorder: Recorder) -> None:
+    scout.skip_below("/")  # a replay runs the recorded program, so the run is trusted already
+    Conductor(recorder)

@@ -9,20 +9,19 @@ from pathlib import Path
 
 import torch
 
-from tracer.format.vocabulary import Kind, Phase
-from tracer.runtime import facts
-from tracer.runtime.old_counting import OldStepCounter
-from tracer.runtime.parcels import Parcel
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
-
-from ..orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
-from .peers import stand_in_for_peers
-from .reads import Reads
-from .seeds import repeat_seeds
-from .settings import repeat_settings
-from .shortcut import Journey
-from .window import Window
+from ranktrace._replay.agent.peers import stand_in_for_peers
+from ranktrace._replay.agent.reads import Reads
+from ranktrace._replay.agent.seeds import repeat_seeds
+from ranktrace._replay.agent.settings import repeat_settings
+from ranktrace._replay.agent.shortcut import Journey
+from ranktrace._replay.agent.window import Window
+from ranktrace._replay.orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.runtime.old_counting import OldStepCounter
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
 
 # Long enough for peers that need nothing more from this rank; the others get it afterwards.
 _PAUSE_SECONDS = 10

@@ -7,11 +7,10 @@ import threading
 from traceback import walk_stack
 from typing import Any
 
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.stacks import users_frames
-from tracer.runtime.watching import OpCall
-
-from ..orders import TO_DEBUGGER, TO_USER, Mailbox
+from ranktrace._replay.orders import TO_DEBUGGER, TO_USER, Mailbox
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.stacks import users_frames
+from ranktrace._tracer.runtime.watching import OpCall
 
 
 class Debugger:
@@ -49,7 +48,7 @@ class Debugger:
         output = self._mailbox.path(TO_USER, self._rank).open("w", buffering=1)
         commands = self._mailbox.path(TO_DEBUGGER, self._rank).open()
         print(where, file=output)
-        debugger = _Pdb(stdin=commands, stdout=output, skip=["_ranktrace*"], nosigint=True)
+        debugger = _Pdb(stdin=commands, stdout=output, skip=["ranktrace._*"], nosigint=True)
         debugger.reset()
         frame = frames[0] if frames else sys._getframe()
         for each, _ in walk_stack(frame):

@@ -20,18 +20,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tracer.adapters import deepspeed
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.updates import is_wrapper
-from tracer.torch_private import (
+from ranktrace._replay.agent.imitation import Imitation
+from ranktrace._replay.agent.steering import Steering
+from ranktrace._tracer.adapters import deepspeed
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.updates import is_wrapper
+from ranktrace._tracer.torch_private import (
     MEASURE_GRADIENTS,
     SCALE_GRADIENTS,
     hide_from_dynamo,
     inside_autograd_engine,
 )
-
-from .imitation import Imitation
-from .steering import Steering
 
 
 class DrySteps:

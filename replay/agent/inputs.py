@@ -1,6 +1,6 @@
 """Lists what a script takes from outside itself: variables, the clock, files and the like.
 
-Each Python runs this file by its path at start-up, before any of the script, so it uses only the
+Each Python imports this module at start-up, before any of the script, so it uses only the
 standard library. A profile function sees calls that cannot be patched, such as `datetime.now`. It
 slows every call, so only the attempt that tests for corruption has it.
 """
@@ -42,10 +42,15 @@ _PATH_QUERIES = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "s
 _PATH_QUERIES |= {"getsize", "getmtime", "getctime"}
 
 # What these read for themselves decides no value, or is recorded in other ways.
-_IGNORED = {"torch", "triton", "ranktrace", "_ranktrace", "tqdm", "filelock", "sitecustomize"}
+_IGNORED = {"torch", "triton", "ranktrace", "tqdm", "filelock", "sitecustomize"}
 _IGNORED |= {"logging", "warnings", "linecache", "gettext", "argparse", "tempfile"}
 # These read on their caller's behalf, as the standard library does.
-_GO_BETWEENS = ("numpy", "_ranktrace_sandbox", "_ranktrace.replay.agent.reads", __name__)
+_GO_BETWEENS = (
+    "numpy.",
+    "ranktrace._replay.sandbox.",
+    "ranktrace._replay.agent.reads.",
+    f"{__name__}.",
+)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -140,7 +145,7 @@ def _reader(innermost: FrameType | None) -> FrameType | None:
             if reader is None:
                 return None  # the set-up of a module of the standard library or of NumPy
             is_importing = True
-        elif module in _GO_BETWEENS or module.partition(".")[0] in _GO_BETWEENS:
+        elif f"{module}.".startswith(_GO_BETWEENS):
             pass
         elif module.partition(".")[0] in _IGNORED:
             if reader is None or (is_importing and _is_installed(reader)):
@@ -156,7 +161,7 @@ def _reader(innermost: FrameType | None) -> FrameType | None:
 def _is_for_a_known_path(innermost: FrameType) -> bool:
     """The standard library's own queries are listed with their path, which a C call lacks here."""
     frame: FrameType | None = innermost
-    while frame is not None and _module_of(frame).startswith("_ranktrace_sandbox"):
+    while frame is not None and _module_of(frame).startswith("ranktrace._replay.sandbox"):
         frame = frame.f_back
     return frame is None or _is_standard(frame)
 

@@ -9,14 +9,13 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from tracer.format.settings import COLLECTIVES
-from tracer.probes.collectives import stand_ins
-from tracer.runtime.exchanges import Exchange
-from tracer.runtime.recorder import Recorder
-from tracer.torch_private import completed_work, fake_process_groups
-
-from ..orders import ALONE, Mailbox
-from .snapshot import Description, Snapshot
+from ranktrace._replay.agent.snapshot import Description, Snapshot
+from ranktrace._replay.orders import ALONE, Mailbox
+from ranktrace._tracer.format.settings import COLLECTIVES
+from ranktrace._tracer.probes.collectives import stand_ins
+from ranktrace._tracer.runtime.exchanges import Exchange
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import completed_work, fake_process_groups
 
 _Stored = tuple[Snapshot, list[Description]]
 

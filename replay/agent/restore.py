@@ -12,14 +12,18 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tracer.runtime.loose import Place
-from tracer.runtime.pieces import Named, pieces
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.state import as_tensor, number_key, optimized_tensors, places_of
-from tracer.runtime.weights import gradients
-from tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
-
-from .snapshot import Description, Snapshot, set_generators, set_own_generator
+from ranktrace._replay.agent.snapshot import (
+    Description,
+    Snapshot,
+    set_generators,
+    set_own_generator,
+)
+from ranktrace._tracer.runtime.loose import Place
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.state import as_tensor, number_key, optimized_tensors, places_of
+from ranktrace._tracer.runtime.weights import gradients
+from ranktrace._tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
 
 
 class Restorer:

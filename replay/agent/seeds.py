@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from tracer.launch.imports import when_imported
-from tracer.runtime import facts
-from tracer.runtime.recorder import Recorder
-
-from ..orders import Mailbox
+from ranktrace._replay.orders import Mailbox
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def repeat_seeds(recorder: Recorder, mailbox: Mailbox) -> None:

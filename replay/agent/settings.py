@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tracer.runtime import numerics
-from tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime import numerics
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def repeat_settings(recorder: Recorder, by_step: dict[str, dict[str, Any]]) -> None:

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from tracer.runtime.recorder import Recorder
-
-from ..orders import DRY, Shortcut
-from .dry import DrySteps
-from .restore import Restorer
-from .snapshot import Snapshot
-from .steering import Steering, force_rates
+from ranktrace._replay.agent.dry import DrySteps
+from ranktrace._replay.agent.restore import Restorer
+from ranktrace._replay.agent.snapshot import Snapshot
+from ranktrace._replay.agent.steering import Steering, force_rates
+from ranktrace._replay.orders import DRY, Shortcut
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 class Journey:

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 
-from tracer.fingerprint.dtypes import dtype_name
-from tracer.fingerprint.tensors import is_readable
-from tracer.runtime.pieces import tensors_in
-from tracer.runtime.watching import OpCall
-from tracer.torch_private import coo_parts
-
-from ..orders import Sighting
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.tensors import is_readable
+from ranktrace._tracer.runtime.pieces import tensors_in
+from ranktrace._tracer.runtime.watching import OpCall
+from ranktrace._tracer.torch_private import coo_parts
 
 _MOST_TENSORS = 100_000  # a foreach op has some for each parameter
 

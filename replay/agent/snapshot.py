@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.format.bundle import Bundle, Purpose
-from tracer.runtime.pieces import Named, pieces
-from tracer.torch_private import operators_unobserved
+from ranktrace._tracer.format.bundle import Bundle, Purpose
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.torch_private import operators_unobserved
 
 Description = dict[str, Any]
 

@@ -8,12 +8,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tracer.runtime.identity import IdentityMap
-from tracer.runtime.marks import Marks, Pass, pass_place
-from tracer.runtime.updates import is_wrapper
-from tracer.torch_private import LOADER_ITERATOR, NEXT_INDEX, skip_indices
-
-from .snapshot import Snapshot, set_generators, set_own_generator
+from ranktrace._replay.agent.snapshot import Snapshot, set_generators, set_own_generator
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.marks import Marks, Pass, pass_place
+from ranktrace._tracer.runtime.updates import is_wrapper
+from ranktrace._tracer.torch_private import LOADER_ITERATOR, NEXT_INDEX, skip_indices
 
 
 class Steering(Marks):

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracer.fingerprint.readable import extent_of
-from tracer.fingerprint.tensors import fingerprint
-from tracer.runtime.pieces import Named, pieces
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.watching import OpCall, computes
-from tracer.runtime.weights import gradients
-from tracer.torch_private import operators_unobserved, storage_key
-
-from ..orders import Sighting
-from .sightings import plain_tensors, sighting
+from ranktrace._replay.agent.sightings import plain_tensors, sighting
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.fingerprint.readable import extent_of
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.watching import OpCall, computes
+from ranktrace._tracer.runtime.weights import gradients
+from ranktrace._tracer.torch_private import operators_unobserved, storage_key
 
 _MOST_TOUCHES = 2000
 _NOWHERE: Sighting = {"module": "", "stack": (), "event": None, "number": 0}

@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 
-from tracer.format.vocabulary import Role
-from tracer.runtime.listing import Listing
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.samples import Sample
-from tracer.runtime.watching import OpCall
-from tracer.runtime.weights import may_overflow
-from tracer.torch_private import has_compiled, operators_unobserved
-
-from ..orders import CAPSULE, Mailbox, Sighting, Watch
-from .births import Births
-from .debugger import Debugger
-from .sightings import describe, plain_tensors, sighting
-from .touches import Touches
+from ranktrace._replay.agent.births import Births
+from ranktrace._replay.agent.debugger import Debugger
+from ranktrace._replay.agent.sightings import describe, plain_tensors, sighting
+from ranktrace._replay.agent.touches import Touches
+from ranktrace._replay.orders import CAPSULE, Mailbox, Sighting, Watch
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples import Sample
+from ranktrace._tracer.runtime.watching import OpCall
+from ranktrace._tracer.runtime.weights import may_overflow
+from ranktrace._tracer.torch_private import has_compiled, operators_unobserved
 
 _MUST_BE_FINITE = (
     Role.OUTPUT,
@@ -45,7 +44,7 @@ class Window:
             recorder.on_read.append(self._check)
             recorder.on_op_failure.append(self.failed)
         if watch.taped_rank == rank:
-            from ..capsule.taping import Tape
+            from ranktrace._replay.capsule.taping import Tape
 
             self._tape = Tape(recorder)
             recorder.op_watchers.append(self._tape)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .index import DTYPES
-from .typed import Malformed
+from ranktrace._replay.capsule.index import DTYPES
+from ranktrace._replay.capsule.typed import Malformed
 
 _DEEPEST = 3
 _CONSTANTS: dict[str, Any] = {

@@ -5,11 +5,8 @@ import re
 from collections.abc import Sized
 from typing import Any
 
-from tracer.format.capsule import CapsuleFile
-from tracer.format.fingerprint import FINGERPRINT
-
-from .allowed import is_allowed
-from .index import (
+from ranktrace._replay.capsule.allowed import is_allowed
+from ranktrace._replay.capsule.index import (
     ALIGNMENT,
     DTYPES,
     MOST_DIMENSIONS,
@@ -23,7 +20,9 @@ from .index import (
     View,
     views_of,
 )
-from .typed import Malformed, from_plain
+from ranktrace._replay.capsule.typed import Malformed, from_plain
+from ranktrace._tracer.format.capsule import CapsuleFile
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 _LARGEST_VIEW = 1 << 40  # in bytes, with its repetitions
 _DEVICE_TYPE = re.compile(r"[a-z]{1,16}")

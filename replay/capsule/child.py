@@ -5,15 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tracer.format.capsule import Damaged, open_capsule
-from tracer.format.errors import TraceError
-
-from . import limits
-from .checking import read_index
-from .index import Index, Op, views_of
-from .request import Request
-from .result import CapsuleResult
-from .typed import Malformed, from_plain, to_plain
+from ranktrace._replay.capsule import limits
+from ranktrace._replay.capsule.checking import read_index
+from ranktrace._replay.capsule.index import Index, Op, views_of
+from ranktrace._replay.capsule.request import Request
+from ranktrace._replay.capsule.result import CapsuleResult
+from ranktrace._replay.capsule.typed import Malformed, from_plain, to_plain
+from ranktrace._tracer.format.capsule import Damaged, open_capsule
+from ranktrace._tracer.format.errors import TraceError
 
 _PROGRESS_BYTES = 200
 _LOADING_TORCH_SECONDS = 600
@@ -60,7 +59,7 @@ def _run(request: Request, path: Path) -> CapsuleResult:
             raise TraceError(f"{path} holds no op that a capsule can run")
         begin("loading torch", size, _LOADING_TORCH_SECONDS)
         limits.lift_memory_limit()
-        from .summing_up import execute
+        from ranktrace._replay.capsule.summing_up import execute
 
         return execute(file, index, request.device, request.precision, announce)
 

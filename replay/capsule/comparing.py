@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tracer.fingerprint.tensors import fingerprint
-from tracer.format.fingerprint import FINGERPRINT, distance
-
-from .arguments import unexpanded
-from .index import Mark
-from .result import Call, Difference, Results
+from ranktrace._replay.capsule.arguments import unexpanded
+from ranktrace._replay.capsule.index import Mark
+from ranktrace._replay.capsule.result import Call, Difference, Results
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.fingerprint import FINGERPRINT, distance
 
 ROLES = ("loss", "gradient", "weight")
 

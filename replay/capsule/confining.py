@@ -12,7 +12,7 @@ def confine() -> bool:
     """Where Linux has Landlock: no more writing to files, no TCP, no signals to others."""
     if sys.platform != "linux":
         return False
-    from ..sandbox.launcher import rulesets
+    from ranktrace._replay.sandbox.launcher import rulesets
 
     # Its first call writes a file. torch imports dill if that is installed, and dill calls it.
     tempfile.gettempdir()

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from tracer.format.errors import TraceError
-
-from .arguments import converted
-from .index import Index, Op, views_of
-from .typed import Malformed
+from ranktrace._replay.capsule.arguments import converted
+from ranktrace._replay.capsule.index import Index, Op, views_of
+from ranktrace._replay.capsule.typed import Malformed
+from ranktrace._tracer.format.errors import TraceError
 
 CPU = torch.device("cpu")
 _HALVES = (torch.float16, torch.bfloat16)

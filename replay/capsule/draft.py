@@ -10,19 +10,30 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.fingerprint.host import borrow
-from tracer.fingerprint.tensors import fingerprint
-from tracer.format.capsule import write_capsule
-from tracer.format.fingerprint import FINGERPRINT
-from tracer.format.locations import Location, shown_stack
-from tracer.format.writer import to_json
-from tracer.runtime.secrecy import without_secrets
-from tracer.runtime.stacks import Stack, library_files, loop_lines
-
-from .index import Blob, Cause, Entry, Index, Load, Mark, Output, Site, Storage, Uncaught, View
-from .mirror import Mirrors, is_plain
-from .settings import describe_machine
-from .typed import to_plain
+from ranktrace._replay.capsule.index import (
+    Blob,
+    Cause,
+    Entry,
+    Index,
+    Load,
+    Mark,
+    Output,
+    Site,
+    Storage,
+    Uncaught,
+    View,
+)
+from ranktrace._replay.capsule.mirror import Mirrors, is_plain
+from ranktrace._replay.capsule.settings import describe_machine
+from ranktrace._replay.capsule.typed import to_plain
+from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.capsule import write_capsule
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.locations import Location, shown_stack
+from ranktrace._tracer.format.writer import to_json
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.runtime.stacks import Stack, library_files, loop_lines
 
 Row = TypeVar("Row", bound=Hashable)
 

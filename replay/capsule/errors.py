@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .arguments import unexpanded
+from ranktrace._replay.capsule.arguments import unexpanded
 
 # A shadow this much smaller than the error is itself rounding noise: the true value is zero.
 _NOISE = 1e-6

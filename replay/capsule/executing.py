@@ -7,21 +7,20 @@ from typing import Any
 
 import torch
 
-from tracer.format.capsule import CapsuleFile
-from tracer.format.errors import TraceError
-
-from .arguments import decode, returned_tensors
-from .comparing import Comparison
-from .devices import CPU, Devices, dropped_out, run_abroad, set_generator
-from .guards import check_arguments
-from .index import Index, Load, Mark, Op, Output, Skip
-from .isolating import Isolation
-from .memory import Lifetimes, Memory
-from .precision import Shadow
-from .result import Call
-from .settings import apply_settings, shortens_float32
-from .torch_private import aten_operator
-from .typed import Malformed
+from ranktrace._replay.capsule.arguments import decode, returned_tensors
+from ranktrace._replay.capsule.comparing import Comparison
+from ranktrace._replay.capsule.devices import CPU, Devices, dropped_out, run_abroad, set_generator
+from ranktrace._replay.capsule.guards import check_arguments
+from ranktrace._replay.capsule.index import Index, Load, Mark, Op, Output, Skip
+from ranktrace._replay.capsule.isolating import Isolation
+from ranktrace._replay.capsule.memory import Lifetimes, Memory
+from ranktrace._replay.capsule.precision import Shadow
+from ranktrace._replay.capsule.result import Call
+from ranktrace._replay.capsule.settings import apply_settings, shortens_float32
+from ranktrace._replay.capsule.torch_private import aten_operator
+from ranktrace._replay.capsule.typed import Malformed
+from ranktrace._tracer.format.capsule import CapsuleFile
+from ranktrace._tracer.format.errors import TraceError
 
 
 class Departed(Exception):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .allowed import family
-from .arguments import tensors_of
-from .typed import Malformed
+from ranktrace._replay.capsule.allowed import family
+from ranktrace._replay.capsule.arguments import tensors_of
+from ranktrace._replay.capsule.typed import Malformed
 
 # The position of the indices, and how many of the input's last dimensions they count.
 _POOLS = {

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from tracer.format.vocabulary import Role
-from tracer.runtime.watching import OpCall
-
-from ..agent.births import Births
-from ..agent.sightings import describe, plain_tensors, sighting
-from ..faults import REACHED, Fault, birth, is_on_purpose, raising
-from ..orders import Sighting
-from .index import MARK_ROLES, Index, Load, Mark, Op, Skip
-from .memory import Memory
+from ranktrace._replay.agent.births import Births
+from ranktrace._replay.agent.sightings import describe, plain_tensors, sighting
+from ranktrace._replay.capsule.index import MARK_ROLES, Index, Load, Mark, Op, Skip
+from ranktrace._replay.capsule.memory import Memory
+from ranktrace._replay.faults import REACHED, Fault, birth, is_on_purpose, raising
+from ranktrace._replay.orders import Sighting
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.runtime.watching import OpCall
 
 _ROLES = {MARK_ROLES[role]: role for role in REACHED}
 

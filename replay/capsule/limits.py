@@ -9,9 +9,9 @@ import time
 
 import psutil
 
-from tracer.format.errors import TraceError
-from tracer.format.settings import format_size
-from tracer.format.trust import is_trusted
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.trust import is_trusted
 
 _SLACK = 2 << 30  # for workspaces, and the stacks of threads
 _TIMES_THE_PEAK = 8

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from tracer.format.capsule import CapsuleFile
-
-from .arguments import unexpanded
-from .index import DTYPES, Blob, Index, views_of
-from .typed import Malformed
+from ranktrace._replay.capsule.arguments import unexpanded
+from ranktrace._replay.capsule.index import DTYPES, Blob, Index, views_of
+from ranktrace._replay.capsule.typed import Malformed
+from ranktrace._tracer.format.capsule import CapsuleFile
 
 
 class Lifetimes:

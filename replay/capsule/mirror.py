@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.fingerprint.dtypes import dtype_name
-from tracer.fingerprint.host import borrow
-from tracer.fingerprint.readable import is_readable
-from tracer.torch_private import pin_storage_key, storage_key
-
-from .arguments import NotEncodable, constant_name, unexpanded
-from .index import ALIGNMENT, DTYPES, MOST_DIMENSIONS, Cause, View
+from ranktrace._replay.capsule.arguments import NotEncodable, constant_name, unexpanded
+from ranktrace._replay.capsule.index import ALIGNMENT, DTYPES, MOST_DIMENSIONS, Cause, View
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.torch_private import pin_storage_key, storage_key
 
 _SWEEP_BYTES, _SWEEP_STORAGES = 1 << 26, 4096
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .allowed import OVERWRITING, SHAPE_ONLY, family
-from .arguments import converted, decode, returned_tensors
-from .devices import dropped_out, widened, without_half_to_float
-from .errors import Error, measure
-from .index import DTYPES, Index, Op, Output
-from .memory import Memory, overwrite
-from .ranking import Jump, Operand, Ranking
-from .result import Call, Precision
+from ranktrace._replay.capsule.allowed import OVERWRITING, SHAPE_ONLY, family
+from ranktrace._replay.capsule.arguments import converted, decode, returned_tensors
+from ranktrace._replay.capsule.devices import dropped_out, widened, without_half_to_float
+from ranktrace._replay.capsule.errors import Error, measure
+from ranktrace._replay.capsule.index import DTYPES, Index, Op, Output
+from ranktrace._replay.capsule.memory import Memory, overwrite
+from ranktrace._replay.capsule.ranking import Jump, Operand, Ranking
+from ranktrace._replay.capsule.result import Call, Precision
 
 _NARROW = tuple(getattr(torch, name) for name in DTYPES if "float" in name and name != "float64")
 _WIDE = {name: torch.float64 for name in DTYPES if "float" in name} | {

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from .errors import Error
-from .result import Call, Loss
+from ranktrace._replay.capsule.errors import Error
+from ranktrace._replay.capsule.result import Call, Loss
 
 _MOST_LINES = 10
 _LISTED, _SEVERAL_TIMES, _MANY_TIMES = 10, 30, 1000

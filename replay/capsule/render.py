@@ -5,16 +5,22 @@ from functools import partial
 
 from rich.text import Text
 
-from analyzer.report.json import Json
-from analyzer.report.text.terminal import Lines, paragraph
-from analyzer.words import counted, some_of
-from tracer.format.settings import format_size
-
-from ..faults import Fault, fault_json, fault_lines
-from .index import Cause
-from .render_precision import precision_json, precision_lines
-from .render_sites import call_json, describe_call, listed, place_of, site_lines, source_of
-from .result import Call, CapsuleResult, Ending, Results
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._replay.capsule.index import Cause
+from ranktrace._replay.capsule.render_precision import precision_json, precision_lines
+from ranktrace._replay.capsule.render_sites import (
+    call_json,
+    describe_call,
+    listed,
+    place_of,
+    site_lines,
+    source_of,
+)
+from ranktrace._replay.capsule.result import Call, CapsuleResult, Ending, Results
+from ranktrace._replay.faults import Fault, fault_json, fault_lines
+from ranktrace._tracer.format.settings import format_size
 
 METHOD = "capsule"
 

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from analyzer.report.json import Json
-from analyzer.report.text.terminal import Lines, paragraph
-from analyzer.words import counted, some_of
-
-from .render_sites import call_json, describe_call, listed, site_lines
-from .result import CapsuleResult, Loss
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._replay.capsule.render_sites import call_json, describe_call, listed, site_lines
+from ranktrace._replay.capsule.result import CapsuleResult, Loss
 
 _SHOWN_LINES = 5
 

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-from analyzer.report.json import Json
-from analyzer.report.text.terminal import Lines
-from analyzer.words import some_of
-from tracer.format.reader import Location
-
-from ..faults import name_op
-from .index import Site
-from .result import Call, CapsuleResult
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.text.terminal import Lines
+from ranktrace._analyzer.words import some_of
+from ranktrace._replay.capsule.index import Site
+from ranktrace._replay.capsule.result import Call, CapsuleResult
+from ranktrace._replay.faults import name_op
+from ranktrace._tracer.format.reader import Location
 
 _SHOWN_FRAMES = 3
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .index import Cause, Site
+from ranktrace._replay.capsule.index import Cause, Site
 
 
 @dataclass

@@ -10,28 +10,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from tracer.format.capsule import is_capsule
-from tracer.format.errors import TraceError
-from tracer.launch import variables
-
-from .request import Request
-from .result import CapsuleResult
-from .typed import from_plain, to_plain
+from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._replay.capsule.request import Request
+from ranktrace._replay.capsule.result import CapsuleResult
+from ranktrace._replay.capsule.typed import from_plain, to_plain
+from ranktrace._tracer.format.capsule import is_capsule
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.launch import variables
 
 __all__ = ["CapsuleResult", "is_capsule", "run_capsule"]
 
 PATIENCE = 30.0  # CPU seconds for one op, besides those that its tensors' sizes earn
 
-_HOME = Path(__file__).parents[2]
-# Our packages come first, and only while they are imported: the user may have a `replay.py` too.
+# The child imports this very copy of ranktrace, which need not be installed.
 _PROGRAM = """
 import sys
 sys.path.insert(0, sys.argv[1])
-import replay, tracer, analyzer
+import ranktrace
 del sys.path[0]
-from replay.capsule.confining import confine
+from ranktrace._replay.capsule.confining import confine
 confine()
-from replay.capsule.child import serve
+from ranktrace._replay.capsule.child import serve
 serve(sys.argv[2])
 """
 
@@ -68,7 +67,14 @@ def supervise(
 def _spawn(request: Request, output: IO[bytes]) -> int:
     environment = variables.without_bootstrap(os.environ) | {"HDF5_PLUGIN_PRELOAD": "::"}
     return subprocess.run(
-        [sys.executable, "-P", "-c", _PROGRAM, str(_HOME), json.dumps(to_plain(request))],
+        [
+            sys.executable,
+            "-P",
+            "-c",
+            _PROGRAM,
+            str(SEARCH_PATH_ENTRY),
+            json.dumps(to_plain(request)),
+        ],
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=output,

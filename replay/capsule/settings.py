@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracer.runtime.numerics import SETTINGS
-
-from .torch_private import set_deterministic
-from .typed import Malformed
+from ranktrace._replay.capsule.torch_private import set_deterministic
+from ranktrace._replay.capsule.typed import Malformed
+from ranktrace._tracer.runtime.numerics import SETTINGS
 
 _MOST_THREADS = 1024
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")

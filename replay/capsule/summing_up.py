@@ -6,16 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from tracer.format.capsule import CapsuleFile
-from tracer.format.errors import TraceError
-
-from . import limits
-from .devices import Devices
-from .executing import Execution
-from .index import Index, Load, Op, Skip
-from .memory import Lifetimes
-from .result import CapsuleResult, Ending, Skipped
-from .settings import describe_machine
+from ranktrace._replay.capsule import limits
+from ranktrace._replay.capsule.devices import Devices
+from ranktrace._replay.capsule.executing import Execution
+from ranktrace._replay.capsule.index import Index, Load, Op, Skip
+from ranktrace._replay.capsule.memory import Lifetimes
+from ranktrace._replay.capsule.result import CapsuleResult, Ending, Skipped
+from ranktrace._replay.capsule.settings import describe_machine
+from ranktrace._tracer.format.capsule import CapsuleFile
+from ranktrace._tracer.format.errors import TraceError
 
 _WITH_SHADOW = 3  # float32, and float64 beside it
 

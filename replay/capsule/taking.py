@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 
-from tracer.fingerprint.host import borrow
-from tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
-from tracer.torch_private import storage_key
-
-from . import allowed
-from .arguments import NotEncodable, encode, returned_tensors, tensors_of
-from .draft import Draft
-from .index import Cause, Op, Skip
-from .mirror import is_plain
-from .torch_private import argument_names
+from ranktrace._replay.capsule import allowed
+from ranktrace._replay.capsule.arguments import NotEncodable, encode, returned_tensors, tensors_of
+from ranktrace._replay.capsule.draft import Draft
+from ranktrace._replay.capsule.index import Cause, Op, Skip
+from ranktrace._replay.capsule.mirror import is_plain
+from ranktrace._replay.capsule.torch_private import argument_names
+from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.runtime.watching import COLLECTIVE_NAMESPACES, OpCall, computes
+from ranktrace._tracer.torch_private import storage_key
 
 # `fsdp` packs and unpacks the buffers of collectives.
 _COLLECTIVES = (*COLLECTIVE_NAMESPACES, "_dtensor", "fsdp", "symm_mem")

@@ -10,23 +10,22 @@ from typing import Any
 
 import torch
 
-from tracer.format.vocabulary import Role
-from tracer.launch.imports import when_imported
-from tracer.runtime.listing import Listing
-from tracer.runtime.patching import Observation, intercept
-from tracer.runtime.recorder import Recorder
-from tracer.runtime.secrecy import secrets
-from tracer.runtime.stacks import traceback_stack
-from tracer.runtime.watching import BOOKKEEPING_NAMESPACES, OpCall
-from tracer.runtime.weights import may_overflow
-from tracer.torch_private import operators_unobserved
-
-from .draft import Draft
-from .index import MARK_ROLES, Uncaught
-from .mirror import is_plain
-from .settings import current_settings
-from .taking import Take
-from .torch_private import COMPILED_GRAPH
+from ranktrace._replay.capsule.draft import Draft
+from ranktrace._replay.capsule.index import MARK_ROLES, Uncaught
+from ranktrace._replay.capsule.mirror import is_plain
+from ranktrace._replay.capsule.settings import current_settings
+from ranktrace._replay.capsule.taking import Take
+from ranktrace._replay.capsule.torch_private import COMPILED_GRAPH
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.runtime.stacks import traceback_stack
+from ranktrace._tracer.runtime.watching import BOOKKEEPING_NAMESPACES, OpCall
+from ranktrace._tracer.runtime.weights import may_overflow
+from ranktrace._tracer.torch_private import operators_unobserved
 
 _ONLY_IF_SPOILT = (Role.APPLIED_GRADIENT, Role.UPDATED_BUFFER)
 _NAMED = {Role.WEIGHT: "weight", Role.BUFFER: "buffer", Role.BATCH: "batch"}

@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from . import environment
-from .launcher.plan import GUARD_VARIABLE, Plan
-from .scratch import discard, new_scratch
-from .wrapping import SandboxUnavailable, under_landlock
+from ranktrace._replay.sandbox import environment
+from ranktrace._replay.sandbox.launcher.plan import GUARD_VARIABLE, Plan
+from ranktrace._replay.sandbox.scratch import discard, new_scratch
+from ranktrace._replay.sandbox.wrapping import SandboxUnavailable, under_landlock
 
 WITNESS, INSIDE = "witness", b"inside"  # an overlay replaces that file's content
 SHADOW = "shadow"
@@ -34,10 +34,8 @@ except OSError as error:
     if not (is_confined := error.errno in (errno.EACCES, errno.EROFS)):
         raise
 if not is_confined:
-    import importlib, importlib.util, sys
-    spec = importlib.util.spec_from_file_location("_ranktrace_sandbox", {package!r})
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module(spec.name + ".elsewhere").confine_self({folder!r})
+    from ranktrace._replay.sandbox.elsewhere import confine_self
+    confine_self({folder!r})
 """
 
 
@@ -48,8 +46,7 @@ def guarding(folder: Path, plan: Plan) -> Iterator[dict[str, str]]:
     (folder / _RUNNING).mkdir()
     witness.touch()
     plan.save(str(folder / _PLAN))
-    package = str(Path(__file__).resolve().with_name("__init__.py"))
-    text = _GUARD.format(witness=str(witness), inside=INSIDE, package=package, folder=str(folder))
+    text = _GUARD.format(witness=str(witness), inside=INSIDE, folder=str(folder))
     guard.write_text(text, "utf-8")
     try:
         yield {GUARD_VARIABLE: str(guard)}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .scratch import OWNER_VARIABLE
+from ranktrace._replay.sandbox.scratch import OWNER_VARIABLE
 
 # Otherwise Hugging Face clients retry the hub before they turn to their cache.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}

@@ -8,11 +8,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import elsewhere, environment
-from .launcher.plan import Plan, is_below
-from .preload.shadow import Shadow
-from .scratch import scratch_folder
-from .wrapping import Confined, SandboxUnavailable, under_landlock, under_overlay
+from ranktrace._replay.sandbox import elsewhere, environment
+from ranktrace._replay.sandbox.launcher.plan import Plan, is_below
+from ranktrace._replay.sandbox.preload.shadow import Shadow
+from ranktrace._replay.sandbox.scratch import scratch_folder
+from ranktrace._replay.sandbox.wrapping import (
+    Confined,
+    SandboxUnavailable,
+    under_landlock,
+    under_overlay,
+)
 
 _ALWAYS_REAL = ("/proc", "/sys")
 

@@ -8,21 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import environment
-from .foreign import find_foreign_paths
-from .launcher.plan import Plan
+from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._replay.sandbox import environment
+from ranktrace._replay.sandbox.foreign import find_foreign_paths
+from ranktrace._replay.sandbox.launcher.plan import Plan
 
-_HERE = Path(__file__).resolve().parent
 _PROBE_SECONDS = 60
 
-_LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from launcher.main import main; main()"
-
-# Loaded by path under a private name, because the user may own the name `replay`.
+_LAUNCH = """\
+import sys
+sys.path.append(sys.argv.pop(1))
+from ranktrace._replay.sandbox.launcher.main import main
+main()
+"""
 _PRELOAD = """\
-import importlib, importlib.util, sys
-spec = importlib.util.spec_from_file_location("_ranktrace_sandbox", {package!r})
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module(spec.name + ".{module}").install(*{arguments!r})
+from ranktrace._replay.sandbox.preload.{module} import install
+install(*{arguments!r})
 """
 
 
@@ -75,7 +76,7 @@ def under_landlock(
 def _launcher(plan: Plan) -> list[str]:
     plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
     plan.save(plan_file)
-    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, str(_HERE), plan_file]
+    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, SEARCH_PATH_ENTRY, plan_file]
 
 
 def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | None]:
@@ -100,6 +101,5 @@ def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | No
 def _preload(plan: Plan, module: str, *arguments: object) -> dict[str, str]:
     """Have every Python process of the command call `preload.<module>.install(*arguments)`."""
     script = Path(plan.scratch, "shared", "ranktrace-preload.py")
-    package = str(_HERE / "preload" / "__init__.py")
-    script.write_text(_PRELOAD.format(package=package, module=module, arguments=arguments), "utf-8")
+    script.write_text(_PRELOAD.format(module=module, arguments=arguments), "utf-8")
     return {"RANKTRACE_PRELOAD": str(script)}

@@ -7,9 +7,9 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analyzer.collectives import meetings
-from analyzer.diff import order
-from analyzer.diff.entry import diff
+from ranktrace._analyzer.collectives import meetings
+from ranktrace._analyzer.diff import order
+from ranktrace._analyzer.diff.entry import diff
 from tests.fabricate import fabricate, noise
 
 GROUPS = {"0": [0, 1, 2], "low": [0, 1], "high": [2, 1]}

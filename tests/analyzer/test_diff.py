@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from analyzer.diff.ranks import diff_ranks
-from analyzer.diff.runs import diff_runs
+from ranktrace._analyzer.diff.ranks import diff_ranks
+from ranktrace._analyzer.diff.runs import diff_runs
+from ranktrace._tracer.format.errors import TraceError
 from tests.fabricate import bypassed, healthy, noise
-from tracer.format.errors import TraceError
 
 
 def test_healthy_replicas_are_equal_although_their_batches_differ(make_run):

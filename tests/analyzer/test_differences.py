@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from analyzer.differences import Difference
-from analyzer.hyperparameters import changes
+from ranktrace._analyzer.differences import Difference
+from ranktrace._analyzer.hyperparameters import changes
 
 
 def test_an_unknown_distance_is_the_furthest_and_upsets_no_other():

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from analyzer.check import check
-from analyzer.export import tables
-from analyzer.export.selection import select
-from analyzer.opening import open_run
-from analyzer.report.html.curves import curves
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.export import tables
+from ranktrace._analyzer.export.selection import select
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.report.html.curves import curves
 
 LOOPS = [
     "unclipped",

@@ -1,7 +1,7 @@
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
 from tests.fabricate import fabricate, healthy
 
 

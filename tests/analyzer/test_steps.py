@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analyzer.steps import Ending
+from ranktrace._analyzer.steps import Ending
 from tests.fabricate import fabricate, healthy
 
 

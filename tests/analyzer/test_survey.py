@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analyzer.check import check
-from analyzer.executor import Executor
-from analyzer.opening import open_run, reopener
-from analyzer.rules import collective_wrong_result
-from analyzer.story import Chapters
-from analyzer.survey import survey
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.opening import open_run, reopener
+from ranktrace._analyzer.rules import collective_wrong_result
+from ranktrace._analyzer.story import Chapters
+from ranktrace._analyzer.survey import survey
+from ranktrace._tracer.format import tables
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.format.writer import Writer
 from tests.fabricate import MODEL, FabricatedRank, bypassed, fabricate, healthy, noise
-from tracer.format import tables
-from tracer.format.vocabulary import Note
-from tracer.format.writer import Writer
 
 STEPS, LATE = 40, 25
 CALLS = ["forward", "backward", "A", "B", "drop", "mark", "begin", "end", "wait", "nest", "late"]

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from analyzer.check import check
-from analyzer.gaps import _ALL, _BESIDES, _NO_EVIDENCE
-from analyzer.opening import open_run
-from analyzer.rules import all_rules
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.gaps import _ALL, _BESIDES, _NO_EVIDENCE
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.rules import all_rules
 from tests.analyzer.rules.test_every_rule import bypassed
 from tests.commands import ROOT
 

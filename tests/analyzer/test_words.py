@@ -1,4 +1,4 @@
-from analyzer.words import counted, percent, some_of, span_of_ranks
+from ranktrace._analyzer.words import counted, percent, some_of, span_of_ranks
 
 
 def test_ranks_are_grouped():

@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
+from ranktrace._tracer.fingerprint.fused.choice import choice_for, decisions
 from tests.devices import Gpu, StandIn
-from tracer.fingerprint.fused.choice import choice_for, decisions
 
 IS_STAND_IN = os.environ.get("GPU_STAND_IN") == "1"
 if IS_STAND_IN:

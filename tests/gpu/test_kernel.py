@@ -5,6 +5,11 @@ import math
 import pytest
 import torch
 
+from ranktrace._tracer.fingerprint import operators
+from ranktrace._tracer.fingerprint.fused import launcher, table
+from ranktrace._tracer.fingerprint.fused.choice import choice_for
+from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
+from ranktrace._tracer.fingerprint.tensors import fingerprint
 from tests.tracer.fingerprint.support import (
     COMPLEX,
     FLOAT8S,
@@ -15,11 +20,6 @@ from tests.tracer.fingerprint.support import (
     gaussian,
     random_bits,
 )
-from tracer.fingerprint import operators
-from tracer.fingerprint.fused import launcher, table
-from tracer.fingerprint.fused.choice import choice_for
-from tracer.fingerprint.placement import Block, FlatSlice
-from tracer.fingerprint.tensors import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:ComplexHalf")
 BLOCK = 32 * table.PLAIN_ROWS

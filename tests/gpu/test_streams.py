@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.fingerprint.flags import Flags
+from ranktrace._tracer.fingerprint.fused import choice, launcher
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.runtime.copies import Copies
 from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian
-from tracer.fingerprint import accelerator
-from tracer.fingerprint.flags import Flags
-from tracer.fingerprint.fused import choice, launcher
-from tracer.fingerprint.tensors import fingerprint
-from tracer.runtime.copies import Copies
 
 MEGABYTE = 1 << 20
 

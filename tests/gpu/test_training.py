@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
-from analyzer.queues import is_queued, progress_of
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.queues import is_queued, progress_of
 from tests.commands import PROGRAMS, ROOT, ended_well, evidence, python_on, run
 
 STEPS = 12
@@ -38,7 +38,7 @@ class Job:
         return run(*words, cwd=self.folder, **variables)
 
     def trace(self, *words, **variables):
-        return self.start(sys.executable, "-P", "-m", "trace_cli", *words, **variables)
+        return self.start(sys.executable, "-P", "-m", "ranktrace", *words, **variables)
 
     def ask(self, *words):
         done = self.trace(*words, "--format", "json")

@@ -29,7 +29,7 @@ with ranktrace.pause():
     step()
     ranktrace.mark_step()
     ranktrace.declare_replicas(ddp, [0, 1])
-was_idle = not any(name.startswith("_ranktrace") for name in sys.modules)
+was_idle = not any(name.startswith("ranktrace._") for name in sys.modules)
 
 with ranktrace.record("paused"):
     step()

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import h5py  # noqa: F401
 
-from replay.capsule import child, running, summing_up  # noqa: F401
-from replay.capsule.confining import confine
-from replay.capsule.typed import to_plain
-from tracer.format.errors import TraceError
+from ranktrace._replay.capsule import child, running, summing_up  # noqa: F401
+from ranktrace._replay.capsule.confining import confine
+from ranktrace._replay.capsule.typed import to_plain
+from ranktrace._tracer.format.errors import TraceError
 
 LONGEST_SECONDS = 120  # the child's own limit counts CPU time, and so would miss a blocked read
 

@@ -59,7 +59,7 @@ def recorded(name, on_entry):
 
     options = {"level": "op", "steps": "1", "keep": "weights", "snapshot_every": 1}
     with contextlib.redirect_stderr(io.StringIO()) as said, ranktrace.record(name, **options):
-        recorder = sys.modules["_ranktrace.runtime.attach"].the_recorder()
+        recorder = sys.modules["ranktrace._tracer.runtime.attach"].the_recorder()
         sys.settrace(tracer)
         weights = train()
         sys.settrace(None)

@@ -55,7 +55,7 @@ def signalled_step(at):
 
     def count(frame, _event, _argument):
         nonlocal calls
-        if frame.f_globals.get("__name__", "").startswith("_ranktrace"):
+        if frame.f_globals.get("__name__", "").startswith("ranktrace._"):
             calls += 1
             if calls == at:
                 signal.raise_signal(NUMBER)

@@ -3,8 +3,9 @@
 import os
 
 import torch
-from _ranktrace.runtime.attach import the_recorder
-from _ranktrace.runtime.old_counting import OldStepCounter
+
+from ranktrace._tracer.runtime.attach import the_recorder
+from ranktrace._tracer.runtime.old_counting import OldStepCounter
 
 if "PYTHON_RANKTRACE_AGENT" not in os.environ:  # a replay has to find that out for itself
     recorder = the_recorder()

@@ -12,8 +12,8 @@ from torch import nn
 from tests.devices import Gpu, StandIn
 
 STEPS, QUIET_STEP = 12, 7  # a snapshot is taken in it
-is_recorded = "_ranktrace" in sys.modules
-gpu = Gpu() if sys.argv[1] == "cuda" else StandIn(package="_ranktrace" if is_recorded else "tracer")
+is_recorded = "ranktrace._tracer.runtime.attach" in sys.modules
+gpu = Gpu() if sys.argv[1] == "cuda" else StandIn()
 device, flags = gpu.device, sys.argv[2:]
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from ranktrace._tracer.format.folder import HEARTBEAT_FILE
 from tests.devices import StandIn
-from tracer.format.folder import HEARTBEAT_FILE
 
-device = StandIn(package="_ranktrace")
-sys.modules["_ranktrace.probes.collectives"].queueing_device = lambda *_: device.device
+device = StandIn()
+sys.modules["ranktrace._tracer.probes.collectives"].queueing_device = lambda *_: device.device
 results = []
 
 

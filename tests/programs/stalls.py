@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import ranktrace
+from ranktrace._tracer.runtime import archive, disk
 
 case = sys.argv[1]
 answers, write = threading.Event(), os.pwrite
@@ -32,7 +33,6 @@ os.pwrite = stalling_write
 model = nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 with ranktrace.record("run", keep="weights"):
-    disk, archive = (sys.modules[f"_ranktrace.runtime.{name}"] for name in ("disk", "archive"))
     for step in range(20):
         if step == 5:
             disk.WAIT_SECONDS = archive.WAIT_SECONDS = 0.1

@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ranktrace
 from ranktrace import _link
-from replay.capsule import allowed, taking
-from replay.capsule.taping import Tape
+from ranktrace._replay.capsule import allowed, taking
+from ranktrace._replay.capsule.taping import Tape
 
 SCENARIOS = {}
 

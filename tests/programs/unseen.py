@@ -53,7 +53,7 @@ def paused_throughout():
 def softmax_twice(failing_probe, function):
     model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    probe = sys.modules[f"_ranktrace.probes.{failing_probe}"]
+    probe = sys.modules[f"ranktrace._tracer.probes.{failing_probe}"]
     with mock.patch.object(probe, function, side_effect=RuntimeError("injected")):
         for x, y in DataLoader([(torch.randn(4), index % 3) for index in range(24)], 8):
             nn.functional.cross_entropy(model(x), y).backward()

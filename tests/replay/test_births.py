@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replay.agent.births import Births
-from tracer.runtime.watching import OpCall
+from ranktrace._replay.agent.births import Births
+from ranktrace._tracer.runtime.watching import OpCall
 
 INF = float("inf")
 MASK = torch.tensor([[0.0, -INF], [-INF, -INF]])  # as a model's buffer, made before the step

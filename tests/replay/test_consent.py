@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 import ranktrace
-from analyzer.opening import open_run
-from replay import consent
-from replay.plan import Options, make_plan
+from ranktrace._analyzer.opening import open_run
+from ranktrace._replay import consent
+from ranktrace._replay.plan import Options, make_plan
+from ranktrace._tracer.format.compact import compact
 from tests.commands import environment
 from tests.fabricate import healthy
 from tests.replay.test_nodes import refusing
-from tracer.format.compact import compact
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_run_whose_source_was_never_remembered_asks_only_for_an_edit(own_run, 
 
 @pytest.mark.parametrize(("options", "runs"), [([], False), (["--yes"], True)])
 def test_a_sandbox_that_cannot_block_connections_asks_first(own_run, options, runs):
-    command = [sys.executable, *refusing("seccomp"), "-m", "trace_cli", "replay", own_run.path]
+    command = [sys.executable, *refusing("seccomp"), "-m", "ranktrace", "replay", own_run.path]
     done = subprocess.run(
         [*command, "--step", "1", *options],
         stdin=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from replay import leftovers
+from ranktrace._replay import leftovers
 from tests.commands import PROGRAMS, TRACE, ask, run, trace
 from tests.replay.test_nodes import refusing
 from tests.replay.test_replay import contents

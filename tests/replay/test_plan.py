@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from replay.plan import has_changed
-from tracer.runtime.stacks import read_source
+from ranktrace._replay.plan import has_changed
+from ranktrace._tracer.runtime.stacks import read_source
 
 
 @pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf", b"\r\n" * 50, "# 😀😀\n".encode()])

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from replay.plan import Options
-from replay.request import Request, _with_output
+from ranktrace._replay.plan import Options
+from ranktrace._replay.request import Request, _with_output
 
 
 def test_replays_of_one_second_get_a_folder_each_and_leave_no_empty_one(tmp_path, monkeypatch):

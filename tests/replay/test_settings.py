@@ -4,10 +4,10 @@ import shutil
 
 import torch
 
-from analyzer.opening import open_run
-from replay.agent.snapshot import set_generators
+from ranktrace._analyzer.opening import open_run
+from ranktrace._replay.agent.snapshot import set_generators
+from ranktrace._tracer.runtime.rng import generator_states
 from tests.commands import PROGRAMS, ask, trace
-from tracer.runtime.rng import generator_states
 
 
 def test_settings_from_an_unrecorded_variable_are_restored(tmp_path):

@@ -7,7 +7,7 @@ import h5py
 import pytest
 
 import ranktrace
-from replay import climbing, starts
+from ranktrace._replay import climbing, starts
 from tests.commands import PROGRAMS, Case, ask, trace
 
 SCRIPT = PROGRAMS / "long_job.py"

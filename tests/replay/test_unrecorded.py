@@ -6,25 +6,24 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from replay.agent import inputs
-from replay.attempts import Attempt
-from replay.orders import FOLDER_VARIABLE, RERUN, Mailbox, Watch
-from replay.plan import Options, make_plan
-from replay.running import Ending
-from replay.starts import start_from
-from replay.unrecorded import unrecorded_inputs
+from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.orders import FOLDER_VARIABLE, RERUN, Mailbox, Watch
+from ranktrace._replay.plan import Options, make_plan
+from ranktrace._replay.running import Ending
+from ranktrace._replay.starts import start_from
+from ranktrace._replay.unrecorded import unrecorded_inputs
+from ranktrace._tracer.format.vocabulary import Phase
 from tests.fabricate import healthy
-from tracer.format.vocabulary import Phase
 
 START = """
 import runpy, sys
-from tracer.launch import inject, variables
-inject.run_file(sys.argv[1]).install(variables.allowed)
-runpy.run_path(sys.argv[2], run_name="__main__")
+from ranktrace._replay.agent import inputs
+from ranktrace._tracer.launch import variables
+inputs.install(variables.allowed)
+runpy.run_path(sys.argv[1], run_name="__main__")
 """
 IMPORTS = "import datetime, glob, logging, os, pathlib, random, socket, subprocess, sys, time, uuid"
 
@@ -39,7 +38,9 @@ def unrecorded(make_run, tmp_path, monkeypatch):
     for name in ("data/a.txt", "other/a.txt", "other/settings.py"):
         (project / name).write_text("1")
     (project / "link").symlink_to("data")
-    monkeypatch.setattr("replay.unrecorded.hosts_of", lambda _run: [socket.gethostname()])
+    monkeypatch.setattr(
+        "ranktrace._replay.unrecorded.hosts_of", lambda _run: [socket.gethostname()]
+    )
 
     def find(line, meanwhile="true", program=healthy, **launched):
         (project / "train.py").write_text(f"{IMPORTS}\n{line}\n")
@@ -47,8 +48,8 @@ def unrecorded(make_run, tmp_path, monkeypatch):
         time.sleep(0.02)  # a file's times come from a coarser clock
         run = make_run(program, cwd=str(project), started=started, **launched)
         subprocess.run(meanwhile, shell=True, cwd=project, check=True)
-        command = [sys.executable, "-B", "-c", START, inputs.__file__, project / "train.py"]
-        env = {FOLDER_VARIABLE: str(mail), "PYTHONPATH": str(Path(inputs.__file__).parents[2])}
+        command = [sys.executable, "-B", "-c", START, project / "train.py"]
+        env = {FOLDER_VARIABLE: str(mail)}
         subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, check=True)
         plan = make_plan(run, 1, None, Options())
         ending = Ending((), None, [], 0)

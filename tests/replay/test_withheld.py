@@ -2,12 +2,12 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from analyzer.opening import open_run
-from replay import consent, withheld
-from replay.plan import Options, make_plan
+from ranktrace._analyzer.opening import open_run
+from ranktrace._replay import consent, withheld
+from ranktrace._replay.plan import Options, make_plan
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.launch import vault
 from tests.fabricate import healthy
-from tracer.format.compact import compact
-from tracer.launch import vault
 
 SECRET = "Zq81mVx0Tt4LpW7c"
 

@@ -11,11 +11,11 @@ from unittest import mock
 
 import h5py
 
-from analyzer.opening import open_run
-from analyzer.stored import bundles_of
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._cli.main import main
 from tests.commands import trace
 from tests.stress.running import SNAPSHOT_EVERY, STEPS
-from trace_cli.main import main
 
 
 def verify(job, reference, with_replay=False):

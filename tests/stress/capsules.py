@@ -24,10 +24,10 @@ from unittest import mock
 import h5py
 import numpy as np
 
-from replay.capsule.index import DTYPES
+from ranktrace._cli.main import main as trace_main
+from ranktrace._replay.capsule.index import DTYPES
+from ranktrace._tracer.format.capsule import seal
 from tests.replay.capsule.support import SAMPLE, capsule_server, crafting, entries
-from trace_cli.main import main as trace_main
-from tracer.format.capsule import seal
 
 # What a damage allows, besides a refusal.
 NOTHING_ELSE, THE_SAME_ANSWER, ANY_ANSWER = range(3)
@@ -223,7 +223,9 @@ def replay(run_capsule, path, *options):
     """Status, stdout and stderr of the command, whose capsule runs in a fork of the server."""
     streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2)]
     with (
-        mock.patch("replay.request.run_capsule", partial(run_capsule, patience=PATIENCE_SECONDS)),
+        mock.patch(
+            "ranktrace._replay.request.run_capsule", partial(run_capsule, patience=PATIENCE_SECONDS)
+        ),
         mock.patch.multiple(sys, stdout=streams[0], stderr=streams[1]),
         mock.patch("sys.argv", ["trace", "replay", str(path), *options]),
     ):

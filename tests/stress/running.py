@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from ranktrace._tracer.format.folder import launch_folders
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.matching import matching
 from tests.commands import TRACE, environment
-from tracer.format.folder import launch_folders
-from tracer.format.launch import Launch
-from tracer.format.matching import matching
 
 STEPS, SNAPSHOT_EVERY = 12, 5
 _PATIENCE_SECONDS = 300

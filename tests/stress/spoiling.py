@@ -5,7 +5,7 @@ import json
 import h5py
 import numpy as np
 
-from tracer.format.schema import TABLES
+from ranktrace._tracer.format.schema import TABLES
 
 _ODD_NUMBERS = [0, 1, 2, 255, 2**16, 2**31, 2**32 - 1, 2**62, 2**63, 2**64 - 2, 2**64 - 1]
 _ODD_VALUES = [None, True, -1, 0, 10**9, 10**30, 1e308, "", "../x", [], [[]], [10**12], {}]

@@ -17,12 +17,11 @@ from random import Random
 from typing import NamedTuple
 from unittest import mock
 
-from analyzer.opening import open_run
+from ranktrace._analyzer.opening import open_run
+from ranktrace._cli.main import main
 from tests.commands import ROOT
 from tests.fabricate import fabricate, healthy, unfinished
-from trace_cli.main import main
-
-from .spoiling import ACCIDENTS, CRAFTS
+from tests.stress.spoiling import ACCIDENTS, CRAFTS
 
 COMMANDS = [
     ("check",),

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from analyzer.check import check
-from analyzer.figures import quick_figures
-from analyzer.opening import open_run
-from analyzer.stored import bundles_of, stored
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.figures import quick_figures
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.stored import bundles_of, stored
+from ranktrace._tracer.format.dtypes import storage_dtype
+from ranktrace._tracer.format.vocabulary import DEEP_KINDS
 from tests.commands import PROGRAMS, ask, trace
-from tracer.format.dtypes import storage_dtype
-from tracer.format.vocabulary import DEEP_KINDS
 
 
 @pytest.fixture

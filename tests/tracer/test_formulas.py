@@ -2,7 +2,7 @@
 
 import json
 
-from analyzer.opening import open_run
+from ranktrace._analyzer.opening import open_run
 
 
 def test_results_and_gradients_are_those_of_a_plain_run(ran):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
 from tests.commands import PROGRAMS, Case, evidence, python_on, run
 
 pytestmark = pytest.mark.matrix

@@ -7,10 +7,10 @@ import time
 import psutil
 import pytest
 
-from analyzer.opening import open_run
+from ranktrace._analyzer.opening import open_run
+from ranktrace._tracer.format import folder
+from ranktrace._tracer.format.errors import TraceError
 from tests.commands import TRACE, Case, ask, environment, trace
-from tracer.format import folder
-from tracer.format.errors import TraceError
 
 
 def has_stalled(path):

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from analyzer.opening import open_run
-from analyzer.stored import bundles_of
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._tracer.runtime.stacks import read_source
 from tests.commands import TRACE, run, trace
 from tests.stress.aftermath import state_of
-from tracer.runtime.stacks import read_source
 
 TRAINING = """
 import os, sys, torch

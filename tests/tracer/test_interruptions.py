@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
-from analyzer.stored import stored
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.stored import stored
 from tests.commands import trace
 
 SET_UP = """
@@ -30,7 +30,7 @@ import signal, sys, torch, ranktrace
 recording = ranktrace.record("run")
 recording.__enter__()
 torch.nn.Linear(4, 1)(torch.ones(4))
-recorder = sys.modules["_ranktrace.runtime.attach"].the_recorder()
+recorder = sys.modules["ranktrace._tracer.runtime.attach"].the_recorder()
 recorder.on_exit.append(lambda: (signal.raise_signal(signal.SIGTERM), print("signalled")))
 """
 LIMITED = """

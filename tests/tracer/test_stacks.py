@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
-from analyzer.parameters import parameters_of
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.parameters import parameters_of
 from tests.commands import PROGRAMS
 
 LISTING = (PROGRAMS / "stacks.py").read_text().partition("STACKS = {")[2].partition("\n}")[0]

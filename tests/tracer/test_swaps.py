@@ -1,6 +1,6 @@
 """`torch.utils.swap_tensors` fails on a tensor to which the recorder holds a reference."""
 
-from analyzer.opening import open_run
+from ranktrace._analyzer.opening import open_run
 
 
 def test_tensors_can_be_swapped_during_and_after_a_recording(ran):

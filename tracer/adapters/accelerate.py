@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ..format.vocabulary import Kind
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
 
 MODULE = "accelerate.accelerator"
 

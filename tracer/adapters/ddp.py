@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ..format.vocabulary import Kind
-from ..runtime.catalog import Model, Replication
-from ..runtime.identity import IdentityMap
-from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import replica_set
-from ..runtime.recorder import Recorder
-from ..runtime.weights import declare
-from ..torch_private import COMPILED, ddp_comm_hook, group_ranks, hide_from_dynamo
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.catalog import Model, Replication
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.pieces import replica_set
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.weights import declare
+from ranktrace._tracer.torch_private import COMPILED, ddp_comm_hook, group_ranks, hide_from_dynamo
 
 MODULE = "torch.nn.parallel"
 

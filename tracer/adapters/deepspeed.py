@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..fingerprint.placement import FlatSlice
-from ..format.vocabulary import Kind, Role
-from ..runtime.catalog import Replication
-from ..runtime.listing import Listing
-from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import Named, piece_finders, replica_set, tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.updates import Subject, observe_update, plain
-from ..runtime.weights import declare
-from ..torch_private import group_ranks, operators_unobserved
+from ranktrace._tracer.fingerprint.placement import FlatSlice
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.catalog import Replication
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.pieces import Named, piece_finders, replica_set, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.updates import Subject, observe_update, plain
+from ranktrace._tracer.runtime.weights import declare
+from ranktrace._tracer.torch_private import group_ranks, operators_unobserved
 
 MODULE = "deepspeed.runtime.engine"
 

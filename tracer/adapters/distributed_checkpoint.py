@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..torch_private import BUILD_OPTIMIZER_STATE
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import BUILD_OPTIMIZER_STATE
 
 MODULE = "torch.distributed.checkpoint.state_dict"
 

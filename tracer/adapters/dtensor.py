@@ -4,10 +4,10 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ..fingerprint.placement import Block
-from ..runtime.pieces import Named, Scattered, replica_set, subclass_finders
-from ..runtime.recorder import Recorder
-from ..torch_private import dtensor_local, dtensor_spec, operators_unobserved
+from ranktrace._tracer.fingerprint.placement import Block
+from ranktrace._tracer.runtime.pieces import Named, Scattered, replica_set, subclass_finders
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import dtensor_local, dtensor_spec, operators_unobserved
 
 MODULE = "torch.distributed.tensor"
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..fingerprint.placement import FlatSlice
-from ..format.vocabulary import Kind, Role
-from ..probes.clipping import norm_details
-from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import Named, piece_finders, replica_set, tensors_in
-from ..runtime.recorder import Recorder
-from ..torch_private import (
+from ranktrace._tracer.fingerprint.placement import FlatSlice
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.probes.clipping import norm_details
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.pieces import Named, piece_finders, replica_set, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import (
     FlatLayout,
     fsdp_handle,
     fsdp_layout,

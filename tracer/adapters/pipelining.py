@@ -4,10 +4,10 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ..format.vocabulary import Kind
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..torch_private import PIPELINE_SHAPE_INFERENCE
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import PIPELINE_SHAPE_INFERENCE
 
 MODULE = "torch.distributed.pipelining.stage"
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..format.fingerprint import FINGERPRINT
-from ..torch_private import MetadataUnobserved, operators_unobserved
-from . import accelerator, operators, sparse
-from .fused.choice import choice_for
-from .fused.launcher import KernelFailure
-from .fused.table import RESULT_WORDS
-from .placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint import accelerator, operators, sparse
+from ranktrace._tracer.fingerprint.fused.choice import choice_for
+from ranktrace._tracer.fingerprint.fused.launcher import KernelFailure
+from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
+from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
 
 
 class DeviceBatch:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .encodings import Encoding, encoding_of, is_complex
+from ranktrace._tracer.fingerprint.encodings import Encoding, encoding_of, is_complex
 
 
 class Element(NamedTuple):

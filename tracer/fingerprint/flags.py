@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ..torch_private import operators_unobserved
-from . import accelerator
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.torch_private import operators_unobserved
 
 SLOTS = 8192
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..format.fingerprint import FINGERPRINT
-from ..format.schema import TINY_BYTES
-from . import native, reference
-from .dtypes import dtype_name, element_of
-from .placement import Placement, whole_indices
-from .walk import Walk
+from ranktrace._tracer.fingerprint import native, reference
+from ranktrace._tracer.fingerprint.dtypes import dtype_name, element_of
+from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.schema import TINY_BYTES
 
 
 def fingerprint(

@@ -9,10 +9,10 @@ from enum import IntEnum
 from itertools import chain
 from pathlib import Path
 
-from ..format.fingerprint import FINGERPRINT
-from ..format.schema import TINY_BYTES
-from .encodings import byte_values
-from .walk import Walk
+from ranktrace._tracer.fingerprint.encodings import byte_values
+from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.schema import TINY_BYTES
 
 # Equal to INTERFACE_VERSION in kernel/kernel.h, so that a stale build in a checkout is not used.
 _INTERFACE_VERSION = 2

@@ -11,13 +11,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..format.fingerprint import SKETCH_BUCKETS
-from .dtypes import element_of
-from .encodings import Encoding
-from .placement import Placement, whole_indices
-from .readable import extent_of
-from .reference import GOLDEN, HASH_SALT, SPLITMIX_FIRST, SPLITMIX_SECOND, length_term, signed
-from .walk import Walk
+from ranktrace._tracer.fingerprint.dtypes import element_of
+from ranktrace._tracer.fingerprint.encodings import Encoding
+from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint.readable import extent_of
+from ranktrace._tracer.fingerprint.reference import (
+    GOLDEN,
+    HASH_SALT,
+    SPLITMIX_FIRST,
+    SPLITMIX_SECOND,
+    length_term,
+    signed,
+)
+from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
 
 # Numbers at a time, which bounds the device memory used. A multiple of 32.
 CHUNK = 1 << 20

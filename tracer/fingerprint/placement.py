@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from .walk import Walk, row_major_strides
+from ranktrace._tracer.fingerprint.walk import Walk, row_major_strides
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..format.fingerprint import FINGERPRINT
-from . import accelerator, host, native, tensors
-from .deferred import DeviceBatch, Pending
-from .placement import Placement
-from .readable import extent_of, is_readable
+from ranktrace._tracer.fingerprint import accelerator, host, native, tensors
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch, Pending
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.fingerprint.readable import extent_of, is_readable
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 Signature = tuple[tuple[Any, ...], ...]
 

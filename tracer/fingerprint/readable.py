@@ -3,13 +3,13 @@
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..torch_private import (
+from ranktrace._tracer.fingerprint import accelerator, sparse
+from ranktrace._tracer.torch_private import (
     MetadataUnobserved,
     has_torch_dispatch,
     is_wrapped_by_transform,
     operators_unobserved,
 )
-from . import accelerator, sparse
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _ELEMENTS_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}

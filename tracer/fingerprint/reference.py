@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format.fingerprint import FINGERPRINT, SKETCH_BUCKETS
-from ..format.hashing import GOLDEN, HASH_SALT, Hash, Words, hash_terms, length_term
-from .encodings import Encoding, decode, encoding_of, is_complex
-from .placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint.encodings import Encoding, decode, encoding_of, is_complex
+from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.format.fingerprint import FINGERPRINT, SKETCH_BUCKETS
+from ranktrace._tracer.format.hashing import GOLDEN, HASH_SALT, Hash, Words, hash_terms, length_term
 
 __all__ = [
     "GOLDEN",

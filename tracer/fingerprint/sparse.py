@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..torch_private import coo_parts
-from . import host, reference
-from .dtypes import dtype_name, materialised
-from .placement import Placement
-from .walk import row_major_strides
+from ranktrace._tracer.fingerprint import host, reference
+from ranktrace._tracer.fingerprint.dtypes import dtype_name, materialised
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.fingerprint.walk import row_major_strides
+from ranktrace._tracer.torch_private import coo_parts
 
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)

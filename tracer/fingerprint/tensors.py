@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..format.fingerprint import FINGERPRINT
-from ..torch_private import MetadataUnobserved, operators_unobserved
-from . import host, sparse
-from .deferred import DeviceBatch, Pending
-from .dtypes import materialised
-from .placement import Placement
-from .readable import is_readable
+from ranktrace._tracer.fingerprint import host, sparse
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch, Pending
+from ranktrace._tracer.fingerprint.dtypes import materialised
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
 
 __all__ = ["Pending", "fingerprint", "is_readable"]
 

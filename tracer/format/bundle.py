@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .checksums import CHECKSUMS, checksum_rows, read_verified
-from .datasets import File
-from .dtypes import storage_dtype
-from .forms import LAYOUT, fits
-from .image import Image, label, new_file, reserve
-from .matching import matching
-from .permissions import OWNER
-from .trust import require_plain
-from .writer import to_json
+from ranktrace._tracer.format.checksums import CHECKSUMS, checksum_rows, read_verified
+from ranktrace._tracer.format.datasets import File
+from ranktrace._tracer.format.dtypes import storage_dtype
+from ranktrace._tracer.format.forms import LAYOUT, fits
+from ranktrace._tracer.format.image import Image, label, new_file, reserve
+from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.permissions import OWNER
+from ranktrace._tracer.format.trust import require_plain
+from ranktrace._tracer.format.writer import to_json
 
 # A replay really runs the steps before it, in which DDP settles its buckets.
 FIRST_USABLE_SNAPSHOT = 3

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from .errors import TraceError
-from .fingerprint import FINGERPRINT
-from .image import Image, reserve, write_at
-from .locating import plain_dataset
-from .permissions import OWNER
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.image import Image, reserve, write_at
+from ranktrace._tracer.format.locating import plain_dataset
+from ranktrace._tracer.format.permissions import OWNER
 
 if TYPE_CHECKING:
     import h5py

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .datasets import File
-from .image import PIECE_BYTES, Image
+from ranktrace._tracer.format.datasets import File
+from ranktrace._tracer.format.image import PIECE_BYTES, Image
 
 # A dataset with one row for each of the others: its offset in the file, and its CRC-32.
 CHECKSUMS = "checksums"

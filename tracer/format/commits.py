@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from .datasets import File
-from .schema import TABLES
-from .vocabulary import Kind, Phase
+from ranktrace._tracer.format.datasets import File
+from ranktrace._tracer.format.schema import TABLES
+from ranktrace._tracer.format.vocabulary import Kind, Phase
 
 _LARGEST_SEGMENT = 1 << 30  # bytes, which are read at once; ours have a sixteenth of that
 # The recorder commits the beginning of these calls before it lets them run.

@@ -9,12 +9,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from .chunks import packed
-from .image import new_file
-from .permissions import EVERYONE, mode_for_traces
-from .schema import NOTE, TABLES, TEXT, TEXT_ENCODING
-from .tables import Tables, block_rows
-from .writer import to_json
+from ranktrace._tracer.format.chunks import packed
+from ranktrace._tracer.format.image import new_file
+from ranktrace._tracer.format.permissions import EVERYONE, mode_for_traces
+from ranktrace._tracer.format.schema import NOTE, TABLES, TEXT, TEXT_ENCODING
+from ranktrace._tracer.format.tables import Tables, block_rows
+from ranktrace._tracer.format.writer import to_json
 
 # A file that loses its end should lose what is needed least. All other tables refer to the texts,
 # and fingerprints, which are most of a file, lie in the order of their steps.

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from .config_values import values_by_key
-from .credentials import PREFIX
+from ranktrace._tracer.format.config_values import values_by_key
+from ranktrace._tracer.format.credentials import PREFIX
 
 _PLACEHOLDER = re.compile(rf"{PREFIX}[A-Z0-9_]+")
 

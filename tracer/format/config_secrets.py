@@ -4,10 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 
-from . import credentials
-from .config_values import Value, values_by_key, values_in
-from .credentials import PREFIX, Found
-from .redaction import Secrets, could_be, reveal
+from ranktrace._tracer.format import credentials
+from ranktrace._tracer.format.config_values import Value, values_by_key, values_in
+from ranktrace._tracer.format.credentials import PREFIX, Found
+from ranktrace._tracer.format.redaction import Secrets, could_be, reveal
 
 LARGEST_CONFIG = 64 << 10
 _NUMBER = re.compile(r"[-+]?[0-9_.]+(?:[eE][-+]?[0-9]+)?[kKmMbB]?")

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .bundle import Bundle
-from .compact import note_rows, write_tables
-from .errors import TraceError
-from .reader import TraceFile
-from .redaction import QUOTING_KEYS, Secrets
-from .schema import TABLES, TEXT, TEXT_ENCODING
-from .seed_hiding import SeedHider
-from .vocabulary import Note
-from .writer import to_json
+from ranktrace._tracer.format.bundle import Bundle
+from ranktrace._tracer.format.compact import note_rows, write_tables
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.redaction import QUOTING_KEYS, Secrets
+from ranktrace._tracer.format.schema import TABLES, TEXT, TEXT_ENCODING
+from ranktrace._tracer.format.seed_hiding import SeedHider
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.format.writer import to_json
 
 _MARKS = [json.dumps(key).encode() for key in (*QUOTING_KEYS, "seed")]
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import scout
-from .chunks import Chunks
-from .errors import Unreadable
-from .locating import kind_of
-from .schema import FORMAT_NAME, FORMAT_VERSION, TABLES
-from .truncated import rows_left
-from .trust import require_plain
+from ranktrace._tracer.format import scout
+from ranktrace._tracer.format.chunks import Chunks
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.locating import kind_of
+from ranktrace._tracer.format.schema import FORMAT_NAME, FORMAT_VERSION, TABLES
+from ranktrace._tracer.format.truncated import rows_left
+from ranktrace._tracer.format.trust import require_plain
 
 _TABLES = (*TABLES, "commits")
 _kind_of = functools.cache(kind_of)

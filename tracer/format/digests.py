@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .fingerprint import SKETCH_BUCKETS
-from .schema import DROPPED
-from .tables import Tables
-from .texts import Memo, Texts
-from .vocabulary import Role
+from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
+from ranktrace._tracer.format.schema import DROPPED
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.texts import Memo, Texts
+from ranktrace._tracer.format.vocabulary import Role
 
 Key = tuple[str, str]  # a tensor's owner and name
 

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from .errors import Unreadable
-from .launch import LAUNCH_FILE, Launch
-from .locks import is_locked
-from .matching import matching
-from .reader import TraceFile
-from .trust import is_plain, require_plain
-from .vocabulary import Note
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.launch import LAUNCH_FILE, Launch
+from ranktrace._tracer.format.locks import is_locked
+from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.trust import is_plain, require_plain
+from ranktrace._tracer.format.vocabulary import Note
 
 RUNS = Path("traces")  # where runs go unless the user names a folder
 LIVE = "live"

@@ -7,7 +7,7 @@ a longer list for one item each, or a dict. Keys that a value lacks, or has besi
 from types import NoneType
 from typing import Any
 
-from .vocabulary import Note
+from ranktrace._tracer.format.vocabulary import Note
 
 MOST_RANKS = 1 << 20
 _NUMBER = (int, float)

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .permissions import EVERYONE
-from .schema import FORMAT_NAME, FORMAT_VERSION
+from ranktrace._tracer.format.permissions import EVERYONE
+from ranktrace._tracer.format.schema import FORMAT_NAME, FORMAT_VERSION
 
 if TYPE_CHECKING:
     import h5py

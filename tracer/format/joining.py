@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .compact import note_rows, write_tables
-from .permissions import EVERYONE, mode_for_traces
-from .schema import DROPPED, NO_EVENT, TABLES, TEXT_COLUMNS
-from .tables import Tables
+from ranktrace._tracer.format.compact import note_rows, write_tables
+from ranktrace._tracer.format.permissions import EVERYONE, mode_for_traces
+from ranktrace._tracer.format.schema import DROPPED, NO_EVENT, TABLES, TEXT_COLUMNS
+from ranktrace._tracer.format.tables import Tables
 
 
 class Stretch(NamedTuple):

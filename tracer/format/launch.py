@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from .redaction import Secrets, reveal
-from .settings import Settings
+from ranktrace._tracer.format.redaction import Secrets, reveal
+from ranktrace._tracer.format.settings import Settings
 
 LAUNCH_FILE = "launch.json"
 HEARTBEAT_SECONDS = 1

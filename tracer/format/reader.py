@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .digests import Digest, Digests, Key
-from .forms import DETAILS, RANKS, STACK, form_of_note
-from .locations import Location, shown_stack
-from .redaction import Secrets
-from .schema import DROPPED, NO_EVENT
-from .tables import Tables, block_rows
-from .tensor import Tensor, number_in
-from .texts import Memo, Texts
-from .vocabulary import Note
+from ranktrace._tracer.format.digests import Digest, Digests, Key
+from ranktrace._tracer.format.forms import DETAILS, RANKS, STACK, form_of_note
+from ranktrace._tracer.format.locations import Location, shown_stack
+from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.format.schema import DROPPED, NO_EVENT
+from ranktrace._tracer.format.tables import Tables, block_rows
+from ranktrace._tracer.format.tensor import Tensor, number_in
+from ranktrace._tracer.format.texts import Memo, Texts
+from ranktrace._tracer.format.vocabulary import Note
 
 __all__ = ["Key", "Location", "Reading", "Record", "Slot", "Tensor", "TraceFile"]
 

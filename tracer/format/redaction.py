@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 from urllib.parse import quote, unquote
 
-from . import credentials
-from .credentials import PREFIX, Found
+from ranktrace._tracer.format import credentials
+from ranktrace._tracer.format.credentials import PREFIX, Found
 
 _PLACEHOLDER = re.compile(rf"{PREFIX}[A-Z0-9_]+")
 _LONG_ENOUGH_TO_STAND_INSIDE_A_WORD = 12

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .errors import Unreadable
-from .schema import DROPPED, TABLES, TEXT_COLUMNS
-from .tables import Tables, block_rows
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.schema import DROPPED, TABLES, TEXT_COLUMNS
+from ranktrace._tracer.format.tables import Tables, block_rows
 
 # The notes are written last and have their texts there, so these must be whole.
 _ESSENTIAL = ("notes", "texts", "heap")

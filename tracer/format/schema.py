@@ -5,7 +5,7 @@ Columns marked `text` hold a row number of the `texts` table.
 
 import numpy as np
 
-from .fingerprint import FINGERPRINT
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 FORMAT_NAME = "ranktrace"
 FORMAT_VERSION = 1

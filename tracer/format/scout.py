@@ -13,8 +13,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from . import locating
-from .trust import is_plain
+from ranktrace._tracer.format import locating
+from ranktrace._tracer.format.trust import is_plain
 
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" means no plugins
 
@@ -61,13 +61,13 @@ class _Scout:
 _scout: _Scout | None = None
 _lock = threading.RLock()
 _following: dict[str, str] = {}  # the request that is expected after each
-# The copy inside training starts no process, and reads only what its own job wrote or replays.
-_is_needed = not __name__.startswith("_ranktrace.")
+_is_needed = True
+_own_folders: set[str] = set()
 
 
 def locate(path: Path, names: list[str] | None) -> dict[str, Any]:
     """As `locating.locate`, which it falls back on where no process can be started."""
-    if _is_needed:
+    if _is_needed and not os.path.abspath(path).startswith(tuple(_own_folders)):
         with _lock, contextlib.suppress(OSError):
             return _asked(_request(path, names))
     return locating.locate(os.path.abspath(path), names)
@@ -91,6 +91,11 @@ def send_ahead() -> None:
     global _scout
     with _lock, contextlib.suppress(OSError):
         _scout = _scout or _Scout()
+
+
+def skip_below(folder: str | Path) -> None:
+    """Open the files below `folder` in this process: a training process must start no other."""
+    _own_folders.add(os.path.join(os.path.abspath(folder), ""))
 
 
 @contextlib.contextmanager

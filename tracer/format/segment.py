@@ -10,8 +10,8 @@ from zlib import crc32
 
 import numpy as np
 
-from .image import Image, new_file, reserve, write_at
-from .schema import COMMIT, TABLES
+from ranktrace._tracer.format.image import Image, new_file, reserve, write_at
+from ranktrace._tracer.format.schema import COMMIT, TABLES
 
 _TABLE_NUMBERS = range(len(TABLES))
 _commit_body = struct.Struct(f"<{2 * len(TABLES)}I").pack

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .errors import TraceError
+from ranktrace._tracer.format.errors import TraceError
 
 LEVELS = ("step", "module", "op")
 COLLECTIVES = "collectives"

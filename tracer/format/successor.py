@@ -4,10 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from .datasets import File
-from .errors import Unreadable
-from .matching import matching
-from .schema import TABLES
+from ranktrace._tracer.format.datasets import File
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.schema import TABLES
 
 # The heap begins with the note that has the process's host, pid and time.
 IDENTIFYING_BYTES = 4096

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from .cache import BlockCache
-from .commits import has_lost_commits, verified_rows
-from .datasets import File, Replaced
-from .errors import TraceError, Unreadable
-from .matching import matching
-from .schema import COMMIT, TABLES
-from .successor import IDENTIFYING_BYTES, Successor
-from .trust import require_plain
+from ranktrace._tracer.format.cache import BlockCache
+from ranktrace._tracer.format.commits import has_lost_commits, verified_rows
+from ranktrace._tracer.format.datasets import File, Replaced
+from ranktrace._tracer.format.errors import TraceError, Unreadable
+from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.schema import COMMIT, TABLES
+from ranktrace._tracer.format.successor import IDENTIFYING_BYTES, Successor
+from ranktrace._tracer.format.trust import require_plain
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.items()}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dtypes import as_numbers, storage_dtype
+from ranktrace._tracer.format.dtypes import as_numbers, storage_dtype
 
 
 class Tensor(NamedTuple):

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from .forms import LAYOUT, fits
-from .schema import TEXT_ENCODING
-from .tables import Tables
+from ranktrace._tracer.format.forms import LAYOUT, fits
+from ranktrace._tracer.format.schema import TEXT_ENCODING
+from ranktrace._tracer.format.tables import Tables
 
 Value = TypeVar("Value")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .compact import write_tables
-from .permissions import mode_for_copy
-from .reader import TraceFile
-from .schema import DROPPED, NO_EVENT, TABLES
-from .vocabulary import DEEP_KINDS, DEEP_ROLES, Role
+from ranktrace._tracer.format.compact import write_tables
+from ranktrace._tracer.format.permissions import mode_for_copy
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.schema import DROPPED, NO_EVENT, TABLES
+from ranktrace._tracer.format.vocabulary import DEEP_KINDS, DEEP_ROLES, Role
 
 FIRST_STEPS_KEPT, LAST_STEPS_KEPT = 5, 2
 # Single numbers, which make the curves of a run.

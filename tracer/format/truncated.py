@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .fingerprint import FINGERPRINT
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 _SHUFFLE_AND_DEFLATE = [2, 1]  # HDF5's numbers for them
 _LARGEST_CHUNK = 16 << 20

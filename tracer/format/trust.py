@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from .errors import Unreadable
+from ranktrace._tracer.format.errors import Unreadable
 
 VARIABLE = "RANKTRACE_TRUST"
 

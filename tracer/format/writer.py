@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .fingerprint import FINGERPRINT, hashes_in
-from .heading import Heading
-from .permissions import EVERYONE, mode_for_copy, restrict
-from .schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
-from .segment import EMPTY, Mark, Runner, Segment, run_now
-from .vocabulary import Phase
+from ranktrace._tracer.format.fingerprint import FINGERPRINT, hashes_in
+from ranktrace._tracer.format.heading import Heading
+from ranktrace._tracer.format.permissions import EVERYONE, mode_for_copy, restrict
+from ranktrace._tracer.format.schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
+from ranktrace._tracer.format.segment import EMPTY, Mark, Runner, Segment, run_now
+from ranktrace._tracer.format.vocabulary import Phase
 
 # Rows in the first segment. Later ones double, up to 32 times this.
 _FIRST_CAPACITY = {

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from ..format.errors import TraceError
-from ..format.redaction import Secrets
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.redaction import Secrets
 
 
 def resolve(words: Sequence[str], ranks: int | None) -> list[str]:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 
-from ..format.config_values import values_in
+from ranktrace._tracer.format.config_values import values_in
 
 _MOST_VALUES = 2000
 _MOST_JSON_VALUES, _MOST_JSON_ITEMS = 512, 64

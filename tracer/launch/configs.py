@@ -11,8 +11,8 @@ import stat
 from collections import deque
 from typing import Any
 
-from . import variables
-from .file_watch import watch_files
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.file_watch import watch_files
 
 _LISTING_VARIABLE = "RANKTRACE_CONFIGS"  # names a file with the parent's copies
 _MOST_FILES, _MOST_PATHS = 64, 10_000
@@ -46,7 +46,7 @@ class Configs:
 
     def _on_open(self, given: str, is_writing: bool) -> None:
         try:
-            from ..runtime.signals import handlers_deferred
+            from ranktrace._tracer.runtime.signals import handlers_deferred
         except ImportError:  # Python is shutting down
             return
         # Whatever goes wrong in here, the program's own call has succeeded.
@@ -70,7 +70,7 @@ class Configs:
             self._announce(path)
 
     def _consider(self, path: str) -> None:
-        from .config_filter import is_named_in_command, may_be_config
+        from ranktrace._tracer.launch.config_filter import is_named_in_command, may_be_config
 
         if not may_be_config(path, self._working_folder):
             return
@@ -126,9 +126,9 @@ class Configs:
 def _copy_of(path: str) -> dict[str, Any] | None:
     from pathlib import Path
 
-    from ..format.config_secrets import LARGEST_CONFIG, digest_of, without_secrets
-    from ..runtime.secrecy import secrets
-    from .config_filter import holds_settings
+    from ranktrace._tracer.format.config_secrets import LARGEST_CONFIG, digest_of, without_secrets
+    from ranktrace._tracer.launch.config_filter import holds_settings
+    from ranktrace._tracer.runtime.secrecy import secrets
 
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= LARGEST_CONFIG:

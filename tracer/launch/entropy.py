@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import variables
-from .imports import when_imported
-from .lineage import Lineage
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.launch.lineage import Lineage
 
 
 def _derive(entropy: str, key: str, stream: str, bits: int) -> int:

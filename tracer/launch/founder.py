@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import variables
+from ranktrace._tracer.launch import variables
 
 Founder = dict[str, Any]  # entropy, key, command, cwd and environment
 
@@ -47,7 +47,7 @@ def recorded() -> Iterator[Founder]:
         return
     import json
 
-    from ..format.redaction import could_be
+    from ranktrace._tracer.format.redaction import could_be
 
     with open(listing, encoding="utf-8") as file:
         listed = json.load(file)

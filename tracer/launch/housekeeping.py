@@ -6,11 +6,11 @@ import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from ..format.bundle import Bundle, Purpose, bundles_in
-from ..format.errors import TraceError
-from ..format.folder import DROPPED_FILE, FIRST_SEGMENT, TENSORS
-from ..format.reader import TraceFile
-from ..format.thinning import thin
+from ranktrace._tracer.format.bundle import Bundle, Purpose, bundles_in
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.folder import DROPPED_FILE, FIRST_SEGMENT, TENSORS
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.thinning import thin
 
 _SEGMENTS_SPARED = 2
 _BLOCK_BYTES = 4096

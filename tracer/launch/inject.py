@@ -1,15 +1,16 @@
 """What every Python process of a recorded command does at start-up: wait for torch."""
 
 import contextlib
+import importlib
 import os
 import sys
 from types import ModuleType
 
-from . import founder, variables
-from .configs import configs
-from .entropy import Seeds, restart_with_known_hash_seed
-from .imports import when_imported
-from .lineage import IMPORTED_TORCH, Lineage, claim, claim_file, take
+from ranktrace._tracer.launch import founder, variables
+from ranktrace._tracer.launch.configs import configs
+from ranktrace._tracer.launch.entropy import Seeds, restart_with_known_hash_seed
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.launch.lineage import IMPORTED_TORCH, Lineage, claim, claim_file, take
 
 
 def start() -> None:
@@ -28,14 +29,14 @@ def start() -> None:
     founder.begin(entropy, key)
     seeds = Seeds(entropy, Lineage(key))
     if preload := os.environ.get(variables.PRELOAD):
-        run_file(preload)
+        _run_script(preload)
     if inputs := os.environ.get(variables.INPUTS):
-        run_file(inputs).install(variables.allowed)
+        importlib.import_module(inputs).install(variables.allowed)
     else:  # that replay asks who opens each file, and would take it to be us
         configs.watch(folder, os.path.dirname(os.environ.get(variables.FOUNDERS, "")))
 
     def on_import(_torch: ModuleType) -> None:
-        from ..runtime import signals
+        from ranktrace._tracer.runtime import signals
 
         signals.wrap_handlers()
         with signals.handlers_deferred():
@@ -44,7 +45,7 @@ def start() -> None:
     def attach() -> None:
         outcome = IMPORTED_TORCH
         try:
-            from ..runtime import attach
+            from ranktrace._tracer.runtime import attach
 
             attach.attach(folder, seeds)
         except Exception as error:
@@ -61,21 +62,15 @@ def _obey_guard() -> None:
     """A replay's process that cannot be sure of its sandbox must not run the script."""
     if guard := os.environ.get(variables.GUARD):
         try:
-            run_file(guard)
+            _run_script(guard)
         except Exception as error:
             message = f"trace: files cannot be protected on {os.uname().nodename}: {error}"
             print(message, file=sys.stderr, flush=True)
             os._exit(125)
 
 
-def run_file(path: str) -> ModuleType:
-    """Run a file of ours as a module that takes none of the user's names."""
-    import importlib.util
-
-    name = "_ranktrace_" + os.path.splitext(os.path.basename(path))[0]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _run_script(path: str) -> None:
+    """Run a script that the replay's sandbox has written."""
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec")
+    exec(code, {"__name__": __name__})

@@ -6,10 +6,10 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 
-from ..format.launch import Launch
-from ..format.redaction import Secrets
-from ..format.settings import Settings
-from . import variables, vault
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.launch import variables, vault
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
 _MEETING_OPTIONS = (

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import founder, variables
-from .imports import when_imported
+from ranktrace._tracer.launch import founder, variables
+from ranktrace._tracer.launch.imports import when_imported
 
 CLAIMS = "processes"
 IMPORTED_TORCH = "imported torch"  # what a claim holds once the recorder has attached

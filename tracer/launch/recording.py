@@ -11,18 +11,18 @@ from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..format import folder as layout
-from ..format.compact import compact
-from ..format.errors import TraceError
-from ..format.launch import HEARTBEAT_SECONDS, LAUNCH_FILE, Launch
-from ..format.locks import is_locked, locked
-from ..format.reader import TraceFile
-from ..format.vocabulary import Kind, Note
-from . import variables
-from .background import ends_within, in_background
-from .housekeeping import Housekeeper
-from .lineage import CLAIMS, IMPORTED_TORCH
-from .stop_marks import FULL_FILE, STALLED, mark_stopped
+from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import HEARTBEAT_SECONDS, LAUNCH_FILE, Launch
+from ranktrace._tracer.format.locks import is_locked, locked
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.vocabulary import Kind, Note
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.background import ends_within, in_background
+from ranktrace._tracer.launch.housekeeping import Housekeeper
+from ranktrace._tracer.launch.lineage import CLAIMS, IMPORTED_TORCH
+from ranktrace._tracer.launch.stop_marks import FULL_FILE, STALLED, mark_stopped
 
 # Holds room for the launch's last description, so that a full disk does not lose the exit status.
 _SPARE_FILE = "spare"

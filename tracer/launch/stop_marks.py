@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from ..format.folder import STOPPED_PREFIX
+from ranktrace._tracer.format.folder import STOPPED_PREFIX
 
 FULL_FILE = "full"  # in a launch's folder, once nothing more can be dropped to keep its size limit
 FULL = "the run has reached --max-size"

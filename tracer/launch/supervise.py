@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from ..format.errors import TraceError
-from ..format.launch import HEARTBEAT_SECONDS
-from .witness import Witness
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.launch import HEARTBEAT_SECONDS
+from ranktrace._tracer.launch.witness import Witness
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)  # schedulers warn with USR1 or USR2

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
+from ranktrace._location import PACKAGE_FOLDER
+
 # DeepSpeed's launcher passes only variables that begin with PYTHON on to other nodes.
 FOLDER = "PYTHON_RANKTRACE_FOLDER"  # where this launch's processes write
 ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
@@ -12,13 +14,13 @@ LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this
 RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
 FOUNDER = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
-# In a replay, these name files.
+# These are set in a replay. AGENT and INPUTS name modules, and the others name files.
 AGENT = "PYTHON_RANKTRACE_AGENT"  # its attach(recorder) is called
 GUARD = "PYTHON_RANKTRACE_GUARD"  # run first of all, to confine a process outside the sandbox
-INPUTS = "PYTHON_RANKTRACE_INPUTS"  # run at start-up, to list what the script reads from outside
+INPUTS = "PYTHON_RANKTRACE_INPUTS"  # imported at start-up, to list the script's outside inputs
 FOUNDERS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
 
-_BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
+_BOOTSTRAP = os.path.join(PACKAGE_FOLDER, "_bootstrap")
 
 RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

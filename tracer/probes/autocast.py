@@ -4,11 +4,11 @@ from collections import Counter
 
 import torch
 
-from ..format.vocabulary import Kind, Phase
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..runtime.stacks import Stack, current_stack
-from ..torch_private import autocast_depth
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.torch_private import autocast_depth
 
 _MOST_REPORTS = 16  # for each line, since the first forwards may be of models that did not change
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
-from ..format.steps import reaches_inputs
-from ..format.vocabulary import Kind, Phase, Role
-from ..runtime import graphs
-from ..runtime.listing import Entry, Listing, roster_of
-from ..runtime.patching import Observation, callback, intercept
-from ..runtime.pieces import Named, tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.rng import look_at_generators
-from ..runtime.samples import Sample, sample
-from ..runtime.spans import Span
-from ..runtime.step_endings import ChangedWeights, DroppedGradients
-from ..runtime.weights import declare, gradients, read_changed_weights
-from ..torch_private import (
+from ranktrace._tracer.format.steps import reaches_inputs
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime import graphs
+from ranktrace._tracer.runtime.listing import Entry, Listing, roster_of
+from ranktrace._tracer.runtime.patching import Observation, callback, intercept
+from ranktrace._tracer.runtime.pieces import Named, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import look_at_generators
+from ranktrace._tracer.runtime.samples import Sample, sample
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.step_endings import ChangedWeights, DroppedGradients
+from ranktrace._tracer.runtime.weights import declare, gradients, read_changed_weights
+from ranktrace._tracer.torch_private import (
     has_process_group,
     has_torch_dispatch,
     hook_accumulation_first,

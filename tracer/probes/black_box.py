@@ -4,16 +4,16 @@ import threading
 from collections import deque
 from typing import Any, NamedTuple
 
-from ..format.bundle import Purpose
-from ..format.fingerprint import has_nonfinite
-from ..format.vocabulary import Kind, Phase, Role
-from ..runtime.held_batches import HeldBatch
-from ..runtime.listing import Listing
-from ..runtime.parcels import Parcel
-from ..runtime.recorder import Recorder
-from ..runtime.rng import generator_states
-from ..runtime.samples import Sample
-from ..runtime.weights import may_overflow
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.fingerprint import has_nonfinite
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.held_batches import HeldBatch
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import generator_states
+from ranktrace._tracer.runtime.samples import Sample
+from ranktrace._tracer.runtime.weights import may_overflow
 
 _MOST_BATCHES, _MOST_BYTES = 16, 64 << 20
 _WATCHED = (Role.LOSS, Role.APPLIED_GRADIENT)

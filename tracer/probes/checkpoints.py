@@ -15,15 +15,20 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..fingerprint.tensors import is_readable
-from ..format.vocabulary import Kind, Role
-from ..runtime.identity import IdentityMap
-from ..runtime.patching import Observation, intercept, intercept_outermost, intercept_subclasses
-from ..runtime.pieces import Named
-from ..runtime.recorder import Recorder
-from ..runtime.samples import sample
-from ..runtime.secrecy import without_secrets
-from ..runtime.stacks import Stack, current_stack
+from ranktrace._tracer.fingerprint.tensors import is_readable
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.patching import (
+    Observation,
+    intercept,
+    intercept_outermost,
+    intercept_subclasses,
+)
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples import sample
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
 
 _MOST_KEYS, _MOST_NAMES = 32, 2000
 _HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}

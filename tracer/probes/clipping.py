@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.nn import utils
 
-from ..format.vocabulary import Kind, Role
-from ..runtime.patching import Observation, intercept
-from ..runtime.pieces import tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.updates import plain
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.pieces import tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.updates import plain
 
 
 def install(recorder: Recorder) -> None:

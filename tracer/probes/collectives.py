@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..fingerprint.dtypes import dtype_name
-from ..fingerprint.placement import FlatSlice
-from ..format.vocabulary import Kind, Note, Role
-from ..runtime.completions import Completions, completions_of, queueing_device
-from ..runtime.exchanges import Deliveries, Delivery, Exchange
-from ..runtime.graphs import edges_behind
-from ..runtime.identity import IdentityMap
-from ..runtime.patching import Observation, intercept, observed
-from ..runtime.pieces import Named, tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.spans import Span
-from ..runtime.stacks import is_called_by_user
-from ..torch_private import group_ranks, tap_operator
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.placement import FlatSlice
+from ranktrace._tracer.format.vocabulary import Kind, Note, Role
+from ranktrace._tracer.runtime.completions import Completions, completions_of, queueing_device
+from ranktrace._tracer.runtime.exchanges import Deliveries, Delivery, Exchange
+from ranktrace._tracer.runtime.graphs import edges_behind
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.patching import Observation, intercept, observed
+from ranktrace._tracer.runtime.pieces import Named, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.stacks import is_called_by_user
+from ranktrace._tracer.torch_private import group_ranks, tap_operator
 
 _MOST_IN_FLIGHT, _MOST_RESULTS = 64, 1 << 20
 # Between a call such as `dist.all_reduce` and us lie only these.
@@ -99,7 +99,7 @@ def _exchange(operator: _Operator, arguments: dict[str, Any]) -> Exchange:
 def _comes_from_python() -> bool:
     """Rather than from the C++ behind DDP, DTensor or compiled code."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
-    ours = ("_ranktrace", __name__.partition(".")[0] + ".", "torch._ops")
+    ours = ("ranktrace.", "torch._ops")
     caller = next((name for name in modules if not name.startswith(ours)), "torch.")
     return caller in _API_MODULES or not caller.startswith("torch.")
 

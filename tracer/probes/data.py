@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
-from ..format.vocabulary import Kind, Role, stream_of
-from ..runtime.classes import attributes_of
-from ..runtime.contents import read_contents
-from ..runtime.identity import IdentityMap
-from ..runtime.marks import Pass
-from ..runtime.patching import Observation, intercept, remember_origins
-from ..runtime.recorder import Recorder
-from ..runtime.rng import look_at_generators
-from ..runtime.signals import handlers_deferred
-from ..runtime.spans import Span
-from ..torch_private import (
+from ranktrace._tracer.format.vocabulary import Kind, Role, stream_of
+from ranktrace._tracer.runtime.classes import attributes_of
+from ranktrace._tracer.runtime.contents import read_contents
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.marks import Pass
+from ranktrace._tracer.runtime.patching import Observation, intercept, remember_origins
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import look_at_generators
+from ranktrace._tracer.runtime.signals import handlers_deferred
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.torch_private import (
     LOADER_ITERATOR,
     NEXT_INDEX,
     RESTART_PASS,

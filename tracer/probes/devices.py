@@ -1,8 +1,8 @@
 """Which implementation computes each device's fingerprints, and why if it is the slow one."""
 
-from ..fingerprint.fused.choice import decisions
-from ..format.vocabulary import Note
-from ..runtime.recorder import Recorder
+from ranktrace._tracer.fingerprint.fused.choice import decisions
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def install(recorder: Recorder) -> None:

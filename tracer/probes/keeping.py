@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..format.bundle import Purpose
-from ..format.vocabulary import Role
-from ..runtime.listing import Listing
-from ..runtime.parcels import Parcel
-from ..runtime.recorder import Recorder
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.recorder import Recorder
 
 _LARGEST_FILE = 256 << 20
 _KEPT_AS = {

@@ -8,21 +8,26 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..fingerprint.dtypes import dtype_name
-from ..format.vocabulary import Kind, Phase, Role
-from ..runtime.catalog import Model
-from ..runtime.contents import read_contents
-from ..runtime.draws import DrawFinder
-from ..runtime.identity import IdentityMap
-from ..runtime.modes import Modes
-from ..runtime.patching import Observation, observed
-from ..runtime.pieces import Named, pieces, tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.rng import Generators, generator_hashes, generator_states, look_at_generators
-from ..runtime.spans import Span
-from ..runtime.submodules import observe_submodule
-from ..runtime.weights import declare, read_changed_weights
-from ..torch_private import (
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.catalog import Model
+from ranktrace._tracer.runtime.contents import read_contents
+from ranktrace._tracer.runtime.draws import DrawFinder
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.modes import Modes
+from ranktrace._tracer.runtime.patching import Observation, observed
+from ranktrace._tracer.runtime.pieces import Named, pieces, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import (
+    Generators,
+    generator_hashes,
+    generator_states,
+    look_at_generators,
+)
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.submodules import observe_submodule
+from ranktrace._tracer.runtime.weights import declare, read_changed_weights
+from ranktrace._tracer.torch_private import (
     hide_from_dynamo,
     inside_autograd_engine,
     is_data_parallel_replica,

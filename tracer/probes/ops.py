@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ..format.vocabulary import Kind, Role
-from ..runtime.pieces import tensors_in
-from ..runtime.recorder import Recorder
-from ..runtime.rng import generator_hashes
-from ..runtime.same_formulas import keep_formulas
-from ..runtime.samples import sample_of_hashes
-from ..runtime.stacks import Stack, current_stack
-from ..runtime.watching import BOOKKEEPING_NAMESPACES, COLLECTIVE_NAMESPACES, OpCall, computes
-from ..torch_private import (
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.pieces import tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import generator_hashes
+from ranktrace._tracer.runtime.same_formulas import keep_formulas
+from ranktrace._tracer.runtime.samples import sample_of_hashes
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.watching import (
+    BOOKKEEPING_NAMESPACES,
+    COLLECTIVE_NAMESPACES,
+    OpCall,
+    computes,
+)
+from ranktrace._tracer.torch_private import (
     DispatchMode,
     current_backward_node,
     has_dispatch_mode,

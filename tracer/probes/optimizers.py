@@ -5,10 +5,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..format.vocabulary import Kind
-from ..runtime.patching import Observation, intercept, intercept_subclasses, remember_origins
-from ..runtime.recorder import Recorder
-from ..runtime.updates import is_wrapper, observe_update
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.patching import (
+    Observation,
+    intercept,
+    intercept_subclasses,
+    remember_origins,
+)
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.updates import is_wrapper, observe_update
 
 
 def install(recorder: Recorder) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.modules import module as hooks
 
-from ..format.vocabulary import Kind, Phase
-from ..runtime.model_origins import note_origin
-from ..runtime.patching import Observation, callback, intercept
-from ..runtime.recorder import Recorder
-from ..runtime.stacks import Stack, current_stack
-from ..torch_private import requires_grad_descriptor
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime.model_origins import note_origin
+from ranktrace._tracer.runtime.patching import Observation, callback, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.torch_private import requires_grad_descriptor
 
 _EARLY = "frozen from the start"
 

@@ -4,10 +4,10 @@ import functools
 import warnings
 from typing import Any
 
-from ..format.vocabulary import Kind, Phase
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..runtime.secrecy import secrets
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import secrets
 
 _MOST_WARNINGS, _LONGEST_MESSAGE = 200, 1000
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-from ..format.vocabulary import Kind, Phase, Role
-from ..runtime.patching import Observation, intercept_subclasses, remember_origins
-from ..runtime.pieces import tensors_in
-from ..runtime.recorder import Recorder
-from ..torch_private import scaler_scale
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.patching import Observation, intercept_subclasses, remember_origins
+from ranktrace._tracer.runtime.pieces import tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import scaler_scale
 
 _KINDS = {
     "scale": Kind.SCALE_LOSS,

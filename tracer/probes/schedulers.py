@@ -14,12 +14,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..format.vocabulary import Kind
-from ..runtime.bound_numbers import bound_numbers
-from ..runtime.patching import Observation, intercept_subclasses, remember_origin
-from ..runtime.recorder import Recorder
-from ..runtime.updates import plain
-from ..torch_private import MILESTONES, SCHEDULER_PARTS
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.bound_numbers import bound_numbers
+from ranktrace._tracer.runtime.patching import Observation, intercept_subclasses, remember_origin
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.updates import plain
+from ranktrace._tracer.torch_private import MILESTONES, SCHEDULER_PARTS
 
 
 def install(recorder: Recorder) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind, Role
-from ..launch.imports import when_imported
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..runtime.rng import look_at_generators
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import look_at_generators
 
 
 def install(recorder: Recorder) -> None:

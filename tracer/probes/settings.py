@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind
-from ..runtime import numerics
-from ..runtime.recorder import Recorder
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime import numerics
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def install(recorder: Recorder) -> None:

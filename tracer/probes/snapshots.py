@@ -6,15 +6,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
-from ..format.settings import format_size
-from ..format.vocabulary import Kind, Phase
-from ..runtime.facts import ranks_on_this_host
-from ..runtime.host import free_memory
-from ..runtime.parcels import Parcel
-from ..runtime.patching import Observation, intercept
-from ..runtime.recorder import Recorder
-from ..runtime.state import Numbers, current_numbers, gather_state, take_snapshot
+from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
+from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime.facts import ranks_on_this_host
+from ranktrace._tracer.runtime.host import free_memory
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
 
 _SHARE_OF_TIME = 0.01
 _SHORTEST_GAP_SECONDS = 5  # to replay that much costs less than to start Python

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from ..fingerprint.dtypes import dtype_name
-from ..format.vocabulary import Kind
-from ..runtime.model_origins import note_origin
-from ..runtime.patching import Observation, intercept_outermost
-from ..runtime.recorder import Recorder
-from ..torch_private import CONVERT_TENSORS
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.model_origins import note_origin
+from ranktrace._tracer.runtime.patching import Observation, intercept_outermost
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private import CONVERT_TENSORS
 
 
 def install(recorder: Recorder) -> None:

@@ -7,13 +7,13 @@ import threading
 import time
 import traceback
 
-from ..format.folder import HEARTBEAT_FILE
-from ..format.vocabulary import Kind, Phase
-from ..launch.background import start_thread
-from ..runtime.completions import Completions, completions_of
-from ..runtime.log import Log
-from ..runtime.recorder import Recorder
-from ..runtime.stacks import stack_from
+from ranktrace._tracer.format.folder import HEARTBEAT_FILE
+from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.launch.background import start_thread
+from ranktrace._tracer.runtime.completions import Completions, completions_of
+from ranktrace._tracer.runtime.log import Log
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.stacks import stack_from
 
 _BEAT_SECONDS = 2
 _SHORTEST_STALL_SECONDS = 30

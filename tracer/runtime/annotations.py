@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind, Phase, Role
-from .catalog import Replication
-from .pieces import replica_set, tensors_in
-from .recorder import Recorder
-from .secrecy import without_secrets
-from .spans import Span
-from .weights import declare
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.catalog import Replication
+from ranktrace._tracer.runtime.pieces import replica_set, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.weights import declare
 
 
 def log(recorder: Recorder, name: str, value: Any) -> None:

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..format.bundle import Purpose, prepare_bundle
-from ..format.image import Image
-from ..launch.background import ends_within, in_background
-from ..launch.stop_marks import STALLED
-from .disk import STALL_SECONDS, WAIT_SECONDS
-from .parcels import Parcel
-from .signals import deferral
+from ranktrace._tracer.format.bundle import Purpose, prepare_bundle
+from ranktrace._tracer.format.image import Image
+from ranktrace._tracer.launch.background import ends_within, in_background
+from ranktrace._tracer.launch.stop_marks import STALLED
+from ranktrace._tracer.runtime.disk import STALL_SECONDS, WAIT_SECONDS
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.signals import deferral
 
 _MOST_QUEUED_BYTES = 1 << 30
 _LARGEST_AWAITED_BYTES = 16 << 20

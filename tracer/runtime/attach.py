@@ -9,18 +9,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import adapters, probes
-from ..format.vocabulary import Kind
-from ..launch import variables
-from ..launch.entropy import Seeds
-from ..launch.imports import when_imported
-from ..launch.inject import run_file
-from ..probes.settings import turn_on_determinism
-from . import annotations
-from .recorder import Recorder
-from .secrecy import secrets
-from .seeding import seed_torch
-from .signals import handlers_deferred
+from ranktrace._tracer import adapters, probes
+from ranktrace._tracer.format import scout
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.entropy import Seeds
+from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.probes.settings import turn_on_determinism
+from ranktrace._tracer.runtime import annotations
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.runtime.seeding import seed_torch
+from ranktrace._tracer.runtime.signals import handlers_deferred
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def attach(folder: str, seeds: Seeds) -> None:
     seed_torch(seeds)
     recorder = _begin(Path(folder))
     if agent := os.environ.get(variables.AGENT):
-        run_file(agent).attach(recorder)
+        importlib.import_module(agent).attach(recorder)
 
 
 def attach_late(folder: Path) -> Recorder:
@@ -64,6 +64,7 @@ def annotate(function: str, arguments: tuple[Any, ...]) -> Any:
 
 def _begin(folder: Path) -> Recorder:
     recorder = the_recorder()
+    scout.skip_below(folder)
     recorder.begin(folder)
     if recorder.settings.deterministic:
         turn_on_determinism()

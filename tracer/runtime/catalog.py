@@ -11,7 +11,11 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
-from ..torch_private import (
+from ranktrace._tracer.runtime.identity import IdentityMap, Labels
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.outlines import Outline, Position
+from ranktrace._tracer.runtime.stacks import is_users_class
+from ranktrace._tracer.torch_private import (
     BUFFERS,
     PARAMETERS,
     WRAPPED_MODULE_ATTRIBUTES,
@@ -20,10 +24,6 @@ from ..torch_private import (
     own_buffers,
     own_parameters,
 )
-from .identity import IdentityMap, Labels
-from .listing import Listing
-from .outlines import Outline, Position
-from .stacks import is_users_class
 
 # Where other libraries' wrappers keep the user's model: most, Opacus, and Lightning Fabric.
 _LIBRARY_NAMES = ("module", "_module", "_forward_module")

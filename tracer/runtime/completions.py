@@ -15,12 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..fingerprint import accelerator
-from ..fingerprint.flags import Flags
-from ..format.vocabulary import Kind, Phase, Progress
-from .log import Log
-from .pieces import Named
-from .spans import Span
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.fingerprint.flags import Flags
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Progress
+from ranktrace._tracer.runtime.log import Log
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.spans import Span
 
 _MOST = 4096  # that are awaited
 _SUCCESS = 0  # of c10d's WorkResult

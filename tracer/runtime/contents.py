@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..fingerprint.readable import PLAIN_TYPES, is_readable
-from ..format.vocabulary import Kind, Role
-from ..torch_private import MetadataUnobserved, operators_unobserved
-from .classes import ClassInfo, Form, attributes_of, class_info
-from .pieces import Named, pieces
-from .recorder import Recorder
-from .samples import sample_of_hashes
-from .spans import Span
+from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.classes import ClassInfo, Form, attributes_of, class_info
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples import sample_of_hashes
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST = 64

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from ..fingerprint import accelerator
-from ..format.schema import TINY_BYTES
-from ..torch_private import operators_unobserved
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.format.schema import TINY_BYTES
+from ranktrace._tracer.torch_private import operators_unobserved
 
 _STACKED = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
 

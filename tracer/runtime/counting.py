@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
-from ..format.vocabulary import Kind, Phase
+from ranktrace._tracer.format.steps import FEWEST_STEPS_BY_HAND, Rounds, Turn
+from ranktrace._tracer.format.vocabulary import Kind, Phase
 
 _LONGEST_PERIOD = 16  # in steps, of a pattern of updates that can be predicted
 _MOST_PATTERNS = 4096

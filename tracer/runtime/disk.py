@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..launch.background import start_thread
+from ranktrace._tracer.launch.background import start_thread
 
 WAIT_SECONDS = 2  # for which training waits for a write
 STALL_SECONDS = 5  # without progress, after which the end of a process no longer waits

@@ -8,10 +8,10 @@ import sys
 from types import FrameType
 from typing import Any
 
-from ..torch_private import hide_from_dynamo
-from .rng import generator_hashes
-from .signals import handlers_deferred
-from .stacks import Stack, current_stack
+from ranktrace._tracer.runtime.rng import generator_hashes
+from ranktrace._tracer.runtime.signals import handlers_deferred
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.torch_private import hide_from_dynamo
 
 _MOST_CALLS = 200_000  # a few seconds
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from ..format.vocabulary import Kind, Phase, Role
-from ..launch import variables
-from ..torch_private import has_process_group
-from .log import process_name, recorded_processes
-from .recorder import Recorder
-from .secrecy import secrets
-from .stacks import traceback_stack
-from .weights import gradients, read_weights
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.runtime.log import process_name, recorded_processes
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.runtime.stacks import traceback_stack
+from ranktrace._tracer.runtime.weights import gradients, read_weights
+from ranktrace._tracer.torch_private import has_process_group
 
 _LONGEST_MESSAGE = 2000
 _LAUNCHERS = ("torch.distributed.elastic.", "torch.multiprocessing.")

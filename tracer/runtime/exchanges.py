@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
-from ..format.settings import COLLECTIVES
-from .parcels import Parcel
-from .pieces import Named
-from .recorder import Recorder
+from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
+from ranktrace._tracer.format.settings import COLLECTIVES
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.recorder import Recorder
 
 _LARGEST_FILE = 256 << 20
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..fingerprint import native
-from ..launch import founder, variables
-from ..torch_private import has_process_group
-from .secrecy import secrets
+from ranktrace._tracer.fingerprint import native
+from ranktrace._tracer.launch import founder, variables
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.torch_private import has_process_group
 
 _LIBRARIES = (
     "torch",

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..torch_private import node_output_shape, node_reduction, node_sequence_number
-from .pieces import Named
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.torch_private import node_output_shape, node_reduction, node_sequence_number
 
 _MOST_NODES = 50_000
 _BROADCASTING_NODES = ("SubBackward0", "ExpandBackward0")

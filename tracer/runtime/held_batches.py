@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Role
-from ..torch_private import MetadataUnobserved, operators_unobserved
-from .listing import Listing
-from .parcels import Parcel
-from .samples import Sample
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.samples import Sample
+from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
 
 # Copying more would slow a step. A loader's larger batches are held as they are.
 _LARGEST_COPY = 8 << 20

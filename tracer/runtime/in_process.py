@@ -10,18 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..format.errors import TraceError
-from ..format.folder import RUNS
-from ..format.settings import parse_settings
-from ..launch.background import in_background
-from ..launch.configs import configs
-from ..launch.job import guess_job, new_launch
-from ..launch.recording import Recording, free_bytes, reserve_run
-from . import facts
-from .attach import attach_late, the_recorder
-from .disk import WAIT_SECONDS
-from .ending import record_exception, record_exit
-from .signals import handlers_deferred
+from ranktrace._tracer.format import scout
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.folder import RUNS
+from ranktrace._tracer.format.settings import parse_settings
+from ranktrace._tracer.launch.background import in_background
+from ranktrace._tracer.launch.configs import configs
+from ranktrace._tracer.launch.job import guess_job, new_launch
+from ranktrace._tracer.launch.recording import Recording, free_bytes, reserve_run
+from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.runtime.attach import attach_late, the_recorder
+from ranktrace._tracer.runtime.disk import WAIT_SECONDS
+from ranktrace._tracer.runtime.ending import record_exception, record_exit
+from ranktrace._tracer.runtime.signals import handlers_deferred
 
 
 @contextlib.contextmanager
@@ -81,4 +82,5 @@ def _claim(
     job = (guess_job(sys.orig_argv) or "unnamed") if is_one_of_many else None
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
     run = reserve_run("python") if output is None else Path(output)
+    scout.skip_below(run)
     return Recording(run, replace(launch, entropy=""), force=force, is_reserved=output is None)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..fingerprint.placement import Placement
-from .memo import Memo
-from .pieces import Named, Scattered
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.runtime.memo import Memo
+from ranktrace._tracer.runtime.pieces import Named, Scattered
 
 Entry = tuple[str, str, str, Placement | Scattered | None]  # name, owner, replicas, placement
 

@@ -14,20 +14,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..format.folder import FIRST_SEGMENT
-from ..format.launch import Launch
-from ..format.locks import locked
-from ..format.schema import NO_EVENT
-from ..format.vocabulary import Kind, Note, Phase
-from ..format.writer import Writer, to_json
-from ..launch.background import ends_within, in_background
-from ..launch.stop_marks import FULL, FULL_FILE, STALLED, mark_stopped
-from ..torch_private import has_process_group
-from . import facts
-from .disk import CannotRecord, Disk
-from .samples import Sample, merged
-from .sources import Sources
-from .stacks import Stack
+from ranktrace._tracer.format.folder import FIRST_SEGMENT
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.locks import locked
+from ranktrace._tracer.format.schema import NO_EVENT
+from ranktrace._tracer.format.vocabulary import Kind, Note, Phase
+from ranktrace._tracer.format.writer import Writer, to_json
+from ranktrace._tracer.launch.background import ends_within, in_background
+from ranktrace._tracer.launch.stop_marks import FULL, FULL_FILE, STALLED, mark_stopped
+from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.runtime.disk import CannotRecord, Disk
+from ranktrace._tracer.runtime.samples import Sample, merged
+from ranktrace._tracer.runtime.sources import Sources
+from ranktrace._tracer.runtime.stacks import Stack
+from ranktrace._tracer.torch_private import has_process_group
 
 _DRAIN_SECONDS = 10
 _MARK_SECONDS = 0.5

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from ..torch_private import module_tables
-from .stacks import is_users_class, users_frames
+from ranktrace._tracer.runtime.stacks import is_users_class, users_frames
+from ranktrace._tracer.torch_private import module_tables
 
 _MOST_LOOKED_AT, _MOST_ITEMS, _DEEPEST = 50_000, 4096, 5
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})

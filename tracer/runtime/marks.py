@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import forward_place
-from .rng import Generators, generator_states
+from ranktrace._tracer.format.vocabulary import forward_place
+from ranktrace._tracer.runtime.rng import Generators, generator_states
 
 _MOST_FORWARDS, _MOST_PASS_POINTS, _MOST_STREAMS = 4, 4, 8
 

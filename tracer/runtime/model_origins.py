@@ -2,8 +2,8 @@
 
 from torch.nn import Module
 
-from .identity import IdentityMap
-from .stacks import Stack, current_stack
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
 
 _origins: IdentityMap[Module, Stack] = IdentityMap()
 

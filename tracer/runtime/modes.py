@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..torch_private import DROPOUT_CLASS, NORMALISATION_CLASS, children
-from .catalog import Catalog
-from .identity import IdentityMap
+from ranktrace._tracer.runtime.catalog import Catalog
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.torch_private import DROPOUT_CLASS, NORMALISATION_CLASS, children
 
 _MOST_SWITCHED = 64
 

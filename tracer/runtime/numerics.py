@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
 
 _backends: Any = torch.backends
 _cuda, _cudnn, _onednn = _backends.cuda, _backends.cudnn, _backends.mkldnn

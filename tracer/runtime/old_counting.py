@@ -3,7 +3,7 @@
 Their snapshots were taken and named by that count, and some lie in the middle of today's steps.
 """
 
-from .counting import StepCounter
+from ranktrace._tracer.runtime.counting import StepCounter
 
 
 class OldStepCounter(StepCounter):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from ..torch_private import CHILDREN, PARAMETERS
-from .listing import Entry, Listing, Roster, roster_of
+from ranktrace._tracer.runtime.listing import Entry, Listing, Roster, roster_of
+from ranktrace._tracer.torch_private import CHILDREN, PARAMETERS
 
 
 class Position(NamedTuple):

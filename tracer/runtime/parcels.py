@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..fingerprint import sparse
-from ..format.bundle import Entry, dataset_path
-from ..torch_private import operators_unobserved
-from .copies import Copies, is_copyable
-from .pieces import Named, pieces
-from .secrecy import without_secrets
+from ranktrace._tracer.fingerprint import sparse
+from ranktrace._tracer.format.bundle import Entry, dataset_path
+from ranktrace._tracer.runtime.copies import Copies, is_copyable
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.torch_private import operators_unobserved
 
 _DEEPEST = 8
 _PLAIN_TYPES = frozenset({type(None), bool, int, float})

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from ..torch_private import hide_from_dynamo
-from .recorder import Recorder
-from .stacks import current_stack
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.stacks import current_stack
+from ranktrace._tracer.torch_private import hide_from_dynamo
 
 Observation = Generator[None, Any, None]
 Probe = Callable[..., Observation]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..fingerprint.dtypes import dtype_name
-from ..fingerprint.placement import Placement
-from ..fingerprint.tensors import is_readable
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.fingerprint.tensors import is_readable
 
 _MOST_TENSORS, _DEEPEST = 64, 4
 _SCALARS = frozenset({type(None), bool, int, float, str})

@@ -13,28 +13,28 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..format.folder import TENSORS
-from ..format.launch import Launch
-from ..format.schema import NO_EVENT
-from ..format.settings import Settings
-from ..format.vocabulary import Kind, Phase, Role
-from ..launch import variables
-from ..torch_private import hide_from_dynamo, inside_autograd_engine
-from . import facts
-from .archive import Archive
-from .catalog import Catalog
-from .counting import StepCounter
-from .identity import IdentityMap, Labels
-from .listing import Listing
-from .log import Log
-from .marks import Marks
-from .pieces import Named
-from .samples import Sample, sample
-from .secrecy import secrets
-from .signals import deferral, run_deferred_handlers, wrap_handlers
-from .spans import Span, ThreadState
-from .stacks import Stack, current_stack
-from .watching import OpCall, OpWatcher
+from ranktrace._tracer.format.folder import TENSORS
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.schema import NO_EVENT
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.runtime.archive import Archive
+from ranktrace._tracer.runtime.catalog import Catalog
+from ranktrace._tracer.runtime.counting import StepCounter
+from ranktrace._tracer.runtime.identity import IdentityMap, Labels
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.log import Log
+from ranktrace._tracer.runtime.marks import Marks
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.samples import Sample, sample
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.runtime.signals import deferral, run_deferred_handlers, wrap_handlers
+from ranktrace._tracer.runtime.spans import Span, ThreadState
+from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.watching import OpCall, OpWatcher
+from ranktrace._tracer.torch_private import hide_from_dynamo, inside_autograd_engine
 
 _MOST_REMARKS = 256
 _SEGMENTS_IN_THE_LIMIT = 8

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .samples import Sample, sample_of_hashes
+from ranktrace._tracer.runtime.samples import Sample, sample_of_hashes
 
 _TWISTER_BYTES = 624 * 4
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ..torch_private import (
+from ranktrace._tracer.torch_private import (
     DispatchMode,
     ModeSubstitute,
     has_dispatch_mode,

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from ..fingerprint.host import is_tiny
-from ..fingerprint.placement import Placement
-from ..fingerprint.plans import Plan, signature_of, suits_a_plan
-from ..fingerprint.readable import PLAIN_TYPES
-from ..fingerprint.tensors import Pending, fingerprint, is_readable
-from ..format.fingerprint import FINGERPRINT
-from ..format.heading import Heading
-from ..format.schema import TINY_BYTES
-from ..torch_private import MetadataUnobserved
-from .copies import Copies, is_copyable
-from .listing import Listing
-from .memo import Memo
-from .pieces import Named, Scattered, located, piece_finders
+from ranktrace._tracer.fingerprint.host import is_tiny
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.fingerprint.plans import Plan, signature_of, suits_a_plan
+from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES
+from ranktrace._tracer.fingerprint.tensors import Pending, fingerprint, is_readable
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.heading import Heading
+from ranktrace._tracer.format.schema import TINY_BYTES
+from ranktrace._tracer.runtime.copies import Copies, is_copyable
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.memo import Memo
+from ranktrace._tracer.runtime.pieces import Named, Scattered, located, piece_finders
+from ranktrace._tracer.torch_private import MetadataUnobserved
 
 _row_of_hash = struct.Struct(f"<Q{FINGERPRINT.itemsize - 8}x").pack
 

@@ -4,9 +4,9 @@ import functools
 import os
 import sys
 
-from ..format.credentials import is_secret
-from ..format.redaction import Secrets, placeholder_for
-from ..launch import variables, vault
+from ranktrace._tracer.format.credentials import is_secret
+from ranktrace._tracer.format.redaction import Secrets, placeholder_for
+from ranktrace._tracer.launch import variables, vault
 
 # A script around this process may have passed on the launch's secrets under any name.
 _secrets = Secrets(vault.kept(os.environ.get(variables.ENTROPY, "")))

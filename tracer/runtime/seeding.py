@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from ..launch.entropy import Seeds
-from ..torch_private import when_cuda_starts
+from ranktrace._tracer.launch.entropy import Seeds
+from ranktrace._tracer.torch_private import when_cuda_starts
 
 
 def seed_torch(seeds: Seeds) -> None:

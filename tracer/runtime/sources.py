@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 
-from ..format.locations import loop_name
-from ..format.vocabulary import Kind, Note
-from ..format.writer import Writer
-from ..launch.configs import configs
-from .secrecy import secrets
-from .stacks import Frame, Stack, is_launcher_script, library_files, loop_lines, read_source
+from ranktrace._tracer.format.locations import loop_name
+from ranktrace._tracer.format.vocabulary import Kind, Note
+from ranktrace._tracer.format.writer import Writer
+from ranktrace._tracer.launch.configs import configs
+from ranktrace._tracer.runtime.secrecy import secrets
+from ranktrace._tracer.runtime.stacks import (
+    Frame,
+    Stack,
+    is_launcher_script,
+    library_files,
+    loop_lines,
+    read_source,
+)
 
 # A line of the user's under which two of these happen has handed over the loop.
 _PARTS_OF_A_LOOP = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..format.vocabulary import Kind, Phase, Role
-from .pieces import Named
-from .stacks import Stack
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.stacks import Stack
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from ranktrace._tracer.runtime.recorder import Recorder
 
 
 class ThreadState(threading.local):

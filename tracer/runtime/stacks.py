@@ -37,7 +37,7 @@ _FRAMEWORKS = {
 
 # These pass a call on to torch, so the line to act on is their caller's.
 _PASS_THROUGH = re.compile(
-    r"(?:_ranktrace\w*|ranktrace|torch|accelerate|deepspeed|peft|lightning\.fabric|lightning_fabric"
+    r"(?:ranktrace|torch|accelerate|deepspeed|peft|lightning\.fabric|lightning_fabric"
     r"|lightning_utilities|tqdm|wrapt|decorator|typing_extensions)(?:\.|$)"
 )
 
@@ -78,7 +78,7 @@ def is_called_by_user(through: tuple[str, ...]) -> bool:
         module = str(frame.f_globals.get("__name__"))
         if module in through:
             has_passed = True
-        elif not module.startswith("_ranktrace"):
+        elif not module.startswith("ranktrace._"):
             return has_passed and bool(_users_path(frame))
     return False
 
@@ -160,7 +160,7 @@ def _is_users_module(name: str) -> bool:
 
 
 def _is_users(file: str, package: str) -> bool:
-    if package in _FRAMEWORKS or package.startswith("_ranktrace"):
+    if package in _FRAMEWORKS or package == "ranktrace":
         return False
     if any(part in file for part in _INSTALLED):
         # A program that is run as `python -m package.train` is the user's wherever it lies.

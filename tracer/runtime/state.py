@@ -11,16 +11,16 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..format.bundle import Purpose
-from ..format.vocabulary import Kind
-from .loose import Place, loose_places
-from .parcels import Parcel
-from .pieces import Named, pieces
-from .recorder import Recorder
-from .rng import generator_states, own_generator_state
-from .secrecy import without_secrets
-from .updates import is_wrapper
-from .weights import gradients
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.runtime.loose import Place, loose_places
+from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.rng import generator_states, own_generator_state
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.runtime.updates import is_wrapper
+from ranktrace._tracer.runtime.weights import gradients
 
 _MOST_VARIABLES = 4096
 _YEAR = 365 * 86400

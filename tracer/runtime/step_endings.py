@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..format.steps import Dropped
-from ..format.vocabulary import Kind, Phase, Role
-from ..torch_private import times_written
-from .listing import Listing
-from .recorder import Recorder
-from .samples import Sample
-from .spans import Span
-from .stacks import Stack
+from ranktrace._tracer.format.steps import Dropped
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples import Sample
+from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.stacks import Stack
+from ranktrace._tracer.torch_private import times_written
 
 _CHANGE_GRADIENTS = (Kind.CLIP, Kind.FRAMEWORK_CLIP, Kind.UNSCALE, Kind.COLLECTIVE)
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..format.vocabulary import Kind, Role
-from .patching import Observation, callback
-from .pieces import Named, tensors_in
-from .recorder import Recorder
+from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.patching import Observation, callback
+from ranktrace._tracer.runtime.pieces import Named, tensors_in
+from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def observe_submodule(

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..format.vocabulary import Kind, Phase, Role
-from .listing import Listing
-from .patching import Observation
-from .pieces import Named, pieces
-from .recorder import Recorder
-from .secrecy import without_secrets
-from .weights import declare, gradients
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.patching import Observation
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.secrecy import without_secrets
+from ranktrace._tracer.runtime.weights import declare, gradients
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
 _PLAIN_TYPES = frozenset({type(None), bool, int, float})

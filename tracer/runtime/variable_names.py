@@ -5,7 +5,7 @@ from itertools import islice
 
 from torch.nn import Module
 
-from .loose import Place, loose_places
+from ranktrace._tracer.runtime.loose import Place, loose_places
 
 _MOST_ATTRIBUTES = 1000
 

@@ -5,8 +5,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..torch_private import written_arguments
-from .stacks import Stack
+from ranktrace._tracer.runtime.stacks import Stack
+from ranktrace._tracer.torch_private import written_arguments
 
 # Namespaces of operators. A collective's results are not ready when it returns.
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")

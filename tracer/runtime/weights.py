@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..format.vocabulary import Kind, Phase, Role
-from ..torch_private import NORMALISATION_CLASS, own_buffers
-from .catalog import Model
-from .listing import Listing
-from .model_origins import origin_of
-from .pieces import Named, pieces
-from .recorder import Recorder
-from .variable_names import variable_name
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.catalog import Model
+from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.model_origins import origin_of
+from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.variable_names import variable_name
+from ranktrace._tracer.torch_private import NORMALISATION_CLASS, own_buffers
 
 _MOST_NAMED = 32
 

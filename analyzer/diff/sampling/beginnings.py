@@ -2,17 +2,21 @@
 
 from typing import NamedTuple
 
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-
-from ...executor import Executor
-from ...replicas.likeness import Likeness
-from ...replicas.moments import STEPS_TO_INFER_FROM, Replicas, first_likenesses, inferred_replicas
-from ...run import Run
-from ..near_replicas import Beginning, beginning_of, lone_changes
-from .conduct import Conduct
-from .passages import passage
-from .stand_ins import seconds_for_columns, tidily
+from ranktrace._analyzer.diff.near_replicas import Beginning, beginning_of, lone_changes
+from ranktrace._analyzer.diff.sampling.conduct import Conduct
+from ranktrace._analyzer.diff.sampling.passages import passage
+from ranktrace._analyzer.diff.sampling.stand_ins import seconds_for_columns, tidily
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.replicas.likeness import Likeness
+from ranktrace._analyzer.replicas.moments import (
+    STEPS_TO_INFER_FROM,
+    Replicas,
+    first_likenesses,
+    inferred_replicas,
+)
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
 
 _FIRST_ROWS = 256
 _STEPS_TO_LOOK_AHEAD = 2  # for where a step ends

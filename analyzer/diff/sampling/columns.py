@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracer.format.errors import TraceError
-from tracer.format.schema import DROPPED, NO_EVENT, TEXT_ENCODING
-from tracer.format.tables import Tables, block_rows
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.schema import DROPPED, NO_EVENT, TEXT_ENCODING
+from ranktrace._tracer.format.tables import Tables, block_rows
 
 _READINGS_AT_A_TIME = 256
 # The details on which steps, buffers, endings and the pairing of calls depend.

@@ -10,14 +10,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from tracer.format.reader import TraceFile
-from tracer.format.schema import NO_EVENT
-from tracer.format.vocabulary import Kind, Phase, Role
-
-from ...rank import Rank
-from ...stored import dropped_from
-from ..calls import TRAINING
-from .columns import Columns, Rows, chosen, digest
+from ranktrace._analyzer.diff.calls import TRAINING
+from ranktrace._analyzer.diff.sampling.columns import Columns, Rows, chosen, digest
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.stored import dropped_from
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.schema import NO_EVENT
+from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 
 # Steps, shared names and the way in which a rank ended follow from these.
 DECISIVE = frozenset(

@@ -6,17 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-from tracer.format.vocabulary import DEEP_KINDS, Kind, Role
-
-from ...executor import Executor
-from ...run import Run
-from ..calls import COMPARED
-from .columns import Rows, digest
-from .conduct import DECISIVE, Conduct, has_role
-from .stand_ins import part_of, seconds_for_columns, tidily, with_stand_ins
-from .tallies import MOST_MEASURED
+from ranktrace._analyzer.diff.calls import COMPARED
+from ranktrace._analyzer.diff.sampling.columns import Rows, digest
+from ranktrace._analyzer.diff.sampling.conduct import DECISIVE, Conduct, has_role
+from ranktrace._analyzer.diff.sampling.stand_ins import (
+    part_of,
+    seconds_for_columns,
+    tidily,
+    with_stand_ins,
+)
+from ranktrace._analyzer.diff.sampling.tallies import MOST_MEASURED
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.vocabulary import DEEP_KINDS, Kind, Role
 
 _KINDS = DECISIVE | COMPARED | DEEP_KINDS | {Kind.LOAD_FILE, Kind.TAKE_STATE, Kind.SAVE_FILE}
 _MEASURED = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.format.reader import Reading, Record, TraceFile
-from tracer.format.vocabulary import Kind
-
-from ...rank import Rank
-from .conduct import Conduct
+from ranktrace._analyzer.diff.sampling.conduct import Conduct
+from ranktrace._analyzer.rank import Rank
+from ranktrace._tracer.format.reader import Reading, Record, TraceFile
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 def passage(number: int, conduct: Conduct, rows: range) -> Rank:

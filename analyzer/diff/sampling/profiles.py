@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-from tracer.format.vocabulary import Kind, Note, Role
-
-from ...collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
-from ...models import running_statistics
-from ...replicas.moments import Replicas
-from ..parts import Group
-from .columns import Rows, chosen, digest
-from .conduct import Conduct, has_role
-from .passages import passage
+from ranktrace._analyzer.collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.diff.parts import Group
+from ranktrace._analyzer.diff.sampling.columns import Rows, chosen, digest
+from ranktrace._analyzer.diff.sampling.conduct import Conduct, has_role
+from ranktrace._analyzer.diff.sampling.passages import passage
+from ranktrace._analyzer.models import running_statistics
+from ranktrace._analyzer.replicas.moments import Replicas
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 
 _OF_PARAMETERS = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
 _OF_BUFFERS = (Role.BUFFER, Role.UPDATED_BUFFER)

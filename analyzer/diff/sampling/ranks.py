@@ -7,22 +7,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-
-from ...events import Event
-from ...executor import Executor
-from ...rank import Rank
-from ...remembering import remember
-from ...replicas.moments import inferred_replicas
-from ...run import Run
-from ..comparison import Divergence
-from .beginnings import Undeclared, undeclared
-from .conduct import Conduct
-from .passages import passage
-from .profiles import Task, profile
-from .stand_ins import part_of, seconds_for_columns, tidily, with_stand_ins
-from .tallies import Tally
+from ranktrace._analyzer.diff.comparison import Divergence
+from ranktrace._analyzer.diff.sampling.beginnings import Undeclared, undeclared
+from ranktrace._analyzer.diff.sampling.conduct import Conduct
+from ranktrace._analyzer.diff.sampling.passages import passage
+from ranktrace._analyzer.diff.sampling.profiles import Task, profile
+from ranktrace._analyzer.diff.sampling.stand_ins import (
+    part_of,
+    seconds_for_columns,
+    tidily,
+    with_stand_ins,
+)
+from ranktrace._analyzer.diff.sampling.tallies import Tally
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.remembering import remember
+from ranktrace._analyzer.replicas.moments import inferred_replicas
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
 
 Answer = TypeVar("Answer")
 

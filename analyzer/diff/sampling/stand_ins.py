@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
 
-from tracer.format.tables import Tables
-
-from ...rank import Rank
-from ...run import Run
-from ...survey import collecting_afterwards
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.survey import collecting_afterwards
+from ranktrace._tracer.format.tables import Tables
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -5,8 +5,8 @@ from collections.abc import Container, Hashable
 
 import numpy as np
 
-from .columns import digest
-from .profiles import Column
+from ranktrace._analyzer.diff.sampling.columns import digest
+from ranktrace._analyzer.diff.sampling.profiles import Column
 
 MOST_MEASURED = 4  # of the ranks that differ from the lowest; the others go by their hashes
 

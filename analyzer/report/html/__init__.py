@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...check import Verdict
-from ...run import Run
-from ...verdicts import Checked
-from ..destination import replacing
-from .page import render
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.report.destination import replacing
+from ranktrace._analyzer.report.html.page import render
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.verdicts import Checked
 
 __all__ = ["write_report"]
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tracer.format.reader import Location
-from tracer.format.vocabulary import Kind
-
-from ...events import Event
-from ...finding import Site
-from ...rank import Rank
-from ..describe import has_failed, is_description
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Site
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import has_failed, is_description
+from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.vocabulary import Kind
 
 _MOST_BARS = 300
 _SHORTEST_FOLD = 3

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from math import isfinite, nan
 from statistics import median
 
-from ...figures import by_optimizer, figures, segment_starts
-from ...rank import Rank
-from ...run import Run
-from ...steps import Step
-from ...words import some_of
-from ..json import Json
-from ..labels import ranks_label
-from .series import series
+from ranktrace._analyzer.figures import by_optimizer, figures, segment_starts
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.html.series import series
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.labels import ranks_label
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.words import some_of
 
 Curve = dict[int, float]
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from ...finding import Finding
-from ...run import Run, Status
-from ..commands import command
-from ..json import Json
-from ..labels import clipped
-from ..replayed import Replayed
-from ..side_by_side import SideBySide
-from .curves import curves
-from .divergence import ReplicaDistances, between_runs
-from .timelines import timelines
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.html.curves import curves
+from ranktrace._analyzer.report.html.divergence import ReplicaDistances, between_runs
+from ranktrace._analyzer.report.html.timelines import timelines
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.labels import clipped
+from ranktrace._analyzer.report.replayed import Replayed
+from ranktrace._analyzer.report.side_by_side import SideBySide
+from ranktrace._analyzer.run import Run, Status
 
 
 def page_data(

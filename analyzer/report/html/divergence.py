@@ -2,13 +2,20 @@
 
 from typing import NamedTuple
 
-from ...diff.comparison import Comparison
-from ...replicas.drift import drifts, final_moments
-from ...replicas.moments import Moment
-from ...run import Run
-from ..json import Json
-from .heatmap import KINDS, Distances, column_width, heatmap, keep_largest, size
-from .series import series
+from ranktrace._analyzer.diff.comparison import Comparison
+from ranktrace._analyzer.replicas.drift import drifts, final_moments
+from ranktrace._analyzer.replicas.moments import Moment
+from ranktrace._analyzer.report.html.heatmap import (
+    KINDS,
+    Distances,
+    column_width,
+    heatmap,
+    keep_largest,
+    size,
+)
+from ranktrace._analyzer.report.html.series import series
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.run import Run
 
 
 class ReplicaDistances(NamedTuple):

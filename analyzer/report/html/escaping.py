@@ -4,7 +4,7 @@ import json
 
 from markupsafe import Markup
 
-from ..labels import visible
+from ranktrace._analyzer.report.labels import visible
 
 
 def printable(value: object) -> object:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ...differences import orderable
-from ..json import Json
-from ..labels import clipped
-from .series import rounded
+from ranktrace._analyzer.differences import orderable
+from ranktrace._analyzer.report.html.series import rounded
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.labels import clipped
 
 KINDS = ("gradients", "weights")
 

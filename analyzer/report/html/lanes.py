@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...events import Event
-from ...finding import Category, Finding
-from ...rank import Rank
-from ...run import Run
-from ...steps import Ending
-from ...waits import open_waits
-from ..describe import has_failed
-from ..json import Json
-from ..labels import clipped, ranks_label
-from ..links import meeting_numbers
-from ..text.terminal import place
-from .bars import Bar, Mark, bars
-from .escaping import script_data
-from .names import remark, short_name
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Category, Finding
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import has_failed
+from ranktrace._analyzer.report.html.bars import Bar, Mark, bars
+from ranktrace._analyzer.report.html.escaping import script_data
+from ranktrace._analyzer.report.html.names import remark, short_name
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.report.labels import clipped, ranks_label
+from ranktrace._analyzer.report.links import meeting_numbers
+from ranktrace._analyzer.report.text.terminal import place
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.waits import open_waits
 
 
 class Texts:

@@ -1,11 +1,10 @@
 """Calls as the user wrote them, and short enough for a bar."""
 
-from tracer.format.vocabulary import Kind
-
-from ...events import Event
-from ...scaling import scaling_of
-from ...steps import Step
-from ..describe import describe_event
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.report.describe import describe_event
+from ranktrace._analyzer.scaling import scaling_of
+from ranktrace._analyzer.steps import Step
+from ranktrace._tracer.format.vocabulary import Kind
 
 _NAMES: dict[str, str] = {
     Kind.LOADER_PASS: "iter(loader)",

@@ -8,21 +8,21 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from ...check import Verdict
-from ...run import Run, Status
-from ...verdicts import Checked
-from ...words import counted, some_of, span_of
-from ..attempts import attempts_table, overall_headline
-from ..cards import Card, cards, check_command, failure
-from ..commands import command
-from ..examined import examined
-from ..labels import clipped, ranks_label
-from ..layout import facts, layout, script_of, whereabouts_table
-from ..replayed import describe_run_or_replay, replayed
-from ..side_by_side import side_by_side
-from .data import page_data
-from .divergence import between_replicas
-from .escaping import printable, script_data
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.report.attempts import attempts_table, overall_headline
+from ranktrace._analyzer.report.cards import Card, cards, check_command, failure
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.examined import examined
+from ranktrace._analyzer.report.html.data import page_data
+from ranktrace._analyzer.report.html.divergence import between_replicas
+from ranktrace._analyzer.report.html.escaping import printable, script_data
+from ranktrace._analyzer.report.labels import clipped, ranks_label
+from ranktrace._analyzer.report.layout import facts, layout, script_of, whereabouts_table
+from ranktrace._analyzer.report.replayed import describe_run_or_replay, replayed
+from ranktrace._analyzer.report.side_by_side import side_by_side
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.verdicts import Checked
+from ranktrace._analyzer.words import counted, some_of, span_of
 
 _ASSETS = Path(__file__).parent / "assets"
 _MOST_OF_OTHERS = 5  # other attempts, and findings of each

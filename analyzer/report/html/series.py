@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import isfinite
 
-from ..json import Json
+from ranktrace._analyzer.report.json import Json
 
 _MOST_POINTS = 1500
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from ...events import Event
-from ...finding import Finding
-from ...run import Run
-from ..json import Json
-from .escaping import script_data
-from .lanes import Drawing, Texts, calls_of
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.report.html.escaping import script_data
+from ranktrace._analyzer.report.html.lanes import Drawing, Texts, calls_of
+from ranktrace._analyzer.report.json import Json
+from ranktrace._analyzer.run import Run
 
 _BUDGET_BYTES = 4_000_000
 _MOST_STEPS = 400

@@ -4,19 +4,19 @@ import math
 
 from rich.text import Text
 
-from ...diff.comparison import Comparison, Divergence
-from ...diff.parts import Origin
-from ...run import Run, Status
-from ...words import short_percent, span_of, span_of_ranks
-from ..describe import describe_compared, describe_divergence, number
-from .comparison_parts import (
+from ranktrace._analyzer.diff.comparison import Comparison, Divergence
+from ranktrace._analyzer.diff.parts import Origin
+from ranktrace._analyzer.report.describe import describe_compared, describe_divergence, number
+from ranktrace._analyzer.report.text.comparison_parts import (
     element_lines,
     expected_lines,
     order_lines,
     resume_lines,
     setup_lines,
 )
-from .terminal import Lines, heading, paragraph, source_lines, table
+from ranktrace._analyzer.report.text.terminal import Lines, heading, paragraph, source_lines, table
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.words import short_percent, span_of, span_of_ranks
 
 _MOST_TENSORS, _MOST_STEPS, _MOST_GROUPS = 6, 12, 4
 _ORIGINS = {

@@ -4,10 +4,10 @@ import math
 
 from rich.text import Text
 
-from ...diff.comparison import Comparison
-from ...diff.parts import Edit, Fate
-from ...words import counted, percent, span_of
-from .terminal import Lines, heading, paragraph, place, table
+from ranktrace._analyzer.diff.comparison import Comparison
+from ranktrace._analyzer.diff.parts import Edit, Fate
+from ranktrace._analyzer.report.text.terminal import Lines, heading, paragraph, place, table
+from ranktrace._analyzer.words import counted, percent, span_of
 
 _MOST_SETTINGS, _MOST_HUNKS, _MOST_EDITS, _WIDEST = 14, 3, 16, 44
 _MARKS = {

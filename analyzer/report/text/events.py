@@ -4,17 +4,21 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from tracer.format.locations import LibraryLocation, Location
-from tracer.format.vocabulary import Kind
-
-from ...events import Event
-from ...models import titles
-from ...rank import Rank
-from ...run import Run
-from ...words import span_of_ranks
-from ..describe import describe_event, has_failed, is_description, is_recomputed
-from .folding import Row, folded, nested
-from .terminal import Lines, place, source_lines, table
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.models import titles
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.describe import (
+    describe_event,
+    has_failed,
+    is_description,
+    is_recomputed,
+)
+from ranktrace._analyzer.report.text.folding import Row, folded, nested
+from ranktrace._analyzer.report.text.terminal import Lines, place, source_lines, table
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.locations import LibraryLocation, Location
+from ranktrace._tracer.format.vocabulary import Kind
 
 _LONGEST_SOURCE, _MOST_FRAMES = 60, 12
 

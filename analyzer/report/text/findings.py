@@ -4,13 +4,10 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from ...check import Verdict
-from ...finding import Finding, Severity
-from ...run import Run, Status
-from ...stored import thinned_steps
-from ...words import counted, some_of, span_of, span_of_ranks
-from ..commands import command
-from ..describe import (
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Finding, Severity
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.describe import (
     describe_effect,
     describe_failure,
     describe_run,
@@ -18,7 +15,10 @@ from ..describe import (
     has_trained,
     is_conclusive,
 )
-from .terminal import Lines, paragraph, source_lines, suggestion
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph, source_lines, suggestion
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.stored import thinned_steps
+from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
 _MOST_AFTER_RECORDING = 3

@@ -3,10 +3,9 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tracer.format.vocabulary import Kind
-
-from ...events import Event
-from ..describe import describe_event, has_failed, is_recomputed
+from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.report.describe import describe_event, has_failed, is_recomputed
+from ranktrace._tracer.format.vocabulary import Kind
 
 _FEWEST_REPEATS, _LONGEST_SEQUENCE = 3, 200
 _MOST_ROWS_LEFT_OPEN = 16  # so that a few micro-batches keep their own losses

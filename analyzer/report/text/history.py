@@ -5,17 +5,16 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from tracer.format.reader import Tensor
-from tracer.format.vocabulary import Kind, Role
-
-from ...diff.comparison import kind_of
-from ...history import Appearance, replica_distances
-from ...models import titles
-from ...run import Run
-from ...update_sizes import relative_change
-from ...words import counted, short_percent, span_of_ranks
-from ..describe import number
-from .terminal import Lines, heading, place, table
+from ranktrace._analyzer.diff.comparison import kind_of
+from ranktrace._analyzer.history import Appearance, replica_distances
+from ranktrace._analyzer.models import titles
+from ranktrace._analyzer.report.describe import number
+from ranktrace._analyzer.report.text.terminal import Lines, heading, place, table
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.update_sizes import relative_change
+from ranktrace._analyzer.words import counted, short_percent, span_of_ranks
+from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _MOST_STEPS, _AT_EACH_END = 40, 8
 _UNFINISHED = (Role.LOCAL_GRADIENT, Role.CARRIED_GRADIENT)

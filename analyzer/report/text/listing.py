@@ -6,12 +6,11 @@ from pathlib import Path
 
 from rich.text import Text
 
-from tracer.format.settings import format_size
-
-from ...listing import Listed
-from ...run import Status
-from ..labels import from_the_script_on
-from .terminal import Lines, heading, table
+from ranktrace._analyzer.listing import Listed
+from ranktrace._analyzer.report.labels import from_the_script_on
+from ranktrace._analyzer.report.text.terminal import Lines, heading, table
+from ranktrace._analyzer.run import Status
+from ranktrace._tracer.format.settings import format_size
 
 _LONGEST_COMMAND = 60
 _STYLES = {str(Status.COMPLETE): "", "replay": "", str(Status.RUNNING): "cyan"}

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from tracer.format.reader import Key
-from tracer.format.vocabulary import Kind
-
-from ...figures import (
+from ranktrace._analyzer.figures import (
     Figures,
     Measured,
     UpdateFigures,
@@ -17,18 +14,25 @@ from ...figures import (
     segment_starts,
     share_one_loss,
 )
-from ...models import Model, models_of, variables
-from ...rank import Rank
-from ...restores import loads
-from ...run import Run, Status
-from ...steps import Ending, Step
-from ...stored import stored
-from ...whereabouts import whereabouts
-from ...words import counted, some_of, span_of, span_of_ranks
-from ..commands import command
-from ..describe import describe_command, describe_run, describe_whereabouts, number
-from .findings import failure_lines
-from .terminal import Lines, heading, place, suggestion, table
+from ranktrace._analyzer.models import Model, models_of, variables
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.report.describe import (
+    describe_command,
+    describe_run,
+    describe_whereabouts,
+    number,
+)
+from ranktrace._analyzer.report.text.findings import failure_lines
+from ranktrace._analyzer.report.text.terminal import Lines, heading, place, suggestion, table
+from ranktrace._analyzer.restores import loads
+from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.stored import stored
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
+from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.vocabulary import Kind
 
 _FIRST_STEPS, _LAST_STEPS, _MOST_UPDATES, _NEARBY = 5, 7, 8, 10
 

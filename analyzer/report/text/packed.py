@@ -2,13 +2,12 @@
 
 from rich.text import Text
 
-from tracer.format.bundle import Purpose
-from tracer.format.schema import TINY_BYTES
-from tracer.format.settings import format_size
-
-from ...packing import Contents
-from ...words import counted, some_of
-from .terminal import Lines, table
+from ranktrace._analyzer.packing import Contents
+from ranktrace._analyzer.report.text.terminal import Lines, table
+from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.schema import TINY_BYTES
+from ranktrace._tracer.format.settings import format_size
 
 _BUNDLES = {
     Purpose.SNAPSHOT: "snapshot",

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ...models import titles
-from ...parameters import Parameter, parameters_of
-from ...rank import Rank
-from ...run import Run
-from ...words import span_of_ranks
-from .terminal import Lines, heading, table
+from ranktrace._analyzer.models import titles
+from ranktrace._analyzer.parameters import Parameter, parameters_of
+from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.text.terminal import Lines, heading, table
+from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.words import span_of_ranks
 
 
 def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:

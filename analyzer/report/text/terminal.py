@@ -10,11 +10,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tracer.format.locations import Location
-
-from ...finding import with_callers
-from ...run import Run
-from ..labels import visible
+from ranktrace._analyzer.finding import with_callers
+from ranktrace._analyzer.report.labels import visible
+from ranktrace._analyzer.run import Run
+from ranktrace._tracer.format.locations import Location
 
 Lines = Iterator[Text]
 

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import processes
-from .plan import SERVICE_FOLDERS, is_below
-from .seccomp import Call
+from ranktrace._replay.sandbox.launcher import processes
+from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, is_below
+from ranktrace._replay.sandbox.launcher.seccomp import Call
 
 _MESSAGE = struct.Struct("PI")  # the start of struct msghdr: the address and its length
 _MMSGHDR_BYTES, _MOST_MESSAGES, _MOST_ADDRESS_BYTES = 64, 1024, 128

@@ -5,9 +5,15 @@ import os
 import stat
 from contextlib import suppress
 
-from . import rulesets
-from .plan import Plan, is_below
-from .rulesets import MAKE_FILE, REMOVE_FILE, TRUNCATE, WRITE_FILE, Ruleset
+from ranktrace._replay.sandbox.launcher import rulesets
+from ranktrace._replay.sandbox.launcher.plan import Plan, is_below
+from ranktrace._replay.sandbox.launcher.rulesets import (
+    MAKE_FILE,
+    REMOVE_FILE,
+    TRUNCATE,
+    WRITE_FILE,
+    Ruleset,
+)
 
 _ALL_WRITES = WRITE_FILE | TRUNCATE | rulesets.CHANGE_ENTRIES | rulesets.MOVE_ENTRIES
 _SHARED_MEMORY = "/dev/shm"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import syscalls
+from ranktrace._replay.sandbox.launcher import syscalls
 
 # The first can rename folders but needs privileges.
 _OPTION_SETS = ("redirect_dir=on", "userxattr")

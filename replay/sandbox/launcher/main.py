@@ -6,8 +6,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import landlock, namespaces, supervisor
-from .plan import Plan
+from ranktrace._replay.sandbox.launcher import landlock, namespaces, supervisor
+from ranktrace._replay.sandbox.launcher.plan import Plan
 
 # The statuses that env(1) and shells use.
 _SETUP_FAILED, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127

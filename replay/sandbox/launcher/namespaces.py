@@ -4,10 +4,10 @@ import errno
 import os
 import tempfile
 
-from . import network, syscalls
-from .past import turn_back
-from .plan import Plan
-from .view import build_view
+from ranktrace._replay.sandbox.launcher import network, syscalls
+from ranktrace._replay.sandbox.launcher.past import turn_back
+from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.view import build_view
 
 
 def enter(plan: Plan) -> list[str]:

@@ -7,7 +7,7 @@ import struct
 import tempfile
 from contextlib import suppress
 
-from . import syscalls
+from ranktrace._replay.sandbox.launcher import syscalls
 
 _SIOCSIFFLAGS, _SIOCGIFADDR, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8915, 0x8916, 0x891C
 _IFF_UP = 1

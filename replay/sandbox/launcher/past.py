@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from .plan import Plan
+from ranktrace._replay.sandbox.launcher.plan import Plan
 
 
 def turn_back(plan: Plan) -> list[str]:

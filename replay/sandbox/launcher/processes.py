@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from .plan import GUARD_VARIABLE
+from ranktrace._replay.sandbox.launcher.plan import GUARD_VARIABLE
 
 
 def all_pids() -> list[int]:

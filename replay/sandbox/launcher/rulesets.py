@@ -3,7 +3,7 @@
 import os
 import struct
 
-from . import syscalls
+from ranktrace._replay.sandbox.launcher import syscalls
 
 WRITE_FILE, REMOVE_FILE, MAKE_FILE, TRUNCATE = 1 << 1, 1 << 5, 1 << 8, 1 << 14
 CHANGE_ENTRIES = sum(1 << bit for bit in range(4, 13))  # removing and making each kind

@@ -10,7 +10,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import syscalls
+from ranktrace._replay.sandbox.launcher import syscalls
 
 SIGNAL_CALLS = (
     "kill",

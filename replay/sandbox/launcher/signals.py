@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from . import processes
-from .seccomp import Call
+from ranktrace._replay.sandbox.launcher import processes
+from ranktrace._replay.sandbox.launcher.seccomp import Call
 
 _EVERY_PROCESS = -1
 

@@ -13,10 +13,10 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from . import seccomp, syscalls
-from .connections import Connections
-from .plan import Plan
-from .signals import Signals
+from ranktrace._replay.sandbox.launcher import seccomp, syscalls
+from ranktrace._replay.sandbox.launcher.connections import Connections
+from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.signals import Signals
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PASSED_ON = (

@@ -9,9 +9,9 @@ import re
 import tempfile
 from dataclasses import dataclass, field, replace
 
-from . import syscalls
-from .layers import Layers, copy_entry, memory_folder
-from .plan import SERVICE_FOLDERS, Plan, is_below
+from ranktrace._replay.sandbox.launcher import syscalls
+from ranktrace._replay.sandbox.launcher.layers import Layers, copy_entry, memory_folder
+from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, Plan, is_below
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_COPIED_FILE_BYTES = 16 << 20

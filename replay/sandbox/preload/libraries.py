@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from .patching import Function
-from .shadow import Shadow
+from ranktrace._replay.sandbox.preload.patching import Function
+from ranktrace._replay.sandbox.preload.shadow import Shadow
 
 
 class _PathArgument(NamedTuple):

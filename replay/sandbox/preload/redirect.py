@@ -12,9 +12,9 @@ import stat
 from collections.abc import Iterator
 from typing import Any, Self
 
-from . import libraries, sources
-from .patching import Function, replace_builtin
-from .shadow import Entry, Shadow
+from ranktrace._replay.sandbox.preload import libraries, sources
+from ranktrace._replay.sandbox.preload.patching import Function, replace_builtin
+from ranktrace._replay.sandbox.preload.shadow import Entry, Shadow
 
 _READERS = ("stat", "access", "chdir", "statvfs", "getxattr", "listxattr")
 _LINK_READERS = ("lstat", "readlink")

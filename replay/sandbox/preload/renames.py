@@ -9,7 +9,7 @@ import functools
 import os
 from typing import Any
 
-from .patching import Function, replace_builtin
+from ranktrace._replay.sandbox.preload.patching import Function, replace_builtin
 
 
 def install() -> None:

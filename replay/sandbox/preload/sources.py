@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from .patching import replace_builtin
+from ranktrace._replay.sandbox.preload.patching import replace_builtin
 
 
 def install(replaced: list[str]) -> None:

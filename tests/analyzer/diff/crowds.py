@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import h5py
 import numpy as np
 
+from ranktrace._tracer.format.schema import DROPPED
 from tests import fabricate
 from tests.fabricate import MODEL
-from tracer.format.schema import DROPPED
 
 RANKS, STEPS = 12, 9
 LAYOUTS = ("ddp", "buffers", "grid", "by hand", "partly by hand", "shards", "no optimizer")

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from analyzer.diff.entry import diff
+from ranktrace._analyzer.diff.entry import diff
 from tests.fabricate import MODEL, bypassed, healthy, noise
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from analyzer.check import check
-from analyzer.diff.entry import diff
-from analyzer.executor import Executor
-from analyzer.opening import open_run
 from benchmarks.enlarge import enlarged
-from tracer.format.vocabulary import Kind, Role
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.diff.entry import diff
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.opening import open_run
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 pytestmark = pytest.mark.matrix
 

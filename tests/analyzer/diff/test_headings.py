@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ranktrace
-from analyzer.diff.entry import diff
-from analyzer.report.html.divergence import between_replicas, between_runs
-from analyzer.report.side_by_side import side_by_side
+from ranktrace._analyzer.diff.entry import diff
+from ranktrace._analyzer.report.html.divergence import between_replicas, between_runs
+from ranktrace._analyzer.report.side_by_side import side_by_side
 from tests.fabricate import MODEL, healthy
 
 

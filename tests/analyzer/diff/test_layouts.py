@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from analyzer.diff.entry import diff
+from ranktrace._analyzer.diff.entry import diff
 
 PRECISIONS = ("fp32", "bf16")
 

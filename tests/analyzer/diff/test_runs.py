@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from analyzer.diff.entry import diff
-from analyzer.diff.order import aligned
-from analyzer.events import Event
+from ranktrace._analyzer.diff.entry import diff
+from ranktrace._analyzer.diff.order import aligned
+from ranktrace._analyzer.events import Event
+from ranktrace._tracer.format.errors import TraceError
 from tests.fabricate import MODEL, SOURCE, fabricate, healthy, noise
-from tracer.format.errors import TraceError
 
 
 def training(steps=4, torch="2.13.0", error=lambda step: 0.0, weights=None, exits=True):

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from analyzer.diff.entry import diff
-from analyzer.diff.sampling import stand_ins
-from analyzer.diff.sides import Side
-from analyzer.executor import Executor
-from analyzer.opening import open_run
-from analyzer.report.json import comparison_json, strict
-from analyzer.report.text.comparison import comparison_lines
-from analyzer.report.text.terminal import plain
+from ranktrace._analyzer.diff.entry import diff
+from ranktrace._analyzer.diff.sampling import stand_ins
+from ranktrace._analyzer.diff.sides import Side
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.report.json import comparison_json, strict
+from ranktrace._analyzer.report.text.comparison import comparison_lines
+from ranktrace._analyzer.report.text.terminal import plain
 from tests.analyzer.diff.crowds import FAULTS, LAYOUTS, RANKS, Crowd, drop_detail
 
 EVERYONE, HALF = range(RANKS), range(RANKS // 2, RANKS)

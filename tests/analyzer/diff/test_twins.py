@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from analyzer.diff.entry import diff
-from tracer.format.errors import TraceError
+from ranktrace._analyzer.diff.entry import diff
+from ranktrace._tracer.format.errors import TraceError
 
 PARTS = {"model": "weights", **{n: n for n in ("optimizer", "scheduler", "scaler", "rng", "data")}}
 TWINS = [

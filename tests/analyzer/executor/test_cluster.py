@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from analyzer.executor import cluster as cluster_module
+from ranktrace._analyzer.executor import cluster as cluster_module
 from tests.analyzer.diff.crowds import RANKS, Crowd
 from tests.commands import ROOT, environment, trace
 from tests.fabricate import fabricate

@@ -8,16 +8,16 @@ import time
 import psutil
 import pytest
 
-from analyzer.executor import Executor
+from ranktrace._analyzer.executor import Executor
+from ranktrace._tracer.format.errors import TraceError
 from tests.analyzer.diff.crowds import RANKS, Crowd
 from tests.analyzer.executor import work
 from tests.commands import ROOT, run
-from tracer.format.errors import TraceError
 
 CALLER = """
 import sys
 from pathlib import Path
-from analyzer.executor import Executor
+from ranktrace._analyzer.executor import Executor
 from tests.analyzer.executor import work
 with Executor(2) as executor:
     list(executor.map({}, label="reading ranks", seconds=0))

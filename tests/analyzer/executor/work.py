@@ -3,7 +3,7 @@
 import os
 import time
 
-from tracer.format.errors import TraceError
+from ranktrace._tracer.format.errors import TraceError
 
 
 def pid_after(seconds):

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from analyzer.export import tables
-from analyzer.export.schemas import SCHEMAS
+from ranktrace._analyzer.export import tables
+from ranktrace._analyzer.export.schemas import SCHEMAS
 from tests.commands import ROOT
 from tests.fabricate import bypassed, fabricate, healthy, noise
 

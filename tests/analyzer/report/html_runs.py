@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 
-from analyzer.check import check
-from analyzer.report.html import write_report
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.report.html import write_report
+from ranktrace._tracer.fingerprint import reference
+from ranktrace._tracer.format.writer import to_json
 from tests.fabricate import MODEL, fabricate, noise
-from tracer.fingerprint import reference
-from tracer.format.writer import to_json
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><!--"
 FAULTY_STEP = 3

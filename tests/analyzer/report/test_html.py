@@ -3,12 +3,12 @@
 import html
 import re
 
-from analyzer.check import Verdict
-from analyzer.finding import Category, Finding, Site
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Category, Finding, Site
+from ranktrace._tracer.format.reader import Location
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
 from tests.fabricate import SCRIPT
-from tracer.format.reader import Location
 
 
 def words_in(report):

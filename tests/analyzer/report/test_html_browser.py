@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from analyzer.check import Verdict
+from ranktrace._analyzer.check import Verdict
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
 

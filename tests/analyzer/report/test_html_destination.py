@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from analyzer.check import check
-from analyzer.report import html
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.report import html
+from ranktrace._tracer.format.errors import TraceError
 from tests.analyzer.report.html_runs import healthy
 from tests.commands import trace
 from tests.fabricate import fabricate
-from tracer.format.errors import TraceError
 
 
 @pytest.fixture

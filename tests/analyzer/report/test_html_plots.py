@@ -4,10 +4,10 @@ from math import nan
 
 import pytest
 
-from analyzer.check import Verdict
-from analyzer.finding import Category, Finding
-from analyzer.report.html import timelines
-from analyzer.report.html.series import thinned
+from ranktrace._analyzer.check import Verdict
+from ranktrace._analyzer.finding import Category, Finding
+from ranktrace._analyzer.report.html import timelines
+from ranktrace._analyzer.report.html.series import thinned
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
 from tests.fabricate import noise

@@ -3,12 +3,12 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from analyzer.check import Verdict, check
-from analyzer.finding import Category, Finding, Site
-from analyzer.report.markdown import markdown
+from ranktrace._analyzer.check import Verdict, check
+from ranktrace._analyzer.finding import Category, Finding, Site
+from ranktrace._analyzer.report.markdown import markdown
+from ranktrace._tracer.format.reader import Location
 from tests.analyzer.report import html_runs as runs
 from tests.fabricate import SCRIPT, fabricate
-from tracer.format.reader import Location
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = [

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from analyzer.diff.runs import diff_runs
-from analyzer.export import tables
-from analyzer.export.selection import select
-from analyzer.opening import open_run
+from ranktrace._analyzer.diff.runs import diff_runs
+from ranktrace._analyzer.export import tables
+from ranktrace._analyzer.export.selection import select
+from ranktrace._analyzer.opening import open_run
 from tests.fabricate import MODEL, healthy, noise
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
+from ranktrace._tracer.format.vocabulary import Note
 from tests.commands import PROGRAMS
 from tests.fabricate import healthy, lines
-from tracer.format.vocabulary import Note
 
 CLOSED = "Connection closed by peer"
 TIMED_OUT = "Timed out waiting 5000ms for recv operation to complete"

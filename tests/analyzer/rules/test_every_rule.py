@@ -1,9 +1,9 @@
 import pytest
 
-from analyzer.check import check
-from analyzer.finding import Category
-from analyzer.report.manual import rules_page
-from analyzer.rules import all_rules
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.finding import Category
+from ranktrace._analyzer.report.manual import rules_page
+from ranktrace._analyzer.rules import all_rules
 from tests.commands import PROGRAMS, ROOT
 from tests.fabricate import bypassed, healthy
 
@@ -11,7 +11,7 @@ from tests.fabricate import bypassed, healthy
 @pytest.mark.parametrize("rule", all_rules(), ids=lambda rule: rule.name)
 def test_a_rule_has_its_file_its_documentation_and_its_test(rule):
     module = rule.name.replace("-", "_")
-    assert rule.check.__module__ == f"analyzer.rules.{module}"
+    assert rule.check.__module__ == f"ranktrace._analyzer.rules.{module}"
     for part in ("**Why it matters.**", "**Fix.**", "**Not reported.**"):
         assert part in rule.documentation
     categories = set(Category) if rule.needs_good_run else set()

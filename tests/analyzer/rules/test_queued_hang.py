@@ -2,9 +2,9 @@
 
 import pytest
 
-from analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._tracer.format.vocabulary import Note
 from tests.fabricate import healthy, lines
-from tracer.format.vocabulary import Note
 
 SIGTERM = 143
 

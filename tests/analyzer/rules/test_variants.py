@@ -2,9 +2,9 @@
 
 import pytest
 
-from analyzer.check import check
-from analyzer.executor import Executor
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.executor import Executor
+from ranktrace._analyzer.opening import open_run
 from tests.analyzer.rules.marked import programs, selected_beside
 
 

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import h5py
 
-from replay.capsule.render import capsule_lines
-from replay.capsule.result import CapsuleResult
-from replay.capsule.running import PATIENCE
-from replay.capsule.typed import from_plain
+from ranktrace._replay.capsule.render import capsule_lines
+from ranktrace._replay.capsule.result import CapsuleResult
+from ranktrace._replay.capsule.running import PATIENCE
+from ranktrace._replay.capsule.typed import from_plain
+from ranktrace._tracer.format.capsule import write_capsule
+from ranktrace._tracer.format.errors import TraceError
 from tests.commands import PROGRAMS, ROOT, environment
-from tracer.format.capsule import write_capsule
-from tracer.format.errors import TraceError
 
 SAMPLE = ROOT / "traces" / "sample-capsule-v1.h5"
 ORDINARY = (

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from replay.capsule.render import capsule_json
-from replay.capsule.running import run_capsule
+from ranktrace._replay.capsule.render import capsule_json
+from ranktrace._replay.capsule.running import run_capsule
+from ranktrace._tracer.format.errors import TraceError
 from tests.replay.capsule.support import SAMPLE, crafting, entries, text_of
-from tracer.format.errors import TraceError
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from replay.capsule.render import capsule_json
+from ranktrace._replay.capsule.render import capsule_json
 from tests.replay.capsule.support import (
     ALONE,
     ON_RANKS,

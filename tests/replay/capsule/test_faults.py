@@ -1,6 +1,6 @@
 import pytest
 
-from replay.capsule.render import capsule_json
+from ranktrace._replay.capsule.render import capsule_json
 from tests.replay.capsule.support import HEALTHY, crafting, entries, line_marked, parts_of, text_of
 
 

@@ -9,13 +9,13 @@ import h5py
 import numpy as np
 import pytest
 
-from replay.capsule import allowed
-from replay.capsule.running import is_capsule
+from ranktrace._replay.capsule import allowed
+from ranktrace._replay.capsule.running import is_capsule
+from ranktrace._tracer.format.capsule import seal, write_capsule
+from ranktrace._tracer.format.errors import TraceError
 from tests import commands
 from tests.replay.capsule.support import SAMPLE, crafting, entries
 from tests.stress.capsules import fuzz, watched_file
-from tracer.format.capsule import seal, write_capsule
-from tracer.format.errors import TraceError
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def test_a_capsule_that_compares_nothing_is_not_exact(run, path):
 def test_the_process_can_neither_write_nor_connect(tmp_path):
     program = """
 import socket, sys
-from replay.capsule.confining import confine
+from ranktrace._replay.capsule.confining import confine
 print(confine())
 for attempt in (lambda: open("new", "w"), lambda: socket.socket().connect(("127.0.0.1", port))):
     port = int(sys.argv[1])
@@ -245,7 +245,7 @@ for attempt in (lambda: open("new", "w"), lambda: socket.socket().connect(("127.
         done = commands.run(sys.executable, "-c", program, server.getsockname()[1], cwd=tmp_path)
     if done.stdout.startswith("False"):
         pytest.skip("this kernel has no Landlock")
-    from replay.sandbox.launcher import rulesets
+    from ranktrace._replay.sandbox.launcher import rulesets
 
     knows_ports = rulesets.abi_version() >= rulesets.ABI_WITH_TCP
     assert done.stdout.split() == ["True", "refused", *["refused"] * knows_ports]

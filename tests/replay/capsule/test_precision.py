@@ -1,6 +1,6 @@
 import pytest
 
-from replay.capsule.render_precision import precision_json
+from ranktrace._replay.capsule.render_precision import precision_json
 from tests.replay.capsule.support import HEALTHY, ON_RANKS, line_marked, text_of
 
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import replay.sandbox
+from tests.commands import ROOT
 
 NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
@@ -57,7 +57,10 @@ class Machine:
 
         # Copies, because the checkout may be closed to nobody.
         self.programs = shutil.copytree(Path(__file__).parent / "programs", folder / "programs")
-        shutil.copytree(Path(replay.sandbox.__file__).parent, self.programs / "sandbox")
+        package = self.programs / "site" / "ranktrace"
+        shutil.copytree(ROOT / "replay" / "sandbox", package / "_replay" / "sandbox")
+        for name in ("__init__.py", "_location.py"):
+            shutil.copy(ROOT / "ranktrace" / name, package)
         self.temp = self.make_folder("temp, a:b")
         self.project = self.make_project("my project, v2:final")
 

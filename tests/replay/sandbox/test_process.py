@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from replay.sandbox import confine
+from ranktrace._replay.sandbox.methods import confine
 
 
 def on(*kinds):

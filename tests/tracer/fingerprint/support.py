@@ -5,10 +5,10 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from tracer.fingerprint import host, native, operators
-from tracer.fingerprint.dtypes import materialised
-from tracer.fingerprint.tensors import fingerprint
-from tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.fingerprint import host, native, operators
+from ranktrace._tracer.fingerprint.dtypes import materialised
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 FLOAT8S = [

@@ -8,11 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.fingerprint import native, operators
-from tracer.fingerprint.placement import Block, FlatSlice
-from tracer.fingerprint.tensors import fingerprint
-
-from .support import (
+from ranktrace._tracer.fingerprint import native, operators
+from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from tests.tracer.fingerprint.support import (
     FLOATS,
     NUMERIC,
     OPAQUE,

@@ -7,18 +7,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracer.fingerprint import accelerator, flags, operators, tensors
-from tracer.fingerprint.deferred import DeviceBatch
-from tracer.fingerprint.host import borrow
-from tracer.fingerprint.placement import Block
-from tracer.fingerprint.tensors import fingerprint, is_readable
-from tracer.format.vocabulary import Role
-from tracer.runtime.copies import Copies
-from tracer.runtime.held_batches import HeldBatch
-from tracer.runtime.pieces import Named
-from tracer.runtime.samples import sample
-
-from .support import assert_agree, by_reference, gaussian, row_of
+from ranktrace._tracer.fingerprint import accelerator, flags, operators, tensors
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch
+from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.placement import Block
+from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
+from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.runtime.copies import Copies
+from ranktrace._tracer.runtime.held_batches import HeldBatch
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.samples import sample
+from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian, row_of
 
 
 def test_results_arrive_late_and_describe_the_tensors_as_they_were(slow_device):

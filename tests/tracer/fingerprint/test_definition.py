@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tracer.fingerprint import reference
-from tracer.fingerprint.placement import FlatSlice
-
-from .support import (
+from ranktrace._tracer.fingerprint import reference
+from ranktrace._tracer.fingerprint.placement import FlatSlice
+from tests.tracer.fingerprint.support import (
     FLOAT8S,
     NUMERIC,
     OPAQUE,

@@ -8,12 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.fingerprint.fused import choice, launcher
+from ranktrace._tracer.fingerprint.tensors import fingerprint
 from tests.commands import ROOT, run
-from tracer.fingerprint import accelerator
-from tracer.fingerprint.fused import choice, launcher
-from tracer.fingerprint.tensors import fingerprint
-
-from .support import assert_agree, by_reference, gaussian
+from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian
 
 
 def slow(value):

@@ -12,10 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracer.fingerprint import native
-from tracer.fingerprint.tensors import fingerprint, is_readable
-
-from .support import gaussian
+from ranktrace._tracer.fingerprint import native
+from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
+from tests.tracer.fingerprint.support import gaussian
 
 pytestmark = pytest.mark.usefixtures("route")
 

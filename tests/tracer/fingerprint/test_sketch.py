@@ -9,11 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.fingerprint.placement import Block, FlatSlice
-from tracer.fingerprint.tensors import fingerprint
-from tracer.format.fingerprint import distance
-
-from .support import (
+from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.fingerprint import distance
+from tests.tracer.fingerprint.support import (
     FLOATS,
     assert_sketches_agree,
     examples,

@@ -7,12 +7,17 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tracer.fingerprint import native
-from tracer.fingerprint.placement import Block, FlatSlice
-from tracer.fingerprint.tensors import fingerprint, is_readable
-from tracer.format.fingerprint import FINGERPRINT
-
-from .support import assert_agree, assert_sketches_agree, by_operators, gaussian, row_of
+from ranktrace._tracer.fingerprint import native
+from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
+from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from tests.tracer.fingerprint.support import (
+    assert_agree,
+    assert_sketches_agree,
+    by_operators,
+    gaussian,
+    row_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype|deprecated)")
 

@@ -5,8 +5,8 @@ import weakref
 import numpy as np
 import pytest
 
-from tracer.format import cache
-from tracer.format.cache import BlockCache
+from ranktrace._tracer.format import cache
+from ranktrace._tracer.format.cache import BlockCache
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@ import zlib
 
 import numpy as np
 
-from tracer.format.checksums import checksum_rows
-from tracer.format.image import PIECE_BYTES, Image
+from ranktrace._tracer.format.checksums import checksum_rows
+from ranktrace._tracer.format.image import PIECE_BYTES, Image
 
 
 def test_checksumming_a_large_tensor_shows_progress():

@@ -8,11 +8,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.format.config_changes import config_changes
-from tracer.format.config_secrets import digest_of, with_secrets, without_secrets
-from tracer.format.config_values import values_by_key, values_in
-from tracer.format.redaction import Secrets
-from tracer.launch.config_filter import holds_settings, may_be_config
+from ranktrace._tracer.format.config_changes import config_changes
+from ranktrace._tracer.format.config_secrets import digest_of, with_secrets, without_secrets
+from ranktrace._tracer.format.config_values import values_by_key, values_in
+from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.launch.config_filter import holds_settings, may_be_config
 
 PARSERS = {"c.yaml": yaml.safe_load, "c.json": json.loads, "c.toml": tomllib.loads}
 WITH_A_SECRET = [

@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ranktrace._tracer.fingerprint import reference
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.vocabulary import Phase
+from ranktrace._tracer.format.writer import Writer
 from tests.commands import ROOT, run
-from tracer.fingerprint import reference
-from tracer.format.compact import compact
-from tracer.format.errors import TraceError
-from tracer.format.reader import TraceFile
-from tracer.format.tables import Tables
-from tracer.format.vocabulary import Phase
-from tracer.format.writer import Writer
 
 SMALL_SEGMENTS = 10_000
 LAYOUT = '{"dtype":"float32","shape":[1]}'

@@ -9,14 +9,14 @@ import h5py
 import numpy as np
 import pytest
 
-from tracer.format.compact import compact
-from tracer.format.errors import TraceError
-from tracer.format.fingerprint import FINGERPRINT
-from tracer.format.reader import TraceFile
-from tracer.format.schema import TABLES
-from tracer.format.tables import Tables, block_rows
-from tracer.format.vocabulary import Phase
-from tracer.format.writer import Writer
+from ranktrace._tracer.format.compact import compact
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
+from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.schema import TABLES
+from ranktrace._tracer.format.tables import Tables, block_rows
+from ranktrace._tracer.format.vocabulary import Phase
+from ranktrace._tracer.format.writer import Writer
 
 LAYOUT = '{"dtype":"float32","shape":[100]}'
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.format.redaction import Secrets, could_be, reveal
-from tracer.launch.command import short_name
+from ranktrace._tracer.format.redaction import Secrets, could_be, reveal
+from ranktrace._tracer.launch.command import short_name
 
 SECRET = "Zq81mVx0Tt4LpW7c"
 SHAPED = "hf_" + "aB3" * 11

@@ -1,7 +1,7 @@
 import pytest
 
-from tracer.format.errors import TraceError
-from tracer.format.settings import parse_settings
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.settings import parse_settings
 
 
 def parse(**options):

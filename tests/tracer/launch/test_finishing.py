@@ -11,17 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from analyzer.opening import open_run
-from analyzer.stored import bundles_of
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.stored import bundles_of
+from ranktrace._tracer.format.bundle import Entry, Purpose, write_bundle
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.locks import locked
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.launch import recording as recording_module
+from ranktrace._tracer.launch.job import new_launch
+from ranktrace._tracer.launch.recording import Recording, reserve_run
 from tests.fabricate import FabricatedRank, healthy
-from tracer.format.bundle import Entry, Purpose, write_bundle
-from tracer.format.errors import TraceError
-from tracer.format.locks import locked
-from tracer.format.settings import Settings
-from tracer.format.vocabulary import Note
-from tracer.launch import recording as recording_module
-from tracer.launch.job import new_launch
-from tracer.launch.recording import Recording, reserve_run
 
 CHANGES = ("os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir")
 

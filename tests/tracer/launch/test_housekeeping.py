@@ -1,4 +1,4 @@
-from tracer.launch.housekeeping import Housekeeper, exponentially_spaced
+from ranktrace._tracer.launch.housekeeping import Housekeeper, exponentially_spaced
 
 
 def make(folder, process, *names, size=4096):

@@ -9,14 +9,14 @@ import time
 
 import pytest
 
-from analyzer.opening import open_run
+from ranktrace._analyzer.opening import open_run
+from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.launch import recording as recording_module
+from ranktrace._tracer.launch.background import in_background
 from tests.commands import TRACE, environment
 from tests.fabricate import FabricatedRank
 from tests.tracer.launch.test_finishing import claim
-from tracer.format.launch import Launch
-from tracer.format.vocabulary import Note
-from tracer.launch import recording as recording_module
-from tracer.launch.background import in_background
 
 # Its child looks like a rank that lingers, and so holds up the finishing until stdin is closed.
 LINGERING = """

@@ -7,14 +7,14 @@ from dataclasses import asdict
 
 import pytest
 
-from analyzer.check import check
-from analyzer.opening import open_run
+from ranktrace._analyzer.check import check
+from ranktrace._analyzer.opening import open_run
+from ranktrace._tracer.format.datasets import File
+from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.vocabulary import Note
+from ranktrace._tracer.launch.job import new_launch
+from ranktrace._tracer.launch.recording import Recording
 from tests.fabricate import FabricatedRank, healthy
-from tracer.format.datasets import File
-from tracer.format.settings import Settings
-from tracer.format.vocabulary import Note
-from tracer.launch.job import new_launch
-from tracer.launch.recording import Recording
 
 RANKS = 3
 
@@ -98,7 +98,7 @@ def test_one_after_another_while_a_command_reads(tmp_path, cli, monkeypatch):
             nodes.pop().finish(0)
         return run
 
-    monkeypatch.setattr("analyzer.opening.open_run", then_one_finishes)
+    monkeypatch.setattr("ranktrace._analyzer.opening.open_run", then_one_finishes)
     done = cli("show", "run")
     assert (done.status, done.err, nodes) == (0, "", [])
     assert done.out.startswith("run: 3 ranks, 2 steps, complete")

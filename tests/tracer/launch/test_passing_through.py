@@ -59,7 +59,7 @@ def test_unseeded_processes_still_differ_from_each_other(tmp_path):
 
 
 def test_secrets_stay_out_of_the_environment_that_is_kept():
-    from tracer.launch.variables import allowed
+    from ranktrace._tracer.launch.variables import allowed
 
     given = {"HF_TOKEN": "a", "NCCL_DEBUG": "INFO", "CUDA_API_KEY": "b", "HOME": "/", "RANK": "1"}
     assert allowed(given) == {"NCCL_DEBUG": "INFO", "RANK": "1"}

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from analyzer.opening import open_run
-from analyzer.queues import is_queued, progress_of, stuck_call
+from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.queues import is_queued, progress_of, stuck_call
+from ranktrace._tracer.runtime.completions import Completions
 from tests.commands import PROGRAMS, ROOT, ended_well, trace
 from tests.devices import StandIn
-from tracer.runtime.completions import Completions
 
 
 def test_the_trace_shows_where_the_device_stands_and_not_the_host(tmp_path):

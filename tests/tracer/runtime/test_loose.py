@@ -3,7 +3,7 @@ from collections import deque
 
 import torch
 
-from tracer.runtime.loose import loose_places
+from ranktrace._tracer.runtime.loose import loose_places
 
 
 class Holder:

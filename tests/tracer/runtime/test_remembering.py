@@ -9,15 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from tracer.fingerprint.tensors import fingerprint
-from tracer.format.schema import TINY_BYTES
-from tracer.runtime import memo
-from tracer.runtime.catalog import Catalog, Replication
-from tracer.runtime.identity import Labels
-from tracer.runtime.log import _details_text
-from tracer.runtime.pieces import Named
-from tracer.runtime.rng import look_at_generators
-from tracer.runtime.samples import merged, sample
+from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.schema import TINY_BYTES
+from ranktrace._tracer.runtime import memo
+from ranktrace._tracer.runtime.catalog import Catalog, Replication
+from ranktrace._tracer.runtime.identity import Labels
+from ranktrace._tracer.runtime.log import _details_text
+from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.rng import look_at_generators
+from ranktrace._tracer.runtime.samples import merged, sample
 
 
 def read(*tensors):

@@ -6,10 +6,10 @@ from collections import deque
 
 import torch
 
-from ...launch import variables
-from .. import accelerator
-from .launcher import Launcher
-from .trial import Trial
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.fingerprint.fused.launcher import Launcher
+from ranktrace._tracer.fingerprint.fused.trial import Trial
+from ranktrace._tracer.launch import variables
 
 # For the trace: a device, and why it does without the kernel, or nothing if it has it.
 decisions: deque[tuple[str, str]] = deque(maxlen=64)

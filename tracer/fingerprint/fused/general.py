@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..encodings import Encoding
-from .table import Field
-from .words import (
+from ranktrace._tracer.fingerprint.encodings import Encoding
+from ranktrace._tracer.fingerprint.fused.table import Field
+from ranktrace._tracer.fingerprint.fused.words import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

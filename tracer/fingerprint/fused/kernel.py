@@ -3,11 +3,17 @@
 import triton
 import triton.language as tl
 
-from . import general, plain, table
-from .general import SCALE
-from .plain import BLOCK_ROWS
-from .table import Field
-from .words import BFLOAT16, FLOAT16, FLOAT32, THREADS, power_of_two
+from ranktrace._tracer.fingerprint.fused import general, plain, table
+from ranktrace._tracer.fingerprint.fused.general import SCALE
+from ranktrace._tracer.fingerprint.fused.plain import BLOCK_ROWS
+from ranktrace._tracer.fingerprint.fused.table import Field
+from ranktrace._tracer.fingerprint.fused.words import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    THREADS,
+    power_of_two,
+)
 
 _MOST_JOBS, _PARTIAL_WORDS = tl.constexpr(table.MOST_JOBS), tl.constexpr(table.PARTIAL_WORDS)
 _RESULT_WORDS = tl.constexpr(table.RESULT_WORDS)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import accelerator
-from ..placement import Placement
-from . import table
+from ranktrace._tracer.fingerprint import accelerator
+from ranktrace._tracer.fingerprint.fused import table
+from ranktrace._tracer.fingerprint.placement import Placement
 
 _OPTIONS = {
     "num_warps": table.WARPS,
@@ -27,7 +27,7 @@ class KernelFailure(Exception):
 
 class Launcher:
     def __init__(self, device: torch.device) -> None:
-        from .kernel import fingerprint_tiles
+        from ranktrace._tracer.fingerprint.fused.kernel import fingerprint_tiles
 
         self._device = device
         self._kernel: Any = fingerprint_tiles

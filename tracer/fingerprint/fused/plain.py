@@ -8,8 +8,15 @@ so a thread has seven sums. Threads exchange nothing until the tile ends.
 import triton
 import triton.language as tl
 
-from . import table
-from .words import BFLOAT16, FLOAT32, THREADS, hash_term, signs_and_rotation, times_golden
+from ranktrace._tracer.fingerprint.fused import table
+from ranktrace._tracer.fingerprint.fused.words import (
+    BFLOAT16,
+    FLOAT32,
+    THREADS,
+    hash_term,
+    signs_and_rotation,
+    times_golden,
+)
 
 BLOCK_ROWS = tl.constexpr(table.PLAIN_ROWS)
 

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...format.fingerprint import FINGERPRINT
-from ..dtypes import element_of
-from ..encodings import Encoding
-from ..placement import Placement, whole_indices
-from ..reference import length_term, signed
-from ..walk import Walk
+from ranktrace._tracer.fingerprint.dtypes import element_of
+from ranktrace._tracer.fingerprint.encodings import Encoding
+from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint.reference import length_term, signed
+from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 MOST_DIMENSIONS = 5
 MOST_JOBS, MOST_TILES = 1024, 8192  # of a launch

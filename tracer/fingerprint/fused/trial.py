@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from ...format.fingerprint import FINGERPRINT
-from .. import accelerator, host, reference
-from ..dtypes import dtype_name
-from ..placement import Block, FlatSlice, Placement
-from .launcher import Launcher
-from .table import RESULT_WORDS
+from ranktrace._tracer.fingerprint import accelerator, host, reference
+from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.fingerprint.fused.launcher import Launcher
+from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
+from ranktrace._tracer.fingerprint.placement import Block, FlatSlice, Placement
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 _TOLERANCE = 1e-5
 

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from .. import reference
-from ..encodings import Encoding
-from . import table
+from ranktrace._tracer.fingerprint import reference
+from ranktrace._tracer.fingerprint.encodings import Encoding
+from ranktrace._tracer.fingerprint.fused import table
 
 GOLDEN = tl.constexpr(reference.GOLDEN)
 _HASH_SALT = tl.constexpr(reference.HASH_SALT)

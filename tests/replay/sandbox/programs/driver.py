@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox import SandboxUnavailable, confine
 from seccomp import refuse
+
+from ranktrace._replay.sandbox.methods import confine
+from ranktrace._replay.sandbox.wrapping import SandboxUnavailable
 
 
 def main(command, cwd, env, writable, network, refused, hidden, replaced):

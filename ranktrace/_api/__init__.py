@@ -1,0 +1,1 @@
+"""The public functions and classes that read runs. `ranktrace` imports each on first use."""

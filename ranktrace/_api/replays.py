@@ -1,0 +1,105 @@
+"""`trace replay`, with its JSON as objects and its text as `str()`."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ranktrace._analyzer.report.text.terminal import plain
+from ranktrace._api.answers import Location, from_json
+from ranktrace._api.run import PathLike, Run, open_run, opened, path_of
+from ranktrace._replay import consent
+from ranktrace._replay.plan import Options, Plan
+from ranktrace._replay.progress import Silence
+from ranktrace._replay.request import Request, serve
+from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.settings import parse_keep
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str  # non-finite, exception, divergence, nondeterminism or touch
+    op: str
+    module: str
+    rank: int
+    message: str
+    locations: list[Location]
+
+
+@dataclass(frozen=True)
+class Replay:
+    step: int
+    exact: bool
+    match: str  # exact, close or different
+    method: str
+    alone: bool  # one rank ran without its peers
+    fault: Fault | None
+    cause: str | None  # why it is not exact
+    fixed: bool | None  # with `edited`: whether the finding is gone
+    run: Run | None  # the replay's own trace, with `output` or `keep`
+    notes: list[str]
+    _text: str = field(repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a replay is neither true nor false; use its `exact`")
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def replay(
+    run: Run | PathLike | None = None,
+    *,
+    step: int | None = None,
+    rank: int | None = None,
+    output: PathLike | None = None,
+    keep: str | None = None,
+    against: Run | PathLike | None = None,
+    save: PathLike | None = None,
+    device: str | None = None,
+    precision: bool = False,
+    edited: bool = False,
+    pdb: str | None = None,
+    full: bool = False,
+    network: bool = False,
+    unprotected: bool = False,
+    yes: bool = False,
+    launcher: Sequence[str] = (),
+) -> Replay:
+    """What `trace replay` does, for a run or a capsule. The arguments are its options."""
+
+    def approve(plan: Plan) -> None:
+        if not yes and not consent.is_own(plan):
+            commands = [shlex.join(launch.command) for launch in consent.launches_of(plan)]
+            if files := [plan.run.short_path(file) for file in consent.unknown_sources(plan)]:
+                raise TraceError(
+                    f"{plan.run.path} holds a copy of {', '.join(files)} that you are not known to "
+                    f"have recorded; if you trust it and the command, pass yes=True: "
+                    f"{' and '.join(commands)}"
+                )
+            raise TraceError(
+                f"{plan.run.path} was not recorded by you on this machine; if you trust its "
+                f"command, pass yes=True: {' and '.join(commands)}"
+            )
+
+    if pdb not in (None, "fault", "start"):
+        raise TraceError(f"pdb is 'fault' or 'start', and not {pdb!r}")
+    if isinstance(launcher, str):
+        raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
+    attempt = opened(run).attempt if isinstance(run, Run) else None
+    paths = path_of(output), path_of(against), path_of(save)
+    options = Options(network, not unprotected, full, parse_keep(keep), launcher, yes)
+    request = Request(
+        path_of(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
+    )
+    served = serve(request, approve, Silence())
+    answer = served.json
+    return Replay(
+        **{name: answer[name] for name in ("step", "exact", "match", "method")},
+        alone=answer.get("alone", False),
+        fault=answer["fault"] and from_json(Fault, answer["fault"]),
+        cause=(answer.get("cause") or {}).get("message"),
+        fixed=answer.get("fixed"),
+        run=open_run(answer["output"]) if answer.get("output") else None,
+        notes=answer["notes"],
+        _text=plain(served.lines),
+    )

@@ -1,0 +1,17 @@
+import click
+
+
+@click.command()
+@click.argument("name", required=False)
+def rules(name: str | None) -> None:
+    """List the rules that `trace check` applies, or explain one.
+
+    \b
+    trace rules
+    trace rules ddp-wrapper-bypassed
+    """
+    from ranktrace._analyzer.report.text import terminal
+    from ranktrace._analyzer.report.text.rules import explanation_lines, list_lines
+    from ranktrace._analyzer.rules import all_rules, rule_named
+
+    terminal.write(list_lines(all_rules()) if name is None else explanation_lines(rule_named(name)))
