@@ -48,7 +48,7 @@ bench-analysis: bytecode
 	$(BIN)/python -m benchmarks.diff $(RUNS)
 
 docs: $(VENV)/.package
-	$(BIN)/python -m ranktrace._analyzer.report.manual > docs/rules.md
+	$(BIN)/python -m ranktrace._analyzer.report.rules_page > docs/rules.md
 
 # From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
 gpu:

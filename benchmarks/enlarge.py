@@ -18,12 +18,12 @@ from pathlib import Path
 
 from benchmarks import enlarge_columns
 from benchmarks.enlarge_values import Seed, Values, side_of
-from ranktrace._analyzer.executor import Executor
-from ranktrace._tracer.format.compact import compact
+from ranktrace._analyzer.workers.executor import Executor
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.schema import NO_EVENT
-from ranktrace._tracer.format.tables import Tables
 from ranktrace._tracer.format.vocabulary import Kind, Note, Phase
-from ranktrace._tracer.format.writer import Writer, to_json
+from ranktrace._tracer.format.writing.writer import Writer, to_json
 
 SEED_STEPS = 8  # the recorder notes more of the first five
 RANKS_PER_NODE = 8

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace._tracer.format.compact import note_rows, write_tables
-from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.maintenance.compact import note_rows, write_tables
+from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.schema import NO_EVENT, TABLES
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 

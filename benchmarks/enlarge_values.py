@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.vocabulary import Kind, Role
-from ranktrace._tracer.format.writer import to_json
+from ranktrace._tracer.format.writing.writer import to_json
 
 WEIGHTS = (Role.WEIGHT, Role.UPDATED_WEIGHT)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.finding import Category, Finding, Site
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.check.finding import Category, Finding, Site
 from ranktrace._analyzer.report.html import write_report
-from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.reading.reader import Location
 from tests.analyzer.report.html_runs import drifting
 from tests.fabricate import SCRIPT, fabricate, noise
 
@@ -73,7 +73,7 @@ def many_findings(run):
         Finding(category=Category.SYNC, step=step, ranks=[0], sites=sites, **texts)
         for step in steps
     ]
-    return Verdict(found, [], [])
+    return CheckResult(found, [], [])
 
 
 def measure(browser, program, ranks):

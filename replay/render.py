@@ -5,21 +5,21 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ranktrace._analyzer.report.describe import describe_compared, describe_divergence
+from ranktrace._analyzer.report.content.describe import describe_compared, describe_divergence
 from ranktrace._analyzer.report.json import Json, divergence_json, finding_json
 from ranktrace._analyzer.report.text.comparison import divergence_lines
-from ranktrace._analyzer.report.text.events import step_lines
 from ranktrace._analyzer.report.text.findings import finding_lines
-from ranktrace._analyzer.report.text.terminal import Lines, paragraph, place
+from ranktrace._analyzer.report.text.step import step_lines
+from ranktrace._analyzer.report.text.terminal import Lines, format_location, paragraph
 from ranktrace._analyzer.words import percent, some_of, span_of_ranks
-from ranktrace._replay.attempts import Attempt
+from ranktrace._replay.attempt.runner import Attempt
+from ranktrace._replay.attempt.save_run import shift_of
 from ranktrace._replay.capsule.render_precision import precision_json, precision_lines
-from ranktrace._replay.climbing import describe_duration, describe_start
-from ranktrace._replay.faults import fault_json, fault_lines
-from ranktrace._replay.keeping import shift_of
-from ranktrace._replay.orders import RERUN
+from ranktrace._replay.fallback import describe_duration, describe_start
+from ranktrace._replay.fault import fault_json, fault_lines
+from ranktrace._replay.mailbox import RERUN
 from ranktrace._replay.result import Result
-from ranktrace._replay.verdict import Match
+from ranktrace._replay.verify import Match
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -86,7 +86,7 @@ def result_lines(result: Result, seconds: float) -> Lines:
         replayed = result.witness.trace or run  # it also has the files that only ops run in
         yield from fault_lines(
             result.fault,
-            functools.partial(place, run),
+            functools.partial(format_location, run),
             lambda at: run.source_line(at) or replayed.source_line(at),
         )
         yield Text()

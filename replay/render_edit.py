@@ -8,7 +8,7 @@ from ranktrace._analyzer.report.json import Json, finding_json
 from ranktrace._analyzer.report.text.findings import finding_lines
 from ranktrace._analyzer.report.text.terminal import Lines, paragraph
 from ranktrace._analyzer.words import some_of, span_of
-from ranktrace._replay.editing import Trial
+from ranktrace._replay.edited import Trial
 from ranktrace._replay.render import last_output_lines
 
 

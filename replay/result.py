@@ -4,28 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.words import some_of
-from ranktrace._replay.attempts import Attempt, Workshop
+from ranktrace._replay.attempt.runner import Attempt, Workshop
 from ranktrace._replay.capsule.result import CapsuleResult
-from ranktrace._replay.causes import Cause, changed_files, find_cause
-from ranktrace._replay.climbing import Climb, climb
-from ranktrace._replay.faults import Fault, name_op
-from ranktrace._replay.isolating import (
+from ranktrace._replay.fallback import Climb, climb
+from ranktrace._replay.fault import Fault, name_op
+from ranktrace._replay.isolate.find_cause import Cause, changed_files, find_cause
+from ranktrace._replay.isolate.find_fault import (
     first_differing_op,
     is_hidden_by_compilation,
     isolate,
     tensors_to_track,
 )
-from ranktrace._replay.orders import Watch
-from ranktrace._replay.plan import Plan
+from ranktrace._replay.mailbox import Watch
+from ranktrace._replay.planning.plan import ReplayPlan
 
 _LAST_WRITES_SECONDS = 1
 
 
 @dataclass
 class Result:
-    plan: Plan
+    plan: ReplayPlan
     findings: Sequence[Finding]  # of the replayed step
     climb: Climb
     witness: Attempt  # in which the fault was seen
@@ -42,7 +42,7 @@ class Result:
 
 
 def replay(
-    workshop: Workshop, plan: Plan, findings: Sequence[Finding], taped_rank: int | None = None
+    workshop: Workshop, plan: ReplayPlan, findings: Sequence[Finding], taped_rank: int | None = None
 ) -> Result:
     tensors = tensors_to_track(findings)
     watch = Watch(keep=list(plan.options.keep), tensors=tensors, taped_rank=taped_rank)
@@ -62,7 +62,7 @@ def replay(
     return result
 
 
-def hold_against(workshop: Workshop, result: Result, other: Plan) -> None:
+def hold_against(workshop: Workshop, result: Result, other: ReplayPlan) -> None:
     """Replays the same step of another run, and makes the first differing op the fault."""
     theirs = climb(workshop, other, Watch()).watched
     if not theirs.is_exact:

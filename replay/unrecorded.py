@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ranktrace._location import PACKAGE_FOLDER
 from ranktrace._replay.agent import inputs
-from ranktrace._replay.attempts import Attempt
-from ranktrace._replay.nodes import hosts_of
-from ranktrace._replay.withheld import with_secrets
-from ranktrace._tracer.format.redaction import placeholders_in
+from ranktrace._replay.attempt.nodes import hosts_of
+from ranktrace._replay.attempt.runner import Attempt
+from ranktrace._replay.planning.redacted import with_secrets
+from ranktrace._tracer.format.secrets.redaction import placeholders_in
 from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.launch.vault import state_folder
+from ranktrace._tracer.launch.secret_store import state_folder
 
 _CHANGING_FILES = ("/proc/", "/sys/", "/dev/")
 # In a checkout, the subpackages are symbolic links, and a file may be opened by either path.

@@ -13,7 +13,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from ranktrace._analyzer.check import check
+from ranktrace._analyzer.check.engine import check
 from ranktrace._cli.main import main
 from tests.commands import PROGRAMS, Case, ended_well, python_on, run, trace
 from tests.fabricate import fabricate

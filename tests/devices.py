@@ -4,9 +4,9 @@ import contextlib
 
 import torch
 
-from ranktrace._tracer import torch_private
 from ranktrace._tracer.fingerprint import accelerator, tensors
 from ranktrace._tracer.fingerprint.fused import choice
+from ranktrace._tracer.torch_private import tensors as torch_private
 
 
 class Gpu:

@@ -14,13 +14,13 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.fingerprint import reference
-from ranktrace._tracer.format.compact import compact
 from ranktrace._tracer.format.launch import Launch
-from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.vocabulary import Note, Phase
-from ranktrace._tracer.format.writer import Writer, to_json
+from ranktrace._tracer.format.writing.writer import Writer, to_json
 
 SCRIPT = "/project/train.py"
 SOURCE = "".join(f"statement_{line}()\n" for line in range(1, 100))

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._replay import withheld
-from ranktrace._replay.plan import Options, make_plan
-from ranktrace._tracer.format.config_secrets import digest_of, without_secrets
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._replay.planning import redacted
+from ranktrace._replay.planning.plan import ReplayOptions, make_plan
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.redaction import Secrets
+from ranktrace._tracer.format.secrets.config_secrets import config_hash, without_secrets
+from ranktrace._tracer.format.secrets.redaction import Secrets
 from tests.commands import PROGRAMS, ask, trace
 from tests.fabricate import healthy
 from tests.sharing import all_bytes, unpacked
@@ -50,11 +50,11 @@ def test_a_job_keeps_its_configuration_and_no_other_file(tmp_path):
     assert "file_watch" not in done.stderr
     assert "FileNotFoundError" in done.stderr
     # The job itself has rewritten progress.json.
-    assert make_plan(run, 1, None, Options()).changed_sources == []
+    assert make_plan(run, 1, None, ReplayOptions()).changed_sources == []
     (tmp_path / "model.toml").write_text("width = 8\n")
-    plan = make_plan(run, 1, None, Options())
+    plan = make_plan(run, 1, None, ReplayOptions())
     assert plan.changed_sources == [str(tmp_path / "model.toml")]
-    assert list(withheld.notes_on(plan)) == ["In model.toml, width was 4 and is 8."]
+    assert list(redacted.notes_on_missing_parts(plan)) == ["In model.toml, width was 4 and is 8."]
 
 
 @pytest.mark.matrix
@@ -78,7 +78,7 @@ def with_configs(make_run, tmp_path):
             for name, text in files.items():
                 note = {
                     "text": without_secrets(text, name, Secrets()),
-                    "sha256": digest_of(text, name),
+                    "sha256": config_hash(text, name),
                     "config": True,
                     "modified": modified,
                 }
@@ -118,16 +118,16 @@ def test_a_pack_has_the_text_only_with_source(cli, with_configs, tmp_path):
 
 def test_the_recorded_copy_runs_with_its_secrets_or_not_at_all(with_configs, tmp_path, monkeypatch):
     run, file = with_configs({"a.yaml": SETTINGS}), tmp_path / "a.yaml"
-    plan = replace(make_plan(run, 1, None, Options()), is_as_recorded=True)
+    plan = replace(make_plan(run, 1, None, ReplayOptions()), is_as_recorded=True)
     file.write_text("db: {password: hunter}\n")
-    assert withheld.sources_to_run(plan) == {str(file): SETTINGS.encode()}
+    assert redacted.sources_to_run(plan) == {str(file): SETTINGS.encode()}
     file.unlink()
     with pytest.raises(TraceError, match="has REDACTED_PASSWORD in place of a secret"):
-        withheld.sources_to_run(plan)
+        redacted.sources_to_run(plan)
     monkeypatch.setenv("REDACTED_PASSWORD", "hunter")
-    assert withheld.sources_to_run(plan) == {str(file): SETTINGS.encode()}
+    assert redacted.sources_to_run(plan) == {str(file): SETTINGS.encode()}
 
 
 def test_a_file_that_the_command_made_is_no_changed_source(with_configs):
     run = with_configs({"made.json": '{"a": 1}'}, modified=2e9)
-    assert make_plan(run, 1, None, Options()).changed_sources == []
+    assert make_plan(run, 1, None, ReplayOptions()).changed_sources == []

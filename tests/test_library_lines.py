@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import ask, trace
 from tests.sharing import all_bytes, unpacked
 

@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._replay import withheld
-from ranktrace._replay.plan import Options, make_plan
-from ranktrace._tracer.format.capsule import write_capsule
-from ranktrace._tracer.format.compact import compact
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._replay.planning import redacted
+from ranktrace._replay.planning.plan import ReplayOptions, make_plan
+from ranktrace._tracer.format.capsule_file import write_capsule
+from ranktrace._tracer.format.filesystem.permissions import EVERYONE, GROUP, OWNER, mode_for_copy
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.format.joining import Stretch, join
-from ranktrace._tracer.format.permissions import EVERYONE, GROUP, OWNER, mode_for_copy
-from ranktrace._tracer.format.reader import TraceFile
-from ranktrace._tracer.format.tables import Tables
-from ranktrace._tracer.format.thinning import thin
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.maintenance.concatenate import EventRange, concatenate
+from ranktrace._tracer.format.maintenance.drop_detail import drop_detail
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.vocabulary import Phase
-from ranktrace._tracer.format.writer import Writer
-from ranktrace._tracer.runtime.sources import Sources
+from ranktrace._tracer.format.writing.writer import Writer
+from ranktrace._tracer.runtime.writing.source_copies import SourceCopier
 from tests.cli.test_pack import add_snapshot
 from tests.commands import trace
 from tests.fabricate import healthy
@@ -73,13 +73,13 @@ def test_a_trace_stays_as_private_as_its_source(tmp_path, source_mode, expected)
             writer.commit()
 
     fill("000001.h5")
-    Sources(writer).keep_files_of("log", ((str(script), 1, "<module>"),))
+    SourceCopier(writer).keep_files_of("log", ((str(script), 1, "<module>"),))
     fill("000003.h5")
     writer.close()
     segments = sorted(process.iterdir())
-    thin(TraceFile(process), segments[1])
+    drop_detail(TraceFile(process), segments[1])
     compact(Tables(process), finished := tmp_path / "rank0.h5", {})
-    join([Stretch(Tables(finished), 0, 5)], joined := tmp_path / "joined.h5", {})
+    concatenate([EventRange(Tables(finished), 0, 5)], joined := tmp_path / "joined.h5", {})
     assert set(map(mode_of, [*segments, finished, joined])) == {expected}
 
 
@@ -130,7 +130,7 @@ def test_only_a_pack_with_tensors_has_the_entropy_and_large_seeds(cli, make_run,
     for rank in packed.ranks.values():
         assert [event.details["seed"] for event in rank.of_kind("seed")] == [-1, 42]
     assert json.loads(cli("diff", plain, run, "--format", "json").out)["setup"] == []
-    notes = withheld.notes_on(make_plan(packed, 1, None, Options()))
+    notes = redacted.notes_on_missing_parts(make_plan(packed, 1, None, ReplayOptions()))
     assert any("lacks the seeds" in note for note in notes)
 
 

@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
-from ranktrace._analyzer.diff.comparison import Comparison
-from ranktrace._analyzer.diff.expected import list_expected
-from ranktrace._analyzer.diff.ranks import diff_all_ranks, diff_ranks
-from ranktrace._analyzer.diff.runs import diff_runs
-from ranktrace._analyzer.diff.sides import Side, Target, is_same_run, open_sides
-from ranktrace._analyzer.diff.strictness import Strictness
-from ranktrace._analyzer.executor import Executor
-from ranktrace._analyzer.opening import open_run
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.diff.ranks.diff_ranks import diff_all_ranks, diff_ranks
+from ranktrace._analyzer.diff.ranks.expected import list_expected
+from ranktrace._analyzer.diff.result import DiffResult
+from ranktrace._analyzer.diff.runs.choose_tolerance import ToleranceOptions
+from ranktrace._analyzer.diff.runs.diff_runs import diff_runs
+from ranktrace._analyzer.diff.sides import DiffSide, DiffTarget, is_same_run, open_sides
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._tracer.format.errors import TraceError
 
 
 def diff(
-    a: Target | None = None,
-    b: Target | None = None,
+    a: DiffTarget | None = None,
+    b: DiffTarget | None = None,
     *,
     run: Path | None = None,
     attempt: int | None = None,
@@ -25,7 +25,7 @@ def diff(
     noise: Run | Path | str | None = None,
     everything: bool = False,
     executor: Executor | None = None,
-) -> Comparison:
+) -> DiffResult:
     """`a` and `b` are each an open run, a `Side`, a rank's number, or a word of the command line.
 
     With `a` alone, or neither, all ranks of one run are compared. `run` is that of a bare rank,
@@ -35,10 +35,10 @@ def diff(
     may then be stand-ins in its `runs`.
     """
     sides = open_sides([each for each in (a, b) if each is not None], run, attempt)
-    ours = sides[0] if sides else Side(open_run(run, attempt), None)
+    ours = sides[0] if sides else DiffSide(open_run(run, attempt), None)
     theirs = sides[1] if len(sides) > 1 else None
     repeat = noise if noise is None or isinstance(noise, Run) else open_run(Path(noise))
-    strictness = Strictness(exact, rtol, repeat)
+    strictness = ToleranceOptions(exact, rtol, repeat)
     named = [side.rank for side in sides if side.rank is not None]
     ranks = (named[0], named[-1]) if named else None  # a run against a rank means that rank of it
     if theirs and not (ranks and is_same_run(ours.run, theirs.run)):

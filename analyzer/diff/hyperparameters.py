@@ -4,8 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ranktrace._analyzer.hyperparameters import Groups, HyperparameterChange, changes
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.compare.hyperparameters import (
+    HyperparameterChange,
+    ParamGroups,
+    hyperparameter_changes,
+)
+from ranktrace._analyzer.trace.steps import Step
 
 # These choose a kernel or keep a count, and frameworks set them as they need.
 _OF_IMPLEMENTATION = frozenset(
@@ -26,14 +30,16 @@ def _matters(key: str, group: dict[str, Any]) -> bool:
     return key not in _OF_IMPLEMENTATION and not is_idle
 
 
-def first_change(ours: Groups, theirs: Groups, *, exact: bool) -> HyperparameterChange | None:
-    def differences(a: Groups, b: Groups) -> Iterator[HyperparameterChange]:
-        found = changes(a, b)
+def first_change(
+    ours: ParamGroups, theirs: ParamGroups, *, exact: bool
+) -> HyperparameterChange | None:
+    def differences(a: ParamGroups, b: ParamGroups) -> Iterator[HyperparameterChange]:
+        found = hyperparameter_changes(a, b)
         return (
             each for each in found if exact or math.isnan(each.distance) or each.distance > _SAME
         )
 
-    def nearest(group: Any, others: Groups, is_ours: bool) -> list[HyperparameterChange]:
+    def nearest(group: Any, others: ParamGroups, is_ours: bool) -> list[HyperparameterChange]:
         pairs = [([group], [other]) if is_ours else ([other], [group]) for other in others]
         return min((list(differences(*pair)) for pair in pairs), key=len, default=[])
 

@@ -5,10 +5,10 @@ By themselves they do not, because batches also carry temporary paths, ids and t
 
 from collections.abc import Mapping
 
-from ranktrace._analyzer.diff.comparison import Comparison, Place
-from ranktrace._analyzer.differences import between_readings
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.compare.distance import compare_readings
+from ranktrace._analyzer.diff.result import DiffResult, RankEvent
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _PLAIN = (Role.PLAIN_BATCH, Role.PLAIN_INPUT)
@@ -25,7 +25,7 @@ def is_compared_directly(role: str, call: Event, other: Event) -> bool:
     return _names(call, whole) == _names(other, whole)
 
 
-def compare_plain_inputs(comparison: Comparison, rank: int, call: Event, other: Event) -> None:
+def compare_plain_inputs(comparison: DiffResult, rank: int, call: Event, other: Event) -> None:
     """They explain a forward pass that makes another output of equal tensors."""
     if call.kind != Kind.FORWARD or call.rollups(Role.INPUT) != other.rollups(Role.INPUT):
         return
@@ -33,7 +33,7 @@ def compare_plain_inputs(comparison: Comparison, rank: int, call: Event, other: 
         _compare(comparison, rank, call, other, Role.PLAIN_INPUT, Role.INPUT)
 
 
-def compare_plain_batch(comparison: Comparison, ranks: Mapping[int, Rank]) -> None:
+def compare_plain_batch(comparison: DiffResult, ranks: Mapping[int, Rank]) -> None:
     """It explains a first difference in what the loop has made of the batch."""
     first = comparison.first
     if first is None or first.other is None or first.role not in (Role.INPUT, Role.LOSS):
@@ -42,16 +42,18 @@ def compare_plain_batch(comparison: Comparison, ranks: Mapping[int, Rank]) -> No
     ours = ranks[first.rank].steps[first.event.step].last_before(first.event, Kind.BATCH)
     theirs = their_rank.steps[their_call.step].last_before(their_call, Kind.BATCH)
     if ours and theirs:
-        with comparison.against(Place(their_rank, theirs)):
+        with comparison.against(RankEvent(their_rank, theirs)):
             _compare(comparison, first.rank, ours, theirs, Role.PLAIN_BATCH, Role.BATCH)
 
 
 def _compare(
-    comparison: Comparison, rank: int, call: Event, other: Event, role: Role, shown_as: Role
+    comparison: DiffResult, rank: int, call: Event, other: Event, role: Role, shown_as: Role
 ) -> None:
-    for ours, theirs in zip(call.read_as(role), other.read_as(role), strict=False):
-        comparison.add_tensors(rank, call, shown_as, between_readings(ours, theirs))
+    for ours, theirs in zip(call.readings_of(role), other.readings_of(role), strict=False):
+        comparison.add_tensors(rank, call, shown_as, compare_readings(ours, theirs))
 
 
 def _names(call: Event, role: Role) -> list[tuple[int, int]]:
-    return [(reading.count, reading.digest.contents.names_hash) for reading in call.read_as(role)]
+    return [
+        (reading.count, reading.digest.contents.names_hash) for reading in call.readings_of(role)
+    ]

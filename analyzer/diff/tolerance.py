@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ranktrace._analyzer.diff.precision import BITS
-from ranktrace._analyzer.diff.wholes import RESOLUTION, Gap, joint_distance
+from ranktrace._analyzer.compare.unsharded import RESOLUTION, Gap, joint_distance
+from ranktrace._analyzer.diff.runs.precision import BITS
 from ranktrace._analyzer.words import percent
 
 
@@ -62,7 +62,7 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class DiffTolerance:
     """A gap counts if it is beyond all that are given. With none given, every bit counts."""
 
     precision: str = "float32"

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.export.selection import Selection
-from ranktrace._analyzer.figures import Figures, by_optimizer, figures
-from ranktrace._analyzer.finding import Finding
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.describe import describe_event, is_description
-from ranktrace._analyzer.report.destination import replacing
+from ranktrace._analyzer.check.finding import Finding
+from ranktrace._analyzer.export.selection import ExportSelection
+from ranktrace._analyzer.report.content.describe import describe_event, is_metadata_event
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.links import meeting_numbers
-from ranktrace._analyzer.report.text.terminal import place
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.report.links import collective_numbers
+from ranktrace._analyzer.report.text.terminal import format_location
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.output_file import atomic_output
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.step_metrics import StepMetrics, all_step_metrics, measure_updates
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -30,10 +30,10 @@ _APART: dict[str, str] = {
 _STEPS, _FINDINGS = "steps", "findings"
 
 
-def write_timeline(chosen: Selection, findings: Sequence[Finding], path: Path) -> int:
+def write_timeline(chosen: ExportSelection, findings: Sequence[Finding], path: Path) -> int:
     """Returns the number of calls."""
     calls = 0
-    with replacing(path, chosen.run.path, "timeline.json") as file:
+    with atomic_output(path, chosen.run.path, "timeline.json") as file:
         file.write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
         for index, entry in enumerate(_Timeline(chosen, findings).entries()):
             text = json.dumps(entry, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
@@ -44,11 +44,11 @@ def write_timeline(chosen: Selection, findings: Sequence[Finding], path: Path) -
 
 
 def _counters(
-    rank: Rank, step: Step, whole: Figures, first_optimizers: dict[int, str]
+    rank: Rank, step: Step, whole: StepMetrics, first_optimizers: dict[int, str]
 ) -> dict[str, float | None]:
     """Each further optimizer of a segment has counters of its own, such as `loss of Adam#2`."""
     counters = {name: getattr(whole, name) for name in _COUNTERS}
-    for measured in by_optimizer(rank, step):
+    for measured in measure_updates(rank, step):
         own, suffix = measured.figures, ""
         if own.optimizer and own.optimizer != first_optimizers[step.segment]:
             suffix = f" of {own.optimizer}"
@@ -78,11 +78,11 @@ class _Tracks:
 
 
 class _Timeline:
-    def __init__(self, chosen: Selection, findings: Sequence[Finding]) -> None:
+    def __init__(self, chosen: ExportSelection, findings: Sequence[Finding]) -> None:
         self._chosen, self._run, self._findings = chosen, chosen.run, findings
         starts = [rank.events[0].start_ns for rank in chosen.ranks if rank.events]
         self._origin = min(starts, default=0)
-        self._meetings = meeting_numbers(chosen.run)
+        self._meetings = collective_numbers(chosen.run)
 
     def entries(self) -> Iterator[Json]:
         first_track = max(self._run.ranks) + 2  # a track with a process's number is its main one
@@ -105,7 +105,7 @@ class _Timeline:
         if not rank.exit:
             last_seen = max(last_seen, int(rank.last_alive * 1e9))
         first_optimizers: dict[int, str] = {}
-        for step, measured in zip(rank.steps, figures(self._run, rank), strict=True):
+        for step, measured in zip(rank.steps, all_step_metrics(self._run, rank), strict=True):
             if measured.optimizer:
                 first_optimizers.setdefault(step.segment, measured.optimizer)
             if not (self._chosen.covers(step.number) and step.events):
@@ -123,7 +123,7 @@ class _Timeline:
                 if value is not None and math.isfinite(value):
                     yield {"ph": "C", "name": name, "ts": self._time(start), "args": {"": value}}
             for event in step.events:
-                if not is_description(event):
+                if not is_metadata_event(event):
                     yield self._call(event, tracks, last_seen)
 
     def _marks(self, rank: Rank, step: Step, tracks: _Tracks, end: int) -> Iterator[Json]:
@@ -132,7 +132,11 @@ class _Timeline:
             if each.step == step.number and rank.number in each.ranks:
                 facts = {"message": each.message, "fix": each.remedy}
                 facts |= {"ranks": span_of_ranks(each.ranks)}
-                facts |= {"line": place(self._run, each.sites[0].location)} if each.sites else {}
+                facts |= (
+                    {"line": format_location(self._run, each.sites[0].location)}
+                    if each.sites
+                    else {}
+                )
                 track = tracks.place(_FINDINGS, start, end)
                 title = f"{each.severity}: {each.rule}"
                 yield self._slice(title, start, end, track) | {"cat": "finding", "args": facts}
@@ -143,7 +147,7 @@ class _Timeline:
         facts: Json = {"event": event.seq, "step": event.step}
         facts |= {"what": what} if (what := describe_event(event)) else {}
         for at in event.stack[:1]:
-            facts |= {"line": place(self._run, at), "source": self._run.source_line(at)}
+            facts |= {"line": format_location(self._run, at), "source": self._run.source_line(at)}
         if event in self._meetings:
             facts["collective"] = self._meetings[event]
         apart = _APART.get(event.kind)

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.settings import parse_settings
 
 
 @dataclass(frozen=True)
-class Selection:
+class ExportSelection:
     run: Run
     ranks: list[Rank]
     steps: frozenset[int] | None = None  # None for all
@@ -25,17 +25,17 @@ class Selection:
 
 def select(
     run: Run, ranks: Iterable[int] | None = None, steps: Iterable[int] | None = None
-) -> Selection:
+) -> ExportSelection:
     """A range of steps may reach past the run's end, as a slice may, but it must meet the run."""
     chosen = list(run.ranks.values()) if ranks is None else [*map(run.rank, sorted(set(ranks)))]
     if steps is None:
-        return Selection(run, chosen)
+        return ExportSelection(run, chosen)
     wanted = steps if isinstance(steps, range) else set(steps)
     if not (present := frozenset(n for n in range(run.step_count + 1) if n in wanted)):
         for first in wanted:
             run.require_step(first)
         raise TraceError("no step is chosen")
-    return Selection(run, chosen, present)
+    return ExportSelection(run, chosen, present)
 
 
 def steps_named(run: Run, text: str) -> list[int]:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ranktrace._analyzer.config import fits
+from ranktrace._analyzer.check.config import matches_any
+from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.export.schemas import SCHEMAS
-from ranktrace._analyzer.export.selection import Selection
-from ranktrace._analyzer.figures import by_optimizer, figures
-from ranktrace._analyzer.finding import Finding
-from ranktrace._analyzer.history import full_name
-from ranktrace._analyzer.report.describe import exception_of
-from ranktrace._analyzer.report.json import strict
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.update_sizes import fingerprints
+from ranktrace._analyzer.export.selection import ExportSelection
+from ranktrace._analyzer.report.content.describe import exception_of
+from ranktrace._analyzer.report.json import dump_json
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.tensor_names import full_tensor_name
+from ranktrace._analyzer.training.step_metrics import all_step_metrics, measure_updates
+from ranktrace._analyzer.training.update_ratios import stack_fingerprints
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
-from ranktrace._tracer.format.reader import Location, Tensor
+from ranktrace._tracer.format.reading.reader import Location, RecordedTensor
 
 Row = tuple[Any, ...]
 Batches = Iterator[pa.RecordBatch]
@@ -30,7 +30,7 @@ _ROWS_AT_ONCE = 65_536
 
 def batches(
     table: str,
-    chosen: Selection,
+    chosen: ExportSelection,
     findings: Callable[[], Iterable[Finding]],
     name: str = "*",
     role: str | None = None,
@@ -47,7 +47,7 @@ def batches(
     return (pa.record_batch(_columns(schema, chunk), schema) for chunk in _chunks(rows))
 
 
-def _ranks(chosen: Selection) -> Iterator[Row]:
+def _ranks(chosen: ExportSelection) -> Iterator[Row]:
     return (
         (
             rank.number,
@@ -61,24 +61,24 @@ def _ranks(chosen: Selection) -> Iterator[Row]:
     )
 
 
-def _steps(chosen: Selection) -> Iterator[Row]:
+def _steps(chosen: ExportSelection) -> Iterator[Row]:
     return (
         (rank.number, *each)
         for rank in chosen.ranks
-        for each in figures(chosen.run, rank)
+        for each in all_step_metrics(chosen.run, rank)
         if chosen.covers(each.step)
     )
 
 
-def _updates(chosen: Selection) -> Iterator[Row]:
+def _updates(chosen: ExportSelection) -> Iterator[Row]:
     for rank in chosen.ranks:
         for step in chosen.steps_of(rank):
             if step.updates:
-                for measured in by_optimizer(rank, step):
+                for measured in measure_updates(rank, step):
                     yield (rank.number, *measured.figures)
 
 
-def _events(chosen: Selection) -> Iterator[Row]:
+def _events(chosen: ExportSelection) -> Iterator[Row]:
     place = functools.cache(functools.partial(_place, chosen.run))
     return (
         (
@@ -93,7 +93,7 @@ def _events(chosen: Selection) -> Iterator[Row]:
             event.seconds,
             exception_of(event),
             *place(event.stack[:1]),
-            strict(event.details | event.outcome, indent=None),
+            dump_json(event.details | event.outcome, indent=None),
         )
         for rank in chosen.ranks
         for step in chosen.steps_of(rank)
@@ -101,7 +101,7 @@ def _events(chosen: Selection) -> Iterator[Row]:
     )
 
 
-def _findings(chosen: Selection, findings: Iterable[Finding]) -> Iterator[Row]:
+def _findings(chosen: ExportSelection, findings: Iterable[Finding]) -> Iterator[Row]:
     numbers = {rank.number for rank in chosen.ranks}
     return (
         (
@@ -115,11 +115,11 @@ def _findings(chosen: Selection, findings: Iterable[Finding]) -> Iterator[Row]:
     )
 
 
-def _fingerprints(chosen: Selection, name: str, role: str | None) -> Batches:
+def _fingerprints(chosen: ExportSelection, name: str, role: str | None) -> Batches:
     schema = SCHEMAS["fingerprints"]
     for chunk in _chunks(_read_tensors(chosen, name, role)):
         described, tensors = zip(*chunk, strict=True)
-        rows = fingerprints(tensors)
+        rows = stack_fingerprints(tensors)
         columns = _columns(schema, described)
         for field in schema.names[len(columns) : -1]:
             columns.append(pa.array(np.ascontiguousarray(rows[field]), schema.field(field).type))
@@ -127,17 +127,19 @@ def _fingerprints(chosen: Selection, name: str, role: str | None) -> Batches:
         yield pa.record_batch([*columns, sketches], schema)
 
 
-def _read_tensors(chosen: Selection, glob: str, role: str | None) -> Iterator[tuple[Row, Tensor]]:
-    is_wanted = functools.cache(lambda name: name == glob or fits(name, [glob]))
+def _read_tensors(
+    chosen: ExportSelection, glob: str, role: str | None
+) -> Iterator[tuple[Row, RecordedTensor]]:
+    is_wanted = functools.cache(lambda name: name == glob or matches_any(name, [glob]))
     holders = functools.cache(lambda ranks: span_of_ranks(ranks).partition(" ")[2] or None)
     for rank in chosen.ranks:
         for event in (event for step in chosen.steps_of(rank) for event in step.events):
-            for reading in event.readings if role is None else event.read_as(role):
+            for reading in event.readings if role is None else event.readings_of(role):
                 model = rank.shared_name(reading.owner) or None
                 head = (rank.number, event.step, event.seq, reading.role, model)
                 replicas = holders(reading.replicas)
                 for own_name, tensor in reading.tensors().items():
-                    if is_wanted(name := full_name(event, reading.role, own_name)):
+                    if is_wanted(name := full_tensor_name(event, reading.role, own_name)):
                         layout = map((tensor.layout or {}).get, ("dtype", "shape", "whole_shape"))
                         yield (*head, name, *layout, replicas, tensor.value), tensor
 

@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.trace.run import Run
 
 
-def command(name: str, run: Run, *options: object, names_attempt: bool = True) -> str:
+def trace_command(name: str, run: Run, *options: object, names_attempt: bool = True) -> str:
     """`trace NAME RUN OPTIONS`, safe to paste into a shell."""
     attempt = ["--attempt", run.attempt] if names_attempt and len(run.attempts) > 1 else []
     return shlex.join(map(str, ["trace", name, _as_argument(run.path), *attempt, *options]))

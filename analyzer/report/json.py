@@ -5,27 +5,30 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.diff.comparison import Comparison, Divergence
-from ranktrace._analyzer.diff.parts import Hunk, Stop
-from ranktrace._analyzer.diff.tolerance import Tolerance
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.figures import segment_starts
-from ranktrace._analyzer.finding import Finding
-from ranktrace._analyzer.history import Appearance
-from ranktrace._analyzer.models import models_of
-from ranktrace._analyzer.parameters import Parameter, parameters_of
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.describe import describe_divergence, describe_event
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.stored import stored
-from ranktrace._tracer.format.reader import Location
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.check.finding import Finding
+from ranktrace._analyzer.diff.result import DiffResult, Divergence
+from ranktrace._analyzer.diff.sections import AbnormalEnd, CallHunk
+from ranktrace._analyzer.diff.tolerance import DiffTolerance
+from ranktrace._analyzer.distributed.parameter_placement import (
+    ParameterPlacement,
+    parameter_placements,
+)
+from ranktrace._analyzer.report.content.describe import describe_divergence, describe_event
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.stored import stored_steps
+from ranktrace._analyzer.trace.tensor_names import TensorHistoryEntry
+from ranktrace._analyzer.training.models import model_summaries
+from ranktrace._analyzer.training.step_metrics import segment_starts
+from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Kind
 
 Json = dict[str, Any]
 
 
-def strict(value: Json, indent: int | None = 2) -> str:
+def dump_json(value: Json, indent: int | None = 2) -> str:
     """NaN and the infinities, which JSON lacks, become null."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
@@ -49,17 +52,17 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters:
                 "parameters": model.parameters,
                 "replicas": model.replicas,
             }
-            for model in models_of(ranks[0])
+            for model in model_summaries(ranks[0])
         ],
         "segments": segment_starts(ranks[0]),
         "exception": failure and _exception(run, *failure),
         "level": ranks[0].settings.level,
-        "stored": stored(ranks[0])._asdict(),
+        "stored": stored_steps(ranks[0])._asdict(),
         "warnings": run.warnings,
     }
     if with_parameters:
         result["parameters"] = [
-            _parameter(r, each) for r in ranks for each in parameters_of(run, r)
+            _parameter(r, each) for r in ranks for each in parameter_placements(run, r)
         ]
     if step is not None:
         present = [rank for rank in ranks if step <= rank.step_count]
@@ -68,7 +71,7 @@ def run_json(run: Run, ranks: Sequence[Rank], step: int | None, with_parameters:
     return result
 
 
-def history_json(run: Run, appearances: Sequence[Appearance]) -> list[Json]:
+def history_json(run: Run, appearances: Sequence[TensorHistoryEntry]) -> list[Json]:
     return [
         {
             "rank": rank,
@@ -87,7 +90,7 @@ def history_json(run: Run, appearances: Sequence[Appearance]) -> list[Json]:
     ]
 
 
-def verdict_json(run: Run, verdict: Verdict) -> Json:
+def verdict_json(run: Run, verdict: CheckResult) -> Json:
     return {
         "findings": [finding_json(run, finding) for finding in verdict.findings],
         "skipped": [skipped._asdict() for skipped in verdict.skipped],
@@ -114,7 +117,7 @@ def finding_json(run: Run, finding: Finding) -> Json:
     }
 
 
-def comparison_json(run: Run, comparison: Comparison) -> Json:
+def comparison_json(run: Run, comparison: DiffResult) -> Json:
     first = None
     if divergence := comparison.first:
         first = divergence_json(run, comparison, divergence) | _explanation(comparison, divergence)
@@ -132,7 +135,7 @@ def comparison_json(run: Run, comparison: Comparison) -> Json:
     }
 
 
-def divergence_json(run: Run, comparison: Comparison, divergence: Divergence) -> Json:
+def divergence_json(run: Run, comparison: DiffResult, divergence: Divergence) -> Json:
     return {
         "step": divergence.step,
         "rank": divergence.rank,
@@ -144,7 +147,7 @@ def divergence_json(run: Run, comparison: Comparison, divergence: Divergence) ->
     }
 
 
-def _stop_json(stop: Stop) -> Json:
+def _stop_json(stop: AbnormalEnd) -> Json:
     """With all the keys of a first divergence, since it takes that place."""
     return {
         "step": stop.step,
@@ -170,7 +173,7 @@ def locations_json(run: Run, locations: Iterable[Location]) -> list[Json]:
     return [{"file": run.short_path(at.file), "line": at.line} for at in locations]
 
 
-def _sections(comparison: Comparison) -> Json:
+def _sections(comparison: DiffResult) -> Json:
     tolerance, resume = comparison.tolerance, comparison.resume
     return {
         "sides": list(comparison.sides),
@@ -183,7 +186,7 @@ def _sections(comparison: Comparison) -> Json:
     }
 
 
-def _explanation(comparison: Comparison, first: Divergence) -> Json:
+def _explanation(comparison: DiffResult, first: Divergence) -> Json:
     exact = comparison.elements
     names = list(first.tensors.tensors) if first.tensors else []
     explanation = {
@@ -200,7 +203,7 @@ def _explanation(comparison: Comparison, first: Divergence) -> Json:
     return explanation | ({"distance": exact.distance} if exact else {})
 
 
-def _tolerance(tolerance: Tolerance) -> Json:
+def _tolerance(tolerance: DiffTolerance) -> Json:
     return {
         "source": "rtol" if tolerance.rtol else "noise" if tolerance.noise else "default",
         "precision": tolerance.precision,
@@ -209,7 +212,7 @@ def _tolerance(tolerance: Tolerance) -> Json:
     }
 
 
-def _hunk(comparison: Comparison, hunk: Hunk) -> Json:
+def _hunk(comparison: DiffResult, hunk: CallHunk) -> Json:
     calls = [
         {
             "change": edit.change,
@@ -232,7 +235,7 @@ def _exception(run: Run, rank: Rank, exception: Event) -> Json:
     }
 
 
-def _parameter(rank: Rank, parameter: Parameter) -> Json:
+def _parameter(rank: Rank, parameter: ParameterPlacement) -> Json:
     return {
         "rank": rank.number,
         "model": parameter.model,

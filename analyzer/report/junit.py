@@ -4,26 +4,26 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.check.attempts import CheckedAttempt, sorted_by_attempt
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.report.text.findings import finding_lines
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.verdicts import Checked, in_order
+from ranktrace._analyzer.trace.run import Run
 
 _NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(checked: Sequence[Checked]) -> str:
+def junit_xml(checked: Sequence[CheckedAttempt]) -> str:
     """With a test suite for each attempt."""
     root = ElementTree.Element("testsuites")
-    for run, verdict in in_order(checked):
+    for run, verdict in sorted_by_attempt(checked):
         root.append(_suite(run, verdict, is_one_of_several=len(checked) > 1))
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
     return document.decode()
 
 
-def _suite(run: Run, verdict: Verdict, *, is_one_of_several: bool) -> ElementTree.Element:
+def _suite(run: Run, verdict: CheckResult, *, is_one_of_several: bool) -> ElementTree.Element:
     title, group = f"trace check {run.path}", "ranktrace"
     if is_one_of_several:  # CI servers take cases with equal class and name for one
         title, group = f"{title} --attempt {run.attempt}", f"ranktrace.attempt{run.attempt}"

@@ -7,19 +7,33 @@ something there goes into a code span or a fenced block.
 import re
 from collections.abc import Iterator, Sequence
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.report.attempts import attempts_table, overall_headline
-from ranktrace._analyzer.report.cards import Card, cards, check_command, failure, headline
-from ranktrace._analyzer.report.commands import command
-from ranktrace._analyzer.report.describe import describe_effect
-from ranktrace._analyzer.report.examined import examined
-from ranktrace._analyzer.report.excerpts import Excerpt
-from ranktrace._analyzer.report.labels import clipped, ranks_label, visible
-from ranktrace._analyzer.report.layout import facts, whereabouts_table
-from ranktrace._analyzer.report.replayed import Replayed, describe_run_or_replay, replayed
-from ranktrace._analyzer.report.side_by_side import side_by_side
-from ranktrace._analyzer.run import Run, Status
-from ranktrace._analyzer.verdicts import Checked
+from ranktrace._analyzer.check.attempts import CheckedAttempt
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.report.commands import trace_command
+from ranktrace._analyzer.report.content.attempts import attempts_table, overall_headline
+from ranktrace._analyzer.report.content.describe import describe_effect
+from ranktrace._analyzer.report.content.findings import (
+    FindingCard,
+    check_command,
+    exception_card,
+    finding_cards,
+    headline,
+)
+from ranktrace._analyzer.report.content.formatting import (
+    ranks_label,
+    replace_control_characters,
+    truncated,
+)
+from ranktrace._analyzer.report.content.rule_coverage import rule_coverage
+from ranktrace._analyzer.report.content.run import last_positions_table, run_facts
+from ranktrace._analyzer.report.content.side_by_side import side_by_side
+from ranktrace._analyzer.report.content.source import SourceExcerpt
+from ranktrace._analyzer.report.replayed import (
+    ReplaySummary,
+    describe_run_or_replay,
+    summarize_replay,
+)
+from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.words import counted
 
 _MOST_FINDINGS, _MOST_WARNINGS, _MOST_ROWS = 5, 3, 8
@@ -28,14 +42,20 @@ _WORD = re.compile(r"(\(?)(.*?)([.,;:?]*)")
 
 
 def markdown(
-    run: Run, verdict: Verdict, against: Sequence[Run] = (), others: Sequence[Checked] = ()
+    run: Run,
+    verdict: CheckResult,
+    against: Sequence[Run] = (),
+    others: Sequence[CheckedAttempt] = (),
 ) -> str:
     """`others` are the run's other attempts."""
-    blocks = [*_attempts([Checked(run, verdict), *others]), *_blocks(run, verdict, against, others)]
+    blocks = [
+        *_attempts([CheckedAttempt(run, verdict), *others]),
+        *_blocks(run, verdict, against, others),
+    ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _attempts(checked: Sequence[Checked]) -> Iterator[str]:
+def _attempts(checked: Sequence[CheckedAttempt]) -> Iterator[str]:
     """A line for each, and the gravest findings of those that the rest is not about."""
     if len(checked) == 1:
         return
@@ -46,26 +66,26 @@ def _attempts(checked: Sequence[Checked]) -> Iterator[str]:
     )
     for run, verdict in [each for each in checked[1:] if each.verdict.findings][:_MOST_FINDINGS]:
         yield f"## Attempt {run.attempt}: {_prose(headline(run, verdict).text)}"
-        yield from _finding(cards(run, verdict)[0])
-        yield f"{_code(command('report', run))} has more on this attempt."
+        yield from _finding(finding_cards(run, verdict)[0])
+        yield f"{_code(trace_command('report', run))} has more on this attempt."
 
 
 def _blocks(
-    run: Run, verdict: Verdict, against: Sequence[Run], others: Sequence[Checked]
+    run: Run, verdict: CheckResult, against: Sequence[Run], others: Sequence[CheckedAttempt]
 ) -> Iterator[str]:
     attempt = f"Attempt {run.attempt}: " if others else ""
     yield f"## {attempt}{_prose(headline(run, verdict).text)}"
     yield f"ranktrace on {_code(str(run.path))}: {describe_run_or_replay(run)}."
     for warning in run.warnings[:_MOST_WARNINGS]:
         yield f"**The trace is incomplete:** {_prose(warning)}"
-    if replay := replayed(run):
+    if replay := summarize_replay(run):
         yield from _replay(replay)
-    shown = cards(run, verdict)[:_MOST_FINDINGS]
+    shown = finding_cards(run, verdict)[:_MOST_FINDINGS]
     for card in shown:
         yield from _finding(card)
     if (more := len(verdict.findings) - _MOST_FINDINGS) > 0:
         yield f"{_code(check_command(run, verdict))} shows {counted(more, 'more finding')}."
-    if run.status != Status.COMPLETE and not replay:
+    if run.status != RunStatus.COMPLETE and not replay:
         yield from _ending(run, {each.place for card in shown for each in card.excerpts})
     for good in against[:1]:
         beside = side_by_side(run, good)
@@ -76,16 +96,16 @@ def _blocks(
             for label, ours, theirs in beside.table.rows[:_MOST_ROWS]
             if ours != theirs and label not in ("run", "started")
         )
-    looked_at = examined(run, verdict)
+    looked_at = rule_coverage(run, verdict)
     yield "### The run"
     rules = f"Applied {counted(len(verdict.applied), 'rule')} to {looked_at.evidence}"
     yield f"{rules}, and skipped {len(verdict.skipped)}."
     yield "\n".join(
-        f"- {label}: {_code(value)}" for label, value in facts(run)[:_MOST_ROWS] if value
+        f"- {label}: {_code(value)}" for label, value in run_facts(run)[:_MOST_ROWS] if value
     )
 
 
-def _finding(card: Card) -> Iterator[str]:
+def _finding(card: FindingCard) -> Iterator[str]:
     finding = card.finding
     ranks = f", {ranks_label(finding.ranks)}" if finding.ranks else ""
     blame = f", caused by {ranks_label(finding.blame)}" if finding.blame else ""
@@ -99,19 +119,19 @@ def _finding(card: Card) -> Iterator[str]:
 
 
 def _ending(run: Run, quoted: set[str]) -> Iterator[str]:
-    if first := failure(run):
+    if first := exception_card(run):
         yield f"### {_prose(first.title)}"
         yield _block(first.message.splitlines()[:_MOST_ROWS])
         yield _source([each for each in first.excerpts[:1] if each.place not in quoted])
     else:
-        yield f"### Where the ranks {'are' if run.status == Status.RUNNING else 'stopped'}"
+        yield f"### Where the ranks {'are' if run.status == RunStatus.RUNNING else 'stopped'}"
     yield "\n".join(
         f"- {ranks}: step {step}, {_prose(f'{what} {line}')}"
-        for ranks, step, what, line in whereabouts_table(run).rows[:_MOST_ROWS]
+        for ranks, step, what, line in last_positions_table(run).rows[:_MOST_ROWS]
     )
 
 
-def _replay(replay: Replayed) -> Iterator[str]:
+def _replay(replay: ReplaySummary) -> Iterator[str]:
     yield f"This is a replay of {_code(replay.of)}."
     if fault := replay.fault:
         yield f"**On rank {fault.rank}:** {_prose(fault.message)}"
@@ -124,7 +144,7 @@ def _replay(replay: Replayed) -> Iterator[str]:
         )
 
 
-def _source(excerpts: Sequence[Excerpt]) -> str:
+def _source(excerpts: Sequence[SourceExcerpt]) -> str:
     lines = []
     for excerpt in excerpts:
         lines.append(excerpt.place)
@@ -137,7 +157,7 @@ def _source(excerpts: Sequence[Excerpt]) -> str:
 def _prose(text: str) -> str:
     """Never at the start of a line, where a number or a dash would begin a list."""
     words = []
-    for word in visible(clipped(text, 2000)).split():
+    for word in replace_control_characters(truncated(text, 2000)).split():
         opening, core, stop = _WORD.fullmatch(word).groups()  # type: ignore[union-attr]
         if core.endswith(")") and "(" not in core:
             core, stop = core[:-1], f"){stop}"
@@ -148,13 +168,13 @@ def _prose(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    text = " ".join(visible(text).splitlines())
+    text = " ".join(replace_control_characters(text).splitlines())
     ticks, padding = _ticks(text, 1), " " * ("`" in text)
     return f"{ticks}{padding}{text}{padding}{ticks}" if text else "none"
 
 
 def _block(lines: Sequence[str]) -> str:
-    text = visible("\n".join(lines))
+    text = replace_control_characters("\n".join(lines))
     return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}" if text else ""
 
 

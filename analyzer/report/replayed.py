@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.describe import describe_run, number
-from ranktrace._analyzer.report.excerpts import Excerpt, excerpts
-from ranktrace._analyzer.report.labels import clipped
-from ranktrace._analyzer.report.layout import Row, Table, bounded_table
-from ranktrace._analyzer.report.text.terminal import place
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check.finding import Site
+from ranktrace._analyzer.report.content.describe import describe_run, format_number
+from ranktrace._analyzer.report.content.formatting import truncated
+from ranktrace._analyzer.report.content.run import ReportTable, TableRow, bounded_table
+from ranktrace._analyzer.report.content.source import SourceExcerpt, source_excerpts
+from ranktrace._analyzer.report.text.terminal import format_location
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import counted
-from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 
 _BEFORE, _AFTER = 8, 3
@@ -37,11 +37,11 @@ class ReplayedFault(NamedTuple):
     message: str
     rank: int
     event: Event | None
-    excerpts: list[Excerpt]
+    excerpts: list[SourceExcerpt]
     ops: list[Op]
 
 
-class Replayed(NamedTuple):
+class ReplaySummary(NamedTuple):
     step: int
     title: str
     is_exact: bool
@@ -49,7 +49,7 @@ class Replayed(NamedTuple):
     of: str
     dry: range  # the steps whose computation was left out
     fault: ReplayedFault | None
-    touches: Table | None  # the ops that read or wrote the tensors of a finding
+    touches: ReportTable | None  # the ops that read or wrote the tensors of a finding
 
 
 def describe_run_or_replay(run: Run) -> str:
@@ -62,12 +62,12 @@ def describe_run_or_replay(run: Run) -> str:
     )
 
 
-def replayed(run: Run) -> Replayed | None:
+def summarize_replay(run: Run) -> ReplaySummary | None:
     if not (note := run.replay_note):
         return None
     fault, dry = note["fault"], note["dry"]
     is_blamed = fault and fault["kind"] != "touch"  # those ops only handle a finding's tensors
-    return Replayed(
+    return ReplaySummary(
         note["step"],
         f"Step {note['step']} {_MATCHES.get(note['match'], 'was replayed')}",
         note["match"] == "exact",
@@ -79,8 +79,8 @@ def replayed(run: Run) -> Replayed | None:
     )
 
 
-def _touches(fault: dict[str, Any]) -> Table:
-    rows: list[Row] = [
+def _touches(fault: dict[str, Any]) -> ReportTable:
+    rows: list[TableRow] = [
         (
             each["op"] or "no torch op",
             each["action"],
@@ -97,10 +97,10 @@ def _fault(run: Run, fault: dict[str, Any]) -> ReplayedFault:
     event = next((e for e in rank.events if e.seq == fault["event"]), None) if rank else None
     sites = [Site(_location(run, event, at)) for at in fault["locations"][:_MOST_SITES]]
     return ReplayedFault(
-        clipped(fault["message"], 2000),
+        truncated(fault["message"], 2000),
         fault["rank"],
         event,
-        excerpts(run, sites),
+        source_excerpts(run, sites),
         _around(run, rank, event, fault.get("inputs")) if rank and event else [],
     )
 
@@ -125,7 +125,7 @@ def _around(run: Run, rank: Rank, fault: Event, inputs: list[dict[str, Any]] | N
         Op(
             op.name,
             " ".join(filter(None, [op.details.get("module"), _node(op)])),
-            place(run, op.stack[0]) if op.stack else "",
+            format_location(run, op.stack[0]) if op.stack else "",
             [*map(_exactly, inputs)]
             if op is fault and inputs
             else _described(op, Role.INNER_INPUT),
@@ -138,7 +138,9 @@ def _around(run: Run, rank: Rank, fault: Event, inputs: list[dict[str, Any]] | N
 
 def _exactly(seen: dict[str, Any]) -> tuple[str, bool]:
     """The replay saw the faulty op's inputs whole, and their zeros and signs often explain it."""
-    parts = [f"{number(seen['min'])} to {number(seen['max'])}"] * (seen.get("min") is not None)
+    parts = [f"{format_number(seen['min'])} to {format_number(seen['max'])}"] * (
+        seen.get("min") is not None
+    )
     parts += [counted(seen["zeros"], "zero")] if seen.get("zeros") else []
     bad = [f"{seen[name.lower()]:,} {name}" for name in ("NaN", "Inf") if seen.get(name.lower())]
     return f"{_type(seen)} {', '.join(parts + bad)}", not bad
@@ -158,7 +160,7 @@ def _described(op: Event, role: Role) -> list[tuple[str, bool]]:
     telling = sorted(range(len(tensors)), key=lambda index: tensors[index].is_finite)
     described = []
     for tensor in (tensors[index] for index in sorted(telling[:_MOST_TENSORS])):
-        size = f"|max| {number(float(tensor.fingerprint['max_abs']))}"
+        size = f"|max| {format_number(float(tensor.fingerprint['max_abs']))}"
         count = int(tensor.fingerprint["nonfinite"])
         text = f"{_type(tensor.layout)} {f'{count:,} NaN or Inf' if count else size}"
         described.append((text, not count))

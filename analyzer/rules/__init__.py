@@ -4,7 +4,7 @@ import difflib
 import importlib
 import pkgutil
 
-from ranktrace._analyzer.rule import Rule
+from ranktrace._analyzer.check.rule import Rule
 from ranktrace._tracer.format.errors import TraceError
 
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity
-from ranktrace._analyzer.graphs import graphs, operation
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, node_operation
 
 # The loss's own operation, what must not feed it, and what users call the two.
 _PAIRS = {
@@ -19,7 +19,7 @@ _STILL_PROBABILITIES = ("Index", "IndexSelect", "MaskedSelect", "Div")
 
 
 @rule("activation-applied-twice", Category.LOSS, Severity.WARNING, needs=[needs.graph])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The model ends in a softmax or a sigmoid, and the loss applies another.
 
@@ -35,11 +35,11 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Log-softmax with an NLL loss, learned soft targets, and a softmax that feeds
     anything else, as in attention or a router.
     """
-    for graph in graphs(rank):
+    for graph in autograd_graphs(rank):
         pairs = (
-            (operation(node), operation(child))
+            (node_operation(node), node_operation(child))
             for node in graph.nodes
-            if operation(node) in _OUTER
+            if node_operation(node) in _OUTER
             and (child := graph.first_input(node, _STILL_PROBABILITIES))
         )
         if names := next(filter(None, map(_PAIRS.get, pairs)), None):

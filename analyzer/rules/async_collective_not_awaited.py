@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Note
 
@@ -12,7 +12,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Note
 @rule(
     "async-collective-not-awaited", Category.COLLECTIVE, Severity.WARNING, needs=[needs.collectives]
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The program starts an asynchronous collective and never waits for it.
 

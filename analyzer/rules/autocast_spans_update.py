@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -16,7 +16,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.optimizer, needs.forward],
     silence_needs=[needs.update_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """An autocast region stays open across an update and the next forward pass.
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.graphs import graphs_after
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import graphs_after
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -14,7 +14,7 @@ from ranktrace._tracer.format.vocabulary import Kind
     Severity.WARNING,
     needs=[needs.collectives, needs.graph],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The backward pass goes through a collective that autograd does not know.
 

@@ -1,12 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import loader_passes, origin_of_loader
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.data_loading import loader_passes, sampler_declaration
 from ranktrace._tracer.format.vocabulary import Role
 
 
@@ -17,7 +17,7 @@ from ranktrace._tracer.format.vocabulary import Role
     needs=[needs.loader],
     silence_needs=[needs.batch_sizes, needs.batch_values, needs.whole_batches],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The sampler picks several samples, and the batch has one row.
 
@@ -40,7 +40,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 ranks=[rank.number],
                 message=f"The sampler picked {batches[0].outcome['samples']} samples, but "
                 "every tensor of the batch has one row.",
-                sites=site(origin_of_loader(rank, batches[0].subject)) + site(batches[0]),
+                sites=site(sampler_declaration(rank, batches[0].subject)) + site(batches[0]),
                 remedy=f"Make {loader_pass.start.details['collate']} return one row for each "
                 "sample.",
             )

@@ -2,15 +2,15 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.models import running_statistics
-from ranktrace._analyzer.replicas.ddp_passes import wraps_of
-from ranktrace._analyzer.replicas.moments import Moment, moments
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
+from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.models import running_statistics
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -43,14 +43,14 @@ def check(run: Run) -> Iterator[Fault]:
     differ.
     """
     reported = set()
-    for replicas, history in moments(run).items():
-        forwards = [moment for moment in history if moment.role == Role.WEIGHT]
+    for replicas, history in sync_points(run).items():
+        forwards = [point for point in history if point.role == Role.WEIGHT]
         found = _first_lasting(forwards) if replicas.model not in reported else None
         if found is None:
             continue
         reported.add(replicas.model)
-        moment, names = found
-        rank, event, reading = moment.first
+        point, names = found
+        rank, event, reading = point.first
         wraps = wraps_of(rank, reading.owner)
         remedy = "All-reduce what goes into the buffer."
         if any(call.subject == "all_reduce" for call in event.descendants(Kind.COLLECTIVE)):
@@ -58,8 +58,8 @@ def check(run: Run) -> Iterator[Fault]:
         if wraps:
             remedy += " Or let DDP broadcast buffers."
         yield Fault(
-            step=moment.step,
-            ranks=list(moment.sightings),
+            step=point.step,
+            ranks=list(point.by_rank),
             tensors=names,
             message=f"The buffer {some_of(names)} changes differently on each rank, and "
             "nothing makes it equal again.",
@@ -68,39 +68,39 @@ def check(run: Run) -> Iterator[Fault]:
         )
 
 
-def _first_lasting(forwards: list[Moment]) -> tuple[Moment, list[str]] | None:
+def _first_lasting(forwards: list[SyncPoint]) -> tuple[SyncPoint, list[str]] | None:
     """The forward after which some buffers part, never to be equal again."""
     rejoined: set[str] = set()
-    for index, (earlier, moment) in enumerate(pairwise(forwards), start=1):
-        names = [name for name in _parted(earlier, moment) if name not in rejoined]
+    for index, (earlier, point) in enumerate(pairwise(forwards), start=1):
+        names = [name for name in _parted(earlier, point) if name not in rejoined]
         rejoined.update(n for n in names if any(_agree(m, n) for m in forwards[index:]))
         if lasting := [name for name in names if name not in rejoined]:
             return earlier, lasting
     return None
 
 
-def _buffers(moment: Moment) -> list[dict[str, Tensor]]:
+def _buffers(point: SyncPoint) -> list[dict[str, RecordedTensor]]:
     """Of each rank."""
     return [
         {name: tensor for (_, name), tensor in event.tensors(Role.BUFFER, reading.owner).items()}
-        for _, event, reading in moment.sightings.values()
+        for _, event, reading in point.by_rank.values()
     ]
 
 
-def _agree(moment: Moment, name: str) -> bool:
-    hashes = [each[name].hash for each in _buffers(moment) if name in each]
+def _agree(point: SyncPoint, name: str) -> bool:
+    hashes = [each[name].hash for each in _buffers(point) if name in each]
     return len(hashes) > 1 and len(set(hashes)) == 1
 
 
-def _parted(earlier: Moment, moment: Moment) -> list[str]:
-    if moment.has_equal_buffers:
+def _parted(earlier: SyncPoint, point: SyncPoint) -> list[str]:
+    if point.has_equal_buffers:
         return []
-    rank, owner = moment.holder
+    rank, owner = point.holder
     wraps = wraps_of(rank, owner)
     if any(wrap.details["broadcast_buffers"] for wrap in wraps):
         return []
     statistics = running_statistics(rank, owner)
-    before, everyones = _buffers(earlier)[0], _buffers(moment)
+    before, everyones = _buffers(earlier)[0], _buffers(point)
     return [
         name
         for name, tensor in everyones[0].items()
@@ -109,5 +109,5 @@ def _parted(earlier: Moment, moment: Moment) -> list[str]:
         and math.prod(tensor.layout["shape"]) > 1
         and before.get(name, tensor).hash != tensor.hash
         and all(name in each and each[name].layout == tensor.layout for each in everyones)
-        and not _agree(moment, name)
+        and not _agree(point, name)
     ]

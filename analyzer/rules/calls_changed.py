@@ -1,26 +1,26 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from ranktrace._analyzer.baseline.calls import (
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.invariants import broken_habits, new_values
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.baseline.step_calls import (
     BACKWARD,
     CLIPPING,
-    counts_in,
+    call_counts,
     named_calls,
-    usual_counts,
+    usual_call_counts,
 )
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.habits import broken_habits, new_values
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-@rule_against(
+@baseline_rule(
     "calls-changed",
     Category.UPDATE,
     explained_by=[
@@ -33,7 +33,7 @@ from ranktrace._tracer.format.vocabulary import Kind
         "trained-parameters-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """A step makes other calls than in the good run, or more or fewer, or in another order.
 
     These are the calls of each model, backward, clipping with its limit, and each update. An
@@ -78,12 +78,12 @@ def check(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _calls(side: Side, step: Step) -> dict[str, Event]:
+def _calls(side: MatchedRank, step: Step) -> dict[str, Event]:
     return dict(reversed(list(named_calls(side, step))))
 
 
-def _counts(pair: Pair) -> Iterator[Change]:
-    ours, theirs = usual_counts(pair.ours), usual_counts(pair.theirs)
+def _counts(pair: RankPair) -> Iterator[Change]:
+    ours, theirs = usual_call_counts(pair.ours), usual_call_counts(pair.theirs)
     sizes = [side.rank.world_size for side in (pair.ours, pair.theirs)]
     batches = [counts.get(BACKWARD, 0) for counts in (ours, theirs)]
     if batches[0] != batches[1] and sizes[0] != sizes[1]:
@@ -103,13 +103,13 @@ def _counts(pair: Pair) -> Iterator[Change]:
             return
 
 
-def _grouping(pair: Pair) -> Iterator[Change]:
+def _grouping(pair: RankPair) -> Iterator[Change]:
     """A single step with another number of micro-batches."""
     ours, theirs = (
-        {step.number: counts_in(side, step)[BACKWARD] for step in side.steps}
+        {step.number: call_counts(side, step)[BACKWARD] for step in side.steps}
         for side in (pair.ours, pair.theirs)
     )
-    found = pair.parting_at(Stage.CALLS)
+    found = pair.parting_at(DivergenceStage.CALLS)
     odd = [found.event.step] if found else []
     is_alike = pair.runs.same_layout and pair.runs.same_data_size and pair.runs.are_whole
     if is_alike and len(theirs) > 3 and len(set(theirs.values())) == 1 < len(set(ours.values())):
@@ -127,10 +127,10 @@ def _grouping(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _order(pair: Pair) -> Iterator[Change]:
+def _order(pair: RankPair) -> Iterator[Change]:
     """Of updates, clipping and backward: the order of two forwards changes nothing."""
 
-    def orders(side: Side) -> Iterator[tuple[tuple[str, str], str, Event]]:
+    def orders(side: MatchedRank) -> Iterator[tuple[tuple[str, str], str, Event]]:
         for step in side.steps:
             last = {call: e for call, e in named_calls(side, step) if "forward" not in call}
             for a, b in combinations(sorted(last), 2):
@@ -149,7 +149,7 @@ def _order(pair: Pair) -> Iterator[Change]:
         return
 
 
-def _new_optimizers(pair: Pair) -> Iterator[Change]:
+def _new_optimizers(pair: RankPair) -> Iterator[Change]:
     ours, theirs = _fresh_starts(pair.ours), _fresh_starts(pair.theirs)
     if ours and not theirs and pair.runs.same_data_size:
         yield Change(
@@ -162,7 +162,7 @@ def _new_optimizers(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _fresh_starts(side: Side) -> list[Event]:
+def _fresh_starts(side: MatchedRank) -> list[Event]:
     seen: dict[str, Event] = {}
     return [
         event
@@ -172,7 +172,7 @@ def _fresh_starts(side: Side) -> list[Event]:
     ]
 
 
-def _limits(side: Side) -> Iterator[tuple[str, str, Event]]:
+def _limits(side: MatchedRank) -> Iterator[tuple[str, str, Event]]:
     """An adaptive limit has no value that holds."""
     clips = [clip for clip in side.events(Kind.CLIP) if clip.details["limit"] is not None]
     limits = [

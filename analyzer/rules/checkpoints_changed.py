@@ -1,19 +1,19 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _NOUNS = {"module": "weights", "optimizer": "optimizer state"}
 
 
-@rule_against("checkpoints-changed", Category.CHECKPOINT, explained_by=["checkpoint", "replica"])
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("checkpoints-changed", Category.CHECKPOINT, explained_by=["checkpoint", "replica"])
+def check(pair: RankPair) -> Iterator[Change]:
     """Less is loaded or saved than in the good run, or loaded weights are overwritten.
 
     With the same seed and data, a load after which the runs part counts too.
@@ -30,28 +30,30 @@ def check(pair: Pair) -> Iterator[Change]:
     yield from _overwritten(pair)
     yield from _saves(pair)
     found = pair.runs.partings.get(pair.ours.rank.number)
-    if found and found.load and found.stage != Stage.GIVEN:
+    if found and found.load and found.stage != DivergenceStage.GIVEN:
         yield Change(
             topic="resume",
             step=found.event.step,
-            tensors=found.tensors if found.stage not in (Stage.SAMPLES, Stage.INPUT) else [],
+            tensors=found.tensors
+            if found.stage not in (DivergenceStage.SAMPLES, DivergenceStage.INPUT)
+            else [],
             message="Until this load the run is the same as the good run. After it, the first "
             f"thing to differ is the {found.stage}.",
             sites=site(found.load)
             + site(found.event)
             + pair.landmarks(found.event.step, Kind.BATCH),
             remedy="See that the checkpoint has it as it was, and that it is restored.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
 
 
-def _loaded(side: Side) -> dict[str, Event]:
+def _loaded(side: MatchedRank) -> dict[str, Event]:
     """Frameworks load an empty state into an optimizer to move it."""
     loads = [each for each in side.events(Kind.LOAD_STATE) if each.details.get("updates") != 0]
     return {load.details["of"]: load for load in reversed(loads)}
 
 
-def _loads(pair: Pair) -> Iterator[Change]:
+def _loads(pair: RankPair) -> Iterator[Change]:
     ours, theirs = _loaded(pair.ours), _loaded(pair.theirs)
     lost = {what: load for what, load in theirs.items() if what not in ours}
     if not ours:
@@ -84,12 +86,12 @@ def _loads(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _missing(side: Side) -> dict[str, Event]:
+def _missing(side: MatchedRank) -> dict[str, Event]:
     loads = side.events(Kind.LOAD_STATE)
     return {name: load for load in loads for name in load.details.get("missing", ())}
 
 
-def _kept_and_loaded(side: Side) -> tuple[set[int], dict[str, tuple[int, Event]]]:
+def _kept_and_loaded(side: MatchedRank) -> tuple[set[int], dict[str, tuple[int, Event]]]:
     """The weights that training starts from, and what loads had put there before."""
     first = next(side.events(Kind.BACKWARD), None)
     early = [e for e in side.events(Kind.LOAD_STATE) if first and e.seq < first.seq]
@@ -102,7 +104,7 @@ def _kept_and_loaded(side: Side) -> tuple[set[int], dict[str, tuple[int, Event]]
     return {tensor.hash for tensor, _ in side.weights.values()}, loaded
 
 
-def _overwritten(pair: Pair) -> Iterator[Change]:
+def _overwritten(pair: RankPair) -> Iterator[Change]:
     (ours, own_loads), (theirs, their_loads) = map(_kept_and_loaded, (pair.ours, pair.theirs))
     kept = {name for name, (value, _) in their_loads.items() if value in theirs}
     names = [name for name, (value, _) in own_loads.items() if name in kept and value not in ours]
@@ -122,7 +124,7 @@ def _overwritten(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _saves(pair: Pair) -> Iterator[Change]:
+def _saves(pair: RankPair) -> Iterator[Change]:
     ours, theirs = (side.rank.of_kind(Kind.SAVE_FILE) for side in (pair.ours, pair.theirs))
     if theirs and not ours and pair.runs.same_plan:
         yield Change(

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.steps import Ending, Step, by_segment
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step, StepEnding, by_segment
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _NO_LIMIT = 1e6
@@ -15,7 +15,7 @@ _NO_LIMIT = 1e6
 @rule(
     "clip-before-backward", Category.UPDATE, Severity.ERROR, needs=[needs.clipping, needs.optimizer]
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Clipping misses the gradients that the update applies.
 
@@ -33,7 +33,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
     measures the norm.
     """
-    clipping = (step for step in rank.steps if step.ending == Ending.UPDATE and _clips(step))
+    clipping = (step for step in rank.steps if step.ending == StepEnding.UPDATE and _clips(step))
     for steps in by_segment(clipping):
         if faults := list(_in_segment(rank, steps)):
             yield from faults

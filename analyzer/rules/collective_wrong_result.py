@@ -3,16 +3,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.audit import averaging_backward, doubtful_meetings, is_doubtful_mean
-from ranktrace._analyzer.collectives import Meeting, describe_call, meetings
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.replicas.moments import Moment, moments
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.sketches import sketch_of, tolerance_of
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.compare.sketches import sketch_of, sum_tolerance
+from ranktrace._analyzer.distributed.collectives import (
+    MatchedCollective,
+    describe_collective,
+    match_collectives,
+)
+from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
+from ranktrace._analyzer.distributed.suspect_results import (
+    averaging_backward,
+    is_suspect_mean,
+    suspect_collectives,
+)
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import span_of_ranks
-from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Role
 
 
@@ -41,19 +49,20 @@ def check(run: Run) -> Iterator[Fault]:
     `info`, since a gradient hook may have changed it.
     """
     audited = (
-        (meeting, _wrong_ranks(meeting))
-        for series in meetings(run)
-        for meeting in doubtful_meetings(run, series)
+        (collective, _wrong_ranks(collective))
+        for series in match_collectives(run)
+        for collective in suspect_collectives(run, series)
     )
-    for meeting, wrong in sorted(
+    for collective, wrong in sorted(
         ((m, w) for m, w in audited if w), key=lambda pair: pair[0].first.step
     )[:1]:
-        call = meeting.calls[wrong[0]]
+        call = collective.calls[wrong[0]]
         yield Fault(
             step=call.step,
-            ranks=list(meeting.calls),
-            blame=wrong if len(wrong) < len(meeting.calls) else [],
-            message=f"What {span_of_ranks(wrong)} received from this {describe_call(call)} is not "
+            ranks=list(collective.calls),
+            blame=wrong if len(wrong) < len(collective.calls) else [],
+            message=f"What {span_of_ranks(wrong)} received from this "
+            f"{describe_collective(call)} is not "
             "what the ranks' inputs imply.",
             sites=site(call),
             remedy="Leave the buffer alone until the collective is done. If it is, suspect the "
@@ -62,37 +71,37 @@ def check(run: Run) -> Iterator[Fault]:
     yield from _wrong_means(run)
 
 
-def _wrong_ranks(meeting: Meeting) -> list[int]:
-    name = meeting.first.subject
-    if meeting.absent or meeting.is_mismatched or name not in _AUDITS:
+def _wrong_ranks(collective: MatchedCollective) -> list[int]:
+    name = collective.first.subject
+    if collective.absent or collective.is_mismatched or name not in _AUDITS:
         return []
-    sent = {r: list(meeting.calls[r].tensors(Role.SENT).values()) for r in meeting.members}
+    sent = {r: list(collective.calls[r].tensors(Role.SENT).values()) for r in collective.members}
     received = {
         r: got
-        for r in meeting.members
-        if (got := list(meeting.calls[r].tensors(Role.RECEIVED).values()))
+        for r in collective.members
+        if (got := list(collective.calls[r].tensors(Role.RECEIVED).values()))
     }
-    wrong = _AUDITS[name](meeting, sent, received) if received else []
+    wrong = _AUDITS[name](collective, sent, received) if received else []
     # NCCL may hold a call back to send several at once, and then every rank's result is read early.
-    return wrong if meeting.backend == "gloo" or len(wrong) < len(received) else []
+    return wrong if collective.backend == "gloo" or len(wrong) < len(received) else []
 
 
-Tensors = dict[int, list[Tensor]]
+Tensors = dict[int, list[RecordedTensor]]
 
 
-def _broadcast(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
-    source = [tensor.hash for tensor in sent[meeting.members[meeting.first.details["root"]]]]
+def _broadcast(collective: MatchedCollective, sent: Tensors, received: Tensors) -> list[int]:
+    source = [tensor.hash for tensor in sent[collective.members[collective.first.details["root"]]]]
     return [rank for rank, got in received.items() if source and [t.hash for t in got] != source]
 
 
-def _all_reduce(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
-    divisor = {"sum": 1, "avg": len(sent)}.get(meeting.first.details.get("op", ""))
+def _all_reduce(collective: MatchedCollective, sent: Tensors, received: Tensors) -> list[int]:
+    divisor = {"sum": 1, "avg": len(sent)}.get(collective.first.details.get("op", ""))
     terms = list(sent.values())
     return [rank for rank, got in received.items() if divisor and _is_off([got], terms, divisor)]
 
 
-def _reduce_scatter(meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
-    divisor = {"sum": 1, "avg": len(sent)}.get(meeting.first.details.get("op", ""))
+def _reduce_scatter(collective: MatchedCollective, sent: Tensors, received: Tensors) -> list[int]:
+    divisor = {"sum": 1, "avg": len(sent)}.get(collective.first.details.get("op", ""))
     if not divisor or not all(sent.values()):
         return []
     if not all(_is_placed(got) for got in received.values()):  # each rank sent a list of shares
@@ -100,7 +109,7 @@ def _reduce_scatter(meeting: Meeting, sent: Tensors, received: Tensors) -> list[
             return []
         shares = {
             rank: [each[index : index + 1] for each in sent.values()]
-            for index, rank in enumerate(meeting.members)
+            for index, rank in enumerate(collective.members)
         }
         return [rank for rank, got in received.items() if _is_off([got], shares[rank], divisor)]
     is_whole = len(received) == len(sent)
@@ -111,7 +120,7 @@ def _reduce_scatter(meeting: Meeting, sent: Tensors, received: Tensors) -> list[
     )
 
 
-def _all_gather(_meeting: Meeting, sent: Tensors, received: Tensors) -> list[int]:
+def _all_gather(_meeting: MatchedCollective, sent: Tensors, received: Tensors) -> list[int]:
     if all(map(_is_placed, sent.values())):
         return [rank for rank, got in received.items() if _is_off([got], list(sent.values()), 1)]
     shares = [tensor.hash for each in sent.values() for tensor in each]
@@ -131,13 +140,15 @@ _AUDITS = {
 }
 
 
-def _is_placed(tensors: list[Tensor]) -> bool:
+def _is_placed(tensors: list[RecordedTensor]) -> bool:
     return bool(tensors) and all("start" in tensor.layout for tensor in tensors)
 
 
-def _is_off(results: list[list[Tensor]], terms: list[list[Tensor]], divisor: int) -> bool:
+def _is_off(
+    results: list[list[RecordedTensor]], terms: list[list[RecordedTensor]], divisor: int
+) -> bool:
     """Whether the sum of the results differs from that of the terms over `divisor`."""
-    tolerance = tolerance_of(tensor for each in results + terms for tensor in each)
+    tolerance = sum_tolerance(tensor for each in results + terms for tensor in each)
     if tolerance is None or len({len(each) for each in results + terms}) > 1:
         return False
     error = (
@@ -153,19 +164,19 @@ def _is_off(results: list[list[Tensor]], terms: list[list[Tensor]], divisor: int
 
 def _wrong_means(run: Run) -> Iterator[Fault]:
     """DDP waits for its all-reduces in C++, so their results show only in the gradients."""
-    for replicas, history in moments(run).items():
-        for moment in history:
-            if moment.role != Role.APPLIED_GRADIENT or replicas.inferred is not None:
+    for replicas, history in sync_points(run).items():
+        for point in history:
+            if point.role != Role.APPLIED_GRADIENT or replicas.inferred is not None:
                 continue
-            is_whole = len(moment.ranks) == len(replicas.ranks)
-            if is_whole and is_doubtful_mean(run, moment) and (fault := _wrong_mean(moment)):
+            is_whole = len(point.ranks) == len(replicas.ranks)
+            if is_whole and is_suspect_mean(run, point) and (fault := _wrong_mean(point)):
                 yield fault
                 break
 
 
-def _wrong_mean(moment: Moment) -> Fault | None:
+def _wrong_mean(point: SyncPoint) -> Fault | None:
     local, reduced = {}, {}
-    for number, (rank, update, reading) in moment.sightings.items():
+    for number, (rank, update, reading) in point.by_rank.items():
         if not (backward := averaging_backward(rank, update)):
             return None
         local[number], reduced[number] = (
@@ -188,8 +199,8 @@ def _wrong_mean(moment: Moment) -> Fault | None:
     if not wrong or is_unreduced or backward is None:
         return None
     return Fault(
-        step=moment.step,
-        ranks=list(moment.sightings),
+        step=point.step,
+        ranks=list(point.by_rank),
         blame=wrong if len(wrong) < len(reduced) else [],
         message=f"After DDP's all-reduce, the gradients on {span_of_ranks(wrong)} are not the "
         "mean of the ranks' own.",

@@ -1,18 +1,18 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against, several_ranks
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.traffic import changed_traffic
-from ranktrace._analyzer.finding import Category
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, several_ranks
+from ranktrace._analyzer.check.baseline.collectives import changed_traffic
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category
 
 
-@rule_against(
+@baseline_rule(
     "collectives-changed",
     Category.COLLECTIVE,
     needs=[several_ranks],
     explained_by=["sync", "replica", "collective", "synchronisation-changed", "calls-changed"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """A gather or a broadcast, or a reduction between two steps, is gone or is new.
 
     **Why it matters.** Negatives that are not gathered, weights that are not broadcast and a metric

@@ -1,19 +1,19 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.operations import (
-    Operations,
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.operations import (
+    StepOperations,
     changed_operations,
     comparable_operations,
 )
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-@rule_against(
+@baseline_rule(
     "computation-changed",
     Category.DETERMINISM,
     explained_by=[
@@ -36,7 +36,7 @@ from ranktrace._tracer.format.vocabulary import Kind
         "inputs-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """The model computes something else than in the good run.
 
     Its autograd graph has other operations, or connects them otherwise. With the same seed and
@@ -64,9 +64,9 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD),
                 remedy="Compare the model's forward method and its settings with the good run's.",
             )
-    if parting := pair.parting_at(Stage.OUTPUT, Stage.GRADIENT):
+    if parting := pair.parting_at(DivergenceStage.OUTPUT, DivergenceStage.GRADIENT):
         step, apart = parting.event.step, percent(parting.distance, estimate=True)
-        is_output = parting.stage == Stage.OUTPUT
+        is_output = parting.stage == DivergenceStage.OUTPUT
         yield Change(
             topic="result",
             step=step,
@@ -79,11 +79,11 @@ def check(pair: Pair) -> Iterator[Change]:
             sites=site(parting.event) + pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD),
             remedy=f"Record both runs with --level op --steps {step}, and compare them with trace "
             "diff.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
 
 
-def _rewiring(pair: Pair, ours: list[Operations], theirs: list[Operations]) -> str:
+def _rewiring(pair: RankPair, ours: list[StepOperations], theirs: list[StepOperations]) -> str:
     """Only where both have the same operations in all steps."""
     is_fixed = all(
         (e.of_model, e.of_loss) == (ours[0].of_model, ours[0].of_loss) for e in ours + theirs

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.replicas.ddp_passes import Pass
-from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
+from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.run import Run
 
 
 @rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])
@@ -25,7 +25,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Evaluation through the inner module, and gradients that the program
     averages itself.
     """
-    for found in unsynchronised(run, Cause.BYPASSED):
+    for found in unsynced_gradients(run, UnsyncedCause.BYPASSED):
         yield Fault(
             step=found.step,
             ranks=found.ranks,
@@ -38,7 +38,7 @@ def check(run: Run) -> Iterator[Fault]:
         )
 
 
-def _bypassing_call(culprit: Pass) -> list[Site]:
+def _bypassing_call(culprit: DdpBackward) -> list[Site]:
     if not culprit.forwards:
         return site(culprit.backward)
     forward = culprit.forwards[0]

@@ -1,17 +1,17 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_CALLS = 3
 
 
 @rule("dead-units", Category.NUMERICS, Severity.INFO, needs=[needs.submodules])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A module turns every input into zeros, in all its latest calls.
 

@@ -2,13 +2,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import contents_of
-from ranktrace._analyzer.randomness import drawn_inside
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.data_loading import content_hashes
+from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._tracer.format.vocabulary import Kind
 
 _DROPOUT = re.compile("dropout|attention|lstm|gru|rnn")
@@ -16,7 +16,7 @@ _LEAST_SAMPLES = 5  # a test of whether evaluation is repeatable takes fewer
 
 
 @rule("dropout-in-eval", Category.MODE, Severity.WARNING, needs=[needs.forward])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A model whose modules are all in eval mode still applies dropout.
 
@@ -39,7 +39,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         for f in rank.of_kind(Kind.FORWARD)
         if not f.details["training"] and not f.details["switched"]
     ]
-    drawing = [f for f in evaluations[:1000] if drawn_inside(f) & {"torch", "cuda"}]
+    drawing = [f for f in evaluations[:1000] if generators_drawn_in(f) & {"torch", "cuda"}]
     for model in dict.fromkeys(forward.subject for forward in drawing):
         own = [forward for forward in drawing if forward.subject == model]
         found = [draw for forward in own for draw in forward.descendants(Kind.DRAW)]
@@ -61,5 +61,5 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 
 def _is_monte_carlo(forwards: list[Event]) -> bool:
-    calls = Counter((each.step, contents_of(each)) for each in forwards)
+    calls = Counter((each.step, content_hashes(each)) for each in forwards)
     return calls.most_common(1)[0][1] >= _LEAST_SAMPLES and min(calls.values()) > 1

@@ -1,13 +1,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import effects
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
-from ranktrace._analyzer.loading import Batch, LoaderPass, loader_passes
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.data_loading import LoadedBatch, LoaderPass, loader_passes
+from ranktrace._analyzer.training.update_effects import update_effects
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
@@ -20,7 +20,7 @@ _LEAST_SAMPLES = 3  # of one input, for Monte Carlo dropout
     needs=[needs.forward, needs.optimizer],
     silence_needs=[needs.update_values, needs.input_values, needs.whole_inputs],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The trained model is evaluated on held-out data in train mode.
 
@@ -39,9 +39,12 @@ def check(rank: Rank) -> Iterator[Fault]:
     training data, a recalibration of the statistics, and Monte Carlo dropout. Without a loader,
     only a run's one trained model is reported, when it gets the same unseen inputs in two steps.
     """
-    pushed = {(rank.steps[each.update.step].segment, each.pushed) for each in effects(rank)}
+    with_nonzero_gradient = {
+        (rank.steps[each.update.step].segment, each.with_nonzero_gradient)
+        for each in update_effects(rank)
+    }
     by_segment: dict[int, set[str]] = defaultdict(set)
-    for segment, keys in pushed:
+    for segment, keys in with_nonzero_gradient:
         by_segment[segment].update(owner for owner, _ in keys)
     trained = set().union(*by_segment.values())
     alone = {owner for owners in by_segment.values() if len(owners) == 1 for owner in owners}
@@ -112,7 +115,7 @@ def _data_of(forward: Event) -> tuple[int, ...]:
     return forward.rollups(Role.INPUT) or forward.rollups(Role.PLAIN_INPUT)
 
 
-def _fed_by(batch: Batch) -> list[Event]:
+def _fed_by(batch: LoadedBatch) -> list[Event]:
     """After a pass, forwards on other data are still listed under its last batch."""
     return [] if batch.is_trained_on else batch.forwards[:1]
 

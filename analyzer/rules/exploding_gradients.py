@@ -1,12 +1,12 @@
 import statistics
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.outliers import Value, against_the_recent, is_outlier
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.spikes import MetricSample, against_the_recent, is_outlier
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Role
 
@@ -21,8 +21,8 @@ _FACTOR = 100
     silence_needs=[needs.gradient_values],
     explained_by=["gradients-not-cleared"],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The gradient grows to a hundred times its usual norm, before any clipping.
 
@@ -41,7 +41,7 @@ def check(rank: Rank) -> Iterator[Fault]:
             break
 
 
-def _fault(rank: Rank, spike: Value) -> Fault:
+def _fault(rank: Rank, spike: MetricSample) -> Fault:
     figures, updates, backwards = spike.measured(rank)
     norms = {key: norm for update in updates for key, norm in update.gradients("norm").items()}
     applied = figures.gradient_norm

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
-from ranktrace._analyzer.graphs import graphs, graphs_after
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, graphs_after
 from ranktrace._tracer.format.vocabulary import Kind
 
 _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
@@ -17,7 +17,7 @@ _PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
     Severity.WARNING,
     needs=[needs.collectives, needs.graph],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Features that require a gradient are gathered, and then get none.
 
@@ -35,7 +35,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** A detached input, a gather inside an autograd Function, a local piece that is
     spliced back, and losses, logits or probabilities that are gathered for metrics.
     """
-    known = graphs(rank)
+    known = autograd_graphs(rank)
     for call in filter(_gathers_features, rank.of_kind(Kind.COLLECTIVE)):
         following = graphs_after(rank, call)
         if not following or not _is_within_a_pass(rank, call, following[0].backward):

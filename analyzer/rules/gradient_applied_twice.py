@@ -1,11 +1,15 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, declaration_of, effects
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.update_effects import (
+    UpdateEffect,
+    optimizer_declaration,
+    update_effects,
+)
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -17,8 +21,8 @@ from ranktrace._tracer.format.vocabulary import Kind
     needs=[needs.optimizer],
     silence_needs=[needs.update_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """One gradient is applied twice.
 
@@ -51,13 +55,13 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _stepped_again(rank: Rank) -> Iterator[Fault]:
     backwards = iter(rank.of_kind(Kind.BACKWARD))
     upcoming = next(backwards, None)
-    spent: list[Effect] = []  # since the last backward
-    for effect in effects(rank):
+    spent: list[UpdateEffect] = []  # since the last backward
+    for effect in update_effects(rank):
         update = effect.update
         while upcoming and upcoming.seq < update.call.last_seq:
             spent, upcoming = [], next(backwards, None)
         for earlier in spent:
-            shared = sorted(earlier.pushed & effect.pushed)
+            shared = sorted(earlier.with_nonzero_gradient & effect.with_nonzero_gradient)
             before, now = (
                 (earlier.update.gradients("hash"), update.gradients("hash")) if shared else ({}, {})
             )
@@ -70,7 +74,7 @@ def _stepped_again(rank: Rank) -> Iterator[Fault]:
                     "with no backward between.",
                     sites=site(update.call, "again")
                     + site(earlier.update.call, "first")
-                    + site(declaration_of(rank, update)),
+                    + site(optimizer_declaration(rank, update)),
                     remedy="Give each parameter to one optimizer, and step that once for each "
                     "backward.",
                 )

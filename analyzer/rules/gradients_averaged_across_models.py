@@ -1,10 +1,12 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
-from ranktrace._analyzer.replicas.blending import first_blend
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.replicas.unequal_weights import (
+    first_averaging_of_unequal_weights,
+)
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of, span_of_ranks
 
 
@@ -36,7 +38,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** All-reduces of activations, reduce-scatters, and whole models that should be
     equal, which `replicas-diverged` covers.
     """
-    if (blend := first_blend(run)) and blend.is_of_shards:
+    if (blend := first_averaging_of_unequal_weights(run)) and blend.is_of_shards:
         names, reduction = list(blend.hashes), blend.reduction
         yield Fault(
             step=blend.step.number,

@@ -1,13 +1,17 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.replicas.ddp_passes import wraps_of
-from ranktrace._analyzer.replicas.drift import drifts
-from ranktrace._analyzer.replicas.reductions import explain_by_hand, explain_under_ddp
-from ranktrace._analyzer.replicas.unsynchronised import Cause, left_backward_equal, unsynchronised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
+from ranktrace._analyzer.distributed.ddp.unsynchronised import (
+    UnsyncedCause,
+    left_backward_equal,
+    unsynced_gradients,
+)
+from ranktrace._analyzer.distributed.replicas.drift import replica_drifts
+from ranktrace._analyzer.distributed.unequal_gradients import explain_under_ddp, explain_without_ddp
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -46,10 +50,10 @@ def check(run: Run) -> Iterator[Fault]:
     gradients themselves.
     """
     yield from _without_ddp(run)
-    for found in unsynchronised(run, Cause.CHANGED_AFTERWARDS, Cause.OTHER):
+    for found in unsynced_gradients(run, UnsyncedCause.CHANGED_AFTERWARDS, UnsyncedCause.OTHER):
         names, backward = some_of(found.tensors), found.culprit.backward
-        update = found.moment.sightings[found.rank.number].event
-        if found.cause is Cause.CHANGED_AFTERWARDS:
+        update = found.point.by_rank[found.rank.number].event
+        if found.cause is UnsyncedCause.CHANGED_AFTERWARDS:
             message = f"Backward averaged the gradients of {names}, but they differ at the update."
             remedy = (
                 "Between these two lines, change gradients only by values that all ranks share."
@@ -66,7 +70,7 @@ def check(run: Run) -> Iterator[Fault]:
         yield Fault(
             step=found.step,
             ranks=found.ranks,
-            blame=found.moment.minority(),
+            blame=found.point.minority(),
             tensors=found.tensors,
             message=message,
             sites=sites,
@@ -77,15 +81,15 @@ def check(run: Run) -> Iterator[Fault]:
 
 def _without_ddp(run: Run) -> Iterator[Fault]:
     """Replicas that another framework or the program declares, or that the trace implies."""
-    for drift in drifts(run):
-        moment = next(iter(drift.unexplained), None)
-        if moment is None or moment.is_of_weights:
+    for drift in replica_drifts(run):
+        point = next(iter(drift.unexplained), None)
+        if point is None or point.is_of_weights:
             continue
-        rank, update, reading = moment.first
+        rank, update, reading = point.first
         if wraps_of(rank, reading.owner):
             continue
-        names, step = list(moment.difference.tensors), rank.steps[update.step]
-        if left_backward_equal(names[0], moment):
+        names, step = list(point.difference.tensors), rank.steps[update.step]
+        if left_backward_equal(names[0], point):
             message = (
                 f"The gradients of {some_of(names)} are equal after backward, but differ at the "
                 "update."
@@ -93,12 +97,12 @@ def _without_ddp(run: Run) -> Iterator[Fault]:
             remedy = "Between backward and the update, treat them in the same way on every replica."
             sites: list[Site] = []
         else:
-            message, remedy, sites = explain_by_hand(moment, names)
+            message, remedy, sites = explain_without_ddp(point, names)
         weights = drift.latest_weights
         yield Fault(
-            step=moment.step,
-            ranks=list(moment.sightings),
-            blame=moment.minority(),
+            step=point.step,
+            ranks=list(point.by_rank),
+            blame=point.minority(),
             tensors=names,
             message=message,
             sites=sites

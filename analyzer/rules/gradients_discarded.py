@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, effects
-from ranktrace._analyzer.events import keys_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.steps import Ending, Step, by_segment
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import keys_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step, StepEnding, by_segment
+from ranktrace._analyzer.training.update_effects import UpdateEffect, update_effects
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -20,7 +20,7 @@ _USUALLY = 0.8
     needs=[needs.optimizer, needs.backward],
     silence_needs=[needs.gradient_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Gradients of fresh batches are erased before any update has used them, again and again.
 
@@ -48,11 +48,11 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 
 def _erased_micro_batches(rank: Rank, steps: list[Step]) -> list[Fault]:
-    updating = [step for step in steps if step.ending == Ending.UPDATE]
+    updating = [step for step in steps if step.ending == StepEnding.UPDATE]
     lost = [
         s
         for s in steps
-        if s.ending == Ending.SKIPPED
+        if s.ending == StepEnding.SKIPPED
         and not s.updates
         and s.last
         and not s.last.nonfinite(Role.GRADIENT)
@@ -82,7 +82,9 @@ def _erased_micro_batches(rank: Rank, steps: list[Step]) -> list[Fault]:
 
 def _erased_before_the_update(rank: Rank, steps: list[Step]) -> list[Fault]:
     first_step, last_step = steps[0].number, steps[-1].number
-    own = [effect for effect in effects(rank) if first_step <= effect.update.step <= last_step]
+    own = [
+        effect for effect in update_effects(rank) if first_step <= effect.update.step <= last_step
+    ]
     emptied = [effect for effect in own if _was_emptied(rank, effect)]
     if len(emptied) < 2:
         return []
@@ -94,7 +96,7 @@ def _erased_before_the_update(rank: Rank, steps: list[Step]) -> list[Fault]:
     ):
         return []
     # Where step() comes before backward, the first update has nothing to lose.
-    first = step.number if alike[0].pushed else alike[0].update.step
+    first = step.number if alike[0].with_nonzero_gradient else alike[0].update.step
     return [
         Fault(
             step=first,
@@ -113,8 +115,8 @@ def _erased_before_the_update(rank: Rank, steps: list[Step]) -> list[Fault]:
     ]
 
 
-def _was_emptied(rank: Rank, effect: Effect) -> bool:
-    if effect.pushed or keys_of(effect.update.applied, "nonfinite"):
+def _was_emptied(rank: Rank, effect: UpdateEffect) -> bool:
+    if effect.with_nonzero_gradient or keys_of(effect.update.applied, "nonfinite"):
         return False
     step = rank.steps[effect.update.step]
     backward = step.last_before(effect.update.call, Kind.BACKWARD)
@@ -123,7 +125,7 @@ def _was_emptied(rank: Rank, effect: Effect) -> bool:
     return bool(effect.with_gradient) or not _has_moved(step, effect)
 
 
-def _has_moved(step: Step, effect: Effect) -> bool:
+def _has_moved(step: Step, effect: UpdateEffect) -> bool:
     """An optimizer may have taken the gradients to a master copy."""
     before = {key: each for event in step.events for key, each in event.hashes(Role.WEIGHT).items()}
     return any(before.get(key, each) != each for key, each in effect.update.weights("hash").items())

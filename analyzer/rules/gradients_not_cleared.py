@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, effects
-from ranktrace._analyzer.events import Event, hashes_of, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
-from ranktrace._analyzer.schedules import highest_rate
-from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import Event, hashes_of, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step, StepEnding
+from ranktrace._analyzer.training.lr_schedules import highest_rate
+from ranktrace._analyzer.training.update_effects import UpdateEffect, update_effects
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -21,8 +21,8 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.backward],
     silence_needs=[needs.gradient_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A backward pass adds to a gradient that an update has already applied.
 
@@ -46,10 +46,12 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 
 def _first_stale_update(rank: Rank) -> Fault | None:
-    applied: dict[Key, int] = {}  # hashes, of gradients that no backward has seen since
-    stale: dict[Key, Event] = {}  # with the backward that added to an applied one
-    spent: list[Effect] = []  # whose gradients are not yet in `applied`
-    by_call = {effect.update.call: effect for effect in effects(rank) if not _only_waits(effect)}
+    applied: dict[TensorKey, int] = {}  # hashes, of gradients that no backward has seen since
+    stale: dict[TensorKey, Event] = {}  # with the backward that added to an applied one
+    spent: list[UpdateEffect] = []  # whose gradients are not yet in `applied`
+    by_call = {
+        effect.update.call: effect for effect in update_effects(rank) if not _only_waits(effect)
+    }
     was_zeroed = False
     for event in sorted(
         rank.of_kind(Kind.BACKWARD) + rank.of_kind(Kind.ZERO_GRAD) + list(by_call),
@@ -58,7 +60,7 @@ def _first_stale_update(rank: Rank) -> Fault | None:
         if event.kind == Kind.ZERO_GRAD:
             was_zeroed = True
         elif effect := by_call.get(event):
-            if keys := [key for key in stale if key in effect.pushed]:
+            if keys := [key for key in stale if key in effect.with_nonzero_gradient]:
                 return _fault(rank, keys, stale[keys[0]], event)
             spent.append(effect)
             was_zeroed = False
@@ -67,7 +69,9 @@ def _first_stale_update(rank: Rank) -> Fault | None:
         else:
             for each in spent:
                 applied |= {
-                    k: h for k, h in hashes_of(each.update.applied).items() if k in each.pushed
+                    k: h
+                    for k, h in hashes_of(each.update.applied).items()
+                    if k in each.with_nonzero_gradient
                 }
             hashes, spent = event.hashes(Role.CARRIED_GRADIENT), []
             after = event.hashes(Role.GRADIENT)
@@ -81,15 +85,17 @@ def _first_stale_update(rank: Rank) -> Fault | None:
     return None
 
 
-def _only_waits(effect: Effect) -> bool:
+def _only_waits(effect: UpdateEffect) -> bool:
     return (
-        bool(effect.pushed) and effect.unmoved == effect.pushed and highest_rate(effect.update) > 0
+        bool(effect.with_nonzero_gradient)
+        and effect.unmoved == effect.with_nonzero_gradient
+        and highest_rate(effect.update) > 0
     )
 
 
 def _first_by_hand(rank: Rank) -> Fault | None:
     for step, following in pairwise(rank.steps):
-        if step.ending == following.ending == Ending.BY_HAND:
+        if step.ending == following.ending == StepEnding.BY_HAND:
             for last, first in zip(
                 step.of_kind(Kind.BACKWARD)[-1:], following.of_kind(Kind.BACKWARD), strict=False
             ):
@@ -103,12 +109,12 @@ def _first_by_hand(rank: Rank) -> Fault | None:
 def _first_spill(rank: Rank) -> Fault | None:
     """A backward feeds one optimizer, and what it leaves behind goes into another's update."""
     spills = []
-    for earlier, effect in pairwise(effects(rank)):
+    for earlier, effect in pairwise(update_effects(rank)):
         other, update = earlier.update.call, effect.update.call
         spiller = rank.steps[other.step].last_before(other, Kind.BACKWARD)
         own = rank.steps[update.step].between(other, update, Kind.BACKWARD)
         if spiller and own and spiller.stack != own[0].stack:
-            kept = effect.pushed - earlier.held
+            kept = effect.with_nonzero_gradient - earlier.held
             kept = kept.intersection(*(each.nonzero(Role.CARRIED_GRADIENT) for each in own))
             if keys := [key for key in _added_to(spiller, own[0]) if key in kept]:
                 spills.append((keys, spiller, own[0], update))
@@ -127,7 +133,7 @@ def _first_spill(rank: Rank) -> Fault | None:
     )
 
 
-def _added_to(earlier: Event, later: Event) -> list[Key]:
+def _added_to(earlier: Event, later: Event) -> list[TensorKey]:
     """The gradients that one backward left, and to which a later one added."""
     carried = later.nonzero(Role.CARRIED_GRADIENT)
     if not carried:
@@ -137,11 +143,11 @@ def _added_to(earlier: Event, later: Event) -> list[Key]:
     return [k for k, h in found.items() if k in carried and left.get(k) == h != after.get(k, h)]
 
 
-def _weights(step: Step) -> dict[Key, int]:
+def _weights(step: Step) -> dict[TensorKey, int]:
     return {k: h for event in step.events for k, h in event.hashes(Role.WEIGHT).items()}
 
 
-def _fault(rank: Rank, keys: list[Key], backward: Event, update: Event | None) -> Fault:
+def _fault(rank: Rank, keys: list[TensorKey], backward: Event, update: Event | None) -> Fault:
     remedy = f"Call zero_grad() on their {'optimizer' if update else 'model'} after each update."
     if update and (clearing := rank.steps[backward.step].last_before(backward, Kind.ZERO_GRAD)):
         remedy = (

@@ -2,12 +2,12 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event, hashes_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.scaling import ScaledUpdate, scaled_updates
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event, hashes_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.loss_scaling import ScaledUpdate, scaled_updates
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
@@ -20,7 +20,7 @@ _LARGEST_USUAL_LIMIT, _LARGE_SCALE = 10, 256
     needs=[needs.scaler],
     silence_needs=[needs.scale_values, needs.gradient_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Gradients of a scaled loss are clipped, or applied, before they are unscaled.
 
@@ -49,7 +49,7 @@ def _faults(rank: Rank) -> Iterator[Fault]:
         for clip in each.since_backward(Kind.CLIP):
             if _clips_scaled(each, clip):
                 yield _fault(rank, each, clip, "clipped")
-        if not each.update.is_by_scaler and _applies_scaled(each):
+        if not each.update.uses_grad_scaler and _applies_scaled(each):
             yield _fault(rank, each, each.update.call, "applied")
     for first, second in pairwise(filter(_may_be_clipped_by_hand, updates)):
         sizes = [each.norm_applied * each.scale for each in (first, second)]
@@ -65,7 +65,7 @@ def _clips_scaled(each: ScaledUpdate, clip: Event) -> bool:
         # Another optimizer's gradients are unscaled, and the clipping may be only of those.
         return found is not None and math.isclose(found, each.norm_made, rel_tol=0.05)
     if found is None:
-        return each.update.is_by_scaler
+        return each.update.uses_grad_scaler
     return found > each.norm_made / math.sqrt(each.scale)
 
 
@@ -83,7 +83,7 @@ def _applies_scaled(each: ScaledUpdate) -> bool:
 def _may_be_clipped_by_hand(each: ScaledUpdate) -> bool:
     """Shrunk to the size of a usual limit, and only then unscaled."""
     return (
-        each.update.is_by_scaler
+        each.update.uses_grad_scaler
         and each.scale >= _LARGE_SCALE
         and not each.is_unscaled_before(each.update.call)
         and 0 < each.norm_applied * each.scale < min(_LARGEST_USUAL_LIMIT, each.norm_made / 2)
@@ -98,7 +98,7 @@ def _fault(rank: Rank, each: ScaledUpdate, use: Event, verb: str) -> Fault:
         if step.of_kind(Kind.SCALE_LOSS) and any(e.stack == use.stack for e in step.events)
     )
     remedies = [] if verb == "applied" else ["Call scaler.unscale_(optimizer) before clipping."]
-    if not each.update.is_by_scaler:
+    if not each.update.uses_grad_scaler:
         remedies.append("Update by scaler.step(optimizer), and then call scaler.update().")
     return Fault(
         step=first.number,

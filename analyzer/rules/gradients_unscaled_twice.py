@@ -1,11 +1,11 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.scaling import ScaledUpdate, scaled_updates
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.loss_scaling import ScaledUpdate, scaled_updates
 from ranktrace._tracer.format.vocabulary import Role
 
 _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients are divided by
@@ -18,7 +18,7 @@ _LARGE_SCALE = 256  # a smaller one may happen to equal a count that gradients a
     needs=[needs.scaler],
     silence_needs=[needs.scale_values, needs.gradient_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The scaler divides gradients by a loss scale that they do not carry.
 
@@ -37,7 +37,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     and unscaling by hand before a plain `optimizer.step()`.
     """
     for each in scaled_updates(rank):
-        if each.scale >= _LARGE_SCALE and each.update.is_by_scaler and (cause := _cause(each)):
+        if each.scale >= _LARGE_SCALE and each.update.uses_grad_scaler and (cause := _cause(each)):
             yield Fault(
                 step=each.step.number,
                 ranks=[rank.number],

@@ -3,18 +3,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.graphs import graphs, operation
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.replicas.moments import Moment, moments
-from ranktrace._analyzer.replicas.partners import data_parallel_groups
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.scaling import scaling_of
-from ranktrace._analyzer.sketches import fit, sketch_of
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
+from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, node_operation
+from ranktrace._analyzer.training.loss_scaling import scale_call_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _CLOSE = 0.02
@@ -45,15 +45,15 @@ def check(run: Run) -> Iterator[Fault]:
     weights that stages or tensor-parallel peers share and sum, and compressed gradients.
     """
     groups = [{rank.number for rank in ranks} for ranks in data_parallel_groups(run)]
-    for replicas, history in moments(run).items():
+    for replicas, history in sync_points(run).items():
         # Tensor-parallel peers and stages each hold a part of a gradient, and rightly sum them.
         if not any(group.issuperset(replicas.ranks) for group in groups):
             continue
         applied = [m for m in history if m.role == Role.APPLIED_GRADIENT and m.step < _STEPS]
-        moment, factor = next(((m, f) for m in applied if (f := _factor(m))), (None, 1.0))
-        if moment is None or not _has_a_mean_loss(moment.first.rank):
+        point, factor = next(((m, f) for m in applied if (f := _factor(m))), (None, 1.0))
+        if point is None or not _has_a_mean_loss(point.first.rank):
             continue
-        size, (rank, update, _) = len(replicas.ranks), moment.first
+        size, (rank, update, _) = len(replicas.ranks), point.first
         step = rank.steps[update.step]
         if math.isclose(factor, size, rel_tol=_CLOSE):
             what, remedy = (
@@ -71,7 +71,7 @@ def check(run: Run) -> Iterator[Fault]:
             continue
         yield Fault(
             step=0,
-            ranks=list(moment.sightings),
+            ranks=list(point.by_rank),
             message=f"The update applies {what}.",
             sites=site(_reduction(step, update)) + site(update, "applies it"),
             consequence=f"As a result the gradient is {factor:.2g} times that of the mean loss.",
@@ -89,13 +89,13 @@ def _reduction(step: Step, update: Event) -> Event | None:
     return next((call for call in calls if call.details.get("elements", 0) > 1), None)
 
 
-def _factor(moment: Moment) -> float | None:
+def _factor(point: SyncPoint) -> float | None:
     """The applied gradient over the mean of the local ones, before any clipping or loss scaling."""
-    if len(moment.sightings) < len(moment.replicas.ranks) or moment.difference:
+    if len(point.by_rank) < len(point.replicas.ranks) or point.difference:
         return None
-    applied = moment.tensors(moment.first.rank.number)
+    applied = point.tensors(point.first.rank.number)
     sketches = []
-    for rank, update, reading in moment.sightings.values():
+    for rank, update, reading in point.by_rank.values():
         backward = rank.steps[update.step].last_before(update, Kind.BACKWARD)
         local = backward.tensors(Role.LOCAL_GRADIENT, reading.owner) if backward else {}
         # It must be most of a model, and not one weight that stages share.
@@ -106,12 +106,10 @@ def _factor(moment: Moment) -> float | None:
         ):
             return None
         sketches.append(sketch_of(local[reading.owner, name] for name in applied))
-    found = fit(sketch_of(applied.values()), np.mean(sketches, axis=0))
+    found = fit_factor(sketch_of(applied.values()), np.mean(sketches, axis=0))
     if found is None or found.residual > _CLOSE or np.array_equal(sketches[0], sketches[1]):
         return None
-    return found.factor * _undone(
-        moment.first.rank.steps[moment.first.event.step], moment.first.event
-    )
+    return found.factor * _undone(point.first.rank.steps[point.first.event.step], point.first.event)
 
 
 def _undone(step: Step, update: Event) -> float:
@@ -126,18 +124,18 @@ def _undone(step: Step, update: Event) -> float:
 
 
 def _has_a_mean_loss(rank: Rank) -> bool:
-    graph = next(iter(graphs(rank)), None)
+    graph = next(iter(autograd_graphs(rank)), None)
     if graph is None:
         return False
     roots = [graph.nodes[0]]
-    if scaling_of(rank.steps[graph.backward.step], graph.backward):
+    if scale_call_of(rank.steps[graph.backward.step], graph.backward):
         roots = list(graph.inputs(roots[0]))
-    while roots and any(operation(root) == "Add" for root in roots):
+    while roots and any(node_operation(root) == "Add" for root in roots):
         roots = [
             each
             for root in roots
-            for each in (graph.inputs(root) if operation(root) == "Add" else [root])
+            for each in (graph.inputs(root) if node_operation(root) == "Add" else [root])
         ]
     return bool(roots) and all(
-        r.get("reduction") == "mean" or operation(r) == "Mean" for r in roots
+        r.get("reduction") == "mean" or node_operation(r) == "Mean" for r in roots
     )

@@ -2,13 +2,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.hyperparameters import HyperparameterChange, changes
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.updates import is_empty_step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.compare.hyperparameters import HyperparameterChange, hyperparameter_changes
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import is_empty_step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -20,7 +20,7 @@ class _Late(NamedTuple):
 
 
 @rule("hyperparameter-set-after-update", Category.UPDATE, Severity.ERROR, needs=[needs.optimizer])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A hyperparameter is set for `optimizer.step()`, but the update has already run in backward.
 
@@ -62,5 +62,7 @@ def _late_changes(rank: Rank) -> Iterator[_Late]:
             # A scheduler that the engine owns has moved on by the end of the update.
             left = update.call.outcome.get("groups_after", update.call.details.get("groups", []))
             for event in following.of_kind(Kind.OPTIMIZER_STEP, Kind.BACKWARD)[:1]:
-                if is_empty_step(event) and (changed := changes(left, event.details["groups"])):
+                if is_empty_step(event) and (
+                    changed := hyperparameter_changes(left, event.details["groups"])
+                ):
                     yield _Late(backward, event, changed[0])

@@ -1,12 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.rates import History, paired_histories
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.hyperparameters import changes
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.param_groups import ParamGroupHistory, paired_histories
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -15,12 +15,12 @@ _Difference = tuple[str, str, str, int]  # the name, both values, and the step
 _NEAR = 0.1  # a warm-up of another length comes near its peak in other steps
 
 
-@rule_against(
+@baseline_rule(
     "hyperparameters-changed",
     Category.SCHEDULE,
     explained_by=["schedule", "hyperparameters-differ", "hyperparameter-set-after-update"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Parameters have another optimizer, learning rate, weight decay or momentum than before.
 
     **Why it matters.** A setting that no longer reaches the optimizer, or a name filter that puts
@@ -31,7 +31,7 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** A learning rate that is scaled with the number of ranks or with its root, and
     the choice of a fused or a `foreach` implementation.
     """
-    found: dict[_Difference, tuple[History, list[str]]] = {}
+    found: dict[_Difference, tuple[ParamGroupHistory, list[str]]] = {}
     paired = paired_histories(pair)
     for (ours, theirs), keys in paired.items():
         for each in list(_differences(pair, ours, theirs))[:2]:
@@ -49,7 +49,9 @@ def check(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _differences(pair: Pair, ours: History, theirs: History) -> Iterator[_Difference]:
+def _differences(
+    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
+) -> Iterator[_Difference]:
     step = min(ours.settings)
     classes = [each.origin.details["class"] for each in (ours, theirs)]
     if classes[0] != classes[1]:
@@ -59,14 +61,14 @@ def _differences(pair: Pair, ours: History, theirs: History) -> Iterator[_Differ
         return
     if rates := _base_rates(pair, ours, theirs):
         yield "learning rate", f"{rates[0]:g}", f"{rates[1]:g}", step
-    moments = {step: (ours.first, theirs.first)}
+    sync_points = {step: (ours.first, theirs.first)}
     if pair.runs.same_plan:
-        moments |= {
+        sync_points |= {
             n: (s, theirs.settings[n]) for n, s in ours.settings.items() if n in theirs.settings
         }
     seen = set(_IMPLEMENTATION)
-    for step, (own, good) in moments.items():
-        for name, usual, value, distance in changes([good], [own]):
+    for step, (own, good) in sync_points.items():
+        for name, usual, value, distance in hyperparameter_changes([good], [own]):
             if name not in seen and not (distance < 1e-6 or isinstance(own[name], str)):
                 seen.add(name)
                 # What an optimizer keeps in its groups, or a schedule sets, varies in both runs.
@@ -75,11 +77,13 @@ def _differences(pair: Pair, ours: History, theirs: History) -> Iterator[_Differ
                     yield name, value, usual, step
 
 
-def _is_constant(history: History, name: str) -> bool:
+def _is_constant(history: ParamGroupHistory, name: str) -> bool:
     return all(each.get(name) == history.first.get(name) for each in history.settings.values())
 
 
-def _base_rates(pair: Pair, ours: History, theirs: History) -> tuple[float, float] | None:
+def _base_rates(
+    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
+) -> tuple[float, float] | None:
     """None if any sign of the rate that was asked for is the same."""
     if not (ours.rates and theirs.rates):
         return None

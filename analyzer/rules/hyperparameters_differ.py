@@ -4,20 +4,20 @@ from itertools import islice
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.hyperparameters import changes
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import compared
-from ranktrace._analyzer.replicas.partners import (
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.distributed.data_parallel import (
     data_parallel_groups,
-    odd_ones_out,
+    minority_ranks,
     steps_that_differ,
 )
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Step
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.trace.cache import cross_rank_summary
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.vocabulary import Kind
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
@@ -52,7 +52,7 @@ def check(run: Run) -> Iterator[Fault]:
         yield from islice((fault for steps in shared for fault in _compare(run, steps)), 1)
 
 
-@compared
+@cross_rank_summary
 def _settings(rank: Rank) -> np.ndarray:
     """A hash for each step."""
     groups = ([update.hyperparameters for update in step.updates] for step in rank.steps)
@@ -66,13 +66,13 @@ def _compare(run: Run, steps: dict[int, Step]) -> Iterator[Fault]:
         updates = dict(zip(steps, together, strict=True))
         (first, ours), *others = updates.items()
         for other, theirs in others:
-            differing = changes(ours.hyperparameters, theirs.hyperparameters)
+            differing = hyperparameter_changes(ours.hyperparameters, theirs.hyperparameters)
             change = next((each for each in differing if _is_setting(each.name)), None)
             if change and ours.weights("hash").keys() == theirs.weights("hash").keys():
                 yield Fault(
                     step=theirs.step,
                     ranks=list(steps),
-                    blame=odd_ones_out({n: repr(u.hyperparameters) for n, u in updates.items()}),
+                    blame=minority_ranks({n: repr(u.hyperparameters) for n, u in updates.items()}),
                     message=f"The update uses {change.name} = {change.old} on rank {first} and "
                     f"{change.new} on rank {other}.",
                     sites=_scheduling(run, steps, updates) + site(theirs.call),

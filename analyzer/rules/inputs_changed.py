@@ -1,33 +1,36 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.habits import factor_apart, split_ranks, times
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Severity, Site, site
-from ranktrace._analyzer.loading import loader_passes
-from ranktrace._analyzer.sketches import root_mean_square
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.invariants import factor_apart, split_ranks, times
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, Severity, Site, site
+from ranktrace._analyzer.compare.sketches import root_mean_square
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.data_loading import loader_passes
 from ranktrace._analyzer.words import percent, some_of
-from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-Calls = list[tuple[Event, dict[str, Tensor]]]
+Calls = list[tuple[Event, dict[str, RecordedTensor]]]
 _PARTINGS = {
-    Stage.SAMPLES: "Until here the run equals the good run, but this call gets other samples.",
-    Stage.INPUT: "From the same samples as in the good run, this call gets inputs that differ "
+    DivergenceStage.SAMPLES: "Until here the run equals the good run, but this call gets "
+    "other samples.",
+    DivergenceStage.INPUT: "From the same samples as in the good run, this call gets inputs "
+    "that differ "
     "by {}.",
-    Stage.TARGET: "The model's input is the same as in the good run, but the rest of the batch is "
+    DivergenceStage.TARGET: "The model's input is the same as in the good run, but the rest "
+    "of the batch is "
     "not, and neither is the loss.",
 }
 _LEAST_FACTOR, _FEWEST_ELEMENTS, _MOST_STEPS = 3, 32, 64
 
 
-@rule_against("inputs-changed", Category.DATA, explained_by=["data", "loading-changed"])
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("inputs-changed", Category.DATA, explained_by=["data", "loading-changed"])
+def check(pair: RankPair) -> Iterator[Change]:
     """A model is given other arguments, axes or scales of input than in the good run.
 
     Inputs that repeat, and ranks that no longer share a batch, count too. With the same seed and
@@ -53,9 +56,9 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=_sites(pair, forward),
                 remedy="Prepare and pass the inputs as the good run does.",
                 severity=severity,
-                evidence=Evidence.SCALE
+                evidence=ChangeEvidence.SCALE
                 if topic == "scale" and not _comes_first(pair.ours, forward)
-                else Evidence.HABIT,
+                else ChangeEvidence.HABIT,
             )
     yield from _rows(pair)
     yield from _repeats(pair)
@@ -71,7 +74,9 @@ def check(pair: Pair) -> Iterator[Change]:
         )
     found = pair.parting_at(*_PARTINGS)
     # Held-out data can be exchanged by itself, if somebody asks for that.
-    is_held_out = found and found.stage == Stage.SAMPLES and not found.event.details["grad"]
+    is_held_out = (
+        found and found.stage == DivergenceStage.SAMPLES and not found.event.details["grad"]
+    )
     if found and not (is_held_out and not pair.runs.same_request):
         yield Change(
             topic="values",
@@ -79,23 +84,23 @@ def check(pair: Pair) -> Iterator[Change]:
             message=_PARTINGS[found.stage].format(percent(found.distance, estimate=True)),
             sites=_sites(pair, found.event) + pair.landmarks(found.event.step, Kind.FORWARD),
             remedy="Compare the transforms, the collation and the labels with the good run's.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
 
 
-def _sites(pair: Pair, call: Event) -> list[Site]:
+def _sites(pair: RankPair, call: Event) -> list[Site]:
     batch = pair.ours.rank.steps[call.step].last_before(call, Kind.BATCH)
     origins = [e for e in pair.ours.events(Kind.SAMPLER) if batch and e.subject == batch.subject]
     backward = [] if batch else pair.landmarks(call.step, Kind.BACKWARD)
     return site(call) + site(batch) + site(next(iter(origins), None)) + backward
 
 
-def _comes_first(side: Side, forward: Event) -> bool:
+def _comes_first(side: MatchedRank, forward: Event) -> bool:
     """Later models are given what earlier ones have made."""
     return side.callee(forward) == side.callee(side.forwards[0])
 
 
-def _calls(side: Side) -> dict[tuple[str, bool], Calls]:
+def _calls(side: MatchedRank) -> dict[tuple[str, bool], Calls]:
     found: dict[tuple[str, bool], Calls] = {}
     for forward in side.early_forwards:
         inputs = {name: tensor for (_, name), tensor in forward.tensors(Role.INPUT).items()}
@@ -132,20 +137,20 @@ def _argument(name: str) -> str:
     return f"argument {name}" if name[:1].isdigit() else name
 
 
-def _scales(tensors: list[Tensor]) -> list[float]:
+def _scales(tensors: list[RecordedTensor]) -> list[float]:
     sizes = [math.prod(tensor.layout["shape"]) for tensor in tensors]
     if min(sizes) < _FEWEST_ELEMENTS or not all("float" in t.layout["dtype"] for t in tensors):
         return []
     return [root_mean_square(tensor) for tensor in tensors]
 
 
-def _first_input(_side: Side, step: Step) -> dict[str, tuple[int, ...]]:
+def _first_input(_side: MatchedRank, step: Step) -> dict[str, tuple[int, ...]]:
     forwards = step.training_forwards
     rollups = forwards[0].rollups(Role.INPUT) if forwards else ()
     return {"input": rollups} if rollups else {}
 
 
-def _rows(pair: Pair) -> Iterator[Change]:
+def _rows(pair: RankPair) -> Iterator[Change]:
     ours, theirs = (
         {
             tuple(tensor.layout["shape"][:1])
@@ -183,7 +188,7 @@ def _rows(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _repeats(pair: Pair) -> Iterator[Change]:
+def _repeats(pair: RankPair) -> Iterator[Change]:
     """A smaller dataset comes round sooner, so this needs one of the same size."""
     length = min(len(pair.ours.steps), len(pair.theirs.steps), _MOST_STEPS)
     ours, theirs = (

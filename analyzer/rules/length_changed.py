@@ -1,28 +1,28 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against, same_start
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.request import (
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, same_start
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.baseline.source_hints import (
     asks_for_the_same,
     may_be_told_elsewhere,
     may_stop_early,
 )
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, Severity, Site
-from ranktrace._analyzer.loading import loader_passes
+from ranktrace._analyzer.check.finding import Category, Severity, Site
+from ranktrace._analyzer.training.data_loading import loader_passes
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
 _LONG_SECONDS, _SAME_TIME = 60, 0.05
 
 
-def _both_complete(pair: Pair) -> str | None:
+def _both_complete(pair: RankPair) -> str | None:
     return None if pair.runs.are_whole else "the run or the good run is not complete"
 
 
-@rule_against(
+@baseline_rule(
     "length-changed",
     Category.SCHEDULE,
     needs=[_both_complete, same_start],
@@ -36,7 +36,7 @@ def _both_complete(pair: Pair) -> str | None:
         "loading-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Training ends earlier or later than in the good run, although it was asked for the same.
 
     The same means the same ranks, size of the dataset, values on the command line and numbers in
@@ -74,7 +74,7 @@ def check(pair: Pair) -> Iterator[Change]:
     )
 
 
-def _loop(side: Side) -> list[Site]:
+def _loop(side: MatchedRank) -> list[Site]:
     """Where the function that trains asks for a batch, be it through generators."""
     step = side.steps[-1]
     functions = [(at.file, at.function) for at in step.last.stack] if step.last else []
@@ -82,14 +82,14 @@ def _loop(side: Side) -> list[Site]:
     return [Site(at) for at in frames if (at.file, at.function) in functions][:1]
 
 
-def _amount(side: Side) -> str:
+def _amount(side: MatchedRank) -> str:
     passes = [each for each in loader_passes(side.rank) if each.is_training]
     size = passes[0].start.details.get("sampler_length") if passes else None
     epochs = f" (epoch {sum(each.samples for each in passes) / size:.2f})" if size else ""
     return counted(side.run.step_count, "step") + epochs
 
 
-def _may_follow_a_metric(pair: Pair) -> bool:
+def _may_follow_a_metric(pair: RankPair) -> bool:
     """Runs that chance has set apart may meet a criterion for stopping in different steps."""
     last = min(len(side.rank.updates) for side in (pair.ours, pair.theirs)) - 1
     ours, theirs = (
@@ -97,11 +97,13 @@ def _may_follow_a_metric(pair: Pair) -> bool:
         for side in (pair.ours, pair.theirs)
     )
     stages = {each.stage for each in pair.runs.partings.values()}
-    is_by_chance = not pair.runs.can_keep_step or bool(stages & {Stage.GIVEN, Stage.RANDOM})
+    is_by_chance = not pair.runs.can_keep_step or bool(
+        stages & {DivergenceStage.GIVEN, DivergenceStage.RANDOM}
+    )
     return ours != theirs and is_by_chance and may_stop_early(pair.runs.run)
 
 
-def _is_timed(pair: Pair) -> bool:
+def _is_timed(pair: RankPair) -> bool:
     events = (pair.ours.rank.events, pair.theirs.rank.events)
     seconds = [(each[-1].start_ns - each[0].start_ns) / 1e9 for each in events]
     return min(seconds) > _LONG_SECONDS and math.isclose(*seconds, rel_tol=_SAME_TIME)

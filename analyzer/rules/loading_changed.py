@@ -1,29 +1,29 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.request import makes_its_own_data
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.loading import LoaderPass, loader_passes, origin_of_loader
-from ranktrace._analyzer.randomness import drawn_inside
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.baseline.source_hints import makes_its_own_data
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
+from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._tracer.format.vocabulary import Kind
 
 Loader = list[LoaderPass]
 
 
-def _loaders_in_both(pair: Pair) -> str | None:
+def _loaders_in_both(pair: RankPair) -> str | None:
     has_loaders = all(loader_passes(side.rank) for side in (pair.ours, pair.theirs))
     return None if has_loaders else "the run or the good run uses no DataLoader"
 
 
-@rule_against(
+@baseline_rule(
     "loading-changed",
     Category.DATA,
     needs=[_loaders_in_both],
     explained_by=["data", "calls-changed"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """A loader samples, batches or augments in another way than in the good run.
 
     This covers shuffling, repeated samples, the batch size, the share of the dataset in an epoch,
@@ -53,14 +53,14 @@ def check(pair: Pair) -> Iterator[Change]:
                     topic=f"{purpose} {topic}",
                     step=step,
                     message=f"This {purpose} loader {message}.",
-                    sites=site(origin_of_loader(pair.ours.rank, start.subject))
+                    sites=site(sampler_declaration(pair.ours.rank, start.subject))
                     + site(batch)
                     + pair.landmarks(step, Kind.FORWARD),
                     remedy="Build the loader and its dataset, and use it, as the good run does.",
                 )
 
 
-def _loaders(side: Side, purpose: str) -> list[Loader]:
+def _loaders(side: MatchedRank, purpose: str) -> list[Loader]:
     found: dict[str, Loader] = {}
     for each in loader_passes(side.rank):
         is_used = each.is_training or any(batch.forwards for batch in each.batches)
@@ -73,7 +73,9 @@ def _end_of(loader: Loader) -> int:
     return loader[0].batches[-1].event.step
 
 
-def _differences(pair: Pair, purpose: str, own: Loader, good: Loader) -> Iterator[tuple[str, str]]:
+def _differences(
+    pair: RankPair, purpose: str, own: Loader, good: Loader
+) -> Iterator[tuple[str, str]]:
     ours, theirs = _traits(pair.ours, own), _traits(pair.theirs, good)
     for trait in (each for each in ours if each in theirs):
         is_harmless = purpose == "evaluation" and trait == "shuffles"
@@ -112,7 +114,7 @@ def _has_one_size(loader_pass: LoaderPass) -> bool:
     return len({batch.event.outcome.get("samples") for batch in loader_pass.batches[:-1]}) == 1
 
 
-def _traits(side: Side, loader: Loader) -> dict[str, bool]:
+def _traits(side: MatchedRank, loader: Loader) -> dict[str, bool]:
     """Only those that the trace can tell."""
     first, traits = loader[0], {}
     facts = first.start.details
@@ -125,7 +127,7 @@ def _traits(side: Side, loader: Loader) -> dict[str, bool]:
         traits["repeats samples within an epoch"] = len(set(indices)) < 0.95 * len(indices) - 1
     later = [batch.event for each in loader for batch in each.batches[1:]][:16]
     if later and not facts["workers"] and not facts.get("replacement"):
-        traits["transforms its samples at random"] = any(map(drawn_inside, later))
+        traits["transforms its samples at random"] = any(map(generators_drawn_in, later))
     trained = {
         p.start.details.get("dataset_number") for p in loader_passes(side.rank) if p.is_training
     }

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
-from ranktrace._analyzer.graphs import Graph, graphs, operation
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import (
+    AutogradGraph,
+    autograd_graphs,
+    node_operation,
+)
 from ranktrace._tracer.format.vocabulary import Kind
 
 _WARNING = re.compile(
@@ -26,7 +30,7 @@ _REMEDY = "Give the input and the target the same shape."
     needs=[needs.backward],
     silence_needs=[needs.graph],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A loss broadcasts its input against its target, and compares every pair.
 
@@ -67,7 +71,7 @@ def _warned_of(rank: Rank) -> Iterator[Fault]:
 
 
 def _seen_in_graphs(rank: Rank) -> Iterator[Fault]:
-    for graph in graphs(rank):
+    for graph in autograd_graphs(rank):
         for given, result in _broadcast_errors(graph):
             count = math.prod(given)
             if result == [count, count] and given in ([count], [count, 1]):
@@ -81,20 +85,20 @@ def _seen_in_graphs(rank: Rank) -> Iterator[Fault]:
                 )
 
 
-def _broadcast_errors(graph: Graph) -> Iterator[tuple[list[int], list[int]]]:
+def _broadcast_errors(graph: AutogradGraph) -> Iterator[tuple[list[int], list[int]]]:
     """The shapes of each prediction whose errors are summed up as they are, and of its errors."""
     for node in graph.nodes:
         error = None
-        if operation(node) in _REGRESSION_LOSSES and node.get("reduction") != "none":
+        if node_operation(node) in _REGRESSION_LOSSES and node.get("reduction") != "none":
             error = node
         elif node["name"] in ("MeanBackward0", "SumBackward0"):
             size = graph.first_input(node)
-            if size and operation(size) in ("Pow", "Abs"):
+            if size and node_operation(size) in ("Pow", "Abs"):
                 difference = graph.first_input(size)
-                error = difference if difference and operation(difference) == "Sub" else None
+                error = difference if difference and node_operation(difference) == "Sub" else None
         if error and len(error["edges"]) == 1:
             source = graph.first_input(error)
-            if source and operation(source) == "Expand":  # by torch's own losses
+            if source and node_operation(source) == "Expand":  # by torch's own losses
                 error = source
             if "operand" in error:
                 yield error["operand"], error["shape"]

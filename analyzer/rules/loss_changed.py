@@ -1,19 +1,19 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.habits import factor_apart, times
-from ranktrace._analyzer.baseline.operations import changed_operations, comparable_operations
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, Site, site
-from ranktrace._analyzer.scaling import loss_of
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.invariants import factor_apart, times
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.operations import changed_operations, comparable_operations
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, Site, site
+from ranktrace._analyzer.training.loss_scaling import unscaled_loss
 from ranktrace._tracer.format.vocabulary import Kind
 
 _STEPS, _LEAST_FACTOR = 3, 10
 
 
-@rule_against(
+@baseline_rule(
     "loss-changed",
     Category.LOSS,
     explained_by=[
@@ -30,7 +30,7 @@ _STEPS, _LEAST_FACTOR = 3, 10
         "precision-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """The loss is made from the model's output in another way than in the good run.
 
     It has other operations or another reduction, or begins ten times larger or smaller. With the
@@ -55,7 +55,7 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=_sites(pair, step),
                 remedy="Compute the loss as the good run does.",
             )
-    if parting := pair.parting_at(Stage.LOSS):
+    if parting := pair.parting_at(DivergenceStage.LOSS):
         step, backward = parting.event.step, parting.event
         index = pair.ours.rank.steps[step].of_kind(Kind.BACKWARD).index(backward)
         values = [_losses(side, step)[index] for side in (pair.ours, pair.theirs)]
@@ -66,7 +66,7 @@ def check(pair: Pair) -> Iterator[Change]:
             message=f"The output is the same as in the good run, but the loss is not{told}.",
             sites=_sites(pair, step),
             remedy="Compare the loss's targets, masks, weights and divisor with the good run's.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
     factors = [
         factor_apart(_levels(pair.ours, mean), _levels(pair.theirs, mean), _LEAST_FACTOR)
@@ -79,11 +79,11 @@ def check(pair: Pair) -> Iterator[Change]:
             message=f"The loss begins {times(factors[0])} in the good run.",
             sites=_sites(pair, pair.first_step),
             remedy="Look at its reduction and its weights, and at the scale of its targets.",
-            evidence=Evidence.SCALE,
+            evidence=ChangeEvidence.SCALE,
         )
 
 
-def _sites(pair: Pair, number: int) -> list[Site]:
+def _sites(pair: RankPair, number: int) -> list[Site]:
     """A function leaves no event, so look for the line that gives backward its loss."""
     step = pair.ours.rank.steps[number]
     backward = next(iter(step.of_kind(Kind.BACKWARD)), None)
@@ -92,11 +92,11 @@ def _sites(pair: Pair, number: int) -> list[Site]:
     return found + site(backward) + pair.landmarks(number, Kind.FORWARD)
 
 
-def _losses(side: Side, number: int) -> list[float | None]:
+def _losses(side: MatchedRank, number: int) -> list[float | None]:
     step = side.rank.steps[number]
-    return [loss_of(step, backward) for backward in step.of_kind(Kind.BACKWARD)]
+    return [unscaled_loss(step, backward) for backward in step.of_kind(Kind.BACKWARD)]
 
 
-def _levels(side: Side, mean: bool) -> list[float]:
+def _levels(side: MatchedRank, mean: bool) -> list[float]:
     steps = (_losses(side, step.number) for step in side.steps[:_STEPS])
     return [sum(each or 0 for each in s) / (len(s) if mean else 1) for s in steps if s]

@@ -1,16 +1,20 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity
-from ranktrace._analyzer.graphs import Graph, graphs, operation
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import (
+    AutogradGraph,
+    autograd_graphs,
+    node_operation,
+)
 
 _RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
 
 
 @rule("loss-needs-log-probabilities", Category.LOSS, Severity.WARNING, needs=[needs.graph])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """An NLL loss is given logits or probabilities.
 
@@ -26,7 +30,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Entries that are picked with `reduction="none"`, and logits whose normaliser
     is added by hand.
     """
-    for graph in graphs(rank):
+    for graph in autograd_graphs(rank):
         if given := next(_wrong_inputs(graph), None):
             yield Fault(
                 step=graph.backward.step,
@@ -38,10 +42,12 @@ def check(rank: Rank) -> Iterator[Fault]:
             break
 
 
-def _wrong_inputs(graph: Graph) -> Iterator[str]:
-    if any(operation(node) in ("Logsumexp", "Exp") for node in graph.nodes):
+def _wrong_inputs(graph: AutogradGraph) -> Iterator[str]:
+    if any(node_operation(node) in ("Logsumexp", "Exp") for node in graph.nodes):
         return
     for node in graph.nodes:
-        is_loss = operation(node) in ("NllLoss", "NllLoss2D") and node.get("reduction") != "none"
-        if is_loss and (child := graph.first_input(node)) and operation(child) in _RESULTS:
-            yield _RESULTS[operation(child)]
+        is_loss = (
+            node_operation(node) in ("NllLoss", "NllLoss2D") and node.get("reduction") != "none"
+        )
+        if is_loss and (child := graph.first_input(node)) and node_operation(child) in _RESULTS:
+            yield _RESULTS[node_operation(child)]

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.steps import Ending
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -19,7 +19,7 @@ _SMALLEST_USEFUL_SCALE = 1.0
     silence_needs=[needs.scale_values],
     explained_by=["non-finite"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The loss scale falls below 1, so gradients overflow even without scaling.
 
@@ -39,14 +39,14 @@ def check(rank: Rank) -> Iterator[Fault]:
     if low and (scales[0][1] or 0) >= _SMALLEST_USEFUL_SCALE:
         first = low[0][0]
         later = rank.steps[first.step : -1]
-        is_stuck = len(later) > 3 and all(step.ending == Ending.SKIPPED for step in later)
+        is_stuck = len(later) > 3 and all(step.ending == StepEnding.SKIPPED for step in later)
         yield Fault(
             step=first.step,
             ranks=[rank.number],
             message=f"The loss scale has fallen to {low[-1][1]:.3g}: the gradients overflow "
             "even without scaling.",
             sites=site(first),
-            consequence=f"{sum(s.ending == Ending.SKIPPED for s in rank.steps)} of "
+            consequence=f"{sum(s.ending == StepEnding.SKIPPED for s in rank.steps)} of "
             f"{counted(rank.step_count, 'step')} were skipped.",
             remedy="Compute the op that overflows in float32, or use bfloat16.",
             severity=Severity.WARNING if is_stuck else None,

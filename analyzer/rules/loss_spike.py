@@ -1,13 +1,13 @@
 import statistics
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.outliers import Value, against_the_recent, is_outlier
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import summarised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.spikes import MetricSample, against_the_recent, is_outlier
 from ranktrace._analyzer.words import counted
 
 _FACTOR = 5
@@ -47,8 +47,8 @@ def check(run: Run) -> Iterator[Fault]:
         )
 
 
-@summarised
-def _spikes(rank: Rank) -> list[Value]:
+@rank_summary
+def _spikes(rank: Rank) -> list[MetricSample]:
     return [
         each
         for each in against_the_recent(rank, "loss")

@@ -2,28 +2,33 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against, same_start
-from ranktrace._analyzer.baseline.habits import factor_apart, times
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.sketches import root_mean_square
+from ranktrace._analyzer.check.baseline.change import (
+    Change,
+    ChangeEvidence,
+    baseline_rule,
+    same_start,
+)
+from ranktrace._analyzer.check.baseline.invariants import factor_apart, times
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.compare.sketches import root_mean_square
+from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _FEWEST_ELEMENTS, _STEPS = 16, 3
 _FACTOR_OF_ALL, _FACTOR_OF_ONE, _NOISE = 20, 100, 1e-4
 
 
-@rule_against(
+@baseline_rule(
     "magnitudes-changed",
     Category.NUMERICS,
     needs=[same_start],
     explained_by=["checkpoint", "checkpoints-changed", "ties-changed"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Initial weights, or the first gradients, are of another magnitude than in the good run.
 
     **Why it matters.** An initialisation that is skipped, as after `to_empty()`, or that is
@@ -63,11 +68,11 @@ def check(pair: Pair) -> Iterator[Change]:
     yield from _gradients(pair)
 
 
-def _size(tensor: Tensor) -> int:
+def _size(tensor: RecordedTensor) -> int:
     return math.prod(tensor.layout["shape"])
 
 
-def _starts_elsewhere(ours: Tensor, theirs: Tensor) -> bool:
+def _starts_elsewhere(ours: RecordedTensor, theirs: RecordedTensor) -> bool:
     if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or _size(ours) < 3:
         return False
     low, high = sorted([root_mean_square(ours), root_mean_square(theirs)])
@@ -75,7 +80,7 @@ def _starts_elsewhere(ours: Tensor, theirs: Tensor) -> bool:
     return high > low * 1.25 * math.exp(6 / math.sqrt(_size(ours)))
 
 
-def _gradients(pair: Pair) -> Iterator[Change]:
+def _gradients(pair: RankPair) -> Iterator[Change]:
     ours, theirs = _gradient_levels(pair.ours), _gradient_levels(pair.theirs)
     keys = [key for key in ours if key in theirs]
     factors = {key: factor_apart(ours[key], theirs[key], _FACTOR_OF_ALL) for key in keys}
@@ -98,14 +103,14 @@ def _gradients(pair: Pair) -> Iterator[Change]:
             "in the good run.",
             sites=pair.landmarks(0, Kind.BACKWARD, Kind.FORWARD, Kind.OPTIMIZER_STEP),
             remedy="Look for a scale or a normalisation that is new or gone.",
-            evidence=Evidence.SCALE,
+            evidence=ChangeEvidence.SCALE,
         )
 
 
-def _gradient_levels(side: Side) -> dict[Key, list[float]]:
-    levels: dict[Key, list[float]] = {}
+def _gradient_levels(side: MatchedRank) -> dict[TensorKey, list[float]]:
+    levels: dict[TensorKey, list[float]] = {}
     for step in side.steps[:_STEPS]:
-        for real in (each for update in step.updates for each in update.real_steps):
+        for real in (each for update in step.updates for each in update.inner_steps):
             for key, tensor in side.tensors(real, Role.APPLIED_GRADIENT).items():
                 if _size(tensor) >= _FEWEST_ELEMENTS:
                     levels.setdefault(key, []).append(root_mean_square(tensor))

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.habits import new_values
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.invariants import new_values
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -23,8 +23,8 @@ class _Mode(NamedTuple):
         return f"in {'train' if self.training else 'eval'} mode with {layers} active"
 
 
-@rule_against("mode-changed", Category.MODE, explained_by=["mode", "parameters-changed"])
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("mode-changed", Category.MODE, explained_by=["mode", "parameters-changed"])
+def check(pair: RankPair) -> Iterator[Change]:
     """A model is called with other layers in train mode than in the good run, or with gradients on.
 
     **Why it matters.** A teacher or a frozen backbone in train mode drops units and overwrites its
@@ -65,13 +65,13 @@ def check(pair: Pair) -> Iterator[Change]:
                 )
 
 
-def _is_recomputed(side: Side, callee: str) -> bool:
+def _is_recomputed(side: MatchedRank, callee: str) -> bool:
     """Reentrant checkpointing turns gradients off for the first call."""
     forwards = side.steps[0].of_kind(Kind.FORWARD)
     return any(each.inside(Kind.BACKWARD) and side.callee(each) == callee for each in forwards)
 
 
-def _woken(pair: Pair, callee: str) -> Event | None:
+def _woken(pair: RankPair, callee: str) -> Event | None:
     """Where the steps make the same calls of a model, the first that has newly turned them on."""
     ours, theirs = (
         [
@@ -90,12 +90,12 @@ def _woken(pair: Pair, callee: str) -> Event | None:
     return woken[0][0] if all(woken) else None
 
 
-def _modes(side: Side) -> Iterator[tuple[tuple[str, bool], _Mode, Event]]:
+def _modes(side: MatchedRank) -> Iterator[tuple[tuple[str, bool], _Mode, Event]]:
     for forward in side.forwards:
         facts = forward.details
         mode = _Mode(facts["dropout"][0], facts["norm"][0], facts["training"])
         yield (side.callee(forward), facts["grad"]), mode, forward
 
 
-def _subjects(side: Side) -> dict[tuple[str, bool], Event]:
+def _subjects(side: MatchedRank) -> dict[tuple[str, bool], Event]:
     return {subject: forward for subject, _, forward in reversed(list(_modes(side)))}

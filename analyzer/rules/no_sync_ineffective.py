@@ -1,16 +1,20 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.replicas.ddp_passes import Pass, passes, wrapped_models
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.distributed.ddp.backward_passes import (
+    DdpBackward,
+    ddp_backwards,
+    wrapped_models,
+)
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule("no-sync-ineffective", Category.SYNC, Severity.WARNING, needs=[needs.ddp])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """`no_sync()` encloses the backward pass but not its forward pass, so it has no effect.
 
@@ -29,7 +33,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Accumulation without `no_sync()`, and collectives of other models or groups.
     """
     for model in wrapped_models(rank) if rank.of_kind(Kind.NO_SYNC) else ():
-        held_back = [each for each in passes(rank, model) if each.no_sync]
+        held_back = [each for each in ddp_backwards(rank, model) if each.no_sync]
         if synced := [each for each in held_back if _was_synchronised(each)]:
             first = synced[0]
             forward = next(call for call in first.wrapper_calls if call.details["sync"])
@@ -51,5 +55,5 @@ def check(rank: Rank) -> Iterator[Fault]:
             )
 
 
-def _was_synchronised(backward: Pass) -> bool:
+def _was_synchronised(backward: DdpBackward) -> bool:
     return bool(backward.all_reduces) and any(c.details["sync"] for c in backward.wrapper_calls)

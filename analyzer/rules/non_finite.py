@@ -3,16 +3,16 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event, keys_of, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import summarised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.scaling import loss_of
-from ranktrace._analyzer.steps import Ending, Step
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.events import Event, keys_of, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step, StepEnding
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.loss_scaling import unscaled_loss
 from ranktrace._analyzer.words import counted, some_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -63,7 +63,7 @@ def check(run: Run) -> Iterator[Fault]:
         later = rank.updates[bisect_left(rank.updates, number, key=lambda update: update.step) :]
         ruined = next((u for u in later if _ruins(rank.steps[u.step], u)), None)
         recovers = not ruined and any(not u.skipped and u.step > number for u in later)
-        skipped = 0 if ruined else sum(s.ending == Ending.SKIPPED for s in rank.steps[number:])
+        skipped = 0 if ruined else sum(s.ending == StepEnding.SKIPPED for s in rank.steps[number:])
         yield Fault(
             step=number,
             ranks=list(births),
@@ -88,26 +88,26 @@ def _steps(run: Run, number: int) -> list[tuple[Rank, Step]]:
 def _is_guarded(step: Step) -> bool:
     """Whether the program, and not a scaler, dropped or repaired non-finite gradients."""
     return (
-        step.ending != Ending.BY_HAND
+        step.ending != StepEnding.BY_HAND
         and any(backward.nonfinite(Role.GRADIENT) for backward in step.of_kind(Kind.BACKWARD))
-        and not any(update.is_by_scaler or _ruins(step, update) for update in step.updates)
+        and not any(update.uses_grad_scaler or _ruins(step, update) for update in step.updates)
     )
 
 
-@summarised
+@rank_summary
 def _spoilt_steps(rank: Rank) -> list[int]:
     return [step.number for step in rank.steps if _is_spoilt(rank, step)]
 
 
 def _is_spoilt(rank: Rank, step: Step) -> bool:
     losses = (
-        loss_of(step, backward)
+        unscaled_loss(step, backward)
         for backward in step.of_kind(Kind.BACKWARD)
         if not _is_trial(backward)
     )
     if any(loss is not None and not math.isfinite(loss) for loss in losses):
         return True
-    if step.ending == Ending.BY_HAND and not step.updates:
+    if step.ending == StepEnding.BY_HAND and not step.updates:
         broken = {k for each in step.of_kind(Kind.BACKWARD) for k in each.nonfinite(Role.GRADIENT)}
         later = rank.steps[step.number + 1].events if broken else []
         return any(broken.intersection(event.nonfinite(Role.WEIGHT)) for event in later)
@@ -133,11 +133,11 @@ def _ruins(step: Step, update: Update) -> bool:
 def _birth(step: Step) -> _Birth | None:
     backwards = step.of_kind(Kind.BACKWARD)
     for backward in backwards:
-        loss = loss_of(step, backward)
+        loss = unscaled_loss(step, backward)
         if loss is not None and not math.isfinite(loss):
             return _in_forward(step, backward, loss)
     for backward in backwards:
-        role = Role.LOCAL_GRADIENT if backward.read_as(Role.LOCAL_GRADIENT) else Role.GRADIENT
+        role = Role.LOCAL_GRADIENT if backward.readings_of(Role.LOCAL_GRADIENT) else Role.GRADIENT
         if names := names_of(backward.nonfinite(role)):
             return _Birth(
                 3,
@@ -160,7 +160,9 @@ def _birth(step: Step) -> _Birth | None:
             )
     for update in step.updates:
         if names := names_of(key for key, count in update.gradients("nonfinite").items() if count):
-            last = step.last_before(update.real_steps[0], Kind.CLIP, Kind.COLLECTIVE, Kind.BACKWARD)
+            last = step.last_before(
+                update.inner_steps[0], Kind.CLIP, Kind.COLLECTIVE, Kind.BACKWARD
+            )
             return _Birth(
                 5,
                 f"The gradient of {some_of(names)} becomes non-finite between backward and the "

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of
 
 
@@ -31,7 +31,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Parameters that DDP was told to ignore, and gradients that the program
     averages itself.
     """
-    for found in unsynchronised(run, Cause.UNKNOWN_PARAMETER):
+    for found in unsynced_gradients(run, UnsyncedCause.UNKNOWN_PARAMETER):
         change = next(iter(found.changes(found.tensors, "added", "unfrozen")), None)
         verb = change.details["change"] if change else "added or unfrozen"
         was, its = (

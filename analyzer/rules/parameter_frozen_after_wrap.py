@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of
 
 
@@ -31,7 +31,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Freezing under `find_unused_parameters=True`, or for a pass whose gradients
     are not applied, as with a GAN's discriminator.
     """
-    for found in unsynchronised(run, Cause.FROZEN_PARAMETER):
+    for found in unsynced_gradients(run, UnsyncedCause.FROZEN_PARAMETER):
         frozen = found.culprit.wrapper_calls[-1].details["frozen"]
         changes = found.changes(frozen, "frozen")
         yield Fault(

@@ -3,15 +3,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, declaration_of, effects
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.update_effects import (
+    UpdateEffect,
+    optimizer_declaration,
+    update_effects,
+)
 from ranktrace._analyzer.words import counted, some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -22,8 +26,8 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.optimizer, needs.backward],
     silence_needs=[needs.update_values, needs.gradient_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A parameter gets gradients, but is in no optimizer and never changes.
 
@@ -42,7 +46,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     gradient. Weights that were loaded, and whole models in eval mode, are likely meant to stay
     fixed and are `info`.
     """
-    history = effects(rank)
+    history = update_effects(rank)
     held = set().union(*{effect.update.optimizers: effect.held for effect in history}.values())
     since = _learning(rank, history, held)
     left_out = _never_changed(rank, since)
@@ -53,7 +57,9 @@ def check(rank: Rank) -> Iterator[Fault]:
         return
     update, models = first.update, {owner for owner, _ in held}
     was_held = any(not effect.held.isdisjoint(left_out) for effect in history)
-    is_choice = bool(first.pushed) and not was_held and _seem_fixed(rank, left_out, models)
+    is_choice = (
+        bool(first.with_nonzero_gradient) and not was_held and _seem_fixed(rank, left_out, models)
+    )
     changes = rank.of_kind(Kind.PARAMETERS_CHANGED)
     change = next((e for e in changes[::-1] if left_out[0][1] in e.details["names"]), None)
     names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
@@ -64,7 +70,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         tensors=names_of(left_out),
         message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
         f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
-        sites=site(declaration_of(rank, update), "leaves them out")
+        sites=site(optimizer_declaration(rank, update), "leaves them out")
         + site(change, "makes them trainable")
         + site(update.call),
         consequence=f"As a result they did not change in {counted(count, 'update')}.",
@@ -74,10 +80,12 @@ def check(rank: Rank) -> Iterator[Fault]:
     )
 
 
-def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Effect]:
+def _learning(
+    rank: Rank, history: list[UpdateEffect], held: set[TensorKey]
+) -> dict[TensorKey, UpdateEffect]:
     """The other parameters with a gradient in several steps, from when they were last held."""
-    first: dict[Key, Effect] = {}
-    again: set[Key] = set()
+    first: dict[TensorKey, UpdateEffect] = {}
+    again: set[TensorKey] = set()
     for number, group in groupby(history, key=lambda effect: effect.update.step):
         together, backwards = list(group), rank.steps[number].of_kind(Kind.BACKWARD)
         keys = {key for backward in backwards for key in backward.nonzero(Role.GRADIENT)} - held
@@ -89,14 +97,14 @@ def _learning(rank: Rank, history: list[Effect], held: set[Key]) -> dict[Key, Ef
     return {key: effect for key, effect in first.items() if key in again}
 
 
-def _seem_fixed(rank: Rank, keys: list[Key], trained_models: set[str]) -> bool:
+def _seem_fixed(rank: Rank, keys: list[TensorKey], trained_models: set[str]) -> bool:
     """As a pretrained backbone does, or a teacher, or the network of a perceptual loss."""
     forwards = rank.of_kind(Kind.FORWARD)
     training = {each.subject: each.details["training"] for each in forwards if each.details["grad"]}
     in_eval = {model for model, flag in training.items() if not flag} - trained_models
     loaded = {
         value
-        for load in loads(rank, "module")
+        for load in state_loads(rank, "module")
         for (_, name), value in load.column(Role.LOADED, "hash").items()
         if name not in load.details["missing"]
     }
@@ -104,11 +112,13 @@ def _seem_fixed(rank: Rank, keys: list[Key], trained_models: set[str]) -> bool:
     return all(key[0] in in_eval or weights.get(key) in loaded for key in keys)
 
 
-def _never_changed(rank: Rank, since: dict[Key, Effect]) -> list[Key]:
+def _never_changed(rank: Rank, since: dict[TensorKey, UpdateEffect]) -> list[TensorKey]:
     start = min((effect.update.step for effect in since.values()), default=math.inf)
-    readers = [event for event in rank.events if event.step >= start and event.read_as(Role.WEIGHT)]
-    variants: dict[tuple[Key, str], set[int]] = defaultdict(set)
-    steps: dict[Key, set[int]] = defaultdict(set)
+    readers = [
+        event for event in rank.events if event.step >= start and event.readings_of(Role.WEIGHT)
+    ]
+    variants: dict[tuple[TensorKey, str], set[int]] = defaultdict(set)
+    steps: dict[TensorKey, set[int]] = defaultdict(set)
     for event in readers[:16] + readers[-16:]:
         for key, tensor in event.tensors(Role.WEIGHT).items():
             if key in since and event.step >= since[key].update.step:
@@ -119,6 +129,8 @@ def _never_changed(rank: Rank, since: dict[Key, Effect]) -> list[Key]:
     return [key for key in since if key not in moved and len(steps[key]) > 1]
 
 
-def _has_master_copies(rank: Rank, effect: Effect) -> bool:
+def _has_master_copies(rank: Rank, effect: UpdateEffect) -> bool:
     models = {model.subject for model in rank.of_kind(Kind.MODEL)}
-    return bool(effect.pushed) and all(owner not in models for owner, _ in effect.pushed)
+    return bool(effect.with_nonzero_gradient) and all(
+        owner not in models for owner, _ in effect.with_nonzero_gradient
+    )

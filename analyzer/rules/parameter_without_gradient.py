@@ -1,14 +1,18 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, declaration_of, effects
-from ranktrace._analyzer.events import Event, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.update_effects import (
+    UpdateEffect,
+    optimizer_declaration,
+    update_effects,
+)
 from ranktrace._analyzer.words import counted, percent, some_of
-from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _NOTABLE_SHARE = 0.1
@@ -22,8 +26,8 @@ _NOTABLE_SHARE = 0.1
     silence_needs=[needs.update_values, needs.called_modules],
     explained_by=["gradients-discarded", "gather-cuts-gradient", "autocast-spans-update"],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A trainable parameter in an optimizer never gets a gradient, although its module runs.
 
@@ -41,7 +45,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Frozen parameters, modules that are not called, weights that change by other
     means, and gradients of zero. A small head that runs last and is not in the loss is `info`.
     """
-    history = effects(rank)
+    history = update_effects(rank)
     order = _modules_called(rank)
     if len(history) < 2 or not order:
         return
@@ -51,7 +55,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         for backward in rank.of_kind(Kind.BACKWARD)[:8]
         for key in backward.column(Role.GRADIENT, "hash")
     }
-    held: dict[Key, Tensor] = {}
+    held: dict[TensorKey, RecordedTensor] = {}
     for effect in history[:8]:
         held = effect.update.outermost_step.tensors(Role.UPDATED_WEIGHT) | held
     thaws = _thaws(rank)
@@ -84,7 +88,7 @@ def check(rank: Rank) -> Iterator[Fault]:
             rank.steps[update.step].last_before(update.call, Kind.BACKWARD), "does not reach it"
         )
         + site(next(iter(_cut_checkpoints(rank)), None), "has no input that needs a gradient")
-        + site(declaration_of(rank, update), "holds it"),
+        + site(optimizer_declaration(rank, update), "holds it"),
         consequence=f"As a result {percent(share)} of the optimizer's weights are never trained.",
         remedy="Find what cuts the graph after this module, such as detach() or no_grad(), or "
         "the output that the loss does not use. If it is not meant to learn, freeze it.",
@@ -100,7 +104,7 @@ def _modules_called(rank: Rank) -> dict[tuple[str, str], int]:
         if inner := forward.outcome.get("called"):
             called += map(tuple, inner)
         # Callees are listed where samples are read, so such a call had none.
-        elif forward.read_as(Role.SAMPLE) or forward.stack in cut:
+        elif forward.readings_of(Role.SAMPLE) or forward.stack in cut:
             called.append((forward.subject, forward.details["module"]))
     return {module: number for number, module in enumerate(dict.fromkeys(called))}
 
@@ -110,11 +114,11 @@ def _cut_checkpoints(rank: Rank) -> list[Event]:
     return [each for each in warnings if "None of the inputs have" in each.details["message"]]
 
 
-def _module(key: Key) -> tuple[str, str]:
+def _module(key: TensorKey) -> tuple[str, str]:
     return key[0], key[1].rpartition(".")[0]
 
 
-def _thaws(rank: Rank) -> dict[Key, float]:
+def _thaws(rank: Rank) -> dict[TensorKey, float]:
     """The step from which a once frozen parameter is known to be trainable, or infinity."""
     models = rank.of_kind(Kind.MODEL)
     thaws = {
@@ -126,7 +130,7 @@ def _thaws(rank: Rank) -> dict[Key, float]:
     return thaws
 
 
-def _is_sliced(effect: Effect) -> bool:
+def _is_sliced(effect: UpdateEffect) -> bool:
     """ZeRO keeps whole weights, and gradients only for this rank's stretch of them."""
-    gradients = effect.update.real_steps[0].tensors(Role.APPLIED_GRADIENT)
+    gradients = effect.update.inner_steps[0].tensors(Role.APPLIED_GRADIENT)
     return any("start" in tensor.layout for tensor in gradients.values())

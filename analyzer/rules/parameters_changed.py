@@ -1,19 +1,19 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.matching import inventory
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.finding import Category, Severity
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, Severity
+from ranktrace._analyzer.compare.match_parameters import model_shapes
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-@rule_against(
+@baseline_rule(
     "parameters-changed",
     Category.UPDATE,
     explained_by=["ties-changed", "parameter-not-optimized", "parameter-added-after-wrap"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """A model has other parameters than in the good run.
 
     **Why it matters.** A layer that is not registered, an adapter whose pattern fits too few
@@ -27,7 +27,7 @@ def check(pair: Pair) -> Iterator[Change]:
     if not pair.leads:
         return
     runs = pair.runs
-    ours, theirs, paired = inventory(runs.run), inventory(runs.good), runs.match.parameters
+    ours, theirs, paired = model_shapes(runs.run), model_shapes(runs.good), runs.match.parameters
     if runs.run.missing_ranks or runs.good.missing_ranks:
         return
     known = set(paired.values())
@@ -62,7 +62,7 @@ def check(pair: Pair) -> Iterator[Change]:
         yield change("resized", list(resized), message, Severity.INFO)
 
 
-def _from_the_start(pair: Pair, names: list[str], *, is_ours: bool) -> list[str]:
+def _from_the_start(pair: RankPair, names: list[str], *, is_ours: bool) -> list[str]:
     """A model may grow in a step that the other run never reached."""
     sides, other = (
         (pair.runs.ours, pair.runs.good) if is_ours else (pair.runs.theirs, pair.runs.run)

@@ -1,23 +1,23 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.habits import broken_habits, new_values
-from ranktrace._analyzer.baseline.operations import comparable_operations
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.collectives import REDUCING, SCALAR
-from ranktrace._analyzer.events import Event, names_of
-from ranktrace._analyzer.finding import Category, Site, site
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.invariants import broken_habits, new_values
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.operations import comparable_operations
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, Site, site
+from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS, REDUCING
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted, some_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _SETTINGS = ("matmul_precision", "convolution_precision")
 
 
-@rule_against("precision-changed", Category.PRECISION, explained_by=["precision"])
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("precision-changed", Category.PRECISION, explained_by=["precision"])
+def check(pair: RankPair) -> Iterator[Change]:
     """Something is stored or computed in another dtype than in the good run.
 
     This covers weights, buffers, autocast, inputs and outputs, the loss, the reduction of
@@ -56,7 +56,7 @@ def check(pair: Pair) -> Iterator[Change]:
                 sites=pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.FORWARD),
                 remedy="Use an enabled GradScaler wherever backward runs in float16.",
             )
-    if parting := pair.parting_at(Stage.LOSS_SCALE):
+    if parting := pair.parting_at(DivergenceStage.LOSS_SCALE):
         step = parting.event.step
         scalers = [each for each in pair.ours.events(Kind.SCALER) if each.step <= step]
         yield Change(
@@ -65,13 +65,13 @@ def check(pair: Pair) -> Iterator[Change]:
             message="Until here the run equals the good run, but this loss has another scale.",
             sites=site(parting.event) + site(next(reversed(scalers), None)),
             remedy="Keep one scaler, with the good run's settings, and update it once in a step.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
     if not found and pair.runs.same_kernels:
         yield from _casts(pair)
 
 
-def _dtypes(side: Side) -> Iterator[tuple[tuple[str, str], str, Event]]:
+def _dtypes(side: MatchedRank) -> Iterator[tuple[tuple[str, str], str, Event]]:
     for forward in side.early_forwards:
         name = side.callee(forward) + " without gradients" * (not forward.details["grad"])
         yield ("autocast", name), forward.details["autocast"] or "off", forward
@@ -90,23 +90,23 @@ def _dtypes(side: Side) -> Iterator[tuple[tuple[str, str], str, Event]]:
                 yield ("loss", ""), tensor.layout["dtype"], backward
         for call in step.of_kind(Kind.COLLECTIVE):
             is_of_gradients = step.last_before(call, Kind.BACKWARD) and call.subject in REDUCING
-            if is_of_gradients and call.details.get("elements", 0) > SCALAR:
+            if is_of_gradients and call.details.get("elements", 0) > MAX_METRIC_ELEMENTS:
                 dtype = call.details["dtype"]
                 yield from [(("reduction", "the gradients"), dtype, call)] * ("float" in dtype)
     for event in side.events(Kind.SETTINGS) if side.devices - {"cpu"} else ():
         yield from ((("setting", name), event.details[name], event) for name in _SETTINGS)
 
 
-def _conversion(pair: Pair, seen_at: Event) -> list[Site]:
+def _conversion(pair: RankPair, seen_at: Event) -> list[Site]:
     calls = [each for each in pair.ours.events(Kind.CONVERT) if each.seq < seen_at.seq]
     return site(calls[-1], "converts the model") if calls else []
 
 
-def _scaling(_side: Side, step: Step) -> dict[str, Event]:
+def _scaling(_side: MatchedRank, step: Step) -> dict[str, Event]:
     return {call.kind: call for call in step.of_kind(Kind.SCALE_LOSS)}
 
 
-def _casts(pair: Pair) -> Iterator[Change]:
+def _casts(pair: RankPair) -> Iterator[Change]:
     if not (both := comparable_operations(pair)):
         return
     ours, theirs = both[0][0], both[1][0]

@@ -1,22 +1,22 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.habits import broken_habits, split_ranks
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.randomness import drawn_inside, draws, state_at
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.invariants import broken_habits, split_ranks
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.rng import generators_drawn_in, rng_draws, rng_state_at
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
-@rule_against(
+@baseline_rule(
     "randomness-changed",
     Category.DETERMINISM,
     explained_by=["determinism", "mode", "data", "mode-changed", "calls-changed"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Random numbers are drawn elsewhere than in the good run, or ranks share them otherwise.
 
     **Why it matters.** Noise, masks or dropout that are drawn once and then reused, or not at all,
@@ -52,23 +52,23 @@ def check(pair: Pair) -> Iterator[Change]:
         )
 
 
-def _draws(side: Side, step: Step) -> dict[str, Event]:
-    drawing = next(filter(drawn_inside, step.training_forwards), None)
+def _draws(side: MatchedRank, step: Step) -> dict[str, Event]:
+    drawing = next(filter(generators_drawn_in, step.training_forwards), None)
     found = {"the forward pass": drawing} if drawing else {}
     if step.number:  # before the first, the model is built
-        for _, inside, seen_at in draws(side.rank, step):
+        for _, inside, seen_at in rng_draws(side.rank, step):
             if inside is None:
                 found.setdefault("the loop's own code", seen_at)
     return found
 
 
-def _states(side: Side, step: Step) -> dict[str, int]:
+def _states(side: MatchedRank, step: Step) -> dict[str, int]:
     """Of the generators that a training forward, or the loop before it, draws from."""
     outside = [
-        each.generators for each in draws(side.rank, step) if step.number and not each.inside
+        each.generators for each in rng_draws(side.rank, step) if step.number and not each.inside
     ]
     return {
-        name: state_at(forward, Role.RNG_BEFORE)[name]
+        name: rng_state_at(forward, Role.RNG_BEFORE)[name]
         for forward in step.training_forwards[:1]
-        for name in drawn_inside(forward).union(*outside)
+        for name in generators_drawn_in(forward).union(*outside)
     }

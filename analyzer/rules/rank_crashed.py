@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run, Status, is_lost_peer
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
 from ranktrace._analyzer.words import span_of_ranks
 
 
@@ -25,7 +25,11 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Exceptions that are caught, Ctrl-C, and an abort while Python exits.
     """
     failure = run.first_exception
-    if failure is None or run.status == Status.KILLED or failure[1].subject == "KeyboardInterrupt":
+    if (
+        failure is None
+        or run.status == RunStatus.KILLED
+        or failure[1].subject == "KeyboardInterrupt"
+    ):
         return
     rank, exception = failure
     if is_lost_peer(exception) and len(run.ranks) > 1:

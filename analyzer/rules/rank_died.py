@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.collectives import has_timed_out
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run, Status, is_lost_peer
-from ranktrace._analyzer.waits import OUTLIVED_BY_SECONDS, open_waits
-from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.collectives import has_timed_out
+from ranktrace._analyzer.distributed.hangs.last_position import last_position
+from ranktrace._analyzer.distributed.hangs.waits import OUTLIVED_BY_SECONDS, open_waits
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
 
 
 @rule(
@@ -27,9 +27,9 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** A job that was stopped as a whole, and a peer's timeout while this rank lived.
     """
-    if run.status != Status.CRASHED or not (victim := _victim(run)):
+    if run.status != RunStatus.CRASHED or not (victim := _victim(run)):
         return
-    seen = whereabouts(victim)
+    seen = last_position(victim)
     how = (
         f"exited with status {victim.exit.details['status']}"
         if victim.exit

@@ -1,12 +1,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.replicas.partners import odd_ones_out
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import minority_ranks
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Note
 
@@ -29,7 +29,7 @@ def check(run: Run) -> Iterator[Fault]:
     differing = {name: sides for name, sides in values.items() if len(sides) > 1}
     if differing:
         sides = next(iter(differing.values()))
-        odd = odd_ones_out({rank: value for value, ranks in sides.items() for rank in ranks})
+        odd = minority_ranks({rank: value for value, ranks in sides.items() for rank in ranks})
         forwards = run.ranks[min(odd or run.ranks)].of_kind(Kind.FORWARD)
         described = [
             f"{name} is "

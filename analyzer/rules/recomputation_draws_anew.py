@@ -1,17 +1,17 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.graphs import graphs, operation
-from ranktrace._analyzer.randomness import drawn_inside
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, node_operation
+from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule("recomputation-draws-anew", Category.DETERMINISM, Severity.ERROR, needs=[needs.backward])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A forward pass that is recomputed inside backward draws new random numbers.
 
@@ -31,14 +31,14 @@ def check(rank: Rank) -> Iterator[Fault]:
     # A checkpointed function that calls no module shows only in the graph.
     with_checkpoints = {
         graph.backward
-        for graph in graphs(rank)
-        if any(operation(node) == "CheckpointFunction" for node in graph.nodes)
+        for graph in autograd_graphs(rank)
+        if any(node_operation(node) == "CheckpointFunction" for node in graph.nodes)
     }
     for backward in rank.of_kind(Kind.BACKWARD):
         recomputed = list(backward.descendants(Kind.FORWARD))
         if not recomputed and backward not in with_checkpoints:
             continue
-        drawn = drawn_inside(backward)
+        drawn = generators_drawn_in(backward)
         others = [f for f in recomputed if drawn.intersection(f.outcome.get("drew", ()))]
         is_excused = backward.outcome.get("rewound") or _has_a_hook(rank, backward)
         if others or (drawn & {"torch", "cuda"} and not is_excused):

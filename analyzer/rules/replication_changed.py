@@ -1,18 +1,18 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against, several_ranks
-from ranktrace._analyzer.baseline.habits import split_ranks
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, several_ranks
+from ranktrace._analyzer.check.baseline.invariants import split_ranks
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
-@rule_against(
+@baseline_rule(
     "replication-changed",
     Category.REPLICA,
     needs=[several_ranks],
@@ -27,7 +27,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
         "inputs-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Weights or buffers that are equal across ranks in the good run differ, or the reverse.
 
     No framework has to declare them: the good run shows which are replicas.
@@ -60,9 +60,9 @@ def check(pair: Pair) -> Iterator[Change]:
             )
 
 
-def _values(side: Side, step: Step) -> dict[Key, int]:
+def _values(side: MatchedRank, step: Step) -> dict[TensorKey, int]:
     """The last that the step has read of each."""
-    values: dict[Key, int] = {}
+    values: dict[TensorKey, int] = {}
     for event in [*step.training_forwards, *step.of_kind(Kind.OPTIMIZER_STEP)]:
         for role in (Role.WEIGHT, Role.BUFFER, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER):
             values |= side.column(event, role, "hash")

@@ -1,14 +1,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site, site_and_caller
-from ranktrace._analyzer.randomness import changed, draws, state_at
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import restarts_between
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.checkpoints import restarts_between
+from ranktrace._analyzer.training.rng import changed_generators, rng_draws, rng_state_at
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -22,7 +22,7 @@ _LEAST_RESEEDS = 2
     needs=[needs.backward, needs.forward],
     silence_needs=[needs.generator_states],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Repeated seeding makes training draw the same random numbers again and again.
 
@@ -82,13 +82,15 @@ def _consumed(rank: Rank, step: Step) -> Iterator[tuple[str, int]]:
     start = max([seed.seq, *(each.last_seq for each in evaluations if each.seq < backward.seq)])
     drawn = {
         name
-        for draw in draws(rank, step)
+        for draw in rng_draws(rank, step)
         if start < draw.seen_at.seq <= backward.seq
         for name in draw.generators
     }
     # A model may seed for the sake of a fixed projection, but its dropout is not meant to be fixed.
     forward = seed.inside(Kind.FORWARD)
     if forward and forward.details["grad"] and forward.details["dropout"][0]:
-        drawn |= changed(state_at(seed, Role.RNG_AFTER), state_at(forward, Role.RNG_AFTER))
-    state = state_at(backward, Role.RNG_BEFORE)
+        drawn |= changed_generators(
+            rng_state_at(seed, Role.RNG_AFTER), rng_state_at(forward, Role.RNG_AFTER)
+        )
+    state = rng_state_at(backward, Role.RNG_BEFORE)
     yield from ((name, state[name]) for name in sorted(drawn) if name in state)

@@ -1,16 +1,21 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import declaration_of
-from ranktrace._analyzer.events import Event, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.hyperparameters import changes
-from ranktrace._analyzer.loading import LoaderPass, loader_passes
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import is_stateful, loads, next_effect, source_of
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.checkpoints import (
+    has_stateful_optimizer,
+    next_effect,
+    source_of,
+    state_loads,
+)
+from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes
+from ranktrace._analyzer.training.update_effects import optimizer_declaration
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -22,7 +27,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     silence_needs=[needs.loaded_values, needs.update_values],
     explained_by=["saved-state-aliases-weights"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Training is resumed from saved weights with an empty optimizer.
 
@@ -64,13 +69,13 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _fresh_starts(rank: Rank) -> Iterator[tuple[Event, Update, Event]]:
     """Each optimizer that begins empty on loaded weights: the load, its first update, itself."""
     started: set[Event] = set()
-    for load in loads(rank, "module"):
+    for load in state_loads(rank, "module"):
         effect = next_effect(rank, load)
-        optimizer = declaration_of(rank, effect.update) if effect else None
+        optimizer = optimizer_declaration(rank, effect.update) if effect else None
         if not effect or not optimizer or optimizer in started or optimizer.seq < load.seq:
             continue
-        is_whole = set(load.details["missing"]).isdisjoint(names_of(effect.pushed))
-        is_empty = is_stateful(effect.update) and not optimizer.details["states"]
+        is_whole = set(load.details["missing"]).isdisjoint(names_of(effect.with_nonzero_gradient))
+        is_empty = has_stateful_optimizer(effect.update) and not optimizer.details["states"]
         if is_whole and is_empty and _trains_it(rank, load, effect.update):
             started.add(optimizer)
             yield load, effect.update, optimizer
@@ -105,13 +110,15 @@ def _run_had_state(rank: Rank, load: Event, update: Update) -> str | None:
         return None
     if len(update.gradients("norm")) > len(source.with_gradient):  # more has been unfrozen
         return None
-    old, new = declaration_of(rank, source.update), declaration_of(rank, update)
+    old, new = optimizer_declaration(rank, source.update), optimizer_declaration(rank, update)
     if not old or not new or old.details["class"] != new.details["class"]:
         return None
     # A schedule may start again, or go on from where it was.
     first = [each for each in rank.steps[old.step].updates if old.subject in each.optimizers]
     updates = [*first[:1], source.update]
-    if all(changes(each.hyperparameters, update.hyperparameters) for each in updates):
+    if all(
+        hyperparameter_changes(each.hyperparameters, update.hyperparameters) for each in updates
+    ):
         return None
     return (
         f"they were saved after step {source.update.step}, when the same kind of optimizer had "

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.schedules import Schedule, schedules
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
 
 
 @rule(
@@ -14,7 +14,7 @@ from ranktrace._analyzer.schedules import Schedule, schedules
     Severity.WARNING,
     needs=[needs.load, needs.scheduler],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """An optimizer's state is restored, and its scheduler starts again from 0.
 
@@ -30,12 +30,12 @@ def check(rank: Rank) -> Iterator[Fault]:
     whose position does not matter, such as a constant or exponential one, and one that is laid
     out differently from the run's earlier one.
     """
-    for schedule in schedules(rank):
+    for schedule in lr_schedules(rank):
         origin, first = schedule.origin, schedule.advances[0]
         optimizers = schedule.updates[0].optimizers if schedule.updates else frozenset()
         restored = [
             each
-            for each in loads(rank, "optimizer", before=first.seq)
+            for each in state_loads(rank, "optimizer", before=first.seq)
             if each.subject in optimizers and each.details["updates"] != 0
         ]
         if not restored:
@@ -58,23 +58,23 @@ def check(rank: Rank) -> Iterator[Fault]:
             )
 
 
-def _starts_from_zero(rank: Rank, schedule: Schedule, first_update: int) -> bool:
+def _starts_from_zero(rank: Rank, schedule: LrSchedule, first_update: int) -> bool:
     return (
         schedule.origin is not None
         and schedule.origin.details["position"] == 0
-        and schedule.is_self_paced
+        and schedule.counts_own_steps
         and not schedule.calls_before(first_update)
-        and all(each.subject != schedule.label for each in loads(rank, "scheduler"))
+        and all(each.subject != schedule.label for each in state_loads(rank, "scheduler"))
     )
 
 
-def _repeats(rank: Rank, schedule: Schedule) -> bool:
+def _repeats(rank: Rank, schedule: LrSchedule) -> bool:
     """Whether starting from 0 makes it go through rates that were meant for the beginning."""
     classes, rates = _classes(schedule), [each.outcome["lr"] for each in schedule.advances]
     is_flat = len(rates) > 1 and all(each == rates[0] for each in rates)
     if is_flat or set(classes) <= {"ExponentialLR", "ConstantLR"}:
         return False
-    earlier = [s for s in schedules(rank) if s.advances[0].seq < schedule.advances[0].seq]
+    earlier = [s for s in lr_schedules(rank) if s.advances[0].seq < schedule.advances[0].seq]
     # A LambdaLR that adds the restored step to its own opens with another rate.
     return not earlier or any(
         _classes(each) == classes
@@ -83,5 +83,5 @@ def _repeats(rank: Rank, schedule: Schedule) -> bool:
     )
 
 
-def _classes(schedule: Schedule) -> list[str]:
+def _classes(schedule: LrSchedule) -> list[str]:
     return list(schedule.origin.details["classes"]) if schedule.origin else []

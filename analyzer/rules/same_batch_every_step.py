@@ -1,12 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import LoaderPass, contents_of, loader_passes
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.data_loading import LoaderPass, content_hashes, loader_passes
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_STEPS = 3
@@ -27,7 +27,7 @@ _FIRST_STEPS = 100  # a stale variable shows at once
     ],
     explained_by=["reseeded-every-step"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A loader has several batches, and step after step trains on the same one.
 
@@ -54,7 +54,7 @@ def _loaded_again(rank: Rank) -> Iterator[Fault]:
             streaks.clear()
             continue
         for batch in (each.event for each in loader_pass.batches if each.is_trained_on):
-            if not (contents_of(batch) or "indices" in batch.outcome):
+            if not (content_hashes(batch) or "indices" in batch.outcome):
                 continue
             streak = streaks.setdefault((loader_pass.start.details["dataset"], batch.stack[:1]), {})
             if streak and not _are_the_same(next(iter(streak.values())), batch):
@@ -74,7 +74,7 @@ def _loaded_again(rank: Rank) -> Iterator[Fault]:
 
 def _are_the_same(batch: Event, other: Event) -> bool:
     """The sampler's indices stand in for a part that is unread, or is a time or an id."""
-    if contents_of(batch) and contents_of(batch) == contents_of(other):
+    if content_hashes(batch) and content_hashes(batch) == content_hashes(other):
         return True
     same_tensors = batch.rollups(Role.BATCH) == other.rollups(Role.BATCH)
     return same_tensors and _have_same_indices(batch, other)
@@ -92,7 +92,7 @@ def _repeats_on_purpose(loader_pass: LoaderPass) -> bool:
         return False
     for batch in later:
         is_full = batch.outcome.get("samples") == first.outcome.get("samples")
-        is_known = contents_of(batch) or "indices" in batch.outcome
+        is_known = content_hashes(batch) or "indices" in batch.outcome
         if is_full and is_known and not _are_the_same(first, batch):
             return True
     is_asked_for = _have_same_indices(first, later[0])
@@ -148,8 +148,8 @@ def _left_unused(rank: Rank) -> Iterator[Fault]:
 
 def _inputs(forward: Event, batches: list[Event]) -> tuple[int, ...]:
     """Other values than tensors count if the batch has some: a step number hides nothing."""
-    if any(batch.read_as(Role.PLAIN_BATCH) for batch in batches):
-        return contents_of(forward)
+    if any(batch.readings_of(Role.PLAIN_BATCH) for batch in batches):
+        return content_hashes(forward)
     return forward.rollups(Role.INPUT)
 
 

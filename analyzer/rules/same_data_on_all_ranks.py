@@ -1,16 +1,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import contents_of, origin_of_loader
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.replicas.partners import data_parallel_groups
-from ranktrace._analyzer.replicas.same_data import remedy_for_same_data
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.distributed.same_data import remedy_for_same_data
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.data_loading import content_hashes, sampler_declaration
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
@@ -54,7 +54,7 @@ def check(run: Run) -> Iterator[Fault]:
                 ranks=sorted(each.number for each in twins),
                 message="These ranks average their gradients, but train on the same batches.",
                 sites=seeding
-                + site(origin_of_loader(rank, batch.subject) if batch else None)
+                + site(sampler_declaration(rank, batch.subject) if batch else None)
                 + site(batch)
                 + site(rank.steps[0].training_forwards[0]),
                 consequence=f"As a result {len(ranks)} ranks do the work of "
@@ -79,7 +79,7 @@ def _tensors_in_and_out(step: Step) -> tuple[int, ...]:
     """A string or number that differs and changes no output, such as the rank, is not data."""
     hashes: tuple[int, ...] = ()
     for forward in step.training_forwards:
-        if not forward.read_as(Role.OUTPUT):
+        if not forward.readings_of(Role.OUTPUT):
             return ()
         hashes += forward.rollups(Role.INPUT) + forward.rollups(Role.OUTPUT)
     if not hashes:
@@ -98,7 +98,7 @@ def _have_own_targets(ranks: list[Rank]) -> bool:
 
     same_outputs = agree_on(Kind.FORWARD, lambda forward: forward.rollups(Role.OUTPUT))
     same_losses = agree_on(Kind.BACKWARD, lambda backward: backward.rollups(Role.LOSS))
-    return same_outputs and not (same_losses or agree_on(Kind.BATCH, contents_of))
+    return same_outputs and not (same_losses or agree_on(Kind.BATCH, content_hashes))
 
 
 def _data(step: Step) -> tuple[int, ...]:
@@ -109,17 +109,17 @@ def _data(step: Step) -> tuple[int, ...]:
     batches = [batch for batch in step.of_kind(Kind.BATCH) if batch.seq < forwards[-1].seq][-1:]
     shapes = [tensor.layout["shape"] for tensor in forwards[-1].tensors(Role.INPUT).values()]
     for batch in batches:
-        if contents_of(batch) and any(
+        if content_hashes(batch) and any(
             len(shape := t.layout["shape"]) > 1 and shape in shapes
             for t in batch.tensors(Role.BATCH).values()
         ):
-            return contents_of(batch)
-    return contents_of(forwards[0])
+            return content_hashes(batch)
+    return content_hashes(forwards[0])
 
 
 def _is_given_data(forward: Event, step: Step) -> bool:
     """Plain values alone may be a flag or the step's number, unless the loader gives such."""
-    if forward.read_as(Role.INPUT) or forward.outcome.get("unread"):
+    if forward.readings_of(Role.INPUT) or forward.outcome.get("unread"):
         return True
-    loads_plain = any(batch.read_as(Role.PLAIN_BATCH) for batch in step.of_kind(Kind.BATCH))
-    return loads_plain and bool(forward.read_as(Role.PLAIN_INPUT))
+    loads_plain = any(batch.readings_of(Role.PLAIN_BATCH) for batch in step.of_kind(Kind.BATCH))
+    return loads_plain and bool(forward.readings_of(Role.PLAIN_INPUT))

@@ -1,15 +1,15 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.randomness import Draw, draws, state_at
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.replicas.partners import data_parallel_groups
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.rng import RngDraw, rng_draws, rng_state_at
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _STEPS_LOOKED_AT = 8
@@ -50,7 +50,7 @@ def check(run: Run) -> Iterator[Fault]:
         by_step = [
             [
                 draw._replace(generators=draw.generators & shared)
-                for draw in draws(rank, step)
+                for draw in rng_draws(rank, step)
                 if draw.generators & shared and _feeds_training(step, draw.seen_at)
             ]
             for step in rank.steps[1:count]
@@ -85,7 +85,7 @@ def _shared_generators(ranks: list[Rank], count: int) -> set[str]:
 
 
 def _state(step: Step) -> dict[str, int]:
-    return next((state_at(forward, Role.RNG_BEFORE) for forward in step.training_forwards), {})
+    return next((rng_state_at(forward, Role.RNG_BEFORE) for forward in step.training_forwards), {})
 
 
 def _feeds_training(step: Step, event: Event) -> bool:
@@ -93,11 +93,11 @@ def _feeds_training(step: Step, event: Event) -> bool:
     return is_training and any(backward.seq > event.seq for backward in step.of_kind(Kind.BACKWARD))
 
 
-def _is_noise(draw: Draw) -> bool:
+def _is_noise(draw: RngDraw) -> bool:
     return draw.inside.kind == Kind.BATCH if draw.inside else draw.generators != {"python"}
 
 
-def _habitual(by_step: list[list[Draw]]) -> Draw | None:
+def _habitual(by_step: list[list[RngDraw]]) -> RngDraw | None:
     """The first, if most steps have one."""
     firsts = [each[0] for each in by_step if each]
     return firsts[0] if 2 * len(firsts) > len(by_step) else None
@@ -114,7 +114,7 @@ def _share_a_changing_input(ranks: list[Rank], count: int) -> bool:
     return all(now - before for before, now in pairwise(common))
 
 
-def _seeding(rank: Rank, generator: str, draw: Draw) -> Event | None:
+def _seeding(rank: Rank, generator: str, draw: RngDraw) -> Event | None:
     subjects = (generator,) if generator in ("python", "numpy") else (generator, "torch")
     seeds = (e for e in reversed(rank.of_kind(Kind.SEED)) if e.seq < draw.seen_at.seq)
     return next((e for e in seeds if e.subject in subjects and e.details["seed"] is not None), None)

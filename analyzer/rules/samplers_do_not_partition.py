@@ -2,15 +2,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import LoaderPass, loader_passes, origin_of_loader
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import compared
-from ranktrace._analyzer.replicas.partners import data_parallel_groups
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.trace.cache import cross_rank_summary
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
 from ranktrace._analyzer.words import some_of
 
 _FAR_BELOW = 0.7
@@ -57,7 +57,7 @@ def check(run: Run) -> Iterator[Fault]:
             if len({each.facts["length"] for each in passes}) > 1:
                 continue
             # A resumed epoch skips what it has done.
-            restored = [] if number else loads(ranks[0], "optimizer", before=passes[0].seq)
+            restored = [] if number else state_loads(ranks[0], "optimizer", before=passes[0].seq)
             is_whole = not number and not any(load.details.get("updates") for load in restored)
             found = _different_shuffles(passes) or _overlap(passes)
             if found := found or (_left_out(passes) if is_whole else None):
@@ -66,13 +66,13 @@ def check(run: Run) -> Iterator[Fault]:
                     step=start.step,
                     ranks=[rank.number for rank in ranks],
                     message=found[0],
-                    sites=site(origin_of_loader(ranks[0], start.subject)) + site(start),
+                    sites=site(sampler_declaration(ranks[0], start.subject)) + site(start),
                     remedy=found[1],
                 )
                 break
 
 
-@compared
+@cross_rank_summary
 def _epochs(rank: Rank) -> list[_Epoch]:
     return [_epoch(each) for each in loader_passes(rank) if each.is_training]
 

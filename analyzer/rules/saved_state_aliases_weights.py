@@ -1,13 +1,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import effects
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import next_effect
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import next_effect
+from ranktrace._analyzer.training.update_effects import update_effects
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -19,7 +19,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.optimizer],
     silence_needs=[needs.update_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A state that was put aside earlier is loaded or saved, but has followed the live weights.
 
@@ -43,9 +43,12 @@ def check(rank: Rank) -> Iterator[Fault]:
             continue
         moved = [
             effect
-            for effect in effects(rank)
+            for effect in update_effects(rank)
             if taken.seq < effect.update.call.seq < use.seq
-            and any(o == (use.subject or taken.subject) for o, _ in effect.pushed - effect.unmoved)
+            and any(
+                o == (use.subject or taken.subject)
+                for o, _ in effect.with_nonzero_gradient - effect.unmoved
+            )
         ]
         if moved:
             is_load, updates = use.kind == Kind.LOAD_STATE, counted(len(moved), "update")

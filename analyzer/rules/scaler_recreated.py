@@ -1,11 +1,11 @@
 from collections.abc import Iterable, Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -16,7 +16,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.scaler],
     silence_needs=[needs.scale_values],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A new loss scaler takes over an optimizer in mid-training, and the scale jumps back.
 
@@ -36,7 +36,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     for call in rank.of_kind(Kind.SCALER_STEP):
         earlier = latest.get(call.details["optimizer"], call)
         latest[call.details["optimizer"]] = call
-        if earlier.subject == call.subject or loads(rank, "scaler", earlier.seq, call.seq):
+        if earlier.subject == call.subject or state_loads(rank, "scaler", earlier.seq, call.seq):
             continue
         old = _scale(reversed(rank.of_kind(Kind.SCALER_UPDATE)), earlier.subject)
         new = _scale(rank.of_kind(Kind.SCALE_LOSS), call.subject)

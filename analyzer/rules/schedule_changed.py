@@ -2,20 +2,20 @@ import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
-from ranktrace._analyzer.baseline.change import Change, rule_against, same_start
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.rates import History, paired_histories
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, site
-from ranktrace._analyzer.schedules import Schedule, schedules
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, same_start
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.param_groups import ParamGroupHistory, paired_histories
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
 from ranktrace._tracer.format.vocabulary import Kind
 
 Rates = dict[int, float]
 _FEWEST_STEPS = 3
 
 
-@rule_against(
+@baseline_rule(
     "schedule-changed",
     Category.SCHEDULE,
     needs=[same_start],
@@ -28,7 +28,7 @@ _FEWEST_STEPS = 3
         "checkpoints-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """The learning rate takes another course than in the good run.
 
     Runs of one length are compared step by step. Otherwise the schedule may be stretched, so its
@@ -45,7 +45,7 @@ def check(pair: Pair) -> Iterator[Change]:
     for ours, theirs in paired_histories(pair):
         if len(ours.rates) > 1 and len(theirs.rates) > 1 and (found := _change(pair, ours, theirs)):
             step, message = found
-            own, good = (next(iter(schedules(s.rank)), None) for s in (pair.ours, pair.theirs))
+            own, good = (next(iter(lr_schedules(s.rank)), None) for s in (pair.ours, pair.theirs))
             update = pair.landmarks(step, Kind.OPTIMIZER_STEP)
             if own:
                 sites = site(own.origin) + site(own.advances[0]) + update
@@ -61,12 +61,14 @@ def check(pair: Pair) -> Iterator[Change]:
             return
 
 
-def _change(pair: Pair, ours: History, theirs: History) -> tuple[int, str] | None:
-    own, good = schedules(pair.ours.rank), schedules(pair.theirs.rank)
+def _change(
+    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
+) -> tuple[int, str] | None:
+    own, good = lr_schedules(pair.ours.rank), lr_schedules(pair.theirs.rank)
     if good and not own and _is_due(pair, good[0]):
         first = good[0].advances[0]
         return first.step, f"No scheduler is stepped. The good run steps one{pair.place(first)}."
-    has_same_metric = pair.parting_at(Stage.SETTINGS)
+    has_same_metric = pair.parting_at(DivergenceStage.SETTINGS)
     if _may_follow_a_metric(pair, own, good, ours.rates, theirs.rates) and not has_same_metric:
         return None
     if pair.runs.same_plan and ours.rates.keys() == theirs.rates.keys():
@@ -77,21 +79,21 @@ def _change(pair: Pair, ours: History, theirs: History) -> tuple[int, str] | Non
     return _by_shape(pair, ours.rates, theirs.rates) or _by_pace(own, good)
 
 
-def _is_due(pair: Pair, good: Schedule) -> bool:
+def _is_due(pair: RankPair, good: LrSchedule) -> bool:
     first, is_each_update = good.advances[0].step, len(good.advances) >= len(good.updates) - 1 > 1
     return first < pair.runs.run.step_count and (is_each_update or pair.runs.same_data_size)
 
 
 def _may_follow_a_metric(
-    pair: Pair, own: list[Schedule], good: list[Schedule], ours: Rates, theirs: Rates
+    pair: RankPair, own: list[LrSchedule], good: list[LrSchedule], ours: Rates, theirs: Rates
 ) -> bool:
     """A scheduler is told one, or the program changes the rate only after it has evaluated."""
     if own or good:
-        return all(any(not each.is_self_paced for each in found) for found in (own, good))
+        return all(any(not each.counts_own_steps for each in found) for found in (own, good))
     return _follows_evaluation(pair.ours, ours) and _follows_evaluation(pair.theirs, theirs)
 
 
-def _follows_evaluation(side: Side, rates: Rates) -> bool:
+def _follows_evaluation(side: MatchedRank, rates: Rates) -> bool:
     evaluations = {each.step for each in side.forwards if not each.details["training"]}
     return {step for step, _ in _moves(rates)} <= evaluations and len(evaluations) < len(rates)
 
@@ -125,7 +127,7 @@ def _moves(rates: Rates) -> list[tuple[int, str]]:
     ]
 
 
-def _by_shape(pair: Pair, ours: Rates, theirs: Rates) -> tuple[int, str] | None:
+def _by_shape(pair: RankPair, ours: Rates, theirs: Rates) -> tuple[int, str] | None:
     moves = [_moves(rates) for rates in (ours, theirs)]
     shapes = [[way for way, _ in groupby(way for _, way in each)] for each in moves]
     if min(len(ours), len(theirs)) < _FEWEST_STEPS:
@@ -150,7 +152,7 @@ def _by_shape(pair: Pair, ours: Rates, theirs: Rates) -> tuple[int, str] | None:
     return None
 
 
-def _by_pace(own: list[Schedule], good: list[Schedule]) -> tuple[int, str] | None:
+def _by_pace(own: list[LrSchedule], good: list[LrSchedule]) -> tuple[int, str] | None:
     if not (own and good):
         return None
     paces = [len(each.advances) / max(len(each.updates), 1) for each in (own[0], good[0])]

@@ -1,14 +1,19 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import declaration_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.schedules import Schedule, highest, highest_rate, schedules
-from ranktrace._analyzer.steps import Step, by_segment
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step, by_segment
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.lr_schedules import (
+    LrSchedule,
+    highest,
+    highest_rate,
+    lr_schedules,
+)
+from ranktrace._analyzer.training.update_effects import optimizer_declaration
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -24,7 +29,7 @@ _ZERO, _NEGLIGIBLE = 1e-12, 1e-5  # of the peak rate
     needs=[needs.optimizer],
     explained_by=["scheduler-too-fast"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """Training goes on after the learning-rate schedule has run out.
 
@@ -42,14 +47,14 @@ def check(rank: Rank) -> Iterator[Fault]:
     is a rate that is set by hand for ten or more rounds of updates and is 0 in just the last,
     as with stable-baselines3's linear schedules.
     """
-    faults = [fault for each in schedules(rank) for fault in _of_a_scheduler(rank, each)]
+    faults = [fault for each in lr_schedules(rank) for fault in _of_a_scheduler(rank, each)]
     if not faults:
         faults = [fault for steps in by_segment(rank.steps) for fault in _of_a_segment(rank, steps)]
         del faults[1:]
     yield from faults
 
 
-def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
+def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Iterator[Fault]:
     updates = [update for update in schedule.updates if not update.skipped]
     sites = site(schedule.origin, "is too short") + site(schedule.advances[-1])
     if len(late := _past_the_end(schedule, updates)) >= _LEAST_UPDATES:
@@ -57,7 +62,7 @@ def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
         yield _fault(rank, what, late, len(updates), sites)
         return
     late = _last_below(_NEGLIGIBLE, updates)
-    if 4 * len(late) < len(updates) or not schedule.is_self_paced:
+    if 4 * len(late) < len(updates) or not schedule.counts_own_steps:
         late = _last_below(_ZERO, updates)
     if len(late) >= _LEAST_UPDATES:
         yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), sites)
@@ -78,7 +83,7 @@ def _of_a_segment(rank: Rank, steps: list[Step]) -> Iterator[Fault]:
             step=updates[0].step,
             ranks=[rank.number],
             message=f"The learning rate is 0 in all {len(updates)} updates.",
-            sites=site(updates[0].call) + site(declaration_of(rank, updates[0])),
+            sites=site(updates[0].call) + site(optimizer_declaration(rank, updates[0])),
             remedy="The scheduler does advance. Look at the base rate and the schedule's lengths."
             if len(rank.of_kind(Kind.SCHEDULER_STEP)) > 1
             else "If a warm-up begins at 0, advance its scheduler after every update.",
@@ -118,7 +123,7 @@ def _last_below(share: float, updates: list[Update]) -> list[Update]:
     return updates[len(updates) - count :] if peak > 0 else []
 
 
-def _past_the_end(schedule: Schedule, updates: list[Update]) -> list[Update]:
+def _past_the_end(schedule: LrSchedule, updates: list[Update]) -> list[Update]:
     """Those after a low at the schedule's stated end, from which the rate rises again."""
     positions = [advance.outcome["position"] for advance in schedule.advances]
     if not schedule.horizon or schedule.horizon not in positions:

@@ -2,18 +2,23 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.decay import End, end_of_decay
-from ranktrace._analyzer.effects import declaration_of
-from ranktrace._analyzer.events import between
-from ranktrace._analyzer.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import summarised
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.schedules import Schedule, batches_of, highest_rate, schedules
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.events import between
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.lr_decay import DecayEnd, end_of_decay
+from ranktrace._analyzer.training.lr_schedules import (
+    LrSchedule,
+    batches_of,
+    highest_rate,
+    lr_schedules,
+)
+from ranktrace._analyzer.training.update_effects import optimizer_declaration
 from ranktrace._analyzer.words import counted, percent
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -28,7 +33,7 @@ def _a_schedule_and_its_end(run: Run) -> str | None:
     return None if any(map(_has_schedule, ranks)) else "the learning rate never changes"
 
 
-@summarised
+@rank_summary
 def _has_schedule(rank: Rank) -> bool:
     first: dict[frozenset[str], float] = {}
     for update in rank.updates:
@@ -45,7 +50,7 @@ def _has_schedule(rank: Rank) -> bool:
     needs=[needs.optimizer],
     silence_needs=[_a_schedule_and_its_end],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A schedule laid out in batches advances only once an epoch, or once an update.
 
@@ -69,8 +74,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     if not rank.ended_well:
         return
     scheduled: set[str] = set()
-    for schedule in schedules(rank):
-        if schedule.updates and (schedule.is_self_paced or schedule.horizon):
+    for schedule in lr_schedules(rank):
+        if schedule.updates and (schedule.counts_own_steps or schedule.horizon):
             scheduled.add(schedule.optimizer)
             yield from _of_a_scheduler(rank, schedule)
     others: dict[frozenset[str], list[Update]] = {}
@@ -81,7 +86,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         yield from _of_applied_rates(rank, updates)
 
 
-def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
+def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Iterator[Fault]:
     sites = site(schedule.origin, "sets its length") + site(schedule.advances[0], "advances it")
     # Accelerate advances it once for each process.
     call = schedule.advances[0].inside(Kind.FRAMEWORK_SCHEDULER_STEP)
@@ -92,9 +97,9 @@ def _of_a_scheduler(rank: Rank, schedule: Schedule) -> Iterator[Fault]:
             return
 
 
-def _possible_ends(schedule: Schedule) -> Iterator[End]:
+def _possible_ends(schedule: LrSchedule) -> Iterator[DecayEnd]:
     if schedule.horizon:
-        yield End(schedule.horizon, schedule.horizon)
+        yield DecayEnd(schedule.horizon, schedule.horizon)
         return
     rates, end = schedule.rates, schedule.end
     if not end and min(rates) < max(rates) <= 2 * rates[-1]:
@@ -103,12 +108,12 @@ def _possible_ends(schedule: Schedule) -> Iterator[End]:
         count = len(schedule.updates)
         for number in schedule.numbers:
             if number == count or not 0.8 * count < number < 1.2 * count:
-                yield End(number, number)
+                yield DecayEnd(number, number)
     elif end and rates[-1] > _DECAYED * max(rates) and not _ends_at_a_high_floor(schedule, end):
         yield end
 
 
-def _ends_at_a_high_floor(schedule: Schedule, end: End) -> bool:
+def _ends_at_a_high_floor(schedule: LrSchedule, end: DecayEnd) -> bool:
     """Its function holds this very position, and none near the end that its rates suggest."""
     return schedule.position in schedule.numbers and max(schedule.numbers) < end.earliest - 1
 
@@ -120,13 +125,15 @@ def _of_applied_rates(rank: Rank, updates: list[Update]) -> Iterator[Fault]:
     if len(set(stairs)) == 1:  # it changes once an epoch
         rates = rates[:: stairs[0]]
     if rates[-1] > _DECAYED * max(rates) and (end := end_of_decay(rates)):
-        sites = site(updates[-1].call, "the last update") + site(declaration_of(rank, updates[0]))
+        sites = site(updates[-1].call, "the last update") + site(
+            optimizer_declaration(rank, updates[0])
+        )
         if fault := _fault(rank, updates, end, len(rates), 1, sites):
             yield fault
 
 
 def _fault(
-    rank: Rank, updates: list[Update], end: End, position: float, pace: int, sites: list[Site]
+    rank: Rank, updates: list[Update], end: DecayEnd, position: float, pace: int, sites: list[Site]
 ) -> Fault | None:
     """If the schedule would have ended with the run, had it advanced for each update or batch."""
     if position > 0.6 * end.latest:
@@ -141,7 +148,7 @@ def _fault(
     elif end.is_near(pace * batches, rounding) and position >= 0.9 * pace * count:
         length, made = pace * batches, f"{batches} backward passes"
         remedy = "Divide its length by the number of micro-batches in an update."
-        if loads(rank, "scheduler", after=updates[-1].call.seq):
+        if state_loads(rank, "scheduler", after=updates[-1].call.seq):
             return None
         if round(batches / count) == 2 and _saves_for_a_resume(rank, updates[-1]):
             severity = Severity.INFO

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.schedules import Schedule, schedules
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
 
 
 @rule(
@@ -15,7 +15,7 @@ from ranktrace._analyzer.schedules import Schedule, schedules
     needs=[needs.scheduler],
     explained_by=["scheduler-too-fast"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A scheduler advances before its optimizer's first update.
 
@@ -32,8 +32,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** A first update that the loss scaler skips, an optimizer that joins late,
     and a scheduler that is restored or fast-forwarded.
     """
-    for schedule in schedules(rank):
-        if not schedule.updates or not schedule.is_self_paced:
+    for schedule in lr_schedules(rank):
+        if not schedule.updates or not schedule.counts_own_steps:
             continue
         update = schedule.updates[0].call
         early = schedule.calls_before(update.seq)
@@ -53,13 +53,13 @@ def check(rank: Rank) -> Iterator[Fault]:
             )
 
 
-def _stays_ahead(schedule: Schedule) -> bool:
+def _stays_ahead(schedule: LrSchedule) -> bool:
     """The same line goes on advancing it, and not after the last update."""
     first, last = schedule.advances[0], schedule.advances[-1]
     return first.stack[:1] == last.stack[:1] and last.seq < schedule.updates[-1].call.seq
 
 
-def _is_resumed(rank: Rank, schedule: Schedule) -> bool:
+def _is_resumed(rank: Rank, schedule: LrSchedule) -> bool:
     start = schedule.updates[0].call.seq
-    is_loaded = any(loads(rank, part, before=start) for part in ("scheduler", "optimizer"))
+    is_loaded = any(state_loads(rank, part, before=start) for part in ("scheduler", "optimizer"))
     return is_loaded or bool(schedule.origin and schedule.origin.details["position"])

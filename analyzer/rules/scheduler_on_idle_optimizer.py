@@ -1,13 +1,18 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import declaration_of
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.schedules import Schedule, highest, highest_rate, schedules
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.lr_schedules import (
+    LrSchedule,
+    highest,
+    highest_rate,
+    lr_schedules,
+)
+from ranktrace._analyzer.training.update_effects import optimizer_declaration
 
 
 @rule(
@@ -16,7 +21,7 @@ from ranktrace._analyzer.updates import Update
     Severity.WARNING,
     needs=[needs.scheduler, needs.optimizer],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A scheduler advances on an optimizer that makes no updates, while another one does.
 
@@ -33,7 +38,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Wrappers that share the parameter groups, optimizers that have a scheduler
     of their own or take turns with this one, and a pair that is abandoned together.
     """
-    for schedule in schedules(rank):
+    for schedule in lr_schedules(rank):
         others = _successors(rank, schedule)
         if ignored := _ignored(schedule, others):
             yield Fault(
@@ -42,23 +47,23 @@ def check(rank: Rank) -> Iterator[Fault]:
                 message=f"The scheduler belongs to {schedule.optimizer}, but the updates are "
                 f"made by {_worker(others[0])}, whose rate never changes.",
                 sites=site(ignored[0])
-                + site(declaration_of(rank, others[0]), "has no scheduler")
+                + site(optimizer_declaration(rank, others[0]), "has no scheduler")
                 + site(schedule.origin, "holds the other optimizer"),
                 remedy="Make a scheduler for the optimizer that makes the updates.",
             )
 
 
-def _successors(rank: Rank, schedule: Schedule) -> list[Update]:
+def _successors(rank: Rank, schedule: LrSchedule) -> list[Update]:
     """The updates of unscheduled optimizers that began after this one's last."""
     updates = [update for update in rank.updates if not update.skipped]
     own = [at for at, update in enumerate(updates) if _worker(update) == schedule.optimizer]
     start = own[-1] + 1 if own else 0
     excused = {_worker(update) for update in updates[:start]}
-    excused |= {each.optimizer for each in schedules(rank)} - {schedule.optimizer}
+    excused |= {each.optimizer for each in lr_schedules(rank)} - {schedule.optimizer}
     return [update for update in updates[start:] if not update.optimizers & excused]
 
 
-def _ignored(schedule: Schedule, updates: list[Update]) -> list[Event]:
+def _ignored(schedule: LrSchedule, updates: list[Update]) -> list[Event]:
     """The advances whose rate the next update does not apply, if that stays so."""
     rates = {(_worker(update), repr(highest_rate(update))) for update in updates}
     if not updates or len(rates) > len({worker for worker, _ in rates}):
@@ -71,4 +76,4 @@ def _ignored(schedule: Schedule, updates: list[Update]) -> list[Event]:
 
 
 def _worker(update: Update) -> str:
-    return update.real_steps[0].subject
+    return update.inner_steps[0].subject

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import groupby, pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.decay import End
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
-from ranktrace._analyzer.schedules import Schedule, batches_of, schedules
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.lr_decay import DecayEnd
+from ranktrace._analyzer.training.lr_schedules import LrSchedule, batches_of, lr_schedules
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -27,7 +27,7 @@ class _Fit(Enum):
 
 
 @rule("scheduler-too-fast", Category.SCHEDULE, Severity.WARNING, needs=[needs.scheduler])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A learning-rate scheduler advances more than once for each update.
 
@@ -49,7 +49,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     fast-forwarding on resume, the children of `SequentialLR`, and `step(epoch)` with an explicit
     position.
     """
-    for schedule in schedules(rank):
+    for schedule in lr_schedules(rank):
         advances = _own_advances(schedule)
         # Before the first update, a scheduler may be catching up with a checkpoint.
         bursts = [burst for burst in _bursts(schedule, advances) if burst[0].step > 0]
@@ -65,14 +65,14 @@ def check(rank: Rank) -> Iterator[Fault]:
                 yield _fault(rank, advances, hasty[0], pace, fit)
 
 
-def _bursts(schedule: Schedule, advances: list[Event]) -> list[list[Event]]:
+def _bursts(schedule: LrSchedule, advances: list[Event]) -> list[list[Event]]:
     """The advances of one step that no update of their optimizer separates."""
     updates = [update.call.last_seq for update in schedule.updates]
     together = groupby(advances, key=lambda each: (each.step, bisect(updates, each.seq)))
     return [list(burst) for _, burst in together]
 
 
-def _own_advances(schedule: Schedule) -> list[Event]:
+def _own_advances(schedule: LrSchedule) -> list[Event]:
     """An argument is a position or a metric. Only a framework's repeats of it are suspect."""
     own: list[Event] = []
     for event in schedule.advances:
@@ -127,14 +127,14 @@ def _consequence(rank: Rank, advances: list[Event]) -> str:
     return f"{total}."
 
 
-def _fit(rank: Rank, schedule: Schedule) -> _Fit:
+def _fit(rank: Rank, schedule: LrSchedule) -> _Fit:
     """Whether its lengths were stretched for the pace at which it advances."""
     rates, position, end = schedule.rates, schedule.position, schedule.end
     if len(rates) > 1 and all(rate == rates[0] for rate in rates):
         return _Fit.STRETCHED
     # A stated length that has passed may be that of a warm-up alone.
     if schedule.horizon and schedule.horizon >= _NEARLY * position:
-        end = End(schedule.horizon, schedule.horizon)
+        end = DecayEnd(schedule.horizon, schedule.horizon)
     if end and end.latest <= _MUCH_TOO_SHORT * position:
         return _Fit.TOO_SHORT
     if end and end.latest >= _NEARLY * position and _NEARLY * end.earliest <= position:
@@ -148,15 +148,15 @@ def _fit(rank: Rank, schedule: Schedule) -> _Fit:
     return _Fit.UNKNOWN if end or is_warming_up or _rests_in_time(schedule) else _Fit.TOO_SHORT
 
 
-def _counts_batches(rank: Rank, schedule: Schedule, end: End | None) -> bool:
+def _counts_batches(rank: Rank, schedule: LrSchedule, end: DecayEnd | None) -> bool:
     if not schedule.updates:
         return False
     length = schedule.position * batches_of(rank, schedule.updates) / len(schedule.updates)
-    ends = [end] if end else [End(number, number) for number in schedule.numbers]
+    ends = [end] if end else [DecayEnd(number, number) for number in schedule.numbers]
     return length > 1.5 * schedule.position and any(e.is_near(length, 0.1 * length) for e in ends)
 
 
-def _rests_in_time(schedule: Schedule) -> bool:
+def _rests_in_time(schedule: LrSchedule) -> bool:
     """For a schedule with no end, such as a warm-up alone or a decay in stages.
 
     If it was stretched, its rate comes to rest only after a whole call of the framework.

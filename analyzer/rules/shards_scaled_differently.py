@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import compared
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.sketches import fit, sketch_of
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
+from ranktrace._analyzer.trace.cache import cross_rank_summary
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _PURE_SCALING, _NOTABLE = 0.02, 1.02
@@ -87,7 +87,7 @@ def _doubtful_steps(run: Run) -> list[int]:
     return list(np.flatnonzero(high > math.sqrt(_NOTABLE) * low).tolist())
 
 
-@compared
+@cross_rank_summary
 def _extreme_factors(rank: Rank) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.full(rank.step_count, np.inf), np.full(rank.step_count, -np.inf)
     for at, step in enumerate(rank.steps[:-1]):
@@ -100,7 +100,7 @@ def _extreme_factors(rank: Rank) -> tuple[np.ndarray, np.ndarray]:
 
 def _all_factors(backward: Event, real: Event) -> list[float] | None:
     """Also of what was more than scaled. None unless both have read the same tensors."""
-    readings = backward.read_as(Role.GRADIENT), real.read_as(Role.APPLIED_GRADIENT)
+    readings = backward.readings_of(Role.GRADIENT), real.readings_of(Role.APPLIED_GRADIENT)
     keys = [[reading.digest.contents.keys for reading in each] for each in readings]
     if keys[0] != keys[1]:
         return None
@@ -115,7 +115,7 @@ def _all_factors(backward: Event, real: Event) -> list[float] | None:
 
 def _changes(step: Step) -> Iterator[tuple[Event, Event]]:
     """A backward, and an optimizer's call that got other shards of gradients than that left."""
-    for real in (real for update in step.updates for real in update.real_steps):
+    for real in (real for update in step.updates for real in update.inner_steps):
         if any(each.contents.has_shards for each in real.digests(Role.APPLIED_GRADIENT)):
             backward = step.last_before(real, Kind.BACKWARD)
             if backward and backward.rollups(Role.GRADIENT) != real.rollups(Role.APPLIED_GRADIENT):
@@ -133,7 +133,7 @@ def _factors(rank: Rank, number: int) -> Iterator[tuple[tuple[str, str], float]]
                 and before[key].layout == after.layout
                 and after.is_finite
             ):
-                found = fit(sketch_of([after]), sketch_of([before[key]]))
+                found = fit_factor(sketch_of([after]), sketch_of([before[key]]))
                 # Clipping by value changes a few elements, and is no scaling.
                 peak = float(after.fingerprint["max_abs"]) / max(
                     float(before[key].fingerprint["max_abs"]), 1e-300

@@ -1,11 +1,16 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import LoaderPass, contents_of, loader_passes, origin_of_loader
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import restarts_between
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import restarts_between
+from ranktrace._analyzer.training.data_loading import (
+    LoaderPass,
+    content_hashes,
+    loader_passes,
+    sampler_declaration,
+)
 
 _LEAST_SAMPLES = 8  # a shorter order may recur by chance
 _MOST_LOADERS = 4  # that take turns
@@ -20,7 +25,7 @@ _RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
     silence_needs=[needs.sampler_indices],
     explained_by=["reseeded-every-step", "same-batch-every-step"],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A shuffling sampler begins a second epoch in the same order as the first.
 
@@ -54,7 +59,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 message="The sampler shuffles, but this epoch has the same order as the one "
                 "before.",
                 sites=site(later.start)
-                + site(origin_of_loader(rank, later.start.subject), "the sampler"),
+                + site(sampler_declaration(rank, later.start.subject), "the sampler"),
                 remedy=remedy,
             )
             break
@@ -73,7 +78,7 @@ def _has_same_source(earlier: LoaderPass, later: LoaderPass) -> bool:
         (
             p.start.subject,
             p.start.details.get("dataset_number"),
-            contents_of(p.batches[0].event),
+            content_hashes(p.batches[0].event),
         )
         for p in (earlier, later)
     ]

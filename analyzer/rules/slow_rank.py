@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import compared
-from ranktrace._analyzer.replicas.partners import data_parallel_groups
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.trace.cache import cross_rank_summary
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -63,7 +63,7 @@ def check(run: Run) -> Iterator[Fault]:
                 )
 
 
-@compared
+@cross_rank_summary
 def _own_seconds(rank: Rank) -> Sequence[float]:
     return array("d", _seconds_alone(rank))
 
@@ -73,13 +73,13 @@ def _seconds_alone(rank: Rank) -> Iterator[float]:
     for previous, step in pairwise(rank.steps[:-1]):
         backward = next(iter(step.of_kind(Kind.BACKWARD)), None)
         calls = step.of_kind(Kind.COLLECTIVE)
-        meeting = next((call for call in calls if backward and call.seq > backward.seq), None)
-        if meeting is None or previous.last is None:
+        collective = next((call for call in calls if backward and call.seq > backward.seq), None)
+        if collective is None or previous.last is None:
             yield 0.0
             continue
         waited = sum(
             (call.end_ns or call.start_ns) - call.start_ns
             for call in calls
-            if call.last_seq < meeting.seq
+            if call.last_seq < collective.seq
         )
-        yield (meeting.start_ns - (previous.last.end_ns or 0) - waited) / 1e9
+        yield (collective.start_ns - (previous.last.end_ns or 0) - waited) / 1e9

@@ -1,21 +1,26 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against, several_ranks
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.traffic import changed_traffic
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.change import (
+    Change,
+    ChangeEvidence,
+    baseline_rule,
+    several_ranks,
+)
+from ranktrace._analyzer.check.baseline.collectives import changed_traffic
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-@rule_against(
+@baseline_rule(
     "synchronisation-changed",
     Category.SYNC,
     needs=[several_ranks],
     explained_by=["sync", "replica", "collective", "shards-scaled-differently", "calls-changed"],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Gradients, or what they are made from, are combined across ranks otherwise than before.
 
     A reduction between the forward pass and the update, or any collective from backward on, is new,
@@ -35,7 +40,7 @@ def check(pair: Pair) -> Iterator[Change]:
     **Not reported.** Other sizes and numbers of buckets, barriers, and sends between stages.
     """
     yield from changed_traffic(pair, synchronising=True)
-    if found := pair.parting_at(Stage.REDUCED, Stage.COMBINED):
+    if found := pair.parting_at(DivergenceStage.REDUCED, DivergenceStage.COMBINED):
         step = pair.ours.rank.steps[found.event.step]
         yield Change(
             topic="result",
@@ -48,5 +53,5 @@ def check(pair: Pair) -> Iterator[Change]:
             + site(found.event)
             + pair.first_site(Kind.DDP_WRAP),
             remedy="Look at the communication hook, the group, and any division by its size.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )

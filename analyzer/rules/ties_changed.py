@@ -1,17 +1,17 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-@rule_against("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])
+def check(pair: RankPair) -> Iterator[Change]:
     """Weights that are one tensor in the good run are separate, or the reverse.
 
     A weight that starts as a copy of another in only one of the runs counts too.
@@ -71,10 +71,10 @@ def check(pair: Pair) -> Iterator[Change]:
         return
 
 
-def _copies(pair: Pair) -> Iterator[tuple[tuple[Key, Key], bool]]:
+def _copies(pair: RankPair) -> Iterator[tuple[tuple[TensorKey, TensorKey], bool]]:
     """Pairs of weights that start equal in only one of the runs, and whether that is ours."""
     for side, other in ((pair.ours, pair.theirs), (pair.theirs, pair.ours)):
-        first: dict[int, Key] = {}
+        first: dict[int, TensorKey] = {}
         own, others = _drawn_at_random(side), _drawn_at_random(other)
         for key in (each for each in own if each in others and pair.runs.same_start):
             original = first.setdefault(own[key], key)
@@ -82,7 +82,7 @@ def _copies(pair: Pair) -> Iterator[tuple[tuple[Key, Key], bool]]:
                 yield (original, key), side is pair.ours
 
 
-def _drawn_at_random(side: Side) -> dict[Key, int]:
+def _drawn_at_random(side: MatchedRank) -> dict[TensorKey, int]:
     """The hashes of the initial weights, but for those that are filled with one number."""
     found = {}
     for key, (tensor, event) in side.weights.items():
@@ -92,7 +92,7 @@ def _drawn_at_random(side: Side) -> dict[Key, int]:
     return found
 
 
-def _ties(side: Side) -> list[list[Key]]:
+def _ties(side: MatchedRank) -> list[list[TensorKey]]:
     return [
         [side.key((model.subject, name)) for name in names]
         for model in side.events(Kind.MODEL)
@@ -100,7 +100,7 @@ def _ties(side: Side) -> list[list[Key]]:
     ]
 
 
-def _separate_in(side: Side, ties: list[list[Key]]) -> list[Key]:
+def _separate_in(side: MatchedRank, ties: list[list[TensorKey]]) -> list[TensorKey]:
     """A tied tensor is read under its first name only."""
     separate = ([key for key in keys if key in side.weights] for keys in ties)
     return next((keys for keys in separate if len(keys) > 1), [])

@@ -1,13 +1,13 @@
 from bisect import bisect
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, rule_against
-from ranktrace._analyzer.baseline.learning import Learning, learning
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Site, site
+from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.baseline.trained_tensors import Learning, learning
+from ranktrace._analyzer.check.finding import Category, Site, site
+from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
 _REMEDIES = {
@@ -19,7 +19,7 @@ _REMEDIES = {
 }
 
 
-@rule_against(
+@baseline_rule(
     "trained-parameters-changed",
     Category.UPDATE,
     explained_by=[
@@ -34,7 +34,7 @@ _REMEDIES = {
         "mode-changed",
     ],
 )
-def check(pair: Pair) -> Iterator[Change]:
+def check(pair: RankPair) -> Iterator[Change]:
     """Parameters that learn in the good run stay as they are, or fixed ones change.
 
     This covers what an optimizer trains, and what the program updates by hand: an averaged copy, a
@@ -51,8 +51,10 @@ def check(pair: Pair) -> Iterator[Change]:
     ours, theirs = learning(pair.ours), learning(pair.theirs)
     shared = [k for k in pair.ours.weights | pair.ours.buffers if k in ours.last_seen]
     shared = [key for key in shared if key in theirs.last_seen]
-    is_routed = any(_is_sporadic(each, key) for each in (ours, theirs) for key in each.pushed)
-    idle: dict[tuple[str, int], list[Key]] = {}
+    is_routed = any(
+        _is_sporadic(each, key) for each in (ours, theirs) for key in each.with_nonzero_gradient
+    )
+    idle: dict[tuple[str, int], list[TensorKey]] = {}
     for key in shared:
         if found := _stops(pair, key, ours, theirs, is_routed):
             idle.setdefault(found, []).append(key)
@@ -76,22 +78,29 @@ def check(pair: Pair) -> Iterator[Change]:
             tensors=names,
             message=f"{some_of(names)} of {key[0]} {'change' if len(names) > 1 else 'changes'} in "
             f"training. In the good run {'they stay' if len(names) > 1 else 'it stays'} fixed.",
-            sites=_sites(pair, step, "" if key in ours.pushed else "never changed", ours, key),
+            sites=_sites(
+                pair, step, "" if key in ours.with_nonzero_gradient else "never changed", ours, key
+            ),
             remedy="Freeze what should stay fixed and leave it out of the optimizer, or detach it.",
         )
 
 
-def _start(side: Learning, key: Key) -> int:
-    return min(side.pushed.get(key) or [side.first_change.get(key, 0)])
+def _start(side: Learning, key: TensorKey) -> int:
+    return min(side.with_nonzero_gradient.get(key) or [side.first_change.get(key, 0)])
 
 
-def _is_sporadic(side: Learning, key: Key) -> bool:
-    steps = side.pushed[key]
+def _is_sporadic(side: Learning, key: TensorKey) -> bool:
+    steps = side.with_nonzero_gradient[key]
     return bisect(side.steps, max(steps)) - bisect(side.steps, min(steps)) >= len(steps)
 
 
 def _stops(
-    pair: Pair, key: Key, now: Learning, before: Learning, is_routed: bool, never: bool = False
+    pair: RankPair,
+    key: TensorKey,
+    now: Learning,
+    before: Learning,
+    is_routed: bool,
+    never: bool = False,
 ) -> tuple[str, int] | None:
     """Why, and from which step, a tensor that learned `before` does not `now`."""
     start = _start(before, key)
@@ -101,14 +110,14 @@ def _stops(
         return None  # a stage that begins with an epoch, which is another step here
     if key in now.empty and key not in now.frozen:
         return None
-    is_steady = set(before.steps) == before.pushed.get(key)
-    if pushed := now.pushed.get(key):
-        rest = now.steps[bisect(now.steps, max(pushed)) :]
+    is_steady = set(before.steps) == before.with_nonzero_gradient.get(key)
+    if with_nonzero_gradient := now.with_nonzero_gradient.get(key):
+        rest = now.steps[bisect(now.steps, max(with_nonzero_gradient)) :]
         if never or not is_steady or len(rest) < 2 or is_routed:
             return None
         reason = _reason(key, now)
         return None if reason == "given only zero gradients" else (reason, rest[0])
-    if key not in before.pushed:
+    if key not in before.with_nonzero_gradient:
         is_frozen = key in now.frozen and key not in before.frozen
         reason = "frozen" if is_frozen else "never changed"
         return None if key in now.first_change else (reason, start)
@@ -120,16 +129,16 @@ def _stops(
     return (reason, start) if is_certain and not is_sliced else None
 
 
-def _reason(key: Key, side: Learning) -> str:
+def _reason(key: TensorKey, side: Learning) -> str:
     if key in side.frozen:
         return "frozen"
     if key not in side.held:
         return "in no optimizer"
-    is_zero = key in side.with_gradient and key not in side.pushed
+    is_zero = key in side.with_gradient and key not in side.with_nonzero_gradient
     return "given only zero gradients" if is_zero else "given no gradient"
 
 
-def _sites(pair: Pair, step: int, reason: str, ours: Learning, key: Key) -> list[Site]:
+def _sites(pair: RankPair, step: int, reason: str, ours: Learning, key: TensorKey) -> list[Site]:
     if reason.startswith("given"):
         return pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
     if reason == "never changed":

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.replicas.unsynchronised import Cause, unsynchronised
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -26,7 +26,7 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Local SGD, where the program averages the weights later.
     """
-    for found in unsynchronised(run, Cause.NO_SYNC):
+    for found in unsynced_gradients(run, UnsyncedCause.NO_SYNC):
         call = found.culprit.wrapper_calls[-1]
         regions = (each for each in found.rank.of_kind(Kind.NO_SYNC) if each.spans(call))
         yield Fault(
@@ -38,7 +38,7 @@ def check(run: Run) -> Iterator[Fault]:
             sites=[
                 *site(next(regions, None)),
                 *site(call, "the last forward pass"),
-                *site(found.moment.sightings[found.rank.number].event, "the update"),
+                *site(found.point.by_rank[found.rank.number].event, "the update"),
             ],
             consequence=found.consequence,
             remedy="Run each step's last micro-batch outside no_sync(), forward and backward.",

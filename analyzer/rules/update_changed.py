@@ -1,30 +1,35 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.baseline.change import Change, Evidence, rule_against
-from ranktrace._analyzer.baseline.habits import factor_apart, times
-from ranktrace._analyzer.baseline.pair import Pair
-from ranktrace._analyzer.baseline.parting import Stage
-from ranktrace._analyzer.baseline.side import Side
-from ranktrace._analyzer.finding import Category, site
+from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
+from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
+from ranktrace._analyzer.check.baseline.invariants import factor_apart, times
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.rank_pair import RankPair
+from ranktrace._analyzer.check.finding import Category, site
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _WHAT = {
-    Stage.APPLIED: "Backward gives the same gradients as in the good run, but those that this "
+    DivergenceStage.APPLIED: "Backward gives the same gradients as in the good run, but those "
+    "that this "
     "update applies differ",
-    Stage.UPDATE: "This update has the same weights, gradients and hyperparameters as in the good "
+    DivergenceStage.UPDATE: "This update has the same weights, gradients and hyperparameters "
+    "as in the good "
     "run, but its results differ",
-    Stage.CARRIED: "This backward adds to other gradients than in the good run, so they differ",
-    Stage.BUFFER: "The model has computed the same as in the good run, but its buffers differ",
-    Stage.WEIGHT: "The last update gave the same weights as in the good run, but those that this "
+    DivergenceStage.CARRIED: "This backward adds to other gradients than in the good run, so "
+    "they differ",
+    DivergenceStage.BUFFER: "The model has computed the same as in the good run, but its "
+    "buffers differ",
+    DivergenceStage.WEIGHT: "The last update gave the same weights as in the good run, but "
+    "those that this "
     "forward pass starts from differ",
 }
 _STEPS, _STEADY, _LEAST_FACTOR = 8, 1.01, 1.2
 
 
-@rule_against("update-changed", Category.UPDATE)
-def check(pair: Pair) -> Iterator[Change]:
+@baseline_rule("update-changed", Category.UPDATE)
+def check(pair: RankPair) -> Iterator[Change]:
     """The same gradients lead to other weights than in the good run.
 
     With the same seed and data this finds any change between backward and the next forward pass.
@@ -48,9 +53,11 @@ def check(pair: Pair) -> Iterator[Change]:
             tensors=found.tensors,
             message=f"{_WHAT[found.stage]} by {percent(found.distance, estimate=True)}, most in "
             f"{some_of(found.tensors)}.",
-            sites=sites[:1] + optimizer + sites[1:] if found.stage == Stage.UPDATE else sites,
+            sites=sites[:1] + optimizer + sites[1:]
+            if found.stage == DivergenceStage.UPDATE
+            else sites,
             remedy="Look at what is done to gradients, weights and optimizer state around here.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
     ours, theirs = _factors(pair.ours), _factors(pair.theirs)
     if pair.runs.same_layout and (factor := factor_apart(ours, theirs, _LEAST_FACTOR)):
@@ -61,11 +68,11 @@ def check(pair: Pair) -> Iterator[Change]:
             f"{times(factor)} in the good run.",
             sites=pair.landmarks(0, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
             remedy="Look for a division of the gradients that is missing, or is made twice.",
-            evidence=Evidence.LOCKSTEP,
+            evidence=ChangeEvidence.LOCKSTEP,
         )
 
 
-def _factors(side: Side) -> list[float]:
+def _factors(side: MatchedRank) -> list[float]:
     """From the gradients as backward leaves them to those applied; none unless it is constant."""
     factors = []
     for step in side.steps[:_STEPS]:
@@ -73,7 +80,7 @@ def _factors(side: Side) -> list[float]:
             backward = step.last_before(update.call, Kind.BACKWARD)
             made = backward.column(Role.GRADIENT, "norm") if backward else {}
             applied = update.gradients("norm")
-            if update.is_by_scaler or not applied or not applied.keys() <= made.keys():
+            if update.uses_grad_scaler or not applied or not applied.keys() <= made.keys():
                 return []
             before = math.hypot(*(made[key] for key in applied))
             factors += [math.hypot(*applied.values()) / before] if before else []

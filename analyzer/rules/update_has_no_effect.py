@@ -1,21 +1,21 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import (
-    Effect,
-    declaration_of,
-    effects,
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.update_effects import (
+    UpdateEffect,
     hyperparameters_of,
     learning_rate,
+    optimizer_declaration,
+    update_effects,
 )
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
-from ranktrace._analyzer.updates import Update
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Role
 
 _EPSILON = {"float32": 2.0**-23, "float64": 2.0**-52}
@@ -29,8 +29,8 @@ _LEAST_UPDATES = 3  # some optimizers only gather statistics at first
     needs=[needs.optimizer],
     silence_needs=[needs.update_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """An optimizer is given a gradient and a learning rate, and leaves the weight as it is.
 
@@ -60,25 +60,25 @@ def check(rank: Rank) -> Iterator[Fault]:
             tensors=names,
             message=f"From this update on, the optimizer leaves {some_of(names)} unchanged, "
             "although it has a gradient and a learning rate.",
-            sites=site(update.call) + site(declaration_of(rank, update), "the optimizer"),
+            sites=site(update.call) + site(optimizer_declaration(rank, update), "the optimizer"),
             remedy="Make the optimizer update these parameters in place, from its current "
             "param_groups.",
         )
 
 
-def _stuck(rank: Rank) -> dict[Key, list[Effect]]:
+def _stuck(rank: Rank) -> dict[TensorKey, list[UpdateEffect]]:
     """The last updates that left a parameter unmoved, if they outlast all its earlier pauses."""
-    stuck: dict[Key, list[Effect]] = {}
-    longest: dict[Key, int] = {}
-    for effect in effects(rank):
-        for key in (stuck.keys() & effect.pushed) - effect.unmoved:
+    stuck: dict[TensorKey, list[UpdateEffect]] = {}
+    longest: dict[TensorKey, int] = {}
+    for effect in update_effects(rank):
+        for key in (stuck.keys() & effect.with_nonzero_gradient) - effect.unmoved:
             longest[key] = max(longest.get(key, 0), len(stuck.pop(key)))
         for key in effect.unmoved:
             stuck.setdefault(key, []).append(effect)
     return {key: history for key, history in stuck.items() if len(history) > longest.get(key, 0)}
 
 
-def _should_move(rank: Rank, update: Update, key: Key) -> bool:
+def _should_move(rank: Rank, update: Update, key: TensorKey) -> bool:
     if "tolerance_grad" in hyperparameters_of(
         rank, update, key
     ):  # L-BFGS rests once it has converged

@@ -2,14 +2,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.remembering import compared
-from ranktrace._analyzer.replicas.partners import odd_ones_out, steps_that_differ
-from ranktrace._analyzer.rule import rule
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Ending, Step
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import rule
+from ranktrace._analyzer.distributed.data_parallel import minority_ranks, steps_that_differ
+from ranktrace._analyzer.trace.cache import cross_rank_summary
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -43,10 +43,10 @@ def check(run: Run) -> Iterator[Fault]:
             return
 
 
-@compared
+@cross_rank_summary
 def _outcomes(rank: Rank) -> np.ndarray:
     """For each step: whether it made an update, and its loss scale."""
-    outcomes = ((step.ending == Ending.UPDATE, _scale(step) or 0) for step in rank.steps)
+    outcomes = ((step.ending == StepEnding.UPDATE, _scale(step) or 0) for step in rank.steps)
     return np.fromiter(outcomes, np.dtype("?, f8"))
 
 
@@ -56,12 +56,14 @@ def _scale(step: Step) -> float | None:
 
 def _skipped_by_some(run: Run, steps: dict[int, Step]) -> Fault | None:
     # A rank that crashed or was killed in this step did not choose to skip.
-    steps = {n: s for n, s in steps.items() if s.ending != Ending.TAIL or run.ranks[n].ended_well}
-    updating = {n: s for n, s in steps.items() if s.ending == Ending.UPDATE}
+    steps = {
+        n: s for n, s in steps.items() if s.ending != StepEnding.TAIL or run.ranks[n].ended_well
+    }
+    updating = {n: s for n, s in steps.items() if s.ending == StepEnding.UPDATE}
     skipping = [
         n
         for n, s in steps.items()
-        if s.ending in (Ending.SKIPPED, Ending.TAIL) and run.ranks[n].updates
+        if s.ending in (StepEnding.SKIPPED, StepEnding.TAIL) and run.ranks[n].updates
     ]
     if updating and skipping:
         step = next(iter(updating.values()))
@@ -84,7 +86,7 @@ def _scaled_differently(steps: dict[int, Step]) -> Fault | None:
         return Fault(
             step=steps[low].number,
             ranks=list(steps),
-            blame=odd_ones_out(scales),
+            blame=minority_ranks(scales),
             message=f"The loss is scaled by {scales[low]:g} on rank {low} and by {scales[high]:g} "
             f"on rank {high}, whose gradients are combined.",
             sites=site(steps[low].of_kind(Kind.SCALE_LOSS)[0]),

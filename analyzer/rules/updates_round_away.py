@@ -3,16 +3,21 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import Effect, declaration_of, effects, learning_rate
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
-from ranktrace._analyzer.sketches import HALF_PRECISION, root_mean_square
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.compare.sketches import HALF_PRECISION, root_mean_square
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.update_effects import (
+    UpdateEffect,
+    learning_rate,
+    optimizer_declaration,
+    update_effects,
+)
 from ranktrace._analyzer.words import counted, some_of
-from ranktrace._tracer.format.reader import Key, Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _LEAST_UPDATES, _SHARE_LOST = 3, 0.9
@@ -27,8 +32,8 @@ _NOISE = {"bfloat16": 2.0**-5, "float16": 2.0**-8}  # eight roundings
     needs=[needs.optimizer],
     silence_needs=[needs.update_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """16-bit weights do not move, because each update is smaller than their spacing.
 
@@ -47,9 +52,9 @@ def check(rank: Rank) -> Iterator[Fault]:
     bias whose gradient is only rounding, as that of attention's keys or one before a normalisation.
     It is `info` where the optimizer keeps float32 tensors that may be masters.
     """
-    history = effects(rank)
+    history = update_effects(rank)
     lost = Counter(key for effect in history for key in effect.unmoved)
-    pushes = Counter(key for effect in history if lost for key in effect.pushed)
+    pushes = Counter(key for effect in history if lost for key in effect.with_nonzero_gradient)
     frozen = sorted(
         key
         for key, count in lost.items()
@@ -71,7 +76,7 @@ def check(rank: Rank) -> Iterator[Fault]:
             "are rounded away.",
             sites=site(next(reversed(casts), None), "casts the weights")
             + site(update.call)
-            + site(declaration_of(rank, update)),
+            + site(optimizer_declaration(rank, update)),
             consequence=f"As a result {names[0]} did not change in {lost[frozen[0]]} of "
             f"{counted(len(history), 'update')}.",
             remedy="Keep the weights in float32 and compute under autocast.",
@@ -79,7 +84,7 @@ def check(rank: Rank) -> Iterator[Fault]:
         )
 
 
-def _lost(history: list[Effect], key: Key) -> Iterator[Update]:
+def _lost(history: list[UpdateEffect], key: TensorKey) -> Iterator[Update]:
     return (effect.update for effect in history if key in effect.unmoved)
 
 
@@ -90,16 +95,16 @@ def _may_have_masters(rank: Rank) -> bool:
     return any(e.subject in wider and e.details["class"] != "Adafactor" for e in declarations)
 
 
-def _loses_a_signal(rank: Rank, updates: list[Update], key: Key) -> bool:
+def _loses_a_signal(rank: Rank, updates: list[Update], key: TensorKey) -> bool:
     if not any(_is_rounded(rank, update, key) for update in updates):
         return False
     return "bias" not in key[1] or 2 * sum(_is_noise(u, key) for u in updates) <= len(updates)
 
 
-def _is_noise(update: Update, bias: Key) -> bool:
+def _is_noise(update: Update, bias: TensorKey) -> bool:
     """A bias's gradient sums the same terms as its weight's. If they cancel, rounding is left."""
-    gradients: dict[Key, Tensor] = {}
-    for step in update.real_steps:
+    gradients: dict[TensorKey, RecordedTensor] = {}
+    for step in update.inner_steps:
         gradients |= step.tensors(Role.APPLIED_GRADIENT)
     sizes = {key: root_mean_square(gradient) for key, gradient in gradients.items()}
     weight = bias[0], "weight".join(bias[1].rsplit("bias", 1))
@@ -107,7 +112,7 @@ def _is_noise(update: Update, bias: Key) -> bool:
     return sizes[bias] < _NOISE.get(gradients[bias].layout["dtype"], 0) * usual
 
 
-def _is_rounded(rank: Rank, update: Update, key: Key) -> bool:
+def _is_rounded(rank: Rank, update: Update, key: TensorKey) -> bool:
     """With master weights the optimizer does not hold this tensor, and so has no rate for it."""
     weight = update.outermost_step.tensors(Role.UPDATED_WEIGHT, key[0])[key]
     has_elements = math.prod(weight.layout["shape"]) > 1

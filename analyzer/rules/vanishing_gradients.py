@@ -2,15 +2,15 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import effects
-from ranktrace._analyzer.events import names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import one_for_all_shards, rank_by_rank, rule
-from ranktrace._analyzer.updates import Update
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.update_effects import update_effects
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _RATIO, _UPDATES = 1e-7, 5
@@ -23,8 +23,8 @@ _RATIO, _UPDATES = 1e-7, 5
     needs=[needs.optimizer],
     silence_needs=[needs.gradient_values],
 )
-@one_for_all_shards
-@rank_by_rank
+@merge_across_shards
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """The gradient of a weight matrix stays ten million times smaller than the largest one.
 
@@ -37,7 +37,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     gone within five updates, such as an adapter that starts at zero.
     """
     by_optimizer: dict[tuple[int, frozenset[str]], list[Update]] = {}
-    for effect in effects(rank):
+    for effect in update_effects(rank):
         key = (rank.steps[effect.update.step].segment, effect.update.optimizers)
         by_optimizer.setdefault(key, []).append(effect.update)
     for updates in by_optimizer.values():
@@ -53,7 +53,7 @@ def _fault(rank: Rank, updates: list[Update]) -> Fault | None:
         return None
     matrices = {
         k
-        for k, t in latest[-1].real_steps[0].tensors(Role.APPLIED_GRADIENT).items()
+        for k, t in latest[-1].inner_steps[0].tensors(Role.APPLIED_GRADIENT).items()
         if len(t.layout["shape"]) > 1 and math.prod(t.layout["shape"])
     }
     if faint := matrices.intersection(*map(_faint, latest)):
@@ -72,7 +72,7 @@ def _fault(rank: Rank, updates: list[Update]) -> Fault | None:
     return None
 
 
-def _faint(update: Update) -> set[Key]:
+def _faint(update: Update) -> set[TensorKey]:
     peaks = update.gradients("max_abs")
     floor = _RATIO * max(peaks.values(), default=0)
     return {key for key, peak in peaks.items() if peak < floor}

@@ -3,15 +3,15 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.effects import declaration_of
-from ranktrace._analyzer.events import Event, names_of
-from ranktrace._analyzer.finding import Category, Fault, Severity, site_and_caller
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.restores import loads, next_effect, source_of
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site_and_caller
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.checkpoints import next_effect, source_of, state_loads
+from ranktrace._analyzer.training.update_effects import optimizer_declaration
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reader import Tensor
+from ranktrace._tracer.format.reading.reader import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _MOST_LISTED, _MOST_COMPARED = 2000, 200  # names: by the recorder, and here
@@ -24,7 +24,7 @@ class _Loss(NamedTuple):
 
 
 @rule("weights-not-loaded", Category.CHECKPOINT, Severity.WARNING, needs=[needs.load])
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A load with `strict=False` matches no key, or leaves out renamed or trained weights.
 
@@ -40,7 +40,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** A new head, a file that holds all that was trained, such as adapters, and a
     first try that another load into the same model follows.
     """
-    for load in loads(rank, "module"):
+    for load in state_loads(rank, "module"):
         if not load.details["missing"] or _is_followed_up(rank, load):
             continue
         if loss := _nothing_matches(load) or _renamed(load) or _trained(rank, load):
@@ -59,7 +59,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 def _is_followed_up(rank: Rank, load: Event) -> bool:
     number = load.details.get("number")
-    later = loads(rank, "module", load.seq, rank.steps[load.step].events[-1].seq + 1)
+    later = state_loads(rank, "module", load.seq, rank.steps[load.step].events[-1].seq + 1)
     return any(number in each.details.get("follows", [number]) for each in later)
 
 
@@ -122,11 +122,11 @@ def _trained(rank: Rank, load: Event) -> _Loss | None:
 def _left_out_of_a_resume(rank: Rank, load: Event) -> list[str]:
     """Missing parameters whose optimizer state is restored."""
     effect = next_effect(rank, load)
-    optimizer = declaration_of(rank, effect.update) if effect else None
+    optimizer = optimizer_declaration(rank, effect.update) if effect else None
     if not optimizer or optimizer.seq < load.seq or load.details.get("follows"):  # as shards do
         return []
     held = [name for group in optimizer.details["parameters"] for _, name in group]
-    is_restored = optimizer.details["states"] >= len(held) and loads(
+    is_restored = optimizer.details["states"] >= len(held) and state_loads(
         rank, "optimizer", rank.steps[load.step].events[0].seq - 1, optimizer.seq
     )
     missing = set(load.details["missing"])
@@ -139,7 +139,7 @@ def _left_out_of_own_save(rank: Rank, load: Event) -> list[str]:
         return []
     saved = _by_name(source.update.outermost_step, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER)
     own, missing = _by_name(load, Role.LOADED), set(load.details["missing"])
-    trained = set(names_of(source.pushed))
+    trained = set(names_of(source.with_nonzero_gradient))
     if use := _use_without_training(rank, load):
         own |= _by_name(use, Role.BUFFER)
         trained |= {name for name in missing if name.endswith(("running_mean", "running_var"))}
@@ -167,10 +167,10 @@ def _use_without_training(rank: Rank, load: Event) -> Event | None:
     return None
 
 
-def _head(own: dict[str, Tensor], missing: set[str]) -> set[str]:
+def _head(own: dict[str, RecordedTensor], missing: set[str]) -> set[str]:
     """The missing parameters that no loaded one follows."""
     return set(takewhile(missing.__contains__, reversed(own)))
 
 
-def _by_name(event: Event, *roles: Role) -> dict[str, Tensor]:
+def _by_name(event: Event, *roles: Role) -> dict[str, RecordedTensor]:
     return {name: tensor for role in roles for (_, name), tensor in event.tensors(role).items()}

@@ -1,11 +1,15 @@
 from collections.abc import Iterator, Sequence
 
-from ranktrace._analyzer import needs
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.loading import contents_of, loader_passes, origin_of_loader
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.rule import rank_by_rank, rule
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.data_loading import (
+    content_hashes,
+    loader_passes,
+    sampler_declaration,
+)
 from ranktrace._tracer.format.vocabulary import Role
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
@@ -18,7 +22,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
     needs=[needs.loader],
     silence_needs=[needs.training_loader, needs.batch_values, needs.whole_batches],
 )
-@rank_by_rank
+@per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """All workers of a loader give the same batches, or the same random part of them.
 
@@ -41,7 +45,7 @@ def check(rank: Rank) -> Iterator[Fault]:
             continue
         if batches[0].outcome.get("indices", 0) == batches[1].outcome.get("indices", 1):
             continue  # the sampler asks for the same samples again
-        contents = [contents_of(batch) for batch in batches]
+        contents = [content_hashes(batch) for batch in batches]
         is_whole = all(contents) and _comes_in_rounds(contents, workers)
         # In a fixed order, the labels of sorted data may come in rounds too.
         if is_whole or (start.details.get("shuffle") and _has_repeated_part(batches, workers)):
@@ -50,7 +54,7 @@ def check(rank: Rank) -> Iterator[Fault]:
                 ranks=[rank.number],
                 message=f"The loader's {workers} workers give the same "
                 f"{'batches' if is_whole else 'random values with different samples'}.",
-                sites=site(origin_of_loader(rank, start.subject)) + site(batches[1]),
+                sites=site(sampler_declaration(rank, start.subject)) + site(batches[1]),
                 remedy="Split the stream, or seed the dataset's generator, by "
                 "torch.utils.data.get_worker_info().",
             )

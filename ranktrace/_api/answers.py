@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ranktrace._analyzer.config_file import load_config
+from ranktrace._analyzer.check.attempts import check_attempts
+from ranktrace._analyzer.check.config_file import load_config
 from ranktrace._analyzer.diff import entry
-from ranktrace._analyzer.diff.sides import Side, Target
-from ranktrace._analyzer.executor import Executor
-from ranktrace._analyzer.opening import with_other_attempts
-from ranktrace._analyzer.report.attempts import attempts_json, attempts_lines
+from ranktrace._analyzer.diff.sides import DiffSide, DiffTarget
+from ranktrace._analyzer.report.content.attempts import attempts_json, attempts_lines
 from ranktrace._analyzer.report.json import comparison_json
 from ranktrace._analyzer.report.text.comparison import comparison_lines
-from ranktrace._analyzer.report.text.terminal import plain
-from ranktrace._analyzer.verdicts import check_attempts
+from ranktrace._analyzer.report.text.terminal import plain_text
+from ranktrace._analyzer.trace.opening import with_other_attempts
+from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._api.run import PathLike, Run, TraceError, opened, path_of
 
 Made = TypeVar("Made")
@@ -112,7 +112,7 @@ def check(
         answer["applied"],
         dict(checked[0].verdict.skipped),
         answer["warnings"],
-        plain(attempts_lines(checked)),
+        plain_text(attempts_lines(checked)),
         [*map(_finding, answer["withheld"])],
     )
 
@@ -152,15 +152,15 @@ def diff(
         answer["first"] and from_json(Divergence, answer["first"]),
         answer["notes"],
         answer["warnings"],
-        plain(comparison_lines(comparison.runs[0], comparison)),
+        plain_text(comparison_lines(comparison.runs[0], comparison)),
     )
 
 
-def _side(side: Run | PathLike | int | None, run: Run | PathLike | None) -> Target | None:
+def _side(side: Run | PathLike | int | None, run: Run | PathLike | None) -> DiffTarget | None:
     if isinstance(side, Run):
         return opened(side)
     if isinstance(side, int):
-        return Side(opened(run), side) if isinstance(run, Run) else side
+        return DiffSide(opened(run), side) if isinstance(run, Run) else side
     return None if side is None else Path(side)
 
 

@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ranktrace._analyzer.report.text.terminal import plain
+from ranktrace._analyzer.report.text.terminal import plain_text
 from ranktrace._api.answers import Location, from_json
 from ranktrace._api.run import PathLike, Run, open_run, opened, path_of
-from ranktrace._replay import consent
-from ranktrace._replay.plan import Options, Plan
-from ranktrace._replay.progress import Silence
-from ranktrace._replay.request import Request, serve
+from ranktrace._replay.api import ReplayRequest, run_replay
+from ranktrace._replay.attempt.progress import NoProgress
+from ranktrace._replay.planning import consent
+from ranktrace._replay.planning.plan import ReplayOptions, ReplayPlan
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.settings import parse_keep
 
@@ -67,8 +67,8 @@ def replay(
 ) -> Replay:
     """What `trace replay` does, for a run or a capsule. The arguments are its options."""
 
-    def approve(plan: Plan) -> None:
-        if not yes and not consent.is_own(plan):
+    def approve(plan: ReplayPlan) -> None:
+        if not yes and not consent.is_own_recording(plan):
             commands = [shlex.join(launch.command) for launch in consent.launches_of(plan)]
             if files := [plan.run.short_path(file) for file in consent.unknown_sources(plan)]:
                 raise TraceError(
@@ -87,11 +87,11 @@ def replay(
         raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
     attempt = opened(run).attempt if isinstance(run, Run) else None
     paths = path_of(output), path_of(against), path_of(save)
-    options = Options(network, not unprotected, full, parse_keep(keep), launcher, yes)
-    request = Request(
+    options = ReplayOptions(network, not unprotected, full, parse_keep(keep), launcher, yes)
+    request = ReplayRequest(
         path_of(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
     )
-    served = serve(request, approve, Silence())
+    served = run_replay(request, approve, NoProgress())
     answer = served.json
     return Replay(
         **{name: answer[name] for name in ("step", "exact", "match", "method")},
@@ -101,5 +101,5 @@ def replay(
         fixed=answer.get("fixed"),
         run=open_run(answer["output"]) if answer.get("output") else None,
         notes=answer["notes"],
-        _text=plain(served.lines),
+        _text=plain_text(served.lines),
     )

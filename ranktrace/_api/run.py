@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 import numpy as np
 
-from ranktrace._analyzer import opening
-from ranktrace._analyzer import run as model
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.config_file import load_config
+from ranktrace._analyzer.check.config_file import load_config
+from ranktrace._analyzer.check.engine import check
 from ranktrace._analyzer.export.selection import select
-from ranktrace._analyzer.kept import Query, load_tensor
-from ranktrace._analyzer.report.describe import describe_run
+from ranktrace._analyzer.report.content.describe import describe_run
+from ranktrace._analyzer.trace import opening
+from ranktrace._analyzer.trace import run as model
+from ranktrace._analyzer.trace.kept_tensors import TensorQuery, load_tensor
 from ranktrace._tracer.format.errors import TraceError
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class Run:
         put together. `index` chooses among several in one step, such as micro-batches.
         `model` is a name such as `Linear#2`, or the variable that holds the model.
         """
-        return load_tensor(self._run, Query(name, step, role, model, index), rank)
+        return load_tensor(self._run, TensorQuery(name, step, role, model, index), rank)
 
 
 def opened(run: Run | PathLike | None) -> model.Run:

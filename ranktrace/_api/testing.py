@@ -14,7 +14,7 @@ import pytest
 from ranktrace import record
 from ranktrace._api.answers import check, diff
 from ranktrace._api.run import PathLike, Run, TraceError, open_run
-from ranktrace._tracer.format import folder as layout
+from ranktrace._tracer.format import run_folder as layout
 
 _SHOWN_OUTPUT = 4000  # characters
 

@@ -9,7 +9,7 @@ import click
 from ranktrace._cli.options import PATH
 
 if TYPE_CHECKING:
-    from ranktrace._analyzer.run import Run
+    from ranktrace._analyzer.trace.run import Run
 
 against_option = click.option(
     "--against",
@@ -23,8 +23,8 @@ against_option = click.option(
 
 def open_good_runs(paths: Iterable[Path]) -> "list[Run]":
     """For `check(run, config, against=...)`. Warns about what their traces lack."""
-    from ranktrace._analyzer.opening import open_run
     from ranktrace._analyzer.report.text import terminal
+    from ranktrace._analyzer.trace.opening import open_run
 
     runs = [open_run(path) for path in paths]
     messages = [f"{run.path}: {message}" for run in runs for message in run.warnings]

@@ -11,19 +11,19 @@ from typing import Any
 
 import click
 
-from ranktrace._cli.check import check
-from ranktrace._cli.completion import VARIABLE, completion, prepare_to_complete
+from ranktrace._cli.commands.check import check
+from ranktrace._cli.commands.completion import VARIABLE, completion, prepare_to_complete
+from ranktrace._cli.commands.diff import diff
+from ranktrace._cli.commands.doctor import doctor
+from ranktrace._cli.commands.export import export
+from ranktrace._cli.commands.list import list_
+from ranktrace._cli.commands.pack import pack
+from ranktrace._cli.commands.record import record
+from ranktrace._cli.commands.replay import replay
+from ranktrace._cli.commands.report import report
+from ranktrace._cli.commands.rules import rules
+from ranktrace._cli.commands.show import show
 from ranktrace._cli.demo import demo
-from ranktrace._cli.diff import diff
-from ranktrace._cli.doctor import doctor
-from ranktrace._cli.export import export
-from ranktrace._cli.list import list_
-from ranktrace._cli.pack import pack
-from ranktrace._cli.record import record
-from ranktrace._cli.replay import replay
-from ranktrace._cli.report import report
-from ranktrace._cli.rules import rules
-from ranktrace._cli.show import show
 
 _COMMANDS = [
     record,

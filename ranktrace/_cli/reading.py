@@ -13,20 +13,20 @@ def reads_runs(command: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @functools.wraps(command)
     def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        from ranktrace._tracer.format import scout
+        from ranktrace._tracer.format.hdf5 import metadata_process
 
-        scout.send_ahead()
+        metadata_process.start_early()
 
-        from ranktrace._analyzer.allowance import Allowance, capped
-        from ranktrace._analyzer.opening import despite_compaction, thoroughly
+        from ranktrace._analyzer.trace.opening import retry_on_compaction, verifying_all_rows
+        from ranktrace._analyzer.trace.resource_limits import ResourceBudget, enforce_budget
         from ranktrace._tracer.format.errors import Unreadable
 
         read = functools.partial(command, *arguments, **options)
-        with capped(Allowance()):
+        with enforce_budget(ResourceBudget()):
             try:
-                return despite_compaction(read)
+                return retry_on_compaction(read)
             except Unreadable:
-                with thoroughly():
-                    return despite_compaction(read)
+                with verifying_all_rows():
+                    return retry_on_compaction(read)
 
     return guarded

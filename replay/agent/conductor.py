@@ -9,19 +9,24 @@ from pathlib import Path
 
 import torch
 
-from ranktrace._replay.agent.peers import stand_in_for_peers
+from ranktrace._replay.agent.fake_peers import stand_in_for_peers
 from ranktrace._replay.agent.reads import Reads
 from ranktrace._replay.agent.seeds import repeat_seeds
 from ranktrace._replay.agent.settings import repeat_settings
 from ranktrace._replay.agent.shortcut import Journey
-from ranktrace._replay.agent.window import Window
-from ranktrace._replay.orders import FOLDER_VARIABLE, Mailbox, Moment, Orders
+from ranktrace._replay.agent.step_watcher import Window
+from ranktrace._replay.mailbox import FOLDER_VARIABLE, Mailbox, Moment, Orders
 from ranktrace._tracer.format.vocabulary import Kind, Phase
-from ranktrace._tracer.runtime import facts
-from ranktrace._tracer.runtime.old_counting import OldStepCounter
-from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.process import facts
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
+from ranktrace._tracer.runtime.snapshots.training_state import (
+    UserNumbers,
+    current_numbers,
+    gather_state,
+    take_snapshot,
+)
+from ranktrace._tracer.runtime.steps.first_release_counter import FirstReleaseStepCounter
+from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 # Long enough for peers that need nothing more from this rank; the others get it afterwards.
 _PAUSE_SECONDS = 10
@@ -44,12 +49,12 @@ class Conductor:
         self._journey: Journey | None = None
         self._window: Window | None = None
         self._origin: Counter[tuple[str, int]] | None = None  # the counts where the replay begins
-        self._constants: Numbers | None = None
+        self._constants: UserNumbers | None = None
         self._has_begun = self._is_done = False
         self._reported = 0.0
         os.register_at_fork(after_in_child=self._leave_to_parent)
         os.register_at_fork(after_in_child=recorder.op_watchers.clear)
-        recorder.on_step.append(lambda: self._trying(self._at_boundary))
+        recorder.on_step_end.append(lambda: self._trying(self._at_boundary))
         recorder.after_commit.append(lambda: self._trying(self._follow))
         recorder.before_training.append(lambda: self._trying(self._begin))
         if orders := self._mailbox.orders(facts.rank_facts()["rank"]):
@@ -72,7 +77,7 @@ class Conductor:
         self._has_begun = True
         self._rank, self._orders = identity["rank"], orders
         if orders.is_of_first_release:
-            self._recorder.counter = OldStepCounter(self._recorder.counter)
+            self._recorder.counter = FirstReleaseStepCounter(self._recorder.counter)
         if orders.threads and orders.threads != torch.get_num_threads():
             torch.set_num_threads(orders.threads)
         repeat_settings(self._recorder, {} if orders.is_edited else orders.settings)
@@ -92,7 +97,7 @@ class Conductor:
         if orders.snapshot_at is not None and self._constants is None:
             self._constants = current_numbers(recorder)
         if recorder.step == orders.snapshot_at:
-            parcel = Parcel()
+            parcel = TensorBundle()
             take_snapshot(recorder, parcel, gather_state(recorder, parcel, self._constants or {}))
 
     def _follow(self) -> None:
@@ -130,7 +135,7 @@ class Conductor:
             if watch.ops or watch.keep:
                 level = "op" if watch.ops else settings.level
                 wanted = replace(settings, level=level, keep=watch.keep, steps=[], match=[])
-                self._recorder.deepen(wanted)
+                self._recorder.change_settings(wanted)
 
     def _has_passed(self, moment: Moment) -> bool:
         key = moment.kind, moment.phase

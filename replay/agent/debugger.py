@@ -7,10 +7,10 @@ import threading
 from traceback import walk_stack
 from typing import Any
 
-from ranktrace._replay.orders import TO_DEBUGGER, TO_USER, Mailbox
+from ranktrace._replay.mailbox import TO_DEBUGGER, TO_USER, Mailbox
+from ranktrace._tracer.runtime.levels.op_calls import OpCall
+from ranktrace._tracer.runtime.process.stacks import users_frames
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.stacks import users_frames
-from ranktrace._tracer.runtime.watching import OpCall
 
 
 class Debugger:
@@ -20,7 +20,7 @@ class Debugger:
         self._mailbox, self._rank, self._op = mailbox, rank, op
         self._count, self._has_stopped = 0, False
         if op is None:
-            recorder.on_computing.append(lambda: self._stop("At the start of the step."))
+            recorder.before_batch_or_forward.append(lambda: self._stop("At the start of the step."))
         else:
             recorder.op_watchers.append(self)
             recorder.on_op_failure.append(self.failed)

@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from ranktrace._replay.orders import READS, Mailbox
+from ranktrace._replay.mailbox import READS, Mailbox
 
 _MOST_FILES = 20_000
 _NO_DATA = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/", "/etc/")

@@ -18,12 +18,17 @@ from ranktrace._replay.agent.snapshot import (
     set_generators,
     set_own_generator,
 )
-from ranktrace._tracer.runtime.loose import Place
-from ranktrace._tracer.runtime.pieces import Named, pieces
+from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.state import as_tensor, number_key, optimized_tensors, places_of
-from ranktrace._tracer.runtime.weights import gradients
-from ranktrace._tracer.torch_private import SCALER_OPTIMIZER_STATES, is_view, times_written
+from ranktrace._tracer.runtime.snapshots.training_state import (
+    as_tensor,
+    number_key,
+    optimized_tensors,
+    user_variables,
+)
+from ranktrace._tracer.runtime.snapshots.user_state import UserVariable
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
+from ranktrace._tracer.torch_private.tensors import SCALER_OPTIMIZER_STATES, is_view, times_written
 
 
 class Restorer:
@@ -33,7 +38,7 @@ class Restorer:
         self._recorder, self._snapshot, self._is_edited = recorder, snapshot, is_edited
         self._at_first: dict[tuple[str, str], tuple[int, int]] = {}
         if is_edited:
-            recorder.on_computing.append(self._note_constants)
+            recorder.before_batch_or_forward.append(self._note_constants)
 
     def restore(self) -> None:
         recorder, snapshot = self._recorder, self._snapshot
@@ -59,9 +64,9 @@ class Restorer:
         set_generators(snapshot.decode(index["rng"]))
         catalog.generation += 1
 
-    def _fill(self, tensors: Iterable[Named], described: list[Description]) -> list[str]:
+    def _fill(self, tensors: Iterable[NamedTensor], described: list[Description]) -> list[str]:
         """Returns the names of those that do not fit, or that only one side has."""
-        found = {(piece.owner, piece.name): piece.tensor for piece in pieces(tensors)}
+        found = {(piece.owner, piece.name): piece.tensor for piece in local_pieces(tensors)}
         misfits = []
         for each in described:
             target = found.pop((each["owner"], each["name"]), None)
@@ -69,14 +74,16 @@ class Restorer:
                 misfits.append(each["name"])
         return misfits + [name for _, name in found]
 
-    def _put_gradients(self, parameters: Iterable[Named], described: list[Description]) -> None:
+    def _put_gradients(
+        self, parameters: Iterable[NamedTensor], described: list[Description]
+    ) -> None:
         held = {(each["owner"], each["name"]) for each in described}
         for named in parameters:
-            if not any((piece.owner, piece.name) in held for piece in pieces([named])):
+            if not any((piece.owner, piece.name) in held for piece in local_pieces([named])):
                 named.tensor.grad = None
             elif named.tensor.grad is None:
                 named.tensor.grad = torch.zeros_like(named.tensor)
-        self._fill(gradients(parameters), described)
+        self._fill(gradients_of(parameters), described)
 
     def _labelled(self, label: str) -> object:
         """One that steps once an epoch may have no label yet."""
@@ -127,12 +134,14 @@ class Restorer:
 
     def _note_constants(self) -> None:
         if not self._at_first:
-            places = places_of(self._recorder)
+            places = user_variables(self._recorder)
             self._at_first = {(each.owner, each.name): _history(each.value) for each in places}
 
     def _put_variables(self) -> None:
         snapshot, index = self._snapshot, self._snapshot.index
-        places = {(each.owner, each.name): each for each in reversed(places_of(self._recorder))}
+        places = {
+            (each.owner, each.name): each for each in reversed(user_variables(self._recorder))
+        }
         for described in index["variables"]:
             key = described["owner"], described["name"]
             if (place := places.get(key)) and self._at_first.get(key) != _history(place.value):
@@ -146,11 +155,11 @@ class Restorer:
             if is_number and (digest := number_key(place.owner, place.name)) in numbers:
                 place.rebind(numbers[digest])
 
-    def _put_tensor(self, place: Place, described: Description) -> None:
+    def _put_tensor(self, place: UserVariable, described: Description) -> None:
         snapshot, tensor = self._snapshot, as_tensor(place.value)
         if "dataset" not in described or (tensor is None and place.value is not None):
             return
-        parts = [] if tensor is None else pieces([Named("", tensor)])
+        parts = [] if tensor is None else local_pieces([NamedTensor("", tensor)])
         is_array = isinstance(place.value, np.ndarray)
         if not parts or parts[0].tensor is tensor:
             fresh = snapshot.fresh(described, tensor)

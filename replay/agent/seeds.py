@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ranktrace._replay.orders import Mailbox
-from ranktrace._tracer.launch.imports import when_imported
-from ranktrace._tracer.runtime import facts
+from ranktrace._replay.mailbox import Mailbox
+from ranktrace._tracer.launch.startup.import_hooks import when_imported
+from ranktrace._tracer.runtime.process import facts
 from ranktrace._tracer.runtime.recorder import Recorder
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ranktrace._tracer.runtime import numerics
+from ranktrace._tracer.runtime.determinism import numerics
 from ranktrace._tracer.runtime.recorder import Recorder
 
 
@@ -14,4 +14,4 @@ def repeat_settings(recorder: Recorder, by_step: dict[str, dict[str, Any]]) -> N
         if recorded := due.pop(str(recorder.step), None):
             numerics.restore(recorded)
 
-    recorder.on_computing.insert(0, restore)
+    recorder.before_batch_or_forward.insert(0, restore)

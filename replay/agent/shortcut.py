@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ranktrace._replay.agent.dry import DrySteps
+from ranktrace._replay.agent.data_position import Steering, force_rates
+from ranktrace._replay.agent.dry_steps import DrySteps
 from ranktrace._replay.agent.restore import Restorer
 from ranktrace._replay.agent.snapshot import Snapshot
-from ranktrace._replay.agent.steering import Steering, force_rates
-from ranktrace._replay.orders import DRY, Shortcut
+from ranktrace._replay.mailbox import DRY, Shortcut
 from ranktrace._tracer.runtime.recorder import Recorder
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ranktrace._tracer.format.bundle import Bundle, Purpose
-from ranktrace._tracer.runtime.pieces import Named, pieces
-from ranktrace._tracer.torch_private import operators_unobserved
+from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 Description = dict[str, Any]
 
 
 class Snapshot:
     def __init__(self, path: Path) -> None:
-        bundle = Bundle(path, Purpose.SNAPSHOT, 0)
+        bundle = TensorFile(path, TensorFilePurpose.SNAPSHOT, 0)
         self.index: dict[str, Any] = bundle.read_index()
         self._load = bundle.load
 
@@ -83,7 +83,7 @@ class Snapshot:
             dtype = getattr(torch, described[0]["layout"]["dtype"])
             current = torch.zeros_like(like.data, dtype=dtype)  # sharded as its parameter is
         if isinstance(current, torch.Tensor):
-            parts = pieces([Named("", current)])
+            parts = local_pieces([NamedTensor("", current)])
             if len(parts) == 1 and self.fill(parts[0].tensor, described[0]):
                 return current
         fresh = self.fresh(described[0], like if current is None else current)

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ranktrace._replay.capsule import limits
-from ranktrace._replay.capsule.checking import read_index
 from ranktrace._replay.capsule.index import Index, Op, views_of
 from ranktrace._replay.capsule.request import Request
 from ranktrace._replay.capsule.result import CapsuleResult
+from ranktrace._replay.capsule.run import limits
+from ranktrace._replay.capsule.run.validate import read_index
 from ranktrace._replay.capsule.typed import Malformed, from_plain, to_plain
-from ranktrace._tracer.format.capsule import Damaged, open_capsule
+from ranktrace._tracer.format.capsule_file import DamagedCapsule, open_capsule
 from ranktrace._tracer.format.errors import TraceError
 
 _PROGRESS_BYTES = 200
@@ -27,7 +27,7 @@ def serve(text: str) -> None:
     except TraceError as error:
         answer = {"error": str(error)}
     except (Malformed, RecursionError) as error:
-        answer = {"error": str(Damaged(path, str(error)))}
+        answer = {"error": str(DamagedCapsule(path, str(error)))}
     except Exception as error:  # torch's own, for shapes that fit no op or memory that runs out
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}".rstrip(": ")
         doing = os.pread(request.progress, _PROGRESS_BYTES, 0).decode().strip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Role
 
 # The bytes of an element, for each dtype that a tape can hold.

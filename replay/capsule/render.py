@@ -19,7 +19,7 @@ from ranktrace._replay.capsule.render_sites import (
     source_of,
 )
 from ranktrace._replay.capsule.result import Call, CapsuleResult, Ending, Results
-from ranktrace._replay.faults import Fault, fault_json, fault_lines
+from ranktrace._replay.fault import Fault, fault_json, fault_lines
 from ranktrace._tracer.format.settings import format_size
 
 METHOD = "capsule"

@@ -10,8 +10,8 @@ from ranktrace._analyzer.report.text.terminal import Lines
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.capsule.index import Site
 from ranktrace._replay.capsule.result import Call, CapsuleResult
-from ranktrace._replay.faults import name_op
-from ranktrace._tracer.format.reader import Location
+from ranktrace._replay.fault import name_op
+from ranktrace._tracer.format.reading.reader import Location
 
 _SHOWN_FRAMES = 3
 

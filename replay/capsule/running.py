@@ -14,7 +14,7 @@ from ranktrace._location import SEARCH_PATH_ENTRY
 from ranktrace._replay.capsule.request import Request
 from ranktrace._replay.capsule.result import CapsuleResult
 from ranktrace._replay.capsule.typed import from_plain, to_plain
-from ranktrace._tracer.format.capsule import is_capsule
+from ranktrace._tracer.format.capsule_file import is_capsule
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.launch import variables
 

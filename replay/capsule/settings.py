@@ -10,7 +10,7 @@ import torch
 
 from ranktrace._replay.capsule.torch_private import set_deterministic
 from ranktrace._replay.capsule.typed import Malformed
-from ranktrace._tracer.runtime.numerics import SETTINGS
+from ranktrace._tracer.runtime.determinism.numerics import SETTINGS
 
 _MOST_THREADS = 1024
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")

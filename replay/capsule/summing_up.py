@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from ranktrace._replay.capsule import limits
-from ranktrace._replay.capsule.devices import Devices
-from ranktrace._replay.capsule.executing import Execution
 from ranktrace._replay.capsule.index import Index, Load, Op, Skip
-from ranktrace._replay.capsule.memory import Lifetimes
 from ranktrace._replay.capsule.result import CapsuleResult, Ending, Skipped
+from ranktrace._replay.capsule.run import limits
+from ranktrace._replay.capsule.run.devices import Devices
+from ranktrace._replay.capsule.run.interpreter import Execution
+from ranktrace._replay.capsule.run.memory import Lifetimes
 from ranktrace._replay.capsule.settings import describe_machine
-from ranktrace._tracer.format.capsule import CapsuleFile
+from ranktrace._tracer.format.capsule_file import CapsuleFile
 from ranktrace._tracer.format.errors import TraceError
 
 _WITH_SHADOW = 3  # float32, and float64 beside it

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ranktrace._location import SEARCH_PATH_ENTRY
 from ranktrace._replay.sandbox import environment
-from ranktrace._replay.sandbox.foreign import find_foreign_paths
-from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.foreign_paths import find_foreign_paths
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 
 _PROBE_SECONDS = 60
 
@@ -32,7 +32,7 @@ class SandboxUnavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Confined:
+class ConfinedCommand:
     """What to pass to `subprocess.Popen`, and what to tell the user about it."""
 
     command: list[str]
@@ -49,7 +49,9 @@ class Confined:
         return Path(self.blocked_file).read_text(errors="replace").splitlines()
 
 
-def under_overlay(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Confined:
+def under_overlay(
+    plan: SandboxPlan, command: Sequence[str], env: dict[str, str]
+) -> ConfinedCommand:
     foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
     launcher = _launcher(replace(plan, foreign=foreign))
     caveats, exposure = _probe(launcher, "no overlay in a private namespace")
@@ -57,12 +59,14 @@ def under_overlay(plan: Plan, command: Sequence[str], env: dict[str, str]) -> Co
     if not plan.network:
         env |= environment.on_loopback(env)
     caveats = (*caveats, *foreign_caveats)
-    return Confined([*launcher, *command], env, "overlay", caveats, exposure, plan.blocked_file)
+    return ConfinedCommand(
+        [*launcher, *command], env, "overlay", caveats, exposure, plan.blocked_file
+    )
 
 
 def under_landlock(
-    plan: Plan, command: Sequence[str], env: dict[str, str], shadow: Path
-) -> Confined:
+    plan: SandboxPlan, command: Sequence[str], env: dict[str, str], shadow: Path
+) -> ConfinedCommand:
     """`shadow` is the folder that receives Python's writes."""
     plan = replace(plan, writable=[*plan.writable, str(shadow)])
     launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
@@ -70,10 +74,12 @@ def under_landlock(
     env |= environment.temporary_files_in(Path(plan.scratch))
     sources = [path for path in plan.replaced if path.endswith(".py")]
     env |= _preload(plan, "redirect", str(shadow), [plan.scratch, *plan.writable], sources)
-    return Confined([*launcher, *command], env, "landlock", caveats, exposure, plan.blocked_file)
+    return ConfinedCommand(
+        [*launcher, *command], env, "landlock", caveats, exposure, plan.blocked_file
+    )
 
 
-def _launcher(plan: Plan) -> list[str]:
+def _launcher(plan: SandboxPlan) -> list[str]:
     plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
     plan.save(plan_file)
     return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, SEARCH_PATH_ENTRY, plan_file]
@@ -98,7 +104,7 @@ def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | No
     return tuple(caveats), exposure
 
 
-def _preload(plan: Plan, module: str, *arguments: object) -> dict[str, str]:
+def _preload(plan: SandboxPlan, module: str, *arguments: object) -> dict[str, str]:
     """Have every Python process of the command call `preload.<module>.install(*arguments)`."""
     script = Path(plan.scratch, "shared", "ranktrace-preload.py")
     script.write_text(_PRELOAD.format(module=module, arguments=arguments), "utf-8")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ranktrace._analyzer.check import check
+from ranktrace._analyzer.check.engine import check
 from tests.fabricate import SOURCE, bypassed, healthy, noise
 
 

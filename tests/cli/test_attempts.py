@@ -9,14 +9,14 @@ from xml.etree import ElementTree
 import pytest
 
 import ranktrace
-from ranktrace._analyzer.config import Config
-from ranktrace._analyzer.follow import Follower
-from ranktrace._analyzer.opening import open_run, reopener
-from ranktrace._tracer.format import folder as layout
-from ranktrace._tracer.format.settings import Settings
+from ranktrace._analyzer.check.config import CheckConfig
+from ranktrace._analyzer.check.follow import LiveChecker
+from ranktrace._analyzer.trace.opening import open_run, reopener
+from ranktrace._tracer.format import run_folder as layout
+from ranktrace._tracer.format.settings import RecordingSettings
 from ranktrace._tracer.format.vocabulary import Note
-from ranktrace._tracer.launch.job import new_launch
-from ranktrace._tracer.launch.recording import Recording
+from ranktrace._tracer.launch.supervisor.job import new_launch
+from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder
 from tests.commands import PROGRAMS, trace
 from tests.fabricate import FabricatedRank, fabricate, healthy
 
@@ -45,7 +45,9 @@ def raising(message):
 
 
 def launch(folder):
-    return Recording(folder / "run", new_launch(["sh", "job.sh"], {}, Settings(), "job"))
+    return LaunchFolder(
+        folder / "run", new_launch(["sh", "job.sh"], {}, RecordingSettings(), "job")
+    )
 
 
 def process(recording, program, at, rank=0, of=1, environment=None, until=None, **identity):
@@ -145,12 +147,12 @@ def test_following_a_job_sees_an_attempt_that_came_and_went(tmp_path):
     recording = launch(tmp_path)
     process(recording, with_nan, at=100)
     process(recording, healthy, at=200)
-    follower = Follower(reopener(recording.run), Config(), all_attempts=True)
+    follower = LiveChecker(reopener(recording.run), CheckConfig(), all_attempts=True)
     (earlier,) = follower.look().others
-    assert (earlier.run.status, earlier.news[0].rule) == ("complete", "non-finite")
+    assert (earlier.run.status, earlier.new_findings[0].rule) == ("complete", "non-finite")
     recording.finish(0)
     (last,) = follower.follow(lambda: False)
-    assert (last.others[0].news, len(last.others[0].verdict.alarms)) == ([], 1)
+    assert (last.others[0].new_findings, len(last.others[0].verdict.alarms)) == ([], 1)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +218,7 @@ def test_ranks_that_lose_each_other_when_a_job_is_scaled_up_have_not_crashed(cli
 
 def test_two_nodes_that_finish_their_rank_0_at_once_get_a_name_each(tmp_path):
     run = launch(tmp_path).run
-    place = layout.Place(run, 0)
+    place = layout.ProcessPlace(run, 0)
     with layout.free_name(run, place) as first, layout.free_name(run, place) as second:
         first.touch()
     with layout.free_name(run, place) as third:

@@ -127,7 +127,7 @@ def test_a_comment_silences_its_line(check, comment, count):
 
 def test_a_comment_can_be_added_after_the_recording(check, monkeypatch):
     edited = ["import os", f"    statement_10()  # trace: ignore[{BYPASS}]"]
-    monkeypatch.setattr("ranktrace._analyzer.run.Run.current_lines", lambda run, file: edited)
+    monkeypatch.setattr("ranktrace._analyzer.trace.run.Run.current_lines", lambda run, file: edited)
     assert check().found == []
 
 

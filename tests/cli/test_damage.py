@@ -9,16 +9,21 @@ import numpy as np
 import pytest
 
 import ranktrace
-from ranktrace._analyzer.opening import open_run
-from ranktrace._tracer.format import tables
-from ranktrace._tracer.format.bundle import Entry, Purpose, bundles_in, write_bundle
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.format.errors import TraceError, Unreadable
-from ranktrace._tracer.format.reader import TraceFile
-from ranktrace._tracer.format.tables import Tables
-from ranktrace._tracer.format.writer import Writer
+from ranktrace._tracer.format.reading import tables
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables
+from ranktrace._tracer.format.tensor_files import (
+    TensorFileEntry,
+    TensorFilePurpose,
+    tensor_files_in,
+    write_tensor_file,
+)
+from ranktrace._tracer.format.writing.writer import Writer
 from tests.commands import ROOT
 from tests.fabricate import MODEL, FabricatedRank, fabricate, healthy, noise, unfinished
-from tests.tracer.launch.test_meanwhile import RANKS, node
+from tests.tracer.launch.test_concurrent_nodes import RANKS, node
 
 SAMPLE = ROOT / "traces/sample-v1"
 
@@ -77,7 +82,7 @@ def test_lost_commits_are_damage(cli, segment, first):
 
 
 def test_so_is_a_snapshot_from_beyond_the_end(cli, segment):
-    write_bundle(segment.parent / "tensors", Purpose.SNAPSHOT, 16, {}, [])
+    write_tensor_file(segment.parent / "tensors", TensorFilePurpose.SNAPSHOT, 16, {}, [])
     checked = cli("check", "run")
     assert checked.status == 2
     assert "has lost its end, since it has tensors of step 16" in checked.err
@@ -173,7 +178,13 @@ def keep_weight(process, tensors):
     values, layout = noise("first.weight"), {"dtype": "float32", "shape": [64]}
     entry = {"name": "first.weight", "owner": MODEL, "layout": layout, "dataset": "weight"}
     index = {"tensors": [entry | {"event": reading.event, "role": "weight"}]}
-    write_bundle(tensors, Purpose.KEPT, 0, index, [(Entry("weight", layout), values.tobytes())])
+    write_tensor_file(
+        tensors,
+        TensorFilePurpose.KEPT,
+        0,
+        index,
+        [(TensorFileEntry("weight", layout), values.tobytes())],
+    )
     return values
 
 
@@ -195,9 +206,9 @@ def test_diff_takes_no_figures_from_a_damaged_tensor(cli, tmp_path):
 @pytest.mark.parametrize("damaged", ["tensor", "index"])
 def test_all_of_a_snapshot_has_checksums(tmp_path, damaged):
     moment, index = noise("moment"), {"event": 1234567, "weights": [], "buffers": []}
-    entry = Entry("optimizers/moment", {"dtype": "float32", "shape": [64]})
-    write_bundle(tmp_path, Purpose.SNAPSHOT, 4, index, [(entry, moment.tobytes())])
-    (bundle,) = bundles_in(tmp_path)
+    entry = TensorFileEntry("optimizers/moment", {"dtype": "float32", "shape": [64]})
+    write_tensor_file(tmp_path, TensorFilePurpose.SNAPSHOT, 4, index, [(entry, moment.tobytes())])
+    (bundle,) = tensor_files_in(tmp_path)
     bundle.verify()
     flip_a_bit(bundle.path, moment if damaged == "tensor" else np.bytes_("234567"))
     with pytest.raises(Unreadable, match="fails its checksum"):

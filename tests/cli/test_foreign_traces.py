@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 import ranktrace
-from ranktrace._analyzer import allowance, opening
-from ranktrace._analyzer.opening import open_run
-from ranktrace._tracer.format import scout
+from ranktrace._analyzer.trace import opening, resource_limits
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._tracer.format.hdf5 import metadata_process
 from ranktrace._tracer.format.schema import TABLES
 from ranktrace._tracer.format.vocabulary import Note
 from tests.commands import ROOT, trace
@@ -123,8 +123,10 @@ def test_nor_are_they_looked_at_ahead(cli, tmp_path, monkeypatch):
     run = fabricate(tmp_path, healthy, 3).path
     (run / "rank1.h5").rename(tmp_path / "private.h5")
     (run / "rank1.h5").symlink_to("../private.h5")
-    sent, send = [], scout._Scout.send
-    monkeypatch.setattr(scout._Scout, "send", lambda *both: sent.append(both[1]) or send(*both))
+    sent, send = [], metadata_process._Scout.send
+    monkeypatch.setattr(
+        metadata_process._Scout, "send", lambda *both: sent.append(both[1]) or send(*both)
+    )
     assert list(open_run(run).ranks) == [0, 2]
     assert [json.loads(each)[0] for each in sent] == [str(run / f"rank{n}.h5") for n in (0, 2)]
 
@@ -132,12 +134,12 @@ def test_nor_are_they_looked_at_ahead(cli, tmp_path, monkeypatch):
 def test_a_file_that_was_looked_at_ahead_answers_for_no_other(tmp_path):
     paths = sorted(fabricate(tmp_path, healthy, 3).path.glob("*.h5"))
     paths[2].write_bytes(b"")
-    with scout.expecting(paths, []):
-        assert "refusal" not in scout.locate(paths[0], [])
-        assert "refusal" in scout.locate(paths[2], [])
-        assert "refusal" not in scout.locate(paths[0], [])
+    with metadata_process.prefetching(paths, []):
+        assert "refusal" not in metadata_process.locate(paths[0], [])
+        assert "refusal" in metadata_process.locate(paths[2], [])
+        assert "refusal" not in metadata_process.locate(paths[0], [])
     paths[1].write_bytes(b"")
-    assert "refusal" in scout.locate(paths[1], [])
+    assert "refusal" in metadata_process.locate(paths[1], [])
 
 
 @pytest.mark.parametrize("part", ["live", "live/launch", "live/launch/node-0"])
@@ -183,7 +185,7 @@ def test_crafted_json_gets_one_line(cli, run, find_row, text, cause):
 )
 def test_libhdf5_dies_alone(cli, tmp_path, monkeypatch, sent, cause):
     fabricate(tmp_path, healthy, 2)
-    ask = scout._Scout.ask
+    ask = metadata_process._Scout.ask
 
     def ask_in_vain(self, request):
         if "rank1.h5" in request:
@@ -193,7 +195,7 @@ def test_libhdf5_dies_alone(cli, tmp_path, monkeypatch, sent, cause):
             self._process.stdout.read()
         return ask(self, request)
 
-    monkeypatch.setattr(scout._Scout, "ask", ask_in_vain)
+    monkeypatch.setattr(metadata_process._Scout, "ask", ask_in_vain)
     shown = cli("show", "run")
     assert shown.out.startswith("run: 1 rank, 4 steps")
     assert f"run/rank1.h5 cannot be read as a trace: libhdf5 {cause}" in " ".join(shown.err.split())
@@ -212,8 +214,8 @@ def bomb(path, events):
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_time_is_capped(cli, tmp_path, monkeypatch, jobs):
     bomb(fabricate(tmp_path, healthy, 2).path / "rank1.h5", 500_000)
-    monkeypatch.setattr(allowance, "_FOR_A_RUN", allowance.Allowance(0.6, 1e9))
-    monkeypatch.setattr(allowance, "_FOR_A_MEGABYTE", allowance.Allowance())
+    monkeypatch.setattr(resource_limits, "_FOR_A_RUN", resource_limits.ResourceBudget(0.6, 1e9))
+    monkeypatch.setattr(resource_limits, "_FOR_A_MEGABYTE", resource_limits.ResourceBudget())
     assert_refused(cli("check", "run", "-j", jobs), "reading took over 1 s of CPU time")
 
 
@@ -252,7 +254,7 @@ def test_damage_costs_only_the_steps_after_it(
     assert answer["warnings"][0].startswith("rank 1 is cut short: run/rank1.h5 cannot be read")
     assert checked.err.endswith("run is damaged, so this answer covers only a part of it\n")
     assert 'errors="1"' in cli("check", "run", "--format", "junit").out
-    with opening.thoroughly():
+    with opening.verifying_all_rows():
         assert cli("diff", "run").status == 2
         ranks = open_run(tmp_path / "run").ranks
     # A step has 300 new fingerprints, and a chunk 6,553.

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, TRACE, environment, trace
 
 RECORD = ["record", "-o", "run", "-n", "2"]

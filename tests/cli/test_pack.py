@@ -7,9 +7,14 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._tracer.format.bundle import Entry, Purpose, bundles_in, write_bundle
-from ranktrace._tracer.format.compact import compact
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.tensor_files import (
+    TensorFileEntry,
+    TensorFilePurpose,
+    tensor_files_in,
+    write_tensor_file,
+)
 from tests.commands import ROOT
 from tests.fabricate import SOURCE, bypassed, healthy
 from tests.sharing import all_bytes, unpacked
@@ -22,9 +27,11 @@ def findings_of(cli, run):
 
 
 def add_snapshot(run, **index):
-    entry = Entry("weights/w", {"shape": [100], "dtype": "float32"})
+    entry = TensorFileEntry("weights/w", {"shape": [100], "dtype": "float32"})
     index = {"event": 0, "weights": [], "buffers": [], **index}
-    write_bundle(run / "rank0.tensors", Purpose.SNAPSHOT, 3, index, [(entry, WEIGHTS.tobytes())])
+    write_tensor_file(
+        run / "rank0.tensors", TensorFilePurpose.SNAPSHOT, 3, index, [(entry, WEIGHTS.tobytes())]
+    )
 
 
 def unfinished(run, **changes):
@@ -132,7 +139,9 @@ def test_an_early_traces_secrets_are_hidden_when_it_is_read(cli, make_run, tmp_p
     packed = unpacked(shared / "run.tar.gz")
     assert SECRET.encode() not in said.encode() + all_bytes(shared)
     assert b"other1Secret" not in all_bytes(packed)
-    assert bundles_in(packed / "rank0.tensors")[0].load("weights/w").tolist() == WEIGHTS.tolist()
+    assert (
+        tensor_files_in(packed / "rank0.tensors")[0].load("weights/w").tolist() == WEIGHTS.tolist()
+    )
 
 
 def test_links_out_of_the_run_are_not_followed(cli, make_run, tmp_path):

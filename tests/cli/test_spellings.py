@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace._cli.record import record
+from ranktrace._cli.commands.record import record
 from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.filesystem.trust import is_trusted
 from ranktrace._tracer.format.settings import parse_settings
-from ranktrace._tracer.format.trust import is_trusted
 from tests.fabricate import SOURCE, bypassed, fabricate
 
 IGNORING = 'ignore = ["sync"]\n'

@@ -10,7 +10,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 
-from ranktrace._analyzer import listing
+from ranktrace._analyzer.trace import listing
 from ranktrace._cli.main import trace as commands
 from tests.commands import TRACE, environment, run, trace
 from tests.fabricate import bypassed, fabricate, healthy

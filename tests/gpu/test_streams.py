@@ -7,7 +7,7 @@ from ranktrace._tracer.fingerprint import accelerator
 from ranktrace._tracer.fingerprint.flags import Flags
 from ranktrace._tracer.fingerprint.fused import choice, launcher
 from ranktrace._tracer.fingerprint.tensors import fingerprint
-from ranktrace._tracer.runtime.copies import Copies
+from ranktrace._tracer.runtime.tensors.host_copies import HostCopies
 from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian
 
 MEGABYTE = 1 << 20
@@ -23,7 +23,7 @@ def test_the_host_never_waits_and_gets_the_tensors_as_they_were(gpu):
     flags = Flags()
 
     def read(tensors):
-        taken = fingerprint(tensors), Copies(tensors), flags.queue(gpu.device)
+        taken = fingerprint(tensors), HostCopies(tensors), flags.queue(gpu.device)
         tensors[0].zero_()
         return taken
 
@@ -54,7 +54,7 @@ def test_a_side_stream_is_read_in_its_order_while_its_memory_is_reused(gpu):
 
 def test_a_graph_capture_is_left_alone(gpu):
     tensor, flags = torch.ones(5, device=gpu.device), Flags()
-    earlier, copies, is_set = fingerprint([tensor]), Copies([tensor]), flags.queue(gpu.device)
+    earlier, copies, is_set = fingerprint([tensor]), HostCopies([tensor]), flags.queue(gpu.device)
     gpu.finish()
     seen = []
 
@@ -77,7 +77,7 @@ def test_device_memory_is_bounded(gpu, large):
     tensors += [tensors[0].t(), tensors[1][:, 1:]]
     assert gpu.extra_memory(lambda: fingerprint(tensors).result()) < 8 * MEGABYTE
     copies = []
-    assert gpu.extra_memory(lambda: copies.append(Copies(tensors[-2:]))) < 40 * MEGABYTE
+    assert gpu.extra_memory(lambda: copies.append(HostCopies(tensors[-2:]))) < 40 * MEGABYTE
     gpu.finish()
     assert list(map(bytes, copies[0].buffers())) == [bytes_of(each.cpu()) for each in tensors[-2:]]
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.opening import open_run
-from ranktrace._analyzer.queues import is_queued, progress_of
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.distributed.hangs.device_queue import is_queued, progress_of
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, ROOT, ended_well, evidence, python_on, run
 
 STEPS = 12
@@ -27,7 +27,7 @@ class Job:
         for rank in self.run.ranks.values():
             assert [gap.details for gap in rank.of_kind("gap")] == []
             assert all(
-                update.read_as("updated_weight") for update in rank.of_kind("optimizer_step")
+                update.readings_of("updated_weight") for update in rank.of_kind("optimizer_step")
             )
             if device_type == "cuda":
                 assert rank.file.note("device:cuda:0") == {"kernel": "triton"}

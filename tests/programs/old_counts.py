@@ -5,12 +5,12 @@ import os
 import torch
 
 from ranktrace._tracer.runtime.attach import the_recorder
-from ranktrace._tracer.runtime.old_counting import OldStepCounter
+from ranktrace._tracer.runtime.steps.first_release_counter import FirstReleaseStepCounter
 
 if "PYTHON_RANKTRACE_AGENT" not in os.environ:  # a replay has to find that out for itself
     recorder = the_recorder()
     recorder.catalog.unwraps_libraries = False
-    recorder.counter = OldStepCounter(recorder.counter)
+    recorder.counter = FirstReleaseStepCounter(recorder.counter)
 
 torch.manual_seed(0)
 critic, actor = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)

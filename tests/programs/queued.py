@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ranktrace._tracer.format.folder import HEARTBEAT_FILE
+from ranktrace._tracer.format.run_folder import HEARTBEAT_FILE
 from tests.devices import StandIn
 
 device = StandIn()

@@ -21,8 +21,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ranktrace
 from ranktrace import _link
-from ranktrace._replay.capsule import allowed, taking
-from ranktrace._replay.capsule.taping import Tape
+from ranktrace._replay.capsule import allowed_ops
+from ranktrace._replay.capsule.record import op_capture
+from ranktrace._replay.capsule.record.tape import Tape
 
 SCENARIOS = {}
 
@@ -317,9 +318,9 @@ def as_if_on_a_gpu():
 def pretending_a_gpu():
     attention = "_scaled_dot_product_flash_attention_for_cpu"
     with (
-        mock.patch.object(taking.Take, "_device", return_value=torch.device("cuda")),
-        mock.patch.object(taking.Take, "_read_generator", side_effect=torch.get_rng_state),
-        mock.patch.object(allowed, "ACCELERATOR_ONLY", {attention, f"{attention}_backward"}),
+        mock.patch.object(op_capture.OpCapture, "_device", return_value=torch.device("cuda")),
+        mock.patch.object(op_capture.OpCapture, "_read_generator", side_effect=torch.get_rng_state),
+        mock.patch.object(allowed_ops, "ACCELERATOR_ONLY", {attention, f"{attention}_backward"}),
     ):
         yield
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, ask, environment, python_on, trace
 from tests.conftest import once
 from tests.replay.test_replay import contents

@@ -11,8 +11,8 @@ from unittest import mock
 
 import h5py
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._analyzer.stored import bundles_of
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._cli.main import main
 from tests.commands import trace
 from tests.stress.running import SNAPSHOT_EVERY, STEPS
@@ -79,7 +79,9 @@ def _hashes(step):
 
 
 def _snapshots(rank):
-    return {each.step: _digest(each) for each in bundles_of(rank) if each.purpose == "snapshot"}
+    return {
+        each.step: _digest(each) for each in tensor_files_of(rank) if each.purpose == "snapshot"
+    }
 
 
 def _digest(bundle):

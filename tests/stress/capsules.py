@@ -26,7 +26,7 @@ import numpy as np
 
 from ranktrace._cli.main import main as trace_main
 from ranktrace._replay.capsule.index import DTYPES
-from ranktrace._tracer.format.capsule import seal
+from ranktrace._tracer.format.capsule_file import seal
 from tests.replay.capsule.support import SAMPLE, capsule_server, crafting, entries
 
 # What a damage allows, besides a refusal.
@@ -224,7 +224,7 @@ def replay(run_capsule, path, *options):
     streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2)]
     with (
         mock.patch(
-            "ranktrace._replay.request.run_capsule", partial(run_capsule, patience=PATIENCE_SECONDS)
+            "ranktrace._replay.api.run_capsule", partial(run_capsule, patience=PATIENCE_SECONDS)
         ),
         mock.patch.multiple(sys, stdout=streams[0], stderr=streams[1]),
         mock.patch("sys.argv", ["trace", "replay", str(path), *options]),

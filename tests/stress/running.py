@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from ranktrace._tracer.format.folder import launch_folders
+from ranktrace._tracer.format.filesystem.globbing import sorted_glob
 from ranktrace._tracer.format.launch import Launch
-from ranktrace._tracer.format.matching import matching
+from ranktrace._tracer.format.run_folder import launch_folders
 from tests.commands import TRACE, environment
 
 STEPS, SNAPSHOT_EVERY = 12, 5
@@ -62,7 +62,7 @@ class Job:
         return max(self.said(rank, "steps") for rank in ("rank0", "rank1"))
 
     def is_writing_a_snapshot(self):
-        return bool(matching(self.run, "live/*/*/tensors/snapshot-*.tmp"))
+        return bool(sorted_glob(self.run, "live/*/*/tensors/snapshot-*.tmp"))
 
     def is_being_finished(self):
         launches = filter(None, map(Launch.load, launch_folders(self.run)))
@@ -112,7 +112,7 @@ class Job:
     def _note_cut_snapshots(self, *victims):
         for victim in victims:
             drafts = f"live/*/*-{self.said(victim, 'pid')}-*/tensors/snapshot-*.tmp"
-            for draft in matching(self.run, drafts):
+            for draft in sorted_glob(self.run, drafts):
                 self.cut_snapshots[victim] = int(draft.stem.split("-")[1])
 
     def _kill_all(self):

@@ -17,7 +17,7 @@ from random import Random
 from typing import NamedTuple
 from unittest import mock
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._cli.main import main
 from tests.commands import ROOT
 from tests.fabricate import fabricate, healthy, unfinished

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, ROOT, run, trace
 
 DEEPEST = ["--level", "op", "--keep", "weights,inputs,activations", "--snapshot-every", "1"]

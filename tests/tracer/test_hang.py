@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._tracer.format import folder
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from tests.commands import TRACE, Case, ask, environment, trace
 
@@ -46,6 +46,6 @@ def test_the_watchdog_says_where_every_thread_stands(tmp_path):
     assert stall.stack[0].line in case.culprits
     (main,) = (thread for thread in stall.details["threads"] if thread["name"] == "MainThread")
     assert "backward" in [function for _, _, function in main["frames"]]
-    assert folder.last_notes(run.rank(0).file)["alive"] > run.rank(0).process["started"] + 25
+    assert run_folder.last_notes(run.rank(0).file)["alive"] > run.rank(0).process["started"] + 25
     assert "inside all_reduce, stalled" in trace("show", "run", cwd=tmp_path).stdout
     assert ask("replay", "run", "--step", 4, cwd=tmp_path)["exact"]

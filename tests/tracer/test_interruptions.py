@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.opening import open_run
-from ranktrace._analyzer.stored import stored
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.trace.stored import stored_steps
 from tests.commands import trace
 
 SET_UP = """
@@ -87,7 +87,7 @@ def stalled(ran, case):
 def test_a_stall_that_passes_loses_nothing(ran):
     run, said = stalled(ran, "passes")
     assert (run.step_count, run.status, run.warnings) == (20, "complete", [])
-    assert set(range(20)) <= set(stored(run.rank(0)).kept)
+    assert set(range(20)) <= set(stored_steps(run.rank(0)).kept)
     assert said.count("the run's folder stalled") == 1
 
 
@@ -104,7 +104,7 @@ def test_a_stall_that_would_fill_the_memory_ends_the_trace(ran):
 
 def test_whole_tensors_that_a_stall_cost_are_gaps(ran):
     run, _ = stalled(ran, "tensors")
-    lost = set(range(20)) - set(stored(run.rank(0)).kept)
+    lost = set(range(20)) - set(stored_steps(run.rank(0)).kept)
     causes = {gap.details["cause"] for gap in run.rank(0).of_kind("gap")}
     assert (run.step_count, bool(lost)) == (20, True)
     for step in lost:

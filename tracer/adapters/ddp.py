@@ -11,20 +11,25 @@ import torch
 from torch.compiler import is_compiling
 
 from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.runtime.catalog import Model, Replication
 from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.models.catalog import Replication, TrackedModel
+from ranktrace._tracer.runtime.models.weights import declare_model
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.pieces import replica_set
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.weights import declare
-from ranktrace._tracer.torch_private import COMPILED, ddp_comm_hook, group_ranks, hide_from_dynamo
+from ranktrace._tracer.runtime.tensors.named import replica_set
+from ranktrace._tracer.torch_private.tensors import (
+    COMPILED,
+    ddp_comm_hook,
+    group_ranks,
+    hide_from_dynamo,
+)
 
 MODULE = "torch.nn.parallel"
 
 
 @dataclass(frozen=True)
 class _Wrap:
-    model: Model
+    model: TrackedModel
     prefix: str
     reduced: frozenset[int]  # ids, which stay valid because the reducer holds these parameters
 
@@ -59,7 +64,7 @@ def _describe_wrap(recorder: Recorder, ddp: Any) -> None:
     reduced = frozenset(id(tensor) for tensor in ddp.module.parameters() if tensor.requires_grad)
     earlier = _wraps.get(ddp)
     _wraps[ddp] = _Wrap(model, f"{path}." if path else "", earlier.reduced if earlier else reduced)
-    declare(recorder, model)
+    declare_model(recorder, model)
     details = {
         "model": model.label,
         "module": path,

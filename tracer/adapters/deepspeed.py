@@ -13,14 +13,19 @@ import torch
 
 from ranktrace._tracer.fingerprint.placement import FlatSlice
 from ranktrace._tracer.format.vocabulary import Kind, Role
-from ranktrace._tracer.runtime.catalog import Replication
-from ranktrace._tracer.runtime.listing import Listing
+from ranktrace._tracer.runtime.models.catalog import Replication
+from ranktrace._tracer.runtime.models.weights import declare_model
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.pieces import Named, piece_finders, replica_set, tensors_in
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.updates import Subject, observe_update, plain
-from ranktrace._tracer.runtime.weights import declare
-from ranktrace._tracer.torch_private import group_ranks, operators_unobserved
+from ranktrace._tracer.runtime.steps.optimizer_step import UpdateTarget, json_value, observe_update
+from ranktrace._tracer.runtime.tensors.named import (
+    NamedTensor,
+    piece_finders,
+    replica_set,
+    tensors_in,
+)
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
+from ranktrace._tracer.torch_private.tensors import group_ranks, operators_unobserved
 
 MODULE = "deepspeed.runtime.engine"
 
@@ -43,7 +48,7 @@ def _wrap(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Ob
             name for name, tensor in named if not getattr(tensor, "allreduce", True)
         )
         replication = Replication(replica_set(group_ranks(engine.data_parallel_group)), experts)
-    declare(recorder, recorder.catalog.place_wrapped(engine.module, replication)[0])
+    declare_model(recorder, recorder.catalog.place_wrapped(engine.module, replication)[0])
 
 
 def _backward(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
@@ -67,7 +72,7 @@ def _note_global_norm(recorder: Recorder, engine: Any) -> None:
     norm = engine.get_global_grad_norm()
     if norm is None:
         return
-    details = {"limit": plain(engine.gradient_clipping()) or None}
+    details = {"limit": json_value(engine.gradient_clipping()) or None}
     if isinstance(norm, float):
         details["norm"] = norm
     event = recorder.event(Kind.FRAMEWORK_CLIP, "engine.step", details)
@@ -76,11 +81,11 @@ def _note_global_norm(recorder: Recorder, engine: Any) -> None:
 
 def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     model = recorder.catalog.place(engine)[0]
-    parameters = recorder.catalog.parameters(model) if model else Listing.of(())
+    parameters = recorder.catalog.parameters(model) if model else TensorList.of(())
     slices = {1: _slices_of_groups, 2: _slices_of_groups, 3: _slices_of_partitions}
     locate = slices.get(engine.zero_optimization_stage())
 
-    def applied(stepping: Any) -> Iterator[Named]:
+    def applied(stepping: Any) -> Iterator[NamedTensor]:
         """The part of each parameter's gradient that this rank's flat partitions hold."""
         flats = {id(flat) for group in stepping.param_groups for flat in group["params"]}
         for named in parameters:
@@ -88,7 +93,7 @@ def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> 
             if found and id(found.flat) in flats and found.flat.grad is not None:
                 with operators_unobserved():
                     local = found.flat.grad.detach()[found.offset : found.offset + found.length]
-                yield Named(named.name, local, named.owner, "", found.placement)
+                yield NamedTensor(named.name, local, named.owner, "", found.placement)
 
     def outcome() -> dict[str, Any]:
         _note_global_norm(recorder, engine)
@@ -99,7 +104,7 @@ def _update(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> 
         recorder.labels.of(engine),
         engine.optimizer,
         wraps=True,
-        subject=Subject(lambda: parameters, applied if locate else None),
+        subject=UpdateTarget(lambda: parameters, applied if locate else None),
         outcome=outcome,
     )
 
@@ -128,7 +133,7 @@ def _slices_of_partitions(zero: Any, parameter: Any) -> _Slice | None:
     return _Slice(zero.fp32_partitioned_groups_flat[position[0]], position[1], count, placement)
 
 
-def _find_piece(named: Named) -> list[Named] | None:
+def _find_piece(named: NamedTensor) -> list[NamedTensor] | None:
     partition: torch.Tensor | None = vars(named.tensor).get("ds_tensor")
     if partition is None:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import BUILD_OPTIMIZER_STATE
+from ranktrace._tracer.torch_private.tensors import BUILD_OPTIMIZER_STATE
 
 MODULE = "torch.distributed.checkpoint.state_dict"
 
@@ -16,8 +16,8 @@ def install(recorder: Recorder, module: ModuleType) -> None:
 
 
 def _build(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
-    recorder.thread.is_rehearsing = True
+    recorder.thread.is_building_optimizer_state = True
     try:
         yield
     finally:
-        recorder.thread.is_rehearsing = False
+        recorder.thread.is_building_optimizer_state = False

@@ -5,15 +5,24 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace._tracer.fingerprint.placement import Block
-from ranktrace._tracer.runtime.pieces import Named, Scattered, replica_set, subclass_finders
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import dtensor_local, dtensor_spec, operators_unobserved
+from ranktrace._tracer.runtime.tensors.named import (
+    NamedTensor,
+    Scattered,
+    replica_set,
+    subclass_finders,
+)
+from ranktrace._tracer.torch_private.tensors import (
+    dtensor_local,
+    dtensor_spec,
+    operators_unobserved,
+)
 
 MODULE = "torch.distributed.tensor"
 
 
 def install(_recorder: Recorder, module: ModuleType) -> None:
-    def find_piece(named: Named) -> list[Named] | None:
+    def find_piece(named: NamedTensor) -> list[NamedTensor] | None:
         if not isinstance(named.tensor, module.DTensor):
             return None
         placement, replicas = _locate(dtensor_spec(named.tensor))

@@ -12,9 +12,14 @@ from ranktrace._tracer.fingerprint.placement import FlatSlice
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.probes.clipping import norm_details
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.pieces import Named, piece_finders, replica_set, tensors_in
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.runtime.tensors.named import (
+    NamedTensor,
+    piece_finders,
+    replica_set,
+    tensors_in,
+)
+from ranktrace._tracer.torch_private.tensors import (
     FlatLayout,
     fsdp_handle,
     fsdp_layout,
@@ -57,7 +62,7 @@ def _wrap(wrapper: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     _wrappers.update({key: (reference, number) for key, number in keys.items()})
 
 
-def _find_pieces(named: Named) -> list[Named] | None:
+def _find_pieces(named: NamedTensor) -> list[NamedTensor] | None:
     reference, number = _wrappers.get(
         id(named.tensor if named.parameter is None else named.parameter), (None, None)
     )
@@ -76,7 +81,7 @@ def _find_pieces(named: Named) -> list[Named] | None:
     return [named._replace(placement=FlatSlice(tuple(part.shape), part.start))]
 
 
-def _cut(flat: Named, layout: FlatLayout) -> Iterator[Named]:
+def _cut(flat: NamedTensor, layout: FlatLayout) -> Iterator[NamedTensor]:
     prefix, tensor = flat.name.removesuffix(layout.attribute), flat.tensor.detach()
     if tensor.dim() != 1 or not _has_memory(tensor):
         return

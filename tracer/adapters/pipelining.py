@@ -7,7 +7,7 @@ from typing import Any
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import PIPELINE_SHAPE_INFERENCE
+from ranktrace._tracer.torch_private.tensors import PIPELINE_SHAPE_INFERENCE
 
 MODULE = "torch.distributed.pipelining.stage"
 

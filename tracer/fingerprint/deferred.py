@@ -14,7 +14,7 @@ from ranktrace._tracer.fingerprint.fused.launcher import KernelFailure
 from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
 from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
+from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
 
 
 class DeviceBatch:

@@ -8,7 +8,7 @@ import torch
 from ranktrace._tracer.fingerprint.encodings import Encoding, encoding_of, is_complex
 
 
-class Element(NamedTuple):
+class ElementType(NamedTuple):
     encoding: Encoding
     parts: int  # numbers in an element: two if it is complex, one per byte if it is opaque
 
@@ -20,12 +20,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def element_of(dtype: torch.dtype) -> Element:
+def element_of(dtype: torch.dtype) -> ElementType:
     name = dtype_name(dtype)
     encoding = encoding_of(name)
     if encoding is Encoding.OPAQUE:
-        return Element(encoding, dtype.itemsize)
-    return Element(encoding, 2 if is_complex(name) else 1)
+        return ElementType(encoding, dtype.itemsize)
+    return ElementType(encoding, 2 if is_complex(name) else 1)
 
 
 def materialised(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.torch_private import operators_unobserved
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 SLOTS = 8192
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ranktrace._tracer.fingerprint import native, reference
 from ranktrace._tracer.fingerprint.dtypes import dtype_name, element_of
 from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
-from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.fingerprint.walk import StridedWalk
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.schema import TINY_BYTES
 
@@ -93,5 +93,5 @@ def _layout(
     strides: tuple[int, ...] | None,
     parts: int,
 ) -> tuple[int, ...]:
-    offsets = None if strides is None else Walk.over(0, shape, strides).split(parts)
+    offsets = None if strides is None else StridedWalk.over(0, shape, strides).split(parts)
     return native.layout(whole_indices(placement, shape).split(parts), offsets)

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from ranktrace._tracer.fingerprint.encodings import byte_values
-from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.fingerprint.walk import StridedWalk
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.schema import TINY_BYTES
 
@@ -69,13 +69,13 @@ class Jobs:
 PLAIN_LAYOUT = (0, 0, 0)
 
 
-def layout(indices: Walk, offsets: Walk | None) -> tuple[int, ...]:
+def layout(indices: StridedWalk, offsets: StridedWalk | None) -> tuple[int, ...]:
     """A job's indices in the whole tensor, and its offsets in memory unless it is contiguous."""
     memory = (0,) if offsets is None else _dimensions(offsets)
     return (indices.start, *_dimensions(indices), *memory)
 
 
-def _dimensions(walk: Walk) -> tuple[int, ...]:
+def _dimensions(walk: StridedWalk) -> tuple[int, ...]:
     return (len(walk.sizes), *walk.sizes, *walk.strides)
 
 

@@ -23,7 +23,7 @@ from ranktrace._tracer.fingerprint.reference import (
     length_term,
     signed,
 )
-from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.fingerprint.walk import StridedWalk
 from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
 
 # Numbers at a time, which bounds the device memory used. A multiple of 32.
@@ -67,7 +67,7 @@ class _Numbers:
         self.count = tensor.numel() * parts
         self.itemsize = tensor.itemsize // parts
         self.device = tensor.device
-        self._offsets = Walk.over(0, tensor.shape, tensor.stride()).split(parts)
+        self._offsets = StridedWalk.over(0, tensor.shape, tensor.stride()).split(parts)
         if self.count:
             memory = tensor.detach().as_strided((extent_of(tensor),), (1,))
             self._memory = memory.view(_INTEGERS_BY_SIZE[self.itemsize])

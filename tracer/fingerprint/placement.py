@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from ranktrace._tracer.fingerprint.walk import Walk, row_major_strides
+from ranktrace._tracer.fingerprint.walk import StridedWalk, row_major_strides
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ Placement = Block | FlatSlice
 
 
 @functools.lru_cache(maxsize=16384)
-def whole_indices(placement: Placement | None, shape: tuple[int, ...]) -> Walk:
+def whole_indices(placement: Placement | None, shape: tuple[int, ...]) -> StridedWalk:
     """The row-major index in the whole tensor of each element of a local tensor of `shape`."""
     count = math.prod(shape)
     # Frameworks give an empty shard any shape and offset that suits them.
     if placement is None or count == 0:
-        return Walk.over(0, (count,), (1,))
+        return StridedWalk.over(0, (count,), (1,))
     if not _fits(placement, shape):
         raise ValueError(f"a tensor of shape {tuple(shape)} does not fit {placement}")
     if isinstance(placement, FlatSlice):
-        return Walk.over(placement.start, (count,), (1,))
+        return StridedWalk.over(placement.start, (count,), (1,))
     strides = row_major_strides(placement.whole_shape)
     start = sum(offset * stride for offset, stride in zip(placement.offsets, strides, strict=True))
-    return Walk.over(start, shape, strides)
+    return StridedWalk.over(start, shape, strides)
 
 
 def _fits(placement: Placement, shape: tuple[int, ...]) -> bool:

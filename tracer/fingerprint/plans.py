@@ -38,7 +38,7 @@ def suits_a_plan(plain: Sequence[torch.Tensor]) -> bool:
     )
 
 
-class Plan:
+class TensorPlan:
     """For tensors of one signature, which `suits_a_plan`. It keeps none of them."""
 
     def __init__(

@@ -4,7 +4,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ranktrace._tracer.fingerprint import accelerator, sparse
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.torch_private.tensors import (
     MetadataUnobserved,
     has_torch_dispatch,
     is_wrapped_by_transform,

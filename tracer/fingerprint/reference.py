@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from ranktrace._tracer.fingerprint.encodings import Encoding, decode, encoding_of, is_complex
 from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
 from ranktrace._tracer.format.fingerprint import FINGERPRINT, SKETCH_BUCKETS
-from ranktrace._tracer.format.hashing import GOLDEN, HASH_SALT, Hash, Words, hash_terms, length_term
+from ranktrace._tracer.format.hashing import (
+    GOLDEN,
+    HASH_SALT,
+    StreamingHash,
+    Words,
+    hash_terms,
+    length_term,
+)
 
 __all__ = [
     "GOLDEN",
@@ -40,7 +47,7 @@ def fingerprint(
     """
     dtype_name = dtype_name or array.dtype.name
     indices = whole_indices(placement, array.shape)
-    digest, summary = Hash(), Summary(dtype_name)
+    digest, summary = StreamingHash(), Summary(dtype_name)
     for first, chunk in _chunks(array):
         digest.add(chunk)
         summary.add(chunk, indices.at(np.arange(first, first + len(chunk), dtype=np.int64)))
@@ -59,7 +66,7 @@ def fingerprint_sparse(
     # Layouts differ in which zeros they store.
     nonzero = _bytes_of(elements).reshape(-1, elements.itemsize).any(axis=1)
     positions, elements = positions[nonzero], elements[nonzero]
-    digest, summary = Hash(), Summary(dtype_name or elements.dtype.name)
+    digest, summary = StreamingHash(), Summary(dtype_name or elements.dtype.name)
     digest.add(np.array([math.prod(shape)], dtype=np.int64))
     for _, chunk in _chunks(positions):
         digest.add(chunk)

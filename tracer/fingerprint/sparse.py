@@ -10,7 +10,7 @@ from ranktrace._tracer.fingerprint import host, reference
 from ranktrace._tracer.fingerprint.dtypes import dtype_name, materialised
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.walk import row_major_strides
-from ranktrace._tracer.torch_private import coo_parts
+from ranktrace._tracer.torch_private.tensors import coo_parts
 
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)

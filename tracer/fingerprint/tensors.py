@@ -12,7 +12,7 @@ from ranktrace._tracer.fingerprint.dtypes import materialised
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.readable import is_readable
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.torch_private import MetadataUnobserved, operators_unobserved
+from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
 
 __all__ = ["Pending", "fingerprint", "is_readable"]
 

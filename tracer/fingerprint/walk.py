@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 Positions = TypeVar("Positions")
 
 
-class Walk(NamedTuple):
+class StridedWalk(NamedTuple):
     """`start` plus each coordinate times its stride, over the box `sizes` in row-major order."""
 
     start: int
@@ -15,7 +15,7 @@ class Walk(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def over(cls, start: int, sizes: Sequence[int], strides: Sequence[int]) -> "Walk":
+    def over(cls, start: int, sizes: Sequence[int], strides: Sequence[int]) -> "StridedWalk":
         """The walk in its fewest dimensions (at least one), so that its runs are longest."""
         merged: list[tuple[int, int]] = []
         for size, stride in zip(sizes, strides, strict=True):
@@ -40,12 +40,12 @@ class Walk(NamedTuple):
             remaining = remaining // size
         return cast(Positions, result + remaining * self.strides[0])
 
-    def split(self, parts: int) -> "Walk":
+    def split(self, parts: int) -> "StridedWalk":
         """The same walk when every element counts as `parts` consecutive ones."""
         if parts == 1:
             return self
         strides = [parts * stride for stride in self.strides]
-        return Walk.over(parts * self.start, (*self.sizes, parts), (*strides, 1))
+        return StridedWalk.over(parts * self.start, (*self.sizes, parts), (*strides, 1))
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ranktrace._tracer.format.datasets import File
-from ranktrace._tracer.format.image import PIECE_BYTES, Image
+from ranktrace._tracer.format.hdf5.datasets import Hdf5File
+from ranktrace._tracer.format.hdf5.file_image import PIECE_BYTES, FileImage
 
 # A dataset with one row for each of the others: its offset in the file, and its CRC-32.
 CHECKSUMS = "checksums"
@@ -23,11 +23,11 @@ def _crc(data: Any) -> int:
     crc = 0
     for start in range(0, len(data), PIECE_BYTES):
         crc = zlib.crc32(memoryview(data)[start : start + PIECE_BYTES], crc)
-        Image.pieces_written += 1
+        FileImage.pieces_written += 1
     return crc
 
 
-def read_verified(file: File, name: str) -> np.ndarray:
+def read_verified(file: Hdf5File, name: str) -> np.ndarray:
     """A whole dataset, flattened. `file` must have been opened with CHECKSUMS among its names."""
     values = file.read(name)
     if CHECKSUMS not in file.datasets or not values.size:

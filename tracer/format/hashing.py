@@ -13,7 +13,7 @@ Words = NDArray[np.uint64]
 
 
 def hash_of(array: NDArray[Any]) -> int:
-    data, digest = _bytes_of(array), Hash()
+    data, digest = _bytes_of(array), StreamingHash()
     for start in range(0, len(data), _PIECE_BYTES):
         digest.add(data[start : start + _PIECE_BYTES])
     return digest.value()
@@ -30,7 +30,7 @@ def length_term(byte_count: int) -> int:
     return int(hash_terms(np.array([byte_count], dtype=np.uint64), (byte_count + 7) // 8)[0])
 
 
-class Hash:
+class StreamingHash:
     """The hash of a stream of bytes. Every piece but the last must be whole words."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ranktrace._tracer.format.redaction import Secrets, reveal
-from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.secrets.redaction import Secrets, reveal
+from ranktrace._tracer.format.settings import RecordingSettings
 
 LAUNCH_FILE = "launch.json"
 HEARTBEAT_SECONDS = 1
@@ -29,14 +29,14 @@ class Launch:
     cwd: str
     environment: dict[str, str]
     entropy: str  # from which every process's unseeded randomness derives; empty if it does not
-    settings: Settings = field(default_factory=Settings)
+    settings: RecordingSettings = field(default_factory=RecordingSettings)
     exit_status: int | None = None  # negative: ended by that signal
     interrupted: bool = False  # a signal to stop was passed on to the command
     replayed_period: list[float] = field(default_factory=list)  # when the original began and ended
 
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> "Launch":
-        settings = Settings(**_known_fields(Settings, note.get("settings", {})))
+        settings = RecordingSettings(**_known_fields(RecordingSettings, note.get("settings", {})))
         return replace(cls(**_known_fields(cls, note)), settings=settings)
 
     @classmethod

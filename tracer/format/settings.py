@@ -17,7 +17,7 @@ _STEPS = re.compile(r"([0-9]+)|([0-9]*):([0-9]*)")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RecordingSettings:
     level: str = "step"
     steps: list[list[int | None]] = field(default_factory=list)  # [start, stop); none means all
     match: list[str] = field(default_factory=list)
@@ -56,7 +56,7 @@ def parse_settings(
     max_size: str | int | None = None,
     deterministic: bool = False,
     free_bytes: int,
-) -> Settings:
+) -> RecordingSettings:
     """From what the user typed."""
     kept, patterns = parse_keep(keep), _patterns(match)
     if level is None:
@@ -70,9 +70,13 @@ def parse_settings(
     if level == "step" and steps is not None and not kept:
         raise TraceError("--steps narrows --level module, --level op or --keep, and none is given")
     windows = [] if steps is None else [_window(word) for word in _words(str(steps)) or [""]]
-    size = min(Settings.max_size, free_bytes // 4) if max_size is None else _size(str(max_size))
+    size = (
+        min(RecordingSettings.max_size, free_bytes // 4)
+        if max_size is None
+        else _size(str(max_size))
+    )
     size = max(size, _SMALLEST_SIZE)
-    return Settings(level, windows, patterns, kept, snapshot_every, size, deterministic)
+    return RecordingSettings(level, windows, patterns, kept, snapshot_every, size, deterministic)
 
 
 def parse_keep(text: str | Iterable[str] | None) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from ranktrace._tracer.format.dtypes import as_numbers, storage_dtype
 
 
-class Tensor(NamedTuple):
+class RecordedTensor(NamedTuple):
     name: str
     layout: dict[str, Any]
     fingerprint: np.void
@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
     def is_zero(self) -> bool:
         return self.norm == 0 and self.is_finite
 
-    def same_as(self, other: "Tensor") -> bool:
+    def same_as(self, other: "RecordedTensor") -> bool:
         return self.hash == other.hash and self.layout == other.layout
 
 
@@ -58,7 +58,7 @@ def number_in(tiny: bytes | None, layout: dict[str, Any]) -> float | None:
     return float(values.item()) if values is not None and is_real else None
 
 
-def place_in(whole: np.ndarray, layout: dict[str, Any]) -> np.ndarray | None:
+def shard_view(whole: np.ndarray, layout: dict[str, Any]) -> np.ndarray | None:
     """The view of the whole tensor that a shard covers, in the shard's shape. None if unknown."""
     if "offsets" in layout:
         sides = zip(layout["offsets"], layout["shape"], strict=True)

@@ -69,7 +69,7 @@ class Kind(StrEnum):
     GAP = "gap"
 
 
-class Progress(StrEnum):
+class CollectiveProgress(StrEnum):
     """How far a device is with a collective that was queued."""
 
     REACHED = "reached"
@@ -133,12 +133,12 @@ class Note(StrEnum):
     LOOP = "loop:"
 
 
-def stream_of(loader_pass: Mapping[str, Any]) -> str:
+def loader_key(loader_pass: Mapping[str, Any]) -> str:
     """Names a loader by the details of a pass, since a program may make it anew for each epoch."""
     facts = ("dataset", "length", "batch_size", "sampler")
     return ":".join(str(loader_pass.get(name)) for name in facts)
 
 
-def forward_place(step: int, index: int) -> str:
+def forward_key(step: int, index: int) -> str:
     """Names the outermost forward passes of a step, from 1."""
     return f"forward {step} {index}"

@@ -6,11 +6,18 @@ import os
 import sys
 from types import ModuleType
 
-from ranktrace._tracer.launch import founder, variables
-from ranktrace._tracer.launch.configs import configs
-from ranktrace._tracer.launch.entropy import Seeds, restart_with_known_hash_seed
-from ranktrace._tracer.launch.imports import when_imported
-from ranktrace._tracer.launch.lineage import IMPORTED_TORCH, Lineage, claim, claim_file, take
+from ranktrace._tracer.launch import variables
+from ranktrace._tracer.launch.startup import process_origin
+from ranktrace._tracer.launch.startup.config_files import config_files
+from ranktrace._tracer.launch.startup.import_hooks import when_imported
+from ranktrace._tracer.launch.startup.process_keys import (
+    IMPORTED_TORCH,
+    ProcessKey,
+    claim_file,
+    claim_new_key,
+    try_claim,
+)
+from ranktrace._tracer.launch.startup.seeds import SeedSource, restart_with_known_hash_seed
 
 
 def start() -> None:
@@ -21,22 +28,28 @@ def start() -> None:
         del os.environ["PYTHONHASHSEED"]  # or every child would share it
     else:
         _obey_guard()
-        heirs = (each for each in founder.recorded() if take(folder, each["entropy"], each["key"]))
-        changes = founder.variables_of(heir) if (heir := next(heirs, None)) else {}
+        heirs = (
+            each
+            for each in process_origin.recorded_candidates()
+            if try_claim(folder, each["entropy"], each["key"])
+        )
+        changes = process_origin.variables_of(heir) if (heir := next(heirs, None)) else {}
         os.environ.update(changes)
-        key, entropy = (heir["key"], heir["entropy"]) if heir else (claim(folder, entropy), entropy)
+        key, entropy = (
+            (heir["key"], heir["entropy"]) if heir else (claim_new_key(folder, entropy), entropy)
+        )
         restart_with_known_hash_seed(entropy, key, changes)
-    founder.begin(entropy, key)
-    seeds = Seeds(entropy, Lineage(key))
+    process_origin.capture(entropy, key)
+    seeds = SeedSource(entropy, ProcessKey(key))
     if preload := os.environ.get(variables.PRELOAD):
         _run_script(preload)
     if inputs := os.environ.get(variables.INPUTS):
         importlib.import_module(inputs).install(variables.allowed)
     else:  # that replay asks who opens each file, and would take it to be us
-        configs.watch(folder, os.path.dirname(os.environ.get(variables.FOUNDERS, "")))
+        config_files.watch(folder, os.path.dirname(os.environ.get(variables.RECORDED_ORIGINS, "")))
 
     def on_import(_torch: ModuleType) -> None:
-        from ranktrace._tracer.runtime import signals
+        from ranktrace._tracer.runtime.process import signals
 
         signals.wrap_handlers()
         with signals.handlers_deferred():

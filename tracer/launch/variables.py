@@ -10,15 +10,15 @@ from ranktrace._location import PACKAGE_FOLDER
 FOLDER = "PYTHON_RANKTRACE_FOLDER"  # where this launch's processes write
 ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
 TRITON = "PYTHON_RANKTRACE_TRITON"  # the user's: 0 keeps a GPU's fingerprints from the kernel
-LINEAGE = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
+PARENT_KEY = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
 RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
 PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
-FOUNDER = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
+ORIGIN = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
 # These are set in a replay. AGENT and INPUTS name modules, and the others name files.
 AGENT = "PYTHON_RANKTRACE_AGENT"  # its attach(recorder) is called
 GUARD = "PYTHON_RANKTRACE_GUARD"  # run first of all, to confine a process outside the sandbox
 INPUTS = "PYTHON_RANKTRACE_INPUTS"  # imported at start-up, to list the script's outside inputs
-FOUNDERS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
+RECORDED_ORIGINS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
 
 _BOOTSTRAP = os.path.join(PACKAGE_FOLDER, "_bootstrap")
 
@@ -67,6 +67,6 @@ def without_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
     return own | ({"PYTHONPATH": os.pathsep.join(entries)} if any(entries) else {})
 
 
-def first_number(names: tuple[str, ...], default: int) -> int:
+def first_integer(names: tuple[str, ...], default: int) -> int:
     values = (os.environ.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdecimal()), default)

@@ -6,19 +6,19 @@ import torch
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.stacks import Stack, current_stack
-from ranktrace._tracer.torch_private import autocast_depth
+from ranktrace._tracer.torch_private.tensors import autocast_depth
 
 _MOST_REPORTS = 16  # for each line, since the first forwards may be of models that did not change
 
 
 def install(recorder: Recorder) -> None:
     region = _Region(recorder)
-    intercept(recorder, torch.autocast, "__enter__", region.enter, settle=False)
-    intercept(recorder, torch, "clear_autocast_cache", region.clear, settle=False)
-    recorder.on_computing.append(region.look)
-    recorder.on_start.append(region.reports.clear)
+    intercept(recorder, torch.autocast, "__enter__", region.enter, commit=False)
+    intercept(recorder, torch, "clear_autocast_cache", region.clear, commit=False)
+    recorder.before_batch_or_forward.append(region.look)
+    recorder.on_trace_opened.append(region.reports.clear)
 
 
 class _Region:

@@ -5,19 +5,23 @@ from typing import Any
 
 import torch
 
-from ranktrace._tracer.format.steps import reaches_inputs
+from ranktrace._tracer.format.step_boundaries import reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime import graphs
-from ranktrace._tracer.runtime.listing import Entry, Listing, roster_of
+from ranktrace._tracer.runtime.determinism.rng import read_generators
+from ranktrace._tracer.runtime.models.weights import (
+    declare_model,
+    gradients_of,
+    read_changed_weights,
+)
 from ranktrace._tracer.runtime.patching import Observation, callback, intercept
-from ranktrace._tracer.runtime.pieces import Named, tensors_in
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import look_at_generators
-from ranktrace._tracer.runtime.samples import Sample, sample
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.step_endings import ChangedWeights, DroppedGradients
-from ranktrace._tracer.runtime.weights import declare, gradients, read_changed_weights
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.runtime.steps import autograd_graph
+from ranktrace._tracer.runtime.steps.without_update import ChangedWeights, DroppedGradients
+from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorKey, TensorList, intern_keys
+from ranktrace._tracer.torch_private.tensors import (
     has_process_group,
     has_torch_dispatch,
     hook_accumulation_first,
@@ -35,25 +39,25 @@ def install(recorder: Recorder) -> None:
 class _Parameters:
     """For probes that run inside a backward, so that none walks the models again."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: TensorList) -> None:
         self.listing = listing
 
     @cached_property
-    def by_identity(self) -> dict[int, Named]:
+    def by_identity(self) -> dict[int, NamedTensor]:
         return {id(named.tensor): named for named in self.listing}
 
     @cached_property
-    def entries(self) -> dict[int, Entry]:
+    def entries(self) -> dict[int, TensorKey]:
         return dict(zip(map(id, self.listing.tensors), self.listing.roster.entries, strict=True))
 
 
 class _Backward:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._hook = callback(recorder, self._accumulated, settle=False)
+        self._hook = callback(recorder, self._accumulated, commit=False)
         self._dropped = DroppedGradients(recorder)
         self._step = 0  # of the last backward
-        self._local: dict[int, list[Sample]] = {}
+        self._local: dict[int, list[FingerprintRows]] = {}
 
     def observe(
         self, tensors: Any = None, grad_tensors: Any = None, *_args: Any, **_kwargs: Any
@@ -82,11 +86,11 @@ class _Backward:
                 local, self._local = self._local, {}
                 if local:
                     in_order = [each for key in span.state.entries for each in local.get(key, ())]
-                    recorder.add_samples(span.seq, Role.LOCAL_GRADIENT, in_order)
+                    recorder.add_fingerprints(span.seq, Role.LOCAL_GRADIENT, in_order)
                 span.state = None
-            made = gradients(catalog.all_parameters())
+            made = gradients_of(catalog.all_parameters())
             span.read(Role.GRADIENT, made)
-            recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
+            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().samples)
             self._dropped.end_backward(span, made)
             recorder.counter.end_backward(bool(recorder.pauses))
 
@@ -96,11 +100,11 @@ class _Backward:
             if model.is_unseen:
                 read_changed_weights(recorder, span.seq, model, grad=True)
         parameters = catalog.all_parameters()
-        carried = gradients(parameters)
+        carried = gradients_of(parameters)
         span.read(Role.CARRIED_GRADIENT, carried)
         recorder.carries_gradients |= bool(carried) and self._step != recorder.step
         self._step = recorder.step
-        recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
+        recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().samples)
         span.state = _Parameters(parameters)
         if has_process_group() and torch.distributed.get_world_size() > 1:
             self._watch_local_gradients(parameters)
@@ -109,19 +113,19 @@ class _Backward:
     def _describe_graph(self, span: Span, roots: list[torch.Tensor]) -> None:
         """Its leaves also show the models whose calls are hidden, as in a compiled function."""
         recorder, catalog = self._recorder, self._recorder.catalog
-        nodes = graphs.walk(roots)
-        leaves = {id(leaf) for node in nodes if (leaf := graphs.leaf_of(node)) is not None}
+        nodes = autograd_graph.graph_nodes(roots)
+        leaves = {id(leaf) for node in nodes if (leaf := autograd_graph.leaf_of(node)) is not None}
         catalog.adopt_owners(leaves - {id(named.tensor) for named in catalog.all_parameters()})
         for model in catalog.models():
-            declare(recorder, model)
+            declare_model(recorder, model)
             if True not in model.read_at and not model.is_unseen:
                 model.is_unseen = any(id(n.tensor) in leaves for n in catalog.parameters(model))
         known = {id(named.tensor): named for named in catalog.all_parameters()}
-        described = graphs.describe(nodes, known)
+        described = autograd_graph.describe_graph(nodes, known)
         self._dropped.reaches_inputs[span.stack] = reaches_inputs(described)
         recorder.event(Kind.GRAPH, details={"nodes": described})
 
-    def _watch_local_gradients(self, parameters: Listing) -> None:
+    def _watch_local_gradients(self, parameters: TensorList) -> None:
         """A reduction spreads one rank's bad gradient to all, so look before it."""
         for tensor in parameters.tensors:
             # FSDP2 calls a DTensor's hooks only after its reduction.
@@ -135,4 +139,6 @@ class _Backward:
         backward, key = self._recorder.backward, id(parameter)
         entry = backward and not self._recorder.pauses and backward.state.entries.get(key)
         if entry and (gradient := parameter.grad) is not None:
-            _, self._local[key] = sample(Listing(roster_of((entry,)), [gradient], [parameter]))
+            _, self._local[key] = take_fingerprints(
+                TensorList(intern_keys((entry,)), [gradient], [parameter])
+            )

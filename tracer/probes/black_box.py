@@ -4,16 +4,16 @@ import threading
 from collections import deque
 from typing import Any, NamedTuple
 
-from ranktrace._tracer.format.bundle import Purpose
 from ranktrace._tracer.format.fingerprint import has_nonfinite
+from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime.held_batches import HeldBatch
-from ranktrace._tracer.runtime.listing import Listing
-from ranktrace._tracer.runtime.parcels import Parcel
+from ranktrace._tracer.runtime.batches.held_batch import HeldBatch
+from ranktrace._tracer.runtime.determinism.rng import generator_states
+from ranktrace._tracer.runtime.models.weights import may_overflow
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import generator_states
-from ranktrace._tracer.runtime.samples import Sample
-from ranktrace._tracer.runtime.weights import may_overflow
+from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows
+from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
 _MOST_BATCHES, _MOST_BYTES = 16, 64 << 20
 _WATCHED = (Role.LOSS, Role.APPLIED_GRADIENT)
@@ -29,12 +29,12 @@ class _Item(NamedTuple):
 class _Watched(NamedTuple):
     step: int
     cause: str
-    samples: list[Sample]
+    samples: list[FingerprintRows]
 
 
 def install(recorder: Recorder) -> None:
     box = _BlackBox(recorder)
-    recorder.on_start.append(box.reset)
+    recorder.on_trace_opened.append(box.reset)
     recorder.on_read.append(box.notice)
     recorder.before_commit.append(box.poll)
     recorder.on_exception.append(box.raised)
@@ -48,11 +48,13 @@ class _BlackBox:
     def reset(self) -> None:
         self._ring: deque[_Item] = deque(maxlen=_MOST_BATCHES)
         self._watched: deque[_Watched] = deque()
-        self._on_their_way: deque[Parcel] = deque(maxlen=2)
+        self._on_their_way: deque[TensorBundle] = deque(maxlen=2)
         self._has_seen_nonfinite = False
         self._polling = threading.Lock()  # any of the program's threads may poll
 
-    def notice(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
+    def notice(
+        self, event: int, role: Role, tensors: TensorList, samples: list[FingerprintRows]
+    ) -> None:
         recorder = self._recorder
         if role is Role.BATCH or (role is Role.INPUT and self._stands_for_a_batch()):
             self._hold(event, role, tensors, samples)
@@ -87,10 +89,12 @@ class _BlackBox:
             spans and spans[-1].subject
         )
 
-    def _hold(self, event: int, role: Role, tensors: Listing, samples: list[Sample]) -> None:
+    def _hold(
+        self, event: int, role: Role, tensors: TensorList, samples: list[FingerprintRows]
+    ) -> None:
         batch = HeldBatch(tensors, samples, event, role)
-        if batch.on_its_way:
-            self._on_their_way.append(batch.on_its_way)
+        if batch.in_transit:
+            self._on_their_way.append(batch.in_transit)
         description = {"event": event, "step": self._recorder.step, "role": role}
         self._ring.append(_Item(description, generator_states(), batch))
         while self._is_too_full():
@@ -101,9 +105,9 @@ class _BlackBox:
         return sum(sizes) > _MOST_BYTES or len(self._ring) - len(sizes) > _LARGE_BATCHES
 
     def _write(self, step: int, cause: str) -> None:
-        whole, batches = Parcel(), []
+        whole, batches = TensorBundle(), []
         for description, rng, batch in list(self._ring):
-            parcel, described = batch.as_parcel()
+            parcel, described = batch.as_bundle()
             if _has_arrived(parcel) is None:
                 continue
             whole.absorb(parcel)
@@ -112,10 +116,10 @@ class _BlackBox:
             whole.copy()
         event = self._recorder.event(Kind.BLACK_BOX, details={"step": step, "cause": cause})
         index = {"event": event, "cause": cause, "batches": batches}
-        self._recorder.archive.submit(Purpose.BLACK_BOX, step, index, whole)
+        self._recorder.archive.submit(TensorFilePurpose.BLACK_BOX, step, index, whole)
 
 
-def _has_arrived(work: Parcel | Sample) -> bool | None:
+def _has_arrived(work: TensorBundle | FingerprintRows) -> bool | None:
     """None if its device has failed."""
     try:
         return work.ready()

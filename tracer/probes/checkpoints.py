@@ -24,11 +24,11 @@ from ranktrace._tracer.runtime.patching import (
     intercept_outermost,
     intercept_subclasses,
 )
-from ranktrace._tracer.runtime.pieces import Named
+from ranktrace._tracer.runtime.process.secrecy import without_secrets
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.samples import sample
-from ranktrace._tracer.runtime.secrecy import without_secrets
-from ranktrace._tracer.runtime.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
 
 _MOST_KEYS, _MOST_NAMES = 32, 2000
 _HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
@@ -66,7 +66,7 @@ class _Modules:
         self._early: deque[tuple[weakref.ref[Any], dict[str, Any], Stack]] = deque(maxlen=64)
         self._partly_loaded: IdentityMap[Module, int] = IdentityMap()  # by which load
         self._numbers = count(1)
-        recorder.on_start.append(self._record_early_takes)
+        recorder.on_trace_opened.append(self._record_early_takes)
 
     def take(self, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
         state = yield
@@ -96,7 +96,7 @@ class _Modules:
                     is_live = take.addresses <= {_address(value) for value in state.values()}
                     details["aliased"], link = is_live and bool(take.addresses), take.event
                     break
-            self._recorder.remark(Kind.SAVE_FILE, "", details, link=link)
+            self._recorder.event_when_open(Kind.SAVE_FILE, "", details, link=link)
 
     def load(
         self,
@@ -122,9 +122,9 @@ class _Modules:
         details["unexpected_shapes"] = [_shape(given.get(key)) for key in details["unexpected"]]
         details |= self._place_among_loads(module, is_partial=bool(details["missing"]))
         own = self._recorder.catalog.unwrap(module).named_parameters()
-        _, loaded = sample(Named(name, tensor) for name, tensor in own)
+        _, loaded = take_fingerprints(NamedTensor(name, tensor) for name, tensor in own)
         link = take.event if (take := self._takes.get(state_dict)) else None
-        self._recorder.remark(
+        self._recorder.event_when_open(
             Kind.LOAD_STATE, subject, details, link=link, read=(Role.LOADED, loaded)
         )
         self._recorder.catalog.generation += 1
@@ -151,7 +151,7 @@ def _load_into(
     details: dict[str, Any] = {"of": what, "class": type(holder).__name__}
     if what == "optimizer":
         details["updates"] = _updates_in(getattr(holder, "state", {}))
-    recorder.remark(Kind.LOAD_STATE, recorder.labels.of(holder), details)
+    recorder.event_when_open(Kind.LOAD_STATE, recorder.labels.of(holder), details)
 
 
 def _updates_in(state: Mapping[Any, Any]) -> int | None:
@@ -165,7 +165,9 @@ def _updates_in(state: Mapping[Any, Any]) -> int | None:
 
 def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
     if (path := _path_of(f)) and not recorder.thread.in_loader:
-        recorder.remark(Kind.LOAD_FILE, "", {"path": without_secrets(path), **_contents((yield))})
+        recorder.event_when_open(
+            Kind.LOAD_FILE, "", {"path": without_secrets(path), **_contents((yield))}
+        )
 
 
 def _path_of(file: Any) -> str | None:

@@ -7,9 +7,9 @@ from torch.nn import utils
 
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.pieces import tensors_in
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.updates import plain
+from ranktrace._tracer.runtime.steps.optimizer_step import json_value
+from ranktrace._tracer.runtime.tensors.named import tensors_in
 
 
 def install(recorder: Recorder) -> None:
@@ -21,7 +21,7 @@ def install(recorder: Recorder) -> None:
 
 def norm_details(max_norm: Any, norm_type: Any) -> dict[str, Any]:
     details: dict[str, Any] = {"limit": _limit(max_norm)}
-    if (order := plain(norm_type)) != 2:
+    if (order := json_value(norm_type)) != 2:
         details["norm_type"] = str(order)  # JSON has no infinity
     return details
 

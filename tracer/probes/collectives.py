@@ -17,16 +17,24 @@ import torch.distributed as dist
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.fingerprint.placement import FlatSlice
 from ranktrace._tracer.format.vocabulary import Kind, Note, Role
-from ranktrace._tracer.runtime.completions import Completions, completions_of, queueing_device
-from ranktrace._tracer.runtime.exchanges import Deliveries, Delivery, Exchange
-from ranktrace._tracer.runtime.graphs import edges_behind
+from ranktrace._tracer.runtime.collectives.device_progress import (
+    DeviceProgress,
+    device_progress_of,
+    queueing_device,
+)
+from ranktrace._tracer.runtime.collectives.kept_results import (
+    CollectiveOutput,
+    KeptResult,
+    KeptResults,
+)
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept, observed
-from ranktrace._tracer.runtime.pieces import Named, tensors_in
+from ranktrace._tracer.runtime.process.stacks import is_called_by_user
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.stacks import is_called_by_user
-from ranktrace._tracer.torch_private import group_ranks, tap_operator
+from ranktrace._tracer.runtime.steps.autograd_graph import edges_behind
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
+from ranktrace._tracer.torch_private.tensors import group_ranks, tap_operator
 
 _MOST_IN_FLIGHT, _MOST_RESULTS = 64, 1 << 20
 # Between a call such as `dist.all_reduce` and us lie only these.
@@ -65,7 +73,7 @@ _OPERATORS = {
 
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
 # A replay of one rank alone adds what performs each call in place of the peers.
-stand_ins: list[Callable[[Exchange, Callable[[], Any]], Any]] = []
+stand_ins: list[Callable[[CollectiveOutput, Callable[[], Any]], Any]] = []
 
 
 def install(recorder: Recorder) -> None:
@@ -81,7 +89,7 @@ def install(recorder: Recorder) -> None:
     for name in ("get_future", "is_completed"):
         intercept(recorder, dist.Work, name, functools.partial(tap.follow, name))
     recorder.before_commit.append(tap.poll)
-    recorder.on_start.append(tap.forget_devices)
+    recorder.on_trace_opened.append(tap.forget_devices)
 
 
 def _run(operator: _Operator, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
@@ -91,9 +99,9 @@ def _run(operator: _Operator, run: Callable[[], Any], arguments: dict[str, Any])
     return None if is_monitored else stand_ins[0](_exchange(operator, arguments), run)
 
 
-def _exchange(operator: _Operator, arguments: dict[str, Any]) -> Exchange:
+def _exchange(operator: _Operator, arguments: dict[str, Any]) -> CollectiveOutput:
     results = tensors_in(arguments.get(operator.receives or ""), most=_MOST_RESULTS)
-    return Exchange(operator.name, results)
+    return CollectiveOutput(operator.name, results)
 
 
 def _comes_from_python() -> bool:
@@ -109,13 +117,13 @@ class _Flight:
     """A collective that was issued. It lives as long as its Work, which holds its tensors too."""
 
     span: Span
-    results: list[Named]
+    results: list[NamedTensor]
     is_async: bool
     has_ended: bool = False
     is_followed: bool = False
     is_on_device: bool = False
     is_only_queued: bool = False  # when its call and its `wait` return
-    delivery: Delivery | None = None  # if its results are kept
+    delivery: KeptResult | None = None  # if its results are kept
 
     def end(self) -> None:
         if not self.has_ended:
@@ -131,8 +139,8 @@ class _Tap:
         self._newest: _Flight | None = None
         self._reprieves = 0
         self._group_labels: IdentityMap[dist.ProcessGroup, str] = IdentityMap()
-        self._deliveries = Deliveries(recorder)
-        self._completions: Completions | None = None
+        self._deliveries = KeptResults(recorder)
+        self._completions: DeviceProgress | None = None
 
     def issue(self, operator: _Operator, _run: object, arguments: dict[str, Any]) -> Observation:
         recorder = self._recorder
@@ -153,7 +161,7 @@ class _Tap:
         )
         passage = None
         if (device := queueing_device(group, sent or results)) and not recorder.is_muted:
-            self._completions = completions_of(recorder.log)
+            self._completions = device_progress_of(recorder.log)
             passage = self._completions.prepare(span, device, details)
         try:
             returned = yield
@@ -180,7 +188,9 @@ class _Tap:
         self._flights[work] = self._newest = flight
         self._unfinished[flight] = work
         # At the level `op`, one more probe runs before the call returns.
-        self._reprieves = 2 if recorder.is_deep and recorder.settings.level == "op" else 1
+        self._reprieves = (
+            2 if recorder.records_submodules and recorder.settings.level == "op" else 1
+        )
         if len(self._unfinished) > _MOST_IN_FLIGHT:
             del self._unfinished[next(iter(self._unfinished))]
 
@@ -230,7 +240,7 @@ class _Tap:
                 flight.end()
 
     def _describe(
-        self, group: dist.ProcessGroup, arguments: dict[str, Any], payload: list[Named]
+        self, group: dist.ProcessGroup, arguments: dict[str, Any], payload: list[NamedTensor]
     ) -> dict[str, Any]:
         details: dict[str, Any] = {
             "group": self._label(group),
@@ -261,14 +271,14 @@ class _Tap:
             if not group_ranks(group):
                 return ""
             label = self._group_labels[group] = recorder.labels.fresh(group.group_name)
-        if recorder.is_first_mention((Note.GROUP, label)):
+        if recorder.is_first_time((Note.GROUP, label)):
             recorder.log.note(
                 Note.GROUP + label, {"ranks": group_ranks(group), "backend": group.name()}
             )
         return label
 
 
-def _placed(shares: list[Named], wholes: list[Named], rank: int) -> list[Named]:
+def _placed(shares: list[NamedTensor], wholes: list[NamedTensor], rank: int) -> list[NamedTensor]:
     """So that the shares' sketches add up to the whole's."""
     placed = []
     for share, whole in zip(shares, wholes, strict=True):

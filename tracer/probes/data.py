@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
-from ranktrace._tracer.format.vocabulary import Kind, Role, stream_of
-from ranktrace._tracer.runtime.classes import attributes_of
-from ranktrace._tracer.runtime.contents import read_contents
+from ranktrace._tracer.format.vocabulary import Kind, Role, loader_key
+from ranktrace._tracer.runtime.batches.class_info import attributes_of
+from ranktrace._tracer.runtime.batches.contents import read_contents
+from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.identity import IdentityMap
-from ranktrace._tracer.runtime.marks import Pass
 from ranktrace._tracer.runtime.patching import Observation, intercept, remember_origins
+from ranktrace._tracer.runtime.process.signals import handlers_deferred
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import look_at_generators
-from ranktrace._tracer.runtime.signals import handlers_deferred
+from ranktrace._tracer.runtime.snapshots.rng_marks import MarkedPass
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.torch_private.tensors import (
     LOADER_ITERATOR,
     NEXT_INDEX,
     RESTART_PASS,
@@ -41,7 +41,7 @@ def install(recorder: Recorder) -> None:
     remember_origins(recorder, DataLoader, DistributedSampler)
     intercept(recorder, LOADER_ITERATOR, "__init__", loaders.start_pass)
     intercept(recorder, LOADER_ITERATOR, RESTART_PASS, loaders.restart_pass)
-    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index, settle=False)
+    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index, commit=False)
     intercept(recorder, LOADER_ITERATOR, "__next__", loaders.next_batch)
 
 
@@ -49,7 +49,7 @@ def install(recorder: Recorder) -> None:
 class _Pass:
     loader: str
     has_sampler: bool = False
-    marked: Pass | None = None
+    marked: MarkedPass | None = None
     batches: int = 0
     ordered: deque[Any] = field(default_factory=deque)  # indices that workers are fetching
 
@@ -69,13 +69,15 @@ class _Loaders:
         details = {**_loader_facts(loader), **_sampler_facts(sampler)}
         held = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
         generators = [each for each in held if isinstance(each, torch.Generator)]
-        marked = recorder.marks.begin_pass(stream_of(details), generators, iterator, sampler)
+        marked = recorder.marks.begin_pass(loader_key(details), generators, iterator, sampler)
         self._passes[iterator] = _Pass(label, sampler is not None, marked)
         details["dataset_number"] = self._number_of(_attribute(loader, "dataset"))
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
-        if origin and recorder.is_first_mention((Kind.SAMPLER, label)):
-            recorder.remark(Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin)
-        recorder.remark(Kind.LOADER_PASS, label, details)
+        if origin and recorder.is_first_time((Kind.SAMPLER, label)):
+            recorder.event_when_open(
+                Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin
+            )
+        recorder.event_when_open(Kind.LOADER_PASS, label, details)
         yield from ()
 
     def _number_of(self, dataset: object) -> int | None:
@@ -103,9 +105,9 @@ class _Loaders:
         current, was_in_loader = self._passes.get(iterator) or _Pass(""), thread.in_loader
         if current.marked and not current.batches:
             recorder.marks.visit(current.marked, "first")
-        recorder.before_computing()
+        recorder.expect_batch_or_forward()
         with recorder.span(Kind.BATCH, current.loader) as span:
-            recorder.add_samples(span.seq, Role.RNG_BEFORE, look_at_generators().samples)
+            recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().samples)
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
                 is_early = current.batches < _BATCHES_MEASURED
@@ -114,7 +116,7 @@ class _Loaders:
             finally:
                 thread.in_loader = was_in_loader
             read_contents(recorder, span, Role.BATCH, batch)
-            recorder.add_samples(span.seq, Role.RNG_AFTER, look_at_generators().samples)
+            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().samples)
             if current.ordered and current.has_sampler:
                 with_indices = current.batches < _BATCHES_WITH_INDICES
                 span.outcome |= _index_facts(current.ordered[0], with_indices)

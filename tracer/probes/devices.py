@@ -12,5 +12,5 @@ def install(recorder: Recorder) -> None:
             note = {"kernel": "torch", "reason": obstacle} if obstacle else {"kernel": "triton"}
             recorder.log.note(Note.DEVICE + device, note)
 
-    recorder.on_step.append(note_decisions)
+    recorder.on_step_end.append(note_decisions)
     recorder.on_exit.append(note_decisions)

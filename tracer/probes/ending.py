@@ -7,10 +7,10 @@ from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
 
-from ranktrace._tracer.runtime.ending import record_exception, record_exit
+from ranktrace._tracer.runtime.last_events import record_exception, record_exit
 from ranktrace._tracer.runtime.patching import Observation, intercept, intercept_subclasses
+from ranktrace._tracer.runtime.process.signals import stops_ignored
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.signals import stops_ignored
 
 
 def install(recorder: Recorder) -> None:

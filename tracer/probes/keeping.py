@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ranktrace._tracer.format.bundle import Purpose
+from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Role
-from ranktrace._tracer.runtime.listing import Listing
-from ranktrace._tracer.runtime.parcels import Parcel
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
 _LARGEST_FILE = 256 << 20
 _KEPT_AS = {
@@ -27,10 +27,10 @@ _KEPT_AS = {
 def install(recorder: Recorder) -> None:
     keeper = _Keeper(recorder)
     recorder.on_read.append(keeper.keep)
-    recorder.on_step.append(keeper.flush)
+    recorder.on_step_end.append(keeper.flush)
     recorder.on_exception.append(lambda _error: keeper.flush())
     recorder.on_exit.append(keeper.flush)
-    recorder.on_start.append(keeper.reset)
+    recorder.on_trace_opened.append(keeper.reset)
 
 
 class _Keeper:
@@ -39,11 +39,11 @@ class _Keeper:
         self.reset()
 
     def reset(self) -> None:
-        self._parcel = Parcel()
+        self._parcel = TensorBundle()
         self._tensors: list[dict[str, Any]] = []
         self._step = 0
 
-    def keep(self, event: int, role: Role, tensors: Listing, _samples: object) -> None:
+    def keep(self, event: int, role: Role, tensors: TensorList, _samples: object) -> None:
         if self._recorder.kept and _KEPT_AS.get(role) in self._recorder.kept:
             added = self._parcel.add(tensors, event, role)
             self._parcel.copy()
@@ -55,5 +55,5 @@ class _Keeper:
     def flush(self) -> None:
         if self._tensors:
             index = {"tensors": self._tensors}
-            self._recorder.archive.submit(Purpose.KEPT, self._step, index, self._parcel)
+            self._recorder.archive.submit(TensorFilePurpose.KEPT, self._step, index, self._parcel)
             self.reset()

@@ -10,24 +10,24 @@ from torch.nn import Module
 
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime.catalog import Model
-from ranktrace._tracer.runtime.contents import read_contents
-from ranktrace._tracer.runtime.draws import DrawFinder
-from ranktrace._tracer.runtime.identity import IdentityMap
-from ranktrace._tracer.runtime.modes import Modes
-from ranktrace._tracer.runtime.patching import Observation, observed
-from ranktrace._tracer.runtime.pieces import Named, pieces, tensors_in
-from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import (
-    Generators,
+from ranktrace._tracer.runtime.batches.contents import read_contents
+from ranktrace._tracer.runtime.determinism.draw_finder import DrawFinder
+from ranktrace._tracer.runtime.determinism.rng import (
+    GeneratorStates,
     generator_hashes,
     generator_states,
-    look_at_generators,
+    read_generators,
 )
+from ranktrace._tracer.runtime.identity import IdentityMap
+from ranktrace._tracer.runtime.levels.submodules import observe_submodule
+from ranktrace._tracer.runtime.models.catalog import TrackedModel
+from ranktrace._tracer.runtime.models.train_modes import TrainModes
+from ranktrace._tracer.runtime.models.weights import declare_model, read_changed_weights
+from ranktrace._tracer.runtime.patching import Observation, observed
+from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.submodules import observe_submodule
-from ranktrace._tracer.runtime.weights import declare, read_changed_weights
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces, tensors_in
+from ranktrace._tracer.torch_private.tensors import (
     hide_from_dynamo,
     inside_autograd_engine,
     is_data_parallel_replica,
@@ -44,7 +44,7 @@ def install(recorder: Recorder) -> None:
     # off the fast path of TransformerEncoderLayer, which changes its results.
     plain, thread = Module.__call__, recorder.thread
     outermost = observed(recorder, plain, _Forward(recorder).observe)
-    inner = observed(recorder, plain, functools.partial(observe_submodule, recorder), settle=False)
+    inner = observed(recorder, plain, functools.partial(observe_submodule, recorder), commit=False)
 
     @functools.wraps(plain)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def install(recorder: Recorder) -> None:
         if thread.in_forward:
             if thread.called is not None:
                 thread.called[id(args[0])] = args[0]
-            return (inner if recorder.is_deep else plain)(*args, **kwargs)
+            return (inner if recorder.records_submodules else plain)(*args, **kwargs)
         thread.in_forward = True
         try:
             return outermost(*args, **kwargs)
@@ -67,7 +67,7 @@ def install(recorder: Recorder) -> None:
 class _Forward:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._modes = Modes(recorder.catalog)
+        self._modes = TrainModes(recorder.catalog)
         self._draws_in_eval: IdentityMap[Module, int] = IdentityMap()  # how often it has
         self._draws_by_function: IdentityMap[Module, bool] = IdentityMap()  # in training
 
@@ -78,8 +78,8 @@ class _Forward:
         model, path = recorder.catalog.place(module)
         models = [model, *model.nested] if model else []
         for each in models:
-            declare(recorder, each)
-        recorder.before_computing()
+            declare_model(recorder, each)
+        recorder.expect_batch_or_forward()
         details = {
             "class": type(module).__name__,
             "module": path,
@@ -107,12 +107,12 @@ class _Forward:
             finally:
                 thread.module, thread.called = "", None
 
-    def _read_generators(self, span: Span, role: Role) -> Generators:
-        generators = look_at_generators()
-        self._recorder.add_samples(span.seq, role, generators.samples)
+    def _read_generators(self, span: Span, role: Role) -> GeneratorStates:
+        generators = read_generators()
+        self._recorder.add_fingerprints(span.seq, role, generators.samples)
         return generators
 
-    def _read_before(self, span: Span, models: list[Model], arguments: object) -> None:
+    def _read_before(self, span: Span, models: list[TrackedModel], arguments: object) -> None:
         recorder, grad = self._recorder, torch.is_grad_enabled()
         for model in models:
             model.is_unseen &= not grad
@@ -177,14 +177,14 @@ def _other_generators() -> dict[str, Any]:
     return {"python": states["python"], "numpy": numpy}
 
 
-def _rows(inputs: list[Named]) -> list[Named]:
+def _rows(inputs: list[NamedTensor]) -> list[NamedTensor]:
     """Of the first input that can be a batch."""
-    for piece in pieces(inputs):
+    for piece in local_pieces(inputs):
         tensor = piece.tensor
         if tensor.layout is torch.strided and tensor.dim() and piece.placement is None:
             with operators_unobserved():
                 rows = tensor.detach().unbind() if len(tensor) <= _MOST_SAMPLES else ()
-            return [Named(str(number), row) for number, row in enumerate(rows)]
+            return [NamedTensor(str(number), row) for number, row in enumerate(rows)]
     return []
 
 

@@ -7,19 +7,19 @@ import torch
 from torch.compiler import is_compiling
 
 from ranktrace._tracer.format.vocabulary import Kind, Role
-from ranktrace._tracer.runtime.pieces import tensors_in
-from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import generator_hashes
-from ranktrace._tracer.runtime.same_formulas import keep_formulas
-from ranktrace._tracer.runtime.samples import sample_of_hashes
-from ranktrace._tracer.runtime.stacks import Stack, current_stack
-from ranktrace._tracer.runtime.watching import (
+from ranktrace._tracer.runtime.determinism.rng import generator_hashes
+from ranktrace._tracer.runtime.levels.op_calls import (
     BOOKKEEPING_NAMESPACES,
     COLLECTIVE_NAMESPACES,
     OpCall,
-    computes,
+    computes_values,
 )
-from ranktrace._tracer.torch_private import (
+from ranktrace._tracer.runtime.levels.same_formulas import keep_formulas
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.tensors.fingerprints import rows_of_hashes
+from ranktrace._tracer.runtime.tensors.named import tensors_in
+from ranktrace._tracer.torch_private.tensors import (
     DispatchMode,
     current_backward_node,
     has_dispatch_mode,
@@ -39,7 +39,9 @@ def install(recorder: Recorder) -> None:
     mode = _Ops(recorder)
 
     def follow_the_window() -> None:
-        wanted = recorder.is_deep and recorder.settings.level == "op" and not recorder.stopped
+        wanted = (
+            recorder.records_submodules and recorder.settings.level == "op" and not recorder.stopped
+        )
         # Leaving inference mode, or a backward, restores what the thread had before.
         can_switch = not torch.is_inference_mode_enabled() and recorder.backward is None
         if can_switch and wanted != has_dispatch_mode(mode):
@@ -47,9 +49,9 @@ def install(recorder: Recorder) -> None:
                 recorder.warn("with this version of torch, --level op can change the last bits")
             set_lowest_dispatch_mode(mode, wanted)
 
-    recorder.on_computing.append(follow_the_window)
-    recorder.on_step.append(follow_the_window)
-    recorder.on_deepen.append(follow_the_window)
+    recorder.before_batch_or_forward.append(follow_the_window)
+    recorder.on_step_end.append(follow_the_window)
+    recorder.on_settings_changed.append(follow_the_window)
     recorder.on_exit.append(lambda: set_lowest_dispatch_mode(mode, False))
 
 
@@ -65,12 +67,17 @@ class _Ops(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
-        if not recorder.is_deep or recorder.thread.in_loader or is_compiling() or is_faking():
+        if (
+            not recorder.records_submodules
+            or recorder.thread.in_loader
+            or is_compiling()
+            or is_faking()
+        ):
             return func(*args, **kwargs)
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
         is_watched = bool(recorder.op_watchers)
-        call = recorder.guarded(self._begin, func, args, kwargs, settle=is_watched)
+        call = recorder.guarded(self._begin, func, args, kwargs, commit=is_watched)
         try:
             result = func(*args, **kwargs)
             if is_watched and torch.cuda.is_initialized():
@@ -79,8 +86,8 @@ class _Ops(DispatchMode):
             for task in recorder.on_op_failure if call is not None else ():
                 recorder.guarded(task, call)
             raise
-        if call is not None and (is_watched or computes(func)):
-            recorder.guarded(self._end, call, result, settle=is_watched)
+        if call is not None and (is_watched or computes_values(func)):
+            recorder.guarded(self._end, call, result, commit=is_watched)
         return result
 
     def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
@@ -93,9 +100,9 @@ class _Ops(DispatchMode):
             if recorder.op_watchers:
                 details["numbers"] = call.numbers()
             call.event = recorder.event(Kind.OP, _name_of(func), details, stack=call.stack or None)
-            if computes(func) and recorder.op_watchers:
+            if computes_values(func) and recorder.op_watchers:
                 self._read_inputs(call, call.event)
-            elif computes(func):
+            elif computes_values(func):
                 recorder.log.commit()  # so that a crash in it shows
         for watcher in recorder.op_watchers:
             watcher.before(call)
@@ -109,7 +116,7 @@ class _Ops(DispatchMode):
         recorder, inputs = self._recorder, call.arguments(written=False) | call.updated()
         recorder.read(event, Role.INNER_INPUT, tensors_in(inputs, most=_MOST_WATCHED))
         if _draws(call.func):
-            recorder.add_samples(event, Role.RNG_BEFORE, [sample_of_hashes(_generators(call))])
+            recorder.add_fingerprints(event, Role.RNG_BEFORE, [rows_of_hashes(_generators(call))])
 
     def _attribute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
         thread = self._recorder.thread
@@ -126,7 +133,7 @@ class _Ops(DispatchMode):
         return OpCall(func, args, kwargs, *origin, "")
 
     def _end(self, call: OpCall, result: Any) -> None:
-        if call.event is not None and computes(call.func):
+        if call.event is not None and computes_values(call.func):
             # A foreach op returns nothing.
             outputs = list(call.arguments(written=True).values()) if result is None else result
             found = tensors_in(outputs, most=_MOST_WATCHED) if self._recorder.op_watchers else None

@@ -13,7 +13,7 @@ from ranktrace._tracer.runtime.patching import (
     remember_origins,
 )
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.updates import is_wrapper, observe_update
+from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer, observe_update
 
 
 def install(recorder: Recorder) -> None:
@@ -40,14 +40,14 @@ def _constructed(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: 
 
 
 def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> Observation:
-    if recorder.thread.is_rehearsing:
+    if recorder.thread.is_building_optimizer_state:
         return
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # super().step()
     closure = any(map(callable, (*args, *kwargs.values())))
     yield from observe_update(
-        recorder, label, optimizer, wraps=is_wrapper(optimizer), closure=closure
+        recorder, label, optimizer, wraps=is_wrapper_optimizer(optimizer), closure=closure
     )
 
 

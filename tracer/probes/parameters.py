@@ -8,11 +8,11 @@ from torch.nn import Module, Parameter
 from torch.nn.modules import module as hooks
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase
-from ranktrace._tracer.runtime.model_origins import note_origin
+from ranktrace._tracer.runtime.models.declaration import note_origin
 from ranktrace._tracer.runtime.patching import Observation, callback, intercept
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.stacks import Stack, current_stack
-from ranktrace._tracer.torch_private import requires_grad_descriptor
+from ranktrace._tracer.torch_private.tensors import requires_grad_descriptor
 
 _EARLY = "frozen from the start"
 

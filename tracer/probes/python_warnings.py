@@ -6,8 +6,8 @@ from typing import Any
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.process.secrecy import secrets
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.secrecy import secrets
 
 _MOST_WARNINGS, _LONGEST_MESSAGE = 200, 1000
 
@@ -20,7 +20,7 @@ def install(recorder: Recorder) -> None:
 def _show(recorder: Recorder, warning: Any, /) -> Observation:
     message = str(warning.message)[:_LONGEST_MESSAGE]
     has_room = recorder.counts[Kind.WARNING, Phase.INSTANT] < _MOST_WARNINGS
-    if has_room and recorder.is_first_mention((Kind.WARNING, message)):
+    if has_room and recorder.is_first_time((Kind.WARNING, message)):
         message = secrets().hide(str(warning.message))[:_LONGEST_MESSAGE]
-        recorder.remark(Kind.WARNING, warning.category.__name__, {"message": message})
+        recorder.event_when_open(Kind.WARNING, warning.category.__name__, {"message": message})
     yield from ()

@@ -7,9 +7,9 @@ from torch.amp.grad_scaler import GradScaler
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.patching import Observation, intercept_subclasses, remember_origins
-from ranktrace._tracer.runtime.pieces import tensors_in
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import scaler_scale
+from ranktrace._tracer.runtime.tensors.named import tensors_in
+from ranktrace._tracer.torch_private.tensors import scaler_scale
 
 _KINDS = {
     "scale": Kind.SCALE_LOSS,
@@ -31,7 +31,7 @@ def _call(
     if not scaler.is_enabled() or recorder.enclosing(kind):
         return
     label = recorder.labels.of(scaler)
-    if recorder.is_first_mention((Kind.SCALER, label)):
+    if recorder.is_first_time((Kind.SCALER, label)):
         recorder.event(Kind.SCALER, label, stack=recorder.origins.get(scaler))
     updates = recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN]
     argument = next(iter([*args, *kwargs.values()]), None)

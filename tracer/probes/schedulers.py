@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.runtime.bound_numbers import bound_numbers
 from ranktrace._tracer.runtime.patching import Observation, intercept_subclasses, remember_origin
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.updates import plain
-from ranktrace._tracer.torch_private import MILESTONES, SCHEDULER_PARTS
+from ranktrace._tracer.runtime.steps.optimizer_step import json_value
+from ranktrace._tracer.runtime.steps.schedule_numbers import bound_numbers
+from ranktrace._tracer.torch_private.tensors import MILESTONES, SCHEDULER_PARTS
 
 
 def install(recorder: Recorder) -> None:
@@ -35,7 +35,7 @@ def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> O
     if (optimizer := _optimizer(scheduler)) is None:
         return
     label = recorder.labels.of(scheduler)
-    if recorder.is_first_mention((Kind.SCHEDULER, label)):
+    if recorder.is_first_time((Kind.SCHEDULER, label)):
         parts = [scheduler, *_listed(scheduler, SCHEDULER_PARTS)]
         facts = {
             "classes": [type(part).__name__ for part in parts],
@@ -52,7 +52,7 @@ def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> O
         yield
         span.outcome["position"] = _position(scheduler)
         groups = getattr(optimizer, "param_groups", ())
-        span.outcome["lr"] = [plain(group.get("lr")) for group in groups]
+        span.outcome["lr"] = [json_value(group.get("lr")) for group in groups]
 
 
 def _optimizer(scheduler: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ranktrace._tracer.format.vocabulary import Kind, Role
-from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.launch.startup.import_hooks import when_imported
+from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.rng import look_at_generators
 
 
 def install(recorder: Recorder) -> None:
@@ -33,5 +33,5 @@ def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> O
         seed = next(iter([*args, *kwargs.values()]), None)
         yield
         details = {"seed": seed if type(seed) is int else None}
-        after = look_at_generators().samples
-        recorder.remark(Kind.SEED, generator, details, read=(Role.RNG_AFTER, after))
+        after = read_generators().samples
+        recorder.event_when_open(Kind.SEED, generator, details, read=(Role.RNG_AFTER, after))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.runtime import numerics
+from ranktrace._tracer.runtime.determinism import numerics
 from ranktrace._tracer.runtime.recorder import Recorder
 
 
@@ -16,20 +16,20 @@ def install(recorder: Recorder) -> None:
 
     def look() -> None:
         nonlocal last, looked_at
-        is_new_trace = recorder.is_first_mention(Kind.SETTINGS)
+        is_new_trace = recorder.is_first_time(Kind.SETTINGS)
         if is_new_trace or looked_at != recorder.step:
             looked_at = recorder.step
-            current = ({} if is_new_trace else last) | numerics.read(numerics.COMMON)
+            current = ({} if is_new_trace else last) | numerics.read(numerics.COMMON_SETTINGS)
             current["threads"] = torch.get_num_threads()
             if is_new_trace or torch.cuda.is_initialized():
-                current |= numerics.read(numerics.OF_A_GPU)
+                current |= numerics.read(numerics.GPU_SETTINGS)
             if torch.cuda.is_initialized() and "gpu" not in current:
                 current["gpu"] = torch.cuda.get_device_name()
             if current != last or is_new_trace:
                 last = current
                 recorder.event(Kind.SETTINGS, details=current, stack=())
 
-    recorder.on_computing.append(look)
+    recorder.before_batch_or_forward.append(look)
 
 
 def turn_on_determinism() -> None:

@@ -6,15 +6,20 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ranktrace._tracer.format.bundle import FIRST_USABLE_SNAPSHOT, Purpose
 from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT, TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase
-from ranktrace._tracer.runtime.facts import ranks_on_this_host
-from ranktrace._tracer.runtime.host import free_memory
-from ranktrace._tracer.runtime.parcels import Parcel
 from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.process.facts import ranks_on_this_host
+from ranktrace._tracer.runtime.process.host import free_memory
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.state import Numbers, current_numbers, gather_state, take_snapshot
+from ranktrace._tracer.runtime.snapshots.training_state import (
+    UserNumbers,
+    current_numbers,
+    gather_state,
+    take_snapshot,
+)
+from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 _SHARE_OF_TIME = 0.01
 _SHORTEST_GAP_SECONDS = 5  # to replay that much costs less than to start Python
@@ -23,8 +28,8 @@ _GUESSED_BYTES_PER_SECOND = 500e6  # until a first snapshot has been timed
 
 def install(recorder: Recorder) -> None:
     snapshots = _Snapshots(recorder)
-    recorder.on_start.append(snapshots.reset)
-    recorder.on_step.append(snapshots.consider)
+    recorder.on_trace_opened.append(snapshots.reset)
+    recorder.on_step_end.append(snapshots.consider)
     intercept(recorder, Optimizer, "load_state_dict", snapshots.notice_load)
 
 
@@ -39,7 +44,7 @@ class _Snapshots:
         self._considered = 0  # the last step before which one could have been taken
         self._cost = 0.0  # seconds
         self._fits = True
-        self._constants: Numbers = {}
+        self._constants: UserNumbers = {}
         self._spare_memory = free_memory() / ranks_on_this_host()
 
     def notice_load(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
@@ -56,7 +61,7 @@ class _Snapshots:
         if self._first is None:  # the optimizer has its state by now
             self._first = (recorder.step, time.monotonic())
             self._constants = current_numbers(recorder)
-            gather_state(recorder, parcel := Parcel(), self._constants, self._largest)
+            gather_state(recorder, parcel := TensorBundle(), self._constants, self._largest)
             self._cost = parcel.size / _GUESSED_BYTES_PER_SECOND
             self._check_room(parcel)
         # The count leaps over a step whose end the counter did not foresee.
@@ -79,14 +84,14 @@ class _Snapshots:
         """A power of two, so that ranks whose clocks disagree still meet at the larger one."""
         assert self._first is not None
         steps, seconds = self._recorder.step - self._first[0], time.monotonic() - self._first[1]
-        cost = self._cost + self._recorder.archive.seconds.get(Purpose.SNAPSHOT, 0)
+        cost = self._cost + self._recorder.archive.seconds.get(TensorFilePurpose.SNAPSHOT, 0)
         gap = max(cost / _SHARE_OF_TIME, _SHORTEST_GAP_SECONDS)
         if steps <= 0 or seconds <= 0:
             return math.inf
         return float(2 ** max(math.ceil(math.log2(gap * steps / seconds)), 0))
 
     def _take(self) -> None:
-        recorder, parcel, began = self._recorder, Parcel(), time.monotonic()
+        recorder, parcel, began = self._recorder, TensorBundle(), time.monotonic()
         state = gather_state(recorder, parcel, self._constants, self._largest)
         self._check_room(parcel)
         if self._fits:
@@ -97,7 +102,7 @@ class _Snapshots:
     def _largest(self) -> float:
         return min(self._recorder.share_of_disk / 2, self._spare_memory / 4)
 
-    def _check_room(self, parcel: Parcel) -> None:
+    def _check_room(self, parcel: TensorBundle) -> None:
         share, size = self._recorder.share_of_disk, parcel.size
         # Pinned memory is rounded up to powers of two, and the training needs some too.
         spare = self._spare_memory / 4

@@ -7,10 +7,10 @@ from torch.nn import Module
 
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.runtime.model_origins import note_origin
+from ranktrace._tracer.runtime.models.declaration import note_origin
 from ranktrace._tracer.runtime.patching import Observation, intercept_outermost
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private import CONVERT_TENSORS
+from ranktrace._tracer.torch_private.tensors import CONVERT_TENSORS
 
 
 def install(recorder: Recorder) -> None:
@@ -23,7 +23,7 @@ def _train(recorder: Recorder, module: Module, /, mode: Any = True) -> Observati
     if inner.training != mode:
         model, path = recorder.catalog.known_place(inner)
         details = {"class": type(inner).__name__, "module": path, "training": bool(mode)}
-        recorder.remark(Kind.MODE, model.label if model else "", details)
+        recorder.event_when_open(Kind.MODE, model.label if model else "", details)
     yield from ()
 
 
@@ -39,7 +39,7 @@ def _convert(recorder: Recorder, module: Module, /, *_args: Any, **_kwargs: Any)
         model = recorder.catalog.known_place(module)[0]
         untied = [names for names in ties if names not in new_ties]
         details = {"class": type(module).__name__, "dtypes": new_dtypes, "untied": untied}
-        recorder.remark(Kind.CONVERT, model.label if model else "", details)
+        recorder.event_when_open(Kind.CONVERT, model.label if model else "", details)
 
 
 def _is_on_meta(module: Module) -> bool:

@@ -7,13 +7,13 @@ import threading
 import time
 import traceback
 
-from ranktrace._tracer.format.folder import HEARTBEAT_FILE
+from ranktrace._tracer.format.run_folder import HEARTBEAT_FILE
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.launch.background import start_thread
-from ranktrace._tracer.runtime.completions import Completions, completions_of
-from ranktrace._tracer.runtime.log import Log
+from ranktrace._tracer.runtime.collectives.device_progress import DeviceProgress, device_progress_of
+from ranktrace._tracer.runtime.process.stacks import stack_from
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.stacks import stack_from
+from ranktrace._tracer.runtime.writing.trace_log import TraceLog
 
 _BEAT_SECONDS = 2
 _SHORTEST_STALL_SECONDS = 30
@@ -23,13 +23,13 @@ _MOST_FRAMES = 40
 
 def install(recorder: Recorder) -> None:
     def start() -> None:
-        log, completions = recorder.log, completions_of(recorder.log)
+        log, completions = recorder.log, device_progress_of(recorder.log)
         start_thread(lambda: _watch(recorder, log, completions))
 
-    recorder.on_start.append(start)
+    recorder.on_trace_opened.append(start)
 
 
-def _watch(recorder: Recorder, log: Log, completions: Completions) -> None:
+def _watch(recorder: Recorder, log: TraceLog, completions: DeviceProgress) -> None:
     """Only the last two are touched here, since they have locks and the recorder has none."""
     recorder.claim_thread()
     threshold, reported = float(_SHORTEST_STALL_SECONDS), 0
@@ -49,7 +49,7 @@ def _watch(recorder: Recorder, log: Log, completions: Completions) -> None:
             time.sleep(_BEAT_SECONDS)
 
 
-def _report(log: Log, silence: float) -> None:
+def _report(log: TraceLog, silence: float) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[_thread.get_ident()]

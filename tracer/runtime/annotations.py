@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime.catalog import Replication
-from ranktrace._tracer.runtime.pieces import replica_set, tensors_in
+from ranktrace._tracer.runtime.models.catalog import Replication
+from ranktrace._tracer.runtime.models.weights import declare_model
+from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.secrecy import without_secrets
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.weights import declare
+from ranktrace._tracer.runtime.tensors.named import replica_set, tensors_in
 
 
 def log(recorder: Recorder, name: str, value: Any) -> None:
@@ -41,4 +41,4 @@ def resume(recorder: Recorder, span: Span) -> None:
 def declare_replicas(recorder: Recorder, module: torch.nn.Module, ranks: Iterable[int]) -> None:
     recorder.catalog.promise(module, Replication(replica_set(ranks)))
     if model := recorder.catalog.known_place(module)[0]:
-        declare(recorder, model)
+        declare_model(recorder, model)

@@ -10,17 +10,17 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace._tracer import adapters, probes
-from ranktrace._tracer.format import scout
+from ranktrace._tracer.format.hdf5 import metadata_process
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.launch import variables
-from ranktrace._tracer.launch.entropy import Seeds
-from ranktrace._tracer.launch.imports import when_imported
+from ranktrace._tracer.launch.startup.import_hooks import when_imported
+from ranktrace._tracer.launch.startup.seeds import SeedSource
 from ranktrace._tracer.probes.settings import turn_on_determinism
 from ranktrace._tracer.runtime import annotations
+from ranktrace._tracer.runtime.determinism.seeding import seed_torch
+from ranktrace._tracer.runtime.process.secrecy import secrets
+from ranktrace._tracer.runtime.process.signals import handlers_deferred
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.secrecy import secrets
-from ranktrace._tracer.runtime.seeding import seed_torch
-from ranktrace._tracer.runtime.signals import handlers_deferred
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def the_recorder() -> Recorder:
     return recorder
 
 
-def attach(folder: str, seeds: Seeds) -> None:
+def attach(folder: str, seeds: SeedSource) -> None:
     """In a process that `trace record` has started, before the program has made anything."""
     seed_torch(seeds)
     recorder = _begin(Path(folder))
@@ -64,7 +64,7 @@ def annotate(function: str, arguments: tuple[Any, ...]) -> Any:
 
 def _begin(folder: Path) -> Recorder:
     recorder = the_recorder()
-    scout.skip_below(folder)
+    metadata_process.skip_below(folder)
     recorder.begin(folder)
     if recorder.settings.deterministic:
         turn_on_determinism()
@@ -78,7 +78,7 @@ def _install_adapter(recorder: Recorder, adapter: ModuleType, framework: ModuleT
             adapter.install(recorder, framework)
         except Exception as error:
             cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
-            recorder.remark(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
+            recorder.event_when_open(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
             recorder.warn(f"the trace will have gaps, because {cause}")
 
 

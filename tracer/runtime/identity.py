@@ -31,7 +31,7 @@ class IdentityMap(Generic[Key, Value]):
                 yield key, value
 
 
-class Labels:
+class ObjectLabels:
     """Names objects by class and order of appearance: AdamW, AdamW#2."""
 
     def __init__(self) -> None:

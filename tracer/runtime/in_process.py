@@ -10,19 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ranktrace._tracer.format import scout
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.folder import RUNS
+from ranktrace._tracer.format.hdf5 import metadata_process
+from ranktrace._tracer.format.run_folder import RUNS
 from ranktrace._tracer.format.settings import parse_settings
 from ranktrace._tracer.launch.background import in_background
-from ranktrace._tracer.launch.configs import configs
-from ranktrace._tracer.launch.job import guess_job, new_launch
-from ranktrace._tracer.launch.recording import Recording, free_bytes, reserve_run
-from ranktrace._tracer.runtime import facts
+from ranktrace._tracer.launch.startup.config_files import config_files
+from ranktrace._tracer.launch.supervisor.job import guess_job, new_launch
+from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder, free_bytes, reserve_run
 from ranktrace._tracer.runtime.attach import attach_late, the_recorder
-from ranktrace._tracer.runtime.disk import WAIT_SECONDS
-from ranktrace._tracer.runtime.ending import record_exception, record_exit
-from ranktrace._tracer.runtime.signals import handlers_deferred
+from ranktrace._tracer.runtime.last_events import record_exception, record_exit
+from ranktrace._tracer.runtime.process import facts
+from ranktrace._tracer.runtime.process.signals import handlers_deferred
+from ranktrace._tracer.runtime.writing.disk_thread import WAIT_SECONDS
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
         launch = _claim(output, force, options)
     except TraceError as error:
         raise ValueError(str(error)) from None
-    configs.watch(str(launch.folder))
+    config_files.watch(str(launch.folder))
     recorder, status = attach_late(launch.folder), 0
     launch.start_housekeeping()
     finishing: Future[None] | None = None
@@ -71,7 +71,7 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
 
 def _claim(
     output: str | os.PathLike[str] | None, force: bool, options: dict[str, Any]
-) -> Recording:
+) -> LaunchFolder:
     if output is not None:
         output = os.path.expanduser(output)
     is_one_of_many = facts.rank_facts()["world_size"] > 1
@@ -82,5 +82,5 @@ def _claim(
     job = (guess_job(sys.orig_argv) or "unnamed") if is_one_of_many else None
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
     run = reserve_run("python") if output is None else Path(output)
-    scout.skip_below(run)
-    return Recording(run, replace(launch, entropy=""), force=force, is_reserved=output is None)
+    metadata_process.skip_below(run)
+    return LaunchFolder(run, replace(launch, entropy=""), force=force, is_reserved=output is None)

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
+from ranktrace._tracer.runtime.process.stacks import current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.stacks import current_stack
-from ranktrace._tracer.torch_private import hide_from_dynamo
+from ranktrace._tracer.torch_private.tensors import hide_from_dynamo
 
 Observation = Generator[None, Any, None]
 Probe = Callable[..., Observation]
@@ -25,7 +25,7 @@ _MARK = "_ranktrace_observed"
 
 
 def observed(
-    recorder: Recorder, function: Callable[..., Any], probe: Probe, *, settle: bool = True
+    recorder: Recorder, function: Callable[..., Any], probe: Probe, *, commit: bool = True
 ) -> Callable[..., Any]:
     """`Recorder.guarded` explains `settle`."""
 
@@ -33,7 +33,7 @@ def observed(
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return function(*args, **kwargs)
-        observation = recorder.guarded(_begin, probe, args, kwargs, settle=settle)
+        observation = recorder.guarded(_begin, probe, args, kwargs, commit=commit)
         if observation is None:
             return function(*args, **kwargs)
         try:
@@ -42,7 +42,7 @@ def observed(
             recorder.thread.raised = type(error).__name__
             recorder.guarded(observation.close)
             raise
-        recorder.guarded(_finish, observation, result, settle=settle)
+        recorder.guarded(_finish, observation, result, commit=commit)
         return result
 
     hide_from_dynamo(wrapper, callees_too=False)
@@ -51,10 +51,10 @@ def observed(
 
 
 def intercept(
-    recorder: Recorder, owner: object, name: str, probe: Probe, *, settle: bool = True
+    recorder: Recorder, owner: object, name: str, probe: Probe, *, commit: bool = True
 ) -> None:
     """Observe a method of a class or a function of a module."""
-    setattr(owner, name, observed(recorder, getattr(owner, name), probe, settle=settle))
+    setattr(owner, name, observed(recorder, getattr(owner, name), probe, commit=commit))
 
 
 def intercept_outermost(recorder: Recorder, owner: object, name: str, probe: Probe) -> None:
@@ -116,13 +116,13 @@ def intercept_subclasses(recorder: Recorder, base: type, probes: dict[str, Probe
 
 
 def callback(
-    recorder: Recorder, work: Callable[..., object], *, settle: bool = True
+    recorder: Recorder, work: Callable[..., object], *, commit: bool = True
 ) -> Callable[..., None]:
     """Make `work` safe to hand to torch as a hook."""
 
     def hook(*args: Any) -> None:
         if not is_compiling():
-            recorder.guarded(work, *args, settle=settle)
+            recorder.guarded(work, *args, commit=commit)
 
     hide_from_dynamo(hook, callees_too=True)
     return hook

@@ -13,28 +13,28 @@ from typing import Any, TypeVar
 
 import torch
 
-from ranktrace._tracer.format.folder import TENSORS
 from ranktrace._tracer.format.launch import Launch
+from ranktrace._tracer.format.run_folder import TENSORS
 from ranktrace._tracer.format.schema import NO_EVENT
-from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.settings import RecordingSettings
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.launch import variables
-from ranktrace._tracer.runtime import facts
-from ranktrace._tracer.runtime.archive import Archive
-from ranktrace._tracer.runtime.catalog import Catalog
-from ranktrace._tracer.runtime.counting import StepCounter
-from ranktrace._tracer.runtime.identity import IdentityMap, Labels
-from ranktrace._tracer.runtime.listing import Listing
-from ranktrace._tracer.runtime.log import Log
-from ranktrace._tracer.runtime.marks import Marks
-from ranktrace._tracer.runtime.pieces import Named
-from ranktrace._tracer.runtime.samples import Sample, sample
-from ranktrace._tracer.runtime.secrecy import secrets
-from ranktrace._tracer.runtime.signals import deferral, run_deferred_handlers, wrap_handlers
+from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
+from ranktrace._tracer.runtime.levels.op_calls import OpCall, OpWatcher
+from ranktrace._tracer.runtime.models.catalog import ModelCatalog
+from ranktrace._tracer.runtime.process import facts
+from ranktrace._tracer.runtime.process.secrecy import secrets
+from ranktrace._tracer.runtime.process.signals import deferral, run_deferred_handlers, wrap_handlers
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
 from ranktrace._tracer.runtime.spans import Span, ThreadState
-from ranktrace._tracer.runtime.stacks import Stack, current_stack
-from ranktrace._tracer.runtime.watching import OpCall, OpWatcher
-from ranktrace._tracer.torch_private import hide_from_dynamo, inside_autograd_engine
+from ranktrace._tracer.runtime.steps.counter import StepCounter
+from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
+from ranktrace._tracer.runtime.writing.bundle_writer import BundleWriter
+from ranktrace._tracer.runtime.writing.trace_log import TraceLog
+from ranktrace._tracer.torch_private.tensors import hide_from_dynamo, inside_autograd_engine
 
 _MOST_REMARKS = 256
 _SEGMENTS_IN_THE_LIMIT = 8
@@ -44,17 +44,19 @@ Result = TypeVar("Result")
 
 class Recorder:
     def __init__(self) -> None:
-        self.labels = Labels()
-        self.catalog = Catalog(self.labels)
+        self.labels = ObjectLabels()
+        self.catalog = ModelCatalog(self.labels)
         self.origins: IdentityMap[object, Stack] = IdentityMap()  # where each was constructed
         self.thread = ThreadState()
         # Probes add to these.
-        self.on_start: list[Callable[[], object]] = []  # a trace has been opened
+        self.on_trace_opened: list[Callable[[], object]] = []  # a trace has been opened
         self.before_training: list[Callable[[], None]] = []  # each pass, batch or forward
-        self.on_computing: list[Callable[[], None]] = []  # a batch or a forward is about to begin
-        self.on_read: list[Callable[[int, Role, Listing, list[Sample]], None]] = []
-        self.on_step: list[Callable[[], None]] = []  # a step has ended, and no call is open
-        self.on_deepen: list[Callable[[], None]] = []
+        self.before_batch_or_forward: list[
+            Callable[[], None]
+        ] = []  # a batch or a forward is about to begin
+        self.on_read: list[Callable[[int, Role, TensorList, list[FingerprintRows]], None]] = []
+        self.on_step_end: list[Callable[[], None]] = []  # a step has ended, and no call is open
+        self.on_settings_changed: list[Callable[[], None]] = []
         self.on_exception: list[Callable[[BaseException], None]] = []
         self.on_exit: list[Callable[[], None]] = []
         self.before_commit: list[Callable[[], None]] = []
@@ -62,7 +64,7 @@ class Recorder:
         self.op_watchers: list[OpWatcher] = []
         self.on_op_failure: list[Callable[[OpCall], None]] = []
         self._folder: Path | None = None
-        self._log: Log | None = None
+        self._log: TraceLog | None = None
         self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
         self.begin(None)
         self._inherited: list[object] = []
@@ -76,7 +78,7 @@ class Recorder:
             self._log.close()
         if folder is None or folder != self._folder:
             self._launch = Launch.load(folder) if folder else None
-            self.settings = self._launch.settings if self._launch else Settings()
+            self.settings = self._launch.settings if self._launch else RecordingSettings()
             self.labels.clear()
             self.catalog.forget_models()
             self._remarks.clear()
@@ -88,7 +90,7 @@ class Recorder:
         self.thread.spans.clear()
         self.thread.number = None
         self.catalog.generation += 1
-        self.marks = Marks()
+        self.marks = RngMarks()
         self.carries_gradients = False  # from one step into the next
         self.submodules_seen: set[str] = set()  # paths, at the deeper levels
         self.pauses = 0
@@ -112,7 +114,7 @@ class Recorder:
         return self._folder and self._folder.parent.parent
 
     @property
-    def is_deep(self) -> bool:
+    def records_submodules(self) -> bool:
         """Whether submodules and ops are recorded now."""
         return self._is_deep_step and not self.pauses
 
@@ -121,7 +123,7 @@ class Recorder:
         return self.settings.max_size // facts.ranks_sharing_the_limit()
 
     @property
-    def log(self) -> Log:
+    def log(self) -> TraceLog:
         """Opened late, so that launchers and other bystanders leave no file."""
         if self._log is None:
             with self._opening:
@@ -131,7 +133,7 @@ class Recorder:
         return self._log
 
     def guarded(
-        self, work: Callable[..., Result], *args: Any, settle: bool = True
+        self, work: Callable[..., Result], *args: Any, commit: bool = True
     ) -> Result | None:
         """Run a probe's code and commit what it recorded. If it fails, training never knows.
 
@@ -154,7 +156,7 @@ class Recorder:
         try:
             try:
                 result = work(*args)
-                if not settle:
+                if not commit:
                     return result
                 self._do_chores()
             except Exception as error:
@@ -190,16 +192,16 @@ class Recorder:
         for task in self.before_training:
             task()
 
-    def before_computing(self) -> None:
+    def expect_batch_or_forward(self) -> None:
         self.expect_training()
-        for task in self.on_computing:
+        for task in self.before_batch_or_forward:
             task()
 
-    def deepen(self, settings: Settings) -> None:
+    def change_settings(self, settings: RecordingSettings) -> None:
         """Change what is recorded, from this moment on."""
         self.settings = settings
         self._apply_settings()
-        for task in self.on_deepen:
+        for task in self.on_settings_changed:
             task()
 
     def skip_to(self, step: int) -> None:
@@ -215,7 +217,7 @@ class Recorder:
         self.log.commit()
         self.log.flush()
 
-    def remark(
+    def event_when_open(
         self,
         kind: Kind,
         subject: str,
@@ -223,14 +225,14 @@ class Recorder:
         *,
         stack: Stack | None = None,
         link: int | None = None,
-        read: tuple[Role, list[Sample]] = (Role.LOADED, []),
+        read: tuple[Role, list[FingerprintRows]] = (Role.LOADED, []),
     ) -> None:
         """An event that shows no training by itself, and so waits for the trace to be opened."""
         stack, link = self._stack() if stack is None else stack, NO_EVENT if link is None else link
 
         def record() -> None:
             event = self.event(kind, subject, details, stack=stack, link=link)
-            self.add_samples(event, *read)
+            self.add_fingerprints(event, *read)
 
         record() if self.has_started else self._remarks.append(record)
 
@@ -273,16 +275,16 @@ class Recorder:
         log = self._log or self.log
         return log.event(kind, phase, details, stack, self.step, number, caller, link, subject)
 
-    def read(self, event: int, role: Role, tensors: Iterable[Named]) -> None:
+    def read(self, event: int, role: Role, tensors: Iterable[NamedTensor]) -> None:
         if self.pauses or not tensors:
             return
-        found, samples = sample(tensors)
+        found, samples = take_fingerprints(tensors)
         if samples:
             self.log.readings(event, role, samples)
             for task in self.on_read:
                 task(event, role, found, samples)
 
-    def add_samples(self, event: int, role: Role, samples: Sequence[Sample]) -> None:
+    def add_fingerprints(self, event: int, role: Role, samples: Sequence[FingerprintRows]) -> None:
         if not self.pauses:
             self.log.readings(event, role, samples)
 
@@ -295,7 +297,7 @@ class Recorder:
         """This thread's open spans of a kind, outermost first."""
         return [span for span in self.thread.spans if span.kind == kind]
 
-    def is_first_mention(self, thing: Hashable) -> bool:
+    def is_first_time(self, thing: Hashable) -> bool:
         first = thing not in self._declared
         self._declared.add(thing)
         return first
@@ -335,7 +337,7 @@ class Recorder:
 
     def advise(self, message: str) -> None:
         """For what holds on all ranks alike."""
-        if variables.first_number(("LOCAL_RANK",), self.log.rank) == 0:
+        if variables.first_integer(("LOCAL_RANK",), self.log.rank) == 0:
             _say(message)
 
     def _begin_in_child(self) -> None:
@@ -349,12 +351,12 @@ class Recorder:
         assert self._folder is not None
         wrap_handlers()  # in case another thread imported torch
         largest_segment = self.share_of_disk / _SEGMENTS_IN_THE_LIMIT
-        log = Log(self._folder, self._launch, largest_segment, self.claim_thread, _say)
-        self.archive = Archive(
+        log = TraceLog(self._folder, self._launch, largest_segment, self.claim_thread, _say)
+        self.archive = BundleWriter(
             log.folder / TENSORS, self._warn_of, self._note_lost_tensors, self.claim_thread
         )
         self._log = log  # last, since other threads take it to mean that all is ready
-        for task in self.on_start:
+        for task in self.on_trace_opened:
             task()
         while self._remarks:
             self._remarks.popleft()()
@@ -368,7 +370,7 @@ class Recorder:
             return
         if self.counter.steps != self.step:
             self._enter_step()
-            for task in self.on_step:
+            for task in self.on_step_end:
                 task()
         else:
             self.follow_counter()
@@ -376,7 +378,7 @@ class Recorder:
     def follow_counter(self) -> None:
         """Apply `--steps` anew if the counter has changed its mind about the present step."""
         if self.counter.possible_steps != self._possible_steps:
-            self.deepen(self.settings)
+            self.change_settings(self.settings)
 
     def _enter_step(self) -> None:
         self.step = self.counter.steps

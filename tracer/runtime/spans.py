@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime.pieces import Named
-from ranktrace._tracer.runtime.stacks import Stack
+from ranktrace._tracer.runtime.process.stacks import Stack
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
 
 if TYPE_CHECKING:
     from ranktrace._tracer.runtime.recorder import Recorder
@@ -21,7 +21,7 @@ class ThreadState(threading.local):
         self.spans: list[Span] = []
         self.busy = False  # in our own code, where a signal handler or finaliser may interrupt
         self.in_forward = self.in_loader = False  # where further module calls are detail
-        self.is_rehearsing = False  # an optimizer's step is no update now
+        self.is_building_optimizer_state = False  # an optimizer's step is no update now
         self.module = ""  # the path of the innermost module that is known to run
         self.called: dict[int, torch.nn.Module] | None = None  # while they are being noted
         self.raised = ""  # the type of the exception that ended the observed call
@@ -38,7 +38,7 @@ class Span:
         self.outcome: dict[str, Any] = {}
         self.state: Any = None
 
-    def read(self, role: Role, tensors: Iterable[Named]) -> None:
+    def read(self, role: Role, tensors: Iterable[NamedTensor]) -> None:
         self._recorder.read(self.seq, role, tensors)
 
     def end(self) -> None:

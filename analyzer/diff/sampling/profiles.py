@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace._analyzer.collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
-from ranktrace._analyzer.diff.parts import Group
-from ranktrace._analyzer.diff.sampling.columns import Rows, chosen, digest
-from ranktrace._analyzer.diff.sampling.conduct import Conduct, has_role
-from ranktrace._analyzer.diff.sampling.passages import passage
-from ranktrace._analyzer.models import running_statistics
-from ranktrace._analyzer.replicas.moments import Replicas
-from ranktrace._tracer.format.reader import TraceFile
-from ranktrace._tracer.format.tables import Tables
+from ranktrace._analyzer.diff.sampling.partial_ranks import passage
+from ranktrace._analyzer.diff.sections import ProcessGroupKey
+from ranktrace._analyzer.distributed.collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.distributed.replicas.sync_points import ReplicaGroup
+from ranktrace._analyzer.trace.index.calls import Conduct, has_role
+from ranktrace._analyzer.trace.index.columns import Rows, chosen, digest
+from ranktrace._analyzer.training.models import running_statistics
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 
 _OF_PARAMETERS = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
@@ -35,14 +35,14 @@ class Column(NamedTuple):
 
 class Profile(NamedTuple):
     hyperparameters: Column  # its form is the rank's conduct
-    units: dict[Replicas | Group, Column]
+    units: dict[ReplicaGroup | ProcessGroupKey, Column]
     has_undeclared: bool
 
 
 class Task(NamedTuple):
     number: int
     tables: Tables
-    inferred: Sequence[Replicas]  # those that it is among
+    inferred: Sequence[ReplicaGroup]  # those that it is among
     in_detail: bool  # leave no value coarse, which takes reading all fingerprints
 
 
@@ -106,7 +106,7 @@ class _Profiler:
         }
         return sorted(file.text(n) for n, at in rows if ("whole_shape" in file.text(at)) == sharded)
 
-    def _of_replicas(self) -> Iterator[tuple[Replicas, Column]]:
+    def _of_replicas(self) -> Iterator[tuple[ReplicaGroup, Column]]:
         owner_of, owners = self._columns.numbered(self._parameters["owner"])
         holders_of, holders = self._columns.numbered(self._parameters["replicas"])
         pairs = owner_of * len(holders) + holders_of
@@ -114,10 +114,12 @@ class _Profiler:
             owner, ranks = owners[pair // len(holders)], _ranks_in(holders[pair % len(holders)])
             model, readings = self._rank.shared_name(owner), chosen(self._parameters, pairs == pair)
             inferred = [each for each in self._task.inferred if each.model == model]
-            for replicas in [Replicas(model, ranks)] if ranks else inferred:
+            for replicas in [ReplicaGroup(model, ranks)] if ranks else inferred:
                 yield replicas, self._replica_column(replicas, owner, readings, pair)
 
-    def _replica_column(self, replicas: Replicas, owner: str, readings: Rows, slot: int) -> Column:
+    def _replica_column(
+        self, replicas: ReplicaGroup, owner: str, readings: Rows, slot: int
+    ) -> Column:
         updates = readings["place"][has_role(readings, Role.UPDATED_WEIGHT)]
         values, buffers = readings["rollup"], self._buffer_values(owner)
         coarse = len(buffers) + (len(values) if replicas.inferred else 0)
@@ -143,7 +145,7 @@ class _Profiler:
         found = self._columns.tensors(readings)
         return np.concatenate([h[~self._columns.is_one_of(names, own)] for _, names, h in found])
 
-    def _of_groups(self) -> Iterator[tuple[Group, Column]]:
+    def _of_groups(self) -> Iterator[tuple[ProcessGroupKey, Column]]:
         conduct = self._conduct
         places, (group_of, labels) = conduct.places(Kind.COLLECTIVE), conduct.groups
         operations = conduct.calls["subject"][places]
@@ -157,4 +159,4 @@ class _Profiler:
             if len(own := places[is_collective & (group_of == number)]):
                 layout = digest(conduct.subjects[own])
                 form = digest(layout, self._digest, number, counts[own])
-                yield Group(label, members), Column(values[own], layout, form)
+                yield ProcessGroupKey(label, members), Column(values[own], layout, form)

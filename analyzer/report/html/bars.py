@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Site
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.describe import has_failed, is_description
-from ranktrace._tracer.format.reader import Location
+from ranktrace._analyzer.check.finding import Site
+from ranktrace._analyzer.report.content.describe import has_failed, is_metadata_event
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Kind
 
 _MOST_BARS = 300
@@ -27,7 +27,7 @@ _FAMILIES = {
 _FAMILY_OF: dict[str, str] = {kind: name for name, kinds in _FAMILIES.items() for kind in kinds}
 
 
-class Mark(NamedTuple):
+class MarkedLine(NamedTuple):
     """A line that a finding names."""
 
     site: Site
@@ -38,12 +38,12 @@ class Mark(NamedTuple):
         return self.site.label or ("cause" if self.is_culprit else "")
 
 
-_AT_FAULT = Mark(Site(Location("", 0, ""), "at fault"), is_culprit=True)
+_AT_FAULT = MarkedLine(Site(Location("", 0, ""), "at fault"), is_culprit=True)
 
 
 class Bar(NamedTuple):
     events: list[Event]  # one, or a row of like calls
-    mark: Mark | None
+    mark: MarkedLine | None
 
     @property
     def family(self) -> str:
@@ -51,10 +51,10 @@ class Bar(NamedTuple):
 
 
 def bars(
-    rank: Rank, step: int, marks: Sequence[Mark], fault: Event | None = None
+    rank: Rank, step: int, marks: Sequence[MarkedLine], fault: Event | None = None
 ) -> tuple[list[Bar], int]:
     """Also returns how many events there was no room for. `fault` outranks every mark."""
-    events = [event for event in rank.steps[step].events if not is_description(event)]
+    events = [event for event in rank.steps[step].events if not is_metadata_event(event)]
     fault = fault if fault in events else None
     marks = [mark._replace(is_culprit=False) for mark in marks] if fault else marks
     every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks, fault)))
@@ -84,7 +84,9 @@ def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
     return sorted([*enclosing, *events[0].ancestors()], key=lambda event: event.seq)
 
 
-def _folded(events: Sequence[Event], marks: Sequence[Mark], fault: Event | None) -> Iterator[Bar]:
+def _folded(
+    events: Sequence[Event], marks: Sequence[MarkedLine], fault: Event | None
+) -> Iterator[Bar]:
     def likeness(event: Event) -> object:
         is_plain = not has_failed(event) and not event.children and event.kind != Kind.NO_SYNC
         return (event.name, event.stack, event.parent) if is_plain and event is not fault else event
@@ -105,7 +107,7 @@ def _without_echoes(every: list[Bar]) -> list[Bar]:
     ]
 
 
-def _mark(event: Event, marks: Sequence[Mark]) -> Mark | None:
+def _mark(event: Event, marks: Sequence[MarkedLine]) -> MarkedLine | None:
     """A finding names lines and not events, so this marks the outermost calls of those lines."""
     for mark in marks:
         line = mark.site.location[:2]

@@ -5,13 +5,17 @@ from collections.abc import Collection
 from math import isfinite, nan
 from statistics import median
 
-from ranktrace._analyzer.figures import by_optimizer, figures, segment_starts
-from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.report.content.formatting import ranks_label
 from ranktrace._analyzer.report.html.series import series
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.labels import ranks_label
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.step_metrics import (
+    all_step_metrics,
+    measure_updates,
+    segment_starts,
+)
 from ranktrace._analyzer.words import some_of
 
 Curve = dict[int, float]
@@ -42,13 +46,13 @@ class _Curves:
 
     def _add_rank(self, run: Run, rank: Rank) -> None:
         places: dict[int, dict[str, int]] = defaultdict(dict)
-        for step, whole in zip(rank.steps, figures(run, rank), strict=True):
+        for step, whole in zip(rank.steps, all_step_metrics(run, rank), strict=True):
             if step.number and whole.seconds is not None:
                 self._add("seconds", 0, rank, step, 1000 * whole.seconds)
             self._add("update_ratio", 0, rank, step, whole.update_ratio)
             self._add("loss_scale", 0, rank, step, whole.loss_scale)
             known = places[step.segment]
-            for measured in by_optimizer(rank, step):
+            for measured in measure_updates(rank, step):
                 own, place = measured.figures, 0
                 if own.optimizer:
                     place = known.setdefault(own.optimizer, len(known))

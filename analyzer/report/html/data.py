@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from ranktrace._analyzer.finding import Finding
-from ranktrace._analyzer.report.commands import command
+from ranktrace._analyzer.check.finding import Finding
+from ranktrace._analyzer.report.commands import trace_command
+from ranktrace._analyzer.report.content.formatting import truncated
+from ranktrace._analyzer.report.content.side_by_side import SideBySide
 from ranktrace._analyzer.report.html.curves import curves
-from ranktrace._analyzer.report.html.divergence import ReplicaDistances, between_runs
+from ranktrace._analyzer.report.html.distances import ReplicaDistances, between_runs
 from ranktrace._analyzer.report.html.timelines import timelines
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.labels import clipped
-from ranktrace._analyzer.report.replayed import Replayed
-from ranktrace._analyzer.report.side_by_side import SideBySide
-from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.report.replayed import ReplaySummary
+from ranktrace._analyzer.trace.run import Run, RunStatus
 
 
 def page_data(
@@ -19,7 +19,7 @@ def page_data(
     findings: Sequence[Finding],
     apart: ReplicaDistances,
     beside: SideBySide | None,
-    replay: Replayed | None,
+    replay: ReplaySummary | None,
 ) -> Json:
     good = beside.good if beside else None
     against = between_runs(beside.comparison) if beside and beside.comparison else None
@@ -32,7 +32,12 @@ def page_data(
     fault = replay.fault.event if replay and replay.fault else None
     return {
         "findings": [
-            {"rule": f.rule, "severity": f.severity, "step": f.step, "message": clipped(f.message)}
+            {
+                "rule": f.rule,
+                "severity": f.severity,
+                "step": f.step,
+                "message": truncated(f.message),
+            }
             for f in findings
         ],
         "divergence": apart.plots,
@@ -42,6 +47,6 @@ def page_data(
         "firstStep": next(iter(leading), None),
         "hasPeers": len(run.ranks) > 1,
         "goodHasPeers": good is not None and len(good.ranks) > 1,
-        "isComplete": run.status == Status.COMPLETE,
-        "showCommand": command("show", run, "--step"),
+        "isComplete": run.status == RunStatus.COMPLETE,
+        "showCommand": trace_command("show", run, "--step"),
     }

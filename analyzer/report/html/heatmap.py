@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ranktrace._analyzer.differences import orderable
+from ranktrace._analyzer.compare.distance import unknown_as_largest
+from ranktrace._analyzer.report.content.formatting import truncated
 from ranktrace._analyzer.report.html.series import rounded
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.labels import clipped
 
 KINDS = ("gradients", "weights")
 
@@ -20,7 +20,7 @@ _SMALLEST_DISTANCE = 1e-12
 Cells = dict[str, dict[int, float]]  # by tensor and column
 
 
-class Distances(NamedTuple):
+class StepDistances(NamedTuple):
     step: int
     kind: str
     distances: Mapping[str, float]  # of the tensors that differ
@@ -31,7 +31,9 @@ def column_width(steps: int) -> int:
 
 
 def heatmap(
-    steps: int, compared: Iterable[tuple[int, str, Iterable[str]]], differing: Sequence[Distances]
+    steps: int,
+    compared: Iterable[tuple[int, str, Iterable[str]]],
+    differing: Sequence[StepDistances],
 ) -> Json:
     """A cell holds the largest distance of its column's steps.
 
@@ -56,7 +58,7 @@ def heatmap(
     return {
         "steps": steps,
         "width": width,
-        "tensors": [clipped(name) for name in rows],
+        "tensors": [truncated(name) for name in rows],
         "omitted": len(names) - len(rows),
         "maps": [
             {
@@ -87,7 +89,7 @@ def _most_telling(names: list[str], cells: dict[str, Cells]) -> list[str]:
 
 
 def size(distance: float) -> float:
-    return max(orderable(distance), _SMALLEST_DISTANCE)
+    return max(unknown_as_largest(distance), _SMALLEST_DISTANCE)
 
 
 def keep_largest(values: dict[int, float], key: int, value: float) -> None:

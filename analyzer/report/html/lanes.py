@@ -3,23 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Category, Finding
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.describe import has_failed
-from ranktrace._analyzer.report.html.bars import Bar, Mark, bars
+from ranktrace._analyzer.check.finding import Category, Finding
+from ranktrace._analyzer.distributed.hangs.waits import open_waits
+from ranktrace._analyzer.report.content.describe import has_failed
+from ranktrace._analyzer.report.content.formatting import ranks_label, truncated
+from ranktrace._analyzer.report.html.bars import Bar, MarkedLine, bars
 from ranktrace._analyzer.report.html.escaping import script_data
 from ranktrace._analyzer.report.html.names import remark, short_name
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.labels import clipped, ranks_label
-from ranktrace._analyzer.report.links import meeting_numbers
-from ranktrace._analyzer.report.text.terminal import place
-from ranktrace._analyzer.run import Run
-from ranktrace._analyzer.steps import Ending
-from ranktrace._analyzer.waits import open_waits
+from ranktrace._analyzer.report.links import collective_numbers
+from ranktrace._analyzer.report.text.terminal import format_location
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import StepEnding
 
 
-class Texts:
+class StringTable:
     """Most recur in every step, so bars hold their numbers."""
 
     def __init__(self) -> None:
@@ -27,19 +27,19 @@ class Texts:
         self.size = 0
 
     def __call__(self, text: str) -> int:
-        text = clipped(text)
+        text = truncated(text)
         if text not in self.numbers:
             self.numbers[text] = len(self.numbers)
             self.size += len(script_data(text).encode())
         return self.numbers[text]
 
 
-class Drawing:
+class LaneBuilder:
     def __init__(
         self,
         run: Run,
         findings: Sequence[Finding],
-        texts: Texts,
+        texts: StringTable,
         most_lanes: int,
         always_groups: bool = False,
         fault: Event | None = None,
@@ -81,7 +81,9 @@ class Drawing:
     def _lane(self, group: list[Rank], step: int, findings: Sequence[Finding], origin: int) -> Json:
         rank, events = group[0], _events(group[0], step)
         ours = [finding for finding in findings if rank.number in _marked_ranks(finding)]
-        marks = [Mark(site, i == 0) for finding in ours for i, site in enumerate(finding.sites)]
+        marks = [
+            MarkedLine(site, i == 0) for finding in ours for i, site in enumerate(finding.sites)
+        ]
         marks.sort(key=lambda mark: not mark.is_culprit)
         drawn, omitted = bars(rank, step, marks, self._fault) if events else ([], 0)
         last = rank.steps[step].last if events else None
@@ -109,14 +111,14 @@ class Drawing:
         self, rank: Rank, step: int, is_at_fault: bool
     ) -> Iterator[tuple[str, str, str, str, str, int | None]]:
         """The texts and the identity of a bar for each call that the rank did not make."""
-        if step <= rank.step_count and rank.steps[step].ending == Ending.SKIPPED:
+        if step <= rank.step_count and rank.steps[step].ending == StepEnding.SKIPPED:
             style = "update missing" + " failed" * is_at_fault
             yield "no update", "", "the gradients were dropped", style, "", None
         for wait in open_waits(self._run):
-            call = wait.meeting.calls[wait.waiting[0].number]
+            call = wait.collective.calls[wait.waiting[0].number]
             if call.step == step and rank in wait.absent:
                 why = f"awaited by {ranks_label([each.number for each in wait.waiting])}"
-                identity = meeting_numbers(self._run)[call]
+                identity = collective_numbers(self._run)[call]
                 yield f"missing: {call.name}", "", why, "collective missing failed", "", identity
 
     def _bar(self, rank: Rank, bar: Bar, opening: Event, origin: int, end_ns: int) -> list[object]:
@@ -127,7 +129,7 @@ class Drawing:
         style = filter(None, [bar.family, mark, "failed" if has_failed(first) else ""])
         repeats = f" \u00d7{len(bar.events)}" if len(bar.events) > 1 else ""
         return [
-            self._text(clipped(short_name(first), 80) + repeats),
+            self._text(truncated(short_name(first), 80) + repeats),
             self._text(first.name),
             self._text(remark(rank.steps[first.step], bar.events)),
             self._text(" ".join(style)),
@@ -137,14 +139,16 @@ class Drawing:
             None if is_open else last.last_seq - opening.seq,
             (max(first.start_ns, opening.start_ns) - origin) // 1000,
             (min(last.end_ns or end_ns, end_ns) - origin) // 1000,
-            meeting_numbers(self._run).get(first),
+            collective_numbers(self._run).get(first),
         ]
 
     def _place(self, event: Event | None) -> tuple[int, int]:
         """Its file and line, and the source there."""
         at = event.stack[0] if event and event.stack else None
         if at not in self._places:
-            where, source = (place(self._run, at), self._run.source_line(at)) if at else ("", "")
+            where, source = (
+                (format_location(self._run, at), self._run.source_line(at)) if at else ("", "")
+            )
             self._places[at] = self._text(where), self._text(source)
         return self._places[at]
 

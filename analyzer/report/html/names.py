@@ -1,9 +1,9 @@
 """Calls as the user wrote them, and short enough for a bar."""
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.report.describe import describe_event
-from ranktrace._analyzer.scaling import scaling_of
-from ranktrace._analyzer.steps import Step
+from ranktrace._analyzer.report.content.describe import describe_event
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.loss_scaling import scale_call_of
 from ranktrace._tracer.format.vocabulary import Kind
 
 _NAMES: dict[str, str] = {
@@ -48,6 +48,10 @@ def short_name(event: Event) -> str:
 def remark(step: Step, events: list[Event]) -> str:
     """On one call, or on a row of like calls."""
     first, *others = dict.fromkeys(map(describe_event, events))
-    if events[0].kind == Kind.BACKWARD and first.startswith("loss") and scaling_of(step, events[0]):
+    if (
+        events[0].kind == Kind.BACKWARD
+        and first.startswith("loss")
+        and scale_call_of(step, events[0])
+    ):
         first = f"scaled {first}"
     return f"{first} … {describe_event(events[-1])}" if others else first

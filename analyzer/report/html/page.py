@@ -8,20 +8,30 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.report.attempts import attempts_table, overall_headline
-from ranktrace._analyzer.report.cards import Card, cards, check_command, failure
-from ranktrace._analyzer.report.commands import command
-from ranktrace._analyzer.report.examined import examined
+from ranktrace._analyzer.check.attempts import CheckedAttempt
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.report.commands import trace_command
+from ranktrace._analyzer.report.content.attempts import attempts_table, overall_headline
+from ranktrace._analyzer.report.content.findings import (
+    FindingCard,
+    check_command,
+    exception_card,
+    finding_cards,
+)
+from ranktrace._analyzer.report.content.formatting import ranks_label, truncated
+from ranktrace._analyzer.report.content.rule_coverage import rule_coverage
+from ranktrace._analyzer.report.content.run import (
+    last_positions_table,
+    layout_tables,
+    run_facts,
+    script_of,
+)
+from ranktrace._analyzer.report.content.side_by_side import side_by_side
 from ranktrace._analyzer.report.html.data import page_data
-from ranktrace._analyzer.report.html.divergence import between_replicas
+from ranktrace._analyzer.report.html.distances import between_replicas
 from ranktrace._analyzer.report.html.escaping import printable, script_data
-from ranktrace._analyzer.report.labels import clipped, ranks_label
-from ranktrace._analyzer.report.layout import facts, layout, script_of, whereabouts_table
-from ranktrace._analyzer.report.replayed import describe_run_or_replay, replayed
-from ranktrace._analyzer.report.side_by_side import side_by_side
-from ranktrace._analyzer.run import Run, Status
-from ranktrace._analyzer.verdicts import Checked
+from ranktrace._analyzer.report.replayed import describe_run_or_replay, summarize_replay
+from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.words import counted, some_of, span_of
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -41,11 +51,14 @@ _SCRIPTS = [
 
 
 def render(
-    run: Run, verdict: Verdict, against: Sequence[Run] = (), others: Sequence[Checked] = ()
+    run: Run,
+    verdict: CheckResult,
+    against: Sequence[Run] = (),
+    others: Sequence[CheckedAttempt] = (),
 ) -> str:
     """`others` are the run's other attempts, of which the page has only the findings."""
-    checked = [Checked(run, verdict), *others]
-    shown, apart, replay = cards(run, verdict), between_replicas(run), replayed(run)
+    checked = [CheckedAttempt(run, verdict), *others]
+    shown, apart, replay = finding_cards(run, verdict), between_replicas(run), summarize_replay(run)
     beside = side_by_side(run, against[0]) if against else None
     data = page_data(run, [card.finding for card in shown], apart, beside, replay)
     style, script = _joined(_STYLES), _joined(_SCRIPTS)
@@ -57,19 +70,21 @@ def render(
         headline=overall_headline(checked),
         attempts=attempts_table(checked) if others else None,
         other_attempts=_other_attempts(others),
-        failure=failure(run),
-        whereabouts=None if run.status == Status.COMPLETE or replay else whereabouts_table(run),
+        failure=exception_card(run),
+        whereabouts=None
+        if run.status == RunStatus.COMPLETE or replay
+        else last_positions_table(run),
         cards=shown,
         verdict=verdict,
         check_command=check_command(run, verdict),
-        examined=examined(run, verdict),
+        examined=rule_coverage(run, verdict),
         divergence=apart,
         beside=beside,
         has_distances=bool(data["against"]),
         replay=replay,
         has_curves=bool(data["curves"]),
-        layout=layout(run),
-        facts=facts(run),
+        layout=layout_tables(run),
+        facts=run_facts(run),
         data=script_data(data),
         style=style,
         script=script,
@@ -78,11 +93,11 @@ def render(
     )
 
 
-def _other_attempts(others: Sequence[Checked]) -> list[tuple[int, list[Card], str]]:
+def _other_attempts(others: Sequence[CheckedAttempt]) -> list[tuple[int, list[FindingCard], str]]:
     """Of those with findings: the number, the gravest findings, and the command for its report."""
     faulty = [each for each in others if each.verdict.findings]
     return [
-        (run.attempt, cards(run, verdict)[:_MOST_OF_OTHERS], command("report", run))
+        (run.attempt, finding_cards(run, verdict)[:_MOST_OF_OTHERS], trace_command("report", run))
         for run, verdict in faulty[:_MOST_OF_OTHERS]
     ]
 
@@ -97,7 +112,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        clipped=clipped,
+        clipped=truncated,
         counted=counted,
         ranks=ranks_label,
         some_of=some_of,

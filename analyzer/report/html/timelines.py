@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.finding import Finding
+from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.report.html.escaping import script_data
-from ranktrace._analyzer.report.html.lanes import Drawing, Texts, calls_of
+from ranktrace._analyzer.report.html.lanes import LaneBuilder, StringTable, calls_of
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.run import Run
 
 _BUDGET_BYTES = 4_000_000
 _MOST_STEPS = 400
@@ -25,9 +25,9 @@ def timelines(
     fault: Event | None,
 ) -> Json:
     """The `leading` steps come first, and `wanted` are others that the page leads to."""
-    texts = Texts()
-    ours = Drawing(run, findings, texts, _MOST_LANES, fault=fault)
-    theirs = good and Drawing(good, (), texts, _MOST_GOOD_LANES, always_groups=True)
+    texts = StringTable()
+    ours = LaneBuilder(run, findings, texts, _MOST_LANES, fault=fault)
+    theirs = good and LaneBuilder(good, (), texts, _MOST_GOOD_LANES, always_groups=True)
     tail = run.step_count
     of_findings = [finding.step for finding in findings]
     ends = [step for step in (tail, tail - 1, 0) if step >= 0]

@@ -4,9 +4,13 @@ import math
 
 from rich.text import Text
 
-from ranktrace._analyzer.diff.comparison import Comparison, Divergence
-from ranktrace._analyzer.diff.parts import Origin
-from ranktrace._analyzer.report.describe import describe_compared, describe_divergence, number
+from ranktrace._analyzer.diff.result import DiffResult, Divergence
+from ranktrace._analyzer.diff.sections import DivergenceOrigin
+from ranktrace._analyzer.report.content.describe import (
+    describe_compared,
+    describe_divergence,
+    format_number,
+)
 from ranktrace._analyzer.report.text.comparison_parts import (
     element_lines,
     expected_lines,
@@ -15,28 +19,30 @@ from ranktrace._analyzer.report.text.comparison_parts import (
     setup_lines,
 )
 from ranktrace._analyzer.report.text.terminal import Lines, heading, paragraph, source_lines, table
-from ranktrace._analyzer.run import Run, Status
+from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.words import short_percent, span_of, span_of_ranks
 
 _MOST_TENSORS, _MOST_STEPS, _MOST_GROUPS = 6, 12, 4
 _ORIGINS = {
-    Origin.MODEL: "the models have different parameters",
-    Origin.INITIAL_WEIGHTS: "the runs start from different weights",
-    Origin.CHECKPOINT: "what was loaded from a checkpoint",
-    Origin.DATA: "different data, or different code before this call",
-    Origin.RNG: "different random numbers",
-    Origin.HYPERPARAMETERS: "different hyperparameters",
-    Origin.CALLS: "the programs make different calls",
-    Origin.COMPUTATION: "equal inputs gave a different output",
-    Origin.COMMUNICATION: "equal inputs to a collective gave a different result",
-    Origin.UPDATE: "equal gradients gave a different update; see the optimizer and its state",
-    Origin.OVERWRITTEN: "something other than the optimizer changed the weights",
-    Origin.DRIFT: "no step stands out. Training amplifies rounding in the same way, which "
+    DivergenceOrigin.MODEL: "the models have different parameters",
+    DivergenceOrigin.INITIAL_WEIGHTS: "the runs start from different weights",
+    DivergenceOrigin.CHECKPOINT: "what was loaded from a checkpoint",
+    DivergenceOrigin.DATA: "different data, or different code before this call",
+    DivergenceOrigin.RNG: "different random numbers",
+    DivergenceOrigin.HYPERPARAMETERS: "different hyperparameters",
+    DivergenceOrigin.CALLS: "the programs make different calls",
+    DivergenceOrigin.COMPUTATION: "equal inputs gave a different output",
+    DivergenceOrigin.COMMUNICATION: "equal inputs to a collective gave a different result",
+    DivergenceOrigin.UPDATE: "equal gradients gave a different update; see the optimizer and "
+    "its state",
+    DivergenceOrigin.OVERWRITTEN: "something other than the optimizer changed the weights",
+    DivergenceOrigin.DRIFT: "no step stands out. Training amplifies rounding in the same way, "
+    "which "
     "--noise with a second good run can tell from a fault",
 }
 
 
-def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = False) -> Lines:
+def comparison_lines(run: Run, comparison: DiffResult, *, everything: bool = False) -> Lines:
     is_many = len(comparison.ranks) > 2
     sides = span_of_ranks(comparison.ranks) if is_many else " and ".join(comparison.sides)
     tolerance = comparison.tolerance
@@ -50,7 +56,7 @@ def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = Fal
         yield Text(f"{stop.summary}; until then {sides} show no difference", "bold red")
         yield from paragraph(stop.detail, "  ")
         yield from source_lines(stop.run, [(line, "") for line in stop.lines])
-    elif any(each.status != Status.COMPLETE for each in comparison.runs):
+    elif any(each.status != RunStatus.COMPLETE for each in comparison.runs):
         yield Text(f"{sides} show no difference as far as they go", "bold")
     elif comparison.resume and not comparison.measured:
         yield Text(f"{sides} are equal at the checkpoint", "bold green")
@@ -76,7 +82,7 @@ def comparison_lines(run: Run, comparison: Comparison, *, everything: bool = Fal
         yield from paragraph(f"Compared: {describe_compared(comparison)}.", style="dim")
 
 
-def divergence_lines(run: Run, comparison: Comparison, divergence: Divergence) -> Lines:
+def divergence_lines(run: Run, comparison: DiffResult, divergence: Divergence) -> Lines:
     yield from paragraph(f"First, {describe_divergence(comparison, divergence)}.", "  ")
     sites = [(frame, "") for frame in divergence.site.stack[:2]]
     yield from source_lines(comparison.run_of(divergence) or run, sites)
@@ -92,7 +98,7 @@ def divergence_lines(run: Run, comparison: Comparison, divergence: Divergence) -
         yield from table(rows, right=[1], indent="    ")
 
 
-def _explanation(comparison: Comparison) -> Lines:
+def _explanation(comparison: DiffResult) -> Lines:
     yield from element_lines(comparison)
     if sum(map(len, groups := comparison.groups)) > 2:
         shown = [span_of(group, "rank", 6) for group in groups[:_MOST_GROUPS]]
@@ -112,7 +118,7 @@ def _explanation(comparison: Comparison) -> Lines:
         yield from paragraph(f"Then in step {each.step}, {told}.", "  ", "dim")
 
 
-def _growth(comparison: Comparison, everything: bool) -> Lines:
+def _growth(comparison: DiffResult, everything: bool) -> Lines:
     distances = {step: cells for step, *cells in comparison.growth}
     parted = [step for step, rates in comparison.rates.items() if rates.a != rates.b]
     if not (steps := sorted({*distances, *parted})):
@@ -126,7 +132,7 @@ def _growth(comparison: Comparison, everything: bool) -> Lines:
         [
             str(step),
             *map(_cell, distances.get(step, (None, None))),
-            *map(number, comparison.rates.get(step, (None, None))),
+            *map(format_number, comparison.rates.get(step, (None, None))),
         ]
         for step in sorted(shown)
     ]

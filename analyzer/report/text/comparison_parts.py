@@ -4,22 +4,28 @@ import math
 
 from rich.text import Text
 
-from ranktrace._analyzer.diff.comparison import Comparison
-from ranktrace._analyzer.diff.parts import Edit, Fate
-from ranktrace._analyzer.report.text.terminal import Lines, heading, paragraph, place, table
+from ranktrace._analyzer.diff.result import DiffResult
+from ranktrace._analyzer.diff.sections import CallEdit, EditKind
+from ranktrace._analyzer.report.text.terminal import (
+    Lines,
+    format_location,
+    heading,
+    paragraph,
+    table,
+)
 from ranktrace._analyzer.words import counted, percent, span_of
 
 _MOST_SETTINGS, _MOST_HUNKS, _MOST_EDITS, _WIDEST = 14, 3, 16, 44
 _MARKS = {
-    Fate.SAME: (" ", "dim"),
-    Fate.MISSING: ("-", "red"),
-    Fate.INSERTED: ("+", "green"),
-    Fate.MOVED_FROM: ("-", "yellow"),
-    Fate.MOVED_TO: ("+", "yellow"),
+    EditKind.SAME: (" ", "dim"),
+    EditKind.MISSING: ("-", "red"),
+    EditKind.INSERTED: ("+", "green"),
+    EditKind.MOVED_FROM: ("-", "yellow"),
+    EditKind.MOVED_TO: ("+", "yellow"),
 }
 
 
-def setup_lines(comparison: Comparison, everything: bool) -> Lines:
+def setup_lines(comparison: DiffResult, everything: bool) -> Lines:
     if not comparison.setup:
         return
     shown = comparison.setup[: None if everything else _MOST_SETTINGS]
@@ -43,7 +49,7 @@ def _shortened(a: str | None, b: str | None, everything: bool) -> list[str]:
     ]
 
 
-def resume_lines(comparison: Comparison) -> Lines:
+def resume_lines(comparison: DiffResult) -> Lines:
     if not (resume := comparison.resume):
         return
     earlier, later = comparison.sides
@@ -56,7 +62,7 @@ def resume_lines(comparison: Comparison) -> Lines:
     yield Text()
 
 
-def element_lines(comparison: Comparison) -> Lines:
+def element_lines(comparison: DiffResult) -> Lines:
     if not (exact := comparison.elements) or not exact.largest:
         return
     if exact.flipped_bit is not None:
@@ -69,7 +75,7 @@ def element_lines(comparison: Comparison) -> Lines:
     yield from table([heading("element", *comparison.sides), *rows], right=[1, 2], indent="    ")
 
 
-def order_lines(comparison: Comparison, everything: bool) -> Lines:
+def order_lines(comparison: DiffResult, everything: bool) -> Lines:
     shown = comparison.order[: None if everything else _MOST_HUNKS]
     for hunk in shown:
         a, b = comparison.sides
@@ -85,18 +91,18 @@ def order_lines(comparison: Comparison, everything: bool) -> Lines:
     yield from _more(len(comparison.order) - len(shown), "way in which the calls differ")
 
 
-def _edit(comparison: Comparison, edit: Edit) -> list[Text]:
+def _edit(comparison: DiffResult, edit: CallEdit) -> list[Text]:
     run, (mark, style) = comparison.runs[edit.side], _MARKS[edit.change]
-    moved = " (moved)" if edit.change in (Fate.MOVED_FROM, Fate.MOVED_TO) else ""
+    moved = " (moved)" if edit.change in (EditKind.MOVED_FROM, EditKind.MOVED_TO) else ""
     line = next(iter(edit.event.stack), None)
     return [
         Text(f"{mark} {edit.event.name}{moved}", style),
-        Text(f"{place(run, line)} |" if line else "", "cyan"),
+        Text(f"{format_location(run, line)} |" if line else "", "cyan"),
         Text(run.source_line(line) if line else ""),
     ]
 
 
-def expected_lines(comparison: Comparison) -> Lines:
+def expected_lines(comparison: DiffResult) -> Lines:
     if not comparison.expected:
         return
     rows = [

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from ranktrace._analyzer.check import Verdict
-from ranktrace._analyzer.finding import Finding, Severity
-from ranktrace._analyzer.report.commands import command
-from ranktrace._analyzer.report.describe import (
+from ranktrace._analyzer.check.engine import CheckResult
+from ranktrace._analyzer.check.finding import Finding, Severity
+from ranktrace._analyzer.report.commands import trace_command
+from ranktrace._analyzer.report.content.describe import (
     describe_effect,
     describe_failure,
     describe_run,
@@ -16,15 +16,15 @@ from ranktrace._analyzer.report.describe import (
     is_conclusive,
 )
 from ranktrace._analyzer.report.text.terminal import Lines, paragraph, source_lines, suggestion
-from ranktrace._analyzer.run import Run, Status
-from ranktrace._analyzer.stored import thinned_steps
+from ranktrace._analyzer.trace.run import Run, RunStatus
+from ranktrace._analyzer.trace.stored import steps_without_detail
 from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
 _MOST_AFTER_RECORDING = 3
 
 
-def verdict_lines(run: Run, verdict: Verdict) -> Lines:
+def verdict_lines(run: Run, verdict: CheckResult) -> Lines:
     yield from findings_lines(run, verdict.findings)
     yield from summary_lines(run, verdict)
 
@@ -33,17 +33,19 @@ def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
     for finding in findings:
         yield from finding_lines(run, finding)
         if not run.was_recorded_from_python:
-            yield suggestion("See it happen", command("replay", run, "--step", finding.step), "  ")
+            yield suggestion(
+                "See it happen", trace_command("replay", run, "--step", finding.step), "  "
+            )
         yield Text()
 
 
-def summary_lines(run: Run, verdict: Verdict) -> Lines:
+def summary_lines(run: Run, verdict: CheckResult) -> Lines:
     against = f", against {some_of(list(map(str, verdict.against)))}" if verdict.against else ""
     yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}){against}.")
     yield from _withheld_lines(run, verdict.withheld)
     if not has_trained(run):
         yield Text("The run trained nothing: it has no backward pass and no update.")
-    if thin := {step for rank in run.ranks.values() for step in thinned_steps(rank)}:
+    if thin := {step for rank in run.ranks.values() for step in steps_without_detail(rank)}:
         steps = span_of(thin, "step", 6)
         yield from paragraph(
             f"Single tensors of {steps} were dropped and not seen; see --max-size."
@@ -73,7 +75,7 @@ def finding_lines(run: Run, finding: Finding) -> Lines:
     yield from paragraph(f"Fix: {finding.remedy}", "  ")
 
 
-def recording_lines(run: Run, verdict: Verdict) -> Lines:
+def recording_lines(run: Run, verdict: CheckResult) -> Lines:
     """A few lines, since they follow all that the job has printed."""
     yield Text.assemble(
         f"trace: recorded {run.path} ({describe_run(run)}). ", _tally(run, verdict), "."
@@ -83,11 +85,11 @@ def recording_lines(run: Run, verdict: Verdict) -> Lines:
         yield from paragraph(finding.message, "  ")
         yield from source_lines(run, finding.sites[:1])
     if verdict.findings or verdict.withheld:
-        yield suggestion("Next", command("check", run))
-    elif run.status in (Status.CRASHED, Status.KILLED):
-        yield suggestion("Next", command("show", run, "--step", run.step_count))
+        yield suggestion("Next", trace_command("check", run))
+    elif run.status in (RunStatus.CRASHED, RunStatus.KILLED):
+        yield suggestion("Next", trace_command("show", run, "--step", run.step_count))
     else:
-        yield suggestion("Next", command("show", run))
+        yield suggestion("Next", trace_command("show", run))
 
 
 def failure_lines(run: Run) -> Lines:
@@ -110,7 +112,7 @@ def _title(finding: Finding) -> Text:
     )
 
 
-def _tally(run: Run, verdict: Verdict) -> Text:
+def _tally(run: Run, verdict: CheckResult) -> Text:
     if verdict.findings:
         return Text(describe_tally(verdict), _STYLES[verdict.findings[0].severity])
     if verdict.withheld:

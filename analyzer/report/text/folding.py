@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ranktrace._analyzer.events import Event
-from ranktrace._analyzer.report.describe import describe_event, has_failed, is_recomputed
+from ranktrace._analyzer.report.content.describe import describe_event, has_failed, is_recomputed
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._tracer.format.vocabulary import Kind
 
 _FEWEST_REPEATS, _LONGEST_SEQUENCE = 3, 200
@@ -15,11 +15,11 @@ _TELLING = ("grad", "training", "autocast", "sync", "op", "group", "module", "ca
 
 
 @dataclass
-class Row:
+class CallRow:
     """Calls that are alike, or with no `events` the heading of a repeated sequence."""
 
     events: list[Event]
-    children: list["Row"] = field(default_factory=list)
+    children: list["CallRow"] = field(default_factory=list)
     count: int = 1  # of calls or of repeats, in the whole step
 
     @property
@@ -31,11 +31,11 @@ class Row:
         return self.events[0] if self.events else self.children[0].first
 
 
-def nested(events: Sequence[Event]) -> list[Row]:
+def nested(events: Sequence[Event]) -> list[CallRow]:
     """A row for each event, below the row of the call or region that encloses it."""
-    top: list[Row] = []
+    top: list[CallRow] = []
     regions: list[Event] = []
-    open_rows: list[tuple[int, Row]] = []
+    open_rows: list[tuple[int, CallRow]] = []
     for event in events:
         regions = [region for region in regions if region.spans(event)]
         depth = len(list(event.ancestors())) + len(regions)
@@ -43,13 +43,13 @@ def nested(events: Sequence[Event]) -> list[Row]:
             regions.append(event)
         while open_rows and open_rows[-1][0] >= depth:
             open_rows.pop()
-        row = Row([event])
+        row = CallRow([event])
         (open_rows[-1][1].children if open_rows else top).append(row)
         open_rows.append((depth, row))
     return top
 
 
-def folded(rows: list[Row]) -> list[Row]:
+def folded(rows: list[CallRow]) -> list[CallRow]:
     """Single calls first, so that sequences match however often each of their calls repeats."""
     for row in rows:
         row.children = folded(row.children)
@@ -59,7 +59,7 @@ def folded(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _fold_once(rows: list[Row], longest: int) -> list[Row]:
+def _fold_once(rows: list[CallRow], longest: int) -> list[CallRow]:
     if len(rows) < 2:
         return rows
     numbers: dict[Hashable, int] = {}
@@ -73,7 +73,7 @@ def _fold_once(rows: list[Row], longest: int) -> list[Row]:
             start += repeats if length == 1 else 1
             continue
         merged = [_merged(stretch[at::length]) for at in range(length)]
-        result.append(merged[0] if length == 1 else Row([], merged, repeats))
+        result.append(merged[0] if length == 1 else CallRow([], merged, repeats))
         start += len(stretch)
     return result
 
@@ -94,7 +94,7 @@ def _longest_repetition(likenesses: list[int], start: int, longest: int) -> tupl
     return best
 
 
-def _is_worth_folding(stretch: list[Row], length: int, repeats: int) -> bool:
+def _is_worth_folding(stretch: list[CallRow], length: int, repeats: int) -> bool:
     if length == 1 and repeats > 1 and is_recomputed(stretch[0].first):
         return True
     if repeats < _FEWEST_REPEATS:
@@ -106,13 +106,15 @@ def _is_worth_folding(stretch: list[Row], length: int, repeats: int) -> bool:
     return len({describe_event(row.first) for row in stretch}) == 1
 
 
-def _merged(alike: list[Row]) -> Row:
+def _merged(alike: list[CallRow]) -> CallRow:
     events = [event for row in alike for event in row.events]
     columns = zip(*(row.children for row in alike), strict=True)
-    return Row(events, [_merged(list(each)) for each in columns], sum(row.count for row in alike))
+    return CallRow(
+        events, [_merged(list(each)) for each in columns], sum(row.count for row in alike)
+    )
 
 
-def _likeness(row: Row) -> Hashable:
+def _likeness(row: CallRow) -> Hashable:
     children = tuple(map(_likeness, row.children))
     if not row.events:
         return children

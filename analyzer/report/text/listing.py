@@ -6,17 +6,17 @@ from pathlib import Path
 
 from rich.text import Text
 
-from ranktrace._analyzer.listing import Listed
-from ranktrace._analyzer.report.labels import from_the_script_on
+from ranktrace._analyzer.report.content.formatting import short_command
 from ranktrace._analyzer.report.text.terminal import Lines, heading, table
-from ranktrace._analyzer.run import Status
+from ranktrace._analyzer.trace.listing import ListedRun
+from ranktrace._analyzer.trace.run import RunStatus
 from ranktrace._tracer.format.settings import format_size
 
 _LONGEST_COMMAND = 60
-_STYLES = {str(Status.COMPLETE): "", "replay": "", str(Status.RUNNING): "cyan"}
+_STYLES = {str(RunStatus.COMPLETE): "", "replay": "", str(RunStatus.RUNNING): "cyan"}
 
 
-def listing_lines(folder: Path, runs: Sequence[Listed]) -> Lines:
+def listing_lines(folder: Path, runs: Sequence[ListedRun]) -> Lines:
     if not runs:
         yield Text(f"There is no run in {folder}. `trace record` makes one.")
         return
@@ -24,7 +24,7 @@ def listing_lines(folder: Path, runs: Sequence[Listed]) -> Lines:
     yield from table([titles, *map(_row, runs)], right=[2, 3, 5])
 
 
-def _row(listed: Listed) -> list[str | Text]:
+def _row(listed: ListedRun) -> list[str | Text]:
     started = listed.started and time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.started))
     return [
         str(listed.run),
@@ -33,5 +33,5 @@ def _row(listed: Listed) -> list[str | Text]:
         "" if listed.steps is None else f"{'~' * listed.estimated}{listed.steps:,}",
         Text(listed.status, _STYLES.get(listed.status, "red")),
         format_size(listed.bytes),
-        listed.problem or from_the_script_on(listed.command or [""], _LONGEST_COMMAND),
+        listed.problem or short_command(listed.command or [""], _LONGEST_COMMAND),
     ]

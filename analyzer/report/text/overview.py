@@ -5,33 +5,39 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ranktrace._analyzer.figures import (
-    Figures,
-    Measured,
-    UpdateFigures,
-    by_optimizer,
-    quick_figures,
+from ranktrace._analyzer.distributed.hangs.last_position import last_position
+from ranktrace._analyzer.report.commands import trace_command
+from ranktrace._analyzer.report.content.describe import (
+    describe_command,
+    describe_last_position,
+    describe_run,
+    format_number,
+)
+from ranktrace._analyzer.report.text.findings import failure_lines
+from ranktrace._analyzer.report.text.terminal import (
+    Lines,
+    format_location,
+    heading,
+    suggestion,
+    table,
+)
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run, RunStatus
+from ranktrace._analyzer.trace.steps import Step, StepEnding
+from ranktrace._analyzer.trace.stored import stored_steps
+from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.models import ModelSummary, model_summaries, model_variables
+from ranktrace._analyzer.training.step_metrics import (
+    MeasuredUpdate,
+    OptimizerMetrics,
+    StepMetrics,
+    measure_updates,
+    quick_step_metrics,
     segment_starts,
     share_one_loss,
 )
-from ranktrace._analyzer.models import Model, models_of, variables
-from ranktrace._analyzer.rank import Rank
-from ranktrace._analyzer.report.commands import command
-from ranktrace._analyzer.report.describe import (
-    describe_command,
-    describe_run,
-    describe_whereabouts,
-    number,
-)
-from ranktrace._analyzer.report.text.findings import failure_lines
-from ranktrace._analyzer.report.text.terminal import Lines, heading, place, suggestion, table
-from ranktrace._analyzer.restores import loads
-from ranktrace._analyzer.run import Run, Status
-from ranktrace._analyzer.steps import Ending, Step
-from ranktrace._analyzer.stored import stored
-from ranktrace._analyzer.whereabouts import whereabouts
 from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
-from ranktrace._tracer.format.reader import Key
+from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
 _FIRST_STEPS, _LAST_STEPS, _MOST_UPDATES, _NEARBY = 5, 7, 8, 10
@@ -43,7 +49,7 @@ def overview_lines(run: Run, rank: Rank) -> Lines:
         [[Text(label, "dim"), value] for label, value in _facts(run, rank)], indent="  "
     )
     yield from failure_lines(run)
-    if run.status != Status.COMPLETE:
+    if run.status != RunStatus.COMPLETE:
         yield Text()
         yield from _whereabouts(run)
     if rank.step_count:
@@ -51,7 +57,7 @@ def overview_lines(run: Run, rank: Rank) -> Lines:
         yield Text(f"Steps of rank {rank.number}", "bold")
         yield from _steps(rank)
     yield Text()
-    yield suggestion("One step's events", command("show", run, "--step", 0))
+    yield suggestion("One step's events", trace_command("show", run, "--step", 0))
 
 
 def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
@@ -71,17 +77,17 @@ def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
             "resumed",
             f"step {load.step} began from a state of {counted(load.details['updates'], 'update')}",
         )
-        for load in loads(rank, "optimizer")[:1]
+        for load in state_loads(rank, "optimizer")[:1]
         if load.details["updates"]
     ]
     if len(starts := segment_starts(rank)) > 1:
         listed = some_of([str(step) for step in starts], 12)
         facts.append(("segments", f"{len(starts)}, which begin at steps {listed}"))
-    return facts + [("model", _model(model)) for model in models_of(rank)] + _depth(rank)
+    return facts + [("model", _model(model)) for model in model_summaries(rank)] + _depth(rank)
 
 
 def _depth(rank: Rank) -> list[tuple[str, str]]:
-    held, settings = stored(rank), rank.settings
+    held, settings = stored_steps(rank), rank.settings
     lists = [
         ("snapshots", "before", held.snapshots),
         ("kept", f"{', '.join(settings.keep)} of", held.kept),
@@ -96,7 +102,7 @@ def _depth(rank: Rank) -> list[tuple[str, str]]:
     return [("level", settings.level)] * (settings.level != "step") + facts
 
 
-def _model(model: Model) -> str:
+def _model(model: ModelSummary) -> str:
     size = f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
     layout = [", sharded"] * model.is_sharded
     layout += [f", replicated on {span_of_ranks(model.replicas)}"] if model.replicas else []
@@ -113,15 +119,16 @@ def _whereabouts(run: Run) -> Lines:
         [span_of_ranks(ranks), what, Text(at, "cyan")] for (what, at), ranks in ranks_at.items()
     ]
     yield Text(
-        "Where the ranks are" if run.status == Status.RUNNING else "Where the ranks stopped", "bold"
+        "Where the ranks are" if run.status == RunStatus.RUNNING else "Where the ranks stopped",
+        "bold",
     )
     yield from table(rows, indent="  ")
 
 
 def _last_seen(run: Run, rank: Rank) -> tuple[str, str]:
-    line = None if rank.ended_well else whereabouts(rank).line
-    what = f"step {rank.step_count}, {describe_whereabouts(run, rank)}"
-    return what, place(run, line) if line else ""
+    line = None if rank.ended_well else last_position(rank).line
+    what = f"step {rank.step_count}, {describe_last_position(run, rank)}"
+    return what, format_location(run, line) if line else ""
 
 
 def _steps(rank: Rank) -> Lines:
@@ -140,7 +147,7 @@ def _steps(rank: Rank) -> Lines:
 
 def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
     """Several optimizers have a row each, and one more for the whole gradient of a shared loss."""
-    whole, measured = quick_figures(rank, step), by_optimizer(rank, step)
+    whole, measured = quick_step_metrics(rank, step), measure_updates(rank, step)
     lines = [_cells(each.figures, _optimizer(rank, each)) for each in measured]
     if len(measured) == 1 and not _takes_turns(rank, step):
         lines = [_cells(whole, "")]
@@ -152,32 +159,32 @@ def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
     remarks = []
     if step.number and rank.steps[step.number - 1].segment != step.segment:
         remarks.append(f"segment {step.segment} begins")
-    if step.ending == Ending.SKIPPED:
+    if step.ending == StepEnding.SKIPPED:
         remarks.append("no update")
     duration = "" if whole.seconds is None else f"{1000 * whole.seconds:,.1f}"
     first = [str(step.number), *lines[0], duration, ", ".join(remarks)]
     return [first, *(["", *line, "", ""] for line in lines[1:])]
 
 
-def _optimizer(rank: Rank, measured: Measured) -> str:
+def _optimizer(rank: Rank, measured: MeasuredUpdate) -> str:
     """With the one model or submodule that it trains, as in `Adam#2 (critic)`."""
     name = measured.figures.optimizer or ""
-    keys: set[Key] = set()
+    keys: set[TensorKey] = set()
     for update in measured.updates:
         keys.update(update.weights("hash"))
     owners = {owner for owner, _ in keys}
     if len(owners) != 1 or name in owners:  # tensors of no model are named after their optimizer
         return name
-    trained = variables(rank).get(owners.pop())
+    trained = model_variables(rank).get(owners.pop())
     if len(rank.of_kind(Kind.MODEL)) == 1:
         parts = {tensor.partition(".")[0] for _, tensor in keys}
         trained = parts.pop() if len(parts) == 1 else None
     return f"{name} ({trained})" if trained else name
 
 
-def _cells(figures: Figures | UpdateFigures, optimizer: str) -> list[str]:
+def _cells(figures: StepMetrics | OptimizerMetrics, optimizer: str) -> list[str]:
     values = (figures.loss, figures.learning_rate, figures.gradient_norm_before_clipping)
-    return [optimizer, *map(number, values)]
+    return [optimizer, *map(format_number, values)]
 
 
 def _takes_turns(rank: Rank, step: Step) -> bool:

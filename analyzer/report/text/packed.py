@@ -2,21 +2,21 @@
 
 from rich.text import Text
 
-from ranktrace._analyzer.packing import Contents
+from ranktrace._analyzer.export.packing import PackContents
 from ranktrace._analyzer.report.text.terminal import Lines, table
 from ranktrace._analyzer.words import counted, some_of
-from ranktrace._tracer.format.bundle import Purpose
 from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 
 _BUNDLES = {
-    Purpose.SNAPSHOT: "snapshot",
-    Purpose.KEPT: "kept-tensor file",
-    Purpose.BLACK_BOX: "black-box file",
+    TensorFilePurpose.SNAPSHOT: "snapshot",
+    TensorFilePurpose.KEPT: "kept-tensor file",
+    TensorFilePurpose.BLACK_BOX: "black-box file",
 }
 
 
-def packed_lines(contents: Contents, *, tensors: bool, source: bool) -> Lines:
+def packed_lines(contents: PackContents, *, tensors: bool, source: bool) -> Lines:
     size = format_size(contents.archive.stat().st_size)
     yield Text(f"Wrote {contents.archive} ({size}), which unpacks into {contents.folder}/", "bold")
     held = [

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from ranktrace._analyzer.models import titles
-from ranktrace._analyzer.parameters import Parameter, parameters_of
-from ranktrace._analyzer.rank import Rank
+from ranktrace._analyzer.distributed.parameter_placement import (
+    ParameterPlacement,
+    parameter_placements,
+)
 from ranktrace._analyzer.report.text.terminal import Lines, heading, table
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.models import model_titles
 from ranktrace._analyzer.words import span_of_ranks
 
 
@@ -16,8 +19,8 @@ def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
     """Ranks that hold the same are shown once."""
     alike: dict[tuple[tuple[str, ...], ...], list[int]] = {}
     for rank in ranks:
-        names = titles(rank)
-        rows = tuple(_row(parameter, names) for parameter in parameters_of(run, rank))
+        names = model_titles(rank)
+        rows = tuple(_row(parameter, names) for parameter in parameter_placements(run, rank))
         alike.setdefault(rows, []).append(rank.number)
     for index, (rows, numbers) in enumerate(alike.items()):
         yield from [Text()] * bool(index)
@@ -29,14 +32,14 @@ def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
         yield from table([columns, *rows], indent="  ")
 
 
-def _row(parameter: Parameter, names: dict[str, str]) -> tuple[str, ...]:
+def _row(parameter: ParameterPlacement, names: dict[str, str]) -> tuple[str, ...]:
     holders = span_of_ranks(parameter.replicas) + " (inferred)" * parameter.is_inferred
     dtype, shape = parameter.layout["dtype"], str(parameter.whole_shape)
     model = names.get(parameter.model, parameter.model)
     return model, parameter.name, dtype, shape, _piece(parameter), holders
 
 
-def _piece(parameter: Parameter) -> str:
+def _piece(parameter: ParameterPlacement) -> str:
     layout = parameter.layout
     if "offsets" in layout:
         box = zip(layout["offsets"], layout["shape"], parameter.whole_shape, strict=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
+from ranktrace._analyzer.check.rule import Rule
 from ranktrace._analyzer.report.text.terminal import Lines, paragraph
-from ranktrace._analyzer.rule import Rule
 
 
 def list_lines(rules: Iterable[Rule]) -> Lines:

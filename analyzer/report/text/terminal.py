@@ -10,9 +10,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from ranktrace._analyzer.finding import with_callers
-from ranktrace._analyzer.report.labels import visible
-from ranktrace._analyzer.run import Run
+from ranktrace._analyzer.check.finding import with_callers
+from ranktrace._analyzer.report.content.formatting import replace_control_characters
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.locations import Location
 
 Lines = Iterator[Text]
@@ -43,7 +43,7 @@ def write(lines: Iterable[Text], *, to_stderr: bool = False) -> None:
         console.print(_harmless(line))
 
 
-def plain(lines: Iterable[Text]) -> str:
+def plain_text(lines: Iterable[Text]) -> str:
     return "\n".join(_harmless(line).plain for line in lines)
 
 
@@ -53,7 +53,7 @@ def silence(stream: IO[str]) -> None:
 
 
 def _harmless(line: Text) -> Text:
-    line.plain = visible(line.plain).replace("\t", " ").replace("\n", " ")
+    line.plain = replace_control_characters(line.plain).replace("\t", " ").replace("\n", " ")
     line.rstrip()
     return line
 
@@ -82,7 +82,7 @@ def heading(*names: str) -> list[Text]:
     return [Text(name, "bold") for name in names]
 
 
-def place(run: Run, location: Location) -> str:
+def format_location(run: Run, location: Location) -> str:
     """A file of an installed package is given from `site-packages` on."""
     file = _ENVIRONMENT.sub("", run.short_path(location.file))
     return f"{file}:{location.line}"
@@ -90,7 +90,9 @@ def place(run: Run, location: Location) -> str:
 
 def source_lines(run: Run, sites: Iterable[tuple[Location, str]], indent: str = "  ") -> Lines:
     """`train.py:62 |  loss.backward()   <- label`."""
-    described = [(place(run, at), run.source_line(at), label) for at, label in with_callers(sites)]
+    described = [
+        (format_location(run, at), run.source_line(at), label) for at, label in with_callers(sites)
+    ]
     width = max((cell_len(where) for where, _, _ in described), default=0)
     for where, source, label in described:
         padded = where + " " * (width - cell_len(where))

@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 
 from ranktrace._replay.sandbox.launcher import rulesets
-from ranktrace._replay.sandbox.launcher.plan import Plan, is_below
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan, is_below
 from ranktrace._replay.sandbox.launcher.rulesets import (
     MAKE_FILE,
     REMOVE_FILE,
@@ -19,7 +19,7 @@ _ALL_WRITES = WRITE_FILE | TRUNCATE | rulesets.CHANGE_ENTRIES | rulesets.MOVE_EN
 _SHARED_MEMORY = "/dev/shm"
 
 
-def enter(plan: Plan, is_supervised: bool) -> list[str]:
+def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
     """Confine this process and return the caveats."""
     abi = rulesets.abi_version()
     if abi < rulesets.ABI_WITH_TRUNCATE:
@@ -42,7 +42,7 @@ def enter(plan: Plan, is_supervised: bool) -> list[str]:
     ]
 
 
-def scope(plan: Plan) -> bool:
+def scope(plan: SandboxPlan) -> bool:
     """Refuse signals and abstract sockets that lead outside. Return whether this Linux can."""
     try:
         if rulesets.abi_version() < rulesets.ABI_WITH_SCOPES:
@@ -57,7 +57,7 @@ def scope(plan: Plan) -> bool:
     return True
 
 
-def _allow_writes(ruleset: Ruleset, plan: Plan) -> None:
+def _allow_writes(ruleset: Ruleset, plan: SandboxPlan) -> None:
     for folder in (plan.scratch, *plan.writable):
         ruleset.allow_below(folder, _ALL_WRITES)
     ruleset.allow_below("/dev", WRITE_FILE)

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from ranktrace._replay.sandbox.launcher import landlock, namespaces, supervisor
-from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 
 # The statuses that env(1) and shells use.
 _SETUP_FAILED, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127
@@ -16,7 +16,7 @@ _SETUP_FAILED, _CANNOT_EXECUTE, _NOT_FOUND = 125, 126, 127
 def main() -> None:
     plan_file, *command = sys.argv[1:]
     try:
-        plan = Plan.load(plan_file)
+        plan = SandboxPlan.load(plan_file)
         env = _original_environment()
         # The supervisor must share the command's namespaces, and stay free of its Landlock.
         caveats = namespaces.enter(plan) if plan.method == "overlay" else []
@@ -35,7 +35,7 @@ def main() -> None:
     print(json.dumps({"caveats": caveats, "exposure": exposure}))
 
 
-def _confine_unsupervised(plan: Plan, obstacle: str) -> str | None:
+def _confine_unsupervised(plan: SandboxPlan, obstacle: str) -> str | None:
     """Do what can be done without a supervisor, and return a sentence on what stays open."""
     possible = []
     if not landlock.scope(plan):

@@ -6,11 +6,11 @@ import tempfile
 
 from ranktrace._replay.sandbox.launcher import network, syscalls
 from ranktrace._replay.sandbox.launcher.past import turn_back
-from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 from ranktrace._replay.sandbox.launcher.view import build_view
 
 
-def enter(plan: Plan) -> list[str]:
+def enter(plan: SandboxPlan) -> list[str]:
     """Confine this process and return the caveats."""
     addresses = [] if plan.network else network.own_addresses()
     _unshare(syscalls.CLONE_NEWNS | (0 if plan.network else syscalls.CLONE_NEWNET))

@@ -3,10 +3,10 @@
 import os
 import shutil
 
-from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 
 
-def turn_back(plan: Plan) -> list[str]:
+def turn_back(plan: SandboxPlan) -> list[str]:
     """Return the caveats. The plan names no path in a folder that is really writable."""
     failed = list(filter(os.path.lexists, plan.hidden))
     for path, content in plan.replaced.items():

@@ -16,7 +16,7 @@ SERVICE_FOLDERS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class SandboxPlan:
     """All paths are absolute and free of symbolic links."""
 
     method: Literal["overlay", "landlock"]
@@ -40,7 +40,7 @@ class Plan:
             json.dump(asdict(self), file)
 
     @classmethod
-    def load(cls, path: str) -> "Plan":
+    def load(cls, path: str) -> "SandboxPlan":
         with open(path) as file:
             return cls(**json.load(file))
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from ranktrace._replay.sandbox.launcher import seccomp, syscalls
 from ranktrace._replay.sandbox.launcher.connections import Connections
-from ranktrace._replay.sandbox.launcher.plan import Plan
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 from ranktrace._replay.sandbox.launcher.signals import Signals
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -57,7 +57,7 @@ def obstacle() -> str | None:
     return None
 
 
-def start(plan: Plan) -> None:
+def start(plan: SandboxPlan) -> None:
     """Returns in a new, supervised process. The caller's process ends when and as that one does."""
     syscalls.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
@@ -77,7 +77,7 @@ def start(plan: Plan) -> None:
             _end_with(os.waitstatus_to_exitcode(status))
 
 
-def _submit(channel: socket.socket, plan: Plan) -> None:
+def _submit(channel: socket.socket, plan: SandboxPlan) -> None:
     syscalls.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     os.setsid()  # so that no process group has members both inside and outside
     # The filter would hold the very message that hands it over, so a thread without it sends that.
@@ -90,7 +90,7 @@ def _submit(channel: socket.socket, plan: Plan) -> None:
     sender.join()
 
 
-def _serve(listener: int, plan: Plan) -> None:
+def _serve(listener: int, plan: SandboxPlan) -> None:
     @functools.cache
     def report(attempt: str) -> None:
         with suppress(OSError), open(plan.blocked_file, "a", errors="replace") as file:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from ranktrace._replay.sandbox.launcher import syscalls
 from ranktrace._replay.sandbox.launcher.layers import Layers, copy_entry, memory_folder
-from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, Plan, is_below
+from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, SandboxPlan, is_below
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_COPIED_FILE_BYTES = 16 << 20
 
 
-def build_view(plan: Plan, workspace: str) -> tuple[str, list[str]]:
+def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
     """Return the root of the view, a mount point inside `workspace`, and the caveats."""
     mounts = _mount_points()
     layers = Layers.create(workspace)

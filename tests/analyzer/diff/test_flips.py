@@ -53,7 +53,10 @@ def test_a_flipped_bit_is_called_that(ran, cli):
 
 def test_kept_tensors_add_to_the_commands_allowance(ran, cli, monkeypatch):
     folder, grants = ran("diff/flips", 0, 10, ranks=2).folder, []
-    monkeypatch.setattr("ranktrace._analyzer.allowance.grant", lambda **sizes: grants.append(sizes))
+    monkeypatch.setattr(
+        "ranktrace._analyzer.trace.resource_limits.extend_budget",
+        lambda **sizes: grants.append(sizes),
+    )
     for run in folder.glob("trial*/"):
         cli("diff", run)
     granted = {each["tensor_bytes"] for each in grants if "tensor_bytes" in each}

@@ -7,8 +7,8 @@ import pytest
 
 import ranktrace
 from ranktrace._analyzer.diff.entry import diff
-from ranktrace._analyzer.report.html.divergence import between_replicas, between_runs
-from ranktrace._analyzer.report.side_by_side import side_by_side
+from ranktrace._analyzer.report.content.side_by_side import side_by_side
+from ranktrace._analyzer.report.html.distances import between_replicas, between_runs
 from tests.fabricate import MODEL, healthy
 
 

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from ranktrace._analyzer.compare.align import aligned
 from ranktrace._analyzer.diff.entry import diff
-from ranktrace._analyzer.diff.order import aligned
-from ranktrace._analyzer.events import Event
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._tracer.format.errors import TraceError
 from tests.fabricate import MODEL, SOURCE, fabricate, healthy, noise
 

@@ -3,10 +3,10 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from ranktrace._analyzer.check import Verdict, check
-from ranktrace._analyzer.finding import Category, Finding, Site
+from ranktrace._analyzer.check.engine import CheckResult, check
+from ranktrace._analyzer.check.finding import Category, Finding, Site
 from ranktrace._analyzer.report.markdown import markdown
-from ranktrace._tracer.format.reader import Location
+from ranktrace._tracer.format.reading.reader import Location
 from tests.analyzer.report import html_runs as runs
 from tests.fabricate import SCRIPT, fabricate
 
@@ -53,7 +53,7 @@ def test_the_users_text_makes_no_markup_and_nothing_that_a_tracker_links(tmp_pat
         sites = [Site(Location(SCRIPT, 1, "f"), words)]
         texts = dict.fromkeys(["rule", "message", "remedy", "consequence"], words)
         found = Finding(category=Category.SYNC, step=0, ranks=[0], sites=sites, **texts)
-        return tokens_of(markdown(run, Verdict([found], [], [])))
+        return tokens_of(markdown(run, CheckResult([found], [], [])))
 
     def structure(tokens):
         return [token.type for token in tokens if token.type not in ("text", "code_inline")]
@@ -75,7 +75,7 @@ def test_a_crash_with_hostile_names(tmp_path):
 
 def test_it_stays_short(tmp_path):
     found = Finding(rule="r", category=Category.SYNC, step=0, ranks=[0], message="M", remedy="R")
-    text = markdown(fabricate(tmp_path, runs.healthy), Verdict([found] * 50, [], []))
+    text = markdown(fabricate(tmp_path, runs.healthy), CheckResult([found] * 50, [], []))
     assert "shows 45 more findings" in text
     assert text.count("\n") < 70
 

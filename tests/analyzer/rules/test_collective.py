@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.format.vocabulary import Note
 from tests.commands import PROGRAMS
 from tests.fabricate import healthy, lines

@@ -1,8 +1,8 @@
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.finding import Category
-from ranktrace._analyzer.report.manual import rules_page
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.report.rules_page import rules_page
 from ranktrace._analyzer.rules import all_rules
 from tests.commands import PROGRAMS, ROOT
 from tests.fabricate import bypassed, healthy

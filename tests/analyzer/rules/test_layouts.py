@@ -4,8 +4,8 @@ from itertools import permutations
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
 
 ALONE, ON_RANKS = ("single", "resumed"), ("ddp", "zero", "fsdp1", "fsdp2", "tensor")
 

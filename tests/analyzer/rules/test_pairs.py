@@ -2,8 +2,8 @@
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
 from tests.analyzer.rules.marked import programs, selected_beside
 
 # Two launches of each file, so that `make test` records only the first.

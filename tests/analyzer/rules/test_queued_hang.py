@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranktrace._analyzer.whereabouts import whereabouts
+from ranktrace._analyzer.distributed.hangs.last_position import last_position
 from ranktrace._tracer.format.vocabulary import Note
 from tests.fabricate import healthy, lines
 
@@ -46,7 +46,7 @@ def test_the_call_in_which_the_device_stands_is_named_and_not_the_hosts_last(fin
     found = findings(program, 3, exit_status=SIGTERM)
     assert only(found) == ("collective-hang", "error", [1], [21])
     assert "rank 1, which has queued it, but its device is stuck in earlier" in found[0].message
-    seen = whereabouts(make_run(program, 3, exit_status=SIGTERM).rank(0))
+    seen = last_position(make_run(program, 3, exit_status=SIGTERM).rank(0))
     assert (seen.place, seen.line.line) == ("inside all_reduce", 21)
 
 

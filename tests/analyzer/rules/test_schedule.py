@@ -3,7 +3,7 @@ from math import cos, nan, pi
 
 import pytest
 
-from ranktrace._analyzer.decay import end_of_decay
+from ranktrace._analyzer.training.lr_decay import end_of_decay
 from tests.fabricate import lines
 
 

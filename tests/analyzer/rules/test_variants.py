@@ -2,9 +2,9 @@
 
 import pytest
 
-from ranktrace._analyzer.check import check
-from ranktrace._analyzer.executor import Executor
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.workers.executor import Executor
 from tests.analyzer.rules.marked import programs, selected_beside
 
 

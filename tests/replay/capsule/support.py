@@ -12,7 +12,7 @@ from ranktrace._replay.capsule.render import capsule_lines
 from ranktrace._replay.capsule.result import CapsuleResult
 from ranktrace._replay.capsule.running import PATIENCE
 from ranktrace._replay.capsule.typed import from_plain
-from ranktrace._tracer.format.capsule import write_capsule
+from ranktrace._tracer.format.capsule_file import write_capsule
 from ranktrace._tracer.format.errors import TraceError
 from tests.commands import PROGRAMS, ROOT, environment
 

@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 import pytest
 
-from ranktrace._replay.capsule import allowed
+from ranktrace._replay.capsule import allowed_ops
 from ranktrace._replay.capsule.running import is_capsule
-from ranktrace._tracer.format.capsule import seal, write_capsule
+from ranktrace._tracer.format.capsule_file import seal, write_capsule
 from ranktrace._tracer.format.errors import TraceError
 from tests import commands
 from tests.replay.capsule.support import SAMPLE, crafting, entries
@@ -117,7 +117,7 @@ def test_no_listed_op_takes_a_storage_an_object_or_a_file():
 
     names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
     names = (name if name.count(".") == 2 else f"{name}.default" for name in names)
-    listed = [name.split(".") for name in names if allowed.is_allowed(name)]
+    listed = [name.split(".") for name in names if allowed_ops.is_allowed(name)]
     schemas = [getattr(getattr(torch.ops.aten, op), overload)._schema for _, op, overload in listed]
     arguments = [argument for schema in schemas for argument in schema.arguments]
     assert len(schemas) > 1000

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ranktrace._replay.capsule import limits
+from ranktrace._replay.capsule.run import limits
 
 
 def many_ops_that_each_earn_hours():

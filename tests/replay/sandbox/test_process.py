@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ranktrace._replay.sandbox.methods import confine
+from ranktrace._replay.sandbox.confine import confine
 
 
 def on(*kinds):

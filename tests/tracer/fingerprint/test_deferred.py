@@ -13,10 +13,10 @@ from ranktrace._tracer.fingerprint.host import borrow
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
 from ranktrace._tracer.format.vocabulary import Role
-from ranktrace._tracer.runtime.copies import Copies
-from ranktrace._tracer.runtime.held_batches import HeldBatch
-from ranktrace._tracer.runtime.pieces import Named
-from ranktrace._tracer.runtime.samples import sample
+from ranktrace._tracer.runtime.batches.held_batch import HeldBatch
+from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
+from ranktrace._tracer.runtime.tensors.host_copies import HostCopies
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian, row_of
 
 
@@ -133,15 +133,15 @@ def test_a_lazy_conjugate_is_worked_out_before_its_bytes_are_sent(monkeypatch, l
 
 
 def test_a_devices_batch_is_not_read_as_host_memory_once_its_sample_has_arrived(slow_device):
-    listing, (found,) = sample([Named("x", gaussian(40))])
+    listing, (found,) = take_fingerprints([NamedTensor("x", gaussian(40))])
     slow_device.finish()
     found.result()  # as another thread's commit may, before the black box gets its turn
-    assert HeldBatch(listing, [found], 0, Role.BATCH).on_its_way is not None
+    assert HeldBatch(listing, [found], 0, Role.BATCH).in_transit is not None
 
 
 def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
     given = [torch.tensor(1), torch.tensor([2.0]), torch.tensor(3), torch.tensor(4)]
-    copies = Copies(given)
+    copies = HostCopies(given)
     slow_device.finish(1)
     assert not copies.ready()
     slow_device.finish(1)

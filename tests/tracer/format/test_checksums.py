@@ -3,12 +3,12 @@ import zlib
 import numpy as np
 
 from ranktrace._tracer.format.checksums import checksum_rows
-from ranktrace._tracer.format.image import PIECE_BYTES, Image
+from ranktrace._tracer.format.hdf5.file_image import PIECE_BYTES, FileImage
 
 
 def test_checksumming_a_large_tensor_shows_progress():
     """Or the seconds that a large snapshot takes would pass for a stalled folder."""
-    data, before = bytes(range(256)) * (PIECE_BYTES // 100), Image.pieces_written
+    data, before = bytes(range(256)) * (PIECE_BYTES // 100), FileImage.pieces_written
     rows = np.frombuffer(checksum_rows([(8, memoryview(data))]), "<u8")
     assert rows.tolist() == [8, zlib.crc32(data)]
-    assert Image.pieces_written - before >= 3
+    assert FileImage.pieces_written - before >= 3

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrace._tracer.fingerprint import reference
-from ranktrace._tracer.format.compact import compact
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.reader import TraceFile
-from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.vocabulary import Phase
-from ranktrace._tracer.format.writer import Writer
+from ranktrace._tracer.format.writing.writer import Writer
 from tests.commands import ROOT, run
 
 SMALL_SEGMENTS = 10_000

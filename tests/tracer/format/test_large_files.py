@@ -9,14 +9,14 @@ import h5py
 import numpy as np
 import pytest
 
-from ranktrace._tracer.format.compact import compact
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.format.reader import TraceFile
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables, block_rows
 from ranktrace._tracer.format.schema import TABLES
-from ranktrace._tracer.format.tables import Tables, block_rows
 from ranktrace._tracer.format.vocabulary import Phase
-from ranktrace._tracer.format.writer import Writer
+from ranktrace._tracer.format.writing.writer import Writer
 
 LAYOUT = '{"dtype":"float32","shape":[100]}'
 

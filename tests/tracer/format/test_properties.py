@@ -6,12 +6,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktrace._tracer.format.compact import compact
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.format.reader import TraceFile
-from ranktrace._tracer.format.tables import Tables
+from ranktrace._tracer.format.maintenance.compact import compact
+from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.reading.tables import Tables
 from ranktrace._tracer.format.vocabulary import Phase
-from ranktrace._tracer.format.writer import Writer, to_json
+from ranktrace._tracer.format.writing.writer import Writer, to_json
 
 WORDS = st.text(max_size=12)
 VALUES = st.recursive(

@@ -11,23 +11,27 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace._analyzer.opening import open_run
-from ranktrace._analyzer.stored import bundles_of
-from ranktrace._tracer.format.bundle import Entry, Purpose, write_bundle
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.locks import locked
-from ranktrace._tracer.format.settings import Settings
+from ranktrace._tracer.format.filesystem.locks import locked
+from ranktrace._tracer.format.settings import RecordingSettings
+from ranktrace._tracer.format.tensor_files import (
+    TensorFileEntry,
+    TensorFilePurpose,
+    write_tensor_file,
+)
 from ranktrace._tracer.format.vocabulary import Note
-from ranktrace._tracer.launch import recording as recording_module
-from ranktrace._tracer.launch.job import new_launch
-from ranktrace._tracer.launch.recording import Recording, reserve_run
+from ranktrace._tracer.launch.supervisor import launch_folder as recording_module
+from ranktrace._tracer.launch.supervisor.job import new_launch
+from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder, reserve_run
 from tests.fabricate import FabricatedRank, healthy
 
 CHANGES = ("os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir")
 
 
 def claim(run, **options):
-    return Recording(run, new_launch(["python", "train.py"], {}, Settings()), **options)
+    return LaunchFolder(run, new_launch(["python", "train.py"], {}, RecordingSettings()), **options)
 
 
 def train(recording, ranks=2):
@@ -39,15 +43,15 @@ def train(recording, ranks=2):
         healthy(rank, steps=2)
         rank.writer.commit()
         rank.writer.close()
-        tensors = [(Entry("weight", {"shape": [1], "dtype": "uint8"}), bytes([number]))]
-        write_bundle(folder / "tensors", Purpose.SNAPSHOT, 1, {}, tensors)
+        tensors = [(TensorFileEntry("weight", {"shape": [1], "dtype": "uint8"}), bytes([number]))]
+        write_tensor_file(folder / "tensors", TensorFilePurpose.SNAPSHOT, 1, {}, tensors)
 
 
 def contents(path):
     run = open_run(path)
     assert (run.warnings, run.attempts) == ([], [0])
     return [
-        (rank.step_count, [bundle.load("weight").item() for bundle in bundles_of(rank)])
+        (rank.step_count, [bundle.load("weight").item() for bundle in tensor_files_of(rank)])
         for rank in run.ranks.values()
     ]
 

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.vocabulary import Note
-from ranktrace._tracer.launch import recording as recording_module
 from ranktrace._tracer.launch.background import in_background
+from ranktrace._tracer.launch.supervisor import launch_folder as recording_module
 from tests.commands import TRACE, environment
 from tests.fabricate import FabricatedRank
 from tests.tracer.launch.test_finishing import claim

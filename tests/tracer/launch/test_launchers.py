@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ranktrace._analyzer.diff.ranks import diff_ranks
-from ranktrace._analyzer.opening import open_run
+from ranktrace._analyzer.diff.ranks.diff_ranks import diff_ranks
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, ended_well, trace
 
 matrix = pytest.mark.matrix

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from ranktrace._tracer.runtime.contents import contents_of
+from ranktrace._tracer.runtime.batches.contents import contents_of
 
 
 class Holder:

@@ -8,7 +8,7 @@ import torch
 
 from ranktrace._tracer.fingerprint import accelerator
 from ranktrace._tracer.fingerprint.fused.launcher import Launcher
-from ranktrace._tracer.fingerprint.fused.trial import Trial
+from ranktrace._tracer.fingerprint.fused.self_test import SelfTest
 from ranktrace._tracer.launch import variables
 
 # For the trace: a device, and why it does without the kernel, or nothing if it has it.
@@ -29,14 +29,14 @@ def choice_for(device: torch.device) -> "Choice":
 class Choice:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._trial: Trial | None = None
+        self._trial: SelfTest | None = None
         self.launcher: Launcher | None = None  # not to be used while it `is_on_trial`
         try:
             if obstacle := _obstacle(device):
                 self.give_up(obstacle)
             else:
                 self.launcher = Launcher(device)
-                self._trial = Trial(self.launcher, device)
+                self._trial = SelfTest(self.launcher, device)
         except Exception as error:
             self.fail(error)
 

@@ -54,7 +54,7 @@ class Launcher:
         return plan.left_out
 
     def _table(
-        self, stream: Hashable, launch: table.Launch, addresses: tuple[int, ...]
+        self, stream: Hashable, launch: table.KernelLaunch, addresses: tuple[int, ...]
     ) -> torch.Tensor:
         key = stream, launch, addresses
         if (fields := self._tables.get(key)) is None:

@@ -17,7 +17,7 @@ from ranktrace._tracer.fingerprint.dtypes import element_of
 from ranktrace._tracer.fingerprint.encodings import Encoding
 from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
 from ranktrace._tracer.fingerprint.reference import length_term, signed
-from ranktrace._tracer.fingerprint.walk import Walk
+from ranktrace._tracer.fingerprint.walk import StridedWalk
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 MOST_DIMENSIONS = 5
@@ -48,18 +48,18 @@ Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Placement | None]  #
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class KernelLaunch:
     positions: list[int]  # of its tensors among those given, and of their results
     fields: NDArray[np.int64]  # without addresses
     tiles: int
 
 
-class Plan(NamedTuple):
-    launches: list[Launch]
+class KernelPlan(NamedTuple):
+    launches: list[KernelLaunch]
     left_out: list[int]  # the positions of tensors that the kernel cannot read
 
 
-def plan(forms: Sequence[Form]) -> Plan:
+def plan(forms: Sequence[Form]) -> KernelPlan:
     groups: list[dict[int, tuple[int, ...]]] = []
     left_out, tiles = [], 0
     for position, form in enumerate(forms):
@@ -73,10 +73,10 @@ def plan(forms: Sequence[Form]) -> Plan:
         tiles += job[0]
     tables = [np.array(list(group.values()), dtype=np.int64).T.copy() for group in groups]
     launches = [
-        Launch(list(group), table, int(table[Field.TILES].sum()))
+        KernelLaunch(list(group), table, int(table[Field.TILES].sum()))
         for group, table in zip(groups, tables, strict=True)
     ]
-    return Plan(launches, left_out)
+    return KernelPlan(launches, left_out)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -89,7 +89,7 @@ def _job(
     """The fields from TILES on."""
     encoding, parts = element_of(dtype)
     indices = whole_indices(placement, shape).split(parts)
-    offsets = Walk.over(0, shape, strides).split(parts)
+    offsets = StridedWalk.over(0, shape, strides).split(parts)
     count, itemsize = math.prod(indices.sizes), dtype.itemsize // parts
     run_length = max(indices.run_length, 1)
     is_one_run, is_dense = run_length >= count, offsets.run_length >= count
@@ -116,7 +116,7 @@ def _job(
     )
 
 
-def _walk_fields(walk: Walk) -> tuple[int, ...]:
+def _walk_fields(walk: StridedWalk) -> tuple[int, ...]:
     """The outermost stride, how many more dimensions there are, and those from the innermost."""
     inner = list(zip(walk.sizes[:0:-1], walk.strides[:0:-1], strict=True))
     fields = (walk.strides[0], len(inner), *(number for pair in inner for number in pair))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seccomp import refuse
 
-from ranktrace._replay.sandbox.methods import confine
+from ranktrace._replay.sandbox.confine import confine
 from ranktrace._replay.sandbox.wrapping import SandboxUnavailable
 
 

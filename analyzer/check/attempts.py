@@ -1,0 +1,46 @@
+"""Checks every attempt of a run."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ranktrace._analyzer.check.config import CheckConfig
+from ranktrace._analyzer.check.engine import CheckResult, check
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.workers.executor import Executor
+
+
+class CheckedAttempt(NamedTuple):
+    run: Run  # one attempt
+    verdict: CheckResult
+
+
+def check_attempts(
+    runs: Sequence[Run],
+    config: CheckConfig | None = None,
+    against: Sequence[Run] = (),
+    executor: Executor | None = None,
+) -> list[CheckedAttempt]:
+    """`runs` are as `with_other_attempts` gives them: the default attempt, and then the others.
+
+    Only the first is compared with the good runs, since another attempt may train another model.
+    """
+    run, *others = runs
+    checked = [CheckedAttempt(run, check(run, config, against, executor))]
+    for other in others:
+        other.hang_after = run.hang_after
+        checked.append(CheckedAttempt(other, check(other, config, (), executor)))
+    return checked
+
+
+def attempt_warnings(checked: Sequence[CheckedAttempt]) -> list[str]:
+    """What is missing from the traces. With several attempts, each warning names its own."""
+    if len(checked) == 1:
+        return checked[0].run.warnings
+    warnings = []
+    for run, _ in sorted_by_attempt(checked):
+        warnings += [f"attempt {run.attempt}: {warning}" for warning in run.warnings]
+    return warnings
+
+
+def sorted_by_attempt(checked: Sequence[CheckedAttempt]) -> list[CheckedAttempt]:
+    return sorted(checked, key=lambda each: each.run.attempt)
