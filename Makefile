@@ -15,7 +15,9 @@ test: $(VENV)/.tools bytecode
 test-matrix: $(VENV)/.tools bytecode
 	$(BIN)/pytest -n auto --dist worksteal -m matrix
 
-test-all: test test-matrix
+# One call, so that both halves share their recordings.
+test-all: $(VENV)/.tools bytecode
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -24,7 +26,7 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 
 corpus: $(VENV)/.tools bytecode
-	$(BIN)/python tests/corpus/score.py --jobs 2 $(CASES)
+	$(BIN)/python -m tests.corpus.score --jobs 2 $(CASES)
 
 stress: $(VENV)/.tools bytecode
 	$(BIN)/python -m tests.stress.kills

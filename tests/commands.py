@@ -5,12 +5,11 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 
+from tests.corpus.cases import Case as Case
+
 ROOT = Path(__file__).parent.parent
-CORPUS = ROOT / "tests" / "corpus"
 PROGRAMS = ROOT / "tests" / "programs"
 BIN = Path(sys.executable).parent
 TRACE = BIN / "trace"
@@ -64,19 +63,17 @@ def ended_well(done):
     return done.returncode == 0 or "terminate called without an active exception" in done.stderr
 
 
-@dataclass(frozen=True)
-class Case:
-    """A script of the corpus, with its header."""
+def hit_gloo_exit_race(status, stderr):
+    """gloo sometimes aborts while Python shuts down, with or without a recorder.
 
-    path: Path
-    facts: dict
-    culprits: set
+    Such a job is run once more, and must then end well: an abort that the recorder causes repeats.
+    """
+    return status != 0 and "terminate called without an active exception" in stderr
 
-    @classmethod
-    def named(cls, name):
-        (path,) = CORPUS.glob(f"*/{name}.py")
-        text = path.read_text()
-        header = re.search(r"^# /// case\n(.*?)^# ///$", text, re.S | re.M)[1]
-        lines = enumerate(text.splitlines(), start=1)
-        culprits = {number for number, line in lines if line.endswith("# culprit")}
-        return cls(path, tomllib.loads(re.sub(r"^# ?", "", header, flags=re.M)), culprits)
+
+def despite_gloo_exit_race(start_job):
+    """Return the outcome of `start_job()`, which must be able to run twice."""
+    done = start_job()
+    if hit_gloo_exit_race(done.returncode, done.stderr):
+        done = start_job()
+    return done

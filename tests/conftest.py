@@ -15,7 +15,7 @@ from hypothesis import settings
 
 from ranktrace._analyzer.check.engine import check
 from ranktrace._cli.main import main
-from tests.commands import PROGRAMS, Case, ended_well, python_on, run, trace
+from tests.commands import PROGRAMS, Case, despite_gloo_exit_race, python_on, run, trace
 from tests.fabricate import fabricate
 from tests.forking import Forker
 
@@ -48,11 +48,15 @@ def _signals_as_in_a_terminal():
 def once(folder, work):
     """The outcome of `work(folder)`, from whichever worker got there first. A failure stays too."""
     outcome = folder.with_name(f"{folder.name}.json")
+
+    def work_in_empty_folder():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        return work(folder)
+
     with FileLock(f"{folder}.lock"):
         if not outcome.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            done = work(folder)
+            done = despite_gloo_exit_race(work_in_empty_folder)
             facts = {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
             outcome.write_text(json.dumps(facts))
     return SimpleNamespace(folder=folder, **json.loads(outcome.read_text()))
@@ -74,7 +78,7 @@ def recorded(shared_folder):
 
         key = short_hash(str(script), arguments, ranks, options)
         done = once(shared_folder / f"{script.stem}-{key}", work)
-        assert ended_well(done) != fails, done.stderr
+        assert (done.returncode != 0) == fails, done.stderr
         done.run = done.folder / "run"
         return done
 
@@ -143,7 +147,7 @@ def ran(shared_folder, forker):
         done = once(
             shared_folder / f"{name.replace('/', '-')}-{short_hash(arguments, ranks)}", work
         )
-        assert ended_well(done), done.stderr
+        assert done.returncode == 0, done.stderr
         return done
 
     return run_once

@@ -4,6 +4,7 @@ That import takes longer than most programs here. Whatever tests a launcher, or 
 gets into a fresh interpreter, must not use this.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -19,7 +20,12 @@ from pathlib import Path
 from tests.commands import ROOT, TIMEOUT_SECONDS, environment
 
 # Not from this file, whose frame would count as the user's.
-_START = "import runpy, tests.forking; runpy.run_path(tests.forking.serve(), run_name='__main__')"
+_START = """
+import runpy, tests.forking
+script, recording = tests.forking.serve()
+with recording:
+    runpy.run_path(script, run_name="__main__")
+"""
 
 
 class Forker:
@@ -33,13 +39,16 @@ class Forker:
             text=True,
         )
 
-    def run(self, *words, cwd, ranks=1):
-        """As `python WORDS` would, under torchrun if there are several ranks."""
+    def run(self, *words, cwd, ranks=1, record_into=None):
+        """As `python WORDS` would, under torchrun if there are several ranks.
+
+        With `record_into`, the whole script runs inside `ranktrace.record()` of that folder.
+        """
         words = [str(word) for word in words]
         variables = [environment(**each) for each in _places(ranks)]
         with tempfile.TemporaryDirectory() as scratch:
             outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
-            request = [words, str(cwd), variables, [str(path) for path in outputs]]
+            request = [words, str(cwd), variables, [str(path) for path in outputs], record_into]
             print(json.dumps(request), file=self._server.stdin, flush=True)
             status = int(self._server.stdout.readline())
             return subprocess.CompletedProcess(words, status, *(p.read_text() for p in outputs))
@@ -59,22 +68,30 @@ def _places(ranks):
 
 
 def serve():
-    """Returns in each child, with the script that it is to run."""
+    """Returns in each child, with the script that it is to run and the context for that."""
     for name in ("torch", "torch._dynamo"):
         importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:
-        words, cwd, variables, outputs = json.loads(line)
+        words, cwd, variables, outputs, record_into = json.loads(line)
         children = set()
         for own in variables:
             if not (pid := os.fork()):
                 _become_a_rank(cwd, own, outputs)
                 sys.argv, sys.orig_argv = words, [sys.executable, *words]
                 sys.path[0] = os.path.dirname(words[0])
-                return words[0]
+                return words[0], _recording(record_into)
             children.add(pid)
         print(_wait_for(children), flush=True)
     os._exit(0)
+
+
+def _recording(folder):
+    if folder is None:
+        return contextlib.nullcontext()
+    import ranktrace
+
+    return ranktrace.record(folder)
 
 
 def _wait_for(children):

@@ -34,7 +34,7 @@ def test_a_fault_gives_one_finding_at_its_step_and_line(verdict, program):
     assert finding.severity == options["severity"] if "severity" in options else finding.is_alarm
     assert program.culprits & {site.location.line for site in finding.sites[:3]}
     assert options.get("remedy", "") in finding.remedy
-    assert list(finding.blame) == options.get("blame", list(finding.blame))
+    assert list(finding.blame) == options.get("blame", [])
 
 
 @pytest.mark.parametrize("program", list(variants("correct")))
