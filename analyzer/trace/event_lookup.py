@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ranktrace._analyzer.trace.events import Event, between
+from ranktrace._analyzer.trace.events import Event, KindDetails, KindOutcome, between
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -15,11 +15,13 @@ class EventLookup:
             self._by_kind.setdefault(event.kind, []).append(event)
 
     def between(
-        self, kind: Kind, after: float = -1, before: float = float("inf")
-    ) -> Sequence[Event]:
+        self, kind: Kind[KindDetails, KindOutcome], after: float = -1, before: float = float("inf")
+    ) -> Sequence[Event[KindDetails, KindOutcome]]:
         return between(self._by_kind.get(kind, []), after, before)
 
-    def neighbour(self, kind: Kind, seq: int, offset: int) -> Event | None:
+    def neighbour(
+        self, kind: Kind[KindDetails, KindOutcome], seq: int, offset: int
+    ) -> Event[KindDetails, KindOutcome] | None:
         """Offset 0 is the first event of the kind from `seq` on, and -1 the last one before."""
         events = self._by_kind.get(kind, [])
         index = bisect.bisect_left(events, seq, key=lambda event: event.seq) + offset

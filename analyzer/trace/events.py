@@ -5,8 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeGuard, TypeVar, overload
 
+from ranktrace._tracer.format import event_details as types
 from ranktrace._tracer.format.reading.digests import Digest
 from ranktrace._tracer.format.reading.reader import (
     Location,
@@ -15,7 +16,11 @@ from ranktrace._tracer.format.reading.reader import (
     TensorKey,
     TraceFile,
 )
-from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.vocabulary import Details, Kind, Outcome, Phase, Role
+
+# The types of the details and the outcome of a kind that is asked for.
+KindDetails = TypeVar("KindDetails")
+KindOutcome = TypeVar("KindOutcome")
 
 _SEQ = attrgetter("seq")
 READ_ON_ENTRY = frozenset(
@@ -33,14 +38,22 @@ READ_ON_ENTRY = frozenset(
 )
 
 
+def _no_outcome() -> Any:
+    return {}
+
+
 @dataclass(eq=False, slots=True)
-class Event:
-    """A call, or something instantaneous. docs/format.md lists the details of each kind."""
+class Event(Generic[Details, Outcome]):
+    """A call, or something instantaneous.
+
+    An event that was looked up by its kind has that kind's typed `details` and `outcome`, from
+    tracer/format/event_details.py. Those of a bare `Event` are not checked.
+    """
 
     seq: int
     kind: str
     subject: str
-    details: dict[str, Any]
+    details: Details
     stack: tuple[Location, ...]  # the user's frames, innermost first
     thread: int
     start_ns: int
@@ -49,14 +62,14 @@ class Event:
     link: "Event | None" = field(default=None, repr=False)  # such as what a wait is for
     end_seq: int | None = None  # None while the call has not returned
     end_ns: int | None = None
-    outcome: dict[str, Any] = field(default_factory=dict)
+    outcome: Outcome = field(default_factory=_no_outcome)
     children: list["Event"] = field(default_factory=list, repr=False)
     readings: list[Reading] = field(default_factory=list, repr=False)
     step: int = 0
     predicted_step: int = 0  # as the recorder predicted it; files of tensors are named by this
 
     @property
-    def succeeded(self) -> bool:
+    def succeeded(self: "Event") -> bool:
         return self.end_seq is not None and "raised" not in self.outcome
 
     @property
@@ -68,7 +81,7 @@ class Event:
         return None if self.end_ns is None else (self.end_ns - self.start_ns) / 1e9
 
     @property
-    def name(self) -> str:
+    def name(self: "Event") -> str:
         """`forward Autoencoder.encoder`, `all_reduce`."""
         if self.kind in (Kind.COLLECTIVE, Kind.OP):
             return self.subject
@@ -89,14 +102,24 @@ class Event:
             yield event
             event = event.parent
 
-    def inside(self, *kinds: Kind) -> "Event | None":
+    @overload
+    def inside(
+        self, kind: Kind[KindDetails, KindOutcome], /
+    ) -> "Event[KindDetails, KindOutcome] | None": ...
+
+    @overload
+    def inside(self, kind: Kind, other: Kind, /, *more: Kind) -> "Event | None": ...
+
+    def inside(self, /, *kinds: Kind) -> "Event | None":
         """The outermost enclosing call of one of these kinds."""
         found, event = None, self.parent
         while event is not None:
             found, event = event if event.kind in kinds else found, event.parent
         return found
 
-    def descendants(self, kind: Kind) -> Iterator["Event"]:
+    def descendants(
+        self, kind: Kind[KindDetails, KindOutcome]
+    ) -> Iterator["Event[KindDetails, KindOutcome]"]:
         for child in self.children:
             if child.kind == kind:
                 yield child
@@ -153,9 +176,36 @@ class Event:
         return self.seq if role in READ_ON_ENTRY else self.last_seq
 
 
+# For annotations. Any other kind is written out, as `Event[SeedDetails, CallOutcome]`.
+LoaderPassEvent = Event[types.LoaderPassDetails, types.CallOutcome]
+BatchEvent = Event[types.NoDetails, types.BatchOutcome]
+ModelEvent = Event[types.ModelDetails, types.CallOutcome]
+ForwardEvent = Event[types.ForwardDetails, types.ForwardOutcome]
+BackwardEvent = Event[types.BackwardDetails, types.BackwardOutcome]
+ClipEvent = Event[types.ClipDetails, types.CallOutcome]
+OptimizerEvent = Event[types.OptimizerDetails, types.CallOutcome]
+OptimizerStepEvent = Event[types.OptimizerStepDetails, types.OptimizerStepOutcome]
+SchedulerStepEvent = Event[types.SchedulerStepDetails, types.SchedulerStepOutcome]
+CollectiveEvent = Event[types.CollectiveDetails, types.CollectiveOutcome]
+DdpWrapEvent = Event[types.DdpWrapDetails, types.CallOutcome]
+DdpForwardEvent = Event[types.DdpForwardDetails, types.CallOutcome]
+LoadStateEvent = Event[types.LoadStateDetails, types.CallOutcome]
+CheckpointFileEvent = Event[types.CheckpointFileDetails, types.CallOutcome]
+ExceptionEvent = Event[types.MessageDetails, types.CallOutcome]
+ExitEvent = Event[types.ExitDetails, types.CallOutcome]
+GapEvent = Event[types.GapDetails, types.CallOutcome]
+
+
+def is_kind(
+    event: Event, kind: Kind[KindDetails, KindOutcome]
+) -> TypeGuard[Event[KindDetails, KindOutcome]]:
+    """Return `event.kind == kind`, in a way that tells mypy the type of the event's details."""
+    return event.kind == kind
+
+
 def between(
-    events: Sequence[Event], after: float = -1, before: float = math.inf
-) -> Sequence[Event]:
+    events: Sequence[Event[KindDetails, KindOutcome]], after: float = -1, before: float = math.inf
+) -> Sequence[Event[KindDetails, KindOutcome]]:
     """Of events in order, those that begin between two sequence numbers."""
     start = bisect_right(events, after, key=_SEQ)
     return events[start : bisect_left(events, before, key=_SEQ)]

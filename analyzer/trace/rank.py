@@ -4,9 +4,9 @@ import bisect
 import copy
 from collections import Counter
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, KindDetails, KindOutcome
 from ranktrace._analyzer.trace.lazy_list import LazyList
 from ranktrace._analyzer.trace.lazy_steps import LazySteps, LoadedSteps, StepTable
 from ranktrace._analyzer.trace.steps import Step
@@ -49,8 +49,10 @@ class Rank:
         beat = run_folder.last_notes(self.file)[Note.ALIVE] or 0
         return float(max(beat, self.events[-1].start_ns / 1e9 if self.events else 0))
 
-    def of_kind(self, kind: Kind) -> list[Event] | LazyList[Event]:
-        return self._story.kinds.get(kind) or []
+    def of_kind(
+        self, kind: Kind[KindDetails, KindOutcome]
+    ) -> list[Event[KindDetails, KindOutcome]]:
+        return cast("list[Event]", self._story.kinds.get(kind) or [])
 
     def event(self, step: int, seq: int) -> Event:
         events = self.steps[step].events

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import accumulate, groupby, pairwise, takewhile
+from typing import overload
 
 from ranktrace._analyzer.trace.event_lookup import EventLookup
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, ForwardEvent, KindDetails, KindOutcome
 from ranktrace._analyzer.trace.skipped_steps import dropped_backwards
 from ranktrace._analyzer.trace.training_segments import first_updates_of_segments
 from ranktrace._analyzer.trace.updates import Update, find_updates
@@ -32,18 +33,47 @@ class Step:
     segment: int = 0  # goes up when a new model is trained with a new optimizer
     events: list[Event] = field(default_factory=list)
 
-    def of_kind(self, *kinds: Kind) -> list[Event]:
+    @overload
+    def of_kind(
+        self, kind: Kind[KindDetails, KindOutcome], /
+    ) -> list[Event[KindDetails, KindOutcome]]: ...
+
+    @overload
+    def of_kind(self, kind: Kind, other: Kind, /, *more: Kind) -> list[Event]: ...
+
+    def of_kind(self, /, *kinds: Kind) -> list[Event]:
         return [event for event in self.events if event.kind in kinds]
 
-    def last_before(self, event: Event, *kinds: Kind) -> Event | None:
+    @overload
+    def last_before(
+        self, event: Event, kind: Kind[KindDetails, KindOutcome], /
+    ) -> Event[KindDetails, KindOutcome] | None: ...
+
+    @overload
+    def last_before(
+        self, event: Event, kind: Kind, other: Kind, /, *more: Kind
+    ) -> Event | None: ...
+
+    def last_before(self, event: Event, /, *kinds: Kind) -> Event | None:
         """The latest event of these kinds that began before `event` returned."""
         end = event.last_seq
-        for each in reversed(self.events):
+        latest_first: Iterator[Event] = reversed(self.events)
+        for each in latest_first:
             if each.kind in kinds and each.seq < end and each is not event:
                 return each
         return None
 
-    def between(self, first: Event, second: Event, *kinds: Kind) -> list[Event]:
+    @overload
+    def between(
+        self, first: Event, second: Event, kind: Kind[KindDetails, KindOutcome], /
+    ) -> list[Event[KindDetails, KindOutcome]]: ...
+
+    @overload
+    def between(
+        self, first: Event, second: Event, kind: Kind, other: Kind, /, *more: Kind
+    ) -> list[Event]: ...
+
+    def between(self, first: Event, second: Event, /, *kinds: Kind) -> list[Event]:
         return [
             event for event in self.of_kind(*kinds) if first.last_seq < event.seq < second.last_seq
         ]
@@ -55,7 +85,7 @@ class Step:
         return next((float(rate) for rate in rates if isinstance(rate, int | float)), None)
 
     @property
-    def training_forwards(self) -> list[Event]:
+    def training_forwards(self) -> list[ForwardEvent]:
         """Of models, with gradients on, and not a recomputation."""
         forwards = (e for e in self.of_kind(Kind.FORWARD) if e.subject and e.details["grad"])
         return [forward for forward in forwards if not forward.inside(Kind.BACKWARD)]
@@ -184,7 +214,9 @@ def _updates_by_hand(lookup: EventLookup) -> Iterator[Event]:
     changed = False
     for previous, backward in pairwise([None, *backwards, None]):
         after = previous.last_seq if previous else -1
-        readers = lookup.between(Kind.FORWARD, after, backward.seq if backward else float("inf"))
+        readers: Sequence[Event] = lookup.between(
+            Kind.FORWARD, after, backward.seq if backward else float("inf")
+        )
         readers = readers if backward else [*readers, *exits]
         seen = {r.slot: r.rollup for event in readers for r in event.readings_of(Role.WEIGHT)}
         # A model that was freed before the exit shows nothing: its last step was like the others.

@@ -1,79 +1,33 @@
-"""The words that probes write and the analyzer reads. docs/format.md lists each one's details."""
+"""The words that probes write and the analyzer reads: kinds of event, roles of tensors, notes.
 
-from collections.abc import Mapping
+All of them are stored as text, so no value may ever change. docs/format.md lists them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from ranktrace._tracer.format import event_details as types
+
+if TYPE_CHECKING:
+    # With these defaults, a bare `Kind` or `Event` is one of any kind. Only mypy needs them, and
+    # Python has them from 3.13.
+    import typing_extensions
+
+    Details = typing_extensions.TypeVar("Details", covariant=True, default=Any)
+    Outcome = typing_extensions.TypeVar("Outcome", covariant=True, default=Any)
+else:
+    Details = TypeVar("Details", covariant=True)
+    Outcome = TypeVar("Outcome", covariant=True)
 
 
 class Phase(IntEnum):
+    """Whether a row of `events` is a whole event, or the beginning or end of a call."""
+
     INSTANT = 0
     BEGIN = 1
     END = 2
-
-
-class Kind(StrEnum):
-    """What happened."""
-
-    LOADER_PASS = "loader_pass"
-    BATCH = "batch"
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    GRAPH = "graph"
-    FRAMEWORK_BACKWARD = "framework_backward"
-    OPTIMIZER_STEP = "optimizer_step"
-    ZERO_GRAD = "zero_grad"
-    CLIP = "clip"
-    FRAMEWORK_CLIP = "framework_clip"
-    SCHEDULER_STEP = "scheduler_step"
-    FRAMEWORK_SCHEDULER_STEP = "framework_scheduler_step"
-    SCALE_LOSS = "scale_loss"
-    UNSCALE = "unscale"
-    SCALER_STEP = "scaler_step"
-    SCALER_UPDATE = "scaler_update"
-    COLLECTIVE = "collective"
-    WAIT = "wait"
-    PROGRESS = "progress"
-    NO_SYNC = "no_sync"
-    DDP_WRAP = "ddp_wrap"
-    DDP_FORWARD = "ddp_forward"
-    MODEL = "model"
-    OPTIMIZER = "optimizer"
-    SCHEDULER = "scheduler"
-    SCALER = "scaler"
-    SAMPLER = "sampler"
-    PARAMETERS_CHANGED = "parameters_changed"
-    CONVERT = "convert"
-    MODE = "mode"
-    AUTOCAST_KEPT = "autocast_kept"
-    SEED = "seed"
-    DRAW = "draw"
-    TAKE_STATE = "take_state"
-    LOAD_STATE = "load_state"
-    SAVE_FILE = "save_file"
-    LOAD_FILE = "load_file"
-    WARNING = "warning"
-    SETTINGS = "settings"
-    MODULE = "module"
-    MODULE_BACKWARD = "module_backward"
-    OP = "op"
-    LOG = "log"
-    STEP_MARK = "step_mark"
-    PAUSE = "pause"
-    SNAPSHOT = "snapshot"
-    RESTORE = "restore"
-    WATCH = "watch"
-    BLACK_BOX = "black_box"
-    STALL = "stall"
-    EXCEPTION = "exception"
-    EXIT = "exit"
-    GAP = "gap"
-
-
-class CollectiveProgress(StrEnum):
-    """How far a device is with a collective that was queued."""
-
-    REACHED = "reached"
-    DONE = "done"
 
 
 class Role(StrEnum):
@@ -110,9 +64,440 @@ class Role(StrEnum):
     RNG_AFTER = "rng_after"
 
 
+@dataclass
+class KindSpec(Generic[Details, Outcome]):
+    """Declares one constant in the body of `Kind`, with what docs/format.md says about it."""
+
+    value: str
+    details: type[Details]
+    outcome: type[Outcome]
+    description: str
+    subject: str = ""  # what the event's subject names
+    roles: Sequence[Role] = ()  # of the tensors that are read at such an event
+
+    def __set_name__(self, kind_class: type["Kind"], name: str) -> None:
+        """Replace the declaration with the constant, which needs the finished class."""
+        kind = kind_class(self.value)
+        setattr(kind_class, name, kind)
+        KIND_SPECS[kind] = self
+
+    if TYPE_CHECKING:
+
+        def __get__(self, instance: object, owner: type) -> "Kind[Details, Outcome]": ...
+
+
+KIND_SPECS: dict["Kind", KindSpec] = {}  # every kind, in the order of their declarations
+
+
+class _IterableKinds(type):
+    def __iter__(cls) -> Iterator["Kind"]:
+        return iter(KIND_SPECS)
+
+
+class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
+    """What happened at an event. A kind is a string, as a member of a StrEnum is.
+
+    It is no enum, because each constant has a type of its own: `Kind.FORWARD` is a
+    `Kind[ForwardDetails, ForwardOutcome]`. So mypy knows the details of the events that
+    `rank.of_kind(Kind.FORWARD)` returns.
+    """
+
+    __slots__ = ()
+
+    LOADER_PASS: KindSpec = KindSpec(
+        "loader_pass",
+        types.LoaderPassDetails,
+        types.CallOutcome,
+        "A pass over a DataLoader begins.",
+        subject="loader",
+    )
+    BATCH: KindSpec = KindSpec(
+        "batch",
+        types.NoDetails,
+        types.BatchOutcome,
+        "A DataLoader yields a batch.",
+        subject="loader",
+        roles=[Role.BATCH, Role.PLAIN_BATCH, Role.RNG_BEFORE, Role.RNG_AFTER],
+    )
+    FORWARD = KindSpec(
+        "forward",
+        types.ForwardDetails,
+        types.ForwardOutcome,
+        "A call of a module from outside any other module.",
+        subject="model, or none",
+        roles=[
+            Role.WEIGHT,
+            Role.BUFFER,
+            Role.INPUT,
+            Role.PLAIN_INPUT,
+            Role.SAMPLE,
+            Role.OUTPUT,
+            Role.RNG_BEFORE,
+            Role.RNG_AFTER,
+        ],
+    )
+    BACKWARD = KindSpec(
+        "backward",
+        types.BackwardDetails,
+        types.BackwardOutcome,
+        "A backward pass. Its `loss_scale` is the gradient that was passed for a scalar loss.",
+        roles=[
+            Role.LOSS,
+            Role.LOSS_SCALE,
+            Role.CARRIED_GRADIENT,
+            Role.LOCAL_GRADIENT,
+            Role.GRADIENT,
+            Role.RNG_BEFORE,
+            Role.RNG_AFTER,
+        ],
+    )
+    GRAPH = KindSpec(
+        "graph",
+        types.GraphDetails,
+        types.CallOutcome,
+        "The autograd graph, in the first three steps and after a new optimizer.",
+    )
+    FRAMEWORK_BACKWARD = KindSpec(
+        "framework_backward",
+        types.FrameworkBackwardDetails,
+        types.CallOutcome,
+        "A framework's own call around a backward pass.",
+        subject="the call",
+    )
+    OPTIMIZER_STEP = KindSpec(
+        "optimizer_step",
+        types.OptimizerStepDetails,
+        types.OptimizerStepOutcome,
+        "A call of `optimizer.step`.",
+        subject="optimizer",
+        roles=[
+            Role.APPLIED_GRADIENT,
+            Role.UPDATED_WEIGHT,
+            Role.UPDATED_BUFFER,
+            Role.HYPERPARAMETER,
+            Role.OPTIMIZER_STATE,
+        ],
+    )
+    ZERO_GRAD = KindSpec(
+        "zero_grad",
+        types.NoDetails,
+        types.CallOutcome,
+        "A call of `optimizer.zero_grad`.",
+        subject="optimizer",
+    )
+    CLIP = KindSpec(
+        "clip",
+        types.ClipDetails,
+        types.CallOutcome,
+        "Clipping by one of torch's functions.",
+        subject="function",
+        roles=[Role.GRADIENT_NORM],
+    )
+    FRAMEWORK_CLIP = KindSpec(
+        "framework_clip",
+        types.ClipDetails,
+        types.CallOutcome,
+        "Clipping by FSDP or DeepSpeed.",
+        subject="function",
+        roles=[Role.GRADIENT_NORM],
+    )
+    SCHEDULER_STEP = KindSpec(
+        "scheduler_step",
+        types.SchedulerStepDetails,
+        types.SchedulerStepOutcome,
+        "A call of `scheduler.step`.",
+        subject="scheduler",
+    )
+    FRAMEWORK_SCHEDULER_STEP = KindSpec(
+        "framework_scheduler_step",
+        types.FrameworkSchedulerStepDetails,
+        types.CallOutcome,
+        "A framework's own call around `scheduler.step`.",
+        subject="wrapper",
+    )
+    SCALE_LOSS = KindSpec(
+        "scale_loss",
+        types.NoDetails,
+        types.CallOutcome,
+        "A call of `GradScaler.scale`.",
+        subject="scaler",
+        roles=[Role.LOSS, Role.LOSS_SCALE],
+    )
+    UNSCALE = KindSpec(
+        "unscale",
+        types.ScalerOptimizerDetails,
+        types.CallOutcome,
+        "A call of `GradScaler.unscale_`.",
+        subject="scaler",
+    )
+    SCALER_STEP = KindSpec(
+        "scaler_step",
+        types.ScalerOptimizerDetails,
+        types.CallOutcome,
+        "A call of `GradScaler.step`.",
+        subject="scaler",
+    )
+    SCALER_UPDATE = KindSpec(
+        "scaler_update",
+        types.NoDetails,
+        types.CallOutcome,
+        "A call of `GradScaler.update`.",
+        subject="scaler",
+        roles=[Role.LOSS_SCALE],
+    )
+    COLLECTIVE = KindSpec(
+        "collective",
+        types.CollectiveDetails,
+        types.CollectiveOutcome,
+        "A collective or point-to-point call.",
+        subject="operation",
+        roles=[Role.SENT, Role.RECEIVED],
+    )
+    WAIT = KindSpec(
+        "wait",
+        types.WaitDetails,
+        types.CallOutcome,
+        "The program waits for the collective that this links to.",
+        subject="operation",
+    )
+    PROGRESS = KindSpec(
+        "progress",
+        types.ProgressDetails,
+        types.CallOutcome,
+        "A device has reached or finished the collective that this links to.",
+        subject="operation",
+    )
+    NO_SYNC = KindSpec(
+        "no_sync",
+        types.NoDetails,
+        types.CallOutcome,
+        "A `no_sync()` region of DDP. It is no other event's parent.",
+        subject="wrapper",
+    )
+    DDP_WRAP = KindSpec(
+        "ddp_wrap",
+        types.DdpWrapDetails,
+        types.CallOutcome,
+        "A module is wrapped in DDP.",
+        subject="wrapper",
+    )
+    DDP_FORWARD = KindSpec(
+        "ddp_forward",
+        types.DdpForwardDetails,
+        types.CallOutcome,
+        "DDP's `forward` is called with gradients on.",
+        subject="wrapper",
+    )
+    MODEL = KindSpec(
+        "model",
+        types.ModelDetails,
+        types.CallOutcome,
+        "Introduces a model. The stack is that of the line that made its weights.",
+        subject="model",
+    )
+    OPTIMIZER = KindSpec(
+        "optimizer",
+        types.OptimizerDetails,
+        types.CallOutcome,
+        "Introduces an optimizer, and again when it has grown. The stack is its constructor's.",
+        subject="optimizer",
+    )
+    SCHEDULER = KindSpec(
+        "scheduler",
+        types.SchedulerDetails,
+        types.CallOutcome,
+        "Introduces a scheduler. The stack is its constructor's.",
+        subject="scheduler",
+    )
+    SCALER = KindSpec(
+        "scaler",
+        types.NoDetails,
+        types.CallOutcome,
+        "Introduces a GradScaler. The stack is its constructor's.",
+        subject="scaler",
+    )
+    SAMPLER = KindSpec(
+        "sampler",
+        types.SamplerDetails,
+        types.CallOutcome,
+        "Introduces a loader's sampler. The stack is its constructor's.",
+        subject="loader",
+    )
+    PARAMETERS_CHANGED = KindSpec(
+        "parameters_changed",
+        types.ParametersChangedDetails,
+        types.CallOutcome,
+        "Parameters are frozen, unfrozen or added.",
+        subject="model",
+    )
+    CONVERT = KindSpec(
+        "convert",
+        types.ConvertDetails,
+        types.CallOutcome,
+        "A call such as `to` or `half` changes dtypes or unties parameters.",
+        subject="model",
+    )
+    MODE = KindSpec(
+        "mode",
+        types.ModeDetails,
+        types.CallOutcome,
+        "`train()` or `eval()` changes a module's mode.",
+        subject="model",
+    )
+    AUTOCAST_KEPT = KindSpec(
+        "autocast_kept",
+        types.AutocastKeptDetails,
+        types.CallOutcome,
+        "An autocast region stayed open across an update.",
+    )
+    SEED: KindSpec = KindSpec(
+        "seed",
+        types.SeedDetails,
+        types.CallOutcome,
+        "A global generator is seeded, or its state is set.",
+        subject="generator",
+        roles=[Role.RNG_AFTER],
+    )
+    DRAW = KindSpec(
+        "draw",
+        types.NoDetails,
+        types.CallOutcome,
+        "A function draws random numbers in a module that is in eval mode.",
+        subject="function",
+    )
+    TAKE_STATE = KindSpec(
+        "take_state",
+        types.StateDetails,
+        types.CallOutcome,
+        "A call of a module's `state_dict`.",
+        subject="model",
+    )
+    LOAD_STATE = KindSpec(
+        "load_state",
+        types.LoadStateDetails,
+        types.CallOutcome,
+        "A call of `load_state_dict`. It links to the `take_state` that made the state.",
+        subject="object",
+        roles=[Role.LOADED],
+    )
+    SAVE_FILE = KindSpec(
+        "save_file",
+        types.CheckpointFileDetails,
+        types.CallOutcome,
+        "A call of `torch.save`. It links to the `take_state` that made the state.",
+    )
+    LOAD_FILE = KindSpec(
+        "load_file", types.CheckpointFileDetails, types.CallOutcome, "A call of `torch.load`."
+    )
+    WARNING = KindSpec(
+        "warning",
+        types.MessageDetails,
+        types.CallOutcome,
+        "Python shows a warning for the first time.",
+        subject="class",
+    )
+    SETTINGS = KindSpec(
+        "settings",
+        types.SettingsDetails,
+        types.CallOutcome,
+        "torch's numerical settings, at first and whenever they change.",
+    )
+    MODULE = KindSpec(
+        "module",
+        types.ModuleDetails,
+        types.CallOutcome,
+        "A call of a submodule, from the level `module` on.",
+        subject="path",
+        roles=[Role.INNER_INPUT, Role.INNER_OUTPUT],
+    )
+    MODULE_BACKWARD = KindSpec(
+        "module_backward",
+        types.ModuleDetails,
+        types.CallOutcome,
+        "A gradient reaches the `module` call that this links to.",
+        subject="path",
+        roles=[Role.INNER_INPUT_GRADIENT, Role.INNER_OUTPUT_GRADIENT],
+    )
+    OP = KindSpec(
+        "op",
+        types.OpDetails,
+        types.CallOutcome,
+        "A torch operator, at the level `op`.",
+        subject="operator",
+        roles=[Role.INNER_INPUT, Role.INNER_OUTPUT],
+    )
+    LOG = KindSpec(
+        "log",
+        types.NoDetails,
+        types.CallOutcome,
+        "A call of `ranktrace.log`.",
+        subject="name",
+        roles=[Role.LOGGED],
+    )
+    STEP_MARK = KindSpec(
+        "step_mark", types.NoDetails, types.CallOutcome, "The program marks the end of a step."
+    )
+    PAUSE = KindSpec(
+        "pause",
+        types.NoDetails,
+        types.CallOutcome,
+        "A region in which no tensor is read. It is no other event's parent.",
+    )
+    SNAPSHOT = KindSpec(
+        "snapshot",
+        types.SnapshotDetails,
+        types.CallOutcome,
+        "The training state is saved for replays.",
+    )
+    RESTORE = KindSpec(
+        "restore", types.RestoreDetails, types.CallOutcome, "A replay has restored a snapshot."
+    )
+    WATCH = KindSpec(
+        "watch",
+        types.NoDetails,
+        types.CallOutcome,
+        "The replayed step begins or ends.",
+        subject="none, or `end`",
+    )
+    BLACK_BOX = KindSpec(
+        "black_box",
+        types.BlackBoxDetails,
+        types.CallOutcome,
+        "The last batches are saved at a failure.",
+    )
+    STALL = KindSpec(
+        "stall",
+        types.StallDetails,
+        types.CallOutcome,
+        "The process has recorded nothing for a while.",
+    )
+    EXCEPTION = KindSpec(
+        "exception",
+        types.MessageDetails,
+        types.CallOutcome,
+        "The exception that ends the process.",
+        subject="class",
+    )
+    EXIT = KindSpec(
+        "exit",
+        types.ExitDetails,
+        types.CallOutcome,
+        "The process exits.",
+        roles=[Role.WEIGHT, Role.BUFFER, Role.GRADIENT],
+    )
+    GAP = KindSpec("gap", types.GapDetails, types.CallOutcome, "Something could not be recorded.")
+
+
 # What only the levels `module` and `op` record.
 DEEP_KINDS = frozenset({Kind.MODULE, Kind.MODULE_BACKWARD, Kind.OP})
 DEEP_ROLES = frozenset(role for role in Role if role.startswith("inner_"))
+
+
+class CollectiveProgress(StrEnum):
+    """How far a device is with a collective that was queued."""
+
+    REACHED = "reached"
+    DONE = "done"
 
 
 class Note(StrEnum):
@@ -134,11 +519,11 @@ class Note(StrEnum):
 
 
 def loader_key(loader_pass: Mapping[str, Any]) -> str:
-    """Names a loader by the details of a pass, since a program may make it anew for each epoch."""
+    """Name a loader by the details of a pass, since a program may make it anew for each epoch."""
     facts = ("dataset", "length", "batch_size", "sampler")
     return ":".join(str(loader_pass.get(name)) for name in facts)
 
 
 def forward_key(step: int, index: int) -> str:
-    """Names the outermost forward passes of a step, from 1."""
+    """Name one of the outermost forward passes of a step, which count from 1."""
     return f"forward {step} {index}"
