@@ -1,18 +1,21 @@
-"""One call against its counterpart, bit for bit. Replay's verdict rests on this."""
+"""Compares one call with its counterpart, bit for bit, and says which calls are compared at all.
 
-from collections import Counter
+A diff of two runs with the same layout rests on this, and so does the verification of a replay.
+"""
+
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 from ranktrace._analyzer.compare.distance import compare_readings
+from ranktrace._analyzer.compare.divergence import ComparisonSite, Observation, RankEvent, collect
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
-from ranktrace._analyzer.diff.plain_values import compare_plain_inputs, is_compared_directly
-from ranktrace._analyzer.diff.result import DiffResult
 from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 TRAINING_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-# The rest, such as checkpoints, warnings and snapshots, may come by the clock.
+# The other kinds, such as checkpoints, warnings and snapshots, may be triggered by the clock.
 COMPARED_KINDS = frozenset(
     {
         *TRAINING_KINDS,
@@ -35,45 +38,72 @@ COMPARED_KINDS = frozenset(
     }
 )
 
-_Key = tuple[str, str, int]
+# Strings and numbers in batches and inputs are no difference by themselves, because batches also
+# carry temporary paths, ids and timings. They only explain a tensor that differs.
+_PLAIN_ROLES = (Role.PLAIN_BATCH, Role.PLAIN_INPUT)
+_DATA_ROLES = (Role.BATCH, Role.INPUT, Role.SAMPLE)
+# Traces of earlier releases have neither the norm given to a clipping nor a loss's own gradient.
+_NOT_IN_EVERY_TRACE = ((Kind.CLIP, Role.GRADIENT_NORM), (Kind.BACKWARD, Role.LOSS_SCALE))
 
 
-def compare_call(
-    comparison: DiffResult,
-    rank: int,
-    call: Event,
-    other: Event,
-    until: float,
-    sides: tuple[Rank, Rank] | None = None,
-) -> None:
-    """With `sides`, a weight that only one of them updates is looked up in the other's step."""
-    if call.kind == Kind.OPTIMIZER_STEP:
-        comparison.add_hyperparameters(rank, call, call.details["groups"], other.details["groups"])
+def comparable_calls(rank: Rank, kinds: frozenset[Kind] = COMPARED_KINDS) -> list[Event]:
+    """Return a rank's calls of these kinds, in order.
+
+    Calls of background threads, such as a prefetcher's, have no fixed place and are left out.
+    """
+    training_threads: set[int] = set()
+    for kind in TRAINING_KINDS:
+        training_threads.update(event.thread for event in rank.of_kind(kind))
+    calls = [event for event in rank.events if event.kind in kinds]
+    if not training_threads:
+        return calls
+    return [call for call in calls if call.thread in training_threads or call.parent is not None]
+
+
+def compare_calls(
+    ours: RankEvent, theirs: RankEvent, until: float, *, complete_weights: bool = False
+) -> Iterator[Observation]:
+    """Compare the hyperparameters, the ending and the tensors of two calls.
+
+    If our call had not returned by the sequence number `until`, only what it read on entry counts.
+    With `complete_weights`, a weight that only one call read is looked up in the other's step.
+    """
+    call, other = ours.event, theirs.event
+    site = ComparisonSite(ours.rank.number, call, theirs)
     has_ended = call.end_seq is not None and call.end_seq <= until
-    if has_ended and _ending(call) != _ending(other) and call.kind != Kind.COLLECTIVE:
-        comparison.add_calls(rank, call, _ending(call), _ending(other))
-    ours, theirs = ({reading.slot: reading for reading in e.readings} for e in (call, other))
-    for slot in {**ours, **theirs}:
-        role, a, b = slot[0], ours.get(slot), theirs.get(slot)
-        was_read = has_ended or role in READ_ON_ENTRY
-        # A model may be freed before the exit, and only `--keep` reads the optimizer's state.
-        is_due = has_ended and call.kind != Kind.EXIT and role != Role.OPTIMIZER_STATE
-        # Earlier releases read neither the norm given to a clipping nor a loss's own gradient.
-        if (call.kind, role) in ((Kind.CLIP, Role.GRADIENT_NORM), (Kind.BACKWARD, Role.LOSS_SCALE)):
-            is_due = False
-        if not was_read or not ((a and b) or is_due):
-            continue
-        if not is_compared_directly(role, call, other):
-            continue
-        if sides and role in WEIGHT_ROLES:
-            tensors = compare_weights(
-                WeightReading(sides[0], call, a), WeightReading(sides[1], other, b)
-            )
+    if call.kind == Kind.OPTIMIZER_STEP:
+        yield from site.observe_hyperparameters(call.details["groups"], other.details["groups"])
+    if has_ended and call.kind != Kind.COLLECTIVE and _ending(call) != _ending(other):
+        yield site.call_divergence(_ending(call), _ending(other))
+
+    our_readings = {reading.slot: reading for reading in call.readings}
+    their_readings = {reading.slot: reading for reading in other.readings}
+    for slot, either in (our_readings | their_readings).items():
+        role = either.role
+        a, b = our_readings.get(slot), their_readings.get(slot)
+        if a and b:
+            is_due = has_ended or role in READ_ON_ENTRY
         else:
-            tensors = compare_readings(a, b)
-        comparison.add_tensors(rank, call, role, tensors)
-    if has_ended:
-        compare_plain_inputs(comparison, rank, call, other)
+            is_due = has_ended and _is_always_read(call, role)
+        if not is_due or not _is_comparable(role, call, other):
+            continue
+        if complete_weights and role in WEIGHT_ROLES:
+            differences = compare_weights(WeightReading(*ours, a), WeightReading(*theirs, b))
+        else:
+            differences = compare_readings(a, b)
+        yield from site.observe_tensors(role, differences)
+
+    if has_ended and _has_other_output_from_equal_tensors(call, other):
+        yield from compare_plain_values(site, Role.PLAIN_INPUT, shown_as=Role.INPUT)
+
+
+def compare_plain_values(site: ComparisonSite, role: Role, shown_as: Role) -> Iterator[Observation]:
+    """Compare the strings and numbers in two batches or inputs, to explain another difference."""
+    assert site.other is not None
+    for ours, theirs in zip(
+        site.event.readings_of(role), site.other.event.readings_of(role), strict=False
+    ):
+        yield from site.observe_tensors(shown_as, compare_readings(ours, theirs))
 
 
 def _ending(call: Event) -> str:
@@ -82,12 +112,47 @@ def _ending(call: Event) -> str:
     return "returned" if call.succeeded else f"raised {call.outcome['raised']}"
 
 
-def numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[_Key, Event]]:
-    """Calls of background threads, such as a prefetcher's, have no fixed place and are left out."""
-    threads = {event.thread for kind in TRAINING_KINDS for event in rank.of_kind(kind)}
-    seen: Counter[tuple[str, str]] = Counter()
-    for event in rank.events:
-        in_order = not threads or event.thread in threads or event.parent is not None
-        if in_order and event.kind in kinds:
-            seen[event.kind, event.subject] += 1
-            yield (event.kind, event.subject, seen[event.kind, event.subject]), event
+def _is_always_read(call: Event, role: str) -> bool:
+    """Whether it is a difference if only one side has a reading of this role."""
+    if call.kind == Kind.EXIT:  # a model may have been freed by then
+        return False
+    if role == Role.OPTIMIZER_STATE:  # only `--keep` reads it
+        return False
+    return (call.kind, role) not in _NOT_IN_EVERY_TRACE
+
+
+def _is_comparable(role: str, call: Event, other: Event) -> bool:
+    if role in _PLAIN_ROLES:
+        return False
+    if role not in _DATA_ROLES or ("unread" in call.outcome) == ("unread" in other.outcome):
+        return True
+    # One trace is of release 0.1.0, which found fewer of the tensors in a batch.
+    container = Role.BATCH if role == Role.BATCH else Role.INPUT
+    return _tensor_names(call, container) == _tensor_names(other, container)
+
+
+def _tensor_names(call: Event, role: Role) -> list[tuple[int, int]]:
+    return [
+        (reading.count, reading.digest.contents.names_hash) for reading in call.readings_of(role)
+    ]
+
+
+def _has_other_output_from_equal_tensors(call: Event, other: Event) -> bool:
+    return (
+        call.kind == Kind.FORWARD
+        and call.succeeded
+        and call.rollups(Role.INPUT) == other.rollups(Role.INPUT)
+        and call.rollups(Role.OUTPUT) != other.rollups(Role.OUTPUT)
+    )
+
+
+# For callers that do not use `compare_calls` and `comparable_calls` yet.
+def compare_call(result: Any, rank: int, call: Event, other: Event, until: float) -> None:
+    side: Any = SimpleNamespace(number=rank)
+    outcome = collect(compare_calls(RankEvent(side, call), RankEvent(side, other), until))
+    result.divergences = [*result.divergences, *outcome.divergences]
+    result.compared.update(outcome.compared)
+
+
+def numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[int, Event]]:
+    return enumerate(comparable_calls(rank, kinds))

@@ -1,13 +1,23 @@
-"""Compares the hyperparameters of optimizers' parameter groups."""
+"""Compares the hyperparameters in optimizers' parameter groups, for diffs and for rules."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from ranktrace._analyzer.compare.tolerance import HYPERPARAMETER_ROUNDING
+from ranktrace._analyzer.trace.steps import Step
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
+# These choose a kernel or keep a count, and frameworks set them as they need.
+_IMPLEMENTATION_KEYS = frozenset(
+    {"foreach", "fused", "capturable", "differentiable", "initial_lr", "step"}
+)
+
 
 class HyperparameterChange(NamedTuple):
+    """One key of a parameter group that has two values, which are formatted for display."""
+
     name: str  # `lr`, or `group1.lr` where there are several groups
     old: str
     new: str
@@ -15,27 +25,83 @@ class HyperparameterChange(NamedTuple):
 
 
 def hyperparameter_changes(before: ParamGroups, after: ParamGroups) -> list[HyperparameterChange]:
-    """Only what both sides have is compared, since wrappers add and drop keys."""
-    found = []
-    for index, (old, new) in enumerate(zip(before, after, strict=False)):
-        for key in old:
-            if key in new and old[key] != new[key] and repr(old[key]) != repr(new[key]):
-                name = f"group{index}.{key}" if len(before) > 1 else key
-                found.append(
-                    HyperparameterChange(
-                        name, *_shown(old[key], new[key]), _distance(old[key], new[key])
-                    )
-                )
-    return found
+    """Compare parameter groups in their order.
+
+    Only the keys that both sides have are compared, since wrappers add and drop keys.
+    """
+    changes = []
+    for index, (old_group, new_group) in enumerate(zip(before, after, strict=False)):
+        for key, old in old_group.items():
+            new = new_group.get(key, old)
+            if old == new or repr(old) == repr(new):  # a NaN is equal only as text
+                continue
+            name = f"group{index}.{key}" if len(before) > 1 else key
+            changes.append(_change(name, old, new))
+    return changes
 
 
-def _shown(old: Any, new: Any) -> tuple[str, str]:
-    """Short, unless that would make them look equal."""
-    short = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in (old, new)]
-    return (short[0], short[1]) if short[0] != short[1] else (repr(old), repr(new))
+def _change(name: str, old: Any, new: Any) -> HyperparameterChange:
+    old_text, new_text = _short_text(old), _short_text(new)
+    if old_text == new_text:
+        old_text, new_text = repr(old), repr(new)
+    return HyperparameterChange(name, old_text, new_text, _relative_distance(old, new))
 
 
-def _distance(old: Any, new: Any) -> float:
-    if isinstance(old, int | float) and isinstance(new, int | float):
-        return abs(old - new) / (max(abs(old), abs(new)) or math.nan)  # 0 beside NaN
-    return math.nan
+def _short_text(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _relative_distance(old: Any, new: Any) -> float:
+    if not isinstance(old, int | float) or not isinstance(new, int | float):
+        return math.nan
+    larger = max(abs(old), abs(new))  # 0 if that stands beside a NaN
+    return abs(old - new) / larger if larger else math.nan
+
+
+def distinct_groups(steps: Iterable[Step]) -> list[dict[str, Any]]:
+    """Return the parameter groups that these steps applied, in a form that all frameworks share.
+
+    Frameworks split groups, so equal ones are given once, and without the implementation's keys.
+    """
+    distinct = {}
+    for step in steps:
+        for update in step.updates:
+            for group in update.hyperparameters:
+                portable = {key: group[key] for key in group if _is_portable(key, group)}
+                distinct[repr(portable)] = portable
+    return list(distinct.values())
+
+
+def _is_portable(key: str, group: Mapping[str, Any]) -> bool:
+    has_no_effect = key == "decoupled_weight_decay" and not group.get("weight_decay")
+    return key not in _IMPLEMENTATION_KEYS and not has_no_effect
+
+
+def first_change_in_any_order(
+    ours: ParamGroups, theirs: ParamGroups, *, exact: bool
+) -> HyperparameterChange | None:
+    """Return a change if either side has a group that the other lacks, in whichever position.
+
+    Unless `exact`, values that differ only by rounding are equal.
+    """
+
+    def changes(before: ParamGroups, after: ParamGroups) -> list[HyperparameterChange]:
+        found = hyperparameter_changes(before, after)
+        if exact:
+            return found
+        return [change for change in found if not change.distance <= HYPERPARAMETER_ROUNDING]
+
+    # For each group, how it differs from each group of the other side.
+    candidates = []
+    for group in ours:
+        candidates.append([changes([group], [other]) for other in theirs])
+    for group in theirs:
+        candidates.append([changes([other], [group]) for other in ours])
+
+    for from_each in candidates:
+        from_nearest = min(from_each, key=len, default=None)
+        if from_nearest:
+            # If the groups pair up by position, the change can be named with its group.
+            by_position = changes(ours, theirs) if len(ours) == len(theirs) else []
+            return (by_position or from_nearest)[0]
+    return None

@@ -1,4 +1,8 @@
-"""Arithmetic on sketches, which are linear in the tensors that they stand for."""
+"""Arithmetic on sketches, for the rules that check a sum or look for a wrong factor.
+
+A sketch is a random projection of a tensor. It is linear, so the sketch of a sum is the sum of the
+sketches, and that of a scaled tensor is the scaled sketch.
+"""
 
 import math
 from collections.abc import Iterable
@@ -6,45 +10,58 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace._tracer.format.reading.reader import RecordedTensor
+from ranktrace._analyzer.compare.tolerance import SUM_ROUNDING
+from ranktrace._tracer.format.tensor import RecordedTensor
 
 Sketch = np.ndarray
 
 HALF_PRECISION = ("float16", "bfloat16")
-# How far honest rounding may take a sum, relative to the sizes of its terms.
-_TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 class SketchFit(NamedTuple):
+    """The least-squares fit of one sketch as a multiple of another."""
+
     factor: float
     residual: float  # what the factor leaves unexplained, relative to the result
 
 
 def sketch_of(tensors: Iterable[RecordedTensor]) -> Sketch:
-    """Of several tensors laid end to end."""
+    """Return the sketch of several tensors laid end to end."""
     return np.concatenate([tensor.fingerprint["sketch"] for tensor in tensors]).astype(np.float64)
 
 
 def fit_factor(result: Sketch, source: Sketch) -> SketchFit | None:
-    """`result` as a multiple of `source`; None if either is zero or not finite."""
-    sizes = float(np.linalg.norm(result)), float(np.linalg.norm(source))
-    if not all(0 < size < np.inf for size in sizes):
+    """Fit `result` as a multiple of `source`. Return None if either is zero or not finite."""
+    result_norm = float(np.linalg.norm(result))
+    source_norm = float(np.linalg.norm(source))
+    if not (0 < result_norm < math.inf and 0 < source_norm < math.inf):
         return None
-    factor = float(result @ source) / sizes[1] ** 2
-    return SketchFit(factor, float(np.linalg.norm(result - factor * source)) / sizes[0])
+    factor = float(result @ source) / source_norm**2
+    return SketchFit(factor, float(np.linalg.norm(result - factor * source)) / result_norm)
 
 
 def sum_tolerance(tensors: Iterable[RecordedTensor]) -> float | None:
-    """None for what cannot be audited: integers, which may wrap, and non-finite values."""
-    return sum_tolerance_of_dtypes(
-        tensor.layout["dtype"] if tensor.is_finite else "" for tensor in tensors
-    )
+    """Return how far rounding may take the sum of these tensors, relative to their sizes.
+
+    Return None if it cannot be checked: integers may wrap, and sketches omit non-finite values.
+    """
+    dtypes = []
+    for tensor in tensors:
+        if not tensor.is_finite:
+            return None
+        dtypes.append(tensor.layout["dtype"])
+    return sum_tolerance_of_dtypes(dtypes)
 
 
 def sum_tolerance_of_dtypes(dtypes: Iterable[str]) -> float | None:
-    tolerances = [_TOLERANCES.get(dtype, 0) for dtype in dtypes]
-    return max(tolerances) if tolerances and all(tolerances) else None
+    """Return the rounding of a sum in the coarsest of these dtypes, or None if one is no float."""
+    distinct = set(dtypes)
+    if not distinct or not distinct <= SUM_ROUNDING.keys():
+        return None
+    return max(SUM_ROUNDING[dtype] for dtype in distinct)
 
 
 def root_mean_square(tensor: RecordedTensor) -> float:
-    return tensor.norm / math.sqrt(max(math.prod(tensor.layout["shape"]), 1))
+    """Return the typical size of one element of a tensor."""
+    elements = math.prod(tensor.layout["shape"])
+    return tensor.norm / math.sqrt(max(elements, 1))

@@ -1,9 +1,9 @@
-"""All that `trace diff` does, as one function."""
+"""All that `trace diff` does, as one function. The command line and the Python API call it."""
 
 from pathlib import Path
 
 from ranktrace._analyzer.diff.ranks.diff_ranks import diff_all_ranks, diff_ranks
-from ranktrace._analyzer.diff.ranks.expected import list_expected
+from ranktrace._analyzer.diff.ranks.expected import with_expected_differences
 from ranktrace._analyzer.diff.result import DiffResult
 from ranktrace._analyzer.diff.runs.choose_tolerance import ToleranceOptions
 from ranktrace._analyzer.diff.runs.diff_runs import diff_runs
@@ -26,34 +26,33 @@ def diff(
     everything: bool = False,
     executor: Executor | None = None,
 ) -> DiffResult:
-    """`a` and `b` are each an open run, a `Side`, a rank's number, or a word of the command line.
+    """Compare two ranks or two runs. With `a` alone, or neither, compare all ranks of one run.
 
-    With `a` alone, or neither, all ranks of one run are compared. `run` is that of a bare rank,
-    and `everything` is `--all`. The result's `runs` are the runs that were opened.
+    `a` and `b` are each an open run, a `DiffSide`, a rank's number, or a word of the command line.
+    `run` is the run of a bare rank number, and `everything` is `--all`.
 
-    With an executor, only a few ranks of a large run are read. Those that the result does not name
-    may then be stand-ins in its `runs`.
+    With an executor, only a few ranks of a large run are read. In the result's `runs`, the ranks
+    that it does not name may then be stand-ins.
     """
-    sides = open_sides([each for each in (a, b) if each is not None], run, attempt)
+    sides = open_sides([target for target in (a, b) if target is not None], run, attempt)
     ours = sides[0] if sides else DiffSide(open_run(run, attempt), None)
     theirs = sides[1] if len(sides) > 1 else None
-    repeat = noise if noise is None or isinstance(noise, Run) else open_run(Path(noise))
-    strictness = ToleranceOptions(exact, rtol, repeat)
+    if isinstance(noise, Path | str):
+        noise = open_run(Path(noise))
+    options = ToleranceOptions(exact, rtol, noise)
     named = [side.rank for side in sides if side.rank is not None]
     ranks = (named[0], named[-1]) if named else None  # a run against a rank means that rank of it
+
     if theirs and not (ranks and is_same_run(ours.run, theirs.run)):
-        return diff_runs(ours.run, theirs.run, ranks, strictness, executor)
-    if rtol or repeat:
+        return diff_runs(ours.run, theirs.run, ranks, options, executor)
+    if rtol or noise:
         raise TraceError("replicas must agree bit for bit; --rtol and --noise are for two runs")
-    if ranks and not theirs:
+    if ranks is None:
+        result = diff_all_ranks(ours.run, executor)
+    elif theirs:
+        result = diff_ranks(ours.run, *ranks, executor)
+    else:
         raise TraceError(
             f"name a rank to compare rank {ranks[0]} with, or only a run for all ranks"
         )
-    comparison = (
-        diff_ranks(ours.run, *ranks, executor) if ranks else diff_all_ranks(ours.run, executor)
-    )
-    if everything:
-        first = comparison.first
-        pair = (first.rank, first.other.rank.number) if first and first.other else comparison.ranks
-        list_expected(comparison, *(ours.run.ranks[number] for number in pair[:2]))
-    return comparison
+    return with_expected_differences(result, ours.run) if everything else result

@@ -1,14 +1,19 @@
-"""The result of a diff."""
+"""The result of a diff, which the text, JSON and HTML renderers read."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import TensorDifferences
-from ranktrace._analyzer.compare.hyperparameters import ParamGroups, hyperparameter_changes
-from ranktrace._analyzer.compare.unsharded import Whole
+from ranktrace._analyzer.compare.divergence import (
+    CHECKPOINT,
+    ComparisonSite,
+    Divergence,
+    first_divergence,
+    in_execution_order,
+    kind_of_role,
+)
 from ranktrace._analyzer.diff.sections import (
     AbnormalEnd,
     CallHunk,
@@ -21,194 +26,148 @@ from ranktrace._analyzer.diff.sections import (
 )
 from ranktrace._analyzer.diff.tolerance import DiffTolerance
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.format.vocabulary import Kind
 
-# In place of a role: a parameter that one side lacks, and state that a resume did not restore.
-PARAMETER, CHECKPOINT = "parameter", "checkpoint"
+__all__ = ["CHECKPOINT", "DiffResult", "Divergence", "kind_of_role"]
 
-# What a diff calls the tensors of each role; the others go by the role's name.
-_KINDS: dict[str, str] = {
-    Role.RNG_BEFORE: "rng",
-    Role.RNG_AFTER: "rng",
-    Role.CARRIED_GRADIENT: "gradient",
-    Role.LOCAL_GRADIENT: "gradient",
-    Role.APPLIED_GRADIENT: "gradient",
-    Role.UPDATED_WEIGHT: "weight",
-    Role.UPDATED_BUFFER: "buffer",
-    Role.SENT: "collective",
-    Role.RECEIVED: "collective",
-}
-_ORDER = {str(role): index for index, role in enumerate(Role)}
-
-
-class RankEvent(NamedTuple):
-    rank: Rank
-    event: Event
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """One place at which the two sides differ."""
-
-    rank: int  # of the first side
-    event: Event
-    role: str  # empty where a call is missing or ends differently
-    name: str
-    distance: float  # of the named value; NaN if unknown
-    tensors: TensorDifferences | None = None  # all that were read with it
-    values: tuple[str, str] | None = None  # where they are not tensors
-    other: RankEvent | None = None  # on the second side
-    side: int = 0  # whose line tells more
-    peers: Mapping[int, Event] | None = None  # within a run: of all ranks that should agree
-    wholes: tuple[Mapping[str, Whole], Mapping[str, Whole]] | None = None  # if shards were added
-    dated: int | None = None  # its step, if that is not the event's
-    unit: Hashable = None  # the replicas or the group in which it was found
-
-    @property
-    def step(self) -> int:
-        return self.event.step if self.dated is None else self.dated
-
-    @property
-    def site(self) -> Event:
-        """The call to show."""
-        return self.other.event if self.other and self.side else self.event
-
-    @property
-    def kind(self) -> str:
-        return kind_of_role(self.role)
-
-    @property
-    def order(self) -> tuple[int, int, int]:
-        early = self.role in ("", Role.HYPERPARAMETER, PARAMETER, CHECKPOINT)
-        position = self.event.seq if early else self.event.position(self.role)
-        return self.step, position, _ORDER.get(self.role, -1)
+# The kinds of value that decide how a training goes on.
+_DECISIVE_KINDS = ("call", "input", "hyperparameter", "gradient", "weight")
 
 
 class StepDistances(NamedTuple):
+    """How far apart the sides are in one step. None where they are equal or were not compared."""
+
     step: int
-    gradients: float | None  # None where they are equal or were not compared
+    gradients: float | None
     weights: float | None
+
+
+@dataclass(frozen=True)
+class DivergenceExplanation:
+    """What is known about the first divergence, beyond where it is."""
+
+    divergence: Divergence | None = None  # the first, named after the tensor that explains it best
+    elements: ElementwiseDiff | None = None
+    remarks: list[str] = field(default_factory=list)
+    # Between two runs:
+    origin: DivergenceOrigin | None = None
+    module: str | None = None  # empty if it arose outside all submodules
+    # Within one run:
+    groups: list[list[int]] = field(default_factory=list)  # of ranks that agree, largest first
+    blame: list[int] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)  # the user's tensors in a collective's payload
 
 
 @dataclass
 class DiffResult:
-    sides: tuple[str, str]
+    """All that a diff says. A replay's verification fills in only the first three fields."""
+
+    sides: tuple[str, str]  # their names, for display
     divergences: list[Divergence] = field(default_factory=list)
-    compared: Counter[str] = field(default_factory=Counter)  # values, by kind
+    compared: Counter[str] = field(default_factory=Counter)  # how many values, by kind
     notes: list[str] = field(default_factory=list)
     runs: tuple[Run, ...] = ()  # of the sides; the first is that of the divergences' events
-    tolerance: DiffTolerance = field(default_factory=DiffTolerance)
-    measured: list[StepDistances] = field(default_factory=list)  # also within the tolerance
-    rates: dict[int, LearningRatePair] = field(default_factory=dict)  # by step, if they ever differ
+    explanation: DivergenceExplanation = field(default_factory=DivergenceExplanation)
+    order: Sequence[CallHunk] = ()  # where the sides make different calls
+    stops: Sequence[AbnormalEnd] = ()  # of the sides that hung or died
+    # Within one run:
+    ranks: Sequence[int] = ()  # those that were compared
+    expected: Sequence[ExpectedDifference] = ()  # only with `--all`
+    # Between two runs:
     setup: list[SetupDifference] = field(default_factory=list)
-    order: list[CallHunk] = field(default_factory=list)
-    expected: list[ExpectedDifference] = field(default_factory=list)  # only on request
+    tolerance: DiffTolerance = field(default_factory=DiffTolerance)
+    measured: Sequence[StepDistances] = ()  # if compared by name; also within the tolerance
+    rates: Mapping[int, LearningRatePair] = field(default_factory=dict)  # by step, if any differ
     resume: ResumeSummary | None = None
-    stops: list[AbnormalEnd] = field(default_factory=list)  # of the sides that hung or died
-    ranks: list[int] = field(default_factory=list)  # those compared, if they are of one run
-    # The rest explains the first divergence.
-    origin: DivergenceOrigin | None = None
-    module: str | None = None
-    groups: list[list[int]] = field(default_factory=list)  # of ranks that agree, largest first
-    blame: list[int] = field(default_factory=list)
-    carried: list[str] = field(default_factory=list)  # the user's tensors in a collective's payload
-    elements: ElementwiseDiff | None = None
-    remarks: list[str] = field(default_factory=list)
 
     @property
     def equal(self) -> bool:
+        """Whether nothing differs, and neither side hung or died."""
         return not self.divergences and self.stop is None
 
     @property
     def stop(self) -> AbnormalEnd | None:
-        """The earliest that counts. A run that another resumes may well have been killed."""
-        stops = [each for each in self.stops if not self.resume or each.run is self.runs[1]]
-        return min(stops, key=lambda each: each.step, default=None)
+        """The earliest abnormal end that counts. A run that is resumed may have been killed."""
+        stops = [stop for stop in self.stops if not self.resume or stop.run is self.runs[1]]
+        return min(stops, key=lambda stop: stop.step, default=None)
 
     @property
     def first(self) -> Divergence | None:
-        """Within a step, each rank's own work comes before what it hears from the others."""
-        earliest: dict[int, Divergence] = {}
-        for divergence in sorted(self.divergences, key=lambda each: each.order):
-            earliest.setdefault(divergence.rank, divergence)
-        return min(earliest.values(), key=lambda e: (e.step, _ORDER.get(e.role, -1)), default=None)
-
-    @property
-    def growth(self) -> list[StepDistances]:
-        """The last distance that each step shows; over several ranks, the largest."""
-        if self.measured:
-            return [each for each in self.measured if each[1:] != (None, None)]
-        last: dict[tuple[int, str, int], TensorDifferences] = {}
-        for each in sorted(self.divergences, key=lambda each: each.order):
-            if (
-                each.tensors
-                and each.kind in ("gradient", "weight")
-                and each.event.kind != Kind.EXIT
-            ):
-                last[each.step, each.kind, each.rank] = each.tensors
-        by_step: dict[int, dict[str, float]] = {}
-        for (step, kind, _), tensors in sorted(last.items(), key=lambda item: item[1].size):
-            by_step.setdefault(step, {})[kind] = tensors.distance
-        return [
-            StepDistances(s, d.get("gradient"), d.get("weight")) for s, d in sorted(by_step.items())
-        ]
+        """The earliest divergence."""
+        return self.explanation.divergence or first_divergence(self.divergences)
 
     @property
     def later(self) -> list[Divergence]:
-        """Where each of the things that decide a training first differs, after the first."""
-        first, found = self.first, {}
-        for each in sorted(self.divergences, key=lambda each: each.order, reverse=True):
-            found["input" if each.kind in ("batch", "sample") else each.kind] = each
-        kinds = ("call", "input", "hyperparameter", "gradient", "weight")
-        chosen = (found[kind] for kind in kinds if kind in found)
-        later = (each for each in chosen if first and each.kind != first.kind)
-        return sorted(later, key=lambda each: each.order)
+        """The earliest divergence of each decisive kind, other than the kind of the first."""
+        if self.first is None:
+            return []
+        earliest: dict[str, Divergence] = {}
+        for divergence in sorted(self.divergences, key=lambda each: each.order, reverse=True):
+            is_data = divergence.kind in ("batch", "sample")
+            earliest["input" if is_data else divergence.kind] = divergence
+        decisive = [earliest[kind] for kind in _DECISIVE_KINDS if kind in earliest]
+        return in_execution_order(each for each in decisive if each.kind != self.first.kind)
 
-    def run_of(self, divergence: Divergence) -> Run | None:
-        """That of its site."""
-        return self.runs[-divergence.side] if self.runs else None
+    @property
+    def growth(self) -> list[StepDistances]:
+        """The distances of the steps in which gradients or weights differ."""
+        if self.measured:
+            return [row for row in self.measured if (row.gradients, row.weights) != (None, None)]
+        return _growth_of(self.divergences)
 
-    @contextmanager
-    def against(self, other: RankEvent, peers: Mapping[int, Event] | None = None) -> Iterator[None]:
-        """Give the divergences that are added inside their counterpart."""
-        count = len(self.divergences)
-        yield
-        added = self.divergences[count:]
-        self.divergences[count:] = [replace(each, other=other, peers=peers) for each in added]
+    # For callers that do not read `explanation` or use `collect` yet.
+    @property
+    def elements(self) -> ElementwiseDiff | None:
+        return self.explanation.elements
 
-    @contextmanager
-    def within(self, unit: Hashable, times: int) -> Iterator[None]:
-        """What is compared inside is of one unit, and counts for `times` that are alike."""
-        count, before = len(self.divergences), self.compared.copy()
-        yield
-        for kind, total in self.compared.items():
-            self.compared[kind] = before[kind] + times * (total - before[kind])
-        if unit is not None:
-            added = self.divergences[count:]
-            self.divergences[count:] = [replace(each, unit=unit) for each in added]
+    @property
+    def remarks(self) -> list[str]:
+        return self.explanation.remarks
 
-    def add_tensors(self, rank: int, event: Event, role: str, tensors: TensorDifferences) -> None:
-        self.compared[kind_of_role(role)] += tensors.compared
-        if tensors:
-            name, distance = next(iter(tensors.tensors.items()))
-            name = event.subject if kind_of_role(role) == "collective" else name
-            self.divergences.append(Divergence(rank, event, role, name, distance, tensors))
+    @property
+    def origin(self) -> DivergenceOrigin | None:
+        return self.explanation.origin
 
-    def add_hyperparameters(
-        self, rank: int, event: Event, ours: ParamGroups, theirs: ParamGroups
-    ) -> None:
-        role = Role.HYPERPARAMETER
-        self.compared[role] += sum(map(len, ours))
-        for name, old, new, distance in hyperparameter_changes(ours, theirs)[:1]:
-            self.divergences.append(Divergence(rank, event, role, name, distance, None, (old, new)))
+    @property
+    def module(self) -> str | None:
+        return self.explanation.module
+
+    @property
+    def groups(self) -> list[list[int]]:
+        return self.explanation.groups
+
+    @property
+    def blame(self) -> list[int]:
+        return self.explanation.blame
+
+    @property
+    def carried(self) -> list[str]:
+        return self.explanation.carried
 
     def add_calls(self, rank: int, event: Event, ours: str, theirs: str) -> None:
-        """The sides did different things at this event."""
-        name, values = f"{event.kind} {event.subject}".strip(), (ours, theirs)
-        self.divergences.append(Divergence(rank, event, "", name, float("nan"), None, values))
+        divergence = ComparisonSite(rank, event).call_divergence(ours, theirs)
+        self.divergences = [*self.divergences, divergence]
+
+    # End of those.
+
+    def run_of(self, divergence: Divergence) -> Run | None:
+        """Return the run that holds the source line of a divergence."""
+        if not self.runs:
+            return None
+        return self.runs[-1] if divergence.side else self.runs[0]
 
 
-def kind_of_role(role: str) -> str:
-    return _KINDS.get(role, str(role) or "call")
+def _growth_of(divergences: Sequence[Divergence]) -> list[StepDistances]:
+    """Take the last distance that each rank shows in a step, and of the ranks the largest."""
+    last: dict[tuple[int, str, int], TensorDifferences] = {}
+    for each in in_execution_order(divergences):
+        if each.tensors and each.kind in ("gradient", "weight") and each.event.kind != Kind.EXIT:
+            last[each.step, each.kind, each.rank] = each.tensors
+    largest: dict[int, dict[str, float]] = {}
+    for (step, kind, _), tensors in sorted(last.items(), key=lambda item: item[1].size):
+        largest.setdefault(step, {})[kind] = tensors.distance
+    return [
+        StepDistances(step, largest[step].get("gradient"), largest[step].get("weight"))
+        for step in sorted(largest)
+    ]

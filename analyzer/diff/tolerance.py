@@ -1,157 +1,210 @@
-"""Rounding or bug: which gaps between two sides count. docs/diff.md gives the figures."""
+"""Decides which gaps between two runs count, and which are only rounding.
+
+The limits of step 0 are in `compare/tolerance.py`. This file says how they grow with the steps, and
+which tensors get more room. docs/diff.md explains both, under "Rounding or bug".
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ranktrace._analyzer.compare.unsharded import RESOLUTION, Gap, joint_distance
-from ranktrace._analyzer.diff.runs.precision import BITS
+from ranktrace._analyzer.compare.tolerance import (
+    DIFF_LARGEST_LIMIT,
+    DIFF_NOISE_MARGIN,
+    DIFF_ROUNDING,
+    SIGNIFICANT_BITS,
+    SKETCH_RESOLUTION,
+    RoundingLimits,
+)
+from ranktrace._analyzer.compare.unsharded import TensorGap, joint_distance
 from ranktrace._analyzer.words import percent
 
+# Errors add up from step to step. Each step adds this share of a gradient's first limit: more where
+# rounding can switch a unit on or off, as with ReLU.
+_GRADIENT_GROWTH_IF_SMOOTH = 0.25
+_GRADIENT_GROWTH_WITH_KINKS = 2
+# After this many steps, the limits on a gradient's norm and on a weight have doubled.
+_STEPS_TO_DOUBLE_NORM_LIMIT = 10
+_STEPS_TO_DOUBLE_WEIGHT_LIMIT = 20
 
-class _Rounding(NamedTuple):
-    distance: float  # of one gradient, in the first step
-    of_norms: float  # rounding points every way, and so changes a norm far less
-    of_travel: float  # a weight's share of the way that the updates have taken it
+# The elements of a gradient that has fewer than this are sums that may all but cancel. It is held
+# against a share of a typical gradient's norm, if that is more than its own.
+_FEW_ELEMENTS = 16
+_SHARE_OF_TYPICAL_NORM = 0.5
+
+# A gradient is nothing but rounding if its norm is at most this many rounding errors of a typical
+# gradient, and if the two sides are so far apart that they look unrelated.
+_ROUNDING_ERRORS_OF_A_VECTOR = 8
+_ROUNDING_ERRORS_OF_A_MATRIX = 1 / 4
+_UNRELATED_DISTANCE = 0.25
+# Adam makes full steps of such gradients, which may take the two sides in opposite directions. The
+# gap is then twice the way that either has moved, and this leaves a margin.
+_TRAVEL_SHARE_OF_RANDOM_STEPS = 2.5
+
+# Chaos sets in earlier in some runs than in others, so noise is taken from this many steps later.
+_NOISE_LOOK_AHEAD = 2
+
+_Gaps = Mapping[str, TensorGap]
 
 
-_ROUNDING = {
-    "float64": _Rounding(1e-5, 1e-5, 0.001),
-    "float32": _Rounding(1e-3, 2e-4, 0.05),
-    "tf32": _Rounding(0.015, 0.008, 0.4),
-    "float16": _Rounding(0.015, 0.008, 0.4),
-    "bfloat16": _Rounding(0.04, 0.02, 0.6),
-}
-_LARGEST = 0.5  # unrelated tensors are about 1.4 apart
-_UNRELATED = 0.25
-_FEW, _SMALL_SCALE = 16, 0.5  # elements, and the share of a typical norm that they are held against
-_NOISE_MARGIN, _NOISE_LOOK_AHEAD = 4, 2
+class WeightGap(NamedTuple):
+    """The gap of one weight, with what decides how much of it rounding can explain."""
 
-
-class Weight(NamedTuple):
-    """What rounding may have done to one weight."""
-
-    gap: Gap
+    gap: TensorGap
     dtype: str
-    travelled: float  # the sum of the sizes of its updates
-    follows_rounding: bool  # Adam makes full steps of gradients that are nothing else
+    travelled: float  # the sum of the sizes of its updates so far
+    may_step_at_random: bool  # its gradient, or a part of it, may be nothing but rounding
 
 
 @dataclass
-class Noise:
-    """The distances between two good runs. Each entry is the largest up to its step."""
+class RunNoise:
+    """The distances between two good runs, by step. Each is the largest up to its step."""
 
     gradients: list[dict[str, float]] = field(default_factory=list)  # "" is all as one vector
     weights: list[float] = field(default_factory=list)
 
-    def add(self, gradients: Mapping[str, Gap], weights: Mapping[str, Gap]) -> None:
+    def add_step(self, gradients: _Gaps, weights: _Gaps) -> None:
+        """Append the gaps of the next step. Unknown distances are passed over."""
+        distances = {name: gap.distance for name, gap in gradients.items()}
+        distances[""] = joint_distance(gradients.values())
         largest = dict(self.gradients[-1]) if self.gradients else {}
-        distances = {name: each.distance for name, each in gradients.items()}
-        for name, distance in (distances | {"": joint_distance(gradients.values())}).items():
-            largest[name] = max(largest.get(name, 0.0), distance)  # which passes over a NaN
+        for name, distance in distances.items():
+            largest[name] = max(largest.get(name, 0.0), distance)  # a NaN never comes out larger
         self.gradients.append(largest)
-        self.weights.append(max(0.0, *self.weights[-1:], joint_distance(weights.values())))
+        so_far = self.weights[-1] if self.weights else 0.0
+        self.weights.append(max(so_far, joint_distance(weights.values())))
 
     def limit(self, step: int, name: str | None) -> float:
-        """Of a gradient, or without a name of all weights. Chaos sets in earlier in some runs."""
-        at = min(step + _NOISE_LOOK_AHEAD, len(self.weights) - 1)
-        known = self.gradients[at]
-        seen = self.weights[at] if name is None else max(known.get(name, 0.0), known[""])
-        return max(_NOISE_MARGIN * seen, RESOLUTION)
+        """Return the limit on the distance of a gradient, or without a name of all weights."""
+        index = min(step + _NOISE_LOOK_AHEAD, len(self.weights) - 1)
+        gradients = self.gradients[index]
+        seen = self.weights[index] if name is None else max(gradients.get(name, 0.0), gradients[""])
+        return max(DIFF_NOISE_MARGIN * seen, SKETCH_RESOLUTION)
 
 
 @dataclass(frozen=True)
 class DiffTolerance:
-    """A gap counts if it is beyond all that are given. With none given, every bit counts."""
+    """How far two runs may be apart.
+
+    A gap counts if it is beyond the user's limit (`rtol` or `noise`) and beyond rounding. With
+    neither given, every bit counts. So that an unknown distance counts too, limits are tested
+    as `not distance <= limit`.
+    """
 
     precision: str = "float32"
     because: str = ""  # why rounding in that format is allowed for; empty if it is not
     is_smooth: bool = False  # rounding cannot switch a unit of the model on or off
     rtol: float | None = None
-    noise: Noise | None = None
+    noise: RunNoise | None = None
 
     @property
     def is_exact(self) -> bool:
+        """Whether every bit counts."""
         return not self.because and self.rtol is None and self.noise is None
 
-    def limit(self, step: int, name: str = "") -> float:
-        """On the distance of a gradient, or of an activation."""
-        return max(self._given(step, name), self._rounding(step).distance)
-
-    def gradients_beyond(self, gaps: Mapping[str, Gap], step: int) -> list[str]:
-        if self.is_exact:
-            return [name for name, each in gaps.items() if each.is_certain]
-        typical, excused = _typical_norm(gaps), self.mere_rounding(gaps)
-        return [
-            name
-            for name, each in gaps.items()
-            if name not in excused and self._exceeds(each, typical, self._given(step, name), step)
-        ]
-
-    def mere_rounding(self, gradients: Mapping[str, Gap]) -> set[str]:
-        """Some gradients, as of a bias before a normalisation, are zero but for rounding."""
-        unit = _typical_norm(gradients) * max(2.0 ** -BITS[self.precision], RESOLUTION)
-        return {
-            name
-            for name, each in gradients.items()
-            if each.larger_norm <= unit * (8 if each.is_of_a_vector else 1 / 4)
-            and each.of_norms < each.larger_norm < each.size / _UNRELATED
-        }
-
-    def _exceeds(self, gap: Gap, typical: float, given: float, step: int) -> bool:
-        """The few elements of a small gradient are sums that may all but cancel."""
-        is_small = math.prod(gap.shape) < _FEW and gap.of_norms < gap.larger_norm
-        scale = max(gap.larger_norm, typical * (_SMALL_SCALE if is_small else RESOLUTION))
-        if gap.size <= given * (scale if self.noise else gap.larger_norm):
-            return False
-        rounding = self._rounding(step)
-        is_scaled = gap.of_norms > max(rounding.of_norms * scale, gap.size / 2)
-        return is_scaled or not gap.size <= rounding.distance * scale
-
-    def weights_beyond(self, weights: Mapping[str, Weight], step: int) -> list[str]:
-        """They are held against the whole model, since one that began at zero has no scale."""
-        if self.is_exact:
-            return [name for name, each in weights.items() if each.gap.is_certain]
-        given = self._given(step, None)
-        if given and joint_distance(each.gap for each in weights.values()) <= given:
-            return []
-        model = math.hypot(*(each.gap.larger_norm for each in weights.values()))
-        return [
-            name
-            for name, each in weights.items()
-            if not each.gap.distance <= given and not each.gap.size <= self._room(each, model, step)
-        ]
+    def limit(self, step: int) -> float:
+        """Return the limit on the distance of all gradients together, or of an activation."""
+        return max(self._users_limit(step, ""), self._rounding(step).gradient)
 
     def describe(self) -> str:
+        """Return the text that follows "Allowed for:"."""
         if self.rtol is not None:
             return f"a relative tolerance of {self.rtol:g}"
+        parts = []
+        if self.noise:
+            parts.append(f"{DIFF_NOISE_MARGIN} times the noise between the good runs")
+        if self.because:
+            parts.append(f"rounding in {self.precision}, since {self.because}")
         first = percent(self.limit(0))
-        parts = [f"{_NOISE_MARGIN} times the noise between the good runs"] * bool(self.noise)
-        parts += [f"rounding in {self.precision}, since {self.because}"] * bool(self.because)
         return f"{', or '.join(parts)} ({first} of a gradient at first, and growing)"
 
-    def _given(self, step: int, name: str | None) -> float:
-        return min(self.noise.limit(step, name), _LARGEST) if self.noise else self.rtol or 0.0
+    def gradients_beyond(self, gaps: _Gaps, step: int) -> list[str]:
+        """Return the names of the gradients whose gaps count."""
+        if self.is_exact:
+            return [name for name, gap in gaps.items() if gap.bits_differ]
+        typical_norm = _typical_norm(gaps)
+        excused = self.gradients_of_pure_rounding(gaps)
+        names = [name for name in gaps if name not in excused]
+        return [name for name in names if self._is_beyond(name, gaps[name], typical_norm, step)]
 
-    def _rounding(self, step: int) -> _Rounding:
-        """Errors add up from step to step."""
+    def gradients_of_pure_rounding(self, gaps: _Gaps) -> set[str]:
+        """Return the gradients that are zero but for rounding, as of a bias before a norm layer."""
+        relative_error = max(2.0 ** -SIGNIFICANT_BITS[self.precision], SKETCH_RESOLUTION)
+        error = _typical_norm(gaps) * relative_error
+        names = set()
+        for name, gap in gaps.items():
+            errors = (
+                _ROUNDING_ERRORS_OF_A_VECTOR if gap.is_of_a_vector else _ROUNDING_ERRORS_OF_A_MATRIX
+            )
+            looks_unrelated = gap.larger_norm < gap.size / _UNRELATED_DISTANCE
+            if gap.larger_norm <= error * errors and looks_unrelated and _is_nonzero_on_both(gap):
+                names.add(name)
+        return names
+
+    def weights_beyond(self, weights: Mapping[str, WeightGap], step: int) -> list[str]:
+        """Return the names of the weights whose gaps count."""
+        if self.is_exact:
+            return [name for name, weight in weights.items() if weight.gap.bits_differ]
+        # Weights are held against the whole model, since one that began at zero has no scale.
+        gaps = [weight.gap for weight in weights.values()]
+        users_limit = self._users_limit(step, None)
+        if users_limit and joint_distance(gaps) <= users_limit:
+            return []
+        model_norm = math.hypot(*(gap.larger_norm for gap in gaps))
+        names = []
+        for name, weight in weights.items():
+            is_rounding = weight.gap.size <= self._weight_rounding(weight, model_norm, step)
+            if not is_rounding and not weight.gap.distance <= users_limit:
+                names.append(name)
+        return names
+
+    def _is_beyond(self, name: str, gap: TensorGap, typical_norm: float, step: int) -> bool:
+        is_small = math.prod(gap.shape) < _FEW_ELEMENTS and _is_nonzero_on_both(gap)
+        least_share = _SHARE_OF_TYPICAL_NORM if is_small else SKETCH_RESOLUTION
+        scale = max(gap.larger_norm, typical_norm * least_share)
+        if gap.size <= self._users_limit(step, name) * (scale if self.noise else gap.larger_norm):
+            return False
+        rounding = self._rounding(step)
+        # The stricter limit on norms holds for a gap that is mostly one of scale.
+        is_scaled = gap.norm_change > max(rounding.gradient_norm * scale, gap.size / 2)
+        return is_scaled or not gap.size <= rounding.gradient * scale
+
+    def _users_limit(self, step: int, name: str | None) -> float:
+        if self.noise:
+            return min(self.noise.limit(step, name), DIFF_LARGEST_LIMIT)
+        return self.rtol or 0.0
+
+    def _rounding(self, step: int) -> RoundingLimits:
         if not self.because:
-            return _Rounding(0.0, 0.0, 0.0)
-        base = _ROUNDING[self.precision]
-        return _Rounding(
-            min(base.distance * (1 + step * (0.25 if self.is_smooth else 2)), _LARGEST),
-            min(base.of_norms * (1 + step / 10), _LARGEST),
-            min(base.of_travel * (1 + step / 20), 1.0),
+            return RoundingLimits(0.0, 0.0, 0.0)
+        first = DIFF_ROUNDING[self.precision]
+        growth = _GRADIENT_GROWTH_IF_SMOOTH if self.is_smooth else _GRADIENT_GROWTH_WITH_KINKS
+        return RoundingLimits(
+            min(first.gradient * (1 + step * growth), DIFF_LARGEST_LIMIT),
+            min(first.gradient_norm * (1 + step / _STEPS_TO_DOUBLE_NORM_LIMIT), DIFF_LARGEST_LIMIT),
+            min(first.weight_travel * (1 + step / _STEPS_TO_DOUBLE_WEIGHT_LIMIT), 1.0),
         )
 
-    def _room(self, weight: Weight, model: float, step: int) -> float:
+    def _weight_rounding(self, weight: WeightGap, model_norm: float, step: int) -> float:
+        """Return the size of the largest gap that rounding explains in one weight."""
         if not self.because:
             return 0.0
-        stored = 2.0 ** -BITS.get(weight.dtype, math.inf) * weight.gap.larger_norm
-        share = 2.5 if weight.follows_rounding else self._rounding(step).of_travel
-        return RESOLUTION * model + stored * math.sqrt(1 + step) + share * weight.travelled
+        from_sketches = SKETCH_RESOLUTION * model_norm
+        # Storing the weight rounds it once in each step, and those errors add up as a random walk.
+        once_stored = 2.0 ** -SIGNIFICANT_BITS.get(weight.dtype, math.inf) * weight.gap.larger_norm
+        from_storage = once_stored * math.sqrt(1 + step)
+        if weight.may_step_at_random:
+            travel_share = _TRAVEL_SHARE_OF_RANDOM_STEPS
+        else:
+            travel_share = self._rounding(step).weight_travel
+        return from_sketches + from_storage + travel_share * weight.travelled
 
 
-def _typical_norm(gaps: Mapping[str, Gap]) -> float:
-    return math.hypot(*(each.larger_norm for each in gaps.values())) / math.sqrt(len(gaps) or 1)
+def _is_nonzero_on_both(gap: TensorGap) -> bool:
+    return gap.norm_change < gap.larger_norm
+
+
+def _typical_norm(gaps: _Gaps) -> float:
+    """Return the root mean square of the tensors' norms."""
+    return math.hypot(*(gap.larger_norm for gap in gaps.values())) / math.sqrt(len(gaps) or 1)

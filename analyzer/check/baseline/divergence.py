@@ -42,3 +42,11 @@ class BaselineDivergence:
     distance: float = math.nan
     index: int = 0  # within its step
     load: Event | None = None  # of a resume in that step
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return self.tensors
+
+    @property
+    def joint_distance(self) -> float:
+        return self.distance

@@ -1,219 +1,290 @@
-"""Two runs by the names of their tensors, step by step, however each is spread over ranks."""
+"""Compares two runs step by step by the names of their tensors, however each is spread over ranks.
 
-import math
+Each step compares the weights before it, its gradients, its global batch, its hyperparameters and
+the weights after it. Activations and losses depend on the layout, and are not compared.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import TensorDifferences, unknown_as_largest
-from ranktrace._analyzer.compare.unsharded import Gap, Whole, gap, joint_distance
-from ranktrace._analyzer.diff.hyperparameters import first_change, groups_of
-from ranktrace._analyzer.diff.layouts.comparable import Correspondence
-from ranktrace._analyzer.diff.layouts.global_batch import global_batch, mismatch
-from ranktrace._analyzer.diff.layouts.step_view import RunScope, StepView, Tensors
-from ranktrace._analyzer.diff.result import (
-    DiffResult,
+from ranktrace._analyzer.compare.divergence import (
+    ComparisonNote,
+    ComparisonSite,
     Divergence,
+    Observation,
     RankEvent,
-    StepDistances,
+    ValuesCompared,
     kind_of_role,
 )
-from ranktrace._analyzer.diff.tolerance import DiffTolerance, Noise, Weight
+from ranktrace._analyzer.compare.hyperparameters import distinct_groups, first_change_in_any_order
+from ranktrace._analyzer.compare.unsharded import (
+    TensorGap,
+    UnshardedTensor,
+    joint_distance,
+    tensor_gap,
+)
+from ranktrace._analyzer.diff.layouts.comparable import ComparableTensors
+from ranktrace._analyzer.diff.layouts.global_batch import batch_mismatch, global_batch
+from ranktrace._analyzer.diff.layouts.step_view import AssembledTensors, RunScope, StepView
+from ranktrace._analyzer.diff.result import StepDistances
+from ranktrace._analyzer.diff.tolerance import DiffTolerance, RunNoise, WeightGap
 from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.words import span_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-
-class _Pair(NamedTuple):
-    ours: Whole | None
-    theirs: Whole | None
-    gap: Gap
+_UPDATE_VERBS = {StepEnding.UPDATE: "applied", StepEnding.SKIPPED: "skipped"}
 
 
-_Pairs = dict[str, _Pair]
+class NamedComparison(NamedTuple):
+    """What a comparison by name has found."""
+
+    observations: list[Observation]
+    distances: list[StepDistances]  # of every step, also within the tolerance
+    noise: RunNoise  # the same by tensor, for use as the tolerance of another comparison
+
+
+class _TensorPair(NamedTuple):
+    ours: UnshardedTensor | None  # only a gradient may be absent
+    theirs: UnshardedTensor | None
+    gap: TensorGap
+
+
+_TensorPairs = dict[str, _TensorPair]
 
 
 def compare_by_name(
-    comparison: DiffResult, ours: RunScope, theirs: RunScope, tolerance: DiffTolerance
-) -> Noise:
-    """Returns the distances that it saw, for use as another comparison's noise."""
-    walk = _Walk(comparison, Correspondence(ours, theirs), tolerance)
-    walk.names.report_unmatched(comparison)
-    for number in range(walk.names.step_count):
-        walk.compare_step(number)
-    walk.names.report_left_out(comparison)
-    if walk.unread:
-        comparison.notes.append(
-            f"Not compared: {span_of(walk.unread, 'step', 6)}, whose fingerprints a trace lacks."
+    ours: RunScope,
+    theirs: RunScope,
+    tolerance: DiffTolerance,
+    sides: tuple[str, str],
+    known: Sequence[Divergence] = (),
+) -> NamedComparison:
+    """Compare all steps that both runs have. `known` are the divergences from before the first."""
+    comparer = _StepComparer(ComparableTensors(ours, theirs, sides), tolerance)
+    observations: list[Observation] = []
+    comparer.divergent_steps.update(divergence.step for divergence in known)
+    for observation in comparer.compare_all_steps():
+        observations.append(observation)
+        if isinstance(observation, Divergence):
+            comparer.divergent_steps.add(observation.step)
+    return NamedComparison(observations, comparer.distances, comparer.noise)
+
+
+class _StepComparer:
+    """Goes through the steps in order, and carries along what the tolerance needs to know."""
+
+    def __init__(self, comparable: ComparableTensors, tolerance: DiffTolerance) -> None:
+        self.distances: list[StepDistances] = []
+        self.noise = RunNoise()
+        self.divergent_steps: set[int] = set()  # so far
+        self._comparable = comparable
+        self._tolerance = tolerance
+        self._unread_steps: list[int] = []  # they were paused, or their detail was dropped
+        self._latest_weights: _TensorPairs = {}
+        self._travelled: dict[str, float] = defaultdict(float)  # by weight
+        self._pure_rounding: set[str] = set()  # whose gradient has been nothing but rounding
+
+    def compare_all_steps(self) -> Iterator[Observation]:
+        if unmatched := self._comparable.unmatched_parameter():
+            yield unmatched
+        for offset in range(self._comparable.step_count):
+            yield from self._compare_step(offset)
+        yield from self._comparable.notes()
+        if self._unread_steps:
+            steps = span_of(self._unread_steps, "step", 6)
+            yield ComparisonNote(f"Not compared: {steps}, whose fingerprints a trace lacks.")
+
+    def _compare_step(self, offset: int) -> Iterator[Observation]:
+        ours, theirs = self._comparable.ours.view(offset), self._comparable.theirs.view(offset)
+
+        before = self._pair(ours.weights_before, theirs.weights_before)
+        # Without an optimizer, the update shows only in the weights of the next forward pass.
+        if offset > 0 and ours.rank.steps[ours.number - 1].ending == StepEnding.BY_HAND:
+            self._add_travel(before)
+        yield from self._compare_weights(before, offset)
+
+        gradients = self._pair(ours.gradients, theirs.gradients, absent_is_zero=True)
+        gradient_gaps = _gaps(gradients)
+        self._pure_rounding |= self._tolerance.gradients_of_pure_rounding(gradient_gaps)
+        yield from self._observe(gradients, self._tolerance.gradients_beyond(gradient_gaps, offset))
+        yield from self._compare_samples(ours, theirs, offset)
+        yield from self._compare_updates(ours, theirs)
+
+        after = self._pair(_weights_after(ours, theirs), _weights_after(theirs, ours))
+        self._add_travel(after)
+        yield from self._compare_weights(after, offset)
+
+        if ours.step.ending == StepEnding.UPDATE and not (before or gradients or after):
+            self._unread_steps.append(ours.number)
+        weight_gaps = _gaps(after or before)
+        self.noise.add_step(gradient_gaps, weight_gaps)
+        self.distances.append(
+            StepDistances(
+                ours.number, _distance_if_any(gradient_gaps), _distance_if_any(weight_gaps)
+            )
         )
-    return walk.noise
 
-
-class _Walk:
-    def __init__(
-        self, comparison: DiffResult, names: Correspondence, tolerance: DiffTolerance
-    ) -> None:
-        self.comparison, self.names, self.tolerance = comparison, names, tolerance
-        self.noise = Noise()
-        self.unread: list[int] = []  # steps that were paused, or whose detail was dropped
-        self._latest: _Pairs = {}  # the weights as they were last seen
-        self._travelled: dict[str, float] = defaultdict(float)
-        self._mere_rounding: set[str] = set()  # whose gradient has been nothing else
-
-    def compare_step(self, number: int) -> None:
-        a, b = (scope.view(number) for scope in self.names.scopes)
-        before = self._pair(a.weights_before, b.weights_before)
-        # Weights change before a forward pass only where no optimizer changes them.
-        is_by_hand = number > 0 and a.rank.steps[a.number - 1].ending == StepEnding.BY_HAND
-        self._compare_weights(before, number, is_update=is_by_hand)
-        gradients = self._compare_gradients(a, b, number)
-        self._compare_samples(a, b, number)
-        self._compare_updates(a, b)
-        after = self._pair(_after(a, b), _after(b, a))
-        self._compare_weights(after, number, is_update=True)
-        if a.step.ending == StepEnding.UPDATE and not (before or gradients or after):
-            self.unread.append(a.number)
-        gaps = _gaps(gradients), _gaps(after or before)
-        self.noise.add(*gaps)
-        distances = (_distance_if_any(each) for each in gaps)
-        self.comparison.measured.append(StepDistances(a.number, *distances))
-
-    def _pair(self, ours: Tensors, theirs: Tensors, *, absent_is_zero: bool = False) -> _Pairs:
-        """Where replicas disagree, those that are furthest from the other side."""
+    def _pair(
+        self, ours: AssembledTensors, theirs: AssembledTensors, *, absent_is_zero: bool = False
+    ) -> _TensorPairs:
         pairs = {}
-        for name in self.names.comparable(ours, theirs, absent_is_zero):
-            candidates = _candidates(ours.wholes.get(name), theirs.wholes.get(name))
-            pairs[name] = max(candidates, key=lambda pair: unknown_as_largest(pair.gap.size))
+        for name in self._comparable.names(ours, theirs, absent_is_zero=absent_is_zero):
+            pairs[name] = _furthest_pair(ours.versions.get(name), theirs.versions.get(name))
         return pairs
 
-    def _compare_weights(self, pairs: _Pairs, number: int, *, is_update: bool) -> None:
+    def _may_step_at_random(self, name: str, gap: TensorGap) -> bool:
+        # A part of a vector can be without gradient too, as in a joint query, key and value bias.
+        return name in self._pure_rounding or gap.is_of_a_vector
+
+    def _add_travel(self, weights: _TensorPairs) -> None:
+        """Add how far each weight has moved since it was last seen."""
+        for name, now in weights.items():
+            if last := self._latest_weights.get(name):
+                moves = (
+                    tensor_gap(last.ours, now.ours).size,
+                    tensor_gap(last.theirs, now.theirs).size,
+                )
+                is_random = self._may_step_at_random(name, now.gap)
+                self._travelled[name] += max(moves) if is_random else min(moves)
+
+    def _compare_weights(self, pairs: _TensorPairs, offset: int) -> Iterator[Observation]:
         weights = {}
-        for name, (ours, theirs, apart) in pairs.items():
+        for name, (ours, theirs, gap) in pairs.items():
             assert ours is not None
             assert theirs is not None
-            # Part of a vector can be without gradient too, as of a joint query, key and value.
-            is_free = name in self._mere_rounding or apart.is_of_a_vector
-            if is_update and (last := self._latest.get(name)):
-                moves = gap(last.ours, ours).size, gap(last.theirs, theirs).size
-                self._travelled[name] += max(moves) if is_free else min(moves)
-            dtype = min(ours.dtype, theirs.dtype)  # bfloat16, float16, float32, float64
-            weights[name] = Weight(apart, dtype, self._travelled[name], is_free)
-        self._latest |= pairs
-        self._add(pairs, self.tolerance.weights_beyond(weights, number))
+            # The names sort by precision: bfloat16, float16, float32, float64.
+            coarser_dtype = min(ours.dtype, theirs.dtype)
+            is_random = self._may_step_at_random(name, gap)
+            weights[name] = WeightGap(gap, coarser_dtype, self._travelled[name], is_random)
+        self._latest_weights |= pairs
+        yield from self._observe(pairs, self._tolerance.weights_beyond(weights, offset))
 
-    def _compare_gradients(self, a: StepView, b: StepView, number: int) -> _Pairs:
-        pairs = self._pair(a.gradients, b.gradients, absent_is_zero=True)
-        gaps = _gaps(pairs)
-        self._mere_rounding |= self.tolerance.mere_rounding(gaps)
-        self._add(pairs, self.tolerance.gradients_beyond(gaps, number))
-        return pairs
+    def _compare_samples(
+        self, ours: StepView, theirs: StepView, offset: int
+    ) -> Iterator[Observation]:
+        our_batch, their_batch = global_batch(ours), global_batch(theirs)
+        if not our_batch or not their_batch:
+            return
+        mismatch = batch_mismatch(our_batch, their_batch, self._tolerance.limit(offset))
+        # A mismatch that may be only padding counts if something else differs in this step too.
+        if mismatch and not mismatch.is_certain and ours.number not in self.divergent_steps:
+            return
+        yield ValuesCompared(Role.SAMPLE, our_batch.size)
+        if mismatch:
+            call, values = our_batch.forwards[0], (mismatch.ours, mismatch.theirs)
+            yield Divergence(ours.rank.number, call, Role.SAMPLE, "global batch", values=values)
 
-    def _compare_samples(self, a: StepView, b: StepView, number: int) -> None:
-        ours, theirs = global_batch(a), global_batch(b)
-        if not ours or not theirs:
+    def _compare_updates(self, ours: StepView, theirs: StepView) -> Iterator[Observation]:
+        if not ours.step.updates or not theirs.step.updates:
             return
-        found = mismatch(ours, theirs, self.tolerance.limit(number))
-        has_effect = any(each.step == a.number for each in self.comparison.divergences[-2:])
-        if found is None or found.is_certain or has_effect:
-            self.comparison.compared[Role.SAMPLE] += ours.size
-        if found and (found.is_certain or has_effect):
-            values = (found.ours, found.theirs)
-            call = ours.forwards[0]
-            self.comparison.divergences.append(
-                Divergence(a.rank.number, call, Role.SAMPLE, "global batch", math.nan, None, values)
-            )
+        rank, call = ours.rank.number, ours.step.updates[0].outermost_step
+        if ours.step.ending != theirs.step.ending:
+            verbs = _UPDATE_VERBS[ours.step.ending], _UPDATE_VERBS[theirs.step.ending]
+            yield ComparisonSite(rank, call).call_divergence(*verbs)
+            return
+        our_groups = distinct_groups(ours.steps.values())
+        their_groups = distinct_groups(theirs.steps.values())
+        yield ValuesCompared(Role.HYPERPARAMETER, sum(map(len, our_groups)))
+        change = first_change_in_any_order(our_groups, their_groups, exact=self._tolerance.is_exact)
+        if change is None:
+            return
+        # The line that tells most is that of the scheduler, if it set the rate.
+        their_call = theirs.step.updates[0].outermost_step
+        scheduler_steps = theirs.step.of_kind(Kind.SCHEDULER_STEP)
+        if change.name.endswith("lr") and scheduler_steps:
+            their_call = scheduler_steps[-1]
+        yield Divergence(
+            rank,
+            call,
+            Role.HYPERPARAMETER,
+            change.name,
+            change.distance,
+            values=(change.old, change.new),
+            other=RankEvent(theirs.rank, their_call),
+            side=1,
+        )
 
-    def _compare_updates(self, a: StepView, b: StepView) -> None:
-        if not a.step.updates or not b.step.updates:
+    def _observe(self, pairs: _TensorPairs, beyond: list[str]) -> Iterator[Observation]:
+        """Count some weights or gradients, and yield a divergence for those `beyond` the limit."""
+        ours = {name: pair.ours for name, pair in pairs.items() if pair.ours}
+        if not ours:
             return
-        rank, call = a.rank.number, a.step.updates[0].outermost_step
-        if a.step.ending != b.step.ending:
-            done = {StepEnding.SKIPPED: "skipped", StepEnding.UPDATE: "applied"}
-            self.comparison.add_calls(rank, call, done[a.step.ending], done[b.step.ending])
-            return
-        ours, theirs = (_distinct_groups(view) for view in (a, b))
-        self.comparison.compared[Role.HYPERPARAMETER] += sum(map(len, ours))
-        if change := first_change(ours, theirs, exact=self.tolerance.is_exact):
-            name, old, new, distance = change
-            # The line that tells most is the scheduler's, where it set the rate.
-            setters = b.step.of_kind(Kind.SCHEDULER_STEP) if name.endswith("lr") else []
-            other = RankEvent(b.rank, (setters or [b.step.updates[0].outermost_step])[-1])
-            role, values = Role.HYPERPARAMETER, (old, new)
-            self.comparison.divergences.append(
-                Divergence(rank, call, role, name, distance, None, values, other, side=1)
-            )
-
-    def _add(self, pairs: _Pairs, beyond: list[str]) -> None:
-        wholes = [pair.ours for pair in pairs.values() if pair.ours]
-        if not wholes:
-            return
-        piece = min((whole.pieces[0] for whole in wholes), key=lambda each: each.rank.number)
-        self.comparison.compared[kind_of_role(piece.reading.role)] += len(pairs)
+        shards = [tensor.first_shard for tensor in ours.values()]
+        rank, event, reading, _ = min(shards, key=lambda shard: shard.rank.number)
+        kind = kind_of_role(reading.role)
+        yield ValuesCompared(kind, len(pairs))
         if not beyond:
             return
-        telling = [name for name in beyond if name not in self._mere_rounding]
-        name = _most_telling(
-            {name: pairs[name].gap for name in telling or beyond}, kind_of_role(piece.reading.role)
-        )
-        distances = {name: pairs[name].gap.distance for name in beyond}
-        tensors = TensorDifferences(distances, len(pairs), joint_distance(_gaps(pairs).values()))
-        is_early = all(each.step == piece.event.step for each in self.comparison.divergences[:1])
-        ours = {name: pair.ours for name, pair in pairs.items() if pair.ours}
+
+        gaps = _gaps(pairs)
+        candidates = [name for name in beyond if name not in self._pure_rounding] or beyond
+        chosen = _most_telling({name: gaps[name] for name in candidates}, kind)
+        distances = {name: gaps[name].distance for name in beyond}
         theirs = {name: pair.theirs for name, pair in pairs.items() if pair.theirs}
-        other = theirs[name].pieces[0] if name in theirs else None
-        self.comparison.divergences.append(
-            Divergence(
-                piece.rank.number,
-                piece.event,
-                piece.reading.role,
-                name,
-                distances[name],
-                tensors,
-                other=other and RankEvent(other.rank, other.event),
-                wholes=(ours, theirs) if is_early else None,
-            )
+        other = None
+        if chosen in theirs:
+            other = RankEvent(theirs[chosen].first_shard.rank, theirs[chosen].first_shard.event)
+        # Only the first divergence is looked at closely, so later ones need not keep tensors.
+        may_be_first = all(step >= event.step for step in self.divergent_steps)
+        yield Divergence(
+            rank.number,
+            event,
+            reading.role,
+            chosen,
+            distances[chosen],
+            TensorDifferences(distances, len(pairs), joint_distance(gaps.values())),
+            other=other,
+            unsharded=(ours, theirs) if may_be_first else None,
         )
 
 
-def _after(ours: StepView, theirs: StepView) -> Tensors:
-    """What only their optimizer holds has stayed as it was on our side."""
-    after, before = ours.weights_after, ours.weights_before.wholes
-    if not after.wholes:
+def _weights_after(view: StepView, other: StepView) -> AssembledTensors:
+    """Return a step's updated weights, and unchanged those that only the other side updates."""
+    after, before = view.weights_after, view.weights_before.versions
+    if not after.versions:
         return after
-    kept = {name: before[name] for name in theirs.weights_after.wholes if name in before}
-    missing = kept.keys() - after.wholes.keys()
-    return Tensors(after.wholes | {name: kept[name] for name in sorted(missing)}, after.incomplete)
+    unchanged = (other.weights_after.versions.keys() & before.keys()) - after.versions.keys()
+    versions = after.versions | {name: before[name] for name in sorted(unchanged)}
+    return AssembledTensors(versions, after.incomplete)
 
 
-def _candidates(ours: list[Whole] | None, theirs: list[Whole] | None) -> Iterator[_Pair]:
-    """Replicas that disagree in the same way on both sides are no difference between the sides."""
+def _furthest_pair(
+    ours: list[UnshardedTensor] | None, theirs: list[UnshardedTensor] | None
+) -> _TensorPair:
+    """Of the versions of one tensor on each side, return the two that are furthest apart."""
     if ours and theirs and len(ours) == len(theirs):
-        return (_Pair(a, b, gap(a, b)) for a, b in zip(ours, theirs, strict=True))
-    absent: list[Whole | None] = [None]
-    return (_Pair(a, b, gap(a, b)) for a, b in product(ours or absent, theirs or absent))
+        # Replicas that disagree in the same way on both sides are no difference between the sides.
+        pairs = [_TensorPair(a, b, tensor_gap(a, b)) for a, b in zip(ours, theirs, strict=True)]
+    else:
+        absent: list[UnshardedTensor | None] = [None]
+        combinations = product(ours or absent, theirs or absent)
+        pairs = [_TensorPair(a, b, tensor_gap(a, b)) for a, b in combinations]
+    return max(pairs, key=lambda pair: unknown_as_largest(pair.gap.size))
 
 
-def _most_telling(gaps: Mapping[str, Gap], kind: str) -> str:
-    """Of the furthest gradients, the layer that backward reaches first: the rest may follow."""
+def _most_telling(gaps: Mapping[str, TensorGap], kind: str) -> str:
+    """Choose the tensor after which a divergence is named."""
     if kind != "gradient":
         return max(gaps, key=lambda name: unknown_as_largest(gaps[name].size))
-    furthest = max(unknown_as_largest(each.distance) for each in gaps.values())
-    names = [
-        name for name, each in gaps.items() if unknown_as_largest(each.distance) >= furthest / 2
-    ]
-    layer = names[-1].rpartition(".")[0]
-    return next(name for name in names if name.rpartition(".")[0] == layer)
+    # Of the furthest gradients, take the layer that backward reaches first: the rest may follow.
+    distances = {name: unknown_as_largest(gap.distance) for name, gap in gaps.items()}
+    largest = max(distances.values())
+    furthest = [name for name, distance in distances.items() if distance >= largest / 2]
+    last_layer = _layer_of(furthest[-1])
+    in_last_layer = [name for name in furthest if _layer_of(name) == last_layer]
+    return in_last_layer[0]
 
 
-def _distinct_groups(view: StepView) -> list[dict[str, object]]:
-    groups = (group for step in view.steps.values() for group in groups_of(step))
-    return list({repr(group): group for group in groups}.values())
+def _layer_of(parameter: str) -> str:
+    return parameter.rpartition(".")[0]
 
 
-def _gaps(pairs: _Pairs) -> dict[str, Gap]:
+def _gaps(pairs: _TensorPairs) -> dict[str, TensorGap]:
     return {name: pair.gap for name, pair in pairs.items()}
 
 
-def _distance_if_any(gaps: Mapping[str, Gap]) -> float | None:
-    return None if all(each.same_bits for each in gaps.values()) else joint_distance(gaps.values())
+def _distance_if_any(gaps: Mapping[str, TensorGap]) -> float | None:
+    return None if all(gap.same_bits for gap in gaps.values()) else joint_distance(gaps.values())

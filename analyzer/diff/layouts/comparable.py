@@ -1,119 +1,162 @@
-"""Which tensors and steps of two runs stand for the same thing."""
+"""Decides which tensors and steps of two runs can be compared by name, and notes what cannot."""
 
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.compare.unsharded import Whole
+from ranktrace._analyzer.compare.divergence import PARAMETER, ComparisonNote, Divergence
+from ranktrace._analyzer.compare.match_parameters import Renaming, match_parameters
+from ranktrace._analyzer.compare.unsharded import UnshardedTensor
 from ranktrace._analyzer.diff.layouts.step_view import (
+    AssembledTensors,
     RunScope,
     StepView,
-    Tensors,
-    names_in,
     with_common_names,
 )
-from ranktrace._analyzer.diff.result import PARAMETER, DiffResult, Divergence
 from ranktrace._analyzer.words import counted, some_of
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.vocabulary import Kind
 
+_Weights = dict[str, list[UnshardedTensor]]
 
-class Correspondence:
-    def __init__(self, ours: RunScope, theirs: RunScope) -> None:
-        self.scopes = with_common_names(ours, theirs)
-        self._views = [scope.view(0) for scope in self.scopes]
-        self._weights = [_first_weights(view) for view in self._views]
+
+class ComparableTensors:
+    """What two runs have in common. It remembers what it has left out, for the notes at the end."""
+
+    def __init__(self, ours: RunScope, theirs: RunScope, sides: tuple[str, str]) -> None:
+        self.ours, self.theirs = with_common_names(ours, theirs)
+        self._sides = sides
+        self._our_view = self.ours.view(0)
+        self._their_view = self.theirs.view(0)
+        self._our_weights = _first_weights(self._our_view)
+        self._their_weights = _first_weights(self._their_view)
+        self._has_all_ranks = ours.is_complete and theirs.is_complete
+        self._undeclared_shards = _undeclared_shards(
+            self._our_view, self._our_weights, self._their_weights
+        ) | _undeclared_shards(self._their_view, self._their_weights, self._our_weights)
         self._left_out: set[str] = set()
-        self._parted: dict[int, int] = {}  # by side, the step in which its replicas first disagree
-        self._cut = self._find_undeclared_shards()
+        self._replicas_part_in: dict[int, int] = {}  # the first such step of side 0 and of side 1
 
     @property
     def step_count(self) -> int:
-        """With the tail, where it has the only backward of a script without an optimizer."""
-        counts = [scope.step_count for scope in self.scopes]
-        ranks = [rank for scope in self.scopes for rank in scope.ranks]
-        has_tail = all(r.ended_well and r.steps[-1].of_kind(Kind.BACKWARD) for r in ranks)
-        return min(counts) + (has_tail and counts[0] == counts[1])
+        """How many steps to compare.
 
-    def comparable(self, ours: Tensors, theirs: Tensors, absent_is_zero: bool) -> Iterator[str]:
-        unusable = ours.incomplete | theirs.incomplete | self._cut
+        What follows the last step is one more, if it holds the only backward pass of a script
+        without an optimizer.
+        """
+        count = min(self.ours.step_count, self.theirs.step_count)
+        if self.ours.step_count != self.theirs.step_count:
+            return count
+        ranks = [*self.ours.ranks, *self.theirs.ranks]
+        if all(rank.ended_well and rank.steps[-1].of_kind(Kind.BACKWARD) for rank in ranks):
+            return count + 1
+        return count
+
+    def names(
+        self, ours: AssembledTensors, theirs: AssembledTensors, *, absent_is_zero: bool
+    ) -> list[str]:
+        """Return the names under which two sets of weights or gradients can be compared.
+
+        With `absent_is_zero`, that includes a parameter of both models that only one set has.
+        """
+        unusable = ours.incomplete | theirs.incomplete | self._undeclared_shards
         self._left_out |= unusable
         for side, tensors in enumerate((ours, theirs)):
-            copies = (each[0].pieces[0] for each in tensors.wholes.values() if len(each) > 1)
-            if piece := next((piece for piece in copies if piece.is_declared), None):
-                self._parted.setdefault(side, piece.event.step)
-        may_be_absent = absent_is_zero and bool(ours.wholes and theirs.wholes) and self._is_complete
-        for name in {**ours.wholes, **theirs.wholes}:
-            if name in ours.wholes and name in theirs.wholes:
-                if name not in unusable:
-                    yield name
-            elif may_be_absent and name not in unusable and all(name in w for w in self._weights):
-                yield name
+            if (step := _step_of_disagreeing_replicas(tensors)) is not None:
+                self._replicas_part_in.setdefault(side, step)
 
-    def report_unmatched(self, comparison: DiffResult) -> None:
-        """Parameters that one side lacks, or holds in another shape."""
+        shared = ours.versions.keys() & theirs.versions.keys()
+        if absent_is_zero and ours.versions and theirs.versions and self._has_all_ranks:
+            shared |= self._our_weights.keys() & self._their_weights.keys()
+        usable = shared - unusable
+        return [name for name in ours.versions | theirs.versions if name in usable]
+
+    def unmatched_parameter(self) -> Divergence | None:
+        """Return a divergence for the first parameter that one side lacks or has in another shape.
+
+        Raises TraceError if the runs have no parameter in common.
+        """
         if not self.step_count:
-            return
-        ours, theirs = self._weights
-        names = [names_in(view) for view in self._views]
-        shared = names[0] & names[1]
-        reshaped = [n for n in ours if n in theirs and ours[n][0].shape != theirs[n][0].shape]
-        if all(names) and not shared - (set(reshaped) - self._cut):
+            return None
+        ours, theirs = self._our_weights, self._their_weights
+        our_shapes, their_shapes = self._our_view.shapes, self._their_view.shapes
+        shared = match_parameters(our_shapes, their_shapes, Renaming.NONE).names.keys()
+        whole_on_both = [name for name in ours if name in theirs]
+        reshaped = [name for name in whole_on_both if our_shapes[name] != their_shapes[name]]
+        reshaped = [name for name in reshaped if name not in self._undeclared_shards]
+        both_have_weights = bool(our_shapes and their_shapes)
+        if both_have_weights and shared <= set(reshaped):
             raise TraceError(
-                f"{' and '.join(comparison.sides)} have no parameter of the same name and shape: "
+                f"{' and '.join(self._sides)} have no parameter of the same name and shape: "
                 "they train unrelated models"
             )
-        alone = [name for name in {**ours, **theirs} if name not in shared]
-        if self._cut or not self._is_complete or not all(names):
-            self._left_out.update(alone)
-            alone = []
-        for name in [each for each in alone + reshaped if each not in self._cut][:1]:
-            view = self._views[0]
-            event = (view.step.training_forwards or view.step.events)[0]
-            a, b = (
-                str(each[name][0].shape) if name in each else "absent" for each in self._weights
-            )
-            comparison.divergences.append(
-                Divergence(view.rank.number, event, PARAMETER, name, math.nan, None, (a, b))
-            )
 
-    def report_left_out(self, comparison: DiffResult) -> None:
-        for side, step in self._parted.items():
-            comparison.notes.append(
-                f"The replicas of {comparison.sides[side]} disagree in step {step}. A diff of that "
+        on_one_side = [name for name in ours | theirs if name not in shared]
+        if self._undeclared_shards or not self._has_all_ranks or not both_have_weights:
+            self._left_out.update(on_one_side)  # the other side may hold them unseen
+            on_one_side = []
+        unmatched = on_one_side + reshaped
+        if not unmatched:
+            return None
+        name, step = unmatched[0], self._our_view.step
+        event = (step.training_forwards or step.events)[0]
+        values = (_describe_shape(ours, name), _describe_shape(theirs, name))
+        return Divergence(self._our_view.rank.number, event, PARAMETER, name, values=values)
+
+    def notes(self) -> Iterator[ComparisonNote]:
+        """Say what was left out so far, and whose replicas disagree among themselves."""
+        for side, step in self._replicas_part_in.items():
+            yield ComparisonNote(
+                f"The replicas of {self._sides[side]} disagree in step {step}. A diff of that "
                 "run alone says more."
             )
         if names := sorted(self._left_out):
-            comparison.notes.append(
+            yield ComparisonNote(
                 f"Not compared in every respect: {counted(len(names), 'tensor')} "
                 f"({some_of(names)}), since what the ranks hold of them is not known to make a "
                 "whole."
             )
 
-    @property
-    def _is_complete(self) -> bool:
-        return all(scope.is_complete for scope in self.scopes)
 
-    def _find_undeclared_shards(self) -> set[str]:
-        """Tensors that a program cuts up by hand, and stages and experts that share a name."""
-        ours, theirs = self._weights
-        cut = set()
-        for view, own, other in ((self._views[0], ours, theirs), (self._views[1], theirs, ours)):
-            lacks_some = bool(other.keys() - own.keys())
-            for name in own.keys() & other.keys() if len(view.steps) > 1 else ():
-                is_share = _is_share(own[name][0].shape, other[name][0].shape, len(view.steps))
-                varies = lacks_some and len(own[name]) > 1
-                if not own[name][0].pieces[0].is_declared and (is_share or varies):
-                    cut.add(name)
-        return cut
+def _first_weights(view: StepView) -> _Weights:
+    return view.weights_after.versions | view.weights_before.versions
 
 
-def _is_share(part: list[int], whole: list[int], ranks: int) -> bool:
+def _describe_shape(weights: _Weights, name: str) -> str:
+    return str(weights[name][0].shape) if name in weights else "absent"
+
+
+def _step_of_disagreeing_replicas(tensors: AssembledTensors) -> int | None:
+    for versions in tensors.versions.values():
+        shard = versions[0].first_shard
+        if len(versions) > 1 and shard.is_declared:
+            return shard.event.step
+    return None
+
+
+def _undeclared_shards(view: StepView, own: _Weights, other: _Weights) -> set[str]:
+    """Return the tensors that a program cuts up by hand, and stages or experts of one name."""
+    rank_count = len(view.steps)
+    if rank_count < 2:
+        return set()
+    lacks_some = bool(other.keys() - own.keys())
+    names = set()
+    for name in own.keys() & other.keys():
+        tensor = own[name][0]
+        if tensor.first_shard.is_declared:
+            continue
+        varies_between_ranks = len(own[name]) > 1
+        is_slice = _is_even_slice(tensor.shape, other[name][0].shape, rank_count)
+        if is_slice or (lacks_some and varies_between_ranks):
+            names.add(name)
+    return names
+
+
+def _is_even_slice(part: list[int], whole: list[int], rank_count: int) -> bool:
+    """Whether `part` is the shape of `whole` when one axis is split over a group of ranks."""
     if len(part) != len(whole):
         return False
-    unequal = [(a, b) for a, b in zip(part, whole, strict=True) if a != b]
-    ways = [count for count in range(2, ranks + 1) if ranks % count == 0]
-    return len(unequal) == 1 and any(unequal[0][0] == -(-unequal[0][1] // n) for n in ways)
-
-
-def _first_weights(view: StepView) -> dict[str, list[Whole]]:
-    return view.weights_after.wholes | view.weights_before.wholes
+    axes = [axis for axis in range(len(part)) if part[axis] != whole[axis]]
+    if len(axes) != 1:
+        return False
+    group_sizes = [size for size in range(2, rank_count + 1) if rank_count % size == 0]
+    return any(part[axes[0]] == math.ceil(whole[axes[0]] / size) for size in group_sizes)

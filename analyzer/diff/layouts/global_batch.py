@@ -1,133 +1,183 @@
-"""The global batch of a step: what all ranks and micro-batches gave the model, in any order."""
+"""Compares global batches: what all ranks and micro-batches of a step gave the model, in any order.
+
+In the first steps, a trace has a fingerprint for each sample of a small batch. Later it has only
+one for each input, so that only the number of samples and their joint norm can be compared.
+"""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from ranktrace._analyzer.compare.tolerance import (
+    DIFF_BATCH_NORM,
+    DIFF_INTEGER_BATCH_NORM,
+    SIGNIFICANT_BITS,
+)
 from ranktrace._analyzer.diff.layouts.step_view import StepView
-from ranktrace._analyzer.diff.runs.precision import BITS
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
-from ranktrace._tracer.format.reading.reader import RecordedTensor
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Role
-
-_SAME_NORM = 1e-5
 
 
 @dataclass
 class GlobalBatch:
-    forwards: list[Event]  # of ranks that were given the same data, only the first's
-    has_copies: bool
+    """The forward passes that together received the data of one step."""
+
+    forwards: list[Event]  # of ranks that were given the same data, only the first rank's
+    has_copies: bool  # some ranks were given the same data
 
     @cached_property
     def inputs(self) -> list[RecordedTensor]:
-        return [tensor for forward in self.forwards if (tensor := first_input(forward))]
+        """The input that holds the batch, of each forward pass."""
+        return _batch_inputs(self.forwards)
 
     @cached_property
-    def rows(self) -> list[RecordedTensor]:
-        """Empty after the first steps, and for large batches."""
-        each = [list(forward.tensors(Role.SAMPLE).values()) for forward in self.forwards]
-        return [row for rows in each for row in rows] if all(each) else []
+    def samples(self) -> list[RecordedTensor]:
+        """The single samples, or none if any forward pass lacks their fingerprints."""
+        samples: list[RecordedTensor] = []
+        for forward in self.forwards:
+            recorded = forward.tensors(Role.SAMPLE)
+            if not recorded:
+                return []
+            samples += recorded.values()
+        return samples
 
     @property
     def size(self) -> int:
+        """The number of samples."""
         return sum(tensor.layout["shape"][0] for tensor in self.inputs)
 
     @property
-    def form(self) -> set[tuple[int, ...]]:
+    def input_shapes(self) -> list[list[int]]:
+        return sorted(tensor.layout["shape"] for tensor in self.inputs)
+
+    @property
+    def sample_shapes(self) -> set[tuple[int, ...]]:
         return {tuple(tensor.layout["shape"][1:]) for tensor in self.inputs}
 
     @property
     def norm(self) -> float:
         return math.hypot(*(tensor.norm for tensor in self.inputs))
 
+    def describe(self) -> str:
+        """For example `16 samples`."""
+        copies = " (some ranks have the same ones)" if self.has_copies else ""
+        return counted(self.size, "sample") + copies
 
-class Mismatch(NamedTuple):
+
+class BatchMismatch(NamedTuple):
+    """How two global batches differ, in words for each side."""
+
     ours: str
     theirs: str
-    is_certain: bool  # not where padding, or a batch along another axis, could explain it
+    is_certain: bool  # False if padding, or a batch along another axis, could explain it
 
 
 def global_batch(view: StepView) -> GlobalBatch | None:
-    """Later stages of a pipeline, which hold other parameters, are given activations."""
-    shares: dict[tuple[int, ...], list[Event]] = {}
-    names: set[str] | None = None
-    ranks = 0
+    """Return the global batch of a step, or None if it has no input or a rank has no trace."""
+    forwards_by_data: dict[tuple[int, ...], list[Event]] = {}
+    first_stage: set[str] | None = None  # the names of the lowest rank's weights
+    rank_count = 0
     for step in view.steps.values():
-        if forwards := _entering(step):
-            held = {name for _, name in forwards[0].column(Role.WEIGHT, "hash")}
-            names = held if names is None else names
-            if not names or not held or names & held:
-                ranks += 1
-                key = tuple(tensor.hash for each in forwards if (tensor := first_input(each)))
-                shares.setdefault(key, forwards)
-    batch = GlobalBatch([each for share in shares.values() for each in share], ranks > len(shares))
+        forwards = _entry_forwards(step)
+        if not forwards:
+            continue
+        weights = {name for _, name in forwards[0].column(Role.WEIGHT, "hash")}
+        if first_stage is None:
+            first_stage = weights
+        # Later stages of a pipeline hold other parameters, and are given activations.
+        if first_stage and weights and first_stage.isdisjoint(weights):
+            continue
+        rank_count += 1
+        data = tuple(tensor.hash for tensor in _batch_inputs(forwards))
+        forwards_by_data.setdefault(data, forwards)
+
+    distinct = list(chain.from_iterable(forwards_by_data.values()))
+    batch = GlobalBatch(distinct, has_copies=rank_count > len(forwards_by_data))
     return batch if batch.inputs and view.scope.is_complete else None
 
 
-def first_input(forward: Event) -> RecordedTensor | None:
-    """The first that can be a batch."""
-    tensors = forward.tensors(Role.INPUT).values()
-    return next((tensor for tensor in tensors if tensor.layout["shape"]), None)
+def batch_input(forward: Event) -> RecordedTensor | None:
+    """Return the first input of a forward pass that can be a batch, since it is no scalar."""
+    for tensor in forward.tensors(Role.INPUT).values():
+        if tensor.layout["shape"]:
+            return tensor
+    return None
 
 
-def _entering(step: Step) -> list[Event]:
-    """The calls of the module that the step calls first."""
+def _batch_inputs(forwards: list[Event]) -> list[RecordedTensor]:
+    return [tensor for tensor in map(batch_input, forwards) if tensor]
+
+
+def _entry_forwards(step: Step) -> list[Event]:
+    """Return all calls of the module that the step calls first."""
     forwards = step.training_forwards
-    places = [(forward.subject, forward.details["module"]) for forward in forwards]
-    return [forward for forward, place in zip(forwards, places, strict=True) if place == places[0]]
+    return [forward for forward in forwards if _callee(forward) == _callee(forwards[0])]
 
 
-def mismatch(ours: GlobalBatch, theirs: GlobalBatch, limit: float) -> Mismatch | None:
-    """`limit` is for inputs that were computed, and so rounded. At 0, every bit counts."""
+def _callee(forward: Event) -> tuple[str, str]:
+    return forward.subject, forward.details["module"]
+
+
+def batch_mismatch(ours: GlobalBatch, theirs: GlobalBatch, limit: float) -> BatchMismatch | None:
+    """Return how two global batches differ, or None if they may well be the same.
+
+    `limit` is how far rounding may take inputs that were computed. At 0, every bit counts.
+    """
     if _hashes(ours.inputs) == _hashes(theirs.inputs):
         return None
-    tensors = ours.inputs + theirs.inputs
-    is_split_alike = sorted(_shapes(ours)) == sorted(_shapes(theirs))
-    dtypes = {tensor.layout["dtype"] for tensor in tensors}
-    is_integer = dtypes.isdisjoint(BITS)
-    limit = 0.0 if is_integer else limit
-    same_norm = _SAME_NORM if len(dtypes) == 1 else max(limit, _SAME_NORM)
-    norms_agree = math.isclose(ours.norm, theirs.norm, rel_tol=1e-12 if is_integer else same_norm)
-    if ours.form != theirs.form:
-        return None if norms_agree else Mismatch(_describe(ours), _describe(theirs), False)
-    if ours.size != theirs.size:
-        return Mismatch(_describe(ours), _describe(theirs), True)
-    if not (ours.rows and theirs.rows):
-        is_bit_for_bit = is_split_alike and not limit and not is_integer
-        if norms_agree and not is_bit_for_bit:
+    dtypes = {tensor.layout["dtype"] for tensor in ours.inputs + theirs.inputs}
+    is_integer = dtypes.isdisjoint(SIGNIFICANT_BITS)
+    if is_integer:
+        limit = 0.0
+        norm_limit = DIFF_INTEGER_BATCH_NORM
+    elif len(dtypes) == 1:
+        norm_limit = DIFF_BATCH_NORM
+    else:
+        norm_limit = max(limit, DIFF_BATCH_NORM)
+    norms_agree = math.isclose(ours.norm, theirs.norm, rel_tol=norm_limit)
+
+    if ours.sample_shapes != theirs.sample_shapes:
+        if norms_agree:
             return None
-        return Mismatch(_describe(ours), "other ones", is_integer or is_bit_for_bit)
-    others = (_hashes(theirs.rows) - _hashes(ours.rows)).total()
-    if not others or (limit and _are_close(ours.rows, theirs.rows, limit)):
+        return BatchMismatch(ours.describe(), theirs.describe(), is_certain=False)
+    if ours.size != theirs.size:
+        return BatchMismatch(ours.describe(), theirs.describe(), is_certain=True)
+    if not ours.samples or not theirs.samples:
+        is_split_alike = ours.input_shapes == theirs.input_shapes
+        should_have_same_bits = is_split_alike and not limit and not is_integer
+        if norms_agree and not should_have_same_bits:
+            return None
+        is_certain = is_integer or should_have_same_bits
+        return BatchMismatch(ours.describe(), "other ones", is_certain)
+
+    replaced = (_hashes(theirs.samples) - _hashes(ours.samples)).total()
+    if not replaced or (limit and _are_close(ours.samples, theirs.samples, limit)):
         return None
-    return Mismatch(_describe(ours), f"{others:,} of them replaced by others", True)
+    return BatchMismatch(ours.describe(), f"{replaced:,} of them replaced by others", True)
 
 
 def _hashes(tensors: list[RecordedTensor]) -> Counter[int]:
     return Counter(tensor.hash for tensor in tensors)
 
 
-def _shapes(batch: GlobalBatch) -> list[list[int]]:
-    return [tensor.layout["shape"] for tensor in batch.inputs]
-
-
 def _are_close(ours: list[RecordedTensor], theirs: list[RecordedTensor], limit: float) -> bool:
-    """Whether each of their rows that we lack lies next to one of ours."""
-    hashes = [_hashes(rows) for rows in (ours, theirs)]
-    left = np.array([row.fingerprint["sketch"] for row in ours if row.hash not in hashes[1]])
-    return len(left) > 0 and all(
-        np.linalg.norm(left - row.fingerprint["sketch"], axis=1).min() <= limit * row.norm
-        for row in theirs
-        if row.hash not in hashes[0]
-    )
-
-
-def _describe(batch: GlobalBatch) -> str:
-    copies = " (some ranks have the same ones)" if batch.has_copies else ""
-    return counted(batch.size, "sample") + copies
+    """Whether each sample that only they have lies next to one that only we have."""
+    our_hashes, their_hashes = _hashes(ours), _hashes(theirs)
+    only_ours = [sample for sample in ours if sample.hash not in their_hashes]
+    only_theirs = [sample for sample in theirs if sample.hash not in our_hashes]
+    if not only_ours:
+        return False
+    our_sketches = np.array([sample.fingerprint["sketch"] for sample in only_ours])
+    for sample in only_theirs:
+        nearest = np.linalg.norm(our_sketches - sample.fingerprint["sketch"], axis=1).min()
+        if not nearest <= limit * sample.norm:
+            return False
+    return True

@@ -1,10 +1,16 @@
-"""The collectives of ranks in one run: their order, and the results that all should get."""
+"""Compares the collectives of the ranks of one run: their order, and the results that all get."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import zip_longest
 
 from ranktrace._analyzer.compare.distance import compare_readings
-from ranktrace._analyzer.diff.result import DiffResult, RankEvent
+from ranktrace._analyzer.compare.divergence import (
+    ComparisonSite,
+    Divergence,
+    Observation,
+    RankEvent,
+    counted_times,
+)
 from ranktrace._analyzer.diff.sections import ProcessGroupKey
 from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL, calls_by_group
 from ranktrace._analyzer.trace.events import Event
@@ -14,63 +20,77 @@ from ranktrace._tracer.format.vocabulary import Role
 
 
 def compare_collectives(
-    comparison: DiffResult, run: Run, ranks: Mapping[int, Rank], times: Mapping[Hashable, int]
-) -> None:
+    run: Run, ranks: Mapping[int, Rank], times: Mapping[Hashable, int]
+) -> Iterator[Observation]:
+    """Compare `ranks` in each process group. `times` says for how many groups each one stands."""
     for group, sequences in _by_group(run).items():
-        wanted = set(group.ranks)
-        if len(among := [number for number in ranks if number in wanted]) < 2:
-            continue
-        with comparison.within(group, times.get(group, 1)):
-            for row in zip_longest(*sequences.values()):
-                calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
-                if not _are_in_step(comparison, ranks, calls, among):
-                    break
-                _compare_results(comparison, ranks, calls, among)
+        in_group = set(group.ranks)
+        members = {number: rank for number, rank in ranks.items() if number in in_group}
+        if len(members) > 1:
+            yield from counted_times(times.get(group, 1), _compare_group(group, sequences, members))
 
 
 def _by_group(run: Run) -> dict[ProcessGroupKey, dict[int, list[Event]]]:
-    """The calls of each member."""
     found: dict[ProcessGroupKey, dict[int, list[Event]]] = {}
     for rank in run.ranks.values():
         for label, calls in calls_by_group(rank).items():
-            found.setdefault(ProcessGroupKey(label, rank.group_of(calls[0])), {})[rank.number] = (
-                calls
-            )
+            group = ProcessGroupKey(label, rank.group_of(calls[0]))
+            found.setdefault(group, {})[rank.number] = calls
     return found
 
 
-def _are_in_step(
-    comparison: DiffResult, ranks: Mapping[int, Rank], calls: Mapping[int, Event], among: list[int]
-) -> bool:
-    """A rank that was killed may just not have got there. One that ended well never will."""
-    if not (present := [number for number in among if number in calls]):
-        return False
-    a, call = present[0], calls[present[0]]
-    for b in present[1:]:
-        if calls[b].subject != call.subject:
-            with comparison.against(RankEvent(ranks[b], calls[b]), calls):
-                comparison.add_calls(a, call, call.subject, calls[b].subject)
-            return False
-    for b in (number for number in among if number not in calls):
-        if (ending := ranks[b].exit) and ranks[b].ended_well:
-            with comparison.against(RankEvent(ranks[b], ending), calls):
-                comparison.add_calls(a, call, "called", "not called")
-            return False
-    return len(present) > 1
+def _compare_group(
+    group: ProcessGroupKey, sequences: dict[int, list[Event]], members: Mapping[int, Rank]
+) -> Iterator[Observation]:
+    """Compare a group's collectives, up to the first at which its members are out of step."""
+    for row in zip_longest(*sequences.values()):
+        calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
+        present = [number for number in members if number in calls]
+        if not present:
+            return
+        site = ComparisonSite(present[0], calls[present[0]], peers=calls, unit=group)
+        if divergence := _out_of_step(site, calls, members):
+            yield divergence
+            return
+        if len(present) == 1:
+            return
+        if site.event.subject in SAME_RESULT_FOR_ALL:
+            yield from _compare_results(calls, members, group)
+
+
+def _out_of_step(
+    site: ComparisonSite, calls: Mapping[int, Event], members: Mapping[int, Rank]
+) -> Divergence | None:
+    """Return a divergence if a member makes another call than the one at `site`, or none."""
+    ours = site.event
+    for number, rank in members.items():
+        theirs = calls.get(number)
+        if theirs and theirs.subject != ours.subject:
+            site = site._replace(other=RankEvent(rank, theirs))
+            return site.call_divergence(ours.subject, theirs.subject)
+    for number, rank in members.items():
+        # A rank that was killed may just not have got there. One that ended well never will.
+        if number not in calls and rank.exit and rank.ended_well:
+            site = site._replace(other=RankEvent(rank, rank.exit))
+            return site.call_divergence("called", "not called")
+    return None
 
 
 def _compare_results(
-    comparison: DiffResult, ranks: Mapping[int, Rank], calls: Mapping[int, Event], among: list[int]
-) -> None:
-    results = {
-        number: found[0]
-        for number in among
-        if number in calls and calls[number].subject in SAME_RESULT_FOR_ALL
-        if (found := calls[number].readings_of(Role.RECEIVED))
-    }
-    if len(results) > 1:
-        a, *others = results
-        b = next((b for b in others if results[b].rollup != results[a].rollup), others[0])
-        tensors = compare_readings(results[a], results[b])
-        with comparison.against(RankEvent(ranks[b], calls[b]), calls):
-            comparison.add_tensors(a, calls[a], Role.RECEIVED, tensors)
+    calls: Mapping[int, Event], members: Mapping[int, Rank], group: Hashable
+) -> Iterator[Observation]:
+    """Compare the lowest member's result with the first other one, if there is any."""
+    results = {}
+    for number in members:
+        if number in calls and (readings := calls[number].readings_of(Role.RECEIVED)):
+            results[number] = readings[0]
+    if len(results) < 2:
+        return
+    lowest, *others = results
+    differing = [number for number in others if results[number].rollup != results[lowest].rollup]
+    chosen = (differing or others)[0]
+    other = RankEvent(members[chosen], calls[chosen])
+    site = ComparisonSite(lowest, calls[lowest], other, calls, group)
+    yield from site.observe_tensors(
+        Role.RECEIVED, compare_readings(results[lowest], results[chosen])
+    )

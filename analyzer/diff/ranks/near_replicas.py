@@ -1,62 +1,94 @@
-"""Replicas that nothing declares, and that a flipped bit parts before they were ever seen equal."""
+"""Finds undeclared replicas that a flipped bit parted before they were ever seen equal.
 
-from collections.abc import Iterator, Mapping
+Where no framework declares replicas, they are inferred from equal values, and so a flip in step 0
+would hide them. But shards never have the same weights and gradients in all but one element.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ranktrace._analyzer.compare.distance import compare_tensors
-from ranktrace._analyzer.compare.unsharded import WholeFingerprint, as_read
-from ranktrace._analyzer.diff.explain.first_tensor import lone_change
-from ranktrace._analyzer.diff.result import DiffResult, RankEvent
+from ranktrace._analyzer.compare.divergence import (
+    ComparisonSite,
+    Divergence,
+    Observation,
+    RankEvent,
+)
+from ranktrace._analyzer.compare.unsharded import (
+    UnshardedFingerprint,
+    local_tensors,
+    single_element_change,
+)
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Role
 
-_ROLES = (Role.WEIGHT, Role.APPLIED_GRADIENT)
-
-FirstStepTensors = list[
-    dict[str, WholeFingerprint]
-]  # for each of those roles, what nothing declares
+# The undeclared weights and applied gradients of a rank's first step, by role and name.
+FirstStepTensors = dict[str, dict[str, UnshardedFingerprint]]
 
 
-def compare_near_replicas(comparison: DiffResult, ranks: Mapping[int, Rank]) -> None:
-    """Their first weights and gradients are the same but for one element, which no shards are."""
-    calls = {number: found for number, rank in ranks.items() if (found := _first_calls(rank))}
-    if len(calls) < 2:
+class SingleElementChange(NamedTuple):
+    """A parameter whose weight or gradient differs in one element, while the other is equal."""
+
+    name: str
+    role: Any
+
+
+def compare_near_replicas(
+    ranks: Mapping[int, Rank], known: Iterable[Divergence]
+) -> Iterator[Observation]:
+    """Yield the first such flip, unless a `known` divergence covers its role in step 0."""
+    calls = {number: _first_calls(rank) for number, rank in ranks.items()}
+    trained = [number for number in calls if calls[number]]
+    if len(trained) < 2:
         return
-    a, *others = calls
-    ours = first_step_tensors(ranks[a])
-    known = {(each.step, each.role) for each in comparison.divergences}
-    for b in others if all(ours) else ():
-        for name, index in single_element_changes(ours, first_step_tensors(ranks[b])):
-            if (0, role := _ROLES[index]) not in known:
-                peers = {number: each[index] for number, each in calls.items()}
-                wholes = (as_read(ranks[number], peers[number], role)[name] for number in (a, b))
-                tensors = compare_tensors(*({name: whole.pieces[0].tensor} for whole in wholes))
-                with comparison.against(RankEvent(ranks[b], peers[b]), peers):
-                    comparison.add_tensors(a, peers[a], role, tensors)
-                return
+    lowest, *others = trained
+    ours = first_step_tensors(ranks[lowest])
+    if not all(ours.values()):
+        return
+    known_roles = {divergence.role for divergence in known if divergence.step == 0}
+    for number in others:
+        for name, role in single_element_changes(ours, first_step_tensors(ranks[number])):
+            if role in known_roles:
+                continue
+            peers = {peer: calls[peer][role] for peer in trained}
+            a = local_tensors(ranks[lowest], peers[lowest], role)[name].first_shard.tensor
+            b = local_tensors(ranks[number], peers[number], role)[name].first_shard.tensor
+            other = RankEvent(ranks[number], peers[number])
+            site = ComparisonSite(lowest, peers[lowest], other, peers)
+            yield from site.observe_tensors(role, compare_tensors({name: a}, {name: b}))
+            return
 
 
 def first_step_tensors(rank: Rank) -> FirstStepTensors:
-    """Empty if its first step has no update."""
-    calls = _first_calls(rank) or ()
-    found = (as_read(rank, call, role) for call, role in zip(calls, _ROLES, strict=False))
-    return [
-        {n: w.fingerprint for n, w in each.items() if not w.pieces[0].is_declared} for each in found
-    ]
+    """Return a rank's first undeclared weights and gradients. Empty if step 0 has no update."""
+    found: FirstStepTensors = {}
+    for role, call in _first_calls(rank).items():
+        found[role] = {}
+        for name, tensor in local_tensors(rank, call, role).items():
+            if not tensor.first_shard.is_declared:
+                found[role][name] = tensor.fingerprint
+    return found
 
 
 def single_element_changes(
     ours: FirstStepTensors, theirs: FirstStepTensors
-) -> Iterator[tuple[str, int]]:
-    """Each by its name, and by the place of its role."""
-    for name in (name for name in ours[1] if all(name in each for each in (*ours, *theirs))):
-        pairs = [(x[name], y[name]) for x, y in zip(ours, theirs, strict=True)]
-        differs = [x.hashes != y.hashes for x, y in pairs]
-        if sum(differs) == 1 and ours[1][name].norm and lone_change(*pairs[differs.index(True)]):
-            yield name, differs.index(True)
+) -> Iterator[SingleElementChange]:
+    """Yield the parameters in whose first step two ranks differ by just one element."""
+    for name, gradient in ours[Role.APPLIED_GRADIENT].items():
+        is_everywhere = all(name in tensors for tensors in (*ours.values(), *theirs.values()))
+        if not is_everywhere or not gradient.norm:
+            continue
+        roles = [role for role in ours if ours[role][name].hashes != theirs[role][name].hashes]
+        if len(roles) == 1 and single_element_change(ours[roles[0]][name], theirs[roles[0]][name]):
+            yield SingleElementChange(name, roles[0])
 
 
-def _first_calls(rank: Rank) -> tuple[Event, Event] | None:
+def _first_calls(rank: Rank) -> dict[str, Event]:
+    """Return the calls that read the weights and the gradients in step 0, if it has both."""
     step = rank.steps[0]
-    updates = [call for update in step.updates for call in update.inner_steps]
-    return (step.training_forwards[0], updates[0]) if updates and step.training_forwards else None
+    forwards = step.training_forwards
+    for update in step.updates:
+        if forwards and update.inner_steps:
+            return {Role.WEIGHT: forwards[0], Role.APPLIED_GRADIENT: update.inner_steps[0]}
+    return {}

@@ -1,9 +1,15 @@
-"""What a resumed run took over from the run that it continues, and what it began anew."""
+"""Checks what a resumed run took over from the run that it continues, and what it began anew.
 
-from collections.abc import Iterator
+Each check returns None if the earlier run had no such state.
+"""
 
-from ranktrace._analyzer.compare.unsharded import RESOLUTION, gap, joint_distance
-from ranktrace._analyzer.diff.layouts.global_batch import GlobalBatch, global_batch, mismatch
+import math
+from collections.abc import Sequence
+from itertools import product
+
+from ranktrace._analyzer.compare.tolerance import SKETCH_RESOLUTION
+from ranktrace._analyzer.compare.unsharded import joint_distance, tensor_gap
+from ranktrace._analyzer.diff.layouts.global_batch import GlobalBatch, batch_mismatch, global_batch
 from ranktrace._analyzer.diff.layouts.step_view import RunScope
 from ranktrace._analyzer.diff.resume.resume_point import ResumePoint
 from ranktrace._analyzer.diff.sections import RestoredState
@@ -16,192 +22,230 @@ from ranktrace._analyzer.training.rng import rng_draws, rng_state_at
 from ranktrace._analyzer.words import percent, some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
+# By whether a generator was restored, the worst first.
+_GENERATOR_VERBS = {False: "does not go on", None: "may not go on", True: "goes on"}
 
-def restoration(
-    link: ResumePoint, earlier: RunScope, later: RunScope, limit: float
+
+def check_restored_state(
+    point: ResumePoint, earlier: RunScope, later: RunScope, limit: float
 ) -> list[RestoredState]:
-    """Only what the earlier run had. `limit` is how far rounding may take an input."""
-    a, b = earlier.ranks[0], later.ranks[0]
-    following = a.steps[min(link.step + 1, a.step_count)]
-    return [
-        *_weights(link),
-        *_optimizer(a.steps[link.step], later),
-        *_scheduler(a, following, b),
-        *_scaler(a, following, b),
-        *_generators(link, earlier, later),
-        *_data(link, earlier, later, limit),
+    """Check each part of a checkpoint. `limit` is how far rounding may take an input."""
+    saver, resumer = earlier.ranks[0], later.ranks[0]
+    next_step = saver.steps[min(point.step + 1, saver.step_count)]
+    states = [
+        _check_weights(point),
+        _check_optimizer(saver.steps[point.step], later),
+        _check_scheduler(saver, next_step, resumer),
+        _check_scaler(saver, next_step, resumer),
+        _check_generators(point.step, earlier, later),
+        _check_data(point.step, earlier, later, limit),
     ]
+    return [state for state in states if state]
 
 
-def _weights(link: ResumePoint) -> Iterator[RestoredState]:
-    if link.distance > RESOLUTION:
-        names = [name for name, each in link.gaps.items() if each.is_certain]
-        apart = percent(link.distance, estimate=True)
-        yield RestoredState(
-            "weights", False, f"{apart} from those that were saved, in {some_of(names)}"
-        )
-        return
-    parted = {
-        name: copies
-        for name, copies in link.saved.wholes.items()
-        if len(copies) > 1 and copies[0].pieces[0].is_declared
-    }
-    if not parted:
-        yield RestoredState("weights", True, "as they were saved")
-        return
-    saver = f"rank {link.save.rank.number}" if link.save else "one rank"
-    apart = percent(joint_distance(gap(a, b) for a, b, *_ in parted.values()), estimate=True)
-    yield RestoredState(
-        "weights",
-        False,
-        f"{saver} saved its own, which were not the other ranks': {some_of(list(parted))} "
-        f"differed by {apart}",
+def _check_weights(point: ResumePoint) -> RestoredState:
+    if point.distance > SKETCH_RESOLUTION:
+        names = [name for name, gap in point.gaps.items() if gap.bits_differ]
+        apart = percent(point.distance, estimate=True)
+        detail = f"{apart} from those that were saved, in {some_of(names)}"
+        return RestoredState("weights", False, detail)
+
+    # If replicas disagreed at the save, the checkpoint holds only one rank's weights.
+    between_replicas = {}
+    for name, versions in point.saved.versions.items():
+        if len(versions) > 1 and versions[0].first_shard.is_declared:
+            between_replicas[name] = tensor_gap(versions[0], versions[1])
+    if not between_replicas:
+        return RestoredState("weights", True, "as they were saved")
+    saver = f"rank {point.save.rank.number}" if point.save else "one rank"
+    apart = percent(joint_distance(between_replicas.values()), estimate=True)
+    detail = (
+        f"{saver} saved its own, which were not the other ranks': "
+        f"{some_of(list(between_replicas))} differed by {apart}"
     )
+    return RestoredState("weights", False, detail)
 
 
-def _optimizer(saved: Step, later: RunScope) -> Iterator[RestoredState]:
-    if not any(map(has_stateful_optimizer, saved.updates)):
-        return
-    stateful = {
-        name
-        for update in later.ranks[0].steps[0].updates
-        if has_stateful_optimizer(update)
-        for name in update.optimizers
-    }
-    empty = {
-        rank.number: event.subject
-        for rank in later.ranks
-        for event in rank.steps[0].of_kind(Kind.OPTIMIZER)
-        if event.subject in stateful and not event.details["states"]
-    }
-    if empty:
-        where = f" on {span_of_ranks(empty)}" if len(empty) < len(later.ranks) else ""
-        yield RestoredState("optimizer", False, f"{next(iter(empty.values()))} begins empty{where}")
-    elif _loaded(later.ranks[0], "optimizer"):
-        yield RestoredState("optimizer", True, "its state was loaded")
-    else:
-        yield RestoredState("optimizer", None, "no load of its state was seen")
+def _check_optimizer(saved_step: Step, later: RunScope) -> RestoredState | None:
+    if not any(has_stateful_optimizer(update) for update in saved_step.updates):
+        return None
+    stateful: set[str] = set()
+    for update in later.ranks[0].steps[0].updates:
+        if has_stateful_optimizer(update):
+            stateful.update(update.optimizers)
+    empty_by_rank = {}
+    for rank in later.ranks:
+        for optimizer in rank.steps[0].of_kind(Kind.OPTIMIZER):
+            if optimizer.subject in stateful and not optimizer.details["states"]:
+                empty_by_rank[rank.number] = optimizer.subject
+
+    if empty_by_rank:
+        where = _on_ranks(list(empty_by_rank), len(later.ranks))
+        name = empty_by_rank[min(empty_by_rank)]
+        return RestoredState("optimizer", False, f"{name} begins empty{where}")
+    if _was_loaded(later.ranks[0], "optimizer"):
+        return RestoredState("optimizer", True, "its state was loaded")
+    return RestoredState("optimizer", None, "no load of its state was seen")
 
 
-def _scheduler(a: Rank, following: Step, b: Rank) -> Iterator[RestoredState]:
-    before = between(a.of_kind(Kind.SCHEDULER_STEP), before=_update_in(following))
-    if not before or (expected := before[-1].outcome.get("position")) is None:
-        return
-    steps = between(b.of_kind(Kind.SCHEDULER_STEP), before=_update_in(b.steps[0]))
-    label = before[-1].subject
-    positions = [e.outcome.get("position") for e in reversed(steps) if e.subject == label]
-    positions += [e.details["position"] for e in b.of_kind(Kind.SCHEDULER) if e.subject == label]
-    position, is_loaded = next(iter(positions), None), _loaded(b, "scheduler")
-    due, rate = next(iter(before[-1].outcome["lr"]), None), b.steps[0].learning_rate
-    # A schedule may be shifted by hand. A loaded optimizer has the right rate either way.
-    is_shifted = due == rate != a.steps[0].learning_rate and not _loaded(b, "optimizer")
-    # The earlier run may have ended between its save and the scheduler's step.
-    is_ahead = is_loaded and not following.updates and position == expected + 1
+def _check_scheduler(saver: Rank, next_step: Step, resumer: Rank) -> RestoredState | None:
+    advances = _before_update(saver, Kind.SCHEDULER_STEP, next_step)
+    if not advances:
+        return None
+    last = advances[-1]
+    expected = last.outcome.get("position")
+    if expected is None:
+        return None
+    position = _scheduler_position(resumer, last.subject)
+    is_loaded = _was_loaded(resumer, "scheduler")
     if position is None:
-        yield RestoredState("scheduler", is_loaded or None, "it was not stepped after the resume")
-    elif position == expected or is_shifted or is_ahead:
-        yield RestoredState("scheduler", True, f"it goes on from position {expected:g}")
-    else:
-        yield RestoredState(
-            "scheduler", False, f"it is at position {position:g}, and was at {expected:g}"
-        )
+        return RestoredState("scheduler", is_loaded or None, "it was not stepped after the resume")
+
+    # A schedule may be shifted by hand. A loaded optimizer has the right rate either way.
+    due_rates = last.outcome["lr"]
+    rate = resumer.steps[0].learning_rate
+    has_due_rate = rate == (due_rates[0] if due_rates else None)
+    is_past_start = rate != saver.steps[0].learning_rate
+    is_shifted = has_due_rate and is_past_start and not _was_loaded(resumer, "optimizer")
+    # The earlier run may have ended between its save and the scheduler's step.
+    is_one_ahead = is_loaded and not next_step.updates and position == expected + 1
+    if position == expected or is_shifted or is_one_ahead:
+        return RestoredState("scheduler", True, f"it goes on from position {expected:g}")
+    detail = f"it is at position {position:g}, and was at {expected:g}"
+    return RestoredState("scheduler", False, detail)
 
 
-def _scaler(a: Rank, following: Step, b: Rank) -> Iterator[RestoredState]:
-    updates = between(a.of_kind(Kind.SCALER_UPDATE), before=_update_in(following))
-    if not updates or (expected := updates[-1].value(Role.LOSS_SCALE)) is None:
-        return
-    scale = next((event.value(Role.LOSS_SCALE) for event in b.of_kind(Kind.SCALE_LOSS)), None)
+def _scheduler_position(rank: Rank, label: str) -> float | None:
+    """Return the position of a scheduler at the rank's first update."""
+    advances = _before_update(rank, Kind.SCHEDULER_STEP, rank.steps[0])
+    positions = [e.outcome.get("position") for e in reversed(advances) if e.subject == label]
+    positions += [e.details["position"] for e in rank.of_kind(Kind.SCHEDULER) if e.subject == label]
+    return positions[0] if positions else None
+
+
+def _check_scaler(saver: Rank, next_step: Step, resumer: Rank) -> RestoredState | None:
+    updates = _before_update(saver, Kind.SCALER_UPDATE, next_step)
+    expected = updates[-1].value(Role.LOSS_SCALE) if updates else None
+    if expected is None:
+        return None
+    scalings = resumer.of_kind(Kind.SCALE_LOSS)
+    scale = scalings[0].value(Role.LOSS_SCALE) if scalings else None
     if scale is None:
-        yield RestoredState("scaler", None, "the loss is no longer scaled")
-    elif scale == expected or _loaded(b, "scaler"):
-        yield RestoredState("scaler", True, f"the scale is {scale:g}")
-    else:
-        yield RestoredState("scaler", False, f"the scale is {scale:g}, and was {expected:g}")
+        return RestoredState("scaler", None, "the loss is no longer scaled")
+    if scale == expected or _was_loaded(resumer, "scaler"):
+        return RestoredState("scaler", True, f"the scale is {scale:g}")
+    return RestoredState("scaler", False, f"the scale is {scale:g}, and was {expected:g}")
 
 
-def _generators(link: ResumePoint, earlier: RunScope, later: RunScope) -> Iterator[RestoredState]:
-    if len(earlier.ranks) != len(later.ranks):
-        pairs = [(earlier.ranks[0], later.ranks[0])]
-    else:
+def _check_generators(step: int, earlier: RunScope, later: RunScope) -> RestoredState | None:
+    """Check the generators that the saved step drew from, and report the one that fares worst."""
+    if len(earlier.ranks) == len(later.ranks):
         pairs = list(zip(earlier.ranks, later.ranks, strict=True))
-    verdicts: dict[bool | None, dict[str, list[int]]] = {}
-    for a, b in (pair for pair in pairs if link.step < pair[0].step_count):
-        found = rng_draws(a, a.steps[link.step])
-        for name in sorted({name for draw in found for name in draw.generators}):
-            verdict = _goes_on(name, a, link.step, b)
-            verdicts.setdefault(verdict, {}).setdefault(name, []).append(b.number)
-    wording = {False: "does not go on", None: "may not go on", True: "goes on"}
-    for verdict in [each for each in wording if each in verdicts][:1]:
-        name, ranks = next(iter(verdicts[verdict].items()))
-        where = f" on {span_of_ranks(ranks)}" if len(ranks) < len(pairs) else ""
-        detail = f"{name}'s generator {wording[verdict]} from where it was{where}"
-        yield RestoredState("rng", verdict, detail)
-
-
-def _goes_on(name: str, a: Rank, step: int, b: Rank) -> bool | None:
-    def states(events: list[Event], *roles: Role) -> list[int]:
-        found = (rng_state_at(event, role).get(name) for event in events for role in roles)
-        return [state for state in found if state is not None]
-
-    due, begun = (
-        states(s.training_forwards, Role.RNG_BEFORE) for s in (a.steps[step + 1], b.steps[0])
-    )
-    if due and begun:
-        return due[0] == begun[0]
-    both = (Role.RNG_BEFORE, Role.RNG_AFTER)
-    last = states(a.steps[step].events, *both)[-1:] + states(a.steps[step + 1].events, *both)
-    if set(last) & set(states(b.steps[0].events, *both)):
-        return True
-    seeds = [
-        [e.details["seed"] for e in events if e.kind == Kind.SEED and e.subject == name][-1:]
-        for events in (a.events, b.steps[0].events)
-    ]
-    # A saved state may be from after a last draw, and a new seed may come from the epoch.
-    return False if seeds[0] == seeds[1] != [None] or not seeds[1] else None
-
-
-def _data(
-    link: ResumePoint, earlier: RunScope, later: RunScope, limit: float
-) -> Iterator[RestoredState]:
-    if not (begun := global_batch(later.view(0))):
-        return
-
-    def is_begun(batch: GlobalBatch | None) -> bool:
-        return batch is not None and mismatch(batch, begun, limit) is None
-
-    due = global_batch(earlier.view(link.step + 1)) if link.step + 1 < earlier.step_count else None
-    starts_over = is_begun(global_batch(earlier.view(0)))
-    again = "it begins again with the batch of step 0"
-    if due:
-        wrong = again if starts_over else f"its first batch is not that of step {link.step + 1}"
-        yield RestoredState(
-            "data", is_begun(due), "the next batch follows" if is_begun(due) else wrong
-        )
-    elif not starts_over:
-        yield RestoredState("data", None, "the earlier run does not show which batch came next")
     else:
-        yield RestoredState(
-            "data", False if _may_not_start_over(earlier.ranks[0], link) else None, again
-        )
+        pairs = [(earlier.ranks[0], later.ranks[0])]
+    ranks_by_verdict: dict[bool | None, dict[str, list[int]]] = {}  # and then by generator
+    for saver, resumer in pairs:
+        if step >= saver.step_count:
+            continue
+        drawn: set[str] = set()
+        for draw in rng_draws(saver, saver.steps[step]):
+            drawn.update(draw.generators)
+        for name in sorted(drawn):
+            verdict = _generator_goes_on(name, saver, step, resumer)
+            ranks_by_verdict.setdefault(verdict, {}).setdefault(name, []).append(resumer.number)
+
+    for verdict, verb in _GENERATOR_VERBS.items():
+        if verdict in ranks_by_verdict:
+            name, ranks = next(iter(ranks_by_verdict[verdict].items()))
+            detail = f"{name}'s generator {verb} from where it was{_on_ranks(ranks, len(pairs))}"
+            return RestoredState("rng", verdict, detail)
+    return None
 
 
-def _may_not_start_over(rank: Rank, link: ResumePoint) -> bool:
-    """It may where a pass has ended, over data that is not shuffled."""
-    passes = [p for p in loader_passes(rank) if p.is_training and p.start.step <= link.step]
+def _generator_goes_on(name: str, saver: Rank, step: int, resumer: Rank) -> bool | None:
+    """Whether a generator continues from its state after `step`. None if the traces cannot tell."""
+    next_step, first_step = saver.steps[step + 1], resumer.steps[0]
+    due = _rng_states(name, next_step.training_forwards, Role.RNG_BEFORE)
+    actual = _rng_states(name, first_step.training_forwards, Role.RNG_BEFORE)
+    if due and actual:
+        return due[0] == actual[0]
+
+    roles = (Role.RNG_BEFORE, Role.RNG_AFTER)
+    around_save = _rng_states(name, saver.steps[step].events, *roles)[-1:]
+    around_save += _rng_states(name, next_step.events, *roles)
+    if set(around_save) & set(_rng_states(name, first_step.events, *roles)):
+        return True
+
+    # A saved state may be from after a last draw, and a new seed may come from the epoch. So it is
+    # certainly not restored only if it is never seeded, or is seeded as before.
+    new_seeds = _seeds(name, first_step.events)
+    if not new_seeds:
+        return False
+    old_seeds = _seeds(name, saver.events)
+    if old_seeds and new_seeds[-1] is not None and new_seeds[-1] == old_seeds[-1]:
+        return False
+    return None
+
+
+def _rng_states(name: str, events: Sequence[Event], *roles: Role) -> list[int]:
+    states = [rng_state_at(event, role).get(name) for event, role in product(events, roles)]
+    return [state for state in states if state is not None]
+
+
+def _seeds(name: str, events: Sequence[Event]) -> list[int | None]:
+    return [e.details["seed"] for e in events if e.kind == Kind.SEED and e.subject == name]
+
+
+def _check_data(
+    step: int, earlier: RunScope, later: RunScope, limit: float
+) -> RestoredState | None:
+    first_batch = global_batch(later.view(0))
+    if first_batch is None:
+        return None
+
+    def is_first_batch(batch: GlobalBatch | None) -> bool:
+        return batch is not None and batch_mismatch(batch, first_batch, limit) is None
+
+    due = global_batch(earlier.view(step + 1)) if step + 1 < earlier.step_count else None
+    if is_first_batch(due):
+        return RestoredState("data", True, "the next batch follows")
+    if is_first_batch(global_batch(earlier.view(0))):
+        is_wrong = due is not None or _must_not_start_over(earlier.ranks[0], step)
+        detail = "it begins again with the batch of step 0"
+        return RestoredState("data", False if is_wrong else None, detail)
+    if due:
+        return RestoredState("data", False, f"its first batch is not that of step {step + 1}")
+    return RestoredState("data", None, "the earlier run does not show which batch came next")
+
+
+def _must_not_start_over(rank: Rank, step: int) -> bool:
+    """The first batch rightly comes again only after a whole epoch of data that is not shuffled."""
+    passes = [each for each in loader_passes(rank) if each.is_training and each.start.step <= step]
     if not passes:
         return False
-    facts, last = passes[-1].start.details, passes[-1]
-    used = [batch.event for batch in last.batches if batch.event.step <= link.step]
-    samples = sum(event.outcome.get("samples", 0) for event in used)
-    left = (facts.get("sampler_length") or 0) - samples
-    is_midway = len(used) < len(last.batches) or left >= (facts["batch_size"] or left + 1)
-    return bool(facts.get("shuffle")) or is_midway
+    current = passes[-1]
+    loader = current.start.details
+    used = [batch.event for batch in current.batches if batch.event.step <= step]
+    if loader.get("shuffle") or len(used) < len(current.batches):
+        return True
+    samples_used = sum(event.outcome.get("samples", 0) for event in used)
+    samples_left = (loader.get("sampler_length") or 0) - samples_used
+    batch_size = loader["batch_size"]
+    return bool(batch_size and samples_left >= batch_size)
 
 
-def _update_in(step: Step) -> float:
-    return step.updates[0].call.seq if step.updates else float("inf")
+def _first_update_seq(step: Step) -> float:
+    return step.updates[0].call.seq if step.updates else math.inf
 
 
-def _loaded(rank: Rank, of: str) -> bool:
-    return bool(state_loads(rank, of, before=_update_in(rank.steps[0])))
+def _before_update(rank: Rank, kind: Kind, step: Step) -> Sequence[Event]:
+    """Return all of a rank's events of one kind that come before the update of a step."""
+    return between(rank.of_kind(kind), before=_first_update_seq(step))
+
+
+def _was_loaded(rank: Rank, what: str) -> bool:
+    return bool(state_loads(rank, what, before=_first_update_seq(rank.steps[0])))
+
+
+def _on_ranks(ranks: list[int], total: int) -> str:
+    return f" on {span_of_ranks(ranks)}" if len(ranks) < total else ""

@@ -1,107 +1,150 @@
-"""Finds the step of one run from which another was resumed."""
+"""Finds out whether one run was resumed from another, and from which of its steps."""
 
 import math
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import unknown_as_largest
-from ranktrace._analyzer.compare.unsharded import RESOLUTION, Gap, gap, joint_distance
-from ranktrace._analyzer.diff.layouts.step_view import RunScope, Tensors, with_common_names
-from ranktrace._analyzer.diff.result import RankEvent
+from ranktrace._analyzer.compare.divergence import RankEvent
+from ranktrace._analyzer.compare.tolerance import SKETCH_RESOLUTION
+from ranktrace._analyzer.compare.unsharded import TensorGap, joint_distance, tensor_gap
+from ranktrace._analyzer.diff.layouts.step_view import AssembledTensors, RunScope, with_common_names
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind
 
 
 class ResumePoint(NamedTuple):
+    """The point of an earlier run from which a later one goes on."""
+
     step: int  # the last one whose update the checkpoint holds
-    saved: Tensors  # the weights at that time
-    gaps: dict[str, Gap]  # between those and the ones that the later run began with
+    saved: AssembledTensors  # the weights at that time
+    gaps: dict[str, TensorGap]  # between those and the weights that the later run began with
     save: RankEvent | None
     load: RankEvent | None
 
     @property
     def distance(self) -> float:
+        """How far the later run's first weights are from the saved ones. Infinite if unknown."""
         return _distance(self.gaps)
 
 
 def find_resume_point(earlier: RunScope, later: RunScope) -> ResumePoint | None:
-    """By the weights, since checkpoints get moved and converted; failing that, by the file."""
-    loads = _of_kinds(later, Kind.LOAD_FILE, Kind.LOAD_STATE)
-    loads = [load for load in loads if load.event.step == 0]
-    saves = [s for s in _of_kinds(earlier, Kind.TAKE_STATE, Kind.SAVE_FILE) if s.event.step > 0]
+    """Return the point from which `later` resumes `earlier`, or None if it does not.
+
+    Checkpoints get moved and converted, so this goes by the weights. Only if they match at no step
+    does it go by the name of the file.
+    """
+    all_loads = _events_of(later, Kind.LOAD_FILE, Kind.LOAD_STATE)
+    loads = [load for load in all_loads if load.event.step == 0]
+    all_saves = _events_of(earlier, Kind.TAKE_STATE, Kind.SAVE_FILE)
+    saves = [save for save in all_saves if save.event.step > 0]
     if not loads and not saves:
         return None
-    earlier, later = with_common_names(earlier, later)
-    begun = later.view(0).weights_before
-    from_start = _distance(_gaps(earlier.view(0).weights_before, begun))
-
-    def link(step: int, save: RankEvent | None) -> ResumePoint:
-        views = (earlier.view(step).weights_after, earlier.view(step + 1).weights_before)
-        saved = min(views, key=lambda each: _distance(_gaps(each, begun)))
-        weights = [each for each in loads if each.event.details.get("of") == "module"]
-        return ResumePoint(
-            step, saved, _gaps(saved, begun), save, next(iter(weights or loads), None)
-        )
-
-    # A step that leaves the weights as they were looks like the one before, so saves go first.
-    by_save = {save.event.step - 1: save for save in sorted(saves, key=_is_file)}
-    unsaved = (step for step in range(earlier.step_count) if loads and step not in by_save)
-    for steps in (sorted(by_save, reverse=True), unsaved) if from_start else ():
-        links = (link(step, by_save.get(step)) for step in steps)
-        best = min(links, key=lambda each: each.distance, default=None)
-        if best and best.distance <= RESOLUTION and best.distance < from_start:
-            return best
-    own = {each.event.details["path"] for each in _of_kinds(earlier, Kind.LOAD_FILE)}
-    for load in (each for each in loads if _is_file(each)):
-        path = load.event.details["path"]
-        written = [save for save in saves if _is_read_by(save.event, load.event)]
-        if written and (from_start or path not in own):
-            save = max(written, key=lambda each: each.event.start_ns)
-            found = link(save.event.step - 1, save)
-            return found if found.gaps else None
-    return None
+    search = _ResumeSearch(*with_common_names(earlier, later), saves, loads)
+    return search.by_weights() or search.by_file()
 
 
-def checkpoint_of(later: Rank) -> str | None:
-    """The name of the file that was loaded, or of the folder that holds the files."""
-    loads = [event for event in later.of_kind(Kind.LOAD_FILE) if event.step == 0]
-    paths = [PurePosixPath(event.details["path"]) for event in loads]
-    states = [p for p, e in zip(paths, loads, strict=True) if e.details["optimizer_state"]] or paths
-    if not states:
+class _ResumeSearch:
+    def __init__(
+        self, earlier: RunScope, later: RunScope, saves: list[RankEvent], loads: list[RankEvent]
+    ) -> None:
+        self._earlier = earlier
+        self._saves = saves
+        self._loads = loads
+        self._first_weights = later.view(0).weights_before
+        self._distance_from_start = self._distance_to(earlier.view(0).weights_before)
+
+    def by_weights(self) -> ResumePoint | None:
+        """Find the step after which the earlier run had the weights that the later begins with."""
+        if self._distance_from_start == 0:
+            return None
+        # Where a step has both, the save of a file is preferred to the taking of a state dict.
+        save_by_step = {
+            save.event.step - 1: save for save in sorted(self._saves, key=_is_of_a_file)
+        }
+        # A step that leaves the weights as they were looks like the one before, so saves go first.
+        point = self._best_match(sorted(save_by_step, reverse=True), save_by_step)
+        if point is None and self._loads:
+            steps = range(self._earlier.step_count)
+            point = self._best_match([step for step in steps if step not in save_by_step], {})
+        return point
+
+    def by_file(self) -> ResumePoint | None:
+        """Find the save that wrote a file which the later run loads."""
+        earlier_loads = _events_of(self._earlier, Kind.LOAD_FILE)
+        loaded_by_both = {load.event.details["path"] for load in earlier_loads}
+        for load in filter(_is_of_a_file, self._loads):
+            # Two runs that start from one checkpoint do not resume each other.
+            if self._distance_from_start == 0 and load.event.details["path"] in loaded_by_both:
+                continue
+            if saves := [save for save in self._saves if _wrote_file_of(save.event, load.event)]:
+                latest = max(saves, key=lambda save: save.event.start_ns)
+                point = self._point_at(latest.event.step - 1, latest)
+                return point if point.gaps else None
         return None
-    is_alone = len({path for path in paths if path.parent == states[-1].parent}) == 1
-    return states[-1].name if is_alone else states[-1].parent.name
+
+    def _best_match(self, steps: Iterable[int], saves: dict[int, RankEvent]) -> ResumePoint | None:
+        points = (self._point_at(step, saves.get(step)) for step in steps)
+        best = min(points, key=lambda point: point.distance, default=None)
+        if best is None or best.distance > SKETCH_RESOLUTION:
+            return None
+        return best if best.distance < self._distance_from_start else None
+
+    def _point_at(self, step: int, save: RankEvent | None) -> ResumePoint:
+        after_update = self._earlier.view(step).weights_after
+        before_next_step = self._earlier.view(step + 1).weights_before
+        saved = min(after_update, before_next_step, key=self._distance_to)
+        of_weights = [load for load in self._loads if load.event.details.get("of") == "module"]
+        loads = of_weights or self._loads
+        gaps = _nearest_gaps(saved, self._first_weights)
+        return ResumePoint(step, saved, gaps, save, loads[0] if loads else None)
+
+    def _distance_to(self, weights: AssembledTensors) -> float:
+        return _distance(_nearest_gaps(weights, self._first_weights))
 
 
-def _of_kinds(scope: RunScope, *kinds: Kind) -> list[RankEvent]:
-    return [
-        RankEvent(rank, e) for rank in scope.ranks for kind in kinds for e in rank.of_kind(kind)
-    ]
+def checkpoint_name(later: Rank) -> str | None:
+    """Return the name of the file that a resumed rank loaded, or of the folder of several."""
+    loads = [event for event in later.of_kind(Kind.LOAD_FILE) if event.step == 0]
+    if not loads:
+        return None
+    with_optimizer = [load for load in loads if load.details["optimizer_state"]]
+    checkpoint = PurePosixPath((with_optimizer or loads)[-1].details["path"])
+    paths = {PurePosixPath(load.details["path"]) for load in loads}
+    in_same_folder = [path for path in paths if path.parent == checkpoint.parent]
+    return checkpoint.name if len(in_same_folder) == 1 else checkpoint.parent.name
 
 
-def _is_file(place: RankEvent) -> bool:
-    return "path" in place.event.details
+def _events_of(scope: RunScope, *kinds: Kind) -> list[RankEvent]:
+    found: list[RankEvent] = []
+    for rank in scope.ranks:
+        for kind in kinds:
+            found += [RankEvent(rank, event) for event in rank.of_kind(kind)]
+    return found
 
 
-def _is_read_by(save: Event, load: Event) -> bool:
-    """Only a file with a model's state has `aliased`; others hold cached data."""
-    is_checkpoint = "aliased" in save.details or save.details.get("optimizer_state")
-    is_same = save.details.get("path") == load.details["path"]
-    return bool(is_checkpoint) and is_same and save.start_ns < load.start_ns
+def _is_of_a_file(save_or_load: RankEvent) -> bool:
+    return "path" in save_or_load.event.details
 
 
-def _gaps(saved: Tensors, begun: Tensors) -> dict[str, Gap]:
-    """Where replicas disagree, the nearest: one of them saved."""
-    return {
-        name: min(
-            (gap(each, begun.wholes[name][0]) for each in copies),
-            key=lambda g: unknown_as_largest(g.size),
-        )
-        for name, copies in saved.wholes.items()
-        if name in begun.wholes
-    }
+def _wrote_file_of(save: Event, load: Event) -> bool:
+    # Only the save of a model's state has the detail `aliased`. Other files hold cached data.
+    is_checkpoint = "aliased" in save.details or bool(save.details.get("optimizer_state"))
+    is_same_file = save.details.get("path") == load.details["path"]
+    return is_checkpoint and is_same_file and save.start_ns < load.start_ns
 
 
-def _distance(gaps: dict[str, Gap]) -> float:
+def _nearest_gaps(saved: AssembledTensors, resumed: AssembledTensors) -> dict[str, TensorGap]:
+    """Return each weight's gap. Any replica may have saved, so the nearest one counts."""
+    gaps = {}
+    for name, versions in saved.versions.items():
+        if name in resumed.versions:
+            candidates = [tensor_gap(version, resumed.versions[name][0]) for version in versions]
+            gaps[name] = min(candidates, key=lambda gap: unknown_as_largest(gap.size))
+    return gaps
+
+
+def _distance(gaps: dict[str, TensorGap]) -> float:
     return unknown_as_largest(joint_distance(gaps.values())) if gaps else math.inf

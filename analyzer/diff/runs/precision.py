@@ -1,75 +1,116 @@
-"""The coarsest number format that a run computes in, which decides how far rounding takes it."""
+"""Finds out how much a run rounds: its coarsest number format, and whether its model has kinks."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from ranktrace._analyzer.compare.tolerance import SIGNIFICANT_BITS
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-# Significant bits. The last is what a GPU may use inside float32 products.
-BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8, "tf32": 11}
+# The formats in use show in the first steps already.
 _STEPS_LOOKED_AT = 3
-# The last two hide what they hold.
-_KINKED = re.compile(
+# Autograd nodes that are not smooth. The last two hide what they hold, so they may not be.
+_KINKED_NODE = re.compile(
     r"Relu|LeakyRelu|Prelu|Threshold|Hard|(Adaptive)?Max|Min|Am(ax|in)|Clamp|Abs|Topk|Sort"
     r"|Compiled|Checkpoint"
 )
-_READ = (Role.WEIGHT, Role.OUTPUT, Role.GRADIENT)
 
 
-def precision_of(ranks: Iterable[Rank]) -> str:
-    found = {dtype for rank in ranks for dtype in _formats(rank) if dtype in BITS}
-    return min(sorted(found), key=BITS.__getitem__, default="float32")
+def coarsest_precision(ranks: Iterable[Rank]) -> str:
+    """Return the floating-point format with the fewest digits that any of these ranks trains in."""
+    formats: set[str] = set()
+    for rank in ranks:
+        formats.update(name for name in _formats_used(rank) if name and name in SIGNIFICANT_BITS)
+    return min(sorted(formats), key=lambda name: SIGNIFICANT_BITS[name], default="float32")
 
 
 def is_smooth(ranks: Iterable[Rank]) -> bool:
-    """At a kink, as in ReLU or a choice of experts, the least rounding can switch a whole path."""
-    graphs = [graph for rank in ranks for graph in rank.of_kind(Kind.GRAPH)[:1]]
-    names = {node["name"] for graph in graphs for node in graph.details["nodes"]}
-    return bool(names) and not any(_KINKED.match(name) for name in names)
+    """Whether the model is known to have no kink.
+
+    At a kink, as in ReLU or in a choice of experts, the least rounding can switch a whole path.
+    """
+    names: set[str] = set()
+    for rank in ranks:
+        if graphs := rank.of_kind(Kind.GRAPH):
+            names.update(node["name"] for node in graphs[0].details["nodes"])
+    return bool(names) and not any(_KINKED_NODE.match(name) for name in names)
 
 
-def _formats(rank: Rank) -> Iterator[str | None]:
-    events = [event for step in rank.steps[:_STEPS_LOOKED_AT] for event in step.events]
-    is_declared = any(e.kind == Kind.FORWARD and e.details["autocast"] for e in events)
+def _formats_used(rank: Rank) -> Iterator[str | None]:
+    """Yield every sign of a dtype in the first steps of training."""
+    events: list[Event] = []
+    for step in rank.steps[:_STEPS_LOOKED_AT]:
+        events += step.events
     for event in events:
-        if event.kind == Kind.FORWARD and event.details["grad"]:
+        is_training_forward = event.kind == Kind.FORWARD and event.details["grad"]
+        if is_training_forward:
             yield event.details["autocast"]
-        if event.kind == Kind.BACKWARD or (event.kind == Kind.FORWARD and event.details["grad"]):
-            yield from (t.layout.get("dtype") for r in _READ for t in event.tensors(r).values())
+        if is_training_forward or event.kind == Kind.BACKWARD:
+            for role in (Role.WEIGHT, Role.OUTPUT, Role.GRADIENT):
+                yield from (tensor.layout.get("dtype") for tensor in event.tensors(role).values())
         if event.kind == Kind.COLLECTIVE and event.inside(Kind.FORWARD, Kind.BACKWARD):
             yield event.details.get("dtype")
-        # Accelerate and DeepSpeed enter autocast inside the forward pass, where it does not show.
-        if not is_declared and (_casts_weights(event) or _has_short_gradients(event)):
-            yield "float16" if rank.of_kind(Kind.SCALER) else "bfloat16"
+    if _has_hidden_autocast(events):
+        yield "float16" if rank.of_kind(Kind.SCALER) else "bfloat16"
     if _uses_tf32(rank, events):
         yield "tf32"
 
 
+def _has_hidden_autocast(events: Sequence[Event]) -> bool:
+    """Accelerate and DeepSpeed enter autocast inside the forward pass, where it does not show."""
+    if any(event.kind == Kind.FORWARD and event.details["autocast"] for event in events):
+        return False
+    return any(_casts_weights(event) or _has_short_gradients(event) for event in events)
+
+
 def _casts_weights(event: Event) -> bool:
-    nodes = event.details["nodes"] if event.kind == Kind.GRAPH else []
-    casts = (node for node in nodes if node["name"].startswith("ToCopyBackward"))
-    sources = (nodes[edge[0]] for node in casts for edge in node.get("edges", ()))
-    return any("parameter" in source for source in sources)
+    """Whether the event is an autograd graph in which a parameter goes straight into a cast."""
+    if event.kind != Kind.GRAPH:
+        return False
+    nodes = event.details["nodes"]
+    for node in nodes:
+        is_cast = node["name"].startswith("ToCopyBackward")
+        if is_cast and any("parameter" in nodes[source] for source, _ in node.get("edges", ())):
+            return True
+    return False
 
 
 def _has_short_gradients(event: Event) -> bool:
-    """A compiled graph hides the casts too, but not that the gradients have few digits."""
+    """Whether the event is a backward pass in which most matrices' gradients fit into 16 bits.
+
+    A compiled graph hides its casts, but not that the gradients have few digits.
+    """
     if event.kind != Kind.BACKWARD:
         return False
-    tensors = event.tensors(Role.LOCAL_GRADIENT) or event.tensors(Role.GRADIENT)
-    matrices = [t for t in tensors.values() if len(t.layout["shape"]) > 1 and t.norm > 0]
-    digits = [math.frexp(t.fingerprint["max_abs"])[0] * 2 ** BITS["float16"] for t in matrices]
-    return len(digits) > 1 and 2 * sum(each.is_integer() for each in digits) > len(digits)
+    gradients = event.tensors(Role.LOCAL_GRADIENT) or event.tensors(Role.GRADIENT)
+    matrices = short = 0
+    for gradient in gradients.values():
+        if len(gradient.layout["shape"]) > 1 and gradient.norm > 0:
+            matrices += 1
+            mantissa, _ = math.frexp(gradient.fingerprint["max_abs"])
+            if math.ldexp(mantissa, SIGNIFICANT_BITS["float16"]).is_integer():
+                short += 1
+    return matrices > 1 and short > matrices / 2
 
 
-def _uses_tf32(rank: Rank, events: list[Event]) -> bool:
-    devices = [device for model in rank.of_kind(Kind.MODEL) for device in model.details["devices"]]
+def _uses_tf32(rank: Rank, events: Sequence[Event]) -> bool:
+    devices: list[str] = []
+    for model in rank.of_kind(Kind.MODEL):
+        devices += model.details["devices"]
     if not any(device.startswith("cuda") for device in devices):
         return False
-    weights = (tensor for event in events for tensor in event.tensors(Role.WEIGHT).values())
-    convolves = any(len(tensor.layout["shape"]) > 2 for tensor in weights)
-    names = ["matmul_precision", *["convolution_precision"] * convolves]
-    return any(e.details.get(name) == "tf32" for e in rank.of_kind(Kind.SETTINGS) for name in names)
+    for settings in rank.of_kind(Kind.SETTINGS):
+        if settings.details.get("matmul_precision") == "tf32":
+            return True
+        if settings.details.get("convolution_precision") == "tf32" and _has_convolution(events):
+            return True
+    return False
+
+
+def _has_convolution(events: Sequence[Event]) -> bool:
+    for event in events:
+        if any(len(weight.layout["shape"]) > 2 for weight in event.tensors(Role.WEIGHT).values()):
+            return True
+    return False

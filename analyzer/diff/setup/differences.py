@@ -1,30 +1,34 @@
-"""What two runs set up differently, and whether that alone changes how they round."""
+"""Lists what two runs set up differently, as their lowest ranks recorded it in step 0.
+
+It also tells whether one of those differences changes how the runs round.
+"""
 
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from difflib import SequenceMatcher
 
-from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
-from ranktrace._analyzer.compare.unsharded import Whole
-from ranktrace._analyzer.diff.hyperparameters import groups_of
-from ranktrace._analyzer.diff.layouts.global_batch import first_input, global_batch, mismatch
+from ranktrace._analyzer.compare.hyperparameters import distinct_groups, hyperparameter_changes
 from ranktrace._analyzer.diff.layouts.step_view import RunScope, StepView, with_common_names
 from ranktrace._analyzer.diff.sections import SetupDifference
-from ranktrace._analyzer.diff.setup.files import config_differences, file_name
+from ranktrace._analyzer.diff.setup.files import RunFiles, config_differences, source_differences
+from ranktrace._analyzer.diff.setup.layout import describe_parameter_layout, micro_batches
+from ranktrace._analyzer.diff.setup.layout import why_layouts_differ as why_layouts_differ
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.words import counted, some_of
-from ranktrace._tracer.format.vocabulary import Kind, Note
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.vocabulary import Kind
 
-# These say where a process ran, and differ between any two jobs.
-_INCIDENTAL = re.compile(
+# These environment variables say where a process ran, and differ between any two jobs.
+_INCIDENTAL_VARIABLE = re.compile(
     r"RANK|WORLD_SIZE|^MASTER_|^TORCHELASTIC_|^SLURM_|^OMPI_|^PMI_|PATH$|_DIR$|^PYTHONHASHSEED$"
     r"|VISIBLE_DEVICES|^KMP_|ERROR_HANDLING"
 )
-_OF_A_LOADER = ("dataset", "length", "batch_size", "sampler", "shuffle", "seed", "workers")
-_HIDDEN = "hidden"  # a seed that `trace pack` took out, which may or may not differ
-_PLATFORM = {
+_LOADER_DETAILS = ("dataset", "length", "batch_size", "sampler", "shuffle", "seed", "workers")
+# Stands for a seed that `trace pack` took out, which may or may not differ.
+_HIDDEN = "hidden"
+# The differences that change rounding, by topic and name.
+_PLATFORM_REASONS = {
     ("version", "torch"): "the versions of torch differ",
     ("version", "triton"): "the versions of Triton differ",
     ("version", "CUDA"): "the versions of CUDA differ",
@@ -33,192 +37,163 @@ _PLATFORM = {
     ("setting", "threads"): "the numbers of threads differ",
 }
 
-_Facts = dict[tuple[str, str], str]
-
 
 def setup_differences(
     runs: tuple[Run, Run], scopes: tuple[RunScope, RunScope]
 ) -> list[SetupDifference]:
-    a, b = (scope.view(0) for scope in with_common_names(*scopes))
-    ours, theirs = _facts(a), _facts(b)
-    found = [
-        SetupDifference(*key, ours.get(key), theirs.get(key))
-        for key in {**ours, **theirs}
-        if ours.get(key) != theirs.get(key)
-        if _HIDDEN not in (ours.get(key), theirs.get(key))
-        # An earlier release recorded fewer settings.
-        if key[0] != "setting" or key[1] == "gpu" or (key in ours and key in theirs)
+    """Return all differences in the set-up of two runs, in the order in which they are shown."""
+    our_scope, their_scope = with_common_names(*scopes)
+    ours, theirs = our_scope.view(0), their_scope.view(0)
+    our_files, their_files = RunFiles(runs[0], ours.rank), RunFiles(runs[1], theirs.rank)
+    return [
+        *config_differences(our_files, their_files),
+        *_fact_differences(ours, theirs),
+        *_hyperparameter_differences(ours.step, theirs.step),
+        *_parameter_differences(ours, theirs),
+        *source_differences(our_files, their_files),
     ]
-    found += [
-        SetupDifference("hyperparameter", *change[:3])
-        for change in hyperparameter_changes(groups_of(a.step), groups_of(b.step))
-    ]
-    ranks = a.rank, b.rank
-    return [*config_differences(runs, ranks), *found, *_parameters(a, b), *_sources(runs, ranks)]
 
 
-def why_platforms_round_differently(setup: list[SetupDifference]) -> str:
-    keys = (each[:2] for each in setup if each.a and each.b)
-    return next((_PLATFORM[key] for key in keys if key in _PLATFORM), "")
+def why_platforms_round_differently(setup: Iterable[SetupDifference]) -> str:
+    """Return in words the first difference that changes rounding, or "" if there is none."""
+    for topic, name, ours, theirs in setup:
+        if ours and theirs and (topic, name) in _PLATFORM_REASONS:
+            return _PLATFORM_REASONS[topic, name]
+    return ""
 
 
-def why_layouts_differ(ours: RunScope, theirs: RunScope) -> str:
-    """Empty if each rank does what its namesake does."""
-    a, b = (scope.view(0) for scope in with_common_names(ours, theirs))
-    if ours.is_local:
-        return ""
-    if _world_size(a) != _world_size(b):
-        return "the numbers of ranks differ"
-    number = min({r.number for r in ours.ranks} & {r.number for r in theirs.ranks}, default=None)
-    if number is None:
-        return ""
-    own = [[r for r in view.scope.ranks if r.number == number] for view in (a, b)]
-    a, b = (
-        view.scope._replace(ranks=ranks, is_local=True).view(0)
-        for view, ranks in zip((a, b), own, strict=True)
-    )
-    for x, y in ((a.weights_before, b.weights_before), (a.gradients, b.gradients)):
-        if any(_cut(x.wholes[n][0]) != _cut(y.wholes[n][0]) for n in x.wholes if n in y.wholes):
-            return "the parameters are spread differently"
-    counts, sizes = zip(*map(_micro_batches, (a, b)), strict=True)
-    is_split = all(counts) and counts[0] != counts[1] and sizes[0] != sizes[1]
-    return "the batch is split differently" if is_split else ""
-
-
-def deals_samples_differently(ours: RunScope, theirs: RunScope) -> bool:
-    """Whether the same global batch is given out in other shares, or in another order."""
-    a, b = (global_batch(scope.view(0)) for scope in (ours, theirs))
-    if not a or not b or ours.is_local:
-        return False
-    shares = [[tensor.hash for tensor in batch.inputs] for batch in (a, b)]
-    return shares[0] != shares[1] and mismatch(a, b, 0.0) is None
-
-
-def _cut(whole: Whole) -> object:
-    piece = whole.pieces[0]
-    return piece.reading.replicas, piece.place if piece.whole_shape != piece.shape else None
-
-
-def _world_size(view: StepView) -> int:
-    return max(rank.world_size for rank in view.scope.ranks)
-
-
-def _micro_batches(view: StepView) -> tuple[int, list[int] | None]:
-    inputs = (first_input(forward) for forward in view.step.training_forwards[:1])
-    return len(view.step.of_kind(Kind.BACKWARD)), next(
-        (t.layout["shape"] for t in inputs if t), None
-    )
-
-
-def _facts(view: StepView) -> _Facts:
-    rank, process = view.rank, view.rank.process
-    count, shape = _micro_batches(view)
-    versions = process.get("versions", {}) | {"CUDA": process.get("cuda"), "h5py": None}
-    devices = {d.partition(":")[0] for e in rank.of_kind(Kind.MODEL) for d in e.details["devices"]}
-    forwards = view.step.training_forwards
-    facts: dict[tuple[str, str], object] = {
-        ("layout", "ranks"): _world_size(view),
-        ("layout", "parameters"): _spread(view),
-        ("layout", "micro-batches"): count,
-        ("layout", "input"): shape,
-        ("command", "arguments"): shlex.join(process.get("argv", ())),
-        **{("version", name): version for name, version in versions.items()},
-        ("platform", "machine"): process.get("machine"),
-        ("platform", "device"): " ".join(sorted(devices)),
-        ("dtype", "autocast"): next((e.details["autocast"] for e in forwards), None),
-    }
-    for event in rank.of_kind(Kind.SETTINGS)[:1]:
-        facts |= {("setting", name): value for name, value in event.details.items()}
-    for name, value in process.get("environment", {}).items():
-        facts["environment", name] = None if _INCIDENTAL.search(name) else value
-    for kind in (Kind.OPTIMIZER, Kind.SCHEDULER, Kind.SCALER):
-        classes = (event.subject.partition("#")[0] for event in rank.of_kind(kind))
-        facts["class", kind] = ", ".join(dict.fromkeys(classes))
-    for event in view.step.of_kind(Kind.SEED):
-        earlier, seed = facts.get(("seed", event.subject)), event.details["seed"]
-        if event.details.get("seed_hidden") or earlier == _HIDDEN:
-            facts["seed", event.subject] = _HIDDEN
-        elif seed is not None:
-            facts["seed", event.subject] = seed if earlier is None else f"{earlier}, {seed}"
-    for event in view.step.of_kind(Kind.LOADER_PASS)[-1:]:
-        facts |= {("data", name): event.details.get(name) for name in _OF_A_LOADER}
-        if event.details.get("seed_hidden"):
-            facts["data", "seed"] = _HIDDEN
-    return {key: str(value) for key, value in facts.items() if value not in (None, "")}
-
-
-def _spread(view: StepView) -> str:
-    def is_sharded(wholes: Mapping[str, list[Whole]]) -> list[bool]:
-        return ["whole_shape" in each[0].pieces[0].tensor.layout for each in wholes.values()]
-
-    weights = view.weights_before
-    sharded = sum(is_sharded(weights.wholes)) + len(weights.incomplete)
-    if sharded:
-        return f"{sharded} of {len(weights.wholes) + len(weights.incomplete)} sharded"
-    if any(is_sharded(view.gradients.wholes)):
-        return "replicated, with sharded gradients"
-    is_replicated = any(each[0].pieces[0].reading.replicas for each in weights.wholes.values())
-    return "replicated" if is_replicated else "whole"
-
-
-def _parameters(a: StepView, b: StepView) -> Iterator[SetupDifference]:
-    ours, theirs = ({n: each[0] for n, each in v.weights_before.wholes.items()} for v in (a, b))
-    known = [w.keys() | v.weights_before.incomplete for w, v in ((ours, a), (theirs, b))]
-    alone = _only_in(ours, known[1]), _only_in(theirs, known[0])
-    if any(alone) and all(known):
-        yield SetupDifference(
-            "parameter", "only here", *(some_of(names) or None for names in alone)
-        )
-    for topic, facet in (("parameter", "shape"), ("dtype", "dtype")):
-        kinds: dict[tuple[str, str], list[str]] = {}
-        for name in (name for name in ours if name in theirs):
-            values = str(getattr(ours[name], facet)), str(getattr(theirs[name], facet))
-            if values[0] != values[1]:
-                kinds.setdefault(values, []).append(name)
-        yield from (
-            SetupDifference(topic, some_of(names, 1), *values) for values, names in kinds.items()
-        )
-    frozen = [
-        [
-            name.removeprefix(view.scope.prefix)
-            for model in view.step.of_kind(Kind.MODEL)
-            for name in model.details["frozen"]
-        ]
-        for view in (a, b)
-    ]
-    alone = _only_in(*frozen), _only_in(*reversed(frozen))
-    if any(alone):
-        yield SetupDifference("parameter", "frozen", *(some_of(names) or None for names in alone))
-
-
-def _only_in(own: Iterable[str], other: Iterable[str]) -> list[str]:
-    others = set(other)
-    return [name for name in own if name not in others]
-
-
-def _sources(runs: tuple[Run, Run], ranks: tuple[Rank, Rank]) -> Iterator[SetupDifference]:
-    """The first lines that differ in each file that both ran."""
-    files = [
-        {file_name(run, file): file for file in rank.file.named_notes(Note.SOURCE)}
-        for run, rank in zip(runs, ranks, strict=True)
-    ]
-    for name in (name for name in files[0] if name in files[1]):
-        if (runs[0].source(files[0][name]) or {}).get("config"):
+def _fact_differences(our_view: StepView, their_view: StepView) -> Iterator[SetupDifference]:
+    our_facts, their_facts = _facts(our_view), _facts(their_view)
+    for topic, name in our_facts | their_facts:
+        ours, theirs = our_facts.get((topic, name)), their_facts.get((topic, name))
+        if ours == theirs or _HIDDEN in (ours, theirs):
             continue
-        ours, theirs = (run.source_lines(each[name]) for run, each in zip(runs, files, strict=True))
-        if not ours or not theirs:  # packed without its source
-            notes = (run.source(each[name]) or {} for run, each in zip(runs, files, strict=True))
-            if len(set(digests := [note.get("sha256", "")[:12] for note in notes]) - {""}) > 1:
-                yield SetupDifference("source", name, *(f"sha256 {digest}" for digest in digests))
-        elif ours != theirs:
-            edits = [
-                e for e in SequenceMatcher(None, ours, theirs).get_opcodes() if e[0] != "equal"
-            ]
-            _, a, end_a, b, end_b = edits[0]
-            more = f" and {counted(len(edits) - 1, 'more place')}" if edits[1:] else ""
-            lines = (_first_text(ours[a:end_a]), _first_text(theirs[b:end_b]))
-            yield SetupDifference("source", f"{name}:{a + 1}{more}", *lines)
+        # An earlier release recorded fewer settings, so one that a side lacks may well be equal.
+        if topic == "setting" and name != "gpu" and None in (ours, theirs):
+            continue
+        yield SetupDifference(topic, name, ours, theirs)
 
 
-def _first_text(lines: list[str]) -> str | None:
-    return next((line.strip() for line in lines if line.strip()), None)
+def _facts(view: StepView) -> dict[tuple[str, str], str]:
+    """Return all that is known of a run's set-up as text, by topic and name."""
+    rank, process = view.rank, view.rank.process
+    split = micro_batches(view)
+    forwards = view.step.training_forwards
+    settings = rank.of_kind(Kind.SETTINGS)
+    environment = process.get("environment", {})
+    by_topic: dict[str, Mapping[str, object]] = {
+        "layout": {
+            "ranks": view.scope.world_size,
+            "parameters": describe_parameter_layout(view),
+            "micro-batches": split.number,
+            "input": split.input_shape,
+        },
+        "command": {"arguments": shlex.join(process.get("argv", ()))},
+        # h5py only writes the trace.
+        "version": {**process.get("versions", {}), "CUDA": process.get("cuda"), "h5py": None},
+        "platform": {"machine": process.get("machine"), "device": _device_types(rank)},
+        "dtype": {"autocast": forwards[0].details["autocast"] if forwards else None},
+        "setting": settings[0].details if settings else {},
+        "environment": {k: v for k, v in environment.items() if not _INCIDENTAL_VARIABLE.search(k)},
+        "class": _classes(rank),
+        "seed": _seeds(view.step),
+        "data": _loader_facts(view.step),
+    }
+    facts = {}
+    for topic, values in by_topic.items():
+        for name, value in values.items():
+            if value not in (None, ""):
+                facts[topic, name] = str(value)
+    return facts
+
+
+def _device_types(rank: Rank) -> str:
+    types: set[str] = set()
+    for model in rank.of_kind(Kind.MODEL):
+        types.update(device.partition(":")[0] for device in model.details["devices"])
+    return " ".join(sorted(types))
+
+
+def _classes(rank: Rank) -> dict[str, str]:
+    """Return the class names of a rank's optimizers, schedulers and gradient scalers."""
+    classes: dict[str, str] = {}
+    for kind in (Kind.OPTIMIZER, Kind.SCHEDULER, Kind.SCALER):
+        names = [event.subject.partition("#")[0] for event in rank.of_kind(kind)]
+        classes[kind] = ", ".join(dict.fromkeys(names))
+    return classes
+
+
+def _seeds(step: Step) -> dict[str, str]:
+    """Return all seeds that each generator was given."""
+    seeds: dict[str, str] = {}
+    for event in step.of_kind(Kind.SEED):
+        earlier, seed = seeds.get(event.subject), event.details["seed"]
+        if event.details.get("seed_hidden") or earlier == _HIDDEN:
+            seeds[event.subject] = _HIDDEN
+        elif seed is not None:
+            seeds[event.subject] = str(seed) if earlier is None else f"{earlier}, {seed}"
+    return seeds
+
+
+def _loader_facts(step: Step) -> dict[str, object]:
+    """Describe the last DataLoader that was started before the first update."""
+    passes = step.of_kind(Kind.LOADER_PASS)
+    if not passes:
+        return {}
+    details = passes[-1].details
+    facts: dict[str, object] = {name: details.get(name) for name in _LOADER_DETAILS}
+    if details.get("seed_hidden"):
+        facts["seed"] = _HIDDEN
+    return facts
+
+
+def _hyperparameter_differences(ours: Step, theirs: Step) -> Iterator[SetupDifference]:
+    for change in hyperparameter_changes(distinct_groups([ours]), distinct_groups([theirs])):
+        yield SetupDifference("hyperparameter", change.name, change.old, change.new)
+
+
+def _parameter_differences(our_view: StepView, their_view: StepView) -> Iterator[SetupDifference]:
+    ours = our_view.weights_before.first_versions()
+    theirs = their_view.weights_before.first_versions()
+    our_names = ours.keys() | our_view.weights_before.incomplete
+    their_names = theirs.keys() | their_view.weights_before.incomplete
+    only_ours, only_theirs = _describe_extra(ours, their_names), _describe_extra(theirs, our_names)
+    if (only_ours or only_theirs) and our_names and their_names:
+        yield SetupDifference("parameter", "only here", only_ours, only_theirs)
+
+    shared = [name for name in ours if name in theirs]
+    shapes = {name: (str(ours[name].shape), str(theirs[name].shape)) for name in shared}
+    yield from _grouped_by_values("parameter", shapes)
+    dtypes = {name: (ours[name].dtype, theirs[name].dtype) for name in shared}
+    yield from _grouped_by_values("dtype", dtypes)
+
+    our_frozen, their_frozen = _frozen_parameters(our_view), _frozen_parameters(their_view)
+    only_ours = _describe_extra(our_frozen, their_frozen)
+    only_theirs = _describe_extra(their_frozen, our_frozen)
+    if only_ours or only_theirs:
+        yield SetupDifference("parameter", "frozen", only_ours, only_theirs)
+
+
+def _grouped_by_values(
+    topic: str, values_by_name: Mapping[str, tuple[str, str]]
+) -> Iterator[SetupDifference]:
+    """Yield one difference for all parameters that have the same two unequal values."""
+    names_by_values: dict[tuple[str, str], list[str]] = {}
+    for name, (ours, theirs) in values_by_name.items():
+        if ours != theirs:
+            names_by_values.setdefault((ours, theirs), []).append(name)
+    for (ours, theirs), names in names_by_values.items():
+        yield SetupDifference(topic, some_of(names, 1), ours, theirs)
+
+
+def _frozen_parameters(view: StepView) -> list[str]:
+    names: list[str] = []
+    for model in view.step.of_kind(Kind.MODEL):
+        names += [name.removeprefix(view.scope.prefix) for name in model.details["frozen"]]
+    return names
+
+
+def _describe_extra(own: Iterable[str], other: Iterable[str]) -> str | None:
+    """Name some of the parameters in `own` that `other` lacks. None if there are none."""
+    others = set(other)
+    return some_of([name for name in own if name not in others]) or None

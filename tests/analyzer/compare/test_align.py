@@ -7,7 +7,8 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktrace._analyzer.compare import align
+from ranktrace._analyzer.compare import align as alignment
+from ranktrace._analyzer.compare.align import AS_TEXT_DIFF, align
 from ranktrace._analyzer.diff.entry import diff
 from ranktrace._analyzer.distributed.collectives import match_collectives
 from tests.fabricate import fabricate, noise
@@ -23,10 +24,10 @@ def as_calls(names):
 
 
 def pairs_of(ours, theirs, window):
-    align._align.cache_clear()
-    with mock.patch.object(align, "_LONGEST_MATCHED", window):
-        pairs = list(align.aligned(as_calls(ours), as_calls(theirs)))
-    align._align.cache_clear()
+    alignment._common_stretches.cache_clear()
+    with mock.patch.object(alignment, "_WINDOW", window):
+        pairs = list(align(as_calls(ours), as_calls(theirs), AS_TEXT_DIFF))
+    alignment._common_stretches.cache_clear()
     return pairs
 
 

@@ -31,12 +31,12 @@ def test_healthy_ranks_are_equal_and_all_lists_what_may_differ(make_run, cli):
 def test_ranks_are_grouped_and_the_minority_is_named(make_run, odd, others):
     comparison = diff(make_run(struck(odd), 5))
     assert (comparison.first.step, comparison.first.name) == (2, "second.weight")
-    assert (comparison.groups, comparison.blame) == ([others, odd], odd)
+    assert (comparison.explanation.groups, comparison.explanation.blame) == ([others, odd], odd)
 
 
 def test_the_other_ranks_bear_witness_for_a_pair(make_run):
     run = make_run(struck([1], step=0), 3).path
-    assert diff(0, 1, run=run).blame == [1]
+    assert diff(0, 1, run=run).explanation.blame == [1]
     assert diff(0, 2, run=run).equal
 
 
@@ -44,13 +44,13 @@ def test_the_ranks_that_have_a_trace_are_compared(make_run):
     run = make_run(struck([2]), 4).path
     (run / "rank0.h5").unlink()
     comparison = diff(run)
-    assert (comparison.groups, comparison.blame) == ([[1, 3], [2]], [2])
+    assert (comparison.explanation.groups, comparison.explanation.blame) == ([[1, 3], [2]], [2])
     assert comparison.notes == ["Not compared: rank 0, with no trace."]
 
 
 def test_nobody_is_blamed_where_all_differ(make_run):
     comparison = diff(make_run(bypassed, 3))
-    assert (comparison.groups, comparison.blame) == ([[0], [1], [2]], [])
+    assert (comparison.explanation.groups, comparison.explanation.blame) == ([[0], [1], [2]], [])
 
 
 def test_each_group_of_replicas_is_compared_within_itself(make_run):
@@ -70,7 +70,7 @@ def test_each_group_of_replicas_is_compared_within_itself(make_run):
 
     assert diff(make_run(program(False), 4)).equal
     comparison = diff(make_run(program(True), 4))
-    assert (comparison.sides, comparison.blame) == (("rank 1", "rank 3"), [3])
+    assert (comparison.sides, comparison.explanation.blame) == (("rank 1", "rank 3"), [3])
 
 
 def test_clipping_does_not_hide_which_gradient_was_struck(make_run):
@@ -85,7 +85,7 @@ def test_clipping_does_not_hide_which_gradient_was_struck(make_run):
         rank.update()
 
     comparison = diff(make_run(program, 2))
-    assert (comparison.first.name, comparison.blame) == ("second.weight", [1])
+    assert (comparison.first.name, comparison.explanation.blame) == ("second.weight", [1])
 
 
 def test_a_struck_weight_counts_although_a_broadcast_repairs_it(make_run):
@@ -101,7 +101,7 @@ def test_a_struck_weight_counts_although_a_broadcast_repairs_it(make_run):
             rank.update()
 
     comparison = diff(make_run(program, 2))
-    assert (comparison.first.step, comparison.blame) == (1, [1])
+    assert (comparison.first.step, comparison.explanation.blame) == (1, [1])
 
 
 def test_a_rank_that_skips_an_update(make_run):
@@ -116,7 +116,7 @@ def test_a_rank_that_skips_an_update(make_run):
 
     comparison = diff(make_run(program, 2))
     assert (comparison.first.step, comparison.first.values) == (1, ("applied", "skipped"))
-    assert comparison.blame == [1]
+    assert comparison.explanation.blame == [1]
     changes = [(e.change, e.event.kind) for e in comparison.order[0].edits if e.change != "same"]
     assert changes == [("missing", "optimizer_step")]
 
@@ -130,7 +130,7 @@ def test_a_collective_that_a_rank_never_calls_counts_unless_it_was_killed(make_r
             rank.collective("barrier")
 
     comparison = diff(make_run(program, 3))
-    assert (comparison.first is None, comparison.blame) == (not exits, [2] * exits)
+    assert (comparison.first is None, comparison.explanation.blame) == (not exits, [2] * exits)
 
 
 @pytest.mark.parametrize(("parts_in", "equal"), [(1, True), (4, False)])

@@ -35,11 +35,11 @@ def test_the_step_the_tensor_and_the_rank_are_named(ran, ranks, seeds):
         comparison = diff(folder / f"trial{seed}")
         first = comparison.first
         assert first.step == trial["step"], trial
-        assert (comparison.carried or [first.name]) == [trial["tensor"]], trial
-        if comparison.blame or is_attributable(trial, ranks):
-            assert comparison.blame == [trial["rank"]], trial
+        assert (comparison.explanation.carried or [first.name]) == [trial["tensor"]], trial
+        if comparison.explanation.blame or is_attributable(trial, ranks):
+            assert comparison.explanation.blame == [trial["rank"]], trial
         if trial["kept"] and trial["target"] != "arriving":
-            assert comparison.elements.flipped_bit == trial["bit"], trial
+            assert comparison.explanation.elements.flipped_bit == trial["bit"], trial
 
 
 def test_a_flipped_bit_is_called_that(ran, cli):

@@ -113,8 +113,8 @@ def test_a_gradient_that_one_run_lacks_is_put_down_to_the_freezing(ran):
     folder = ran("frozen_layer").folder
     for names in (["trained", "frozen"], ["frozen", "trained"]):
         comparison = diff(*(folder / name for name in names))
-        assert comparison.origin == "model"
-        assert "0.weight is frozen in only one of the runs." in comparison.remarks
+        assert comparison.explanation.origin == "model"
+        assert "0.weight is frozen in only one of the runs." in comparison.explanation.remarks
 
 
 def test_a_tensor_that_one_model_lacks_is_left_out_of_the_joint_distance(make_run):
@@ -123,5 +123,5 @@ def test_a_tensor_that_one_model_lacks_is_left_out_of_the_joint_distance(make_ru
         healthy(rank)
 
     comparison = diff(make_run(healthy), make_run(smaller))
-    assert (comparison.first.name, comparison.origin) == ("first.weight", "model")
+    assert (comparison.first.name, comparison.explanation.origin) == ("first.weight", "model")
     assert {each.weights for each in comparison.growth} == {0.0}

@@ -61,7 +61,11 @@ def test_a_gradient_that_is_five_percent_too_large(run, layout, precision):
     for good, bad in (("single", layout), (layout, "single")):
         comparison = diff(run(f"{good}-{precision}"), run(f"{bad}-{precision}-planted"))
         first = comparison.first
-        assert (first.step, first.kind, comparison.origin) == (3, "gradient", "computation")
+        assert (first.step, first.kind, comparison.explanation.origin) == (
+            3,
+            "gradient",
+            "computation",
+        )
         assert list(first.tensors.tensors) == [first.name] == ["blocks.1.up.weight"]
         assert first.distance == pytest.approx(0.05 / 1.05, rel=0.25)
 
@@ -84,23 +88,23 @@ def test_a_scheduler_that_is_stepped_for_each_rank(run, cli):
 
 def test_ranks_that_are_given_the_same_samples(run):
     comparison = diff(run("single-fp32"), run("ddp-fp32-unsharded"))
-    assert (comparison.first.step, comparison.origin) == (0, "data")
+    assert (comparison.first.step, comparison.explanation.origin) == (0, "data")
     assert comparison.first.values == ("16 samples", "8 samples (some ranks have the same ones)")
 
 
 def test_accumulation_that_sums_is_told_by_its_factor(run):
     comparison = diff(run("single-fp32"), run("accumulated-fp32-summed"))
     assert (comparison.first.step, comparison.first.kind) == (0, "gradient")
-    assert "All 31 gradients" in comparison.remarks[0]
-    assert "are 4 times" in comparison.remarks[0]
+    assert "All 31 gradients" in comparison.explanation.remarks[0]
+    assert "are 4 times" in comparison.explanation.remarks[0]
 
 
 def test_kept_shards_give_exact_figures(run):
-    exact = diff(run("single-fp32-whole"), run("fsdp2-fp32-kept")).elements
+    exact = diff(run("single-fp32-whole"), run("fsdp2-fp32-kept")).explanation.elements
     assert exact.total == 128 * 32
     assert exact.distance == pytest.approx(0.05 / 1.05, rel=1e-4)
     assert all(each.b == pytest.approx(1.05 * each.a, rel=1e-4) for each in exact.largest)
-    assert diff(run("single-fp32"), run("fsdp2-fp32-kept")).elements is None
+    assert diff(run("single-fp32"), run("fsdp2-fp32-kept")).explanation.elements is None
 
 
 def test_the_tolerance_can_be_set(run):

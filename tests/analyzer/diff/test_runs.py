@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ranktrace._analyzer.compare.align import aligned
+from ranktrace._analyzer.compare.align import AS_TEXT_DIFF, align
 from ranktrace._analyzer.diff.entry import diff
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._tracer.format.errors import TraceError
@@ -216,7 +216,7 @@ def test_long_streams_of_ops_are_aligned():
 
     names = [f"op{number}" for number in np.random.default_rng(0).integers(30, size=20_000)]
     edited = [*names[:500], "new", *names[500:15_000], *names[15_003:]]
-    pairs = list(aligned(ops(names), ops(edited)))
+    pairs = list(align(ops(names), ops(edited), AS_TEXT_DIFF))
     assert [b.subject for a, b in pairs if a is None] == ["new"]
     assert sum(b is None for _, b in pairs) == 3
     assert all(a.subject == b.subject for a, b in pairs if a and b)

@@ -46,7 +46,7 @@ def test_the_origin(twin, step, kind, origin):
     for sides in (("again", twin), (twin, "again")):
         comparison = diff(*sides)
         first = comparison.first
-        assert (first.step, first.kind, comparison.origin) == (step, kind, origin)
+        assert (first.step, first.kind, comparison.explanation.origin) == (step, kind, origin)
 
 
 def test_the_setup_comes_first(cli):
