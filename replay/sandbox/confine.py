@@ -1,4 +1,4 @@
-"""Choose the best method that works on this machine, and wrap the command in it."""
+"""The sandbox's entry point: wrap a command in an overlay, or else in Landlock."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ranktrace._replay.sandbox import environment, remote_ranks
 from ranktrace._replay.sandbox.launcher.plan import SandboxPlan, is_below
-from ranktrace._replay.sandbox.preload.shadow import Shadow
+from ranktrace._replay.sandbox.preload.shadow import ShadowTree
 from ranktrace._replay.sandbox.scratch import scratch_folder
 from ranktrace._replay.sandbox.wrapping import (
     ConfinedCommand,
@@ -56,49 +56,62 @@ def confine(
         plan = SandboxPlan(
             "overlay", os.path.realpath(cwd), str(scratch), real, network, list(aliases)
         )
-        shared = shared and shared.resolve()
-        witness = {str(shared / remote_ranks.WITNESS): remote_ranks.INSIDE} if shared else {}
-        plan = _with_past(plan, hidden, {**(replaced or {}), **witness})
+        replaced = dict(replaced or {})
+        if shared:
+            shared = shared.resolve()
+            replaced[str(shared / remote_ranks.MARKER_FILE)] = remote_ranks.MARKER_INSIDE
+        plan = _add_hidden_and_replaced(plan, hidden, replaced)
         shadow = (shared or scratch) / remote_ranks.SHADOW
         env = {**env, **environment.for_any_method(scratch, network)}
         if shared:
             env |= stack.enter_context(remote_ranks.guarding(shared, plan))
-            _prepare(shadow, plan)
+            _prepare_shadow_tree(shadow, plan)
         try:
             confined = under_overlay(plan, command, dict(env))
-        except SandboxUnavailable as first:
+        except SandboxUnavailable as overlay_error:
             if not shared:
-                _prepare(shadow, plan)
+                _prepare_shadow_tree(shadow, plan)
             try:
                 confined = under_landlock(plan, command, dict(env), shadow)
-            except SandboxUnavailable as second:
-                raise SandboxUnavailable(f"{first}; {second}") from None
+            except SandboxUnavailable as landlock_error:
+                raise SandboxUnavailable(f"{overlay_error}; {landlock_error}") from None
         yield confined
 
 
-def _with_past(
+def _add_hidden_and_replaced(
     plan: SandboxPlan, hidden: Sequence[str], replaced: Mapping[str, bytes]
 ) -> SandboxPlan:
-    def is_private(path: str) -> bool:
-        """Whether changing it inside the sandbox leaves the real files alone."""
-        real = (*plan.writable, plan.scratch, *_ALWAYS_REAL)
-        return not any(path == f or is_below(path, f) or is_below(f, path) for f in real)
+    """Return the plan with the paths to hide and to replace, where doing that is harmless."""
+    hidden_paths = []
+    for path in hidden:
+        # If the path is a link, the link is hidden and its target is not.
+        folder, name = os.path.split(os.path.abspath(path))
+        resolved = os.path.join(os.path.realpath(folder), name)
+        if _is_sandboxed(resolved, plan):
+            hidden_paths.append(resolved)
 
-    parts = (os.path.split(os.path.abspath(path)) for path in hidden)
-    entries = [os.path.join(os.path.realpath(folder), name) for folder, name in parts]
-    contents = {}
+    content_files = {}
     for number, (path, content) in enumerate(replaced.items()):
         # Writing to a device or a pipe would be real under either method.
-        is_plain = os.path.isfile(path) or not os.path.exists(path)
-        if is_plain and is_private(path := os.path.realpath(path)):
-            contents[path] = f"{plan.scratch}/shared/replaced{number}"
-            Path(contents[path]).write_bytes(content)
-    return replace(plan, hidden=list(filter(is_private, entries)), replaced=contents)
+        is_special = os.path.exists(path) and not os.path.isfile(path)
+        resolved = os.path.realpath(path)
+        if not is_special and _is_sandboxed(resolved, plan):
+            content_files[resolved] = f"{plan.scratch}/shared/replaced{number}"
+            Path(content_files[resolved]).write_bytes(content)
+    return replace(plan, hidden=hidden_paths, replaced=content_files)
 
 
-def _prepare(folder: Path, plan: SandboxPlan) -> None:
-    """Under Landlock, what `launcher.past` does in an overlay."""
-    shadow = Shadow(str(folder), [])
+def _is_sandboxed(path: str, plan: SandboxPlan) -> bool:
+    """Return whether changing `path` inside the sandbox leaves the real files alone."""
+    for folder in (*plan.writable, plan.scratch, *_ALWAYS_REAL):
+        if path == folder or is_below(path, folder) or is_below(folder, path):
+            return False
+    return True
+
+
+def _prepare_shadow_tree(folder: Path, plan: SandboxPlan) -> None:
+    """Hide and replace the plan's paths in the copy-on-write tree that Landlock's method uses."""
+    shadow = ShadowTree(str(folder), [])
     for path in plan.hidden:
         with suppress(OSError):
             shadow.hide(shadow.find(path, follow=False))

@@ -1,4 +1,4 @@
-"""The environment variables that the sandbox sets."""
+"""The environment variables that keep a sandboxed command's libraries offline and working."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +12,11 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TRANSFORMERS_OFFL
 
 
 def for_any_method(scratch: Path, network: bool) -> dict[str, str]:
-    return without_trackers(scratch) | {OWNER_VARIABLE: str(scratch)} | ({} if network else OFFLINE)
+    """Return the variables that a sandboxed command gets under both methods."""
+    variables = without_trackers(scratch) | {OWNER_VARIABLE: str(scratch)}
+    if not network:
+        variables |= OFFLINE
+    return variables
 
 
 def without_trackers(scratch: Path) -> dict[str, str]:
@@ -32,7 +36,7 @@ def without_trackers(scratch: Path) -> dict[str, str]:
 
 
 def on_loopback(env: Mapping[str, str]) -> dict[str, str]:
-    """An interface that the job names does not exist in a private network."""
+    """Point the backends at loopback: a private network lacks the interface that the job names."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
     return {name: "lo" for name in names if name in env}
 
@@ -49,11 +53,13 @@ def temporary_files_in(scratch: Path) -> dict[str, str]:
 
 
 def proxy_ports(env: Mapping[str, str]) -> list[int]:
-    """The ports through which web requests leave, when they do not use 80 and 443."""
+    """Return the ports of the HTTP proxies that the environment names."""
     ports = []
     for name, url in env.items():
         if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
+            address = url if "//" in url else f"//{url}"
             with suppress(ValueError):
-                if port := urlsplit(url if "//" in url else f"//{url}").port:
+                port = urlsplit(address).port
+                if port:
                     ports.append(port)
     return ports

@@ -14,11 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 
 _SYSTEM_FOLDERS = {"/proc", "/sys", "/dev", "/usr", "/etc", "/opt", "/snap", "/var/lib"}
-_MACHINE_DEPTH = 4
+_MACHINE_DEPTH = 4  # deep enough for a folder such as /scratch/users/me
 # Limits for each of the two searches, as network file systems can be huge and slow.
 _MOST_ENTRIES = 10_000
 _MOST_SECONDS = 1.0
-_MOST_COPIED_BYTES = 64 << 20
+_MOST_COPIED_BYTES = 64 << 20  # they are copied before every replay
 
 
 def find_foreign_paths(
@@ -30,29 +30,43 @@ def find_foreign_paths(
     if os.geteuid() == 0:
         return [], []  # root's namespace maps everybody
 
-    nearby = [cwd, *_named_paths(cwd, command[1:])]
-    found, complete = _search(nearby, whole_machine=False)
-    shared_project = any(_is_foreign(path) for path in found)
-    found += named + _search(["/"], whole_machine=True)[0]
+    project_roots = [cwd, *_named_paths(cwd, command[1:])]
+    in_project, is_search_complete = _search(project_roots, whole_machine=False)
+    elsewhere, _ = _search(["/"], whole_machine=True)
+    paths, do_all_fit = _choose_paths_to_copy([*in_project, *named, *elsewhere])
 
-    paths = []
-    budget = _MOST_COPIED_BYTES
-    for path in dict.fromkeys(found):
-        with suppress(OSError):
+    is_shared_project = any(_is_foreign(path) for path in in_project)
+    if is_shared_project and not (is_search_complete and do_all_fit):
+        return paths, ["Changing a file or folder that belongs to another user or group may fail."]
+    return paths, []
+
+
+def _choose_paths_to_copy(candidates: list[str]) -> tuple[list[str], bool]:
+    """Return the foreign files and folders that writes would need, and whether all files fit."""
+    paths: set[str] = set()
+    bytes_left = _MOST_COPIED_BYTES
+    do_all_fit = True
+    for path in dict.fromkeys(candidates):
+        try:
             status = os.lstat(path)
-            if stat.S_ISDIR(status.st_mode) and os.access(path, os.W_OK):
-                paths += [str(p) for p in (*Path(path).parents, path) if _is_foreign(str(p))]
-            elif stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK) and _is_foreign(path):
-                if status.st_size <= budget:
-                    budget -= status.st_size
-                    paths.append(path)
-                else:
-                    complete = False
-    caveat = "Changing a file or folder that belongs to another user or group may fail."
-    return sorted(set(paths)), [caveat] if shared_project and not complete else []
+        except OSError:
+            continue
+        if not os.access(path, os.W_OK):
+            continue
+        if stat.S_ISDIR(status.st_mode):
+            folders = [str(folder) for folder in (*Path(path).parents, path)]
+            paths.update(filter(_is_foreign, folders))
+        elif stat.S_ISREG(status.st_mode) and _is_foreign(path):
+            if status.st_size <= bytes_left:
+                bytes_left -= status.st_size
+                paths.add(path)
+            else:
+                do_all_fit = False
+    return sorted(paths), do_all_fit
 
 
 def _is_foreign(path: str) -> bool:
+    """Return whether another user or group owns the path."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -61,7 +75,7 @@ def _is_foreign(path: str) -> bool:
 
 
 def _named_paths(cwd: str, words: Sequence[str]) -> list[str]:
-    """For each word that looks like a path, the part of it that exists."""
+    """For each word that looks like a path, return the part of it that exists."""
     paths = []
     for word in words:
         value = word.rpartition("=")[2]
@@ -86,7 +100,10 @@ def _search(roots: list[str], *, whole_machine: bool) -> tuple[list[str], bool]:
 
 
 def _breadth_first(roots: list[str], whole_machine: bool) -> Iterator[str]:
-    """Across the whole machine, look only for folders, and not inside the user's own."""
+    """Yield the files and folders below `roots`.
+
+    With `whole_machine`, yield only folders, and do not descend into those that the user owns.
+    """
     yield from roots
     queue = deque(roots)
     while queue:

@@ -1,4 +1,7 @@
-"""Wrap a command in one method, after trying that the method works."""
+"""Builds the command line and environment that run a command in an overlay or under Landlock.
+
+Each method is tried once without the command, and raises SandboxUnavailable if it does not work.
+"""
 
 import json
 import os
@@ -43,7 +46,7 @@ class ConfinedCommand:
     blocked_file: str | None = None
 
     def blocked(self) -> list[str]:
-        """The signals and connections that were kept from the outside so far."""
+        """Return the signals and connections that the sandbox has blocked so far."""
         if self.blocked_file is None or not os.path.exists(self.blocked_file):
             return []
         return Path(self.blocked_file).read_text(errors="replace").splitlines()
@@ -52,6 +55,7 @@ class ConfinedCommand:
 def under_overlay(
     plan: SandboxPlan, command: Sequence[str], env: dict[str, str]
 ) -> ConfinedCommand:
+    """Wrap the command in private namespaces with a copy-on-write view of all files."""
     foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
     launcher = _launcher(replace(plan, foreign=foreign))
     caveats, exposure = _probe(launcher, "no overlay in a private namespace")
@@ -67,7 +71,7 @@ def under_overlay(
 def under_landlock(
     plan: SandboxPlan, command: Sequence[str], env: dict[str, str], shadow: Path
 ) -> ConfinedCommand:
-    """`shadow` is the folder that receives Python's writes."""
+    """Wrap the command in Landlock. Python's writes are redirected to the folder `shadow`."""
     plan = replace(plan, writable=[*plan.writable, str(shadow)])
     launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
     caveats, exposure = _probe(launcher, "no Landlock")
@@ -80,13 +84,14 @@ def under_landlock(
 
 
 def _launcher(plan: SandboxPlan) -> list[str]:
+    """Return the command line of the launcher, to which the command is appended."""
     plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
     plan.save(plan_file)
     return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, SEARCH_PATH_ENTRY, plan_file]
 
 
 def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | None]:
-    """Without a command, the launcher sets everything up, prints what it found and exits."""
+    """Run the launcher without a command, and return the caveats and exposure that it prints."""
     try:
         probe = subprocess.run(
             launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS

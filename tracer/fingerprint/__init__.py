@@ -1,4 +1,12 @@
-"""Tensor fingerprints, as docs/fingerprints.md defines them. Start at `tensors`.
+"""Computes tensor fingerprints: a hash, norm, largest magnitude, non-finite count and sketch.
+
+docs/fingerprints.md defines them. tensors.py is the entry point, and plans.py a faster one for
+tensors that are fingerprinted in every step. Four implementations give the same results:
+
+- reference.py is the definition, in NumPy.
+- kernel/ is C for CPU tensors, called through native.py and host.py.
+- fused/ is a Triton kernel for NVIDIA GPUs, called through deferred.py.
+- operators.py uses plain torch operators, for any other device.
 
 Importing this package, `placement`, `reference` or `native` does not import torch.
 """

@@ -1,4 +1,7 @@
-"""All that the recorder asks of an accelerator's runtime. Nothing here makes the host wait."""
+"""The recorder's calls to an accelerator's runtime: streams, events and pinned copies.
+
+Nothing here makes the host wait for the device.
+"""
 
 import contextlib
 import ctypes
@@ -7,16 +10,19 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-# A tensor with gaps or in another order is packed on the device, so much of it at a time.
+# A non-contiguous tensor is packed on the device before it is copied, at most this much at a time.
 _MOST_PACKED_BYTES = 16 << 20
-_OLDEST_GPU = (8, 0)  # that Triton supports
+_OLDEST_GPU = (8, 0)  # the lowest compute capability that Triton supports
 
 
 @functools.cache
 def is_supported(device_type: str) -> bool:
-    """Lazy devices such as XLA are not torch's accelerator, and MPS has no float64."""
+    """Return whether tensors on this type of device can be fingerprinted.
+
+    Lazy devices such as XLA are not torch's accelerator, and MPS has no float64.
+    """
     accelerator = torch.accelerator.current_accelerator()
-    return accelerator is not None and device_type == accelerator.type != "mps"
+    return accelerator is not None and device_type == accelerator.type and device_type != "mps"
 
 
 def suits_triton(device: torch.device) -> bool:
@@ -25,14 +31,16 @@ def suits_triton(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work given to the device now would become part of a graph."""
-    if (ask := _capture_query(device.type)) is None:
+    """Return whether work given to the device now would become part of a CUDA graph."""
+    query = _capture_query(device.type)
+    if query is None:
         return False
     with selected(device):
-        return ask()
+        return query()
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `device` is the current one."""
     if device.index is None or device.index == torch.accelerator.current_device_index():
         return contextlib.nullcontext()
     return torch.accelerator.device_index(device.index)
@@ -43,23 +51,25 @@ def current_stream(device: torch.device) -> Hashable:
 
 
 def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    """From torch's cache, which hands a block out again only after the copies that use it."""
+    """Allocate from torch's pinned cache, which reuses a block only after its copies are done."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
 def start_upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for the stream."""
+    """Queue a copy to the device through pinned memory, since a pageable copy would block."""
     return pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)
 
 
 def start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """A host tensor that will equal `tensor` once the current stream gets this far."""
-    download_into(pinned := pinned_like(tensor), tensor)
+    """Return a host tensor that will equal `tensor` once the current stream gets this far."""
+    pinned = pinned_like(tensor)
+    download_into(pinned, tensor)
     return pinned
 
 
 def download_into(pinned: torch.Tensor, tensor: torch.Tensor) -> None:
-    # torch would apply these bits on the host, before the bytes have arrived.
+    """Queue a copy of a device tensor into pinned host memory."""
+    # torch would apply a lazy conjugation or negation on the host, before the bytes have arrived.
     is_lazy = tensor.is_conj() or tensor.is_neg()
     if (tensor.is_contiguous() and not is_lazy) or tensor.nbytes <= _MOST_PACKED_BYTES:
         pinned.copy_(tensor.resolve_conj().resolve_neg() if is_lazy else tensor, non_blocking=True)
@@ -75,7 +85,7 @@ def record_event(device: torch.device) -> torch.Event:
 
 
 def has_passed(device: torch.device, event: torch.Event, downloads: object) -> bool:
-    """Whether the device has got to the event, and so has sent `downloads`."""
+    """Return whether the device has reached `event`, and so has finished the copies `downloads`."""
     if is_capturing(device):  # even asking would spoil the capture
         return False
     try:
@@ -86,7 +96,7 @@ def has_passed(device: torch.device, event: torch.Event, downloads: object) -> b
 
 
 def never_free(pinned: object) -> None:
-    """Freeing pinned memory calls the runtime, and aborts if that has failed or was forked."""
+    """Leak pinned memory: freeing it calls the runtime, which aborts after a failure or a fork."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(pinned))
 
 

@@ -1,4 +1,4 @@
-"""Fingerprints that a device is still working on."""
+"""Fingerprints of tensors on an accelerator: queued on its stream now, and collected later."""
 
 import ctypes
 import dataclasses
@@ -18,7 +18,10 @@ from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operator
 
 
 class DeviceBatch:
-    """Work queued on one device's current stream. It holds host memory only."""
+    """The fingerprints of tensors on one device, queued on its current stream.
+
+    It holds only the host memory that receives the results, and keeps none of the tensors alive.
+    """
 
     def __init__(
         self, tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
@@ -47,17 +50,20 @@ class DeviceBatch:
         self._done = accelerator.record_event(self._device)
 
     def ready(self) -> bool:
+        """Return whether the device has finished, without waiting."""
         self._is_ready = self._is_ready or accelerator.has_passed(self._device, self._done, self)
         return self._is_ready
 
     def result(self) -> NDArray[np.void]:
+        """Return one FINGERPRINT row for each tensor. Wait for the device if necessary."""
         if not self._is_ready:
             self._done.synchronize()
         rows = np.empty(self._count, dtype=FINGERPRINT)
         if self._dense is not None:
             with MetadataUnobserved():
                 words = ctypes.string_at(self._dense.data_ptr(), self._dense.nbytes)
-            rows[self._dense_positions if self._sparse else ...] = np.frombuffer(words, FINGERPRINT)
+            positions = self._dense_positions if self._sparse else slice(None)
+            rows[positions] = np.frombuffer(words, FINGERPRINT)
         for position, parts, placement in self._sparse:
             with operators_unobserved():
                 rows[position] = sparse.fingerprint(sparse.assemble(parts), placement)
@@ -67,7 +73,11 @@ class DeviceBatch:
 def compute(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
 ) -> torch.Tensor:
-    """The FINGERPRINT rows of dense tensors, as int64 on their device."""
+    """Return the FINGERPRINT rows of dense tensors, as int64 on their device.
+
+    Torch operators do the work until the Triton kernel has passed its self-test, and for the
+    tensors that the kernel cannot read.
+    """
     device = tensors[0].device
     choice = choice_for(device)
     results = torch.empty((len(tensors), RESULT_WORDS), dtype=torch.int64, device=device)
@@ -76,7 +86,8 @@ def compute(
         results[done] = operators.fingerprint(tensors[done], placements[done])
         done += 1
     left_out: Sequence[int] = range(done, len(tensors))
-    if left_out and (launcher := choice.launcher):
+    launcher = choice.launcher
+    if left_out and launcher:
         try:
             left_out = launcher.fill(results, tensors, placements)
         except KernelFailure as error:
@@ -87,13 +98,13 @@ def compute(
 
 
 def _start_sparse_download(tensor: torch.Tensor) -> sparse.Parts:
-    """Coalescing on the device would make the host wait for the count, so the host does it."""
+    """Copy a sparse tensor to the host: coalescing it on the device would make the host wait."""
     parts = sparse.parts_of(tensor)
     return dataclasses.replace(parts, tensors=tuple(map(accelerator.start_download, parts.tensors)))
 
 
 class Pending:
-    """Fingerprints that were asked for. It keeps none of the tensors alive."""
+    """Fingerprints that devices may still be computing. It keeps none of the tensors alive."""
 
     __slots__ = ("_batches", "_rows")
 
@@ -105,11 +116,11 @@ class Pending:
         self._batches = batches
 
     def ready(self) -> bool:
-        """Whether `result` would return without waiting for a device. Never blocks."""
+        """Return whether `result` would return without waiting for a device. Never blocks."""
         return not self._batches or all(batch.ready() for _, batch in self._batches)
 
     def result(self) -> NDArray[np.void]:
-        """One FINGERPRINT row per tensor, in the order given. Waits if it must."""
+        """Return one FINGERPRINT row for each tensor, in the order given. Wait if necessary."""
         for positions, batch in self._batches:
             self._rows[positions] = batch.result()
         self._batches = ()

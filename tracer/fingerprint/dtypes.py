@@ -1,4 +1,4 @@
-"""What a torch dtype means to a fingerprint."""
+"""Maps torch dtypes to the encodings in which fingerprints read their bytes."""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class ElementType(NamedTuple):
 
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
-    """As traces and capsules spell it, such as "float32"."""
+    """Return the name that traces and capsules use for a dtype, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -29,7 +29,10 @@ def element_of(dtype: torch.dtype) -> ElementType:
 
 
 def materialised(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose memory holds the bytes to be hashed: `tensor`, unless it keeps some aside."""
+    """Return a tensor whose memory holds the bytes to hash.
+
+    That is `tensor` itself, unless it is quantised or has a lazy conjugation or negation.
+    """
     if tensor.is_quantized:
         return tensor.int_repr().contiguous().view(-1).view(torch.bits8)
     return tensor.resolve_conj().resolve_neg()

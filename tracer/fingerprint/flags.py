@@ -1,4 +1,4 @@
-"""Words of pinned memory that a device sets when a stream gets to them.
+"""Tells how far a device's stream has got, through flags that it sets in pinned memory.
 
 Unlike an event, a flag is read without calling the runtime. So any thread may read it, also while
 another captures a graph or is stuck inside the driver.
@@ -17,7 +17,7 @@ SLOTS = 8192
 
 
 class Flags:
-    """A ring, whose slots are used again once they have been set."""
+    """A ring buffer of flags. A slot is used again once the device has set it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,7 +30,10 @@ class Flags:
         accelerator.never_free(self._ring)
 
     def queue(self, device: torch.device) -> Callable[[], bool] | None:
-        """Returns what tells if the current stream has got here, or None if the ring is full."""
+        """Queue the setting of a flag on the current stream.
+
+        Return a function that says whether the stream has got there, or None if the ring is full.
+        """
         with self._lock:
             number, slot = self._count, self._count % SLOTS
             if not self._words[slot]:
@@ -49,5 +52,5 @@ class Flags:
 
 @functools.lru_cache(maxsize=128)
 def _one(device: torch.device, _stream: Hashable) -> torch.Tensor:
-    """Each stream fills its own, so that none has to wait for another."""
+    """Return a 1 on the device. Each stream has its own, so that none waits for another."""
     return torch.ones((), dtype=torch.int32, device=device)

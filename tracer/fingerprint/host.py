@@ -20,7 +20,7 @@ from ranktrace._tracer.format.schema import TINY_BYTES
 def fingerprint(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
 ) -> NDArray[np.void]:
-    """One row for each tensor. They must be `materialised`."""
+    """Return one FINGERPRINT row for each tensor. The tensors must be `materialised`."""
     if native.available():
         return by_kernel(tensors, placements)
     return by_reference(tensors, placements)
@@ -41,6 +41,7 @@ def jobs_for(
     placements: Sequence[Placement | None],
     variant: native.Variant | None = None,
 ) -> native.Jobs:
+    """Describe the tensors' sizes, dtypes and layouts to the C kernel."""
     jobs = []
     for tensor, placement in zip(tensors, placements, strict=True):
         encoding, parts = element_of(tensor.dtype)
@@ -54,6 +55,7 @@ def jobs_for(
 
 
 def is_tiny(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is small enough for the trace to store its values."""
     return 0 < tensor.numel() * tensor.itemsize <= TINY_BYTES
 
 
@@ -68,7 +70,7 @@ def by_reference(
 
 
 def borrow(tensor: torch.Tensor) -> NDArray[Any]:
-    """A read-only array of raw elements on the tensor's memory.
+    """Return a read-only array of raw elements that shares the tensor's memory.
 
     `Tensor.numpy()` would make the storage non-resizable for good, and FSDP resizes it.
     """

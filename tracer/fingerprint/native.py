@@ -1,4 +1,4 @@
-"""The C kernel, loaded with ctypes so that any Python can use what another one built."""
+"""Loads the C kernel for CPU tensors. It uses ctypes, so one build serves every Python."""
 
 import ctypes
 import functools
@@ -37,7 +37,7 @@ def variants() -> list[Variant]:
 
 
 class Jobs:
-    """Tensors of certain layouts, which are fingerprinted in one call, without the GIL."""
+    """A list of tensor layouts that the C kernel fingerprints in one call, without the GIL."""
 
     def __init__(
         self, jobs: Sequence[Sequence[int]], tiny: int, variant: Variant | None = None
@@ -58,7 +58,9 @@ class Jobs:
         self._zeros = array("Q", bytes(self._rows_size + tiny * TINY_BYTES))
 
     def run(self, addresses: Sequence[int]) -> tuple[bytes, bytes]:
-        """The tensors' FINGERPRINT rows, and the tiny ones' padded bytes."""
+        """Return the FINGERPRINT rows of the tensors at `addresses`, and the tiny ones' padded
+        bytes.
+        """
         output = self._zeros[:]
         self._run(self._jobs_address, self._pack(*addresses), output.buffer_info()[0])
         both = output.tobytes()
@@ -70,7 +72,9 @@ PLAIN_LAYOUT = (0, 0, 0)
 
 
 def layout(indices: StridedWalk, offsets: StridedWalk | None) -> tuple[int, ...]:
-    """A job's indices in the whole tensor, and its offsets in memory unless it is contiguous."""
+    """Return a job's indices in the whole tensor, and its offsets in memory unless it is
+    contiguous.
+    """
     memory = (0,) if offsets is None else _dimensions(offsets)
     return (indices.start, *_dimensions(indices), *memory)
 

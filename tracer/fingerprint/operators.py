@@ -33,12 +33,12 @@ _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 
 def fingerprint(tensor: Tensor, placement: Placement | None) -> Tensor:
-    """The bytes of a FINGERPRINT row, as int64 on the device of the `materialised` tensor."""
+    """Return the bytes of a FINGERPRINT row, as int64 on the `materialised` tensor's device."""
     encoding, parts = element_of(tensor.dtype)
     indices = whole_indices(placement, tensor.shape).split(parts)
     numbers = _Numbers(tensor, parts)
-    nothing = math.nan if encoding is Encoding.OPAQUE else 0.0
-    norm = torch.full((1,), nothing, dtype=torch.float64, device=tensor.device)
+    initial = math.nan if encoding is Encoding.OPAQUE else 0.0
+    norm = torch.full((1,), initial, dtype=torch.float64, device=tensor.device)
     max_abs = norm.clone()
     sketch = norm.repeat(SKETCH_BUCKETS)
     nonfinite = torch.zeros(1, dtype=torch.int64, device=tensor.device)
@@ -95,7 +95,11 @@ def _hash(numbers: _Numbers) -> Tensor:
 
 
 def _pieces(count: int, run_length: int) -> Iterator[tuple[int, int, int]]:
-    """(first position, runs, their length): several short runs, or a part of a long one."""
+    """Cut the numbers into chunks: several short runs of consecutive indices, or part of a long
+    one.
+
+    Yield each chunk's first position, its number of runs and their length.
+    """
     if count == 0:
         return
     if run_length > CHUNK:
@@ -144,7 +148,7 @@ def _splitmix64(rows: Tensor) -> Tensor:
 
 
 def _shift_right(z: Tensor, bits: int) -> Tensor:
-    """As if unsigned."""
+    """Shift int64 words as if they were unsigned."""
     return (z >> bits) & ((1 << (64 - bits)) - 1)
 
 

@@ -1,6 +1,7 @@
-"""Fingerprints of the same kinds of tensor again and again, with the thinking done once.
+"""Fingerprints the same list of tensors in every step, with their layouts analysed only once.
 
-Use all of this with the tensors' metadata unobserved.
+Call everything here under `MetadataUnobserved`, so that the user's torch function modes do not see
+it.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ Signature = tuple[tuple[Any, ...], ...]
 
 
 def signature_of(plain: Sequence[torch.Tensor]) -> Signature | None:
-    """All that a plan depends on. None if a tensor has no strides."""
+    """Return the metadata on which a plan depends, or None if a tensor has no strides."""
     try:
         return tuple(
             [(t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()) for t in plain]
@@ -29,35 +30,43 @@ def signature_of(plain: Sequence[torch.Tensor]) -> Signature | None:
 
 
 def suits_a_plan(plain: Sequence[torch.Tensor]) -> bool:
-    """Dense and real, in one place. Their memory may be missing."""
+    """Return whether the tensors are dense, real and on one device. Their memory may be freed."""
     device = plain[0].device
-    return (
-        native.available() if tensors.is_on_host(device) else accelerator.is_supported(device.type)
-    ) and not any(
+    if tensors.is_on_host(device):
+        has_kernel = native.available()
+    else:
+        has_kernel = accelerator.is_supported(device.type)
+    if not has_kernel:
+        return False
+    return not any(
         t.device != device or t.is_neg() or t.is_complex() or t.is_quantized for t in plain
     )
 
 
 class TensorPlan:
-    """For tensors of one signature, which `suits_a_plan`. It keeps none of them."""
+    """Fingerprints lists of tensors that have one signature. It keeps none of them alive."""
 
     def __init__(
         self, plain: Sequence[torch.Tensor], placements: Sequence[Placement | None]
     ) -> None:
-        self._device, self._placements = plain[0].device, placements
+        self._device = plain[0].device
+        self._placements = placements
         is_on_host = tensors.is_on_host(self._device)
         self._jobs = host.jobs_for(plain, placements) if is_on_host else None
         self._sizes = [(extent_of(tensor) * tensor.itemsize, tensor.itemsize) for tensor in plain]
-        self._checked: list[int] = []
+        self._checked_addresses: list[int] = []
 
     def run(self, plain: Sequence[torch.Tensor]) -> tuple[bytes, bytes] | Pending | None:
-        """On the host, as `native.Jobs` gives them. None unless all are readable now."""
+        """Fingerprint the tensors, or return None unless all are readable now.
+
+        The result for CPU tensors is that of `native.Jobs.run`.
+        """
         try:
             addresses = list(map(torch.Tensor.data_ptr, plain))
-            if addresses != self._checked:  # a storage that is resized moves
+            if addresses != self._checked_addresses:  # a storage that is resized moves
                 if not self._have_memory(plain, addresses):
                     return None
-                self._checked = addresses
+                self._checked_addresses = addresses
         except RuntimeError:  # sparse, or a wrapper of torch.func
             return None
         if self._jobs is not None:
@@ -70,7 +79,9 @@ class TensorPlan:
     def _have_memory(self, plain: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         for tensor, address, (size, itemsize) in zip(plain, addresses, self._sizes, strict=True):
             start = tensor.storage_offset() * itemsize
-            is_clear = address != start and 0 < size <= tensor.untyped_storage().nbytes() - start
-            if not is_clear and not is_readable(tensor):
+            is_surely_backed = (
+                address != start and 0 < size <= tensor.untyped_storage().nbytes() - start
+            )
+            if not is_surely_backed and not is_readable(tensor):
                 return False
         return True

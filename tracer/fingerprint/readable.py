@@ -1,4 +1,8 @@
-"""Whether a tensor has values that can be read now, without harm."""
+"""Decides whether a tensor can be fingerprinted now.
+
+Meta, fake, lazy and wrapper tensors cannot, nor those whose storage FSDP has freed, nor any on a
+device that is capturing a graph.
+"""
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -34,7 +38,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def extent_of(tensor: torch.Tensor) -> int:
-    """The elements from its first to its last, with those that lie between."""
+    """Return how many elements of storage lie from the tensor's first element to its last."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.numel()
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
@@ -47,7 +51,8 @@ def _is_device_usable(device: torch.device) -> bool:
 
 def _is_backed_by_memory(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
-    if (extent := extent_of(tensor)) == 0:
+    extent = extent_of(tensor)
+    if extent == 0:
         return not is_wrapped_by_transform(tensor)
     capacity = storage.nbytes()
     needed = (tensor.storage_offset() + extent) * tensor.itemsize

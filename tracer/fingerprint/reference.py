@@ -47,11 +47,11 @@ def fingerprint(
     """
     dtype_name = dtype_name or array.dtype.name
     indices = whole_indices(placement, array.shape)
-    digest, summary = StreamingHash(), Summary(dtype_name)
+    digest, statistics = StreamingHash(), ValueStatistics(dtype_name)
     for first, chunk in _chunks(array):
         digest.add(chunk)
-        summary.add(chunk, indices.at(np.arange(first, first + len(chunk), dtype=np.int64)))
-    return summary.row(digest.value())
+        statistics.add(chunk, indices.at(np.arange(first, first + len(chunk), dtype=np.int64)))
+    return statistics.row(digest.value())
 
 
 def fingerprint_sparse(
@@ -66,14 +66,14 @@ def fingerprint_sparse(
     # Layouts differ in which zeros they store.
     nonzero = _bytes_of(elements).reshape(-1, elements.itemsize).any(axis=1)
     positions, elements = positions[nonzero], elements[nonzero]
-    digest, summary = StreamingHash(), Summary(dtype_name or elements.dtype.name)
+    digest, statistics = StreamingHash(), ValueStatistics(dtype_name or elements.dtype.name)
     digest.add(np.array([math.prod(shape)], dtype=np.int64))
     for _, chunk in _chunks(positions):
         digest.add(chunk)
     for first, chunk in _chunks(elements):
         digest.add(chunk)
-        summary.add(chunk, indices.at(positions[first : first + len(chunk)]))
-    return summary.row(digest.value())
+        statistics.add(chunk, indices.at(positions[first : first + len(chunk)]))
+    return statistics.row(digest.value())
 
 
 def signed(word: int) -> int:
@@ -90,16 +90,16 @@ def signs_and_buckets(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], ND
     return 1 - 2 * negative, (lanes + rotations) & 31
 
 
-class Summary:
+class ValueStatistics:
     """The fields of a fingerprint that come from the elements' values."""
 
     def __init__(self, dtype_name: str) -> None:
         self._encoding = encoding_of(dtype_name)
         self._complex = is_complex(dtype_name)
-        nothing = math.nan if self._encoding is Encoding.OPAQUE else 0.0
-        self._norm = self._max_abs = nothing
+        initial = math.nan if self._encoding is Encoding.OPAQUE else 0.0
+        self._norm = self._max_abs = initial
         self._nonfinite = 0
-        self._sketch = np.full(SKETCH_BUCKETS, nothing)
+        self._sketch = np.full(SKETCH_BUCKETS, initial)
 
     def add(self, elements: NDArray[Any], indices: NDArray[np.int64]) -> None:
         if self._encoding is Encoding.OPAQUE:

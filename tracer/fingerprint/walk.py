@@ -1,4 +1,7 @@
-"""A strided sequence of integers: a shard's indices in the whole, or a view's offsets in memory."""
+"""A strided sequence of integers, such as a shard's indices in the whole tensor.
+
+The same class gives the offsets in memory of a view's elements.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +19,9 @@ class StridedWalk(NamedTuple):
 
     @classmethod
     def over(cls, start: int, sizes: Sequence[int], strides: Sequence[int]) -> "StridedWalk":
-        """The walk in its fewest dimensions (at least one), so that its runs are longest."""
+        """Make a walk with as few dimensions as possible, at least one, so that its runs are
+        longest.
+        """
         merged: list[tuple[int, int]] = []
         for size, stride in zip(sizes, strides, strict=True):
             if merged and merged[-1][1] == size * stride:
@@ -32,7 +37,7 @@ class StridedWalk(NamedTuple):
         return self.sizes[-1] if self.strides[-1] == 1 else 1
 
     def at(self, positions: Positions) -> Positions:
-        """The integers at `positions`: an int64 array of NumPy or of torch."""
+        """Return the integers at `positions`, which is an int64 array of NumPy or of torch."""
         remaining: Any = positions
         result: Any = self.start
         for size, stride in zip(self.sizes[:0:-1], self.strides[:0:-1], strict=True):
@@ -41,7 +46,7 @@ class StridedWalk(NamedTuple):
         return cast(Positions, result + remaining * self.strides[0])
 
     def split(self, parts: int) -> "StridedWalk":
-        """The same walk when every element counts as `parts` consecutive ones."""
+        """Return the same walk with every element counted as `parts` consecutive ones."""
         if parts == 1:
             return self
         strides = [parts * stride for stride in self.strides]

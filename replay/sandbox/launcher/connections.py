@@ -1,6 +1,7 @@
-"""Decides on a connection or a datagram: it may only go to a socket of the replay itself.
+"""Decides whether a sandboxed process may connect or send a datagram to an address.
 
-Ranks meet on ports that they choose as they start, so no list of ports could do this.
+It may only reach sockets of the replay itself. Ranks meet on ports that they choose as they start,
+so a fixed list of ports could not express that.
 """
 
 import errno
@@ -15,36 +16,41 @@ from pathlib import Path
 
 from ranktrace._replay.sandbox.launcher import processes
 from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, is_below
-from ranktrace._replay.sandbox.launcher.seccomp import Call
+from ranktrace._replay.sandbox.launcher.seccomp import InterceptedCall
 
 _MESSAGE = struct.Struct("PI")  # the start of struct msghdr: the address and its length
-_MMSGHDR_BYTES, _MOST_MESSAGES, _MOST_ADDRESS_BYTES = 64, 1024, 128
-_TCP_LISTEN, _UNIX_LISTENING = "0A", 0x10000
+_MMSGHDR_BYTES = 64  # the size of struct mmsghdr
+_MOST_MESSAGES = 1024  # the kernel's limit for one sendmmsg
+_MOST_ADDRESS_BYTES = 128  # the size of struct sockaddr_storage
+_TCP_LISTEN = "0A"  # a state in /proc/net/tcp
+_UNIX_LISTENING = 0x10000  # a flag in /proc/net/unix
 _DNS_PORT = 53
 
 
-class Connections:
+class ConnectionPolicy:
+    """Decides on intercepted socket calls. `report` gets a description of each blocked one."""
+
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
         self._is_ours = functools.cache(processes.is_held_inside)
 
-    def judge(self, call: Call) -> int | None:
-        """The answer, as `seccomp.answer` takes it."""
+    def decide(self, call: InterceptedCall) -> int | None:
+        """Return None to let the call go ahead, or the errno with which it fails."""
         for address in _addresses(call):
             (family,) = struct.unpack_from("H", address)
             if family in (socket.AF_UNSPEC, socket.AF_NETLINK):  # a disconnection, or the kernel
                 error = None
             elif family == socket.AF_UNIX:
-                error = self._judge_unix(call.pid, address[2:])
+                error = self._decide_unix(call.pid, address[2:])
             elif family in (socket.AF_INET, socket.AF_INET6):
-                error = self._judge_ip(call, family, address)
+                error = self._decide_ip(call, family, address)
             else:
                 error = errno.ENETUNREACH
             if error is not None:
                 return error
         return None
 
-    def _judge_ip(self, call: Call, family: int, address: bytes) -> int | None:
+    def _decide_ip(self, call: InterceptedCall, family: int, address: bytes) -> int | None:
         (port,) = struct.unpack_from("!H", address, 2)
         packed = address[4:8] if family == socket.AF_INET else address[8:24]
         host = ipaddress.ip_address(packed)
@@ -66,7 +72,7 @@ class Connections:
         self._report(f"a connection to {host} port {port}")
         return errno.ECONNREFUSED
 
-    def _judge_unix(self, pid: int, name: bytes) -> int | None:
+    def _decide_unix(self, pid: int, name: bytes) -> int | None:
         if name.startswith(b"\0"):
             path = os.fsdecode(name.replace(b"\0", b"@"))  # abstract, as /proc writes it
         else:
@@ -83,8 +89,8 @@ class Connections:
         return errno.ECONNREFUSED
 
 
-def _addresses(call: Call) -> list[bytes]:
-    """None for a message on a socket that is connected already."""
+def _addresses(call: InterceptedCall) -> list[bytes]:
+    """Return the socket addresses that a call names. A message on a connected socket has none."""
     arguments = call.arguments
     if call.name == "connect":
         places = [(arguments[1], call.integer(2))]
@@ -94,7 +100,11 @@ def _addresses(call: Call) -> list[bytes]:
         count = 1 if call.name == "sendmsg" else min(call.integer(2), _MOST_MESSAGES)
         headers = [arguments[1] + index * _MMSGHDR_BYTES for index in range(count)]
         places = [_MESSAGE.unpack(call.memory(at, _MESSAGE.size)) for at in headers]
-    return [call.memory(at, min(size, _MOST_ADDRESS_BYTES)) for at, size in places if at and size]
+    addresses = []
+    for pointer, size in places:
+        if pointer and size:
+            addresses.append(call.memory(pointer, min(size, _MOST_ADDRESS_BYTES)))
+    return addresses
 
 
 def _is_this_machine(host: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
@@ -109,7 +119,7 @@ def _is_this_machine(host: ipaddress.IPv4Address | ipaddress.IPv6Address) -> boo
 
 
 def _bound_to_port(pid: int, protocol: str, port: int) -> list[int]:
-    """The inodes of the sockets that receive on that port, at any address."""
+    """Return the inodes of the sockets that receive on a port, at any address."""
     inodes = []
     for table in (protocol, f"{protocol}6"):
         with suppress(FileNotFoundError), open(f"/proc/{pid}/net/{table}") as lines:
@@ -123,7 +133,7 @@ def _bound_to_port(pid: int, protocol: str, port: int) -> list[int]:
 
 
 def _bound_to_path(pid: int, path: str) -> list[int]:
-    """The inodes of the Unix sockets that receive at that path or abstract name."""
+    """Return the inodes of the Unix sockets that receive at a path or abstract name."""
     inodes = []
     for line in Path(f"/proc/{pid}/net/unix").read_bytes().split(b"\n")[1:]:
         fields = os.fsdecode(line).split(maxsplit=7)

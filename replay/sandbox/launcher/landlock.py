@@ -43,7 +43,10 @@ def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
 
 
 def scope(plan: SandboxPlan) -> bool:
-    """Refuse signals and abstract sockets that lead outside. Return whether this Linux can."""
+    """Block signals and abstract Unix sockets that lead outside the sandbox.
+
+    Return False if this kernel's Landlock cannot do that.
+    """
     try:
         if rulesets.abi_version() < rulesets.ABI_WITH_SCOPES:
             return False

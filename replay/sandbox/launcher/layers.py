@@ -1,4 +1,4 @@
-"""Mount overlays, and keep their upper layers, where the writes go."""
+"""Mounts overlay file systems, and keeps their upper layers, which receive the writes."""
 
 import errno
 import os
@@ -12,39 +12,48 @@ from pathlib import Path
 
 from ranktrace._replay.sandbox.launcher import syscalls
 
-# The first can rename folders but needs privileges.
+# Mount options, in the order in which they are tried. The first can rename folders but needs
+# privileges.
 _OPTION_SETS = ("redirect_dir=on", "userxattr")
 
 
 @dataclass(frozen=True)
-class Layers:
-    folder: str
-    options: str
+class OverlayLayers:
+    folder: str  # holds the upper layer of each overlay
+    options: str  # the mount options that work here
     in_memory: bool
 
     @classmethod
-    def create(cls, workspace: str) -> "Layers":
-        """Prefer the disk: checkpoints are large. But NFS or an overlay cannot hold a layer."""
+    def create(cls, workspace: str) -> "OverlayLayers":
+        """Find a place and mount options with which overlays work on this machine.
+
+        The disk comes first, because checkpoints are large. NFS or another overlay cannot hold an
+        upper layer, so memory is the fallback.
+        """
         for in_memory in (False, True):
             folder = memory_folder(workspace) if in_memory else tempfile.mkdtemp(dir=workspace)
             for options in _OPTION_SETS:
                 layers = cls(folder, options, in_memory)
                 with suppress(OSError):
-                    layers._rehearse()
+                    layers._try_overlay()
                     return layers
         raise OSError(errno.ENOTSUP, "overlayfs does not work")
 
     def mount(
         self, lower: str, target: str, copy_up: Sequence[str] = (), hidden: Sequence[str] = ()
     ) -> None:
-        """Show `lower` at `target`, with the paths in `copy_up` already copied, less `hidden`."""
+        """Mount an overlay of `lower` at `target`.
+
+        The paths in `copy_up` are copied to the upper layer in advance, and those in `hidden`
+        appear to be deleted.
+        """
         layer = tempfile.mkdtemp(dir=self.folder)
         upper, work = f"{layer}/upper", f"{layer}/work"
         os.mkdir(work)
         copy_entry(lower, upper)
         for path in hidden:
             relative = Path(path).relative_to(lower)
-            with suppress(OSError):  # `past` reports it
+            with suppress(OSError):  # namespaces.py reports paths that stay visible
                 _copy_up(lower, upper, relative.parent)
                 os.mknod(upper / relative, stat.S_IFCHR, 0)  # the overlay's mark of a removal
         for path in copy_up:
@@ -63,8 +72,10 @@ class Layers:
             for handle in handles:
                 os.close(handle)
 
-    def _rehearse(self) -> None:
-        """Without extended attributes an overlay mounts, but cannot replace a folder."""
+    def _try_overlay(self) -> None:
+        """Replace a folder in a test overlay. Without extended attributes, mounting works but that
+        fails.
+        """
         lower, merged = (Path(tempfile.mkdtemp(dir=self.folder)) for _ in range(2))
         (lower / "old" / "content").mkdir(parents=True)
         self.mount(str(lower), str(merged))
@@ -82,6 +93,7 @@ def _copy_up(lower: str, upper: str, relative: Path) -> None:
 
 
 def memory_folder(parent: str) -> str:
+    """Return a new folder with a tmpfs mounted on it."""
     folder = tempfile.mkdtemp(dir=parent)
     syscalls.mount_new("tmpfs", folder)
     return folder

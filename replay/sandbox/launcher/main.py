@@ -1,4 +1,8 @@
-"""Entry point. Arguments: PLAN_FILE [COMMAND...]; without a command it is a probe."""
+"""The launcher's entry point. Its arguments are PLAN_FILE [COMMAND...].
+
+It confines its own process as the plan says, and executes the command. Without a command it only
+tries the set-up, and prints the sandbox's limits on this machine as JSON.
+"""
 
 import json
 import os
@@ -25,13 +29,13 @@ def main() -> None:
             supervisor.start(plan)
         if plan.method == "landlock":
             caveats = landlock.enter(plan, is_supervised=not obstacle)
-        exposure = obstacle and _confine_unsupervised(plan, obstacle)
+        exposure = _confine_unsupervised(plan, obstacle) if obstacle else None
         os.chdir(plan.cwd)
     except OSError as error:
         reason = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
         _fail(f"cannot set up the sandbox: {reason}" if command else reason, _SETUP_FAILED)
     if command:
-        _become(command, env)
+        _execute(command, env)
     print(json.dumps({"caveats": caveats, "exposure": exposure}))
 
 
@@ -50,13 +54,15 @@ def _confine_unsupervised(plan: SandboxPlan, obstacle: str) -> str | None:
 
 
 def _original_environment() -> dict[bytes, bytes]:
-    """Not os.environ, to which Python adds LC_CTYPE under the C locale."""
+    """Return the environment as it was passed. Under the C locale, Python adds LC_CTYPE to
+    os.environ.
+    """
     with open("/proc/self/environ", "rb") as file:
         entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
     return {name: value for name, _, value in entries if name}
 
 
-def _become(command: list[str], env: dict[bytes, bytes]) -> NoReturn:
+def _execute(command: list[str], env: dict[bytes, bytes]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -2,18 +2,22 @@
 
 import errno
 import os
+import shutil
 import tempfile
 
 from ranktrace._replay.sandbox.launcher import network, syscalls
-from ranktrace._replay.sandbox.launcher.past import turn_back
 from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 from ranktrace._replay.sandbox.launcher.view import build_view
 
 
 def enter(plan: SandboxPlan) -> list[str]:
     """Confine this process and return the caveats."""
-    addresses = [] if plan.network else network.own_addresses()
-    _unshare(syscalls.CLONE_NEWNS | (0 if plan.network else syscalls.CLONE_NEWNET))
+    if plan.network:
+        addresses = []
+        _unshare(syscalls.CLONE_NEWNS)
+    else:
+        addresses = network.own_addresses()
+        _unshare(syscalls.CLONE_NEWNS | syscalls.CLONE_NEWNET)
     # First of all, or our mounts would spread to the rest of the machine.
     syscalls.set_propagation("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
 
@@ -27,10 +31,29 @@ def enter(plan: SandboxPlan) -> list[str]:
     if not plan.network:
         network.start_loopback(addresses)
         network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"), plan.aliases)
-    return caveats + turn_back(plan)
+    return caveats + _write_replaced_files(plan)
+
+
+def _write_replaced_files(plan: SandboxPlan) -> list[str]:
+    """Inside the finished view, give the replaced files their content.
+
+    Return a caveat if that fails, or if a path that should be hidden is still there.
+    """
+    failed = list(filter(os.path.lexists, plan.hidden))
+    for path, content_file in plan.replaced.items():
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            shutil.copyfile(content_file, path)
+        except OSError:
+            failed.append(path)
+    if not failed:
+        return []
+    names = ", ".join(map(repr, failed[:5]))
+    return [f"These could not be put back as they were: {names}."]
 
 
 def _unshare(flags: int) -> None:
+    """Enter new namespaces, inside a user namespace if this process lacks the privilege."""
     try:
         syscalls.call("unshare", flags)  # with CAP_SYS_ADMIN, no user namespace is needed
     except PermissionError:
@@ -41,6 +64,7 @@ def _unshare(flags: int) -> None:
 
 
 def _unshare_mapping_self(flags: int) -> None:
+    """Enter a user namespace in which only the user's own uid and gid exist."""
     uid, gid = os.geteuid(), os.getegid()
     syscalls.call("unshare", flags)
     _write("/proc/self/setgroups", "deny")
@@ -49,7 +73,11 @@ def _unshare_mapping_self(flags: int) -> None:
 
 
 def _unshare_mapping_everybody(flags: int) -> None:
-    """Root keeps its access only to mapped owners, and only a process outside can map them."""
+    """Enter a user namespace in which every uid and gid maps to itself.
+
+    Root keeps its access only to files of mapped owners. Only a process outside the namespace can
+    map more than one, so a child does that.
+    """
     launcher = os.getpid()
     wait_end, signal_end = os.pipe()
     mapper = os.fork()

@@ -9,13 +9,14 @@ from contextlib import suppress
 
 from ranktrace._replay.sandbox.launcher import syscalls
 
+# The ioctl requests of netdevice(7).
 _SIOCSIFFLAGS, _SIOCGIFADDR, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8915, 0x8916, 0x891C
 _IFF_UP = 1
 _HOSTS = "/etc/hosts"
 
 
 def own_addresses() -> list[bytes]:
-    """The main IPv4 address of each interface. Call it before leaving the real network."""
+    """Return the main IPv4 address of each interface. Call it before leaving the real network."""
     addresses = []
     for _, interface in socket.if_nameindex():
         if interface != "lo":
@@ -25,7 +26,7 @@ def own_addresses() -> list[bytes]:
 
 
 def start_loopback(addresses: list[bytes]) -> None:
-    """Loopback takes over `addresses`, as a job may name one of them as its MASTER_ADDR."""
+    """Bring up loopback and give it `addresses`, since a job may use one as its MASTER_ADDR."""
     _configure("lo", _SIOCSIFFLAGS, struct.pack("H", _IFF_UP))
     for number, address in enumerate(dict.fromkeys(addresses)):
         for request, value in ((_SIOCSIFADDR, address), (_SIOCSIFNETMASK, b"\xff" * 4)):
@@ -33,11 +34,18 @@ def start_loopback(addresses: list[bytes]) -> None:
 
 
 def resolve_host_name_to_loopback(folder: str, aliases: list[str]) -> None:
-    """Gloo and torchrun look the host name up, and DNS is out of reach."""
+    """Add the host's names to a private /etc/hosts.
+
+    Gloo and torchrun look the host name up, and DNS is out of reach in a private network.
+    """
     if not os.path.exists(_HOSTS):
         return
-    full = [name for name in (socket.gethostname(), *aliases) if name.split() == [name]]
-    names = dict.fromkeys(each for name in full for each in (name, name.partition(".")[0]))
+    full_names = [name for name in (socket.gethostname(), *aliases) if name.split() == [name]]
+    names = []
+    for name in full_names:
+        short_name = name.partition(".")[0]
+        names += [name, short_name]
+    names = list(dict.fromkeys(names))
     with open(_HOSTS, "rb") as original, tempfile.NamedTemporaryFile(dir=folder) as hosts:
         hosts.write(f"127.0.0.1 localhost {' '.join(names)}\n".encode())
         hosts.write(original.read())

@@ -1,4 +1,4 @@
-"""What `confine` tells the launcher."""
+"""The description of a sandbox, which `confine` writes to a file for the launcher."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -17,22 +17,22 @@ SERVICE_FOLDERS = (
 
 @dataclass(frozen=True)
 class SandboxPlan:
-    """All paths are absolute and free of symbolic links."""
+    """What to protect, and by which method. All paths are absolute and free of symbolic links."""
 
     method: Literal["overlay", "landlock"]
     cwd: str
-    scratch: str
-    writable: list[str]
-    network: bool
+    scratch: str  # the temporary folder that receives the writes
+    writable: list[str]  # folders in which writes are real
+    network: bool  # whether the real network stays reachable
     aliases: list[str] = field(default_factory=list)  # overlay: more names for this machine
-    hidden: list[str] = field(default_factory=list)  # the last part of these may be a link
-    replaced: dict[str, str] = field(default_factory=dict)  # to the files with their content
+    hidden: list[str] = field(default_factory=list)  # paths that appear deleted; may end in a link
+    replaced: dict[str, str] = field(default_factory=dict)  # path -> file with its content
     foreign: list[str] = field(default_factory=list)  # overlay: paths to copy up in advance
     proxy_ports: list[int] = field(default_factory=list)  # landlock: more TCP ports to close
 
     @property
     def blocked_file(self) -> str:
-        """Has a line for each signal or connection that was kept from the outside."""
+        """The file that gets a line for each signal or connection that was blocked."""
         return f"{self.scratch}/shared/blocked"
 
     def save(self, path: str) -> None:

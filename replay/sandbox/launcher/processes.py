@@ -1,4 +1,4 @@
-"""Tells the processes of a replay from all others, by what /proc says."""
+"""Tells the processes of a replay from all others, by reading /proc: the launcher has no psutil."""
 
 import os
 from contextlib import suppress
@@ -12,10 +12,11 @@ def all_pids() -> list[int]:
 
 
 def is_inside(pid: int) -> bool:
-    """Whether it descends from this supervisor, which also adopts the command's orphans.
+    """Return whether a process belongs to the replay.
 
-    Ranks that a launcher starts outside the sandbox have a supervisor each. They are known by the
-    variable that names their replay's guard.
+    It does if it descends from this supervisor, which also adopts the command's orphans. Ranks that
+    started outside the sandbox have a supervisor each, and are recognised by the variable that
+    names their replay's guard script.
     """
     guard = os.environb.get(GUARD_VARIABLE.encode())
     with suppress(OSError):  # it has ended
@@ -33,6 +34,7 @@ def parent_of(pid: int) -> int:
 
 
 def members_of(group: int) -> list[int]:
+    """Return the processes of a process group."""
     members = []
     for pid in all_pids():
         with suppress(OSError):
@@ -42,7 +44,7 @@ def members_of(group: int) -> list[int]:
 
 
 def is_held_inside(inode: int) -> bool:
-    """Whether a process of the replay has that socket open."""
+    """Return whether a process of the replay has the socket with this inode open."""
     for pid in filter(is_inside, all_pids()):
         with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
@@ -53,7 +55,7 @@ def is_held_inside(inode: int) -> bool:
 
 
 def _status(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat that follow the name: state, parent, process group and so on."""
+    """Return the fields of /proc/PID/stat after the name: state, parent, process group, ...."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
 
 

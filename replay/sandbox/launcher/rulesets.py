@@ -1,4 +1,4 @@
-"""Landlock's system calls: a process gives up some kinds of access, but for the rules it adds."""
+"""A thin wrapper of Landlock's system calls. See landlock(7)."""
 
 import os
 import struct
@@ -17,13 +17,15 @@ _RULE_PATH, _RULE_PORT = 1, 2
 
 
 def abi_version() -> int:
-    """Raises OSError where there is no Landlock."""
+    """Return the kernel's version of Landlock. Raise OSError if it has none."""
     return syscalls.call("landlock_create_ruleset", None, 0, _QUERY_ABI)
 
 
 class Ruleset:
+    """Kinds of access that a process gives up, with the exceptions that are added to it."""
+
     def __init__(self, files: int, network: int = 0, scopes: int = 0) -> None:
-        """The arguments say what will be refused."""
+        """Each argument is a mask of the accesses to refuse."""
         handled = struct.pack("3Q", files, network, scopes)
         self._handle = syscalls.call("landlock_create_ruleset", handled, len(handled), 0)
 
@@ -38,7 +40,7 @@ class Ruleset:
         self._add(_RULE_PORT, struct.pack("QQ", CONNECT_TCP, port))
 
     def enforce(self) -> None:
-        """On this thread, and on all that it starts."""
+        """Apply the rules to this thread, and to all threads and processes that it starts."""
         syscalls.forbid_new_privileges()
         syscalls.call("landlock_restrict_self", self._handle, 0)
 

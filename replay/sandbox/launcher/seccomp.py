@@ -1,4 +1,4 @@
-"""A seccomp filter that holds each signal and connection until another process has decided on it.
+"""A seccomp filter that suspends each signal and connection until the supervisor has decided on it.
 
 See seccomp_unotify(2).
 """
@@ -23,7 +23,7 @@ SIGNAL_CALLS = (
 
 _MACHINES = ("x86_64", "aarch64")
 _ARCHITECTURES = (0xC000003E, 0xC00000B7)  # AUDIT_ARCH_* of each machine
-_NUMBERS = {
+_NUMBERS = {  # of each system call on each machine
     "kill": (62, 129),
     "tkill": (200, 130),
     "tgkill": (234, 131),
@@ -48,18 +48,21 @@ _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION = struct.Struct("=QI4xi12x6Q")
 
 
-class Call(NamedTuple):
+class InterceptedCall(NamedTuple):
+    """A system call of a sandboxed thread, which waits for the supervisor's answer."""
+
     id: int
     pid: int  # of the calling thread
     name: str
     arguments: list[int]
 
     def integer(self, index: int) -> int:
-        """An argument of C's type int, whose register may hold anything in its upper half."""
+        """Return an argument of C's type int, ignoring the upper half of its register."""
         low = self.arguments[index] & 0xFFFFFFFF
         return int.from_bytes(low.to_bytes(4, "little"), "little", signed=True)
 
     def memory(self, address: int, size: int) -> bytes:
+        """Read from the memory of the calling process."""
         with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
@@ -94,21 +97,24 @@ def install(network: bool) -> int:
 
     syscalls.forbid_new_privileges()
     number = _number("seccomp")
-    with suppress(OSError):  # from Linux 5.19, signals do not interrupt a call that is being judged
+    with suppress(OSError):  # from Linux 5.19, signals do not interrupt a call that is suspended
         return syscalls.call(number, _SET_MODE_FILTER, _NEW_LISTENER | _WAIT_KILLABLE, program)
     return syscalls.call(number, _SET_MODE_FILTER, _NEW_LISTENER, program)
 
 
-def receive(listener: int) -> Call:
+def receive(listener: int) -> InterceptedCall:
+    """Wait for the next intercepted call."""
     buffer = bytearray(_NOTIFICATION.size)
     fcntl.ioctl(listener, _RECEIVE, buffer)
     identifier, pid, number, *arguments = _NOTIFICATION.unpack(buffer)
     name = next(name for name in _NUMBERS if _number(name) == number)
-    return Call(identifier, pid, name, arguments)
+    return InterceptedCall(identifier, pid, name, arguments)
 
 
-def answer(listener: int, call: Call, error: int | None) -> None:
-    """With None the call is carried out. Otherwise it only returns that errno, which may be 0."""
+def answer(listener: int, call: InterceptedCall, error: int | None) -> None:
+    """Let the call go ahead if `error` is None. Otherwise it only returns that errno, which may be
+    0.
+    """
     if error is None:
         response = struct.pack("=QqiI", call.id, 0, 0, _CONTINUE)
     else:
@@ -117,6 +123,7 @@ def answer(listener: int, call: Call, error: int | None) -> None:
 
 
 def _returning(action: int, name: str) -> list[tuple[int, int, int, int]]:
+    """Return the BPF instructions that give `action` for the system call `name`."""
     return [(_JUMP_IF_EQUAL, 0, 1, _number(name)), (_RETURN, 0, 0, action)]
 
 

@@ -1,4 +1,4 @@
-"""Stays as the command's parent, and decides on each signal and connection that it attempts."""
+"""The parent process of a sandboxed command, which allows or blocks its signals and connections."""
 
 import errno
 import functools
@@ -14,12 +14,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ranktrace._replay.sandbox.launcher import seccomp, syscalls
-from ranktrace._replay.sandbox.launcher.connections import Connections
+from ranktrace._replay.sandbox.launcher.connections import ConnectionPolicy
 from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
-from ranktrace._replay.sandbox.launcher.signals import Signals
+from ranktrace._replay.sandbox.launcher.signals import SignalPolicy
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_PASSED_ON = (
+_FORWARDED_SIGNALS = (
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -30,7 +30,7 @@ _PASSED_ON = (
 
 
 def obstacle() -> str | None:
-    """Why supervising would not work here, as tried on a child that does nothing else."""
+    """Return why supervising cannot work on this machine, or None. It is tried on an idle child."""
     wait_end, release_end = os.pipe()
     child = os.fork()
     if child == 0:
@@ -58,26 +58,30 @@ def obstacle() -> str | None:
 
 
 def start(plan: SandboxPlan) -> None:
-    """Returns in a new, supervised process. The caller's process ends when and as that one does."""
+    """Fork, and return in the child, which is then supervised.
+
+    The parent becomes the supervisor. It forwards signals, and exits with the child's status.
+    """
     syscalls.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
     child = os.fork()
     if child == 0:
         ours.close()
-        _submit(theirs, plan)
+        _install_filter(theirs, plan)
         return
     theirs.close()
-    for number in _PASSED_ON:
+    for number in _FORWARDED_SIGNALS:
         signal.signal(number, lambda received, _frame: os.kill(child, received))
     for listener in socket.recv_fds(ours, 1, 1)[1]:  # none if the child has failed
         threading.Thread(target=_serve, args=(listener, plan), daemon=True).start()
     while True:
         pid, status = os.wait()  # also for the orphans
         if pid == child:
-            _end_with(os.waitstatus_to_exitcode(status))
+            _exit_like_child(os.waitstatus_to_exitcode(status))
 
 
-def _submit(channel: socket.socket, plan: SandboxPlan) -> None:
+def _install_filter(channel: socket.socket, plan: SandboxPlan) -> None:
+    """In the child, install the seccomp filter and send its descriptor to the supervisor."""
     syscalls.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     os.setsid()  # so that no process group has members both inside and outside
     # The filter would hold the very message that hands it over, so a thread without it sends that.
@@ -91,21 +95,23 @@ def _submit(channel: socket.socket, plan: SandboxPlan) -> None:
 
 
 def _serve(listener: int, plan: SandboxPlan) -> None:
+    """Answer intercepted calls until the last sandboxed process has ended."""
+
     @functools.cache
     def report(attempt: str) -> None:
         with suppress(OSError), open(plan.blocked_file, "a", errors="replace") as file:
             print(attempt, file=file)
 
-    signals, connections = Signals(report), Connections(report)
+    signals, connections = SignalPolicy(report), ConnectionPolicy(report)
     arrivals = select.poll()
     arrivals.register(listener, select.POLLIN)
     try:
         while not arrivals.poll()[0][1] & select.POLLHUP:
             with suppress(FileNotFoundError, InterruptedError):  # the caller no longer waits
                 call = seccomp.receive(listener)
-                judge = signals.judge if call.name in seccomp.SIGNAL_CALLS else connections.judge
+                decide = signals.decide if call.name in seccomp.SIGNAL_CALLS else connections.decide
                 try:
-                    error = judge(call)
+                    error = decide(call)
                 except OSError as failure:
                     error = failure.errno or errno.EPERM
                 except (ValueError, OverflowError, struct.error):  # a malformed address
@@ -115,7 +121,8 @@ def _serve(listener: int, plan: SandboxPlan) -> None:
         os.close(listener)  # from now on the calls fail, and do not wait for ever
 
 
-def _end_with(status: int) -> NoReturn:
+def _exit_like_child(status: int) -> NoReturn:
+    """Exit with the child's status, or die of its signal if `status` is negative."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:

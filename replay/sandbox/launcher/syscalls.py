@@ -24,10 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def call(name: str | int, *arguments: int | str | bytes | None) -> int:
     """Make a system call, by name or number; on failure raise an OSError that names it."""
-    converted = [
-        ctypes.c_long(value) if isinstance(value, int) else value and os.fsencode(value)
-        for value in arguments
-    ]
+    converted = [_to_c(value) for value in arguments]
     if isinstance(name, int):
         result: int = _libc.syscall(ctypes.c_long(name), *converted)
     elif name in _NUMBERS:
@@ -40,13 +37,19 @@ def call(name: str | int, *arguments: int | str | bytes | None) -> int:
     return result
 
 
+def _to_c(value: int | str | bytes | None) -> ctypes.c_long | bytes | None:
+    if isinstance(value, int):
+        return ctypes.c_long(value)
+    return None if value is None else os.fsencode(value)
+
+
 def address_of(data: bytes) -> int:
-    """Valid for as long as `data` is."""
+    """Return the address of the bytes, which is valid as long as `data` is alive."""
     return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
 def forbid_new_privileges() -> None:
-    """Landlock and seccomp require it of a process without privileges."""
+    """Set no_new_privs, which Landlock and seccomp require of an unprivileged process."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 

@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 
 from ranktrace._replay.sandbox.launcher import syscalls
-from ranktrace._replay.sandbox.launcher.layers import Layers, copy_entry, memory_folder
+from ranktrace._replay.sandbox.launcher.layers import OverlayLayers, copy_entry, memory_folder
 from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, SandboxPlan, is_below
 
 _SHARED_MEMORY = "/dev/shm"
@@ -20,7 +20,7 @@ _MOST_COPIED_FILE_BYTES = 16 << 20
 def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
     """Return the root of the view, a mount point inside `workspace`, and the caveats."""
     mounts = _mount_points()
-    layers = Layers.create(workspace)
+    layers = OverlayLayers.create(workspace)
     holder = tempfile.mkdtemp(dir=layers.folder)
     syscalls.bind(holder, holder)
     # Or binding a folder that contains the workspace would copy the view into itself.
@@ -28,8 +28,10 @@ def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
     root = tempfile.mkdtemp(dir=holder)
 
     home = os.path.realpath(os.environ.get("HOME", "/"))
-    hidden = [p for p in plan.hidden if not any(p == m or is_below(m, p) for m in mounts)]
-    view = _View(root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign], hidden)
+    hidden = [path for path in plan.hidden if not _contains_a_mount(path, mounts)]
+    view = _FileTreeView(
+        root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign], hidden
+    )
     view.add("/")
     view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
     for folder in filter(os.path.isdir, SERVICE_FOLDERS):  # sockets do not connect in an overlay
@@ -41,15 +43,17 @@ def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
 
 
 @dataclass
-class _View:
+class _FileTreeView:
+    """The file tree that the command will see, built mount by mount below `root`."""
+
     root: str
-    layers: Layers
+    layers: OverlayLayers
     mounts: set[str]
     foreign: list[str]
     places: list[str]  # where the command is likely to write
     hidden: list[str]
     read_only: list[str] = field(default_factory=list)  # though the user could write there
-    split: list[str] = field(default_factory=list)
+    split: list[str] = field(default_factory=list)  # folders that were added entry by entry
 
     def add(self, path: str) -> None:
         """Show `path` and everything below it, on a mount point that exists already."""
@@ -68,8 +72,8 @@ class _View:
         syscalls.bind(path, self.root + path)
         syscalls.make_read_only(self.root + path)
 
-    def add_shared_memory(self, layers: Layers) -> None:
-        """An overlay if possible, because data sets get copied there for speed."""
+    def add_shared_memory(self, layers: OverlayLayers) -> None:
+        """Add /dev/shm, as an overlay if possible: users copy data sets there for speed."""
         if os.path.isdir(_SHARED_MEMORY):
             path = os.path.realpath(_SHARED_MEMORY)
             try:
@@ -78,7 +82,9 @@ class _View:
                 syscalls.mount_new("tmpfs", self.root + path)
 
     def hide_layers(self, scratch: str) -> None:
-        """Walking into an overlay's own layers fails with ELOOP. Only `shared` stays."""
+        """Hide the scratch folder but for `shared`: walking into an overlay's layers fails with
+        ELOOP.
+        """
         syscalls.mount_new("tmpfs", self.root + scratch)
         shared = os.path.join(scratch, "shared")
         os.mkdir(self.root + shared)
@@ -104,7 +110,7 @@ class _View:
         except OSError:
             # Without privileges, the kernel refuses an overlay that would look under a mount.
             if not mounts:
-                self._give_up_on(path)
+                self._fall_back_to_read_only(path)
             elif os.access(path, os.R_OK):
                 self._add_entry_by_entry(path)
             else:
@@ -114,6 +120,7 @@ class _View:
             self._add_if_reachable(mount)
 
     def _add_entry_by_entry(self, path: str) -> None:
+        """Add a folder that cannot be one overlay, by mounting each entry in an empty folder."""
         self.split.append(path)
         stand_in = tempfile.mkdtemp(dir=self.layers.folder)
         syscalls.bind(stand_in, self.root + path)
@@ -132,11 +139,12 @@ class _View:
         copy_entry(path, stand_in)
 
     def _add_known_entries(self, path: str) -> None:
-        """For a folder that the user may enter but not list, as /home often is."""
-        self._give_up_on(path)
+        """Add the known entries of a folder that the user may enter but not list, as /home."""
+        self._fall_back_to_read_only(path)
         known = (p for p in (*self.mounts, *self.places) if is_below(p, path))
         for name in {os.path.relpath(p, path).partition("/")[0] for p in known}:
-            if os.path.isdir(entry := os.path.join(path, name)):
+            entry = os.path.join(path, name)
+            if os.path.isdir(entry):
                 self._add_if_reachable(entry)
 
     def _add_if_reachable(self, path: str) -> None:
@@ -152,29 +160,36 @@ class _View:
         if not os.path.isfile(path) or not os.access(path, os.R_OK | os.W_OK):
             self.add_read_only(path)
         elif os.path.getsize(path) > _MOST_COPIED_FILE_BYTES:
-            self._give_up_on(path)
+            self._fall_back_to_read_only(path)
         else:
             copy_entry(path, self.root + path)
 
-    def _give_up_on(self, path: str) -> None:
+    def _fall_back_to_read_only(self, path: str) -> None:
         self.add_read_only(path)
         if os.access(path, os.W_OK):
             self.read_only.append(path)
 
     def _mounts_below(self, path: str) -> list[str]:
-        """The outermost ones."""
+        """Return the outermost mount points below `path`."""
         below = [mount for mount in self.mounts if is_below(mount, path)]
-        return sorted(m for m in below if not any(is_below(m, outer) for outer in below))
+        return sorted(mount for mount in below if not _is_below_any(mount, below))
 
-    def _mount(self, layers: Layers, path: str) -> None:
+    def _mount(self, layers: OverlayLayers, path: str) -> None:
         mounts = self._mounts_below(path)
 
-        def on_it(paths: list[str]) -> list[str]:
-            return [
-                p for p in paths if is_below(p, path) and not any(is_below(p, m) for m in mounts)
-            ]
+        def on_this_file_system(paths: list[str]) -> list[str]:
+            return [p for p in paths if is_below(p, path) and not _is_below_any(p, mounts)]
 
-        layers.mount(path, self.root + path, on_it(self.foreign), on_it(self.hidden))
+        copy_up = on_this_file_system(self.foreign)
+        layers.mount(path, self.root + path, copy_up, on_this_file_system(self.hidden))
+
+
+def _contains_a_mount(path: str, mounts: set[str]) -> bool:
+    return any(mount == path or is_below(mount, path) for mount in mounts)
+
+
+def _is_below_any(path: str, folders: list[str]) -> bool:
+    return any(is_below(path, folder) for folder in folders)
 
 
 def _is_read_only(path: str) -> bool:
@@ -184,7 +199,9 @@ def _is_read_only(path: str) -> bool:
 def _mount_points() -> set[str]:
     with open("/proc/self/mountinfo", "rb") as table:
         escaped = [line.split(b" ")[4] for line in table]
-    return {
-        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), path))
-        for path in escaped
-    }
+    return {_unescape(path) for path in escaped}
+
+
+def _unescape(path: bytes) -> str:
+    """Decode the octal escapes, such as that of a space, in a path of /proc/self/mountinfo."""
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), path))

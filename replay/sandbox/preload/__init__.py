@@ -1,5 +1,8 @@
-"""Code that runs at the start of each Python process of a confined command.
+"""Patches that run at the start of each sandboxed Python process, so that its writes do not fail.
 
-It is loaded by path, so it uses only the standard library and relative imports. It helps the
-script survive and protects nothing: that is the kernel's job.
+They protect nothing: the kernel does that. They use only the standard library.
+
+- Under an overlay, renames.py completes the renames that the kernel refuses.
+- Under Landlock, redirect.py sends Python's file functions to the copy-on-write tree of
+  shadow.py. libraries.py does so for native libraries, and sources.py for source files.
 """

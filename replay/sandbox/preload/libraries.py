@@ -1,4 +1,4 @@
-"""Under Landlock, redirect the libraries that open files from native code, once imported."""
+"""Under Landlock, redirects the paths given to libraries that open files from native code."""
 
 import functools
 import importlib.util
@@ -13,15 +13,19 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from ranktrace._replay.sandbox.preload.patching import Function
-from ranktrace._replay.sandbox.preload.shadow import Shadow
+from ranktrace._replay.sandbox.preload.shadow import ShadowTree
+
+# What a function does with a path. With "mode", its next argument says that, as in `open`.
+_Use = Literal["read", "overwrite", "update", "mode"]
 
 
 class _PathArgument(NamedTuple):
+    """The argument of a library's function that is a path."""
+
     function: str
     position: int
     keyword: str
-    # "mode": the next argument is a mode, as in `open`
-    use: Literal["read", "overwrite", "update", "mode"]
+    use: _Use
 
 
 _PATH_ARGUMENTS = {
@@ -44,16 +48,18 @@ _PATH_ARGUMENTS = {
     "pyarrow": [_PathArgument("memory_map", 0, "path", "mode")],
     "sqlite3": [_PathArgument("connect", 0, "database", "update")],
 }
+_USE_BY_MODE: dict[str, _Use] = {"r": "read", "rb": "read", "w": "overwrite"}
 
 
-def patch_on_import(shadow: Shadow) -> None:
-    sys.meta_path.insert(0, _Finder(shadow))
+def patch_on_import(shadow: ShadowTree) -> None:
+    """Patch each library of the table when the script imports it."""
+    sys.meta_path.insert(0, _PatchingFinder(shadow))
 
 
-class _Finder:
+class _PatchingFinder:
     """Lets the other finders find a module, and patches it after it has run."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, shadow: ShadowTree) -> None:
         self._shadow = shadow
         self._searching: set[str] = set()
 
@@ -81,7 +87,7 @@ class _Finder:
         return spec
 
 
-def _patch(module: ModuleType, argument: _PathArgument, shadow: Shadow) -> None:
+def _patch(module: ModuleType, argument: _PathArgument, shadow: ShadowTree) -> None:
     *owners, name = argument.function.split(".")
     owner = functools.reduce(getattr, owners, module)
     original: Function = getattr(owner, name)
@@ -92,7 +98,7 @@ def _patch(module: ModuleType, argument: _PathArgument, shadow: Shadow) -> None:
         use = argument.use
         if use == "mode":
             mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode", "r")
-            use = "read" if mode in ("r", "rb") else "overwrite" if mode == "w" else "update"
+            use = _USE_BY_MODE.get(mode, "update")
         if len(args) > position:
             path = _locate(shadow, args[position], use)
             args = (*args[:position], path, *args[position + 1 :])
@@ -104,7 +110,8 @@ def _patch(module: ModuleType, argument: _PathArgument, shadow: Shadow) -> None:
     setattr(owner, name, staticmethod(redirected) if is_static else redirected)
 
 
-def _locate(shadow: Shadow, path: object, use: str) -> object:
+def _locate(shadow: ShadowTree, path: object, use: str) -> object:
+    """Return the path that the library should open in place of `path`."""
     if not isinstance(path, str | bytes | os.PathLike):
         return path  # an open file
     text = os.fsdecode(path)

@@ -1,4 +1,4 @@
-"""Replace a builtin so that the script is unlikely to notice."""
+"""Replaces a builtin function with an object that pickles and binds as the original does."""
 
 import functools
 import os
@@ -9,8 +9,8 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-class _Builtin:
-    """Like a builtin and unlike a function, it takes no `self` when stored in a class."""
+class _BuiltinReplacement:
+    """Like a builtin and unlike a function, this gets no `self` when it is stored in a class."""
 
     def __init__(self, module: ModuleType, name: str, replacement: Function) -> None:
         functools.update_wrapper(self, getattr(module, name), updated=())
@@ -27,7 +27,7 @@ class _Builtin:
 
 def replace_builtin(module: ModuleType, name: str, replacement: Function) -> None:
     original = getattr(module, name)
-    builtin = _Builtin(module, name, replacement)
+    builtin = _BuiltinReplacement(module, name, replacement)
     setattr(module, name, builtin)
     # shutil and others look functions up in these sets.
     for supported in (

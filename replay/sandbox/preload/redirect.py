@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from ranktrace._replay.sandbox.preload import libraries, sources
 from ranktrace._replay.sandbox.preload.patching import Function, replace_builtin
-from ranktrace._replay.sandbox.preload.shadow import Entry, Shadow
+from ranktrace._replay.sandbox.preload.shadow import ShadowEntry, ShadowTree
 
 _READERS = ("stat", "access", "chdir", "statvfs", "getxattr", "listxattr")
 _LINK_READERS = ("lstat", "readlink")
@@ -26,8 +26,9 @@ _builtin_open = builtins.open
 
 
 def install(folder: str, writable: list[str], replaced_sources: list[str]) -> None:
-    shadow = Shadow(folder, writable)
-    functions = _Functions(shadow)
+    """Patch this process. Writes go to `folder`, except those below the `writable` folders."""
+    shadow = ShadowTree(folder, writable)
+    functions = _RedirectedFunctions(shadow)
     for name in (*_READERS, *_LINK_READERS, *_CHANGERS, *_CREATORS):
         replace_builtin(os, name, functools.partial(functions.on_one_path, name))
     for name in ("open", "listdir", "scandir", "getcwd", "rmdir", "symlink", "link"):
@@ -45,20 +46,23 @@ def install(folder: str, writable: list[str], replaced_sources: list[str]) -> No
         sources.install(replaced_sources)
 
 
-class _Functions:
-    """The replacements. Their parameters are named as in `os`."""
+class _RedirectedFunctions:
+    """The replacements of the functions of `os`, with the same parameter names."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, shadow: ShadowTree) -> None:
         self._shadow = shadow
 
     def on_one_path(
         self, name: str, /, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
     ) -> Any:
+        """Call the function `name` of `os`, whose first argument is a path or a descriptor."""
         function: Function = getattr(posix, name)
         if isinstance(path, int):
             # Landlock does not guard metadata, which even a read-only descriptor can change.
             changes_metadata = name in _CHANGERS and name != "truncate"
-            return function(self._off_original(path) if changes_metadata else path, *args, **kwargs)
+            return function(
+                self._redirect_descriptor(path) if changes_metadata else path, *args, **kwargs
+            )
         follow = name not in (*_LINK_READERS, *_CREATORS) and kwargs.get("follow_symlinks", True)
         try:
             entry = self._find(path, dir_fd, follow=follow)
@@ -96,23 +100,27 @@ class _Functions:
 
     def open_file(self, file: Any, *args: Any, **kwargs: Any) -> Any:
         # Through an opener, the file object keeps the name that the script gave.
-        if len(args) < 7 and kwargs.get("opener") is None:
+        has_positional_opener = len(args) >= 7
+        if not has_positional_opener and kwargs.get("opener") is None:
             kwargs["opener"] = functools.partial(self.open, mode=0o666)
         return _builtin_open(file, *args, **kwargs)
 
     def listdir(self, path: Any = None) -> list[Any]:
         return [entry.name for entry in self.scandir(path)]
 
-    def scandir(self, path: Any = None) -> "_Listing":
+    def scandir(self, path: Any = None) -> "_ScandirIterator":
         if isinstance(path, int):
-            folder, prefix = self._find(".", path), ""
+            prefix = ""
+            folder = self._find(".", path)
         else:
             prefix = os.fspath("." if path is None else path)
             folder = self._find(prefix)
-        return _Listing([_DirEntry(prefix, entry) for entry in self._shadow.children(folder)])
+        return _ScandirIterator(
+            [_DirEntry(prefix, entry) for entry in self._shadow.children(folder)]
+        )
 
     def getcwd(self) -> str:
-        return self._shadow.known_as(posix.getcwd())
+        return self._shadow.original_path(posix.getcwd())
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         self._shadow.unlink(self._find(path, dir_fd, follow=False))
@@ -143,8 +151,8 @@ class _Functions:
         source = self._shadow.for_writing(self._find(src, src_dir_fd, follow=follow_symlinks))
         posix.link(source, self._shadow.for_creating(self._find(dst, dst_dir_fd, follow=False)))
 
-    def _off_original(self, fd: int) -> int | str:
-        """The path of the copy if `fd` is open on one of the user's files, or else `fd`."""
+    def _redirect_descriptor(self, fd: int) -> int | str:
+        """Return the path of the copy if `fd` is open on one of the user's files, or else `fd`."""
         has_name = posix.fstat(fd).st_nlink > 0
         location = posix.readlink(f"/proc/self/fd/{fd}")
         if not has_name or not location.startswith("/"):
@@ -152,11 +160,12 @@ class _Functions:
         copy = self._shadow.for_writing(self._find(location, follow=False))
         return fd if copy == location else copy
 
-    def _find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
+    def _find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> ShadowEntry:
         return self._shadow.find(os.fsdecode(path), dir_fd, follow=follow)
 
 
 def _call_at(location: str, path: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` on `location`. An error names `path`, as the script knows the file."""
     try:
         return function(_same_type(location, path), *args, **kwargs)
     except OSError as error:
@@ -169,9 +178,9 @@ def _same_type(text: str, path: Any) -> Any:
 
 
 class _DirEntry:
-    """An os.DirEntry, which cannot be made from Python."""
+    """A stand-in for os.DirEntry, which cannot be made from Python."""
 
-    def __init__(self, prefix: Any, entry: Entry) -> None:
+    def __init__(self, prefix: Any, entry: ShadowEntry) -> None:
         self.name = _same_type(os.path.basename(entry.path), prefix)
         self.path = os.path.join(prefix, self.name)
         self._entry = entry
@@ -207,7 +216,7 @@ class _DirEntry:
             return None
 
 
-class _Listing(Iterator[_DirEntry]):
+class _ScandirIterator(Iterator[_DirEntry]):
     """What os.scandir returns."""
 
     def __init__(self, entries: list[_DirEntry]) -> None:

@@ -1,4 +1,4 @@
-"""Under overlays, finish by copying the renames that the kernel answers with EXDEV.
+"""Under an overlay, completes by copying the renames that the kernel refuses with EXDEV.
 
 An unprivileged overlay cannot rename a folder that existed before, and two overlays count as two
 devices even where the real folders share one.

@@ -12,12 +12,14 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass
 
-_MOST_SYMLINKS = 40
+_MOST_SYMLINKS = 40  # in one path, as in Linux
 _COPIABLE = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShadowEntry:
+    """One path as the script sees it: the user's original file, its copy, both or neither."""
+
     path: str  # as the script knows it: absolute, with links resolved
     copy: str  # where writes to it go; `path` itself in a folder that is really writable
     original: os.stat_result | None  # None if absent or removed
@@ -33,34 +35,37 @@ class Entry:
 
     @property
     def location(self) -> str:
-        """Where to read it."""
+        """The real path from which to read the entry."""
         return self.path if self.original and not self.copied else self.copy
 
 
-class Shadow:
+class ShadowTree:
+    """Resolves the script's paths to originals or copies, and makes the copies on first write."""
+
     def __init__(self, folder: str, writable: list[str]) -> None:
-        self._files, self._hidden, self._staging = (
-            f"{folder}/{name}" for name in ("files", "hidden", "staging")
-        )
+        self._files = f"{folder}/files"
+        self._hidden = f"{folder}/hidden"
+        self._staging = f"{folder}/staging"
         for path in (self._files, self._hidden, self._staging):
             _make_folders(path)
         self._direct = tuple(path.rstrip("/") + "/" for path in (*writable, "/proc", "/sys"))
 
-    def known_as(self, location: str) -> str:
-        """The script's name for a place that the kernel reports."""
+    def original_path(self, location: str) -> str:
+        """Return the path under which the script knows a real location, which may be a copy's."""
         if (location + "/").startswith(self._files + "/"):
             return location.removeprefix(self._files) or "/"
         return location
 
-    def find(self, path: str, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
+    def find(self, path: str, dir_fd: int | None = None, *, follow: bool = True) -> ShadowEntry:
         """Resolve a path as the kernel would, if the copies had replaced the originals."""
         if not path:
             raise _error(errno.ENOENT, path)
         start = ""
         if not path.startswith("/"):
             start = posix.getcwd() if dir_fd is None else posix.readlink(f"/proc/self/fd/{dir_fd}")
-        pending = self.known_as(f"{start}/{path}" if start else path).split("/")[::-1]
-        trail = [Entry("/", self._files, _lstat("/"), None)]
+        # The names that are still to resolve, last first, and the folders from / to here.
+        pending = self.original_path(f"{start}/{path}" if start else path).split("/")[::-1]
+        trail = [ShadowEntry("/", self._files, _lstat("/"), None)]
         links = 0
         while pending:
             name = pending.pop()
@@ -71,32 +76,35 @@ class Shadow:
             if not trail[-1].status:
                 raise _error(errno.ENOENT, path)
             if name == "..":
-                trail = trail[:-1] or trail
+                if len(trail) > 1:
+                    trail.pop()
                 continue
             entry = self.child(trail[-1], name)
             if entry.path == "/proc":  # its links are not paths; leave them to the kernel
                 rest = "/".join([entry.path, *reversed(pending)])
-                return Entry(rest, rest, None, _lstat(rest))
+                return ShadowEntry(rest, rest, None, _lstat(rest))
             if entry.status and stat.S_ISLNK(entry.status.st_mode) and (follow or pending):
-                if (links := links + 1) > _MOST_SYMLINKS:
+                links += 1
+                if links > _MOST_SYMLINKS:
                     raise _error(errno.ELOOP, path)
                 destination = posix.readlink(entry.location)
                 pending += destination.split("/")[::-1]
-                trail = trail[:1] if destination.startswith("/") else trail
+                if destination.startswith("/"):
+                    del trail[1:]
             else:
                 trail.append(entry)
         return trail[-1]
 
-    def child(self, folder: Entry, name: str) -> Entry:
+    def child(self, folder: ShadowEntry, name: str) -> ShadowEntry:
         path = os.path.join(folder.path, name)
         if (path + "/").startswith(self._direct):
-            return Entry(path, path, None, _lstat(path))
+            return ShadowEntry(path, path, None, _lstat(path))
         original = _lstat(path) if folder.original else None
         if original and posix.access(self._marker(path), os.F_OK):
             original = None
-        return Entry(path, self._files + path, original, _lstat(self._files + path))
+        return ShadowEntry(path, self._files + path, original, _lstat(self._files + path))
 
-    def children(self, folder: Entry) -> list[Entry]:
+    def children(self, folder: ShadowEntry) -> list[ShadowEntry]:
         # Originals first and in their own order, which decides the order of some data sets.
         names = posix.listdir(folder.path if folder.original else folder.copy)
         if folder.original and folder.copied:
@@ -104,7 +112,7 @@ class Shadow:
         entries = (self.child(folder, name) for name in dict.fromkeys(names))
         return [entry for entry in entries if entry.status]
 
-    def for_writing(self, entry: Entry, *, keep_content: bool = True) -> str:
+    def for_writing(self, entry: ShadowEntry, *, keep_content: bool = True) -> str:
         """Return the place to write to, having copied the original there."""
         if entry.copied or entry.copy == entry.path:
             return entry.copy
@@ -116,26 +124,26 @@ class Shadow:
                 self._copy(entry, entry.original, keep_content)
         return entry.copy
 
-    def for_creating(self, entry: Entry) -> str:
+    def for_creating(self, entry: ShadowEntry) -> str:
         if entry.status:
             raise _error(errno.EEXIST, entry.path)
         return self.for_writing(entry)
 
-    def unlink(self, entry: Entry) -> None:
+    def unlink(self, entry: ShadowEntry) -> None:
         if entry.is_folder:
             raise _error(errno.EISDIR, entry.path)
         self.hide(entry)
         if entry.copied or not entry.original:
             posix.unlink(entry.copy)
 
-    def rmdir(self, entry: Entry) -> None:
+    def rmdir(self, entry: ShadowEntry) -> None:
         if self.children(entry):
             raise _error(errno.ENOTEMPTY, entry.path)
         self.hide(entry)
         if entry.copied:
             posix.rmdir(entry.copy)
 
-    def rename(self, source: Entry, target: Entry) -> None:
+    def rename(self, source: ShadowEntry, target: ShadowEntry) -> None:
         if not source.status:
             raise _error(errno.ENOENT, source.path)
         if source.path == target.path:
@@ -150,13 +158,13 @@ class Shadow:
         self.hide(source)
         self.hide(target)
 
-    def _copy_tree(self, entry: Entry) -> None:
+    def _copy_tree(self, entry: ShadowEntry) -> None:
         self.for_writing(entry)
         if entry.original and entry.is_folder:
             for child in self.children(entry):
                 self._copy_tree(child)
 
-    def _copy(self, entry: Entry, original: os.stat_result, keep_content: bool) -> None:
+    def _copy(self, entry: ShadowEntry, original: os.stat_result, keep_content: bool) -> None:
         if stat.S_ISDIR(original.st_mode):
             posix.mkdir(entry.copy)
             return
@@ -177,7 +185,8 @@ class Shadow:
         finally:
             posix.unlink(staged)
 
-    def hide(self, entry: Entry) -> None:
+    def hide(self, entry: ShadowEntry) -> None:
+        """Make the entry's original appear deleted."""
         if entry.original:
             posix.close(posix.open(self._marker(entry.path), os.O_CREAT | os.O_WRONLY))
 

@@ -1,4 +1,7 @@
-"""Under Landlock, have Python run the replaced text of source files, which it opens natively."""
+"""Under Landlock, makes Python run the replaced text of source files.
+
+Python opens scripts and modules from native code, which the redirected `open` does not reach.
+"""
 
 import functools
 import io
@@ -12,7 +15,7 @@ from ranktrace._replay.sandbox.preload.patching import replace_builtin
 
 
 def install(replaced: list[str]) -> None:
-    """After `open` has been redirected."""
+    """Patch the import system for the `replaced` files. Call it once `open` is redirected."""
     plain = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
@@ -25,11 +28,11 @@ def install(replaced: list[str]) -> None:
     replace_builtin(io, "open_code", functools.partial(open, mode="rb"))  # for runpy
     script = os.path.join(os.getcwd(), sys.argv[0])
     if os.path.realpath(script) in replaced:
-        sys.path_importer_cache[script] = _Script(script)
+        sys.path_importer_cache[script] = _ScriptImporter(script)
 
 
-class _Script:
-    """Python asks a script's path for an importer, as it may be an archive with a `__main__`."""
+class _ScriptImporter:
+    """Loads the main script. Python asks for an importer of its path, as for a zip archive."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -5,7 +5,7 @@ from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.report.rules_page import rules_page
 from ranktrace._analyzer.rules import all_rules
 from tests.analyzer.rules.marked import programs
-from tests.analyzer.rules.test_collective import enter, fail, stand_still
+from tests.analyzer.rules.test_collective import CLOSED, enter, fail, stand_still
 from tests.commands import ROOT
 from tests.fabricate import bypassed, healthy
 
@@ -42,8 +42,10 @@ def crash(rank):
 
 def death(rank):
     healthy(rank, 2)
-    if rank.number == 1:
-        rank.exits = False
+    rank.exits = False
+    if rank.number == 0:
+        enter(rank, "gloo")
+        fail(rank, CLOSED)
 
 
 # The programs of one file share a launch, which a job that fails would end.

@@ -1,4 +1,7 @@
-"""The Triton kernel, which fingerprints many tensors in one launch. Start at `choice`.
+"""The Triton kernel that fingerprints many GPU tensors in one launch.
 
-Only `kernel`, `plain`, `general` and `words` import Triton.
+- choice.py is the entry point. It uses the kernel on a device once self_test.py has passed.
+- launcher.py compiles and launches the kernel, with the table of tensors that table.py builds.
+- kernel.py is the kernel, with a fast path in plain.py, a path for any tensor in general.py,
+  and shared arithmetic in words.py. Only these four import Triton.
 """

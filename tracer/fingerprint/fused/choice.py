@@ -1,4 +1,7 @@
-"""Whether a device's tensors go to the kernel. Once it has failed there, they never do again."""
+"""Decides for each device whether fingerprints come from the Triton kernel or torch operators.
+
+The kernel is used once it has passed a self-test there, and never again after it has failed.
+"""
 
 import os
 import threading
@@ -11,7 +14,7 @@ from ranktrace._tracer.fingerprint.fused.launcher import Launcher
 from ranktrace._tracer.fingerprint.fused.self_test import SelfTest
 from ranktrace._tracer.launch import variables
 
-# For the trace: a device, and why it does without the kernel, or nothing if it has it.
+# For the trace: each device, with the reason why it does not use the kernel, or "" if it does.
 decisions: deque[tuple[str, str]] = deque(maxlen=64)
 
 _choices: dict[torch.device, "Choice"] = {}
@@ -27,29 +30,34 @@ def choice_for(device: torch.device) -> "Choice":
 
 
 class Choice:
+    """Whether one device uses the kernel. `launcher` is None if it does not."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._trial: SelfTest | None = None
+        self._self_test: SelfTest | None = None
         self.launcher: Launcher | None = None  # not to be used while it `is_on_trial`
         try:
-            if obstacle := _obstacle(device):
+            obstacle = _obstacle(device)
+            if obstacle:
                 self.give_up(obstacle)
             else:
                 self.launcher = Launcher(device)
-                self._trial = SelfTest(self.launcher, device)
+                self._self_test = SelfTest(self.launcher, device)
         except Exception as error:
             self.fail(error)
 
     def is_on_trial(self) -> bool:
-        if (trial := self._trial) is None:
+        """Return whether the self-test is still running. Once it is over, act on its result."""
+        self_test = self._self_test
+        if self_test is None:
             return False
-        if not trial.is_over():
+        if not self_test.is_over():
             return True
-        if trial.has_succeeded():
+        if self_test.has_succeeded():
             decisions.append((str(self._device), ""))
         else:
             self.give_up("the kernel gave wrong results for known tensors")
-        self._trial = None
+        self._self_test = None
         return False
 
     def fail(self, error: Exception) -> None:
@@ -61,6 +69,7 @@ class Choice:
 
 
 def _obstacle(device: torch.device) -> str:
+    """Return why the kernel cannot be used on this device, or an empty string."""
     switch = os.environ.get(variables.TRITON, "").strip()
     if switch.lower() in ("0", "false", "no", "off"):
         return f"{variables.TRITON} is {switch}"
@@ -69,5 +78,6 @@ def _obstacle(device: torch.device) -> str:
     import triton
 
     # The interpreter would follow the table's addresses on the host.
-    is_interpreted = triton.knobs.runtime.interpret
-    return "Triton's interpreter is on" if is_interpreted and device.type != "cpu" else ""
+    if triton.knobs.runtime.interpret and device.type != "cpu":
+        return "Triton's interpreter is on"
+    return ""

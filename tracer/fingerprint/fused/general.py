@@ -1,4 +1,7 @@
-"""The path for any dtype, strides, placement and value. It reads number by number, in float64."""
+"""The Triton kernel's path for any dtype, strides, placement and value.
+
+It reads number by number and sums in float64, so it is slower than the path in plain.py.
+"""
 
 import triton
 import triton.language as tl
@@ -33,7 +36,7 @@ _INDICES, _OFFSETS = tl.constexpr(Field.INDICES), tl.constexpr(Field.OFFSETS)
 
 @triton.jit
 def hash_words(job, jobs, begin, end):
-    """Of the words that hold the numbers from 32 times `begin` to 32 times `end`."""
+    """Hash the 64-bit words that hold the numbers from 32 times `begin` to 32 times `end`."""
     count, itemsize = tl.load(job + _COUNT * jobs), tl.load(job + _ITEMSIZE * jobs)
     per_word = 8 // itemsize.to(tl.int32)
     first, stop = begin * 4 * itemsize, tl.minimum(end * 4 * itemsize, (count * itemsize + 7) >> 3)
@@ -97,7 +100,7 @@ def summarise(job, jobs, begin, end):
 
 @triton.jit
 def _walk(fields, jobs, position):
-    """As `Walk.at`, from 0."""
+    """Do what `StridedWalk.at` does, for a walk that starts at 0."""
     total = tl.zeros_like(position)
     for dimension in range(tl.load(fields + jobs).to(tl.int32)):
         size = tl.load(fields + (2 + 2 * dimension) * jobs)

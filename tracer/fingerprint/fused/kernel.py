@@ -1,4 +1,8 @@
-"""One program for each tile. The last of a tensor's to finish adds them up, in a fixed order."""
+"""The Triton kernel that fingerprints all tensors of a job table in one launch.
+
+Each program handles one tile of one tensor and stores a partial result. The last program of a
+tensor to finish adds those up, in a fixed order, so that results are deterministic.
+"""
 
 import triton
 import triton.language as tl

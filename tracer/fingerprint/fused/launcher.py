@@ -1,4 +1,4 @@
-"""Queues the kernel on a device's current stream, with tables that stay there between calls."""
+"""Compiles the Triton kernel and queues it on a device's current stream."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -22,10 +22,12 @@ _LEAST_ALLOCATION = 512
 
 
 class KernelFailure(Exception):
-    """It could not be compiled, loaded or launched."""
+    """The kernel could not be compiled, loaded or launched."""
 
 
 class Launcher:
+    """Launches the kernel on one device, and keeps recent job tables there between launches."""
+
     def __init__(self, device: torch.device) -> None:
         from ranktrace._tracer.fingerprint.fused.kernel import fingerprint_tiles
 
@@ -42,7 +44,7 @@ class Launcher:
         tensors: Sequence[torch.Tensor],
         placements: Sequence[Placement | None],
     ) -> list[int]:
-        """Have a row of `results` written for each tensor. Returns the positions left out."""
+        """Queue the writing of each tensor's row of `results`. Return the positions left out."""
         forms = zip(tensors, placements, strict=True)
         plan = _plan(tuple([(each.dtype, each.shape, each.stride(), at) for each, at in forms]))
         stream = accelerator.current_stream(self._device)
@@ -57,7 +59,8 @@ class Launcher:
         self, stream: Hashable, launch: table.KernelLaunch, addresses: tuple[int, ...]
     ) -> torch.Tensor:
         key = stream, launch, addresses
-        if (fields := self._tables.get(key)) is None:
+        fields = self._tables.get(key)
+        if fields is None:
             size = launch.fields.nbytes + _LEAST_ALLOCATION
             if self._table_bytes + size > MOST_TABLE_BYTES:
                 self._tables, self._table_bytes = {}, 0

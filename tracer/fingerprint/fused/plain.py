@@ -1,4 +1,4 @@
-"""The fast path: whole rows of float32, bfloat16 or float16 in aligned, contiguous memory.
+"""The Triton kernel's fast path, for aligned, contiguous float32, bfloat16 or float16.
 
 Eight threads share a row, and each reads four numbers with one load. A row's rotation by a multiple
 of four is done by which thread reads what. The rest of it moves a number by up to three buckets,

@@ -1,4 +1,4 @@
-"""Has a device fingerprint known tensors with the kernel, before that is trusted."""
+"""Checks the Triton kernel against the NumPy reference on known tensors, before it is trusted."""
 
 import numpy as np
 import torch
@@ -10,10 +10,12 @@ from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
 from ranktrace._tracer.fingerprint.placement import Block, FlatSlice, Placement
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
-_TOLERANCE = 1e-5
+_TOLERANCE = 1e-5  # relative to the norm: the fast path sums in float32
 
 
 class SelfTest:
+    """Queues the test on a device. The host asks for the result later, and never waits for it."""
+
     def __init__(self, launcher: Launcher, device: torch.device) -> None:
         self._device = device
         tensors, placements = zip(*_known_tensors(), strict=True)
@@ -46,13 +48,13 @@ class SelfTest:
 def _known_tensors() -> list[tuple[torch.Tensor, Placement | None]]:
     """Matrices that take each of the kernel's paths. They are uploaded in column-major order."""
     wave = torch.from_numpy(100 * np.sin(np.arange(33_003.0) ** 2))[None]
-    spoilt = wave[:, :8192].float()
-    spoilt[0, 5] = torch.nan
+    with_nan = wave[:, :8192].float()
+    with_nan[0, 5] = torch.nan
     return [
         (wave.float(), None),
         (wave[:, :8192].bfloat16(), FlatSlice((2**41,), 2**40)),
         (wave[:, :8200].half(), None),
-        (spoilt, None),
+        (with_nan, None),
         (wave[0, :315].reshape(7, 45), Block((10, 100), (2, 33))),
         (wave[:, :50].long(), None),
         (wave[:, :13] > 0, None),

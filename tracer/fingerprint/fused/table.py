@@ -1,6 +1,7 @@
-"""The job table: what the kernel is told about each tensor, and how it is cut into tiles.
+"""Builds the job table, which tells the Triton kernel about each tensor and its tiles.
 
-A tensor's cut depends on that tensor alone, and so does its result.
+How a tensor is cut into tiles depends on that tensor alone, so its fingerprint does not depend on
+the others in the launch.
 """
 
 import functools
@@ -35,7 +36,7 @@ _LARGEST_DIVIDEND = 2**32 - 1  # the kernel divides in 32 bits
 
 
 class Field:
-    """A table has a line for each of these, and a column for each job."""
+    """The rows of the job table, which has one column for each tensor."""
 
     ADDRESS, RESULT, FIRST_TILE, ARRIVALS = range(4)  # the kernel counts arrivals, and resets them
     TILES, TILE_ROWS, ROWS, RUN_ROWS, RUN_LENGTH, IS_PLAIN = range(4, 10)
@@ -44,7 +45,8 @@ class Field:
     OFFSETS = INDICES + _WALK_FIELDS  # in memory
 
 
-Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Placement | None]  # shape and strides
+# A tensor's dtype, shape, strides and placement.
+Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Placement | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +62,13 @@ class KernelPlan(NamedTuple):
 
 
 def plan(forms: Sequence[Form]) -> KernelPlan:
+    """Divide tensors of these forms among as few launches as the limits of one allow."""
     groups: list[dict[int, tuple[int, ...]]] = []
-    left_out, tiles = [], 0
+    left_out = []
+    tiles = 0
     for position, form in enumerate(forms):
-        if (job := _job(*form)) is None:
+        job = _job(*form)
+        if job is None:
             left_out.append(position)
             continue
         if not groups or len(groups[-1]) == MOST_JOBS or tiles + job[0] > MOST_TILES:
@@ -71,11 +76,10 @@ def plan(forms: Sequence[Form]) -> KernelPlan:
             tiles = 0
         groups[-1][position] = (0, position, tiles, 0, *job)
         tiles += job[0]
-    tables = [np.array(list(group.values()), dtype=np.int64).T.copy() for group in groups]
-    launches = [
-        KernelLaunch(list(group), table, int(table[Field.TILES].sum()))
-        for group, table in zip(groups, tables, strict=True)
-    ]
+    launches = []
+    for group in groups:
+        table = np.array(list(group.values()), dtype=np.int64).T.copy()
+        launches.append(KernelLaunch(list(group), table, int(table[Field.TILES].sum())))
     return KernelPlan(launches, left_out)
 
 
@@ -86,7 +90,7 @@ def _job(
     strides: tuple[int, ...],
     placement: Placement | None,
 ) -> tuple[int, ...] | None:
-    """The fields from TILES on."""
+    """Return a tensor's fields from TILES on, or None if the kernel cannot read it."""
     encoding, parts = element_of(dtype)
     indices = whole_indices(placement, shape).split(parts)
     offsets = StridedWalk.over(0, shape, strides).split(parts)
@@ -107,17 +111,24 @@ def _job(
         return None
     is_plain = is_one_run and is_dense and lead == 0 and encoding in _PLAIN_ENCODINGS
     least = _LEAST_PLAIN_TILE if is_plain else _LEAST_TILE
-    tile_rows = max(least, -(-rows // (_MOST_TILES_OF_A_JOB * PLAIN_ROWS)) * PLAIN_ROWS)
+    tile_rows = max(least, _divide_up(rows, _MOST_TILES_OF_A_JOB * PLAIN_ROWS) * PLAIN_ROWS)
+    tiles = max(1, _divide_up(rows, tile_rows))
     return (
-        *(max(1, -(-rows // tile_rows)), tile_rows, rows, run_rows, run_length, is_plain),
+        *(tiles, tile_rows, rows, run_rows, run_length, is_plain),
         *(count, encoding, itemsize, signed(length_term(count * itemsize)), indices.start),
         *_walk_fields(indices),
         *_walk_fields(offsets),
     )
 
 
+def _divide_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
 def _walk_fields(walk: StridedWalk) -> tuple[int, ...]:
-    """The outermost stride, how many more dimensions there are, and those from the innermost."""
+    """Return a walk's outermost stride, its number of further dimensions, and those, innermost
+    first.
+    """
     inner = list(zip(walk.sizes[:0:-1], walk.strides[:0:-1], strict=True))
     fields = (walk.strides[0], len(inner), *(number for pair in inner for number in pair))
     return fields + (0,) * (_WALK_FIELDS - len(fields))

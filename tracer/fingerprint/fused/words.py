@@ -1,4 +1,4 @@
-"""The definition's arithmetic on 64-bit words, and the constants that the kernel's parts share."""
+"""The fingerprint's arithmetic on 64-bit words in Triton, and constants of the kernel's parts."""
 
 import triton
 import triton.language as tl
@@ -25,13 +25,13 @@ def times_golden(z):
 
 @triton.jit
 def hash_term(word, golden_ordinal):
-    """`golden_ordinal` is the word's number from 1, `times_golden`."""
+    """Return a word's term of the hash. `golden_ordinal` is `times_golden` of its number from 1."""
     return _scramble(_scramble(word ^ golden_ordinal) ^ tl.full((), _HASH_SALT, tl.uint64))
 
 
 @triton.jit
 def signs_and_rotation(golden_ordinal):
-    """Of a row of 32 numbers, from its number from 1, `times_golden`."""
+    """Return a row's 32 sign bits and bucket rotation, from `times_golden` of its ordinal."""
     z = golden_ordinal
     z = (z ^ (z >> 30)) * tl.full((), _SPLITMIX_FIRST, tl.uint64)
     z = (z ^ (z >> 27)) * tl.full((), _SPLITMIX_SECOND, tl.uint64)
@@ -40,7 +40,7 @@ def signs_and_rotation(golden_ordinal):
 
 @triton.jit
 def power_of_two(exponent: tl.constexpr):
-    """In float64. A literal would be rounded to float32."""
+    """Return a power of two in float64. A literal would be rounded to float32."""
     return tl.full((), (1023 + exponent) << 52, tl.int64).to(tl.float64, bitcast=True)
 
 
