@@ -1,58 +1,105 @@
-"""Reads `trace.toml`, or `[tool.trace]` of `pyproject.toml`. docs/check.md lists the keys."""
+"""Finds, reads and validates `trace.toml`, or the `[tool.trace]` table of `pyproject.toml`.
+
+The commands and the Python API call `load_config`. docs/check.md describes the keys.
+"""
 
 import difflib
 import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any
 
-from ranktrace._analyzer.check import expectations
+import msgspec
+
 from ranktrace._analyzer.check.config import CheckConfig, Override
+from ranktrace._analyzer.check.expectations import EXPECTATION_RULES, expectation_rules
 from ranktrace._analyzer.check.finding import Category, Severity
+from ranktrace._analyzer.check.rule import Rule
 from ranktrace._analyzer.check.user_rules import load_user_rules
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._tracer.format.errors import TraceError
 
-_OWN_FILES = ("trace.toml", ".trace.toml", "ranktrace.toml", ".ranktrace.toml")
+_SETTINGS_FILES = ("trace.toml", ".trace.toml", "ranktrace.toml", ".ranktrace.toml")
+_VALID_TABLES = ("tool.trace", "tool.ranktrace")
+# Our name in any spelling, so that a misspelt table is refused and not silently skipped.
 _OUR_NAME = re.compile(r"(rank[-_]?)?trace", re.IGNORECASE)
+# Signs of our table in a pyproject.toml that cannot be parsed.
 _OUR_TABLE = re.compile(r"tools?\W+(rank[-_]?)?trace\b|^\s*\[tool\]", re.MULTILINE | re.IGNORECASE)
+
+_Texts = str | list[str]  # a single text may be given without brackets
+
+
+class _ExpectTable(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
+    frozen: _Texts = msgspec.field(default_factory=list)
+    replicated: _Texts = msgspec.field(default_factory=list)
+    micro_batches: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class _OverrideTable(msgspec.Struct, forbid_unknown_fields=True):
+    tensors: _Texts = msgspec.field(default_factory=list)
+    ignore: _Texts = msgspec.field(default_factory=list)
+    severity: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class _SettingsTable(msgspec.Struct, forbid_unknown_fields=True):
+    select: _Texts = msgspec.field(default_factory=list)
+    ignore: _Texts = msgspec.field(default_factory=list)
+    severity: dict[str, Any] = msgspec.field(default_factory=dict)
+    overrides: list[_OverrideTable] = msgspec.field(default_factory=list)
+    expect: _ExpectTable = msgspec.field(default_factory=_ExpectTable)
+
+
+# The schema of each table, by the key that holds it. The outermost table has no key.
+_SCHEMAS: dict[str, type[msgspec.Struct]] = {
+    "": _SettingsTable,
+    "overrides": _OverrideTable,
+    "expect": _ExpectTable,
+}
+
+
+class _SettingsError(Exception):
+    """A mistake in the settings. `load_config` adds the name of the file to its message."""
 
 
 def load_config(path: Path | None = None, rule_files: Sequence[Path] = ()) -> CheckConfig:
-    """Without `path`, the nearest settings in the current folder or above it."""
-    own = load_user_rules(rule_files)
-    for file in [path] if path else _candidates():
-        table = _read(file)
-        if file.name == "pyproject.toml":
-            table = _our_table(file, table)
-        elif list(table) == ["tool"]:  # copied out of a pyproject.toml
-            table = _our_table(file, table) or table
-        if table is not None:
-            names = [rule.name for rule in all_rules() + own] + [*expectations.NAMES, *Category]
-            select, overrides, expected = _Settings(file, names).parse(table)
-            return CheckConfig(select, overrides, expectations.rules_for(expected) + own)
+    """Return the settings in `path`, or else the nearest in the current folder or above it.
+
+    `rule_files` hold the user's own rules, which the settings may name too.
+    """
+    user_rules = load_user_rules(rule_files)
+    files = [path] if path else _candidate_files()
+    for file in files:
+        table = _read_table(file)
+        if table is None:
+            continue
+        try:
+            return _build_config(table, user_rules)
+        except _SettingsError as error:
+            raise TraceError(f"{file}: {error}") from error
     if path:
         raise TraceError(f"{path} has no [tool.trace] table")
-    return CheckConfig(own_rules=own)
+    return CheckConfig(own_rules=user_rules)
 
 
-def _candidates() -> Iterator[Path]:
+def _candidate_files() -> Iterator[Path]:
+    """Yield the files that may hold settings, the nearest first."""
     for folder in [Path.cwd(), *Path.cwd().parents]:
-        own = [folder / name for name in _OWN_FILES if os.path.isfile(folder / name)]
-        if len(own) > 1:
-            raise TraceError(f"both {own[0]} and {own[1].name} hold settings; keep one")
-        yield from own
-        # Another project's broken pyproject.toml, further up, must not stop a recording.
-        file = folder / "pyproject.toml"
-        if os.path.isfile(file) and os.access(file, os.R_OK) and _may_be_meant_for_us(file):
-            yield file
+        found = [folder / name for name in _SETTINGS_FILES if os.path.isfile(folder / name)]
+        if len(found) > 1:
+            raise TraceError(f"both {found[0]} and {found[1].name} hold settings; keep one")
+        yield from found
+        if _may_hold_settings(folder / "pyproject.toml"):
+            yield folder / "pyproject.toml"
 
 
-def _may_be_meant_for_us(file: Path) -> bool:
-    text = _text(file)
+def _may_hold_settings(pyproject: Path) -> bool:
+    """Another project's broken pyproject.toml, further up, must not stop a recording."""
+    if not os.path.isfile(pyproject) or not os.access(pyproject, os.R_OK):
+        return False
+    text = _read_text(pyproject)
     try:
         tomllib.loads(text)
     except tomllib.TOMLDecodeError:
@@ -60,100 +107,108 @@ def _may_be_meant_for_us(file: Path) -> bool:
     return True
 
 
-def _our_table(file: Path, document: dict[str, Any]) -> Any:
-    """None if there is none. One that is misplaced or misspelt is refused."""
-    found = {}
-    for key, value in document.items():
-        if _OUR_NAME.fullmatch(key):
-            found[key] = value
-        elif key.lower() in ("tool", "tools") and isinstance(value, dict):
-            for name in filter(_OUR_NAME.fullmatch, value):
-                found[f"{key}.{name}"] = value[name]
-    for name in found:
-        if name not in ("tool.trace", "tool.ranktrace"):
-            raise TraceError(f"{file}: write [tool.trace] in place of [{name}]")
-    if len(found) > 1:
-        raise TraceError(f"{file} has both [tool.trace] and [tool.ranktrace]; keep one")
-    return next(iter(found.values()), None)
+def _read_text(file: Path) -> str:
+    """Decode UTF-8, or the UTF-16 that Windows tools write, with or without a byte order mark."""
+    data = file.read_bytes()
+    # The keys are ASCII, so a comment in another encoding, such as Latin-1, is harmless.
+    return data.decode(json.detect_encoding(data), "replace")
 
 
-def _read(file: Path) -> Any:
+def _read_table(file: Path) -> Any:
+    """Return the table of settings in a file, or None for a pyproject.toml without one."""
     try:
-        return tomllib.loads(_text(file))
+        document = tomllib.loads(_read_text(file))
     except OSError as error:
         raise TraceError(f"cannot read {file}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
         raise TraceError(f"{file} is not valid TOML: {error}") from error
+    if file.name == "pyproject.toml":
+        return _tool_table(file, document)
+    if list(document) == ["tool"]:  # copied out of a pyproject.toml
+        return _tool_table(file, document) or document
+    return document
 
 
-def _text(file: Path) -> str:
-    """Windows' tools also write UTF-16. The keys are ASCII, so a comment in Latin-1 is harmless."""
-    data = file.read_bytes()
-    return data.decode(json.detect_encoding(data), "replace")
+def _tool_table(file: Path, document: dict[str, Any]) -> Any:
+    """Return `[tool.trace]`, or None if there is none. A misplaced or misspelt one is refused."""
+    tables = {}
+    for key, value in document.items():
+        if _OUR_NAME.fullmatch(key):
+            tables[key] = value
+        elif key.lower() in ("tool", "tools") and isinstance(value, dict):
+            for name in filter(_OUR_NAME.fullmatch, value):
+                tables[f"{key}.{name}"] = value[name]
+    for name in tables:
+        if name not in _VALID_TABLES:
+            raise TraceError(f"{file}: write [tool.trace] in place of [{name}]")
+    if len(tables) > 1:
+        raise TraceError(f"{file} has both [tool.trace] and [tool.ranktrace]; keep one")
+    return tables.get("tool.trace", tables.get("tool.ranktrace"))
 
 
-class _Settings:
-    def __init__(self, file: Path, names: Collection[str]) -> None:
-        self._file, self._names = file, names
+def _build_config(table: Any, user_rules: list[Rule]) -> CheckConfig:
+    try:
+        settings = msgspec.convert(table, _SettingsTable)
+    except msgspec.ValidationError as error:
+        raise _explain(error, table) from error
+    names = [rule.name for rule in all_rules() + user_rules] + [*EXPECTATION_RULES, *Category]
+    select = _rule_names(settings.select, names)
+    for_all_tensors = _OverrideTable(ignore=settings.ignore, severity=settings.severity)
+    overrides = [_build_override(each, names) for each in [for_all_tensors, *settings.overrides]]
+    expected = expectation_rules(
+        frozen=_as_list(settings.expect.frozen),
+        replicated=_as_list(settings.expect.replicated),
+        micro_batches=settings.expect.micro_batches,
+    )
+    return CheckConfig(select, overrides, expected + user_rules)
 
-    def parse(self, value: Any) -> tuple[list[str], list[Override], expectations.Expectations]:
-        table = self._table(
-            value, "the settings", ("select", "ignore", "severity", "overrides", "expect")
-        )
-        overrides = table.get("overrides", [])
-        if not isinstance(overrides, list):
-            self._fail("write each of 'overrides' as [[overrides]]")
-        specific = [
-            self._table(each, "'overrides'", ("tensors", "ignore", "severity"))
-            for each in overrides
-        ]
-        return (
-            self._rules(table, "select"),
-            [*map(self._override, [table, *specific])],
-            self._expectations(table),
-        )
 
-    def _override(self, table: dict[str, Any]) -> Override:
-        grades = self._table(table.get("severity", {}), "'severity'", self._names, "rule")
-        severities = {
-            name: Severity(self._known(str(apply_overrides), list(Severity), "severity"))
-            for name, apply_overrides in grades.items()
-        }
-        return Override(self._texts(table, "tensors"), self._rules(table, "ignore"), severities)
+def _build_override(table: _OverrideTable, valid_names: list[str]) -> Override:
+    severities = {}
+    for name, severity in table.severity.items():
+        if name not in valid_names:
+            raise _unknown("rule", name, valid_names)
+        if severity not in list(Severity):
+            raise _unknown("severity", str(severity), list(Severity))
+        severities[name] = Severity(severity)
+    return Override(_as_list(table.tensors), _rule_names(table.ignore, valid_names), severities)
 
-    def _expectations(self, parent: dict[str, Any]) -> expectations.Expectations:
-        table = self._table(
-            parent.get("expect", {}), "'expect'", ("frozen", "replicated", "micro-batches")
-        )
-        count = table.get("micro-batches")
-        if count is not None and (type(count) is not int or count < 1):
-            self._fail(f"'micro-batches' must be a whole number from 1 up, not {count!r}")
-        return expectations.Expectations(
-            self._texts(table, "frozen"), self._texts(table, "replicated"), count
-        )
 
-    def _table(
-        self, value: Any, where: str, keys: Collection[str], noun: str = "key"
-    ) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            self._fail(f"{where} must be a table, not {value!r}")
-        return {self._known(key, keys, noun): item for key, item in value.items()}
+def _rule_names(texts: _Texts, valid_names: list[str]) -> list[str]:
+    names = _as_list(texts)
+    for name in names:
+        if name not in valid_names:
+            raise _unknown("rule", name, valid_names)
+    return names
 
-    def _rules(self, table: dict[str, Any], key: str) -> list[str]:
-        return [self._known(name, self._names, "rule") for name in self._texts(table, key)]
 
-    def _texts(self, table: dict[str, Any], key: str) -> list[str]:
-        value = table.get(key, [])
-        texts = [value] if isinstance(value, str) else value
-        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-            self._fail(f"'{key}' must be a list of texts in quotes, not {value!r}")
-        return texts
+def _as_list(texts: _Texts) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
 
-    def _known(self, word: str, valid: Collection[str], noun: str) -> str:
-        if word not in valid:
-            (nearest,) = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0)
-            self._fail(f"there is no {noun} '{word}'; did you mean '{nearest}'?")
-        return word
 
-    def _fail(self, problem: str) -> NoReturn:
-        raise TraceError(f"{self._file}: {problem}")
+def _unknown(noun: str, word: str, valid: Sequence[str]) -> _SettingsError:
+    (nearest,) = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0)
+    return _SettingsError(f"there is no {noun} '{word}'; did you mean '{nearest}'?")
+
+
+def _explain(error: msgspec.ValidationError, table: Any) -> _SettingsError:
+    """Reword msgspec's error, which speaks of JSON and Python types, for the author of the file."""
+    # Its message ends with the path of the value, as in " - at `$.overrides[0].ignore`".
+    path = str(error).partition(" - at `$")[2]
+    key, value = "", table
+    for key, index in re.findall(r"\.([a-z-]+)(?:\[(\d+)\])?", path):
+        value = value[key]
+        if key == "overrides":
+            if not index:
+                return _SettingsError("write each of 'overrides' as [[overrides]]")
+            value = value[int(index)]
+    if key == "micro-batches":
+        return _SettingsError(f"'{key}' must be a whole number from 1 up, not {value!r}")
+    if key not in _SCHEMAS and key != "severity":
+        return _SettingsError(f"'{key}' must be a list of texts in quotes, not {value!r}")
+    if not isinstance(value, dict):
+        where = f"'{key}'" if key else "the settings"
+        return _SettingsError(f"{where} must be a table, not {value!r}")
+    valid_keys = _SCHEMAS[key].__struct_encode_fields__
+    unknown_keys = [name for name in value if name not in valid_keys]
+    return _unknown("key", unknown_keys[0], valid_keys)

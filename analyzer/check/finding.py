@@ -1,16 +1,17 @@
-"""What a rule reports."""
+"""What rules report. A rule yields a `Fault`, and the engine turns it into a `Finding`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
-from ranktrace._analyzer.trace.events import Event
-from ranktrace._tracer.format.locations import LibraryLocation, Location
+from ranktrace._analyzer.trace.sites import Site as Site
+from ranktrace._analyzer.trace.sites import site as site
+from ranktrace._analyzer.trace.sites import site_and_caller as site_and_caller
+from ranktrace._analyzer.trace.sites import with_callers as with_callers
 
 
 class Severity(StrEnum):
-    """Listed from the gravest down."""
+    """How sure it is that a finding is a bug. Listed from the most severe down."""
 
     ERROR = "error"  # wrong whatever the author meant
     WARNING = "warning"  # almost always wrong
@@ -18,6 +19,8 @@ class Severity(StrEnum):
 
 
 class Category(StrEnum):
+    """The part of training that a rule is about. Settings can name one in place of its rules."""
+
     REPLICA = "replica"
     SYNC = "sync"
     COLLECTIVE = "collective"
@@ -32,71 +35,31 @@ class Category(StrEnum):
     DETERMINISM = "determinism"
 
 
-class Site(NamedTuple):
-    """A line of the user's or of the package that runs the loop, and its part in the fault."""
-
-    location: Location
-    label: str = ""
-
-
-def site(event: Event | None, label: str = "") -> list[Site]:
-    """The innermost line at an event, if there is one."""
-    return [Site(event.stack[0], label)] if event and event.stack else []
-
-
-def site_and_caller(event: Event | None) -> list[Site]:
-    """For a call that programs tend to make from a helper of their own."""
-    return [Site(frame) for frame in event.stack[:2]] if event else []
-
-
-def with_callers(sites: Iterable[tuple[Location, str]]) -> list[Site]:
-    """Add the user's lines that an installed package's lines run under.
-
-    Only the package's first line keeps its place, so that its others do not crowd out the user's.
-    """
-    given = [Site(*each) for each in sites]
-    present = {each.location for each in given}
-    first: list[Site] = []
-    last: list[Site] = []
-    has_library_line = False
-    for each in given:
-        location = each.location
-        if not isinstance(location, LibraryLocation):
-            first.append(each)
-            continue
-        if has_library_line:
-            last.append(each)
-        else:
-            first.append(each)
-            has_library_line = True
-        if location.caller and location.caller not in present:
-            present.add(location.caller)
-            first.append(Site(location.caller, "called from here"))
-    return first + last
-
-
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """What a rule's check yields. Equal faults of several ranks become one finding."""
+    """A problem that a rule's check yields. Equal faults of several ranks become one finding."""
 
-    step: int
-    ranks: Sequence[int]  # affected
-    message: str
-    remedy: str
-    sites: Sequence[Site] = ()  # the most telling first
-    consequence: str = ""
+    step: int  # the first step with evidence
+    ranks: Sequence[int]  # the ranks that are affected
+    message: str  # what happened
+    remedy: str  # what to do about it
+    sites: Sequence[Site] = ()  # the lines to show, the most telling first
+    consequence: str = ""  # what came of it in this run
     tensors: Sequence[str] = ()
-    blame: Sequence[int] = ()  # empty when all are at fault, or when it cannot be known
-    severity: Severity | None = None  # where the evidence allows less than the rule's own
+    blame: Sequence[int] = ()  # the ranks at fault; empty if all are, or if it cannot be known
+    severity: Severity | None = None  # overrides the rule's, where the evidence is weaker
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(Fault):
+    """A fault together with the rule that found it, as reports show it."""
+
     rule: str
     category: Category
     severity: Severity = Severity.ERROR
-    effects: Sequence["Finding"] = ()  # what other rules found, and this explains
+    effects: Sequence["Finding"] = ()  # findings of other rules that this one explains
 
     @property
     def is_alarm(self) -> bool:
+        """Whether this finding makes `trace check` exit with status 1."""
         return self.severity != Severity.INFO

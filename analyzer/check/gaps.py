@@ -1,105 +1,102 @@
-"""Which rules rest on which probes, so that a gap withholds only the findings that it affects."""
+"""Decides which findings a gap in the trace makes doubtful, so that the engine can withhold them.
+
+A trace has a gap where a probe failed, where the program paused the recording, or where the file is
+cut short. A gap matters only to the rules that read what is missing. A built-in rule reads the
+probes of its category, which are listed here, and those in its own `also_reads`.
+"""
 
 from ranktrace._analyzer.check.finding import Category, Fault
-from ranktrace._analyzer.check.rule import Rule
+from ranktrace._analyzer.check.rule import Probe, Rule
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Kind
 
-# Probes go by their files in tracer/probes and tracer/adapters. "evaluation" stands for forward
-# passes without gradients, which a pause may cover by themselves.
-_UPDATES = {"autograd", "optimizers"}
-_TRAINING = _UPDATES | {"modules"}
-_REPLICAS = _TRAINING | {"collectives", "ddp", "parameters", "checkpoints", "scaler"}
-_BY_CATEGORY = {
-    Category.SYNC: _REPLICAS,
-    Category.REPLICA: _REPLICAS,
-    Category.COLLECTIVE: {"collectives", "ddp", "ending", "watchdog"},
-    Category.UPDATE: _UPDATES,
-    Category.SCHEDULE: _UPDATES | {"schedulers", "checkpoints"},
-    Category.PRECISION: _UPDATES | {"scaler"},
-    Category.NUMERICS: _UPDATES | {"scaler"},
-    Category.LOSS: {"autograd"},
-    Category.DATA: _TRAINING | {"data"},
-    Category.MODE: _TRAINING | {"evaluation"},
-    Category.CHECKPOINT: _TRAINING | {"checkpoints"},
-    Category.DETERMINISM: _TRAINING | {"seeds"},
+_UPDATE_PROBES = {Probe.AUTOGRAD, Probe.OPTIMIZERS}
+_TRAINING_PROBES = _UPDATE_PROBES | {Probe.MODULES}
+_REPLICA_PROBES = _TRAINING_PROBES | {
+    Probe.COLLECTIVES,
+    Probe.DDP,
+    Probe.PARAMETERS,
+    Probe.CHECKPOINTS,
+    Probe.SCALER,
+}
+_PROBES_BY_CATEGORY = {
+    Category.SYNC: _REPLICA_PROBES,
+    Category.REPLICA: _REPLICA_PROBES,
+    Category.COLLECTIVE: {Probe.COLLECTIVES, Probe.DDP, Probe.ENDING, Probe.WATCHDOG},
+    Category.UPDATE: _UPDATE_PROBES,
+    Category.SCHEDULE: _UPDATE_PROBES | {Probe.SCHEDULERS, Probe.CHECKPOINTS},
+    Category.PRECISION: _UPDATE_PROBES | {Probe.SCALER},
+    Category.NUMERICS: _UPDATE_PROBES | {Probe.SCALER},
+    Category.LOSS: {Probe.AUTOGRAD},
+    Category.DATA: _TRAINING_PROBES | {Probe.DATA},
+    Category.MODE: _TRAINING_PROBES | {Probe.EVALUATION},
+    Category.CHECKPOINT: _TRAINING_PROBES | {Probe.CHECKPOINTS},
+    Category.DETERMINISM: _TRAINING_PROBES | {Probe.SEEDS},
 }
 _BESIDES = {
-    "autocast-spans-update": {"modules", "autocast"},
-    "backward-through-collective": {"autograd"},
-    "clip-before-backward": {"clipping"},
-    "collective-wrong-result": _UPDATES,
-    "dead-units": {"modules"},
-    "evaluation-in-train-mode": {"data"},
-    "exploding-gradients": {"clipping"},
-    "gather-cuts-gradient": {"autograd", "modules", "data"},
-    "gradients-discarded": {"modules", "scaler"},
-    "gradients-still-scaled": {"clipping"},
-    "gradients-wrongly-scaled": {"clipping"},
-    "non-finite": {"modules"},
-    "parameter-not-optimized": {"modules", "parameters", "checkpoints"},
-    "parameter-without-gradient": {"modules", "parameters"},
-    "ranks-differ-in-setup": {"settings"},
-    "reseeded-every-step": {"checkpoints"},
-    "resume-without-optimizer-state": {"data"},
-    "resume-without-scheduler-state": {"schedulers"},
-    "same-noise-on-all-ranks": {"data"},
-    "scaler-recreated": {"checkpoints"},
-    "schedule-unfinished": {"data"},
-    "shuffle-repeats": {"checkpoints"},
-    "slow-rank": {"autograd"},
-    "update-has-no-effect": {"modules"},
-    "updates-round-away": {"modules"},
-    "vanishing-gradients": {"clipping"},
-}
-_ALL = set[str]().union(*_BY_CATEGORY.values(), *_BESIDES.values())
-# What these record only adds a line to a finding, or serves a replay.
-_NO_EVIDENCE = {
-    "black_box",
-    "devices",
-    "keeping",
-    "ops",
-    "python_warnings",
-    "snapshots",
-    "switches",
+    "autocast-spans-update": {Probe.MODULES, Probe.AUTOCAST},
+    "backward-through-collective": {Probe.AUTOGRAD},
+    "clip-before-backward": {Probe.CLIPPING},
+    "collective-wrong-result": _UPDATE_PROBES,
+    "dead-units": {Probe.MODULES},
+    "evaluation-in-train-mode": {Probe.DATA},
+    "exploding-gradients": {Probe.CLIPPING},
+    "gather-cuts-gradient": {Probe.AUTOGRAD, Probe.MODULES, Probe.DATA},
+    "gradients-discarded": {Probe.MODULES, Probe.SCALER},
+    "gradients-still-scaled": {Probe.CLIPPING},
+    "gradients-wrongly-scaled": {Probe.CLIPPING},
+    "non-finite": {Probe.MODULES},
+    "parameter-not-optimized": {Probe.MODULES, Probe.PARAMETERS, Probe.CHECKPOINTS},
+    "parameter-without-gradient": {Probe.MODULES, Probe.PARAMETERS},
+    "ranks-differ-in-setup": {Probe.SETTINGS},
+    "reseeded-every-step": {Probe.CHECKPOINTS},
+    "resume-without-optimizer-state": {Probe.DATA},
+    "resume-without-scheduler-state": {Probe.SCHEDULERS},
+    "same-noise-on-all-ranks": {Probe.DATA},
+    "scaler-recreated": {Probe.CHECKPOINTS},
+    "schedule-unfinished": {Probe.DATA},
+    "shuffle-repeats": {Probe.CHECKPOINTS},
+    "slow-rank": {Probe.AUTOGRAD},
+    "update-has-no-effect": {Probe.MODULES},
+    "updates-round-away": {Probe.MODULES},
+    "vanishing-gradients": {Probe.CLIPPING},
 }
 
-# A pause keeps the calls and leaves out their tensors. These rules read none.
+# What these probes record only adds a line to a finding, or serves a replay.
+PROBES_THAT_NO_RULE_READS = frozenset(
+    {"black_box", "devices", "keeping", "ops", "python_warnings", "snapshots", "switches"}
+)
+_KNOWN_PROBES = PROBES_THAT_NO_RULE_READS | set(Probe)
+
+# A pause keeps the calls and leaves out their tensors, which the rules of these categories ignore.
 _CATEGORIES_WITHOUT_TENSORS = (Category.LOSS, Category.SCHEDULE, Category.COLLECTIVE)
-_PAUSED_PROBES: dict[str, str] = {
-    Kind.BATCH: "data",
-    Kind.FORWARD: "modules",
-    Kind.BACKWARD: "autograd",
-    Kind.OPTIMIZER_STEP: "optimizers",
-    Kind.CLIP: "clipping",
-    Kind.SCALE_LOSS: "scaler",
-    Kind.COLLECTIVE: "collectives",
-    Kind.LOAD_STATE: "checkpoints",
-    Kind.SEED: "seeds",
+# The probe that would have read the tensors of each kind of call, had it not been paused.
+_PROBE_OF_CALL: dict[str, Probe] = {
+    Kind.BATCH: Probe.DATA,
+    Kind.FORWARD: Probe.MODULES,
+    Kind.BACKWARD: Probe.AUTOGRAD,
+    Kind.OPTIMIZER_STEP: Probe.OPTIMIZERS,
+    Kind.CLIP: Probe.CLIPPING,
+    Kind.SCALE_LOSS: Probe.SCALER,
+    Kind.COLLECTIVE: Probe.COLLECTIVES,
+    Kind.LOAD_STATE: Probe.CHECKPOINTS,
+    Kind.SEED: Probe.SEEDS,
 }
+
+_BUILT_IN_RULES = "ranktrace._analyzer.rules."
 
 
 def is_affected_by_gap(run: Run, rule: Rule, fault: Fault) -> bool:
-    """Whether the fault's step lacks something that the rule goes by."""
-    if rule.name == "rank-crashed":  # its only evidence is the exception, which is there
+    """Return whether a fault's step lacks something that its rule reads, on any of its ranks."""
+    if rule.holds_despite_gaps or rule.name == "rank-crashed":
         return False
-    for number in fault.ranks:
-        rank = run.ranks[number]
-        if rank.is_cut_short_before(fault.step):
-            return True
-        for gap in rank.of_kind(Kind.GAP):
-            if gap.step == fault.step and _affects(gap, rule):
-                return True
-        reads_tensors = rule.category not in _CATEGORIES_WITHOUT_TENSORS or rule.needs_good_run
-        if reads_tensors and _paused_probes(rank, fault.step) & _probes_of(rule):
-            return True
-    return False
+    return any(_lacks_evidence(run.ranks[number], fault.step, rule) for number in fault.ranks)
 
 
 def failed_probe_reason(run: Run, rule: Rule) -> str | None:
-    """Why a rule that found nothing may have missed something, if a probe of its has failed."""
+    """Return why a rule may have missed something, if a probe that it reads has failed."""
     for rank in run.ranks.values():
         for gap in rank.of_kind(Kind.GAP):
             if _affects(gap, rule):
@@ -107,29 +104,43 @@ def failed_probe_reason(run: Run, rule: Rule) -> str | None:
     return None
 
 
+def _lacks_evidence(rank: Rank, step: int, rule: Rule) -> bool:
+    if rank.is_cut_short_before(step):
+        return True
+    if any(gap.step == step and _affects(gap, rule) for gap in rank.of_kind(Kind.GAP)):
+        return True
+    reads_tensors = rule.needs_good_run or rule.category not in _CATEGORIES_WITHOUT_TENSORS
+    return reads_tensors and not _paused_probes(rank, step).isdisjoint(_probes_read_by(rule))
+
+
 def _affects(gap: Event, rule: Rule) -> bool:
-    if "unread" in gap.details:  # the rules on data allow for that themselves
-        return False
+    if "unread" in gap.details:
+        return False  # an unreadable part of a batch, for which the data rules allow themselves
     probe = gap.details.get("probe")
-    if not isinstance(probe, str) or probe not in _ALL | _NO_EVIDENCE:
-        return True  # as in a framework's adapter, where anything may be missing
-    return probe in _probes_of(rule)
+    if not isinstance(probe, str) or probe not in _KNOWN_PROBES:
+        return True  # such as a framework's adapter, without which anything may be missing
+    return probe in _probes_read_by(rule)
 
 
-def _probes_of(rule: Rule) -> set[str]:
-    """What the user's own rules read is unknown, and a comparison of two runs reads everything."""
-    is_ours = rule.check.__module__.startswith("ranktrace._analyzer.rules.")
-    if rule.needs_good_run or not is_ours:
-        return _ALL
-    return _BY_CATEGORY[rule.category] | _BESIDES.get(rule.name, set())
+def _probes_read_by(rule: Rule) -> set[Probe]:
+    # What a user's rule reads is unknown, and a comparison with a good run reads everything.
+    is_built_in = rule.check.__module__.startswith(_BUILT_IN_RULES)
+    if rule.needs_good_run or not is_built_in:
+        return set(Probe)
+    return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads | _BESIDES.get(rule.name, set())
 
 
-def _paused_probes(rank: Rank, step: int) -> set[str]:
-    pauses, probes = rank.of_kind(Kind.PAUSE), set[str]()
+def _paused_probes(rank: Rank, step: int) -> set[Probe]:
+    """Return the probes that left out tensors in a step, because the recording was paused."""
+    pauses = rank.of_kind(Kind.PAUSE)
     if not pauses or step > rank.step_count:
-        return probes
+        return set()
+    probes = set()
     for event in rank.steps[step].events:
-        if event.kind in _PAUSED_PROBES and any(pause.spans(event) for pause in pauses):
-            is_evaluation = event.kind == Kind.FORWARD and not event.details["grad"]
-            probes.add("evaluation" if is_evaluation else _PAUSED_PROBES[event.kind])
+        if event.kind not in _PROBE_OF_CALL or not any(pause.spans(event) for pause in pauses):
+            continue
+        if event.kind == Kind.FORWARD and not event.details["grad"]:
+            probes.add(Probe.EVALUATION)
+        else:
+            probes.add(_PROBE_OF_CALL[event.kind])
     return probes

@@ -1,4 +1,10 @@
-"""The evidence that rules can ask for. Each says what a run lacks, or None."""
+"""The evidence that a rule can ask for, in the `needs` and `silence_needs` of `@rule`.
+
+Each need is a function of a run. It returns None if the run has the evidence, and otherwise the
+reason that is printed beside the skipped rule.
+"""
+
+from collections.abc import Callable
 
 from ranktrace._analyzer.check.rule import Need
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
@@ -9,78 +15,94 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.training.data_loading import loader_passes
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-
-def _events_of(kind: Kind, lack: str) -> Need:
-    return lambda run: None if any(rank.of_kind(kind) for rank in run.ranks.values()) else lack
-
-
-backward = _events_of(Kind.BACKWARD, "no backward pass ran")
-clipping = _events_of(Kind.CLIP, "no gradient was clipped by torch")
-collectives = _events_of(Kind.COLLECTIVE, "no collective ran")
-ddp = _events_of(Kind.DDP_WRAP, "no model is wrapped in DistributedDataParallel")
-forward = _events_of(Kind.FORWARD, "no module was called outside compiled code")
-graph = _events_of(Kind.GRAPH, "no autograd graph of the first steps was recorded")
-load = _events_of(Kind.LOAD_STATE, "no state was loaded")
-loader = _events_of(Kind.BATCH, "no DataLoader was used")
-optimizer = _events_of(Kind.OPTIMIZER_STEP, "no optimizer was stepped")
-scaler = _events_of(Kind.SCALE_LOSS, "no GradScaler was used")
-scheduler = _events_of(Kind.SCHEDULER_STEP, "no torch scheduler was stepped")
-submodules = _events_of(Kind.MODULE, "submodules were not recorded (add --level module)")
-
 ONE_RANK = "the trace has one rank"
 
-
-def two_ranks(run: Run) -> str | None:
-    return None if len(run.ranks) > 1 else ONE_RANK
-
-
-def two_replicas(run: Run) -> str | None:
-    return two_ranks(run) or (None if sync_points(run) else "no parameter has two known replicas")
+# A model is sharded before it trains, so its first backward passes show whether it is.
+_BACKWARDS_SEARCHED_FOR_SHARDS = 8
 
 
-def data_parallelism(run: Run) -> str | None:
-    return two_ranks(run) or (None if data_parallel_groups(run) else "no ranks average gradients")
-
-
-def shards(run: Run) -> str | None:
-    ranks = run.ranks.values()
-    return two_ranks(run) if any(map(_has_shards, ranks)) else "no gradient is a declared shard"
-
-
-@rank_summary
-def _has_shards(rank: Rank) -> bool:
-    backwards = rank.of_kind(Kind.BACKWARD)[:8]
-    digests = (digest for each in backwards for digest in each.digests(Role.GRADIENT))
-    return any(digest.contents.has_shards for digest in digests)
-
-
-# The rest is for `silence_needs`: the calls were made, but were their values read?
-
-
-def _readings_of(lack: str, *roles: Role) -> Need:
+def _on_any_rank(has_evidence: Callable[[Rank], object], reason: str) -> Need:
     def need(run: Run) -> str | None:
-        for rank in run.ranks.values():
-            if not _roles_read(rank).isdisjoint(roles):
-                return None
-        return lack
+        if any(has_evidence(rank) for rank in run.ranks.values()):
+            return None
+        return reason
 
     return need
 
 
-batch_values = _readings_of("no batch was read", Role.BATCH, Role.PLAIN_BATCH)
-collective_values = _readings_of("no collective's result was read", Role.RECEIVED)
-generator_states = _readings_of("no generator's state was read", Role.RNG_BEFORE)
-gradient_values = _readings_of("no gradient was read", Role.GRADIENT, Role.APPLIED_GRADIENT)
-input_values = _readings_of("no input of a model was read", Role.INPUT, Role.PLAIN_INPUT)
-loaded_values = _readings_of("no loaded weight was read", Role.LOADED)
-loss_values = _readings_of("no loss was read", Role.LOSS)
-scale_values = _readings_of("no loss scale was read", Role.LOSS_SCALE)
-update_values = _readings_of("no updated weight was read", Role.UPDATED_WEIGHT)
+# For `needs`: did the program make the calls that the rule judges?
+
+
+def _event(kind: Kind, reason: str) -> Need:
+    return _on_any_rank(lambda rank: rank.of_kind(kind), reason)
+
+
+backward = _event(Kind.BACKWARD, "no backward pass ran")
+clipping = _event(Kind.CLIP, "no gradient was clipped by torch")
+collectives = _event(Kind.COLLECTIVE, "no collective ran")
+ddp = _event(Kind.DDP_WRAP, "no model is wrapped in DistributedDataParallel")
+forward = _event(Kind.FORWARD, "no module was called outside compiled code")
+graph = _event(Kind.GRAPH, "no autograd graph of the first steps was recorded")
+load = _event(Kind.LOAD_STATE, "no state was loaded")
+loader = _event(Kind.BATCH, "no DataLoader was used")
+optimizer = _event(Kind.OPTIMIZER_STEP, "no optimizer was stepped")
+scaler = _event(Kind.SCALE_LOSS, "no GradScaler was used")
+scheduler = _event(Kind.SCHEDULER_STEP, "no torch scheduler was stepped")
+submodules = _event(Kind.MODULE, "submodules were not recorded (add --level module)")
+
+
+def two_ranks(run: Run) -> str | None:
+    """Require a trace of at least two ranks."""
+    return None if len(run.ranks) > 1 else ONE_RANK
+
+
+def two_replicas(run: Run) -> str | None:
+    """Require a parameter that at least two ranks are known to replicate."""
+    if reason := two_ranks(run):
+        return reason
+    return None if sync_points(run) else "no parameter has two known replicas"
+
+
+def data_parallelism(run: Run) -> str | None:
+    """Require ranks that average their gradients."""
+    if reason := two_ranks(run):
+        return reason
+    return None if data_parallel_groups(run) else "no ranks average gradients"
+
+
+def shards(run: Run) -> str | None:
+    """Require at least two ranks, and a gradient that a framework declares to be a shard."""
+    if not any(_has_sharded_gradients(rank) for rank in run.ranks.values()):
+        return "no gradient is a declared shard"
+    return two_ranks(run)
+
+
+@rank_summary
+def _has_sharded_gradients(rank: Rank) -> bool:
+    for call in rank.of_kind(Kind.BACKWARD)[:_BACKWARDS_SEARCHED_FOR_SHARDS]:
+        if any(digest.contents.has_shards for digest in call.digests(Role.GRADIENT)):
+            return True
+    return False
+
+
+# For `silence_needs`: the calls were made, but were their values read, and for long enough?
+
+
+def steps(count: int) -> Need:
+    """Return a need for a run of at least `count` steps."""
+
+    def need(run: Run) -> str | None:
+        return None if run.step_count >= count else f"the run has fewer than {count} steps"
+
+    return need
 
 
 @rank_summary
 def _roles_read(rank: Rank) -> frozenset[str]:
-    """A pause, `--max-size` and tensors that have no readable memory all leave none."""
+    """Return the roles in which any tensor was read.
+
+    A pause, `--max-size` and tensors without readable memory all leave a reading without values.
+    """
     roles: set[str] = set()
     for event in rank.events:
         for reading in event.readings:
@@ -89,65 +111,60 @@ def _roles_read(rank: Rank) -> frozenset[str]:
     return frozenset(roles)
 
 
-def _all_of(role: Role, lack: str) -> Need:
+def _values(reason: str, *roles: Role) -> Need:
+    return _on_any_rank(lambda rank: _roles_read(rank).intersection(roles), reason)
+
+
+batch_values = _values("no batch was read", Role.BATCH, Role.PLAIN_BATCH)
+collective_values = _values("no collective's result was read", Role.RECEIVED)
+generator_states = _values("no generator's state was read", Role.RNG_BEFORE)
+gradient_values = _values("no gradient was read", Role.GRADIENT, Role.APPLIED_GRADIENT)
+input_values = _values("no input of a model was read", Role.INPUT, Role.PLAIN_INPUT)
+loaded_values = _values("no loaded weight was read", Role.LOADED)
+loss_values = _values("no loss was read", Role.LOSS)
+scale_values = _values("no loss scale was read", Role.LOSS_SCALE)
+update_values = _values("no updated weight was read", Role.UPDATED_WEIGHT)
+
+
+def _no_unread_part(role: Role, reason: str) -> Need:
     def need(run: Run) -> str | None:
         for rank in run.ranks.values():
             if any(gap.details.get("unread") == role for gap in rank.of_kind(Kind.GAP)):
-                return lack
+                return reason
         return None
 
     return need
 
 
-whole_batches = _all_of(Role.BATCH, "a part of the batches cannot be read")
-whole_inputs = _all_of(Role.INPUT, "a part of the model's inputs cannot be read")
-
-
-def _outcome_of_training_batches(key: str, lack: str) -> Need:
-    def need(run: Run) -> str | None:
-        for rank in run.ranks.values():
-            if key in _known_of_training_batches(rank):
-                return None
-        return lack
-
-    return need
-
-
-batch_sizes = _outcome_of_training_batches("samples", "no loader's batch size is known")
-sampler_indices = _outcome_of_training_batches("indices", "no sampler's indices are known")
+whole_batches = _no_unread_part(Role.BATCH, "a part of the batches cannot be read")
+whole_inputs = _no_unread_part(Role.INPUT, "a part of the model's inputs cannot be read")
 
 
 @rank_summary
-def _known_of_training_batches(rank: Rank) -> frozenset[str]:
-    keys: set[str] = set()
+def _training_batch_facts(rank: Rank) -> frozenset[str]:
+    """Return the names of what is known about training batches, such as their `indices`."""
+    names: set[str] = set()
     for loader_pass in loader_passes(rank):
         if loader_pass.is_training:
-            keys.update(loader_pass.batches[0].event.outcome)
-    return frozenset(keys)
+            names.update(loader_pass.batches[0].event.outcome)
+    return frozenset(names)
 
 
-def training_loader(run: Run) -> str | None:
-    if any(map(_known_of_training_batches, run.ranks.values())):
-        return None
-    return "no loader was seen to feed the training"
+def _batch_fact(name: str, reason: str) -> Need:
+    return _on_any_rank(lambda rank: name in _training_batch_facts(rank), reason)
 
 
-def called_modules(run: Run) -> str | None:
-    if any(map(_has_called_modules, run.ranks.values())):
-        return None
-    return "it is not known which submodules ran"
+batch_sizes = _batch_fact("samples", "no loader's batch size is known")
+sampler_indices = _batch_fact("indices", "no sampler's indices are known")
+training_loader = _on_any_rank(_training_batch_facts, "no loader was seen to feed the training")
 
 
 @rank_summary
-def _has_called_modules(rank: Rank) -> bool:
-    for forward in rank.of_kind(Kind.FORWARD):
-        if forward.outcome.get("called") or forward.readings_of(Role.SAMPLE):
+def _knows_called_modules(rank: Rank) -> bool:
+    for call in rank.of_kind(Kind.FORWARD):
+        if call.outcome.get("called") or call.readings_of(Role.SAMPLE):
             return True
     return False
 
 
-def steps(count: int) -> Need:
-    def need(run: Run) -> str | None:
-        return None if run.step_count >= count else f"the run has fewer than {count} steps"
-
-    return need
+called_modules = _on_any_rank(_knows_called_modules, "it is not known which submodules ran")

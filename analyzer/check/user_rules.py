@@ -1,4 +1,7 @@
-"""Loads the user's own rules, from files that the command line names."""
+"""Loads the user's own rules from the Python files that `--rules` names.
+
+Whatever goes wrong in such a file is reported as one line that names the file, and no traceback.
+"""
 
 import runpy
 import traceback
@@ -15,41 +18,51 @@ from ranktrace._tracer.format.errors import TraceError
 
 
 def load_user_rules(files: Sequence[Path]) -> list[Rule]:
+    """Run each file, and return the rules that it defines."""
     rules: list[Rule] = []
     for file in files:
-        if not file.is_file():
-            raise TraceError(f"the file of rules {file} does not exist")
-        with _blaming(file):
-            found = [each for each in runpy.run_path(str(file)).values() if isinstance(each, Rule)]
-        if not found:
-            raise TraceError(
-                f"{file} defines no rule; decorate a function with ranktrace.rules.rule"
-            )
-        for rule in found:
+        for rule in _rules_in(file):
             if any(rule.name == other.name for other in all_rules() + rules):
                 raise TraceError(f"{file}: there is a rule named '{rule.name}' already")
-            rules.append(_guarded(rule, file))
+            rules.append(_with_validation(rule, file))
     return rules
 
 
-def _guarded(rule: Rule, file: Path) -> Rule:
+def _rules_in(file: Path) -> list[Rule]:
+    if not file.is_file():
+        raise TraceError(f"the file of rules {file} does not exist")
+    with _errors_attributed_to(file):
+        namespace = runpy.run_path(str(file))
+        rules = [value for value in namespace.values() if isinstance(value, Rule)]
+    if not rules:
+        raise TraceError(f"{file} defines no rule; decorate a function with ranktrace.rules.rule")
+    return rules
+
+
+def _with_validation(rule: Rule, file: Path) -> Rule:
+    """Return the rule with a check that reports its exceptions and refuses invalid results."""
+
     def check(run: Run) -> list[Fault]:
-        with _blaming(file):
+        with _errors_attributed_to(file):
             faults = list(rule.check(run) or ())
-        if not all(
-            isinstance(fault, Fault) and set(fault.ranks) <= run.ranks.keys() for fault in faults
-        ):
-            raise TraceError(f"{file}: {rule.name} must yield Faults, for ranks that the run has")
+        for fault in faults:
+            if not isinstance(fault, Fault) or not set(fault.ranks) <= run.ranks.keys():
+                raise TraceError(
+                    f"{file}: {rule.name} must yield Faults, for ranks that the run has"
+                )
         return faults
 
     return replace(rule, check=check)
 
 
 @contextmanager
-def _blaming(file: Path) -> Iterator[None]:
+def _errors_attributed_to(file: Path) -> Iterator[None]:
+    """Turn any exception into a TraceError that names the last line of `file` that it passed."""
     try:
         yield
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file)]
-        raise TraceError(f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+        place = str(file)
+        for frame in traceback.extract_tb(error.__traceback__):
+            if frame.filename == str(file):
+                place = f"{file}:{frame.lineno}"
+        raise TraceError(f"{place}: {type(error).__name__}: {error}") from error

@@ -1,4 +1,9 @@
-"""One file for each rule: its check, message, remedy and documentation. Being here registers it."""
+"""The built-in rules of `trace check`, one to a file. This module finds them.
+
+Each file is named after its rule and defines `check`, whose docstring is the rule's manual. Nothing
+has to be registered. `check/rule.py` explains the `@rule` decorator. The rules whose names end in
+`-changed` compare a run with a good run, and are built on `check/baseline/`.
+"""
 
 import difflib
 import importlib
@@ -9,11 +14,15 @@ from ranktrace._tracer.format.errors import TraceError
 
 
 def all_rules() -> list[Rule]:
-    modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    return sorted((importlib.import_module(name).check for name in modules), key=lambda r: r.name)
+    """Return every built-in rule, sorted by name."""
+    rules = []
+    for module in pkgutil.iter_modules(__path__):
+        rules.append(importlib.import_module(f"{__name__}.{module.name}").check)
+    return sorted(rules, key=lambda rule: rule.name)
 
 
 def rule_named(name: str) -> Rule:
+    """Return the built-in rule with this name, or raise a TraceError that suggests the nearest."""
     rules = {rule.name: rule for rule in all_rules()}
     if name not in rules:
         nearest = difflib.get_close_matches(name, rules, n=1, cutoff=0.5)
