@@ -3,7 +3,11 @@ from itertools import combinations
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
 from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
-from ranktrace._analyzer.check.baseline.invariants import broken_habits, new_values
+from ranktrace._analyzer.check.baseline.invariants import (
+    ObservedValue,
+    changed_step_facts,
+    new_values,
+)
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.baseline.step_calls import (
@@ -13,11 +17,16 @@ from ranktrace._analyzer.check.baseline.step_calls import (
     named_calls,
     usual_call_counts,
 )
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
+
+# With fewer steps, the good run's constant number of micro-batches may be chance.
+_MIN_STEPS_FOR_CONSTANT_ACCUMULATION = 4
 
 
 @baseline_rule(
@@ -47,137 +56,188 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Evaluation, a short last accumulation, counts that vary within a run, and
     another number of micro-batches that keeps the global batch on another number of ranks.
     """
-    for call, is_lost, step, event, is_regular in broken_habits(pair, _calls):
+    yield from _lost_or_new_calls(pair)
+    if change := _changed_call_count(pair) or _step_with_other_accumulation(pair):
+        yield change
+    if change := _changed_order(pair):
+        yield change
+    if change := _rebuilt_optimizer(pair):
+        yield change
+    yield from _changed_clipping_limit(pair)
+
+
+def _lost_or_new_calls(pair: RankPair) -> Iterator[Change]:
+    for call, is_lost, step, event, is_in_every_step in changed_step_facts(pair, _first_calls):
         if is_lost:
+            how_often = " in every step" if is_in_every_step else ""
             yield Change(
                 topic=call,
                 step=step,
                 message=f"There is no {call}. The good run has one"
-                f"{' in every step' if is_regular else ''}{pair.place(event)}.",
-                sites=pair.where_it_is_missing(event, step),
+                f"{how_often}{pair.good_location(event)}.",
+                sites=pair.sites_around_missing(event, step),
                 remedy="Bring the call back, or see why its condition no longer holds.",
             )
-        elif not call.startswith("no-grad"):  # as for a metric
+        elif not call.startswith("no-grad"):  # which may only compute a metric
             yield Change(
                 topic=call,
                 step=step,
                 message=f"Every step has this {call}, and the good run has none.",
-                sites=site(event) + pair.landmarks(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
+                sites=site(event) + pair.call_sites(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
                 remedy="Remove the call, unless it is meant.",
             )
-    yield from list(_counts(pair)) or _grouping(pair)
-    yield from _order(pair)
-    yield from _new_optimizers(pair)
-    for _, limit, clip, usual in new_values(pair, _limits):
+
+
+def _first_calls(matched: MatchedRank, step: Step) -> dict[str, Event]:
+    """Return the first event of each of a step's calls, by the name of the call."""
+    return dict(reversed(list(named_calls(matched, step))))
+
+
+def _changed_call_count(pair: RankPair) -> Change | None:
+    """Find a call that the steps usually make more or less often than in the good run."""
+    counts = usual_call_counts(pair.current)
+    good_counts = usual_call_counts(pair.good)
+    other_accumulation = counts.get(BACKWARD, 0) != good_counts.get(BACKWARD, 0)
+    if other_accumulation and pair.current.rank.world_size != pair.good.rank.world_size:
+        return None  # this may keep the global batch the same
+    changed = [call for call in counts if call in good_counts and counts[call] != good_counts[call]]
+    if not changed:
+        return None
+    call = BACKWARD if BACKWARD in changed else min(changed)
+    event = _first_event_of(pair.current, call)
+    update = pair.call_sites(event.step, Kind.OPTIMIZER_STEP)
+    return Change(
+        topic="count",
+        step=event.step,
+        message=f"A step has the {call} {counted(counts[call], 'time')}, and in the good "
+        f"run {counted(good_counts[call], 'time')}.",
+        sites=update + site(event) if call == BACKWARD else site(event) + update,
+        remedy="See how often the loop calls it between two updates.",
+    )
+
+
+def _first_event_of(matched: MatchedRank, call: str) -> Event:
+    for step in matched.steps:
+        if event := _first_calls(matched, step).get(call):
+            return event
+    raise AssertionError(f"no step has the {call}")
+
+
+def _step_with_other_accumulation(pair: RankPair) -> Change | None:
+    """Find a single step with another number of micro-batches, where the usual number is equal."""
+    counts = _backwards_by_step(pair.current)
+    good_counts = _backwards_by_step(pair.good)
+    suspects = _irregular_steps(pair, counts, good_counts)
+    if divergence := pair.divergence_at(DivergenceStage.CALLS):
+        suspects.insert(0, divergence.event.step)
+    for step in suspects:
+        if step in good_counts and counts.get(step) != good_counts[step]:
+            return Change(
+                topic="grouping",
+                step=step,
+                message=f"This step has {counted(counts.get(step, 0), BACKWARD)}, and in the good "
+                f"run {good_counts[step]}.",
+                sites=pair.call_sites(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
+                remedy="See when the loop updates, above all at the start and the end of an epoch.",
+            )
+    return None
+
+
+def _backwards_by_step(matched: MatchedRank) -> dict[int, int]:
+    return {step.number: call_counts(matched, step)[BACKWARD] for step in matched.steps}
+
+
+def _irregular_steps(
+    pair: RankPair, counts: dict[int, int], good_counts: dict[int, int]
+) -> list[int]:
+    """Return the steps that depart from a number of micro-batches that the good run always has."""
+    runs = pair.runs
+    if not (runs.same_layout and runs.same_data_size and runs.are_complete):
+        return []
+    if len(good_counts) < _MIN_STEPS_FOR_CONSTANT_ACCUMULATION:
+        return []
+    if len(set(good_counts.values())) > 1 or len(set(counts.values())) == 1:
+        return []
+    all_but_last = list(counts)[:-1]
+    irregular = [step for step in all_but_last if counts[step] != good_counts.get(step)]
+    # The data may decide when a loop updates, so a lone step in mid-run proves nothing.
+    return irregular if len(irregular) > 1 or irregular == [0] else []
+
+
+def _changed_order(pair: RankPair) -> Change | None:
+    """Find two calls that come in an order that the good run never has."""
+    orders = list(new_values(pair, _orders))
+    if not orders:
+        return None
+    calls, first, event, first_in_good_run = orders[0]
+    return Change(
+        topic=f"order of {calls}",
+        step=event.step,
+        message=f"This {first} comes before the last {first_in_good_run}. In the good run it "
+        "comes after.",
+        sites=site(event) + pair.call_sites(event.step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
+        remedy="Restore the order of the good run.",
+    )
+
+
+def _orders(matched: MatchedRank) -> Iterator[ObservedValue[tuple[str, str], str]]:
+    """For each two of a step's updates, clippings and backward passes, yield which ends first."""
+    for step in matched.steps:
+        # The order of two forward passes changes nothing.
+        last = {call: event for call, event in named_calls(matched, step) if "forward" not in call}
+        for one, other in combinations(sorted(last), 2):
+            if last[one] is not last[other]:
+                first = one if last[one].last_seq <= last[other].last_seq else other
+                yield ObservedValue((one, other), first, last[first])
+
+
+def _rebuilt_optimizer(pair: RankPair) -> Change | None:
+    """Find an optimizer that is built anew in mid-training, which the good run never does."""
+    rebuilt = _rebuilt_optimizers(pair.current.rank)
+    if not rebuilt or _rebuilt_optimizers(pair.good.rank) or not pair.runs.same_data_size:
+        return None
+    first = rebuilt[0]
+    return Change(
+        topic="new optimizer",
+        step=first.step,
+        message="This new optimizer takes over in mid-training, with no state. The good run "
+        "keeps its optimizer's state throughout.",
+        sites=site(first) + pair.call_sites(first.step, Kind.OPTIMIZER_STEP),
+        remedy="Build the optimizer once, and change its param_groups where you need to.",
+    )
+
+
+def _rebuilt_optimizers(rank: Rank) -> list[Event]:
+    """Return the optimizers without state that take over the parameters of an earlier one."""
+    first_step_by_parameters: dict[str, int] = {}
+    rebuilt = []
+    for optimizer in rank.of_kind(Kind.OPTIMIZER):
+        parameters = repr(optimizer.details["parameters"])
+        first_step = first_step_by_parameters.setdefault(parameters, optimizer.step)
+        if optimizer.step > first_step and not optimizer.details["states"]:
+            rebuilt.append(optimizer)
+    return rebuilt
+
+
+def _changed_clipping_limit(pair: RankPair) -> Iterator[Change]:
+    for limit in new_values(pair, _constant_clipping_limit):
         yield Change(
             topic="limit",
-            step=clip.step,
-            message=f"This clips with {limit}. The good run clips with {usual}.",
-            sites=site(clip),
+            step=limit.event.step,
+            message=f"This clips with {limit.value}. The good run clips with {limit.good_value}.",
+            sites=site(limit.event),
             remedy="Clip as the good run does.",
         )
 
 
-def _calls(side: MatchedRank, step: Step) -> dict[str, Event]:
-    return dict(reversed(list(named_calls(side, step))))
-
-
-def _counts(pair: RankPair) -> Iterator[Change]:
-    ours, theirs = usual_call_counts(pair.ours), usual_call_counts(pair.theirs)
-    sizes = [side.rank.world_size for side in (pair.ours, pair.theirs)]
-    batches = [counts.get(BACKWARD, 0) for counts in (ours, theirs)]
-    if batches[0] != batches[1] and sizes[0] != sizes[1]:
-        return
-    for call in sorted(ours.keys() & theirs.keys(), key=lambda call: (call != BACKWARD, call)):
-        if ours[call] != theirs[call]:
-            event = next(e for s in pair.ours.steps if (e := _calls(pair.ours, s).get(call)))
-            update = pair.landmarks(event.step, Kind.OPTIMIZER_STEP)
-            yield Change(
-                topic="count",
-                step=event.step,
-                message=f"A step has the {call} {counted(ours[call], 'time')}, and in the good "
-                f"run {counted(theirs[call], 'time')}.",
-                sites=update + site(event) if call == BACKWARD else site(event) + update,
-                remedy="See how often the loop calls it between two updates.",
-            )
-            return
-
-
-def _grouping(pair: RankPair) -> Iterator[Change]:
-    """A single step with another number of micro-batches."""
-    ours, theirs = (
-        {step.number: call_counts(side, step)[BACKWARD] for step in side.steps}
-        for side in (pair.ours, pair.theirs)
-    )
-    found = pair.parting_at(DivergenceStage.CALLS)
-    odd = [found.event.step] if found else []
-    is_alike = pair.runs.same_layout and pair.runs.same_data_size and pair.runs.are_whole
-    if is_alike and len(theirs) > 3 and len(set(theirs.values())) == 1 < len(set(ours.values())):
-        uneven = [number for number in list(ours)[:-1] if ours[number] != theirs.get(number)]
-        # The data may decide when a loop updates, so a lone step in mid-run proves nothing.
-        odd += uneven if len(uneven) > 1 or uneven == [0] else []
-    for step in [each for each in odd if ours.get(each) != theirs.get(each, ours.get(each))][:1]:
-        yield Change(
-            topic="grouping",
-            step=step,
-            message=f"This step has {counted(ours.get(step, 0), BACKWARD)}, and in the good run "
-            f"{theirs[step]}.",
-            sites=pair.landmarks(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
-            remedy="See when the loop updates, above all at the start and the end of an epoch.",
-        )
-
-
-def _order(pair: RankPair) -> Iterator[Change]:
-    """Of updates, clipping and backward: the order of two forwards changes nothing."""
-
-    def orders(side: MatchedRank) -> Iterator[tuple[tuple[str, str], str, Event]]:
-        for step in side.steps:
-            last = {call: e for call, e in named_calls(side, step) if "forward" not in call}
-            for a, b in combinations(sorted(last), 2):
-                if last[a] is not last[b]:
-                    first = min(a, b, key=lambda call: last[call].last_seq)
-                    yield (a, b), first, last[first]
-
-    for calls, first, event, usual in new_values(pair, orders):
-        yield Change(
-            topic=f"order of {calls}",
-            step=event.step,
-            message=f"This {first} comes before the last {usual}. In the good run it comes after.",
-            sites=site(event) + pair.landmarks(event.step, Kind.BACKWARD, Kind.OPTIMIZER_STEP),
-            remedy="Restore the order of the good run.",
-        )
-        return
-
-
-def _new_optimizers(pair: RankPair) -> Iterator[Change]:
-    ours, theirs = _fresh_starts(pair.ours), _fresh_starts(pair.theirs)
-    if ours and not theirs and pair.runs.same_data_size:
-        yield Change(
-            topic="new optimizer",
-            step=ours[0].step,
-            message="This new optimizer takes over in mid-training, with no state. The good run "
-            "keeps its optimizer's state throughout.",
-            sites=site(ours[0]) + pair.landmarks(ours[0].step, Kind.OPTIMIZER_STEP),
-            remedy="Build the optimizer once, and change its param_groups where you need to.",
-        )
-
-
-def _fresh_starts(side: MatchedRank) -> list[Event]:
-    seen: dict[str, Event] = {}
-    return [
-        event
-        for event in side.events(Kind.OPTIMIZER)
-        if seen.setdefault(repr(event.details["parameters"]), event).step < event.step
-        and not event.details["states"]
-    ]
-
-
-def _limits(side: MatchedRank) -> Iterator[tuple[str, str, Event]]:
-    """An adaptive limit has no value that holds."""
-    clips = [clip for clip in side.events(Kind.CLIP) if clip.details["limit"] is not None]
-    limits = [
-        f"a {'value' if 'value' in clip.subject else 'norm'} of {clip.details['limit']:g}"
-        for clip in clips
-    ]
-    if len(set(limits)) == 1:
-        yield CLIPPING, limits[0], clips[0]
+def _constant_clipping_limit(matched: MatchedRank) -> Iterator[ObservedValue[str, str]]:
+    """Yield the limit of clipping, unless it adapts and so has no value that holds."""
+    first_clips: dict[str, Event] = {}
+    for clip in matched.rank.of_kind(Kind.CLIP):
+        limit = clip.details["limit"]
+        if limit is not None:
+            measure = "value" if "value" in clip.subject else "norm"
+            first_clips.setdefault(f"a {measure} of {limit:g}", clip)
+    if len(first_clips) == 1:
+        description, clip = first_clips.popitem()
+        yield ObservedValue(CLIPPING, description, clip)

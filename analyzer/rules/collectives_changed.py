@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, several_ranks
-from ranktrace._analyzer.check.baseline.collectives import changed_traffic
+from ranktrace._analyzer.check.baseline.collectives import changed_collectives
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
 
@@ -23,4 +23,4 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Other sizes, barriers, and what comes once in a while, unless the
     runs have the same length. A new collective of a few numbers for the log is `info`.
     """
-    yield from changed_traffic(pair, synchronising=False)
+    yield from changed_collectives(pair, synchronising=False)

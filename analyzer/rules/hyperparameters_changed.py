@@ -1,18 +1,45 @@
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
-from ranktrace._analyzer.check.baseline.param_groups import ParamGroupHistory, paired_histories
+from ranktrace._analyzer.check.baseline.param_groups import (
+    ParamGroupHistory,
+    ParamGroupPair,
+    paired_param_groups,
+)
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
 from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
+# These choose an implementation of the optimizer, and not what it computes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_Difference = tuple[str, str, str, int]  # the name, both values, and the step
-_NEAR = 0.1  # a warm-up of another length comes near its peak in other steps
+# Further differences of one group would lengthen the finding without changing its fix.
+_MAX_DIFFERENCES_PER_GROUP = 2
+# A smaller relative difference of a hyperparameter is rounding.
+_ROUNDING = 1e-6
+# How far a learning rate that the user has written down may be from the good run's.
+_FIXED_RATE_TOLERANCE = 1e-3
+# A warm-up of another length comes near its peak in other steps, so the peaks are only similar.
+_SCHEDULED_RATE_TOLERANCE = 0.1
+
+
+class _ChangedSetting(NamedTuple):
+    name: str
+    value: str
+    good_value: str
+    step: int
+
+
+class _RatePair(NamedTuple):
+    current: float
+    good: float
 
 
 @baseline_rule(
@@ -31,77 +58,119 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** A learning rate that is scaled with the number of ranks or with its root, and
     the choice of a fused or a `foreach` implementation.
     """
-    found: dict[_Difference, tuple[ParamGroupHistory, list[str]]] = {}
-    paired = paired_histories(pair)
-    for (ours, theirs), keys in paired.items():
-        for each in list(_differences(pair, ours, theirs))[:2]:
-            found.setdefault(each, (ours, []))[1].extend(names_of(keys))
-    for (name, value, usual, step), (history, names) in found.items():
-        is_all = len(names) == sum(map(len, paired.values()))
+    all_groups = paired_param_groups(pair)
+    groups_by_setting: dict[_ChangedSetting, list[ParamGroupPair]] = defaultdict(list)
+    for groups in all_groups:
+        for setting in islice(_changed_settings(pair, groups), _MAX_DIFFERENCES_PER_GROUP):
+            groups_by_setting[setting].append(groups)
+
+    parameter_count = sum(len(groups.parameters) for groups in all_groups)
+    for setting, affected in groups_by_setting.items():
+        names = []
+        for groups in affected:
+            names += names_of(groups.parameters)
+        whose = "" if len(names) == parameter_count else f" of {some_of(names)}"
         yield Change(
-            topic=name,
-            step=step,
+            topic=setting.name,
+            step=setting.step,
             tensors=names,
-            message=f"The {name}{'' if is_all else f' of {some_of(names)}'} is {value}, and "
-            f"{usual} in the good run.",
-            sites=site(history.origin) + pair.landmarks(step, Kind.OPTIMIZER_STEP),
+            message=f"The {setting.name}{whose} is {setting.value}, and {setting.good_value} in "
+            "the good run.",
+            sites=site(affected[0].current.optimizer)
+            + pair.call_sites(setting.step, Kind.OPTIMIZER_STEP),
             remedy="Give the optimizer the settings and the parameter groups of the good run.",
         )
 
 
-def _differences(
-    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
-) -> Iterator[_Difference]:
-    step = min(ours.settings)
-    classes = [each.origin.details["class"] for each in (ours, theirs)]
-    if classes[0] != classes[1]:
-        yield "optimizer", classes[0], classes[1], step
+def _changed_settings(pair: RankPair, groups: ParamGroupPair) -> Iterator[_ChangedSetting]:
+    step = groups.current.first_step
+    optimizer = groups.current.optimizer.details["class"]
+    good_optimizer = groups.good.optimizer.details["class"]
+    if optimizer != good_optimizer:
+        yield _ChangedSetting("optimizer", optimizer, good_optimizer, step)
         return
     if not pair.runs.same_start:
         return
-    if rates := _base_rates(pair, ours, theirs):
-        yield "learning rate", f"{rates[0]:g}", f"{rates[1]:g}", step
-    sync_points = {step: (ours.first, theirs.first)}
+    if rates := _changed_base_rate(pair, groups.current, groups.good):
+        yield _ChangedSetting("learning rate", f"{rates.current:g}", f"{rates.good:g}", step)
+    yield from _changed_constants(pair, groups.current, groups.good)
+
+
+def _changed_constants(
+    pair: RankPair, current: ParamGroupHistory, good: ParamGroupHistory
+) -> Iterator[_ChangedSetting]:
+    """Yield the hyperparameters, other than learning rates, that differ in some comparable step."""
+    good_by_step = {current.first_step: good.initial}
     if pair.runs.same_plan:
-        sync_points |= {
-            n: (s, theirs.settings[n]) for n, s in ours.settings.items() if n in theirs.settings
+        good_by_step |= {
+            step: good.by_step[step] for step in current.by_step if step in good.by_step
         }
     seen = set(_IMPLEMENTATION)
-    for step, (own, good) in sync_points.items():
-        for name, usual, value, distance in hyperparameter_changes([good], [own]):
-            if name not in seen and not (distance < 1e-6 or isinstance(own[name], str)):
-                seen.add(name)
-                # What an optimizer keeps in its groups, or a schedule sets, varies in both runs.
-                is_fixed = any(_is_constant(each, name) for each in (ours, theirs))
-                if is_fixed and name != "lr" and not name.endswith("_lr"):
-                    yield name, value, usual, step
+    for step, good_group in good_by_step.items():
+        group = current.by_step[step]
+        for change in hyperparameter_changes([good_group], [group]):
+            name = change.name
+            if name in seen or change.distance < _ROUNDING or isinstance(group[name], str):
+                continue
+            seen.add(name)
+            if name == "lr" or name.endswith("_lr"):
+                continue
+            # What an optimizer keeps in its groups, or a schedule sets, varies in both runs.
+            if current.is_constant(name) or good.is_constant(name):
+                yield _ChangedSetting(name, change.new, change.old, step)
 
 
-def _is_constant(history: ParamGroupHistory, name: str) -> bool:
-    return all(each.get(name) == history.first.get(name) for each in history.settings.values())
-
-
-def _base_rates(
-    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
-) -> tuple[float, float] | None:
-    """None if any sign of the rate that was asked for is the same."""
-    if not (ours.rates and theirs.rates):
+def _changed_base_rate(
+    pair: RankPair, current: ParamGroupHistory, good: ParamGroupHistory
+) -> _RatePair | None:
+    """Return the learning rates that the user asked for, unless any estimate of them is equal."""
+    if not current.learning_rates or not good.learning_rates:
         return None
-    growth = pair.ours.rank.world_size / pair.theirs.rank.world_size
-    name = next((n for n in ("max_lr", "initial_lr") if n in ours.first and n in theirs.first), "")
-    signs = [(max(ours.rates.values()), max(theirs.rates.values()))]
-    is_scheduled = any(len(set(each.rates.values())) > 1 for each in (ours, theirs))
-    if name and all(isinstance(each.first[name], int | float) for each in (ours, theirs)):
-        signs, is_scheduled = [(ours.first[name], theirs.first[name])], False
-    elif is_scheduled:
-        firsts = [next(filter(None, each.rates.values()), 0.0) for each in (ours, theirs)]
-        signs += [(firsts[0], firsts[1])]
-        if "initial_lr" in ours.first | theirs.first:
-            asked = [each.first.get("initial_lr", each.first["lr"]) for each in (ours, theirs)]
-            signs += [(asked[0], asked[1])]
-    is_same = any(
-        math.isclose(rate, usual * factor, rel_tol=_NEAR if is_scheduled else 1e-3)
-        for rate, usual in signs
-        for factor in (1, growth, math.sqrt(growth))
-    )
-    return None if is_same else signs[0]
+    peaks = _RatePair(max(current.learning_rates.values()), max(good.learning_rates.values()))
+    tolerance = _FIXED_RATE_TOLERANCE
+    if declared := _declared_rates(current, good):
+        estimates = [declared]
+    elif _is_scheduled(current) or _is_scheduled(good):
+        estimates = [peaks, *_starting_rates(current, good)]
+        tolerance = _SCHEDULED_RATE_TOLERANCE
+    else:
+        estimates = [peaks]
+
+    # The rate is commonly scaled with the number of ranks, or with its square root.
+    growth = pair.current.rank.world_size / pair.good.rank.world_size
+    for rates in estimates:
+        for factor in (1, growth, math.sqrt(growth)):
+            if math.isclose(rates.current, rates.good * factor, rel_tol=tolerance):
+                return None
+    return estimates[0]
+
+
+def _declared_rates(current: ParamGroupHistory, good: ParamGroupHistory) -> _RatePair | None:
+    """Return the base rates that torch's schedulers note in the groups, if both runs have them."""
+    for name in ("max_lr", "initial_lr"):
+        if name in current.initial and name in good.initial:
+            rates = _RatePair(current.initial[name], good.initial[name])
+            return rates if all(isinstance(rate, int | float) for rate in rates) else None
+    return None
+
+
+def _is_scheduled(group: ParamGroupHistory) -> bool:
+    return len(set(group.learning_rates.values())) > 1
+
+
+def _starting_rates(current: ParamGroupHistory, good: ParamGroupHistory) -> Iterator[_RatePair]:
+    yield _RatePair(_first_nonzero_rate(current), _first_nonzero_rate(good))
+    if "initial_lr" in current.initial or "initial_lr" in good.initial:
+        yield _RatePair(_initial_rate(current), _initial_rate(good))
+
+
+def _first_nonzero_rate(group: ParamGroupHistory) -> float:
+    for rate in group.learning_rates.values():
+        if rate:
+            return rate
+    return 0.0
+
+
+def _initial_rate(group: ParamGroupHistory) -> float:
+    rate: float = group.initial.get("initial_lr", group.initial["lr"])
+    return rate

@@ -6,20 +6,25 @@ from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.baseline.source_hints import (
-    asks_for_the_same,
-    may_be_told_elsewhere,
+    has_same_arguments_and_constants,
     may_stop_early,
+    reads_external_settings,
 )
-from ranktrace._analyzer.check.finding import Category, Severity, Site
-from ranktrace._analyzer.training.data_loading import loader_passes
+from ranktrace._analyzer.check.finding import Category, Severity
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
-_LONG_SECONDS, _SAME_TIME = 60, 0.05
+# Two runs that took nearly the same time may both have had a time limit. Short runs are left out,
+# since they take about the same time anyway.
+_SAME_DURATION_TOLERANCE = 0.05
+_MIN_SECONDS_OF_TIME_LIMIT = 60
 
 
 def _both_complete(pair: RankPair) -> str | None:
-    return None if pair.runs.are_whole else "the run or the good run is not complete"
+    return None if pair.runs.are_complete else "the run or the good run is not complete"
 
 
 @baseline_rule(
@@ -51,59 +56,78 @@ def check(pair: RankPair) -> Iterator[Change]:
     another size, where the program reads settings that no trace holds, where it may have stopped
     early on a metric, and where both runs took the same time.
     """
-    run, good = pair.runs.run, pair.runs.good
-    is_asked = not (pair.runs.same_layout and asks_for_the_same(run, good))
-    if not pair.leads or run.step_count == good.step_count or is_asked:
+    runs = pair.runs
+    if not pair.is_first or runs.current.step_count == runs.good.step_count:
         return
-    step = min(run.step_count, good.step_count)
+    if not runs.same_layout or not has_same_arguments_and_constants(runs.current, runs.good):
+        return
     may_be_meant = (
-        not pair.runs.same_data_size
-        or may_be_told_elsewhere(run)
-        or _may_follow_a_metric(pair)
-        or _is_timed(pair)
+        not runs.same_data_size
+        or reads_external_settings(runs.current)
+        or _may_have_stopped_on_a_metric(pair)
+        or _may_have_a_time_limit(pair)
     )
+    step = min(runs.current.step_count, runs.good.step_count)
     yield Change(
         topic="length",
         step=step,
-        ranks=tuple(run.ranks),
-        message=f"Training ends after {_amount(pair.ours)}, and in the good run after "
-        f"{_amount(pair.theirs)}. Neither the command nor a number in the source asks for that.",
-        sites=_loop(pair.ours) + pair.landmarks(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
+        ranks=pair.all_ranks,
+        message=f"Training ends after {_describe_length(pair.current)}, and in the good run after "
+        f"{_describe_length(pair.good)}. Neither the command nor a number in the source asks for "
+        "that.",
+        sites=_loop_site(pair.current.steps[-1])
+        + pair.call_sites(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD),
         remedy="See how the number of steps is worked out, and what ends the loop.",
         severity=Severity.INFO if may_be_meant else Severity.WARNING,
     )
 
 
-def _loop(side: MatchedRank) -> list[Site]:
-    """Where the function that trains asks for a batch, be it through generators."""
-    step = side.steps[-1]
-    functions = [(at.file, at.function) for at in step.last.stack] if step.last else []
-    frames = (at for batch in step.of_kind(Kind.BATCH)[:1] for at in batch.stack)
-    return [Site(at) for at in frames if (at.file, at.function) in functions][:1]
+def _loop_site(step: Step) -> list[Site]:
+    """Return the line at which the function that trains asks for a batch, even via generators."""
+    batches = step.of_kind(Kind.BATCH)
+    if not batches or step.last is None:
+        return []
+    training_functions = {(frame.file, frame.function) for frame in step.last.stack}
+    for frame in batches[0].stack:
+        if (frame.file, frame.function) in training_functions:
+            return [Site(frame)]
+    return []
 
 
-def _amount(side: MatchedRank) -> str:
-    passes = [each for each in loader_passes(side.rank) if each.is_training]
-    size = passes[0].start.details.get("sampler_length") if passes else None
-    epochs = f" (epoch {sum(each.samples for each in passes) / size:.2f})" if size else ""
-    return counted(side.run.step_count, "step") + epochs
+def _describe_length(matched: MatchedRank) -> str:
+    """Return a phrase such as `12 steps (epoch 1.50)`."""
+    steps = counted(matched.run.step_count, "step")
+    passes = matched.training_passes
+    epoch_size = passes[0].start.details.get("sampler_length") if passes else None
+    if not epoch_size:
+        return steps
+    epochs = sum(loader_pass.samples for loader_pass in passes) / epoch_size
+    return f"{steps} (epoch {epochs:.2f})"
 
 
-def _may_follow_a_metric(pair: RankPair) -> bool:
+def _may_have_stopped_on_a_metric(pair: RankPair) -> bool:
     """Runs that chance has set apart may meet a criterion for stopping in different steps."""
-    last = min(len(side.rank.updates) for side in (pair.ours, pair.theirs)) - 1
-    ours, theirs = (
-        list(side.rank.updates[last].weights("hash").values()) if last >= 0 else []
-        for side in (pair.ours, pair.theirs)
+    shared_updates = min(len(pair.current.rank.updates), len(pair.good.rank.updates))
+    if shared_updates == 0:
+        return False
+    weights = pair.current.rank.updates[shared_updates - 1].weights("hash")
+    good_weights = pair.good.rank.updates[shared_updates - 1].weights("hash")
+    if list(weights.values()) == list(good_weights.values()):
+        return False
+    differ_by_chance = not pair.runs.can_compare_values or any(
+        divergence.stage in (DivergenceStage.GIVEN, DivergenceStage.RANDOM)
+        for divergence in pair.runs.divergences.values()
     )
-    stages = {each.stage for each in pair.runs.partings.values()}
-    is_by_chance = not pair.runs.can_keep_step or bool(
-        stages & {DivergenceStage.GIVEN, DivergenceStage.RANDOM}
-    )
-    return ours != theirs and is_by_chance and may_stop_early(pair.runs.run)
+    return differ_by_chance and may_stop_early(pair.runs.current)
 
 
-def _is_timed(pair: RankPair) -> bool:
-    events = (pair.ours.rank.events, pair.theirs.rank.events)
-    seconds = [(each[-1].start_ns - each[0].start_ns) / 1e9 for each in events]
-    return min(seconds) > _LONG_SECONDS and math.isclose(*seconds, rel_tol=_SAME_TIME)
+def _may_have_a_time_limit(pair: RankPair) -> bool:
+    seconds = _duration(pair.current.rank)
+    good_seconds = _duration(pair.good.rank)
+    if min(seconds, good_seconds) <= _MIN_SECONDS_OF_TIME_LIMIT:
+        return False
+    return math.isclose(seconds, good_seconds, rel_tol=_SAME_DURATION_TOLERANCE)
+
+
+def _duration(rank: Rank) -> float:
+    return (rank.events[-1].start_ns - rank.events[0].start_ns) / 1e9

@@ -1,16 +1,30 @@
+import re
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule
 from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
-from ranktrace._analyzer.check.baseline.invariants import factor_apart, times
+from ranktrace._analyzer.check.baseline.invariants import describe_factor, scale_factor
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.operations import changed_operations, comparable_operations
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, Site, site
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site_of_first, site_of_last
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.loss_scaling import unscaled_loss
+from ranktrace._tracer.format.locations import at_line
 from ranktrace._tracer.format.vocabulary import Kind
 
-_STEPS, _LEAST_FACTOR = 3, 10
+# Only the first losses are compared, since later ones depend on how well training goes.
+_STEPS_COMPARED = 3
+# Another seed or dataset changes the first loss too, so only an order of magnitude counts.
+_MIN_SCALE_FACTOR = 10
+# How far above the call of backward the assignment of the loss is looked for.
+_LINES_SEARCHED = 16
+
+_VARIABLE = re.compile(r"(?<![.\w])[A-Za-z_]\w*")
+_ASSIGNMENT = re.compile(r"\s*(\w+) *[-+*/]?= ")
 
 
 @baseline_rule(
@@ -44,59 +58,124 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Operations that come and go with the data, and factors when the numbers of
     ranks differ.
     """
-    if both := comparable_operations(pair):
-        ours, theirs = ([each.of_loss for each in side] for side in both)
-        if found := changed_operations(pair, ours, theirs, counts=pair.has_same_shapes):
-            step = both[0][0].backward.step
-            yield Change(
-                topic="operations",
-                step=step,
-                message=f"Beside that of the good run, this loss {found}.",
-                sites=_sites(pair, step),
-                remedy="Compute the loss as the good run does.",
-            )
-    if parting := pair.parting_at(DivergenceStage.LOSS):
-        step, backward = parting.event.step, parting.event
-        index = pair.ours.rank.steps[step].of_kind(Kind.BACKWARD).index(backward)
-        values = [_losses(side, step)[index] for side in (pair.ours, pair.theirs)]
-        told = f" ({values[0]:.6g} and {values[1]:.6g})" if None not in values else ""
-        yield Change(
-            topic="value",
-            step=step,
-            message=f"The output is the same as in the good run, but the loss is not{told}.",
-            sites=_sites(pair, step),
-            remedy="Compare the loss's targets, masks, weights and divisor with the good run's.",
-            evidence=ChangeEvidence.LOCKSTEP,
-        )
-    factors = [
-        factor_apart(_levels(pair.ours, mean), _levels(pair.theirs, mean), _LEAST_FACTOR)
-        for mean in (False, True)
-    ]
-    if factors[0] and factors[1] and pair.runs.same_start:
-        yield Change(
-            topic="scale",
-            step=pair.first_step,
-            message=f"The loss begins {times(factors[0])} in the good run.",
-            sites=_sites(pair, pair.first_step),
-            remedy="Look at its reduction and its weights, and at the scale of its targets.",
-            evidence=ChangeEvidence.SCALE,
-        )
+    changes = [_changed_graph(pair), _changed_value(pair), _changed_scale(pair)]
+    yield from filter(None, changes)
 
 
-def _sites(pair: RankPair, number: int) -> list[Site]:
-    """A function leaves no event, so look for the line that gives backward its loss."""
-    step = pair.ours.rank.steps[number]
-    backward = next(iter(step.of_kind(Kind.BACKWARD)), None)
-    modules = [each for each in step.of_kind(Kind.FORWARD) if not each.subject]
-    found = site(modules[-1]) if modules else pair.line_of_the_loss(backward)
-    return found + site(backward) + pair.landmarks(number, Kind.FORWARD)
+def _changed_graph(pair: RankPair) -> Change | None:
+    """Find operations between the model's output and the loss that are new or gone."""
+    graphs = comparable_operations(pair)
+    if graphs is None:
+        return None
+    current, good = graphs
+    operations = changed_operations(
+        pair,
+        [step.of_loss for step in current],
+        [step.of_loss for step in good],
+        counts=pair.has_same_shapes,
+    )
+    if not operations:
+        return None
+    step = current[0].backward.step
+    return Change(
+        topic="operations",
+        step=step,
+        message=f"Beside that of the good run, this loss {operations}.",
+        sites=_loss_sites(pair, step),
+        remedy="Compute the loss as the good run does.",
+    )
 
 
-def _losses(side: MatchedRank, number: int) -> list[float | None]:
-    step = side.rank.steps[number]
+def _changed_value(pair: RankPair) -> Change | None:
+    """Report runs that are equal value by value until a loss differs."""
+    divergence = pair.divergence_at(DivergenceStage.LOSS)
+    if divergence is None:
+        return None
+    number = divergence.event.step
+    step = pair.current.rank.steps[number]
+    index = step.of_kind(Kind.BACKWARD).index(divergence.event)
+    loss = _losses(step)[index]
+    good_loss = _losses(pair.good.rank.steps[number])[index]
+    values = ""
+    if loss is not None and good_loss is not None:
+        values = f" ({loss:.6g} and {good_loss:.6g})"
+    return Change(
+        topic="value",
+        step=number,
+        message=f"The output is the same as in the good run, but the loss is not{values}.",
+        sites=_loss_sites(pair, number),
+        remedy="Compare the loss's targets, masks, weights and divisor with the good run's.",
+        evidence=ChangeEvidence.RESULT,
+    )
+
+
+def _changed_scale(pair: RankPair) -> Change | None:
+    """Find first losses of another magnitude, whether a step's are summed or averaged.
+
+    Another number of micro-batches changes one of the two, but not both.
+    """
+    current = _first_losses(pair.current)
+    good = _first_losses(pair.good)
+    of_sums = scale_factor(_sums(current), _sums(good), _MIN_SCALE_FACTOR)
+    of_means = scale_factor(_means(current), _means(good), _MIN_SCALE_FACTOR)
+    if not of_sums or not of_means or not pair.runs.same_start:
+        return None
+    return Change(
+        topic="scale",
+        step=pair.first_step,
+        message=f"The loss begins {describe_factor(of_sums)} in the good run.",
+        sites=_loss_sites(pair, pair.first_step),
+        remedy="Look at its reduction and its weights, and at the scale of its targets.",
+        evidence=ChangeEvidence.SCALE,
+    )
+
+
+def _losses(step: Step) -> list[float | None]:
     return [unscaled_loss(step, backward) for backward in step.of_kind(Kind.BACKWARD)]
 
 
-def _levels(side: MatchedRank, mean: bool) -> list[float]:
-    steps = (_losses(side, step.number) for step in side.steps[:_STEPS])
-    return [sum(each or 0 for each in s) / (len(s) if mean else 1) for s in steps if s]
+def _first_losses(matched: MatchedRank) -> list[list[float]]:
+    """Return the losses of each of the first steps that has any, with 0 for an unknown one."""
+    by_step = []
+    for step in matched.steps[:_STEPS_COMPARED]:
+        if losses := _losses(step):
+            by_step.append([loss or 0.0 for loss in losses])
+    return by_step
+
+
+def _sums(by_step: list[list[float]]) -> list[float]:
+    return [sum(losses) for losses in by_step]
+
+
+def _means(by_step: list[list[float]]) -> list[float]:
+    return [sum(losses) / len(losses) for losses in by_step]
+
+
+def _loss_sites(pair: RankPair, number: int) -> list[Site]:
+    """Return the lines of a step's loss, of its backward pass and of its forward pass."""
+    step = pair.current.rank.steps[number]
+    backwards = step.of_kind(Kind.BACKWARD)
+    loss_modules = [call for call in step.of_kind(Kind.FORWARD) if not call.subject]
+    sites = site_of_last(loss_modules)
+    if backwards and not loss_modules:
+        sites = _assignment_of_loss(pair.runs.current, backwards[0])
+    return sites + site_of_first(backwards) + pair.call_sites(number, Kind.FORWARD)
+
+
+def _assignment_of_loss(run: Run, backward: Event) -> list[Site]:
+    """Return the last line that assigns a variable that the line of a backward pass uses.
+
+    A loss function, unlike a loss module, leaves no event with a line.
+    """
+    if not backward.stack:
+        return []
+    frame = backward.stack[0]
+    lines = run.source_lines(frame.file)[: frame.line]
+    if not lines:
+        return []
+    variables = set(_VARIABLE.findall(lines[-1]))
+    for number in range(len(lines) - 1, max(len(lines) - _LINES_SEARCHED, 0), -1):
+        assignment = _ASSIGNMENT.match(lines[number - 1])
+        if assignment and assignment[1] in variables:
+            return [Site(at_line(frame, number, frame.function))]
+    return []

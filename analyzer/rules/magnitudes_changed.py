@@ -8,18 +8,37 @@ from ranktrace._analyzer.check.baseline.change import (
     baseline_rule,
     same_start,
 )
-from ranktrace._analyzer.check.baseline.invariants import factor_apart, times
-from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
+from ranktrace._analyzer.check.baseline.invariants import describe_factor, scale_factor
+from ranktrace._analyzer.check.baseline.matched_rank import FirstSeen, MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.compare.sketches import root_mean_square
-from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_FEWEST_ELEMENTS, _STEPS = 16, 3
-_FACTOR_OF_ALL, _FACTOR_OF_ONE, _NOISE = 20, 100, 1e-4
+# The logarithms of the root mean squares of two random draws of n elements differ by about
+# 1 / sqrt(n). Initial weights may be this many such deviations apart, times a fixed margin.
+_ALLOWED_DEVIATIONS = 6
+_WEIGHT_MARGIN = 1.25
+# Smaller tensors have no magnitude to speak of: it varies too much with the seed.
+_MIN_WEIGHT_ELEMENTS = 3
+_MIN_GRADIENT_ELEMENTS = 16
+# Only the first gradients are compared, since later ones depend on how well training goes.
+_STEPS_COMPARED = 3
+# One gradient varies with the seed and the data more than all of them do together.
+_MIN_FACTOR_OF_MOST_GRADIENTS = 20
+_MIN_FACTOR_OF_ONE_GRADIENT = 100
+# A gradient below this share of the largest may be zero in theory, as that of a bias before a
+# normalisation is, and then it is only noise.
+_NOISE_SHARE = 1e-4
+
+_Magnitudes = dict[
+    TensorKey, list[float]
+]  # the root mean square of each gradient, update by update
 
 
 @baseline_rule(
@@ -39,79 +58,114 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** What another seed or other data can do: the bound for weights follows from
     their size, and gradients must be 20 times apart in all tensors, or 100 times in one.
     """
-    ours, theirs = (side.weights | side.buffers for side in (pair.ours, pair.theirs))
-    statistics = {
-        pair.ours.key((model.subject, name))
-        for model in pair.ours.events(Kind.MODEL)
-        for name in model.details["statistics"]
-    }
-    odd = [
-        key
-        for key, (tensor, event) in ours.items()
-        if key in theirs and key not in statistics and event.step == theirs[key][1].step == 0
-        if _starts_elsewhere(tensor, theirs[key][0])
-    ]
-    for key in odd[:1]:
-        names = names_of(odd)
-        own, usual = (root_mean_square(side[key][0]) for side in (ours, theirs))
-        more = f" So it is with {some_of(names[1:])}." if names[1:] else ""
-        optimizer = pair.first_site(Kind.OPTIMIZER)
-        yield Change(
-            topic="weights",
-            step=0,
-            tensors=names,
-            message=f"{key[1]} starts with a root mean square of {own:.3g}, and in the good run "
-            f"of {usual:.3g}.{more}",
-            sites=site(ours[key][1]) + optimizer + pair.landmarks(0, Kind.BACKWARD),
-            remedy="Initialise them as the good run does, after the model is materialised.",
-        )
-    yield from _gradients(pair)
+    yield from filter(None, [_changed_initialisation(pair), _changed_gradients(pair)])
 
 
-def _size(tensor: RecordedTensor) -> int:
-    return math.prod(tensor.layout["shape"])
+def _changed_initialisation(pair: RankPair) -> Change | None:
+    current = _initial_tensors(pair.current)
+    good = _initial_tensors(pair.good)
+    statistics = _running_statistics(pair.current)
+    changed = []
+    for key, initial in current.items():
+        is_comparable = key in good and key not in statistics
+        if is_comparable and _has_other_magnitude(initial.tensor, good[key].tensor):
+            changed.append(key)
+    if not changed:
+        return None
+    first = changed[0]
+    names = names_of(changed)
+    message = (
+        f"{names[0]} starts with a root mean square of "
+        f"{root_mean_square(current[first].tensor):.3g}, and in the good run of "
+        f"{root_mean_square(good[first].tensor):.3g}."
+    )
+    if len(names) > 1:
+        message += f" So it is with {some_of(names[1:])}."
+    return Change(
+        topic="weights",
+        step=0,
+        tensors=names,
+        message=message,
+        sites=site(current[first].event)
+        + pair.first_site(Kind.OPTIMIZER)
+        + pair.call_sites(0, Kind.BACKWARD),
+        remedy="Initialise them as the good run does, after the model is materialised.",
+    )
 
 
-def _starts_elsewhere(ours: RecordedTensor, theirs: RecordedTensor) -> bool:
-    if ours.layout != theirs.layout or "float" not in ours.layout["dtype"] or _size(ours) < 3:
+def _initial_tensors(matched: MatchedRank) -> dict[TensorKey, FirstSeen]:
+    """Return the weights and buffers that were read in the first step."""
+    tensors = matched.weights | matched.buffers
+    return {key: first for key, first in tensors.items() if first.event.step == 0}
+
+
+def _running_statistics(matched: MatchedRank) -> set[TensorKey]:
+    keys: set[TensorKey] = set()
+    for model in matched.rank.of_kind(Kind.MODEL):
+        keys.update(matched.key((model.subject, name)) for name in model.details["statistics"])
+    return keys
+
+
+def _has_other_magnitude(tensor: RecordedTensor, good: RecordedTensor) -> bool:
+    """Return whether two initial tensors are further apart than another seed can explain."""
+    if tensor.layout != good.layout or "float" not in tensor.layout["dtype"]:
         return False
-    low, high = sorted([root_mean_square(ours), root_mean_square(theirs)])
-    # The logarithms of two samples' deviations differ by about 1 / sqrt(n).
-    return high > low * 1.25 * math.exp(6 / math.sqrt(_size(ours)))
+    size = math.prod(tensor.layout["shape"])
+    if size < _MIN_WEIGHT_ELEMENTS:
+        return False
+    low, high = sorted([root_mean_square(tensor), root_mean_square(good)])
+    return high > low * _WEIGHT_MARGIN * math.exp(_ALLOWED_DEVIATIONS / math.sqrt(size))
 
 
-def _gradients(pair: RankPair) -> Iterator[Change]:
-    ours, theirs = _gradient_levels(pair.ours), _gradient_levels(pair.theirs)
-    keys = [key for key in ours if key in theirs]
-    factors = {key: factor_apart(ours[key], theirs[key], _FACTOR_OF_ALL) for key in keys}
-    apart = {key: factor for key, factor in factors.items() if factor}
-    if 2 * len(apart) <= len(keys):
-        tops = [max((max(each) for each in side.values()), default=0) for side in (ours, theirs)]
-        apart = {
-            key: factor
-            for key, factor in apart.items()
-            if factor_apart(ours[key], theirs[key], _FACTOR_OF_ONE)
-            # A gradient that is zero in theory, as that of a bias before a norm, is noise.
-            and (min(ours[key]) > _NOISE * tops[0] or min(theirs[key]) > _NOISE * tops[1])
-        }
-    if names := names_of(apart):
-        yield Change(
-            topic="gradients",
-            step=pair.first_step,
-            tensors=names,
-            message=f"The first gradients of {some_of(names)} are {times(median(apart.values()))} "
-            "in the good run.",
-            sites=pair.landmarks(0, Kind.BACKWARD, Kind.FORWARD, Kind.OPTIMIZER_STEP),
-            remedy="Look for a scale or a normalisation that is new or gone.",
-            evidence=ChangeEvidence.SCALE,
-        )
+def _changed_gradients(pair: RankPair) -> Change | None:
+    factors = _gradient_factors(_gradient_magnitudes(pair.current), _gradient_magnitudes(pair.good))
+    if not factors:
+        return None
+    names = names_of(factors)
+    return Change(
+        topic="gradients",
+        step=pair.first_step,
+        tensors=names,
+        message=f"The first gradients of {some_of(names)} are "
+        f"{describe_factor(median(factors.values()))} in the good run.",
+        sites=pair.call_sites(0, Kind.BACKWARD, Kind.FORWARD, Kind.OPTIMIZER_STEP),
+        remedy="Look for a scale or a normalisation that is new or gone.",
+        evidence=ChangeEvidence.SCALE,
+    )
 
 
-def _gradient_levels(side: MatchedRank) -> dict[TensorKey, list[float]]:
-    levels: dict[TensorKey, list[float]] = {}
-    for step in side.steps[:_STEPS]:
-        for real in (each for update in step.updates for each in update.inner_steps):
-            for key, tensor in side.tensors(real, Role.APPLIED_GRADIENT).items():
-                if _size(tensor) >= _FEWEST_ELEMENTS:
-                    levels.setdefault(key, []).append(root_mean_square(tensor))
-    return levels
+def _gradient_magnitudes(matched: MatchedRank) -> _Magnitudes:
+    optimizer_steps: list[Event] = []
+    for step in matched.steps[:_STEPS_COMPARED]:
+        for update in step.updates:
+            optimizer_steps += update.inner_steps
+    magnitudes: _Magnitudes = {}
+    for call in optimizer_steps:
+        for key, gradient in matched.tensors(call, Role.APPLIED_GRADIENT).items():
+            if math.prod(gradient.layout["shape"]) >= _MIN_GRADIENT_ELEMENTS:
+                magnitudes.setdefault(key, []).append(root_mean_square(gradient))
+    return magnitudes
+
+
+def _gradient_factors(current: _Magnitudes, good: _Magnitudes) -> dict[TensorKey, float]:
+    """Return the gradients that are of another magnitude than in the good run, with the factor."""
+    shared = [key for key in current if key in good]
+    factors = {}
+    for key in shared:
+        if factor := scale_factor(current[key], good[key], _MIN_FACTOR_OF_MOST_GRADIENTS):
+            factors[key] = factor
+    if 2 * len(factors) > len(shared):
+        return factors
+
+    noise = _noise_level(current)
+    good_noise = _noise_level(good)
+    outliers = {}
+    for key, factor in factors.items():
+        is_signal = min(current[key]) > noise or min(good[key]) > good_noise
+        if is_signal and scale_factor(current[key], good[key], _MIN_FACTOR_OF_ONE_GRADIENT):
+            outliers[key] = factor
+    return outliers
+
+
+def _noise_level(magnitudes: _Magnitudes) -> float:
+    return _NOISE_SHARE * max((max(values) for values in magnitudes.values()), default=0)

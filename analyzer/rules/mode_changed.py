@@ -2,25 +2,40 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
-from ranktrace._analyzer.check.baseline.invariants import new_values
+from ranktrace._analyzer.check.baseline.invariants import ObservedValue, new_values
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.sites import site, site_of_last
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
+# A call that has newly turned gradients on must show in each of this many first steps.
+_STEPS_COMPARED = 3
 
-class _Mode(NamedTuple):
-    """What the flags come to. A flag alone changes nothing, unless a module reads it itself."""
 
-    dropout: int
-    norms: int
-    training: bool
+class _CallSort(NamedTuple):
+    callee: str
+    has_grad: bool
+
+
+class _ModuleMode(NamedTuple):
+    """What the train and eval flags of a model amount to in one forward pass.
+
+    Layers are counted, since a flag alone changes nothing unless the module reads it itself.
+    """
+
+    active_dropouts: int
+    active_norms: int
+    is_training: bool
 
     def __str__(self) -> str:
-        layers = f"{counted(self.dropout, 'dropout layer')} and {counted(self.norms, 'batch norm')}"
-        return f"in {'train' if self.training else 'eval'} mode with {layers} active"
+        mode = "train" if self.is_training else "eval"
+        dropouts = counted(self.active_dropouts, "dropout layer")
+        norms = counted(self.active_norms, "batch norm")
+        return f"in {mode} mode with {dropouts} and {norms} active"
 
 
 @baseline_rule("mode-changed", Category.MODE, explained_by=["mode", "parameters-changed"])
@@ -36,66 +51,91 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Any mode that the good run has for the same model, with gradients likewise on
     or off.
     """
-    for (callee, grad), mode, forward, usual in new_values(pair, _modes):
-        switches = [each for each in pair.ours.events(Kind.MODE) if each.seq < forward.seq]
-        is_eval_with_grad = grad and not mode.training and (callee, False) in _subjects(pair.theirs)
+    good_calls = _first_calls(pair.good)
+    yield from _changed_modes(pair, good_calls)
+    yield from _gradients_turned_on(pair, good_calls)
+
+
+def _modes(matched: MatchedRank) -> Iterator[ObservedValue[_CallSort, _ModuleMode]]:
+    for forward in matched.forwards:
+        details = forward.details
+        mode = _ModuleMode(details["dropout"][0], details["norm"][0], details["training"])
+        yield ObservedValue(_CallSort(matched.callee(forward), details["grad"]), mode, forward)
+
+
+def _first_calls(matched: MatchedRank) -> dict[_CallSort, Event]:
+    """Return the first forward pass of each module with gradients on, and with them off."""
+    return {sort: forward for sort, _, forward in reversed(list(_modes(matched)))}
+
+
+def _changed_modes(pair: RankPair, good_calls: dict[_CallSort, Event]) -> Iterator[Change]:
+    """Find modules that run in a mode that they never have in the good run."""
+    for (callee, has_grad), mode, forward, good_mode in new_values(pair, _modes):
+        is_evaluation_with_gradients = (
+            has_grad
+            and not mode.is_training
+            and good_mode.is_training
+            and _CallSort(callee, has_grad=False) in good_calls
+        )
+        if is_evaluation_with_gradients:
+            message = (
+                f"{callee} runs here {mode}, and with gradients on. The good run evaluates "
+                "without them."
+            )
+        else:
+            message = f"{callee} runs here {mode}. In the good run it runs {good_mode}."
+        switches = [each for each in pair.current.rank.of_kind(Kind.MODE) if each.seq < forward.seq]
         yield Change(
-            topic=f"{callee} {grad}",
+            topic=f"{callee} {has_grad}",
             step=forward.step,
-            message=f"{callee} runs here {mode}, and with gradients on. The good run evaluates "
-            "without them."
-            if is_eval_with_grad and usual.training
-            else f"{callee} runs here {mode}. In the good run it runs {usual}.",
+            message=message,
             sites=site(forward)
-            + site(next(reversed(switches), None), "the last switch")
-            + pair.landmarks(forward.step, Kind.BACKWARD),
+            + site_of_last(switches, "the last switch")
+            + pair.call_sites(forward.step, Kind.BACKWARD),
             remedy="Call train() and eval() on the same parts as the good run does.",
         )
-    ours, theirs = _subjects(pair.ours), _subjects(pair.theirs)
-    for (callee, grad), forward in ours.items():
-        if grad and (callee, False) in theirs:
-            call = forward if (callee, True) not in theirs else _woken(pair, callee)
-            if call and not _is_recomputed(pair.theirs, callee):
-                yield Change(
-                    topic=f"{callee} grad",
-                    step=call.step,
-                    message=f"{callee} runs here with gradients on, and in the good run without.",
-                    sites=site(call) + pair.landmarks(call.step, Kind.BACKWARD),
-                    remedy="Call it under torch.no_grad().",
-                )
 
 
-def _is_recomputed(side: MatchedRank, callee: str) -> bool:
-    """Reentrant checkpointing turns gradients off for the first call."""
-    forwards = side.steps[0].of_kind(Kind.FORWARD)
-    return any(each.inside(Kind.BACKWARD) and side.callee(each) == callee for each in forwards)
+def _gradients_turned_on(pair: RankPair, good_calls: dict[_CallSort, Event]) -> Iterator[Change]:
+    """Find calls with gradients on that the good run makes without them."""
+    for (callee, has_grad), first_call in _first_calls(pair.current).items():
+        if not has_grad or _CallSort(callee, has_grad=False) not in good_calls:
+            continue
+        call: Event | None = first_call
+        if _CallSort(callee, has_grad=True) in good_calls:
+            call = _extra_call_with_gradients(pair, callee)
+        if call and not _is_recomputed(pair.good, callee):
+            yield Change(
+                topic=f"{callee} grad",
+                step=call.step,
+                message=f"{callee} runs here with gradients on, and in the good run without.",
+                sites=site(call) + pair.call_sites(call.step, Kind.BACKWARD),
+                remedy="Call it under torch.no_grad().",
+            )
 
 
-def _woken(pair: RankPair, callee: str) -> Event | None:
-    """Where the steps make the same calls of a model, the first that has newly turned them on."""
-    ours, theirs = (
-        [
-            [f for f in step.of_kind(Kind.FORWARD) if side.callee(f) == callee]
-            for step in side.steps[:3]
-        ]
-        for side in (pair.ours, pair.theirs)
-    )
-    woken = [
-        [a for a, b in zip(own, good, strict=True) if a.details["grad"] > b.details["grad"]]
-        if len(own) == len(good)
-        and sum(a.details["grad"] for a in own) > sum(b.details["grad"] for b in good)
-        else []
-        for own, good in zip(ours, theirs, strict=False)
-    ]
-    return woken[0][0] if all(woken) else None
+def _calls_of(matched: MatchedRank, step: Step, callee: str) -> list[Event]:
+    return [call for call in step.of_kind(Kind.FORWARD) if matched.callee(call) == callee]
 
 
-def _modes(side: MatchedRank) -> Iterator[tuple[tuple[str, bool], _Mode, Event]]:
-    for forward in side.forwards:
-        facts = forward.details
-        mode = _Mode(facts["dropout"][0], facts["norm"][0], facts["training"])
-        yield (side.callee(forward), facts["grad"]), mode, forward
+def _is_recomputed(matched: MatchedRank, callee: str) -> bool:
+    """Reentrant checkpointing turns gradients off for the first call, and calls again later."""
+    return any(call.inside(Kind.BACKWARD) for call in _calls_of(matched, matched.steps[0], callee))
 
 
-def _subjects(side: MatchedRank) -> dict[tuple[str, bool], Event]:
-    return {subject: forward for subject, _, forward in reversed(list(_modes(side)))}
+def _extra_call_with_gradients(pair: RankPair, callee: str) -> Event | None:
+    """For a module that both runs call in both ways, return a call that now has gradients on.
+
+    Each of the first steps must call it as often as in the good run, and more often with gradients.
+    """
+    turned_on = []
+    for step, good_step in zip(pair.current.steps[:_STEPS_COMPARED], pair.good.steps, strict=False):
+        calls = _calls_of(pair.current, step, callee)
+        has_grad = [call.details["grad"] for call in calls]
+        had_grad = [call.details["grad"] for call in _calls_of(pair.good, good_step, callee)]
+        if len(has_grad) != len(had_grad) or sum(has_grad) <= sum(had_grad):
+            return None
+        for call, now, before in zip(calls, has_grad, had_grad, strict=True):
+            if now and not before:
+                turned_on.append(call)
+    return turned_on[0]

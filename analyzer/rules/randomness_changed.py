@@ -1,13 +1,15 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
-from ranktrace._analyzer.check.baseline.invariants import broken_habits, split_ranks
+from ranktrace._analyzer.check.baseline.invariants import changed_rank_agreement, changed_step_facts
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site, site_of_last
 from ranktrace._analyzer.trace.steps import Step
-from ranktrace._analyzer.training.rng import generators_drawn_in, rng_draws, rng_state_at
+from ranktrace._analyzer.training.rng import RngDraw, generators_drawn_in, rng_draws, rng_state_at
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -26,49 +28,75 @@ def check(pair: RankPair) -> Iterator[Change]:
 
     **Not reported.** Other seeds, and generators of the program's own, which no trace shows.
     """
-    for where, is_lost, step, event, is_regular in broken_habits(pair, _draws):
-        if is_regular:
-            yield Change(
-                topic=where,
-                step=step,
-                message=f"No random number is drawn in {where}. In the good run some are, in every "
-                "step."
-                if is_lost
-                else f"Every step draws random numbers in {where}. In the good run none does.",
-                sites=([] if is_lost else site(event))
-                + pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD),
-                remedy="Draw noise and masks anew in each step, and check the rates of dropout.",
+    yield from _lost_or_new_draws(pair)
+    yield from _changed_sharing_among_ranks(pair)
+
+
+def _lost_or_new_draws(pair: RankPair) -> Iterator[Change]:
+    for place, is_lost, step, event, is_in_every_step in changed_step_facts(pair, _places_of_draws):
+        if not is_in_every_step:
+            continue
+        sites = pair.call_sites(step, Kind.FORWARD, Kind.BACKWARD)
+        if is_lost:
+            message = (
+                f"No random number is drawn in {place}. In the good run some are, in every step."
             )
-    seeds = [each for each in pair.ours.events(Kind.SEED) if each.subject in ("torch", "cuda")]
-    for generator, step, is_apart in split_ranks(pair, _states):
+        else:
+            message = f"Every step draws random numbers in {place}. In the good run none does."
+            sites = site(event) + sites
+        yield Change(
+            topic=place,
+            step=step,
+            message=message,
+            sites=sites,
+            remedy="Draw noise and masks anew in each step, and check the rates of dropout.",
+        )
+
+
+def _places_of_draws(matched: MatchedRank, step: Step) -> dict[str, Event]:
+    """Return where a step draws random numbers, with the first event that shows it."""
+    places = {}
+    for forward in step.training_forwards:
+        if generators_drawn_in(forward):
+            places["the forward pass"] = forward
+            break
+    if draws := _draws_of_the_loop(matched.rank, step):
+        places["the loop's own code"] = draws[0].seen_at
+    return places
+
+
+def _draws_of_the_loop(rank: Rank, step: Step) -> list[RngDraw]:
+    """Return a step's draws outside any forward pass, backward pass or fetch of a batch."""
+    if step.number == 0:
+        return []  # it includes the initialisation of the model
+    return [draw for draw in rng_draws(rank, step) if draw.inside is None]
+
+
+def _changed_sharing_among_ranks(pair: RankPair) -> Iterator[Change]:
+    """Find generators whose state the ranks shared and no longer do, or the reverse."""
+    seeds = pair.current.rank.of_kind(Kind.SEED)
+    torch_seeds = [call for call in seeds if call.subject in ("torch", "cuda")]
+    for generator, step, now_differs in changed_rank_agreement(pair, _states_in_use):
+        numbers = "different" if now_differs else "the same"
+        in_good_run = "do not" if now_differs else "never do"
         yield Change(
             topic="ranks",
             step=step,
-            ranks=tuple(pair.runs.run.ranks),
-            message=f"The ranks draw {'different' if is_apart else 'the same'} numbers from the "
-            f"{generator} generator. In the good run they {'do not' if is_apart else 'never do'}.",
-            sites=site(next(reversed(seeds), None)) + pair.landmarks(step, Kind.FORWARD),
+            ranks=pair.all_ranks,
+            message=f"The ranks draw {numbers} numbers from the {generator} generator. In the "
+            f"good run they {in_good_run}.",
+            sites=site_of_last(torch_seeds) + pair.call_sites(step, Kind.FORWARD),
             remedy="Seed the ranks as the good run does.",
         )
 
 
-def _draws(side: MatchedRank, step: Step) -> dict[str, Event]:
-    drawing = next(filter(generators_drawn_in, step.training_forwards), None)
-    found = {"the forward pass": drawing} if drawing else {}
-    if step.number:  # before the first, the model is built
-        for _, inside, seen_at in rng_draws(side.rank, step):
-            if inside is None:
-                found.setdefault("the loop's own code", seen_at)
-    return found
-
-
-def _states(side: MatchedRank, step: Step) -> dict[str, int]:
-    """Of the generators that a training forward, or the loop before it, draws from."""
-    outside = [
-        each.generators for each in rng_draws(side.rank, step) if step.number and not each.inside
-    ]
-    return {
-        name: rng_state_at(forward, Role.RNG_BEFORE)[name]
-        for forward in step.training_forwards[:1]
-        for name in generators_drawn_in(forward).union(*outside)
-    }
+def _states_in_use(matched: MatchedRank, step: Step) -> dict[str, int]:
+    """Return the states of the generators that the first forward pass or the loop draws from."""
+    forwards = step.training_forwards
+    if not forwards:
+        return {}
+    generators = generators_drawn_in(forwards[0])
+    for draw in _draws_of_the_loop(matched.rank, step):
+        generators |= draw.generators
+    states = rng_state_at(forwards[0], Role.RNG_BEFORE)
+    return {name: states[name] for name in generators}

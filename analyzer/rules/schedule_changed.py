@@ -1,18 +1,45 @@
 import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, same_start
 from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
-from ranktrace._analyzer.check.baseline.param_groups import ParamGroupHistory, paired_histories
+from ranktrace._analyzer.check.baseline.param_groups import ParamGroupPair, paired_param_groups
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
 from ranktrace._tracer.format.vocabulary import Kind
 
-Rates = dict[int, float]
-_FEWEST_STEPS = 3
+# Fewer steps show neither the shape of a schedule nor how often it advances.
+_MIN_STEPS = 3
+# Two learning rates of one step count as equal within 1%, or if both are practically zero.
+_RATE_TOLERANCE = 0.01
+_ZERO_RATE = 1e-12
+# A smaller relative move of the rate from one step to the next is rounding.
+_ROUNDING = 1e-9
+# A shorter warm-up than this many steps may round to none at all.
+_MIN_WARMUP_STEPS = 2
+# Advances for each update. The gap between the bounds keeps a borderline pace from being reported.
+_MAX_PER_EPOCH_PACE = 0.5
+_MIN_PER_STEP_PACE = 0.75
+
+_RISES = "rises"
+_FALLS = "falls"
+
+_Rates = dict[int, float]  # by step
+
+
+class _ScheduleChange(NamedTuple):
+    step: int
+    message: str
+
+
+class _RateMove(NamedTuple):
+    step: int
+    direction: str
 
 
 @baseline_rule(
@@ -42,125 +69,186 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Cuts that follow a metric, and a schedule of which a short run sees only the
     beginning.
     """
-    for ours, theirs in paired_histories(pair):
-        if len(ours.rates) > 1 and len(theirs.rates) > 1 and (found := _change(pair, ours, theirs)):
-            step, message = found
-            own, good = (next(iter(lr_schedules(s.rank)), None) for s in (pair.ours, pair.theirs))
-            update = pair.landmarks(step, Kind.OPTIMIZER_STEP)
-            if own:
-                sites = site(own.origin) + site(own.advances[0]) + update
-            else:
-                sites = update + pair.same_line(good.origin if good else None, "is never stepped")
+    for groups in paired_param_groups(pair):
+        if change := _changed_schedule(pair, groups):
             yield Change(
                 topic="rate",
-                step=step,
-                message=message,
-                sites=sites + site(ours.origin),
+                step=change.step,
+                message=change.message,
+                sites=_scheduler_sites(pair, change.step) + site(groups.current.optimizer),
                 remedy="Build the scheduler as the good run does, and step it as often.",
             )
             return
 
 
-def _change(
-    pair: RankPair, ours: ParamGroupHistory, theirs: ParamGroupHistory
-) -> tuple[int, str] | None:
-    own, good = lr_schedules(pair.ours.rank), lr_schedules(pair.theirs.rank)
-    if good and not own and _is_due(pair, good[0]):
-        first = good[0].advances[0]
-        return first.step, f"No scheduler is stepped. The good run steps one{pair.place(first)}."
-    has_same_metric = pair.parting_at(DivergenceStage.SETTINGS)
-    if _may_follow_a_metric(pair, own, good, ours.rates, theirs.rates) and not has_same_metric:
+def _scheduler_sites(pair: RankPair, step: int) -> list[Site]:
+    update = pair.call_sites(step, Kind.OPTIMIZER_STEP)
+    if schedules := lr_schedules(pair.current.rank):
+        return site(schedules[0].origin) + site(schedules[0].advances[0]) + update
+    if good_schedules := lr_schedules(pair.good.rank):
+        return update + pair.matching_site(good_schedules[0].origin, "is never stepped")
+    return update
+
+
+def _changed_schedule(pair: RankPair, groups: ParamGroupPair) -> _ScheduleChange | None:
+    rates = groups.current.learning_rates
+    good_rates = groups.good.learning_rates
+    if len(rates) < 2 or len(good_rates) < 2:
         return None
-    if pair.runs.same_plan and ours.rates.keys() == theirs.rates.keys():
-        is_same_base = ours.first.get("initial_lr", 0) == theirs.first.get("initial_lr", 1)
-        return _step_by_step(ours.rates, theirs.rates, may_scale=not is_same_base)
-    if not _step_by_step(ours.rates, theirs.rates, may_scale=True):
+    if change := _lost_scheduler(pair):
+        return change
+    # If the runs are equal up to a hyperparameter, then so were any metrics that decide it.
+    has_same_metrics = pair.divergence_at(DivergenceStage.SETTINGS) is not None
+    if not has_same_metrics and _may_follow_a_metric(pair, rates, good_rates):
         return None
-    return _by_shape(pair, ours.rates, theirs.rates) or _by_pace(own, good)
-
-
-def _is_due(pair: RankPair, good: LrSchedule) -> bool:
-    first, is_each_update = good.advances[0].step, len(good.advances) >= len(good.updates) - 1 > 1
-    return first < pair.runs.run.step_count and (is_each_update or pair.runs.same_data_size)
-
-
-def _may_follow_a_metric(
-    pair: RankPair, own: list[LrSchedule], good: list[LrSchedule], ours: Rates, theirs: Rates
-) -> bool:
-    """A scheduler is told one, or the program changes the rate only after it has evaluated."""
-    if own or good:
-        return all(any(not each.counts_own_steps for each in found) for found in (own, good))
-    return _follows_evaluation(pair.ours, ours) and _follows_evaluation(pair.theirs, theirs)
-
-
-def _follows_evaluation(side: MatchedRank, rates: Rates) -> bool:
-    evaluations = {each.step for each in side.forwards if not each.details["training"]}
-    return {step for step, _ in _moves(rates)} <= evaluations and len(evaluations) < len(rates)
-
-
-def _step_by_step(ours: Rates, theirs: Rates, *, may_scale: bool) -> tuple[int, str] | None:
-    """A constant factor may be another base rate, and no other schedule."""
-    steps = [step for step in ours if step in theirs]
-    peaks = [max((rates[step] for step in steps), default=0) for rates in (ours, theirs)]
-
-    def first_miss(factor: float) -> int | None:
-        fits = (
-            math.isclose(ours[n], theirs[n] * factor, rel_tol=0.01, abs_tol=1e-12) for n in steps
-        )
-        return next((step for step, fit in zip(steps, fits, strict=True) if not fit), None)
-
-    step = first_miss(1)
-    if step is None or (may_scale and all(peaks) and first_miss(peaks[0] / peaks[1]) is None):
+    if pair.runs.same_plan and rates.keys() == good_rates.keys():
+        return _compare_step_by_step(rates, good_rates, allow_factor=not _same_base_rate(groups))
+    if not _compare_step_by_step(rates, good_rates, allow_factor=True):
         return None
-    last = steps[-1]
-    later = f" In step {last} they are {ours[last]:.3g} and {theirs[last]:.3g}." * (last > step)
-    return step, (
-        f"The learning rate is {ours[step]:.3g}, and {theirs[step]:.3g} in the good run.{later}"
+    # The schedule may be stretched to another length, so only coarser differences count.
+    return _compare_shapes(rates, good_rates) or _compare_paces(pair)
+
+
+def _same_base_rate(groups: ParamGroupPair) -> bool:
+    """Return whether torch's schedulers have noted the same initial rate in both runs."""
+    return bool(
+        groups.current.initial.get("initial_lr", 0) == groups.good.initial.get("initial_lr", 1)
     )
 
 
-def _moves(rates: Rates) -> list[tuple[int, str]]:
-    return [
-        (step, "rises" if rate > before else "falls")
-        for (_, before), (step, rate) in pairwise(rates.items())
-        if not math.isclose(rate, before, rel_tol=1e-9)
-    ]
-
-
-def _by_shape(pair: RankPair, ours: Rates, theirs: Rates) -> tuple[int, str] | None:
-    moves = [_moves(rates) for rates in (ours, theirs)]
-    shapes = [[way for way, _ in groupby(way for _, way in each)] for each in moves]
-    if min(len(ours), len(theirs)) < _FEWEST_STEPS:
+def _lost_scheduler(pair: RankPair) -> _ScheduleChange | None:
+    """Report a run that steps no scheduler, although it lasts long enough to have done so."""
+    good_schedules = lr_schedules(pair.good.rank)
+    if not good_schedules or lr_schedules(pair.current.rank):
         return None
-    for one, other in ((0, 1), (1, 0)):
-        # A warm-up that is a share of the run may round to nothing in a shorter one.
-        lengths = (len(ours), len(theirs))
-        rising = next((n for n, (_, way) in enumerate(moves[one]) if way == "falls"), None)
-        if rising and rising * lengths[other] < 2 * lengths[one] and "rises" not in shapes[other]:
-            shapes[one] = shapes[one][1:]
-    first = min((each[0][0] for each in moves if each), default=0)
-    is_steady = [
-        2 * len(each) >= len(rates) for each, rates in zip(moves, (ours, theirs), strict=True)
-    ]
-    if shapes[0] and shapes[1]:
-        differs = shapes[0][0] != shapes[1][0]
+    good = good_schedules[0]
+    first = good.advances[0]
+    # A scheduler that advances once in an epoch is due in the same step only with the same data.
+    advances_each_update = len(good.updates) > 2 and len(good.advances) >= len(good.updates) - 1
+    is_due = advances_each_update or pair.runs.same_data_size
+    if not is_due or first.step >= pair.runs.current.step_count:
+        return None
+    message = f"No scheduler is stepped. The good run steps one{pair.good_location(first)}."
+    return _ScheduleChange(first.step, message)
+
+
+def _may_follow_a_metric(pair: RankPair, rates: _Rates, good_rates: _Rates) -> bool:
+    """Return whether both runs give a scheduler a value, or set the rate only after evaluating."""
+    schedules = lr_schedules(pair.current.rank)
+    good_schedules = lr_schedules(pair.good.rank)
+    if schedules or good_schedules:
+        return _takes_an_argument(schedules) and _takes_an_argument(good_schedules)
+    return _follows_evaluation(pair.current, rates) and _follows_evaluation(pair.good, good_rates)
+
+
+def _takes_an_argument(schedules: list[LrSchedule]) -> bool:
+    return any(not schedule.counts_own_steps for schedule in schedules)
+
+
+def _follows_evaluation(matched: MatchedRank, rates: _Rates) -> bool:
+    evaluating = {forward.step for forward in matched.forwards if not forward.details["training"]}
+    moving = {move.step for move in _moves(rates)}
+    return moving <= evaluating and len(evaluating) < len(rates)
+
+
+def _compare_step_by_step(
+    rates: _Rates, good_rates: _Rates, *, allow_factor: bool
+) -> _ScheduleChange | None:
+    """Find the first step with another rate. A constant factor may be just another base rate."""
+    steps = [step for step in rates if step in good_rates]
+
+    def differing_steps(factor: float) -> list[int]:
+        return [step for step in steps if not _is_same_rate(rates[step], good_rates[step] * factor)]
+
+    differing = differing_steps(1)
+    if not differing:
+        return None
+    peak = max(rates[step] for step in steps)
+    good_peak = max(good_rates[step] for step in steps)
+    if allow_factor and peak and good_peak and not differing_steps(peak / good_peak):
+        return None
+    first, last = differing[0], steps[-1]
+    message = (
+        f"The learning rate is {rates[first]:.3g}, and {good_rates[first]:.3g} in the good run."
+    )
+    if last > first:
+        message += f" In step {last} they are {rates[last]:.3g} and {good_rates[last]:.3g}."
+    return _ScheduleChange(first, message)
+
+
+def _is_same_rate(rate: float, other: float) -> bool:
+    return math.isclose(rate, other, rel_tol=_RATE_TOLERANCE, abs_tol=_ZERO_RATE)
+
+
+def _moves(rates: _Rates) -> list[_RateMove]:
+    moves = []
+    for (_, previous), (step, rate) in pairwise(rates.items()):
+        if not math.isclose(rate, previous, rel_tol=_ROUNDING):
+            moves.append(_RateMove(step, _RISES if rate > previous else _FALLS))
+    return moves
+
+
+class _ScheduleShape:
+    """The course of a learning rate, without its values: it rises and then falls, for example."""
+
+    def __init__(self, rates: _Rates) -> None:
+        self.length = len(rates)
+        self.moves = _moves(rates)
+        self.phases = [direction for direction, _ in groupby(move.direction for move in self.moves)]
+
+    def __str__(self) -> str:
+        return " and then ".join(self.phases[:2]) or "stays as it is"
+
+    @property
+    def moves_in_most_steps(self) -> bool:
+        return 2 * len(self.moves) >= self.length
+
+    def drop_warmup_unless_due_in(self, other: "_ScheduleShape") -> None:
+        """Drop a warm-up that, as a share of the other run's length, may round to nothing."""
+        directions = [move.direction for move in self.moves]
+        if _FALLS not in directions or _RISES in other.phases:
+            return
+        warmup_steps = directions.index(_FALLS)
+        if warmup_steps and warmup_steps * other.length < _MIN_WARMUP_STEPS * self.length:
+            self.phases = self.phases[1:]
+
+
+def _compare_shapes(rates: _Rates, good_rates: _Rates) -> _ScheduleChange | None:
+    """Find rates that start in opposite directions, or that keep moving in only one run."""
+    if min(len(rates), len(good_rates)) < _MIN_STEPS:
+        return None
+    shape = _ScheduleShape(rates)
+    good_shape = _ScheduleShape(good_rates)
+    shape.drop_warmup_unless_due_in(good_shape)
+    good_shape.drop_warmup_unless_due_in(shape)
+    first_move = min((move.step for move in shape.moves + good_shape.moves), default=0)
+    if shape.phases and good_shape.phases:
+        differs = shape.phases[0] != good_shape.phases[0]
     else:
-        differs = any(is_steady) and first < min(max(ours), max(theirs))
-    words = [" and then ".join(shape[:2]) or "stays as it is" for shape in shapes]
-    if differs:
-        return first, f"The learning rate {words[0]}. In the good run it {words[1]}."
-    return None
+        both_go_beyond_it = first_move < min(max(rates), max(good_rates))
+        one_keeps_moving = shape.moves_in_most_steps or good_shape.moves_in_most_steps
+        differs = one_keeps_moving and both_go_beyond_it
+    if not differs:
+        return None
+    return _ScheduleChange(
+        first_move, f"The learning rate {shape}. In the good run it {good_shape}."
+    )
 
 
-def _by_pace(own: list[LrSchedule], good: list[LrSchedule]) -> tuple[int, str] | None:
-    if not (own and good):
+def _compare_paces(pair: RankPair) -> _ScheduleChange | None:
+    """Find a scheduler that advances with each update in one run, and rarely in the other."""
+    schedules = lr_schedules(pair.current.rank)
+    good_schedules = lr_schedules(pair.good.rank)
+    if not schedules or not good_schedules:
         return None
-    paces = [len(each.advances) / max(len(each.updates), 1) for each in (own[0], good[0])]
-    is_slow = [pace <= 0.5 for pace in paces]
-    counts = [len(each.updates) for each in (own[0], good[0])]
-    if is_slow[0] == is_slow[1] or max(paces) < 0.75 or min(counts) < _FEWEST_STEPS:
+    current, good = schedules[0], good_schedules[0]
+    if min(len(current.updates), len(good.updates)) < _MIN_STEPS:
         return None
-    return min(each.advances[0].step for each in (own[0], good[0])), (
-        f"The scheduler advances {len(own[0].advances)} times in {counts[0]} updates, and in the "
-        f"good run {len(good[0].advances)} times in {counts[1]}."
+    slower, faster = sorted(len(each.advances) / len(each.updates) for each in (current, good))
+    if slower > _MAX_PER_EPOCH_PACE or faster < _MIN_PER_STEP_PACE:
+        return None
+    return _ScheduleChange(
+        min(current.advances[0].step, good.advances[0].step),
+        f"The scheduler advances {len(current.advances)} times in {len(current.updates)} updates, "
+        f"and in the good run {len(good.advances)} times in {len(good.updates)}.",
     )

@@ -6,10 +6,11 @@ from ranktrace._analyzer.check.baseline.change import (
     baseline_rule,
     several_ranks,
 )
-from ranktrace._analyzer.check.baseline.collectives import changed_traffic
+from ranktrace._analyzer.check.baseline.collectives import changed_collectives
 from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -39,19 +40,18 @@ def check(pair: RankPair) -> Iterator[Change]:
 
     **Not reported.** Other sizes and numbers of buckets, barriers, and sends between stages.
     """
-    yield from changed_traffic(pair, synchronising=True)
-    if found := pair.parting_at(DivergenceStage.REDUCED, DivergenceStage.COMBINED):
-        step = pair.ours.rank.steps[found.event.step]
+    yield from changed_collectives(pair, synchronising=True)
+    if divergence := pair.divergence_at(DivergenceStage.REDUCED, DivergenceStage.COMBINED):
+        step = pair.current.rank.steps[divergence.event.step]
+        reduction = step.last_before(divergence.event, Kind.COLLECTIVE)
         yield Change(
             topic="result",
             step=step.number,
-            tensors=found.tensors,
+            tensors=divergence.tensors,
             message="Each rank's own gradients are the same as in the good run, but once reduced "
-            f"they differ by {percent(found.distance, estimate=True)}, most in "
-            f"{some_of(found.tensors)}.",
-            sites=site(step.last_before(found.event, Kind.COLLECTIVE))
-            + site(found.event)
-            + pair.first_site(Kind.DDP_WRAP),
+            f"they differ by {percent(divergence.distance, estimate=True)}, most in "
+            f"{some_of(divergence.tensors)}.",
+            sites=site(reduction) + site(divergence.event) + pair.first_site(Kind.DDP_WRAP),
             remedy="Look at the communication hook, the group, and any division by its size.",
-            evidence=ChangeEvidence.LOCKSTEP,
+            evidence=ChangeEvidence.RESULT,
         )

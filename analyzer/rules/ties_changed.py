@@ -1,13 +1,27 @@
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.finding import Category, site
+from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site, site, site_of_first
+from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind
+
+# A tensor counts as filled with one number if its norm is this near to what that would give.
+_CONSTANT_TOLERANCE = 1e-3
+
+
+class _WeightCopy(NamedTuple):
+    original: TensorKey
+    copy: TensorKey
 
 
 @baseline_rule("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])
@@ -29,78 +43,113 @@ def check(pair: RankPair) -> Iterator[Change]:
 
     **Not reported.** A tied weight whose second name the model does not have, as in a pipeline.
     """
-    optimizer = pair.first_site(Kind.OPTIMIZER)
-    if untied := _separate_in(pair.ours, _ties(pair.theirs)):
-        names = [name for _, name in untied]
-        causes = [
-            event
-            for event in pair.ours.rank.of_kind(Kind.CONVERT)
-            if any(names[0] in each for each in event.details["untied"])
-        ]
-        loads = [e for e in pair.ours.events(Kind.LOAD_STATE) if e.details["of"] == "module"]
-        suspect = site(causes[0], "unties them") if causes else site(next(iter(loads), None))
-        yield Change(
-            topic="untied",
-            step=max(pair.ours.weights[key][1].step for key in untied),
-            tensors=names,
-            message=f"{some_of(names)} are separate tensors. In the good run they are one.",
-            sites=suspect + optimizer + pair.landmarks(0, Kind.BACKWARD, Kind.FORWARD),
-            remedy="Tie them again after the model is moved, loaded or resized, and before the "
-            "optimizer is built.",
-        )
-    if tied := _separate_in(pair.theirs, _ties(pair.ours)):
-        names = [name for _, name in tied]
-        yield Change(
-            topic="tied",
-            step=pair.first_step,
-            tensors=names,
-            message=f"{some_of(names)} are one tensor. In the good run they are separate.",
-            sites=pair.landmarks(0, Kind.FORWARD) + optimizer + pair.landmarks(0, Kind.BACKWARD),
-            remedy="Construct each layer anew, or copy it with copy.deepcopy.",
-        )
-    for (one, other), is_copy in _copies(pair):
-        yield Change(
-            topic="copies",
-            step=pair.first_step,
-            tensors=[other[1]],
-            message=f"{'.'.join(other)} {'starts' if is_copy else 'does not start'} as a copy of "
-            f"{'.'.join(one)}. In the good run it does{' not' * is_copy}.",
-            sites=site(pair.ours.weights[other][1]) + optimizer + pair.landmarks(0, Kind.BACKWARD),
-            remedy="Initialise each copy anew." if is_copy else "Copy the weights before training.",
-        )
-        return
+    yield from filter(None, [_lost_tie(pair), _new_tie(pair), _changed_copy(pair)])
 
 
-def _copies(pair: RankPair) -> Iterator[tuple[tuple[TensorKey, TensorKey], bool]]:
-    """Pairs of weights that start equal in only one of the runs, and whether that is ours."""
-    for side, other in ((pair.ours, pair.theirs), (pair.theirs, pair.ours)):
-        first: dict[int, TensorKey] = {}
-        own, others = _drawn_at_random(side), _drawn_at_random(other)
-        for key in (each for each in own if each in others and pair.runs.same_start):
-            original = first.setdefault(own[key], key)
-            if others[original] != others[key]:
-                yield (original, key), side is pair.ours
+def _lost_tie(pair: RankPair) -> Change | None:
+    keys = _tied_only_in(pair.good, other=pair.current)
+    if not keys:
+        return None
+    names = [name for _, name in keys]
+    return Change(
+        topic="untied",
+        step=max(pair.current.weights[key].event.step for key in keys),
+        tensors=names,
+        message=f"{some_of(names)} are separate tensors. In the good run they are one.",
+        sites=_untying_site(pair.current.rank, names[0])
+        + pair.first_site(Kind.OPTIMIZER)
+        + pair.call_sites(0, Kind.BACKWARD, Kind.FORWARD),
+        remedy="Tie them again after the model is moved, loaded or resized, and before the "
+        "optimizer is built.",
+    )
 
 
-def _drawn_at_random(side: MatchedRank) -> dict[TensorKey, int]:
-    """The hashes of the initial weights, but for those that are filled with one number."""
-    found = {}
-    for key, (tensor, event) in side.weights.items():
-        filled = float(tensor.fingerprint["max_abs"]) * math.sqrt(math.prod(tensor.layout["shape"]))
-        if event.step == 0 and not math.isclose(tensor.norm, filled, rel_tol=1e-3):
-            found[key] = tensor.hash
-    return found
+def _untying_site(rank: Rank, name: str) -> list[Site]:
+    """Return the conversion that untied a weight, or else the first load, which may have."""
+    for conversion in rank.of_kind(Kind.CONVERT):
+        if any(name in names for names in conversion.details["untied"]):
+            return site(conversion, "unties them")
+    return site_of_first(state_loads(rank, "module"))
 
 
-def _ties(side: MatchedRank) -> list[list[TensorKey]]:
-    return [
-        [side.key((model.subject, name)) for name in names]
-        for model in side.events(Kind.MODEL)
-        for names in model.details["tied"]
-    ]
+def _new_tie(pair: RankPair) -> Change | None:
+    keys = _tied_only_in(pair.current, other=pair.good)
+    if not keys:
+        return None
+    names = [name for _, name in keys]
+    return Change(
+        topic="tied",
+        step=pair.first_step,
+        tensors=names,
+        message=f"{some_of(names)} are one tensor. In the good run they are separate.",
+        sites=pair.call_sites(0, Kind.FORWARD)
+        + pair.first_site(Kind.OPTIMIZER)
+        + pair.call_sites(0, Kind.BACKWARD),
+        remedy="Construct each layer anew, or copy it with copy.deepcopy.",
+    )
 
 
-def _separate_in(side: MatchedRank, ties: list[list[TensorKey]]) -> list[TensorKey]:
-    """A tied tensor is read under its first name only."""
-    separate = ([key for key in keys if key in side.weights] for keys in ties)
-    return next((keys for keys in separate if len(keys) > 1), [])
+def _tied_only_in(matched: MatchedRank, other: MatchedRank) -> list[TensorKey]:
+    """Return the first weights that are one tensor in one run, and separate in the other."""
+    for model in matched.rank.of_kind(Kind.MODEL):
+        for names in model.details["tied"]:
+            keys = [matched.key((model.subject, name)) for name in names]
+            # A tied tensor is read under its first name only, so two names mean two tensors.
+            separate = [key for key in keys if key in other.weights]
+            if len(separate) > 1:
+                return separate
+    return []
+
+
+def _changed_copy(pair: RankPair) -> Change | None:
+    """Find a weight that starts equal to another in only one of the runs."""
+    if not pair.runs.same_start:
+        return None
+    hashes = _random_initial_hashes(pair.current)
+    good_hashes = _random_initial_hashes(pair.good)
+    if weights := _copied_only_in(hashes, other=good_hashes):
+        template = "{copy} starts as a copy of {original}. In the good run it does not."
+        remedy = "Initialise each copy anew."
+    elif weights := _copied_only_in(good_hashes, other=hashes):
+        template = "{copy} does not start as a copy of {original}. In the good run it does."
+        remedy = "Copy the weights before training."
+    else:
+        return None
+    return Change(
+        topic="copies",
+        step=pair.first_step,
+        tensors=names_of([weights.copy]),
+        message=template.format(copy=".".join(weights.copy), original=".".join(weights.original)),
+        sites=site(pair.current.weights[weights.copy].event)
+        + pair.first_site(Kind.OPTIMIZER)
+        + pair.call_sites(0, Kind.BACKWARD),
+        remedy=remedy,
+    )
+
+
+def _copied_only_in(
+    hashes: dict[TensorKey, int], other: dict[TensorKey, int]
+) -> _WeightCopy | None:
+    first_with_hash: dict[int, TensorKey] = {}
+    for key, value in hashes.items():
+        if key not in other:
+            continue
+        original = first_with_hash.setdefault(value, key)
+        if other[original] != other[key]:
+            return _WeightCopy(original, copy=key)
+    return None
+
+
+def _random_initial_hashes(matched: MatchedRank) -> dict[TensorKey, int]:
+    """Return the hashes of the initial weights, but for constant ones, which are equal anyway."""
+    hashes = {}
+    for key, (tensor, event) in matched.weights.items():
+        if event.step == 0 and not _is_constant(tensor):
+            hashes[key] = tensor.hash
+    return hashes
+
+
+def _is_constant(tensor: RecordedTensor) -> bool:
+    size = math.prod(tensor.layout["shape"])
+    norm_if_constant = float(tensor.fingerprint["max_abs"]) * math.sqrt(size)
+    return math.isclose(tensor.norm, norm_if_constant, rel_tol=_CONSTANT_TOLERANCE)

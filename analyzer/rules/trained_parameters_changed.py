@@ -1,22 +1,47 @@
-from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
-from ranktrace._analyzer.check.baseline.trained_tensors import Learning, learning
-from ranktrace._analyzer.check.finding import Category, Site, site
+from ranktrace._analyzer.check.baseline.run_pair import RunPair
+from ranktrace._analyzer.check.baseline.trained_tensors import TrainedTensors, trained_tensors
+from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.sites import Site, site, site_of_first
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
+# A tensor whose training stops must go without a gradient in at least this many last updates.
+_MIN_IDLE_STEPS = 2
+
+
+class _IdleReason(StrEnum):
+    """Why a tensor does not change. The values are used in messages."""
+
+    FROZEN = "frozen"
+    NO_OPTIMIZER = "in no optimizer"
+    NO_GRADIENT = "given no gradient"
+    ZERO_GRADIENTS = "given only zero gradients"
+    NEVER_CHANGED = "never changed"  # for what the program updates by hand
+
+
 _REMEDIES = {
-    "frozen": "See that only what should stay fixed has requires_grad=False.",
-    "in no optimizer": "Build the optimizer from all that should train, after the model.",
-    "given no gradient": "Look for a detach(), a no_grad(), or an output that misses the loss.",
-    "given only zero gradients": "Look for a factor of zero or a mask between them and the loss.",
-    "never changed": "See that the code which should update them runs, and writes in place.",
+    _IdleReason.FROZEN: "See that only what should stay fixed has requires_grad=False.",
+    _IdleReason.NO_OPTIMIZER: "Build the optimizer from all that should train, after the model.",
+    _IdleReason.NO_GRADIENT: "Look for a detach(), a no_grad(), or an output that misses the loss.",
+    _IdleReason.ZERO_GRADIENTS: "Look for a factor of zero or a mask between them and the loss.",
+    _IdleReason.NEVER_CHANGED: "See that the code which should update them runs, and writes in "
+    "place.",
 }
+
+
+class _IdleSince(NamedTuple):
+    reason: _IdleReason
+    step: int
 
 
 @baseline_rule(
@@ -48,104 +73,148 @@ def check(pair: RankPair) -> Iterator[Change]:
     **Not reported.** Experts that the data happens not to reach, and a part that is unfrozen in a
     step that the other run never came to.
     """
-    ours, theirs = learning(pair.ours), learning(pair.theirs)
-    shared = [k for k in pair.ours.weights | pair.ours.buffers if k in ours.last_seen]
-    shared = [key for key in shared if key in theirs.last_seen]
-    is_routed = any(
-        _is_sporadic(each, key) for each in (ours, theirs) for key in each.with_nonzero_gradient
-    )
-    idle: dict[tuple[str, int], list[TensorKey]] = {}
+    current = trained_tensors(pair.current)
+    good = trained_tensors(pair.good)
+    tensors = pair.current.weights | pair.current.buffers
+    shared = [key for key in tensors if key in current.last_read and key in good.last_read]
+    is_routed = current.has_sporadic_gradients or good.has_sporadic_gradients
+
+    idle_now = _IdleFinder(pair.runs, subject=current, reference=good, is_routed=is_routed)
+    idle: dict[_IdleSince, list[TensorKey]] = defaultdict(list)
     for key in shared:
-        if found := _stops(pair, key, ours, theirs, is_routed):
-            idle.setdefault(found, []).append(key)
-    for (reason, step), keys in idle.items():
-        names, many = names_of(keys), len(keys) > 1
-        yield Change(
-            topic=reason,
-            step=step,
-            tensors=names,
-            message=f"{some_of(names)} of {keys[0][0]} {'are' if many else 'is'} {reason}. In the "
-            f"good run {'they' if many else 'it'} {'change' if many else 'changes'}.",
-            sites=_sites(pair, step, reason, ours, keys[0]),
-            remedy=_REMEDIES[reason],
-        )
-    woken = [key for key in shared if _stops(pair, key, theirs, ours, is_routed, never=True)]
-    for key in woken[:1]:
-        names, step = names_of(woken), min(_start(ours, each) for each in woken)
-        yield Change(
-            topic="not fixed",
-            step=step,
-            tensors=names,
-            message=f"{some_of(names)} of {key[0]} {'change' if len(names) > 1 else 'changes'} in "
-            f"training. In the good run {'they stay' if len(names) > 1 else 'it stays'} fixed.",
-            sites=_sites(
-                pair, step, "" if key in ours.with_nonzero_gradient else "never changed", ours, key
-            ),
-            remedy="Freeze what should stay fixed and leave it out of the optimizer, or detach it.",
-        )
+        if since := idle_now.never_trained(key) or idle_now.no_longer_trained(key):
+            idle[since].append(key)
+    for since, keys in idle.items():
+        yield _report_idle(pair, keys, since)
+
+    idle_before = _IdleFinder(pair.runs, subject=good, reference=current, is_routed=is_routed)
+    if newly_trained := [key for key in shared if idle_before.never_trained(key)]:
+        yield _report_newly_trained(pair, newly_trained)
 
 
-def _start(side: Learning, key: TensorKey) -> int:
-    return min(side.with_nonzero_gradient.get(key) or [side.first_change.get(key, 0)])
+@dataclass(frozen=True)
+class _IdleFinder:
+    """Finds tensors that change in the `reference` run, and stay as they are in the `subject`."""
 
+    runs: RunPair
+    subject: TrainedTensors
+    reference: TrainedTensors
+    is_routed: bool  # the data decides which tensors get gradients, as in a mixture of experts
 
-def _is_sporadic(side: Learning, key: TensorKey) -> bool:
-    steps = side.with_nonzero_gradient[key]
-    return bisect(side.steps, max(steps)) - bisect(side.steps, min(steps)) >= len(steps)
-
-
-def _stops(
-    pair: RankPair,
-    key: TensorKey,
-    now: Learning,
-    before: Learning,
-    is_routed: bool,
-    never: bool = False,
-) -> tuple[str, int] | None:
-    """Why, and from which step, a tensor that learned `before` does not `now`."""
-    start = _start(before, key)
-    if key not in before.first_change or start > now.last_seen[key]:
-        return None
-    if start > 1 and not (pair.runs.same_data_size and pair.runs.same_start):
-        return None  # a stage that begins with an epoch, which is another step here
-    if key in now.empty and key not in now.frozen:
-        return None
-    is_steady = set(before.steps) == before.with_nonzero_gradient.get(key)
-    if with_nonzero_gradient := now.with_nonzero_gradient.get(key):
-        rest = now.steps[bisect(now.steps, max(with_nonzero_gradient)) :]
-        if never or not is_steady or len(rest) < 2 or is_routed:
+    def never_trained(self, key: TensorKey) -> _IdleSince | None:
+        """Return why a tensor never learns, and the step from which it should have."""
+        subject, reference = self.subject, self.reference
+        if key in subject.trained_in or not self._is_due(key):
             return None
-        reason = _reason(key, now)
-        return None if reason == "given only zero gradients" else (reason, rest[0])
-    if key not in before.with_nonzero_gradient:
-        is_frozen = key in now.frozen and key not in before.frozen
-        reason = "frozen" if is_frozen else "never changed"
-        return None if key in now.first_change else (reason, start)
-    if key in now.first_change and key not in now.held:
-        return None  # it is trained in some other way, as by another rank's share of an optimizer
-    reason = _reason(key, now)
-    is_certain = reason in ("frozen", "in no optimizer") or (is_steady and not is_routed)
-    is_sliced = key in now.first_change and not pair.runs.same_layout
-    return (reason, start) if is_certain and not is_sliced else None
+        start = reference.first_step_of(key)
+        changes_anyway = key in subject.first_change
+
+        if key not in reference.trained_in:  # the reference updates it by hand
+            if changes_anyway:
+                return None
+            is_newly_frozen = key in subject.frozen_by and key not in reference.frozen_by
+            reason = _IdleReason.FROZEN if is_newly_frozen else _IdleReason.NEVER_CHANGED
+            return _IdleSince(reason, start)
+
+        # It may be trained on another rank, which has that share of the optimizer or that slice.
+        if changes_anyway and (key not in subject.in_optimizer or not self.runs.same_layout):
+            return None
+        reason = self._reason(key)
+        if reason in (_IdleReason.FROZEN, _IdleReason.NO_OPTIMIZER) or self._is_always_due(key):
+            return _IdleSince(reason, start)
+        return None
+
+    def no_longer_trained(self, key: TensorKey) -> _IdleSince | None:
+        """Return why a tensor stops learning in mid-run, and the first step without it."""
+        if key not in self.subject.trained_in or not self._is_due(key):
+            return None
+        idle_steps = self.subject.steps_after_training(key)
+        if len(idle_steps) < _MIN_IDLE_STEPS or not self._is_always_due(key):
+            return None
+        return _IdleSince(self._reason(key), idle_steps[0])
+
+    def _is_due(self, key: TensorKey) -> bool:
+        """Return whether the reference changes a tensor at a point that the subject reaches."""
+        start = self.reference.first_step_of(key)
+        if key not in self.reference.first_change or start > self.subject.last_read[key]:
+            return False
+        if start > 1 and not (self.runs.same_data_size and self.runs.same_start):
+            return False  # a stage of training that begins with an epoch, and so in another step
+        return key not in self.subject.empty_shards or key in self.subject.frozen_by
+
+    def _is_always_due(self, key: TensorKey) -> bool:
+        """Return whether a tensor should get a gradient in every step, whatever the data."""
+        return not self.is_routed and self.reference.is_trained_in_every_step(key)
+
+    def _reason(self, key: TensorKey) -> _IdleReason:
+        if key in self.subject.frozen_by:
+            return _IdleReason.FROZEN
+        if key not in self.subject.in_optimizer:
+            return _IdleReason.NO_OPTIMIZER
+        if key in self.subject.with_gradient and key not in self.subject.trained_in:
+            return _IdleReason.ZERO_GRADIENTS
+        return _IdleReason.NO_GRADIENT
 
 
-def _reason(key: TensorKey, side: Learning) -> str:
-    if key in side.frozen:
-        return "frozen"
-    if key not in side.held:
-        return "in no optimizer"
-    is_zero = key in side.with_gradient and key not in side.with_nonzero_gradient
-    return "given only zero gradients" if is_zero else "given no gradient"
+def _report_idle(pair: RankPair, keys: list[TensorKey], since: _IdleSince) -> Change:
+    names = names_of(keys)
+    model, _ = keys[0]
+    are, they_change = ("are", "they change") if len(keys) > 1 else ("is", "it changes")
+    return Change(
+        topic=since.reason,
+        step=since.step,
+        tensors=names,
+        message=f"{some_of(names)} of {model} {are} {since.reason}. In the good run {they_change}.",
+        sites=_idle_sites(pair, keys[0], since),
+        remedy=_REMEDIES[since.reason],
+    )
 
 
-def _sites(pair: RankPair, step: int, reason: str, ours: Learning, key: TensorKey) -> list[Site]:
-    if reason.startswith("given"):
-        return pair.landmarks(step, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-    if reason == "never changed":
-        uses = (each for each in pair.ours.forwards if pair.ours.model(each.subject) == key[0])
-        update, backward = (pair.landmarks(step, k) for k in (Kind.OPTIMIZER_STEP, Kind.BACKWARD))
-        return update + site(next(uses, None)) + backward
-    freezing = ours.frozen.get(key) if reason == "frozen" else None
-    cause = site(freezing, "freezes") if freezing and freezing.kind != Kind.MODEL else []
-    optimizer = pair.first_site(Kind.OPTIMIZER)
-    return cause + optimizer + pair.landmarks(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD)
+def _report_newly_trained(pair: RankPair, keys: list[TensorKey]) -> Change:
+    current = trained_tensors(pair.current)
+    names = names_of(keys)
+    model, _ = keys[0]
+    step = min(current.first_step_of(key) for key in keys)
+    if keys[0] in current.trained_in:
+        sites = _optimizer_sites(pair, step)
+    else:
+        sites = _update_by_hand_sites(pair, model, step)
+    change, they_stay = ("change", "they stay") if len(names) > 1 else ("changes", "it stays")
+    return Change(
+        topic="not fixed",
+        step=step,
+        tensors=names,
+        message=f"{some_of(names)} of {model} {change} in training. In the good run {they_stay} "
+        "fixed.",
+        sites=sites,
+        remedy="Freeze what should stay fixed and leave it out of the optimizer, or detach it.",
+    )
+
+
+def _idle_sites(pair: RankPair, key: TensorKey, since: _IdleSince) -> list[Site]:
+    if since.reason in (_IdleReason.NO_GRADIENT, _IdleReason.ZERO_GRADIENTS):
+        return pair.call_sites(since.step, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+    if since.reason == _IdleReason.NEVER_CHANGED:
+        model, _ = key
+        return _update_by_hand_sites(pair, model, since.step)
+    sites = _optimizer_sites(pair, since.step)
+    if since.reason == _IdleReason.FROZEN:
+        freezing = trained_tensors(pair.current).frozen_by[key]
+        if freezing.kind != Kind.MODEL:  # which only says that it was frozen from the start
+            return site(freezing, "freezes") + sites
+    return sites
+
+
+def _optimizer_sites(pair: RankPair, step: int) -> list[Site]:
+    construction = pair.first_site(Kind.OPTIMIZER)
+    return construction + pair.call_sites(step, Kind.OPTIMIZER_STEP, Kind.BACKWARD)
+
+
+def _update_by_hand_sites(pair: RankPair, model: str, step: int) -> list[Site]:
+    """An update by hand leaves no event. It usually follows the optimizer's, so show that first."""
+    uses = [call for call in pair.current.forwards if pair.current.model(call.subject) == model]
+    return (
+        pair.call_sites(step, Kind.OPTIMIZER_STEP)
+        + site_of_first(uses)
+        + pair.call_sites(step, Kind.BACKWARD)
+    )

@@ -1,4 +1,4 @@
-"""What a rule that needs a good run is, and what it yields."""
+"""The `@baseline_rule` decorator for rules that need a good run, and the `Change` they yield."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -9,32 +9,43 @@ from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Rule, rule
 
+BaselineCheck = Callable[[RankPair], Iterable["Change"]]
+# Returns None if a rule can be applied to the two runs, or else a phrase that says why not.
+BaselineNeed = Callable[[RankPair], str | None]
+
 
 class ChangeEvidence(IntEnum):
-    """The most telling first. But for a habit it is a symptom, which any earlier alarm explains."""
+    """What shows a change, the most telling first.
 
-    HABIT = 0  # what the program does
-    LOCKSTEP = 1  # another result of the same values
-    SCALE = 2
+    All but `BEHAVIOUR` are symptoms, which any earlier alarm explains.
+    """
+
+    BEHAVIOUR = 0  # the program does something else
+    RESULT = 1  # the same values lead to another result
+    SCALE = 2  # values are of another magnitude
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change(Fault):
-    """Something that held in a good run, and does not in the rank that is judged."""
+    """Something that held in a good run, and does not hold in the rank that is checked."""
 
-    topic: str  # what it is about: equal for the same change on other ranks, or from other runs
-    ranks: tuple[int, ...] = ()  # filled in afterwards
-    evidence: ChangeEvidence = ChangeEvidence.HABIT
+    topic: str  # equal for the same change on other ranks, or against other good runs
+    ranks: tuple[int, ...] = ()  # if empty, the ranks that the pair stands for are filled in
+    evidence: ChangeEvidence = ChangeEvidence.BEHAVIOUR
 
 
 def baseline_rule(
     name: str,
     category: Category,
     *,
-    needs: Iterable[Callable[[RankPair], str | None]] = (),
+    needs: Iterable[BaselineNeed] = (),
     explained_by: Iterable[str] = (),
-) -> Callable[[Callable[[RankPair], Iterable[Change]]], Rule]:
-    """`explained_by` may also name categories, for their rules that need no good run."""
+) -> Callable[[BaselineCheck], Rule]:
+    """Turn a check of a `RankPair` into a rule whose findings are warnings.
+
+    The arguments are those of `rule`. Here `explained_by` may also name a category, which stands
+    for its rules that need no good run.
+    """
 
     def define(check: Callable[[Any], Iterable[Change]]) -> Rule:
         plain = rule(name, category, Severity.WARNING, explained_by=explained_by)(check)
@@ -44,11 +55,12 @@ def baseline_rule(
 
 
 def several_ranks(pair: RankPair) -> str | None:
-    sizes = (side.rank.world_size for side in (pair.ours, pair.theirs))
-    if min(sizes) == 1:
+    """Require that both runs are distributed, and sharded in the same way."""
+    if min(pair.current.rank.world_size, pair.good.rank.world_size) == 1:
         return "the run or the good run has one rank"
     return None if pair.runs.same_sharding else "the runs are sharded in different ways"
 
 
 def same_start(pair: RankPair) -> str | None:
+    """Require that both runs were resumed, or that neither was."""
     return None if pair.runs.same_start else "only one of the runs was resumed"

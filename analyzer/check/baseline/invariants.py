@@ -1,5 +1,11 @@
-"""The ways in which something can hold in a good run, and no longer in another."""
+"""General ways in which something can hold in a good run, and no longer in the current one.
 
+A `-changed` rule passes in a function that extracts its own facts from a rank or a step. These
+functions apply it to both runs, and decide which differences are more than chance.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,134 +17,200 @@ from ranktrace._analyzer.trace.steps import Step
 Fact = TypeVar("Fact", bound=Hashable)
 Value = TypeVar("Value", bound=Hashable)
 
-_STEPS_ACROSS_RANKS = 16
+# A new fact is an invariant only once it has held in this many steps in a row, up to the end.
+_MIN_STEPS_OF_NEW_FACT = 3
+# A fact that is missing from this many last steps is gone, however long it held before.
+_LAST_STEPS_WITHOUT_FACT = 2
+# Comparing ranks reads every rank, so only this many first steps and as many later ones are used.
+_STEPS_COMPARED_ACROSS_RANKS = 16
 
 
-class Break(NamedTuple, Generic[Fact]):
+class FactChange(NamedTuple, Generic[Fact]):
+    """A fact about steps, such as "has a clipping", that only one of the two runs has."""
+
     fact: Fact
-    is_lost: bool  # or else new
+    is_lost: bool  # only the good run has it; otherwise only the current run does
     step: int
-    event: Event  # of the good run if it is lost
-    is_regular: bool = True  # in every step of the run that has it
+    event: Event  # that shows the fact, in the run that has it
+    is_in_every_step: bool = True  # of the run that has it
 
 
-def broken_habits(
-    pair: RankPair, facts: Callable[[MatchedRank, Step], Mapping[Fact, Event]]
-) -> Iterator[Break[Fact]]:
-    """What every step of one run has and the other lacks; with the same plan, what any step has."""
-    ours, theirs = (
-        {step.number: facts(side, step) for step in side.steps} for side in (pair.ours, pair.theirs)
-    )
-    regular = _in_every_step(theirs)
-    for fact, event in regular.items():
-        due = [number for number in ours if number >= event.step or event is _first(theirs, fact)]
-        missing = [number for number in due if fact not in ours[number]]
-        if missing and (2 * len(missing) > len(due) or missing[-2:] == due[-2:]):
-            yield Break(fact, True, missing[0], event)
-    known = {fact for each in theirs.values() for fact in each}
-    for fact, event in _first_of_each(ours).items():
-        since = [number for number in ours if number >= event.step]
-        is_lasting = len(since) >= min(3, len(ours)) and all(fact in ours[n] for n in since)
-        if fact not in known and is_lasting:
-            yield Break(fact, False, event.step, event)
+def changed_step_facts(
+    pair: RankPair, facts_of: Callable[[MatchedRank, Step], Mapping[Fact, Event]]
+) -> Iterator[FactChange[Fact]]:
+    """Yield the facts that every step of one run has, and that the other run lacks.
+
+    If both runs follow the same plan, also yield those that the good run has in any step, and the
+    current run in none.
+    """
+    current = {step.number: facts_of(pair.current, step) for step in pair.current.steps}
+    good = {step.number: facts_of(pair.good, step) for step in pair.good.steps}
+    invariants = _facts_of_every_step(good)
+    first_good_step = good[pair.good.steps[0].number]
+    for fact, event in invariants.items():
+        start = 0 if fact in first_good_step else event.step
+        step = _step_of_loss(fact, current, start)
+        if step is not None:
+            yield FactChange(fact, is_lost=True, step=step, event=event)
+
+    ever_in_good = _first_events(good.values())
+    for fact, event in _first_events(current.values()).items():
+        if fact not in ever_in_good and _lasts(fact, current, event.step):
+            yield FactChange(fact, is_lost=False, step=event.step, event=event)
+
     if pair.runs.same_plan:
-        seen = {fact for step in pair.ours.rank.steps for fact in facts(pair.ours, step)}
-        theirs[pair.theirs.rank.step_count] = facts(pair.theirs, pair.theirs.rank.steps[-1])
-        for fact, event in _first_of_each(theirs).items():
-            if fact not in seen and fact not in regular:
-                yield Break(fact, True, event.step, event, is_regular=False)
+        ever_in_current = _first_events(facts_of(pair.current, s) for s in pair.current.rank.steps)
+        good_tail = facts_of(pair.good, pair.good.rank.steps[-1])
+        for fact, event in _first_events([*good.values(), good_tail]).items():
+            if fact not in ever_in_current and fact not in invariants:
+                yield FactChange(fact, True, event.step, event, is_in_every_step=False)
 
 
-def _in_every_step(steps: Mapping[int, Mapping[Fact, Event]]) -> dict[Fact, Event]:
-    """The first may lack it, since what follows an update belongs to the next step."""
-    later = list(steps.values())[len(steps) > 2 :]
-    return {f: event for f, event in _first_of_each(steps).items() if all(f in s for s in later)}
-
-
-def _first(steps: Mapping[int, Mapping[Fact, Event]], fact: Fact) -> Event | None:
-    return next(iter(steps.values())).get(fact)
-
-
-def _first_of_each(steps: Mapping[int, Mapping[Fact, Event]]) -> dict[Fact, Event]:
+def _first_events(steps: Iterable[Mapping[Fact, Event]]) -> dict[Fact, Event]:
+    """Return every fact of some steps, with the first event that shows it."""
     first: dict[Fact, Event] = {}
-    for facts in steps.values():
+    for facts in steps:
         for fact, event in facts.items():
             first.setdefault(fact, event)
     return first
 
 
-class Novelty(NamedTuple, Generic[Fact, Value]):
+def _facts_of_every_step(by_step: Mapping[int, Mapping[Fact, Event]]) -> dict[Fact, Event]:
+    required = list(by_step.values())
+    if len(required) > 2:
+        # The first step may lack a fact, since what follows an update belongs to the next step.
+        required = required[1:]
+    first = _first_events(by_step.values())
+    return {fact: event for fact, event in first.items() if all(fact in step for step in required)}
+
+
+def _step_of_loss(
+    fact: Fact, by_step: Mapping[int, Mapping[Fact, Event]], start: int
+) -> int | None:
+    """Return the first step from `start` on without a fact, if most steps or the last lack it."""
+    due = [number for number in by_step if number >= start]
+    missing = [number for number in due if fact not in by_step[number]]
+    if not missing:
+        return None
+    is_mostly_missing = 2 * len(missing) > len(due)
+    is_gone_in_the_end = missing[-_LAST_STEPS_WITHOUT_FACT:] == due[-_LAST_STEPS_WITHOUT_FACT:]
+    return missing[0] if is_mostly_missing or is_gone_in_the_end else None
+
+
+def _lasts(fact: Fact, by_step: Mapping[int, Mapping[Fact, Event]], start: int) -> bool:
+    since = [facts for number, facts in by_step.items() if number >= start]
+    is_long_enough = len(since) >= min(_MIN_STEPS_OF_NEW_FACT, len(by_step))
+    return is_long_enough and all(fact in facts for facts in since)
+
+
+class ObservedValue(NamedTuple, Generic[Fact, Value]):
+    """A value that something had at an event, such as the dtype of a weight."""
+
     subject: Fact
     value: Value
     event: Event
-    usual: Value  # the good run's first
+
+
+class NewValue(NamedTuple, Generic[Fact, Value]):
+    """A value that a subject has in the current run, and never had in the good run."""
+
+    subject: Fact
+    value: Value
+    event: Event
+    good_value: Value  # the first that it had in the good run
 
 
 def new_values(
-    pair: RankPair, facts: Callable[[MatchedRank], Iterable[tuple[Fact, Value, Event]]]
-) -> Iterator[Novelty[Fact, Value]]:
-    """For each subject that both runs have, the first value that it never had in the good run."""
-    known: dict[Fact, dict[Value, None]] = {}
-    for subject, value, _ in facts(pair.theirs):
-        known.setdefault(subject, {})[value] = None
-    for subject, value, event in facts(pair.ours):
-        if subject in known and value not in known[subject]:
-            yield Novelty(subject, value, event, next(iter(known.pop(subject))))
+    pair: RankPair, observe: Callable[[MatchedRank], Iterable[ObservedValue[Fact, Value]]]
+) -> Iterator[NewValue[Fact, Value]]:
+    """For each subject that both runs have, yield the first value that is new in the current."""
+    good_values: dict[Fact, set[Value]] = defaultdict(set)
+    first_good_value: dict[Fact, Value] = {}
+    for subject, value, _ in observe(pair.good):
+        good_values[subject].add(value)
+        first_good_value.setdefault(subject, value)
+    for subject, value, event in observe(pair.current):
+        if subject in good_values and value not in good_values[subject]:
+            yield NewValue(subject, value, event, first_good_value[subject])
+            del good_values[subject]
 
 
-def factor_apart(ours: Sequence[float], theirs: Sequence[float], least: float) -> float | None:
-    """The ratio of two series of positive figures, if their nearest are `least` times apart."""
-    if not (ours and theirs and all(0 < each < float("inf") for each in (*ours, *theirs))):
+def scale_factor(current: Sequence[float], good: Sequence[float], at_least: float) -> float | None:
+    """Return the ratio of the means of two series, if even their nearest values are far apart.
+
+    The result is None if those are less than `at_least` times apart, or if any value is not
+    positive and finite.
+    """
+    if not current or not good:
         return None
-    is_apart = min(ours) >= least * max(theirs) or least * max(ours) <= min(theirs)
-    return sum(ours) / len(ours) / (sum(theirs) / len(theirs)) if is_apart else None
+    if not all(0 < value < math.inf for value in (*current, *good)):
+        return None
+    is_larger = min(current) >= at_least * max(good)
+    is_smaller = at_least * max(current) <= min(good)
+    if not is_larger and not is_smaller:
+        return None
+    return sum(current) / len(current) / (sum(good) / len(good))
 
 
-def times(factor: float) -> str:
-    """`4 times as large as`, or `4 times smaller than`."""
-    size = float(f"{max(factor, 1 / factor):.2g}")
-    return f"{size:,g} times {'as large as' if factor > 1 else 'smaller than'}"
+def describe_factor(factor: float) -> str:
+    """Return a phrase such as `4 times as large as`, or `4 times smaller than`."""
+    rounded = float(f"{max(factor, 1 / factor):.2g}")
+    comparison = "as large as" if factor > 1 else "smaller than"
+    return f"{rounded:,g} times {comparison}"
 
 
-class Split(NamedTuple, Generic[Fact]):
-    fact: Fact
+class AgreementChange(NamedTuple, Generic[Fact]):
+    """Something on which the ranks of only one of the two runs agree."""
+
+    subject: Fact
     step: int
-    is_apart: bool  # or else the ranks agree, and did not
+    now_differs: bool  # the current run's ranks differ; otherwise they agree, and did not before
 
 
-def split_ranks(
-    pair: RankPair, facts: Callable[[MatchedRank, Step], Mapping[Fact, Hashable]]
-) -> Iterator[Split[Fact]]:
-    """What the ranks always agreed on in the good run and do not now, or the reverse."""
+def changed_rank_agreement(
+    pair: RankPair, values_of: Callable[[MatchedRank, Step], Mapping[Fact, Hashable]]
+) -> Iterator[AgreementChange[Fact]]:
+    """Yield what the ranks always agreed on in the good run and do not now, or the reverse.
+
+    This looks at all ranks, so it yields something only for the first pair of ranks.
+    """
     runs = pair.runs
-    if not (pair.leads and runs.same_sharding) or min(len(runs.ours), len(runs.theirs)) < 2:
+    if not pair.is_first or not runs.same_sharding:
         return
-    ours, theirs = _variants(runs.ours, facts), _variants(runs.theirs, facts)
-    for fact in (fact for fact in ours if fact in theirs):
-        usual = set(theirs[fact].values())
-        if len(usual) == 1 and (runs.same_layout or usual == {1}):
-            step = next((n for n, count in ours[fact].items() if count > max(usual)), None)
-            if step is not None:
-                yield Split(fact, step, True)
-        if 1 not in usual and set(ours[fact].values()) == {1}:
-            yield Split(fact, min(ours[fact]), False)
+    if len(runs.current_ranks) < 2 or len(runs.good_ranks) < 2:
+        return
+    current = _count_distinct_values(runs.current_ranks, values_of)
+    good = _count_distinct_values(runs.good_ranks, values_of)
+    for subject, count_by_step in current.items():
+        if subject not in good:
+            continue
+        good_counts = set(good[subject].values())
+        # A count above 1, as of one value for each tensor-parallel group, depends on the layout.
+        if good_counts == {1} or (len(good_counts) == 1 and runs.same_layout):
+            with_more = [step for step, count in count_by_step.items() if count > max(good_counts)]
+            if with_more:
+                yield AgreementChange(subject, with_more[0], now_differs=True)
+        if 1 not in good_counts and set(count_by_step.values()) == {1}:
+            yield AgreementChange(subject, min(count_by_step), now_differs=False)
 
 
-def _variants(
-    sides: Sequence[MatchedRank], facts: Callable[[MatchedRank, Step], Mapping[Fact, Hashable]]
+def _count_distinct_values(
+    ranks: Sequence[MatchedRank], values_of: Callable[[MatchedRank, Step], Mapping[Fact, Hashable]]
 ) -> dict[Fact, dict[int, int]]:
-    """How many different values the ranks have, in the first steps and in some later ones."""
-    numbers = [step.number for step in sides[0].steps]
-    if any([step.number for step in side.steps] != numbers for side in sides):
-        return {}  # as under Join, where equal numbers are not the same moment
-    later = numbers[:: -max(1, len(numbers) // _STEPS_ACROSS_RANKS)]
+    """Return how many different values the ranks have, by subject and then by step."""
+    numbers = [step.number for step in ranks[0].steps]
+    for matched in ranks:
+        if [step.number for step in matched.steps] != numbers:
+            return {}  # as under Join, where equal step numbers are not the same point of training
+    stride = max(1, len(numbers) // _STEPS_COMPARED_ACROSS_RANKS)
+    sampled = {*numbers[:_STEPS_COMPARED_ACROSS_RANKS], *numbers[::-stride]}
     counts: dict[Fact, dict[int, int]] = {}
-    for number in sorted({*numbers[:_STEPS_ACROSS_RANKS], *later}):
-        held: dict[Fact, list[Hashable]] = {}
-        for side in sides:
-            for fact, value in facts(side, side.rank.steps[number]).items():
-                held.setdefault(fact, []).append(value)
-        for fact, values in held.items():
+    for number in sorted(sampled):
+        by_subject: dict[Fact, list[Hashable]] = defaultdict(list)
+        for matched in ranks:
+            for subject, value in values_of(matched, matched.rank.steps[number]).items():
+                by_subject[subject].append(value)
+        for subject, values in by_subject.items():
             if len(values) > 1:
-                counts.setdefault(fact, {})[number] = len(set(values))
+                counts.setdefault(subject, {})[number] = len(set(values))
     return counts

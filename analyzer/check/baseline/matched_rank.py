@@ -1,9 +1,15 @@
-"""One rank of either run, with its models and tensors under the names of the run that is judged."""
+"""One rank of the current or the good run, seen under the current run's names.
 
+The two runs may name a model or a parameter differently, as when one of them wraps it. With the
+names translated, the `-changed` rules can extract the same facts from both and compare them.
+"""
+
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranktrace._analyzer.compare.match_parameters import (
     ParameterMatch,
@@ -15,108 +21,147 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.data_loading import loader_passes
-from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
+from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_CALLS_OF_A_KIND = 8
+# Reading inputs is costly, and a few calls of each sort show their shapes, dtypes and scales.
+_EARLY_FORWARDS_OF_A_SORT = 8
+# An optimizer that shards its state is among the first to be stepped.
+_OPTIMIZER_STEPS_SEARCHED = 8
+
+
+class FirstSeen(NamedTuple):
+    """A weight or buffer as it was first read, and the event that read it."""
+
+    tensor: RecordedTensor
+    event: Event
 
 
 @dataclass(frozen=True, eq=False)
 class MatchedRank:
+    """A rank, with the facts about it that several `-changed` rules use."""
+
     run: Run
     rank: Rank
-    match: ParameterMatch  # empty on the side that is judged
+    match: ParameterMatch  # from this run's names to the current run's; empty for the current run
 
     def model(self, owner: str) -> str:
+        """Return the current run's name for what this rank calls `owner`."""
         shared = self.rank.shared_name(owner)
         return self.match.models.get(shared, shared)
 
     def key(self, key: TensorKey) -> TensorKey:
+        """Return the current run's model and name for one of this rank's tensors."""
         owner, name = key
         shared = (self.rank.shared_name(owner), name)
         return self.match.parameters.get(shared) or (self.model(owner), name)
 
     def tensors(self, event: Event, role: Role) -> dict[TensorKey, RecordedTensor]:
+        """Return `event.tensors(role)` under the current run's names."""
         return {self.key(key): tensor for key, tensor in event.tensors(role).items()}
 
     def column(self, event: Event, role: Role, field: str) -> dict[TensorKey, Any]:
+        """Return `event.column(role, field)` under the current run's names."""
         return {self.key(key): value for key, value in event.column(role, field).items()}
 
     def callee(self, forward: Event) -> str:
-        """`Autoencoder.encoder`."""
+        """Return the name of the module that a forward pass calls, as `Autoencoder.encoder`."""
         return ".".join(filter(None, [self.model(forward.subject), forward.details["module"]]))
+
+    def events(self, kind: Kind) -> Iterator[Event]:
+        """Iterate over the rank's events of one kind."""
+        return iter(self.rank.of_kind(kind))
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Those that trained and were seen whole. A script's only backward stands in for one."""
-        *steps, tail = self.rank.steps
-        steps = [s for s in steps if s.ending != StepEnding.SKIPPED]
-        steps = [s for s in steps if s.of_kind(Kind.BACKWARD)] or steps
+        """The steps that trained, and whose trace has no gap."""
+        *finished, tail = self.rank.steps
+        applied = [step for step in finished if step.ending != StepEnding.SKIPPED]
+        steps = [step for step in applied if step.of_kind(Kind.BACKWARD)] or applied
         if not steps and self.rank.ended_well and tail.of_kind(Kind.BACKWARD):
-            steps = [tail]
+            steps = [tail]  # a script that runs backward and never updates
         return [step for step in steps if not self.rank.has_gap_in(step.number)]
 
     @cached_property
-    def weights(self) -> dict[TensorKey, tuple[RecordedTensor, Event]]:
-        """As first seen."""
-        return {self.key(key): seen for key, seen in first_weights(self.rank).items()}
+    def weights(self) -> dict[TensorKey, FirstSeen]:
+        """Each weight as it was first read."""
+        return {self.key(key): FirstSeen(*seen) for key, seen in first_weights(self.rank).items()}
 
     @cached_property
-    def buffers(self) -> dict[TensorKey, tuple[RecordedTensor, Event]]:
-        return {self.key(key): seen for key, seen in first_readings(self.rank, Role.BUFFER).items()}
+    def buffers(self) -> dict[TensorKey, FirstSeen]:
+        """Each buffer as it was first read."""
+        readings = first_readings(self.rank, Role.BUFFER)
+        return {self.key(key): FirstSeen(*seen) for key, seen in readings.items()}
 
     @cached_property
     def forwards(self) -> list[Event]:
-        """Of models, and no recomputations."""
-        forwards = self.rank.of_kind(Kind.FORWARD)
-        return [each for each in forwards if each.subject and not each.inside(Kind.BACKWARD)]
+        """The forward passes of models, without the recomputations of activation checkpointing."""
+        calls = self.rank.of_kind(Kind.FORWARD)
+        return [call for call in calls if call.subject and not call.inside(Kind.BACKWARD)]
 
     @cached_property
     def early_forwards(self) -> list[Event]:
-        """The first few of each kind: from each line, and in each mode."""
-        kinds: dict[object, list[Event]] = {}
-        for each in self.forwards:
-            mode = [each.details[name] for name in ("module", "grad", "autocast", "training")]
-            kinds.setdefault((each.subject, each.stack, *mode), []).append(each)
-        early = (each for calls in kinds.values() for each in calls[:_CALLS_OF_A_KIND])
-        return sorted(early, key=lambda each: each.seq)
+        """The first few forward passes of each module, from each line and in each mode."""
+        seen: Counter[object] = Counter()
+        early = []
+        for forward in self.forwards:
+            details = forward.details
+            mode = (details["grad"], details["autocast"], details["training"])
+            sort = (forward.subject, details["module"], forward.stack, mode)
+            seen[sort] += 1
+            if seen[sort] <= _EARLY_FORWARDS_OF_A_SORT:
+                early.append(forward)
+        return early
+
+    @cached_property
+    def training_passes(self) -> list[LoaderPass]:
+        """The passes over a DataLoader that fed the training."""
+        return [each for each in loader_passes(self.rank) if each.is_training]
 
     @cached_property
     def dataset_lengths(self) -> set[int | None]:
-        passes = loader_passes(self.rank)
-        return {each.start.details.get("length") for each in passes if each.is_training}
+        """The lengths of the training datasets; None for one that has no length."""
+        return {each.start.details.get("length") for each in self.training_passes}
 
     @cached_property
     def is_resumed(self) -> bool:
-        """Whether it began with the optimizer or the scheduler of an earlier run."""
-        first = next(self.events(Kind.BACKWARD), None)
-        before = first.seq if first else float("inf")
-        states = state_loads(self.rank, "optimizer", before=before)
-        is_trained = any(load.details.get("updates") != 0 for load in states)
-        return is_trained or bool(state_loads(self.rank, "scheduler", before=before))
+        """Whether training began with the optimizer or scheduler state of an earlier run."""
+        backwards = self.rank.of_kind(Kind.BACKWARD)
+        start = backwards[0].seq if backwards else math.inf
+        optimizer_loads = state_loads(self.rank, "optimizer", before=start)
+        if any(load.details.get("updates") != 0 for load in optimizer_loads):
+            return True
+        return bool(state_loads(self.rank, "scheduler", before=start))
 
     @cached_property
     def sharding(self) -> set[str]:
-        """Signs of the framework that divides the weights or the optimizer, if one does."""
-        layouts = [tensor.layout for tensor, _ in self.weights.values()]
-        classes = [model.details["class"] for model in self.events(Kind.MODEL)]
-        steps = self.rank.of_kind(Kind.OPTIMIZER_STEP)[:8]
-        return (
-            {sign for layout in layouts for sign in ("offsets", "start") if sign in layout}
-            | {"FSDP" for name in classes if name.startswith("FSDP")}
-            | {each.subject for each in steps if each.subject.startswith(("Zero", "DeepSpeed"))}
-        )
+        """Signs of the framework that divides the weights or the optimizer. Empty if none does."""
+        signs: set[str] = set()
+        for weight in self.weights.values():
+            signs.update(name for name in ("offsets", "start") if name in weight.tensor.layout)
+        for model in self.rank.of_kind(Kind.MODEL):
+            if model.details["class"].startswith("FSDP"):
+                signs.add("FSDP")
+        for call in self.rank.of_kind(Kind.OPTIMIZER_STEP)[:_OPTIMIZER_STEPS_SEARCHED]:
+            if call.subject.startswith(("Zero", "DeepSpeed")):
+                signs.add(call.subject)
+        return signs
 
     @property
     def first_seed(self) -> int | None:
-        seeds = (each for each in self.events(Kind.SEED) if each.subject == "torch")
-        return next((each.details["seed"] for each in seeds), None)
+        """The first seed that torch was given, if any."""
+        for call in self.rank.of_kind(Kind.SEED):
+            if call.subject == "torch":
+                seed: int | None = call.details["seed"]
+                return seed
+        return None
 
     @cached_property
     def devices(self) -> set[str]:
-        models = self.rank.of_kind(Kind.MODEL)
-        return {each.partition(":")[0] for model in models for each in model.details["devices"]}
-
-    def events(self, kind: Kind) -> Iterator[Event]:
-        return iter(self.rank.of_kind(kind))
+        """The kinds of device that the models are on, such as `cuda`."""
+        kinds: set[str] = set()
+        for model in self.rank.of_kind(Kind.MODEL):
+            kinds.update(device.partition(":")[0] for device in model.details["devices"])
+        return kinds

@@ -1,102 +1,137 @@
-"""A run beside a good run, and what the two have in common."""
+"""The current run beside one good run, and what the two have in common.
+
+A good run may have another seed, data, length or number of ranks. Rules ask the `same_*` properties
+here, as `pair.runs`, before they take a difference for a fault.
+"""
 
 from functools import cached_property
 
 from ranktrace._analyzer.check.baseline.divergence import BaselineDivergence
 from ranktrace._analyzer.check.baseline.first_divergence import first_divergences
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
-from ranktrace._analyzer.check.baseline.source_hints import asks_for_the_same, may_be_told_elsewhere
+from ranktrace._analyzer.check.baseline.source_hints import (
+    has_same_arguments_and_constants,
+    reads_external_settings,
+)
 from ranktrace._analyzer.compare.match_parameters import ParameterMatch, match_models
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.vocabulary import Kind
 
 
 class RunPair:
-    def __init__(self, run: Run, good: Run) -> None:
-        """Raises TraceError if `good` can teach nothing about `run`."""
-        if not any(
-            MatchedRank(good, rank, ParameterMatch({}, {})).steps for rank in good.ranks.values()
-        ):
+    """Two runs of the same model, with the good run's parameters matched to the current run's."""
+
+    def __init__(self, current: Run, good: Run) -> None:
+        """Raise a TraceError if the good run has no training step, or has an unrelated model."""
+        unchanged_names = ParameterMatch({}, {})
+        if not any(MatchedRank(good, rank, unchanged_names).steps for rank in good.ranks.values()):
             raise TraceError(f"{good.path} is no good run: it has no training step to learn from")
-        self.run, self.good, self.match = run, good, match_models(run, good)
-        self.ours = [MatchedRank(run, rank, ParameterMatch({}, {})) for rank in run.ranks.values()]
-        self.theirs = [MatchedRank(good, rank, self.match) for rank in good.ranks.values()]
+        self.current = current
+        self.good = good
+        self.match = match_models(current, good)
+        self.current_ranks = [
+            MatchedRank(current, rank, unchanged_names) for rank in current.ranks.values()
+        ]
+        self.good_ranks = [MatchedRank(good, rank, self.match) for rank in good.ranks.values()]
+        # What all ranks of a run share is read from its first rank.
+        self._first_current = self.current_ranks[0]
+        self._first_good = self.good_ranks[0]
+
+    @cached_property
+    def counterparts(self) -> list[tuple[MatchedRank, MatchedRank]]:
+        """Each current rank with its good rank. If the layouts differ, the first stands for all."""
+        if self.same_layout:
+            pairs = list(zip(self.current_ranks, self.good_ranks, strict=True))
+        else:
+            pairs = [(self._first_current, self._first_good)]
+        return [(current, good) for current, good in pairs if current.steps and good.steps]
 
     @cached_property
     def same_sharding(self) -> bool:
-        """A run whose ranks exchange nothing has not chosen another way, but lost its wrapper."""
-        ours, theirs = self.ours[0], self.theirs[0]
-        is_apart = not any(step.of_kind(Kind.COLLECTIVE) for step in ours.steps[1:3])
-        return ours.sharding == theirs.sharding or is_apart
+        """Whether the weights and the optimizer are divided among the ranks in the same way."""
+        if self._first_current.sharding == self._first_good.sharding:
+            return True
+        # A run whose ranks exchange nothing has not chosen another sharding, but lost its wrapper.
+        # The first step is left out, since it includes the set-up.
+        return not any(step.of_kind(Kind.COLLECTIVE) for step in self._first_current.steps[1:3])
 
     @cached_property
     def same_layout(self) -> bool:
-        """Then each rank has its counterpart."""
+        """Whether the runs have the same ranks and sharding, so each rank has a counterpart."""
         return (
-            self.run.ranks.keys() == self.good.ranks.keys()
-            and self.ours[0].rank.world_size == self.theirs[0].rank.world_size
+            self.current.ranks.keys() == self.good.ranks.keys()
+            and self._first_current.rank.world_size == self._first_good.rank.world_size
             and self.same_sharding
         )
 
     @cached_property
-    def sides(self) -> list[tuple[MatchedRank, MatchedRank]]:
-        """Where the layouts differ, the first rank of each stands for all."""
-        sides = list(zip(self.ours, self.theirs, strict=False))[: None if self.same_layout else 1]
-        return [(ours, theirs) for ours, theirs in sides if ours.steps and theirs.steps]
-
-    @cached_property
     def same_start(self) -> bool:
-        return self.ours[0].is_resumed == self.theirs[0].is_resumed
+        """Whether both runs were resumed, or neither was."""
+        return self._first_current.is_resumed == self._first_good.is_resumed
 
     @cached_property
     def same_data_size(self) -> bool:
-        return self.ours[0].dataset_lengths == self.theirs[0].dataset_lengths
+        """Whether the training datasets have the same lengths."""
+        return self._first_current.dataset_lengths == self._first_good.dataset_lengths
 
     @cached_property
-    def are_whole(self) -> bool:
-        """Whether both ended normally, and their traces lack nothing."""
-        return all(
-            run.status == RunStatus.COMPLETE
-            and not run.warnings
-            and not any(rank.of_kind(Kind.PAUSE) for rank in run.ranks.values())
-            for run in (self.run, self.good)
-        )
+    def are_complete(self) -> bool:
+        """Whether both runs ended normally, and their traces lack nothing."""
+        return _is_complete(self.current) and _is_complete(self.good)
 
     @cached_property
     def same_plan(self) -> bool:
-        """Then what happens once in a while, or at the end, is due in both."""
+        """Whether both went through the same steps, so that even rare calls are due in both."""
         return (
-            self.are_whole
+            self.are_complete
             and self.same_layout
-            and [s.rank.step_count for s in self.ours] == [s.rank.step_count for s in self.theirs]
+            and _step_counts(self.current) == _step_counts(self.good)
             and self.same_data_size
             and self.same_start
         )
 
     @cached_property
     def same_request(self) -> bool:
-        return asks_for_the_same(self.run, self.good) and not may_be_told_elsewhere(self.run)
+        """Whether the user is known to have asked both runs for the same amount of training."""
+        if not has_same_arguments_and_constants(self.current, self.good):
+            return False
+        return not reads_external_settings(self.current)
 
     @cached_property
     def same_kernels(self) -> bool:
-        """Other devices and other releases of torch compute the same with other operations."""
-        ours, theirs = (
-            (side.devices, side.rank.process.get("versions", {}).get("torch"))
-            for side in (self.ours[0], self.theirs[0])
-        )
-        return ours == theirs
+        """Whether the runs use the same kinds of device and torch, and so the same operations."""
+        if self._first_current.devices != self._first_good.devices:
+            return False
+        return _torch_version(self._first_current.rank) == _torch_version(self._first_good.rank)
 
     @cached_property
-    def can_keep_step(self) -> bool:
-        seeds = {side.first_seed for side in (self.ours[0], self.theirs[0])}
-        return self.same_layout and self.same_data_size and self.same_start and len(seeds) == 1
+    def can_compare_values(self) -> bool:
+        """Whether the runs may have the same seed and data, so that their tensors may be equal."""
+        same_seed = self._first_current.first_seed == self._first_good.first_seed
+        return same_seed and self.same_layout and self.same_data_size and self.same_start
 
     @cached_property
-    def partings(self) -> dict[int, BaselineDivergence]:
-        """Where the two first make something else of the same values."""
-        if not self.can_keep_step:
+    def divergences(self) -> dict[int, BaselineDivergence]:
+        """Where the runs first get different results from the same values, by rank."""
+        if not self.can_compare_values:
             return {}
-        # Later steps may depend on the planned length, as an annealed weight of a loss does.
-        is_alike = self.run.step_count == self.good.step_count or self.same_request
-        return first_divergences(self.ours, self.theirs, None if is_alike else 1)
+        # Steps after the first may depend on the planned length, as an annealed loss weight does.
+        same_length = self.current.step_count == self.good.step_count or self.same_request
+        step_limit = None if same_length else 1
+        return first_divergences(self.current_ranks, self.good_ranks, step_limit)
+
+
+def _is_complete(run: Run) -> bool:
+    if run.status != RunStatus.COMPLETE or run.warnings:
+        return False
+    return not any(rank.of_kind(Kind.PAUSE) for rank in run.ranks.values())
+
+
+def _step_counts(run: Run) -> list[int]:
+    return [rank.step_count for rank in run.ranks.values()]
+
+
+def _torch_version(rank: Rank) -> object:
+    return rank.process.get("versions", {}).get("torch")

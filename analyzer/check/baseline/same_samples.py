@@ -1,53 +1,96 @@
-"""Tells whether inputs that differ were made of the same samples, or of other data."""
+"""Tells whether inputs that differ between two runs were made from the same samples.
+
+If they were, the preprocessing has changed, which is a finding. If not, the runs merely have other
+data. The search for the first divergence asks this.
+"""
 
 import math
+from collections import defaultdict
 
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._tracer.format.reading.reader import RecordedTensor
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_CALLS = 3
-_SAME_NORM, _MUCH_CLOSER = 1e-6, 0.4
+# A few consecutive calls are compared, so that one chance resemblance decides nothing.
+_CALLS_COMPARED = 3
+# Rearranging a tensor's elements changes its norm by rounding only.
+_SAME_NORM_TOLERANCE = 1e-6
+# Equal norms are evidence only if the norms of consecutive batches differ by far more than that.
+_MIN_NORM_VARIATION = 1000 * _SAME_NORM_TOLERANCE
+# A batch must resemble its counterpart much more than it resembles the next batch of its own run.
+_MAX_RELATIVE_RESIDUAL = 0.4
+
+_TensorSeries = dict[
+    tuple[Role, str], list[RecordedTensor]
+]  # by role and name, in the order of calls
 
 
-def have_same_samples(ours: MatchedRank, theirs: MatchedRank, call: Event, other: Event) -> bool:
-    """Something that changes from batch to batch must be equal, rearranged or nearly in scale."""
-    series = [_from(side, event) for side, event in ((ours, call), (theirs, other))]
-    return any(
-        _is_akin(own, series[1][name]) for name, own in series[0].items() if name in series[1]
-    )
+def have_same_samples(
+    current: MatchedRank, good: MatchedRank, call: Event, good_call: Event
+) -> bool:
+    """Return whether two forward passes with different inputs were fed from the same samples.
+
+    Some tensor of the inputs or the batch must change from batch to batch, and be equal, rearranged
+    or nearly proportional between the runs.
+    """
+    good_series = _tensor_series(good, good_call)
+    for key, tensors in _tensor_series(current, call).items():
+        if key in good_series and _hold_same_samples(tensors, good_series[key]):
+            return True
+    return False
 
 
-def _from(side: MatchedRank, call: Event) -> dict[tuple[str, str], list[RecordedTensor]]:
-    """The tensors of a call and its batch, each with those of the next ones."""
-    forwards = [e for e in side.forwards if e.seq >= call.seq and e.stack == call.stack]
-    found = [(Role.INPUT, forwards[:_CALLS])]
-    if batch := side.rank.steps[call.step].last_before(call, Kind.BATCH):
-        later = (e for e in side.events(Kind.BATCH) if e.seq >= batch.seq and e.succeeded)
-        found.append((Role.BATCH, [e for e in later if e.subject == batch.subject][:_CALLS]))
-    series: dict[tuple[str, str], list[RecordedTensor]] = {}
-    for role, events in found:
-        for event in events:
+def _tensor_series(matched: MatchedRank, call: Event) -> _TensorSeries:
+    """Return the tensors of a forward pass and of its batch, each with those of the next ones."""
+    forwards = [f for f in matched.forwards if f.seq >= call.seq and f.stack == call.stack]
+    series: _TensorSeries = defaultdict(list)
+    for role, events in ((Role.INPUT, forwards), (Role.BATCH, _batches_from(matched.rank, call))):
+        for event in events[:_CALLS_COMPARED]:
             for (_, name), tensor in event.tensors(role).items():
-                series.setdefault((role, name), []).append(tensor)
+                series[role, name].append(tensor)
     return series
 
 
-def _is_akin(ours: list[RecordedTensor], theirs: list[RecordedTensor]) -> bool:
-    pairs = list(zip(ours, theirs, strict=False))
-    if len({a.hash for a, _ in pairs}) < 2:
+def _batches_from(rank: Rank, call: Event) -> list[Event]:
+    """Return the batch that fed a forward pass, and the later batches of the same loader."""
+    first = rank.steps[call.step].last_before(call, Kind.BATCH)
+    if first is None:
+        return []
+    later = [batch for batch in rank.of_kind(Kind.BATCH) if batch.seq >= first.seq]
+    return [batch for batch in later if batch.succeeded and batch.subject == first.subject]
+
+
+def _hold_same_samples(current: list[RecordedTensor], good: list[RecordedTensor]) -> bool:
+    count = min(len(current), len(good))
+    current, good = current[:count], good[:count]
+    hashes = [tensor.hash for tensor in current]
+    if len(set(hashes)) < 2:
+        return False  # a constant, such as a mask, says nothing about the samples
+    if hashes == [tensor.hash for tensor in good]:
+        return True
+    return _are_rearranged(current, good) or _are_nearly_proportional(current, good)
+
+
+def _are_rearranged(current: list[RecordedTensor], good: list[RecordedTensor]) -> bool:
+    norms = [tensor.norm for tensor in current]
+    if math.isclose(min(norms), max(norms), rel_tol=_MIN_NORM_VARIATION):
         return False
-    if all(a.hash == b.hash for a, b in pairs):
-        return True
-    norms = [a.norm for a, _ in pairs]
-    if not math.isclose(min(norms), max(norms), rel_tol=1000 * _SAME_NORM) and all(
-        math.isclose(a.norm, b.norm, rel_tol=_SAME_NORM) for a, b in pairs
-    ):
-        return True
-    across = [fit_factor(sketch_of([a]), sketch_of([b])) for a, b in pairs]
-    within = fit_factor(sketch_of(ours[:1]), sketch_of(ours[1:2]))
-    return within is not None and all(
-        each and each.residual < _MUCH_CLOSER * within.residual for each in across
+    return all(
+        math.isclose(tensor.norm, other.norm, rel_tol=_SAME_NORM_TOLERANCE)
+        for tensor, other in zip(current, good, strict=True)
     )
+
+
+def _are_nearly_proportional(current: list[RecordedTensor], good: list[RecordedTensor]) -> bool:
+    between_batches = fit_factor(sketch_of([current[0]]), sketch_of([current[1]]))
+    if between_batches is None:
+        return False
+    limit = _MAX_RELATIVE_RESIDUAL * between_batches.residual
+    for tensor, other in zip(current, good, strict=True):
+        between_runs = fit_factor(sketch_of([tensor]), sketch_of([other]))
+        if between_runs is None or between_runs.residual >= limit:
+            return False
+    return True

@@ -1,87 +1,168 @@
-"""In which steps each tensor of a rank was trained, or changed in some other way."""
+"""In which steps each weight or buffer of a rank was trained, or changed in some other way.
 
+`trained-parameters-changed` compares this between a run and a good run.
+"""
+
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.compare.match_parameters import first_readings
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.training.update_effects import update_effects
-from ranktrace._tracer.format.reading.reader import Reading, TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.reading.reader import Reading
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_VALUES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
+_VALUE_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFFER)
 
 
 @dataclass
-class Learning:
-    steps: list[int] = field(default_factory=list)  # whose updates the trace holds in detail
-    held: set[TensorKey] = field(default_factory=set)  # by an optimizer
-    empty: set[TensorKey] = field(default_factory=set)  # this rank's shard of it is
-    with_gradient: set[TensorKey] = field(default_factory=set)  # at some update, be it zero
-    with_nonzero_gradient: dict[TensorKey, set[int]] = field(
-        default_factory=lambda: defaultdict(set)
-    )
-    first_change: dict[TensorKey, int] = field(default_factory=dict)  # the step that made it
-    last_seen: dict[TensorKey, int] = field(
+class TrainedTensors:
+    """What happened to each tensor of one rank, under the current run's names."""
+
+    update_steps: list[int] = field(default_factory=list)  # whose updates the trace has in detail
+    in_optimizer: set[TensorKey] = field(default_factory=set)
+    empty_shards: set[TensorKey] = field(default_factory=set)  # this rank holds no element of these
+    with_gradient: set[TensorKey] = field(default_factory=set)  # at some update, even one of zeros
+    trained_in: dict[TensorKey, set[int]] = field(
+        default_factory=dict
+    )  # steps with a nonzero gradient
+    first_change: dict[TensorKey, int] = field(
+        default_factory=dict
+    )  # the step that made the change
+    last_read: dict[TensorKey, int] = field(
         default_factory=dict
     )  # the last step whose result was read
-    frozen: dict[TensorKey, Event] = field(
+    frozen_by: dict[TensorKey, Event] = field(
         default_factory=dict
-    )  # in the end, and the event that says so
+    )  # those that are frozen in the end
+
+    def first_step_of(self, key: TensorKey) -> int:
+        """Return the step in which a tensor was first trained, or else first changed."""
+        if key in self.trained_in:
+            return min(self.trained_in[key])
+        return self.first_change.get(key, 0)
+
+    def is_trained_in_every_step(self, key: TensorKey) -> bool:
+        """Return whether every update gave a tensor a nonzero gradient."""
+        return self.trained_in.get(key) == set(self.update_steps)
+
+    def steps_after_training(self, key: TensorKey) -> list[int]:
+        """Return the update steps after the last in which a tensor was trained."""
+        return self.update_steps[bisect(self.update_steps, max(self.trained_in[key])) :]
+
+    @property
+    def has_sporadic_gradients(self) -> bool:
+        """Whether some tensor's training pauses and goes on, as when data is routed to experts."""
+        for steps in self.trained_in.values():
+            first = bisect(self.update_steps, min(steps))
+            last = bisect(self.update_steps, max(steps))
+            if last - first + 1 > len(steps):
+                return True
+        return False
 
 
 @cached
-def learning(side: MatchedRank) -> Learning:
-    found = Learning()
-    alike: dict[tuple[frozenset[TensorKey], ...], list[int]] = {}
-    for each in update_effects(side.rank):
-        alike.setdefault((each.held, each.with_gradient, each.with_nonzero_gradient), []).append(
-            each.update.step
-        )
-    for (held, with_gradient, with_nonzero_gradient), steps in alike.items():
-        found.held.update(map(side.key, held))
-        found.with_gradient.update(map(side.key, with_gradient))
+def trained_tensors(matched: MatchedRank) -> TrainedTensors:
+    """Return what happened to each tensor of a rank."""
+    trained = TrainedTensors()
+    _add_updates(trained, matched)
+    for key, (tensor, _) in first_readings(matched.rank, Role.UPDATED_WEIGHT).items():
+        if 0 in tensor.layout["shape"]:
+            trained.empty_shards.add(matched.key(key))
+    for series in _value_series(matched):
+        _add_value_changes(trained, matched, series)
+    _add_freezing(trained, matched)
+    return trained
+
+
+def _add_updates(trained: TrainedTensors, matched: MatchedRank) -> None:
+    # Most updates touch the same sets of tensors, so each combination is translated only once.
+    steps_by_sets: dict[tuple[frozenset[TensorKey], ...], list[int]] = defaultdict(list)
+    for effect in update_effects(matched.rank):
+        sets = (effect.held, effect.with_gradient, effect.with_nonzero_gradient)
+        steps_by_sets[sets].append(effect.update.step)
+    all_steps: set[int] = set()
+    for (held, with_gradient, with_nonzero_gradient), steps in steps_by_sets.items():
+        all_steps.update(steps)
+        trained.in_optimizer.update(map(matched.key, held))
+        trained.with_gradient.update(map(matched.key, with_gradient))
         for key in with_nonzero_gradient:
-            found.with_nonzero_gradient[side.key(key)].update(steps)
-    found.steps = sorted({step for steps in alike.values() for step in steps})
-    for key, (tensor, _) in first_readings(side.rank, Role.UPDATED_WEIGHT).items():
-        found.empty |= {side.key(key)} if 0 in tensor.layout["shape"] else set()
-    _follow_values(side, found)
-    for event in side.rank.events:
+            trained.trained_in.setdefault(matched.key(key), set()).update(steps)
+    trained.update_steps = sorted(all_steps)
+
+
+class _ValuesAfterStep(NamedTuple):
+    step: int  # whose result the reading shows; -1 for the initial values
+    reading: Reading
+
+
+def _value_series(matched: MatchedRank) -> list[list[_ValuesAfterStep]]:
+    """Group the readings of weights and buffers into series that can be compared by hash.
+
+    FSDP gathers and shards a tensor by turns, so each series keeps to one layout.
+    """
+    series: dict[object, list[_ValuesAfterStep]] = defaultdict(list)
+    for event in matched.rank.events:
+        step = event.step if event.kind == Kind.OPTIMIZER_STEP else event.step - 1
+        for reading in event.readings:
+            if reading.role not in _VALUE_ROLES:
+                continue
+            if event.kind != Kind.EXIT:
+                reader = event.subject
+            elif _has_first_layouts(matched, event, reading):
+                reader = reading.owner  # so that it continues the series of the forward passes
+            else:
+                continue
+            series[reading.slot, reading.count, reader].append(_ValuesAfterStep(step, reading))
+    return list(series.values())
+
+
+def _has_first_layouts(matched: MatchedRank, event: Event, reading: Reading) -> bool:
+    """Return whether a reading's tensors are laid out as when they were first read."""
+    first = matched.weights if reading.role == Role.WEIGHT else matched.buffers
+    for own_key, tensor in event.tensors(reading.role, reading.owner).items():
+        key = matched.key(own_key)
+        if key not in first or first[key].tensor.layout != tensor.layout:
+            return False
+    return True
+
+
+def _add_value_changes(
+    trained: TrainedTensors, matched: MatchedRank, series: list[_ValuesAfterStep]
+) -> None:
+    if len(series) < 2:
+        return
+    unchanged = series[0].reading.column("hash")
+    for key in map(matched.key, unchanged):
+        trained.last_read[key] = max(trained.last_read.get(key, -1), series[-1].step)
+    rollup = series[0].reading.rollup
+    for step, reading in series[1:]:
+        if not unchanged or reading.rollup == rollup:
+            continue
+        rollup = reading.rollup
+        hashes = reading.column("hash")
+        changed = [key for key, initial in unchanged.items() if hashes.get(key, initial) != initial]
+        for own_key in changed:
+            del unchanged[own_key]
+            key = matched.key(own_key)
+            earliest = min(trained.first_change.get(key, step), step)
+            trained.first_change[key] = max(earliest, 0)
+
+
+def _add_freezing(trained: TrainedTensors, matched: MatchedRank) -> None:
+    for event in matched.rank.events:
         if event.kind == Kind.MODEL:
-            found.frozen |= {side.key((event.subject, n)): event for n in event.details["frozen"]}
+            for name in event.details["frozen"]:
+                trained.frozen_by[matched.key((event.subject, name))] = event
         elif event.kind == Kind.PARAMETERS_CHANGED:
-            for key in (side.key((event.subject, name)) for name in event.details["names"]):
-                found.frozen.pop(key, None)
-                found.frozen |= {key: event} if event.details["change"].startswith("frozen") else {}
-    return found
-
-
-def _follow_values(side: MatchedRank, found: Learning) -> None:
-    """A tensor is compared only in one layout, since FSDP gathers and shards it by turns."""
-    series: dict[object, list[tuple[int, Reading]]] = {}
-    for event in side.rank.events:
-        step, is_exit = event.step - (event.kind != Kind.OPTIMIZER_STEP), event.kind == Kind.EXIT
-        for reading in (each for each in event.readings if each.role in _VALUES):
-            if not is_exit or _has_first_layouts(side, event, reading.role, reading.owner):
-                slot = (reading.slot, reading.count, reading.owner if is_exit else event.subject)
-                series.setdefault(slot, []).append((step, reading))
-    for (_, first), *later in series.values():
-        unchanged, rollup = first.column("hash"), first.rollup
-        for key in map(side.key, unchanged if later else ()):
-            found.last_seen[key] = max(found.last_seen.get(key, -1), later[-1][0])
-        for step, reading in later:
-            if unchanged and reading.rollup != rollup:
-                hashes, rollup = reading.column("hash"), reading.rollup
-                for key in [key for key, old in unchanged.items() if hashes.get(key, old) != old]:
-                    del unchanged[key]
-                    known = found.first_change.get(side.key(key), step)
-                    found.first_change[side.key(key)] = max(min(known, step), 0)
-
-
-def _has_first_layouts(side: MatchedRank, event: Event, role: str, owner: str) -> bool:
-    first = side.weights if role == Role.WEIGHT else side.buffers
-    tensors = {side.key(key): each for key, each in event.tensors(role, owner).items()}
-    return all(key in first and first[key][0].layout == t.layout for key, t in tensors.items())
+            for name in event.details["names"]:
+                key = matched.key((event.subject, name))
+                if event.details["change"].startswith("frozen"):
+                    trained.frozen_by[key] = event
+                else:
+                    trained.frozen_by.pop(key, None)
