@@ -211,7 +211,7 @@ def _divergence_after_load(pair: RankPair) -> Change | None:
     return Change(
         topic="resume",
         step=step,
-        tensors=[] if is_about_data else divergence.tensors,
+        tensors=[] if is_about_data else divergence.tensor_names,
         message="Until this load the run is the same as the good run. After it, the first "
         f"thing to differ is the {divergence.stage}.",
         sites=site(divergence.load) + site(divergence.event) + pair.call_sites(step, Kind.BATCH),

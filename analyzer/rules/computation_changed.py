@@ -106,7 +106,7 @@ def _new_connection(
 
 def _changed_result(pair: RankPair, divergence: BaselineDivergence) -> Change:
     step = divergence.event.step
-    distance = percent(divergence.distance, estimate=True)
+    distance = percent(divergence.joint_distance, estimate=True)
     tensors: Sequence[str] = []
     if divergence.stage == DivergenceStage.OUTPUT:
         message = (
@@ -114,7 +114,7 @@ def _changed_result(pair: RankPair, divergence: BaselineDivergence) -> Change:
             f"differs by {distance}."
         )
     else:
-        tensors = divergence.tensors
+        tensors = divergence.tensor_names
         message = (
             f"The loss is the same as in the good run, but the gradients differ by {distance}, "
             f"most in {some_of(tensors)}."

@@ -303,7 +303,7 @@ def _changed_values(pair: RankPair) -> Change | None:
     is_held_out = divergence.stage == DivergenceStage.SAMPLES and not event.details["grad"]
     if is_held_out and not pair.runs.same_request:
         return None
-    distance = percent(divergence.distance, estimate=True)
+    distance = percent(divergence.joint_distance, estimate=True)
     return Change(
         topic="values",
         step=event.step,

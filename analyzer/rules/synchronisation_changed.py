@@ -47,10 +47,10 @@ def check(pair: RankPair) -> Iterator[Change]:
         yield Change(
             topic="result",
             step=step.number,
-            tensors=divergence.tensors,
+            tensors=divergence.tensor_names,
             message="Each rank's own gradients are the same as in the good run, but once reduced "
-            f"they differ by {percent(divergence.distance, estimate=True)}, most in "
-            f"{some_of(divergence.tensors)}.",
+            f"they differ by {percent(divergence.joint_distance, estimate=True)}, most in "
+            f"{some_of(divergence.tensor_names)}.",
             sites=site(reduction) + site(divergence.event) + pair.first_site(Kind.DDP_WRAP),
             remedy="Look at the communication hook, the group, and any division by its size.",
             evidence=ChangeEvidence.RESULT,

@@ -59,13 +59,13 @@ def _changed_result(pair: RankPair) -> Change | None:
     sites = site(divergence.event) + pair.call_sites(step, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
     if divergence.stage == DivergenceStage.UPDATE:
         sites = sites[:1] + pair.first_site(Kind.OPTIMIZER) + sites[1:]
-    distance = percent(divergence.distance, estimate=True)
+    distance = percent(divergence.joint_distance, estimate=True)
     return Change(
         topic="result",
         step=step,
-        tensors=divergence.tensors,
+        tensors=divergence.tensor_names,
         message=f"{_DIVERGENCE_MESSAGES[divergence.stage]} by {distance}, most in "
-        f"{some_of(divergence.tensors)}.",
+        f"{some_of(divergence.tensor_names)}.",
         sites=sites,
         remedy="Look at what is done to gradients, weights and optimizer state around here.",
         evidence=ChangeEvidence.RESULT,
