@@ -1,19 +1,28 @@
+"""Finds clipping that comes at the wrong time in every step, or that finds no gradient."""
+
 from collections.abc import Iterator
 from itertools import takewhile
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
+from ranktrace._analyzer.trace.events import ClipEvent
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step, StepEnding, by_segment
+from ranktrace._analyzer.training.gradient_history import limits_gradients
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_NO_LIMIT = 1e6
+# One step in which clipping finds nothing may have had a zero gradient in the clipped part.
+_MIN_EMPTY_STEPS = 2
 
 
 @rule(
-    "clip-before-backward", Category.UPDATE, Severity.ERROR, needs=[needs.clipping, needs.optimizer]
+    "clip-before-backward",
+    Category.UPDATE,
+    Severity.ERROR,
+    needs=[needs.clipping, needs.optimizer],
+    also_reads=[Probe.CLIPPING],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -33,57 +42,69 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
     measures the norm.
     """
-    clipping = (step for step in rank.steps if step.ending == StepEnding.UPDATE and _clips(step))
+    clipping = [step for step in rank.steps if step.ending == StepEnding.UPDATE and _clips(step)]
     for steps in by_segment(clipping):
-        if faults := list(_in_segment(rank, steps)):
-            yield from faults
+        if all(map(_clips_before_backward, steps)):
+            yield _misplaced(rank, steps[0])
+            return
+        last_empty = list(takewhile(_clips_nothing, reversed(steps)))
+        if len(last_empty) >= _MIN_EMPTY_STEPS:
+            yield _finds_no_gradient(rank, last_empty[-1])
             return
 
 
-def _in_segment(rank: Rank, steps: list[Step]) -> Iterator[Fault]:
-    empty = list(takewhile(_finds_nothing, reversed(steps)))
-    if all(map(_is_too_early, steps)):
-        yield _misplaced(rank, steps[0])
-    elif len(empty) > 1:
-        yield Fault(
-            step=empty[-1].number,
-            ranks=[rank.number],
-            message="From here on this clipping finds no gradient, although the update "
-            "applies some.",
-            sites=site(_clips(empty[-1])[0]) + site(empty[-1].updates[0].call),
-            remedy="Pass it the parameters that train. A generator such as "
-            "model.parameters() can be used only once.",
-            severity=Severity.WARNING,
-        )
+def _clips(step: Step) -> list[ClipEvent]:
+    return [clip for clip in step.of_kind(Kind.CLIP) if limits_gradients(clip)]
 
 
-def _clips(step: Step) -> list[Event]:
-    return [clip for clip in step.of_kind(Kind.CLIP) if (clip.details["limit"] or 0) < _NO_LIMIT]
+def _clips_before_backward(step: Step) -> bool:
+    """Return whether the first and the last clip precede the first and the last backward pass."""
+    clips = _clips(step)
+    backwards = step.of_kind(Kind.BACKWARD)
+    if not backwards:
+        return False
+    return clips[0].seq < backwards[0].seq and clips[-1].seq < backwards[-1].seq
 
 
-def _is_too_early(step: Step) -> bool:
-    clips, backwards = _clips(step), step.of_kind(Kind.BACKWARD)
-    return bool(backwards) and all(clips[at].seq < backwards[at].seq for at in (0, -1))
-
-
-def _finds_nothing(step: Step) -> bool:
-    """An engine may keep its gradients where torch's function does not look."""
-    return all(clip.value(Role.GRADIENT_NORM) == 0 for clip in _clips(step)) and any(
-        backward.nonzero(Role.GRADIENT) and not backward.inside(Kind.FRAMEWORK_BACKWARD)
-        for backward in step.of_kind(Kind.BACKWARD)[-1:]
-        if all(any(update.gradients("norm").values()) for update in step.updates)
-    )
+def _clips_nothing(step: Step) -> bool:
+    """Return whether every clip finds a norm of 0, although there are gradients to apply."""
+    if not all(clip.value(Role.GRADIENT_NORM) == 0 for clip in _clips(step)):
+        return False
+    backwards = step.of_kind(Kind.BACKWARD)
+    if not backwards or not backwards[-1].nonzero(Role.GRADIENT):
+        return False
+    # An engine may keep its gradients where torch's function does not look.
+    if backwards[-1].inside(Kind.FRAMEWORK_BACKWARD):
+        return False
+    return all(any(update.gradients("norm").values()) for update in step.updates)
 
 
 def _misplaced(rank: Rank, step: Step) -> Fault:
     clip = _clips(step)[0]
-    is_first = step.number == 0 or rank.steps[step.number - 1].segment != step.segment
-    is_late = not is_first and not step.last_before(clip, Kind.FORWARD, Kind.ZERO_GRAD)
+    begins_segment = step.number == 0 or rank.steps[step.number - 1].segment != step.segment
+    # A step ends with its update, so a clip right after that is the first call of the next step.
+    if not begins_segment and not step.last_before(clip, Kind.FORWARD, Kind.ZERO_GRAD):
+        when = "after the update"
+        number = step.number - 1
+    else:
+        when = "before backward"
+        number = step.number
     return Fault(
-        step=step.number - is_late,
+        step=number,
         ranks=[rank.number],
-        message=f"This clipping comes {'after the update' if is_late else 'before backward'}, so "
-        "the gradients are applied unclipped.",
+        message=f"This clipping comes {when}, so the gradients are applied unclipped.",
         sites=site(clip) + site(step.of_kind(Kind.BACKWARD)[0], "makes the gradients"),
         remedy="Clip between the last backward and optimizer.step().",
+    )
+
+
+def _finds_no_gradient(rank: Rank, step: Step) -> Fault:
+    return Fault(
+        step=step.number,
+        ranks=[rank.number],
+        message="From here on this clipping finds no gradient, although the update applies some.",
+        sites=site(_clips(step)[0]) + site(step.updates[0].call),
+        remedy="Pass it the parameters that train. A generator such as model.parameters() can be "
+        "used only once.",
+        severity=Severity.WARNING,
     )

@@ -1,16 +1,27 @@
+"""Finds a submodule whose output stays zero. It needs a trace recorded with `--level module`."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._tracer.format.event_details import CallOutcome, ModuleDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_LEAST_CALLS = 3
+# A layer that is initialised to zero gives zeros for a step or two, until it has learned.
+_MIN_DEAD_STEPS = 3
 
 
-@rule("dead-units", Category.NUMERICS, Severity.INFO, needs=[needs.submodules])
+@rule(
+    "dead-units",
+    Category.NUMERICS,
+    Severity.INFO,
+    needs=[needs.submodules],
+    also_reads=[Probe.MODULES],
+)
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A module turns every input into zeros, in all its latest calls.
@@ -22,19 +33,13 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** Modules whose input is zero too, and layers that start at zero and then learn.
     """
-    streaks: dict[tuple[str, str], list[Event]] = {}
-    for call in rank.of_kind(Kind.MODULE):
-        key = (call.details["model"], call.subject)
-        outputs = call.tensors(Role.INNER_OUTPUT).values()
-        if outputs and all(each.is_zero for each in outputs) and call.nonzero(Role.INNER_INPUT):
-            streaks.setdefault(key, []).append(call)
-        else:
-            streaks.pop(key, None)
-    dead = [
-        calls for calls in streaks.values() if len({call.step for call in calls}) >= _LEAST_CALLS
-    ]
-    if dead:
-        first = min((calls[0] for calls in dead), key=lambda call: call.last_seq)
+    first_dead_calls = []
+    for calls in _final_zero_streaks(rank):
+        if len({call.step for call in calls}) >= _MIN_DEAD_STEPS:
+            first_dead_calls.append(calls[0])
+    if first_dead_calls:
+        # The call that returns first is the innermost, which makes the zeros.
+        first = min(first_dead_calls, key=lambda call: call.last_seq)
         yield Fault(
             step=first.step,
             ranks=[rank.number],
@@ -43,3 +48,22 @@ def check(rank: Rank) -> Iterator[Fault]:
             remedy="Lower the learning rate, check the biases before it, or use a leaky "
             "activation.",
         )
+
+
+def _final_zero_streaks(rank: Rank) -> list[list[Event[ModuleDetails, CallOutcome]]]:
+    """Return, for each submodule that has some, its last calls in a row that gave only zeros."""
+    streaks: dict[tuple[str, str], list[Event]] = {}
+    for call in rank.of_kind(Kind.MODULE):
+        submodule = (call.details["model"], call.subject)
+        if _turns_input_into_zeros(call):
+            streaks.setdefault(submodule, []).append(call)
+        else:
+            streaks.pop(submodule, None)
+    return list(streaks.values())
+
+
+def _turns_input_into_zeros(call: Event) -> bool:
+    outputs = call.tensors(Role.INNER_OUTPUT).values()
+    if not outputs or not all(output.is_zero for output in outputs):
+        return False
+    return bool(call.nonzero(Role.INNER_INPUT))

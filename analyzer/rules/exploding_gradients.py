@@ -1,16 +1,23 @@
-import statistics
+"""Reports the first step whose gradient norm, before clipping, is far above its recent level."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, merge_across_shards, per_rank, rule
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.training.spikes import MetricSample, against_the_recent, is_outlier
+from ranktrace._analyzer.trace.sites import site_of_last
+from ranktrace._analyzer.training.spikes import MetricSample, find_spikes
+from ranktrace._analyzer.training.step_metrics import MeasuredUpdate
 from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Role
 
+# Gradient norms swing widely in healthy training, so only two orders of magnitude count.
 _FACTOR = 100
+# The norm before clipping is an estimate, so the applied norm must be clearly below it.
+_CLIPPED_SHARE = 0.9
 
 
 @rule(
@@ -20,6 +27,7 @@ _FACTOR = 100
     needs=[needs.optimizer],
     silence_needs=[needs.gradient_values],
     explained_by=["gradients-not-cleared"],
+    also_reads=[Probe.CLIPPING],
 )
 @merge_across_shards
 @per_rank
@@ -35,39 +43,49 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** The first steps of a segment. Each optimizer's gradient is compared with its
     own past.
     """
-    for each in against_the_recent(rank, "gradient_norm_before_clipping"):
-        if is_outlier(each.value, each.recent, _FACTOR):
-            yield _fault(rank, each)
-            break
+    for spike in find_spikes(rank, "gradient_norm_before_clipping", _FACTOR):
+        yield _fault(rank, spike)
+        return
 
 
 def _fault(rank: Rank, spike: MetricSample) -> Fault:
-    figures, updates, backwards = spike.measured(rank)
-    norms = {key: norm for update in updates for key, norm in update.gradients("norm").items()}
-    applied = figures.gradient_norm
-    is_clipped = applied is not None and applied < 0.9 * spike.value
-    if backwards and (is_clipped or not norms):
-        made = backwards[-1].column(Role.GRADIENT, "norm")
-        norms = {key: norm for key, norm in made.items() if key in norms or not norms} or norms
-    largest = names_of(sorted(norms, key=norms.__getitem__)[-1:])
+    measured = spike.measured(rank)
+    applied_norm = measured.figures.gradient_norm
+    is_clipped = applied_norm is not None and applied_norm < _CLIPPED_SHARE * spike.value
 
     message = f"The gradient's norm is over {_FACTOR} times its usual level"
+    norms = _norms_by_parameter(measured, is_clipped)
+    largest = names_of(sorted(norms, key=lambda key: norms[key])[-1:])
     if largest:
         message += f", and largest in {some_of(largest)}"
-    usual = statistics.median(spike.recent)
-    consequence = f"On rank {rank.number} it is {spike.value:.3g}, after about {usual:.3g}."
-    remedy = "Clip the gradients, or lower the learning rate."
+
+    consequence = f"On rank {rank.number} it is {spike.value:.3g}, after about {spike.usual:.3g}."
     if is_clipped:
-        consequence += f" Clipping brings it down to {applied:.3g}."
-    if is_clipped or applied is None:
+        consequence += f" Clipping brings it down to {applied_norm:.3g}."
+    remedy = "Clip the gradients, or lower the learning rate."
+    if is_clipped or applied_norm is None:
         remedy = "Look at this step's batch. If it happens often, lower the learning rate."
-    calls = [*backwards, *(update.call for update in updates)]
+
+    calls = [*measured.backwards, *(update.call for update in measured.updates)]
     return Fault(
         step=spike.step,
         ranks=[rank.number],
         tensors=largest,
         message=f"{message}.",
-        sites=site(calls[-1] if calls else None),
+        sites=site_of_last(calls),
         consequence=consequence,
         remedy=remedy,
     )
+
+
+def _norms_by_parameter(measured: MeasuredUpdate, is_clipped: bool) -> dict[TensorKey, float]:
+    """Return the norm of each of the optimizer's gradients, before clipping if that is known."""
+    applied: dict[TensorKey, float] = {}
+    for update in measured.updates:
+        applied |= update.gradients("norm")
+    if not measured.backwards or (applied and not is_clipped):
+        return applied
+    made = measured.backwards[-1].column(Role.GRADIENT, "norm")
+    if not applied:
+        return made
+    return {key: norm for key, norm in made.items() if key in applied} or applied

@@ -1,12 +1,15 @@
+"""Finds shards of a model that differ, and yet get one averaged gradient."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.replicas.unequal_weights import (
     first_averaging_of_unequal_weights,
 )
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site, site_and_caller
 from ranktrace._analyzer.words import some_of, span_of_ranks
 
 
@@ -38,15 +41,18 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** All-reduces of activations, reduce-scatters, and whole models that should be
     equal, which `replicas-diverged` covers.
     """
-    if (blend := first_averaging_of_unequal_weights(run)) and blend.is_of_shards:
-        names, reduction = list(blend.hashes), blend.reduction
-        yield Fault(
-            step=blend.step.number,
-            ranks=list(blend.steps),
-            tensors=names,
-            message=f"The gradients of {some_of(names)} are averaged over "
-            f"{span_of_ranks(blend.steps)}, whose weights for them differ.",
-            sites=site_and_caller(reduction) + site(blend.step.updates[0].call, "applies them"),
-            remedy="Reduce over the ranks that hold the same weights. If these should, "
-            "broadcast the initial weights.",
-        )
+    unequal = first_averaging_of_unequal_weights(run)
+    if unequal is None or not unequal.is_of_shards:
+        return
+    names = list(unequal.hashes)
+    update = unequal.step.updates[0]
+    yield Fault(
+        step=unequal.step.number,
+        ranks=list(unequal.steps),
+        tensors=names,
+        message=f"The gradients of {some_of(names)} are averaged over "
+        f"{span_of_ranks(unequal.steps)}, whose weights for them differ.",
+        sites=site_and_caller(unequal.reduction) + site(update.call, "applies them"),
+        remedy="Reduce over the ranks that hold the same weights. If these should, "
+        "broadcast the initial weights.",
+    )

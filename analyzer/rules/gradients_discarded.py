@@ -1,16 +1,22 @@
+"""Finds gradients that are erased as a habit: of micro-batches, or just before the update."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import keys_of
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._analyzer.trace.steps import Step, StepEnding, by_segment
-from ranktrace._analyzer.training.update_effects import UpdateEffect, update_effects
+from ranktrace._analyzer.training.gradient_discards import discarded_backwards, emptied_updates
+from ranktrace._analyzer.training.update_effects import update_effects
 from ranktrace._analyzer.words import counted
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.format.vocabulary import Kind
 
-_USUALLY = 0.8
+# A guard against bad batches discards now and then. A misplaced `zero_grad()` does so at least
+# twice, and before nearly every update: an epoch's short last accumulation may be spared.
+_MIN_DISCARDS = 2
+_MIN_SHARE_OF_UPDATES = 0.8
 
 
 @rule(
@@ -19,6 +25,7 @@ _USUALLY = 0.8
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
     silence_needs=[needs.gradient_values],
+    also_reads=[Probe.MODULES, Probe.SCALER],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -42,90 +49,56 @@ def check(rank: Rank) -> Iterator[Fault]:
     optimizer or an input.
     """
     for steps in by_segment(rank.steps):
-        if faults := _erased_before_the_update(rank, steps) or _erased_micro_batches(rank, steps):
-            yield from faults
+        if fault := _erased_before_the_update(rank, steps) or _erased_micro_batches(rank, steps):
+            yield fault
             return
 
 
-def _erased_micro_batches(rank: Rank, steps: list[Step]) -> list[Fault]:
-    updating = [step for step in steps if step.ending == StepEnding.UPDATE]
-    lost = [
-        s
-        for s in steps
-        if s.ending == StepEnding.SKIPPED
-        and not s.updates
-        and s.last
-        and not s.last.nonfinite(Role.GRADIENT)
-    ]
-    numbers = {step.number for step in lost}
-    after_a_loss = [step for step in updating if step.number - 1 in numbers]
-    if len(after_a_loss) < 2 or len(after_a_loss) < _USUALLY * len(updating):
-        return []
-    first = lost[0]
-    return [
-        Fault(
-            step=first.number,
-            ranks=[rank.number],
-            message="The gradients of this backward are erased before an update has used them, "
-            "and only the last batch before each update counts.",
-            sites=site(
-                next(iter(rank.steps[first.number + 1].of_kind(Kind.ZERO_GRAD)), None),
-                "erases them",
-            )
-            + site(first.last),
-            consequence=f"As a result {len(lost)} of "
-            f"{counted(len(rank.of_kind(Kind.BACKWARD)), 'backward pass')} were for nothing.",
-            remedy="Clear the gradients once for each update, right after it.",
-        )
-    ]
+def _is_habit(discards: int, updates: int) -> bool:
+    return discards >= _MIN_DISCARDS and discards >= _MIN_SHARE_OF_UPDATES * updates
 
 
-def _erased_before_the_update(rank: Rank, steps: list[Step]) -> list[Fault]:
-    first_step, last_step = steps[0].number, steps[-1].number
-    own = [
-        effect for effect in update_effects(rank) if first_step <= effect.update.step <= last_step
-    ]
-    emptied = [effect for effect in own if _was_emptied(rank, effect)]
-    if len(emptied) < 2:
-        return []
-    call, step = emptied[0].update.call, rank.steps[emptied[0].update.step]
-    alike = [effect for effect in own if effect.update.call.stack == call.stack]
-    backward = step.last_before(call, Kind.BACKWARD)
-    if backward is None or len(emptied) < _USUALLY * sum(
-        e.update.step >= step.number for e in alike
-    ):
-        return []
-    # Where step() comes before backward, the first update has nothing to lose.
-    first = step.number if alike[0].with_nonzero_gradient else alike[0].update.step
-    return [
-        Fault(
-            step=first,
-            ranks=[rank.number],
-            message="The gradients are erased between backward and the update, which therefore "
-            "has none.",
-            sites=site(
-                next(iter(step.between(backward, call, Kind.ZERO_GRAD)), None), "erases them"
-            )
-            + site(call)
-            + site(backward),
-            consequence=f"As a result {counted(len(emptied), 'update')} learned nothing.",
-            remedy="Clear the gradients after the update, or before backward.",
-            severity=Severity.ERROR,
-        )
-    ]
+def _erased_micro_batches(rank: Rank, steps: list[Step]) -> Fault | None:
+    discarded = discarded_backwards(steps)
+    updating_steps = {step.number for step in steps if step.ending == StepEnding.UPDATE}
+    just_before_an_update = [each for each in discarded if each.step + 1 in updating_steps]
+    if not _is_habit(len(just_before_an_update), len(updating_steps)):
+        return None
+    first = discarded[0]
+    all_backwards = counted(len(rank.of_kind(Kind.BACKWARD)), "backward pass")
+    return Fault(
+        step=first.step,
+        ranks=[rank.number],
+        message="The gradients of this backward are erased before an update has used them, "
+        "and only the last batch before each update counts.",
+        sites=site(first.erased_by(rank), "erases them") + site(first.backward),
+        consequence=f"As a result {len(discarded)} of {all_backwards} were for nothing.",
+        remedy="Clear the gradients once for each update, right after it.",
+    )
 
 
-def _was_emptied(rank: Rank, effect: UpdateEffect) -> bool:
-    if effect.with_nonzero_gradient or keys_of(effect.update.applied, "nonfinite"):
-        return False
-    step = rank.steps[effect.update.step]
-    backward = step.last_before(effect.update.call, Kind.BACKWARD)
-    if backward is None or not backward.nonzero(Role.GRADIENT) & effect.held:
-        return False
-    return bool(effect.with_gradient) or not _has_moved(step, effect)
-
-
-def _has_moved(step: Step, effect: UpdateEffect) -> bool:
-    """An optimizer may have taken the gradients to a master copy."""
-    before = {key: each for event in step.events for key, each in event.hashes(Role.WEIGHT).items()}
-    return any(before.get(key, each) != each for key, each in effect.update.weights("hash").items())
+def _erased_before_the_update(rank: Rank, steps: list[Step]) -> Fault | None:
+    segment = range(steps[0].number, steps[-1].number + 1)
+    effects = [effect for effect in update_effects(rank) if effect.update.step in segment]
+    emptied = emptied_updates(rank, effects)
+    if not emptied:
+        return None
+    first = emptied[0]
+    same_line = [each for each in effects if each.update.call.stack == first.update.call.stack]
+    updates_since = sum(effect.update.step >= first.update.step for effect in same_line)
+    if not _is_habit(len(emptied), updates_since):
+        return None
+    # Where step() comes before backward, the fault starts with an update that had nothing to lose.
+    start = first.update if same_line[0].with_nonzero_gradient else same_line[0].update
+    return Fault(
+        step=start.step,
+        ranks=[rank.number],
+        message="The gradients are erased between backward and the update, which therefore "
+        "has none.",
+        sites=site_of_first(first.early_zero_grads, "erases them")
+        + site(first.update.call)
+        + site(first.last_backward),
+        consequence=f"As a result {counted(len(emptied), 'update')} learned nothing.",
+        remedy="Clear the gradients after the update, or before backward.",
+        severity=Severity.ERROR,
+    )

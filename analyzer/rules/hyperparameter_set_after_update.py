@@ -1,21 +1,28 @@
+"""Finds a hyperparameter that changes between an update inside backward and an empty `step()`."""
+
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.compare.hyperparameters import HyperparameterChange, hyperparameter_changes
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.compare.hyperparameters import (
+    HyperparameterChange,
+    ParamGroups,
+    hyperparameter_changes,
+)
+from ranktrace._analyzer.trace.events import Event, OptimizerStepEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.updates import is_empty_step
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.updates import Update, is_empty_step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
 
-class _Late(NamedTuple):
-    backward: Event
-    empty_step: Event
+class _LateChange(NamedTuple):
+    backward: Event  # runs the update; torch's own call or a framework's
+    empty_step: OptimizerStepEvent
     change: HyperparameterChange
 
 
@@ -38,31 +45,41 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** An update inside backward as such, and changes after `step()`.
     """
-    if late := list(_late_changes(rank)):
-        backward, empty_step, change = late[0]
-        call = f"{backward.subject or 'backward'}()"
-        yield Fault(
-            step=backward.step,
-            ranks=[rank.number],
-            message=f"The update ran inside {call} with {change.name} = {change.old}. It was "
-            f"set to {change.new} only afterwards, for a step() that does nothing.",
-            sites=site(backward, "updates the weights") + site(empty_step, "does nothing"),
-            consequence=f"As a result {len(late)} of {counted(rank.step_count, 'update')} "
-            "used a value that was not meant for them.",
-            remedy=f"Set {change.name} before {call}.",
-        )
+    late_changes = list(_late_changes(rank))
+    if not late_changes:
+        return
+    backward, empty_step, change = late_changes[0]
+    call = f"{backward.subject or 'backward'}()"
+    yield Fault(
+        step=backward.step,
+        ranks=[rank.number],
+        message=f"The update ran inside {call} with {change.name} = {change.old}. It was "
+        f"set to {change.new} only afterwards, for a step() that does nothing.",
+        sites=site(backward, "updates the weights") + site(empty_step, "does nothing"),
+        consequence=f"As a result {len(late_changes)} of {counted(rank.step_count, 'update')} "
+        "used a value that was not meant for them.",
+        remedy=f"Set {change.name} before {call}.",
+    )
 
 
-def _late_changes(rank: Rank) -> Iterator[_Late]:
+def _late_changes(rank: Rank) -> Iterator[_LateChange]:
     for step, following in pairwise(rank.steps):
         for update in step.updates:
             backward = update.call.inside(Kind.FRAMEWORK_BACKWARD, Kind.BACKWARD)
             if backward is None or update.skipped:
                 continue
-            # A scheduler that the engine owns has moved on by the end of the update.
-            left = update.call.outcome.get("groups_after", update.call.details.get("groups", []))
-            for event in following.of_kind(Kind.OPTIMIZER_STEP, Kind.BACKWARD)[:1]:
-                if is_empty_step(event) and (
-                    changed := hyperparameter_changes(left, event.details["groups"])
-                ):
-                    yield _Late(backward, event, changed[0])
+            next_calls = following.of_kind(Kind.OPTIMIZER_STEP, Kind.BACKWARD)
+            if not next_calls or not is_empty_step(next_calls[0]):
+                continue
+            empty_step = next_calls[0]
+            changes = hyperparameter_changes(_groups_after(update), empty_step.details["groups"])
+            if changes:
+                yield _LateChange(backward, empty_step, changes[0])
+
+
+def _groups_after(update: Update) -> ParamGroups:
+    """Return the hyperparameters as an update left them. An engine's scheduler moves on inside."""
+    if update.call.kind != Kind.OPTIMIZER_STEP:
+        return []
+    call: OptimizerStepEvent = update.call
+    return call.outcome.get("groups_after", call.details["groups"])

@@ -1,8 +1,11 @@
+"""Searches the autograd graph for an NLL loss whose input has not been through a logarithm."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.trace.call_sites import sites_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.training.autograd_graphs import (
     AutogradGraph,
@@ -10,7 +13,13 @@ from ranktrace._analyzer.training.autograd_graphs import (
     node_operation,
 )
 
-_RESULTS = {"Softmax": "probabilities", "Addmm": "logits", "Mm": "logits", "Convolution": "logits"}
+# What the result of each operation is, in the words of the message.
+_WRONG_INPUTS = {
+    "Softmax": "probabilities",
+    "Addmm": "logits",
+    "Mm": "logits",
+    "Convolution": "logits",
+}
 
 
 @rule("loss-needs-log-probabilities", Category.LOSS, Severity.WARNING, needs=[needs.graph])
@@ -31,23 +40,24 @@ def check(rank: Rank) -> Iterator[Fault]:
     is added by hand.
     """
     for graph in autograd_graphs(rank):
-        if given := next(_wrong_inputs(graph), None):
+        if graph.has_operation("Logsumexp", "Exp"):  # the normaliser may be added by hand
+            continue
+        if given := _wrong_input(graph):
             yield Fault(
                 step=graph.backward.step,
                 ranks=[rank.number],
                 message=f"The NLL loss expects log-probabilities, and is given {given}.",
-                sites=graph.sites(rank),
+                sites=sites_of(graph.nearby_calls(rank)),
                 remedy="Give it the log_softmax of the logits, or use cross_entropy.",
             )
-            break
+            return
 
 
-def _wrong_inputs(graph: AutogradGraph) -> Iterator[str]:
-    if any(node_operation(node) in ("Logsumexp", "Exp") for node in graph.nodes):
-        return
+def _wrong_input(graph: AutogradGraph) -> str | None:
     for node in graph.nodes:
-        is_loss = (
-            node_operation(node) in ("NllLoss", "NllLoss2D") and node.get("reduction") != "none"
-        )
-        if is_loss and (child := graph.first_input(node)) and node_operation(child) in _RESULTS:
-            yield _RESULTS[node_operation(child)]
+        if node_operation(node) not in ("NllLoss", "NllLoss2D") or node.get("reduction") == "none":
+            continue
+        source = graph.first_input(node)
+        if source and node_operation(source) in _WRONG_INPUTS:
+            return _WRONG_INPUTS[node_operation(source)]
+    return None

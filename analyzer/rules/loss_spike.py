@@ -1,15 +1,18 @@
-import statistics
+"""Reports the first step, on any rank, whose loss is far above its recent level."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.training.spikes import MetricSample, against_the_recent, is_outlier
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.training.spikes import MetricSample, find_spikes
 from ranktrace._analyzer.words import counted
 
+# A loss varies from batch to batch, but seldom by this much.
 _FACTOR = 5
 
 
@@ -32,25 +35,25 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** The first steps of a segment, and losses that have been as high lately. Each
     optimizer's loss is compared with its own past. Only a run's first spike is listed.
     """
-    spikes = [(spike, rank) for rank in run.ranks.values() for spike in _spikes(rank)]
-    if spikes:
-        first, rank = min(spikes, key=lambda each: each[0].step)
-        steps = {spike.step for spike, _ in spikes}
-        yield Fault(
-            step=first.step,
-            ranks=sorted({each.number for spike, each in spikes if spike.step == first.step}),
-            message=f"The loss jumps to {first.value:.3g}, from about "
-            f"{statistics.median(first.recent):.3g}.",
-            sites=site(first.measured(rank).backwards[-1]),
-            consequence=f"The run has spikes in {counted(len(steps), 'step')}.",
-            remedy="Look at this step's batch, and at the update before it.",
-        )
+    spikes_by_step: dict[int, dict[int, MetricSample]] = {}  # and then by rank
+    for rank in run.ranks.values():
+        for spike in _loss_spikes(rank):
+            spikes_by_step.setdefault(spike.step, {}).setdefault(rank.number, spike)
+    if not spikes_by_step:
+        return
+    spikes = spikes_by_step[min(spikes_by_step)]
+    rank_number, first = next(iter(spikes.items()))
+    yield Fault(
+        step=first.step,
+        ranks=sorted(spikes),
+        message=f"The loss jumps to {first.value:.3g}, from about {first.usual:.3g}.",
+        sites=site(first.measured(run.ranks[rank_number]).backwards[-1]),
+        consequence=f"The run has spikes in {counted(len(spikes_by_step), 'step')}.",
+        remedy="Look at this step's batch, and at the update before it.",
+    )
 
 
 @rank_summary
-def _spikes(rank: Rank) -> list[MetricSample]:
-    return [
-        each
-        for each in against_the_recent(rank, "loss")
-        if is_outlier(each.value, each.recent, _FACTOR) and min(each.recent) > 0
-    ]
+def _loss_spikes(rank: Rank) -> list[MetricSample]:
+    # A ratio says nothing about a loss that can be zero or negative.
+    return [spike for spike in find_spikes(rank, "loss", _FACTOR) if min(spike.recent) > 0]

@@ -1,22 +1,26 @@
-import math
+"""Finds parameters that get gradients in several steps, while no optimizer holds or moves them."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import merge_across_shards, per_rank, rule
-from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import Event, names_of
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.update_effects import (
-    UpdateEffect,
-    optimizer_declaration,
-    update_effects,
-)
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.training.checkpoints import weight_loads
+from ranktrace._analyzer.training.forward_passes import forward_passes
+from ranktrace._analyzer.training.optimizers import optimizer_declaration
+from ranktrace._analyzer.training.update_effects import UpdateEffect, update_effects
 from ranktrace._analyzer.words import counted, some_of
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
+
+# Reading all weights of every step would be slow. A weight that is the same in this many readings
+# at the start and at the end is taken not to change.
+_READINGS_AT_EACH_END = 16
 
 
 @rule(
@@ -25,6 +29,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     Severity.WARNING,
     needs=[needs.optimizer, needs.backward],
     silence_needs=[needs.update_values, needs.gradient_values],
+    also_reads=[Probe.MODULES, Probe.PARAMETERS, Probe.CHECKPOINTS],
 )
 @merge_across_shards
 @per_rank
@@ -46,91 +51,126 @@ def check(rank: Rank) -> Iterator[Fault]:
     gradient. Weights that were loaded, and whole models in eval mode, are likely meant to stay
     fixed and are `info`.
     """
-    history = update_effects(rank)
-    held = set().union(*{effect.update.optimizers: effect.held for effect in history}.values())
-    since = _learning(rank, history, held)
-    left_out = _never_changed(rank, since)
+    effects = update_effects(rank)
+    held = _held_at_the_end(effects)
+    unheld_since = _unheld_with_gradients(rank, effects, held)
+    left_out = _never_changed(rank, unheld_since)
     if not left_out:
         return
-    first = min((since[key] for key in left_out), key=lambda effect: effect.update.step)
-    if _has_master_copies(rank, first):
-        return
-    update, models = first.update, {owner for owner, _ in held}
-    was_held = any(not effect.held.isdisjoint(left_out) for effect in history)
-    is_choice = (
-        bool(first.with_nonzero_gradient) and not was_held and _seem_fixed(rank, left_out, models)
-    )
-    changes = rank.of_kind(Kind.PARAMETERS_CHANGED)
-    change = next((e for e in changes[::-1] if left_out[0][1] in e.details["names"]), None)
-    names = [name if owner in models else f"{owner}.{name}" for owner, name in left_out]
-    count = sum(effect.update.step >= update.step for effect in history)
-    yield Fault(
-        step=update.step,
-        ranks=[rank.number],
-        tensors=names_of(left_out),
-        message=f"{some_of(names)} {'gets' if len(names) == 1 else 'get'} gradients, but no "
-        f"optimizer holds {'it' if len(names) == 1 else 'them'}.",
-        sites=site(optimizer_declaration(rank, update), "leaves them out")
-        + site(change, "makes them trainable")
-        + site(update.call),
-        consequence=f"As a result they did not change in {counted(count, 'update')}.",
-        remedy="Register them as submodules, and make the optimizer after the model is "
-        "final. If they are meant to stay fixed, freeze them.",
-        severity=Severity.INFO if is_choice else None,
-    )
+    first = min((unheld_since[key] for key in left_out), key=lambda effect: effect.update.step)
+    if not _trains_master_copies(rank, first):
+        yield _fault(rank, left_out, first, optimized_models={owner for owner, _ in held})
 
 
-def _learning(
-    rank: Rank, history: list[UpdateEffect], held: set[TensorKey]
+def _held_at_the_end(effects: list[UpdateEffect]) -> set[TensorKey]:
+    """Return the parameters that each optimizer held in its last update."""
+    held_by_optimizer = {effect.update.optimizers: effect.held for effect in effects}
+    return set().union(*held_by_optimizer.values())
+
+
+def _unheld_with_gradients(
+    rank: Rank, effects: list[UpdateEffect], held: set[TensorKey]
 ) -> dict[TensorKey, UpdateEffect]:
-    """The other parameters with a gradient in several steps, from when they were last held."""
-    first: dict[TensorKey, UpdateEffect] = {}
-    again: set[TensorKey] = set()
-    for number, group in groupby(history, key=lambda effect: effect.update.step):
-        together, backwards = list(group), rank.steps[number].of_kind(Kind.BACKWARD)
-        keys = {key for backward in backwards for key in backward.nonzero(Role.GRADIENT)} - held
-        again |= keys & first.keys()
-        first |= dict.fromkeys(sorted(keys - first.keys()), together[0])
-        for key in {key for effect in together for key in effect.held & first.keys()}:
-            del first[key]
-            again.discard(key)
-    return {key: effect for key, effect in first.items() if key in again}
+    """Return the parameters outside `held` that get a gradient in several steps.
 
-
-def _seem_fixed(rank: Rank, keys: list[TensorKey], trained_models: set[str]) -> bool:
-    """As a pretrained backbone does, or a teacher, or the network of a perceptual loss."""
-    forwards = rank.of_kind(Kind.FORWARD)
-    training = {each.subject: each.details["training"] for each in forwards if each.details["grad"]}
-    in_eval = {model for model, flag in training.items() if not flag} - trained_models
-    loaded = {
-        value
-        for load in state_loads(rank, "module")
-        for (_, name), value in load.column(Role.LOADED, "hash").items()
-        if name not in load.details["missing"]
-    }
-    weights = {k: h for each in forwards[-16:] for k, h in each.column(Role.WEIGHT, "hash").items()}
-    return all(key[0] in in_eval or weights.get(key) in loaded for key in keys)
+    Each comes with the first update that misses it, counted from when an optimizer last held it.
+    """
+    first_missed: dict[TensorKey, UpdateEffect] = {}
+    missed_again: set[TensorKey] = set()
+    for number, group in groupby(effects, key=lambda effect: effect.update.step):
+        effects_of_step = list(group)
+        missed: set[TensorKey] = set()
+        for backward in rank.steps[number].of_kind(Kind.BACKWARD):
+            missed |= backward.nonzero(Role.GRADIENT) - held
+        missed_again |= missed & first_missed.keys()
+        for key in sorted(missed - first_missed.keys()):
+            first_missed[key] = effects_of_step[0]
+        for effect in effects_of_step:
+            for key in effect.held.intersection(first_missed):
+                del first_missed[key]
+                missed_again.discard(key)
+    return {key: effect for key, effect in first_missed.items() if key in missed_again}
 
 
 def _never_changed(rank: Rank, since: dict[TensorKey, UpdateEffect]) -> list[TensorKey]:
-    start = min((effect.update.step for effect in since.values()), default=math.inf)
-    readers = [
-        event for event in rank.events if event.step >= start and event.readings_of(Role.WEIGHT)
-    ]
-    variants: dict[tuple[TensorKey, str], set[int]] = defaultdict(set)
-    steps: dict[TensorKey, set[int]] = defaultdict(set)
-    for event in readers[:16] + readers[-16:]:
+    """Return the parameters that have one value in several steps, each from its update on."""
+    if not since:
+        return []
+    start = min(effect.update.step for effect in since.values())
+    events = [e for e in rank.events if e.step >= start and e.readings_of(Role.WEIGHT)]
+    first_hashes: dict[tuple[TensorKey, str], int] = {}
+    steps_seen: dict[TensorKey, set[int]] = defaultdict(set)
+    changed = set()
+    for event in events[:_READINGS_AT_EACH_END] + events[-_READINGS_AT_EACH_END:]:
         for key, tensor in event.tensors(Role.WEIGHT).items():
-            if key in since and event.step >= since[key].update.step:
-                # FSDP shows a weight both gathered and as a shard.
-                variants[key, str(tensor.layout)].add(tensor.hash)
-                steps[key].add(event.step)
-    moved = {key for (key, _), hashes in variants.items() if len(hashes) > 1}
-    return [key for key in since if key not in moved and len(steps[key]) > 1]
+            if key not in since or event.step < since[key].update.step:
+                continue
+            steps_seen[key].add(event.step)
+            # FSDP shows a weight both gathered and as a shard, so each layout is compared apart.
+            if first_hashes.setdefault((key, str(tensor.layout)), tensor.hash) != tensor.hash:
+                changed.add(key)
+    return [key for key in since if key not in changed and len(steps_seen[key]) > 1]
 
 
-def _has_master_copies(rank: Rank, effect: UpdateEffect) -> bool:
-    models = {model.subject for model in rank.of_kind(Kind.MODEL)}
-    return bool(effect.with_nonzero_gradient) and all(
-        owner not in models for owner, _ in effect.with_nonzero_gradient
+def _trains_master_copies(rank: Rank, effect: UpdateEffect) -> bool:
+    """Return whether an optimizer trains only tensors that belong to no model."""
+    owners = effect.trained_models
+    return bool(owners) and owners.isdisjoint(model.subject for model in rank.of_kind(Kind.MODEL))
+
+
+def _seem_meant_to_stay_fixed(
+    rank: Rank, keys: list[TensorKey], optimized_models: set[str]
+) -> bool:
+    """Return whether each parameter is pretrained, or in an untrained model in eval mode.
+
+    That is how a backbone, a teacher, or the network of a perceptual loss looks.
+    """
+    if any(not effect.held.isdisjoint(keys) for effect in update_effects(rank)):
+        return False
+    forwards = forward_passes(rank)
+    last_mode = {f.model: f.in_train_mode for f in forwards if f.grad_enabled}
+    in_eval_mode = {model for model, in_train_mode in last_mode.items() if not in_train_mode}
+    fixed_models = in_eval_mode - optimized_models
+    loaded: set[int] = set()
+    for load in weight_loads(rank):
+        loaded.update(load.restored.values())
+    last_hashes: dict[TensorKey, int] = {}
+    for forward in forwards[-_READINGS_AT_EACH_END:]:
+        last_hashes |= forward.event.column(Role.WEIGHT, "hash")
+    return all(owner in fixed_models or last_hashes.get((owner, n)) in loaded for owner, n in keys)
+
+
+def _last_change_of(rank: Rank, name: str) -> Event | None:
+    """Return the last call that added, replaced or unfroze the parameter with this name."""
+    for change in reversed(rank.of_kind(Kind.PARAMETERS_CHANGED)):
+        if name in change.details["names"]:
+            return change
+    return None
+
+
+def _fault(
+    rank: Rank, left_out: list[TensorKey], first: UpdateEffect, optimized_models: set[str]
+) -> Fault:
+    update = first.update
+    shown = [name if owner in optimized_models else f"{owner}.{name}" for owner, name in left_out]
+    if len(shown) == 1:
+        message = f"{some_of(shown)} gets gradients, but no optimizer holds it."
+    else:
+        message = f"{some_of(shown)} get gradients, but no optimizer holds them."
+    names = names_of(left_out)
+    updates_since = sum(effect.update.step >= update.step for effect in update_effects(rank))
+    trains_others = bool(first.with_nonzero_gradient)
+    may_be_meant = trains_others and _seem_meant_to_stay_fixed(rank, left_out, optimized_models)
+    return Fault(
+        step=update.step,
+        ranks=[rank.number],
+        tensors=names,
+        message=message,
+        sites=site(optimizer_declaration(rank, update), "leaves them out")
+        + site(_last_change_of(rank, names[0]), "makes them trainable")
+        + site(update.call),
+        consequence=f"As a result they did not change in {counted(updates_since, 'update')}.",
+        remedy="Register them as submodules, and make the optimizer after the model is "
+        "final. If they are meant to stay fixed, freeze them.",
+        severity=Severity.INFO if may_be_meant else None,
     )

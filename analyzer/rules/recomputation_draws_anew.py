@@ -1,12 +1,16 @@
+"""Finds activation checkpointing whose recomputation leaves a random generator advanced."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import BackwardEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, node_operation
-from ranktrace._analyzer.training.rng import generators_drawn_in
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.training.autograd_graphs import autograd_graphs
+from ranktrace._analyzer.training.forward_passes import ForwardPass
+from ranktrace._analyzer.training.rng import TORCH_GENERATORS, generators_drawn_in
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -29,37 +33,50 @@ def check(rank: Rank) -> Iterator[Fault]:
     backward in which the state is set at least once.
     """
     # A checkpointed function that calls no module shows only in the graph.
-    with_checkpoints = {
-        graph.backward
-        for graph in autograd_graphs(rank)
-        if any(node_operation(node) == "CheckpointFunction" for node in graph.nodes)
-    }
+    graphs = autograd_graphs(rank)
+    checkpointed = {graph.backward for graph in graphs if graph.has_operation("CheckpointFunction")}
     for backward in rank.of_kind(Kind.BACKWARD):
-        recomputed = list(backward.descendants(Kind.FORWARD))
-        if not recomputed and backward not in with_checkpoints:
+        recomputed = [ForwardPass(event) for event in backward.descendants(Kind.FORWARD)]
+        if not recomputed and backward not in checkpointed:
             continue
         drawn = generators_drawn_in(backward)
-        others = [f for f in recomputed if drawn.intersection(f.outcome.get("drew", ()))]
-        is_excused = backward.outcome.get("rewound") or _has_a_hook(rank, backward)
-        if others or (drawn & {"torch", "cuda"} and not is_excused):
-            with_dropout = [each for each in recomputed if each.details["dropout"][0]]
-            again = next(iter(others or with_dropout or recomputed), None)
-            name = again.details["module"] or again.details["class"] if again else "a function"
-            yield Fault(
-                step=backward.step,
-                ranks=[rank.number],
-                message=f"This backward computes {name} again, with other random numbers than "
-                "the first time.",
-                sites=site(backward) + site(again, "is recomputed"),
-                remedy="Draw with torch, whose generators a checkpoint rewinds."
-                if others
-                else "Leave preserve_rng_state on, or restore the generators' state before "
-                "recomputing.",
+        # The outcome `drew` lists the generators that a checkpoint never rewinds, such as NumPy's.
+        not_torch = [f for f in recomputed if drawn.intersection(f.event.outcome.get("drew", ()))]
+        if not_torch:
+            remedy = "Draw with torch, whose generators a checkpoint rewinds."
+            yield _fault(rank, backward, not_torch, remedy)
+            return
+        if drawn & TORCH_GENERATORS and not _may_draw_for_another_reason(rank, backward):
+            with_dropout = [f for f in recomputed if f.dropout_layers_in_train_mode]
+            remedy = (
+                "Leave preserve_rng_state on, or restore the generators' state before recomputing."
             )
-            break
+            yield _fault(rank, backward, with_dropout or recomputed, remedy)
+            return
 
 
-def _has_a_hook(rank: Rank, backward: Event) -> bool:
-    """One that compresses gradients may draw too."""
-    call = rank.steps[backward.step].last_before(backward, Kind.DDP_FORWARD)
-    return call is not None and call.details["hook"] is not None
+def _may_draw_for_another_reason(rank: Rank, backward: BackwardEvent) -> bool:
+    """Return whether the state was set inside a backward pass, or DDP has a communication hook.
+
+    A hook that compresses gradients may draw too.
+    """
+    if backward.outcome.get("rewound"):
+        return True
+    ddp_forward = rank.steps[backward.step].last_before(backward, Kind.DDP_FORWARD)
+    return ddp_forward is not None and ddp_forward.details["hook"] is not None
+
+
+def _fault(rank: Rank, backward: BackwardEvent, suspects: list[ForwardPass], remedy: str) -> Fault:
+    name = "a function"
+    sites = site(backward)
+    if suspects:
+        name = suspects[0].module_path or suspects[0].class_name
+        sites += site(suspects[0].event, "is recomputed")
+    return Fault(
+        step=backward.step,
+        ranks=[rank.number],
+        message=f"This backward computes {name} again, with other random numbers than the first "
+        "time.",
+        sites=sites,
+        remedy=remedy,
+    )

@@ -1,18 +1,29 @@
-from collections import defaultdict
-from collections.abc import Iterator
+"""Finds steps whose training draws from a generator that a seed has put back to the same state."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
-from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
+from ranktrace._analyzer.trace.events import Event, between
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site, site_and_caller
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.checkpoints import restarts_between
+from ranktrace._analyzer.training.forward_passes import ForwardPass, forward_passes_in
 from ranktrace._analyzer.training.rng import changed_generators, rng_draws, rng_state_at
 from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.event_details import CallOutcome, SeedDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_LEAST_RESEEDS = 2
+# A single reseed after the first step may begin a new stage of training.
+_MIN_RESEEDS = 2
+
+
+class _GeneratorState(NamedTuple):
+    generator: str
+    hash: int
 
 
 @rule(
@@ -21,6 +32,7 @@ _LEAST_RESEEDS = 2
     Severity.WARNING,
     needs=[needs.backward, needs.forward],
     silence_needs=[needs.generator_states],
+    also_reads=[Probe.CHECKPOINTS],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -39,58 +51,87 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** A state that training never draws from, private generators, `fork_rng`, and a
     single reseed or a resume.
     """
-    seeded = {each.step for each in rank.of_kind(Kind.SEED) if each.details["seed"] is not None}
-    seen: dict[tuple[str, int], list[Step]] = defaultdict(list)
-    for number in sorted(seeded - {rank.step_count}):
-        for key in _consumed(rank, rank.steps[number]):
-            seen[key].append(rank.steps[number])
-    for (generator, _), all_steps in seen.items():
-        reseeded = [step for step in all_steps if step.number]
-        if len(reseeded) < _LEAST_RESEEDS or _restarts(rank, *reseeded[:2]):
+    for state, all_steps in _seeded_steps_by_state(rank).items():
+        reseeded = [step for step in all_steps if step.number > 0]
+        if len(reseeded) < _MIN_RESEEDS or _restarts_between(rank, reseeded[0], reseeded[1]):
             continue
-        steps = reseeded if _restarts(rank, *all_steps[:2]) else all_steps
-        if seed := _last_seed(steps[1], generator):
-            yield Fault(
-                step=steps[1].number,
-                ranks=[rank.number],
-                message=f"This seed puts {generator}'s generator back to where it was in step "
-                f"{steps[0].number}, so training draws the same numbers again.",
-                sites=site_and_caller(seed) + site(steps[1].training_forwards[0]),
-                consequence=f"As a result {counted(len(steps), 'step')} began from the same state.",
-                remedy="Give the code that needs a fixed seed a generator of its own.",
-            )
-            break
+        steps = reseeded if _restarts_between(rank, all_steps[0], all_steps[1]) else all_steps
+        first, again = steps[:2]
+        yield Fault(
+            step=again.number,
+            ranks=[rank.number],
+            message=f"This seed puts {state.generator}'s generator back to where it was in step "
+            f"{first.number}, so training draws the same numbers again.",
+            sites=site_and_caller(_last_fixed_seed(again, state.generator))
+            + site(again.training_forwards[0]),
+            consequence=f"As a result {counted(len(steps), 'step')} began from the same state.",
+            remedy="Give the code that needs a fixed seed a generator of its own.",
+        )
+        return
 
 
-def _restarts(rank: Rank, earlier: Step, later: Step) -> bool:
+def _seeded_steps_by_state(rank: Rank) -> dict[_GeneratorState, list[Step]]:
+    """Group the finished steps with a fixed seed by the states that their training drew from."""
+    numbers = {seed.step for seed in _fixed(rank.of_kind(Kind.SEED))}
+    steps_by_state: dict[_GeneratorState, list[Step]] = {}
+    for number in sorted(numbers - {rank.step_count}):
+        step = rank.steps[number]
+        for state in _states_used_by_training(rank, step):
+            steps_by_state.setdefault(state, []).append(step)
+    return steps_by_state
+
+
+def _fixed(seeds: Iterable[Event[SeedDetails, CallOutcome]]) -> list[Event]:
+    """Return the seeding calls that were given a number, and do not take the system's entropy."""
+    return [seed for seed in seeds if seed.details["seed"] is not None]
+
+
+def _last_fixed_seed(step: Step, generator: str) -> Event:
+    """Return a seeded step's last fixed seed of a generator, or else of any generator."""
+    seeds = _fixed(step.of_kind(Kind.SEED))
+    own = [seed for seed in seeds if seed.subject == generator]
+    return (own or seeds)[-1]
+
+
+def _restarts_between(rank: Rank, earlier: Step, later: Step) -> bool:
     return restarts_between(rank, earlier.events[-1].seq, later.events[-1].seq)
 
 
-def _last_seed(step: Step, generator: str) -> Event | None:
-    seeds = [each for each in step.of_kind(Kind.SEED) if each.details["seed"] is not None]
-    return next(reversed([each for each in seeds if each.subject == generator] or seeds), None)
+def _states_used_by_training(rank: Rank, step: Step) -> list[_GeneratorState]:
+    """Return the generators that training draws from after a step's last seed.
 
-
-def _consumed(rank: Rank, step: Step) -> Iterator[tuple[str, int]]:
-    """The generators that training draws from after the step's last seed, and their states."""
+    Each comes with its state at the start of the next backward pass.
+    """
     seed = step.of_kind(Kind.SEED)[-1]
-    backward = next((each for each in step.of_kind(Kind.BACKWARD) if each.seq > seed.seq), None)
-    if backward is None or not step.training_forwards:
-        return
+    backwards = between(step.of_kind(Kind.BACKWARD), seed.seq)
+    if not backwards or not step.training_forwards:
+        return []
+    backward = backwards[0]
+
     # What an evaluation draws after the seed is what the seed was for.
-    evaluations = [each for each in step.of_kind(Kind.FORWARD) if not each.details["grad"]]
-    start = max([seed.seq, *(each.last_seq for each in evaluations if each.seq < backward.seq)])
-    drawn = {
-        name
-        for draw in rng_draws(rank, step)
-        if start < draw.seen_at.seq <= backward.seq
-        for name in draw.generators
-    }
-    # A model may seed for the sake of a fixed projection, but its dropout is not meant to be fixed.
-    forward = seed.inside(Kind.FORWARD)
-    if forward and forward.details["grad"] and forward.details["dropout"][0]:
-        drawn |= changed_generators(
-            rng_state_at(seed, Role.RNG_AFTER), rng_state_at(forward, Role.RNG_AFTER)
-        )
+    start = seed.seq
+    for forward in forward_passes_in(step):
+        if not forward.grad_enabled and forward.event.seq < backward.seq:
+            start = max(start, forward.event.last_seq)
+    drawn = set(_drawn_by_enclosing_dropout(seed))
+    for draw in rng_draws(rank, step):
+        if start < draw.seen_at.seq <= backward.seq:
+            drawn |= draw.generators
+
     state = rng_state_at(backward, Role.RNG_BEFORE)
-    yield from ((name, state[name]) for name in sorted(drawn) if name in state)
+    return [_GeneratorState(name, state[name]) for name in sorted(drawn) if name in state]
+
+
+def _drawn_by_enclosing_dropout(seed: Event) -> frozenset[str]:
+    """Return the generators that a model with dropout draws from after seeding inside its forward.
+
+    A model may seed for the sake of a fixed projection, but its dropout is not meant to be fixed.
+    """
+    call = seed.inside(Kind.FORWARD)
+    if call is None:
+        return frozenset()
+    forward = ForwardPass(call)
+    if not forward.grad_enabled or not forward.dropout_layers_in_train_mode:
+        return frozenset()
+    after_seed = rng_state_at(seed, Role.RNG_AFTER)
+    return changed_generators(after_seed, rng_state_at(call, Role.RNG_AFTER))

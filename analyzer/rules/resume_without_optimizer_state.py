@@ -1,22 +1,33 @@
+"""Finds an optimizer that starts empty on loaded weights, where the same training goes on."""
+
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
-from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.events import Event, LoadStateEvent, OptimizerEvent, names_of
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._analyzer.training.checkpoints import (
+    WeightLoad,
     has_stateful_optimizer,
-    next_effect,
-    source_of,
-    state_loads,
+    weight_loads,
 )
-from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes
-from ranktrace._analyzer.training.update_effects import optimizer_declaration
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._analyzer.training.data_loading import LoaderPass, training_passes
+from ranktrace._analyzer.training.optimizers import optimizer_declaration
+from ranktrace._tracer.format.vocabulary import Role
+
+
+class _EmptyStart(NamedTuple):
+    """An optimizer that keeps state begins with none, on weights that were all loaded."""
+
+    load: WeightLoad
+    optimizer: OptimizerEvent  # its declaration
+    update: Update  # its first
 
 
 @rule(
@@ -26,6 +37,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
     needs=[needs.load, needs.optimizer],
     silence_needs=[needs.loaded_values, needs.update_values],
     explained_by=["saved-state-aliases-weights"],
+    also_reads=[Probe.DATA],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -45,100 +57,101 @@ def check(rank: Rank) -> Iterator[Fault]:
     training. Across two jobs it shows only if the file holds optimizer state with the same
     learning rate.
     """
-    starts = list(_fresh_starts(rank))
-    uses = Counter(load.rollups(Role.LOADED) for load, _, _ in starts)
-    for load, update, optimizer in starts:
-        if uses[load.rollups(Role.LOADED)] > 1:
-            continue
-        in_file = _file_had_state(rank, load, update)
-        reason = in_file or _run_had_state(rank, load, update)
-        if reason and not _has_other_data(rank, load):
-            yield Fault(
-                step=update.step,
-                ranks=[rank.number],
-                message="Training goes on from these weights with an empty "
-                f"{optimizer.details['class']}, although {reason}.",
-                sites=site(load) + site(optimizer, "starts empty") + site(update.call),
-                remedy="Load the optimizer's state from that file too."
-                if in_file
-                else "Save the optimizer's state_dict() too, and load it.",
+    starts = _empty_starts(rank)
+    starts_per_checkpoint = Counter(start.load.event.rollups(Role.LOADED) for start in starts)
+    for start in starts:
+        if starts_per_checkpoint[start.load.event.rollups(Role.LOADED)] > 1:
+            continue  # several trainings from the same weights
+        if _file_has_optimizer_state(start):
+            reason = "the file holds optimizer state"
+            remedy = "Load the optimizer's state from that file too."
+        elif source := _same_training_before_the_save(rank, start):
+            reason = (
+                f"they were saved after step {source.step}, when the same kind of optimizer had "
+                "state"
             )
-            break
-
-
-def _fresh_starts(rank: Rank) -> Iterator[tuple[Event, Update, Event]]:
-    """Each optimizer that begins empty on loaded weights: the load, its first update, itself."""
-    started: set[Event] = set()
-    for load in state_loads(rank, "module"):
-        effect = next_effect(rank, load)
-        optimizer = optimizer_declaration(rank, effect.update) if effect else None
-        if not effect or not optimizer or optimizer in started or optimizer.seq < load.seq:
+            remedy = "Save the optimizer's state_dict() too, and load it."
+        else:
             continue
-        is_whole = set(load.details["missing"]).isdisjoint(names_of(effect.with_nonzero_gradient))
-        is_empty = has_stateful_optimizer(effect.update) and not optimizer.details["states"]
-        if is_whole and is_empty and _trains_it(rank, load, effect.update):
-            started.add(optimizer)
-            yield load, effect.update, optimizer
+        if _trains_on_other_data_after(rank, start.load.event):
+            continue
+        yield Fault(
+            step=start.update.step,
+            ranks=[rank.number],
+            message="Training goes on from these weights with an empty "
+            f"{start.optimizer.details['class']}, although {reason}.",
+            sites=site(start.load.event)
+            + site(start.optimizer, "starts empty")
+            + site(start.update.call),
+            remedy=remedy,
+        )
+        return
 
 
-def _trains_it(rank: Rank, load: Event, update: Update) -> bool:
-    """Whether the optimizer holds what was loaded, and nothing else."""
-    loaded = set(load.column(Role.LOADED, "hash").values())
-    before = {
-        key: each
-        for event in rank.steps[update.step].events
-        if event.seq > load.seq
-        for key, each in event.column(Role.WEIGHT, "hash").items()
-    }
-    held = update.weights("hash")
-    return bool(held) and all(before.get(key) in loaded for key in held)
+def _empty_starts(rank: Rank) -> list[_EmptyStart]:
+    starts: dict[Event, _EmptyStart] = {}  # by optimizer
+    for load in weight_loads(rank):
+        effect = load.next_update
+        optimizer = load.new_optimizer
+        if effect is None or optimizer is None or optimizer in starts:
+            continue
+        if optimizer.details["states"] or not has_stateful_optimizer(effect.update):
+            continue
+        trains_new_head = not set(load.missing).isdisjoint(names_of(effect.with_nonzero_gradient))
+        if not trains_new_head and load.covers(effect.update):
+            starts[optimizer] = _EmptyStart(load, optimizer, effect.update)
+    return list(starts.values())
 
 
-def _file_had_state(rank: Rank, load: Event, update: Update) -> str | None:
-    file = rank.steps[load.step].last_before(load, Kind.LOAD_FILE)
+def _file_has_optimizer_state(start: _EmptyStart) -> bool:
+    """Return whether the file holds optimizer state, and is not known to have another rate."""
+    file = start.load.file
     if file is None or not file.details["optimizer_state"]:
-        return None
-    rates = [group.get(name) for group in update.hyperparameters for name in ("lr", "initial_lr")]
-    is_alike = any(rate in rates for rate in file.details.get("rates") or rates)
-    return "the file holds optimizer state" if is_alike else None
+        return False
+    rates = []
+    for group in start.update.hyperparameters:
+        rates += [group.get("lr"), group.get("initial_lr")]
+    saved_rates = file.details.get("rates")
+    return not saved_rates or any(rate in rates for rate in saved_rates)
 
 
-def _run_had_state(rank: Rank, load: Event, update: Update) -> str | None:
-    source = source_of(rank, load)
-    loaded = set(load.column(Role.LOADED, "hash").values())
-    if source is None or not set(source.update.weights("hash").values()) <= loaded:
-        return None
-    if len(update.gradients("norm")) > len(source.with_gradient):  # more has been unfrozen
-        return None
-    old, new = optimizer_declaration(rank, source.update), optimizer_declaration(rank, update)
-    if not old or not new or old.details["class"] != new.details["class"]:
-        return None
-    # A schedule may start again, or go on from where it was.
-    first = [each for each in rank.steps[old.step].updates if old.subject in each.optimizers]
-    updates = [*first[:1], source.update]
-    if all(
-        hyperparameter_changes(each.hyperparameters, update.hyperparameters) for each in updates
+def _same_training_before_the_save(rank: Rank, start: _EmptyStart) -> Update | None:
+    """Return the update after which this run saved the weights, if it trained them the same way."""
+    source = start.load.saved_after
+    if source is None or not start.load.weight_hashes.issuperset(
+        source.update.weights("hash").values()
     ):
         return None
-    return (
-        f"they were saved after step {source.update.step}, when the same kind of optimizer had "
-        "state"
-    )
+    if len(start.update.gradients("norm")) > len(source.with_gradient):  # more has been unfrozen
+        return None
+    old_optimizer = optimizer_declaration(rank, source.update)
+    if old_optimizer is None or old_optimizer.details["class"] != start.optimizer.details["class"]:
+        return None
+    # A schedule may start again, or go on from where it was.
+    updates_at_start = rank.steps[old_optimizer.step].updates
+    own_at_start = [each for each in updates_at_start if old_optimizer.subject in each.optimizers]
+    for earlier in [*own_at_start[:1], source.update]:
+        if not hyperparameter_changes(earlier.hyperparameters, start.update.hyperparameters):
+            return source.update
+    return None
 
 
-def _has_other_data(rank: Rank, load: Event) -> bool:
-    passes = [each for each in loader_passes(rank) if each.is_training]
-    before = {each.start.subject: each for each in passes if each.start.seq < load.seq}
-    after = next((each for each in passes if each.start.seq > load.seq), None)
-    return bool(before and after and all(_differ(each, after) for each in before.values()))
+def _trains_on_other_data_after(rank: Rank, load: LoadStateEvent) -> bool:
+    passes = training_passes(rank)
+    last_before = {each.loader: each for each in passes if each.start.seq < load.seq}
+    after = [each for each in passes if each.start.seq > load.seq]
+    if not last_before or not after:
+        return False
+    return all(_have_other_datasets(earlier, after[0]) for earlier in last_before.values())
 
 
-def _differ(one: LoaderPass, other: LoaderPass) -> bool:
-    """Datasets of one class and size differ if the same indices give other labels."""
-    facts = [(each.start.details["dataset"], each.start.details["length"]) for each in (one, other)]
-    a, b = one.batches[0].event, other.batches[0].event
-    if facts[0] != facts[1] or a.outcome.get("indices", 0) != b.outcome.get("indices", 1):
-        return facts[0] != facts[1]
+def _have_other_datasets(one: LoaderPass, other: LoaderPass) -> bool:
+    if not one.has_similar_dataset(other):
+        return True
+    # Datasets of one class and size differ if the same indices give other tensors.
+    if not one.batches[0].has_same_indices(other.batches[0]):
+        return False
+    ours = set(one.batches[0].event.column(Role.BATCH, "hash").values())
+    theirs = set(other.batches[0].event.column(Role.BATCH, "hash").values())
     # Augmentation changes some tensors of a batch, and another dataset changes all.
-    hashes = [set(batch.column(Role.BATCH, "hash").values()) for batch in (a, b)]
-    return len(hashes[0]) > 1 and hashes[0].isdisjoint(hashes[1])
+    return len(ours) > 1 and ours.isdisjoint(theirs)

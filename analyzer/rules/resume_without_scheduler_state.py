@@ -1,11 +1,19 @@
+"""Finds a scheduler that counts from 0 although its optimizer's state was restored."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
+from ranktrace._analyzer.trace.events import LoadStateEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.checkpoints import is_empty_optimizer_load, state_loads
 from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
+
+# These derive each rate from the optimizer's current one, which is restored with the optimizer.
+_POSITION_DOES_NOT_MATTER = {"ExponentialLR", "ConstantLR"}
 
 
 @rule(
@@ -13,6 +21,7 @@ from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
     Category.CHECKPOINT,
     Severity.WARNING,
     needs=[needs.load, needs.scheduler],
+    also_reads=[Probe.SCHEDULERS],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -31,57 +40,61 @@ def check(rank: Rank) -> Iterator[Fault]:
     out differently from the run's earlier one.
     """
     for schedule in lr_schedules(rank):
-        origin, first = schedule.origin, schedule.advances[0]
-        optimizers = schedule.updates[0].optimizers if schedule.updates else frozenset()
-        restored = [
-            each
-            for each in state_loads(rank, "optimizer", before=first.seq)
-            if each.subject in optimizers and each.details["updates"] != 0
-        ]
-        if not restored:
+        load = _optimizer_restore(rank, schedule)
+        if load is None:
             continue
-        update = next((u for u in schedule.updates if u.call.seq > restored[-1].seq), None)
-        if (
-            update
-            and _starts_from_zero(rank, schedule, update.call.seq)
-            and _repeats(rank, schedule)
-        ):
-            count = restored[-1].details["updates"]
+        updates = [update for update in schedule.updates if update.call.seq > load.seq]
+        if not updates or not _starts_from_zero(rank, schedule, updates[0]):
+            continue
+        if _repeats_early_rates(rank, schedule):
+            count = load.details["updates"]
+            restored = f"restored after {count} updates" if count else "restored"
             yield Fault(
-                step=update.step,
+                step=updates[0].step,
                 ranks=[rank.number],
-                message="The optimizer is "
-                f"restored{f' after {count} updates' if count else ''}, but its scheduler "
-                "starts again from 0.",
-                sites=site(restored[-1]) + site(origin, "is not restored") + site(first),
+                message=f"The optimizer is {restored}, but its scheduler starts again from 0.",
+                sites=site(load)
+                + site(schedule.origin, "is not restored")
+                + site(schedule.advances[0]),
                 remedy="Save the scheduler's state_dict() too, and load it.",
             )
 
 
-def _starts_from_zero(rank: Rank, schedule: LrSchedule, first_update: int) -> bool:
+def _optimizer_restore(rank: Rank, schedule: LrSchedule) -> LoadStateEvent | None:
+    """Return the last load of state into a scheduler's optimizer before it first advanced."""
+    if not schedule.updates:
+        return None
+    for load in reversed(state_loads(rank, "optimizer", before=schedule.advances[0].seq)):
+        if load.subject in schedule.updates[0].optimizers and not is_empty_optimizer_load(load):
+            return load
+    return None
+
+
+def _starts_from_zero(rank: Rank, schedule: LrSchedule, first_update: Update) -> bool:
+    """Return whether a scheduler is neither told its position, nor fast-forwarded, nor loaded."""
     return (
-        schedule.origin is not None
-        and schedule.origin.details["position"] == 0
+        schedule.initial_position == 0
         and schedule.counts_own_steps
-        and not schedule.calls_before(first_update)
-        and all(each.subject != schedule.label for each in state_loads(rank, "scheduler"))
+        and not schedule.calls_before(first_update.call.seq)
+        and all(load.subject != schedule.label for load in state_loads(rank, "scheduler"))
     )
 
 
-def _repeats(rank: Rank, schedule: LrSchedule) -> bool:
-    """Whether starting from 0 makes it go through rates that were meant for the beginning."""
-    classes, rates = _classes(schedule), [each.outcome["lr"] for each in schedule.advances]
-    is_flat = len(rates) > 1 and all(each == rates[0] for each in rates)
-    if is_flat or set(classes) <= {"ExponentialLR", "ConstantLR"}:
+def _repeats_early_rates(rank: Rank, schedule: LrSchedule) -> bool:
+    """Return whether starting from 0 goes through rates that were meant for the beginning."""
+    rates = [advance.outcome["lr"] for advance in schedule.advances]
+    is_constant = len(rates) > 1 and all(each == rates[0] for each in rates)
+    if is_constant or set(schedule.classes) <= _POSITION_DOES_NOT_MATTER:
         return False
-    earlier = [s for s in lr_schedules(rank) if s.advances[0].seq < schedule.advances[0].seq]
+    start = schedule.advances[0].seq
+    earlier = [other for other in lr_schedules(rank) if other.advances[0].seq < start]
+    return not earlier or any(_is_laid_out_like(schedule, other) for other in earlier)
+
+
+def _is_laid_out_like(schedule: LrSchedule, earlier: LrSchedule) -> bool:
+    if schedule.classes != earlier.classes:
+        return False
+    if schedule.classes != ["LambdaLR"] or earlier.horizon:
+        return True
     # A LambdaLR that adds the restored step to its own opens with another rate.
-    return not earlier or any(
-        _classes(each) == classes
-        and (classes != ["LambdaLR"] or each.horizon or each.advances[0].outcome["lr"] == rates[0])
-        for each in earlier
-    )
-
-
-def _classes(schedule: LrSchedule) -> list[str]:
-    return list(schedule.origin.details["classes"]) if schedule.origin else []
+    return earlier.advances[0].outcome["lr"] == schedule.advances[0].outcome["lr"]

@@ -1,17 +1,32 @@
+"""Finds a loader that gives one batch in every step, or a loop that ignores its new batches."""
+
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import BatchEvent, Event, ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.training.data_loading import LoaderPass, content_hashes, loader_passes
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.training.data_loading import (
+    LoadedBatch,
+    LoaderPass,
+    content_hashes,
+    loader_passes,
+)
+from ranktrace._analyzer.training.forward_passes import ForwardPass
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_LEAST_STEPS = 3
-_MOST_REPEATS = 16  # steps for which a sampler may repeat a batch on purpose
-_FIRST_STEPS = 100  # a stale variable shows at once
+# The same batch in two steps may be the end of one epoch and the start of the next.
+_MIN_STEPS = 3
+# A sampler may repeat a batch on purpose for up to this many steps, as in GRPO.
+_MAX_REPEATS_ON_PURPOSE = 16
+# A stale variable shows at once, so only the first steps are searched for one.
+_STEPS_SEARCHED = 100
+
+_DATA_ROLES = (Role.BATCH, Role.PLAIN_BATCH, Role.INPUT, Role.PLAIN_INPUT)
 
 
 @rule(
@@ -43,120 +58,145 @@ def check(rank: Rank) -> Iterator[Fault]:
     loading it again, a sampler that repeats each batch a few times, as in GRPO, a batch that is
     only watched, and several passes within one step.
     """
-    if fault := next(_loaded_again(rank), None) or next(_left_unused(rank), None):
+    if fault := _same_batch_loaded(rank) or _new_batches_ignored(rank):
         yield fault
 
 
-def _loaded_again(rank: Rank) -> Iterator[Fault]:
-    streaks: dict[object, dict[int, Event]] = {}  # by step
+def _same_batch_loaded(rank: Rank) -> Fault | None:
+    # For each dataset and line, the latest equal batches, by step.
+    streaks: dict[object, dict[int, LoadedBatch]] = {}
     for loader_pass in filter(_has_several_batches, loader_passes(rank)):
         if _repeats_on_purpose(loader_pass):
             streaks.clear()
             continue
-        for batch in (each.event for each in loader_pass.batches if each.is_trained_on):
-            if not (content_hashes(batch) or "indices" in batch.outcome):
+        dataset = loader_pass.start.details["dataset"]
+        for batch in loader_pass.batches:
+            if not batch.is_trained_on or not _is_identifiable(batch):
                 continue
-            streak = streaks.setdefault((loader_pass.start.details["dataset"], batch.stack[:1]), {})
+            streak = streaks.setdefault((dataset, _line(batch.event)), {})
             if streak and not _are_the_same(next(iter(streak.values())), batch):
                 streak.clear()
-            streak.setdefault(batch.step, batch)
-            if len(streak) == _LEAST_STEPS and _is_what_trains(rank, batch):
-                yield Fault(
-                    step=list(streak)[1],
-                    ranks=[rank.number],
-                    message="The loader has several batches, but gives the same one in every step.",
-                    sites=site(batch) + site(loader_pass.start, "starts from the beginning"),
-                    remedy="Make the iterator once, outside the loop."
-                    if len(loader_pass.batches) == 1
-                    else "Make the dataset return the sample that it is asked for.",
-                )
+            streak.setdefault(batch.event.step, batch)
+            if len(streak) == _MIN_STEPS and _is_what_trains(rank, batch.event):
+                return _same_batch_fault(rank, loader_pass, batch, first_repeat=list(streak)[1])
+    return None
 
 
-def _are_the_same(batch: Event, other: Event) -> bool:
-    """The sampler's indices stand in for a part that is unread, or is a time or an id."""
-    if content_hashes(batch) and content_hashes(batch) == content_hashes(other):
-        return True
-    same_tensors = batch.rollups(Role.BATCH) == other.rollups(Role.BATCH)
-    return same_tensors and _have_same_indices(batch, other)
-
-
-def _have_same_indices(batch: Event, other: Event) -> bool:
-    indices = batch.outcome.get("indices")
-    return indices is not None and indices == other.outcome.get("indices")
-
-
-def _repeats_on_purpose(loader_pass: LoaderPass) -> bool:
-    """A pass gives its first batch again, and then moves on or still may."""
-    first, *later = [each.event for each in loader_pass.batches]
-    if not later or not _are_the_same(first, later[0]):
-        return False
-    for batch in later:
-        is_full = batch.outcome.get("samples") == first.outcome.get("samples")
-        is_known = content_hashes(batch) or "indices" in batch.outcome
-        if is_full and is_known and not _are_the_same(first, batch):
-            return True
-    is_asked_for = _have_same_indices(first, later[0])
-    is_short = later[-1].step - first.step < _MOST_REPEATS
-    return is_asked_for and is_short and not loader_pass.is_exhausted
+def _same_batch_fault(
+    rank: Rank, loader_pass: LoaderPass, batch: LoadedBatch, first_repeat: int
+) -> Fault:
+    remedy = "Make the dataset return the sample that it is asked for."
+    if len(loader_pass.batches) == 1:
+        remedy = "Make the iterator once, outside the loop."
+    return Fault(
+        step=first_repeat,
+        ranks=[rank.number],
+        message="The loader has several batches, but gives the same one in every step.",
+        sites=site(batch.event) + site(loader_pass.start, "starts from the beginning"),
+        remedy=remedy,
+    )
 
 
 def _has_several_batches(loader_pass: LoaderPass) -> bool:
-    facts, batches = loader_pass.start.details, loader_pass.batches
+    """Return whether the loader could give at least two batches, even if it gave only one."""
+    batches = loader_pass.batches
     if not batches or (loader_pass.is_exhausted and len(batches) == 1):
         return False
-    length = facts["sampler_length"] or facts["length"] or math.inf
-    return bool(length >= 2 * batches[0].event.outcome.get("samples", 1))
+    details = loader_pass.start.details
+    length = details["sampler_length"] or details["length"] or math.inf
+    return length >= 2 * (batches[0].samples or 1)
 
 
-def _is_what_trains(rank: Rank, batch: Event) -> bool:
-    """Beside other batches, it may be there only to be looked at."""
+def _repeats_on_purpose(loader_pass: LoaderPass) -> bool:
+    """Return whether a pass gives its first batch again, and then moves on or still may."""
+    first, *later = loader_pass.batches
+    if not later or not _are_the_same(first, later[0]):
+        return False
+    for batch in later:
+        is_full = batch.samples == first.samples
+        if is_full and _is_identifiable(batch) and not _are_the_same(first, batch):
+            return True
+    is_short = later[-1].event.step - first.event.step < _MAX_REPEATS_ON_PURPOSE
+    return first.has_same_indices(later[0]) and is_short and not loader_pass.is_exhausted
+
+
+def _is_identifiable(batch: LoadedBatch) -> bool:
+    return bool(content_hashes(batch.event)) or batch.indices is not None
+
+
+def _are_the_same(batch: LoadedBatch, other: LoadedBatch) -> bool:
+    contents = content_hashes(batch.event)
+    if contents and contents == content_hashes(other.event):
+        return True
+    # The sampler's indices stand in for a part that is unread, or is a time or an id.
+    same_tensors = batch.event.rollups(Role.BATCH) == other.event.rollups(Role.BATCH)
+    return same_tensors and batch.has_same_indices(other)
+
+
+def _is_what_trains(rank: Rank, batch: BatchEvent) -> bool:
+    """Return False if the model is given other batches, and this one is only looked at."""
     step = rank.steps[batch.step]
-    is_alone = all(each.stack[:1] == batch.stack[:1] for each in step.of_kind(Kind.BATCH))
-    inputs = _hashes(step.training_forwards)
-    others = [each for each in step.of_kind(Kind.BATCH) if each.stack[:1] != batch.stack[:1]]
-    return is_alone or bool(inputs & _hashes([batch])) or not inputs & _hashes(others)
+    others = [other for other in step.of_kind(Kind.BATCH) if _line(other) != _line(batch)]
+    inputs = _field_hashes(step.training_forwards)
+    return bool(inputs & _field_hashes([batch])) or inputs.isdisjoint(_field_hashes(others))
 
 
-def _left_unused(rank: Rank) -> Iterator[Fault]:
-    """New batches are loaded, and the model is given one that the loader gave before."""
-    given: dict[str, set[int]] = {}
-    streak: list[Event] = []
-    last: list[tuple[int, ...]] = []
-    for step in rank.steps[:_FIRST_STEPS]:
+def _new_batches_ignored(rank: Rank) -> Fault | None:
+    """Find steps in a row that load new batches, and give the model one that was loaded before."""
+    loaded_before: dict[str, set[int]] = defaultdict(set)  # hashes of fields, by loader
+    ignored: list[Event] = []  # the last batch of each step of the current streak
+    previous_inputs: list[tuple[int, ...]] = []
+    for step in rank.steps[:_STEPS_SEARCHED]:
         forwards = step.training_forwards
-        batches = [each for each in step.of_kind(Kind.BATCH) if each.succeeded]
+        batches = [batch for batch in step.of_kind(Kind.BATCH) if batch.succeeded]
         inputs = [_inputs(forward, batches) for forward in forwards]
-        is_read = not any(call.outcome.get("unread") for call in forwards)
-        if inputs and inputs == last and batches and is_read:
-            stale = _hashes(forwards) - _hashes(batches)
-            streak = [*streak, batches[-1]] if stale & given.get(batches[-1].subject, set()) else []
+        if inputs == previous_inputs and _gets_an_old_batch(forwards, batches, loaded_before):
+            ignored.append(batches[-1])
         else:
-            streak = []
-        if len(streak) == _LEAST_STEPS:
-            yield Fault(
-                step=streak[0].step,
+            ignored = []
+        if len(ignored) == _MIN_STEPS:
+            return Fault(
+                step=ignored[0].step,
                 ranks=[rank.number],
                 message="The loader gives a new batch in every step, but the model gets the same "
                 "old one.",
-                sites=site(forwards[0]) + site(streak[0], "is not used"),
+                sites=site(forwards[0]) + site(ignored[0], "is not used"),
                 remedy="Give the model the batch that was just loaded.",
             )
-        last = inputs
+        previous_inputs = inputs
         for batch in batches:
-            given.setdefault(batch.subject, set()).update(_hashes([batch]))
+            loaded_before[batch.subject] |= _field_hashes([batch])
+    return None
 
 
-def _inputs(forward: Event, batches: list[Event]) -> tuple[int, ...]:
-    """Other values than tensors count if the batch has some: a step number hides nothing."""
+def _gets_an_old_batch(
+    forwards: list[ForwardEvent], batches: list[BatchEvent], loaded_before: dict[str, set[int]]
+) -> bool:
+    if not batches or any(ForwardPass(forward).has_unread_inputs for forward in forwards):
+        return False
+    not_just_loaded = _field_hashes(forwards) - _field_hashes(batches)
+    return not not_just_loaded.isdisjoint(loaded_before[batches[-1].subject])
+
+
+def _inputs(forward: ForwardEvent, batches: list[BatchEvent]) -> tuple[int, ...]:
+    """Return hashes of a forward pass's inputs.
+
+    Plain values count only if the batch has some, so that a step number hides nothing.
+    """
     if any(batch.readings_of(Role.PLAIN_BATCH) for batch in batches):
         return content_hashes(forward)
     return forward.rollups(Role.INPUT)
 
 
-def _hashes(events: list[Event]) -> set[int]:
-    """Of each field of batches, or of each input of forward passes."""
+def _field_hashes(calls: list[Event]) -> set[int]:
+    """Return the hash of each field of some batches, or of each input of some forward passes."""
     hashes: set[int] = set()
-    for event in events:
-        for role in (Role.BATCH, Role.PLAIN_BATCH, Role.INPUT, Role.PLAIN_INPUT):
-            hashes.update(event.column(role, "hash").values())
+    for call in calls:
+        for role in _DATA_ROLES:
+            hashes.update(call.column(role, "hash").values())
     return hashes
+
+
+def _line(call: Event) -> object:
+    """Return a value that is equal for calls from the same line."""
+    return call.stack[:1]

@@ -1,25 +1,31 @@
+"""Finds updates that come after the learning rate has reached 0, or its schedule's stated end."""
+
 from collections.abc import Iterator
 from itertools import takewhile
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.steps import Step, by_segment
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._analyzer.training.lr_schedules import (
-    LrSchedule,
-    highest,
-    highest_rate,
-    lr_schedules,
-)
-from ranktrace._analyzer.training.update_effects import optimizer_declaration
+from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules, rate_after
+from ranktrace._analyzer.training.optimizers import highest_rate, optimizer_declaration
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
-_LEAST_UPDATES = 2
-_LEAST_ROUNDS = 10
-_ZERO, _NEGLIGIBLE = 1e-12, 1e-5  # of the peak rate
+# Many schedules reach their end with the last update, so one update there is no fault.
+_MIN_LATE_UPDATES = 2
+# Shares of the peak rate. The first is 0 but for rounding. The second still moves nothing, but a
+# healthy decay ends there too, so it counts only if it lasts for a quarter of the run.
+_ZERO = 1e-12
+_NEGLIGIBLE = 1e-5
+_LONG_SHARE_OF_RUN = 0.25
+# With this many rounds or more, a last round at a rate of 0 wastes little of the run.
+_MIN_ROUNDS = 10
+
+_FALLEN_TO_ZERO = "The learning rate has fallen to 0"
 
 
 @rule(
@@ -47,51 +53,79 @@ def check(rank: Rank) -> Iterator[Fault]:
     is a rate that is set by hand for ten or more rounds of updates and is 0 in just the last,
     as with stable-baselines3's linear schedules.
     """
-    faults = [fault for each in lr_schedules(rank) for fault in _of_a_scheduler(rank, each)]
-    if not faults:
-        faults = [fault for steps in by_segment(rank.steps) for fault in _of_a_segment(rank, steps)]
-        del faults[1:]
-    yield from faults
+    faults = [_of_a_scheduler(rank, schedule) for schedule in lr_schedules(rank)]
+    if any(faults):
+        yield from filter(None, faults)
+        return
+    for steps in by_segment(rank.steps):
+        if fault := _of_applied_rates(rank, steps):
+            yield fault
+            return
 
 
-def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Iterator[Fault]:
+def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Fault | None:
     updates = [update for update in schedule.updates if not update.skipped]
     sites = site(schedule.origin, "is too short") + site(schedule.advances[-1])
-    if len(late := _past_the_end(schedule, updates)) >= _LEAST_UPDATES:
+    late = _updates_after_rising_again(schedule, updates)
+    if len(late) >= _MIN_LATE_UPDATES:
         what = f"The schedule ends at its step {schedule.horizon}, and then rises again"
-        yield _fault(rank, what, late, len(updates), sites)
-        return
-    late = _last_below(_NEGLIGIBLE, updates)
-    if 4 * len(late) < len(updates) or not schedule.counts_own_steps:
-        late = _last_below(_ZERO, updates)
-    if len(late) >= _LEAST_UPDATES:
-        yield _fault(rank, "The learning rate has fallen to 0", late, len(updates), sites)
+        return _fault(rank, what, late, len(updates), sites)
+    late = _last_updates_below(_NEGLIGIBLE, updates)
+    if len(late) < _LONG_SHARE_OF_RUN * len(updates) or not schedule.counts_own_steps:
+        late = _last_updates_below(_ZERO, updates)
+    if len(late) >= _MIN_LATE_UPDATES:
+        return _fault(rank, _FALLEN_TO_ZERO, late, len(updates), sites)
+    return None
 
 
-def _of_a_segment(rank: Rank, steps: list[Step]) -> Iterator[Fault]:
-    """One optimizer may be held at 0 on purpose while another trains."""
-    updates = [update for step in steps for update in step.updates if not update.skipped]
-    late = _last_below(_ZERO, updates)
-    if len({update.step for update in late}) >= _LEAST_UPDATES:
+def _of_applied_rates(rank: Rank, steps: list[Step]) -> Fault | None:
+    """Judge the rates of one segment, however they were set.
+
+    All optimizers count together, since one may be held at 0 on purpose while another trains.
+    """
+    updates = []
+    for step in steps:
+        updates += [update for update in step.updates if not update.skipped]
+    late = _last_updates_below(_ZERO, updates)
+    if len({update.step for update in late}) >= _MIN_LATE_UPDATES:
         # A schedule is laid out in the updates of one optimizer.
-        own = [update for update in updates if update.optimizers == late[0].optimizers]
-        late = [update for update in late if update.optimizers == late[0].optimizers]
-        if not _is_last_round(late, own):
-            yield _fault(rank, "The learning rate has fallen to 0", late, len(own), [])
-    elif len(updates) > _LEAST_UPDATES and all(highest_rate(update) == 0 for update in updates):
-        yield Fault(
-            step=updates[0].step,
-            ranks=[rank.number],
-            message=f"The learning rate is 0 in all {len(updates)} updates.",
-            sites=site(updates[0].call) + site(optimizer_declaration(rank, updates[0])),
-            remedy="The scheduler does advance. Look at the base rate and the schedule's lengths."
-            if len(rank.of_kind(Kind.SCHEDULER_STEP)) > 1
-            else "If a warm-up begins at 0, advance its scheduler after every update.",
-        )
+        optimizers = late[0].optimizers
+        own = [update for update in updates if update.optimizers == optimizers]
+        own_late = [update for update in late if update.optimizers == optimizers]
+        if _is_last_round(own_late, own):
+            return None
+        return _fault(rank, _FALLEN_TO_ZERO, own_late, len(own), [])
+    if len(updates) > _MIN_LATE_UPDATES and all(highest_rate(update) == 0 for update in updates):
+        return _never_leaves_zero(rank, updates)
+    return None
+
+
+def _last_updates_below(share: float, updates: list[Update]) -> list[Update]:
+    """Return the last updates whose rate is at most a share of the peak, unless that is 0 too."""
+    rates = [highest_rate(update) for update in updates]
+    peak = max(rates, default=0)
+    count = len(list(takewhile(lambda rate: rate <= share * peak, reversed(rates))))
+    return updates[len(updates) - count :] if peak > 0 else []
+
+
+def _updates_after_rising_again(schedule: LrSchedule, updates: list[Update]) -> list[Update]:
+    """Return the updates after a low at the schedule's stated end, if the rate rises from there."""
+    positions = [advance.outcome["position"] for advance in schedule.advances]
+    if not schedule.horizon or schedule.horizon not in positions:
+        return []
+    end = positions.index(schedule.horizon)
+    low = rate_after(schedule.advances[end])
+    late = [update for update in updates if update.call.seq > schedule.advances[end].seq]
+    early = updates[: len(updates) - len(late)]
+    if not early or end + 1 == len(schedule.advances):
+        return []
+    has_fallen = highest_rate(early[-1]) > low
+    rises_again = rate_after(schedule.advances[end + 1]) > low
+    return late if has_fallen and rises_again else []
 
 
 def _is_last_round(late: list[Update], updates: list[Update]) -> bool:
-    """Whether the rate is 0 for no longer than the rate before it was kept, which was briefly.
+    """Return whether the rate is 0 for no longer than the rate before it was briefly kept.
 
     Reinforcement learning sets the rate once for each round of updates, from the share of the
     environment steps that remains. That share is 0 in the last round.
@@ -100,7 +134,7 @@ def _is_last_round(late: list[Update], updates: list[Update]) -> bool:
     if not rates or any(highest_rate(update) < 0 for update in late):
         return False
     round_length = len(list(takewhile(lambda rate: rate == rates[-1], reversed(rates))))
-    return len(late) <= round_length and _LEAST_ROUNDS * round_length <= len(updates)
+    return len(late) <= round_length and _MIN_ROUNDS * round_length <= len(updates)
 
 
 def _fault(rank: Rank, what: str, late: list[Update], total: int, sites: list[Site]) -> Fault:
@@ -115,22 +149,14 @@ def _fault(rank: Rank, what: str, late: list[Update], total: int, sites: list[Si
     )
 
 
-def _last_below(share: float, updates: list[Update]) -> list[Update]:
-    """The last updates whose rate is at most a share of the peak, unless that is 0 too."""
-    rates = [highest_rate(update) for update in updates]
-    peak = max(rates, default=0)
-    count = len(list(takewhile(lambda rate: rate <= share * peak, reversed(rates))))
-    return updates[len(updates) - count :] if peak > 0 else []
-
-
-def _past_the_end(schedule: LrSchedule, updates: list[Update]) -> list[Update]:
-    """Those after a low at the schedule's stated end, from which the rate rises again."""
-    positions = [advance.outcome["position"] for advance in schedule.advances]
-    if not schedule.horizon or schedule.horizon not in positions:
-        return []
-    end = positions.index(schedule.horizon)
-    rates = [highest(advance.outcome["lr"]) for advance in schedule.advances]
-    late = [update for update in updates if update.call.seq > schedule.advances[end].seq]
-    early = updates[: len(updates) - len(late)]
-    has_fallen = any(highest_rate(update) > rates[end] for update in early[-1:])
-    return late if has_fallen and any(rate > rates[end] for rate in rates[end : end + 2]) else []
+def _never_leaves_zero(rank: Rank, updates: list[Update]) -> Fault:
+    remedy = "If a warm-up begins at 0, advance its scheduler after every update."
+    if len(rank.of_kind(Kind.SCHEDULER_STEP)) > 1:
+        remedy = "The scheduler does advance. Look at the base rate and the schedule's lengths."
+    return Fault(
+        step=updates[0].step,
+        ranks=[rank.number],
+        message=f"The learning rate is 0 in all {len(updates)} updates.",
+        sites=site(updates[0].call) + site(optimizer_declaration(rank, updates[0])),
+        remedy=remedy,
+    )

@@ -1,32 +1,68 @@
+"""Finds a schedule that stops short, and whose length is the run's number of updates or batches.
+
+Stopping short is no fault in itself, since runs stop early. The fault shows in the length: the
+schedule would have ended with the run, had it advanced for each update or for each micro-batch.
+"""
+
 import math
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.cache import rank_summary
-from ranktrace._analyzer.trace.events import between
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._analyzer.training.checkpoints import state_loads
+from ranktrace._analyzer.training.checkpoints import saves_optimizer_after, state_loads
 from ranktrace._analyzer.training.lr_decay import DecayEnd, end_of_decay
 from ranktrace._analyzer.training.lr_schedules import (
     LrSchedule,
-    batches_of,
-    highest_rate,
+    count_micro_batches,
+    framework_call_of,
     lr_schedules,
 )
-from ranktrace._analyzer.training.update_effects import optimizer_declaration
+from ranktrace._analyzer.training.optimizers import highest_rate, optimizer_declaration
 from ranktrace._analyzer.words import counted, percent
 from ranktrace._tracer.format.vocabulary import Kind
 
 # Below this share of its peak a rate has decayed, wherever its curve would go next.
-_DECAYED = 0.2
+_DECAYED_SHARE = 0.2
+# Above this share of its peak a rate has hardly begun to decay.
+_HARDLY_DECAYED_SHARE = 0.5
+# Counted in the wrong unit, a schedule gets at most halfway. This leaves room for rounding.
+_MAX_PROGRESS = 0.6
+# A rate function may hold any number, such as the epoch of a later drop. One within this range of
+# the number of updates is taken for the length only if it is exactly that number.
+_NEAR_MISS_LOW = 0.8
+_NEAR_MISS_HIGH = 1.2
+# How far, as a share of its length, a schedule may be from the number of updates.
+_UPDATES_TOLERANCE = 0.1
+# The same for micro-batches. A loader is padded to divide among processes, and its length may
+# have been taken before that, so several processes get more room.
+_BATCHES_TOLERANCE = 0.02
+_PADDED_BATCHES_TOLERANCE = 0.1
+# A scheduler that advanced for this share of the updates is meant to advance for each.
+_NEARLY_EVERY_UPDATE = 0.9
+
+_ADVANCE_MORE = 'Advance it after every update. In Lightning, give it "interval": "step".'
+_SHORTEN = "its length by the number of micro-batches in an update."
 
 
-def _a_schedule_and_its_end(run: Run) -> str | None:
+class _Progress(NamedTuple):
+    """How far a schedule came in a run."""
+
+    updates: list[Update]
+    end: DecayEnd
+    position: float
+    pace: int  # advances for each of the program's calls: Accelerate makes one for each process
+    sites: list[Site]
+
+
+def _needs_a_schedule_and_its_end(run: Run) -> str | None:
     ranks = [rank for rank in run.ranks.values() if rank.ended_well]
     if not ranks:
         return "the run has not ended normally"
@@ -35,10 +71,10 @@ def _a_schedule_and_its_end(run: Run) -> str | None:
 
 @rank_summary
 def _has_schedule(rank: Rank) -> bool:
-    first: dict[frozenset[str], float] = {}
+    first_rates: dict[frozenset[str], float] = {}  # by optimizer
     for update in rank.updates:
         rate = highest_rate(update)
-        if not math.isnan(rate) and first.setdefault(update.optimizers, rate) != rate:
+        if not math.isnan(rate) and first_rates.setdefault(update.optimizers, rate) != rate:
             return True
     return bool(rank.of_kind(Kind.SCHEDULER_STEP))
 
@@ -48,7 +84,8 @@ def _has_schedule(rank: Rank) -> bool:
     Category.SCHEDULE,
     Severity.WARNING,
     needs=[needs.optimizer],
-    silence_needs=[_a_schedule_and_its_end],
+    silence_needs=[_needs_a_schedule_and_its_end],
+    also_reads=[Probe.DATA],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -77,90 +114,115 @@ def check(rank: Rank) -> Iterator[Fault]:
     for schedule in lr_schedules(rank):
         if schedule.updates and (schedule.counts_own_steps or schedule.horizon):
             scheduled.add(schedule.optimizer)
-            yield from _of_a_scheduler(rank, schedule)
-    others: dict[frozenset[str], list[Update]] = {}
+            if fault := _of_a_scheduler(rank, schedule):
+                yield fault
+    unscheduled: dict[frozenset[str], list[Update]] = {}  # by optimizer
     for update in rank.updates:
         if update.optimizers.isdisjoint(scheduled) and not update.skipped:
-            others.setdefault(update.optimizers, []).append(update)
-    for updates in others.values():
-        yield from _of_applied_rates(rank, updates)
+            unscheduled.setdefault(update.optimizers, []).append(update)
+    for updates in unscheduled.values():
+        if fault := _of_applied_rates(rank, updates):
+            yield fault
 
 
-def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Iterator[Fault]:
+def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Fault | None:
     sites = site(schedule.origin, "sets its length") + site(schedule.advances[0], "advances it")
-    # Accelerate advances it once for each process.
-    call = schedule.advances[0].inside(Kind.FRAMEWORK_SCHEDULER_STEP)
+    call = framework_call_of(schedule.advances[0])
     pace = len(list(call.descendants(Kind.SCHEDULER_STEP))) if call else 1
     for end in _possible_ends(schedule):
-        if fault := _fault(rank, schedule.updates, end, schedule.position, pace, sites):
-            yield fault
-            return
+        if fault := _judge(rank, _Progress(schedule.updates, end, schedule.position, pace, sites)):
+            return fault
+    return None
 
 
-def _possible_ends(schedule: LrSchedule) -> Iterator[DecayEnd]:
+def _possible_ends(schedule: LrSchedule) -> list[DecayEnd]:
+    """Return the stated end, or else the one that the rates show, or the function's numbers."""
     if schedule.horizon:
-        yield DecayEnd(schedule.horizon, schedule.horizon)
-        return
-    rates, end = schedule.rates, schedule.end
-    if not end and min(rates) < max(rates) <= 2 * rates[-1]:
-        # It has hardly begun to decay, so only its function can tell. That may hold any number,
-        # such as the epoch of a later drop, so the number must fit closely.
+        return [DecayEnd.at(schedule.horizon)]
+    rates = schedule.rates
+    if end := schedule.end:
+        is_unfinished = _is_still_high(rates) and not _ends_at_a_high_floor(schedule, end)
+        return [end] if is_unfinished else []
+    if min(rates) < max(rates) and rates[-1] >= _HARDLY_DECAYED_SHARE * max(rates):
         count = len(schedule.updates)
-        for number in schedule.numbers:
-            if number == count or not 0.8 * count < number < 1.2 * count:
-                yield DecayEnd(number, number)
-    elif end and rates[-1] > _DECAYED * max(rates) and not _ends_at_a_high_floor(schedule, end):
-        yield end
+        return [DecayEnd.at(n) for n in schedule.numbers if not _is_near_miss(n, count)]
+    return []
+
+
+def _is_still_high(rates: list[float]) -> bool:
+    return rates[-1] > _DECAYED_SHARE * max(rates)
+
+
+def _is_near_miss(number: int, updates: int) -> bool:
+    return number != updates and _NEAR_MISS_LOW * updates < number < _NEAR_MISS_HIGH * updates
 
 
 def _ends_at_a_high_floor(schedule: LrSchedule, end: DecayEnd) -> bool:
-    """Its function holds this very position, and none near the end that its rates suggest."""
+    """Return whether the rate function holds this very position, and no number near `end`."""
     return schedule.position in schedule.numbers and max(schedule.numbers) < end.earliest - 1
 
 
-def _of_applied_rates(rank: Rank, updates: list[Update]) -> Iterator[Fault]:
-    """For rates that no scheduler of torch's sets."""
+def _of_applied_rates(rank: Rank, updates: list[Update]) -> Fault | None:
+    """Judge an optimizer whose rate no scheduler of torch's sets."""
     rates = [highest_rate(update) for update in updates]
-    stairs = [len(list(stair)) for _, stair in groupby(rates)]
-    if len(set(stairs)) == 1:  # it changes once an epoch
-        rates = rates[:: stairs[0]]
-    if rates[-1] > _DECAYED * max(rates) and (end := end_of_decay(rates)):
-        sites = site(updates[-1].call, "the last update") + site(
-            optimizer_declaration(rank, updates[0])
-        )
-        if fault := _fault(rank, updates, end, len(rates), 1, sites):
-            yield fault
+    plateau_lengths = {len(list(plateau)) for _, plateau in groupby(rates)}
+    if len(plateau_lengths) == 1:  # the rate changes once an epoch
+        rates = rates[:: plateau_lengths.pop()]
+    if not _is_still_high(rates):
+        return None
+    end = end_of_decay(rates)
+    if end is None:
+        return None
+    declaration = optimizer_declaration(rank, updates[0])
+    sites = site(updates[-1].call, "the last update") + site(declaration)
+    return _judge(rank, _Progress(updates, end, position=len(rates), pace=1, sites=sites))
+
+
+def _judge(rank: Rank, progress: _Progress) -> Fault | None:
+    updates, end, position, pace, _ = progress
+    if position > _MAX_PROGRESS * end.latest:
+        return None
+    if end.is_near(pace * len(updates), _UPDATES_TOLERANCE * end.latest):
+        return _fault(rank, progress, len(updates), counted(len(updates), "update"), _ADVANCE_MORE)
+
+    batches = count_micro_batches(rank, updates)
+    if not _is_laid_out_in_micro_batches(progress, batches):
+        return None
+    if state_loads(rank, "scheduler", after=updates[-1].call.seq):
+        return None
+    made = f"{batches} backward passes"
+    # With two micro-batches for each update, the run may as well have stopped halfway on purpose.
+    if round(batches / len(updates)) == 2 and saves_optimizer_after(rank, updates[-1].call):
+        remedy = f"Unless this run is to be resumed, divide {_SHORTEN}"
+        return _fault(rank, progress, batches, made, remedy, Severity.INFO)
+    return _fault(rank, progress, batches, made, f"Divide {_SHORTEN}")
+
+
+def _is_laid_out_in_micro_batches(progress: _Progress, batches: int) -> bool:
+    """Return whether a schedule advances with the updates, and is as long as the micro-batches."""
+    updates, end, position, pace, _ = progress
+    tolerance = _PADDED_BATCHES_TOLERANCE if pace > 1 else _BATCHES_TOLERANCE
+    fits_batches = end.is_near(pace * batches, 1 + tolerance * end.latest)
+    return fits_batches and position >= _NEARLY_EVERY_UPDATE * pace * len(updates)
 
 
 def _fault(
-    rank: Rank, updates: list[Update], end: DecayEnd, position: float, pace: int, sites: list[Site]
-) -> Fault | None:
-    """If the schedule would have ended with the run, had it advanced for each update or batch."""
-    if position > 0.6 * end.latest:
-        return None
-    count, batches = len(updates), batches_of(rank, updates)
-    # A loader is padded to divide among processes, and its length may have been taken before that.
-    rounding = 1 + (0.1 if pace > 1 else 0.02) * end.latest
-    severity = None
-    if end.is_near(pace * count, 0.1 * end.latest):
-        length, made = pace * count, counted(count, "update")
-        remedy = 'Advance it after every update. In Lightning, give it "interval": "step".'
-    elif end.is_near(pace * batches, rounding) and position >= 0.9 * pace * count:
-        length, made = pace * batches, f"{batches} backward passes"
-        remedy = "Divide its length by the number of micro-batches in an update."
-        if state_loads(rank, "scheduler", after=updates[-1].call.seq):
-            return None
-        if round(batches / count) == 2 and _saves_for_a_resume(rank, updates[-1]):
-            severity = Severity.INFO
-            remedy = f"Unless this run is to be resumed, {remedy[0].lower()}{remedy[1:]}"
-    else:
-        return None
-    length = round(min(max(length, end.earliest), end.latest))
-    each = f" on each of {pace} processes" if pace > 1 else ""
+    rank: Rank,
+    progress: _Progress,
+    count: int,
+    made: str,
+    remedy: str,
+    severity: Severity | None = None,
+) -> Fault:
+    """Describe a schedule that is laid out for `count` updates or batches, which `made` words."""
+    updates, end, position, pace, sites = progress
+    length = round(min(max(pace * count, end.earliest), end.latest))
+    if pace > 1:
+        made += f" on each of {pace} processes"
     return Fault(
         step=updates[0].step,
         ranks=[rank.number],
-        message=f"The schedule is laid out for {length} steps and the run made {made}{each}, "
+        message=f"The schedule is laid out for {length} steps and the run made {made}, "
         f"but it advanced only {counted(round(position), 'time')}.",
         sites=sites,
         consequence=f"As a result the run ended {percent(position / length)} of the way "
@@ -168,9 +230,3 @@ def _fault(
         remedy=remedy,
         severity=severity,
     )
-
-
-def _saves_for_a_resume(rank: Rank, last: Update) -> bool:
-    """Weights alone are a result, and no checkpoint to go on from."""
-    saves = between(rank.of_kind(Kind.SAVE_FILE), last.call.seq)
-    return any(save.details.get("optimizer_state") or save.details.get("rates") for save in saves)

@@ -1,9 +1,12 @@
+"""Finds a loop that calls `scheduler.step()` before `optimizer.step()`."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
 
@@ -35,31 +38,33 @@ def check(rank: Rank) -> Iterator[Fault]:
     for schedule in lr_schedules(rank):
         if not schedule.updates or not schedule.counts_own_steps:
             continue
-        update = schedule.updates[0].call
-        early = schedule.calls_before(update.seq)
+        first_update = schedule.updates[0]
+        early_calls = schedule.calls_before(first_update.call.seq)
         # Several calls in a row catch up with a checkpoint.
-        if (
-            [call.step for call in early] == [update.step]
-            and _stays_ahead(schedule)
-            and not _is_resumed(rank, schedule)
-        ):
+        if len(early_calls) != 1 or early_calls[0].step != first_update.step:
+            continue
+        if _stays_ahead(schedule) and not _is_resumed(rank, schedule):
             yield Fault(
-                step=update.step,
+                step=first_update.step,
                 ranks=[rank.number],
                 message="The scheduler advances before the first update, so the first value "
                 "of its schedule is skipped.",
-                sites=site(early[0]) + site(update, "the first update"),
+                sites=site(early_calls[0]) + site(first_update.call, "the first update"),
                 remedy="Call scheduler.step() after optimizer.step().",
             )
 
 
 def _stays_ahead(schedule: LrSchedule) -> bool:
-    """The same line goes on advancing it, and not after the last update."""
-    first, last = schedule.advances[0], schedule.advances[-1]
+    """Return whether the last advance comes from the first one's line, before the last update."""
+    first = schedule.advances[0]
+    last = schedule.advances[-1]
     return first.stack[:1] == last.stack[:1] and last.seq < schedule.updates[-1].call.seq
 
 
 def _is_resumed(rank: Rank, schedule: LrSchedule) -> bool:
     start = schedule.updates[0].call.seq
-    is_loaded = any(state_loads(rank, part, before=start) for part in ("scheduler", "optimizer"))
-    return is_loaded or bool(schedule.origin and schedule.origin.details["position"])
+    return bool(
+        schedule.initial_position
+        or state_loads(rank, "scheduler", before=start)
+        or state_loads(rank, "optimizer", before=start)
+    )

@@ -1,26 +1,47 @@
-from bisect import bisect
-from collections import Counter
+"""Finds a scheduler that advances several times for an update, and tells whether that is meant.
+
+It is meant if the schedule was *stretched*: its lengths were multiplied by the number of advances
+for each update, so that it still ends with the run.
+"""
+
+import statistics
+from bisect import bisect_right
 from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import groupby, pairwise
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.call_sites import sites_of
+from ranktrace._analyzer.trace.events import SchedulerStepEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.training.lr_decay import DecayEnd
-from ranktrace._analyzer.training.lr_schedules import LrSchedule, batches_of, lr_schedules
+from ranktrace._analyzer.training.lr_schedules import (
+    LrSchedule,
+    count_micro_batches,
+    framework_call_of,
+    lr_schedules,
+)
 from ranktrace._analyzer.words import counted
-from ranktrace._tracer.format.vocabulary import Kind
 
-_STRETCH = "If this is meant, multiply every length in the schedule by {}, the warm-up too."
 # A schedule's length over the advances that were made. Left as it was, it is at most 1/2.
+_MUCH_TOO_SHORT = 0.6
 # Stretched, it may fall a little short of 1, since each epoch is padded for the processes.
-_MUCH_TOO_SHORT, _NEARLY = 0.6, 0.8
+_NEARLY = 0.8
+# With accumulation there are at least twice as many micro-batches as updates, less the leftovers.
+_MIN_BATCHES_PER_UPDATE = 1.5
+# How far, as a share, a schedule's length may be from the number of micro-batches.
+_BATCHES_TOLERANCE = 0.1
+
+_Burst = list[
+    SchedulerStepEvent
+]  # the advances of one step that no update of their optimizer separates
 
 
-class _Fit(Enum):
+class _Length(Enum):
+    """Whether a schedule's lengths suit the pace at which it advances."""
+
     STRETCHED = auto()
     TOO_SHORT = auto()
     UNKNOWN = auto()
@@ -50,126 +71,155 @@ def check(rank: Rank) -> Iterator[Fault]:
     position.
     """
     for schedule in lr_schedules(rank):
-        advances = _own_advances(schedule)
+        advances = _counted_advances(schedule)
         # Before the first update, a scheduler may be catching up with a checkpoint.
         bursts = [burst for burst in _bursts(schedule, advances) if burst[0].step > 0]
-        hasty = [burst for burst in bursts if len(burst) > 1]
-        is_usual = 2 * len(hasty) > len(bursts)
-        from_two_lines = all(burst[0].stack != burst[-1].stack for burst in hasty)
-        if (len(hasty) > 1 and (is_usual or from_two_lines)) or (
-            is_usual and _per_process(hasty[0][0])
-        ):
-            pace = Counter(map(len, hasty)).most_common(1)[0][0]
-            fit = _fit(rank, schedule)
-            if fit is not _Fit.STRETCHED or not _per_process(hasty[0][0]):
-                yield _fault(rank, advances, hasty[0], pace, fit)
+        multiple = [burst for burst in bursts if len(burst) > 1]
+        if not multiple or not _is_systematic(multiple, len(bursts)):
+            continue
+        length = _length_of(rank, schedule)
+        if length == _Length.STRETCHED and _is_per_process(multiple[0][0]):
+            continue  # as Accelerate expects
+        yield _fault(rank, advances, multiple, length)
 
 
-def _bursts(schedule: LrSchedule, advances: list[Event]) -> list[list[Event]]:
-    """The advances of one step that no update of their optimizer separates."""
-    updates = [update.call.last_seq for update in schedule.updates]
-    together = groupby(advances, key=lambda each: (each.step, bisect(updates, each.seq)))
-    return [list(burst) for _, burst in together]
+def _counted_advances(schedule: LrSchedule) -> list[SchedulerStepEvent]:
+    """Return the advances that count a step.
+
+    An argument is a position or a metric. Only a framework's repeats of such a call are suspect.
+    """
+    advances: list[SchedulerStepEvent] = []
+    for advance in schedule.advances:
+        moved = not advances or advances[-1].outcome["position"] != advance.outcome["position"]
+        if not advance.details["has_argument"] or (moved and _is_per_process(advance)):
+            advances.append(advance)
+    return advances
 
 
-def _own_advances(schedule: LrSchedule) -> list[Event]:
-    """An argument is a position or a metric. Only a framework's repeats of it are suspect."""
-    own: list[Event] = []
-    for event in schedule.advances:
-        moved = not own or own[-1].outcome["position"] != event.outcome["position"]
-        if not event.details["has_argument"] or (moved and _per_process(event)):
-            own.append(event)
-    return own
+def _bursts(schedule: LrSchedule, advances: list[SchedulerStepEvent]) -> list[_Burst]:
+    update_ends = [update.call.last_seq for update in schedule.updates]
+    groups = groupby(advances, key=lambda each: (each.step, bisect_right(update_ends, each.seq)))
+    return [list(burst) for _, burst in groups]
 
 
-def _per_process(advance: Event) -> bool:
-    call = advance.inside(Kind.FRAMEWORK_SCHEDULER_STEP)
+def _is_systematic(multiple: list[_Burst], all_bursts: int) -> bool:
+    """Return whether the bursts of several advances come from the loop, and not from a resume."""
+    is_usual = 2 * len(multiple) > all_bursts
+    if len(multiple) == 1:
+        return is_usual and _is_per_process(multiple[0][0])
+    # Two lines are one call after each batch and another after each epoch.
+    return is_usual or all(burst[0].stack != burst[-1].stack for burst in multiple)
+
+
+def _is_per_process(advance: SchedulerStepEvent) -> bool:
+    """Return whether an advance is one of several that Accelerate makes, one for each process."""
+    call = framework_call_of(advance)
     return call is not None and call.details["per_process"] and len(call.children) > 1
 
 
-def _fault(rank: Rank, advances: list[Event], burst: list[Event], pace: int, fit: _Fit) -> Fault:
-    first, may_be_meant = burst[0], fit is _Fit.STRETCHED
-    if _per_process(first):
+def _length_of(rank: Rank, schedule: LrSchedule) -> _Length:
+    rates = schedule.rates
+    position = schedule.position
+    if len(rates) > 1 and all(rate == rates[0] for rate in rates):
+        return _Length.STRETCHED  # a constant rate suits any pace
+    end = schedule.end
+    # A stated length that has passed may be that of a warm-up alone.
+    if schedule.horizon and schedule.horizon >= _NEARLY * position:
+        end = DecayEnd.at(schedule.horizon)
+    if end and end.latest <= _MUCH_TOO_SHORT * position:
+        return _Length.TOO_SHORT
+    if end and end.latest >= _NEARLY * position and _NEARLY * end.earliest <= position:
+        return _Length.STRETCHED
+    # A cosine that falls below its middle, say, ends elsewhere than its curve suggests.
+    if position in schedule.numbers and len(rates) > 1 and rates[-1] < rates[-2]:
+        return _Length.STRETCHED
+    if _is_per_process(schedule.advances[0]) and _counts_micro_batches(rank, schedule, end):
+        return _Length.STRETCHED  # and too long, which `schedule-unfinished` says
+    is_warming_up = all(rate < following for rate, following in pairwise(rates))
+    if end or is_warming_up or _plateaus_begin_with_calls(schedule):
+        return _Length.UNKNOWN
+    return _Length.TOO_SHORT
+
+
+def _counts_micro_batches(rank: Rank, schedule: LrSchedule, end: DecayEnd | None) -> bool:
+    """Return whether a schedule would end with the run if it advanced for each micro-batch."""
+    if not schedule.updates:
+        return False
+    batches = count_micro_batches(rank, schedule.updates)
+    length = schedule.position * batches / len(schedule.updates)
+    if length <= _MIN_BATCHES_PER_UPDATE * schedule.position:
+        return False
+    possible_ends = [end] if end else [DecayEnd.at(number) for number in schedule.numbers]
+    return any(each.is_near(length, _BATCHES_TOLERANCE * length) for each in possible_ends)
+
+
+def _plateaus_begin_with_calls(schedule: LrSchedule) -> bool:
+    """Return whether the rate has plateaus, and reaches each with a whole call of the framework.
+
+    That is the only sign of stretching in a schedule with no end, such as a warm-up alone or a
+    decay in stages.
+    """
+    rates = schedule.rates
+    has_plateau = False
+    for index in range(1, len(rates) - 1):
+        before, rate, after = rates[index - 1 : index + 2]
+        if rate == before or rate != after:
+            continue
+        has_plateau = True
+        if _ends_a_call(schedule.advances[index]):
+            continue
+        # A warm-up written as (step + 1) / length reaches its peak one advance early.
+        is_early_peak = rate > before and _ends_a_call(schedule.advances[index + 1])
+        if not is_early_peak:
+            return False
+    return has_plateau
+
+
+def _ends_a_call(advance: SchedulerStepEvent) -> bool:
+    call = framework_call_of(advance)
+    return call is not None and call.children[-1] is advance
+
+
+def _fault(
+    rank: Rank, advances: list[SchedulerStepEvent], bursts: list[_Burst], length: _Length
+) -> Fault:
+    burst = bursts[0]
+    first = burst[0]
+    pace = statistics.mode(map(len, bursts))
+    stretch = f"If this is meant, multiply every length in the schedule by {pace}, the warm-up too."
+    severity = None
+    if _is_per_process(first):
         message = (
             "Accelerate advances a prepared scheduler once for each process, so the schedule "
             f"runs {pace} times as fast as the calls of step()."
         )
-        remedy = "Pass step_scheduler_with_optimizer=False to Accelerator."
-        if may_be_meant := fit is _Fit.UNKNOWN:
+        remedy = f"Pass step_scheduler_with_optimizer=False to Accelerator. {stretch}"
+        if length == _Length.UNKNOWN:
             message += " The trace cannot tell whether it was stretched to match."
+            remedy = f"See that every length in it is {pace} times the updates that it should take."
+            severity = Severity.INFO
     else:
         which = "each" if first.stack == burst[-1].stack else "one"
         message = f"The scheduler advances {pace} times for {which} update."
-        remedy = "Call scheduler.step() once, after optimizer.step()."
-    if fit is _Fit.STRETCHED:
-        remedy = "If the schedule is counted in these calls, see that its warm-up is too."
-    elif may_be_meant:
-        remedy = f"See that every length in it is {pace} times the updates that it should take."
-    else:
-        remedy += f" {_STRETCH.format(pace)}"
+        remedy = f"Call scheduler.step() once, after optimizer.step(). {stretch}"
+        if length == _Length.STRETCHED:
+            remedy = "If the schedule is counted in these calls, see that its warm-up is too."
+            severity = Severity.INFO
     began_at_once = first.step == 1 and advances[0].stack == first.stack
     return Fault(
         step=advances[0].step if began_at_once else first.step,
         ranks=[rank.number],
         message=message,
-        sites=[each for call in burst for each in site(call)],
+        sites=sites_of(burst),
         consequence=_consequence(rank, advances),
         remedy=remedy,
-        severity=Severity.INFO if may_be_meant else None,
+        severity=severity,
     )
 
 
-def _consequence(rank: Rank, advances: list[Event]) -> str:
+def _consequence(rank: Rank, advances: list[SchedulerStepEvent]) -> str:
     total = f"As a result it advanced {len(advances)} times in {counted(rank.step_count, 'step')}"
-    spent = [event for event in advances if not any(event.outcome["lr"])]
-    if spent and spent[-1] is advances[-1] and spent[0].step < rank.step_count:
-        return f"{total}, and the learning rate is 0 from step {spent[0].step}."
+    at_zero = [advance for advance in advances if not any(advance.outcome["lr"])]
+    if at_zero and at_zero[-1] is advances[-1] and at_zero[0].step < rank.step_count:
+        return f"{total}, and the learning rate is 0 from step {at_zero[0].step}."
     return f"{total}."
-
-
-def _fit(rank: Rank, schedule: LrSchedule) -> _Fit:
-    """Whether its lengths were stretched for the pace at which it advances."""
-    rates, position, end = schedule.rates, schedule.position, schedule.end
-    if len(rates) > 1 and all(rate == rates[0] for rate in rates):
-        return _Fit.STRETCHED
-    # A stated length that has passed may be that of a warm-up alone.
-    if schedule.horizon and schedule.horizon >= _NEARLY * position:
-        end = DecayEnd(schedule.horizon, schedule.horizon)
-    if end and end.latest <= _MUCH_TOO_SHORT * position:
-        return _Fit.TOO_SHORT
-    if end and end.latest >= _NEARLY * position and _NEARLY * end.earliest <= position:
-        return _Fit.STRETCHED
-    # A cosine that falls below its middle, say, ends elsewhere than its curve suggests.
-    if position in schedule.numbers and len(rates) > 1 and rates[-1] < rates[-2]:
-        return _Fit.STRETCHED
-    if _per_process(schedule.advances[0]) and _counts_batches(rank, schedule, end):
-        return _Fit.STRETCHED  # and too long, which `schedule-unfinished` says
-    is_warming_up = all(rate < following for rate, following in pairwise(rates))
-    return _Fit.UNKNOWN if end or is_warming_up or _rests_in_time(schedule) else _Fit.TOO_SHORT
-
-
-def _counts_batches(rank: Rank, schedule: LrSchedule, end: DecayEnd | None) -> bool:
-    if not schedule.updates:
-        return False
-    length = schedule.position * batches_of(rank, schedule.updates) / len(schedule.updates)
-    ends = [end] if end else [DecayEnd(number, number) for number in schedule.numbers]
-    return length > 1.5 * schedule.position and any(e.is_near(length, 0.1 * length) for e in ends)
-
-
-def _rests_in_time(schedule: LrSchedule) -> bool:
-    """For a schedule with no end, such as a warm-up alone or a decay in stages.
-
-    If it was stretched, its rate comes to rest only after a whole call of the framework.
-    """
-    rates, rests = schedule.rates, []
-    for index in range(1, len(rates) - 1):
-        if rates[index - 1] != rates[index] == rates[index + 1]:
-            # A warm-up written as (step + 1) / length reaches its peak one advance early.
-            late = [index + 1] if rates[index] > rates[index - 1] else []
-            rests.append(any(_ends_a_call(schedule.advances[at]) for at in [index, *late]))
-    return bool(rests) and all(rests)
-
-
-def _ends_a_call(advance: Event) -> bool:
-    call = advance.inside(Kind.FRAMEWORK_SCHEDULER_STEP)
-    return call is not None and call.children[-1] is advance

@@ -1,19 +1,24 @@
+"""Compares the sampler's first indices in each shuffled epoch with those of the epoch before."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import restarts_between
 from ranktrace._analyzer.training.data_loading import (
     LoaderPass,
     content_hashes,
-    loader_passes,
     sampler_declaration,
+    training_passes,
 )
 
-_LEAST_SAMPLES = 8  # a shorter order may recur by chance
-_MOST_LOADERS = 4  # that take turns
+# A shorter order may recur by chance.
+_MIN_SAMPLES = 8
+# Up to this many loaders may take turns between two epochs of one.
+_MAX_LOADERS = 4
 _RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
 
 
@@ -24,6 +29,7 @@ _RANDOM_SAMPLERS = ("SubsetRandomSampler", "WeightedRandomSampler")
     needs=[needs.loader],
     silence_needs=[needs.sampler_indices],
     explained_by=["reseeded-every-step", "same-batch-every-step"],
+    also_reads=[Probe.CHECKPOINTS],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -42,60 +48,65 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** `shuffle=False`, validation, two datasets that are shuffled alike, and a
     resume or a new training.
     """
-    shuffled = [p for p in loader_passes(rank) if p.is_training and _shuffles(p)]
+    shuffled = [loader_pass for loader_pass in training_passes(rank) if _shuffles(loader_pass)]
     for index, later in enumerate(shuffled):
-        recent = reversed(shuffled[max(0, index - _MOST_LOADERS) : index])
-        earlier = next((each for each in recent if _has_same_source(each, later)), None)
-        if earlier and _repeats(rank, earlier, later):
-            epoch = later.start.details.get("epoch")
-            remedy = "Do not seed the shuffle anew in each epoch."
-            if epoch is not None and epoch == earlier.start.details.get("epoch"):
-                remedy = "Call sampler.set_epoch(epoch) before each epoch."
-            elif epoch is not None:
-                remedy = "The sampler is told the epoch. Make the seed of its shuffle depend on it."
+        earlier = _previous_epoch(shuffled[max(0, index - _MAX_LOADERS) : index], later)
+        if earlier and _repeats_order(rank, earlier, later):
             yield Fault(
                 step=later.start.step,
                 ranks=[rank.number],
                 message="The sampler shuffles, but this epoch has the same order as the one "
                 "before.",
                 sites=site(later.start)
-                + site(sampler_declaration(rank, later.start.subject), "the sampler"),
-                remedy=remedy,
+                + site(sampler_declaration(rank, later.loader), "the sampler"),
+                remedy=_remedy(earlier, later),
             )
-            break
+            return
 
 
 def _shuffles(loader_pass: LoaderPass) -> bool:
-    facts, order = loader_pass.start.details, _order(loader_pass)
+    if len(loader_pass.batches) < 2:
+        return False
+    details = loader_pass.start.details
+    if "shuffle" in details:
+        return bool(details["shuffle"])
+    if details["sampler"] in _RANDOM_SAMPLERS:
+        return True
     # A sampler of the user's that has an epoch means to vary with it.
-    seems_to = facts["sampler"] in _RANDOM_SAMPLERS or ("epoch" in facts and order != sorted(order))
-    return len(loader_pass.batches) > 1 and bool(facts.get("shuffle", seems_to))
+    indices = loader_pass.known_indices
+    return "epoch" in details and indices != sorted(indices)
 
 
-def _has_same_source(earlier: LoaderPass, later: LoaderPass) -> bool:
-    """Programs also build their loader, or even its dataset, anew in each epoch."""
-    marks = [
-        (
-            p.start.subject,
-            p.start.details.get("dataset_number"),
-            content_hashes(p.batches[0].event),
-        )
-        for p in (earlier, later)
-    ]
-    return any(one and one == other for one, other in zip(*marks, strict=True))
+def _previous_epoch(recent: list[LoaderPass], later: LoaderPass) -> LoaderPass | None:
+    """Return the last of some passes that has the loader, dataset or first batch of a later one.
+
+    Programs also build their loader, or even its dataset, anew in each epoch.
+    """
+    first_batch = content_hashes(later.batches[0].event)
+    for earlier in reversed(recent):
+        if earlier.loader == later.loader:
+            return earlier
+        if later.dataset_number and earlier.dataset_number == later.dataset_number:
+            return earlier
+        if first_batch and content_hashes(earlier.batches[0].event) == first_batch:
+            return earlier
+    return None
 
 
-def _repeats(rank: Rank, earlier: LoaderPass, later: LoaderPass) -> bool:
-    pairs = list(zip(_order(earlier), _order(later), strict=False))
+def _repeats_order(rank: Rank, earlier: LoaderPass, later: LoaderPass) -> bool:
+    pairs = list(zip(earlier.known_indices, later.known_indices, strict=False))
     return (
-        len(pairs) >= _LEAST_SAMPLES
+        len(pairs) >= _MIN_SAMPLES
         and all(one == other for one, other in pairs)
         and earlier.batches[0].event.step < later.batches[0].event.step
         and not restarts_between(rank, earlier.batches[-1].event.seq, later.batches[1].event.seq)
     )
 
 
-def _order(loader_pass: LoaderPass) -> list[int]:
-    return [
-        index for batch in loader_pass.batches for index in batch.event.outcome.get("indices", ())
-    ]
+def _remedy(earlier: LoaderPass, later: LoaderPass) -> str:
+    epoch = later.start.details.get("epoch")
+    if epoch is None:
+        return "Do not seed the shuffle anew in each epoch."
+    if epoch == earlier.start.details.get("epoch"):
+        return "Call sampler.set_epoch(epoch) before each epoch."
+    return "The sampler is told the epoch. Make the seed of its shuffle depend on it."

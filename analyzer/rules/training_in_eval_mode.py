@@ -1,16 +1,17 @@
+"""Finds an update whose gradients come from forward passes in eval mode, where that matters."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.training.forward_passes import ForwardPass, last_switch_to_eval
 from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._analyzer.training.update_effects import UpdateEffect, update_effects
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.vocabulary import Kind, Role
-
-_EFFECTS = {"dropout": "its dropout is off", "norm": "its normalisation statistics stand still"}
+from ranktrace._tracer.format.vocabulary import Role
 
 
 @rule(
@@ -38,65 +39,82 @@ def check(rank: Rank) -> Iterator[Fault]:
     backbone, a head that is trained on a frozen model in eval mode from the start, dropout with
     p = 0, and models without such layers.
     """
-    settled: set[str] = set()
-    drew: dict[str, bool] = {}  # when it was first trained in train mode
-    since = -1
+    judged: set[str] = set()
+    # For each model that was trained in train mode: whether it then drew random numbers, as
+    # functional dropout does.
+    drew_in_train_mode: dict[str, bool] = {}
+    for effect, forwards in _training_passes_by_update(rank):
+        for model in effect.trained_models - judged:
+            calls = [forward for forward in forwards if forward.model == model]
+            if model not in drew_in_train_mode and calls and all(f.in_train_mode for f in calls):
+                drew_in_train_mode[model] = any(forward.draws_with_torch for forward in calls)
+
+            sensitive = [forward for forward in calls if forward.has_mode_dependent_layers]
+            if not sensitive and drew_in_train_mode.get(model):
+                sensitive = calls
+            if not sensitive or not all(_learns_in_eval_mode(f, effect) for f in sensitive):
+                continue
+            judged.add(model)
+            is_probe = model not in drew_in_train_mode and _trains_only_a_head(sensitive[0], effect)
+            if _eval_mode_changes_result(sensitive) and not is_probe:
+                yield _fault(rank, sensitive[0])
+
+
+def _training_passes_by_update(rank: Rank) -> Iterator[tuple[UpdateEffect, list[ForwardPass]]]:
+    """Yield each update with the training passes since the last one, or else all of its step."""
+    previous_end = -1
     for effect in update_effects(rank):
-        step, end = rank.steps[effect.update.step], effect.update.call.last_seq
-        forwards = [f for f in step.training_forwards if since < f.seq < end]
-        since = end
-        for model in {owner for owner, _ in effect.with_nonzero_gradient} - settled:
-            calls = [f for f in forwards or step.training_forwards if f.subject == model]
-            if model not in drew and calls and all(f.details["training"] for f in calls):
-                drew[model] = any(generators_drawn_in(f) & {"torch", "cuda"} for f in calls)
-            own = [f for f in calls if _layers(f)] or (calls if drew.get(model) else [])
-            if own and all(_trains_in_eval(forward, effect) for forward in own):
-                settled.add(model)
-                is_changed = _layers(own[0]) or not any(map(generators_drawn_in, own))
-                if is_changed and (model in drew or not _is_a_probe(own[0], effect)):
-                    yield _fault(rank, own[0])
+        end = effect.update.call.last_seq
+        of_step = rank.steps[effect.update.step].training_forwards
+        own = [forward for forward in of_step if previous_end < forward.seq < end]
+        yield effect, [ForwardPass(forward) for forward in own or of_step]
+        previous_end = end
 
 
-def _layers(forward: Event) -> list[str]:
-    return [name for name in _EFFECTS if any(forward.details[name])]
+def _learns_in_eval_mode(forward: ForwardPass, effect: UpdateEffect) -> bool:
+    """Return whether a parameter that the update trains lies in a part that ran in eval mode."""
+    if not forward.in_train_mode:
+        return not forward.has_layers_in_train_mode and bool(_trained_names(forward, effect))
+    # Under a root in train mode only dropout counts, since normalisation is frozen on purpose.
+    if forward.dropout_layers_in_train_mode or not forward.dropout_layers_in_eval_mode:
+        return False
+    in_eval_mode = tuple(f"{path}." for path in forward.switched_submodules)
+    return any(name.startswith(in_eval_mode) for name in _trained_names(forward, effect))
 
 
-def _is_a_probe(forward: Event, effect: UpdateEffect) -> bool:
-    """Whether only the model's last layers learn."""
-    learns = [key in effect.with_gradient for key in forward.column(Role.WEIGHT, "hash")]
+def _trained_names(forward: ForwardPass, effect: UpdateEffect) -> list[str]:
+    """Return the called module's parameters that have a gradient, by their names within it."""
+    prefix = f"{forward.module_path}." if forward.module_path else ""
+    names = []
+    for owner, name in effect.with_nonzero_gradient:
+        if owner == forward.model and name.startswith(prefix):
+            names.append(name.removeprefix(prefix))
+    return names
+
+
+def _eval_mode_changes_result(calls: list[ForwardPass]) -> bool:
+    """Return False for a model without such layers that draws in eval mode too, as a VAE does."""
+    if calls[0].has_mode_dependent_layers:
+        return True
+    return not any(generators_drawn_in(forward.event) for forward in calls)
+
+
+def _trains_only_a_head(forward: ForwardPass, effect: UpdateEffect) -> bool:
+    """Return whether the model's first parameters have no gradient, and all the later ones do."""
+    learns = [key in effect.with_gradient for key in forward.event.column(Role.WEIGHT, "hash")]
     return not all(learns) and learns == sorted(learns)
 
 
-def _fault(rank: Rank, forward: Event) -> Fault:
-    switches = [
-        each
-        for each in rank.of_kind(Kind.MODE)
-        if each.seq < forward.seq
-        and not each.details["training"]
-        and each.subject in (forward.subject, "")
-    ]
-    layers = [name for name in _EFFECTS if forward.details[name][1]] or ["dropout"]
+def _fault(rank: Rank, forward: ForwardPass) -> Fault:
+    harms = []
+    if forward.dropout_layers_in_eval_mode or not forward.norm_layers_in_eval_mode:
+        harms.append("its dropout is off")
+    if forward.norm_layers_in_eval_mode:
+        harms.append("its normalisation statistics stand still")
     return Fault(
-        step=forward.step,
+        step=forward.event.step,
         ranks=[rank.number],
-        message=f"{forward.subject} is trained in eval mode, so "
-        f"{some_of([_EFFECTS[name] for name in layers])}.",
-        sites=site(forward) + site(next(reversed(switches), None), "switched it"),
+        message=f"{forward.model} is trained in eval mode, so {some_of(harms)}.",
+        sites=site(forward.event) + site(last_switch_to_eval(rank, forward), "switched it"),
         remedy="Call train() on it before training goes on.",
     )
-
-
-def _trains_in_eval(forward: Event, effect: UpdateEffect) -> bool:
-    details = forward.details
-    if details["training"] and not details["dropout"][0] == 0 < details["dropout"][1]:
-        return False
-    prefix = f"{details['module']}." if details["module"] else ""
-    learning = [
-        name.removeprefix(prefix)
-        for owner, name in effect.with_nonzero_gradient
-        if owner == forward.subject and name.startswith(prefix)
-    ]
-    if not details["training"]:
-        return bool(learning) and not details["dropout"][0] and not details["norm"][0]
-    in_eval = tuple(f"{path}." for path in details["switched"])
-    return any(name.startswith(in_eval) for name in learning)

@@ -1,18 +1,24 @@
+"""Finds DataLoader workers whose batches, taken in turn, are equal within each round."""
+
 from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.data_loading import (
+    LoadedBatch,
     content_hashes,
-    loader_passes,
     sampler_declaration,
+    training_passes,
 )
 from ranktrace._tracer.format.vocabulary import Role
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 2, 16
+# A round is one batch from each worker. It takes two to tell a repeat from a constant.
+_MIN_ROUNDS = 2
+# The fault shows in every round, so the first ones are enough.
+_MAX_ROUNDS = 16
 
 
 @rule(
@@ -38,39 +44,52 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** A tensor that is the same in all batches, and a sampler that repeats its
     batches. Equal noise cannot be seen once it has been added to different samples.
     """
-    for loader_pass in (each for each in loader_passes(rank) if each.is_training):
-        start, workers = loader_pass.start, loader_pass.start.details["workers"]
-        batches = [each.event for each in loader_pass.batches[: workers * _MOST_ROUNDS]]
-        if workers < 2 or len(batches) < workers * _LEAST_ROUNDS:
+    for loader_pass in training_passes(rank):
+        workers = loader_pass.start.details["workers"]
+        batches = loader_pass.batches[: workers * _MAX_ROUNDS]
+        if workers < 2 or len(batches) < workers * _MIN_ROUNDS:
             continue
-        if batches[0].outcome.get("indices", 0) == batches[1].outcome.get("indices", 1):
+        if batches[0].has_same_indices(batches[1]):
             continue  # the sampler asks for the same samples again
-        contents = [content_hashes(batch) for batch in batches]
-        is_whole = all(contents) and _comes_in_rounds(contents, workers)
         # In a fixed order, the labels of sorted data may come in rounds too.
-        if is_whole or (start.details.get("shuffle") and _has_repeated_part(batches, workers)):
-            yield Fault(
-                step=batches[1].step,
-                ranks=[rank.number],
-                message=f"The loader's {workers} workers give the same "
-                f"{'batches' if is_whole else 'random values with different samples'}.",
-                sites=site(sampler_declaration(rank, start.subject)) + site(batches[1]),
-                remedy="Split the stream, or seed the dataset's generator, by "
-                "torch.utils.data.get_worker_info().",
-            )
-            break
+        is_shuffled = loader_pass.start.details.get("shuffle")
+        if _repeat_whole_batches(batches, workers):
+            repeated = "batches"
+        elif is_shuffled and _repeat_a_float_tensor(batches, workers):
+            repeated = "random values with different samples"
+        else:
+            continue
+        yield Fault(
+            step=batches[1].event.step,
+            ranks=[rank.number],
+            message=f"The loader's {workers} workers give the same {repeated}.",
+            sites=site(sampler_declaration(rank, loader_pass.loader)) + site(batches[1].event),
+            remedy="Split the stream, or seed the dataset's generator, by "
+            "torch.utils.data.get_worker_info().",
+        )
+        return
 
 
-def _has_repeated_part(batches: list[Event], workers: int) -> bool:
-    hashes = [batch.column(Role.BATCH, "hash") for batch in batches]
-    return any(
-        _comes_in_rounds([each.get(key) for each in hashes], workers)
-        for key, tensor in batches[0].tensors(Role.BATCH).items()
-        if "float" in tensor.layout["dtype"]
-    )
+def _repeat_whole_batches(batches: list[LoadedBatch], workers: int) -> bool:
+    contents = [content_hashes(batch.event) for batch in batches]
+    return all(contents) and _comes_in_rounds(contents, workers)
+
+
+def _repeat_a_float_tensor(batches: list[LoadedBatch], workers: int) -> bool:
+    hashes_by_batch = [batch.event.column(Role.BATCH, "hash") for batch in batches]
+    for key, tensor in batches[0].event.tensors(Role.BATCH).items():
+        values = [hashes.get(key) for hashes in hashes_by_batch]
+        if "float" in tensor.layout["dtype"] and _comes_in_rounds(values, workers):
+            return True
+    return False
 
 
 def _comes_in_rounds(values: Sequence[object], workers: int) -> bool:
-    """Workers take turns: the values are equal within each round, and new in the next."""
-    rounds = [set(values[at : at + workers]) for at in range(0, len(values) - workers + 1, workers)]
-    return all(len(each) == 1 for each in rounds) and len(set().union(*rounds)) == len(rounds)
+    """Return whether the values are equal within each whole round, and new in the next."""
+    seen: set[object] = set()
+    for start in range(0, len(values) - workers + 1, workers):
+        distinct = set(values[start : start + workers])
+        if len(distinct) > 1 or distinct <= seen:
+            return False
+        seen |= distinct
+    return True

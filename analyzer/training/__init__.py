@@ -1,0 +1,16 @@
+"""What happened in training on one rank, as typed objects that rules and reports can ask about.
+
+| Topic | Files |
+|---|---|
+| Updates | `update_effects` (what moved), `update_ratios` (how far), `optimizers` |
+| Gradients | `gradient_history`, `gradient_reuse`, `gradient_discards`, `gradient_norms` |
+| Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
+| Forward passes | `forward_passes` (modes), `forward_purpose`, `evaluations` |
+| Models | `models`, `model_copies` (EMA, target, reference), `checkpoints` |
+| Schedules | `lr_schedules`, `lr_decay` |
+| Data and randomness | `data_loading`, `rng` |
+| Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
+
+These files state facts, and the rules decide which are faults. A function under `@cached` is
+computed once for each rank, however many rules call it.
+"""

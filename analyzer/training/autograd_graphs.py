@@ -1,17 +1,18 @@
-"""The autograd graphs of the first steps, and the first one for each new optimizer."""
+"""The recorded autograd graphs: those of the first steps, and the first one of each new optimizer.
 
-from collections.abc import Iterator
+Rules search them for the operations that lead to the loss, such as a softmax before cross-entropy.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ranktrace._analyzer.check.finding import Site, site
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import BackwardEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._tracer.format.event_details import GraphNode
 from ranktrace._tracer.format.vocabulary import Kind
 
-Node = dict[str, Any]
-
-# These pass values on unchanged, or only rearrange them.
+# These operations pass values on unchanged, or only rearrange them.
 _TRANSPARENT = (
     "Alias",
     "Clone",
@@ -32,58 +33,82 @@ _TRANSPARENT = (
 
 @dataclass(frozen=True)
 class AutogradGraph:
-    backward: Event
-    nodes: list[Node]  # the loss's own comes first
+    """The graph that one backward pass ran through."""
 
-    def inputs(self, node: Node, through: tuple[str, ...] = ()) -> Iterator[Node]:
-        """The nodes that computed what went into one, seen through views, copies and `through`."""
-        pending, seen = [node], set()
-        while pending:
-            for number, _ in pending.pop().get("edges", ()):
-                if number not in seen:
-                    seen.add(number)
-                    child = self.nodes[number]
-                    if node_operation(child) in _TRANSPARENT + through:
-                        pending.append(child)
-                    else:
-                        yield child
+    backward: BackwardEvent
+    nodes: list[Any]  # the loss's own node comes first
 
-    def first_input(self, node: Node, through: tuple[str, ...] = ()) -> Node | None:
-        """Of a loss: its prediction, and not a target that is learned too."""
-        return next(self.inputs({"edges": node.get("edges", [])[:1]}, through), None)
+    def inputs(self, node: GraphNode, through: tuple[str, ...] = ()) -> Iterator[Any]:
+        """Yield the nodes that computed a node's inputs.
 
-    def sites(self, rank: Rank) -> list[Site]:
-        """Nodes have no lines, so those of the last calls before the backward stand in."""
-        forwards = rank.steps[self.backward.step].of_kind(Kind.FORWARD)
-        latest = [each for each in forwards if each.seq < self.backward.seq][-2:]
-        return [each for event in [*reversed(latest), self.backward] for each in site(event)]
+        Views, copies and the operations in `through` are passed over.
+        """
+        return self._sources(node.get("edges", []), through)
 
-    def reaches(self, edge: list[int]) -> bool:
-        """Whether a gradient flows to one output of the node with a sequence number."""
+    def first_input(self, node: GraphNode, through: tuple[str, ...] = ()) -> GraphNode | None:
+        """Return the node that computed a node's first input.
+
+        For a loss that is the prediction, and not a target that is learned too.
+        """
+        return next(self._sources(node.get("edges", [])[:1], through), None)
+
+    def has_operation(self, *operations: str) -> bool:
+        """Return whether any node is one of these operations, such as `Softmax`."""
+        return any(node_operation(node) in operations for node in self.nodes)
+
+    def reaches(self, edge: Sequence[int]) -> bool:
+        """Return whether a gradient flows to `edge`: a node's sequence number and its output."""
         sequence, output = edge
-        return self.nodes[0].get("sequence") == sequence or any(
-            self.nodes[number].get("sequence") == sequence and at == output
-            for node in self.nodes
-            for number, at in node.get("edges", ())
-        )
+        if self.nodes[0].get("sequence") == sequence:
+            return True
+        for node in self.nodes:
+            for index, used_output in node.get("edges", ()):
+                if self.nodes[index].get("sequence") == sequence and used_output == output:
+                    return True
+        return False
+
+    def nearby_calls(self, rank: Rank) -> list[Event]:
+        """Return the last two forward passes, latest first, and then the backward pass.
+
+        Nodes have no source lines, so a finding points at these calls instead.
+        """
+        forwards = rank.steps[self.backward.step].of_kind(Kind.FORWARD)
+        earlier = between(forwards, before=self.backward.seq)
+        return [*reversed(earlier[-2:]), self.backward]
+
+    def _sources(
+        self, edges: Sequence[Sequence[int]], through: tuple[str, ...]
+    ) -> Iterator[GraphNode]:
+        pending = [edges]
+        seen = set()
+        while pending:
+            for index, _ in pending.pop():
+                if index in seen:
+                    continue
+                seen.add(index)
+                source = self.nodes[index]
+                if node_operation(source) in _TRANSPARENT + through:
+                    pending.append(source.get("edges", []))
+                else:
+                    yield source
 
 
 def autograd_graphs(rank: Rank) -> list[AutogradGraph]:
-    events = rank.of_kind(Kind.GRAPH)
-    return [
-        AutogradGraph(e.parent, e.details["nodes"])
-        for e in events
-        if e.parent and e.details["nodes"]
-    ]
+    """Return all graphs that a rank recorded, in order."""
+    graphs = []
+    for event in rank.of_kind(Kind.GRAPH):
+        if event.parent and event.details["nodes"]:
+            graphs.append(AutogradGraph(event.parent, event.details["nodes"]))
+    return graphs
 
 
 def graphs_after(rank: Rank, event: Event) -> list[AutogradGraph]:
-    """Those of the rest of its step, if the trace has them all."""
-    backwards = [e for e in rank.steps[event.step].of_kind(Kind.BACKWARD) if e.seq > event.seq]
-    found = [graph for graph in autograd_graphs(rank) if graph.backward in backwards]
-    return found if len(found) == len(backwards) else []
+    """Return the graphs of the rest of an event's step, or none unless the trace has them all."""
+    backwards = between(rank.steps[event.step].of_kind(Kind.BACKWARD), event.seq)
+    graphs = [graph for graph in autograd_graphs(rank) if graph.backward in backwards]
+    return graphs if len(graphs) == len(backwards) else []
 
 
-def node_operation(node: Node) -> str:
-    """`Softmax` for `SoftmaxBackward0`."""
+def node_operation(node: GraphNode) -> str:
+    """Return the forward operation of a node, such as `Softmax` for `SoftmaxBackward0`."""
     return str(node["name"]).partition("Backward")[0]

@@ -1,95 +1,125 @@
-"""Loss scaling: the scale, the loss without it, and what became of it by the update."""
+"""Loss scaling in mixed precision: the scale of each backward pass, and the loss without it.
+
+The rules about `GradScaler` start from `scaled_updates(rank)`. Whatever shows a loss to the user
+gets it from `unscaled_loss`.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import BackwardEvent, Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.gradient_history import GradientHistory
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
+# Below this scale, scaled and unscaled gradients are too alike to tell apart.
+_MIN_TELLING_SCALE = 2
+# A scaled loss is matched with the product of loss and scale, which may be rounded to 16 bits.
+_PRODUCT_TOLERANCE = 1e-3
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class ScaledUpdate:
-    step: Step
-    update: Update
-    backward: Event  # the last one before it
-    scaling: Event
+    """An update whose gradients come from a loss that a `GradScaler` had scaled."""
+
+    gradients: GradientHistory
+    scale_call: Event  # `scaler.scale(loss)`
     scale: float
 
     @property
-    def norm_made(self) -> float:
-        """Of the optimizer's gradients as backward left them; of all if it holds copies."""
-        made = self.backward.column(Role.GRADIENT, "norm")
-        own = [made[key] for key in self.update.gradients("norm") if key in made]
-        return math.hypot(*(own or made.values()))
-
-    @property
-    def norm_applied(self) -> float:
-        return math.hypot(*self.update.gradients("norm").values())
-
-    def since_backward(self, kind: Kind) -> list[Event]:
-        return self.step.between(self.backward, self.update.call, kind)
-
-    def is_unscaled_before(self, event: Event) -> bool:
-        return any(
-            call.seq < event.seq and call.details["optimizer"] in self.update.optimizers
-            for call in self.since_backward(Kind.UNSCALE)
-        )
+    def update(self) -> Update:
+        return self.gradients.update
 
 
 @cached
 def scaled_updates(rank: Rank) -> list[ScaledUpdate]:
-    """Skipped ones too, but none with a scale near 1."""
-    found = []
+    """Return the updates with a scaled loss, skipped ones too, but none with a scale near 1."""
+    scaled = []
     for step in rank.steps:
         for update in step.updates:
             backward = step.last_before(update.call, Kind.BACKWARD)
-            scaling = scale_call_of(step, backward) if backward else None
-            scale = scaling.value(Role.LOSS_SCALE) if scaling else None
-            if backward and scaling and scale and scale >= 2:
-                found.append(ScaledUpdate(step, update, backward, scaling, scale))
-    return found
+            if backward is None:
+                continue
+            scale_call = scale_call_of(step, backward)
+            if scale_call is None:
+                continue
+            scale = scale_call.value(Role.LOSS_SCALE)
+            if scale is not None and scale >= _MIN_TELLING_SCALE:
+                history = GradientHistory(rank, update, backward)
+                scaled.append(ScaledUpdate(history, scale_call, scale))
+    return scaled
+
+
+def scale_call_of(step: Step, backward: BackwardEvent) -> Event | None:
+    """Return the `scaler.scale(loss)` just before a backward pass, with no other pass between."""
+    earlier = step.last_before(backward, Kind.SCALE_LOSS, Kind.BACKWARD)
+    return earlier if earlier and earlier.kind == Kind.SCALE_LOSS else None
 
 
 def loss_scale_after(step: Step) -> float | None:
-    """As the scaler's last `update()` in the step left it."""
-    scales = (update.value(Role.LOSS_SCALE) for update in step.of_kind(Kind.SCALER_UPDATE))
-    return next((scale for scale in reversed(list(scales)) if scale is not None), None)
+    """Return the scale as the step's last `scaler.update()` left it."""
+    for call in reversed(step.of_kind(Kind.SCALER_UPDATE)):
+        scale = call.value(Role.LOSS_SCALE)
+        if scale is not None:
+            return scale
+    return None
 
 
-def unscaled_loss(step: Step, backward: Event) -> float | None:
-    """The sum of the scalars that a backward was given, without the loss scale."""
-    given = _given_loss(backward)
-    if given is None or not math.isfinite(given):  # only the scaled loss may have overflowed
-        scaling = scale_call_of(step, backward)
-        return scaling.value(Role.LOSS) if scaling else given
-    return given / loss_scale_of(step, backward)
-
-
-def loss_scale_of(step: Step, backward: Event) -> float:
-    """The factor by which a GradScaler or a framework has multiplied the loss of a backward."""
+def loss_scale_of(step: Step, backward: BackwardEvent) -> float:
+    """Return the factor by which a `GradScaler` or a framework multiplied a backward's loss."""
     for call in backward.ancestors():
         if call.kind == Kind.FRAMEWORK_BACKWARD and call.details.get("loss_scale"):
             return float(call.details["loss_scale"])
-    scalings = [call for call in step.of_kind(Kind.SCALE_LOSS) if call.seq < backward.seq]
-    if not scalings:
+    scale_calls = [call for call in step.of_kind(Kind.SCALE_LOSS) if call.seq < backward.seq]
+    if not scale_calls:
         return 1.0
     if scale_call_of(step, backward):
-        return scalings[-1].value(Role.LOSS_SCALE) or 1.0
+        return scale_calls[-1].value(Role.LOSS_SCALE) or 1.0
     # A program may scale several losses first, and then call backward on each.
     given = backward.value(Role.LOSS)
-    for scaling in scalings:
-        loss, scale = scaling.value(Role.LOSS), scaling.value(Role.LOSS_SCALE)
-        if given and loss and scale and math.isclose(given, loss * scale, rel_tol=1e-3):
+    for call in scale_calls:
+        loss = call.value(Role.LOSS)
+        scale = call.value(Role.LOSS_SCALE)
+        if not given or not loss or not scale:
+            continue
+        if math.isclose(given, loss * scale, rel_tol=_PRODUCT_TOLERANCE):
             return scale
     return 1.0
 
 
-def _given_loss(backward: Event) -> float | None:
-    """Each scalar counts times the gradient that was passed for it, as in `backward(minus_one)`."""
+def unscaled_loss(step: Step, backward: BackwardEvent) -> float | None:
+    """Return the sum of the scalars that a backward pass was given, without the loss scale."""
+    given = _given_loss(backward)
+    if given is not None and math.isfinite(given):
+        return given / loss_scale_of(step, backward)
+    # The scaled loss may have overflowed while the loss itself is finite.
+    scale_call = scale_call_of(step, backward)
+    return scale_call.value(Role.LOSS) if scale_call else given
+
+
+def summed_loss(rank: Rank, backwards: Sequence[BackwardEvent]) -> float | None:
+    """Return the sum of some backward passes' unscaled losses, or None if one had no scalar."""
+    if not backwards:
+        return None
+    total = 0.0
+    for backward in backwards:
+        loss = unscaled_loss(rank.steps[backward.step], backward)
+        if loss is None:
+            return None
+        total += loss
+    last = backwards[-1]
+    for call in rank.steps[last.step].of_kind(Kind.FRAMEWORK_BACKWARD):
+        if call.seq > last.seq and call.details.get("divisor"):  # a pipeline takes the mean
+            return total / float(call.details["divisor"])
+    return total
+
+
+def _given_loss(backward: BackwardEvent) -> float | None:
+    """Sum a backward's scalars, each times the gradient passed for it: `backward(minus_one)`."""
     counts = [reading.count for reading in backward.readings_of(Role.LOSS)]
     if counts == [1] and not backward.readings_of(Role.LOSS_SCALE):
         return backward.value(Role.LOSS)
@@ -101,9 +131,3 @@ def _given_loss(backward: Event) -> float | None:
             return None
         terms.append(tensor.value * factor)
     return sum(terms) if terms else None
-
-
-def scale_call_of(step: Step, backward: Event) -> Event | None:
-    """The call that scaled the loss of a backward."""
-    earlier = step.last_before(backward, Kind.SCALE_LOSS, Kind.BACKWARD)
-    return earlier if earlier and earlier.kind == Kind.SCALE_LOSS else None

@@ -1,61 +1,76 @@
-"""The models that a rank holds."""
+"""The models that a rank holds: their sizes, and the names under which reports show them."""
 
-from math import prod
+import math
 from typing import NamedTuple
 
 from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.events import ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class ModelSummary(NamedTuple):
+    """One line of the list of models in `trace show` and in reports."""
+
     name: str
     parameters: int  # elements, of the whole model where this rank holds a shard
     tensors: int
     replicas: list[int]  # empty unless a framework declares some
     is_sharded: bool
-    variable: str | None  # the program's name for it, which is only for display
+    variable: str | None  # the program's name for the model, which is only for display
 
 
 @rank_summary
 def model_summaries(rank: Rank) -> list[ModelSummary]:
-    found: dict[str, ModelSummary] = {}
-    for event in rank.of_kind(Kind.FORWARD):
-        for owner in sorted({r.owner for r in event.readings_of(Role.WEIGHT)} - found.keys()):
-            layouts = [tensor.layout for tensor in event.tensors(Role.WEIGHT, owner).values()]
-            found[owner] = ModelSummary(
-                rank.shared_name(owner),
-                sum(prod(layout.get("whole_shape", layout["shape"])) for layout in layouts),
-                len(layouts),
-                sorted(
-                    {each for r in event.readings_of(Role.WEIGHT, owner) for each in r.replicas}
-                ),
-                any("whole_shape" in layout for layout in layouts),
-                model_variables(rank).get(owner),
-            )
-    return list(found.values())
+    """Return a summary of each model, as its first forward pass saw it."""
+    summaries: dict[str, ModelSummary] = {}
+    for forward in rank.of_kind(Kind.FORWARD):
+        owners = {reading.owner for reading in forward.readings_of(Role.WEIGHT)}
+        for owner in sorted(owners - summaries.keys()):
+            summaries[owner] = _summarise(rank, forward, owner)
+    return list(summaries.values())
+
+
+def _summarise(rank: Rank, forward: ForwardEvent, owner: str) -> ModelSummary:
+    layouts = [tensor.layout for tensor in forward.tensors(Role.WEIGHT, owner).values()]
+    replicas: set[int] = set()
+    for reading in forward.readings_of(Role.WEIGHT, owner):
+        replicas.update(reading.replicas)
+    return ModelSummary(
+        name=rank.shared_name(owner),
+        parameters=sum(math.prod(layout.get("whole_shape", layout["shape"])) for layout in layouts),
+        tensors=len(layouts),
+        replicas=sorted(replicas),
+        is_sharded=any("whole_shape" in layout for layout in layouts),
+        variable=model_variables(rank).get(owner),
+    )
 
 
 def model_variables(rank: Rank) -> dict[str, str]:
-    """The variable that holds each model, by its label. A trace may have none."""
-    found = {}
+    """Return the variable that holds each model, by the model's label, where the trace has it."""
+    variables = {}
     for model in rank.of_kind(Kind.MODEL):
-        if isinstance(variable := model.details.get("variable"), str):
-            found[model.subject] = variable
-    return found
+        variable = model.details.get("variable")
+        if isinstance(variable, str):
+            variables[model.subject] = variable
+    return variables
 
 
 def model_titles(rank: Rank) -> dict[str, str]:
-    """Such as `critic (Sequential#2)`, by shared name. An only model needs none."""
+    """Return titles such as `critic (Sequential#2)` by shared name, if there are several models."""
     if len(rank.of_kind(Kind.MODEL)) < 2:
         return {}
-    shared = {
-        rank.shared_name(owner): variable for owner, variable in model_variables(rank).items()
-    }
-    return {name: f"{variable} ({name})" for name, variable in shared.items()}
+    titles = {}
+    for owner, variable in model_variables(rank).items():
+        name = rank.shared_name(owner)
+        titles[name] = f"{variable} ({name})"
+    return titles
 
 
 def running_statistics(rank: Rank, owner: str) -> set[str]:
-    """The buffers of a model's normalisation layers, which are each rank's own."""
-    models = (model for model in rank.of_kind(Kind.MODEL) if model.subject == owner)
-    return {name for model in models for name in model.details["statistics"]}
+    """Return the buffer names of a model's normalisation layers, which are each rank's own."""
+    names: set[str] = set()
+    for model in rank.of_kind(Kind.MODEL):
+        if model.subject == owner:
+            names.update(model.details["statistics"])
+    return names

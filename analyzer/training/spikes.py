@@ -1,9 +1,12 @@
-"""Steps in which a figure of one optimizer is far above what it was just before."""
+"""Finds steps in which an optimizer's loss or gradient norm is far above its recent values.
+
+The rules `loss-spike` and `exploding-gradients` use this, each with a factor of its own.
+"""
 
 import math
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.rank import Rank
@@ -13,42 +16,65 @@ from ranktrace._analyzer.training.step_metrics import (
     measure_updates,
 )
 
-_WINDOW, _SHORTEST_WINDOW = 20, 5
+# A value is compared with this many before it, so that the level follows the training.
+_WINDOW = 20
+# With fewer values before it, as at the start of a segment, there is no usual level yet.
+_MIN_WINDOW = 5
+# A spike is also this many times the highest recent value, so that a noisy metric has none.
+_OVER_RECENT_PEAK = 2
+
+SpikeMetric = Literal["loss", "gradient_norm_before_clipping"]
 
 
 class MetricSample(NamedTuple):
+    """One value of an optimizer's metric, with the values that came before it."""
+
     step: int
     position: int  # among the step's optimizers
     value: float
     recent: list[float]  # of the same optimizer in the same segment
 
+    @property
+    def usual(self) -> float:
+        """The median of the recent values."""
+        return statistics.median(self.recent)
+
     def measured(self, rank: Rank) -> MeasuredUpdate:
+        """Return the updates and backward passes that the value comes from."""
         return measure_updates(rank, rank.steps[self.step])[self.position]
 
 
-@cached
-def _figures(rank: Rank) -> list[list[OptimizerMetrics]]:
-    return [[each.figures for each in measure_updates(rank, step)] for step in rank.steps[:-1]]
+def find_spikes(rank: Rank, metric: SpikeMetric, factor: float) -> Iterator[MetricSample]:
+    """Yield the values that exceed `factor` times the usual level, and all recent values by far."""
+    for sample in _samples(rank, metric):
+        is_new_peak = sample.value > _OVER_RECENT_PEAK * max(sample.recent)
+        if is_new_peak and 0 < factor * sample.usual < sample.value:
+            yield sample
 
 
-def against_the_recent(rank: Rank, figure: str) -> Iterator[MetricSample]:
-    """Each finite value of a figure that has enough values before it."""
-    windows: dict[tuple[int, str | None], list[float]] = {}
-    for of_step in _figures(rank):
-        for index, each in enumerate(of_step):
-            value = getattr(each, figure)
+def _samples(rank: Rank, metric: SpikeMetric) -> Iterator[MetricSample]:
+    """Yield each finite value of a metric that has enough values before it."""
+    windows: dict[tuple[int, str | None], list[float]] = {}  # by segment and optimizer
+    for optimizers_of_step in _metrics_by_step(rank):
+        for position, metrics in enumerate(optimizers_of_step):
+            value = getattr(metrics, metric)
             if value is None or not math.isfinite(value):
                 continue
-            key = (each.segment, each.optimizer)
-            if each.optimizer is None:  # a program may drop a step because of its spike
-                own = [known for known in windows if known[0] == each.segment]
-                key = own[0] if len(own) == 1 else key
+            key = (metrics.segment, metrics.optimizer)
+            if metrics.optimizer is None:
+                # A program may drop a step because of its spike. It counts for the only optimizer.
+                known = [name for segment, name in windows if segment == metrics.segment]
+                if len(known) == 1:
+                    key = (metrics.segment, known[0])
             recent = windows.get(key, [])
-            if len(recent) >= _SHORTEST_WINDOW:
-                yield MetricSample(each.step, index, value, recent)
+            if len(recent) >= _MIN_WINDOW:
+                yield MetricSample(metrics.step, position, value, recent)
             windows[key] = [*recent[1 - _WINDOW :], value]
 
 
-def is_outlier(value: float, recent: list[float], factor: float) -> bool:
-    """Far above both the usual level and all that was seen lately."""
-    return value > 2 * max(recent) and 0 < factor * statistics.median(recent) < value
+@cached
+def _metrics_by_step(rank: Rank) -> list[list[OptimizerMetrics]]:
+    by_step = []
+    for step in rank.steps[:-1]:
+        by_step.append([measured.figures for measured in measure_updates(rank, step)])
+    return by_step

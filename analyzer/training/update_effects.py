@@ -1,106 +1,153 @@
-"""What each update did to each parameter."""
+"""What each update did to each parameter: whether it had a gradient, and whether it changed.
 
+Most rules about updates start from `update_effects(rank)`.
+"""
+
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import Event, hashes_of, keys_of
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._tracer.format.reading.digests import Digest, TensorSet
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import Digest, TensorKey, TensorSet
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 @dataclass(frozen=True, slots=True)
 class UpdateEffect:
+    """The parameters of one update, sorted by what happened to them."""
+
     update: Update
-    held: frozenset[TensorKey]  # the parameters that the optimizer has
-    with_gradient: frozenset[TensorKey]  # even one of zeros
+    held: frozenset[TensorKey]  # all parameters of the optimizer
+    with_gradient: frozenset[TensorKey]  # those that have a gradient, even one of zeros
     with_nonzero_gradient: frozenset[TensorKey]  # those whose gradient is finite and not zero
-    unmoved: frozenset[TensorKey]  # those of them that kept their bits
+    unmoved: frozenset[TensorKey]  # those with a nonzero gradient that kept their bits all the same
 
+    @property
+    def moved(self) -> frozenset[TensorKey]:
+        """The parameters that had a nonzero gradient and changed."""
+        return self.with_nonzero_gradient - self.unmoved
 
-class _Weights:
-    """Their latest hashes. Most readings have the tensors of the last, and replace it."""
-
-    def __init__(self) -> None:
-        self._digests: dict[TensorSet, Digest] = {}  # the latest last
-
-    def see(self, digests: Iterable[Digest]) -> None:
-        for digest in digests:
-            self._digests.pop(digest.contents, None)
-            self._digests[digest.contents] = digest
-
-    def see_if_unknown(self, digests: Iterable[Digest]) -> None:
-        known = list(self._digests.values())
-        self._digests = {}
-        self.see([*digests, *known])
-
-    def kept_by(self, digests: Sequence[Digest]) -> Iterable[TensorKey]:
-        latest = next(reversed(self._digests.values()), None)
-        if latest and len(digests) == 1 and digests[0].contents is latest.contents:
-            return compress(latest.contents.keys, (digests[0].hashes == latest.hashes).tobytes())
-        before = hashes_of(self._digests.values())
-        return [key for key, each in hashes_of(digests).items() if each == before.get(key)]
+    @property
+    def trained_models(self) -> set[str]:
+        """The labels of the models that had a nonzero gradient."""
+        return {owner for owner, _ in self.with_nonzero_gradient}
 
 
 @cached
 def update_effects(rank: Rank) -> list[UpdateEffect]:
-    """Of the updates that ran and whose tensors the trace holds."""
-    found: list[UpdateEffect] = []
-    weights = _Weights()
-    sets: dict[frozenset[TensorKey], frozenset[TensorKey]] = {}  # most steps have the same ones
+    """Return the effect of each update that ran and whose tensors the trace holds, in order."""
+    effects = []
+    tracker = _WeightTracker()
     for step in rank.steps:
-        readers = step.of_kind(Kind.FORWARD, Kind.BACKWARD)
-        for update in [*step.updates, None]:
-            while readers and (update is None or readers[0].seq < update.call.last_seq):
-                reader = readers.pop(0)
-                if seen := reader.digests(Role.WEIGHT):
-                    # A closure sees trial weights, which are not those before the update.
-                    is_trial = reader.inside(Kind.OPTIMIZER_STEP)
-                    (weights.see_if_unknown if is_trial else weights.see)(seen)
-            if update is None:
-                break
-            updated, applied = update.outermost_step.digests(Role.UPDATED_WEIGHT), update.applied
-            if held := keys_of(updated, "keys"):
-                broken, with_nonzero_gradient = (
-                    keys_of(applied, "nonfinite"),
-                    keys_of(applied, "nonzero"),
-                )
-                # A fused optimizer skips the whole update if one gradient is not finite.
-                unmoved = with_nonzero_gradient.intersection(
-                    () if broken else weights.kept_by(updated)
-                )
-                parts = (
-                    held,
-                    keys_of(applied, "keys"),
-                    with_nonzero_gradient - broken if broken else with_nonzero_gradient,
-                    unmoved,
-                )
-                found.append(UpdateEffect(update, *[sets.setdefault(part, part) for part in parts]))
-            weights.see(updated)
-    return found
+        passes = step.of_kind(Kind.FORWARD, Kind.BACKWARD)
+        for update in step.updates:
+            while passes and passes[0].seq < update.call.last_seq:
+                tracker.note_pass(passes.pop(0))
+            if effect := tracker.note_update(update):
+                effects.append(effect)
+        for later_pass in passes:
+            tracker.note_pass(later_pass)
+    return effects
 
 
-def optimizer_declaration(rank: Rank, update: Update) -> Event | None:
-    """The event that introduces the update's optimizer. Its line is the constructor's."""
-    real = update.inner_steps[:1]
-    events = reversed(rank.of_kind(Kind.OPTIMIZER))
-    return next((e for e in events for s in real if e.subject == s.subject and e.seq < s.seq), None)
+def next_update_effect(rank: Rank, event: Event) -> UpdateEffect | None:
+    """Return the effect of the first update after an event."""
+    effects = update_effects(rank)
+    index = bisect_right(effects, event.seq, key=lambda effect: effect.update.call.seq)
+    return effects[index] if index < len(effects) else None
 
 
-def hyperparameters_of(rank: Rank, update: Update, key: TensorKey) -> dict[str, Any]:
-    """The hyperparameters that applied to a parameter; empty if unknown."""
-    declaration = optimizer_declaration(rank, update)
-    members = declaration.details["parameters"] if declaration else []
-    groups = zip(members, update.hyperparameters, strict=False)
-    return next((group for names, group in groups if list(key) in names), {})
+@cached
+def trained_models_by_segment(rank: Rank) -> dict[int, set[str]]:
+    """Return the labels of the models that an optimizer trains in each segment of a run."""
+    distinct = set()  # most updates have the same parameters
+    for effect in update_effects(rank):
+        distinct.add((rank.steps[effect.update.step].segment, effect.with_nonzero_gradient))
+    models: dict[int, set[str]] = {}
+    for segment, keys in distinct:
+        models.setdefault(segment, set()).update(owner for owner, _ in keys)
+    return models
 
 
-def learning_rate(rank: Rank, update: Update, key: TensorKey) -> float:
-    """0 if unknown."""
-    rate = hyperparameters_of(rank, update, key).get("lr")
-    return float(rate) if isinstance(rate, int | float) else 0.0
+def trained_models(rank: Rank) -> set[str]:
+    """Return the labels of the models that an optimizer trains at some time."""
+    return set().union(*trained_models_by_segment(rank).values())
+
+
+def weight_hashes_in(step: Step) -> dict[TensorKey, int]:
+    """Return the hash of each weight as the step's forward and backward passes last saw it."""
+    hashes: dict[TensorKey, int] = {}
+    for event in step.events:
+        hashes |= event.hashes(Role.WEIGHT)
+    return hashes
+
+
+class _WeightTracker:
+    """Keeps the latest hash of each weight, to tell which weights an update left unchanged."""
+
+    def __init__(self) -> None:
+        # The latest reading comes last. Most have the tensors of the one before, and replace it.
+        self._digests: dict[TensorSet, Digest] = {}
+        # Most updates have equal sets of parameters, which then share one object.
+        self._key_sets: dict[frozenset[TensorKey], frozenset[TensorKey]] = {}
+
+    def note_pass(self, call: Event) -> None:
+        """Note the weights that a forward or backward pass saw."""
+        digests = call.digests(Role.WEIGHT)
+        if not digests:
+            return
+        if call.inside(Kind.OPTIMIZER_STEP):
+            # A closure sees trial weights, so what is known from before the update counts more.
+            digests = [*digests, *self._digests.values()]
+            self._digests = {}
+        self._store(digests)
+
+    def note_update(self, update: Update) -> UpdateEffect | None:
+        """Note the weights after an update, and return its effect if the trace holds them."""
+        updated = update.outermost_step.digests(Role.UPDATED_WEIGHT)
+        effect = self._effect_of(update, updated)
+        self._store(updated)
+        return effect
+
+    def _effect_of(self, update: Update, updated: Sequence[Digest]) -> UpdateEffect | None:
+        held = keys_of(updated, "keys")
+        if not held:
+            return None
+        applied = update.applied
+        nonzero = keys_of(applied, "nonzero")
+        if nonfinite := keys_of(applied, "nonfinite"):
+            nonzero -= nonfinite
+            # A fused optimizer skips the whole update if one gradient is not finite.
+            unmoved: frozenset[TensorKey] = frozenset()
+        else:
+            unmoved = nonzero.intersection(self._unchanged_in(updated))
+        return UpdateEffect(
+            update,
+            held=self._shared(held),
+            with_gradient=self._shared(keys_of(applied, "keys")),
+            with_nonzero_gradient=self._shared(nonzero),
+            unmoved=self._shared(unmoved),
+        )
+
+    def _store(self, digests: Iterable[Digest]) -> None:
+        for digest in digests:
+            self._digests.pop(digest.contents, None)
+            self._digests[digest.contents] = digest
+
+    def _unchanged_in(self, digests: Sequence[Digest]) -> Iterable[TensorKey]:
+        """Return the weights whose hash in `digests` equals their latest known hash."""
+        if self._digests and len(digests) == 1:
+            latest = self._digests[next(reversed(self._digests))]
+            if digests[0].contents is latest.contents:  # the usual case, compared as arrays
+                is_unchanged = digests[0].hashes == latest.hashes
+                return compress(latest.contents.keys, is_unchanged.tobytes())
+        before = hashes_of(self._digests.values())
+        return [key for key, value in hashes_of(digests).items() if value == before.get(key)]
+
+    def _shared(self, keys: frozenset[TensorKey]) -> frozenset[TensorKey]:
+        return self._key_sets.setdefault(keys, keys)

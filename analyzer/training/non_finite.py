@@ -1,0 +1,157 @@
+"""Finds the steps in which NaN or infinity reaches the loss or the weights, and where it arose.
+
+The evidence is each fingerprint's count of non-finite elements, so the answer is a phase of the
+step and a call. Finding the operation takes a replay.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.events import BackwardEvent, Event, between, keys_of
+from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import Step, StepEnding
+from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.loss_scaling import unscaled_loss
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.vocabulary import Kind, Role
+
+
+class NonFinitePhase(IntEnum):
+    """Where a non-finite value first shows. The earliest phase among the ranks is the cause."""
+
+    INPUT = 0
+    FORWARD = 1
+    LOSS = 2
+    BACKWARD = 3
+    REDUCTION = 4
+    BEFORE_UPDATE = 5  # between backward and the update, as in clipping
+    UPDATE = 6
+
+
+class NonFiniteOrigin(NamedTuple):
+    """Where the first non-finite value of one step arose on one rank."""
+
+    phase: NonFinitePhase
+    calls: list[Event | None]  # the most telling first
+    parameters: Sequence[TensorKey] = ()  # whose gradient or weight is non-finite
+    loss: float | None = None  # if it is the loss that is non-finite
+
+
+@rank_summary
+def non_finite_steps(rank: Rank) -> list[int]:
+    """Return the steps whose loss is not finite, or that make a weight non-finite."""
+    return [step.number for step in rank.steps if _is_non_finite(rank, step)]
+
+
+def corrupts_weights(step: Step, update: Update) -> bool:
+    """Return whether an update makes a weight non-finite.
+
+    Neither sign is enough alone: a parameter may hold -inf on purpose, and a fused optimizer skips
+    a non-finite gradient by itself.
+    """
+    non_finite = update.outermost_step.nonfinite(Role.UPDATED_WEIGHT)
+    if not non_finite:
+        return False
+    if keys_of(update.applied, "nonfinite"):
+        return True
+    for event in step.events:
+        weights = event.digests(Role.WEIGHT)
+        finite = keys_of(weights, "keys") - keys_of(weights, "nonfinite")
+        if not finite.isdisjoint(non_finite):
+            return True
+    return False
+
+
+def is_guarded(step: Step) -> bool:
+    """Return whether the program, and not a scaler, dropped or repaired non-finite gradients."""
+    if step.ending == StepEnding.BY_HAND:
+        return False
+    if not any(backward.nonfinite(Role.GRADIENT) for backward in step.of_kind(Kind.BACKWARD)):
+        return False
+    return not any(u.uses_grad_scaler or corrupts_weights(step, u) for u in step.updates)
+
+
+def non_finite_origin(step: Step) -> NonFiniteOrigin | None:
+    """Return where a step's first non-finite value arose, or None if it has none."""
+    backwards = step.of_kind(Kind.BACKWARD)
+    for backward in backwards:
+        loss = unscaled_loss(step, backward)
+        if loss is not None and not math.isfinite(loss):
+            return _origin_of_loss(step, backward, loss)
+    for backward in backwards:
+        if origin := _origin_in_backward(backward):
+            return origin
+    for update in step.updates:
+        if origin := _origin_in_update(step, update):
+            return origin
+    return None
+
+
+def _is_non_finite(rank: Rank, step: Step) -> bool:
+    backwards = step.of_kind(Kind.BACKWARD)
+    for backward in backwards:
+        if _is_line_search_trial(backward):
+            continue
+        loss = unscaled_loss(step, backward)
+        if loss is not None and not math.isfinite(loss):
+            return True
+    if step.ending == StepEnding.BY_HAND and not step.updates:
+        return _corrupts_weights_by_hand(rank, step, backwards)
+    return any(corrupts_weights(step, update) for update in step.updates)
+
+
+def _is_line_search_trial(backward: BackwardEvent) -> bool:
+    """Return whether a closure is run again. A line search may step too far, and then back."""
+    update = backward.inside(Kind.OPTIMIZER_STEP)
+    return update is not None and next(update.descendants(Kind.BACKWARD)) is not backward
+
+
+def _corrupts_weights_by_hand(rank: Rank, step: Step, backwards: list[BackwardEvent]) -> bool:
+    """Return whether a parameter with a non-finite gradient is non-finite in the next step."""
+    non_finite: set[TensorKey] = set()
+    for backward in backwards:
+        non_finite.update(backward.nonfinite(Role.GRADIENT))
+    if not non_finite:
+        return False
+    later_events = rank.steps[step.number + 1].events
+    return any(non_finite.intersection(event.nonfinite(Role.WEIGHT)) for event in later_events)
+
+
+def _origin_of_loss(step: Step, backward: BackwardEvent, loss: float) -> NonFiniteOrigin:
+    """Tell whether the data, a model or the loss function made a loss non-finite."""
+    previous = step.last_before(backward, Kind.BACKWARD)
+    forwards = between(step.of_kind(Kind.FORWARD), previous.seq if previous else -1, backward.seq)
+    with_non_finite_output = [forward for forward in forwards if forward.nonfinite(Role.OUTPUT)]
+    first = with_non_finite_output[0] if with_non_finite_output else None
+    if first and first.nonfinite(Role.INPUT):
+        return NonFiniteOrigin(NonFinitePhase.INPUT, [first, backward], loss=loss)
+    if first and first.subject:
+        return NonFiniteOrigin(NonFinitePhase.FORWARD, [first, backward], loss=loss)
+    model_calls = [forward for forward in forwards if forward.subject and forward.stack]
+    return NonFiniteOrigin(NonFinitePhase.LOSS, [first, *model_calls[-1:], backward], loss=loss)
+
+
+def _origin_in_backward(backward: BackwardEvent) -> NonFiniteOrigin | None:
+    # The local gradient is the one from before DDP's all-reduce.
+    own_role = Role.LOCAL_GRADIENT if backward.readings_of(Role.LOCAL_GRADIENT) else Role.GRADIENT
+    if parameters := backward.nonfinite(own_role):
+        return NonFiniteOrigin(NonFinitePhase.BACKWARD, [backward], parameters)
+    if parameters := backward.nonfinite(Role.GRADIENT):
+        collectives = backward.descendants(Kind.COLLECTIVE)
+        reductions = [call for call in collectives if call.subject.endswith("reduce")]
+        return NonFiniteOrigin(NonFinitePhase.REDUCTION, [*reductions[:1], backward], parameters)
+    return None
+
+
+def _origin_in_update(step: Step, update: Update) -> NonFiniteOrigin | None:
+    parameters = [key for key, count in update.gradients("nonfinite").items() if count]
+    if parameters:
+        last = step.last_before(update.inner_steps[0], Kind.CLIP, Kind.COLLECTIVE, Kind.BACKWARD)
+        return NonFiniteOrigin(NonFinitePhase.BEFORE_UPDATE, [last, update.call], parameters)
+    if corrupts_weights(step, update):
+        parameters = [key for key, count in update.weights("nonfinite").items() if count]
+        return NonFiniteOrigin(NonFinitePhase.UPDATE, [update.call], parameters)
+    return None
