@@ -1,8 +1,8 @@
 """Why ranks were given the same batches: one seed, one share of a sampler, or no sharding."""
 
-from ranktrace._analyzer.check.finding import Site, site
 from ranktrace._analyzer.trace.events import Event, between
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.training.rng import rng_draws
 from ranktrace._tracer.format.vocabulary import Kind
 

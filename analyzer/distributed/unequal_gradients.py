@@ -4,12 +4,12 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from ranktrace._analyzer.check.finding import Site, site
 from ranktrace._analyzer.distributed.collectives import REDUCING
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
 from ranktrace._analyzer.trace.events import Event, between
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Role
 

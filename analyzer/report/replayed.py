@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from ranktrace._analyzer.check.finding import Site
 from ranktrace._analyzer.report.content.describe import describe_run, format_number
 from ranktrace._analyzer.report.content.formatting import truncated
 from ranktrace._analyzer.report.content.run import ReportTable, TableRow, bounded_table
@@ -11,6 +10,7 @@ from ranktrace._analyzer.report.text.terminal import format_location
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Kind, Note, Role

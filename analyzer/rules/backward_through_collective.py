@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.autograd_graphs import graphs_after
 from ranktrace._tracer.format.vocabulary import Kind
 

@@ -3,11 +3,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.models import running_statistics
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.reading.reader import RecordedTensor

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.collectives import (
     describe_collective,
@@ -13,6 +13,7 @@ from ranktrace._analyzer.distributed.hangs.last_position import last_position
 from ranktrace._analyzer.distributed.hangs.waits import CollectiveWait, open_waits
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind
 

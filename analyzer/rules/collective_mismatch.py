@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.collectives import (
     MatchedCollective,
@@ -12,6 +12,7 @@ from ranktrace._analyzer.distributed.collectives import (
 )
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of, span_of_ranks
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.compare.sketches import sketch_of, sum_tolerance
 from ranktrace._analyzer.distributed.collectives import (
@@ -19,6 +19,7 @@ from ranktrace._analyzer.distributed.suspect_results import (
     suspect_collectives,
 )
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.reading.reader import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Role

@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site
 
 
 @rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])

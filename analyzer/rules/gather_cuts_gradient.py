@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site, site_and_caller
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import site, site_and_caller
 from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, graphs_after
 from ranktrace._tracer.format.vocabulary import Kind
 

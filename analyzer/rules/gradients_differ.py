@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
 from ranktrace._analyzer.distributed.ddp.unsynchronised import (
@@ -12,6 +12,7 @@ from ranktrace._analyzer.distributed.ddp.unsynchronised import (
 from ranktrace._analyzer.distributed.replicas.drift import replica_drifts
 from ranktrace._analyzer.distributed.unequal_gradients import explain_under_ddp, explain_without_ddp
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
@@ -12,6 +12,7 @@ from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.autograd_graphs import autograd_graphs, node_operation
 from ranktrace._analyzer.training.loss_scaling import scale_call_of

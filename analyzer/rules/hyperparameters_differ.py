@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
 from ranktrace._analyzer.distributed.data_parallel import (
@@ -16,6 +16,7 @@ from ranktrace._analyzer.distributed.data_parallel import (
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.vocabulary import Kind

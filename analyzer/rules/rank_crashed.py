@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._analyzer.words import span_of_ranks
 
 

@@ -2,11 +2,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Note
 

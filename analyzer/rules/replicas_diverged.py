@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, Site, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.collectives import carries_tensors
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
@@ -17,6 +17,7 @@ from ranktrace._analyzer.distributed.unequal_gradients import replay_advice
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.words import percent, some_of, span_of_ranks

@@ -2,12 +2,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.rng import RngDraw, rng_draws, rng_state_at
 from ranktrace._tracer.format.vocabulary import Kind, Role

@@ -3,12 +3,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
 from ranktrace._analyzer.words import some_of

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.events import Event, names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._tracer.format.vocabulary import Kind, Role
 

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._tracer.format.vocabulary import Kind
 
 

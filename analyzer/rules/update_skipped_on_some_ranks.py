@@ -3,12 +3,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity, site
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks, steps_that_differ
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Role

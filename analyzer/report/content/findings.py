@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ranktrace._analyzer.check.engine import CheckResult
-from ranktrace._analyzer.check.finding import Finding, Site
+from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.report.commands import trace_command
 from ranktrace._analyzer.report.content.describe import describe_tally, has_trained, is_conclusive
 from ranktrace._analyzer.report.content.formatting import truncated
@@ -11,6 +11,7 @@ from ranktrace._analyzer.report.content.source import SourceExcerpt, source_exce
 from ranktrace._analyzer.report.replayed import summarize_replay
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.run import Run, RunStatus
+from ranktrace._analyzer.trace.sites import Site
 
 _MOST_FINDINGS = 100
 _MOST_SITES = 6

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ranktrace._analyzer.check.finding import Site
 from ranktrace._analyzer.diff import entry
 from ranktrace._analyzer.diff.result import DiffResult
 from ranktrace._analyzer.report.content.describe import (
@@ -21,6 +20,7 @@ from ranktrace._analyzer.report.content.run import (
 )
 from ranktrace._analyzer.report.content.source import SourceExcerpt, source_excerpts
 from ranktrace._analyzer.trace.run import Run, RunStatus
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._tracer.format.errors import TraceError
 
 _COLUMNS = ("", "This run", "The good run")

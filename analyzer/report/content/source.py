@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from textwrap import dedent
 from typing import NamedTuple
 
-from ranktrace._analyzer.check.finding import Site, with_callers
 from ranktrace._analyzer.report.text.terminal import format_location
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import Site, with_callers
 from ranktrace._tracer.format.reading.reader import Location
 
 _CONTEXT = 2

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ranktrace._analyzer.check.finding import Site
 from ranktrace._analyzer.report.content.describe import has_failed, is_metadata_event
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._tracer.format.reading.reader import Location
 from ranktrace._tracer.format.vocabulary import Kind
 

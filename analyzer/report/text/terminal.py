@@ -10,9 +10,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from ranktrace._analyzer.check.finding import with_callers
 from ranktrace._analyzer.report.content.formatting import replace_control_characters
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import with_callers
 from ranktrace._tracer.format.locations import Location
 
 Lines = Iterator[Text]

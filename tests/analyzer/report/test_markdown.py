@@ -4,8 +4,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ranktrace._analyzer.check.engine import CheckResult, check
-from ranktrace._analyzer.check.finding import Category, Finding, Site
+from ranktrace._analyzer.check.finding import Category, Finding
 from ranktrace._analyzer.report.markdown import markdown
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._tracer.format.reading.reader import Location
 from tests.analyzer.report import html_runs as runs
 from tests.fabricate import SCRIPT, fabricate

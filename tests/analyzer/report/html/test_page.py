@@ -4,7 +4,8 @@ import html
 import re
 
 from ranktrace._analyzer.check.engine import CheckResult
-from ranktrace._analyzer.check.finding import Category, Finding, Site
+from ranktrace._analyzer.check.finding import Category, Finding
+from ranktrace._analyzer.trace.sites import Site
 from ranktrace._tracer.format.reading.reader import Location
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
