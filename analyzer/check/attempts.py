@@ -1,4 +1,4 @@
-"""Checks every attempt of a run."""
+"""Checks every attempt of a run, such as the restarts of an elastic job, for the commands."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from ranktrace._analyzer.workers.executor import Executor
 
 
 class CheckedAttempt(NamedTuple):
-    run: Run  # one attempt
+    """One attempt of a run, and what `check` found in it."""
+
+    run: Run
     verdict: CheckResult
 
 
@@ -20,7 +22,7 @@ def check_attempts(
     against: Sequence[Run] = (),
     executor: Executor | None = None,
 ) -> list[CheckedAttempt]:
-    """`runs` are as `with_other_attempts` gives them: the default attempt, and then the others.
+    """Check the attempts as `with_other_attempts` gives them: the default one, then the others.
 
     Only the first is compared with the good runs, since another attempt may train another model.
     """
@@ -33,7 +35,7 @@ def check_attempts(
 
 
 def attempt_warnings(checked: Sequence[CheckedAttempt]) -> list[str]:
-    """What is missing from the traces. With several attempts, each warning names its own."""
+    """Return what is missing from the traces. With several attempts, each warning names its own."""
     if len(checked) == 1:
         return checked[0].run.warnings
     warnings = []
@@ -43,4 +45,5 @@ def attempt_warnings(checked: Sequence[CheckedAttempt]) -> list[str]:
 
 
 def sorted_by_attempt(checked: Sequence[CheckedAttempt]) -> list[CheckedAttempt]:
+    """Return the attempts in the order of their numbers."""
     return sorted(checked, key=lambda each: each.run.attempt)

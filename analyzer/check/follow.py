@@ -1,4 +1,4 @@
-"""Checks a run again and again while it is being recorded."""
+"""Checks a run repeatedly while it is recorded, for `check --follow` and `record --stop-on`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +13,22 @@ from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.reading.reader import TraceFile
 
-_SHORTEST_PAUSE_SECONDS = 1.0
+_MIN_PAUSE_SECONDS = 1.0  # between two checks
+_POLL_SECONDS = 0.2  # between two looks at whether the job has ended
 
 
 class LiveCheck(NamedTuple):
+    """The result of one check of a run that may still be growing."""
+
     run: Run
     verdict: CheckResult
-    new_findings: list[Finding]  # those that no earlier look had, or had with this severity
-    others: Sequence["LiveCheck"] = ()  # at the run's other attempts
+    new_findings: list[Finding]  # no earlier check had these, or not with this severity
+    others: Sequence["LiveCheck"] = ()  # of the run's other attempts
 
 
 class LiveChecker:
+    """Checks a run each time that it is asked to, and remembers which findings it has given."""
+
     def __init__(
         self,
         reopen: Callable[[], Run],
@@ -33,60 +38,71 @@ class LiveChecker:
         *,
         all_attempts: bool = False,
     ) -> None:
-        self._reopen, self._config, self._against = reopen, config, against
-        self._executor, self._all_attempts = executor, all_attempts
-        self._last: list[LiveCheck] = []
-        self._seen: set[object] = set()
-        self._due = 0.0
+        """`reopen` opens the run as it is at that moment."""
+        self._reopen = reopen
+        self._config = config
+        self._against = against
+        self._executor = executor
+        self._all_attempts = all_attempts
+        self._previous: list[LiveCheck] = []  # of each attempt, the default one first
+        self._seen_findings: set[object] = set()
+        self._next_due = 0.0
 
     def look(self) -> LiveCheck | None:
-        """None if it is too soon, or if the run's files are being created or compacted."""
+        """Check the run, unless it is too soon, or its files are being created or compacted."""
         began = time.monotonic()
-        if began < self._due:
+        if began < self._next_due:
             return None
         try:
-            return self._look()
+            return self._check_now()
         except (TraceError, OSError):
             return None
         finally:
-            # A long run takes long to check, and the job needs the processors more.
-            self._due = time.monotonic() + max(_SHORTEST_PAUSE_SECONDS, time.monotonic() - began)
+            # Pause for as long as the check took, since the job needs the processors more.
+            ended = time.monotonic()
+            self._next_due = ended + max(_MIN_PAUSE_SECONDS, ended - began)
 
     def follow(self, is_recording: Callable[[], bool]) -> Iterator[LiveCheck]:
-        """The last look is at the finished run, and its errors are not hidden."""
-        while is_recording():
-            if look := self.look():
-                yield look
-            time.sleep(0.2)
-        yield self._look()
+        """Yield checks until the job has ended, and then one of the finished run.
 
-    def _look(self) -> LiveCheck:
+        Errors of that last check are raised, and not taken for files in flux.
+        """
+        while is_recording():
+            if result := self.look():
+                yield result
+            time.sleep(_POLL_SECONDS)
+        yield self._check_now()
+
+    def _check_now(self) -> LiveCheck:
         run = self._reopen()
         checked = [(run, check(run, self._config, self._against, self._executor))]
         if self._all_attempts:
-            for other in with_other_attempts(run, [look.run for look in self._last])[1:]:
+            known_runs = [previous.run for previous in self._previous]
+            for other in with_other_attempts(run, known_runs)[1:]:
                 other.hang_after = run.hang_after
-                checked.append((other, self._verdict_on(other)))
-        self._last = [
-            LiveCheck(each, verdict, self._news(each, verdict)) for each, verdict in checked
-        ]
-        return self._last[0]._replace(others=self._last[1:])
+                checked.append((other, self._check_other_attempt(other)))
+        self._previous = [self._with_new_findings(each, result) for each, result in checked]
+        return self._previous[0]._replace(others=self._previous[1:])
 
-    def _verdict_on(self, other: Run) -> CheckResult:
-        """An attempt that has ended is checked once, and not at every look."""
-        for look in self._last[1:]:
-            is_same = _files(look.run) == _files(other) and look.run.status == other.status
-            if is_same and other.status != RunStatus.RUNNING:
-                return look.verdict
-        return check(other, self._config, (), self._executor)
+    def _check_other_attempt(self, attempt: Run) -> CheckResult:
+        """Check an attempt, or return the previous result if it has ended and not changed since."""
+        for previous in self._previous[1:]:
+            # The status is asked for last, since that reads a rank which no worker has indexed.
+            is_same = (
+                _files(previous.run) == _files(attempt) and previous.run.status == attempt.status
+            )
+            if is_same and attempt.status != RunStatus.RUNNING:
+                return previous.verdict
+        return check(attempt, self._config, (), self._executor)
 
-    def _news(self, run: Run, verdict: CheckResult) -> list[Finding]:
-        keys = [(run.attempt, f.rule, f.severity, tuple(f.sites[:1])) for f in verdict.findings]
-        new_findings = [
-            f for f, key in zip(verdict.findings, keys, strict=True) if key not in self._seen
-        ]
-        self._seen.update(keys)
-        return new_findings
+    def _with_new_findings(self, run: Run, result: CheckResult) -> LiveCheck:
+        def identity(finding: Finding) -> object:
+            # A finding's step, ranks and message may change as the run grows.
+            return run.attempt, finding.rule, finding.severity, tuple(finding.sites[:1])
+
+        new = [each for each in result.findings if identity(each) not in self._seen_findings]
+        self._seen_findings.update(map(identity, new))
+        return LiveCheck(run, result, new)
 
 
 def _files(run: Run) -> list[TraceFile]:

@@ -1,0 +1,12 @@
+"""What the ranks of a run did together. The distributed rules and `diff` build on this.
+
+collectives          matches each collective call with its counterparts on the other ranks
+suspect_results      which results of collectives and of DDP's averaging need a closer look
+data_parallel        the ranks that average their gradients, and the steps that they share
+same_data            why such ranks got the same batches
+unequal_gradients    why replicas' gradients differ, going by the reductions in the trace
+parameter_placement  which ranks hold each parameter, or a shard of it
+replicas/            which ranks should hold the same values, and where they do not
+ddp/                 backward passes under DistributedDataParallel, and why one did not average
+hangs/               where ranks were last seen, and in which collectives they still wait
+"""

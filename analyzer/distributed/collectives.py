@@ -1,86 +1,90 @@
-"""Matches the ranks' collectives: the n-th call of each member of a group is one operation."""
+"""Matches collectives across ranks: the n-th call of each member of a group is one operation.
+
+`match_collectives` is the only matching; the rules, `diff` and the report all use it. It works on
+the ranks' indexes, and builds events only for the collectives that a caller asks for.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, overload
 
 import numpy as np
 
-from ranktrace._analyzer.trace.cache import cached, cross_rank_summary
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.cache import cached
+from ranktrace._analyzer.trace.events import CollectiveEvent
+from ranktrace._analyzer.trace.index.collectives import POINT_TO_POINT as POINT_TO_POINT
+from ranktrace._analyzer.trace.index.collectives import (
+    CollectiveArgs,
+    CollectiveSignature,
+    CollectiveTable,
+    RecordedGroup,
+    signature_of,
+)
+from ranktrace._analyzer.trace.index.rank_index import index_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run, is_lost_peer
-from ranktrace._tracer.format.vocabulary import Kind, Note
+from ranktrace._tracer.format.vocabulary import Kind
 
-POINT_TO_POINT = ("send", "recv")
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 SAME_RESULT_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
-MAX_METRIC_ELEMENTS = 8  # elements, as in a loss and some counts that are averaged for the log
-_TIMEOUT = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
+# A payload up to this size is taken for metrics, such as a loss and some counts for the log.
+MAX_METRIC_ELEMENTS = 8
+_TIMEOUT_MESSAGE = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
 
-# The members, the group's label and backend, and the tag of a send.
-_Channel = tuple[tuple[int, ...], str, str, int | None]
-_CALL = np.dtype([("step", "i4"), ("seq", "i8"), ("form", "i4")])
+
+class CollectiveChannel(NamedTuple):
+    """Within a channel, the ranks' calls are matched by their order."""
+
+    members: tuple[int, ...]  # in the group's own order; or the sender and the receiver
+    group: str  # its label
+    backend: str
+    tag: int | None  # of a send and its receive; None for the collectives of a group
 
 
 @dataclass(frozen=True)
 class MatchedCollective:
-    """A collective, or a send with its receive."""
+    """The calls of all ranks that make up one collective, or a send and its receive."""
 
     members: tuple[int, ...]  # in the group's own order
-    calls: dict[int, Event]  # by rank
+    calls: dict[int, CollectiveEvent]  # by rank
     backend: str
 
     @property
     def absent(self) -> list[int]:
+        """The members that never made the call, or have no trace."""
         return [rank for rank in self.members if rank not in self.calls]
 
     @property
-    def first(self) -> Event:
+    def first(self) -> CollectiveEvent:
+        """The call of the lowest rank that made one."""
         return next(iter(self.calls.values()))
 
     @property
     def is_mismatched(self) -> bool:
+        """Whether the ranks called different operations, or with different arguments."""
         return len({collective_signature(call) for call in self.calls.values()}) > 1
-
-
-def collective_signature(call: Event) -> tuple[object, ...]:
-    """What must be the same on all sides."""
-    details = call.details
-    name = "send" if call.subject == "recv" else call.subject
-    # The others may have shares of different sizes, or a payload on the root alone.
-    if name not in ("all_reduce", "broadcast", "reduce", "send"):
-        return name, details.get("root"), details.get("op")
-    return (
-        name,
-        details.get("root"),
-        details.get("op"),
-        details.get("dtype"),
-        details.get("elements"),
-    )
-
-
-class _Calls(NamedTuple):
-    """A rank's."""
-
-    by_channel: dict[_Channel, np.ndarray]
-    forms: list[tuple[tuple[object, ...], tuple[int, ...]]]  # signature, all-reduce's shape
-    unpaired: set[tuple[str, str]]  # the groups in which it receives from any rank
 
 
 @dataclass(frozen=True, eq=False)
 class CollectiveSequence(Sequence[MatchedCollective]):
-    """The meetings of a group, or of a pair of ranks. Only those asked for are read."""
+    """The collectives of one channel, in order. Indexing it reads the steps that it needs."""
 
     run: Run
-    members: tuple[int, ...]
-    backend: str
-    calls: dict[int, np.ndarray]  # by rank
+    channel: CollectiveChannel
+    rows: dict[int, np.ndarray]  # by rank: the rows of its `CollectiveTable` in this channel
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return self.channel.members
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.channel.tag is not None
 
     def __len__(self) -> int:
-        return max(map(len, self.calls.values()))
+        return max(map(len, self.rows.values()))
 
     @overload
     def __getitem__(self, index: int) -> MatchedCollective: ...
@@ -89,116 +93,148 @@ class CollectiveSequence(Sequence[MatchedCollective]):
     def __getitem__(self, index: slice) -> list[MatchedCollective]: ...
 
     def __getitem__(self, index: int | slice) -> MatchedCollective | list[MatchedCollective]:
-        if isinstance(at := range(len(self))[index], range):
-            return [self[each] for each in at]
-        rows = {number: calls.item(at) for number, calls in self.calls.items() if at < len(calls)}
-        calls = {n: self.run.ranks[n].event(step, seq) for n, (step, seq, _) in rows.items()}
-        return MatchedCollective(self.members, calls, self.backend)
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]  # resolves a negative index, and raises IndexError
+        calls = {}
+        for number, rows in self.rows.items():
+            if index < len(rows):
+                calls[number] = self.run.ranks[number].of_kind(Kind.COLLECTIVE)[rows.item(index)]
+        return MatchedCollective(self.members, calls, self.channel.backend)
 
-    def signature(self, index: int) -> tuple[object, ...]:
-        """On the lowest rank, which must have come to that meeting."""
-        number, calls = next(iter(self.calls.items()))
-        return _calls(self.run.ranks[number]).forms[int(calls["form"][index])][0]
+    def signature(self, index: int) -> CollectiveSignature:
+        """Return a collective's signature on the lowest rank, which must have made that call."""
+        number, rows = next(iter(self.rows.items()))
+        table = self._table(number)
+        args_id: int = table.args_ids.item(rows.item(index))
+        return table.args[args_id].signature
 
-    def incomplete(self, first: int) -> Iterator[MatchedCollective]:
-        """Those that a member with a trace never came to, and all from the index `first`."""
+    def seqs(self, number: int) -> np.ndarray:
+        """Return the sequence numbers of one rank's calls."""
+        return self._table(number).seqs.take(self.rows[number])
+
+    def complete_count(self) -> int:
+        """Return how many collectives were called by every member that has a trace."""
         traced = [number for number in self.members if number in self.run.ranks]
-        start = min((len(self.calls.get(number, ())) for number in traced), default=len(self))
-        return (self[index] for index in range(min(start, first), len(self)))
+        return min((len(self.rows.get(number, ())) for number in traced), default=len(self))
 
     def uneven(self) -> Iterator[MatchedCollective]:
-        """Those whose calls differ in their signatures, or in the shapes of an all-reduce."""
-        numbers: dict[object, int] = {}
-        seen, differ = np.full(len(self), -1), np.zeros(len(self), bool)
-        for number, calls in self.calls.items():
-            forms = _calls(self.run.ranks[number]).forms
-            own = np.array([numbers.setdefault(each, len(numbers)) for each in forms])[
-                calls["form"]
-            ]
-            differ[: len(own)] |= (seen[: len(own)] >= 0) & (seen[: len(own)] != own)
-            seen[: len(own)] = own
-        return (self[index] for index in np.flatnonzero(differ).tolist())
+        """Yield the collectives whose calls differ in signature, or in an all-reduce's shape."""
+        ids: dict[object, int] = {}
+
+        def id_of(args: CollectiveArgs) -> int:
+            return ids.setdefault((args.signature, args.shape), len(ids))
+
+        previous_ids = np.full(len(self), -1)  # of the last rank that made each call
+        differs = np.zeros(len(self), bool)
+        for number, rows in self.rows.items():
+            own_ids = self._table(number).column(id_of, int).take(rows)
+            others = previous_ids[: len(rows)]
+            differs[: len(rows)] |= (others >= 0) & (others != own_ids)
+            previous_ids[: len(rows)] = own_ids
+        return (self[index] for index in np.flatnonzero(differs).tolist())
+
+    def _table(self, number: int) -> CollectiveTable:
+        return index_of(self.run.ranks[number]).collectives
 
 
 @cached
 def match_collectives(run: Run) -> list[CollectiveSequence]:
-    """One series for each group, and for each pair of ranks that send and receive."""
-    calls: dict[_Channel, dict[int, np.ndarray]] = defaultdict(dict)
+    """Return a sequence for each process group, and for each sender and receiver within one."""
+    rows: dict[CollectiveChannel, dict[int, np.ndarray]] = defaultdict(dict)
+    # If a rank receives from any sender, no send in that group can be paired by order.
+    unpairable: set[tuple[str, str]] = set()
     for rank in run.ranks.values():
-        for channel, each in _calls(rank).by_channel.items():
-            calls[channel][rank.number] = each
-    unpaired = {group for rank in run.ranks.values() for group in _calls(rank).unpaired}
-    return [
-        CollectiveSequence(run, members, backend, by_rank)
-        for (members, label, backend, tag), by_rank in calls.items()
-        if tag is None or (label, backend) not in unpaired
-    ]
+        table = index_of(rank).collectives
+        for channel, rows_of_rank in _rows_by_channel(rank.number, table).items():
+            rows[channel][rank.number] = rows_of_rank
+        for args in table.args:
+            group = table.groups[args.group]
+            if group is not None and args.is_point_to_point and args.peer is None:
+                unpairable.add((args.group, group.backend))
+
+    sequences = []
+    for channel, rows_by_rank in rows.items():
+        if channel.tag is None or (channel.group, channel.backend) not in unpairable:
+            sequences.append(CollectiveSequence(run, channel, rows_by_rank))
+    return sequences
 
 
-@cross_rank_summary
-def _calls(rank: Rank) -> _Calls:
-    calls: dict[_Channel, list[tuple[int, int, int]]] = defaultdict(list)
-    forms: dict[tuple[tuple[object, ...], tuple[int, ...]], int] = {}
-    unpaired = set()
-    for call, group in _calls_with_groups(rank):
-        members, channel = tuple(group["ranks"]), (call.details["group"], group["backend"])
-        shape = tuple(call.details.get("shape", ())) if call.subject == "all_reduce" else ()
-        row = (
-            call.step,
-            call.seq,
-            forms.setdefault((collective_signature(call), shape), len(forms)),
-        )
-        if call.subject not in POINT_TO_POINT:
-            calls[members, *channel, None].append(row)
-        elif "peer" not in call.details:
-            unpaired.add(channel)
-        else:
-            pair = (rank.number, members[call.details["peer"]])
-            pair = pair if call.subject == "send" else (pair[1], pair[0])
-            tag = 0 if group["backend"] == "nccl" else call.details.get("tag", 0)  # it has none
-            calls[pair, *channel, tag].append(row)
-    return _Calls({key: np.array(each, _CALL) for key, each in calls.items()}, [*forms], unpaired)
+def _rows_by_channel(number: int, table: CollectiveTable) -> dict[CollectiveChannel, np.ndarray]:
+    ids: dict[CollectiveChannel, int] = {}
+
+    def channel_id(args: CollectiveArgs) -> int:
+        channel = _channel_of(number, args, table.groups[args.group])
+        return -1 if channel is None else ids.setdefault(channel, len(ids))
+
+    row_ids = table.column(channel_id, int)
+    return {channel: np.flatnonzero(row_ids == id_).astype("i4") for channel, id_ in ids.items()}
 
 
-def _calls_with_groups(rank: Rank) -> Iterator[tuple[Event, dict[str, Any]]]:
-    for call in rank.of_kind(Kind.COLLECTIVE):
-        if group := rank.file.note(Note.GROUP + call.details["group"]):
-            yield call, group
+def _channel_of(
+    number: int, args: CollectiveArgs, group: RecordedGroup | None
+) -> CollectiveChannel | None:
+    """Return the channel of a call of the rank `number`, or None if it cannot be matched."""
+    if group is None:
+        return None
+    if not args.is_point_to_point:
+        return CollectiveChannel(group.members, args.group, group.backend, None)
+    if args.peer is None:
+        return None
+    peer = group.members[args.peer]
+    pair = (number, peer) if args.operation == "send" else (peer, number)
+    tag = 0 if group.backend == "nccl" else args.tag  # NCCL ignores tags
+    return CollectiveChannel(pair, args.group, group.backend, tag)
 
 
-def calls_by_group(rank: Rank) -> dict[str, list[Event]]:
-    """By the group's label, without sends and receives."""
-    found: dict[str, list[Event]] = {}
+def collective_signature(call: CollectiveEvent) -> CollectiveSignature:
+    """Return the arguments of a call that must be the same on all ranks that take part."""
+    return signature_of(call.subject, call.details)
+
+
+def calls_by_group(rank: Rank) -> dict[str, list[CollectiveEvent]]:
+    """Return a rank's collectives by their group's label, without sends and receives."""
+    found: dict[str, list[CollectiveEvent]] = {}
     for call in rank.of_kind(Kind.COLLECTIVE):
         if call.subject not in POINT_TO_POINT:
             found.setdefault(call.details["group"], []).append(call)
     return found
 
 
-def carries_tensors(call: Event) -> bool:
-    """Activations, gradients or weights, and not merely metrics."""
+def carries_tensors(call: CollectiveEvent) -> bool:
+    """Return whether a collective moves activations, gradients or weights, not merely metrics."""
     is_large = call.details.get("elements", 0) > MAX_METRIC_ELEMENTS
-    return is_large or len(call.details.get("shape", ())) > 1 or bool(call.inside(Kind.BACKWARD))
+    has_rows_and_columns = len(call.details.get("shape", ())) > 1
+    return is_large or has_rows_and_columns or call.inside(Kind.BACKWARD) is not None
 
 
-def repeats_previous_step(rank: Rank, call: Event) -> bool:
-    """Whether the step before made the same call from the same line."""
-    before = rank.steps[call.step - 1].of_kind(Kind.COLLECTIVE) if call.step else []
-    return any(
-        collective_signature(each) == collective_signature(call) and each.stack == call.stack
-        for each in before
-    )
+def repeats_previous_step(rank: Rank, call: CollectiveEvent) -> bool:
+    """Return whether the step before made the same collective call from the same line."""
+    if call.step == 0:
+        return False
+    signature = collective_signature(call)
+    for earlier in rank.steps[call.step - 1].of_kind(Kind.COLLECTIVE):
+        if collective_signature(earlier) == signature and earlier.stack == call.stack:
+            return True
+    return False
 
 
 def has_timed_out(rank: Rank) -> bool:
+    """Return whether a rank ended with the error that a collective raises when it times out."""
     error = rank.exception
-    return bool(error and is_lost_peer(error) and _TIMEOUT.search(error.details["message"]))
+    if error is None or not is_lost_peer(error):
+        return False
+    return _TIMEOUT_MESSAGE.search(error.details["message"]) is not None
 
 
-def describe_collective(call: Event) -> str:
-    """`all_reduce of 161 float32`."""
+def describe_collective(call: CollectiveEvent) -> str:
+    """Return a phrase for a call, such as `all_reduce of 161 float32`."""
     details = call.details
-    payload = f" of {details['elements']:,} {details['dtype']}" if "elements" in details else ""
-    operation = f" ({details['op']})" if details.get("op", "sum") != "sum" else ""
-    root = f" with root {details['root']}" if "root" in details else ""
-    return f"{call.subject}{payload}{operation}{root}"
+    phrase = call.subject
+    if "elements" in details:
+        phrase += f" of {details['elements']:,} {details['dtype']}"
+    if details.get("op", "sum") != "sum":
+        phrase += f" ({details['op']})"
+    if "root" in details:
+        phrase += f" with root {details['root']}"
+    return phrase

@@ -1,127 +1,181 @@
-"""The ranks that average their gradients, and so should be given different data."""
+"""Finds the ranks that average their gradients, and the steps that they take together.
+
+Such ranks should get different data, and use the same hyperparameters. The rules that check this
+start from `data_parallel_groups` and `steps_that_differ`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from ranktrace._analyzer.distributed.collectives import (
     MAX_METRIC_ELEMENTS,
-    POINT_TO_POINT,
     REDUCING,
     carries_tensors,
 )
 from ranktrace._analyzer.trace.cache import cached, cross_rank_summary
+from ranktrace._analyzer.trace.index.collectives import POINT_TO_POINT
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, by_segment
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_STEPS_LOOKED_AT = 8
-_SEGMENTS_LOOKED_AT = 16
+# A program sets up its groups at the start, so a few steps show them all.
+_STEPS_TO_FIND_GROUPS = 8
+# Bounds what is kept for a run of very many folds or trials.
+_MAX_SEGMENTS = 16
+
+_Shape = tuple[int, ...]
+_Members = tuple[int, ...]
+
+
+class _SharedCalls(NamedTuple):
+    """A rank's calls that tie its steps to those of other ranks."""
+
+    channels: list[tuple[str, bool]]  # a group's label, and whether the calls are sends or receives
+    rows: np.ndarray  # for each call: its index in `channels`, its count within that, and its step
 
 
 def opening_steps(rank: Rank, count: int) -> list[Step]:
-    """The first steps of each segment, since each fold or trial sets up its replicas anew."""
-    segments = by_segment(rank.steps)[:_SEGMENTS_LOOKED_AT]
-    return [step for steps in segments for step in steps[:count]]
+    """Return the first steps of each segment, since each fold or trial has replicas of its own."""
+    opening = []
+    for steps in by_segment(rank.steps)[:_MAX_SEGMENTS]:
+        opening += steps[:count]
+    return opening
+
+
+def minority_ranks(values: Mapping[int, Hashable]) -> list[int]:
+    """Return the ranks whose value differs from the majority's; none if there is no majority."""
+    commonest, count = Counter(values.values()).most_common(1)[0]
+    if count <= len(values) / 2:
+        return []
+    return [rank for rank, value in values.items() if value != commonest]
 
 
 @cached
 def data_parallel_groups(run: Run) -> list[list[Rank]]:
-    ranks = run.ranks.values() if len(run.ranks) > 1 else ()
-    groups = {group for rank in ranks for group in _averaging_groups(rank)}
+    """Return each set of two or more recorded ranks that average their gradients."""
+    if len(run.ranks) < 2:
+        return []
+    groups: set[_Members] = set()
+    for rank in run.ranks.values():
+        groups |= _averaging_groups(rank)
+
     # With hybrid sharding a rank averages over two groups, which together make one.
-    joined: list[set[int]] = []
+    merged: list[set[int]] = []
     for group in sorted(groups):
-        touching = [each for each in joined if not each.isdisjoint(group)]
-        joined = [each for each in joined if each not in touching] + [set(group).union(*touching)]
-    present = ([run.ranks[n] for n in sorted(each) if n in run.ranks] for each in joined)
-    return [ranks for ranks in present if len(ranks) > 1]
+        overlapping = [members for members in merged if not members.isdisjoint(group)]
+        merged = [members for members in merged if members not in overlapping]
+        merged.append(set(group).union(*overlapping))
+
+    found = []
+    for members in merged:
+        ranks = [run.ranks[number] for number in sorted(members) if number in run.ranks]
+        if len(ranks) > 1:
+            found.append(ranks)
+    return found
 
 
 @cross_rank_summary
-def _averaging_groups(rank: Rank) -> set[tuple[int, ...]]:
-    return {group for step in rank.steps[:_STEPS_LOOKED_AT] for group in _averaging_in(rank, step)}
+def _averaging_groups(rank: Rank) -> set[_Members]:
+    groups: set[_Members] = set()
+    for step in rank.steps[:_STEPS_TO_FIND_GROUPS]:
+        groups |= _averaging_groups_in(rank, step)
+    return groups
 
 
-def _averaging_in(rank: Rank, step: Step) -> set[tuple[int, ...]]:
-    """The groups over which all gradients are reduced: in flat buffers, or one by one."""
+def _averaging_groups_in(rank: Rank, step: Step) -> set[_Members]:
+    """Return the groups over which a step reduces all gradients: in flat buffers, or one by one."""
     backwards = step.of_kind(Kind.BACKWARD)
     if not backwards:
         return set()
-    last = backwards[-1]
-    tensors = last.tensors(Role.GRADIENT) or last.tensors(Role.LOCAL_GRADIENT)
-    held = Counter(tuple(tensor.layout["shape"]) for tensor in tensors.values())
-    flat: Counter[tuple[int, ...]] = Counter()
-    shaped: dict[tuple[int, ...], Counter[tuple[int, ...]]] = defaultdict(Counter)
+    gradients = backwards[-1].tensors(Role.GRADIENT) or backwards[-1].tensors(Role.LOCAL_GRADIENT)
+    gradient_shapes = Counter(tuple(tensor.layout["shape"]) for tensor in gradients.values())
+
+    flat_elements: Counter[_Members] = Counter()
+    reduced_shapes: dict[_Members, Counter[_Shape]] = defaultdict(Counter)
+    groups: set[_Members] = set()
     for call in step.of_kind(Kind.COLLECTIVE):
         if (
-            call.subject in REDUCING
-            and call.seq > backwards[0].seq
-            and not call.inside(Kind.FORWARD)
+            call.subject not in REDUCING
+            or call.seq <= backwards[0].seq
+            or call.inside(Kind.FORWARD)
         ):
-            group, shape = rank.group_of(call), tuple(call.details.get("shape", ()))
-            elements = call.details.get("elements", 0)
-            is_flat = len(shape) == 1 or elements > prod(shape)
-            flat[group] += elements * is_flat
-            shaped[group][shape] += not is_flat
-    needed = max(_elements(held), MAX_METRIC_ELEMENTS)
-    groups = {group for group in flat if flat[group] + _elements(shaped[group] & held) >= needed}
-    # A communication hook may compress what it sends.
-    wraps = {tuple(wrap.details["ranks"]) for wrap in rank.of_kind(Kind.DDP_WRAP)}
-    return groups | (wraps & flat.keys())
+            continue
+        group = rank.group_of(call)
+        groups.add(group)
+        shape = tuple(call.details.get("shape", ()))
+        elements = call.details.get("elements", 0)
+        if len(shape) == 1 or elements > prod(shape):
+            flat_elements[group] += elements
+        else:
+            reduced_shapes[group][shape] += 1
+
+    needed = max(_element_count(gradient_shapes), MAX_METRIC_ELEMENTS)
+    # Under DDP any reduction counts, since a communication hook may compress what it sends.
+    averaging = groups & {tuple(wrap.details["ranks"]) for wrap in rank.of_kind(Kind.DDP_WRAP)}
+    for group in groups:
+        if flat_elements[group] + _element_count(reduced_shapes[group] & gradient_shapes) >= needed:
+            averaging.add(group)
+    return averaging
 
 
-def _elements(shapes: Counter[tuple[int, ...]]) -> int:
+def _element_count(shapes: Counter[_Shape]) -> int:
     return sum(count * prod(shape) for shape, count in shapes.items())
 
 
-def minority_ranks(values: Mapping[int, Hashable]) -> list[int]:
-    """The ranks that disagree with most of the others; empty if there is no majority."""
-    common, count = Counter(values.values()).most_common(1)[0]
-    return [r for r, value in values.items() if value != common] if 2 * count > len(values) else []
+def steps_that_differ(run: Run, values: Callable[[Rank], np.ndarray]) -> Iterator[dict[int, Step]]:
+    """Yield, by rank, the steps that ranks take together and in which their values differ.
+
+    `values` gives an array with an entry for each step of a rank. Only the yielded steps are read.
+    """
+    values_by_rank = {number: values(rank) for number, rank in run.ranks.items()}
+    for steps in _shared_steps(run):
+        if len({values_by_rank[rank].item(step) for rank, step in steps.items()}) > 1:
+            yield {rank: run.ranks[rank].steps[step] for rank, step in steps.items()}
 
 
 @cached
 def _shared_steps(run: Run) -> list[dict[int, int]]:
-    """The steps that share a backward, by rank and in order. Under Join their numbers differ."""
-    sharing: dict[object, dict[int, int]] = defaultdict(dict)
+    """Return the numbers, by rank, of the steps that share a backward pass, in order of time.
+
+    Under Join the ranks' numbers differ.
+    """
+    steps_by_call: dict[object, dict[int, int]] = defaultdict(dict)
     for rank in run.ranks.values():
-        groups, rows = _exchanges(rank)
-        for group, count, step in rows.tolist():
-            sharing[groups[group], count][rank.number] = step
-    distinct = {(*steps, *steps.values()): steps for steps in sharing.values() if len(steps) > 1}
+        channels, rows = _shared_calls(rank)
+        for channel, count, step in rows.tolist():
+            steps_by_call[channels[channel], count][rank.number] = step
+    # A step has several such calls, and is listed once.
+    distinct = {}
+    for steps in steps_by_call.values():
+        if len(steps) > 1:
+            distinct[(*steps, *steps.values())] = steps
     return sorted(distinct.values(), key=lambda steps: min(steps.values()))
 
 
-def steps_that_differ(run: Run, marks: Callable[[Rank], np.ndarray]) -> Iterator[dict[int, Step]]:
-    """The shared steps whose marks are not all equal. `marks` has one for each step of a rank."""
-    known = {number: marks(rank) for number, rank in run.ranks.items()}
-    for steps in _shared_steps(run):
-        if len({known[rank].item(step) for rank, step in steps.items()}) > 1:
-            yield {rank: run.ranks[rank].steps[step] for rank, step in steps.items()}
-
-
 @cross_rank_summary
-def _exchanges(rank: Rank) -> tuple[list[tuple[str, bool]], np.ndarray]:
-    """Groups, and a row for each call that is part of a backward: its group, count and step."""
-    groups: dict[tuple[str, bool], int] = {}
-    seen: Counter[str] = Counter()
+def _shared_calls(rank: Rank) -> _SharedCalls:
+    """Return a rank's reductions of gradients, and a pipeline's sends and receives."""
+    channels: dict[tuple[str, bool], int] = {}
+    counts: Counter[str] = Counter()  # of collectives so far, by group
     rows = []
     for step in rank.steps:
         backwards = step.of_kind(Kind.BACKWARD)
         for call in step.of_kind(Kind.COLLECTIVE):
-            label, is_pipeline = call.details["group"], call.subject in POINT_TO_POINT
-            seen[label] += not is_pipeline
+            label = call.details["group"]
+            is_pipeline = call.subject in POINT_TO_POINT
+            if not is_pipeline:
+                counts[label] += 1
             if not backwards or not carries_tensors(call):
                 continue
-            reduces = call.seq > backwards[0].seq and call.subject in (
-                "all_reduce",
-                "reduce_scatter",
-            )
-            if is_pipeline or reduces:
-                group = groups.setdefault((label, is_pipeline), len(groups))
-                rows.append((group, step.number if is_pipeline else seen[label], step.number))
-    return list(groups), np.array(rows, "i4")
+            is_reduction = call.subject in ("all_reduce", "reduce_scatter")
+            if is_pipeline or (is_reduction and call.seq > backwards[0].seq):
+                channel = channels.setdefault((label, is_pipeline), len(channels))
+                # Stages make different numbers of calls, so they are matched by step.
+                count = step.number if is_pipeline else counts[label]
+                rows.append((channel, count, step.number))
+    return _SharedCalls(list(channels), np.array(rows, "i4"))

@@ -1,125 +1,115 @@
-"""The collectives and the means of gradients whose results the ranks' summaries cannot clear."""
+"""Picks the collectives and gradient averages whose results may be wrong.
 
+Nearly all results are right, and the sums in the ranks' indexes prove that without reading an
+event. The rule `collective-wrong-result` audits the remaining suspects tensor by tensor.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ranktrace._analyzer.distributed.collectives import CollectiveSequence, MatchedCollective
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
-from ranktrace._analyzer.trace.cache import cross_rank_summary
-from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.index.readings import comparable_readings
-from ranktrace._analyzer.trace.index.sums import (
-    NOTHING,
-    TERM,
-    Term,
-    is_cleared,
-    joint_hash,
-    term_of,
-    total,
-)
-from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.index.collectives import CollectiveSignature
+from ranktrace._analyzer.trace.index.rank_index import index_of
+from ranktrace._analyzer.trace.index.sums import SUM_ROW, joint_hash
+from ranktrace._analyzer.trace.index.sums import averaging_backward as averaging_backward
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_AUDITED = ("broadcast", "all_reduce", "reduce_scatter", "all_gather")
-_PLAIN_DDP = {"sync": True, "unknown": [], "frozen": [], "hook": None}
+_AUDITED_OPERATIONS = ("broadcast", "all_reduce", "reduce_scatter", "all_gather")
+# The index's sketches are random projections onto 32 numbers, and the chance that one shows less
+# than a quarter of an error is 2e-14. So a sum passes here only within a quarter of the tolerance.
+_SAFETY_FACTOR = 4
 
 
-def suspect_collectives(run: Run, series: CollectiveSequence) -> Iterator[MatchedCollective]:
-    """Of those that all members came to."""
-    if any(number not in series.calls for number in series.members):
+def suspect_collectives(run: Run, sequence: CollectiveSequence) -> Iterator[MatchedCollective]:
+    """Yield the collectives that all members called, and whose results are not proven right."""
+    if any(number not in sequence.rows for number in sequence.members):
         return
-    length = min(len(series.calls[number]) for number in series.members)
-    known = [_exchanges(run.ranks[number]) for number in series.members]
-    places = np.array(
-        [
-            _places(seqs, series.calls[number]["seq"][:length])
-            for number, (seqs, _) in zip(series.members, known, strict=True)
-        ]
-    )
-    for index in np.flatnonzero((places >= 0).any(axis=0)).tolist():
-        if (signature := series.signature(index))[0] not in _AUDITED:
+    length = min(len(sequence.rows[number]) for number in sequence.members)
+    tables = [index_of(run.ranks[number]).collective_sums for number in sequence.members]
+    # For each member and each collective: the row of the member's table, or -1.
+    rows = np.empty((len(tables), length), np.intp)
+    for member, (number, table) in enumerate(zip(sequence.members, tables, strict=True)):
+        rows[member] = _find_rows(table.collective_rows, sequence.rows[number][:length])
+
+    for index in np.flatnonzero((rows >= 0).any(axis=0)).tolist():
+        signature = sequence.signature(index)
+        if signature.operation not in _AUDITED_OPERATIONS:
             continue
-        if (at := places[:, index]).min() < 0:
-            yield series[index]
+        if rows[:, index].min() < 0:
+            yield sequence[index]
             continue
-        terms = _stacked([each[place] for (_, each), place in zip(known, at, strict=True)])
-        if not _is_right(signature, terms[:, 0], terms[:, 1]):
-            yield series[index]
+        sums = _stack([table.rows[row] for table, row in zip(tables, rows[:, index], strict=True)])
+        if not _is_right(signature, sums["input"], sums["result"]):
+            yield sequence[index]
 
 
 def is_suspect_mean(run: Run, point: SyncPoint) -> bool:
-    """For the applied gradients of all of a set of declared replicas."""
-    terms = _stacked([_averagings(run.ranks[rank])[number] for rank, number in point.numbers])
-    if not terms["count"].all():
+    """Return whether DDP's mean of the gradients applied at `point` is not proven right.
+
+    `point` must have all ranks of a declared replica group.
+    """
+    sums = _stack([index_of(run.ranks[rank]).gradient_sums[at] for rank, at in point.ordinals()])
+    local = sums["input"]
+    means = sums["result"]
+    if not (local["tensor_count"].all() and means["tensor_count"].all()):
         return False
-    is_alike = (terms["names"] == terms["names"][0, 0]).all()
-    return not (is_alike and is_cleared(terms[:, 1], terms[:, 0], len(terms)))
+    names = {*local["names_hash"].tolist(), *means["names_hash"].tolist()}
+    return len(names) > 1 or not _is_sum(means, local, divisor=len(sums))
 
 
-def averaging_backward(rank: Rank, update: Event) -> Event | None:
-    """The one before an update, if DDP should have left the plain mean of all gradients in it."""
-    step = rank.steps[update.step]
-    call = step.last_before(update, Kind.DDP_FORWARD)
-    return step.last_before(update, Kind.BACKWARD) if call and call.details == _PLAIN_DDP else None
-
-
-def _is_right(signature: tuple[object, ...], sent: np.ndarray, received: np.ndarray) -> bool:
-    name, root, operation, *_ = signature
-    got = received[received["count"] > 0]
-    if not len(got):
+def _is_right(signature: CollectiveSignature, sent: np.ndarray, received: np.ndarray) -> bool:
+    """Return whether a full audit would certainly pass. The arrays have a row for each member."""
+    results = received[received["tensor_count"] > 0]
+    if not len(results):
         return True
-    if np.isnan(sent["norm"]).any() or np.isnan(got["norm"]).any():
+    if np.isnan(sent["norm"]).any() or np.isnan(results["norm"]).any():
         return False
-    if name == "broadcast":
-        source = dict[object, int](enumerate(sent["hashes"].tolist())).get(root)
-        return set(got["hashes"].tolist()) == {source}
-    if name == "all_gather" and not sent["is_placed"].all():
-        return bool((got["hashes"] == joint_hash(sent["hashes"])).all())
-    divisor = len(sent) if operation == "avg" else 1
-    if name == "reduce_scatter":
-        is_whole = len(got) == len(sent) and got["is_placed"].all()
-        return bool(is_whole and is_cleared(total(got), sent, divisor))
-    is_sum = name == "all_gather" or operation in ("sum", "avg")
-    return not is_sum or is_cleared(got, sent, divisor)
+
+    operation = signature.operation
+    if operation == "broadcast":
+        if signature.root is None or not 0 <= signature.root < len(sent):
+            return False
+        return bool((results["values_hash"] == sent["values_hash"][signature.root]).all())
+    if operation == "all_gather" and not sent["is_placed"].all():
+        return bool((results["values_hash"] == joint_hash(sent["values_hash"])).all())
+
+    divisor = len(sent) if signature.reduce_op == "avg" else 1
+    if operation == "reduce_scatter":
+        has_all_shares = len(results) == len(sent) and bool(results["is_placed"].all())
+        return has_all_shares and _is_sum(_added_up(results), sent, divisor)
+    # Shares that are placed within the whole payload add up to it, so that gather is a sum too.
+    if operation == "all_gather" or signature.reduce_op in ("sum", "avg"):
+        return _is_sum(results, sent, divisor)
+    return True  # a maximum or a product cannot be audited
 
 
-@cross_rank_summary
-def _exchanges(rank: Rank) -> tuple[np.ndarray, np.ndarray]:
-    """The calls whose results the trace may hold, and what each sent and received."""
-    calls = [
-        call
-        for call in rank.of_kind(Kind.COLLECTIVE)
-        if call.readings_of(Role.RECEIVED) or call.subject == "broadcast"
-    ]
-    terms = (
-        term_of(call.readings_of(role)) for call in calls for role in (Role.SENT, Role.RECEIVED)
-    )
-    return np.array([call.seq for call in calls], "i8"), np.fromiter(terms, TERM).reshape(-1, 2)
+def _is_sum(results: np.ndarray, terms: np.ndarray, divisor: int) -> bool:
+    """Return whether each of `results` is, within tolerance, the sum of `terms` over `divisor`."""
+    tolerances = np.maximum(results["tolerance"], terms["tolerance"].max())
+    with np.errstate(all="ignore"):
+        errors = results["sketch"] - terms["sketch"].sum(axis=0, dtype=np.float64) / divisor
+        scale = math.sqrt(len(terms)) * terms["norm"].sum() / divisor
+        is_small = np.sqrt((errors * errors).sum(axis=1)) <= tolerances * (scale / _SAFETY_FACTOR)
+    return bool((is_small | (tolerances == math.inf)).all())
 
 
-@cross_rank_summary
-def _averagings(rank: Rank) -> np.ndarray:
-    """For each sighting of applied gradients: the rank's own gradients, and their mean."""
-
-    def terms() -> Iterator[Term]:
-        for update, reading in comparable_readings(rank):
-            if reading.role == Role.APPLIED_GRADIENT:
-                backward = averaging_backward(rank, update)
-                for role in (Role.LOCAL_GRADIENT, Role.GRADIENT):
-                    yield (
-                        term_of(backward.readings_of(role, reading.owner)) if backward else NOTHING
-                    )
-
-    return np.fromiter(terms(), TERM).reshape(-1, 2)
+def _added_up(shares: np.ndarray) -> np.ndarray:
+    """Return one row with the sum of the shares' sketches, and the loosest of their tolerances."""
+    total = shares[:1].copy()
+    with np.errstate(all="ignore"):
+        total["tolerance"] = shares["tolerance"].max()
+        total["sketch"] = shares["sketch"].sum(axis=0)
+    return total
 
 
-def _places(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """-1 for what is not among the known."""
-    return np.where(np.isin(wanted, known), np.searchsorted(known, wanted), -1)
+def _find_rows(available: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return the index of each wanted value among the sorted available ones, or -1."""
+    return np.where(np.isin(wanted, available), np.searchsorted(available, wanted), -1)
 
 
-def _stacked(pairs: Sequence[np.ndarray]) -> np.ndarray:
-    """NumPy is slow to join records."""
-    return np.frombuffer(b"".join([pair.tobytes() for pair in pairs]), TERM).reshape(-1, 2)
+def _stack(rows: Sequence[np.void]) -> np.ndarray:
+    """Join `SUM_ROW`s into an array, by their bytes since NumPy is slow to join records."""
+    return np.frombuffer(b"".join([row.tobytes() for row in rows]), SUM_ROW)

@@ -1,26 +1,35 @@
-"""Why replicas' gradients differ, going by the reductions that the trace does and does not show."""
+"""Explains why replicas' gradients differ, going by the reductions that the trace shows.
 
+The rule `gradients-differ` uses this for the cases that no more specific rule covers.
+"""
+
+import math
 from collections import Counter
-from math import prod
 from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import REDUCING
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
-from ranktrace._analyzer.trace.events import Event, between
+from ranktrace._analyzer.trace.events import CollectiveEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
+# How many later DDP forward passes are searched for one of the same wrapper.
+_FORWARDS_TO_LOOK_AHEAD = 4
+
 
 class GradientExplanation(NamedTuple):
+    """The parts of a finding about unequal gradients."""
+
     message: str
     remedy: str
     sites: list[Site]
 
 
 def replay_advice(step: int) -> str:
+    """Return the advice for a difference whose cause the trace does not show."""
     return (
         f"Run trace replay --step {step}: if the replay is exact the program does this, and if it "
         "is not, suspect the hardware."
@@ -28,9 +37,8 @@ def replay_advice(step: int) -> str:
 
 
 def explain_without_ddp(point: SyncPoint, names: list[str]) -> GradientExplanation:
-    """For gradients that no DistributedDataParallel is in charge of."""
-    rank, update, reading = point.first
-    which = f"The gradients of {some_of(names)}"
+    """Explain unequal gradients that no DistributedDataParallel is in charge of."""
+    rank, update, _ = point.first
     call = _reduction_of(point, names[0])
     if call is None:
         remedy = "All-reduce these gradients before the update."
@@ -40,107 +48,115 @@ def explain_without_ddp(point: SyncPoint, names: list[str]) -> GradientExplanati
             )
         message = f"These ranks hold the same {some_of(names)}, but apply different gradients."
         return GradientExplanation(message, remedy, [])
-    sites = site(call, "reduces them")
+
+    which = f"The gradients of {some_of(names)}"
+    group = rank.group_of(call)
     if call.seq > update.position(point.role):
         message = f"{which} are reduced only after the update has applied them."
-        return GradientExplanation(
-            message, "Move this call between backward and the update.", sites
-        )
-    if (group := rank.group_of(call)) and not set(point.ranks) <= set(group):
+        remedy = "Move this call between backward and the update."
+    elif group and not set(point.ranks) <= set(group):
         message = (
             f"{which} are reduced over {span_of_ranks(group)} only, and other ranks hold them."
         )
-        return GradientExplanation(message, "Give this call the group of all replicas.", sites)
-    if call.subject != "all_reduce":
+        remedy = "Give this call the group of all replicas."
+    elif call.subject != "all_reduce":
         message = f"{which} go through a {call.subject}, which gives no two ranks the same result."
-        return GradientExplanation(message, "Use all_reduce in its place.", sites)
-    backward, key = (
-        rank.steps[update.step].last_before(call, Kind.BACKWARD),
-        (reading.owner, names[0]),
-    )
-    local = backward.hashes(Role.GRADIENT).get(key) if backward else None
-    if local == update.hashes(point.role).get(key) and not call.inside(Kind.BACKWARD):
+        remedy = "Use all_reduce in its place."
+    elif _reduces_a_copy(call, point, names[0]):
         message = f"{which} are all-reduced in a copy, and the update applies each rank's own."
-        return GradientExplanation(
-            message, "Copy the result back into each parameter's grad.", sites
+        remedy = "Copy the result back into each parameter's grad."
+    else:
+        message = f"{which} are all-reduced, but differ at the update. The trace does not show why."
+        remedy = (
+            "See that the result reaches each parameter's grad, and is then changed only by values "
+            f"that all ranks share. {replay_advice(point.step)}"
         )
-    return GradientExplanation(
-        f"{which} are all-reduced, but differ at the update. The trace does not show why.",
-        "See that the result reaches each parameter's grad, and is then changed only by values "
-        f"that all ranks share. {replay_advice(point.step)}",
-        sites,
-    )
+    return GradientExplanation(message, remedy, site(call, "reduces them"))
 
 
-def _reduction_of(point: SyncPoint, name: str) -> Event | None:
-    """A call between this step's backward and the next that can have carried this gradient."""
+def _reduces_a_copy(call: CollectiveEvent, point: SyncPoint, name: str) -> bool:
+    """Return whether the update applies the very gradient that backward left before `call`."""
     rank, update, reading = point.first
+    key = (reading.owner, name)
+    backward = rank.steps[update.step].last_before(call, Kind.BACKWARD)
+    local_hash = backward.hashes(Role.GRADIENT).get(key) if backward else None
+    return local_hash == update.hashes(point.role).get(key) and not call.inside(Kind.BACKWARD)
+
+
+def _reduction_of(point: SyncPoint, name: str) -> CollectiveEvent | None:
+    """Return a call between this step's backward and the next that can have carried a gradient."""
+    rank, update, reading = point.first
+    key = (reading.owner, name)
     backwards = rank.steps[update.step].of_kind(Kind.BACKWARD)
     tensors = update.tensors(point.role, reading.owner)
-    if not backwards or (reading.owner, name) not in tensors:
+    if not backwards or key not in tensors:
         return None
-    following = between(rank.of_kind(Kind.BACKWARD), update.last_seq)
-    end = following[0].seq if following else float("inf")
-    shapes = Counter(tuple(tensor.layout["shape"]) for tensor in tensors.values())
-    shape = tuple(tensors[reading.owner, name].layout["shape"])
-    local = backwards[-1].hashes(Role.GRADIENT).get((reading.owner, name))
-    alike, flat = [], []
+    later_backwards = between(rank.of_kind(Kind.BACKWARD), update.last_seq)
+    end = later_backwards[0].seq if later_backwards else math.inf
+    shape = tuple(tensors[key].layout["shape"])
+    local_hash = backwards[-1].hashes(Role.GRADIENT).get(key)
+
+    same_shape = []
+    flat_buffers = []
     for call in between(rank.of_kind(Kind.COLLECTIVE), backwards[0].seq, end):
         if call.subject not in REDUCING or call.inside(Kind.FORWARD):
             continue
-        sent = tuple(call.details.get("shape", ()))
+        sent_shape = tuple(call.details.get("shape", ()))
         if call.inside(Kind.BACKWARD):
             # A framework's buckets hold only what it has declared to be replicas.
-            is_ours = bool(reading.replicas) and rank.group_of(call) == reading.replicas
-            if is_ours and call.subject == "all_reduce" and len(sent) == 1:
-                flat.append(call)
-        elif local is not None and local in call.hashes(Role.SENT).values():
+            is_among_replicas = bool(reading.replicas) and rank.group_of(call) == reading.replicas
+            if is_among_replicas and call.subject == "all_reduce" and len(sent_shape) == 1:
+                flat_buffers.append(call)
+        elif local_hash is not None and local_hash in call.hashes(Role.SENT).values():
             return call
-        elif sent == shape:
-            alike.append(call)
-        elif len(sent) == 1 or call.details.get("elements", 0) > prod(sent):
-            flat.append(call)
-    # It was scaled or packed before it was sent. Then there must be room for all that are like it.
-    if prod(shape) > 1 and len(alike) >= shapes[shape]:
-        return alike[0]
-    needed = sum(count * prod(each) for each, count in shapes.items())
-    if sum(call.details.get("elements", 0) for call in flat) >= needed:
-        return max(flat, key=lambda call: call.details.get("elements", 0), default=None)
+        elif sent_shape == shape:
+            same_shape.append(call)
+        elif len(sent_shape) == 1 or _elements(call) > math.prod(sent_shape):
+            flat_buffers.append(call)
+
+    # No call sent the gradient as it was, so it may have been scaled or packed first. That is
+    # plausible only if the calls have room for all gradients of its shape, or for all gradients.
+    shapes = Counter(tuple(tensor.layout["shape"]) for tensor in tensors.values())
+    if math.prod(shape) > 1 and len(same_shape) >= shapes[shape]:
+        return same_shape[0]
+    needed = sum(count * math.prod(each) for each, count in shapes.items())
+    if sum(map(_elements, flat_buffers)) >= needed:
+        return max(flat_buffers, key=_elements, default=None)
     return None
 
 
+def _elements(call: CollectiveEvent) -> int:
+    return call.details.get("elements", 0)
+
+
 def explain_under_ddp(rank: Rank, last: DdpBackward, names: list[str]) -> GradientExplanation:
-    """For a backward that DDP was asked to synchronise, and that left the gradients unequal."""
-    message = f"Backward did not average the gradients of {some_of(names)}"
-    backwards = rank.of_kind(Kind.BACKWARD)
-    start = last.wrapper_calls[-1].seq if last.wrapper_calls else last.backward.seq
-    earlier = between(backwards, start, last.backward.seq)
-    if not last.all_reduces and any(any(e.descendants(Kind.COLLECTIVE)) for e in earlier):
+    """Explain a backward pass that DDP was to synchronise, and that left the gradients unequal."""
+    not_averaged = f"Backward did not average the gradients of {some_of(names)}"
+    if not last.all_reduces and _follows_averaged_backward(rank, last):
         return GradientExplanation(
-            f"{message}: DDP averages only in the first backward after a forward pass.",
+            f"{not_averaged}: DDP averages only in the first backward after a forward pass.",
             "Add up the losses and call backward once, or give each its own forward pass.",
             [],
         )
-    model = last.wrap.details["model"]
-    converts = between(rank.of_kind(Kind.CONVERT), last.wrap.seq, last.backward.seq)
-    convert = next((each for each in converts if _is_of(each, model)), None)
-    unused = _unused(rank, last)
+
+    conversion = _conversion_after_wrap(rank, last)
+    unused = _unused_parameters(rank, last)
     # A reducer that waits for an unused parameter makes the next forward pass raise an error.
-    went_on = any(
-        call.subject == last.wrap.subject and (call.inside(Kind.FORWARD) or call).succeeded
-        for call in between(rank.of_kind(Kind.DDP_FORWARD), last.backward.seq)[:4]
+    may_wait = (
+        bool(unused)
+        and not _has_later_forward(rank, last)
+        and not last.wrap.details["find_unused_parameters"]
     )
-    may_wait = bool(unused) and not went_on and not last.wrap.details["find_unused_parameters"]
-    if not last.all_reduces and (convert or not may_wait):
+    if not last.all_reduces and (conversion or not may_wait):
         return GradientExplanation(
-            f"{message}: DDP's reducer has lost these parameters, as it does when their dtype or "
-            "device changes after the wrap.",
+            f"{not_averaged}: DDP's reducer has lost these parameters, as it does when their dtype "
+            "or device changes after the wrap.",
             "Convert and move the model before wrapping it, or wrap it again afterwards.",
-            site(convert, "converts them"),
+            site(conversion, "converts them"),
         )
     if may_wait:
         return GradientExplanation(
-            f"{message}: DDP still waits for {some_of(unused)}, which got no gradient.",
+            f"{not_averaged}: DDP still waits for {some_of(unused)}, which got no gradient.",
             "Use every trainable parameter inside the wrapper's forward pass and in the loss, "
             "or pass find_unused_parameters=True.",
             [],
@@ -153,20 +169,47 @@ def explain_under_ddp(rank: Rank, last: DdpBackward, names: list[str]) -> Gradie
     )
 
 
-def _is_of(convert: Event, model: str) -> bool:
-    """A conversion of the wrapper names no model."""
-    return convert.subject == model or convert.details["class"] == "DistributedDataParallel"
+def _follows_averaged_backward(rank: Rank, last: DdpBackward) -> bool:
+    """Return whether an earlier backward through the same forward pass ran collectives."""
+    if not last.wrapper_calls:
+        return False
+    earlier = between(rank.of_kind(Kind.BACKWARD), last.wrapper_calls[-1].seq, last.backward.seq)
+    return any(any(backward.descendants(Kind.COLLECTIVE)) for backward in earlier)
 
 
-def _unused(rank: Rank, last: DdpBackward) -> list[str]:
-    """The wrapped model's trainable parameters to which this backward added nothing."""
-    model = last.wrap.details["model"]
+def _conversion_after_wrap(rank: Rank, last: DdpBackward) -> Event | None:
+    """Return the first call that changed the dtype or device of the model once it was wrapped."""
+    for conversion in between(rank.of_kind(Kind.CONVERT), last.wrap.seq, last.backward.seq):
+        if conversion.subject == last.model:
+            return conversion
+        if conversion.details["class"] == "DistributedDataParallel":  # that names no model
+            return conversion
+    return None
+
+
+def _has_later_forward(rank: Rank, last: DdpBackward) -> bool:
+    """Return whether a forward pass of the same wrapper succeeded soon after the backward."""
+    later = between(rank.of_kind(Kind.DDP_FORWARD), last.backward.seq)
+    for call in later[:_FORWARDS_TO_LOOK_AHEAD]:
+        outermost = call.inside(Kind.FORWARD) or call
+        if call.subject == last.wrap.subject and outermost.succeeded:
+            return True
+    return False
+
+
+def _unused_parameters(rank: Rank, last: DdpBackward) -> list[str]:
+    """Return the wrapped model's trainable parameters to which the backward added nothing."""
+    if not last.forwards:
+        return []
     frozen = set()
-    for event in rank.of_kind(Kind.MODEL):
-        if event.subject == model:
-            frozen.update(event.details["frozen"])
+    for declaration in rank.of_kind(Kind.MODEL):
+        if declaration.subject == last.model:
+            frozen.update(declaration.details["frozen"])
     before = last.backward.hashes(Role.CARRIED_GRADIENT)
     after = last.backward.hashes(Role.LOCAL_GRADIENT)
-    weights = last.forwards[0].hashes(Role.WEIGHT) if last.forwards else {}
-    idle = [key for key in weights if key[0] == model and after.get(key) == before.get(key)]
-    return [name for _, name in idle if name not in frozen]
+    unused = []
+    for key in last.forwards[0].hashes(Role.WEIGHT):
+        owner, name = key
+        if owner == last.model and name not in frozen and after.get(key) == before.get(key):
+            unused.append(name)
+    return unused

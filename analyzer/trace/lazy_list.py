@@ -1,4 +1,8 @@
-"""A list whose items are read step by step, when they are first asked for."""
+"""A read-only list of a rank's steps, events or updates, which reads each step on first use.
+
+`LazySteps` hands these out in place of lists. Users' own rules get them too, so they also support
+slicing, `+` and `==` as a list does.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
@@ -9,16 +13,22 @@ Item = TypeVar("Item")
 
 
 class LazyList(Sequence[Item]):
+    """A list that knows the step of each item, and gets a step's items when one is needed."""
+
     def __init__(
-        self, steps: np.ndarray, of_step: Callable[[int], Sequence[Item]], part: range | None = None
+        self,
+        item_steps: np.ndarray,
+        items_of_step: Callable[[int], Sequence[Item]],
+        indices: range | None = None,
     ) -> None:
-        """`steps` has the step of each item, in order."""
-        self._steps, self._of_step = steps, of_step
-        self._part = range(len(steps)) if part is None else part
-        self._all: list[Item] | None = None  # once it has been gone through
+        """`item_steps` is sorted. `indices` restricts the list to a slice of those items."""
+        self._item_steps = item_steps
+        self._items_of_step = items_of_step
+        self._indices = range(len(item_steps)) if indices is None else indices
+        self._loaded: list[Item] | None = None  # all items, after the first full iteration
 
     def __len__(self) -> int:
-        return len(self._part)
+        return len(self._indices)
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -28,14 +38,20 @@ class LazyList(Sequence[Item]):
 
     def __getitem__(self, index: int | slice) -> "Item | LazyList[Item]":
         if isinstance(index, slice):
-            return LazyList(self._steps, self._of_step, self._part[index])
-        return next(self._items([self._part[index]])) if self._all is None else self._all[index]
+            return LazyList(self._item_steps, self._items_of_step, self._indices[index])
+        if self._loaded is not None:
+            return self._loaded[index]
+        return next(self._read([self._indices[index]]))
 
     def __iter__(self) -> Iterator[Item]:
-        return self._first_pass() if self._all is None else iter(self._all)
+        if self._loaded is not None:
+            return iter(self._loaded)
+        return self._read_and_keep()
 
     def __reversed__(self) -> Iterator[Item]:
-        return self._items(reversed(self._part)) if self._all is None else reversed(self._all)
+        if self._loaded is not None:
+            return reversed(self._loaded)
+        return self._read(reversed(self._indices))
 
     def __add__(self, other: Iterable[Item]) -> list[Item]:
         return [*self, *other]
@@ -46,18 +62,19 @@ class LazyList(Sequence[Item]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | LazyList) and list(self) == list(other)
 
-    def _first_pass(self) -> Iterator[Item]:
-        seen = []
-        for item in self._items(self._part):
-            seen.append(item)
+    def _read_and_keep(self) -> Iterator[Item]:
+        items = []
+        for item in self._read(self._indices):
+            items.append(item)
             yield item
-        self._all = seen
+        self._loaded = items
 
-    def _items(self, indices: Iterable[int]) -> Iterator[Item]:
-        start = 0
-        items: Sequence[Item] = ()
+    def _read(self, indices: Iterable[int]) -> Iterator[Item]:
+        step_start = 0  # the index of the first of `step_items`
+        step_items: Sequence[Item] = ()
         for index in indices:
-            if not start <= index < start + len(items):
-                step = self._steps[index]
-                start, items = int(self._steps.searchsorted(step)), self._of_step(int(step))
-            yield items[index - start]
+            if not step_start <= index < step_start + len(step_items):
+                step = self._item_steps[index]
+                step_start = int(self._item_steps.searchsorted(step))
+                step_items = self._items_of_step(int(step))
+            yield step_items[index - step_start]

@@ -1,4 +1,7 @@
-"""The workers of a Dask cluster, which repeats the tasks of one that it loses."""
+"""Runs the tasks of an `Executor` on a Dask cluster, for `--scheduler`.
+
+Dask repeats the tasks of a worker that it loses. Every other failure becomes a one-line message.
+"""
 
 import logging
 import time
@@ -9,16 +12,20 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ranktrace._analyzer.workers.cluster_tasks import Files, packed, release
+from ranktrace._analyzer.workers.cluster_tasks import FileSizes, pickle_task, release
 from ranktrace._analyzer.workers.tasks import result_of
 from ranktrace._tracer.format.errors import TraceError
 
-_PATIENCE_SECONDS = 10  # for the scheduler, and for a first worker; Dask's `ranktrace.timeout`
-_AHEAD = 4  # tasks for each of the cluster's threads
-_FEWEST_AHEAD = 32  # so that a cluster that grows with its load sees some
+# How long to wait for the scheduler, and for a first worker. Dask's `ranktrace.timeout` sets it.
+_DEFAULT_TIMEOUT_SECONDS = 10
+_POLL_SECONDS = 1  # between checks that the cluster still has workers
+_TASKS_PER_THREAD = 4  # are submitted at a time, which bounds the memory of waiting results
+_MIN_TASKS_SUBMITTED = 32  # so that a cluster that grows with its load sees some
 
 
-class Cluster:
+class DaskCluster:
+    """A connection to a Dask scheduler."""
+
     def __init__(self, address: str) -> None:
         try:
             import dask
@@ -27,12 +34,13 @@ class Cluster:
             raise TraceError("--scheduler needs Dask: pip install 'ranktrace[dask]'") from error
         if not address.strip():
             raise TraceError("--scheduler needs an address, such as tcp://head-node:8786")
-        self._address, self._dask = address, distributed
-        self._patience = float(dask.config.get("ranktrace.timeout", _PATIENCE_SECONDS))
+        self._address = address
+        self._distributed = distributed
+        self._timeout = float(dask.config.get("ranktrace.timeout", _DEFAULT_TIMEOUT_SECONDS))
         try:
-            with _quiet():
-                self._client: Any = self._dask.Client(  # type: ignore[no-untyped-call]
-                    address, timeout=self._patience, set_as_default=False, name="ranktrace"
+            with _dask_silenced():
+                self._client: Any = distributed.Client(  # type: ignore[no-untyped-call]
+                    address, timeout=self._timeout, set_as_default=False, name="ranktrace"
                 )
         except ValueError as error:
             raise TraceError(f"{address} is not a Dask scheduler's address: {error}") from error
@@ -42,17 +50,22 @@ class Cluster:
     def map(
         self, function: Callable[[Any], Any], items: Sequence[Any]
     ) -> Generator[Any, None, None]:
-        visit, futures = _visitor(), deque[Any]()
-        ahead = 0
+        """Yield the function's result for each item, in order."""
+        entry_point = _worker_entry_point()
+        futures: deque[Any] = deque()  # of the items from `index` on
+        window = 0
         try:
-            for turn in range(len(items)):
-                with self._minding_losses():
-                    if turn % _FEWEST_AHEAD == 0:
-                        ahead = max(_AHEAD * self._threads(), _FEWEST_AHEAD)
-                    for item in items[turn + len(futures) : turn + ahead]:
-                        work = (release(), *packed(function, item))
-                        futures.append(self._client.submit(visit, *work, pure=False))
-                    outcome = self._outcome(futures[0])
+            for index in range(len(items)):
+                with self._translating_errors():
+                    if index % _MIN_TASKS_SUBMITTED == 0:  # the cluster may have grown
+                        window = max(_TASKS_PER_THREAD * self._thread_count(), _MIN_TASKS_SUBMITTED)
+                    for item in items[index + len(futures) : index + window]:
+                        task, files = pickle_task(function, item)
+                        future = self._client.submit(
+                            entry_point, release(), task, files, pure=False
+                        )
+                        futures.append(future)
+                    outcome = self._wait_for(futures[0])
                     futures.popleft().release()
                 if isinstance(outcome, str):
                     raise TraceError(outcome)
@@ -62,32 +75,35 @@ class Cluster:
                 future.release()
 
     def close(self) -> None:
-        with _quiet(), suppress(OSError):
-            self._client.close(timeout=self._patience)
+        """Disconnect from the scheduler."""
+        with _dask_silenced(), suppress(OSError):
+            self._client.close(timeout=self._timeout)
 
-    def _threads(self) -> int:
+    def _thread_count(self) -> int:
         return sum(self._client.nthreads().values())
 
-    def _outcome(self, future: Any) -> bytes | str:
-        last_seen = time.monotonic()
+    def _wait_for(self, future: Any) -> bytes | str:
+        """Return a task's outcome, however long it takes, unless the cluster has no workers."""
+        workers_last_seen = time.monotonic()
         while True:
             with suppress(TimeoutError):
-                outcome: bytes | str = future.result(timeout=min(self._patience, 1))
+                outcome: bytes | str = future.result(timeout=min(self._timeout, _POLL_SECONDS))
                 return outcome
-            if self._threads():
-                last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > self._patience:
+            if self._thread_count():
+                workers_last_seen = time.monotonic()
+            elif time.monotonic() - workers_last_seen > self._timeout:
                 raise TraceError(
                     f"the Dask scheduler at {self._address} has no workers; "
                     f"start some with: dask worker {self._address}"
                 )
 
     @contextmanager
-    def _minding_losses(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turn the loss of workers or of the scheduler into a `TraceError`."""
         try:
-            with _quiet():
+            with _dask_silenced():
                 yield
-        except self._dask.KilledWorker as error:
+        except self._distributed.KilledWorker as error:
             raise TraceError(
                 "several Dask workers died of one task, as when memory runs out; "
                 "see their logs, and their --memory-limit"
@@ -100,8 +116,8 @@ class Cluster:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Dask logs tracebacks for what we report in one line."""
+def _dask_silenced() -> Iterator[None]:
+    """Keep Dask from logging tracebacks for what we report in one line."""
     logger = logging.getLogger("distributed")
     level = logger.level
     logger.setLevel(logging.CRITICAL + 1)
@@ -113,10 +129,14 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _visitor() -> Callable[[str, bytes, Files], bytes | str]:
-    """A nested function travels by value, so it also runs where ranktrace is missing."""
+def _worker_entry_point() -> Callable[[str, bytes, FileSizes], bytes | str]:
+    """Return the function that Dask runs. It gives a task's outcome, or a message that refuses it.
 
-    def ranktrace(wanted: str, task: bytes, files: Files) -> bytes | str:
+    Dask pickles a nested function by value, so it also runs where ranktrace is missing. Its name is
+    what Dask's dashboard calls the tasks.
+    """
+
+    def ranktrace(wanted: str, task: bytes, files: FileSizes) -> bytes | str:
         import socket
 
         worker = f"the Dask worker on {socket.gethostname()}"
@@ -126,8 +146,9 @@ def _visitor() -> Callable[[str, bytes, Files], bytes | str]:
             return f"{worker} needs ranktrace {wanted}: {error}"
         if cluster_tasks.release() != wanted:
             return f"{worker} has ranktrace {cluster_tasks.release()}, and this is {wanted}"
-        if name := cluster_tasks.unseen(files):
-            return f"{worker} cannot see {name}; put the run on a filesystem that all share"
+        unseen = cluster_tasks.first_unseen_file(files)
+        if unseen is not None:
+            return f"{worker} cannot see {unseen}; put the run on a filesystem that all share"
         outcome: bytes = tasks.perform(task)
         return outcome
 

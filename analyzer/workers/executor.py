@@ -1,6 +1,5 @@
-"""Does per-rank work in this process, on local processes or on a Dask cluster."""
+"""`Executor` maps a function over ranks: in this process, on local processes or on Dask."""
 
-import math
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
@@ -13,10 +12,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SECONDS_WORTH_A_PROCESS = 1.0  # starting one takes a third of that
-_MOST_PROCESSES = 16  # unless asked for more: a login node is shared, and each needs memory
+_MAX_DEFAULT_PROCESSES = 16  # a login node is shared, and each process needs memory
 
 
 class _Workers(Protocol):
+    """What `ProcessPool` and `DaskCluster` have in common."""
+
     def map(
         self, function: Callable[[Any], Any], items: Sequence[Any]
     ) -> Generator[Any, None, None]: ...
@@ -25,13 +26,17 @@ class _Workers(Protocol):
 
 
 class Executor:
-    """Starts nothing until there is work. Use it in a `with`, which ends what it started."""
+    """Starts workers only when there is enough work. Use it in a `with`, which ends them."""
 
     def __init__(self, jobs: int | None = None, scheduler: str | None = None) -> None:
-        """With neither, the size of the work decides how many local processes do it."""
+        """`jobs` is a number of local processes, and `scheduler` the address of a Dask scheduler.
+
+        With neither, the size of the work decides how many local processes do it.
+        """
         if jobs is not None and scheduler is not None:
             raise TraceError("--jobs counts local processes, so it does not go with --scheduler")
-        self._jobs, self._scheduler = jobs, scheduler
+        self._jobs = jobs
+        self._scheduler = scheduler
         self._workers: _Workers | None = None
 
     def map(
@@ -42,21 +47,23 @@ class Executor:
         label: str,
         seconds: float,
     ) -> Generator[Result, None, None]:
-        """Results in the order of `items`, of which only a few are computed ahead.
+        """Yield the function's result for each item, in order, computing only a few ahead.
 
-        `seconds` is a rough guess at the CPU time of all of it, and `label` names it in the
+        `seconds` is a rough guess at the CPU time of all items, and `label` names the work in the
         progress bar. The function, the items and the results must be picklable. An exception is
         raised at its item's turn. Name files by `Path`s: a cluster's workers get them as absolute
         paths, and are checked for seeing them. Finish or close one map before the next begins.
         """
         items = list(items)
         workers = self._workers_for(len(items), seconds)
-        results = workers.map(function, items) if workers else (function(each) for each in items)
+        results = workers.map(function, items) if workers else (function(item) for item in items)
         with closing(results):
             yield from with_progress(results, len(items), label)
 
     def close(self) -> None:
-        workers, self._workers = self._workers, None
+        """End the local workers, or disconnect from the cluster."""
+        workers = self._workers
+        self._workers = None
         if workers:
             workers.close()
 
@@ -66,26 +73,35 @@ class Executor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _workers_for(self, items: int, seconds: float) -> _Workers | None:
-        if self._scheduler is not None:
-            from ranktrace._analyzer.workers.cluster import Cluster
+    def _workers_for(self, item_count: int, seconds: float) -> _Workers | None:
+        """Return None if this process should do the work.
 
-            self._workers = self._workers or Cluster(self._scheduler)
+        The two kinds of workers are imported late, so that a small command starts sooner.
+        """
+        if self._scheduler is not None:
+            from ranktrace._analyzer.workers.cluster import DaskCluster
+
+            self._workers = self._workers or DaskCluster(self._scheduler)
             return self._workers
-        worthwhile = math.floor(min(seconds / _SECONDS_WORTH_A_PROCESS, _MOST_PROCESSES))
-        count = min(self._jobs or min(usable_cores(), worthwhile), items)
+
+        count = min(self._jobs or _default_process_count(seconds), item_count)
         if count < 2:
             return None
-        from ranktrace._analyzer.workers.processes import Processes
+        from ranktrace._analyzer.workers.processes import ProcessPool
 
-        if not isinstance(self._workers, Processes):
-            self._workers = Processes()
+        if not isinstance(self._workers, ProcessPool):
+            self._workers = ProcessPool()
         self._workers.count = count
         return self._workers
 
 
+def _default_process_count(seconds: float) -> int:
+    worthwhile = int(min(seconds / _SECONDS_WORTH_A_PROCESS, _MAX_DEFAULT_PROCESSES))
+    return min(usable_cores(), worthwhile)
+
+
 def usable_cores() -> int:
-    """Those that `taskset` or a batch system has left us."""
+    """Return how many cores this process may use, which `taskset` or a batch system can limit."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

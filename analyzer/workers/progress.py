@@ -1,4 +1,4 @@
-"""A progress bar on stderr, if that is a terminal and the work turns out to be long."""
+"""Shows a progress bar for `Executor.map`, if stderr is a terminal and the work takes long."""
 
 import sys
 import threading
@@ -7,13 +7,15 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 1.0
+_DELAY_SECONDS = 1.0  # so that no bar flashes up for quick work
 
 
 def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator[Result]:
+    """Yield the results, and count them in a bar that disappears at the end."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield from results
         return
+    # Imported late, so that a command without a bar starts sooner.
     from rich import progress
     from rich.console import Console
 
@@ -29,15 +31,15 @@ def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator
         redirect_stderr=False,
     )
     task = bar.add_task(label, total=total)
-    appearance = threading.Timer(_PATIENCE_SECONDS, bar.start)
-    appearance.daemon = True
-    appearance.start()
+    timer = threading.Timer(_DELAY_SECONDS, bar.start)
+    timer.daemon = True
+    timer.start()
     try:
         for result in results:
             bar.advance(task)
             yield result
     finally:
-        appearance.cancel()
-        appearance.join()
+        timer.cancel()
+        timer.join()
         if bar.live.is_started:
             bar.stop()

@@ -1,10 +1,14 @@
-"""When a few ranks of two large runs can stand for all: if they are compared call by call."""
+"""Decides whether a few pairs of ranks can stand for two large runs.
+
+They can if the runs are compared call by call and bit for bit. A comparison by name, as across
+layouts, with a tolerance or after a resume, needs the shards and the batches of all ranks.
+"""
 
 from ranktrace._analyzer.diff.layouts.step_view import scope_of
 from ranktrace._analyzer.diff.resume.resume_point import find_resume_point
 from ranktrace._analyzer.diff.runs.choose_tolerance import ToleranceOptions
 from ranktrace._analyzer.diff.sampling.partial_runs import is_large, partial_run
-from ranktrace._analyzer.diff.sampling.two_runs import Pairs, sample_pairs
+from ranktrace._analyzer.diff.sampling.two_runs import PairSample, sample_pairs
 from ranktrace._analyzer.diff.setup.differences import (
     setup_differences,
     why_layouts_differ,
@@ -16,32 +20,36 @@ from ranktrace._analyzer.workers.executor import Executor
 
 
 def pairs_to_read(
-    ours: Run, theirs: Run, strictness: ToleranceOptions, executor: Executor
-) -> Pairs | None:
-    """None where tensors are compared by name, which takes the shards and batches of all ranks."""
+    ours: Run, theirs: Run, options: ToleranceOptions, executor: Executor
+) -> PairSample | None:
+    """Return the pairs of ranks to compare, or None if all ranks must be read."""
+    if options.rtol or options.noise:
+        return None
     common = sorted(ours.ranks.keys() & theirs.ranks.keys())
-    if (
-        strictness.rtol
-        or strictness.noise
-        or len(common) < 2
-        or not (is_large(ours) or is_large(theirs))
-    ):
+    if len(common) < 2 or not (is_large(ours) or is_large(theirs)):
         return None
-    lowest = common[:1]
-    if not _are_alike((partial_run(ours, lowest), partial_run(theirs, lowest)), strictness):
+    # The lowest rank settles most cases, before any worker is started.
+    lowest = (partial_run(ours, common[:1]), partial_run(theirs, common[:1]))
+    if not _are_compared_by_call(lowest, options):
         return None
+
     pairs = sample_pairs(ours, theirs, executor)
-    # Whether one run resumes the other is told from whole weights.
-    is_sharded = any(scope_of(run, None).view(0).weights_before.incomplete for run in pairs.read)
-    can_tell = pairs.begin_alike or not is_sharded
-    return pairs if can_tell and _are_alike(pairs.read, strictness) else None
+    # Runs that begin differently may be a run and its resumption. It takes whole weights to tell.
+    if not pairs.begin_alike and any(map(_lacks_shards, pairs.read)):
+        return None
+    return pairs if _are_compared_by_call(pairs.read, options) else None
 
 
-def _are_alike(runs: tuple[Run, Run], strictness: ToleranceOptions) -> bool:
+def _lacks_shards(run: Run) -> bool:
+    return bool(scope_of(run, None).view(0).weights_before.incomplete)
+
+
+def _are_compared_by_call(runs: tuple[Run, Run], options: ToleranceOptions) -> bool:
     a, b = (scope_of(run, None) for run in runs)
-    if are_named_differently(a.ranks[0], b.ranks[0]):
+    if are_named_differently(a.ranks[0], b.ranks[0]) or why_layouts_differ(a, b):
         return False
-    if why_layouts_differ(a, b) or find_resume_point(a, b) or find_resume_point(b, a):
+    if find_resume_point(a, b) or find_resume_point(b, a):
         return False
-    is_exact = strictness.exact or strictness.rtol == 0
-    return is_exact or not why_platforms_round_differently(setup_differences(runs, (a, b)))
+    if options.exact or options.rtol == 0:
+        return True
+    return not why_platforms_round_differently(setup_differences(runs, (a, b)))

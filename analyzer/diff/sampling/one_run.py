@@ -1,4 +1,8 @@
-"""The ranks that a diff within one run must read, and what the others would add."""
+"""Chooses the ranks that a diff within one run must read, and answers for those that it does not.
+
+`sample_ranks` has workers profile every rank. The `RankSample` that it returns is what the diff
+compares, and it can put a question to the unread ranks when the diff assigns blame.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -8,20 +12,23 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ranktrace._analyzer.diff.result import Divergence
-from ranktrace._analyzer.diff.sampling.partial_ranks import passage
-from ranktrace._analyzer.diff.sampling.partial_runs import (
-    partial_run,
-    seconds_for_columns,
-    tidily,
-    with_stand_ins,
+from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
+from ranktrace._analyzer.diff.sampling.partial_runs import partial_run, with_stand_ins
+from ranktrace._analyzer.diff.sampling.profiles import ProfileTask, profile_rank
+from ranktrace._analyzer.diff.sampling.rank_tasks import (
+    COST_WITH_EVENTS,
+    map_ranks,
+    seconds_to_index,
 )
-from ranktrace._analyzer.diff.sampling.profiles import Task, profile
-from ranktrace._analyzer.diff.sampling.selection import Tally
-from ranktrace._analyzer.diff.sampling.undeclared_replicas import Undeclared, undeclared
-from ranktrace._analyzer.distributed.replicas.sync_points import inferred_replicas
+from ranktrace._analyzer.diff.sampling.selection import UnitSelection
+from ranktrace._analyzer.diff.sampling.undeclared_replicas import (
+    UndeclaredReplicas,
+    find_undeclared_replicas,
+)
+from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup, inferred_replicas
 from ranktrace._analyzer.trace.cache import set_cached
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.index.calls import Conduct
+from ranktrace._analyzer.trace.index.rank_index import index_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.workers.executor import Executor
@@ -30,138 +37,203 @@ from ranktrace._tracer.format.reading.tables import Tables
 
 Answer = TypeVar("Answer")
 
-FEWEST_RANKS = 3  # two are always read
+_MIN_RANKS_TO_SAMPLE = 3  # two ranks are always read
+_COST_IN_DETAIL = 5  # about how many times as long a profile takes if it reads all fingerprints
 
 
-class Unread(NamedTuple):
-    """A rank that should agree at a divergence, by the ranks that were read."""
+class UnreadRank(NamedTuple):
+    """Describes a rank that was not read by naming ranks that were."""
 
-    like: int  # it made the same calls
-    same: int | None  # it had the same values too, in all that this unit should share
+    like: int  # this rank made the same calls
+    same: int | None  # this rank also had the same values, in all that the two should share
+
+
+class _CallContext(NamedTuple):
+    """A call and the steps around it, as places in a `CallTable`, which ranks have in common."""
+
+    start: int  # where the step before begins
+    call: int
+    stop: int  # where the step after ends
+
+
+class _RankQuestion(NamedTuple):
+    """A worker's task: to find a call in one rank, and ask a question about it."""
+
+    number: int
+    tables: Tables
+    context: _CallContext
 
 
 @dataclass
 class RankSample:
-    whole: Run  # with stand-ins
-    read: Run
-    times: Mapping[Hashable, int] = field(default_factory=dict)  # for how many a unit counts
-    _units: Mapping[Hashable, Tally] = field(default_factory=dict)
-    _conducts: Mapping[int, Tally] = field(default_factory=dict)
-    _tables: Mapping[int, Tables] = field(default_factory=dict)
-    _executor: Executor = field(default_factory=Executor)
+    """The ranks of a run that a diff reads. With only the first two fields, that is all of them."""
 
-    def unread_peers(self, divergence: Divergence) -> dict[int, Unread]:
-        unit, peers = self._units.get(divergence.unit), divergence.peers or {}
-        return {
-            number: Unread(like, same if unit and (same := unit.same[number]) in peers else None)
-            for tally in ([unit] if unit else self._conducts.values())
-            for number, like in tally.like.items()
-            if like in peers and number not in self.read.ranks
-        }
+    whole: Run  # all ranks, with stand-ins for the unread ones
+    read: Run
+    # For how many units each one counts. Of those that agree and are alike, only one is read.
+    times: Mapping[Hashable, int] = field(default_factory=dict)
+    _profiles: "_ProfiledRun | None" = None
+
+    def unread_peers(self, divergence: Divergence) -> dict[int, UnreadRank]:
+        """Return the ranks that should agree at a divergence too, and were not read."""
+        if self._profiles is None:
+            return {}
+        peers = divergence.peers or {}
+        unit = self._profiles.units.get(divergence.unit)
+        like = unit.same_behaviour if unit else self._profiles.same_behaviour()
+        unread = {}
+        for number, representative in like.items():
+            if representative not in peers or number in self.read.ranks:
+                continue
+            same = unit.same_values[number] if unit else None
+            unread[number] = UnreadRank(representative, same if same in peers else None)
+        return unread
 
     def ask(
         self, question: Callable[[Rank, Event], Answer], calls: Mapping[int, tuple[int, Event]]
     ) -> dict[int, Answer]:
-        """Ask unread ranks about their counterparts to the calls of ranks that were read."""
-        places = {like: self._places(like, call) for like, call in dict(calls.values()).items()}
-        items = [(n, self._tables[n], places[like]) for n, (like, _) in calls.items()]
-        seconds = 3 * seconds_for_columns(tables for _, tables, _ in items)
-        work = tidily(partial(_ask, question))
-        answers = self._executor.map(work, items, label="hearing all ranks", seconds=seconds)
+        """Have workers ask unread ranks a question about one call each.
+
+        For each such rank, `calls` has a read rank that behaved like it, and that rank's call.
+        """
+        if self._profiles is None or not calls:
+            return {}
+        read_calls = dict(calls.values())
+        contexts = {n: _context_of(self.read.ranks[n], call) for n, call in read_calls.items()}
+        tasks = []
+        for number, (representative, _) in calls.items():
+            tables = self._profiles.run.ranks[number].file.tables
+            tasks.append(_RankQuestion(number, tables, contexts[representative]))
+        answers = map_ranks(
+            self._profiles.executor,
+            partial(_ask_on_worker, question),
+            tasks,
+            label="hearing all ranks",
+            seconds=COST_WITH_EVENTS * seconds_to_index(task.tables for task in tasks),
+        )
         return {number: answer for answer, number in zip(answers, calls, strict=True)}
-
-    def _places(self, number: int, call: Event) -> list[int]:
-        """In its conduct: where the step before begins, the call, and where the next step ends."""
-        rank = self.read.ranks[number]
-        ends = {
-            step.number: step.last for step in rank.steps[max(call.step - 2, 0) : call.step + 2]
-        }
-        before, after = ends.get(call.step - 2), ends.get(call.step + 1)
-        start = before.last_seq + 1 if before else 0
-        stop = after.last_seq + 1 if after else rank.file.tables.length("events")
-        places: list[int] = Conduct(rank.file).seqs.searchsorted([start, call.seq, stop]).tolist()
-        return places
-
-
-def _ask(question: Callable[[Rank, Event], Answer], item: tuple[int, Tables, list[int]]) -> Answer:
-    number, tables, (start, call, stop) = item
-    conduct = Conduct(TraceFile(tables))
-    seqs = [-1, *conduct.seqs.tolist(), tables.length("events")]
-    rank = passage(number, conduct, range(seqs[start] + 1, seqs[stop + 1]))
-    return question(rank, next(event for event in rank.events if event.seq == seqs[call + 1]))
 
 
 def sample_ranks(run: Run, executor: Executor | None, named: Iterable[int] = ()) -> RankSample:
-    """Without an executor, all are read. The `named` ones always are."""
-    if executor is None or len(run.ranks) < FEWEST_RANKS:
+    """Choose the ranks to read, which include the `named` ones. Without an executor it is all."""
+    if executor is None or len(run.ranks) < _MIN_RANKS_TO_SAMPLE:
         return RankSample(run, run)
-    census = _Census(run, executor)
-    while not census.try_to_finish():
-        pass
-    times = _times(census.units)
-    counted = (tally for unit, tally in census.units.items() if times[unit] and len(tally.like) > 1)
-    tallies, conducts = [*counted, *census.conducts.values()], census.conducts
-    needed = {*named, *(census.undeclared.near if census.undeclared else ())}
-    needed.update(*(tally.needed for tally in tallies))
-    for tally in tallies:
-        needed.update(tally.partners(needed))
+    profiles = _ProfiledRun(run, executor)
+    times = _unit_counts(profiles.units)
+
+    selections = []
+    for unit, selection in profiles.units.items():
+        if times[unit] and len(selection.same_behaviour) > 1:
+            selections.append(selection)
+    selections += profiles.behaviours.values()
+    needed = set(named)
+    if profiles.undeclared:
+        needed |= profiles.undeclared.near_replicas
+    for selection in selections:
+        needed |= selection.needed
+    for selection in selections:
+        needed.update(selection.second_ranks(needed))
+
     read = partial_run(run, needed)
-    set_cached(inferred_replicas, read, census.undeclared.replicas if census.undeclared else {})
-    like = {number: each for tally in conducts.values() for number, each in tally.like.items()}
-    tables = {number: rank.file.tables for number, rank in run.ranks.items()}
-    whole = with_stand_ins(run, read, like)
-    return RankSample(whole, read, {} if named else times, census.units, conducts, tables, executor)
+    # Inferred from the read ranks alone, the groups would be too small.
+    set_cached(inferred_replicas, read, profiles.undeclared.groups if profiles.undeclared else {})
+    whole = with_stand_ins(run, read, profiles.same_behaviour())
+    return RankSample(whole, read, {} if named else times, profiles)
 
 
-def _times(units: Mapping[Hashable, Tally]) -> dict[Hashable, int]:
-    """The first quiet unit of each shape counts for all that are like it."""
-    times = dict.fromkeys(units, 0)
-    first: dict[Hashable, Hashable] = {}
-    for unit, tally in units.items():
-        times[first.setdefault(tally.shape, unit) if tally.is_quiet else unit] += 1
-    return times
+def _unit_counts(units: Mapping[Hashable, UnitSelection]) -> dict[Hashable, int]:
+    """Let the first unit of each shape whose ranks all agree count for all such units."""
+    counts = dict.fromkeys(units, 0)
+    first_of_shape: dict[Hashable, Hashable] = {}
+    for unit, selection in units.items():
+        counted_as = (
+            first_of_shape.setdefault(selection.shape, unit) if selection.all_agree else unit
+        )
+        counts[counted_as] += 1
+    return counts
 
 
-class _Census:
-    """It begins in the cheapest way, and again as soon as a rank shows that this will not do."""
+class _ProfiledRun:
+    """The selections that result from profiling every rank of a run.
+
+    Profiling begins in the cheapest way. It starts over with inferred replicas if a rank has
+    undeclared weights, and with all fingerprints if roll-up hashes turn out to be too coarse.
+    """
 
     def __init__(self, run: Run, executor: Executor) -> None:
-        self._run, self._executor, self._in_detail = run, executor, False
-        self.undeclared: Undeclared | None = None
-        self.units: dict[Hashable, Tally] = {}
-        self.conducts: dict[int, Tally] = {}
+        self.run = run
+        self.executor = executor
+        self.undeclared: UndeclaredReplicas | None = None
+        self.units: dict[Hashable, UnitSelection] = {}
+        self.behaviours: dict[int, UnitSelection] = {}  # of the ranks that behaved alike
+        in_detail = False
+        while not self._try_to_profile(in_detail):
+            if any(selection.is_too_coarse for selection in self.units.values()):
+                in_detail = True
+            else:
+                self.undeclared = find_undeclared_replicas(run, executor)
 
-    def try_to_finish(self) -> bool:
-        self.units, self.conducts = defaultdict(Tally), defaultdict(Tally)
-        if self._add_ranks():
-            return True
-        if any(tally.is_too_coarse for tally in self.units.values()):
-            self._in_detail = True
-        else:
-            self.undeclared = undeclared(self._run, self._executor)
-        return False
+    def same_behaviour(self) -> dict[int, int]:
+        """Return, for each rank, the lowest rank that behaved like it."""
+        lowest: dict[int, int] = {}
+        for selection in self.behaviours.values():
+            lowest |= selection.same_behaviour
+        return lowest
 
-    def _add_ranks(self) -> bool:
-        inferred = defaultdict(list)
-        for of_a_model in self.undeclared.replicas.values() if self.undeclared else ():
-            for replicas in of_a_model:
-                for number in replicas.ranks:
-                    inferred[number].append(replicas)
-        tasks = [
-            Task(number, rank.file.tables, inferred[number], self._in_detail)
-            for number, rank in self._run.ranks.items()
-        ]
-        seconds = seconds_for_columns(task.tables for task in tasks) * (1 + 4 * self._in_detail)
-        results = self._executor.map(tidily(profile), tasks, label="reading ranks", seconds=seconds)
+    def _try_to_profile(self, in_detail: bool) -> bool:
+        """Return False as soon as a rank shows that it takes a more expensive way."""
+        self.units = defaultdict(UnitSelection)
+        self.behaviours = defaultdict(UnitSelection)
+        tasks = self._tasks(in_detail)
+        seconds = seconds_to_index(task.tables for task in tasks)
+        if in_detail:
+            seconds *= _COST_IN_DETAIL
+        results = map_ranks(
+            self.executor, profile_rank, tasks, label="reading ranks", seconds=seconds
+        )
         with closing(results):
-            for found, task in zip(results, tasks, strict=True):
-                if found.has_undeclared and self.undeclared is None:
+            for profile, task in zip(results, tasks, strict=True):
+                if profile.has_undeclared_weights and self.undeclared is None:
                     return False
-                self.conducts[found.hyperparameters.form].add(task.number, found.hyperparameters)
-                for unit, column in found.units.items():
-                    (tally := self.units[unit]).add(task.number, column)
-                    if tally.is_too_coarse:
+                hyperparameters = profile.hyperparameters
+                self.behaviours[hyperparameters.behaviour].add(task.number, hyperparameters)
+                for unit, values in profile.units.items():
+                    selection = self.units[unit]
+                    selection.add(task.number, values)
+                    if selection.is_too_coarse:
                         return False
-                    if len(tally.like) == len(unit.ranks):
-                        tally.forget_values()
+                    if len(selection.same_behaviour) == len(unit.ranks):
+                        selection.forget_hashes()
         return True
+
+    def _tasks(self, in_detail: bool) -> list[ProfileTask]:
+        inferred: dict[int, list[ReplicaGroup]] = defaultdict(list)
+        if self.undeclared:
+            for groups in self.undeclared.groups.values():
+                for group in groups:
+                    for number in group.ranks:
+                        inferred[number].append(group)
+        ranks = self.run.ranks.items()
+        return [ProfileTask(n, rank.file.tables, inferred[n], in_detail) for n, rank in ranks]
+
+
+def _context_of(rank: Rank, call: Event) -> _CallContext:
+    start = 0
+    if call.step >= 2 and (last := rank.steps[call.step - 2].last):
+        start = last.last_seq + 1
+    stop = rank.file.tables.length("events")
+    if call.step < rank.step_count and (last := rank.steps[call.step + 1].last):
+        stop = last.last_seq + 1
+    return _CallContext(*index_of(rank).calls.seqs.searchsorted([start, call.seq, stop]).tolist())
+
+
+def _ask_on_worker(question: Callable[[Rank, Event], Answer], task: _RankQuestion) -> Answer:
+    calls = index_of(Rank(task.number, TraceFile(task.tables))).calls
+    seqs = calls.seqs.tolist()
+    start, place, stop = task.context
+    # The stretch includes the events between the table's calls, at both of its ends.
+    first_row = seqs[start - 1] + 1 if start > 0 else 0
+    stop_row = seqs[stop] if stop < len(seqs) else task.tables.length("events")
+    rank = partial_rank(task.number, calls, range(first_row, stop_row))
+    events = {event.seq: event for event in rank.events}
+    return question(rank, events[seqs[place]])

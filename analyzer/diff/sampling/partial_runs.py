@@ -1,33 +1,35 @@
-"""Some ranks of a run that stand for the others, and what reading the rest costs."""
+"""Makes a `Run` of only some ranks of another, or one in which those stand in for the rest.
+
+A sampled diff compares the first kind. It takes its remarks about the whole run, such as how many
+steps each rank finished, from the second.
+"""
 
 import copy
-import pickle
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
 
+from ranktrace._analyzer.trace.cache import copy_cache
+from ranktrace._analyzer.trace.index.rank_index import index_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.workers.indexing import gc_paused
-from ranktrace._tracer.format.reading.tables import Tables
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-FEWEST_EVENTS = 100_000  # a smaller run is read whole in a second or two
-_SECONDS_PER_FILE, _SECONDS_PER_EVENT = 5e-3, 6e-7
+MIN_EVENTS_OF_LARGE_RUN = 100_000  # a smaller run is read whole in a second or two
 
 
-class Part(Run):
-    """The ranks that it leaves out are not missing."""
+class PartialRun(Run):
+    """A run with other `Rank`s than the recorded one. It does not call the rest missing."""
 
-    def __init__(self, run: Run, ranks: Iterable[Rank]) -> None:
-        numbered = {rank.number: rank for rank in ranks}
+    def __init__(self, whole: Run, ranks: Iterable[Rank]) -> None:
         super().__init__(
-            run.path, numbered, run.attempt, run.attempts, run._unreadable, run._strangers
+            whole.path,
+            {rank.number: rank for rank in ranks},
+            whole.attempt,
+            whole.attempts,
+            whole._unreadable,
+            whole._strangers,
         )
-        self.attempt_context = run.attempt_context
-        self._whole = run
+        self.attempt_context = whole.attempt_context
+        self._whole = whole
 
     @property
     def missing_ranks(self) -> list[int]:
@@ -35,39 +37,40 @@ class Part(Run):
 
 
 def is_large(run: Run) -> bool:
-    return sum(rank.file.tables.length("events") for rank in run.ranks.values()) >= FEWEST_EVENTS
+    """Return whether a run is too large to be read whole without need."""
+    event_count = sum(rank.file.tables.length("events") for rank in run.ranks.values())
+    return event_count >= MIN_EVENTS_OF_LARGE_RUN
 
 
 def partial_run(run: Run, numbers: Iterable[int]) -> Run:
-    return Part(run, map(run.rank, numbers))
+    """Return a run with only these ranks."""
+    return PartialRun(run, map(run.rank, numbers))
 
 
-def with_stand_ins(run: Run, read: Run, like: Mapping[int, int]) -> Run:
-    """All ranks, of which the unread ones borrow the events of one with their conduct.
+def with_stand_ins(run: Run, read: Run, representatives: Mapping[int, int]) -> Run:
+    """Return a run with all ranks, in which those that `read` lacks borrow another rank's events.
 
-    That is right for their steps, their gaps and how they ended, and for no value.
+    `representatives` has, for each of those, a rank of `read` that behaved in the same way. A
+    stand-in is right about its steps, its gaps and how it ended, but not about any tensor.
     """
-
-    def stand_in(number: int) -> Rank:
-        rank = copy.copy(read.ranks[like[number]])
-        rank.number, rank.is_running = number, run.ranks[number].is_running
-        return rank
-
+    # Both are made before a rank is copied, so that all of its copies share them.
     with gc_paused():
         for rank in read.ranks.values():
-            _ = rank.steps  # before it is copied, so that it is read only once
-    return Part(run, (read.ranks.get(number) or stand_in(number) for number in run.ranks))
+            _ = rank.steps
+            index_of(rank)
+
+    ranks = []
+    for number, rank in run.ranks.items():
+        if number in read.ranks:
+            ranks.append(read.ranks[number])
+        else:
+            ranks.append(_stand_in(rank, read.ranks[representatives[number]]))
+    return PartialRun(run, ranks)
 
 
-def tidily(work: Callable[[Item], Result]) -> Callable[[Item], Result]:
-    """So that it leaves no rows in the caches of the tables that it is given."""
-    return partial(_on_a_copy, work)
-
-
-def _on_a_copy(work: Callable[[Item], Result], item: Item) -> Result:
-    with gc_paused():
-        return work(pickle.loads(pickle.dumps(item)))
-
-
-def seconds_for_columns(tables: Iterable[Tables]) -> float:
-    return sum(_SECONDS_PER_FILE + _SECONDS_PER_EVENT * each.length("events") for each in tables)
+def _stand_in(unread: Rank, representative: Rank) -> Rank:
+    stand_in = copy.copy(representative)
+    copy_cache(representative, stand_in)
+    stand_in.number = unread.number
+    stand_in.is_running = unread.is_running
+    return stand_in

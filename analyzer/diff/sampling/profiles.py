@@ -1,4 +1,8 @@
-"""A worker's summary of one rank: its conduct, and the values that it should share with others."""
+"""Builds a rank's profile on a worker: the values that the rank should share with others.
+
+A *unit* is a set of ranks that should agree: a replica group, or the members of a process group.
+A profile has an array of hashes for each unit that the rank is in. `selection.py` compares those.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,156 +11,233 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace._analyzer.diff.sampling.partial_ranks import passage
+from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
+from ranktrace._analyzer.diff.sampling.rank_tasks import behaviour_hash
 from ranktrace._analyzer.diff.sections import ProcessGroupKey
-from ranktrace._analyzer.distributed.collectives import POINT_TO_POINT, SAME_RESULT_FOR_ALL
-from ranktrace._analyzer.distributed.replicas.sync_points import ReplicaGroup
-from ranktrace._analyzer.trace.index.calls import Conduct, has_role
-from ranktrace._analyzer.trace.index.columns import Rows, chosen, digest
+from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup
+from ranktrace._analyzer.trace.index.calls import has_role
+from ranktrace._analyzer.trace.index.columns import Columns, select_rows, stable_hash
+from ranktrace._analyzer.trace.index.rank_index import index_of
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.training.models import running_statistics
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.reading.tables import Tables
-from ranktrace._tracer.format.vocabulary import Kind, Note, Role
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_OF_PARAMETERS = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
-_OF_BUFFERS = (Role.BUFFER, Role.UPDATED_BUFFER)
-_ROLES = (*_OF_PARAMETERS, *_OF_BUFFERS, Role.RECEIVED, Role.GRADIENT, Role.CARRIED_GRADIENT)
-_READINGS_LOOKED_AT = 32  # of each model, for weights that nothing declares
-
-
-class Column(NamedTuple):
-    """What one rank should have in common with the others of a unit."""
-
-    values: np.ndarray  # 0 where it has none
-    layout: int  # where this is equal, the values at one place are counterparts
-    form: int  # where this is equal, so is all else that decides the diff
-    coarse: int = 0  # how many of the last values also cover tensors that may differ
+_PARAMETER_ROLES = (Role.WEIGHT, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
+_BUFFER_ROLES = (Role.BUFFER, Role.UPDATED_BUFFER)
+_ROLES = (*_PARAMETER_ROLES, *_BUFFER_ROLES, Role.RECEIVED, Role.GRADIENT, Role.CARRIED_GRADIENT)
+# This many readings of each model are searched for weights that are neither replicas nor shards.
+_READINGS_TO_SEARCH = 32
 
 
-class Profile(NamedTuple):
-    hyperparameters: Column  # its form is the rank's conduct
-    units: dict[ReplicaGroup | ProcessGroupKey, Column]
-    has_undeclared: bool
+class SharedValues(NamedTuple):
+    """What one rank should have in common with the other ranks of a unit."""
+
+    hashes: np.ndarray  # in order of time; 0 where the rank has no value
+    layout: int  # if two ranks have the same, their hashes at each index correspond
+    behaviour: int  # if that is the same too, so is all else that decides the diff
+    coarse_count: int = 0  # how many of the last hashes also cover tensors that may differ
 
 
-class Task(NamedTuple):
+class RankProfile(NamedTuple):
+    """What a worker reports of one rank."""
+
+    hyperparameters: SharedValues  # its `behaviour` is that of the whole rank
+    units: dict[ReplicaGroup | ProcessGroupKey, SharedValues]
+    has_undeclared_weights: bool  # if so, replicas have to be inferred
+
+
+class ProfileTask(NamedTuple):
+    """What a worker needs to profile one rank."""
+
     number: int
     tables: Tables
-    inferred: Sequence[ReplicaGroup]  # those that it is among
-    in_detail: bool  # leave no value coarse, which takes reading all fingerprints
+    inferred: Sequence[ReplicaGroup]  # the inferred groups that the rank is in
+    in_detail: bool  # leave no hash coarse, which takes reading all fingerprints
 
 
-def profile(task: Task) -> Profile:
-    return _Profiler(task).profile()
+def profile_rank(task: ProfileTask) -> RankProfile:
+    """Build the profile of a rank from its index."""
+    return _ProfileBuilder(task).build()
 
 
-@lru_cache(64)
-def _ranks_in(text: str) -> tuple[int, ...]:
-    return tuple(json.loads(text or "[]"))
+class _ProfileBuilder:
+    def __init__(self, task: ProfileTask) -> None:
+        self._task = task
+        rank = Rank(task.number, TraceFile(task.tables))
+        self._file = rank.file
+        self._calls = index_of(rank).calls
+        self._reader = self._calls.reader
+        # A rank with no steps, which only knows its models.
+        self._models = partial_rank(task.number, self._calls, range(0))
 
-
-class _Profiler:
-    def __init__(self, task: Task) -> None:
-        self._task, self._conduct = task, (conduct := Conduct(TraceFile(task.tables)))
-        self._columns, self._rank = conduct.columns, passage(task.number, conduct, range(0))
-        self._readings = readings = conduct.readings(_ROLES)
-        self._parameters = chosen(readings, self._are_compared(readings))
-        self._buffers = chosen(readings, has_role(readings, *_OF_BUFFERS))
-        slots = (conduct.slots(each) for each in (self._parameters, self._buffers))
-        names = [self._rank.shared_name(each.subject) for each in self._rank.of_kind(Kind.MODEL)]
-        self._digest = digest(conduct.digest(readings), names, *slots)
-        notes = (conduct.file.note(Note.GROUP + label) for label in conduct.groups[1])
-        self._members = [tuple(sorted(note["ranks"])) if note else () for note in notes]
-
-    def profile(self) -> Profile:
-        conduct, readings = self._conduct, self._parameters
-        undeclared = chosen(readings, self._columns.is_one_of(readings["replicas"], ("", "[]")))
-        owner_of, owners = self._columns.numbered(undeclared["owner"])
-        is_weight = has_role(undeclared, Role.WEIGHT)
-        of_owners = (np.flatnonzero(is_weight & (owner_of == each)) for each in range(len(owners)))
-        weights = np.array([row for each in of_owners for row in each[:_READINGS_LOOKED_AT]], int)
-        updated = np.flatnonzero(has_role(undeclared, Role.UPDATED_WEIGHT))
-        optimizers = conduct.subjects[undeclared["place"][updated]]
-        first_updates = undeclared["place"][updated[np.unique(optimizers, return_index=True)[1]]]
-        held = updated[np.isin(undeclared["place"][updated], first_updates)]
-        form = digest(self._digest, self._names(chosen(undeclared, held), sharded=True))
-        return Profile(
-            Column(conduct.hyperparameters[conduct.places(Kind.OPTIMIZER_STEP)], form, form),
-            dict([*self._of_replicas(), *self._of_groups()]),
-            bool(self._names(chosen(undeclared, weights), sharded=False)),
+        self._readings = self._calls.readings(_ROLES)
+        self._parameters = select_rows(self._readings, self._is_compared_parameter())
+        self._buffers = select_rows(self._readings, has_role(self._readings, *_BUFFER_ROLES))
+        declarations = self._models.of_kind(Kind.MODEL)
+        self._behaviour = stable_hash(
+            behaviour_hash(rank, self._calls, self._readings),
+            [self._models.shared_name(declaration.subject) for declaration in declarations],
+            self._calls.reading_pattern(self._parameters),
+            self._calls.reading_pattern(self._buffers),
         )
 
-    def _are_compared(self, readings: Rows) -> np.ndarray:
-        """A backward's gradients count only in a step that no optimizer ends."""
+    def build(self) -> RankProfile:
+        is_undeclared = self._reader.is_one_of(self._parameters["replicas"], ("", "[]"))
+        undeclared = select_rows(self._parameters, is_undeclared)
+        # The holders of shards are compared with those that hold shards of the same parameters.
+        shard_names = self._tensor_names(self._first_updates(undeclared), sharded=True)
+        behaviour = stable_hash(self._behaviour, shard_names)
+        hyperparameters = self._calls.hyperparameter_hashes[self._calls.places(Kind.OPTIMIZER_STEP)]
+        unsharded_names = self._tensor_names(self._first_weights(undeclared), sharded=False)
+        return RankProfile(
+            hyperparameters=SharedValues(hyperparameters, behaviour, behaviour),
+            units=dict([*self._replica_units(), *self._process_group_units()]),
+            has_undeclared_weights=bool(unsharded_names),
+        )
+
+    def _is_compared_parameter(self) -> np.ndarray:
+        """Return a mask of the readings of weights and gradients that a diff may compare."""
+        readings = self._readings
+        # A backward pass's own gradients count only in a step that no optimizer ends.
+        backwards = self._calls.places(Kind.BACKWARD)
+        has_marked_steps = len(self._calls.places(Kind.STEP_MARK)) > 0
+        if not has_marked_steps:
+            updates = readings["place"][has_role(readings, Role.UPDATED_WEIGHT)]
+            backwards = backwards[backwards > updates.max(initial=-1)]
+        is_final = has_role(readings, Role.GRADIENT) & np.isin(readings["place"], backwards)
+        mask: np.ndarray = has_role(readings, *_PARAMETER_ROLES) | is_final
+        return mask
+
+    def _first_weights(self, readings: Columns) -> Columns:
+        """Return the first few readings of each model's weights."""
+        owner_ids, owners = self._reader.number_texts(readings["owner"])
+        is_weight = has_role(readings, Role.WEIGHT)
+        rows: list[int] = []
+        for owner_id in range(len(owners)):
+            rows += np.flatnonzero(is_weight & (owner_ids == owner_id))[
+                :_READINGS_TO_SEARCH
+            ].tolist()
+        return select_rows(readings, np.array(rows, int))
+
+    def _first_updates(self, readings: Columns) -> Columns:
+        """Return the readings of the weights that each optimizer's first update left."""
+        updated = select_rows(readings, has_role(readings, Role.UPDATED_WEIGHT))
+        optimizers = self._calls.subject_hashes[updated["place"]]
+        _, first_rows = np.unique(optimizers, return_index=True)
+        return select_rows(updated, np.isin(updated["place"], updated["place"][first_rows]))
+
+    def _tensor_names(self, readings: Columns, *, sharded: bool) -> list[str]:
+        """Return the names of those of the readings' tensors that are shards, or that are not."""
+        distinct: set[tuple[int, int]] = set()
+        for first, count in zip(
+            readings["first"].tolist(), readings["count"].tolist(), strict=True
+        ):
+            tensors = self._task.tables.rows("tensors", first, first + count)
+            distinct.update(tensors[["name", "layout"]].tolist())
+        text = self._file.text
+        return sorted(text(name) for name, at in distinct if ("whole_shape" in text(at)) == sharded)
+
+    def _replica_units(self) -> Iterator[tuple[ReplicaGroup, SharedValues]]:
+        owner_ids, owners = self._reader.number_texts(self._parameters["owner"])
+        replicas_ids, replica_texts = self._reader.number_texts(self._parameters["replicas"])
+        # A part is a model's tensors with one set of declared replicas.
+        part_ids = owner_ids * len(replica_texts) + replicas_ids
+        for part_id in np.unique(part_ids).tolist():
+            owner_id, replicas_id = divmod(part_id, len(replica_texts))
+            owner = owners[owner_id]
+            model = self._models.shared_name(owner)
+            declared_ranks = _parse_ranks(replica_texts[replicas_id])
+            if declared_ranks:
+                groups = [ReplicaGroup(model, declared_ranks)]
+            else:
+                groups = [group for group in self._task.inferred if group.model == model]
+            readings = select_rows(self._parameters, part_ids == part_id)
+            for group in groups:
+                yield group, self._replica_values(group, owner, readings, part_id)
+
+    def _replica_values(
+        self, group: ReplicaGroup, owner: str, readings: Columns, part_id: int
+    ) -> SharedValues:
+        """Return the hashes of a part's hyperparameters, its parameters and its model's buffers."""
         updates = readings["place"][has_role(readings, Role.UPDATED_WEIGHT)]
-        is_marked = len(self._conduct.places(Kind.STEP_MARK)) > 0
-        backwards = self._conduct.places(Kind.BACKWARD)
-        last = backwards if is_marked else backwards[backwards > updates.max(initial=-1)]
-        is_final = has_role(readings, Role.GRADIENT) & np.isin(readings["place"], last)
-        found: np.ndarray = has_role(readings, *_OF_PARAMETERS) | is_final
-        return found
+        parameters = readings["rollup"]
+        buffers = self._buffer_hashes(owner)
+        # A roll-up also covers running statistics, and parameters that were not inferred to agree.
+        coarse_count = 0
+        if not self._task.in_detail:
+            coarse_count = len(buffers) + (len(parameters) if group.inferred else 0)
+        elif group.inferred:
+            parameters = self._hashes_of_named_tensors(readings, group.inferred)
+        hashes = np.concatenate([self._calls.hyperparameter_hashes[updates], parameters, buffers])
 
-    def _names(self, readings: Rows, *, sharded: bool) -> list[str]:
-        spans = zip(readings["first"].tolist(), readings["count"].tolist(), strict=True)
-        tables, file = self._task.tables, self._conduct.file
-        rows = {
-            each
-            for at, n in spans
-            for each in tables.rows("tensors", at, at + n)[["name", "layout"]].tolist()
-        }
-        return sorted(file.text(n) for n, at in rows if ("whole_shape" in file.text(at)) == sharded)
+        # Readings are lined up by the collectives of the groups that contain all replicas.
+        collectives = self._calls.collectives
+        containing = collectives.groups_containing(group.ranks)
+        is_containing = [label in containing for label in collectives.groups]
+        names = sorted(group.inferred or ())
+        layout = stable_hash(self._behaviour, part_id, names, is_containing, len(hashes))
+        return SharedValues(hashes, layout, stable_hash(layout, readings["count"]), coarse_count)
 
-    def _of_replicas(self) -> Iterator[tuple[ReplicaGroup, Column]]:
-        owner_of, owners = self._columns.numbered(self._parameters["owner"])
-        holders_of, holders = self._columns.numbered(self._parameters["replicas"])
-        pairs = owner_of * len(holders) + holders_of
-        for pair in np.unique(pairs).tolist():
-            owner, ranks = owners[pair // len(holders)], _ranks_in(holders[pair % len(holders)])
-            model, readings = self._rank.shared_name(owner), chosen(self._parameters, pairs == pair)
-            inferred = [each for each in self._task.inferred if each.model == model]
-            for replicas in [ReplicaGroup(model, ranks)] if ranks else inferred:
-                yield replicas, self._replica_column(replicas, owner, readings, pair)
+    def _hashes_of_named_tensors(self, readings: Columns, names: frozenset[str]) -> np.ndarray:
+        """Return a roll-up of each reading that covers only the tensors with these names."""
 
-    def _replica_column(
-        self, replicas: ReplicaGroup, owner: str, readings: Rows, slot: int
-    ) -> Column:
-        updates = readings["place"][has_role(readings, Role.UPDATED_WEIGHT)]
-        values, buffers = readings["rollup"], self._buffer_values(owner)
-        coarse = len(buffers) + (len(values) if replicas.inferred else 0)
-        if (names := replicas.inferred) and self._task.in_detail:
-            values = np.zeros(len(values), np.uint64)
-            for reading, name, hashes in self._columns.tensors(readings):
-                factors = self._columns.mapped(name, lambda n: digest(n) | 1 if n in names else 0)
-                np.add.at(values, reading, hashes * factors)
-        values = np.concatenate([self._conduct.hyperparameters[updates], values, buffers])
-        ticks = [set(replicas.ranks).issubset(members) for members in self._members]
-        layout = digest(self._digest, slot, sorted(names or ()), ticks, len(values))
-        form = digest(layout, readings["count"])
-        return Column(values, layout, form, 0 if self._task.in_detail else coarse)
+        def factor(name: str) -> int:
+            return stable_hash(name) | 1 if name in names else 0  # an odd factor loses no bit
 
-    def _buffer_values(self, owner: str) -> np.ndarray:
-        own = running_statistics(self._rank, owner)
-        is_owners = self._columns.is_one_of(self._buffers["owner"], [owner])
-        readings = chosen(self._buffers, is_owners)
-        if len(own) >= readings["count"].max(initial=0):
+        rollups = np.zeros(len(readings["rollup"]), np.uint64)
+        for tensors in self._reader.tensor_hashes(readings):
+            factors = self._reader.map_texts(tensors.names, factor)
+            np.add.at(rollups, tensors.readings, tensors.hashes * factors)
+        return rollups
+
+    def _buffer_hashes(self, owner: str) -> np.ndarray:
+        """Return hashes of a model's buffers. Its running statistics may differ between ranks."""
+        statistics = running_statistics(self._models, owner)
+        readings = select_rows(
+            self._buffers, self._reader.is_one_of(self._buffers["owner"], [owner])
+        )
+        has_other_buffers = readings["count"].max(initial=0) > len(statistics)
+        if not has_other_buffers:
             return np.empty(0, np.uint64)
         if not self._task.in_detail:
             return readings["rollup"]
-        found = self._columns.tensors(readings)
-        return np.concatenate([h[~self._columns.is_one_of(names, own)] for _, names, h in found])
+        hashes = []
+        for tensors in self._reader.tensor_hashes(readings):
+            hashes.append(tensors.hashes[~self._reader.is_one_of(tensors.names, statistics)])
+        return np.concatenate(hashes)
 
-    def _of_groups(self) -> Iterator[tuple[ProcessGroupKey, Column]]:
-        conduct = self._conduct
-        places, (group_of, labels) = conduct.places(Kind.COLLECTIVE), conduct.groups
-        operations = conduct.calls["subject"][places]
-        received = chosen(self._readings, has_role(self._readings, Role.RECEIVED))
-        values, counts = (np.zeros(len(conduct.seqs), np.uint64) for _ in range(2))
-        values[received["place"]], counts[received["place"]] = received["rollup"], received["count"]
-        each_its_own = places[~self._columns.is_one_of(operations, SAME_RESULT_FOR_ALL)]
-        values[each_its_own] = counts[each_its_own] = 0
-        is_collective = ~self._columns.is_one_of(operations, POINT_TO_POINT)
-        for number, (label, members) in enumerate(zip(labels, self._members, strict=True)):
-            if len(own := places[is_collective & (group_of == number)]):
-                layout = digest(conduct.subjects[own])
-                form = digest(layout, self._digest, number, counts[own])
-                yield ProcessGroupKey(label, members), Column(values[own], layout, form)
+    def _process_group_units(self) -> Iterator[tuple[ProcessGroupKey, SharedValues]]:
+        """Yield, for each group, the hashes of the results that all of its members should get."""
+        collectives = self._calls.collectives
+        places = self._calls.places(Kind.COLLECTIVE)
+        received = select_rows(self._readings, has_role(self._readings, Role.RECEIVED))
+        is_shared = collectives.column(lambda args: args.operation in SAME_RESULT_FOR_ALL, bool)
+
+        def for_each_collective(column: str) -> np.ndarray:
+            by_place = np.zeros(len(self._calls.seqs), np.uint64)
+            by_place[received["place"]] = received[column]
+            return np.where(is_shared, by_place[places], np.uint64(0))
+
+        results = for_each_collective("rollup")
+        tensor_counts = for_each_collective("count")
+        operations = self._calls.subject_hashes[places]
+        arguments = collectives.column(
+            lambda args: stable_hash(args.signature, args.shape), np.uint64
+        )
+        for number, (label, group) in enumerate(collectives.groups.items()):
+            rows = np.flatnonzero(collectives.is_in_groups({label}))
+            if not len(rows):
+                continue
+            key = ProcessGroupKey(label, tuple(sorted(group.members)) if group else ())
+            # The sizes are only in the layout. They must agree within a group, but groups of
+            # different sizes can still stand for each other.
+            behaviour = stable_hash(operations[rows], self._behaviour, number, tensor_counts[rows])
+            yield key, SharedValues(results[rows], stable_hash(arguments[rows]), behaviour)
+
+
+@lru_cache(64)
+def _parse_ranks(text: str) -> tuple[int, ...]:
+    return tuple(json.loads(text or "[]"))

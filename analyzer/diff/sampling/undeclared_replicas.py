@@ -1,4 +1,7 @@
-"""The replicas that nothing declares, which the first steps of all ranks must show."""
+"""Infers the replicas that no framework declares, for a diff that does not read all ranks.
+
+The inference needs the first steps of every rank, so workers load just those.
+"""
 
 from typing import NamedTuple
 
@@ -7,54 +10,77 @@ from ranktrace._analyzer.diff.ranks.near_replicas import (
     first_step_tensors,
     single_element_changes,
 )
-from ranktrace._analyzer.diff.sampling.partial_ranks import passage
-from ranktrace._analyzer.diff.sampling.partial_runs import seconds_for_columns, tidily
-from ranktrace._analyzer.distributed.replicas.inference import Likeness
-from ranktrace._analyzer.distributed.replicas.sync_points import (
-    STEPS_TO_INFER_FROM,
-    ReplicaGroup,
-    first_likenesses,
-    inferred_replicas,
+from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
+from ranktrace._analyzer.diff.sampling.rank_tasks import (
+    COST_WITH_EVENTS,
+    map_ranks,
+    seconds_to_index,
 )
-from ranktrace._analyzer.trace.index.calls import Conduct
+from ranktrace._analyzer.distributed.replicas.inference import (
+    STEPS_TO_INFER_FROM,
+    ReplicaEvidence,
+    ReplicaGroup,
+    inferred_replicas,
+    replica_evidence,
+)
+from ranktrace._analyzer.trace.index.rank_index import index_of
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.reading.tables import Tables
 
-_FIRST_ROWS = 256
-_STEPS_TO_LOOK_AHEAD = 2  # for where a step ends
+# How many rows the first steps take is not known, so ever longer stretches are tried.
+_FIRST_ROWS_TRIED = 256
+_GROWTH_FACTOR = 4
+_STEPS_TO_LOOK_AHEAD = 2  # where a step ends depends on the calls that follow it
 
 
-class Undeclared(NamedTuple):
-    replicas: dict[str, list[ReplicaGroup]]
-    near: set[int]  # the ranks in which `compare_near_replicas` would find something
+class UndeclaredReplicas(NamedTuple):
+    """What the first steps of all ranks show."""
+
+    groups: dict[str, list[ReplicaGroup]]  # as `inferred_replicas` gives them
+    near_replicas: set[int]  # the ranks between which `compare_near_replicas` finds something
 
 
-def undeclared(run: Run, executor: Executor) -> Undeclared:
+class _FirstSteps(NamedTuple):
+    """What a worker reports of one rank."""
+
+    evidence: dict[int, list[ReplicaEvidence]]
+    tensors: FirstStepTensors
+
+
+def find_undeclared_replicas(run: Run, executor: Executor) -> UndeclaredReplicas:
+    """Infer a run's replicas, without loading any of its ranks in this process."""
     items = [(rank.number, rank.file.tables) for rank in run.ranks.values()]
-    seconds = 3 * seconds_for_columns(tables for _, tables in items)
-    results = executor.map(tidily(_read), items, label="finding replicas", seconds=seconds)
-    distinct: dict[Likeness, Likeness] = {}
+    seconds = COST_WITH_EVENTS * seconds_to_index(tables for _, tables in items)
+    results = map_ranks(executor, _first_steps, items, label="finding replicas", seconds=seconds)
+
+    interned: dict[ReplicaEvidence, ReplicaEvidence] = {}  # replicas share one copy in memory
     lowest: tuple[int, FirstStepTensors] | None = None
-    near: dict[int, tuple[int, int]] = {}  # by role
-    for (steps, beginning), number in zip(results, run.ranks, strict=True):
-        shared = {}
-        for step, likenesses in steps.items():
-            shared[step] = [distinct.setdefault(each, each) for each in likenesses]
-        first_likenesses.learn(run.ranks[number], shared)
-        if beginning:
-            lowest = lowest or (number, beginning)
-            for _, role in single_element_changes(lowest[1], beginning):
-                near.setdefault(role, (lowest[0], number))
-    return Undeclared(inferred_replicas(run), {number for pair in near.values() for number in pair})
+    first_pair_by_role: dict[int, tuple[int, int]] = {}
+    for found, number in zip(results, run.ranks, strict=True):
+        evidence = {}
+        for step, records in found.evidence.items():
+            evidence[step] = [interned.setdefault(record, record) for record in records]
+        replica_evidence.store(run.ranks[number], evidence)
+        if not found.tensors:
+            continue
+        lowest = lowest or (number, found.tensors)
+        lowest_number, lowest_tensors = lowest
+        for _, role in single_element_changes(lowest_tensors, found.tensors):
+            first_pair_by_role.setdefault(role, (lowest_number, number))
+    near_replicas = set[int]().union(*first_pair_by_role.values())
+    return UndeclaredReplicas(inferred_replicas(run), near_replicas)
 
 
-def _read(item: tuple[int, Tables]) -> tuple[dict[int, list[Likeness]], FirstStepTensors]:
+def _first_steps(item: tuple[int, Tables]) -> _FirstSteps:
     number, tables = item
-    conduct, rows, length = Conduct(TraceFile(tables)), _FIRST_ROWS, tables.length("events")
+    calls = index_of(Rank(number, TraceFile(tables))).calls
+    all_rows = tables.length("events")
+    rows = _FIRST_ROWS_TRIED
     while True:
-        rank = passage(number, conduct, range(min(rows, length)))
-        if rows >= length or rank.step_count >= STEPS_TO_INFER_FROM + _STEPS_TO_LOOK_AHEAD:
-            return first_likenesses(rank), first_step_tensors(rank)
-        rows *= 4
+        rank = partial_rank(number, calls, range(min(rows, all_rows)))
+        if rows >= all_rows or rank.step_count >= STEPS_TO_INFER_FROM + _STEPS_TO_LOOK_AHEAD:
+            return _FirstSteps(replica_evidence(rank), first_step_tensors(rank))
+        rows *= _GROWTH_FACTOR

@@ -1,7 +1,9 @@
-"""The collectives in which ranks were still waiting when they were last seen."""
+"""Finds the collectives in which ranks were still waiting when they were last seen.
+
+The rules `collective-hang` and `rank-died`, `diff` and the report's timeline use `open_waits`.
+"""
 
 from dataclasses import dataclass
-from itertools import islice, takewhile
 
 from ranktrace._analyzer.distributed.collectives import (
     CollectiveSequence,
@@ -14,19 +16,23 @@ from ranktrace._analyzer.distributed.hangs.device_queue import (
     is_queued,
 )
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import CollectiveEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Kind
 
-OUTLIVED_BY_SECONDS = 10  # a few beats of the watchdog, so the silent rank has died
+# A rank that its peers outlive by this much has missed a few beats of the watchdog, and has died.
+OUTLIVED_BY_SECONDS = 10
+# A rank that finished more steps than this after a call was not held up by it. If a peer lacks the
+# call, then that peer's trace stops early, as on a full disk.
+_MAX_STEPS_AFTER_WAIT = 2
 
 
 @dataclass(frozen=True)
 class CollectiveWait:
-    """A meeting that some ranks wait in, and that others, or their devices, never came to.
+    """A collective that some ranks wait in, and that others, or their devices, never reached.
 
-    If none is absent, all devices have reached it and it does not finish.
+    If no rank is absent, all devices have reached it and it does not finish.
     """
 
     collective: MatchedCollective
@@ -35,42 +41,51 @@ class CollectiveWait:
 
     @property
     def since(self) -> float:
-        """A host may queue a call long before its device is done with the earlier ones."""
-        return max(
-            max(self.collective.calls[rank.number].start_ns / 1e9, device_backlog(rank).last_finish)
-            for rank in self.waiting
-        )
+        """When the last of the waiting ranks began to wait, in seconds since the epoch."""
+        starts = [self.collective.calls[rank.number].start_ns / 1e9 for rank in self.waiting]
+        # A host may queue a call long before its device is done with the earlier ones.
+        finishes = [device_backlog(rank).last_finish for rank in self.waiting]
+        return max(starts + finishes)
 
     @property
     def seconds(self) -> float:
+        """For how long the ranks were seen to wait."""
         return max(rank.last_alive for rank in self.waiting) - self.since
 
     def is_reached_by(self, rank: Rank) -> bool:
-        """Whether that rank's device is known to stand in it."""
+        """Return whether a rank's device is known to be inside the collective."""
         call = self.collective.calls.get(rank.number)
         return call is not None and device_backlog(rank).is_reached(call)
 
 
 @cached
 def open_waits(run: Run) -> list[CollectiveWait]:
-    """The first of each series. That a call returned proves nothing: NCCL only enqueues it."""
-    waits = (
-        filter(
-            None,
-            (_wait_in(run, collective) for collective in series.incomplete(_first_due(series))),
-        )
-        for series in match_collectives(run)
-    )
-    return [wait for each in waits for wait in islice(each, 1)]
+    """Return the first collective of each sequence that ranks still wait in.
+
+    That a call returned proves nothing, since NCCL only queues it.
+    """
+    waits = []
+    for sequence in match_collectives(run):
+        start = min(sequence.complete_count(), _first_unfinished(sequence))
+        for index in range(start, len(sequence)):
+            wait = _wait_in(run, sequence[index])
+            if wait is not None:
+                waits.append(wait)
+                break
+    return waits
 
 
-def _first_due(series: CollectiveSequence) -> int:
-    """The index of the first meeting that some device has yet to finish."""
-    first = len(series)
-    for number, calls in series.calls.items():
-        for seq in device_backlog(series.run.ranks[number]).calls:
-            index = int(calls["seq"].searchsorted(seq))
-            if index < len(calls) and calls["seq"][index] == seq:
+def _first_unfinished(sequence: CollectiveSequence) -> int:
+    """Return the index of the first collective that some device has yet to finish."""
+    first = len(sequence)
+    for number in sequence.rows:
+        unfinished = device_backlog(sequence.run.ranks[number]).calls
+        if not unfinished:
+            continue
+        seqs = sequence.seqs(number)
+        for seq in unfinished:
+            index = int(seqs.searchsorted(seq))
+            if index < len(seqs) and seqs[index] == seq:
                 first = min(first, index)
                 break
     return first
@@ -79,32 +94,41 @@ def _first_due(series: CollectiveSequence) -> int:
 def _wait_in(run: Run, collective: MatchedCollective) -> CollectiveWait | None:
     absent = [run.ranks[number] for number in collective.absent if number in run.ranks]
     calls = {run.ranks[number]: call for number, call in collective.calls.items()}
-    waiting = [rank for rank, call in calls.items() if _waits_in(rank, call)]
-    if not (reached := [rank for rank in waiting if device_backlog(rank).is_reached(calls[rank])]):
+    waiting = [rank for rank, call in calls.items() if _is_waiting_in(rank, call)]
+    reached = [rank for rank in waiting if device_backlog(rank).is_reached(calls[rank])]
+    if not reached:
         return CollectiveWait(collective, waiting, absent) if waiting and absent else None
-    end = max(rank.last_alive for rank in reached) - OUTLIVED_BY_SECONDS
-    absent += [rank for rank in reached if rank.last_alive <= end]
+
+    # Some devices are inside it. A rank that died, or whose device is not there yet, is absent too.
+    dead_by = max(rank.last_alive for rank in reached) - OUTLIVED_BY_SECONDS
+    absent += [rank for rank in reached if rank.last_alive <= dead_by]
     for rank, call in calls.items():
-        if call.seq in device_backlog(rank).calls and not device_backlog(rank).is_reached(call):
+        backlog = device_backlog(rank)
+        if call.seq in backlog.calls and not backlog.is_reached(call):
             absent.append(rank)
-    waiting = [rank for rank in reached if rank.last_alive > end]
-    return CollectiveWait(collective, waiting, absent) if absent or not collective.absent else None
+    if collective.absent and not absent:
+        return None  # the missing members have no trace, so they may well have come
+    waiting = [rank for rank in reached if rank.last_alive > dead_by]
+    return CollectiveWait(collective, waiting, absent)
 
 
-def _waits_in(rank: Rank, call: Event) -> bool:
+def _is_waiting_in(rank: Rank, call: CollectiveEvent) -> bool:
     is_only_posted = call.details.get("direct") and not _is_awaited(rank, call)
     if rank.ended_well or is_only_posted:
         return False
-    if device_backlog(rank).is_reached(call):
+    backlog = device_backlog(rank)
+    if backlog.is_reached(call):
         return True
-    if is_queued(call) and (
-        call.seq not in device_backlog(rank).calls or is_device_progress_known(rank)
-    ):
+    if is_queued(call) and (call.seq not in backlog.calls or is_device_progress_known(rank)):
         return False  # its device is past the call, or has not got there
-    # A trace that stops while its peers go on shows a full disk and no hang.
-    return rank.step_count <= call.step + 2
+    return rank.step_count <= call.step + _MAX_STEPS_AFTER_WAIT
 
 
-def _is_awaited(rank: Rank, call: Event) -> bool:
-    later = takewhile(lambda wait: wait.seq > call.seq, reversed(rank.of_kind(Kind.WAIT)))
-    return any(wait.link is call for wait in later)
+def _is_awaited(rank: Rank, call: CollectiveEvent) -> bool:
+    """Return whether the program called `wait()` for a call."""
+    for wait in reversed(rank.of_kind(Kind.WAIT)):
+        if wait.seq <= call.seq:
+            break
+        if wait.link is call:
+            return True
+    return False

@@ -1,55 +1,143 @@
-"""Evidence that ranks hold the same parameter, where no framework says so.
+"""Infers which ranks hold the same parameter, where no framework declares it.
 
-Equal weights prove nothing: shards and stages often start alike. But ranks that share a likeness
-have equal weights, and one of these: bit-equal gradients that are not zero, a broadcast that joined
-them, an all-reduce of all gradients, or an optimizer that they share with a model under plain DDP.
+Equal weights alone prove nothing, since shards and pipeline stages often start alike. Ranks count
+as replicas of a parameter if they have equal weights and also one of these:
+
+- bit-equal gradients that are not zero;
+- a broadcast of those weights;
+- an all-reduce that is as large as all their gradients;
+- an optimizer that also updates a model under plain DDP.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS, carries_tensors
-from ranktrace._analyzer.trace.events import Event, between
+from ranktrace._analyzer.distributed.data_parallel import opening_steps
+from ranktrace._analyzer.trace.cache import cached, cross_rank_summary
+from ranktrace._analyzer.trace.events import CollectiveEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
-from ranktrace._tracer.format.reading.reader import RecordedTensor, TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-Likeness = tuple[str, str, int, int]  # model, name, and the hashes of the weight and the evidence
+# More than one, because some gradients start at zero, as LoRA's do.
+STEPS_TO_INFER_FROM = 5
+
+_Tensors = dict[TensorKey, RecordedTensor]
 
 
-def likenesses(rank: Rank, step: Step) -> Iterator[Likeness]:
-    calls = step.of_kind(Kind.COLLECTIVE)
-    weights: dict[TensorKey, RecordedTensor] = {}
-    for forward in reversed(step.of_kind(Kind.FORWARD)):
+class ReplicaGroup(NamedTuple):
+    """Ranks that hold the same values for some or all parameters of a model."""
+
+    model: str  # its shared name
+    ranks: tuple[int, ...]
+    inferred: frozenset[str] | None = None  # the parameters, where no framework declared them
+
+
+class ReplicaEvidence(NamedTuple):
+    """Ranks that have an equal record in the same step are replicas of its parameter."""
+
+    model: str  # its shared name
+    parameter: str
+    weight_hash: int
+    proof_hash: int  # of the gradient or the broadcast; 0 if the step's calls are the proof
+
+
+@cached
+def inferred_replicas(run: Run) -> dict[str, list[ReplicaGroup]]:
+    """Return the replica groups of the parameters that no framework declares, by model."""
+    if len(run.ranks) < 2:
+        return {}
+    steps: set[int] = set()
+    for rank in run.ranks.values():
+        steps.update(replica_evidence(rank))
+
+    # A rank's group for a parameter is the largest one in the first step that shows any.
+    groups: dict[tuple[str, str, int], tuple[int, ...]] = {}  # by model, parameter and rank
+    for step in sorted(steps):
+        for evidence, members in _shared_evidence(run, step):
+            for member in members:
+                groups.setdefault((evidence.model, evidence.parameter, member), members)
+
+    parameters: dict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
+    for (model, parameter, _), members in groups.items():
+        parameters[model, members].add(parameter)
+    replicas: dict[str, list[ReplicaGroup]] = defaultdict(list)
+    for (model, members), names in parameters.items():
+        replicas[model].append(ReplicaGroup(model, members, frozenset(names)))
+    return replicas
+
+
+def _shared_evidence(run: Run, step: int) -> list[tuple[ReplicaEvidence, tuple[int, ...]]]:
+    """Return each record of a step that several ranks have, with those; the most shared first."""
+    holders: dict[ReplicaEvidence, set[int]] = defaultdict(set)
+    for rank in run.ranks.values():
+        for evidence in replica_evidence(rank).get(step, ()):
+            holders[evidence].add(rank.number)
+    shared = [(each, tuple(sorted(ranks))) for each, ranks in holders.items() if len(ranks) > 1]
+    return sorted(shared, key=lambda item: len(item[1]), reverse=True)
+
+
+@cross_rank_summary
+def replica_evidence(rank: Rank) -> dict[int, list[ReplicaEvidence]]:
+    """Return the evidence in each of a rank's first steps, by the step's number."""
+    steps = opening_steps(rank, STEPS_TO_INFER_FROM)
+    return {step.number: list(_evidence_in(rank, step)) for step in steps}
+
+
+def _evidence_in(rank: Rank, step: Step) -> Iterator[ReplicaEvidence]:
+    weights: _Tensors = {}
+    for forward in reversed(step.of_kind(Kind.FORWARD)):  # so that the first reading counts
         weights |= _undeclared(forward, Role.WEIGHT)
-    gradients = [_undeclared(e, Role.APPLIED_GRADIENT) for e in step.of_kind(Kind.OPTIMIZER_STEP)]
-    gradients += [_undeclared(e, Role.GRADIENT) for e in step.of_kind(Kind.BACKWARD)[-1:]]
-    # Ranks that share at most metrics while they train, as in a sweep, may begin alike and part.
-    start = next((forward.seq for forward in step.of_kind(Kind.FORWARD)), math.inf)
-    talks = any(call.seq > start and carries_tensors(call) for call in calls)
-    broadcasts = [call for call in calls if call.subject == "broadcast"]
-    broadcast = {
-        each for call in broadcasts for each in call.column(Role.RECEIVED, "hash").values()
-    }
-    companions = _beside_ddp(rank, step) | _all_reduced(rank, step)
+    gradient_readings = _shared_gradient_candidates(step)
+    broadcast_hashes: set[int] = set()
+    for call in step.of_kind(Kind.COLLECTIVE):
+        if call.subject == "broadcast":
+            broadcast_hashes.update(call.column(Role.RECEIVED, "hash").values())
+    proven_by_calls = _updated_beside_ddp(rank, step) | _all_reduced(rank, step)
+
     for key, weight in weights.items():
-        model, name = rank.shared_name(key[0]), key[1]
-        if key in companions:
-            yield model, name, weight.hash, 0
-        if weight.hash in broadcast and not _is_constant(weight):
-            yield model, name, weight.hash, weight.hash
-        for gradient in (each[key] for each in gradients if key in each and talks):
-            if gradient.norm > 0:
-                yield model, name, weight.hash, gradient.hash
+        owner, name = key
+        model = rank.shared_name(owner)
+        if key in proven_by_calls:
+            yield ReplicaEvidence(model, name, weight.hash, 0)
+        if weight.hash in broadcast_hashes and not _is_constant(weight):
+            yield ReplicaEvidence(model, name, weight.hash, weight.hash)
+        for gradients in gradient_readings:
+            if key in gradients and gradients[key].norm > 0:
+                yield ReplicaEvidence(model, name, weight.hash, gradients[key].hash)
+
+
+def _shared_gradient_candidates(step: Step) -> list[_Tensors]:
+    """Return a step's readings of gradients, if the ranks can have averaged them."""
+    forwards = step.of_kind(Kind.FORWARD)
+    if not forwards:
+        return []
+    # Ranks that share at most metrics while they train, as in a sweep, may begin alike and part.
+    calls = between(step.of_kind(Kind.COLLECTIVE), forwards[0].seq)
+    if not any(map(carries_tensors, calls)):
+        return []
+    readings = [
+        _undeclared(call, Role.APPLIED_GRADIENT) for call in step.of_kind(Kind.OPTIMIZER_STEP)
+    ]
+    backwards = step.of_kind(Kind.BACKWARD)
+    if backwards:
+        readings.append(_undeclared(backwards[-1], Role.GRADIENT))
+    return readings
 
 
 def _all_reduced(rank: Rank, step: Step) -> set[TensorKey]:
-    """The parameters with gradients, if all ranks sum as many numbers just before the update.
+    """Return the parameters with gradients, if all ranks sum as many numbers before the update.
 
     That shows what the program means, even where the sum never reaches the gradients.
     """
-    forwards, backwards = step.training_forwards, step.of_kind(Kind.BACKWARD)
+    forwards = step.training_forwards
+    backwards = step.of_kind(Kind.BACKWARD)
     if not forwards or not backwards or not step.updates:
         return set()
     reduced = 0
@@ -61,44 +149,55 @@ def _all_reduced(rank: Rank, step: Step) -> set[TensorKey]:
             return set()
     gradients = _undeclared(backwards[-1], Role.GRADIENT)
     needed = sum(math.prod(tensor.layout["shape"]) for tensor in gradients.values())
-    if (
-        MAX_METRIC_ELEMENTS < needed <= reduced <= needed + MAX_METRIC_ELEMENTS
-    ):  # a few metrics may go along
+    # A few metrics may be summed along with the gradients.
+    if MAX_METRIC_ELEMENTS < needed <= reduced <= needed + MAX_METRIC_ELEMENTS:
         return set(gradients)
     return set()
 
 
-def _beside_ddp(rank: Rank, step: Step) -> set[TensorKey]:
-    """The parameters of other models that are updated along with a wrapped one."""
+def _updated_beside_ddp(rank: Rank, step: Step) -> set[TensorKey]:
+    """Return the parameters of other models that one optimizer updates along with a wrapped one."""
     wraps = rank.of_kind(Kind.DDP_WRAP)
-    wrapped = {wrap.details["model"] for wrap in wraps}
     forwards = step.training_forwards
     if not forwards or any(len(wrap.details["ranks"]) < rank.world_size for wrap in wraps):
         return set()
     # A sharded head, experts and stages all exchange activations.
-    for call in step.of_kind(Kind.COLLECTIVE):
-        is_bucket = call.inside(Kind.BACKWARD) and len(call.details.get("shape", ())) == 1
-        is_ddps = call.subject == "broadcast" or (call.subject == "all_reduce" and is_bucket)
-        if call.seq > forwards[0].seq and carries_tensors(call) and not is_ddps:
+    for call in between(step.of_kind(Kind.COLLECTIVE), forwards[0].seq):
+        if carries_tensors(call) and not _may_be_by_ddp(call):
             return set()
-    updated = (update.gradients("hash").keys() for update in step.updates)
-    together = (keys for keys in updated if any(owner in wrapped for owner, _ in keys))
-    return {key for keys in together for key in keys if key[0] not in wrapped}
+
+    wrapped = {wrap.details["model"] for wrap in wraps}
+    beside: set[TensorKey] = set()
+    for update in step.updates:
+        keys = update.gradients("hash").keys()
+        if any(owner in wrapped for owner, _ in keys):
+            beside.update((owner, name) for owner, name in keys if owner not in wrapped)
+    return beside
 
 
-def _undeclared(event: Event, role: Role) -> dict[TensorKey, RecordedTensor]:
-    return {
-        (reading.owner, name): tensor
-        for reading in event.readings_of(role)
-        if not reading.replicas
-        for name, tensor in reading.tensors().items()
-        if "whole_shape" not in tensor.layout
-    }
+def _may_be_by_ddp(call: CollectiveEvent) -> bool:
+    """Return whether a call looks like DDP's broadcast of buffers or its all-reduce of a bucket."""
+    if call.subject == "broadcast":
+        return True
+    is_flat = len(call.details.get("shape", ())) == 1
+    return call.subject == "all_reduce" and is_flat and call.inside(Kind.BACKWARD) is not None
+
+
+def _undeclared(event: Event, role: Role) -> _Tensors:
+    """Return an event's tensors of a role that are declared neither as replicas nor as shards."""
+    tensors = {}
+    for reading in event.readings_of(role):
+        if reading.replicas:
+            continue
+        for name, tensor in reading.tensors().items():
+            if "whole_shape" not in tensor.layout:
+                tensors[reading.owner, name] = tensor
+    return tensors
 
 
 def _is_constant(tensor: RecordedTensor) -> bool:
-    """Like a bias of zeros, which another tensor's broadcast could match."""
-    largest, count = float(tensor.fingerprint["max_abs"]), math.prod(tensor.layout["shape"])
-    return math.isclose(tensor.norm, largest * math.sqrt(count)) and (
-        count > 1 or largest in (0, 1)
-    )
+    """Return whether a tensor is like a bias of zeros, which any broadcast might match."""
+    largest = float(tensor.fingerprint["max_abs"])
+    count = math.prod(tensor.layout["shape"])
+    has_one_magnitude = math.isclose(tensor.norm, largest * math.sqrt(count))
+    return has_one_magnitude and (count > 1 or largest in (0, 1))

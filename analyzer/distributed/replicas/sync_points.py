@@ -1,4 +1,8 @@
-"""Which ranks hold the same parameters, and the moments at which their values must agree."""
+"""Lines up the readings of replicas, so that those of the same point of training can be compared.
+
+A *sync point* is one reading of weights or gradients on each rank of a replica group, at a time
+when they must agree. Sync points are found, and mostly shown to agree, on the ranks' indexes alone.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,207 +17,249 @@ from ranktrace._analyzer.compare.distance import (
     compare_tensors,
 )
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
-from ranktrace._analyzer.distributed.data_parallel import minority_ranks, opening_steps
-from ranktrace._analyzer.distributed.replicas.inference import Likeness, likenesses
-from ranktrace._analyzer.trace.cache import cached, cross_rank_summary
+from ranktrace._analyzer.distributed.data_parallel import minority_ranks
+from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup
+from ranktrace._analyzer.distributed.replicas.inference import (
+    inferred_replicas as inferred_replicas,
+)
+from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.index.readings import ROLES, alike, repeats, sightings_of
+from ranktrace._analyzer.trace.index.rank_index import RankIndex, index_of
+from ranktrace._analyzer.trace.index.readings import REPLICATED_ROLES
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.reading.digests import Digest
-from ranktrace._tracer.format.reading.reader import Reading, RecordedTensor
+from ranktrace._tracer.format.reading.reader import Reading
+from ranktrace._tracer.format.tensor import RecordedTensor
 
-# More than one, because some gradients start at zero, as LoRA's do.
-STEPS_TO_INFER_FROM = 5
-
-
-class ReplicaGroup(NamedTuple):
-    """Ranks that hold the same values for some or all parameters of a model."""
-
-    model: str  # its shared name
-    ranks: tuple[int, ...]
-    inferred: frozenset[str] | None = None  # the parameters, where no framework declared them
+_WEIGHT_ROLE_IDS = [REPLICATED_ROLES.index(role) for role in WEIGHT_ROLES]
 
 
 class ReplicaReading(NamedTuple):
+    """One rank's side of a sync point."""
+
     rank: Rank
     event: Event
     reading: Reading
 
 
 class SyncPoint:
-    """The weights or the gradients of replicas, at the same point of training on each rank.
+    """The weights or the gradients of a replica group, at the same point of training on each rank.
 
-    Its steps are read only for `sightings`, and for what needs those.
+    `by_rank` and `first` read the ranks' steps, and so does whatever needs the tensors.
     """
 
     def __init__(self, run: Run, replicas: ReplicaGroup, rows: np.ndarray, step: int) -> None:
-        """`rows` has one sighting of each rank."""
-        self._run, self._rows = run, rows
-        self.replicas, self.step = replicas, step
-        self.role: str = ROLES[rows["role"].item(0)]
+        """`rows` has one row of each rank's `ReadingTable`, the lowest rank first."""
+        self._run = run
+        self._rows = rows
+        self.replicas = replicas
+        self.step = step
+        self.role: str = REPLICATED_ROLES[rows["role"].item(0)]
 
     @property
     def ranks(self) -> list[int]:
+        """The ranks that have this reading, which may be fewer than the replica group's."""
         return list(self._rows["rank"].tolist())
-
-    @property
-    def numbers(self) -> Iterator[tuple[int, int]]:
-        """Each rank, and how many sightings of this role it had before."""
-        return zip(self.ranks, self._rows["number"].tolist(), strict=True)
-
-    @property
-    def holder(self) -> tuple[Rank, str]:
-        """The lowest rank, and its label of the model."""
-        rank = self._run.ranks[self._rows["rank"].item(0)]
-        return rank, sightings_of(rank).holders[self._rows["holder"].item(0)].owner
-
-    @cached_property
-    def by_rank(self) -> dict[int, ReplicaReading]:
-        return {each.rank.number: each for each in map(self._sighting, self._rows)}
-
-    @cached_property
-    def first(self) -> ReplicaReading:
-        return self._sighting(self._rows[0])
-
-    @property
-    def differs(self) -> bool:
-        """Whether there is a `difference`, which the roll-ups mostly tell."""
-        if self._agree_on("rollup"):
-            return False
-        return (self.replicas.inferred is None and self._agree_on("names")) or bool(self.difference)
-
-    def differs_only_in(self, names: set[str]) -> bool:
-        """True proves that `difference` has no other tensors, and costs far less."""
-        if not names or not self._agree_on("names"):
-            return False
-        variants = {
-            rollup: at for rollup, *at in self._rows[["rollup", "rank", "reading"]].tolist()
-        }
-        ours = self._digest(*self._rows[["rank", "reading"]].item(0))
-        others = np.array([name not in names for _, name in ours.contents.keys], bool)
-        digests = (self._digest(*at) for at in (variants.values() if others.any() else ()))
-        return bool(len(others)) and all(
-            each.contents.layouts == ours.contents.layouts
-            and not (each.hashes != ours.hashes)[others].any()
-            for each in digests
-        )
-
-    @property
-    def has_equal_buffers(self) -> bool:
-        return self._agree_on("buffers")
 
     @property
     def is_of_weights(self) -> bool:
         return self.role in WEIGHT_ROLES
 
-    def tensors(self, rank: int) -> dict[str, RecordedTensor]:
-        tensors, wanted = self.by_rank[rank].reading.tensors(), self.replicas.inferred
-        return {name: each for name, each in tensors.items() if wanted is None or name in wanted}
+    @property
+    def holder(self) -> tuple[Rank, str]:
+        """The lowest rank, and its label for the model. Unlike `first`, this reads no step."""
+        rank = self._run.ranks[self._rows["rank"].item(0)]
+        return rank, index_of(rank).readings.models[self._rows["model"].item(0)].owner
 
-    def between(self, a: int, b: int) -> TensorDifferences:
-        ours, theirs = self.by_rank[a].reading, self.by_rank[b].reading
-        inferred = self.replicas.inferred
-        if inferred is not None and not (ours.has_detail and theirs.has_detail):
-            return TensorDifferences({}, 0, 0.0)  # the roll-up covers other tensors too
-        if self.is_of_weights:
-            sides = WeightReading(*self.by_rank[a]), WeightReading(*self.by_rank[b])
-            return compare_weights(*sides, only=inferred)
-        if inferred is None:
-            return compare_readings(ours, theirs)
-        return compare_tensors(self.tensors(a), self.tensors(b))
+    def ordinals(self) -> Iterator[tuple[int, int]]:
+        """Yield each rank, and how many readings of this role its index has before this one."""
+        return zip(self.ranks, self._rows["ordinal"].tolist(), strict=True)
+
+    @cached_property
+    def by_rank(self) -> dict[int, ReplicaReading]:
+        """Each rank's event and reading."""
+        return {replica.rank.number: replica for replica in map(self._load, self._rows)}
+
+    @cached_property
+    def first(self) -> ReplicaReading:
+        """The event and reading of the lowest rank."""
+        return self._load(self._rows[0])
+
+    @property
+    def has_equal_buffers(self) -> bool:
+        return self._agree_on("buffers_hash")
+
+    @property
+    def differs(self) -> bool:
+        """Whether `difference` has any tensor. The roll-up hashes mostly tell without it."""
+        if self._agree_on("rollup"):
+            return False
+        # With inferred replicas, or different names, the roll-ups also cover unshared tensors.
+        if self.replicas.inferred is None and self._agree_on("names_hash"):
+            return True
+        return bool(self.difference)
+
+    def differs_only_in(self, names: set[str]) -> bool:
+        """Return True if the digests prove that `difference` has no other tensors than these.
+
+        That is far cheaper than `difference`. False proves nothing.
+        """
+        if not names or not self._agree_on("names_hash"):
+            return False
+        ours = self._digest(0)
+        if not ours.tensor_count:
+            return False
+        is_other = np.array([name not in names for _, name in ours.contents.keys], bool)
+        if not is_other.any():
+            return True
+        one_row_per_value = {rollup: at for at, rollup in enumerate(self._rows["rollup"].tolist())}
+        for at in one_row_per_value.values():
+            theirs = self._digest(at)
+            if theirs.contents.layouts != ours.contents.layouts:
+                return False
+            if (theirs.hashes != ours.hashes)[is_other].any():
+                return False
+        return True
 
     @cached_property
     def difference(self) -> TensorDifferences:
-        """Between the lowest rank and the one furthest from it."""
+        """The difference between the lowest rank and the rank that is furthest from it."""
         if self.replicas.inferred is None and self._agree_on("rollup"):
-            return TensorDifferences({}, self._rows["count"].item(0), 0.0)
-        variants = {s.reading.rollup: rank for rank, s in self.by_rank.items()}
-        differences = [self.between(self.first.rank.number, rank) for rank in variants.values()]
-        return max(differences, key=lambda each: each.size)
+            return TensorDifferences({}, self._rows["tensor_count"].item(0), 0.0)
+        one_rank_per_value = dict(zip(self._rows["rollup"].tolist(), self.ranks, strict=True))
+        lowest = self.ranks[0]
+        differences = [self.between(lowest, rank) for rank in one_rank_per_value.values()]
+        return max(differences, key=lambda difference: difference.size)
+
+    def between(self, a: int, b: int) -> TensorDifferences:
+        """Return the difference between two ranks, in the tensors that they should share."""
+        ours = self.by_rank[a]
+        theirs = self.by_rank[b]
+        inferred = self.replicas.inferred
+        if inferred is not None and not (ours.reading.has_detail and theirs.reading.has_detail):
+            return TensorDifferences({}, 0, 0.0)  # the roll-ups cover other tensors too
+        if self.is_of_weights:
+            return compare_weights(WeightReading(*ours), WeightReading(*theirs), only=inferred)
+        if inferred is None:
+            return compare_readings(ours.reading, theirs.reading)
+        return compare_tensors(self.tensors(a), self.tensors(b))
+
+    def tensors(self, rank: int) -> dict[str, RecordedTensor]:
+        """Return the tensors of one rank that the replicas should share, by name."""
+        tensors = self.by_rank[rank].reading.tensors()
+        inferred = self.replicas.inferred
+        if inferred is None:
+            return tensors
+        return {name: tensor for name, tensor in tensors.items() if name in inferred}
 
     def minority(self) -> list[int]:
-        return minority_ranks(
-            {rank: tuple(t.hash for t in self.tensors(rank).values()) for rank in self.by_rank}
-        )
+        """Return the ranks whose tensors differ from the majority's; none without a majority."""
+        hashes = {}
+        for rank in self.ranks:
+            hashes[rank] = tuple(tensor.hash for tensor in self.tensors(rank).values())
+        return minority_ranks(hashes)
 
-    def _agree_on(self, field: str) -> bool:
-        return len(set(self._rows[field].tolist())) == 1
+    def _agree_on(self, column: str) -> bool:
+        return len(set(self._rows[column].tolist())) == 1
 
-    def _digest(self, rank: int, reading: int) -> Digest:
-        return self._run.ranks[rank].file.digests.of(reading)
+    def _digest(self, at: int) -> Digest:
+        rank = self._run.ranks[self._rows["rank"].item(at)]
+        return rank.file.digests.of(self._rows["file_row"].item(at))
 
-    def _sighting(self, replica: np.void) -> ReplicaReading:
-        number, step, seq, row, *_ = replica.item()
-        event = self._run.ranks[number].event(step, seq)
-        reading = next(each for each in event.readings if each.row == row)
-        return ReplicaReading(self._run.ranks[number], event, reading)
+    def _load(self, row: np.void) -> ReplicaReading:
+        number, step, seq, file_row, *_ = row.item()
+        rank = self._run.ranks[number]
+        event = rank.event(step, seq)
+        readings = {reading.row: reading for reading in event.readings}
+        return ReplicaReading(rank, event, readings[file_row])
+
+
+class _TimedReadings(NamedTuple):
+    """A rank's readings of one replica group."""
+
+    rows: np.ndarray  # of its `ReadingTable`
+    times: np.ndarray  # a column for each, which is equal for the ranks of one sync point
 
 
 @cached
 def sync_points(run: Run) -> dict[ReplicaGroup, list[SyncPoint]]:
-    """In order of time. Only what at least two ranks show is a moment."""
-    found: dict[ReplicaGroup, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-    for rank in run.ranks.values() if len(run.ranks) > 1 else ():
-        seen = sightings_of(rank)
-        for replicas, holders in _holders(run, rank).items():
-            is_whole = len(holders) == len(seen.holders)
-            rows = seen.rows if is_whole else seen.rows[np.isin(seen.rows["holder"], holders)]
-            times = np.array([rows["role"], *seen.times(rows, replicas.ranks)], "i4")
-            found[replicas].append((rows, np.vstack([times, repeats(times)])))
-    shared = {replicas: _shared(run, replicas, each) for replicas, each in found.items()}
-    return {replicas: each for replicas, each in shared.items() if each}
+    """Return each replica group's sync points in order of time. Each has at least two ranks."""
+    if len(run.ranks) < 2:
+        return {}
+    readings: dict[ReplicaGroup, list[_TimedReadings]] = defaultdict(list)
+    for rank in run.ranks.values():
+        index = index_of(rank)
+        for replicas, model_ids in _replica_groups_of(run, rank).items():
+            rows = index.readings.rows
+            if len(model_ids) < len(index.readings.models):
+                rows = rows[np.isin(rows["model"], model_ids)]
+            readings[replicas].append(_TimedReadings(rows, _shared_times(index, rows, replicas)))
+
+    found = {}
+    for replicas, of_each_rank in readings.items():
+        points = _line_up(run, replicas, of_each_rank)
+        if points:
+            found[replicas] = points
+    return found
 
 
-def _holders(run: Run, rank: Rank) -> dict[ReplicaGroup, list[int]]:
-    holders: dict[ReplicaGroup, list[int]] = defaultdict(list)
-    for number, (_, model, declared) in enumerate(sightings_of(rank).holders):
-        inferred = [r for r in inferred_replicas(run).get(model, ()) if rank.number in r.ranks]
-        for replicas in [ReplicaGroup(model, declared)] if declared else inferred:
-            holders[replicas].append(number)
-    return holders
+def _replica_groups_of(run: Run, rank: Rank) -> dict[ReplicaGroup, list[int]]:
+    """Return the groups that a rank is in, each with its entries of `ReadingTable.models`."""
+    groups: dict[ReplicaGroup, list[int]] = defaultdict(list)
+    for model_id, model in enumerate(index_of(rank).readings.models):
+        if model.replicas:
+            groups[ReplicaGroup(model.shared_name, model.replicas)].append(model_id)
+            continue
+        for replicas in inferred_replicas(run).get(model.shared_name, ()):
+            if rank.number in replicas.ranks:
+                groups[replicas].append(model_id)
+    return groups
 
 
-def _shared(
-    run: Run, replicas: ReplicaGroup, seen: list[tuple[np.ndarray, np.ndarray]]
-) -> list[SyncPoint]:
-    """`seen` has each rank's sightings with their times."""
-    order, starts, sizes = alike(np.hstack([times for _, times in seen]))
-    rows = np.concatenate([each for each, _ in seen])[order]
-    steps, first = np.maximum.reduceat(rows["step"], starts), rows[starts]
-    is_of_weights = np.isin(first["role"], [ROLES.index(role) for role in WEIGHT_ROLES])
-    in_time = np.lexsort((order[starts], is_of_weights, first["position"], steps))
-    return [
-        SyncPoint(run, replicas, rows[start : start + size], step)
-        for start, size, step in np.array([starts, sizes, steps]).T[in_time].tolist()
-        if size > 1
-    ]
+def _shared_times(index: RankIndex, rows: np.ndarray, replicas: ReplicaGroup) -> np.ndarray:
+    """Return a column for each reading, which says when it was made in terms that replicas share.
+
+    Step numbers will not do, since they drift apart under Join. A column has the reading's role,
+    the number of collectives that the replicas have run together, the steps since the last of
+    those, and how many earlier readings have the same three numbers.
+    """
+    collectives = index.collectives
+    seqs = collectives.seqs[collectives.is_in_groups(collectives.groups_containing(replicas.ranks))]
+    collective_counts = seqs.searchsorted(rows["position"], side="right")
+    step_after_count = np.append(0, index.steps_of(seqs))
+    steps_since = rows["step"] - step_after_count[collective_counts]
+    # The readings at exit belong together, whatever each rank did before.
+    collective_counts[rows["is_exit"]] = -1
+    steps_since[rows["is_exit"]] = 0
+
+    times = np.array([rows["role"], collective_counts, steps_since], "i4")
+    order, starts, sizes = _group_equal_columns(times)
+    repeats = np.empty(len(rows), "i4")
+    repeats[order] = np.arange(len(rows)) - np.repeat(starts, sizes)
+    return np.vstack([times, repeats])
 
 
-@cross_rank_summary
-def first_likenesses(rank: Rank) -> dict[int, list[Likeness]]:
-    steps = opening_steps(rank, STEPS_TO_INFER_FROM)
-    return {step.number: list(likenesses(rank, step)) for step in steps}
+def _line_up(run: Run, replicas: ReplicaGroup, readings: list[_TimedReadings]) -> list[SyncPoint]:
+    """Make a sync point of each set of readings that have equal times on several ranks."""
+    order, starts, sizes = _group_equal_columns(np.hstack([each.times for each in readings]))
+    rows = np.concatenate([each.rows for each in readings])[order]
+    steps = np.maximum.reduceat(rows["step"], starts)
+
+    # By step, then as the lowest rank read them, with an update's gradients before its weights.
+    lowest = rows[starts]
+    is_of_weights = np.isin(lowest["role"], _WEIGHT_ROLE_IDS)
+    in_time = np.lexsort((order[starts], is_of_weights, lowest["position"], steps))
+    points = []
+    for start, size, step in np.array([starts, sizes, steps]).T[in_time].tolist():
+        if size > 1:
+            points.append(SyncPoint(run, replicas, rows[start : start + size], step))
+    return points
 
 
-@cached
-def inferred_replicas(run: Run) -> dict[str, list[ReplicaGroup]]:
-    """By model, for the parameters that no framework declares."""
-    groups: dict[tuple[str, str, int], tuple[int, ...]] = {}
-    peers = run.ranks.values() if len(run.ranks) > 1 else ()
-    for number in sorted({number for rank in peers for number in first_likenesses(rank)}):
-        holders: dict[Likeness, set[int]] = defaultdict(set)
-        for rank in peers:
-            for likeness in first_likenesses(rank).get(number, ()):
-                holders[likeness].add(rank.number)
-        for (model, name, *_), ranks in sorted(holders.items(), key=lambda item: -len(item[1])):
-            members = tuple(sorted(ranks))
-            for member in ranks if len(ranks) > 1 else ():
-                groups.setdefault((model, name, member), members)
-    names: dict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
-    for (model, name, _), members in groups.items():
-        names[model, members].add(name)
-    replicas: dict[str, list[ReplicaGroup]] = defaultdict(list)
-    for (model, members), parameters in names.items():
-        replicas[model].append(ReplicaGroup(model, members, frozenset(parameters)))
-    return replicas
+def _group_equal_columns(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a stable order that brings equal columns together, and each group's start and size."""
+    order = np.lexsort(matrix)
+    differs_from_previous = np.diff(matrix[:, order]).any(axis=0)
+    starts = np.flatnonzero(np.append(True, differs_from_previous))
+    return order, starts, np.diff(starts, append=len(order))

@@ -1,111 +1,158 @@
-"""Gradients that a program averages among ranks whose weights for them differ."""
+"""Finds gradients that a program averages among ranks whose weights for them differ.
+
+Such ranks are never inferred to be replicas, so no sync point shows the fault. Either they were
+meant to be replicas (`replicas-diverged`), or they hold different parts of a model and should not
+average at all (`gradients-averaged-across-models`).
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import carries_tensors
 from ranktrace._analyzer.distributed.data_parallel import opening_steps
 from ranktrace._analyzer.trace.cache import cached, cross_rank_summary
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import CollectiveEvent, between
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_STEPS_LOOKED_AT = 8
-_Gradient = tuple[tuple[str, str, int], tuple[int, int]]
+# The fault is in how the program sets up its ranks, so it shows at the start of a segment.
+_STEPS_TO_SEARCH = 8
 
 
 @dataclass(frozen=True)
 class UnequalWeights:
+    """A step in which some ranks differ in some parameters."""
+
     steps: dict[int, Step]  # by rank
-    hashes: dict[str, dict[int, int]]  # of the weights that differ, by name and rank
+    hashes: dict[str, dict[int, int]]  # of the tensors that differ, by name and rank
 
     @property
     def step(self) -> Step:
+        """The lowest rank's step."""
         return next(iter(self.steps.values()))
 
     @property
     def is_of_shards(self) -> bool:
-        """Ranks that exchange activations hold parts of one model. Others mean to be replicas."""
-        first = self.step.of_kind(Kind.FORWARD)[0]
+        """Whether the ranks exchange activations, and so hold parts of one model."""
+        forward = self.step.of_kind(Kind.FORWARD)[0]
         backward = self.step.of_kind(Kind.BACKWARD)[0]
-        calls = self.step.of_kind(Kind.COLLECTIVE)
-        return any(first.seq < call.seq < backward.seq and carries_tensors(call) for call in calls)
+        calls = between(self.step.of_kind(Kind.COLLECTIVE), forward.seq, backward.seq)
+        return any(map(carries_tensors, calls))
 
     @property
-    def reduction(self) -> Event | None:
+    def reduction(self) -> CollectiveEvent | None:
+        """The step's first all-reduce after its backward passes, or else its last all-reduce."""
         calls = [
             call for call in self.step.of_kind(Kind.COLLECTIVE) if call.subject == "all_reduce"
         ]
-        end = self.step.of_kind(Kind.BACKWARD)[-1].last_seq
-        return next((call for call in calls if call.seq > end), next(reversed(calls), None))
+        after_backward = between(calls, self.step.of_kind(Kind.BACKWARD)[-1].last_seq)
+        if after_backward:
+            return after_backward[0]
+        return calls[-1] if calls else None
+
+
+class _ParameterHashes(NamedTuple):
+    """The hashes of one undeclared parameter in one update."""
+
+    model: str  # its shared name
+    name: str
+    weight: int
+    local_gradient: int
+    applied_gradient: int
 
 
 @cached
 def first_averaging_of_unequal_weights(run: Run) -> UnequalWeights | None:
-    """Where equal gradients are applied, although the weights and the local gradients differ."""
-    numbers = {number for rank in run.ranks.values() for number in _first_gradients(rank)}
+    """Return the first step that applies equal gradients to unequal weights.
+
+    The local gradients must differ too, which shows that the applied ones were averaged.
+    """
+    numbers: set[int] = set()
+    for rank in run.ranks.values():
+        numbers.update(_opening_hashes(rank))
     for number in sorted(numbers):
-        sharers: dict[tuple[str, str, int], dict[int, tuple[int, int]]] = defaultdict(dict)
-        for rank in run.ranks.values():
-            for key, own in _first_gradients(rank).get(number, ()):
-                sharers[key][rank.number] = own
-        weights = {
-            name: {rank: weight for rank, (weight, _) in by_rank.items()}
-            for (_, name, _), by_rank in sharers.items()
-            if all(len(set(values)) > 1 for values in zip(*by_rank.values(), strict=True))
-        }
-        if ranks := sorted({rank for each in weights.values() for rank in each}):
-            return UnequalWeights({rank: run.ranks[rank].steps[number] for rank in ranks}, weights)
+        weights = _unequal_weights_in(run, number)
+        if weights:
+            ranks = sorted(set[int]().union(*weights.values()))
+            return UnequalWeights(_steps_numbered(run, ranks, number), weights)
     return None
 
 
-def unequal_gradients_before(run: Run, blend: UnequalWeights) -> UnequalWeights | None:
-    """The step before, if its ranks still had equal weights, and applied different gradients.
+def _unequal_weights_in(run: Run, step: int) -> dict[str, dict[int, int]]:
+    by_applied_gradient: dict[tuple[str, str, int], dict[int, _ParameterHashes]] = defaultdict(dict)
+    for rank in run.ranks.values():
+        for each in _opening_hashes(rank).get(step, ()):
+            by_applied_gradient[each.model, each.name, each.applied_gradient][rank.number] = each
 
-    `hashes` are then those of the gradients.
+    unequal = {}
+    for (_, name, _), by_rank in by_applied_gradient.items():
+        weights = {number: each.weight for number, each in by_rank.items()}
+        local_gradients = {each.local_gradient for each in by_rank.values()}
+        if len(set(weights.values())) > 1 and len(local_gradients) > 1:
+            unequal[name] = weights
+    return unequal
+
+
+def unequal_gradients_before(run: Run, unequal: UnequalWeights) -> UnequalWeights | None:
+    """Return the step before `unequal`, if it applied different gradients to still equal weights.
+
+    The result's `hashes` are those of the gradients.
     """
-    if (number := blend.step.number - 1) < 0:
+    previous = unequal.step.number - 1
+    if previous < 0:
         return None
-    seen: dict[tuple[str, str], dict[int, tuple[int, int]]] = defaultdict(dict)
-    for rank in blend.steps:
-        before = _first_gradients(run.ranks[rank]).get(number, ())
-        for (model, name, applied), (weight, _) in before:
-            if rank in blend.hashes.get(name, ()):
-                seen[model, name][rank] = weight, applied
+    by_parameter: dict[tuple[str, str], dict[int, _ParameterHashes]] = defaultdict(dict)
+    for number in unequal.steps:
+        for each in _opening_hashes(run.ranks[number]).get(previous, ()):
+            if number in unequal.hashes.get(each.name, ()):
+                by_parameter[each.model, each.name][number] = each
+
     gradients = {}
-    for (_, name), by_rank in seen.items():
-        weights, applied_ones = map(set, zip(*by_rank.values(), strict=True))
-        if by_rank.keys() == blend.hashes[name].keys() and len(weights) == 1 < len(applied_ones):
-            gradients[name] = {rank: applied for rank, (_, applied) in by_rank.items()}
-    if gradients.keys() != blend.hashes.keys():
+    for (_, name), by_rank in by_parameter.items():
+        has_all_ranks = by_rank.keys() == unequal.hashes[name].keys()
+        weights = {each.weight for each in by_rank.values()}
+        applied = {number: each.applied_gradient for number, each in by_rank.items()}
+        if has_all_ranks and len(weights) == 1 and len(set(applied.values())) > 1:
+            gradients[name] = applied
+    if gradients.keys() != unequal.hashes.keys():
         return None
-    return UnequalWeights({rank: run.ranks[rank].steps[number] for rank in blend.steps}, gradients)
+    return UnequalWeights(_steps_numbered(run, unequal.steps, previous), gradients)
+
+
+def _steps_numbered(run: Run, ranks: Iterable[int], step: int) -> dict[int, Step]:
+    return {number: run.ranks[number].steps[step] for number in ranks}
 
 
 @cross_rank_summary
-def _first_gradients(rank: Rank) -> dict[int, list[_Gradient]]:
-    steps = opening_steps(rank, _STEPS_LOOKED_AT)
-    return {step.number: list(_gradients(rank, step)) for step in steps}
+def _opening_hashes(rank: Rank) -> dict[int, list[_ParameterHashes]]:
+    steps = opening_steps(rank, _STEPS_TO_SEARCH)
+    return {step.number: list(_parameter_hashes(rank, step)) for step in steps}
 
 
-def _gradients(rank: Rank, step: Step) -> Iterator[_Gradient]:
-    """A parameter with its applied gradient's hash, then its weight's and its local gradient's."""
+def _parameter_hashes(rank: Rank, step: Step) -> Iterator[_ParameterHashes]:
     weights: dict[TensorKey, int] = {}
-    for forward in reversed(step.of_kind(Kind.FORWARD)):
+    for forward in reversed(step.of_kind(Kind.FORWARD)):  # so that the first reading counts
         for reading in forward.readings_of(Role.WEIGHT):
-            weights |= {} if reading.replicas else reading.column("hash")
+            if not reading.replicas:
+                weights |= reading.column("hash")
+    if not weights:
+        return
+
     for update in step.updates:
         backward = step.last_before(update.call, Kind.BACKWARD)
-        local, norms = (
-            backward.column(Role.LOCAL_GRADIENT, "hash") if backward else {},
-            update.gradients("norm"),
-        )
-        sizes = update.gradients("max_abs")
+        if backward is None:
+            continue
+        local = backward.column(Role.LOCAL_GRADIENT, "hash")
+        norms = update.gradients("norm")
+        largest = update.gradients("max_abs")
         for key, applied in update.gradients("hash").items():
-            # A gradient of one number, clipped, may be equal by chance.
-            if key in weights and key in local and norms[key] > sizes[key] > 0:
-                yield (rank.shared_name(key[0]), key[1], applied), (weights[key], local[key])
+            # A gradient with one nonzero element may be equal by chance, once it is clipped.
+            if key in weights and key in local and norms[key] > largest[key] > 0:
+                owner, name = key
+                model = rank.shared_name(owner)
+                yield _ParameterHashes(model, name, weights[key], local[key], applied)

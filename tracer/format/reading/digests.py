@@ -1,7 +1,9 @@
-"""What rules ask of nearly every reading, worked out for many readings at once.
+"""Caches the parts of the fingerprints that rules ask for in every step.
 
-A digest takes a twentieth of the room of its fingerprints, so it can stay in memory, and those are
-read once however many rules ask.
+A reading's digest has each tensor's hash, whether the tensor is zero or non-finite, and the norm of
+all tensors together. It takes a twentieth of the memory of the fingerprints, so a rank's digests
+stay in memory, and its fingerprints are read once however many rules ask. `Reading.digest` is the
+way in. Digests are computed with NumPy, for a page of readings at a time.
 """
 
 import hashlib
@@ -20,18 +22,24 @@ from ranktrace._tracer.format.vocabulary import Role
 
 TensorKey = tuple[str, str]  # a tensor's owner and name
 
-_PAGE = 512  # readings
-_MOST_TENSORS = 1 << 17  # of a reading, on average
-_NONZERO, _NONFINITE = 1, 2
+_READINGS_PER_PAGE = 512
+# The limit on a page's average number of tensors for each reading. A crafted file could otherwise
+# refer to the same rows again and again, and exhaust the memory.
+_MAX_TENSORS_PER_READING = 1 << 17
+# The bits of `Digest.marks`.
+_NONZERO = 1
+_NONFINITE = 2
+# Ranks add these up, so only their digests need a sketch.
 _SUMMED_ROLES = (Role.LOCAL_GRADIENT, Role.GRADIENT, Role.SENT, Role.RECEIVED)
 
 
 class TensorSet:
-    """Which tensors a reading has. The readings of most steps share one."""
+    """The names and layouts of a reading's tensors. Readings with the same ones share an object."""
 
     def __init__(self, keys: Sequence[TensorKey], layouts: Sequence[dict[str, Any]]) -> None:
-        self.keys, self.layouts = keys, layouts
-        self._marked: dict[tuple[bytes, int], frozenset[TensorKey]] = {}
+        self.keys = keys
+        self.layouts = layouts
+        self._keys_by_flag: dict[tuple[bytes, int], frozenset[TensorKey]] = {}
 
     @cached_property
     def key_set(self) -> frozenset[TensorKey]:
@@ -43,26 +51,31 @@ class TensorSet:
 
     @cached_property
     def names_hash(self) -> int:
-        """The same on every rank that has these names in this order."""
+        """A hash that is the same on every rank that has these names in this order."""
         names = ascii([name for _, name in self.keys]).encode()
         return int.from_bytes(hashlib.blake2b(names, digest_size=8).digest(), "little")
 
-    def marked(self, marks: bytes, mark: int) -> frozenset[TensorKey]:
-        if (marks, mark) not in self._marked:
-            keys = frozenset(compress(self.keys, (each & mark for each in marks)))
-            self._marked[marks, mark] = keys
-        return self._marked[marks, mark]
+    def keys_with_flag(self, flags: bytes, flag: int) -> frozenset[TensorKey]:
+        """Return the keys of the tensors whose byte in `flags` has the bit `flag` set."""
+        if (flags, flag) not in self._keys_by_flag:
+            has_flag = [byte & flag for byte in flags]
+            self._keys_by_flag[flags, flag] = frozenset(compress(self.keys, has_flag))
+        return self._keys_by_flag[flags, flag]
 
 
 class Digest(NamedTuple):
-    """Of one reading. It is empty if the detail was dropped."""
+    """The digest of one reading. It has no tensors if the reading's detail was dropped."""
 
     contents: TensorSet
-    hashes: np.ndarray
-    marks: bytes
+    hashes: np.ndarray  # one for each tensor
+    marks: bytes  # one for each tensor: whether it is nonzero, and whether it is non-finite
     norm: float  # of all tensors as one vector
-    first_value: int  # the first tensor's row of `values` plus 1, or 0
-    sketch: np.ndarray  # of all tensors' sketches, for the roles that ranks add up; else NaN
+    first_value: int  # the first tensor's row of the table `values` plus 1, or 0 if it has none
+    sketch: np.ndarray  # a projection of all tensors' sketches; NaN unless ranks add up the role
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self.marks)
 
     @property
     def keys(self) -> frozenset[TensorKey]:
@@ -71,109 +84,140 @@ class Digest(NamedTuple):
     @property
     def nonzero(self) -> frozenset[TensorKey]:
         """The tensors that have a finite element other than zero."""
-        return self.contents.marked(self.marks, _NONZERO)
+        return self.contents.keys_with_flag(self.marks, _NONZERO)
 
     @property
     def nonfinite(self) -> frozenset[TensorKey]:
-        return self.contents.marked(self.marks, _NONFINITE)
+        """The tensors that have a NaN or an infinity."""
+        return self.contents.keys_with_flag(self.marks, _NONFINITE)
 
 
-class _Page(NamedTuple):
-    contents: list[TensorSet]
-    bounds: np.ndarray  # where each reading starts in `hashes` and `marks`, and the last one ends
+class _DigestPage(NamedTuple):
+    """The digests of consecutive readings, as columns."""
+
+    tensor_sets: list[TensorSet]
+    bounds: np.ndarray  # where each reading starts in `hashes` and `flags`, and the last one ends
     hashes: np.ndarray
-    marks: bytes
+    flags: bytes
     norms: np.ndarray
     first_values: np.ndarray
-    sketch_rows: np.ndarray
-    sketches: np.ndarray
+    sketch_rows: np.ndarray  # each reading's row of `sketches`
+    sketches: np.ndarray  # row 0 is NaN, for the readings that have no sketch
 
 
 class Digests:
+    """The digests of all readings of one trace file, computed when they are first asked for."""
+
     def __init__(self, tables: Tables, texts: TextTable) -> None:
-        self._tables, self._texts = tables, texts
+        self._tables = tables
+        self._texts = texts
         self._pages = RowCache(self._read_page)
-        self._contents: dict[tuple[int, bytes], TensorSet] = {}
+        self._tensor_sets: dict[tuple[int, bytes], TensorSet] = {}
 
     def of(self, row: int) -> Digest:
-        """`row` is one of `readings`."""
-        number, at = divmod(row, _PAGE)
-        contents, bounds, hashes, marks, norms, values, sketch_rows, sketches = self._pages[number]
+        """Return the digest of a row of the table `readings`."""
+        page_number, at = divmod(row, _READINGS_PER_PAGE)
+        # Unpacking is quicker than eight attribute lookups, and this runs for every reading.
+        sets, bounds, hashes, flags, norms, values, sketch_rows, sketches = self._pages[page_number]
         span = slice(bounds.item(at), bounds.item(at + 1))
         sketch = sketches[sketch_rows.item(at)]
-        return Digest(
-            contents[at], hashes[span], marks[span], norms.item(at), values.item(at), sketch
-        )
+        return Digest(sets[at], hashes[span], flags[span], norms.item(at), values.item(at), sketch)
 
-    def _read_page(self, number: int) -> _Page:
-        tables, start = self._tables, number * _PAGE
-        readings = tables.rows("readings", start, min(start + _PAGE, tables.length("readings")))
-        counts = self._detailed_counts(readings)
+    def _read_page(self, page_number: int) -> _DigestPage:
+        tables = self._tables
+        start = page_number * _READINGS_PER_PAGE
+        stop = min(start + _READINGS_PER_PAGE, tables.length("readings"))
+        readings = tables.rows("readings", start, stop)
+
+        counts = self._tensor_counts(readings)
         bounds = np.concatenate([[0], np.cumsum(counts)])
         shifts = np.repeat(readings["first"].astype(np.int64) - bounds[:-1], counts)
         tensors = tables.take("tensors", np.arange(bounds[-1]) + shifts)
         fingerprints = tables.take("fingerprints", tensors["fingerprint"])
 
-        marks = (fingerprints["norm"] > 0) * _NONZERO + (fingerprints["nonfinite"] > 0) * _NONFINITE
-        norms, values = np.zeros(len(readings)), np.zeros(len(readings), np.uint64)
-        if len(starts := bounds[:-1][counts > 0]):
+        flags = np.zeros(len(fingerprints), np.uint8)
+        flags[fingerprints["norm"] > 0] = _NONZERO
+        flags[fingerprints["nonfinite"] > 0] |= _NONFINITE
+
+        norms = np.zeros(len(readings))
+        first_values = np.zeros(len(readings), np.uint64)
+        has_tensors = counts > 0
+        if has_tensors.any():
+            starts = bounds[:-1][has_tensors]
             with np.errstate(over="ignore", invalid="ignore"):
-                norms[counts > 0] = np.hypot.reduceat(fingerprints["norm"], starts)
-            values[counts > 0] = tensors["value"][starts]
-        return _Page(
-            self._contents_of(readings["owner"], tensors, bounds),
-            bounds.astype(np.uint32),
-            fingerprints["hash"].copy(),
-            marks.astype("u1").tobytes(),
-            norms,
-            values,
-            *self._sketches(readings["role"], fingerprints["sketch"], bounds),
+                norms[has_tensors] = np.hypot.reduceat(fingerprints["norm"], starts)
+            first_values[has_tensors] = tensors["value"][starts]
+
+        tensor_sets = self._tensor_sets_of(readings["owner"], tensors, bounds)
+        sketch_rows, sketches = self._sketches(readings["role"], fingerprints["sketch"], bounds)
+        return _DigestPage(
+            tensor_sets=tensor_sets,
+            bounds=bounds.astype(np.uint32),
+            hashes=fingerprints["hash"].copy(),
+            flags=flags.tobytes(),
+            norms=norms,
+            first_values=first_values,
+            sketch_rows=sketch_rows,
+            sketches=sketches,
         )
 
-    def _detailed_counts(self, readings: np.ndarray) -> np.ndarray:
-        counts, length = readings["count"].astype(np.int64), self._tables.length("tensors")
-        if counts.max() > length:
+    def _tensor_counts(self, readings: np.ndarray) -> np.ndarray:
+        """Return how many tensors each reading has, which is 0 if its detail was dropped."""
+        counts = readings["count"].astype(np.int64)
+        if counts.max() > self._tables.length("tensors"):
             raise self._tables.missing_rows_error("tensors")
-        if counts.sum() > _PAGE * _MOST_TENSORS:
-            raise self._tables.damaged(f"its readings have over {_MOST_TENSORS:,} tensors each")
-        first = self._tables.take("tensors", readings["first"][counts > 0])
-        counts[counts > 0] *= first["fingerprint"] != DROPPED
+        if counts.sum() > _READINGS_PER_PAGE * _MAX_TENSORS_PER_READING:
+            limit = _MAX_TENSORS_PER_READING
+            raise self._tables.damaged(f"its readings have over {limit:,} tensors each")
+        with_tensors = np.flatnonzero(counts)
+        first_tensors = self._tables.take("tensors", readings["first"][with_tensors])
+        counts[with_tensors[first_tensors["fingerprint"] == DROPPED]] = 0
         return counts
 
-    def _contents_of(
+    def _tensor_sets_of(
         self, owners: np.ndarray, tensors: np.ndarray, bounds: np.ndarray
     ) -> list[TensorSet]:
+        """Return each reading's set, looked up by its owner and its raw names and layouts."""
         pairs = np.stack([tensors["name"], tensors["layout"]], axis=1)
-        data, offsets = pairs.tobytes(), (bounds * 2 * pairs.itemsize).tolist()
-        keys = list(zip(owners.tolist(), (data[a:b] for a, b in pairwise(offsets)), strict=True))
-        for owner, each in set(keys).difference(self._contents):
-            rows = np.frombuffer(each, pairs.dtype).reshape(-1, 2).tolist()
-            self._contents[owner, each] = TensorSet(
-                [(self._texts.plain[owner], self._texts.plain[name]) for name, _ in rows],
-                [self._texts.layouts[layout] for _, layout in rows],
-            )
-        return [self._contents[key] for key in keys]
+        data = pairs.tobytes()
+        offsets = (bounds * 2 * pairs.itemsize).tolist()
+        raw_sets = [data[start:stop] for start, stop in pairwise(offsets)]
+        lookups = list(zip(owners.tolist(), raw_sets, strict=True))
+
+        texts = self._texts
+        for owner, raw_set in set(lookups).difference(self._tensor_sets):
+            rows = np.frombuffer(raw_set, pairs.dtype).reshape(-1, 2).tolist()
+            keys = [(texts.plain[owner], texts.plain[name]) for name, _ in rows]
+            layouts = [texts.layouts[layout] for _, layout in rows]
+            self._tensor_sets[owner, raw_set] = TensorSet(keys, layouts)
+        return [self._tensor_sets[lookup] for lookup in lookups]
 
     def _sketches(
-        self, roles: np.ndarray, sketches: np.ndarray, bounds: np.ndarray
+        self, roles: np.ndarray, tensor_sketches: np.ndarray, bounds: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        summed = [row for row in set(roles.tolist()) if self._texts.plain[row] in _SUMMED_ROLES]
+        """Return a page's `sketch_rows` and `sketches`."""
+        summed = [role for role in set(roles.tolist()) if self._texts.plain[role] in _SUMMED_ROLES]
         counts = np.diff(bounds)
-        chosen = np.flatnonzero(np.isin(roles, summed) & (counts > 0))
+        sketched = np.flatnonzero(np.isin(roles, summed) & (counts > 0))
         rows = np.zeros(len(roles), np.uint16)
-        rows[chosen] = 1 + np.arange(len(chosen))
-        found = np.full((1 + len(chosen), SKETCH_BUCKETS), np.nan, np.float32)
-        for count in set(counts[chosen].tolist()):
-            alike = chosen[counts[chosen] == count]
-            joined = sketches[bounds[alike, None] + np.arange(count)].reshape(len(alike), -1)
+        rows[sketched] = 1 + np.arange(len(sketched))
+        sketches = np.full((1 + len(sketched), SKETCH_BUCKETS), np.nan, np.float32)
+        # The readings with equally many tensors are projected in one matrix product.
+        for count in set(counts[sketched].tolist()):
+            batch = sketched[counts[sketched] == count]
+            joined = tensor_sketches[bounds[batch, None] + np.arange(count)].reshape(len(batch), -1)
             with np.errstate(all="ignore"):
-                found[rows[alike]] = joined @ _projection(count) if count > 1 else joined
-        return rows, found
+                sketches[rows[batch]] = joined @ _projection(count) if count > 1 else joined
+        return rows, sketches
 
 
 @lru_cache(8)
-def _projection(tensors: int) -> np.ndarray:
-    """It is linear and keeps lengths, as a sketch does. Every process must draw the same one."""
-    shape = (tensors * SKETCH_BUCKETS, SKETCH_BUCKETS)
+def _projection(tensor_count: int) -> np.ndarray:
+    """Return the random matrix that projects the sketches of several tensors onto one.
+
+    Like a sketch, it is linear and roughly keeps lengths. The seed is fixed because every process
+    must draw the same matrix.
+    """
+    shape = (tensor_count * SKETCH_BUCKETS, SKETCH_BUCKETS)
     normal = np.random.RandomState(0).standard_normal(shape)
     return np.asarray(normal / SKETCH_BUCKETS**0.5, np.float32)

@@ -43,7 +43,7 @@ def sampled(*sides, **options):
 
 @pytest.fixture(autouse=True)
 def _as_if_large(monkeypatch):
-    monkeypatch.setattr(partial_runs, "FEWEST_EVENTS", 0)
+    monkeypatch.setattr(partial_runs, "MIN_EVENTS_OF_LARGE_RUN", 0)
 
 
 @pytest.fixture
