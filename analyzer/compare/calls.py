@@ -9,6 +9,7 @@ from typing import Any
 
 from ranktrace._analyzer.compare.distance import compare_readings
 from ranktrace._analyzer.compare.divergence import ComparisonSite, Observation, RankEvent, collect
+from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RUNS
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
 from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event
 from ranktrace._analyzer.trace.rank import Rank
@@ -72,7 +73,8 @@ def compare_calls(
     site = ComparisonSite(ours.rank.number, call, theirs)
     has_ended = call.end_seq is not None and call.end_seq <= until
     if call.kind == Kind.OPTIMIZER_STEP:
-        yield from site.observe_hyperparameters(call.details["groups"], other.details["groups"])
+        our_groups, their_groups = call.details["groups"], other.details["groups"]
+        yield from site.observe_hyperparameters(our_groups, their_groups, BETWEEN_RUNS)
     if has_ended and call.kind != Kind.COLLECTIVE and _ending(call) != _ending(other):
         yield site.call_divergence(_ending(call), _ending(other))
 

@@ -12,7 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import TensorDifferences
-from ranktrace._analyzer.compare.hyperparameters import ParamGroups, hyperparameter_changes
+from ranktrace._analyzer.compare.hyperparameters import (
+    KeyScope,
+    ParamGroups,
+    hyperparameter_changes,
+)
 from ranktrace._analyzer.compare.unsharded import UnshardedByName
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
@@ -196,11 +200,11 @@ class ComparisonSite(NamedTuple):
             yield self._divergence(role, name, distance, tensors=differences)
 
     def observe_hyperparameters(
-        self, ours: ParamGroups, theirs: ParamGroups
+        self, ours: ParamGroups, theirs: ParamGroups, scope: KeyScope
     ) -> Iterator[Observation]:
         """Yield the count of our hyperparameters, and a divergence for the first that differs."""
         yield ValuesCompared(Role.HYPERPARAMETER, sum(map(len, ours)))
-        if changes := hyperparameter_changes(ours, theirs):
+        if changes := hyperparameter_changes(ours, theirs, scope):
             change = changes[0]
             values = (change.old, change.new)
             yield self._divergence(Role.HYPERPARAMETER, change.name, change.distance, values=values)

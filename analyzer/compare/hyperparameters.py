@@ -1,7 +1,8 @@
-"""Compares the hyperparameters in optimizers' parameter groups, for diffs and for rules."""
+"""Compares optimizers' parameter groups for diffs and rules, and says which keys count."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ranktrace._analyzer.compare.tolerance import HYPERPARAMETER_ROUNDING
@@ -9,10 +10,49 @@ from ranktrace._analyzer.trace.steps import Step
 
 ParamGroups = Sequence[Mapping[str, Any]]
 
+# The keys of torch's optimizers that change what an update computes.
+TRAINING_KEYS = (
+    "lr",
+    "betas",
+    "eps",
+    "weight_decay",
+    "momentum",
+    "alpha",
+    "amsgrad",
+    "centered",
+    "dampening",
+    "lr_decay",
+    "maximize",
+    "momentum_decay",
+    "nesterov",
+    "rho",
+)
 # These choose a kernel or keep a count, and frameworks set them as they need.
-_IMPLEMENTATION_KEYS = frozenset(
+IMPLEMENTATION_KEYS = frozenset(
     {"foreach", "fused", "capturable", "differentiable", "initial_lr", "step"}
 )
+# These only name a group or its parameters.
+_LABEL_KEYS = frozenset({"name", "param_names"})
+
+
+class KeyScope(Enum):
+    """Which keys of a parameter group count in a comparison."""
+
+    EVERY_KEY = auto()
+    # An unknown key may be a setting of another library's optimizer, so only labels do not count.
+    BETWEEN_RUNS = auto()
+    # An unknown key may as well be a statistic that each rank keeps for itself.
+    BETWEEN_RANKS = auto()
+
+    def counts(self, key: str) -> bool:
+        """Whether it is a difference if this key has two values."""
+        if self is KeyScope.BETWEEN_RANKS:
+            return key in TRAINING_KEYS
+        return self is KeyScope.EVERY_KEY or key not in _LABEL_KEYS
+
+
+BETWEEN_RUNS = KeyScope.BETWEEN_RUNS
+BETWEEN_RANKS = KeyScope.BETWEEN_RANKS
 
 
 class HyperparameterChange(NamedTuple):
@@ -24,7 +64,9 @@ class HyperparameterChange(NamedTuple):
     distance: float  # relative; NaN for what is not a number
 
 
-def hyperparameter_changes(before: ParamGroups, after: ParamGroups) -> list[HyperparameterChange]:
+def hyperparameter_changes(
+    before: ParamGroups, after: ParamGroups, scope: KeyScope = KeyScope.EVERY_KEY
+) -> list[HyperparameterChange]:
     """Compare parameter groups in their order.
 
     Only the keys that both sides have are compared, since wrappers add and drop keys.
@@ -35,8 +77,9 @@ def hyperparameter_changes(before: ParamGroups, after: ParamGroups) -> list[Hype
             new = new_group.get(key, old)
             if old == new or repr(old) == repr(new):  # a NaN is equal only as text
                 continue
-            name = f"group{index}.{key}" if len(before) > 1 else key
-            changes.append(_change(name, old, new))
+            if scope.counts(key):
+                name = f"group{index}.{key}" if len(before) > 1 else key
+                changes.append(_change(name, old, new))
     return changes
 
 
@@ -74,7 +117,7 @@ def distinct_groups(steps: Iterable[Step]) -> list[dict[str, Any]]:
 
 def _is_portable(key: str, group: Mapping[str, Any]) -> bool:
     has_no_effect = key == "decoupled_weight_decay" and not group.get("weight_decay")
-    return key not in _IMPLEMENTATION_KEYS and not has_no_effect
+    return key not in IMPLEMENTATION_KEYS and not has_no_effect
 
 
 def first_change_in_any_order(
@@ -86,7 +129,7 @@ def first_change_in_any_order(
     """
 
     def changes(before: ParamGroups, after: ParamGroups) -> list[HyperparameterChange]:
-        found = hyperparameter_changes(before, after)
+        found = hyperparameter_changes(before, after, BETWEEN_RUNS)
         if exact:
             return found
         return [change for change in found if not change.distance <= HYPERPARAMETER_ROUNDING]

@@ -15,7 +15,7 @@ from ranktrace._analyzer.check.baseline.divergence import (
 )
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.compare.distance import TensorDifferences, compare_tensors
-from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RUNS, hyperparameter_changes
 from ranktrace._analyzer.compare.sketches import HALF_PRECISION, sum_tolerance
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.steps import Step, StepEnding
@@ -120,7 +120,9 @@ class _Walk:
         if a.role == Role.LOSS and _scales(self._ours, ours) != _scales(self._theirs, theirs):
             return DivergenceStage.LOSS_SCALE if ours.step else DivergenceStage.GIVEN
         is_update = a.role == Role.UPDATED_WEIGHT
-        if is_update and hyperparameter_changes(ours.details["groups"], theirs.details["groups"]):
+        if is_update and hyperparameter_changes(
+            ours.details["groups"], theirs.details["groups"], BETWEEN_RUNS
+        ):
             return DivergenceStage.SETTINGS
         return None
 

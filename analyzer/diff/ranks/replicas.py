@@ -10,7 +10,7 @@ from ranktrace._analyzer.compare.divergence import (
     Observation,
     RankEvent,
 )
-from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RANKS, hyperparameter_changes
 from ranktrace._analyzer.diff.ranks.buffers import SharedSyncPoint, compare_buffers
 from ranktrace._analyzer.diff.sampling.selection import MAX_MEASURED_RANKS
 from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift
@@ -130,9 +130,9 @@ def _compare_hyperparameters(
     chosen = others[0]
     for number in others:
         theirs = updates[number].details["groups"]
-        if ours != theirs and hyperparameter_changes(ours, theirs):
+        if ours != theirs and hyperparameter_changes(ours, theirs, BETWEEN_RANKS):
             chosen = number
             break
     other = RankEvent(ranks[chosen], updates[chosen])
     site = ComparisonSite(lowest, updates[lowest], other, updates, unit)
-    yield from site.observe_hyperparameters(ours, updates[chosen].details["groups"])
+    yield from site.observe_hyperparameters(ours, updates[chosen].details["groups"], BETWEEN_RANKS)
