@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ranktrace._analyzer.distributed.replicas.sync_points import inferred_replicas
+from ranktrace._analyzer.distributed.replicas.inference import inferred_replicas
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.reading.reader import Reading

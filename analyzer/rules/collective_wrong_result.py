@@ -13,11 +13,8 @@ from ranktrace._analyzer.distributed.collectives import (
     match_collectives,
 )
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
-from ranktrace._analyzer.distributed.suspect_results import (
-    averaging_backward,
-    is_suspect_mean,
-    suspect_collectives,
-)
+from ranktrace._analyzer.distributed.suspect_results import is_suspect_mean, suspect_collectives
+from ranktrace._analyzer.trace.index.sums import averaging_backward
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import span_of_ranks

@@ -10,9 +10,9 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.applied_backwards import applied_backwards
 from ranktrace._analyzer.training.gradient_norms import applied_norm, norm_before_clipping
-from ranktrace._analyzer.training.loss_scaling import loss_scale_after
-from ranktrace._analyzer.training.losses import applied_backwards, summed_loss
+from ranktrace._analyzer.training.loss_scaling import loss_scale_after, summed_loss
 from ranktrace._analyzer.training.update_ratios import update_ratios
 from ranktrace._tracer.format.vocabulary import Kind
 

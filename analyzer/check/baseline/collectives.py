@@ -14,12 +14,9 @@ from ranktrace._analyzer.check.baseline.invariants import FactChange, changed_st
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Severity
-from ranktrace._analyzer.distributed.collectives import (
-    MAX_METRIC_ELEMENTS,
-    POINT_TO_POINT,
-    REDUCING,
-)
+from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS, REDUCING
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.index.collectives import POINT_TO_POINT
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.steps import Step
