@@ -31,7 +31,7 @@ recording = ranktrace.record("run")
 recording.__enter__()
 torch.nn.Linear(4, 1)(torch.ones(4))
 recorder = sys.modules["ranktrace._tracer.runtime.attach"].the_recorder()
-recorder.on_exit.append(lambda: (signal.raise_signal(signal.SIGTERM), print("signalled")))
+recorder.hooks.on_exit.append(lambda: (signal.raise_signal(signal.SIGTERM), print("signalled")))
 """
 LIMITED = """
 import pathlib, time, torch, ranktrace

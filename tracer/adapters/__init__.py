@@ -1,5 +1,6 @@
 """One file for each framework: who replicates or shards what, and which calls are its own.
 
-Each names a `MODULE`, and has `install(recorder, module)`, which runs once the user's program
-has imported that module. An adapter is found by being here.
+Each file names a `MODULE`, and has `install(recorder, module)`, which runs once the user's program
+has imported that module. Like a probe, an adapter is found by listing this folder, may have
+`adopt`, and must keep its file's name.
 """

@@ -1,4 +1,8 @@
-"""torch.distributed.checkpoint steps a fresh optimizer on zeros, to make it build its state."""
+"""Hides the dummy optimizer step of `torch.distributed.checkpoint`.
+
+To make a fresh optimizer build its state, that package steps it on zero gradients. This is not an
+update, and must not end a step.
+"""
 
 import functools
 from types import ModuleType
@@ -6,16 +10,17 @@ from typing import Any
 
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.torch_private.tensors import BUILD_OPTIMIZER_STATE
+from ranktrace._tracer.torch_private.distributed import BUILD_OPTIMIZER_STATE
 
 MODULE = "torch.distributed.checkpoint.state_dict"
 
 
 def install(recorder: Recorder, module: ModuleType) -> None:
-    intercept(recorder, module, BUILD_OPTIMIZER_STATE, functools.partial(_build, recorder))
+    """Observe the function that makes the dummy step."""
+    intercept(recorder, module, BUILD_OPTIMIZER_STATE, functools.partial(_build_state, recorder))
 
 
-def _build(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
+def _build_state(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
     recorder.thread.is_building_optimizer_state = True
     try:
         yield

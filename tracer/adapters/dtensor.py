@@ -1,4 +1,7 @@
-"""DTensor, and so FSDP2 and tensor parallelism: where each shard lies, and who else holds it."""
+"""Locates the local shard of a DTensor in its whole, and finds the ranks that hold the same shard.
+
+This covers FSDP2 and tensor parallelism, which are built on DTensor.
+"""
 
 import functools
 from types import ModuleType
@@ -12,54 +15,63 @@ from ranktrace._tracer.runtime.tensors.named import (
     replica_set,
     subclass_finders,
 )
-from ranktrace._tracer.torch_private.tensors import (
-    dtensor_local,
-    dtensor_spec,
-    operators_unobserved,
-)
+from ranktrace._tracer.torch_private.distributed import dtensor_local, dtensor_spec
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 MODULE = "torch.distributed.tensor"
 
 
 def install(_recorder: Recorder, module: ModuleType) -> None:
+    """Register the finder of DTensors' local pieces."""
+
     def find_piece(named: NamedTensor) -> list[NamedTensor] | None:
         if not isinstance(named.tensor, module.DTensor):
             return None
         placement, replicas = _locate(dtensor_spec(named.tensor))
-        if (local := dtensor_local(named.tensor)) is None:
+        local = dtensor_local(named.tensor)
+        if local is None:
             return []
-        return [
-            named._replace(tensor=local, placement=placement, replicas=named.replicas or replicas)
-        ]
+        replicas = named.replicas or replicas
+        return [named._replace(tensor=local, placement=placement, replicas=replicas)]
 
     subclass_finders.append(find_piece)
 
 
 @functools.lru_cache(4096)
 def _locate(spec: Any) -> tuple[Block | Scattered | None, str]:
-    if (coordinate := spec.mesh.get_coordinate()) is None:
+    """Return the placement of this rank's shard, and the set of ranks that replicate it."""
+    coordinate = spec.mesh.get_coordinate()
+    if coordinate is None:  # this rank is not in the mesh
         return Scattered(tuple(spec.shape)), ""
-    along = zip(spec.placements, coordinate, strict=True)
-    index = tuple(slice(None) if placement.is_replicate() else at for placement, at in along)
+    mesh_index = []
+    for placement, position in zip(spec.placements, coordinate, strict=True):
+        mesh_index.append(slice(None) if placement.is_replicate() else position)
     with operators_unobserved():
-        return _block(spec, coordinate), replica_set(spec.mesh.mesh[index].flatten().tolist())
+        replicas = spec.mesh.mesh[tuple(mesh_index)].flatten().tolist()
+        return _block(spec, coordinate), replica_set(replicas)
 
 
 def _block(spec: Any, coordinate: list[int]) -> Block | Scattered | None:
+    """Apply each sharding of the mesh in turn. Return None if the whole tensor is left."""
     whole = tuple(spec.shape)
-    sizes, offsets = list(whole), [0] * len(whole)
-    splits = [1] * len(whole)
-    cutting = [(at, each) for at, each in enumerate(spec.placements) if not each.is_replicate()]
+    sizes = list(whole)
+    offsets = [0] * len(whole)
+    splits = [1] * len(whole)  # into how many parts each dimension has been cut so far
+    placements = spec.placements
+    mesh_dims = [index for index, each in enumerate(placements) if not each.is_replicate()]
     # A strided shard, which FSDP makes of a tensor-parallel weight, cuts what the later ones leave.
-    for mesh_dim, placement in sorted(cutting, key=lambda pair: _split_factor(pair[1]) or 0):
-        dim = getattr(placement, "dim", None)
+    mesh_dims.sort(key=lambda index: _split_factor(placements[index]) or 0)
+    for mesh_dim in mesh_dims:
+        placement = placements[mesh_dim]
+        dim = getattr(placement, "dim", None)  # a partial sum has none
         if dim is None or _split_factor(placement) not in (None, splits[dim]):
             return Scattered(whole)
-        ways = spec.mesh.size(mesh_dim)
-        chunk = -(-sizes[dim] // ways)  # as torch.chunk divides
+        parts = spec.mesh.size(mesh_dim)
+        chunk = (sizes[dim] + parts - 1) // parts  # as torch.chunk divides
         start = min(chunk * coordinate[mesh_dim], sizes[dim])
-        sizes[dim], offsets[dim] = min(chunk, sizes[dim] - start), offsets[dim] + start
-        splits[dim] *= ways
+        sizes[dim] = min(chunk, sizes[dim] - start)
+        offsets[dim] += start
+        splits[dim] *= parts
     return None if tuple(sizes) == whole else Block(whole, tuple(offsets))
 
 

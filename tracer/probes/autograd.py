@@ -1,144 +1,169 @@
-"""Backward passes: the loss, its graph, and each gradient before, as computed here, and after."""
+"""Records backward passes: the loss, its graph, and the gradients.
+
+Each gradient is read up to three times: as it was carried in from earlier passes, as this rank
+computed it before any reduction, and as the pass left it.
+"""
 
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from ranktrace._tracer.format.event_details import BackwardDetails, GraphDetails
 from ranktrace._tracer.format.step_boundaries import reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.determinism.rng import read_generators
-from ranktrace._tracer.runtime.models.weights import (
-    declare_model,
-    gradients_of,
-    read_changed_weights,
-)
-from ranktrace._tracer.runtime.patching import Observation, callback, intercept
+from ranktrace._tracer.runtime.models.declaration import declare_model
+from ranktrace._tracer.runtime.models.weights import gradients_of, read_changed_weights
+from ranktrace._tracer.runtime.patching import Observation, guarded_hook, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.steps import autograd_graph
-from ranktrace._tracer.runtime.steps.without_update import ChangedWeights, DroppedGradients
+from ranktrace._tracer.runtime.steps.autograd_graph import describe_graph, graph_nodes, leaf_of
+from ranktrace._tracer.runtime.steps.without_update import (
+    DroppedGradientDetector,
+    ManualUpdateDetector,
+)
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
-from ranktrace._tracer.runtime.tensors.tensor_list import TensorKey, TensorList, intern_keys
-from ranktrace._tracer.torch_private.tensors import (
-    has_process_group,
-    has_torch_dispatch,
-    hook_accumulation_first,
-    inside_autograd_engine,
-)
+from ranktrace._tracer.runtime.tensors.tensor_list import KeyEntry, TensorList, intern_keys
+from ranktrace._tracer.torch_private.autograd import hook_accumulation_first, inside_autograd_engine
+from ranktrace._tracer.torch_private.distributed import has_process_group
+from ranktrace._tracer.torch_private.tensors import has_torch_dispatch
 
-_STEPS_WITH_GRAPHS, _MOST_GRAPHS = 3, 16
+# Walking a graph is slow, so only the first ones are described. The first backward pass after a
+# new optimizer begins another stage of training, and has a higher limit.
+_STEPS_WITH_GRAPHS = 3
+_MAX_EARLY_GRAPHS = 16
+_MAX_GRAPHS = 32
 
 
 def install(recorder: Recorder) -> None:
-    intercept(recorder, torch.autograd, "backward", _Backward(recorder).observe)
-    ChangedWeights(recorder)
+    """Observe `torch.autograd.backward`, which `Tensor.backward` calls."""
+    intercept(recorder, torch.autograd, "backward", _BackwardProbe(recorder).observe)
+    ManualUpdateDetector(recorder)  # it adds itself to the recorder's hooks
 
 
-class _Parameters:
-    """For probes that run inside a backward, so that none walks the models again."""
+class _ParameterLookup:
+    """The `state` of a backward pass's span, so that probes inside it need not walk the models."""
 
-    def __init__(self, listing: TensorList) -> None:
-        self.listing = listing
-
-    @cached_property
-    def by_identity(self) -> dict[int, NamedTensor]:
-        return {id(named.tensor): named for named in self.listing}
+    def __init__(self, parameters: TensorList) -> None:
+        self._parameters = parameters
 
     @cached_property
-    def entries(self) -> dict[int, TensorKey]:
-        return dict(zip(map(id, self.listing.tensors), self.listing.roster.entries, strict=True))
+    def named_by_id(self) -> dict[int, NamedTensor]:
+        return {id(named.tensor): named for named in self._parameters}
+
+    @cached_property
+    def keys_by_id(self) -> dict[int, KeyEntry]:
+        ids = map(id, self._parameters.tensors)
+        return dict(zip(ids, self._parameters.keys.entries, strict=True))
 
 
-class _Backward:
+class _BackwardProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._hook = callback(recorder, self._accumulated, commit=False)
-        self._dropped = DroppedGradients(recorder)
-        self._step = 0  # of the last backward
-        self._local: dict[int, list[FingerprintRows]] = {}
+        self._accumulation_hook = guarded_hook(recorder, self._read_local_gradient, commit=False)
+        self._dropped = DroppedGradientDetector(recorder)
+        self._last_step = 0  # in which a backward pass ran
+        self._local_gradients: dict[int, list[FingerprintRows]] = {}  # by the parameter's id
 
     def observe(
         self, tensors: Any = None, grad_tensors: Any = None, *_args: Any, **_kwargs: Any
     ) -> Observation:
         if inside_autograd_engine():  # reentrant checkpointing nests one backward in another
             return
-        recorder, catalog = self._recorder, self._recorder.catalog
-        details = {"new_optimizer": True} if recorder.counter.begin_backward() else None
+        recorder = self._recorder
+        follows_new_optimizer = recorder.counter.begin_backward()
+        details = BackwardDetails(new_optimizer=True) if follows_new_optimizer else None
         with recorder.span(Kind.BACKWARD, details=details) as span:
             self._dropped.begin_backward(span)
             recorder.follow_counter()
-            graphs_so_far = recorder.counts[Kind.GRAPH, Phase.INSTANT]
-            is_early = recorder.step < _STEPS_WITH_GRAPHS and graphs_so_far < _MOST_GRAPHS
-            if is_early or (details and graphs_so_far < 2 * _MOST_GRAPHS):  # of a new segment
-                self._describe_graph(span, [named.tensor for named in tensors_in(tensors)])
+            graphs = recorder.counts[Kind.GRAPH, Phase.INSTANT]
+            is_early = recorder.step < _STEPS_WITH_GRAPHS and graphs < _MAX_EARLY_GRAPHS
+            if is_early or (follows_new_optimizer and graphs < _MAX_GRAPHS):
+                self._record_graph(span, [named.tensor for named in tensors_in(tensors)])
             span.read(Role.LOSS, tensors_in(tensors))
             if grad_tensors is not None:  # as in `loss.backward(minus_one)`
-                factors = [each for each in tensors_in(grad_tensors) if each.tensor.numel() == 1]
+                factors = [named for named in tensors_in(grad_tensors) if named.tensor.numel() == 1]
                 span.read(Role.LOSS_SCALE, factors)
-            self._begin(span)
+            self._enter(span)
             try:
                 yield
             finally:
-                recorder.backward = None
-                catalog.generation += 1
-                local, self._local = self._local, {}
-                if local:
-                    in_order = [each for key in span.state.entries for each in local.get(key, ())]
-                    recorder.add_fingerprints(span.seq, Role.LOCAL_GRADIENT, in_order)
-                span.state = None
-            made = gradients_of(catalog.all_parameters())
-            span.read(Role.GRADIENT, made)
-            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().samples)
-            self._dropped.end_backward(span, made)
-            recorder.counter.end_backward(bool(recorder.pauses))
+                self._leave(span)
+            gradients = gradients_of(recorder.catalog.all_parameters())
+            span.read(Role.GRADIENT, gradients)
+            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().fingerprints)
+            self._dropped.end_backward(span, gradients)
+            recorder.counter.end_backward(is_paused=recorder.pauses > 0)
 
-    def _begin(self, span: Span) -> None:
-        recorder, catalog = self._recorder, self._recorder.catalog
-        for model in catalog.models():
-            if model.is_unseen:
+    def _enter(self, span: Span) -> None:
+        recorder = self._recorder
+        for model in recorder.catalog.models():
+            if model.has_hidden_calls:  # so no forward pass has read its weights
                 read_changed_weights(recorder, span.seq, model, grad=True)
-        parameters = catalog.all_parameters()
+        parameters = recorder.catalog.all_parameters()
         carried = gradients_of(parameters)
         span.read(Role.CARRIED_GRADIENT, carried)
-        recorder.carries_gradients |= bool(carried) and self._step != recorder.step
-        self._step = recorder.step
-        recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().samples)
-        span.state = _Parameters(parameters)
-        if has_process_group() and torch.distributed.get_world_size() > 1:
+        if carried and self._last_step != recorder.step:
+            recorder.carries_gradients = True
+        self._last_step = recorder.step
+        recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().fingerprints)
+        span.state = _ParameterLookup(parameters)
+        if has_process_group() and dist.get_world_size() > 1:
             self._watch_local_gradients(parameters)
         recorder.backward = span
 
-    def _describe_graph(self, span: Span, roots: list[torch.Tensor]) -> None:
-        """Its leaves also show the models whose calls are hidden, as in a compiled function."""
+    def _leave(self, span: Span) -> None:
+        """This also runs if the backward pass has raised."""
+        recorder = self._recorder
+        recorder.backward = None
+        recorder.catalog.generation += 1
+        local, self._local_gradients = self._local_gradients, {}
+        if local:
+            in_model_order: list[FingerprintRows] = []
+            for parameter_id in span.state.keys_by_id:
+                in_model_order += local.get(parameter_id, ())
+            recorder.add_fingerprints(span.seq, Role.LOCAL_GRADIENT, in_model_order)
+        span.state = None
+
+    def _record_graph(self, span: Span, roots: list[torch.Tensor]) -> None:
+        """Record the graph. Its leaves also reveal models whose calls `torch.compile` hides."""
         recorder, catalog = self._recorder, self._recorder.catalog
-        nodes = autograd_graph.graph_nodes(roots)
-        leaves = {id(leaf) for node in nodes if (leaf := autograd_graph.leaf_of(node)) is not None}
-        catalog.adopt_owners(leaves - {id(named.tensor) for named in catalog.all_parameters()})
+        nodes = graph_nodes(roots)
+        leaf_ids = {id(leaf) for leaf in map(leaf_of, nodes) if leaf is not None}
+        catalog.discover_owners(leaf_ids - set(map(id, catalog.all_parameters().tensors)))
         for model in catalog.models():
             declare_model(recorder, model)
-            if True not in model.read_at and not model.is_unseen:
-                model.is_unseen = any(id(n.tensor) in leaves for n in catalog.parameters(model))
-        known = {id(named.tensor): named for named in catalog.all_parameters()}
-        described = autograd_graph.describe_graph(nodes, known)
+            was_called_with_grad = True in model.read_at
+            if not was_called_with_grad and not model.has_hidden_calls:
+                tensors = catalog.parameters(model).tensors
+                model.has_hidden_calls = any(id(tensor) in leaf_ids for tensor in tensors)
+        named_by_id = {id(named.tensor): named for named in catalog.all_parameters()}
+        described: list[Any] = describe_graph(nodes, named_by_id)
         self._dropped.reaches_inputs[span.stack] = reaches_inputs(described)
-        recorder.event(Kind.GRAPH, details={"nodes": described})
+        recorder.event(Kind.GRAPH, details=GraphDetails(nodes=described))
 
     def _watch_local_gradients(self, parameters: TensorList) -> None:
-        """A reduction spreads one rank's bad gradient to all, so look before it."""
+        """A reduction spreads one rank's bad gradient to all, so each is read before it."""
         for tensor in parameters.tensors:
             # FSDP2 calls a DTensor's hooks only after its reduction.
             is_plain = type(tensor) is torch.nn.Parameter or not (
                 torch.nn.parameter.is_lazy(tensor) or has_torch_dispatch(tensor)
             )
             if tensor.requires_grad and tensor.is_leaf and is_plain:
-                hook_accumulation_first(tensor, self._hook)
+                hook_accumulation_first(tensor, self._accumulation_hook)
 
-    def _accumulated(self, parameter: torch.Tensor) -> None:
-        backward, key = self._recorder.backward, id(parameter)
-        entry = backward and not self._recorder.pauses and backward.state.entries.get(key)
-        if entry and (gradient := parameter.grad) is not None:
-            _, self._local[key] = take_fingerprints(
-                TensorList(intern_keys((entry,)), [gradient], [parameter])
-            )
+    def _read_local_gradient(self, parameter: torch.Tensor) -> None:
+        backward = self._recorder.backward
+        if backward is None or self._recorder.pauses:
+            return
+        parameter_id = id(parameter)
+        key = backward.state.keys_by_id.get(parameter_id)
+        if key is None:
+            return
+        gradient = parameter.grad
+        if gradient is not None:
+            tensors = TensorList(intern_keys((key,)), [gradient], [parameter])
+            _, self._local_gradients[parameter_id] = take_fingerprints(tensors)

@@ -1,9 +1,13 @@
-"""Holds the last batches and generator states, and writes them out when training goes wrong."""
+"""Holds the last batches and generator states, and writes them out when training goes wrong.
+
+Going wrong means an exception, or the first loss or applied gradient that is not finite.
+"""
 
 import threading
 from collections import deque
 from typing import Any, NamedTuple
 
+from ranktrace._tracer.format.event_details import BlackBoxDetails
 from ranktrace._tracer.format.fingerprint import has_nonfinite
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
@@ -15,29 +19,33 @@ from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
-_MOST_BATCHES, _MOST_BYTES = 16, 64 << 20
-_WATCHED = (Role.LOSS, Role.APPLIED_GRADIENT)
-_LARGE_BATCHES = 2  # that are too large to be copied
+# Bounds on the memory that the held batches take.
+_MAX_BATCHES = 16
+_MAX_COPIED_BYTES = 64 << 20
+_MAX_UNCOPIED_BATCHES = 2  # that are too large to be copied, and so are kept alive
+_MAX_IN_TRANSIT = 2
+_CHECKED_ROLES = (Role.LOSS, Role.APPLIED_GRADIENT)
 
 
-class _Item(NamedTuple):
-    description: dict[str, Any]  # but for the tensors
+def install(recorder: Recorder) -> None:
+    """Follow the readings that other probes take."""
+    box = _BlackBox(recorder)
+    recorder.hooks.on_trace_opened.append(box.reset)
+    recorder.hooks.on_read.append(box.on_read)
+    recorder.hooks.before_commit.append(box.poll)
+    recorder.hooks.on_exception.append(box.on_exception)
+
+
+class _RecentBatch(NamedTuple):
+    description: dict[str, Any]  # for the file's index, as yet without the tensors
     rng: dict[str, Any]
     batch: HeldBatch
 
 
-class _Watched(NamedTuple):
+class _UncheckedReading(NamedTuple):
     step: int
-    cause: str
-    samples: list[FingerprintRows]
-
-
-def install(recorder: Recorder) -> None:
-    box = _BlackBox(recorder)
-    recorder.on_trace_opened.append(box.reset)
-    recorder.on_read.append(box.notice)
-    recorder.before_commit.append(box.poll)
-    recorder.on_exception.append(box.raised)
+    cause: str  # to be given if it turns out not to be finite
+    fingerprints: list[FingerprintRows]
 
 
 class _BlackBox:
@@ -46,82 +54,89 @@ class _BlackBox:
         self.reset()
 
     def reset(self) -> None:
-        self._ring: deque[_Item] = deque(maxlen=_MOST_BATCHES)
-        self._watched: deque[_Watched] = deque()
-        self._on_their_way: deque[TensorBundle] = deque(maxlen=2)
+        self._recent: deque[_RecentBatch] = deque(maxlen=_MAX_BATCHES)
+        self._unchecked: deque[_UncheckedReading] = deque()
+        self._in_transit: deque[TensorBundle] = deque(maxlen=_MAX_IN_TRANSIT)
         self._has_seen_nonfinite = False
         self._polling = threading.Lock()  # any of the program's threads may poll
 
-    def notice(
-        self, event: int, role: Role, tensors: TensorList, samples: list[FingerprintRows]
+    def on_read(
+        self, event: int, role: Role, tensors: TensorList, fingerprints: list[FingerprintRows]
     ) -> None:
         recorder = self._recorder
-        if role is Role.BATCH or (role is Role.INPUT and self._stands_for_a_batch()):
-            self._hold(event, role, tensors, samples)
-        elif role in _WATCHED and not (self._has_seen_nonfinite or may_overflow(recorder, role)):
-            self._watched.append(_Watched(recorder.step, f"non-finite {role}", samples))
+        if role is Role.BATCH or (role is Role.INPUT and self._inputs_stand_for_batch()):
+            self._hold(event, role, tensors, fingerprints)
+        elif role in _CHECKED_ROLES:
+            if self._has_seen_nonfinite or may_overflow(recorder, role):
+                return
+            cause = f"non-finite {role}"
+            self._unchecked.append(_UncheckedReading(recorder.step, cause, fingerprints))
 
-    def poll(self) -> None:
-        if self._on_their_way or self._watched:
-            with self._polling:
-                self._look_at_arrivals()
-
-    def _look_at_arrivals(self) -> None:
-        # Asking now spares asking later, when a failed device no longer answers.
-        while self._on_their_way and _has_arrived(self._on_their_way[0]) is not False:
-            self._on_their_way.popleft()
-        while self._watched and all(map(_has_arrived, self._watched[0].samples)):
-            step, cause, samples = self._watched.popleft()
-            if any(has_nonfinite(each.result()[0]) for each in samples):
-                self._has_seen_nonfinite = True
-                self._watched.clear()
-                self._write(step, cause)
-
-    def raised(self, error: BaseException) -> None:
-        has_trained = self._ring or self._recorder.step
+    def on_exception(self, error: BaseException) -> None:
+        has_trained = self._recent or self._recorder.step
         if has_trained and isinstance(error, Exception):  # not Ctrl-C
             self._write(self._recorder.step, type(error).__name__)
 
-    def _stands_for_a_batch(self) -> bool:
-        """A model's inputs do, in a program that has no loader."""
+    def poll(self) -> None:
+        if self._in_transit or self._unchecked:
+            with self._polling:
+                self._check_arrivals()
+
+    def _check_arrivals(self) -> None:
+        # Asking now spares asking later, when a failed device no longer answers.
+        while self._in_transit and _has_arrived(self._in_transit[0]) is not False:
+            self._in_transit.popleft()
+        while self._unchecked and all(map(_has_arrived, self._unchecked[0].fingerprints)):
+            step, cause, fingerprints = self._unchecked.popleft()
+            if any(has_nonfinite(rows.result()[0]) for rows in fingerprints):
+                self._has_seen_nonfinite = True
+                self._unchecked.clear()
+                self._write(step, cause)
+
+    def _inputs_stand_for_batch(self) -> bool:
+        """Return whether the running call is a model's, in a program that has no loader."""
+        if self._recorder.counts[Kind.BATCH, Phase.BEGIN]:
+            return False
         spans = self._recorder.thread.spans
-        return not self._recorder.counts[Kind.BATCH, Phase.BEGIN] and bool(
-            spans and spans[-1].subject
-        )
+        return bool(spans and spans[-1].subject)
 
     def _hold(
-        self, event: int, role: Role, tensors: TensorList, samples: list[FingerprintRows]
+        self, event: int, role: Role, tensors: TensorList, fingerprints: list[FingerprintRows]
     ) -> None:
-        batch = HeldBatch(tensors, samples, event, role)
+        batch = HeldBatch(tensors, fingerprints, event, role)
         if batch.in_transit:
-            self._on_their_way.append(batch.in_transit)
+            self._in_transit.append(batch.in_transit)
         description = {"event": event, "step": self._recorder.step, "role": role}
-        self._ring.append(_Item(description, generator_states(), batch))
+        self._recent.append(_RecentBatch(description, generator_states(), batch))
         while self._is_too_full():
-            self._ring.popleft()
+            self._recent.popleft()
 
     def _is_too_full(self) -> bool:
-        sizes = [item.batch.size for item in list(self._ring) if item.batch.is_copied]
-        return sum(sizes) > _MOST_BYTES or len(self._ring) - len(sizes) > _LARGE_BATCHES
+        copied_sizes = [held.batch.size for held in list(self._recent) if held.batch.is_copied]
+        uncopied = len(self._recent) - len(copied_sizes)
+        return sum(copied_sizes) > _MAX_COPIED_BYTES or uncopied > _MAX_UNCOPIED_BATCHES
 
     def _write(self, step: int, cause: str) -> None:
-        whole, batches = TensorBundle(), []
-        for description, rng, batch in list(self._ring):
-            parcel, described = batch.as_bundle()
-            if _has_arrived(parcel) is None:
+        whole = TensorBundle()
+        batches = []
+        for description, rng, batch in list(self._recent):
+            bundle, tensors = batch.as_bundle()
+            if _has_arrived(bundle) is None:
                 continue
-            whole.absorb(parcel)
+            whole.absorb(bundle)
             states = whole.encode(rng, description["event"], "rng")
-            batches.append(description | {"tensors": described, "rng": states})
+            batches.append(description | {"tensors": tensors, "rng": states})
             whole.copy()
-        event = self._recorder.event(Kind.BLACK_BOX, details={"step": step, "cause": cause})
+        event = self._recorder.event(
+            Kind.BLACK_BOX, details=BlackBoxDetails(step=step, cause=cause)
+        )
         index = {"event": event, "cause": cause, "batches": batches}
-        self._recorder.archive.submit(TensorFilePurpose.BLACK_BOX, step, index, whole)
+        self._recorder.tensor_files.submit(TensorFilePurpose.BLACK_BOX, step, index, whole)
 
 
-def _has_arrived(work: TensorBundle | FingerprintRows) -> bool | None:
-    """None if its device has failed."""
+def _has_arrived(transfer: TensorBundle | FingerprintRows) -> bool | None:
+    """Return whether a device has sent the data, or None if the device has failed."""
     try:
-        return work.ready()
+        return transfer.ready()
     except RuntimeError:
         return None

@@ -1,13 +1,18 @@
-"""State as it is taken from objects, put into files, and loaded back."""
+"""Records the life of a checkpoint: `state_dict`, `torch.save`, `torch.load`, `load_state_dict`.
+
+A saved or loaded module state is linked to the `state_dict()` call that made it. Loading comes
+before a model is complete, so this probe never makes the catalog discover a model.
+"""
 
 import functools
+import itertools
 import os
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count, islice
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -15,7 +20,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ranktrace._tracer.fingerprint.tensors import is_readable
+from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.format.event_details import (
+    CheckpointFileDetails,
+    LoadStateDetails,
+    StateDetails,
+)
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import (
@@ -30,75 +40,84 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
 
-_MOST_KEYS, _MOST_NAMES = 32, 2000
-_HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
+# Limits that keep the events small, and the search through a saved object short.
+_MAX_KEYS = 32  # of each container
+_MAX_DEPTH = 3
+_MAX_NAMES = 2000  # of missing and of unexpected keys
+_MAX_EARLY_STATES = 64
+_STATE_HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
 
 
 def install(recorder: Recorder) -> None:
-    modules = _Modules(recorder)
-    intercept_outermost(recorder, Module, "state_dict", modules.take)
-    intercept_outermost(recorder, Module, "load_state_dict", modules.load)
-    for what, holder in _HOLDERS.items():
-        probe = functools.partial(_load_into, recorder, what)
-        intercept_subclasses(recorder, holder, {"load_state_dict": probe})
-    for name, observe in (
-        ("save", modules.save),
-        ("load", functools.partial(_load_file, recorder)),
-    ):
-        intercept(recorder, torch, name, observe)
-        setattr(torch.serialization, name, getattr(torch, name))
+    """Observe the taking, saving and loading of state."""
+    probe = _ModuleStateProbe(recorder)
+    intercept_outermost(recorder, Module, "state_dict", probe.state_dict)
+    intercept_outermost(recorder, Module, "load_state_dict", probe.load_state_dict)
+    for what, holder in _STATE_HOLDERS.items():
+        load = functools.partial(_load_holder_state, recorder, what)
+        intercept_subclasses(recorder, holder, {"load_state_dict": load})
+    intercept(recorder, torch, "save", probe.save_file)
+    intercept(recorder, torch, "load", functools.partial(_load_file, recorder))
+    torch.serialization.save = torch.save
+    torch.serialization.load = torch.load
 
 
 @dataclass
-class _Take:
-    """A call of `state_dict()`."""
+class _TakenState:
+    """What is known about the result of a call of `state_dict()`."""
 
-    addresses: set[int]  # of the live parameters
+    addresses: set[int]  # of the module's live parameters
     event: int | None = None  # None until the trace is opened
 
 
-class _Modules:
-    """Loading comes before a model is complete, so it must not decide what the models are."""
+class _EarlyState(NamedTuple):
+    """A call of `state_dict()` from before the trace was opened."""
 
+    state: weakref.ref[Any]
+    details: StateDetails
+    stack: Stack
+
+
+class _ModuleStateProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._takes: IdentityMap[object, _Take] = IdentityMap()
-        self._early: deque[tuple[weakref.ref[Any], dict[str, Any], Stack]] = deque(maxlen=64)
-        self._partly_loaded: IdentityMap[Module, int] = IdentityMap()  # by which load
-        self._numbers = count(1)
-        recorder.on_trace_opened.append(self._record_early_takes)
+        self._taken: IdentityMap[object, _TakenState] = IdentityMap()
+        self._early: deque[_EarlyState] = deque(maxlen=_MAX_EARLY_STATES)
+        self._partial_loads: IdentityMap[Module, int] = IdentityMap()  # the number of its last
+        self._load_numbers = itertools.count(1)
+        recorder.hooks.on_trace_opened.append(self._record_early_states)
 
-    def take(self, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
+    def state_dict(self, module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
         state = yield
         if self._recorder.innermost():
             return
-        take, (subject, details) = _Take(_addresses(module)), self._describe(module)
+        taken = _TakenState(_addresses(module))
+        subject, details = self._describe(module)
         if self._recorder.has_started:
-            take.event = self._recorder.event(Kind.TAKE_STATE, subject, details)
+            taken.event = self._recorder.event(Kind.TAKE_STATE, subject, details)
         if type(state) is not dict:  # which cannot be referenced weakly
-            self._takes[state] = take
-            if take.event is None:
-                self._early.append((weakref.ref(state), details, current_stack()))
+            self._taken[state] = taken
+            if taken.event is None:
+                self._early.append(_EarlyState(weakref.ref(state), details, current_stack()))
 
-    def _record_early_takes(self) -> None:
-        """Frameworks take many states while they build a model. Only those that are kept matter."""
-        while self._early:
-            reference, details, stack = self._early.popleft()
-            if (state := reference()) is not None and (take := self._takes.get(state)):
-                take.event = self._recorder.event(Kind.TAKE_STATE, "", details, stack=stack)
+    def save_file(
+        self, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any
+    ) -> Observation:
+        path = _path_of(f)
+        if not path:  # pickling a tensor saves it to memory
+            return
+        yield
+        details = _describe_file(path, obj)
+        link = None
+        for state in _dictionaries(obj, _MAX_DEPTH):
+            if taken := self._taken.get(state):
+                is_live = taken.addresses <= {_address(value) for value in state.values()}
+                details["aliased"] = is_live and bool(taken.addresses)
+                link = taken.event
+                break
+        self._recorder.event_when_open(Kind.SAVE_FILE, "", details, link=link)
 
-    def save(self, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
-        if path := _path_of(f):  # pickling a tensor saves to memory
-            yield
-            details, link = {"path": without_secrets(path), **_contents(obj)}, None
-            for state in _dictionaries(obj, 3):
-                if take := self._takes.get(state):
-                    is_live = take.addresses <= {_address(value) for value in state.values()}
-                    details["aliased"], link = is_live and bool(take.addresses), take.event
-                    break
-            self._recorder.event_when_open(Kind.SAVE_FILE, "", details, link=link)
-
-    def load(
+    def load_state_dict(
         self,
         module: Module,
         /,
@@ -107,67 +126,98 @@ class _Modules:
         *_args: Any,
         **_kwargs: Any,
     ) -> Observation:
+        recorder = self._recorder
         given = state_dict if isinstance(state_dict, Mapping) else {}
         addresses = _addresses(module)
-        aliased = sum(_address(value) in addresses for value in given.values())
+        aliased = sum(1 for value in given.values() if _address(value) in addresses)
+
         mismatch = yield
-        subject, details = self._describe(module)
-        details |= {
+
+        missing = list(getattr(mismatch, "missing_keys", ()))[:_MAX_NAMES]
+        unexpected = list(getattr(mismatch, "unexpected_keys", ()))[:_MAX_NAMES]
+        number, earlier_numbers = self._number_load(module, is_partial=bool(missing))
+        subject, module_details = self._describe(module)
+        details: LoadStateDetails = {
+            "of": "module",
+            "class": module_details["class"],
+            "module": module_details["module"],
             "strict": bool(strict),
             "given": len(given),
             "aliased": aliased,
-            "missing": list(getattr(mismatch, "missing_keys", ()))[:_MOST_NAMES],
-            "unexpected": list(getattr(mismatch, "unexpected_keys", ()))[:_MOST_NAMES],
+            "missing": missing,
+            "unexpected": unexpected,
+            "unexpected_shapes": [_shape(given.get(key)) for key in unexpected],
+            "number": number,
+            "follows": earlier_numbers,
         }
-        details["unexpected_shapes"] = [_shape(given.get(key)) for key in details["unexpected"]]
-        details |= self._place_among_loads(module, is_partial=bool(details["missing"]))
-        own = self._recorder.catalog.unwrap(module).named_parameters()
-        _, loaded = take_fingerprints(NamedTensor(name, tensor) for name, tensor in own)
-        link = take.event if (take := self._takes.get(state_dict)) else None
-        self._recorder.event_when_open(
+        parameters = recorder.catalog.unwrap(module).named_parameters()
+        _, loaded = take_fingerprints(NamedTensor(name, tensor) for name, tensor in parameters)
+        taken = self._taken.get(state_dict)
+        link = taken.event if taken else None
+        recorder.event_when_open(
             Kind.LOAD_STATE, subject, details, link=link, read=(Role.LOADED, loaded)
         )
-        self._recorder.catalog.generation += 1
+        recorder.catalog.generation += 1
 
-    def _place_among_loads(self, module: Module, *, is_partial: bool) -> dict[str, Any]:
-        """A load that leaves keys missing gets a number, by which later ones into it name it."""
-        parts, number = list(module.modules()), next(self._numbers) if is_partial else 0
-        earlier = {each for part in parts if (each := self._partly_loaded.get(part))}
-        for part in parts if earlier or is_partial else ():
-            self._partly_loaded[part] = number
-        return {"number": number, "follows": sorted(earlier)}
+    def _record_early_states(self) -> None:
+        """Frameworks take many states while they build a model. Only those still alive matter."""
+        while self._early:
+            reference, details, stack = self._early.popleft()
+            state = reference()
+            taken = None if state is None else self._taken.get(state)
+            if taken:
+                taken.event = self._recorder.event(Kind.TAKE_STATE, "", details, stack=stack)
 
-    def _describe(self, module: Module) -> tuple[str, dict[str, Any]]:
+    def _number_load(self, module: Module, *, is_partial: bool) -> tuple[int, list[int]]:
+        """Return this load's number, and those of earlier partial loads into the same modules.
+
+        Only a load that leaves keys missing gets a number other than 0.
+        """
+        submodules = list(module.modules())
+        number = next(self._load_numbers) if is_partial else 0
+        earlier = set(filter(None, map(self._partial_loads.get, submodules)))
+        if earlier or is_partial:
+            for submodule in submodules:
+                self._partial_loads[submodule] = number
+        return number, sorted(earlier)
+
+    def _describe(self, module: Module) -> tuple[str, StateDetails]:
+        """Return the subject and the first details of an event about a module's state."""
         module = self._recorder.catalog.unwrap(module)
         model, path = self._recorder.catalog.known_place(module)
-        details = {"of": "module", "class": type(module).__name__, "module": path}
+        details: StateDetails = {"of": "module", "class": type(module).__name__, "module": path}
         return model.label if model else "", details
 
 
-def _load_into(
+def _load_holder_state(
     recorder: Recorder, what: str, holder: Any, /, *_args: Any, **_kwargs: Any
 ) -> Observation:
     yield
-    details: dict[str, Any] = {"of": what, "class": type(holder).__name__}
+    details: LoadStateDetails = {"of": what, "class": type(holder).__name__}
     if what == "optimizer":
         details["updates"] = _updates_in(getattr(holder, "state", {}))
     recorder.event_when_open(Kind.LOAD_STATE, recorder.labels.of(holder), details)
 
 
 def _updates_in(state: Mapping[Any, Any]) -> int | None:
-    """How many updates an optimizer's state has seen, where it counts them on the host."""
-    for entry in islice(state.values(), 1):
-        step = entry.get("step") if isinstance(entry, Mapping) else None
-        on_host = isinstance(step, torch.Tensor) and step.is_cpu and step.numel() == 1
-        return int(step) if step is not None and (on_host or isinstance(step, int)) else None
-    return 0
+    """Return how many updates an optimizer's state has seen, if it counts them on the host."""
+    if not state:
+        return 0
+    first_entry = next(iter(state.values()))
+    step = first_entry.get("step") if isinstance(first_entry, Mapping) else None
+    if isinstance(step, int):
+        return int(step)
+    if isinstance(step, torch.Tensor) and step.is_cpu and step.numel() == 1:
+        return int(step)
+    return None
 
 
 def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
-    if (path := _path_of(f)) and not recorder.thread.in_loader:
-        recorder.event_when_open(
-            Kind.LOAD_FILE, "", {"path": without_secrets(path), **_contents((yield))}
-        )
+    path = _path_of(f)
+    if not path or recorder.thread.in_loader:  # a dataset may load a file for each sample
+        return
+    loaded = yield
+    recorder.event_when_open(Kind.LOAD_FILE, "", _describe_file(path, loaded))
 
 
 def _path_of(file: Any) -> str | None:
@@ -175,23 +225,29 @@ def _path_of(file: Any) -> str | None:
     return os.path.abspath(name) if isinstance(name, str | os.PathLike) else None
 
 
-def _contents(saved: Any) -> dict[str, Any]:
-    keys = [str(key) for key in islice(saved, _MOST_KEYS)] if isinstance(saved, dict) else []
-    optimizers = [each for each in _dictionaries(saved, 3) if "param_groups" in each]
-    groups = [group for each in optimizers for group in _dictionaries(each["param_groups"], 1)]
-    rates = [group.get(name) for group in groups for name in ("lr", "initial_lr")]
+def _describe_file(path: str, contents: Any) -> CheckpointFileDetails:
+    """Return a file's path, its top-level keys, and what it holds of optimizers."""
+    keys = [str(key) for key in islice(contents, _MAX_KEYS)] if isinstance(contents, dict) else []
+    optimizers = [each for each in _dictionaries(contents, _MAX_DEPTH) if "param_groups" in each]
+    rates = []
+    for optimizer in optimizers:
+        for group in _dictionaries(optimizer["param_groups"], 1):
+            rates += [group.get("lr"), group.get("initial_lr")]
     return {
+        "path": without_secrets(path),
         "keys": keys,
-        "optimizer_state": any(each.get("state") for each in optimizers),
+        "optimizer_state": any(optimizer.get("state") for optimizer in optimizers),
         "rates": sorted({rate for rate in rates if isinstance(rate, float)}),
     }
 
 
 def _dictionaries(value: Any, depth: int) -> Iterator[dict[Any, Any]]:
+    """Yield the dictionaries in a nested value, down to `depth` levels below it."""
     if isinstance(value, dict):
         yield value
     if isinstance(value, dict | list | tuple) and depth > 0:
-        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_KEYS):
+        items = value.values() if isinstance(value, dict) else value
+        for item in islice(items, _MAX_KEYS):
             yield from _dictionaries(item, depth - 1)
 
 
@@ -201,9 +257,10 @@ def _shape(value: Any) -> list[int] | None:
 
 
 def _addresses(module: Module) -> set[int]:
-    return {address for tensor in module.parameters() if (address := _address(tensor))}
+    return {address for address in map(_address, module.parameters()) if address}
 
 
 def _address(value: Any) -> int | None:
+    """Return where a dense tensor's memory lies. Equal addresses mean that it was not copied."""
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return value.data_ptr() if is_dense and is_readable(value) and value.numel() else None

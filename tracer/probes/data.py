@@ -1,4 +1,4 @@
-"""Passes over a DataLoader, what its sampler promises, and batches as they leave it."""
+"""Records passes over a DataLoader, the settings of its sampler, and each batch as it leaves."""
 
 import contextlib
 import itertools
@@ -7,12 +7,13 @@ import numbers
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
+from ranktrace._tracer.format.event_details import BatchOutcome, LoaderPassDetails, SamplerDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role, loader_key
 from ranktrace._tracer.runtime.batches.class_info import attributes_of
 from ranktrace._tracer.runtime.batches.contents import read_contents
@@ -23,110 +24,128 @@ from ranktrace._tracer.runtime.process.signals import handlers_deferred
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.rng_marks import MarkedPass
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.torch_private.tensors import (
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
+from ranktrace._tracer.torch_private.training import (
     LOADER_ITERATOR,
     NEXT_INDEX,
     RESTART_PASS,
     is_sampler_length_explicit,
-    operators_unobserved,
     own_fetcher,
 )
 
-_BATCHES_WITH_INDICES, _MOST_INDICES, _BATCHES_MEASURED = 32, 1024, 2
-_SAMPLER_FACTS = ("seed", "epoch", "shuffle", "num_replicas", "rank", "drop_last", "replacement")
+# Only the first batches of each pass get these details, which would make every event large.
+_BATCHES_WITH_INDICES = 32
+_MAX_INDICES = 1024
+_BATCHES_MEASURED = 2
+_MAX_SAMPLE_DEPTH = 4
+_MAX_SAMPLER_WRAPPERS = 4
+_SAMPLER_SETTINGS: Final = (
+    "seed",
+    "epoch",
+    "shuffle",
+    "num_replicas",
+    "rank",
+    "drop_last",
+    "replacement",
+)
 
 
 def install(recorder: Recorder) -> None:
-    loaders = _Loaders(recorder)
+    """Observe the iterator that every DataLoader uses, with or without workers."""
+    probe = _LoaderProbe(recorder)
     remember_origins(recorder, DataLoader, DistributedSampler)
-    intercept(recorder, LOADER_ITERATOR, "__init__", loaders.start_pass)
-    intercept(recorder, LOADER_ITERATOR, RESTART_PASS, loaders.restart_pass)
-    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, loaders.next_index, commit=False)
-    intercept(recorder, LOADER_ITERATOR, "__next__", loaders.next_batch)
+    intercept(recorder, LOADER_ITERATOR, "__init__", probe.start_pass)
+    intercept(recorder, LOADER_ITERATOR, RESTART_PASS, probe.restart_pass)
+    intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, probe.next_index, commit=False)
+    intercept(recorder, LOADER_ITERATOR, "__next__", probe.next_batch)
 
 
 @dataclass
-class _Pass:
-    loader: str
+class _OpenPass:
+    loader: str  # its label
     has_sampler: bool = False
     marked: MarkedPass | None = None
-    batches: int = 0
-    ordered: deque[Any] = field(default_factory=deque)  # indices that workers are fetching
+    batches: int = 0  # so far
+    pending_indices: deque[Any] = field(default_factory=deque)  # of the batches being fetched
 
 
-class _Loaders:
+class _LoaderProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._passes: IdentityMap[object, _Pass] = IdentityMap()
-        self._datasets: IdentityMap[object, int] = IdentityMap()
-        self._numbers = itertools.count(1)
+        self._passes: IdentityMap[object, _OpenPass] = IdentityMap()  # by iterator
+        self._dataset_numbers: IdentityMap[object, int] = IdentityMap()
+        self._next_number = itertools.count(1)
 
     def start_pass(self, iterator: object, /, loader: object) -> Observation:
-        """Torch's iterator also takes loaders that are no DataLoader, such as fastai's."""
+        """`loader` need not be a DataLoader: torch's iterator also takes others, like fastai's."""
         recorder = self._recorder
         recorder.expect_training()
-        label, sampler = recorder.labels.of(loader), _sampler_of(loader)
-        details = {**_loader_facts(loader), **_sampler_facts(sampler)}
-        held = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
-        generators = [each for each in held if isinstance(each, torch.Generator)]
+        label = recorder.labels.of(loader)
+        sampler = _sampler_of(loader)
+        details = _loader_facts(loader, sampler)
+        candidates = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
+        generators = [each for each in candidates if isinstance(each, torch.Generator)]
         marked = recorder.marks.begin_pass(loader_key(details), generators, iterator, sampler)
-        self._passes[iterator] = _Pass(label, sampler is not None, marked)
+        self._passes[iterator] = _OpenPass(label, sampler is not None, marked)
         details["dataset_number"] = self._number_of(_attribute(loader, "dataset"))
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_time((Kind.SAMPLER, label)):
-            recorder.event_when_open(
-                Kind.SAMPLER, label, {"class": details["sampler"]}, stack=origin
-            )
+            sampler_details: SamplerDetails = {"class": details["sampler"]}
+            recorder.event_when_open(Kind.SAMPLER, label, sampler_details, stack=origin)
         recorder.event_when_open(Kind.LOADER_PASS, label, details)
         yield from ()
-
-    def _number_of(self, dataset: object) -> int | None:
-        """Tells two loaders of one dataset from loaders of two that are alike."""
-        # A list cannot be referenced weakly, and a tensor that is cannot be swapped.
-        if isinstance(dataset, torch.Tensor) or not type(dataset).__weakrefoffset__:
-            return None
-        if self._datasets.get(dataset) is None:
-            self._datasets[dataset] = next(self._numbers)
-        return self._datasets.get(dataset)
 
     def restart_pass(
         self, iterator: object, /, loader: object, first_iter: bool = False
     ) -> Observation:
-        """Persistent workers keep their iterator."""
-        yield from () if first_iter else self.start_pass(iterator, loader)
+        """A loader with persistent workers resets its iterator instead of making a new one."""
+        if not first_iter:
+            yield from self.start_pass(iterator, loader)
 
     def next_index(self, iterator: object, /) -> Observation:
         indices = yield
         if current := self._passes.get(iterator):
-            current.ordered.append(indices)
+            current.pending_indices.append(indices)
 
     def next_batch(self, iterator: object, /) -> Observation:
         recorder, thread = self._recorder, self._recorder.thread
-        current, was_in_loader = self._passes.get(iterator) or _Pass(""), thread.in_loader
+        current = self._passes.get(iterator) or _OpenPass("")
         if current.marked and not current.batches:
             recorder.marks.visit(current.marked, "first")
         recorder.expect_batch_or_forward()
         with recorder.span(Kind.BATCH, current.loader) as span:
-            recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().samples)
+            recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().fingerprints)
+            was_in_loader = thread.in_loader
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
-                is_early = current.batches < _BATCHES_MEASURED
-                with _measuring(iterator, span) if is_early else contextlib.nullcontext():
+                if current.batches < _BATCHES_MEASURED:
+                    with _measuring_samples(iterator, span):
+                        batch = yield
+                else:
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
             read_contents(recorder, span, Role.BATCH, batch)
-            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().samples)
-            if current.ordered and current.has_sampler:
-                with_indices = current.batches < _BATCHES_WITH_INDICES
-                span.outcome |= _index_facts(current.ordered[0], with_indices)
-            if current.ordered:
-                current.ordered.popleft()
+            recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().fingerprints)
+            if current.pending_indices:
+                indices = current.pending_indices.popleft()
+                if current.has_sampler:
+                    with_indices = current.batches < _BATCHES_WITH_INDICES
+                    span.outcome |= _index_facts(indices, with_indices)
             current.batches += 1
 
+    def _number_of(self, dataset: object) -> int | None:
+        """Number a dataset, which tells two loaders of one dataset from loaders of similar ones."""
+        # A list cannot be referenced weakly, and a tensor that is cannot be swapped.
+        if isinstance(dataset, torch.Tensor) or not type(dataset).__weakrefoffset__:
+            return None
+        if self._dataset_numbers.get(dataset) is None:
+            self._dataset_numbers[dataset] = next(self._next_number)
+        return self._dataset_numbers.get(dataset)
 
-def _index_facts(indices: Any, with_indices: bool) -> dict[str, Any]:
-    """Samplers give lists, tuples, arrays or tensors, and a single index if nothing batches."""
+
+def _index_facts(indices: Any, with_indices: bool) -> BatchOutcome:
+    """Describe what a sampler gave: a list, tuple, array or tensor of indices, or just one."""
     if isinstance(indices, numbers.Integral):
         return {"indices": [int(indices)]} if with_indices else {}
     if type(indices) is np.ndarray or (type(indices) is torch.Tensor and indices.is_cpu):
@@ -134,29 +153,29 @@ def _index_facts(indices: Any, with_indices: bool) -> dict[str, Any]:
             indices = indices.tolist()
     if not isinstance(indices, list | tuple):
         return {}
-    facts: dict[str, Any] = {"samples": len(indices)}
-    is_kept = with_indices and len(indices) <= _MOST_INDICES
-    if is_kept and all(isinstance(index, numbers.Integral) for index in indices):
+    facts: BatchOutcome = {"samples": len(indices)}
+    is_wanted = with_indices and len(indices) <= _MAX_INDICES
+    if is_wanted and all(isinstance(index, numbers.Integral) for index in indices):
         facts["indices"] = [int(index) for index in indices]
     return facts
 
 
 @contextlib.contextmanager
-def _measuring(iterator: object, span: Span) -> Iterator[None]:
-    """Count the samples' elements before they are collated, unless a worker does that."""
+def _measuring_samples(iterator: object, span: Span[BatchOutcome]) -> Iterator[None]:
+    """Count the samples' elements before they are collated, unless a worker collates them."""
     fetcher = own_fetcher(iterator)
     collate = attributes_of(fetcher).get("collate_fn")
     if collate is None:
         yield
         return
 
-    def measured(samples: Any) -> Any:
+    def measure_and_collate(samples: Any) -> Any:
         with handlers_deferred(), contextlib.suppress(Exception):
-            sizes = list(_sizes(samples, 4))
+            sizes = list(_sizes(samples, _MAX_SAMPLE_DEPTH))
             span.outcome |= {"elements": sum(sizes), "largest": max(sizes, default=0)}
         return collate(samples)
 
-    fetcher.collate_fn = measured
+    fetcher.collate_fn = measure_and_collate
     try:
         yield
     finally:
@@ -164,55 +183,54 @@ def _measuring(iterator: object, span: Span) -> Iterator[None]:
 
 
 def _sizes(value: Any, depth: int) -> Iterator[int]:
+    """Yield the number of elements of each tensor, array or list of numbers in a nested value."""
     if isinstance(value, torch.Tensor | np.ndarray):
         yield math.prod(value.shape)
     elif isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
         yield len(value)
     elif isinstance(value, dict | list | tuple) and depth > 0:
-        for item in dict.values(value) if isinstance(value, dict) else value:
+        items = dict.values(value) if isinstance(value, dict) else value
+        for item in items:
             yield from _sizes(item, depth - 1)
 
 
 def _sampler_of(loader: object) -> object:
-    """Inside the batch samplers that torch and frameworks put around it. None if it has none."""
+    """Return the sampler inside those that torch and frameworks put around it, or None."""
     sampler = _attribute(loader, "batch_sampler")
     if sampler is None:
         sampler = _attribute(loader, "sampler")
-    for _ in range(4):
+    for _ in range(_MAX_SAMPLER_WRAPPERS):
         attributes = attributes_of(sampler)
-        for name in ("batch_sampler", "sampler"):
-            if attributes.get(name) is not None:
-                sampler = attributes[name]
-                break
+        if attributes.get("batch_sampler") is not None:
+            sampler = attributes["batch_sampler"]
+        elif attributes.get("sampler") is not None:
+            sampler = attributes["sampler"]
     return sampler
 
 
-def _loader_facts(loader: object) -> dict[str, Any]:
-    dataset, collate = _attribute(loader, "dataset"), _attribute(loader, "collate_fn")
+def _loader_facts(loader: object, sampler: object) -> LoaderPassDetails:
+    dataset = _attribute(loader, "dataset")
+    collate = _attribute(loader, "collate_fn")
     collate_name = _attribute(collate, "__name__")
-    return {
+    # Only torch's own samplers are asked their length, since counting may exhaust another.
+    is_torch_sampler = type(sampler).__module__.startswith("torch.utils.data.")
+    details: LoaderPassDetails = {
         "dataset": type(dataset).__name__,
         "length": None if isinstance(dataset, IterableDataset) else _unless_it_fails(len, dataset),
         "batch_size": _whole_number(_attribute(loader, "batch_size")),
         "workers": _whole_number(_attribute(loader, "num_workers")) or 0,
         "collate": collate_name if isinstance(collate_name, str) else type(collate).__name__,
+        "sampler": type(sampler).__name__,
+        "sampler_length": _unless_it_fails(len, sampler) if is_torch_sampler else None,
     }
-
-
-def _sampler_facts(sampler: object) -> dict[str, Any]:
     attributes = attributes_of(sampler)
-    facts = {
-        name: attributes[name]
-        for name in _SAMPLER_FACTS
-        if type(attributes.get(name)) in (int, bool)
-    }
+    for name in _SAMPLER_SETTINGS:
+        if type(attributes.get(name)) in (int, bool):
+            details[name] = attributes[name]
     if isinstance(sampler, RandomSampler):
-        is_explicit = _unless_it_fails(is_sampler_length_explicit, sampler)
-        facts |= {"shuffle": True, "explicit_length": bool(is_explicit)}
-    # Only torch's own are asked, since counting may advance or exhaust another.
-    is_torchs = type(sampler).__module__.startswith("torch.utils.data.")
-    length = _unless_it_fails(len, sampler) if is_torchs else None
-    return {"sampler": type(sampler).__name__, "sampler_length": length, **facts}
+        details["shuffle"] = True
+        details["explicit_length"] = bool(_unless_it_fails(is_sampler_length_explicit, sampler))
+    return details
 
 
 def _whole_number(value: object) -> int | None:
@@ -224,7 +242,7 @@ def _attribute(owner: object, name: str) -> Any:
 
 
 def _unless_it_fails(function: Callable[..., Any], *arguments: object) -> Any:
-    """None for a fact that a loader, dataset or sampler lacks, however it says so."""
+    """Return None for a fact that a loader, dataset or sampler lacks, whatever it raises."""
     try:
         return function(*arguments)
     except Exception:

@@ -1,4 +1,7 @@
-"""How the process ends: by an exception, by `sys.exit`, or by running to its end."""
+"""Notices how the process ends: by an exception, by `sys.exit`, or by running to its end.
+
+`runtime/last_events.py` records the events.
+"""
 
 import atexit
 import multiprocessing.util
@@ -14,60 +17,68 @@ from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def install(recorder: Recorder) -> None:
-    ending, excepthook = _Ending(recorder), sys.excepthook
+    """Hook into each way in which Python, or a child of `multiprocessing`, can end."""
+    probe = _ExitProbe(recorder)
+    original_excepthook = sys.excepthook
 
-    def note_uncaught(
+    def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         if not _survives_exceptions():
             recorder.guarded(record_exception, recorder, error)
-        excepthook(kind, error, traceback)
+        original_excepthook(kind, error, traceback)
 
     def at_exit() -> None:
-        recorder.guarded(ending.exit)
+        recorder.guarded(probe.at_exit)
 
-    def in_forked_child(_: object) -> None:  # these end in os._exit, past atexit
+    def in_forked_child(_: object) -> None:  # such a child ends in `os._exit`, which skips atexit
         multiprocessing.util.Finalize(None, at_exit, exitpriority=0)
 
-    sys.excepthook = note_uncaught
-    intercept(recorder, sys, "exit", ending.exit_requested)
-    intercept_subclasses(recorder, BaseProcess, {"run": ending.child_runs})
+    sys.excepthook = excepthook
+    intercept(recorder, sys, "exit", probe.sys_exit)
+    intercept_subclasses(recorder, BaseProcess, {"run": probe.run_child})
     atexit.register(at_exit)
-    multiprocessing.util.register_after_fork(ending, in_forked_child)
+    multiprocessing.util.register_after_fork(probe, in_forked_child)
 
 
-class _Ending:
+class _ExitProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._status = 0
 
-    def exit_requested(self, status: Any = None, /) -> Observation:
-        """mp.spawn, Hydra and others catch the exception, print it and call sys.exit(1)."""
-        self._status = int(status) if isinstance(status, int) else int(status is not None)
-        if self._status and (error := sys.exception()):
+    def sys_exit(self, status: Any = None, /) -> Observation:
+        """`mp.spawn`, Hydra and others catch an exception, print it and call `sys.exit(1)`."""
+        if isinstance(status, int):
+            self._status = int(status)
+        else:
+            self._status = 0 if status is None else 1
+        error = sys.exception()
+        if self._status and error:
             record_exception(self._recorder, error)
         yield from ()
 
-    def child_runs(self, _process: BaseProcess, /) -> Observation:
-        """multiprocessing prints a child's exception itself, past the excepthook."""
+    def run_child(self, _process: BaseProcess, /) -> Observation:
+        """`multiprocessing` prints a child's exception itself, without the excepthook."""
         try:
             yield
         except GeneratorExit as closing:
-            if (error := closing.__context__) and not isinstance(error, SystemExit):
+            error = closing.__context__
+            if error and not isinstance(error, SystemExit):
                 self._status = 1
                 record_exception(self._recorder, error)
 
-    def exit(self) -> None:
-        # Set whichever excepthook ran.
-        if (error := getattr(sys, "last_value", None)) and not _survives_exceptions():
+    def at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)  # set even if the program has its own excepthook
+        if error and not _survives_exceptions():
             record_exception(self._recorder, error)
         if self._status or error or not self._recorder.has_started:
-            record_exit(self._recorder, self._status)  # a launcher may be waiting to restart it
+            # Signals still apply, since a launcher may be waiting to restart this process.
+            record_exit(self._recorder, self._status)
             return
         with stops_ignored():
             record_exit(self._recorder, self._status)
 
 
 def _survives_exceptions() -> bool:
-    """An interactive interpreter and pytest show an exception and go on."""
+    """Return whether this is an interactive interpreter or pytest, which outlive exceptions."""
     return hasattr(sys, "ps1") or "_pytest.main" in sys.modules

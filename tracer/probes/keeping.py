@@ -1,4 +1,4 @@
-"""`--keep`: stores whole the tensors that are being fingerprinted anyway."""
+"""`--keep`: stores whole the tensors that other probes are fingerprinting anyway."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
-_LARGEST_FILE = 256 << 20
-_KEPT_AS = {
+_MAX_FILE_BYTES = 256 << 20  # beyond this, tensors are written before their step has ended
+# The word of `--keep` that chooses each role.
+_KEEP_OPTIONS = {
     Role.WEIGHT: "weights",
     Role.BUFFER: "weights",
     Role.UPDATED_WEIGHT: "weights",
@@ -25,35 +26,39 @@ _KEPT_AS = {
 
 
 def install(recorder: Recorder) -> None:
-    keeper = _Keeper(recorder)
-    recorder.on_read.append(keeper.keep)
-    recorder.on_step_end.append(keeper.flush)
-    recorder.on_exception.append(lambda _error: keeper.flush())
-    recorder.on_exit.append(keeper.flush)
-    recorder.on_trace_opened.append(keeper.reset)
+    """Follow all readings, and write one file of the chosen tensors for each step."""
+    keeper = _TensorKeeper(recorder)
+    recorder.hooks.on_read.append(keeper.keep)
+    recorder.hooks.on_step_end.append(keeper.flush)
+    recorder.hooks.on_exception.append(lambda _error: keeper.flush())
+    recorder.hooks.on_exit.append(keeper.flush)
+    recorder.hooks.on_trace_opened.append(keeper.reset)
 
 
-class _Keeper:
+class _TensorKeeper:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.reset()
 
     def reset(self) -> None:
-        self._parcel = TensorBundle()
-        self._tensors: list[dict[str, Any]] = []
+        self._bundle = TensorBundle()
+        self._descriptions: list[dict[str, Any]] = []
         self._step = 0
 
-    def keep(self, event: int, role: Role, tensors: TensorList, _samples: object) -> None:
-        if self._recorder.kept and _KEPT_AS.get(role) in self._recorder.kept:
-            added = self._parcel.add(tensors, event, role)
-            self._parcel.copy()
-            self._tensors += [{"event": event, "role": role, **each} for each in added]
-            self._step = self._recorder.step
-            if self._parcel.size > _LARGEST_FILE:
-                self.flush()
+    def keep(self, event: int, role: Role, tensors: TensorList, _fingerprints: object) -> None:
+        kept = self._recorder.kept
+        if not kept or _KEEP_OPTIONS.get(role) not in kept:
+            return
+        added = self._bundle.add(tensors, event, role)
+        self._bundle.copy()
+        self._descriptions += [{"event": event, "role": role, **piece} for piece in added]
+        self._step = self._recorder.step
+        if self._bundle.size > _MAX_FILE_BYTES:
+            self.flush()
 
     def flush(self) -> None:
-        if self._tensors:
-            index = {"tensors": self._tensors}
-            self._recorder.archive.submit(TensorFilePurpose.KEPT, self._step, index, self._parcel)
-            self.reset()
+        if not self._descriptions:
+            return
+        index = {"tensors": self._descriptions}
+        self._recorder.tensor_files.submit(TensorFilePurpose.KEPT, self._step, index, self._bundle)
+        self.reset()

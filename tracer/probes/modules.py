@@ -1,7 +1,11 @@
-"""Outermost module calls, with their inputs and outputs and the weights that they start from."""
+"""Records forward passes: each outermost call of a module, with its inputs, outputs and weights.
+
+At the levels `module` and `op`, the calls inside it go to `runtime/levels/submodules.py`.
+"""
 
 import functools
 import pickle
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -9,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.format.event_details import ForwardDetails, ForwardOutcome
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.batches.contents import read_contents
 from ranktrace._tracer.runtime.determinism.draw_finder import DrawFinder
@@ -21,42 +26,52 @@ from ranktrace._tracer.runtime.determinism.rng import (
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.levels.submodules import observe_submodule
 from ranktrace._tracer.runtime.models.catalog import TrackedModel
+from ranktrace._tracer.runtime.models.declaration import declare_model
 from ranktrace._tracer.runtime.models.train_modes import TrainModes
-from ranktrace._tracer.runtime.models.weights import declare_model, read_changed_weights
+from ranktrace._tracer.runtime.models.weights import read_changed_weights
 from ranktrace._tracer.runtime.patching import Observation, observed
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces, tensors_in
-from ranktrace._tracer.torch_private.tensors import (
-    hide_from_dynamo,
-    inside_autograd_engine,
-    is_data_parallel_replica,
-    operators_unobserved,
-    own_parameters,
-)
+from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.modules import is_data_parallel_replica, own_parameters
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
-# The first steps also say which submodules ran, and give each sample a hash of its own.
-_FIRST_STEPS, _FIRST_FORWARDS, _MOST_SAMPLES = 5, 200, 256
+# The first forward passes also list the submodules that ran, and give each sample its own hash.
+# That is too slow for every step.
+_DETAILED_STEPS = 5
+_DETAILED_FORWARDS = 200
+_MAX_HASHED_SAMPLES = 256
+
+_PassingOutput = Generator[None, Any, Any]  # a part of a probe, which returns the module's output
 
 
 def install(recorder: Recorder) -> None:
-    # Global forward hooks would make compiled models recompile, and per-module hooks would turn
-    # off the fast path of TransformerEncoderLayer, which changes its results.
-    plain, thread = Module.__call__, recorder.thread
-    outermost = observed(recorder, plain, _Forward(recorder).observe)
-    inner = observed(recorder, plain, functools.partial(observe_submodule, recorder), commit=False)
+    """Replace `Module.__call__`.
 
-    @functools.wraps(plain)
+    Global forward hooks would make compiled models recompile, and per-module hooks would turn off
+    the fast path of TransformerEncoderLayer, which changes its results.
+    """
+    thread = recorder.thread
+    original = Module.__call__
+    as_outermost = observed(recorder, original, _ForwardProbe(recorder).observe)
+    submodule_probe = functools.partial(observe_submodule, recorder)
+    as_submodule = observed(recorder, original, submodule_probe, commit=False)
+
+    @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or thread.in_loader:
-            return plain(*args, **kwargs)
+            return original(*args, **kwargs)
         if thread.in_forward:
             if thread.called is not None:
                 thread.called[id(args[0])] = args[0]
-            return (inner if recorder.records_submodules else plain)(*args, **kwargs)
+            if recorder.records_submodules:
+                return as_submodule(*args, **kwargs)
+            return original(*args, **kwargs)
         thread.in_forward = True
         try:
-            return outermost(*args, **kwargs)
+            return as_outermost(*args, **kwargs)
         finally:
             thread.in_forward = False
 
@@ -64,12 +79,14 @@ def install(recorder: Recorder) -> None:
     Module.__call__ = call  # type: ignore[method-assign]
 
 
-class _Forward:
+class _ForwardProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._modes = TrainModes(recorder.catalog)
-        self._draws_in_eval: IdentityMap[Module, int] = IdentityMap()  # how often it has
-        self._draws_by_function: IdentityMap[Module, bool] = IdentityMap()  # in training
+        # By module: how often it drew random numbers in eval mode.
+        self._draws_in_eval: IdentityMap[Module, int] = IdentityMap()
+        # By module: whether it drew in train mode although no dropout layer was active.
+        self._draws_without_dropout: IdentityMap[Module, bool] = IdentityMap()
 
     def observe(self, module: Module, /, *args: Any, **kwargs: Any) -> Observation:
         if self._recorder.is_muted or is_data_parallel_replica(module):
@@ -80,7 +97,7 @@ class _Forward:
         for each in models:
             declare_model(recorder, each)
         recorder.expect_batch_or_forward()
-        details = {
+        details: ForwardDetails = {
             "class": type(module).__name__,
             "module": path,
             "grad": torch.is_grad_enabled(),
@@ -92,98 +109,112 @@ class _Forward:
             try:
                 if inside_autograd_engine():  # checkpointing computes again what was already read
                     yield from self._watch_recomputation(span)
+                    return
+                before = self._read_generators(span, Role.RNG_BEFORE)
+                self._read_before(span, models, {**dict(enumerate(args)), **kwargs})
+                if details["training"] or details["switched"]:
+                    output = yield from self._watch_train_mode(module, any(details["dropout"]))
                 else:
-                    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-                    before = self._read_generators(span, Role.RNG_BEFORE)
-                    self._read_before(span, models, arguments)
-                    is_eval = not details["training"] and not details["switched"]
-                    if is_eval:
-                        output = yield from self._watch_draws(module)
-                    else:
-                        output = yield from self._watch_training(module, details)
-                    self._read_after(span, output)
-                    after = self._read_generators(span, Role.RNG_AFTER)
-                    recorder.marks.after_forward(recorder.step, before.hashes, after)
+                    output = yield from self._watch_eval_mode(module)
+                self._read_after(span, output)
+                after = self._read_generators(span, Role.RNG_AFTER)
+                recorder.marks.after_forward(recorder.step, before.hashes, after)
             finally:
-                thread.module, thread.called = "", None
+                thread.module = ""
+                thread.called = None
 
-    def _read_generators(self, span: Span, role: Role) -> GeneratorStates:
+    def _read_generators(self, span: Span[ForwardOutcome], role: Role) -> GeneratorStates:
         generators = read_generators()
-        self._recorder.add_fingerprints(span.seq, role, generators.samples)
+        self._recorder.add_fingerprints(span.seq, role, generators.fingerprints)
         return generators
 
-    def _read_before(self, span: Span, models: list[TrackedModel], arguments: object) -> None:
-        recorder, grad = self._recorder, torch.is_grad_enabled()
+    def _read_before(
+        self, span: Span[ForwardOutcome], models: list[TrackedModel], arguments: dict[Any, Any]
+    ) -> None:
+        recorder = self._recorder
+        grad = torch.is_grad_enabled()
         for model in models:
-            model.is_unseen &= not grad
+            if grad:
+                model.has_hidden_calls = False
             read_changed_weights(recorder, span.seq, model, grad=grad)
         inputs = read_contents(recorder, span, Role.INPUT, arguments)
         forwards = recorder.counts[Kind.FORWARD, Phase.BEGIN]
-        if models and grad and recorder.step < _FIRST_STEPS and forwards <= _FIRST_FORWARDS:
-            span.read(Role.SAMPLE, _rows(inputs))
+        if models and grad and recorder.step < _DETAILED_STEPS and forwards <= _DETAILED_FORWARDS:
+            span.read(Role.SAMPLE, _samples_of(inputs))
             recorder.thread.called = {}
 
-    def _read_after(self, span: Span, output: Any) -> None:
+    def _read_after(self, span: Span[ForwardOutcome], output: Any) -> None:
         recorder = self._recorder
         span.read(Role.OUTPUT, tensors_in(output))
-        if called := recorder.thread.called:
-            layers = (each for each in called.values() if any(own_parameters(each)))
-            places = map(recorder.catalog.known_place, layers)
-            span.outcome["called"] = [[model.label, path] for model, path in places if model]
+        if not recorder.thread.called:
+            return
+        called = []
+        for submodule in recorder.thread.called.values():
+            model, path = recorder.catalog.known_place(submodule)
+            if model and any(own_parameters(submodule)):
+                called.append([model.label, path])
+        span.outcome["called"] = called
 
-    def _watch_recomputation(self, span: Span) -> Observation:
-        """Checkpointing rewinds torch's generators, and no others."""
-        if self._recorder.step >= _FIRST_STEPS:
+    def _watch_recomputation(self, span: Span[ForwardOutcome]) -> Observation:
+        """Note draws from Python's and NumPy's generators, which checkpointing does not rewind."""
+        if self._recorder.step >= _DETAILED_STEPS:
             yield
             return
-        before = _other_generators()
+        before = _non_torch_generators()
         try:
             yield
-        finally:  # it may be stopped early, by an exception
-            if drew := [name for name, now in _other_generators().items() if now != before[name]]:
+        finally:  # checkpointing may stop the call early, by an exception
+            after = _non_torch_generators()
+            drew = [name for name in after if after[name] != before[name]]
+            if drew:
                 span.outcome["drew"] = drew
 
-    def _watch_training(self, module: Module, details: dict[str, Any]) -> Any:
-        """A module that draws with no dropout layer may well go on doing so in eval."""
-        if any(details["dropout"]) or self._draws_by_function.get(module) is not None:
+    def _watch_train_mode(self, module: Module, has_dropout_layers: bool) -> _PassingOutput:
+        """Check once if a module draws with no dropout layer. It may then draw in eval too."""
+        if has_dropout_layers or self._draws_without_dropout.get(module) is not None:
             return (yield)
         before = generator_hashes()
         output = yield
-        is_plain = self._recorder.catalog.unwrap(module) is module  # so not compiled
-        self._draws_by_function[module] = is_plain and generator_hashes() != before
+        is_unwrapped = self._recorder.catalog.unwrap(module) is module  # so it is not compiled
+        self._draws_without_dropout[module] = is_unwrapped and generator_hashes() != before
         return output
 
-    def _watch_draws(self, module: Module) -> Any:
-        """Once a module is known to draw, find out in one call in eval what does."""
-        times, finder = self._draws_in_eval.get(module) or 0, DrawFinder()
-        times = times or int(bool(self._draws_by_function.get(module)))
+    def _watch_eval_mode(self, module: Module) -> _PassingOutput:
+        """Once a module is known to draw, use one call in eval mode to find which function does."""
+        draws = self._draws_in_eval.get(module) or 0
+        if draws == 0 and self._draws_without_dropout.get(module):
+            draws = 1
+        is_searched = draws == 1
+        finder = DrawFinder()
         before = generator_hashes()
-        if times == 1:
+        if is_searched:
             finder.start()
         try:
             output = yield
         finally:
             finder.stop()
-        if generator_hashes() != before or times == 1:
-            self._draws_in_eval[module] = times + 1
+        if generator_hashes() != before or is_searched:
+            self._draws_in_eval[module] = draws + 1
         for function, stack in finder.found.items():
             self._recorder.event(Kind.DRAW, function, stack=stack)
         return output
 
 
-def _other_generators() -> dict[str, Any]:
+def _non_torch_generators() -> dict[str, Any]:
+    """Return the states of Python's and NumPy's generators, in a form that `==` can compare."""
     states = generator_states()
-    numpy = pickle.dumps(states["numpy"])
-    return {"python": states["python"], "numpy": numpy}
+    return {"python": states["python"], "numpy": pickle.dumps(states["numpy"])}
 
 
-def _rows(inputs: list[NamedTensor]) -> list[NamedTensor]:
-    """Of the first input that can be a batch."""
+def _samples_of(inputs: list[NamedTensor]) -> list[NamedTensor]:
+    """Return the rows of the first input that can be a batch, unless there are too many."""
     for piece in local_pieces(inputs):
         tensor = piece.tensor
         if tensor.layout is torch.strided and tensor.dim() and piece.placement is None:
             with operators_unobserved():
-                rows = tensor.detach().unbind() if len(tensor) <= _MOST_SAMPLES else ()
+                if len(tensor) > _MAX_HASHED_SAMPLES:
+                    return []
+                rows = tensor.detach().unbind()
             return [NamedTensor(str(number), row) for number, row in enumerate(rows)]
     return []
 

@@ -1,4 +1,8 @@
-"""The level `op`: every ATen op in order, forward and backward, with its module and line."""
+"""The level `op`: records every ATen op in order, forward and backward, with its module and line.
+
+A dispatch mode sees the ops. It is on only in the steps that `--steps` chooses. A replay adds
+watchers (`runtime/levels/op_calls.py`), and then gets each op's inputs recorded too.
+"""
 
 import functools
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from ranktrace._tracer.format.event_details import OpDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.determinism.rng import generator_hashes
 from ranktrace._tracer.runtime.levels.op_calls import (
@@ -19,127 +24,144 @@ from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import rows_of_hashes
 from ranktrace._tracer.runtime.tensors.named import tensors_in
-from ranktrace._tracer.torch_private.tensors import (
-    DispatchMode,
+from ranktrace._tracer.torch_private.autograd import (
     current_backward_node,
-    has_dispatch_mode,
-    hide_from_dynamo,
-    is_faking,
-    is_wrapper_subclass,
     last_sequence_number,
     node_sequence_number,
+)
+from ranktrace._tracer.torch_private.dispatcher import (
+    DispatchMode,
+    has_dispatch_mode,
+    is_faking,
     set_lowest_dispatch_mode,
 )
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.tensors import is_wrapper_subclass
 
-_MOST_ORIGINS, _MOST_WATCHED = 200_000, 20_000
-_NOT_COMPUTING = (*COLLECTIVE_NAMESPACES, *BOOKKEEPING_NAMESPACES)  # the first have their probe
+_MAX_ORIGINS = 200_000  # bounds the memory; nothing tells us when a node is freed
+_MAX_WATCHED_TENSORS = 20_000  # a foreach op has a tensor for each parameter
+# Collectives have a probe of their own.
+_UNRECORDED_NAMESPACES = (*COLLECTIVE_NAMESPACES, *BOOKKEEPING_NAMESPACES)
 
 
 def install(recorder: Recorder) -> None:
-    mode = _Ops(recorder)
+    """Switch the dispatch mode on and off as the chosen steps begin and end."""
+    mode = _OpMode(recorder)
 
-    def follow_the_window() -> None:
-        wanted = (
-            recorder.records_submodules and recorder.settings.level == "op" and not recorder.stopped
-        )
-        # Leaving inference mode, or a backward, restores what the thread had before.
+    def switch_mode() -> None:
+        is_op_level = recorder.records_submodules and recorder.settings.level == "op"
+        wanted = is_op_level and not recorder.stopped
+        # Leaving inference mode, or a backward, restores the modes that the thread had before.
         can_switch = not torch.is_inference_mode_enabled() and recorder.backward is None
         if can_switch and wanted != has_dispatch_mode(mode):
             if wanted and not keep_formulas(mode):
                 recorder.warn("with this version of torch, --level op can change the last bits")
             set_lowest_dispatch_mode(mode, wanted)
 
-    recorder.before_batch_or_forward.append(follow_the_window)
-    recorder.on_step_end.append(follow_the_window)
-    recorder.on_settings_changed.append(follow_the_window)
-    recorder.on_exit.append(lambda: set_lowest_dispatch_mode(mode, False))
+    recorder.hooks.before_batch_or_forward.append(switch_mode)
+    recorder.hooks.on_step_end.append(switch_mode)
+    recorder.hooks.on_settings_changed.append(switch_mode)
+    recorder.hooks.on_exit.append(lambda: set_lowest_dispatch_mode(mode, False))
 
 
-class _Ops(DispatchMode):
+class _OpMode(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._origins: dict[int, tuple[str, Stack]] = {}  # of autograd nodes, by sequence number
+        self._hooks = recorder.hooks
+        # By an autograd node's sequence number: the module and stack of its forward op.
+        self._origins: dict[int, tuple[str, Stack]] = {}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
-        if (
-            not recorder.records_submodules
-            or recorder.thread.in_loader
-            or is_compiling()
-            or is_faking()
-        ):
+        kwargs = kwargs or {}
+        recorder = self._recorder
+        if not recorder.records_submodules or recorder.thread.in_loader:
+            return func(*args, **kwargs)
+        if is_compiling() or is_faking():
             return func(*args, **kwargs)
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # DTensor goes first, and its local ops come back here
-        is_watched = bool(recorder.op_watchers)
-        call = recorder.guarded(self._begin, func, args, kwargs, commit=is_watched)
+        is_watched = bool(self._hooks.op_watchers)
+        call = recorder.guarded(self._before_op, func, args, kwargs, commit=is_watched)
         try:
             result = func(*args, **kwargs)
             if is_watched and torch.cuda.is_initialized():
                 _wait_for_kernels()  # so that a failed assertion is this op's
         except Exception:
-            for task in recorder.on_op_failure if call is not None else ():
-                recorder.guarded(task, call)
+            if call is not None:
+                for hook in self._hooks.on_op_failure:
+                    recorder.guarded(hook, call)
             raise
         if call is not None and (is_watched or computes_values(func)):
-            recorder.guarded(self._end, call, result, commit=is_watched)
+            recorder.guarded(self._after_op, call, result, commit=is_watched)
         return result
 
-    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
-        recorder, call = self._recorder, self._attribute(func, args, kwargs)
-        is_computing = getattr(func, "namespace", "") not in _NOT_COMPUTING
-        if is_computing and recorder.settings.matches(call.module):
-            details: dict[str, Any] = {"module": call.module}
+    def _before_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+        recorder, watchers = self._recorder, self._hooks.op_watchers
+        call = self._make_call(func, args, kwargs)
+        is_recorded = getattr(func, "namespace", "") not in _UNRECORDED_NAMESPACES
+        if is_recorded and recorder.settings.matches(call.module):
+            details: OpDetails = {"module": call.module}
             if call.node:
                 details["node"] = call.node
-            if recorder.op_watchers:
+            if watchers:
                 details["numbers"] = call.numbers()
             call.event = recorder.event(Kind.OP, _name_of(func), details, stack=call.stack or None)
-            if computes_values(func) and recorder.op_watchers:
-                self._read_inputs(call, call.event)
-            elif computes_values(func):
-                recorder.log.commit()  # so that a crash in it shows
-        for watcher in recorder.op_watchers:
+            if computes_values(func):
+                if watchers:
+                    self._read_inputs(call, call.event)
+                else:
+                    recorder.log.commit()  # so that a crash in the op shows
+        for watcher in watchers:
             watcher.before(call)
         return call
 
+    def _after_op(self, call: OpCall, result: Any) -> None:
+        watchers = self._hooks.op_watchers
+        if call.event is not None and computes_values(call.func):
+            outputs = result
+            if result is None:  # as for a foreach op that works in place
+                outputs = list(call.arguments(written=True).values())
+            if watchers:
+                tensors = tensors_in(outputs, most=_MAX_WATCHED_TENSORS)
+            else:
+                tensors = tensors_in(outputs)
+            self._recorder.read(call.event, Role.INNER_OUTPUT, tensors)
+        for watcher in watchers:
+            watcher.after(call, result)
+
     def _read_inputs(self, call: OpCall, event: int) -> None:
-        """A replay must be able to say that all of them were equal.
+        """Read an op's inputs, since a replay must be able to say that all of them were equal.
 
         A recording does without, as they are earlier results, batches or weights.
         """
-        recorder, inputs = self._recorder, call.arguments(written=False) | call.updated()
-        recorder.read(event, Role.INNER_INPUT, tensors_in(inputs, most=_MOST_WATCHED))
-        if _draws(call.func):
-            recorder.add_fingerprints(event, Role.RNG_BEFORE, [rows_of_hashes(_generators(call))])
+        recorder = self._recorder
+        inputs = call.arguments(written=False) | call.updated()
+        recorder.read(event, Role.INNER_INPUT, tensors_in(inputs, most=_MAX_WATCHED_TENSORS))
+        if _is_random(call.func):
+            own = call.kwargs.get("generator")
+            hashes = generator_hashes(None if own is None else {"own": own})
+            recorder.add_fingerprints(event, Role.RNG_BEFORE, [rows_of_hashes(hashes)])
 
-    def _attribute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+    def _make_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+        """Attribute an op to a module and a line. A backward op gets those of its forward op."""
         thread = self._recorder.thread
-        if not thread.in_forward and (node := current_backward_node()) is not None:
-            known = self._origins.get(node_sequence_number(node))
-            origin = known or (thread.module, current_stack())
-            return OpCall(func, args, kwargs, *origin, node.name().rpartition("::")[2])
-        origin = (thread.module, current_stack())
+        node = None if thread.in_forward else current_backward_node()
+        if node is not None:
+            origin = self._origins.get(node_sequence_number(node))
+            module, stack = origin or (thread.module, current_stack())
+            return OpCall(func, args, kwargs, module, stack, node.name().rpartition("::")[2])
+        module, stack = thread.module, current_stack()
         if torch.is_grad_enabled():
-            if len(self._origins) > _MOST_ORIGINS:
+            if len(self._origins) > _MAX_ORIGINS:
                 self._origins.clear()
             # Autograd has made the node by now. Later ops that make none must not claim it.
-            self._origins.setdefault(last_sequence_number(), origin)
-        return OpCall(func, args, kwargs, *origin, "")
-
-    def _end(self, call: OpCall, result: Any) -> None:
-        if call.event is not None and computes_values(call.func):
-            # A foreach op returns nothing.
-            outputs = list(call.arguments(written=True).values()) if result is None else result
-            found = tensors_in(outputs, most=_MOST_WATCHED) if self._recorder.op_watchers else None
-            self._recorder.read(call.event, Role.INNER_OUTPUT, found or tensors_in(outputs))
-        for watcher in self._recorder.op_watchers:
-            watcher.after(call, result)
+            self._origins.setdefault(last_sequence_number(), (module, stack))
+        return OpCall(func, args, kwargs, module, stack, "")
 
 
 @functools.cache
@@ -148,7 +170,7 @@ def _name_of(func: Any) -> str:
 
 
 @functools.cache
-def _draws(func: Any) -> bool:
+def _is_random(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
 
 
@@ -157,9 +179,4 @@ def _wait_for_kernels() -> None:
         torch.cuda.current_stream().synchronize()
 
 
-def _generators(call: OpCall) -> dict[str, int]:
-    own = call.kwargs.get("generator")
-    return generator_hashes({"own": own} if own is not None else None)
-
-
-hide_from_dynamo(_Ops.__torch_dispatch__, callees_too=True)
+hide_from_dynamo(_OpMode.__torch_dispatch__, callees_too=True)

@@ -1,4 +1,7 @@
-"""Optimizer calls, also the empty ones of wrappers: hyperparameters, gradients and new weights."""
+"""Records the construction, `step` and `zero_grad` of optimizers, and of their wrappers.
+
+`runtime/steps/optimizer_step.py` says what is read during a step.
+"""
 
 import functools
 from typing import Any
@@ -17,24 +20,28 @@ from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer,
 
 
 def install(recorder: Recorder) -> None:
-    # Optimizer hooks would miss wrappers, which never call Optimizer.__init__.
-    probes = {"step": _step, "zero_grad": _zero_grad}
-    bound = {name: functools.partial(probe, recorder) for name, probe in probes.items()}
-    intercept_subclasses(recorder, Optimizer, {**bound})
+    """Patch every optimizer class. Hooks would miss wrappers, which skip `Optimizer.__init__`."""
+    probes = {
+        "step": functools.partial(_step, recorder),
+        "zero_grad": functools.partial(_zero_grad, recorder),
+    }
+    intercept_subclasses(recorder, Optimizer, probes)
     remember_origins(recorder, Optimizer)
-    intercept(recorder, Optimizer, "add_param_group", functools.partial(_constructed, recorder))
+    intercept(recorder, Optimizer, "add_param_group", functools.partial(_add_group, recorder))
 
 
-def adopt(recorder: Recorder, thing: object) -> None:
-    """A scheduler has bound its optimizer to the `step` that the class had at that time."""
-    if issubclass(type(thing), Optimizer):
-        recorder.counter.optimizer_built()
-        if "step" in vars(thing):
-            intercept(recorder, thing, "step", functools.partial(_step, recorder, thing))
+def adopt(recorder: Recorder, instance: object) -> None:
+    """Take note of an optimizer that was built before recording began."""
+    if not issubclass(type(instance), Optimizer):
+        return
+    recorder.counter.optimizer_built()
+    # A scheduler has bound its optimizer to the `step` that the class had at that time.
+    if "step" in vars(instance):
+        intercept(recorder, instance, "step", functools.partial(_step, recorder, instance))
 
 
-def _constructed(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
-    if not getattr(optimizer, "param_groups", None):  # its first group
+def _add_group(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    if not getattr(optimizer, "param_groups", None):  # the constructor adds the first group
         recorder.counter.optimizer_built()
     yield from ()
 
@@ -44,10 +51,13 @@ def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> O
         return
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
-        return  # super().step()
-    closure = any(map(callable, (*args, *kwargs.values())))
+        return  # this is `super().step()`
     yield from observe_update(
-        recorder, label, optimizer, wraps=is_wrapper_optimizer(optimizer), closure=closure
+        recorder,
+        label,
+        optimizer,
+        is_wrapper=is_wrapper_optimizer(optimizer),
+        has_closure=any(map(callable, (*args, *kwargs.values()))),
     )
 
 

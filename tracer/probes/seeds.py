@@ -1,4 +1,4 @@
-"""Calls that seed a global random number generator, or set its state."""
+"""Records the calls that seed a global random number generator, or set its state."""
 
 import functools
 from types import ModuleType
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ranktrace._tracer.format.event_details import SeedDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.launch.startup.import_hooks import when_imported
 from ranktrace._tracer.runtime.determinism.rng import read_generators
@@ -14,24 +15,29 @@ from ranktrace._tracer.runtime.recorder import Recorder
 
 
 def install(recorder: Recorder) -> None:
-    def watch(module: ModuleType, generator: str, *names: str) -> None:
-        for name in names:
-            intercept(recorder, module, name, functools.partial(_seed, recorder, generator))
+    """Observe the generators of torch, CUDA, Python and NumPy."""
+
+    def watch(module: ModuleType, generator: str, *functions: str) -> None:
+        for function in functions:
+            intercept(recorder, module, function, functools.partial(_seed, recorder, generator))
 
     watch(torch.random, "torch", "manual_seed", "set_rng_state")
-    torch.manual_seed, torch.set_rng_state = torch.random.manual_seed, torch.random.set_rng_state
+    torch.manual_seed = torch.random.manual_seed
+    torch.set_rng_state = torch.random.set_rng_state
     watch(torch.cuda, "cuda", "manual_seed", "set_rng_state")
     when_imported("random", lambda module: watch(module, "python", "seed", "setstate"))
     when_imported("numpy.random", lambda module: watch(module, "numpy", "seed", "set_state"))
 
 
 def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> Observation:
-    # Checkpointing rewinds inside backward, and datasets may seed for each sample.
-    if recorder.backward is not None:
+    if recorder.backward is not None:  # checkpointing rewinds the generators inside backward
         recorder.backward.outcome["rewound"] = True
-    elif not recorder.thread.in_loader:
-        seed = next(iter([*args, *kwargs.values()]), None)
-        yield
-        details = {"seed": seed if type(seed) is int else None}
-        after = read_generators().samples
-        recorder.event_when_open(Kind.SEED, generator, details, read=(Role.RNG_AFTER, after))
+        return
+    if recorder.thread.in_loader:  # a dataset may seed for each sample
+        return
+    arguments = [*args, *kwargs.values()]
+    seed = arguments[0] if arguments and type(arguments[0]) is int else None
+    yield
+    details: SeedDetails = {"seed": seed}
+    after = read_generators().fingerprints
+    recorder.event_when_open(Kind.SEED, generator, details, read=(Role.RNG_AFTER, after))

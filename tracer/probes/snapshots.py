@@ -1,4 +1,7 @@
-"""Takes snapshots of this rank's state at step boundaries, for about 1% of the time."""
+"""Decides at which step boundaries this rank takes a snapshot, from which a replay can resume.
+
+By default snapshots take about 1% of the time. `runtime/snapshots/` says what one holds.
+"""
 
 import math
 import time
@@ -6,12 +9,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ranktrace._tracer.format.event_details import SnapshotDetails
 from ranktrace._tracer.format.settings import format_size
 from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT, TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.process.facts import ranks_on_this_host
-from ranktrace._tracer.runtime.process.host import free_memory
+from ranktrace._tracer.runtime.process.facts import free_memory, ranks_on_this_host
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.training_state import (
     UserNumbers,
@@ -22,57 +25,74 @@ from ranktrace._tracer.runtime.snapshots.training_state import (
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 _SHARE_OF_TIME = 0.01
-_SHORTEST_GAP_SECONDS = 5  # to replay that much costs less than to start Python
+_MIN_GAP_SECONDS = 5  # to replay that much costs less than to start Python
 _GUESSED_BYTES_PER_SECOND = 500e6  # until a first snapshot has been timed
+# Pinned memory is rounded up to powers of two, and the training needs some too.
+_SHARE_OF_FREE_MEMORY = 0.25
 
 
 def install(recorder: Recorder) -> None:
-    snapshots = _Snapshots(recorder)
-    recorder.on_trace_opened.append(snapshots.reset)
-    recorder.on_step_end.append(snapshots.consider)
-    intercept(recorder, Optimizer, "load_state_dict", snapshots.notice_load)
+    """Consider a snapshot at the end of each step."""
+    schedule = _SnapshotSchedule(recorder)
+    recorder.hooks.on_trace_opened.append(schedule.reset)
+    recorder.hooks.on_step_end.append(schedule.at_step_boundary)
+    intercept(recorder, Optimizer, "load_state_dict", schedule.load_optimizer)
 
 
-class _Snapshots:
+class _SnapshotSchedule:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._has_loaded_an_optimizer = False
         self.reset()
 
     def reset(self) -> None:
-        self._first: tuple[int, float] | None = None  # a step, and when it began
-        self._considered = 0  # the last step before which one could have been taken
-        self._cost = 0.0  # seconds
+        # The first boundary, from which the speed of training is measured.
+        self._first_step: int | None = None
+        self._first_time = 0.0
+        self._last_considered = 0  # the last step before which a snapshot could have been taken
+        self._seconds_to_gather = 0.0
         self._fits = True
         self._constants: UserNumbers = {}
-        self._spare_memory = free_memory() / ranks_on_this_host()
+        self._spare_memory = _SHARE_OF_FREE_MEMORY * free_memory() / ranks_on_this_host()
 
-    def notice_load(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
+    def load_optimizer(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
         yield
-        self._has_loaded_an_optimizer |= bool(optimizer.state)
+        if optimizer.state:
+            self._has_loaded_an_optimizer = True
 
-    def consider(self) -> None:
-        recorder, every = self._recorder, self._recorder.settings.snapshot_every
-        if every == 0 or not self._fits or recorder.pauses or recorder.archive.has_failed:
-            self._considered = recorder.step
+    def at_step_boundary(self) -> None:
+        recorder = self._recorder
+        every = recorder.settings.snapshot_every
+        if every == 0 or not self._fits or recorder.pauses or recorder.tensor_files.has_failed:
+            self._last_considered = recorder.step
             return
         if recorder.counter.is_ahead:
             return
-        if self._first is None:  # the optimizer has its state by now
-            self._first = (recorder.step, time.monotonic())
-            self._constants = current_numbers(recorder)
-            gather_state(recorder, parcel := TensorBundle(), self._constants, self._largest)
-            self._cost = parcel.size / _GUESSED_BYTES_PER_SECOND
-            self._check_room(parcel)
-        # The count leaps over a step whose end the counter did not foresee.
+        if self._first_step is None:
+            self._estimate_cost()
         interval = every or self._interval()
-        is_due = recorder.step // interval > self._considered // interval
-        self._considered = recorder.step
-        if self._fits and (is_due or self._is_wanted()):
+        # Not `step % interval`: the count leaps over a step whose end the counter did not foresee.
+        is_due = recorder.step // interval > self._last_considered // interval
+        self._last_considered = recorder.step
+        if self._fits and (is_due or self._is_needed_now()):
             self._take()
 
-    def _is_wanted(self) -> bool:
-        """A resumed job may overwrite the checkpoint that a replay would have to start from."""
+    def _estimate_cost(self) -> None:
+        """Measure a snapshot without copying it. By the first boundary, optimizers have state."""
+        recorder = self._recorder
+        self._first_step = recorder.step
+        self._first_time = time.monotonic()
+        self._constants = current_numbers(recorder)
+        bundle = TensorBundle()
+        gather_state(recorder, bundle, self._constants, self._size_limit)
+        self._seconds_to_gather = bundle.size / _GUESSED_BYTES_PER_SECOND
+        self._check_room(bundle.size)
+
+    def _is_needed_now(self) -> bool:
+        """Return whether the user asked for this step, or it is the first of a resumed job.
+
+        A resumed job may overwrite the checkpoint that a replay would have to start from.
+        """
         recorder = self._recorder
         if recorder.step in recorder.settings.snapshot_steps:
             return recorder.step >= FIRST_USABLE_SNAPSHOT
@@ -81,41 +101,48 @@ class _Snapshots:
         return is_first_usable and has_read_a_file and self._has_loaded_an_optimizer
 
     def _interval(self) -> float:
-        """A power of two, so that ranks whose clocks disagree still meet at the larger one."""
-        assert self._first is not None
-        steps, seconds = self._recorder.step - self._first[0], time.monotonic() - self._first[1]
-        cost = self._cost + self._recorder.archive.seconds.get(TensorFilePurpose.SNAPSHOT, 0)
-        gap = max(cost / _SHARE_OF_TIME, _SHORTEST_GAP_SECONDS)
+        """Return how many steps should lie between snapshots.
+
+        It is a power of two, so that ranks whose clocks disagree still meet at the larger one.
+        """
+        assert self._first_step is not None
+        steps = self._recorder.step - self._first_step
+        seconds = time.monotonic() - self._first_time
         if steps <= 0 or seconds <= 0:
             return math.inf
-        return float(2 ** max(math.ceil(math.log2(gap * steps / seconds)), 0))
+        seconds_to_write = self._recorder.tensor_files.seconds.get(TensorFilePurpose.SNAPSHOT, 0)
+        gap = max((self._seconds_to_gather + seconds_to_write) / _SHARE_OF_TIME, _MIN_GAP_SECONDS)
+        exponent = math.ceil(math.log2(gap * steps / seconds))
+        return float(2 ** max(exponent, 0))
 
     def _take(self) -> None:
-        recorder, parcel, began = self._recorder, TensorBundle(), time.monotonic()
-        state = gather_state(recorder, parcel, self._constants, self._largest)
-        self._check_room(parcel)
+        began = time.monotonic()
+        bundle = TensorBundle()
+        state = gather_state(self._recorder, bundle, self._constants, self._size_limit)
+        self._check_room(bundle.size)
         if self._fits:
-            take_snapshot(recorder, parcel, state)
-            self._cost = time.monotonic() - began
+            take_snapshot(self._recorder, bundle, state)
+            self._seconds_to_gather = time.monotonic() - began
 
     @property
-    def _largest(self) -> float:
-        return min(self._recorder.share_of_disk / 2, self._spare_memory / 4)
+    def _size_limit(self) -> float:
+        return min(self._recorder.share_of_disk / 2, self._spare_memory)
 
-    def _check_room(self, parcel: TensorBundle) -> None:
-        share, size = self._recorder.share_of_disk, parcel.size
-        # Pinned memory is rounded up to powers of two, and the training needs some too.
-        spare = self._spare_memory / 4
-        self._fits = 2 * size <= share and size <= spare
-        if not self._fits:
-            lack = (
+    def _check_room(self, size: int) -> None:
+        """Stop taking snapshots, and say why, unless two fit on the disk and one in memory."""
+        disk = self._recorder.share_of_disk
+        if 2 * size > disk:
+            reason = (
                 f"two need {format_size(2 * size)} for each rank, and --max-size leaves it "
-                f"{format_size(share)}"
+                f"{format_size(disk)}"
             )
-            if 2 * size <= share:
-                lack = (
-                    f"each rank would copy {format_size(size)}, and the host can spare "
-                    f"{format_size(spare)}"
-                )
-            self._recorder.event(Kind.SNAPSHOT, details={"bytes": size, "fits": False})
-            self._recorder.advise(f"no snapshots are taken: {lack}")
+        elif size > self._spare_memory:
+            reason = (
+                f"each rank would copy {format_size(size)}, and the host can spare "
+                f"{format_size(self._spare_memory)}"
+            )
+        else:
+            return
+        self._fits = False
+        self._recorder.event(Kind.SNAPSHOT, details=SnapshotDetails(bytes=size, fits=False))
+        self._recorder.advise(f"no snapshots are taken: {reason}")

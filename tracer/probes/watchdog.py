@@ -1,4 +1,4 @@
-"""A thread that shows that the process lives and, when it stalls, where every thread stands."""
+"""A thread that shows that the process is alive and, if it stalls, where every thread stands."""
 
 import _thread
 import contextlib
@@ -6,64 +6,75 @@ import sys
 import threading
 import time
 import traceback
+from itertools import islice
+from types import FrameType
+from typing import Any
 
+from ranktrace._tracer.format.event_details import StallDetails, ThreadStack
 from ranktrace._tracer.format.run_folder import HEARTBEAT_FILE
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.launch.background import start_thread
 from ranktrace._tracer.runtime.collectives.device_progress import DeviceProgress, device_progress_of
 from ranktrace._tracer.runtime.process.stacks import stack_from
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.writing.trace_log import TraceLog
+from ranktrace._tracer.runtime.writing.trace_log import OTHER_THREAD, TraceLog
 
-_BEAT_SECONDS = 2
-_SHORTEST_STALL_SECONDS = 30
-_QUIET_NS = 10**9  # until then, the training thread keeps up with its device itself
-_MOST_FRAMES = 40
+_HEARTBEAT_SECONDS = 2
+# The silence that counts as a stall. It doubles with each report, because a long evaluation or
+# compilation comes again, and is capped once events have resumed.
+_FIRST_STALL_SECONDS = 30
+_MAX_STALL_SECONDS = 600
+_IDLE_NS = 10**9  # until then, the training thread keeps up with its device by itself
+_MAX_FRAMES = 40
 
 
 def install(recorder: Recorder) -> None:
+    """Start one watchdog thread for each trace."""
+
     def start() -> None:
-        log, completions = recorder.log, device_progress_of(recorder.log)
-        start_thread(lambda: _watch(recorder, log, completions))
+        log = recorder.log
+        progress = device_progress_of(log)
+        start_thread(lambda: _watch(recorder, log, progress))
 
-    recorder.on_trace_opened.append(start)
+    recorder.hooks.on_trace_opened.append(start)
 
 
-def _watch(recorder: Recorder, log: TraceLog, completions: DeviceProgress) -> None:
-    """Only the last two are touched here, since they have locks and the recorder has none."""
+def _watch(recorder: Recorder, log: TraceLog, progress: DeviceProgress) -> None:
+    """Run until the trace is closed. The recorder has no lock, so only the other two are used."""
     recorder.claim_thread()
-    threshold, reported = float(_SHORTEST_STALL_SECONDS), 0
+    threshold: float = _FIRST_STALL_SECONDS
+    reported_event_ns = 0  # the time of the last event before the latest report
     with contextlib.suppress(Exception):  # the training thread warns of a full disk
         while not log.is_closed:
             (log.folder / HEARTBEAT_FILE).touch()
-            if time.time_ns() - log.last_event_ns > _QUIET_NS and not log.has_exited:
-                completions.survey()
-            last, silence = log.last_event_ns, (time.time_ns() - log.last_event_ns) / 1e9
+            if time.time_ns() - log.last_event_ns > _IDLE_NS and not log.has_exited:
+                progress.survey()
+            last_event_ns = log.last_event_ns
+            silence = (time.time_ns() - last_event_ns) / 1e9
             # A report may begin a segment, and Python crashes if it ends while we are in h5py.
             if silence >= threshold and not log.has_exited:
-                _report(log, silence)
-                # A long evaluation or compilation comes again, and is no news then.
-                threshold, reported = 2 * silence, last
-            elif last > reported > 0 and threshold > 20 * _SHORTEST_STALL_SECONDS:
-                threshold = 20 * _SHORTEST_STALL_SECONDS
-            time.sleep(_BEAT_SECONDS)
+                _report_stall(log, silence)
+                threshold = 2 * silence
+                reported_event_ns = last_event_ns
+            elif last_event_ns > reported_event_ns:
+                threshold = min(threshold, _MAX_STALL_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
 
 
-def _report(log: TraceLog, silence: float) -> None:
+def _report_stall(log: TraceLog, silence: float) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[_thread.get_ident()]
-    threads = [
-        {
-            "name": names.get(ident, str(ident)),
-            "frames": [
-                [each.f_code.co_filename, line, each.f_code.co_name]
-                for each, line in list(traceback.walk_stack(frame))[:_MOST_FRAMES]
-            ],
-        }
-        for ident, frame in frames.items()
-    ]
+    threads = []
+    for ident, frame in frames.items():
+        threads.append(ThreadStack(name=names.get(ident, str(ident)), frames=_all_frames(frame)))
     stack = stack_from(frames.get(threading.main_thread().ident or 0))
-    details = {"seconds": round(silence), "threads": threads}
-    log.event(Kind.STALL, Phase.INSTANT, details, stack, step=log.last_step, thread=0xFFFF)
-    log.commit(ask_devices=False)  # which would spoil a graph capture on another thread
+    details = StallDetails(seconds=round(silence), threads=threads)
+    log.event(Kind.STALL, Phase.INSTANT, details, stack, step=log.last_step, thread=OTHER_THREAD)
+    log.commit(ask_devices=False)  # asking would spoil a graph capture on another thread
+
+
+def _all_frames(innermost: FrameType) -> list[list[Any]]:
+    """Return the file, line and function of a thread's frames, those of libraries too."""
+    frames = islice(traceback.walk_stack(innermost), _MAX_FRAMES)
+    return [[frame.f_code.co_filename, line, frame.f_code.co_name] for frame, line in frames]

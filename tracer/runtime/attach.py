@@ -1,4 +1,8 @@
-"""Installs every probe and adapter, once torch has been imported."""
+"""Creates the process's `Recorder`, installs every probe and adapter, and begins recording.
+
+`launch/inject.py` calls `attach` once the program has imported torch, and `ranktrace.record()`
+calls `attach_late`.
+"""
 
 import functools
 import gc
@@ -10,13 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace._tracer import adapters, probes
+from ranktrace._tracer.format.event_details import GapDetails
 from ranktrace._tracer.format.hdf5 import metadata_process
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.startup.import_hooks import when_imported
 from ranktrace._tracer.launch.startup.seeds import SeedSource
-from ranktrace._tracer.probes.settings import turn_on_determinism
 from ranktrace._tracer.runtime import annotations
+from ranktrace._tracer.runtime.determinism.numerics import turn_on_determinism
 from ranktrace._tracer.runtime.determinism.seeding import seed_torch
 from ranktrace._tracer.runtime.process.secrecy import secrets
 from ranktrace._tracer.runtime.process.signals import handlers_deferred
@@ -25,7 +30,7 @@ from ranktrace._tracer.runtime.recorder import Recorder
 
 @functools.cache
 def the_recorder() -> Recorder:
-    """It records nothing until it is told to `begin`."""
+    """Return the one recorder of this process. It records nothing until it is told to `begin`."""
     recorder = Recorder()
     for probe in _modules_of(probes):
         probe.install(recorder)
@@ -35,29 +40,31 @@ def the_recorder() -> Recorder:
 
 
 def attach(folder: str, seeds: SeedSource) -> None:
-    """In a process that `trace record` has started, before the program has made anything."""
+    """Record a process that `trace record` has started, before the program has made anything."""
     seed_torch(seeds)
     recorder = _begin(Path(folder))
-    if agent := os.environ.get(variables.AGENT):
+    if agent := os.environ.get(variables.AGENT):  # the process is part of a replay
         importlib.import_module(agent).attach(recorder)
 
 
 def attach_late(folder: Path) -> Recorder:
-    """In a running program. Probes and adapters that have `adopt` get to see what it has made."""
+    """Record a running program. Each `adopt` of a probe or adapter is shown all live objects."""
     recorder = _begin(folder)
-    adopters = [m.adopt for m in _modules_of(probes) + _modules_of(adapters) if hasattr(m, "adopt")]
+    modules = _modules_of(probes) + _modules_of(adapters)
+    adopters = [module.adopt for module in modules if hasattr(module, "adopt")]
 
     def adopt_all() -> None:
         gc.collect()
-        for thing in gc.get_objects():
+        for instance in gc.get_objects():
             for adopt in adopters:
-                adopt(recorder, thing)
+                adopt(recorder, instance)
 
     recorder.guarded(adopt_all)
     return recorder
 
 
 def annotate(function: str, arguments: tuple[Any, ...]) -> Any:
+    """Run a function of `annotations.py` under the recorder's guard, for the public package."""
     recorder = the_recorder()
     return recorder.guarded(getattr(annotations, function), recorder, *arguments)
 
@@ -72,16 +79,18 @@ def _begin(folder: Path) -> Recorder:
 
 
 def _install_adapter(recorder: Recorder, adapter: ModuleType, framework: ModuleType) -> None:
-    """One that does not fit its framework's version leaves a gap, not a failed import."""
+    """An adapter that does not fit its framework's version leaves a gap, and no failed import."""
     with handlers_deferred():
         try:
             adapter.install(recorder, framework)
         except Exception as error:
             cause = f"{adapter.MODULE} is not as expected: {type(error).__name__}: {error}"
-            recorder.event_when_open(Kind.GAP, "", {"cause": secrets().hide(cause)}, stack=())
+            details = GapDetails(cause=secrets().hide(cause))
+            recorder.event_when_open(Kind.GAP, "", details, stack=())
             recorder.warn(f"the trace will have gaps, because {cause}")
 
 
 def _modules_of(package: ModuleType) -> list[ModuleType]:
+    """Import all modules of a package, in the order of their names."""
     names = [module.name for module in pkgutil.iter_modules(package.__path__)]
     return [importlib.import_module(f"{package.__name__}.{name}") for name in names]

@@ -17,38 +17,48 @@ class IdentityMap(Generic[Key, Value]):
         self._entries: dict[int, tuple[weakref.ref[Key], Value]] = {}
 
     def get(self, key: Key) -> Value | None:
+        """Return the value that is stored for this very object, if any."""
         entry = self._entries.get(id(key))
         return None if entry is None else entry[1]
 
     def __setitem__(self, key: Key, value: Value) -> None:
-        # Not a Python function: a signal handler could run in it, and its exception be ignored.
+        # The callback must not be a Python function: a signal handler could run inside one, and
+        # Python ignores exceptions from weak references' callbacks.
         forget = functools.partial(self._entries.pop, id(key))
         self._entries[id(key)] = (weakref.ref(key, forget), value)
 
     def items(self) -> Iterator[tuple[Key, Value]]:
+        """Yield the objects that are still alive, with their values."""
         for reference, value in list(self._entries.values()):
-            if (key := reference()) is not None:
+            key = reference()
+            if key is not None:
                 yield key, value
 
 
 class ObjectLabels:
-    """Names objects by class and order of appearance: AdamW, AdamW#2."""
+    """Names objects by their class and order of appearance: AdamW, AdamW#2."""
 
     def __init__(self) -> None:
         self._labels: IdentityMap[object, str] = IdentityMap()
-        self._used: Counter[str] = Counter()
+        self._uses: Counter[str] = Counter()
 
     def clear(self) -> None:
-        self._labels, self._used = IdentityMap(), Counter()
+        """Forget all labels, for a new trace."""
+        self._labels = IdentityMap()
+        self._uses = Counter()
 
-    def of(self, thing: object) -> str:
-        if (label := self._labels.get(thing)) is None:
-            label = self._labels[thing] = self.fresh(type(thing).__name__)
+    def of(self, instance: object) -> str:
+        """Return an object's label, and give it one if it has none yet."""
+        label = self._labels.get(instance)
+        if label is None:
+            label = self._labels[instance] = self.fresh(type(instance).__name__)
         return label
 
     def items(self) -> Iterator[tuple[object, str]]:
+        """Yield the labelled objects that are still alive, with their labels."""
         return self._labels.items()
 
     def fresh(self, name: str) -> str:
-        self._used[name] += 1
-        return name if self._used[name] == 1 else f"{name}#{self._used[name]}"
+        """Return an unused label: `name`, followed by a number from its second use on."""
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"

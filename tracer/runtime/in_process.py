@@ -1,4 +1,8 @@
-"""A recording that the program starts itself, with `ranktrace.record()`."""
+"""Implements `ranktrace.record()`, a recording that the program starts and ends itself.
+
+The process then also does what `trace record` does otherwise: it claims the run's folder, keeps it
+within its size limit, and compacts it at the end.
+"""
 
 import atexit
 import contextlib
@@ -27,16 +31,19 @@ from ranktrace._tracer.runtime.writing.disk_thread import WAIT_SECONDS
 
 @contextlib.contextmanager
 def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any) -> Iterator[Path]:
-    if (outer := the_recorder().run) is not None:
-        yield outer
+    """Record the block, and yield the run's folder. Inside another recording, yield that one's."""
+    outer_run = the_recorder().run
+    if outer_run is not None:
+        yield outer_run
         return
     try:
-        launch = _claim(output, force, options)
+        launch = _claim_folder(output, force, options)
     except TraceError as error:
         raise ValueError(str(error)) from None
     config_files.watch(str(launch.folder))
-    recorder, status = attach_late(launch.folder), 0
+    recorder = attach_late(launch.folder)
     launch.start_housekeeping()
+    status = 0
     finishing: Future[None] | None = None
 
     def await_threads() -> None:
@@ -64,22 +71,24 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
             recorder.guarded(record_exit, recorder, status)
             recorder.begin(None)
             finishing = in_background(finish)
-        if launch.wait_for(finishing, WAIT_SECONDS):  # or it is finished when the folder answers
+        # If the folder has stalled, the program goes on, and the thread finishes when it can.
+        if launch.wait_for(finishing, WAIT_SECONDS):
             atexit.unregister(await_threads)
             finishing.result()
 
 
-def _claim(
+def _claim_folder(
     output: str | os.PathLike[str] | None, force: bool, options: dict[str, Any]
 ) -> LaunchFolder:
     if output is not None:
         output = os.path.expanduser(output)
-    is_one_of_many = facts.rank_facts()["world_size"] > 1
-    if output is None and is_one_of_many:
+    is_distributed = facts.rank_facts()["world_size"] > 1
+    if output is None and is_distributed:
         raise TraceError("name the output folder, so that all ranks record into the same one")
     settings = parse_settings(**options, free_bytes=free_bytes(Path(output or RUNS)))
-    # Each rank is a launch of its own, and one may finish before another has begun.
-    job = (guess_job(sys.orig_argv) or "unnamed") if is_one_of_many else None
+    # Each rank is a launch of its own, and one may finish before another has begun. The name of
+    # the job says that they belong together.
+    job = (guess_job(sys.orig_argv) or "unnamed") if is_distributed else None
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
     run = reserve_run("python") if output is None else Path(output)
     metadata_process.skip_below(run)

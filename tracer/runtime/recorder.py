@@ -1,11 +1,23 @@
-"""What probes talk to: events, spans and readings, behind a guard that never lets training fail."""
+"""The `Recorder`, through which every probe, adapter and replay writes to the trace.
+
+A probe runs inside `Recorder.guarded`, and there records three kinds of things:
+
+    recorder.event(Kind.MODE, ...)            an instant
+    with recorder.span(Kind.CLIP) as span:    a call, with a begin and an end event
+        span.read(Role.LOSS, tensors)         a reading: fingerprints of tensors, at that event
+
+Each kind's details have a TypedDict in `format/event_details.py`; build them as that type.
+
+When the probe returns, the guard commits its events to disk and moves on to the next step if one
+has ended. An exception in the probe becomes a gap in the trace, and never reaches the program.
+"""
 
 import contextlib
 import os
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from sys import is_finalizing
 from traceback import walk_tb
@@ -13,14 +25,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from ranktrace._tracer.format.event_details import BackwardOutcome, GapDetails
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.run_folder import TENSORS
 from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.settings import RecordingSettings
-from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.vocabulary import Kind, Outcome, Phase, Role
 from ranktrace._tracer.launch import variables
+from ranktrace._tracer.runtime.hooks import RecorderHooks
 from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
-from ranktrace._tracer.runtime.levels.op_calls import OpCall, OpWatcher
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog
 from ranktrace._tracer.runtime.process import facts
 from ranktrace._tracer.runtime.process.secrecy import secrets
@@ -31,49 +44,53 @@ from ranktrace._tracer.runtime.spans import Span, ThreadState
 from ranktrace._tracer.runtime.steps.counter import StepCounter
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
-from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
-from ranktrace._tracer.runtime.writing.bundle_writer import BundleWriter
-from ranktrace._tracer.runtime.writing.trace_log import TraceLog
-from ranktrace._tracer.torch_private.tensors import hide_from_dynamo, inside_autograd_engine
+from ranktrace._tracer.runtime.writing.tensor_file_writer import TensorFileWriter
+from ranktrace._tracer.runtime.writing.trace_log import OTHER_THREAD, TraceLog
+from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 
-_MOST_REMARKS = 256
+# A process that never trains never opens its trace, so only the latest early events are held.
+_MAX_EARLY_EVENTS = 256
+# Several segments must fit in the size limit, since space is freed one segment at a time.
 _SEGMENTS_IN_THE_LIMIT = 8
 
 Result = TypeVar("Result")
 
 
 class Recorder:
+    """Writes the trace of one process. There is one recorder: see `attach.the_recorder`."""
+
     def __init__(self) -> None:
+        self.hooks = RecorderHooks()
+        self.before_training = self.hooks.before_training
+        self.before_batch_or_forward = self.hooks.before_batch_or_forward
+        self.on_read = self.hooks.on_read
+        self.on_step_end = self.hooks.on_step_end
+        self.on_exception = self.hooks.on_exception
+        self.on_exit = self.hooks.on_exit
+        self.after_commit = self.hooks.after_commit
+        self.op_watchers = self.hooks.op_watchers
+        self.on_op_failure = self.hooks.on_op_failure
+        self.thread = ThreadState()
+        # What is known about the program's objects.
         self.labels = ObjectLabels()
         self.catalog = ModelCatalog(self.labels)
         self.origins: IdentityMap[object, Stack] = IdentityMap()  # where each was constructed
-        self.thread = ThreadState()
-        # Probes add to these.
-        self.on_trace_opened: list[Callable[[], object]] = []  # a trace has been opened
-        self.before_training: list[Callable[[], None]] = []  # each pass, batch or forward
-        self.before_batch_or_forward: list[
-            Callable[[], None]
-        ] = []  # a batch or a forward is about to begin
-        self.on_read: list[Callable[[int, Role, TensorList, list[FingerprintRows]], None]] = []
-        self.on_step_end: list[Callable[[], None]] = []  # a step has ended, and no call is open
-        self.on_settings_changed: list[Callable[[], None]] = []
-        self.on_exception: list[Callable[[BaseException], None]] = []
-        self.on_exit: list[Callable[[], None]] = []
-        self.before_commit: list[Callable[[], None]] = []
-        self.after_commit: list[Callable[[], None]] = []
-        self.op_watchers: list[OpWatcher] = []
-        self.on_op_failure: list[Callable[[OpCall], None]] = []
+
         self._folder: Path | None = None
         self._log: TraceLog | None = None
-        self._remarks: deque[Callable[[], None]] = deque(maxlen=_MOST_REMARKS)
+        self._early_events: deque[Callable[[], None]] = deque(maxlen=_MAX_EARLY_EVENTS)
         self.begin(None)
-        self._inherited: list[object] = []
+
+        self._inherited: list[object] = []  # from a parent process, and never to be freed
         self._pid = os.getpid()
         os.register_at_fork(after_in_child=self._begin_in_child)
         wrap_handlers()
 
+    # Opening and closing a trace
+
     def begin(self, folder: Path | None) -> None:
-        """Record into a launch's folder from now on, or with None, nowhere."""
+        """Close the current trace, and record into a launch's folder, or with None, nowhere."""
         if self._log is not None:
             self._log.close()
         if folder is None or folder != self._folder:
@@ -81,50 +98,55 @@ class Recorder:
             self.settings = self._launch.settings if self._launch else RecordingSettings()
             self.labels.clear()
             self.catalog.forget_models()
-            self._remarks.clear()
-        self._folder, self._log = folder, None
+            self._early_events.clear()
+        self._folder = folder
+        self._log = None
         self._opening = threading.Lock()
-        self.stopped, self._warned = folder is None, False
-        self._declared: set[Hashable] = set()
-        self._threads = 0
+        self._has_warned = False
+        self._seen_once: set[Hashable] = set()
+        self._thread_count = 0
         self.thread.spans.clear()
         self.thread.number = None
         self.catalog.generation += 1
+
+        # Three ways of recording less.
+        self.stopped = folder is None  # no probe runs
+        self.pauses = 0  # while any pause is open, events are recorded but no tensor is read
+        self.is_muted = False  # a replay is skipping steps, whose events are only counted
+
+        # What the probes have seen of training so far.
+        self.counts: Counter[tuple[str, int]] = Counter()  # of events, by kind and phase
+        self.counter = StepCounter(self.counts)
         self.marks = RngMarks()
         self.carries_gradients = False  # from one step into the next
-        self.submodules_seen: set[str] = set()  # paths, at the deeper levels
-        self.pauses = 0
-        self.is_muted = False  # a replay passes over steps, which are only counted
-        self.backward: Span | None = None  # on a GPU, autograd works on a thread of its own
-        self.counts: Counter[tuple[str, int]] = Counter()  # events so far, by kind and phase
-        self.counter = StepCounter(self.counts)
+        self.submodules_seen: set[str] = set()  # their paths, at the levels `module` and `op`
+        # The running backward pass. It is not per thread: on a GPU, autograd has its own thread.
+        self.backward: Span[BackwardOutcome] | None = None
         self._enter_step()
 
     @property
     def has_started(self) -> bool:
+        """Whether this process has opened its trace."""
         return self._log is not None
 
     @property
     def folder(self) -> Path | None:
-        """The launch's, which holds a folder for each of its processes."""
+        """The folder of the launch, which holds a folder for each of its processes."""
         return self._folder
 
     @property
     def run(self) -> Path | None:
+        """The folder of the whole run."""
         return self._folder and self._folder.parent.parent
 
     @property
-    def records_submodules(self) -> bool:
-        """Whether submodules and ops are recorded now."""
-        return self._is_deep_step and not self.pauses
-
-    @property
     def share_of_disk(self) -> int:
+        """This rank's part of `--max-size`, in bytes."""
         return self.settings.max_size // facts.ranks_sharing_the_limit()
 
     @property
     def log(self) -> TraceLog:
-        """Opened late, so that launchers and other bystanders leave no file."""
+        """The trace. It is opened on first use, so that launchers and helpers leave no file."""
         if self._log is None:
             with self._opening:
                 if self._log is None:
@@ -132,12 +154,44 @@ class Recorder:
         assert self._log is not None
         return self._log
 
+    def drain(self) -> None:
+        """Write out everything that a device or a background thread still holds."""
+        self.log.drain()
+        self._prepare_commit()
+        self.tensor_files.drain()
+        self.log.commit()
+        self.log.flush()
+
+    def _open(self) -> None:
+        assert self._folder is not None
+        wrap_handlers()  # in case another thread imported torch
+        largest_segment = self.share_of_disk / _SEGMENTS_IN_THE_LIMIT
+        log = TraceLog(self._folder, self._launch, largest_segment, self.claim_thread, _say)
+        self.tensor_files = TensorFileWriter(
+            log.folder / TENSORS, self._warn_of_loss, self._record_lost_tensors, self.claim_thread
+        )
+        self._log = log  # last, since other threads take it to mean that all is ready
+        for hook in self.hooks.on_trace_opened:
+            hook()
+        while self._early_events:
+            record = self._early_events.popleft()
+            record()
+
+    def _begin_in_child(self) -> None:
+        """Start afresh after a fork. The child gets its own trace, if it turns out to train."""
+        self._pid = os.getpid()
+        if self._log is not None:  # freeing pinned memory calls CUDA, which aborts after a fork
+            self._inherited += [self._log, self.tensor_files]
+        self.begin(self._folder)
+
+    # Running probes
+
     def guarded(
         self, work: Callable[..., Result], *args: Any, commit: bool = True
     ) -> Result | None:
-        """Run a probe's code and commit what it recorded. If it fails, training never knows.
+        """Run a probe's code and commit what it recorded. Return None if it fails or is not run.
 
-        Without `settle`, the commit and the chores are left to the next probe. That is for those
+        With `commit=False`, the commit and its hooks are left to the next probe. That suits probes
         that run very often, and record nothing or only detail.
         """
         if is_finalizing():  # the trace has its end, and Python is taking modules apart
@@ -148,7 +202,7 @@ class Recorder:
         if self.stopped or thread.busy:
             return None
         if self._log is None and torch.utils.data.get_worker_info() is not None:
-            self.stopped = True
+            self.stopped = True  # a DataLoader's worker never gets a trace
             return None
         result = None
         thread.busy = True
@@ -158,15 +212,15 @@ class Recorder:
                 result = work(*args)
                 if not commit:
                     return result
-                self._do_chores()
+                self._prepare_commit()
             except Exception as error:
-                self._mark_gap(error)
+                self._record_gap(error)
             if self._log is not None:
                 self._log.commit()
-                self.archive.poll()
-                for task in self.after_commit:
-                    task()
-        except Exception as error:
+                self.tensor_files.poll()
+                for hook in self.hooks.after_commit:
+                    hook()
+        except Exception as error:  # the trace itself cannot be written
             self._stop(error)
         finally:
             thread.busy = False
@@ -174,6 +228,25 @@ class Recorder:
             if deferral.signals:
                 self._run_signal_handlers(result)
         return result
+
+    def claim_thread(self) -> None:
+        """Mark this thread as ours, so that a finaliser running on it reaches no probe's locks."""
+        self.thread.busy = True
+
+    def _prepare_commit(self) -> None:
+        """Run the `before_commit` hooks, and enter the next step if the current one has ended."""
+        if self._log is None:  # what the hooks hold may be a parent process's, and on its device
+            return
+        for hook in self.hooks.before_commit:
+            hook()
+        if self.innermost() or self.backward is not None:
+            return
+        if self.counter.steps != self.step:
+            self._enter_step()
+            for hook in self.hooks.on_step_end:
+                hook()
+        else:
+            self.follow_counter()
 
     def _run_signal_handlers(self, result: object) -> None:
         try:
@@ -184,201 +257,158 @@ class Recorder:
                 self.guarded(result.close)
             raise
 
-    def claim_thread(self) -> None:
-        """For our own threads: a finaliser that runs there must not reach a probe's locks."""
-        self.thread.busy = True
-
-    def expect_training(self) -> None:
-        for task in self.before_training:
-            task()
-
-    def expect_batch_or_forward(self) -> None:
-        self.expect_training()
-        for task in self.before_batch_or_forward:
-            task()
-
-    def change_settings(self, settings: RecordingSettings) -> None:
-        """Change what is recorded, from this moment on."""
-        self.settings = settings
-        self._apply_settings()
-        for task in self.on_settings_changed:
-            task()
-
-    def skip_to(self, step: int) -> None:
-        """At a step boundary, where a replay has put in a later state."""
-        self.counter.skipped += step - self.step
-        self._enter_step()
-
-    def drain(self) -> None:
-        """Write out all that a device or a thread still holds."""
-        self.log.drain()
-        self._do_chores()
-        self.archive.drain()
-        self.log.commit()
-        self.log.flush()
-
-    def event_when_open(
-        self,
-        kind: Kind,
-        subject: str,
-        details: dict[str, Any],
-        *,
-        stack: Stack | None = None,
-        link: int | None = None,
-        read: tuple[Role, list[FingerprintRows]] = (Role.LOADED, []),
-    ) -> None:
-        """An event that shows no training by itself, and so waits for the trace to be opened."""
-        stack, link = self._stack() if stack is None else stack, NO_EVENT if link is None else link
-
-        def record() -> None:
-            event = self.event(kind, subject, details, stack=stack, link=link)
-            self.add_fingerprints(event, *read)
-
-        record() if self.has_started else self._remarks.append(record)
+    # Events and readings
 
     def event(
         self,
         kind: Kind,
         subject: str = "",
-        details: dict[str, Any] | None = None,
+        details: Mapping[str, Any] | None = None,
         *,
         stack: Stack | None = None,
         link: int = NO_EVENT,
     ) -> int:
-        stack = self._stack() if stack is None else stack
+        """Record an instant, by default at the user's current line, and return its number."""
+        if stack is None:
+            stack = self._stack()
         return self.emit(kind, Phase.INSTANT, subject, details, stack, link)
 
-    def span(self, kind: Kind, subject: str = "", details: dict[str, Any] | None = None) -> Span:
-        """Begin a call. Use it in `with`, or call `end` where it encloses nothing."""
+    def event_when_open(
+        self,
+        kind: Kind,
+        subject: str,
+        details: Mapping[str, Any],
+        *,
+        stack: Stack | None = None,
+        link: int | None = None,
+        read: tuple[Role, list[FingerprintRows]] = (Role.LOADED, []),
+    ) -> None:
+        """Record an instant that is no sign of training, such as a seed, without opening the trace.
+
+        Until the trace is opened the event is held back, with the fingerprints in `read`.
+        """
+        if stack is None:
+            stack = self._stack()
+        linked_event = NO_EVENT if link is None else link
+
+        def record() -> None:
+            event = self.event(kind, subject, details, stack=stack, link=linked_event)
+            self.add_fingerprints(event, *read)
+
+        if self.has_started:
+            record()
+        else:
+            self._early_events.append(record)
+
+    def span(
+        self, kind: Kind[Any, Outcome], subject: str = "", details: Mapping[str, Any] | None = None
+    ) -> Span[Outcome]:
+        """Record the beginning of a call.
+
+        In a `with` block, the span is the parent of the events inside it. A span that is to have no
+        children is ended with `Span.end` instead.
+        """
         stack = self._stack()
-        return Span(
-            self, kind, subject, self.emit(kind, Phase.BEGIN, subject, details, stack), stack
-        )
+        seq = self.emit(kind, Phase.BEGIN, subject, details, stack)
+        return Span(self, kind, subject, seq, stack)
 
     def emit(
         self,
         kind: Kind,
         phase: Phase,
         subject: str,
-        details: dict[str, Any] | None,
+        details: object,
         stack: Stack,
         link: int = NO_EVENT,
     ) -> int:
-        thread, parent = self.thread, self.innermost()
-        if (number := thread.number) is None:
-            number = thread.number = min(self._threads, 0xFFFF)
-            self._threads += 1
+        """Append one event to the trace and return its number. Probes use `event` and `span`."""
+        thread = self.thread
+        parent = self.innermost()
+        number = thread.number
+        if number is None:
+            number = thread.number = min(self._thread_count, OTHER_THREAD)
+            self._thread_count += 1
         self.counts[kind, phase] += 1
         if self.is_muted:
             return NO_EVENT
-        caller = parent.seq if parent else NO_EVENT
-        log = self._log or self.log
-        return log.event(kind, phase, details, stack, self.step, number, caller, link, subject)
+        parent_seq = parent.seq if parent else NO_EVENT
+        log = self._log or self.log  # the attribute is faster than the property
+        return log.event(kind, phase, details, stack, self.step, number, parent_seq, link, subject)
 
     def read(self, event: int, role: Role, tensors: Iterable[NamedTensor]) -> None:
+        """Fingerprint tensors as they are now, and attach the result to an event."""
         if self.pauses or not tensors:
             return
-        found, samples = take_fingerprints(tensors)
-        if samples:
-            self.log.readings(event, role, samples)
-            for task in self.on_read:
-                task(event, role, found, samples)
+        pieces, fingerprints = take_fingerprints(tensors)
+        if fingerprints:
+            self.log.readings(event, role, fingerprints)
+            for hook in self.hooks.on_read:
+                hook(event, role, pieces, fingerprints)
 
-    def add_fingerprints(self, event: int, role: Role, samples: Sequence[FingerprintRows]) -> None:
+    def add_fingerprints(self, event: int, role: Role, rows: Sequence[FingerprintRows]) -> None:
+        """Attach fingerprints that were taken earlier to an event. No `on_read` hook is called."""
         if not self.pauses:
-            self.log.readings(event, role, samples)
+            self.log.readings(event, role, rows)
 
     def innermost(self) -> Span | None:
+        """Return the observed call inside which this thread is running, if any."""
         if spans := self.thread.spans:
             return spans[-1]
         return self.backward if self.backward and inside_autograd_engine() else None
 
     def enclosing(self, kind: Kind) -> list[Span]:
-        """This thread's open spans of a kind, outermost first."""
+        """Return this thread's open spans of one kind, outermost first."""
         return [span for span in self.thread.spans if span.kind == kind]
 
-    def is_first_time(self, thing: Hashable) -> bool:
-        first = thing not in self._declared
-        self._declared.add(thing)
-        return first
+    def is_first_time(self, key: Hashable) -> bool:
+        """Return True once in each trace for each key, for things that are recorded only once."""
+        is_first = key not in self._seen_once
+        self._seen_once.add(key)
+        return is_first
 
     def _stack(self) -> Stack:
         if self.is_muted:
             return ()
         stack = current_stack()
-        return parent.stack if not stack and (parent := self.innermost()) else stack
+        if stack:
+            return stack
+        parent = self.innermost()  # autograd's thread has no frame of the user's
+        return parent.stack if parent else stack
 
-    def _stop(self, error: Exception) -> None:
-        self.stopped = True
-        if self._log is not None:
-            self._log.abandon(error)
-        self._warn_of("recording has stopped", error)
+    # Steps, and what is recorded in each
 
-    def _warn_of(self, loss: str, error: Exception) -> None:
-        cause = str(error)
-        if isinstance(error, OSError) and self._folder and not os.path.exists(self._folder):
-            cause = f"{self.run} was deleted or moved"
-        self.warn(f"{loss}, and training goes on: {cause}")
+    @property
+    def records_submodules(self) -> bool:
+        """Whether the level `module` or `op` applies right now."""
+        return self._step_has_submodules and not self.pauses
 
-    def _note_lost_tensors(self, cause: str) -> None:
-        self.event(Kind.GAP, details={"cause": cause, "probe": "keeping"}, stack=())
+    def expect_training(self) -> None:
+        """Announce that a pass over a loader, a batch or a forward pass is about to begin."""
+        for hook in self.hooks.before_training:
+            hook()
 
-    def _mark_gap(self, error: Exception) -> None:
-        cause = secrets().hide(f"{type(error).__name__}: {error}")
-        self.event(Kind.GAP, details={"cause": cause, "probe": _failed_probe(error)})
-        self.log.commit()  # if the disk is the cause, that is the one thing to say
-        self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
+    def expect_batch_or_forward(self) -> None:
+        """Announce that a batch or a forward pass is about to begin."""
+        self.expect_training()
+        for hook in self.hooks.before_batch_or_forward:
+            hook()
 
-    def warn(self, message: str) -> None:
-        """Once. Not through `warnings`, which the script may have turned into errors."""
-        if not self._warned:
-            self._warned = True
-            _say(message)
-
-    def advise(self, message: str) -> None:
-        """For what holds on all ranks alike."""
-        if variables.first_integer(("LOCAL_RANK",), self.log.rank) == 0:
-            _say(message)
-
-    def _begin_in_child(self) -> None:
-        """It gets a trace of its own, if it turns out to train."""
-        self._pid = os.getpid()
-        if self._log is not None:  # freeing pinned memory calls CUDA, which aborts after a fork
-            self._inherited += [self._log, self.archive]
-        self.begin(self._folder)
-
-    def _open(self) -> None:
-        assert self._folder is not None
-        wrap_handlers()  # in case another thread imported torch
-        largest_segment = self.share_of_disk / _SEGMENTS_IN_THE_LIMIT
-        log = TraceLog(self._folder, self._launch, largest_segment, self.claim_thread, _say)
-        self.archive = BundleWriter(
-            log.folder / TENSORS, self._warn_of, self._note_lost_tensors, self.claim_thread
-        )
-        self._log = log  # last, since other threads take it to mean that all is ready
-        for task in self.on_trace_opened:
-            task()
-        while self._remarks:
-            self._remarks.popleft()()
-
-    def _do_chores(self) -> None:
-        if self._log is None:  # what they hold may be a parent process's, and on its device
-            return
-        for task in self.before_commit:
-            task()
-        if self.innermost() or self.backward is not None:
-            return
-        if self.counter.steps != self.step:
-            self._enter_step()
-            for task in self.on_step_end:
-                task()
-        else:
-            self.follow_counter()
+    def change_settings(self, settings: RecordingSettings) -> None:
+        """Change what is recorded, from this moment on."""
+        self.settings = settings
+        self._apply_settings()
+        for hook in self.hooks.on_settings_changed:
+            hook()
 
     def follow_counter(self) -> None:
-        """Apply `--steps` anew if the counter has changed its mind about the present step."""
+        """Apply `--steps` anew if the counter has revised its prediction of the current step."""
         if self.counter.possible_steps != self._possible_steps:
             self.change_settings(self.settings)
+
+    def skip_to(self, step: int) -> None:
+        """Jump to a later step. A replay calls this at a step boundary, as it restores state."""
+        self.counter.skipped += step - self.step
+        self._enter_step()
 
     def _enter_step(self) -> None:
         self.step = self.counter.steps
@@ -388,12 +418,49 @@ class Recorder:
         self._possible_steps = self.counter.possible_steps
         steps = (step + self.counter.skipped for step in self._possible_steps)
         is_covered = not self.stopped and any(map(self.settings.covers, steps))
-        self._is_deep_step = is_covered and self.settings.level != "step"
-        self.kept = self.settings.keep if is_covered else []
+        self._step_has_submodules = is_covered and self.settings.level != "step"
+        self.kept = self.settings.keep if is_covered else []  # what `--keep` stores in this step
+
+    # Failures and messages
+
+    def warn(self, message: str) -> None:
+        """Print the first warning of a trace, and no later one.
+
+        This avoids the module `warnings`, since the script may have turned those into errors.
+        """
+        if not self._has_warned:
+            self._has_warned = True
+            _say(message)
+
+    def advise(self, message: str) -> None:
+        """Print a message that holds for all ranks alike, from one rank on each host."""
+        if variables.first_integer(("LOCAL_RANK",), self.log.rank) == 0:
+            _say(message)
+
+    def _record_gap(self, error: Exception) -> None:
+        cause = secrets().hide(f"{type(error).__name__}: {error}")
+        self.event(Kind.GAP, details=GapDetails(cause=cause, probe=_failed_probe(error)))
+        self.log.commit()  # if the disk is the cause this raises, and the one warning says so
+        self.warn(f"a probe failed, so the trace has a gap, and training goes on: {cause}")
+
+    def _record_lost_tensors(self, cause: str) -> None:
+        self.event(Kind.GAP, details=GapDetails(cause=cause, probe="keeping"), stack=())
+
+    def _stop(self, error: Exception) -> None:
+        self.stopped = True
+        if self._log is not None:
+            self._log.abandon(error)
+        self._warn_of_loss("recording has stopped", error)
+
+    def _warn_of_loss(self, loss: str, error: Exception) -> None:
+        cause = str(error)
+        if isinstance(error, OSError) and self._folder and not os.path.exists(self._folder):
+            cause = f"{self.run} was deleted or moved"
+        self.warn(f"{loss}, and training goes on: {cause}")
 
 
 def _failed_probe(error: Exception) -> str | None:
-    """The file of the probe or adapter that was running. It tells the rules what the gap lacks."""
+    """Return the file name of the probe or adapter that raised. It tells rules what a gap lacks."""
     for frame, _ in walk_tb(error.__traceback__):
         package, _, name = frame.f_globals.get("__name__", "").rpartition(".")
         if package.endswith((".probes", ".adapters")):
@@ -407,7 +474,7 @@ def _say(message: str) -> None:
         if sys.stderr is None:
             return
         if sys.stderr is sys.__stderr__:
-            # Past its buffer: Python exits with 120 if that cannot be flushed.
+            # This bypasses stderr's buffer: Python exits with 120 if that cannot be flushed.
             os.write(2, line.encode(errors="backslashreplace"))
         else:
             print(line, end="", file=sys.stderr, flush=True)

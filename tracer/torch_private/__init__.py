@@ -1,0 +1,12 @@
+"""Thin wrappers of the private torch APIs that ranktrace uses.
+
+A torch release that changes one of these APIs then breaks this folder only.
+
+tensors.py      storages, version counters and subclasses; reading a tensor without side effects
+modules.py      a module's own dictionaries, and torch's wrappers around a module
+autograd.py     the engine's state and the nodes of a graph
+training.py     data loaders, optimizers, schedulers, mixed precision and CUDA start-up
+dynamo.py       keeping our functions out of `torch.compile`
+dispatcher.py   operator kernels and dispatch modes
+distributed.py  process groups, DDP, DTensor, FSDP and pipelines
+"""

@@ -1,4 +1,4 @@
-"""What the recorder remembers from step to step never outlives the truth."""
+"""The recorder's caches never give a stale answer, and keep nothing alive."""
 
 import gc
 import random
@@ -14,17 +14,16 @@ from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.identity import ObjectLabels
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog, Replication
-from ranktrace._tracer.runtime.tensors import memo
 from ranktrace._tracer.runtime.tensors.fingerprints import merge_rows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
-from ranktrace._tracer.runtime.writing.trace_log import _details_text
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorBoundedCache
+from ranktrace._tracer.runtime.writing.trace_log import _details_json
 
 
 def read(*tensors):
-    found, samples = take_fingerprints(
-        [NamedTensor(str(number), each) for number, each in enumerate(tensors)]
-    )
-    return [named.name for named in found], samples
+    numbered = [NamedTensor(str(number), tensor) for number, tensor in enumerate(tensors)]
+    pieces, fingerprints = take_fingerprints(numbered)
+    return [piece.name for piece in pieces], fingerprints
 
 
 def freed(tensor):
@@ -84,20 +83,17 @@ def test_a_tensor_that_has_lost_its_memory_is_left_out(spoil):
     assert read(first, spoil(second))[0] == ["0"]
 
 
-def test_merged_samples_equal_one_of_all_their_tensors():
-    tensors = [
-        NamedTensor(name, torch.randn(size)) for name, size in [("a", 2), ("b", 99), ("c", 3)]
-    ]
-    (whole,), parts = (
-        take_fingerprints(tensors)[1],
-        merge_rows([take_fingerprints([each])[1][0] for each in tensors]),
-    )
+def test_merged_fingerprints_equal_one_of_all_their_tensors():
+    sizes = {"a": 2, "b": 99, "c": 3}
+    tensors = [NamedTensor(name, torch.randn(size)) for name, size in sizes.items()]
+    _, (whole,) = take_fingerprints(tensors)
+    parts = merge_rows([take_fingerprints([tensor])[1][0] for tensor in tensors])
     assert parts.result() == whole.result()
     assert (parts.heading.tensors, parts.heading.tiny) == (whole.heading.tensors, [0, 2])
 
 
-def test_a_memo_forgets_by_the_tensors_that_it_describes():
-    kept = memo.TensorBoundedCache()
+def test_a_cache_forgets_by_the_tensors_that_it_describes():
+    kept = TensorBoundedCache()
     for number in range(1000):
         kept.keep(number, "value", tensors=1000)
     assert 999 in kept
@@ -142,9 +138,9 @@ def test_the_catalog_follows_surgery_that_no_hook_reports(catalogued, surgery):
         assert [(n.name, id(n.tensor)) for n in ours] == [(name, id(t)) for name, t in torchs]
 
 
-def test_the_catalog_follows_a_new_promise(catalogued):
+def test_the_catalog_follows_a_new_replication(catalogued):
     catalog, model = catalogued
-    catalog.promise(model[2], Replication("[0,1]", frozenset({"bias"})))
+    catalog.set_replication(model[2], Replication("[0,1]", frozenset({"bias"})))
     assert [n.name for n in catalog.all_parameters() if n.replicas] == ["2.weight"]
 
 
@@ -198,5 +194,5 @@ def test_the_generators_hashes_are_those_of_earlier_releases():
 
 
 def test_details_that_compare_equal_keep_their_own_text():
-    texts = [_details_text({"a": value}) for value in (1, True, 1.0, 0.0, -0.0, 1)]
+    texts = [_details_json({"a": value}) for value in (1, True, 1.0, 0.0, -0.0, 1)]
     assert texts == [f'{{"a":{each}}}' for each in ("1", "true", "1.0", "0.0", "-0.0", "1")]

@@ -24,7 +24,7 @@ CHOICES = [
 PROGRAM = """
 import json, os, sys, warnings, torch
 from torch.backends import cuda, cudnn
-from ranktrace._tracer.runtime import numerics
+from ranktrace._tracer.runtime.determinism import numerics
 
 def older_switches():
     try:

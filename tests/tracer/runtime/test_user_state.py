@@ -1,3 +1,5 @@
+"""A snapshot finds the variables of the user's program, and a replay can assign to them."""
+
 import threading
 from collections import deque
 
@@ -12,9 +14,8 @@ class Holder:
 
 
 def names(function):
-    return {
-        place.name: place for place in find_user_variables([]) if place.owner == function.__name__
-    }
+    variables = find_user_variables([])
+    return {each.name: each for each in variables if each.owner == function.__name__}
 
 
 def test_variables_and_attributes_are_found_and_can_be_set():

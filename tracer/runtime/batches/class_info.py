@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
 
 
 class ValueForm(enum.Enum):
+    """How the instances of a class are read."""
+
     TENSOR = enum.auto()
-    ARRAY = enum.auto()
+    ARRAY = enum.auto()  # of NumPy
     PLAIN = enum.auto()  # a string, a number or the like
     SEQUENCE = enum.auto()
     DICT = enum.auto()
@@ -30,13 +31,15 @@ class ValueForm(enum.Enum):
     SET = enum.auto()
     IMAGE = enum.auto()  # of Pillow
     OBJECT = enum.auto()  # all of its state is in its attributes
-    NOT_DATA = enum.auto()
-    UNREADABLE = enum.auto()
+    NOT_DATA = enum.auto()  # skipped silently
+    UNREADABLE = enum.auto()  # skipped, and reported as unread
 
 
 class ClassInfo(NamedTuple):
+    """What is needed to read the instances of one class."""
+
     form: ValueForm
-    # Gives the builtin value of a PLAIN, or iterates a SEQUENCE or SET, past any override.
+    # Returns the builtin value of a PLAIN, or iterates a container, bypassing any override.
     read: Callable[[Any], Any] = iter
     instance_dict: Any = None  # the descriptor of `__dict__`
     slots: tuple[Any, ...] = ()  # the descriptors of `__slots__`
@@ -44,14 +47,28 @@ class ClassInfo(NamedTuple):
     is_dataclass: bool = False
 
 
-# Code and its sources of data. Models and optimizers are recorded by other probes, and each rank
-# has a device of its own.
 _NOT_DATA = (
-    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.device),
-    *(Dataset, DataLoader, Sampler, logging.Logger, weakref.ref, type, types.ModuleType),
-    *(types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial),
+    # Other probes record these.
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    # Each rank has a device of its own.
+    torch.device,
+    # Sources of data, and code.
+    torch.utils.data.Dataset,
+    torch.utils.data.DataLoader,
+    torch.utils.data.Sampler,
+    logging.Logger,
+    weakref.ref,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+    functools.partial,
 )
-_PLAIN: dict[type, Callable[[Any], Any]] = {
+# The first base that fits applies, so a subclass comes before its base.
+_PLAIN_READERS: dict[type, Callable[[Any], Any]] = {
     enum.Enum: lambda member: object.__getattribute__(member, "_name_"),
     bool: bool,
     str: str.__str__,
@@ -71,7 +88,7 @@ _PLAIN: dict[type, Callable[[Any], Any]] = {
     range: repr,
     torch.dtype: repr,
 }
-_CONTAINERS: dict[Any, ValueForm] = {
+_CONTAINER_FORMS: dict[Any, ValueForm] = {
     list: ValueForm.SEQUENCE,
     tuple: ValueForm.SEQUENCE,
     deque: ValueForm.SEQUENCE,
@@ -86,7 +103,7 @@ def _classify(kind: type) -> ClassInfo:
     instance_dict, slots = _descriptors(kind)
     if issubclass(kind, _NOT_DATA):
         return ClassInfo(ValueForm.NOT_DATA, instance_dict=instance_dict, slots=slots)
-    for base, read in _PLAIN.items():
+    for base, read in _PLAIN_READERS.items():
         if issubclass(kind, base):
             return ClassInfo(ValueForm.PLAIN, read)
     info = ClassInfo(
@@ -96,30 +113,31 @@ def _classify(kind: type) -> ClassInfo:
         is_mapping=issubclass(kind, Mapping),
         is_dataclass=dataclasses.is_dataclass(kind),
     )
-    for container, form in _CONTAINERS.items():
+    for container, form in _CONTAINER_FORMS.items():
         if issubclass(kind, container):
             return info._replace(form=form, read=container.__iter__)
     return info
 
 
+# Returns how the instances of a class are read.
 class_info: Callable[[type], ClassInfo] = functools.lru_cache(512)(_classify)
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Those that are stored on the object. No property or `__getattr__` is called."""
+    """Return the attributes that are stored on an object. No property or `__getattr__` runs."""
     info = class_info(type(value))
-    found: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
     if info.instance_dict is not None:
-        found.update(dict.items(info.instance_dict.__get__(value)))
+        attributes.update(dict.items(info.instance_dict.__get__(value)))
     for slot in info.slots:
         try:
-            found[slot.__name__] = slot.__get__(value)
-        except AttributeError:  # it was never set
+            attributes[slot.__name__] = slot.__get__(value)
+        except AttributeError:  # the slot was never set
             continue
-    return found
+    return attributes
 
 
-def _form_of(kind: type, slots: int) -> ValueForm:
+def _form_of(kind: type, slot_count: int) -> ValueForm:
     if issubclass(kind, torch.Tensor):
         return ValueForm.TENSOR
     if issubclass(kind, np.ndarray):
@@ -132,13 +150,15 @@ def _form_of(kind: type, slots: int) -> ValueForm:
     # Reading a key-value cache anew for each generated token would take quadratic time.
     if ("transformers.cache_utils", "Cache") in bases:
         return ValueForm.UNREADABLE
-    if kind is types.SimpleNamespace or not _has_state_in_c(kind, slots):
+    if kind is types.SimpleNamespace or not _has_state_in_c(kind, slot_count):
         return ValueForm.OBJECT
     return ValueForm.UNREADABLE
 
 
 def _descriptors(kind: type) -> tuple[Any, tuple[Any, ...]]:
-    instance_dict, slots = None, []
+    """Return the descriptor of a class's `__dict__`, or None, and those of its slots."""
+    instance_dict = None
+    slots = []
     for base in reversed(kind.__mro__):
         for name, member in vars(base).items():
             is_member = type(member) is types.MemberDescriptorType
@@ -149,8 +169,12 @@ def _descriptors(kind: type) -> tuple[Any, tuple[Any, ...]]:
     return instance_dict, tuple(slots)
 
 
-def _has_state_in_c(kind: type, slots: int) -> bool:
-    """Its instances are larger than their attributes explain. `pickle` applies the same test."""
-    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+def _has_state_in_c(kind: type, slot_count: int) -> bool:
+    """Return whether instances are larger than their attributes explain, as `pickle` tests it."""
+    pointers = slot_count
+    if kind.__dictoffset__ > 0:
+        pointers += 1
+    if kind.__weakrefoffset__ > 0:
+        pointers += 1
     explained = object.__basicsize__ + pointers * _POINTER_BYTES
     return kind.__basicsize__ > explained or kind.__itemsize__ > 0

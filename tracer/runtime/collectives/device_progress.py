@@ -1,7 +1,8 @@
-"""Records when a device gets to each collective, and when it is done with it.
+"""Records when a device reaches each collective, and when it is done with it.
 
-NCCL's calls return once they are queued. Nothing here holds a Work or a tensor, adds a stream, or
-calls the device's runtime to ask, so the watchdog can ask too.
+NCCL's calls return once they are queued, so the host's position says little about a hang. Nothing
+here holds a Work or a tensor, adds a stream, or calls the device's runtime to ask. That lets the
+watchdog thread ask too.
 """
 
 import functools
@@ -10,123 +11,132 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ranktrace._tracer.fingerprint import accelerator
 from ranktrace._tracer.fingerprint.flags import Flags
+from ranktrace._tracer.format.event_details import CollectiveDetails, ProgressDetails
 from ranktrace._tracer.format.vocabulary import CollectiveProgress, Kind, Phase
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
-from ranktrace._tracer.runtime.writing.trace_log import TraceLog
+from ranktrace._tracer.runtime.writing.trace_log import OTHER_THREAD, TraceLog
 
-_MOST = 4096  # that are awaited
-_SUCCESS = 0  # of c10d's WorkResult
-# With one of these, `wait` blocks the host, and NCCL has no thread that would give results.
-_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_MAX_FOLLOWED = 4096  # bounds the memory while a device is stuck
+_SUCCESS = 0  # the value of c10d's `WorkResult.SUCCESS`
+# With one of these set, `wait` blocks the host, and NCCL has no thread that would give results.
+_BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
-Sign = Callable[[], bool]
+Query = Callable[[], bool]  # answers at once, without calling the device
 
 
 @dataclass(eq=False)
-class _Queued:
+class _QueuedCollective:
     seq: int
     operation: str
-    is_reached: Sign | None
-    is_done: Sign
+    is_reached: Query | None  # None once that has been recorded
+    is_done: Query
 
 
 class DeviceProgress:
+    """Follows the queued collectives of one trace, and records their `progress` events."""
+
     def __init__(self, log: TraceLog) -> None:
         self._log = log
         self._lock = threading.Lock()
-        self._lanes: dict[Hashable, deque[_Queued]] = {}  # in each, they finish in order
+        # By group and peer. Within each queue, collectives finish in order.
+        self._queues: dict[Hashable, deque[_QueuedCollective]] = {}
         self._flags: Flags | None = None
-        self._without_results: set[str] = set()  # groups
-        self._is_blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
+        self._groups_without_results: set[str] = set()
+        self._is_blocking = any(os.getenv(name, "0") != "0" for name in _BLOCKING_WAIT_VARIABLES)
 
     def prepare(
-        self, span: Span, device: torch.device, details: dict[str, Any]
+        self, span: Span, device: torch.device, details: CollectiveDetails
     ) -> Callable[[dist.Work | None], bool]:
-        """Call it just before the collective, and its result just after.
+        """Call this just before a collective, and the returned function just after it.
 
-        That takes the collective's Work, and says whether its progress will be recorded.
+        That function takes the collective's Work, and says whether its progress will be recorded.
         """
         flags = self._flags = self._flags or Flags()
         is_reached = flags.queue(device)
 
         def follow(work: dist.Work | None) -> bool:
             if work is not None:
-                is_done = self._result_of(work, details["group"])
-            else:  # it is on the caller's stream, or held back to be sent with others
-                is_done = None if details["async"] else flags.queue(device)
+                is_done = self._result_query(work, details["group"])
+            elif details["async"]:  # held back, to be sent with others
+                is_done = None
+            else:  # running on the caller's stream
+                is_done = flags.queue(device)
+            if not is_reached or not is_done:
+                return False
             with self._lock:
-                if not (is_reached and is_done) or sum(map(len, self._lanes.values())) > _MOST:
+                if sum(map(len, self._queues.values())) > _MAX_FOLLOWED:
                     return False
-                lane = self._lanes.setdefault((details["group"], details.get("peer")), deque())
-                lane.append(_Queued(span.seq, span.subject, is_reached, is_done))
+                queue = self._queues.setdefault((details["group"], details.get("peer")), deque())
+                queue.append(_QueuedCollective(span.seq, span.subject, is_reached, is_done))
             return True
 
         return follow
 
     def poll(self) -> None:
-        if self._lanes:
-            with self._lock:
-                for lane, waiting in list(self._lanes.items()):
-                    while waiting and waiting[0].is_done():
-                        self._record(waiting.popleft(), CollectiveProgress.DONE)
-                    if not waiting:
-                        del self._lanes[lane]
-
-    def survey(self) -> None:
-        """For a process that stands still: also those that the device has only got to."""
-        if not self._lanes:
+        """Record the collectives that have finished at the front of each queue."""
+        if not self._queues:
             return
         with self._lock:
-            for waiting in self._lanes.values():
-                for queued in list(waiting):
-                    if queued.is_done():
-                        waiting.remove(queued)
-                        self._record(queued, CollectiveProgress.DONE)
-                    elif queued.is_reached and queued.is_reached():
-                        queued.is_reached = None
-                        self._record(queued, CollectiveProgress.REACHED)
+            for key, queue in list(self._queues.items()):
+                while queue and queue[0].is_done():
+                    self._record(queue.popleft(), CollectiveProgress.DONE)
+                if not queue:
+                    del self._queues[key]
+
+    def survey(self) -> None:
+        """Record every collective that is done or reached. This is for a process that is idle."""
+        if not self._queues:
+            return
+        with self._lock:
+            for queue in self._queues.values():
+                for collective in list(queue):
+                    if collective.is_done():
+                        queue.remove(collective)
+                        self._record(collective, CollectiveProgress.DONE)
+                    elif collective.is_reached and collective.is_reached():
+                        collective.is_reached = None
+                        self._record(collective, CollectiveProgress.REACHED)
         self._log.commit(ask_devices=False)
 
-    def _result_of(self, work: dist.Work, group: str) -> Sign | None:
-        """NCCL's own thread gives it, about ten times a second."""
-        if self._is_blocking or group in self._without_results:
+    def _result_query(self, work: dist.Work, group: str) -> Query | None:
+        """Use the result that NCCL's own thread sets. That looks about ten times a second."""
+        if self._is_blocking or group in self._groups_without_results:
             return None
         try:
             result = work.get_future_result()  # type: ignore[attr-defined]
         except RuntimeError:
-            self._without_results.add(group)
+            self._groups_without_results.add(group)
             return None
         return lambda: bool(result.done() and int(result.value()) == _SUCCESS)
 
-    def _record(self, queued: _Queued, state: CollectiveProgress) -> None:
-        log, details = self._log, {"state": state}
-        log.event(
+    def _record(self, collective: _QueuedCollective, state: CollectiveProgress) -> None:
+        self._log.event(
             Kind.PROGRESS,
             Phase.INSTANT,
-            details,
-            (),
-            log.last_step,
-            0xFFFF,
-            link=queued.seq,
-            subject=queued.operation,
+            ProgressDetails(state=state),
+            stack=(),
+            step=self._log.last_step,
+            thread=OTHER_THREAD,
+            link=collective.seq,
+            subject=collective.operation,
         )
 
 
 @functools.lru_cache(maxsize=1)
 def device_progress_of(log: TraceLog) -> DeviceProgress:
+    """Return the object that the probe of collectives and the watchdog share for a trace."""
     return DeviceProgress(log)
 
 
 def queueing_device(group: dist.ProcessGroup, payload: list[NamedTensor]) -> torch.device | None:
-    """The device on which a collective is only queued. gloo's calls wait for the result."""
+    """Return the device on which a collective will only be queued. gloo waits for the result."""
     if not payload or payload[0].tensor.is_cpu or group.name() == "gloo":
         return None
     device = payload[0].tensor.device

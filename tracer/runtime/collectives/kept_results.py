@@ -1,10 +1,9 @@
 """`--keep collectives`: stores what each collective delivers, so that a rank can replay alone.
 
 A result is copied after it is complete and before its consumer can change it. A collective that
-Python has issued is never waited for, which would cure a wait that the user forgot.
+Python has issued is never waited for, since that would cure a wait that the user forgot.
 """
 
-import contextlib
 import itertools
 import threading
 from typing import Any, NamedTuple
@@ -18,108 +17,126 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
-_LARGEST_FILE = 256 << 20
+_MAX_FILE_BYTES = 256 << 20  # beyond this, results are written before their step has ended
 
 
 class CollectiveOutput(NamedTuple):
+    """A collective's operation, and the tensors that it writes."""
+
     operation: str
-    results: list[NamedTensor]  # the tensors that it writes
+    results: list[NamedTensor]
 
     @property
     def signature(self) -> str:
-        """Within a step, those with the same one are told apart by their order."""
-        return " ".join([self.operation, *dict.fromkeys(each.layout for each in self.results)])
+        """The key by which a replay finds it. Within a step, equal keys go by their order."""
+        layouts = dict.fromkeys(result.layout for result in self.results)
+        return " ".join([self.operation, *layouts])
 
 
 class KeptResult:
-    def __init__(self, exchange: CollectiveOutput, number: int, step: int) -> None:
-        self.step, self.parcel = step, TensorBundle()
-        self.entry: dict[str, Any] = {"number": number, "signature": exchange.signature}
-        self._results, self._lock = exchange.results, threading.Lock()
+    """The result of one collective, which is copied as soon as it is known to be complete."""
+
+    def __init__(self, output: CollectiveOutput, number: int, step: int) -> None:
+        self.step = step
+        self.bundle = TensorBundle()
+        # Its entry in the file's index. "tensors" is added with the copy.
+        self.entry: dict[str, Any] = {"number": number, "signature": output.signature}
+        self._results = output.results
+        self._lock = threading.Lock()
         self._future: torch.futures.Future[Any] | None = None
 
     @property
-    def is_taken(self) -> bool:
+    def is_copied(self) -> bool:
+        """Whether the result has been copied."""
         return "tensors" in self.entry
 
-    def take(self, *_future: object) -> None:
-        """The first call counts. It may come on the backend's own thread."""
+    def copy(self, *_future: object) -> None:
+        """Copy the result, unless that has happened. The backend's own thread may call this."""
         with self._lock:
-            if not self.is_taken:
-                described = self.parcel.add(self._results, COLLECTIVES, self.entry["number"])
-                self.parcel.copy()
-                self.entry["tensors"], self._results, self._future = described, [], None
+            if self.is_copied:
+                return
+            descriptions = self.bundle.add(self._results, COLLECTIVES, self.entry["number"])
+            self.bundle.copy()
+            self.entry["tensors"] = descriptions
+            self._results = []
+            self._future = None
 
-    def follow(self, work: dist.Work) -> bool:
-        """Take it on completion. Not every backend has a future for every operation."""
-        with contextlib.suppress(RuntimeError):
+    def copy_when_done(self, work: dist.Work) -> bool:
+        """Arrange for the copy, or return False if the backend has no future for this operation."""
+        try:
             future = self._future = self._future or work.get_future()
-            future.add_done_callback(self.take)
-            return True
-        return False
+            future.add_done_callback(self.copy)
+        except RuntimeError:
+            return False
+        return True
 
     def poll(self) -> None:
-        """DDP goes on as soon as the future is complete, and does not wait for its callbacks."""
-        if (future := self._future) is not None and future.done():
-            self.take()
+        """Copy the result if it is complete. DDP goes on without waiting for the callbacks."""
+        future = self._future
+        if future is not None and future.done():
+            self.copy()
 
 
 class KeptResults:
+    """Holds the results of the latest collectives, and writes one file for each step."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._numbers = itertools.count()
         self._held: list[KeptResult] = []
-        recorder.on_trace_opened.append(self._held.clear)
-        recorder.before_commit.append(self._poll)
-        recorder.on_step_end.append(lambda: self._store(until=recorder.step - 1))
-        recorder.on_exception.append(lambda _error: self._store(until=0))
-        recorder.on_exit.append(lambda: self._store(until=recorder.step + 1))
+        hooks = recorder.hooks
+        hooks.on_trace_opened.append(self._held.clear)
+        hooks.before_commit.append(self._poll)
+        hooks.on_step_end.append(lambda: self._store(give_up_before=recorder.step - 1))
+        hooks.on_exception.append(lambda _error: self._store(give_up_before=0))
+        hooks.on_exit.append(lambda: self._store(give_up_before=recorder.step + 1))
 
     @property
     def are_wanted(self) -> bool:
-        """Also in the set-up and the first steps, which every replay runs."""
-        recorder, step = self._recorder, self._recorder.step
+        """Whether results are kept now: in the chosen steps, and the first, which replays run."""
+        recorder = self._recorder
         if COLLECTIVES not in recorder.settings.keep or recorder.pauses:
             return False
-        return step < FIRST_USABLE_SNAPSHOT or recorder.settings.covers(step)
+        return recorder.step < FIRST_USABLE_SNAPSHOT or recorder.settings.covers(recorder.step)
 
     def expect(
-        self,
-        exchange: CollectiveOutput,
-        work: dist.Work | None,
-        *,
-        is_async: bool,
-        from_python: bool,
+        self, output: CollectiveOutput, work: dist.Work | None, *, is_async: bool, from_python: bool
     ) -> KeptResult:
-        """The caller has it taken when Python waits for `work`."""
-        delivery = KeptResult(exchange, next(self._numbers), self._recorder.step)
-        self._held.append(delivery)
-        is_on_host = all(each.tensor.is_cpu for each in exchange.results)
-        if not exchange.results or (work is None and not is_async):
-            delivery.take()
+        """Keep the result of a collective that was just issued.
+
+        The caller must call `copy` on the returned object when Python has waited for `work`.
+        """
+        kept = KeptResult(output, next(self._numbers), self._recorder.step)
+        self._held.append(kept)
+        is_on_host = all(result.tensor.is_cpu for result in output.results)
+        if not output.results or (work is None and not is_async):
+            kept.copy()
         elif work is not None and (is_async or not from_python):
-            is_followed = is_on_host and delivery.follow(work)
-            if not is_followed and not from_python and exchange.operation != "recv":
+            is_arranged = is_on_host and kept.copy_when_done(work)
+            if not is_arranged and not from_python and output.operation != "recv":
                 work.wait()  # C++ will wait unseen. On a device, only the stream waits
-                delivery.take()
-        return delivery
+                kept.copy()
+        return kept
 
     def _poll(self) -> None:
-        if self._held:
-            for delivery in self._held:
-                delivery.poll()
-            if sum(each.parcel.size for each in self._held) > _LARGEST_FILE:
-                self._store(until=0)
+        if not self._held:
+            return
+        for kept in self._held:
+            kept.poll()
+        if sum(kept.bundle.size for kept in self._held) > _MAX_FILE_BYTES:
+            self._store(give_up_before=0)
 
-    def _store(self, until: int) -> None:
-        """Those of steps before `until` that have not come by now are given up."""
-        due = [each for each in self._held if each.is_taken or each.step < until]
-        self._held[:] = [each for each in self._held if each not in due]
-        for step, deliveries in itertools.groupby(due, key=lambda each: each.step):
-            parcel, entries = TensorBundle(), list[dict[str, Any]]()
-            for delivery in deliveries:
-                entries.append({"tensors": []} | delivery.entry)
-                if entries[-1]["tensors"]:
-                    parcel.absorb(delivery.parcel)
+    def _store(self, give_up_before: int) -> None:
+        """Write the copied results, and entries without tensors for those that are given up."""
+        due = [kept for kept in self._held if kept.is_copied or kept.step < give_up_before]
+        self._held[:] = [kept for kept in self._held if kept not in due]
+        for step, of_step in itertools.groupby(due, key=lambda kept: kept.step):
+            bundle = TensorBundle()
+            entries = []
+            for kept in of_step:
+                entry: dict[str, Any] = {"tensors": [], **kept.entry}
+                entries.append(entry)
+                if entry["tensors"]:
+                    bundle.absorb(kept.bundle)
             index = {"tensors": [], COLLECTIVES: entries}
-            self._recorder.archive.submit(TensorFilePurpose.KEPT, step, index, parcel)
+            self._recorder.tensor_files.submit(TensorFilePurpose.KEPT, step, index, bundle)

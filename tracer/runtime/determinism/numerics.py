@@ -1,4 +1,7 @@
-"""torch's global settings that decide which bits come out: how each is read and set."""
+"""Reads and sets torch's global settings that decide which bits come out.
+
+The probe `settings` records them, and replays and capsules put them back.
+"""
 
 import contextlib
 import functools
@@ -11,11 +14,15 @@ import torch
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 
 _backends: Any = torch.backends
-_cuda, _cudnn, _onednn = _backends.cuda, _backends.cudnn, _backends.mkldnn
-_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_cuda = _backends.cuda
+_cudnn = _backends.cudnn
+_onednn = _backends.mkldnn
+_WORKSPACE_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 class NumericSetting(NamedTuple):
+    """How one setting is read and set. Its values are JSON."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -27,11 +34,12 @@ def _attribute(owner: Any, name: str) -> NumericSetting:
 
 
 def _precision(owner: Any) -> NumericSetting:
-    """Asking for `allow_tf32` raises in a program that has set this. The reverse is safe."""
+    """Use `fp32_precision`, since reading `allow_tf32` raises in a program that has set it."""
     return _attribute(owner, "fp32_precision")
 
 
 def _split_k(dtype: str) -> NumericSetting:
+    """This setting is read by itself, but set as the second half of a pair."""
     name = f"allow_{dtype}_reduced_precision_reduction"
     return NumericSetting(
         functools.partial(getattr, _cuda.matmul, f"{name}_split_k"),
@@ -49,10 +57,14 @@ def _set_deterministic(wanted: bool) -> None:
 
 
 def _set_workspace(value: str) -> None:
-    os.environ.update({_WORKSPACE: value}) if value else os.environ.pop(_WORKSPACE, None)
+    if value:
+        os.environ[_WORKSPACE_VARIABLE] = value
+    else:
+        os.environ.pop(_WORKSPACE_VARIABLE, None)
 
 
-# One that others inherit from, or that resets another, comes first.
+# Settings are restored in this order, so one that others inherit from, or that resets another,
+# comes first.
 COMMON_SETTINGS = {
     "deterministic": NumericSetting(torch.are_deterministic_algorithms_enabled, _set_deterministic),
     "default_dtype": NumericSetting(
@@ -89,29 +101,45 @@ GPU_SETTINGS = {
     "cudnn_attention": NumericSetting(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
     "blas_library": _library(_cuda.preferred_blas_library),
     "linalg_library": _library(_cuda.preferred_linalg_library),
-    "cublas_workspace": NumericSetting(lambda: os.environ.get(_WORKSPACE, ""), _set_workspace),
+    "cublas_workspace": NumericSetting(
+        lambda: os.environ.get(_WORKSPACE_VARIABLE, ""), _set_workspace
+    ),
 }
 SETTINGS = COMMON_SETTINGS | GPU_SETTINGS
 
 
 def read(settings: Mapping[str, NumericSetting]) -> dict[str, Any]:
+    """Return the current value of each of these settings."""
     return {name: setting.get() for name, setting in settings.items()}
 
 
 def restore(recorded: Mapping[str, Any]) -> None:
-    """Sets only what differs, and passes over what this build of torch refuses."""
-    present = read(SETTINGS)
-    wanted = {name: recorded.get(name, value) for name, value in present.items()}
-    changed = {name for name in wanted if wanted[name] != present[name]}
-    # The older switches hold state of their own, and reading them raises unless it agrees.
+    """Put recorded values back. What is unchanged, or what this torch refuses, is skipped."""
+    current = read(SETTINGS)
+    wanted = {name: recorded.get(name, value) for name, value in current.items()}
+    changed = {name for name in wanted if wanted[name] != current[name]}
+    if not changed:
+        return
+    # torch's older switches hold state of their own, and reading them raises unless it agrees.
     if changed & {"matmul_precision", "onednn_matmul"}:
-        level = "medium" if wanted["onednn_matmul"] == "bf16" else "high"
-        torch.set_float32_matmul_precision(
-            level if wanted["matmul_precision"] == "tf32" else "highest"
-        )
+        torch.set_float32_matmul_precision(_float32_matmul_precision(wanted))
     if changed & {"convolution_precision", "rnn_precision"}:
         _cudnn.allow_tf32 = wanted["convolution_precision"] == "tf32"
-    for name, setting in SETTINGS.items() if changed else ():
+    for name, setting in SETTINGS.items():
         if setting.get() != wanted[name]:
             with contextlib.suppress(RuntimeError):
                 setting.set(wanted[name])
+
+
+def turn_on_determinism() -> None:
+    """Make torch choose deterministic algorithms, for `trace record --deterministic`."""
+    os.environ.setdefault(_WORKSPACE_VARIABLE, ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    _cudnn.deterministic = True
+    _cudnn.benchmark = False
+
+
+def _float32_matmul_precision(settings: Mapping[str, Any]) -> str:
+    if settings["matmul_precision"] != "tf32":
+        return "highest"
+    return "medium" if settings["onednn_matmul"] == "bf16" else "high"

@@ -1,7 +1,7 @@
-"""The state of the global random number generators.
+"""Reads and hashes the states of the random number generators of torch, Python and NumPy.
 
-It is asked for several times in a step, and seldom changes in between. So each generator is first
-compared with what it was, which costs far less than to unpack and hash it.
+The states are asked for several times in a step, and seldom change in between. So each generator's
+raw memory is first compared with what it was, which costs far less than to unpack and hash it.
 """
 
 import ctypes
@@ -17,130 +17,150 @@ import torch
 
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, rows_of_hashes
 
-_TWISTER_BYTES = 624 * 4
+_MERSENNE_STATE_BYTES = 624 * 4
 
 
-class _Seen(NamedTuple):
-    memory: object
+class GeneratorStates(NamedTuple):
+    """The global generators at one moment. The contents are shared, so nobody may change them."""
+
+    states: dict[str, Any]  # by "torch", "cuda", "python" and "numpy"
+    hashes: dict[str, int]
+    fingerprints: list[FingerprintRows]  # the hashes, as the trace stores them
+
+
+class _CachedState(NamedTuple):
+    memory: object  # from which it was unpacked
     state: Any
     hash: int
 
 
-class GeneratorStates(NamedTuple):
-    """At one moment. Nobody may change these dictionaries or what they hold."""
-
-    states: dict[str, Any]
-    hashes: dict[str, int]
-    samples: list[FingerprintRows]
-
-
-class _Twister:
-    """Python's or NumPy's. Their state lies within the objects, as plain C fields."""
+class _MersenneReader:
+    """Reads Python's or NumPy's generator, whose state lies in plain C fields of its objects."""
 
     def __init__(
         self, holders: tuple[Any, ...], unpack: Callable[[], Any], digest: Callable[[Any], int]
     ) -> None:
-        self.holders, self._unpack, self._digest = holders, unpack, digest
-        fields = [_fields_of(holder) for holder in holders]
+        self.holders = holders
+        self._unpack = unpack
+        self._digest = digest
+        fields = [_c_fields_of(holder) for holder in holders]
+        is_mersenne = type(holders[0]).__name__ in ("Random", "MT19937")
         # Another kind of bit generator is unpacked each time.
-        is_twister = type(holders[0]).__name__ in ("Random", "MT19937")
-        self._fields = fields if is_twister and len(fields[0]) > _TWISTER_BYTES else None
-        self._seen = _Seen(None, None, 0)
+        self._fields = fields if is_mersenne and len(fields[0]) > _MERSENNE_STATE_BYTES else None
+        self._cached = _CachedState(None, None, 0)
 
-    def look(self, other: object = None) -> _Seen:
-        """`other` is a part of the state that lies elsewhere."""
-        seen, memory = self._seen, self._fields and (b"".join(self._fields), other)
-        if not memory or memory != seen.memory:
+    def read(self, extra_state: object = None) -> _CachedState:
+        """Return the current state. `extra_state` is a part of it that lies outside the fields."""
+        cached = self._cached
+        memory = (b"".join(self._fields), extra_state) if self._fields else None
+        if memory is None or memory != cached.memory:
             state = self._unpack()
-            seen = self._seen = _Seen(memory, state, self._digest(state))
-        return seen
+            cached = self._cached = _CachedState(memory, state, self._digest(state))
+        return cached
 
 
-def _fields_of(thing: object) -> memoryview:
-    start = object.__basicsize__  # past the reference count
-    fields = ctypes.c_char * (type(thing).__basicsize__ - start)
-    return memoryview(fields.from_address(id(thing) + start))
+def _c_fields_of(holder: object) -> memoryview:
+    """Return a live view of an object's C struct, without its reference count and type."""
+    start = object.__basicsize__
+    fields = ctypes.c_char * (type(holder).__basicsize__ - start)
+    return memoryview(fields.from_address(id(holder) + start))
 
 
-class _Watcher:
+def _python_hash(state: tuple[Any, ...]) -> int:
+    _version, words, _gauss_next = state
+    return hash(words) % 2**64  # a tuple of integers is hashed without salt
+
+
+class _GlobalGeneratorReader:
     def __init__(self) -> None:
-        self._random = own = vars(random)["_inst"]
-        # A tuple of integers is hashed without salt.
-        self._python = _Twister((own,), own.getstate, lambda s: hash(s[1]) % 2**64)
-        self._numpy: _Twister | None = None
+        self._random = vars(random)["_inst"]
+        self._python = _MersenneReader((self._random,), self._random.getstate, _python_hash)
+        self._numpy: _MersenneReader | None = None
+        # One attribute, so that another thread never sees hashes with the wrong fingerprints.
         self._last: tuple[dict[str, int], list[FingerprintRows]] = ({}, [])
 
-    def look(self) -> GeneratorStates:
-        states: dict[str, Any] = {n: each.get_state() for n, each in _global_generators().items()}
-        hashes = {name: _torch_hash(name, state) for name, state in states.items()}
-        _, states["python"], hashes["python"] = self._python.look(self._random.gauss_next)
+    def read(self) -> GeneratorStates:
+        """Return the current states of all global generators."""
+        states: dict[str, Any] = {}
+        hashes = {}
+        for name, generator in _torch_generators().items():
+            states[name] = generator.get_state()
+            hashes[name] = _torch_hash(name, states[name])
+        _, states["python"], hashes["python"] = self._python.read(self._random.gauss_next)
         states["numpy"] = None
-        if numpy := self._numpy_twister():
-            _, states["numpy"], hashes["numpy"] = numpy.look()
-        last, samples = self._last
-        if hashes != last:
-            samples = [rows_of_hashes(hashes)]
-            self._last = (hashes, samples)
-        return GeneratorStates(states, hashes, samples)
+        if numpy := self._numpy_reader():
+            _, states["numpy"], hashes["numpy"] = numpy.read()
+        last_hashes, fingerprints = self._last
+        if hashes != last_hashes:
+            fingerprints = [rows_of_hashes(hashes)]
+            self._last = (hashes, fingerprints)
+        return GeneratorStates(states, hashes, fingerprints)
 
-    def _numpy_twister(self) -> _Twister | None:
-        module = sys.modules.get("numpy.random")
-        if (get_bit_generator := getattr(module, "get_bit_generator", None)) is None:
+    def _numpy_reader(self) -> _MersenneReader | None:
+        """Return None unless the program has imported `numpy.random`."""
+        get_bit_generator = getattr(sys.modules.get("numpy.random"), "get_bit_generator", None)
+        if get_bit_generator is None:
             return None
         if self._numpy is None or self._numpy.holders[0] is not get_bit_generator():
-            own = vars(np.random.mtrand)["_rand"]
-            unpack = functools.partial(own.get_state, legacy=False)
-            self._numpy = _Twister((get_bit_generator(), own), unpack, _numpy_hash)
+            random_state = vars(np.random.mtrand)["_rand"]
+            unpack = functools.partial(random_state.get_state, legacy=False)
+            self._numpy = _MersenneReader((get_bit_generator(), random_state), unpack, _numpy_hash)
         return self._numpy
 
 
-read_generators = _Watcher().look
-_torch_hashes: dict[str, tuple[bytes, int]] = {}
-
-
-def generator_hashes(generators: Mapping[str, torch.Generator] | None = None) -> dict[str, int]:
-    """By default of torch's global ones."""
-    found = (generators or _global_generators()).items()
-    return {name: _torch_hash(name, each.get_state()) for name, each in found}
+read_generators = _GlobalGeneratorReader().read
+_last_torch_states: dict[str, tuple[bytes, int]] = {}  # with their hashes, by generator
 
 
 def generator_states() -> dict[str, Any]:
+    """Return the states of all global generators, by name."""
     return read_generators().states
 
 
+def generator_hashes(generators: Mapping[str, torch.Generator] | None = None) -> dict[str, int]:
+    """Return the hashes of these torch generators, by default of torch's global ones."""
+    generators = generators or _torch_generators()
+    return {name: _torch_hash(name, each.get_state()) for name, each in generators.items()}
+
+
 def own_generator_state(value: Any) -> Any:
-    """Of a generator that the program made itself. None for any other object."""
-    kind, numpy = type(value), sys.modules.get("numpy.random")
+    """Return the state of a generator that the program made itself, or None for other objects."""
+    kind = type(value)
     if kind is torch.Generator:
         return value.get_state()
     if kind is random.Random:
         return value.getstate()
-    if numpy and kind is np.random.RandomState:
+    if not sys.modules.get("numpy.random"):  # which the lines below would import
+        return None
+    if kind is np.random.RandomState:
         return value.get_state(legacy=False)
-    return value.bit_generator.state if numpy and kind is np.random.Generator else None
+    if kind is np.random.Generator:
+        return value.bit_generator.state
+    return None
 
 
-def _global_generators() -> dict[str, torch.Generator]:
+def _torch_generators() -> dict[str, torch.Generator]:
     generators = {"torch": torch.default_generator}
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         current = torch.cuda.current_device()
         for index, generator in enumerate(torch.cuda.default_generators):
-            if index == current or generator.get_offset():  # a program need not set its device
-                generators["cuda" if index == current else f"cuda:{index}"] = generator
+            if index == current:
+                generators["cuda"] = generator
+            elif generator.get_offset():  # it was used: a program need not set its device
+                generators[f"cuda:{index}"] = generator
     return generators
 
 
 def _torch_hash(name: str, state: torch.Tensor) -> int:
-    """A state is on the host, also a GPU's."""
-    data = ctypes.string_at(state.data_ptr(), state.numel())
-    known = _torch_hashes.get(name)
-    if known is None or known[0] != data:
-        known = _torch_hashes[name] = (data, _hash(data))
-    return known[1]
+    data = ctypes.string_at(state.data_ptr(), state.numel())  # a GPU's state is on the host too
+    last = _last_torch_states.get(name)
+    if last is None or last[0] != data:
+        last = _last_torch_states[name] = (data, _hash(data))
+    return last[1]
 
 
 def _numpy_hash(state: dict[str, Any]) -> int:
-    parts = state["state"].values()
+    parts = state["state"].values()  # arrays and integers
     return _hash(b"".join(p.tobytes() if hasattr(p, "tobytes") else b"%d" % p for p in parts))
 
 

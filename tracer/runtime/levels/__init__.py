@@ -1,0 +1,8 @@
+"""Support for the recording levels below `step`, which see inside a forward or backward pass.
+
+submodules.py     the level `module`: inputs, outputs and gradients of each submodule
+op_calls.py       the level `op`: the interface through which a replay watches each op
+same_formulas.py  the level `op`: keeps its dispatch mode from changing results
+
+The dispatch mode itself is in `probes/ops.py`.
+"""

@@ -1,7 +1,8 @@
 """Keeps the level `op` from changing a result.
 
 While a dispatch mode is on, torch's C++ code takes every tensor for a subclass, and computes a few
-operators or their gradients by other formulas. Those run with the mode off, under its substitute.
+operators or their gradients by other formulas. Those operators are run with the mode off, under a
+`ModeSubstitute`, which still shows the mode each op.
 """
 
 import functools
@@ -11,18 +12,17 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ranktrace._tracer.torch_private.tensors import (
+from ranktrace._tracer.torch_private.dispatcher import (
     DispatchMode,
     ModeSubstitute,
     has_dispatch_mode,
-    has_torch_dispatch,
-    hide_from_dynamo,
-    view_base,
 )
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.tensors import has_torch_dispatch, view_base
 
 # Found by running torch's own samples of every operator with and without a mode. Those for which
 # only the allocation of a result differs are left out.
-_OPERATORS = (
+_AFFECTED_OPERATORS = (
     "cumprod.default",
     "cumprod_.default",
     "ctc_loss.Tensor",
@@ -48,50 +48,53 @@ _OPERATORS = (
 
 @functools.cache
 def keep_formulas(mode: DispatchMode) -> ModeSubstitute | None:
-    """For the rest of the process. None if this version of torch leaves no way to."""
+    """Protect the affected operators from `mode`, for the rest of the process.
+
+    Return None if this version of torch leaves no way to do so.
+    """
     if not ModeSubstitute.is_available():
         return None
     substitute = ModeSubstitute(mode)
-    for name in _OPERATORS:
-        packet, overload = name.split(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload)
-        substitute.intercept(operator, functools.partial(_run, mode, substitute, packet))
+    for qualified_name in _AFFECTED_OPERATORS:
+        name, overload = qualified_name.split(".")
+        operator = getattr(getattr(torch.ops.aten, name), overload)
+        substitute.intercept(operator, functools.partial(_run_operator, mode, substitute, name))
     return substitute
 
 
-def _run(
+def _run_operator(
     mode: DispatchMode,
     substitute: ModeSubstitute,
     name: str,
-    run: Callable[[bool], Any],
+    run: Callable[..., Any],
     args: tuple[Any, ...],
 ) -> Any:
+    """Run one call under the substitute, and arrange for its backward to run there too."""
     if is_compiling() or not has_dispatch_mode(mode) or not _is_affected(name, args):
-        return run(False)
+        return run(substituted=False)
 
     def before_backward(gradients: tuple[Any, ...]) -> None:
         if not is_compiling() and _are_plain(gradients):
             substitute.take_over()
 
     hide_from_dynamo(before_backward, callees_too=True)
-    result = run(True)
-    first = result[0] if isinstance(result, tuple) else result
-    # After a change in place to a view, the node that holds the formula is its base's.
-    node = view_base(first).grad_fn if name.endswith("_") else first.grad_fn
-    if node is not None:
-        node.register_prehook(before_backward)
+    result = run(substituted=True)
+    output = result[0] if isinstance(result, tuple) else result
+    if name.endswith("_"):  # after a change in place to a view, its base's node holds the formula
+        output = view_base(output)
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(before_backward)
     return result
 
 
 def _is_affected(name: str, args: tuple[Any, ...]) -> bool:
-    if not _are_plain(args):
+    if not _are_plain(args):  # a real subclass gets the other formula without the mode too
         return False
-    if name == "matmul":  # only where a batch of one is broadcast
-        left, right = args
-        return bool(
-            left.dim() == right.dim() == 3 and not left.is_nested and len(left) != len(right)
-        )
-    return True
+    if name != "matmul":
+        return True
+    # `matmul` differs only where a batch of one is broadcast.
+    left, right = args
+    return bool(left.dim() == right.dim() == 3 and not left.is_nested and len(left) != len(right))
 
 
 def _are_plain(values: tuple[Any, ...]) -> bool:

@@ -1,0 +1,8 @@
+"""What the recorder knows about the user's models.
+
+catalog.py       which model each module belongs to, and the names of a model's tensors
+module_cache.py  caches the walk over a model's modules
+declaration.py   the `model` event, which introduces a model
+weights.py       reads weights and gradients
+train_modes.py   the train and eval flags of a model's layers
+"""

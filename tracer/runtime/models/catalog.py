@@ -1,5 +1,8 @@
 """Knows which model each module belongs to, and what the user calls each of its tensors.
 
+A model is the outermost module that has parameters, seen through wrappers such as DDP and
+`torch.compile`. Models are discovered as they are first called, wrapped or optimized.
+
 Only modules are referenced, weakly. A weak reference to a parameter would make
 `torch.utils.swap_tensors` fail, so tensors are fetched from the modules each time.
 """
@@ -15,7 +18,7 @@ from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
 from ranktrace._tracer.runtime.models.module_cache import ModuleCache, ModulePosition
 from ranktrace._tracer.runtime.process.stacks import is_users_class
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
-from ranktrace._tracer.torch_private.tensors import (
+from ranktrace._tracer.torch_private.modules import (
     BUFFERS,
     PARAMETERS,
     WRAPPED_MODULE_ATTRIBUTES,
@@ -26,228 +29,270 @@ from ranktrace._tracer.torch_private.tensors import (
 )
 
 # Where other libraries' wrappers keep the user's model: most, Opacus, and Lightning Fabric.
-_LIBRARY_NAMES = ("module", "_module", "_forward_module")
-_WRAPPING_NAMES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), *_LIBRARY_NAMES)
+_LIBRARY_ATTRIBUTES = ("module", "_module", "_forward_module")
+_WRAPPER_ATTRIBUTES = (*sorted(WRAPPED_MODULE_ATTRIBUTES), *_LIBRARY_ATTRIBUTES)
 
 
 @dataclass(eq=False)
 class TrackedModel:
+    """One of the user's models."""
+
     label: str
     root: weakref.ref[Module]
     born: int  # construction order, which ranks share even if they call models in another order
-    nested: list["TrackedModel"] = field(default_factory=list)  # inside it, but known earlier
-    read_at: dict[bool, int] = field(default_factory=dict)  # grad mode -> `Catalog.generation`
-    is_unseen: bool = False  # it is trained, but its calls are hidden from us
-    outline: ModuleCache | None = None
+    nested: list["TrackedModel"] = field(default_factory=list)  # inside it, but discovered earlier
+    # By grad mode: the `ModelCatalog.generation` in which its weights were last read.
+    read_at: dict[bool, int] = field(default_factory=dict)
+    has_hidden_calls: bool = False  # it is trained, but no forward pass of it is observed
+    cache: ModuleCache | None = None
 
 
 @dataclass(frozen=True)
 class Replication:
-    """A framework's promise that these ranks hold the same parameters of a module."""
+    """A framework's promise that some ranks hold the same parameters of a module."""
 
-    replicas: str
+    replicas: str  # see `replica_set`
     excepted: frozenset[str] = frozenset()  # names within that module
 
 
-_NO_PROMISE = Replication("")
+_NOT_REPLICATED = Replication("")
 
 
 @dataclass(eq=False)
-class _Node:
+class _ModuleEntry:
     born: int
     parent: weakref.ref[Module] | None = None
     model: TrackedModel | None = None
-    path: str = ""
+    path: str = ""  # within that model
     replication: Replication | None = None
 
 
 class ModelCatalog:
+    """All modules that the program has constructed, grouped into models."""
+
     def __init__(self, labels: ObjectLabels) -> None:
         self.wrapper_classes: list[type] = []  # those that keep the user's model in `.module`
-        self.unwraps_libraries = True  # but in the replay of a trace that names their wrappers
-        self.generation = 0  # goes up whenever weights may have been changed by training
-        self.structure = 0  # goes up whenever a module gets a child
-        self._claims = 0  # goes up whenever a model or a promise comes or goes
+        self.unwraps_libraries = True  # False in the replay of a trace that names their wrappers
+        self.generation = 0  # goes up whenever training may have changed weights
+        self.structure_version = 0  # goes up whenever a module gets a child
+        self._models_version = 0  # goes up whenever a model or a replication comes or goes
         self._labels = labels
-        self._nodes: IdentityMap[Module, _Node] = IdentityMap()
+        self._entries: IdentityMap[Module, _ModuleEntry] = IdentityMap()
         self._models: list[TrackedModel] = []
-        self._births = itertools.count()
+        self._construction_order = itertools.count()
 
     def note_registration(self, module: Module, child: Module | None = None) -> None:
-        """`module` was given a parameter or a child."""
-        self._node(module)
+        """Note that `module` was given a parameter or a child."""
+        self._entry(module)
         if child is not None:
-            self.structure += 1
-            node = self._node(child)
-            if node.parent is None or node.parent() is None:
-                node.parent = weakref.ref(module)
+            self.structure_version += 1
+            entry = self._entry(child)
+            if entry.parent is None or entry.parent() is None:
+                entry.parent = weakref.ref(module)
+
+    def set_replication(self, module: Module, replication: Replication | None) -> None:
+        """Note which ranks hold the same parameters of a module and of its submodules."""
+        self._entry(self.unwrap(module)).replication = replication
+        self._models_version += 1
 
     def forget_models(self) -> None:
-        """What holds what, and who replicates it, stays known."""
+        """Start afresh for a new trace. Each module's parent and replication stay known."""
         self._models = []
-        self._claims += 1
-        for _, node in self._nodes.items():
-            node.model = None
+        self._models_version += 1
+        for _, entry in self._entries.items():
+            entry.model = None
+
+    # Finding models
 
     def models(self) -> list[TrackedModel]:
+        """Return the models that are still alive, in the order of their discovery."""
         living = [model for model in self._models if model.root() is not None]
-        self._claims += len(living) != len(self._models)
+        if len(living) != len(self._models):
+            self._models_version += 1
         self._models = living
         return living
 
     def known_place(self, module: Module) -> tuple[TrackedModel | None, str]:
-        node = self._nodes.get(module)
-        if node is None or node.model is None or node.model.root() is None:
+        """Return a module's model and its path in that model, without discovering any model."""
+        entry = self._entries.get(module)
+        if entry is None or entry.model is None or entry.model.root() is None:
             return None, ""
-        return node.model, node.path
+        return entry.model, entry.path
 
     def place(self, module: Module) -> tuple[TrackedModel | None, str]:
-        """The model of a called module and its path there. A loss module has none."""
+        """Return a module's model and path, and discover the model if it is new.
+
+        A module that is in no model and has no parameters, such as a loss, has no model.
+        """
         module = self.unwrap(module)
         if self.known_place(module)[0] is None:
             top = self.unwrap(self._top_ancestor(module))
-            for candidate in (top, module):  # the ancestor may have dropped it since
-                if model := self.known_place(candidate)[0]:
-                    self.parameters(model)
-                elif self._has_unclaimed_tensors(candidate):
-                    self._adopt(candidate)
-                if self.known_place(module)[0] or top is module:
-                    break
+            self._discover(top)
+            # The ancestor may have dropped the module since it was registered.
+            if top is not module and self.known_place(module)[0] is None:
+                self._discover(module)
         return self.known_place(module)
 
     def place_wrapped(
         self, module: Module, replication: Replication | None
     ) -> tuple[TrackedModel, str]:
-        """Every rank wraps the same module, so it is a model whatever was called before."""
+        """Return the model and path of a module that a framework such as DDP has wrapped.
+
+        Every rank wraps the same module, so it replaces any models that were found inside it.
+        """
         module = self.unwrap(module)
         model, path = self.known_place(module)
         if model is None:
             for inner in module.modules():
-                earlier = self.known_place(inner)[0]
-                self._node(inner).model = None
+                earlier, _ = self.known_place(inner)
+                self._entry(inner).model = None
                 if earlier in self._models and earlier.root() is inner:
                     self._models.remove(earlier)
-            model = self._adopt(module)
-        self.promise(module, replication)
+            model = self._add_model(module)
+        self.set_replication(module, replication)
         return model, path
 
-    def promise(self, module: Module, replication: Replication | None) -> None:
-        self._node(self.unwrap(module)).replication = replication
-        self._claims += 1
-
-    def adopt_owners(self, parameters: set[int]) -> None:
-        """Find the models of parameters, given by id, whose modules have not been called."""
-        for module, _ in self._nodes.items() if parameters else ():
-            if any(id(tensor) in parameters for _, tensor in own_parameters(module)):
+    def discover_owners(self, parameter_ids: set[int]) -> None:
+        """Discover the models of these parameters, even if their modules have not been called."""
+        if not parameter_ids:
+            return
+        for module, _ in self._entries.items():
+            if any(id(tensor) in parameter_ids for _, tensor in own_parameters(module)):
                 self.place(module)
 
+    def _discover(self, root: Module) -> None:
+        model, _ = self.known_place(root)
+        if model:
+            self.parameters(model)  # which assigns any new submodules to the model
+        elif self._has_parameters_outside_models(root):
+            self._add_model(root)
+
+    def _add_model(self, root: Module) -> TrackedModel:
+        label = self._labels.fresh(type(root).__name__)
+        model = TrackedModel(label, weakref.ref(root), self._entry(root).born)
+        self._models.append(model)
+        self._models_version += 1
+        self.parameters(model)  # which assigns the submodules to the model
+        return model
+
+    def _entry(self, module: Module) -> _ModuleEntry:
+        entry = self._entries.get(module)
+        if entry is None:
+            entry = self._entries[module] = _ModuleEntry(next(self._construction_order))
+        return entry
+
+    def _top_ancestor(self, module: Module) -> Module:
+        seen = {id(module)}
+        while True:
+            reference = self._entry(module).parent
+            parent = reference() if reference else None
+            if parent is None or id(parent) in seen:
+                return module
+            seen.add(id(parent))
+            module = parent
+
+    def _has_parameters_outside_models(self, root: Module) -> bool:
+        for module in root.modules():
+            model, _ = self.known_place(module)
+            if model is None and any(tensor is not None for _, tensor in own_parameters(module)):
+                return True
+        return False
+
+    # Listing a model's tensors
+
     def parameters(self, model: TrackedModel) -> TensorList:
-        return self._collect(model, PARAMETERS)
+        """Return a model's parameters under the user's names, without those of nested models."""
+        return self._tensors(model, PARAMETERS)
 
     def buffers(self, model: TrackedModel) -> TensorList:
-        return self._collect(model, BUFFERS)
-
-    def ties(self, model: TrackedModel) -> list[list[str]]:
-        """The names of each parameter that has several."""
-        names: dict[int, list[str]] = {}
-        for module, (prefix, *_) in self._walk(model):
-            for name, tensor in own_parameters(module):
-                if tensor is not None:
-                    names.setdefault(id(tensor), []).append(prefix + name)
-        return [each for each in names.values() if len(each) > 1]
+        """Return a model's buffers under the user's names, without those of nested models."""
+        return self._tensors(model, BUFFERS)
 
     def all_parameters(self) -> TensorList:
+        """Return the parameters of all models."""
         return TensorList.joined([self.parameters(model) for model in self.models()])
 
     def all_buffers(self) -> TensorList:
+        """Return the buffers of all models."""
         return TensorList.joined([self.buffers(model) for model in self.models()])
 
+    def ties(self, model: TrackedModel) -> list[list[str]]:
+        """Return the names of each parameter that has several."""
+        names_by_id: dict[int, list[str]] = {}
+        for module, position in self._walk(model):
+            for name, tensor in own_parameters(module):
+                if tensor is not None:
+                    names_by_id.setdefault(id(tensor), []).append(position.prefix + name)
+        return [names for names in names_by_id.values() if len(names) > 1]
+
+    def _tensors(self, model: TrackedModel, table: str) -> TensorList:
+        cache = model.cache
+        modules = cache.modules(self._models_version, self.structure_version) if cache else None
+        if cache is None or modules is None:
+            walked = list(self._walk(model))
+            modules = [module for module, _ in walked]
+            cache = ModuleCache(model.label, walked, self._models_version, self.structure_version)
+            model.cache = cache
+        return cache.tensors(modules, table)
+
+    def _walk(self, model: TrackedModel) -> Iterator[tuple[Module, ModulePosition]]:
+        """Yield a model's modules in torch's order, and assign each to the model."""
+        model.nested = []
+        root = model.root()
+        if root is None:
+            return
+        seen = set()
+        # A module, its prefix, the replication that covers it, and the prefix length of that one.
+        pending = [(root, "", _NOT_REPLICATED, 0)]
+        while pending:
+            module, prefix, replication, replicated_from = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            entry = self._entry(module)
+            if entry.model is not model:
+                other, _ = self.known_place(module)
+                if other:
+                    if other not in model.nested:
+                        model.nested.append(other)
+                    continue
+            entry.model = model
+            entry.path = prefix[:-1]
+            if entry.replication:
+                replication = entry.replication
+                replicated_from = len(prefix)
+            replicas, excepted = replication.replicas, replication.excepted
+            yield module, ModulePosition(prefix, replicas, excepted, replicated_from)
+            for name, child in reversed(list(children(module))):
+                if child is not None:
+                    child_prefix = prefix if self._wraps(module, name) else f"{prefix}{name}."
+                    pending.append((child, child_prefix, replication, replicated_from))
+
+    # Seeing through wrappers
+
     def unwrap(self, module: Module) -> Module:
+        """Return the user's module inside any wrappers, or the module itself."""
         table = children_by_name(module)
-        for name in _WRAPPING_NAMES:
-            if name in table and table[name] is not None and self._is_wrapping(module, name):
+        for name in _WRAPPER_ATTRIBUTES:
+            if name in table and table[name] is not None and self._wraps(module, name):
                 return self.unwrap(table[name])
         return module
 
-    def _is_wrapping(self, module: Module, name: str) -> bool:
+    def _wraps(self, module: Module, name: str) -> bool:
+        """Return whether `module` is only a wrapper around its child `name`."""
         if name in WRAPPED_MODULE_ATTRIBUTES:
             return True
         if name == "module" and isinstance(module, tuple(self.wrapper_classes)):
             return True
-        return name in _LIBRARY_NAMES and self.unwraps_libraries and self._only_wraps(module, name)
+        if name not in _LIBRARY_ATTRIBUTES or not self.unwraps_libraries:
+            return False
+        return self._is_library_wrapper(module, name)
 
-    def _only_wraps(self, module: Module, name: str) -> bool:
-        """Whether it is a library's module that holds nothing but the one under `name`."""
-        own = [*own_parameters(module), *own_buffers(module)]
-        if is_users_class(type(module)) or any(tensor is not None for _, tensor in own):
+    def _is_library_wrapper(self, module: Module, name: str) -> bool:
+        """Return whether `module` is a library's, and holds nothing but its child `name`."""
+        own_tensors = [*own_parameters(module), *own_buffers(module)]
+        if is_users_class(type(module)) or any(tensor is not None for _, tensor in own_tensors):
             return False
         inner = self.unwrap(children_by_name(module)[name])
         others = (child for key, child in children(module) if key != name and child is not None)
         return all(self.unwrap(child) is inner for child in others)
-
-    def _node(self, module: Module) -> _Node:
-        if (node := self._nodes.get(module)) is None:
-            node = self._nodes[module] = _Node(next(self._births))
-        return node
-
-    def _top_ancestor(self, module: Module) -> Module:
-        seen = {id(module)}
-        while (link := self._node(module).parent) and (parent := link()) is not None:
-            if id(parent) in seen:
-                break
-            seen.add(id(parent))
-            module = parent
-        return module
-
-    def _has_unclaimed_tensors(self, root: Module) -> bool:
-        return any(
-            tensor is not None
-            for module in root.modules()
-            if self.known_place(module)[0] is None
-            for _, tensor in own_parameters(module)
-        )
-
-    def _adopt(self, root: Module) -> TrackedModel:
-        model = TrackedModel(
-            self._labels.fresh(type(root).__name__), weakref.ref(root), self._node(root).born
-        )
-        self._models.append(model)
-        self._claims += 1
-        self.parameters(model)
-        return model
-
-    def _collect(self, model: TrackedModel, table: str) -> TensorList:
-        outline = model.outline
-        modules = outline.modules(self._claims, self.structure) if outline else None
-        if outline is None or modules is None:
-            walked = list(self._walk(model))
-            modules = [module for module, _ in walked]
-            outline = model.outline = ModuleCache(model.label, walked, self._claims, self.structure)
-        return outline.tensors(modules, table)
-
-    def _walk(self, model: TrackedModel) -> Iterator[tuple[Module, ModulePosition]]:
-        """Claim and yield each module."""
-        root, seen = model.root(), set()
-        model.nested = []
-        pending: list[tuple[Module, str, Replication | None, int]] = []
-        if root is not None:
-            pending.append((root, "", None, 0))
-        while pending:
-            module, prefix, replication, start = pending.pop()
-            if id(module) in seen:
-                continue
-            seen.add(id(module))
-            node = self._node(module)
-            if node.model is not model and (other := self.known_place(module)[0]):
-                if other not in model.nested:
-                    model.nested.append(other)
-                continue
-            node.model, node.path = model, prefix[:-1]
-            if node.replication:
-                replication, start = node.replication, len(prefix)
-            promise = replication or _NO_PROMISE
-            yield module, ModulePosition(prefix, promise.replicas, promise.excepted, start)
-            for name, child in reversed(list(children(module))):
-                if child is not None:
-                    inner = prefix if self._is_wrapping(module, name) else f"{prefix}{name}."
-                    pending.append((child, inner, replication, start))

@@ -1,19 +1,100 @@
-"""The line at which each module got its weights: its constructor, or the call that left `meta`."""
+"""Records the `model` event, which introduces a model before the first event that names it.
+
+Besides the model's parameters, the event says two things for display: the line at which the model
+got its weights, and the variable in which the program holds it.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from torch.nn import Module
 
+from ranktrace._tracer.format.event_details import ModelDetails
+from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.identity import IdentityMap
-from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.models.catalog import TrackedModel
+from ranktrace._tracer.runtime.process.stacks import Stack, construction_stack
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, find_user_variables
+from ranktrace._tracer.runtime.tensors.named import local_pieces
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
+from ranktrace._tracer.torch_private.modules import NORMALISATION_CLASS, own_buffers
 
-_origins: IdentityMap[Module, Stack] = IdentityMap()
+# A program that makes a model in every step would pay for the search for its variable each time.
+_MAX_NAMED_MODELS = 32
+_MAX_ATTRIBUTES_SEARCHED = 1000
+
+_module_origins: IdentityMap[Module, Stack] = IdentityMap()
 
 
 def note_origin(module: Module, *, again: bool = False) -> None:
-    if again or _origins.get(module) is None:
-        # A class's own constructor says less than the line that calls it.
-        frames = current_stack()
-        _origins[module] = tuple(frame for frame in frames if frame[2] != "__init__") or frames
+    """Remember the line that constructs a module, or with `again`, that moves it off `meta`."""
+    if again or _module_origins.get(module) is None:
+        _module_origins[module] = construction_stack()
 
 
-def origin_of(module: Module) -> Stack | None:
-    return _origins.get(module)
+def declare_model(recorder: Recorder, model: TrackedModel) -> None:
+    """Record a model's `model` event, unless the trace has it already."""
+    root = model.root()
+    if root is None or not recorder.is_first_time((Kind.MODEL, model.label)):
+        return
+    catalog = recorder.catalog
+    parameters = catalog.parameters(model)
+    frozen = local_pieces(named for named in parameters if not named.tensor.requires_grad)
+    details: ModelDetails = {
+        "class": type(root).__name__,
+        "born": model.born,
+        "devices": sorted({str(named.tensor.device) for named in parameters}),
+        "frozen": [piece.name for piece in frozen],
+        "tied": catalog.ties(model),
+        "statistics": _running_statistics(root, catalog.buffers(model)),
+    }
+    if catalog.unwraps_libraries and recorder.counts[Kind.MODEL, Phase.INSTANT] < _MAX_NAMED_MODELS:
+        details["variable"] = _variable_name(lambda module: catalog.unwrap(module) is root)
+    recorder.event(Kind.MODEL, model.label, details, stack=_module_origins.get(root))
+
+
+def _running_statistics(root: Module, buffers: TensorList) -> list[str]:
+    """Return the names of those buffers that belong to normalisation layers."""
+    ids: set[int] = set()
+    for module in root.modules():
+        if isinstance(module, NORMALISATION_CLASS):
+            ids.update(id(tensor) for _, tensor in own_buffers(module))
+    return [named.name for named in buffers if id(named.tensor) in ids]
+
+
+def _variable_name(is_model: Callable[[Module], bool]) -> str | None:
+    """Return the name by which the program holds a model, such as `critic` or `agent.actor`.
+
+    Of several names, the one with the fewest dots wins, and then that in the outermost function.
+    """
+    found = []
+    for variable in _candidate_variables():
+        name = variable.name.removeprefix("self.")
+        is_module = issubclass(type(variable.value), Module)
+        if is_module and name != "self" and not name.startswith("_") and is_model(variable.value):
+            found.append(variable._replace(name=name))
+    if not found:
+        return None
+    fewest_dots = min(variable.name.count(".") for variable in found)
+    direct = [variable for variable in found if variable.name.count(".") == fewest_dots]
+    # Variables come innermost function first, and within a function in their own order.
+    outermost = [variable for variable in direct if variable.owner == direct[-1].owner]
+    return outermost[0].name
+
+
+def _candidate_variables() -> Iterator[UserVariable]:
+    """Yield the user's variables, and modules on libraries' objects, like `trainer.ref_model`."""
+    for variable in find_user_variables([]):
+        yield variable
+        if "." in variable.name or issubclass(type(variable.value), (type, Module)):
+            continue
+        try:  # bypassing any override, so that none of the program's code runs
+            attributes = object.__getattribute__(variable.value, "__dict__")
+        except AttributeError:
+            continue
+        if type(attributes) is not dict:
+            continue
+        for key, value in list(islice(attributes.items(), _MAX_ATTRIBUTES_SEARCHED)):
+            if issubclass(type(value), Module):
+                yield variable._replace(name=f"{variable.name}.{key}", value=value)

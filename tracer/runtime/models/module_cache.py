@@ -1,4 +1,8 @@
-"""A model's modules as they were last walked. To check that costs a tenth of another walk."""
+"""Caches the modules and tensor names of a model, for `ModelCatalog`.
+
+A model's tensors are listed several times in each step. Checking that nothing has changed costs a
+tenth of another walk, because `map`, `filter` and `compress` loop in C.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -9,78 +13,93 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from ranktrace._tracer.runtime.tensors.tensor_list import (
-    TensorKey,
+    KeyEntry,
     TensorKeys,
     TensorList,
     intern_keys,
 )
-from ranktrace._tracer.torch_private.tensors import CHILDREN, PARAMETERS
+from ranktrace._tracer.torch_private.modules import CHILDREN, PARAMETERS
 
 
 class ModulePosition(NamedTuple):
-    """Of a module in its model."""
+    """Where a module lies in its model, and which ranks replicate it."""
 
-    prefix: str
+    prefix: str  # of the names of its tensors
     replicas: str
-    excepted: frozenset[str]  # from that promise, by their names within the promised module
-    promised_prefix: int  # the length of that module's prefix
+    excepted: frozenset[str]  # not replicated; named within the module that was declared replicated
+    replicated_from: int  # the length of that module's prefix
 
 
-class _Known(NamedTuple):
-    names: list[str]
-    identities: list[int]
+class _CachedNames(NamedTuple):
+    """The names of the parameters or the buffers, and what must stay equal for them to hold."""
+
+    own_names: list[str]
+    tensor_ids: list[int]
     mask: list[bool]  # False for None, and for the later names of a tied tensor
-    roster: TensorKeys
+    keys: TensorKeys
 
 
 class ModuleCache:
+    """The result of one walk over a model. It holds for as long as `version` stays the same."""
+
     def __init__(
         self, label: str, walked: Sequence[tuple[Module, ModulePosition]], *version: int
     ) -> None:
-        self._label, self._version = label, version
-        self._references = [weakref.ref(module) for module, _ in walked]
+        modules = [module for module, _ in walked]
+        self._label = label
+        self._version = version
+        self._references = [weakref.ref(module) for module in modules]
         self._positions = [position for _, position in walked]
-        self._children = list(map(id, _contents([module for module, _ in walked], CHILDREN)))
-        self._known: dict[str, _Known] = {}
+        self._child_ids = _child_ids(modules)
+        self._names: dict[str, _CachedNames] = {}
 
     def modules(self, *version: int) -> list[Any] | None:
-        """None if it is out of date. No hook tells that a child was deleted or inserted."""
+        """Return the modules, or None if the cache is out of date."""
         if version != self._version:
             return None
         modules = list(map(call, self._references))
         try:
-            return (
-                modules if list(map(id, _contents(modules, CHILDREN))) == self._children else None
-            )
-        except AttributeError:  # one is gone
+            child_ids = _child_ids(modules)
+        except AttributeError:  # a module is gone
             return None
+        # No hook tells that a child was deleted or inserted, so the version does not show it.
+        return modules if child_ids == self._child_ids else None
 
     def tensors(self, modules: list[Any], table: str) -> TensorList:
-        """The parameters or the buffers. A tied one goes by its first name, as in torch."""
-        tables = list(filter(None, map(attrgetter(table), modules)))
-        held = [tensor for each in tables for tensor in each.values()]
-        names = [name for each in tables for name in each.keys()]  # noqa: SIM118 (TorchScript's)
-        known, identities = self._known.get(table), list(map(id, held))
-        if known is None or identities != known.identities or names != known.names:
-            known = self._known[table] = _Known(names, identities, *self._name(modules, table))
-        return TensorList(known.roster, list(compress(held, known.mask)))
+        """Return the PARAMETERS or BUFFERS. A tied tensor goes by its first name, as in torch."""
+        tensors: list[Any] = []
+        own_names: list[str] = []
+        for own in filter(None, map(attrgetter(table), modules)):
+            tensors += own.values()
+            own_names += own.keys()  # TorchScript's tables cannot be iterated directly
+        tensor_ids = list(map(id, tensors))
+        cached = self._names.get(table)
+        if cached is None or tensor_ids != cached.tensor_ids or own_names != cached.own_names:
+            mask, keys = self._name_tensors(modules, table)
+            cached = self._names[table] = _CachedNames(own_names, tensor_ids, mask, keys)
+        return TensorList(cached.keys, list(compress(tensors, cached.mask)))
 
-    def _name(self, modules: list[Any], table: str) -> tuple[list[bool], TensorKeys]:
-        entries: list[TensorKey] = []
-        seen, mask = {id(None)}, []
+    def _name_tensors(self, modules: list[Any], table: str) -> tuple[list[bool], TensorKeys]:
+        entries: list[KeyEntry] = []
+        mask = []
+        seen = {id(None)}
         for module, position in zip(modules, self._positions, strict=True):
-            prefix, replicas, excepted, start = position
-            for name, tensor in getattr(module, table).items():
-                mask.append(id(tensor) not in seen)
-                if mask[-1]:
-                    seen.add(id(tensor))
-                    # Nobody promises that buffers are equal across ranks at all times.
-                    is_promised = table == PARAMETERS and (prefix + name)[start:] not in excepted
-                    entries.append((prefix + name, self._label, replicas * is_promised, None))
+            for own_name, tensor in getattr(module, table).items():
+                is_new = id(tensor) not in seen
+                mask.append(is_new)
+                if not is_new:
+                    continue
+                seen.add(id(tensor))
+                name = position.prefix + own_name
+                is_excepted = name[position.replicated_from :] in position.excepted
+                # Nobody promises that buffers are equal across ranks at all times.
+                replicas = position.replicas if table == PARAMETERS and not is_excepted else ""
+                entries.append((name, self._label, replicas, None))
         return mask, intern_keys(tuple(entries))
 
 
-def _contents(modules: list[Any], table: str) -> list[Any]:
-    return [
-        item for each in filter(None, map(attrgetter(table), modules)) for item in each.values()
-    ]
+def _child_ids(modules: list[Any]) -> list[int]:
+    found: list[Any] = []
+    for own_children in filter(None, map(attrgetter(CHILDREN), modules)):
+        found += own_children.values()
+    return list(map(id, found))

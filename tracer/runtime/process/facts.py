@@ -1,20 +1,29 @@
-"""What a process says about itself once: where it runs, with what, and as which rank."""
+"""Facts about this process: where it runs, with which libraries, and as which rank.
 
+The trace stores them once, as its notes `process` and `rank`.
+"""
+
+import contextlib
+import math
 import os
 import platform
+import re
 import socket
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ranktrace._tracer.fingerprint import native
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.startup import process_origin
 from ranktrace._tracer.runtime.process.secrecy import secrets
-from ranktrace._tracer.torch_private.tensors import has_process_group
+from ranktrace._tracer.torch_private.distributed import has_process_group
 
+# The libraries whose versions are recorded, if the program has imported them.
 _LIBRARIES = (
     "torch",
     "numpy",
@@ -27,20 +36,19 @@ _LIBRARIES = (
     "transformers",
     "triton",
 )
+_USUAL_RANKS_PER_HOST = 8
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def process_facts() -> dict[str, Any]:
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    """Return the trace's note `process`, without secrets."""
     facts = {
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "started": time.time(),
         "argv": [str(word) for word in sys.argv],
         "cwd": os.getcwd(),
-        "versions": {
-            "python": platform.python_version(),
-            **{name: str(version) for name, version in versions.items() if version},
-        },
+        "versions": _versions(),
         "machine": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "cuda": torch.version.cuda,
         "fingerprint_kernel": "c" if native.available() else "numpy",
@@ -51,37 +59,63 @@ def process_facts() -> dict[str, Any]:
 
 
 def rank_facts() -> dict[str, Any]:
-    """RANK misleads, since helpers inherit it and mp.spawn sets none, so the group comes first."""
-    grouped = has_process_group()
+    """Return the trace's note `rank`.
+
+    The process group is preferred to RANK, which helpers inherit and `mp.spawn` does not set.
+    """
+    has_group = has_process_group()
+    if has_group:
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
+    else:
+        rank = variables.first_integer(variables.RANKS, 0)
+        world_size = variables.first_integer(variables.WORLD_SIZES, 1)
     return {
-        "rank": torch.distributed.get_rank()
-        if grouped
-        else variables.first_integer(variables.RANKS, 0),
-        "world_size": torch.distributed.get_world_size()
-        if grouped
-        else variables.first_integer(variables.WORLD_SIZES, 1),
-        "from_process_group": grouped,
+        "rank": rank,
+        "world_size": world_size,
+        "from_process_group": has_group,
         "restarts": variables.first_integer(variables.RESTARTS, 0),
-        "store": _store() if grouped else None,
+        "store": _store_address() if has_group else None,
     }
 
 
-def _store() -> str | None:
-    """The port or the file at which the group met. It tells apart groups that train at once."""
-    get_store = getattr(torch.distributed.group.WORLD, "get_group_store", None)
+def ranks_sharing_the_limit() -> int:
+    """Return how many ranks share `--max-size`: a node's under torchrun, else the whole job's."""
+    return max(variables.first_integer(variables.LOCAL_SIZES, rank_facts()["world_size"]), 1)
+
+
+def ranks_on_this_host() -> int:
+    """Return how many ranks share this host's memory. Where no launcher says, it is a guess."""
+    guess = min(rank_facts()["world_size"], _USUAL_RANKS_PER_HOST)
+    return max(variables.first_integer(variables.LOCAL_SIZES, guess), 1)
+
+
+def free_memory() -> float:
+    """Return the host's free bytes, within the container's limit, or infinity if unknown."""
+    free = math.inf
+    with contextlib.suppress(OSError):
+        if match := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            free = 1024 * int(match[1])
+    # A container's usage counts its page cache and so says little. Half its limit stands in.
+    for limit in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # "max" where there is no limit
+            free = min(free, int(Path(limit).read_text()) / 2)
+    return free
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    return versions
+
+
+def _store_address() -> str | None:
+    """Return the port or file at which the group met. It tells apart groups that train at once."""
+    get_store = getattr(dist.group.WORLD, "get_group_store", None)
     store: Any = get_store() if get_store else None
     while getattr(store, "underlying_store", None) is not None:  # a PrefixStore
         store = store.underlying_store
     address = getattr(store, "port", None) or getattr(store, "path", None)
     return None if address is None else secrets().hide(str(address))
-
-
-def ranks_sharing_the_limit() -> int:
-    """Those that one `trace record` started: a node's under torchrun, else the whole job's."""
-    return max(variables.first_integer(variables.LOCAL_SIZES, rank_facts()["world_size"]), 1)
-
-
-def ranks_on_this_host() -> int:
-    """Where no launcher says, a node's usual eight at most."""
-    guess = min(rank_facts()["world_size"], 8)
-    return max(variables.first_integer(variables.LOCAL_SIZES, guess), 1)

@@ -1,4 +1,7 @@
-"""The secrets of this process. Whatever quotes the program's own words passes through them."""
+"""Hides this process's tokens and passwords in any text that quotes the program.
+
+The secrets are learnt from the command line and the environment; `format/secrets` says how.
+"""
 
 import functools
 import os
@@ -13,7 +16,10 @@ _secrets = Secrets(secret_store.load(os.environ.get(variables.ENTROPY, "")))
 
 
 def secrets() -> Secrets:
-    """Looks again, since a program may load more into its environment. Too slow for every step."""
+    """Return the secrets, after looking for any that the program has loaded into its environment.
+
+    This is too slow for every step: use `without_secrets` there.
+    """
     _secrets.learn(sys.orig_argv, os.environ)
     _secrets.learn([str(word) for word in sys.argv], {})
     return _secrets
@@ -21,7 +27,7 @@ def secrets() -> Secrets:
 
 @functools.lru_cache(4096)
 def without_secrets(text: str, name: str = "") -> str:
-    """For short texts that recur. `name` is what the program calls it."""
+    """Return a short, recurring text with its secrets hidden. `name` is its key, if any."""
     return placeholder_for(name) if is_secret(name, text) else _secrets.hide_values(text)
 
 

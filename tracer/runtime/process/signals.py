@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-# Beneath the module `signal`, so that `from signal import signal` is covered too.
-_set_handler, _get_handler = _signal.signal, _signal.getsignal
+# We patch the C module beneath `signal`, so that `from signal import signal` is covered too.
+_set_handler = _signal.signal
+_get_handler = _signal.getsignal
 _SIGACTION_BYTES = 512  # more than `struct sigaction` has on any platform
 
 
@@ -26,10 +27,10 @@ class _Deferral(threading.local):
         self.signals: list[int] = []  # whose handlers wait
 
 
-deferral = _Deferral()
+deferral = _Deferral()  # `Recorder.guarded` changes it directly, which saves two calls
 
 
-class _Wrapper:
+class _DeferringHandler:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
 
@@ -42,7 +43,7 @@ class _Wrapper:
 
 @contextlib.contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """For our code that catches exceptions outside `Recorder.guarded`."""
+    """Make handlers wait, for code of ours that catches exceptions outside `Recorder.guarded`."""
     deferral.depth += 1
     try:
         yield
@@ -52,43 +53,49 @@ def handlers_deferred() -> Iterator[None]:
 
 
 def run_deferred_handlers() -> None:
+    """Run all handlers that have waited, even if one raises, unless they must wait further."""
     if deferral.depth or not deferral.signals:
         return
     number = deferral.signals.pop(0)
     try:
         handler = _get_handler(number)
-        if isinstance(handler, _Wrapper):  # an earlier handler may have removed it
+        if isinstance(handler, _DeferringHandler):  # an earlier handler may have removed it
             handler(number, sys._getframe(1))
     finally:
         run_deferred_handlers()
 
 
 def wrap_handlers() -> None:
-    """Those that are installed, and all later ones. The program gets to see only its own."""
-    _signal.signal, _signal.getsignal = _set_wrapped, _get_unwrapped
+    """Wrap the installed handlers, and all later ones. The program only ever sees its own."""
+    _signal.signal = _set_wrapped
+    _signal.getsignal = _get_unwrapped
     if threading.current_thread() is not threading.main_thread():
         return  # no other thread may install a handler
     for number in _signal.valid_signals():
         if _needs_wrapper(_get_handler(number)):
-            with _action_restored(number):
-                _set_handler(number, _Wrapper(_get_handler(number)))
+            with _sigaction_preserved(number):
+                _set_handler(number, _DeferringHandler(_get_handler(number)))
 
 
 @contextlib.contextmanager
 def stops_ignored() -> Iterator[None]:
-    """For our work after the program's end, when a plain process would be gone already."""
+    """Ignore signals that would kill the process, while we write after the program's end.
+
+    Without the recorder the process would be gone by then, and have ended well.
+    """
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in (_signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2):
                 if _get_handler(number) == _signal.SIG_DFL:
-                    stack.enter_context(_action_restored(number))
-                    stack.callback(_set_handler, number, _set_handler(number, _signal.SIG_IGN))
+                    stack.enter_context(_sigaction_preserved(number))
+                    previous = _set_handler(number, _signal.SIG_IGN)
+                    stack.callback(_set_handler, number, previous)
         yield
 
 
 @contextlib.contextmanager
-def _action_restored(number: int) -> Iterator[None]:
-    """To install a handler resets what `siginterrupt`, faulthandler or a C library has set."""
+def _sigaction_preserved(number: int) -> Iterator[None]:
+    """Restore what `siginterrupt`, faulthandler or a C library has set, which `signal` resets."""
     sigaction = ctypes.CDLL(None).sigaction
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(number, None, action)
@@ -101,7 +108,7 @@ def _action_restored(number: int) -> Iterator[None]:
 @functools.wraps(_set_handler)
 def _set_wrapped(number: int, handler: Any, /) -> Any:
     if _needs_wrapper(handler):
-        handler = _Wrapper(handler)
+        handler = _DeferringHandler(handler)
     return _unwrapped(_set_handler(number, handler))
 
 
@@ -111,11 +118,12 @@ def _get_unwrapped(number: int, /) -> Any:
 
 
 def _needs_wrapper(handler: Any) -> bool:
-    """Nothing of ours catches KeyboardInterrupt, so Ctrl-C need not wait."""
-    if isinstance(handler, _Wrapper) or handler is _signal.default_int_handler:
+    if isinstance(handler, _DeferringHandler):
+        return False
+    if handler is _signal.default_int_handler:  # nothing of ours catches KeyboardInterrupt
         return False
     return callable(handler)
 
 
 def _unwrapped(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _Wrapper) else handler
+    return handler.handler if isinstance(handler, _DeferringHandler) else handler

@@ -1,4 +1,8 @@
-"""All the state of training at a step boundary, as a snapshot holds it."""
+"""Gathers all the state of training at a step boundary, as a snapshot holds it.
+
+State is read from attributes, since `state_dict` runs the user's hooks and may issue collectives.
+A replay's agent restores it, and finds each object by the same functions.
+"""
 
 import hashlib
 import math
@@ -11,167 +15,209 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ranktrace._tracer.format.event_details import SnapshotDetails
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.runtime.determinism.rng import generator_states, own_generator_state
 from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
 from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, find_user_variables
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
-_MOST_VARIABLES = 4096
-_YEAR = 365 * 86400
-_LEAST_ROOM_FOR_VARIABLES = 16 << 20
+_MAX_VARIABLES = 4096  # of each kind: numbers, stored tensors, and omitted tensors
+_MIN_BYTES_FOR_VARIABLES = 16 << 20
+_SECONDS_IN_A_YEAR = 365 * 86400
 
-UserNumbers = dict[tuple[str, str], int | float]
+UserNumbers = dict[tuple[str, str], int | float]  # by the owner and name of their variable
+
+
+def gather_state(
+    recorder: Recorder, bundle: TensorBundle, constants: UserNumbers, limit: float = math.inf
+) -> dict[str, Any]:
+    """Add the tensors of a snapshot to `bundle`, and return the index that describes the rest.
+
+    Numbers that still equal their `constants`, such as ports and options, are left out, and so are
+    the user's tensors that would take the bundle past `limit` bytes.
+    """
+    parameters = recorder.catalog.all_parameters()
+    buffers = recorder.catalog.all_buffers()
+    stored = {id(named.tensor): named for named in (*parameters, *buffers)}
+    state: dict[str, Any] = {"weights": bundle.add(parameters, "weights")}
+    # Twice the weights leave room for a running average of them.
+    variable_bytes = max(2 * bundle.size, _MIN_BYTES_FOR_VARIABLES)
+    state["buffers"] = bundle.add(buffers, "buffers")
+
+    state |= {"optimizers": {}, "schedulers": {}, "scalers": {}}
+    for holder, label in recorder.labels.items():
+        if isinstance(holder, Optimizer) and not is_wrapper_optimizer(holder):
+            state["optimizers"][label] = _optimizer_state(bundle, label, holder, stored)
+        elif isinstance(holder, LRScheduler):
+            attributes = _scheduler_attributes(holder)
+            state["schedulers"][label] = bundle.encode(attributes, "schedulers", label)
+        elif isinstance(holder, GradScaler):
+            state["scalers"][label] = bundle.encode(vars(holder), "scalers", label)
+
+    state["rng"] = bundle.encode(generator_states(), "rng")
+    state["marks"] = _rng_marks(bundle, recorder.marks)
+    # Without an optimizer, the update is yet to come.
+    if recorder.carries_gradients or not recorder.counter.has_optimizer:
+        state["gradients"] = bundle.add(gradients_of(parameters), "gradients")
+
+    variables = user_variables(recorder)
+    state["numbers"] = _changed_numbers(variables, constants)
+    state["generators"] = _user_generators(bundle, variables)
+    room = min(variable_bytes, limit - bundle.size)
+    return state | _user_tensors(bundle, variables, stored, room)
+
+
+def take_snapshot(recorder: Recorder, bundle: TensorBundle, state: dict[str, Any]) -> None:
+    """Copy what `gather_state` has gathered, record a `snapshot` event, and queue the file."""
+    bundle.copy()
+    details = SnapshotDetails(step=recorder.step, bytes=bundle.size)
+    event = recorder.event(Kind.SNAPSHOT, details=details)
+    index = {"event": event, **state}
+    recorder.tensor_files.submit(TensorFilePurpose.SNAPSHOT, recorder.step, index, bundle)
 
 
 def user_variables(recorder: Recorder) -> list[UserVariable]:
-    roots = ((model.label, model.root()) for model in recorder.catalog.models())
-    return find_user_variables((label, root) for label, root in roots if root is not None)
+    """Return the program's variables, and the attributes of its models."""
+    models = []
+    for model in recorder.catalog.models():
+        root = model.root()
+        if root is not None:
+            models.append((model.label, root))
+    return find_user_variables(models)
 
 
 def current_numbers(recorder: Recorder) -> UserNumbers:
+    """Return the program's numbers as they are now, to serve as `constants` later."""
     return _numbers(user_variables(recorder))
 
 
 def number_key(owner: str, name: str) -> str:
-    """The name may hold the keys of a dictionary, such as addresses that are being counted."""
+    """Return the key under which a snapshot stores a number.
+
+    It is a hash, because the name may hold a dictionary's keys, such as addresses being counted.
+    """
     return hashlib.blake2b(repr((owner, name)).encode(), digest_size=8).hexdigest()
 
 
 def as_tensor(value: Any) -> torch.Tensor | None:
-    """A NumPy array becomes a tensor on the same memory."""
-    if type(value) is np.ndarray:
-        is_plain = value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
-        fits = is_plain and value.flags.c_contiguous and value.flags.writeable and value.size
-        return torch.from_numpy(value) if fits and min(value.strides, default=0) >= 0 else None
-    return value if issubclass(type(value), torch.Tensor) else None
-
-
-def gather_state(
-    recorder: Recorder, parcel: TensorBundle, constants: UserNumbers, limit: float = math.inf
-) -> dict[str, Any]:
-    """From attributes, since `state_dict` runs the user's hooks and may issue collectives.
-
-    Numbers that equal their `constants`, such as ports and options, are left out, and so are
-    variables that would take the parcel past `limit`.
-    """
-    catalog = recorder.catalog
-    parameters = catalog.all_parameters()
-    buffers = catalog.all_buffers()
-    known = {id(named.tensor): named for named in (*parameters, *buffers)}
-    state: dict[str, Any] = {"weights": parcel.add(parameters, "weights")}
-    room = max(2 * parcel.size, _LEAST_ROOM_FOR_VARIABLES)  # enough for an average of the weights
-    state |= {
-        "buffers": parcel.add(buffers, "buffers"),
-        "optimizers": {},
-        "schedulers": {},
-        "scalers": {},
-    }
-    for thing, label in recorder.labels.items():
-        if isinstance(thing, Optimizer) and not is_wrapper_optimizer(thing):
-            state["optimizers"][label] = _optimizer(parcel, label, thing, known)
-        elif isinstance(thing, LRScheduler):
-            state["schedulers"][label] = parcel.encode(_attributes(thing), "schedulers", label)
-        elif isinstance(thing, GradScaler):
-            state["scalers"][label] = parcel.encode(vars(thing), "scalers", label)
-    state["rng"] = parcel.encode(generator_states(), "rng")
-    marks = enumerate(recorder.marks.all().items())  # stored by number, so that paths repeat
-    state["marks"] = {"dict": [[at, parcel.encode(rng, "marks", n)] for n, (at, rng) in marks]}
-    # Without an optimizer, the update is yet to come.
-    if recorder.carries_gradients or not recorder.counter.has_optimizer:
-        state["gradients"] = parcel.add(gradients_of(parameters), "gradients")
-    places = user_variables(recorder)
-    numbers = _numbers(places).items()
-    changed = [(key, number) for key, number in numbers if constants.get(key) != number]
-    state["numbers"] = {number_key(*key): number for key, number in changed[:_MOST_VARIABLES]}
-    state["generators"] = _generators(parcel, places)
-    return state | _variables(parcel, places, known, min(room, limit - parcel.size))
-
-
-def take_snapshot(recorder: Recorder, parcel: TensorBundle, state: dict[str, Any]) -> None:
-    parcel.copy()
-    event = recorder.event(Kind.SNAPSHOT, details={"step": recorder.step, "bytes": parcel.size})
-    recorder.archive.submit(
-        TensorFilePurpose.SNAPSHOT, recorder.step, {"event": event, **state}, parcel
-    )
+    """Return a tensor as it is, a NumPy array as a tensor on the same memory, and else None."""
+    if issubclass(type(value), torch.Tensor):
+        tensor: torch.Tensor = value
+        return tensor
+    if type(value) is not np.ndarray or not value.size:
+        return None
+    has_torch_dtype = value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
+    is_contiguous = value.flags.c_contiguous and min(value.strides, default=0) >= 0
+    if has_torch_dtype and is_contiguous and value.flags.writeable:
+        return torch.from_numpy(value)
+    return None
 
 
 def optimized_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
-    """In a fixed order, by which those that are in no model are named."""
-    grouped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    keys = [key for key in optimizer.state if isinstance(key, torch.Tensor)]
-    return list({id(each): each for each in grouped + keys}.values())
+    """Return an optimizer's tensors in a fixed order, by which those in no model are named."""
+    by_id = {}
+    for group in optimizer.param_groups:
+        for tensor in group["params"]:
+            by_id[id(tensor)] = tensor
+    for key in optimizer.state:
+        if isinstance(key, torch.Tensor):
+            by_id[id(key)] = key
+    return list(by_id.values())
 
 
-def _optimizer(
-    parcel: TensorBundle, label: str, optimizer: Optimizer, known: dict[int, NamedTensor]
+def _optimizer_state(
+    bundle: TensorBundle, label: str, optimizer: Optimizer, stored: dict[int, NamedTensor]
 ) -> dict[str, Any]:
+    """Encode an optimizer. Its tensors that are in no model are stored too, and join `stored`."""
     entries = []
     for number, tensor in enumerate(optimized_tensors(optimizer)):
-        named = known.get(id(tensor)) or NamedTensor(f"tensor{number}", tensor)
+        named = stored.get(id(tensor)) or NamedTensor(f"tensor{number}", tensor)
         entry: dict[str, Any] = {"owner": named.owner, "name": named.name}
         path = ("optimizers", label, named.owner, named.name)
-        if id(tensor) not in known:  # a master copy, or a flat partition
-            entry["value"] = parcel.encode(tensor, *path, "value")
-            known[id(tensor)] = named
-        entry["state"] = parcel.encode(optimizer.state.get(tensor, {}), *path, "state")
+        if id(tensor) not in stored:  # a master copy, or a flat partition
+            entry["value"] = bundle.encode(tensor, *path, "value")
+            stored[id(tensor)] = named
+        entry["state"] = bundle.encode(optimizer.state.get(tensor, {}), *path, "state")
         entries.append(entry)
     groups = [group | {"params": len(group["params"])} for group in optimizer.param_groups]
-    return {"groups": parcel.encode(groups, "optimizers", label, "groups"), "parameters": entries}
+    return {"groups": bundle.encode(groups, "optimizers", label, "groups"), "parameters": entries}
 
 
-def _attributes(value: Any) -> Any:
+def _scheduler_attributes(value: Any) -> Any:
+    """Turn a scheduler, and the schedulers that it chains, into dictionaries."""
     if isinstance(value, list):
-        return [_attributes(item) for item in value]
-    if isinstance(value, LRScheduler):
-        return {
-            name: _attributes(item) for name, item in vars(value).items() if name != "optimizer"
-        }
-    return value
+        return [_scheduler_attributes(item) for item in value]
+    if not isinstance(value, LRScheduler):
+        return value
+    attributes = vars(value).items()
+    return {name: _scheduler_attributes(item) for name, item in attributes if name != "optimizer"}
 
 
-def _variables(
-    parcel: TensorBundle, places: list[UserVariable], known: dict[int, NamedTensor], room: float
+def _rng_marks(bundle: TensorBundle, marks: RngMarks) -> dict[str, Any]:
+    """Encode the marks as a dictionary. Their datasets go by number, so that paths repeat."""
+    pairs = []
+    for number, (key, states) in enumerate(marks.all().items()):
+        pairs.append([key, bundle.encode(states, "marks", number)])
+    return {"dict": pairs}
+
+
+def _numbers(variables: list[UserVariable]) -> UserNumbers:
+    """Leave out timestamps: restoring those would bring a replay's time limits forward."""
+    now = time.time()
+    found = {}
+    for variable in variables:
+        if type(variable.value) in (int, float, bool):
+            is_timestamp = now - _SECONDS_IN_A_YEAR < variable.value < now + _SECONDS_IN_A_YEAR
+            if not is_timestamp:
+                found[variable.owner, variable.name] = variable.value
+    return found
+
+
+def _changed_numbers(variables: list[UserVariable], constants: UserNumbers) -> dict[str, float]:
+    current = _numbers(variables)
+    changed = [key for key in current if constants.get(key) != current[key]]
+    return {number_key(*key): current[key] for key in changed[:_MAX_VARIABLES]}
+
+
+def _user_generators(bundle: TensorBundle, variables: list[UserVariable]) -> list[list[Any]]:
+    entries = []
+    for variable in variables:
+        state = own_generator_state(variable.value)
+        if state is not None and without_secrets(variable.name) == variable.name:
+            encoded = bundle.encode(state, "generators", variable.owner, variable.name)
+            entries.append([variable.owner, variable.name, encoded])
+    return entries
+
+
+def _user_tensors(
+    bundle: TensorBundle, variables: list[UserVariable], stored: dict[int, NamedTensor], room: float
 ) -> dict[str, Any]:
-    """Smallest first, since a variable may hold a whole dataset."""
+    """Store the user's other tensors, smallest first, since a variable may hold a whole dataset."""
     found: dict[int, NamedTensor] = {}
-    for place in places:
-        if id(place.value) not in known and (tensor := as_tensor(place.value)) is not None:
-            name = without_secrets(place.name)  # which may hold the keys of a dictionary
-            found.setdefault(id(place.value), NamedTensor(name, tensor, place.owner))
-    stored: list[dict[str, Any]] = []
+    for variable in variables:
+        if id(variable.value) in stored:
+            continue
+        tensor = as_tensor(variable.value)
+        if tensor is not None:
+            name = without_secrets(variable.name)  # which may hold the keys of a dictionary
+            found.setdefault(id(variable.value), NamedTensor(name, tensor, variable.owner))
+
+    descriptions: list[dict[str, Any]] = []
     omitted: list[list[str]] = []
     for piece in sorted(local_pieces(found.values()), key=_size):
         room -= _size(piece)
-        if room >= 0 and len(stored) < _MOST_VARIABLES:
-            stored += parcel.add([piece], "variables")
-        elif len(omitted) < _MOST_VARIABLES:
+        if room >= 0 and len(descriptions) < _MAX_VARIABLES:
+            descriptions += bundle.add([piece], "variables")
+        elif len(omitted) < _MAX_VARIABLES:
             omitted.append([piece.owner, piece.name])
-    return {"variables": stored, "omitted": omitted}
-
-
-def _generators(parcel: TensorBundle, places: list[UserVariable]) -> list[list[Any]]:
-    states = ((place, own_generator_state(place.value)) for place in places)
-    return [
-        [place.owner, place.name, parcel.encode(state, "generators", place.owner, place.name)]
-        for place, state in states
-        if state is not None and without_secrets(place.name) == place.name
-    ]
-
-
-def _numbers(places: list[UserVariable]) -> UserNumbers:
-    """But for times of day, which would bring a replay's time limits forward."""
-    now = time.time()
-    return {
-        (place.owner, place.name): place.value
-        for place in places
-        if type(place.value) in (int, float, bool) and not now - _YEAR < place.value < now + _YEAR
-    }
+    return {"variables": descriptions, "omitted": omitted}
 
 
 def _size(piece: NamedTensor) -> int:

@@ -1,15 +1,27 @@
-"""Observes one `step` of an optimizer, or of something that wraps one."""
+"""Observes one `step` of an optimizer, or of something that wraps one.
+
+The probe `optimizers` and the DeepSpeed adapter share this. Calls may nest, as when a framework's
+optimizer calls torch's. The outermost call then says which parameters are updated, since an inner
+one may see only shards; the gradients are read at the inner call, which applies them.
+"""
 
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 
+from ranktrace._tracer.format.event_details import (
+    Hyperparameters,
+    OptimizerDetails,
+    OptimizerStepDetails,
+)
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
-from ranktrace._tracer.runtime.models.weights import declare_model, gradients_of
+from ranktrace._tracer.runtime.models.declaration import declare_model
+from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.patching import Observation
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -17,21 +29,28 @@ from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
-_PLAIN_TYPES = frozenset({type(None), bool, int, float})
+_JSON_SCALARS = frozenset({type(None), bool, int, float})
+_MAX_LIST_LENGTH = 8  # a longer list in a parameter group is data, and only its type is recorded
 
 
 @dataclass
 class UpdateTarget:
     """What an update works on. An adapter supplies one where its optimizer sees only shards."""
 
-    parameters: Callable[[], Iterable[NamedTensor]]
-    gradients: Callable[[Any], Iterable[NamedTensor]] | None = (
-        None  # given the optimizer that steps
-    )
-    found: TensorList | None = None  # looked up once it is clear that the call does work
+    find_parameters: Callable[[], Iterable[NamedTensor]]
+    # Takes the optimizer that steps. By default, the gradients are the parameters' `.grad`.
+    find_gradients: Callable[[Any], Iterable[NamedTensor]] | None = None
+    parameters: TensorList | None = None  # looked up once it is clear that the call does work
 
-    def look_up(self) -> TensorList:
-        return TensorList.of(self.parameters())
+    def look_up(self) -> None:
+        """Fill in `parameters`."""
+        self.parameters = TensorList.of(self.find_parameters())
+
+    def applied_gradients(self, optimizer: Any) -> Iterable[NamedTensor]:
+        """Return the gradients that `optimizer` applies."""
+        if self.find_gradients:
+            return self.find_gradients(optimizer)
+        return gradients_of(self.parameters or [])
 
 
 def observe_update(
@@ -39,77 +58,88 @@ def observe_update(
     label: str,
     optimizer: Any,
     *,
-    wraps: bool,
-    closure: bool = False,
-    subject: UpdateTarget | None = None,
-    outcome: Callable[[], dict[str, Any]] = dict,
+    is_wrapper: bool,
+    has_closure: bool = False,
+    target: UpdateTarget | None = None,
+    was_skipped: Callable[[], bool] | None = None,
 ) -> Observation:
-    """The outermost call says which parameters are updated; an inner one may see only shards."""
-    if recorder.is_muted:
-        subject = UpdateTarget(list)
-    groups = hyperparameters(optimizer)
-    outer = recorder.enclosing(Kind.OPTIMIZER_STEP)
-    if not wraps:
+    """Record an `optimizer_step` span around the call, with its gradients and new weights.
+
+    `was_skipped` is asked afterwards, where a framework's engine may decide against the update.
+    """
+    groups = _hyperparameters(optimizer)
+    outer_steps = recorder.enclosing(Kind.OPTIMIZER_STEP)
+    if outer_steps:
+        target = outer_steps[0].state
+    elif recorder.is_muted:
+        target = UpdateTarget(list)
+    if target is None:
+        target = UpdateTarget(lambda: _parameters_of(recorder, label, optimizer))
+    if not is_wrapper:
         _declare_optimizer(recorder, label, optimizer)
-    details = {"groups": groups, "wrapper": wraps} | ({"closure": True} if closure else {})
+    details: OptimizerStepDetails = {"groups": groups, "wrapper": is_wrapper}
+    if has_closure:
+        details["closure"] = True
+
     with recorder.span(Kind.OPTIMIZER_STEP, label, details) as span:
-        own = subject or UpdateTarget(lambda: _parameters_of(recorder, label, optimizer))
-        subject = span.state = outer[0].state if outer else own
-        backwards = recorder.counts[Kind.BACKWARD, Phase.BEGIN]
-        if not wraps:
-            subject.found = subject.found or subject.look_up()
+        span.state = target
+        backwards_before = recorder.counts[Kind.BACKWARD, Phase.BEGIN]
+        if not is_wrapper:
+            if not target.parameters:
+                target.look_up()
             span.read(Role.HYPERPARAMETER, _device_hyperparameters(optimizer))
-            span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
+            span.read(Role.APPLIED_GRADIENT, target.applied_gradients(optimizer))
+
         yield
-        span.outcome.update(outcome())
-        if (after := hyperparameters(optimizer)) != groups:
-            span.outcome["groups_after"] = after
-        if not wraps and recorder.counts[Kind.BACKWARD, Phase.BEGIN] > backwards:
-            # A closure made the gradients, so this reading replaces the one above.
-            subject.found = subject.look_up()
-            span.read(Role.APPLIED_GRADIENT, _applied(subject, optimizer))
-        is_new = not wraps and recorder.is_first_time((Kind.OPTIMIZER_STEP, label))
-        if is_new and _has_wider_state(optimizer):
-            span.outcome["wider_state"] = True
-        if not wraps and "optimizer" in recorder.kept:
-            span.read(Role.OPTIMIZER_STATE, _state_of(recorder, label, optimizer))
-        if span.outcome.get("skipped") is False and subject.found is None:
-            subject.found = subject.look_up()  # an engine's own optimizer, which is not torch's
-        if not outer and subject.found is not None:
-            span.read(Role.UPDATED_WEIGHT, subject.found)
+
+        if was_skipped:
+            span.outcome["skipped"] = was_skipped()
+        groups_after = _hyperparameters(optimizer)
+        if groups_after != groups:
+            span.outcome["groups_after"] = groups_after
+        if not is_wrapper:
+            if recorder.counts[Kind.BACKWARD, Phase.BEGIN] > backwards_before:
+                # A closure made the gradients, so this reading replaces the one above.
+                target.look_up()
+                span.read(Role.APPLIED_GRADIENT, target.applied_gradients(optimizer))
+            if recorder.is_first_time((Kind.OPTIMIZER_STEP, label)) and _has_wider_state(optimizer):
+                span.outcome["wider_state"] = True
+            if "optimizer" in recorder.kept:
+                span.read(Role.OPTIMIZER_STATE, _state_of(recorder, label, optimizer))
+        if span.outcome.get("skipped") is False and target.parameters is None:
+            target.look_up()  # an engine has stepped its own optimizer, which is not torch's
+        if outer_steps:
+            return
+
+        if target.parameters is not None:
+            span.read(Role.UPDATED_WEIGHT, target.parameters)
             if recorder.backward is None:
-                span.read(Role.UPDATED_BUFFER, _buffers_beside(recorder, subject.found))
+                span.read(Role.UPDATED_BUFFER, _buffers_of_owners(recorder, target.parameters))
             recorder.catalog.generation += 1
-        if not outer and (subject.found is not None or "skipped" in span.outcome):
+        if target.parameters is not None or "skipped" in span.outcome:
             recorder.counter.update(label)
 
 
 def is_wrapper_optimizer(optimizer: Any) -> bool:
-    return any(
-        value is not optimizer and hasattr(type(value), "step") and hasattr(value, "param_groups")
-        for value in vars(optimizer).values()
-        if not issubclass(type(value), dict)  # as nearly all are
-    )
-
-
-def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
-    return [
-        {
-            str(name): value if type(value) in _PLAIN_TYPES else json_value(value, str(name))
-            for name, value in group.items()
-            if name not in _NOT_HYPERPARAMETERS
-        }
-        for group in getattr(optimizer, "param_groups", ())
-    ]
+    """Return whether an optimizer holds another one, to which it passes its steps on."""
+    for value in vars(optimizer).values():
+        if issubclass(type(value), dict) or value is optimizer:  # nearly all are dictionaries
+            continue
+        if hasattr(type(value), "step") and hasattr(value, "param_groups"):
+            return True
+    return False
 
 
 def json_value(value: Any, name: str = "") -> Any:
-    """As JSON. A value on a device is fingerprinted instead, since reading it would wait."""
-    if type(value) in _PLAIN_TYPES:
+    """Return a hyperparameter as JSON, or the name of its type if it has no such form.
+
+    A tensor on a device has none, since reading it would wait. It is fingerprinted instead.
+    """
+    if type(value) in _JSON_SCALARS:
         return value
     if isinstance(value, str):
         return without_secrets(value, name)
-    if isinstance(value, (list, tuple)) and len(value) <= 8:
+    if isinstance(value, (list, tuple)) and len(value) <= _MAX_LIST_LENGTH:
         return [json_value(item) for item in value]
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -118,85 +148,111 @@ def json_value(value: Any, name: str = "") -> Any:
     return f"<{type(value).__name__}>"
 
 
+def _hyperparameters(optimizer: Any) -> list[Hyperparameters]:
+    groups = []
+    for group in getattr(optimizer, "param_groups", ()):
+        values = {}
+        for key, value in group.items():
+            if key not in _NOT_HYPERPARAMETERS:
+                name = str(key)
+                values[name] = value if type(value) in _JSON_SCALARS else json_value(value, name)
+        groups.append(values)
+    return groups
+
+
+def _device_hyperparameters(optimizer: Any) -> list[NamedTensor]:
+    found = []
+    for index, group in enumerate(optimizer.param_groups):
+        for name, value in group.items():
+            if issubclass(type(value), torch.Tensor) and not value.is_cpu and value.numel() == 1:
+                found.append(NamedTensor(f"group{index}.{name}", value))
+    return found
+
+
 def _has_wider_state(optimizer: Any) -> bool:
-    """Whether it may hold master copies of 16-bit weights."""
-    return any(
-        isinstance(value, torch.Tensor)
-        and value.dtype == torch.float32
-        and value.shape == parameter.shape
-        for parameter, state in optimizer.state.items()
-        if isinstance(parameter, torch.Tensor) and parameter.itemsize == 2 and parameter.dim()
-        for value in (state.values() if isinstance(state, dict) else ())
-    )
-
-
-def _applied(subject: UpdateTarget, optimizer: Any) -> Iterable[NamedTensor]:
-    return subject.gradients(optimizer) if subject.gradients else gradients_of(subject.found or [])
-
-
-def _device_hyperparameters(optimizer: Any) -> Iterable[NamedTensor]:
-    return [
-        NamedTensor(f"group{index}.{name}", value)
-        for index, group in enumerate(optimizer.param_groups)
-        for name, value in group.items()
-        if issubclass(type(value), torch.Tensor) and not value.is_cpu and value.numel() == 1
-    ]
+    """Return whether an optimizer's state may hold float32 master copies of 16-bit weights."""
+    for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, torch.Tensor) or not isinstance(state, dict):
+            continue
+        if parameter.itemsize != 2 or parameter.dim() == 0:
+            continue
+        for value in state.values():
+            is_float32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+            if is_float32 and value.shape == parameter.shape:
+                return True
+    return False
 
 
 def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
-    """Before its first step, and again whenever it has grown."""
+    """Record the `optimizer` event before the first step, and again whenever a group has grown."""
     groups = [group["params"] for group in optimizer.param_groups]
     if not recorder.is_first_time((Kind.OPTIMIZER, label, *map(len, groups))):
         return
-    listed = Counter(id(tensor) for group in groups for tensor in group)
+    times_listed = Counter(map(id, chain.from_iterable(groups)))
     if recorder.backward is None:
-        recorder.catalog.adopt_owners(set(listed))
+        recorder.catalog.discover_owners(set(times_listed))
         for model in recorder.catalog.models():
             declare_model(recorder, model)
-    known = {id(named.tensor): named for named in _parameters_of(recorder, label, optimizer)}
+    named_by_id = {id(named.tensor): named for named in _parameters_of(recorder, label, optimizer)}
 
-    def names(keys: Iterable[int]) -> list[list[str]]:
-        return [[piece.owner, piece.name] for piece in local_pieces(known[key] for key in keys)]
+    def names(ids: Iterable[int]) -> list[list[str]]:
+        pieces = local_pieces(named_by_id[tensor_id] for tensor_id in ids)
+        return [[piece.owner, piece.name] for piece in pieces]
 
-    details = {
+    details: OptimizerDetails = {
         "class": type(optimizer).__name__,
         "parameters": [names(map(id, group)) for group in groups],
-        "repeated": names(key for key, count in listed.items() if count > 1),
-        "states": sum(map(bool, optimizer.state.values())),
+        "repeated": names(tensor_id for tensor_id, count in times_listed.items() if count > 1),
+        "states": sum(1 for state in optimizer.state.values() if state),
     }
     recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
 
 
 def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> Iterable[NamedTensor]:
-    """In the model's order. Tensors that are in no model are named by their place here."""
-    if recorder.backward is None:
-        own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        every = recorder.catalog.all_parameters()
-        listed = every.where([id(tensor) in own for tensor in every.tensors])
-        if len(listed) == len(own) == len(set(map(id, listed.tensors))):
-            return listed
-    loose = {
-        id(tensor): NamedTensor(f"group{group_index}.{index}", tensor, label)
-        for group_index, group in enumerate(optimizer.param_groups)
-        for index, tensor in enumerate(group["params"])
-    }
-    if recorder.backward is not None:  # where each parameter may have an optimizer of its own
-        return [recorder.backward.state.by_identity.get(key, named) for key, named in loose.items()]
-    known = [n for n in recorder.catalog.all_parameters() if loose.pop(id(n.tensor), None)]
-    return [*known, *loose.values()]
+    """Return an optimizer's parameters in their models' order, followed by those in no model."""
+    if recorder.backward is not None:
+        # Each parameter may have an optimizer of its own here, so the models are not walked again.
+        known = recorder.backward.state.named_by_id
+        return [known.get(key, named) for key, named in _named_by_group(label, optimizer).items()]
+
+    own_ids: set[int] = set()
+    for group in optimizer.param_groups:
+        own_ids.update(map(id, group["params"]))
+    all_parameters = recorder.catalog.all_parameters()
+    in_models = all_parameters.where([id(tensor) in own_ids for tensor in all_parameters.tensors])
+    if len(in_models) == len(own_ids) == len(set(map(id, in_models.tensors))):
+        return in_models  # the usual case: each is in exactly one model
+
+    remaining = _named_by_group(label, optimizer)
+    parameters = []
+    for named in in_models:
+        if remaining.pop(id(named.tensor), None):
+            parameters.append(named)
+    return [*parameters, *remaining.values()]
+
+
+def _named_by_group(label: str, optimizer: Any) -> dict[int, NamedTensor]:
+    """Return an optimizer's parameters by id, under the names that they get outside any model."""
+    named_by_id = {}
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, tensor in enumerate(group["params"]):
+            named_by_id[id(tensor)] = NamedTensor(f"group{group_index}.{index}", tensor, label)
+    return named_by_id
 
 
 def _state_of(recorder: Recorder, label: str, optimizer: Any) -> Iterator[NamedTensor]:
+    """Yield the tensors of an optimizer's state, under names such as `weight:exp_avg`."""
     for parameter in _parameters_of(recorder, label, optimizer):
         for key, value in optimizer.state.get(parameter.tensor, {}).items():
-            if isinstance(value, torch.Tensor):
-                follows = parameter.tensor if value.shape == parameter.tensor.shape else None
-                for piece in local_pieces(
-                    [NamedTensor(parameter.name, value, parameter.owner, parameter=follows)]
-                ):
-                    yield piece._replace(name=f"{piece.name}:{key}", parameter=None)
+            if not isinstance(value, torch.Tensor):
+                continue
+            sharded_like = parameter.tensor if value.shape == parameter.tensor.shape else None
+            named = NamedTensor(parameter.name, value, parameter.owner, parameter=sharded_like)
+            for piece in local_pieces([named]):
+                yield piece._replace(name=f"{piece.name}:{key}", parameter=None)
 
 
-def _buffers_beside(recorder: Recorder, parameters: TensorList) -> TensorList:
-    catalog, owners = recorder.catalog, parameters.roster.owners
+def _buffers_of_owners(recorder: Recorder, parameters: TensorList) -> TensorList:
+    catalog = recorder.catalog
+    owners = parameters.keys.owners
     return TensorList.joined([catalog.buffers(m) for m in catalog.models() if m.label in owners])

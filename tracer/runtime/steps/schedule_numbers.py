@@ -1,30 +1,36 @@
-"""The whole numbers that a function can see: its constants, defaults, closure and the like.
+"""Finds the whole numbers that a function can see: its constants, defaults, closure and the like.
 
-A schedule's length is among them, however it is written. Nothing of the user's is called: no
-function, no property and no `__getattr__`.
+The probe `schedulers` applies this to learning-rate functions, because a schedule's length is among
+those numbers however it is written. Nothing of the user's is called: no function, no property and
+no `__getattr__`.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-_MOST_VALUES, _MOST_ITEMS, _DEEPEST = 300, 16, 5
+# The search stays close to the function, since its globals may lead to the whole program.
+_MAX_VALUES = 300
+_MAX_ITEMS = 16  # of each list
+_MAX_DEPTH = 5
+# Smaller numbers occur in any formula, and larger ones are not counts of steps.
+_PLAUSIBLE_LENGTHS = range(3, 2**31)
 
 
 def bound_numbers(function: object) -> list[int]:
-    """Of attributes, keys and globals, only those that its code names."""
+    """Return the numbers, sorted. Only attributes, keys and globals that the code names count."""
     found: set[int] = set()
     names = {"__call__"}
     seen: dict[int, object] = {}  # holds the values, so that no id is used twice
 
     def visit(value: Any, depth: int) -> None:
         if type(value) is int or (type(value) is float and value.is_integer()):
-            if 2 < value < 2**31:
+            if int(value) in _PLAUSIBLE_LENGTHS:
                 found.add(int(value))
-        elif id(value) not in seen and len(seen) < _MOST_VALUES and depth <= _DEEPEST:
+        elif id(value) not in seen and len(seen) < _MAX_VALUES and depth <= _MAX_DEPTH:
             seen[id(value)] = value
             for part in _parts(value, names):
                 visit(part, depth + 1)
@@ -34,6 +40,7 @@ def bound_numbers(function: object) -> list[int]:
 
 
 def _parts(value: Any, names: set[str]) -> Iterator[object]:
+    """Yield what a value refers to. `names` holds the identifiers in the code seen so far."""
     kind = type(value)
     if kind is FunctionType:
         yield from _parts_of_function(value, names)
@@ -42,9 +49,9 @@ def _parts(value: Any, names: set[str]) -> Iterator[object]:
     elif kind is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif kind is list or kind is tuple:
-        yield from value[:_MOST_ITEMS]
+        yield from value[:_MAX_ITEMS]
     elif kind is not str and kind is not float and value is not None:
-        # A method that is found here may name further attributes.
+        # A method that is found here may name further attributes, so `names` grows meanwhile.
         done: set[str] = set()
         while pending := sorted(names - done):
             done.update(pending)
@@ -60,12 +67,12 @@ def _parts_of_function(function: FunctionType, names: set[str]) -> Iterator[obje
     for constant in code.co_consts:
         if type(constant) is not str:
             yield constant
-        elif constant.isidentifier():
+        elif constant.isidentifier():  # perhaps the key of a dictionary
             names.add(constant)
     yield from function.__defaults__ or ()
     yield from (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable is not assigned yet
+        with contextlib.suppress(ValueError):  # the variable is not assigned yet
             yield cell.cell_contents
     for name in code.co_names:
         yield dict.get(function.__globals__, name)

@@ -1,0 +1,8 @@
+"""From the user's tensors to fingerprints and stored copies.
+
+named.py          finds tensors in nested values, and the local pieces of sharded ones
+tensor_list.py    a list of named tensors whose names are interned, so that work on them is cached
+fingerprints.py   takes the fingerprints of such a list
+host_copies.py    copies tensors to the host without waiting for a device
+tensor_bundle.py  gathers whole tensors and plain data for one tensor file
+"""

@@ -1,4 +1,8 @@
-"""Takes fingerprints, and the values of tiny tensors, without waiting for a device."""
+"""Takes the fingerprints of named tensors, and the values of tiny ones, for `Recorder.read`.
+
+Nothing here waits for a device: the result may be pending, and is written once it has arrived.
+The same tensors are read in every step, so how to read them is cached as a recipe.
+"""
 
 import functools
 import struct
@@ -7,94 +11,107 @@ from typing import NamedTuple
 
 import torch
 
+from ranktrace._tracer.fingerprint.deferred import Pending
 from ranktrace._tracer.fingerprint.host import is_tiny
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.plans import TensorPlan, signature_of, suits_a_plan
-from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES
-from ranktrace._tracer.fingerprint.tensors import Pending, fingerprint, is_readable
+from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
+from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.format.writing.heading import ReadingHeader
 from ranktrace._tracer.runtime.tensors.host_copies import HostCopies, is_copyable
-from ranktrace._tracer.runtime.tensors.memo import TensorBoundedCache
 from ranktrace._tracer.runtime.tensors.named import (
     NamedTensor,
     Scattered,
     locate_pieces,
     piece_finders,
 )
-from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorBoundedCache, TensorList
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
 
+# A row of the table `fingerprints` that holds a 64-bit hash and is otherwise zero.
 _row_of_hash = struct.Struct(f"<Q{FINGERPRINT.itemsize - 8}x").pack
 
 
 class FingerprintRows:
-    """Fingerprints on their way, all of one owner and one set of replicas. It holds no tensor."""
+    """The fingerprints of tensors of one owner and one set of replicas. It holds no tensor."""
 
     __slots__ = ("_rows", "_values", "heading", "is_on_host")
 
     def __init__(
         self, heading: ReadingHeader, rows: bytes | Pending, values: bytes | HostCopies
     ) -> None:
-        self.heading, self._rows, self._values = heading, rows, values
+        self.heading = heading
+        self._rows = rows
+        self._values = values
         self.is_on_host = type(rows) is bytes and type(values) is bytes  # no device need be asked
 
     def ready(self) -> bool:
+        """Return whether the device has sent everything."""
         parts = (self._rows, self._values)
         return self.is_on_host or all(isinstance(part, bytes) or part.ready() for part in parts)
 
     def result(self) -> tuple[bytes, bytes]:
-        """Once it is `ready`: the rows of the tables `fingerprints` and `values`."""
+        """Return the rows for the tables `fingerprints` and `values`. They must be `ready`."""
         rows, values = self._rows, self._values
         if not isinstance(rows, bytes):
             rows = self._rows = rows.result().tobytes()
         if not isinstance(values, bytes):
-            padded = (bytes(each).ljust(TINY_BYTES, b"\0") for each in values.buffers())
+            padded = (bytes(buffer).ljust(TINY_BYTES, b"\0") for buffer in values.buffers())
             values = self._values = b"".join(padded)
         self.is_on_host = True
         return rows, values
 
 
-class _Routine(NamedTuple):
+class _Recipe(NamedTuple):
+    """All that can be prepared for reading tensors of given names, shapes and dtypes."""
+
     heading: ReadingHeader
     plan: TensorPlan | None
 
 
-_routines: TensorBoundedCache[_Routine] = TensorBoundedCache()
+_recipes: TensorBoundedCache[_Recipe] = TensorBoundedCache()
 _joined_headings: TensorBoundedCache[ReadingHeader] = TensorBoundedCache()
 
 
 def take_fingerprints(tensors: Iterable[NamedTensor]) -> tuple[TensorList, list[FingerprintRows]]:
-    """The pieces of the tensors that this rank can read, and their fingerprints as they are now."""
-    listing = TensorList.of(tensors)
-    is_plain = PLAIN_TYPES.issuperset(map(type, listing.tensors))
+    """Return the pieces of the tensors that this rank can read, and their fingerprints."""
+    pieces = TensorList.of(tensors)
+    is_plain = PLAIN_TYPES.issuperset(map(type, pieces.tensors))
     if piece_finders or not is_plain:
-        listing = TensorList.of(locate_pieces(listing))
-        is_plain = PLAIN_TYPES.issuperset(map(type, listing.tensors))
-    if not listing.tensors:
-        return listing, []
+        pieces = TensorList.of(locate_pieces(pieces))
+        is_plain = PLAIN_TYPES.issuperset(map(type, pieces.tensors))
+    if not pieces.tensors:
+        return pieces, []
     with MetadataUnobserved():
-        if is_plain and len(listing.roster.groups) == 1 and (found := _by_routine(listing)):
-            return listing, [found]
-        listing = listing.where(list(map(is_readable, listing.tensors)))
-        parts = [listing.where(mask) for mask in listing.roster.groups]
-        return listing, [(is_plain and _by_routine(part)) or _afresh(part) for part in parts]
+        if is_plain and len(pieces.keys.groups) == 1:  # the usual case
+            rows = _read_by_recipe(pieces)
+            if rows:
+                return pieces, [rows]
+        pieces = pieces.where(list(map(is_readable, pieces.tensors)))
+        fingerprints = []
+        for mask in pieces.keys.groups:
+            group = pieces.where(mask)
+            rows = _read_by_recipe(group) if is_plain else None
+            fingerprints.append(rows or _read_without_recipe(group))
+        return pieces, fingerprints
 
 
 def rows_of_hashes(hashes: Mapping[str, int]) -> FingerprintRows:
-    """For state that is no tensor, where only equality has a meaning."""
+    """Return fingerprints for state that is not a tensor, where only equality has a meaning."""
     rows = b"".join(map(_row_of_hash, hashes.values()))
     return FingerprintRows(_heading_of_hashes(tuple(hashes)), rows, b"")
 
 
-def merge_rows(samples: Sequence[FingerprintRows]) -> FingerprintRows:
-    """They are `ready`, and have one owner and one set of replicas."""
-    parts = tuple([each.heading for each in samples])
-    if (heading := _joined_headings.get(parts)) is None:
-        heading = ReadingHeader.joined(parts)
-        _joined_headings.keep(parts, heading, len(heading.tensors))
-    rows, values = zip(*[each.result() for each in samples], strict=True)
+def merge_rows(parts: Sequence[FingerprintRows]) -> FingerprintRows:
+    """Concatenate fingerprints that are `ready`, and have one owner and one set of replicas."""
+    headings = tuple([part.heading for part in parts])
+    heading = _joined_headings.get(headings)
+    if heading is None:
+        heading = ReadingHeader.joined(headings)
+        _joined_headings.keep(headings, heading, len(heading.tensors))
+    rows, values = zip(*[part.result() for part in parts], strict=True)
     return FingerprintRows(heading, b"".join(rows), b"".join(values))
 
 
@@ -103,44 +120,50 @@ def _heading_of_hashes(names: tuple[str, ...]) -> ReadingHeader:
     return ReadingHeader([(name, "{}") for name in names])
 
 
-def _by_routine(listing: TensorList) -> FingerprintRows | None:
-    """None for anything unusual."""
-    roster, tensors = listing.roster, listing.tensors
-    if (signature := signature_of(tensors)) is None:
+def _read_by_recipe(pieces: TensorList) -> FingerprintRows | None:
+    """Take the fast path, or return None if any tensor is too unusual for it."""
+    keys, tensors = pieces.keys, pieces.tensors
+    signature = signature_of(tensors)
+    if signature is None:
         return None
-    last, routine = roster.last_use
-    if signature != last:
-        if (routine := _routines.get((roster, signature))) is None:
+    last_signature, recipe = keys.last_use
+    if signature != last_signature:
+        recipe = _recipes.get((keys, signature))
+        if recipe is None:
             if not all(t.layout is torch.strided and is_readable(t) for t in tensors):
                 return None
-            plan = TensorPlan(tensors, _placements(listing)) if suits_a_plan(tensors) else None
-            routine = _routines.keep(
-                (roster, signature), _Routine(_heading(listing), plan), len(tensors)
-            )
-        roster.last_use = (signature, routine)
-    heading, plan = routine
-    if plan is None or (found := plan.run(tensors)) is None:
+            plan = TensorPlan(tensors, _placements(pieces)) if suits_a_plan(tensors) else None
+            recipe = _recipes.keep((keys, signature), _Recipe(_heading(pieces), plan), len(tensors))
+        keys.last_use = (signature, recipe)
+    heading, plan = recipe
+    if plan is None:
         return None
-    if isinstance(found, tuple):
-        return FingerprintRows(heading, *found)
-    return FingerprintRows(heading, found, _tiny_values(heading, tensors))
+    result = plan.run(tensors)
+    if result is None:
+        return None
+    if isinstance(result, tuple):  # computed on the host, with the tiny values
+        return FingerprintRows(heading, *result)
+    return FingerprintRows(heading, result, _tiny_values(heading, tensors))
 
 
-def _afresh(listing: TensorList) -> FingerprintRows:
-    heading, tensors = _heading(listing), listing.tensors
-    pending = fingerprint(tensors, _placements(listing))
-    return FingerprintRows(heading, pending, _tiny_values(heading, tensors))
+def _read_without_recipe(pieces: TensorList) -> FingerprintRows:
+    heading = _heading(pieces)
+    pending = fingerprint(pieces.tensors, _placements(pieces))
+    return FingerprintRows(heading, pending, _tiny_values(heading, pieces.tensors))
 
 
-def _heading(listing: TensorList) -> ReadingHeader:
-    _, owner, replicas, _ = listing.roster.entries[0]
-    tiny = [at for at, each in enumerate(listing.tensors) if is_copyable(each) and is_tiny(each)]
-    return ReadingHeader([(named.name, named.layout) for named in listing], owner, replicas, tiny)
+def _heading(pieces: TensorList) -> ReadingHeader:
+    _, owner, replicas, _ = pieces.keys.entries[0]
+    tiny = [index for index, t in enumerate(pieces.tensors) if is_copyable(t) and is_tiny(t)]
+    return ReadingHeader([(piece.name, piece.layout) for piece in pieces], owner, replicas, tiny)
 
 
-def _placements(listing: TensorList) -> list[Placement | None]:
-    return [None if isinstance(at, Scattered) else at for *_, at in listing.roster.entries]
+def _placements(pieces: TensorList) -> list[Placement | None]:
+    entries = pieces.keys.entries
+    return [None if isinstance(placement, Scattered) else placement for *_, placement in entries]
 
 
 def _tiny_values(heading: ReadingHeader, tensors: Sequence[torch.Tensor]) -> bytes | HostCopies:
-    return HostCopies([tensors[position] for position in heading.tiny]) if heading.tiny else b""
+    if not heading.tiny:
+        return b""
+    return HostCopies([tensors[index] for index in heading.tiny])

@@ -1,10 +1,15 @@
-"""Finds the user's tensors, and works out which piece of which whole each one is."""
+"""Finds the user's tensors, and works out which piece of which whole tensor each one is.
+
+Probes pass tensors to the recorder as `NamedTensor`s. Adapters register finders here, which turn
+a framework's sharded tensor into the plain pieces that this rank holds.
+"""
 
 import dataclasses
 import functools
 import json
 from collections import UserDict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,74 +17,83 @@ import torch
 
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.fingerprint.placement import Placement
-from ranktrace._tracer.fingerprint.tensors import is_readable
+from ranktrace._tracer.fingerprint.readable import is_readable
 
-_MOST_TENSORS, _DEEPEST = 64, 4
+# The search for tensors runs on every call, so it gives up on large or deep containers.
+_MAX_TENSORS = 64
+_MAX_DEPTH = 4
+_ITEMS_SEARCHED_PER_TENSOR = 4
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Scattered:
-    """A part of a whole that is neither a box nor a slice of it, such as a partial sum."""
+    """The placement of a piece that is neither a block nor a slice, such as a partial sum."""
 
     whole_shape: tuple[int, ...]
 
 
 class NamedTensor(NamedTuple):
-    """A tensor to be read. It must not outlive the probe's call."""
+    """A tensor to be read. It must not outlive the probe's call, or it would hold memory."""
 
     name: str
     tensor: torch.Tensor
-    owner: str = ""
+    owner: str = ""  # the label of its model or optimizer
     replicas: str = ""  # see `replica_set`
-    placement: Placement | Scattered | None = None  # None: it is the whole
+    placement: Placement | Scattered | None = None  # within the whole; None if it is the whole
     parameter: torch.Tensor | None = None  # of which this is the gradient or optimizer state
 
     @property
     def layout(self) -> str:
+        """The dtype, shape and placement, as the JSON that the trace stores."""
         return _layout(self.tensor.dtype, self.tensor.shape, self.placement)
 
 
-# Adapters add to these. Each returns what this rank holds of a tensor of its framework, under the
-# user's names, and None for any other tensor. The first kind is asked about every tensor, which
-# slows every reading, and the second only about subclasses.
-Finder = Callable[[NamedTensor], list[NamedTensor] | None]
-piece_finders: list[Finder] = []
-subclass_finders: list[Finder] = []
+# A finder returns what this rank holds of a tensor of its framework, under the user's names, and
+# None for any other tensor.
+PieceFinder = Callable[[NamedTensor], list[NamedTensor] | None]
+piece_finders: list[PieceFinder] = []  # asked about every tensor, which slows every reading
+subclass_finders: list[PieceFinder] = []  # need be asked only if a tensor is of a subclass
 
 
 def local_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
-    """Plain local tensors. Those that have no values on this rank are left out."""
-    return [part for part in locate_pieces(tensors) if is_readable(part.tensor)]
+    """Return the plain pieces of these tensors whose values this rank can read."""
+    return [piece for piece in locate_pieces(tensors) if is_readable(piece.tensor)]
 
 
 def locate_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
-    found, finders = [], subclass_finders + piece_finders
+    """Replace each sharded tensor by its local pieces, and leave the others as they are."""
+    finders = subclass_finders + piece_finders
+    found = []
     for named in tensors:
-        for find in finders if named.placement is None else ():
-            if (parts := find(named)) is not None:
-                found += parts
-                break
-        else:
+        pieces = None
+        if named.placement is None:
+            for find in finders:
+                pieces = find(named)
+                if pieces is not None:
+                    break
+        if pieces is None:
             found.append(named)
+        else:
+            found += pieces
     return found
 
 
 def replica_set(ranks: Iterable[int]) -> str:
-    """The stored form of "these ranks hold the same values"."""
+    """Return the stored form of "these ranks hold the same values", which is empty for one rank."""
     ordered = sorted(ranks)
     return json.dumps(ordered, separators=(",", ":")) if len(ordered) > 1 else ""
 
 
-def tensors_in(value: Any, name: str = "", most: int = _MOST_TENSORS) -> list[NamedTensor]:
-    """The tensors in nested lists, dicts and dataclasses, named by their path: `0`, `batch.ids`."""
+def tensors_in(value: Any, name: str = "", most: int = _MAX_TENSORS) -> list[NamedTensor]:
+    """Return the tensors in nested lists, dicts and dataclasses, named like `batch.ids`."""
     found: list[NamedTensor] = []
-    _search(value, name, _DEEPEST, most, found)
+    _search(value, name, _MAX_DEPTH, most, found)
     return found
 
 
-def _search(value: Any, name: str, depth: int, most: int, found: list[NamedTensor]) -> None:
-    """By `type`, and past any override: looking must run none of the user's code."""
+def _search(value: Any, name: str, depth_left: int, most: int, found: list[NamedTensor]) -> None:
+    # `type` and `dict.items` bypass overrides: the search must run none of the user's code.
     items: Iterable[tuple[Any, Any]]
     kind = type(value)
     if kind is torch.Tensor or issubclass(kind, torch.Tensor):
@@ -95,9 +109,12 @@ def _search(value: Any, name: str, depth: int, most: int, found: list[NamedTenso
         items = getattr(value, "__dict__", {}).items()
     else:
         return
-    for key, item in islice(items, 4 * most if depth else 0):
+    if not depth_left:
+        return
+    for key, item in islice(items, _ITEMS_SEARCHED_PER_TENSOR * most):
         if len(found) < most and type(item) not in _SCALARS and isinstance(key, (str, int)):
-            _search(item, f"{name}.{key}" if name else str(key), depth - 1, most, found)
+            path = f"{name}.{key}" if name else str(key)
+            _search(item, path, depth_left - 1, most, found)
 
 
 @functools.lru_cache(4096)
@@ -105,5 +122,6 @@ def _layout(
     dtype: torch.dtype, shape: Sequence[int], placement: Placement | Scattered | None
 ) -> str:
     layout = {"dtype": dtype_name(dtype), "shape": [int(size) for size in shape]}
-    where = dataclasses.asdict(placement) if placement else {}
-    return json.dumps({**layout, **where}, separators=(",", ":"))
+    if placement:
+        layout |= dataclasses.asdict(placement)
+    return json.dumps(layout, separators=(",", ":"))

@@ -1,9 +1,13 @@
-"""Gathers whole tensors, and the plain data around them, for one file. No pickle is involved."""
+"""Gathers whole tensors, and the plain data around them, for one tensor file.
+
+Snapshots, `--keep` and the black box each fill a `TensorBundle` and hand it to the
+`TensorFileWriter`. No pickle is involved.
+"""
 
 import functools
 import json
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,88 +20,116 @@ from ranktrace._tracer.runtime.tensors.host_copies import HostCopies, is_copyabl
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
-_DEEPEST = 8
-_PLAIN_TYPES = frozenset({type(None), bool, int, float})
-_parsed = functools.lru_cache(4096)(json.loads)  # shared, so nobody may change a layout
+_MAX_PATH_LENGTH = 8  # containers that are nested deeper are omitted, which also ends cycles
+_JSON_SCALARS = frozenset({type(None), bool, int, float})
+_parse_layout = functools.lru_cache(4096)(json.loads)  # its results are shared: do not change them
 
 
 class TensorBundle:
-    """Tensors are only referred to until `copy`, so that the size is known before it is paid."""
+    """The contents of one tensor file, in memory.
+
+    Tensors are only referred to until `copy`, so the size is known before any memory is spent.
+    """
 
     def __init__(self) -> None:
-        self.size = 0
-        self._entries: dict[str, TensorFileEntry] = {}
+        self.size = 0  # in bytes
+        self._entries: dict[str, TensorFileEntry] = {}  # by dataset path
         self._uncopied: list[torch.Tensor] = []
         self._copies: list[HostCopies] = []
 
     def add(self, tensors: Iterable[NamedTensor], *group: object) -> list[dict[str, Any]]:
-        """Return a description of each piece, with the path of its dataset under `group`."""
+        """Add the tensors' local pieces as datasets below `group`, and describe each."""
         return [self._add_piece(piece, group) for piece in local_pieces(tensors)]
 
     def encode(self, value: Any, *path: object) -> Any:
-        """As JSON in which every object is a tag, so that it can be decoded without doubt."""
-        if type(value) in _PLAIN_TYPES:
+        """Return a nested value as JSON, and add its tensors as datasets below `path`.
+
+        Every JSON object in the result is a tag ("tensor", "tuple", "dict" or "omitted"), so that
+        decoding is unambiguous. A replay leaves an omitted value as its script has set it.
+        """
+        if type(value) in _JSON_SCALARS:
             return value
-        if isinstance(value, str):  # a replay leaves what was omitted as its script has set it
-            is_plain = without_secrets(value, str(path[-1]) if path else "") == value
-            return value if is_plain else {"omitted": "str"}
+        if isinstance(value, str):
+            name = str(path[-1]) if path else ""
+            return value if without_secrets(value, name) == value else {"omitted": "str"}
         if isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.from_numpy(value.copy())
         if isinstance(value, torch.Tensor):
             return {"tensor": self.add([NamedTensor(str(path[-1]), value)], *path[:-1])}
-        if isinstance(value, list | tuple) and len(path) < _DEEPEST:
-            items = [
-                item if type(item) in _PLAIN_TYPES else self.encode(item, *path, index)
-                for index, item in enumerate(value)
-            ]
+        if isinstance(value, list | tuple) and len(path) < _MAX_PATH_LENGTH:
+            items = self._encode_items(value, path)
             return items if isinstance(value, list) else {"tuple": items}
-        if isinstance(value, Mapping) and len(path) < _DEEPEST:
-            pairs = ((str(k) if isinstance(k, torch.device) else k, v) for k, v in value.items())
-            plain = [(key, item) for key, item in pairs if _is_plain_key(key)]
-            return {"dict": [[key, self.encode(item, *path, key)] for key, item in plain]}
+        if isinstance(value, Mapping) and len(path) < _MAX_PATH_LENGTH:
+            return {"dict": self._encode_pairs(value, path)}
         return {"omitted": type(value).__name__}
 
     def copy(self) -> None:
-        """Must be called before the probe returns."""
+        """Start copying the tensors that were added. This must happen before the probe returns."""
         uncopied, self._uncopied = self._uncopied, []
         self._copies.append(HostCopies(uncopied))
 
     def absorb(self, other: "TensorBundle") -> None:
-        """`other` has been copied, and none of its paths is one of ours."""
+        """Take over another bundle, which has been copied and shares no path with this one."""
         self.size += other.size
         self._entries |= other._entries
         self._copies += other._copies
 
     def ready(self) -> bool:
+        """Return whether all copies have arrived on the host."""
         return all(copies.ready() for copies in self._copies)
 
     def contents(self) -> list[tuple[TensorFileEntry, memoryview]]:
-        buffers = [buffer for copies in self._copies for buffer in copies.buffers()]
+        """Return each dataset with its bytes. The bundle must be `ready`."""
+        buffers = []
+        for copies in self._copies:
+            buffers += copies.buffers()
         return list(zip(self._entries.values(), buffers, strict=True))
 
+    def _encode_items(self, items: Sequence[Any], path: tuple[object, ...]) -> list[Any]:
+        encoded = []
+        for index, item in enumerate(items):
+            is_scalar = type(item) in _JSON_SCALARS  # saves 625 calls for Python's RNG state
+            encoded.append(item if is_scalar else self.encode(item, *path, index))
+        return encoded
+
+    def _encode_pairs(self, mapping: Mapping[Any, Any], path: tuple[object, ...]) -> list[Any]:
+        pairs = []
+        for key, item in list(mapping.items()):
+            stored_key = str(key) if isinstance(key, torch.device) else key
+            if _is_storable_key(stored_key):
+                pairs.append([stored_key, self.encode(item, *path, stored_key)])
+        return pairs
+
     def _add_piece(self, piece: NamedTensor, group: tuple[object, ...]) -> dict[str, Any]:
-        description = {"owner": piece.owner, "name": piece.name, "layout": _parsed(piece.layout)}
-        description["device"] = str(piece.tensor.device)
+        tensor = piece.tensor
+        description = {
+            "owner": piece.owner,
+            "name": piece.name,
+            "layout": _parse_layout(piece.layout),
+            "device": str(tensor.device),
+        }
         path = dataset_path(*group, piece.owner, piece.name)
-        if is_copyable(piece.tensor):
-            return description | {"dataset": self._add_dataset(path, piece.tensor)}
+        if is_copyable(tensor):
+            return description | {"dataset": self._add_dataset(path, tensor)}
         with operators_unobserved():
-            if piece.tensor.is_quantized:
-                return description | {"parts": [self._add_dataset(path, piece.tensor.int_repr())]}
-            parts = enumerate(sparse.parts_of(piece.tensor).tensors)
+            if tensor.is_quantized:
+                return description | {"parts": [self._add_dataset(path, tensor.int_repr())]}
+            parts = enumerate(sparse.parts_of(tensor).tensors)
             paths = [self._add_dataset(f"{path}.part{index}", part) for index, part in parts]
-        return description | {"sparse": str(piece.tensor.layout), "parts": paths}
+        return description | {"sparse": str(tensor.layout), "parts": paths}
 
     def _add_dataset(self, path: str, tensor: torch.Tensor) -> str:
         while path in self._entries:
             path += "'"
-        self._entries[path] = TensorFileEntry(path, _parsed(NamedTensor("", tensor).layout))
+        self._entries[path] = TensorFileEntry(path, _parse_layout(NamedTensor("", tensor).layout))
         self._uncopied.append(tensor)
         self.size += tensor.numel() * tensor.itemsize
         return path
 
 
-def _is_plain_key(key: object) -> bool:
-    return without_secrets(key) == key if isinstance(key, str) else isinstance(key, int)
+def _is_storable_key(key: object) -> bool:
+    if isinstance(key, str):
+        return without_secrets(key) == key
+    return isinstance(key, int)

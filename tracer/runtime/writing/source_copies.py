@@ -1,4 +1,8 @@
-"""Copies source and configuration into a process's trace, which stays as private as they are."""
+"""Copies source and configuration files into a process's trace, so that reports can quote them.
+
+The user's files are copied when a stack first names them. An installed package's file is copied
+only if that package runs the training loop. The trace is made as private as the copied files are.
+"""
 
 from collections import defaultdict
 
@@ -16,18 +20,20 @@ from ranktrace._tracer.runtime.process.stacks import (
     read_source,
 )
 
-# A line of the user's under which two of these happen has handed over the loop.
-_PARTS_OF_A_LOOP = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+_LOOP_KINDS = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+# A line of the user's below which this many of those kinds happen, such as `trainer.fit()`, has
+# handed the training loop over to a library.
+_KINDS_IN_A_LOOP = 2
 
 
 class SourceCopier:
-    """Not thread-safe: the log calls it under its lock."""
+    """Adds files to the trace as notes. It is not thread-safe: `TraceLog` calls it under a lock."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._kept: set[str] = set()  # files, with their text
-        self._marked: set[str] = set()  # the keys of `library:` and `loop:` notes
-        # By the user's line: what has happened under it, and the packages' files that it called.
+        self._copied_files: set[str] = set()
+        self._marked_keys: set[str] = set()  # of the `library:` and `loop:` notes
+        # By the user's line: what has happened below it, and the packages' files that it called.
         self._kinds: dict[Frame, set[str]] = defaultdict(set)
         self._libraries: dict[Frame, set[str]] = defaultdict(set)
         config_files.has_trace = True
@@ -35,27 +41,29 @@ class SourceCopier:
         config_files.unsaved.extend(list(config_files.copies))
 
     def keep_files_of(self, kind: str, stack: Stack) -> None:
-        """Call it before an event of this kind is first written with this stack."""
-        users = stack
-        if (innermost := stack[0][0]) in library_files:
-            users = stack[1:]
-            self._mark(Note.LIBRARY + innermost)
-            if users:
-                self._libraries[users[0]].add(innermost)
+        """Copy the files that a stack needs, before it is first written with this kind of event."""
+        innermost_file, _, _ = stack[0]
+        user_frames = stack
+        if innermost_file in library_files:
+            user_frames = stack[1:]
+            self._mark(Note.LIBRARY + innermost_file)
+            if user_frames:
+                self._libraries[user_frames[0]].add(innermost_file)
             else:
-                self._keep(Note.LIBRARY, innermost)
-        if kind in _PARTS_OF_A_LOOP:
+                self._copy(Note.LIBRARY, innermost_file)
+        if kind in _LOOP_KINDS:
             config_files.is_training = True
-            for frame in users:
+            for frame in user_frames:
                 self._kinds[frame].add(kind)
-        for frame in users:
-            self._keep(Note.SOURCE, frame[0])
-            is_loop = len(self._kinds[frame]) >= 2
-            if self._libraries[frame] and (is_loop or _is_crash_in_set_up(kind, users)):
+        for frame in user_frames:
+            file, _, _ = frame
+            self._copy(Note.SOURCE, file)
+            is_loop = len(self._kinds[frame]) >= _KINDS_IN_A_LOOP
+            if self._libraries[frame] and (is_loop or _is_trainer_crash(kind, user_frames)):
                 self._keep_loop(frame)
 
     def keep_configs(self) -> None:
-        """Call it before each commit."""
+        """Store the configuration files that the program has read since the last commit."""
         while config_files.unsaved:
             path = config_files.unsaved.popleft()
             if note := config_files.copies.get(path):
@@ -66,25 +74,27 @@ class SourceCopier:
         loop_lines.add(loop_name(caller))
         self._mark(Note.LOOP + loop_name(caller))
         for file in self._libraries[caller]:
-            self._keep(Note.LIBRARY, file)
+            self._copy(Note.LIBRARY, file)
 
     def _mark(self, key: str) -> None:
-        if key not in self._marked:
-            self._marked.add(key)
+        if key not in self._marked_keys:
+            self._marked_keys.add(key)
             self._writer.add_note(key, {})
 
-    def _keep(self, note: Note, file: str) -> None:
-        if file in self._kept:
+    def _copy(self, note: Note, file: str) -> None:
+        if file in self._copied_files:
             return
-        self._kept.add(file)
-        if source := read_source(file):
-            if "sha256" in source:  # a notebook's cell has no file
-                self._writer.restrict_like(file)
-            if note is Note.LIBRARY:  # a hash would make two programs seem to share source
-                source = {"text": source["text"]}
-            self._writer.add_note(note + file, secrets().hide_facts(source))
+        self._copied_files.add(file)
+        source = read_source(file)
+        if not source:
+            return
+        if "sha256" in source:  # a notebook's cell has no file
+            self._writer.restrict_like(file)
+        if note is Note.LIBRARY:  # a hash would make two programs seem to share source
+            source = {"text": source["text"]}
+        self._writer.add_note(note + file, secrets().hide_facts(source))
 
 
-def _is_crash_in_set_up(kind: str, users: Stack) -> bool:
-    """Of a trainer that a console script has started, before its loop could show."""
-    return kind == Kind.EXCEPTION and len(users) == 1 and is_launcher_script()
+def _is_trainer_crash(kind: str, user_frames: Stack) -> bool:
+    """Return whether a trainer that a console script started has crashed before its loop ran."""
+    return kind == Kind.EXCEPTION and len(user_frames) == 1 and is_launcher_script()

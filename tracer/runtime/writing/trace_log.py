@@ -1,4 +1,8 @@
-"""One process's trace: opened at its first event, shared by its threads."""
+"""The trace of one process, as the `Recorder` writes it.
+
+`TraceLog` adds three things to the format's `Writer`: a lock, since all threads share the trace; a
+queue of fingerprints that a device is still computing; and the handling of a stalled disk.
+"""
 
 import contextlib
 import functools
@@ -27,19 +31,34 @@ from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, merge_rows
 from ranktrace._tracer.runtime.writing.disk_thread import CannotRecord, DiskThread
 from ranktrace._tracer.runtime.writing.source_copies import SourceCopier
-from ranktrace._tracer.torch_private.tensors import has_process_group
+from ranktrace._tracer.torch_private.distributed import has_process_group
 
-_DRAIN_SECONDS = 10
-_MARK_SECONDS = 0.5
-_Reading = tuple[
-    int, str, Sequence[FingerprintRows]
-]  # event, role, and samples of one owner and replicas
-_STALL, _EXIT = Kind.STALL, Kind.EXIT
-_MOST_DETAILS, _LONGEST_REMEMBERED = 4096, 1024
-_details: dict[bytes, str] = {}
+# The largest value of the column `thread`. Our own events get it, and threads beyond that number.
+OTHER_THREAD = 0xFFFF
+
+_DEVICE_WAIT_SECONDS = 10  # at the end of a trace, since the device may be stuck for good
+_STALL_MARK_WAIT_SECONDS = 0.5
+# A process that was suspended, or whose other thread held the GIL, catches up within this time.
+_STALL_GRACE_SECONDS = 1
+_POLL_SECONDS = 0.01
+# Bounds on the memory of `_json_by_details`.
+_MAX_CACHED_DETAILS = 4096
+_MAX_CACHED_DETAILS_BYTES = 1024
+_MARSHAL_VERSION = 2  # the bytes of later versions depend on reference counts
+
+# Looking up an enum's member is slow, and these are needed for every event.
+_STALL = Kind.STALL
+_EXIT = Kind.EXIT
+
+# An event, a role, and fingerprints of one owner and one set of replicas.
+_PendingReading = tuple[int, str, Sequence[FingerprintRows]]
+
+_json_by_details: dict[bytes, str] = {}
 
 
 class TraceLog:
+    """The open trace of this process, in a new folder below the launch's `folder`."""
+
     def __init__(
         self,
         folder: Path,
@@ -48,25 +67,32 @@ class TraceLog:
         claim_thread: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
-        self._claim_thread, self._say = claim_thread, say
+        self._claim_thread = claim_thread
+        self._say = say
         self._lock = threading.Lock()
         process = facts.process_facts()
         # The time tells apart two processes that got the same pid.
-        name = f"{process_name(os.getpid())}-{time.time_ns()}"
-        self.folder = folder / name
-        self.is_closed = self.has_exited = False
-        self.last_event_ns, self.last_step = time.time_ns(), 0
+        self.folder = folder / f"{process_name(os.getpid())}-{time.time_ns()}"
+        # The watchdog thread reads these four.
+        self.is_closed = False
+        self.has_exited = False
+        self.last_event_ns = time.time_ns()
+        self.last_step = 0
+
         self._stall_report: Future[None] | None = None
         self._has_warned_of_stall = False
         self._disk = DiskThread(claim_thread, self._on_stall)
         self._writer = Writer(self.folder, largest_segment, self._disk.run)
         self._segments_checked = 0
-        self._sign_of_life = contextlib.ExitStack()
-        self._disk.run(lambda: self._sign_of_life.enter_context(locked(self.folder)))
-        self._unfinished: deque[_Reading] = deque()  # fingerprints that a device still computes
+        # Other processes take the lock on the folder as the sign that this one is alive.
+        self._folder_lock = contextlib.ExitStack()
+        self._disk.run(lambda: self._folder_lock.enter_context(locked(self.folder)))
+
+        self._pending: deque[_PendingReading] = deque()
+        self._device_failed = False
         self._sources = SourceCopier(self._writer)
-        self._stack_text = functools.lru_cache(1024)(self._describe_stack)
-        self._rank_is_final = self._device_failed = False
+        self._stack_json = functools.lru_cache(1024)(self._describe_stack)
+        self._rank_is_final = False
         self._writer.add_note(Note.PROCESS, process)
         self._note_rank()
         if launch:
@@ -84,40 +110,46 @@ class TraceLog:
         link: int = NO_EVENT,
         subject: str = "",
     ) -> int:
-        text = _details_text(details) if details else ""
+        """Append an event and return its number. It reaches the disk at the next `commit`."""
+        details_json = _details_json(details) if details else ""
         with self._lock:
-            frames, now = self._stack_text(kind, stack) if stack else "", time.time_ns()
-            if kind is not _STALL:
-                self.last_event_ns, self.last_step = now, step
+            stack_json = self._stack_json(kind, stack) if stack else ""
+            now = time.time_ns()
+            if kind is not _STALL:  # a report of silence does not end the silence
+                self.last_event_ns = now
+                self.last_step = step
             if kind is _EXIT:
                 self.has_exited = True
             return self._writer.add_event(
-                kind, phase, now, step, thread, parent, link, subject, text, frames
+                kind, phase, now, step, thread, parent, link, subject, details_json, stack_json
             )
 
     def note(self, key: str, value: Any) -> None:
+        """Store a fact that belongs to no event."""
         with self._lock:
             self._writer.add_note(key, value)
 
-    def readings(self, event: int, role: str, samples: Sequence[FingerprintRows]) -> None:
-        if len(samples) == 1:
-            self._unfinished.append((event, role, samples))
+    def readings(self, event: int, role: str, fingerprints: Sequence[FingerprintRows]) -> None:
+        """Queue an event's fingerprints, as one reading for each owner and set of replicas."""
+        if len(fingerprints) == 1:
+            self._pending.append((event, role, fingerprints))
             return
         groups: dict[tuple[str, str], list[FingerprintRows]] = {}
-        for sample in samples:
-            groups.setdefault((sample.heading.owner, sample.heading.replicas), []).append(sample)
-        self._unfinished.extend((event, role, group) for group in groups.values())
+        for rows in fingerprints:
+            groups.setdefault((rows.heading.owner, rows.heading.replicas), []).append(rows)
+        self._pending.extend((event, role, group) for group in groups.values())
 
     def commit(self, *, ask_devices: bool = True) -> None:
+        """Write all events so far, and the readings up to the first that has not arrived."""
         with self._lock:
             if self.is_closed:
                 return
             if not self._rank_is_final and has_process_group():
                 self._note_rank()
-            while self._unfinished and self._next_is_ready(ask_devices):
-                event, role, samples = self._unfinished.popleft()
-                sample = samples[0] if len(samples) == 1 else merge_rows(samples)
-                self._writer.add_rows(event, role, sample.heading, *sample.result())
+            while self._pending and self._next_is_ready(ask_devices):
+                event, role, parts = self._pending.popleft()
+                rows = parts[0] if len(parts) == 1 else merge_rows(parts)
+                self._writer.add_rows(event, role, rows.heading, *rows.result())
             self._sources.keep_configs()
             self._writer.commit()
             if self._segments_checked != self._writer.segments:
@@ -125,35 +157,39 @@ class TraceLog:
                 self._disk.run(self._require_room)
 
     def drain(self) -> bool:
-        """Wait for the device, but not for ever: it may be stuck in a collective.
+        """Wait for the readings that a device still computes, and return whether all arrived.
 
-        Returns whether it has answered.
+        The wait is limited, because the device may be stuck in a collective.
         """
-        deadline = time.monotonic() + _DRAIN_SECONDS
+        deadline = time.monotonic() + _DEVICE_WAIT_SECONDS
         self.commit()
-        while self._unfinished and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
             self.commit()
-        return not self._unfinished and not self._device_failed
+        return not self._pending and not self._device_failed
 
     def flush(self) -> None:
         """Wait for the writes that a stall has queued, but only for a few seconds."""
         self._disk.drain()
-        if self._stall_report is not None:  # which has a mark to make, or to remove
-            ends_within(self._stall_report, _MARK_SECONDS)
+        if self._stall_report is not None:  # it has a mark to make, or to remove
+            ends_within(self._stall_report, _STALL_MARK_WAIT_SECONDS)
 
     def close(self) -> None:
+        """Close the files and release the folder, also if a write has failed."""
         self.is_closed = True
         self._disk.clean_up(self._writer.close)
-        self._disk.clean_up(self._sign_of_life.close)
+        self._disk.clean_up(self._folder_lock.close)
         self._disk.close()
 
     def abandon(self, error: Exception) -> None:
-        """Say why the trace ends here."""
+        """Stop writing, and leave a mark that tells readers why the trace ends here."""
         self.is_closed = True
-        cause = (isinstance(error, OSError) and error.strerror) or type(error).__name__
         if isinstance(error, CannotRecord):
             cause = str(error)
+        elif isinstance(error, OSError) and error.strerror:
+            cause = error.strerror
+        else:
+            cause = type(error).__name__
         self._disk.clean_up(lambda: mark_stopped(self.folder, cause))
 
     def _require_room(self) -> None:
@@ -165,14 +201,13 @@ class TraceLog:
             self._stall_report = in_background(self._report_stall)
 
     def _report_stall(self) -> None:
-        """On a thread, since stderr may be a file in the same place."""
+        """Warn of a stall and mark it. This has a thread, since stderr may be on the same disk."""
         self._claim_thread()
-        # A process that was suspended, or whose other thread held the GIL, catches up at once.
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + _STALL_GRACE_SECONDS
         while time.monotonic() < deadline:
             if not self._disk.is_busy:
                 return
-            time.sleep(0.01)
+            time.sleep(_POLL_SECONDS)
         if not self._has_warned_of_stall:
             self._has_warned_of_stall = True
             self._say(
@@ -181,19 +216,19 @@ class TraceLog:
         # The mark stays if the process ends before its queued writes are made.
         mark = mark_stopped(self.folder, CAUSE_STALLED)
         while self._disk.is_busy:
-            time.sleep(0.01)
+            time.sleep(_POLL_SECONDS)
         mark.unlink(missing_ok=True)
 
     def _next_is_ready(self, ask_devices: bool) -> bool:
-        samples = self._unfinished[0][2]
-        if len(samples) == 1 and samples[0].is_on_host:
+        _, _, parts = self._pending[0]
+        if len(parts) == 1 and parts[0].is_on_host:
             return True
         try:
-            return ask_devices and all(each.ready() for each in samples)
+            return ask_devices and all(part.ready() for part in parts)
         except RuntimeError:
             # After a device-side assert every query fails. The events that follow matter most.
             self._device_failed = True
-            self._unfinished.popleft()
+            self._pending.popleft()
             return False
 
     def _note_rank(self) -> None:
@@ -208,24 +243,26 @@ class TraceLog:
 
 
 def process_name(pid: int) -> str:
+    """Return the name of a process on this host, with which its folder's name begins."""
     return f"{socket.gethostname()}-{pid}"
 
 
 def recorded_processes(folder: Path) -> set[str]:
-    """The names of a launch's processes that have a trace."""
+    """Return the names of those processes of a launch that have a trace."""
     return {path.parent.name.rpartition("-")[0] for path in folder.glob(f"*/{FIRST_SEGMENT}")}
 
 
-def _details_text(details: Any) -> str:
-    """Most repeat, and marshalling tells that several times sooner than JSON is written."""
+def _details_json(details: Any) -> str:
+    """Return details as JSON. Most repeat, and marshalling a cache key is much faster than JSON."""
     try:
-        key = marshal.dumps(details, 2)  # later versions depend on reference counts
+        key = marshal.dumps(details, _MARSHAL_VERSION)
     except ValueError:  # a subclass of a plain type
         return to_json(details)
-    if (text := _details.get(key)) is None:
-        if len(_details) > _MOST_DETAILS:
-            _details.clear()
+    text = _json_by_details.get(key)
+    if text is None:
+        if len(_json_by_details) > _MAX_CACHED_DETAILS:
+            _json_by_details.clear()
         text = to_json(details)
-        if len(key) <= _LONGEST_REMEMBERED:
-            _details[key] = text
+        if len(key) <= _MAX_CACHED_DETAILS_BYTES:
+            _json_by_details[key] = text
     return text

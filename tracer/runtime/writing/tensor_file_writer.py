@@ -1,0 +1,141 @@
+"""Writes each `TensorBundle` to a file, once a device has sent its tensors.
+
+A file is laid out on the training thread, because Python crashes or hangs if it exits while another
+thread is inside h5py. It is then filled from a thread of its own, which a stalled folder may block.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ranktrace._tracer.format.hdf5.file_image import FileImage
+from ranktrace._tracer.format.tensor_files import TensorFilePurpose, prepare_tensor_file
+from ranktrace._tracer.launch.background import ends_within, in_background
+from ranktrace._tracer.launch.stop_markers import CAUSE_STALLED
+from ranktrace._tracer.runtime.process.signals import deferral
+from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
+from ranktrace._tracer.runtime.writing.disk_thread import STALL_SECONDS, WAIT_SECONDS
+
+_MAX_QUEUED_BYTES = 1 << 30  # beyond this, training waits instead of using up the memory
+_MAX_AWAITED_BYTES = 16 << 20  # training waits for a smaller file, so that a kill cannot lose it
+_DEVICE_WAIT_SECONDS = 10  # the device may be stuck for good
+_DEVICE_POLL_SECONDS = 0.01
+_WRITE_POLL_SECONDS = 0.05
+
+
+class _QueuedFile(NamedTuple):
+    purpose: TensorFilePurpose
+    step: int
+    description: Any
+    bundle: TensorBundle
+
+
+class TensorFileWriter:
+    """A queue of tensor files, which are written in order, one at a time."""
+
+    def __init__(
+        self,
+        folder: Path,
+        warn: Callable[[str, Exception], None],
+        record_loss: Callable[[str], None],
+        claim_thread: Callable[[], None],
+    ) -> None:
+        self.has_failed = False  # after which no file is written
+        self.seconds: dict[TensorFilePurpose, float] = {}  # that the latest such file took
+        self._folder = folder
+        self._warn = warn
+        self._record_loss = record_loss
+        self._claim_thread = claim_thread
+        self._queue: deque[_QueuedFile] = deque()
+        self._polling = threading.Lock()  # any of the program's threads may poll
+        self._writing: Future[None] = Future()  # of the thread that fills a file
+        self._writing.set_result(None)
+        self._pieces_written = 0
+        self._last_progress = 0.0  # when that count was first seen
+        # Freed on the training thread, since pinned memory calls CUDA, perhaps during a capture.
+        self._last_written: TensorBundle | None = None
+
+    def submit(
+        self, purpose: TensorFilePurpose, step: int, description: Any, bundle: TensorBundle
+    ) -> None:
+        """Queue a file. This waits if the device or the disk is so far behind that memory fills."""
+        if not self._wait_while(self._is_too_far_behind):
+            self._record_loss(f"{CAUSE_STALLED}, so whole tensors of step {step} were not stored")
+        elif not self.has_failed:
+            self._queue.append(_QueuedFile(purpose, step, description, bundle))
+
+    def poll(self) -> None:
+        """Begin the next file if its tensors have arrived and the previous file is finished."""
+        if self._last_written and self._writing.done():
+            self._last_written = None
+        if self._queue:
+            with self._polling:
+                while self._queue and self._writing.done() and self._queue[0].bundle.ready():
+                    self._attempt(self._begin, self._queue.popleft())
+
+    def drain(self) -> None:
+        """Wait until all files are written, unless the folder or the device has stalled."""
+        if not self._wait_while(lambda: bool(self._queue) or not self._writing.done()):
+            self._record_loss(f"{CAUSE_STALLED}, so the last whole tensors were not stored")
+
+    def _is_too_far_behind(self) -> bool:
+        if deferral.signals:  # the program's handler goes first
+            return False
+        return sum(file.bundle.size for file in list(self._queue)) > _MAX_QUEUED_BYTES
+
+    def _wait_while(self, condition: Callable[[], bool]) -> bool:
+        """Return False if the folder has stalled. A slow folder gets all the time that it takes."""
+        device_deadline = time.monotonic() + _DEVICE_WAIT_SECONDS
+        while condition():
+            self.poll()
+            if not self._writing.done():
+                if self._has_stalled():
+                    return False
+                device_deadline = time.monotonic() + _DEVICE_WAIT_SECONDS
+                ends_within(self._writing, _WRITE_POLL_SECONDS)
+            elif self._queue:
+                if time.monotonic() > device_deadline:
+                    break
+                time.sleep(_DEVICE_POLL_SECONDS)
+        return True
+
+    def _has_stalled(self) -> bool:
+        if self._pieces_written != FileImage.pieces_written:
+            self._note_progress()
+        return time.monotonic() - self._last_progress > STALL_SECONDS
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+        self._pieces_written = FileImage.pieces_written
+
+    def _begin(self, file: _QueuedFile) -> None:
+        began = time.monotonic()
+        purpose = file.purpose  # the closures must not hold the bundle: see `_last_written`
+        contents = file.bundle.contents()
+        write = prepare_tensor_file(self._folder, purpose, file.step, file.description, contents)
+
+        def write_and_time() -> None:
+            write()
+            self.seconds[purpose] = time.monotonic() - began
+
+        def fill() -> None:
+            self._claim_thread()
+            self._attempt(write_and_time)
+
+        self._note_progress()
+        self._last_written = file.bundle
+        self._writing = in_background(fill)
+        if file.bundle.size < _MAX_AWAITED_BYTES:
+            ends_within(self._writing, WAIT_SECONDS)
+
+    def _attempt(self, work: Callable[..., None], *args: Any) -> None:
+        try:
+            work(*args)
+        except Exception as error:
+            self.has_failed = True
+            self._queue.clear()
+            self._warn("whole tensors are no longer stored", error)
