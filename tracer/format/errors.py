@@ -1,3 +1,6 @@
+"""The exceptions that commands print as one line, without a traceback."""
+
+
 class TraceError(Exception):
     """The job cannot be done. The message is one line, for the user, and names the cause."""
 

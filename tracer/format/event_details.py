@@ -217,7 +217,7 @@ class GraphNode(TypedDict):
 class GraphDetails(TypedDict):
     """The autograd graph behind a loss."""
 
-    nodes: Annotated[list[Any], "From the loss down; empty if there are too many"]
+    nodes: Annotated[list[GraphNode], "From the loss down; empty if there are too many"]
 
 
 class FrameworkBackwardDetails(TypedDict, total=False):

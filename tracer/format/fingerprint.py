@@ -1,4 +1,7 @@
-"""What a stored fingerprint is, and what can be learnt from two of them."""
+"""The stored form of a tensor's fingerprint, and the distance between two fingerprints.
+
+tracer/fingerprint computes them, and docs/fingerprints.md defines them.
+"""
 
 import math
 
@@ -19,25 +22,30 @@ FINGERPRINT = np.dtype(
 
 # Below this norm a sketch has lost its digits to float32's range.
 _SMALLEST_SKETCHED_NORM = float(np.finfo(np.float32).tiny)
-_WORDS = FINGERPRINT.itemsize // 8
+# The recorder reads packed fingerprints as 64-bit words, since NumPy would take longer to start
+# than that takes to finish.
+_WORDS_PER_FINGERPRINT = FINGERPRINT.itemsize // 8
+_NONFINITE_WORD = 3
 
 
 def hashes_in(rows: bytes) -> memoryview:
-    """Of packed fingerprints. NumPy would take longer to start than this does to finish."""
-    return memoryview(rows).cast("Q")[::_WORDS]
+    """Return the hash of each fingerprint in `rows`, which holds them end to end."""
+    return memoryview(rows).cast("Q")[::_WORDS_PER_FINGERPRINT]
 
 
 def has_nonfinite(rows: bytes) -> bool:
-    return any(memoryview(rows).cast("Q")[3::_WORDS])
+    """Return whether any fingerprint in `rows` counts a NaN or an infinity."""
+    return any(memoryview(rows).cast("Q")[_NONFINITE_WORD::_WORDS_PER_FINGERPRINT])
 
 
 def distance(a: np.void | NDArray[np.void], b: np.void | NDArray[np.void]) -> float:
-    """The estimated norm of the difference between two tensors, over the larger of their norms.
+    """Estimate the norm of the difference between two tensors, over the larger of their norms.
 
     Two arrays of rows are compared as two long vectors. The result is 0.0 when all hashes are
     equal, and NaN when rows that differ hold non-finite values or have no usable sketch.
     """
-    a_rows, b_rows = np.atleast_1d(a), np.atleast_1d(b)
+    a_rows = np.atleast_1d(a)
+    b_rows = np.atleast_1d(b)
     if a_rows.shape != b_rows.shape:
         raise ValueError(f"cannot compare {a_rows.size} fingerprints with {b_rows.size}")
     differs = a_rows["hash"] != b_rows["hash"]

@@ -1,5 +1,6 @@
-"""The tables of a trace file. docs/format.md explains them.
+"""The tables of a trace file, as NumPy dtypes. docs/format.md explains them.
 
+An event has readings, a reading has tensors, and a tensor has a fingerprint and perhaps a value.
 Columns marked `text` hold a row number of the `texts` table.
 """
 

@@ -1,4 +1,8 @@
-"""How much a recording holds: the options of `trace record`."""
+"""The options of `trace record` that decide how much is recorded, and their parsing.
+
+`ranktrace.record()` takes the same options. They are stored with each launch, so the names of the
+fields are keys on disk.
+"""
 
 import fnmatch
 import re
@@ -11,34 +15,46 @@ LEVELS = ("step", "module", "op")
 COLLECTIVES = "collectives"
 KEEPABLE = ("weights", "grads", "inputs", "activations", "optimizer", COLLECTIVES)
 
-_SMALLEST_SIZE = 10**6
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_STEPS = re.compile(r"([0-9]+)|([0-9]*):([0-9]*)")
+_SMALLEST_SIZE_LIMIT = 10**6  # bytes
+_FREE_SPACE_DIVISOR = 4  # by default a run leaves three quarters of the free disk to the job
+_SIZE = re.compile(
+    r"(?P<number>[0-9]+(?:\.[0-9]*)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?", re.IGNORECASE
+)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_STEP_RANGE = re.compile(r"(?P<single>[0-9]+)|(?P<start>[0-9]*):(?P<stop>[0-9]*)")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
 
 
 @dataclass(frozen=True)
 class RecordingSettings:
+    """How much a recording holds."""
+
     level: str = "step"
     steps: list[list[int | None]] = field(default_factory=list)  # [start, stop); none means all
-    match: list[str] = field(default_factory=list)
-    keep: list[str] = field(default_factory=list)
+    match: list[str] = field(default_factory=list)  # patterns for the paths of modules
+    keep: list[str] = field(default_factory=list)  # what is stored whole; see KEEPABLE
     snapshot_every: int | None = None  # None: as often as 1% of the time allows; 0: never
     max_size: int = 50 * 10**9  # bytes, for all the ranks of one command
     deterministic: bool = False
 
     def covers(self, step: int) -> bool:
-        """Whether the deeper levels and `keep` apply to a step."""
-        return not self.steps or any(
-            (start or 0) <= step and (stop is None or step < stop) for start, stop in self.steps
-        )
+        """Return whether the deeper levels and `keep` apply to a step."""
+        if not self.steps:
+            return True
+        for start, stop in self.steps:
+            if (start or 0) <= step and (stop is None or step < stop):
+                return True
+        return False
 
     @property
     def snapshot_steps(self) -> set[int]:
-        """A rank replays alone from a snapshot at the start of the steps whose results it has."""
-        return {start for start, _ in self.steps if start and COLLECTIVES in self.keep}
+        """The steps that need a snapshot, so that one rank can replay them from kept results."""
+        if COLLECTIVES not in self.keep:
+            return set()
+        return {start for start, _ in self.steps if start}
 
     def matches(self, module: str) -> bool:
-        """Whether a module's path, or that of one that holds it, fits a pattern."""
+        """Return whether a module's path, or that of a module around it, fits `--match`."""
         if not self.match:
             return True
         parts = module.split(".")
@@ -57,8 +73,9 @@ def parse_settings(
     deterministic: bool = False,
     free_bytes: int,
 ) -> RecordingSettings:
-    """From what the user typed."""
-    kept, patterns = parse_keep(keep), _patterns(match)
+    """Check the options as the user typed them, and fill in the defaults."""
+    kept = parse_keep(keep)
+    patterns = _parse_patterns(match)
     if level is None:
         level = "module" if "activations" in kept else "step"
     if snapshot_every is not None and (type(snapshot_every) is not int or snapshot_every < 0):
@@ -69,61 +86,85 @@ def parse_settings(
         raise TraceError("--match narrows --level module or --level op, and neither is given")
     if level == "step" and steps is not None and not kept:
         raise TraceError("--steps narrows --level module, --level op or --keep, and none is given")
-    windows = [] if steps is None else [_window(word) for word in _words(str(steps)) or [""]]
-    size = (
-        min(RecordingSettings.max_size, free_bytes // 4)
-        if max_size is None
-        else _size(str(max_size))
+    return RecordingSettings(
+        level=level,
+        steps=_parse_steps(steps),
+        match=patterns,
+        keep=kept,
+        snapshot_every=snapshot_every,
+        max_size=_size_limit(max_size, free_bytes),
+        deterministic=deterministic,
     )
-    size = max(size, _SMALLEST_SIZE)
-    return RecordingSettings(level, windows, patterns, kept, snapshot_every, size, deterministic)
 
 
-def parse_keep(text: str | Iterable[str] | None) -> list[str]:
-    kept = _words(text if text is None or isinstance(text, str) else ",".join(text))
-    if unknown := [word for word in kept if word not in KEEPABLE]:
-        raise TraceError(f"cannot keep '{unknown[0]}'; choose from {', '.join(KEEPABLE)}")
-    return kept
+def parse_keep(keep: str | Iterable[str] | None) -> list[str]:
+    """Return the distinct words of `--keep`, which may be given several times and with commas."""
+    if keep is None:
+        return []
+    words = _split_at_commas(keep if isinstance(keep, str) else ",".join(keep))
+    for word in words:
+        if word not in KEEPABLE:
+            raise TraceError(f"cannot keep '{word}'; choose from {', '.join(KEEPABLE)}")
+    return words
 
 
 def format_size(size: float) -> str:
+    """Return a number of bytes with three digits and a decimal unit, such as `1.25 MB`."""
     for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
+        if size < 999.5:  # more would be rounded to four digits
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
 
 
-def _words(text: str | None) -> list[str]:
-    return list(dict.fromkeys(word.strip() for word in (text or "").split(",") if word.strip()))
+def _split_at_commas(text: str) -> list[str]:
+    words = [word.strip() for word in text.split(",")]
+    return list(dict.fromkeys(filter(None, words)))
 
 
-def _patterns(match: Iterable[str]) -> list[str]:
-    """Each may be a list, as the other options take. A comma in [] or {} separates nothing."""
+def _parse_patterns(match: Iterable[str]) -> list[str]:
+    """Split each `--match` at its commas. A comma inside [] or {} belongs to the pattern."""
     patterns = []
     for text in match:
-        patterns += [each.strip() for each in re.split(r",(?![^\[{]*[\]}])", text)]
+        patterns += [pattern.strip() for pattern in _COMMA_OUTSIDE_BRACKETS.split(text)]
     if "" in patterns:
         raise TraceError("--match has an empty pattern")
     return patterns
 
 
-def _window(text: str) -> list[int | None]:
-    if not (match := _STEPS.fullmatch(text)):
+def _parse_steps(steps: str | int | None) -> list[list[int | None]]:
+    if steps is None:
+        return []
+    words = _split_at_commas(str(steps)) or [""]  # an empty option is refused like a wrong one
+    return [_parse_step_range(word) for word in words]
+
+
+def _parse_step_range(text: str) -> list[int | None]:
+    match = _STEP_RANGE.fullmatch(text)
+    if not match:
         raise TraceError(f"'{text}' is no step or range of steps, such as 100 or 100:110")
-    if match[1]:
-        return [int(match[1]), int(match[1]) + 1]
-    start, stop = int(match[2] or 0), int(match[3]) if match[3] else None
-    if stop is not None and stop <= start:
+    if match["single"]:
+        step = int(match["single"])
+        return [step, step + 1]
+    start = int(match["start"] or 0)
+    if not match["stop"]:
+        return [start, None]
+    stop = int(match["stop"])
+    if stop <= start:
         raise TraceError(f"the range {text} holds no step; it ends before step {stop}")
     return [start, stop]
 
 
-def _size(text: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise TraceError(f"'{text}' is no size, such as 500MB or 20GB")
-    power = " kmgt".index((match[2] or " ").lower())
-    size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    if size < _SMALLEST_SIZE:
+def _size_limit(max_size: str | int | None, free_bytes: int) -> int:
+    if max_size is None:
+        default = min(RecordingSettings.max_size, free_bytes // _FREE_SPACE_DIVISOR)
+        return max(default, _SMALLEST_SIZE_LIMIT)
+    match = _SIZE.fullmatch(str(max_size).strip())
+    if not match:
+        raise TraceError(f"'{max_size}' is no size, such as 500MB or 20GB")
+    base = 1024 if match["binary"] else 1000
+    power = _POWERS[(match["prefix"] or "").lower()]
+    size = int(float(match["number"]) * base**power)
+    if size < _SMALLEST_SIZE_LIMIT:
         raise TraceError(f"a run cannot be held to {format_size(size)}; the least is 1MB")
     return size

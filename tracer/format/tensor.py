@@ -1,4 +1,8 @@
-"""One tensor as a trace knows it."""
+"""One tensor as a trace holds it: a name, a layout, a fingerprint and, if it is tiny, its values.
+
+A layout is a dict with `dtype` and `shape`. A shard's also has `whole_shape`, and `offsets` or
+`start` if its place in the whole tensor is known.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -9,10 +13,12 @@ from ranktrace._tracer.format.dtypes import as_numbers, storage_dtype
 
 
 class RecordedTensor(NamedTuple):
+    """A tensor at the moment when the recorder read it."""
+
     name: str
     layout: dict[str, Any]
-    fingerprint: np.void
-    tiny: bytes | None = None  # its bytes, and zeros after them
+    fingerprint: np.void  # one row of FINGERPRINT
+    tiny: bytes | None = None  # the bytes of a tensor of up to TINY_BYTES, and zeros after them
 
     @property
     def hash(self) -> int:
@@ -24,12 +30,12 @@ class RecordedTensor(NamedTuple):
 
     @property
     def values(self) -> np.ndarray | None:
-        """None unless it is tiny."""
-        return _values(self.tiny, self.layout)
+        """The elements of a tiny tensor. None for a larger one, whose elements are not stored."""
+        return _tiny_values(self.tiny, self.layout)
 
     @property
     def value(self) -> float | None:
-        """None unless it is one real number."""
+        """The value of a tensor that is one real number, and otherwise None."""
         return number_in(self.tiny, self.layout)
 
     @property
@@ -41,30 +47,34 @@ class RecordedTensor(NamedTuple):
         return self.norm == 0 and self.is_finite
 
     def same_as(self, other: "RecordedTensor") -> bool:
+        """Return whether both tensors have the same bytes in the same layout."""
         return self.hash == other.hash and self.layout == other.layout
 
 
-def _values(tiny: bytes | None, layout: dict[str, Any]) -> np.ndarray | None:
-    if tiny is None:
-        return None
-    shape, dtype = layout["shape"], layout["dtype"]
-    stored = np.frombuffer(tiny, storage_dtype(dtype), math.prod(shape))
-    return as_numbers(stored, dtype).reshape(shape)
-
-
 def number_in(tiny: bytes | None, layout: dict[str, Any]) -> float | None:
-    values = _values(tiny, layout)
-    is_real = values is not None and values.size == 1 and values.dtype.kind != "c"
-    return float(values.item()) if values is not None and is_real else None
+    """Return the value of a tiny tensor that is one real number, and otherwise None."""
+    values = _tiny_values(tiny, layout)
+    if values is None or values.size != 1 or values.dtype.kind == "c":
+        return None
+    return float(values.item())
 
 
 def shard_view(whole: np.ndarray, layout: dict[str, Any]) -> np.ndarray | None:
-    """The view of the whole tensor that a shard covers, in the shard's shape. None if unknown."""
+    """Return the view of `whole` that a shard covers, or None if its layout does not say."""
+    shape = layout["shape"]
     if "offsets" in layout:
-        sides = zip(layout["offsets"], layout["shape"], strict=True)
-        box: Any = (*(slice(at, at + size) for at, size in sides), ...)  # a view of a scalar too
-        return np.asarray(whole[box])
+        sides = zip(layout["offsets"], shape, strict=True)
+        box: list[Any] = [slice(offset, offset + size) for offset, size in sides]
+        return np.asarray(whole[(*box, ...)])  # with the ellipsis, a scalar gives a view too
     if "start" in layout:
-        flat = whole.reshape(-1)[layout["start"] :][: math.prod(layout["shape"])]
-        return flat.reshape(layout["shape"])
+        flat = whole.reshape(-1)[layout["start"] :][: math.prod(shape)]
+        return flat.reshape(shape)
     return None
+
+
+def _tiny_values(tiny: bytes | None, layout: dict[str, Any]) -> np.ndarray | None:
+    if tiny is None:
+        return None
+    shape = layout["shape"]
+    stored = np.frombuffer(tiny, storage_dtype(layout["dtype"]), math.prod(shape))
+    return as_numbers(stored, layout["dtype"]).reshape(shape)

@@ -1,9 +1,14 @@
-"""Files of whole tensors: those that were kept, snapshots, and the black box of a failure."""
+"""Writes and reads the files of whole tensors: kept ones, snapshots, and a failure's black box.
+
+Such a file has one dataset for each tensor, a dataset `index` with JSON that describes them, and a
+dataset `checksums`. docs/format.md gives the index's keys.
+"""
 
 import functools
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -11,108 +16,115 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranktrace._tracer.format.checksums import CHECKSUMS, checksum_rows, read_verified
 from ranktrace._tracer.format.dtypes import storage_dtype
 from ranktrace._tracer.format.filesystem.globbing import sorted_glob
 from ranktrace._tracer.format.filesystem.permissions import OWNER
 from ranktrace._tracer.format.filesystem.trust import require_plain
 from ranktrace._tracer.format.hdf5.datasets import Hdf5File
-from ranktrace._tracer.format.hdf5.file_image import FileImage, label, new_file, reserve
-from ranktrace._tracer.format.reading.validation import LAYOUT, fits
+from ranktrace._tracer.format.hdf5.file_image import (
+    PIECE_BYTES,
+    FileImage,
+    new_file,
+    reserve,
+    set_text_attribute,
+)
+from ranktrace._tracer.format.reading.validation import is_valid
 from ranktrace._tracer.format.writing.writer import to_json
 
-# A replay really runs the steps before it, in which DDP settles its buckets.
+# A replay really runs the steps before this one, in which DDP settles its buckets.
 FIRST_USABLE_SNAPSHOT = 3
-_LARGEST_INDEX = 256 << 20
-_SPECIAL = re.compile(r"[%/\0\ud800-\udfff]|^\.$")
-_NAME = re.compile(r"(kept|snapshot|blackbox)-([0-9]+)(?:-[0-9]+)?\.h5")
+
+_INDEX = "index"
+# One row for each other dataset: its offset in the file, and its CRC-32. Release 0.1.0 wrote none.
+_CHECKSUMS = "checksums"
+_LARGEST_INDEX = 256 << 20  # bytes, which are parsed at once
+# A slash in a dataset's name would make a group, and a lone dot is HDF5's own.
+_NEEDS_ESCAPE = re.compile(r"[%/\0\ud800-\udfff]|^\.$")
+_FILE_NAME = re.compile(r"(?P<purpose>kept|snapshot|blackbox)-(?P<step>[0-9]+)(?:-[0-9]+)?\.h5")
 
 
 class TensorFilePurpose(StrEnum):
+    """Why tensors were stored whole. The value begins the file's name."""
+
     KEPT = "kept"
     SNAPSHOT = "snapshot"
     BLACK_BOX = "blackbox"
 
 
-_TENSORS = [{"name": str, "owner": str, "layout": LAYOUT, "dataset": str, "event": int}]
-_INDEXES = {
-    TensorFilePurpose.KEPT: {"tensors": _TENSORS},
-    TensorFilePurpose.SNAPSHOT: {"event": int, "weights": _TENSORS, "buffers": _TENSORS},
-    TensorFilePurpose.BLACK_BOX: {"batches": [{"event": int, "role": str, "tensors": _TENSORS}]},
-}
-
-
 class TensorFileEntry(NamedTuple):
-    """A tensor in a bundle. `path` is its dataset's."""
+    """A tensor that is to be written."""
 
-    path: str
+    path: str  # of its dataset
     layout: dict[str, Any]
 
 
 class TensorFile(NamedTuple):
+    """One file of whole tensors. Nothing is read until a method is called."""
+
     path: Path
     purpose: TensorFilePurpose
-    step: int  # provisional
+    step: int  # as the recorder predicted it
 
     def read_index(self) -> Any:
-        """What the bundle says about its tensors. docs/format.md gives the keys."""
-        file = self._file({"index": np.dtype("u1")})
-        if file.dataset("index").shape[0] > _LARGEST_INDEX:
+        """Return the JSON that describes the file's tensors."""
+        file = self._open({_INDEX: np.dtype("u1")})
+        if file.dataset(_INDEX).shape[0] > _LARGEST_INDEX:
             raise file.unreadable("its index is too large")
         try:
-            index = json.loads(read_verified(file, "index").tobytes())
+            index = json.loads(_read_verified(file, _INDEX).tobytes())
         except (ValueError, RecursionError) as error:
             raise file.unreadable("its index is not JSON") from error
-        if not fits(index, _INDEXES[self.purpose]):
+        if not is_valid(index, f"{self.purpose} index", self.path):
             raise file.unreadable("its index is not as the format prescribes")
         return index
 
     def load(self, dataset: str) -> np.ndarray:
-        """A dtype that NumPy lacks comes as unsigned integers with the same bits."""
-        file = self._file({dataset: None})
-        return read_verified(file, dataset).reshape(file.dataset(dataset).shape)
+        """Return a tensor. A dtype that NumPy lacks comes as unsigned integers of the same bits."""
+        file = self._open({dataset: None})
+        return _read_verified(file, dataset).reshape(file.dataset(dataset).shape)
 
     def verify(self) -> None:
-        """Reads all of it, and raises `Unreadable` if a part is damaged."""
+        """Read the whole file, and raise `Unreadable` if a part is damaged."""
         self.read_index()
-        file = self._file(None)
-        for name in file.datasets.keys() - {CHECKSUMS}:
-            read_verified(file, name)
+        file = self._open(None)
+        for name in file.datasets.keys() - {_CHECKSUMS}:
+            _read_verified(file, name)
 
     def copy_to(self, folder: Path, shift: int, index: Any = None) -> None:
-        """For a trace in which its events' sequence numbers are higher by `shift`."""
+        """Copy the file for a trace whose events have sequence numbers higher by `shift`.
+
+        With `index`, the copy gets that index in place of its own.
+        """
         index = index or self.read_index()
-        for holder in (index, *index.get("tensors", ())):
-            if "event" in holder:
-                holder["event"] += shift
-        file = self._file(None)
-        tensors = [
-            (
-                TensorFileEntry(name, {"shape": each.shape, "dtype": each.label}),
-                read_verified(file, name).tobytes(),
-            )
-            for name, each in file.datasets.items()
-            if each.label
-        ]
+        for described in (index, *index.get("tensors", ())):
+            if "event" in described:
+                described["event"] += shift
+        file = self._open(None)
+        tensors = []
+        for name, dataset in file.datasets.items():
+            if dataset.label:  # which the index and the checksums lack
+                entry = TensorFileEntry(name, {"shape": dataset.shape, "dtype": dataset.label})
+                tensors.append((entry, _read_verified(file, name).tobytes()))
         write_tensor_file(folder, self.purpose, self.step, index, tensors)
 
-    def _file(self, wanted: Mapping[str, np.dtype | None] | None) -> Hdf5File:
+    def _open(self, wanted: Mapping[str, np.dtype | None] | None) -> Hdf5File:
         require_plain(self.path.parent)
-        return Hdf5File(self.path, None if wanted is None else {**wanted, CHECKSUMS: None})
+        return Hdf5File(self.path, None if wanted is None else {**wanted, _CHECKSUMS: None})
 
 
 def tensor_files_in(folder: Path) -> list[TensorFile]:
-    matches = [(path, _NAME.fullmatch(path.name)) for path in sorted_glob(folder, "*.h5")]
-    return [
-        TensorFile(path, TensorFilePurpose(match[1]), int(match[2]))
-        for path, match in matches
-        if match
-    ]
+    """Return the tensor files in a process's folder of tensors, in the order of their names."""
+    files = []
+    for path in sorted_glob(folder, "*.h5"):
+        if match := _FILE_NAME.fullmatch(path.name):
+            files.append(TensorFile(path, TensorFilePurpose(match["purpose"]), int(match["step"])))
+    return files
 
 
 def dataset_path(*parts: object) -> str:
-    """A slash in a name would make a group, and a lone dot is HDF5's own."""
-    return "/".join(filter(None, [_SPECIAL.sub(_escape, str(part)) for part in parts]))
+    """Join names into the path of a dataset. Empty ones are left out, odd characters escaped."""
+    escaped = [_NEEDS_ESCAPE.sub(_escape, str(part)) for part in parts]
+    return "/".join(filter(None, escaped))
 
 
 def write_tensor_file(
@@ -122,7 +134,9 @@ def write_tensor_file(
     index: Any,
     tensors: Sequence[tuple[TensorFileEntry, Any]],
 ) -> None:
-    prepare_tensor_file(folder, purpose, step, index, tensors)()
+    """Write a tensor file at once. The arguments are those of `prepare_tensor_file`."""
+    write = prepare_tensor_file(folder, purpose, step, index, tensors)
+    write()
 
 
 def prepare_tensor_file(
@@ -132,47 +146,96 @@ def prepare_tensor_file(
     index: Any,
     tensors: Sequence[tuple[TensorFileEntry, Any]],
 ) -> Callable[[], None]:
-    """Each tensor comes with a buffer of its bytes in row-major order.
+    """Lay out a tensor file, and return the function that writes it.
 
-    Returns what writes the file. That uses no libhdf5, so any thread may call it.
+    That function uses no libhdf5, so any thread may call it. Each tensor comes with a buffer of
+    its bytes in row-major order.
     """
     text = to_json(index).encode()
-    text = text.ljust(1 << (len(text) - 1).bit_length())  # so that the next has the same layout
-    datasets = tuple((name, tuple(at["shape"]), at["dtype"]) for (name, at), _ in tensors)
-    image, (*offsets, checksums_offset) = _lay_out(purpose, len(text), datasets)
-    buffers = [text, *(data for _, data in tensors)]
-    contents = [(at, data) for at, data in zip(offsets, buffers, strict=True) if len(data)]
+    # Padded to a power of two, so that the next file is likely to have the same layout.
+    text = text.ljust(1 << (len(text) - 1).bit_length())
+    datasets = [
+        _DatasetSpec(entry.path, tuple(entry.layout["shape"]), entry.layout["dtype"])
+        for entry, _ in tensors
+    ]
+    layout = _lay_out(purpose, len(text), tuple(datasets))
+    contents = [(layout.index_offset, text)]
+    for offset, (_, data) in zip(layout.tensor_offsets, tensors, strict=True):
+        if len(data):
+            contents.append((offset, data))
 
     def write() -> None:
-        contents.append((checksums_offset, checksum_rows(contents)))
+        contents.append((layout.checksums_offset, checksum_rows(contents)))
         folder.mkdir(exist_ok=True)
-        path, part = folder / f"{purpose}-{step:06}.h5", 1
-        while path.exists():
-            part += 1
-            path = folder / f"{purpose}-{step:06}-{part}.h5"
-        os.close(image.create(path, contents, OWNER))
+        os.close(layout.image.create(_unused_path(folder, purpose, step), contents, OWNER))
 
     return write
 
 
-@functools.lru_cache(2)
+def checksum_rows(contents: Sequence[tuple[int, Any]]) -> bytes:
+    """Return the bytes of the dataset `checksums`, given each other dataset's offset and bytes."""
+    return np.array([(offset, _crc(data)) for offset, data in contents], "<u8").tobytes()
+
+
+class _DatasetSpec(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    dtype: str  # torch's name
+
+
+class _FileLayout(NamedTuple):
+    image: FileImage
+    index_offset: int
+    tensor_offsets: list[int]
+    checksums_offset: int
+
+
+@functools.lru_cache(2)  # for a small model, laying out is most of a snapshot's cost
 def _lay_out(
-    purpose: TensorFilePurpose,
-    index_size: int,
-    datasets: tuple[tuple[str, tuple[int, ...], str], ...],
-) -> tuple[FileImage, list[int]]:
-    """For a small model this is most of a snapshot's cost."""
+    purpose: TensorFilePurpose, index_size: int, datasets: tuple[_DatasetSpec, ...]
+) -> _FileLayout:
     image = FileImage()
     with new_file(image) as file:
         file.attrs["purpose"] = np.bytes_(purpose)
-        checksums = reserve(file, CHECKSUMS, (1 + len(datasets), 2), "<u8")
-        offsets = [reserve(file, "index", (index_size,), "u1").get_offset()]
-        for name, shape, dtype in datasets:
-            dataset = reserve(file, name, shape, storage_dtype(dtype))
-            label(dataset, "dtype", dtype)
-            offsets.append(dataset.get_offset())
-        offsets.append(checksums.get_offset())
-    return image, offsets
+        checksums_offset = reserve(file, _CHECKSUMS, (1 + len(datasets), 2), "<u8").get_offset()
+        index_offset = reserve(file, _INDEX, (index_size,), "u1").get_offset()
+        tensor_offsets = []
+        for spec in datasets:
+            dataset = reserve(file, spec.path, spec.shape, storage_dtype(spec.dtype))
+            set_text_attribute(dataset, "dtype", spec.dtype)
+            tensor_offsets.append(dataset.get_offset())
+    return _FileLayout(image, index_offset, tensor_offsets, checksums_offset)
+
+
+def _unused_path(folder: Path, purpose: TensorFilePurpose, step: int) -> Path:
+    path = folder / f"{purpose}-{step:06}.h5"
+    part = 1
+    while path.exists():
+        part += 1
+        path = folder / f"{purpose}-{step:06}-{part}.h5"
+    return path
+
+
+def _crc(data: Any) -> int:
+    """Each piece counts as progress, or a snapshot of many gigabytes would look like a stall."""
+    crc = 0
+    for start in range(0, len(data), PIECE_BYTES):
+        crc = zlib.crc32(memoryview(data)[start : start + PIECE_BYTES], crc)
+        FileImage.pieces_written += 1
+    return crc
+
+
+def _read_verified(file: Hdf5File, name: str) -> np.ndarray:
+    """Return a whole dataset, flattened, if it matches its checksum."""
+    values = file.read(name)
+    if _CHECKSUMS not in file.datasets or not values.size:
+        return values
+    rows = file.read(_CHECKSUMS)
+    by_offset = dict(zip(rows[0::2].tolist(), rows[1::2].tolist(), strict=False))
+    offset = file.dataset(name).place
+    if not isinstance(offset, int) or by_offset.get(offset) != zlib.crc32(values.view("u1").data):
+        raise file.unreadable(f"'{name}' fails its checksum")
+    return values
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -1,20 +1,26 @@
-"""Lists folders that another process may be removing, as each rank of a job does with its own."""
+"""Lists folders that another process may be removing, as each node of a job does with its own."""
 
 import errno
 from pathlib import Path
 
-_GONE = errno.ENOENT, errno.ESTALE
+_GONE = (errno.ENOENT, errno.ESTALE)
 
 
 def sorted_glob(folder: Path, pattern: str) -> list[Path]:
-    """As `Path.glob`, sorted. In Python 3.11 that fails if a folder goes while it looks."""
+    """Return `sorted(folder.glob(pattern))`, without the folders that vanish during the search.
+
+    In Python 3.11, `Path.glob` raises for such a folder.
+    """
     found = [folder]
     for part in pattern.split("/"):
-        found = [path for each in found for path in _inside(each, part)]
+        parents = found
+        found = []
+        for parent in parents:
+            found += _glob_one_level(parent, part)
     return sorted(found)
 
 
-def _inside(folder: Path, pattern: str) -> list[Path]:
+def _glob_one_level(folder: Path, pattern: str) -> list[Path]:
     try:
         return list(folder.glob(pattern))
     except OSError as error:

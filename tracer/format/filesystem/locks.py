@@ -1,6 +1,7 @@
-"""Locks on folders. The kernel drops one when its holder ends, however that happens.
+"""Locks on folders, by which a reader can tell that a recorded process is still alive.
 
-A copy of a run has none, and a reader needs no right to write. Other hosts may not see them.
+The kernel drops a lock when its holder ends, however that happens. Unlike a lock file, it is not
+copied with a run, and a reader needs no right to write. Other hosts may not see it.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Waits for an earlier holder. On a file system without locks it does nothing."""
+    """Hold a folder's lock, after any earlier holder. Without locks on its disk, do nothing."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):
@@ -23,6 +24,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Return whether some process holds a folder's lock."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:

@@ -1,6 +1,7 @@
-"""File modes that keep a copy from being readable by anyone who cannot read its original.
+"""Chooses file modes, so that nobody can read a copy who cannot read its original.
 
-A mode here is an upper limit: the umask still applies to the file that is created with it.
+A trace holds the user's source, and reports and packs hold parts of the trace. A mode here is an
+upper limit: the umask still applies to the file that is created with it.
 """
 
 import contextlib
@@ -9,28 +10,34 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-EVERYONE, GROUP, OWNER = 0o666, 0o660, 0o600
+EVERYONE = 0o666
+GROUP = 0o660
+OWNER = 0o600
 
 
 def mode_for_copy(original: str | Path, folder: Path) -> int:
-    """For a new file in `folder` that holds some of the file `original`.
+    """Return the mode for a new file in `folder` that holds some of the file `original`.
 
     The folders on the way to the original count too, except those that also enclose the copy.
     """
     try:
-        path, folder = Path(os.path.realpath(original)), Path(os.path.realpath(folder))
+        path = Path(os.path.realpath(original))
+        folder = Path(os.path.realpath(folder))
         group = _group_of_new_files(folder)
-        mode = _readers(path, stat.S_IRGRP, stat.S_IROTH, group)
+        mode = _mode_with_same_access(path, stat.S_IRGRP, stat.S_IROTH, group)
         for parent in path.parents:
             if not folder.is_relative_to(parent):
-                mode &= _readers(parent, stat.S_IXGRP, stat.S_IXOTH, group)
+                mode &= _mode_with_same_access(parent, stat.S_IXGRP, stat.S_IXOTH, group)
     except OSError:
         return OWNER
     return mode
 
 
 def mode_for_traces(traces: Iterable[Path], folder: Path) -> int:
-    """The same for what is made from finished files and folders of segments."""
+    """Return the mode for a new file in `folder` that is made from traces.
+
+    Each trace is a finished file or a folder of segments.
+    """
     mode = EVERYONE
     for trace in traces:
         files = trace.glob("*.h5") if trace.is_dir() else [trace]
@@ -47,13 +54,14 @@ def restrict(path: Path, mode: int) -> None:
             path.chmod(current & mode)
 
 
-def _readers(path: Path, group_bit: int, others_bit: int, group: int) -> int:
+def _mode_with_same_access(path: Path, group_bit: int, others_bit: int, new_group: int) -> int:
+    """Return the widest mode that admits only those to whom `path` grants the given bits."""
     status = path.stat()
     if not status.st_mode & group_bit:
         return OWNER
     if status.st_mode & others_bit:
         return EVERYONE
-    if status.st_gid == group and not _has_access_list(path):
+    if status.st_gid == new_group and not _has_access_list(path):
         return GROUP
     return OWNER
 

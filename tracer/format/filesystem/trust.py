@@ -1,4 +1,8 @@
-"""A run may be a stranger's, so its links are not followed unless the user vouches for it."""
+"""Refuses links, pipes and devices inside a run, since the run may be a stranger's.
+
+A link could make a command read any file of the user's, and a pipe could block it for ever. A user
+who made the links vouches for the run by setting RANKTRACE_TRUST.
+"""
 
 import os
 import stat
@@ -10,11 +14,12 @@ VARIABLE = "RANKTRACE_TRUST"
 
 
 def is_trusted() -> bool:
+    """Return whether the user vouches for the runs that this process reads."""
     return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def require_plain(path: Path) -> None:
-    """Of something inside a run: a file or a folder, and no link, pipe or device."""
+    """Raise `Unreadable` unless `path` is a file or a folder, or a trusted link to one."""
     try:
         mode = path.stat(follow_symlinks=is_trusted()).st_mode
     except OSError as error:
@@ -29,6 +34,7 @@ def require_plain(path: Path) -> None:
 
 
 def is_plain(path: Path) -> bool:
+    """Return whether `require_plain` accepts a path."""
     try:
         require_plain(path)
     except Unreadable:

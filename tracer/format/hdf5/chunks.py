@@ -1,76 +1,118 @@
-"""Chunks as HDF5's shuffle and gzip filters make them, but several times quicker to read."""
+"""Reads and makes the compressed chunks in which a finished file stores its tables.
+
+They are what HDF5's shuffle and gzip filters define, so plain h5py reads them too. Shuffling stores
+the first byte of every row, then the second byte of every row, and so on. Each such run of bytes is
+called a plane here. Unlike libhdf5, this code never inflates more than a chunk can hold.
+"""
 
 import os
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-_DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for them
-_LARGEST_CHUNK = 16 << 20  # bytes; ours have a sixteenth of that
-_HEADER, _LAST_BLOCK = b"\x78\x01", b"\x03\x00"
-_WORTH_INFLATING = 0.9
+from ranktrace._tracer.format.hdf5.metadata import DatasetMetadata
+
+# HDF5's numbers for its filters.
+DEFLATE = 1
+SHUFFLE = 2
+_ALLOWED_FILTERS: list[list[int]] = [[], [DEFLATE], [SHUFFLE], [SHUFFLE, DEFLATE]]
+
+LARGEST_CHUNK = 16 << 20  # bytes; ours have a sixteenth of that
+LARGEST_STORED_CHUNK = 2 * LARGEST_CHUNK  # compressing noise makes it a little larger
+
+_ZLIB_HEADER = b"\x78\x01"
+_EMPTY_LAST_BLOCK = b"\x03\x00"
+# A plane that does not shrink below this share is not worth the time that inflating it takes.
+_WORTHWHILE_RATIO = 0.9
 
 
 class Chunks(NamedTuple):
     """Where the chunks of a table lie."""
 
-    rows: int  # of each
+    rows: int  # of each chunk
     filters: list[int]
-    places: np.ndarray  # offsets, sizes, and masks of the filters that were left out
+    places: np.ndarray  # for each chunk: its offset, its size, and a mask of the filters left out
 
     @classmethod
-    def checked(cls, name: str, facts: dict[str, Any], file_size: int) -> "Chunks":
-        """From what locating.py says of a dataset."""
-        rows, filters, found = facts["chunk"][0], facts["filters"], facts["chunks"]
-        if filters not in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]):
+    def checked(cls, name: str, metadata: DatasetMetadata, file_size: int) -> "Chunks":
+        """Check what a file's headers claim about a table. Raise ValueError if it cannot be so."""
+        rows = metadata["chunk_shape"][0]
+        if metadata["filters"] not in _ALLOWED_FILTERS:
             raise ValueError(f"'{name}' has a filter other than shuffle and gzip")
-        if len(facts["shape"]) != 1 or not 0 < rows * facts["itemsize"] <= _LARGEST_CHUNK:
+        if len(metadata["shape"]) != 1 or not 0 < rows * metadata["itemsize"] <= LARGEST_CHUNK:
             raise ValueError(f"'{name}' has chunks of a shape that the format does not allow")
-        is_whole = len(found) == -(-facts["shape"][0] // rows) and all(
-            first == number * rows and offset + size <= file_size
-            for number, (first, offset, size, _) in enumerate(found)
-        )
-        if not is_whole or sum(size for _, _, size, _ in found) > file_size:
+        if not _are_all_stored(metadata, file_size):
             raise ValueError(f"'{name}' declares more bytes than the file holds")
-        return cls(rows, filters, np.array([place for _, *place in found], "u8"))
+        places = np.array([chunk[1:] for chunk in metadata["chunks"]], "u8")
+        return cls(rows, metadata["filters"], places)
 
     @property
     def stored_bytes(self) -> int:
         return int(self.places[:, 1].sum())
 
     def read(self, descriptor: int, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
-        first = start // self.rows
-        places = self.places[first : -(-stop // self.rows)].tolist()
-        pieces = [self._chunk(descriptor, dtype.itemsize, *place) for place in places]
+        """Return the table's rows from `start` up to `stop`."""
+        first_chunk = start // self.rows
+        places = self.places[first_chunk : _chunks_needed(stop, self.rows)].tolist()
+        pieces = [self._read_chunk(descriptor, dtype.itemsize, *place) for place in places]
         data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, "u1"), *pieces])
-        return data.view(dtype)[start - first * self.rows : stop - first * self.rows]
+        first_row = first_chunk * self.rows
+        return data.view(dtype)[start - first_row : stop - first_row]
 
-    def _chunk(
-        self, descriptor: int, itemsize: int, offset: int, size: int, mask: int
+    def _read_chunk(
+        self, descriptor: int, itemsize: int, offset: int, size: int, skipped_mask: int
     ) -> np.ndarray:
-        filters = [each for bit, each in enumerate(self.filters) if not mask >> bit & 1]
-        data = os.pread(descriptor, min(size, 2 * _LARGEST_CHUNK), offset)
-        if _DEFLATE in filters:
-            data = _inflated(data, self.rows * itemsize)
+        filters = [each for bit, each in enumerate(self.filters) if not skipped_mask & (1 << bit)]
+        data = os.pread(descriptor, min(size, LARGEST_STORED_CHUNK), offset)
+        if DEFLATE in filters:
+            data = _inflate(data, self.rows * itemsize)
         if len(data) != self.rows * itemsize:
             raise ValueError("a chunk has the wrong size")
-        flat = np.frombuffer(data, "u1")
-        return flat.reshape(itemsize, -1).T.copy().reshape(-1) if _SHUFFLE in filters else flat
+        return unshuffle(data, itemsize) if SHUFFLE in filters else np.frombuffer(data, "u1")
 
 
-def packed(rows: np.ndarray) -> bytes:
-    """Most bytes of a fingerprint are noise. Those are stored as they are, inside the stream."""
+def unshuffle(data: bytes, itemsize: int) -> np.ndarray:
+    """Turn a chunk's planes back into the bytes of its rows."""
+    planes = np.frombuffer(data, "u1").reshape(itemsize, -1)
+    return planes.T.copy().reshape(-1)
+
+
+def compress_chunk(rows: np.ndarray) -> bytes:
+    """Shuffle and deflate rows, so that they are several times quicker to read than libhdf5's.
+
+    Most bytes of a fingerprint are noise. Those planes are stored as they are, inside the stream.
+    """
     planes = np.ascontiguousarray(rows.view("u1").reshape(len(rows), -1).T)
-    pieces = []
+    pieces = [_ZLIB_HEADER]
     for plane in planes:
-        piece = _deflated(plane, level=1)
-        pieces.append(piece if len(piece) < _WORTH_INFLATING * len(plane) else _deflated(plane, 0))
-    return b"".join([_HEADER, *pieces, _LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4, "big")])
+        piece = _deflate_piece(plane, level=1)
+        if len(piece) >= _WORTHWHILE_RATIO * len(plane):
+            piece = _deflate_piece(plane, level=0)
+        pieces.append(piece)
+    pieces += [_EMPTY_LAST_BLOCK, zlib.adler32(planes.data).to_bytes(4, "big")]
+    return b"".join(pieces)
 
 
-def _inflated(chunk: bytes, size: int) -> bytes:
-    """Unlike libhdf5, it stops soon after `size` bytes."""
+def _chunks_needed(rows: int, rows_per_chunk: int) -> int:
+    return (rows + rows_per_chunk - 1) // rows_per_chunk
+
+
+def _are_all_stored(metadata: DatasetMetadata, file_size: int) -> bool:
+    """Return whether every chunk is there, in order, and all fit into the file without overlap."""
+    rows = metadata["chunk_shape"][0]
+    if len(metadata["chunks"]) != _chunks_needed(metadata["shape"][0], rows):
+        return False
+    total = 0
+    for number, (first_row, offset, size, _) in enumerate(metadata["chunks"]):
+        if first_row != number * rows or offset + size > file_size:
+            return False
+        total += size
+    return total <= file_size
+
+
+def _inflate(chunk: bytes, size: int) -> bytes:
+    """Inflate a chunk that should have `size` bytes, and stop soon after that many."""
     stream = zlib.decompressobj()
     try:
         data = stream.decompress(chunk, size + 1)
@@ -81,7 +123,7 @@ def _inflated(chunk: bytes, size: int) -> bytes:
     return data
 
 
-def _deflated(plane: np.ndarray, level: int) -> bytes:
-    """Ends on a whole byte and refers to nothing before it, so that such pieces can be joined."""
+def _deflate_piece(plane: np.ndarray, level: int) -> bytes:
+    """The piece ends on a whole byte and refers to nothing before it, so pieces can be joined."""
     stream = zlib.compressobj(level, wbits=-zlib.MAX_WBITS)
     return stream.compress(plane.data) + stream.flush(zlib.Z_SYNC_FLUSH)

@@ -1,7 +1,9 @@
-"""Lays out an HDF5 file in memory, so that plain `pwrite` calls can write it.
+"""Lays out a new HDF5 file in memory, so that plain `pwrite` calls can write it.
 
 libhdf5 never touches a file inside training, because it segfaults on a full disk and leaves a
-file unreadable when it is killed between two writes.
+file unreadable when it is killed between two writes. Instead it writes the headers into a
+`FileImage`, and reserves a fixed place for each dataset. Segments, tensor files and capsules are
+made this way.
 """
 
 import functools
@@ -20,7 +22,8 @@ from ranktrace._tracer.format.schema import FORMAT_NAME, FORMAT_VERSION
 if TYPE_CHECKING:
     import h5py
 
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20  # large buffers are written in pieces, each of which counts as progress
+LIBRARY_VERSIONS = ("v110", "v110")  # every libhdf5 writes the layout of HDF5 1.10
 
 
 class FileImage(io.RawIOBase):
@@ -29,12 +32,17 @@ class FileImage(io.RawIOBase):
     pieces_written = 0  # of all images, so that another thread can tell a slow disk from a stall
 
     def __init__(self) -> None:
-        self._writes: list[tuple[int, bytes]] = []
-        self._size = self._position = 0
+        self._writes: list[tuple[int, bytes]] = []  # each with its offset
+        self._size = 0
+        self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._size
+        self._position = offset
+        return offset
 
     def write(self, data: Any) -> int:
         self._writes.append((self._position, bytes(data)))
@@ -52,7 +60,10 @@ class FileImage(io.RawIOBase):
     def create(
         self, path: Path, contents: Sequence[tuple[int, Any]] = (), mode: int = EVERYONE
     ) -> int:
-        """Write the file, with `contents` at their offsets. It appears whole, and stays open."""
+        """Write the real file, and return its open descriptor. It appears whole or not at all.
+
+        `contents` has buffers to write besides the headers, each after its offset.
+        """
         draft = path.with_suffix(".tmp")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
@@ -72,58 +83,70 @@ class FileImage(io.RawIOBase):
 
 @contextmanager
 def new_file(target: Any) -> Iterator["h5py.File"]:
-    """An HDF5 file of ours, in an `Image` or another file object."""
+    """Start an HDF5 file with our format's attributes, in a `FileImage` or another file object."""
     import h5py
 
-    with h5py.File(target, "w", libver=("v110", "v110")) as file:
+    with h5py.File(target, "w", libver=LIBRARY_VERSIONS) as file:
         file.attrs["format"] = np.bytes_(FORMAT_NAME)
         file.attrs["version"] = np.uint32(FORMAT_VERSION)
         yield file
 
 
 def reserve(file: "h5py.File", name: str, shape: Sequence[int], dtype: Any) -> "h5py.h5d.DatasetID":
-    """A contiguous dataset whose bytes have a fixed place and are yet to be written.
+    """Create a contiguous dataset whose bytes have a fixed place and are yet to be written.
 
-    By the low-level calls, which are several times quicker and also reserve a scalar's place.
+    This uses h5py's low-level calls, which are several times quicker and also reserve a scalar's
+    place.
     """
     import h5py
 
     space = h5py.h5s.create_simple(tuple(shape))
-    creation, link = _early_allocation()
-    kind = _type_of(np.dtype(dtype))
-    return h5py.h5d.create(file.id, name.encode(), kind, space, dcpl=creation, lcpl=link)
+    hdf5_type = _hdf5_type(np.dtype(dtype))
+    return h5py.h5d.create(
+        file.id, name.encode(), hdf5_type, space, dcpl=_dataset_options(), lcpl=_link_options()
+    )
 
 
-def label(dataset: "h5py.h5d.DatasetID", name: str, text: str) -> None:
-    """Give it an attribute."""
+def set_text_attribute(dataset: "h5py.h5d.DatasetID", name: str, text: str) -> None:
+    """Give a dataset from `reserve` an attribute."""
     import h5py
 
     value = np.array(np.bytes_(text))
     scalar = h5py.h5s.create(h5py.h5s.SCALAR)
-    h5py.h5a.create(dataset, name.encode(), _type_of(value.dtype), scalar).write(value)
+    h5py.h5a.create(dataset, name.encode(), _hdf5_type(value.dtype), scalar).write(value)
+
+
+def write_at(descriptor: int, data: Any, offset: int) -> None:
+    """Write all of `data`, although one `pwrite` may take only a part."""
+    written = os.pwrite(descriptor, data, offset)
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
 
 
 @functools.cache
-def _type_of(dtype: np.dtype) -> Any:
+def _hdf5_type(dtype: np.dtype) -> Any:
     import h5py
 
     return h5py.h5t.py_create(dtype, logical=True)
 
 
 @functools.cache
-def _early_allocation() -> tuple[Any, Any]:
+def _dataset_options() -> Any:
+    """Allocate a dataset's place at once, and write nothing there."""
     import h5py
 
-    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-    creation.set_obj_track_times(False)
-    link = h5py.h5p.create(h5py.h5p.LINK_CREATE)
-    link.set_create_intermediate_group(True)
-    link.set_char_encoding(h5py.h5t.CSET_UTF8)
-    return creation, link
+    options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    options.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    options.set_obj_track_times(False)
+    return options
 
 
-def write_at(descriptor: int, data: Any, offset: int) -> None:
-    while (written := os.pwrite(descriptor, data, offset)) < len(data):
-        data, offset = memoryview(data)[written:], offset + written
+@functools.cache
+def _link_options() -> Any:
+    import h5py
+
+    options = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    options.set_create_intermediate_group(True)
+    options.set_char_encoding(h5py.h5t.CSET_UTF8)
+    return options

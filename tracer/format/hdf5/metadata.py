@@ -1,6 +1,7 @@
 """Asks libhdf5 where a file's datasets lie, and never for their bytes.
 
-scout.py also runs this file as a script, so it imports nothing of ours.
+metadata_process.py also runs this file as a script, so it imports nothing of ours, and its answers
+are JSON. datasets.py checks them before it reads anything.
 """
 
 import contextlib
@@ -10,39 +11,88 @@ import os
 import resource
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     import h5py
 
+# Limits for the script, far above what a real file needs.
 SECONDS_FOR_A_FILE = 10  # of CPU time
-_MOST_MEMORY = 1 << 30
-_ATTRIBUTES = ("format", "version", "origin")
+_MOST_EXTRA_MEMORY = 1 << 30
+
+_FILE_ATTRIBUTES = ("format", "version", "origin")
 _LARGEST_ATTRIBUTE = 1024  # bytes
-_PADDED_SIZE = 1 << 60
-_kinds: dict[bytes, tuple[str, int]] = {}
+_PADDED_SIZE = 1 << 60  # more than any file's headers declare
+
+# By the encoding of an HDF5 type, since making a dtype takes as long as all the rest.
+_dtype_keys: dict[bytes, str] = {}
 
 
-def locate(path: str, names: list[str] | None) -> dict[str, Any]:
-    """As JSON. A dataset that is refused has the reason in its place, and so has a file.
+class DatasetMetadata(TypedDict):
+    """What a file's headers claim about one dataset. It has `offset`, or else the chunks' keys."""
 
-    Without `names`, all datasets, each with its attribute `dtype` as its `label`.
-    A file that lacks its end has libhdf5's words for that as `truncated`.
-    """
+    dtype: str  # from `dtype_key`
+    itemsize: int
+    shape: list[int]
+    label: NotRequired[str | None]  # its attribute `dtype`, which has torch's name
+    offset: NotRequired[int | None]  # None if it was never written
+    chunk_shape: NotRequired[list[int]]
+    filters: NotRequired[list[int]]  # HDF5's numbers for them
+    # For each: its first row, its offset, its stored size, and a mask of the filters left out.
+    chunks: NotRequired[list[list[int]]]
+
+
+class FileMetadata(TypedDict, total=False):
+    """What a file's headers claim. A file that cannot be opened has only `refusal`."""
+
+    refusal: str
+    size: int
+    attributes: dict[str, Any]
+    datasets: dict[str, DatasetMetadata | str | None]  # a text says why it is refused; None: absent
+    truncated: str  # libhdf5's message, if the file lacks its end
+
+
+def locate(path: str, names: list[str] | None) -> FileMetadata:
+    """Describe the named datasets of a file. Without `names`, describe all, with their labels."""
     import h5py
 
     try:
         with h5py.File(path, "r", driver="sec2", locking=False) as file:
-            return _contents(file, os.fstat(file.id.get_vfd_handle()).st_size, names)
+            return _describe_file(file, os.fstat(file.id.get_vfd_handle()).st_size, names)
     except Exception as error:  # h5py has a dozen classes for a damaged file
-        cause = _cause(error)
+        cause = _first_line(error)
     if names is not None and "truncated file" in cause:
-        with contextlib.suppress(Exception), _Padded(path) as stream, h5py.File(stream) as file:
-            return _contents(file, os.fstat(stream.fileno()).st_size, names) | {"truncated": cause}
+        with contextlib.suppress(Exception), _PaddedFile(path) as stream, h5py.File(stream) as file:
+            metadata = _describe_file(file, os.fstat(stream.fileno()).st_size, names)
+            metadata["truncated"] = cause
+            return metadata
     return {"refusal": cause}
 
 
-class _Padded(io.FileIO):
+def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":
+    """Open a dataset, but refuse anything that would make libhdf5 open another file."""
+    import h5py
+
+    found = file.id
+    for name in path.encode().split(b"/"):
+        if not isinstance(found, h5py.h5g.GroupID) or not found.links.exists(name):
+            raise KeyError(f"it has no '{path}'")
+        if found.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+            raise ValueError(f"'{path}' leads out of the file")
+        found = h5py.h5o.open(found, name)
+    if isinstance(found, h5py.h5d.DatasetID):
+        options = found.get_create_plist()
+        if options.get_layout() != h5py.h5d.VIRTUAL and not options.get_external_count():
+            return h5py.Dataset(found, readonly=True)
+    raise ValueError(f"'{path}' is not a dataset of this file")
+
+
+def dtype_key(dtype: Any) -> str:
+    """Return a text that is equal for equal NumPy dtypes."""
+    return str(dtype.descr if dtype.names else dtype.str)
+
+
+class _PaddedFile(io.FileIO):
     """A file that seems to go on with zeros, since libhdf5 refuses one that is too short."""
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -59,79 +109,69 @@ class _Padded(io.FileIO):
         return len(view)
 
 
-def _contents(file: "h5py.File", size: int, names: list[str] | None) -> dict[str, Any]:
-    return {
-        "size": size,
-        "attributes": {name: _attribute(file, name) for name in _ATTRIBUTES},
-        "datasets": _all_datasets(file)
-        if names is None
-        else {name: _dataset(file, name) for name in names},
-    }
+def _describe_file(file: "h5py.File", size: int, names: list[str] | None) -> FileMetadata:
+    attributes = {name: _small_attribute(file, name) for name in _FILE_ATTRIBUTES}
+    if names is None:
+        datasets = _describe_all_datasets(file)
+    else:
+        datasets = {name: _describe_or_refuse(file, name) for name in names}
+    return {"size": size, "attributes": attributes, "datasets": datasets}
 
 
-def plain_dataset(file: "h5py.File", path: str) -> "h5py.Dataset":
-    """Refuse anything that would make libhdf5 open another file."""
-    import h5py
-
-    found = file.id
-    for name in path.encode().split(b"/"):
-        if not isinstance(found, h5py.h5g.GroupID) or not found.links.exists(name):
-            raise KeyError(f"it has no '{path}'")
-        if found.links.get_info(name).type != h5py.h5l.TYPE_HARD:
-            raise ValueError(f"'{path}' leads out of the file")
-        found = h5py.h5o.open(found, name)
-    if isinstance(found, h5py.h5d.DatasetID):
-        settings = found.get_create_plist()
-        if settings.get_layout() != h5py.h5d.VIRTUAL and not settings.get_external_count():
-            return h5py.Dataset(found, readonly=True)
-    raise ValueError(f"'{path}' is not a dataset of this file")
-
-
-def kind_of(dtype: Any) -> str:
-    """Equal for equal NumPy dtypes."""
-    return str(dtype.descr if dtype.names else dtype.str)
-
-
-def _all_datasets(file: "h5py.File") -> dict[str, Any]:
+def _describe_all_datasets(file: "h5py.File") -> dict[str, DatasetMetadata | str | None]:
     names: list[str] = []
     file.visit(names.append)  # by hard links only
-    found = {name: each for name in names if isinstance(each := _dataset(file, name), dict)}
-    return {name: at | {"label": _attribute(file[name], "dtype")} for name, at in found.items()}
+    datasets: dict[str, DatasetMetadata | str | None] = {}
+    for name in names:
+        metadata = _describe_or_refuse(file, name)
+        if isinstance(metadata, dict):  # groups are refused
+            metadata["label"] = _small_attribute(file[name], "dtype")
+            datasets[name] = metadata
+    return datasets
 
 
-def _dataset(file: "h5py.File", name: str) -> dict[str, Any] | str | None:
+def _describe_or_refuse(file: "h5py.File", name: str) -> DatasetMetadata | str | None:
     if "/" not in name and not file.id.links.exists(name.encode()):
         return None
     try:
-        return _described(plain_dataset(file, name).id, file.userblock_size)
+        return _describe_dataset(plain_dataset(file, name).id, file.userblock_size)
     except Exception as error:
-        return _cause(error)
+        return _first_line(error)
 
 
-def _described(dataset: "h5py.h5d.DatasetID", user_block: int) -> dict[str, Any]:
+def _describe_dataset(dataset: "h5py.h5d.DatasetID", user_block: int) -> DatasetMetadata:
     import h5py
 
-    stored = dataset.get_type()
-    if (code := stored.encode()) not in _kinds:  # making a dtype takes as long as all the rest
-        _kinds[code] = kind_of(stored.dtype), stored.get_size()
-    facts = {"kind": _kinds[code][0], "itemsize": _kinds[code][1], "shape": list(dataset.shape)}
-    settings = dataset.get_create_plist()
-    if settings.get_layout() != h5py.h5d.CHUNKED or user_block:
-        return facts | {"offset": dataset.get_offset()}
+    hdf5_type = dataset.get_type()
+    encoding = hdf5_type.encode()
+    if encoding not in _dtype_keys:
+        _dtype_keys[encoding] = dtype_key(hdf5_type.dtype)
+    metadata = DatasetMetadata(
+        dtype=_dtype_keys[encoding], itemsize=hdf5_type.get_size(), shape=list(dataset.shape)
+    )
+    options = dataset.get_create_plist()
+    if options.get_layout() != h5py.h5d.CHUNKED or user_block:
+        metadata["offset"] = dataset.get_offset()
+        return metadata
+    metadata["chunks"] = [
+        [chunk.chunk_offset[0], chunk.byte_offset, chunk.size, chunk.filter_mask]
+        for chunk in _chunks_of(dataset)
+    ]
+    metadata["chunk_shape"] = list(options.get_chunk())
+    metadata["filters"] = [options.get_filter(index)[0] for index in range(options.get_nfilters())]
+    return metadata
+
+
+def _chunks_of(dataset: "h5py.h5d.DatasetID") -> list["h5py.h5d.StoreInfo"]:
+    if not hasattr(dataset, "chunk_iter"):  # which needs a recent libhdf5
+        return [dataset.get_chunk_info(number) for number in range(dataset.get_num_chunks())]
     chunks: list[h5py.h5d.StoreInfo] = []
-    if hasattr(dataset, "chunk_iter"):
-        dataset.chunk_iter(chunks.append)
-    else:
-        chunks = [dataset.get_chunk_info(number) for number in range(dataset.get_num_chunks())]
-    return facts | {
-        "chunk": list(settings.get_chunk()),
-        "filters": [settings.get_filter(index)[0] for index in range(settings.get_nfilters())],
-        "chunks": [(c.chunk_offset[0], c.byte_offset, c.size, c.filter_mask) for c in chunks],
-    }
+    dataset.chunk_iter(chunks.append)
+    return chunks
 
 
-def _attribute(holder: "h5py.HLObject", name: str) -> Any:
-    """None unless it is a short text or a few whole numbers."""
+def _small_attribute(holder: "h5py.HLObject", name: str) -> Any:
+    """Return an attribute that is a short text or a few whole numbers, and otherwise None."""
     if name not in holder.attrs:
         return None
     stored = holder.attrs.get_id(name)
@@ -143,29 +183,37 @@ def _attribute(holder: "h5py.HLObject", name: str) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else None
 
 
-def _cause(error: Exception) -> str:
-    text = error.args[0] if isinstance(error, KeyError) and error.args else error
-    return str(text).partition("\n")[0] or type(error).__name__
+def _first_line(error: Exception) -> str:
+    message = str(error)
+    if isinstance(error, KeyError) and error.args:  # whose `str` adds quotes
+        message = str(error.args[0])
+    return message.partition("\n")[0] or type(error).__name__
 
 
 def _serve() -> None:
-    """One line of JSON answers each that is read. Passing a limit ends the process."""
-    import h5py  # noqa: F401
+    """Answer each line of JSON on stdin with one on stdout. Passing a limit ends the process."""
+    import h5py  # noqa: F401 (its memory counts before the limit is set)
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
-        with open("/proc/self/statm") as sizes:
-            most = int(sizes.read().split()[0]) * resource.getpagesize() + _MOST_MEMORY
-        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-        if soft == resource.RLIM_INFINITY or most < soft:
-            resource.setrlimit(resource.RLIMIT_AS, (most, hard))
+        _limit_memory()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     print(flush=True)  # ready
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_A_FILE)
-        print(json.dumps(locate(*json.loads(line))), flush=True)
+        path, names = json.loads(line)
+        print(json.dumps(locate(path, names)), flush=True)
+
+
+def _limit_memory() -> None:
+    with open("/proc/self/statm") as sizes:
+        present = int(sizes.read().split()[0]) * resource.getpagesize()
+    limit = present + _MOST_EXTRA_MEMORY
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
 
 
 if __name__ == "__main__":
-    sys.path[:] = sys.argv[1:]
+    sys.path[:] = sys.argv[1:]  # the parent's, so that both use the same h5py
     _serve()

@@ -1,4 +1,8 @@
-"""Runs locating.py in a process of its own, since libhdf5 can crash or spin on a crafted file."""
+"""Runs metadata.py in a subprocess, since libhdf5 can crash or spin on a crafted file.
+
+One subprocess serves all files. It is started at the first request, and again after it has died.
+Requests and answers are lines of JSON on its stdin and stdout.
+"""
 
 import atexit
 import contextlib
@@ -11,17 +15,19 @@ import threading
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from ranktrace._tracer.format.filesystem.trust import is_plain
 from ranktrace._tracer.format.hdf5 import metadata
+from ranktrace._tracer.format.hdf5.metadata import FileMetadata
 
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" means no plugins
 
 
 class _Scout:
+    """The subprocess, and the pipes to it."""
+
     def __init__(self) -> None:
-        self.is_new = True
+        self.is_new = True  # it has yet to say that it is ready
         self.pending: str | None = None  # the request that it has, and has not answered
         self._process = subprocess.Popen(
             [sys.executable, "-I", metadata.__file__, *map(os.path.abspath, sys.path)],
@@ -33,7 +39,7 @@ class _Scout:
         )
 
     def ask(self, request: str) -> bytes:
-        """Empty if it has died. An OSError if it could not even start."""
+        """Return the answer, or nothing if the process has died. Raise if it could not start."""
         answers = self._process.stdout
         assert answers is not None
         if self.is_new and not answers.readline():
@@ -46,104 +52,127 @@ class _Scout:
         return answer if answer.endswith(b"\n") else b""
 
     def send(self, request: str) -> None:
-        requests, self.pending = self._process.stdin, request
+        """Send a request without waiting for its answer."""
+        self.pending = request
+        requests = self._process.stdin
         assert requests is not None
         with contextlib.suppress(BrokenPipeError):
             requests.write(f"{request}\n".encode())
             requests.flush()
 
-    def end(self) -> int:
+    def stop(self) -> int:
+        """End the process, and return its exit status."""
         with contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
         return self._process.wait()
 
 
-_scout: _Scout | None = None
+_process: _Scout | None = None
 _lock = threading.RLock()
-_following: dict[str, str] = {}  # the request that is expected after each
-_is_needed = True
-_own_folders: set[str] = set()
+_next_requests: dict[str, str] = {}  # the request that is expected after each
+_uses_subprocess = True
+_own_folders: set[str] = set()  # each with a slash at its end
 
 
-def locate(path: Path, names: list[str] | None) -> dict[str, Any]:
-    """As `locating.locate`, which it falls back on where no process can be started."""
-    if _is_needed and not os.path.abspath(path).startswith(tuple(_own_folders)):
+def locate(path: Path, names: list[str] | None) -> FileMetadata:
+    """Run `metadata.locate` in the subprocess, or in this process if none can be started."""
+    if _uses_subprocess and not is_own_file(path):
         with _lock, contextlib.suppress(OSError):
-            return _asked(_request(path, names))
+            return _ask_subprocess(_request(path, names))
     return metadata.locate(os.path.abspath(path), names)
+
+
+def skip_below(folder: str | Path) -> None:
+    """Declare a folder to be this training process's own, which must start no other process.
+
+    The files below it are trusted, and are opened in this process.
+    """
+    _own_folders.add(os.path.join(os.path.abspath(folder), ""))
+
+
+def is_own_file(path: Path) -> bool:
+    """Return whether a path lies below a folder that was given to `skip_below`."""
+    return bool(_own_folders) and os.path.abspath(path).startswith(tuple(_own_folders))
 
 
 @contextlib.contextmanager
 def prefetching(paths: Iterable[Path], names: list[str]) -> Iterator[None]:
-    """Meanwhile it looks at each of these files while the caller is busy with the one before."""
+    """Let the subprocess work on each of these files while the caller is busy with the last."""
     with _lock:
-        _following.update(pairwise(_request(path, names) for path in filter(is_plain, paths)))
+        requests = [_request(path, names) for path in paths if is_plain(path)]
+        _next_requests.update(pairwise(requests))
         try:
             yield
         finally:
-            _following.clear()
-            if _scout and _scout.pending:  # its answer would be out of date
-                _dismiss()
+            _next_requests.clear()
+            if _process and _process.pending:  # its answer would be out of date
+                _stop_subprocess()
 
 
 def start_early() -> None:
-    """So that it starts while the caller is still importing."""
-    global _scout
+    """Start the subprocess now, so that it imports h5py while the caller imports other things."""
     with _lock, contextlib.suppress(OSError):
-        _scout = _scout or _Scout()
-
-
-def skip_below(folder: str | Path) -> None:
-    """Open the files below `folder` in this process: a training process must start no other."""
-    _own_folders.add(os.path.join(os.path.abspath(folder), ""))
+        _running_subprocess()
 
 
 @contextlib.contextmanager
 def in_this_process() -> Iterator[None]:
-    """For a command that reads what it has just recorded."""
-    global _is_needed
-    before, _is_needed = _is_needed, False
+    """Do without the subprocess, for a command that reads only what it has just recorded."""
+    global _uses_subprocess
+    before = _uses_subprocess
+    _uses_subprocess = False
     try:
         yield
     finally:
-        _is_needed = before
+        _uses_subprocess = before
 
 
 def _request(path: Path, names: list[str] | None) -> str:
     return json.dumps([os.path.abspath(path), names])
 
 
-def _asked(request: str) -> dict[str, Any]:
-    global _scout
-    if _scout and _scout.pending not in (None, request):
-        _dismiss()
+def _ask_subprocess(request: str) -> FileMetadata:
+    if _process and _process.pending not in (None, request):  # it is working on another file
+        _stop_subprocess()
     while True:
-        _scout = _scout or _Scout()
-        was_new = _scout.is_new  # else something other than this file may have ended it
+        process = _running_subprocess()
+        was_new = process.is_new
         try:
-            if answer := _scout.ask(request):
-                if request in _following:
-                    _scout.send(_following[request])
-                return dict(json.loads(answer))
+            answer = process.ask(request)
+            if answer:
+                if request in _next_requests:
+                    process.send(_next_requests[request])
+                found: FileMetadata = json.loads(answer)
+                return found
         except BaseException:
-            _dismiss()
+            _stop_subprocess()
             raise
-        if _dismiss() == -signal.SIGPROF:
+        if _stop_subprocess() == -signal.SIGPROF:
             return {"refusal": f"libhdf5 took over {metadata.SECONDS_FOR_A_FILE} s to open it"}
         if was_new:
             return {"refusal": "libhdf5 crashed on it"}
+        # Something other than this file may have ended an old process, so a new one tries again.
+
+
+def _running_subprocess() -> _Scout:
+    global _process
+    if _process is None:
+        _process = _Scout()
+    return _process
 
 
 @atexit.register
-def _dismiss() -> int | None:
-    global _scout
-    scout, _scout = _scout, None
-    return scout.end() if scout else None
+def _stop_subprocess() -> int | None:
+    global _process
+    process = _process
+    _process = None
+    return process.stop() if process else None
 
 
-def _forget() -> None:
-    global _scout, _lock
-    _scout, _lock = None, threading.RLock()
+def _forget_the_parents_subprocess() -> None:
+    global _process, _lock
+    _process = None
+    _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_the_parents_subprocess)

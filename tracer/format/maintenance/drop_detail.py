@@ -1,7 +1,8 @@
-"""Drops the detail of a full segment, outside training. Calls and roll-up hashes stay.
+"""Drops the detail of a full segment, to keep a run within `--max-size`.
 
-Rows are blanked and not removed, so that every row keeps its number. Blank rows compress to
-almost nothing.
+The fingerprints of single tensors go, and so does all that the levels `module` and `op` recorded.
+The other calls and their roll-up hashes stay. Rows are blanked and not removed, so that every row
+keeps its number. Blank rows compress to almost nothing.
 """
 
 from collections.abc import Container
@@ -15,47 +16,64 @@ from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.schema import DROPPED, NO_EVENT, TABLES
 from ranktrace._tracer.format.vocabulary import DEEP_KINDS, DEEP_ROLES, Role
 
-FIRST_STEPS_KEPT, LAST_STEPS_KEPT = 5, 2
+# These steps keep their fingerprints: many faults show at the start, and a failure is at the end.
+FIRST_STEPS_KEPT = 5
+LAST_STEPS_KEPT = 2
 # Single numbers, which make the curves of a run.
 _ALWAYS_KEPT = (Role.LOSS, Role.LOSS_SCALE, Role.GRADIENT_NORM)
 
 
 def drop_detail(file: TraceFile, segment: Path) -> None:
-    """`segment` is one of the file's, and not its last."""
+    """Replace one of a trace's segments, but not its last, with a smaller one."""
     tables = file.tables
-    here, following = tables.extent(segment), tables.extent(segment, following=True)
-    rows = {name: tables.rows(name, *here[name]).copy() for name in TABLES}
-    events, readings, tensors = rows["events"], rows["readings"], rows["tensors"]
+    extent = tables.extent(segment)
+    rows = {name: tables.rows(name, span.start, span.stop).copy() for name, span in extent.items()}
+    events = rows["events"]
+    readings = rows["readings"]
+    tensors = rows["tensors"]
 
-    def is_one_of(column: np.ndarray, words: Container[str]) -> np.ndarray:
-        return np.isin(column, [row for row in np.unique(column) if file.text(int(row)) in words])
+    is_deep = _is_one_of(file, readings["role"], DEEP_ROLES)
+    keeps_detail = _is_in_a_kept_step(file, readings, events) & ~is_deep
+    keeps_detail |= _is_one_of(file, readings["role"], _ALWAYS_KEPT)
+    is_kept_tensor = np.zeros(len(tensors), bool)
+    for first, count in readings[keeps_detail][["first", "count"]].tolist():
+        is_kept_tensor[first - extent["tensors"].start :][:count] = True
 
-    count = tables.length("events")
-    newest = int(tables.rows("events", count - 1, count)["step"][0])
+    _blank(tensors, ~is_kept_tensor, "fingerprint", DROPPED)
+    _blank(readings, is_deep, "event", NO_EVENT)
+    _blank(events, _is_one_of(file, events["kind"], DEEP_KINDS), "seq", NO_EVENT)
+
+    # The first commit of the next segment may refer to this one's rows.
+    following = tables.extent(segment, following=True)["tensors"]
+    users = np.concatenate([tensors, tables.rows("tensors", following.start, following.stop)])
+    _blank_unused(rows["fingerprints"], extent["fingerprints"], users["fingerprint"])
+    _blank_unused(rows["values"], extent["values"], users["value"] - 1)
+
+    lengths = {name: len(table) for name, table in rows.items()}
+    origin = [extent[name].start for name in TABLES]
+    mode = mode_for_copy(segment, segment.parent)
+    write_tables(segment, lengths, lambda name: [rows[name]], origin, mode)
+
+
+def _is_in_a_kept_step(file: TraceFile, readings: np.ndarray, events: np.ndarray) -> np.ndarray:
+    count = file.tables.length("events")
+    newest = int(file.tables.rows("events", count - 1, count)["step"][0])
     # A reading's event may lie in the segment before, and counts as this one's first.
     steps = np.append(events["step"], newest)[np.searchsorted(events["seq"], readings["event"])]
-    is_deep = is_one_of(readings["role"], DEEP_ROLES)
-    is_kept = (steps < FIRST_STEPS_KEPT) | (steps >= newest - LAST_STEPS_KEPT)
-    is_kept = (is_kept & ~is_deep) | is_one_of(readings["role"], _ALWAYS_KEPT)
-
-    is_wanted = np.zeros(len(tensors), bool)
-    for first, size in readings[is_kept][["first", "count"]].tolist():
-        is_wanted[first - here["tensors"][0] :][:size] = True
-    _blank(tensors, ~is_wanted, "fingerprint", DROPPED)
-    _blank(readings, is_deep, "event", NO_EVENT)
-    _blank(events, is_one_of(events["kind"], DEEP_KINDS), "seq", NO_EVENT)
-    # The first commit of the next segment may refer to this one's rows.
-    users = np.concatenate([tensors, tables.rows("tensors", *following["tensors"])])
-    for name, used in (("fingerprints", users["fingerprint"]), ("values", users["value"] - 1)):
-        _blank(rows[name], ~np.isin(np.arange(*here[name], dtype=used.dtype), used))
-    lengths = {name: len(table) for name, table in rows.items()}
-    origin = [here[name][0] for name in TABLES]
-    write_tables(
-        segment, lengths, lambda name: [rows[name]], origin, mode_for_copy(segment, segment.parent)
-    )
+    return np.asarray((steps < FIRST_STEPS_KEPT) | (steps >= newest - LAST_STEPS_KEPT))
 
 
-def _blank(table: np.ndarray, mask: np.ndarray, column: str = "", mark: int = 0) -> None:
+def _is_one_of(file: TraceFile, text_column: np.ndarray, words: Container[str]) -> np.ndarray:
+    matching_rows = [row for row in np.unique(text_column) if file.text(int(row)) in words]
+    return np.isin(text_column, matching_rows)
+
+
+def _blank(table: np.ndarray, mask: np.ndarray, column: str, mark: int) -> None:
+    """Fill rows with zeros, but for `mark` in one column, by which a reader knows them."""
     table[mask] = np.zeros(1, table.dtype)
-    if column:
-        table[column][mask] = mark
+    table[column][mask] = mark
+
+
+def _blank_unused(table: np.ndarray, numbers: range, used: np.ndarray) -> None:
+    is_used = np.isin(np.arange(numbers.start, numbers.stop, dtype=used.dtype), used)
+    table[~is_used] = np.zeros(1, table.dtype)

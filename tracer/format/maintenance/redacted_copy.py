@@ -1,4 +1,8 @@
-"""Copies a process's trace for others to see: without secrets, and perhaps without its source."""
+"""Copies a process's trace for `trace pack`: without secrets, and perhaps without seeds or source.
+
+The recorder has hidden the secrets that it recognised. The copy is searched again, also for those
+that the packing user's environment reveals, since it is about to leave the machine.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.maintenance.compact import note_rows, write_tables
+from ranktrace._tracer.format.maintenance.compact import write_tables_and_notes
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.schema import TABLES, TEXT, TEXT_ENCODING
 from ranktrace._tracer.format.secrets.redaction import QUOTING_KEYS, Secrets
@@ -17,67 +21,87 @@ from ranktrace._tracer.format.tensor_files import TensorFile
 from ranktrace._tracer.format.vocabulary import Note
 from ranktrace._tracer.format.writing.writer import to_json
 
-_MARKS = [json.dumps(key).encode() for key in (*QUOTING_KEYS, "seed")]
+# Only JSON that holds one of these keys is worth parsing.
+_SENSITIVE_KEYS = [json.dumps(key).encode() for key in (*QUOTING_KEYS, "seed")]
+_NOTES_WITH_COMMANDS = (Note.LAUNCH, Note.PROCESS)
 
 
 def copy_trace(
     file: TraceFile, target: Path, changed_notes: Mapping[str, Any], seeds: SeedHider | None = None
 ) -> None:
-    """Every text is written anew, so that nothing stays of a note that was replaced."""
+    """Write a redacted copy of a trace, in which `changed_notes` replace the trace's own.
+
+    Every text is written anew, so that nothing stays of a note that was replaced.
+    """
     tables = file.tables
-    rows = tables.rows("notes", 0, tables.length("notes")).tolist()
-    for key, value in rows:  # a replay's trace also has those of the run that it was made from
-        if file.text(key) in (Note.LAUNCH, Note.PROCESS):
-            file.secrets.learn_from(_parsed(file.text(value)))
-    keys = dict.fromkeys(file.text(key) for key, _ in rows)
-    notes = {key: file.note(key) for key in keys if key not in changed_notes}
-    notes |= {key: file.secrets.hide_facts(note) for key, note in changed_notes.items()}
-    for key in (Note.LAUNCH, Note.PROCESS):
+    stored_notes = tables.rows("notes", 0, tables.length("notes")).tolist()
+    # A replay's trace also has the replaced notes of the run that it was made from.
+    for key_row, value_row in stored_notes:
+        if file.text(key_row) in _NOTES_WITH_COMMANDS:
+            file.secrets.learn_from(_parse_or_none(file.text(value_row)))
+
+    notes = {}
+    for key_row, _ in stored_notes:
+        key = file.text(key_row)
+        if key not in changed_notes:
+            notes[key] = file.note(key)
+    for key, note in changed_notes.items():
+        notes[key] = file.secrets.hide_facts(note)
+    for key in _NOTES_WITH_COMMANDS:
         if seeds and key in notes:
             notes[key] = seeds.hide_in_note(notes[key])
 
-    own = _texts(file, {value for _, value in rows}, seeds)
-    own["notes"] = np.empty(0, TABLES["notes"])
-    lengths = {name: len(own[name]) if name in own else tables.length(name) for name in TABLES}
-    extra = note_rows(lengths, notes)
+    rewritten = _redacted_texts(file, {value_row for _, value_row in stored_notes}, seeds)
+    rewritten["notes"] = np.empty(0, TABLES["notes"])
+    lengths = {name: tables.length(name) for name in TABLES}
+    lengths |= {name: len(rows) for name, rows in rewritten.items()}
 
     def blocks(name: str) -> Iterable[np.ndarray]:
-        yield from [own[name]] if name in own else tables.blocks(name)
-        yield extra[name]
+        return [rewritten[name]] if name in rewritten else tables.blocks(name)
 
-    write_tables(target, {name: lengths[name] + len(extra[name]) for name in TABLES}, blocks)
+    write_tables_and_notes(target, lengths, blocks, notes)
 
 
-def tensor_file_without_secrets(bundle: TensorFile, secrets: Secrets, folder: Path) -> Path:
-    """Itself if it has none, or else a copy in `folder`, which must be empty."""
-    index = bundle.read_index()
+def tensor_file_without_secrets(tensor_file: TensorFile, secrets: Secrets, folder: Path) -> Path:
+    """Return the file's own path if its index has no secret, or else that of a redacted copy.
+
+    The copy is made in `folder`, which must be empty.
+    """
+    index = tensor_file.read_index()
     hidden = secrets.hide_everywhere(index)
     if to_json(hidden) == to_json(index):
-        return bundle.path
-    bundle.copy_to(folder, 0, hidden)
-    return next(folder.iterdir())
+        return tensor_file.path
+    tensor_file.copy_to(folder, 0, hidden)
+    (copy,) = folder.iterdir()
+    return copy
 
 
-def _texts(file: TraceFile, blank: set[int], seeds: SeedHider | None) -> dict[str, np.ndarray]:
-    tables, heap, read = file.tables, bytearray(), 0
+def _redacted_texts(
+    file: TraceFile, blank_rows: set[int], seeds: SeedHider | None
+) -> dict[str, np.ndarray]:
+    """Return the tables `texts` and `heap` of the copy. Each text keeps its row."""
+    tables = file.tables
+    heap = bytearray()
     spans = np.zeros(tables.length("texts"), TEXT)
+    bytes_read = 0
     for row, (start, size) in enumerate(tables.rows("texts", 0, len(spans)).tolist()):
-        if (read := read + size) > tables.length("heap"):
+        bytes_read += size
+        if bytes_read > tables.length("heap"):  # a crafted file could make the copy huge
             raise TraceError(f"{file.path} is damaged: its texts overlap")
-        data = b"" if row in blank else tables.rows("heap", start, start + size).tobytes()
-        if data.startswith(b"{") and any(mark in data for mark in _MARKS):
-            details = _parsed(file.text(row))
+        data = b"" if row in blank_rows else tables.rows("heap", start, start + size).tobytes()
+        if data.startswith(b"{") and any(key in data for key in _SENSITIVE_KEYS):
+            details = _parse_or_none(file.text(row))
             hidden = file.secrets.hide_facts(details)
             if seeds:
                 hidden = seeds.hide_in_details(hidden)
             if hidden is not details:
                 data = to_json(hidden).encode(*TEXT_ENCODING)
-        spans[row] = len(heap), len(data)
+        spans[row] = (len(heap), len(data))
         heap += data
     return {"texts": spans, "heap": np.frombuffer(heap, "u1")}
 
 
-def _parsed(text: str) -> Any:
+def _parse_or_none(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

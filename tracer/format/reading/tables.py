@@ -1,8 +1,14 @@
-"""Reads the rows of a trace's tables, from a finished file or from a folder of segments."""
+"""Reads the rows of a trace's tables, from a finished file or from a folder of segments.
 
+`Tables` hides the difference, and goes on working while a live trace is shrunk or compacted under
+it. Both keep every row at its number.
+"""
+
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,23 +17,32 @@ from ranktrace._tracer.format.filesystem.globbing import sorted_glob
 from ranktrace._tracer.format.filesystem.trust import require_plain
 from ranktrace._tracer.format.hdf5.datasets import FileReplaced, Hdf5File
 from ranktrace._tracer.format.reading.block_cache import BlockCache
-from ranktrace._tracer.format.reading.commits import has_lost_commits, verified_rows
-from ranktrace._tracer.format.reading.successor import IDENTIFYING_BYTES, Successor
+from ranktrace._tracer.format.reading.commits import CommittedRows, has_lost_commits, verified_rows
 from ranktrace._tracer.format.schema import COMMIT, TABLES
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20  # rows are read, cached and compressed in blocks of about this size
 _BLOCK_ROWS = {name: _BLOCK_BYTES // dtype.itemsize for name, dtype in TABLES.items()}
-_WITH_COMMITS = {**TABLES, "commits": COMMIT, "followed": np.dtype("u1")}
+_SEGMENT_DATASETS = {**TABLES, "commits": COMMIT, "followed": np.dtype("u1")}
+_SEGMENT_NAMES = "[0-9]*.h5"
+# The heap begins with the note that has the process's host, pid and time.
+_IDENTIFYING_BYTES = 4096
+
+
+class _FileStamp(NamedTuple):
+    """Changes when a file is written or replaced."""
+
+    inode: int
+    modified_ns: int
 
 
 @dataclass
-class _Part:
-    """A finished file, or a segment."""
+class _SourceFile:
+    """A finished file or a segment, and how many of its rows count."""
 
     path: Path
     rows: dict[str, int]
     file: Hdf5File = field(compare=False)
-    stamp: tuple[int, int] | None = None  # of a segment that is full, and passed its checksums
+    stamp: _FileStamp | None = None  # only for a segment that is full, and passed its checksums
 
     def read(self, table: str, start: int, stop: int) -> np.ndarray:
         try:
@@ -35,12 +50,28 @@ class _Part:
         except FileReplaced:
             if self.file.origin is None:
                 raise
-        self.file = Hdf5File(self.path, _WITH_COMMITS)  # thinned, with each row at its old number
+        self.file = Hdf5File(self.path, _SEGMENT_DATASETS)  # the segment's detail was dropped
         return self.file.read(table, start, stop)
 
 
+class _CompactedFileSearch(NamedTuple):
+    """How to recognise the finished file that a folder of segments will become."""
+
+    run: Path
+    names: str  # a glob
+    heap_start: bytes
+
+    def find(self) -> Hdf5File | None:
+        for path in sorted_glob(self.run, self.names):
+            with contextlib.suppress(Unreadable):
+                file = Hdf5File(path, TABLES)
+                if file.read("heap", 0, len(self.heap_start)).tobytes() == self.heap_start:
+                    return file
+        return None
+
+
 class Tables:
-    """The rows that were committed when it was opened. It keeps no file open.
+    """The rows of one process that were committed when it was opened. It keeps no file open.
 
     A pickled copy has the same rows, also of a trace that has grown since.
     """
@@ -51,233 +82,288 @@ class Tables:
         self.damage: str | None = None  # why later rows could not be read
         self.is_truncated = False  # then its rows may refer to lost ones, until `salvage` has run
         self.was_compacted = False  # since it was opened
-        self._successor: Successor | None = None
-        self._parts: list[_Part] = []
+        self._compacted_file: _CompactedFileSearch | None = None
+        self._sources: list[_SourceFile] = []
         self._lengths = dict.fromkeys(TABLES, 0)
         self._cache = BlockCache()
         require_plain(path)
         if path.is_dir():
-            self._add_segments(earlier._parts if earlier else [])
-            return
-        file = Hdf5File(path, TABLES)
-        if file.origin is not None:
-            raise Unreadable(f"{path} is one segment of a rank; name the run's folder")
-        self._add(_Part(path, _all_rows(file), file))
-        if file.truncated:
-            self.damage, self.is_truncated = f"{path} lacks its end", True
+            self._add_segments(earlier._sources if earlier else [])
+        else:
+            self._add_finished_file()
 
     @property
     def path(self) -> Path:
+        """The finished file or the folder of segments."""
         self._follow_compaction()
         return self._path
 
-    def survive_compaction(self, run: Path, names: str) -> None:
-        """Once the segments are gone, read the same rows from a file of `run` with such a name."""
-        start = self.rows("heap", 0, min(self.length("heap"), IDENTIFYING_BYTES))
-        self._successor = Successor(run, names, start.tobytes())
-
     @property
     def size(self) -> int:
-        """The bytes of its rows."""
+        """The bytes of all rows, uncompressed."""
         return sum(self._lengths[name] * dtype.itemsize for name, dtype in TABLES.items())
 
     @property
     def stored_bytes(self) -> int:
-        """What those take in its files."""
-        return sum(
-            min(part.file.datasets[name].stored_bytes, part.rows[name] * dtype.itemsize)
-            for part in self._parts
-            for name, dtype in TABLES.items()
-        )
+        """The bytes that all rows take on disk."""
+        total = 0
+        for source in self._sources:
+            for name, dtype in TABLES.items():
+                used = source.rows[name] * dtype.itemsize  # a segment has room for more
+                total += min(source.file.datasets[name].stored_bytes, used)
+        return total
 
-    def cut_short(self, lengths: dict[str, int], damage: str) -> None:
-        self._lengths, self.damage, self._cache = self._lengths | lengths, damage, BlockCache()
-
-    def has_rows_of(self, other: "Tables") -> bool:
-        return self._parts == other._parts and self.damage == other.damage
+    # Reading rows
 
     def length(self, table: str) -> int:
         return self._lengths[table]
 
-    def extent(self, segment: Path, *, following: bool = False) -> dict[str, tuple[int, int]]:
-        """The range of rows that each table has in a segment, or in the one after it."""
-        paths = [part.path for part in self._parts]
-        if segment not in paths[:-1]:
-            raise TraceError(f"{segment} is not a full segment of {self.path}")
-        index = paths.index(segment) + following
-        starts = {name: sum(part.rows[name] for part in self._parts[:index]) for name in TABLES}
-        return {name: (at, at + self._parts[index].rows[name]) for name, at in starts.items()}
-
     def rows(self, table: str, start: int, stop: int) -> np.ndarray:
+        """Return a range of rows. They may be a view of the cache, so do not change them."""
         if not 0 <= start <= stop <= self._lengths[table]:
             raise self.missing_rows_error(table)
         size = _BLOCK_ROWS[table]
-        offset = start % size
-        if start < stop <= start - offset + size:
-            return self._block(table, start - offset)[offset : offset + stop - start]
-        pieces = [
-            self._block(table, first)[max(start - first, 0) : stop - first]
-            for first in range(start - offset, stop, size)
-        ]
-        return _joined(pieces, table)
+        block_start = start - start % size
+        if start < stop <= block_start + size:
+            return self._cached_block(table, block_start)[start - block_start : stop - block_start]
+        pieces = []
+        for first in range(block_start, stop, size):
+            pieces.append(self._cached_block(table, first)[max(start - first, 0) : stop - first])
+        return _concatenate(pieces, table)
+
+    def last_row(self, table: str) -> np.void | None:
+        """Return a table's last row, or None if it is empty."""
+        count = self._lengths[table]
+        return self.rows(table, count - 1, count)[0] if count else None
 
     def take(self, table: str, numbers: np.ndarray) -> np.ndarray:
-        """A copy of the rows with these numbers."""
-        size, row = _BLOCK_ROWS[table], _opaque(table)
+        """Return a copy of the rows with these numbers."""
         if not len(numbers):
             return np.empty(0, TABLES[table])
-        lowest, highest = int(numbers.min()), int(numbers.max())
+        lowest = int(numbers.min())
+        highest = int(numbers.max())
         if lowest < 0 or highest >= self._lengths[table]:
             raise self.missing_rows_error(table)
+        size = _BLOCK_ROWS[table]
         blocks, offsets = np.divmod(numbers.astype(np.intp), size)
         if lowest // size == highest // size:
-            return self._block(table, lowest - lowest % size).take(offsets)
-        taken = np.empty(len(numbers), row)
+            return self._cached_block(table, lowest - lowest % size).take(offsets)
+        opaque = _opaque_row(table)
+        taken = np.empty(len(numbers), opaque)
         for block in np.flatnonzero(np.bincount(blocks)).tolist():
             wanted = np.flatnonzero(blocks == block)
-            taken.put(wanted, self._block(table, block * size).view(row).take(offsets[wanted]))
+            rows = self._cached_block(table, block * size).view(opaque)
+            taken.put(wanted, rows.take(offsets[wanted]))
         return taken.view(TABLES[table])
 
     def blocks(self, table: str) -> Iterator[np.ndarray]:
+        """Yield all rows of a table a block at a time, without filling the cache."""
         for first in range(0, self.length(table), block_rows(table)):
             yield self._read_block(table, first)
 
+    # Damage
+
     def damaged(self, cause: str) -> Unreadable:
+        """Return the error for rows that make no sense."""
         return Unreadable(f"{self.path} is damaged: {cause}")
 
     def missing_rows_error(self, table: str) -> Unreadable:
+        """Return the error for a row number beyond the end of a table."""
         return self.damaged(f"it refers to rows that '{table}' lacks")
 
-    def _block(self, table: str, start: int) -> np.ndarray:
+    def cut_short(self, lengths: dict[str, int], damage: str) -> None:
+        """From now on, treat some tables as having fewer rows, because of `damage`."""
+        self._lengths = self._lengths | lengths
+        self.damage = damage
+        self._cache = BlockCache()
+
+    # Live traces
+
+    def has_rows_of(self, other: "Tables") -> bool:
+        """Return whether nothing was committed between two openings of one trace."""
+        return self._sources == other._sources and self.damage == other.damage
+
+    def extent(self, segment: Path, *, following: bool = False) -> dict[str, range]:
+        """Return the rows that each table has in a full segment, or in the one after it."""
+        paths = [source.path for source in self._sources]
+        if segment not in paths[:-1]:
+            raise TraceError(f"{segment} is not a full segment of {self.path}")
+        index = paths.index(segment)
+        if following:
+            index += 1
+        extents = {}
+        for name in TABLES:
+            start = sum(source.rows[name] for source in self._sources[:index])
+            extents[name] = range(start, start + self._sources[index].rows[name])
+        return extents
+
+    def survive_compaction(self, run: Path, names: str) -> None:
+        """Once the segments are gone, read the same rows from a file of `run` with such a name."""
+        heap_start = self.rows("heap", 0, min(self.length("heap"), _IDENTIFYING_BYTES))
+        self._compacted_file = _CompactedFileSearch(run, names, heap_start.tobytes())
+
+    def _follow_compaction(self) -> bool:
+        """Switch to the finished file if the segments are gone. Return whether that happened."""
+        search = self._compacted_file
+        if search is None or self._sources[0].path.exists():  # the first is deleted first
+            return False
+        file = search.find()
+        self._compacted_file = None
+        if file is None:
+            return False
+        self._path = file.path
+        self._sources = [_SourceFile(file.path, dict(self._lengths), file)]
+        self.was_compacted = True
+        return True
+
+    # Blocks
+
+    def _cached_block(self, table: str, start: int) -> np.ndarray:
         block = self._cache.get((table, start))
         if block is None:
-            self._cache.put((table, start), block := self._read_block(table, start))
+            block = self._read_block(table, start)
+            self._cache.put((table, start), block)
         return block
 
     def _read_block(self, table: str, start: int) -> np.ndarray:
         try:
-            return self._read_parts(table, start)
+            return self._read_from_sources(table, start)
         except Unreadable:
             if not self._follow_compaction():
                 raise
-        return self._read_parts(table, start)
+        return self._read_from_sources(table, start)
 
-    def _follow_compaction(self) -> bool:
-        """Whether it has gone over to the finished file just now."""
-        if self._successor is None or self._parts[0].path.exists():  # the first is deleted first
-            return False
-        file, self._successor = self._successor.find(), None
-        if file is None:
-            return False
-        self._path, self.was_compacted = file.path, True
-        self._parts = [_Part(file.path, dict(self._lengths), file)]
-        return True
-
-    def _read_parts(self, table: str, start: int) -> np.ndarray:
-        stop, pieces = min(start + block_rows(table), self._lengths[table]), []
-        for part in self._parts:
-            rows = part.rows[table]
+    def _read_from_sources(self, table: str, start: int) -> np.ndarray:
+        stop = min(start + block_rows(table), self._lengths[table])
+        pieces = []
+        for source in self._sources:  # `start` and `stop` count from the first row of each
+            rows = source.rows[table]
             if start < rows and stop > 0:
-                pieces.append(part.read(table, max(start, 0), min(stop, rows)))
-            start, stop = start - rows, stop - rows
-        return _joined(pieces, table)
+                pieces.append(source.read(table, max(start, 0), min(stop, rows)))
+            start -= rows
+            stop -= rows
+        return _concatenate(pieces, table)
 
-    def _add(self, part: _Part) -> None:
-        self._parts.append(part)
-        self._lengths = {name: self._lengths[name] + part.rows[name] for name in TABLES}
+    # Opening
 
-    def _add_segments(self, known: Sequence[_Part]) -> None:
-        paths = sorted_glob(self.path, "[0-9]*.h5")
+    def _add(self, source: _SourceFile) -> None:
+        self._sources.append(source)
+        self._lengths = {name: self._lengths[name] + source.rows[name] for name in TABLES}
+
+    def _add_finished_file(self) -> None:
+        path = self._path
+        file = Hdf5File(path, TABLES)
+        if file.origin is not None:
+            raise Unreadable(f"{path} is one segment of a rank; name the run's folder")
+        self._add(_SourceFile(path, _all_rows(file), file))
+        if file.truncated:
+            self.damage = f"{path} lacks its end"
+            self.is_truncated = True
+
+    def _add_segments(self, verified_earlier: Sequence[_SourceFile]) -> None:
+        """Add the segments in order, up to the first damage."""
+        paths = sorted_glob(self.path, _SEGMENT_NAMES)
+        earlier_by_path = {source.path: source for source in verified_earlier}
         for index, path in enumerate(paths):
             try:
-                stamp = _stamp(path) if index < len(paths) - 1 else None
-                if stamp and [(path, stamp)] == [(p.path, p.stamp) for p in known[index:][:1]]:
-                    self._add(known[index])
+                is_full = index < len(paths) - 1
+                stamp = _stamp_of(path) if is_full else None
+                earlier = earlier_by_path.get(path)
+                if stamp and earlier and earlier.stamp == stamp and self._comes_next(earlier.file):
+                    self._add(earlier)
                     continue
-                file, rows, whole = _verified(path)
-                if file.origin != [self.length(name) for name in TABLES]:
+                file, committed = _open_segment(path)
+                if not self._comes_next(file):
                     raise Unreadable(f"the segment before {path} is missing or cut short")
             except Unreadable as error:
-                if not self._parts:
+                if not self._sources:
                     raise
                 self.damage = str(error)
                 return
-            self._add(_Part(path, rows, file, stamp if whole else None))
-            if not whole:
+            if not committed.are_all:
+                self._add(_SourceFile(path, committed.counts, file))
                 self.damage = f"the end of {path} fails its checksum"
                 return
+            self._add(_SourceFile(path, committed.counts, file, stamp))
             if file.truncated:
                 self.damage = f"{path} lacks its end"
-        if self._parts and not self.damage:
-            self.damage = self._loss_after(self._parts[-1])
+        if self._sources and not self.damage:
+            self.damage = self._loss_after(self._sources[-1])
 
-    def _loss_after(self, last: _Part) -> str | None:
-        """Signs that the process wrote more than the last segment vouches for."""
+    def _comes_next(self, segment: Hdf5File) -> bool:
+        return bool(segment.origin == [self.length(name) for name in TABLES])
+
+    def _loss_after(self, last: _SourceFile) -> str | None:
+        """Look for signs that the process wrote more than its last segment's commits cover."""
         file = last.file
-        was_thinned = "commits" not in file.datasets  # which the newest segments never are
+        lost_its_detail = "commits" not in file.datasets  # which the newest segments never do
         try:
-            if was_thinned or ("followed" in file.datasets and file.read("followed").any()):
-                if sorted_glob(self.path, "[0-9]*.h5")[-1:] == [last.path]:  # else it is new
+            if lost_its_detail or ("followed" in file.datasets and file.read("followed").any()):
+                paths_now = sorted_glob(self.path, _SEGMENT_NAMES)
+                if paths_now and paths_now[-1] == last.path:  # else the next one is new
                     return f"the segment after {last.path} is missing"
             elif has_lost_commits(file, last.rows, self._unverified_text):
                 return f"the last commits of {last.path} are lost"
-        except FileReplaced:  # thinned just now
+        except FileReplaced:  # its detail was dropped just now
             pass
         return None
 
     def _unverified_text(self, row: int) -> str:
-        """It may lie beyond the last commit. Empty if it is not there."""
+        """Return a text that may lie beyond the last commit, or nothing if it is not there."""
         spans = self._unverified_rows("texts", row, 1).tolist()
         if not spans:
             return ""
-        return self._unverified_rows("heap", *spans[0]).tobytes().decode(errors="replace")
+        start, size = spans[0]
+        return self._unverified_rows("heap", start, size).tobytes().decode(errors="replace")
 
     def _unverified_rows(self, table: str, start: int, count: int) -> np.ndarray:
         if start + count <= self._lengths[table]:
             return self.rows(table, start, start + count)
-        last = self._parts[-1]
+        last = self._sources[-1]
         first = start - (self._lengths[table] - last.rows[table])
         if not 0 <= first < last.file.dataset(table).shape[0]:
             return np.empty(0, TABLES[table])
         return last.file.read(table, first, first + count)
 
 
-def _verified(segment: Path) -> tuple[Hdf5File, dict[str, int], bool]:
-    """With the rows that can be trusted, and whether those are all."""
-    file = Hdf5File(segment, _WITH_COMMITS)
-    rows = _all_rows(file)
-    if "commits" not in file.datasets:  # it was thinned
-        return file, rows, True
+def block_rows(table: str) -> int:
+    """Return how many rows a block of a table has."""
+    return _BLOCK_ROWS[table]
+
+
+def _open_segment(path: Path) -> tuple[Hdf5File, CommittedRows]:
+    file = Hdf5File(path, _SEGMENT_DATASETS)
+    all_rows = _all_rows(file)
+    if "commits" not in file.datasets:  # it was written anew, whole, when its detail was dropped
+        return file, CommittedRows(all_rows, are_all=True)
     try:
-        return file, *verified_rows(file)
-    except FileReplaced:  # just now
-        file = Hdf5File(segment, TABLES)
-        return file, _all_rows(file), True
+        return file, verified_rows(file)
+    except FileReplaced:  # its detail was dropped just now
+        file = Hdf5File(path, TABLES)
+        return file, CommittedRows(_all_rows(file), are_all=True)
 
 
 def _all_rows(file: Hdf5File) -> dict[str, int]:
     return {name: file.dataset(name).shape[0] for name in TABLES}
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _stamp_of(path: Path) -> _FileStamp:
     try:
-        facts = path.stat()
+        status = path.stat()
     except OSError as error:
         raise Unreadable(f"cannot read {path}: {error.strerror}") from error
-    return facts.st_ino, facts.st_mtime_ns
+    return _FileStamp(status.st_ino, status.st_mtime_ns)
 
 
-def block_rows(table: str) -> int:
-    return _BLOCK_ROWS[table]
-
-
-def _opaque(table: str) -> np.dtype:
-    """NumPy copies such rows whole, and others field by field."""
+def _opaque_row(table: str) -> np.dtype:
+    """Return a dtype without fields for a table's rows. NumPy copies others field by field."""
     return np.dtype((np.void, TABLES[table].itemsize))
 
 
-def _joined(pieces: list[np.ndarray], table: str) -> np.ndarray:
+def _concatenate(pieces: list[np.ndarray], table: str) -> np.ndarray:
+    if not pieces:
+        return np.empty(0, TABLES[table])
     if len(pieces) == 1:
         return pieces[0]
-    rows = [piece.view(_opaque(table)) for piece in pieces]
-    return np.concatenate(rows).view(TABLES[table]) if rows else np.empty(0, TABLES[table])
+    opaque = [piece.view(_opaque_row(table)) for piece in pieces]
+    return np.concatenate(opaque).view(TABLES[table])

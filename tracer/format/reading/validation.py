@@ -1,68 +1,25 @@
-"""What the JSON in a trace must look like. A crafted file is then refused where it is read.
+"""Decides whether JSON from a trace is checked, and checks it against json_schemas.py.
 
-A form is a type or a tuple of types, a range of whole numbers, `[form]` for a list of such,
-a longer list for one item each, or a dict. Keys that a value lacks, or has besides, are fine.
+A training process reads only the files of its own run, and may lack msgspec. So those files are
+taken as they are, and all others are checked.
 """
 
-from types import NoneType
+from pathlib import Path
 from typing import Any
 
-from ranktrace._tracer.format.vocabulary import Note
-
-MOST_RANKS = 1 << 20
-_NUMBER = (int, float)
-_SIZES = [range(1 << 63)]
-
-RANKS = [range(MOST_RANKS)]
-DETAILS: dict[str, Any] = {}
-STACK = [[str, (int, NoneType), str]]
-LAYOUT = {"dtype": str, "shape": _SIZES, "whole_shape": _SIZES, "offsets": [int], "start": int}
-NOTES: dict[str, Any] = {
-    Note.RANK: {
-        "rank": range(MOST_RANKS),
-        "world_size": range(MOST_RANKS + 1),
-        "from_process_group": bool,
-        "restarts": int,
-    },
-    Note.PROCESS: {"host": str, "started": _NUMBER, "versions": {}, "environment": {}},
-    Note.LAUNCH: {
-        "id": str,
-        "job": str,
-        "host": str,
-        "pid": int,
-        "started": _NUMBER,
-        "command": [str],
-        "cwd": str,
-        "environment": {},
-        "settings": {},
-        "exit_status": (int, NoneType),
-    },
-    Note.ALIVE: _NUMBER,
-    Note.DROPPED: {},
-    Note.REPLAY: {},
-    Note.GROUP: {"ranks": RANKS},
-    Note.PACKED: {"left_out": [str], "warnings": [str], "damage": [str]},
-    Note.SOURCE: {"text": str, "comments": {}, "modified": _NUMBER},
-    Note.LIBRARY: {"text": str},
-}
+from ranktrace._tracer.format.hdf5.metadata_process import is_own_file
 
 
-def fits(value: Any, form: Any) -> bool:
-    if isinstance(form, dict):
-        return isinstance(value, dict) and all(
-            fits(value[key], each) for key, each in form.items() if key in value
-        )
-    if isinstance(form, list):
-        if not isinstance(value, list):
-            return False
-        forms = form * len(value) if len(form) == 1 else form
-        return len(forms) == len(value) and all(map(fits, value, forms))
-    if isinstance(form, range):
-        return isinstance(value, int) and value in form
-    return isinstance(value, form)
+def is_valid(value: Any, schema: str, source: Path) -> bool:
+    """Return whether parsed JSON from the file `source` fits the schema of that name."""
+    if is_own_file(source):
+        return True
+    from ranktrace._tracer.format.reading.json_schemas import fits_schema
+
+    return fits_schema(value, schema)
 
 
-def form_of_note(key: str) -> Any:
-    """Any value fits a note that this release does not know."""
-    kind, colon, _ = key.partition(":")
-    return NOTES.get(kind + colon, object)
+def note_schema(key: str) -> str:
+    """Return the name of a note's schema: `note source:` for the key `source:/a/train.py`."""
+    prefix, colon, _ = key.partition(":")
+    return f"note {prefix}{colon}"

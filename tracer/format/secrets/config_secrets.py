@@ -1,4 +1,8 @@
-"""Replaces the secrets in a configuration file with placeholders, and puts them back."""
+"""Replaces the secrets in a configuration file with placeholders, and puts them back.
+
+The recorder stores small configuration files with the source. A replay that runs a stored copy
+needs its secrets again, and takes them from the file as it is today.
+"""
 
 import hashlib
 import re
@@ -9,7 +13,7 @@ from ranktrace._tracer.format.secrets.config_values import ConfigValue, values_b
 from ranktrace._tracer.format.secrets.credentials import PLACEHOLDER_PREFIX, SecretSpan
 from ranktrace._tracer.format.secrets.redaction import Secrets, matches_redacted, reveal
 
-LARGEST_CONFIG = 64 << 10
+LARGEST_CONFIG = 64 << 10  # bytes; a larger file is data, and is not stored
 _NUMBER = re.compile(r"[-+]?[0-9_.]+(?:[eE][-+]?[0-9]+)?[kKmMbB]?")
 _COMMENT = re.compile(r"(?:^|[ \t])#+(.*)", re.MULTILINE)
 # A password may look like a path or an option, which under other names is no secret.
@@ -25,18 +29,13 @@ _WITH_DEFAULT = re.compile(r"\$\{(?:oc\.env:\w+, *|\w+:-)(.+)\}")
 
 
 def without_secrets(text: str, file: str, secrets: Secrets) -> str:
-    """`secrets` also learns those that it finds, so as to hide them in messages."""
-    found = _through_aliases(list(_secrets_by_key(text, file)), text, file)
-    for comment in _COMMENT.finditer(text):  # it may be a setting that was commented out
-        shift = comment.start(1)
-        for start, stop, name in _secrets_by_key(comment[1], file):
-            if " " not in comment[1][start:stop]:  # else it is prose, whose words must stay
-                found.append(SecretSpan(start + shift, stop + shift, name))
-    return secrets.hide_found(text, found)
+    """Return a file's text with placeholders. `secrets` learns them, to hide them in messages."""
+    found = [_resolve_alias(span, text, file) for span in _secrets_by_key(text, file)]
+    return secrets.hide_found(text, [*filter(None, found), *_secrets_in_comments(text, file)])
 
 
 def config_hash(text: str, file: str) -> str:
-    """Without the secrets, since a hash of the whole text would let anyone test guesses."""
+    """Hash a file without its secrets, since a hash of the whole would let anyone test guesses."""
     return hashlib.sha256(without_secrets(text, file, Secrets()).encode()).hexdigest()
 
 
@@ -45,50 +44,70 @@ def with_secrets(
 ) -> tuple[str, list[str]]:
     """Take each secret from `known`, by placeholder, or else from the same key of `today`'s text.
 
-    Also returns the values that still have a placeholder.
+    Return the text, and the values in it that still have a placeholder.
     """
     text = reveal(text, known)
-    now, values = values_by_key(today, file), values_in(text, file)
-    pieces, lacking, done = [], [], 0
+    values = values_in(text, file)
+    todays_values = values_by_key(today, file)
+    pieces = []
+    lacking = []
+    copied_up_to = 0
     for value in values:
         if PLACEHOLDER_PREFIX not in value.text:
             continue
-        siblings = [each for each in values if each.keys == value.keys]
-        candidates = now.get(".".join(value.keys), [])
-        if len(candidates) == len(siblings):
-            today_text = candidates[siblings.index(value)]
-            if matches_redacted([_unquoted(value).text], [today_text.strip("\"'")]):
-                pieces += [text[done : value.start], today_text]
-                done = value.stop
-                continue
-        lacking.append(value.text)
-    return "".join([*pieces, text[done:]]), lacking
+        todays_text = _todays_text(value, values, todays_values)
+        if todays_text is None:
+            lacking.append(value.text)
+        else:
+            pieces += [text[copied_up_to : value.start], todays_text]
+            copied_up_to = value.stop
+    pieces.append(text[copied_up_to:])
+    return "".join(pieces), lacking
 
 
-def _through_aliases(found: list[SecretSpan], text: str, file: str) -> list[SecretSpan]:
-    """For `password: *shared`, the secret is the value that follows `&shared`."""
-    secrets = []
-    for each in found:
-        alias, anchor = text[each.start : each.stop], None
-        if alias.startswith("*"):
-            anchor = re.search(rf"&{re.escape(alias[1:])}\s", text[: each.start])
-        if anchor is None:
-            secrets.append(each)
-            continue
-        values = map(_unquoted, values_in(text, file))
-        if value := next((value for value in values if value.start >= anchor.end()), None):
-            secrets.append(SecretSpan(value.start, value.stop, each.name))
-    return secrets
+def _todays_text(
+    redacted: ConfigValue, stored_values: list[ConfigValue], todays_values: dict[str, list[str]]
+) -> str | None:
+    """Return today's value at the same key and place in its list, if it fits the redacted one."""
+    siblings = [value for value in stored_values if value.keys == redacted.keys]
+    candidates = todays_values.get(".".join(redacted.keys), [])
+    if len(candidates) != len(siblings):
+        return None
+    candidate = candidates[siblings.index(redacted)]
+    if matches_redacted([_unquoted(redacted).text], [candidate.strip("\"'")]):
+        return candidate
+    return None
+
+
+def _resolve_alias(span: SecretSpan, text: str, file: str) -> SecretSpan | None:
+    """For YAML's `password: *shared`, the secret is the value that follows `&shared`."""
+    value_text = text[span.start : span.stop]
+    if not value_text.startswith("*"):
+        return span
+    anchor = re.search(rf"&{re.escape(value_text[1:])}\s", text[: span.start])
+    if anchor is None:
+        return span
+    for value in map(_unquoted, values_in(text, file)):
+        if value.start >= anchor.end():
+            return SecretSpan(value.start, value.stop, span.name)
+    return None
+
+
+def _secrets_in_comments(text: str, file: str) -> Iterator[SecretSpan]:
+    """A comment may be a setting that was commented out."""
+    for comment in _COMMENT.finditer(text):
+        for span in _secrets_by_key(comment[1], file):
+            is_prose = " " in comment[1][span.start : span.stop]  # whose words must stay
+            if not is_prose:
+                yield span.shifted(comment.start(1))
 
 
 def _secrets_by_key(text: str, file: str) -> Iterator[SecretSpan]:
     previous = None
     for value in map(_unquoted, values_in(text, file)):
         keys = value.keys
-        if keys[-1:] == ("value",) and previous and previous.keys[-1:] in (("name",), ("key",)):
-            keys = (previous.text,)  # a list of variables, as in Kubernetes
-        elif previous and previous.keys == keys and previous.text.startswith("--"):
-            keys = (previous.text,)  # a list of arguments
+        if previous and _is_named_by(value, previous):
+            keys = (previous.text,)
         start, stop = value.start, value.stop
         if default := _WITH_DEFAULT.fullmatch(text, start, stop):
             start, stop = default.span(1)
@@ -97,35 +116,40 @@ def _secrets_by_key(text: str, file: str) -> Iterator[SecretSpan]:
         previous = value
 
 
+def _is_named_by(value: ConfigValue, previous: ConfigValue) -> bool:
+    """Return whether the value before this one serves as its key."""
+    if value.key == "value" and previous.key in ("name", "key"):
+        return True  # a list of variables, as in Kubernetes
+    return previous.keys == value.keys and previous.text.startswith("--")  # a list of arguments
+
+
 def _name_of_secret(keys: tuple[str, ...], text: str) -> str | None:
-    if keys and _PASSWORD_KEY.fullmatch(keys[-1]) and not _NO_PASSWORD.fullmatch(text):
-        return keys[-1]
-    if keys and _SHORT_PASSWORD_KEY.fullmatch(keys[-1]) and credentials.is_secret("password", text):
-        return keys[-1]
-    if keys and credentials.is_key_of_service(keys[-1], text):
-        return keys[-1]
-    if (
-        keys
-        and PLACEHOLDER_PREFIX not in text
-        and _WEBHOOK.fullmatch(f"{'.'.join(keys[-2:])}={text}")
-    ):
-        return keys[-1]
-    for name in (*keys[-1:], "_".join(keys[-2:])):  # the second for `wandb: {key: ...}`
+    """Return the name for the placeholder if `text` is a secret under these keys."""
+    if not keys:
+        return None
+    key = keys[-1]
+    if _PASSWORD_KEY.fullmatch(key) and not _NO_PASSWORD.fullmatch(text):
+        return key
+    if _SHORT_PASSWORD_KEY.fullmatch(key) and credentials.is_secret("password", text):
+        return key
+    if credentials.is_key_of_service(key, text):
+        return key
+    if PLACEHOLDER_PREFIX not in text and _WEBHOOK.fullmatch(f"{'.'.join(keys[-2:])}={text}"):
+        return key
+    for name in (key, "_".join(keys[-2:])):  # the second for `wandb: {key: ...}`
         if credentials.is_secret(name, text):
             return name
     if _NUMBER.fullmatch(text):  # as in `max_tokens: 100000000`
         return None
-    for key in keys:  # lists and sections, such as `api_keys` and `secrets`
-        if credentials.is_group_of_secrets(key, text):
-            return keys[-1]
+    if any(credentials.is_group_of_secrets(section, text) for section in keys):
+        return key
     return None
 
 
 def _unquoted(value: ConfigValue) -> ConfigValue:
     for quote in ('"""', "'''", '"', "'"):
         size = len(quote)
-        if len(value.text) >= 2 * size and value.text[:size] == quote == value.text[-size:]:
-            return ConfigValue(
-                value.keys, value.start + size, value.stop - size, value.text[size:-size]
-            )
+        text = value.text
+        if len(text) >= 2 * size and text.startswith(quote) and text.endswith(quote):
+            return ConfigValue(value.keys, value.start + size, value.stop - size, text[size:-size])
     return value

@@ -31,52 +31,72 @@ class ConfigValue(NamedTuple):
     stop: int  # its quotes are included
     text: str
 
+    @property
+    def key(self) -> str | None:
+        """The innermost key."""
+        return self.keys[-1] if self.keys else None
+
 
 def values_in(text: str, file: str) -> list[ConfigValue]:
-    """The file's name says what the format is. JSON is read as YAML."""
+    """Return a text's values in order. The file's name gives the format; JSON is read as YAML."""
     return _Scanner(text, is_toml=file.lower().endswith(".toml")).scan()
 
 
 def values_by_key(text: str, file: str) -> dict[str, list[str]]:
-    """With keys such as `optimizer.lr`."""
+    """Return the texts of the values by their dotted keys, such as `optimizer.lr`."""
     values: dict[str, list[str]] = {}
     for value in values_in(text, file):
         values.setdefault(".".join(value.keys), []).append(value.text)
     return values
 
 
+class _OpenKey(NamedTuple):
+    """A key whose value has not ended yet."""
+
+    column: int  # a later key at this column or left of it closes it
+    name: str
+
+
 class _Scanner:
+    """Goes through a text once. Each `_take` method moves past its token, if that comes next."""
+
     def __init__(self, text: str, *, is_toml: bool) -> None:
-        self._text, self._is_toml = text, is_toml
+        self._text = text
+        self._is_toml = is_toml
         self._position = 0
-        self._keys: list[tuple[int, str]] = []  # the open ones, each with its column
+        self._keys: list[_OpenKey] = []
         self._brackets: list[int] = []  # how many keys were open at each open bracket
         self._values: list[ConfigValue] = []
 
     def scan(self) -> list[ConfigValue]:
-        while self._take(_SKIPPED) and self._position < len(self._text):
-            if not (self._toml_table() or self._punctuation() or self._key()):
-                self._value()
-        return self._values
+        while True:
+            self._take(_SKIPPED)
+            if self._position >= len(self._text):
+                return self._values
+            if not (self._take_toml_table() or self._take_punctuation() or self._take_key()):
+                self._take_value()
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if match := pattern.match(self._text, self._position):
+        match = pattern.match(self._text, self._position)
+        if match:
             self._position = match.end()
         return match
 
     def _line_start(self) -> int:
         return self._text.rfind("\n", 0, self._position) + 1
 
-    def _toml_table(self) -> bool:
+    def _take_toml_table(self) -> bool:
         if not self._is_toml or self._brackets:
             return False
         if self._text[self._line_start() : self._position].strip(" \t\ufeff"):
             return False
-        if table := self._take(_TOML_TABLE):
-            self._keys = [(-1, table[1].strip())]
-        return bool(table)
+        table = self._take(_TOML_TABLE)
+        if table is None:
+            return False
+        self._keys = [_OpenKey(-1, table[1].strip())]  # only the next table closes it
+        return True
 
-    def _punctuation(self) -> bool:
+    def _take_punctuation(self) -> bool:
         character = self._text[self._position]
         if character in "[{":
             self._brackets.append(len(self._keys))
@@ -89,17 +109,22 @@ class _Scanner:
         self._position += 1
         return True
 
-    def _key(self) -> bool:
-        column = 0 if self._is_toml else self._position - self._line_start()
-        key = self._take(_TOML_KEY if self._is_toml else _YAML_KEY)
+    def _take_key(self) -> bool:
+        if self._is_toml:
+            column = 0
+            key = self._take(_TOML_KEY)
+        else:
+            column = self._position - self._line_start()
+            key = self._take(_YAML_KEY)
         if key is None:
             return False
-        while not self._brackets and self._keys and self._keys[-1][0] >= column:
+        while not self._brackets and self._keys and self._keys[-1].column >= column:
             self._keys.pop()
-        self._keys.append((column, key[key.lastindex or 0].strip().strip("\"'")))
+        name = key[key.lastindex or 0].strip().strip("\"'")
+        self._keys.append(_OpenKey(column, name))
         return True
 
-    def _value(self) -> None:
+    def _take_value(self) -> None:
         start = self._position
         if not self._is_toml and not self._brackets and self._take(_YAML_BLOCK):
             start = self._position
@@ -109,12 +134,13 @@ class _Scanner:
         taken = self._text[start : self._position]
         if text := taken.strip():
             start += len(taken) - len(taken.lstrip())
-            keys = tuple(name for _, name in self._keys)
+            keys = tuple(key.name for key in self._keys)
             self._values.append(ConfigValue(keys, start, start + len(text), text))
 
     def _take_indented_lines(self) -> None:
-        key_column = self._keys[-1][0] if self._keys else -1
+        key_column = self._keys[-1].column if self._keys else -1
         while line := _NEXT_LINE.match(self._text, self._position):
-            if len(line[1]) <= key_column:
+            indentation = len(line[1])
+            if indentation <= key_column:
                 return
             self._position = line.end()

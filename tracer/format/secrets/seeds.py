@@ -1,4 +1,7 @@
-"""Takes out of a copied trace the numbers from which the job's random draws follow."""
+"""Hides the seeds and the entropy in a copy of a trace, since the job's random draws follow them.
+
+`trace pack` uses this unless the pack has snapshots, which hold the generators' states anyway.
+"""
 
 import hashlib
 from typing import Any
@@ -8,21 +11,21 @@ _LEAST_HIDDEN_SEED = 1 << 16
 
 
 class SeedHider:
-    """One serves a whole run, so that ranks that had the same seed still do."""
+    """Replaces large seeds with -1, -2 and so on. Use one for a run, so equal seeds stay equal."""
 
     def __init__(self) -> None:
-        self._stand_ins: dict[int, int] = {}
+        self._replacements: dict[int, int] = {}
 
     def hide_in_details(self, details: Any) -> Any:
-        """Return the same object if an event's details hold no seed to hide."""
+        """Return an event's details without their seed, or the same object if none is hidden."""
         seed = details.get("seed") if isinstance(details, dict) else None
         if not isinstance(seed, int) or abs(seed) < _LEAST_HIDDEN_SEED:
             return details
-        stand_in = self._stand_ins.setdefault(seed, -1 - len(self._stand_ins))
-        return details | {"seed": stand_in, "seed_hidden": True}
+        replacement = self._replacements.setdefault(seed, -1 - len(self._replacements))
+        return details | {"seed": replacement, "seed_hidden": True}
 
     def hide_in_note(self, note: Any) -> Any:
-        """Of a launch or a process. A replay needs some entropy, so it gets a one-way hash."""
+        """Return the note of a launch or a process with other entropy."""
         if not isinstance(note, dict):
             return note
         hidden = _with_other_entropy(note)
@@ -31,8 +34,9 @@ class SeedHider:
         return hidden
 
 
-def _with_other_entropy(facts: dict[str, Any]) -> dict[str, Any]:
-    hidden = dict(facts)
-    if facts.get("entropy"):
-        hidden["entropy"] = hashlib.sha256(f"packed {facts['entropy']!a}".encode()).hexdigest()
+def _with_other_entropy(note: dict[str, Any]) -> dict[str, Any]:
+    """A replay needs some entropy, so it gets a one-way hash of the real one."""
+    hidden = dict(note)
+    if note.get("entropy"):
+        hidden["entropy"] = hashlib.sha256(f"packed {note['entropy']!a}".encode()).hexdigest()
     return hidden

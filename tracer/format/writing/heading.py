@@ -1,11 +1,11 @@
-"""What a reading says apart from its values, which is the same in every step."""
+"""The part of a reading that is the same in every step: whose tensors it has, and their layouts."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 class ReadingHeader:
-    """Make one and use it again, since a writer prepares its rows once for each."""
+    """Describes a reading's tensors. Reuse it, since a writer packs its rows once for each."""
 
     __slots__ = ("owner", "prepared", "replicas", "tensors", "tiny")
 
@@ -17,13 +17,14 @@ class ReadingHeader:
         tiny: Sequence[int] = (),
     ) -> None:
         self.tensors = tensors  # each one's name, and its layout as JSON
-        self.owner, self.replicas = owner, replicas
+        self.owner = owner
+        self.replicas = replicas  # a list of ranks, as JSON
         self.tiny = tiny  # the positions of those that are stored by value too, in order
-        self.prepared: Any = None  # the writer's own
+        self.prepared: Any = None  # the writer's cache
 
     @classmethod
     def joined(cls, parts: Sequence["ReadingHeader"]) -> "ReadingHeader":
-        """They have one owner and one set of replicas."""
+        """Join headers that have the same owner and the same replicas."""
         tensors: list[tuple[str, str]] = []
         tiny: list[int] = []
         for part in parts:

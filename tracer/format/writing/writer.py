@@ -1,4 +1,8 @@
-"""Appends one process's events, fingerprints and notes to a folder of segments."""
+"""Appends one process's events, fingerprints and notes to a folder of segments.
+
+The recorder calls this for every event and every reading, so rows are packed with `struct` and not
+with NumPy, and whatever repeats from step to step is worked out once.
+"""
 
 import json
 import math
@@ -17,14 +21,14 @@ from ranktrace._tracer.format.schema import NO_EVENT, TABLES, TEXT_ENCODING, TIN
 from ranktrace._tracer.format.vocabulary import Phase
 from ranktrace._tracer.format.writing.heading import ReadingHeader
 from ranktrace._tracer.format.writing.segment import (
-    EMPTY,
     Runner,
     Segment,
     SegmentPosition,
     run_now,
+    start_position,
 )
 
-# Rows in the first segment. Later ones double, up to 32 times this.
+# Rows in the first segment. Each later one is twice as large, up to _MOST_GROWTH times this.
 _FIRST_CAPACITY = {
     "events": 2048,
     "readings": 4096,
@@ -38,28 +42,47 @@ _FIRST_CAPACITY = {
 }
 _FIRST_BYTES = sum(_FIRST_CAPACITY[name] * dtype.itemsize for name, dtype in TABLES.items())
 _MOST_GROWTH = 32
+# A table that grows only now and then keeps at least this share of its usual capacity.
+_LEAST_SHARE = 1 / 16
 # Memory stays flat because old texts and fingerprints are forgotten, and stored again if needed.
-_MOST_TEXTS, _MOST_FINGERPRINTS = 8192, 32768
+_MOST_TEXTS = 8192
+_MOST_FINGERPRINTS = 32768
 
 _EVENTS, _READINGS, _TENSORS, _FINGERPRINTS, _VALUES, _NOTES, _TEXTS, _HEAP = range(len(TABLES))
 _ROW_SIZES = [dtype.itemsize for dtype in TABLES.values()]
 _FINGERPRINT_BYTES = FINGERPRINT.itemsize
 _NO_ROWS = [bytearray()] * len(TABLES)
-_event_row = struct.Struct("<qqIHHIqqIII").pack
-_reading_row = struct.Struct("<qIIIIQQ").pack
-_two_texts = struct.Struct("<II").pack  # a note, or the first half of a row of `tensors`
-_two_rows = struct.Struct("<QQ").pack  # the second half
-_text_row = struct.Struct("<QI").pack
+
+# These follow the dtypes in schema.py. A row of `tensors` is packed in two halves: the first is the
+# same in every step, and the second is the same for equal tensors.
+_pack_event = struct.Struct("<qqIHHIqqIII").pack
+_pack_reading = struct.Struct("<qIIIIQQ").pack
+_pack_name_and_layout = struct.Struct("<II").pack
+_pack_fingerprint_and_value = struct.Struct("<QQ").pack
+_pack_note = struct.Struct("<II").pack
+_pack_text = struct.Struct("<QI").pack
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
-# How far the segment is filled, and each table's rows that wait for the next commit.
-# Replaced in one assignment, so that a KeyboardInterrupt cannot leave it half updated.
-_State = tuple[Segment | None, SegmentPosition, list[bytearray]]
+
+class _State:
+    """The open segment, how far it is filled, and each table's rows that await the next commit.
+
+    The writer replaces it in one assignment, so a KeyboardInterrupt cannot leave it half updated.
+    """
+
+    __slots__ = ("pending", "position", "segment")
+
+    def __init__(
+        self, segment: Segment | None, position: SegmentPosition, pending: list[bytearray]
+    ) -> None:
+        self.segment = segment
+        self.position = position
+        self.pending = pending
 
 
-class _Texts(dict[str, int]):
-    """The row of each text, which is stored when it is first looked up."""
+class _TextRows(dict[str, int]):
+    """The row of each text in the table `texts`. A text is stored when it is first looked up."""
 
     def __init__(self, store: Callable[[str], int]) -> None:
         self._store = store
@@ -71,23 +94,28 @@ class _Texts(dict[str, int]):
         return row
 
 
-class _Prepared:
-    """A heading in one writer's row numbers, and what was last written under it."""
+class _PreparedHeader:
+    """A reading's header in one writer's row numbers, and what was last written under it."""
 
-    __slots__ = ("columns", "last", "names", "salts", "starts", "texts", "tiny")
+    __slots__ = ("columns", "first_halves", "last", "layout_hashes", "names", "texts", "tiny")
 
-    def __init__(self, heading: ReadingHeader, texts: _Texts) -> None:
+    def __init__(self, header: ReadingHeader, texts: _TextRows) -> None:
+        tensors = header.tensors
         self.texts = texts
-        self.columns = (texts[heading.owner], texts[heading.replicas], len(heading.tensors))
-        self.starts = [_two_texts(texts[name], texts[layout]) for name, layout in heading.tensors]
-        self.salts = [hash(layout) for _, layout in heading.tensors]
-        self.names = "\0".join([name for name, _ in heading.tensors]).encode(*TEXT_ENCODING)
-        self.tiny = {position: TINY_BYTES * order for order, position in enumerate(heading.tiny)}
-        self.last = (-1, b"", b"", 0)  # the segment's number, hashes, rows of `tensors`, roll-up
+        self.columns = (texts[header.owner], texts[header.replicas], len(tensors))  # of `readings`
+        self.first_halves = [
+            _pack_name_and_layout(texts[name], texts[layout]) for name, layout in tensors
+        ]
+        self.layout_hashes = [hash(layout) for _, layout in tensors]
+        self.names = "\0".join([name for name, _ in tensors]).encode(*TEXT_ENCODING)
+        # By a tiny tensor's position, where its bytes start among the reading's values.
+        self.tiny = {position: TINY_BYTES * order for order, position in enumerate(header.tiny)}
+        # The segment's number, the hashes, the rows of `tensors`, and the roll-up hash.
+        self.last = (-1, b"", b"", 0)
 
 
 class Writer:
-    """Nothing counts until `commit`. Not thread-safe. It runs for every event, so it is terse."""
+    """Writes one process's trace. Nothing counts until `commit`. Not thread-safe."""
 
     def __init__(
         self, folder: Path, largest_segment: float = math.inf, run: Runner = run_now
@@ -95,11 +123,14 @@ class Writer:
         """Detail is dropped a segment at a time, so a small size limit needs small segments."""
         self._run = run
         run(lambda: folder.mkdir(parents=True), 0)
+        self._folder = folder
+        self._mode = EVERYONE
         self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
-        self._folder, self._segments, self._mode = folder, 0, EVERYONE
-        self._state: _State = (None, EMPTY, _no_rows())
-        self._texts = _Texts(self._store_text)
-        self._stored: dict[int, bytes] = {}  # by hash and layout: rows of fingerprint and value
+        self._segments = 0
+        self._state = _State(None, start_position((0,) * len(TABLES)), _no_rows())
+        self._texts = _TextRows(self._store_text)
+        # The second half of a row of `tensors`, by the sum of a tensor's and its layout's hashes.
+        self._second_halves: dict[int, bytes] = {}
 
     def add_event(
         self,
@@ -114,9 +145,10 @@ class Writer:
         details: str = "",
         stack: str = "",
     ) -> int:
-        """Return the event's sequence number. `details` and `stack` are JSON."""
-        seq, texts = self._next_row(_EVENTS), self._texts
-        self._state[2][_EVENTS] += _event_row(
+        """Add a row of `events`, and return its sequence number. `details` and `stack` are JSON."""
+        seq = self._next_row(_EVENTS)
+        texts = self._texts
+        self._state.pending[_EVENTS] += _pack_event(
             seq, time_ns, step, thread, phase, texts[kind], parent, link,
             texts[subject], texts[details], texts[stack],
         )  # fmt: skip
@@ -132,37 +164,42 @@ class Writer:
         replicas: str = "",
         values: Mapping[int, bytes] | None = None,
     ) -> None:
-        """`add_rows` for a reading that is made once. `values` go by their tensors' positions."""
+        """Add a reading whose header is not used again. `values` go by their tensors' positions."""
         tiny = sorted((values or {}).items())
-        heading = ReadingHeader(tensors, owner, replicas, [position for position, _ in tiny])
+        header = ReadingHeader(tensors, owner, replicas, [position for position, _ in tiny])
         padded = b"".join(value.ljust(TINY_BYTES, b"\0") for _, value in tiny)
-        self.add_rows(event, role, heading, fingerprints.tobytes(), padded)
+        self.add_rows(event, role, header, fingerprints.tobytes(), padded)
 
     def add_rows(
-        self, event: int, role: str, heading: ReadingHeader, fingerprints: bytes, values: bytes
+        self, event: int, role: str, header: ReadingHeader, fingerprints: bytes, values: bytes
     ) -> None:
-        """With a row of `fingerprints` for each tensor, and one of `values` for each tiny one."""
-        prepared: _Prepared | None = heading.prepared
-        if prepared is None or prepared.texts is not self._texts:
-            prepared = heading.prepared = _Prepared(heading, self._texts)
+        """Add a reading, from each tensor's packed fingerprint and each tiny one's padded bytes."""
+        prepared: _PreparedHeader | None = header.prepared
+        if prepared is None or prepared.texts is not self._texts:  # or prepared for another writer
+            prepared = header.prepared = _PreparedHeader(header, self._texts)
         hashes = hashes_in(fingerprints)
-        segment, last_hashes, rows, rollup = prepared.last
-        if (packed := hashes.tobytes()) != last_hashes or segment != self._segments:
-            rows = self._store_fingerprints(prepared, hashes, fingerprints, values)
-            digest = blake2b(packed + prepared.names, digest_size=8).digest()
+        packed_hashes = hashes.tobytes()
+        last_segment, last_hashes, tensor_rows, rollup = prepared.last
+        if packed_hashes != last_hashes or last_segment != self._segments:
+            tensor_rows = self._store_fingerprints(prepared, hashes, fingerprints, values)
+            digest = blake2b(packed_hashes + prepared.names, digest_size=8).digest()
             rollup = int.from_bytes(digest, "little")
-            prepared.last = (self._segments, packed, rows, rollup)
-        first, pending = self._next_row(_TENSORS), self._state[2]
-        pending[_TENSORS] += rows
-        pending[_READINGS] += _reading_row(
-            event, self._texts[role], *prepared.columns, first, rollup
+            prepared.last = (self._segments, packed_hashes, tensor_rows, rollup)
+        first_tensor = self._next_row(_TENSORS)
+        pending = self._state.pending
+        pending[_TENSORS] += tensor_rows
+        pending[_READINGS] += _pack_reading(
+            event, self._texts[role], *prepared.columns, first_tensor, rollup
         )
 
     def add_note(self, key: str, value: Any) -> None:
-        self._state[2][_NOTES] += _two_texts(self._texts[key], self._store_text(to_json(value)))
+        """Add a note, which replaces any earlier one with that key."""
+        row = _pack_note(self._texts[key], self._store_text(to_json(value)))
+        self._state.pending[_NOTES] += row
 
     @property
     def segments(self) -> int:
+        """How many segments have been started."""
         return self._segments
 
     def restrict_like(self, original: str) -> None:
@@ -171,18 +208,23 @@ class Writer:
 
     def commit(self) -> None:
         """Hand everything added so far to the kernel, where it survives this process."""
-        segment, mark, pending = self._state
-        if any(pending):
-            while segment is None or (after := segment.append(mark, pending)) is None:
-                segment, mark, _ = self._next_segment()
-            self._state = (segment, after, _no_rows())
+        state = self._state
+        if not any(state.pending):
+            return
+        while True:
+            if state.segment is not None:
+                position = state.segment.append(state.position, state.pending)
+                if position is not None:
+                    self._state = _State(state.segment, position, _no_rows())
+                    return
+            state = self._start_segment()
 
     def close(self) -> None:
         """Release the file, once the runner has done all jobs. What is not committed is dropped."""
-        segment, mark, _ = self._state
-        self._state = (None, mark, _no_rows())
-        if segment is not None:
-            segment.close()
+        state = self._state
+        self._state = _State(None, state.position, _no_rows())
+        if state.segment is not None:
+            state.segment.close()
 
     def _restrict(self, mode: int) -> None:
         if self._mode & mode != self._mode:
@@ -191,64 +233,84 @@ class Writer:
                 restrict(path, mode)
 
     def _store_fingerprints(
-        self, prepared: _Prepared, hashes: memoryview, fingerprints: bytes, values: bytes
+        self, prepared: _PreparedHeader, hashes: memoryview, fingerprints: bytes, values: bytes
     ) -> bytes:
-        """Those that are new. Returns the rows of `tensors`."""
-        stored, pending, size = self._stored, self._state[2], _FINGERPRINT_BYTES
-        if len(stored) > _MOST_FINGERPRINTS:
-            stored.clear()
-        row, ends = self._next_row(_FINGERPRINTS), []
-        new_rows, tiny = pending[_FINGERPRINTS], prepared.tiny
-        for position, key in enumerate(map(add, hashes, prepared.salts)):
-            if (end := stored.get(key)) is None:
+        """Store the fingerprints and values that are new. Return the rows of `tensors`."""
+        known = self._second_halves
+        if len(known) > _MOST_FINGERPRINTS:
+            known.clear()
+        pending = self._state.pending
+        new_fingerprints = pending[_FINGERPRINTS]
+        row = self._next_row(_FINGERPRINTS)
+        tiny = prepared.tiny
+        second_halves = []
+        for position, key in enumerate(map(add, hashes, prepared.layout_hashes)):
+            second_half = known.get(key)
+            if second_half is None:
                 value = 0
                 if position in tiny:
                     pending[_VALUES] += values[tiny[position] : tiny[position] + TINY_BYTES]
-                    value = self._next_row(_VALUES)
-                new_rows += fingerprints[position * size : (position + 1) * size]
-                end = stored[key] = _two_rows(row, value)
+                    value = self._next_row(_VALUES)  # its row plus 1
+                start = position * _FINGERPRINT_BYTES
+                new_fingerprints += fingerprints[start : start + _FINGERPRINT_BYTES]
+                second_half = known[key] = _pack_fingerprint_and_value(row, value)
                 row += 1
-            ends.append(end)
-        return b"".join(map(add, prepared.starts, ends))
+            second_halves.append(second_half)
+        return b"".join(map(add, prepared.first_halves, second_halves))
 
-    def _next_segment(self) -> _State:
-        old, (totals, _, commits), pending = self._state
-        number = self._segments
-        self._stored.clear()  # so that no later commit depends on an old segment's detail
-        growth = min(2**number, self._most_growth)
-        capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
-        if old is not None and commits and growth < 1:
-            capacity = _in_proportion(old.rows_used(totals, commits), growth)
-        for name, chunk, size in zip(TABLES, pending, _ROW_SIZES, strict=True):
-            capacity[name] = max(capacity[name], 2 * len(chunk) // size)
-        path = self._folder / f"{number:06}.h5"
-        segment = Segment(path, capacity, totals, self._run)
+    def _start_segment(self) -> _State:
+        old = self._state
+        totals, _, _ = old.position
+        self._second_halves.clear()  # so that no later commit depends on an old segment's detail
+        path = self._folder / f"{self._segments:06}.h5"
+        segment = Segment(path, self._next_capacity(), totals, self._run)
         self._run(lambda: restrict(path, self._mode), 0)
-        self._segments, self._state = number + 1, (segment, (totals, *EMPTY[1:]), pending)
-        if old is not None:
-            old.mark_followed()
-            self._run(old.close, 0)
-        return self._state
+        new = _State(segment, start_position(totals), old.pending)
+        self._segments += 1
+        self._state = new
+        if old.segment is not None:
+            old.segment.mark_followed()
+            self._run(old.segment.close, 0)
+        return new
+
+    def _next_capacity(self) -> dict[str, int]:
+        """Return the rows of each table in the next segment, with room for what is pending."""
+        state = self._state
+        totals, _, commits = state.position
+        growth = min(2**self._segments, self._most_growth)
+        if state.segment is not None and commits and growth < 1:
+            capacity = _capacity_in_proportion(state.segment.rows_used(totals, commits), growth)
+        else:
+            capacity = {name: math.ceil(rows * growth) for name, rows in _FIRST_CAPACITY.items()}
+        for name, pending, row_size in zip(TABLES, state.pending, _ROW_SIZES, strict=True):
+            capacity[name] = max(capacity[name], 2 * len(pending) // row_size)
+        return capacity
 
     def _next_row(self, table: int) -> int:
-        _, mark, pending = self._state
-        return mark[0][table] + len(pending[table]) // _ROW_SIZES[table]
+        state = self._state
+        committed_rows = state.position[0]
+        return committed_rows[table] + len(state.pending[table]) // _ROW_SIZES[table]
 
     def _store_text(self, text: str) -> int:
-        data, pending = text.encode(*TEXT_ENCODING), self._state[2]
-        start, row = self._next_row(_HEAP), self._next_row(_TEXTS)
+        data = text.encode(*TEXT_ENCODING)
+        start = self._next_row(_HEAP)
+        row = self._next_row(_TEXTS)
+        pending = self._state.pending
         pending[_HEAP] += data
-        pending[_TEXTS] += _text_row(start, len(data))
+        pending[_TEXTS] += _pack_text(start, len(data))
         return row
 
 
-def _in_proportion(rows: Mapping[str, int], growth: float) -> dict[str, int]:
-    """Capacities that fill evenly, or each small file's own overhead would use up a small limit."""
-    used = sum(rows[name] * dtype.itemsize for name, dtype in TABLES.items())
+def _capacity_in_proportion(rows_used: Mapping[str, int], growth: float) -> dict[str, int]:
+    """Return capacities in the proportions of the last segment's rows, so that tables fill evenly.
+
+    Under a small size limit, the overhead of many half-empty files would otherwise use it up.
+    """
+    bytes_used = sum(rows_used[name] * dtype.itemsize for name, dtype in TABLES.items())
     capacity = {}
-    for name, count in rows.items():
-        least = _FIRST_CAPACITY[name] / 16  # for tables that grow only now and then
-        capacity[name] = math.ceil(growth * max(count * _FIRST_BYTES / used, least))
+    for name, count in rows_used.items():
+        least = _FIRST_CAPACITY[name] * _LEAST_SHARE
+        capacity[name] = math.ceil(growth * max(count * _FIRST_BYTES / bytes_used, least))
     return capacity
 
 

@@ -2,8 +2,8 @@ import zlib
 
 import numpy as np
 
-from ranktrace._tracer.format.checksums import checksum_rows
 from ranktrace._tracer.format.hdf5.file_image import PIECE_BYTES, FileImage
+from ranktrace._tracer.format.tensor_files import checksum_rows
 
 
 def test_checksumming_a_large_tensor_shows_progress():
