@@ -7,8 +7,10 @@ def program(rank):
 run = fabricate(tmp_path, program, ranks=2)
 """
 
+import functools
 import hashlib
 import json
+import typing
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
@@ -16,49 +18,57 @@ import numpy as np
 
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.fingerprint import reference
+from ranktrace._tracer.format.event_details import LayerCounts
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.maintenance.compact import compact
 from ranktrace._tracer.format.reading.tables import Tables
-from ranktrace._tracer.format.vocabulary import Note, Phase
+from ranktrace._tracer.format.run_folder import ProcessPlace
+from ranktrace._tracer.format.vocabulary import KIND_SPECS, Kind, Note, Phase
 from ranktrace._tracer.format.writing.writer import Writer, to_json
 
 SCRIPT = "/project/train.py"
 SOURCE = "".join(f"statement_{line}()\n" for line in range(1, 100))
 MODEL = "Net"
 
-_DEFAULT_DETAILS = {
-    "forward": {
+# Where a healthy rank differs from the empty value of a key's type.
+_USUAL_DETAILS = {
+    Kind.MODEL: {"class": MODEL, "devices": ["cpu"]},
+    Kind.FORWARD: {
         "class": MODEL,
-        "module": "",
         "training": True,
         "grad": True,
-        "autocast": None,
-        "switched": [],
-        "dropout": [0, 0],
-        "norm": [0, 0],
+        "dropout": LayerCounts(0, 0),
+        "norm": LayerCounts(0, 0),
     },
-    "optimizer_step": {"groups": [{"lr": 0.1}], "wrapper": False},
-    "scheduler_step": {"optimizer": "SGD", "has_argument": False, "horizon": None},
-    "scaler_step": {"optimizer": "SGD"},
-    "collective": {"group": "0", "async": False},
-    "ddp_forward": {"sync": True, "unknown": [], "frozen": [], "hook": None},
-    "ddp_wrap": {
-        "model": MODEL,
-        "module": "",
-        "find_unused_parameters": False,
-        "static_graph": False,
-        "broadcast_buffers": True,
-    },
-    "model": {
-        "class": MODEL,
-        "born": 0,
-        "devices": ["cpu"],
-        "frozen": [],
-        "tied": [],
-        "statistics": [],
-    },
-    "exit": {"status": 0},
+    Kind.OPTIMIZER_STEP: {"groups": [{"lr": 0.1}]},
+    Kind.SCHEDULER_STEP: {"optimizer": "SGD"},
+    Kind.SCALER_STEP: {"optimizer": "SGD"},
+    Kind.COLLECTIVE: {"group": "0"},
+    Kind.DDP_WRAP: {"model": MODEL, "broadcast_buffers": True},
+    Kind.DDP_FORWARD: {"sync": True},
 }
+
+
+def complete_details(kind, phase, given):
+    """Return the `given` details with all other keys that the kind's TypedDict requires."""
+    if kind not in KIND_SPECS:  # as from a later release
+        return given
+    spec = KIND_SPECS[kind]
+    declared = spec.outcome if phase == Phase.END else spec.details
+    if not typing.is_typeddict(declared):
+        return given
+    usual = {} if phase == Phase.END else _USUAL_DETAILS.get(kind, {})
+    return _empty_details(declared) | usual | given
+
+
+@functools.cache
+def _empty_details(declared):
+    details = {}
+    for key, value_type in typing.get_type_hints(declared).items():
+        if key in declared.__required_keys__:
+            may_be_none = type(None) in typing.get_args(value_type)
+            details[key] = None if may_be_none else value_type()
+    return details
 
 
 def noise(*seed, size=64):
@@ -68,6 +78,8 @@ def noise(*seed, size=64):
 
 
 class Call:
+    """An event that was written. Tensors can be read at it, and a call's end gets `outcome`."""
+
     def __init__(self, rank, seq):
         self.rank, self.seq, self.outcome = rank, seq, {}
 
@@ -94,7 +106,6 @@ class FabricatedRank:
 
     def event(self, kind, subject="", line=None, phase=Phase.INSTANT, link=-1, **details):
         self.time_ns += 1_000_000
-        defaults = {} if phase == Phase.END else _DEFAULT_DETAILS.get(kind, {})
         seq = self.writer.add_event(
             kind,
             phase,
@@ -102,7 +113,7 @@ class FabricatedRank:
             parent=self._open[-1] if self._open else -1,
             link=link,
             subject=subject,
-            details=to_json(defaults | details),
+            details=to_json(complete_details(kind, phase, details)),
             stack=to_json([[SCRIPT, line, "<module>"]]) if line else "",
         )
         return Call(self, seq)
@@ -117,10 +128,12 @@ class FabricatedRank:
     @contextmanager
     def call(self, kind, subject="", line=None, **details):
         call = self.begin(kind, subject, line, **details)
-        is_parent = kind not in ("collective", "no_sync")
-        self._open += [call.seq] * is_parent
+        is_parent = kind not in (Kind.COLLECTIVE, Kind.NO_SYNC)
+        if is_parent:
+            self._open.append(call.seq)
         yield call
-        del self._open[len(self._open) - is_parent :]
+        if is_parent:
+            self._open.pop()
         self.end(call, kind)
 
     def collective(self, operation, line=None, sent=None, received=None, **details):
@@ -219,12 +232,13 @@ def fabricate(folder, program, ranks=1, *, source=SOURCE, exit_status=0, attempt
             exit_event.read("weight", rank.weights if rank._has_model else {}, MODEL, rank.replicas)
         rank.writer.commit()
         rank.writer.close()
-        name = f"rank{number}{f'.attempt{attempt}' if attempt else ''}.h5"
+        name = ProcessPlace(segments, number, attempt).finished_name
         compact(Tables(segments), run / name, {Note.LAUNCH: asdict(launch)})
     return open_run(run, attempt)
 
 
 def healthy(rank, steps=4):
+    """A program without a fault, under DDP if there are several ranks."""
     if len(rank.world) > 1:
         rank.wrap()
     for number in range(steps):
@@ -241,6 +255,7 @@ def bypassed(rank, steps=4):
 
 
 def lines(finding):
+    """Return the line numbers that a finding points at."""
     return [site.location.line for site in finding.sites]
 
 
