@@ -1,4 +1,9 @@
-"""Makes one archive of a run, to share. In it, every process is a finished file."""
+"""Makes one archive of a run, to share: the work of `trace pack`.
+
+In the archive every process is a finished file, even if it is still running. Secrets are always
+left out, and source, whole tensors and seeds unless the user asks for them. docs/sharing.md says
+what a pack reveals.
+"""
 
 import os
 import stat
@@ -7,7 +12,7 @@ import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +21,7 @@ from ranktrace._analyzer.check.config import ignore_comments
 from ranktrace._analyzer.trace import resource_limits
 from ranktrace._analyzer.trace.opening import open_process, open_run, verifying_all_rows
 from ranktrace._analyzer.trace.output_file import atomic_output
-from ranktrace._tracer.format import run_folder as layout
+from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.globbing import sorted_glob
 from ranktrace._tracer.format.filesystem.permissions import EVERYONE, OWNER, mode_for_traces
@@ -29,23 +34,26 @@ from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.reading.salvage import salvage
 from ranktrace._tracer.format.secrets.redaction import Secrets
 from ranktrace._tracer.format.secrets.seeds import SeedHider
-from ranktrace._tracer.format.tensor_files import TensorFilePurpose, tensor_files_in
+from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, tensor_files_in
 from ranktrace._tracer.format.vocabulary import Note
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
-_Add = Callable[[Path, str, int], None]  # a file, and its name and mode in the archive
+_READABLE_BY_ALL = 0o644  # the mode, in the archive, of a trace that is not private
+
+# Adds a file to the archive, given its name and its mode there.
+_AddFile = Callable[[Path, str, int], None]
 
 
 @dataclass
 class PackContents:
-    """What a run has, whether or not it was packed."""
+    """What the run has, whether or not it went into the archive. The command reports this."""
 
     archive: Path
-    folder: str  # that it unpacks into
+    folder: str  # that the archive unpacks into
     damage: list[str]  # goes into the archive, which must not seem whole
     processes: int = 0
     sources: set[str] = field(default_factory=set)
-    bundles: Counter[TensorFilePurpose] = field(default_factory=Counter)
+    bundles: Counter[TensorFilePurpose] = field(default_factory=Counter)  # the tensor files
     others: list[str] = field(default_factory=list)  # no part of the recording, such as capsules
     warnings: list[str] = field(default_factory=list)
 
@@ -53,118 +61,145 @@ class PackContents:
 def pack(
     run: Path, output: Path | None, *, tensors: bool, source: bool, force: bool
 ) -> PackContents:
+    """Write the archive, by default `RUN.tar.gz`. With `force`, it may replace a file."""
     with verifying_all_rows():
         opened = open_run(run)
     secrets = Secrets(next(iter(opened.ranks.values())).file.secrets.values)
     secrets.learn((), os.environ)
     name = secrets.hide_values(run.resolve().name) or "run"
     target = output or _default_target(run, name)
-    _require_free(target, run, force)
-    mode = OWNER if tensors else EVERYONE
-    while True:
-        live, contents = layout.segment_folders(run), PackContents(target, name, [*opened.damage])
+    _check_target(target, run, force)
+    while True:  # again if a live process is compacted meanwhile
+        live = run_folder.segment_folders(run)
+        contents = PackContents(target, name, [*opened.damage])
         try:
             with (
-                atomic_output(target, run, f"{name}.tar.gz", mode=mode) as stream,
-                _archive(stream, target) as add,
+                atomic_output(
+                    target, run, f"{name}.tar.gz", mode=OWNER if tensors else EVERYONE
+                ) as stream,
+                _open_archive(stream, target) as add_file,
                 tempfile.TemporaryDirectory(prefix=".pack-", dir=target.parent) as scratch,
             ):
-                _Packer(run, contents, add, Path(scratch), tensors, source).add_run()
-                _require_unfinished(live)
+                _Packer(run, contents, add_file, Path(scratch), tensors, source).add_run()
+                _require_still_live(live)
             return contents
         except TraceError:
-            if all(map(layout.holds_segments, live)):  # else they were compacted just now
+            if all(map(run_folder.holds_segments, live)):
                 raise
 
 
 def _default_target(run: Path, name: str) -> Path:
-    is_inside = Path.cwd().is_relative_to(run.resolve())
-    return (run.resolve().parent if is_inside else Path()) / f"{name}.tar.gz"
+    is_inside_the_run = Path.cwd().is_relative_to(run.resolve())
+    folder = run.resolve().parent if is_inside_the_run else Path()
+    return folder / f"{name}.tar.gz"
 
 
-def _require_free(target: Path, run: Path, force: bool) -> None:
+def _check_target(target: Path, run: Path, force: bool) -> None:
     if os.path.isdir(target):
         raise TraceError(f"{target} is a folder; -o names the archive, such as run.tar.gz")
     if not target.name.endswith(_SUFFIXES):
         raise TraceError(f"{target} does not end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}")
-    if Path(os.path.realpath(target)).is_relative_to(run.resolve()):
+    if _lies_inside(target, run):
         raise TraceError(f"{target} lies inside the run; choose another -o")
     if os.path.lexists(target) and not force:
         raise TraceError(f"{target} exists; choose another -o, or add --force")
 
 
-def _require_unfinished(live: list[Path]) -> None:
-    if gone := next((path for path in live if not layout.holds_segments(path)), None):
-        raise TraceError(f"{gone} is gone")
+def _lies_inside(path: Path, run: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(run.resolve())
+
+
+def _require_still_live(processes: list[Path]) -> None:
+    for path in processes:
+        if not run_folder.holds_segments(path):
+            raise TraceError(f"{path} is gone")
+
+
+# Archives. They compress little or not at all: tables are compressed, and weights hardly shrink.
+
+
+def _open_archive(stream: BinaryIO, target: Path) -> AbstractContextManager[_AddFile]:
+    return _open_zip(stream) if target.name.endswith(".zip") else _open_tar(stream, target)
 
 
 @contextmanager
-def _archive(stream: BinaryIO, target: Path) -> Iterator[_Add]:
-    """The tables are compressed already, and weights hardly shrink."""
-    if target.name.endswith(".zip"):
-        with zipfile.ZipFile(stream, "w", strict_timestamps=False) as zipped:
+def _open_zip(stream: BinaryIO) -> Iterator[_AddFile]:
+    with zipfile.ZipFile(stream, "w", strict_timestamps=False) as archive:
 
-            def add_to_zip(path: Path, name: str, mode: int) -> None:
-                zipped.write(path, name)
-                zipped.getinfo(name).external_attr = (stat.S_IFREG | mode) << 16
+        def add_file(path: Path, name: str, mode: int) -> None:
+            archive.write(path, name)
+            archive.getinfo(name).external_attr = (stat.S_IFREG | mode) << 16
 
-            yield add_to_zip
-        return
-    options: Any = (
-        {"mode": "w:gz", "compresslevel": 1} if target.suffix != ".tar" else {"mode": "w"}
-    )
-    with tarfile.open(target.name, fileobj=stream, **options) as tar:
+        yield add_file
 
-        def add(path: Path, name: str, mode: int) -> None:
+
+@contextmanager
+def _open_tar(stream: BinaryIO, target: Path) -> Iterator[_AddFile]:
+    options: Any = {"mode": "w:gz", "compresslevel": 1}
+    if target.suffix == ".tar":
+        options = {"mode": "w"}
+    with tarfile.open(target.name, fileobj=stream, **options) as archive:
+
+        def add_file(path: Path, name: str, mode: int) -> None:
             with path.open("rb") as file:
-                entry, status = tarfile.TarInfo(name), os.fstat(file.fileno())  # with no owner
-                entry.size, entry.mtime, entry.mode = status.st_size, int(status.st_mtime), mode
-                tar.addfile(entry, file)
+                status = os.fstat(file.fileno())
+                entry = tarfile.TarInfo(name)  # made by hand, so that it names no user
+                entry.size = status.st_size
+                entry.mtime = int(status.st_mtime)
+                entry.mode = mode
+                archive.addfile(entry, file)
 
-        yield add
+        yield add_file
 
 
 @dataclass
 class _Packer:
+    """Adds a run's processes to an open archive, and notes in `contents` what they have."""
+
     run: Path
     contents: PackContents
-    add: _Add
-    scratch: Path
+    add_file: _AddFile
+    scratch: Path  # for the redacted copies
     with_tensors: bool
     with_source: bool
     seeds: SeedHider = field(default_factory=SeedHider)
 
     def add_run(self) -> None:
-        run, contents = self.run, self.contents
-        live = {path: file for path in layout.segment_folders(run) if (file := self._open(path))}
-        ours = {layout.LIVE}
-        for place in layout.places(run, live.values()):
+        contents = self.contents
+        live = {}
+        for path in run_folder.segment_folders(self.run):
+            if file := self._open(path):
+                live[path] = file
+        names_of_the_recording = {run_folder.LIVE}
+        for place in run_folder.places(self.run, live.values()):
             name = place.finished_name if place.path in live else place.path.name
-            ours |= {name, f"{name.removesuffix('.h5')}.{layout.TENSORS}"}
+            names_of_the_recording |= {name, f"{name.removesuffix('.h5')}.{run_folder.TENSORS}"}
             if file := live.pop(place.path, None) or self._open(place.path):
                 self._add_process(file, name)
         if not contents.processes:
-            raise TraceError(
-                next(iter(contents.warnings + contents.damage), f"{run} holds nothing to pack")
-            )
-        contents.others = sorted(path.name for path in run.iterdir() if path.name not in ours)
+            reasons = contents.warnings + contents.damage
+            raise TraceError(reasons[0] if reasons else f"{self.run} holds nothing to pack")
+        contents.others = sorted(
+            {path.name for path in self.run.iterdir()} - names_of_the_recording
+        )
 
     def _open(self, path: Path) -> TraceFile | None:
-        parts = (
-            [path, *sorted_glob(path, "*"), path.parent / LAUNCH_FILE] if path.is_dir() else [path]
-        )
-        return (
-            open_process(path, self.contents.damage) if all(map(self._is_inside, parts)) else None
-        )
+        parts = [path]
+        if path.is_dir():
+            parts += [*sorted_glob(path, "*"), path.parent / LAUNCH_FILE]
+        if not all(map(self._check_inside, parts)):
+            return None
+        return open_process(path, self.contents.damage)
 
-    def _is_inside(self, path: Path) -> bool:
-        is_inside = Path(os.path.realpath(path)).is_relative_to(self.run.resolve())
-        if not is_inside:
-            self.contents.warnings.append(f"left out: {path} is a link that leads out of the run")
-        return is_inside
+    def _check_inside(self, path: Path) -> bool:
+        """Return whether a path stays inside the run, and warn if it does not."""
+        if _lies_inside(path, self.run):
+            return True
+        self.contents.warnings.append(f"left out: {path} is a link that leads out of the run")
+        return False
 
     def _add_process(self, file: TraceFile, name: str) -> None:
-        file.secrets.learn((), os.environ)  # an early version may have quoted one in a message
+        file.secrets.learn((), os.environ)  # the job may have quoted one that it got another way
         copy = self.scratch / name
         try:
             salvage(file.tables)
@@ -174,58 +209,76 @@ class _Packer:
         except TraceError as error:
             self.contents.damage.append(str(error))
             return
-        is_shared = mode_for_traces([file.path], self.run) == EVERYONE
-        self.add(copy, f"{self.contents.folder}/{name}", 0o644 if is_shared else OWNER)
+        is_private = mode_for_traces([file.path], self.run) != EVERYONE
+        mode = OWNER if is_private else _READABLE_BY_ALL
+        self.add_file(copy, f"{self.contents.folder}/{name}", mode)
         self.contents.processes += 1
-        self._add_bundles(file, layout.tensors_folder(copy).name)
+        self._add_tensor_files(file, run_folder.tensors_folder(copy).name)
         copy.unlink()
 
-    def _add_bundles(self, file: TraceFile, folder_name: str) -> None:
-        folder = layout.tensors_folder(file.path)
-        if self.with_tensors and not self._is_inside(folder):
+    def _add_tensor_files(self, file: TraceFile, folder_name: str) -> None:
+        folder = run_folder.tensors_folder(file.path)
+        if not self.with_tensors:
+            self.contents.bundles.update(each.purpose for each in tensor_files_in(folder))
             return
-        for bundle in tensor_files_in(folder):
-            if not self.with_tensors:
-                self.contents.bundles[bundle.purpose] += 1
-            elif self._is_inside(bundle.path) and bundle.path.is_file():
-                name = f"{self.contents.folder}/{folder_name}/{bundle.path.name}"
+        if not self._check_inside(folder):
+            return
+        for tensor_file in tensor_files_in(folder):
+            if self._check_inside(tensor_file.path) and tensor_file.path.is_file():
+                name = f"{self.contents.folder}/{folder_name}/{tensor_file.path.name}"
                 try:
-                    # A running job drops old snapshots.
-                    with (
-                        suppress(FileNotFoundError),
-                        tempfile.TemporaryDirectory(dir=self.scratch) as empty,
-                    ):
-                        resource_limits.extend_budget(tensor_bytes=bundle.path.stat().st_size)
-                        path = tensor_file_without_secrets(bundle, file.secrets, Path(empty))
-                        self.add(path, name, OWNER)
-                        self.contents.bundles[bundle.purpose] += 1
+                    self._add_tensor_file(tensor_file, name, file.secrets)
                 except TraceError as error:
                     self.contents.warnings.append(f"left out: {error}")
 
+    def _add_tensor_file(self, tensor_file: TensorFile, name: str, secrets: Secrets) -> None:
+        with (
+            suppress(FileNotFoundError),  # a running job drops old snapshots
+            tempfile.TemporaryDirectory(dir=self.scratch) as empty_folder,
+        ):
+            resource_limits.extend_budget(tensor_bytes=tensor_file.path.stat().st_size)
+            path = tensor_file_without_secrets(tensor_file, secrets, Path(empty_folder))
+            self.add_file(path, name, OWNER)
+            self.contents.bundles[tensor_file.purpose] += 1
+
     def _changed_notes(self, file: TraceFile) -> dict[str, Any]:
-        notes, earlier = layout.last_notes(file), file.note(Note.PACKED) or {}
-        warnings = list(earlier.get("warnings", ()))
-        if launch := layout.launch_of(file):
+        """Return the notes that the copy has in place of the process's own, or besides them."""
+        notes = run_folder.last_notes(file)
+        earlier_pack = file.note(Note.PACKED) or {}  # the run may have been unpacked from one
+        warnings = list(earlier_pack.get("warnings", ()))
+        if launch := run_folder.launch_of(file):
             if file.path.is_dir() and launch.is_running(file.path.parent):
                 launch = replace(launch, interrupted=True)  # or its ranks would seem to have died
                 warnings.append("the job was still running when it was packed")
             notes[Note.LAUNCH] = asdict(launch)
         self.contents.warnings += warnings
+
         damage = self.contents.damage
-        if file.tables.damage and not any(file.tables.damage in each for each in damage):
+        if file.tables.damage and not any(file.tables.damage in known for known in damage):
             damage.append(file.tables.damage)
-        for kind in (Note.SOURCE, Note.LIBRARY):
-            for path in file.named_notes(kind):
-                note = file.note(kind + path) or {}
-                if text := note.get("text"):
-                    self.contents.sources.add(path)
-                    if not self.with_source:
-                        comments = ignore_comments(text)
-                        notes[kind + path] = note | {"text": "", "comments": comments}
+        notes |= self._emptied_source_notes(file)
+        left_out = self._left_out(earlier_pack.get("left_out", ()))
+        notes[Note.PACKED] = {"left_out": left_out, "warnings": warnings, "damage": damage}
+        return notes
+
+    def _emptied_source_notes(self, file: TraceFile) -> dict[str, Any]:
+        """Count the source files. Unless they are wanted, keep only their `ignore` comments."""
+        emptied = {}
+        for prefix in (Note.SOURCE, Note.LIBRARY):
+            for path in file.named_notes(prefix):
+                note = file.note(prefix + path) or {}
+                if not note.get("text"):
+                    continue
+                self.contents.sources.add(path)
+                if not self.with_source:
+                    comments = ignore_comments(note["text"])
+                    emptied[prefix + path] = note | {"text": "", "comments": comments}
+        return emptied
+
+    def _left_out(self, left_out_earlier: list[str]) -> list[str]:
         wanted = {
             "tensors": self.with_tensors,
             "seeds": self.with_tensors,
             "source": self.with_source,
         }
-        left_out = [w for w in wanted if not wanted[w] or w in earlier.get("left_out", ())]
-        return notes | {Note.PACKED: {"left_out": left_out, "warnings": warnings, "damage": damage}}
+        return [part for part in wanted if not wanted[part] or part in left_out_earlier]

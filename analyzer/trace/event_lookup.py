@@ -1,66 +1,60 @@
-"""Looks up a rank's events by their order, before they have been divided into steps."""
+"""Finds a rank's events by kind and order, for the code that divides them into steps.
+
+Once there are steps, `Rank.of_kind` and the methods of `Step` serve the same purpose.
+"""
 
 import bisect
+import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 from ranktrace._analyzer.trace.events import Event, KindDetails, KindOutcome, between
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class EventLookup:
+    """The events of one rank, by kind."""
+
     def __init__(self, events: Sequence[Event]) -> None:
         self._by_kind: dict[str, list[Event]] = {}
         for event in events:
             self._by_kind.setdefault(event.kind, []).append(event)
 
     def between(
-        self, kind: Kind[KindDetails, KindOutcome], after: float = -1, before: float = float("inf")
+        self, kind: Kind[KindDetails, KindOutcome], after: float = -1, before: float = math.inf
     ) -> Sequence[Event[KindDetails, KindOutcome]]:
+        """Return the events of a kind that begin strictly between two sequence numbers."""
         return between(self._by_kind.get(kind, []), after, before)
 
     def neighbour(
         self, kind: Kind[KindDetails, KindOutcome], seq: int, offset: int
     ) -> Event[KindDetails, KindOutcome] | None:
-        """Offset 0 is the first event of the kind from `seq` on, and -1 the last one before."""
+        """Return an event near `seq`: offset 0 is the first from there on, -1 the last before."""
         events = self._by_kind.get(kind, [])
         index = bisect.bisect_left(events, seq, key=lambda event: event.seq) + offset
         return events[index] if 0 <= index < len(events) else None
 
     def repeats_batch(self, event: Event) -> bool:
-        """Whether the backward after `event` works on the batch of the one that it ends."""
-        before, this, following = (
-            self.neighbour(Kind.BACKWARD, event.last_seq + 1, offset) for offset in (-2, -1, 0)
-        )
-        if this is None or following is None:
+        """Return whether the backward pass after `event` is on the same batch as the last one."""
+        end = event.last_seq + 1
+        last = self.neighbour(Kind.BACKWARD, end, -1)
+        following = self.neighbour(Kind.BACKWARD, end, 0)
+        if last is None or following is None:
             return False
-        if self.between(Kind.BATCH, this.seq, following.seq):
+        if self.between(Kind.BATCH, last.seq, following.seq):
             return False
-        first = self._first_input(before.seq if before else -1, this.seq)
-        second = self._first_input(this.seq, following.seq)
-        if first is None or second is None:
-            return first is not None  # a second backward through one forward
-        return first == second
+        before_last = self.neighbour(Kind.BACKWARD, end, -2)
+        last_inputs = self._first_inputs(before_last.seq if before_last else -1, last.seq)
+        if last_inputs is None:
+            return False
+        following_inputs = self._first_inputs(last.seq, following.seq)
+        # Without inputs of its own, it is a second backward pass through the same forward pass.
+        return following_inputs is None or following_inputs == last_inputs
 
-    def moves_weights(self, backward: Event, following: Event) -> bool:
-        """Whether the models that got gradients have changed by the next backward, as in SAM."""
-        previous = self.neighbour(Kind.BACKWARD, backward.seq, -1)
-        models = {reading.owner for reading in backward.readings_of(Role.GRADIENT)}
-        before, after = (
-            {
-                reading.slot: reading.rollup
-                for forward in self.between(Kind.FORWARD, start, end)
-                for reading in forward.readings_of(Role.WEIGHT)
-                if reading.owner in models
-            }
-            for start, end in pairwise(
-                (previous.seq if previous else -1, backward.seq, following.seq)
-            )
-        )
-        return any(before.get(slot, rollup) != rollup for slot, rollup in after.items())
-
-    def _first_input(self, after: int, before: int) -> list[int] | None:
+    def _first_inputs(self, after: int, before: int) -> tuple[int, ...] | None:
+        """Return the hashes of the inputs of the first training forward pass in a range."""
         for forward in self.between(Kind.FORWARD, after, before):
-            if forward.details["grad"] and (inputs := forward.readings_of(Role.INPUT)):
-                return [reading.rollup for reading in inputs]
+            if forward.details["grad"]:
+                inputs = forward.rollups(Role.INPUT)
+                if inputs:
+                    return inputs
         return None

@@ -1,22 +1,24 @@
-"""The runs in a folder, each described without reading much of it."""
+"""Describes the runs in a folder for `trace list`, without reading much of each."""
 
 import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ranktrace._analyzer.trace.opening import open_run
-from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.run import Run, RunStatus
-from ranktrace._tracer.format import run_folder as layout
+from ranktrace._analyzer.trace.opening import open_run, recency
+from ranktrace._analyzer.trace.run import Run, RunStatus, is_error_status
+from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.vocabulary import Kind
 
-# Events. A run with more is not divided into steps just to be listed.
+# A run with more events than this is not divided into steps just to be listed.
 _READ_AT_ONCE = 100_000
+_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
 
 class ListedRun(NamedTuple):
+    """One line of `trace list`. The names of the fields are keys of its JSON."""
+
     run: Path
     bytes: int
     started: float | None = None  # seconds since the epoch
@@ -25,65 +27,73 @@ class ListedRun(NamedTuple):
     status: str = "unreadable"
     command: list[str] | None = None
     estimated: bool = False  # `steps` and `status`, in a large run
-    problem: str | None = None
+    problem: str | None = None  # why it is unreadable
 
 
 def list_runs(folder: Path) -> list[ListedRun]:
-    """The one that other commands take for the latest comes last."""
+    """Describe a run, or the runs in a folder. What other commands take for the latest is last."""
     try:
-        paths = [folder] if layout.is_run(folder) else list(filter(layout.is_run, folder.iterdir()))
+        if run_folder.is_run(folder):
+            paths = [folder]
+        else:
+            paths = [path for path in folder.iterdir() if run_folder.is_run(path)]
     except OSError as error:
         raise TraceError(f"cannot list {folder}: {error.strerror}") from error
-    paths.sort(key=lambda path: (path.stat().st_mtime_ns, path.name))
-    return [_listed(path) for path in paths]
+    return [_describe_or_explain(path) for path in sorted(paths, key=recency)]
 
 
-def _size_of(path: Path) -> int:
-    """On disk: a live segment has room that it has not used yet."""
+def _describe_or_explain(path: Path) -> ListedRun:
+    try:
+        return _describe(open_run(path))
+    except TraceError as error:
+        return ListedRun(path, _size_on_disk(path), problem=str(error))
+
+
+def _describe(run: Run) -> ListedRun:
+    ranks = list(run.ranks.values())
+    is_large = sum(rank.file.tables.length("events") for rank in ranks) > _READ_AT_ONCE
+    if run.replay_note is not None:
+        status = "replay"
+    elif is_large:
+        status = str(_estimated_status(run))
+    else:
+        status = str(run.status)
+    launches = run.launches
+    return ListedRun(
+        run.path,
+        _size_on_disk(run.path),
+        started=min((launch.started for launch in launches), default=None),
+        ranks=len(ranks),
+        steps=ranks[0].file.last_predicted_step if is_large else run.step_count,
+        status=status,
+        command=launches[0].command if launches else None,
+        estimated=is_large,
+    )
+
+
+def _size_on_disk(path: Path) -> int:
+    """Count allocated blocks, since a live segment has room that it has not used yet."""
     total = 0
     for folder, _, names in os.walk(path):
         for name in names:
             with contextlib.suppress(OSError):  # a live run deletes files
-                facts = os.lstat(os.path.join(folder, name))
-                total += min(facts.st_size, 512 * facts.st_blocks or facts.st_size)
+                status = os.lstat(os.path.join(folder, name))
+                allocated = _BLOCK_BYTES * status.st_blocks or status.st_size
+                total += min(status.st_size, allocated)
     return total
 
 
-def _listed(path: Path) -> ListedRun:
-    try:
-        run = open_run(path)
-        ranks = run.ranks.values()
-        is_large = sum(rank.file.tables.length("events") for rank in ranks) > _READ_AT_ONCE
-        is_replay = run.replay_note is not None
-        return ListedRun(
-            path,
-            _size_of(path),
-            min((launch.started for launch in run.launches), default=None),
-            len(ranks),
-            _updates(next(iter(ranks))) if is_large else run.step_count,
-            "replay" if is_replay else str(_status_of_commands(run) if is_large else run.status),
-            next((launch.command for launch in run.launches), None),
-            is_large,
-        )
-    except TraceError as error:
-        return ListedRun(path, _size_of(path), problem=str(error))
-
-
-def _updates(rank: Rank) -> int:
-    """As the recorder counted them."""
-    count = rank.file.tables.length("events")
-    return int(rank.file.tables.rows("events", max(count - 1, 0), count)["step"].max(initial=0))
-
-
-def _status_of_commands(run: Run) -> RunStatus:
-    if any(rank.is_running for rank in run.ranks.values()):
+def _estimated_status(run: Run) -> RunStatus:
+    """Judge by the commands' exit statuses, or without any by which kinds of event occur."""
+    ranks = run.ranks.values()
+    if any(rank.is_running for rank in ranks):
         return RunStatus.RUNNING
-    if not run.ending_launches and all(r.file.has_event(Kind.EXIT) for r in run.ranks.values()):
-        has_raised = any(rank.file.has_event(Kind.EXCEPTION) for rank in run.ranks.values())
+    launches = run.ending_launches
+    if not launches and all(rank.file.has_event(Kind.EXIT) for rank in ranks):
+        has_raised = any(rank.file.has_event(Kind.EXCEPTION) for rank in ranks)
         return RunStatus.CRASHED if has_raised else RunStatus.COMPLETE
-    statuses = [launch.exit_status for launch in run.ending_launches]
-    if statuses and all(status == 0 for status in statuses):
+    if launches and all(launch.exit_status == 0 for launch in launches):
         return RunStatus.COMPLETE
-    has_failed = any(status and 0 < status < 128 for status in statuses)
-    was_stopped = any(launch.interrupted for launch in run.ending_launches)
+    has_failed = any(is_error_status(launch.exit_status) for launch in launches)
+    was_stopped = any(launch.interrupted for launch in launches)
     return RunStatus.CRASHED if has_failed and not was_stopped else RunStatus.KILLED

@@ -1,4 +1,4 @@
-"""One process of a run: its events and steps, and what it said about itself."""
+"""One process of a run: its events and steps, and what it recorded about itself."""
 
 import bisect
 import copy
@@ -6,7 +6,15 @@ from collections import Counter
 from functools import cached_property
 from typing import Any, cast
 
-from ranktrace._analyzer.trace.events import Event, KindDetails, KindOutcome
+from ranktrace._analyzer.trace.events import (
+    CollectiveEvent,
+    Event,
+    ExceptionEvent,
+    ExitEvent,
+    KindDetails,
+    KindOutcome,
+    ModelEvent,
+)
 from ranktrace._analyzer.trace.lazy_list import LazyList
 from ranktrace._analyzer.trace.lazy_steps import LazySteps, LoadedSteps, StepTable
 from ranktrace._analyzer.trace.steps import Step
@@ -19,71 +27,86 @@ from ranktrace._tracer.format.vocabulary import Kind, Note
 
 
 class Rank:
+    """The trace of one rank. Its events are read when they are first asked for.
+
+    `number`, `steps`, `events` and `of_kind` are public for users' own rules.
+    """
+
     def __init__(self, number: int, file: TraceFile, *, is_running: bool = False) -> None:
         self.number = number
         self.file = file
         self.is_running = is_running  # just before its rows were read, which may lack its end
         self.damaged_tensors: set[str] = set()  # why files of them could not be read, so far
 
+    # Events and steps
+
     @property
     def events(self) -> list[Event] | LazyList[Event]:
-        return self._story.events
+        """All events, in the order in which they began."""
+        return self._step_source.events
 
     @property
     def steps(self) -> list[Step] | LazyList[Step]:
         """The finished steps and then the tail."""
-        return self._story.steps
+        return self._step_source.steps
 
     @property
     def step_count(self) -> int:
-        return len(self._story.steps) - 1
+        """The number of finished steps, which is also the number of the tail."""
+        return len(self._step_source.steps) - 1
 
     @property
     def updates(self) -> list[Update] | LazyList[Update]:
-        """Skipped ones too."""
-        return self._story.updates
-
-    @property
-    def last_alive(self) -> float:
-        """In seconds since the epoch, to within the watchdog's beat."""
-        beat = run_folder.last_notes(self.file)[Note.ALIVE] or 0
-        return float(max(beat, self.events[-1].start_ns / 1e9 if self.events else 0))
+        """All updates, with those that a loss scaler skipped."""
+        return self._step_source.updates
 
     def of_kind(
         self, kind: Kind[KindDetails, KindOutcome]
     ) -> list[Event[KindDetails, KindOutcome]]:
-        return cast("list[Event]", self._story.kinds.get(kind) or [])
+        """Return all events of a kind, in order."""
+        return cast("list[Event]", self._step_source.kinds.get(kind) or [])
 
     def event(self, step: int, seq: int) -> Event:
+        """Return the event with a sequence number, without reading any other step than its own."""
         events = self.steps[step].events
         return events[bisect.bisect_left(events, seq, key=lambda event: event.seq)]
 
+    # How the events are read
+
     @property
     def is_read(self) -> bool:
-        """Whole or in outline."""
-        return "_story" in vars(self)
-
-    def again(self, *, is_running: bool) -> "Rank":
-        """For a later look at the same rows. Its command may have ended since."""
-        rank = copy.copy(self)
-        rank.is_running = is_running
-        vars(rank).pop("launch", None)
-        vars(rank).pop("why_recording_stopped", None)
-        return rank
+        """Whether the steps are known, from reading all events or from a `StepTable`."""
+        return "_step_source" in vars(self)
 
     def outline(self) -> StepTable:
-        return self._story.outline()
+        return self._step_source.outline()
 
-    def go_by(self, outline: StepTable) -> None:
-        """From now on, read only the steps that are asked for."""
-        self._story = LazySteps(self.file, outline)
+    def go_by(self, table: StepTable) -> None:
+        """Take the steps from a table, and from now on read only those that are asked for."""
+        self._step_source = LazySteps(self.file, table)
+
+    def reopened(self, *, is_running: bool) -> "Rank":
+        """Return a copy for a later look at the same rows. Its command may have ended since."""
+        rank = copy.copy(self)
+        rank.is_running = is_running
+        for cached_name in ("launch", "why_recording_stopped"):
+            vars(rank).pop(cached_name, None)
+        return rank
+
+    @cached_property
+    def _step_source(self) -> LoadedSteps | LazySteps:
+        return LoadedSteps(self.file)
+
+    # The process
 
     @cached_property
     def process(self) -> dict[str, Any]:
+        """The note `process`: its host, versions, environment and so on."""
         return dict(self.file.note(Note.PROCESS) or {})
 
     @cached_property
     def launch(self) -> Launch | None:
+        """The `trace record` command that started it."""
         return run_folder.launch_of(self.file)
 
     @property
@@ -99,61 +122,75 @@ class Rank:
         """Whether it joined a process group."""
         return bool((self.file.note(Note.RANK) or {}).get("from_process_group"))
 
-    @cached_property
-    def why_recording_stopped(self) -> str | None:
-        """If it did so while the process went on, as on a full disk."""
-        cause = run_folder.last_notes(self.file)[Note.STOPPED]
-        return str(cause) if cause else None
+    def group_of(self, collective: CollectiveEvent) -> tuple[int, ...]:
+        """Return the ranks that take part in a collective, or none if they are not known."""
+        group = self.file.note(Note.GROUP + collective.details["group"])
+        return tuple(sorted(group["ranks"])) if group else ()
+
+    # How it ended
 
     @property
-    def exception(self) -> Event | None:
-        """The one that ended the process."""
-        return next(iter(self.of_kind(Kind.EXCEPTION)), None)
+    def exception(self) -> ExceptionEvent | None:
+        """The exception that ended the process."""
+        exceptions = self.of_kind(Kind.EXCEPTION)
+        return exceptions[0] if exceptions else None
 
     @property
-    def exit(self) -> Event | None:
-        """None if the process was killed or still runs."""
-        return next(iter(self.of_kind(Kind.EXIT)), None)
+    def exit(self) -> ExitEvent | None:
+        """The event of its exit. None if the process was killed or still runs."""
+        exits = self.of_kind(Kind.EXIT)
+        return exits[0] if exits else None
 
     @property
     def ended_well(self) -> bool:
+        """Whether it exited with status 0 and without an exception."""
         return self.exit is not None and not self.exception and not self.exit.details["status"]
 
+    @property
+    def last_alive(self) -> float:
+        """When it was last known to run, in seconds since the epoch, to within a heartbeat."""
+        heartbeat = run_folder.last_notes(self.file)[Note.ALIVE] or 0
+        last_event = self.events[-1].start_ns / 1e9 if self.events else 0
+        return float(max(heartbeat, last_event))
+
+    # What its trace lacks
+
+    @cached_property
+    def why_recording_stopped(self) -> str | None:
+        """The cause, if recording stopped while the process went on, as on a full disk."""
+        cause = run_folder.last_notes(self.file)[Note.STOPPED]
+        return str(cause) if cause else None
+
     def is_cut_short_before(self, step: int) -> bool:
-        """Whether the process went on, and the trace lacks the end of this step."""
+        """Return whether the process went on, but the trace lacks the end of this step."""
         is_cut = self.file.tables.damage or self.why_recording_stopped
         return bool(is_cut) and step >= self.step_count
 
     def has_gap_in(self, step: int) -> bool:
-        """Whether a probe failed, the recording was paused, or the trace breaks off, in a step."""
+        """Return whether a probe failed, recording was paused, or the trace ends, in a step."""
         if self.is_cut_short_before(step):
             return True
         for gap in self.of_kind(Kind.GAP):
             if gap.step == step and "unread" not in gap.details:
                 return True
         events = self.steps[step].events if step <= self.step_count else []
-        pauses = self.of_kind(Kind.PAUSE)
-        return any(p.step == step or (events and p.spans(events[0])) for p in pauses)
+        for pause in self.of_kind(Kind.PAUSE):
+            if pause.step == step or (events and pause.spans(events[0])):
+                return True
+        return False
 
-    def group_of(self, collective: Event) -> tuple[int, ...]:
-        """The ranks that take part; empty if unknown."""
-        group = self.file.note(Note.GROUP + collective.details["group"])
-        return tuple(sorted(group["ranks"])) if group else ()
+    # Names of models
 
     def shared_name(self, owner: str) -> str:
-        """What every rank calls a model. A rank's own labels follow the order of first use."""
+        """Return what every rank calls a model. A rank's own labels follow its order of use."""
         return self._shared_names.get(owner, owner)
-
-    @cached_property
-    def _story(self) -> LoadedSteps | LazySteps:
-        return LoadedSteps(self.file)
 
     @cached_property
     def _shared_names(self) -> dict[str, str]:
         """Wrapped models come first, since only one rank may have built some of the others."""
         wrapped = [wrap.details["model"] for wrap in self.of_kind(Kind.DDP_WRAP)]
 
-        def order(model: Event) -> tuple[int, int]:
+        def order(model: ModelEvent) -> tuple[int, int]:
             wrap = wrapped.index(model.subject) if model.subject in wrapped else len(wrapped)
             return wrap, model.details["born"]
 

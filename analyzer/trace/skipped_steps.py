@@ -1,4 +1,9 @@
-"""Finds the backward passes whose gradients came to nothing. Each ends a step."""
+"""Finds the backward passes whose gradients were discarded. Each of them ends a skipped step.
+
+A program skips a step when it clears the gradients without an update, as after a NaN. But it also
+clears gradients that it has used in another way, as SAM and gradient surgery do. Those passes are
+part of a larger step.
+"""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -6,91 +11,146 @@ from itertools import pairwise
 
 from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
 from ranktrace._analyzer.trace.event_lookup import EventLookup
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.updates import Update
+from ranktrace._tracer.format.reading.digests import TensorKey
+from ranktrace._tracer.format.reading.reader import ReadingSlot
 from ranktrace._tracer.format.step_boundaries import DiscardedBackward, reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_MORE_THAN_ROUNDING = 0.02
+# Scaling or clipping by norm leaves an applied gradient a multiple of the computed one, but for
+# rounding. If a larger share of its norm points elsewhere, something else was added.
+_LARGEST_ROUNDING_RESIDUAL = 0.02
 
 
-def dropped_backwards(
+def discarded_backwards(
     lookup: EventLookup, step_ends: Sequence[Event], updates: Sequence[Update]
 ) -> Iterator[Event]:
-    """Backwards whose gradients nothing used, and that a new batch followed."""
+    """Yield the backward passes whose gradients nothing used, and that a new batch followed.
+
+    `step_ends` are the calls that are already known to end a step.
+    """
     step_ends = sorted(step_ends, key=lambda event: event.last_seq)
-    ends = [event.last_seq for event in step_ends]
-    graphs = {g.stack: reaches_inputs(g.details["nodes"]) for g in lookup.between(Kind.GRAPH)}
-    since = -1
+    end_seqs = [event.last_seq for event in step_ends]
+    reaches_inputs_at = {
+        graph.stack: reaches_inputs(graph.details["nodes"]) for graph in lookup.between(Kind.GRAPH)
+    }
+    step_start = -1
     for backward, following in pairwise(lookup.between(Kind.BACKWARD)):
-        index = bisect.bisect_left(ends, backward.seq)
-        since = max(since, ends[index - 1]) if index else since
-        was_used = index < len(ends) and ends[index] < following.seq
-        if was_used or backward.inside(Kind.OPTIMIZER_STEP):
+        steps_before = bisect.bisect_left(end_seqs, backward.seq)
+        if steps_before:
+            step_start = max(step_start, end_seqs[steps_before - 1])
+        next_end = step_ends[steps_before] if steps_before < len(step_ends) else None
+        was_applied = next_end is not None and next_end.last_seq < following.seq
+        if was_applied or backward.inside(Kind.OPTIMIZER_STEP):
             continue
         if not _lost_its_gradients(backward, following, lookup):
             continue
-        is_before_training = index == 0
-        by_hand = step_ends[index] if index < len(ends) and not updates else None
-        index = bisect.bisect_left(updates, backward.seq, key=lambda each: each.call.last_seq)
-        update = updates[index] if index < len(updates) else None
-        final = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1) if update else by_hand
-        has_loader = bool(lookup.between(Kind.BATCH, since, backward.seq))
+
+        # The next backward pass whose gradients are applied. By hand, that pass ends its step.
+        update = _next_update(updates, backward)
+        applied = None if updates else next_end
+        if update:
+            applied = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1)
+        has_loader = bool(lookup.between(Kind.BATCH, step_start, backward.seq))
         has_new_batch = bool(lookup.between(Kind.BATCH, backward.seq, following.seq))
-        dropped = DiscardedBackward(
-            is_like_applied=final.stack == backward.stack if final else None,
-            reaches_inputs=graphs.get(backward.stack),
+        discarded = DiscardedBackward(
+            is_like_applied=applied.stack == backward.stack if applied else None,
+            reaches_inputs=reaches_inputs_at.get(backward.stack),
             stays_on_batch=has_loader and not has_new_batch,
-            is_before_training=is_before_training,
+            is_before_training=steps_before == 0,
         )
-        if not dropped.may_end_a_step():
+        if not discarded.may_end_a_step():
             continue
-        is_put_to_use = (update and final) and (
-            lookup.moves_weights(backward, following)
-            or applies_extra_gradients(update, final, lookup)
-        )
-        if is_put_to_use and not backward.nonfinite(Role.GRADIENT):
+        if update and applied and _was_used_otherwise(backward, following, update, applied, lookup):
             continue
         if not lookup.repeats_batch(backward):
-            since = backward.last_seq
+            step_start = backward.last_seq
             yield backward
 
 
 def applies_extra_gradients(update: Update, backward: Event, lookup: EventLookup) -> bool:
-    """Whether an update applies more than its last backward left: gradients kept aside by hand."""
-    after, before = backward.last_seq, update.call.last_seq
+    """Return whether an update applies more than its last backward pass left.
+
+    That happens when the program has kept gradients aside by hand, and adds them back.
+    """
+    after = backward.last_seq
+    before = update.call.last_seq
     clips = [clip.subject for clip in lookup.between(Kind.CLIP, after, before)]
     if "clip_grad_value_" in clips or lookup.between(Kind.COLLECTIVE, after, before):
-        return False  # these turn a gradient too
-    made = backward.tensors(Role.GRADIENT)
-    applied = update.inner_steps[0].tensors(Role.APPLIED_GRADIENT) if update.inner_steps else {}
-    fits = (
-        fit_factor(sketch_of([tensor]), sketch_of([made[key]]))
-        for key, tensor in applied.items()
-        if key in made and made[key].layout == tensor.layout and made[key].hash != tensor.hash
-    )
-    return any(found and found.residual > _MORE_THAN_ROUNDING for found in fits)
+        return False  # these change a gradient's direction too
+    if not update.inner_steps:
+        return False
+    computed = backward.tensors(Role.GRADIENT)
+    for key, applied in update.inner_steps[0].tensors(Role.APPLIED_GRADIENT).items():
+        original = computed.get(key)
+        if original is None or original.layout != applied.layout or original.hash == applied.hash:
+            continue
+        fit = fit_factor(sketch_of([applied]), sketch_of([original]))
+        if fit and fit.residual > _LARGEST_ROUNDING_RESIDUAL:
+            return True
+    return False
+
+
+def _next_update(updates: Sequence[Update], backward: Event) -> Update | None:
+    index = bisect.bisect_left(updates, backward.seq, key=lambda update: update.call.last_seq)
+    return updates[index] if index < len(updates) else None
 
 
 def _lost_its_gradients(backward: Event, following: Event, lookup: EventLookup) -> bool:
-    made, carried = (
-        backward.readings_of(Role.GRADIENT),
-        following.readings_of(Role.CARRIED_GRADIENT),
-    )
-    if {reading.rollup for reading in made} & {reading.rollup for reading in carried}:
+    """Return whether none of a pass's gradients is still in `.grad` when the next pass begins."""
+    computed = backward.readings_of(Role.GRADIENT)
+    carried = following.readings_of(Role.CARRIED_GRADIENT)
+    if {reading.rollup for reading in computed} & {reading.rollup for reading in carried}:
         return False
-    if not made or not following.readings:  # the recording was paused
+    if not computed or not following.readings:  # the recording was paused
         return False
-    if not all(reading.has_detail for reading in made + carried):
+    if not all(reading.has_detail for reading in computed + carried):
         return not carried
-    # These frameworks accumulate somewhere else than in `.grad`.
-    if any(call.details.get("keeps_gradients") for call in backward.ancestors()):
+    if _accumulates_elsewhere(backward, following, lookup):
         return False
-    is_sharded = any(e.subject == "reduce_scatter" for e in backward.descendants(Kind.COLLECTIVE))
-    if is_sharded and not lookup.between(Kind.ZERO_GRAD, backward.seq, following.seq):
-        return False
-    left, kept = (
-        {key for key, tensor in event.tensors(role).items() if not tensor.is_zero}
-        for event, role in ((backward, Role.GRADIENT), (following, Role.CARRIED_GRADIENT))
+    left = _nonzero_tensors(backward, Role.GRADIENT)
+    return bool(left) and not left & _nonzero_tensors(following, Role.CARRIED_GRADIENT)
+
+
+def _accumulates_elsewhere(backward: Event, following: Event, lookup: EventLookup) -> bool:
+    """Return whether a framework keeps the gradients somewhere else than in `.grad`."""
+    for call in backward.ancestors():
+        if is_kind(call, Kind.FRAMEWORK_BACKWARD) and call.details.get("keeps_gradients"):
+            return True
+    collectives = backward.descendants(Kind.COLLECTIVE)
+    is_sharded = any(collective.subject == "reduce_scatter" for collective in collectives)
+    return is_sharded and not lookup.between(Kind.ZERO_GRAD, backward.seq, following.seq)
+
+
+def _nonzero_tensors(event: Event, role: Role) -> set[TensorKey]:
+    """Unlike `Event.nonzero`, this counts a tensor that is all NaN."""
+    return {key for key, tensor in event.tensors(role).items() if not tensor.is_zero}
+
+
+def _was_used_otherwise(
+    backward: Event, following: Event, update: Update, applied: Event, lookup: EventLookup
+) -> bool:
+    """Return whether finite gradients moved the weights by hand, or were added back later."""
+    was_used = _moves_weights(backward, following, lookup) or applies_extra_gradients(
+        update, applied, lookup
     )
-    return bool(left) and not left & kept
+    return was_used and not backward.nonfinite(Role.GRADIENT)
+
+
+def _moves_weights(backward: Event, following: Event, lookup: EventLookup) -> bool:
+    """Return whether the models that got gradients have changed by the next pass, as in SAM."""
+    models = {reading.owner for reading in backward.readings_of(Role.GRADIENT)}
+
+    def weights_between(start: int, stop: int) -> dict[ReadingSlot, int]:
+        weights = {}
+        for forward in lookup.between(Kind.FORWARD, start, stop):
+            for reading in forward.readings_of(Role.WEIGHT):
+                if reading.owner in models:
+                    weights[reading.slot] = reading.rollup
+        return weights
+
+    previous = lookup.neighbour(Kind.BACKWARD, backward.seq, -1)
+    before = weights_between(previous.seq if previous else -1, backward.seq)
+    after = weights_between(backward.seq, following.seq)
+    return any(before.get(slot, rollup) != rollup for slot, rollup in after.items())

@@ -1,4 +1,8 @@
-"""What a rank's trace holds besides fingerprints, and what was dropped from it."""
+"""Says for which steps a rank has whole tensors, and what `--max-size` has dropped.
+
+Tensor files are named after the step that the recorder predicted. Where that prediction was wrong,
+their numbers are translated here into the steps that the user sees.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,11 +13,11 @@ from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, tensor_files_in
 from ranktrace._tracer.format.vocabulary import Kind, Note
 
-_COMPUTING = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+_TRAINING_CALLS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
 
 class StoredSteps(NamedTuple):
-    """All by step."""
+    """The steps for which a rank has, or had, more than fingerprints. Fields are keys of JSON."""
 
     snapshots: list[int]
     kept: list[int]
@@ -24,72 +28,80 @@ class StoredSteps(NamedTuple):
 
 
 def tensor_files_of(rank: Rank) -> list[TensorFile]:
+    """Return the rank's files of whole tensors, as they are on disk now."""
     return tensor_files_in(run_folder.tensors_folder(rank.file.path))
 
 
 def stored_steps(rank: Rank) -> StoredSteps:
-    bundles, dropped = tensor_files_of(rank), dropped_from(rank)
+    """Return the steps of the rank's snapshots, kept tensors and black boxes, dropped ones too."""
+    predicted: dict[TensorFilePurpose, list[int]] = {purpose: [] for purpose in TensorFilePurpose}
+    for tensor_file in tensor_files_of(rank):
+        predicted[tensor_file.purpose].append(tensor_file.step)
+    dropped = dropped_from(rank)
+    corrections = _step_corrections(rank)
 
-    numbers = _true_numbers(rank)
+    def snapshots(numbers: Iterable[int]) -> list[int]:
+        return sorted({corrections.of_snapshots.get(number, number) for number in numbers})
 
-    def counts(purpose: TensorFilePurpose) -> list[int]:
-        return [bundle.step for bundle in bundles if bundle.purpose == purpose]
+    def kept(numbers: Iterable[int]) -> list[int]:
+        steps: set[int] = set()
+        for number in numbers:
+            steps |= corrections.steps_of(number)
+        # Where a step's end was in doubt, part of its neighbour was kept too.
+        return sorted(filter(rank.settings.covers, steps)) or sorted(steps)
 
-    def snapshots(counts: Iterable[int]) -> list[int]:
-        return sorted({numbers.of_snapshots.get(count, count) for count in counts})
-
-    def kept(counts: Iterable[int]) -> list[int]:
-        """Where a step's end was in doubt, part of its neighbour was kept too."""
-        steps = sorted({step for count in counts for step in numbers.steps_of(count)})
-        return [step for step in steps if rank.settings.covers(step)] or steps
-
+    failures = predicted[TensorFilePurpose.BLACK_BOX]
     return StoredSteps(
-        snapshots=snapshots(counts(TensorFilePurpose.SNAPSHOT)),
-        kept=kept(counts(TensorFilePurpose.KEPT)),
-        black_boxes=sorted(
-            {max(numbers.steps_of(count)) for count in counts(TensorFilePurpose.BLACK_BOX)}
-        ),
+        snapshots=snapshots(predicted[TensorFilePurpose.SNAPSHOT]),
+        kept=kept(predicted[TensorFilePurpose.KEPT]),
+        black_boxes=sorted({max(corrections.steps_of(number)) for number in failures}),
         dropped_snapshots=snapshots(dropped.get(TensorFilePurpose.SNAPSHOT, ())),
         dropped_kept=kept(dropped.get(TensorFilePurpose.KEPT, ())),
         dropped_detail=steps_without_detail(rank) if "detail" in dropped else [],
     )
 
 
-class _TrueNumbers(NamedTuple):
-    """By the count that the recorder predicted, for the counts where that was wrong."""
-
-    of_calls: dict[int, set[int]]
-    of_snapshots: dict[int, int]  # the first step that begins after it
-
-    def steps_of(self, count: int) -> set[int]:
-        return self.of_calls.get(count, {count})
-
-
-@rank_summary
-def _true_numbers(rank: Rank) -> _TrueNumbers:
-    steps: dict[int, set[int]] = {}
-    for kind in _COMPUTING:
-        for call in rank.of_kind(kind):
-            steps.setdefault(call.predicted_step, set()).add(call.step)
-    snapshots = {}
-    for event in rank.of_kind(Kind.SNAPSHOT):
-        calls = rank.steps[event.step].of_kind(*_COMPUTING)
-        is_midway = any(call.seq < event.seq for call in calls)
-        snapshots[event.predicted_step] = event.step + is_midway
-    return _TrueNumbers(
-        {count: found for count, found in steps.items() if found != {count}},
-        {count: step for count, step in snapshots.items() if step != count},
-    )
-
-
 @rank_summary
 def steps_without_detail(rank: Rank) -> list[int]:
-    return [
-        step.number
-        for step in (rank.steps if "detail" in dropped_from(rank) else ())
-        if not all(reading.has_detail for event in step.events for reading in event.readings)
-    ]
+    """Return the steps in which the fingerprints of some reading were dropped."""
+    if "detail" not in dropped_from(rank):
+        return []
+    numbers = []
+    for step in rank.steps:
+        for event in step.events:
+            if not all(reading.has_detail for reading in event.readings):
+                numbers.append(step.number)
+                break
+    return numbers
 
 
 def dropped_from(rank: Rank) -> dict[str, list[int]]:
+    """Return the note `dropped`: predicted steps by a tensor file's purpose, and `detail`."""
     return dict(run_folder.last_notes(rank.file)[Note.DROPPED] or {})
+
+
+class _StepCorrections(NamedTuple):
+    """The real steps, by the predicted step, for the predictions that were wrong."""
+
+    of_calls: dict[int, set[int]]
+    of_snapshots: dict[int, int]  # the first step that begins after the snapshot
+
+    def steps_of(self, predicted: int) -> set[int]:
+        return self.of_calls.get(predicted, {predicted})
+
+
+@rank_summary
+def _step_corrections(rank: Rank) -> _StepCorrections:
+    of_calls: dict[int, set[int]] = {}
+    for kind in _TRAINING_CALLS:
+        for call in rank.of_kind(kind):
+            of_calls.setdefault(call.predicted_step, set()).add(call.step)
+    of_snapshots = {}
+    for snapshot in rank.of_kind(Kind.SNAPSHOT):
+        calls = rank.steps[snapshot.step].of_kind(*_TRAINING_CALLS)
+        is_midway = any(call.seq < snapshot.seq for call in calls)
+        of_snapshots[snapshot.predicted_step] = snapshot.step + 1 if is_midway else snapshot.step
+    return _StepCorrections(
+        {predicted: steps for predicted, steps in of_calls.items() if steps != {predicted}},
+        {predicted: step for predicted, step in of_snapshots.items() if step != predicted},
+    )
