@@ -66,7 +66,7 @@ def pack(
         opened = open_run(run)
     secrets = Secrets(next(iter(opened.ranks.values())).file.secrets.values)
     secrets.learn((), os.environ)
-    name = secrets.hide_values(run.resolve().name) or "run"
+    name = secrets.hide_in_code(run.resolve().name) or "run"
     target = output or _default_target(run, name)
     _check_target(target, run, force)
     while True:  # again if a live process is compacted meanwhile

@@ -81,7 +81,7 @@ class Rank:
     def outline(self) -> StepTable:
         return self._step_source.outline()
 
-    def go_by(self, table: StepTable) -> None:
+    def read_lazily(self, table: StepTable) -> None:
         """Take the steps from a table, and from now on read only those that are asked for."""
         self._step_source = LazySteps(self.file, table)
 

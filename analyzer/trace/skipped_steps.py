@@ -15,7 +15,7 @@ from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.reading.reader import ReadingSlot
-from ranktrace._tracer.format.step_boundaries import DiscardedBackward, reaches_inputs
+from ranktrace._tracer.format.step_boundaries import UnappliedBackward, reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Scaling or clipping by norm leaves an applied gradient a multiple of the computed one, but for
@@ -54,7 +54,7 @@ def discarded_backwards(
             applied = lookup.neighbour(Kind.BACKWARD, update.call.last_seq, -1)
         has_loader = bool(lookup.between(Kind.BATCH, step_start, backward.seq))
         has_new_batch = bool(lookup.between(Kind.BATCH, backward.seq, following.seq))
-        discarded = DiscardedBackward(
+        discarded = UnappliedBackward(
             is_like_applied=applied.stack == backward.stack if applied else None,
             reaches_inputs=reaches_inputs_at.get(backward.stack),
             stays_on_batch=has_loader and not has_new_batch,

@@ -202,7 +202,7 @@ def _steps_with_updates(updates: Sequence[Update], lookup: EventLookup) -> list[
         sizes += grouper.add(facts)
         used_optimizers |= update.optimizers
         after = before
-    sizes += map(len, grouper.as_if_ended())
+    sizes += map(len, grouper.steps_if_ended())
 
     steps = []
     start = 0

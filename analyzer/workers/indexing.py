@@ -55,7 +55,7 @@ def index_ranks(
     for indexed, rank in zip(results, ranks, strict=True):
         index = index_of(rank)
         index.adopt(indexed.tables)
-        rank.go_by(StepTable(index.steps, index.chunks))
+        rank.read_lazily(StepTable(index.steps, index.chunks))
         for summary, value in zip(wanted, indexed.summaries, strict=True):
             summary.store(rank, value)
 

@@ -123,9 +123,9 @@ def test_nor_are_they_looked_at_ahead(cli, tmp_path, monkeypatch):
     run = fabricate(tmp_path, healthy, 3).path
     (run / "rank1.h5").rename(tmp_path / "private.h5")
     (run / "rank1.h5").symlink_to("../private.h5")
-    sent, send = [], metadata_process._Scout.send
+    sent, send = [], metadata_process._MetadataProcess.send
     monkeypatch.setattr(
-        metadata_process._Scout, "send", lambda *both: sent.append(both[1]) or send(*both)
+        metadata_process._MetadataProcess, "send", lambda *both: sent.append(both[1]) or send(*both)
     )
     assert list(open_run(run).ranks) == [0, 2]
     assert [json.loads(each)[0] for each in sent] == [str(run / f"rank{n}.h5") for n in (0, 2)]
@@ -185,7 +185,7 @@ def test_crafted_json_gets_one_line(cli, run, find_row, text, cause):
 )
 def test_libhdf5_dies_alone(cli, tmp_path, monkeypatch, sent, cause):
     fabricate(tmp_path, healthy, 2)
-    ask = metadata_process._Scout.ask
+    ask = metadata_process._MetadataProcess.ask
 
     def ask_in_vain(self, request):
         if "rank1.h5" in request:
@@ -195,7 +195,7 @@ def test_libhdf5_dies_alone(cli, tmp_path, monkeypatch, sent, cause):
             self._process.stdout.read()
         return ask(self, request)
 
-    monkeypatch.setattr(metadata_process._Scout, "ask", ask_in_vain)
+    monkeypatch.setattr(metadata_process._MetadataProcess, "ask", ask_in_vain)
     shown = cli("show", "run")
     assert shown.out.startswith("run: 1 rank, 4 steps")
     assert f"run/rank1.h5 cannot be read as a trace: libhdf5 {cause}" in " ".join(shown.err.split())

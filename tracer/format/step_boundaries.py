@@ -48,7 +48,7 @@ class StepGrouper:
                 self._sets_with_repeats.add(frozenset(self._open_optimizers))
             return self._close([self.open], still_open=[update])
         if update.is_new_optimizer:
-            return self._close(self.as_if_ended(), still_open=[update])
+            return self._close(self.steps_if_ended(), still_open=[update])
         is_repeat = bool(update.optimizers & self._open_optimizers)
         self._append(update)
         if is_repeat and (update.follows_batch or self._repeats > _MOST_REPEATS):
@@ -56,7 +56,7 @@ class StepGrouper:
             return self._close(closed, still_open=last)
         return []
 
-    def as_if_ended(self) -> list[_Step]:
+    def steps_if_ended(self) -> list[_Step]:
         """Return the steps that the open updates form if no optimizer of them is updated again."""
         if frozenset(self._open_optimizers) in self._sets_with_repeats:
             return [self.open]
@@ -112,7 +112,7 @@ def _optimizers_of(step: _Step) -> frozenset[str]:
     return frozenset[str]().union(*(update.optimizers for update in step))
 
 
-class DiscardedBackward(NamedTuple):
+class UnappliedBackward(NamedTuple):
     """A backward pass whose gradients were cleared before any update."""
 
     # It was called from the same line as the next update's backward pass. None without an update.

@@ -23,7 +23,7 @@ from ranktrace._tracer.format.hdf5.metadata import FileMetadata
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" means no plugins
 
 
-class _Scout:
+class _MetadataProcess:
     """The subprocess, and the pipes to it."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class _Scout:
         return self._process.wait()
 
 
-_process: _Scout | None = None
+_process: _MetadataProcess | None = None
 _lock = threading.RLock()
 _next_requests: dict[str, str] = {}  # the request that is expected after each
 _uses_subprocess = True
@@ -154,10 +154,10 @@ def _ask_subprocess(request: str) -> FileMetadata:
         # Something other than this file may have ended an old process, so a new one tries again.
 
 
-def _running_subprocess() -> _Scout:
+def _running_subprocess() -> _MetadataProcess:
     global _process
     if _process is None:
-        _process = _Scout()
+        _process = _MetadataProcess()
     return _process
 
 

@@ -46,7 +46,7 @@ def copy_trace(
         if key not in changed_notes:
             notes[key] = file.note(key)
     for key, note in changed_notes.items():
-        notes[key] = file.secrets.hide_facts(note)
+        notes[key] = file.secrets.hide_in_fields(note)
     for key in _NOTES_WITH_COMMANDS:
         if seeds and key in notes:
             notes[key] = seeds.hide_in_note(notes[key])
@@ -91,7 +91,7 @@ def _redacted_texts(
         data = b"" if row in blank_rows else tables.rows("heap", start, start + size).tobytes()
         if data.startswith(b"{") and any(key in data for key in _SENSITIVE_KEYS):
             details = _parse_or_none(file.text(row))
-            hidden = file.secrets.hide_facts(details)
+            hidden = file.secrets.hide_in_fields(details)
             if seeds:
                 hidden = seeds.hide_in_details(hidden)
             if hidden is not details:

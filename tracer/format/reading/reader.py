@@ -117,7 +117,7 @@ class TraceFile:
         self.tables = source if isinstance(source, Tables) else Tables(source)
         self._texts = TextTable(self.tables)
         self.digests = Digests(self.tables, self._texts)
-        self._details = RowCache(lambda row: self.secrets.hide_facts(self._texts.details(row)))
+        self._details = RowCache(lambda row: self.secrets.hide_in_fields(self._texts.details(row)))
         self._replicas = RowCache(self._parse_replicas)
         self._stacks = RowCache(self._parse_stack)
         self._parsed_notes: dict[str, Any] = {}
@@ -137,7 +137,7 @@ class TraceFile:
     def note(self, key: str) -> Any:
         """Return the last value that was written under `key`, or None."""
         if key in self._note_rows and key not in self._parsed_notes:
-            self._parsed_notes[key] = self.secrets.hide_facts(self._parse_note(key))
+            self._parsed_notes[key] = self.secrets.hide_in_fields(self._parse_note(key))
         return self._parsed_notes.get(key)
 
     @cached_property

@@ -69,7 +69,7 @@ class Secrets:
         """Hide the secrets in a message."""
         return self._replace(text, credentials.in_text(text))
 
-    def hide_values(self, text: str) -> str:
+    def hide_in_code(self, text: str) -> str:
         """Hide those in source code, a name or a path, where what follows `token=` says nothing."""
         return self._replace(text, credentials.by_shape(text))
 
@@ -87,7 +87,7 @@ class Secrets:
         """Hide the secrets in the values of variables."""
         return {name: self._hide_variable(name, value) for name, value in environment.items()}
 
-    def hide_facts(self, fields: Any) -> Any:
+    def hide_in_fields(self, fields: Any) -> Any:
         """Hide those in a note or an event's details. Without such keys, return the same object."""
         keys = QUOTING_KEYS if self._names else _USUAL_KEYS
         if not isinstance(fields, dict) or keys.isdisjoint(fields):
@@ -101,14 +101,14 @@ class Secrets:
         if isinstance(value, list):
             return list(map(self.hide_everywhere, value))
         if isinstance(value, str):
-            return self.hide_values(value)
+            return self.hide_in_code(value)
         return value
 
     def _hide_field(self, key: str, value: Any) -> Any:
         if key in _PROSE_KEYS and isinstance(value, str):
             return self.hide(value)
         if key in _CODE_KEYS and isinstance(value, str):
-            return self.hide_values(value)
+            return self.hide_in_code(value)
         if key in _COMMAND_KEYS and _is_list_of_texts(value):
             return self.hide_command(value)
         if key == "environment" and _is_environment(value):

@@ -19,7 +19,7 @@ from ranktrace._tracer.format.filesystem.permissions import EVERYONE, mode_for_c
 from ranktrace._tracer.format.fingerprint import FINGERPRINT, hashes_in
 from ranktrace._tracer.format.schema import NO_EVENT, TABLES, TEXT_ENCODING, TINY_BYTES
 from ranktrace._tracer.format.vocabulary import Phase
-from ranktrace._tracer.format.writing.heading import ReadingHeader
+from ranktrace._tracer.format.writing.reading_header import ReadingHeader
 from ranktrace._tracer.format.writing.segment import (
     Runner,
     Segment,

@@ -55,7 +55,7 @@ def process_facts() -> dict[str, Any]:
         "environment": variables.allowed(variables.without_bootstrap(os.environ)),
         "founder": process_origin.current(),
     }
-    return dict(secrets().hide_facts(facts))
+    return dict(secrets().hide_in_fields(facts))
 
 
 def rank_facts() -> dict[str, Any]:

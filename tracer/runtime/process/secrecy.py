@@ -28,7 +28,7 @@ def secrets() -> Secrets:
 @functools.lru_cache(4096)
 def without_secrets(text: str, name: str = "") -> str:
     """Return a short, recurring text with its secrets hidden. `name` is its key, if any."""
-    return placeholder_for(name) if is_secret(name, text) else _secrets.hide_values(text)
+    return placeholder_for(name) if is_secret(name, text) else _secrets.hide_in_code(text)
 
 
 secrets()  # before the program can take any out of its environment

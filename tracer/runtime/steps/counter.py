@@ -111,7 +111,7 @@ class StepCounter:
         has_one_optimizer = len(self._optimizers_used) == 1 and self._optimizers_built <= 1
         if ends_step is None and not has_one_optimizer:
             # The last of these holds if another optimizer has taken over.
-            self._predict(current + 1, current, current + len(self._grouper.as_if_ended()))
+            self._predict(current + 1, current, current + len(self._grouper.steps_if_ended()))
         elif ends_step is False:
             self._predict(current)
         else:

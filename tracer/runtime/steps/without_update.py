@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ranktrace._tracer.format.step_boundaries import DiscardedBackward
+from ranktrace._tracer.format.step_boundaries import UnappliedBackward
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -199,7 +199,7 @@ class DroppedGradientDetector:
         for (site, stays_on_batch), count in self._drops.items():
             if site != applied_at and self._previous_step_had_drops:
                 continue  # a regular part of a step, such as SAM's first pass
-            backward = DiscardedBackward(
+            backward = UnappliedBackward(
                 is_like_applied=site == applied_at,
                 reaches_inputs=self.reaches_inputs.get(site),
                 stays_on_batch=stays_on_batch,

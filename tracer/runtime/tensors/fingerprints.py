@@ -19,7 +19,7 @@ from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
 from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.schema import TINY_BYTES
-from ranktrace._tracer.format.writing.heading import ReadingHeader
+from ranktrace._tracer.format.writing.reading_header import ReadingHeader
 from ranktrace._tracer.runtime.tensors.host_copies import HostCopies, is_copyable
 from ranktrace._tracer.runtime.tensors.named import (
     NamedTensor,

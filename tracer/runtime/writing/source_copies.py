@@ -68,7 +68,7 @@ class SourceCopier:
             path = config_files.unsaved.popleft()
             if note := config_files.copies.get(path):
                 self._writer.restrict_like(path)
-                self._writer.add_note(Note.SOURCE + path, secrets().hide_facts(note))
+                self._writer.add_note(Note.SOURCE + path, secrets().hide_in_fields(note))
 
     def _keep_loop(self, caller: Frame) -> None:
         loop_lines.add(loop_name(caller))
@@ -92,7 +92,7 @@ class SourceCopier:
             self._writer.restrict_like(file)
         if note is Note.LIBRARY:  # a hash would make two programs seem to share source
             source = {"text": source["text"]}
-        self._writer.add_note(note + file, secrets().hide_facts(source))
+        self._writer.add_note(note + file, secrets().hide_in_fields(source))
 
 
 def _is_trainer_crash(kind: str, user_frames: Stack) -> bool:

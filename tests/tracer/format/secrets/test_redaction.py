@@ -107,7 +107,7 @@ def test_messages_lose_the_environments_secrets_however_they_are_quoted():
 
 def test_source_keeps_its_code():
     code = "token = next(tokens)\nlogin(token=args.token)\nurl = f'https://{me}:{word}@host'\n"
-    assert Secrets().hide_values(f"{code}use('{SHAPED}')") == f"{code}use('REDACTED_TOKEN')"
+    assert Secrets().hide_in_code(f"{code}use('{SHAPED}')") == f"{code}use('REDACTED_TOKEN')"
 
 
 def test_the_runs_name_holds_no_secret():
