@@ -185,7 +185,7 @@ class Event(Generic[Details, Outcome]):
     def value(self, role: str) -> float | None:
         """Return the value of the role's first tensor, if that is one number, as a loss is."""
         for reading in self.readings:
-            if reading.role == role and reading.digest.marks:  # which it has for each tensor
+            if reading.role == role and reading.digest.tensor_count:
                 return reading.value
         return None
 

@@ -1,29 +1,30 @@
 """One process of a run: its events and steps, and what it recorded about itself."""
 
-import bisect
-import copy
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, cast
-
-from ranktrace._analyzer.trace.events import (
-    CollectiveEvent,
-    Event,
-    ExceptionEvent,
-    ExitEvent,
-    KindDetails,
-    KindOutcome,
-    ModelEvent,
-)
+from ranktrace._analyzer.trace.events import CollectiveEvent
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import ExceptionEvent
+from ranktrace._analyzer.trace.events import ExitEvent
+from ranktrace._analyzer.trace.events import KindDetails
+from ranktrace._analyzer.trace.events import KindOutcome
+from ranktrace._analyzer.trace.events import ModelEvent
 from ranktrace._analyzer.trace.lazy_list import LazyList
-from ranktrace._analyzer.trace.lazy_steps import LazySteps, LoadedSteps, StepTable
+from ranktrace._analyzer.trace.lazy_steps import LazySteps
+from ranktrace._analyzer.trace.lazy_steps import LoadedSteps
+from ranktrace._analyzer.trace.lazy_steps import StepTable
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.settings import RecordingSettings
-from ranktrace._tracer.format.vocabulary import Kind, Note
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.format.vocabulary import Note
+from typing import Any
+import bisect
+import copy
 
 
 class Rank:
@@ -62,9 +63,9 @@ class Rank:
 
     def of_kind(
         self, kind: Kind[KindDetails, KindOutcome]
-    ) -> list[Event[KindDetails, KindOutcome]]:
+    ) -> Sequence[Event[KindDetails, KindOutcome]]:
         """Return all events of a kind, in order."""
-        return cast("list[Event]", self._step_source.kinds.get(kind) or [])
+        return self._step_source.kinds.get(kind) or []
 
     def event(self, step: int, seq: int) -> Event:
         """Return the event with a sequence number, without reading any other step than its own."""
@@ -77,9 +78,6 @@ class Rank:
     def is_read(self) -> bool:
         """Whether the steps are known, from reading all events or from a `StepTable`."""
         return "_step_source" in vars(self)
-
-    def outline(self) -> StepTable:
-        return self._step_source.outline()
 
     def read_lazily(self, table: StepTable) -> None:
         """Take the steps from a table, and from now on read only those that are asked for."""

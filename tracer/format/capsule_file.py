@@ -81,7 +81,7 @@ def seal(path: Path) -> None:
         write_at(file.fileno(), _SEAL.pack(_MAGIC, CAPSULE_VERSION, size, _checksum(file)), 0)
 
 
-class _Extent(NamedTuple):
+class _DatasetExtent(NamedTuple):
     """Where a dataset lies in the file, in bytes."""
 
     offset: int
@@ -164,15 +164,15 @@ def _check_seal(path: Path, file: BinaryIO) -> int:
     return size
 
 
-def _extent_of(file: "h5py.File", name: str, file_size: int) -> _Extent:
+def _extent_of(file: "h5py.File", name: str, file_size: int) -> _DatasetExtent:
     dataset = plain_dataset(file, name)
     if dataset.ndim != 1 or dataset.dtype != _DATASETS[name] or dataset.chunks:
         raise ValueError(f"'{name}' is not the dataset that the format prescribes")
     size = dataset.shape[0] * _DATASETS[name].itemsize
     if not size:
-        return _Extent(0, 0)
+        return _DatasetExtent(0, 0)
     offset = dataset.id.get_offset()
     # Behind a user block, libhdf5 gives an offset even for a dataset that was never written.
     if offset is None or dataset.id.get_storage_size() != size or offset + size > file_size:
         raise ValueError(f"'{name}' declares more bytes than the file holds")
-    return _Extent(offset, size)
+    return _DatasetExtent(offset, size)

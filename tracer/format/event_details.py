@@ -142,7 +142,7 @@ class ForwardOutcome(CallOutcome, total=False):
     """What a forward pass did."""
 
     called: Annotated[
-        list[Any], "The model and path of each layer with parameters that ran, at first"
+        list[list[str]], "The model and path of each layer with parameters that ran, at first"
     ]
     drew: Annotated[list[str], "The generators other than torch's that a recomputation drew from"]
     unread: _UnreadClasses
@@ -242,8 +242,8 @@ class ClipDetails(TypedDict):
 class OptimizerDetails(_WithClass):
     """An optimizer and what it holds."""
 
-    parameters: Annotated[list[Any], "For each group, its parameters' model and name"]
-    repeated: Annotated[list[Any], "The model and name of each parameter that is in it twice"]
+    parameters: Annotated[list[list[list[str]]], "For each group, its parameters' model and name"]
+    repeated: Annotated[list[list[str]], "The model and name of each parameter that is in it twice"]
     states: Annotated[int, "How many parameters have state already"]
 
 

@@ -4,8 +4,10 @@ The recorder predicts step numbers while it records, and the analyzer settles th
 decide by this file, so that they agree.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ranktrace._tracer.format.event_details import GraphNode
 
 # Further updates within one step, by optimizers that have been updated in it. With more than
 # this, the step's first optimizer is taken to have stopped.
@@ -129,6 +131,6 @@ class UnappliedBackward(NamedTuple):
         return bool(is_plain_training) or not self.stays_on_batch
 
 
-def reaches_inputs(nodes: Iterable[Mapping[str, Any]]) -> bool:
+def reaches_inputs(nodes: Iterable[GraphNode]) -> bool:
     """Return whether an autograd graph has a leaf that is no model's parameter."""
     return any("edges" not in node and "parameter" not in node for node in nodes)

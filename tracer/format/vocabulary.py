@@ -3,7 +3,7 @@
 All of them are stored as text, so no value may ever change. docs/format.md lists them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -104,7 +104,7 @@ class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
 
     __slots__ = ()
 
-    LOADER_PASS: KindSpec = KindSpec(
+    LOADER_PASS = KindSpec(
         "loader_pass",
         types.LoaderPassDetails,
         types.CallOutcome,
@@ -350,7 +350,7 @@ class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
         types.CallOutcome,
         "An autocast region stayed open across an update.",
     )
-    SEED: KindSpec = KindSpec(
+    SEED = KindSpec(
         "seed",
         types.SeedDetails,
         types.CallOutcome,
@@ -518,7 +518,7 @@ class Note(StrEnum):
     LOOP = "loop:"
 
 
-def loader_key(loader_pass: Mapping[str, Any]) -> str:
+def loader_key(loader_pass: types.LoaderPassDetails) -> str:
     """Name a loader by the details of a pass, since a program may make it anew for each epoch."""
     facts = ("dataset", "length", "batch_size", "sampler")
     return ":".join(str(loader_pass.get(name)) for name in facts)

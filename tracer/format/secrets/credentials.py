@@ -107,7 +107,7 @@ class SecretSpan(NamedTuple):
         return SecretSpan(self.start + offset, self.stop + offset, self.name)
 
 
-class _Suspicion(IntEnum):
+class _NameStrength(IntEnum):
     """How strongly a name suggests a secret. The weaker, the more the value must look like one."""
 
     NONE = 0
@@ -126,16 +126,16 @@ def is_secret(name: str, value: str, *, loosely: bool = False) -> bool:
 
     `loosely` means that the two stand together as they might in a sentence: `bad token: abc`.
     """
-    suspicion = _suspicion_of(name)
-    if suspicion is _Suspicion.NONE:
+    strength = _strength_of(name)
+    if strength is _NameStrength.NONE:
         return False
     if not value or PLACEHOLDER_PREFIX in value or _NO_SECRET.fullmatch(value):
         return False
-    if suspicion is _Suspicion.POSSIBLE:
+    if strength is _NameStrength.POSSIBLE:
         return bool(_RANDOM.search(value)) and not re.search(r"[\s:]", value)
     if loosely:
         return is_distinctive(value) and any(map(str.isdigit, value))
-    return suspicion is _Suspicion.SURE or is_distinctive(value)
+    return strength is _NameStrength.SURE or is_distinctive(value)
 
 
 def is_key_of_service(name: str, value: str) -> bool:
@@ -204,7 +204,7 @@ def _by_name(text: str) -> Iterator[SecretSpan]:
         loosely = bool(naming["loosely"])
         if naming.end() < end_of_last_secret or (loosely and PLACEHOLDER_PREFIX in name):
             continue
-        if _suspicion_of(name) is _Suspicion.NONE:
+        if _strength_of(name) is _NameStrength.NONE:
             continue
         value = _VALUE.match(text, naming.end())
         if value is None:
@@ -216,14 +216,14 @@ def _by_name(text: str) -> Iterator[SecretSpan]:
 
 
 @functools.lru_cache(1024)
-def _suspicion_of(name: str) -> _Suspicion:
+def _strength_of(name: str) -> _NameStrength:
     words = " ".join(_WORDS_OF_A_NAME.findall(name)).lower()
     if _TOKENIZER_NAME.search(words) or _NAME_ABOUT_A_SECRET.search(words):
-        return _Suspicion.NONE
+        return _NameStrength.NONE
     if _SURE_NAME.search(words):
-        return _Suspicion.SURE
+        return _NameStrength.SURE
     if _LIKELY_NAME.search(words):
-        return _Suspicion.LIKELY
+        return _NameStrength.LIKELY
     if _POSSIBLE_NAME.search(words):
-        return _Suspicion.POSSIBLE
-    return _Suspicion.NONE
+        return _NameStrength.POSSIBLE
+    return _NameStrength.NONE
