@@ -1,30 +1,30 @@
 """One process of a run: its events and steps, and what it recorded about itself."""
 
+import bisect
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from ranktrace._analyzer.trace.events import CollectiveEvent
-from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.events import ExceptionEvent
-from ranktrace._analyzer.trace.events import ExitEvent
-from ranktrace._analyzer.trace.events import KindDetails
-from ranktrace._analyzer.trace.events import KindOutcome
-from ranktrace._analyzer.trace.events import ModelEvent
+from typing import Any
+
+from ranktrace._analyzer.trace.events import (
+    CollectiveEvent,
+    Event,
+    ExceptionEvent,
+    ExitEvent,
+    KindDetails,
+    KindOutcome,
+    ModelEvent,
+)
 from ranktrace._analyzer.trace.lazy_list import LazyList
-from ranktrace._analyzer.trace.lazy_steps import LazySteps
-from ranktrace._analyzer.trace.lazy_steps import LoadedSteps
-from ranktrace._analyzer.trace.lazy_steps import StepTable
+from ranktrace._analyzer.trace.lazy_steps import LazySteps, LoadedSteps, StepTable
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.settings import RecordingSettings
-from ranktrace._tracer.format.vocabulary import Kind
-from ranktrace._tracer.format.vocabulary import Note
-from typing import Any
-import bisect
-import copy
+from ranktrace._tracer.format.vocabulary import Kind, Note
 
 
 class Rank:
