@@ -7,7 +7,7 @@ probes of its category, which are listed here, and those in its own `also_reads`
 
 from ranktrace._analyzer.check.finding import Category, Fault
 from ranktrace._analyzer.check.rule import Probe, Rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import GapEvent, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Kind
@@ -37,28 +37,21 @@ _PROBES_BY_CATEGORY = {
 }
 _BESIDES = {
     "autocast-spans-update": {Probe.MODULES, Probe.AUTOCAST},
-    "backward-through-collective": {Probe.AUTOGRAD},
     "clip-before-backward": {Probe.CLIPPING},
-    "collective-wrong-result": _UPDATE_PROBES,
     "dead-units": {Probe.MODULES},
     "evaluation-in-train-mode": {Probe.DATA},
     "exploding-gradients": {Probe.CLIPPING},
-    "gather-cuts-gradient": {Probe.AUTOGRAD, Probe.MODULES, Probe.DATA},
     "gradients-discarded": {Probe.MODULES, Probe.SCALER},
     "gradients-still-scaled": {Probe.CLIPPING},
-    "gradients-wrongly-scaled": {Probe.CLIPPING},
     "non-finite": {Probe.MODULES},
     "parameter-not-optimized": {Probe.MODULES, Probe.PARAMETERS, Probe.CHECKPOINTS},
     "parameter-without-gradient": {Probe.MODULES, Probe.PARAMETERS},
-    "ranks-differ-in-setup": {Probe.SETTINGS},
     "reseeded-every-step": {Probe.CHECKPOINTS},
     "resume-without-optimizer-state": {Probe.DATA},
     "resume-without-scheduler-state": {Probe.SCHEDULERS},
-    "same-noise-on-all-ranks": {Probe.DATA},
     "scaler-recreated": {Probe.CHECKPOINTS},
     "schedule-unfinished": {Probe.DATA},
     "shuffle-repeats": {Probe.CHECKPOINTS},
-    "slow-rank": {Probe.AUTOGRAD},
     "update-has-no-effect": {Probe.MODULES},
     "updates-round-away": {Probe.MODULES},
     "vanishing-gradients": {Probe.CLIPPING},
@@ -90,7 +83,7 @@ _BUILT_IN_RULES = "ranktrace._analyzer.rules."
 
 def is_affected_by_gap(run: Run, rule: Rule, fault: Fault) -> bool:
     """Return whether a fault's step lacks something that its rule reads, on any of its ranks."""
-    if rule.holds_despite_gaps or rule.name == "rank-crashed":
+    if rule.holds_despite_gaps:
         return False
     return any(_lacks_evidence(run.ranks[number], fault.step, rule) for number in fault.ranks)
 
@@ -113,7 +106,7 @@ def _lacks_evidence(rank: Rank, step: int, rule: Rule) -> bool:
     return reads_tensors and not _paused_probes(rank, step).isdisjoint(_probes_read_by(rule))
 
 
-def _affects(gap: Event, rule: Rule) -> bool:
+def _affects(gap: GapEvent, rule: Rule) -> bool:
     if "unread" in gap.details:
         return False  # an unreadable part of a batch, for which the data rules allow themselves
     probe = gap.details.get("probe")
@@ -139,7 +132,7 @@ def _paused_probes(rank: Rank, step: int) -> set[Probe]:
     for event in rank.steps[step].events:
         if event.kind not in _PROBE_OF_CALL or not any(pause.spans(event) for pause in pauses):
             continue
-        if event.kind == Kind.FORWARD and not event.details["grad"]:
+        if is_kind(event, Kind.FORWARD) and not event.details["grad"]:
             probes.add(Probe.EVALUATION)
         else:
             probes.add(_PROBE_OF_CALL[event.kind])

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
@@ -31,38 +32,49 @@ def check(rank: Rank) -> Iterator[Fault]:
     later step, a barrier before the update, and collectives that a framework issues. NCCL keeps
     a group's collectives in order, so there it is enough to wait for the last.
     """
-    minded = _minded(rank)
-    by_line: dict[object, list[Event]] = {}
+    awaited = _awaited_calls(rank)
+    # The last call may be in flight when the run ends, or be waited for a step later.
+    first_undecided_step = rank.step_count if rank.ended_well else rank.step_count - 1
+    for calls in _asynchronous_calls_by_line(rank):
+        due = [call for call in calls if call.step < first_undecided_step]
+        dropped = [call for call in due if call not in awaited]
+        # One missed wait among several calls is no habit of that line.
+        if not dropped or (len(dropped) == 1 and len(due) > 1):
+            continue
+        first = dropped[0]
+        yield Fault(
+            step=first.step,
+            ranks=[rank.number],
+            message=f"This {first.subject} is asynchronous, and nothing waits for it "
+            "before the update.",
+            sites=site(first) + site(rank.steps[first.step].last, "does not wait"),
+            consequence=f"{len(dropped)} of its {counted(len(due), 'call')} were left to race.",
+            remedy="Keep the handle that it returns, and call wait() before the buffer is used.",
+        )
+
+
+def _asynchronous_calls_by_line(rank: Rank) -> list[list[Event]]:
+    """Group the asynchronous collectives that the program itself starts, and that have a result."""
+    by_line: dict[object, list[Event]] = defaultdict(list)
     for call in rank.of_kind(Kind.COLLECTIVE):
         if call.details.get("direct") and call.subject not in ("barrier", "send"):
-            by_line.setdefault(call.stack[:1], []).append(call)
-    for calls in by_line.values():
-        # The last may be in flight when the run ends, or be waited for a step later.
-        due = [call for call in calls if call.step < rank.step_count - (not rank.ended_well)]
-        dropped = [call for call in due if call not in minded]
-        if dropped and (len(dropped) > 1 or len(due) == 1):
-            first = dropped[0]
-            yield Fault(
-                step=first.step,
-                ranks=[rank.number],
-                message=f"This {first.subject} is asynchronous, and nothing waits for it "
-                "before the update.",
-                sites=site(first) + site(rank.steps[first.step].last, "does not wait"),
-                consequence=f"{len(dropped)} of its {counted(len(due), 'call')} were left to race.",
-                remedy="Keep the handle that it returns, and call wait() before the buffer "
-                "is used.",
-            )
+            by_line[call.stack[:1]].append(call)
+    return list(by_line.values())
 
 
-def _minded(rank: Rank) -> set[Event]:
-    """The calls that are waited for, or that a later one of their step and group flushes."""
-    minded = {wait.link for wait in rank.of_kind(Kind.WAIT) if wait.link}
+def _awaited_calls(rank: Rank) -> set[Event]:
+    """Return the calls that are waited for, or flushed by a later call of their step and group."""
+    awaited = {wait.link for wait in rank.of_kind(Kind.WAIT) if wait.link}
     flushed: set[tuple[int, str]] = set()
     for call in reversed(rank.of_kind(Kind.COLLECTIVE)):
         group = call.details["group"]
-        is_in_order = (rank.file.note(Note.GROUP + group) or {}).get("backend") == "nccl"
-        if call.subject == "barrier" or (is_in_order and call in minded):
+        if call.subject == "barrier" or (call in awaited and _keeps_order(rank, group)):
             flushed.add((call.step, group))
         if (call.step, group) in flushed:
-            minded.add(call)
-    return minded
+            awaited.add(call)
+    return awaited
+
+
+def _keeps_order(rank: Rank, group: str) -> bool:
+    note = rank.file.note(Note.GROUP + group) or {}
+    return note.get("backend") == "nccl"

@@ -1,6 +1,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -8,11 +9,16 @@ from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.sites import site, site_of_last
 from ranktrace._analyzer.training.models import running_statistics
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.reading.reader import RecordedTensor
+from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
+
+
+class _BufferDrift(NamedTuple):
+    forward: SyncPoint  # the forward pass that changes the buffers differently
+    names: list[str]
 
 
 @rule(
@@ -43,72 +49,86 @@ def check(run: Run) -> Iterator[Fault]:
     or that the program makes equal later, single numbers such as meters, and caches whose shapes
     differ.
     """
-    reported = set()
-    for replicas, history in sync_points(run).items():
-        forwards = [point for point in history if point.role == Role.WEIGHT]
-        found = _first_lasting(forwards) if replicas.model not in reported else None
-        if found is None:
+    reported_models = set()
+    for replicas, points in sync_points(run).items():
+        if replicas.model in reported_models:
             continue
-        reported.add(replicas.model)
-        point, names = found
-        rank, event, reading = point.first
-        wraps = wraps_of(rank, reading.owner)
-        remedy = "All-reduce what goes into the buffer."
-        if any(call.subject == "all_reduce" for call in event.descendants(Kind.COLLECTIVE)):
-            remedy = "This forward pass has an all-reduce. Update the buffer from its result alone."
-        if wraps:
-            remedy += " Or let DDP broadcast buffers."
-        yield Fault(
-            step=point.step,
-            ranks=list(point.by_rank),
-            tensors=names,
-            message=f"The buffer {some_of(names)} changes differently on each rank, and "
-            "nothing makes it equal again.",
-            sites=site(event) + site(next(reversed(wraps), None), "does not broadcast it"),
-            remedy=remedy,
-        )
+        forwards = [point for point in points if point.role == Role.WEIGHT]
+        if drift := _first_lasting_drift(forwards):
+            reported_models.add(replicas.model)
+            yield _report(drift)
 
 
-def _first_lasting(forwards: list[SyncPoint]) -> tuple[SyncPoint, list[str]] | None:
-    """The forward after which some buffers part, never to be equal again."""
-    rejoined: set[str] = set()
-    for index, (earlier, point) in enumerate(pairwise(forwards), start=1):
-        names = [name for name in _parted(earlier, point) if name not in rejoined]
-        rejoined.update(n for n in names if any(_agree(m, n) for m in forwards[index:]))
-        if lasting := [name for name in names if name not in rejoined]:
-            return earlier, lasting
+def _report(drift: _BufferDrift) -> Fault:
+    rank, forward, reading = drift.forward.first
+    wraps = wraps_of(rank, reading.owner)
+    remedy = "All-reduce what goes into the buffer."
+    if any(call.subject == "all_reduce" for call in forward.descendants(Kind.COLLECTIVE)):
+        remedy = "This forward pass has an all-reduce. Update the buffer from its result alone."
+    if wraps:
+        remedy += " Or let DDP broadcast buffers."
+    return Fault(
+        step=drift.forward.step,
+        ranks=drift.forward.ranks,
+        tensors=drift.names,
+        message=f"The buffer {some_of(drift.names)} changes differently on each rank, and "
+        "nothing makes it equal again.",
+        sites=site(forward) + site_of_last(wraps, "does not broadcast it"),
+        remedy=remedy,
+    )
+
+
+def _first_lasting_drift(forwards: list[SyncPoint]) -> _BufferDrift | None:
+    """Find the first forward pass after which some buffers differ, never to be equal again."""
+    equal_again: set[str] = set()
+    for index, (previous, forward) in enumerate(pairwise(forwards), start=1):
+        lasting = []
+        for name in _changed_differently(previous, forward):
+            if name in equal_again or any(_is_equal(later, name) for later in forwards[index:]):
+                equal_again.add(name)
+            else:
+                lasting.append(name)
+        if lasting:
+            return _BufferDrift(previous, lasting)
     return None
 
 
-def _buffers(point: SyncPoint) -> list[dict[str, RecordedTensor]]:
-    """Of each rank."""
-    return [
-        {name: tensor for (_, name), tensor in event.tensors(Role.BUFFER, reading.owner).items()}
-        for _, event, reading in point.by_rank.values()
-    ]
-
-
-def _agree(point: SyncPoint, name: str) -> bool:
-    hashes = [each[name].hash for each in _buffers(point) if name in each]
-    return len(hashes) > 1 and len(set(hashes)) == 1
-
-
-def _parted(earlier: SyncPoint, point: SyncPoint) -> list[str]:
-    if point.has_equal_buffers:
+def _changed_differently(previous: SyncPoint, forward: SyncPoint) -> list[str]:
+    """Return the buffers that have changed since the previous forward pass, and now differ."""
+    if forward.has_equal_buffers:
         return []
-    rank, owner = point.holder
-    wraps = wraps_of(rank, owner)
-    if any(wrap.details["broadcast_buffers"] for wrap in wraps):
+    rank, owner = forward.holder
+    if any(wrap.details["broadcast_buffers"] for wrap in wraps_of(rank, owner)):
         return []
     statistics = running_statistics(rank, owner)
-    before, everyones = _buffers(earlier)[0], _buffers(point)
-    return [
-        name
-        for name, tensor in everyones[0].items()
-        if name not in statistics
-        and "float" in tensor.layout["dtype"]
-        and math.prod(tensor.layout["shape"]) > 1
-        and before.get(name, tensor).hash != tensor.hash
-        and all(name in each and each[name].layout == tensor.layout for each in everyones)
-        and not _agree(point, name)
-    ]
+    before = _buffers_of_each_rank(previous)[0]
+    of_each_rank = _buffers_of_each_rank(forward)
+    names = []
+    for name, tensor in of_each_rank[0].items():
+        has_changed = name in before and before[name].hash != tensor.hash
+        if not has_changed or name in statistics or _is_meter(tensor):
+            continue
+        has_one_layout = all(
+            name in buffers and buffers[name].layout == tensor.layout for buffers in of_each_rank
+        )
+        if has_one_layout and not _is_equal(forward, name):
+            names.append(name)
+    return names
+
+
+def _is_meter(buffer: RecordedTensor) -> bool:
+    """Integers and single numbers count or log something, and each rank may have its own."""
+    return "float" not in buffer.layout["dtype"] or math.prod(buffer.layout["shape"]) <= 1
+
+
+def _buffers_of_each_rank(forward: SyncPoint) -> list[dict[str, RecordedTensor]]:
+    of_each_rank = []
+    for _, event, reading in forward.by_rank.values():
+        buffers = event.tensors(Role.BUFFER, reading.owner)
+        of_each_rank.append({name: tensor for (_, name), tensor in buffers.items()})
+    return of_each_rank
+
+
+def _is_equal(forward: SyncPoint, name: str) -> bool:
+    hashes = [buffers[name].hash for buffers in _buffers_of_each_rank(forward) if name in buffers]
+    return len(hashes) > 1 and len(set(hashes)) == 1

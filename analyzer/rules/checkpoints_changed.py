@@ -6,7 +6,7 @@ from ranktrace._analyzer.check.baseline.divergence import DivergenceStage
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import CheckpointFileEvent, Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
@@ -190,14 +190,14 @@ def _less_saved(pair: RankPair) -> Change | None:
     )
 
 
-def _saved_keys(saves: Sequence[Event]) -> list[str]:
+def _saved_keys(saves: Sequence[CheckpointFileEvent]) -> list[str]:
     keys: list[str] = []
     for save in saves:
         keys += save.details["keys"]
     return list(dict.fromkeys(keys))
 
 
-def _has_optimizer_state(saves: Sequence[Event]) -> bool:
+def _has_optimizer_state(saves: Sequence[CheckpointFileEvent]) -> bool:
     return any(save.details["optimizer_state"] for save in saves)
 
 

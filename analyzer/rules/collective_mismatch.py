@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -10,10 +11,20 @@ from ranktrace._analyzer.distributed.collectives import (
     match_collectives,
     repeats_previous_step,
 )
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import CollectiveEvent
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of, span_of_ranks
+
+# A message lists this many different calls before it says "and N more".
+_MAX_CALLS_LISTED = 3
+
+
+class _CallVariant(NamedTuple):
+    """One of the different calls that ranks made as the same collective."""
+
+    call: CollectiveEvent  # of the first of these ranks
+    ranks: list[int]
 
 
 @rule(
@@ -41,66 +52,86 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Subgroups, send and receive pairs, Join, and work on one rank that involves
     no collective.
     """
-    firsts = (
-        next(filter(_is_provably_mismatched, each.uneven()), None)
-        for each in match_collectives(run)
-    )
-    mismatched = [collective for collective in firsts if collective]
-    if not mismatched:
+    collective = _first_mismatch(run)
+    if collective is None:
         return
-    collective = min(
-        mismatched, key=lambda each: max(call.start_ns for call in each.calls.values())
-    )
-    sides: dict[object, list[int]] = {}
-    for rank, call in collective.calls.items():
-        sides.setdefault((collective_signature(call), _shape(call, collective)), []).append(rank)
-    calls = [(ranks, collective.calls[ranks[0]]) for ranks in sides.values()]
-    shapes = len({collective_signature(call) for _, call in calls}) == 1
-    described = [
-        f"{span_of_ranks(ranks)} {'calls' if len(ranks) == 1 else 'call'} "
-        f"{describe_collective(call)}"
-        + (f" in the shape {call.details['shape']}" if shapes else "")
-        + (f" in step {call.step}" if call.step != collective.first.step else "")
-        for ranks, call in calls
-    ]
+    variants = _variants(collective)
+    descriptions = [_describe(variant, collective) for variant in variants]
+    sites = []
+    for variant in variants:
+        sites += site(variant.call, span_of_ranks(variant.ranks))
+    never_returned = any(variant.call.end_seq is None for variant in variants)
     yield Fault(
-        step=min(call.step for _, call in calls),
+        step=min(variant.call.step for variant in variants),
         ranks=list(collective.calls),
-        blame=_deviators(run, calls),
-        message=f"As the same collective of one group, {some_of(described, 3)}.",
-        sites=[each for ranks, call in calls for each in site(call, span_of_ranks(ranks))],
-        consequence="The job hangs here." if any(call.end_seq is None for _, call in calls) else "",
+        blame=_deviating_ranks(run, variants),
+        message=f"As the same collective of one group, {some_of(descriptions, _MAX_CALLS_LISTED)}.",
+        sites=sites,
+        consequence="The job hangs here." if never_returned else "",
         remedy="Make every rank issue the same collectives in the same order. For uneven inputs, "
         "drop the remainder or use Join.",
     )
 
 
-def _is_provably_mismatched(collective: MatchedCollective) -> bool:
+def _first_mismatch(run: Run) -> MatchedCollective | None:
+    """Return the mismatched collective, of any group, that all its callers reached first."""
+    first_of_each_group = []
+    for sequence in match_collectives(run):
+        for collective in sequence.uneven():
+            if _is_order_known(collective) and len(_variants(collective)) > 1:
+                first_of_each_group.append(collective)
+                break
+    return min(first_of_each_group, key=_last_arrival, default=None)
+
+
+def _last_arrival(collective: MatchedCollective) -> int:
+    return max(call.start_ns for call in collective.calls.values())
+
+
+def _is_order_known(collective: MatchedCollective) -> bool:
     """Callbacks on a backend's threads may be recorded in another order than they were issued."""
-    is_in_order = all(
-        call.thread == 0 or call.parent or not call.succeeded for call in collective.calls.values()
-    )
-    shapes = {_shape(call, collective) for call in collective.calls.values()}
-    return is_in_order and (collective.is_mismatched or len(shapes) > 1)
+    calls = collective.calls.values()
+    return all(call.thread == 0 or call.parent or not call.succeeded for call in calls)
 
 
-def _shape(call: Event, collective: MatchedCollective) -> tuple[int, ...] | None:
-    """It counts only where every rank's payload has rows and columns."""
-    shapes = [
-        [size for size in each.details.get("shape", ()) if size != 1]
-        for each in collective.calls.values()
-    ]
-    counts = call.subject == "all_reduce" and all(len(shape) > 1 for shape in shapes)
-    return tuple(size for size in call.details["shape"] if size != 1) if counts else None
+def _variants(collective: MatchedCollective) -> list[_CallVariant]:
+    # Shapes count only where every rank's payload has rows and columns, and so is no flat buffer.
+    all_have_axes = all(len(_squeezed_shape(call)) > 1 for call in collective.calls.values())
+    variants: dict[object, _CallVariant] = {}
+    for rank, call in collective.calls.items():
+        shape = _squeezed_shape(call) if all_have_axes and call.subject == "all_reduce" else None
+        key = (collective_signature(call), shape)
+        variants.setdefault(key, _CallVariant(call, [])).ranks.append(rank)
+    return list(variants.values())
 
 
-def _deviators(run: Run, calls: list[tuple[list[int], Event]]) -> list[int]:
-    """Those who left the pattern of the step before, or else the minority."""
-    unusual = [
-        ranks for ranks, call in calls if not repeats_previous_step(run.ranks[ranks[0]], call)
-    ]
-    if len(unusual) < len(calls):
-        return [rank for ranks in unusual for rank in ranks]
-    total = sum(len(ranks) for ranks, _ in calls)
-    has_majority = any(2 * len(ranks) > total for ranks, _ in calls)
-    return [rank for ranks, _ in calls if has_majority and 2 * len(ranks) < total for rank in ranks]
+def _squeezed_shape(call: CollectiveEvent) -> tuple[int, ...]:
+    return tuple(size for size in call.details.get("shape", ()) if size != 1)
+
+
+def _describe(variant: _CallVariant, collective: MatchedCollective) -> str:
+    call = variant.call
+    verb = "calls" if len(variant.ranks) == 1 else "call"
+    description = f"{span_of_ranks(variant.ranks)} {verb} {describe_collective(call)}"
+    if not collective.is_mismatched:  # then only the shapes differ
+        description += f" in the shape {call.details['shape']}"
+    if call.step != collective.first.step:
+        description += f" in step {call.step}"
+    return description
+
+
+def _deviating_ranks(run: Run, variants: list[_CallVariant]) -> list[int]:
+    """Return the ranks that left the pattern of the step before, or else the minority."""
+    deviating = []
+    for variant in variants:
+        if not repeats_previous_step(run.ranks[variant.ranks[0]], variant.call):
+            deviating.append(variant)
+    if len(deviating) == len(variants):
+        half = sum(len(variant.ranks) for variant in variants) / 2
+        if not any(len(variant.ranks) > half for variant in variants):
+            return []
+        deviating = [variant for variant in variants if len(variant.ranks) < half]
+    ranks = []
+    for variant in deviating:
+        ranks += variant.ranks
+    return ranks

@@ -1,12 +1,14 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._analyzer.trace.sites import Site, call_chain, site
+from ranktrace._tracer.format.locations import Location
 
 
 @rule("ddp-wrapper-bypassed", Category.SYNC, Severity.ERROR, needs=[needs.ddp, needs.two_replicas])
@@ -26,27 +28,35 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Evaluation through the inner module, and gradients that the program
     averages itself.
     """
-    for found in unsynced_gradients(run, UnsyncedCause.BYPASSED):
+    for unsynced in unsynced_gradients(run, UnsyncedCause.BYPASSED):
         yield Fault(
-            step=found.step,
-            ranks=found.ranks,
-            tensors=found.tensors,
+            step=unsynced.step,
+            ranks=unsynced.ranks,
+            tensors=unsynced.tensors,
             message="The forward pass called the module inside DistributedDataParallel, "
             "so no gradient was averaged.",
-            sites=_bypassing_call(found.culprit) + site(found.culprit.wrap, "the wrapper"),
-            consequence=found.consequence,
+            sites=_bypassing_call(unsynced.culprit) + site(unsynced.culprit.wrap, "the wrapper"),
+            consequence=unsynced.consequence,
             remedy="Call the wrapper, as in ddp(x), and not the module inside it.",
         )
 
 
 def _bypassing_call(culprit: DdpBackward) -> list[Site]:
+    """Return the line that calls the inner module, and its caller if that is not yet the loop."""
     if not culprit.forwards:
         return site(culprit.backward)
     forward = culprit.forwards[0]
-    loop = {(frame.file, frame.function) for frame in culprit.backward.stack}
-    depth = next((n for n, f in enumerate(forward.stack) if (f.file, f.function) in loop), 1)
-    frames = forward.stack[: depth + 1]
+    frames = _frames_up_to_the_loop(forward, culprit.backward)
     # Where a method of the model called a layer, the call of that method says more.
-    if forward.details["module"] != culprit.wrap.details["module"]:
-        frames = frames[1:] or frames
-    return [Site(frame, "called from here" * bool(n)) for n, frame in enumerate(frames[:2])]
+    if forward.details["module"] != culprit.wrap.details["module"] and len(frames) > 1:
+        frames = frames[1:]
+    return call_chain(frames[:2])
+
+
+def _frames_up_to_the_loop(forward: Event, backward: Event) -> Sequence[Location]:
+    """Cut a forward pass's stack after the first function that also leads to the backward pass."""
+    loop_functions = {(frame.file, frame.function) for frame in backward.stack}
+    for depth, frame in enumerate(forward.stack):
+        if (frame.file, frame.function) in loop_functions:
+            return forward.stack[: depth + 1]
+    return forward.stack[:2]

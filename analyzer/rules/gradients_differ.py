@@ -6,13 +6,18 @@ from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.backward_passes import wraps_of
 from ranktrace._analyzer.distributed.ddp.unsynchronised import (
     UnsyncedCause,
+    UnsyncedGradients,
     left_backward_equal,
     unsynced_gradients,
 )
-from ranktrace._analyzer.distributed.replicas.drift import replica_drifts
-from ranktrace._analyzer.distributed.unequal_gradients import explain_under_ddp, explain_without_ddp
+from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift, replica_drifts
+from ranktrace._analyzer.distributed.unequal_gradients import (
+    GradientExplanation,
+    explain_under_ddp,
+    explain_without_ddp,
+)
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._analyzer.trace.sites import Site, site, site_of_first
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -50,69 +55,87 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
     gradients themselves.
     """
-    yield from _without_ddp(run)
-    for found in unsynced_gradients(run, UnsyncedCause.CHANGED_AFTERWARDS, UnsyncedCause.OTHER):
-        names, backward = some_of(found.tensors), found.culprit.backward
-        update = found.point.by_rank[found.rank.number].event
-        if found.cause is UnsyncedCause.CHANGED_AFTERWARDS:
-            message = f"Backward averaged the gradients of {names}, but they differ at the update."
-            remedy = (
-                "Between these two lines, change gradients only by values that all ranks share."
-            )
-            clips = found.rank.steps[update.step].between(backward, update, Kind.CLIP)
-            sites = [
-                *site(next(iter(clips), None), "clips them"),
-                *site(update, "they differ here"),
-                *site(backward, "they were equal here"),
-            ]
-        else:
-            message, remedy, sites = explain_under_ddp(found.rank, found.culprit, found.tensors)
-            sites += site(backward) + site(found.culprit.wrap, "the wrapper")
-        yield Fault(
-            step=found.step,
-            ranks=found.ranks,
-            blame=found.point.minority(),
-            tensors=found.tensors,
-            message=message,
-            sites=sites,
-            consequence=found.consequence,
-            remedy=remedy,
-        )
-
-
-def _without_ddp(run: Run) -> Iterator[Fault]:
-    """Replicas that another framework or the program declares, or that the trace implies."""
     for drift in replica_drifts(run):
-        point = next(iter(drift.unexplained), None)
-        if point is None or point.is_of_weights:
-            continue
-        rank, update, reading = point.first
-        if wraps_of(rank, reading.owner):
-            continue
-        names, step = list(point.difference.tensors), rank.steps[update.step]
-        if left_backward_equal(names[0], point):
-            message = (
-                f"The gradients of {some_of(names)} are equal after backward, but differ at the "
-                "update."
-            )
-            remedy = "Between backward and the update, treat them in the same way on every replica."
-            sites: list[Site] = []
-        else:
-            message, remedy, sites = explain_without_ddp(point, names)
-        weights = drift.latest_weights
-        yield Fault(
-            step=point.step,
-            ranks=list(point.by_rank),
-            blame=point.minority(),
-            tensors=names,
-            message=message,
-            sites=sites
-            + site(step.last_before(update, Kind.CLIP))
-            + site(update)
-            + site(step.last_before(update, Kind.BACKWARD)),
-            consequence=f"As a result the weights end {percent(weights.difference.distance)} apart."
-            if weights
-            else "",
-            remedy=remedy,
-            severity=None if drift.replicas.inferred is None else Severity.WARNING,
+        if _begins_with_gradients_outside_ddp(drift):
+            yield _report_without_ddp(drift)
+    for unsynced in unsynced_gradients(run, UnsyncedCause.CHANGED_AFTERWARDS, UnsyncedCause.OTHER):
+        yield _report_under_ddp(unsynced)
+
+
+def _begins_with_gradients_outside_ddp(drift: ReplicaDrift) -> bool:
+    """Such replicas are declared by another framework or by the program, or are inferred."""
+    if not drift.unexplained or drift.unexplained[0].is_of_weights:
+        return False
+    rank, _, reading = drift.unexplained[0].first
+    return not wraps_of(rank, reading.owner)
+
+
+def _report_without_ddp(drift: ReplicaDrift) -> Fault:
+    point = drift.unexplained[0]
+    rank, update, _ = point.first
+    step = rank.steps[update.step]
+    names = list(point.difference.tensors)
+    if left_backward_equal(names[0], point):
+        explanation = GradientExplanation(
+            message=f"The gradients of {some_of(names)} are equal after backward, but differ at "
+            "the update.",
+            remedy="Between backward and the update, treat them in the same way on every replica.",
+            sites=[],
         )
+    else:
+        explanation = explain_without_ddp(point, names)
+    consequence = ""
+    if weights := drift.latest_weights:
+        consequence = f"As a result the weights end {percent(weights.difference.distance)} apart."
+    are_declared = drift.replicas.inferred is None
+    return Fault(
+        step=point.step,
+        ranks=point.ranks,
+        blame=point.minority(),
+        tensors=names,
+        message=explanation.message,
+        sites=[
+            *explanation.sites,
+            *site(step.last_before(update, Kind.CLIP)),
+            *site(update),
+            *site(step.last_before(update, Kind.BACKWARD)),
+        ],
+        consequence=consequence,
+        remedy=explanation.remedy,
+        severity=None if are_declared else Severity.WARNING,
+    )
+
+
+def _report_under_ddp(unsynced: UnsyncedGradients) -> Fault:
+    culprit = unsynced.culprit
+    if unsynced.cause is UnsyncedCause.CHANGED_AFTERWARDS:
+        message, remedy, sites = _explain_change_after_averaging(unsynced)
+    else:
+        message, remedy, sites = explain_under_ddp(unsynced.rank, culprit, unsynced.tensors)
+        sites = sites + site(culprit.backward) + site(culprit.wrap, "the wrapper")
+    return Fault(
+        step=unsynced.step,
+        ranks=unsynced.ranks,
+        blame=unsynced.point.minority(),
+        tensors=unsynced.tensors,
+        message=message,
+        sites=sites,
+        consequence=unsynced.consequence,
+        remedy=remedy,
+    )
+
+
+def _explain_change_after_averaging(unsynced: UnsyncedGradients) -> GradientExplanation:
+    backward = unsynced.culprit.backward
+    update = unsynced.point.by_rank[unsynced.rank.number].event
+    clips = unsynced.rank.steps[update.step].between(backward, update, Kind.CLIP)
+    return GradientExplanation(
+        message=f"Backward averaged the gradients of {some_of(unsynced.tensors)}, but they differ "
+        "at the update.",
+        remedy="Between these two lines, change gradients only by values that all ranks share.",
+        sites=[
+            *site_of_first(clips, "clips them"),
+            *site(update, "they differ here"),
+            *site(backward, "they were equal here"),
+        ],
+    )

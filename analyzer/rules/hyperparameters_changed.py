@@ -13,6 +13,7 @@ from ranktrace._analyzer.check.baseline.param_groups import (
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.compare.tolerance import HYPERPARAMETER_ROUNDING
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
@@ -22,8 +23,6 @@ from ranktrace._tracer.format.vocabulary import Kind
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Further differences of one group would lengthen the finding without changing its fix.
 _MAX_DIFFERENCES_PER_GROUP = 2
-# A smaller relative difference of a hyperparameter is rounding.
-_ROUNDING = 1e-6
 # How far a learning rate that the user has written down may be from the good run's.
 _FIXED_RATE_TOLERANCE = 1e-3
 # A warm-up of another length comes near its peak in other steps, so the peaks are only similar.
@@ -110,7 +109,11 @@ def _changed_constants(
         group = current.by_step[step]
         for change in hyperparameter_changes([good_group], [group]):
             name = change.name
-            if name in seen or change.distance < _ROUNDING or isinstance(group[name], str):
+            if (
+                name in seen
+                or change.distance < HYPERPARAMETER_ROUNDING
+                or isinstance(group[name], str)
+            ):
                 continue
             seen.add(name)
             if name == "lr" or name.endswith("_lr"):
@@ -172,5 +175,6 @@ def _first_nonzero_rate(group: ParamGroupHistory) -> float:
 
 
 def _initial_rate(group: ParamGroupHistory) -> float:
-    rate: float = group.initial.get("initial_lr", group.initial["lr"])
+    name = "initial_lr" if "initial_lr" in group.initial else "lr"
+    rate: float = group.initial[name]
     return rate

@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from hashlib import blake2b
-from itertools import islice
 
 import numpy as np
 
@@ -16,11 +15,12 @@ from ranktrace._analyzer.distributed.data_parallel import (
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._analyzer.trace.sites import Site, site, site_of_first
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.vocabulary import Kind
 
+# Optimizers also keep labels and statistics in their groups, which may differ between ranks.
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
 
 
@@ -48,51 +48,68 @@ def check(run: Run) -> Iterator[Fault]:
     """
     for ranks in data_parallel_groups(run):
         numbers = {rank.number for rank in ranks}
-        unlike = steps_that_differ(run, _settings)
-        shared = ({n: s for n, s in each.items() if n in numbers} for each in unlike)
-        yield from islice((fault for steps in shared for fault in _compare(run, steps)), 1)
+        for all_steps in steps_that_differ(run, _hyperparameter_hashes):
+            steps = {number: step for number, step in all_steps.items() if number in numbers}
+            if fault := _compare_steps(run, steps):
+                yield fault
+                break
 
 
 @cross_rank_summary
-def _settings(rank: Rank) -> np.ndarray:
-    """A hash for each step."""
-    groups = ([update.hyperparameters for update in step.updates] for step in rank.steps)
-    texts = (ascii([[[*map(g.get, _SETTINGS)] for g in u] for u in each]) for each in groups)
-    return np.array([blake2b(text.encode(), digest_size=8).digest() for text in texts], "S8")
+def _hyperparameter_hashes(rank: Rank) -> np.ndarray:
+    """Return a hash for each step, so that only steps that differ between ranks must be read."""
+    hashes = []
+    for step in rank.steps:
+        text = ascii([_settings_of(update) for update in step.updates])
+        hashes.append(blake2b(text.encode(), digest_size=8).digest())
+    return np.array(hashes, "S8")
 
 
-def _compare(run: Run, steps: dict[int, Step]) -> Iterator[Fault]:
-    made = [[update for update in step.updates if not update.skipped] for step in steps.values()]
-    for together in zip(*made, strict=True) if len(set(map(len, made))) == 1 else ():
-        updates = dict(zip(steps, together, strict=True))
-        (first, ours), *others = updates.items()
-        for other, theirs in others:
-            differing = hyperparameter_changes(ours.hyperparameters, theirs.hyperparameters)
-            change = next((each for each in differing if _is_setting(each.name)), None)
-            if change and ours.weights("hash").keys() == theirs.weights("hash").keys():
-                yield Fault(
-                    step=theirs.step,
-                    ranks=list(steps),
-                    blame=minority_ranks({n: repr(u.hyperparameters) for n, u in updates.items()}),
-                    message=f"The update uses {change.name} = {change.old} on rank {first} and "
-                    f"{change.new} on rank {other}.",
-                    sites=_scheduling(run, steps, updates) + site(theirs.call),
-                    remedy="Set it in the same way on every rank, from values that all ranks "
-                    "share.",
-                )
+def _settings_of(update: Update) -> list[list[object]]:
+    return [list(map(group.get, _SETTINGS)) for group in update.hyperparameters]
 
 
-def _scheduling(run: Run, steps: dict[int, Step], updates: dict[int, Update]) -> list[Site]:
-    """A scheduler's last advance, and its construction in case a framework hides that line."""
-    for number, step in steps.items():
-        if advance := step.last_before(updates[number].call, Kind.SCHEDULER_STEP):
-            made = (
-                e for e in run.ranks[number].of_kind(Kind.SCHEDULER) if e.subject == advance.subject
-            )
-            return site(advance, "set them apart") + site(next(made, None), "the scheduler")
+def _compare_steps(run: Run, steps: dict[int, Step]) -> Fault | None:
+    """Compare the n-th update of each rank's step, if all have equally many."""
+    updates_of_each_rank = []
+    for step in steps.values():
+        updates_of_each_rank.append([update for update in step.updates if not update.skipped])
+    if len({len(updates) for updates in updates_of_each_rank}) != 1:
+        return None
+    for updates in zip(*updates_of_each_rank, strict=True):
+        if fault := _compare_updates(run, steps, dict(zip(steps, updates, strict=True))):
+            return fault
+    return None
+
+
+def _compare_updates(run: Run, steps: dict[int, Step], updates: dict[int, Update]) -> Fault | None:
+    (first_rank, first), *others = updates.items()
+    for rank, update in others:
+        changes = hyperparameter_changes(first.hyperparameters, update.hyperparameters)
+        changes = [change for change in changes if change.name.rpartition(".")[2] in _SETTINGS]
+        # Updates of other parameters are those of another optimizer or pipeline stage.
+        if not changes or first.weights("hash").keys() != update.weights("hash").keys():
+            continue
+        change = changes[0]
+        settings_by_rank = {number: repr(each.hyperparameters) for number, each in updates.items()}
+        return Fault(
+            step=update.step,
+            ranks=list(updates),
+            blame=minority_ranks(settings_by_rank),
+            message=f"The update uses {change.name} = {change.old} on rank {first_rank} and "
+            f"{change.new} on rank {rank}.",
+            sites=_scheduler_sites(run, steps, updates) + site(update.call),
+            remedy="Set it in the same way on every rank, from values that all ranks share.",
+        )
+    return None
+
+
+def _scheduler_sites(run: Run, steps: dict[int, Step], updates: dict[int, Update]) -> list[Site]:
+    """Return a scheduler's last step, and its construction in case a framework hides that line."""
+    for number, update in updates.items():
+        advance = steps[number].last_before(update.call, Kind.SCHEDULER_STEP)
+        if advance:
+            schedulers = run.ranks[number].of_kind(Kind.SCHEDULER)
+            constructions = [event for event in schedulers if event.subject == advance.subject]
+            return site(advance, "set them apart") + site_of_first(constructions, "the scheduler")
     return []
-
-
-def _is_setting(name: str) -> bool:
-    """Optimizers also keep labels and statistics in their groups."""
-    return name.rpartition(".")[2] in _SETTINGS

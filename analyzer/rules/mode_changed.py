@@ -6,10 +6,11 @@ from ranktrace._analyzer.check.baseline.invariants import ObservedValue, new_val
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, ForwardEvent
 from ranktrace._analyzer.trace.sites import site, site_of_last
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.event_details import dropout_layers, norm_layers
 from ranktrace._tracer.format.vocabulary import Kind
 
 # A call that has newly turned gradients on must show in each of this many first steps.
@@ -59,7 +60,11 @@ def check(pair: RankPair) -> Iterator[Change]:
 def _modes(matched: MatchedRank) -> Iterator[ObservedValue[_CallSort, _ModuleMode]]:
     for forward in matched.forwards:
         details = forward.details
-        mode = _ModuleMode(details["dropout"][0], details["norm"][0], details["training"])
+        mode = _ModuleMode(
+            active_dropouts=dropout_layers(details).in_train_mode,
+            active_norms=norm_layers(details).in_train_mode,
+            is_training=details["training"],
+        )
         yield ObservedValue(_CallSort(matched.callee(forward), details["grad"]), mode, forward)
 
 
@@ -114,7 +119,7 @@ def _gradients_turned_on(pair: RankPair, good_calls: dict[_CallSort, Event]) -> 
             )
 
 
-def _calls_of(matched: MatchedRank, step: Step, callee: str) -> list[Event]:
+def _calls_of(matched: MatchedRank, step: Step, callee: str) -> list[ForwardEvent]:
     return [call for call in step.of_kind(Kind.FORWARD) if matched.callee(call) == callee]
 
 

@@ -8,8 +8,9 @@ from ranktrace._analyzer.distributed.ddp.backward_passes import (
     ddp_backwards,
     wrapped_models,
 )
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -33,28 +34,32 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** Accumulation without `no_sync()`, and collectives of other models or groups.
     """
-    for model in wrapped_models(rank) if rank.of_kind(Kind.NO_SYNC) else ():
-        held_back = [each for each in ddp_backwards(rank, model) if each.no_sync]
-        if synced := [each for each in held_back if _was_synchronised(each)]:
-            first = synced[0]
-            forward = next(call for call in first.wrapper_calls if call.details["sync"])
-            all_reduces = sum(len(each.all_reduces) for each in synced)
-            yield Fault(
-                step=first.backward.step,
-                ranks=[rank.number],
-                message="no_sync() encloses the backward pass but not its forward pass, "
-                "so the gradients were synchronised anyway.",
-                sites=[
-                    *site(forward, "DDP decides here"),
-                    *site(first.no_sync, "too late"),
-                    *site(first.backward, "all-reduces"),
-                ],
-                consequence=f"As a result {len(synced)} of "
-                f"{counted(len(held_back), 'backward pass')} under no_sync() communicated, "
-                f"in {counted(all_reduces, 'all-reduce')}.",
-                remedy="Move the forward pass into the no_sync() block.",
-            )
+    if not rank.of_kind(Kind.NO_SYNC):
+        return
+    for model in wrapped_models(rank):
+        under_no_sync = [backward for backward in ddp_backwards(rank, model) if backward.no_sync]
+        synced = [each for each in under_no_sync if each.all_reduces and _syncing_forwards(each)]
+        if not synced:
+            continue
+        first = synced[0]
+        all_reduces = sum(len(backward.all_reduces) for backward in synced)
+        yield Fault(
+            step=first.backward.step,
+            ranks=[rank.number],
+            message="no_sync() encloses the backward pass but not its forward pass, "
+            "so the gradients were synchronised anyway.",
+            sites=[
+                *site_of_first(_syncing_forwards(first), "DDP decides here"),
+                *site(first.no_sync, "too late"),
+                *site(first.backward, "all-reduces"),
+            ],
+            consequence=f"As a result {len(synced)} of "
+            f"{counted(len(under_no_sync), 'backward pass')} under no_sync() communicated, "
+            f"in {counted(all_reduces, 'all-reduce')}.",
+            remedy="Move the forward pass into the no_sync() block.",
+        )
 
 
-def _was_synchronised(backward: DdpBackward) -> bool:
-    return bool(backward.all_reduces) and any(c.details["sync"] for c in backward.wrapper_calls)
+def _syncing_forwards(backward: DdpBackward) -> list[Event]:
+    """Return the calls of the wrapper in which DDP decided to synchronise this backward pass."""
+    return [call for call in backward.wrapper_calls if call.details["sync"]]

@@ -5,7 +5,7 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._analyzer.trace.sites import Site, call_chain, site
 from ranktrace._analyzer.words import some_of
 
 
@@ -32,24 +32,22 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Parameters that DDP was told to ignore, and gradients that the program
     averages itself.
     """
-    for found in unsynced_gradients(run, UnsyncedCause.UNKNOWN_PARAMETER):
-        change = next(iter(found.changes(found.tensors, "added", "unfrozen")), None)
-        verb = change.details["change"] if change else "added or unfrozen"
-        was, its = (
-            ("was", "its gradient") if len(found.tensors) == 1 else ("were", "their gradients")
-        )
-        callers = [Site(frame, "called from here") for frame in change.stack[1:2]] if change else []
+    for unsynced in unsynced_gradients(run, UnsyncedCause.UNKNOWN_PARAMETER):
+        names = unsynced.tensors
+        verb = "added or unfrozen"
+        sites = []
+        if changes := unsynced.changes(names, "added", "unfrozen"):
+            latest = changes[0]
+            verb = latest.details["change"]
+            sites = site(latest, f"{verb} here") + call_chain(latest.stack)[1:2]
+        was, gradients = ("was", "its gradient") if len(names) == 1 else ("were", "their gradients")
         yield Fault(
-            step=found.step,
-            ranks=found.ranks,
-            tensors=found.tensors,
-            message=f"{some_of(found.tensors)} {was} {verb} after the wrap in "
-            f"DistributedDataParallel, which therefore never averages {its}.",
-            sites=[
-                *site(change, f"{verb} here"),
-                *callers,
-                *site(found.culprit.wrap, "wrapped here"),
-            ],
-            consequence=found.consequence,
+            step=unsynced.step,
+            ranks=unsynced.ranks,
+            tensors=names,
+            message=f"{some_of(names)} {was} {verb} after the wrap in "
+            f"DistributedDataParallel, which therefore never averages {gradients}.",
+            sites=sites + site(unsynced.culprit.wrap, "wrapped here"),
+            consequence=unsynced.consequence,
             remedy="Make this change before wrapping, or wrap the model again afterwards.",
         )

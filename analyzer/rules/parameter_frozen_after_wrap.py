@@ -5,7 +5,7 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._analyzer.words import some_of
 
 
@@ -32,21 +32,20 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Freezing under `find_unused_parameters=True`, or for a pass whose gradients
     are not applied, as with a GAN's discriminator.
     """
-    for found in unsynced_gradients(run, UnsyncedCause.FROZEN_PARAMETER):
-        frozen = found.culprit.wrapper_calls[-1].details["frozen"]
-        changes = found.changes(frozen, "frozen")
+    for unsynced in unsynced_gradients(run, UnsyncedCause.FROZEN_PARAMETER):
+        frozen = unsynced.culprit.wrapper_calls[-1].details["frozen"]
+        was = "was" if len(frozen) == 1 else "were"
         yield Fault(
-            step=found.step,
-            ranks=found.ranks,
-            tensors=found.tensors,
-            message=f"{some_of(frozen)} {'was' if len(frozen) == 1 else 'were'} frozen after the "
-            "wrap in DistributedDataParallel, which now waits for gradients that never come and "
-            "does not average the others.",
+            step=unsynced.step,
+            ranks=unsynced.ranks,
+            tensors=unsynced.tensors,
+            message=f"{some_of(frozen)} {was} frozen after the wrap in DistributedDataParallel, "
+            "which now waits for gradients that never come and does not average the others.",
             sites=[
-                *site(next(iter(changes), None), "frozen here"),
-                *site(found.culprit.wrap, "wrapped here"),
-                *site(found.culprit.backward, "not averaged"),
+                *site_of_first(unsynced.changes(frozen, "frozen"), "frozen here"),
+                *site(unsynced.culprit.wrap, "wrapped here"),
+                *site(unsynced.culprit.backward, "not averaged"),
             ],
-            consequence=found.consequence,
+            consequence=unsynced.consequence,
             remedy="Freeze before wrapping, or wrap the model again afterwards.",
         )

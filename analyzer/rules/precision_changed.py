@@ -15,7 +15,7 @@ from ranktrace._analyzer.check.baseline.operations import StepOperations, compar
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS, REDUCING
-from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.events import CollectiveEvent, Event, ForwardEvent, names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site, site, site_of_last
 from ranktrace._analyzer.trace.steps import Step
@@ -113,12 +113,12 @@ def _dtypes(matched: MatchedRank) -> Iterator[_Dtype]:
                 yield ObservedValue(_Quantity("setting", name), event.details[name], event)
 
 
-def _call_name(matched: MatchedRank, forward: Event) -> str:
+def _call_name(matched: MatchedRank, forward: ForwardEvent) -> str:
     callee = matched.callee(forward)
     return callee if forward.details["grad"] else f"{callee} without gradients"
 
 
-def _input_and_output_dtypes(matched: MatchedRank, forward: Event) -> Iterator[_Dtype]:
+def _input_and_output_dtypes(matched: MatchedRank, forward: ForwardEvent) -> Iterator[_Dtype]:
     for role in (Role.INPUT, Role.OUTPUT):
         dtypes = {tensor.layout["dtype"] for tensor in forward.tensors(role).values()}
         floats = sorted(dtype for dtype in dtypes if "float" in dtype)
@@ -137,7 +137,7 @@ def _loss_and_reduction_dtypes(step: Step) -> Iterator[_Dtype]:
             yield ObservedValue(quantity, call.details["dtype"], call)
 
 
-def _reduces_gradients(step: Step, call: Event) -> bool:
+def _reduces_gradients(step: Step, call: CollectiveEvent) -> bool:
     return (
         call.subject in REDUCING
         and step.last_before(call, Kind.BACKWARD) is not None
@@ -234,8 +234,7 @@ def _changed_parameter_casts(
 
 def _autocast_dtype(matched: MatchedRank) -> str | None:
     for forward in matched.forwards:
-        dtype: str | None = forward.details["autocast"]
-        if dtype:
+        if dtype := forward.details["autocast"]:
             return dtype
     return None
 

@@ -2,10 +2,12 @@ from collections.abc import Iterator
 
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import ExceptionEvent
 from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
-from ranktrace._analyzer.trace.sites import Site
+from ranktrace._analyzer.trace.sites import Site, call_chain
 from ranktrace._analyzer.words import span_of_ranks
+
+_FRAMES_SHOWN = 3
 
 
 @rule(
@@ -13,6 +15,7 @@ from ranktrace._analyzer.words import span_of_ranks
     Category.COLLECTIVE,
     Severity.ERROR,
     explained_by=["parameter-frozen-after-wrap"],
+    holds_despite_gaps=True,  # its only evidence is the exception, which is in the trace
 )
 def check(run: Run) -> Iterator[Fault]:
     """A rank dies of an exception.
@@ -25,44 +28,50 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Exceptions that are caught, Ctrl-C, and an abort while Python exits.
     """
-    failure = run.first_exception
-    if (
-        failure is None
-        or run.status == RunStatus.KILLED
-        or failure[1].subject == "KeyboardInterrupt"
-    ):
+    if run.first_exception is None or run.status == RunStatus.KILLED:
         return
-    rank, exception = failure
+    first_rank, exception = run.first_exception
+    if exception.subject == "KeyboardInterrupt":
+        return
     if is_lost_peer(exception) and len(run.ranks) > 1:
         return  # another rule says what became of the peer
-    others = [each for each in run.ranks.values() if each.exception and each is not rank]
-    alike = [
-        r.number
-        for r in others
-        if r.exception and r.exception.stack == exception.stack and not is_lost_peer(r.exception)
-    ]
-    peers = [each.number for each in others if each.number not in alike]
-    culprits = sorted([rank.number, *alike])
-    message = next(iter(exception.details["message"].strip().splitlines()), "")
+
+    culprits = []
+    victims = []
+    for rank in run.ranks.values():
+        if rank.exception is None:
+            continue
+        is_same_failure = rank.exception.stack == exception.stack and not is_lost_peer(
+            rank.exception
+        )
+        if rank is first_rank or is_same_failure:
+            culprits.append(rank.number)
+        else:
+            victims.append(rank.number)
+    consequence = ""
+    if victims:
+        consequence = (
+            f"As a result {span_of_ranks(victims)} failed too, with errors that only follow from "
+            "this one."
+        )
     yield Fault(
         step=exception.step,
         ranks=list(run.ranks),
         blame=culprits if len(culprits) < len(run.ranks) else [],
-        message=f"{span_of_ranks(culprits).capitalize()} raised "
-        f"{exception.subject}{': ' * bool(message)}{message}",
-        sites=[
-            Site(frame, "called from here" if depth else "")
-            for depth, frame in enumerate(exception.stack[:3])
-        ],
-        consequence=f"As a result {span_of_ranks(peers)} failed too, with errors that only follow "
-        "from this one."
-        if peers
-        else "",
+        message=f"{span_of_ranks(culprits).capitalize()} raised {_describe(exception)}",
+        sites=call_chain(exception.stack[:_FRAMES_SHOWN]),
+        consequence=consequence,
         remedy=_remedy(run, exception),
     )
 
 
-def _remedy(run: Run, exception: Event) -> str:
+def _describe(exception: ExceptionEvent) -> str:
+    """Return an exception's class and the first line of its message."""
+    lines = exception.details["message"].strip().splitlines()
+    return f"{exception.subject}: {lines[0]}" if lines else exception.subject
+
+
+def _remedy(run: Run, exception: ExceptionEvent) -> str:
     if is_lost_peer(exception) and run.missing_ranks:
         return (
             "This only follows from a lost peer. There is no trace of "

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -14,15 +15,21 @@ from ranktrace._analyzer.distributed.replicas.unequal_weights import (
     unequal_gradients_before,
 )
 from ranktrace._analyzer.distributed.unequal_gradients import replay_advice
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, LoadStateEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._analyzer.trace.sites import Site, site, site_of_first
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.words import percent, some_of, span_of_ranks
-from ranktrace._tracer.format.reading.reader import TensorKey
+from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
+
+
+class _WeightsExplanation(NamedTuple):
+    message: str
+    remedy: str
+    sites: list[Site]
 
 
 @rule(
@@ -56,208 +63,249 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
     change after training, and gaps that a later collective closes, as in local SGD and Join.
     """
-    if (
-        (blend := first_averaging_of_unequal_weights(run))
-        and not blend.is_of_shards
-        and not _has_parted(run, blend)
-    ):
-        before = unequal_gradients_before(run, blend)
-        yield _parted_at_once(before) if before else _never_equal(run, blend)
-    for drift in replica_drifts(run):
-        if not (point := _first_without_a_cause(run, drift)):
-            continue
-        names = list(point.difference.tensors)
-        loaders = _loads_before(point)
-        changers = _changed_since_the_update(point)
-        rank, event, reading = point.first
-        wrap = site(rank.steps[event.step].last_before(event, Kind.DDP_WRAP), "the wrapper")
-        sites = site(next(iter(loaders.values()), None))
-        is_loaded = any(set(names) - set(e.details.get("missing", ())) for e in loaders.values())
-        if is_loaded and point.role == Role.WEIGHT:
-            message = (
-                f"A load changed {some_of(names)} on {span_of_ranks(loaders)} and not alike on "
-                "all replicas."
-            )
-            remedy = "Load the same state on every rank, or load it before the model is wrapped."
-        elif _began_apart(drift, point):
-            steps = {n: each.rank.steps[each.event.step] for n, each in point.by_rank.items()}
-            message = (
-                f"These replicas were initialised differently, and never had the same "
-                f"{some_of(names)} in training."
-            )
-            remedy = _how_to_begin_alike(steps[rank.number], event)
-            sites = _initialisation(rank, reading.owner, steps, event) + wrap
-        elif point.role == Role.UPDATED_WEIGHT:
-            message = (
-                f"This update left {some_of(names)} different across replicas, from equal "
-                "gradients."
-            )
-            remedy = "Give the optimizer the same state on every rank."
-            if not loaders:
-                remedy = (
-                    "The trace does not show why. See whether the optimizer's state differs, or it "
-                    f"draws random numbers. {replay_advice(point.step)}"
-                )
+    # Ranks whose weights differ from the very start are never recognised as replicas. They show
+    # only by averaging the gradients of unequal weights.
+    averaging = first_averaging_of_unequal_weights(run)
+    if averaging and not averaging.is_of_shards and not _are_known_replicas(run, averaging):
+        if earlier := unequal_gradients_before(run, averaging):
+            yield _report_unaveraged_first_step(earlier)
         else:
-            message = f"{some_of(names)} changed on some replicas only, before this forward pass."
-            remedy = (
-                "The trace does not show what changed them. If a line of yours does, run it on "
-                f"every rank or broadcast afterwards. {replay_advice(point.step)}"
-            )
-        suspects = [
-            each for each in (list(loaders), changers) if 0 < len(each) < len(point.by_rank)
-        ]
-        latest = drift.latest_weights or point
-        yield Fault(
-            step=point.step,
-            ranks=list(point.by_rank),
-            blame=suspects[0] if suspects else point.minority(),
-            tensors=names,
-            message=message,
-            sites=sites + site(event, "they differ here") + wrap,
-            consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
-            remedy=remedy,
-        )
+            yield _report_never_equal(run, averaging)
+    for drift in replica_drifts(run):
+        if _weights_differ_without_known_cause(run, drift):
+            yield _report_drift(drift)
 
 
-def _began_apart(drift: ReplicaDrift, point: SyncPoint) -> bool:
-    """Whether the weights differed when they were first read."""
-    if point is not next(each for each in drift.sync_points if each.is_of_weights):
-        return False
-    if point.role == Role.WEIGHT:
-        return True
-    # A compiled function hides its forward pass, and then backward reads them.
-    seen = set()
-    for rank, event, reading in point.by_rank.values():
-        for backward in rank.steps[event.step].of_kind(Kind.BACKWARD)[:1]:
-            seen.add(
-                tuple(each.rollup for each in backward.readings_of(Role.WEIGHT, reading.owner))
-            )
-    return drift.replicas.inferred is None and len(seen) > 1
-
-
-def _initialisation(rank: Rank, model: str, steps: dict[int, Step], before: Event) -> list[Site]:
-    """The line that gives the model its weights, and a seeding that differs between ranks."""
-    seeds = [step.of_kind(Kind.SEED) for step in steps.values()]
-    unlike = None
-    for calls in zip(*seeds, strict=False):
-        if calls[0].seq < before.seq and len({call.details["seed"] for call in calls}) > 1:
-            unlike = unlike or calls[0]
-    optimizers = steps[rank.number].of_kind(Kind.OPTIMIZER)
-    if unlike and optimizers and _is_written_after(unlike, optimizers[0]):
-        unlike = None  # it is for the data and the dropout, which should differ
-    made = next((each for each in rank.of_kind(Kind.MODEL) if each.subject == model), None)
-    return site(made, "makes the weights") + site(unlike, "differs by rank")
-
-
-def _is_written_after(event: Event, other: Event) -> bool:
-    """An optimizer is introduced only when it first steps, so its line must tell the order."""
-    for ours, theirs in zip(reversed(event.stack), reversed(other.stack), strict=False):
-        if ours != theirs:
-            return ours.file == theirs.file and ours.line > theirs.line
+def _are_known_replicas(run: Run, averaging: UnequalWeights) -> bool:
+    """Return whether these weights also show in the drift of replicas, which says more."""
+    for drift in replica_drifts(run):
+        for point in drift.unexplained + drift.deliberate:
+            if not averaging.hashes.keys().isdisjoint(point.difference.tensors):
+                return True
     return False
 
 
-def _how_to_begin_alike(step: Step, before: Event) -> str:
+def _report_unaveraged_first_step(unequal: UnequalWeights) -> Fault:
+    """Report ranks that went apart before they ever agreed on a gradient."""
+    names = list(unequal.hashes)
+    step = unequal.step
+    remedy = "Average the gradients in this step too."
+    if unequal.reduction and carries_tensors(unequal.reduction):
+        remedy = (
+            "This step has an all-reduce too, and the trace does not show why they are "
+            f"unequal. {replay_advice(step.number)}"
+        )
+    return Fault(
+        step=step.number,
+        ranks=list(unequal.steps),
+        blame=minority_ranks(unequal.hashes[names[0]]),
+        tensors=names,
+        message=f"These ranks have the same {some_of(names)} and average gradients from the "
+        "next step on, but this update applies different ones.",
+        sites=site(step.updates[0].call) + site(unequal.reduction, "averages the gradients"),
+        remedy=remedy,
+    )
+
+
+def _report_never_equal(run: Run, unequal: UnequalWeights) -> Fault:
+    names = list(unequal.hashes)
+    forward = unequal.step.of_kind(Kind.FORWARD)[0]
+    loads = {}
+    for number, step in unequal.steps.items():
+        if found := state_loads(run.ranks[number], "module", before=step.updates[0].call.seq):
+            loads[number] = found[-1]
+    if 0 < len(loads) < len(unequal.steps):
+        blame = list(loads)
+        remedy = "Load the same state on every rank, or broadcast the weights afterwards."
+    else:
+        blame = minority_ranks(unequal.hashes[names[0]])
+        remedy = _initialisation_remedy(unequal.step, forward)
+    first_rank = run.ranks[next(iter(unequal.steps))]
+    return Fault(
+        step=unequal.step.number,
+        ranks=list(unequal.steps),
+        blame=blame,
+        tensors=names,
+        message=f"These ranks average the gradients of {some_of(names)}, but never had the same "
+        "weights.",
+        sites=[
+            *site_of_first(list(loads.values())),
+            *_initialisation_sites(first_rank, forward.subject, unequal.steps, forward),
+            *site(unequal.reduction, "averages the gradients"),
+            *site(forward, "they differ here"),
+        ],
+        remedy=remedy,
+    )
+
+
+def _weights_differ_without_known_cause(run: Run, drift: ReplicaDrift) -> bool:
+    """Return whether weights are the first thing to differ, with no unsynced gradients before."""
+    if not drift.unexplained or not drift.unexplained[0].is_of_weights:
+        return False
+    point = drift.unexplained[0]
+    if point.first.event.kind == Kind.EXIT:
+        return False  # after training, one rank may load the best checkpoint or swap in an average
+    causes = [unsynced for unsynced in unsynced_gradients(run) if unsynced.drift is drift]
+    return not any(cause.step <= point.step for cause in causes)
+
+
+def _report_drift(drift: ReplicaDrift) -> Fault:
+    point = drift.unexplained[0]
+    loads = _loads_before(point)
+    wrapper = _wrap_site(point)
+    explanation = _explain(drift, point, loads, wrapper)
+    latest = drift.latest_weights or point
+    return Fault(
+        step=point.step,
+        ranks=point.ranks,
+        blame=_blame(point, loads),
+        tensors=list(point.difference.tensors),
+        message=explanation.message,
+        sites=explanation.sites + site(point.first.event, "they differ here") + wrapper,
+        consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
+        remedy=explanation.remedy,
+    )
+
+
+def _wrap_site(point: SyncPoint) -> list[Site]:
+    rank, event, _ = point.first
+    return site(rank.steps[event.step].last_before(event, Kind.DDP_WRAP), "the wrapper")
+
+
+def _explain(
+    drift: ReplicaDrift, point: SyncPoint, loads: dict[int, LoadStateEvent], wrapper: list[Site]
+) -> _WeightsExplanation:
+    """Say what made the weights differ: a load, their initialisation, an update, or unknown."""
+    names = set(point.difference.tensors)
+    listed = some_of(list(point.difference.tensors))
+    load_site = site_of_first(list(loads.values()))
+
+    were_loaded = any(names - set(load.details.get("missing", ())) for load in loads.values())
+    if were_loaded and point.role == Role.WEIGHT:
+        return _WeightsExplanation(
+            f"A load changed {listed} on {span_of_ranks(loads)} and not alike on all replicas.",
+            "Load the same state on every rank, or load it before the model is wrapped.",
+            load_site,
+        )
+
+    if _differed_when_first_read(drift, point):
+        rank, event, reading = point.first
+        steps = {number: each.rank.steps[each.event.step] for number, each in point.by_rank.items()}
+        return _WeightsExplanation(
+            f"These replicas were initialised differently, and never had the same {listed} in "
+            "training.",
+            _initialisation_remedy(steps[rank.number], event),
+            _initialisation_sites(rank, reading.owner, steps, event) + wrapper,
+        )
+
+    if point.role == Role.UPDATED_WEIGHT:
+        remedy = "Give the optimizer the same state on every rank."
+        if not loads:
+            remedy = (
+                "The trace does not show why. See whether the optimizer's state differs, or it "
+                f"draws random numbers. {replay_advice(point.step)}"
+            )
+        message = f"This update left {listed} different across replicas, from equal gradients."
+        return _WeightsExplanation(message, remedy, load_site)
+
+    return _WeightsExplanation(
+        f"{listed} changed on some replicas only, before this forward pass.",
+        "The trace does not show what changed them. If a line of yours does, run it on every rank "
+        f"or broadcast afterwards. {replay_advice(point.step)}",
+        load_site,
+    )
+
+
+def _blame(point: SyncPoint, loads: dict[int, LoadStateEvent]) -> list[int]:
+    """Blame the only ranks that loaded, or else that changed the weights, or else the minority."""
+    for ranks in (list(loads), _ranks_that_changed_weights(point)):
+        if 0 < len(ranks) < len(point.ranks):
+            return ranks
+    return point.minority()
+
+
+def _loads_before(point: SyncPoint) -> dict[int, LoadStateEvent]:
+    """Return each rank's last load in this step that can have made the weights differ."""
+    last_loads = {}
+    for number, (rank, event, _) in point.by_rank.items():
+        step = rank.steps[event.step]
+        step_start = step.events[0].seq - 1
+        if point.role == Role.UPDATED_WEIGHT:
+            loads = state_loads(rank, "optimizer", step_start, event.seq)
+        else:
+            wrap = step.last_before(event, Kind.DDP_WRAP)  # it broadcasts what was loaded before
+            loads = state_loads(rank, "module", wrap.seq if wrap else step_start, event.seq)
+        if loads:
+            last_loads[number] = loads[-1]
+    return last_loads
+
+
+def _ranks_that_changed_weights(point: SyncPoint) -> list[int]:
+    """Return the ranks whose forward pass starts from other weights than their last update left."""
+    if point.role != Role.WEIGHT:
+        return []
+    ranks = []
+    for number, (rank, event, reading) in point.by_rank.items():
+        if event.step == 0:
+            continue
+        updated: dict[TensorKey, int] = {}
+        for update in rank.steps[event.step - 1].updates:
+            updated |= update.weights("hash")
+        if any(updated.get(key, value) != value for key, value in reading.column("hash").items()):
+            ranks.append(number)
+    return ranks
+
+
+def _differed_when_first_read(drift: ReplicaDrift, point: SyncPoint) -> bool:
+    first_of_weights = next(each for each in drift.sync_points if each.is_of_weights)
+    if point is not first_of_weights:
+        return False
+    if point.role == Role.WEIGHT:
+        return True
+    # A compiled function hides its forward pass, and then the backward pass reads the weights.
+    variants = set()
+    for rank, event, reading in point.by_rank.values():
+        if backwards := rank.steps[event.step].of_kind(Kind.BACKWARD):
+            weights = backwards[0].readings_of(Role.WEIGHT, reading.owner)
+            variants.add(tuple(each.rollup for each in weights))
+    return drift.replicas.inferred is None and len(variants) > 1
+
+
+def _initialisation_sites(
+    rank: Rank, model: str, steps: dict[int, Step], before: Event
+) -> list[Site]:
+    """Return the line that makes the model's weights, and a seeding that differs between ranks."""
+    seeding = _first_unequal_seeding(steps, before)
+    optimizers = steps[rank.number].of_kind(Kind.OPTIMIZER)
+    if seeding and optimizers and _is_later_in_source(seeding, optimizers[0]):
+        seeding = None  # it is for the data and the dropout, which should differ
+    declarations = [event for event in rank.of_kind(Kind.MODEL) if event.subject == model]
+    return site_of_first(declarations, "makes the weights") + site(seeding, "differs by rank")
+
+
+def _first_unequal_seeding(steps: dict[int, Step], before: Event) -> Event | None:
+    seedings_by_rank = [step.of_kind(Kind.SEED) for step in steps.values()]
+    for calls in zip(*seedings_by_rank, strict=False):
+        if calls[0].seq < before.seq and len({call.details["seed"] for call in calls}) > 1:
+            first: Event = calls[0]
+            return first
+    return None
+
+
+def _is_later_in_source(event: Event, other: Event) -> bool:
+    """An optimizer is recorded only when it first steps, so its line must tell the order."""
+    for frame, other_frame in zip(reversed(event.stack), reversed(other.stack), strict=False):
+        if frame != other_frame:
+            return frame.file == other_frame.file and frame.line > other_frame.line
+    return False
+
+
+def _initialisation_remedy(step: Step, before: Event) -> str:
     for call in step.of_kind(Kind.COLLECTIVE):
-        is_of_values = "float" in call.details.get("dtype", "") and carries_tensors(call)
-        if call.subject == "broadcast" and is_of_values and call.seq < before.seq:
+        may_carry_weights = "float" in call.details.get("dtype", "") and carries_tensors(call)
+        if call.subject == "broadcast" and may_carry_weights and call.seq < before.seq:
             return (
                 "Initialise them with one seed on all replicas. The broadcast in the trace leaves "
                 "them out, works on a copy, or comes before they are initialised."
             )
     return "Initialise them with one seed on all replicas, or broadcast them before training."
-
-
-def _has_parted(run: Run, blend: UnequalWeights) -> bool:
-    """Whether the ranks were once seen to be replicas, so that their history says more."""
-    return any(
-        not blend.hashes.keys().isdisjoint(point.difference.tensors)
-        for drift in replica_drifts(run)
-        for point in drift.unexplained + drift.deliberate
-    )
-
-
-def _parted_at_once(blend: UnequalWeights) -> Fault:
-    """Before the ranks were ever seen to agree on a gradient, and so were known as replicas."""
-    names = list(blend.hashes)
-    remedy = "Average the gradients in this step too."
-    if blend.reduction and carries_tensors(blend.reduction):
-        remedy = (
-            "This step has an all-reduce too, and the trace does not show why they are "
-            f"unequal. {replay_advice(blend.step.number)}"
-        )
-    return Fault(
-        step=blend.step.number,
-        ranks=list(blend.steps),
-        blame=minority_ranks(blend.hashes[names[0]]),
-        tensors=names,
-        message=f"These ranks have the same {some_of(names)} and average gradients from the "
-        "next step on, but this update applies different ones.",
-        sites=site(blend.step.updates[0].call) + site(blend.reduction, "averages the gradients"),
-        remedy=remedy,
-    )
-
-
-def _never_equal(run: Run, blend: UnequalWeights) -> Fault:
-    names, forward = list(blend.hashes), blend.step.of_kind(Kind.FORWARD)[0]
-    loaded = {
-        number: found[-1]
-        for number, step in blend.steps.items()
-        if (found := state_loads(run.ranks[number], "module", before=step.updates[0].call.seq))
-    }
-    rank = run.ranks[next(iter(blend.steps))]
-    is_partial = 0 < len(loaded) < len(blend.steps)
-    return Fault(
-        step=blend.step.number,
-        ranks=list(blend.steps),
-        blame=list(loaded) if is_partial else minority_ranks(blend.hashes[names[0]]),
-        tensors=names,
-        message=f"These ranks average the gradients of {some_of(names)}, but never had the same "
-        "weights.",
-        sites=site(next(iter(loaded.values()), None))
-        + _initialisation(rank, forward.subject, blend.steps, forward)
-        + site(blend.reduction, "averages the gradients")
-        + site(forward, "they differ here"),
-        remedy="Load the same state on every rank, or broadcast the weights afterwards."
-        if is_partial
-        else _how_to_begin_alike(blend.step, forward),
-    )
-
-
-def _first_without_a_cause(run: Run, drift: ReplicaDrift) -> SyncPoint | None:
-    point = next((each for each in drift.unexplained if each.is_of_weights), None)
-    # After training, one rank may well load the best checkpoint or swap in an average.
-    if point is None or point.first.event.kind == Kind.EXIT:
-        return None
-    causes = [found.step for found in unsynced_gradients(run) if found.drift is drift]
-    gradients_differed = not drift.unexplained[0].is_of_weights
-    return None if gradients_differed or any(step <= point.step for step in causes) else point
-
-
-def _loads_before(point: SyncPoint) -> dict[int, Event]:
-    """Of weights since the wrap, which would have broadcast them; or of an optimizer's state."""
-    found = {}
-    for number, (rank, event, _) in point.by_rank.items():
-        step = rank.steps[event.step]
-        start = step.events[0].seq - 1
-        if point.role == Role.UPDATED_WEIGHT:
-            loaded = state_loads(rank, "optimizer", start, event.seq)
-        else:
-            wrap = step.last_before(event, Kind.DDP_WRAP)
-            loaded = state_loads(rank, "module", wrap.seq if wrap else start, event.seq)
-        if loaded:
-            found[number] = loaded[-1]
-    return found
-
-
-def _changed_since_the_update(point: SyncPoint) -> list[int]:
-    changers = []
-    for number, (rank, event, reading) in point.by_rank.items():
-        before: dict[TensorKey, int] = {}
-        for update in rank.steps[event.step - 1].updates if event.step else ():
-            before |= update.weights("hash")
-        now = reading.column("hash")
-        if point.role == Role.WEIGHT and any(before.get(key, now[key]) != now[key] for key in now):
-            changers.append(number)
-    return changers

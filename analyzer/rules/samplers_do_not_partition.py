@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -13,20 +13,33 @@ from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import state_loads
 from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
 from ranktrace._analyzer.words import some_of
+from ranktrace._tracer.format.event_details import LoaderPassDetails
 
-_FAR_BELOW = 0.7
-_SHARE_REPEATED = 0.1
+# Padding and `drop_last` change the size of an epoch a little. Below this share of the dataset, or
+# above its inverse, the ranks are not dealing out the dataset once.
+_MIN_SHARE_OF_DATASET = 0.7
+# Padding also repeats a few samples, so at least this share must go to more than one rank.
+_MIN_SHARE_REPEATED = 0.1
+# These samplers are known to go through the whole dataset, unless they are told a length.
+_WHOLE_DATASET_SAMPLERS = ("DistributedSampler", "RandomSampler", "SequentialSampler")
 
 
 class _Epoch(NamedTuple):
-    step: int
-    seq: int
-    facts: dict[str, Any]
+    """One rank's training pass over a loader. It holds no events, so a worker can send it."""
+
+    start_step: int
+    start_seq: int
+    loader: LoaderPassDetails
     is_exhausted: bool
     samples: int
     batch_size: int
     indices: list[int]  # as far as they were recorded
-    padding_starts: int  # among the indices, at the earliest: with the last batch
+    last_batch_start: int  # among the indices; any padding lies in the last batch
+
+
+class _SamplingProblem(NamedTuple):
+    message: str
+    remedy: str
 
 
 @rule(
@@ -54,103 +67,116 @@ def check(run: Run) -> Iterator[Fault]:
     repeated augmentation, a resumed epoch, and a dataset for each rank.
     """
     for ranks in data_parallel_groups(run):
-        for number, passes in enumerate(zip(*map(_epochs, ranks), strict=False)):
-            if len({each.facts["length"] for each in passes}) > 1:
-                continue
-            # A resumed epoch skips what it has done.
-            restored = [] if number else state_loads(ranks[0], "optimizer", before=passes[0].seq)
-            is_whole = not number and not any(load.details.get("updates") for load in restored)
-            found = _different_shuffles(passes) or _overlap(passes)
-            if found := found or (_left_out(passes) if is_whole else None):
-                start = ranks[0].event(passes[0].step, passes[0].seq)
+        for number, epochs in enumerate(zip(*map(_epochs, ranks), strict=False)):
+            if len({epoch.loader["length"] for epoch in epochs}) > 1:
+                continue  # each rank has a dataset of its own
+            problem = _different_seeds(epochs) or _overlapping_shares(epochs)
+            # A resumed epoch skips what it has done, and any later epoch may be a resumed one.
+            if not problem and number == 0 and not _is_resumed(ranks[0], epochs[0]):
+                problem = _most_samples_left_out(epochs)
+            if problem:
+                start = ranks[0].event(epochs[0].start_step, epochs[0].start_seq)
                 yield Fault(
                     step=start.step,
                     ranks=[rank.number for rank in ranks],
-                    message=found[0],
+                    message=problem.message,
                     sites=site(sampler_declaration(ranks[0], start.subject)) + site(start),
-                    remedy=found[1],
+                    remedy=problem.remedy,
                 )
                 break
 
 
 @cross_rank_summary
 def _epochs(rank: Rank) -> list[_Epoch]:
-    return [_epoch(each) for each in loader_passes(rank) if each.is_training]
+    return [_summarise(each) for each in loader_passes(rank) if each.is_training]
 
 
-def _epoch(loader_pass: LoaderPass) -> _Epoch:
-    start, outcomes = loader_pass.start, [batch.event.outcome for batch in loader_pass.batches]
-    indices = [index for each in outcomes for index in each.get("indices", ())]
+def _summarise(loader_pass: LoaderPass) -> _Epoch:
+    outcomes = [batch.event.outcome for batch in loader_pass.batches]
+    indices: list[int] = []
+    for outcome in outcomes:
+        indices += outcome.get("indices", ())
     return _Epoch(
-        start.step,
-        start.seq,
-        start.details,
-        loader_pass.is_exhausted,
-        loader_pass.samples,
-        outcomes[0].get("samples", 0),
-        indices,
-        len(indices) - len(outcomes[-1].get("indices", ())),
+        start_step=loader_pass.start.step,
+        start_seq=loader_pass.start.seq,
+        loader=loader_pass.start.details,
+        is_exhausted=loader_pass.is_exhausted,
+        samples=loader_pass.samples,
+        batch_size=outcomes[0].get("samples", 0),
+        indices=indices,
+        last_batch_start=len(indices) - len(outcomes[-1].get("indices", ())),
     )
 
 
-def _different_shuffles(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
-    facts = [each.facts for each in passes]
-    if not all(
-        each.get("shuffle") and each.get("num_replicas", 1) > 1 and "seed" in each for each in facts
-    ):
-        return None
-    seeds = sorted({each["seed"] + each.get("epoch", 0) for each in facts})
+def _is_resumed(rank: Rank, epoch: _Epoch) -> bool:
+    loads = state_loads(rank, "optimizer", before=epoch.start_seq)
+    return any(load.details.get("updates") for load in loads)
+
+
+def _different_seeds(epochs: Sequence[_Epoch]) -> _SamplingProblem | None:
+    """Find distributed samplers that each take their share of another shuffle."""
+    seeds = set()
+    for epoch in epochs:
+        loader = epoch.loader
+        if not loader.get("shuffle") or loader.get("num_replicas", 1) <= 1 or "seed" not in loader:
+            return None
+        seeds.add(loader["seed"] + loader.get("epoch", 0))
     if len(seeds) == 1:
         return None
-    return (
-        f"The ranks' samplers shuffle with different seeds ({some_of(list(map(str, seeds)))}), so "
-        "their shares overlap and miss samples.",
+    listed = some_of([str(seed) for seed in sorted(seeds)])
+    return _SamplingProblem(
+        f"The ranks' samplers shuffle with different seeds ({listed}), so their shares overlap "
+        "and miss samples.",
         "Give the sampler the same seed and the same epoch on every rank.",
     )
 
 
-def _overlap(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
-    """For any sampler that deals out one epoch, and gives no rank a sample twice."""
-    facts = passes[0].facts
-    length, seen = facts["length"] or 0, sum(each.samples for each in passes)
-    is_dealt_out = _FAR_BELOW * length < seen < length / _FAR_BELOW
-    is_drawn = facts.get("explicit_length") or facts.get("replacement")
-    if is_drawn or not is_dealt_out or not all(each.is_exhausted for each in passes):
+def _overlapping_shares(epochs: Sequence[_Epoch]) -> _SamplingProblem | None:
+    """Find samples that several ranks get, from any sampler that deals out the dataset once."""
+    loader = epochs[0].loader
+    if loader.get("explicit_length") or loader.get("replacement"):
         return None
-    places: dict[int, list[int]] = defaultdict(list)
-    for each in passes:
-        indices = each.indices if seen == length else each.indices[: each.padding_starts]
+    length = loader["length"] or 0
+    loaded = sum(epoch.samples for epoch in epochs)
+    is_about_one_dataset = _MIN_SHARE_OF_DATASET * length < loaded < length / _MIN_SHARE_OF_DATASET
+    if not is_about_one_dataset or not all(epoch.is_exhausted for epoch in epochs):
+        return None
+
+    positions_by_sample: dict[int, list[int]] = defaultdict(list)
+    for epoch in epochs:
+        indices = epoch.indices if loaded == length else epoch.indices[: epoch.last_batch_start]
         if len(set(indices)) < len(indices):
-            return None
-        for place, index in enumerate(indices):
-            places[index].append(place)
-    # Repeated augmentation gives a sample to several ranks at once, on purpose.
-    repeated = sum(max(each) - min(each) > 1 for each in places.values())
-    if repeated < max(len(passes), _SHARE_REPEATED * len(places)):
+            return None  # a sampler that repeats within a rank is not meant to partition
+        for position, sample in enumerate(indices):
+            positions_by_sample[sample].append(position)
+    # Repeated augmentation gives a sample to several ranks at about the same position, on purpose.
+    repeated = sum(max(each) - min(each) > 1 for each in positions_by_sample.values())
+    if repeated < max(len(epochs), _MIN_SHARE_REPEATED * len(positions_by_sample)):
         return None
-    return (
-        f"In one epoch, {repeated:,} of the first {len(places):,} samples go to more than one "
-        "rank, and others to none.",
+    return _SamplingProblem(
+        f"In one epoch, {repeated:,} of the first {len(positions_by_sample):,} samples go to more "
+        "than one rank, and others to none.",
         "Shuffle with the same seed on every rank, and only then take each rank's share.",
     )
 
 
-def _left_out(passes: Sequence[_Epoch]) -> tuple[str, str] | None:
-    facts = passes[0].facts
-    is_torchs = facts["sampler"] in ("DistributedSampler", "RandomSampler", "SequentialSampler")
-    if not (
-        is_torchs and facts["length"] and all(each.is_exhausted for each in passes)
-    ) or facts.get("explicit_length"):
+def _most_samples_left_out(epochs: Sequence[_Epoch]) -> _SamplingProblem | None:
+    """Find an epoch that covers far less than the dataset, as when the data is sharded twice."""
+    loader = epochs[0].loader
+    length = loader["length"]
+    if loader["sampler"] not in _WHOLE_DATASET_SAMPLERS or loader.get("explicit_length"):
         return None
-    seen = sum(each.samples for each in passes)
-    dropped = sum(each.batch_size for each in passes)
-    if not seen or seen + dropped > _FAR_BELOW * facts["length"] + dropped / 2:
+    if not length or not all(epoch.is_exhausted for epoch in epochs):
+        return None
+    loaded = sum(epoch.samples for epoch in epochs)
+    # `drop_last` leaves out half a batch on each rank, on average.
+    dropped = sum(epoch.batch_size for epoch in epochs) / 2
+    if not loaded or loaded + dropped > _MIN_SHARE_OF_DATASET * length:
         return None
     remedy = "Shard the data once: do not give a framework a loader that is already sharded."
-    if facts.get("num_replicas", 0) > len(passes):
-        remedy = f"Give the sampler num_replicas={len(passes)}, the ranks that average gradients."
-    return (
-        f"In one epoch all ranks together load {seen:,} of the dataset's {facts['length']:,} "
-        "samples.",
+    if loader.get("num_replicas", 0) > len(epochs):
+        remedy = f"Give the sampler num_replicas={len(epochs)}, the ranks that average gradients."
+    return _SamplingProblem(
+        f"In one epoch all ranks together load {loaded:,} of the dataset's {length:,} samples.",
         remedy,
     )

@@ -5,7 +5,7 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -27,20 +27,21 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** Local SGD, where the program averages the weights later.
     """
-    for found in unsynced_gradients(run, UnsyncedCause.NO_SYNC):
-        call = found.culprit.wrapper_calls[-1]
-        regions = (each for each in found.rank.of_kind(Kind.NO_SYNC) if each.spans(call))
+    for unsynced in unsynced_gradients(run, UnsyncedCause.NO_SYNC):
+        forward = unsynced.culprit.wrapper_calls[-1]
+        blocks = [block for block in unsynced.rank.of_kind(Kind.NO_SYNC) if block.spans(forward)]
+        update = unsynced.point.by_rank[unsynced.rank.number].event
         yield Fault(
-            step=found.step,
-            ranks=found.ranks,
-            tensors=found.tensors,
+            step=unsynced.step,
+            ranks=unsynced.ranks,
+            tensors=unsynced.tensors,
             message="The last forward pass before the update ran under no_sync(), "
             "so each rank applied its own gradients.",
             sites=[
-                *site(next(regions, None)),
-                *site(call, "the last forward pass"),
-                *site(found.point.by_rank[found.rank.number].event, "the update"),
+                *site_of_first(blocks),
+                *site(forward, "the last forward pass"),
+                *site(update, "the update"),
             ],
-            consequence=found.consequence,
+            consequence=unsynced.consequence,
             remedy="Run each step's last micro-batch outside no_sync(), forward and backward.",
         )

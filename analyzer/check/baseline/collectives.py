@@ -15,7 +15,7 @@ from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Severity
 from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS, REDUCING
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import CollectiveEvent, Event
 from ranktrace._analyzer.trace.index.collectives import POINT_TO_POINT
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
@@ -120,7 +120,7 @@ def _patterns(
     return calls
 
 
-def _pattern(rank: Rank, call: Event, phase: _StepPhase) -> CollectivePattern:
+def _pattern(rank: Rank, call: CollectiveEvent, phase: _StepPhase) -> CollectivePattern:
     operation = call.subject
     reduction = call.details.get("op", "sum")
     if reduction not in ("sum", "avg"):

@@ -16,7 +16,7 @@ from ranktrace._analyzer.compare.match_parameters import (
     first_readings,
     first_weights,
 )
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, StepEnding
@@ -66,7 +66,7 @@ class MatchedRank:
         """Return `event.column(role, field)` under the current run's names."""
         return {self.key(key): value for key, value in event.column(role, field).items()}
 
-    def callee(self, forward: Event) -> str:
+    def callee(self, forward: ForwardEvent) -> str:
         """Return the name of the module that a forward pass calls, as `Autoencoder.encoder`."""
         return ".".join(filter(None, [self.model(forward.subject), forward.details["module"]]))
 
@@ -96,13 +96,13 @@ class MatchedRank:
         return {self.key(key): FirstSeen(*seen) for key, seen in readings.items()}
 
     @cached_property
-    def forwards(self) -> list[Event]:
+    def forwards(self) -> list[ForwardEvent]:
         """The forward passes of models, without the recomputations of activation checkpointing."""
         calls = self.rank.of_kind(Kind.FORWARD)
         return [call for call in calls if call.subject and not call.inside(Kind.BACKWARD)]
 
     @cached_property
-    def early_forwards(self) -> list[Event]:
+    def early_forwards(self) -> list[ForwardEvent]:
         """The first few forward passes of each module, from each line and in each mode."""
         seen: Counter[object] = Counter()
         early = []

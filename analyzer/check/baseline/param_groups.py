@@ -6,13 +6,14 @@ that they hold, since the two runs may divide their parameters into groups diffe
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, OptimizerEvent, is_kind
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._tracer.format.event_details import Hyperparameters
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -21,8 +22,8 @@ from ranktrace._tracer.format.vocabulary import Kind
 class ParamGroupHistory:
     """One parameter group through a run. It goes on under a new optimizer, as after a resume."""
 
-    optimizer: Event  # declares the first optimizer that had the group
-    by_step: dict[int, dict[str, Any]] = field(default_factory=dict)  # its hyperparameters
+    optimizer: OptimizerEvent  # declares the first optimizer that had the group
+    by_step: dict[int, Hyperparameters] = field(default_factory=dict)  # its hyperparameters
 
     @property
     def first_step(self) -> int:
@@ -30,7 +31,7 @@ class ParamGroupHistory:
         return min(self.by_step)
 
     @property
-    def initial(self) -> dict[str, Any]:
+    def initial(self) -> Hyperparameters:
         """The hyperparameters of the first update."""
         return self.by_step[self.first_step]
 
@@ -80,7 +81,7 @@ def _histories(rank: Rank) -> dict[TensorKey, ParamGroupHistory]:
         optimizer_steps.update(update.inner_steps)
 
     for event in rank.events:
-        if event.kind == Kind.OPTIMIZER:
+        if is_kind(event, Kind.OPTIMIZER):
             by_optimizer[event.subject] = {}
             for index, members in enumerate(event.details["parameters"]):
                 if not members:
@@ -90,7 +91,7 @@ def _histories(rank: Rank) -> dict[TensorKey, ParamGroupHistory]:
                 by_optimizer[event.subject][index] = history
                 for key in keys:
                     by_parameter.setdefault(key, history)
-        elif event in optimizer_steps:
+        elif is_kind(event, Kind.OPTIMIZER_STEP) and event in optimizer_steps:
             histories = by_optimizer.get(event.subject, {})
             for index, hyperparameters in enumerate(event.details["groups"]):
                 if index in histories:

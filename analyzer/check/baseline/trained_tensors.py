@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.compare.match_parameters import first_readings
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.training.update_effects import update_effects
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.reading.reader import Reading
@@ -24,22 +24,20 @@ _VALUE_ROLES = (Role.WEIGHT, Role.UPDATED_WEIGHT, Role.BUFFER, Role.UPDATED_BUFF
 class TrainedTensors:
     """What happened to each tensor of one rank, under the current run's names."""
 
-    update_steps: list[int] = field(default_factory=list)  # whose updates the trace has in detail
+    # The steps whose updates the trace holds in detail.
+    update_steps: list[int] = field(default_factory=list)
     in_optimizer: set[TensorKey] = field(default_factory=set)
-    empty_shards: set[TensorKey] = field(default_factory=set)  # this rank holds no element of these
-    with_gradient: set[TensorKey] = field(default_factory=set)  # at some update, even one of zeros
-    trained_in: dict[TensorKey, set[int]] = field(
-        default_factory=dict
-    )  # steps with a nonzero gradient
-    first_change: dict[TensorKey, int] = field(
-        default_factory=dict
-    )  # the step that made the change
-    last_read: dict[TensorKey, int] = field(
-        default_factory=dict
-    )  # the last step whose result was read
-    frozen_by: dict[TensorKey, Event] = field(
-        default_factory=dict
-    )  # those that are frozen in the end
+    # The sharded tensors of which this rank holds no element.
+    empty_shards: set[TensorKey] = field(default_factory=set)
+    # The tensors that had a gradient at some update, even one of zeros.
+    with_gradient: set[TensorKey] = field(default_factory=set)
+    # The steps in which each tensor was updated with a nonzero gradient.
+    trained_in: dict[TensorKey, set[int]] = field(default_factory=dict)
+    # The first step that changed each tensor's value, and the last whose result was read.
+    first_change: dict[TensorKey, int] = field(default_factory=dict)
+    last_read: dict[TensorKey, int] = field(default_factory=dict)
+    # The tensors that are frozen in the end, each with the event that says so.
+    frozen_by: dict[TensorKey, Event] = field(default_factory=dict)
 
     def first_step_of(self, key: TensorKey) -> int:
         """Return the step in which a tensor was first trained, or else first changed."""
@@ -156,10 +154,10 @@ def _add_value_changes(
 
 def _add_freezing(trained: TrainedTensors, matched: MatchedRank) -> None:
     for event in matched.rank.events:
-        if event.kind == Kind.MODEL:
+        if is_kind(event, Kind.MODEL):
             for name in event.details["frozen"]:
                 trained.frozen_by[matched.key((event.subject, name))] = event
-        elif event.kind == Kind.PARAMETERS_CHANGED:
+        elif is_kind(event, Kind.PARAMETERS_CHANGED):
             for name in event.details["names"]:
                 key = matched.key((event.subject, name))
                 if event.details["change"].startswith("frozen"):
