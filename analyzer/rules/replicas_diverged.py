@@ -152,8 +152,7 @@ def _weights_differ_without_known_cause(run: Run, drift: ReplicaDrift) -> bool:
 def _report_drift(drift: ReplicaDrift) -> Fault:
     point = drift.unexplained[0]
     loads = _loads_before(point)
-    wrapper = _wrap_site(point)
-    explanation = _explain(drift, point, loads, wrapper)
+    explanation = _explain(drift, point, loads)
     latest = drift.latest_weights or point
     return Fault(
         step=point.step,
@@ -161,7 +160,7 @@ def _report_drift(drift: ReplicaDrift) -> Fault:
         blame=_blame(point, loads),
         tensors=list(point.difference.tensors),
         message=explanation.message,
-        sites=explanation.sites + site(point.first.event, "they differ here") + wrapper,
+        sites=explanation.sites + site(point.first.event, "they differ here") + _wrap_site(point),
         consequence=f"The weights were last seen {percent(latest.difference.distance)} apart.",
         remedy=explanation.remedy,
     )
@@ -173,7 +172,7 @@ def _wrap_site(point: SyncPoint) -> list[Site]:
 
 
 def _explain(
-    drift: ReplicaDrift, point: SyncPoint, loads: dict[int, LoadStateEvent], wrapper: list[Site]
+    drift: ReplicaDrift, point: SyncPoint, loads: dict[int, LoadStateEvent]
 ) -> _WeightsExplanation:
     """Say what made the weights differ: a load, their initialisation, an update, or unknown."""
     names = set(point.difference.tensors)
@@ -195,7 +194,7 @@ def _explain(
             f"These replicas were initialised differently, and never had the same {listed} in "
             "training.",
             _initialisation_remedy(steps[rank.number], event),
-            _initialisation_sites(rank, reading.owner, steps, event) + wrapper,
+            _initialisation_sites(rank, reading.owner, steps, event) + _wrap_site(point),
         )
 
     if point.role == Role.UPDATED_WEIGHT:

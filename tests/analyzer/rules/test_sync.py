@@ -224,3 +224,13 @@ def test_undeclared_replicas_that_part_before_they_were_seen_to_agree(
     assert (finding.rule, finding.step, finding.blame) == (rule, 0, blame)
     assert finding.tensors == ["first.weight"]
     assert ("never had the same" in finding.message) == (struck == "weight")
+
+
+def test_a_wrapper_that_leaves_the_weights_unequal_is_shown_once(findings):
+    def program(rank):
+        rank.weights = {name: weight + rank.number for name, weight in rank.weights.items()}
+        under_ddp(averaged=True)(rank)
+
+    (finding,) = findings(program, 2)
+    assert "initialised differently" in finding.message
+    assert lines(finding) == [5, 10]
