@@ -35,27 +35,6 @@ _PROBES_BY_CATEGORY = {
     Category.CHECKPOINT: _TRAINING_PROBES | {Probe.CHECKPOINTS},
     Category.DETERMINISM: _TRAINING_PROBES | {Probe.SEEDS},
 }
-_BESIDES = {
-    "autocast-spans-update": {Probe.MODULES, Probe.AUTOCAST},
-    "clip-before-backward": {Probe.CLIPPING},
-    "dead-units": {Probe.MODULES},
-    "evaluation-in-train-mode": {Probe.DATA},
-    "exploding-gradients": {Probe.CLIPPING},
-    "gradients-discarded": {Probe.MODULES, Probe.SCALER},
-    "gradients-still-scaled": {Probe.CLIPPING},
-    "non-finite": {Probe.MODULES},
-    "parameter-not-optimized": {Probe.MODULES, Probe.PARAMETERS, Probe.CHECKPOINTS},
-    "parameter-without-gradient": {Probe.MODULES, Probe.PARAMETERS},
-    "reseeded-every-step": {Probe.CHECKPOINTS},
-    "resume-without-optimizer-state": {Probe.DATA},
-    "resume-without-scheduler-state": {Probe.SCHEDULERS},
-    "scaler-recreated": {Probe.CHECKPOINTS},
-    "schedule-unfinished": {Probe.DATA},
-    "shuffle-repeats": {Probe.CHECKPOINTS},
-    "update-has-no-effect": {Probe.MODULES},
-    "updates-round-away": {Probe.MODULES},
-    "vanishing-gradients": {Probe.CLIPPING},
-}
 
 # What these probes record only adds a line to a finding, or serves a replay.
 PROBES_THAT_NO_RULE_READS = frozenset(
@@ -120,7 +99,7 @@ def _probes_read_by(rule: Rule) -> set[Probe]:
     is_built_in = rule.check.__module__.startswith(_BUILT_IN_RULES)
     if rule.needs_good_run or not is_built_in:
         return set(Probe)
-    return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads | _BESIDES.get(rule.name, set())
+    return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads
 
 
 def _paused_probes(rank: Rank, step: int) -> set[Probe]:

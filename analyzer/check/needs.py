@@ -12,7 +12,7 @@ from ranktrace._analyzer.distributed.replicas.sync_points import sync_points
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.training.data_loading import loader_passes
+from ranktrace._analyzer.training.data_loading import training_passes
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 ONE_RANK = "the trace has one rank"
@@ -106,7 +106,7 @@ def _roles_read(rank: Rank) -> frozenset[str]:
     roles: set[str] = set()
     for event in rank.events:
         for reading in event.readings:
-            if reading.role not in roles and reading.digest.marks:
+            if reading.role not in roles and reading.digest.tensor_count:
                 roles.add(reading.role)
     return frozenset(roles)
 
@@ -144,9 +144,8 @@ whole_inputs = _no_unread_part(Role.INPUT, "a part of the model's inputs cannot 
 def _training_batch_facts(rank: Rank) -> frozenset[str]:
     """Return the names of what is known about training batches, such as their `indices`."""
     names: set[str] = set()
-    for loader_pass in loader_passes(rank):
-        if loader_pass.is_training:
-            names.update(loader_pass.batches[0].event.outcome)
+    for loader_pass in training_passes(rank):
+        names.update(loader_pass.batches[0].event.outcome)
     return frozenset(names)
 
 

@@ -8,9 +8,10 @@ from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import CheckpointFileEvent, Event
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.sites import site, sites_of
+from ranktrace._analyzer.training.checkpoints import is_empty_optimizer_load, weight_loads
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.format.vocabulary import Kind
 
 _STATE_NOUNS = {"module": "weights", "optimizer": "optimizer state"}
 
@@ -42,8 +43,7 @@ def check(pair: RankPair) -> Iterator[Change]:
 
 def _first_loads(rank: Rank) -> dict[str, Event]:
     """Return the first load of each sort of state, such as `module` or `optimizer`."""
-    # Frameworks load an empty state into an optimizer only to move it to a device.
-    loads = [load for load in rank.of_kind(Kind.LOAD_STATE) if load.details.get("updates") != 0]
+    loads = [load for load in rank.of_kind(Kind.LOAD_STATE) if not is_empty_optimizer_load(load)]
     return {load.details["of"]: load for load in reversed(loads)}
 
 
@@ -58,9 +58,7 @@ def _lost_load(pair: RankPair) -> Change | None:
         return None
     good_load = next(iter(lost.values()))
     nouns = [_STATE_NOUNS.get(sort, f"{sort} state") for sort in lost]
-    remaining_sites = []
-    for load in loads.values():
-        remaining_sites += site(load)
+    remaining_sites = sites_of(loads.values())
     return Change(
         topic="load",
         step=min(good_load.step, pair.runs.current.step_count),
@@ -139,12 +137,11 @@ def _loaded_weights(matched: MatchedRank) -> dict[str, _LoadedWeight]:
         return {}
     initial_hashes = {weight.tensor.hash for weight in matched.weights.values()}
     loaded = {}
-    for load in matched.rank.of_kind(Kind.LOAD_STATE):
-        if load.seq >= backwards[0].seq:
+    for load in weight_loads(matched.rank):
+        if load.event.seq >= backwards[0].seq:
             break
-        for (_, name), value in load.column(Role.LOADED, "hash").items():
-            if name not in load.details["missing"]:
-                loaded[name] = _LoadedWeight(load, is_trained_from=value in initial_hashes)
+        for name, value in load.restored.items():
+            loaded[name] = _LoadedWeight(load.event, is_trained_from=value in initial_hashes)
     return loaded
 
 

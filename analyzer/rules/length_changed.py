@@ -14,6 +14,7 @@ from ranktrace._analyzer.check.finding import Category, Severity
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site
 from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.data_loading import training_passes
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -97,7 +98,7 @@ def _loop_site(step: Step) -> list[Site]:
 def _describe_length(matched: MatchedRank) -> str:
     """Return a phrase such as `12 steps (epoch 1.50)`."""
     steps = counted(matched.run.step_count, "step")
-    passes = matched.training_passes
+    passes = training_passes(matched.rank)
     epoch_size = passes[0].start.details.get("sampler_length") if passes else None
     if not epoch_size:
         return steps

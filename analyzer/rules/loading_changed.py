@@ -3,13 +3,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule
-from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.baseline.source_hints import generates_its_own_data
 from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
-from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
+from ranktrace._analyzer.training.data_loading import (
+    LoaderPass,
+    loader_passes,
+    sampler_declaration,
+    training_passes,
+)
 from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._tracer.format.vocabulary import Kind
 
@@ -68,7 +72,7 @@ def check(pair: RankPair) -> Iterator[Change]:
                     topic=f"{purpose} {change.aspect}",
                     step=change.step,
                     message=f"This {purpose} loader {change.description}.",
-                    sites=site(sampler_declaration(pair.current.rank, first_pass.start.subject))
+                    sites=site(sampler_declaration(pair.current.rank, first_pass.loader))
                     + site(first_pass.batches[0].event)
                     + pair.call_sites(change.step, Kind.FORWARD),
                     remedy="Build the loader and its dataset, and use it, as the good run does.",
@@ -90,7 +94,7 @@ def _used_loaders(rank: Rank, is_training: bool) -> list[_Loader]:
         if loader_pass.is_training != is_training:
             continue
         if is_training or any(batch.forwards for batch in loader_pass.batches):
-            by_label[loader_pass.start.subject].append(loader_pass)
+            by_label[loader_pass.loader].append(loader_pass)
     return list(by_label.values())
 
 
@@ -106,8 +110,8 @@ def _compare_loaders(pair: RankPair, loader: _Loader, good: _Loader) -> Iterator
 
 
 def _changed_traits(pair: RankPair, loader: _Loader, good: _Loader) -> Iterator[_LoaderChange]:
-    good_traits = _traits(pair.good, good)
-    for trait, holds in _traits(pair.current, loader).items():
+    good_traits = _traits(pair.good.rank, good)
+    for trait, holds in _traits(pair.current.rank, loader).items():
         if trait not in good_traits or holds == good_traits[trait]:
             continue
         if trait == _SHUFFLES and not loader[0].is_training:
@@ -119,36 +123,29 @@ def _changed_traits(pair: RankPair, loader: _Loader, good: _Loader) -> Iterator[
         yield _LoaderChange(trait, loader[0].start.step, description)
 
 
-def _traits(matched: MatchedRank, loader: _Loader) -> dict[str, bool]:
+def _traits(rank: Rank, loader: _Loader) -> dict[str, bool]:
     """Return whether each trait holds for a loader, but for those that the trace cannot tell."""
     traits = {
         _SHUFFLES: _shuffles(loader[0]),
         "repeats samples within an epoch": _repeats_samples(loader[0]),
         "transforms its samples at random": _transforms_at_random(loader),
-        "reads the training set": _evaluates_on_training_set(matched, loader[0]),
+        "reads the training set": _evaluates_on_training_set(rank, loader[0]),
     }
     return {trait: holds for trait, holds in traits.items() if holds is not None}
-
-
-def _indices(loader_pass: LoaderPass) -> list[int]:
-    indices: list[int] = []
-    for batch in loader_pass.batches:
-        indices += batch.event.outcome.get("indices", ())
-    return indices
 
 
 def _shuffles(loader_pass: LoaderPass) -> bool | None:
     details = loader_pass.start.details
     if "shuffle" in details or details["sampler"] == "SequentialSampler":
         return bool(details.get("shuffle"))
-    indices = _indices(loader_pass)
+    indices = loader_pass.known_indices
     if len(indices) < _MIN_INDICES:
         return None
     return indices != sorted(indices)
 
 
 def _repeats_samples(loader_pass: LoaderPass) -> bool | None:
-    indices = _indices(loader_pass)
+    indices = loader_pass.known_indices
     count = len(indices)
     dataset_length = loader_pass.start.details["length"] or 0
     if count < _MIN_INDICES or count * count < 2 * _MIN_EXPECTED_REPEATS * dataset_length:
@@ -169,9 +166,9 @@ def _transforms_at_random(loader: _Loader) -> bool | None:
     return any(generators_drawn_in(batch.event) for batch in batches[:_BATCHES_SEARCHED_FOR_DRAWS])
 
 
-def _evaluates_on_training_set(matched: MatchedRank, loader_pass: LoaderPass) -> bool | None:
-    dataset = loader_pass.start.details.get("dataset_number")
-    training_sets = {each.start.details.get("dataset_number") for each in matched.training_passes}
+def _evaluates_on_training_set(rank: Rank, loader_pass: LoaderPass) -> bool | None:
+    dataset = loader_pass.dataset_number
+    training_sets = {each.dataset_number for each in training_passes(rank)}
     if loader_pass.is_training or not dataset or None in training_sets:
         return None
     return dataset in training_sets
@@ -179,13 +176,12 @@ def _evaluates_on_training_set(matched: MatchedRank, loader_pass: LoaderPass) ->
 
 def _batch_size(loader_pass: LoaderPass) -> int:
     """Return the size of the largest batch, or 0 if it is unknown."""
-    sizes: list[int] = [batch.event.outcome.get("samples", 0) for batch in loader_pass.batches]
-    return max(sizes)
+    return max(batch.samples or 0 for batch in loader_pass.batches)
 
 
 def _has_fixed_batch_size(loader_pass: LoaderPass) -> bool:
     """Return whether there are several batches, and all but the last have the same size."""
-    return len({batch.event.outcome.get("samples") for batch in loader_pass.batches[:-1]}) == 1
+    return len({batch.samples for batch in loader_pass.batches[:-1]}) == 1
 
 
 def _changed_batch_size(current: LoaderPass, good: LoaderPass) -> _LoaderChange | None:

@@ -9,8 +9,8 @@ from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.trace.events import Event, ForwardEvent
 from ranktrace._analyzer.trace.sites import site, site_of_last
 from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.forward_passes import ForwardPass
 from ranktrace._analyzer.words import counted
-from ranktrace._tracer.format.event_details import dropout_layers, norm_layers
 from ranktrace._tracer.format.vocabulary import Kind
 
 # A call that has newly turned gradients on must show in each of this many first steps.
@@ -58,14 +58,14 @@ def check(pair: RankPair) -> Iterator[Change]:
 
 
 def _modes(matched: MatchedRank) -> Iterator[ObservedValue[_CallSort, _ModuleMode]]:
-    for forward in matched.forwards:
-        details = forward.details
+    for event in matched.forwards:
+        forward = ForwardPass(event)
         mode = _ModuleMode(
-            active_dropouts=dropout_layers(details).in_train_mode,
-            active_norms=norm_layers(details).in_train_mode,
-            is_training=details["training"],
+            active_dropouts=forward.dropout_layers_in_train_mode,
+            active_norms=forward.norm_layers_in_train_mode,
+            is_training=forward.in_train_mode,
         )
-        yield ObservedValue(_CallSort(matched.callee(forward), details["grad"]), mode, forward)
+        yield ObservedValue(_CallSort(matched.callee(event), forward.grad_enabled), mode, event)
 
 
 def _first_calls(matched: MatchedRank) -> dict[_CallSort, Event]:

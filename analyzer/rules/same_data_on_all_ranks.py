@@ -1,13 +1,11 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ranktrace._analyzer.distributed.duplicate_data import ranks_with_same_data
-
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
-from ranktrace._analyzer.distributed.same_data import remedy_for_same_data
+from ranktrace._analyzer.distributed.same_data import ranks_with_same_data, remedy_for_same_data
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site, site_of_first

@@ -11,7 +11,11 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes, sampler_declaration
+from ranktrace._analyzer.training.data_loading import (
+    LoaderPass,
+    sampler_declaration,
+    training_passes,
+)
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.event_details import LoaderPassDetails
 
@@ -88,23 +92,21 @@ def check(run: Run) -> Iterator[Fault]:
 
 @cross_rank_summary
 def _epochs(rank: Rank) -> list[_Epoch]:
-    return [_summarise(each) for each in loader_passes(rank) if each.is_training]
+    return [_summarise(loader_pass) for loader_pass in training_passes(rank)]
 
 
 def _summarise(loader_pass: LoaderPass) -> _Epoch:
-    outcomes = [batch.event.outcome for batch in loader_pass.batches]
-    indices: list[int] = []
-    for outcome in outcomes:
-        indices += outcome.get("indices", ())
+    indices = loader_pass.known_indices
+    last_batch_indices = loader_pass.batches[-1].indices or []
     return _Epoch(
         start_step=loader_pass.start.step,
         start_seq=loader_pass.start.seq,
         loader=loader_pass.start.details,
         is_exhausted=loader_pass.is_exhausted,
         samples=loader_pass.samples,
-        batch_size=outcomes[0].get("samples", 0),
+        batch_size=loader_pass.batches[0].samples or 0,
         indices=indices,
-        last_batch_start=len(indices) - len(outcomes[-1].get("indices", ())),
+        last_batch_start=len(indices) - len(last_batch_indices),
     )
 
 

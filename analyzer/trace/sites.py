@@ -25,6 +25,14 @@ def site(event: Event | None, label: str = "") -> list[Site]:
     return [Site(event.stack[0], label)]
 
 
+def sites_of(events: Iterable[Event | None]) -> list[Site]:
+    """Return the innermost line of each event that has one."""
+    sites = []
+    for event in events:
+        sites += site(event)
+    return sites
+
+
 def site_of_first(events: Sequence[Event], label: str = "") -> list[Site]:
     """Return the site of the first of some events, if there are any."""
     return site(events[0], label) if events else []

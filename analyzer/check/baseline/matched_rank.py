@@ -6,7 +6,6 @@ names translated, the `-changed` rules can extract the same facts from both and 
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,8 +19,8 @@ from ranktrace._analyzer.trace.events import Event, ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, StepEnding
-from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes
+from ranktrace._analyzer.training.checkpoints import is_empty_optimizer_load, state_loads
+from ranktrace._analyzer.training.data_loading import training_passes
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
@@ -70,10 +69,6 @@ class MatchedRank:
         """Return the name of the module that a forward pass calls, as `Autoencoder.encoder`."""
         return ".".join(filter(None, [self.model(forward.subject), forward.details["module"]]))
 
-    def events(self, kind: Kind) -> Iterator[Event]:
-        """Iterate over the rank's events of one kind."""
-        return iter(self.rank.of_kind(kind))
-
     @cached_property
     def steps(self) -> list[Step]:
         """The steps that trained, and whose trace has no gap."""
@@ -116,14 +111,9 @@ class MatchedRank:
         return early
 
     @cached_property
-    def training_passes(self) -> list[LoaderPass]:
-        """The passes over a DataLoader that fed the training."""
-        return [each for each in loader_passes(self.rank) if each.is_training]
-
-    @cached_property
     def dataset_lengths(self) -> set[int | None]:
         """The lengths of the training datasets; None for one that has no length."""
-        return {each.start.details.get("length") for each in self.training_passes}
+        return {each.start.details.get("length") for each in training_passes(self.rank)}
 
     @cached_property
     def is_resumed(self) -> bool:
@@ -131,7 +121,7 @@ class MatchedRank:
         backwards = self.rank.of_kind(Kind.BACKWARD)
         start = backwards[0].seq if backwards else math.inf
         optimizer_loads = state_loads(self.rank, "optimizer", before=start)
-        if any(load.details.get("updates") != 0 for load in optimizer_loads):
+        if not all(map(is_empty_optimizer_load, optimizer_loads)):
             return True
         return bool(state_loads(self.rank, "scheduler", before=start))
 

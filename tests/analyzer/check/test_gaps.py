@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ranktrace._analyzer.check.engine import check
-from ranktrace._analyzer.check.gaps import _BESIDES, PROBES_THAT_NO_RULE_READS
+from ranktrace._analyzer.check.gaps import PROBES_THAT_NO_RULE_READS
 from ranktrace._analyzer.check.rule import Probe
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.opening import open_run
@@ -85,7 +85,7 @@ def test_a_withheld_alarm_is_in_the_headline_and_the_status_is_not_0(make_run, c
     assert 'errors="1"' in cli("check", path, "--format", "junit").out
 
 
-def test_the_table_of_evidence_has_every_probe_and_only_real_rules():
+def test_the_table_of_evidence_has_every_probe():
     probes = {path.stem for path in (ROOT / "tracer/probes").glob("[a-z]*.py")}
     assert probes <= set(Probe) | PROBES_THAT_NO_RULE_READS
-    assert _BESIDES.keys() <= {rule.name for rule in all_rules()}
+    assert all(rule.also_reads <= set(Probe) for rule in all_rules())
