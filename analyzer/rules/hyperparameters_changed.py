@@ -12,15 +12,17 @@ from ranktrace._analyzer.check.baseline.param_groups import (
 )
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
-from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.compare.hyperparameters import (
+    BETWEEN_RUNS,
+    IMPLEMENTATION_KEYS,
+    hyperparameter_changes,
+)
 from ranktrace._analyzer.compare.tolerance import HYPERPARAMETER_ROUNDING
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
-# These choose an implementation of the optimizer, and not what it computes.
-_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Further differences of one group would lengthen the finding without changing its fix.
 _MAX_DIFFERENCES_PER_GROUP = 2
 # How far a learning rate that the user has written down may be from the good run's.
@@ -104,10 +106,10 @@ def _changed_constants(
         good_by_step |= {
             step: good.by_step[step] for step in current.by_step if step in good.by_step
         }
-    seen = set(_IMPLEMENTATION)
+    seen = set(IMPLEMENTATION_KEYS)
     for step, good_group in good_by_step.items():
         group = current.by_step[step]
-        for change in hyperparameter_changes([good_group], [group]):
+        for change in hyperparameter_changes([good_group], [group], BETWEEN_RUNS):
             name = change.name
             if (
                 name in seen

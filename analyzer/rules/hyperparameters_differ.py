@@ -6,7 +6,11 @@ import numpy as np
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
-from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
+from ranktrace._analyzer.compare.hyperparameters import (
+    BETWEEN_RANKS,
+    TRAINING_KEYS,
+    hyperparameter_changes,
+)
 from ranktrace._analyzer.distributed.data_parallel import (
     data_parallel_groups,
     minority_ranks,
@@ -19,9 +23,6 @@ from ranktrace._analyzer.trace.sites import Site, site, site_of_first
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.vocabulary import Kind
-
-# Optimizers also keep labels and statistics in their groups, which may differ between ranks.
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "alpha")
 
 
 @rule(
@@ -66,7 +67,7 @@ def _hyperparameter_hashes(rank: Rank) -> np.ndarray:
 
 
 def _settings_of(update: Update) -> list[list[object]]:
-    return [list(map(group.get, _SETTINGS)) for group in update.hyperparameters]
+    return [list(map(group.get, TRAINING_KEYS)) for group in update.hyperparameters]
 
 
 def _compare_steps(run: Run, steps: dict[int, Step]) -> Fault | None:
@@ -85,8 +86,9 @@ def _compare_steps(run: Run, steps: dict[int, Step]) -> Fault | None:
 def _compare_updates(run: Run, steps: dict[int, Step], updates: dict[int, Update]) -> Fault | None:
     (first_rank, first), *others = updates.items()
     for rank, update in others:
-        changes = hyperparameter_changes(first.hyperparameters, update.hyperparameters)
-        changes = [change for change in changes if change.name.rpartition(".")[2] in _SETTINGS]
+        changes = hyperparameter_changes(
+            first.hyperparameters, update.hyperparameters, BETWEEN_RANKS
+        )
         # Updates of other parameters are those of another optimizer or pipeline stage.
         if not changes or first.weights("hash").keys() != update.weights("hash").keys():
             continue
