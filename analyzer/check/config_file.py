@@ -32,19 +32,19 @@ _OUR_TABLE = re.compile(r"tools?\W+(rank[-_]?)?trace\b|^\s*\[tool\]", re.MULTILI
 _Texts = str | list[str]  # a single text may be given without brackets
 
 
-class _ExpectTable(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
+class _ExpectTable(msgspec.Struct, rename="kebab"):
     frozen: _Texts = msgspec.field(default_factory=list)
     replicated: _Texts = msgspec.field(default_factory=list)
     micro_batches: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-class _OverrideTable(msgspec.Struct, forbid_unknown_fields=True):
+class _OverrideTable(msgspec.Struct):
     tensors: _Texts = msgspec.field(default_factory=list)
     ignore: _Texts = msgspec.field(default_factory=list)
     severity: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-class _SettingsTable(msgspec.Struct, forbid_unknown_fields=True):
+class _SettingsTable(msgspec.Struct):
     select: _Texts = msgspec.field(default_factory=list)
     ignore: _Texts = msgspec.field(default_factory=list)
     severity: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -52,11 +52,12 @@ class _SettingsTable(msgspec.Struct, forbid_unknown_fields=True):
     expect: _ExpectTable = msgspec.field(default_factory=_ExpectTable)
 
 
-# The schema of each table, by the key that holds it. The outermost table has no key.
-_SCHEMAS: dict[str, type[msgspec.Struct]] = {
-    "": _SettingsTable,
-    "overrides": _OverrideTable,
-    "expect": _ExpectTable,
+# What to say of a value of the wrong type. msgspec's own messages speak of JSON's types.
+_NOT_TEXTS = "'{key}' must be a list of texts in quotes, not {value!r}"
+_WRONG_TYPE = {
+    "severity": "'severity' must be a table, not {value!r}",
+    "overrides": "write each of 'overrides' as [[overrides]]",
+    "micro-batches": "'micro-batches' must be a whole number from 1 up, not {value!r}",
 }
 
 
@@ -147,10 +148,8 @@ def _tool_table(file: Path, document: dict[str, Any]) -> Any:
 
 
 def _build_config(table: Any, user_rules: list[Rule]) -> CheckConfig:
-    try:
-        settings = msgspec.convert(table, _SettingsTable)
-    except msgspec.ValidationError as error:
-        raise _explain(error, table) from error
+    _validate(table, _SettingsTable, "the settings")
+    settings = msgspec.convert(table, _SettingsTable)
     names = [rule.name for rule in all_rules() + user_rules] + [*EXPECTATION_RULES, *Category]
     select = _rule_names(settings.select, names)
     for_all_tensors = _OverrideTable(ignore=settings.ignore, severity=settings.severity)
@@ -161,6 +160,26 @@ def _build_config(table: Any, user_rules: list[Rule]) -> CheckConfig:
         micro_batches=settings.expect.micro_batches,
     )
     return CheckConfig(select, overrides, expected + user_rules)
+
+
+def _validate(table: Any, schema: type[msgspec.Struct], name: str) -> None:
+    """Check a table key by key, so that the message can name the key that is wrong."""
+    if not isinstance(table, dict):
+        raise _SettingsError(f"{name} must be a table, not {table!r}")
+    types = {field.encode_name: field.type for field in msgspec.structs.fields(schema)}
+    for key, value in table.items():
+        if key not in types:
+            raise _unknown("key", key, list(types))
+        if key == "expect":
+            _validate(value, _ExpectTable, "'expect'")
+        elif key == "overrides" and isinstance(value, list):
+            for override in value:
+                _validate(override, _OverrideTable, "'overrides'")
+        try:
+            msgspec.convert(value, types[key])
+        except msgspec.ValidationError as error:
+            message = _WRONG_TYPE.get(key, _NOT_TEXTS)
+            raise _SettingsError(message.format(key=key, value=value)) from error
 
 
 def _build_override(table: _OverrideTable, valid_names: list[str]) -> Override:
@@ -189,26 +208,3 @@ def _as_list(texts: _Texts) -> list[str]:
 def _unknown(noun: str, word: str, valid: Sequence[str]) -> _SettingsError:
     (nearest,) = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0)
     return _SettingsError(f"there is no {noun} '{word}'; did you mean '{nearest}'?")
-
-
-def _explain(error: msgspec.ValidationError, table: Any) -> _SettingsError:
-    """Reword msgspec's error, which speaks of JSON and Python types, for the author of the file."""
-    # Its message ends with the path of the value, as in " - at `$.overrides[0].ignore`".
-    path = str(error).partition(" - at `$")[2]
-    key, value = "", table
-    for key, index in re.findall(r"\.([a-z-]+)(?:\[(\d+)\])?", path):
-        value = value[key]
-        if key == "overrides":
-            if not index:
-                return _SettingsError("write each of 'overrides' as [[overrides]]")
-            value = value[int(index)]
-    if key == "micro-batches":
-        return _SettingsError(f"'{key}' must be a whole number from 1 up, not {value!r}")
-    if key not in _SCHEMAS and key != "severity":
-        return _SettingsError(f"'{key}' must be a list of texts in quotes, not {value!r}")
-    if not isinstance(value, dict):
-        where = f"'{key}'" if key else "the settings"
-        return _SettingsError(f"{where} must be a table, not {value!r}")
-    valid_keys = _SCHEMAS[key].__struct_encode_fields__
-    unknown_keys = [name for name in value if name not in valid_keys]
-    return _unknown("key", unknown_keys[0], valid_keys)

@@ -1,14 +1,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranktrace._analyzer.distributed.hangs.root_cause import Hang, find_hang
-
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.collectives import describe_collective
 from ranktrace._analyzer.distributed.hangs.device_queue import is_device_progress_known
 from ranktrace._analyzer.distributed.hangs.last_position import last_position
+from ranktrace._analyzer.distributed.hangs.root_cause import Hang, find_hang
 from ranktrace._analyzer.distributed.hangs.waits import CollectiveWait
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run

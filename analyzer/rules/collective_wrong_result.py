@@ -1,17 +1,15 @@
 from collections.abc import Iterator
 
+from ranktrace._analyzer.check import needs
+from ranktrace._analyzer.check.finding import Category, Fault, Severity
+from ranktrace._analyzer.check.rule import Probe, rule
+from ranktrace._analyzer.distributed.collectives import describe_collective
 from ranktrace._analyzer.distributed.wrong_results import (
     WrongMean,
     WrongResult,
     wrong_ddp_means,
     wrong_results,
 )
-
-from ranktrace._analyzer.check import needs
-from ranktrace._analyzer.check.finding import Category, Fault, Severity
-from ranktrace._analyzer.check.rule import Probe, rule
-from ranktrace._analyzer.distributed.collectives import describe_collective
-from ranktrace._analyzer.trace.index.sums import averaging_backward
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import span_of_ranks

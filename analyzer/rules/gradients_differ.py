@@ -17,7 +17,7 @@ from ranktrace._analyzer.distributed.unequal_gradients import (
     explain_without_ddp,
 )
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, site, site_of_first
+from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._analyzer.words import percent, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 

@@ -1,12 +1,11 @@
 import math
 from collections.abc import Iterator
 
-from ranktrace._analyzer.distributed.gradient_scaling import factor_over_mean_gradient
-
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, rule
 from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
+from ranktrace._analyzer.distributed.gradient_scaling import factor_over_mean_gradient
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank

@@ -5,7 +5,7 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import Site, call_chain, site
+from ranktrace._analyzer.trace.sites import call_chain, site
 from ranktrace._analyzer.words import some_of
 
 

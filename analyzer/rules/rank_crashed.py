@@ -4,7 +4,7 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.trace.events import ExceptionEvent
 from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
-from ranktrace._analyzer.trace.sites import Site, call_chain
+from ranktrace._analyzer.trace.sites import call_chain
 from ranktrace._analyzer.words import span_of_ranks
 
 _FRAMES_SHOWN = 3

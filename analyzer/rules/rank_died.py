@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
-from ranktrace._analyzer.distributed.hangs.root_cause import find_dead_rank
-
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.hangs.last_position import last_position
+from ranktrace._analyzer.distributed.hangs.root_cause import find_dead_rank
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.trace.sites import Site, site
 

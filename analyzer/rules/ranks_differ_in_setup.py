@@ -7,7 +7,7 @@ from ranktrace._analyzer.check.rule import Probe, rule
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site, site_of_first
+from ranktrace._analyzer.trace.sites import site_of_first
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Note
 

@@ -11,7 +11,7 @@ from ranktrace._analyzer.distributed.data_parallel import data_parallel_groups
 from ranktrace._analyzer.trace.cache import cross_rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site, site_of_first
+from ranktrace._analyzer.trace.sites import site_of_first
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
