@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.call_sites import sites_of
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import sites_of
 from ranktrace._analyzer.training.autograd_graphs import (
     AutogradGraph,
     autograd_graphs,

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, rule
-from ranktrace._analyzer.trace.call_sites import sites_of
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import sites_of
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.training.non_finite import (
     NonFinitePhase,

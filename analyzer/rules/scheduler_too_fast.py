@@ -13,9 +13,9 @@ from itertools import groupby, pairwise
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import per_rank, rule
-from ranktrace._analyzer.trace.call_sites import sites_of
 from ranktrace._analyzer.trace.events import SchedulerStepEvent
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.sites import sites_of
 from ranktrace._analyzer.training.lr_decay import DecayEnd
 from ranktrace._analyzer.training.lr_schedules import (
     LrSchedule,
