@@ -76,7 +76,7 @@ class Update:
         if keys_of(applied, "nonfinite"):
             return math.nan
         count = len(keys_of(applied, "keys"))
-        if count < sum(len(digest.marks) for digest in applied):  # optimizers share a parameter
+        if count < sum(digest.tensor_count for digest in applied):  # optimizers share a parameter
             return math.hypot(*self.gradients("norm").values())
         return math.hypot(*[digest.norm for digest in applied]) if count else None
 

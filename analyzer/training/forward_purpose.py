@@ -13,14 +13,16 @@ and so does a rollout in reinforcement learning.
 
 import math
 from enum import StrEnum
+from typing import NamedTuple
 
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import BackwardEvent, Event, keys_of
+from ranktrace._analyzer.trace.events import Event, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
-from ranktrace._analyzer.training.data_loading import LoadedBatch, loader_passes
+from ranktrace._analyzer.training.data_loading import LoadedBatch, LoaderPass, loader_passes
 from ranktrace._analyzer.training.forward_passes import ForwardPass, forward_passes_in
-from ranktrace._analyzer.training.model_copies import CopyKind, model_copies
+from ranktrace._analyzer.training.model_copies import model_copies
+from ranktrace._analyzer.training.update_effects import trained_models
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Two calls whose lengths differ by one token may be two validation batches, by chance.
@@ -61,14 +63,16 @@ def forward_purposes(rank: Rank, step: Step) -> dict[ForwardPass, ForwardPurpose
 
 
 class _StepTraining:
-    """The part of a step that leads to its backward passes."""
+    """The forward passes of a step that learn, and those that serve them."""
 
     def __init__(self, rank: Rank, step: Step, forwards: list[ForwardPass]) -> None:
-        backwards = step.of_kind(Kind.BACKWARD)
-        self._end = backwards[-1].seq if backwards else -1
-        self._batches = _batches_by_forward(rank)
-        self._copies = model_copies(rank)
-        self.learning = self._learning(forwards, backwards)
+        self._rank = rank
+        self._step = step
+        self._sources = _data_sources(rank)
+        # Gradients from `autograd.grad()` show no backward pass, so updates count too.
+        uses = step.of_kind(Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+        self._end = uses[-1].seq if uses else -1
+        self.learning = self._learning(forwards)
         self._start = min((forward.event.seq for forward in self.learning), default=math.inf)
         self._inputs: set[int] = set()
         for forward in self.learning:
@@ -78,47 +82,80 @@ class _StepTraining:
         """Return whether a pass that learns nothing is likely to feed the step's loss."""
         if not self._may_reach_loss(forward):
             return False
-        if forward.event.seq > self._start or forward.event in self._batches:
+        if forward.event.seq > self._start:
             return True
-        # Before the training pass and without a loader, it may still evaluate the last step.
         if not self._inputs.isdisjoint(forward.event.hashes(Role.INPUT).values()):
             return True
-        copy = self._copies.get(forward.model)
-        return copy is not None and copy.kind != CopyKind.MOVING_AVERAGE
+        # It precedes the training pass and has other inputs, so it may evaluate the last step.
+        if source := self._sources.get(forward.event):
+            return not self._is_run_through_beforehand(source.loader_pass)
+        return forward.model in model_copies(self._rank) and self._recurs(forward)
 
-    def _learning(
-        self, forwards: list[ForwardPass], backwards: list[BackwardEvent]
-    ) -> set[ForwardPass]:
-        with_gradients: set[str] = set()
-        for backward in backwards:
-            keys = keys_of(backward.digests(Role.GRADIENT), "keys")
-            with_gradients.update(owner for owner, _ in keys)
+    def _learning(self, forwards: list[ForwardPass]) -> set[ForwardPass]:
+        models = self._learning_models({forward.model for forward in forwards})
         # Reentrant checkpointing turns gradients off for the first of its two calls.
-        recomputed = {(f.model, f.module_path) for f in forwards if f.is_recomputation}
+        recomputed = {forward.event.name for forward in forwards if forward.is_recomputation}
         learning = set()
         for forward in forwards:
-            builds_graph = (
-                forward.grad_enabled or (forward.model, forward.module_path) in recomputed
-            )
-            # A framework may keep all gradients where the trace does not show them.
-            gets_gradients = forward.model in with_gradients or not with_gradients
-            if builds_graph and gets_gradients and self._may_reach_loss(forward):
+            builds_graph = forward.grad_enabled or forward.event.name in recomputed
+            if builds_graph and forward.model in models and self._may_reach_loss(forward):
                 learning.add(forward)
         return learning
 
+    def _learning_models(self, called: set[str]) -> set[str]:
+        """Return the called models that get gradients, and that an optimizer trains.
+
+        A condition that no model meets is dropped: a framework may keep its gradients where the
+        trace does not show them, and an optimizer may hold master copies or be missing.
+        """
+        with_gradients: set[str] = set()
+        for backward in self._step.of_kind(Kind.BACKWARD):
+            keys = keys_of(backward.digests(Role.GRADIENT), "keys")
+            with_gradients.update(owner for owner, _ in keys)
+        models = (called & with_gradients) or called
+        return (models & trained_models(self._rank)) or models
+
     def _may_reach_loss(self, forward: ForwardPass) -> bool:
-        batch = self._batches.get(forward.event)
-        return forward.event.seq < self._end and (batch is None or batch.is_trained_on)
+        source = self._sources.get(forward.event)
+        return forward.event.seq < self._end and (source is None or source.batch.is_trained_on)
+
+    def _is_run_through_beforehand(self, loader_pass: LoaderPass) -> bool:
+        """Return whether a whole pass of several batches lies before the step's training.
+
+        With prefetching, the training pass follows a validation's last batch with no batch between.
+        """
+        batches = loader_pass.batches
+        if not loader_pass.is_exhausted or len(batches) < 2:
+            return False
+        return loader_pass.start.step == self._step.number and batches[-1].event.seq < self._start
+
+    def _recurs(self, forward: ForwardPass) -> bool:
+        """Return whether the same line makes this call in a neighbouring step, as for targets."""
+        number = self._step.number
+        call = forward.event
+        for step in self._rank.steps[max(number - 1, 0) : number + 2]:
+            if step.number == number:
+                continue
+            for other in step.of_kind(Kind.FORWARD):
+                if other.subject == call.subject and other.stack == call.stack:
+                    return True
+        return False
+
+
+class _DataSource(NamedTuple):
+    loader_pass: LoaderPass
+    batch: LoadedBatch
 
 
 @cached
-def _batches_by_forward(rank: Rank) -> dict[Event, LoadedBatch]:
+def _data_sources(rank: Rank) -> dict[Event, _DataSource]:
     """Return the batch that each forward pass follows, where one does."""
-    batches: dict[Event, LoadedBatch] = {}
+    sources: dict[Event, _DataSource] = {}
     for loader_pass in loader_passes(rank):
         for batch in loader_pass.batches:
-            batches |= dict.fromkeys(batch.forwards, batch)
-    return batches
+            for forward in batch.forwards:
+                sources[forward] = _DataSource(loader_pass, batch)
+    return sources
 
 
 def _generating(forwards: list[ForwardPass]) -> set[ForwardPass]:

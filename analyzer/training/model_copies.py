@@ -50,9 +50,10 @@ def model_copies(rank: Rank) -> dict[str, ModelCopy]:
         return {}
     histories = _weight_histories(rank)
     sources = {model: history for model, history in histories.items() if model in trained}
+    called = {forward.subject for forward in rank.of_kind(Kind.FORWARD)}
     copies = {}
     for model, history in histories.items():
-        if model in trained:
+        if model in trained or model not in called:
             continue
         if source := _source_of(history, sources):
             copies[model] = ModelCopy(model, source, _kind_of(history, sources[source]))

@@ -74,6 +74,7 @@ def trained_models_by_segment(rank: Rank) -> dict[int, set[str]]:
     return models
 
 
+@cached
 def trained_models(rank: Rank) -> set[str]:
     """Return the labels of the models that an optimizer trains at some time."""
     return set().union(*trained_models_by_segment(rank).values())

@@ -1,9 +1,8 @@
 from contextlib import nullcontext
-from math import cos, nan, pi
 
 import pytest
 
-from ranktrace._analyzer.training.lr_decay import end_of_decay
+from tests.analyzer.training.rate_curves import cosine, line
 from tests.fabricate import lines
 
 
@@ -45,19 +44,6 @@ def test_once_for_each_micro_batch(findings):
     assert finding.message == "The scheduler advances 3 times for each update."
 
 
-def cosine(length, warm_up=4, floor=0.0):
-    def rate(at):
-        if at < warm_up:
-            return at / warm_up
-        return floor + (1 - floor) * (1 + cos(pi * (at - warm_up) / (length - warm_up))) / 2
-
-    return rate
-
-
-def line(length, floor=0.0):
-    return lambda at: max(floor, 1 - (1 - floor) * at / length)
-
-
 @pytest.mark.parametrize(
     ("rate", "horizon", "severities"),
     [
@@ -85,22 +71,6 @@ def test_twelve_updates_on_four_processes(findings, rate, horizon, severities):
 def test_a_schedule_of_micro_batches_that_ends_with_the_run_is_a_note(findings):
     program = scheduled(lambda step: 4, steps=12, rate=cosine(48))
     assert [finding.severity for finding in findings(program)] == ["info"]
-
-
-@pytest.mark.parametrize("share", [0.02, 0.25, 0.5, 0.9])
-@pytest.mark.parametrize("length", [500, 100_000])
-def test_the_end_of_a_decay_follows_from_its_beginning(length, share):
-    def square(at):
-        return (1 - at / length) ** 2
-
-    for rate in (cosine(length), cosine(length, floor=0.4), line(length), square):
-        end = end_of_decay([rate(at) for at in range(int(share * length))])
-        assert end.latest == pytest.approx(length, rel=0.005)
-
-
-@pytest.mark.parametrize("rate", [lambda at: 0.99**at, lambda at: at**-0.5, float, lambda at: nan])
-def test_some_rates_have_no_end(rate):
-    assert end_of_decay([rate(at) for at in range(1, 100)]) is None
 
 
 def test_catching_up_and_explicit_positions_are_silent(findings):
