@@ -101,6 +101,8 @@ def _by_order_of_calls(
     starts += [update.call.last_seq for update in step.updates]
     start = max((seq for seq in starts if seq < candidates[-1].seq), default=-1)
     recent = [backward for backward in candidates if backward.seq > start]
+    if updates and all(update.skipped for update in updates):
+        return recent  # a skipped update does not show which parameters it has
     own = []
     for backward in recent:
         changed = _changed_gradients(backward)

@@ -23,11 +23,19 @@ def stages(rank):
     [
         ("validates", "made applied cleared"),
         ("accumulates_and_clips", "made accumulated unscaled clipped applied cleared"),
+        ("overflows", "made accumulated unscaled clipped discarded cleared"),
         ("clears_too_early", "made discarded cleared"),
     ],
 )
 def test_the_timeline_of_an_update(rank_of, name, expected):
     assert stages(rank_of(name)) == expected
+
+
+def test_a_skipped_update_keeps_all_its_micro_batches(rank_of):
+    """The second backward adds to NaN, so it seems to change no gradient."""
+    rank = rank_of("overflows")
+    assert rank.updates[0].skipped
+    assert gradient_history(rank, rank.updates[0]).backwards == rank.steps[0].of_kind("backward")
 
 
 def test_ddp_reduces_inside_backward(make_run):
