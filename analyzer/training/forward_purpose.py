@@ -84,11 +84,11 @@ class _StepTraining:
             return False
         if forward.event.seq > self._start:
             return True
-        if not self._inputs.isdisjoint(forward.event.hashes(Role.INPUT).values()):
-            return True
-        # It precedes the training pass and has other inputs, so it may evaluate the last step.
+        # It precedes the training pass, so it may as well evaluate the previous step.
         if source := self._sources.get(forward.event):
             return not self._is_run_through_beforehand(source.loader_pass)
+        if not self._inputs.isdisjoint(forward.event.hashes(Role.INPUT).values()):
+            return True
         return forward.model in model_copies(self._rank) and self._recurs(forward)
 
     def _learning(self, forwards: list[ForwardPass]) -> set[ForwardPass]:
