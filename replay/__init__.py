@@ -1,1 +1,15 @@
-"""Runs a recorded step again and proves that it is the same step. Private to ranktrace."""
+"""Runs a recorded step again, proves that it is the same step, and finds the op at fault.
+
+`api.py` is the way in. It goes through these stages, in this order:
+
+1. `planning/`   Which step and ranks, from which snapshots, and whether the command may run.
+2. `attempt/`    Runs the recorded command once, in the `sandbox/`, with the `agent/` in each rank.
+3. `verify.py`   Compares the attempt's trace with the recording.
+4. `fallback.py` Tries slower ways to reach the step, until one is exact.
+5. `isolate/`    Finds the op at fault, and the cause of a replay that is not exact.
+
+The outcome is a `ReplayResult` (`result.py`) with a `ReplayFault` (`fault.py`), which `render/`
+turns into text and JSON. `edited.py` is `--edited`, and `capsule/` saves a step as a file that runs
+without the script. `watchers/` looks at single ops, for the agent and for capsules. The `trace`
+process and the agents talk through the files of `mailbox.py`.
+"""

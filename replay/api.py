@@ -1,4 +1,8 @@
-"""All that `trace replay` does, for the command and for the Python API alike."""
+"""The way into replay: `run_replay` is all that `trace replay` and `ranktrace.replay` do.
+
+It checks the options, makes a plan, has the user approve it, and then hands over to `recorded.py`,
+`edited.py` or a capsule. The package's `__init__.py` lists the stages.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,28 +19,30 @@ from ranktrace._analyzer.diff import entry
 from ranktrace._analyzer.report.json import Json
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._replay.attempt.nodes import workshop_folder
-from ranktrace._replay.attempt.runner import Progress, Workshop
-from ranktrace._replay.attempt.save_run import keep_run, require_free
-from ranktrace._replay.capsule import render as capsule_render
-from ranktrace._replay.capsule.running import is_capsule, run_capsule
-from ranktrace._replay.edited import try_edit
-from ranktrace._replay.mailbox import CAPSULE
+from ranktrace._replay.attempt.nodes import attempts_folder
+from ranktrace._replay.attempt.progress import ReplayProgress
+from ranktrace._replay.attempt.runner import AttemptRunner
+from ranktrace._replay.attempt.save_run import require_unused_folder, save_as_run
+from ranktrace._replay.capsule.run.supervisor import run_capsule
+from ranktrace._replay.edited import replay_edited
 from ranktrace._replay.planning import consent
 from ranktrace._replay.planning.plan import ReplayOptions, ReplayPlan, first_suspect_step, make_plan
 from ranktrace._replay.planning.redacted import require_source
-from ranktrace._replay.render import result_json, result_lines, result_note
-from ranktrace._replay.render_edit import trial_json, trial_lines
-from ranktrace._replay.result import Result, debug, hold_against, replay
+from ranktrace._replay.recorded import RunDetails, compare_with_run, debug_step, replay_recorded
+from ranktrace._replay.render.capsule import capsule_json, capsule_lines
+from ranktrace._replay.render.edited import edited_json, edited_lines
+from ranktrace._replay.render.recorded import recorded_json, recorded_lines, stored_note
+from ranktrace._replay.result import ReplayResult
+from ranktrace._tracer.format.capsule_file import is_capsule
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.launch.supervisor.launch_folder import reserve_run
 
 
 @dataclass(frozen=True)
 class ReplayRequest:
-    """The command's options."""
+    """The options of `trace replay`."""
 
-    path: Path | None = None
+    path: Path | None = None  # a run or a capsule; None for the latest run
     attempt: int | None = None
     step: int | None = None
     rank: int | None = None
@@ -46,55 +52,147 @@ class ReplayRequest:
     device: str | None = None
     precision: bool = False
     edited: bool = False
-    pdb: str | None = None  # "start", or "fault" where there is one
+    pdb: str | None = None  # "start", or "fault" to stop at the fault if there is one
     options: ReplayOptions = field(default_factory=ReplayOptions)
 
 
 @dataclass(frozen=True)
 class ReplayAnswer:
-    succeeded: bool
+    """A `ReplayResult` as JSON and as text.
+
+    Both are rendered at once, since the attempts' traces are deleted when the replay returns.
+    """
+
+    succeeded: bool  # the replay is exact, or the edit has removed the finding
     json: Json
     lines: list[Text]
 
 
 def run_replay(
-    request: ReplayRequest, approve: Callable[[ReplayPlan], None], progress: Progress
+    request: ReplayRequest, approve: Callable[[ReplayPlan], None], progress: ReplayProgress
 ) -> ReplayAnswer:
-    """`approve` sees each plan before anything runs, and raises if it must not."""
-    if request.path is not None and request.path.is_file() and is_capsule(request.path):
-        return _serve_capsule(request, request.path)
-    _refuse_conflicts(request)
-    run, config = open_run(request.path, request.attempt), load_config()
-    other = open_run(request.against) if request.against else None
+    """Replay a step of a run, or run a capsule.
+
+    `approve` is shown each plan before anything runs, and raises an exception to refuse it.
+    """
+    if request.path is not None and is_capsule(request.path):
+        return _replay_capsule(request, request.path)
+    _check_options(request)
+    run = open_run(request.path, request.attempt)
+    config = load_config()
+    other_run = open_run(request.against) if request.against else None
     findings = check(run, config).findings
-    plan = make_plan(run, _step(request, run, other, findings), request.rank, request.options)
-    their_options = replace(request.options, launcher=())
-    their_plan = make_plan(other, plan.step, request.rank, their_options) if other else None
-    for each in filter(None, (plan, their_plan)):
+
+    step = _choose_step(request, run, other_run, findings)
+    plan = make_plan(run, step, request.rank, request.options)
+    other_plan = None
+    if other_run:
+        other_plan = make_plan(other_run, step, request.rank, replace(request.options, launcher=()))
+    plans = [plan, other_plan] if other_plan else [plan]
+    for each in plans:
         require_source(each, is_edited=request.edited)
         # Only an edit that needs the state before its step runs the source that the trace holds.
-        approve(replace(each, is_as_recorded=request.edited and each.step > 0))
-    plans = [plan, their_plan] if their_plan else [plan]
-    with _with_output(request) as request, workshop_folder(plans) as folder:
-        workshop = Workshop(folder, progress)
+        approve(replace(each, is_as_recorded=request.edited and step > 0))
+
+    with _with_output(request) as request, attempts_folder(plans) as folder:
+        runner = AttemptRunner(folder, progress)
         if request.edited:
-            trial = try_edit(workshop, plan, findings, config, request.output)
-            return ReplayAnswer(trial.is_fixed, trial_json(trial), list(trial_lines(trial)))
-        seen = [finding for finding in findings if finding.step == plan.step]
-        result = replay(workshop, plan, seen, _taped_rank(request, plan, seen))
-        if their_plan:
-            hold_against(workshop, result, their_plan)
-        _keep(request, result)
-        if request.pdb:
-            debug(workshop, result, request.rank, at_fault=request.pdb == "fault")
-        seconds = sum(attempt.ending.seconds for attempt in workshop.attempts)
-        answer = result_json(result, seconds)
-        return ReplayAnswer(result.is_exact, answer, list(result_lines(result, seconds)))
+            edit = replay_edited(runner, plan, findings, config, request.output)
+            return ReplayAnswer(edit.details.is_fixed, edited_json(edit), list(edited_lines(edit)))
+        step_findings = [finding for finding in findings if finding.step == step]
+        return _replay_run(request, runner, plan, other_plan, step_findings)
+
+
+def _replay_run(
+    request: ReplayRequest,
+    runner: AttemptRunner,
+    plan: ReplayPlan,
+    other_plan: ReplayPlan | None,
+    findings: list[Finding],
+) -> ReplayAnswer:
+    needs_capsule = request.save or request.precision
+    taped_rank = _most_suspect_rank(plan, findings) if needs_capsule else None
+    result = replay_recorded(runner, plan, findings, taped_rank)
+    if other_plan:
+        compare_with_run(runner, result, other_plan)
+    if request.output:
+        _save_trace(result, request.output)
+    if taped_rank is not None:
+        _use_capsule(request, result.details, taped_rank)
+    if request.pdb:
+        debug_step(runner, result, request.rank, at_fault=request.pdb == "fault")
+    result.seconds = runner.seconds
+    return ReplayAnswer(result.is_exact, recorded_json(result), list(recorded_lines(result)))
+
+
+def _replay_capsule(request: ReplayRequest, path: Path) -> ReplayAnswer:
+    needing_a_run = {
+        "-o": request.output,
+        "--against": request.against,
+        "--save": request.save,
+        "--edited": request.edited,
+        "--pdb": request.pdb,
+        "--keep": request.options.keep,
+        "a launcher": request.options.launcher,
+    }
+    for flag, value in needing_a_run.items():
+        if value:
+            raise TraceError(f"{path} is a capsule, and {flag} needs a run")
+    result = run_capsule(path, device=request.device, precision=request.precision)
+    (rank,) = result.ranks
+    if request.step not in (None, result.step) or request.rank not in (None, rank):
+        raise TraceError(f"{path} holds step {result.step} of rank {rank}, and no other")
+    return ReplayAnswer(result.is_exact, capsule_json(result), list(capsule_lines(result)))
+
+
+def _check_options(request: ReplayRequest) -> None:
+    """Refuse what cannot work now, and not after a replay that may take long."""
+    if request.device:
+        raise TraceError("--device runs a capsule elsewhere; make one first, with --save step.h5")
+    needing_the_recorded_step = {
+        "--against": request.against,
+        "--save": request.save,
+        "--precision": request.precision,
+        "--pdb": request.pdb,
+    }
+    for flag, value in needing_the_recorded_step.items():
+        if value and request.edited:
+            raise TraceError(f"{flag} looks at the recorded step, and --edited runs another")
+    if request.output:
+        require_unused_folder(request.output)
+    if request.save and request.save.exists():
+        raise TraceError(f"{request.save} exists; choose another name for --save")
+    if request.save and not request.save.absolute().parent.is_dir():
+        raise TraceError(f"there is no folder {request.save.parent} for --save")
+
+
+def _choose_step(
+    request: ReplayRequest, run: Run, other_run: Run | None, findings: list[Finding]
+) -> int:
+    if request.step is not None:
+        return request.step
+    if other_run is None:
+        return first_suspect_step(run, findings)
+    first = entry.diff(run, other_run).first
+    if first is None:
+        raise TraceError(
+            f"{run.path} and {other_run.path} show no difference; choose a step with --step"
+        )
+    return first.step
+
+
+def _most_suspect_rank(plan: ReplayPlan, findings: list[Finding]) -> int:
+    """Return the first verified rank that a finding blames or names, or else the lowest."""
+    for finding in findings:
+        for rank in (*finding.blame, *finding.ranks):
+            if rank in plan.last_calls:
+                return rank
+    return min(plan.last_calls)
 
 
 @contextmanager
 def _with_output(request: ReplayRequest) -> Iterator[ReplayRequest]:
-    """Tensors that are kept need a run to be in."""
+    """Give a request with `--keep` but without `-o` a new folder, for the tensors to go to."""
     if request.output or not request.options.keep:
         yield request
         return
@@ -106,89 +204,36 @@ def _with_output(request: ReplayRequest) -> Iterator[ReplayRequest]:
             output.rmdir()  # if it is still empty
 
 
-def _serve_capsule(request: ReplayRequest, path: Path) -> ReplayAnswer:
-    given = {
-        "-o": request.output,
-        "--against": request.against,
-        "--save": request.save,
-        "--edited": request.edited,
-        "--pdb": request.pdb,
-        "--keep": request.options.keep,
-        "a launcher": request.options.launcher,
-    }
-    if flag := next((flag for flag, value in given.items() if value), None):
-        raise TraceError(f"{path} is a capsule, and {flag} needs a run")
-    result = run_capsule(path, device=request.device, precision=request.precision)
-    if request.step not in (None, result.step) or request.rank not in (None, result.rank):
-        raise TraceError(f"{path} holds step {result.step} of rank {result.rank}, and no other")
-    lines = capsule_render.capsule_lines(result)
-    return ReplayAnswer(result.exact, capsule_render.capsule_json(result), list(lines))
+def _save_trace(result: ReplayResult[RunDetails], output: Path) -> None:
+    """Keep the best attempt as a run of the user's own, which can be replayed in its turn."""
+    details = result.details
+    attempt = details.attempts.best
+    details.output = output
+    save_as_run(attempt, output, stored_note(result))
+    saved = open_run(output)
+    for launch in saved.launches:
+        consent.remember_launch(launch)
+        consent.remember_commands(saved, launch)
+        # Not from `saved`, which also has the recording's copies of files that may not have run.
+        consent.remember_sources(attempt.require_trace(), launch)
+    details.written.append(f"The replay's trace is in {output}.")
 
 
-def _refuse_conflicts(request: ReplayRequest) -> None:
-    if request.device:
-        raise TraceError("--device runs a capsule elsewhere; make one first, with --save step.h5")
-    others = {
-        "--against": request.against,
-        "--save": request.save,
-        "--precision": request.precision,
-        "--pdb": request.pdb,
-    }
-    if request.edited and (flag := next((flag for flag, on in others.items() if on), None)):
-        raise TraceError(f"{flag} looks at the recorded step, and --edited runs another")
-    if request.output:
-        require_free(request.output)
-    if request.save and request.save.exists():
-        raise TraceError(f"{request.save} exists; choose another name for --save")
-    if request.save and not request.save.absolute().parent.is_dir():
-        raise TraceError(f"there is no folder {request.save.parent} for --save")
-
-
-def _step(request: ReplayRequest, run: Run, other: Run | None, findings: list[Finding]) -> int:
-    if request.step is not None:
-        return request.step
-    if other is None:
-        return first_suspect_step(run, findings)
-    if (first := entry.diff(run, other).first) is None:
-        raise TraceError(
-            f"{run.path} and {other.path} show no difference; choose a step with --step"
-        )
-    return first.step
-
-
-def _taped_rank(request: ReplayRequest, plan: ReplayPlan, findings: list[Finding]) -> int | None:
-    """By default the one that is blamed."""
-    if not request.save and not request.precision:
-        return None
-    suspects = (rank for each in findings for rank in (*each.blame, *each.ranks))
-    return next((rank for rank in suspects if rank in plan.last_calls), min(plan.last_calls))
-
-
-def _keep(request: ReplayRequest, result: Result) -> None:
-    watched = result.climb.watched
-    if request.output:
-        kept, result.output = result.climb.best, request.output
-        keep_run(kept, request.output, result_note(result, kept))
-        for launch in (run := open_run(request.output)).launches:
-            consent.remember_launch(launch)
-            consent.remember_commands(run, launch)
-            # Not from `run`, which also has the recording's copies of files that may not have run.
-            consent.remember_sources(kept.require_trace(), launch)
-        result.written.append(f"The replay's trace is in {request.output}.")
-    if (rank := watched.watch.taped_rank) is None:
-        return
-    capsule = watched.mailbox.path(CAPSULE, rank).with_suffix(".h5")
+def _use_capsule(request: ReplayRequest, details: RunDetails, rank: int) -> None:
+    """Run the capsule that the agent wrote for `--precision`, and move it for `--save`."""
+    attempt = details.attempts.watched
+    capsule = attempt.mailbox.capsule_path(rank)
     if not capsule.exists():
-        cause = watched.reports.get(rank, {}).get("tape_failure") or watched.ending.shortfall
+        cause = attempt.report_of(rank).tape_failure or attempt.outcome.shortfall
         raise TraceError(f"the step could not be taped: {cause}")
     if request.precision:
-        result.precision = run_capsule(capsule, precision=True)
+        details.precision = run_capsule(capsule, precision=True)
     if request.save:
         try:
-            request.save.touch(0o600)  # or a copy to another file system begins readable
+            request.save.touch(0o600)  # or a copy to another file system begins readable by all
             shutil.move(capsule, request.save)
         except OSError as error:
             raise TraceError(f"cannot write {request.save}: {error.strerror}") from error
-        result.written.append(f"The capsule of rank {rank} is {request.save}.")
-        if not watched.is_exact:
-            result.notes.append("The capsule holds the step as it was replayed, not as recorded.")
+        details.written.append(f"The capsule of rank {rank} is {request.save}.")
+        if not attempt.is_exact:
+            details.notes.append("The capsule holds the step as it was replayed, not as recorded.")

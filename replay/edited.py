@@ -1,8 +1,13 @@
-"""`--edited`: runs the changed script from the recorded state, and looks for the finding again."""
+"""`--edited`: runs the changed script from the recorded state, and looks for the finding again.
 
+The state before the step is first rebuilt with the source as it was recorded, and saved as a
+snapshot. The edited script then starts from that snapshot, and its trace is checked.
+"""
+
+import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ranktrace._analyzer.check.config import CheckConfig
@@ -12,73 +17,118 @@ from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.stored import tensor_files_of
-from ranktrace._replay.attempt.runner import Attempt, Workshop
-from ranktrace._replay.attempt.save_run import keep_run
-from ranktrace._replay.fallback import is_affordable
-from ranktrace._replay.mailbox import DRY, RERUN, Orders, Watch
+from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.attempt.save_run import save_as_run
+from ranktrace._replay.isolate.find_fault import with_effects
+from ranktrace._replay.mailbox import AgentConfig, WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan, make_plan
-from ranktrace._replay.planning.starts import Start, Taken, ladder, start_from
+from ranktrace._replay.planning.starts import (
+    RankSnapshot,
+    ReplayStart,
+    candidate_starts,
+    estimate_start,
+    is_affordable,
+)
+from ranktrace._replay.result import ReplayMatch, ReplayMethod, ReplayResult
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.maintenance.concatenate import EventRange, concatenate
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 
+# Some findings take later steps to confirm. These many further steps are tried, in turn.
 _FURTHER_STEPS = (0, 2, 8, 32, 128, 512)
-# An edited run is ended by us, which is no finding of its own.
-_ABOUT_THE_ENDING = ("rank-died", "collective-hang")
+# The replay kills the edited job, which these rules would report.
+_RULES_ABOUT_THE_ENDING = ("rank-died", "collective-hang")
+# A job that crashed counts as fixed once it has finished the step of the crash and one more.
+_STEPS_PAST_A_CRASH = 2
 
 
 @dataclass
-class Trial:
+class EditDetails:
+    """The part of a `ReplayResult` that only `--edited` has."""
+
     plan: ReplayPlan
     findings: Sequence[Finding]  # that the edit is to remove
-    attempt: Attempt
+    attempt: ReplayAttempt
     run: Run  # the recording up to the step, and then the edited script
     remaining: list[Finding]
     new: list[Finding]
-    failure: str | None  # why it cannot be called fixed, whatever is found
+    failure: str | None  # why the edit cannot be called a fix, whatever is found
     output: Path | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     @property
     def is_fixed(self) -> bool:
         return not self.remaining and self.failure is None
 
 
-def try_edit(
-    workshop: Workshop,
+def replay_edited(
+    runner: AttemptRunner,
     plan: ReplayPlan,
     findings: Sequence[Finding],
     config: CheckConfig,
     output: Path | None,
-) -> Trial:
-    """`findings` are all of the recording's."""
-    aimed = [each for each in findings if each.step == plan.step]
-    if not aimed:
+) -> ReplayResult[EditDetails]:
+    """Say whether today's script still has the step's findings. `findings` are the whole run's."""
+    targets = [finding for finding in findings if finding.step == plan.step]
+    if not targets:
         raise TraceError(f"step {plan.step} has no finding that an edit could remove")
+    target_rules = _rules_of(targets)
     notes = [] if plan.changed_sources else ["No recorded source file has changed."]
-    last = _last_step_needed(workshop.folder, plan, aimed, config)
-    start = _state_before(workshop, plan, notes)
-    further = make_plan(plan.run, last, None, plan.options)
-    attempt = _run_edited(workshop, further, start)
+    last_step = _last_step_needed(runner.folder, plan, target_rules, config)
+    start = _rebuild_state(runner, plan, notes)
+
+    longer_plan = make_plan(plan.run, last_step, None, plan.options)
+    attempt = _run_edited(runner, longer_plan, start)
     if start.snapshots and not attempt.reached_snapshot:
-        notes.append(f"The recorded state could not be put in, as {attempt.ending.shortfall}.")
-        attempt = _run_edited(workshop, further, _affordable(start_from(further, RERUN, {}), plan))
-    folder = output or workshop.folder / "edited"
-    keep_run(attempt, folder, None)
+        notes.append(f"The recorded state could not be put in, as {attempt.outcome.shortfall}.")
+        rerun = estimate_start(longer_plan, ReplayMethod.RERUN, {})
+        _require_affordable(plan, rerun)
+        attempt = _run_edited(runner, longer_plan, rerun)
+
+    folder = output or runner.folder / "edited"
+    save_as_run(attempt, folder, None)
     run = open_run(folder)
-    verdict, failure = check(run, config), _failure(run) or attempt.ending.shortfall
-    now = [each for each in verdict.findings if each.step >= attempt.start.step]
-    now = [each for each in now if each.rule not in _ABOUT_THE_ENDING or failure]
-    rules, known = _rules(aimed), _rules(findings, with_effects=True)
-    notes += [f"{rule} was skipped, as {why}." for rule, why in verdict.skipped if rule in rules]
-    remaining = [each for each in now if _rules([each], with_effects=True) & rules]
-    new = [each for each in now if each.is_alarm and each.rule not in known]
-    return Trial(plan, aimed, attempt, run, remaining, new, failure, output, notes)
+    checked = check(run, config)
+    failure = _describe_failure(run) or attempt.outcome.shortfall
+    found = [finding for finding in checked.findings if finding.step >= attempt.start.step]
+    if not failure:
+        found = [finding for finding in found if finding.rule not in _RULES_ABOUT_THE_ENDING]
+    for rule, reason in checked.skipped:
+        if rule in target_rules:
+            notes.append(f"{rule} was skipped, as {reason}.")
+    known_rules = _rules_of(with_effects(findings))
+    details = EditDetails(
+        plan=plan,
+        findings=targets,
+        attempt=attempt,
+        run=run,
+        remaining=[each for each in found if _rules_of(with_effects([each])) & target_rules],
+        new=[each for each in found if each.is_alarm and each.rule not in known_rules],
+        failure=failure,
+        output=output,
+        notes=notes,
+    )
+    return ReplayResult(
+        step=plan.step,
+        ranks=list(longer_plan.last_calls),
+        match=ReplayMatch.DIFFERENT,  # an edited script is not compared with the recording
+        method=attempt.start.method,
+        distance=math.nan,
+        seconds=runner.seconds,
+        fault=None,
+        details=details,
+    )
 
 
-def _failure(run: Run) -> str | None:
-    if failed := run.first_exception:
-        return f"rank {failed[0].number} raised {failed[1].subject}"
+def _rules_of(findings: Sequence[Finding]) -> set[str]:
+    return {finding.rule for finding in findings}
+
+
+def _describe_failure(run: Run) -> str | None:
+    """Say how the edited script crashed, if it did."""
+    if run.first_exception:
+        rank, exception = run.first_exception
+        return f"rank {rank.number} raised {exception.subject}"
     for number, rank in run.ranks.items():
         if rank.exit and not rank.ended_well:
             return f"rank {number} exited with status {rank.exit.details['status']}"
@@ -87,93 +137,117 @@ def _failure(run: Run) -> str | None:
     return None
 
 
-def _rules(findings: Sequence[Finding], *, with_effects: bool = False) -> set[str]:
-    effects = [effect for each in findings for effect in each.effects if with_effects]
-    return {each.rule for each in (*findings, *effects)}
+def _last_step_needed(folder: Path, plan: ReplayPlan, rules: set[str], config: CheckConfig) -> int:
+    """Return a step by which the recording shows these rules' findings.
 
-
-def _last_step_needed(
-    folder: Path, plan: ReplayPlan, aimed: Sequence[Finding], config: CheckConfig
-) -> int:
-    """Some findings take later steps to confirm, and fewer would show any edit as a cure."""
+    With fewer steps than that, any edit would look like a fix.
+    """
     run = plan.run
-    for last in (plan.step + further for further in _FURTHER_STEPS):
-        if last >= min(rank.step_count for rank in run.ranks.values()):
+    for further in _FURTHER_STEPS:
+        last_step = plan.step + further
+        if last_step >= min(rank.step_count for rank in run.ranks.values()):
             break
-        shortened = folder / f"until{last}"
-        shortened.mkdir()
-        for number, rank in run.ranks.items():
-            call = rank.steps[last].last
-            assert call is not None
-            stretch = EventRange(rank.file.tables, 0, call.last_seq + 1)
-            concatenate([stretch], shortened / f"rank{number}.h5", {})
-        if _rules(aimed) <= _rules(check(open_run(shortened), config).findings):
-            return last
+        shortened = _shortened_copy(run, last_step, folder / f"until{last_step}")
+        if rules <= _rules_of(check(shortened, config).findings):
+            return last_step
     return run.step_count
 
 
-def _state_before(workshop: Workshop, plan: ReplayPlan, notes: list[str]) -> Start:
-    """A snapshot just before the step, which a replay of the recorded source takes if need be."""
-    firsts = {n: rank.steps[min(plan.step, rank.step_count)] for n, rank in plan.run.ranks.items()}
-    wanted = {n: step.events[0].predicted_step for n, step in firsts.items() if step.events}
-    if plan.step == 0 or len(wanted) < len(firsts) or not all(wanted.values()):
-        return start_from(plan, RERUN, {})
+def _shortened_copy(run: Run, last_step: int, folder: Path) -> Run:
+    folder.mkdir()
+    for number, rank in run.ranks.items():
+        last = rank.steps[last_step].last
+        assert last is not None
+        events = EventRange(rank.file.tables, 0, last.last_seq + 1)
+        concatenate([events], folder / f"rank{number}.h5", {})
+    return open_run(folder)
+
+
+def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) -> ReplayStart:
+    """Replay the recorded source up to the step, and return a start from a snapshot taken there.
+
+    If that cannot be done, return a re-run from the beginning.
+    """
+    snapshot_steps = _steps_to_snapshot(plan)
+    if not snapshot_steps:
+        return estimate_start(plan, ReplayMethod.RERUN, {})
+
+    def with_snapshot(rank: int, config: AgentConfig) -> AgentConfig:
+        return replace(config, snapshot_at=snapshot_steps[rank])
+
     recorded = replace(make_plan(plan.run, plan.step, None, plan.options), is_as_recorded=True)
-    starts = ladder(recorded)
+    starts = candidate_starts(recorded)
     for start in starts:
         if start is not starts[0]:
-            _affordable(start, plan)
-        attempt = workshop.attempt(
-            recorded,
-            start,
-            Watch(ops=False),
-            "Reaching the step",
-            amend=lambda rank, orders: replace(orders, snapshot_at=wanted[rank]),
+            _require_affordable(plan, start)
+        attempt = runner.attempt(
+            recorded, start, WatchOptions(ops=False), "Reaching the step", amend=with_snapshot
         )
-        first = attempt.verdict.comparison.first
-        is_right = first is None or first.step >= plan.step
-        if (is_right or attempt.verdict.match == "close") and (files := _snapshots(attempt)):
-            if not is_right:
+        first = attempt.verification.first
+        is_equal = first is None or first.step >= plan.step
+        if not is_equal and attempt.verification.match != ReplayMatch.CLOSE:
+            continue
+        if snapshots := _new_snapshots(attempt, snapshot_steps):
+            if not is_equal:
                 notes.append("The state before the step is close to the recorded one, not equal.")
-            taken = {n: _taken(plan.run.ranks[n], wanted[n], files[n]) for n in wanted}
-            return Start(DRY, start.seconds, taken)
+            return ReplayStart(ReplayMethod.DRY_STEPS, start.seconds, snapshots)
     notes.append("The state before the step could not be rebuilt, so the run began anew.")
     return starts[-1]
 
 
-def _taken(rank: Rank, predicted_step: int, path: Path) -> Taken:
-    first = next(event for event in rank.events if event.predicted_step == predicted_step)
-    return Taken(path, first.seq - 1, first.step, predicted_step)
+def _steps_to_snapshot(plan: ReplayPlan) -> dict[int, int]:
+    """Return each rank's own count of the plan's step, or nothing if no state comes before it."""
+    if plan.step == 0:
+        return {}
+    steps = {}
+    for number, rank in plan.run.ranks.items():
+        events = rank.steps[min(plan.step, rank.step_count)].events
+        if not events or events[0].predicted_step == 0:
+            return {}
+        steps[number] = events[0].predicted_step
+    return steps
 
 
-def _snapshots(attempt: Attempt) -> dict[int, Path]:
-    ranks = attempt.trace.ranks if attempt.trace else {}
-    files = {
-        number: bundle.path
-        for number, rank in ranks.items()
-        for bundle in tensor_files_of(rank)
-        if bundle.purpose == TensorFilePurpose.SNAPSHOT
-    }
-    return files if files.keys() == attempt.plan.run.ranks.keys() else {}
+def _new_snapshots(attempt: ReplayAttempt, steps: dict[int, int]) -> dict[int, RankSnapshot]:
+    """Return the snapshots that an attempt has taken, or nothing unless every rank took one."""
+    paths = {}
+    for number, rank in attempt.replayed_ranks.items():
+        for file in tensor_files_of(rank):
+            if file.purpose == TensorFilePurpose.SNAPSHOT:
+                paths[number] = file.path
+    recorded_ranks = attempt.plan.run.ranks
+    if paths.keys() != recorded_ranks.keys():
+        return {}
+    snapshots = {}
+    for number, step in steps.items():
+        first = next(e for e in recorded_ranks[number].events if e.predicted_step == step)
+        snapshots[number] = RankSnapshot(paths[number], first.seq - 1, first.step, step)
+    return snapshots
 
 
-def _affordable(start: Start, plan: ReplayPlan) -> Start:
+def _require_affordable(plan: ReplayPlan, start: ReplayStart) -> None:
     if not is_affordable(plan, start):
         raise TraceError(f"no quick way to step {plan.step} worked; --full allows a slow one")
-    return start
 
 
-def _run_edited(workshop: Workshop, plan: ReplayPlan, start: Start) -> Attempt:
-    def by_steps(number: int, orders: Orders) -> Orders:
-        """Its calls may be others than were recorded."""
-        rank = plan.run.ranks[number]
-        if plan.step < rank.step_count:
-            last = rank.steps[plan.step].last
-            later = (e for e in rank.events if last and e.seq > last.last_seq)
-            until = next(later, rank.events[-1]).predicted_step
-        else:  # a job that failed must get past that, and one that did not ends by itself
-            until = sys.maxsize if rank.ended_well else rank.events[-1].predicted_step + 2
-        return replace(orders, end=None, begin=None, until_step=until, is_edited=True)
+def _run_edited(runner: AttemptRunner, plan: ReplayPlan, start: ReplayStart) -> ReplayAttempt:
+    def ending_by_step(rank: int, config: AgentConfig) -> AgentConfig:
+        """An edited script may make other calls than were recorded, so those cannot be counted."""
+        until_step = _step_to_halt_at(plan.run.ranks[rank], plan.step)
+        return replace(config, end=None, begin=None, until_step=until_step, is_edited=True)
 
-    watch = Watch(ops=False, keep=list(plan.options.keep))
-    return workshop.attempt(plan, start, watch, "Trying the edit", amend=by_steps)
+    watch = WatchOptions(ops=False, keep=list(plan.options.keep))
+    return runner.attempt(plan, start, watch, "Trying the edit", amend=ending_by_step)
+
+
+def _step_to_halt_at(rank: Rank, last_step: int) -> int:
+    """Return the recorder's count of steps just after `last_step`."""
+    if last_step >= rank.step_count:
+        if rank.ended_well:
+            return sys.maxsize  # the script ends by itself
+        return rank.events[-1].predicted_step + _STEPS_PAST_A_CRASH
+    last = rank.steps[last_step].last
+    for event in rank.events:
+        if last and event.seq > last.last_seq:
+            return event.predicted_step
+    return rank.events[-1].predicted_step

@@ -1,126 +1,132 @@
-"""Tries the starts in turn until one is exact, or until it is clear that none will be."""
+"""Tries one way after another to reach the step, until a replay is exact or none can be.
 
-from dataclasses import dataclass, field, replace
+A failed attempt is repeated if the job may be nondeterministic. If the two attempts then differ
+from each other, no slower way would be exact either, and the search stops.
+"""
 
+from dataclasses import dataclass, field
+
+from ranktrace._analyzer.compare.tolerance import REPLAY_POSSIBLE_ROUNDING
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.words import counted
-from ranktrace._replay.attempt.runner import Attempt, Workshop
-from ranktrace._replay.mailbox import DRY, RERUN, SPLICE, Watch
+from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.single_rank import starts_alone
-from ranktrace._replay.planning.starts import Start, ladder, start_from
+from ranktrace._replay.planning.single_rank import single_rank_starts
+from ranktrace._replay.planning.starts import (
+    ReplayStart,
+    candidate_starts,
+    estimate_start,
+    is_affordable,
+)
+from ranktrace._replay.result import ReplayMethod
 from ranktrace._replay.verify import first_disagreement
 
-LONGEST_FALLBACK_SECONDS = 600
-# A first difference below this may be a nondeterministic kernel's, in bfloat16 too.
-_ROUNDING = 0.02
+# A first difference of these kinds means that dry steps left the loop at another place.
+_POSITION_KINDS = ("call", "batch", "hyperparameter")
 
 
 @dataclass
-class Climb:
-    watched: Attempt  # the last one that watched the step
-    repeat: Attempt | None = None  # as far as the first difference
+class FallbackOutcome:
+    """The attempts that were made to replay one step."""
+
+    watched: ReplayAttempt  # the last attempt that watched the step's ops
+    failed: list[ReplayAttempt] = field(default_factory=list)  # the earlier ones
+    repeat: ReplayAttempt | None = None  # the same again, as far as the first difference
     disagreement: Event | None = None  # the recorded call in which those two first differ
-    untried: Start | None = None  # for lack of --full
-    failed: list[Attempt] = field(default_factory=list)
+    untried: ReplayStart | None = None  # it would have taken too long without `--full`
 
     @property
-    def best(self) -> Attempt:
+    def best(self) -> ReplayAttempt:
+        """The attempt to report: the repeat if that covered the whole step and was exact."""
         repeat = self.repeat
-        is_whole = repeat is not None and repeat.plan.step == self.watched.plan.step
-        return repeat if repeat and is_whole and repeat.is_exact else self.watched
+        if repeat and repeat.plan.step == self.watched.plan.step and repeat.is_exact:
+            return repeat
+        return self.watched
 
 
-def climb(workshop: Workshop, plan: ReplayPlan, watch: Watch) -> Climb:
-    lone: list[Attempt] = []
-    for start in (each for each in starts_alone(plan) if is_affordable(plan, each)):
-        if (attempt := workshop.attempt(plan, start, watch)).is_exact:
-            return Climb(attempt, failed=lone)
-        lone.append(attempt)
-    starts = ladder(plan)
-    earlier: Climb | None = None
+def attempt_with_fallbacks(
+    runner: AttemptRunner, plan: ReplayPlan, watch: WatchOptions
+) -> FallbackOutcome:
+    """Try a single rank if that is possible, and then all ranks from ever slower starts."""
+    failed: list[ReplayAttempt] = []
+    for start in single_rank_starts(plan):
+        if is_affordable(plan, start):
+            attempt = runner.attempt(plan, start, watch)
+            if attempt.is_exact:
+                return FallbackOutcome(attempt, failed)
+            failed.append(attempt)
+
+    start, *remaining = candidate_starts(plan)
+    previous: FallbackOutcome | None = None
     while True:
-        failed = [*earlier.failed, earlier.watched] if earlier else lone
-        state = Climb(workshop.attempt(plan, starts.pop(0), watch), failed=failed)
-        if state.watched.is_exact:
-            return state
-        starts = [each for each in starts if _is_promising(each, state.watched)]
-        affordable = [each for each in starts if is_affordable(plan, each)]
-        if (
-            earlier
-            and earlier.repeat
-            and _difference(earlier.watched) == _difference(state.watched)
-        ):
-            state.repeat = earlier.repeat
-        elif not affordable or _may_be_rounding(state.watched):
-            _repeat(workshop, state)
-        if state.best.is_exact or state.disagreement:
-            return state
+        attempt = runner.attempt(plan, start, watch)
+        outcome = FallbackOutcome(attempt, list(failed))
+        if attempt.is_exact:
+            return outcome
+        remaining = [each for each in remaining if _may_do_better(each, attempt)]
+        affordable = [each for each in remaining if is_affordable(plan, each)]
+        if previous and previous.repeat and _fail_alike(previous.watched, attempt):
+            outcome.repeat = previous.repeat
+        elif not affordable or _may_be_nondeterministic(attempt):
+            _repeat(runner, outcome)
+        if outcome.best.is_exact or outcome.disagreement:
+            return outcome
         if not affordable:
-            state.untried = next(iter(starts), state.untried)
-            return state
-        starts, earlier = starts[starts.index(affordable[0]) :], state
+            if remaining:
+                outcome.untried = remaining[0]
+            return outcome
+        start = affordable[0]
+        remaining = remaining[remaining.index(start) + 1 :]
+        failed.append(attempt)
+        previous = outcome
 
 
-def is_affordable(plan: ReplayPlan, start: Start) -> bool:
-    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
-
-
-def describe_start(start: Start) -> str:
-    if start.is_alone:
-        return f"on one rank alone, {describe_start(replace(start, is_alone=False))}"
-    if start.method == RERUN:
-        return "from the start"
-    way = "by a splice" if start.method == SPLICE else "by dry steps"
-    return f"from the snapshot of step {start.step}, reached {way}"
-
-
-def describe_duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    minutes = round(seconds / 60)
-    return counted(minutes, "minute") if minutes < 120 else f"{seconds / 3600:.1f} hours"
-
-
-def _repeat(workshop: Workshop, state: Climb) -> None:
-    first = state.watched
-    if first.trace is None or (difference := first.verdict.comparison.first) is None:
+def _repeat(runner: AttemptRunner, outcome: FallbackOutcome) -> None:
+    """Run the failed attempt again up to its first difference, and compare the two."""
+    attempt = outcome.watched
+    difference = attempt.verification.first
+    if attempt.trace is None or difference is None:
         return
-    plan = first.plan.until(difference.step)
-    start = start_from(plan, first.start.method, first.start.snapshots)
+    plan = attempt.plan.for_step(difference.step)
+    start = estimate_start(plan, attempt.start.method, attempt.start.snapshots)
     if not is_affordable(plan, start):
-        state.untried = start
+        outcome.untried = start
         return
     # Watching changes the bits of a few ops, so a step that was watched is repeated without.
-    is_whole = plan.step == first.plan.step
-    watch = Watch(ops=False, keep=first.watch.keep) if is_whole else Watch()
-    state.repeat = workshop.attempt(plan, start, watch, "Repeating")
-    state.disagreement = first_disagreement(plan, start, first.trace, state.repeat.trace)
+    was_watched = plan.step == attempt.plan.step
+    watch = WatchOptions(ops=False, keep=attempt.watch.keep) if was_watched else WatchOptions()
+    outcome.repeat = runner.attempt(plan, start, watch, "Repeating")
+    outcome.disagreement = first_disagreement(plan, start, attempt.trace, outcome.repeat.trace)
 
 
-def _difference(attempt: Attempt) -> object:
-    first = attempt.verdict.comparison.first
-    return first and (first.rank, first.event.seq, first.role, first.name, str(first.distance))
+def _fail_alike(a: ReplayAttempt, b: ReplayAttempt) -> bool:
+    """Whether two attempts first differ from the recording at the same value, and by as much."""
+
+    def first_difference(attempt: ReplayAttempt) -> object:
+        first = attempt.verification.first
+        # The distance is compared as text, since it may be NaN.
+        return first and (first.rank, first.event.seq, first.role, first.name, str(first.distance))
+
+    return first_difference(a) == first_difference(b)
 
 
-def _is_promising(start: Start, failure: Attempt) -> bool:
-    """A splice gets past what breaks dry steps, but restores nothing that they do not."""
-    if failure.start.method != DRY:
+def _may_do_better(start: ReplayStart, failed: ReplayAttempt) -> bool:
+    """Whether a start could succeed where an attempt has failed."""
+    if failed.start.method != ReplayMethod.DRY_STEPS:
         return True
-    if failure.reached_snapshot:
-        return start.method != SPLICE or _lost_its_place(failure)
-    return start.method != DRY
+    if not failed.reached_snapshot:
+        return start.method != ReplayMethod.DRY_STEPS
+    if start.method != ReplayMethod.SPLICE:
+        return True
+    # A splice gets past what breaks dry steps, but restores no state that they do not.
+    first = failed.verification.first
+    return first is not None and first.kind in _POSITION_KINDS
 
 
-def _lost_its_place(attempt: Attempt) -> bool:
-    first = attempt.verdict.comparison.first
-    return first is not None and first.kind in ("call", "batch", "hyperparameter")
-
-
-def _may_be_rounding(attempt: Attempt) -> bool:
-    """Or the doing of the watch, which begins with the replayed step."""
-    first = attempt.verdict.comparison.first
+def _may_be_nondeterministic(attempt: ReplayAttempt) -> bool:
+    """Whether the first difference is as small as rounding, or began just when watching did."""
+    first = attempt.verification.first
     if first is None or not first.tensors:
         return False
-    is_after_the_start = first.step == attempt.plan.step > attempt.start.step
-    return first.tensors.distance < _ROUNDING or is_after_the_start
+    began_with_watching = first.step == attempt.plan.step and first.step > attempt.start.step
+    return first.tensors.distance < REPLAY_POSSIBLE_ROUNDING or began_with_watching

@@ -1,21 +1,15 @@
-"""The op that a replay has singled out, as data, as JSON and as text."""
+"""The op that a replay or a capsule blames, with the sentence that says what it did."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 
-from rich.text import Text
-
-from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.text.terminal import Lines, paragraph, table
-from ranktrace._replay.mailbox import Sighting
-from ranktrace._tracer.format.reading.reader import Location
+from ranktrace._replay.watchers.records import NanOrigin, NanSource, ObservedOp, TensorAccess
 from ranktrace._tracer.format.vocabulary import Role
 
-NO_OP = "(no torch op)"
-_MOST_TOUCHES = 24
-# What a NaN or Inf must not reach, the most telling first.
-REACHED = {
+# The tensors that a NaN or Inf must not reach, the most telling first, each with the phrase that
+# names it in a message. The braces stand for the tensor's name.
+MUST_STAY_FINITE = {
     Role.LOSS: "the loss",
     Role.APPLIED_GRADIENT: "the gradient of {}",
     Role.UPDATED_WEIGHT: "{}",
@@ -23,108 +17,58 @@ REACHED = {
 }
 
 
+class FaultKind(StrEnum):
+    """The kinds of fault. docs/replay.md says when each is reported."""
+
+    NON_FINITE = "non-finite"
+    EXCEPTION = "exception"
+    DIVERGENCE = "divergence"
+    NONDETERMINISM = "nondeterminism"
+    TOUCH = "touch"  # no op is blamed; the ops that use a finding's tensors are only listed
+
+
 @dataclass(frozen=True)
-class Fault:
-    kind: str  # non-finite, exception, divergence, nondeterminism or touch
+class ReplayFault:
+    """The op at which the replayed step went wrong on one rank."""
+
+    kind: FaultKind
     message: str
     rank: int
-    seen: Sighting
-    touches: Sequence[Sighting] = field(default_factory=list)
-
-    @property
-    def op(self) -> str:
-        return str(self.seen.get("op") or NO_OP)
-
-    @property
-    def stack(self) -> list[Location]:
-        return stack_of(self.seen)
+    op: ObservedOp
+    touches: Sequence[TensorAccess] = ()  # the ops that read or wrote the tensors concerned
 
 
-def stack_of(seen: Sighting) -> list[Location]:
-    return [Location(*frame) for frame in seen.get("stack", ())]
+def is_intended(origin: NanOrigin, role: Role) -> bool:
+    """Whether a non-finite value is probably meant to be in a tensor of this role.
+
+    A buffer or an output may hold a mask, or the infinity that a running minimum starts from.
+    """
+    return role in (Role.UPDATED_BUFFER, Role.OUTPUT) and origin.how != NanSource.COMPUTED
 
 
-def is_on_purpose(origin: Sighting, role: Role) -> bool:
-    """A buffer or an output may hold a mask, or wait for its first minimum."""
-    return role in (Role.UPDATED_BUFFER, Role.OUTPUT) and origin["how"] != "computed"
-
-
-def birth(origin: Sighting, rank: int, phrase: str) -> Fault:
-    """From what `Births` says of a tensor. `phrase` is as in REACHED."""
-    reached = phrase.format(origin["reached"])
-    what = "NaN" if origin.get("output", {}).get("nan") else "Inf"
-    op = name_op(origin)
+def non_finite_fault(origin: NanOrigin, rank: int, phrase: str) -> ReplayFault:
+    """Blame the op where a NaN or Inf came from. `phrase` is as in `MUST_STAY_FINITE`."""
+    reached = phrase.format(origin.reached)
+    value = "NaN" if origin.output and origin.output.nan else "Inf"
+    op = origin.title
     messages = {
-        "computed": f"The first {what} that reached {reached} was born in {op}.",
-        "constant": f"An infinite constant from {op} got through to {reached}.",
-        "received": f"NaN or Inf came out of {op}, and reached {reached}.",
-        "uninitialised": f"Memory from {op} held NaN or Inf that no watched op had written, "
-        f"and that reached {reached}.",
-        "earlier": f"NaN or Inf came into {op} from outside the step's ops, as with the data or "
-        f"the weights, and reached {reached}.",
-        "unseen": f"No watched op made the NaN or Inf in {reached}.",
+        NanSource.COMPUTED: f"The first {value} that reached {reached} was born in {op}.",
+        NanSource.CONSTANT: f"An infinite constant from {op} got through to {reached}.",
+        NanSource.RECEIVED: f"NaN or Inf came out of {op}, and reached {reached}.",
+        NanSource.UNINITIALISED: (
+            f"Memory from {op} held NaN or Inf that no watched op had written, "
+            f"and that reached {reached}."
+        ),
+        NanSource.EARLIER: (
+            f"NaN or Inf came into {op} from outside the step's ops, as with the data or "
+            f"the weights, and reached {reached}."
+        ),
+        NanSource.UNSEEN: f"No watched op made the NaN or Inf in {reached}.",
     }
-    return Fault("non-finite", messages[origin["how"]], rank, origin)
+    return ReplayFault(FaultKind.NON_FINITE, messages[origin.how], rank, origin)
 
 
-def raising(seen: Sighting, rank: int, exception: str, message: str) -> Fault:
-    text = f"{name_op(seen)} raised {exception}: {message}"
-    return Fault("exception", text.splitlines()[0], rank, seen)
-
-
-def name_op(seen: Sighting) -> str:
-    where = f" in {seen['module']}" if seen.get("module") else ""
-    during = f", during backward ({seen['node']})" if seen.get("node") else ""
-    return f"{seen.get('op') or NO_OP}{where}{during}"
-
-
-def fault_json(fault: Fault, short_path: Callable[[str], str]) -> Json:
-    def op_json(seen: Sighting) -> Json:
-        locations = [{"file": short_path(at.file), "line": at.line} for at in stack_of(seen)]
-        names = {"op": seen.get("op") or NO_OP, "module": seen.get("module", "")}
-        return names | {"backward": seen.get("node") or None, "locations": locations}
-
-    keys = ("tensor", "part", "action")
-    return op_json(fault.seen) | {
-        "kind": fault.kind,
-        "rank": fault.rank,
-        "message": fault.message,
-        "inputs": fault.seen.get("inputs", []),
-        "output": fault.seen.get("output"),
-        "touches": [op_json(each) | {key: each[key] for key in keys} for each in fault.touches],
-    }
-
-
-def fault_lines(
-    fault: Fault, place: Callable[[Location], str], source: Callable[[Location], str]
-) -> Lines:
-    title = "Ops on the finding's tensors" if fault.kind == "touch" else f"Fault: {fault.op}"
-    yield Text(f"{title}, rank {fault.rank}", "bold" if fault.kind == "touch" else "bold red")
-    yield from paragraph(fault.message, "  ")
-    label = "   <- the forward line that it differentiates" if fault.seen.get("node") else ""
-    for depth, at in enumerate(fault.stack[:3] if fault.kind != "touch" else ()):
-        remark = ("" if depth else label, "dim")
-        yield Text.assemble("  ", (f"{place(at)} |  ", "cyan"), source(at), remark)
-    tensors = [(f"input {at}", each) for at, each in enumerate(fault.seen.get("inputs", ()))]
-    tensors += [("output", output)] if (output := fault.seen.get("output")) else []
-    yield from table([[name, *_described(each)] for name, each in tensors], indent="    ")
-    rows = [
-        [
-            each["action"],
-            each["tensor"] + (".grad" if each["part"] == "gradient" else ""),
-            each["op"] or NO_OP,
-            *([Text(place(at), "cyan"), source(at)[:60]] if at else ["", ""]),
-        ]
-        for each in fault.touches[:_MOST_TOUCHES]
-        for at in [next(iter(stack_of(each)), None)]
-    ]
-    yield from table(rows, indent="    ")
-    if len(fault.touches) > _MOST_TOUCHES:
-        yield Text(f"    and {len(fault.touches) - _MOST_TOUCHES} more")
-
-
-def _described(tensor: dict[str, Any]) -> list[str]:
-    span = "" if tensor["min"] is None else f"{tensor['min']:.4g} to {tensor['max']:.4g}"
-    counts = {"NaN": tensor["nan"], "Inf": tensor["inf"], "zero": tensor["zeros"]}
-    special = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-    return [f"{tensor['dtype']}{tensor['shape']}", span, special]
+def exception_fault(op: ObservedOp, rank: int, exception: str, message: str) -> ReplayFault:
+    """Blame the op that raised an exception of the type named `exception`."""
+    text = f"{op.title} raised {exception}: {message}"
+    return ReplayFault(FaultKind.EXCEPTION, text.splitlines()[0], rank, op)

@@ -1,102 +1,176 @@
-"""What the supervisor tells each rank's agent, and what it hears back: JSON files in one folder."""
+"""The messages between the `trace replay` process and the agent in each rank.
+
+They are JSON files in one folder, which also works across nodes and through the sandbox. The
+dataclasses' field names are the keys in those files. The agent imports this module inside training.
+"""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-FOLDER_VARIABLE = "PYTHON_RANKTRACE_REPLAY"  # DeepSpeed passes only such names on to other nodes
-DRY, SPLICE, RERUN = "dry-steps", "splice", "rerun"
-# Topics and files of the mailbox.
-READS, CAPSULE, TO_DEBUGGER, TO_USER = "reads", "capsule", "to-debugger", "to-user"
-ALONE = "alone"
+from ranktrace._replay.result import ReplayMethod
+from ranktrace._replay.watchers.records import NanOrigin, ObservedOp, TensorAccess
 
-Sighting = dict[str, Any]  # an op, as an agent reports it
+# DeepSpeed passes a variable on to other nodes only if its name has a prefix such as PYTHON.
+FOLDER_VARIABLE = "PYTHON_RANKTRACE_REPLAY"
+_FILES_READ = "reads"
 
 
-class Moment(NamedTuple):
-    """The record after which something is due. Sequence numbers would depend on timing."""
+class MailTopic(StrEnum):
+    """What a file of the mailbox is about. The file's name is the topic and a rank's number."""
+
+    CONFIG = "orders"  # to the agent: an AgentConfig
+    CAPSULE = "capsule"  # to the agent: a CapsuleOrigin; the capsule is written beside it
+    SINGLE_RANK = "alone"  # to the agent: a SingleRankConfig
+    PROGRESS = "progress"  # from the agent: the number of its current step
+    REPORT = "report"  # from the agent: an AgentReport
+    TO_DEBUGGER = "to-debugger"  # a pipe
+    TO_USER = "to-user"  # a pipe
+
+
+class EventOrdinal(NamedTuple):
+    """Names an event by counting, as in "the third end of a forward pass since the snapshot".
+
+    Sequence numbers would not do, since they depend on timing.
+    """
 
     kind: str
     phase: int
-    ordinal: int  # among the records of that kind and phase since the snapshot, from 1
+    ordinal: int  # from 1
 
 
 @dataclass(frozen=True)
-class Shortcut:
-    """Steps are the recorder's own count."""
+class LoaderPosition:
+    """How a splice fast-forwards a DataLoader. A pass is one iteration over the loader."""
 
-    method: str
-    snapshot: str
+    at: int  # the replay's pass that is redirected, as are all later ones
+    first: int  # the recorded pass that it turns into
+    skip: int  # the number of batches to skip at its start
+    epochs: list[int | None]  # the sampler's epoch in that recorded pass, and in each later one
+
+
+@dataclass(frozen=True)
+class SnapshotRoute:
+    """How a rank gets to its snapshot. Steps are numbered as the recorder counts them."""
+
+    method: ReplayMethod
+    snapshot: str  # the file
     step: int  # of the snapshot
     warm_up: int  # so many steps really run first
-    shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # of outputs, by place
-    passed_over: list[int] = field(default_factory=list)  # counts that dry steps cannot tell
-    passes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by stream, for a splice
-    rates: list[list[Any]] = field(default_factory=list)  # of each update's groups, for a splice
+    # For dry steps: the shapes of a forward pass's outputs, where they differ from the last ones.
+    shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    # For dry steps: the step numbers that the recorder jumped over.
+    passed_over: list[int] = field(default_factory=list)
+    # For a splice: the position of each loader, and each update's learning rate for each group.
+    passes: dict[str, LoaderPosition] = field(default_factory=dict)
+    rates: list[list[Any]] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "SnapshotRoute":
+        nested: dict[str, Any] = {
+            "method": ReplayMethod(data["method"]),
+            "passes": {key: LoaderPosition(**each) for key, each in data["passes"].items()},
+        }
+        return cls(**data | nested)
 
 
 @dataclass(frozen=True)
-class Watch:
-    """What to do in the replayed step."""
+class WatchOptions:
+    """What the agent does during the replayed step."""
 
-    ops: bool = True
-    keep: list[str] = field(default_factory=list)
-    tensors: list[str] = field(default_factory=list)  # note the ops that touch these
+    ops: bool = True  # record every op, and trace NaN and Inf
+    keep: list[str] = field(default_factory=list)  # as `--keep`
+    tensors: list[str] = field(default_factory=list)  # list the ops that read or write these
     eager: bool = False  # turn `torch.compile` off, to see its ops
     inputs: bool = False  # list what the script reads from outside, from its start
-    taped_rank: int | None = None
-    debugged_rank: int | None = None
-    stop_after_op: int | None = None  # for the debugger; None means at the start of the step
+    taped_rank: int | None = None  # this rank writes a capsule
+    debugged_rank: int | None = None  # this rank stops in pdb
+    stop_after_op: int | None = None  # for pdb; None means at the start of the step
 
 
 @dataclass(frozen=True)
-class Orders:
-    end: Moment | None  # None: this rank only serves the others
-    last_step: int  # a rank that gets past it has gone astray
-    pauses: bool = False  # at the end, so as not to run on into the next step
-    begin: Moment | None = None  # of the replayed step; None if that is where the replay begins
-    shortcut: Shortcut | None = None
-    watch: Watch = field(default_factory=Watch)
-    snapshot_at: int | None = None
-    is_grouped: bool = False  # so a process without a group is not this rank
+class AgentConfig:
+    """Everything that one rank's agent needs to know about the recording and the replay."""
+
+    end: EventOrdinal | None  # the step's last event; None if this rank only serves the others
+    last_step: int  # a rank that gets past this step has left the recorded course
+    pauses: bool = False  # wait at the end, so as not to run on into the next step
+    begin: EventOrdinal | None = None  # the last event before the step, if one is replayed
+    shortcut: SnapshotRoute | None = None  # None for a re-run from the start
+    watch: WatchOptions = field(default_factory=WatchOptions)
+    snapshot_at: int | None = None  # take a new snapshot before this step
+    is_grouped: bool = False  # the rank had a process group, so a process without one is not it
     is_edited: bool = False
-    is_of_first_release: bool = False  # which named wrappers, and counted steps differently
-    until_step: int | None = None  # stands for `end`, where the calls are not known
-    seeds: dict[str, list[int]] = field(default_factory=dict)  # that it set, by generator
+    is_of_first_release: bool = False  # that release named wrappers, and counted steps differently
+    until_step: int | None = None  # replaces `end` for an edited script, whose calls are unknown
+    seeds: dict[str, list[int]] = field(default_factory=dict)  # that the script set, by generator
     threads: int | None = None
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # torch's, by step
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Orders":
-        parts: dict[str, Any] = {
-            "watch": Watch(**data["watch"]),
-            "shortcut": data["shortcut"] and Shortcut(**data["shortcut"]),
-            **{name: data[name] and Moment(*data[name]) for name in ("end", "begin")},
-        }
-        return cls(**data | parts)
+    def from_json(cls, data: dict[str, Any]) -> "AgentConfig":
+        nested: dict[str, Any] = {"watch": WatchOptions(**data["watch"])}
+        if data["shortcut"]:
+            nested["shortcut"] = SnapshotRoute.from_json(data["shortcut"])
+        for name in ("begin", "end"):
+            if data[name]:
+                nested[name] = EventOrdinal(*data[name])
+        return cls(**data | nested)
+
+
+@dataclass(frozen=True)
+class SingleRankConfig:
+    """Tells a rank to run without its peers, on the collectives' results that were kept."""
+
+    rank: int
+    files: list[tuple[int, str]]  # each step, with the file that holds its results
+
+
+@dataclass
+class AgentReport:
+    """What an agent has seen. It is sent once, at the end of the step or on a failure."""
+
+    shortfall: str | None = None  # why the rank did not get to the end of the step
+    tape_failure: str | None = None  # why no capsule was written
+    origins: dict[str, NanOrigin] = field(default_factory=dict)  # by the role of the tensor reached
+    unfinished: ObservedOp | None = None  # the op that began and never returned
+    touches: list[TensorAccess] = field(default_factory=list)
+    compiled: bool = False  # `torch.compile` has compiled something
+    events: int | None = None  # the sequence number at which the replay ends in the rank's trace
 
 
 class Mailbox(NamedTuple):
+    """The folder of one attempt's messages."""
+
     folder: Path
 
-    def send_orders(self, rank: int, orders: Orders) -> None:
-        self.post("orders", rank, asdict(orders))
+    @property
+    def files_read(self) -> Path:
+        """The file that lists, with a NUL after each, the paths that the script has opened."""
+        return self.folder / _FILES_READ
 
-    def orders(self, rank: int) -> Orders | None:
-        data = self.read("orders", rank)
-        return data and Orders.from_json(data)
+    def path(self, topic: MailTopic, rank: int) -> Path:
+        return self.folder / f"{topic}{rank}"
 
-    def post(self, topic: str, rank: int, message: Any) -> None:
-        draft = self.path(topic, rank).with_suffix(".tmp")
-        draft.write_text(json.dumps(message))
-        draft.rename(self.path(topic, rank))
+    def capsule_path(self, rank: int) -> Path:
+        return self.path(MailTopic.CAPSULE, rank).with_suffix(".h5")
 
-    def read(self, topic: str, rank: int) -> Any:
+    def post(self, topic: MailTopic, rank: int, message: Any) -> None:
+        """Write a dataclass or a plain value, so that no reader sees half of it."""
+        path = self.path(topic, rank)
+        draft = path.with_suffix(".tmp")
+        draft.write_text(json.dumps(message, default=vars))
+        draft.rename(path)
+
+    def read(self, topic: MailTopic, rank: int) -> Any:
+        """Return a message as plain JSON, or None if it has not been posted."""
         try:
             return json.loads(self.path(topic, rank).read_text())
         except FileNotFoundError:
             return None
 
-    def path(self, topic: str, rank: int) -> Path:
-        return self.folder / f"{topic}{rank}"
+    def agent_config(self, rank: int) -> AgentConfig | None:
+        data = self.read(MailTopic.CONFIG, rank)
+        return AgentConfig.from_json(data) if data else None

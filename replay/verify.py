@@ -1,140 +1,195 @@
-"""Holds a replay's trace against the recording, or against another replay, call by call."""
+"""Compares an attempt's trace with the recording, or with another attempt's, call by call.
+
+The pairing and the comparison are those of `trace diff`. This file adds which part of each trace
+counts, and which differences do not keep a replay from being exact.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from enum import StrEnum
+from functools import cached_property
 
-from ranktrace._analyzer.compare.calls import COMPARED_KINDS, compare_call, numbered
-from ranktrace._analyzer.diff.result import DiffResult, Divergence
+from ranktrace._analyzer.compare.align import FOR_REPLAY, align
+from ranktrace._analyzer.compare.calls import comparable_calls, compare_calls
+from ranktrace._analyzer.compare.divergence import (
+    ComparisonSite,
+    Divergence,
+    Observation,
+    RankEvent,
+    collect,
+    first_divergence,
+)
+from ranktrace._analyzer.compare.tolerance import REPLAY_CLOSE
+from ranktrace._analyzer.diff.result import DiffResult
+from ranktrace._analyzer.report.content.describe import describe_divergence
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.starts import Start
+from ranktrace._replay.planning.starts import ReplayStart
+from ranktrace._replay.result import ReplayMatch
 from ranktrace._tracer.format.locations import users_line
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-# Rounding differences, as from a nondeterministic kernel, stay below this for some steps.
-_CLOSE = 1e-3
-
-_Key = tuple[str, str, int]
-
-
-class Match(StrEnum):
-    EXACT = "exact"
-    CLOSE = "close"
-    DIFFERENT = "different"
+# An exception's message may hold addresses and temporary names, so two messages count as the same
+# if their first lines are more similar than this.
+_MIN_MESSAGE_SIMILARITY = 0.7
+_MAX_MESSAGE_LENGTH = 200
 
 
 @dataclass(frozen=True)
-class Verdict:
-    match: Match
+class Verification:
+    """How an attempt differs from the recording."""
+
     comparison: DiffResult  # without the incidental differences
-    incidental: list[Divergence]
+    incidental: list[Divergence]  # those that an exact replay may have
+
+    @property
+    def divergences(self) -> Sequence[Divergence]:
+        return self.comparison.divergences
+
+    @cached_property
+    def first(self) -> Divergence | None:
+        return first_divergence(self.divergences)
 
     @property
     def distance(self) -> float:
-        """The largest of any tensors read together. NaN if the calls differ too."""
-        return _distance(self.comparison.divergences)
+        """The largest distance of any tensors that were read together. NaN if calls differ too."""
+        distances = [each.joint_distance for each in self.divergences]
+        return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
+
+    @property
+    def match(self) -> ReplayMatch:
+        if not self.divergences:
+            return ReplayMatch.EXACT
+        return ReplayMatch.CLOSE if self.distance < REPLAY_CLOSE else ReplayMatch.DIFFERENT
+
+    def describe(self, divergence: Divergence) -> str:
+        """Return a clause that says what differs."""
+        return describe_divergence(self.comparison, divergence)
 
 
-def judge(plan: ReplayPlan, start: Start, replayed: Run | None) -> Verdict:
-    comparison = DiffResult(("the recording", "the replay"))
-    for number, last in plan.last_calls.items():
-        counterparts = _counterparts(replayed, start, number)
-        for key, call in _calls(plan.run.ranks[number], start.boundary(number), last.last_seq):
-            if (other := counterparts.get(key)) is None:
-                comparison.add_calls(number, call, "called", "not called")
-            else:
-                compare_call(comparison, number, call, other, last.last_seq)
-                if not _ends_alike(plan, call, other):
-                    comparison.add_calls(number, call, _ending(call), _ending(other))
-    incidental = [each for each in comparison.divergences if _is_incidental(each)]
-    incidental = [each for each in incidental if not (start.is_alone and is_a_share(each))]
-    excused = set(map(id, incidental))
-    comparison.divergences = [each for each in comparison.divergences if id(each) not in excused]
-    if not comparison.divergences:
-        return Verdict(Match.EXACT, comparison, incidental)
-    is_close = _distance(comparison.divergences) < _CLOSE
-    return Verdict(Match.CLOSE if is_close else Match.DIFFERENT, comparison, incidental)
+def verify(plan: ReplayPlan, start: ReplayStart, replayed: Run | None) -> Verification:
+    """Compare every recorded call from the start up to the end of the plan's step."""
+    observations: list[Observation] = []
+    for number in plan.last_calls:
+        observations += _compare_rank(plan, start, number, replayed)
+    outcome = collect(observations)
+    significant = []
+    incidental = []
+    for divergence in outcome.divergences:
+        # A single rank gets stored sums, which would hide that its own contribution differs.
+        is_hidden_elsewhere = start.is_alone and is_contribution(divergence)
+        if _is_incidental(divergence) and not is_hidden_elsewhere:
+            incidental.append(divergence)
+        else:
+            significant.append(divergence)
+    sides = ("the recording", "the replay")
+    return Verification(DiffResult(sides, significant, outcome.compared), incidental)
 
 
 def first_disagreement(
-    plan: ReplayPlan, start: Start, a: Run | None, b: Run | None
+    plan: ReplayPlan, start: ReplayStart, a: Run | None, b: Run | None
 ) -> Event | None:
-    """The recorded call in which two replays from the same start first differ from each other."""
-    found = []
-    for number, last in plan.last_calls.items():
-        ours, theirs = (_counterparts(each, start, number) for each in (a, b))
-        for key, call in _calls(plan.run.ranks[number], start.boundary(number), last.last_seq):
-            comparison = DiffResult(("one replay", "another"))
-            if key in ours and key in theirs:
-                has_ended = call.end_seq is not None and call.end_seq <= last.last_seq
-                until = math.inf if has_ended else ours[key].seq
-                compare_call(comparison, number, ours[key], theirs[key], until)
-            if not all(map(_is_incidental, comparison.divergences)):
-                found.append(call)
-                break
-    return min(found, key=lambda call: call.step, default=None)
+    """Return the recorded call in which two replays from the same start first differ."""
+    calls = [_first_disagreement_on_rank(plan, start, number, a, b) for number in plan.last_calls]
+    return min(filter(None, calls), key=lambda call: call.step, default=None)
 
 
-def resumption(rank: Rank) -> Event | None:
-    """The event at which a replay put in its snapshot."""
-    return next(iter(rank.of_kind(Kind.RESTORE)), None)
+def restore_event(rank: Rank) -> Event | None:
+    """Return the event at which a replayed rank restored its snapshot, if it got that far."""
+    events = rank.of_kind(Kind.RESTORE)
+    return events[0] if events else None
 
 
-def _counterparts(replayed: Run | None, start: Start, number: int) -> dict[_Key, Event]:
-    if replayed is None or (rank := replayed.ranks.get(number)) is None:
-        return {}
-    if not start.snapshots:
-        return dict(_calls(rank, -1, math.inf))
-    return dict(_calls(rank, event.seq, math.inf)) if (event := resumption(rank)) else {}
+def is_contribution(divergence: Divergence) -> bool:
+    """Whether a difference is in what a rank sends of a gradient or an activation."""
+    is_in_model = divergence.event.inside(Kind.FORWARD, Kind.BACKWARD)
+    return divergence.role == Role.SENT and bool(is_in_model)
 
 
-def _calls(rank: Rank, after: int, until: float) -> Iterator[tuple[_Key, Event]]:
-    seen: Counter[tuple[str, str]] = Counter()
-    for _, call in numbered(rank, COMPARED_KINDS):
-        if call.seq > until:
-            return
-        if call.seq > after:
-            # After a splice, a loader that is made anew for each epoch has another label.
-            name = call.kind, "" if call.kind == Kind.BATCH else call.subject
-            seen[name] += 1
-            yield (*name, seen[name]), call
+def _compare_rank(
+    plan: ReplayPlan, start: ReplayStart, number: int, replayed: Run | None
+) -> Iterator[Observation]:
+    rank = plan.run.ranks[number]
+    last_seq = plan.last_calls[number].last_seq
+    calls = _recorded_calls(plan, start, number)
+    for call, other in zip(calls, _counterparts(calls, start, number, replayed), strict=True):
+        site = ComparisonSite(number, call)
+        if other is None:
+            yield site.call_divergence("called", "not called")
+            continue
+        yield from compare_calls(RankEvent(rank, call), other, last_seq)
+        if not _end_alike(plan, call, other.event):
+            yield site.call_divergence(_describe_ending(call), _describe_ending(other.event))
 
 
-def _distance(divergences: list[Divergence]) -> float:
-    distances = [each.tensors.distance if each.tensors else math.nan for each in divergences]
-    return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
+def _first_disagreement_on_rank(
+    plan: ReplayPlan, start: ReplayStart, number: int, a: Run | None, b: Run | None
+) -> Event | None:
+    last_seq = plan.last_calls[number].last_seq
+    calls = _recorded_calls(plan, start, number)
+    in_a = _counterparts(calls, start, number, a)
+    in_b = _counterparts(calls, start, number, b)
+    for call, ours, theirs in zip(calls, in_a, in_b, strict=True):
+        if ours is None or theirs is None:
+            continue
+        # Of a call that is still running at the end of the step, only the inputs count.
+        has_ended = call.end_seq is not None and call.end_seq <= last_seq
+        until = math.inf if has_ended else ours.event.seq
+        divergences = collect(compare_calls(ours, theirs, until)).divergences
+        if not all(map(_is_incidental, divergences)):
+            return call
+    return None
 
 
-def _ends_alike(plan: ReplayPlan, call: Event, other: Event) -> bool:
-    """A message may hold addresses and temporary names, and an edit moves the lines."""
+def _recorded_calls(plan: ReplayPlan, start: ReplayStart, number: int) -> list[Event]:
+    """Return the calls of a recorded rank that a replay from this start makes again."""
+    skipped_until = start.last_skipped_seq(number)
+    last_seq = plan.last_calls[number].last_seq
+    calls = comparable_calls(plan.run.ranks[number])
+    return [call for call in calls if skipped_until < call.seq <= last_seq]
+
+
+def _counterparts(
+    calls: list[Event], start: ReplayStart, number: int, replayed: Run | None
+) -> list[RankEvent | None]:
+    """Return, for each recorded call, the replay's same call, or None if it was not made."""
+    rank = replayed.ranks.get(number) if replayed else None
+    if rank is None:
+        return [None] * len(calls)
+    replayed_calls = comparable_calls(rank)
+    if start.snapshots:  # what came before the snapshot was only the way there
+        restore = restore_event(rank)
+        replayed_calls = [call for call in replayed_calls if restore and call.seq > restore.seq]
+    pairs = align(calls, replayed_calls, FOR_REPLAY)
+    return [RankEvent(rank, other) if other else None for call, other in pairs if call]
+
+
+def _end_alike(plan: ReplayPlan, call: Event, other: Event) -> bool:
+    """Whether two exits have the same status, or two exceptions the same line and message."""
+    if call.kind == Kind.EXIT:
+        return bool(call.details == other.details)
     if call.kind != Kind.EXCEPTION:
-        return call.kind != Kind.EXIT or call.details == other.details
-    is_same_line = bool(plan.changed_sources) or users_line(call.stack) == users_line(other.stack)
-    return is_same_line and SequenceMatcher(None, _ending(call), _ending(other)).ratio() > 0.7
+        return True
+    # An edit moves the lines.
+    if not plan.changed_sources and users_line(call.stack) != users_line(other.stack):
+        return False
+    similarity = SequenceMatcher(None, _describe_ending(call), _describe_ending(other)).ratio()
+    return similarity > _MIN_MESSAGE_SIMILARITY
 
 
-def _ending(call: Event) -> str:
+def _describe_ending(call: Event) -> str:
     if call.kind == Kind.EXIT:
         return f"status {call.details['status']}"
-    return repr(call.details["message"].partition("\n")[0][:200])
-
-
-def is_a_share(divergence: Divergence) -> bool:
-    """Of a gradient or an activation. A stored sum would hide that it differs."""
-    return divergence.role == Role.SENT and bool(
-        divergence.event.inside(Kind.FORWARD, Kind.BACKWARD)
-    )
+    return repr(call.details["message"].partition("\n")[0][:_MAX_MESSAGE_LENGTH])
 
 
 def _is_incidental(divergence: Divergence) -> bool:
-    """Programs gather and log timings, pass on uninitialised memory, and draw random names.
+    """Whether a difference is in a generator's state, a collective's payload or a logged value.
 
-    Where any of that matters, it shows in a weight, a gradient or an output.
+    Programs gather and log timings, pass on uninitialised memory, and draw random names. Where any
+    of that matters, it shows in a weight, a gradient or an output as well.
     """
     return divergence.kind == "rng" or divergence.event.kind in (Kind.COLLECTIVE, Kind.LOG)

@@ -1,1 +1,15 @@
-"""The half of replay that runs inside training. `boot.py` says how it gets there."""
+"""The part of a replay that runs inside each training process.
+
+It may import only the standard library, numpy, torch and the recorder.
+
+- `boot.py`           What the injected recorder runs to start the agent.
+- `controller.py`     Leads a rank to the snapshot, through the replayed step, and to a halt.
+- `fast_forward.py`   Gets to the snapshot without training, with `dry_steps.py` (which uses
+                      `fake_output.py`) and `data_position.py`.
+- `restore.py`        Puts the snapshot's state into the program; `snapshot.py` reads the file.
+- `determinism.py`    Repeats the recorded seeds and torch settings.
+- `fake_peers.py`     Stands in for the other ranks when one rank runs alone.
+- `step_watcher.py`   Installs the op watchers for the replayed step; `debugger.py` is `--pdb`.
+- `opened_files.py`   Lists the files that the script opens, in every replay.
+- `inputs.py`         Lists all else that it reads from outside, in a test for corruption.
+"""

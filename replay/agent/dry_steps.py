@@ -1,14 +1,15 @@
 """Dry steps: the script's own loop runs and loads its data, with the computation left out.
 
 A model answers with a copy of an earlier output, backward gives zeros, and the optimizer sees no
-parameter. A call that cannot be imitated is made for real.
+parameter. A call that cannot be faked is made for real. This gets a replay to its snapshot with
+the script's counters, schedulers and loaders where they were.
 """
 
 import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
@@ -20,151 +21,200 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ranktrace._replay.agent.data_position import Steering
-from ranktrace._replay.agent.imitation import Imitation
+from ranktrace._replay.agent.data_position import DataPosition
+from ranktrace._replay.agent.fake_output import FakeOutput
 from ranktrace._tracer.adapters import deepspeed
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
-from ranktrace._tracer.torch_private.tensors import (
-    MEASURE_GRADIENTS,
-    SCALE_GRADIENTS,
-    hide_from_dynamo,
-    inside_autograd_engine,
-)
+from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.training import MEASURE_GRADIENTS, SCALE_GRADIENTS
+
+
+class _ForwardKey(NamedTuple):
+    """Forward passes with the same key can stand in for each other."""
+
+    model: str
+    module: str
+    is_grad_enabled: bool
+    is_training: bool
+
+
+class _PlannedForward(NamedTuple):
+    key: _ForwardKey | None  # None for a module that belongs to no known model
+    place: str  # as `RngMarks` names it; empty outside dry steps
+    fake: FakeOutput | None  # None if the module must really run
 
 
 class DrySteps:
+    """Patches torch as it is made, learns from the real steps, and fakes those after `start`."""
+
     def __init__(
-        self, recorder: Recorder, steering: Steering, shapes: dict[str, dict[str, list[int]]]
+        self,
+        recorder: Recorder,
+        data_position: DataPosition,
+        shapes: dict[str, dict[str, list[int]]],
     ) -> None:
-        self._recorder, self._steering, self._shapes = recorder, steering, shapes
-        self._thread = threading.get_ident()
-        self._is_dry = self._is_over = self._in_forward = False
-        self._outputs: dict[tuple[str, str, bool, bool], Imitation] = {}
-        self._graphs: set[bool] = set()  # of the latest forwards: whether they were real
+        self._recorder = recorder
+        self._data_position = data_position
+        self._shapes = shapes  # as in `SnapshotRoute`
+        self._training_thread = threading.get_ident()
+        self._is_dry = False
+        self._is_over = False
+        self._in_forward = False
+        self._outputs: dict[_ForwardKey, FakeOutput] = {}
+        # Of the forward passes that the next backward differentiates:
+        self._has_real_graph = False
+        self._has_fake_graph = False
         self._after_backward = False
-        self._trained: dict[int, torch.Tensor] = {}
-        self._zeros: dict[int, torch.Tensor] = {}
-        self._hidden: list[tuple[dict[str, Any], Any]] = []
-        self._replace(Module, "__call__", self._forward)
-        self._replace(torch.autograd, "backward", self._backward)
-        self._replace(torch.autograd, "grad", self._grad)
-        self._replace(clip_grad, MEASURE_GRADIENTS, self._measure)
-        self._replace(clip_grad, SCALE_GRADIENTS, self._scale)
+        self._trained: dict[int, torch.Tensor] = {}  # the parameters that get gradients, by id
+        self._zero_gradients: dict[int, torch.Tensor] = {}  # by the id of the parameter
+        self._emptied_groups: list[tuple[dict[str, Any], Any]] = []  # each with its parameters
+
+        self._patch(Module, "__call__", self._forward)
+        self._patch(torch.autograd, "backward", self._backward)
+        self._patch(torch.autograd, "grad", self._autograd_grad)
+        self._patch(clip_grad, MEASURE_GRADIENTS, self._measure_gradients)
+        self._patch(clip_grad, SCALE_GRADIENTS, self._scale_gradients)
         if engine := getattr(sys.modules.get(deepspeed.MODULE), "DeepSpeedEngine", None):
-            self._replace(engine, "backward", self._engine_backward)
-            self._replace(engine, "step", self._engine_step)
+            self._patch(engine, "backward", self._deepspeed_backward)
+            self._patch(engine, "step", self._deepspeed_step)
         register_optimizer_step_pre_hook(self._hide_parameters)
-        register_optimizer_step_post_hook(self._show_parameters)
+        register_optimizer_step_post_hook(self._restore_parameters)
 
     def start(self) -> None:
-        if not self._is_dry:
-            self._is_dry = self._recorder.is_muted = True
-            self._recorder.pauses += 1
+        """Make the coming steps dry, and keep them out of the trace."""
+        if self._is_dry:
+            return
+        self._is_dry = True
+        self._recorder.is_muted = True
+        self._recorder.pauses += 1
 
     def stop(self) -> None:
-        self._show_parameters()
-        self._recorder.pauses -= self._is_dry
-        self._is_dry = self._recorder.is_muted = False
+        """Go back to real steps for good."""
+        self._restore_parameters()
+        if self._is_dry:
+            self._recorder.pauses -= 1
+        self._recorder.is_muted = False
+        self._is_dry = False
         self._is_over = True
-        self._outputs, self._trained, self._zeros = {}, {}, {}
+        self._outputs.clear()
+        self._trained.clear()
+        self._zero_gradients.clear()
 
-    def _replace(self, owner: Any, name: str, substitute: Callable[..., Any]) -> None:
-        """For good, since putting the original back would make compiled code recompile."""
-        plain = getattr(owner, name)
+    def _patch(self, owner: Any, name: str, substitute: Callable[..., Any]) -> None:
+        """Route a function's calls through `substitute`, which gets the original first.
 
-        @functools.wraps(plain)
+        The patch is never removed, since that would make compiled code recompile.
+        """
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self._is_over or self._in_forward:
-                return plain(*args, **kwargs)
-            return substitute(plain, *args, **kwargs)
+                return original(*args, **kwargs)
+            return substitute(original, *args, **kwargs)
 
         hide_from_dynamo(wrapper, callees_too=False)
         hide_from_dynamo(substitute, callees_too=False)
         setattr(owner, name, wrapper)
 
-    def _forward(self, plain: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_aside = self._recorder.thread.in_loader or threading.get_ident() != self._thread
-        if is_aside or inside_autograd_engine():
-            return plain(module, *args, **kwargs)
-        key, place, imitation = self._look_up(module)
+    def _forward(self, original: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_other_thread = threading.get_ident() != self._training_thread
+        if self._recorder.thread.in_loader or is_other_thread or inside_autograd_engine():
+            return original(module, *args, **kwargs)
+        planned = self._before_forward(module)
         self._in_forward = True
         try:
-            output = imitation.make() if imitation else plain(module, *args, **kwargs)
+            output = planned.fake.make() if planned.fake else original(module, *args, **kwargs)
         finally:
             self._in_forward = False
-        self._learn(key, place, output, is_real=imitation is None)
+        self._after_forward(planned, output)
         return output
 
-    def _look_up(self, module: Module) -> tuple[Any, str, Imitation | None]:
+    def _before_forward(self, module: Module) -> _PlannedForward:
         model, path = self._recorder.catalog.place(module)
-        key = model and (model.label, path, torch.is_grad_enabled(), module.training)
+        key = None
+        if model:
+            key = _ForwardKey(model.label, path, torch.is_grad_enabled(), module.training)
         if not self._is_dry:
-            return key, "", None
-        place = self._steering.name_forward(self._recorder.step)
-        if (imitation := key and self._outputs.get(key)) and place in self._shapes:
-            imitation.reshape(self._shapes[place])
-        return key, place, imitation or None
+            return _PlannedForward(key, "", None)
+        place = self._data_position.name_forward(self._recorder.step)
+        fake = self._outputs.get(key) if key else None
+        if fake and place in self._shapes:
+            fake.reshape(self._shapes[place])
+        return _PlannedForward(key, place, fake)
 
-    def _learn(self, key: Any, place: str, output: Any, *, is_real: bool) -> None:
-        if key and is_real:
-            self._outputs[key] = Imitation(output)
-        if key and torch.is_grad_enabled():
-            self._graphs = {is_real} | (set() if self._after_backward else self._graphs)
-            self._after_backward = False
-        self._steering.force(place)
+    def _after_forward(self, planned: _PlannedForward, output: Any) -> None:
+        is_real = planned.fake is None
+        if planned.key and is_real:
+            self._outputs[planned.key] = FakeOutput(output)
+        if planned.key and torch.is_grad_enabled():
+            if self._after_backward:
+                self._has_real_graph = self._has_fake_graph = self._after_backward = False
+            self._has_real_graph |= is_real
+            self._has_fake_graph |= not is_real
+        self._data_position.restore_generators(planned.place)
 
     @property
-    def _is_graph_imitated(self) -> bool:
-        return self._is_dry and self._graphs == {False}
+    def _is_graph_fake(self) -> bool:
+        return self._is_dry and self._has_fake_graph and not self._has_real_graph
 
-    def _backward(self, plain: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
+        recorder = self._recorder
         self._after_backward = True
-        if not self._is_graph_imitated:
-            plain(*args, **kwargs)
-            self._note_trained([each.tensor for each in self._recorder.catalog.all_parameters()])
+        if not self._is_graph_fake:
+            original(*args, **kwargs)
+            self._note_trained([each.tensor for each in recorder.catalog.all_parameters()])
             return
         for key, parameter in self._trained.items():
             if parameter.grad is None and parameter.requires_grad:
-                if key not in self._zeros:
-                    self._zeros[key] = torch.zeros_like(parameter)
-                parameter.grad = self._zeros[key]
-        self._recorder.counter.begin_backward()
-        self._recorder.guarded(self._recorder.counter.end_backward, True)
+                if key not in self._zero_gradients:
+                    self._zero_gradients[key] = torch.zeros_like(parameter)
+                parameter.grad = self._zero_gradients[key]
+        recorder.counter.begin_backward()
+        recorder.guarded(recorder.counter.end_backward, True)
 
-    def _engine_backward(self, plain: Any, engine: Any, /, loss: Any, *args: Any, **kw: Any) -> Any:
-        if not self._is_graph_imitated:
-            return plain(engine, loss, *args, **kw)
+    def _deepspeed_backward(
+        self, original: Any, engine: Any, /, loss: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._is_graph_fake:
+            return original(engine, loss, *args, **kwargs)
         self._after_backward = True
         return loss
 
-    def _engine_step(self, plain: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """DeepSpeed's counters and scheduler go on, but ZeRO would miss its gradients."""
-        if not self._is_graph_imitated:
-            return plain(engine, *args, **kwargs)
+    def _deepspeed_step(self, original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Let DeepSpeed's counters and scheduler go on, but not ZeRO, which has no gradients."""
+        if not self._is_graph_fake:
+            return original(engine, *args, **kwargs)
         attributes = vars(engine.optimizer)
-        own = {name: attributes[name] for name in ("step",) if name in attributes}
+        own_step = attributes.get("step")
         attributes["step"] = lambda: None
         try:
-            return plain(engine, *args, **kwargs)
+            return original(engine, *args, **kwargs)
         finally:
             del attributes["step"]
-            attributes.update(own)
+            if own_step is not None:
+                attributes["step"] = own_step
 
-    def _grad(self, plain: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_graph_imitated:
-            return plain(outputs, inputs, *args, **kwargs)
+    def _autograd_grad(
+        self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._is_graph_fake:
+            return original(outputs, inputs, *args, **kwargs)
         wanted = [inputs] if isinstance(inputs, torch.Tensor) else inputs
         has_graph = bool(kwargs.get("create_graph"))
         return tuple(torch.zeros_like(each).requires_grad_(has_graph).clone() for each in wanted)
 
-    def _measure(self, plain: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        is_list = self._is_dry and isinstance(tensors, list)
-        return plain(sorted(tensors, key=torch.numel)[:1] if is_list else tensors, *args, **kwargs)
+    def _measure_gradients(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        """For clipping. The smallest gradient alone gives a norm of the right type, and quickly."""
+        if self._is_dry and isinstance(tensors, list) and tensors:
+            tensors = [min(tensors, key=torch.numel)]
+        return original(tensors, *args, **kwargs)
 
-    def _scale(self, plain: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _scale_gradients(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         if not self._is_dry:
-            plain(*args, **kwargs)
+            original(*args, **kwargs)
 
     def _note_trained(self, parameters: list[torch.Tensor]) -> None:
         self._trained |= {id(p): p for p in parameters if p.is_leaf and p.grad is not None}
@@ -174,16 +224,16 @@ class DrySteps:
             return
         for group in optimizer.param_groups:
             if self._is_dry:
-                self._hidden.append((group, group["params"]))
+                self._emptied_groups.append((group, group["params"]))
                 group["params"] = []
             else:
                 self._note_trained(group["params"])
 
-    def _show_parameters(self, *_hook_arguments: Any) -> None:
-        while self._hidden:
-            group, parameters = self._hidden.pop()
+    def _restore_parameters(self, *_hook_arguments: Any) -> None:
+        while self._emptied_groups:
+            group, parameters = self._emptied_groups.pop()
             group["params"] = parameters
 
 
-hide_from_dynamo(DrySteps._look_up, callees_too=True)
-hide_from_dynamo(DrySteps._learn, callees_too=True)
+hide_from_dynamo(DrySteps._before_forward, callees_too=True)
+hide_from_dynamo(DrySteps._after_forward, callees_too=True)

@@ -1,4 +1,8 @@
-"""Reads a snapshot back: the reverse of the recorder's parcels."""
+"""Reads tensors, nested values and generator states back from a snapshot file.
+
+This is the reverse of the recorder's `TensorBundle`. A snapshot's index is JSON in which a dict, a
+tuple or a tensor is an object with the one key "dict", "tuple" or "tensor".
+"""
 
 import random
 from pathlib import Path
@@ -11,36 +15,34 @@ from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
-Description = dict[str, Any]
+# How the index describes one stored tensor: its `layout` and `device`, and the `dataset` that holds
+# its bytes. The dataset is missing if the tensor could not be stored.
+TensorEntry = dict[str, Any]
 
 
-class Snapshot:
+class SnapshotReader:
+    """An open snapshot, or a file of kept tensors, which has the same form."""
+
     def __init__(self, path: Path) -> None:
-        bundle = TensorFile(path, TensorFilePurpose.SNAPSHOT, 0)
-        self.index: dict[str, Any] = bundle.read_index()
-        self._load = bundle.load
+        self._file = TensorFile(path, TensorFilePurpose.SNAPSHOT, 0)
+        self.index: dict[str, Any] = self._file.read_index()
 
-    def tensor(self, described: Description) -> torch.Tensor:
-        """On the host."""
-        layout = described["layout"]
-        dtype = getattr(torch, layout["dtype"])
-        data = np.ascontiguousarray(self._load(described["dataset"])).reshape(-1).view(np.uint8)
-        if not data.size:
-            return torch.empty(layout["shape"], dtype=dtype, device="cpu")
-        return torch.from_numpy(data).view(dtype).reshape(layout["shape"])
+    def load(self, entry: TensorEntry, near: Any = None) -> torch.Tensor:
+        """Return a new tensor on the recorded type of device: on `near`'s device, if it is one."""
+        device = torch.device(entry.get("device", "cpu"))
+        if isinstance(near, torch.Tensor) and near.device.type == device.type:
+            device = near.device
+        return self._load_on_host(entry).to(device)
 
-    def fresh(self, described: Description, near: Any = None) -> torch.Tensor:
-        """On the recorded kind of device: `near`'s, if that is a tensor there."""
-        device = torch.device(described.get("device", "cpu"))
-        is_near = isinstance(near, torch.Tensor) and near.device.type == device.type
-        return self.tensor(described).to(near.device if is_near else device)
+    def fill(self, target: torch.Tensor, entry: TensorEntry) -> bool:
+        """Copy a stored tensor into `target`, and return whether that was possible.
 
-    def fill(self, target: torch.Tensor, described: Description) -> bool:
-        """Unless the shapes or dtypes differ, or its elements overlap."""
-        if "dataset" not in described or target.layout is not torch.strided:
+        It is not if the shapes or dtypes differ, or if the target's elements overlap.
+        """
+        if "dataset" not in entry or target.layout is not torch.strided:
             return False
-        source = self.tensor(described)
-        if (source.shape, source.dtype) != (target.shape, target.dtype):
+        source = self._load_on_host(entry)
+        if source.shape != target.shape or source.dtype != target.dtype:
             return False
         try:
             with operators_unobserved(), torch.inference_mode(target.is_inference()):
@@ -50,7 +52,10 @@ class Snapshot:
         return True
 
     def decode(self, encoded: Any, current: Any = None, like: torch.Tensor | None = None) -> Any:
-        """In place of `current` where that can be done. `like` is a parameter with its state."""
+        """Return a value of the index as an object, written into `current` where that is possible.
+
+        For an optimizer's state, `like` is the parameter, as which new tensors are placed.
+        """
         if isinstance(encoded, list):
             return self._decode_items(encoded, current, like)
         if not isinstance(encoded, dict):
@@ -60,57 +65,76 @@ class Snapshot:
         if "tensor" in encoded:
             return self._decode_tensor(encoded["tensor"], current, like)
         if "dict" in encoded:
-            result = {} if current is None else current
-            table = result if isinstance(result, dict) else getattr(result, "__dict__", {})
-            devices = {str(key): key for key in table if isinstance(key, torch.device)}
-            for name, item in encoded["dict"]:
-                key = devices.get(name, name)
-                if key in table or not (isinstance(item, dict) and "omitted" in item):
-                    table[key] = self.decode(item, table.get(key), like)
-            return result
-        return current
+            return self._decode_dict(encoded["dict"], current, like)
+        return current  # the value could not be stored
+
+    def _load_on_host(self, entry: TensorEntry) -> torch.Tensor:
+        layout = entry["layout"]
+        dtype = getattr(torch, layout["dtype"])
+        data = np.ascontiguousarray(self._file.load(entry["dataset"])).reshape(-1).view(np.uint8)
+        if not data.size:
+            return torch.empty(layout["shape"], dtype=dtype, device="cpu")
+        return torch.from_numpy(data).view(dtype).reshape(layout["shape"])
 
     def _decode_items(self, items: list[Any], current: Any, like: torch.Tensor | None) -> list[Any]:
-        fits = isinstance(current, list | tuple) and len(current) == len(items)
-        return [self.decode(x, current[at] if fits else None, like) for at, x in enumerate(items)]
+        if not isinstance(current, list | tuple) or len(current) != len(items):
+            current = [None] * len(items)
+        return [self.decode(item, old, like) for item, old in zip(items, current, strict=True)]
+
+    def _decode_dict(self, pairs: list[Any], current: Any, like: torch.Tensor | None) -> Any:
+        """Update a dict's items, or an object's attributes."""
+        result = {} if current is None else current
+        table = result if isinstance(result, dict) else getattr(result, "__dict__", {})
+        # A GradScaler has dicts by device, whose keys were stored as text.
+        device_keys = {str(key): key for key in table if isinstance(key, torch.device)}
+        for name, item in pairs:
+            key = device_keys.get(name, name)
+            is_omitted = isinstance(item, dict) and "omitted" in item
+            if key in table or not is_omitted:
+                table[key] = self.decode(item, table.get(key), like)
+        return result
 
     def _decode_tensor(
-        self, described: list[Description], current: Any, like: torch.Tensor | None
+        self, entries: list[TensorEntry], current: Any, like: torch.Tensor | None
     ) -> Any:
-        if len(described) != 1 or "dataset" not in described[0]:
+        if len(entries) != 1 or "dataset" not in entries[0]:
             return current
+        entry = entries[0]
         if current is None and like is not None and type(like.data) is not torch.Tensor:
-            dtype = getattr(torch, described[0]["layout"]["dtype"])
+            dtype = getattr(torch, entry["layout"]["dtype"])
             current = torch.zeros_like(like.data, dtype=dtype)  # sharded as its parameter is
         if isinstance(current, torch.Tensor):
-            parts = local_pieces([NamedTensor("", current)])
-            if len(parts) == 1 and self.fill(parts[0].tensor, described[0]):
+            pieces = local_pieces([NamedTensor("", current)])
+            if len(pieces) == 1 and self.fill(pieces[0].tensor, entry):
                 return current
-        fresh = self.fresh(described[0], like if current is None else current)
-        return fresh.numpy() if isinstance(current, np.ndarray) else fresh
+        loaded = self.load(entry, near=like if current is None else current)
+        return loaded.numpy() if isinstance(current, np.ndarray) else loaded
 
 
-def set_generators(states: dict[str, Any]) -> None:
-    """The global ones."""
+def set_global_generators(states: dict[str, Any]) -> None:
+    """Restore the default generators of torch, each GPU, Python and NumPy."""
     torch.default_generator.set_state(states["torch"])
-    for name in filter(lambda name: name.startswith("cuda"), states):
-        current, index = torch.cuda.current_device(), name.partition(":")[2]
-        torch.cuda.default_generators[int(index) if index else current].set_state(states[name])
+    for name, state in states.items():
+        if name.startswith("cuda"):
+            current_device = torch.cuda.current_device()  # also starts CUDA, with its generators
+            index = name.partition(":")[2]
+            torch.cuda.default_generators[int(index) if index else current_device].set_state(state)
     random.setstate(states["python"])
     if states["numpy"]:
-        np.random.set_state(_with_arrays(states["numpy"]))
+        np.random.set_state(_tensors_to_arrays(states["numpy"]))
 
 
-def set_own_generator(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Restore a generator object of torch, Python or NumPy that the script made itself."""
     if isinstance(generator, torch.Generator | np.random.RandomState):
-        generator.set_state(_with_arrays(state) if isinstance(state, dict) else state)
+        generator.set_state(_tensors_to_arrays(state) if isinstance(state, dict) else state)
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _with_arrays(state)
+        generator.bit_generator.state = _tensors_to_arrays(state)
 
 
-def _with_arrays(state: Any) -> Any:
+def _tensors_to_arrays(state: Any) -> Any:
     if isinstance(state, dict):
-        return {key: _with_arrays(value) for key, value in state.items()}
+        return {key: _tensors_to_arrays(value) for key, value in state.items()}
     return state.numpy() if isinstance(state, torch.Tensor) else state

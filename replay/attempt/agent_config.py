@@ -1,133 +1,189 @@
-"""Works out each rank's orders from the recording."""
+"""Works out from the recording what one rank's agent must do in an attempt."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, LoaderPassEvent, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.wrapper_names import names_wrappers
-from ranktrace._replay.mailbox import DRY, Moment, Orders, Shortcut, Watch
+from ranktrace._replay.mailbox import (
+    AgentConfig,
+    EventOrdinal,
+    LoaderPosition,
+    SnapshotRoute,
+    WatchOptions,
+)
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.starts import Start, Taken
+from ranktrace._replay.planning.starts import RankSnapshot, ReplayStart
+from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role, forward_key, loader_key
 
-# The recorder's count may go up before a step's last update.
+# The recorder's count of steps may go up before a step's last update.
 _SPARE_STEPS = 1
-_MOST_SETTINGS = 64
+# A script may change torch's settings in every step, and only the latest changes matter.
+_MAX_SETTINGS_EVENTS = 64
 
 
-def orders_for(plan: ReplayPlan, start: Start, rank: Rank, watch: Watch) -> Orders:
-    boundary, last = start.boundary(rank.number), plan.last_calls.get(rank.number)
-    before = rank.steps[min(plan.step, rank.step_count) - 1].last if plan.step else None
-    settings = rank.of_kind(Kind.SETTINGS)
-    is_changed = plan.changed_sources and not plan.is_as_recorded
-    shortcut = _shortcut(start, rank, last) if start.snapshots else None
-    return Orders(
-        end=moment_of(rank, last, boundary) if last else None,
-        last_step=(max(last.step, last.predicted_step) if last else 0) + 1 + _SPARE_STEPS,
+class _PassBatches(NamedTuple):
+    """One iteration over a DataLoader, with the batches that it gave before the snapshot."""
+
+    event: LoaderPassEvent
+    batches: list[Event]
+
+
+def make_agent_config(
+    plan: ReplayPlan, start: ReplayStart, rank: Rank, watch: WatchOptions
+) -> AgentConfig:
+    """Return the configuration that takes a rank from `start` to the end of the plan's step."""
+    skipped_until = start.last_skipped_seq(rank.number)
+    last_call = plan.last_calls.get(rank.number)
+    end = None
+    last_step = 0
+    if last_call:
+        end = _ordinal_of(rank, last_call, skipped_until)
+        last_step = max(last_call.step, last_call.predicted_step)
+
+    begin = None
+    previous_call = rank.steps[min(plan.step, rank.step_count) - 1].last if plan.step else None
+    if previous_call and previous_call.last_seq > skipped_until:
+        begin = _ordinal_of(rank, previous_call, skipped_until)
+
+    route = _snapshot_route(start, rank, last_call) if start.snapshots else None
+    settings_events = rank.of_kind(Kind.SETTINGS)
+    # A script whose source has changed keeps its own seeds and settings.
+    runs_changed_source = plan.changed_sources and not plan.is_as_recorded
+    return AgentConfig(
+        end=end,
+        last_step=last_step + 1 + _SPARE_STEPS,
         pauses=plan.step < rank.step_count,
-        begin=moment_of(rank, before, boundary) if before and before.last_seq > boundary else None,
-        shortcut=shortcut,
+        begin=begin,
+        shortcut=route,
         watch=watch,
         is_grouped=rank.is_grouped,
         is_of_first_release=names_wrappers(rank),
-        seeds={} if is_changed else _early_seeds(rank),
-        threads=settings[0].details.get("threads") if settings else None,
-        settings={} if is_changed else _settings(settings, shortcut, plan.step),
+        seeds={} if runs_changed_source else _seeds_before_training(rank),
+        threads=settings_events[0].details.get("threads") if settings_events else None,
+        settings={} if runs_changed_source else _settings_by_step(rank, route, plan.step),
     )
 
 
-def moment_of(rank: Rank, call: Event, boundary: int) -> Moment:
-    alike = [each for each in rank.of_kind(Kind(call.kind)) if each.end_seq is not None]
-    count = sum(boundary < each.last_seq <= call.last_seq for each in alike)
-    return Moment(call.kind, Phase.INSTANT if call.is_instant else Phase.END, count)
+def _ordinal_of(rank: Rank, call: Event, skipped_until: int) -> EventOrdinal:
+    """Name the end of a call by counting those of its kind that the replay makes up to it."""
+    finished = [each for each in rank.of_kind(Kind(call.kind)) if each.end_seq is not None]
+    count = sum(skipped_until < each.last_seq <= call.last_seq for each in finished)
+    return EventOrdinal(call.kind, Phase.INSTANT if call.is_instant else Phase.END, count)
 
 
-def _shortcut(start: Start, rank: Rank, last: Event | None) -> Shortcut:
+def _snapshot_route(start: ReplayStart, rank: Rank, last_call: Event | None) -> SnapshotRoute:
     snapshot = start.snapshots[rank.number]
     step = snapshot.predicted_step
-    known = start.method, str(snapshot.path.absolute()), step, min(FIRST_USABLE_SNAPSHOT, step)
-    if start.method == DRY:
-        # The count leaps over a step whose gradients were dropped, and dry steps have none.
-        passed_over = sorted(set(range(step)) - {event.predicted_step for event in rank.events})
-        return Shortcut(*known, shapes=_changing_shapes(rank, step), passed_over=passed_over)
-    updates = [
-        call
-        for call in rank.of_kind(Kind.OPTIMIZER_STEP)
-        if snapshot.seq < call.seq <= (last or call).last_seq and not call.details["wrapper"]
-    ]
-    rates = [[group.get("lr") for group in call.details["groups"]] for call in updates]
-    return Shortcut(*known, passes=_courses(rank, snapshot), rates=rates)
+    warm_up = min(FIRST_USABLE_SNAPSHOT, step)
+    route = SnapshotRoute(start.method, str(snapshot.path.absolute()), step, warm_up)
+    if start.method == ReplayMethod.DRY_STEPS:
+        # The count jumps over a step whose gradients were dropped, which dry steps cannot notice.
+        jumped = set(range(step)) - {event.predicted_step for event in rank.events}
+        return replace(route, shapes=_changed_output_shapes(rank, step), passed_over=sorted(jumped))
+    rates = _learning_rates(rank, snapshot, last_call)
+    return replace(route, passes=_loader_positions(rank, snapshot), rates=rates)
 
 
-def _changing_shapes(rank: Rank, until: int) -> dict[str, dict[str, list[int]]]:
-    """Of the outputs that differ from the same model's last ones."""
-    changes, latest = {}, dict[Any, dict[str, list[int]]]()
-    step = index = 0
+def _learning_rates(rank: Rank, snapshot: RankSnapshot, last_call: Event | None) -> list[list[Any]]:
+    """Return each parameter group's learning rate, for each update that is replayed."""
+    last_seq = last_call.last_seq if last_call else math.inf
+    rates = []
+    for call in rank.of_kind(Kind.OPTIMIZER_STEP):
+        if snapshot.seq < call.seq <= last_seq and not call.details["wrapper"]:
+            rates.append([group.get("lr") for group in call.details["groups"]])
+    return rates
+
+
+def _changed_output_shapes(rank: Rank, until_step: int) -> dict[str, dict[str, list[int]]]:
+    """Return the output shapes of each forward pass that differs from the last one of its model."""
+    changes = {}
+    latest: dict[tuple[Any, ...], dict[str, list[int]]] = {}
+    step = 0
+    number_in_step = 0
     for call in rank.of_kind(Kind.FORWARD):
-        if call.predicted_step >= until:
+        if call.predicted_step >= until_step:
             break
         if call.inside(Kind.BACKWARD):
             continue
-        step, index = call.predicted_step, index + 1 if call.predicted_step == step else 1
-        key = call.subject, *(call.details[name] for name in ("module", "grad", "training"))
-        readings = call.readings_of(Role.OUTPUT) if call.subject else []
-        shapes = {name: shape for each in readings for name, shape in each.shapes().items()}
+        number_in_step = number_in_step + 1 if call.predicted_step == step else 1
+        step = call.predicted_step
+        if not call.subject:
+            continue
+        shapes: dict[str, list[int]] = {}
+        for reading in call.readings_of(Role.OUTPUT):
+            shapes |= reading.shapes()
+        details = call.details
+        key = (call.subject, details["module"], details["grad"], details["training"])
         if shapes and latest.setdefault(key, shapes) != shapes:
-            changes[forward_key(step, index)] = latest[key] = shapes
+            latest[key] = shapes
+            changes[forward_key(step, number_in_step)] = shapes
     return changes
 
 
-def _courses(rank: Rank, snapshot: Taken) -> dict[str, dict[str, Any]]:
-    """Where each stream must be entered, so as to stand at the snapshot after the warm-up."""
-    streams: dict[str, list[tuple[Event, list[Event]]]] = {}
-    current: dict[str, list[Event]] = {}
+def _loader_positions(rank: Rank, snapshot: RankSnapshot) -> dict[str, LoaderPosition]:
+    """Return, for each loader that feeds training, how a splice must fast-forward it."""
+    passes: dict[str, list[_PassBatches]] = defaultdict(list)
+    current: dict[str, _PassBatches] = {}  # by the loader's label
     for event in rank.events:
-        if event.kind == Kind.LOADER_PASS:
-            batches = current[event.subject] = list[Event]()
-            streams.setdefault(loader_key(event.details), []).append((event, batches))
-        elif event.kind == Kind.BATCH and event.succeeded and event.seq < snapshot.seq:
-            current.get(event.subject, []).append(event)
-    courses = {stream: _course(passes) for stream, passes in streams.items()}
-    return {stream: course for stream, course in courses.items() if course}
+        is_batch = event.kind == Kind.BATCH and event.succeeded
+        if is_kind(event, Kind.LOADER_PASS):
+            current[event.subject] = _PassBatches(event, [])
+            passes[loader_key(event.details)].append(current[event.subject])
+        elif is_batch and event.seq < snapshot.seq and event.subject in current:
+            current[event.subject].batches.append(event)
+    positions = {key: _loader_position(each) for key, each in passes.items()}
+    return {key: position for key, position in positions.items() if position}
 
 
-def _course(passes: list[tuple[Event, list[Event]]]) -> dict[str, Any] | None:
-    early = [
-        [b for b in batches if b.predicted_step < FIRST_USABLE_SNAPSHOT] for _, batches in passes
-    ]
-    # Not a pass that only peeks at a batch, or validates, before the first step.
-    trained = [at for at, batches in enumerate(early) if any(b.predicted_step for b in batches)]
-    if not trained:
+def _loader_position(passes: list[_PassBatches]) -> LoaderPosition | None:
+    """Return where to begin, so that the warm-up steps end just at the snapshot's position."""
+    warm_up_batches = []  # how many each pass gave
+    training_passes = []
+    for number, each in enumerate(passes):
+        steps = [b.predicted_step for b in each.batches if b.predicted_step < FIRST_USABLE_SNAPSHOT]
+        warm_up_batches.append(len(steps))
+        # A pass with batches only in step 0 may just peek at a batch, or validate.
+        if any(step > 0 for step in steps):
+            training_passes.append(number)
+    if not training_passes:
         return None
-    first = max(at for at, (_, batches) in enumerate(passes) if batches)
-    skip = len(passes[first][1]) - sum(map(len, early[trained[0] :]))
+    redirected = training_passes[0]
+
+    # Go back from the snapshot by as many batches as the warm-up takes.
+    first = max(number for number, each in enumerate(passes) if each.batches)
+    skip = len(passes[first].batches) - sum(warm_up_batches[redirected:])
     while skip < 0 and first > 0:
         first -= 1
-        skip += len(passes[first][1])
-    epochs = [each.details.get("epoch") for each, _ in passes[first:]]
-    return {"at": trained[0], "first": first, "skip": skip, "epochs": epochs}
+        skip += len(passes[first].batches)
+    epochs = [each.event.details.get("epoch") for each in passes[first:]]
+    return LoaderPosition(at=redirected, first=first, skip=skip, epochs=epochs)
 
 
-def _settings(recorded: Iterable[Event], shortcut: Shortcut | None, step: int) -> dict[str, Any]:
-    """The first, those in force at the snapshot, and the latest changes up to the step."""
-    events = [each for each in recorded if each.step <= step]
-    chosen = events[:1] + events[-_MOST_SETTINGS:]
+def _settings_by_step(rank: Rank, route: SnapshotRoute | None, until_step: int) -> dict[str, Any]:
+    """Return torch's first settings, their latest changes, and those in force at the snapshot."""
+    events = [each for each in rank.of_kind(Kind.SETTINGS) if each.step <= until_step]
+    chosen = events[:1] + events[-_MAX_SETTINGS_EVENTS:]
     by_step = {str(each.predicted_step): each.details for each in chosen}
     for each in events:
-        if shortcut and each.predicted_step <= shortcut.step:
-            by_step[str(shortcut.step)] = each.details
+        if route and each.predicted_step <= route.step:
+            by_step[str(route.step)] = each.details
     return by_step
 
 
-def _early_seeds(rank: Rank) -> dict[str, list[int]]:
+def _seeds_before_training(rank: Rank) -> dict[str, list[int]]:
+    """Return the seeds that the script gave each global generator during its set-up."""
     seeds: dict[str, list[int]] = {}
     for event in rank.events:
         if event.kind in (Kind.LOADER_PASS, Kind.BATCH, Kind.FORWARD):
             break
         if event.details.get("seed_hidden"):  # by `trace pack`
             break
-        if event.kind == Kind.SEED and event.details["seed"] is not None:
+        if is_kind(event, Kind.SEED) and event.details["seed"] is not None:
             seeds.setdefault(event.subject, []).append(event.details["seed"])
     return seeds

@@ -1,53 +1,149 @@
-"""Which commands start the ranks again: each node's, all on this machine, or a given launcher."""
+"""Builds the commands that start the ranks again.
+
+By default each node's recorded command runs on this machine, and they meet on the loopback address.
+A launcher that the user gives replaces them all, and a single rank is started without any.
+"""
 
 import contextlib
-import json
 import os
 import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._replay.planning.plan import ReplayPlan
+from ranktrace._replay.planning.redacted import launch_with_secrets
+from ranktrace._replay.planning.single_rank import single_rank_launch
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.startup.process_origin import script_words
 from ranktrace._tracer.launch.supervisor.command import resolve
 
-if TYPE_CHECKING:
-    from ranktrace._replay.planning.plan import ReplayPlan
-
 _LOOPBACK = "127.0.0.1"
+# The options of torchrun, accelerate and DeepSpeed that name the host on which the nodes meet.
 _ADDRESS_OPTION = re.compile(r"--(master.addr|rdzv.endpoint|main.process.ip|local.addr)")
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-class Node(NamedTuple):
+class NodeCommand(NamedTuple):
+    """A command that is ready to start. Only `launch` is free of secrets."""
+
     launch: Launch  # as the replay's own trace will have it
     command: list[str]
     environment: dict[str, str]
     cwd: str
 
 
-def require_startable(run: Run, launcher: Sequence[str]) -> None:
-    for launch in run.launches[:1] if launcher else run.launches:
-        if not os.path.isdir(launch.cwd):
-            message = f"the job ran in {launch.cwd}, which does not exist here"
-            if run.left_out:
-                message += f", and {run.path} was packed without its {' and '.join(run.left_out)}"
-            raise TraceError(message)
-    if launcher:
-        resolve(launcher, None)
+def node_commands(plan: ReplayPlan) -> list[NodeCommand]:
+    """Return the commands that together start all ranks."""
+    if plan.options.launcher:
+        return [_node_command(plan, _with_launcher(plan.launch, plan.options.launcher))]
+    _require_recorded_commands_work(plan.run, network=plan.options.network)
+    nodes = [_node_command(plan, launch) for launch in plan.run.launches]
+    return [_on_loopback(node) for node in nodes] if len(nodes) > 1 else nodes
 
 
-def _require_own_commands(run: Run, *, network: bool) -> None:
-    """Only when they are needed, as one rank may do alone."""
+def single_rank_command(plan: ReplayPlan) -> NodeCommand:
+    """Return the command that starts the plan's one rank, as its launcher did."""
+    rank = plan.first_rank
+    launch = single_rank_launch(rank)
+    assert launch is not None
+    return _node_command(plan, launch)._replace(launch=rank.launch or launch)
+
+
+def combine_commands(nodes: Sequence[NodeCommand]) -> NodeCommand:
+    """Return one command that runs all of these side by side.
+
+    It uses the shell. A Python process in between would change the keys from which each process
+    gets its recorded seeds.
+    """
+    first = nodes[0]
+    if len(nodes) == 1:
+        return first
+    common = {}
+    for name, value in first.environment.items():
+        if all(node.environment.get(name) == value for node in nodes):
+            common[name] = value
+    lines = ["nodes= status=0"]
+    for node in nodes:
+        own = [f"{name}={value}" for name, value in node.environment.items() if name not in common]
+        start = shlex.join(["env", *own, "sh", "-c", 'exec "$@"', "sh", *node.command])
+        lines.append(f'(cd {shlex.quote(node.cwd)} && exec {start}) & nodes="$nodes $!"')
+    lines.append('for node in $nodes; do wait "$node" || status=$?; done; exit $status')
+    return NodeCommand(first.launch, ["/bin/sh", "-c", "\n".join(lines)], common, first.cwd)
+
+
+def hosts_of(run: Run) -> list[str]:
+    """Return the names of the hosts that a run's ranks ran on."""
+    return sorted({rank.process.get("host", "") for rank in run.ranks.values()})
+
+
+@contextlib.contextmanager
+def attempts_folder(plans: Sequence[ReplayPlan]) -> Iterator[Path]:
+    """Make a temporary folder for the attempts' files, which all ranks can reach."""
+    parent = None
+    for plan in plans:
+        if plan.options.network and (plan.options.launcher or _has_remote_ranks(plan.run)):
+            parent = _shared_folder(plan)
+    prefix = ".ranktrace-" if parent else "ranktrace-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def _shared_folder(plan: ReplayPlan) -> Path:
+    """Return a writable folder that ranks on other nodes reached during the recording."""
+    beside_run = plan.run.path.resolve().parent
+    for folder in (beside_run, Path(plan.launch.cwd)):
+        if os.access(folder, os.W_OK):
+            return folder
+    raise TraceError(f"ranks on other nodes need to write in {beside_run}, and cannot")
+
+
+def _node_command(plan: ReplayPlan, launch: Launch) -> NodeCommand:
+    """Use today's environment, for its credentials, with the recorded variables on top."""
+    today = {n: value for n, value in os.environ.items() if not variables.affects_computation(n)}
+    revealed = launch_with_secrets(plan, launch)
+    return NodeCommand(launch, revealed.command, today | revealed.environment, launch.cwd)
+
+
+def _with_launcher(launch: Launch, launcher: Sequence[str]) -> Launch:
+    """Replace the command. The variables that placed the ranks go, since the launcher does that."""
+    program = shutil.which(launcher[0]) or launcher[0]
+    command = resolve([os.path.abspath(program), *launcher[1:]], None)
+    computing = {n: v for n, v in launch.environment.items() if variables.affects_computation(n)}
+    return replace(launch, command=command, environment=computing)
+
+
+def _on_loopback(node: NodeCommand) -> NodeCommand:
+    """Make the node meet the others here, and not at the address that one of them had."""
+    command = list(node.command)
+    for index, word in enumerate(node.command):
+        option, equals, value = word.partition("=")
+        if equals and _ADDRESS_OPTION.fullmatch(option):
+            command[index] = f"{option}={_loopback_address(value)}"
+        elif index > 0 and _ADDRESS_OPTION.fullmatch(node.command[index - 1]):
+            command[index] = _loopback_address(word)
+    environment = node.environment | dict.fromkeys(_INTERFACE_VARIABLES, "lo")
+    if "MASTER_ADDR" in environment:
+        environment["MASTER_ADDR"] = _LOOPBACK
+    return node._replace(command=command, environment=environment)
+
+
+def _loopback_address(address: str) -> str:
+    """Replace the host in `host` or `host:port`."""
+    port = re.search(r"(?<!:):[0-9]+$", address)
+    return _LOOPBACK + port[0] if port else _LOOPBACK
+
+
+def _require_recorded_commands_work(run: Run, *, network: bool) -> None:
+    """This is not checked with the plan, since a single rank may do without these commands."""
     if _has_remote_ranks(run) and not network:
         raise TraceError(
             f"the command of {run.path} started ranks on other hosts; add --network to let it do "
@@ -60,108 +156,29 @@ def _require_own_commands(run: Run, *, network: bool) -> None:
         )
 
 
-def hosts_of(run: Run) -> list[str]:
-    return sorted({rank.process.get("host", "") for rank in run.ranks.values()})
-
-
-@contextlib.contextmanager
-def workshop_folder(plans: Sequence["ReplayPlan"]) -> Iterator[Path]:
-    """Ranks on other nodes must reach it, as they did the run's folder or the working folder."""
-    parent = None
-    for plan in plans:
-        if plan.options.network and (plan.options.launcher or _has_remote_ranks(plan.run)):
-            shared = (plan.run.path.resolve().parent, Path(plan.launch.cwd))
-            if not (parent := next((each for each in shared if os.access(each, os.W_OK)), None)):
-                raise TraceError(f"ranks on other nodes need to write in {shared[0]}, and cannot")
-    with tempfile.TemporaryDirectory(
-        prefix=".ranktrace-" if parent else "ranktrace-", dir=parent, ignore_cleanup_errors=True
-    ) as folder:
-        yield Path(folder)
-
-
-def nodes_of(
-    plan: "ReplayPlan", current: Mapping[str, str], reveal: Callable[[Launch], Launch]
-) -> list[Node]:
-    if plan.options.launcher:
-        return [as_recorded(_through(plan.options.launcher, plan.launch), current, reveal)]
-    _require_own_commands(plan.run, network=plan.options.network)
-    nodes = [as_recorded(launch, current, reveal) for launch in plan.run.launches]
-    return list(map(_on_loopback, nodes)) if len(nodes) > 1 else nodes
-
-
-def as_recorded(
-    launch: Launch, current: Mapping[str, str], reveal: Callable[[Launch], Launch]
-) -> Node:
-    """In our environment, since the script may need its credentials, but computing as it did."""
-    kept = {n: value for n, value in current.items() if not variables.affects_computation(n)}
-    started = reveal(launch)  # with its secrets
-    return Node(launch, started.command, kept | started.environment, launch.cwd)
-
-
-def as_one(nodes: Sequence[Node]) -> Node:
-    """Through the shell, since a Python in between would change the processes' lineage."""
-    if len(nodes) == 1:
-        return nodes[0]
-    first, lines = nodes[0].environment, []
-    common = {n: v for n, v in first.items() if all(o.environment.get(n) == v for o in nodes)}
-    for node in nodes:
-        own = [f"{n}={value}" for n, value in node.environment.items() if n not in common]
-        start = shlex.join(["env", *own, "sh", "-c", 'exec "$@"', "sh", *node.command])
-        lines.append(f'(cd {shlex.quote(node.cwd)} && exec {start}) & nodes="$nodes $!"')
-    ending = 'for node in $nodes; do wait "$node" || status=$?; done; exit $status'
-    script = "\n".join(["nodes= status=0", *lines, ending])
-    return Node(nodes[0].launch, ["/bin/sh", "-c", script], common, nodes[0].cwd)
-
-
-def list_founders(plan: "ReplayPlan", folder: Path) -> str:
-    """Write the file from which each rank gets the randomness that it had; return its path."""
-    founders = [each for rank in plan.run.ranks.values() if (each := rank.process.get("founder"))]
-    listing = folder / "founders.json"
-    listing.write_text(json.dumps({"founders": founders, "by_name": bool(plan.options.launcher)}))
-    return str(listing)
-
-
-def _through(launcher: Sequence[str], launch: Launch) -> Launch:
-    """It says itself where the ranks run."""
-    program = shutil.which(launcher[0]) or launcher[0]
-    command = resolve([os.path.abspath(program), *launcher[1:]], None)
-    computing = {n: v for n, v in launch.environment.items() if variables.affects_computation(n)}
-    return replace(launch, command=command, environment=computing)
-
-
-def _on_loopback(node: Node) -> Node:
-    """The nodes meet here, and not at the address that one of them had."""
-    command, environment = list(node.command), dict(node.environment)
-    for at, word in enumerate(node.command):
-        option, equals, value = word.partition("=")
-        if _ADDRESS_OPTION.fullmatch(option) and equals:
-            command[at] = f"{option}={_here(value)}"
-        elif at and _ADDRESS_OPTION.fullmatch(node.command[at - 1]):
-            command[at] = _here(word)
-    if "MASTER_ADDR" in environment:
-        environment["MASTER_ADDR"] = _LOOPBACK
-    return node._replace(
-        command=command, environment=environment | dict.fromkeys(_INTERFACES, "lo")
-    )
-
-
-def _here(address: str) -> str:
-    port = re.search(r"(?<!:):[0-9]+$", address)
-    return _LOOPBACK + (port[0] if port else "")
-
-
 def _has_remote_ranks(run: Run) -> bool:
-    ranks = run.ranks.values()
-    return any(r.launch and r.process.get("host", r.launch.host) != r.launch.host for r in ranks)
+    """Whether a recorded command started ranks on another host than its own, as `srun` does."""
+    for rank in run.ranks.values():
+        if rank.launch and rank.process.get("host", rank.launch.host) != rank.launch.host:
+            return True
+    return False
 
 
 def _follows_another_script(run: Run) -> bool:
-    """As in `pretrain.py && finetune.py`, where the first would be taken for this attempt."""
+    """Whether the command was like `pretrain.py && finetune.py`, and this attempt is the second.
 
-    def scripts(of: Run) -> set[tuple[str, ...]]:
-        began = (r.process.get("founder") or {} for r in of.ranks.values() if r.launch in ours)
-        return {tuple(script_words(each["command"])) for each in began if each}
-
-    ours = run.launches
+    A replay would take the first script for this attempt.
+    """
+    own_scripts = _scripts_of(run, run.launches)
     earlier = (open_run(run.path, number) for number in run.attempts if number < run.attempt)
-    return any(scripts(each) - scripts(run) for each in earlier)
+    return any(_scripts_of(attempt, run.launches) - own_scripts for attempt in earlier)
+
+
+def _scripts_of(run: Run, launches: Sequence[Launch]) -> set[tuple[str, ...]]:
+    """Return the scripts, with their arguments, that these launches started as ranks of a run."""
+    scripts = set()
+    for rank in run.ranks.values():
+        origin = rank.process.get("founder")
+        if origin and rank.launch in launches:
+            scripts.add(tuple(script_words(origin["command"])))
+    return scripts

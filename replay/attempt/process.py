@@ -1,6 +1,8 @@
-"""Runs the recorded command again, records it, and ends it once every rank has reported."""
+"""Starts the recorded command in the sandbox, records it, and kills it once its ranks report."""
 
 import contextlib
+import json
+import math
 import os
 import signal
 import subprocess
@@ -8,31 +10,28 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO
 
 import psutil
 
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.agent import inputs
 from ranktrace._replay.attempt.nodes import (
-    Node,
-    as_one,
-    as_recorded,
+    NodeCommand,
+    combine_commands,
     hosts_of,
-    list_founders,
-    nodes_of,
+    node_commands,
+    single_rank_command,
 )
-from ranktrace._replay.mailbox import FOLDER_VARIABLE, Mailbox
-from ranktrace._replay.planning import redacted
-from ranktrace._replay.planning.leftovers import period_of
+from ranktrace._replay.mailbox import FOLDER_VARIABLE, Mailbox, MailTopic
+from ranktrace._replay.planning.leftovers import run_period
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.single_rank import launch_alone, lone_rank
+from ranktrace._replay.planning.redacted import notes_on_missing_parts, secrets_for, sources_to_run
 from ranktrace._replay.sandbox.confine import confine
 from ranktrace._replay.sandbox.wrapping import ConfinedCommand, SandboxUnavailable
-from ranktrace._tracer.format import run_folder as layout
+from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.secrets.redaction import Secrets
@@ -41,13 +40,19 @@ from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.supervisor.job import new_launch
 from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder
 
+_AGENT_MODULE = "ranktrace._replay.agent.boot"  # by name, since it imports torch
 _POLL_SECONDS = 0.05
-_LEAST_PATIENCE_SECONDS = 120
+# A replay counts as hung after a silence of several times the recording's longest one. The minimum
+# allows for a cold start on a busy machine.
+_TIMEOUT_FACTOR = 5
+_MIN_TIMEOUT_SECONDS = 120
+# How much of the end of the command's output is read, and how much of that is shown.
+_OUTPUT_BYTES = 16384
 _OUTPUT_LINES = 12
 
 
 class ExposureError(TraceError):
-    """The sandbox cannot keep the script from the outside here, and nothing has run yet."""
+    """The sandbox cannot block signals or connections on this machine. Nothing has run yet."""
 
     def __init__(self, exposure: str) -> None:
         super().__init__(f"not replayed. {exposure} To accept that, pass yes=True")
@@ -55,116 +60,140 @@ class ExposureError(TraceError):
 
 
 @dataclass(frozen=True)
-class Ending:
-    caveats: tuple[str, ...]
+class CommandOptions:
+    """What differs between the attempts of one plan, as far as starting the command goes."""
+
+    settings: RecordingSettings
+    hidden: Sequence[str]  # the paths that the sandbox hides
+    is_alone: bool  # start one rank without its peers
+    is_debugged: bool  # someone sits at the debugger, so there is no timeout
+    lists_inputs: bool  # run `agent/inputs.py`
+
+
+@dataclass(frozen=True)
+class CommandOutcome:
+    """How the command ended. Secrets are already hidden in its texts."""
+
+    caveats: Sequence[str]  # notes for the result
     shortfall: str | None  # why some rank did not get far enough
     last_output: list[str]
     seconds: float
     blocked: Sequence[str] = ()  # the signals and connections that the sandbox stopped
 
 
-class Manner(NamedTuple):
-    settings: RecordingSettings  # of the recorder
-    hidden: Sequence[str]
-    is_alone: bool
-    is_patient: bool  # someone sits at the debugger
-    lists_inputs: bool
-
-
-def run_again(
+def run_command(
     plan: ReplayPlan,
     output: Path,
     mailbox: Mailbox,
-    progress: Callable[[int], None],
-    manner: Manner,
-) -> Ending:
-    """Record into `output`. `progress` is told the step of the slowest rank."""
-    began, status = time.monotonic(), -signal.SIGKILL.value
-    reveal = partial(redacted.with_secrets, plan)
-    nodes = [_lone_node(plan, reveal)] if manner.is_alone else nodes_of(plan, os.environ, reveal)
-    recordings = [_recording(plan, node, manner.settings, output) for node in nodes]
-    ours = {variables.AGENT: "ranktrace._replay.agent.boot", FOLDER_VARIABLE: str(mailbox.folder)}
-    ours[variables.RECORDED_ORIGINS] = list_founders(plan, mailbox.folder)
-    if manner.lists_inputs:
-        ours[variables.INPUTS] = inputs.__name__
-        ours["TORCH_COMPILE_DISABLE"] = "1"  # compiled code reads variables without running Python
-    whole = as_one(
-        [
-            node._replace(environment=recording.inject_into(node.environment) | ours)
-            for node, recording in zip(nodes, recordings, strict=True)
-        ]
-    )
-    writable = [mailbox.folder, *(recording.folder for recording in recordings)]
-    guard = output.with_name("guard")
+    on_progress: Callable[[int], None],
+    options: CommandOptions,
+) -> CommandOutcome:
+    """Record the command into the run `output`. `on_progress` is told the slowest rank's step."""
+    began = time.monotonic()
+    nodes = [single_rank_command(plan)] if options.is_alone else node_commands(plan)
+    folders = [_launch_folder(plan, node.launch, options.settings, output) for node in nodes]
+    agent_variables = _agent_variables(plan, mailbox, options)
+    injected = []
+    for node, folder in zip(nodes, folders, strict=True):
+        environment = folder.inject_into(node.environment) | agent_variables
+        injected.append(node._replace(environment=environment))
+    job = combine_commands(injected)
+    writable = [mailbox.folder, *(each.folder for each in folders)]
+    timeout = math.inf if options.is_debugged else _timeout_seconds(plan)
+
+    status = -signal.SIGKILL.value
     try:
         with tempfile.TemporaryFile() as log:
-            with _confined(plan, whole, writable, manner.hidden, guard) as confined:
-                process = _start(confined, whole.cwd, log.fileno())
+            with _sandbox(
+                plan, job, writable, options.hidden, output.with_name("guard")
+            ) as confined:
+                process = _start(confined, job.cwd, log.fileno())
                 try:
-                    patience = float("inf") if manner.is_patient else _patience(plan)
-                    shortfall = _watch(process, plan, mailbox, recordings, progress, patience)
+                    shortfall = _wait(process, plan, mailbox, folders, on_progress, timeout)
                 finally:
                     status = _kill_tree(process)
                 blocked = confined.blocked()
-            log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
-            said = log.read().decode(errors="replace")
+            printed = _read_tail(log)
     finally:
-        for recording in reversed(recordings):  # the first one made the folder
-            recording.finish(status, interrupted=status == -signal.SIGKILL)
-    secrets = Secrets(redacted.secrets_for(plan, plan.launch))
+        for folder in reversed(folders):  # the first one made the run's folder
+            folder.finish(status, interrupted=status == -signal.SIGKILL)
+
+    secrets = Secrets(secrets_for(plan, plan.launch))
     for node in nodes:
         secrets.learn(node.command, node.environment)
-    caveats = [*confined.caveats, *redacted.notes_on_missing_parts(plan)]
+    caveats = [*confined.caveats, *notes_on_missing_parts(plan)]
     if blocked:
         caveats.append(f"The sandbox blocked {some_of(blocked, 5)}, outside the replay.")
-    return Ending(
-        tuple(caveats),
-        shortfall and secrets.hide(shortfall),
-        secrets.hide(said).splitlines()[-_OUTPUT_LINES:],
-        time.monotonic() - began,
-        blocked,
+    return CommandOutcome(
+        caveats=caveats,
+        shortfall=secrets.hide(shortfall) if shortfall else None,
+        last_output=secrets.hide(printed).splitlines()[-_OUTPUT_LINES:],
+        seconds=time.monotonic() - began,
+        blocked=blocked,
     )
 
 
-def _lone_node(plan: ReplayPlan, reveal: Callable[[Launch], Launch]) -> Node:
-    rank = lone_rank(plan)
-    launch = launch_alone(rank)
-    assert launch is not None
-    return as_recorded(launch, os.environ, reveal)._replace(launch=rank.launch or launch)
-
-
-def _recording(
-    plan: ReplayPlan, node: Node, settings: RecordingSettings, output: Path
+def _launch_folder(
+    plan: ReplayPlan, recorded: Launch, settings: RecordingSettings, output: Path
 ) -> LaunchFolder:
-    was = node.launch
-    launch = new_launch(was.command, was.environment, settings, f"replay-{plan.launch.id}")
-    period = list(period_of(plan.run))
-    return LaunchFolder(
-        output, replace(launch, entropy=was.entropy, cwd=was.cwd, replayed_period=period)
+    """Prepare to record one node again. The recorded entropy gives it the same seeds."""
+    job_id = f"replay-{plan.launch.id}"
+    launch = replace(
+        new_launch(recorded.command, recorded.environment, settings, job_id),
+        entropy=recorded.entropy,
+        cwd=recorded.cwd,
+        replayed_period=list(run_period(plan.run)),
     )
+    return LaunchFolder(output, launch)
+
+
+def _agent_variables(plan: ReplayPlan, mailbox: Mailbox, options: CommandOptions) -> dict[str, str]:
+    """Return the environment variables that make the injected recorder start the agent."""
+    result = {
+        variables.AGENT: _AGENT_MODULE,
+        FOLDER_VARIABLE: str(mailbox.folder),
+        variables.RECORDED_ORIGINS: str(_write_process_origins(plan, mailbox.folder)),
+    }
+    if options.lists_inputs:
+        result[variables.INPUTS] = inputs.__name__
+        result["TORCH_COMPILE_DISABLE"] = (
+            "1"  # compiled code reads variables without running Python
+        )
+    return result
+
+
+def _write_process_origins(plan: ReplayPlan, folder: Path) -> Path:
+    """Write the file from which each rank gets the seeds that its recorded process had."""
+    origins = [rank.process.get("founder") for rank in plan.run.ranks.values()]
+    listing = {"founders": list(filter(None, origins)), "by_name": bool(plan.options.launcher)}
+    path = folder / "founders.json"
+    path.write_text(json.dumps(listing))
+    return path
 
 
 @contextlib.contextmanager
-def _confined(
-    plan: ReplayPlan, node: Node, writable: list[Path], hidden: Sequence[str], guard: Path
+def _sandbox(
+    plan: ReplayPlan, job: NodeCommand, writable: list[Path], hidden: Sequence[str], shared: Path
 ) -> Iterator[ConfinedCommand]:
+    """Wrap the command. `shared` is for ranks that a launcher starts outside the sandbox."""
     options = plan.options
     if not options.protected:
-        yield ConfinedCommand(node.command, node.environment, "none", ())
+        yield ConfinedCommand(job.command, job.environment, "none", ())
         return
-    if may_escape := bool(options.network or options.launcher):
-        guard.mkdir()
+    may_start_ranks_outside = options.network or options.launcher
+    if may_start_ranks_outside:
+        shared.mkdir()
     try:
         with confine(
-            node.command,
-            cwd=Path(node.cwd),
-            env=node.environment,
+            job.command,
+            cwd=Path(job.cwd),
+            env=job.environment,
             writable=writable,
             network=options.network,
             hidden=hidden,
-            replaced=redacted.sources_to_run(plan),
+            replaced=sources_to_run(plan),
             aliases=hosts_of(plan.run),
-            shared=guard if may_escape else None,
+            shared=shared if may_start_ranks_outside else None,
         ) as confined:
             if confined.exposure and not (options.network or options.accepts_exposure):
                 raise ExposureError(confined.exposure)
@@ -191,58 +220,76 @@ def _start(confined: ConfinedCommand, cwd: str, log: int) -> "subprocess.Popen[b
         raise TraceError(f"cannot start {confined.command[0]}: {error.strerror}") from error
 
 
-def _watch(
+def _wait(
     process: "subprocess.Popen[bytes]",
     plan: ReplayPlan,
     mailbox: Mailbox,
-    recordings: list[LaunchFolder],
-    progress: Callable[[int], None],
-    patience: float,
+    folders: list[LaunchFolder],
+    on_progress: Callable[[int], None],
+    timeout: float,
 ) -> str | None:
-    last_sign, deadline = (0, 0), time.monotonic() + patience
+    """Wait until all verified ranks have reported. Return the reason if they never will."""
+    last_activity = (0, 0)
+    deadline = time.monotonic() + timeout
     while True:
-        status = process.poll()
-        reports = {rank: mailbox.read("report", rank) for rank in plan.run.ranks}
-        if shortfalls := [r["shortfall"] for r in reports.values() if r and r["shortfall"]]:
-            return str(shortfalls[0])
+        status = process.poll()  # first, so that no report can arrive unread before the exit
+        reports = {rank: mailbox.read(MailTopic.REPORT, rank) for rank in plan.run.ranks}
+        for report in reports.values():
+            if report and report["shortfall"]:
+                return str(report["shortfall"])
         if all(reports[rank] for rank in plan.last_calls):
             return None
         if status is not None:
             return f"the command ended with status {status}"
-        step = min(mailbox.read("progress", rank) or 0 for rank in plan.last_calls)
-        if (sign := (step, _last_write(recordings[0]))) != last_sign:
-            last_sign, deadline = sign, time.monotonic() + patience
-            for recording in recordings:
-                recording.heartbeat()
-            progress(step)
+        step = min(mailbox.read(MailTopic.PROGRESS, rank) or 0 for rank in plan.last_calls)
+        activity = (step, _last_write_ns(folders[0].run))
+        if activity != last_activity:
+            last_activity = activity
+            deadline = time.monotonic() + timeout
+            for folder in folders:
+                folder.heartbeat()
+            on_progress(step)
         elif time.monotonic() > deadline:
-            return f"nothing happened for {patience:.0f} s"
+            return f"nothing happened for {timeout:.0f} s"
         time.sleep(_POLL_SECONDS)
 
 
-def _patience(plan: ReplayPlan) -> float:
-    """Several times the longest silence of the recording, start-up included."""
-    silences = [0.0]
+def _timeout_seconds(plan: ReplayPlan) -> float:
+    longest_silence = 0.0  # start-up included
     for rank in plan.run.ranks.values():
         times = [event.start_ns / 1e9 for event in rank.events if event.step <= plan.step]
-        silences += [after - before for before, after in pairwise([plan.launch.started, *times])]
-    return max(_LEAST_PATIENCE_SECONDS, 5 * max(silences))
+        for before, after in pairwise([plan.launch.started, *times]):
+            longest_silence = max(longest_silence, after - before)
+    return max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_FACTOR * longest_silence)
 
 
-def _last_write(recording: LaunchFolder) -> int:
-    folders = layout.segment_folders(recording.run)
-    return max((path.stat().st_mtime_ns for f in folders for path in f.glob("*.h5")), default=0)
+def _last_write_ns(run: Path) -> int:
+    """Return when any rank last wrote to its trace."""
+    latest = 0
+    for folder in run_folder.segment_folders(run):
+        for segment in folder.glob("*.h5"):
+            latest = max(latest, segment.stat().st_mtime_ns)
+    return latest
+
+
+def _read_tail(log: IO[bytes]) -> str:
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(size - _OUTPUT_BYTES, 0))
+    return log.read().decode(errors="replace")
 
 
 def _kill_tree(process: "subprocess.Popen[bytes]") -> int:
-    """All are stopped first, so that none sees a peer die and records that."""
-    victims: list[psutil.Process] = []
+    """Kill the command and all its descendants, and return its exit status.
+
+    All are suspended first, so that no rank sees a peer die and records that.
+    """
+    tree: list[psutil.Process] = []
     if process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             root = psutil.Process(process.pid)
-            victims = [root, *root.children(recursive=True)]
-    for signal_each in (psutil.Process.suspend, psutil.Process.kill):
-        for victim in victims:
+            tree = [root, *root.children(recursive=True)]
+    for send_signal in (psutil.Process.suspend, psutil.Process.kill):
+        for member in tree:
             with contextlib.suppress(psutil.NoSuchProcess):
-                signal_each(victim)
+                send_signal(member)
     return process.wait()

@@ -1,4 +1,4 @@
-"""Makes an ordinary run of an attempt: the recording up to the snapshot, and then the replay."""
+"""Saves an attempt as an ordinary run: the recording up to the snapshot, and then the replay."""
 
 import shutil
 from dataclasses import asdict, replace
@@ -7,9 +7,9 @@ from typing import Any
 
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.stored import tensor_files_of
-from ranktrace._replay.attempt.runner import Attempt
-from ranktrace._replay.verify import resumption
-from ranktrace._tracer.format import run_folder as layout
+from ranktrace._replay.attempt.runner import ReplayAttempt
+from ranktrace._replay.verify import restore_event
+from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.permissions import OWNER, mode_for_traces
 from ranktrace._tracer.format.maintenance.concatenate import EventRange, concatenate
@@ -17,52 +17,70 @@ from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Note
 
 
-def require_free(output: Path) -> None:
-    """Before the replay, which may take long."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        what = "holds an earlier run" if layout.is_run(output) else "holds other files"
-        raise TraceError(f"{output} {what if output.is_dir() else 'is a file'}; choose another -o")
+def require_unused_folder(output: Path) -> None:
+    """Raise TraceError unless `output` is missing or is an empty folder."""
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise TraceError(f"{output} is a file; choose another -o")
+    if any(output.iterdir()):
+        content = "an earlier run" if run_folder.is_run(output) else "other files"
+        raise TraceError(f"{output} holds {content}; choose another -o")
 
 
-def shift_of(attempt: Attempt, number: int) -> int:
-    """What is added to the sequence numbers of a rank's replayed events."""
-    rank = attempt.require_trace().ranks.get(number)
-    restore = rank and resumption(rank)
-    return attempt.start.boundary(number) + 1 - restore.seq if restore else 0
+def seq_offset(attempt: ReplayAttempt, rank_number: int) -> int:
+    """Return what saving adds to the sequence numbers of a rank's replayed events."""
+    rank = attempt.require_trace().ranks.get(rank_number)
+    restore = restore_event(rank) if rank else None
+    if restore is None:
+        return 0
+    return attempt.start.last_skipped_seq(rank_number) + 1 - restore.seq
 
 
-def keep_run(attempt: Attempt, output: Path, note: dict[str, Any] | None) -> None:
+def save_as_run(attempt: ReplayAttempt, output: Path, note: dict[str, Any] | None) -> None:
+    """Write every rank's file into `output`. `note` becomes the run's replay note."""
     try:
         output.mkdir(parents=True, exist_ok=True)
         for number, rank in attempt.require_trace().ranks.items():
-            _keep_rank(attempt, rank, output / f"rank{number}.h5", note)
+            _save_rank(attempt, rank, output / f"rank{number}.h5", note)
     except OSError as error:
         raise TraceError(f"cannot write to {output}: {error.strerror}") from error
 
 
-def _keep_rank(attempt: Attempt, rank: Rank, target: Path, note: dict[str, Any] | None) -> None:
-    tables, restore = rank.file.tables, resumption(rank)
-    stop = attempt.reports.get(rank.number, {}).get("events") or tables.length("events")
-    stretches = [EventRange(tables, restore.seq if restore else 0, stop)]
-    tensors = layout.tensors_folder(target)
-    if restore:
-        recorded = attempt.plan.run.ranks[rank.number].file.tables
-        stretches.insert(0, EventRange(recorded, 0, attempt.start.boundary(rank.number) + 1))
-        tensors.mkdir(exist_ok=True)
-        snapshot = attempt.start.snapshots[rank.number].path
-        if snapshot.is_relative_to(attempt.plan.run.path):
-            (tensors / snapshot.name).touch(OWNER)
-            shutil.copyfile(snapshot, tensors / snapshot.name)
-    originals = [each.file.path for each in attempt.plan.run.ranks.values()]
-    mode = mode_for_traces(originals, target.parent)
-    concatenate(stretches, target, {Note.REPLAY: note, **_launch_note(attempt, rank)}, mode)
-    for bundle in tensor_files_of(rank):
-        if bundle.purpose != TensorFilePurpose.BLACK_BOX:
-            bundle.copy_to(tensors, shift_of(attempt, rank.number))
+def _save_rank(
+    attempt: ReplayAttempt, rank: Rank, target: Path, note: dict[str, Any] | None
+) -> None:
+    recording = attempt.plan.run
+    tables = rank.file.tables
+    tensors_folder = run_folder.tensors_folder(target)
+    stop = attempt.report_of(rank.number).events or tables.length("events")
+    if restore := restore_event(rank):
+        recorded_tables = recording.ranks[rank.number].file.tables
+        skipped = EventRange(recorded_tables, 0, attempt.start.last_skipped_seq(rank.number) + 1)
+        ranges = [skipped, EventRange(tables, restore.seq, stop)]
+        _copy_snapshot(attempt, rank.number, tensors_folder)
+    else:
+        ranges = [EventRange(tables, 0, stop)]
+
+    notes = {Note.REPLAY: note, **_launch_note(attempt, rank)}
+    mode = mode_for_traces([each.file.path for each in recording.ranks.values()], target.parent)
+    concatenate(ranges, target, notes, mode)
+    for file in tensor_files_of(rank):
+        if file.purpose != TensorFilePurpose.BLACK_BOX:
+            file.copy_to(tensors_folder, seq_offset(attempt, rank.number))
 
 
-def _launch_note(attempt: Attempt, rank: Rank) -> dict[str, Any]:
-    """With the depth that the agent switched to."""
+def _copy_snapshot(attempt: ReplayAttempt, rank_number: int, folder: Path) -> None:
+    """Copy the snapshot that the attempt started from, if it is one of the recording's."""
+    folder.mkdir(exist_ok=True)
+    snapshot = attempt.start.snapshots[rank_number].path
+    if snapshot.is_relative_to(attempt.plan.run.path):
+        (folder / snapshot.name).touch(OWNER)
+        shutil.copyfile(snapshot, folder / snapshot.name)
+
+
+def _launch_note(attempt: ReplayAttempt, rank: Rank) -> dict[str, Any]:
+    """Return a launch note which says that the replayed step was recorded at the level `op`."""
     if rank.launch is None or not attempt.watch.ops:
         return {}
     window: list[list[int | None]] = [[attempt.plan.step, attempt.plan.step + 1]]

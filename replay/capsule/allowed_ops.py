@@ -1,32 +1,35 @@
 """The ATen ops that a capsule may run, and what is special about some of them.
 
-Each computes tensors from tensors and numbers. None names a file, prints, or reaches beyond its
-arguments' own elements, as `from_file`, `_print`, `set_` and `as_strided_copy` do.
+Ops are listed by `family`, which covers an op's overloads and its in-place and foreach forms.
+
+Each allowed op computes tensors from tensors and numbers. None names a file, prints, or reaches
+beyond its arguments' own elements, as `from_file`, `_print`, `set_` and `as_strided_copy` do.
 """
 
 import re
 
-_NAME = re.compile(r"aten\.([A-Za-z0-9_]+)\.([A-Za-z0-9_]+)")
+_ATEN_NAME = re.compile(r"aten\.([A-Za-z0-9_]+)\.([A-Za-z0-9_]+)")
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# They replace every element of their first argument.
+# These ops replace every element of their first argument.
 OVERWRITING = _names("""
     bernoulli cauchy copy exponential fill geometric log_normal normal random uniform zero
 """)
-# They use only the shape and dtype of their first argument.
+# These ops use only the shape and dtype of their first argument.
 SHAPE_ONLY = _names("""
     full_like new_full new_ones new_zeros ones_like rand_like randint_like randn_like zeros_like
 """)
+# These ops may pick a few rows from a dataset.
 LOOKUPS = _names("gather index index_select")
-# They update the running statistics at these positions, though their schemas do not say so.
+# These ops update the running statistics at these positions, though their schemas do not say so.
 UNDECLARED_WRITES = dict.fromkeys(
     ["native_batch_norm", "batch_norm", "instance_norm", "cudnn_batch_norm"], (3, 4)
 ) | {"batch_norm_gather_stats_with_counts": (3, 4)}
-# The results at these positions are partly uninitialised, or differ in layout between machines.
+# These ops' results at these positions are partly uninitialised, or vary between machines.
 SCRATCH = {
     "_batch_norm_with_update": (3,),
     "_ctc_loss": (1,),
@@ -40,7 +43,7 @@ SCRATCH = {
     "log_sigmoid_forward": (1,),
     "mkldnn_rnn_layer": (3,),
 }
-# Only an accelerator has their kernels, so their results are stored for other devices.
+# Only an accelerator has these ops' kernels, so their results are stored for other devices.
 ACCELERATOR_ONLY = _names("""
     _conv_depthwise2d _cudnn_rnn _cudnn_rnn_backward _fused_rms_norm_backward _masked_scale
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
@@ -121,7 +124,7 @@ _TRAINING = _names("""
     log_sigmoid_backward log_sigmoid_forward max_unpool2d max_unpool3d nll_loss2d_backward
     nll_loss2d_forward nll_loss_backward nll_loss_forward relu
 """)
-# In inference mode they arrive whole.
+# torch usually splits these into other ops, but in inference mode they arrive whole.
 _COMPOSITE = _names("""
     adaptive_avg_pool2d batch_norm contiguous conv1d conv2d conv3d cross_entropy_loss dropout einsum
     flatten group_norm instance_norm is_nonzero isfinite item l1_loss layer_norm linear log_softmax
@@ -129,16 +132,33 @@ _COMPOSITE = _names("""
     square to type_as
 """)
 _ALLOWED = frozenset().union(
-    *(OVERWRITING, SHAPE_ONLY, LOOKUPS, ACCELERATOR_ONLY, _ELEMENTWISE, _REDUCING, _ARRANGING),
-    *(_MAKING, _ALGEBRA, _LAYERS, _TRAINING, _COMPOSITE, (f"{name}_backward" for name in _LAYERS)),
+    OVERWRITING,
+    SHAPE_ONLY,
+    LOOKUPS,
+    ACCELERATOR_ONLY,
+    _ELEMENTWISE,
+    _REDUCING,
+    _ARRANGING,
+    _MAKING,
+    _ALGEBRA,
+    _LAYERS,
+    {f"{name}_backward" for name in _LAYERS},
+    _TRAINING,
+    _COMPOSITE,
 )
 
 
 def family(name: str) -> str:
-    """`add` for `aten.add_.Tensor` and `aten._foreach_add.List`; empty outside ATen."""
-    packet = match[1] if (match := _NAME.fullmatch(name)) else ""
-    return packet if packet.endswith("__") else packet.removeprefix("_foreach_").removesuffix("_")
+    """Return `add` for `aten.add_.Tensor` and `aten._foreach_add.List`, and "" outside ATen."""
+    match = _ATEN_NAME.fullmatch(name)
+    if match is None:
+        return ""
+    packet = match[1]
+    if packet.endswith("__"):  # such as __and__, whose last underscore does not mean in-place
+        return packet
+    return packet.removeprefix("_foreach_").removesuffix("_")
 
 
 def is_allowed(name: str) -> bool:
+    """Whether a capsule may run the op with a name such as `aten.add.Tensor`."""
     return family(name) in _ALLOWED

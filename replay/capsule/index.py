@@ -1,15 +1,21 @@
-"""What a capsule's index holds. These names are the format's: docs/capsule.md explains them."""
+"""The index of a capsule: the tape of entries, and the tables that they refer to by number.
 
+The field names, and the order of the named tuples' fields, are the capsule format, which
+docs/capsule.md describes. This file does not import torch.
+"""
+
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ranktrace._tracer.format.reading.reader import Location
+from ranktrace._tracer.format.locations import Location
 from ranktrace._tracer.format.vocabulary import Role
 
-# The bytes of an element, for each dtype that a tape can hold.
+# The bytes of one element, for each dtype that a tape can hold.
 DTYPES = {
     **dict.fromkeys(["bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"], 1),
     **dict.fromkeys(["uint16", "int16", "float16", "bfloat16"], 2),
@@ -17,9 +23,10 @@ DTYPES = {
     **dict.fromkeys(["uint64", "int64", "float64", "complex64"], 8),
     "complex128": 16,
 }
-MOST_DIMENSIONS = 32
+MAX_DIMENSIONS = 32
+# A CPU kernel's rounding can depend on its tensors' addresses modulo this, so those are kept.
 ALIGNMENT = 64
-# A mark's role, for each role of a trace that gets one.
+# The role of the `MarkEntry` that is made when the recorder reads tensors in each of these roles.
 MARK_ROLES = {
     Role.LOSS: "loss",
     Role.GRADIENT: "gradient",
@@ -29,15 +36,32 @@ MARK_ROLES = {
 }
 
 
-class Storage(NamedTuple):
-    """It holds zeros until an entry writes to it."""
+class MalformedCapsule(Exception):
+    """A capsule breaks the format. The message can follow "... is not a valid capsule:"."""
 
-    device: str  # the type alone
+
+@dataclass(frozen=True)
+class CapsuleOrigin:
+    """Where a capsule comes from. Only the `trace` process knows this, and tells the agent."""
+
+    step: int
+    rank: int
+    run: str = ""
+    command: str = ""
+    cwd: str = ""  # source files are named relative to it; empty for the current folder
+
+
+class TapeStorage(NamedTuple):
+    """A block of memory. It holds zeros until an entry writes to it."""
+
+    device: str  # the type alone, such as "cuda"
     size: int  # in bytes
-    skew: int = 0  # its address modulo ALIGNMENT, which decides how kernels round
+    skew: int = 0  # its address modulo ALIGNMENT
 
 
-class View(NamedTuple):
+class TapeView(NamedTuple):
+    """A tensor, as a strided view of a storage."""
+
     storage: int
     dtype: str
     offset: int  # in bytes
@@ -47,113 +71,135 @@ class View(NamedTuple):
     @property
     def end(self) -> int:
         """The offset after its last byte."""
+        if 0 in self.shape:
+            return self.offset
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset + ((last + 1) * DTYPES[self.dtype] if all(self.shape) else 0)
+        return self.offset + (last + 1) * DTYPES[self.dtype]
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bytes of all its elements."""
         return math.prod(self.shape) * DTYPES[self.dtype]
 
-    def unexpanded(self) -> "View":
-        """Without the repetitions that `expand` makes."""
-        sizes = zip(self.shape, self.strides, strict=True)
-        return self._replace(shape=tuple(n if stride else min(n, 1) for n, stride in sizes))
+    def unexpanded(self) -> "TapeView":
+        """Return the view without the repetitions that `expand` makes."""
+        return self._replace(shape=unexpanded_shape(self.shape, self.strides))
 
 
 class Blob(NamedTuple):
-    """Bytes of the dataset `data`."""
+    """A range of bytes in the capsule's dataset `data`."""
 
     start: int
     size: int
     deflated: bool = False
 
 
-class Site(NamedTuple):
+class TapeSite(NamedTuple):
+    """The place in the program that called an op."""
+
     module: str
     node: str  # the autograd node; empty outside backward
     stack: tuple[Location, ...]  # for a backward op, that of its forward op
 
 
-class Cause(StrEnum):
-    """Why values are data, and no result of an op on the tape."""
+class DataCause(StrEnum):
+    """Why values are stored as data, and are not computed by an op on the tape."""
 
     STATE = "state"  # the tape had not seen their storage before
     UNSEEN = "unseen"  # they were written past torch's dispatcher
     COLLECTIVE = "collective"
     NOT_ALLOWED = "not-allowed"
     NOT_ENCODABLE = "not-encodable"
-    LOOKUP = "lookup"  # a few rows of a large table, such as a dataset
+    LOOKUP = "lookup"  # they are a few rows of a large table, such as a dataset
     RACE = "race"  # a collective was writing an input while the op ran
 
 
 @dataclass
-class Load:
-    """Write the elements of a view, in row-major order."""
+class LoadEntry:
+    """Writes stored values into a view, in row-major order."""
 
     view: int
     blob: Blob
-    cause: Cause
-    name: str = ""
-    by: int | None = None  # the entry that computed them
+    cause: DataCause
+    name: str = ""  # such as "weight head.bias"
+    by: int | None = None  # the entry that computed the values
 
 
 @dataclass
-class Output:
+class OpOutput:
+    """A tensor that an op returns or writes."""
+
     view: int
     position: int | None = None  # among the tensors returned; None if it is an argument
-    fingerprint: int | None = None  # a row; None for scratch memory
+    fingerprint: int | None = None  # a row of the dataset; None for a kernel's scratch memory
     stand_in: Blob | None = None  # its values, for a device that cannot compute them
 
 
 @dataclass
-class Op:
+class OpEntry:
+    """Runs an ATen op. `arguments.py` says how `args` and `kwargs` are encoded."""
+
     name: str
     site: int
     settings: int
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
-    generator: Blob | None = None  # its state beforehand, if the op drew from it
+    outputs: list[OpOutput] = field(default_factory=list)
+    generator: Blob | None = None  # the generator's state beforehand, if the op drew from it
     raised: bool = False
 
-    def arguments(self) -> Iterator[int]:
-        """The views among them."""
-        pending = [*self.args, *self.kwargs.values()][::-1]
+    def argument_views(self) -> list[int]:
+        """Return the views among the arguments, in order."""
+        views = []
+        # Without recursion, since the arguments of a crafted capsule may be nested deeply.
+        pending = deque([*self.args, *self.kwargs.values()])
         while pending:
-            if isinstance(value := pending.pop(), list):
-                pending += value[::-1]
+            value = pending.popleft()
+            if isinstance(value, list):
+                pending.extendleft(reversed(value))
             elif isinstance(value, dict) and "view" in value:
-                yield value["view"]
+                views.append(value["view"])
+        return views
 
 
 @dataclass
-class Skip:
+class SkipEntry:
     """An op that is not run. Its results are loaded when something reads them."""
 
     name: str
     site: int
-    cause: Cause
+    cause: DataCause
     spoilt: list[int] = field(default_factory=list)  # the views of its inputs with NaN or Inf
-    follows: list[int] = field(default_factory=list)  # the skips whose results it reads
+    follows: list[int] = field(default_factory=list)  # the skipped ops whose results it reads
 
 
 @dataclass
-class Mark:
-    """Names a result of the step. If that is data, it has no fingerprint, and a view if spoilt."""
+class MarkEntry:
+    """Names a result of the step: a loss, a gradient or an updated weight.
 
-    role: str  # loss, gradient or weight; and only if spoilt, applied_gradient or buffer
+    If the result is data, it has no fingerprint, and has a view only if it is not finite.
+    """
+
+    role: str  # a value of MARK_ROLES; applied_gradient and buffer occur only if not finite
     name: str
     view: int | None = None
     fingerprint: int | None = None
     spoilt: bool = False  # it holds NaN or Inf
 
 
-Entry = Load | Op | Skip | Mark
+TapeEntry = LoadEntry | OpEntry | SkipEntry | MarkEntry
+# By the value of an entry's key "kind".
+ENTRY_TYPES: dict[str, type[TapeEntry]] = {
+    "load": LoadEntry,
+    "op": OpEntry,
+    "skip": SkipEntry,
+    "mark": MarkEntry,
+}
+_ENTRY_KINDS = {entry_type: kind for kind, entry_type in ENTRY_TYPES.items()}
 
 
 @dataclass
-class Uncaught:
+class TapedException:
     """The exception that ended the step."""
 
     type: str
@@ -162,26 +208,59 @@ class Uncaught:
     by: int | None = None  # the entry that raised it
 
 
-@dataclass
-class Index:
+@dataclass(kw_only=True)
+class IndexTables:
+    """All of the index but the entries."""
+
     step: int
     rank: int
     run: str
     command: str
     machine: dict[str, str]
-    storages: list[Storage]
-    views: list[View]
-    sites: list[Site]
-    sources: dict[str, dict[str, str]]  # by file and line
+    storages: list[TapeStorage]
+    views: list[TapeView]
+    sites: list[TapeSite]
+    sources: dict[str, dict[str, str]]  # the text of the sites' lines, by file and line
     settings: list[dict[str, Any]]
-    entries: list[Entry]
-    compiled_calls: int = 0
-    exception: Uncaught | None = None
+    compiled_calls: int = 0  # of kernels that Inductor generated, which are not on the tape
+    exception: TapedException | None = None
 
 
-def views_of(entry: Entry) -> list[int]:
-    if isinstance(entry, Op):
-        return [*entry.arguments(), *(output.view for output in entry.outputs)]
-    if isinstance(entry, Skip):
+@dataclass(kw_only=True)
+class CapsuleIndex(IndexTables):
+    """The tables and the tape."""
+
+    entries: list[TapeEntry]
+
+
+def views_of(entry: TapeEntry) -> list[int]:
+    """Return every view that an entry reads or writes."""
+    if isinstance(entry, OpEntry):
+        return entry.argument_views() + [output.view for output in entry.outputs]
+    if isinstance(entry, SkipEntry):
         return entry.spoilt
     return [] if entry.view is None else [entry.view]
+
+
+def unexpanded_shape(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Return a shape in which each dimension of stride 0 has at most one element."""
+    return tuple(n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True))
+
+
+def as_stored(value: Any) -> Any:
+    """Return the index, or a part of it, as the plain values that its JSON holds.
+
+    Fields that have their default are left out, and entries get their "kind".
+    """
+    if isinstance(value, list | tuple):
+        return [as_stored(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    stored = {"kind": _ENTRY_KINDS[type(value)]} if isinstance(value, TapeEntry) else {}
+    for each in dataclasses.fields(value):
+        factory = each.default_factory
+        default = each.default if factory is dataclasses.MISSING else factory()
+        item = getattr(value, each.name)
+        if item != default:
+            stored[each.name] = as_stored(item)
+    return stored

@@ -1,22 +1,27 @@
-"""What decides which bits an op returns, besides its arguments."""
+"""The settings of torch that decide which bits an op returns, and a description of the machine.
+
+A capsule stores the settings for each op, and running it restores them.
+"""
 
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
 
+from ranktrace._replay.capsule.index import MalformedCapsule
 from ranktrace._replay.capsule.torch_private import set_deterministic
-from ranktrace._replay.capsule.typed import Malformed
 from ranktrace._tracer.runtime.determinism.numerics import SETTINGS
 
-_MOST_THREADS = 1024
+# A crafted capsule must not start threads without end.
+_MAX_THREADS = 1024
+_BOOLEANS = (False, True)
 _PRECISIONS = ("none", "ieee", "tf32", "bf16")
 _DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # Libraries read these as they load. A capsule names them, and never sets them.
-_VARIABLES = (
+_MACHINE_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "CUBLAS_WORKSPACE_CONFIG",
     "DNNL_MAX_CPU_ISA",
@@ -25,17 +30,19 @@ _VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_MAX_CPU_ISA",
 )
+# Which of a library's precision settings applies to an op, by a part of the op's name.
+_PRODUCT_KINDS = {"conv": "conv", "rnn": "rnn", "mm": "matmul", "attention": "matmul"}
 
 
-class _Setting(NamedTuple):
+class _TapedSetting(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    choices: Any = (False, True)
+    choices: Container[Any] = _BOOLEANS
 
 
-def _recorded(name: str, choices: Any = (False, True)) -> _Setting:
-    """One that a trace holds too."""
-    return _Setting(*SETTINGS[name], choices)
+def _from_trace(name: str, choices: Container[Any] = _BOOLEANS) -> _TapedSetting:
+    """Return the accessors of a setting that the recorder reads too, under this name."""
+    return _TapedSetting(*SETTINGS[name], choices)
 
 
 def _flushes_denormals() -> bool:
@@ -43,53 +50,62 @@ def _flushes_denormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
+# By their names in a capsule.
 _SETTINGS = {
-    "grad": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
-    "threads": _Setting(torch.get_num_threads, torch.set_num_threads, range(1, _MOST_THREADS + 1)),
-    "default_dtype": _recorded("default_dtype", _DEFAULT_DTYPES),
-    "deterministic": _Setting(torch.are_deterministic_algorithms_enabled, set_deterministic),
-    "flush_denormal": _Setting(_flushes_denormals, torch.set_flush_denormal),
-    "onednn": _recorded("onednn"),
-    "onednn_matmul": _recorded("onednn_matmul", _PRECISIONS),
-    "onednn_conv": _recorded("onednn_conv", _PRECISIONS),
-    "onednn_rnn": _recorded("onednn_rnn", _PRECISIONS),
-    "cudnn": _recorded("cudnn"),
-    "cudnn_benchmark": _recorded("cudnn_benchmark"),
-    "cudnn_deterministic": _recorded("cudnn_deterministic"),
-    "cuda_matmul": _recorded("matmul_precision", _PRECISIONS),
-    "cuda_conv": _recorded("convolution_precision", _PRECISIONS),
-    "cuda_rnn": _recorded("rnn_precision", _PRECISIONS),
-    "cuda_fp16_reduction": _recorded("fp16_reduction"),
-    "cuda_bf16_reduction": _recorded("bf16_reduction"),
-    "cuda_fp16_accumulation": _recorded("fp16_accumulation"),
+    "grad": _TapedSetting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "threads": _TapedSetting(
+        torch.get_num_threads, torch.set_num_threads, range(1, _MAX_THREADS + 1)
+    ),
+    "default_dtype": _from_trace("default_dtype", _DEFAULT_DTYPES),
+    "deterministic": _TapedSetting(torch.are_deterministic_algorithms_enabled, set_deterministic),
+    "flush_denormal": _TapedSetting(_flushes_denormals, torch.set_flush_denormal),
+    "onednn": _from_trace("onednn"),
+    "onednn_matmul": _from_trace("onednn_matmul", _PRECISIONS),
+    "onednn_conv": _from_trace("onednn_conv", _PRECISIONS),
+    "onednn_rnn": _from_trace("onednn_rnn", _PRECISIONS),
+    "cudnn": _from_trace("cudnn"),
+    "cudnn_benchmark": _from_trace("cudnn_benchmark"),
+    "cudnn_deterministic": _from_trace("cudnn_deterministic"),
+    "cuda_matmul": _from_trace("matmul_precision", _PRECISIONS),
+    "cuda_conv": _from_trace("convolution_precision", _PRECISIONS),
+    "cuda_rnn": _from_trace("rnn_precision", _PRECISIONS),
+    "cuda_fp16_reduction": _from_trace("fp16_reduction"),
+    "cuda_bf16_reduction": _from_trace("bf16_reduction"),
+    "cuda_fp16_accumulation": _from_trace("fp16_accumulation"),
 }
-_KINDS_OF_PRODUCT = {"conv": "conv", "rnn": "rnn", "mm": "matmul", "attention": "matmul"}
 
 
-def current_settings() -> dict[str, Any]:
+def current_op_settings() -> dict[str, Any]:
+    """Return the settings that are in force now."""
     return {name: setting.get() for name, setting in _SETTINGS.items()}
 
 
-def apply_settings(settings: dict[str, Any]) -> None:
-    """Those that this release does not know are passed over."""
+def apply_op_settings(settings: dict[str, Any]) -> None:
+    """Put a capsule's settings in force. Those that this release does not know are ignored."""
     for name, setting in _SETTINGS.items():
-        if name in settings and (value := settings[name]) != (present := setting.get()):
-            if type(value) is not type(present) or value not in setting.choices:
-                raise Malformed(f"the setting '{name}' has an impossible value")
-            setting.set(value)
+        if name not in settings:
+            continue
+        wanted = settings[name]
+        present = setting.get()
+        if wanted == present:
+            continue
+        if type(wanted) is not type(present) or wanted not in setting.choices:
+            raise MalformedCapsule(f"the setting '{name}' has an impossible value")
+        setting.set(wanted)
 
 
-def shortens_float32(op: str, device: str, settings: dict[str, Any]) -> bool:
+def shortens_float32(op_name: str, device_type: str, settings: dict[str, Any]) -> bool:
     """Whether the settings let an op multiply float32 as TensorFloat-32 or bfloat16."""
-    library = "onednn" if device == "cpu" else device
-    kinds = (kind for word, kind in _KINDS_OF_PRODUCT.items() if word in op)
+    library = "onednn" if device_type == "cpu" else device_type
+    kinds = [kind for part, kind in _PRODUCT_KINDS.items() if part in op_name]
     return any(settings.get(f"{library}_{kind}") in ("tf32", "bf16") for kind in kinds)
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
-    facts = {
+    """Return what can change an op's bits and cannot be restored, to explain an inexact run."""
+    machine = {
         "torch": str(torch.__version__),
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
     }
-    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return machine | {name: os.environ[name] for name in _MACHINE_VARIABLES if name in os.environ}

@@ -1,29 +1,38 @@
-"""Says why a replay is not exact: the software, the data, or the machine that it first ran on."""
+"""Says why a replay is not exact: the source, the data, the software, or the recording's machine.
+
+The ordinary causes are looked for first. Corruption, which means faulty hardware or a stray write,
+is named only when nothing else is left that could explain the difference.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
-from ranktrace._analyzer.diff.result import Divergence
-from ranktrace._analyzer.report.content.describe import describe_divergence
+from ranktrace._analyzer.compare.divergence import Divergence
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import some_of, span_of_ranks
-from ranktrace._replay.attempt.runner import Attempt, Workshop
-from ranktrace._replay.fallback import Climb
-from ranktrace._replay.fault import Fault, name_op
-from ranktrace._replay.isolate.find_fault import first_differing_op
-from ranktrace._replay.mailbox import Watch
-from ranktrace._replay.planning.starts import start_from
-from ranktrace._replay.unrecorded import unrecorded_inputs
-from ranktrace._replay.verify import first_disagreement, is_a_share
+from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.fallback import FallbackOutcome
+from ranktrace._replay.fault import FaultKind, ReplayFault
+from ranktrace._replay.isolate.differing_op import DifferingOp, first_differing_ops
+from ranktrace._replay.isolate.unrecorded_inputs import unrecorded_inputs
+from ranktrace._replay.mailbox import WatchOptions
+from ranktrace._replay.planning.starts import estimate_start
+from ranktrace._replay.verify import first_disagreement, is_contribution
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_GIVEN = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
-_FLAGS = {
+# A first difference in one of these came from outside the computation.
+_DATA_ROLES = (Role.BATCH, Role.INPUT, Role.SAMPLE, Role.LOADED)
+# What else `--deterministic` sets for an op, by a part of the op's name.
+_DETERMINISM_FLAGS = {
     "convolution": "torch.backends.cudnn.deterministic = True",
     "cudnn": "torch.backends.cudnn.deterministic = True",
     "mm.": "CUBLAS_WORKSPACE_CONFIG=:4096:8",
 }
+_MAX_SHOWN_ENVIRONMENT_CHANGES = 6
 _SNAPSHOT_DOUBT = (
     "The snapshot may lack some of the script's state. A re-run from the start, which --full "
     "allows, would tell."
@@ -31,111 +40,174 @@ _SNAPSHOT_DOUBT = (
 _RECORD_AGAIN = "Record the job again, and compare the two runs with `trace diff`."
 
 
+class CauseKind(StrEnum):
+    """The kinds of cause. docs/replay.md gives the evidence for each."""
+
+    SOURCE = "source"
+    DATA = "data"
+    ENVIRONMENT = "environment"
+    NONDETERMINISM = "nondeterminism"
+    RANDOMNESS = "randomness"
+    CORRUPTION = "corruption"
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True)
-class Cause:
-    kind: str  # source, data, environment, randomness, nondeterminism, corruption or unknown
+class MismatchCause:
+    """Why a replay differs from the recording."""
+
+    kind: CauseKind
     message: str
     names: Sequence[str] = ()  # of what has changed, or was not recorded
-    blame: Sequence[int] = ()
-    fault: Fault | None = None
+    blame: Sequence[int] = ()  # the ranks that computed a corrupt value
+    fault: ReplayFault | None = None  # the nondeterministic op
     ruled_out: Sequence[str] = ()
 
 
-def find_cause(workshop: Workshop, climb: Climb) -> Cause:
-    attempt, run = climb.watched, climb.watched.plan.run
-    first = attempt.verdict.comparison.first
+def find_cause(runner: AttemptRunner, attempts: FallbackOutcome) -> MismatchCause:
+    """Explain a replay that is not exact. This may take further attempts."""
+    attempt = attempts.watched
+    plan = attempt.plan
+    first = attempt.verification.first
     assert first is not None
-    if climb.disagreement:
-        return _nondeterminism(workshop, climb)
-    if names := [run.short_path(file) for file in attempt.plan.changed_sources]:
-        return Cause("source", f"The source has changed: {some_of(names, 5)}.", names)
-    if names := [
-        *changed_files(attempt, attempt.plan.launch.started),
-        *attempt.plan.leftovers.lost,
-    ]:
+    if attempts.disagreement:
+        return _nondeterminism(runner, attempts, attempts.disagreement)
+    if names := [plan.run.short_path(file) for file in plan.changed_sources]:
+        message = f"The source has changed: {some_of(names, 5)}."
+        return MismatchCause(CauseKind.SOURCE, message, names)
+    if names := changed_files(attempt, since=plan.launch.started) + plan.leftovers.lost:
         message = f"The script reads files that have changed since: {some_of(names, 5)}."
-        return Cause("data", message, names)
-    if names := list(dict.fromkeys(_changed_environment(attempt))):
-        return Cause("environment", f"The environment differs: {'; '.join(names[:6])}.", names)
-    if "seeds" in run.left_out:
+        return MismatchCause(CauseKind.DATA, message, names)
+    if names := _environment_changes(attempt):
+        message = f"The environment differs: {'; '.join(names[:_MAX_SHOWN_ENVIRONMENT_CHANGES])}."
+        return MismatchCause(CauseKind.ENVIRONMENT, message, names)
+    if "seeds" in plan.run.left_out:
         doubt = (
             "The run was packed without its seeds, so its random draws may be others. Replay the "
             "original, or a pack that was made with --tensors."
         )
-        return _unknown(climb, doubt)
+        return _unknown(attempts, doubt)
     if attempt.start.snapshots and (first.step == attempt.start.step or not first.tensors):
-        return _unknown(climb, _SNAPSHOT_DOUBT)
-    if first.role in _GIVEN or (first.step == 0 and first.role in (Role.WEIGHT, Role.BUFFER)):
-        return Cause("data", "The script gets other data than it did, from no file that it opens.")
-    return _corruption(workshop, climb, first)
+        return _unknown(attempts, _SNAPSHOT_DOUBT)
+    is_initial_state = first.step == 0 and first.role in (Role.WEIGHT, Role.BUFFER)
+    if first.role in _DATA_ROLES or is_initial_state:
+        message = "The script gets other data than it did, from no file that it opens."
+        return MismatchCause(CauseKind.DATA, message)
+    return _corruption_or_unknown(runner, attempts, first)
 
 
-def _corruption(workshop: Workshop, climb: Climb, first: Divergence) -> Cause:
-    """Blames the machine only if nothing is left that could explain the difference."""
-    attempt = climb.watched
-    comparison = attempt.verdict.comparison
-    if climb.repeat is None:
-        return _unknown(climb, "To tell why, it must be repeated, which --full allows.")
-    alike = (d for d in comparison.divergences if (d.step, d.role) == (first.step, first.role))
-    blame = sorted({each.rank for each in alike})
-    if senders := _senders(attempt, first):
-        blame, first = sorted({each.rank for each in senders}), senders[0]
-    if attempt.start.snapshots:
-        return _unknown(climb, _SNAPSHOT_DOUBT)
-
-    watch = Watch(ops=False, inputs=True)
-    third = workshop.attempt(climb.repeat.plan, climb.repeat.start, watch, "Listing its inputs")
-    if third.trace and (names := unrecorded_inputs(third)):
-        doubt = (
-            f"The step may depend on what was not recorded: {some_of(names, 5)}. Replay with "
-            "that as it was, or record again without it."
-        )
-        return _unknown(climb, doubt, names)
-    if doubt := _doubt(attempt, first, blame) or _doubt_from_third(attempt, third):
-        return _unknown(climb, doubt)
-    message = (
-        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Two "
-        "replays agree with each other, and with every earlier step of the recording, until "
-        f"{describe_divergence(comparison, first)}. The script's Python code reads nothing that "
-        "was not recorded. That is the mark of faulty hardware or of a stray write."
-    )
-    return Cause("corruption", message, blame=blame, ruled_out=[*_ruled_out(climb), "other inputs"])
+def changed_files(attempt: ReplayAttempt, since: float) -> list[str]:
+    """Return the files that the script read and that were modified later, but not by the job."""
+    plan = attempt.plan
+    own_folders = (f"{os.path.abspath(plan.run.path)}/", f"{attempt.scratch_folder.absolute()}/")
+    changed = []
+    for path in attempt.files_read():
+        is_newer = os.path.isfile(path) and os.path.getmtime(path) > since
+        if is_newer and not path.startswith(own_folders) and not plan.leftovers.covers(path):
+            changed.append(plan.run.short_path(path))
+    return changed
 
 
-def _unknown(climb: Climb, doubt: str, names: Sequence[str] = ()) -> Cause:
-    ruled_out = _ruled_out(climb)
+def _environment_changes(attempt: ReplayAttempt) -> list[str]:
+    recorded_ranks = attempt.plan.run.ranks
+    changes = []
+    for number, rank in attempt.replayed_ranks.items():
+        if number not in recorded_ranks:
+            continue
+        then = _environment_of(recorded_ranks[number])
+        now = _environment_of(rank)
+        for name in then.keys() & now.keys():
+            if then[name] != now[name]:
+                changes.append(f"{name} was {then[name]} and is {now[name]}")
+    return list(dict.fromkeys(changes))
+
+
+def _environment_of(rank: Rank) -> dict[str, object]:
+    """Return the libraries' versions, the kind of machine, and torch's first settings."""
+    process = rank.process
+    environment: dict[str, object] = dict(process.get("versions", {}))
+    environment.pop("h5py", None)  # it only writes the trace
+    environment |= {"the processor": process.get("machine"), "CUDA": process.get("cuda")}
+    if settings := rank.of_kind(Kind.SETTINGS):
+        environment |= settings[0].details
+    return environment
+
+
+def _unknown(attempts: FallbackOutcome, doubt: str, names: Sequence[str] = ()) -> MismatchCause:
+    ruled_out = _ruled_out(attempts)
     message = f"The cause is not known. {doubt} Ruled out: {some_of(ruled_out, len(ruled_out))}."
-    return Cause("unknown", message, names, ruled_out=ruled_out)
+    return MismatchCause(CauseKind.UNKNOWN, message, names, ruled_out=ruled_out)
 
 
-def _ruled_out(climb: Climb) -> list[str]:
-    """What `find_cause` has looked for before it comes to an unknown cause or to corruption."""
+def _ruled_out(attempts: FallbackOutcome) -> list[str]:
+    """Return what `find_cause` has looked for before it comes to corruption or gives up."""
     checked = ["changes to recorded source files", "newer data files", "other versions or settings"]
-    if climb.repeat is not None and climb.repeat.trace is not None:
+    if attempts.repeat is not None and attempts.repeat.trace is not None:
         checked.append("nondeterminism between two replays")
     return checked
 
 
-def _senders(attempt: Attempt, first: Divergence) -> list[Divergence]:
-    """A sharded gradient is first read after its reduction, on a rank that may not be at fault."""
-    sent = [
-        each
-        for each in filter(is_a_share, attempt.verdict.incidental)
-        if each.step == first.step and each.event.subject in ("reduce_scatter", "all_reduce")
-    ]
-    if first.role not in (Role.GRADIENT, Role.APPLIED_GRADIENT, Role.OUTPUT) or not sent:
+def _corruption_or_unknown(
+    runner: AttemptRunner, attempts: FallbackOutcome, first: Divergence
+) -> MismatchCause:
+    """Blame the recording's machine, unless a third replay finds an input that was not recorded."""
+    attempt = attempts.watched
+    if attempts.repeat is None:
+        return _unknown(attempts, "To tell why, it must be repeated, which --full allows.")
+    if attempt.start.snapshots:
+        return _unknown(attempts, _SNAPSHOT_DOUBT)
+    corrupt = _corrupt_contributions(attempt, first)
+    if corrupt:
+        first = corrupt[0]
+    else:
+        divergences = attempt.verification.divergences
+        corrupt = [
+            each for each in divergences if (each.step, each.role) == (first.step, first.role)
+        ]
+    blame = sorted({each.rank for each in corrupt})
+
+    watch = WatchOptions(ops=False, inputs=True)
+    third = runner.attempt(attempts.repeat.plan, attempts.repeat.start, watch, "Listing its inputs")
+    names = unrecorded_inputs(third) if third.trace else []
+    if names:
+        doubt = (
+            f"The step may depend on what was not recorded: {some_of(names, 5)}. Replay with "
+            "that as it was, or record again without it."
+        )
+        return _unknown(attempts, doubt, names)
+    if doubt := _other_explanation(attempt, first, blame) or _doubt_from_third(attempt, third):
+        return _unknown(attempts, doubt)
+    message = (
+        f"The recorded run went wrong on {span_of_ranks(blame)} in step {first.step}. Two "
+        "replays agree with each other, and with every earlier step of the recording, until "
+        f"{attempt.verification.describe(first)}. The script's Python code reads nothing that "
+        "was not recorded. That is the mark of faulty hardware or of a stray write."
+    )
+    ruled_out = [*_ruled_out(attempts), "other inputs"]
+    return MismatchCause(CauseKind.CORRUPTION, message, blame=blame, ruled_out=ruled_out)
+
+
+def _corrupt_contributions(attempt: ReplayAttempt, first: Divergence) -> list[Divergence]:
+    """Return what differed on its way into the step's first reduction that got a different input.
+
+    A sharded gradient is first read after its reduction, on a rank that may not be at fault.
+    """
+    if first.role not in (Role.GRADIENT, Role.APPLIED_GRADIENT, Role.OUTPUT):
         return []
-
-    def turn(each: Divergence) -> int:
+    by_position: dict[int, list[Divergence]] = defaultdict(list)  # among the step's collectives
+    for each in attempt.verification.incidental:
+        is_reduction = each.event.subject in ("reduce_scatter", "all_reduce")
+        if each.step != first.step or not is_reduction or not is_contribution(each):
+            continue
+        if first.role == Role.OUTPUT and not each.event.inside(Kind.FORWARD):
+            continue
         step = attempt.plan.run.ranks[each.rank].steps[each.step]
-        return step.of_kind(Kind.COLLECTIVE).index(each.event)
-
-    sent = [each for each in sent if first.role != Role.OUTPUT or each.event.inside(Kind.FORWARD)]
-    return [each for each in sent if turn(each) == min(map(turn, sent))]
+        by_position[step.of_kind(Kind.COLLECTIVE).index(each.event)].append(each)
+    return by_position[min(by_position)] if by_position else []
 
 
-def _doubt(attempt: Attempt, first: Divergence, blame: Sequence[int]) -> str:
-    """What else would look like corruption, and what to try."""
+def _other_explanation(attempt: ReplayAttempt, first: Divergence, blame: Sequence[int]) -> str:
+    """Say what else would look like corruption here, and what to try. Empty if nothing would."""
     run = attempt.plan.run
     if run.missing_ranks:
         absent = span_of_ranks(run.missing_ranks)
@@ -144,91 +216,87 @@ def _doubt(attempt: Attempt, first: Divergence, blame: Sequence[int]) -> str:
         return "It may lie on a rank that was not compared. Replay without --rank."
     if any(rank.has_gap_in(first.step) for rank in run.ranks.values()):
         return f"The recording has a gap in step {first.step}, which `trace check` describes."
-    for each in attempt.verdict.incidental:
+    for each in attempt.verification.incidental:
         if each.kind == "rng" and each.step <= first.step:
             return f"A random generator has another state in step {each.step}. Seed it."
     if not first.tensors:
         return f"The script takes another course, and not only other values. {_RECORD_AGAIN}"
-    if len(blame) == len(run.ranks) > 1:
+    if len(run.ranks) > 1 and len(blame) == len(run.ranks):
         return f"All ranks differ at once, which a fault of one does not explain. {_RECORD_AGAIN}"
-    settings = [event.details for event in run.ranks[first.rank].of_kind(Kind.SETTINGS)]
-    is_compiled = attempt.reports.get(first.rank, {}).get("compiled")
-    if any(s.get("gpu") and (s.get("cudnn_benchmark") or is_compiled) for s in settings):
+    if _chooses_kernels_by_timing(attempt, first.rank):
         return "cudnn.benchmark or torch.compile may have chosen other kernels. Record without."
     if first.step == 0:
         return f"No step shows that the replay computes as the recording did. {_RECORD_AGAIN}"
     return ""
 
 
-def _doubt_from_third(attempt: Attempt, third: Attempt) -> str:
-    if third.trace is None or third.ending.shortfall:
+def _chooses_kernels_by_timing(attempt: ReplayAttempt, rank: int) -> bool:
+    is_compiled = attempt.report_of(rank).compiled
+    for event in attempt.plan.run.ranks[rank].of_kind(Kind.SETTINGS):
+        if event.details.get("gpu") and (is_compiled or event.details.get("cudnn_benchmark")):
+            return True
+    return False
+
+
+def _doubt_from_third(attempt: ReplayAttempt, third: ReplayAttempt) -> str:
+    """Say what is wrong with the attempt that listed the inputs. Empty if nothing is."""
+    if third.trace is None or third.outcome.shortfall:
         return f"A replay that was to list the script's inputs failed. {_RECORD_AGAIN}"
-    if any(report.get("compiled") for report in attempt.reports.values()):
+    if any(report.compiled for report in attempt.reports.values()):
         return ""  # the third ran without torch.compile, and so may round differently
     if first_disagreement(third.plan, third.start, attempt.trace, third.trace):
         return "A third replay differs from the first two. Record with --deterministic."
     return ""
 
 
-def _nondeterminism(workshop: Workshop, climb: Climb) -> Cause:
-    """Watches, twice, the step in which two attempts first differed."""
-    assert climb.disagreement is not None
-    watched, step = climb.watched, climb.disagreement.step
-    plan = watched.plan.until(step)
-    start = start_from(plan, watched.start.method, watched.start.snapshots)
-    pair = [a for a in (watched, climb.repeat) if a and a.plan.step == step and a.watch.ops]
+def _nondeterminism(
+    runner: AttemptRunner, attempts: FallbackOutcome, disagreement: Event
+) -> MismatchCause:
+    """Find the op that makes two replays differ. `disagreement` is the call in which they do."""
+    summary = f"Two replays differ from each other, from step {disagreement.step}."
+    differing = _watch_step_twice(runner, attempts, disagreement.step)
+    for each in differing:
+        if each.has_equal_inputs and not each.has_other_rng_state:
+            message = f"{each.op.title} gives different results for equal inputs."
+            fault = ReplayFault(FaultKind.NONDETERMINISM, message, each.rank, each.op)
+            text = f"{summary} {message} {_determinism_advice(each.op.op)}"
+            return MismatchCause(CauseKind.NONDETERMINISM, text, fault=fault)
+    if disagreement.kind == Kind.BATCH:
+        where = "the batch"
+    elif differing:
+        where = differing[0].op.title
+    else:
+        advice = "Which op is to blame did not show again. Record with --deterministic."
+        return MismatchCause(CauseKind.NONDETERMINISM, f"{summary} {advice}")
+    return MismatchCause(
+        CauseKind.RANDOMNESS,
+        f"{summary} It first shows in {where}, and comes from outside torch's ops: the clock, "
+        "os.urandom, the order of threads, a collective or a compiled kernel.",
+    )
+
+
+def _watch_step_twice(
+    runner: AttemptRunner, attempts: FallbackOutcome, step: int
+) -> list[DifferingOp]:
+    """Compare two attempts that watched this step's ops, making those that are missing."""
+    watched = attempts.watched
+    plan = watched.plan.for_step(step)
+    start = estimate_start(plan, watched.start.method, watched.start.snapshots)
+    made = (watched, attempts.repeat)
+    pair = [each for each in made if each and each.plan.step == step and each.watch.ops]
     while len(pair) < 2:
-        pair.append(workshop.attempt(plan, start, Watch(), "Finding the op"))
-    ours, theirs = (each.trace.ranks if each.trace else {} for each in pair)
-    found = {n: op for n in ours if n in theirs and (op := first_differing_op(ours[n], theirs[n]))}
-    opening = f"Two replays differ from each other, from step {step}."
-    for rank, (seen, has_equal_inputs) in found.items():
-        if has_equal_inputs and not seen.get("random"):
-            flag = next((flag for part, flag in _FLAGS.items() if part in seen["op"]), None)
-            remedy = "torch.use_deterministic_algorithms(True)" + (f" and {flag}" if flag else "")
-            advice = f"Record with --deterministic, which sets {remedy}."
-            if not seen["op"].startswith("aten."):
-                advice = "It is not one of torch's own, so no flag of torch's makes it repeatable."
-            message = f"{name_op(seen)} gives different results for equal inputs."
-            fault = Fault("nondeterminism", message, rank, seen)
-            return Cause("nondeterminism", f"{opening} {message} {advice}", fault=fault)
-    if climb.disagreement.kind == Kind.BATCH or found:
-        ops = [name_op(seen) for seen, _ in found.values()]
-        where = "in the batch" if climb.disagreement.kind == Kind.BATCH else f"in {ops[0]}"
-        return Cause(
-            "randomness",
-            f"{opening} It first shows {where}, and comes from outside torch's ops: the clock, "
-            "os.urandom, the order of threads, a collective or a compiled kernel.",
-        )
-    advice = "Which op is to blame did not show again. Record with --deterministic."
-    return Cause("nondeterminism", f"{opening} {advice}")
+        pair.append(runner.attempt(plan, start, WatchOptions(), "Finding the op"))
+    ours, theirs = (each.trace for each in pair)
+    if ours is None or theirs is None:
+        return []
+    return first_differing_ops(ours, theirs, ours.ranks)
 
 
-def changed_files(attempt: Attempt, since: float) -> list[str]:
-    """Those that the script read, but for what it wrote itself."""
-    plan = attempt.plan
-    ours = (plan.run.path, attempt.mailbox.folder.parents[1])
-    return [
-        plan.run.short_path(path)
-        for path in attempt.files_read()
-        if os.path.isfile(path) and os.path.getmtime(path) > since
-        if not any(path.startswith(f"{os.path.abspath(folder)}/") for folder in ours)
-        if not plan.leftovers.covers(path)
-    ]
-
-
-def _changed_environment(attempt: Attempt) -> Iterator[str]:
-    for number, rank in attempt.trace.ranks.items() if attempt.trace else ():
-        if number in attempt.plan.run.ranks:
-            then, now = _environment(attempt.plan.run.ranks[number]), _environment(rank)
-            for name in then.keys() & now.keys():
-                if then[name] != now[name]:
-                    yield f"{name} was {then[name]} and is {now[name]}"
-
-
-def _environment(rank: Rank) -> dict[str, object]:
-    process = rank.process
-    settings = next((event.details for event in rank.of_kind(Kind.SETTINGS)), {})
-    machine = {"the processor": process.get("machine"), "CUDA": process.get("cuda")}
-    versions = {name: v for name, v in process.get("versions", {}).items() if name != "h5py"}
-    return versions | machine | settings
+def _determinism_advice(op_name: str) -> str:
+    if not op_name.startswith("aten."):
+        return "It is not one of torch's own, so no flag of torch's makes it repeatable."
+    remedy = "torch.use_deterministic_algorithms(True)"
+    flags = [flag for part, flag in _DETERMINISM_FLAGS.items() if part in op_name]
+    if flags:
+        remedy += f" and {flags[0]}"
+    return f"Record with --deterministic, which sets {remedy}."

@@ -4,163 +4,196 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from ranktrace._analyzer.check.finding import Category, Finding
-from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import some_of
-from ranktrace._replay.attempt.runner import Attempt
-from ranktrace._replay.fault import REACHED, Fault, birth, is_on_purpose, name_op, raising
-from ranktrace._replay.mailbox import Sighting
+from ranktrace._replay.attempt.runner import ReplayAttempt
+from ranktrace._replay.fault import (
+    MUST_STAY_FINITE,
+    FaultKind,
+    ReplayFault,
+    exception_fault,
+    is_intended,
+    non_finite_fault,
+)
+from ranktrace._replay.isolate.differing_op import op_inputs
+from ranktrace._replay.watchers.records import NanOrigin, NanSource, TensorAccess
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_MOST_TENSORS = 3
-# A scaler expects overflows, and outputs may be masked, so these count only with a finding.
-_REACHED_IF_FOUND = {Role.GRADIENT: "the gradient of {}", Role.OUTPUT: "the model's output"}
-_DIRECTNESS = ("computed", "constant", "earlier", "uninitialised", "received", "unseen")
+# Each tracked tensor is hashed at every op, and more would crowd the result.
+_MAX_TRACKED_TENSORS = 3
+# A GradScaler expects overflows, and outputs may be masked. So a NaN or Inf in these counts only if
+# a finding is about numerics.
+_MUST_STAY_FINITE_IF_REPORTED = {
+    Role.GRADIENT: "the gradient of {}",
+    Role.OUTPUT: "the model's output",
+}
+# When ranks name different origins, the one that says most about the cause is chosen.
+_MOST_DIRECT_FIRST = (
+    NanSource.COMPUTED,
+    NanSource.CONSTANT,
+    NanSource.EARLIER,
+    NanSource.UNINITIALISED,
+    NanSource.RECEIVED,
+    NanSource.UNSEEN,
+)
 
 
-def tensors_to_track(findings: Sequence[Finding]) -> list[str]:
-    names = (name for f in findings for each in (f, *f.effects) for name in each.tensors)
-    return list(dict.fromkeys(names))[:_MOST_TENSORS]
-
-
-def isolate(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
+def find_fault(attempt: ReplayAttempt, findings: Sequence[Finding]) -> ReplayFault | None:
+    """Return the most specific fault that an attempt shows. `findings` are those of its step."""
     return (
-        _non_finite(attempt, findings)
-        or _exception(attempt)
-        or _between_replicas(attempt, findings)
-        or _touches(attempt, findings)
+        _non_finite_origin(attempt, findings)
+        or _raising_op(attempt)
+        or _replica_divergence(attempt, findings)
+        or _tensor_accesses(attempt, findings)
     )
 
 
-def is_hidden_by_compilation(attempt: Attempt, fault: Fault | None) -> bool:
-    if fault is None or fault.kind != "non-finite":
+def with_effects(findings: Sequence[Finding]) -> list[Finding]:
+    """Return each finding, followed by the findings that it caused."""
+    result = []
+    for finding in findings:
+        result += [finding, *finding.effects]
+    return result
+
+
+def tensors_to_track(findings: Sequence[Finding]) -> list[str]:
+    """Return the first few tensors that the findings name, whose accesses the agents list."""
+    names: list[str] = []
+    for finding in with_effects(findings):
+        names += finding.tensors
+    return list(dict.fromkeys(names))[:_MAX_TRACKED_TENSORS]
+
+
+def is_hidden_by_compilation(attempt: ReplayAttempt, fault: ReplayFault | None) -> bool:
+    """Whether a NaN or Inf may have come from a compiled kernel, whose ops cannot be watched."""
+    if fault is None or not isinstance(fault.op, NanOrigin):
         return False
-    return fault.seen["how"] != "computed" and bool(attempt.reports[fault.rank].get("compiled"))
+    return fault.op.how != NanSource.COMPUTED and attempt.reports[fault.rank].compiled
 
 
-def first_differing_op(ours: Rank, theirs: Rank) -> tuple[Sighting, bool] | None:
-    """Of two watched steps, with whether its inputs were equal."""
-    for a, b in zip(_watched_ops(ours), _watched_ops(theirs), strict=False):
-        seen = {"op": a.subject, "stack": a.stack, "event": a.seq, **a.details}
-        if a.subject != b.subject:
-            return seen | {"instead": b.subject}, False
-        if _outputs(a) != _outputs(b):
-            seen["random"] = a.rollups(Role.RNG_BEFORE) != b.rollups(Role.RNG_BEFORE)
-            return seen, _inputs(a) == _inputs(b)
-    return None
-
-
-def _watched_ops(rank: Rank) -> list[Event]:
-    """Not those of a level that the recording itself had."""
-    opening = rank.of_kind(Kind.WATCH)
-    return [op for op in rank.of_kind(Kind.OP) if opening and op.seq > opening[0].seq]
-
-
-def _outputs(op: Event) -> list[int]:
-    """But for workspaces and attention's unused seeds, which are partly uninitialised."""
-    tensors = op.tensors(Role.INNER_OUTPUT).values()
-    scratch = ("uint8", "int64", "uint64") if "attention" in op.subject else ("uint8",)
-    return [t.hash for t in tensors if len(tensors) == 1 or t.layout.get("dtype") not in scratch]
-
-
-def _inputs(op: Event) -> object:
-    return op.rollups(Role.INNER_INPUT), op.details.get("numbers")
-
-
-def _non_finite(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
-    every = [each for finding in findings for each in (finding, *finding.effects)]
-    is_found = any(each.category in (Category.NUMERICS, Category.PRECISION) for each in every)
-    for role, phrase in (REACHED | (_REACHED_IF_FOUND if is_found else {})).items():
-        origins = [
-            (origin, rank)
-            for rank, report in attempt.reports.items()
-            if (origin := report.get("origins", {}).get(role)) and not is_on_purpose(origin, role)
-        ]
+def _non_finite_origin(attempt: ReplayAttempt, findings: Sequence[Finding]) -> ReplayFault | None:
+    phrases = dict(MUST_STAY_FINITE)
+    categories = {finding.category for finding in with_effects(findings)}
+    if categories & {Category.NUMERICS, Category.PRECISION}:
+        phrases |= _MUST_STAY_FINITE_IF_REPORTED
+    for role, phrase in phrases.items():
+        origins = {}
+        for rank, report in attempt.reports.items():
+            origin = report.origins.get(role)
+            if origin and not is_intended(origin, role):
+                origins[rank] = origin
         if origins:
-            origin, rank = min(
-                origins, key=lambda o: (_DIRECTNESS.index(o[0]["how"]), o[0].get("number", 0))
-            )
-            return birth(origin, rank, phrase)
+            rank, origin = min(origins.items(), key=lambda item: _indirectness(item[1]))
+            return non_finite_fault(origin, rank, phrase)
     return None
 
 
-def _exception(attempt: Attempt) -> Fault | None:
-    if not (failure := attempt.plan.run.first_exception) or failure[1].step != attempt.plan.step:
-        return None
-    rank = failure[0]
-    seen = attempt.reports.get(rank.number, {}).get("unfinished")
-    again = attempt.require_trace().ranks.get(rank.number)
-    if not seen or not seen.get("raised") or not again or not again.exception:
-        return None
-    return raising(seen, rank.number, again.exception.subject, again.exception.details["message"])
+def _indirectness(origin: NanOrigin) -> tuple[int, int]:
+    return _MOST_DIRECT_FIRST.index(origin.how), origin.order
 
 
-def _between_replicas(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
-    for finding in (each for found in findings for each in (found, *found.effects)):
-        ranks = [rank for rank in finding.ranks if rank in attempt.reports]
-        suspects = [rank for rank in finding.blame if rank in attempt.reports] or ranks[1:]
-        others = [rank for rank in ranks or attempt.reports if rank not in suspects]
-        others = others or [rank for rank in attempt.reports if rank not in suspects]
-        for name in finding.tensors if finding.category == Category.REPLICA else ():
-            if suspects and others and (fault := _parting(attempt, name, suspects[0], others[0])):
+def _raising_op(attempt: ReplayAttempt) -> ReplayFault | None:
+    """Return the op that raised, if the recording crashed in this step and the replay did too."""
+    if attempt.plan.run.first_exception is None:
+        return None
+    rank, recorded = attempt.plan.run.first_exception
+    if recorded.step != attempt.plan.step:
+        return None
+    op = attempt.report_of(rank.number).unfinished
+    replayed = attempt.require_trace().ranks.get(rank.number)
+    if op is None or not op.raised or replayed is None or replayed.exception is None:
+        return None
+    exception = replayed.exception
+    return exception_fault(op, rank.number, exception.subject, exception.details["message"])
+
+
+def _replica_divergence(attempt: ReplayAttempt, findings: Sequence[Finding]) -> ReplayFault | None:
+    """For a finding about replicas, compare a blamed rank's writes with another rank's."""
+    for finding in with_effects(findings):
+        if finding.category != Category.REPLICA:
+            continue
+        named = [rank for rank in finding.ranks if rank in attempt.reports]
+        suspects = [rank for rank in finding.blame if rank in attempt.reports] or named[1:]
+        others = [rank for rank in (*named, *attempt.reports) if rank not in suspects]
+        if not suspects or not others:
+            continue
+        for name in finding.tensors:
+            if fault := _first_unequal_write(attempt, name, suspects[0], others[0]):
                 return fault
     return None
 
 
-def _parting(attempt: Attempt, name: str, suspect: int, other: int) -> Fault | None:
-    touches = {rank: _touches_of(attempt, rank, [name]) for rank in (suspect, other)}
-    writes = [
-        [each for each in touches[rank] if each["part"] == "value" and each["action"] != "read"]
-        for rank in (suspect, other)
-    ]
-    if not all(writes) or writes[0][0]["hash"] != writes[1][0]["hash"]:
+def _first_unequal_write(
+    attempt: ReplayAttempt, name: str, suspect: int, other: int
+) -> ReplayFault | None:
+    """Return the write after which a tensor differs on two ranks, if it began equal."""
+    suspect_writes = _values_of(attempt, suspect, name)
+    other_writes = _values_of(attempt, other, name)
+    if not suspect_writes or not other_writes or suspect_writes[0].hash != other_writes[0].hash:
         return None
-    for a, b in zip_longest(*writes):
-        if a and b and a["hash"] == b["hash"]:
+    for ours, theirs in zip_longest(suspect_writes, other_writes):
+        if ours and theirs and ours.hash == theirs.hash:
             continue
-        rank, seen = (suspect, a) if len(writes[0]) >= len(writes[1]) else (other, b)
-        peer = suspect + other - rank
-        if a and b and (a["op"], a["stack"]) == (b["op"], b["stack"]) and a["op"]:
-            rank, seen, message = suspect, a, _same_op(attempt, name, (suspect, a), (other, b))
-        elif seen["op"]:
-            message = f"{name_op(seen)} wrote {name} on rank {rank}, and not on rank {peer}."
+        if ours and theirs and ours.op and (ours.op, ours.stack) == (theirs.op, theirs.stack):
+            rank, write = suspect, ours
+            message = _describe_same_op(attempt, name, {suspect: ours, other: theirs})
+        elif len(suspect_writes) >= len(other_writes):
+            rank, write = suspect, ours
+            message = _describe_extra_write(write, rank, peer=other)
         else:
-            message = (
-                f"{name} changed on rank {rank}, and not on rank {peer}, just before this line. "
-                "No torch op wrote it: NumPy, native code or the hardware did."
-            )
-        return Fault("divergence", message, rank, seen, _without_finds(touches[rank]))
+            rank, write = other, theirs
+            message = _describe_extra_write(write, rank, peer=suspect)
+        accesses = _reads_and_writes(attempt, rank, [name])
+        return ReplayFault(FaultKind.DIVERGENCE, message, rank, write, accesses)
     return None
 
 
-def _same_op(attempt: Attempt, name: str, *sides: tuple[int, Sighting]) -> str:
-    ranks = attempt.require_trace().ranks
-    inputs = [
-        [_inputs(op) for op in ranks[rank].of_kind(Kind.OP) if op.seq == s["event"]]
-        for rank, s in sides
-    ]
+def _describe_extra_write(write: TensorAccess, rank: int, peer: int) -> str:
+    where = f"on rank {rank}, and not on rank {peer}"
+    if write.op:
+        return f"{write.title} wrote {write.tensor} {where}."
+    return (
+        f"{write.tensor} changed {where}, just before this line. "
+        "No torch op wrote it: NumPy, native code or the hardware did."
+    )
+
+
+def _describe_same_op(attempt: ReplayAttempt, name: str, writes: dict[int, TensorAccess]) -> str:
+    """Describe an op that two ranks ran with different results. `writes` is by rank."""
+    inputs = []
+    for number, write in writes.items():
+        ops = attempt.require_trace().ranks[number].of_kind(Kind.OP)
+        inputs.append([op_inputs(op) for op in ops if op.seq == write.event])
     how = "although its inputs were equal" if inputs[0] == inputs[1] else "as its inputs differed"
-    pair = " and ".join(str(rank) for rank in sorted(rank for rank, _ in sides))
-    return f"{name} was equal on ranks {pair} until {name_op(sides[0][1])} wrote it, {how}."
+    ranks = " and ".join(str(number) for number in sorted(writes))
+    title = next(iter(writes.values())).title
+    return f"{name} was equal on ranks {ranks} until {title} wrote it, {how}."
 
 
-def _touches(attempt: Attempt, findings: Sequence[Finding]) -> Fault | None:
+def _tensor_accesses(attempt: ReplayAttempt, findings: Sequence[Finding]) -> ReplayFault | None:
+    """List the ops that used the findings' tensors, on the first rank that the findings name."""
     names = tensors_to_track(findings)
-    ranks = [rank for each in findings for rank in (*each.blame, *each.ranks)]
-    for rank in filter(attempt.reports.__contains__, ranks):
-        if touches := _without_finds(_touches_of(attempt, rank, names)):
-            written = [each for each in touches if each["action"] == "write"]
-            updated = {each["tensor"] for each in written if each["part"] == "value"}
-            message = f"These ops read or wrote {some_of(names, _MOST_TENSORS)}."
-            if idle := [name for name in names if name not in updated]:
-                message += f" None changed {some_of(idle, _MOST_TENSORS)}."
-            return Fault("touch", message, rank, (written or touches)[0], touches)
+    ranks = []
+    for finding in findings:
+        ranks += [*finding.blame, *finding.ranks]
+    for rank in ranks:
+        accesses = _reads_and_writes(attempt, rank, names)
+        if not accesses:
+            continue
+        writes = [each for each in accesses if each.action == "write"]
+        updated = {each.tensor for each in writes if each.part == "value"}
+        message = f"These ops read or wrote {some_of(names, _MAX_TRACKED_TENSORS)}."
+        if unchanged := [name for name in names if name not in updated]:
+            message += f" None changed {some_of(unchanged, _MAX_TRACKED_TENSORS)}."
+        return ReplayFault(FaultKind.TOUCH, message, rank, (writes or accesses)[0], accesses)
     return None
 
 
-def _touches_of(attempt: Attempt, rank: int, names: Sequence[str]) -> list[Sighting]:
-    return [each for each in attempt.reports[rank].get("touches", ()) if each["tensor"] in names]
+def _reads_and_writes(attempt: ReplayAttempt, rank: int, names: list[str]) -> list[TensorAccess]:
+    accesses = attempt.report_of(rank).touches
+    return [each for each in accesses if each.tensor in names and each.action != "found"]
 
 
-def _without_finds(touches: list[Sighting]) -> list[Sighting]:
-    return [each for each in touches if each["action"] != "found"]
+def _values_of(attempt: ReplayAttempt, rank: int, name: str) -> list[TensorAccess]:
+    """Return the first sight of a tensor's value on a rank, and each write to it."""
+    accesses = [each for each in attempt.report_of(rank).touches if each.tensor == name]
+    return [each for each in accesses if each.part == "value" and each.action != "read"]

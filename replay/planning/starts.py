@@ -1,7 +1,8 @@
-"""The ways to reach a step, quickest first, and about how long each takes."""
+"""The ways to reach the replayed step, quickest first, with an estimate of how long each takes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.trace.stored import tensor_files_of
-from ranktrace._replay.mailbox import DRY, RERUN, SPLICE
-from ranktrace._replay.planning.plan import COMPUTING, ReplayPlan
+from ranktrace._analyzer.words import counted
+from ranktrace._replay.planning.plan import COMPUTING_KINDS, ReplayPlan
+from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.tensor_files import (
     FIRST_USABLE_SNAPSHOT,
@@ -19,118 +21,157 @@ from ranktrace._tracer.format.tensor_files import (
 )
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
+# A fallback that is estimated to take longer than this needs `--full`.
+LONGEST_FALLBACK_SECONDS = 600
 # Dry steps are the surer way, so a splice is tried first only if it saves more than this.
 _WORTH_A_SPLICE_SECONDS = 30
-_LEFT_OUT = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.CLIP)
+_SKIPPED_IN_DRY_STEPS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.CLIP)
+_ROLES_THAT_MUST_BE_FINITE = (Role.LOSS, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
 
 
-class Taken(NamedTuple):
-    """One rank's snapshot, and where it stands in the recording."""
+class RankSnapshot(NamedTuple):
+    """One rank's snapshot file, and its position in the recording."""
 
     path: Path
     seq: int  # the recorded events after this one are made again
-    step: int
-    predicted_step: int
+    step: int  # as the analyzer numbers steps
+    predicted_step: int  # as the recorder did, which names the file
 
 
 @dataclass(frozen=True)
-class Start:
-    method: str
-    seconds: float
-    snapshots: dict[int, Taken] = field(default_factory=dict)  # by rank
+class ReplayStart:
+    """One way to reach the replayed step."""
+
+    method: ReplayMethod
+    seconds: float  # estimated, up to the end of the step
+    snapshots: dict[int, RankSnapshot] = field(default_factory=dict)  # by rank; none for a re-run
     is_alone: bool = False  # the one rank that is verified runs without its peers
 
     @property
     def step(self) -> int:
-        """The first one that is computed."""
+        """The first step that is computed and compared."""
         return min((each.step for each in self.snapshots.values()), default=0)
 
-    def boundary(self, rank: int) -> int:
+    def last_skipped_seq(self, rank: int) -> int:
+        """Return the sequence number of the last recorded event that is not replayed, or -1."""
         return self.snapshots[rank].seq if self.snapshots else -1
 
+    def describe(self) -> str:
+        """Return a phrase such as "from the snapshot of step 35, reached by dry steps"."""
+        if self.method == ReplayMethod.RERUN:
+            phrase = "from the start"
+        else:
+            way = "by a splice" if self.method == ReplayMethod.SPLICE else "by dry steps"
+            phrase = f"from the snapshot of step {self.step}, reached {way}"
+        return f"on one rank alone, {phrase}" if self.is_alone else phrase
 
-def ladder(plan: ReplayPlan) -> list[Start]:
-    usable = _usable_snapshots(plan)
-    nearest, earlier = next(usable, None), next(usable, None)
+    def describe_duration(self) -> str:
+        if self.seconds < 90:
+            return f"{self.seconds:.0f} s"
+        minutes = round(self.seconds / 60)
+        return counted(minutes, "minute") if minutes < 120 else f"{self.seconds / 3600:.1f} hours"
+
+
+def candidate_starts(plan: ReplayPlan) -> list[ReplayStart]:
+    """Return the starts to try: from the nearest snapshot, from the one before, and a re-run."""
+    snapshots = list(islice(_usable_snapshots(plan), 2))
     starts = []
-    if nearest:
-        splice, dry = (start_from(plan, method, nearest) for method in (SPLICE, DRY))
-        is_long = dry.seconds - splice.seconds > _WORTH_A_SPLICE_SECONDS
-        starts = [splice, dry] if is_long else [dry, splice]
-    if earlier:
-        starts.append(start_from(plan, DRY, earlier))
-    return [*filter(lambda start: _can_work(plan, start), starts), start_from(plan, RERUN, {})]
-
-
-def start_from(plan: ReplayPlan, method: str, snapshots: dict[int, Taken]) -> Start:
-    number, last = next(iter(plan.last_calls.items()))
-    rank, seconds = plan.run.ranks[number], _end(last) - plan.launch.started
     if snapshots:
-        boundary = snapshots[number].seq
-        passed = [
-            e for e in rank.events if e.seq < boundary and e.predicted_step >= FIRST_USABLE_SNAPSHOT
-        ]
-        if method == DRY:
-            outermost = (e for e in passed if e.kind in _LEFT_OUT and not e.inside(*_LEFT_OUT))
-            seconds -= sum(_end(event) - event.start_ns / 1e9 for event in outermost)
-        elif passed:
-            seconds -= _end(passed[-1]) - passed[0].start_ns / 1e9
-    return Start(method, seconds, snapshots)
+        splice = estimate_start(plan, ReplayMethod.SPLICE, snapshots[0])
+        dry = estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots[0])
+        is_worth_a_splice = dry.seconds - splice.seconds > _WORTH_A_SPLICE_SECONDS
+        starts = [splice, dry] if is_worth_a_splice else [dry, splice]
+    if len(snapshots) > 1:
+        starts.append(estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots[1]))
+    starts = [start for start in starts if _can_work(plan.first_rank, start.method)]
+    return [*starts, estimate_start(plan, ReplayMethod.RERUN, {})]
 
 
-def _can_work(plan: ReplayPlan, start: Start) -> bool:
-    rank = plan.run.ranks[next(iter(plan.last_calls))]
-    if start.method == DRY:  # which has no backward for an update to be inside
-        return not any(update.call.inside(Kind.BACKWARD) for update in rank.updates[:1])
-    # A stream cannot be entered part of the way.
+def estimate_start(
+    plan: ReplayPlan, method: ReplayMethod, snapshots: dict[int, RankSnapshot]
+) -> ReplayStart:
+    """Return a start that takes as long as the recording did, less the time of what it skips."""
+    rank = plan.first_rank
+    seconds = _end_seconds(plan.last_calls[rank.number]) - plan.launch.started
+    if snapshots:
+        seconds -= _seconds_skipped(rank, method, snapshots[rank.number])
+    return ReplayStart(method, seconds, snapshots)
+
+
+def is_affordable(plan: ReplayPlan, start: ReplayStart) -> bool:
+    """Whether a start is quick enough to fall back to, or `--full` was given."""
+    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
+
+
+def _seconds_skipped(rank: Rank, method: ReplayMethod, snapshot: RankSnapshot) -> float:
+    before = [event for event in rank.events if event.seq < snapshot.seq]
+    skipped = [event for event in before if event.predicted_step >= FIRST_USABLE_SNAPSHOT]
+    if not skipped:
+        return 0
+    if method == ReplayMethod.SPLICE:
+        return _end_seconds(skipped[-1]) - skipped[0].start_ns / 1e9
+    seconds = 0.0
+    for event in skipped:
+        if event.kind in _SKIPPED_IN_DRY_STEPS and not event.inside(*_SKIPPED_IN_DRY_STEPS):
+            seconds += _end_seconds(event) - event.start_ns / 1e9
+    return seconds
+
+
+def _end_seconds(event: Event) -> float:
+    return (event.end_ns or event.start_ns) / 1e9
+
+
+def _can_work(rank: Rank, method: ReplayMethod) -> bool:
+    if method == ReplayMethod.DRY_STEPS:
+        # Dry steps have no real backward pass, so an optimizer that steps inside one never would.
+        return not (rank.updates and rank.updates[0].call.inside(Kind.BACKWARD))
+    # A loader without a length, as over an iterable dataset, cannot be fast-forwarded.
     passes = [each for each in rank.of_kind(Kind.LOADER_PASS) if each.step == 0]
     return not passes or any(each.details.get("length") is not None for each in passes)
 
 
-def _usable_snapshots(plan: ReplayPlan) -> Iterator[dict[int, Taken]]:
-    """Those that every rank has, the nearest first."""
+def _usable_snapshots(plan: ReplayPlan) -> Iterator[dict[int, RankSnapshot]]:
+    """Yield the sets of snapshots, by rank, that every rank can start from, the nearest first."""
     if plan.run.missing_ranks:
         return
-    by_rank = {number: _snapshots_of(rank) for number, rank in plan.run.ranks.items()}
-    for step in sorted(set.intersection(*map(set, by_rank.values())), reverse=True):
-        found = {number: snapshots[step] for number, snapshots in by_rank.items()}
-        ranks = plan.run.ranks
-        leads = all(_leads_to(plan.step, ranks[number], found[number]) for number in found)
-        if leads and all(_is_intact(ranks[number], found[number]) for number in found):
-            yield found
+    ranks = plan.run.ranks
+    available = {number: _snapshots_by_step(rank) for number, rank in ranks.items()}
+    common_steps = set.intersection(*(set(by_step) for by_step in available.values()))
+    for step in sorted(common_steps, reverse=True):
+        chosen = {number: by_step[step] for number, by_step in available.items()}
+        if not all(_can_verify_from(ranks[n], chosen[n], plan.step) for n in ranks):
+            continue
+        if all(_is_intact(ranks[n], chosen[n]) for n in ranks):
+            yield chosen
 
 
-def _snapshots_of(rank: Rank) -> dict[int, Taken]:
-    paths = {
-        b.step: b.path for b in tensor_files_of(rank) if b.purpose == TensorFilePurpose.SNAPSHOT
-    }
-    return {
-        step: Taken(paths[step], event.seq, event.step, step)
-        for event in rank.of_kind(Kind.SNAPSHOT)
-        if (step := event.details.get("step")) in paths and step >= FIRST_USABLE_SNAPSHOT
-    }
+def _snapshots_by_step(rank: Rank) -> dict[int, RankSnapshot]:
+    files = tensor_files_of(rank)
+    paths = {file.step: file.path for file in files if file.purpose == TensorFilePurpose.SNAPSHOT}
+    snapshots = {}
+    for event in rank.of_kind(Kind.SNAPSHOT):
+        step = event.details.get("step")
+        if step in paths and step >= FIRST_USABLE_SNAPSHOT:
+            snapshots[step] = RankSnapshot(paths[step], event.seq, event.step, step)
+    return snapshots
 
 
-def _leads_to(target: int, rank: Rank, snapshot: Taken) -> bool:
-    """A whole, finite step must follow it: NaN matches NaN, and so proves little."""
-    if snapshot.step > min(target, rank.step_count - 1):
+def _can_verify_from(rank: Rank, snapshot: RankSnapshot, target_step: int) -> bool:
+    """Whether a whole, finite step follows the snapshot. NaN matches NaN, and so proves little."""
+    if snapshot.step > min(target_step, rank.step_count - 1):
         return False
     step = rank.steps[snapshot.step]
-    is_midway = any(call.seq < snapshot.seq for call in step.of_kind(*COMPUTING))
-    if step.number == target and (is_midway or step.ending != StepEnding.UPDATE):
+    is_midway = any(call.seq < snapshot.seq for call in step.of_kind(*COMPUTING_KINDS))
+    if step.number == target_step and (is_midway or step.ending != StepEnding.UPDATE):
         return False
-    roles = (Role.LOSS, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
-    return not any(event.nonfinite(role) for event in step.events for role in roles)
+    return not any(any(map(event.nonfinite, _ROLES_THAT_MUST_BE_FINITE)) for event in step.events)
 
 
-def _is_intact(rank: Rank, snapshot: Taken) -> bool:
+def _is_intact(rank: Rank, snapshot: RankSnapshot) -> bool:
+    """Verify the file's checksums. Damage is noted on the rank, for the result to mention."""
     try:
         TensorFile(snapshot.path, TensorFilePurpose.SNAPSHOT, snapshot.predicted_step).verify()
     except (TraceError, ValueError) as error:
         rank.damaged_tensors.add(str(error))
         return False
     return True
-
-
-def _end(event: Event) -> float:
-    return (event.end_ns or event.start_ns) / 1e9

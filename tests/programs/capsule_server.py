@@ -11,9 +11,9 @@ from pathlib import Path
 
 import h5py  # noqa: F401
 
-from ranktrace._replay.capsule import child, running, summing_up  # noqa: F401
-from ranktrace._replay.capsule.confining import confine
-from ranktrace._replay.capsule.typed import to_plain
+from ranktrace._replay.capsule.run import child, interpreter, supervisor  # noqa: F401
+from ranktrace._replay.capsule.run.landlock import confine_this_process
+from ranktrace._replay.capsule.run.messages import CapsuleAnswer, encode_message
 from ranktrace._tracer.format.errors import TraceError
 
 LONGEST_SECONDS = 120  # the child's own limit counts CPU time, and so would miss a blocked read
@@ -26,8 +26,8 @@ def fork(request, output):
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
         signal.alarm(LONGEST_SECONDS)
-        confine()
-        child.serve(json.dumps(to_plain(request)))
+        confine_this_process()
+        child.serve(encode_message(request))
         os._exit(0)
     finally:
         os._exit(1)
@@ -36,7 +36,7 @@ def fork(request, output):
 for line in sys.stdin:
     path, *options = json.loads(line)
     try:
-        answer = {"result": to_plain(running.supervise(fork, Path(path), *options))}
+        answer = CapsuleAnswer(result=supervisor.supervise(fork, Path(path), *options))
     except TraceError as error:
-        answer = {"error": str(error)}
-    print(json.dumps(answer), flush=True)
+        answer = CapsuleAnswer(error=str(error))
+    print(encode_message(answer), flush=True)

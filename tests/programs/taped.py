@@ -20,10 +20,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ranktrace
-from ranktrace import _link
 from ranktrace._replay.capsule import allowed_ops
+from ranktrace._replay.capsule.index import CapsuleOrigin
 from ranktrace._replay.capsule.record import op_capture
 from ranktrace._replay.capsule.record.tape import Tape
+from ranktrace._tracer.runtime.attach import the_recorder
 
 SCENARIOS = {}
 
@@ -415,16 +416,16 @@ def play(name, rank, recorder=None):
     step()
     tape = recorder and Tape(recorder)
     if tape:
-        recorder.op_watchers.append(tape)
+        recorder.hooks.op_watchers.append(tape)
     try:
         with pretending_a_gpu() if name == "as_if_on_a_gpu" else contextlib.nullcontext():
             step()
     except IndexError as error:
-        for task in recorder.on_exception if tape else ():
+        for task in recorder.hooks.on_exception if tape else ():
             task(error)
     if tape:
-        recorder.op_watchers.remove(tape)
-        tape.save(Path(f"{name}{rank or ''}.h5"), {"step": 1, "rank": rank, "run": name})
+        recorder.hooks.op_watchers.remove(tape)
+        tape.save(Path(f"{name}{rank or ''}.h5"), CapsuleOrigin(step=1, rank=rank, run=name))
     tensors = [getattr(each, "_local_tensor", each) for each in model.state_dict().values()]
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()
 
@@ -436,7 +437,7 @@ def main(names):
     bits = {name: [play(name, rank)] for name in names}
     with ranktrace.record("run", level="op", force=True):
         for name in names:
-            bits[name].append(play(name, rank, _link.module("runtime.attach").the_recorder()))
+            bits[name].append(play(name, rank, the_recorder()))
     Path(f"bits{rank or ''}.json").write_text(json.dumps(bits))
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -7,7 +7,6 @@ import h5py
 import pytest
 
 import ranktrace
-from ranktrace._replay import fallback
 from ranktrace._replay.planning import starts
 from tests.commands import PROGRAMS, Case, ask, trace
 
@@ -109,7 +108,7 @@ def test_state_that_no_snapshot_holds_needs_a_rerun_and_a_long_one_needs_full(
     recorded, replayed, monkeypatch
 ):
     run = recorded(SCRIPT, "--hidden", options=("--snapshot-every", 30)).run
-    monkeypatch.setattr(fallback, "LONGEST_FALLBACK_SECONDS", 0)
+    monkeypatch.setattr(starts, "LONGEST_FALLBACK_SECONDS", 0)
     result = replayed(run, "--step", 30)
     assert (result["exact"], way(result)) == (False, [("dry-steps", 30)])
     assert result["cause"]["kind"] == "unknown"

@@ -224,7 +224,8 @@ def replay(run_capsule, path, *options):
     streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2)]
     with (
         mock.patch(
-            "ranktrace._replay.api.run_capsule", partial(run_capsule, patience=PATIENCE_SECONDS)
+            "ranktrace._replay.api.run_capsule",
+            partial(run_capsule, seconds_per_op=PATIENCE_SECONDS),
         ),
         mock.patch.multiple(sys, stdout=streams[0], stderr=streams[1]),
         mock.patch("sys.argv", ["trace", "replay", str(path), *options]),

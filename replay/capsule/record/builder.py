@@ -1,6 +1,7 @@
-"""A capsule in the making: its tables, its data, and the mirrors that say what data it needs."""
+"""Gathers a capsule's entries, tables, fingerprints and data in memory, and writes the file."""
 
 import linecache
+import os
 import zlib
 from collections.abc import Hashable
 from pathlib import Path, PurePath
@@ -12,21 +13,21 @@ from numpy.typing import NDArray
 
 from ranktrace._replay.capsule.index import (
     Blob,
-    Cause,
-    Entry,
-    Index,
-    Load,
-    Mark,
-    Output,
-    Site,
-    Storage,
-    Uncaught,
-    View,
+    CapsuleIndex,
+    CapsuleOrigin,
+    DataCause,
+    LoadEntry,
+    MarkEntry,
+    OpOutput,
+    TapedException,
+    TapeEntry,
+    TapeSite,
+    TapeStorage,
+    TapeView,
+    as_stored,
 )
-from ranktrace._replay.capsule.record.mirror import Mirrors, is_plain
+from ranktrace._replay.capsule.record.mirror import StorageMirrors, is_plain_tensor
 from ranktrace._replay.capsule.settings import describe_machine
-from ranktrace._replay.capsule.typed import to_plain
-from ranktrace._tracer.fingerprint.host import borrow
 from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.format.capsule_file import write_capsule
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
@@ -35,165 +36,197 @@ from ranktrace._tracer.format.writing.writer import to_json
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.process.stacks import Stack, library_files, loop_lines
 
-Row = TypeVar("Row", bound=Hashable)
+_Row = TypeVar("_Row", bound=Hashable)
 
-_TRIMMED_TO = 512  # a multiple of what any device aligns to
-_LONGEST_LINE = 300
-_SAMPLE_BYTES = 1 << 16
+# A storage is cut at a multiple of this, which keeps the alignment that any device needs.
+_TRIM_ALIGNMENT = 512
+_MAX_SOURCE_LINE_LENGTH = 300
+# Dropout's masks shrink tenfold. Activations do not, and trying would take long. So data is
+# compressed only if a sample of this size shrinks to under a half.
+_COMPRESSION_SAMPLE_BYTES = 1 << 16
 
 
-class Table(Generic[Row]):
-    """Equal rows are stored once."""
+class _UniqueRows(Generic[_Row]):
+    """A table in which equal rows are stored once."""
 
     def __init__(self) -> None:
-        self.rows: dict[Row, int] = {}
+        self.rows: dict[_Row, int] = {}
 
-    def number(self, row: Row) -> int:
+    def number(self, row: _Row) -> int:
         return self.rows.setdefault(row, len(self.rows))
 
 
-class Draft:
+class CapsuleBuilder:
+    """A capsule that is being taped."""
+
     def __init__(self) -> None:
-        self.mirrors = Mirrors()
-        self.entries: list[Entry] = []
-        self.sites: Table[tuple[str, str, Stack]] = Table()
-        self.settings: Table[tuple[tuple[str, Any], ...]] = Table()
+        self.mirrors = StorageMirrors()
         self.compiled_calls = 0
-        self.exception: Uncaught | None = None
-        self._views: Table[View] = Table()
+        self.exception: TapedException | None = None
+        self._entries: list[TapeEntry] = []
+        self._views: _UniqueRows[TapeView] = _UniqueRows()
+        self._sites: _UniqueRows[tuple[str, str, Stack]] = _UniqueRows()
+        self._settings: _UniqueRows[tuple[tuple[str, Any], ...]] = _UniqueRows()
         self._fingerprints: list[bytes] = []
-        self._data: list[Any] = []
+        self._data: list[bytes] = []
         self._data_size = 0
 
-    def add(self, entry: Entry) -> int:
-        self.entries.append(entry)
-        return len(self.entries) - 1
+    def add(self, entry: TapeEntry) -> int:
+        """Append an entry to the tape, and return its number."""
+        self._entries.append(entry)
+        return len(self._entries) - 1
 
-    def view(self, tensor: torch.Tensor) -> int:
+    def view_number(self, tensor: torch.Tensor) -> int:
         return self._views.number(self.mirrors.view_of(tensor))
 
-    def admit(self, tensor: torch.Tensor) -> None:
-        """See to it that the tape's run finds these values in this tensor."""
-        copy, actual = self.mirrors.both(tensor)
-        if np.array_equal(copy, borrow(actual)):
+    def site_number(self, module: str, node: str, stack: Stack) -> int:
+        return self._sites.number((module, node, stack))
+
+    def settings_number(self, settings: dict[str, Any]) -> int:
+        return self._settings.number(tuple(settings.items()))
+
+    def label(self, tensor: torch.Tensor, label: str) -> None:
+        """Give the name under which a tensor is loaded, if it comes to be."""
+        self.mirrors.of(tensor).labels[self.mirrors.view_of(tensor).offset] = label
+
+    def ensure_values(self, tensor: torch.Tensor) -> None:
+        """Store a tensor's values as data, unless the tape's run will have them at this point."""
+        pair = self.mirrors.compare(tensor)
+        if pair.is_equal():
             return
-        copy[...] = borrow(actual)
-        mirror, view = self.mirrors.of(tensor), self.mirrors.view_of(tensor)
-        cause = mirror.cause
-        if cause == Cause.STATE and view in mirror.loaded:
-            cause = Cause.UNSEEN
-        mirror.loaded.add(view)
-        mirror.is_computed = False
-        name = mirror.names.get(view.offset, "")
-        self.add(Load(self._views.number(view), self.blob(copy), cause, name, mirror.by))
-
-    def output(
-        self, tensor: torch.Tensor, position: int | None, *, checked: bool, stored: bool
-    ) -> Output:
-        """An op on the tape has just written this tensor."""
-        copy, actual = self.mirrors.both(tensor)
-        copy[...] = borrow(actual)
+        pair.update_mirror()
         mirror = self.mirrors.of(tensor)
-        if position is not None:
-            mirror.blame(Cause.UNSEEN)
-        mirror.loaded.add(self.mirrors.view_of(tensor))
-        row = self._keep(taken := _fingerprint(actual)) if checked else None
-        if checked and taken["nonfinite"]:
-            mirror.spoilt = self.view(tensor)
-        stand_in = self.blob(copy, deflate=True) if stored and checked else None
-        return Output(self.view(tensor), position, row, stand_in)
+        view = self.mirrors.view_of(tensor)
+        cause = mirror.cause
+        if cause == DataCause.STATE and view in mirror.known_views:
+            cause = DataCause.UNSEEN
+        mirror.known_views.add(view)
+        mirror.is_computed = False
+        label = mirror.labels.get(view.offset, "")
+        blob = self.add_blob(pair.mirrored)
+        self.add(LoadEntry(self._views.number(view), blob, cause, label, mirror.skipped_writer))
 
-    def name(self, tensor: torch.Tensor, name: str) -> None:
-        self.mirrors.of(tensor).names[self.mirrors.view_of(tensor).offset] = name
+    def add_output(
+        self, tensor: torch.Tensor, position: int | None, *, is_scratch: bool, store_values: bool
+    ) -> OpOutput:
+        """Note that an op on the tape has just written this tensor, and take its fingerprint."""
+        pair = self.mirrors.compare(tensor)
+        pair.update_mirror()
+        mirror = self.mirrors.of(tensor)
+        if position is not None:  # a new storage, which only something unseen could change
+            mirror.expect_data(DataCause.UNSEEN)
+        mirror.known_views.add(self.mirrors.view_of(tensor))
+        output = OpOutput(self.view_number(tensor), position)
+        if is_scratch:
+            return output
+        row = _fingerprint_of(pair.actual)
+        output.fingerprint = self._add_fingerprint(row)
+        if row["nonfinite"]:
+            mirror.non_finite_view = output.view
+        if store_values:
+            output.stand_in = self.add_blob(pair.mirrored, may_compress=True)
+        return output
 
-    def mark(self, role: str, name: str, tensor: torch.Tensor, *, if_spoilt: bool) -> None:
-        mark = Mark(role, name)
-        if is_plain(tensor):
-            copy, actual = self.mirrors.both(tensor)
-            taken = _fingerprint(actual)
-            mark.spoilt = bool(taken["nonfinite"])
-            is_computed = self.mirrors.of(tensor).is_computed and not if_spoilt
-            if is_computed and np.array_equal(copy, borrow(actual)):
-                mark.view, mark.fingerprint = self.view(tensor), self._keep(taken)
+    def add_mark(
+        self, role: str, name: str, tensor: torch.Tensor, *, only_if_non_finite: bool
+    ) -> None:
+        """Name a result of the step. It is compared only if ops on the tape have computed it."""
+        mark = MarkEntry(role, name)
+        if is_plain_tensor(tensor):
+            pair = self.mirrors.compare(tensor)
+            row = _fingerprint_of(pair.actual)
+            mark.spoilt = bool(row["nonfinite"])
+            if not only_if_non_finite and self.mirrors.of(tensor).is_computed and pair.is_equal():
+                mark.view = self.view_number(tensor)
+                mark.fingerprint = self._add_fingerprint(row)
             elif mark.spoilt:
-                self.admit(tensor)
-                mark.view = self.view(tensor)
-        if mark.spoilt or not if_spoilt:
+                self.ensure_values(tensor)
+                mark.view = self.view_number(tensor)
+        if mark.spoilt or not only_if_non_finite:
             self.add(mark)
 
-    def blob(self, elements: NDArray[Any], *, deflate: bool = False) -> Blob:
+    def add_blob(self, elements: NDArray[Any], *, may_compress: bool = False) -> Blob:
         data = elements.tobytes()
-        # Dropout's masks shrink tenfold. Activations do not, and trying would take long.
-        sample = data[:_SAMPLE_BYTES] if deflate else b""
-        if deflate := bool(sample) and len(zlib.compress(sample, 1)) < len(sample) / 2:
+        is_deflated = may_compress and _compresses_well(data)
+        if is_deflated:
             data = zlib.compress(data, 1)
+        blob = Blob(self._data_size, len(data), is_deflated)
         self._data.append(data)
         self._data_size += len(data)
-        return Blob(self._data_size - len(data), len(data), deflate)
+        return blob
 
-    def write(self, path: Path, facts: dict[str, Any], folder: PurePath) -> None:
-        """Files below `folder` are named relative to it."""
-        storages, views = self._trimmed()
-        sites, sources = self._located(folder)
-        devices = (device for device, _ in self.mirrors.places if device.type != "cpu")
-        index = Index(
-            step=int(facts["step"]),
-            rank=int(facts["rank"]),
-            run=str(facts.get("run", "")),
-            command=str(facts.get("command", "")),
-            machine=describe_machine(next(devices, torch.device("cpu"))),
-            storages=storages,
+    def write(self, path: Path, origin: CapsuleOrigin) -> None:
+        views = self._trimmed_views()
+        sources: dict[str, dict[str, str]] = {}
+        sites = self._sites_with_sources(PurePath(origin.cwd or os.getcwd()), sources)
+        accelerators = [each.device for each in self.mirrors.places if each.device.type != "cpu"]
+        index = CapsuleIndex(
+            step=origin.step,
+            rank=origin.rank,
+            run=origin.run,
+            command=origin.command,
+            machine=describe_machine(accelerators[0] if accelerators else torch.device("cpu")),
+            storages=self._storages_for(views),
             views=views,
             sites=sites,
             sources=sources,
-            settings=[dict(pairs) for pairs in self.settings.rows],
-            entries=self.entries,
+            settings=[dict(pairs) for pairs in self._settings.rows],
+            entries=self._entries,
             compiled_calls=self.compiled_calls,
             exception=self.exception,
         )
         fingerprints = np.frombuffer(b"".join(self._fingerprints), FINGERPRINT)
-        write_capsule(path, to_json(to_plain(index)).encode(), fingerprints, self._data)
+        write_capsule(path, to_json(as_stored(index)).encode(), fingerprints, self._data)
 
-    def _keep(self, taken: np.void) -> int:
-        self._fingerprints.append(taken.tobytes())
+    def _add_fingerprint(self, row: np.void) -> int:
+        self._fingerprints.append(row.tobytes())
         return len(self._fingerprints) - 1
 
-    def _trimmed(self) -> tuple[list[Storage], list[View]]:
-        """Each storage keeps only the stretch that its views reach."""
+    def _trimmed_views(self) -> list[TapeView]:
+        """Return the views as they lie once each storage's unused beginning is cut off."""
         starts: dict[int, int] = {}
-        for view in filter(lambda view: view.size, self._views.rows):
-            start = view.offset - view.offset % _TRIMMED_TO
-            starts[view.storage] = min(start, starts.get(view.storage, start))
-        views = [
+        for view in self._views.rows:
+            if view.size:
+                start = view.offset - view.offset % _TRIM_ALIGNMENT
+                starts[view.storage] = min(start, starts.get(view.storage, start))
+        return [
             view._replace(offset=view.offset - starts[view.storage] if view.size else 0)
             for view in self._views.rows
         ]
+
+    def _storages_for(self, views: list[TapeView]) -> list[TapeStorage]:
+        """Return the storages, each just large enough for its views."""
         sizes = [0] * len(self.mirrors.places)
         for view in views:
             sizes[view.storage] = max(sizes[view.storage], view.end)
         pairs = zip(self.mirrors.places, sizes, strict=True)
-        return [Storage(device.type, size, skew) for (device, skew), size in pairs], views
+        return [TapeStorage(place.device.type, size, place.skew) for place, size in pairs]
 
-    def _located(self, folder: PurePath) -> tuple[list[Site], dict[str, dict[str, str]]]:
-        sources: dict[str, dict[str, str]] = {}
+    def _sites_with_sources(
+        self, folder: PurePath, sources: dict[str, dict[str, str]]
+    ) -> list[TapeSite]:
+        """Return the sites, with paths relative to `folder`, and add their lines to `sources`."""
 
-        def locate(file: str, line: int, function: str) -> Location:
-            path, line = PurePath(file), line or 0  # a frame between two lines has none
-            short = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
-            text = without_secrets(linecache.getline(file, line).strip())[:_LONGEST_LINE]
-            sources.setdefault(short, {})[str(line)] = text
-            return Location(short, line, function)
+        def locate(frame: Location) -> Location:
+            path = PurePath(frame.file)
+            name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+            line = frame.line or 0  # a frame between two lines has none
+            text = without_secrets(linecache.getline(frame.file, line).strip())
+            sources.setdefault(name, {})[str(line)] = text[:_MAX_SOURCE_LINE_LENGTH]
+            return Location(name, line, frame.function)
 
-        return [
-            Site(
-                module,
-                node,
-                tuple(locate(*frame) for frame in shown_stack(stack, library_files, loop_lines)),
-            )
-            for module, node, stack in self.sites.rows
-        ], sources
+        sites = []
+        for module, node, stack in self._sites.rows:
+            frames = shown_stack(stack, library_files, loop_lines)
+            sites.append(TapeSite(module, node, tuple(map(locate, frames))))
+        return sites
 
 
-def _fingerprint(on_host: torch.Tensor) -> np.void:
-    taken: np.void = fingerprint([on_host]).result()[0]
-    return taken
+def _compresses_well(data: bytes) -> bool:
+    sample = data[:_COMPRESSION_SAMPLE_BYTES]
+    return len(zlib.compress(sample, 1)) < len(sample) / 2
+
+
+def _fingerprint_of(on_host: torch.Tensor) -> np.void:
+    row: np.void = fingerprint([on_host]).result()[0]
+    return row

@@ -1,99 +1,133 @@
-"""Finds the fault in a tape's run, with the watcher that finds it in a replay."""
+"""Finds the op that made a NaN or raised in a tape's run, with the watcher that a replay uses."""
 
+from dataclasses import replace
 from typing import Any
 
-from ranktrace._replay.capsule.index import MARK_ROLES, Index, Load, Mark, Op, Skip
-from ranktrace._replay.capsule.run.memory import Memory
-from ranktrace._replay.fault import REACHED, Fault, birth, is_on_purpose, raising
-from ranktrace._replay.mailbox import Sighting
-from ranktrace._replay.watchers.nan_origin import Births
-from ranktrace._replay.watchers.observe import describe, plain_tensors, sighting
+from ranktrace._replay.capsule.index import (
+    MARK_ROLES,
+    CapsuleIndex,
+    LoadEntry,
+    MarkEntry,
+    OpEntry,
+    SkipEntry,
+)
+from ranktrace._replay.capsule.run.memory import TapeMemory
+from ranktrace._replay.fault import (
+    MUST_STAY_FINITE,
+    ReplayFault,
+    exception_fault,
+    is_intended,
+    non_finite_fault,
+)
+from ranktrace._replay.watchers.nan_origin import NanOriginWatcher
+from ranktrace._replay.watchers.observe import dense_tensors, input_stats, observe_op
+from ranktrace._replay.watchers.records import NanOrigin, NanSource, ObservedOp
 from ranktrace._tracer.format.vocabulary import Role
 from ranktrace._tracer.runtime.levels.op_calls import OpCall
 
-_ROLES = {MARK_ROLES[role]: role for role in REACHED}
+_ROLE_OF_MARK = {MARK_ROLES[role]: role for role in MUST_STAY_FINITE}
 
 
-class _NotRun:
-    """Stands for an operator."""
+class _OperatorNotRun:
+    """Has as much of an operator as the watcher looks at, for an op whose results are data."""
 
     def __init__(self, name: str, namespace: str) -> None:
-        self._name, self.namespace, self.__name__ = name, namespace, name.partition(".")[2]
+        self._name = name
+        self.namespace = namespace
+        self.__name__ = name.partition(".")[2]
 
     def __str__(self) -> str:
         return self._name
 
 
-class Isolation:
-    def __init__(self, index: Index, memory: Memory) -> None:
-        self._index, self._memory = index, memory
-        marks = (entry for entry in index.entries if isinstance(entry, Mark))
-        # Watching doubles the time, and the tape knows whether there is anything to find.
-        self._births = Births() if any(mark.spoilt for mark in marks) else None
-        self._origins: dict[Role, Sighting] = {}
-        self._inherited: dict[int, Sighting] = {}  # of what went into an op that is not run
-        self._raising: Sighting | None = None
+class TapeFaultFinder:
+    """The interpreter tells it of every entry, and asks for the `fault` at the end."""
 
-    def before(
-        self, number: int, op: Op, operator: Any, args: list[Any], kwargs: dict[str, Any]
+    def __init__(self, index: CapsuleIndex, memory: TapeMemory) -> None:
+        self._index = index
+        self._memory = memory
+        # Watching doubles the time, and the tape knows whether there is anything to find.
+        has_non_finite = any(isinstance(each, MarkEntry) and each.spoilt for each in index.entries)
+        self._watcher = NanOriginWatcher() if has_non_finite else None
+        self._origins: dict[Role, NanOrigin] = {}  # by the role of the result that was reached
+        self._passed_through: dict[int, NanOrigin] = {}  # by the entry of a skipped op that read it
+        self._raising_op: ObservedOp | None = None
+
+    def fault(self) -> ReplayFault | None:
+        for role, phrase in MUST_STAY_FINITE.items():
+            if role in self._origins:
+                return non_finite_fault(self._origins[role], self._index.rank, phrase)
+        exception = self._index.exception
+        if exception is None or self._raising_op is None:
+            return None
+        rank = self._index.rank
+        return exception_fault(self._raising_op, rank, exception.type, exception.message)
+
+    def before_op(
+        self, number: int, op: OpEntry, operator: Any, args: list[Any], kwargs: dict[str, Any]
     ) -> OpCall:
-        call = self._call(number, op, operator or _NotRun(op.name, "aten"), args, kwargs)
-        if self._births:
-            self._births.before(call)
+        """Return the call to pass to `after_op`. `operator` is None if the op is not run."""
+        call = self._call(number, op, operator or _OperatorNotRun(op.name, "aten"), args, kwargs)
+        if self._watcher:
+            self._watcher.before(call)
         return call
 
-    def after(self, op: Op, call: OpCall) -> None:
-        if self._births:
-            self._births.after(call, [self._memory.tensor(output.view) for output in op.outputs])
+    def after_op(self, op: OpEntry, call: OpCall) -> None:
+        if self._watcher:
+            self._watcher.after(call, [self._memory.tensor(output.view) for output in op.outputs])
 
-    def raised(self, call: OpCall) -> None:
+    def note_raised(self, call: OpCall) -> None:
         if self._index.exception and self._index.exception.by == call.event:
             # An assertion leaves a device unreadable.
-            inputs = [each for each in plain_tensors([call.args, call.kwargs]) if each.is_cpu]
-            self._raising = sighting(call, 0) | {"inputs": list(map(describe, inputs[:4]))}
+            inputs = [each for each in dense_tensors([call.args, call.kwargs]) if each.is_cpu]
+            self._raising_op = replace(observe_op(call, 0), inputs=input_stats(inputs))
 
-    def skip(self, number: int, skip: Skip) -> None:
-        if self._births:
-            origins = [self._origin_of(view) for view in skip.spoilt]
-            origins += [self._inherited.get(earlier) for earlier in skip.follows]
-            if real := [
-                each for each in origins if each and each["how"] in ("computed", "earlier")
-            ]:
-                self._inherited[number] = real[0]
-
-    def load(self, load: Load) -> None:
-        if self._births and load.by is not None:
-            skip = self._index.entries[load.by]
-            assert isinstance(skip, Op | Skip)
-            # Like a collective's, its results come from outside.
-            call = self._call(load.by, skip, _NotRun(skip.name, "c10d"), [], {})
-            self._births.before(call)
-            self._births.after(call, self._memory.tensor(load.view))
-
-    def mark(self, mark: Mark) -> None:
-        if mark.view is None or not mark.spoilt or not (role := _ROLES.get(mark.role)):
+    def note_skip(self, number: int, skip: SkipEntry) -> None:
+        """Remember a NaN that goes into a skipped op, such as an all-reduce, to come out again."""
+        if self._watcher is None:
             return
-        if (origin := self._origin_of(mark.view)) and not is_on_purpose(origin, role):
-            pair = (self._origins.get(role), origin | {"reached": mark.name})
-            self._origins[role] = min(filter(None, pair), key=lambda o: o.get("number", 0))
+        origins = [self._origin_of(view) for view in skip.spoilt]
+        origins += [self._passed_through.get(earlier) for earlier in skip.follows]
+        for origin in origins:
+            if origin and origin.how in (NanSource.COMPUTED, NanSource.EARLIER):
+                self._passed_through[number] = origin
+                return
 
-    def fault(self) -> Fault | None:
-        for role, phrase in REACHED.items():
-            if origin := self._origins.get(role):
-                return birth(origin, self._index.rank, phrase)
-        if (seen := self._raising) and (exception := self._index.exception):
-            return raising(seen, self._index.rank, exception.type, exception.message)
-        return None
+    def note_load(self, load: LoadEntry) -> None:
+        """Show the watcher a skipped op's results as a collective's: they come from outside."""
+        if self._watcher is None or load.by is None:
+            return
+        writer = self._index.entries[load.by]
+        assert isinstance(writer, OpEntry | SkipEntry)
+        call = self._call(load.by, writer, _OperatorNotRun(writer.name, "c10d"), [], {})
+        self._watcher.before(call)
+        self._watcher.after(call, self._memory.tensor(load.view))
 
-    def _origin_of(self, view: int) -> Sighting | None:
+    def note_mark(self, mark: MarkEntry) -> None:
+        """Trace a result that is not finite, and keep the earliest origin for its role."""
+        role = _ROLE_OF_MARK.get(mark.role)
+        if role is None or mark.view is None or not mark.spoilt:
+            return
+        origin = self._origin_of(mark.view)
+        if origin is None or is_intended(origin, role):
+            return
+        if role not in self._origins or origin.order < self._origins[role].order:
+            self._origins[role] = replace(origin, reached=mark.name)
+
+    def _origin_of(self, view: int) -> NanOrigin | None:
         tensor = self._memory.tensor(view)
-        origin = self._births.origin_of([tensor]) if self._births else None
-        if origin and origin["how"] == "received":
-            return self._inherited.get(origin["event"], origin)
+        origin = self._watcher.origin_of([tensor]) if self._watcher else None
+        if origin and origin.how == NanSource.RECEIVED and origin.event in self._passed_through:
+            return self._passed_through[origin.event]
         return origin
 
     def _call(
-        self, number: int, entry: Op | Skip, operator: Any, args: list[Any], kwargs: dict[str, Any]
+        self,
+        number: int,
+        entry: OpEntry | SkipEntry,
+        operator: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
     ) -> OpCall:
-        module, node, stack = self._index.sites[entry.site]
-        return OpCall(operator, tuple(args), kwargs, module, stack, node, event=number)
+        site = self._index.sites[entry.site]
+        return OpCall(operator, tuple(args), kwargs, site.module, site.stack, site.node, number)

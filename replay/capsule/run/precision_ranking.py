@@ -1,72 +1,100 @@
-"""Judges each op by how many times it enlarges the error of its inputs, and ranks the lines."""
+"""For `--precision`: judges each op by how many times it enlarges the error of its inputs.
+
+Each source line is then ranked by its worst op. docs/capsule.md gives these thresholds to users.
+"""
 
 import math
 from typing import NamedTuple
 
-from ranktrace._replay.capsule.result import Call, Loss
-from ranktrace._replay.capsule.run.rounding_error import Error
+from ranktrace._replay.capsule.run.details import PrecisionLoss
+from ranktrace._replay.capsule.run.rounding_error import RoundingError
+from ranktrace._replay.watchers.records import ObservedOp
 
-_MOST_LINES = 10
-_LISTED, _SEVERAL_TIMES, _MANY_TIMES = 10, 30, 1000
-_HARMED, _RUINED = 1e-3, 0.25
+_MAX_LINES = 10
+# A line is listed if it enlarges the error by this factor.
+_LISTED_FACTOR = 10
+# A line is flagged if a large factor leaves a noticeable error, or a moderate one a ruinous error.
+# The second is for 16-bit floats, which do not have three digits to lose.
+_LARGE_FACTOR = 1000
+_NOTICEABLE_ERROR = 1e-3
+_MODERATE_FACTOR = 30
+_RUINOUS_ERROR = 0.25
 
 
-class Jump(NamedTuple):
-    call: Call
+class ErrorGrowth(NamedTuple):
+    """The relative error before and after one op."""
+
+    op: ObservedOp
     dtype: str
     before: float
     after: float
 
 
-class Operand(NamedTuple):
-    error: Error
-    hidden: Jump | None = None  # where its small elements were spoilt, which its norm hides
+class InputError(NamedTuple):
+    """The error that an op's input comes with."""
+
+    error: RoundingError
+    latent: ErrorGrowth | None = None  # where its small elements were spoilt, which its norm hides
 
 
-class Ranking:
+class PrecisionRanking:
+    """Keeps the worst loss of accuracy on each source line."""
+
     def __init__(self) -> None:
-        self._worst: dict[tuple[str, int], Loss] = {}
+        self._worst: dict[tuple[str, int], PrecisionLoss] = {}  # by file and line
 
     def judge(
-        self, call: Call, dtype: str, rounding: float, inputs: list[Operand], error: Error
-    ) -> Jump | None:
-        """Return what is hidden in the output.
+        self,
+        op: ObservedOp,
+        dtype: str,
+        rounding: float,
+        inputs: list[InputError],
+        error: RoundingError,
+    ) -> ErrorGrowth | None:
+        """Rank one output of an op, and return the latent growth that this output carries.
 
-        `1 - sigmoid(x)` spoils only its small elements, as a saturated GELU does without harm.
-        So it is blamed once a later op, such as `log`, makes those elements count.
+        `rounding` is the error that the op's dtypes cause by themselves.
+
+        `1 - sigmoid(x)` spoils only its small elements, as a saturated GELU does without harm. So
+        such growth stays latent, and is blamed once a later op such as `log` makes them count.
         """
         if error.is_noise:
             return None
         before = max([rounding, *(each.error.at_most for each in inputs)])
-        self._add(Jump(call, dtype, before, error.at_least))
-        carriers = (each for each in inputs if each.hidden)
-        carrier, hidden = max(
-            carriers, key=lambda each: each.error.by_element, default=(error, None)
-        )
-        apparent = max([rounding, *(each.error.at_least for each in inputs)])
-        if hidden and apparent < error.at_least / _SEVERAL_TIMES < carrier.by_element:
-            self._add(hidden._replace(after=min(hidden.after, error.at_least)))
-        if error.widespread >= _SEVERAL_TIMES * before:
-            return Jump(call, dtype, before, error.widespread)
-        return hidden if hidden and error.by_element * _SEVERAL_TIMES >= hidden.after else None
+        self._add(ErrorGrowth(op, dtype, before, error.at_least))
 
-    def lines(self) -> list[Loss]:
-        return sorted(self._worst.values(), key=_gravity, reverse=True)[:_MOST_LINES]
+        latent = None
+        if carriers := [each for each in inputs if each.latent]:
+            carried_error, latent = max(carriers, key=lambda each: each.error.by_element)
+            visible_before = max([rounding, *(each.error.at_least for each in inputs)])
+            # The error has jumped, and what was hidden in the input is large enough to explain it.
+            if (
+                latent
+                and visible_before < error.at_least / _MODERATE_FACTOR < carried_error.by_element
+            ):
+                self._add(latent._replace(after=min(latent.after, error.at_least)))
 
-    def _add(self, jump: Jump) -> None:
-        call, dtype, before, after = jump
-        if (times := after / before) < _LISTED or not call.site.stack:
+        if error.widespread >= _MODERATE_FACTOR * before:
+            return ErrorGrowth(op, dtype, before, error.widespread)
+        if latent and error.by_element * _MODERATE_FACTOR >= latent.after:
+            return latent  # the output still carries it
+        return None
+
+    def worst_lines(self) -> list[PrecisionLoss]:
+        return sorted(self._worst.values(), key=_seriousness, reverse=True)[:_MAX_LINES]
+
+    def _add(self, growth: ErrorGrowth) -> None:
+        op, dtype, before, after = growth
+        factor = after / before
+        if factor < _LISTED_FACTOR or not op.stack:
             return
-        # A 16-bit float has no three digits to lose.
-        flagged = (times >= _MANY_TIMES and after >= _HARMED) or (
-            times >= _SEVERAL_TIMES and after >= _RUINED
-        )
-        loss, line = (
-            Loss(call, dtype, before, after, math.log10(times), flagged),
-            call.site.stack[0],
-        )
-        self._worst[line[:2]] = max(self._worst.get(line[:2], loss), loss, key=_gravity)
+        is_harmed = factor >= _LARGE_FACTOR and after >= _NOTICEABLE_ERROR
+        is_ruined = factor >= _MODERATE_FACTOR and after >= _RUINOUS_ERROR
+        loss = PrecisionLoss(op, dtype, before, after, math.log10(factor), is_harmed or is_ruined)
+        location = op.locations[0]
+        line = (location.file, location.line)
+        self._worst[line] = max(self._worst.get(line, loss), loss, key=_seriousness)
 
 
-def _gravity(loss: Loss) -> tuple[bool, float]:
+def _seriousness(loss: PrecisionLoss) -> tuple[bool, float]:
     return loss.flagged, loss.digits

@@ -1,4 +1,4 @@
-"""How far a tensor is from its float64 shadow."""
+"""Measures how far a tensor is from its float64 shadow, for `--precision`."""
 
 import math
 from collections.abc import Iterator
@@ -8,26 +8,29 @@ import torch
 
 from ranktrace._replay.capsule.arguments import unexpanded
 
-# A shadow this much smaller than the error is itself rounding noise: the true value is zero.
-_NOISE = 1e-6
-_PIECE = 1 << 17  # elements, whose temporaries stay in the cache
+# If the shadow is this much smaller than the error, it is itself noise around a true zero.
+_NOISE_RATIO = 1e-6
+# Tensors are measured in chunks of this many elements, whose temporaries stay in the CPU's cache.
+_CHUNK_ELEMENTS = 1 << 17
 
 
-class Error(NamedTuple):
-    """There are two measures, by norm and by element, since each is fooled by something.
+class RoundingError(NamedTuple):
+    """The relative error of a tensor, by norm and by element, since each measure can be fooled.
 
     A few wrong elements rule the norm, as when a ReLU flips, and a mask's -1e9 hides all from it.
     The mean of the elements' errors is ruled by tiny elements, which seldom matter.
     """
 
-    difference: float = 0  # its norm
-    norm: float = 0  # of the shadow
+    difference_norm: float = 0
+    shadow_norm: float = 0
     by_element: float = 0  # the mean of the relative errors, of which none counts for more than 1
     widespread: float = 0  # the same without the two worst, which may be near zero by chance
 
     @property
     def by_norm(self) -> float:
-        return min(self.difference / self.norm, 1.0) if self.norm else float(self.difference > 0)
+        if not self.shadow_norm:
+            return 1.0 if self.difference_norm > 0 else 0.0
+        return min(self.difference_norm / self.shadow_norm, 1.0)
 
     @property
     def at_most(self) -> float:
@@ -39,36 +42,42 @@ class Error(NamedTuple):
 
     @property
     def is_noise(self) -> bool:
-        """A value that is zero but for rounding has no accuracy to lose."""
-        return self.norm < _NOISE * self.difference
+        """Whether the tensor is zero but for rounding, and so has no accuracy to lose."""
+        return self.shadow_norm < _NOISE_RATIO * self.difference_norm
 
 
-def measure(real: torch.Tensor, shadow: torch.Tensor) -> Error:
-    """Over the finite elements that are not zero in both."""
+def measure_rounding_error(real: torch.Tensor, shadow: torch.Tensor) -> RoundingError:
+    """Compare the finite elements that are not zero in both tensors."""
     if real.shape != shadow.shape or not real.numel():
-        return Error()
-    difference = norm = total = worst = 0.0
-    counted = 0
-    for narrow, wide in zip(_pieces(unexpanded(real)), _pieces(unexpanded(shadow)), strict=True):
-        gaps, sizes = (each.abs().nan_to_num_(0, 0, 0) for each in (wide - narrow, wide))
-        difference, norm = math.hypot(difference, _norm(gaps)), math.hypot(norm, _norm(sizes))
-        counted += int(torch.count_nonzero(sizes + gaps))
-        relative = gaps.div_(sizes).nan_to_num_(0).clamp_(max=1)
-        total, worst = total + float(relative.sum()), max(worst, float(relative.max()))
-    counted = max(counted, 1)
-    return Error(difference, norm, total / counted, max(total - 2 * worst, 0) / counted)
+        return RoundingError()
+    difference_norm = shadow_norm = error_sum = worst_error = 0.0
+    count = 0
+    for narrow, wide in zip(_chunks(unexpanded(real)), _chunks(unexpanded(shadow)), strict=True):
+        differences = (wide - narrow).abs().nan_to_num_(0, 0, 0)
+        magnitudes = wide.abs().nan_to_num_(0, 0, 0)
+        difference_norm = math.hypot(difference_norm, _norm(differences))
+        shadow_norm = math.hypot(shadow_norm, _norm(magnitudes))
+        count += int(torch.count_nonzero(magnitudes + differences))
+        errors = differences.div_(magnitudes).nan_to_num_(0).clamp_(max=1)
+        error_sum += float(errors.sum())
+        worst_error = max(worst_error, float(errors.max()))
+    count = max(count, 1)
+    widespread = max(error_sum - 2 * worst_error, 0) / count
+    return RoundingError(difference_norm, shadow_norm, error_sum / count, widespread)
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.numel() <= _PIECE or not tensor.is_cpu:
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Split a CPU tensor along the dimensions with the largest strides."""
+    if tensor.numel() <= _CHUNK_ELEMENTS or not tensor.is_cpu:
         yield tensor
         return
-    strides = zip(tensor.stride(), tensor.shape, range(tensor.dim()), strict=True)
-    _, _, outermost = max(each for each in strides if each[1] > 1)
-    for part in tensor.chunk(-(-tensor.numel() // _PIECE), outermost):
-        yield from _pieces(part)
+    splittable = [dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1]
+    outermost = max(splittable, key=lambda dim: (tensor.stride(dim), tensor.shape[dim], dim))
+    for part in tensor.chunk(math.ceil(tensor.numel() / _CHUNK_ELEMENTS), outermost):
+        yield from _chunks(part)
 
 
-def _norm(values: torch.Tensor) -> float:
-    norm = float(torch.linalg.vector_norm(values))
-    return norm if math.isfinite(norm) else float(values.max())
+def _norm(magnitudes: torch.Tensor) -> float:
+    """Fall back on the largest element if the norm overflows."""
+    norm = float(torch.linalg.vector_norm(magnitudes))
+    return norm if math.isfinite(norm) else float(magnitudes.max())

@@ -1,95 +1,107 @@
-"""Holds what a tape's run computes against the fingerprints that were taped."""
+"""Compares what a tape's run computes with the fingerprints that were taped."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ranktrace._analyzer.compare.distance import fingerprint_distance, unknown_as_largest
+from ranktrace._analyzer.compare.tolerance import CAPSULE_CLOSE, CAPSULE_CLOSE_IN_HALF_PRECISION
 from ranktrace._replay.capsule.arguments import unexpanded
-from ranktrace._replay.capsule.index import Mark
-from ranktrace._replay.capsule.result import Call, Difference, Results
+from ranktrace._replay.capsule.index import MarkEntry
+from ranktrace._replay.capsule.run.details import FirstDifference, StepResults
+from ranktrace._replay.result import ReplayMatch
+from ranktrace._replay.watchers.records import ObservedOp
 from ranktrace._tracer.fingerprint.tensors import fingerprint
-from ranktrace._tracer.format.fingerprint import FINGERPRINT, distance
+from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
-ROLES = ("loss", "gradient", "weight")
-
-_TOLERANCE, _TOLERANCE_OF_HALVES = 1e-3, 5e-2
-_HUGE = 1e4  # as in an attention mask, which would drown all that it is taken together with
-_TINY = 1e-30  # below this, a sketch has no digits
+_RESULT_ROLES = ("loss", "gradient", "weight")
+# A tensor with an element this large, as in an attention mask, would drown the rest of its group.
+_HUGE = 1e4
 
 
-class Comparison:
-    """Tensors are judged in groups. Alone, one that is all rounding noise would never be close."""
+class _FingerprintPair(NamedTuple):
+    taped: np.void
+    actual: np.void
+
+
+class TapeVerifier:
+    """Gathers the differences of a tape's run.
+
+    For the distance, tensors are taken together in groups: the results of the forward ops, of the
+    backward ops and of the update, and the losses, the gradients and the weights. Alone, a tensor
+    that is all rounding noise would never be close.
+    """
 
     def __init__(self, taped: np.ndarray) -> None:
-        self.compared = self.differing = 0
-        self.first: Difference | None = None
-        self.tolerance = _TOLERANCE
+        self.compared = 0  # ops' outputs
+        self.differing = 0
+        self.first: FirstDifference | None = None
+        self.tolerance = CAPSULE_CLOSE
         self._taped = taped
-        self._groups: dict[str, list[tuple[np.void, np.void]]] = defaultdict(list)
-        self._alone = 0.0  # the largest distance of those that fit no group
-        self._results = {role: Results(role, 0, 0, []) for role in ROLES}
+        self._groups: dict[str, list[_FingerprintPair]] = defaultdict(list)
+        self._largest_ungrouped_distance = 0.0
+        self._results = {role: StepResults(role) for role in _RESULT_ROLES}
 
-    def add_output(self, call: Call, phase: str, row: int, tensor: torch.Tensor) -> None:
+    def add_output(self, op: ObservedOp, phase: str, row: int, tensor: torch.Tensor) -> None:
+        """Compare an op's output with a row of the taped fingerprints."""
         self.compared += 1
-        if (apart := self._add(phase, row, tensor)) is not None:
+        distance = self._compare(phase, row, tensor)
+        if distance is not None:
             self.differing += 1
-            self.first = self.first or Difference(call, apart)
+            self.first = self.first or FirstDifference(op, distance)
 
-    def add_mark(self, mark: Mark, tensor: torch.Tensor | None) -> None:
-        if (results := self._results.get(mark.role)) is None:
+    def add_mark(self, mark: MarkEntry, tensor: torch.Tensor | None) -> None:
+        """Count a result of the step, and compare it if the tape has computed it."""
+        results = self._results.get(mark.role)
+        if results is None:
             return
         results.total += 1
         if tensor is not None and mark.fingerprint is not None:
             results.recomputed += 1
-            if self._add(mark.role, mark.fingerprint, tensor) is not None:
+            if self._compare(mark.role, mark.fingerprint, tensor) is not None:
                 results.differing.append(mark.name)
 
-    def add_departure(self, call: Call) -> None:
-        """It raised and should not have, or the reverse, or it returned another shape."""
-        self._alone = math.inf
-        self.first = self.first or Difference(call, math.inf)
+    def add_deviation(self, op: ObservedOp) -> None:
+        """Note that an op raised and should not have, or the reverse, or gave another shape."""
+        self._largest_ungrouped_distance = math.inf
+        self.first = self.first or FirstDifference(op, math.inf)
 
-    def allow_for_halves(self) -> None:
-        self.tolerance = _TOLERANCE_OF_HALVES
+    def allow_for_16_bits(self) -> None:
+        """Widen the tolerance, since some of the step is computed with 16-bit precision."""
+        self.tolerance = CAPSULE_CLOSE_IN_HALF_PRECISION
 
-    def results(self) -> list[Results]:
+    def step_results(self) -> list[StepResults]:
         return [results for results in self._results.values() if results.total]
 
-    def verdict(self) -> tuple[str, float]:
-        """The match, and the largest distance of any group."""
-        if self.first is None and not any(results.differing for results in self.results()):
-            return "exact", 0.0
-        groups = (zip(*pairs, strict=True) for pairs in self._groups.values())
-        worst = max([self._alone, *(_distance(*group) for group in groups)])
-        return "close" if worst <= self.tolerance else "different", worst
+    def verdict(self) -> tuple[ReplayMatch, float]:
+        """Return the match, and the largest distance of any group."""
+        if self.first is None and not any(results.differing for results in self.step_results()):
+            return ReplayMatch.EXACT, 0.0
+        distance = max([self._largest_ungrouped_distance, *map(_distance, self._groups.values())])
+        return ReplayMatch.CLOSE if distance <= self.tolerance else ReplayMatch.DIFFERENT, distance
 
-    def _add(self, group: str, row: int, tensor: torch.Tensor) -> float | None:
-        """Its distance, or None if it has the same bits."""
-        taped, actual = self._taped[row], fingerprint([unexpanded(tensor).cpu()]).result()[0]
-        apart = None if taped["hash"] == actual["hash"] else _distance([taped], [actual])
-        if tensor.is_floating_point() or tensor.is_complex():  # an index may well flip
-            if tensor.itemsize <= 2:
-                self.allow_for_halves()
-            if max(taped["max_abs"], actual["max_abs"]) < _HUGE and apart != math.inf:
-                self._groups[group].append((taped, actual))
-            else:
-                self._alone = max(self._alone, apart or 0)
-        return apart
+    def _compare(self, group: str, row: int, tensor: torch.Tensor) -> float | None:
+        """Return a tensor's own distance, or None if it has the taped bits."""
+        taped = self._taped[row]
+        actual = fingerprint([unexpanded(tensor).cpu()]).result()[0]
+        pair = _FingerprintPair(taped, actual)
+        distance = None if taped["hash"] == actual["hash"] else _distance([pair])
+        if not tensor.is_floating_point() and not tensor.is_complex():
+            return distance  # an index may well flip in a close run, so it counts for no group
+        if tensor.itemsize <= 2:
+            self.allow_for_16_bits()
+        if max(taped["max_abs"], actual["max_abs"]) < _HUGE and distance != math.inf:
+            self._groups[group].append(pair)
+        else:
+            self._largest_ungrouped_distance = max(self._largest_ungrouped_distance, distance or 0)
+        return distance
 
 
-def _distance(taped: Sequence[np.void], actual: Sequence[np.void]) -> float:
-    """Of the finite elements, if equally many are not."""
-    pair = np.stack([np.array(list(rows), FINGERPRINT) for rows in (taped, actual)])
-    if (pair["nonfinite"][0] != pair["nonfinite"][1]).any():
-        return math.inf
-    pair["nonfinite"] = 0
-    pair = pair[:, ~(pair["norm"].max(axis=0) < _TINY)]
-    if not np.isfinite(pair["sketch"]).all():  # it overflowed, which leaves the norms
-        norms = np.hypot.reduce(pair["norm"], axis=1)
-        apart = float(abs(norms[0] - norms[1]) / norms.max())
-    else:
-        apart = distance(pair[0], pair[1])
-    return math.inf if math.isnan(apart) else apart
+def _distance(pairs: list[_FingerprintPair]) -> float:
+    """Return the relative distance of some tensors as one vector; infinite if it is unknown."""
+    taped = np.array([pair.taped for pair in pairs], FINGERPRINT)
+    actual = np.array([pair.actual for pair in pairs], FINGERPRINT)
+    return unknown_as_largest(fingerprint_distance(taped, actual, best_effort=True))

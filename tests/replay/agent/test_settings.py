@@ -5,7 +5,7 @@ import shutil
 import torch
 
 from ranktrace._analyzer.trace.opening import open_run
-from ranktrace._replay.agent.snapshot import set_generators
+from ranktrace._replay.agent.snapshot import set_global_generators
 from ranktrace._tracer.runtime.determinism.rng import generator_states
 from tests.commands import PROGRAMS, ask, trace
 
@@ -40,5 +40,5 @@ def test_the_generator_of_each_gpu_that_drew_is_restored(monkeypatch):
     states = generator_states()
     assert {name for name in states if "cuda" in name} == {"cuda", "cuda:2"}
     first = [torch.rand(1, generator=each).item() for each in generators[1:]]
-    set_generators(states)
+    set_global_generators(states)
     assert [torch.rand(1, generator=each).item() for each in generators[1:]] == first

@@ -8,12 +8,10 @@ from types import SimpleNamespace
 
 import h5py
 
-from ranktrace._replay.capsule.render import capsule_lines
-from ranktrace._replay.capsule.result import CapsuleResult
-from ranktrace._replay.capsule.running import PATIENCE
-from ranktrace._replay.capsule.typed import from_plain
+from ranktrace._replay.capsule.run.messages import CapsuleAnswer, decode_message
+from ranktrace._replay.capsule.run.supervisor import SECONDS_PER_OP
+from ranktrace._replay.render.capsule import capsule_lines
 from ranktrace._tracer.format.capsule_file import write_capsule
-from ranktrace._tracer.format.errors import TraceError
 from tests.commands import PROGRAMS, ROOT, environment
 
 SAMPLE = ROOT / "traces" / "sample-capsule-v1.h5"
@@ -60,13 +58,10 @@ def capsule_server(folder):
         text=True,
     ) as server:
 
-        def run_capsule(path, *, device=None, precision=False, patience=PATIENCE):
-            request = json.dumps([str(path), device, precision, patience])
+        def run_capsule(path, *, device=None, precision=False, seconds_per_op=SECONDS_PER_OP):
+            request = json.dumps([str(path), device, precision, seconds_per_op])
             print(request, file=server.stdin, flush=True)
-            answer = json.loads(server.stdout.readline())
-            if "error" in answer:
-                raise TraceError(answer["error"])
-            return from_plain(CapsuleResult, answer["result"], "result")
+            return decode_message(server.stdout.readline(), CapsuleAnswer).require_result()
 
         yield run_capsule
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ranktrace._replay.capsule.render import capsule_json
+from ranktrace._replay.render.capsule import capsule_json
 from tests.replay.capsule.support import (
     ALONE,
     ON_RANKS,
@@ -26,8 +26,13 @@ def test_taping_changes_no_bit_and_the_capsule_is_exact(taped, run, name, rank):
     untaped, with_tape = json.loads((path.parent / f"bits{rank or ''}.json").read_text())[name]
     assert untaped == with_tape
     result = run(path)
-    assert (result.match, result.first, result.step, result.rank) == ("exact", None, 1, rank)
-    assert result.compared > 10
+    assert (result.match, result.details.first, result.step, result.ranks) == (
+        "exact",
+        None,
+        1,
+        [rank],
+    )
+    assert result.details.compared > 10
 
 
 @pytest.mark.parametrize("name", ORDINARY)
@@ -40,8 +45,10 @@ def test_an_ordinary_step_is_computed_in_full_from_its_first_state(taped, run, n
 
 def test_the_sample_of_version_1_still_runs(run):
     result = run(SAMPLE)
-    assert result.exact or (result.match == "close" and result.taped_on != result.run_on)
-    assert [(each.role, each.recomputed) for each in result.results] == [
+    assert result.is_exact or (
+        result.match == "close" and result.details.taped_on != result.details.run_on
+    )
+    assert [(each.role, each.recomputed) for each in result.details.results] == [
         ("loss", 1),
         ("gradient", 4),
         ("weight", 4),
@@ -65,7 +72,7 @@ def test_a_changed_weight_shows_at_the_first_op_that_reads_it(taped, run, tmp_pa
 
 def test_writes_through_numpy_are_data(taped, run):
     result = run(taped("aliasing"))
-    assert result.data["unseen"] >= 16 * 8 * 4
+    assert result.details.data["unseen"] >= 16 * 8 * 4
     assert "past torch's dispatcher" in text_of(result)
 
 
@@ -80,8 +87,8 @@ def test_custom_and_sparse_ops_are_data_and_are_counted(taped, run):
 @pytest.mark.parametrize("name", ["ddp", "ddp_bucket_views", "fsdp2"])
 def test_reduced_gradients_are_data_and_the_update_is_not(taped, run, name):
     result = run(taped(name, 1))
-    assert {each.cause for each in result.skipped} == {"collective"}
-    assert {each.role: each.recomputed for each in result.results} == {
+    assert {each.cause for each in result.details.skipped} == {"collective"}
+    assert {each.role: each.recomputed for each in result.details.results} == {
         "loss": 1,
         "gradient": 0,
         "weight": 4,
@@ -92,7 +99,7 @@ def test_reduced_gradients_are_data_and_the_update_is_not(taped, run, name):
 def test_a_dataset_in_memory_stays_out_of_the_capsule(taped, run):
     path = taped("dataset_in_memory")
     assert path.stat().st_size < 100_000
-    assert [(each.op, each.cause) for each in run(path).skipped] == [
+    assert [(each.op, each.cause) for each in run(path).details.skipped] == [
         ("aten.index.Tensor", "lookup")
     ]
 
@@ -107,6 +114,6 @@ def test_compiled_kernels_are_said_not_to_be_covered(taped, run):
     path = taped("compiled")
     untaped, with_tape = json.loads((path.parent / "bits.json").read_text())["compiled"]
     result = run(path, precision=True)
-    assert (untaped, result.match, result.compiled_calls) == (with_tape, "exact", 2)
+    assert (untaped, result.match, result.details.compiled_calls) == (with_tape, "exact", 2)
     assert "Not covered: the kernels that torch.compile generated, in 2 calls" in text_of(result)
     assert "What torch.compile fused is not judged" in text_of(result)

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import pytest
 
-from ranktrace._replay.attempt.process import Ending
-from ranktrace._replay.attempt.runner import Attempt
-from ranktrace._replay.mailbox import FOLDER_VARIABLE, RERUN, Mailbox, Watch
+from ranktrace._replay.attempt.process import CommandOutcome
+from ranktrace._replay.attempt.runner import ReplayAttempt
+from ranktrace._replay.isolate.unrecorded_inputs import unrecorded_inputs
+from ranktrace._replay.mailbox import FOLDER_VARIABLE, Mailbox, WatchOptions
 from ranktrace._replay.planning.plan import ReplayOptions, make_plan
-from ranktrace._replay.planning.starts import start_from
-from ranktrace._replay.unrecorded import unrecorded_inputs
+from ranktrace._replay.planning.starts import estimate_start
+from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.format.vocabulary import Phase
 from tests.fabricate import healthy
 
@@ -31,7 +32,7 @@ IMPORTS = "import datetime, glob, logging, os, pathlib, random, socket, subproce
 @pytest.fixture
 def unrecorded(make_run, tmp_path, monkeypatch):
     """Runs a line as an attempt would, after a made-up recording and then `meanwhile`."""
-    project, mail = tmp_path / "project", tmp_path / "workshop/attempt/mail"
+    project, mail = tmp_path / "project", tmp_path / "attempts/attempt/mail"
     (project / "data").mkdir(parents=True)
     (project / "other").mkdir()
     mail.mkdir(parents=True)
@@ -39,7 +40,7 @@ def unrecorded(make_run, tmp_path, monkeypatch):
         (project / name).write_text("1")
     (project / "link").symlink_to("data")
     monkeypatch.setattr(
-        "ranktrace._replay.unrecorded.hosts_of", lambda _run: [socket.gethostname()]
+        "ranktrace._replay.isolate.unrecorded_inputs.hosts_of", lambda _run: [socket.gethostname()]
     )
 
     def find(line, meanwhile="true", program=healthy, **launched):
@@ -52,8 +53,15 @@ def unrecorded(make_run, tmp_path, monkeypatch):
         env = {FOLDER_VARIABLE: str(mail)}
         subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, check=True)
         plan = make_plan(run, 1, None, ReplayOptions())
-        ending = Ending((), None, [], 0)
-        attempt = Attempt(plan, start_from(plan, RERUN, {}), Watch(), ending, run, Mailbox(mail))
+        outcome = CommandOutcome((), None, [], 0)
+        attempt = ReplayAttempt(
+            plan,
+            estimate_start(plan, ReplayMethod.RERUN, {}),
+            WatchOptions(),
+            outcome,
+            run,
+            Mailbox(mail),
+        )
         find.attempt = attempt
         return [each for each in unrecorded_inputs(attempt) if "<string>" not in each]
 
@@ -114,8 +122,8 @@ def test_a_withheld_secret_and_a_blocked_connection_are_named(unrecorded):
     secret = "a secret that the trace does not hold"
     assert "REDACTED_TOKEN" not in os.environ
     assert unrecorded("", command=["train", "--token", "REDACTED_TOKEN"]) == [secret]
-    ending = replace(unrecorded.attempt.ending, blocked=["a connection to ::1 port 80"])
-    found = unrecorded_inputs(replace(unrecorded.attempt, ending=ending))
+    outcome = replace(unrecorded.attempt.outcome, blocked=["a connection to ::1 port 80"])
+    found = unrecorded_inputs(replace(unrecorded.attempt, outcome=outcome))
     assert "the answer to a connection to ::1 port 80" in found
 
 

@@ -27,7 +27,7 @@ def planned(make_run, tmp_path, monkeypatch):
 
 
 def started(plan):
-    return redacted.with_secrets(plan, plan.launch).command
+    return redacted.launch_with_secrets(plan, plan.launch).command
 
 
 def test_someone_elses_command_gets_only_what_is_set_for_it(planned, monkeypatch):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ranktrace._replay.planning.plan import has_changed
+from ranktrace._replay.planning.sources import has_changed
 from ranktrace._tracer.runtime.process.stacks import read_source
 
 

@@ -1,10 +1,10 @@
-"""Which op gave birth to a NaN or Inf, on real ops in this process."""
+"""Which op a NaN or Inf is traced back to, on real ops in this process."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ranktrace._replay.watchers.nan_origin import Births
+from ranktrace._replay.watchers.nan_origin import NanOriginWatcher
 from ranktrace._tracer.runtime.levels.op_calls import OpCall
 
 INF = float("inf")
@@ -15,13 +15,13 @@ HOLED = torch.tensor([1.0, float("nan")])
 class Watching(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.births = Births()
+        self.watcher = NanOriginWatcher()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         call = OpCall(func, args, kwargs or {}, "", (), "")
-        self.births.before(call)
+        self.watcher.before(call)
         result = func(*args, **call.kwargs)
-        self.births.after(call, result)
+        self.watcher.after(call, result)
         return result
 
 
@@ -64,16 +64,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_birth(name):
+def test_the_origin(name):
     compute, op, how = CASES[name]
     x = torch.ones(2, 2)
     with Watching() as watching:
         result = compute(x)
-    origin = watching.births.origin_of([result])
-    assert (origin["op"].split(".")[1], origin["how"]) == (op, how)
+    origin = watching.watcher.origin_of([result])
+    assert (origin.op.split(".")[1], origin.how) == (op, how)
 
 
 def test_a_mask_that_does_its_job_has_none():
     with Watching() as watching:
         result = masked(torch.ones(2, 2)).softmax(-1)
-    assert watching.births.origin_of([result]) is None
+    assert watching.watcher.origin_of([result]) is None

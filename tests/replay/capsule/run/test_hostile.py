@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from ranktrace._replay.capsule import allowed_ops
-from ranktrace._replay.capsule.running import is_capsule
-from ranktrace._tracer.format.capsule_file import seal, write_capsule
+from ranktrace._tracer.format.capsule_file import is_capsule, seal, write_capsule
 from ranktrace._tracer.format.errors import TraceError
 from tests import commands
 from tests.replay.capsule.support import SAMPLE, crafting, entries
@@ -194,7 +193,7 @@ def test_an_op_that_never_ends_is_stopped(run, path):
         parts.index["views"].append([0, "float32", 0, [1 << 19, 1 << 19], [0, 0]])
         endless = {"name": "aten.prod.default", "args": [{"view": len(parts.index["views"]) - 1}]}
         entries(parts.index, "op")[0].update(endless, kwargs={})
-    assert "(aten.prod.default) took far longer" in refusal(run, path, patience=0.5)
+    assert "(aten.prod.default) took far longer" in refusal(run, path, seconds_per_op=0.5)
 
 
 def test_a_crash_inside_a_kernel_is_contained(run, path):
@@ -232,8 +231,8 @@ def test_a_capsule_that_compares_nothing_is_not_exact(run, path):
 def test_the_process_can_neither_write_nor_connect(tmp_path):
     program = """
 import socket, sys
-from ranktrace._replay.capsule.confining import confine
-print(confine())
+from ranktrace._replay.capsule.run.landlock import confine_this_process
+print(confine_this_process())
 for attempt in (lambda: open("new", "w"), lambda: socket.socket().connect(("127.0.0.1", port))):
     port = int(sys.argv[1])
     try:

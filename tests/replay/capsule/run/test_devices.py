@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from ranktrace._replay.capsule.render import capsule_json
-from ranktrace._replay.capsule.running import run_capsule
+from ranktrace._replay.capsule.run.supervisor import run_capsule
+from ranktrace._replay.render.capsule import capsule_json
 from ranktrace._tracer.format.errors import TraceError
 from tests.replay.capsule.support import SAMPLE, crafting, entries, text_of
 
@@ -85,5 +85,5 @@ def test_another_processor_is_close_and_is_named(taped, monkeypatch, tmp_path):
     for name in ("replay", "tracer", "analyzer"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the user has one too')")
     result = run_capsule(path, device="cpu", precision=False)
-    assert (result.match, result.differing > 50) == ("close", True)
+    assert (result.match, result.details.differing > 50) == ("close", True)
     assert "ATEN_CPU_CAPABILITY was unset and is default" in text_of(result)

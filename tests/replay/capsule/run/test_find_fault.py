@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrace._replay.capsule.render import capsule_json
+from ranktrace._replay.render.capsule import capsule_json
 from tests.replay.capsule.support import HEALTHY, crafting, entries, line_marked, parts_of, text_of
 
 
@@ -48,5 +48,9 @@ def test_an_op_that_no_longer_raises_is_a_difference(taped, run, tmp_path):
         labels["args"][1] = 3
         del labels["outputs"][0]["fingerprint"]
     result = run(tmp_path / "mended.h5")
-    assert (result.match, result.fault, result.ending.raised_again) == ("different", None, None)
+    assert (result.match, result.fault, result.details.exception.raised_again) == (
+        "different",
+        None,
+        None,
+    )
     assert "did not raise" in text_of(result)
