@@ -114,11 +114,10 @@ def _environment_changes(attempt: ReplayAttempt) -> list[str]:
     for number, rank in attempt.replayed_ranks.items():
         if number not in recorded_ranks:
             continue
-        then = _environment_of(recorded_ranks[number])
         now = _environment_of(rank)
-        for name in then.keys() & now.keys():
-            if then[name] != now[name]:
-                changes.append(f"{name} was {then[name]} and is {now[name]}")
+        for name, then in _environment_of(recorded_ranks[number]).items():
+            if name in now and now[name] != then:
+                changes.append(f"{name} was {then} and is {now[name]}")
     return list(dict.fromkeys(changes))
 
 

@@ -1,9 +1,11 @@
 """Why a replay is not exact: software or hardware."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from ranktrace._replay.isolate.find_cause import _environment_changes
 from tests.commands import PROGRAMS, ask, trace
 
 SCRIPT = PROGRAMS / "unreliable.py"
@@ -72,3 +74,15 @@ def test_a_variable_that_compiled_code_reads_is_seen(tmp_path):
         "unknown",
         ["the environment variable GAIN (train.py:3)"],
     )
+
+
+def test_changes_of_the_environment_are_named_in_the_recorded_order():
+    packages = ["torch", "python", "numpy", "triton", "transformers", "accelerate", "peft"]
+
+    def ranks_with(version):
+        process = {"versions": dict.fromkeys(packages, version)}
+        return {0: SimpleNamespace(process=process, of_kind=lambda _kind: [])}
+
+    plan = SimpleNamespace(run=SimpleNamespace(ranks=ranks_with("1")))
+    attempt = SimpleNamespace(plan=plan, replayed_ranks=ranks_with("2"))
+    assert _environment_changes(attempt) == [f"{name} was 1 and is 2" for name in packages]
