@@ -52,7 +52,7 @@ _ADVANCE_MORE = 'Advance it after every update. In Lightning, give it "interval"
 _SHORTEN = "its length by the number of micro-batches in an update."
 
 
-class _Progress(NamedTuple):
+class _ScheduleProgress(NamedTuple):
     """How far a schedule came in a run."""
 
     updates: list[Update]
@@ -130,7 +130,9 @@ def _of_a_scheduler(rank: Rank, schedule: LrSchedule) -> Fault | None:
     call = framework_call_of(schedule.advances[0])
     pace = len(list(call.descendants(Kind.SCHEDULER_STEP))) if call else 1
     for end in _possible_ends(schedule):
-        if fault := _judge(rank, _Progress(schedule.updates, end, schedule.position, pace, sites)):
+        if fault := _judge(
+            rank, _ScheduleProgress(schedule.updates, end, schedule.position, pace, sites)
+        ):
             return fault
     return None
 
@@ -175,10 +177,10 @@ def _of_applied_rates(rank: Rank, updates: list[Update]) -> Fault | None:
         return None
     declaration = optimizer_declaration(rank, updates[0])
     sites = site(updates[-1].call, "the last update") + site(declaration)
-    return _judge(rank, _Progress(updates, end, position=len(rates), pace=1, sites=sites))
+    return _judge(rank, _ScheduleProgress(updates, end, position=len(rates), pace=1, sites=sites))
 
 
-def _judge(rank: Rank, progress: _Progress) -> Fault | None:
+def _judge(rank: Rank, progress: _ScheduleProgress) -> Fault | None:
     updates, end, position, pace, _ = progress
     if position > _MAX_PROGRESS * end.latest:
         return None
@@ -198,7 +200,7 @@ def _judge(rank: Rank, progress: _Progress) -> Fault | None:
     return _fault(rank, progress, batches, made, f"Divide {_SHORTEN}")
 
 
-def _is_laid_out_in_micro_batches(progress: _Progress, batches: int) -> bool:
+def _is_laid_out_in_micro_batches(progress: _ScheduleProgress, batches: int) -> bool:
     """Return whether a schedule advances with the updates, and is as long as the micro-batches."""
     updates, end, position, pace, _ = progress
     tolerance = _PADDED_BATCHES_TOLERANCE if pace > 1 else _BATCHES_TOLERANCE
@@ -208,7 +210,7 @@ def _is_laid_out_in_micro_batches(progress: _Progress, batches: int) -> bool:
 
 def _fault(
     rank: Rank,
-    progress: _Progress,
+    progress: _ScheduleProgress,
     count: int,
     made: str,
     remedy: str,

@@ -5,7 +5,6 @@ Rules search them for the operations that lead to the loss, such as a softmax be
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ranktrace._analyzer.trace.events import BackwardEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
@@ -36,9 +35,9 @@ class AutogradGraph:
     """The graph that one backward pass ran through."""
 
     backward: BackwardEvent
-    nodes: list[Any]  # the loss's own node comes first
+    nodes: list[GraphNode]  # the loss's own node comes first
 
-    def inputs(self, node: GraphNode, through: tuple[str, ...] = ()) -> Iterator[Any]:
+    def inputs(self, node: GraphNode, through: tuple[str, ...] = ()) -> Iterator[GraphNode]:
         """Yield the nodes that computed a node's inputs.
 
         Views, copies and the operations in `through` are passed over.

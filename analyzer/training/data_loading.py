@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import BatchEvent, Event, ForwardEvent, LoaderPassEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._tracer.format.event_details import LoaderPassDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
@@ -39,7 +38,7 @@ class LoadedBatch:
 class LoaderPass:
     """One iteration over a DataLoader, which is usually an epoch."""
 
-    start: Event  # its details describe the dataset and the sampler
+    start: LoaderPassEvent  # its details describe the dataset and the sampler
     batches: list[LoadedBatch] = field(default_factory=list)
     is_exhausted: bool = False  # it ended with StopIteration
 
@@ -69,13 +68,12 @@ class LoaderPass:
     @property
     def dataset_number(self) -> int | None:
         """A number that identifies the dataset object, if the trace has one."""
-        start: LoaderPassEvent = self.start
-        return start.details.get("dataset_number")
+        return self.start.details.get("dataset_number")
 
     def has_similar_dataset(self, other: "LoaderPass") -> bool:
         """Return whether both datasets have the same class and the same length, or no length."""
-        ours: LoaderPassDetails = self.start.details
-        theirs: LoaderPassDetails = other.start.details
+        ours = self.start.details
+        theirs = other.start.details
         return ours["dataset"] == theirs["dataset"] and ours["length"] == theirs["length"]
 
 
