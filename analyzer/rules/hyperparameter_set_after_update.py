@@ -71,7 +71,7 @@ def _late_changes(rank: Rank) -> Iterator[_LateChange]:
             next_calls = following.of_kind(Kind.OPTIMIZER_STEP, Kind.BACKWARD)
             if not next_calls or not is_empty_step(next_calls[0]):
                 continue
-            empty_step = next_calls[0]
+            empty_step: OptimizerStepEvent = next_calls[0]
             changes = hyperparameter_changes(_groups_after(update), empty_step.details["groups"])
             if changes:
                 yield _LateChange(backward, empty_step, changes[0])

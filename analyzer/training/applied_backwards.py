@@ -7,7 +7,7 @@ is assigned by the gradients that it changed. An update's loss is the sum over t
 from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.trace.event_lookup import EventLookup
-from ranktrace._analyzer.trace.events import BackwardEvent, Event, keys_of
+from ranktrace._analyzer.trace.events import BackwardEvent, Event, is_kind, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.skipped_steps import applies_extra_gradients
 from ranktrace._analyzer.trace.steps import Step
@@ -85,8 +85,12 @@ def _accumulates_out_of_sight(
     return (
         all(owner in optimizers for owner, _ in keys)
         or any(digest.contents.has_shards for digest in applied_digests(updates))
-        or any(call.details.get("keeps_gradients") for call in backward.ancestors())
+        or any(map(_keeps_gradients_elsewhere, backward.ancestors()))
     )
+
+
+def _keeps_gradients_elsewhere(call: Event) -> bool:
+    return is_kind(call, Kind.FRAMEWORK_BACKWARD) and bool(call.details.get("keeps_gradients"))
 
 
 def _by_order_of_calls(

@@ -91,7 +91,7 @@ def loader_passes(rank: Rank) -> list[LoaderPass]:
         elif event.kind == Kind.BATCH and event.subject in current:
             loader_pass = current[event.subject]
             if not event.succeeded:
-                loader_pass.is_exhausted = event.outcome.get("raised") == "StopIteration"
+                loader_pass.is_exhausted = _ends_the_pass(event)
                 continue
             if latest:
                 _stop_waiting_if_validation(current[latest.event.subject], waiting)
@@ -114,6 +114,10 @@ def training_passes(rank: Rank) -> list[LoaderPass]:
     return [loader_pass for loader_pass in loader_passes(rank) if loader_pass.is_training]
 
 
+def _ends_the_pass(batch: BatchEvent) -> bool:
+    return batch.outcome.get("raised") == "StopIteration"
+
+
 def _may_have_gradients(batch: LoadedBatch) -> bool:
     """Return False only if all forward passes on a batch are known to have run under no_grad."""
     if not batch.forwards:
@@ -133,7 +137,7 @@ def _stop_waiting_if_validation(loader_pass: LoaderPass, waiting: list[LoadedBat
         del waiting[-len(batches) :]
 
 
-def content_hashes(call: Event) -> tuple[int, ...]:
+def content_hashes(call: BatchEvent | ForwardEvent) -> tuple[int, ...]:
     """Return hashes of a whole batch, or of all inputs of a forward pass.
 
     The result is empty if a part is unread, since equal parts do not show that the wholes are.

@@ -13,6 +13,7 @@ from ranktrace._analyzer.trace.events import (
     ClipEvent,
     CollectiveEvent,
     Event,
+    is_kind,
     keys_of,
 )
 from ranktrace._analyzer.trace.rank import Rank
@@ -160,7 +161,9 @@ def _is_still_scaled(updates: Sequence[Update], calls: list[Event], seq: float) 
         return False
     optimizers = optimizers_of(updates)
     for call in calls:
-        if call.kind == Kind.UNSCALE and call.seq < seq and call.details["optimizer"] in optimizers:
+        if call.seq >= seq:
+            break
+        if is_kind(call, Kind.UNSCALE) and call.details["optimizer"] in optimizers:
             return False
     return True
 
@@ -200,7 +203,8 @@ def _norm_after_backward(
 
 def _averaging_factor(rank: Rank, gradients: list[Digest], calls: list[Event]) -> float:
     """Return the factor by which all-reduces of the gradients after backward change their norm."""
-    all_reduces = [c for c in calls if c.kind == Kind.COLLECTIVE and c.subject == "all_reduce"]
+    collectives = [call for call in calls if is_kind(call, Kind.COLLECTIVE)]
+    all_reduces = [call for call in collectives if call.subject == "all_reduce"]
     if not all_reduces:
         return 1.0
     sizes = []

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import BackwardEvent, Event
+from ranktrace._analyzer.trace.events import BackwardEvent, Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
@@ -72,7 +72,7 @@ def loss_scale_after(step: Step) -> float | None:
 def loss_scale_of(step: Step, backward: BackwardEvent) -> float:
     """Return the factor by which a `GradScaler` or a framework multiplied a backward's loss."""
     for call in backward.ancestors():
-        if call.kind == Kind.FRAMEWORK_BACKWARD and call.details.get("loss_scale"):
+        if is_kind(call, Kind.FRAMEWORK_BACKWARD) and call.details.get("loss_scale"):
             return float(call.details["loss_scale"])
     scale_calls = [call for call in step.of_kind(Kind.SCALE_LOSS) if call.seq < backward.seq]
     if not scale_calls:
