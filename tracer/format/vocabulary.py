@@ -142,6 +142,8 @@ class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
         types.BackwardOutcome,
         "A backward pass. Its `loss_scale` is the gradient that was passed for a scalar loss.",
         roles=[
+            Role.WEIGHT,
+            Role.BUFFER,
             Role.LOSS,
             Role.LOSS_SCALE,
             Role.CARRIED_GRADIENT,
@@ -424,7 +426,7 @@ class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
         types.CallOutcome,
         "A torch operator, at the level `op`.",
         subject="operator",
-        roles=[Role.INNER_INPUT, Role.INNER_OUTPUT],
+        roles=[Role.INNER_INPUT, Role.INNER_OUTPUT, Role.RNG_BEFORE],
     )
     LOG = KindSpec(
         "log",
