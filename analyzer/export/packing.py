@@ -28,6 +28,7 @@ from ranktrace._tracer.format.filesystem.permissions import EVERYONE, OWNER, mod
 from ranktrace._tracer.format.launch import LAUNCH_FILE
 from ranktrace._tracer.format.maintenance.redacted_copy import (
     copy_trace,
+    secrets_of,
     tensor_file_without_secrets,
 )
 from ranktrace._tracer.format.reading.reader import TraceFile
@@ -64,8 +65,7 @@ def pack(
     """Write the archive, by default `RUN.tar.gz`. With `force`, it may replace a file."""
     with verifying_all_rows():
         opened = open_run(run)
-    secrets = Secrets(next(iter(opened.ranks.values())).file.secrets.values)
-    secrets.learn((), os.environ)
+    secrets = secrets_of(opened.ranks[min(opened.ranks)].file, os.environ)
     name = secrets.hide_in_code(run.resolve().name) or "run"
     target = output or _default_target(run, name)
     _check_target(target, run, force)
@@ -199,13 +199,13 @@ class _Packer:
         return False
 
     def _add_process(self, file: TraceFile, name: str) -> None:
-        file.secrets.learn((), os.environ)  # the job may have quoted one that it got another way
         copy = self.scratch / name
         try:
             salvage(file.tables)
+            secrets = secrets_of(file, os.environ)
             # Snapshots hold the generators' states, so with them there is nothing to hide.
             seeds = None if self.with_tensors else self.seeds
-            copy_trace(file, copy, self._changed_notes(file), seeds)
+            copy_trace(file, copy, self._changed_notes(file), secrets, seeds)
         except TraceError as error:
             self.contents.damage.append(str(error))
             return
@@ -213,10 +213,10 @@ class _Packer:
         mode = OWNER if is_private else _READABLE_BY_ALL
         self.add_file(copy, f"{self.contents.folder}/{name}", mode)
         self.contents.processes += 1
-        self._add_tensor_files(file, run_folder.tensors_folder(copy).name)
+        self._add_tensor_files(file, run_folder.tensors_folder(copy).name, secrets)
         copy.unlink()
 
-    def _add_tensor_files(self, file: TraceFile, folder_name: str) -> None:
+    def _add_tensor_files(self, file: TraceFile, folder_name: str, secrets: Secrets) -> None:
         folder = run_folder.tensors_folder(file.path)
         if not self.with_tensors:
             self.contents.bundles.update(each.purpose for each in tensor_files_in(folder))
@@ -227,7 +227,7 @@ class _Packer:
             if self._check_inside(tensor_file.path) and tensor_file.path.is_file():
                 name = f"{self.contents.folder}/{folder_name}/{tensor_file.path.name}"
                 try:
-                    self._add_tensor_file(tensor_file, name, file.secrets)
+                    self._add_tensor_file(tensor_file, name, secrets)
                 except TraceError as error:
                     self.contents.warnings.append(f"left out: {error}")
 

@@ -85,10 +85,10 @@ def is_running(process: Path) -> bool:
 
 def launch_of(file: TraceFile) -> Launch | None:
     """Return the launch that started a process."""
-    note = file.note(Note.LAUNCH)
     # A live process's note is from its start, so the command's own file is more recent.
     if file.path.is_dir() and (current := _launch_in(file.path.parent)):
-        return current.redacted(file.secrets)
+        return current
+    note = file.note(Note.LAUNCH)
     return Launch.from_note(note) if note else None
 
 

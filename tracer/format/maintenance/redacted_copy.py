@@ -26,8 +26,23 @@ _SENSITIVE_KEYS = [json.dumps(key).encode() for key in (*QUOTING_KEYS, "seed")]
 _NOTES_WITH_COMMANDS = (Note.LAUNCH, Note.PROCESS)
 
 
+def secrets_of(file: TraceFile, environment: Mapping[str, str]) -> Secrets:
+    """Return the secrets to hide in a copy: any in the trace's commands, and the environment's."""
+    secrets = Secrets()
+    # Replaced notes count too: a replay's trace has those of the run that it was made from.
+    for key_row, value_row in file.tables.rows("notes", 0, file.tables.length("notes")).tolist():
+        if file.text(key_row) in _NOTES_WITH_COMMANDS:
+            secrets.learn_from(_parse_or_none(file.text(value_row)))
+    secrets.learn((), environment)
+    return secrets
+
+
 def copy_trace(
-    file: TraceFile, target: Path, changed_notes: Mapping[str, Any], seeds: SeedHider | None = None
+    file: TraceFile,
+    target: Path,
+    changed_notes: Mapping[str, Any],
+    secrets: Secrets,
+    seeds: SeedHider | None = None,
 ) -> None:
     """Write a redacted copy of a trace, in which `changed_notes` replace the trace's own.
 
@@ -35,23 +50,18 @@ def copy_trace(
     """
     tables = file.tables
     stored_notes = tables.rows("notes", 0, tables.length("notes")).tolist()
-    # A replay's trace also has the replaced notes of the run that it was made from.
-    for key_row, value_row in stored_notes:
-        if file.text(key_row) in _NOTES_WITH_COMMANDS:
-            file.secrets.learn_from(_parse_or_none(file.text(value_row)))
-
     notes = {}
     for key_row, _ in stored_notes:
         key = file.text(key_row)
         if key not in changed_notes:
-            notes[key] = file.note(key)
+            notes[key] = secrets.hide_in_fields(file.note(key))
     for key, note in changed_notes.items():
-        notes[key] = file.secrets.hide_in_fields(note)
+        notes[key] = secrets.hide_in_fields(note)
     for key in _NOTES_WITH_COMMANDS:
         if seeds and key in notes:
             notes[key] = seeds.hide_in_note(notes[key])
 
-    rewritten = _redacted_texts(file, {value_row for _, value_row in stored_notes}, seeds)
+    rewritten = _redacted_texts(file, {value_row for _, value_row in stored_notes}, secrets, seeds)
     rewritten["notes"] = np.empty(0, TABLES["notes"])
     lengths = {name: tables.length(name) for name in TABLES}
     lengths |= {name: len(rows) for name, rows in rewritten.items()}
@@ -77,7 +87,7 @@ def tensor_file_without_secrets(tensor_file: TensorFile, secrets: Secrets, folde
 
 
 def _redacted_texts(
-    file: TraceFile, blank_rows: set[int], seeds: SeedHider | None
+    file: TraceFile, blank_rows: set[int], secrets: Secrets, seeds: SeedHider | None
 ) -> dict[str, np.ndarray]:
     """Return the tables `texts` and `heap` of the copy. Each text keeps its row."""
     tables = file.tables
@@ -91,7 +101,7 @@ def _redacted_texts(
         data = b"" if row in blank_rows else tables.rows("heap", start, start + size).tobytes()
         if data.startswith(b"{") and any(key in data for key in _SENSITIVE_KEYS):
             details = _parse_or_none(file.text(row))
-            hidden = file.secrets.hide_in_fields(details)
+            hidden = secrets.hide_in_fields(details)
             if seeds:
                 hidden = seeds.hide_in_details(hidden)
             if hidden is not details:

@@ -117,7 +117,7 @@ class TraceFile:
         self.tables = source if isinstance(source, Tables) else Tables(source)
         self._texts = TextTable(self.tables)
         self.digests = Digests(self.tables, self._texts)
-        self._details = RowCache(lambda row: self.secrets.hide_in_fields(self._texts.details(row)))
+        self._details = RowCache(self._texts.details)
         self._replicas = RowCache(self._parse_replicas)
         self._stacks = RowCache(self._parse_stack)
         self._parsed_notes: dict[str, Any] = {}
@@ -137,16 +137,12 @@ class TraceFile:
     def note(self, key: str) -> Any:
         """Return the last value that was written under `key`, or None."""
         if key in self._note_rows and key not in self._parsed_notes:
-            self._parsed_notes[key] = self.secrets.hide_in_fields(self._parse_note(key))
+            self._parsed_notes[key] = self._parse_note(key)
         return self._parsed_notes.get(key)
 
     @cached_property
     def secrets(self) -> Secrets:
-        """Early versions wrote them as they were, so they are also hidden when they are read."""
-        secrets = Secrets()
-        for key in (Note.LAUNCH, Note.PROCESS):
-            secrets.learn_from(self._parse_note(key) if key in self._note_rows else None)
-        return secrets
+        return Secrets()
 
     def named_notes(self, prefix: Note) -> list[str]:
         """Return the names after a prefix, such as the paths of all `source:` notes."""
