@@ -34,6 +34,13 @@ MAX_METRIC_ELEMENTS = 8
 _TIMEOUT_MESSAGE = re.compile(r"time(d )?out|failed to pass", re.IGNORECASE)
 
 
+class ProcessGroupKey(NamedTuple):
+    """Names a process group in the same way on all of its members."""
+
+    label: str
+    ranks: tuple[int, ...]  # in ascending order
+
+
 class CollectiveChannel(NamedTuple):
     """Within a channel, the ranks' calls are matched by their order."""
 
@@ -78,6 +85,10 @@ class CollectiveSequence(Sequence[MatchedCollective]):
     @property
     def members(self) -> tuple[int, ...]:
         return self.channel.members
+
+    @property
+    def group_key(self) -> ProcessGroupKey:
+        return ProcessGroupKey(self.channel.group, tuple(sorted(self.channel.members)))
 
     @property
     def is_point_to_point(self) -> bool:

@@ -11,9 +11,9 @@ from ranktrace._analyzer.diff.sampling.partial_runs import is_large, partial_run
 from ranktrace._analyzer.diff.sampling.two_runs import PairSample, sample_pairs
 from ranktrace._analyzer.diff.setup.differences import (
     setup_differences,
-    why_layouts_differ,
     why_platforms_round_differently,
 )
+from ranktrace._analyzer.diff.setup.layout import why_layouts_differ
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.wrapper_names import are_named_differently
 from ranktrace._analyzer.workers.executor import Executor

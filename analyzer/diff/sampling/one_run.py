@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from ranktrace._analyzer.diff.result import Divergence
+from ranktrace._analyzer.compare.divergence import Divergence
 from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
 from ranktrace._analyzer.diff.sampling.partial_runs import partial_run, with_stand_ins
 from ranktrace._analyzer.diff.sampling.profiles import ProfileTask, profile_rank

@@ -13,8 +13,7 @@ import numpy as np
 
 from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
 from ranktrace._analyzer.diff.sampling.rank_tasks import behaviour_hash
-from ranktrace._analyzer.diff.sections import ProcessGroupKey
-from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL
+from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL, ProcessGroupKey
 from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup
 from ranktrace._analyzer.trace.index.calls import has_role
 from ranktrace._analyzer.trace.index.columns import Columns, select_rows, stable_hash

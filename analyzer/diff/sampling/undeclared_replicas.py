@@ -58,7 +58,7 @@ def find_undeclared_replicas(run: Run, executor: Executor) -> UndeclaredReplicas
 
     interned: dict[ReplicaEvidence, ReplicaEvidence] = {}  # replicas share one copy in memory
     lowest: tuple[int, FirstStepTensors] | None = None
-    first_pair_by_role: dict[int, tuple[int, int]] = {}
+    first_pair_by_role: dict[str, tuple[int, int]] = {}
     for found, number in zip(results, run.ranks, strict=True):
         evidence = {}
         for step, records in found.evidence.items():
@@ -68,8 +68,8 @@ def find_undeclared_replicas(run: Run, executor: Executor) -> UndeclaredReplicas
             continue
         lowest = lowest or (number, found.tensors)
         lowest_number, lowest_tensors = lowest
-        for _, role in single_element_changes(lowest_tensors, found.tensors):
-            first_pair_by_role.setdefault(role, (lowest_number, number))
+        for change in single_element_changes(lowest_tensors, found.tensors):
+            first_pair_by_role.setdefault(change.role, (lowest_number, number))
     near_replicas = set[int]().union(*first_pair_by_role.values())
     return UndeclaredReplicas(inferred_replicas(run), near_replicas)
 

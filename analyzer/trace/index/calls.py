@@ -18,12 +18,11 @@ from ranktrace._tracer.format.step_boundaries import reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 
 # What `divide_into_steps` looks at. tests/analyzer/trace/index/test_calls.py collects the same
-# from its source, and fails if anything is missing here.
+# from its source, and fails if it differs.
 STEP_KINDS = frozenset(
     {
         Kind.FORWARD,
         Kind.BACKWARD,
-        Kind.FRAMEWORK_BACKWARD,
         Kind.GRAPH,
         Kind.CLIP,
         Kind.OPTIMIZER_STEP,
@@ -50,11 +49,12 @@ STEP_DETAILS = (
 SUMMARISED_KINDS = frozenset({Kind.BATCH})
 SUMMARISED_DETAILS = ("nodes",)
 
-# The names of models, their buffers, gaps, and the way in which a rank ended depend on these too.
-_DECIDING_KINDS = STEP_KINDS | {Kind.MODEL, Kind.DDP_WRAP, Kind.GAP}
+# A framework's backward may enclose the end of a step. The others decide the names of models, their
+# buffers, the gaps in the trace and the way in which a rank ended.
+_DECIDING_KINDS = STEP_KINDS | {Kind.FRAMEWORK_BACKWARD, Kind.MODEL, Kind.DDP_WRAP, Kind.GAP}
 _DECIDING_DETAILS = (*STEP_DETAILS, "module", "class", "model", "statistics", "status", "cause")
-# A thread that makes none of these calls is a background thread.
-_MAIN_THREAD_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
+# The calls that make up training. A thread that makes none of them is a background thread.
+TRAINING_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
 _KIND_NUMBERS = {str(kind): number for number, kind in enumerate(Kind)}
 _ROLE_NUMBERS = {str(role): number for number, role in enumerate(Role)}
@@ -168,7 +168,7 @@ def _is_among(column: np.ndarray, wanted: Collection[str], numbers: dict[str, in
 
 def _is_in_background(rows: Columns) -> np.ndarray:
     """Return a mask of the outermost calls of threads that do not train, such as a prefetcher."""
-    main_threads = np.unique(rows["thread"][_has_kind(rows, *_MAIN_THREAD_KINDS)])
+    main_threads = np.unique(rows["thread"][_has_kind(rows, *TRAINING_KINDS)])
     if not len(main_threads):
         return np.zeros(len(rows["thread"]), bool)
     mask: np.ndarray = ~np.isin(rows["thread"], main_threads) & (rows["parent"] < 0)
