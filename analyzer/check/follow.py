@@ -14,7 +14,7 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.reading.reader import TraceFile
 
 _MIN_PAUSE_SECONDS = 1.0  # between two checks
-_POLL_SECONDS = 0.2  # between two looks at whether the job has ended
+_POLL_SECONDS = 0.2  # between two tests of whether the job has ended
 
 
 class LiveCheck(NamedTuple):
@@ -48,7 +48,7 @@ class LiveChecker:
         self._seen_findings: set[object] = set()
         self._next_due = 0.0
 
-    def look(self) -> LiveCheck | None:
+    def check_if_due(self) -> LiveCheck | None:
         """Check the run, unless it is too soon, or its files are being created or compacted."""
         began = time.monotonic()
         if began < self._next_due:
@@ -62,13 +62,15 @@ class LiveChecker:
             ended = time.monotonic()
             self._next_due = ended + max(_MIN_PAUSE_SECONDS, ended - began)
 
+    look = check_if_due
+
     def follow(self, is_recording: Callable[[], bool]) -> Iterator[LiveCheck]:
         """Yield checks until the job has ended, and then one of the finished run.
 
         Errors of that last check are raised, and not taken for files in flux.
         """
         while is_recording():
-            if result := self.look():
+            if result := self.check_if_due():
                 yield result
             time.sleep(_POLL_SECONDS)
         yield self._check_now()

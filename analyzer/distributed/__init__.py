@@ -5,7 +5,7 @@ suspect_results      which results of collectives and of DDP's averaging need a 
 wrong_results        audits those suspects tensor by tensor
 gradient_scaling     the factor between the ranks' own gradients and the applied ones
 data_parallel        the ranks that average their gradients, and the steps that they share
-duplicate_data       which of those ranks got the same batches
+same_data            which of those ranks got the same batches, and why
 unequal_gradients    why replicas' gradients differ, going by the reductions in the trace
 parameter_placement  which ranks hold each parameter, or a shard of it
 replicas/            which ranks should hold the same values, and where they do not

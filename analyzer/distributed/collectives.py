@@ -14,8 +14,8 @@ import numpy as np
 
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import CollectiveEvent
-from ranktrace._analyzer.trace.index.collectives import POINT_TO_POINT as POINT_TO_POINT
 from ranktrace._analyzer.trace.index.collectives import (
+    POINT_TO_POINT,
     CollectiveArgs,
     CollectiveSignature,
     CollectiveTable,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrace._analyzer.trace.events import Event, load_events
-from ranktrace._analyzer.trace.index.steps import ENDINGS, StepChunks, step_chunks, step_rows
+from ranktrace._analyzer.trace.index.steps import ENDINGS, StepChunks
 from ranktrace._analyzer.trace.lazy_list import LazyList
 from ranktrace._analyzer.trace.steps import Step, divide_into_steps
 from ranktrace._analyzer.trace.updates import Update, find_updates
@@ -39,11 +39,6 @@ class LoadedSteps:
         self.kinds: dict[str, list[Event]] = {}
         for event in self.events:
             self.kinds.setdefault(event.kind, []).append(event)
-        self._event_rows = file.tables.length("events")
-
-    def outline(self) -> StepTable:
-        rows = step_rows(self.steps, self._event_rows)
-        return StepTable(rows, step_chunks(self.steps, rows["stop"].tolist()))
 
 
 class LazySteps:
@@ -66,9 +61,6 @@ class LazySteps:
     def events(self) -> LazyList[Event]:
         steps = np.concatenate([np.empty(0, "i4"), *self._chunks.event_steps.values()])
         return LazyList(np.sort(steps), lambda number: self._step(number).events)
-
-    def outline(self) -> StepTable:
-        return StepTable(self._step_rows, self._chunks)
 
     def _events_of_kind(self, kind: str) -> LazyList[Event]:
         def events_of_step(number: int) -> list[Event]:

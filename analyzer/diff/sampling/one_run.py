@@ -218,13 +218,11 @@ class _ProfiledRun:
 
 
 def _context_of(rank: Rank, call: Event) -> _CallContext:
-    start = 0
-    if call.step >= 2 and (last := rank.steps[call.step - 2].last):
-        start = last.last_seq + 1
-    stop = rank.file.tables.length("events")
-    if call.step < rank.step_count and (last := rank.steps[call.step + 1].last):
-        stop = last.last_seq + 1
-    return _CallContext(*index_of(rank).calls.seqs.searchsorted([start, call.seq, stop]).tolist())
+    index = index_of(rank)
+    starts = [0, *index.steps["stop"].tolist()]  # of each step, and then the end of the file
+    start = starts[max(call.step - 1, 0)]
+    stop = starts[min(call.step + 2, len(starts) - 1)]
+    return _CallContext(*index.calls.seqs.searchsorted([start, call.seq, stop]).tolist())
 
 
 def _ask_on_worker(question: Callable[[Rank, Event], Answer], task: _RankQuestion) -> Answer:

@@ -15,7 +15,7 @@ from ranktrace._tracer.format.vocabulary import CollectiveProgress, Kind
 _PROGRESS_KNOWN_AFTER_SECONDS = 5
 
 
-class DeviceProgress(NamedTuple):
+class ProgressRecord(NamedTuple):
     """The last thing recorded about a queued collective."""
 
     state: str  # a `CollectiveProgress`
@@ -46,12 +46,12 @@ def is_queued(call: CollectiveEvent) -> bool:
     return bool(call.outcome.get("queued"))
 
 
-def progress_of(rank: Rank) -> dict[int, DeviceProgress]:
+def progress_of(rank: Rank) -> dict[int, ProgressRecord]:
     """Return the last recorded progress of each queued collective that has any, by `seq`."""
     progress = {}
     for row in rank.file.records():
         if row.kind == Kind.PROGRESS:
-            progress[row.link] = DeviceProgress(row.details["state"], row.time_ns / 1e9)
+            progress[row.link] = ProgressRecord(row.details["state"], row.time_ns / 1e9)
     return progress
 
 
@@ -73,7 +73,7 @@ def device_backlog(rank: Rank) -> DeviceBacklog:
     unfinished = {}
     for call in reversed(queued):
         queue = (call.details["group"], call.details.get("peer"), call.subject == "recv")
-        state, time = progress.get(call.seq, DeviceProgress("", 0.0))
+        state, time = progress.get(call.seq, ProgressRecord("", 0.0))
         if state == CollectiveProgress.DONE:
             finished_queues.add(queue)
             last_finished_step = max(last_finished_step, call.step)

@@ -20,7 +20,7 @@ from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, com
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
 from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup
 from ranktrace._analyzer.distributed.replicas.inference import (
-    inferred_replicas as inferred_replicas,
+    inferred_replicas,
 )
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import Event

@@ -15,14 +15,15 @@ from ranktrace._analyzer.trace.index.collectives import CollectiveTable
 from ranktrace._analyzer.trace.index.columns import ColumnReader, Columns, select_rows, stable_hash
 from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.step_boundaries import reaches_inputs
-from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.vocabulary import KIND_SPECS, Kind, Phase, Role
 
 # What `divide_into_steps` looks at. tests/analyzer/trace/index/test_calls.py collects the same
-# from its source, and fails if it differs.
+# from its source, and fails if anything is missing here.
 STEP_KINDS = frozenset(
     {
         Kind.FORWARD,
         Kind.BACKWARD,
+        Kind.FRAMEWORK_BACKWARD,
         Kind.GRAPH,
         Kind.CLIP,
         Kind.OPTIMIZER_STEP,
@@ -49,14 +50,13 @@ STEP_DETAILS = (
 SUMMARISED_KINDS = frozenset({Kind.BATCH})
 SUMMARISED_DETAILS = ("nodes",)
 
-# A framework's backward may enclose the end of a step. The others decide the names of models, their
-# buffers, the gaps in the trace and the way in which a rank ended.
-_DECIDING_KINDS = STEP_KINDS | {Kind.FRAMEWORK_BACKWARD, Kind.MODEL, Kind.DDP_WRAP, Kind.GAP}
+# The names of models, their buffers, gaps, and the way in which a rank ended depend on these too.
+_DECIDING_KINDS = STEP_KINDS | {Kind.MODEL, Kind.DDP_WRAP, Kind.GAP}
 _DECIDING_DETAILS = (*STEP_DETAILS, "module", "class", "model", "statistics", "status", "cause")
 # The calls that make up training. A thread that makes none of them is a background thread.
 TRAINING_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 
-_KIND_NUMBERS = {str(kind): number for number, kind in enumerate(Kind)}
+_KIND_NUMBERS = {str(kind): number for number, kind in enumerate(KIND_SPECS)}
 _ROLE_NUMBERS = {str(role): number for number, role in enumerate(Role)}
 
 _text_hash = lru_cache(1 << 12)(stable_hash)

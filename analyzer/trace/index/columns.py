@@ -34,7 +34,12 @@ def stable_hash(*parts: object) -> int:
     """
     hasher = hashlib.sha256()
     for part in parts:
-        hasher.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
+        if isinstance(part, np.ndarray):
+            hasher.update(part.tobytes())
+        elif isinstance(part, bytes):
+            hasher.update(part)
+        else:
+            hasher.update(ascii(part).encode())
         hasher.update(b"\0")
     return int.from_bytes(hasher.digest()[:8], "little") or 1
 

@@ -22,7 +22,7 @@ from ranktrace._analyzer.trace.index.columns import ColumnReader, select_rows, s
 from ranktrace._tracer.format.reading.digests import Digest
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.schema import NO_EVENT
-from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.format.vocabulary import KIND_SPECS, Kind, Phase
 
 # Details that move on in every step of healthy training. Only their presence counts.
 _ADVANCING_DETAILS = frozenset({"position", "indices", "epoch"})
@@ -41,7 +41,7 @@ def step_signatures(file: TraceFile, reader: ColumnReader, stops: np.ndarray) ->
 
 def _call_hashes(reader: ColumnReader, stops: np.ndarray) -> Iterator[int]:
     """Yield a hash of each step's calls."""
-    rows = reader.events(frozenset(Kind) - _TIMED_KINDS)
+    rows = reader.events(frozenset(KIND_SPECS) - _TIMED_KINDS)
     # Timing decides where the end of a collective falls.
     is_collective = reader.is_one_of(rows["kind"], [Kind.COLLECTIVE])
     rows = select_rows(rows, ~(is_collective & (rows["phase"] == Phase.END)))
@@ -93,14 +93,14 @@ def _reading_hashes(file: TraceFile, reader: ColumnReader, stops: np.ndarray) ->
 
     previous: dict[tuple[int, int, int], Digest] = {}
     for start, stop in pairwise(bounds):
-        tensor_states = []
+        tensor_states: list[object] = []
         for row in order[start:stop].tolist():
             slot = (roles.item(row), owners.item(row), replicas.item(row))
             digest = file.digests.of(row)
             unchanged = _unchanged_tensors(digest, previous.get(slot))
-            tensor_states.append((digest.contents.names_hash, digest.marks, unchanged))
+            tensor_states += [digest.contents.names_hash, digest.marks, unchanged]
             previous[slot] = digest
-        yield stable_hash(features[start:stop], tensor_states)
+        yield stable_hash(features[start:stop], *tensor_states)
 
 
 def _distances_to_equal_readings(rollups: np.ndarray, steps: np.ndarray) -> np.ndarray:

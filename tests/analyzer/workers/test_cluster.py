@@ -1,4 +1,4 @@
-"""Against a real `dask scheduler` and real workers, all on loopback."""
+"""`--scheduler`, against a real `dask scheduler` and real workers, all on loopback."""
 
 import json
 import shutil
@@ -58,7 +58,7 @@ class Cluster(ExitStack):
 def run(tmp_path_factory):
     """Its replicas are undeclared and no majority agrees, so that every kind of task is needed."""
     program = ManyRanks("by hand", {"gradient": (6, range(RANKS // 2))})
-    return fabricate(tmp_path_factory.mktemp("crowd"), program, RANKS).path
+    return fabricate(tmp_path_factory.mktemp("many_ranks"), program, RANKS).path
 
 
 @pytest.fixture

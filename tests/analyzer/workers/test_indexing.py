@@ -1,4 +1,4 @@
-"""A survey changes no answer, and leaves most of a run unread."""
+"""Indexing the ranks changes no answer, and leaves most of a run's steps unread."""
 
 import numpy as np
 import pytest
@@ -60,9 +60,11 @@ def test_steps_that_are_read_apart_equal_those_of_the_whole(tmp_path_factory, ca
             else:
                 getattr(rank, call)(number)
 
-    whole = fabricate(tmp_path_factory.mktemp("chapters"), program).rank(0)
-    index_ranks(run := open_run(whole.file.path.parent), Executor(1))
-    assert described(apart := run.rank(0)) == described(whole)
+    whole = fabricate(tmp_path_factory.mktemp("chunks"), program).rank(0)
+    run = open_run(whole.file.path.parent)
+    index_ranks(run, Executor(1))
+    apart = run.rank(0)
+    assert described(apart) == described(whole)
     for part in (slice(None), slice(2, -1), slice(None, None, -2)):
         for items in (lambda rank: rank.events, lambda rank: rank.of_kind("backward")):
             assert [e.seq for e in items(apart)[part]] == [e.seq for e in items(whole)[part]]
@@ -70,20 +72,27 @@ def test_steps_that_are_read_apart_equal_those_of_the_whole(tmp_path_factory, ca
 
 
 @pytest.fixture
-def surveyed(make_run, monkeypatch):
-    """The rules and steps of the findings, and the steps in the middle that were read for them."""
+def check_indexed(make_run, monkeypatch):
+    """Check a program. Give each finding's rule and step, and the middle steps that were read."""
 
-    def judge(program, ranks=3):
-        run, read, original = make_run(program, ranks), set(), LazySteps._step
-        monkeypatch.setattr(LazySteps, "_step", lambda *a: (read.add(a[1]), original(*a))[1])
+    def run_check(program, ranks=3):
+        run = make_run(program, ranks)
+        read = set()
+        original = LazySteps._step
+
+        def noting_step(steps, number):
+            read.add(number)
+            return original(steps, number)
+
+        monkeypatch.setattr(LazySteps, "_step", noting_step)
         verdict = check(open_run(run.path), executor=Executor(1))
         assert verdict == check(run)
         return [(f.rule, f.step) for f in verdict.findings], read & set(range(10, STEPS - 3))
 
-    return judge
+    return run_check
 
 
-def test_a_healthy_run_is_read_only_at_its_ends(surveyed):
+def test_a_healthy_run_is_read_only_at_its_ends(check_indexed):
     def program(rank):
         rank.wrap()
         for number in range(STEPS):
@@ -92,11 +101,14 @@ def test_a_healthy_run_is_read_only_at_its_ends(surveyed):
             rank.step(number)
             rank.collective("all_reduce", sent=own[rank.number], received=sum(own), op="sum")
 
-    assert surveyed(program) == ([], set())
+    assert check_indexed(program) == ([], set())
 
 
-def test_a_lasting_fault_is_read_only_at_its_ends(surveyed):
-    assert surveyed(lambda rank: bypassed(rank, STEPS)) == ([("ddp-wrapper-bypassed", 0)], set())
+def test_a_lasting_fault_is_read_only_at_its_ends(check_indexed):
+    assert check_indexed(lambda rank: bypassed(rank, STEPS)) == (
+        [("ddp-wrapper-bypassed", 0)],
+        set(),
+    )
 
 
 def flip(rank):
@@ -110,13 +122,16 @@ def flip(rank):
         (lambda rank: rank.step(LATE, lr=0.2), "hyperparameters-differ"),
     ],
 )
-def test_one_ranks_late_fault_is_read_where_it_begins(surveyed, fault, rule):
+def test_one_ranks_late_fault_is_read_where_it_begins(check_indexed, fault, rule):
     def program(rank):
         rank.wrap()
         for number in range(STEPS):
-            fault(rank) if (rank.number, number) == (1, LATE) else rank.step(number)
+            if (rank.number, number) == (1, LATE):
+                fault(rank)
+            else:
+                rank.step(number)
 
-    found, read = surveyed(program)
+    found, read = check_indexed(program)
     assert found == [(rule, LATE)]
     assert LATE in read
     assert read <= {LATE - 1, LATE}
@@ -124,7 +139,7 @@ def test_one_ranks_late_fault_is_read_where_it_begins(surveyed, fault, rule):
 
 @pytest.mark.parametrize("size", [0, 0.1, 0.5, 0.9, 1.1, 2, 1000])
 @pytest.mark.parametrize("name", ["first.weight", "second.weight"])
-def test_the_summaries_clear_no_mean_that_the_audit_rejects(make_run, size, name):
+def test_the_index_passes_no_mean_that_the_full_audit_rejects(make_run, size, name):
     """One element is off, by `size` times what the audit allows."""
 
     def program(rank):
@@ -157,7 +172,7 @@ def test_own_rules_see_every_event_beside_workers(make_run, cli, tmp_path):
     assert "info[count] step 3, rank 0\n  12 norms" in done.out
 
 
-def test_a_later_look_verifies_only_new_segments_and_keeps_silent_ranks(tmp_path, monkeypatch):
+def test_a_later_check_verifies_only_new_segments_and_keeps_silent_ranks(tmp_path, monkeypatch):
     ranks = [FabricatedRank(tmp_path / f"unused{number}", number, 2) for number in range(2)]
     for rank in ranks:
         rank.writer = Writer(tmp_path / "run/live/launch" / str(rank.number), 10_000)

@@ -35,18 +35,18 @@ class ManyRanks:
         deliver = self._delay_readings(rank)
         self._set_up(rank)
         for step in range(STEPS):
-            if self._strikes("killed", rank, step) or self._strikes("fewer steps", rank, step):
-                rank.exits = not self._strikes("killed", rank, step)
+            if self._has_fault("killed", rank, step) or self._has_fault("fewer steps", rank, step):
+                rank.exits = not self._has_fault("killed", rank, step)
                 break
             self._train(rank, step)
         deliver()
 
-    def _strikes(self, fault, rank, step, *, lasting=False):
+    def _has_fault(self, fault, rank, step, *, lasting=False):
         start, ranks = self.faults.get(fault, (0, ()))
         return rank.number in ranks and (step >= start if lasting else step == start)
 
     def _delay_readings(self, rank):
-        """As a device does."""
+        """Write readings some time after their calls, as the recorder does for a GPU."""
         add, waiting = rank.writer.add_reading, []
 
         def delay(*reading):
@@ -80,25 +80,22 @@ class ManyRanks:
         own = {"shards": rank.weights, "partly by hand": ["first.weight"]}.get(self.layout, ())
         self.seeds = {n: (n, self.shard, rank.number if n in own else -1) for n in rank.weights}
         rank.weights = {name: noise(*seed) for name, seed in self.seeds.items()}
-        rank.weights = self._struck("first weight", rank, None, rank.weights)
+        rank.weights = self._corrupted("first weight", rank, None, rank.weights)
         if self.layout == "shards":
             add = rank.writer.add_reading
 
             def add_shard(event, role, layouts, *rest):
                 place = f',"whole_shape":[{64 * self.ranks}],"start":{64 * rank.number}}}'
-                sharded = [
-                    (n, at[:-1] + place * ("weight" in n) + "}" * ("weight" not in n))
-                    for n, at in layouts
-                ]
+                sharded = [(n, at[:-1] + place if "weight" in n else at) for n, at in layouts]
                 add(event, role, sharded, *rest)
 
             rank.writer.add_reading = add_shard
 
-    def _struck(self, fault, rank, step, tensors, **options):
-        """With one element of the last tensor changed, on each rank by its own amount."""
-        if not self._strikes(
-            fault, rank, self.faults.get(fault, [0])[0] if step is None else step, **options
-        ):
+    def _corrupted(self, fault, rank, step, tensors, **options):
+        """Return the tensors, with one element of the last changed if this rank has the fault."""
+        if step is None:
+            step = self.faults.get(fault, [0])[0]
+        if not self._has_fault(fault, rank, step, **options):
             return tensors
         name = list(tensors)[-1]
         return tensors | {name: tensors[name] + np.eye(64, dtype="f4")[7] * (8 + rank.number % 2)}
@@ -106,9 +103,9 @@ class ManyRanks:
     def _train(self, rank, step):
         if self.random.random() < 0.2:
             rank.event("warning", "UserWarning", message="slow")
-        if self._strikes("gap", rank, step):
+        if self._has_fault("gap", rank, step):
             rank.event("gap", cause="a probe failed")
-        rank.weights = self._struck("weight", rank, step, rank.weights)
+        rank.weights = self._corrupted("weight", rank, step, rank.weights)
         with rank.call("forward", MODEL, 10) as call:
             call.read("weight", rank.weights, MODEL, rank.replicas)
             call.read("input", {"0": noise("batch", step, rank.number)})
@@ -116,7 +113,7 @@ class ManyRanks:
                 own = {name: noise(name, step, rank.number) for name in ("mean", "cache")}
                 buffers = own | {"mask": noise("mask")}
                 call.read(
-                    "buffer", self._struck("buffer", rank, step, buffers, lasting=True), MODEL
+                    "buffer", self._corrupted("buffer", rank, step, buffers, lasting=True), MODEL
                 )
             if self.layout == "grid":
                 row = rank.number // 2
@@ -124,8 +121,8 @@ class ManyRanks:
         self._backward(rank, step)
         if self.layout == "no optimizer":
             rank.weights = {n: w - 0.1 * rank.gradients[n] for n, w in rank.weights.items()}
-        elif not self._strikes("skipped update", rank, step):
-            rank.update(lr=0.2 if self._strikes("rate", rank, step, lasting=True) else 0.1)
+        elif not self._has_fault("skipped update", rank, step):
+            rank.update(lr=0.2 if self._has_fault("rate", rank, step, lasting=True) else 0.1)
         else:
             with rank.call("scaler_step", "GradScaler", 12):
                 pass
@@ -134,9 +131,9 @@ class ManyRanks:
     def _backward(self, rank, step):
         local = {name: noise(name, step, rank.number) for name in rank.weights}
         means = {n: np.mean([noise(n, step, r) for r in self.partners], 0) for n in local}
-        is_alone = self._strikes("unsynchronised", rank, step, lasting=True)
+        is_alone = self._has_fault("unsynchronised", rank, step, lasting=True)
         reduced = {n: local[n] if is_alone or self.seeds[n][-1] >= 0 else means[n] for n in local}
-        rank.gradients = self._struck("gradient", rank, step, reduced)
+        rank.gradients = self._corrupted("gradient", rank, step, reduced)
         with rank.call("backward", line=11) as call:
             call.read("local_gradient", local, MODEL, rank.replicas)
             bucket = rank.begin("collective", "all_reduce", 11, group=self.label, op="sum")
@@ -147,19 +144,19 @@ class ManyRanks:
             rank.end(bucket, "collective")
 
     def _log(self, rank, step):
-        if self._strikes("no collective", rank, step, lasting=True):
+        if self._has_fault("no collective", rank, step, lasting=True):
             return
         total = np.sum([noise("metric", step, number) for number in rank.world], axis=0)
-        received = self._struck("result", rank, step, {"0": total})["0"]
-        operation = "broadcast" if self._strikes("other collective", rank, step) else "all_reduce"
+        received = self._corrupted("result", rank, step, {"0": total})["0"]
+        operation = "broadcast" if self._has_fault("other collective", rank, step) else "all_reduce"
         rank.collective(operation, 13, noise("metric", step, rank.number), received)
 
 
 def drop_detail(path, first_event, last_event):
-    """Leave those readings as `--max-size` does."""
+    """Drop the tensors of the readings of these events, as `--max-size` does."""
     with h5py.File(path, "r+") as file:
         readings, tensors = file["readings"][:], file["tensors"][:]
-        struck = (first_event <= readings["event"]) & (readings["event"] <= last_event)
-        for first, count in readings[struck][["first", "count"]].tolist():
+        dropped = (first_event <= readings["event"]) & (readings["event"] <= last_event)
+        for first, count in readings[dropped][["first", "count"]].tolist():
             tensors[first : first + count] = (0, 0, DROPPED, 0)
         file["tensors"][:] = tensors

@@ -18,7 +18,10 @@ EVERYONE, HALF = range(RANKS), range(RANKS // 2, RANKS)
 
 
 def in_the_matrix_but(cases, *always):
-    return [pytest.param(each, marks=[pytest.mark.matrix] * (each not in always)) for each in cases]
+    """Mark all cases as slow, except those named in `always`."""
+    return [
+        each if each in always else pytest.param(each, marks=pytest.mark.matrix) for each in cases
+    ]
 
 
 def answer(*sides, executor=None, **options):
@@ -47,7 +50,7 @@ def _as_if_large(monkeypatch):
 
 
 @pytest.fixture
-def crowd(make_run):
+def many_ranks(make_run):
     def make(layout, faults=None, **options):
         status = -9 if "killed" in (faults or {}) else 0
         return make_run(ManyRanks(layout, faults or {}, **options), RANKS, exit_status=status).path
@@ -56,16 +59,16 @@ def crowd(make_run):
 
 
 @pytest.mark.parametrize("layout", in_the_matrix_but(LAYOUTS, "shards"))
-def test_few_ranks_of_a_healthy_run_are_read(crowd, layout):
-    printed, read = sampled((crowd(layout), None))
+def test_few_ranks_of_a_healthy_run_are_read(many_ranks, layout):
+    printed, read = sampled((many_ranks(layout), None))
     assert (printed["equal"], len(read) <= 6) == (True, True)
 
 
 @pytest.mark.parametrize(
     "layout", in_the_matrix_but(sorted(set(LAYOUTS) - {"shards"}), "grid", "partly by hand")
 )
-def test_one_struck_rank_is_found(crowd, layout):
-    printed, read = sampled((crowd(layout, {"weight": (6, [9])}), None))
+def test_one_faulty_rank_is_found(many_ranks, layout):
+    printed, read = sampled((many_ranks(layout, {"weight": (6, [9])}), None))
     assert (printed["first"]["step"], printed["first"]["blame"], len(read) <= 7) == (6, [9], True)
 
 
@@ -75,25 +78,38 @@ def test_one_struck_rank_is_found(crowd, layout):
 @pytest.mark.parametrize(
     "ranks", [[10], pytest.param(HALF, marks=pytest.mark.matrix)], ids=["one", "half"]
 )
-def test_every_fault(crowd, fault, ranks):
+def test_every_fault(many_ranks, fault, ranks):
     layout = {"buffer": "buffers", "first weight": "by hand"}.get(fault, "ddp")
-    printed, read = sampled((crowd(layout, {fault: (6, ranks)}), None))
+    printed, read = sampled((many_ranks(layout, {fault: (6, ranks)}), None))
     assert (printed["equal"], len(read) < RANKS) == (fault == "gap", True)
 
 
-def test_ranks_that_all_differ_are_heard_and_not_read(crowd):
-    printed, read = sampled((crowd("ddp", {"unsynchronised": (3, EVERYONE)}), None))
+def test_ranks_that_all_differ_are_asked_on_workers_and_not_read(many_ranks):
+    printed, read = sampled((many_ranks("ddp", {"unsynchronised": (3, EVERYONE)}), None))
     assert (printed["first"]["groups"], read) == ([[rank] for rank in EVERYONE], [0, 1, 2, 3, 4])
 
 
-def test_without_a_majority_the_inputs_of_all_ranks_are_added_up(crowd):
-    printed, read = sampled((crowd("ddp", {"result": (6, HALF)}), None))
+def test_without_a_majority_the_inputs_of_all_ranks_are_added_up(many_ranks):
+    printed, read = sampled((many_ranks("ddp", {"result": (6, HALF)}), None))
     assert (printed["first"]["blame"], len(read) <= 4) == (list(HALF), True)
 
 
-def test_the_rate_of_one_holder_of_shards(crowd):
-    first = sampled((crowd("shards", {"rate": (4, [7])}), None))[0]["first"]
+def test_the_rate_of_one_holder_of_shards(many_ranks):
+    first = sampled((many_ranks("shards", {"rate": (4, [7])}), None))[0]["first"]
     assert (first["step"], first["kind"], first["blame"]) == (4, "hyperparameter", [7])
+
+
+def test_a_rank_whose_collective_has_another_size_is_read(make_run):
+    def program(rank):
+        rank.wrap()
+        for step in range(3):
+            rank.step(step)
+            rank.collective(
+                "all_reduce", op="sum", elements=64 if (step, rank.number) == (2, 9) else 4
+            )
+
+    _, read = sampled((make_run(program, RANKS).path, None))
+    assert (9 in read, len(read) < RANKS) == (True, True)
 
 
 def test_one_of_many_small_groups(make_run):
@@ -110,8 +126,8 @@ def test_one_of_many_small_groups(make_run):
     assert (printed["sides"], read) == (["rank 8", "rank 9"], [0, 1, 8, 9])
 
 
-def test_missing_ranks_and_dropped_detail(crowd):
-    run = crowd("ddp", {"weight": (4, [9])})
+def test_missing_ranks_and_dropped_detail(many_ranks):
+    run = many_ranks("ddp", {"weight": (4, [9])})
     for number in EVERYONE:
         drop_detail(run / f"rank{number}.h5", 30, 75)
     for number in (0, 5):
@@ -121,8 +137,8 @@ def test_missing_ranks_and_dropped_detail(crowd):
     assert printed["notes"] == ["Not compared: ranks 0, 5, with no trace."]
 
 
-def test_two_ranks_need_the_others_only_if_they_differ(crowd):
-    run = crowd("ddp", {"weight": (6, [9])})
+def test_two_ranks_need_the_others_only_if_they_differ(many_ranks):
+    run = many_ranks("ddp", {"weight": (6, [9])})
     printed, read = sampled((run, 3), (run, 7))
     assert (printed["equal"], read) == (True, [3, 7])
     printed, read = sampled((run, 9), (run, 3))
@@ -146,15 +162,15 @@ def test_two_ranks_need_the_others_only_if_they_differ(crowd):
         ),
     ],
 )
-def test_two_runs(crowd, layout, fault):
-    good, other = crowd(layout), crowd(layout, {fault: (6, [9])}, chance=1)
+def test_two_runs(many_ranks, layout, fault):
+    good, other = many_ranks(layout), many_ranks(layout, {fault: (6, [9])}, chance=1)
     printed, read = sampled((good, None), (other, None))
     assert (printed["equal"], read) == (fault is None, [0, 9] if fault else [0])
 
 
 @pytest.mark.matrix
-def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd):
-    sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, EVERYONE)}), None)
+def test_two_runs_whose_shards_all_differ_say_what_was_measured(many_ranks):
+    sides = (many_ranks("shards"), None), (many_ranks("shards", {"gradient": (6, EVERYONE)}), None)
     printed, read = answer(*sides, executor=Executor(jobs=1))
     assert (printed["first"]["step"], printed["first"]["kind"], read) == (
         6,
@@ -166,7 +182,7 @@ def test_two_runs_whose_shards_all_differ_say_what_was_measured(crowd):
 
 
 @pytest.mark.matrix
-def test_runs_that_are_compared_by_name_are_read_whole(crowd):
-    sides = (crowd("shards"), None), (crowd("shards", {"gradient": (6, [9])}), None)
+def test_runs_that_are_compared_by_name_are_read_whole(many_ranks):
+    sides = (many_ranks("shards"), None), (many_ranks("shards", {"gradient": (6, [9])}), None)
     printed, read = sampled(*sides, rtol=0.01)
     assert (printed["first"]["step"], read) == (6, list(EVERYONE))

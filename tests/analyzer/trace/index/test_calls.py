@@ -70,19 +70,25 @@ def step_division():
     return reached
 
 
-def test_it_has_exactly_the_kinds_that_steps_depend_on(step_division):
+def test_it_has_all_kinds_that_steps_depend_on(step_division):
     used = set()
     for node in step_division:
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "Kind":
             used.add(getattr(Kind, node.attr))
-    assert used == calls.STEP_KINDS | calls.SUMMARISED_KINDS
+    assert Kind.ZERO_GRAD in used  # it is several calls away
+    assert used <= calls.STEP_KINDS | calls.SUMMARISED_KINDS
 
 
-def test_it_has_exactly_the_details_that_steps_depend_on(step_division):
+def test_it_has_all_details_that_steps_depend_on(step_division):
     keys = set()
     for spec in KIND_SPECS.values():
         keys.update(inspect.get_annotations(spec.details), inspect.get_annotations(spec.outcome))
-    assert set(map(looked_up_key, step_division)) & keys == {*calls.STEP_DETAILS, *calls.SUMMARISED_DETAILS}
+    used = set(map(looked_up_key, step_division)) & keys
+    assert {"grad", "raised", "new_optimizer"} <= used  # one for each way to look up a key
+    assert used <= {
+        *calls.STEP_DETAILS,
+        *calls.SUMMARISED_DETAILS,
+    }
 
 
 def have_equal_patterns(make_run, program):
