@@ -15,13 +15,13 @@ from ranktrace._analyzer.check.baseline.causes import unexplained_changes
 from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence
 from ranktrace._analyzer.check.baseline.good_runs import Baseline
 from ranktrace._analyzer.check.config import CheckConfig
-from ranktrace._analyzer.check.finding import Fault, Finding, Severity, Site
+from ranktrace._analyzer.check.finding import Fault, Finding, Severity
 from ranktrace._analyzer.check.gaps import failed_probe_reason, is_affected_by_gap
 from ranktrace._analyzer.check.rule import Need, Rule
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.cache import RankSummary
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import with_callers
+from ranktrace._analyzer.trace.sites import Site, with_callers
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._analyzer.workers.indexing import index_ranks
 from ranktrace._tracer.format.errors import TraceError
@@ -146,7 +146,9 @@ def _summaries_for(rule_names: Iterable[str]) -> list[RankSummary[Any]]:
 
 
 def _apply(rule: Rule, run: Run, baseline: Baseline) -> _RuleOutcome:
-    unmet_need = baseline.lack(rule) if rule.needs_good_run else _why_rule_cannot_run(rule, run)
+    unmet_need = (
+        baseline.skip_reason(rule) if rule.needs_good_run else _why_rule_cannot_run(rule, run)
+    )
     if unmet_need:
         return _RuleOutcome([], [], unmet_need)
 

@@ -18,8 +18,8 @@ from ranktrace._analyzer.compare.distance import (
 )
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
-from ranktrace._analyzer.distributed.replicas.inference import ReplicaGroup
 from ranktrace._analyzer.distributed.replicas.inference import (
+    ReplicaGroup,
     inferred_replicas,
 )
 from ranktrace._analyzer.trace.cache import cached
