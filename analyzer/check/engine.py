@@ -207,11 +207,9 @@ def _to_finding(rule: Rule, fault: Fault) -> Finding:
 
 def _first_site_of_each_line(sites: Sequence[Site]) -> list[Site]:
     by_line: dict[tuple[str, int], Site] = {}
-    kept = []
     for site in sites:
-        if by_line.setdefault((site.location.file, site.location.line), site) is site:
-            kept.append(site)
-    return kept
+        by_line.setdefault((site.location.file, site.location.line), site)
+    return list(by_line.values())
 
 
 def _root_causes(
