@@ -15,12 +15,9 @@ import numpy as np
 from ranktrace._analyzer.compare.sketches import sketch_of, sum_tolerance
 from ranktrace._analyzer.distributed.collectives import MatchedCollective, match_collectives
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
-from ranktrace._analyzer.distributed.suspect_results import (
-    averaging_backward,
-    is_suspect_mean,
-    suspect_collectives,
-)
+from ranktrace._analyzer.distributed.suspect_results import is_suspect_mean, suspect_collectives
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.index.sums import averaging_backward
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.tensor import RecordedTensor
