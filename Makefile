@@ -51,6 +51,7 @@ bench-analysis: bytecode
 
 docs: $(VENV)/.package
 	$(BIN)/python -m ranktrace._analyzer.report.rules_page > docs/rules.md
+	$(BIN)/python -m ranktrace._tracer.format.reference docs/format.md
 
 # From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
 gpu:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ranktrace
-from ranktrace._tracer.runtime.writing import bundle_writer, disk_thread
+from ranktrace._tracer.runtime.writing import disk_thread, tensor_file_writer
 
 case = sys.argv[1]
 answers, write = threading.Event(), os.pwrite
@@ -35,11 +35,11 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 with ranktrace.record("run", keep="weights"):
     for step in range(20):
         if step == 5:
-            disk_thread.WAIT_SECONDS = bundle_writer.WAIT_SECONDS = 0.1
+            disk_thread.WAIT_SECONDS = tensor_file_writer.WAIT_SECONDS = 0.1
             if case == "overflows":
-                disk_thread._MOST_QUEUED_BYTES = 50_000
+                disk_thread._MAX_QUEUED_BYTES = 50_000
             if case == "tensors":
-                bundle_writer.STALL_SECONDS, bundle_writer._MOST_QUEUED_BYTES = 0.1, 0
+                tensor_file_writer.STALL_SECONDS, tensor_file_writer._MAX_QUEUED_BYTES = 0.1, 0
             answers.clear()
         optimizer.zero_grad()
         model(torch.randn(8, 4)).square().mean().backward()
@@ -49,5 +49,5 @@ with ranktrace.record("run", keep="weights"):
         await_mark()
     if case == "killed":
         os._exit(0)
-    bundle_writer.STALL_SECONDS = 60
+    tensor_file_writer.STALL_SECONDS = 60
     answers.set()
