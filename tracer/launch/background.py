@@ -1,4 +1,8 @@
-"""Runs work that touches the run's folder on a thread, because that folder may stop answering."""
+"""Runs work on a background thread, because the run's folder may stop answering.
+
+A write to a stalled network file system can block for minutes. The recorder and `trace record` do
+such work here, and wait for it with a timeout.
+"""
 
 import _thread
 import signal
@@ -12,7 +16,7 @@ Result = TypeVar("Result")
 def start_thread(work: Callable[[], object]) -> bool:
     """Start a thread that `threading` does not list and that Python's exit does not wait for.
 
-    Returns False if none can be started, as when Python is ending.
+    Return False if no thread can be started, as when Python is shutting down.
     """
 
     def run() -> None:
@@ -28,7 +32,10 @@ def start_thread(work: Callable[[], object]) -> bool:
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """If no thread can be started, the work is done before this returns."""
+    """Run `work` on a new thread, and return a future for its result.
+
+    If no thread can be started, the work is done before this function returns.
+    """
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -43,4 +50,5 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
 
 def ends_within(future: Future[Any], seconds: float) -> bool:
+    """Wait for `future` for at most `seconds`, and return whether it is done."""
     return bool(wait([future], seconds).done)

@@ -1,6 +1,8 @@
-"""Keeps the secrets of a recorded command out of its trace, where only this user can read them.
+"""Stores the tokens and passwords of a recorded command outside its trace.
 
-They go by the launch's entropy, which each of its processes knows, and a replay's too.
+The trace holds only placeholders. The real values go to a file in the user's state folder that only
+this user can read, from which the recorder and `trace replay` load them. The file is named after
+the launch's entropy, which every process of the launch knows, in a replay too.
 """
 
 import contextlib
@@ -12,28 +14,40 @@ from pathlib import Path
 
 
 def state_folder() -> Path:
+    """Return ranktrace's folder under XDG_STATE_HOME."""
     base = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME", "")))
-    if not base.is_absolute():  # the specification calls that invalid, and each folder would differ
+    # The XDG specification calls a relative path invalid. It would differ in each working folder.
+    if not base.is_absolute():
         base = Path.home() / ".local/state"
     return base / "ranktrace"
 
 
-def save(entropy: str, values: Mapping[str, str]) -> None:
-    """Without a place to write, a replay will say what it lacks."""
-    if values:
-        with contextlib.suppress(OSError, RuntimeError):
-            (path := _file(entropy)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                json.dump(dict(values), file)
+def save(entropy: str, secrets: Mapping[str, str]) -> None:
+    """Store a launch's secrets, which are given by their placeholders.
+
+    A failure is ignored, since a replay then says which values it lacks.
+    """
+    if not secrets:
+        return
+    with contextlib.suppress(OSError, RuntimeError):
+        path = _secrets_file(entropy)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(path, "x", opener=_open_privately) as file:
+            json.dump(dict(secrets), file)
 
 
 def load(entropy: str) -> dict[str, str]:
-    """By their placeholders."""
+    """Return a launch's secrets by their placeholders, or nothing if they cannot be read."""
     try:
-        return {name: str(value) for name, value in json.loads(_file(entropy).read_text()).items()}
+        stored = json.loads(_secrets_file(entropy).read_text())
+        return {placeholder: str(value) for placeholder, value in stored.items()}
     except (OSError, RuntimeError, ValueError, AttributeError):
         return {}
 
 
-def _file(entropy: str) -> Path:
+def _secrets_file(entropy: str) -> Path:
     return state_folder() / "secrets" / hashlib.sha256(ascii(entropy).encode()).hexdigest()
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

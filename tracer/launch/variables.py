@@ -1,4 +1,8 @@
-"""Environment variables: ours, those that say which rank a process is, and those worth keeping."""
+"""Environment variables: ranktrace's own, those that launchers set, and those that a trace keeps.
+
+`trace record` and `trace replay` talk to the job's processes through the first group. A trace keeps
+only an allow-list of the user's environment, since any other variable may hold a secret.
+"""
 
 import os
 import re
@@ -6,26 +10,28 @@ from collections.abc import Mapping
 
 from ranktrace._location import PACKAGE_FOLDER
 
-# DeepSpeed's launcher passes only variables that begin with PYTHON on to other nodes.
+# Names begin with PYTHON if they must reach other nodes: DeepSpeed's launcher passes on no others.
 FOLDER = "PYTHON_RANKTRACE_FOLDER"  # where this launch's processes write
-ENTROPY = "PYTHON_RANKTRACE_ENTROPY"
-TRITON = "PYTHON_RANKTRACE_TRITON"  # the user's: 0 keeps a GPU's fingerprints from the kernel
+ENTROPY = "PYTHON_RANKTRACE_ENTROPY"  # the launch's random string, from which seeds are derived
+TRITON = "PYTHON_RANKTRACE_TRITON"  # set by the user: 0 turns off the Triton fingerprint kernel
 PARENT_KEY = "RANKTRACE_LINEAGE"  # the key of the Python process that started this one
-RESTARTED = "RANKTRACE_RESTARTED"  # set only across the restart that fixes the hash seed
-PRELOAD = "RANKTRACE_PRELOAD"  # a file to run at start-up: the replay sandbox's shim
-ORIGIN = "RANKTRACE_FOUNDER"  # set only for a child of multiprocessing
-# These are set in a replay. AGENT and INPUTS name modules, and the others name files.
-AGENT = "PYTHON_RANKTRACE_AGENT"  # its attach(recorder) is called
-GUARD = "PYTHON_RANKTRACE_GUARD"  # run first of all, to confine a process outside the sandbox
-INPUTS = "PYTHON_RANKTRACE_INPUTS"  # imported at start-up, to list the script's outside inputs
-RECORDED_ORIGINS = "PYTHON_RANKTRACE_FOUNDERS"  # lists the recorded ones
+RESTARTED = "RANKTRACE_RESTARTED"  # this process's key, across the restart that fixes the hash seed
+ORIGIN = "RANKTRACE_FOUNDER"  # the parent's origin, for a child of multiprocessing
 
-_BOOTSTRAP = os.path.join(PACKAGE_FOLDER, "_bootstrap")
+# These are set only in a replay.
+AGENT = "PYTHON_RANKTRACE_AGENT"  # a module, whose attach(recorder) is called
+INPUTS = "PYTHON_RANKTRACE_INPUTS"  # a module that lists the script's outside inputs
+GUARD = "PYTHON_RANKTRACE_GUARD"  # a script that runs first, to confine a process on another node
+PRELOAD = "RANKTRACE_PRELOAD"  # a script that runs at start-up: the sandbox's shim
+RECORDED_ORIGINS = "PYTHON_RANKTRACE_FOUNDERS"  # a JSON file with the recorded processes' origins
 
+# What torchrun, Open MPI, MPICH and Slurm call the same number, in order of preference.
 RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+_BOOTSTRAP = os.path.join(PACKAGE_FOLDER, "_bootstrap")
 
 # These change what is computed, so replay sets them again.
 _COMPUTATION = re.compile(
@@ -43,30 +49,41 @@ _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY")
 
 
 def affects_computation(name: str) -> bool:
+    """Return whether a variable may change results, so that a replay must set it as it was."""
     return bool(_COMPUTATION.fullmatch(name)) and not _SECRET.search(name)
 
 
 def allowed(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a trace may hold."""
-    return {
-        name: value
-        for name, value in sorted(environment.items())
-        if affects_computation(name) or _PLACEMENT.fullmatch(name)
-    }
+    """Return the variables of `environment` that a trace may hold, sorted by name."""
+    kept = {}
+    for name, value in sorted(environment.items()):
+        if affects_computation(name) or _PLACEMENT.fullmatch(name):
+            kept[name] = value
+    return kept
 
 
 def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
-    search_path = [_BOOTSTRAP, *filter(None, [environment.get("PYTHONPATH")])]
-    return {**environment, "PYTHONPATH": os.pathsep.join(search_path)}
+    """Return a copy of `environment` in which Python finds our `sitecustomize` first."""
+    search_path = _BOOTSTRAP
+    if own_path := environment.get("PYTHONPATH"):
+        search_path += os.pathsep + own_path
+    return {**environment, "PYTHONPATH": search_path}
 
 
 def without_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
-    """As the user had it."""
-    own = dict(environment)
-    entries = [each for each in own.pop("PYTHONPATH", "").split(os.pathsep) if each != _BOOTSTRAP]
-    return own | ({"PYTHONPATH": os.pathsep.join(entries)} if any(entries) else {})
+    """Return a copy of `environment` with PYTHONPATH as the user had it."""
+    result = dict(environment)
+    entries = result.pop("PYTHONPATH", "").split(os.pathsep)
+    own_entries = [entry for entry in entries if entry != _BOOTSTRAP]
+    if any(own_entries):
+        result["PYTHONPATH"] = os.pathsep.join(own_entries)
+    return result
 
 
 def first_integer(names: tuple[str, ...], default: int) -> int:
-    values = (os.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal()), default)
+    """Return the value of the first of these variables that holds a whole number."""
+    for name in names:
+        value = os.environ.get(name, "")
+        if value.isdecimal():
+            return int(value)
+    return default

@@ -22,9 +22,10 @@ from ranktrace._tracer.format.tensor_files import (
     write_tensor_file,
 )
 from ranktrace._tracer.format.vocabulary import Note
-from ranktrace._tracer.launch.supervisor import launch_folder as recording_module
+from ranktrace._tracer.launch.supervisor import launch_folder
 from ranktrace._tracer.launch.supervisor.job import new_launch
-from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder, reserve_run
+from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder
+from ranktrace._tracer.launch.supervisor.output_folder import reserve_run
 from tests.fabricate import FabricatedRank, healthy
 
 CHANGES = ("os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir")
@@ -86,7 +87,7 @@ def test_a_kill_between_any_two_moves_of_finishing_loses_nothing(tmp_path):
 
 
 def test_ranks_that_outlive_their_command_keep_their_segments(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording_module, "_LINGERING_SECONDS", 0)
+    monkeypatch.setattr(launch_folder, "_LINGERING_SECONDS", 0)
     train(recording := claim(tmp_path / "run"))
     with locked(recording.folder / "node-1"):
         with pytest.raises(TraceError, match="ranks outlive the command"):

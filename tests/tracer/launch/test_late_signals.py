@@ -13,7 +13,7 @@ from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.vocabulary import Note
 from ranktrace._tracer.launch.background import in_background
-from ranktrace._tracer.launch.supervisor import launch_folder as recording_module
+from ranktrace._tracer.launch.supervisor import launch_folder
 from tests.commands import TRACE, environment
 from tests.fabricate import FabricatedRank
 from tests.tracer.launch.test_finishing import claim
@@ -63,7 +63,7 @@ def test_finishing_gives_up_on_a_stalled_folder_and_later_marks_who_ended_in_it(
     rank.writer.close()
     answers = threading.Event()
     monkeypatch.setattr(os, "utime", lambda *_: answers.wait())
-    monkeypatch.setattr(recording_module, "_STALL_SECONDS", 0.01)
+    monkeypatch.setattr(launch_folder, "_STALL_SECONDS", 0.01)
     finishing = in_background(lambda: recording.finish(0))
     assert not recording.wait_for(finishing, patience=0.5)
     answers.set()

@@ -1,7 +1,8 @@
-"""Reports the YAML, JSON and TOML files that a program opens or replaces.
+"""Tells `config_files` about each YAML, JSON or TOML file that the program opens or replaces.
 
-It stands in for `open`, through which pathlib, the YAML libraries, OmegaConf and Hydra all go. An
-audit hook would also be called for each frame of each stack that the recorder reads.
+It wraps `open`, through which pathlib, the YAML libraries, OmegaConf and Hydra all go, and the two
+functions that rename files. An audit hook would be slower: Python would also call it for each frame
+of each stack that the recorder reads.
 """
 
 import builtins
@@ -11,34 +12,43 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
-Listener = Callable[[str, bool], None]  # a path as the program gave it, and whether it writes
+# Takes the path as the program gave it, and whether the program writes to it.
+FileListener = Callable[[str, bool], None]
 
 
-def watch_files(listener: Listener) -> None:
-    def opened(file: Any = None, mode: Any = "r", *_args: Any, **_kwargs: Any) -> None:
+def watch_files(listener: FileListener) -> None:
+    """Call `listener` after every successful open or rename of a possible config file."""
+
+    def after_open(file: Any = None, mode: Any = "r", *_args: Any, **_kwargs: Any) -> None:
         if path := _config_path(file):
             listener(path, "r" not in mode or "+" in mode)
 
-    def renamed(src: Any = None, dst: Any = None, **_kwargs: Any) -> None:
+    def after_rename(src: Any = None, dst: Any = None, **_kwargs: Any) -> None:
         if path := _config_path(dst):
             listener(path, True)
 
-    vars(builtins)["open"] = vars(io)["open"] = _Watched(io.open, opened)
+    vars(builtins)["open"] = vars(io)["open"] = _WatchedFunction(io.open, after_open)
     for name in ("replace", "rename"):
         original = getattr(os, name)
-        vars(os)[name] = watched = _Watched(original, renamed)
+        watched = _WatchedFunction(original, after_rename)
+        vars(os)[name] = watched
         if original in os.supports_dir_fd:
             os.supports_dir_fd.add(watched)
 
 
-class _Watched:
-    """An object and not a function, so that it stays unbound as a class attribute."""
+class _WatchedFunction:
+    """Wraps a built-in function, and passes the arguments of each successful call to `report`.
+
+    A Python function would become a bound method when used as a class attribute, which the
+    built-in does not. So this is a callable object.
+    """
 
     def __init__(self, original: Callable[..., Any], report: Callable[..., None]) -> None:
         functools.update_wrapper(self, original, updated=())
-        self._original, self._report = original, report
+        self._original = original
+        self._report = report
         self._name = original.__name__
         self.__module__ = "io" if self._name == "open" else "os"  # where pickle looks for it
 
@@ -57,8 +67,9 @@ class _Watched:
 
 
 def _config_path(file: Any) -> str | None:
+    """Return `file` as a string if it is a path with the suffix of a config file."""
     if isinstance(file, str | bytes | os.PathLike):
         path = os.fsdecode(file)
-        if path.lower().endswith(_SUFFIXES):
+        if path.lower().endswith(_CONFIG_SUFFIXES):
             return path
     return None

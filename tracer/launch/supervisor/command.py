@@ -1,4 +1,4 @@
-"""Turns what the user typed into a command that can be started."""
+"""Turns the words after `trace record` into a command that can be started, and names the run."""
 
 import os
 import shutil
@@ -10,10 +10,16 @@ from pathlib import Path
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.secrets.redaction import Secrets
 
+_MAX_NAME_LENGTH = 60  # the name becomes part of the run folder's name
+
 
 def resolve(words: Sequence[str], ranks: int | None) -> list[str]:
-    """`words` is a script and its arguments, or a whole command. `ranks` asks for torchrun."""
-    program, shown = words[0], _redacted(words)[0]
+    """Return the command to start for `words`: a script with its arguments, or a whole command.
+
+    With `ranks`, the script is started on that many local ranks through torchrun.
+    """
+    program = words[0]
+    shown = _redacted(words)[0]
     if not program.endswith(".py"):
         if ranks is not None:
             raise TraceError(f"-n starts a Python script, and '{shown}' does not end in .py")
@@ -32,12 +38,18 @@ def resolve(words: Sequence[str], ranks: int | None) -> list[str]:
 
 
 def short_name(words: Sequence[str]) -> str:
-    """The script's name, for naming the run."""
-    words = _redacted(words)  # a line for a shell may end in .py too
+    """Return the name of the command's script, module or program, fit for a folder's name."""
+    words = _redacted(words)  # a whole line for a shell may end in .py too, and hold a secret
     scripts = [word for word in words if word.endswith((".py", ".sh"))]
-    modules = [after for word, after in pairwise(words) if word == "-m"]
-    name = Path(scripts[0]).stem if scripts else Path((modules or words)[-1 if modules else 0]).name
-    return "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in name)[:60]
+    modules = [following for word, following in pairwise(words) if word == "-m"]
+    if scripts:
+        name = Path(scripts[0]).stem
+    elif modules:
+        name = Path(modules[-1]).name
+    else:
+        name = Path(words[0]).name
+    safe = [letter if letter.isalnum() or letter in "._-" else "_" for letter in name]
+    return "".join(safe[:_MAX_NAME_LENGTH])
 
 
 def _redacted(words: Sequence[str]) -> list[str]:

@@ -1,4 +1,8 @@
-"""Describes a `trace record` command, and the job that it shares with those of other nodes."""
+"""Builds the `Launch` record of a `trace record` command, and works out which job it belongs to.
+
+On several nodes, each node runs its own `trace record` with the same output folder. Launches with
+the same job id may share that folder, and any other launch is refused.
+"""
 
 import os
 import secrets
@@ -12,7 +16,8 @@ from ranktrace._tracer.format.settings import RecordingSettings
 from ranktrace._tracer.launch import secret_store, variables
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
-_MEETING_OPTIONS = (
+# Options of torchrun, DeepSpeed and accelerate.
+_RENDEZVOUS_OPTIONS = (
     "rdzv-id",
     "rdzv-endpoint",
     "master-addr",
@@ -31,7 +36,11 @@ def new_launch(
     *,
     keep_secrets: bool = False,
 ) -> Launch:
-    """Without its secrets. `keep_secrets` puts those where this user's replays will find them."""
+    """Return the record of a launch that begins now, with placeholders for its secrets.
+
+    `job` is the value of --job-id. With `keep_secrets`, the secrets go to the `secret_store`, where
+    this user's replays will find them.
+    """
     identifier = secrets.token_hex(6)
     launch = Launch(
         id=identifier,
@@ -55,25 +64,28 @@ def new_launch(
 
 
 def guess_job(command: Sequence[str]) -> str | None:
-    """What the nodes of this command's job have in common, or None if it runs alone.
+    """Return an id that all nodes of this command's job share, or None if it runs alone.
 
     A scheduler's id also covers every command of an interactive allocation, and an address is
-    used again by the next job. So a guess only joins commands that run at the same time.
+    used again by the next job. So a guessed id only joins commands that run at the same time.
     """
-    options = _options(command)
+    options = _long_options(command)
     parts = [f"{name}={os.environ[name]}" for name in _SCHEDULER_IDS if name in os.environ]
-    if any(options.get(name, "1") not in ("1", "1:1") for name in _NODE_COUNT_OPTIONS):
-        parts += [f"{name}={options[name]}" for name in _MEETING_OPTIONS if name in options]
+    is_multi_node = any(options.get(name, "1") not in ("1", "1:1") for name in _NODE_COUNT_OPTIONS)
+    if is_multi_node:
+        parts += [f"{name}={options[name]}" for name in _RENDEZVOUS_OPTIONS if name in options]
     if not parts and "MASTER_ADDR" in os.environ:
         parts = [f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT', '')}"]
     return " ".join(parts) or None
 
 
 def was_requeued() -> bool:
+    """Return whether Slurm has restarted this job, which then continues its earlier run."""
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
-def _options(command: Sequence[str]) -> dict[str, str]:
+def _long_options(command: Sequence[str]) -> dict[str, str]:
+    """Return the first value of each `--name value` or `--name=value`, with dashes in its name."""
     options: dict[str, str] = {}
     for word, following in zip(command, [*command[1:], ""], strict=True):
         if word.startswith("--"):

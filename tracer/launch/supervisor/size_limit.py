@@ -1,4 +1,15 @@
-"""Holds a launch's files within its size limit, from outside training."""
+"""Keeps a launch's files within --max-size by dropping the least useful data, outside training.
+
+Data is dropped in this order, until the launch fits:
+
+1. Snapshots that are neither essential nor exponentially spaced. These always go.
+2. The exponentially spaced snapshots, the oldest first.
+3. The fingerprints of single tensors in old segments. Calls and roll-up hashes stay.
+4. The tensors of --keep, except for the newest step.
+5. As a last resort, all remaining files of whole tensors.
+
+Each drop is noted in the process's folder, so that readers can say what is missing.
+"""
 
 import contextlib
 import json
@@ -12,130 +23,172 @@ from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.run_folder import DROPPED_FILE, FIRST_SEGMENT, TENSORS
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, tensor_files_in
 
-_SEGMENTS_SPARED = 2
-_BLOCK_BYTES = 4096
+_NEWEST_SEGMENTS_SPARED = 2  # of each process: the one that is being written, and the one before
+_NEWEST_SNAPSHOTS_KEPT = 2
+_LAST_RESORT_ORDER = (
+    TensorFilePurpose.KEPT,
+    TensorFilePurpose.SNAPSHOT,
+    TensorFilePurpose.BLACK_BOX,
+)
+
+_FILE_SYSTEM_BLOCK_BYTES = 4096
+_STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
 
 class SizeLimiter:
-    def __init__(self, folder: Path, max_size: int, wanted: Collection[int] = ()) -> None:
-        """`wanted` are steps whose snapshots must stay."""
-        self._folder, self._max_size, self._wanted = folder, max_size, wanted
-        self._thinned: set[Path] = set()
+    """Drops data from one launch's folder. `LaunchFolder` calls it at regular intervals."""
+
+    def __init__(self, folder: Path, max_size: int, pinned_steps: Collection[int] = ()) -> None:
+        """The snapshots of `pinned_steps` count as essential."""
+        self._folder = folder
+        self._max_size = max_size
+        self._pinned_steps = pinned_steps
+        self._reduced_segments: set[Path] = set()
 
     def keep_limit(self, headroom: int = 0) -> bool:
-        """Drop whatever it takes. False if the steps' calls alone are over the limit.
+        """Drop whatever it takes. Return False if the steps' calls alone are over the limit.
 
-        The tensors that `tidy` leaves may use `headroom` bytes beyond it.
+        The tensors that `tidy` leaves may use `headroom` bytes beyond the limit.
         """
         excess = self.tidy()
         if excess <= 0:
             return True
-        with contextlib.suppress(OSError, TraceError):
-            bundles = _bundles_of(self._processes())
-            calls_fit = excess <= sum(_size(each.path) for each in bundles)
-            for group in _least_useful_first(bundles):
+        try:
+            files = _tensor_files_of(self._process_folders())
+            calls_fit = excess <= sum(_size_on_disk(file.path) for file in files)
+            for group in _least_useful_first(files):
                 if excess > headroom:
-                    excess -= _drop(group)
-            return calls_fit
-        return True
+                    excess -= _drop_all(group)
+        except (OSError, TraceError):
+            return True
+        return calls_fit
 
     def tidy(self) -> int:
-        """Drop what no replay needs. Returns the bytes by which the limit is still passed."""
+        """Drop what no replay needs, and return the bytes by which the limit is still passed."""
         with contextlib.suppress(OSError, TraceError):
-            processes = self._processes()
-            bundles = _bundles_of(processes)
-            essential, spaced = _snapshots_to_keep(bundles)
-            essential.update(self._wanted)
-            snapshots = [each for each in bundles if each.purpose == TensorFilePurpose.SNAPSHOT]
-            _drop(each for each in snapshots if each.step not in essential | spaced)
+            processes = self._process_folders()
+            files = _tensor_files_of(processes)
+            snapshots = [file for file in files if file.purpose == TensorFilePurpose.SNAPSHOT]
+            essential, spaced = _snapshot_steps_to_keep(files)
+            essential.update(self._pinned_steps)
+            _drop_all(file for file in snapshots if file.step not in essential | spaced)
+
             # Tensors that were written since they were listed are left to the next round.
-            files = [*self._folder.glob("*/*.h5"), *(each.path for each in bundles)]
-            excess = sum(map(_size, files)) - self._max_size
-            for step in sorted(spaced - essential):
-                excess -= _drop(each for each in snapshots if each.step == step and excess > 0)
-            excess -= self._thin_segments(processes, excess)
-            kept = [each for each in bundles if each.purpose == TensorFilePurpose.KEPT]
-            for step in sorted({each.step for each in kept})[:-1]:
-                excess -= _drop(each for each in kept if each.step == step and excess > 0)
+            paths = [*self._folder.glob("*/*.h5"), *(file.path for file in files)]
+            excess = sum(map(_size_on_disk, paths)) - self._max_size
+            excess -= _drop_steps(snapshots, sorted(spaced - essential), excess)
+            excess -= self._drop_old_detail(processes, excess)
+            kept = [file for file in files if file.purpose == TensorFilePurpose.KEPT]
+            kept_steps = sorted({file.step for file in kept})
+            excess -= _drop_steps(kept, kept_steps[:-1], excess)
             return excess
         return 0
 
-    def _processes(self) -> list[Path]:
+    def _process_folders(self) -> list[Path]:
         return sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
 
-    def _thin_segments(self, processes: list[Path], excess: int) -> int:
-        """The oldest first, on all ranks alike. Returns the bytes that this has freed."""
-        full = [
-            path for each in processes for path in sorted(each.glob("*.h5"))[:-_SEGMENTS_SPARED]
-        ]
-        files: dict[Path, TraceFile] = {}
+    def _drop_old_detail(self, processes: list[Path], excess: int) -> int:
+        """Drop the oldest detail first, on all ranks alike, and return the bytes freed."""
+        candidates: set[Path] = set()
+        for process in processes:
+            candidates.update(sorted(process.glob("*.h5"))[:-_NEWEST_SEGMENTS_SPARED])
+        candidates -= self._reduced_segments
+
+        trace: TraceFile | None = None
         freed = 0
-        for segment in sorted(set(full) - self._thinned, key=lambda path: (path.name, path)):
+        for segment in sorted(candidates, key=lambda path: (path.name, path)):
             if freed >= excess:
                 break
-            if segment.parent not in files:
-                files = {segment.parent: TraceFile(segment.parent)}
-            before = _size(segment)
-            drop_detail(files[segment.parent], segment)
-            self._thinned.add(segment)
+            if trace is None or trace.path != segment.parent:
+                trace = TraceFile(segment.parent)
+            size_before = _size_on_disk(segment)
+            drop_detail(trace, segment)
+            self._reduced_segments.add(segment)
             _note_dropped(segment.parent, "detail", segment.name)
-            freed += before - _size(segment)
+            freed += size_before - _size_on_disk(segment)
         return freed
 
 
-def _bundles_of(processes: list[Path]) -> list[TensorFile]:
-    return [each for process in processes for each in tensor_files_in(process / TENSORS)]
+def exponentially_spaced(steps: list[int]) -> set[int]:
+    """Return, for each power of two, the newest step that is an odd multiple of it.
+
+    The choice depends on the numbers alone, so that nodes which never talk keep the same steps.
+    """
+    newest_by_lowest_bit = {step & -step: step for step in sorted(steps)}
+    return set(newest_by_lowest_bit.values())
 
 
-def _least_useful_first(bundles: Collection[TensorFile]) -> list[list[TensorFile]]:
-    """In groups of one purpose and step, since a replay needs the files of all ranks."""
-    failures = [each.step for each in bundles if each.purpose == TensorFilePurpose.BLACK_BOX]
-    first_failure = min(failures, default=math.inf)
-    order = [TensorFilePurpose.KEPT, TensorFilePurpose.SNAPSHOT, TensorFilePurpose.BLACK_BOX]
+def _tensor_files_of(processes: list[Path]) -> list[TensorFile]:
+    files: list[TensorFile] = []
+    for process in processes:
+        files += tensor_files_in(process / TENSORS)
+    return files
+
+
+def _failed_steps(files: Iterable[TensorFile]) -> list[int]:
+    """Return the steps in which a failure made the recorder write its black box."""
+    return [file.step for file in files if file.purpose == TensorFilePurpose.BLACK_BOX]
+
+
+def _snapshot_steps_to_keep(files: Collection[TensorFile]) -> tuple[set[int], set[int]]:
+    """Return the steps of the essential snapshots, and of those that stay while there is room."""
+    steps_by_process: dict[Path, set[int]] = {}
+    for file in files:
+        if file.purpose == TensorFilePurpose.SNAPSHOT:
+            steps_by_process.setdefault(file.path.parent, set()).add(file.step)
+    if not steps_by_process:
+        return set(), set()
+
+    # A replay needs the snapshots of all ranks.
+    complete = sorted(set.intersection(*steps_by_process.values()))
+    essential = set(complete[-_NEWEST_SNAPSHOTS_KEPT:])
+
+    # A newer snapshot may still be on its way on some ranks.
+    newest_complete = complete[-1] if complete else -1
+    for steps in steps_by_process.values():
+        newer = sorted(step for step in steps if step > newest_complete)
+        essential.update(newer[-_NEWEST_SNAPSHOTS_KEPT:])
+
+    # The replay of a failure needs a sound step before the failing one.
+    for failure in _failed_steps(files):
+        for latest in (failure, failure - 1):
+            earlier = [step for step in complete if step <= latest]
+            if earlier:
+                essential.add(earlier[-1])
+    return essential, exponentially_spaced(complete)
+
+
+def _least_useful_first(files: Collection[TensorFile]) -> list[list[TensorFile]]:
+    """Group the files by purpose and step, since a replay needs those of all ranks.
+
+    Within a purpose, files from after the first failure go first, and then the oldest.
+    """
+    first_failure = min(_failed_steps(files), default=math.inf)
     groups: dict[tuple[int, bool, int], list[TensorFile]] = {}
-    for each in bundles:
-        key = (order.index(each.purpose), each.step <= first_failure, each.step)
-        groups.setdefault(key, []).append(each)
+    for file in files:
+        leads_to_failure = file.step <= first_failure
+        key = (_LAST_RESORT_ORDER.index(file.purpose), leads_to_failure, file.step)
+        groups.setdefault(key, []).append(file)
     return [groups[key] for key in sorted(groups)]
 
 
-def _snapshots_to_keep(bundles: Collection[TensorFile]) -> tuple[set[int], set[int]]:
-    """The steps of those that must stay, and of those that stay while there is room."""
-    steps_in: dict[Path, set[int]] = {}
-    for bundle in bundles:
-        if bundle.purpose == TensorFilePurpose.SNAPSHOT:
-            steps_in.setdefault(bundle.path.parent, set()).add(bundle.step)
-    if not steps_in:
-        return set(), set()
-    # A replay needs every rank's, and a newer one may still be on its way on some.
-    whole = sorted(set.intersection(*steps_in.values()))
-    newest = whole[-1] if whole else -1
-    essential = set(whole[-2:])
-    for steps in steps_in.values():
-        essential.update(sorted(step for step in steps if step > newest)[-2:])
-    for failure in (
-        bundle.step for bundle in bundles if bundle.purpose == TensorFilePurpose.BLACK_BOX
-    ):
-        # A replay needs a sound step before the failing one.
-        for latest in (failure, failure - 1):
-            essential.update([step for step in whole if step <= latest][-1:])
-    return essential, exponentially_spaced(whole)
-
-
-def exponentially_spaced(steps: list[int]) -> set[int]:
-    """For each power of two, the newest step that is an odd multiple of it.
-
-    The choice depends on the numbers alone, so that nodes which never talk keep the same ones.
-    """
-    return set({step & -step: step for step in sorted(steps)}.values())
-
-
-def _drop(bundles: Iterable[TensorFile]) -> int:
+def _drop_steps(files: Collection[TensorFile], steps: list[int], excess: int) -> int:
+    """Drop the files of one step after another until `excess` is freed. Return the bytes freed."""
     freed = 0
-    for bundle in bundles:
-        freed += _size(bundle.path)
-        bundle.path.unlink(missing_ok=True)
-        _note_dropped(bundle.path.parent.parent, bundle.purpose, bundle.step)
+    for step in steps:
+        if freed >= excess:
+            break
+        freed += _drop_all(file for file in files if file.step == step)
+    return freed
+
+
+def _drop_all(files: Iterable[TensorFile]) -> int:
+    """Delete these files, and return the bytes freed."""
+    freed = 0
+    for file in files:
+        freed += _size_on_disk(file.path)
+        file.path.unlink(missing_ok=True)
+        _note_dropped(file.path.parent.parent, file.purpose, file.step)
     return freed
 
 
@@ -144,11 +197,11 @@ def _note_dropped(process: Path, what: str, which: object) -> None:
         print(json.dumps([what, which]), file=file)
 
 
-def _size(path: Path) -> int:
-    """On disk: a segment is sparse until it is full."""
+def _size_on_disk(path: Path) -> int:
+    """Return the space that a file takes, which for a sparse segment is less than its length."""
     try:
         status = path.stat()
     except FileNotFoundError:
         return 0
-    whole_blocks = math.ceil(status.st_size / _BLOCK_BYTES) * _BLOCK_BYTES
-    return min(whole_blocks, status.st_blocks * 512) or status.st_size
+    whole_blocks = math.ceil(status.st_size / _FILE_SYSTEM_BLOCK_BYTES) * _FILE_SYSTEM_BLOCK_BYTES
+    return min(whole_blocks, status.st_blocks * _STAT_BLOCK_BYTES) or status.st_size
