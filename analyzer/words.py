@@ -1,49 +1,70 @@
-"""Numbers and lists as they appear in sentences."""
+"""Formats counts, ranges, lists and percentages for the sentences of findings and reports."""
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-_SMALLEST_FRACTION = 1e-6  # that sketches can measure
+# Distances are estimated from sketches, which cannot measure a smaller relative difference.
+_SMALLEST_MEASURABLE_FRACTION = 1e-6
 
 
 def counted(count: int, noun: str) -> str:
-    plural = f"{noun}es" if noun.endswith(("s", "ch")) else f"{noun}s"
-    return f"{count:,} {noun if count == 1 else plural}"
+    """Return a count with its noun, such as `1 step` or `1,024 batches`."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    suffix = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{suffix}"
 
 
 def span_of_ranks(ranks: Iterable[int]) -> str:
+    """Return rank numbers as ranges, such as `rank 3` or `ranks 0-2, 5`."""
     return span_of(ranks, "rank")
 
 
 def span_of(numbers: Iterable[int], noun: str, most: int | None = None) -> str:
-    """`rank 3`, or `ranks 0-2, 5`. Beyond `most` parts, the middle ones are left out."""
+    """Return numbers as ranges after their noun, such as `step 3` or `steps 0-2, 5`.
+
+    If there are more than `most` ranges, `...` replaces the middle ones.
+    """
     ordered = sorted(numbers)
-    parts = []
-    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (number for _, number in pairs)
-        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
+    ranges: list[list[int]] = []
+    for number in ordered:
+        if ranges and ranges[-1][-1] + 1 == number:
+            ranges[-1].append(number)
+        else:
+            ranges.append([number])
+    parts = [f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranges]
     if most and len(parts) > most:
         parts[most // 2 : -most // 2] = ["..."]
-    return f"{noun if len(ordered) == 1 else f'{noun}s'} {', '.join(parts)}"
+    label = noun if len(ordered) == 1 else f"{noun}s"
+    return f"{label} {', '.join(parts)}"
 
 
 def some_of(names: Sequence[str], most: int = 2) -> str:
-    """`a`, `a and b`, or `a, b and 3 more`."""
+    """Return names as a list in a sentence: `a`, `a, b and c`, or `a, b and 3 more`.
+
+    Only `most` names are given, unless that would hide a single one.
+    """
     if len(names) > most + 1:
         return f"{', '.join(names[:most])} and {len(names) - most} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    halves = [", ".join(names[:-1]), *names[-1:]]
+    return " and ".join(half for half in halves if half)
 
 
 def percent(fraction: float, *, estimate: bool = False) -> str:
-    """Two digits, since distances come from sketches. `estimate` says so too."""
+    """Return a fraction as a percentage for a sentence. With `estimate`, begin with `about`.
+
+    It has two significant digits, since distances come from sketches.
+    """
     if math.isnan(fraction):
         return "an unknown amount"
-    if fraction < _SMALLEST_FRACTION:
+    if fraction < _SMALLEST_MEASURABLE_FRACTION:
         return "too little to measure"
-    return f"{'about ' if estimate else ''}{float(f'{100 * fraction:.2g}'):g}%"
+    rounded = float(f"{100 * fraction:.2g}")
+    return f"about {rounded:g}%" if estimate else f"{rounded:g}%"
 
 
 def short_percent(fraction: float) -> str:
-    """For a table."""
-    return "<0.0001%" if fraction < _SMALLEST_FRACTION else percent(fraction)
+    """Return a fraction as a percentage for a table's cell."""
+    if fraction < _SMALLEST_MEASURABLE_FRACTION:
+        return "<0.0001%"
+    return percent(fraction)

@@ -1,4 +1,4 @@
-"""Read a run, or annotate one from inside. `trace record` needs none of this.
+"""The public Python API: read a run, or annotate one from inside. `trace record` needs none of it.
 
 `open_run`, `check`, `diff` and `replay` import no torch, and are loaded when first used. Outside a
 recording, `log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay in a
@@ -15,7 +15,8 @@ from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-_ON_FIRST_USE = {
+# These names are imported on first use, so that a training script which only annotates stays light.
+_LAZY_NAMES_BY_MODULE = {
     "ranktrace._api.run": ("Run", "TraceError", "open_run"),
     "ranktrace._api.answers": (
         "Comparison",
@@ -48,7 +49,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> _Any:
-        for module, names in _ON_FIRST_USE.items():
+        for module, names in _LAZY_NAMES_BY_MODULE.items():
             if name in names:
                 return getattr(_importlib.import_module(module), name)
         raise AttributeError(f"module 'ranktrace' has no attribute '{name}'")
@@ -91,10 +92,10 @@ def record(
     snapshot_every: int | None = None,
     max_size: str | int | None = None,
 ) -> _Iterator[_Path]:
-    """Record what this process does inside the block, and give the run's folder.
+    """Record what this process does inside the block, and yield the run's folder.
 
     The arguments are the options of `trace record`, and a wrong one raises ValueError. The ranks
-    of a job must all name the same `output`. Inside another recording, that one goes on.
+    of a job must all name the same `output`. Inside another recording, the outer one goes on.
     """
     from ranktrace._tracer.runtime.in_process import recording
 
@@ -110,7 +111,7 @@ def log(name: str, value: _Any) -> None:
 
 
 def mark_step() -> None:
-    """End a step here. A program that marks its steps decides them all."""
+    """End a step here. Once a program marks a step, only its marks end steps."""
     _annotate("mark_step")
 
 

@@ -1,4 +1,8 @@
-"""The fixture `training_trace`. pytest loads this file always, so it imports nothing more."""
+"""The pytest plugin, which provides the fixture `training_trace`.
+
+pytest loads this file in every project that has ranktrace installed, so it imports the rest of
+ranktrace only when a test asks for the fixture.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the option --ranktrace-update."""
     parser.getgroup("ranktrace").addoption(
         "--ranktrace-update",
         action="store_true",

@@ -1,4 +1,7 @@
-"""What a file of own rules imports. `trace check --rules FILE` loads it; see docs/check.md."""
+"""The public names for users' own rules, which `trace check --rules FILE` loads.
+
+docs/check.md shows how to write one.
+"""
 
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule

@@ -1,7 +1,7 @@
-"""Writes a run's tables as Parquet files."""
+"""Writes a run's tables as Parquet files, for `trace export`."""
 
+import contextlib
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -9,30 +9,33 @@ import pyarrow.parquet as pq
 from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.export.schemas import SCHEMAS
 from ranktrace._analyzer.export.selection import ExportSelection
-from ranktrace._analyzer.export.tables import batches
+from ranktrace._analyzer.export.tables import table_batches
 from ranktrace._analyzer.trace.output_file import atomic_output
 from ranktrace._tracer.format.errors import TraceError
 
 
 def write_parquet(
-    chosen: ExportSelection, findings: Iterable[Finding], folder: Path
+    selection: ExportSelection, findings: Iterable[Finding], folder: Path
 ) -> dict[Path, int]:
-    """Earlier tables are replaced once all the new ones are whole. Returns each file's rows."""
-    _make(folder)
-    counts = {}
-    with ExitStack() as drafts:
+    """Write a file for each table into `folder`, and return the number of rows in each.
+
+    The files of an earlier export are replaced only once all the new ones are complete.
+    """
+    _make_folder(folder)
+    row_counts = {}
+    with contextlib.ExitStack() as outputs:
         for name, schema in SCHEMAS.items():
             path = folder / f"{name}.parquet"
-            file = drafts.enter_context(atomic_output(path, chosen.run.path, path.name))
-            counts[path] = 0
+            file = outputs.enter_context(atomic_output(path, selection.run.path, path.name))
+            row_counts[path] = 0
             with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-                for batch in batches(name, chosen, lambda: findings):
+                for batch in table_batches(name, selection, lambda: findings):
                     writer.write_batch(batch)
-                    counts[path] += batch.num_rows
-    return counts
+                    row_counts[path] += batch.num_rows
+    return row_counts
 
 
-def _make(folder: Path) -> None:
+def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except FileExistsError as error:

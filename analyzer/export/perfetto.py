@@ -1,4 +1,9 @@
-"""A run in the Trace Event Format, which ui.perfetto.dev opens: one process for each rank."""
+"""Writes a run in Chrome's Trace Event Format, which ui.perfetto.dev opens.
+
+Each rank is a process. Its steps, findings and calls are slices on tracks, which the format calls
+threads, and its loss and other metrics are counters. In an entry, `ph` gives the type: "X" for a
+slice, "i" for an instant, "C" for a counter's value and "M" for a name. Times are in microseconds.
+"""
 
 import json
 import math
@@ -8,10 +13,13 @@ from pathlib import Path
 
 from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.export.selection import ExportSelection
-from ranktrace._analyzer.report.content.describe import describe_event, is_metadata_event
+from ranktrace._analyzer.report.content.events import (
+    collective_numbers,
+    describe_event,
+    is_metadata_event,
+)
+from ranktrace._analyzer.report.content.source import format_location
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.links import collective_numbers
-from ranktrace._analyzer.report.text.terminal import format_location
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.output_file import atomic_output
 from ranktrace._analyzer.trace.rank import Rank
@@ -20,144 +28,171 @@ from ranktrace._analyzer.training.step_metrics import StepMetrics, all_step_metr
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind
 
-_COUNTERS = ("gradient_norm", "gradient_norm_before_clipping", "update_ratio", "loss_scale")
-# These overlap other calls without nesting in them, and slices of one track must nest.
-_APART: dict[str, str] = {
+_STEP_COUNTERS = ("gradient_norm", "gradient_norm_before_clipping", "update_ratio", "loss_scale")
+# Slices on one track must nest. These overlap other calls without nesting, so they get their own.
+_SEPARATE_TRACKS: dict[str, str] = {
     Kind.COLLECTIVE: "collectives",
     Kind.NO_SYNC: "no_sync",
     Kind.PAUSE: "paused",
 }
-_STEPS, _FINDINGS = "steps", "findings"
 
 
-def write_timeline(chosen: ExportSelection, findings: Sequence[Finding], path: Path) -> int:
-    """Returns the number of calls."""
+def write_timeline(selection: ExportSelection, findings: Sequence[Finding], path: Path) -> int:
+    """Write the selected ranks and steps to `path`, and return the number of calls written."""
     calls = 0
-    with atomic_output(path, chosen.run.path, "timeline.json") as file:
+    with atomic_output(path, selection.run.path, "timeline.json") as file:
         file.write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
-        for index, entry in enumerate(_Timeline(chosen, findings).entries()):
+        for index, entry in enumerate(_entries(selection, findings)):
+            if index:
+                file.write(b",\n")
             text = json.dumps(entry, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
-            file.write(b",\n" * bool(index) + text.encode(errors="replace"))
-            calls += "event" in entry.get("args", ())
+            file.write(text.encode(errors="replace"))
+            if "event" in entry.get("args", ()):
+                calls += 1
         file.write(b"\n]}\n")
     return calls
 
 
-def _counters(
-    rank: Rank, step: Step, whole: StepMetrics, first_optimizers: dict[int, str]
-) -> dict[str, float | None]:
-    """Each further optimizer of a segment has counters of its own, such as `loss of Adam#2`."""
-    counters = {name: getattr(whole, name) for name in _COUNTERS}
-    for measured in measure_updates(rank, step):
-        own, suffix = measured.figures, ""
-        if own.optimizer and own.optimizer != first_optimizers[step.segment]:
-            suffix = f" of {own.optimizer}"
-        counters.setdefault(f"loss{suffix}", own.loss)
-        counters.setdefault(f"learning_rate{suffix}", own.learning_rate)
-    return counters
+def _entries(selection: ExportSelection, findings: Sequence[Finding]) -> Iterator[Json]:
+    origin_ns = min((rank.events[0].start_ns for rank in selection.ranks if rank.events), default=0)
+    # Track ids begin above all process ids, since a track with its process's id is its main one.
+    next_track = max(selection.run.ranks) + 2
+    for rank in selection.ranks:
+        process = {"pid": rank.number + 1}  # 0 is the kernel's
+        title = f"rank {rank.number} on {rank.process.get('host', 'an unknown host')}"
+        yield process | {"ph": "M", "name": "process_name", "args": {"name": title}}
+        tracks = _TrackAllocator(next_track)
+        for entry in _RankTimeline(selection, rank, findings, tracks, origin_ns).entries():
+            yield process | entry
+        for track, name in tracks.names.items():
+            yield process | {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
+        next_track += len(tracks.names)
 
 
-class _Tracks:
-    """Gives each slice of one rank, in the order of their beginnings, a track where it nests."""
+class _TrackAllocator:
+    """Puts one rank's slices on tracks, and opens another track where a slice would not nest."""
 
     def __init__(self, first_id: int) -> None:
-        self.names: dict[int, str] = {}
+        self.names: dict[int, str] = {}  # by track
         self._first_id = first_id
-        self._open: dict[str, dict[int, list[int]]] = defaultdict(dict)  # the ends of open slices
+        # By name and track, the ends of the slices that are still open, from outer to inner.
+        self._open_ends: dict[str, dict[int, list[int]]] = defaultdict(dict)
 
-    def place(self, name: str, start: int, end: int, nests: bool = True) -> int:
-        for track, ends in self._open[name].items():
+    def allocate(self, name: str, start: int, end: int, may_nest: bool = True) -> int:
+        """Return a track of that name for a slice. Slices must come in order of their starts."""
+        for track, ends in self._open_ends[name].items():
             while ends and ends[-1] <= start:
                 ends.pop()
-            if not ends or (nests and end <= ends[-1]):
+            if not ends or (may_nest and end <= ends[-1]):
                 ends.append(end)
                 return track
         track = self._first_id + len(self.names)
-        self.names[track], self._open[name][track] = name, [end]
+        self.names[track] = name
+        self._open_ends[name][track] = [end]
         return track
 
 
-class _Timeline:
-    def __init__(self, chosen: ExportSelection, findings: Sequence[Finding]) -> None:
-        self._chosen, self._run, self._findings = chosen, chosen.run, findings
-        starts = [rank.events[0].start_ns for rank in chosen.ranks if rank.events]
-        self._origin = min(starts, default=0)
-        self._meetings = collective_numbers(chosen.run)
+class _RankTimeline:
+    """Makes the slices and counters of one rank."""
+
+    def __init__(
+        self,
+        selection: ExportSelection,
+        rank: Rank,
+        findings: Sequence[Finding],
+        tracks: _TrackAllocator,
+        origin_ns: int,
+    ) -> None:
+        self._selection = selection
+        self._run = selection.run
+        self._rank = rank
+        self._findings = [finding for finding in findings if rank.number in finding.ranks]
+        self._tracks = tracks
+        self._origin_ns = origin_ns
+        self._collective_numbers = collective_numbers(selection.run)
+        # Calls and steps that never ended are drawn up to this time.
+        self._last_seen_ns = max((e.end_ns or e.start_ns for e in rank.events), default=0)
+        if not rank.exit:
+            self._last_seen_ns = max(self._last_seen_ns, int(rank.last_alive * 1e9))
 
     def entries(self) -> Iterator[Json]:
-        first_track = max(self._run.ranks) + 2  # a track with a process's number is its main one
-        for rank in self._chosen.ranks:
-            tracks, process = _Tracks(first_track), {"pid": rank.number + 1}  # 0 is the kernel's
-            title = f"rank {rank.number} on {rank.process.get('host', 'an unknown host')}"
-            yield process | {"ph": "M", "name": "process_name", "args": {"name": title}}
-            yield from (process | entry for entry in self._of_rank(rank, tracks))
-            for track, name in tracks.names.items():
-                yield process | {
-                    "ph": "M",
-                    "name": "thread_name",
-                    "tid": track,
-                    "args": {"name": name},
-                }
-            first_track += len(tracks.names)
-
-    def _of_rank(self, rank: Rank, tracks: _Tracks) -> Iterator[Json]:
-        last_seen = max((e.end_ns or e.start_ns for e in rank.events), default=0)
-        if not rank.exit:
-            last_seen = max(last_seen, int(rank.last_alive * 1e9))
-        first_optimizers: dict[int, str] = {}
-        for step, measured in zip(rank.steps, all_step_metrics(self._run, rank), strict=True):
-            if measured.optimizer:
-                first_optimizers.setdefault(step.segment, measured.optimizer)
-            if not (self._chosen.covers(step.number) and step.events):
+        first_optimizers: dict[int, str] = {}  # by segment
+        all_metrics = all_step_metrics(self._run, self._rank)
+        for step, metrics in zip(self._rank.steps, all_metrics, strict=True):
+            if metrics.optimizer:
+                first_optimizers.setdefault(step.segment, metrics.optimizer)
+            if not self._selection.covers(step.number) or not step.events:
                 continue
-            start = step.events[0].start_ns
-            end = max((step.last and step.last.end_ns) or last_seen, start)
-            title = (
-                f"step {step.number}"
-                if step.last
-                else f"after the last update (step {step.number})"
-            )
-            yield self._slice(title, start, end, tracks.place(_STEPS, start, end, nests=False))
-            yield from self._marks(rank, step, tracks, end)
-            for name, value in _counters(rank, step, measured, first_optimizers).items():
-                if value is not None and math.isfinite(value):
-                    yield {"ph": "C", "name": name, "ts": self._time(start), "args": {"": value}}
+            yield from self._step_and_findings(step)
+            yield from self._counters(step, metrics, first_optimizers.get(step.segment))
             for event in step.events:
                 if not is_metadata_event(event):
-                    yield self._call(event, tracks, last_seen)
+                    yield self._call(event)
 
-    def _marks(self, rank: Rank, step: Step, tracks: _Tracks, end: int) -> Iterator[Json]:
+    def _step_and_findings(self, step: Step) -> Iterator[Json]:
         start = step.events[0].start_ns
-        for each in self._findings:
-            if each.step == step.number and rank.number in each.ranks:
-                facts = {"message": each.message, "fix": each.remedy}
-                facts |= {"ranks": span_of_ranks(each.ranks)}
-                facts |= (
-                    {"line": format_location(self._run, each.sites[0].location)}
-                    if each.sites
-                    else {}
-                )
-                track = tracks.place(_FINDINGS, start, end)
-                title = f"{each.severity}: {each.rule}"
-                yield self._slice(title, start, end, track) | {"cat": "finding", "args": facts}
+        end = step.last.end_ns if step.last and step.last.end_ns else self._last_seen_ns
+        end = max(end, start)
+        title = f"step {step.number}"
+        if not step.last:
+            title = f"after the last update ({title})"
+        track = self._tracks.allocate("steps", start, end, may_nest=False)
+        yield self._slice(title, start, end, track)
+        for finding in self._findings:
+            if finding.step == step.number:
+                yield self._finding(finding, start, end)
 
-    def _call(self, event: Event, tracks: _Tracks, last_seen: int) -> Json:
+    def _finding(self, finding: Finding, start: int, end: int) -> Json:
+        args = {
+            "message": finding.message,
+            "fix": finding.remedy,
+            "ranks": span_of_ranks(finding.ranks),
+        }
+        if finding.sites:
+            args["line"] = format_location(self._run, finding.sites[0].location)
+        track = self._tracks.allocate("findings", start, end)
+        title = f"{finding.severity}: {finding.rule}"
+        return self._slice(title, start, end, track) | {"cat": "finding", "args": args}
+
+    def _counters(
+        self, step: Step, metrics: StepMetrics, first_optimizer: str | None
+    ) -> Iterator[Json]:
+        """Each further optimizer of a segment has counters of its own, such as `loss of Adam#2`."""
+        values = {name: getattr(metrics, name) for name in _STEP_COUNTERS}
+        for measured in measure_updates(self._rank, step):
+            optimizer = measured.figures.optimizer
+            suffix = f" of {optimizer}" if optimizer and optimizer != first_optimizer else ""
+            values.setdefault(f"loss{suffix}", measured.figures.loss)
+            values.setdefault(f"learning_rate{suffix}", measured.figures.learning_rate)
+        timestamp = self._timestamp(step.events[0].start_ns)
+        for name, value in values.items():
+            if value is not None and math.isfinite(value):
+                yield {"ph": "C", "name": name, "ts": timestamp, "args": {"": value}}
+
+    def _call(self, event: Event) -> Json:
+        args: Json = {"event": event.seq, "step": event.step}
+        if remarks := describe_event(event):
+            args["what"] = remarks
+        if event.stack:
+            args["line"] = format_location(self._run, event.stack[0])
+            args["source"] = self._run.source_line(event.stack[0])
+        if event in self._collective_numbers:
+            args["collective"] = self._collective_numbers[event]
+
         start = event.start_ns
-        end = max(last_seen if event.end_ns is None else event.end_ns, start)
-        facts: Json = {"event": event.seq, "step": event.step}
-        facts |= {"what": what} if (what := describe_event(event)) else {}
-        for at in event.stack[:1]:
-            facts |= {"line": format_location(self._run, at), "source": self._run.source_line(at)}
-        if event in self._meetings:
-            facts["collective"] = self._meetings[event]
-        apart = _APART.get(event.kind)
-        name = apart or (f"calls, thread {event.thread}" if event.thread else "calls")
-        track = tracks.place(name, start, end, nests=not apart)
-        return self._slice(event.name, start, end, track) | {"cat": event.kind, "args": facts}
+        end = max(self._last_seen_ns if event.end_ns is None else event.end_ns, start)
+        if event.kind in _SEPARATE_TRACKS:
+            track = self._tracks.allocate(_SEPARATE_TRACKS[event.kind], start, end, may_nest=False)
+        else:
+            track_name = f"calls, thread {event.thread}" if event.thread else "calls"
+            track = self._tracks.allocate(track_name, start, end)
+        return self._slice(event.name, start, end, track) | {"cat": event.kind, "args": args}
 
     def _slice(self, name: str, start: int, end: int, track: int) -> Json:
-        extent = {"ph": "X", "dur": (end - start) / 1000} if end > start else {"ph": "i", "s": "t"}
-        return {"name": name, "tid": track, "ts": self._time(start), **extent}
+        entry = {"name": name, "tid": track, "ts": self._timestamp(start)}
+        if end > start:
+            return entry | {"ph": "X", "dur": (end - start) / 1000}
+        return entry | {"ph": "i", "s": "t"}  # an instant, whose scope is its track
 
-    def _time(self, nanoseconds: int) -> float:
-        return max(nanoseconds - self._origin, 0) / 1000
+    def _timestamp(self, nanoseconds: int) -> float:
+        return max(nanoseconds - self._origin_ns, 0) / 1000

@@ -1,14 +1,21 @@
-"""The columns of the exported tables. docs/export.md explains them, and they stay as they are."""
+"""The columns of the exported tables, which docs/export.md explains.
+
+Users' queries depend on these names and types, so they must stay. `tables` makes the rows, with
+their values in the same order.
+"""
 
 import pyarrow as pa
 
 from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
 
-VERSION = 1
+VERSION = 1  # stored in the metadata of each table
 
 # Hashes apart, every whole number is an int64, so that no arithmetic on a column wraps.
-_INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
-_INTS, _TIME = pa.list_(_INT), pa.timestamp("ns", "UTC")
+_INT = pa.int64()
+_INTS = pa.list_(_INT)
+_FLOAT = pa.float64()
+_TEXT = pa.string()
+_TIME = pa.timestamp("ns", "UTC")
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:

@@ -1,4 +1,7 @@
-"""A run as Arrow record batches, a bounded number of rows at a time."""
+"""Turns a run into the rows of the exported tables, as Arrow record batches of bounded size.
+
+Each row is a tuple whose values are in the order of the table's columns in `schemas`.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +15,7 @@ from ranktrace._analyzer.check.config import matches_any
 from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.export.schemas import SCHEMAS
 from ranktrace._analyzer.export.selection import ExportSelection
-from ranktrace._analyzer.report.content.describe import exception_of
+from ranktrace._analyzer.report.content.events import exception_of
 from ranktrace._analyzer.report.json import dump_json
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.tensor_names import full_tensor_name
@@ -20,151 +23,184 @@ from ranktrace._analyzer.training.step_metrics import all_step_metrics, measure_
 from ranktrace._analyzer.training.update_ratios import stack_fingerprints
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.fingerprint import SKETCH_BUCKETS
-from ranktrace._tracer.format.reading.reader import Location, RecordedTensor
+from ranktrace._tracer.format.locations import Location
+from ranktrace._tracer.format.tensor import RecordedTensor
 
-Row = tuple[Any, ...]
-Batches = Iterator[pa.RecordBatch]
+_Row = tuple[Any, ...]
 
-_ROWS_AT_ONCE = 65_536
+_ROWS_AT_ONCE = 65_536  # bounds the memory that the export of a long run takes
+
+# These last columns of the table `fingerprints` are copied from NumPy arrays, and `sketch` follows.
+_FINGERPRINT_COLUMNS = ("hash", "norm", "max_abs", "nonfinite")
 
 
-def batches(
+def table_batches(
     table: str,
-    chosen: ExportSelection,
+    selection: ExportSelection,
     findings: Callable[[], Iterable[Finding]],
     name: str = "*",
     role: str | None = None,
-) -> Batches:
-    """The glob `name` and `role` narrow the fingerprints."""
+) -> Iterator[pa.RecordBatch]:
+    """Return the batches of the table that `table` names.
+
+    `findings` is called only for the table of findings, since a check takes time. The glob `name`
+    and `role` narrow the table of fingerprints.
+    """
     if table == "fingerprints":
-        return _fingerprints(chosen, name, role)
+        return _fingerprint_batches(selection, name, role)
     if table == "findings":
-        rows = _findings(chosen, findings())
+        rows = _finding_rows(selection, findings())
     else:
-        makers = {"ranks": _ranks, "steps": _steps, "updates": _updates, "events": _events}
-        rows = makers[table](chosen)
+        rows = _ROW_FUNCTIONS[table](selection)
     schema = SCHEMAS[table]
-    return (pa.record_batch(_columns(schema, chunk), schema) for chunk in _chunks(rows))
+    return (pa.record_batch(_to_columns(schema, chunk), schema) for chunk in _chunks(rows))
 
 
-def _ranks(chosen: ExportSelection) -> Iterator[Row]:
-    return (
-        (
-            rank.number,
-            chosen.run.attempt,
-            rank.process.get("host"),
-            int(rank.process.get("started", 0) * 1e9),
-            rank.step_count,
-            rank.ended_well,
-        )
-        for rank in chosen.ranks
-    )
+def _rank_rows(selection: ExportSelection) -> Iterator[_Row]:
+    for rank in selection.ranks:
+        host = rank.process.get("host")
+        started_ns = int(rank.process.get("started", 0) * 1e9)
+        yield rank.number, selection.run.attempt, host, started_ns, rank.step_count, rank.ended_well
 
 
-def _steps(chosen: ExportSelection) -> Iterator[Row]:
-    return (
-        (rank.number, *each)
-        for rank in chosen.ranks
-        for each in all_step_metrics(chosen.run, rank)
-        if chosen.covers(each.step)
-    )
+def _step_rows(selection: ExportSelection) -> Iterator[_Row]:
+    for rank in selection.ranks:
+        for metrics in all_step_metrics(selection.run, rank):
+            if selection.covers(metrics.step):
+                yield (rank.number, *metrics)
 
 
-def _updates(chosen: ExportSelection) -> Iterator[Row]:
-    for rank in chosen.ranks:
-        for step in chosen.steps_of(rank):
+def _update_rows(selection: ExportSelection) -> Iterator[_Row]:
+    for rank in selection.ranks:
+        for step in selection.steps_of(rank):
             if step.updates:
                 for measured in measure_updates(rank, step):
                     yield (rank.number, *measured.figures)
 
 
-def _events(chosen: ExportSelection) -> Iterator[Row]:
-    place = functools.cache(functools.partial(_place, chosen.run))
-    return (
-        (
-            rank.number,
-            event.step,
-            event.seq,
-            event.parent and event.parent.seq,
-            event.kind,
-            event.subject,
-            event.thread,
-            event.start_ns,
-            event.seconds,
-            exception_of(event),
-            *place(event.stack[:1]),
-            dump_json(event.details | event.outcome, indent=None),
+def _event_rows(selection: ExportSelection) -> Iterator[_Row]:
+    file_and_line = functools.cache(functools.partial(_file_and_line, selection.run))
+    for rank in selection.ranks:
+        for event in selection.events_of(rank):
+            yield (
+                rank.number,
+                event.step,
+                event.seq,
+                event.parent.seq if event.parent else None,
+                event.kind,
+                event.subject,
+                event.thread,
+                event.start_ns,
+                event.seconds,
+                exception_of(event),
+                *file_and_line(event.stack[:1]),
+                dump_json(event.details | event.outcome, indent=None),
+            )
+
+
+_ROW_FUNCTIONS = {
+    "ranks": _rank_rows,
+    "steps": _step_rows,
+    "updates": _update_rows,
+    "events": _event_rows,
+}
+
+
+def _finding_rows(selection: ExportSelection, findings: Iterable[Finding]) -> Iterator[_Row]:
+    selected_ranks = {rank.number for rank in selection.ranks}
+    for finding in findings:
+        affected = finding.ranks or selected_ranks  # a finding without ranks is about all
+        if not selection.covers(finding.step) or selected_ranks.isdisjoint(affected):
+            continue
+        yield (
+            finding.rule,
+            finding.category,
+            finding.severity,
+            finding.step,
+            list(finding.ranks),
+            list(finding.blame),
+            [_valid_utf8(name) for name in finding.tensors],
+            finding.message,
+            finding.consequence,
+            finding.remedy,
+            *_file_and_line(selection.run, [site.location for site in finding.sites]),
         )
-        for rank in chosen.ranks
-        for step in chosen.steps_of(rank)
-        for event in step.events
-    )
 
 
-def _findings(chosen: ExportSelection, findings: Iterable[Finding]) -> Iterator[Row]:
-    numbers = {rank.number for rank in chosen.ranks}
-    return (
-        (
-            *(each.rule, each.category, each.severity, each.step),
-            *map(list, (each.ranks, each.blame, map(_encodable, each.tensors))),
-            *(each.message, each.consequence, each.remedy),
-            *_place(chosen.run, [site.location for site in each.sites]),
-        )
-        for each in findings
-        if chosen.covers(each.step) and numbers.intersection(each.ranks or numbers)
-    )
-
-
-def _fingerprints(chosen: ExportSelection, name: str, role: str | None) -> Batches:
+def _fingerprint_batches(
+    selection: ExportSelection, name: str, role: str | None
+) -> Iterator[pa.RecordBatch]:
     schema = SCHEMAS["fingerprints"]
-    for chunk in _chunks(_read_tensors(chosen, name, role)):
-        described, tensors = zip(*chunk, strict=True)
-        rows = stack_fingerprints(tensors)
-        columns = _columns(schema, described)
-        for field in schema.names[len(columns) : -1]:
-            columns.append(pa.array(np.ascontiguousarray(rows[field]), schema.field(field).type))
-        sketches = pa.FixedSizeListArray.from_arrays(rows["sketch"].ravel(), SKETCH_BUCKETS)
-        yield pa.record_batch([*columns, sketches], schema)
+    for chunk in _chunks(_selected_tensors(selection, name, role)):
+        rows, tensors = zip(*chunk, strict=True)
+        columns = _to_columns(schema, rows)
+        fingerprints = stack_fingerprints(tensors)
+        for column in _FINGERPRINT_COLUMNS:
+            values = np.ascontiguousarray(fingerprints[column])
+            columns.append(pa.array(values, schema.field(column).type))
+        sketches = fingerprints["sketch"].ravel()
+        columns.append(pa.FixedSizeListArray.from_arrays(sketches, SKETCH_BUCKETS))
+        yield pa.record_batch(columns, schema)
 
 
-def _read_tensors(
-    chosen: ExportSelection, glob: str, role: str | None
-) -> Iterator[tuple[Row, RecordedTensor]]:
-    is_wanted = functools.cache(lambda name: name == glob or matches_any(name, [glob]))
-    holders = functools.cache(lambda ranks: span_of_ranks(ranks).partition(" ")[2] or None)
-    for rank in chosen.ranks:
-        for event in (event for step in chosen.steps_of(rank) for event in step.events):
+def _selected_tensors(
+    selection: ExportSelection, glob: str, role: str | None
+) -> Iterator[tuple[_Row, RecordedTensor]]:
+    """Yield each tensor that matches, after its row's values up to the fingerprint's columns."""
+
+    @functools.cache
+    def is_wanted(name: str) -> bool:
+        return name == glob or matches_any(name, [glob])
+
+    rank_ranges = functools.cache(_rank_ranges)
+    for rank in selection.ranks:
+        for event in selection.events_of(rank):
             for reading in event.readings if role is None else event.readings_of(role):
                 model = rank.shared_name(reading.owner) or None
-                head = (rank.number, event.step, event.seq, reading.role, model)
-                replicas = holders(reading.replicas)
-                for own_name, tensor in reading.tensors().items():
-                    if is_wanted(name := full_tensor_name(event, reading.role, own_name)):
-                        layout = map((tensor.layout or {}).get, ("dtype", "shape", "whole_shape"))
-                        yield (*head, name, *layout, replicas, tensor.value), tensor
+                where = (rank.number, event.step, event.seq, reading.role, model)
+                replicas = rank_ranges(reading.replicas)
+                for stored_name, tensor in reading.tensors().items():
+                    name = full_tensor_name(event, reading.role, stored_name)
+                    if is_wanted(name):
+                        yield (*where, name, *_layout_of(tensor), replicas, tensor.value), tensor
 
 
-def _place(run: Run, stack: Sequence[Location]) -> Row:
-    return (run.short_path(stack[0].file), stack[0].line) if stack else (None, None)
+def _layout_of(tensor: RecordedTensor) -> _Row:
+    if not tensor.layout:
+        return None, None, None
+    return tensor.layout.get("dtype"), tensor.layout.get("shape"), tensor.layout.get("whole_shape")
 
 
-def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+def _rank_ranges(ranks: Sequence[int]) -> str | None:
+    """Return rank numbers as `0-3, 8`, or None if there are none."""
+    _noun, _, ranges = span_of_ranks(ranks).partition(" ")
+    return ranges or None
+
+
+def _file_and_line(run: Run, stack: Sequence[Location]) -> _Row:
+    if not stack:
+        return None, None
+    return run.short_path(stack[0].file), stack[0].line
+
+
+def _chunks(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
     while chunk := list(islice(rows, _ROWS_AT_ONCE)):
         yield chunk
 
 
-def _columns(schema: pa.Schema, rows: Sequence[Row]) -> list[pa.Array]:
-    """The schema's first columns, as many as the rows have."""
-    return [*map(_column, schema.types, zip(*rows, strict=True))]
+def _to_columns(schema: pa.Schema, rows: Sequence[_Row]) -> list[pa.Array]:
+    """Return the schema's first columns, as many as the rows have values."""
+    values_by_column = zip(*rows, strict=True)
+    return list(map(_to_array, schema.types, values_by_column))
 
 
-def _column(kind: pa.DataType, values: Row) -> pa.Array:
+def _to_array(data_type: pa.DataType, values: _Row) -> pa.Array:
     try:
-        return pa.array(values, kind)
+        return pa.array(values, data_type)
     except UnicodeError:
-        return pa.array([value and _encodable(value) for value in values], kind)
+        return pa.array([_valid_utf8(text) if text else text for text in values], data_type)
 
 
-def _encodable(text: str) -> str:
-    """A file name that is not UTF-8 has lone surrogates, and Arrow holds nothing but UTF-8."""
+def _valid_utf8(text: str) -> str:
+    """Escape the lone surrogates of a file name that is not UTF-8, since Arrow refuses them."""
     return text.encode(errors="backslashreplace").decode()

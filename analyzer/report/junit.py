@@ -1,4 +1,7 @@
-"""A verdict as JUnit XML: one test case for each rule, which fails on a warning or an error."""
+"""Renders a check as JUnit XML for CI servers.
+
+Each attempt is a test suite, and each rule a test case that fails on a warning or an error.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,42 +13,35 @@ from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.report.text.findings import finding_lines
 from ranktrace._analyzer.trace.run import Run
 
-_NOT_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_NOT_ALLOWED_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(checked: Sequence[CheckedAttempt]) -> str:
-    """With a test suite for each attempt."""
+def junit_xml(attempts: Sequence[CheckedAttempt]) -> str:
+    """Return the XML document for the checks of a run's attempts."""
     root = ElementTree.Element("testsuites")
-    for run, verdict in sorted_by_attempt(checked):
-        root.append(_suite(run, verdict, is_one_of_several=len(checked) > 1))
+    for run, result in sorted_by_attempt(attempts):
+        root.append(_test_suite(run, result, is_one_of_several=len(attempts) > 1))
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
     return document.decode()
 
 
-def _suite(run: Run, verdict: CheckResult, *, is_one_of_several: bool) -> ElementTree.Element:
-    title, group = f"trace check {run.path}", "ranktrace"
-    if is_one_of_several:  # CI servers take cases with equal class and name for one
-        title, group = f"{title} --attempt {run.attempt}", f"ranktrace.attempt{run.attempt}"
-    reasons = dict(verdict.skipped)
-    names = sorted({*verdict.applied, *reasons})
-    suite = ElementTree.Element("testsuite", name=_text(title))
-    for name in names:
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name=_text(name))
-        findings = [finding for finding in verdict.findings if finding.rule == name]
-        if alarms := [finding for finding in findings if finding.is_alarm]:
-            facts = {"message": _text(alarms[0].message), "type": str(alarms[0].severity)}
-            ElementTree.SubElement(case, "failure", facts).text = _described(run, findings)
-        elif withheld := [each for each in verdict.withheld_alarms if each.rule == name]:
-            error = ElementTree.SubElement(case, "error", message="withheld: the trace has a gap")
-            error.text = _described(run, withheld)
-        elif findings:
-            ElementTree.SubElement(case, "system-out").text = _described(run, findings)
-        elif name in reasons:
-            ElementTree.SubElement(case, "skipped", message=_text(reasons[name]))
+def _test_suite(run: Run, result: CheckResult, *, is_one_of_several: bool) -> ElementTree.Element:
+    title = f"trace check {run.path}"
+    class_name = "ranktrace"
+    if is_one_of_several:  # CI servers merge cases whose class and name are equal
+        title += f" --attempt {run.attempt}"
+        class_name += f".attempt{run.attempt}"
+
+    suite = ElementTree.Element("testsuite", name=_xml_text(title))
+    skip_reasons = dict(result.skipped)
+    for rule in sorted({*result.applied, *skip_reasons}):
+        case = ElementTree.SubElement(suite, "testcase", classname=class_name, name=_xml_text(rule))
+        _add_outcome(case, run, result, rule, skip_reasons.get(rule))
     if run.damage:
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name="whole trace")
-        ElementTree.SubElement(case, "error", message=_text("; ".join(run.damage)))
+        case = ElementTree.SubElement(suite, "testcase", classname=class_name, name="whole trace")
+        ElementTree.SubElement(case, "error", message=_xml_text("; ".join(run.damage)))
+
     suite.set("errors", str(len(suite.findall("*/error"))))
     suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("*/failure"))))
@@ -53,9 +49,31 @@ def _suite(run: Run, verdict: CheckResult, *, is_one_of_several: bool) -> Elemen
     return suite
 
 
-def _described(run: Run, findings: list[Finding]) -> str:
-    return _text("\n".join(line.plain for each in findings for line in finding_lines(run, each)))
+def _add_outcome(
+    case: ElementTree.Element, run: Run, result: CheckResult, rule: str, skip_reason: str | None
+) -> None:
+    """Add the element that says how one rule fared. A rule that passed quietly gets none."""
+    findings = [finding for finding in result.findings if finding.rule == rule]
+    alarms = [finding for finding in findings if finding.is_alarm]
+    withheld = [finding for finding in result.withheld_alarms if finding.rule == rule]
+    if alarms:
+        attributes = {"message": _xml_text(alarms[0].message), "type": str(alarms[0].severity)}
+        ElementTree.SubElement(case, "failure", attributes).text = _findings_text(run, findings)
+    elif withheld:
+        error = ElementTree.SubElement(case, "error", message="withheld: the trace has a gap")
+        error.text = _findings_text(run, withheld)
+    elif findings:
+        ElementTree.SubElement(case, "system-out").text = _findings_text(run, findings)
+    elif skip_reason is not None:
+        ElementTree.SubElement(case, "skipped", message=_xml_text(skip_reason))
 
 
-def _text(text: str) -> str:
-    return _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", text)
+def _findings_text(run: Run, findings: list[Finding]) -> str:
+    lines: list[str] = []
+    for finding in findings:
+        lines += [line.plain for line in finding_lines(run, finding)]
+    return _xml_text("\n".join(lines))
+
+
+def _xml_text(text: str) -> str:
+    return _NOT_ALLOWED_IN_XML.sub("\N{REPLACEMENT CHARACTER}", text)

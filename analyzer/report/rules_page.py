@@ -1,4 +1,4 @@
-"""Writes docs/rules.md from the rules' own documentation: `make docs`."""
+"""Prints docs/rules.md, which is made from the rules' own docstrings. `make docs` runs this."""
 
 from ranktrace._analyzer.check.finding import Category
 from ranktrace._analyzer.rules import all_rules
@@ -16,9 +16,13 @@ always wrong, and an **info** may be a choice. The rules whose names end in `-ch
 
 
 def rules_page() -> str:
-    rules = sorted(all_rules(), key=lambda rule: list(Category).index(rule.category))
-    rows = [f"| [{r.name}](#{r.name}) | {r.category} | {r.severity} | {r.summary} |" for r in rules]
-    sections = [f"\n## {rule.name}\n\n{rule.documentation}" for rule in rules]
+    """Return the page as Markdown: a table of all rules by category, and then their manuals."""
+    rows = []
+    sections = []
+    for rule in sorted(all_rules(), key=lambda rule: list(Category).index(rule.category)):
+        link = f"[{rule.name}](#{rule.name})"
+        rows.append(f"| {link} | {rule.category} | {rule.severity} | {rule.summary} |")
+        sections.append(f"\n## {rule.name}\n\n{rule.documentation}")
     return "\n".join([_INTRODUCTION, *rows, *sections, ""])
 
 

@@ -1,9 +1,9 @@
-"""Puts a file in its place whole or not at all, and never over a recording."""
+"""Writes a report, an export or an archive whole or not at all, and never over a recording."""
 
+import contextlib
 import os
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,23 +12,24 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.permissions import EVERYONE, mode_for_traces
 
 
-@contextmanager
+@contextlib.contextmanager
 def atomic_output(
     path: Path, run: Path, example: str, *, others: Sequence[Path] = (), mode: int = EVERYONE
 ) -> Iterator[BinaryIO]:
-    """Open a draft first, so that a bad path is refused before a long run is read.
+    """Yield a temporary file that replaces `path` when the block ends without an exception.
 
-    `example` is a usual name for such a file. It is no more readable than `mode`, the run and the
-    `others` that it quotes.
+    Enter the block before reading a long run, so that a bad path is refused at once. `example` is
+    a usual name for such a file, for use in messages. The file gets no more permissions than
+    `mode`, than the traces of `run`, or than those of the `others` runs that it quotes.
     """
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{Path(example).stem}-{secrets.token_hex(8)}.tmp"
     try:
-        if objection := _objection(target, run.resolve(), Path(example)):
-            raise TraceError(f"cannot write {path}: {objection}")
-        for each in (run, *others):
-            traces = [each] if each.is_file() else layout.finished_files(each)
-            mode &= mode_for_traces([*traces, *layout.segment_folders(each)], target.parent)
+        if problem := _problem_with(target, run.resolve(), Path(example)):
+            raise TraceError(f"cannot write {path}: {problem}")
+        for quoted in (run, *others):
+            traces = [quoted] if quoted.is_file() else layout.finished_files(quoted)
+            mode &= mode_for_traces([*traces, *layout.segment_folders(quoted)], target.parent)
         file = open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
         try:
             with file:
@@ -40,7 +41,8 @@ def atomic_output(
         raise TraceError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _objection(target: Path, run: Path, example: Path) -> str | None:
+def _problem_with(target: Path, run: Path, example: Path) -> str | None:
+    """Return why `target` must not be written, or None if it may be."""
     if target.is_dir():
         return f"it is a folder; name a file, such as {target / example}"
     if not target.parent.is_dir():
@@ -53,6 +55,10 @@ def _objection(target: Path, run: Path, example: Path) -> str | None:
 
 
 def _belongs_to_a_run(target: Path, run: Path, suffix: str) -> bool:
+    """Return whether `target` is named like a file of any run, or is a file of this one.
+
+    A file with the output's own `suffix` inside the run is an earlier output, and may be replaced.
+    """
     if layout.finished_place(target) or target.is_relative_to(run / layout.LIVE):
         return True
     if target.suffix == ".h5" and target.parent.suffix == f".{layout.TENSORS}":

@@ -1,11 +1,16 @@
-"""The figures that describe a step, as `show`, the curves and the exported tables give them."""
+"""Computes each step's loss, learning rate, gradient norm and duration on one rank.
 
-from bisect import bisect_left
+`trace show`, the report's curves, the exported tables and the rules about spikes all take their
+numbers from here, so that they agree. docs/figures.md defines them. The fields of `StepMetrics` and
+`OptimizerMetrics` are the columns of the exported tables `steps` and `updates`, in that order.
+"""
+
+import bisect
+import math
 from collections.abc import Iterator, Sequence
-from math import hypot
 from typing import NamedTuple
 
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
@@ -18,7 +23,7 @@ from ranktrace._tracer.format.vocabulary import Kind
 
 
 class OptimizerMetrics(NamedTuple):
-    """Of one optimizer in one step."""
+    """The numbers of one optimizer in one step."""
 
     step: int
     segment: int
@@ -30,7 +35,7 @@ class OptimizerMetrics(NamedTuple):
 
 
 class MeasuredUpdate(NamedTuple):
-    """The figures, and the calls that they come from."""
+    """One optimizer's numbers in one step, with the calls that they come from."""
 
     figures: OptimizerMetrics
     updates: Sequence[Update]
@@ -38,7 +43,10 @@ class MeasuredUpdate(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    """The loss and the learning rate are of the step's first optimizer, and the norms of all."""
+    """The numbers of a whole step.
+
+    The loss and the learning rate are those of its first optimizer. The norms cover all of them.
+    """
 
     step: int
     ending: str
@@ -54,7 +62,7 @@ class StepMetrics(NamedTuple):
 
 
 def all_step_metrics(run: Run, rank: Rank) -> Iterator[StepMetrics]:
-    """The tail comes last."""
+    """Yield the metrics of each of the rank's steps, and lastly those of the tail."""
     ratios = update_ratios(run, rank)
     for step in rank.steps:
         yield quick_step_metrics(rank, step)._replace(
@@ -63,12 +71,9 @@ def all_step_metrics(run: Run, rank: Rank) -> Iterator[StepMetrics]:
 
 
 def quick_step_metrics(rank: Rank, step: Step) -> StepMetrics:
-    """Without the update ratio, which takes reading all weights, and the loss scale."""
+    """Return a step's metrics without the loss scale and the costly update ratio."""
     measured = measure_updates(rank, step)
     first = measured[0].figures
-    before = rank.steps[step.number - 1].last if step.number else None
-    start = before.end_ns if before else next((e.start_ns for e in step.events), None)
-    end = step.last.end_ns if step.last else None
     return StepMetrics(
         step=step.number,
         ending=str(step.ending),
@@ -77,50 +82,73 @@ def quick_step_metrics(rank: Rank, step: Step) -> StepMetrics:
         gradient_norm=applied_norm(step.updates),
         update_ratio=None,
         loss_scale=None,
-        seconds=None if start is None or end is None else (end - start) / 1e9,
-        gradient_norm_before_clipping=_total_norm(rank, step, measured),
+        seconds=_duration(rank, step),
+        gradient_norm_before_clipping=_total_norm_before_clipping(rank, step, measured),
         optimizer=first.optimizer,
         segment=step.segment,
     )
 
 
 def measure_updates(rank: Rank, step: Step) -> list[MeasuredUpdate]:
-    """One for each update, in order. A step without any has one too."""
-    measured = []
-    for updates in _grouped(step.updates) or [[]]:
-        backwards = applied_backwards(rank, step, updates)
-        last = backwards[-1] if backwards else None
-        own = OptimizerMetrics(
-            step=step.number,
-            segment=step.segment,
-            optimizer=_optimizer_name(updates[0]) if updates else None,
-            loss=summed_loss(rank, backwards),
-            learning_rate=_learning_rate(updates),
-            gradient_norm=applied_norm(updates),
-            gradient_norm_before_clipping=norm_before_clipping(rank, step, updates, last),
-        )
-        measured.append(MeasuredUpdate(own, updates, backwards))
-    return measured
+    """Return the metrics of each update of a step, in order. A step without any has one entry."""
+    groups = _group_updates(step.updates)
+    if not groups:
+        return [_measure(rank, step, [])]
+    return [_measure(rank, step, updates) for updates in groups]
 
 
 def segment_starts(rank: Rank) -> list[int]:
-    """The first step of each segment. A search, since a long run's steps are read on demand."""
+    """Return the first step of each training segment.
+
+    This is a binary search, since a long run's steps are read only on demand.
+    """
+    if not rank.step_count:
+        return [0]
+
+    def segment_of(number: int) -> int:
+        return rank.steps[number].segment
+
     numbers = range(rank.step_count)
-    last = rank.steps[numbers[-1]].segment if numbers else 0
-    return [
-        bisect_left(numbers, segment, key=lambda number: rank.steps[number].segment)
-        for segment in range(last + 1)
-    ]
+    segments = range(segment_of(numbers[-1]) + 1)
+    return [bisect.bisect_left(numbers, segment, key=segment_of) for segment in segments]
 
 
 def share_one_loss(measured: Sequence[MeasuredUpdate]) -> bool:
-    """Whether several optimizers apply the same backward passes, as Muon and AdamW do."""
+    """Return whether several optimizers apply the same backward passes, as Muon and AdamW do."""
     first = measured[0].backwards
     return len(measured) > 1 and bool(first) and all(each.backwards == first for each in measured)
 
 
-def _grouped(updates: Sequence[Update]) -> list[list[Update]]:
-    """Optimizers that step inside one backward, one for each parameter, count as one."""
+def _measure(rank: Rank, step: Step, updates: Sequence[Update]) -> MeasuredUpdate:
+    backwards = applied_backwards(rank, step, updates)
+    last_backward = backwards[-1] if backwards else None
+    metrics = OptimizerMetrics(
+        step=step.number,
+        segment=step.segment,
+        optimizer=_optimizer_name(updates[0]) if updates else None,
+        loss=summed_loss(rank, backwards),
+        learning_rate=_learning_rate(updates),
+        gradient_norm=applied_norm(updates),
+        gradient_norm_before_clipping=norm_before_clipping(rank, step, updates, last_backward),
+    )
+    return MeasuredUpdate(metrics, updates, backwards)
+
+
+def _duration(rank: Rank, step: Step) -> float | None:
+    """Return the seconds from the end of the previous step to the end of this one."""
+    previous_end = rank.steps[step.number - 1].last if step.number else None
+    start_ns: int | None = None
+    if previous_end:
+        start_ns = previous_end.end_ns
+    elif step.events:
+        start_ns = step.events[0].start_ns
+    if start_ns is None or not step.last or step.last.end_ns is None:
+        return None
+    return (step.last.end_ns - start_ns) / 1e9
+
+
+def _group_updates(updates: Sequence[Update]) -> list[list[Update]]:
+    """Optimizers that step inside one backward pass, one for each parameter, count as one."""
     groups: dict[Event, list[Update]] = {}
     for update in updates:
         groups.setdefault(update.call.inside(Kind.BACKWARD) or update.call, []).append(update)
@@ -128,28 +156,31 @@ def _grouped(updates: Sequence[Update]) -> list[list[Update]]:
 
 
 def _optimizer_name(update: Update) -> str:
-    """The optimizer that does the work, and not a wrapper or a scaler around it."""
-    calls = [update.call, *update.call.descendants(Kind.SCALER_STEP)]
-    for call in calls:
-        if call.kind == Kind.SCALER_STEP:  # which names it in a skipped update too
-            return str(call.details["optimizer"])
-    if update.call.details["wrapper"] and "skipped" not in update.call.outcome:
-        return update.inner_steps[0].subject if update.inner_steps else update.call.subject
+    """Return the name of the optimizer that does the work, not of a wrapper or scaler around it."""
+    for call in (update.call, *update.call.descendants(Kind.SCALER_STEP)):
+        if is_kind(call, Kind.SCALER_STEP):  # it names its optimizer in a skipped update too
+            return call.details["optimizer"]
+    is_wrapper = update.call.details["wrapper"]
+    if is_wrapper and "skipped" not in update.call.outcome and update.inner_steps:
+        return update.inner_steps[0].subject
     return update.call.subject
 
 
 def _learning_rate(updates: Sequence[Update]) -> float | None:
-    """As applied, of the first parameter group."""
+    """Return the applied learning rate of the first parameter group that has one."""
     for update in updates:
         for group in update.hyperparameters:
-            if isinstance(rate := group.get("lr"), int | float):
+            rate = group.get("lr")
+            if isinstance(rate, int | float):
                 return float(rate)
     return None
 
 
-def _total_norm(rank: Rank, step: Step, measured: Sequence[MeasuredUpdate]) -> float | None:
+def _total_norm_before_clipping(
+    rank: Rank, step: Step, measured: Sequence[MeasuredUpdate]
+) -> float | None:
     if share_one_loss(measured):
         return norm_before_clipping(rank, step, step.updates, measured[0].backwards[-1])
     norms = [each.figures.gradient_norm_before_clipping for each in measured]
     known = [norm for norm in norms if norm is not None]
-    return hypot(*known) if known else None
+    return math.hypot(*known) if known else None

@@ -1,4 +1,7 @@
-"""`trace check` and `trace diff`, with their JSON as objects and their text as `str()`."""
+"""`ranktrace.check()` and `ranktrace.diff()`, and the records that they return.
+
+A record's fields are keys of the command's `--format json`, and its `str()` is the command's text.
+"""
 
 import os
 from collections.abc import Iterable
@@ -10,24 +13,28 @@ from ranktrace._analyzer.check.attempts import check_attempts
 from ranktrace._analyzer.check.config_file import load_config
 from ranktrace._analyzer.diff import entry
 from ranktrace._analyzer.diff.sides import DiffSide, DiffTarget
-from ranktrace._analyzer.report.content.attempts import attempts_json, attempts_lines
-from ranktrace._analyzer.report.json import comparison_json
+from ranktrace._analyzer.report.json import Json, check_json, comparison_json
 from ranktrace._analyzer.report.text.comparison import comparison_lines
+from ranktrace._analyzer.report.text.findings import check_lines
 from ranktrace._analyzer.report.text.terminal import plain_text
 from ranktrace._analyzer.trace.opening import with_other_attempts
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._api.run import PathLike, Run, TraceError, opened, path_of
 
-Made = TypeVar("Made")
+_Record = TypeVar("_Record")
 
 
 class Location(NamedTuple):
+    """A line of source."""
+
     file: str  # relative to where the job was started, if it lies below
     line: int
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault that a rule has found."""
+
     rule: str
     category: str
     severity: str  # error, warning or info
@@ -45,6 +52,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `check` returns. It is true if it is `ok`."""
+
     ok: bool  # no warning and no error, and no damage or gap that hides one
     findings: list[Finding]  # the gravest first
     applied: list[str] = field(repr=False)
@@ -54,7 +63,7 @@ class Verdict:
     withheld: list[Finding] = field(default_factory=list)  # a gap in the trace puts them in doubt
 
     def __bool__(self) -> bool:
-        """So that `assert check(run)` can fail."""
+        """Return `ok`, so that `assert check(run)` fails on a finding."""
         return self.ok
 
     def __str__(self) -> str:
@@ -63,6 +72,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first value in which the sides of a diff differ."""
+
     step: int
     rank: int
     kind: str  # such as gradient, weight, input or call
@@ -74,6 +85,8 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `diff` returns. It has no truth value, which could mean equal or different."""
+
     equal: bool
     first: Divergence | None
     notes: list[str]
@@ -96,24 +109,27 @@ def check(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Verdict:
-    """What `trace check` finds. The arguments are its options.
+    """Return what `trace check` finds. The arguments are its options.
 
     It covers all attempts, unless `run` was opened with `attempt=`.
     """
-    settings = load_config(None if config is None else Path(config), [*map(Path, _listed(rules))])
-    runs, good = with_other_attempts(opened(run)), [*map(opened, _listed(against))]
+    rule_files = [Path(file) for file in _as_list(rules)]
+    settings = load_config(None if config is None else Path(config), rule_files)
+    runs = with_other_attempts(opened(run))
+    good_runs = [opened(good) for good in _as_list(against)]
     with Executor(jobs, scheduler) as executor:
-        checked = check_attempts(runs, settings, good, executor)
-    answer = attempts_json(checked)
+        attempts = check_attempts(runs, settings, good_runs, executor)
+    has_alarms = any(result.alarms or result.withheld_alarms for _, result in attempts)
+    is_damaged = any(each.damage for each in (*runs, *good_runs))
+    answer = check_json(attempts)
     return Verdict(
-        not any(verdict.alarms or verdict.withheld_alarms for _, verdict in checked)
-        and not any(each.damage for each in (*runs, *good)),
-        [*map(_finding, answer["findings"])],
-        answer["applied"],
-        dict(checked[0].verdict.skipped),
-        answer["warnings"],
-        plain_text(attempts_lines(checked)),
-        [*map(_finding, answer["withheld"])],
+        ok=not has_alarms and not is_damaged,
+        findings=[_finding(each) for each in answer["findings"]],
+        applied=answer["applied"],
+        skipped=dict(attempts[0].verdict.skipped),
+        warnings=answer["warnings"],
+        _text=plain_text(check_lines(attempts)),
+        withheld=[_finding(each) for each in answer["withheld"]],
     )
 
 
@@ -128,13 +144,14 @@ def diff(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Comparison:
-    """What `trace diff` finds. The keywords are its options.
+    """Return what `trace diff` finds. The keywords are its options.
 
     A side is a run, `RUN/rank0`, or the number of a rank of `run`. One run alone means its ranks.
     """
-    sides = [_side(each, run) for each in ((a, b) if a is not None or b is not None else (run,))]
+    given = (run,) if a is None and b is None else (a, b)
+    sides = [_diff_target(side, run) for side in given]
     with Executor(jobs, scheduler) as executor:
-        comparison = entry.diff(
+        result = entry.diff(
             *sides,
             run=path_of(run),
             exact=exact,
@@ -142,38 +159,46 @@ def diff(
             noise=None if noise is None else opened(noise),
             executor=executor,
         )
-    if comparison.equal and (
-        damage := [cause for each in comparison.runs for cause in each.damage]
-    ):
-        raise TraceError(f"what could be read is equal, but {damage[0]}")
-    answer = comparison_json(comparison.runs[0], comparison)
+    if result.equal:
+        for side in result.runs:
+            if side.damage:
+                raise TraceError(f"what could be read is equal, but {side.damage[0]}")
+    answer = comparison_json(result.runs[0], result)
     return Comparison(
-        answer["equal"],
-        answer["first"] and from_json(Divergence, answer["first"]),
-        answer["notes"],
-        answer["warnings"],
-        plain_text(comparison_lines(comparison.runs[0], comparison)),
+        equal=answer["equal"],
+        first=from_json(Divergence, answer["first"]) if answer["first"] else None,
+        notes=answer["notes"],
+        warnings=answer["warnings"],
+        _text=plain_text(comparison_lines(result.runs[0], result)),
     )
 
 
-def _side(side: Run | PathLike | int | None, run: Run | PathLike | None) -> DiffTarget | None:
+def from_json(record_type: type[_Record], answer: Json) -> _Record:
+    """Build a dataclass that has `locations` from the JSON keys that are named like its fields."""
+    values = {each.name: answer[each.name] for each in fields(record_type)}  # type: ignore[arg-type]
+    values["locations"] = [Location(each["file"], each["line"]) for each in answer["locations"]]
+    return record_type(**values)
+
+
+def _finding(answer: Json) -> Finding:
+    effects = [_finding(effect) for effect in answer["effects"]]
+    return from_json(Finding, answer | {"effects": effects})
+
+
+def _diff_target(
+    side: Run | PathLike | int | None, run: Run | PathLike | None
+) -> DiffTarget | None:
+    """Translate a side of `diff` for the analyzer. A `Run` is passed as it was opened."""
+    if side is None:
+        return None
     if isinstance(side, Run):
         return opened(side)
     if isinstance(side, int):
         return DiffSide(opened(run), side) if isinstance(run, Run) else side
-    return None if side is None else Path(side)
+    return Path(side)
 
 
-def _listed(value: Any) -> list[Any]:
-    return [value] if isinstance(value, Run | str | os.PathLike) else list(value)
-
-
-def _finding(answer: dict[str, Any]) -> Finding:
-    return from_json(Finding, answer | {"effects": [*map(_finding, answer["effects"])]})
-
-
-def from_json(kind: type[Made], answer: dict[str, Any]) -> Made:
-    answer = answer | {
-        "locations": [Location(at["file"], at["line"]) for at in answer["locations"]]
-    }
-    return kind(**{each.name: answer[each.name] for each in fields(kind)})  # type: ignore[arg-type]
+def _as_list(one_or_several: Any) -> list[Any]:
+    if isinstance(one_or_several, Run | str | os.PathLike):
+        return [one_or_several]
+    return list(one_or_several)

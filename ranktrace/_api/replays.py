@@ -1,4 +1,7 @@
-"""`trace replay`, with its JSON as objects and its text as `str()`."""
+"""`ranktrace.replay()`, and the records that it returns.
+
+A record's fields are keys of `trace replay --format json`, and its `str()` is the command's text.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ranktrace._analyzer.report.text.terminal import plain_text
 from ranktrace._api.answers import Location, from_json
-from ranktrace._api.run import PathLike, Run, open_run, opened, path_of
+from ranktrace._api.run import PathLike, Run, open_run, path_of
 from ranktrace._replay.api import ReplayRequest, run_replay
 from ranktrace._replay.attempt.progress import NoProgress
 from ranktrace._replay.planning import consent
@@ -17,6 +20,8 @@ from ranktrace._tracer.format.settings import parse_keep
 
 @dataclass(frozen=True)
 class Fault:
+    """The op that a replay blames."""
+
     kind: str  # non-finite, exception, divergence, nondeterminism or touch
     op: str
     module: str
@@ -27,6 +32,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Replay:
+    """What `replay` returns. It has no truth value, since an exact replay may show a fault."""
+
     step: int
     exact: bool
     match: str  # exact, close or different
@@ -65,41 +72,60 @@ def replay(
     yes: bool = False,
     launcher: Sequence[str] = (),
 ) -> Replay:
-    """What `trace replay` does, for a run or a capsule. The arguments are its options."""
-
-    def approve(plan: ReplayPlan) -> None:
-        if not yes and not consent.is_own_recording(plan):
-            commands = [shlex.join(launch.command) for launch in consent.launches_of(plan)]
-            if files := [plan.run.short_path(file) for file in consent.unknown_sources(plan)]:
-                raise TraceError(
-                    f"{plan.run.path} holds a copy of {', '.join(files)} that you are not known to "
-                    f"have recorded; if you trust it and the command, pass yes=True: "
-                    f"{' and '.join(commands)}"
-                )
-            raise TraceError(
-                f"{plan.run.path} was not recorded by you on this machine; if you trust its "
-                f"command, pass yes=True: {' and '.join(commands)}"
-            )
-
+    """Do what `trace replay` does, for a run or a capsule. The arguments are its options."""
     if pdb not in (None, "fault", "start"):
         raise TraceError(f"pdb is 'fault' or 'start', and not {pdb!r}")
     if isinstance(launcher, str):
         raise TraceError("launcher is a list of words, such as ['torchrun', 'train.py']")
-    attempt = opened(run).attempt if isinstance(run, Run) else None
-    paths = path_of(output), path_of(against), path_of(save)
-    options = ReplayOptions(network, not unprotected, full, parse_keep(keep), launcher, yes)
     request = ReplayRequest(
-        path_of(run), attempt, step, rank, *paths, device, precision, edited, pdb, options
+        path=path_of(run),
+        attempt=run.attempt if isinstance(run, Run) else None,
+        step=step,
+        rank=rank,
+        output=path_of(output),
+        against=path_of(against),
+        save=path_of(save),
+        device=device,
+        precision=precision,
+        edited=edited,
+        pdb=pdb,
+        options=ReplayOptions(network, not unprotected, full, parse_keep(keep), launcher, yes),
     )
-    served = run_replay(request, approve, NoProgress())
-    answer = served.json
+
+    def approve(plan: ReplayPlan) -> None:
+        if not yes:
+            _require_own_recording(plan)
+
+    result = run_replay(request, approve, NoProgress())
+    answer = result.json
+    cause = answer.get("cause")
     return Replay(
-        **{name: answer[name] for name in ("step", "exact", "match", "method")},
+        step=answer["step"],
+        exact=answer["exact"],
+        match=answer["match"],
+        method=answer["method"],
         alone=answer.get("alone", False),
-        fault=answer["fault"] and from_json(Fault, answer["fault"]),
-        cause=(answer.get("cause") or {}).get("message"),
+        fault=from_json(Fault, answer["fault"]) if answer["fault"] else None,
+        cause=cause.get("message") if cause else None,
         fixed=answer.get("fixed"),
         run=open_run(answer["output"]) if answer.get("output") else None,
         notes=answer["notes"],
-        _text=plain_text(served.lines),
+        _text=plain_text(result.lines),
+    )
+
+
+def _require_own_recording(plan: ReplayPlan) -> None:
+    """Refuse to run a command that someone else recorded, since there is nobody to ask."""
+    if consent.is_own_recording(plan):
+        return
+    commands = " and ".join(shlex.join(launch.command) for launch in consent.launches_of(plan))
+    files = [plan.run.short_path(file) for file in consent.unknown_sources(plan)]
+    if files:
+        raise TraceError(
+            f"{plan.run.path} holds a copy of {', '.join(files)} that you are not known to "
+            f"have recorded; if you trust it and the command, pass yes=True: {commands}"
+        )
+    raise TraceError(
+        f"{plan.run.path} was not recorded by you on this machine; if you trust its "
+        f"command, pass yes=True: {commands}"
     )

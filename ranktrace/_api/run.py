@@ -1,4 +1,4 @@
-"""A run, as tables and whole tensors."""
+"""`ranktrace.open_run()` and its `Run`, which gives a run's tables and its whole tensors."""
 
 import os
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ Table = Literal["ranks", "steps", "updates", "events", "fingerprints", "findings
 
 
 def open_run(path: PathLike | None = None, *, attempt: int | None = None) -> "Run":
-    """By default the latest run in traces/, and its last attempt that trained.
+    """Open a run. The default is the latest one in traces/, and its last attempt that trained.
 
     A running job is read as far as it has come. Open it again to see more.
     `check` covers the other attempts too, unless `attempt` is given.
@@ -38,7 +38,9 @@ def open_run(path: PathLike | None = None, *, attempt: int | None = None) -> "Ru
 
 
 class Run:
-    """What `open_run` returns. docs/export.md lists the columns of its tables.
+    """One attempt of a recorded run, as `open_run` returns it.
+
+    docs/export.md lists the columns of its tables.
 
     `rank` and `step` each take a number or several, such as `range(100, 110)`.
     """
@@ -51,25 +53,27 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._run.path
 
     @property
     def attempt(self) -> int:
-        """The one that its tables and tensors are of."""
+        """The attempt to which the tables and tensors belong."""
         return self._run.attempt
 
     @property
     def attempts(self) -> list[int]:
-        """All that `open_run` can open."""
+        """All attempts of the run, each of which `open_run` can open."""
         return list(self._run.attempts)
 
     @property
     def ranks(self) -> list[int]:
+        """The numbers of the ranks that have a trace."""
         return list(self._run.ranks)
 
     @property
     def step_count(self) -> int:
-        """Also the number of the tail, which holds what followed the last update."""
+        """The number of steps. As a step's number it means the tail, after the last update."""
         return self._run.step_count
 
     @property
@@ -83,16 +87,16 @@ class Run:
         return self._run.warnings
 
     def steps(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
-        """A row for each step of each rank, with its loss, learning rate and the like."""
-        return _frame(self.arrow("steps", rank=rank, step=step))
+        """Return a row for each step of each rank, with its loss, learning rate and the like."""
+        return _data_frame(self.arrow("steps", rank=rank, step=step))
 
     def updates(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
-        """A row for each optimizer in each step, with its own loss and learning rate."""
-        return _frame(self.arrow("updates", rank=rank, step=step))
+        """Return a row for each optimizer in each step, with its own loss and learning rate."""
+        return _data_frame(self.arrow("updates", rank=rank, step=step))
 
     def events(self, *, rank: Numbers = None, step: Numbers = None) -> "pd.DataFrame":
-        """A row for each call, with its line and its duration."""
-        return _frame(self.arrow("events", rank=rank, step=step))
+        """Return a row for each call, with its line and its duration."""
+        return _data_frame(self.arrow("events", rank=rank, step=step))
 
     def fingerprints(
         self,
@@ -102,12 +106,12 @@ class Run:
         rank: Numbers = None,
         step: Numbers = None,
     ) -> "pd.DataFrame":
-        """A row for each time that a tensor was read. `name` may be a glob."""
-        return _frame(self.arrow("fingerprints", name=name, role=role, rank=rank, step=step))
+        """Return a row for each time that a tensor was read. `name` may be a glob."""
+        return _data_frame(self.arrow("fingerprints", name=name, role=role, rank=rank, step=step))
 
     def findings(self) -> "pd.DataFrame":
-        """A row for each finding of `trace check` in this attempt."""
-        return _frame(self.arrow("findings"))
+        """Return a row for each finding of `trace check` in this attempt."""
+        return _data_frame(self.arrow("findings"))
 
     def arrow(
         self,
@@ -118,7 +122,7 @@ class Run:
         rank: Numbers = None,
         step: Numbers = None,
     ) -> "pa.Table":
-        """A table as `trace export` writes it. `name` and `role` narrow the fingerprints."""
+        """Return a table as `trace export` writes it. `name` and `role` narrow the fingerprints."""
         import pyarrow as pa
 
         from ranktrace._analyzer.export import tables
@@ -128,9 +132,9 @@ class Run:
             raise TraceError(f"there is no table '{table}'; choose from {', '.join(SCHEMAS)}")
         if table != "fingerprints" and (name or role):
             raise TraceError("only the fingerprints have a name and a role")
-        chosen = select(self._run, _several(rank), _several(step))
-        batches = tables.batches(
-            table, chosen, lambda: check(self._run, load_config()).findings, name or "*", role
+        selection = select(self._run, _as_iterable(rank), _as_iterable(step))
+        batches = tables.table_batches(
+            table, selection, lambda: check(self._run, load_config()).findings, name or "*", role
         )
         return pa.Table.from_batches(batches, SCHEMAS[table])
 
@@ -144,7 +148,7 @@ class Run:
         model: str | None = None,
         index: int = 0,
     ) -> np.ndarray[Any, Any]:
-        """A tensor that `--keep`, a snapshot or the black box holds. bfloat16 comes as float32.
+        """Return a tensor from `--keep`, a snapshot or the black box. bfloat16 comes as float32.
 
         `role` defaults to the first in the step, which for a parameter is its weight before the
         update. With `rank` you get that rank's piece. Without, the lowest rank's, and shards are
@@ -155,19 +159,25 @@ class Run:
 
 
 def opened(run: Run | PathLike | None) -> model.Run:
-    return (run if isinstance(run, Run) else open_run(run))._run
+    """Return the analyzer's own object for a `Run` or a path. None means the latest run."""
+    if isinstance(run, Run):
+        return run._run
+    return open_run(run)._run
 
 
 def path_of(run: Run | PathLike | None) -> Path | None:
-    return run.path if isinstance(run, Run) else None if run is None else Path(run)
+    """Return a `Run` or a path as a `Path`, and leave None as it is."""
+    if run is None:
+        return None
+    return run.path if isinstance(run, Run) else Path(run)
 
 
-def _several(numbers: Any) -> Iterable[int] | None:
+def _as_iterable(numbers: Any) -> Iterable[int] | None:
     return [int(numbers)] if isinstance(numbers, Integral) else numbers
 
 
-def _frame(table: "pa.Table") -> "pd.DataFrame":
-    """A column of whole numbers with gaps would become floats."""
+def _data_frame(table: "pa.Table") -> "pd.DataFrame":
+    """Convert a table, and keep its integer columns with nulls from becoming floats."""
     import pandas as pd
 
     frame: pd.DataFrame = table.to_pandas()

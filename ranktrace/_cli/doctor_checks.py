@@ -1,5 +1,6 @@
-"""What `trace doctor` tries on this machine."""
+"""The checks of `trace doctor`: versions, torch, the C kernel, the sandbox, disk and settings."""
 
+import contextlib
 import json
 import os
 import platform
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -25,11 +27,11 @@ from ranktrace._tracer.format.settings import format_size, parse_settings
 _LIBRARIES = ("numpy", "h5py", "pandas", "pyarrow", "triton")
 _FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "transformers", "peft")
 _OLDEST_TORCH = (2, 11)
-_TORCH_SECONDS = 300
-_LITTLE_SPACE = 10**9
-_SHARED = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|weka|fuse\.")
+_TORCH_TIMEOUT_SECONDS = 300
+_LOW_FREE_BYTES = 10**9  # by default a run may take a quarter of the free space
+_NETWORK_FILE_SYSTEM = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|weka|fuse\.")
 
-# In a process of its own: this one never imports torch, and a broken torch may crash.
+# This runs in a process of its own: `trace` never imports torch, and a broken torch may crash.
 _ASK_TORCH = """
 import json, torch, torch.distributed as dist
 backends = [n for n in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(n)]
@@ -39,92 +41,116 @@ print(json.dumps([torch.__version__, backends, devices]))
 
 
 class DoctorResult(NamedTuple):
+    """The outcome of one check. The fields are also its keys in `--format json`."""
+
     name: str
     status: str  # ok, warning or error
     text: str
     advice: Sequence[str] = ()
 
 
-def examine(folder: Path) -> list[DoctorResult]:
-    return [*_versions(), _torch(), _kernel(), _sandbox(), _disk(folder), _settings()]
-
-
-def _versions() -> list[DoctorResult]:
+def run_checks(folder: Path) -> list[DoctorResult]:
+    """Run all checks. `folder` is where runs will be recorded."""
     system = f"Python {platform.python_version()} on {platform.platform()}"
     return [
-        DoctorResult("ranktrace", "ok", f"{_installed(['ranktrace'])}, {system}"),
-        DoctorResult("libraries", "ok", _installed(_LIBRARIES)),
-        DoctorResult("frameworks", "ok", _installed(_FRAMEWORKS)),
+        DoctorResult("ranktrace", "ok", f"{_installed_versions(['ranktrace'])}, {system}"),
+        DoctorResult("libraries", "ok", _installed_versions(_LIBRARIES)),
+        DoctorResult("frameworks", "ok", _installed_versions(_FRAMEWORKS)),
+        _check_torch(),
+        _check_kernel(),
+        _check_sandbox(),
+        _check_disk(folder),
+        _check_settings(),
     ]
 
 
-def _installed(names: Sequence[str]) -> str:
-    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in names)
-    return ", ".join(f"{name} {each.version}" for name, each in found if each) or "none installed"
+def _installed_versions(names: Sequence[str]) -> str:
+    versions = []
+    for name in names:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return ", ".join(versions) or "none installed"
 
 
-def _torch() -> DoctorResult:
+def _check_torch() -> DoctorResult:
     command = [sys.executable, "-P", "-c", _ASK_TORCH]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_TORCH_SECONDS
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TORCH_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return DoctorResult("torch", "error", f"importing it took over {_TORCH_SECONDS} s")
+        return DoctorResult("torch", "error", f"importing it took over {_TORCH_TIMEOUT_SECONDS} s")
     if done.returncode:
-        cause = (done.stderr.splitlines() or [f"exit status {done.returncode}"])[-1]
+        errors = done.stderr.splitlines()
+        cause = errors[-1] if errors else f"exit status {done.returncode}"
         advice = ["Only `trace record` and `trace replay` need it."]
         return DoctorResult("torch", "warning", f"cannot be imported: {cause}", advice)
+
     version, backends, devices = json.loads(done.stdout.splitlines()[-1])
-    gpus = ", ".join(f"{devices.count(name)} x {name}" for name in dict.fromkeys(devices))
+    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
     text = f"{version}; backends: {', '.join(backends) or 'none'}; GPUs: {gpus or 'none'}"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+    major_and_minor = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if major_and_minor < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
         return DoctorResult("torch", "error", text, [f"Recording needs torch {oldest} or later."])
     return DoctorResult("torch", "ok", text)
 
 
-def _kernel() -> DoctorResult:
+def _check_kernel() -> DoctorResult:
     if variants := native.variants():
-        return DoctorResult(
-            "kernel", "ok", f"C ({variants[-1].name.lower()}) fingerprints CPU tensors"
-        )
+        fastest = variants[-1].name.lower()
+        return DoctorResult("kernel", "ok", f"C ({fastest}) fingerprints CPU tensors")
     advice = ["Install gcc and reinstall ranktrace to get the C kernel, which is far faster."]
     return DoctorResult("kernel", "warning", "NumPy fingerprints CPU tensors", advice)
 
 
-def _sandbox() -> DoctorResult:
+def _check_sandbox() -> DoctorResult:
     try:
         with confine([sys.executable], cwd=Path.cwd(), env=os.environ, writable=[]) as confined:
+            status = "warning" if confined.caveats else "ok"
             text = f"{confined.method} protects your files from `trace replay`"
-            return DoctorResult(
-                "sandbox", "warning" if confined.caveats else "ok", text, confined.caveats
-            )
+            return DoctorResult("sandbox", status, text, confined.caveats)
     except (SandboxUnavailable, OSError) as reason:
         advice = ["`trace replay` needs --unprotected here, and the script's writes are then real."]
         return DoctorResult("sandbox", "warning", f"none: {reason}", advice)
 
 
-def _disk(folder: Path) -> DoctorResult:
-    whole = Path(os.path.realpath(folder))
-    existing = next(path for path in (whole, *whole.parents) if os.path.exists(path))
+def _check_disk(folder: Path) -> DoctorResult:
+    existing = Path(os.path.realpath(folder))
+    while not os.path.exists(existing):
+        existing = existing.parent
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         advice = ["Record elsewhere, with `trace record -o RUN`."]
         return DoctorResult("disk", "error", f"cannot write to {folder}: {error.strerror}", advice)
+
     free = shutil.disk_usage(existing).free
-    mounts = [m for m in psutil.disk_partitions(all=True) if existing.is_relative_to(m.mountpoint)]
-    kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
+    file_system = _file_system_type(existing)
     limit = format_size(parse_settings(free_bytes=free).max_size)
-    text = f"{folder} ({kind}) has {format_size(free)} free; a run may take {limit} of it"
-    advice = ["That is little, so old detail will be dropped early."] * (free < _LITTLE_SPACE)
-    if _SHARED.match(kind):
+    text = f"{folder} ({file_system}) has {format_size(free)} free; a run may take {limit} of it"
+    advice = []
+    if free < _LOW_FREE_BYTES:
+        advice.append("That is little, so old detail will be dropped early.")
+    if _NETWORK_FILE_SYSTEM.match(file_system):
         advice.append("Ranks write as they go. If this file system stalls, prefer a local disk.")
     return DoctorResult("disk", "warning" if advice else "ok", text, advice)
 
 
-def _settings() -> DoctorResult:
+def _file_system_type(path: Path) -> str:
+    """Return the type of the innermost mount above `path`. At one place, the latest counts."""
+    all_mounts = psutil.disk_partitions(all=True)
+    mounts = [mount for mount in all_mounts if path.is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return "unknown"
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+
+
+def _check_settings() -> DoctorResult:
     try:
         load_config()
     except TraceError as error:

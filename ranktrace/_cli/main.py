@@ -1,4 +1,7 @@
-"""The `trace` command. Subcommands import what they need when they run, so that help is quick."""
+"""The entry point of the `trace` command.
+
+It turns every error into one line on stderr and exit status 2, since status 1 means a finding.
+"""
 
 import errno
 import io
@@ -12,7 +15,8 @@ from typing import Any
 import click
 
 from ranktrace._cli.commands.check import check
-from ranktrace._cli.commands.completion import VARIABLE, completion, prepare_to_complete
+from ranktrace._cli.commands.completion import COMPLETION_VARIABLE, completion, prepare_to_complete
+from ranktrace._cli.commands.demo import demo
 from ranktrace._cli.commands.diff import diff
 from ranktrace._cli.commands.doctor import doctor
 from ranktrace._cli.commands.export import export
@@ -23,8 +27,12 @@ from ranktrace._cli.commands.replay import replay
 from ranktrace._cli.commands.report import report
 from ranktrace._cli.commands.rules import rules
 from ranktrace._cli.commands.show import show
-from ranktrace._cli.demo import demo
 
+_ERROR_STATUS = 2
+_SIGNAL_STATUS_BASE = 128  # a shell reports death by a signal as this plus its number
+_MAX_ERROR_LENGTH = 200
+
+# In the order in which the help lists them.
 _COMMANDS = [
     record,
     check,
@@ -42,37 +50,46 @@ _COMMANDS = [
 ]
 
 
-class _InOrderOfUse(click.Group):
+class _TraceGroup(click.Group):
+    """Lists the commands in our order, and handles a closed or full stdout before click does."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
-        with _minding_stdout():
+        with _handling_stdout_errors():
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _minding_stdout():
+        with _handling_stdout_errors():
             return super().invoke(ctx)
 
 
 @contextmanager
-def _minding_stdout() -> Iterator[None]:
-    """End as `cat` does when `head` has seen enough. click would exit with 1, as for a finding."""
+def _handling_stdout_errors() -> Iterator[None]:
+    """Exit quietly on a closed pipe, as `cat` does, and with a message on a full disk.
+
+    click would exit with status 1, which means a finding.
+    """
     try:
         yield
     except OSError as error:
         is_closed = isinstance(error, BrokenPipeError)
-        if not is_closed and (error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename):
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename
+        if not is_closed and not is_full:
             raise
         from ranktrace._analyzer.report.text.terminal import silence
 
         silence(sys.stdout)
-        status = 128 + signal.SIGPIPE if is_closed else _fail(f"cannot write: {error.strerror}")
+        if is_closed:
+            status = _SIGNAL_STATUS_BASE + signal.SIGPIPE
+        else:
+            status = _fail(f"cannot write: {error.strerror}")
         raise click.exceptions.Exit(status) from None
 
 
 @click.group(
-    cls=_InOrderOfUse, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_TraceGroup, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="ranktrace", message="ranktrace %(version)s")
 def trace() -> None:
@@ -86,10 +103,11 @@ def trace() -> None:
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    if VARIABLE in os.environ:
+    if COMPLETION_VARIABLE in os.environ:
         prepare_to_complete()
     from ranktrace._tracer.format.errors import TraceError
 
@@ -97,37 +115,39 @@ def main() -> None:
         status = trace.main(prog_name="trace", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        status = 2
+        status = _ERROR_STATUS
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "trace"
         status = _fail(f"{error.format_message()} See '{command} --help'.")
     except TraceError as error:
         status = _fail(str(error))
     except click.Abort:
-        status = 128 + signal.SIGINT
+        status = _SIGNAL_STATUS_BASE + signal.SIGINT
     except MemoryError:
         status = _fail("there is not enough memory")
-    except Exception as error:  # its status would be 1, as for a finding
+    except Exception as error:  # Python would exit with status 1, which means a finding
         if sys.flags.dev_mode:
             raise
-        status = _fail(_unforeseen(error))
+        status = _fail(_describe_unexpected(error))
     sys.exit(status)
 
 
-def _unforeseen(error: Exception) -> str:
+def _describe_unexpected(error: Exception) -> str:
     import traceback
 
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    where = traceback.extract_tb(error.__traceback__)[-1]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
     return (
-        f"{type(error).__name__}: {str(error)[:200]} (in {os.path.basename(where.filename)}:"
-        f"{where.lineno}). Either the trace holds what no recorder writes, or this is a bug in "
+        f"{type(error).__name__}: {str(error)[:_MAX_ERROR_LENGTH]} (in {where}). "
+        "Either the trace holds what no recorder writes, or this is a bug in "
         "ranktrace; PYTHONDEVMODE=1 shows the traceback"
     )
 
 
 def _fail(message: str) -> int:
+    """Print an error as one line without control characters, and return the exit status."""
     printable = "".join(letter if letter.isprintable() else "?" for letter in message)
     click.echo(f"trace: {printable}", err=True)
-    return 2
+    return _ERROR_STATUS

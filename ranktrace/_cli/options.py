@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share."""
+"""The arguments, options and parameter types that several commands share."""
 
 import os
 import re
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
-# Names that ask for a format, whether or not a command can write it.
+# Suffixes that ask for a format, whether or not a command can write it.
 _FORMAT_SUFFIXES = re.compile(
     r"\.(csv|tsv|xlsx?|jsonl?|ndjson|xml|ya?ml|html?|md|markdown|txt|rst|pdf|docx?|png|svg|ipynb"
     r"|arrow|feather|db|sqlite3?|duckdb|h5|hdf5|pkl|npz|pftrace|zip|tar|t?gz)"
@@ -18,7 +18,7 @@ _FORMAT_SUFFIXES = re.compile(
 
 
 class _PathType(click.Path):
-    """Expands `~` where the shell does not, as in --output=~/run, and refuses slips."""
+    """A path. Expands `~` where the shell does not, as in --output=~/run, and refuses typos."""
 
     def __init__(self, *, is_file: bool = False) -> None:
         super().__init__(path_type=Path, readable=False)
@@ -27,11 +27,13 @@ class _PathType(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if isinstance(value, str):
             value = os.path.expanduser(value)
-            if not os.path.lexists(value) and (problem := self._problem_with(value)):
+            problem = None if os.path.lexists(value) else self._problem_with(value)
+            if problem:
                 self.fail(f"{value!r} {problem}.", param, ctx)
         return super().convert(value, param, ctx)
 
     def _problem_with(self, path: str) -> str | None:
+        """Return why a path that does not exist yet is probably a mistake, if it is."""
         if not path.strip():
             return "is empty"
         if re.match(r"\w+://", path):
@@ -45,11 +47,12 @@ class _PathType(click.Path):
         return None
 
 
-PATH, FILE = _PathType(), _PathType(is_file=True)
+PATH = _PathType()
+FILE = _PathType(is_file=True)
 
 
 def format_for(output: Path | None, formats: Mapping[str, str], default: str) -> str:
-    """The format that a file's name asks for. `formats` is by suffix."""
+    """Return the format that the name of `output` asks for. `formats` has them by suffix."""
     suffix = "" if output is None else output.suffix.lower()
     if suffix not in formats and _FORMAT_SUFFIXES.fullmatch(suffix):
         choices = " or ".join(sorted({default, *formats.values()}))
@@ -60,7 +63,7 @@ def format_for(output: Path | None, formats: Mapping[str, str], default: str) ->
 
 
 def joined(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """For an option that takes a list with commas, and may also be repeated."""
+    """Join the values of a repeated option with commas. Use this as the option's callback."""
     return ",".join(values) if values else None
 
 
@@ -71,6 +74,14 @@ attempt_option = click.option(
     metavar="N",
     help="Which attempt of a restarted job. Default: the last one that trained.",
 )
+against_option = click.option(
+    "--against",
+    "good_paths",
+    type=PATH,
+    metavar="GOOD_RUN",
+    multiple=True,
+    help="Also report what held in this good run and holds no longer. Can be repeated.",
+)
 format_option = click.option(
     "--format",
     "output_format",
@@ -80,7 +91,8 @@ format_option = click.option(
 )
 
 
-def config_options(command: Function) -> Function:
+def config_options(command: _Command) -> _Command:
+    """Add --config and --rules, whose values `load_config` takes."""
     rules = click.option(
         "--rules",
         "rule_files",
@@ -99,8 +111,8 @@ def config_options(command: Function) -> Function:
     return config(rules(command))
 
 
-def executor_options(command: Function) -> Function:
-    """Gives `jobs` and `scheduler`, which `analyzer.executor.Executor` takes."""
+def executor_options(command: _Command) -> _Command:
+    """Add --jobs and --scheduler, whose values `Executor` takes."""
     jobs = click.option(
         "-j",
         "--jobs",
@@ -117,6 +129,8 @@ def executor_options(command: Function) -> Function:
 
 
 class _RankType(click.ParamType):  # type: ignore[type-arg]
+    """A rank's number, written as `3` or `rank3`."""
+
     name = "rank"
 
     def convert(

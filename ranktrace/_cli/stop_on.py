@@ -1,4 +1,4 @@
-"""`trace record --stop-on`: notices when a finding shows that the job is doomed."""
+"""`trace record --stop-on`: checks a run while it is recorded, and says when to end the job."""
 
 import threading
 from pathlib import Path
@@ -12,32 +12,40 @@ from ranktrace._analyzer.report.text import terminal
 from ranktrace._analyzer.report.text.findings import finding_lines
 from ranktrace._analyzer.trace.opening import open_run
 
-# The job is ending by itself, and its launcher may mean to restart it.
-_ALREADY_ENDING = ("rank-crashed", "rank-died")
+# With these findings the job is ending by itself, and its launcher may mean to restart it.
+_RULES_OF_ENDING_JOBS = ("rank-crashed", "rank-died")
+_POLL_SECONDS = 0.2
 
 
 class StopOnWatcher:
-    """Checks on a thread, since the main one must go on with the heartbeat."""
+    """Sets `should_stop` at the first finding that is as grave as `threshold`, and prints it.
+
+    It checks on a thread of its own, since the main thread must go on forwarding signals.
+    """
 
     def __init__(self, run: Path, config: CheckConfig, threshold: str) -> None:
-        self._follower = LiveChecker(lambda: open_run(run), config)
-        self._severities = list(Severity)[: list(Severity).index(Severity(threshold)) + 1]
-        self._ended = threading.Event()
-        self.is_doomed = False
+        self.should_stop = False
+        self._checker = LiveChecker(lambda: open_run(run), config)
+        gravest_first = list(Severity)
+        self._severities = gravest_first[: gravest_first.index(Severity(threshold)) + 1]
+        self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:
-        self._ended.set()
+        """Stop checking, once the job has ended."""
+        self._closed.set()
 
     def _watch(self) -> None:
-        while not self._ended.wait(0.2):
-            look = self._follower.look()
-            reasons = list(filter(self._is_grave, look.new_findings)) if look else []
-            if look and reasons and not self._ended.is_set():
-                heading = Text("trace: stopping the job, as --stop-on asks:")
-                terminal.write([heading, *finding_lines(look.run, reasons[0])], to_stderr=True)
-                self.is_doomed = True
+        while not self._closed.wait(_POLL_SECONDS):
+            latest = self._checker.look()
+            if not latest:
+                continue
+            reasons = [finding for finding in latest.new_findings if self._stops_the_job(finding)]
+            if reasons and not self._closed.is_set():
+                title = Text("trace: stopping the job, as --stop-on asks:")
+                terminal.write([title, *finding_lines(latest.run, reasons[0])], to_stderr=True)
+                self.should_stop = True
                 return
 
-    def _is_grave(self, finding: Finding) -> bool:
-        return finding.severity in self._severities and finding.rule not in _ALREADY_ENDING
+    def _stops_the_job(self, finding: Finding) -> bool:
+        return finding.severity in self._severities and finding.rule not in _RULES_OF_ENDING_JOBS

@@ -1,6 +1,6 @@
-"""What a check looked at and what it left out, without which its silence would mean nothing."""
+"""Says what a check looked at and what it skipped, without which "no findings" means little."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ranktrace._analyzer.check.engine import CheckResult
@@ -10,7 +10,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import counted, some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
-_TOPICS = {
+_TOPIC_TITLES = {
     Category.REPLICA: "Agreement between ranks",
     Category.SYNC: "Gradient synchronisation",
     Category.COLLECTIVE: "Collectives, hangs and crashes",
@@ -24,8 +24,8 @@ _TOPICS = {
     Category.CHECKPOINT: "Checkpoints",
     Category.DETERMINISM: "Randomness",
 }
-_OWN = "Your own rules"
-_COUNTED = {
+_USER_RULES_TITLE = "Your own rules"
+_COUNTED_CALLS = {
     Kind.FORWARD: "forward pass",
     Kind.BACKWARD: "backward pass",
     Kind.COLLECTIVE: "collective call",
@@ -33,32 +33,46 @@ _COUNTED = {
 
 
 class RuleTopic(NamedTuple):
+    """The applied rules of one category."""
+
     title: str
-    rules: dict[str, str]  # those that were applied, each with the fault that it looks for
+    rules: dict[str, str]  # by each rule's name, the fault that it looks for
     findings: int
 
 
 class RuleCoverage(NamedTuple):
-    evidence: str
+    """The content of a report's section "What was examined"."""
+
+    evidence: str  # what the trace holds, such as `48 forward passes and 48 updates`
     topics: list[RuleTopic]
-    skipped: dict[str, list[str]]  # rules, by reason
+    skipped: dict[str, list[str]]  # the names of rules, by the reason for skipping them
 
 
-def rule_coverage(run: Run, verdict: CheckResult) -> RuleCoverage:
-    known = {rule.name: (_TOPICS[rule.category], rule.summary) for rule in all_rules()}
-    rules: dict[str, dict[str, str]] = {title: {} for title in [*_TOPICS.values(), _OWN]}
-    for name in verdict.applied:
-        title, summary = known.get(name, (_OWN, ""))
-        rules[title][name] = summary
-    every = (each for finding in verdict.findings for each in (finding, *finding.effects))
-    found = Counter(known.get(each.rule, [_OWN])[0] for each in every)
-    topics = [RuleTopic(title, each, found[title]) for title, each in rules.items() if each]
-    return RuleCoverage(_evidence(run), topics, verdict.skipped_by_reason)
+def rule_coverage(run: Run, result: CheckResult) -> RuleCoverage:
+    """Return what a check had to go on, and its rules grouped by topic."""
+    titles = {rule.name: _TOPIC_TITLES[rule.category] for rule in all_rules()}
+    summaries = {rule.name: rule.summary for rule in all_rules()}
+
+    rules_by_topic: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in result.applied:
+        rules_by_topic[titles.get(name, _USER_RULES_TITLE)][name] = summaries.get(name, "")
+    findings_by_topic: Counter[str] = Counter()
+    for finding in result.findings:
+        for each in (finding, *finding.effects):
+            findings_by_topic[titles.get(each.rule, _USER_RULES_TITLE)] += 1
+
+    topics = []
+    for title in (*_TOPIC_TITLES.values(), _USER_RULES_TITLE):
+        if title in rules_by_topic:
+            topics.append(RuleTopic(title, rules_by_topic[title], findings_by_topic[title]))
+    return RuleCoverage(_describe_evidence(run), topics, result.skipped_by_reason)
 
 
-def _evidence(run: Run) -> str:
+def _describe_evidence(run: Run) -> str:
     ranks = run.ranks.values()
-    counts = {noun: sum(len(r.of_kind(kind)) for r in ranks) for kind, noun in _COUNTED.items()}
+    counts = {}
+    for kind, noun in _COUNTED_CALLS.items():
+        counts[noun] = sum(len(rank.of_kind(kind)) for rank in ranks)
     counts["update"] = sum(len(rank.updates) for rank in ranks)
     counts["tensor fingerprint"] = sum(rank.file.tables.length("tensors") for rank in ranks)
     parts = [counted(count, noun) for noun, count in counts.items() if count]

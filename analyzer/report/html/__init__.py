@@ -1,29 +1,14 @@
-"""One self-contained page about a run. docs/report.md describes it."""
+"""The HTML report: one self-contained page about a run. docs/report.md describes it.
 
-from collections.abc import Sequence
-from pathlib import Path
+Python fills the Jinja templates in assets/ with the text, and embeds the plots' data as JSON. The
+scripts in assets/ draw that data.
 
-from ranktrace._analyzer.check.attempts import CheckedAttempt
-from ranktrace._analyzer.check.engine import CheckResult
-from ranktrace._analyzer.report.html.page import render
-from ranktrace._analyzer.trace.output_file import atomic_output
-from ranktrace._analyzer.trace.run import Run
-
-__all__ = ["write_report"]
-
-
-def write_report(
-    run: Run,
-    verdict: CheckResult,
-    path: Path,
-    against: Sequence[Run] = (),
-    attempts: Sequence[CheckedAttempt] = (),
-) -> None:
-    """Raise `TraceError` if `path` cannot be written, or is part of a run.
-
-    `attempts` are the other attempts of `run`.
-    """
-    with atomic_output(
-        path, run.path, "report.html", others=[good.path for good in against]
-    ) as file:
-        file.write(render(run, verdict, against, attempts).encode())
+page        gathers all parts and writes the file; start here
+curves      loss, learning rate and other metrics by step
+distances   how far replicas, or two runs, are apart; `heatmap` has that for each tensor
+series      a line of a chart, cut down to a bounded number of points
+timelines   chooses the steps that get a timeline
+lanes       one step's timeline, with a lane for each rank
+bars        chooses and labels the calls in one lane
+escaping    keeps a trace's text from acting as markup or script
+"""

@@ -1,20 +1,28 @@
-"""One rank's step as the bars of its lane."""
+"""Chooses and labels the bars in one rank's lane of a step's timeline.
+
+A bar is one call, or a series of similar calls. Calls from a line that a finding names are marked.
+If a step has too many calls, the least informative ones are left out.
+"""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ranktrace._analyzer.report.content.describe import has_failed, is_metadata_event
+from ranktrace._analyzer.report.content.events import describe_event, has_failed, is_metadata_event
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site
-from ranktrace._tracer.format.reading.reader import Location
+from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.loss_scaling import scale_call_of
+from ranktrace._tracer.format.locations import Location
 from ranktrace._tracer.format.vocabulary import Kind
 
-_MOST_BARS = 300
-_SHORTEST_FOLD = 3
-_FAMILIES = {
+_MAX_BARS = 300
+_MIN_CALLS_IN_SERIES = 3
+
+# A bar's family gives it its colour. Kinds that are not listed are of the family "other".
+_KINDS_BY_FAMILY: dict[str, list[Kind]] = {
     "data": [Kind.BATCH],
     "forward": [Kind.FORWARD, Kind.DDP_FORWARD, Kind.MODULE],
     "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD, Kind.MODULE_BACKWARD],
@@ -24,97 +32,191 @@ _FAMILIES = {
     "no-sync": [Kind.NO_SYNC],
     "failure": [Kind.EXCEPTION, Kind.GAP, Kind.STALL],
 }
-_FAMILY_OF: dict[str, str] = {kind: name for name, kinds in _FAMILIES.items() for kind in kinds}
+
+# Calls as the user would write them. The event's subject fills the braces.
+_LABELS: dict[str, str] = {
+    Kind.LOADER_PASS: "iter(loader)",
+    Kind.BATCH: "batch",
+    Kind.FRAMEWORK_BACKWARD: "{}()",
+    Kind.OPTIMIZER_STEP: "{}.step()",
+    Kind.SCHEDULER_STEP: "{}.step()",
+    Kind.FRAMEWORK_SCHEDULER_STEP: "{}.step()",
+    Kind.ZERO_GRAD: "zero_grad()",
+    Kind.CLIP: "{}()",
+    Kind.FRAMEWORK_CLIP: "{}()",
+    Kind.SCALE_LOSS: "scaler.scale()",
+    Kind.UNSCALE: "scaler.unscale_()",
+    Kind.SCALER_STEP: "scaler.step()",
+    Kind.SCALER_UPDATE: "scaler.update()",
+    Kind.WAIT: "wait",
+    Kind.NO_SYNC: "no_sync()",
+    Kind.DDP_WRAP: "wrap in DDP",
+    Kind.DDP_FORWARD: "DDP",
+    Kind.PARAMETERS_CHANGED: "parameters changed",
+    Kind.MODE: "mode",
+    Kind.TAKE_STATE: "{}.state_dict()",
+    Kind.LOAD_STATE: "{}.load_state_dict()",
+    Kind.SAVE_FILE: "save",
+    Kind.LOAD_FILE: "load",
+    Kind.WARNING: "{}",
+    Kind.EXCEPTION: "{}",
+    Kind.SNAPSHOT: "ranktrace takes a snapshot",
+    Kind.RESTORE: "ranktrace restores a snapshot",
+    Kind.WATCH: "ranktrace watches ops",
+    Kind.BLACK_BOX: "ranktrace saves the last batches",
+}
 
 
 class MarkedLine(NamedTuple):
-    """A line that a finding names."""
+    """A line of source that a finding names."""
 
     site: Site
-    is_culprit: bool
+    is_culprit: bool  # the finding's cause, and not just related to it
 
     @property
     def label(self) -> str:
-        return self.site.label or ("cause" if self.is_culprit else "")
+        """The note beside the marked bar."""
+        if self.site.label:
+            return self.site.label
+        return "cause" if self.is_culprit else ""
 
 
-_AT_FAULT = MarkedLine(Site(Location("", 0, ""), "at fault"), is_culprit=True)
+# A replay names its faulty op exactly, so this mark needs no line.
+_REPLAY_FAULT_MARK = MarkedLine(Site(Location("", 0, ""), "at fault"), is_culprit=True)
 
 
 class Bar(NamedTuple):
-    events: list[Event]  # one, or a row of like calls
+    """One call, or a series of similar calls, in a lane."""
+
+    events: list[Event]
     mark: MarkedLine | None
 
     @property
     def family(self) -> str:
-        return _FAMILY_OF.get(self.events[0].kind, "other")
+        """The CSS class that gives the bar its colour."""
+        for family, kinds in _KINDS_BY_FAMILY.items():
+            if self.events[0].kind in kinds:
+                return family
+        return "other"
 
 
-def bars(
+def lane_bars(
     rank: Rank, step: int, marks: Sequence[MarkedLine], fault: Event | None = None
 ) -> tuple[list[Bar], int]:
-    """Also returns how many events there was no room for. `fault` outranks every mark."""
+    """Return the bars of a rank's step, and the number of events for which there was no room.
+
+    If `fault`, the op that a replay blames, is in this step, it is the only culprit.
+    """
     events = [event for event in rank.steps[step].events if not is_metadata_event(event)]
-    fault = fault if fault in events else None
-    marks = [mark._replace(is_culprit=False) for mark in marks] if fault else marks
-    every = _without_echoes(list(_folded([*_still_open(rank, events), *events], marks, fault)))
-    if len(every) <= _MOST_BARS:
-        return every, 0
-
-    def dispensability(index: int) -> tuple[bool, bool, int, int]:
-        bar, event = every[index], every[index].events[0]
-        is_ordinary = bar.mark is None and not has_failed(event) and bar.family != "failure"
-        from_an_end = min(index, len(every) - 1 - index)
-        if fault and event.kind == Kind.OP:
-            return is_ordinary, True, 0, abs(event.seq - fault.seq)
-        return is_ordinary, bar.family == "other", len(list(event.ancestors())), from_an_end
-
-    ranked = sorted(range(len(every)), key=dispensability)
-    omitted = sum(len(every[index].events) for index in ranked[_MOST_BARS:])
-    return [every[index] for index in sorted(ranked[:_MOST_BARS])], omitted
+    if fault not in events:
+        fault = None
+    if fault:
+        marks = [mark._replace(is_culprit=False) for mark in marks]
+    bars = _to_bars([*_open_at_start(rank, events), *events], marks, fault)
+    bars = _without_repeated_marks(bars)
+    if len(bars) <= _MAX_BARS:
+        return bars, 0
+    by_importance = sorted(range(len(bars)), key=lambda index: _importance_key(bars, index, fault))
+    kept = [bars[index] for index in sorted(by_importance[:_MAX_BARS])]
+    return kept, sum(len(bars[index].events) for index in by_importance[_MAX_BARS:])
 
 
-def _still_open(rank: Rank, events: Sequence[Event]) -> list[Event]:
-    """Calls and no_sync() blocks that began in an earlier step."""
+def bar_label(event: Event) -> str:
+    """Return a call's name as the user would write it, short enough for a bar."""
+    if event.kind == Kind.OP:
+        return event.subject.removeprefix("aten.").removesuffix(".default")
+    if event.kind in _LABELS:
+        return _LABELS[event.kind].format(event.subject)
+    return event.name
+
+
+def bar_remark(step: Step, events: list[Event]) -> str:
+    """Return the remarks on a bar's first call, and on its last if they are not all the same."""
+    remarks = [describe_event(event) for event in events]
+    first = remarks[0]
+    shows_loss = events[0].kind == Kind.BACKWARD and first.startswith("loss")
+    if shows_loss and scale_call_of(step, events[0]):
+        first = f"scaled {first}"
+    if len(set(remarks)) > 1:
+        return f"{first} … {remarks[-1]}"
+    return first
+
+
+def _open_at_start(rank: Rank, events: Sequence[Event]) -> list[Event]:
+    """Return the calls and the no_sync() block that began in an earlier step and are still open."""
     if not events:
         return []
-    regions = rank.of_kind(Kind.NO_SYNC)
-    before = bisect.bisect_left(regions, events[0].seq, key=lambda region: region.seq)
-    enclosing = [region for region in regions[before - 1 : before] if region.spans(events[0])]
-    return sorted([*enclosing, *events[0].ancestors()], key=lambda event: event.seq)
+    first = events[0]
+    still_open = []
+    blocks = rank.of_kind(Kind.NO_SYNC)
+    earlier_blocks = bisect.bisect_left(blocks, first.seq, key=lambda block: block.seq)
+    if earlier_blocks and blocks[earlier_blocks - 1].spans(first):
+        still_open.append(blocks[earlier_blocks - 1])
+    still_open += first.ancestors()
+    return sorted(still_open, key=lambda event: event.seq)
 
 
-def _folded(
+def _to_bars(
     events: Sequence[Event], marks: Sequence[MarkedLine], fault: Event | None
-) -> Iterator[Bar]:
-    def likeness(event: Event) -> object:
-        is_plain = not has_failed(event) and not event.children and event.kind != Kind.NO_SYNC
-        return (event.name, event.stack, event.parent) if is_plain and event is not fault else event
+) -> list[Bar]:
+    """Return a bar for each event, but only one for a series of similar calls."""
 
-    for _, group in groupby(events, key=likeness):
-        alike = list(group)
-        mark = _AT_FAULT if alike[0] is fault else _mark(alike[0], marks)
-        for each in [alike] if len(alike) >= _SHORTEST_FOLD else [[event] for event in alike]:
-            yield Bar(each, mark)
+    def similarity_key(event: Event) -> object:
+        if event is fault or has_failed(event) or event.children or event.kind == Kind.NO_SYNC:
+            return event  # equal to nothing else
+        return event.name, event.stack, event.parent
 
-
-def _without_echoes(every: list[Bar]) -> list[Bar]:
-    """A line that only plays a part, such as a wrap with its broadcasts, is marked at its end."""
-    following = [*(bar.mark for bar in every[1:]), None]
-    return [
-        Bar(bar.events, None) if mark and mark == bar.mark and not mark.is_culprit else bar
-        for bar, mark in zip(every, following, strict=False)
-    ]
+    bars = []
+    for _, group in groupby(events, key=similarity_key):
+        similar = list(group)
+        mark = _REPLAY_FAULT_MARK if similar[0] is fault else _mark_for(similar[0], marks)
+        if len(similar) >= _MIN_CALLS_IN_SERIES:
+            bars.append(Bar(similar, mark))
+        else:
+            bars += [Bar([event], mark) for event in similar]
+    return bars
 
 
-def _mark(event: Event, marks: Sequence[MarkedLine]) -> MarkedLine | None:
-    """A finding names lines and not events, so this marks the outermost calls of those lines."""
+def _without_repeated_marks(bars: list[Bar]) -> list[Bar]:
+    """Mark only the last of successive bars from one related line, such as a DDP wrap's calls."""
+    result = []
+    for index, bar in enumerate(bars):
+        next_mark = bars[index + 1].mark if index + 1 < len(bars) else None
+        if bar.mark and bar.mark == next_mark and not bar.mark.is_culprit:
+            result.append(bar._replace(mark=None))
+        else:
+            result.append(bar)
+    return result
+
+
+def _mark_for(event: Event, marks: Sequence[MarkedLine]) -> MarkedLine | None:
+    """Return an event's mark. Findings name lines, so the outermost call of each is marked."""
     for mark in marks:
-        line = mark.site.location[:2]
-        if _comes_from(event, line) and not any(_comes_from(e, line) for e in event.ancestors()):
+        line = mark.site.location
+        if not _was_called_from(event, line):
+            continue
+        if not any(_was_called_from(ancestor, line) for ancestor in event.ancestors()):
             return mark
     return None
 
 
-def _comes_from(event: Event, line: tuple[str, int]) -> bool:
-    return any(frame[:2] == line for frame in event.stack)
+def _was_called_from(event: Event, line: Location) -> bool:
+    return any(frame.line == line.line and frame.file == line.file for frame in event.stack)
+
+
+def _importance_key(
+    bars: list[Bar], index: int, fault: Event | None
+) -> tuple[bool, bool, int, int]:
+    """Return a key that sorts the bars most worth keeping first.
+
+    Those are marked or failed calls, then the main families, then outer calls, and then those near
+    either end of the step. In a replay, ops go by their distance from the faulty op.
+    """
+    bar = bars[index]
+    event = bar.events[0]
+    is_ordinary = bar.mark is None and not has_failed(event) and bar.family != "failure"
+    if fault and event.kind == Kind.OP:
+        return is_ordinary, True, 0, abs(event.seq - fault.seq)
+    depth = len(list(event.ancestors()))
+    distance_from_ends = min(index, len(bars) - 1 - index)
+    return is_ordinary, bar.family == "other", depth, distance_from_ends

@@ -8,11 +8,16 @@ from ranktrace._analyzer.report.content.formatting import replace_control_charac
 
 
 def printable(value: object) -> object:
-    """For everything that a template prints. Jinja then escapes what is not yet `Markup`."""
-    return value if isinstance(value, Markup) else replace_control_characters(str(value))
+    """Replace control characters in all that a template prints. Jinja then escapes the result.
+
+    `Markup` is our own, and passes unchanged.
+    """
+    if isinstance(value, Markup):
+        return value
+    return replace_control_characters(str(value))
 
 
 def script_data(value: object) -> Markup:
-    """Strict JSON in which no `<` can end the element that holds it."""
+    """Return `value` as strict JSON in which no `<` can end the `<script>` that holds it."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return Markup(replace_control_characters(text).replace("<", "\\u003c"))

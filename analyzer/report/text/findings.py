@@ -1,71 +1,101 @@
-"""Findings as a compiler would print them, and the verdict after a recording."""
+"""Renders findings as a compiler would print them, for `trace check` and after `trace record`.
 
-from collections.abc import Iterable
+Functions that take `attempts` want the default attempt first.
+"""
+
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
+from ranktrace._analyzer.check.attempts import CheckedAttempt, sorted_by_attempt
 from ranktrace._analyzer.check.engine import CheckResult
 from ranktrace._analyzer.check.finding import Finding, Severity
-from ranktrace._analyzer.report.commands import trace_command
-from ranktrace._analyzer.report.content.describe import (
+from ranktrace._analyzer.report.content.attempts import (
+    attempt_script,
+    attempts_table,
+    has_findings,
+    overall_headline,
+)
+from ranktrace._analyzer.report.content.findings import (
     describe_effect,
-    describe_failure,
-    describe_run,
     describe_tally,
-    has_trained,
     is_conclusive,
 )
-from ranktrace._analyzer.report.text.terminal import Lines, paragraph, source_lines, suggestion
+from ranktrace._analyzer.report.content.formatting import trace_command
+from ranktrace._analyzer.report.content.run import (
+    describe_run,
+    describe_steps_without_detail,
+    has_trained,
+)
+from ranktrace._analyzer.report.text.terminal import (
+    Lines,
+    paragraph,
+    source_lines,
+    suggestion,
+    table,
+)
 from ranktrace._analyzer.trace.run import Run, RunStatus
-from ranktrace._analyzer.trace.stored import steps_without_detail
-from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
+from ranktrace._analyzer.words import counted, some_of, span_of_ranks
 
-_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold blue"}
-_MOST_AFTER_RECORDING = 3
+_SEVERITY_STYLES = {
+    Severity.ERROR: "bold red",
+    Severity.WARNING: "bold yellow",
+    Severity.INFO: "bold blue",
+}
+_TONE_STYLES = {"error": "bold red", "warning": "bold yellow", "clean": "bold green"}
+_MAX_FINDINGS_AFTER_RECORDING = 3  # they follow all that the job has printed
 
 
-def verdict_lines(run: Run, verdict: CheckResult) -> Lines:
-    yield from findings_lines(run, verdict.findings)
-    yield from summary_lines(run, verdict)
+def check_lines(attempts: Sequence[CheckedAttempt], *, with_findings: bool = True) -> Lines:
+    """Yield the output of `trace check`. Without `with_findings`, yield only its summaries.
+
+    Of several attempts, it shows in full those that have findings or were compared with a good run,
+    or else the default one. A table of all attempts follows.
+    """
+    if len(attempts) == 1:
+        yield from _attempt_lines(attempts[0], with_findings)
+        return
+    shown = [each for each in attempts if has_findings(each.verdict) or each.verdict.against]
+    for attempt in sorted_by_attempt(shown or attempts[:1]):
+        yield attempt_heading(attempt.run)
+        yield from _attempt_lines(attempt, with_findings)
+        yield Text()
+    yield from _attempts_table_lines(attempts)
+    yield Text.assemble(_overall_headline(attempts), ".")
+
+
+def recording_lines(attempts: Sequence[CheckedAttempt]) -> Lines:
+    """Yield the few lines with which `trace record` ends."""
+    run, result = attempts[0]
+    if len(attempts) == 1:
+        yield from _single_recording_lines(run, result)
+        return
+    yield Text.assemble(f"trace: recorded {run.path}. ", _overall_headline(attempts), ".")
+    yield from _attempts_table_lines(attempts)
+    is_quiet = not any(has_findings(each.verdict) for each in attempts)
+    next_command = "show" if is_quiet and run.status == RunStatus.COMPLETE else "check"
+    yield suggestion("Next", trace_command(next_command, run, names_attempt=False))
+
+
+def attempt_heading(run: Run) -> Text:
+    """Return the line above the findings of one of several attempts."""
+    return Text(
+        f"Attempt {run.attempt}: {attempt_script(run)}".removesuffix(": "), "bold underline"
+    )
 
 
 def findings_lines(run: Run, findings: Iterable[Finding]) -> Lines:
+    """Yield each finding, with the command that replays its step."""
     for finding in findings:
         yield from finding_lines(run, finding)
         if not run.was_recorded_from_python:
-            yield suggestion(
-                "See it happen", trace_command("replay", run, "--step", finding.step), "  "
-            )
+            replay = trace_command("replay", run, "--step", finding.step)
+            yield suggestion("See it happen", replay, "  ")
         yield Text()
 
 
-def summary_lines(run: Run, verdict: CheckResult) -> Lines:
-    against = f", against {some_of(list(map(str, verdict.against)))}" if verdict.against else ""
-    yield Text.assemble(_tally(run, verdict), f" in {run.path} ({describe_run(run)}){against}.")
-    yield from _withheld_lines(run, verdict.withheld)
-    if not has_trained(run):
-        yield Text("The run trained nothing: it has no backward pass and no update.")
-    if thin := {step for rank in run.ranks.values() for step in steps_without_detail(rank)}:
-        steps = span_of(thin, "step", 6)
-        yield from paragraph(
-            f"Single tensors of {steps} were dropped and not seen; see --max-size."
-        )
-    for note in verdict.notes:
-        yield from paragraph(note)
-    if verdict.ignored:
-        yield Text(f"{counted(verdict.ignored, 'finding')} ignored, as you asked.")
-    if verdict.alarms:  # which should stay on the screen
-        counts = (
-            f"Applied {counted(len(verdict.applied), 'rule')} and skipped {len(verdict.skipped)}"
-        )
-        yield Text(f"{counts}; --format json lists them.", "dim")
-        return
-    yield from paragraph(f"Applied: {', '.join(verdict.applied) or 'none'}.", style="dim")
-    for reason, rules in verdict.skipped_by_reason.items():
-        yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
-
-
 def finding_lines(run: Run, finding: Finding) -> Lines:
+    """Yield one finding: its title, cause, source lines, consequences and fix."""
     yield _title(finding)
     yield from paragraph(finding.message, "  ")
     yield from source_lines(run, finding.sites)
@@ -75,16 +105,53 @@ def finding_lines(run: Run, finding: Finding) -> Lines:
     yield from paragraph(f"Fix: {finding.remedy}", "  ")
 
 
-def recording_lines(run: Run, verdict: CheckResult) -> Lines:
-    """A few lines, since they follow all that the job has printed."""
-    yield Text.assemble(
-        f"trace: recorded {run.path} ({describe_run(run)}). ", _tally(run, verdict), "."
-    )
-    for finding in verdict.alarms[:_MOST_AFTER_RECORDING]:
+def _attempt_lines(attempt: CheckedAttempt, with_findings: bool) -> Lines:
+    run, result = attempt
+    if with_findings:
+        yield from findings_lines(run, result.findings)
+    against = ""
+    if result.against:
+        against = f", against {some_of([str(good) for good in result.against])}"
+    yield Text.assemble(_tally(run, result), f" in {run.path} ({describe_run(run)}){against}.")
+    yield from _caveat_lines(run, result)
+    yield from _rules_lines(result)
+
+
+def _caveat_lines(run: Run, result: CheckResult) -> Lines:
+    """Yield the reasons why the tally may not be the whole truth."""
+    for finding in result.withheld:
+        yield Text.assemble("Withheld, as the trace lacks a part of that step: ", _title(finding))
+        yield from source_lines(run, finding.sites[:1])
+    if not has_trained(run):
+        yield Text("The run trained nothing: it has no backward pass and no update.")
+    if steps := describe_steps_without_detail(run.ranks.values()):
+        message = f"Single tensors of {steps} were dropped and not seen; see --max-size."
+        yield from paragraph(message)
+    for note in result.notes:
+        yield from paragraph(note)
+    if result.ignored:
+        yield Text(f"{counted(result.ignored, 'finding')} ignored, as you asked.")
+
+
+def _rules_lines(result: CheckResult) -> Lines:
+    """Yield which rules were applied and skipped."""
+    if result.alarms:  # the long lists would push the findings off the screen
+        counts = f"{counted(len(result.applied), 'rule')} and skipped {len(result.skipped)}"
+        yield Text(f"Applied {counts}; --format json lists them.", "dim")
+        return
+    yield from paragraph(f"Applied: {', '.join(result.applied) or 'none'}.", style="dim")
+    for reason, rules in result.skipped_by_reason.items():
+        yield from paragraph(f"Skipped, as {reason}: {', '.join(rules)}.", style="dim")
+
+
+def _single_recording_lines(run: Run, result: CheckResult) -> Lines:
+    recorded = f"trace: recorded {run.path} ({describe_run(run)}). "
+    yield Text.assemble(recorded, _tally(run, result), ".")
+    for finding in result.alarms[:_MAX_FINDINGS_AFTER_RECORDING]:
         yield _title(finding)
         yield from paragraph(finding.message, "  ")
         yield from source_lines(run, finding.sites[:1])
-    if verdict.findings or verdict.withheld:
+    if has_findings(result):
         yield suggestion("Next", trace_command("check", run))
     elif run.status in (RunStatus.CRASHED, RunStatus.KILLED):
         yield suggestion("Next", trace_command("show", run, "--step", run.step_count))
@@ -92,29 +159,33 @@ def recording_lines(run: Run, verdict: CheckResult) -> Lines:
         yield suggestion("Next", trace_command("show", run))
 
 
-def failure_lines(run: Run) -> Lines:
-    if failure := run.first_exception:
-        yield from paragraph(describe_failure(run) or "", style="red")
-        yield from source_lines(run, [(frame, "") for frame in failure[1].stack[:1]])
+def _attempts_table_lines(attempts: Sequence[CheckedAttempt]) -> Lines:
+    summary = attempts_table(attempts)
+    yield from table(summary.rows, indent="  ")
+    if summary.omitted:
+        yield Text(f"  and {summary.omitted} more")
 
 
-def _withheld_lines(run: Run, findings: Iterable[Finding]) -> Lines:
-    for finding in findings:
-        yield Text.assemble("Withheld, as the trace lacks a part of that step: ", _title(finding))
-        yield from source_lines(run, finding.sites[:1])
+def _overall_headline(attempts: Sequence[CheckedAttempt]) -> Text:
+    overall = overall_headline(attempts)
+    return Text(overall.text, _TONE_STYLES.get(overall.tone, "bold"))
 
 
 def _title(finding: Finding) -> Text:
-    blame = f", caused by {span_of_ranks(finding.blame)}" if finding.blame else ""
-    return Text.assemble(
-        (f"{finding.severity}[{finding.rule}]", _STYLES[finding.severity]),
-        (f" step {finding.step}, {span_of_ranks(finding.ranks)}{blame}", "bold"),
-    )
+    where = f" step {finding.step}, {span_of_ranks(finding.ranks)}"
+    if finding.blame:
+        where += f", caused by {span_of_ranks(finding.blame)}"
+    label = f"{finding.severity}[{finding.rule}]"
+    return Text.assemble((label, _SEVERITY_STYLES[finding.severity]), (where, "bold"))
 
 
-def _tally(run: Run, verdict: CheckResult) -> Text:
-    if verdict.findings:
-        return Text(describe_tally(verdict), _STYLES[verdict.findings[0].severity])
-    if verdict.withheld:
-        return Text(describe_tally(verdict), _STYLES[Severity.WARNING])
-    return Text(describe_tally(verdict), "bold green" if is_conclusive(run, verdict) else "bold")
+def _tally(run: Run, result: CheckResult) -> Text:
+    if result.findings:
+        style = _SEVERITY_STYLES[result.findings[0].severity]
+    elif result.withheld:
+        style = _SEVERITY_STYLES[Severity.WARNING]
+    elif is_conclusive(run, result):
+        style = "bold green"
+    else:
+        style = "bold"
+    return Text(describe_tally(result), style)

@@ -1,4 +1,4 @@
-"""Runs, one on each line."""
+"""Renders `trace list`: a table with one run on each line."""
 
 import time
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from ranktrace._analyzer.trace.listing import ListedRun
 from ranktrace._analyzer.trace.run import RunStatus
 from ranktrace._tracer.format.settings import format_size
 
-_LONGEST_COMMAND = 60
-_STYLES = {str(RunStatus.COMPLETE): "", "replay": "", str(RunStatus.RUNNING): "cyan"}
+_MAX_COMMAND_LENGTH = 60
+_STATUS_STYLES = {str(RunStatus.COMPLETE): "", "replay": "", str(RunStatus.RUNNING): "cyan"}
+_BAD_STATUS_STYLE = "red"
 
 
 def listing_lines(folder: Path, runs: Sequence[ListedRun]) -> Lines:
+    """Yield the table of the runs in `folder`."""
     if not runs:
         yield Text(f"There is no run in {folder}. `trace record` makes one.")
         return
@@ -25,13 +27,18 @@ def listing_lines(folder: Path, runs: Sequence[ListedRun]) -> Lines:
 
 
 def _row(listed: ListedRun) -> list[str | Text]:
-    started = listed.started and time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.started))
+    started = ""
+    if listed.started:
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.started))
+    steps = ""
+    if listed.steps is not None:
+        steps = f"~{listed.steps:,}" if listed.estimated else f"{listed.steps:,}"
     return [
         str(listed.run),
-        started or "",
+        started,
         "" if listed.ranks is None else f"{listed.ranks:,}",
-        "" if listed.steps is None else f"{'~' * listed.estimated}{listed.steps:,}",
-        Text(listed.status, _STYLES.get(listed.status, "red")),
+        steps,
+        Text(listed.status, _STATUS_STYLES.get(listed.status, _BAD_STATUS_STYLE)),
         format_size(listed.bytes),
-        listed.problem or short_command(listed.command or [""], _LONGEST_COMMAND),
+        listed.problem or short_command(listed.command or [""], _MAX_COMMAND_LENGTH),
     ]

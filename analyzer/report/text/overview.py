@@ -1,23 +1,27 @@
-"""A run at a glance: how it was made, its models, and its first and last steps."""
+"""Renders `trace show`: how a run was made, how it ended, and its first and last steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.text import Text
 
-from ranktrace._analyzer.distributed.hangs.last_position import last_position
-from ranktrace._analyzer.report.commands import trace_command
-from ranktrace._analyzer.report.content.describe import (
+from ranktrace._analyzer.report.content.formatting import format_number, trace_command
+from ranktrace._analyzer.report.content.run import (
+    describe_attempt,
     describe_command,
+    describe_exception,
     describe_last_position,
+    describe_model_size,
     describe_run,
-    format_number,
+    describe_versions,
+    last_line,
 )
-from ranktrace._analyzer.report.text.findings import failure_lines
 from ranktrace._analyzer.report.text.terminal import (
     Lines,
-    format_location,
     heading,
+    paragraph,
+    source_lines,
     suggestion,
     table,
 )
@@ -40,160 +44,193 @@ from ranktrace._analyzer.words import counted, some_of, span_of, span_of_ranks
 from ranktrace._tracer.format.reading.reader import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
-_FIRST_STEPS, _LAST_STEPS, _MOST_UPDATES, _NEARBY = 5, 7, 8, 10
+_FIRST_STEPS = 5
+_LAST_STEPS = 7
+_MAX_OPTIMIZER_ROWS = 8  # in one step
+_MAX_LISTED_STEPS = 12  # in the line of one fact
+_NEARBY_STEPS = 10  # how far to look, in each direction, for an optimizer that takes turns
 
 
 def overview_lines(run: Run, rank: Rank) -> Lines:
+    """Yield the overview of a run, with the models and steps of `rank`."""
     yield Text(f"{run.path}: {describe_run(run)}", "bold")
-    yield from table(
-        [[Text(label, "dim"), value] for label, value in _facts(run, rank)], indent="  "
-    )
-    yield from failure_lines(run)
+    facts = [*_run_facts(run, rank), *_training_facts(rank), *_storage_facts(rank)]
+    yield from table([[Text(label, "dim"), value] for label, value in facts], indent="  ")
+    yield from _exception_lines(run)
     if run.status != RunStatus.COMPLETE:
         yield Text()
-        yield from _whereabouts(run)
+        yield from _last_position_lines(run)
     if rank.step_count:
         yield Text()
         yield Text(f"Steps of rank {rank.number}", "bold")
-        yield from _steps(rank)
+        yield from _steps_table(rank)
     yield Text()
     yield suggestion("One step's events", trace_command("show", run, "--step", 0))
 
 
-def _facts(run: Run, rank: Rank) -> list[tuple[str, str]]:
-    process = rank.process
+def _run_facts(run: Run, rank: Rank) -> Iterator[tuple[str, str]]:
     hosts = list(dict.fromkeys(each.process.get("host", "?") for each in run.ranks.values()))
-    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(process.get("started", 0)))
-    versions = [f"{name} {version}" for name, version in process.get("versions", {}).items()]
-    facts = [
-        ("command", describe_command(run)),
-        ("started", f"{started} on {some_of(hosts)}"),
-        ("versions", ", ".join(versions)),
-    ]
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(rank.process.get("started", 0)))
+    yield "command", describe_command(run)
+    yield "started", f"{started} on {some_of(hosts)}"
+    yield "versions", describe_versions(rank)
     if len(run.attempts) > 1:
-        facts.append(("attempt", f"{run.attempt} of {', '.join(map(str, run.attempts))}"))
-    facts += [
-        (
-            "resumed",
-            f"step {load.step} began from a state of {counted(load.details['updates'], 'update')}",
-        )
-        for load in state_loads(rank, "optimizer")[:1]
-        if load.details["updates"]
-    ]
-    if len(starts := segment_starts(rank)) > 1:
-        listed = some_of([str(step) for step in starts], 12)
-        facts.append(("segments", f"{len(starts)}, which begin at steps {listed}"))
-    return facts + [("model", _model(model)) for model in model_summaries(rank)] + _depth(rank)
+        yield "attempt", describe_attempt(run)
 
 
-def _depth(rank: Rank) -> list[tuple[str, str]]:
-    held, settings = stored_steps(rank), rank.settings
-    lists = [
-        ("snapshots", "before", held.snapshots),
-        ("kept", f"{', '.join(settings.keep)} of", held.kept),
-        ("black box", "the last batches up to", held.black_boxes),
-        ("dropped", "the snapshots before", held.dropped_snapshots),
-        ("dropped", "the kept tensors of", held.dropped_kept),
-        ("dropped", "all but the calls and roll-up hashes of", held.dropped_detail),
-    ]
-    facts = [
-        (label, f"{what} {span_of(steps, 'step', 12)}") for label, what, steps in lists if steps
-    ]
-    return [("level", settings.level)] * (settings.level != "step") + facts
+def _training_facts(rank: Rank) -> Iterator[tuple[str, str]]:
+    loads = state_loads(rank, "optimizer")
+    if loads and loads[0].details["updates"]:
+        updates = counted(loads[0].details["updates"], "update")
+        yield "resumed", f"step {loads[0].step} began from a state of {updates}"
+    starts = segment_starts(rank)
+    if len(starts) > 1:
+        listed = some_of([str(step) for step in starts], _MAX_LISTED_STEPS)
+        yield "segments", f"{len(starts)}, which begin at steps {listed}"
+    for model in model_summaries(rank):
+        yield "model", _describe_model(model)
 
 
-def _model(model: ModelSummary) -> str:
-    size = f"{counted(model.parameters, 'parameter')} in {counted(model.tensors, 'tensor')}"
-    layout = [", sharded"] * model.is_sharded
-    layout += [f", replicated on {span_of_ranks(model.replicas)}"] if model.replicas else []
+def _storage_facts(rank: Rank) -> Iterator[tuple[str, str]]:
+    """Yield what the trace holds beyond the default fingerprints, and what was dropped from it."""
+    if rank.settings.level != "step":
+        yield "level", rank.settings.level
+    stored = stored_steps(rank)
+    for label, what, steps in (
+        ("snapshots", "before", stored.snapshots),
+        ("kept", f"{', '.join(rank.settings.keep)} of", stored.kept),
+        ("black box", "the last batches up to", stored.black_boxes),
+        ("dropped", "the snapshots before", stored.dropped_snapshots),
+        ("dropped", "the kept tensors of", stored.dropped_kept),
+        ("dropped", "all but the calls and roll-up hashes of", stored.dropped_detail),
+    ):
+        if steps:
+            yield label, f"{what} {span_of(steps, 'step', _MAX_LISTED_STEPS)}"
+
+
+def _describe_model(model: ModelSummary) -> str:
     title = f"{model.variable} ({model.name})" if model.variable else model.name
-    return f"{title}: {size}{''.join(layout)}"
+    text = f"{title}: {describe_model_size(model)}"
+    if model.replicas:
+        text += f", replicated on {span_of_ranks(model.replicas)}"
+    return text
 
 
-def _whereabouts(run: Run) -> Lines:
-    """Ranks that stopped at the same place share a line."""
+def _exception_lines(run: Run) -> Lines:
+    if not run.first_exception:
+        return
+    rank, exception = run.first_exception
+    text = describe_exception(rank, exception)
+    message_lines = exception.details["message"].splitlines()
+    if message_lines and message_lines[0]:
+        text += f": {message_lines[0]}"
+    yield from paragraph(text, style="red")
+    if exception.stack:
+        yield from source_lines(run, [(exception.stack[0], "")])
+
+
+def _last_position_lines(run: Run) -> Lines:
+    """Yield where each rank was last seen. Ranks that are at the same place share a line."""
     ranks_at: dict[tuple[str, str], list[int]] = {}
     for rank in run.ranks.values():
-        ranks_at.setdefault(_last_seen(run, rank), []).append(rank.number)
-    rows: list[list[str | Text]] = [
-        [span_of_ranks(ranks), what, Text(at, "cyan")] for (what, at), ranks in ranks_at.items()
-    ]
-    yield Text(
-        "Where the ranks are" if run.status == RunStatus.RUNNING else "Where the ranks stopped",
-        "bold",
-    )
+        position = f"step {rank.step_count}, {describe_last_position(run, rank)}"
+        ranks_at.setdefault((position, last_line(run, rank)), []).append(rank.number)
+    rows: list[list[str | Text]] = []
+    for (position, line), ranks in ranks_at.items():
+        rows.append([span_of_ranks(ranks), position, Text(line, "cyan")])
+    verb = "are" if run.status == RunStatus.RUNNING else "stopped"
+    yield Text(f"Where the ranks {verb}", "bold")
     yield from table(rows, indent="  ")
 
 
-def _last_seen(run: Run, rank: Rank) -> tuple[str, str]:
-    line = None if rank.ended_well else last_position(rank).line
-    what = f"step {rank.step_count}, {describe_last_position(run, rank)}"
-    return what, format_location(run, line) if line else ""
+class _MetricsRow(NamedTuple):
+    """One line of the table of steps."""
+
+    step: str = ""
+    optimizer: str = ""
+    loss: str = ""
+    learning_rate: str = ""
+    gradient_norm: str = ""
+    milliseconds: str = ""
+    remarks: str = ""
 
 
-def _steps(rank: Rank) -> Lines:
-    steps = rank.steps[:-1]
+def _steps_table(rank: Rank) -> Lines:
+    steps = rank.steps[:-1]  # without the tail
     if len(steps) > _FIRST_STEPS + _LAST_STEPS:
         steps = steps[:_FIRST_STEPS] + steps[-_LAST_STEPS:]
-    rows: list[Sequence[str | Text]] = []
+    rows = []
     for index, step in enumerate(steps):
         if index == _FIRST_STEPS and step.number != index:
-            rows.append(["...", "", "", "", "", "", ""])
-        rows += _rows_of_step(rank, step)
-    optimizer = "optimizer" if any(row[1] for row in rows) else ""
-    rows.insert(0, heading("step", optimizer, "loss", "lr", "gradient norm", "ms", ""))
-    yield from table(rows, right=[0, 2, 3, 4, 5], indent="  ")
+            rows.append(_MetricsRow(step="..."))
+        rows += _step_rows(rank, step)
+    optimizer_title = "optimizer" if any(row.optimizer for row in rows) else ""
+    titles = heading("step", optimizer_title, "loss", "lr", "gradient norm", "ms", "")
+    yield from table([titles, *rows], right=[0, 2, 3, 4, 5], indent="  ")
 
 
-def _rows_of_step(rank: Rank, step: Step) -> list[list[str]]:
-    """Several optimizers have a row each, and one more for the whole gradient of a shared loss."""
-    whole, measured = quick_step_metrics(rank, step), measure_updates(rank, step)
-    lines = [_cells(each.figures, _optimizer(rank, each)) for each in measured]
-    if len(measured) == 1 and not _takes_turns(rank, step):
-        lines = [_cells(whole, "")]
-    if len(lines) > _MOST_UPDATES:
-        lines[_MOST_UPDATES:] = [[f"{len(lines) - _MOST_UPDATES:,} more", "", "", ""]]
+def _step_rows(rank: Rank, step: Step) -> list[_MetricsRow]:
+    """Return a step's row, or a row for each optimizer and one for the loss that they share."""
+    whole = quick_step_metrics(rank, step)
+    measured = measure_updates(rank, step)
+    if len(measured) == 1 and not _optimizers_take_turns(rank, step):
+        rows = [_metrics_row(whole, "")]
+    else:
+        rows = [_metrics_row(each.figures, _optimizer_label(rank, each)) for each in measured]
+    if len(rows) > _MAX_OPTIMIZER_ROWS:
+        more = _MetricsRow(optimizer=f"{len(rows) - _MAX_OPTIMIZER_ROWS:,} more")
+        rows = [*rows[:_MAX_OPTIMIZER_ROWS], more]
     if share_one_loss(measured):
-        lines.append(_cells(whole._replace(learning_rate=None), "together"))
+        rows.append(_metrics_row(whole._replace(learning_rate=None), "together"))
 
     remarks = []
     if step.number and rank.steps[step.number - 1].segment != step.segment:
         remarks.append(f"segment {step.segment} begins")
     if step.ending == StepEnding.SKIPPED:
         remarks.append("no update")
-    duration = "" if whole.seconds is None else f"{1000 * whole.seconds:,.1f}"
-    first = [str(step.number), *lines[0], duration, ", ".join(remarks)]
-    return [first, *(["", *line, "", ""] for line in lines[1:])]
+    rows[0] = rows[0]._replace(
+        step=str(step.number),
+        milliseconds="" if whole.seconds is None else f"{1000 * whole.seconds:,.1f}",
+        remarks=", ".join(remarks),
+    )
+    return rows
 
 
-def _optimizer(rank: Rank, measured: MeasuredUpdate) -> str:
-    """With the one model or submodule that it trains, as in `Adam#2 (critic)`."""
+def _metrics_row(metrics: StepMetrics | OptimizerMetrics, optimizer: str) -> _MetricsRow:
+    return _MetricsRow(
+        optimizer=optimizer,
+        loss=format_number(metrics.loss),
+        learning_rate=format_number(metrics.learning_rate),
+        gradient_norm=format_number(metrics.gradient_norm_before_clipping),
+    )
+
+
+def _optimizer_label(rank: Rank, measured: MeasuredUpdate) -> str:
+    """Return an optimizer's name with the one model or submodule it trains: `Adam#2 (critic)`."""
     name = measured.figures.optimizer or ""
-    keys: set[TensorKey] = set()
+    weights: set[TensorKey] = set()
     for update in measured.updates:
-        keys.update(update.weights("hash"))
-    owners = {owner for owner, _ in keys}
+        weights.update(update.weights("hash"))
+    owners = {owner for owner, _ in weights}
     if len(owners) != 1 or name in owners:  # tensors of no model are named after their optimizer
         return name
-    trained = model_variables(rank).get(owners.pop())
     if len(rank.of_kind(Kind.MODEL)) == 1:
-        parts = {tensor.partition(".")[0] for _, tensor in keys}
-        trained = parts.pop() if len(parts) == 1 else None
+        submodules = {tensor.partition(".")[0] for _, tensor in weights}
+        trained = submodules.pop() if len(submodules) == 1 else None
+    else:
+        trained = model_variables(rank).get(owners.pop())
     return f"{name} ({trained})" if trained else name
 
 
-def _cells(figures: StepMetrics | OptimizerMetrics, optimizer: str) -> list[str]:
-    values = (figures.loss, figures.learning_rate, figures.gradient_norm_before_clipping)
-    return [optimizer, *map(format_number, values)]
-
-
-def _takes_turns(rank: Rank, step: Step) -> bool:
-    """Whether a step nearby in its segment has another optimizer, as with a delayed actor."""
+def _optimizers_take_turns(rank: Rank, step: Step) -> bool:
+    """Return whether a nearby step of the segment has another optimizer, such as an actor's."""
     if not step.updates:
         return False
     own = step.updates[0].optimizers
-    start, end = max(step.number - _NEARBY, 0), min(step.number + _NEARBY, rank.step_count)
-    for nearby in (rank.steps[at] for at in range(start, end)):
+    start = max(step.number - _NEARBY_STEPS, 0)
+    end = min(step.number + _NEARBY_STEPS, rank.step_count)
+    for number in range(start, end):
+        nearby = rank.steps[number]
         others = [update for update in nearby.updates if not own & update.optimizers]
         if others and nearby.segment == step.segment and nearby is not step:
             return not others[0].call.inside(Kind.BACKWARD)

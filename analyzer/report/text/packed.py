@@ -1,4 +1,4 @@
-"""What an archive holds, and what was left out of it."""
+"""Renders the summary of `trace pack`: what the archive holds, and what was left out of it."""
 
 from rich.text import Text
 
@@ -9,7 +9,8 @@ from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.format.settings import format_size
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 
-_BUNDLES = {
+_MAX_OTHER_FILES = 5
+_TENSOR_FILE_NOUNS = {
     TensorFilePurpose.SNAPSHOT: "snapshot",
     TensorFilePurpose.KEPT: "kept-tensor file",
     TensorFilePurpose.BLACK_BOX: "black-box file",
@@ -17,33 +18,39 @@ _BUNDLES = {
 
 
 def packed_lines(contents: PackContents, *, tensors: bool, source: bool) -> Lines:
-    size = format_size(contents.archive.stat().st_size)
-    yield Text(f"Wrote {contents.archive} ({size}), which unpacks into {contents.folder}/", "bold")
-    held = [
+    """Yield the summary. `tensors` and `source` are the options of those names."""
+    included = [
         f"{counted(contents.processes, 'trace')}: calls, fingerprints, messages and paths",
         f"the values of tensors of up to {TINY_BYTES} bytes, such as losses and short samples",
         "the command, with placeholders for tokens and passwords",
     ]
     left_out = []
-    bundles = [counted(count, _BUNDLES[purpose]) for purpose, count in contents.bundles.items()]
-    sources = [f"the text of {counted(len(contents.sources), 'source file')}"]
-    for what, is_packed, flag in (
-        (bundles, tensors, "--tensors"),
-        (sources * bool(contents.sources), source, "--source"),
-    ):
-        if what and is_packed:
-            held.append(", ".join(what))
-        elif what:
-            left_out.append(f"{', '.join(what)} (add {flag})")
+
+    if contents.bundles:
+        counts = contents.bundles.items()
+        files = ", ".join(counted(count, _TENSOR_FILE_NOUNS[purpose]) for purpose, count in counts)
+        if tensors:
+            included.append(files)
+        else:
+            left_out.append(f"{files} (add --tensors)")
+    if contents.sources:
+        sources = f"the text of {counted(len(contents.sources), 'source file')}"
+        if source:
+            included.append(sources)
+        else:
+            left_out.append(f"{sources} (add --source)")
     if tensors:
-        held.append("the seeds, from which all of the job's random draws follow")
+        included.append("the seeds, from which all of the job's random draws follow")
     else:
         left_out.append("the seeds of unseeded draws, and large seeds (add --tensors)")
     if contents.others:
-        left_out.append(f"other files in the folder: {some_of(contents.others, 5)}")
-    rows: list[list[str | Text]] = [
-        [Text("" if number else label, "dim"), line]
-        for label, lines in (("included", held), ("left out", left_out))
-        for number, line in enumerate(lines)
-    ]
-    yield from table(rows, indent="  ")
+        left_out.append(f"other files in the folder: {some_of(contents.others, _MAX_OTHER_FILES)}")
+
+    size = format_size(contents.archive.stat().st_size)
+    yield Text(f"Wrote {contents.archive} ({size}), which unpacks into {contents.folder}/", "bold")
+    yield from table(_labelled("included", included) + _labelled("left out", left_out), indent="  ")
+
+
+def _labelled(label: str, lines: list[str]) -> list[list[str | Text]]:
+    """Return a table row for each line, with the label beside the first."""
+    return [[Text("" if index else label, "dim"), line] for index, line in enumerate(lines)]

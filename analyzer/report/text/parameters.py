@@ -1,6 +1,6 @@
-"""Each rank's parameters, with their places and their replicas."""
+"""Renders `trace show --parameters`: which piece of each parameter a rank holds, and who else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
@@ -8,6 +8,7 @@ from ranktrace._analyzer.distributed.parameter_placement import (
     ParameterPlacement,
     parameter_placements,
 )
+from ranktrace._analyzer.report.content.formatting import TableRow
 from ranktrace._analyzer.report.text.terminal import Lines, heading, table
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
@@ -16,35 +17,47 @@ from ranktrace._analyzer.words import span_of_ranks
 
 
 def parameter_lines(run: Run, ranks: Sequence[Rank]) -> Lines:
-    """Ranks that hold the same are shown once."""
-    alike: dict[tuple[tuple[str, ...], ...], list[int]] = {}
+    """Yield a table of each rank's parameters. Ranks that hold the same share one table."""
+    ranks_by_rows: dict[tuple[TableRow, ...], list[int]] = {}
     for rank in ranks:
-        names = model_titles(rank)
-        rows = tuple(_row(parameter, names) for parameter in parameter_placements(run, rank))
-        alike.setdefault(rows, []).append(rank.number)
-    for index, (rows, numbers) in enumerate(alike.items()):
-        yield from [Text()] * bool(index)
+        titles = model_titles(rank)
+        rows = tuple(_row(parameter, titles) for parameter in parameter_placements(run, rank))
+        ranks_by_rows.setdefault(rows, []).append(rank.number)
+    for index, (rows, numbers) in enumerate(ranks_by_rows.items()):
+        if index:
+            yield Text()
         yield Text(f"Parameters on {span_of_ranks(numbers)}", "bold")
-        if not rows:
+        if rows:
+            columns = heading("model", "name", "dtype", "shape", "piece", "held by")
+            yield from table([columns, *rows], indent="  ")
+        else:
             yield Text("  none were read")
-            continue
-        columns = heading("model", "name", "dtype", "shape", "piece", "held by")
-        yield from table([columns, *rows], indent="  ")
 
 
-def _row(parameter: ParameterPlacement, names: dict[str, str]) -> tuple[str, ...]:
-    holders = span_of_ranks(parameter.replicas) + " (inferred)" * parameter.is_inferred
-    dtype, shape = parameter.layout["dtype"], str(parameter.whole_shape)
-    model = names.get(parameter.model, parameter.model)
-    return model, parameter.name, dtype, shape, _piece(parameter), holders
+def _row(parameter: ParameterPlacement, titles: Mapping[str, str]) -> TableRow:
+    holders = span_of_ranks(parameter.replicas)
+    if parameter.is_inferred:
+        holders += " (inferred)"
+    return (
+        titles.get(parameter.model, parameter.model),
+        parameter.name,
+        parameter.layout["dtype"],
+        str(parameter.whole_shape),
+        _describe_piece(parameter),
+        holders,
+    )
 
 
-def _piece(parameter: ParameterPlacement) -> str:
-    layout = parameter.layout
-    if "offsets" in layout:
-        box = zip(layout["offsets"], layout["shape"], parameter.whole_shape, strict=True)
-        return f"[{', '.join(':' if n == whole else f'{at}:{at + n}' for at, n, whole in box)}]"
-    if "start" in layout:
-        size = layout["shape"][0] if layout["shape"] else 1
-        return f"flat [{layout['start']}:{layout['start'] + size}]" if size else "none"
-    return "scattered" if "whole_shape" in layout else "whole"
+def _describe_piece(parameter: ParameterPlacement) -> str:
+    """Return the rank's piece as an index into the whole tensor, such as `[0:16, :]`."""
+    piece = parameter.layout
+    if "offsets" in piece:  # a block, as of a DTensor
+        slices = []
+        dimensions = zip(piece["offsets"], piece["shape"], parameter.whole_shape, strict=True)
+        for offset, size, whole_size in dimensions:
+            slices.append(":" if size == whole_size else f"{offset}:{offset + size}")
+        return f"[{', '.join(slices)}]"
+    if "start" in piece:  # a stretch of the flattened tensor
+        size = piece["shape"][0] if piece["shape"] else 1
+        return f"flat [{piece['start']}:{piece['start'] + size}]" if size else "none"
+    return "scattered" if "whole_shape" in piece else "whole"

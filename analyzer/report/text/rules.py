@@ -1,4 +1,4 @@
-"""The rules' own documentation."""
+"""Renders `trace rules`: the list of all rules, or the manual of one."""
 
 from collections.abc import Iterable
 
@@ -9,12 +9,14 @@ from ranktrace._analyzer.report.text.terminal import Lines, paragraph
 
 
 def list_lines(rules: Iterable[Rule]) -> Lines:
+    """Yield each rule's name and summary."""
     for rule in rules:
         yield _title(rule)
         yield from paragraph(rule.summary, "  ")
 
 
 def explanation_lines(rule: Rule) -> Lines:
+    """Yield a rule's manual. Of its Markdown, code blocks and bold text are rendered."""
     yield _title(rule)
     yield Text()
     in_code = False
@@ -24,10 +26,19 @@ def explanation_lines(rule: Rule) -> Lines:
         elif in_code:
             yield Text(f"    {line}", "cyan")
         else:
-            parts = enumerate(line.split("**"))
-            yield Text.assemble(*((part, "bold" if index % 2 else "") for index, part in parts))
+            yield _with_bold(line)
+
+
+def _with_bold(line: str) -> Text:
+    text = Text()
+    for index, part in enumerate(line.split("**")):
+        is_between_stars = index % 2 == 1
+        text.append(part, "bold" if is_between_stars else "")
+    return text
 
 
 def _title(rule: Rule) -> Text:
-    facts = f"  {rule.severity}, {rule.category}{', with --against' * rule.needs_good_run}"
+    facts = f"  {rule.severity}, {rule.category}"
+    if rule.needs_good_run:
+        facts += ", with --against"
     return Text.assemble((rule.name, "bold"), (facts, "dim"))

@@ -1,10 +1,17 @@
+"""`trace check`: applies the rules to a run, once or while the job is running."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ranktrace._cli.against import against_option, open_good_runs
-from ranktrace._cli.options import attempt_option, config_options, executor_options, run_argument
+from ranktrace._cli.options import (
+    against_option,
+    attempt_option,
+    config_options,
+    executor_options,
+    run_argument,
+)
 from ranktrace._cli.reading import reads_runs
 
 if TYPE_CHECKING:
@@ -61,59 +68,81 @@ def check(
     """
     from ranktrace._analyzer.check.attempts import check_attempts
     from ranktrace._analyzer.check.config_file import load_config
-    from ranktrace._analyzer.check.engine import require_none_withheld
     from ranktrace._analyzer.check.follow import LiveChecker
-    from ranktrace._analyzer.report.content.attempts import attempts_json, attempts_lines
-    from ranktrace._analyzer.report.junit import junit_xml
     from ranktrace._analyzer.trace.opening import latest_run, reopener, with_other_attempts
-    from ranktrace._analyzer.trace.run import require_undamaged
     from ranktrace._analyzer.workers.executor import Executor
-    from ranktrace._cli.attempts import warn_about_attempts
-    from ranktrace._cli.output import print_answer
+    from ranktrace._cli.output import open_good_runs, warn_about_attempts
 
     if follow and scheduler is not None:
         raise click.UsageError("--follow reads beside the job, and does not go with --scheduler.")
-    config, folder = load_config(config_file, rule_files), path or latest_run()
-    against, open_again = open_good_runs(good_paths), reopener(folder, attempt)
+    config = load_config(config_file, rule_files)
+    folder = path or latest_run()
+    good_runs = open_good_runs(good_paths)
+    reopen = reopener(folder, attempt)
 
-    def reopen() -> "Run":
-        run = open_again()
-        run.hang_after = run.hang_after if hang_after is None else hang_after
+    def open_run() -> "Run":
+        run = reopen()
+        if hang_after is not None:
+            run.hang_after = hang_after
         return run
 
-    with Executor(jobs or (1 if follow else None), scheduler) as executor:
+    if follow and jobs is None:
+        jobs = 1  # the job needs the cores
+    with Executor(jobs, scheduler) as executor:
         if follow:
-            follower = LiveChecker(reopen, config, against, executor, all_attempts=True)
-            checked = _follow(folder, follower, to_stderr=output_format != "text")
+            checker = LiveChecker(open_run, config, good_runs, executor, all_attempts=True)
+            attempts = _follow(folder, checker, to_stderr=output_format != "text")
         else:
-            checked = check_attempts(with_other_attempts(reopen()), config, against, executor)
-    warn_about_attempts(checked)
-    if output_format == "junit":
-        click.echo(junit_xml(checked))
-    else:
-        lines, verdict = attempts_lines(checked, with_findings=not follow), checked[0].verdict
-        beside = {"against": list(map(str, verdict.against)), "notes": list(verdict.notes)}
-        print_answer(
-            output_format, lambda: attempts_json(checked) | (beside if against else {}), lines
-        )
-    if any(verdict.alarms for _, verdict in checked):
-        return 1
-    require_undamaged(*(run for run, _ in checked), *against)
-    for run, verdict in checked:
-        require_none_withheld(run, verdict)
-    return 0
+            attempts = check_attempts(with_other_attempts(open_run()), config, good_runs, executor)
+    warn_about_attempts(attempts)
+    _print_result(attempts, output_format, has_good_runs=bool(good_runs), has_followed=follow)
+    return _exit_status(attempts, good_runs)
 
 
-def _follow(folder: Path, follower: "LiveChecker", *, to_stderr: bool) -> "list[CheckedAttempt]":
+def _follow(folder: Path, checker: "LiveChecker", *, to_stderr: bool) -> "list[CheckedAttempt]":
+    """Print each new finding until the job ends, and return the last check of each attempt."""
     from ranktrace._analyzer.check.attempts import CheckedAttempt
-    from ranktrace._analyzer.report.content.attempts import attempt_heading
     from ranktrace._analyzer.report.text import terminal
-    from ranktrace._analyzer.report.text.findings import findings_lines
+    from ranktrace._analyzer.report.text.findings import attempt_heading, findings_lines
     from ranktrace._analyzer.trace.opening import is_being_recorded
 
-    for look in follower.follow(lambda: is_being_recorded(folder)):
-        for each in (*look.others, look):
-            if each.new_findings and look.others:
-                terminal.write([attempt_heading(each.run)], to_stderr=to_stderr)
-            terminal.write(findings_lines(each.run, each.new_findings), to_stderr=to_stderr)
-    return [CheckedAttempt(each.run, each.verdict) for each in (look, *look.others)]
+    for latest in checker.follow(lambda: is_being_recorded(folder)):
+        for attempt in (*latest.others, latest):
+            if attempt.new_findings and latest.others:
+                terminal.write([attempt_heading(attempt.run)], to_stderr=to_stderr)
+            terminal.write(findings_lines(attempt.run, attempt.new_findings), to_stderr=to_stderr)
+    return [CheckedAttempt(each.run, each.verdict) for each in (latest, *latest.others)]
+
+
+def _print_result(
+    attempts: "list[CheckedAttempt]", output_format: str, *, has_good_runs: bool, has_followed: bool
+) -> None:
+    from ranktrace._analyzer.report.json import check_json, dump_json
+    from ranktrace._analyzer.report.junit import junit_xml
+    from ranktrace._analyzer.report.text import terminal
+    from ranktrace._analyzer.report.text.findings import check_lines
+
+    if output_format == "junit":
+        click.echo(junit_xml(attempts))
+    elif output_format == "json":
+        answer = check_json(attempts)
+        if has_good_runs:
+            result = attempts[0].verdict
+            answer["against"] = [str(good) for good in result.against]
+            answer["notes"] = list(result.notes)
+        click.echo(dump_json(answer))
+    else:  # --follow has printed the findings as they came
+        terminal.write(check_lines(attempts, with_findings=not has_followed))
+
+
+def _exit_status(attempts: "list[CheckedAttempt]", good_runs: "list[Run]") -> int:
+    """Return 1 for a warning or an error. Raise `TraceError` if damage or a gap may hide one."""
+    from ranktrace._analyzer.check.engine import require_none_withheld
+    from ranktrace._analyzer.trace.run import require_undamaged
+
+    if any(result.alarms for _, result in attempts):
+        return 1
+    require_undamaged(*(run for run, _ in attempts), *good_runs)
+    for run, result in attempts:
+        require_none_withheld(run, result)
+    return 0

@@ -1,8 +1,11 @@
+"""`trace completion`: prints the shell script for Tab completion, and answers that script."""
+
 import click
 from click import shell_completion
 from click.shell_completion import CompletionItem, ShellComplete
 
-VARIABLE = "_TRACE_COMPLETE"  # by which the shell asks; click derives it from the command's name
+# The shell sets this to ask for completions. click derives it from the command's name.
+COMPLETION_VARIABLE = "_TRACE_COMPLETE"
 _SHELLS = {
     "bash": shell_completion.BashComplete,
     "zsh": shell_completion.ZshComplete,
@@ -21,22 +24,28 @@ def completion(context: click.Context, shell: str) -> None:
     eval "$(trace completion zsh)"      in ~/.zshrc, after compinit
     trace completion fish > ~/.config/fish/completions/trace.fish
     """
-    click.echo(_SHELLS[shell](context.find_root().command, {}, "trace", VARIABLE).source())
+    completer = _SHELLS[shell](context.find_root().command, {}, "trace", COMPLETION_VARIABLE)
+    click.echo(completer.source())
 
 
-class _WithFallback(ShellComplete):
+def prepare_to_complete() -> None:
+    """Make click's completer for each shell also offer rule names and files."""
+    for completer in _SHELLS.values():
+        extended = type(completer.__name__, (_RulesAndFiles, completer), {})
+        shell_completion.add_completion_class(extended)
+
+
+class _RulesAndFiles(ShellComplete):
+    """A mixin that completes the words for which click has no suggestion."""
+
     def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
-        """Words that click cannot complete, such as a script and its arguments, may be files."""
         if found := super().get_completions(args, incomplete):
             return found
         if args == ["rules"]:
             from ranktrace._analyzer.rules import all_rules
 
-            rules = (rule for rule in all_rules() if rule.name.startswith(incomplete))
+            rules = [rule for rule in all_rules() if rule.name.startswith(incomplete)]
             return [CompletionItem(rule.name, help=rule.summary) for rule in rules]
-        return [CompletionItem(incomplete, "file")] if args and incomplete[:1] != "-" else []
-
-
-def prepare_to_complete() -> None:
-    for shell in _SHELLS.values():
-        shell_completion.add_completion_class(type(shell.__name__, (_WithFallback, shell), {}))
+        if args and not incomplete.startswith("-"):  # such as a script and its arguments
+            return [CompletionItem(incomplete, "file")]
+        return []

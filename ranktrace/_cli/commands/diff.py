@@ -1,3 +1,5 @@
+"""`trace diff`: finds the first divergence between the ranks of a run, or between two runs."""
+
 from pathlib import Path
 
 import click
@@ -71,9 +73,10 @@ def diff(
             executor=executor,
         )
     warn_about(*comparison.runs)
-    lines = comparison_lines(comparison.runs[0], comparison, everything=everything)
-    print_answer(output_format, lambda: comparison_json(comparison.runs[0], comparison), lines)
+    run = comparison.runs[0]
+    lines = comparison_lines(run, comparison, everything=everything)
+    print_answer(output_format, lambda: comparison_json(run, comparison), lines)
     if not comparison.equal:
         return 1
-    require_undamaged(*comparison.runs)
+    require_undamaged(*comparison.runs)  # or a difference may be hidden in what is lost
     return 0

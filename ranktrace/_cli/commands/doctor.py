@@ -1,10 +1,12 @@
+"""`trace doctor`: prints a table of what works on this machine, from `doctor_checks`."""
+
 from pathlib import Path
 
 import click
 
 from ranktrace._cli.options import PATH, format_option
 
-_STYLES = {"ok": "green", "warning": "bold yellow", "error": "bold red"}
+_STATUS_STYLES = {"ok": "green", "warning": "bold yellow", "error": "bold red"}
 
 
 @click.command()
@@ -23,14 +25,14 @@ def doctor(folder: Path | None, output_format: str) -> None:
     from rich.text import Text
 
     from ranktrace._analyzer.report.text.terminal import table
-    from ranktrace._cli.doctor_checks import examine
+    from ranktrace._cli.doctor_checks import run_checks
     from ranktrace._cli.output import print_answer
     from ranktrace._tracer.format.run_folder import RUNS
 
-    results = examine(folder or RUNS)
+    results = run_checks(folder or RUNS)
     rows: list[list[str | Text]] = []
     for name, status, text, advice in results:
-        rows.append([Text(status, _STYLES[status]), Text(name, "bold"), text])
+        rows.append([Text(status, _STATUS_STYLES[status]), Text(name, "bold"), text])
         rows += [["", "", Text(line, "dim")] for line in advice]
     print_answer(
         output_format, lambda: {"checks": [each._asdict() for each in results]}, table(rows)

@@ -1,3 +1,5 @@
+"""`trace export`: writes a run as Parquet tables or as a Perfetto timeline."""
+
 from pathlib import Path
 
 import click
@@ -78,20 +80,22 @@ def export(
     from ranktrace._cli.output import warn_about, warn_about_dropped_detail
 
     output_format = output_format or format_for(output, {".json": "perfetto"}, "parquet")
-    config, run = load_config(config_file, rule_files), open_run(path, attempt)
-    chosen = select(run, ranks or None, None if steps is None else steps_named(run, steps))
+    config = load_config(config_file, rule_files)
+    run = open_run(path, attempt)
+    step_numbers = None if steps is None else steps_named(run, steps)
+    selection = select(run, ranks or None, step_numbers)
     warn_about(run)
     findings = check(run, config).findings
     if output_format == "perfetto":
         from ranktrace._analyzer.export.perfetto import write_timeline
 
         output = output or Path("timeline.json")
-        calls = counted(write_timeline(chosen, findings, output), "call")
+        calls = counted(write_timeline(selection, findings, output), "call")
         terminal.write([Text(f"Wrote {output} ({calls}). Open it at https://ui.perfetto.dev")])
     else:
         from ranktrace._analyzer.export.parquet import write_parquet
 
-        counts = write_parquet(chosen, findings, output or Path("tables"))
-        warn_about_dropped_detail(chosen.ranks)
+        counts = write_parquet(selection, findings, output or Path("tables"))
+        warn_about_dropped_detail(selection.ranks)
         rows = [[f"Wrote {file}", counted(count, "row")] for file, count in counts.items()]
         terminal.write(terminal.table(rows, right=[1]))

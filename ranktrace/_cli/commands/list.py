@@ -1,3 +1,5 @@
+"""`trace list`: prints a table of the runs in a folder."""
+
 from pathlib import Path
 
 import click
@@ -24,6 +26,8 @@ def list_(folder: Path | None, output_format: str) -> None:
     from ranktrace._cli.output import print_answer
     from ranktrace._tracer.format.run_folder import RUNS
 
-    runs = list_runs(folder or RUNS) if folder or RUNS.exists() else []
+    is_first_use = folder is None and not RUNS.exists()  # which is no error
+    folder = folder or RUNS
+    runs = [] if is_first_use else list_runs(folder)
     described = [each._asdict() | {"run": str(each.run)} for each in runs]
-    print_answer(output_format, lambda: {"runs": described}, listing_lines(folder or RUNS, runs))
+    print_answer(output_format, lambda: {"runs": described}, listing_lines(folder, runs))

@@ -1,3 +1,5 @@
+"""`trace pack`: makes one archive of a run, to share."""
+
 from pathlib import Path
 
 import click
@@ -37,10 +39,9 @@ def pack(path: Path | None, output: Path | None, tensors: bool, source: bool, fo
     from ranktrace._analyzer.report.text import terminal
     from ranktrace._analyzer.report.text.packed import packed_lines
     from ranktrace._analyzer.trace.opening import latest_run
+    from ranktrace._cli.output import warn
 
     run = path or latest_run()
     contents = packing.pack(run, output, tensors=tensors, source=source, force=force)
-    terminal.write(
-        terminal.warnings(dict.fromkeys(contents.damage + contents.warnings)), to_stderr=True
-    )
+    warn(dict.fromkeys(contents.damage + contents.warnings))
     terminal.write(packed_lines(contents, tensors=tensors, source=source))

@@ -1,3 +1,5 @@
+"""`trace replay`: runs a recorded step again, after asking for consent where that is needed."""
+
 import os
 import sys
 from collections.abc import Callable
@@ -19,16 +21,26 @@ from ranktrace._cli.options import (
 if TYPE_CHECKING:
     from ranktrace._replay.planning.plan import ReplayPlan
 
+_MAX_CHANGED_FILES = 5  # named in the warning about edited source
 
-class _WithLauncher(click.Command):
-    """click forgets where `--` stood, and RUN is optional."""
+
+class _CommandWithLauncher(click.Command):
+    """Passes the words after `--` as `launcher`.
+
+    click forgets where `--` stood, so it could not tell the optional RUN from those words.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        launcher = args[at + 1 :]
-        if len(launcher) == 1 and (os.path.isdir(launcher[0]) or launcher[0].endswith(".h5")):
-            at, launcher = len(args), []  # a RUN whose name may begin with a dash
-        rest = super().parse_args(ctx, args[:at])
+        launcher: list[str] = []
+        if "--" in args:
+            separator = args.index("--")
+            after = args[separator + 1 :]
+            # `--` may also precede a RUN whose name begins with a dash.
+            is_run = len(after) == 1 and (os.path.isdir(after[0]) or after[0].endswith(".h5"))
+            if not is_run:
+                launcher = after
+                args = args[:separator]
+        rest = super().parse_args(ctx, args)
         ctx.params["launcher"] = launcher
         return rest
 
@@ -36,7 +48,7 @@ class _WithLauncher(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- LAUNCHER...]"]
 
 
-@click.command(cls=_WithLauncher)
+@click.command(cls=_CommandWithLauncher)
 @run_argument
 @click.option("--step", type=int, metavar="N", help="Default: the step of the first finding.")
 @click.option("--rank", type=RANK, metavar="R", help="Verify and show only this rank.")
@@ -84,7 +96,7 @@ def replay(
     yes: bool,
     output_format: str,
     launcher: list[str],
-    **asked: Any,
+    **request: Any,  # the options that are fields of `ReplayRequest`
 ) -> int:
     """Run a step again, bit for bit, and find the faulty op.
 
@@ -102,8 +114,7 @@ def replay(
     trace replay step.h5
     trace replay --network -- srun -N 2 --ntasks-per-node 8 python train.py
     """
-    from ranktrace._analyzer.report.text import terminal
-    from ranktrace._cli.output import print_answer
+    from ranktrace._cli.output import print_answer, warn
     from ranktrace._replay.api import ReplayAnswer, ReplayRequest, run_replay
     from ranktrace._replay.attempt.process import ExposureError
     from ranktrace._replay.attempt.progress import progress_bar
@@ -115,31 +126,33 @@ def replay(
         kept = parse_keep(keep)
         options = ReplayOptions(network, not unprotected, full, kept, launcher, accepts_exposure)
         with progress_bar() as progress:
-            return run_replay(ReplayRequest(**asked, options=options), approve, progress)
+            return run_replay(ReplayRequest(**request, options=options), approve, progress)
 
     try:
-        announce = partial(_announce, is_trusted=yes, is_edited=asked["edited"])
-        served = run(announce, accepts_exposure=False)
-    except ExposureError as error:
-        terminal.write(terminal.warnings([error.exposure]), to_stderr=True)
+        approve = partial(_approve, is_trusted=yes, is_edited=request["edited"])
+        answer = run(approve, accepts_exposure=False)
+    except ExposureError as error:  # the sandbox is incomplete on this machine
+        warn([error.exposure])
         if not (yes or _confirms("Run it anyway?")):
             raise TraceError("not replayed; to accept that, add --yes") from None
-        served = run(lambda _approved: None, accepts_exposure=True)
-    print_answer(output_format, lambda: served.json, served.lines)
-    return 0 if served.succeeded else 1
+        answer = run(lambda _approved: None, accepts_exposure=True)
+    print_answer(output_format, lambda: answer.json, answer.lines)
+    return 0 if answer.succeeded else 1
 
 
-def _announce(plan: "ReplayPlan", *, is_trusted: bool, is_edited: bool) -> None:
+def _approve(plan: "ReplayPlan", *, is_trusted: bool, is_edited: bool) -> None:
+    """Print the plan's warnings, and ask before running a command that someone else recorded."""
     from ranktrace._analyzer.report.text import terminal
     from ranktrace._analyzer.words import some_of
-    from ranktrace._cli.output import warn_about
+    from ranktrace._cli.output import warn, warn_about
     from ranktrace._replay.planning import consent
     from ranktrace._tracer.format.errors import TraceError
 
     warn_about(plan.run)
-    if not is_edited and (changed := [plan.run.short_path(f) for f in plan.changed_sources]):
-        message = f"changed since the recording: {some_of(changed, 5)}. To try a fix, add --edited"
-        terminal.write(terminal.warnings([message]), to_stderr=True)
+    if not is_edited and plan.changed_sources:
+        changed = [plan.run.short_path(file) for file in plan.changed_sources]
+        listed = some_of(changed, _MAX_CHANGED_FILES)
+        warn([f"changed since the recording: {listed}. To try a fix, add --edited"])
     if is_trusted or consent.is_own_recording(plan):
         return
     terminal.write(consent.consent_lines(plan), to_stderr=True)
@@ -148,4 +161,5 @@ def _announce(plan: "ReplayPlan", *, is_trusted: bool, is_edited: bool) -> None:
 
 
 def _confirms(question: str) -> bool:
+    """Ask the user a question. Without a terminal the answer is no."""
     return bool(sys.stdin and sys.stdin.isatty() and click.confirm(question, err=True))

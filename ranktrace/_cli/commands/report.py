@@ -1,10 +1,12 @@
+"""`trace report`: checks a run, and writes the result as an HTML page or as Markdown."""
+
 from pathlib import Path
 
 import click
 
-from ranktrace._cli.against import against_option, open_good_runs
 from ranktrace._cli.options import (
     FILE,
+    against_option,
     attempt_option,
     config_options,
     executor_options,
@@ -13,7 +15,7 @@ from ranktrace._cli.options import (
 )
 from ranktrace._cli.reading import reads_runs
 
-_FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
+_FORMATS_BY_SUFFIX = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
 
 
 @click.command()
@@ -61,28 +63,32 @@ def report(
 
     from ranktrace._analyzer.check.attempts import check_attempts
     from ranktrace._analyzer.check.config_file import load_config
-    from ranktrace._analyzer.report.html import write_report
+    from ranktrace._analyzer.report.html.page import write_report
     from ranktrace._analyzer.report.markdown import markdown
     from ranktrace._analyzer.report.text import terminal
     from ranktrace._analyzer.trace.opening import open_run, with_other_attempts
     from ranktrace._analyzer.trace.output_file import atomic_output
     from ranktrace._analyzer.workers.executor import Executor
-    from ranktrace._cli.attempts import warn_about_attempts
+    from ranktrace._cli.output import open_good_runs, warn_about_attempts
 
-    output_format = output_format or format_for(output, _FORMATS, "html")
-    config, run = load_config(config_file, rule_files), open_run(path, attempt)
+    output_format = output_format or format_for(output, _FORMATS_BY_SUFFIX, "html")
+    config = load_config(config_file, rule_files)
+    run = open_run(path, attempt)
     good_runs = open_good_runs(good_paths)
     with Executor(jobs, scheduler) as executor:
-        checked = check_attempts(with_other_attempts(run), config, good_runs, executor)
-    warn_about_attempts(checked)
-    verdict, others = checked[0].verdict, checked[1:]
+        attempts = check_attempts(with_other_attempts(run), config, good_runs, executor)
+    warn_about_attempts(attempts)
+
+    result = attempts[0].verdict
+    other_attempts = attempts[1:]
     if output_format == "html":
-        write_report(run, verdict, output := output or Path("report.html"), good_runs, others)
+        output = output or Path("report.html")
+        write_report(run, result, output, good_runs, other_attempts)
     elif output:
-        with atomic_output(
-            output, run.path, "report.md", others=[good.path for good in good_runs]
-        ) as file:
-            file.write(markdown(run, verdict, good_runs, others).encode())
+        quoted_runs = [good.path for good in good_runs]
+        with atomic_output(output, run.path, "report.md", others=quoted_runs) as file:
+            file.write(markdown(run, result, good_runs, other_attempts).encode())
     else:
-        click.echo(markdown(run, verdict, good_runs, others), nl=False)
-    terminal.write([Text(f"Wrote {output}")] if output else [])
+        click.echo(markdown(run, result, good_runs, other_attempts), nl=False)
+    if output:
+        terminal.write([Text(f"Wrote {output}")])

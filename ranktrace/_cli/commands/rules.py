@@ -1,3 +1,5 @@
+"""`trace rules`: lists the rules, or prints the manual of one."""
+
 import click
 
 
@@ -14,4 +16,7 @@ def rules(name: str | None) -> None:
     from ranktrace._analyzer.report.text.rules import explanation_lines, list_lines
     from ranktrace._analyzer.rules import all_rules, rule_named
 
-    terminal.write(list_lines(all_rules()) if name is None else explanation_lines(rule_named(name)))
+    if name is None:
+        terminal.write(list_lines(all_rules()))
+    else:
+        terminal.write(explanation_lines(rule_named(name)))

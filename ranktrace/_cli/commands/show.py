@@ -1,4 +1,5 @@
-from itertools import chain
+"""`trace show`: prints an overview of a run, one step's calls, or one tensor's history."""
+
 from pathlib import Path
 
 import click
@@ -49,18 +50,19 @@ def show(
     trace show --step 7 --rank 1
     trace show --tensor encoder.0.weight
     """
-    from ranktrace._analyzer.report.json import Json, history_json, run_json
+    from ranktrace._analyzer.report.content.tensor_history import tensor_history
+    from ranktrace._analyzer.report.json import dump_json, history_entry_json, run_json
+    from ranktrace._analyzer.report.text import terminal
     from ranktrace._analyzer.report.text.overview import overview_lines
     from ranktrace._analyzer.report.text.parameters import parameter_lines
     from ranktrace._analyzer.report.text.step import step_lines
     from ranktrace._analyzer.report.text.tensor_history import history_lines, reading_lines
     from ranktrace._analyzer.trace.opening import open_run
     from ranktrace._analyzer.trace.stored import steps_without_detail
-    from ranktrace._analyzer.trace.tensor_names import tensor_history
     from ranktrace._analyzer.training.models import model_summaries
     from ranktrace._analyzer.workers.executor import Executor
     from ranktrace._analyzer.workers.indexing import index_ranks
-    from ranktrace._cli.output import print_answer, warn_about, warn_about_dropped_detail
+    from ranktrace._cli.output import warn_about, warn_about_dropped_detail
 
     if unfold and step is None:
         raise click.UsageError("--unfold needs --step")
@@ -70,21 +72,24 @@ def show(
         index_ranks(run, executor, [model_summaries, steps_without_detail])
     if step is not None:
         run.require_step(step)
-    seen = [] if tensor is None else tensor_history(ranks, tensor, step)
-    warn_about(run, lists_ranks=output_format == "text" and step is None and not seen)
-    if seen:
+    history = [] if tensor is None else tensor_history(ranks, tensor, step)
+    warn_about(run, lists_ranks=output_format == "text" and step is None and not history)
+    if history:
         warn_about_dropped_detail(ranks)
-        lines = history_lines(run, seen) if step is None else reading_lines(run, seen)
-    elif step is None:
-        lines = overview_lines(run, ranks[0])
-    else:
-        lines = step_lines(run, ranks, step, folds=not unfold)
+
+    if output_format == "json":
+        answer = run_json(run, ranks, step, parameters)
+        if history:
+            answer["history"] = [history_entry_json(run, entry) for entry in history]
+        click.echo(dump_json(answer))
+        return
+    if history and step is None:
+        terminal.write(history_lines(run, history))
+    elif history:
+        terminal.write(reading_lines(run, history))
+    elif step is not None:
+        terminal.write(step_lines(run, ranks, step, folds=not unfold))
+    elif not parameters:
+        terminal.write(overview_lines(run, ranks[0]))
     if parameters:
-        listed = parameter_lines(run, ranks)
-        lines = listed if step is None and not seen else chain(lines, listed)
-
-    def as_json() -> Json:
-        shown = run_json(run, ranks, step, parameters)
-        return shown | {"history": history_json(run, seen)} if seen else shown
-
-    print_answer(output_format, as_json, lines)
+        terminal.write(parameter_lines(run, ranks))

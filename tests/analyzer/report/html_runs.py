@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from ranktrace._analyzer.check.engine import check
-from ranktrace._analyzer.report.html import write_report
+from ranktrace._analyzer.report.html.page import write_report
 from ranktrace._tracer.fingerprint import reference
 from ranktrace._tracer.format.writing.writer import to_json
 from tests.fabricate import MODEL, fabricate, noise

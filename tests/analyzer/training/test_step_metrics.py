@@ -55,7 +55,7 @@ DEEPSPEED = ["zero2", "zero3", "zero1_fp16"]
 
 
 def rows(path, table, rank=0):
-    batches = tables.batches(table, select(open_run(path), [rank]), list)
+    batches = tables.table_batches(table, select(open_run(path), [rank]), list)
     return [row for batch in batches for row in batch.to_pylist()]
 
 

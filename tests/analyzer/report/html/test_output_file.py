@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ranktrace._analyzer.check.engine import check
-from ranktrace._analyzer.report import html
+from ranktrace._analyzer.report.html import page
 from ranktrace._tracer.format.errors import TraceError
 from tests.analyzer.report.html_runs import healthy
 from tests.commands import trace
@@ -41,14 +41,14 @@ def test_a_bad_path_is_refused_in_one_line_and_changes_nothing(run, tmp_path, na
     (tmp_path / "link.html").symlink_to(run.path / "rank1.h5")
     before = contents(tmp_path)
     with pytest.raises(TraceError, match=rf"\Acannot write .*{reason}.*\Z"):
-        html.write_report(run, check(run), tmp_path / name)
+        page.write_report(run, check(run), tmp_path / name)
     assert contents(tmp_path) == before
 
 
 def test_an_earlier_report_in_the_run_is_replaced(run):
     report = run.path / "report.html"
     report.write_text("old")
-    html.write_report(run, check(run), report)
+    page.write_report(run, check(run), report)
     assert report.read_text().startswith("<!doctype html>")
     assert sorted(os.listdir(run.path)) == ["rank0.h5", "rank1.h5", "report.html"]
 
@@ -57,11 +57,11 @@ def test_an_interrupted_report_leaves_the_earlier_one(run, tmp_path, monkeypatch
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(html, "render", interrupt)
+    monkeypatch.setattr(page, "render", interrupt)
     (tmp_path / "report.html").write_text("old")
     before = contents(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        html.write_report(run, check(run), tmp_path / "report.html")
+        page.write_report(run, check(run), tmp_path / "report.html")
     assert contents(tmp_path) == before
 
 

@@ -7,7 +7,7 @@ import pytest
 from ranktrace._analyzer.check.engine import CheckResult
 from ranktrace._analyzer.check.finding import Category, Finding
 from ranktrace._analyzer.report.html import timelines
-from ranktrace._analyzer.report.html.series import thinned
+from ranktrace._analyzer.report.html.series import downsample
 from tests.analyzer.report import html_runs as runs
 from tests.analyzer.report.html_runs import data_in, report_of
 from tests.fabricate import noise
@@ -30,7 +30,7 @@ def blaming(rank, step):
 
 def test_thinning_keeps_spikes_dips_and_non_finite_values():
     values = dict.fromkeys(range(100_000), 1.0) | {31_337: 9.0, 31_338: -9.0, 31_339: nan}
-    kept = thinned(values)
+    kept = downsample(values)
     assert len(kept) <= 1502
     assert {0, 31_337, 31_338, 31_339, 99_999} <= set(kept)
 

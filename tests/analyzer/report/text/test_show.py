@@ -92,7 +92,7 @@ def test_recomputation_is_one_line_and_no_exception(folder, cli):
     assert calls(cli, run).count("  forward x 6") == 2
     for options in ((), ("--unfold",), ("--format", "json")):
         assert "raised" not in cli("show", run, "--step", 1, *options).out
-    (events,) = tables.batches("events", select(open_run(run)), list)
+    (events,) = tables.table_batches("events", select(open_run(run)), list)
     assert set(events["raised"].to_pylist()) == {None}
 
 
