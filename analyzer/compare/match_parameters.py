@@ -191,6 +191,13 @@ def _describe_largest(models: Mapping[str, Shapes]) -> str:
     return f"{name} ({counted(len(models[name]), 'tensor')}, the first {first} {list(shape)})"
 
 
+class FirstReading(NamedTuple):
+    """A tensor as it was first read, with the call that read it."""
+
+    tensor: RecordedTensor
+    event: Event
+
+
 @cached
 def model_shapes(run: Run) -> dict[str, dict[str, tuple[int, ...]]]:
     """Return the shapes of each model's parameters. A rank may hold only a stage or a shard."""
@@ -203,14 +210,14 @@ def model_shapes(run: Run) -> dict[str, dict[str, tuple[int, ...]]]:
 
 
 @cached
-def first_weights(rank: Rank) -> dict[TensorKey, tuple[RecordedTensor, Event]]:
-    """Return each weight as it was first read, with the call that read it."""
+def first_weights(rank: Rank) -> dict[TensorKey, FirstReading]:
+    """Return each weight as it was first read."""
     return first_readings(rank, Role.WEIGHT, Role.UPDATED_WEIGHT)
 
 
-def first_readings(rank: Rank, *roles: Role) -> dict[TensorKey, tuple[RecordedTensor, Event]]:
+def first_readings(rank: Rank, *roles: Role) -> dict[TensorKey, FirstReading]:
     """Return each tensor of these roles as it was first read, by the rank's own labels."""
-    found: dict[TensorKey, tuple[RecordedTensor, Event]] = {}
+    found: dict[TensorKey, FirstReading] = {}
     seen = set()  # a reading of as many tensors in the same slot brings no new one
     for event in rank.events:
         if event.kind == Kind.EXIT:
@@ -220,5 +227,5 @@ def first_readings(rank: Rank, *roles: Role) -> dict[TensorKey, tuple[RecordedTe
                 continue
             seen.add((reading.slot, reading.count))
             for name, tensor in reading.tensors().items():
-                found.setdefault((reading.owner, name), (tensor, event))
+                found.setdefault((reading.owner, name), FirstReading(tensor, event))
     return found

@@ -84,7 +84,7 @@ def comparable_operations(
     pair: RankPair,
 ) -> tuple[list[StepOperations], list[StepOperations]] | None:
     """Return both runs' operations by step, or None if they hide or hold different parts."""
-    ours, theirs = _operations_by_step(pair.ours), _operations_by_step(pair.theirs)
+    ours, theirs = _operations_by_step(pair.current), _operations_by_step(pair.good)
     if not ours or not theirs or ours[0].is_opaque != theirs[0].is_opaque:
         return None
     has_other_parameters = ours[0].is_cast.keys() != theirs[0].is_cast.keys()
