@@ -1,7 +1,6 @@
 """Compares the collectives of the ranks of one run: their order, and the results that all get."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from itertools import zip_longest
 
 from ranktrace._analyzer.compare.distance import compare_readings
 from ranktrace._analyzer.compare.divergence import (
@@ -12,7 +11,11 @@ from ranktrace._analyzer.compare.divergence import (
     counted_times,
 )
 from ranktrace._analyzer.diff.sections import ProcessGroupKey
-from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL, calls_by_group
+from ranktrace._analyzer.distributed.collectives import (
+    SAME_RESULT_FOR_ALL,
+    CollectiveSequence,
+    match_collectives,
+)
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
@@ -23,28 +26,22 @@ def compare_collectives(
     run: Run, ranks: Mapping[int, Rank], times: Mapping[Hashable, int]
 ) -> Iterator[Observation]:
     """Compare `ranks` in each process group. `times` says for how many groups each one stands."""
-    for group, sequences in _by_group(run).items():
-        in_group = set(group.ranks)
+    for sequence in match_collectives(run):
+        if sequence.is_point_to_point:
+            continue
+        in_group = set(sequence.members)
         members = {number: rank for number, rank in ranks.items() if number in in_group}
         if len(members) > 1:
-            yield from counted_times(times.get(group, 1), _compare_group(group, sequences, members))
-
-
-def _by_group(run: Run) -> dict[ProcessGroupKey, dict[int, list[Event]]]:
-    found: dict[ProcessGroupKey, dict[int, list[Event]]] = {}
-    for rank in run.ranks.values():
-        for label, calls in calls_by_group(rank).items():
-            group = ProcessGroupKey(label, rank.group_of(calls[0]))
-            found.setdefault(group, {})[rank.number] = calls
-    return found
+            group = ProcessGroupKey(sequence.channel.group, tuple(sorted(in_group)))
+            yield from counted_times(times.get(group, 1), _compare_group(group, sequence, members))
 
 
 def _compare_group(
-    group: ProcessGroupKey, sequences: dict[int, list[Event]], members: Mapping[int, Rank]
+    group: ProcessGroupKey, sequence: CollectiveSequence, members: Mapping[int, Rank]
 ) -> Iterator[Observation]:
     """Compare a group's collectives, up to the first at which its members are out of step."""
-    for row in zip_longest(*sequences.values()):
-        calls = {number: call for number, call in zip(sequences, row, strict=True) if call}
+    for collective in sequence:
+        calls = collective.calls
         present = [number for number in members if number in calls]
         if not present:
             return
