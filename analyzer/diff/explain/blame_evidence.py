@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.compare.divergence import CALL
 from ranktrace._analyzer.compare.unsharded import UnshardedFingerprint, local_tensors, tensor_gap
+from ranktrace._analyzer.distributed.collectives import collective_signature
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.tensor import RecordedTensor
@@ -67,7 +68,7 @@ def find_tensor(event: Event, role: str, name: str) -> RecordedTensor | None:
 
 def _comparable_value(role: str, name: str, event: Event) -> Hashable:
     if role == CALL:
-        return event.subject
+        return collective_signature(event) if event.kind == Kind.COLLECTIVE else event.subject
     if role == Role.HYPERPARAMETER:
         key = name.rpartition(".")[2]
         return repr([group.get(key) for group in event.details["groups"]])

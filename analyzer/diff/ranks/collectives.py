@@ -1,4 +1,4 @@
-"""Compares the collectives of the ranks of one run: their order, and the results that all get."""
+"""Compares the collectives of the ranks of one run: their order, arguments and results."""
 
 from collections.abc import Hashable, Iterator, Mapping
 
@@ -14,6 +14,8 @@ from ranktrace._analyzer.diff.sections import ProcessGroupKey
 from ranktrace._analyzer.distributed.collectives import (
     SAME_RESULT_FOR_ALL,
     CollectiveSequence,
+    collective_signature,
+    describe_collective,
     match_collectives,
 )
 from ranktrace._analyzer.trace.events import Event
@@ -58,13 +60,17 @@ def _compare_group(
 def _out_of_step(
     site: ComparisonSite, calls: Mapping[int, Event], members: Mapping[int, Rank]
 ) -> Divergence | None:
-    """Return a divergence if a member makes another call than the one at `site`, or none."""
+    """Return a divergence if a member does not make the call at `site`, with its arguments."""
     ours = site.event
+    signature = collective_signature(ours)
     for number, rank in members.items():
         theirs = calls.get(number)
-        if theirs and theirs.subject != ours.subject:
-            site = site._replace(other=RankEvent(rank, theirs))
+        if theirs is None or theirs is ours or collective_signature(theirs) == signature:
+            continue
+        site = site._replace(other=RankEvent(rank, theirs))
+        if theirs.subject != ours.subject:
             return site.call_divergence(ours.subject, theirs.subject)
+        return site.call_divergence(describe_collective(ours), describe_collective(theirs))
     for number, rank in members.items():
         # A rank that was killed may just not have got there. One that ended well never will.
         if number not in calls and rank.exit and rank.ended_well:

@@ -167,3 +167,26 @@ def test_refusals(make_run, cli, ranks, words, cause):
 def test_one_rank_alone_is_refused(make_run, cli):
     result = cli("diff", "rank1", "--run", make_run(healthy, 2).path)
     assert (result.status, "name a rank to compare rank 1 with" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "described"),
+    [
+        ({"elements": 64}, "all_reduce of 64 float32"),
+        ({"dtype": "float16"}, "all_reduce of 128 float16"),
+        ({"op": "max"}, "all_reduce of 128 float32 (max)"),
+    ],
+)
+def test_a_collective_with_other_arguments_differs_though_no_payload_was_read(
+    make_run, arguments, described
+):
+    def program(rank):
+        rank.wrap()
+        rank.step(0)
+        rank.collective("all_reduce", 20, **{"op": "sum"} | (arguments if rank.number == 2 else {}))
+        rank.step(1)
+
+    comparison = diff(make_run(program, 3))
+    assert (comparison.first.step, comparison.first.kind) == (1, "call")
+    assert comparison.first.values == ("all_reduce of 128 float32", described)
+    assert comparison.explanation.blame == [2]
