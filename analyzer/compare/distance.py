@@ -67,10 +67,12 @@ def fingerprint_distance(
 ) -> float:
     """Return the relative distance of two fingerprints, or of two arrays of them as two vectors.
 
-    It is 0.0 if all hashes are equal, and NaN if the sketches cannot show the difference.
+    It is 0.0 if all hashes are equal, and NaN if the sketches cannot show the difference: they
+    have overflowed or vanished, or it lies in elements that are not finite.
 
     `best_effort` is for a caller that must give a verdict even then. Tensors too small for their
-    sketches are left out, and the change of the norm stands in for a sketch that overflowed.
+    sketches are left out, the change of the norm stands in for a sketch that overflowed, and all
+    non-finite values are alike, since devices make different NaNs.
     """
     our_rows = np.atleast_1d(ours)
     their_rows = np.atleast_1d(theirs)
@@ -91,8 +93,8 @@ def fingerprint_distance(
             return distance.norm_change / distance.larger_norm
         return math.nan
     if not best_effort:
-        if any(our_vector.nonfinite):
-            return math.nan
+        if distance.estimate == 0 and any(our_vector.nonfinite):
+            return math.nan  # the difference lies in the non-finite elements
         largest_differing = np.maximum(our_rows["norm"], their_rows["norm"])[differs].max()
         if 0 < largest_differing < _SMALLEST_SKETCHED_NORM:
             return math.nan
