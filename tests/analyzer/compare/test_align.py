@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrace._analyzer.compare import align as alignment
-from ranktrace._analyzer.compare.align import AS_TEXT_DIFF, align
+from ranktrace._analyzer.compare.align import (
+    AS_TEXT_DIFF,
+    BY_OCCURRENCE,
+    BY_POSITION,
+    FOR_REPLAY,
+    align,
+)
 from ranktrace._analyzer.diff.entry import diff
 from ranktrace._analyzer.distributed.collectives import match_collectives
 from tests.fabricate import fabricate, noise
@@ -46,6 +52,17 @@ def test_each_call_has_one_place_and_only_a_surplus_stays_alone(ours, theirs, wi
 def test_an_inserted_call_shifts_no_other(ours, at):
     pairs = pairs_of(ours, [*ours[:at], "new", *ours[at:]], 2000)
     assert [b.at for a, b in pairs if a] == [n + (n >= at) for n in range(len(ours))]
+
+
+@given(CALLS, CALLS)
+def test_by_position_the_nth_call_meets_the_nth(ours, theirs):
+    assert list(align(ours, theirs, BY_POSITION)) == list(itertools.zip_longest(ours, theirs))
+
+
+def test_only_a_replay_pairs_the_batches_of_a_loader_with_another_label():
+    ours, theirs = (SimpleNamespace(kind="batch", subject=f"DataLoader#{n}") for n in (1, 2))
+    assert list(align([ours], [theirs], FOR_REPLAY)) == [(ours, theirs)]
+    assert list(align([ours], [theirs], BY_OCCURRENCE)) == [(ours, None), (None, theirs)]
 
 
 @FEW

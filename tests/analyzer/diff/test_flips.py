@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 
 from ranktrace._analyzer.diff.entry import diff
+from ranktrace._analyzer.trace.opening import open_run
+from ranktrace._analyzer.trace.resource_limits import ResourceBudget, current_budget, enforce_budget
 
 
 def is_attributable(trial, ranks):
@@ -51,14 +53,15 @@ def test_a_flipped_bit_is_called_that(ran, cli):
     assert "The sketches suggest that one element differs" in plain.out
 
 
-def test_kept_tensors_add_to_the_commands_allowance(ran, cli, monkeypatch):
-    folder, grants = ran("diff/flips", 0, 10, ranks=2).folder, []
-    monkeypatch.setattr(
-        "ranktrace._analyzer.trace.resource_limits.extend_budget",
-        lambda **sizes: grants.append(sizes),
-    )
-    for run in folder.glob("trial*/"):
-        cli("diff", run)
-    granted = {each["tensor_bytes"] for each in grants if "tensor_bytes" in each}
-    assert granted
-    assert granted <= {file.stat().st_size for file in folder.glob("*/*/kept-*.h5")}
+def test_the_budget_grows_only_when_kept_tensors_are_loaded(ran):
+    folder = ran("diff/flips", 0, 10, ranks=2).folder
+    trials = json.loads((folder / "trials.json").read_text())
+    grew = {True: [], False: []}
+    for seed, trial in trials.items():
+        run = open_run(folder / f"trial{seed}")
+        with enforce_budget(ResourceBudget(seconds=600, memory=1e10)):
+            before = current_budget()
+            diff(run)
+            grew[bool(trial["kept"])].append(current_budget().memory > before.memory)
+    assert any(grew[True])
+    assert set(grew[False]) == {False}
