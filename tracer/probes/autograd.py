@@ -141,7 +141,7 @@ class _BackwardProbe:
                 tensors = catalog.parameters(model).tensors
                 model.has_hidden_calls = any(id(tensor) in leaf_ids for tensor in tensors)
         named_by_id = {id(named.tensor): named for named in catalog.all_parameters()}
-        described: list[Any] = describe_graph(nodes, named_by_id)
+        described = describe_graph(nodes, named_by_id)
         self._dropped.reaches_inputs[span.stack] = reaches_inputs(described)
         recorder.event(Kind.GRAPH, details=GraphDetails(nodes=described))
 

@@ -62,15 +62,6 @@ class Recorder:
 
     def __init__(self) -> None:
         self.hooks = RecorderHooks()
-        self.before_training = self.hooks.before_training
-        self.before_batch_or_forward = self.hooks.before_batch_or_forward
-        self.on_read = self.hooks.on_read
-        self.on_step_end = self.hooks.on_step_end
-        self.on_exception = self.hooks.on_exception
-        self.on_exit = self.hooks.on_exit
-        self.after_commit = self.hooks.after_commit
-        self.op_watchers = self.hooks.op_watchers
-        self.on_op_failure = self.hooks.on_op_failure
         self.thread = ThreadState()
         # What is known about the program's objects.
         self.labels = ObjectLabels()

@@ -7,22 +7,6 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ranktrace._tracer.torch_private.autograd import (
-    inside_autograd_engine as inside_autograd_engine,
-)
-from ranktrace._tracer.torch_private.distributed import completed_work as completed_work
-from ranktrace._tracer.torch_private.distributed import fake_process_groups as fake_process_groups
-from ranktrace._tracer.torch_private.dynamo import has_compiled as has_compiled
-from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo as hide_from_dynamo
-from ranktrace._tracer.torch_private.training import LOADER_ITERATOR as LOADER_ITERATOR
-from ranktrace._tracer.torch_private.training import MEASURE_GRADIENTS as MEASURE_GRADIENTS
-from ranktrace._tracer.torch_private.training import NEXT_INDEX as NEXT_INDEX
-from ranktrace._tracer.torch_private.training import SCALE_GRADIENTS as SCALE_GRADIENTS
-from ranktrace._tracer.torch_private.training import (
-    SCALER_OPTIMIZER_STATES as SCALER_OPTIMIZER_STATES,
-)
-from ranktrace._tracer.torch_private.training import skip_indices as skip_indices
-
 _C: Any = torch._C
 
 
