@@ -97,7 +97,10 @@ def _candidate_files() -> Iterator[Path]:
 
 
 def _may_hold_settings(pyproject: Path) -> bool:
-    """Another project's broken pyproject.toml, further up, must not stop a recording."""
+    """Return whether a pyproject.toml is readable, and is valid or seems to be meant for us.
+
+    Another project's broken file, further up, must not stop a recording.
+    """
     if not os.path.isfile(pyproject) or not os.access(pyproject, os.R_OK):
         return False
     text = _read_text(pyproject)

@@ -27,7 +27,7 @@ _MAX_RESIDUAL = 0.02
 _PEAK_TOLERANCE = 0.01
 # A smaller shard fits some factor too easily, whatever was done to it.
 _MIN_SHARD_ELEMENTS = 9
-_SMALLEST_DIVISOR = 1e-300
+_SMALLEST_DIVISOR = 1e-300  # only keeps a peak of zero from raising an error
 
 
 def factor_over_mean_gradient(point: SyncPoint) -> float | None:
@@ -116,9 +116,8 @@ def rough_shard_factors(rank: Rank, step: Step) -> list[float]:
 def _changed_shards(step: Step) -> Iterator[_ChangedShards]:
     for update in step.updates:
         for call in update.inner_steps:
-            if not any(
-                digest.contents.has_shards for digest in call.digests(Role.APPLIED_GRADIENT)
-            ):
+            gradients = call.digests(Role.APPLIED_GRADIENT)
+            if not any(digest.contents.has_shards for digest in gradients):
                 continue
             backward = step.last_before(call, Kind.BACKWARD)
             if backward and backward.rollups(Role.GRADIENT) != call.rollups(Role.APPLIED_GRADIENT):

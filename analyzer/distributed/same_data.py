@@ -48,7 +48,10 @@ def _group_by(
 
 
 def _has_changing_data(steps: Sequence[Step]) -> bool:
-    """One fixed input, such as a graph, is rightly the same on all ranks."""
+    """Return whether the data is known, and is not the same in all steps.
+
+    One fixed input, such as a graph, is rightly the same on all ranks.
+    """
     distinct = {_training_data(step) for step in steps}
     return any(distinct) and (len(steps) == 1 or len(distinct) > 1)
 
@@ -65,7 +68,10 @@ def _training_data(step: Step) -> _Hashes:
 
 
 def _is_given_data(forward: ForwardEvent, step: Step) -> bool:
-    """Plain values alone may be a flag or the step's number, unless the loader gives such."""
+    """Return whether a forward pass has arguments that can be training data.
+
+    Plain values alone may be a flag or the step's number, unless the loader gives such.
+    """
     if forward.readings_of(Role.INPUT) or forward.outcome.get("unread"):
         return True
     batches = step.of_kind(Kind.BATCH)

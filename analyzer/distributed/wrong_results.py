@@ -72,9 +72,8 @@ def _audit(collective: MatchedCollective) -> list[int]:
 
 
 def _payloads(collective: MatchedCollective, role: Role) -> _PayloadByRank:
-    return {
-        rank: list(collective.calls[rank].tensors(role).values()) for rank in collective.members
-    }
+    calls = collective.calls
+    return {rank: list(calls[rank].tensors(role).values()) for rank in collective.members}
 
 
 def _audit_broadcast(

@@ -1,3 +1,5 @@
+"""Finds collectives with `async_op=True` whose handle is never waited for."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -38,7 +40,7 @@ def check(rank: Rank) -> Iterator[Fault]:
     for calls in _asynchronous_calls_by_line(rank):
         due = [call for call in calls if call.step < first_undecided_step]
         dropped = [call for call in due if call not in awaited]
-        # One missed wait among several calls is no habit of that line.
+        # A line that is called several times counts only if more than one call is left alone.
         if not dropped or (len(dropped) == 1 and len(due) > 1):
             continue
         first = dropped[0]

@@ -1,3 +1,5 @@
+"""Finds an in-place collective on a tensor that the backward pass then goes through."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Finds buffers of replicated models that come to differ between ranks, and stay different."""
+
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -108,16 +110,18 @@ def _changed_differently(previous: SyncPoint, forward: SyncPoint) -> list[str]:
         has_changed = name in before and before[name].hash != tensor.hash
         if not has_changed or name in statistics or _is_meter(tensor):
             continue
-        has_one_layout = all(
-            name in buffers and buffers[name].layout == tensor.layout for buffers in of_each_rank
-        )
+        layouts = [buffers[name].layout for buffers in of_each_rank if name in buffers]
+        has_one_layout = layouts.count(tensor.layout) == len(of_each_rank)
         if has_one_layout and not _is_equal(forward, name):
             names.append(name)
     return names
 
 
 def _is_meter(buffer: RecordedTensor) -> bool:
-    """Integers and single numbers count or log something, and each rank may have its own."""
+    """Return whether a buffer holds integers or a single number.
+
+    Such buffers count or log something, and each rank may have its own.
+    """
     return "float" not in buffer.layout["dtype"] or math.prod(buffer.layout["shape"]) <= 1
 
 

@@ -1,3 +1,5 @@
+"""Compares each step's calls with a good run's: which, how many, and in which order."""
+
 from collections.abc import Iterator
 from itertools import combinations
 

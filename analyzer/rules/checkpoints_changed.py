@@ -1,3 +1,5 @@
+"""Compares what a run loads and saves with what a good run does."""
+
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,3 +1,5 @@
+"""Reports the wait that `distributed/hangs/root_cause.py` finds to be the cause of a hang."""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,3 +1,5 @@
+"""Finds the first collective in which the ranks of a group make different calls."""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -89,7 +91,10 @@ def _last_arrival(collective: MatchedCollective) -> int:
 
 
 def _is_order_known(collective: MatchedCollective) -> bool:
-    """Callbacks on a backend's threads may be recorded in another order than they were issued."""
+    """Return whether the calls are known to be matched in the order in which they were issued.
+
+    Callbacks on a backend's threads may be recorded in another order than they were issued.
+    """
     calls = collective.calls.values()
     return all(call.thread == 0 or call.parent or not call.succeeded for call in calls)
 

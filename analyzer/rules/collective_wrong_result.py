@@ -1,3 +1,5 @@
+"""Reports the wrong results of collectives that `distributed/wrong_results.py` finds."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Compares the collectives that do not synchronise gradients with those of a good run."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, several_ranks

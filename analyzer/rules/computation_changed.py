@@ -1,3 +1,5 @@
+"""Compares the model's autograd graph, outputs and gradients with those of a good run."""
+
 from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.check.baseline.change import Change, ChangeEvidence, baseline_rule

@@ -1,3 +1,5 @@
+"""Finds gradients that DDP never averaged because the program called the inner module."""
+
 from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.check import needs

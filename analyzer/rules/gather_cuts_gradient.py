@@ -1,3 +1,5 @@
+"""Finds an `all_gather` of features that the backward pass never reaches."""
+
 from collections.abc import Iterator
 from itertools import product
 

@@ -1,3 +1,5 @@
+"""Reports unequal gradients of replicas that no more specific rule explains."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs
@@ -63,7 +65,10 @@ def check(run: Run) -> Iterator[Fault]:
 
 
 def _begins_with_gradients_outside_ddp(drift: ReplicaDrift) -> bool:
-    """Such replicas are declared by another framework or by the program, or are inferred."""
+    """Return whether gradients are the first to differ, among replicas that DDP does not wrap.
+
+    Such replicas are declared by another framework or by the program, or are inferred.
+    """
     if not drift.unexplained or drift.unexplained[0].is_of_weights:
         return False
     rank, _, reading = drift.unexplained[0].first

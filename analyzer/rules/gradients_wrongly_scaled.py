@@ -1,3 +1,5 @@
+"""Finds replicas that apply their mean gradient times, or over, the number of ranks."""
+
 import math
 from collections.abc import Iterator
 

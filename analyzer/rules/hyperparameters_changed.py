@@ -1,3 +1,5 @@
+"""Compares each parameter group's optimizer and hyperparameters with those of a good run."""
+
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -103,9 +105,8 @@ def _changed_constants(
     """Yield the hyperparameters, other than learning rates, that differ in some comparable step."""
     good_by_step = {current.first_step: good.initial}
     if pair.runs.same_plan:
-        good_by_step |= {
-            step: good.by_step[step] for step in current.by_step if step in good.by_step
-        }
+        shared_steps = [step for step in current.by_step if step in good.by_step]
+        good_by_step |= {step: good.by_step[step] for step in shared_steps}
     seen = set(IMPLEMENTATION_KEYS)
     for step, good_group in good_by_step.items():
         group = current.by_step[step]

@@ -1,3 +1,5 @@
+"""Finds the first update in which data-parallel ranks use different hyperparameters."""
+
 from collections.abc import Iterator
 from hashlib import blake2b
 

@@ -1,3 +1,5 @@
+"""Compares what models are given with a good run: arguments, shapes, scales and values."""
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -155,7 +157,10 @@ def _compare_arguments(current: _ModuleInputs, good: _ModuleInputs) -> Iterator[
 
 
 def _argument_name(name: str) -> str:
-    """Positional arguments are recorded under their index."""
+    """Return an argument's name for a message.
+
+    Positional arguments are recorded under their index.
+    """
     return f"argument {name}" if name[:1].isdigit() else name
 
 
@@ -199,9 +204,8 @@ def _changed_batch_axis(pair: RankPair) -> Change | None:
     # Without a batch size to match, the rows may be the whole dataset, or tokens or nodes.
     if _batch_sizes(pair.current) != {good_rows} or _batch_sizes(pair.good) != {good_rows}:
         return None
-    forward = next(
-        step.training_forwards[0] for step in pair.current.steps if step.training_forwards
-    )
+    steps = [step for step in pair.current.steps[:_BATCHES_FOR_SIZE] if step.training_forwards]
+    forward = steps[0].training_forwards[0]
     return Change(
         topic="rows",
         step=forward.step,

@@ -1,3 +1,5 @@
+"""Compares the number of steps with that of a good run that was asked for the same."""
+
 import math
 from collections.abc import Iterator
 
@@ -107,7 +109,10 @@ def _describe_length(matched: MatchedRank) -> str:
 
 
 def _may_have_stopped_on_a_metric(pair: RankPair) -> bool:
-    """Runs that chance has set apart may meet a criterion for stopping in different steps."""
+    """Return whether early stopping can explain the other length.
+
+    Runs that chance has set apart may meet a criterion for stopping in different steps.
+    """
     shared_updates = min(len(pair.current.rank.updates), len(pair.good.rank.updates))
     if shared_updates == 0:
         return False
@@ -115,10 +120,9 @@ def _may_have_stopped_on_a_metric(pair: RankPair) -> bool:
     good_weights = pair.good.rank.updates[shared_updates - 1].weights("hash")
     if list(weights.values()) == list(good_weights.values()):
         return False
-    differ_by_chance = not pair.runs.can_compare_values or any(
-        divergence.stage in (DivergenceStage.GIVEN, DivergenceStage.RANDOM)
-        for divergence in pair.runs.divergences.values()
-    )
+    stages = {divergence.stage for divergence in pair.runs.divergences.values()}
+    differ_in_data_or_draws = DivergenceStage.GIVEN in stages or DivergenceStage.RANDOM in stages
+    differ_by_chance = differ_in_data_or_draws or not pair.runs.can_compare_values
     return differ_by_chance and may_stop_early(pair.runs.current)
 
 

@@ -1,3 +1,5 @@
+"""Compares how each DataLoader samples, batches and augments with how a good run's does."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,3 +1,5 @@
+"""Compares the loss's operations, value and magnitude with those of a good run."""
+
 import re
 from collections.abc import Iterator
 

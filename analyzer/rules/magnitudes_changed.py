@@ -1,3 +1,5 @@
+"""Compares the magnitudes of initial weights and first gradients with those of a good run."""
+
 import math
 from collections.abc import Iterator
 from statistics import median

@@ -1,3 +1,5 @@
+"""Compares the train, eval and grad modes of forward passes with those of a good run."""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -124,7 +126,10 @@ def _calls_of(matched: MatchedRank, step: Step, callee: str) -> list[ForwardEven
 
 
 def _is_recomputed(matched: MatchedRank, callee: str) -> bool:
-    """Reentrant checkpointing turns gradients off for the first call, and calls again later."""
+    """Return whether a module is called again inside the backward pass.
+
+    Reentrant checkpointing turns gradients off for the first call, and calls again later.
+    """
     return any(call.inside(Kind.BACKWARD) for call in _calls_of(matched, matched.steps[0], callee))
 
 

@@ -1,3 +1,5 @@
+"""Finds backward passes under DDP's `no_sync()` that all-reduce their gradients anyway."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Finds gradients that DDP never averaged because it does not know their parameters."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Finds gradients that DDP never averaged because it waits for those of frozen parameters."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Compares the names and shapes of the models' parameters with those of a good run."""
+
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 

@@ -1,3 +1,5 @@
+"""Compares dtypes, loss scaling and casts with those of a good run."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple

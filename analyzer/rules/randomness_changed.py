@@ -1,3 +1,5 @@
+"""Compares where random numbers are drawn, and which ranks share them, with a good run."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule

@@ -1,3 +1,5 @@
+"""Reports the first exception that ended a rank, and tells it from those that it caused."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -7,6 +9,7 @@ from ranktrace._analyzer.trace.run import Run, RunStatus, is_lost_peer
 from ranktrace._analyzer.trace.sites import call_chain
 from ranktrace._analyzer.words import span_of_ranks
 
+# The line that raised and its nearest callers. The job's log has the whole traceback.
 _FRAMES_SHOWN = 3
 
 
@@ -39,11 +42,10 @@ def check(run: Run) -> Iterator[Fault]:
     culprits = []
     victims = []
     for rank in run.ranks.values():
-        if rank.exception is None:
+        raised = rank.exception
+        if raised is None:
             continue
-        is_same_failure = rank.exception.stack == exception.stack and not is_lost_peer(
-            rank.exception
-        )
+        is_same_failure = raised.stack == exception.stack and not is_lost_peer(raised)
         if rank is first_rank or is_same_failure:
             culprits.append(rank.number)
         else:

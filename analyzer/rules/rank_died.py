@@ -1,3 +1,5 @@
+"""Reports the rank that `distributed/hangs/root_cause.py` finds to have vanished."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

@@ -1,3 +1,5 @@
+"""Compares library versions, numerical settings and source files between ranks."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -11,6 +13,7 @@ from ranktrace._analyzer.trace.sites import site_of_first
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._tracer.format.vocabulary import Kind, Note
 
+# Another environment differs in many libraries at once, and a few are enough to show that.
 _MAX_DIFFERENCES_LISTED = 4
 
 _ValueByRank = dict[int, object]

@@ -1,3 +1,5 @@
+"""Reports unequal weights of replicas that no other rule explains, with the likely cause."""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -256,8 +258,8 @@ def _ranks_that_changed_weights(point: SyncPoint) -> list[int]:
 
 
 def _differed_when_first_read(drift: ReplicaDrift, point: SyncPoint) -> bool:
-    first_of_weights = next(each for each in drift.sync_points if each.is_of_weights)
-    if point is not first_of_weights:
+    of_weights = [each for each in drift.sync_points if each.is_of_weights]
+    if point is not of_weights[0]:
         return False
     if point.role == Role.WEIGHT:
         return True
@@ -292,7 +294,10 @@ def _first_unequal_seeding(steps: dict[int, Step], before: Event) -> Event | Non
 
 
 def _is_later_in_source(event: Event, other: Event) -> bool:
-    """An optimizer is recorded only when it first steps, so its line must tell the order."""
+    """Return whether an event's line comes after another's, where their stacks part.
+
+    An optimizer is recorded only when it first steps, so its line must tell the order.
+    """
     for frame, other_frame in zip(reversed(event.stack), reversed(other.stack), strict=False):
         if frame != other_frame:
             return frame.file == other_frame.file and frame.line > other_frame.line

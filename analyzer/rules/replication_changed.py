@@ -1,3 +1,5 @@
+"""Compares which weights and buffers are equal across ranks with a good run."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import Change, baseline_rule, several_ranks

@@ -1,3 +1,5 @@
+"""Reports the data-parallel ranks that `distributed/same_data.py` finds to share their data."""
+
 from collections.abc import Iterator
 from itertools import chain
 

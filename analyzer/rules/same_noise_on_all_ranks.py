@@ -1,3 +1,5 @@
+"""Finds data-parallel ranks that draw from random generators in the same state."""
+
 from collections.abc import Iterator
 from itertools import pairwise
 

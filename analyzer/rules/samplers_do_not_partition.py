@@ -1,3 +1,5 @@
+"""Compares the samplers of data-parallel ranks: their seeds, overlap and coverage."""
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -1,3 +1,5 @@
+"""Compares the course of the learning rate with that of a good run."""
+
 import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
@@ -167,7 +169,8 @@ def _compare_step_by_step(
     good_peak = max(good_rates[step] for step in steps)
     if allow_factor and peak and good_peak and not differing_steps(peak / good_peak):
         return None
-    first, last = differing[0], steps[-1]
+    first = differing[0]
+    last = steps[-1]
     message = (
         f"The learning rate is {rates[first]:.3g}, and {good_rates[first]:.3g} in the good run."
     )
@@ -241,7 +244,8 @@ def _compare_paces(pair: RankPair) -> _ScheduleChange | None:
     good_schedules = lr_schedules(pair.good.rank)
     if not schedules or not good_schedules:
         return None
-    current, good = schedules[0], good_schedules[0]
+    current = schedules[0]
+    good = good_schedules[0]
     if min(len(current.updates), len(good.updates)) < _MIN_STEPS:
         return None
     slower, faster = sorted(len(each.advances) / len(each.updates) for each in (current, good))

@@ -1,3 +1,5 @@
+"""Finds a gradient whose shards were multiplied by different factors before the update."""
+
 import math
 from collections import defaultdict
 from collections.abc import Iterator

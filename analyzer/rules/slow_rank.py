@@ -1,3 +1,5 @@
+"""Finds a data-parallel rank for which the others wait in nearly every step."""
+
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,3 +1,5 @@
+"""Compares the collectives that synchronise gradients, and their results, with a good run's."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.change import (

@@ -1,3 +1,5 @@
+"""Compares which weights are tied, or start as copies, with a good run."""
+
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

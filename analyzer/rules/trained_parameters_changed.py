@@ -1,3 +1,5 @@
+"""Compares which weights and buffers change in training with those that do in a good run."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -103,7 +105,8 @@ class _IdleFinder:
 
     def never_trained(self, key: TensorKey) -> _IdleSince | None:
         """Return why a tensor never learns, and the step from which it should have."""
-        subject, reference = self.subject, self.reference
+        subject = self.subject
+        reference = self.reference
         if key in subject.trained_in or not self._is_due(key):
             return None
         start = reference.first_step_of(key)
@@ -211,7 +214,10 @@ def _optimizer_sites(pair: RankPair, step: int) -> list[Site]:
 
 
 def _update_by_hand_sites(pair: RankPair, model: str, step: int) -> list[Site]:
-    """An update by hand leaves no event. It usually follows the optimizer's, so show that first."""
+    """Return the lines near which the program probably updates a model by hand.
+
+    An update by hand leaves no event. It usually follows the optimizer's, so show that first.
+    """
     uses = [call for call in pair.current.forwards if pair.current.model(call.subject) == model]
     return (
         pair.call_sites(step, Kind.OPTIMIZER_STEP)

@@ -1,3 +1,5 @@
+"""Finds gradients that DDP never averaged because the last pass ran under `no_sync()`."""
+
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check import needs

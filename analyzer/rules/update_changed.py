@@ -1,3 +1,5 @@
+"""Compares what happens between backward and the next forward pass with a good run."""
+
 import math
 from collections.abc import Iterator
 

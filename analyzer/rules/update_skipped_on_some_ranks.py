@@ -1,3 +1,5 @@
+"""Finds a step in which only some ranks update, or in which their loss scales differ."""
+
 from collections.abc import Iterator
 
 import numpy as np

@@ -30,12 +30,9 @@ def unexplained_changes(
     causality = _Causality(rules, symptoms)
     known_faults = _with_effects(faults)
     explained = [change for change in changes if causality.cause_of(change, known_faults)]
+    remaining = [change for change in changes if change not in explained]
     # What follows from a change that a fault explains is due to that fault too.
-    remaining = [
-        change
-        for change in changes
-        if change not in explained and not causality.cause_of(change, explained)
-    ]
+    remaining = [change for change in remaining if not causality.cause_of(change, explained)]
     remaining.sort(key=lambda change: (evidence[change.rule], change.step))
     return _nest_under_causes(remaining, causality)
 

@@ -86,10 +86,8 @@ def _limits_of(runs: RunPair) -> Iterator[str]:
         yield f"{good.path} is a run of another program, so differences from it may be no faults."
     if not runs.same_layout:
         yield f"{good.path} has other ranks or shards, so the first rank stands for all."
-    differs_from_the_start = any(
-        divergence.stage in HARMLESS_STAGES and divergence.event.step == 0
-        for divergence in runs.divergences.values()
-    )
+    harmless = [each for each in runs.divergences.values() if each.stage in HARMLESS_STAGES]
+    differs_from_the_start = any(divergence.event.step == 0 for divergence in harmless)
     if not runs.can_compare_values or differs_from_the_start:
         yield (
             f"{good.path} has another seed, data or set-up, so the two were not compared value by "

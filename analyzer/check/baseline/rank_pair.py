@@ -121,11 +121,10 @@ class RankPair:
 
     def sites_around_missing(self, good_event: Event, step: int) -> list[Site]:
         """Return the current run's lines around the place of a call that only the good run has."""
-        calls = self.good.rank.steps[good_event.step].of_kind(*_MAIN_CALLS)
+        good_step = self.good.rank.steps[good_event.step]
+        calls = [call for call in good_step.of_kind(*_MAIN_CALLS) if call is not good_event]
         earlier = [call for call in calls if call.last_seq < good_event.seq]
-        later = [
-            call for call in calls if call.last_seq > good_event.seq and call is not good_event
-        ]
+        later = [call for call in calls if call.last_seq > good_event.seq]
         # After a step's last call comes the next step's forward pass.
         position = _MAIN_CALLS.index(Kind(later[0].kind)) if later else 0
         site_after = self.matching_site(later[0]) if later else []

@@ -25,16 +25,14 @@ class RunPair:
 
     def __init__(self, current: Run, good: Run) -> None:
         """Raise a TraceError if the good run has no training step, or has an unrelated model."""
-        unchanged_names = ParameterMatch({}, {})
-        if not any(MatchedRank(good, rank, unchanged_names).steps for rank in good.ranks.values()):
+        no_renaming = ParameterMatch({}, {})
+        if not any(matched.steps for matched in _matched_ranks(good, no_renaming)):
             raise TraceError(f"{good.path} is no good run: it has no training step to learn from")
         self.current = current
         self.good = good
         self.match = match_models(current, good)
-        self.current_ranks = [
-            MatchedRank(current, rank, unchanged_names) for rank in current.ranks.values()
-        ]
-        self.good_ranks = [MatchedRank(good, rank, self.match) for rank in good.ranks.values()]
+        self.current_ranks = _matched_ranks(current, no_renaming)
+        self.good_ranks = _matched_ranks(good, self.match)
         # What all ranks of a run share is read from its first rank.
         self._first_current = self.current_ranks[0]
         self._first_good = self.good_ranks[0]
@@ -121,6 +119,10 @@ class RunPair:
         same_length = self.current.step_count == self.good.step_count or self.same_request
         step_limit = None if same_length else 1
         return first_divergences(self.current_ranks, self.good_ranks, step_limit)
+
+
+def _matched_ranks(run: Run, match: ParameterMatch) -> list[MatchedRank]:
+    return [MatchedRank(run, rank, match) for rank in run.ranks.values()]
 
 
 def _is_complete(run: Run) -> bool:

@@ -17,9 +17,9 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 # A few consecutive calls are compared, so that one chance resemblance decides nothing.
 _CALLS_COMPARED = 3
 # Rearranging a tensor's elements changes its norm by rounding only.
-_SAME_NORM_TOLERANCE = 1e-6
+_NORM_TOLERANCE = 1e-6
 # Equal norms are evidence only if the norms of consecutive batches differ by far more than that.
-_MIN_NORM_VARIATION = 1000 * _SAME_NORM_TOLERANCE
+_MIN_NORM_VARIATION = 1000 * _NORM_TOLERANCE
 # A batch must resemble its counterpart much more than it resembles the next batch of its own run.
 _MAX_RELATIVE_RESIDUAL = 0.4
 
@@ -65,7 +65,8 @@ def _batches_from(rank: Rank, call: Event) -> list[Event]:
 
 def _hold_same_samples(current: list[RecordedTensor], good: list[RecordedTensor]) -> bool:
     count = min(len(current), len(good))
-    current, good = current[:count], good[:count]
+    current = current[:count]
+    good = good[:count]
     hashes = [tensor.hash for tensor in current]
     if len(set(hashes)) < 2:
         return False  # a constant, such as a mask, says nothing about the samples
@@ -78,10 +79,8 @@ def _are_rearranged(current: list[RecordedTensor], good: list[RecordedTensor]) -
     norms = [tensor.norm for tensor in current]
     if math.isclose(min(norms), max(norms), rel_tol=_MIN_NORM_VARIATION):
         return False
-    return all(
-        math.isclose(tensor.norm, other.norm, rel_tol=_SAME_NORM_TOLERANCE)
-        for tensor, other in zip(current, good, strict=True)
-    )
+    pairs = zip(norms, good, strict=True)
+    return all(math.isclose(norm, other.norm, rel_tol=_NORM_TOLERANCE) for norm, other in pairs)
 
 
 def _are_nearly_proportional(current: list[RecordedTensor], good: list[RecordedTensor]) -> bool:

@@ -58,7 +58,10 @@ class Hang:
         return rank.ended_well
 
     def _explanatory_power(self, wait: CollectiveWait) -> tuple[bool, bool, bool, float]:
-        """The end of a chain of waits says most. If no chain ends, the waits form a circle."""
+        """Return a sort key that is largest for the wait that best explains the hang.
+
+        The end of a chain of waits says most. If no chain ends, the waits form a circle.
+        """
         holds_up_a_rank = any(self.wait_by_rank[rank.number] is wait for rank in wait.waiting)
         is_behind_another = not holds_up_a_rank and any(map(wait.is_reached_by, wait.waiting))
         ends_a_chain = not wait.absent or bool(self._absent_and_not_waiting(wait))
