@@ -35,7 +35,7 @@ from ranktrace._replay.render.recorded import recorded_json, recorded_lines, sto
 from ranktrace._replay.result import ReplayResult
 from ranktrace._tracer.format.capsule_file import is_capsule
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.launch.supervisor.launch_folder import reserve_run
+from ranktrace._tracer.launch.supervisor.output_folder import reserve_run
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ranktrace._analyzer.compare.divergence import (
 )
 from ranktrace._analyzer.compare.tolerance import REPLAY_CLOSE
 from ranktrace._analyzer.diff.result import DiffResult
-from ranktrace._analyzer.report.content.describe import describe_divergence
+from ranktrace._analyzer.report.content.comparison import describe_divergence
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run

@@ -160,10 +160,10 @@ class _RankTimeline:
         """Each further optimizer of a segment has counters of its own, such as `loss of Adam#2`."""
         values = {name: getattr(metrics, name) for name in _STEP_COUNTERS}
         for measured in measure_updates(self._rank, step):
-            optimizer = measured.figures.optimizer
+            optimizer = measured.metrics.optimizer
             suffix = f" of {optimizer}" if optimizer and optimizer != first_optimizer else ""
-            values.setdefault(f"loss{suffix}", measured.figures.loss)
-            values.setdefault(f"learning_rate{suffix}", measured.figures.learning_rate)
+            values.setdefault(f"loss{suffix}", measured.metrics.loss)
+            values.setdefault(f"learning_rate{suffix}", measured.metrics.learning_rate)
         timestamp = self._timestamp(step.events[0].start_ns)
         for name, value in values.items():
             if value is not None and math.isfinite(value):

@@ -75,7 +75,7 @@ def _update_rows(selection: ExportSelection) -> Iterator[_Row]:
         for step in selection.steps_of(rank):
             if step.updates:
                 for measured in measure_updates(rank, step):
-                    yield (rank.number, *measured.figures)
+                    yield (rank.number, *measured.metrics)
 
 
 def _event_rows(selection: ExportSelection) -> Iterator[_Row]:

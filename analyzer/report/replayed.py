@@ -7,11 +7,19 @@ those, with the ops around the fault, which come from the run's own events.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ranktrace._analyzer.report.content.describe import describe_run, format_number
-from ranktrace._analyzer.report.content.formatting import truncated
-from ranktrace._analyzer.report.content.run import ReportTable, TableRow, bounded_table
-from ranktrace._analyzer.report.content.source import SourceExcerpt, source_excerpts
-from ranktrace._analyzer.report.text.terminal import format_location
+from ranktrace._analyzer.report.content.formatting import (
+    ReportTable,
+    TableRow,
+    bounded_table,
+    format_number,
+    truncated,
+)
+from ranktrace._analyzer.report.content.run import describe_run
+from ranktrace._analyzer.report.content.source import (
+    SourceExcerpt,
+    format_location,
+    source_excerpts,
+)
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run

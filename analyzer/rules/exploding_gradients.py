@@ -50,7 +50,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 def _fault(rank: Rank, spike: MetricSample) -> Fault:
     measured = spike.measured(rank)
-    applied_norm = measured.figures.gradient_norm
+    applied_norm = measured.metrics.gradient_norm
     is_clipped = applied_norm is not None and applied_norm < _CLIPPED_SHARE * spike.value
 
     message = f"The gradient's norm is over {_FACTOR} times its usual level"

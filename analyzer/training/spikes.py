@@ -76,5 +76,5 @@ def _samples(rank: Rank, metric: SpikeMetric) -> Iterator[MetricSample]:
 def _metrics_by_step(rank: Rank) -> list[list[OptimizerMetrics]]:
     by_step = []
     for step in rank.steps[:-1]:
-        by_step.append([measured.figures for measured in measure_updates(rank, step)])
+        by_step.append([measured.metrics for measured in measure_updates(rank, step)])
     return by_step

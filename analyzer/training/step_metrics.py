@@ -37,7 +37,7 @@ class OptimizerMetrics(NamedTuple):
 class MeasuredUpdate(NamedTuple):
     """One optimizer's numbers in one step, with the calls that they come from."""
 
-    figures: OptimizerMetrics
+    metrics: OptimizerMetrics
     updates: Sequence[Update]
     backwards: Sequence[Event]
 
@@ -73,7 +73,7 @@ def all_step_metrics(run: Run, rank: Rank) -> Iterator[StepMetrics]:
 def quick_step_metrics(rank: Rank, step: Step) -> StepMetrics:
     """Return a step's metrics without the loss scale and the costly update ratio."""
     measured = measure_updates(rank, step)
-    first = measured[0].figures
+    first = measured[0].metrics
     return StepMetrics(
         step=step.number,
         ending=str(step.ending),
@@ -181,6 +181,6 @@ def _total_norm_before_clipping(
 ) -> float | None:
     if share_one_loss(measured):
         return norm_before_clipping(rank, step, step.updates, measured[0].backwards[-1])
-    norms = [each.figures.gradient_norm_before_clipping for each in measured]
+    norms = [each.metrics.gradient_norm_before_clipping for each in measured]
     known = [norm for norm in norms if norm is not None]
     return math.hypot(*known) if known else None

@@ -12,7 +12,7 @@ from ranktrace._analyzer.check.config_file import load_config
 from ranktrace._analyzer.check.engine import check
 from ranktrace._analyzer.export.selection import select
 from ranktrace._analyzer.export.tensor_query import TensorQuery, load_tensor
-from ranktrace._analyzer.report.content.describe import describe_run
+from ranktrace._analyzer.report.content.run import describe_run
 from ranktrace._analyzer.trace import opening
 from ranktrace._analyzer.trace import run as model
 from ranktrace._tracer.format.errors import TraceError

@@ -36,7 +36,7 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.settings import COLLECTIVES, RecordingSettings, parse_settings
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.launch.supervisor.command import short_name
-from ranktrace._tracer.launch.supervisor.launch_folder import free_bytes
+from ranktrace._tracer.launch.supervisor.output_folder import free_bytes
 
 _Op = TypeVar("_Op", bound=ObservedOp)
 # Changes the configuration of the agent of the given rank.

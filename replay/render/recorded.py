@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ranktrace._analyzer.report.content.describe import describe_compared
+from ranktrace._analyzer.report.content.comparison import describe_compared
+from ranktrace._analyzer.report.content.source import format_location
 from ranktrace._analyzer.report.json import Json, divergence_json, finding_json
 from ranktrace._analyzer.report.text.comparison import divergence_lines
 from ranktrace._analyzer.report.text.findings import finding_lines
 from ranktrace._analyzer.report.text.step import step_lines
-from ranktrace._analyzer.report.text.terminal import Lines, format_location, paragraph
+from ranktrace._analyzer.report.text.terminal import Lines, paragraph
 from ranktrace._analyzer.trace.events import GapEvent
 from ranktrace._analyzer.words import percent, some_of, span_of_ranks
 from ranktrace._replay.attempt.runner import ReplayAttempt

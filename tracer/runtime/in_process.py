@@ -21,7 +21,8 @@ from ranktrace._tracer.format.settings import parse_settings
 from ranktrace._tracer.launch.background import in_background
 from ranktrace._tracer.launch.startup.config_files import config_files
 from ranktrace._tracer.launch.supervisor.job import guess_job, new_launch
-from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder, free_bytes, reserve_run
+from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder
+from ranktrace._tracer.launch.supervisor.output_folder import free_bytes, reserve_run
 from ranktrace._tracer.runtime.attach import attach_late, the_recorder
 from ranktrace._tracer.runtime.last_events import record_exception, record_exit
 from ranktrace._tracer.runtime.process import facts

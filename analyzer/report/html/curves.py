@@ -88,7 +88,7 @@ class _RunCurves:
             self._add("update_ratio", 0, rank, step, metrics.update_ratio)
             self._add("loss_scale", 0, rank, step, metrics.loss_scale)
             for measured in measure_updates(rank, step):
-                self._add_update(rank, step, measured.figures, slots_by_segment[step.segment])
+                self._add_update(rank, step, measured.metrics, slots_by_segment[step.segment])
 
     def _add_update(
         self, rank: Rank, step: Step, metrics: OptimizerMetrics, slots: dict[str, int]

@@ -176,7 +176,7 @@ def _step_rows(rank: Rank, step: Step) -> list[_MetricsRow]:
     if len(measured) == 1 and not _optimizers_take_turns(rank, step):
         rows = [_metrics_row(whole, "")]
     else:
-        rows = [_metrics_row(each.figures, _optimizer_label(rank, each)) for each in measured]
+        rows = [_metrics_row(each.metrics, _optimizer_label(rank, each)) for each in measured]
     if len(rows) > _MAX_OPTIMIZER_ROWS:
         more = _MetricsRow(optimizer=f"{len(rows) - _MAX_OPTIMIZER_ROWS:,} more")
         rows = [*rows[:_MAX_OPTIMIZER_ROWS], more]
@@ -207,7 +207,7 @@ def _metrics_row(metrics: StepMetrics | OptimizerMetrics, optimizer: str) -> _Me
 
 def _optimizer_label(rank: Rank, measured: MeasuredUpdate) -> str:
     """Return an optimizer's name with the one model or submodule it trains: `Adam#2 (critic)`."""
-    name = measured.figures.optimizer or ""
+    name = measured.metrics.optimizer or ""
     weights: set[TensorKey] = set()
     for update in measured.updates:
         weights.update(update.weights("hash"))
