@@ -58,6 +58,7 @@ class EditDetails:
 
     @property
     def is_fixed(self) -> bool:
+        """Whether the edited script ran far enough, and without the findings."""
         return not self.remaining and self.failure is None
 
 

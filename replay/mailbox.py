@@ -69,6 +69,7 @@ class SnapshotRoute:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "SnapshotRoute":
+        """Read the message back. msgspec cannot be used inside training."""
         nested: dict[str, Any] = {
             "method": ReplayMethod(data["method"]),
             "passes": {key: LoaderPosition(**each) for key, each in data["passes"].items()},
@@ -111,6 +112,7 @@ class AgentConfig:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "AgentConfig":
+        """Read the message back. msgspec cannot be used inside training."""
         nested: dict[str, Any] = {"watch": WatchOptions(**data["watch"])}
         if data["shortcut"]:
             nested["shortcut"] = SnapshotRoute.from_json(data["shortcut"])
@@ -152,9 +154,11 @@ class Mailbox(NamedTuple):
         return self.folder / _FILES_READ
 
     def path(self, topic: MailTopic, rank: int) -> Path:
+        """Return the file of a message to or from a rank."""
         return self.folder / f"{topic}{rank}"
 
     def capsule_path(self, rank: int) -> Path:
+        """Return the file to which a rank writes its capsule."""
         return self.path(MailTopic.CAPSULE, rank).with_suffix(".h5")
 
     def post(self, topic: MailTopic, rank: int, message: Any) -> None:
@@ -172,5 +176,6 @@ class Mailbox(NamedTuple):
             return None
 
     def agent_config(self, rank: int) -> AgentConfig | None:
+        """Return a rank's configuration, or None if the rank is not part of this attempt."""
         data = self.read(MailTopic.CONFIG, rank)
         return AgentConfig.from_json(data) if data else None

@@ -47,10 +47,12 @@ class Verification:
 
     @property
     def divergences(self) -> Sequence[Divergence]:
+        """The differences that keep the attempt from being exact."""
         return self.comparison.divergences
 
     @cached_property
     def first(self) -> Divergence | None:
+        """The earliest of those differences."""
         return first_divergence(self.divergences)
 
     @property
@@ -61,6 +63,7 @@ class Verification:
 
     @property
     def match(self) -> ReplayMatch:
+        """The verdict on the attempt."""
         if not self.divergences:
             return ReplayMatch.EXACT
         return ReplayMatch.CLOSE if self.distance < REPLAY_CLOSE else ReplayMatch.DIFFERENT
@@ -163,8 +166,11 @@ def _counterparts(
     if start.snapshots:  # what came before the snapshot was only the way there
         restore = restore_event(rank)
         replayed_calls = [call for call in replayed_calls if restore and call.seq > restore.seq]
-    pairs = align(calls, replayed_calls, FOR_REPLAY)
-    return [RankEvent(rank, other) if other else None for call, other in pairs if call]
+    counterparts = []
+    for call, other in align(calls, replayed_calls, FOR_REPLAY):
+        if call is not None:  # a replay may have run on beyond the step
+            counterparts.append(RankEvent(rank, other) if other else None)
+    return counterparts
 
 
 def _end_alike(plan: ReplayPlan, call: Event, other: Event) -> bool:

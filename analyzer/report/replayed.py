@@ -42,6 +42,8 @@ _PHRASE_BY_MATCH = {
 
 
 class DescribedTensor(NamedTuple):
+    """A cell of the table of ops. The HTML report highlights one that is not finite."""
+
     text: str
     is_finite: bool
 

@@ -60,6 +60,7 @@ class DataPosition(RngMarks):
         return replace(current, number=position.first + offset)
 
     def visit(self, current: MarkedPass, point: str) -> None:
+        """Restore the generators at a marked point of a pass, such as its start."""
         states = self.restore_generators(pass_place(current, point))
         for generator, state in zip(current.generators, states, strict=False):
             set_generator_state(generator, state)

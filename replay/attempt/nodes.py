@@ -47,7 +47,9 @@ def node_commands(plan: ReplayPlan) -> list[NodeCommand]:
         return [_node_command(plan, _with_launcher(plan.launch, plan.options.launcher))]
     _require_recorded_commands_work(plan.run, network=plan.options.network)
     nodes = [_node_command(plan, launch) for launch in plan.run.launches]
-    return [_on_loopback(node) for node in nodes] if len(nodes) > 1 else nodes
+    if len(nodes) == 1:
+        return nodes
+    return [_on_loopback(node) for node in nodes]
 
 
 def single_rank_command(plan: ReplayPlan) -> NodeCommand:

@@ -99,14 +99,13 @@ def run_command(
         injected.append(node._replace(environment=environment))
     job = combine_commands(injected)
     writable = [mailbox.folder, *(each.folder for each in folders)]
+    shared = output.with_name("guard")
     timeout = math.inf if options.is_debugged else _timeout_seconds(plan)
 
     status = -signal.SIGKILL.value
     try:
         with tempfile.TemporaryFile() as log:
-            with _sandbox(
-                plan, job, writable, options.hidden, output.with_name("guard")
-            ) as confined:
+            with _sandbox(plan, job, writable, options.hidden, shared) as confined:
                 process = _start(confined, job.cwd, log.fileno())
                 try:
                     shortfall = _wait(process, plan, mailbox, folders, on_progress, timeout)

@@ -56,6 +56,7 @@ class ReplayAttempt:
 
     @cached_property
     def verification(self) -> Verification:
+        """The comparison of the attempt's trace with the recording."""
         return verify(self.plan, self.start, self.trace)
 
     @property
@@ -69,10 +70,12 @@ class ReplayAttempt:
 
     @property
     def reached_snapshot(self) -> bool:
+        """Whether every rank got as far as restoring its snapshot."""
         return self.trace is not None and all(map(restore_event, self.trace.ranks.values()))
 
     @property
     def died_before_training(self) -> bool:
+        """Whether the script failed before any forward pass or update, as for a missing file."""
         ranks = self.replayed_ranks.values()
         has_trained = any(rank.of_kind(Kind.FORWARD) or rank.updates for rank in ranks)
         return not has_trained and not self.is_exact

@@ -159,10 +159,9 @@ def _corruption_or_unknown(
     if corrupt:
         first = corrupt[0]
     else:
-        divergences = attempt.verification.divergences
-        corrupt = [
-            each for each in divergences if (each.step, each.role) == (first.step, first.role)
-        ]
+        for each in attempt.verification.divergences:
+            if each.step == first.step and each.role == first.role:
+                corrupt.append(each)
     blame = sorted({each.rank for each in corrupt})
 
     watch = WatchOptions(ops=False, inputs=True)

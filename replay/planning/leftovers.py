@@ -18,6 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.planning.file_usage import (
@@ -73,6 +74,7 @@ class Leftovers:
         return not _with_parents([path]).isdisjoint(self.paths)
 
     def notes_on_lost(self) -> list[str]:
+        """Return the note for a result on the run's lost inputs, if there are any."""
         return [f"The recorded run began from {some_of(self.lost, 5)}."] if self.lost else []
 
     def hiding_choices(self) -> list[HiddenFiles]:
@@ -96,8 +98,7 @@ def run_period(run: Run) -> RunPeriod:
         began = min(launch.started for launch in run.launches)
     else:  # what earlier attempts wrote was there by then
         began = min(rank.process["started"] for rank in ranks)
-    ended = max(rank.last_alive + (0 if rank.exit else _SECONDS_AFTER_HEARTBEAT) for rank in ranks)
-    return RunPeriod(began, ended)
+    return RunPeriod(began, max(map(_end_time, ranks)))
 
 
 def find_leftovers(run: Run) -> Leftovers:
@@ -201,6 +202,10 @@ class _LeftoverSearch:
     def _is_newer_than_start(self, path: str) -> bool:
         oldest_time = min(birth_time(path) or math.inf, _modified_time(path))
         return oldest_time >= self._period.began and not is_handwritten_name(os.path.basename(path))
+
+
+def _end_time(rank: Rank) -> float:
+    return rank.last_alive if rank.exit else rank.last_alive + _SECONDS_AFTER_HEARTBEAT
 
 
 def _modified_time(path: str) -> float:

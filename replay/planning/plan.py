@@ -50,10 +50,12 @@ class ReplayPlan:
 
     @cached_property
     def leftovers(self) -> Leftovers:
+        """The files that the run has left behind on this machine."""
         return find_leftovers(self.run)
 
     @cached_property
     def changed_sources(self) -> list[str]:
+        """The recorded source and configuration files that are different today."""
         return changed_source_files(self.run)
 
     def for_step(self, step: int) -> "ReplayPlan":

@@ -109,4 +109,5 @@ def _kept_results(plan: ReplayPlan, start: ReplayStart) -> list[TensorFile]:
     if not needed <= {file.step for file in kept}:
         return []  # without opening any of them
     found = [file for file in kept if file.step in needed and COLLECTIVES in file.read_index()]
-    return found if needed == {file.step for file in found} else []
+    is_complete = needed == {file.step for file in found}
+    return found if is_complete else []

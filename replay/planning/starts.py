@@ -66,6 +66,7 @@ class ReplayStart:
         return f"on one rank alone, {phrase}" if self.is_alone else phrase
 
     def describe_duration(self) -> str:
+        """Return the estimate in seconds, minutes or hours, whichever reads best."""
         if self.seconds < 90:
             return f"{self.seconds:.0f} s"
         minutes = round(self.seconds / 60)
@@ -104,8 +105,11 @@ def is_affordable(plan: ReplayPlan, start: ReplayStart) -> bool:
 
 
 def _seconds_skipped(rank: Rank, method: ReplayMethod, snapshot: RankSnapshot) -> float:
-    before = [event for event in rank.events if event.seq < snapshot.seq]
-    skipped = [event for event in before if event.predicted_step >= FIRST_USABLE_SNAPSHOT]
+    skipped = []
+    for event in rank.events:
+        is_after_warm_up = event.predicted_step >= FIRST_USABLE_SNAPSHOT
+        if is_after_warm_up and event.seq < snapshot.seq:
+            skipped.append(event)
     if not skipped:
         return 0
     if method == ReplayMethod.SPLICE:
@@ -164,7 +168,11 @@ def _can_verify_from(rank: Rank, snapshot: RankSnapshot, target_step: int) -> bo
     is_midway = any(call.seq < snapshot.seq for call in step.of_kind(*COMPUTING_KINDS))
     if step.number == target_step and (is_midway or step.ending != StepEnding.UPDATE):
         return False
-    return not any(any(map(event.nonfinite, _ROLES_THAT_MUST_BE_FINITE)) for event in step.events)
+    return not any(map(_has_non_finite_result, step.events))
+
+
+def _has_non_finite_result(event: Event) -> bool:
+    return any(event.nonfinite(role) for role in _ROLES_THAT_MUST_BE_FINITE)
 
 
 def _is_intact(rank: Rank, snapshot: RankSnapshot) -> bool:

@@ -135,9 +135,8 @@ def _difference_lines(result: ReplayResult[CapsuleDetails]) -> Lines:
         return
     for each in details.results:
         if each.differing:
-            names = (
-                f": {some_of(each.differing)}" if all(each.differing) else ""
-            )  # losses have none
+            has_names = all(each.differing)  # losses do not
+            names = f": {some_of(each.differing)}" if has_names else ""
             yield from paragraph(f"Not the same: {counted(len(each.differing), each.role)}{names}.")
 
 

@@ -43,6 +43,7 @@ class ObservedOp:
 
     @property
     def name(self) -> str:
+        """The op's name, for display."""
         return self.op or NO_OP
 
     @property

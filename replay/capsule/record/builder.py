@@ -77,12 +77,15 @@ class CapsuleBuilder:
         return len(self._entries) - 1
 
     def view_number(self, tensor: torch.Tensor) -> int:
+        """Return the row of a tensor's view, which is added if it is new."""
         return self._views.number(self.mirrors.view_of(tensor))
 
     def site_number(self, module: str, node: str, stack: Stack) -> int:
+        """Return the row of a place in the program, which is added if it is new."""
         return self._sites.number((module, node, stack))
 
     def settings_number(self, settings: dict[str, Any]) -> int:
+        """Return the row of a group of settings, which is added if it is new."""
         return self._settings.number(tuple(settings.items()))
 
     def label(self, tensor: torch.Tensor, label: str) -> None:
@@ -146,6 +149,7 @@ class CapsuleBuilder:
             self.add(mark)
 
     def add_blob(self, elements: NDArray[Any], *, may_compress: bool = False) -> Blob:
+        """Append an array's bytes to the capsule's data, and return where they lie."""
         data = elements.tobytes()
         is_deflated = may_compress and _compresses_well(data)
         if is_deflated:
@@ -156,6 +160,7 @@ class CapsuleBuilder:
         return blob
 
     def write(self, path: Path, origin: CapsuleOrigin) -> None:
+        """Write the capsule's file."""
         views = self._trimmed_views()
         sources: dict[str, dict[str, str]] = {}
         sites = self._sites_with_sources(PurePath(origin.cwd or os.getcwd()), sources)
@@ -189,10 +194,11 @@ class CapsuleBuilder:
             if view.size:
                 start = view.offset - view.offset % _TRIM_ALIGNMENT
                 starts[view.storage] = min(start, starts.get(view.storage, start))
-        return [
-            view._replace(offset=view.offset - starts[view.storage] if view.size else 0)
-            for view in self._views.rows
-        ]
+        trimmed = []
+        for view in self._views.rows:
+            offset = view.offset - starts[view.storage] if view.size else 0
+            trimmed.append(view._replace(offset=offset))
+        return trimmed
 
     def _storages_for(self, views: list[TapeView]) -> list[TapeStorage]:
         """Return the storages, each just large enough for its views."""

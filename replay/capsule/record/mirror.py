@@ -69,13 +69,17 @@ class MirroredTensor(NamedTuple):
     mirrored: NDArray[Any]
 
     def is_equal(self) -> bool:
+        """Whether the mirror has the tensor's bits."""
         return np.array_equal(self.mirrored, borrow(self.actual))
 
     def update_mirror(self) -> None:
+        """Copy the tensor's bits into the mirror."""
         self.mirrored[...] = borrow(self.actual)
 
 
 class StoragePlace(NamedTuple):
+    """Where a storage lay while it was taped."""
+
     device: torch.device
     skew: int  # as in `TapeStorage`
 

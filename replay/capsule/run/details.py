@@ -90,4 +90,5 @@ class CapsuleDetails:
     precision: PrecisionReport | None
 
     def source_line(self, location: Location) -> str:
+        """Return the text of a line, or nothing if the capsule does not hold it."""
         return self.sources.get(location.file, {}).get(str(location.line), "")

@@ -44,6 +44,7 @@ class DeviceMap:
 
 
 def set_default_generator(device: torch.device, state: torch.Tensor) -> None:
+    """Give a device's default generator a taped state."""
     if device.type == "cpu":
         torch.set_rng_state(state)
     else:

@@ -54,6 +54,7 @@ class TapeFaultFinder:
         self._raising_op: ObservedOp | None = None
 
     def fault(self) -> ReplayFault | None:
+        """Return the origin of the most telling NaN or Inf, or else the op that raised."""
         for role, phrase in MUST_STAY_FINITE.items():
             if role in self._origins:
                 return non_finite_fault(self._origins[role], self._index.rank, phrase)
@@ -73,10 +74,12 @@ class TapeFaultFinder:
         return call
 
     def after_op(self, op: OpEntry, call: OpCall) -> None:
+        """Trace an op's outputs, once they are in the tape's memory."""
         if self._watcher:
             self._watcher.after(call, [self._memory.tensor(output.view) for output in op.outputs])
 
     def note_raised(self, call: OpCall) -> None:
+        """Remember an op that raised, if its exception is the one that ended the step."""
         if self._index.exception and self._index.exception.by == call.event:
             # An assertion leaves a device unreadable.
             inputs = [each for each in dense_tensors([call.args, call.kwargs]) if each.is_cpu]

@@ -117,10 +117,12 @@ class Float64Shadow:
             self._result_errors[role].append(self._error_of(view))
 
     def free(self, storage: int) -> None:
+        """Drop the shadow of a storage that the tape has finished with."""
         for table in (self._copies, self._errors, self._latent_growth):
             table.pop(storage, None)
 
     def report(self) -> PrecisionReport:
+        """Return the ranked lines, and the total errors of the step's results."""
         total_errors = {}
         for role, errors in self._result_errors.items():
             if norm := math.hypot(*(each.shadow_norm for each in errors)):

@@ -80,10 +80,8 @@ def _are_in_bounds(family: str, args: list[Any]) -> bool:
 def _pool_is_in_bounds(
     gradient: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, dimensions: int
 ) -> bool:
-    if (
-        indices.shape != gradient.shape
-        or gradient.shape[:-dimensions] != values.shape[:-dimensions]
-    ):
+    has_same_planes = gradient.shape[:-dimensions] == values.shape[:-dimensions]
+    if not has_same_planes or indices.shape != gradient.shape:
         return False
     return _are_below(indices, math.prod(values.shape[-dimensions:]))
 

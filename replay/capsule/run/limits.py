@@ -71,6 +71,7 @@ def lift_memory_limit() -> None:
 
 
 def forbid_core_dumps() -> None:
+    """Keep a crash from writing the capsule's tensors to disk."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 

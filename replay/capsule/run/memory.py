@@ -62,12 +62,14 @@ class TapeMemory:
         return self._storages[number][:usable_bytes].view(getattr(torch, dtype))
 
     def tensor(self, view_number: int) -> torch.Tensor:
+        """Return the tensor of a view. Its storage is allocated at the first use."""
         view = self._index.views[view_number]
         if view_number in self._scratch.get(view.storage, ()):
             return self._scratch[view.storage][view_number]
         return view_into(self.whole_storage(view.storage, view.dtype), view)
 
     def write(self, view_number: int, values: torch.Tensor) -> None:
+        """Copy values into a view."""
         overwrite(self.tensor(view_number), values)
 
     def keep_scratch(self, view_number: int, tensor: torch.Tensor) -> None:
@@ -95,6 +97,7 @@ class TapeMemory:
         return torch.frombuffer(data, dtype=torch.uint8)
 
     def free(self, storage: int) -> None:
+        """Drop a storage that the tape has finished with."""
         self._storages.pop(storage, None)
         self._scratch.pop(storage, None)
 

@@ -45,4 +45,5 @@ def encode_message(message: CapsuleRequest | CapsuleAnswer) -> str:
 
 
 def decode_message(text: str, message_type: type[_Message]) -> _Message:
+    """Return the message that `encode_message` made this text from."""
     return msgspec.convert(json.loads(text), message_type)

@@ -67,11 +67,9 @@ class PrecisionRanking:
         if carriers := [each for each in inputs if each.latent]:
             carried_error, latent = max(carriers, key=lambda each: each.error.by_element)
             visible_before = max([rounding, *(each.error.at_least for each in inputs)])
-            # The error has jumped, and what was hidden in the input is large enough to explain it.
-            if (
-                latent
-                and visible_before < error.at_least / _MODERATE_FACTOR < carried_error.by_element
-            ):
+            has_jumped = visible_before < error.at_least / _MODERATE_FACTOR
+            is_explained_by_input = carried_error.by_element > error.at_least / _MODERATE_FACTOR
+            if latent and has_jumped and is_explained_by_input:
                 self._add(latent._replace(after=min(latent.after, error.at_least)))
 
         if error.widespread >= _MODERATE_FACTOR * before:
@@ -81,6 +79,7 @@ class PrecisionRanking:
         return None
 
     def worst_lines(self) -> list[PrecisionLoss]:
+        """Return the lines that lose the most accuracy, the flagged ones first."""
         return sorted(self._worst.values(), key=_seriousness, reverse=True)[:_MAX_LINES]
 
     def _add(self, growth: ErrorGrowth) -> None:

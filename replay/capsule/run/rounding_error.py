@@ -28,16 +28,19 @@ class RoundingError(NamedTuple):
 
     @property
     def by_norm(self) -> float:
+        """The norm of the difference over that of the shadow, and at most 1."""
         if not self.shadow_norm:
             return 1.0 if self.difference_norm > 0 else 0.0
         return min(self.difference_norm / self.shadow_norm, 1.0)
 
     @property
     def at_most(self) -> float:
+        """The larger of the two measures."""
         return max(self.by_norm, self.by_element)
 
     @property
     def at_least(self) -> float:
+        """The smaller of the two measures."""
         return min(self.by_norm, self.by_element)
 
     @property

@@ -74,6 +74,7 @@ class TapeVerifier:
         self.tolerance = CAPSULE_CLOSE_IN_HALF_PRECISION
 
     def step_results(self) -> list[StepResults]:
+        """Return the counts of losses, gradients and weights, for those that the step has."""
         return [results for results in self._results.values() if results.total]
 
     def verdict(self) -> tuple[ReplayMatch, float]:
