@@ -26,15 +26,15 @@ from ranktrace._analyzer.report.content.formatting import (
     trace_command,
     truncated,
 )
-from ranktrace._analyzer.report.content.rule_coverage import rule_coverage
-from ranktrace._analyzer.report.content.run import last_positions_table, run_facts
-from ranktrace._analyzer.report.content.side_by_side import side_by_side
-from ranktrace._analyzer.report.content.source import SourceExcerpt
-from ranktrace._analyzer.report.replayed import (
+from ranktrace._analyzer.report.content.replay import (
     ReplaySummary,
     describe_run_or_replay,
     summarize_replay,
 )
+from ranktrace._analyzer.report.content.rule_coverage import rule_coverage
+from ranktrace._analyzer.report.content.run import last_positions_table, run_facts
+from ranktrace._analyzer.report.content.side_by_side import side_by_side
+from ranktrace._analyzer.report.content.source import SourceExcerpt
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.words import counted
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ranktrace._analyzer.check.engine import CheckResult
 from ranktrace._analyzer.check.finding import Finding, Severity
 from ranktrace._analyzer.report.content.formatting import trace_command, truncated
+from ranktrace._analyzer.report.content.replay import ReplaySummary, summarize_replay
 from ranktrace._analyzer.report.content.run import describe_exception, has_trained
 from ranktrace._analyzer.report.content.source import SourceExcerpt, source_excerpts
-from ranktrace._analyzer.report.replayed import ReplaySummary, summarize_replay
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.trace.sites import Site

@@ -21,6 +21,11 @@ from ranktrace._analyzer.report.content.findings import (
     finding_cards,
 )
 from ranktrace._analyzer.report.content.formatting import ranks_label, trace_command, truncated
+from ranktrace._analyzer.report.content.replay import (
+    ReplaySummary,
+    describe_run_or_replay,
+    summarize_replay,
+)
 from ranktrace._analyzer.report.content.rule_coverage import rule_coverage
 from ranktrace._analyzer.report.content.run import (
     describe_script,
@@ -39,11 +44,6 @@ from ranktrace._analyzer.report.html.escaping import printable, script_data
 from ranktrace._analyzer.report.html.heatmap import heatmap_targets
 from ranktrace._analyzer.report.html.timelines import timelines
 from ranktrace._analyzer.report.json import Json
-from ranktrace._analyzer.report.replayed import (
-    ReplaySummary,
-    describe_run_or_replay,
-    summarize_replay,
-)
 from ranktrace._analyzer.trace.output_file import atomic_output
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._analyzer.words import counted, some_of, span_of
