@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ranktrace._analyzer.trace.sites import Site as Site
-from ranktrace._analyzer.trace.sites import site as site
-from ranktrace._analyzer.trace.sites import site_and_caller as site_and_caller
-from ranktrace._analyzer.trace.sites import with_callers as with_callers
+from ranktrace._analyzer.trace.sites import Site
 
 
 class Severity(StrEnum):

@@ -38,9 +38,6 @@ class Baseline:
             notes.extend(_limits_of(runs))
         return notes
 
-    def lack(self, rule: Rule) -> str | None:
-        return self.skip_reason(rule)
-
     def skip_reason(self, rule: Rule) -> str | None:
         """Return why a rule cannot be applied against any of the good runs, or None if it can."""
         if not self._run_pairs:

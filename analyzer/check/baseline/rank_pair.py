@@ -29,14 +29,6 @@ class RankPair:
     good: MatchedRank
 
     @property
-    def ours(self) -> MatchedRank:
-        return self.current
-
-    @property
-    def theirs(self) -> MatchedRank:
-        return self.good
-
-    @property
     def is_first(self) -> bool:
         """Whether this is the one pair in which rules check what concerns all ranks together."""
         first_current, _ = self.runs.counterparts[0]
