@@ -18,7 +18,7 @@ CALLER = """
 import sys
 from pathlib import Path
 from ranktrace._analyzer.workers.executor import Executor
-from tests.analyzer.executor import work
+from tests.analyzer.workers import work
 with Executor(2) as executor:
     list(executor.map({}, label="reading ranks", seconds=0))
 """
