@@ -15,7 +15,6 @@ import numpy as np
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import CollectiveEvent
 from ranktrace._analyzer.trace.index.collectives import (
-    POINT_TO_POINT,
     CollectiveArgs,
     CollectiveSignature,
     CollectiveTable,
@@ -201,15 +200,6 @@ def _channel_of(
 def collective_signature(call: CollectiveEvent) -> CollectiveSignature:
     """Return the arguments of a call that must be the same on all ranks that take part."""
     return signature_of(call.subject, call.details)
-
-
-def calls_by_group(rank: Rank) -> dict[str, list[CollectiveEvent]]:
-    """Return a rank's collectives by their group's label, without sends and receives."""
-    found: dict[str, list[CollectiveEvent]] = {}
-    for call in rank.of_kind(Kind.COLLECTIVE):
-        if call.subject not in POINT_TO_POINT:
-            found.setdefault(call.details["group"], []).append(call)
-    return found
 
 
 def carries_tensors(call: CollectiveEvent) -> bool:

@@ -14,7 +14,6 @@ from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
 from ranktrace._analyzer.trace.index.collectives import CollectiveSignature
 from ranktrace._analyzer.trace.index.rank_index import index_of
 from ranktrace._analyzer.trace.index.sums import SUM_ROW, joint_hash
-from ranktrace._analyzer.trace.index.sums import averaging_backward as averaging_backward
 from ranktrace._analyzer.trace.run import Run
 
 _AUDITED_OPERATIONS = ("broadcast", "all_reduce", "reduce_scatter", "all_gather")

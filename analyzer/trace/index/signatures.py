@@ -98,7 +98,7 @@ def _reading_hashes(file: TraceFile, reader: ColumnReader, stops: np.ndarray) ->
             slot = (roles.item(row), owners.item(row), replicas.item(row))
             digest = file.digests.of(row)
             unchanged = _unchanged_tensors(digest, previous.get(slot))
-            tensor_states += [digest.contents.names_hash, digest.marks, unchanged]
+            tensor_states += [digest.contents.names_hash, digest.flags, unchanged]
             previous[slot] = digest
         yield stable_hash(features[start:stop], *tensor_states)
 

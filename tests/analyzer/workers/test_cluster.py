@@ -109,10 +109,10 @@ def test_a_cluster_that_cannot_do_the_work(cluster, run, tmp_path, cli, monkeypa
     scheduler = ("--scheduler", cluster.address)
     assert "has no workers" in refusal("diff", run, *scheduler, cwd=tmp_path, **IMPATIENT)
 
-    for package in ("analyzer", "tracer", "ranktrace"):
-        skipped = shutil.ignore_patterns("__pycache__", "fingerprint", "assets")
-        shutil.copytree(ROOT / package, tmp_path / "other" / package, ignore=skipped)
-    (tmp_path / "other" / "analyzer" / "newer.py").write_text("IS_NEWER = True")
+    other = tmp_path / "other" / "ranktrace"
+    skipped = shutil.ignore_patterns("__pycache__", "fingerprint", "assets")
+    shutil.copytree(ROOT / "ranktrace", other, ignore=skipped)
+    (other / "_analyzer" / "newer.py").write_text("IS_NEWER = True")
     cluster.add_worker(PYTHONPATH=str(tmp_path / "other"))
     assert "has ranktrace" in refusal("diff", run, *scheduler, cwd=tmp_path)
 

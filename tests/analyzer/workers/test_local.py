@@ -1,3 +1,5 @@
+"""Local worker processes: their order of results, their errors, and how they end."""
+
 import os
 import pty
 import signal
@@ -8,8 +10,10 @@ import time
 import psutil
 import pytest
 
+from ranktrace._analyzer.trace.resource_limits import ResourceBudget, enforce_budget
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.filesystem import trust
 from tests.analyzer.diff.sampling.many_ranks import RANKS, ManyRanks
 from tests.analyzer.workers import work
 from tests.commands import ROOT, run
@@ -88,6 +92,16 @@ def test_an_error_comes_at_its_turn_and_spoils_no_later_work(jobs):
 def test_a_worker_that_dies(function, item, message):
     with Executor(2) as executor, pytest.raises(TraceError, match=message):
         list(mapped(executor, function, [item] * 2))
+
+
+def test_workers_keep_to_their_callers_limits(monkeypatch):
+    monkeypatch.delenv(trust.VARIABLE, raising=False)
+    with (
+        Executor(2) as executor,
+        enforce_budget(ResourceBudget(seconds=1)),
+        pytest.raises(TraceError, match="reading took over 1 s of CPU time"),
+    ):
+        list(mapped(executor, work.compute_for, [10] * 2))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

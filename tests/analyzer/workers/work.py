@@ -17,6 +17,12 @@ def refuse_two(number):
     return number
 
 
+def compute_for(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        sum(range(10_000))
+
+
 def sign_in_and_wait(folder):
     (folder / str(os.getpid())).touch()
     time.sleep(600)

@@ -26,7 +26,7 @@ _READINGS_PER_PAGE = 512
 # The limit on a page's average number of tensors for each reading. A crafted file could otherwise
 # refer to the same rows again and again, and exhaust the memory.
 _MAX_TENSORS_PER_READING = 1 << 17
-# The bits of `Digest.marks`.
+# The bits of `Digest.flags`.
 _NONZERO = 1
 _NONFINITE = 2
 # Ranks add these up, so only their digests need a sketch.
@@ -68,14 +68,14 @@ class Digest(NamedTuple):
 
     contents: TensorSet
     hashes: np.ndarray  # one for each tensor
-    marks: bytes  # one for each tensor: whether it is nonzero, and whether it is non-finite
+    flags: bytes  # one for each tensor: whether it is nonzero, and whether it is non-finite
     norm: float  # of all tensors as one vector
     first_value: int  # the first tensor's row of the table `values` plus 1, or 0 if it has none
     sketch: np.ndarray  # a projection of all tensors' sketches; NaN unless ranks add up the role
 
     @property
     def tensor_count(self) -> int:
-        return len(self.marks)
+        return len(self.flags)
 
     @property
     def keys(self) -> frozenset[TensorKey]:
@@ -84,12 +84,12 @@ class Digest(NamedTuple):
     @property
     def nonzero(self) -> frozenset[TensorKey]:
         """The tensors that have a finite element other than zero."""
-        return self.contents.keys_with_flag(self.marks, _NONZERO)
+        return self.contents.keys_with_flag(self.flags, _NONZERO)
 
     @property
     def nonfinite(self) -> frozenset[TensorKey]:
         """The tensors that have a NaN or an infinity."""
-        return self.contents.keys_with_flag(self.marks, _NONFINITE)
+        return self.contents.keys_with_flag(self.flags, _NONFINITE)
 
 
 class _DigestPage(NamedTuple):
