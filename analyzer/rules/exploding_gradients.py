@@ -43,9 +43,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** The first steps of a segment. Each optimizer's gradient is compared with its
     own past.
     """
-    for spike in find_spikes(rank, "gradient_norm_before_clipping", _FACTOR):
-        yield _fault(rank, spike)
-        return
+    if spikes := find_spikes(rank, "gradient_norm_before_clipping", _FACTOR):
+        yield _fault(rank, spikes[0])
 
 
 def _fault(rank: Rank, spike: MetricSample) -> Fault:

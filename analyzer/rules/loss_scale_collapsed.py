@@ -38,11 +38,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** The skipped steps with which a scaler finds its level.
     """
     calls = rank.of_kind(Kind.SCALER_UPDATE)
-    # A scale that starts low was chosen so.
-    if not calls or not (calls[0].value(Role.LOSS_SCALE) or 0) >= _SMALLEST_USEFUL_SCALE:
-        return
     too_low = [call for call in calls if _leaves_scale_too_low(call)]
-    if not too_low:
+    if not too_low or not _leaves_useful_scale(calls[0]):  # a scale that starts low was chosen so
         return
     first = too_low[0]
     last_scale = too_low[-1].value(Role.LOSS_SCALE)
@@ -62,6 +59,11 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _leaves_scale_too_low(scaler_update: Event) -> bool:
     scale = scaler_update.value(Role.LOSS_SCALE)
     return scale is not None and scale < _SMALLEST_USEFUL_SCALE
+
+
+def _leaves_useful_scale(scaler_update: Event) -> bool:
+    scale = scaler_update.value(Role.LOSS_SCALE)
+    return scale is not None and scale >= _SMALLEST_USEFUL_SCALE
 
 
 def _is_stuck_from(rank: Rank, step_number: int) -> bool:

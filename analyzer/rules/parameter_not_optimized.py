@@ -141,7 +141,7 @@ def _seem_meant_to_stay_fixed(
 
 
 def _last_change_of(rank: Rank, name: str) -> Event | None:
-    """Return the last call that added, replaced or unfroze the parameter with this name."""
+    """Return the last call that added, froze or unfroze the parameter with this name."""
     for change in reversed(rank.of_kind(Kind.PARAMETERS_CHANGED)):
         if name in change.details["names"]:
             return change

@@ -44,12 +44,14 @@ class MetricSample(NamedTuple):
         return measure_updates(rank, rank.steps[self.step])[self.position]
 
 
-def find_spikes(rank: Rank, metric: SpikeMetric, factor: float) -> Iterator[MetricSample]:
-    """Yield the values that exceed `factor` times the usual level, and all recent values by far."""
+def find_spikes(rank: Rank, metric: SpikeMetric, factor: float) -> list[MetricSample]:
+    """Return the values that exceed `factor` times the usual level, and all recent ones by far."""
+    spikes = []
     for sample in _samples(rank, metric):
         is_new_peak = sample.value > _OVER_RECENT_PEAK * max(sample.recent)
         if is_new_peak and 0 < factor * sample.usual < sample.value:
-            yield sample
+            spikes.append(sample)
+    return spikes
 
 
 def _samples(rank: Rank, metric: SpikeMetric) -> Iterator[MetricSample]:
