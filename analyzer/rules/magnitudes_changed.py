@@ -11,9 +11,10 @@ from ranktrace._analyzer.check.baseline.change import (
     same_start,
 )
 from ranktrace._analyzer.check.baseline.invariants import describe_factor, scale_factor
-from ranktrace._analyzer.check.baseline.matched_rank import FirstSeen, MatchedRank
+from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
 from ranktrace._analyzer.check.baseline.rank_pair import RankPair
 from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.compare.match_parameters import FirstReading
 from ranktrace._analyzer.compare.sketches import root_mean_square
 from ranktrace._analyzer.trace.events import Event, names_of
 from ranktrace._analyzer.trace.sites import site
@@ -95,7 +96,7 @@ def _changed_initialisation(pair: RankPair) -> Change | None:
     )
 
 
-def _initial_tensors(matched: MatchedRank) -> dict[TensorKey, FirstSeen]:
+def _initial_tensors(matched: MatchedRank) -> dict[TensorKey, FirstReading]:
     """Return the weights and buffers that were read in the first step."""
     tensors = matched.weights | matched.buffers
     return {key: first for key, first in tensors.items() if first.event.step == 0}

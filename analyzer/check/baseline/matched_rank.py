@@ -8,9 +8,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from ranktrace._analyzer.compare.match_parameters import (
+    FirstReading,
     ParameterMatch,
     first_readings,
     first_weights,
@@ -29,13 +30,6 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 _EARLY_FORWARDS_OF_A_SORT = 8
 # An optimizer that shards its state is among the first to be stepped.
 _OPTIMIZER_STEPS_SEARCHED = 8
-
-
-class FirstSeen(NamedTuple):
-    """A weight or buffer as it was first read, and the event that read it."""
-
-    tensor: RecordedTensor
-    event: Event
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +74,15 @@ class MatchedRank:
         return [step for step in steps if not self.rank.has_gap_in(step.number)]
 
     @cached_property
-    def weights(self) -> dict[TensorKey, FirstSeen]:
+    def weights(self) -> dict[TensorKey, FirstReading]:
         """Each weight as it was first read."""
-        return {self.key(key): FirstSeen(*seen) for key, seen in first_weights(self.rank).items()}
+        return {self.key(key): first for key, first in first_weights(self.rank).items()}
 
     @cached_property
-    def buffers(self) -> dict[TensorKey, FirstSeen]:
+    def buffers(self) -> dict[TensorKey, FirstReading]:
         """Each buffer as it was first read."""
         readings = first_readings(self.rank, Role.BUFFER)
-        return {self.key(key): FirstSeen(*seen) for key, seen in readings.items()}
+        return {self.key(key): first for key, first in readings.items()}
 
     @cached_property
     def forwards(self) -> list[ForwardEvent]:
