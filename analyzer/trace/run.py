@@ -69,10 +69,11 @@ class Run:
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
         self._unreadable = list(unreadable)
         self._strangers = list(strangers)
+        self._recorded_ranks = frozenset(ranks)  # `with_ranks` may leave some of these out
 
     def with_ranks(self, ranks: Mapping[int, Rank]) -> "Run":
-        """Return the same attempt, with the same warnings about its files, but other ranks."""
-        return Run(
+        """Return the same attempt with other ranks. Those left out do not count as missing."""
+        run = Run(
             self.path,
             ranks,
             self.attempt,
@@ -81,6 +82,8 @@ class Run:
             self._strangers,
             self.attempt_context,
         )
+        run._recorded_ranks = frozenset(self.ranks)
+        return run
 
     # Ranks and steps
 
@@ -186,7 +189,7 @@ class Run:
         if self.attempt_context.is_helper:  # it may have inherited a rank's variables
             return []
         world_size = max(rank.world_size for rank in self.ranks.values())
-        return [number for number in range(world_size) if number not in self.ranks]
+        return [number for number in range(world_size) if number not in self._recorded_ranks]
 
     @property
     def left_out(self) -> list[str]:
