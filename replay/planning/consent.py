@@ -23,7 +23,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.single_rank import single_rank_launch, single_rank_starts
 from ranktrace._tracer.format.launch import Launch
-from ranktrace._tracer.format.secrets.redaction import Secrets, reveal
+from ranktrace._tracer.format.secrets.redaction import Secrets
 from ranktrace._tracer.format.settings import COLLECTIVES
 from ranktrace._tracer.format.vocabulary import Note
 from ranktrace._tracer.launch.secret_store import state_folder
@@ -52,7 +52,7 @@ def remember_sources(run: Run, launch: Launch) -> None:
     hashes = set()
     for rank in _ranks_of(run, launch):
         for file in rank.file.named_notes(Note.SOURCE):
-            hashes.add(_source_hash(run, file, rank.file.note(Note.SOURCE + file)))
+            hashes.add(_source_hash(file, rank.file.note(Note.SOURCE + file)))
     with contextlib.suppress(*_NO_STATE_FOLDER), open(_marker_path(launch), "a") as marker:
         marker.writelines(f"{each}\n" for each in sorted(hashes))
 
@@ -89,15 +89,7 @@ def unknown_sources(plan: ReplayPlan) -> list[str]:
         for marker in _marker_paths(plan):
             known.update(marker.read_text().split())
     run = plan.run
-    return [f for f in plan.changed_sources if _source_hash(run, f, run.source(f)) not in known]
-
-
-def secrets_in(run: Run, launch: Launch) -> dict[str, str]:
-    """Return the secrets that the trace itself holds, by placeholder. Early versions wrote some."""
-    for rank in _ranks_of(run, launch):
-        if launch in (rank.launch, single_rank_launch(rank)):
-            return dict(rank.file.secrets.values)
-    return {}
+    return [f for f in plan.changed_sources if _source_hash(f, run.source(f)) not in known]
 
 
 def consent_lines(plan: ReplayPlan) -> Lines:
@@ -143,9 +135,7 @@ def _are_commands_own(plan: ReplayPlan) -> bool:
 
 
 def _marker_paths(plan: ReplayPlan) -> list[Path]:
-    """Hash the commands as the trace stores them, or a payload could hide in a redacted secret."""
-    launches = [each.revealed(secrets_in(plan.run, each)) for each in launches_of(plan)]
-    return [_marker_path(launch) for launch in launches]
+    return [_marker_path(launch) for launch in launches_of(plan)]
 
 
 def _marker_path(launch: Launch) -> Path:
@@ -154,7 +144,7 @@ def _marker_path(launch: Launch) -> Path:
     return state_folder() / "recorded" / hashlib.sha256(text.encode()).hexdigest()
 
 
-def _source_hash(run: Run, file: str, source: Mapping[str, Any] | None) -> str:
+def _source_hash(file: str, source: Mapping[str, Any] | None) -> str:
     """Hash the stored text. Whoever changes that can change the stored `sha256` as well."""
-    text = reveal((source or {}).get("text", ""), secrets_in(run, run.launches[0]))
+    text = (source or {}).get("text", "")
     return hashlib.sha256(json.dumps([file, text]).encode()).hexdigest()

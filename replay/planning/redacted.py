@@ -41,8 +41,7 @@ def secrets_for(plan: ReplayPlan, launch: Launch) -> dict[str, str]:
     needed = placeholders_in([*launch.command, *launch.environment.values()])
     current = {placeholder_for(name): value for name, value in environment}
     current = {placeholder: v for placeholder, v in current.items() if placeholder in needed}
-    stored = secret_store.load(launch.entropy) | consent.secrets_in(plan.run, launch)
-    return current | stored | given
+    return current | secret_store.load(launch.entropy) | given
 
 
 def launch_with_secrets(plan: ReplayPlan, launch: Launch) -> Launch:

@@ -44,21 +44,12 @@ def test_someone_elses_command_gets_only_what_is_set_for_it(planned, monkeypatch
     assert started(plan)[-1] == SECRET
 
 
-def test_an_early_trace_with_a_secret_stays_its_owners(planned):
-    launch, plan = planned("train", "--token", SECRET)
-    consent.remember_launch(launch)
-    assert plan.launch.command[-1] == "REDACTED_TOKEN"
-    assert consent.is_own_recording(plan)
-    assert started(plan) == launch.command
-
-
 def test_a_changed_command_cannot_hide_behind_a_placeholder(planned):
     own, _ = planned("sh", "-c", "TOKEN=REDACTED_TOKEN train")
     consent.remember_launch(own)
-    _, plan = planned("sh", "-c", "TOKEN=a`other` train")
-    assert plan.launch.command == own.command
+    changed, plan = planned("sh", "-c", "TOKEN=a`other` train")
     assert not consent.is_own_recording(plan)
-    assert started(plan) == own.command
+    assert started(plan) == plan.launch.command == changed.command  # as the user is shown it
 
 
 def test_recorded_source_takes_its_secrets_from_todays_file(make_run, tmp_path, monkeypatch):

@@ -18,7 +18,6 @@ from ranktrace._tracer.format.reading.tables import Tables, block_rows
 from ranktrace._tracer.format.reading.texts import RowCache, TextTable
 from ranktrace._tracer.format.reading.validation import note_schema
 from ranktrace._tracer.format.schema import DROPPED, NO_EVENT
-from ranktrace._tracer.format.secrets.redaction import Secrets
 from ranktrace._tracer.format.tensor import RecordedTensor, number_in
 from ranktrace._tracer.format.vocabulary import Note
 
@@ -139,10 +138,6 @@ class TraceFile:
         if key in self._note_rows and key not in self._parsed_notes:
             self._parsed_notes[key] = self._parse_note(key)
         return self._parsed_notes.get(key)
-
-    @cached_property
-    def secrets(self) -> Secrets:
-        return Secrets()
 
     def named_notes(self, prefix: Note) -> list[str]:
         """Return the names after a prefix, such as the paths of all `source:` notes."""
