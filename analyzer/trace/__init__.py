@@ -18,7 +18,7 @@ The model
     skipped_steps         backward passes whose gradients were discarded
     training_segments     where a new model with a new optimizer starts to train
     stored, kept_tensors  what a trace holds besides fingerprints; its whole tensors
-    sites, call_sites     the lines of source that a finding points at
+    sites                 the lines of source that a finding points at
     tensor_names          the names by which users refer to tensors
     wrapper_names         allows for the names that release 0.1.0 gave to wrapped models
 

@@ -3,7 +3,7 @@
 All of them are stored as text, so no value may ever change. docs/format.md lists them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -89,12 +89,7 @@ class KindSpec(Generic[Details, Outcome]):
 KIND_SPECS: dict["Kind", KindSpec] = {}  # every kind, in the order of their declarations
 
 
-class _IterableKinds(type):
-    def __iter__(cls) -> Iterator["Kind"]:
-        return iter(KIND_SPECS)
-
-
-class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
+class Kind(str, Generic[Details, Outcome]):
     """What happened at an event. A kind is a string, as a member of a StrEnum is.
 
     It is no enum, because each constant has a type of its own: `Kind.FORWARD` is a
@@ -111,7 +106,7 @@ class Kind(str, Generic[Details, Outcome], metaclass=_IterableKinds):
         "A pass over a DataLoader begins.",
         subject="loader",
     )
-    BATCH: KindSpec = KindSpec(
+    BATCH = KindSpec(
         "batch",
         types.NoDetails,
         types.BatchOutcome,
