@@ -37,7 +37,7 @@ class StopOnWatcher:
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            latest = self._checker.look()
+            latest = self._checker.check_if_due()
             if not latest:
                 continue
             reasons = [finding for finding in latest.new_findings if self._stops_the_job(finding)]

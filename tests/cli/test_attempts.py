@@ -148,7 +148,7 @@ def test_following_a_job_sees_an_attempt_that_came_and_went(tmp_path):
     process(recording, with_nan, at=100)
     process(recording, healthy, at=200)
     follower = LiveChecker(reopener(recording.run), CheckConfig(), all_attempts=True)
-    (earlier,) = follower.look().others
+    (earlier,) = follower.check_if_due().others
     assert (earlier.run.status, earlier.new_findings[0].rule) == ("complete", "non-finite")
     recording.finish(0)
     (last,) = follower.follow(lambda: False)

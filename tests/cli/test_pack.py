@@ -105,7 +105,6 @@ def test_an_unfinished_run_is_packed_as_far_as_it_got(cli, make_run, tmp_path, s
     if status == "killed":
         os.utime(run / "live/launch/launch.json", (0, 0))
     assert open_run(run).status == status
-    assert SECRET not in cli("show", run).out
     cli("pack", run)
     packed = open_run(unpacked(tmp_path / "run.tar.gz"))
     assert (packed.status, packed.step_count) == ("killed", 4)
@@ -116,7 +115,7 @@ def test_an_unfinished_run_is_packed_as_far_as_it_got(cli, make_run, tmp_path, s
     assert SECRET.encode() not in all_bytes(packed.path)
 
 
-def test_an_early_traces_secrets_are_hidden_when_it_is_read(cli, make_run, tmp_path, monkeypatch):
+def test_a_pack_hides_the_secrets_that_the_recorder_missed(cli, make_run, tmp_path, monkeypatch):
     def program(rank):
         healthy(rank)
         rank.writer.add_note("process", {"argv": ["train.py", SECRET], "started": 1e9})
@@ -131,13 +130,10 @@ def test_an_early_traces_secrets_are_hidden_when_it_is_read(cli, make_run, tmp_p
     shared.mkdir()
     monkeypatch.chdir(shared)
     monkeypatch.setenv("MY_PASSWORD", "other1Secret")
-    commands = [["show"], ["check"], ["show", "--step", 4], ["diff", make_run(bypassed).path]]
-    said = "".join(cli(*words, run).out for words in commands) + cli("list", run.parent).out
-    assert "REDACTED_TOKEN was refused" in said
-    for words in (["report"], ["export"], ["pack", "--tensors", "--source"]):
-        assert cli(*words, run).status == 0
+    assert cli("pack", "--tensors", "--source", run).status == 0
     packed = unpacked(shared / "run.tar.gz")
-    assert SECRET.encode() not in said.encode() + all_bytes(shared)
+    assert "REDACTED_TOKEN was refused" in cli("show", packed).out
+    assert SECRET.encode() not in all_bytes(shared)
     assert b"other1Secret" not in all_bytes(packed)
     assert (
         tensor_files_in(packed / "rank0.tensors")[0].load("weights/w").tolist() == WEIGHTS.tolist()

@@ -59,7 +59,7 @@ def _group_lines(run: Run, group: list[Rank], step: int, folds: bool) -> Lines:
         rows = nest_calls(calls)
         if folds:
             rows = fold_repeats(rows)
-        cells = _CallTable(run, rank, calls[0].start_ns).cells(rows)
+        cells = _StepTableCells(run, rank, calls[0].start_ns).cells(rows)
         yield from table(list(cells), right=[0], indent="  ")
     else:
         yield Text("  no events")
@@ -91,7 +91,7 @@ def _stall_lines(run: Run, stall: Event[StallDetails, CallOutcome]) -> Lines:
             yield Text(f"      {format_location(run, location)} in {location.function}")
 
 
-class _CallTable:
+class _StepTableCells:
     """Makes the cells of one rank's calls: time, name, remarks, location and source."""
 
     def __init__(self, run: Run, rank: Rank, start_ns: int) -> None:
