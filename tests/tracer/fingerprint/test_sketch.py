@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ranktrace._analyzer.compare.distance import fingerprint_distance as distance
 from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
 from ranktrace._tracer.fingerprint.tensors import fingerprint
-from ranktrace._tracer.format.fingerprint import distance
 from tests.tracer.fingerprint.support import (
     FLOATS,
     assert_sketches_agree,
