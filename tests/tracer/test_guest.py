@@ -33,10 +33,7 @@ def test_a_failure_in_any_probe_costs_one_warning_and_a_marked_gap(ran):
     report = json.loads(done.stdout)
     probes = {path.name for path in (ROOT / "tracer/probes").glob("[a-z]*.py")}
     reached = {place.partition(":")[0] for place in report["results"]}
-    assert probes - reached <= {
-        "ending.py",
-        "watchdog.py",
-    }  # which act after training, or beside it
+    assert probes - reached <= {"ending.py", "watchdog.py"}  # which act after or beside training
     for place, result in report["results"].items():
         assert result["weights"] == report["plain"], place
         assert len(result["warnings"]) == 1, place

@@ -6,6 +6,7 @@ import math
 import numbers
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -118,10 +119,8 @@ class _LoaderProbe:
             was_in_loader = thread.in_loader
             thread.in_loader = True  # transforms are modules too, and run for every sample
             try:
-                if current.batches < _BATCHES_MEASURED:
-                    with _measuring_samples(iterator, span):
-                        batch = yield
-                else:
+                is_measured = current.batches < _BATCHES_MEASURED
+                with _measuring_samples(iterator, span) if is_measured else nullcontext():
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
