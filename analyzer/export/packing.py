@@ -54,7 +54,7 @@ class PackContents:
     damage: list[str]  # goes into the archive, which must not seem whole
     processes: int = 0
     sources: set[str] = field(default_factory=set)
-    bundles: Counter[TensorFilePurpose] = field(default_factory=Counter)  # the tensor files
+    tensor_files: Counter[TensorFilePurpose] = field(default_factory=Counter)  # the tensor files
     others: list[str] = field(default_factory=list)  # no part of the recording, such as capsules
     warnings: list[str] = field(default_factory=list)
 
@@ -219,7 +219,7 @@ class _Packer:
     def _add_tensor_files(self, file: TraceFile, folder_name: str, secrets: Secrets) -> None:
         folder = run_folder.tensors_folder(file.path)
         if not self.with_tensors:
-            self.contents.bundles.update(each.purpose for each in tensor_files_in(folder))
+            self.contents.tensor_files.update(each.purpose for each in tensor_files_in(folder))
             return
         if not self._check_inside(folder):
             return
@@ -239,7 +239,7 @@ class _Packer:
             resource_limits.extend_budget(tensor_bytes=tensor_file.path.stat().st_size)
             path = tensor_file_without_secrets(tensor_file, secrets, Path(empty_folder))
             self.add_file(path, name, OWNER)
-            self.contents.bundles[tensor_file.purpose] += 1
+            self.contents.tensor_files[tensor_file.purpose] += 1
 
     def _changed_notes(self, file: TraceFile) -> dict[str, Any]:
         """Return the notes that the copy has in place of the process's own, or besides them."""

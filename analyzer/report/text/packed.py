@@ -26,8 +26,8 @@ def packed_lines(contents: PackContents, *, tensors: bool, source: bool) -> Line
     ]
     left_out = []
 
-    if contents.bundles:
-        counts = contents.bundles.items()
+    if contents.tensor_files:
+        counts = contents.tensor_files.items()
         files = ", ".join(counted(count, _TENSOR_FILE_NOUNS[purpose]) for purpose, count in counts)
         if tensors:
             included.append(files)
