@@ -160,10 +160,11 @@ def _optimizer_name(update: Update) -> str:
     for call in (update.call, *update.call.descendants(Kind.SCALER_STEP)):
         if is_kind(call, Kind.SCALER_STEP):  # it names its optimizer in a skipped update too
             return call.details["optimizer"]
-    is_wrapper = update.call.details["wrapper"]
-    if is_wrapper and "skipped" not in update.call.outcome and update.inner_steps:
+    outermost = update.call
+    is_wrapper = is_kind(outermost, Kind.OPTIMIZER_STEP) and outermost.details["wrapper"]
+    if is_wrapper and "skipped" not in outermost.outcome and update.inner_steps:
         return update.inner_steps[0].subject
-    return update.call.subject
+    return outermost.subject
 
 
 def _learning_rate(updates: Sequence[Update]) -> float | None:

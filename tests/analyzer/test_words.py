@@ -1,3 +1,5 @@
+"""Counts, ranges, lists and percentages in sentences."""
+
 from ranktrace._analyzer.words import counted, percent, some_of, span_of_ranks
 
 

@@ -1,3 +1,5 @@
+"""`ranktrace.record()` and the annotations that a training script can make."""
+
 import json
 import sys
 

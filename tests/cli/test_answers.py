@@ -1,3 +1,5 @@
+"""What each command prints, and the status with which it exits."""
+
 import json
 import os
 import shlex

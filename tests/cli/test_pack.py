@@ -1,3 +1,5 @@
+"""`trace pack`: what an archive holds, and what it must not."""
+
 import json
 import os
 import shutil

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
 from pathlib import PurePosixPath
+from typing import Any
 
 from ranktrace._analyzer.distributed.collectives import match_collectives
 from ranktrace._analyzer.report.content.formatting import format_number
@@ -61,9 +62,9 @@ def is_metadata_event(event: Event) -> bool:
     return event.kind in _METADATA_KINDS
 
 
-def exception_of(event: Event) -> str | None:
+def exception_of(event: Event[Any, CallOutcome]) -> str | None:
     """Return the type of the exception that ended a call, unless it is torch's own control flow."""
-    raised: str | None = event.outcome.get("raised")
+    raised = event.outcome.get("raised")
     return None if raised in _CONTROL_FLOW_EXCEPTIONS else raised
 
 

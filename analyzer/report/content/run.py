@@ -9,13 +9,13 @@ from ranktrace._analyzer.distributed.hangs.last_position import last_position
 from ranktrace._analyzer.distributed.replicas.sync_points import sync_points
 from ranktrace._analyzer.report.content.formatting import (
     MAX_RANGES,
+    ReportTable,
+    TableRow,
+    bounded_table,
     ranks_label,
     short_command,
     truncated,
 )
-from ranktrace._analyzer.report.content.formatting import ReportTable as ReportTable
-from ranktrace._analyzer.report.content.formatting import TableRow as TableRow
-from ranktrace._analyzer.report.content.formatting import bounded_table as bounded_table
 from ranktrace._analyzer.report.content.source import format_location
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank

@@ -14,7 +14,7 @@ from ranktrace._analyzer.report.content.events import (
 from ranktrace._analyzer.report.content.source import format_location
 from ranktrace._analyzer.report.text.folding import CallRow, fold_repeats, nest_calls
 from ranktrace._analyzer.report.text.terminal import Lines, source_lines, table
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.training.models import model_titles
@@ -122,11 +122,15 @@ class _StepTableCells:
         event = events[0]
         if len(events) > 1 and is_recomputed(event):
             return "forward"  # of various modules
-        if event.kind not in (Kind.FORWARD, Kind.MODE) or not event.subject:
-            return event.name
+        if event.subject and is_kind(event, Kind.FORWARD):
+            return self._model_call_name(event, event.details.get("module"))
+        if event.subject and is_kind(event, Kind.MODE):
+            return self._model_call_name(event, event.details.get("module"))
+        return event.name
+
+    def _model_call_name(self, event: Event, submodule: str | None) -> str:
         model = self._rank.shared_name(event.subject)
         title = self._model_titles.get(model)
-        submodule = event.details.get("module")
         if not submodule:
             return f"{event.kind} {title or model}"
         if title:

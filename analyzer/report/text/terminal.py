@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ranktrace._analyzer.report.content.formatting import replace_control_characters
-from ranktrace._analyzer.report.content.source import format_location as format_location
+from ranktrace._analyzer.report.content.source import format_location
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import with_callers
 from ranktrace._tracer.format.locations import Location

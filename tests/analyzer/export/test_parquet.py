@@ -1,3 +1,5 @@
+"""`trace export` as Parquet tables."""
+
 import json
 import re
 

@@ -1,3 +1,5 @@
+"""`trace export` as a Perfetto timeline."""
+
 import json
 from itertools import combinations
 

@@ -1,3 +1,5 @@
+"""Recording through the usual launchers, on one node and on several."""
+
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor

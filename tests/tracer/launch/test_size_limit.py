@@ -1,3 +1,5 @@
+"""Which data is dropped to keep a launch within --max-size."""
+
 from ranktrace._tracer.launch.supervisor.size_limit import SizeLimiter, exponentially_spaced
 
 

@@ -29,13 +29,11 @@ from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.background import ends_within, in_background
 from ranktrace._tracer.launch.startup.process_keys import CLAIMS_FOLDER, IMPORTED_TORCH
 from ranktrace._tracer.launch.stop_markers import CAUSE_STALLED, FULL_FILE, mark_stopped
-from ranktrace._tracer.launch.supervisor.output_folder import free_bytes as free_bytes
 from ranktrace._tracer.launch.supervisor.output_folder import (
     make_new_folder,
     make_room,
     remove_path,
 )
-from ranktrace._tracer.launch.supervisor.output_folder import reserve_run as reserve_run
 from ranktrace._tracer.launch.supervisor.size_limit import SizeLimiter
 
 # Reserves room for the final launch file, so that a full disk does not lose the exit status.

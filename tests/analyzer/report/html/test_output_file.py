@@ -1,3 +1,5 @@
+"""The report is written whole or not at all, and never over a recording."""
+
 import os
 
 import pytest
