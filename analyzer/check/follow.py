@@ -62,8 +62,6 @@ class LiveChecker:
             ended = time.monotonic()
             self._next_due = ended + max(_MIN_PAUSE_SECONDS, ended - began)
 
-    look = check_if_due
-
     def follow(self, is_recording: Callable[[], bool]) -> Iterator[LiveCheck]:
         """Yield checks until the job has ended, and then one of the finished run.
 

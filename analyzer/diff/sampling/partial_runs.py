@@ -16,26 +16,6 @@ from ranktrace._analyzer.workers.indexing import gc_paused
 MIN_EVENTS_OF_LARGE_RUN = 100_000  # a smaller run is read whole in a second or two
 
 
-class PartialRun(Run):
-    """A run with other `Rank`s than the recorded one. It does not call the rest missing."""
-
-    def __init__(self, whole: Run, ranks: Iterable[Rank]) -> None:
-        super().__init__(
-            whole.path,
-            {rank.number: rank for rank in ranks},
-            whole.attempt,
-            whole.attempts,
-            whole._unreadable,
-            whole._strangers,
-        )
-        self.attempt_context = whole.attempt_context
-        self._whole = whole
-
-    @property
-    def missing_ranks(self) -> list[int]:
-        return [number for number in super().missing_ranks if number not in self._whole.ranks]
-
-
 def is_large(run: Run) -> bool:
     """Return whether a run is too large to be read whole without need."""
     event_count = sum(rank.file.tables.length("events") for rank in run.ranks.values())
@@ -44,7 +24,7 @@ def is_large(run: Run) -> bool:
 
 def partial_run(run: Run, numbers: Iterable[int]) -> Run:
     """Return a run with only these ranks."""
-    return PartialRun(run, map(run.rank, numbers))
+    return run.with_ranks({number: run.rank(number) for number in numbers})
 
 
 def with_stand_ins(run: Run, read: Run, representatives: Mapping[int, int]) -> Run:
@@ -59,13 +39,11 @@ def with_stand_ins(run: Run, read: Run, representatives: Mapping[int, int]) -> R
             _ = rank.steps
             index_of(rank)
 
-    ranks = []
+    ranks = dict(read.ranks)
     for number, rank in run.ranks.items():
-        if number in read.ranks:
-            ranks.append(read.ranks[number])
-        else:
-            ranks.append(_stand_in(rank, read.ranks[representatives[number]]))
-    return PartialRun(run, ranks)
+        if number not in ranks:
+            ranks[number] = _stand_in(rank, read.ranks[representatives[number]])
+    return run.with_ranks(ranks)
 
 
 def _stand_in(unread: Rank, representative: Rank) -> Rank:

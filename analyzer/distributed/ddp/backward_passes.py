@@ -13,6 +13,7 @@ from ranktrace._analyzer.trace.events import (
     DdpWrapEvent,
     Event,
     ForwardEvent,
+    is_kind,
 )
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
@@ -52,8 +53,8 @@ def ddp_backwards(rank: Rank, model: str) -> Iterator[DdpBackward]:
         if event.kind not in _KINDS:  # a quick way out for most events
             continue
         is_wrapper_call = event.kind == Kind.DDP_FORWARD and event.subject in wraps
-        is_forward = event.kind == Kind.FORWARD and event.subject == model and event.details["grad"]
-        if event.kind == Kind.DDP_WRAP and event.details["model"] == model:
+        is_forward = _is_training_forward(event, model)
+        if is_kind(event, Kind.DDP_WRAP) and event.details["model"] == model:
             wraps[event.subject] = event
         elif event.kind == Kind.NO_SYNC and event.subject in wraps:
             no_syncs.append(event)
@@ -91,6 +92,10 @@ def wrapped_models(rank: Rank) -> list[str]:
 def wraps_of(rank: Rank, model: str) -> list[DdpWrapEvent]:
     """Return the constructions of DDP wrappers around a model."""
     return [wrap for wrap in rank.of_kind(Kind.DDP_WRAP) if wrap.details["model"] == model]
+
+
+def _is_training_forward(event: Event, model: str) -> bool:
+    return is_kind(event, Kind.FORWARD) and event.subject == model and event.details["grad"]
 
 
 def _region_of(wrap: DdpWrapEvent, no_syncs: list[Event]) -> Event | None:

@@ -90,7 +90,9 @@ def stuck_call(rank: Rank) -> CollectiveEvent | None:
     A direct send or receive may merely be posted, so any other call is preferred to it.
     """
     calls = device_backlog(rank).calls
-    reached = [rank.event(call.step, seq) for seq, call in calls.items() if call.is_reached]
+    reached: list[CollectiveEvent] = [
+        rank.event(call.step, seq) for seq, call in calls.items() if call.is_reached
+    ]
     return min(reached, key=lambda call: bool(call.details.get("direct")), default=None)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrace._analyzer.trace.cache import cached
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._tracer.format.reading.reader import Reading
@@ -101,7 +101,11 @@ def _readings_of_step(rank: Rank, step: Step) -> Iterator[tuple[Event, Reading]]
 
     for event in step.of_kind(Kind.FORWARD, Kind.OPTIMIZER_STEP, Kind.EXIT):
         readings: list[Reading] = []
-        if event.kind == Kind.FORWARD and event.details["grad"] and step.ending != StepEnding.TAIL:
+        if (
+            is_kind(event, Kind.FORWARD)
+            and event.details["grad"]
+            and step.ending != StepEnding.TAIL
+        ):
             weights = event.readings_of(Role.WEIGHT)
             readings = [reading for reading in weights if reading.owner not in models_seen]
             models_seen.update(reading.owner for reading in readings)
