@@ -22,7 +22,8 @@ from ranktrace._tracer.format.vocabulary import Role
 
 TensorKey = tuple[str, str]  # a tensor's owner and name
 
-_READINGS_PER_PAGE = 512
+# All fingerprints of a page are in memory at once, which is the peak of a worker for a large model.
+_READINGS_PER_PAGE = 256
 # The limit on a page's average number of tensors for each reading. A crafted file could otherwise
 # refer to the same rows again and again, and exhaust the memory.
 _MAX_TENSORS_PER_READING = 1 << 17
