@@ -54,7 +54,7 @@ def recorded(name, on_entry):
 
     def tracer(frame, _event, _argument):
         folder, _, file = frame.f_code.co_filename.rpartition("/")
-        if folder.endswith(("/tracer/probes", "/tracer/adapters")) and recorder.thread.busy:
+        if folder.endswith(("/_tracer/probes", "/_tracer/adapters")) and recorder.thread.busy:
             on_entry(f"{file}:{frame.f_code.co_qualname}:{frame.f_lineno}")
 
     options = {"level": "op", "steps": "1", "keep": "weights", "snapshot_every": 1}
