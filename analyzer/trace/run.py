@@ -56,10 +56,10 @@ class Run:
         attempt: int = 0,
         attempts: Sequence[int] = (0,),
         unreadable: Sequence[str] = (),
-        strangers: Sequence[str] = (),
+        mixed_run_warnings: Sequence[str] = (),
         attempt_context: AttemptContext | None = None,
     ) -> None:
-        """`unreadable` and `strangers` are warnings about damaged files and those of other runs."""
+        """`unreadable` says for each damaged file of the folder why it cannot be read."""
         self.path = path
         self.ranks = dict(sorted(ranks.items()))
         self.attempt = attempt
@@ -68,7 +68,7 @@ class Run:
         self.was_chosen = False  # by its number; otherwise it stands for all attempts
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
         self._unreadable = list(unreadable)
-        self._strangers = list(strangers)
+        self._strangers = list(mixed_run_warnings)
         self._recorded_ranks = frozenset(ranks)  # `with_ranks` may leave some of these out
 
     def with_ranks(self, ranks: Mapping[int, Rank]) -> "Run":
