@@ -72,7 +72,7 @@ def test_unused_it_imports_nothing(tmp_path):
         "import sys\n"
         "def test_it():\n"
         "    ours = {name for name in sys.modules if name.lstrip('_').startswith('ranktrace')}\n"
-        "    assert ours == {'ranktrace', 'ranktrace._link', 'ranktrace.pytest_plugin'}\n"
+        "    assert ours == {'ranktrace', 'ranktrace.pytest_plugin'}\n"
         "    assert not {'numpy', 'torch', 'h5py', 'rich', 'click'} & set(sys.modules)\n"
     )
     done = run(*PYTEST, cwd=tmp_path, **ALONE)
