@@ -68,7 +68,7 @@ class Run:
         self.was_chosen = False  # by its number; otherwise it stands for all attempts
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
         self._unreadable = list(unreadable)
-        self._strangers = list(mixed_run_warnings)
+        self._mixed_run_warnings = list(mixed_run_warnings)
         self._recorded_ranks = frozenset(ranks)  # `with_ranks` may leave some of these out
 
     def with_ranks(self, ranks: Mapping[int, Rank]) -> "Run":
@@ -79,7 +79,7 @@ class Run:
             self.attempt,
             self.attempts,
             self._unreadable,
-            self._strangers,
+            self._mixed_run_warnings,
             self.attempt_context,
         )
         run._recorded_ranks = frozenset(self.ranks)
@@ -211,7 +211,7 @@ class Run:
         warnings = [*self.damage, *self._from_packed_notes("warnings")]
         if self.missing_ranks:
             warnings.append(f"there is no trace of {span_of_ranks(self.missing_ranks)}")
-        warnings += self._strangers
+        warnings += self._mixed_run_warnings
         for rank in self.ranks.values():
             warnings += _warnings_about(rank)
         return warnings
