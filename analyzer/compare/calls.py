@@ -4,19 +4,18 @@ A diff of two runs with the same layout rests on this, and so does the verificat
 """
 
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
 
 from ranktrace._analyzer.compare.distance import compare_readings
-from ranktrace._analyzer.compare.divergence import ComparisonSite, Observation, RankEvent, collect
+from ranktrace._analyzer.compare.divergence import ComparisonSite, Observation, RankEvent
 from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RUNS
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
 from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event
+from ranktrace._analyzer.trace.index.calls import TRAINING_KINDS
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-TRAINING_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
-# The other kinds, such as checkpoints, warnings and snapshots, may be triggered by the clock.
+# The kinds of call that are compared. Others, such as checkpoints, warnings and snapshots, may be
+# triggered by the clock.
 COMPARED_KINDS = frozenset(
     {
         *TRAINING_KINDS,
@@ -146,15 +145,3 @@ def _has_other_output_from_equal_tensors(call: Event, other: Event) -> bool:
         and call.rollups(Role.INPUT) == other.rollups(Role.INPUT)
         and call.rollups(Role.OUTPUT) != other.rollups(Role.OUTPUT)
     )
-
-
-# For callers that do not use `compare_calls` and `comparable_calls` yet.
-def compare_call(result: Any, rank: int, call: Event, other: Event, until: float) -> None:
-    side: Any = SimpleNamespace(number=rank)
-    outcome = collect(compare_calls(RankEvent(side, call), RankEvent(side, other), until))
-    result.divergences = [*result.divergences, *outcome.divergences]
-    result.compared.update(outcome.compared)
-
-
-def numbered(rank: Rank, kinds: frozenset[Kind]) -> Iterator[tuple[int, Event]]:
-    return enumerate(comparable_calls(rank, kinds))

@@ -3,16 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import TensorDifferences
 from ranktrace._analyzer.compare.divergence import (
-    CHECKPOINT,
-    ComparisonSite,
     Divergence,
     first_divergence,
     in_execution_order,
-    kind_of_role,
 )
 from ranktrace._analyzer.diff.sections import (
     AbnormalEnd,
@@ -25,11 +23,8 @@ from ranktrace._analyzer.diff.sections import (
     SetupDifference,
 )
 from ranktrace._analyzer.diff.tolerance import DiffTolerance
-from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Kind
-
-__all__ = ["CHECKPOINT", "DiffResult", "Divergence", "kind_of_role"]
 
 # The kinds of value that decide how a training goes on.
 _DECISIVE_KINDS = ("call", "input", "hyperparameter", "gradient", "weight")
@@ -59,12 +54,12 @@ class DivergenceExplanation:
     carried: list[str] = field(default_factory=list)  # the user's tensors in a collective's payload
 
 
-@dataclass
+@dataclass(frozen=True)
 class DiffResult:
     """All that a diff says. A replay's verification fills in only the first three fields."""
 
     sides: tuple[str, str]  # their names, for display
-    divergences: list[Divergence] = field(default_factory=list)
+    divergences: Sequence[Divergence] = ()
     compared: Counter[str] = field(default_factory=Counter)  # how many values, by kind
     notes: list[str] = field(default_factory=list)
     runs: tuple[Run, ...] = ()  # of the sides; the first is that of the divergences' events
@@ -92,7 +87,7 @@ class DiffResult:
         stops = [stop for stop in self.stops if not self.resume or stop.run is self.runs[1]]
         return min(stops, key=lambda stop: stop.step, default=None)
 
-    @property
+    @cached_property
     def first(self) -> Divergence | None:
         """The earliest divergence."""
         return self.explanation.divergence or first_divergence(self.divergences)
@@ -115,41 +110,6 @@ class DiffResult:
         if self.measured:
             return [row for row in self.measured if (row.gradients, row.weights) != (None, None)]
         return _growth_of(self.divergences)
-
-    # For callers that do not read `explanation` or use `collect` yet.
-    @property
-    def elements(self) -> ElementwiseDiff | None:
-        return self.explanation.elements
-
-    @property
-    def remarks(self) -> list[str]:
-        return self.explanation.remarks
-
-    @property
-    def origin(self) -> DivergenceOrigin | None:
-        return self.explanation.origin
-
-    @property
-    def module(self) -> str | None:
-        return self.explanation.module
-
-    @property
-    def groups(self) -> list[list[int]]:
-        return self.explanation.groups
-
-    @property
-    def blame(self) -> list[int]:
-        return self.explanation.blame
-
-    @property
-    def carried(self) -> list[str]:
-        return self.explanation.carried
-
-    def add_calls(self, rank: int, event: Event, ours: str, theirs: str) -> None:
-        divergence = ComparisonSite(rank, event).call_divergence(ours, theirs)
-        self.divergences = [*self.divergences, divergence]
-
-    # End of those.
 
     def run_of(self, divergence: Divergence) -> Run | None:
         """Return the run that holds the source line of a divergence."""

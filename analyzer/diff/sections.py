@@ -6,7 +6,7 @@ Most field names are keys of the JSON output too.
 from enum import StrEnum
 from typing import NamedTuple
 
-from ranktrace._analyzer.compare.align import EditKind as EditKind
+from ranktrace._analyzer.compare.align import EditKind
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.reading.reader import Location
@@ -36,13 +36,6 @@ class SetupDifference(NamedTuple):
     name: str
     a: str | None
     b: str | None
-
-
-class ProcessGroupKey(NamedTuple):
-    """Identifies a process group across the ranks of a run."""
-
-    label: str
-    ranks: tuple[int, ...]
 
 
 class CallEdit(NamedTuple):

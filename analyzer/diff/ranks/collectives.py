@@ -10,7 +10,6 @@ from ranktrace._analyzer.compare.divergence import (
     RankEvent,
     counted_times,
 )
-from ranktrace._analyzer.diff.sections import ProcessGroupKey
 from ranktrace._analyzer.distributed.collectives import (
     SAME_RESULT_FOR_ALL,
     CollectiveSequence,
@@ -34,14 +33,15 @@ def compare_collectives(
         in_group = set(sequence.members)
         members = {number: rank for number, rank in ranks.items() if number in in_group}
         if len(members) > 1:
-            group = ProcessGroupKey(sequence.channel.group, tuple(sorted(in_group)))
-            yield from counted_times(times.get(group, 1), _compare_group(group, sequence, members))
+            observations = _compare_group(sequence, members)
+            yield from counted_times(times.get(sequence.group_key, 1), observations)
 
 
 def _compare_group(
-    group: ProcessGroupKey, sequence: CollectiveSequence, members: Mapping[int, Rank]
+    sequence: CollectiveSequence, members: Mapping[int, Rank]
 ) -> Iterator[Observation]:
     """Compare a group's collectives, up to the first at which its members are out of step."""
+    group = sequence.group_key
     for collective in sequence:
         calls = collective.calls
         present = [number for number in members if number in calls]

@@ -5,7 +5,7 @@ would hide them. But shards never have the same weights and gradients in all but
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import compare_tensors
 from ranktrace._analyzer.compare.divergence import (
@@ -31,7 +31,7 @@ class SingleElementChange(NamedTuple):
     """A parameter whose weight or gradient differs in one element, while the other is equal."""
 
     name: str
-    role: Any
+    role: str
 
 
 def compare_near_replicas(

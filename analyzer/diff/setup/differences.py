@@ -12,7 +12,6 @@ from ranktrace._analyzer.diff.layouts.step_view import RunScope, StepView, with_
 from ranktrace._analyzer.diff.sections import SetupDifference
 from ranktrace._analyzer.diff.setup.files import RunFiles, config_differences, source_differences
 from ranktrace._analyzer.diff.setup.layout import describe_parameter_layout, micro_batches
-from ranktrace._analyzer.diff.setup.layout import why_layouts_differ as why_layouts_differ
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
