@@ -16,7 +16,7 @@ from difflib import Match, SequenceMatcher
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._tracer.format.vocabulary import Kind
 
 _Call = TypeVar("_Call")
@@ -38,7 +38,7 @@ class AlignmentPolicy(Generic[_Keyed]):
 
 def _name_and_grad_mode(call: Event) -> Hashable:
     # Source lines are no part of any key, because an edit of the script shifts them.
-    return call.name, call.kind == Kind.FORWARD and call.details["grad"]
+    return call.name, is_kind(call, Kind.FORWARD) and call.details["grad"]
 
 
 def _kind_and_subject(call: Event) -> Hashable:

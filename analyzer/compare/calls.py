@@ -9,7 +9,7 @@ from ranktrace._analyzer.compare.distance import compare_readings
 from ranktrace._analyzer.compare.divergence import ComparisonSite, Observation, RankEvent
 from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RUNS
 from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, compare_weights
-from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event
+from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event, is_kind
 from ranktrace._analyzer.trace.index.calls import TRAINING_KINDS
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
@@ -71,7 +71,7 @@ def compare_calls(
     call, other = ours.event, theirs.event
     site = ComparisonSite(ours.rank.number, call, theirs)
     has_ended = call.end_seq is not None and call.end_seq <= until
-    if call.kind == Kind.OPTIMIZER_STEP:
+    if is_kind(call, Kind.OPTIMIZER_STEP):
         our_groups, their_groups = call.details["groups"], other.details["groups"]
         yield from site.observe_hyperparameters(our_groups, their_groups, BETWEEN_RUNS)
     if has_ended and call.kind != Kind.COLLECTIVE and _ending(call) != _ending(other):

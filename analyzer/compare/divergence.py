@@ -20,12 +20,16 @@ from ranktrace._analyzer.compare.hyperparameters import (
 from ranktrace._analyzer.compare.unsharded import UnshardedByName
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._tracer.format.vocabulary import Role
 
 # These stand in place of a role, for a divergence that is in no tensor that was read.
 CALL = ""  # a call is missing, or ends differently
 PARAMETER = "parameter"  # one side lacks a parameter, or has it in another shape
 CHECKPOINT = "checkpoint"  # a resume did not restore some state
+
+# The `values` of a divergence in which only one side has applied an update.
+UPDATE_VERBS = {StepEnding.UPDATE: "applied", StepEnding.SKIPPED: "skipped"}
 
 _KIND_BY_ROLE: dict[str, str] = {
     CALL: "call",

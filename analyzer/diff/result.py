@@ -127,7 +127,7 @@ def _growth_of(divergences: Sequence[Divergence]) -> list[StepDistances]:
     largest: dict[int, dict[str, float]] = {}
     for (step, kind, _), tensors in sorted(last.items(), key=lambda item: item[1].size):
         largest.setdefault(step, {})[kind] = tensors.distance
-    return [
-        StepDistances(step, largest[step].get("gradient"), largest[step].get("weight"))
-        for step in sorted(largest)
-    ]
+    rows = []
+    for step, by_kind in sorted(largest.items()):
+        rows.append(StepDistances(step, by_kind.get("gradient"), by_kind.get("weight")))
+    return rows

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ranktrace._analyzer.check.baseline.matched_rank import MatchedRank
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -26,7 +26,7 @@ def named_calls(side: MatchedRank, step: Step) -> Iterator[tuple[str, Event]]:
     forwards = step.of_kind(Kind.FORWARD)
     recomputed = {side.callee(forward) for forward in forwards if forward.inside(Kind.BACKWARD)}
     for event in step.events:
-        if event.kind == Kind.FORWARD and event.subject and not event.inside(Kind.BACKWARD):
+        if is_kind(event, Kind.FORWARD) and event.subject and not event.inside(Kind.BACKWARD):
             callee = side.callee(event)
             has_grad = event.details["grad"] or callee in recomputed
             yield _forward_name(callee, has_grad=has_grad), event
@@ -52,7 +52,7 @@ def _calls_of_a_wrapper(side: MatchedRank, ddp_forward: Event) -> Iterator[tuple
     Fabric's wrapper is such a module in a trace of the first release.
     """
     outer = ddp_forward.parent
-    if outer is None or outer.subject or outer.kind != Kind.FORWARD:
+    if outer is None or outer.subject or not is_kind(outer, Kind.FORWARD):
         return
     for wrap in side.rank.of_kind(Kind.DDP_WRAP):
         if wrap.subject == ddp_forward.subject:

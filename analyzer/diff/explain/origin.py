@@ -8,11 +8,12 @@ from ranktrace._analyzer.compare.divergence import CALL, CHECKPOINT, PARAMETER, 
 from ranktrace._analyzer.diff.layouts.step_view import RunScope
 from ranktrace._analyzer.diff.result import DiffResult, DivergenceExplanation
 from ranktrace._analyzer.diff.sections import DivergenceOrigin, LearningRatePair, SetupDifference
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.training.rng import generators_drawn_in
 from ranktrace._analyzer.words import counted
+from ranktrace._tracer.format.event_details import dropout_layers, norm_layers
 from ranktrace._tracer.format.vocabulary import DEEP_ROLES, Kind, Role
 
 # All other roles are results of computation.
@@ -62,7 +63,7 @@ def explain_origin(
         origin = DivergenceOrigin.DRIFT
     if origin == DivergenceOrigin.COMPUTATION and is_split:
         forwards = rank.steps[first.step].training_forwards
-        if any(_uses_batch_statistics(forward) for forward in forwards):
+        if any(norm_layers(forward.details).in_train_mode for forward in forwards):
             remarks.append(_BATCH_NORM_REMARK)
         if any(generators_drawn_in(forward) for forward in forwards):
             remarks.append(_DROPOUT_REMARK)
@@ -107,11 +108,6 @@ def _has_crept(first: Divergence, result: DiffResult) -> bool:
     return len(earlier) > 1 and distance < _LEAP * max(earlier)
 
 
-def _uses_batch_statistics(forward: Event) -> bool:
-    norm_layers_in_train_mode = forward.details["norm"][0]
-    return bool(norm_layers_in_train_mode)
-
-
 def _is_frozen_on_one_side(first: Divergence, rank: Rank) -> bool:
     if first.kind != "gradient" or first.other is None:
         return False
@@ -135,20 +131,20 @@ def _describe_other_mode(first: Divergence, sides: tuple[str, str]) -> str | Non
 def _modes_of(call: Event) -> Iterator[str]:
     """Describe what the forward pass around a call depends on besides its inputs."""
     forward = call.inside(Kind.FORWARD) or call
-    if forward.kind != Kind.FORWARD:
+    if not is_kind(forward, Kind.FORWARD):
         return
     yield "in training mode" if forward.details["training"] else "in eval mode"
     autocast = forward.details["autocast"]
     yield f"under autocast to {autocast}" if autocast else "without autocast"
-    dropout_layers_in_train_mode = forward.details["dropout"][0]
-    yield f"with {counted(dropout_layers_in_train_mode, 'dropout layer')} on"
+    active_dropout = dropout_layers(forward.details).in_train_mode
+    yield f"with {counted(active_dropout, 'dropout layer')} on"
 
 
 def _module_of(first: Divergence, rank: Rank) -> str:
     """Return the module that made the differing value, or "" if no submodule did."""
     event = first.event
-    if event.kind == Kind.OP:
-        return str(event.details["module"])
+    if is_kind(event, Kind.OP):
+        return event.details["module"]
     if first.role in (Role.INNER_OUTPUT, Role.INNER_INPUT_GRADIENT):
         return event.subject
     step = rank.steps[event.step]

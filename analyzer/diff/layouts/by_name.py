@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.compare.distance import TensorDifferences, unknown_as_largest
 from ranktrace._analyzer.compare.divergence import (
+    UPDATE_VERBS,
     ComparisonNote,
     ComparisonSite,
     Divergence,
@@ -34,8 +35,6 @@ from ranktrace._analyzer.diff.tolerance import DiffTolerance, RunNoise, WeightGa
 from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.words import span_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
-
-_UPDATE_VERBS = {StepEnding.UPDATE: "applied", StepEnding.SKIPPED: "skipped"}
 
 
 class NamedComparison(NamedTuple):
@@ -63,23 +62,18 @@ def compare_by_name(
     known: Sequence[Divergence] = (),
 ) -> NamedComparison:
     """Compare all steps that both runs have. `known` are the divergences from before the first."""
-    comparer = _StepComparer(ComparableTensors(ours, theirs, sides), tolerance)
-    observations: list[Observation] = []
-    comparer.divergent_steps.update(divergence.step for divergence in known)
-    for observation in comparer.compare_all_steps():
-        observations.append(observation)
-        if isinstance(observation, Divergence):
-            comparer.divergent_steps.add(observation.step)
-    return NamedComparison(observations, comparer.distances, comparer.noise)
+    return _StepComparer(ComparableTensors(ours, theirs, sides), tolerance, known).compare()
 
 
 class _StepComparer:
     """Goes through the steps in order, and carries along what the tolerance needs to know."""
 
-    def __init__(self, comparable: ComparableTensors, tolerance: DiffTolerance) -> None:
-        self.distances: list[StepDistances] = []
-        self.noise = RunNoise()
-        self.divergent_steps: set[int] = set()  # so far
+    def __init__(
+        self, comparable: ComparableTensors, tolerance: DiffTolerance, known: Sequence[Divergence]
+    ) -> None:
+        self._distances: list[StepDistances] = []
+        self._noise = RunNoise()
+        self._divergent_steps = {divergence.step for divergence in known}  # so far
         self._comparable = comparable
         self._tolerance = tolerance
         self._unread_steps: list[int] = []  # they were paused, or their detail was dropped
@@ -87,7 +81,15 @@ class _StepComparer:
         self._travelled: dict[str, float] = defaultdict(float)  # by weight
         self._pure_rounding: set[str] = set()  # whose gradient has been nothing but rounding
 
-    def compare_all_steps(self) -> Iterator[Observation]:
+    def compare(self) -> NamedComparison:
+        observations = []
+        for observation in self._compare_all_steps():
+            observations.append(observation)
+            if isinstance(observation, Divergence):
+                self._divergent_steps.add(observation.step)
+        return NamedComparison(observations, self._distances, self._noise)
+
+    def _compare_all_steps(self) -> Iterator[Observation]:
         if unmatched := self._comparable.unmatched_parameter():
             yield unmatched
         for offset in range(self._comparable.step_count):
@@ -120,8 +122,8 @@ class _StepComparer:
         if ours.step.ending == StepEnding.UPDATE and not (before or gradients or after):
             self._unread_steps.append(ours.number)
         weight_gaps = _gaps(after or before)
-        self.noise.add_step(gradient_gaps, weight_gaps)
-        self.distances.append(
+        self._noise.add_step(gradient_gaps, weight_gaps)
+        self._distances.append(
             StepDistances(
                 ours.number, _distance_if_any(gradient_gaps), _distance_if_any(weight_gaps)
             )
@@ -170,7 +172,7 @@ class _StepComparer:
             return
         mismatch = batch_mismatch(our_batch, their_batch, self._tolerance.limit(offset))
         # A mismatch that may be only padding counts if something else differs in this step too.
-        if mismatch and not mismatch.is_certain and ours.number not in self.divergent_steps:
+        if mismatch and not mismatch.is_certain and ours.number not in self._divergent_steps:
             return
         yield ValuesCompared(Role.SAMPLE, our_batch.size)
         if mismatch:
@@ -182,7 +184,7 @@ class _StepComparer:
             return
         rank, call = ours.rank.number, ours.step.updates[0].outermost_step
         if ours.step.ending != theirs.step.ending:
-            verbs = _UPDATE_VERBS[ours.step.ending], _UPDATE_VERBS[theirs.step.ending]
+            verbs = UPDATE_VERBS[ours.step.ending], UPDATE_VERBS[theirs.step.ending]
             yield ComparisonSite(rank, call).call_divergence(*verbs)
             return
         our_groups = distinct_groups(ours.steps.values())
@@ -228,7 +230,7 @@ class _StepComparer:
         if chosen in theirs:
             other = RankEvent(theirs[chosen].first_shard.rank, theirs[chosen].first_shard.event)
         # Only the first divergence is looked at closely, so later ones need not keep tensors.
-        may_be_first = all(step >= event.step for step in self.divergent_steps)
+        may_be_first = all(step >= event.step for step in self._divergent_steps)
         yield Divergence(
             rank.number,
             event,

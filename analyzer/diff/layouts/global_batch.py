@@ -19,7 +19,7 @@ from ranktrace._analyzer.compare.tolerance import (
     SIGNIFICANT_BITS,
 )
 from ranktrace._analyzer.diff.layouts.step_view import StepView
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import ForwardEvent
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.tensor import RecordedTensor
@@ -30,7 +30,7 @@ from ranktrace._tracer.format.vocabulary import Role
 class GlobalBatch:
     """The forward passes that together received the data of one step."""
 
-    forwards: list[Event]  # of ranks that were given the same data, only the first rank's
+    forwards: list[ForwardEvent]  # of ranks that were given the same data, only the first rank's
     has_copies: bool  # some ranks were given the same data
 
     @cached_property
@@ -82,7 +82,7 @@ class BatchMismatch(NamedTuple):
 
 def global_batch(view: StepView) -> GlobalBatch | None:
     """Return the global batch of a step, or None if it has no input or a rank has no trace."""
-    forwards_by_data: dict[tuple[int, ...], list[Event]] = {}
+    forwards_by_data: dict[tuple[int, ...], list[ForwardEvent]] = {}
     first_stage: set[str] | None = None  # the names of the lowest rank's weights
     rank_count = 0
     for step in view.steps.values():
@@ -104,7 +104,7 @@ def global_batch(view: StepView) -> GlobalBatch | None:
     return batch if batch.inputs and view.scope.is_complete else None
 
 
-def batch_input(forward: Event) -> RecordedTensor | None:
+def batch_input(forward: ForwardEvent) -> RecordedTensor | None:
     """Return the first input of a forward pass that can be a batch, since it is no scalar."""
     for tensor in forward.tensors(Role.INPUT).values():
         if tensor.layout["shape"]:
@@ -112,17 +112,17 @@ def batch_input(forward: Event) -> RecordedTensor | None:
     return None
 
 
-def _batch_inputs(forwards: list[Event]) -> list[RecordedTensor]:
+def _batch_inputs(forwards: list[ForwardEvent]) -> list[RecordedTensor]:
     return [tensor for tensor in map(batch_input, forwards) if tensor]
 
 
-def _entry_forwards(step: Step) -> list[Event]:
+def _entry_forwards(step: Step) -> list[ForwardEvent]:
     """Return all calls of the module that the step calls first."""
     forwards = step.training_forwards
     return [forward for forward in forwards if _callee(forward) == _callee(forwards[0])]
 
 
-def _callee(forward: Event) -> tuple[str, str]:
+def _callee(forward: ForwardEvent) -> tuple[str, str]:
     return forward.subject, forward.details["module"]
 
 

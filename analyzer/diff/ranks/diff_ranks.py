@@ -7,6 +7,7 @@ from itertools import chain
 
 from ranktrace._analyzer.compare.divergence import (
     CALL,
+    UPDATE_VERBS,
     ComparisonNote,
     ComparisonOutcome,
     Divergence,
@@ -35,8 +36,6 @@ from ranktrace._analyzer.words import counted, span_of_ranks
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._analyzer.workers.indexing import gc_paused
 from ranktrace._tracer.format.errors import TraceError
-
-_UPDATE_VERBS = {StepEnding.UPDATE: "applied", StepEnding.SKIPPED: "skipped"}
 
 
 def diff_ranks(run: Run, a: int, b: int, executor: Executor | None = None) -> DiffResult:
@@ -150,14 +149,14 @@ def _update_skipped_before(first: Divergence, run: Run) -> Divergence | None:
     peers = [run.ranks[peer] for peer in first.peers]
     steps = {rank.number: rank.steps[number] for rank in peers if number < rank.step_count}
     ours, theirs = steps[first.rank], steps[first.other.rank.number]
-    if {ours.ending, theirs.ending} != _UPDATE_VERBS.keys() or not ours.last or not theirs.last:
+    if {ours.ending, theirs.ending} != UPDATE_VERBS.keys() or not ours.last or not theirs.last:
         return None
     return Divergence(
         first.rank,
         ours.last,
         CALL,
         "the update",
-        values=(_UPDATE_VERBS[ours.ending], _UPDATE_VERBS[theirs.ending]),
+        values=(UPDATE_VERBS[ours.ending], UPDATE_VERBS[theirs.ending]),
         other=RankEvent(first.other.rank, theirs.last),
         side=1 if theirs.ending == StepEnding.UPDATE else 0,
         peers={peer: step.last for peer, step in steps.items() if step.last},

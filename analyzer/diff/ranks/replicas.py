@@ -15,7 +15,7 @@ from ranktrace._analyzer.diff.ranks.buffers import SharedSyncPoint, compare_buff
 from ranktrace._analyzer.diff.sampling.selection import MAX_MEASURED_RANKS
 from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, OptimizerStepEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._tracer.format.vocabulary import Role
@@ -122,7 +122,10 @@ def _names_of_unreplicated_shards(update: Event) -> frozenset[str]:
 
 
 def _compare_hyperparameters(
-    ranks: Mapping[int, Rank], updates: Mapping[int, Event], present: list[int], unit: Hashable
+    ranks: Mapping[int, Rank],
+    updates: Mapping[int, OptimizerStepEvent],
+    present: list[int],
+    unit: Hashable,
 ) -> Iterator[Observation]:
     """Compare the lowest rank's update with the first that has other hyperparameters, if any."""
     lowest, *others = present

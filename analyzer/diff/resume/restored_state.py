@@ -13,7 +13,7 @@ from ranktrace._analyzer.diff.layouts.global_batch import GlobalBatch, batch_mis
 from ranktrace._analyzer.diff.layouts.step_view import RunScope
 from ranktrace._analyzer.diff.resume.resume_point import ResumePoint
 from ranktrace._analyzer.diff.sections import RestoredState
-from ranktrace._analyzer.trace.events import Event, between
+from ranktrace._analyzer.trace.events import Event, KindDetails, KindOutcome, between, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.checkpoints import has_stateful_optimizer, state_loads
@@ -193,7 +193,7 @@ def _rng_states(name: str, events: Sequence[Event], *roles: Role) -> list[int]:
 
 
 def _seeds(name: str, events: Sequence[Event]) -> list[int | None]:
-    return [e.details["seed"] for e in events if e.kind == Kind.SEED and e.subject == name]
+    return [e.details["seed"] for e in events if is_kind(e, Kind.SEED) and e.subject == name]
 
 
 def _check_data(
@@ -238,7 +238,9 @@ def _first_update_seq(step: Step) -> float:
     return step.updates[0].call.seq if step.updates else math.inf
 
 
-def _before_update(rank: Rank, kind: Kind, step: Step) -> Sequence[Event]:
+def _before_update(
+    rank: Rank, kind: Kind[KindDetails, KindOutcome], step: Step
+) -> Sequence[Event[KindDetails, KindOutcome]]:
     """Return all of a rank's events of one kind that come before the update of a step."""
     return between(rank.of_kind(kind), before=_first_update_seq(step))
 

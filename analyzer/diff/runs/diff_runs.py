@@ -93,20 +93,9 @@ def diff_runs(
     result = DiffResult(sides, runs=runs, setup=setup_differences(runs, (ours, theirs)))
     tolerance, notes = choose_tolerance(result, ours, theirs, options)
     result = replace(result, tolerance=tolerance, notes=notes)
-    is_split = bool(why_layouts_differ(ours, theirs))
-    if not is_split and not tolerance.is_exact:
-        is_split = deals_samples_differently(ours, theirs)
-
+    result = _compare(result, ours, theirs, resume_point, sample.times if sample else {})
     if resume_point:
-        result = _compare_resumed(result, ours, theirs, resume_point)
         ours = ours._replace(start=resume_point.step + 1)
-    elif is_split or are_named_differently(ours.ranks[0], theirs.ranks[0]):
-        result = _compare_layouts(result, ours, theirs)
-    else:
-        with gc_paused():
-            result = _compare_alike(result, ours, theirs, sample.times if sample else {})
-    _require_something_compared(result, is_split=is_split)
-    result = _explain(result, ours, theirs, is_split=is_split)
 
     if sample:
         if result.growth and not sample.is_measured:
@@ -117,6 +106,30 @@ def diff_runs(
     ends = [abnormal_end(run, side) for run, side in zip(runs, sides, strict=True)]
     result = replace(result, stops=[end for end in ends if end])
     return replace(result, notes=[*result.notes, *_notes_on_coverage(result, ours, theirs)])
+
+
+def _compare(
+    result: DiffResult,
+    ours: RunScope,
+    theirs: RunScope,
+    resume_point: ResumePoint | None,
+    times: Mapping[int, int],
+) -> DiffResult:
+    """Compare the values by the method that fits the runs, and explain the first divergence."""
+    is_split = bool(why_layouts_differ(ours, theirs))
+    if not is_split and not result.tolerance.is_exact:
+        is_split = deals_samples_differently(ours, theirs)
+
+    if resume_point:
+        result = _compare_resumed(result, ours, theirs, resume_point)
+        ours = ours._replace(start=resume_point.step + 1)
+    elif is_split or are_named_differently(ours.ranks[0], theirs.ranks[0]):
+        result = _compare_layouts(result, ours, theirs)
+    else:
+        with gc_paused():
+            result = _compare_alike(result, ours, theirs, times)
+    _require_something_compared(result, is_split=is_split)
+    return _explain(result, ours, theirs, is_split=is_split)
 
 
 def _compare_layouts(result: DiffResult, ours: RunScope, theirs: RunScope) -> DiffResult:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ranktrace._analyzer.compare.tolerance import SIGNIFICANT_BITS
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -44,13 +44,12 @@ def _formats_used(rank: Rank) -> Iterator[str | None]:
     for step in rank.steps[:_STEPS_LOOKED_AT]:
         events += step.events
     for event in events:
-        is_training_forward = event.kind == Kind.FORWARD and event.details["grad"]
-        if is_training_forward:
+        if is_kind(event, Kind.FORWARD) and event.details["grad"]:
             yield event.details["autocast"]
-        if is_training_forward or event.kind == Kind.BACKWARD:
-            for role in (Role.WEIGHT, Role.OUTPUT, Role.GRADIENT):
-                yield from (tensor.layout.get("dtype") for tensor in event.tensors(role).values())
-        if event.kind == Kind.COLLECTIVE and event.inside(Kind.FORWARD, Kind.BACKWARD):
+            yield from _dtypes_read(event)
+        elif event.kind == Kind.BACKWARD:
+            yield from _dtypes_read(event)
+        elif is_kind(event, Kind.COLLECTIVE) and event.inside(Kind.FORWARD, Kind.BACKWARD):
             yield event.details.get("dtype")
     if _has_hidden_autocast(events):
         yield "float16" if rank.of_kind(Kind.SCALER) else "bfloat16"
@@ -58,16 +57,22 @@ def _formats_used(rank: Rank) -> Iterator[str | None]:
         yield "tf32"
 
 
+def _dtypes_read(call: Event) -> Iterator[str | None]:
+    for role in (Role.WEIGHT, Role.OUTPUT, Role.GRADIENT):
+        for tensor in call.tensors(role).values():
+            yield tensor.layout.get("dtype")
+
+
 def _has_hidden_autocast(events: Sequence[Event]) -> bool:
     """Accelerate and DeepSpeed enter autocast inside the forward pass, where it does not show."""
-    if any(event.kind == Kind.FORWARD and event.details["autocast"] for event in events):
+    if any(is_kind(event, Kind.FORWARD) and event.details["autocast"] for event in events):
         return False
     return any(_casts_weights(event) or _has_short_gradients(event) for event in events)
 
 
 def _casts_weights(event: Event) -> bool:
     """Whether the event is an autograd graph in which a parameter goes straight into a cast."""
-    if event.kind != Kind.GRAPH:
+    if not is_kind(event, Kind.GRAPH):
         return False
     nodes = event.details["nodes"]
     for node in nodes:

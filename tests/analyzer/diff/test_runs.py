@@ -52,9 +52,11 @@ def test_a_leap_is_told_from_a_gap_that_creeps(make_run):
     good = make_run(training(30))
     leaping = diff(good, make_run(training(30, "2.14.0", lambda step: 0.1 * (step == 9))))
     assert (leaping.first.step, leaping.first.name) == (9, "second.weight")
-    assert leaping.origin == "computation"
+    assert leaping.explanation.origin == "computation"
     assert (
-        diff(good, make_run(training(30, "2.14.0", lambda step: 1e-6 * 1.6**step))).origin
+        diff(
+            good, make_run(training(30, "2.14.0", lambda step: 1e-6 * 1.6**step))
+        ).explanation.origin
         == "drift"
     )
 
@@ -90,7 +92,7 @@ def test_unrelated_models(make_run, weights):
     good = make_run(training())
     with pytest.raises(TraceError, match="unrelated models"):
         diff(good, make_run(training(weights=weights), 2))
-    assert diff(good, make_run(training(weights=weights))).origin == "model"
+    assert diff(good, make_run(training(weights=weights))).explanation.origin == "model"
 
 
 def test_a_parameter_that_one_side_lacks(make_run):
@@ -167,7 +169,7 @@ def test_a_generator_that_nothing_draws_from_does_not_count(make_run):
         return train
 
     assert diff(make_run(program(10, 0)), make_run(program(20, 0))).equal
-    assert diff(make_run(program(10, 1)), make_run(program(20, 1))).origin == "rng"
+    assert diff(make_run(program(10, 1)), make_run(program(20, 1))).explanation.origin == "rng"
 
 
 def test_pickles_do_not_count_and_timings_do_not_hide_a_fault(make_run):
