@@ -86,16 +86,23 @@ def fingerprint_distance(
     if not differs.any():
         return 0.0
 
-    our_vector = _as_vector(our_rows, differs)
-    distance = measure(our_vector, _as_vector(their_rows, differs))
+    largest_differing = float(np.maximum(our_rows["norm"], their_rows["norm"])[differs].max())
+    our_vector, their_vector = _as_vector(our_rows, differs), _as_vector(their_rows, differs)
+    return _relative_distance(our_vector, their_vector, largest_differing, best_effort=best_effort)
+
+
+def _relative_distance(
+    ours: SketchedVector, theirs: SketchedVector, largest_differing: float, *, best_effort: bool
+) -> float:
+    """`largest_differing` is the largest norm among the tensors whose hashes differ."""
+    distance = measure(ours, theirs)
     if math.isnan(distance.estimate):
         if best_effort and distance.larger_norm:
             return distance.norm_change / distance.larger_norm
         return math.nan
     if not best_effort:
-        if distance.estimate == 0 and any(our_vector.nonfinite):
+        if distance.estimate == 0 and any(ours.nonfinite):
             return math.nan  # the difference lies in the non-finite elements
-        largest_differing = np.maximum(our_rows["norm"], their_rows["norm"])[differs].max()
         if 0 < largest_differing < _SMALLEST_SKETCHED_NORM:
             return math.nan
     if distance.larger_norm == 0:  # zeros of different sign or dtype
@@ -190,4 +197,13 @@ def compare_tensors(
 def _tensor_distance(ours: RecordedTensor, theirs: RecordedTensor) -> float:
     if not ours.layout:  # state that is no tensor, such as a generator's, has only a hash
         return math.nan
-    return fingerprint_distance(ours.fingerprint, theirs.fingerprint)
+    if ours.hash == theirs.hash:
+        return 0.0
+    # This runs for every tensor that differs, so it avoids the arrays of `fingerprint_distance`.
+    a, b = _single_vector(ours.fingerprint), _single_vector(theirs.fingerprint)
+    return _relative_distance(a, b, max(a.norm, b.norm), best_effort=False)
+
+
+def _single_vector(row: np.void) -> SketchedVector:
+    sketch = row["sketch"].astype(np.float64)
+    return SketchedVector(sketch, float(row["norm"]), [int(row["nonfinite"])])
