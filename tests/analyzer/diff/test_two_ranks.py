@@ -77,7 +77,7 @@ def test_ranks_that_join_keep_in_time_by_their_collectives(make_run):
     def program(rank):
         rank.wrap()
         if rank.number == 1:  # it ran out of data, and only answers the all-reduce
-            rank.collective("all_reduce")
+            rank.collective("all_reduce", op="sum")
             everyones = [rank.local_gradients(0, each) for each in rank.world]
             for name in rank.weights:
                 rank.weights[name] -= 0.1 * np.mean([each[name] for each in everyones], axis=0)
