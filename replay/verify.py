@@ -23,7 +23,7 @@ from ranktrace._analyzer.compare.divergence import (
 from ranktrace._analyzer.compare.tolerance import REPLAY_CLOSE
 from ranktrace._analyzer.diff.result import DiffResult
 from ranktrace._analyzer.report.content.comparison import describe_divergence
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._replay.planning.plan import ReplayPlan
@@ -187,8 +187,9 @@ def _end_alike(plan: ReplayPlan, call: Event, other: Event) -> bool:
 
 
 def _describe_ending(call: Event) -> str:
-    if call.kind == Kind.EXIT:
+    if is_kind(call, Kind.EXIT):
         return f"status {call.details['status']}"
+    assert is_kind(call, Kind.EXCEPTION)
     return repr(call.details["message"].partition("\n")[0][:_MAX_MESSAGE_LENGTH])
 
 

@@ -20,7 +20,7 @@ from ranktrace._analyzer.report.content.source import (
     format_location,
     source_excerpts,
 )
-from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site
@@ -179,6 +179,8 @@ def _ops_near(
 
 
 def _module_and_node(op: Event) -> str:
+    if not is_kind(op, Kind.OP):
+        return ""
     module = op.details.get("module") or ""
     node = op.details.get("node")
     return f"{module} ({node})".lstrip() if node else module
