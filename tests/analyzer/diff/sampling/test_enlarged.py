@@ -40,4 +40,8 @@ def test_a_planted_flip_is_found(cache):
     run = enlarged(cache, "mlp", RANKS, STEPS, flip=(9, 25))
     for executor in (None, Executor(jobs=1)):
         found = diff(run, executor=executor)
-        assert (found.first.step, found.first.name, found.blame) == (25, "3.weight", [9])
+        assert (found.first.step, found.first.name, found.explanation.blame) == (
+            25,
+            "3.weight",
+            [9],
+        )
