@@ -11,7 +11,6 @@ import os as _os
 import sys as _sys
 from collections.abc import Iterable as _Iterable
 from collections.abc import Iterator as _Iterator
-from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
@@ -32,6 +31,10 @@ _LAZY_NAMES_BY_MODULE = {
 }
 
 if _TYPE_CHECKING:
+    # Not at run time. Each recorded Python loads this file before a replay's sandbox patches `os`,
+    # and from Python 3.13 pathlib keeps the functions that it finds there.
+    from pathlib import Path as _Path
+
     from ranktrace._api.answers import (
         Comparison,
         Divergence,
@@ -91,7 +94,7 @@ def record(
     keep: str | _Iterable[str] | None = None,
     snapshot_every: int | None = None,
     max_size: str | int | None = None,
-) -> _Iterator[_Path]:
+) -> "_Iterator[_Path]":
     """Record what this process does inside the block, and yield the run's folder.
 
     The arguments are the options of `trace record`, and a wrong one raises ValueError. The ranks

@@ -20,17 +20,14 @@ from typing import Any
 
 from ranktrace._analyzer.trace.resource_limits import ResourceBudget, current_budget, enforce_budget
 from ranktrace._analyzer.workers.tasks import perform, result_of
-from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._location import IMPORT_THIS_COPY
 from ranktrace._tracer.format.errors import TraceError
 
 # For each worker, this many results may wait for an earlier one. It bounds their memory.
 _RESULTS_AHEAD = 4
 # A worker imports this very copy of ranktrace, and then has the caller's `sys.path`.
-_WORKER_SCRIPT = """
-import importlib, sys
-descriptor, module, home, *path = sys.argv[1:]
-sys.path[:] = [home, *path]
-import ranktrace
+_WORKER_SCRIPT = f"""{IMPORT_THIS_COPY}
+descriptor, module, *path = sys.argv[1:]
 sys.path[:] = path
 importlib.import_module(module).serve(int(descriptor))
 """
@@ -41,7 +38,7 @@ class _WorkerProcess:
 
     def __init__(self) -> None:
         self.connection, worker_end = Pipe()
-        arguments = [worker_end.fileno(), __name__, SEARCH_PATH_ENTRY, *sys.path]
+        arguments = [worker_end.fileno(), __name__, *sys.path]
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _WORKER_SCRIPT, *map(str, arguments)],

@@ -11,16 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._location import IMPORT_THIS_COPY
 from ranktrace._replay.sandbox import environment
 from ranktrace._replay.sandbox.foreign_paths import find_foreign_paths
 from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 
 _PROBE_SECONDS = 60
 
-_LAUNCH = """\
-import sys
-sys.path.append(sys.argv.pop(1))
+_LAUNCH = f"""{IMPORT_THIS_COPY}
 from ranktrace._replay.sandbox.launcher.main import main
 main()
 """
@@ -87,7 +85,7 @@ def _launcher(plan: SandboxPlan) -> list[str]:
     """Return the command line of the launcher, to which the command is appended."""
     plan_file = os.path.join(plan.scratch, f"{plan.method}.json")
     plan.save(plan_file)
-    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, SEARCH_PATH_ENTRY, plan_file]
+    return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, plan_file]
 
 
 def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | None]:

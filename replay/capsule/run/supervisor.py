@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from ranktrace._location import SEARCH_PATH_ENTRY
+from ranktrace._location import IMPORT_THIS_COPY
 from ranktrace._replay.capsule.run.details import CapsuleDetails
 from ranktrace._replay.capsule.run.messages import (
     CapsuleAnswer,
@@ -27,15 +27,11 @@ _MAX_MESSAGE_LENGTH = 300
 
 # The child imports this very copy of ranktrace, which need not be installed. It confines itself
 # before it imports anything that may start a thread.
-_CHILD_PROGRAM = """
-import sys
-sys.path.insert(0, sys.argv[1])
-import ranktrace
-del sys.path[0]
+_CHILD_PROGRAM = f"""{IMPORT_THIS_COPY}
 from ranktrace._replay.capsule.run.landlock import confine_this_process
 confine_this_process()
 from ranktrace._replay.capsule.run.child import serve
-serve(sys.argv[2])
+serve(sys.argv[1])
 """
 
 
@@ -74,7 +70,7 @@ def supervise(
 def _run_child(request: CapsuleRequest, output: IO[bytes]) -> int:
     # This value keeps libhdf5 from loading any plugin that a file asks for.
     environment = variables.without_bootstrap(os.environ) | {"HDF5_PLUGIN_PRELOAD": "::"}
-    arguments = [str(SEARCH_PATH_ENTRY), encode_message(request)]
+    arguments = [encode_message(request)]
     return subprocess.run(
         [sys.executable, "-P", "-c", _CHILD_PROGRAM, *arguments],
         env=environment,
