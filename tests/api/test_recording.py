@@ -62,3 +62,21 @@ def test_replay_refuses_what_it_could_not_repeat(done):
     refused = trace("replay", "marked", "--step", 0, cwd=done.folder)
     assert refused.returncode == 2
     assert "only `trace record` allows replay" in refused.stderr
+
+
+def test_a_folder_is_trusted_only_while_it_is_recorded_into(tmp_path):
+    """Files that this process has not written are opened with every guard against crafted ones."""
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/notes.txt").touch()
+    program = """
+import contextlib, ranktrace, torch
+from ranktrace._tracer.format.hdf5.metadata_process import is_own_file
+with contextlib.suppress(ValueError), ranktrace.record("shared"):
+    print("it was not refused")
+with ranktrace.record("run"):
+    torch.nn.Linear(1, 1)(torch.ones(1))
+    print(is_own_file("run/rank0.h5"))
+print(is_own_file("run/rank0.h5"), is_own_file("shared/rank0.h5"))
+"""
+    done = run(sys.executable, "-c", program, cwd=tmp_path)
+    assert done.stdout == "True\nFalse False\n", done.stderr

@@ -41,6 +41,7 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
         launch = _claim_folder(output, force, options)
     except TraceError as error:
         raise ValueError(str(error)) from None
+    run_folder = launch.run.absolute()  # the program may change its working folder
     config_files.watch(str(launch.folder))
     recorder = attach_late(launch.folder)
     launch.start_housekeeping()
@@ -57,6 +58,9 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
             launch.finish(status)
         except TraceError as error:
             recorder.warn(f"{error}. What was recorded stays readable.")
+        finally:
+            metadata_process.stop_skipping_below(launch.folder)
+            metadata_process.stop_skipping_below(run_folder)
 
     # The block may never be left, and Python crashes if it ends while a thread is in h5py.
     atexit.register(await_threads)
@@ -93,4 +97,9 @@ def _claim_folder(
     launch = new_launch(sys.orig_argv, os.environ, settings, job)
     run = reserve_run("python") if output is None else Path(output)
     metadata_process.skip_below(run)
-    return LaunchFolder(run, replace(launch, entropy=""), force=force, is_reserved=output is None)
+    try:
+        launch = replace(launch, entropy="")
+        return LaunchFolder(run, launch, force=force, is_reserved=output is None)
+    except BaseException:
+        metadata_process.stop_skipping_below(run)
+        raise

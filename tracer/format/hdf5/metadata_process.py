@@ -90,6 +90,11 @@ def skip_below(folder: str | Path) -> None:
     _own_folders.add(os.path.join(os.path.abspath(folder), ""))
 
 
+def stop_skipping_below(folder: str | Path) -> None:
+    """Undo `skip_below`: whatever is put in the folder later may come from anywhere."""
+    _own_folders.discard(os.path.join(os.path.abspath(folder), ""))
+
+
 def is_own_file(path: Path) -> bool:
     """Return whether a path lies below a folder that was given to `skip_below`."""
     return bool(_own_folders) and os.path.abspath(path).startswith(tuple(_own_folders))
