@@ -95,7 +95,7 @@ def trial(build, optimize, precision: str) -> Counter[str]:
             "pairs": 1,
             f"equal for {EARLY} steps": not first or first.step >= EARLY,
             f"equal for {STEPS} steps": not first,
-            "called drift": healthy.origin == "drift",
+            "called drift": healthy.explanation.origin == "drift",
             "fault found": bool(found) and (found.step, found.name) == (PLANTED_STEP, name),
         }
     )

@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from ranktrace._analyzer.check.engine import CheckResult
 from ranktrace._analyzer.check.finding import Category, Finding
-from ranktrace._analyzer.report.html import write_report
+from ranktrace._analyzer.report.html.page import write_report
 from ranktrace._analyzer.trace.sites import Site
 from ranktrace._tracer.format.reading.reader import Location
 from tests.analyzer.report.html_runs import drifting

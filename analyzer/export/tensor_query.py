@@ -35,7 +35,7 @@ class TensorQuery:
 def load_tensor(run: Run, query: TensorQuery, rank: int | None = None) -> np.ndarray:
     """Return one rank's own piece of a tensor, or without `rank` the whole tensor.
 
-    That is the lowest rank's copy, or all ranks' shards put together.
+    The whole tensor is the lowest rank's copy, or all ranks' shards put together.
     """
     run.require_step(query.step)
     ranks = list(run.ranks.values()) if rank is None else [run.rank(rank)]
@@ -58,10 +58,12 @@ def _first_piece(ranks: Sequence[Rank], query: TensorQuery) -> KeptTensor:
     for rank in ranks:
         if matches := _matches(rank, query):
             return _choose(matches, query)
-    damage: set[str] = set()
+    damage_messages: set[str] = set()
     for rank in ranks:
-        damage |= rank.damaged_tensors
-    raise TraceError(min(damage) if damage else _why_not_found(ranks, query))
+        damage_messages |= rank.damaged_tensors
+    if damage_messages:
+        raise TraceError(sorted(damage_messages)[0])
+    raise TraceError(_why_not_found(ranks, query))
 
 
 def _with_the_name(rank: Rank, query: TensorQuery) -> list[KeptTensor]:

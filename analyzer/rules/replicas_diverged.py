@@ -65,12 +65,12 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
     change after training, and gaps that a later collective closes, as in local SGD and Join.
     """
-    # Ranks whose weights differ from the very start are never recognised as replicas. They show
-    # only by averaging the gradients of unequal weights.
+    # Unless a framework declares them, replicas are recognised by their equal weights. Ranks that
+    # differ from the very start then show only by averaging the gradients of unequal weights.
     averaging = first_averaging_of_unequal_weights(run)
-    if averaging and not averaging.is_of_shards and not _are_known_replicas(run, averaging):
-        if earlier := unequal_gradients_before(run, averaging):
-            yield _report_unaveraged_first_step(earlier)
+    if averaging and not averaging.is_of_shards and not _shows_as_drift(run, averaging):
+        if unaveraged := unequal_gradients_before(run, averaging):
+            yield _report_unaveraged_first_step(unaveraged)
         else:
             yield _report_never_equal(run, averaging)
     for drift in replica_drifts(run):
@@ -78,7 +78,7 @@ def check(run: Run) -> Iterator[Fault]:
             yield _report_drift(drift)
 
 
-def _are_known_replicas(run: Run, averaging: UnequalWeights) -> bool:
+def _shows_as_drift(run: Run, averaging: UnequalWeights) -> bool:
     """Return whether these weights also show in the drift of replicas, which says more."""
     for drift in replica_drifts(run):
         for point in drift.unexplained + drift.deliberate:
@@ -252,24 +252,27 @@ def _ranks_that_changed_weights(point: SyncPoint) -> list[int]:
         updated: dict[TensorKey, int] = {}
         for update in rank.steps[event.step - 1].updates:
             updated |= update.weights("hash")
-        if any(updated.get(key, value) != value for key, value in reading.column("hash").items()):
+        current = reading.column("hash")
+        if any(key in updated and updated[key] != value for key, value in current.items()):
             ranks.append(number)
     return ranks
 
 
 def _differed_when_first_read(drift: ReplicaDrift, point: SyncPoint) -> bool:
+    """Return whether the replicas' weights were unequal from the start, before any update."""
     of_weights = [each for each in drift.sync_points if each.is_of_weights]
     if point is not of_weights[0]:
         return False
     if point.role == Role.WEIGHT:
         return True
     # A compiled function hides its forward pass, and then the backward pass reads the weights.
-    variants = set()
+    distinct_weights = set()
     for rank, event, reading in point.by_rank.values():
         if backwards := rank.steps[event.step].of_kind(Kind.BACKWARD):
             weights = backwards[0].readings_of(Role.WEIGHT, reading.owner)
-            variants.add(tuple(each.rollup for each in weights))
-    return drift.replicas.inferred is None and len(variants) > 1
+            distinct_weights.add(tuple(each.rollup for each in weights))
+    are_declared = drift.replicas.inferred is None  # inferred replicas are equal at first
+    return are_declared and len(distinct_weights) > 1
 
 
 def _initialisation_sites(

@@ -1,8 +1,8 @@
 """Caps a command's CPU time and memory by the size of the files that it reads.
 
 A small crafted file can inflate a thousandfold, or refer to its own rows again and again. So a
-command starts with an empty budget, each file that it opens adds to that, and a timer ends the
-command once it has used more. docs/damage.md gives the limits.
+command gets a budget with the first run that it opens, each file adds to that, and a timer ends
+the command once it has used more. docs/damage.md gives the limits.
 """
 
 import resource
@@ -18,7 +18,7 @@ from ranktrace._tracer.format.filesystem import trust
 
 
 class ResourceBudget(NamedTuple):
-    """What reading may cost. A limit of 0 is not enforced."""
+    """An amount of CPU time and memory, allowed or used. A limit of 0 is not enforced."""
 
     seconds: float = 0  # of CPU time
     memory: float = 0  # bytes

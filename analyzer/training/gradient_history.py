@@ -178,7 +178,10 @@ def gradient_history(rank: Rank, update: Update) -> GradientHistory | None:
 
 
 def limits_gradients(clip: ClipEvent) -> bool:
-    """Return whether a clipping call is meant to clip, and not only to measure the norm."""
+    """Return whether a clipping call is meant to clip, and not only to measure the norm.
+
+    A call whose limit is unknown is taken to clip.
+    """
     return (clip.details["limit"] or 0) < _MEASURING_LIMIT
 
 

@@ -35,11 +35,11 @@ class ModelCopy(NamedTuple):
 
 @dataclass
 class _WeightHistory:
-    """The versions of one model's weights that the trace saw. Names may differ in a copy."""
+    """A hash of each state of a model's weights that the trace saw. A copy may use other names."""
 
     shapes: list[list[int]]
-    first_version: int
-    versions: set[int]
+    first_hash: int
+    hashes: set[int]
 
 
 @cached
@@ -63,18 +63,18 @@ def model_copies(rank: Rank) -> dict[str, ModelCopy]:
 def _source_of(copy: _WeightHistory, trained: dict[str, _WeightHistory]) -> str | None:
     alike = [model for model, history in trained.items() if history.shapes == copy.shapes]
     for model in alike:
-        if copy.first_version in trained[model].versions:
+        if copy.first_hash in trained[model].hashes:
             return model
-    # An average that is first called late equals no version of its source. With several models of
+    # An average that is first called late equals no state of its source. With several models of
     # its shape, as with twin critics, the trace cannot tell which one it follows.
-    is_changing = len(copy.versions) > 1
+    is_changing = len(copy.hashes) > 1
     return alike[0] if is_changing and len(alike) == 1 else None
 
 
 def _kind_of(copy: _WeightHistory, source: _WeightHistory) -> CopyKind:
-    if len(copy.versions) == 1:
+    if len(copy.hashes) == 1:
         return CopyKind.FROZEN
-    if copy.versions <= source.versions:
+    if copy.hashes <= source.hashes:
         return CopyKind.PERIODIC
     return CopyKind.MOVING_AVERAGE
 
@@ -83,10 +83,10 @@ def _weight_histories(rank: Rank) -> dict[str, _WeightHistory]:
     histories: dict[str, _WeightHistory] = {}
     for event in [*rank.of_kind(Kind.FORWARD), *rank.of_kind(Kind.EXIT)]:
         for model, digests in _weights_by_model(event).items():
-            version = hash(b"".join(digest.hashes.tobytes() for digest in digests))
+            weights_hash = hash(b"".join(digest.hashes.tobytes() for digest in digests))
             if model not in histories:
-                histories[model] = _WeightHistory(_shapes_in(digests), version, set())
-            histories[model].versions.add(version)
+                histories[model] = _WeightHistory(_shapes_in(digests), weights_hash, set())
+            histories[model].hashes.add(weights_hash)
     return histories
 
 

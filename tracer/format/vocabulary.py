@@ -186,7 +186,7 @@ class Kind(str, Generic[Details, Outcome]):
         "clip",
         types.ClipDetails,
         types.CallOutcome,
-        "Clipping by one of torch's functions.",
+        "Clipping by `clip_grad_norm_`, `clip_grad_value_` or `clip_grads_with_norm_`.",
         subject="function",
         roles=[Role.GRADIENT_NORM],
     )

@@ -22,11 +22,16 @@ _AMOUNT_OPTION = re.compile(
     re.IGNORECASE,
 )
 _SETTINGS_FILE = re.compile(r"\.(ya?ml|json|toml|gin|cfg)$")
-# Code that reads what no trace holds: an environment variable other than the launcher's, a file of
-# settings, or the clock.
+# Code that reads what no trace holds.
+_READS_A_VARIABLE = (
+    r"(environ|getenv)\W+(get\W+)?[\"']"
+    r"(?!(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_)\w+[\"']"  # any name but the launcher's
+    r"(?!\]\s*=[^=])"  # and no assignment to it
+)
+_READS_A_SETTINGS_FILE = r"\b(yaml|json|toml|tomllib)\.\w*load|hydra|OmegaConf|\bgin\."
+_READS_THE_CLOCK = r"max_time|time_limit|deadline"
 _READS_EXTERNAL_SETTINGS = re.compile(
-    r"(environ|getenv)\W+(get\W+)?[\"'](?!(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_)\w+[\"'](?!\]\s*=[^=])"
-    r"|\b(yaml|json|toml|tomllib)\.\w*load|hydra|OmegaConf|\bgin\.|max_time|time_limit|deadline"
+    f"{_READS_A_VARIABLE}|{_READS_A_SETTINGS_FILE}|{_READS_THE_CLOCK}"
 )
 _GENERATES_DATA = re.compile(r"\b(rand\w*|arange|linspace|normal)\(")
 _READS_FILES = re.compile(
@@ -105,7 +110,10 @@ def _numbers(source: str) -> Counter[str]:
 
 
 def _arguments(run: Run) -> list[str]:
-    """Return what on the command line may affect the training, as sorted `option value` texts."""
+    """Return what on the command line may affect the training, as sorted `option value` texts.
+
+    For `--lr 0.1 --batch=8 --out runs/a` that is `["--batch 8", "--lr 0.1"]`.
+    """
     arguments = []
     pending_option = ""
     for word in _first_rank(run).process.get("argv", [])[1:]:

@@ -89,6 +89,8 @@ def _convert(value: Any, record_type: type[_Record], where: str) -> _Record:
         return msgspec.convert(value, record_type)
     except msgspec.ValidationError as error:
         message = str(error)
+    except UnicodeEncodeError:  # a lone surrogate, which JSON can hold and UTF-8 cannot
+        raise MalformedCapsule(f"{where} {_IMPOSSIBLE}") from None
     _, has_path, path = message.rpartition(" - at `$")
     if has_path:
         where += path.removesuffix("`")

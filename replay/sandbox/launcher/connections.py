@@ -1,7 +1,8 @@
 """Decides whether a sandboxed process may connect or send a datagram to an address.
 
-It may only reach sockets of the replay itself. Ranks meet on ports that they choose as they start,
-so a fixed list of ports could not express that.
+It may reach only the replay's own sockets, name servers, and the system's services in
+SERVICE_FOLDERS. Ranks meet on ports that they choose as they start, so a fixed list of ports could
+not express that.
 """
 
 import errno
@@ -60,15 +61,18 @@ class ConnectionPolicy:
         descriptor = f"/proc/{call.pid}/fd/{call.integer(0)}"
         protocol = os.getxattr(descriptor, "system.sockprotoname")[:3].decode().lower()
         if protocol not in ("tcp", "udp") or not _is_this_machine(host):
-            if protocol == "tcp" or call.name != "connect":  # else it may only look for its address
+            # Connecting a UDP socket sends nothing: programs do it to learn their own address.
+            if protocol == "tcp" or call.name != "connect":
                 self._report(f"a connection to {host} port {port}")
             return errno.ENETUNREACH
         if protocol == "udp" and port == 0:  # getaddrinfo does this to sort its results
             return None
         receivers = _bound_to_port(call.pid, protocol, port)
+        if not receivers:
+            # Nothing listens yet while a rank waits for the store. A datagram is simply lost.
+            return None if protocol == "udp" else errno.ECONNREFUSED
         if all(map(self._is_ours, receivers)):
-            # Nothing listens yet while a rank waits for the store, or a datagram is lost.
-            return None if receivers or protocol == "udp" else errno.ECONNREFUSED
+            return None
         self._report(f"a connection to {host} port {port}")
         return errno.ECONNREFUSED
 

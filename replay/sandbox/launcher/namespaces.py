@@ -37,7 +37,8 @@ def enter(plan: SandboxPlan) -> list[str]:
 def _write_replaced_files(plan: SandboxPlan) -> list[str]:
     """Inside the finished view, give the replaced files their content.
 
-    Return a caveat if that fails, or if a path that should be hidden is still there.
+    Return a caveat if that fails, or if a path that should be hidden is still there. No
+    real file changes: `confine` has left out of the plan every path that is really writable.
     """
     failed = list(filter(os.path.lexists, plan.hidden))
     for path, content_file in plan.replaced.items():

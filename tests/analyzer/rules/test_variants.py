@@ -3,6 +3,8 @@
 import pytest
 
 from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.check.finding import Severity
+from ranktrace._analyzer.rules import rule_named
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.workers.executor import Executor
 from tests.analyzer.rules.marked import programs, selected_beside
@@ -31,7 +33,10 @@ def test_a_fault_gives_one_finding_at_its_step_and_line(verdict, program):
     found = [each for each in verdict.findings if each.rule == rule or each.is_alarm]
     assert [(each.rule, each.step) for each in found] == [(rule, options["step"])]
     (finding,) = found
-    assert finding.severity == options["severity"] if "severity" in options else finding.is_alarm
+    if "severity" in options:
+        assert finding.severity == options["severity"]
+    else:
+        assert finding.is_alarm or rule_named(rule).severity == Severity.INFO
     assert program.culprits & {site.location.line for site in finding.sites[:3]}
     assert options.get("remedy", "") in finding.remedy
     assert list(finding.blame) == options.get("blame", [])

@@ -2,7 +2,8 @@
 
 A file here sets `RANKS`, marks functions as `faulty` or `correct`, and ends with `main()`.
 tests/analyzer/rules/test_variants.py reads the marks and judges the runs. To work on a few:
-`pytest tests/analyzer/rules/test_variants.py -k NAME`.
+`pytest tests/analyzer/rules/test_variants.py -k NAME`. The programs of a file whose name has
+`frameworks` in it are slow to import, so `make test` leaves them to `make test-matrix`.
 """
 
 import gc
@@ -19,7 +20,12 @@ _programs = {}
 
 
 def faulty(rule, *, step, blame=None, severity=None, remedy=None, level=None):
-    """Must give this finding and no other alarm, at a line that ends in `# culprit`."""
+    """Must give this finding and no other alarm, at a line that ends in `# culprit`.
+
+    The finding has this `step`, blames exactly the ranks in `blame`, and has `remedy` as a part of
+    its remedy. Without `severity` it is a warning or an error, or info if that is the rule's own.
+    `level` is the level at which the program is recorded.
+    """
     return _register(level)
 
 

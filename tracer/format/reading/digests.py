@@ -65,7 +65,7 @@ class TensorSet:
 
 
 class Digest(NamedTuple):
-    """The digest of one reading. It has no tensors if the reading's detail was dropped."""
+    """The digest of one reading. It has no tensors if `--max-size` dropped the fingerprints."""
 
     contents: TensorSet
     hashes: np.ndarray  # one for each tensor
@@ -132,8 +132,10 @@ class Digests:
 
         counts = self._tensor_counts(readings)
         bounds = np.concatenate([[0], np.cumsum(counts)])
+        # Each reading's tensors are a range of rows that begins at `first`. Join those ranges.
         shifts = np.repeat(readings["first"].astype(np.int64) - bounds[:-1], counts)
-        tensors = tables.take("tensors", np.arange(bounds[-1]) + shifts)
+        tensor_rows = np.arange(bounds[-1]) + shifts
+        tensors = tables.take("tensors", tensor_rows)
         fingerprints = tables.take("fingerprints", tensors["fingerprint"])
 
         flags = np.zeros(len(fingerprints), np.uint8)

@@ -1,7 +1,11 @@
 """Reads the rows of a trace's tables, from a finished file or from a folder of segments.
 
+A live process appends to a series of files, its segments. A segment's `origin` says how many rows
+of each table precede it, and a finished file has none. Rows count once a commit, a record with
+their checksum, covers them. `followed` is set in a segment when the next one has been begun.
+
 `Tables` hides the difference, and goes on working while a live trace is shrunk or compacted under
-it. Both keep every row at its number.
+it, since neither renumbers rows.
 """
 
 import contextlib
@@ -48,7 +52,8 @@ class _SourceFile:
         try:
             return self.file.read(table, start, stop)
         except FileReplaced:
-            if self.file.origin is None:
+            is_segment = self.file.origin is not None
+            if not is_segment:
                 raise
         self.file = Hdf5File(self.path, _SEGMENT_DATASETS)  # the segment's detail was dropped
         return self.file.read(table, start, stop)
@@ -261,7 +266,7 @@ class Tables:
             self.is_truncated = True
 
     def _add_segments(self, verified_earlier: Sequence[_SourceFile]) -> None:
-        """Add the segments in order, up to the first damage."""
+        """Add the segments in order. Stop at one that is unreadable, out of place or corrupt."""
         paths = sorted_glob(self.path, _SEGMENT_NAMES)
         earlier_by_path = {source.path: source for source in verified_earlier}
         for index, path in enumerate(paths):
@@ -288,13 +293,13 @@ class Tables:
             if file.truncated:
                 self.damage = f"{path} lacks its end"
         if self._sources and not self.damage:
-            self.damage = self._loss_after(self._sources[-1])
+            self.damage = self._describe_missing_end(self._sources[-1])
 
     def _comes_next(self, segment: Hdf5File) -> bool:
         return bool(segment.origin == [self.length(name) for name in TABLES])
 
-    def _loss_after(self, last: _SourceFile) -> str | None:
-        """Look for signs that the process wrote more than its last segment's commits cover."""
+    def _describe_missing_end(self, last: _SourceFile) -> str | None:
+        """Return a message if the process wrote more than the last segment's commits cover."""
         file = last.file
         lost_its_detail = "commits" not in file.datasets  # which the newest segments never do
         try:

@@ -1,7 +1,7 @@
 """Finds tokens and passwords in a text: by their shape, or by the name that they are given.
 
-This file only finds them, and redaction.py replaces them. Repetitions in the patterns are bounded,
-so that a long text cannot make the search slow.
+This file only finds them, and redaction.py replaces them. The patterns must stay quick on a long
+text, which is why many of their repetitions are bounded.
 """
 
 import functools

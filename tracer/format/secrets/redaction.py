@@ -45,14 +45,18 @@ class Secrets:
     def learn(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         """Remember the secrets of a command and its environment, without hiding anything yet."""
         self._foreign_placeholders.update(placeholders_in([*environment.values(), *command]))
-        for name, value in environment.items():
+        for name, value in list(environment.items()):  # another thread may change os.environ
             variable = f"{name}={value}"
             self._remember_spans(variable, credentials.in_word(variable))
         for word, spans in zip(command, credentials.in_command(command), strict=True):
             self._remember_spans(word, spans)
 
     def learn_from(self, note: Any) -> None:
-        """Remember the secrets in the note of a launch or a process, which may be any JSON."""
+        """Remember the secrets in the note of a launch or a process, which may be any JSON.
+
+        The recorder hides secrets as it writes, but a trace that is packed may come from a version
+        that knew fewer of them.
+        """
         if not isinstance(note, dict):
             return
         for process in (note, note.get("founder")):
