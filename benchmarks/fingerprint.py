@@ -39,7 +39,7 @@ def best_seconds(
 
 def throughput(dtype: torch.dtype, megabytes: int) -> None:
     tensor = torch.randn(megabytes * MEGABYTE // dtype.itemsize).to(dtype).view(-1, 1024)
-    words = host.borrow(tensor).view(np.uint64)
+    words = host.raw_view(tensor).view(np.uint64)
     # Two ways to do next to nothing with every byte; the faster one is the memory's speed.
     actions: dict[str, Callable[[], object]] = {
         "torch sum": tensor.view(torch.int64).sum,
@@ -143,7 +143,7 @@ def measure_device(device: torch.device) -> None:
     began = time.perf_counter()
     choice = choice_for(device)
     torch.cuda.synchronize()
-    if choice.is_on_trial() or not choice.launcher:
+    if choice.is_self_test_running() or not choice.launcher:
         sys.exit(f"the Triton kernel is not in use: {list(decisions)}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"The kernel was compiled or loaded, and tried, in {time.perf_counter() - began:.1f} s")

@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.corpus.cases import Case as Case
-
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 BIN = Path(sys.executable).parent
@@ -56,11 +54,6 @@ def python_on(ranks):
 def evidence(stdout):
     """What a corpus script measured about itself."""
     return re.findall(r"evidence: (\S+)", stdout)[-1]
-
-
-def ended_well(done):
-    """gloo sometimes aborts while Python shuts down, with or without a recorder."""
-    return done.returncode == 0 or "terminate called without an active exception" in done.stderr
 
 
 def hit_gloo_exit_race(status, stderr):

@@ -15,7 +15,8 @@ from hypothesis import settings
 
 from ranktrace._analyzer.check.engine import check
 from ranktrace._cli.main import main
-from tests.commands import PROGRAMS, Case, despite_gloo_exit_race, python_on, run, trace
+from tests.commands import PROGRAMS, despite_gloo_exit_race, python_on, run, trace
+from tests.corpus.cases import Case
 from tests.fabricate import fabricate
 from tests.forking import Forker
 

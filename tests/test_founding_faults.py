@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.commands import Case, ask, trace
+from tests.commands import ask, trace
+from tests.corpus.cases import Case
 
 RULES = {
     "seed_deepspeed_update_in_backward": "hyperparameter-set-after-update",

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.commands import ROOT, ended_well, run
+from tests.commands import ROOT, hit_gloo_exit_race, run
 
 PAGE = (ROOT / "docs/walkthrough.md").read_text()
 PARTS = dict(zip(["replicas", "nan"], re.split(r"^## A NaN", PAGE, flags=re.M), strict=True))
@@ -27,9 +27,11 @@ def test_its_commands_print_what_it_says(tmp_path, part):
     assert len(commands) >= 4
     for command, shown in commands:
         done = run("bash", "-c", f"{command} 2>&1", cwd=tmp_path)
+        if hit_gloo_exit_race(done.returncode, done.stdout):
+            again = command.replace("trace record", "trace record --force")
+            done = run("bash", "-c", f"{again} 2>&1", cwd=tmp_path)
         finds_fault = command in ("trace check", "trace diff")
-        done.stderr = done.stdout
-        assert done.returncode == 1 if finds_fault else ended_well(done), done.stdout
+        assert done.returncode == int(finds_fault), done.stdout
         pattern = ".*".join(re.escape(normal(piece)) for piece in shown.split("..."))
         assert re.fullmatch(pattern, normal(done.stdout)), f"$ {command}\n{done.stdout}"
     (page,) = tmp_path.glob("*.html")

@@ -27,7 +27,7 @@ def gpu(device_type):
         gpu = StandIn(patch.setattr, has_triton=True) if IS_STAND_IN else Gpu()
         choice = choice_for(gpu.device)
         gpu.finish()
-        assert not choice.is_on_trial()
+        assert not choice.is_self_test_running()
         assert choice.launcher, decisions
         yield gpu
         gpu.finish()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.fingerprint.flags import Flags
+from ranktrace._tracer.fingerprint.flags import StreamFlags
 from ranktrace._tracer.fingerprint.fused import choice, launcher
 from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.runtime.tensors.host_copies import HostCopies
@@ -20,7 +20,7 @@ def bytes_of(tensor):
 def test_the_host_never_waits_and_gets_the_tensors_as_they_were(gpu):
     tiny = [torch.tensor(number) for number in range(4)]
     given = [gaussian(40, 50).t(), gaussian(7).to(torch.float8_e5m2), gaussian(9000), *tiny]
-    flags = Flags()
+    flags = StreamFlags()
 
     def read(tensors):
         taken = fingerprint(tensors), HostCopies(tensors), flags.queue(gpu.device)
@@ -53,7 +53,7 @@ def test_a_side_stream_is_read_in_its_order_while_its_memory_is_reused(gpu):
 
 
 def test_a_graph_capture_is_left_alone(gpu):
-    tensor, flags = torch.ones(5, device=gpu.device), Flags()
+    tensor, flags = torch.ones(5, device=gpu.device), StreamFlags()
     earlier, copies, is_set = fingerprint([tensor]), HostCopies([tensor]), flags.queue(gpu.device)
     gpu.finish()
     seen = []
@@ -91,7 +91,7 @@ def test_until_the_kernel_has_passed_its_trial_torch_does_the_work(gpu, monkeypa
 
 
 def test_a_kernel_that_computes_wrongly_is_never_used(gpu, monkeypatch):
-    fill = launcher.Launcher.fill
+    fill = launcher.KernelLauncher.fill
 
     def wrongly(self, results, *arguments):
         fill(self, results, *arguments)
@@ -99,7 +99,7 @@ def test_a_kernel_that_computes_wrongly_is_never_used(gpu, monkeypatch):
         return []
 
     monkeypatch.setattr(choice, "_choices", {})
-    monkeypatch.setattr(launcher.Launcher, "fill", wrongly)
+    monkeypatch.setattr(launcher.KernelLauncher, "fill", wrongly)
     choice.choice_for(gpu.device)
     gpu.finish()
     rows = fingerprint([gaussian(70).to(gpu.device)] * 2).result()

@@ -9,7 +9,7 @@ import pytest
 from ranktrace._analyzer.check.engine import check
 from ranktrace._analyzer.distributed.hangs.device_queue import is_queued, progress_of
 from ranktrace._analyzer.trace.opening import open_run
-from tests.commands import PROGRAMS, ROOT, ended_well, evidence, python_on, run
+from tests.commands import PROGRAMS, ROOT, despite_gloo_exit_race, evidence, python_on, run
 
 STEPS = 12
 
@@ -19,9 +19,11 @@ class Job:
         self.folder, self.device_type = folder, device_type
         shutil.copy(PROGRAMS / "on_device.py", folder / "train.py")
         self.command = [*python_on(ranks), "train.py", device_type, *flags]
-        options = ["-o", "run", "--snapshot-every", 4]
-        self.done = self.trace("record", *options, "--", *self.command, **variables)
-        assert ended_well(self.done), self.done.stderr
+        options = ["-o", "run", "--force", "--snapshot-every", 4]
+        self.done = despite_gloo_exit_race(
+            lambda: self.trace("record", *options, "--", *self.command, **variables)
+        )
+        assert self.done.returncode == 0, self.done.stderr
         self.run = open_run(folder / "run")
         assert (self.run.step_count, len(self.run.ranks)) == (STEPS, ranks)
         for rank in self.run.ranks.values():

@@ -8,7 +8,8 @@ import pytest
 
 import ranktrace
 from ranktrace._replay.planning import starts
-from tests.commands import PROGRAMS, Case, ask, trace
+from tests.commands import PROGRAMS, ask, trace
+from tests.corpus.cases import Case
 
 SCRIPT = PROGRAMS / "long_job.py"
 SNAPSHOTS = ("--snapshot-every", 7)

@@ -10,7 +10,8 @@ import pytest
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
-from tests.commands import TRACE, Case, ask, environment, trace
+from tests.commands import TRACE, ask, environment, trace
+from tests.corpus.cases import Case
 
 
 def has_stalled(path):

@@ -37,7 +37,7 @@ class DeviceBatch:
     def _start(
         self, tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
     ) -> None:
-        self._sparse: list[tuple[int, sparse.Parts, Placement | None]] = []
+        self._sparse: list[tuple[int, sparse.SparseParts, Placement | None]] = []
         self._dense_positions = [at for at, t in enumerate(tensors) if t.layout is torch.strided]
         if len(self._dense_positions) < len(tensors):
             for position, (tensor, placement) in enumerate(zip(tensors, placements, strict=True)):
@@ -82,7 +82,7 @@ def compute(
     choice = choice_for(device)
     results = torch.empty((len(tensors), RESULT_WORDS), dtype=torch.int64, device=device)
     done = 0
-    while done < len(tensors) and choice.is_on_trial():
+    while done < len(tensors) and choice.is_self_test_running():
         results[done] = operators.fingerprint(tensors[done], placements[done])
         done += 1
     left_out: Sequence[int] = range(done, len(tensors))
@@ -97,13 +97,13 @@ def compute(
     return results
 
 
-def _start_sparse_download(tensor: torch.Tensor) -> sparse.Parts:
+def _start_sparse_download(tensor: torch.Tensor) -> sparse.SparseParts:
     """Copy a sparse tensor to the host: coalescing it on the device would make the host wait."""
     parts = sparse.parts_of(tensor)
     return dataclasses.replace(parts, tensors=tuple(map(accelerator.start_download, parts.tensors)))
 
 
-class Pending:
+class PendingFingerprints:
     """Fingerprints that devices may still be computing. It keeps none of the tensors alive."""
 
     __slots__ = ("_batches", "_rows")

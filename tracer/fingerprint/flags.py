@@ -16,7 +16,7 @@ from ranktrace._tracer.torch_private.tensors import operators_unobserved
 SLOTS = 8192
 
 
-class Flags:
+class StreamFlags:
     """A ring buffer of flags. A slot is used again once the device has set it."""
 
     def __init__(self) -> None:

@@ -29,7 +29,7 @@ def fingerprint(
 def by_kernel(
     tensors: Sequence[torch.Tensor],
     placements: Sequence[Placement | None],
-    variant: native.Variant | None = None,
+    variant: native.InstructionSet | None = None,
 ) -> NDArray[np.void]:
     addresses = [tensor.data_ptr() for tensor in tensors]
     rows, _ = jobs_for(tensors, placements, variant).run(addresses)
@@ -39,8 +39,8 @@ def by_kernel(
 def jobs_for(
     tensors: Sequence[torch.Tensor],
     placements: Sequence[Placement | None],
-    variant: native.Variant | None = None,
-) -> native.Jobs:
+    variant: native.InstructionSet | None = None,
+) -> native.KernelJobs:
     """Describe the tensors' sizes, dtypes and layouts to the C kernel."""
     jobs = []
     for tensor, placement in zip(tensors, placements, strict=True):
@@ -51,7 +51,7 @@ def jobs_for(
         elif placement is not None:
             layout = _layout(placement, tensor.shape, None, parts)
         jobs.append((tensor.numel() * parts, encoding, *layout))
-    return native.Jobs(jobs, sum(map(is_tiny, tensors)), variant)
+    return native.KernelJobs(jobs, sum(map(is_tiny, tensors)), variant)
 
 
 def is_tiny(tensor: torch.Tensor) -> bool:
@@ -63,13 +63,13 @@ def by_reference(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
 ) -> NDArray[np.void]:
     rows = [
-        reference.fingerprint(borrow(tensor), placement, dtype_name(tensor.dtype))
+        reference.fingerprint(raw_view(tensor), placement, dtype_name(tensor.dtype))
         for tensor, placement in zip(tensors, placements, strict=True)
     ]
     return np.array(rows, dtype=FINGERPRINT)
 
 
-def borrow(tensor: torch.Tensor) -> NDArray[Any]:
+def raw_view(tensor: torch.Tensor) -> NDArray[Any]:
     """Return a read-only array of raw elements that shares the tensor's memory.
 
     `Tensor.numpy()` would make the storage non-resizable for good, and FSDP resizes it.

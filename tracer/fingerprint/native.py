@@ -18,7 +18,7 @@ from ranktrace._tracer.format.schema import TINY_BYTES
 _INTERFACE_VERSION = 2
 
 
-class Variant(IntEnum):
+class InstructionSet(IntEnum):
     """Instruction sets, slowest first. The numbers are those of kernel/kernel.h."""
 
     PORTABLE = 0
@@ -30,17 +30,17 @@ def available() -> bool:
     return _kernel() is not None
 
 
-def variants() -> list[Variant]:
+def variants() -> list[InstructionSet]:
     """The variants that this machine can run."""
     kernel = _kernel()
-    return [variant for variant in Variant if kernel and variant <= kernel.best_variant]
+    return [variant for variant in InstructionSet if kernel and variant <= kernel.best_variant]
 
 
-class Jobs:
+class KernelJobs:
     """A list of tensor layouts that the C kernel fingerprints in one call, without the GIL."""
 
     def __init__(
-        self, jobs: Sequence[Sequence[int]], tiny: int, variant: Variant | None = None
+        self, jobs: Sequence[Sequence[int]], tiny: int, variant: InstructionSet | None = None
     ) -> None:
         """Each job holds how many numbers the tensor has, their Encoding, and its `layout`.
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ranktrace._tracer.fingerprint import accelerator, host, native, tensors
-from ranktrace._tracer.fingerprint.deferred import DeviceBatch, Pending
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch, PendingFingerprints
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.readable import extent_of, is_readable
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
@@ -56,7 +56,9 @@ class TensorPlan:
         self._sizes = [(extent_of(tensor) * tensor.itemsize, tensor.itemsize) for tensor in plain]
         self._checked_addresses: list[int] = []
 
-    def run(self, plain: Sequence[torch.Tensor]) -> tuple[bytes, bytes] | Pending | None:
+    def run(
+        self, plain: Sequence[torch.Tensor]
+    ) -> tuple[bytes, bytes] | PendingFingerprints | None:
         """Fingerprint the tensors, or return None unless all are readable now.
 
         The result for CPU tensors is that of `native.Jobs.run`.
@@ -74,7 +76,7 @@ class TensorPlan:
         if accelerator.is_capturing(self._device):
             return None
         batch = (list(range(len(plain))), DeviceBatch(plain, self._placements))
-        return Pending(np.empty(len(plain), FINGERPRINT), [batch])
+        return PendingFingerprints(np.empty(len(plain), FINGERPRINT), [batch])
 
     def _have_memory(self, plain: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         for tensor, address, (size, itemsize) in zip(plain, addresses, self._sizes, strict=True):

@@ -18,7 +18,7 @@ LAYOUTS = frozenset({torch.sparse_coo, *_ROW_COMPRESSED, *_COLUMN_COMPRESSED})
 
 
 @dataclass(frozen=True)
-class Parts:
+class SparseParts:
     """A sparse tensor taken apart into dense ones: its indices, then its values."""
 
     layout: torch.layout
@@ -26,7 +26,7 @@ class Parts:
     tensors: tuple[torch.Tensor, ...]
 
 
-def parts_of(tensor: torch.Tensor) -> Parts:
+def parts_of(tensor: torch.Tensor) -> SparseParts:
     tensors: tuple[torch.Tensor, ...]
     if tensor.layout in _ROW_COMPRESSED:
         tensors = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
@@ -34,7 +34,7 @@ def parts_of(tensor: torch.Tensor) -> Parts:
         tensors = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
     else:
         tensors = coo_parts(tensor)
-    return Parts(tensor.layout, tuple(tensor.shape), tensors)
+    return SparseParts(tensor.layout, tuple(tensor.shape), tensors)
 
 
 def fingerprint(tensor: torch.Tensor, placement: Placement | None) -> np.void:
@@ -46,16 +46,16 @@ def fingerprint(tensor: torch.Tensor, placement: Placement | None) -> np.void:
     slab = math.prod(values.shape[1:])
     starts = np.zeros(len(values), dtype=np.int64)
     for coordinate, stride in zip(coordinates, row_major_strides(shape), strict=False):
-        starts += host.borrow(coordinate).view(np.int64) * stride
+        starts += host.raw_view(coordinate).view(np.int64) * stride
     order = np.argsort(starts, kind="stable")  # converted layouts may be in another order
     positions = (starts[order, None] + np.arange(slab)).reshape(-1)
-    elements = host.borrow(values).reshape(len(values), slab)[order].reshape(-1)
+    elements = host.raw_view(values).reshape(len(values), slab)[order].reshape(-1)
     return reference.fingerprint_sparse(
         shape, positions, elements, placement, dtype_name(tensor.dtype)
     )
 
 
-def assemble(parts: Parts) -> torch.Tensor:
+def assemble(parts: SparseParts) -> torch.Tensor:
     """The inverse of `parts_of`, for parts on the CPU."""
     if parts.layout is torch.sparse_coo:
         indices, values = parts.tensors

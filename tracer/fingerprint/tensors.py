@@ -7,19 +7,19 @@ import numpy as np
 import torch
 
 from ranktrace._tracer.fingerprint import host, sparse
-from ranktrace._tracer.fingerprint.deferred import DeviceBatch, Pending
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch, PendingFingerprints
 from ranktrace._tracer.fingerprint.dtypes import materialised
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.readable import is_readable
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
 
-__all__ = ["Pending", "fingerprint", "is_readable"]
+__all__ = ["PendingFingerprints", "fingerprint", "is_readable"]
 
 
 def fingerprint(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None] | None = None
-) -> Pending:
+) -> PendingFingerprints:
     """Fingerprint the tensors as they are now. Each must be one that `is_readable`.
 
     A placement says where a tensor lies in a larger one; None means that it is the whole.
@@ -30,7 +30,7 @@ def fingerprint(
         raise ValueError(f"{len(tensors)} tensors were given {len(placements)} placements")
     with MetadataUnobserved():
         if all(map(_is_plain_host_memory, tensors)):
-            return Pending(host.fingerprint(tensors, placements))
+            return PendingFingerprints(host.fingerprint(tensors, placements))
     with operators_unobserved():
         return _fingerprint_mixed(tensors, placements)
 
@@ -45,7 +45,7 @@ def _is_plain_host_memory(tensor: torch.Tensor) -> bool:
 
 def _fingerprint_mixed(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
-) -> Pending:
+) -> PendingFingerprints:
     rows = np.zeros(len(tensors), dtype=FINGERPRINT)
     positions_on: dict[torch.device, list[int]] = defaultdict(list)
     tensors, placements = list(tensors), list(placements)
@@ -67,7 +67,7 @@ def _fingerprint_mixed(
             rows[positions] = host.fingerprint(group, group_placements)
         else:
             batches.append((positions, DeviceBatch(group, group_placements)))
-    return Pending(rows, batches)
+    return PendingFingerprints(rows, batches)
 
 
 def is_on_host(device: torch.device) -> bool:

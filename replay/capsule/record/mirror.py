@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ranktrace._replay.capsule.arguments import NotEncodable, constant_name, unexpanded
 from ranktrace._replay.capsule.index import ALIGNMENT, DTYPES, MAX_DIMENSIONS, DataCause, TapeView
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
-from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.host import raw_view
 from ranktrace._tracer.fingerprint.readable import is_readable
 from ranktrace._tracer.torch_private.tensors import pin_storage_key, storage_key
 
@@ -70,11 +70,11 @@ class MirroredTensor(NamedTuple):
 
     def is_equal(self) -> bool:
         """Whether the mirror has the tensor's bits."""
-        return np.array_equal(self.mirrored, borrow(self.actual))
+        return np.array_equal(self.mirrored, raw_view(self.actual))
 
     def update_mirror(self) -> None:
         """Copy the tensor's bits into the mirror."""
-        self.mirrored[...] = borrow(self.actual)
+        self.mirrored[...] = raw_view(self.actual)
 
 
 class StoragePlace(NamedTuple):
@@ -117,7 +117,7 @@ class StorageMirrors:
         """Bring a tensor to the host, and pair it with its elements in the mirror."""
         view = self.view_of(tensor).unexpanded()
         actual = unexpanded(tensor).cpu()
-        raw = borrow(actual)
+        raw = raw_view(actual)
         return MirroredTensor(actual, self.of(tensor).elements(view, raw) if view.size else raw)
 
     def _sweep_if_due(self, new_bytes: int) -> None:

@@ -20,7 +20,7 @@ from ranktrace._replay.capsule.index import DataCause, OpEntry, SkipEntry
 from ranktrace._replay.capsule.record.builder import CapsuleBuilder
 from ranktrace._replay.capsule.record.mirror import is_plain_tensor
 from ranktrace._replay.capsule.torch_private import argument_names
-from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.host import raw_view
 from ranktrace._tracer.runtime.levels.op_calls import COLLECTIVE_NAMESPACES, OpCall, computes_values
 from ranktrace._tracer.torch_private.tensors import storage_key
 
@@ -119,7 +119,7 @@ class OpCapture:
             entry = self._encode()  # an `out` argument may have been resized
         state = self._generator_state
         if state is not None and not torch.equal(state, self._read_generator()):
-            entry.generator = self._builder.add_blob(borrow(state))
+            entry.generator = self._builder.add_blob(raw_view(state))
         # No other device could draw the same numbers, or has the kernel, so the results are stored.
         is_special = entry.generator is not None or self._family in allowed_ops.ACCELERATOR_ONLY
         needs_stand_ins = is_special and self._device().type != "cpu"

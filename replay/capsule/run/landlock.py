@@ -24,7 +24,7 @@ def confine_this_process() -> bool:
             writes |= rulesets.TRUNCATE
         network = rulesets.BIND_TCP | rulesets.CONNECT_TCP if abi >= rulesets.ABI_WITH_TCP else 0
         scopes = rulesets.SOCKETS_AND_SIGNALS if abi >= rulesets.ABI_WITH_SCOPES else 0
-        ruleset = rulesets.Ruleset(writes | rulesets.CHANGE_ENTRIES, network, scopes)
+        ruleset = rulesets.LandlockRuleset(writes | rulesets.CHANGE_ENTRIES, network, scopes)
         for folder in ("/dev", "/proc"):  # a GPU's driver writes there
             with contextlib.suppress(FileNotFoundError):
                 ruleset.allow_below(folder, writes)

@@ -12,7 +12,7 @@ from ranktrace._replay.sandbox.launcher.rulesets import (
     REMOVE_FILE,
     TRUNCATE,
     WRITE_FILE,
-    Ruleset,
+    LandlockRuleset,
 )
 
 _ALL_WRITES = WRITE_FILE | TRUNCATE | rulesets.CHANGE_ENTRIES | rulesets.MOVE_ENTRIES
@@ -28,7 +28,7 @@ def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
         raise OSError(errno.ENOTSUP, f"it cannot protect a working folder in {_SHARED_MEMORY}")
     close_ports = not is_supervised and not plan.network and abi >= rulesets.ABI_WITH_TCP
 
-    ruleset = Ruleset(_ALL_WRITES, rulesets.CONNECT_TCP if close_ports else 0)
+    ruleset = LandlockRuleset(_ALL_WRITES, rulesets.CONNECT_TCP if close_ports else 0)
     _allow_writes(ruleset, plan)
     if close_ports:
         # Rules know ports, not hosts, and ranks may meet on any unprivileged port.
@@ -52,7 +52,7 @@ def scope(plan: SandboxPlan) -> bool:
             return False
         scopes = rulesets.SIGNALS if plan.network else rulesets.SOCKETS_AND_SIGNALS
         # Any layer of rules forbids moving files between folders, unless it allows that.
-        ruleset = Ruleset(rulesets.MOVE_ENTRIES, scopes=scopes)
+        ruleset = LandlockRuleset(rulesets.MOVE_ENTRIES, scopes=scopes)
         ruleset.allow_below("/", rulesets.MOVE_ENTRIES)
         ruleset.enforce()
     except OSError:
@@ -60,7 +60,7 @@ def scope(plan: SandboxPlan) -> bool:
     return True
 
 
-def _allow_writes(ruleset: Ruleset, plan: SandboxPlan) -> None:
+def _allow_writes(ruleset: LandlockRuleset, plan: SandboxPlan) -> None:
     for folder in (plan.scratch, *plan.writable):
         ruleset.allow_below(folder, _ALL_WRITES)
     ruleset.allow_below("/dev", WRITE_FILE)

@@ -21,7 +21,7 @@ def abi_version() -> int:
     return syscalls.call("landlock_create_ruleset", None, 0, _QUERY_ABI)
 
 
-class Ruleset:
+class LandlockRuleset:
     """Kinds of access that a process gives up, with the exceptions that are added to it."""
 
     def __init__(self, files: int, network: int = 0, scopes: int = 0) -> None:

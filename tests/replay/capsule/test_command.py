@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.commands import PROGRAMS, ask, ended_well, trace
+from tests.commands import PROGRAMS, ask, despite_gloo_exit_race, trace
 from tests.replay.capsule.support import line_marked
 
 SCRIPT = PROGRAMS / "four_models.py"
@@ -16,7 +16,8 @@ def save_and_delete(tmp_path, kind, ranks, *options):
     (job := tmp_path / "job").mkdir()
     shutil.copy(SCRIPT, job / "train.py")
     launch = ["-n", ranks] if ranks > 1 else []
-    assert ended_well(trace("record", "-o", "run", *launch, "train.py", kind, cwd=job))
+    record = ["record", "-o", "run", "--force", *launch, "train.py", kind]
+    assert despite_gloo_exit_race(lambda: trace(*record, cwd=job)).returncode == 0
     saving = ["--step", 2, "--rank", ranks - 1, "--save", tmp_path / "step.h5", *options]
     answer = ask("replay", "run", *saving, cwd=job)
     shutil.rmtree(job)

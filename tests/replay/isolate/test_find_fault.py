@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 import ranktrace
-from tests.commands import PROGRAMS, TRACE, Case, ask, environment, trace
+from tests.commands import PROGRAMS, TRACE, ask, environment, trace
+from tests.corpus.cases import Case
 
 SQRT = "sqrt_at_zero_nan_in_backward"
 

@@ -5,7 +5,8 @@ import pytest
 
 from ranktrace._analyzer.check.engine import check
 from ranktrace._analyzer.trace.opening import open_run
-from tests.commands import PROGRAMS, Case, evidence, python_on, run
+from tests.commands import PROGRAMS, evidence, python_on, run
+from tests.corpus.cases import Case
 
 pytestmark = pytest.mark.matrix
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranktrace._tracer.fingerprint import accelerator, flags, operators, tensors
 from ranktrace._tracer.fingerprint.deferred import DeviceBatch
-from ranktrace._tracer.fingerprint.host import borrow
+from ranktrace._tracer.fingerprint.host import raw_view
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
 from ranktrace._tracer.format.vocabulary import Role
@@ -123,7 +123,7 @@ def test_a_large_view_is_packed_piece_by_piece(monkeypatch):
 @pytest.mark.parametrize("lazy", [torch.conj, lambda each: each.conj().imag], ids=["conj", "neg"])
 def test_a_lazy_conjugate_is_worked_out_before_its_bytes_are_sent(monkeypatch, lazy):
     def send_bytes(target, source, **_):
-        target.numpy()[...] = borrow(source).view(target.numpy().dtype)
+        target.numpy()[...] = raw_view(source).view(target.numpy().dtype)
 
     view = lazy(torch.tensor([1 + 2j, 3 - 4j]))
     target = torch.zeros(2, dtype=view.dtype)
@@ -152,7 +152,7 @@ def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
 def test_a_slot_of_the_flags_is_reused_only_once_it_was_set(slow_device, monkeypatch):
     monkeypatch.setattr(flags, "SLOTS", 2)
     with torch.inference_mode():
-        ring, device = flags.Flags(), torch.device("cpu")
+        ring, device = flags.StreamFlags(), torch.device("cpu")
     first, second = ring.queue(device), ring.queue(device)
     assert ring.queue(device) is None
     slow_device.finish(1)

@@ -44,7 +44,10 @@ def test_it_compiles_once_to_wide_loads_without_spills(
     driver.utils.load_binary.return_value = ("module", "function", 128, 0, 1024)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, results = launcher.Launcher(torch.device("cpu")), torch.zeros(2, 20, dtype=torch.int64)
+    kernel, results = (
+        launcher.KernelLauncher(torch.device("cpu")),
+        torch.zeros(2, 20, dtype=torch.int64),
+    )
     kernel.fill(results, [gaussian(5)], [None])
     kernel.fill(results, [gaussian(5), gaussian(40_000)], [None, None])
     first, second = (call.args for call in driver.launcher_cls.return_value.call_args_list)
@@ -87,5 +90,5 @@ def test_the_interpreter_is_never_given_a_gpus_addresses(monkeypatch):
     pytest.importorskip("triton")  # before the variable is set
     monkeypatch.setattr(accelerator, "suits_triton", lambda _: True)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert choice.Choice(torch.device("cuda", 0)).launcher is None
+    assert choice.KernelChoice(torch.device("cuda", 0)).launcher is None
     assert "interpreter" in choice.decisions[-1][1]

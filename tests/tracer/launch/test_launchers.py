@@ -8,7 +8,7 @@ import pytest
 
 from ranktrace._analyzer.diff.ranks.diff_ranks import diff_ranks
 from ranktrace._analyzer.trace.opening import open_run
-from tests.commands import PROGRAMS, ended_well, trace
+from tests.commands import PROGRAMS, hit_gloo_exit_race, trace
 
 matrix = pytest.mark.matrix
 
@@ -27,7 +27,9 @@ def free_port():
 
 def record(folder, *command, output="run", **variables):
     done = trace("record", "-o", output, "--", *command, cwd=folder, **variables)
-    assert ended_well(done), done.stderr
+    if hit_gloo_exit_race(done.returncode, done.stderr):
+        done = trace("record", "-o", output, "--force", "--", *command, cwd=folder, **variables)
+    assert done.returncode == 0, done.stderr
     return done
 
 

@@ -8,14 +8,14 @@ import torch
 from ranktrace._analyzer.distributed.hangs.device_queue import is_queued, progress_of, stuck_call
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._tracer.runtime.collectives.device_progress import DeviceProgress
-from tests.commands import PROGRAMS, ROOT, ended_well, trace
+from tests.commands import PROGRAMS, ROOT, trace
 from tests.devices import StandIn
 
 
 def test_the_trace_shows_where_the_device_stands_and_not_the_host(tmp_path):
     shutil.copy(PROGRAMS / "queued.py", tmp_path / "train.py")
     done = trace("record", "-o", "run", "train.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
-    assert ended_well(done), done.stderr
+    assert done.returncode == 0, done.stderr
     rank = open_run(tmp_path / "run").rank(0)
     calls = rank.of_kind("collective")
     assert all(is_queued(call) and call.succeeded for call in calls)

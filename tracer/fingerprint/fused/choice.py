@@ -10,43 +10,43 @@ from collections import deque
 import torch
 
 from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.fingerprint.fused.launcher import Launcher
+from ranktrace._tracer.fingerprint.fused.launcher import KernelLauncher
 from ranktrace._tracer.fingerprint.fused.self_test import SelfTest
 from ranktrace._tracer.launch import variables
 
 # For the trace: each device, with the reason why it does not use the kernel, or "" if it does.
 decisions: deque[tuple[str, str]] = deque(maxlen=64)
 
-_choices: dict[torch.device, "Choice"] = {}
+_choices: dict[torch.device, "KernelChoice"] = {}
 _choosing = threading.Lock()
 
 
-def choice_for(device: torch.device) -> "Choice":
+def choice_for(device: torch.device) -> "KernelChoice":
     if device not in _choices:
         with _choosing:
             if device not in _choices:
-                _choices[device] = Choice(device)
+                _choices[device] = KernelChoice(device)
     return _choices[device]
 
 
-class Choice:
+class KernelChoice:
     """Whether one device uses the kernel. `launcher` is None if it does not."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._self_test: SelfTest | None = None
-        self.launcher: Launcher | None = None  # not to be used while it `is_on_trial`
+        self.launcher: KernelLauncher | None = None  # not to be used while it `is_on_trial`
         try:
             obstacle = _obstacle(device)
             if obstacle:
                 self.give_up(obstacle)
             else:
-                self.launcher = Launcher(device)
+                self.launcher = KernelLauncher(device)
                 self._self_test = SelfTest(self.launcher, device)
         except Exception as error:
             self.fail(error)
 
-    def is_on_trial(self) -> bool:
+    def is_self_test_running(self) -> bool:
         """Return whether the self-test is still running. Once it is over, act on its result."""
         self_test = self._self_test
         if self_test is None:

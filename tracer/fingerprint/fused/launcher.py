@@ -25,7 +25,7 @@ class KernelFailure(Exception):
     """The kernel could not be compiled, loaded or launched."""
 
 
-class Launcher:
+class KernelLauncher:
     """Launches the kernel on one device, and keeps recent job tables there between launches."""
 
     def __init__(self, device: torch.device) -> None:

@@ -5,7 +5,7 @@ import torch
 
 from ranktrace._tracer.fingerprint import accelerator, host, reference
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
-from ranktrace._tracer.fingerprint.fused.launcher import Launcher
+from ranktrace._tracer.fingerprint.fused.launcher import KernelLauncher
 from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
 from ranktrace._tracer.fingerprint.placement import Block, FlatSlice, Placement
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
@@ -16,11 +16,11 @@ _TOLERANCE = 1e-5  # relative to the norm: the fast path sums in float32
 class SelfTest:
     """Queues the test on a device. The host asks for the result later, and never waits for it."""
 
-    def __init__(self, launcher: Launcher, device: torch.device) -> None:
+    def __init__(self, launcher: KernelLauncher, device: torch.device) -> None:
         self._device = device
         tensors, placements = zip(*_known_tensors(), strict=True)
         rows = [
-            reference.fingerprint(host.borrow(each), at, dtype_name(each.dtype))
+            reference.fingerprint(host.raw_view(each), at, dtype_name(each.dtype))
             for each, at in zip(tensors, placements, strict=True)
         ]
         self._expected = np.array(rows, dtype=FINGERPRINT)
@@ -36,7 +36,7 @@ class SelfTest:
         return accelerator.has_passed(self._device, self._done, self._results)
 
     def has_succeeded(self) -> bool:
-        actual, expected = host.borrow(self._results).view(FINGERPRINT)[:, 0], self._expected
+        actual, expected = host.raw_view(self._results).view(FINGERPRINT)[:, 0], self._expected
         if any((actual[name] != expected[name]).any() for name in ("hash", "max_abs", "nonfinite")):
             return False
         with np.errstate(all="ignore"):

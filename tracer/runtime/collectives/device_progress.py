@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.fingerprint.flags import Flags
+from ranktrace._tracer.fingerprint.flags import StreamFlags
 from ranktrace._tracer.format.event_details import CollectiveDetails, ProgressDetails
 from ranktrace._tracer.format.vocabulary import CollectiveProgress, Kind, Phase
 from ranktrace._tracer.runtime.spans import Span
@@ -47,7 +47,7 @@ class DeviceProgress:
         self._lock = threading.Lock()
         # By group and peer. Within each queue, collectives finish in order.
         self._queues: dict[Hashable, deque[_QueuedCollective]] = {}
-        self._flags: Flags | None = None
+        self._flags: StreamFlags | None = None
         self._groups_without_results: set[str] = set()
         self._is_blocking = any(os.getenv(name, "0") != "0" for name in _BLOCKING_WAIT_VARIABLES)
 
@@ -58,7 +58,7 @@ class DeviceProgress:
 
         That function takes the collective's Work, and says whether its progress will be recorded.
         """
-        flags = self._flags = self._flags or Flags()
+        flags = self._flags = self._flags or StreamFlags()
         is_reached = flags.queue(device)
 
         def follow(work: dist.Work | None) -> bool:

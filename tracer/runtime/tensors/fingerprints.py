@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ranktrace._tracer.fingerprint.deferred import Pending
+from ranktrace._tracer.fingerprint.deferred import PendingFingerprints
 from ranktrace._tracer.fingerprint.host import is_tiny
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.plans import TensorPlan, signature_of, suits_a_plan
@@ -40,7 +40,7 @@ class FingerprintRows:
     __slots__ = ("_rows", "_values", "heading", "is_on_host")
 
     def __init__(
-        self, heading: ReadingHeader, rows: bytes | Pending, values: bytes | HostCopies
+        self, heading: ReadingHeader, rows: bytes | PendingFingerprints, values: bytes | HostCopies
     ) -> None:
         self.heading = heading
         self._rows = rows
