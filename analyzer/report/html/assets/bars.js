@@ -1,4 +1,5 @@
-// One lane, with its bars, shades and what it lacks.
+// Draws one rank's lane of the timeline: a bar for each call, shaded regions, and a box below
+// each backward pass that issued no collective.
 const ROW_HEIGHT = 39;
 
 function drawLane(lane, bars, scale) {
@@ -15,7 +16,7 @@ function drawLane(lane, bars, scale) {
     box.style.top = `${bar.row * ROW_HEIGHT}px`;
     return box;
   };
-  // Whatever happens during a backward or under no_sync() lies in its shade.
+  // A backward pass or a no_sync() block shades the lane behind the calls that it encloses.
   const regions = bars.filter((bar) => ["backward", "no-sync"].includes(bar.family));
   track.append(...regions.map((bar) => position(element("div", `shade ${bar.family}`), bar)));
   const buttons = bars.map((bar) => position(drawBar(bar), bar));
@@ -69,7 +70,7 @@ function showDetails(bar, button) {
   }
 }
 
-// Tab goes from lane to lane, so that hundreds of bars do not stand in its way.
+// The arrow keys move between a lane's bars. Tab goes to the next lane, and skips its hundreds of bars.
 function moveWithArrows(track, buttons) {
   buttons.forEach((button, index) => {
     button.tabIndex = index ? -1 : 0;

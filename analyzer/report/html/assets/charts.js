@@ -108,7 +108,7 @@ function moveWithKeys(plot, title) {
   };
 }
 
-// Leaving the chart would spoil a drag or a double click, so it waits to be sure of a single one.
+// A click jumps to the step's timeline, after a delay that tells it from a drag or a double click.
 function goToStepOnClick(plot) {
   let pressedAt, pending;
   plot.over.addEventListener("mousedown", (event) => {

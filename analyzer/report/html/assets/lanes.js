@@ -1,7 +1,7 @@
-// Where the bars of a lane go: `left` and `right` in any unit, and a `row`.
+// Lays out the bars of a timeline's lane: gives each a `left`, a `right` and a `row`. bars.js draws them.
 const BAR_GAP = 4;
 const WIDEST_LABEL = 170;
-const NARROWEST_BACKWARD = 128; // for the box that says what it lacks
+const NARROWEST_BACKWARD = 128; // leaves room for the box "all-reduce missing" below it
 const ruler = document.createElement("canvas").getContext("2d");
 
 function labelWidth(bar) {
@@ -11,12 +11,12 @@ function labelWidth(bar) {
   return Math.max(Math.max(name, remark) + 14, bar.family === "backward" ? NARROWEST_BACKWARD : 0);
 }
 
-// A collective's end is often noticed late, so by order it stands where it was issued.
+// The position at which a bar ends. A collective's end is often noticed late, so it ends where it was issued.
 function lastOf(bar) {
   return bar.isCollective ? bar.first : (bar.last ?? Infinity);
 }
 
-// By order, in pixels: each call is as wide as its label and its callees need.
+// Places bars in the order of their calls, in pixels. Each is as wide as its label and its callees need.
 function placeByOrder(bars) {
   const edges = bars.flatMap((bar) => [
     { bar, at: bar.first, opens: true },

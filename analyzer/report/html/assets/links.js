@@ -1,11 +1,11 @@
-// Dotted lines between the sides of each collective, from lane to lane.
+// Draws dotted lines in the timeline that join the ranks' bars of each collective.
 const SVG = "http://www.w3.org/2000/svg";
 
 function collectiveOf(button) {
   return `${Boolean(button.closest(".good"))} ${button.dataset.identity}`;
 }
 
-// Across in percent, so that the lines follow the bars when the page is resized or printed.
+// Horizontal positions are in percent, so that the lines follow the bars when the page is resized or printed.
 function linkCollectives() {
   const above = new Map();
   const pictures = [...byId("lanes").querySelectorAll(".track")].map((track) => {

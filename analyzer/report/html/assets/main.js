@@ -34,7 +34,7 @@ function wireControls() {
     for (const details of document.querySelectorAll("details")) details.open = true;
   });
   document.addEventListener("click", ({ target }) => {
-    // A link to the present address changes nothing by itself.
+    // A link to the current address fires no `hashchange`.
     if (target.closest("a")?.hash === location.hash) followAddress();
     if (target.matches(".copy")) copyCommand(target);
   });

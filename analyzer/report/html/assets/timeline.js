@@ -1,9 +1,10 @@
-// One step at a time, with a lane for each rank.
-const LEAD_IN = 160;
+// Shows the timeline of one step, with a lane for each rank. html/timelines.py provides the data.
+const LEAD_IN = 160; // the pixels left visible before the bar that is scrolled into view
 const { steps: embedded, texts, tail, standIns } = report.timelines;
 const embeddedSteps = Object.keys(embedded).map(Number);
 let currentStep;
 
+// Decodes a bar. The fields are those of `_BarFields` in html/lanes.py.
 function unpack([name, title, remark, style, note, place, source, first, last, start, end, identity]) {
   const words = { name, title, remark, style, note, place, source };
   const bar = Object.fromEntries(Object.entries(words).map(([key, index]) => [key, texts[index]]));
@@ -12,14 +13,14 @@ function unpack([name, title, remark, style, note, place, source, first, last, s
   return { ...bar, family, isCollective: family === "collective", isMissing, first, last, start, end, identity };
 }
 
-// An embedded step with the same calls, for one that was left out.
+// For a step that the page leaves out, returns its stand-in: an embedded step with the same calls.
 function standInFor(step) {
   let end = 0;
   const [first] = standIns.find(([, length]) => (end += length) > step) ?? [-1];
   return first < 0 ? undefined : first;
 }
 
-// Only the calls of a stand-in are true of the step, and not its values, times or findings.
+// Strips a stand-in's bar of its values, times and findings, which are not those of the step shown.
 function onlyCalls(bar) {
   const style = bar.style.replace(/ (culprit|related)/, "");
   return { ...bar, style, remark: "", note: "", start: null };
@@ -95,7 +96,8 @@ function drawLanes({ lanes: ours, good }, isStandIn) {
   return toScale ? [...drawn, drawTimeAxis(span)] : drawn;
 }
 
-// A model's class may differ with its wrapper, so forward passes are left alone.
+// Labels the calls that only this run, or only the good run, makes. Forward passes are left alone,
+// since a model's class may differ with its wrapper.
 function noteUnmatched(ours, good) {
   for (const [bars, others, note] of [[ours, good, "new"], [good, ours, "only here"]]) {
     const known = new Set(others.map((bar) => bar.title));
