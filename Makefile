@@ -15,9 +15,7 @@ test: $(VENV)/.tools bytecode
 test-matrix: $(VENV)/.tools bytecode
 	$(BIN)/pytest -n auto --dist worksteal -m matrix
 
-# One call, so that both halves share their recordings.
-test-all: $(VENV)/.tools bytecode
-	$(BIN)/pytest -n auto --dist worksteal
+test-all: test test-matrix
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

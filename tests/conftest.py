@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,9 @@ settings.load_profile("repeatable")
 
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
+    """Where recordings are kept. With TEST_RECORDINGS, several calls of pytest share them."""
+    if "TEST_RECORDINGS" in os.environ:
+        return Path(os.environ["TEST_RECORDINGS"])
     base = tmp_path_factory.getbasetemp()
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 

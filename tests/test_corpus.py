@@ -1,4 +1,4 @@
-"""Scores every case of the corpus, by the measures of `make corpus`, in a quarter of its time.
+"""Scores every case of the corpus, by the measures of `make corpus`, in less time.
 
 Importing torch takes longer than most cases do. So the ranks are forked from one process and
 record with `ranktrace.record()`, and the commands that read a run are called in this process.
