@@ -184,12 +184,12 @@ def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) ->
         attempt = runner.attempt(
             recorded, start, WatchOptions(ops=False), "Reaching the step", amend=with_snapshot
         )
-        first = attempt.verification.first
-        is_equal = first is None or first.step >= plan.step
-        if not is_equal and attempt.verification.match != ReplayMatch.CLOSE:
+        first_divergence = attempt.verification.first
+        is_equal_before_step = first_divergence is None or first_divergence.step >= plan.step
+        if not is_equal_before_step and attempt.verification.match != ReplayMatch.CLOSE:
             continue
         if snapshots := _new_snapshots(attempt, snapshot_steps):
-            if not is_equal:
+            if not is_equal_before_step:
                 notes.append("The state before the step is close to the recorded one, not equal.")
             return ReplayStart(ReplayMethod.DRY_STEPS, start.seconds, snapshots)
     notes.append("The state before the step could not be rebuilt, so the run began anew.")
@@ -197,7 +197,7 @@ def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) ->
 
 
 def _steps_to_snapshot(plan: ReplayPlan) -> dict[int, int]:
-    """Return each rank's own count of the plan's step, or nothing if no state comes before it."""
+    """Return each rank's predicted number of the plan's step, or nothing for a first step."""
     if plan.step == 0:
         return {}
     steps = {}
@@ -222,7 +222,9 @@ def _new_snapshots(attempt: ReplayAttempt, steps: dict[int, int]) -> dict[int, R
     snapshots = {}
     for number, step in steps.items():
         first = next(e for e in recorded_ranks[number].events if e.predicted_step == step)
-        snapshots[number] = RankSnapshot(paths[number], first.seq - 1, first.step, step)
+        snapshots[number] = RankSnapshot(
+            paths[number], seq=first.seq - 1, step=first.step, predicted_step=step
+        )
     return snapshots
 
 
@@ -242,7 +244,7 @@ def _run_edited(runner: AttemptRunner, plan: ReplayPlan, start: ReplayStart) -> 
 
 
 def _step_to_halt_at(rank: Rank, last_step: int) -> int:
-    """Return the recorder's count of steps just after `last_step`."""
+    """Return the predicted step number just after `last_step`."""
     if last_step >= rank.step_count:
         if rank.ended_well:
             return sys.maxsize  # the script ends by itself

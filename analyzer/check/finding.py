@@ -18,18 +18,18 @@ class Severity(StrEnum):
 class Category(StrEnum):
     """The part of training that a rule is about. Settings can name one in place of its rules."""
 
-    REPLICA = "replica"
-    SYNC = "sync"
-    COLLECTIVE = "collective"
-    UPDATE = "update"
-    SCHEDULE = "schedule"
-    PRECISION = "precision"
-    NUMERICS = "numerics"
-    LOSS = "loss"
-    DATA = "data"
-    MODE = "mode"
-    CHECKPOINT = "checkpoint"
-    DETERMINISM = "determinism"
+    REPLICA = "replica"  # ranks that should be equal are not
+    SYNC = "sync"  # how gradients are averaged across ranks
+    COLLECTIVE = "collective"  # single collectives, and ranks that hang or end
+    UPDATE = "update"  # from the gradients to the weights
+    SCHEDULE = "schedule"  # learning rates over time
+    PRECISION = "precision"  # autocast, loss scaling and rounding
+    NUMERICS = "numerics"  # values that are not finite, or far too large or small
+    LOSS = "loss"  # how the loss is computed
+    DATA = "data"  # loaders, samplers and batches
+    MODE = "mode"  # train and eval mode
+    CHECKPOINT = "checkpoint"  # saving, loading and resuming
+    DETERMINISM = "determinism"  # seeds and random draws
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -89,7 +89,7 @@ def rule(
         silence_needs: Evidence without which finding nothing proves nothing. The check still
             runs, and the rule is listed as skipped if it finds nothing.
         explained_by: Names of rules that can find the cause of this rule's findings. A finding is
-            then listed under its cause, and not by itself.
+            then listed under its cause, and not by itself. A baseline rule may name a category.
         also_reads: Probes whose records the check reads, besides those that `gaps.py` lists for
             its category. A finding is withheld if one of them failed in its step.
         holds_despite_gaps: Whether a finding is certain even in a step whose trace has a gap.

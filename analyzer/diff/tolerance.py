@@ -1,4 +1,7 @@
-"""Decides which gaps between two runs count, and which are only rounding.
+"""Decides which differences between two runs count, and which are only rounding.
+
+A `TensorGap` is how far one tensor of the two runs is apart: its `size` is absolute, and its
+`distance` relative.
 
 The limits of step 0 are in `compare/tolerance.py`. This file says how they grow with the steps, and
 which tensors get more room. docs/diff.md explains both, under "Rounding or bug".
@@ -45,6 +48,10 @@ _TRAVEL_SHARE_OF_RANDOM_STEPS = 2.5
 # Chaos sets in earlier in some runs than in others, so noise is taken from this many steps later.
 _NOISE_LOOK_AHEAD = 2
 
+# In place of a tensor's name, these stand for all gradients or all weights, taken as one vector.
+_ALL_GRADIENTS = ""
+_ALL_WEIGHTS = None
+
 _Gaps = Mapping[str, TensorGap]
 
 
@@ -61,13 +68,13 @@ class WeightGap(NamedTuple):
 class RunNoise:
     """The distances between two good runs, by step. Each is the largest up to its step."""
 
-    gradients: list[dict[str, float]] = field(default_factory=list)  # "" is all as one vector
+    gradients: list[dict[str, float]] = field(default_factory=list)  # by name
     weights: list[float] = field(default_factory=list)
 
     def add_step(self, gradients: _Gaps, weights: _Gaps) -> None:
         """Append the gaps of the next step. Unknown distances are passed over."""
         distances = {name: gap.distance for name, gap in gradients.items()}
-        distances[""] = joint_distance(gradients.values())
+        distances[_ALL_GRADIENTS] = joint_distance(gradients.values())
         largest = dict(self.gradients[-1]) if self.gradients else {}
         for name, distance in distances.items():
             largest[name] = max(largest.get(name, 0.0), distance)  # a NaN never comes out larger
@@ -76,10 +83,13 @@ class RunNoise:
         self.weights.append(max(so_far, joint_distance(weights.values())))
 
     def limit(self, step: int, name: str | None) -> float:
-        """Return the limit on the distance of a gradient, or without a name of all weights."""
+        """Return the limit on the distance of one gradient, _ALL_GRADIENTS or _ALL_WEIGHTS."""
         index = min(step + _NOISE_LOOK_AHEAD, len(self.weights) - 1)
-        gradients = self.gradients[index]
-        seen = self.weights[index] if name is None else max(gradients.get(name, 0.0), gradients[""])
+        if name is None:  # _ALL_WEIGHTS
+            seen = self.weights[index]
+        else:
+            gradients = self.gradients[index]
+            seen = max(gradients.get(name, 0.0), gradients[_ALL_GRADIENTS])
         return max(DIFF_NOISE_MARGIN * seen, SKETCH_RESOLUTION)
 
 
@@ -99,13 +109,18 @@ class DiffTolerance:
     noise: RunNoise | None = None
 
     @property
+    def allows_rounding(self) -> bool:
+        """Whether the runs differ in a way that changes rounding, such as their layout."""
+        return bool(self.because)
+
+    @property
     def is_exact(self) -> bool:
         """Whether every bit counts."""
-        return not self.because and self.rtol is None and self.noise is None
+        return not self.allows_rounding and self.rtol is None and self.noise is None
 
     def limit(self, step: int) -> float:
         """Return the limit on the distance of all gradients together, or of an activation."""
-        return max(self._users_limit(step, ""), self._rounding(step).gradient)
+        return max(self._users_limit(step, _ALL_GRADIENTS), self._rounding(step).gradient)
 
     def describe(self) -> str:
         """Return the text that follows "Allowed for:"."""
@@ -114,7 +129,7 @@ class DiffTolerance:
         parts = []
         if self.noise:
             parts.append(f"{DIFF_NOISE_MARGIN} times the noise between the good runs")
-        if self.because:
+        if self.allows_rounding:
             parts.append(f"rounding in {self.precision}, since {self.because}")
         first = percent(self.limit(0))
         return f"{', or '.join(parts)} ({first} of a gradient at first, and growing)"
@@ -148,7 +163,7 @@ class DiffTolerance:
             return [name for name, weight in weights.items() if weight.gap.bits_differ]
         # Weights are held against the whole model, since one that began at zero has no scale.
         gaps = [weight.gap for weight in weights.values()]
-        users_limit = self._users_limit(step, None)
+        users_limit = self._users_limit(step, _ALL_WEIGHTS)
         if users_limit and joint_distance(gaps) <= users_limit:
             return []
         model_norm = math.hypot(*(gap.larger_norm for gap in gaps))
@@ -163,7 +178,9 @@ class DiffTolerance:
         is_small = math.prod(gap.shape) < _FEW_ELEMENTS and _is_nonzero_on_both(gap)
         least_share = _SHARE_OF_TYPICAL_NORM if is_small else SKETCH_RESOLUTION
         scale = max(gap.larger_norm, typical_norm * least_share)
-        if gap.size <= self._users_limit(step, name) * (scale if self.noise else gap.larger_norm):
+        # `--rtol` is relative to the tensor itself. Measured noise gets the same floor as rounding.
+        users_scale = scale if self.noise else gap.larger_norm
+        if gap.size <= self._users_limit(step, name) * users_scale:
             return False
         rounding = self._rounding(step)
         # The stricter limit on norms holds for a gap that is mostly one of scale.
@@ -176,7 +193,7 @@ class DiffTolerance:
         return self.rtol or 0.0
 
     def _rounding(self, step: int) -> RoundingLimits:
-        if not self.because:
+        if not self.allows_rounding:
             return RoundingLimits(0.0, 0.0, 0.0)
         first = DIFF_ROUNDING[self.precision]
         growth = _GRADIENT_GROWTH_IF_SMOOTH if self.is_smooth else _GRADIENT_GROWTH_WITH_KINKS
@@ -188,7 +205,7 @@ class DiffTolerance:
 
     def _weight_rounding(self, weight: WeightGap, model_norm: float, step: int) -> float:
         """Return the size of the largest gap that rounding explains in one weight."""
-        if not self.because:
+        if not self.allows_rounding:
             return 0.0
         from_sketches = SKETCH_RESOLUTION * model_norm
         # Storing the weight rounds it once in each step, and those errors add up as a random walk.
@@ -202,6 +219,7 @@ class DiffTolerance:
 
 
 def _is_nonzero_on_both(gap: TensorGap) -> bool:
+    # If one side is zero, the norms differ by all of the larger one.
     return gap.norm_change < gap.larger_norm
 
 

@@ -45,8 +45,8 @@ def check(run: Run) -> Iterator[Fault]:
     position = last_position(dead)
     sites = [Site(position.line)] if position.line else []
     if run.first_exception:
-        witness, exception = run.first_exception
-        sites += site(exception, f"rank {witness.number} lost it here")
+        failed_rank, exception = run.first_exception
+        sites += site(exception, f"rank {failed_rank.number} lost it here")
     yield Fault(
         step=dead.step_count,
         ranks=list(run.ranks),

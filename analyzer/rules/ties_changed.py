@@ -26,7 +26,9 @@ class _WeightCopy(NamedTuple):
     copy: TensorKey
 
 
-@baseline_rule("ties-changed", Category.UPDATE, explained_by=["checkpoint", "checkpoints-changed"])
+@baseline_rule(
+    "ties-changed", Category.UPDATE, explained_by=[Category.CHECKPOINT, "checkpoints-changed"]
+)
 def check(pair: RankPair) -> Iterator[Change]:
     """Weights that are one tensor in the good run are separate, or the reverse.
 
@@ -132,6 +134,7 @@ def _changed_copy(pair: RankPair) -> Change | None:
 def _copied_only_in(
     hashes: dict[TensorKey, int], other: dict[TensorKey, int]
 ) -> _WeightCopy | None:
+    """Return two weights that are equal in `hashes` and unequal in `other`, if there are any."""
     first_with_hash: dict[int, TensorKey] = {}
     for key, value in hashes.items():
         if key not in other:

@@ -8,7 +8,10 @@ rule can compare a pass's mode with its purpose:
             ...
 
 It is an inference. Sampling that keeps its input's shape, as diffusion does, counts as evaluation,
-and so does a rollout in reinforcement learning.
+and so does a rollout in reinforcement learning. A copy of the model that is evaluated in every step
+on fresh inputs, without a loader, counts as a teacher: a target network looks the same.
+
+`evaluations.py` answers a narrower question: where a trained model surely sees held-out data.
 """
 
 import math
@@ -55,7 +58,7 @@ def forward_purposes(rank: Rank, step: Step) -> dict[ForwardPass, ForwardPurpose
             purposes[forward] = ForwardPurpose.GENERATION
         elif forward in training.learning:
             purposes[forward] = ForwardPurpose.TRAINING
-        elif training.is_served_by(forward):
+        elif training.feeds_loss(forward):
             purposes[forward] = ForwardPurpose.TEACHER
         else:
             purposes[forward] = ForwardPurpose.EVALUATION
@@ -78,7 +81,7 @@ class _StepTraining:
         for forward in self.learning:
             self._inputs.update(forward.event.hashes(Role.INPUT).values())
 
-    def is_served_by(self, forward: ForwardPass) -> bool:
+    def feeds_loss(self, forward: ForwardPass) -> bool:
         """Return whether a pass that learns nothing is likely to feed the step's loss."""
         if not self._may_reach_loss(forward):
             return False
@@ -89,7 +92,7 @@ class _StepTraining:
             return not self._is_run_through_beforehand(source.loader_pass)
         if not self._inputs.isdisjoint(forward.event.hashes(Role.INPUT).values()):
             return True
-        return forward.model in model_copies(self._rank) and self._recurs(forward)
+        return forward.model in model_copies(self._rank) and self._recurs_with_other_inputs(forward)
 
     def _learning(self, forwards: list[ForwardPass]) -> set[ForwardPass]:
         models = self._learning_models({forward.model for forward in forwards})
@@ -105,8 +108,8 @@ class _StepTraining:
     def _learning_models(self, called: set[str]) -> set[str]:
         """Return the called models that get gradients, and that an optimizer trains.
 
-        A condition that no model meets is dropped: a framework may keep its gradients where the
-        trace does not show them, and an optimizer may hold master copies or be missing.
+        If either filter leaves no model, it is ignored: a framework may keep its gradients where
+        the trace does not show them, and an optimizer may hold master copies or be missing.
         """
         with_gradients: set[str] = set()
         for backward in self._step.of_kind(Kind.BACKWARD):
@@ -129,8 +132,11 @@ class _StepTraining:
             return False
         return loader_pass.start.step == self._step.number and batches[-1].event.seq < self._start
 
-    def _recurs(self, forward: ForwardPass) -> bool:
-        """Return whether the same line makes this call in a neighbouring step, as for targets."""
+    def _recurs_with_other_inputs(self, forward: ForwardPass) -> bool:
+        """Return whether the same line calls the model on other data in a neighbouring step.
+
+        Targets are computed anew for each batch, while an evaluation repeats its inputs.
+        """
         number = self._step.number
         call = forward.event
         for step in self._rank.steps[max(number - 1, 0) : number + 2]:
@@ -138,7 +144,7 @@ class _StepTraining:
                 continue
             for other in step.of_kind(Kind.FORWARD):
                 if other.subject == call.subject and other.stack == call.stack:
-                    return True
+                    return ForwardPass(other).data_hashes != forward.data_hashes
         return False
 
 

@@ -2,7 +2,8 @@
 
 A copy has parameters of the same shapes as its source, and no optimizer trains it. How its weights
 follow the source's tells its kind. The trace sees a model's weights when the model is called, so a
-copy that is never called is not found. A teacher with weights of its own is no copy.
+copy that is never called is not found. Nor is a frozen one whose weights the source never had in a
+call: it looks like a teacher with weights of its own, which is no copy.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 class CopyKind(StrEnum):
     """How a copy's weights follow those of its source."""
 
-    FROZEN = "frozen"  # it keeps weights that the source once had, as a reference policy does
+    FROZEN = "frozen"  # in every call it has the same weights, as a reference policy has
     PERIODIC = "periodic"  # it is overwritten with the source's weights, as a target network is
     MOVING_AVERAGE = "moving average"  # it changes, to values that the source never had
 

@@ -1,4 +1,7 @@
-"""What `--precision` has found, as text and as JSON. It comes from a capsule, also for a run."""
+"""Renders what `--precision` has found, as text and as JSON.
+
+The float64 comparison always runs on a capsule, so a run's step is first saved as one.
+"""
 
 from collections.abc import Iterator
 

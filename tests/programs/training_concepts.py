@@ -83,6 +83,16 @@ def validates(*, in_eval_mode=True, with_gradients=False):
                 model(inputs)
 
 
+def validates_a_copy_after_each_step():
+    model = Student()
+    average = copy.deepcopy(model).eval()
+    optimizer, held_out = adam(model), torch.randn(6, 4)
+    for _ in range(STEPS):
+        train(model, optimizer, 1)
+        with torch.no_grad():
+            average(held_out)
+
+
 def generates(*, with_cache):
     model = LanguageModel()
     optimizer = adam(model)
@@ -168,6 +178,7 @@ PROGRAMS = {
     "validates": validates,
     "validates_in_train_mode": lambda: validates(in_eval_mode=False),
     "validates_with_gradients": lambda: validates(with_gradients=True),
+    "validates_a_copy": validates_a_copy_after_each_step,
     "generates": lambda: generates(with_cache=False),
     "generates_with_cache": lambda: generates(with_cache=True),
     "recomputes": recomputes,

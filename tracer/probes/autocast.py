@@ -14,13 +14,15 @@ from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.torch_private.training import autocast_depth
 
-# For each line. One would not do, since the first forwards may be of models that did not change.
+# The most reports for each `with autocast` line. One is too few, since the first forward passes
+# may be of models that did not change.
 _MAX_REPORTS = 16
 
 
 def install(recorder: Recorder) -> None:
     """Observe the opening of autocast regions, and the clearing of their cache."""
     probe = _AutocastProbe(recorder)
+    # These calls are frequent and record no event, so they leave the commit to the next probe.
     intercept(recorder, torch.autocast, "__enter__", probe.enter_region, commit=False)
     intercept(recorder, torch, "clear_autocast_cache", probe.clear_cache, commit=False)
     recorder.hooks.before_batch_or_forward.append(probe.check_cache)
@@ -38,12 +40,12 @@ class _AutocastProbe:
     def enter_region(self, _autocast: object, /) -> Observation:
         if not autocast_depth() and self._recorder.backward is None:
             self._stack = current_stack()
-        yield from ()
+        yield from ()  # a probe must be a generator, but this one has nothing to do after the call
 
     def clear_cache(self) -> Observation:
         """torch calls this when the outermost region closes."""
         self._filled_in_step = None
-        yield from ()
+        yield from ()  # a probe must be a generator, but this one has nothing to do after the call
 
     def check_cache(self) -> None:
         """Record an event if the coming forward pass uses a cache from an earlier step."""

@@ -52,7 +52,7 @@ class _SnapshotSchedule:
         self._last_considered = 0  # the last step before which a snapshot could have been taken
         self._seconds_to_gather = 0.0
         self._fits = True
-        self._constants: UserNumbers = {}
+        self._first_numbers: UserNumbers = {}  # the user's variables; only changed ones are saved
         self._spare_memory = _SHARE_OF_FREE_MEMORY * free_memory() / ranks_on_this_host()
 
     def load_optimizer(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
@@ -69,7 +69,7 @@ class _SnapshotSchedule:
         if recorder.counter.is_ahead:
             return
         if self._first_step is None:
-            self._estimate_cost()
+            self._at_first_boundary()
         interval = every or self._interval()
         # Not `step % interval`: the count leaps over a step whose end the counter did not foresee.
         is_due = recorder.step // interval > self._last_considered // interval
@@ -77,14 +77,14 @@ class _SnapshotSchedule:
         if self._fits and (is_due or self._is_needed_now()):
             self._take()
 
-    def _estimate_cost(self) -> None:
-        """Measure a snapshot without copying it. By the first boundary, optimizers have state."""
+    def _at_first_boundary(self) -> None:
+        """Start the clock, and size up a snapshot without copying it: optimizers now have state."""
         recorder = self._recorder
         self._first_step = recorder.step
         self._first_time = time.monotonic()
-        self._constants = current_numbers(recorder)
+        self._first_numbers = current_numbers(recorder)
         bundle = TensorBundle()
-        gather_state(recorder, bundle, self._constants, self._size_limit)
+        gather_state(recorder, bundle, self._first_numbers, self._size_limit)
         self._seconds_to_gather = bundle.size / _GUESSED_BYTES_PER_SECOND
         self._check_room(bundle.size)
 
@@ -118,7 +118,7 @@ class _SnapshotSchedule:
     def _take(self) -> None:
         began = time.monotonic()
         bundle = TensorBundle()
-        state = gather_state(self._recorder, bundle, self._constants, self._size_limit)
+        state = gather_state(self._recorder, bundle, self._first_numbers, self._size_limit)
         self._check_room(bundle.size)
         if self._fits:
             take_snapshot(self._recorder, bundle, state)

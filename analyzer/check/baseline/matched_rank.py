@@ -26,8 +26,9 @@ from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-# Reading inputs is costly, and a few calls of each sort show their shapes, dtypes and scales.
-_EARLY_FORWARDS_OF_A_SORT = 8
+# Reading inputs is costly, and a few calls of one module, line and mode show their shapes,
+# dtypes and scales.
+_EARLY_FORWARDS_PER_SIGNATURE = 8
 # An optimizer that shards its state is among the first to be stepped.
 _OPTIMIZER_STEPS_SEARCHED = 8
 
@@ -42,7 +43,7 @@ class MatchedRank:
 
     def model(self, owner: str) -> str:
         """Return the current run's name for what this rank calls `owner`."""
-        shared = self.rank.shared_name(owner)
+        shared = self.rank.shared_name(owner)  # the label on which the ranks of its run agree
         return self.match.models.get(shared, shared)
 
     def key(self, key: TensorKey) -> TensorKey:
@@ -65,7 +66,11 @@ class MatchedRank:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """The steps that trained, and whose trace has no gap."""
+        """The steps that trained, and whose trace has no gap.
+
+        Those are the steps with a backward pass and an update. Failing that, they are the steps
+        with an update, and failing that the unfinished last step, if it has a backward pass.
+        """
         *finished, tail = self.rank.steps
         applied = [step for step in finished if step.ending != StepEnding.SKIPPED]
         steps = [step for step in applied if step.of_kind(Kind.BACKWARD)] or applied
@@ -98,9 +103,9 @@ class MatchedRank:
         for forward in self.forwards:
             details = forward.details
             mode = (details["grad"], details["autocast"], details["training"])
-            sort = (forward.subject, details["module"], forward.stack, mode)
-            seen[sort] += 1
-            if seen[sort] <= _EARLY_FORWARDS_OF_A_SORT:
+            signature = (forward.subject, details["module"], forward.stack, mode)
+            seen[signature] += 1
+            if seen[signature] <= _EARLY_FORWARDS_PER_SIGNATURE:
                 early.append(forward)
         return early
 
@@ -121,7 +126,10 @@ class MatchedRank:
 
     @cached_property
     def sharding(self) -> set[str]:
-        """Signs of the framework that divides the weights or the optimizer. Empty if none does."""
+        """Signs of the framework that divides the weights or the optimizer. Empty if none does.
+
+        The strings mean nothing by themselves: they only tell whether two runs are sharded alike.
+        """
         signs: set[str] = set()
         for weight in self.weights.values():
             signs.update(name for name in ("offsets", "start") if name in weight.tensor.layout)

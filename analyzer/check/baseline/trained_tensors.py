@@ -59,7 +59,8 @@ class TrainedTensors:
         for steps in self.trained_in.values():
             first = bisect(self.update_steps, min(steps))
             last = bisect(self.update_steps, max(steps))
-            if last - first + 1 > len(steps):
+            updates_spanned = last - first + 1
+            if updates_spanned > len(steps):
                 return True
         return False
 
@@ -106,17 +107,19 @@ def _value_series(matched: MatchedRank) -> list[list[_ValuesAfterStep]]:
     """
     series: dict[object, list[_ValuesAfterStep]] = defaultdict(list)
     for event in matched.rank.events:
+        # Any event but the update itself sees the values that the previous step left.
         step = event.step if event.kind == Kind.OPTIMIZER_STEP else event.step - 1
         for reading in event.readings:
             if reading.role not in _VALUE_ROLES:
                 continue
             if event.kind != Kind.EXIT:
-                reader = event.subject
+                read_by = event.subject
             elif _has_first_layouts(matched, event, reading):
-                reader = reading.owner  # so that it continues the series of the forward passes
+                read_by = reading.owner  # so that it continues the series of the forward passes
             else:
                 continue
-            series[reading.slot, reading.count, reader].append(_ValuesAfterStep(step, reading))
+            same_tensors = (reading.slot, reading.count)
+            series[same_tensors, read_by].append(_ValuesAfterStep(step, reading))
     return list(series.values())
 
 

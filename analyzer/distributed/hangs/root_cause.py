@@ -134,10 +134,10 @@ def find_dead_rank(run: Run) -> Rank | None:
 
     timed_out = False
     if run.first_exception:
-        witness, exception = run.first_exception
+        failed_rank, exception = run.first_exception
         if not is_lost_peer(exception):
             return None
-        timed_out = has_timed_out(witness)
+        timed_out = has_timed_out(failed_rank)
 
     if run.first_exception and not timed_out:
         # A connection closed. A rank that ended normally but too early explains that too.

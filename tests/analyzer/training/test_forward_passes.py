@@ -41,6 +41,10 @@ def test_validation_is_evaluation_in_any_mode(rank_of, name):
     assert first_evaluation(rank, where=lambda forward: True).event.step == 2
 
 
+def test_a_copy_that_gets_the_same_inputs_in_every_step_is_evaluated(rank_of):
+    assert purposes(rank_of("validates_a_copy"), 2) == ["evaluation", "training"]
+
+
 @pytest.mark.parametrize("name", ["generates", "generates_with_cache"])
 def test_decoding_token_by_token_is_generation(rank_of, name):
     assert purposes(rank_of(name), 1) == ["generation"] * 4 + ["evaluation", "training"]
