@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RANKS
 from ranktrace._analyzer.diff.sampling.partial_ranks import partial_rank
 from ranktrace._analyzer.diff.sampling.rank_tasks import behaviour_hash
 from ranktrace._analyzer.distributed.collectives import SAME_RESULT_FOR_ALL, ProcessGroupKey
@@ -69,6 +70,7 @@ class _ProfileBuilder:
         self._file = rank.file
         self._calls = index_of(rank).calls
         self._reader = self._calls.reader
+        self._hyperparameters = self._calls.hyperparameter_hashes(BETWEEN_RANKS.counts)
         # A rank with no steps, which only knows its models.
         self._models = partial_rank(task.number, self._calls, range(0))
 
@@ -89,7 +91,7 @@ class _ProfileBuilder:
         # The holders of shards are compared with those that hold shards of the same parameters.
         shard_names = self._tensor_names(self._first_updates(undeclared), sharded=True)
         behaviour = stable_hash(self._behaviour, shard_names)
-        hyperparameters = self._calls.hyperparameter_hashes[self._calls.places(Kind.OPTIMIZER_STEP)]
+        hyperparameters = self._hyperparameters[self._calls.places(Kind.OPTIMIZER_STEP)]
         unsharded_names = self._tensor_names(self._first_weights(undeclared), sharded=False)
         return RankProfile(
             hyperparameters=SharedValues(hyperparameters, behaviour, behaviour),
@@ -170,7 +172,7 @@ class _ProfileBuilder:
             coarse_count = len(buffers) + (len(parameters) if group.inferred else 0)
         elif group.inferred:
             parameters = self._hashes_of_named_tensors(readings, group.inferred)
-        hashes = np.concatenate([self._calls.hyperparameter_hashes[updates], parameters, buffers])
+        hashes = np.concatenate([self._hyperparameters[updates], parameters, buffers])
 
         # Readings are lined up by the collectives of the groups that contain all replicas.
         collectives = self._calls.collectives

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrace._analyzer.compare.calls import COMPARED_KINDS
+from ranktrace._analyzer.compare.hyperparameters import BETWEEN_RUNS
 from ranktrace._analyzer.diff.sampling.partial_runs import partial_run, with_stand_ins
 from ranktrace._analyzer.diff.sampling.rank_tasks import behaviour_hash, map_ranks, seconds_to_index
 from ranktrace._analyzer.diff.sampling.selection import MAX_MEASURED_RANKS
@@ -127,8 +128,10 @@ def _profile_pair(item: tuple[Tables, Tables]) -> _PairProfile:
         _, first_of_each_role = np.unique(readings["role"][rows], return_index=True)
         behaviour.append(rows[first_of_each_role])
         behaviour.append(np.flatnonzero(differs & has_role(readings, *_POSSIBLY_HARMLESS_ROLES)))
-        hyperparameters = (ours.calls.hyperparameter_hashes, theirs.calls.hyperparameter_hashes)
-        behaviour.append(np.flatnonzero(_differing(*hyperparameters, paired_calls))[:1].tolist())
+        our_groups = ours.calls.hyperparameter_hashes(BETWEEN_RUNS.counts)
+        their_groups = theirs.calls.hyperparameter_hashes(BETWEEN_RUNS.counts)
+        differing_groups = _differing(our_groups, their_groups, paired_calls)
+        behaviour.append(np.flatnonzero(differing_groups)[:1].tolist())
     begin_alike = a.first_weights() == b.first_weights()
     return _PairProfile(stable_hash(*behaviour), stable_hash(*values), begin_alike)
 

@@ -6,7 +6,7 @@ numbers may still differ, since collectives complete sooner or later.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -93,12 +93,17 @@ class CallTable:
         """Return the places at which calls of these kinds begin."""
         return np.flatnonzero(_has_kind(self._rows, *kinds) & (self._rows["phase"] != Phase.END))
 
-    @cached_property
-    def hyperparameter_hashes(self) -> np.ndarray:
-        """For each place, a hash of the optimizer's parameter groups; 0 at other calls."""
+    def hyperparameter_hashes(self, counts: Callable[[str], bool]) -> np.ndarray:
+        """Return, for each place, a hash of the optimizer's parameter groups; 0 at other calls.
+
+        `counts` picks the keys. It must be the comparison's own test: a key that the comparison
+        ignores would otherwise make ranks look different, and hide those that are.
+        """
         places = self.places(Kind.OPTIMIZER_STEP)
         hashes = np.zeros(len(self.seqs), np.uint64)
-        hashes[places] = self.reader.map_texts(self._rows["details"][places], _param_groups_hash)
+        hashes[places] = self.reader.map_texts(
+            self._rows["details"][places], lambda text: _param_groups_hash(text, counts)
+        )
         return hashes
 
     @cached_property
@@ -175,17 +180,17 @@ def _is_in_background(rows: Columns) -> np.ndarray:
     return mask
 
 
-def _deciding_details_hash(details_json: str) -> int:
-    return _details_hashes(details_json)[0]
-
-
-def _param_groups_hash(details_json: str) -> int:
-    return _details_hashes(details_json)[1]
-
-
 @lru_cache(1 << 14)  # ranks mostly have the same texts, so a worker parses each once
-def _details_hashes(details_json: str) -> tuple[int, int]:
+def _deciding_details_hash(details_json: str) -> int:
     details = json.loads(details_json or "{}")
     deciding = [details.get(key) for key in _DECIDING_DETAILS]
     deciding.append(reaches_inputs(details.get("nodes", ())))
-    return stable_hash(deciding), stable_hash(details.get("groups"))
+    return stable_hash(deciding)
+
+
+@lru_cache(1 << 14)
+def _param_groups_hash(details_json: str, counts: Callable[[str], bool]) -> int:
+    groups = []
+    for group in json.loads(details_json or "{}").get("groups", ()):
+        groups.append({key: value for key, value in group.items() if counts(key)})
+    return stable_hash(groups)

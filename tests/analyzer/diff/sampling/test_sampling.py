@@ -94,6 +94,23 @@ def test_without_a_majority_the_inputs_of_all_ranks_are_added_up(many_ranks):
     assert (printed["first"]["blame"], len(read) <= 4) == (list(HALF), True)
 
 
+def test_labels_that_differ_on_every_rank_do_not_hide_a_wrong_rate(make_run):
+    def program(rank):
+        plain_call = rank.call
+
+        def call_with_label(kind, *arguments, **details):
+            if "groups" in details:
+                label = {"name": f"shard{rank.number}"}
+                details["groups"] = [group | label for group in details["groups"]]
+            return plain_call(kind, *arguments, **details)
+
+        rank.call = call_with_label
+        ManyRanks("shards", {"rate": (4, [9])})(rank)
+
+    first = sampled((make_run(program, RANKS).path, None))[0]["first"]
+    assert (first["step"], first["kind"], first["blame"]) == (4, "hyperparameter", [9])
+
+
 def test_the_rate_of_one_holder_of_shards(many_ranks):
     first = sampled((many_ranks("shards", {"rate": (4, [7])}), None))[0]["first"]
     assert (first["step"], first["kind"], first["blame"]) == (4, "hyperparameter", [7])
