@@ -18,7 +18,7 @@ from ranktrace._tracer.format.vocabulary import Kind
 _DROPOUT_FUNCTION = re.compile("dropout|attention|lstm|gru|rnn")
 # Monte Carlo dropout runs an input this often. A test of whether evaluation repeats takes fewer.
 _MIN_MONTE_CARLO_SAMPLES = 5
-# The fault shows in every call, so the first ones are enough, and a long run costs no more.
+# The fault shows in every call, so the first ones are enough. Each costs a read.
 _MAX_CALLS_CHECKED = 1000
 
 

@@ -20,7 +20,7 @@ _LARGEST_USUAL_LIMIT = 10
 _LARGE_SCALE = 256
 # A limit of at least the scale over this is too large to be meant for plain gradients.
 _SCALE_OVER_MULTIPLIED_LIMIT = 16
-# A clip that finds the backward's norm, to within 16-bit rounding, saw the same gradients.
+# A clip that finds the backward's norm, within this loose bound, saw the same gradients.
 _SAME_NORM_TOLERANCE = 0.05
 # Gradients that were clipped to one limit have the same norm, to within float32 rounding.
 _SAME_LIMIT_TOLERANCE = 1e-5

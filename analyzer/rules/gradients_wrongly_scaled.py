@@ -20,7 +20,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # A wrong divisor is there from the start, so the first steps are enough.
 _STEPS_SEARCHED = 8
-# The factor is measured from sketches, so it matches the number of ranks only to within this.
+# Room for rounding, when the factor is compared with the number of ranks.
 _FACTOR_TOLERANCE = 0.02
 
 

@@ -25,7 +25,7 @@ from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.vocabulary import Kind
 
-# Further differences of one group would lengthen the finding without changing its fix.
+# Keeps the finding short. Further differences of one group are not shown.
 _MAX_DIFFERENCES_PER_GROUP = 2
 # How far a learning rate that the user has written down may be from the good run's.
 _FIXED_RATE_TOLERANCE = 1e-3

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, rule
+from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
@@ -67,7 +68,7 @@ def check(run: Run) -> Iterator[Fault]:
     """
     numbers: set[int] = set()
     for rank in run.ranks.values():
-        numbers.update(non_finite_steps(rank))
+        numbers.update(_non_finite_steps(rank))
     if not numbers:
         return
     # A guard that drops half of the steps or more no longer handles an occasional bad batch.
@@ -124,3 +125,8 @@ def _aftermath(rank: Rank, number: int) -> _Aftermath:
     consequence = f"From here on {counted(skipped, 'step')} made no update." if skipped else ""
     recovers = any(not update.skipped and update.step > number for update in later)
     return _Aftermath(consequence, Severity.WARNING if recovers else None)
+
+
+@rank_summary  # in this file, so that workers skip it when the rule is turned off
+def _non_finite_steps(rank: Rank) -> list[int]:
+    return non_finite_steps(rank)

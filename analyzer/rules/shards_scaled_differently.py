@@ -20,7 +20,7 @@ from ranktrace._analyzer.trace.steps import Step
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind
 
-# Factors are measured from sketches, so two differ only if they are further apart than this.
+# Two factors differ only if they are further apart than this, which leaves room for rounding.
 _MIN_FACTOR_RATIO = 1.02
 # The quick search for suspect steps has a lower bar, so that its rounding loses none.
 _MIN_SUSPECT_RATIO = math.sqrt(_MIN_FACTOR_RATIO)

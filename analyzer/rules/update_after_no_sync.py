@@ -6,8 +6,10 @@ from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.ddp.unsynchronised import UnsyncedCause, unsynced_gradients
+from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.sites import site, site_of_first
+from ranktrace._analyzer.trace.sites import site
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -31,7 +33,6 @@ def check(run: Run) -> Iterator[Fault]:
     """
     for unsynced in unsynced_gradients(run, UnsyncedCause.NO_SYNC):
         forward = unsynced.culprit.wrapper_calls[-1]
-        blocks = [block for block in unsynced.rank.of_kind(Kind.NO_SYNC) if block.spans(forward)]
         update = unsynced.point.by_rank[unsynced.rank.number].event
         yield Fault(
             step=unsynced.step,
@@ -40,10 +41,18 @@ def check(run: Run) -> Iterator[Fault]:
             message="The last forward pass before the update ran under no_sync(), "
             "so each rank applied its own gradients.",
             sites=[
-                *site_of_first(blocks),
+                *site(_no_sync_block_around(forward, unsynced.rank)),
                 *site(forward, "the last forward pass"),
                 *site(update, "the update"),
             ],
             consequence=unsynced.consequence,
             remedy="Run each step's last micro-batch outside no_sync(), forward and backward.",
         )
+
+
+def _no_sync_block_around(forward: Event, rank: Rank) -> Event | None:
+    # Stop at the first: going through all blocks would load every step of a large run.
+    for block in rank.of_kind(Kind.NO_SYNC):
+        if block.spans(forward):
+            return block
+    return None

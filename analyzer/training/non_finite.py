@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.events import BackwardEvent, Event, between, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step, StepEnding
@@ -40,7 +39,6 @@ class NonFiniteOrigin(NamedTuple):
     loss: float | None = None  # if it is the loss that is non-finite
 
 
-@rank_summary
 def non_finite_steps(rank: Rank) -> list[int]:
     """Return the steps whose loss is not finite, or that make a weight non-finite."""
     return [step.number for step in rank.steps if _is_non_finite(rank, step)]

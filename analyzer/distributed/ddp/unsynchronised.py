@@ -110,12 +110,21 @@ class _BackwardHistory:
 
     def up_to(self, seq: int) -> list[DdpBackward]:
         """Return those that began no later than a sequence number."""
+        count = self._count_up_to(seq)
+        return self._read[:count]
+
+    def last_up_to(self, seq: int) -> DdpBackward | None:
+        """Return the last of `up_to(seq)`, without copying a list that grows with the run."""
+        count = self._count_up_to(seq)
+        return self._read[count - 1] if count else None
+
+    def _count_up_to(self, seq: int) -> int:
         while not self._read or self._read[-1].backward.seq <= seq:
             following = next(self._unread, None)
             if following is None:
                 break
             self._read.append(following)
-        return self._read[: bisect.bisect(self._read, seq, key=lambda each: each.backward.seq)]
+        return bisect.bisect(self._read, seq, key=lambda each: each.backward.seq)
 
 
 @cached
@@ -141,12 +150,14 @@ def _first_of_each_cause(drift: ReplicaDrift) -> Iterator[UnsyncedGradients]:
         for number, (rank, event, reading) in point.by_rank.items():
             if number not in histories:
                 histories[number] = _BackwardHistory(rank, reading.owner)
-            backwards = histories[number].up_to(event.position(point.role))
+            position = event.position(point.role)
+            last = histories[number].last_up_to(position)
             # A communication hook decides for itself what the ranks share.
-            if not backwards or any(call.details["hook"] for call in backwards[-1].wrapper_calls):
+            if last is None or any(call.details["hook"] for call in last.wrapper_calls):
                 continue
-            for cause, affected in _group_by_cause(backwards[-1], names, point).items():
+            for cause, affected in _group_by_cause(last, names, point).items():
                 if cause not in reported and not explained.issuperset(affected):
+                    backwards = histories[number].up_to(position)
                     culprit = _earliest_with_cause(backwards, cause, affected[0], point)
                     yield UnsyncedGradients(cause, drift, point, affected, rank, culprit)
                 reported.add(cause)

@@ -11,7 +11,8 @@ from ranktrace._analyzer.trace.events import CollectiveEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format.vocabulary import CollectiveProgress, Kind
 
-# The watchdog records which calls a device has reached once the host has been quiet for this long.
+# The watchdog records which calls a device has reached at its first beat after a quiet second.
+# This is that delay, with a margin.
 _PROGRESS_KNOWN_AFTER_SECONDS = 5
 
 
