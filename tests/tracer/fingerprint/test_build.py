@@ -12,18 +12,15 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 
-# As inside training: by path, under another name.
 PROBE = """
-import importlib, importlib.util, sys
+import sys
 import numpy as np
-spec = importlib.util.spec_from_file_location("_private", sys.argv[1] + "/tracer/__init__.py")
-sys.modules["_private"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["_private"])
-native = importlib.import_module("_private.fingerprint.native")
-reference = importlib.import_module("_private.fingerprint.reference")
+sys.path.insert(0, sys.argv[1])
+from ranktrace._tracer.fingerprint import native, reference
+assert native.__file__.startswith(sys.argv[1])
 values = np.array([3, 4, np.nan], dtype=np.float32)
 if native.available():
-    jobs = native.Jobs([(3, 0, *native.PLAIN_LAYOUT)], tiny=1)
+    jobs = native.KernelJobs([(3, 0, *native.PLAIN_LAYOUT)], tiny=1)
     row = np.frombuffer(jobs.run([values.ctypes.data])[0], native.FINGERPRINT)[0]
 else:
     row = reference.fingerprint(values)
@@ -63,7 +60,8 @@ def install(wheel, folder):
 def source(tmp_path):
     folder = tmp_path / "source"
     built = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(ROOT / "tracer", folder / "tracer", ignore=built)
+    for name in ("ranktrace", "tracer", "analyzer", "replay"):
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -75,7 +73,11 @@ def test_a_wheel_from_the_sdist_has_a_sound_kernel_even_under_fast_math(source, 
     [unpacked] = (tmp_path / "sdist").iterdir()
     wheel = build("wheel", unpacked, CFLAGS="-Ofast -ffast-math")
     assert "-cp311-abi3-" in wheel.name
-    assert has_kernel(install(wheel, tmp_path / "installed"))
+    installed = install(wheel, tmp_path / "installed")
+    assert has_kernel(installed)
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == [
+        "ranktrace"
+    ]
 
 
 def test_without_a_compiler_the_wheel_works_on_the_reference(source, tmp_path):
