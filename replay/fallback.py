@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ranktrace._analyzer.compare.tolerance import REPLAY_POSSIBLE_ROUNDING
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.exactness import first_disagreement
 from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.single_rank import single_rank_starts
@@ -19,7 +20,6 @@ from ranktrace._replay.planning.starts import (
     is_affordable,
 )
 from ranktrace._replay.result import ReplayMethod
-from ranktrace._replay.verify import first_disagreement
 
 # A first difference of these kinds means that dry steps left the loop at another place.
 _POSITION_KINDS = ("call", "batch", "hyperparameter")

@@ -39,16 +39,18 @@ class Forker:
             text=True,
         )
 
-    def run(self, *words, cwd, ranks=1, record_into=None):
+    def run(self, *words, cwd, ranks=1, record_into=None, experiments=None):
         """As `python WORDS` would, under torchrun if there are several ranks.
 
-        With `record_into`, the whole script runs inside `ranktrace.record()` of that folder.
+        With `record_into`, the whole script runs inside `ranktrace.record()` of that folder. If
+        `experiments` holds options of `experimenting`, it runs inside that.
         """
         words = [str(word) for word in words]
         variables = [environment(**each) for each in _places(ranks)]
         with tempfile.TemporaryDirectory() as scratch:
             outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
-            request = [words, str(cwd), variables, [str(path) for path in outputs], record_into]
+            recording = [record_into, experiments]
+            request = [words, str(cwd), variables, [str(path) for path in outputs], recording]
             print(json.dumps(request), file=self._server.stdin, flush=True)
             status = int(self._server.stdout.readline())
             return subprocess.CompletedProcess(words, status, *(p.read_text() for p in outputs))
@@ -73,22 +75,26 @@ def serve():
         importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:
-        words, cwd, variables, outputs, record_into = json.loads(line)
+        words, cwd, variables, outputs, recording = json.loads(line)
         children = set()
         for own in variables:
             if not (pid := os.fork()):
                 _become_a_rank(cwd, own, outputs)
                 sys.argv, sys.orig_argv = words, [sys.executable, *words]
                 sys.path[0] = os.path.dirname(words[0])
-                return words[0], _recording(record_into)
+                return words[0], _recording(*recording)
             children.add(pid)
         print(_wait_for(children), flush=True)
     os._exit(0)
 
 
-def _recording(folder):
+def _recording(folder, experiments):
     if folder is None:
         return contextlib.nullcontext()
+    if experiments is not None:
+        from tests.experimenting import experimenting
+
+        return experimenting(folder, **experiments)
     import ranktrace
 
     return ranktrace.record(folder)

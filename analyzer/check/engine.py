@@ -240,7 +240,7 @@ def _nest_under_causes(findings: list[Finding], rules: dict[str, Rule]) -> list[
     for index in reversed(range(len(ordered))):
         finding = ordered[index]
         for other in effects:
-            if other != index and _explains(ordered[other], finding, rules[finding.rule]):
+            if other != index and _explains(ordered[other], finding, rules):
                 effects[other] += [finding, *effects.pop(index)]
                 break
 
@@ -250,10 +250,10 @@ def _nest_under_causes(findings: list[Finding], rules: dict[str, Rule]) -> list[
     return causes
 
 
-def _explains(cause: Finding, effect: Finding, effects_rule: Rule) -> bool:
+def _explains(cause: Finding, effect: Finding, rules: dict[str, Rule]) -> bool:
+    comes_first = cause.rule in rules[effect.rule].explained_by and cause.step <= effect.step
     return (
-        cause.rule in effects_rule.explained_by
-        and cause.step <= effect.step
+        (comes_first or effect.rule in rules[cause.rule].explains)
         and (cause.is_alarm or not effect.is_alarm)
         and not set(cause.ranks).isdisjoint(effect.ranks)
     )

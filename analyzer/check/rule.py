@@ -59,6 +59,8 @@ class Rule:
     silence_needs: tuple[Need, ...] = ()
     also_reads: frozenset[Probe] = frozenset()
     holds_despite_gaps: bool = False
+    # For an experiment: the rules whose findings are effects of its own, whatever their steps.
+    explains: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:

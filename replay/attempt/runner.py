@@ -18,6 +18,7 @@ from ranktrace._replay.attempt.debugger_relay import debugger_relay
 from ranktrace._replay.attempt.process import CommandOptions, CommandOutcome, run_command
 from ranktrace._replay.attempt.progress import ReplayProgress
 from ranktrace._replay.capsule.index import CapsuleOrigin
+from ranktrace._replay.exactness import Verification, restore_event, verify
 from ranktrace._replay.mailbox import AgentConfig, AgentReport, Mailbox, MailTopic, WatchOptions
 from ranktrace._replay.planning.leftovers import HiddenFiles
 from ranktrace._replay.planning.plan import ReplayPlan
@@ -29,7 +30,6 @@ from ranktrace._replay.planning.single_rank import (
 )
 from ranktrace._replay.planning.starts import ReplayStart
 from ranktrace._replay.result import ReplayMatch
-from ranktrace._replay.verify import Verification, restore_event, verify
 from ranktrace._replay.watchers.records import ObservedOp
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError

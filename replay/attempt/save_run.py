@@ -8,7 +8,7 @@ from typing import Any
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._replay.attempt.runner import ReplayAttempt
-from ranktrace._replay.verify import restore_event
+from ranktrace._replay.exactness import restore_event
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.permissions import OWNER, mode_for_traces

@@ -15,13 +15,13 @@ from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import some_of, span_of_ranks
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.exactness import first_disagreement, is_contribution
 from ranktrace._replay.fallback import FallbackOutcome
 from ranktrace._replay.fault import FaultKind, ReplayFault
 from ranktrace._replay.isolate.differing_op import DifferingOp, first_differing_ops
 from ranktrace._replay.isolate.unrecorded_inputs import unrecorded_inputs
 from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.starts import estimate_start
-from ranktrace._replay.verify import first_disagreement, is_contribution
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # A first difference in one of these came from outside the computation.

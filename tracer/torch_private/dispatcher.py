@@ -3,12 +3,13 @@
 The probe of collectives taps operators, and the level `op` uses a dispatch mode.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 
@@ -78,6 +79,13 @@ def set_lowest_dispatch_mode(mode: DispatchMode, present: bool) -> None:
     for other in reversed(popped):
         if other is not mode:
             _C._push_on_torch_dispatch_stack(other)
+
+
+@contextlib.contextmanager
+def modes_and_autocast_off() -> Iterator[None]:
+    """Run ops as they are written. Subclasses still work, and so does a mode entered inside."""
+    with _disable_current_modes(), _C._DisableAutocast():
+        yield
 
 
 def is_faking() -> bool:

@@ -1,0 +1,11 @@
+"""What experiments are run on. Each folder observes one kind of subject in the replayed step.
+
+A folder's `observer.py` has `install(recorder, examine)`, which returns an `Observer`: see
+`verify/experiment.py`. All of this runs inside training, and imports only the standard library,
+NumPy and torch.
+
+- `backward/`  A backward pass, with a tape of the ops that computed its loss.
+- `compiled/`  A call of compiled code, beside the same call without `torch.compile`.
+- `update/`    An optimizer's update, with the weights, gradients and state from before it.
+- `saved/`     What the job has just saved, beside the model that it has trained.
+"""
