@@ -95,6 +95,9 @@ class ModelDetails(_WithClass):
     variable: NotRequired[
         Annotated[str | None, "The program's name for it. Release 0.1.0 lacks this key."]
     ]
+    watched: NotRequired[
+        Annotated[bool, "`unwritten` and `untrained` events are recorded, unlike in release 0.1.0"]
+    ]
 
 
 class ParametersChangedDetails(TypedDict):
@@ -109,6 +112,29 @@ class ConvertDetails(_WithClass):
 
     dtypes: Annotated[list[str], "The dtypes of its parameters afterwards"]
     untied: Annotated[list[list[str]], "The groups of names that no longer share one parameter"]
+
+
+class ShardDetails(TypedDict):
+    """Hybrid sharding."""
+
+    mesh: Annotated[list[int], "The number of replicas, and of shards in each"]
+
+
+class UnwrittenDetails(TypedDict):
+    """A parameter or buffer that was allocated without values, and has not been written since."""
+
+    name: Annotated[str, "Its name in the model"]
+    origin: Annotated[str, "`constructor`, or `materialised` if it replaced a tensor"]
+    read: Annotated[bool | None, "Whether the program used it; null if compiled code may have"]
+
+
+class UntrainedDetails(TypedDict):
+    """What became of a model's untrained parameters since the recorder last looked."""
+
+    written: Annotated[list[str], "Those that were written in place"]
+    shared: Annotated[
+        list[list[str]], "The name of each that is an alias, and the trained model and name"
+    ]
 
 
 class ModeDetails(_WithClass):
