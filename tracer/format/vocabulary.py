@@ -33,6 +33,8 @@ class Phase(IntEnum):
 class Role(StrEnum):
     """What a tensor was to the event at which it was read. Listed in the order of a step."""
 
+    ALLOCATED = "allocated"  # whatever the memory of an uninitialised tensor held
+    INSPECTED = "inspected"  # a parameter or buffer that was read apart from any call
     LOADED = "loaded"
     RNG_BEFORE = "rng_before"
     BATCH = "batch"
@@ -333,6 +335,28 @@ class Kind(str, Generic[Details, Outcome]):
         types.CallOutcome,
         "A call such as `to` or `half` changes dtypes or unties parameters.",
         subject="model",
+    )
+    SHARD = KindSpec(
+        "shard",
+        types.ShardDetails,
+        types.CallOutcome,
+        "`fully_shard` is first called on a mesh that also replicates.",
+    )
+    UNWRITTEN = KindSpec(
+        "unwritten",
+        types.UnwrittenDetails,
+        types.CallOutcome,
+        "A model in use has a tensor that torch has not written. The stack is its allocation's.",
+        subject="model",
+        roles=[Role.ALLOCATED, Role.INSPECTED],
+    )
+    UNTRAINED = KindSpec(
+        "untrained",
+        types.UntrainedDetails,
+        types.CallOutcome,
+        "Parameters that nothing trains were written, or share memory with trained ones.",
+        subject="model",
+        roles=[Role.INSPECTED],
     )
     MODE = KindSpec(
         "mode",
