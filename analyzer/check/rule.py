@@ -32,6 +32,7 @@ class Probe(StrEnum):
     DATA = "data"
     DDP = "ddp"
     ENDING = "ending"
+    INPUT_SOURCES = "input_sources"
     MODULES = "modules"
     OPTIMIZERS = "optimizers"
     PARAMETERS = "parameters"
