@@ -50,6 +50,8 @@ _METADATA_KINDS = (
     Kind.MODEL,
     Kind.OPTIMIZER,
     Kind.SCHEDULER,
+    Kind.SCHEDULER_ATTACHED,
+    Kind.INPUT_SOURCE,
     Kind.SCALER,
     Kind.SAMPLER,
     Kind.GRAPH,
