@@ -174,6 +174,13 @@ class ForwardOutcome(CallOutcome, total=False):
     unread: _UnreadClasses
 
 
+class InputSourceDetails(TypedDict):
+    """What the program's variables say about a model's first input."""
+
+    remade: Annotated[bool, "A variable holds it, and none of its length was there a step ago"]
+    parts: Annotated[int, "If so, how often it fits into a tensor that it was taken from, or 0"]
+
+
 class LayerCounts(NamedTuple):
     """How many layers of one type were in each mode during a forward pass."""
 
@@ -271,6 +278,7 @@ class OptimizerDetails(_WithClass):
     parameters: Annotated[list[list[list[str]]], "For each group, its parameters' model and name"]
     repeated: Annotated[list[list[str]], "The model and name of each parameter that is in it twice"]
     states: Annotated[int, "How many parameters have state already"]
+    custom: NotRequired[Annotated[bool, "Whether its `step` is defined outside torch"]]
 
 
 class OptimizerStepDetails(TypedDict):
@@ -295,6 +303,15 @@ class SchedulerDetails(TypedDict):
     classes: Annotated[list[str], "Its class, and those of the schedulers inside it"]
     position: Annotated[float | None, "Its `last_epoch`"]
     numbers: NotRequired[Annotated[list[int], "The whole numbers that its rate function holds"]]
+
+
+class SchedulerAttachedDetails(_WithClass):
+    """The last scheduler that was made for an optimizer, as its constructor left it."""
+
+    horizon: Annotated[int | None, "The number of steps that the schedule was laid out for"]
+    period: Annotated[int | None, "Its `step_size`, its `T_0` or its first milestone"]
+    numbers: Annotated[list[int], "The whole numbers that its rate function holds"]
+    constant: Annotated[bool, "Whether it is known that it would never change the rate"]
 
 
 class SchedulerStepDetails(TypedDict):
