@@ -44,6 +44,7 @@ class Role(StrEnum):
     INPUT = "input"
     PLAIN_INPUT = "plain_input"
     SAMPLE = "sample"
+    OTHER_BATCH = "other_batch"  # a variable that has the size and dtype of a model's input
     INNER_INPUT = "inner_input"
     INNER_OUTPUT = "inner_output"
     OUTPUT = "output"
@@ -132,6 +133,13 @@ class Kind(str, Generic[Details, Outcome]):
             Role.RNG_BEFORE,
             Role.RNG_AFTER,
         ],
+    )
+    INPUT_SOURCE = KindSpec(
+        "input_source",
+        types.InputSourceDetails,
+        types.CallOutcome,
+        "Where a forward pass's first input comes from, in steps 1 to 3 if no loader feeds them.",
+        roles=[Role.OTHER_BATCH],
     )
     BACKWARD = KindSpec(
         "backward",
@@ -307,6 +315,13 @@ class Kind(str, Generic[Details, Outcome]):
         types.CallOutcome,
         "Introduces a scheduler. The stack is its constructor's.",
         subject="scheduler",
+    )
+    SCHEDULER_ATTACHED = KindSpec(
+        "scheduler_attached",
+        types.SchedulerAttachedDetails,
+        types.CallOutcome,
+        "An optimizer that steps has a scheduler. The stack is the scheduler's constructor's.",
+        subject="optimizer",
     )
     SCALER = KindSpec(
         "scaler",
