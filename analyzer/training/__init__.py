@@ -7,6 +7,7 @@
 | Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
 | Forward passes | `forward_passes` (modes), `forward_purpose`, `evaluations` |
 | Models | `models`, `model_copies` (EMA, target, reference), `checkpoints` |
+| Saving and resuming | `saved_weights`, `resumes`, `restored_state`, `resumed_data` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
 | Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
