@@ -320,6 +320,7 @@ class SchedulerStepDetails(TypedDict):
     optimizer: _OptimizerLabel
     has_argument: Annotated[bool, "Whether it was given an epoch or a metric"]
     horizon: Annotated[int | None, "The number of steps that the schedule was laid out for"]
+    metric: NotRequired[Annotated[float, "What a ReduceLROnPlateau was given, if on the host"]]
 
 
 class SchedulerStepOutcome(CallOutcome, total=False):
@@ -440,6 +441,26 @@ class CheckpointFileDetails(TypedDict):
     aliased: NotRequired[
         Annotated[bool, "When saving: whether a model's state still is its live parameters"]
     ]
+
+
+class SaveTensorsDetails(TypedDict):
+    """An object that is serialised."""
+
+    path: Annotated[str, "The absolute path of the file or folder; empty for a buffer"]
+    numbers: Annotated[list[float], "The first plain floats in it, outside optimizers' states"]
+    complete: Annotated[bool, "Whether all of its tensors could be found and read"]
+
+
+class OptimizerStateDetails(TypedDict):
+    """An optimizer whose state is taken, or has been restored."""
+
+    restored: Annotated[bool, "True at its first step after a load, and false at `state_dict`"]
+
+
+class DecisionDetails(TypedDict):
+    """A callback that keeps the best checkpoint, or stops training early."""
+
+    metric: Annotated[str, "The name of the metric that it monitors"]
 
 
 # Randomness and numerical settings
