@@ -64,6 +64,9 @@ class Role(StrEnum):
     UPDATED_WEIGHT = "updated_weight"
     UPDATED_BUFFER = "updated_buffer"
     OPTIMIZER_STATE = "optimizer_state"
+    OPTIMIZER_PARAMETER = "optimizer_parameter"
+    METRIC = "metric"
+    SAVED = "saved"
     RNG_AFTER = "rng_after"
 
 
@@ -424,6 +427,38 @@ class Kind(str, Generic[Details, Outcome]):
     )
     LOAD_FILE = KindSpec(
         "load_file", types.CheckpointFileDetails, types.CallOutcome, "A call of `torch.load`."
+    )
+    SAVE_TENSORS = KindSpec(
+        "save_tensors",
+        types.SaveTensorsDetails,
+        types.CallOutcome,
+        "What is serialised once training has begun, be it to a file or to a buffer.",
+        subject="`torch.save`, `safetensors` or `distributed checkpoint`",
+        roles=[Role.SAVED, Role.OPTIMIZER_STATE],
+    )
+    OPTIMIZER_STATE = KindSpec(
+        "optimizer_state",
+        types.OptimizerStateDetails,
+        types.CallOutcome,
+        "What an optimizer holds when its `state_dict` is taken, and at its first step after a "
+        "load. Of each parameter's state, one tensor is read.",
+        subject="optimizer",
+        roles=[Role.OPTIMIZER_PARAMETER, Role.OPTIMIZER_STATE],
+    )
+    METRIC = KindSpec(
+        "metric",
+        types.NoDetails,
+        types.CallOutcome,
+        "Introduces a metric that a callback monitors. The stack is that of the line that logs it.",
+        subject="metric",
+    )
+    DECISION = KindSpec(
+        "decision",
+        types.DecisionDetails,
+        types.CallOutcome,
+        "A callback decides by a metric whether to save or stop. The stack is its constructor's.",
+        subject="callback",
+        roles=[Role.METRIC],
     )
     WARNING = KindSpec(
         "warning",
