@@ -1,8 +1,8 @@
 """The public Python API: read a run, or annotate one from inside. `trace record` needs none of it.
 
-`open_run`, `check`, `diff` and `replay` import no torch, and are loaded when first used. Outside a
-recording, `log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay in a
-program.
+`open_run`, `check`, `verify`, `diff` and `replay` import no torch, and are loaded when first used.
+Outside a recording, `log`, `mark_step`, `pause` and `declare_replicas` do nothing, so they can stay
+in a program.
 """
 
 import contextlib as _contextlib
@@ -28,6 +28,7 @@ _LAZY_NAMES_BY_MODULE = {
     ),
     "ranktrace._api.replays": ("Fault", "Replay", "replay"),
     "ranktrace._api.testing": ("TrainingTrace",),
+    "ranktrace._api.verifying": ("verify",),
 }
 
 if _TYPE_CHECKING:
@@ -49,6 +50,7 @@ if _TYPE_CHECKING:
     from ranktrace._api.testing import (
         TrainingTrace as TrainingTrace,  # not in __all__: it needs pytest
     )
+    from ranktrace._api.verifying import verify
 else:
 
     def __getattr__(name: str) -> _Any:
@@ -80,6 +82,7 @@ __all__ = [
     "pause",
     "record",
     "replay",
+    "verify",
 ]
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranktrace._replay.result import ReplayMethod
+from ranktrace._replay.verify.experiment import ExperimentsReport
 from ranktrace._replay.watchers.records import NanOrigin, ObservedOp, TensorAccess
 
 # DeepSpeed passes a variable on to other nodes only if its name has a prefix such as PYTHON.
 FOLDER_VARIABLE = "PYTHON_RANKTRACE_REPLAY"
+STEPS_VARIABLE = "PYTHON_RANKTRACE_FIRST_STEPS"  # after so many, `stop_early.py` halts a rank
 _FILES_READ = "reads"
 
 
@@ -26,6 +28,7 @@ class MailTopic(StrEnum):
     SINGLE_RANK = "alone"  # to the agent: a SingleRankConfig
     PROGRESS = "progress"  # from the agent: the number of its current step
     REPORT = "report"  # from the agent: an AgentReport
+    HALTED = "halted"  # from `stop_early.py`: the world size
     TO_DEBUGGER = "to-debugger"  # a pipe
     TO_USER = "to-user"  # a pipe
 
@@ -86,6 +89,7 @@ class WatchOptions:
     tensors: list[str] = field(default_factory=list)  # list the ops that read or write these
     eager: bool = False  # turn `torch.compile` off, to see its ops
     inputs: bool = False  # list what the script reads from outside, from its start
+    experiments: list[str] = field(default_factory=list)  # of `trace verify`, by name
     taped_rank: int | None = None  # this rank writes a capsule
     debugged_rank: int | None = None  # this rank stops in pdb
     stop_after_op: int | None = None  # for pdb; None means at the start of the step
@@ -140,6 +144,7 @@ class AgentReport:
     unfinished: ObservedOp | None = None  # the op that began and never returned
     touches: list[TensorAccess] = field(default_factory=list)
     compiled: bool = False  # `torch.compile` has compiled something
+    experiments: ExperimentsReport | None = None
     events: int | None = None  # the sequence number at which the replay ends in the rank's trace
 
 
@@ -174,6 +179,11 @@ class Mailbox(NamedTuple):
             return json.loads(self.path(topic, rank).read_text())
         except FileNotFoundError:
             return None
+
+    def read_all(self, topic: MailTopic) -> list[Any]:
+        """Return the message of each rank that has posted one."""
+        paths = self.folder.glob(f"{topic}*[0-9]")  # a draft has a suffix
+        return [json.loads(path.read_text()) for path in paths]
 
     def agent_config(self, rank: int) -> AgentConfig | None:
         """Return a rank's configuration, or None if the rank is not part of this attempt."""

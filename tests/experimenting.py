@@ -18,8 +18,8 @@ import msgspec
 import ranktrace
 from ranktrace._analyzer.check.config import CheckConfig
 from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.check.experiments import all_experiments
 from ranktrace._analyzer.trace.opening import open_run
-from ranktrace._replay.verify.catalog import all_experiments
 from ranktrace._replay.verify.experiment import ExperimentOutcome
 from ranktrace._replay.verify.findings import ExperimentResult, as_rule
 
@@ -36,7 +36,6 @@ def experimenting(folder, step=DEFAULT_STEP, only=None, eager=False):
 
     from ranktrace._replay.verify.runner import ExperimentRunner
     from ranktrace._tracer.runtime.attach import the_recorder
-    from ranktrace._tracer.runtime.process.stacks import library_files
     from ranktrace._tracer.torch_private.dynamo import has_compiled
 
     chosen = [each for each in all_experiments() if not only or each.name in only]
@@ -60,8 +59,7 @@ def experimenting(folder, step=DEFAULT_STEP, only=None, eager=False):
         nonlocal is_closed
         if has_begun and not is_closed:
             is_closed = True
-            report = {"step": step, "outcomes": runner.close(), "compiled": has_compiled()}
-            report["libraries"] = sorted(library_files)
+            report = {"step": step, "compiled": has_compiled(), **vars(runner.close())}
             path = Path(f"{output}.rank{os.environ.get('RANK', 0)}.json")
             path.write_text(json.dumps(report, default=vars))
 
@@ -86,7 +84,7 @@ def results_of(folder):
         reports = eager if eager and experiment.subject == "backward" else first
         outcomes, libraries = {}, set()
         for rank, report in reports.items():
-            libraries.update(report["libraries"])
+            libraries.update(report["library_files"])
             if outcome := report["outcomes"].get(experiment.name):
                 outcomes[rank] = msgspec.convert(outcome, ExperimentOutcome)
         if outcomes:
@@ -97,7 +95,8 @@ def results_of(folder):
 
 def verdict_of(folder, results):
     """Return the `CheckResult` of the rules and the experiments together."""
-    return check(open_run(folder), CheckConfig(own_rules=[as_rule(each) for each in results]))
+    run = open_run(folder)
+    return check(run, CheckConfig(own_rules=[as_rule(each, run) for each in results]))
 
 
 def _reports(folder):

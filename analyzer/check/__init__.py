@@ -9,6 +9,7 @@ needs         the evidence that a rule can ask for
 gaps          which faults a gap in the trace puts in doubt
 config        the user's settings, which `config_file` reads
 expectations  the `[expect]` table of those settings
+experiments   the names and manuals of the experiments of `trace verify`
 user_rules    loads the files of `--rules`
 baseline/     compares a run with good runs, for `--against`
 """

@@ -58,7 +58,7 @@ class CheckConfig:
 
         Ignored rules still run. Otherwise the effects of their findings would show in their place.
         """
-        selected = [rule for rule in rules if self._is_selected(rule)]
+        selected = [rule for rule in rules if self.is_selected(rule)]
         return selected + list(self.own_rules)
 
     def apply_overrides(self, run: Run, finding: Finding) -> Finding | None:
@@ -73,7 +73,8 @@ class CheckConfig:
             return None
         return finding
 
-    def _is_selected(self, rule: Rule) -> bool:
+    def is_selected(self, rule: Rule) -> bool:
+        """Return whether `select` lets a built-in rule or an experiment run."""
         return not self.select or rule.name in self.select or rule.category in self.select
 
 

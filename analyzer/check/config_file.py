@@ -19,7 +19,7 @@ from ranktrace._analyzer.check.expectations import EXPECTATION_RULES, expectatio
 from ranktrace._analyzer.check.finding import Category, Severity
 from ranktrace._analyzer.check.rule import Rule
 from ranktrace._analyzer.check.user_rules import load_user_rules
-from ranktrace._analyzer.rules import all_rules
+from ranktrace._analyzer.rules import rules_and_experiments
 from ranktrace._tracer.format.errors import TraceError
 
 _SETTINGS_FILES = ("trace.toml", ".trace.toml", "ranktrace.toml", ".ranktrace.toml")
@@ -153,7 +153,8 @@ def _tool_table(file: Path, document: dict[str, Any]) -> Any:
 def _build_config(table: Any, user_rules: list[Rule]) -> CheckConfig:
     _validate(table, _SettingsTable, "the settings")
     settings = msgspec.convert(table, _SettingsTable)
-    names = [rule.name for rule in all_rules() + user_rules] + [*EXPECTATION_RULES, *Category]
+    names = [rule.name for rule in rules_and_experiments() + user_rules]
+    names += [*EXPECTATION_RULES, *Category]
     select = _rule_names(settings.select, names)
     for_all_tensors = _OverrideTable(ignore=settings.ignore, severity=settings.severity)
     overrides = [_build_override(each, names) for each in [for_all_tensors, *settings.overrides]]

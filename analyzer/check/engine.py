@@ -20,7 +20,7 @@ from ranktrace._analyzer.check.gaps import failed_probe_reason, is_affected_by_g
 from ranktrace._analyzer.check.rule import Need, Rule
 from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.cache import RankSummary
-from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.run import Run, require_undamaged
 from ranktrace._analyzer.trace.sites import Site, with_callers
 from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._analyzer.workers.indexing import index_ranks
@@ -49,6 +49,7 @@ class CheckResult:
     notes: Sequence[str] = ()  # what limits the comparison with them
     withheld: Sequence[Finding] = ()  # findings that a gap in the trace puts in doubt
     shortfall: str = ""  # a sentence for the headline, if the trace is damaged or has a gap
+    experiment_count: int = 0  # how many of the applied rules are experiments of `trace verify`
 
     @property
     def alarms(self) -> list[Finding]:
@@ -122,17 +123,20 @@ def check(
         notes=baseline.notes,
         withheld=_as_configured(withheld, run, config),
         shortfall=_shortfall(run),
+        experiment_count=sum(rules[name].is_experiment for name in applied),
     )
 
 
-def require_none_withheld(run: Run, result: CheckResult) -> None:
-    """Raise a `TraceError` if a gap hides a possible fault. Call it before saying all is well."""
-    if result.withheld_alarms:
-        first = result.withheld_alarms[0]
-        raise TraceError(
-            f"{run.path} has a gap in step {first.step}, so {first.rule} can be neither "
-            "confirmed nor ruled out"
-        )
+def require_conclusive(checked: Sequence[tuple[Run, CheckResult]], *good_runs: Run) -> None:
+    """Raise a `TraceError` if damage or a gap may hide a fault, so that silence proves nothing."""
+    require_undamaged(*(run for run, _ in checked), *good_runs)
+    for run, result in checked:
+        if result.withheld_alarms:
+            first = result.withheld_alarms[0]
+            raise TraceError(
+                f"{run.path} has a gap in step {first.step}, so {first.rule} can be neither "
+                "confirmed nor ruled out"
+            )
 
 
 def _summaries_for(rule_names: Iterable[str]) -> list[RankSummary[Any]]:

@@ -60,6 +60,7 @@ class Rule:
     silence_needs: tuple[Need, ...] = ()
     also_reads: frozenset[Probe] = frozenset()
     holds_despite_gaps: bool = False
+    is_experiment: bool = False  # then only `trace verify` can apply it
     # For an experiment: the rules whose findings are effects of its own, whatever their steps.
     explains: tuple[str, ...] = ()
 

@@ -16,18 +16,27 @@ from ranktrace._analyzer.trace.run import Run
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def junit_xml(attempts: Sequence[CheckedAttempt]) -> str:
-    """Return the XML document for the checks of a run's attempts."""
+def junit_xml(
+    attempts: Sequence[CheckedAttempt], command: str = "check", failure: str | None = None
+) -> str:
+    """Return the XML document for the checks of a run's attempts.
+
+    `failure` says why `trace verify` could not run the job, or replay its default attempt.
+    """
     root = ElementTree.Element("testsuites")
     for run, result in sorted_by_attempt(attempts):
-        root.append(_test_suite(run, result, is_one_of_several=len(attempts) > 1))
+        own_failure = failure if run is attempts[0].run else None
+        suite = _test_suite(run, result, command, own_failure, is_one_of_several=len(attempts) > 1)
+        root.append(suite)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "us-ascii", xml_declaration=True)
     return document.decode()
 
 
-def _test_suite(run: Run, result: CheckResult, *, is_one_of_several: bool) -> ElementTree.Element:
-    title = f"trace check {run.path}"
+def _test_suite(
+    run: Run, result: CheckResult, command: str, failure: str | None, *, is_one_of_several: bool
+) -> ElementTree.Element:
+    title = f"trace {command} {run.path}"
     class_name = "ranktrace"
     if is_one_of_several:  # CI servers merge cases whose class and name are equal
         title += f" --attempt {run.attempt}"
@@ -41,6 +50,9 @@ def _test_suite(run: Run, result: CheckResult, *, is_one_of_several: bool) -> El
     if run.damage:
         case = ElementTree.SubElement(suite, "testcase", classname=class_name, name="whole trace")
         ElementTree.SubElement(case, "error", message=_xml_text("; ".join(run.damage)))
+    if failure:
+        case = ElementTree.SubElement(suite, "testcase", classname=class_name, name="replay")
+        ElementTree.SubElement(case, "error", message=_xml_text(failure))
 
     suite.set("errors", str(len(suite.findall("*/error"))))
     suite.set("tests", str(len(suite)))

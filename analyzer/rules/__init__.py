@@ -9,6 +9,7 @@ import difflib
 import importlib
 import pkgutil
 
+from ranktrace._analyzer.check.experiments import all_experiments
 from ranktrace._analyzer.check.rule import Rule
 from ranktrace._tracer.format.errors import TraceError
 
@@ -21,9 +22,14 @@ def all_rules() -> list[Rule]:
     return sorted(rules, key=lambda rule: rule.name)
 
 
+def rules_and_experiments() -> list[Rule]:
+    """Return every built-in rule, and then the experiments of `trace verify`, for their manuals."""
+    return all_rules() + [experiment.rule for experiment in all_experiments()]
+
+
 def rule_named(name: str) -> Rule:
-    """Return the built-in rule with this name, or raise a TraceError that suggests the nearest."""
-    rules = {rule.name: rule for rule in all_rules()}
+    """Return the built-in rule or experiment of this name. The error suggests the nearest."""
+    rules = {rule.name: rule for rule in rules_and_experiments()}
     if name not in rules:
         nearest = difflib.get_close_matches(name, rules, n=1, cutoff=0.5)
         hint = f"did you mean {nearest[0]}?" if nearest else "`trace rules` lists them"

@@ -67,6 +67,7 @@ class Run:
         self.attempt_context = attempt_context or AttemptContext()
         self.was_chosen = False  # by its number; otherwise it stands for all attempts
         self.hang_after = DEFAULT_HANG_SECONDS  # for how long a silent rank may be at work
+        self._added_sources: dict[str, dict[str, Any]] = {}
         self._unreadable = list(unreadable)
         self._mixed_run_warnings = list(mixed_run_warnings)
         self._recorded_ranks = frozenset(ranks)  # `with_ranks` may leave some of these out
@@ -230,7 +231,12 @@ class Run:
 
     def source(self, file: str) -> dict[str, Any] | None:
         """Return the `text` and `sha256` of a file as it ran. A pack may have emptied the text."""
-        return self._first_note(Note.SOURCE + file) or self._first_note(Note.LIBRARY + file)
+        recorded = self._first_note(Note.SOURCE + file) or self._first_note(Note.LIBRARY + file)
+        return self._added_sources.get(file) or recorded
+
+    def add_sources(self, sources: Mapping[str, dict[str, Any]]) -> None:
+        """Have findings quote these files as a replay ran them. The trace may not hold them."""
+        self._added_sources.update(sources)
 
     def source_lines(self, file: str) -> list[str]:
         """Return the lines of a file as it ran, or none if the trace lacks them."""

@@ -52,7 +52,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `check` returns. It is true if it is `ok`."""
+    """What `check` and `verify` return. It is true if it is `ok`."""
 
     ok: bool  # no warning and no error, and no damage or gap that hides one
     findings: list[Finding]  # the gravest first
@@ -61,6 +61,7 @@ class Verdict:
     warnings: list[str]  # what is missing from the trace
     _text: str = field(repr=False, compare=False)
     withheld: list[Finding] = field(default_factory=list)  # a gap in the trace puts them in doubt
+    notes: list[str] = field(default_factory=list)  # of `verify`: what it could not examine
 
     def __bool__(self) -> bool:
         """Return `ok`, so that `assert check(run)` fails on a finding."""
@@ -113,10 +114,10 @@ def check(
 
     It covers all attempts, unless `run` was opened with `attempt=`.
     """
-    rule_files = [Path(file) for file in _as_list(rules)]
+    rule_files = [Path(file) for file in as_list(rules)]
     settings = load_config(None if config is None else Path(config), rule_files)
     runs = with_other_attempts(opened(run))
-    good_runs = [opened(good) for good in _as_list(against)]
+    good_runs = [opened(good) for good in as_list(against)]
     with Executor(jobs, scheduler) as executor:
         attempts = check_attempts(runs, settings, good_runs, executor)
     has_alarms = any(result.alarms or result.withheld_alarms for _, result in attempts)
@@ -124,12 +125,12 @@ def check(
     answer = check_json(attempts)
     return Verdict(
         ok=not has_alarms and not is_damaged,
-        findings=[_finding(each) for each in answer["findings"]],
+        findings=[finding_from_json(each) for each in answer["findings"]],
         applied=answer["applied"],
         skipped=dict(attempts[0].verdict.skipped),
         warnings=answer["warnings"],
         _text=plain_text(check_lines(attempts)),
-        withheld=[_finding(each) for each in answer["withheld"]],
+        withheld=[finding_from_json(each) for each in answer["withheld"]],
     )
 
 
@@ -180,8 +181,9 @@ def from_json(record_type: type[_Record], answer: Json) -> _Record:
     return record_type(**values)
 
 
-def _finding(answer: Json) -> Finding:
-    effects = [_finding(effect) for effect in answer["effects"]]
+def finding_from_json(answer: Json) -> Finding:
+    """Return the record of a finding, with those of its effects."""
+    effects = [finding_from_json(effect) for effect in answer["effects"]]
     return from_json(Finding, answer | {"effects": effects})
 
 
@@ -198,7 +200,8 @@ def _diff_target(
     return Path(side)
 
 
-def _as_list(one_or_several: Any) -> list[Any]:
+def as_list(one_or_several: Any) -> list[Any]:
+    """Return the runs or paths of an argument that takes one or several."""
     if isinstance(one_or_several, Run | str | os.PathLike):
         return [one_or_several]
     return list(one_or_several)

@@ -94,7 +94,7 @@ def replay(
 
     def approve(plan: ReplayPlan) -> None:
         if not yes:
-            _require_own_recording(plan)
+            require_own_recording(plan)
 
     result = run_replay(request, approve, NoProgress())
     answer = result.json
@@ -114,7 +114,7 @@ def replay(
     )
 
 
-def _require_own_recording(plan: ReplayPlan) -> None:
+def require_own_recording(plan: ReplayPlan) -> None:
     """Refuse to run a command that someone else recorded, since there is nobody to ask."""
     if consent.is_own_recording(plan):
         return

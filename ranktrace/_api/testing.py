@@ -17,6 +17,7 @@ import pytest
 from ranktrace import record
 from ranktrace._api.answers import check, diff
 from ranktrace._api.run import PathLike, Run, TraceError, open_run
+from ranktrace._api.verifying import verify
 from ranktrace._tracer.format import run_folder as layout
 
 _MAX_OUTPUT_LENGTH = 4000  # the last characters of a failed script's output that are shown
@@ -79,6 +80,25 @@ class TrainingTrace:
             _fail(str(verdict))
         if verdict.warnings:  # of another attempt
             _fail(f"the trace in {self.run.path} is incomplete: {'; '.join(verdict.warnings)}")
+
+    def assert_verified(self, **options: Any) -> None:
+        """Fail unless what `record_script` recorded passes `verify`, with these options."""
+        __tracebackhide__ = True
+        run = self._complete_run()
+        with _fail_on_trace_error():
+            verdict = verify(run, **options)
+        if not verdict.ok:
+            _fail(str(verdict))
+
+    def verify_script(self, script: PathLike, *arguments: object, **options: Any) -> None:
+        """Run `trace verify` on a script's first steps, with the options of `ranktrace.verify`."""
+        __tracebackhide__ = True
+        path = self._next_folder()
+        with _fail_on_trace_error():
+            verdict = verify(command=[script, *map(str, arguments)], output=path, **options)
+        self._open(path)
+        if not verdict.ok:
+            _fail(str(verdict))
 
     def assert_matches(self, stored: PathLike, **options: Any) -> None:
         """Fail unless the run equals the one in `stored`, which `--ranktrace-update` writes.

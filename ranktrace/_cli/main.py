@@ -27,6 +27,7 @@ from ranktrace._cli.commands.replay import replay
 from ranktrace._cli.commands.report import report
 from ranktrace._cli.commands.rules import rules
 from ranktrace._cli.commands.show import show
+from ranktrace._cli.commands.verify import verify
 
 _ERROR_STATUS = 2
 _SIGNAL_STATUS_BASE = 128  # a shell reports death by a signal as this plus its number
@@ -36,6 +37,7 @@ _MAX_ERROR_LENGTH = 200
 _COMMANDS = [
     record,
     check,
+    verify,
     show,
     diff,
     replay,
@@ -96,6 +98,7 @@ def trace() -> None:
     """Find silent faults in distributed PyTorch training.
 
     \b
+    trace verify train.py          test the first steps, before a long run
     trace record -n 2 train.py     record an unmodified script on two ranks
     trace check                    name the fault, at your line
     trace demo                     see all commands at work on a small example

@@ -111,6 +111,21 @@ def config_options(command: _Command) -> _Command:
     return config(rules(command))
 
 
+def sandbox_options(command: _Command) -> _Command:
+    """Add the options of the commands that run the user's job in the sandbox."""
+    full = click.option("--full", is_flag=True, help="Allow fallbacks that take over 10 minutes.")
+    network = click.option("--network", is_flag=True, help="Let the script use the network.")
+    unprotected = click.option(
+        "--unprotected", is_flag=True, help="Run without the sandbox: the script's writes are real."
+    )
+    yes = click.option(
+        "--yes",
+        is_flag=True,
+        help="Do not ask before running someone else's trace, or in an incomplete sandbox.",
+    )
+    return full(network(unprotected(yes(command))))
+
+
 def executor_options(command: _Command) -> _Command:
     """Add --jobs and --scheduler, whose values `Executor` takes."""
     jobs = click.option(

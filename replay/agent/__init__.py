@@ -3,6 +3,7 @@
 It may import only the standard library, numpy, torch and the recorder.
 
 - `boot.py`           What the injected recorder runs to start the agent.
+- `stop_early.py`     Another agent, which only halts a job after its first steps.
 - `controller.py`     Leads a rank to the snapshot, through the replayed step, and to a halt.
 - `fast_forward.py`   Gets to the snapshot without training, with `dry_steps.py` (which uses
                       `fake_output.py`) and `data_position.py`.

@@ -26,6 +26,7 @@ from ranktrace._replay.mailbox import (
     Mailbox,
     MailTopic,
 )
+from ranktrace._replay.verify.runner import ExperimentRunner
 from ranktrace._tracer.format.event_details import RestoreDetails
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.process import facts
@@ -62,6 +63,7 @@ class ReplayController:
         self._config: AgentConfig | None = None  # known once training has begun
         self._fast_forward: FastForward | None = None
         self._step_watcher: StepWatcher | None = None
+        self._experiments: ExperimentRunner | None = None
         # The recorder's counts of events where real computation began; None until then.
         self._counts_at_start: Counter[tuple[str, int]] | None = None
         # The script's numbers after its first step, to tell constants from state in a snapshot.
@@ -76,6 +78,8 @@ class ReplayController:
         recorder.hooks.after_commit.append(self._reporting_failure(self._after_events))
         if config := self._mailbox.agent_config(facts.rank_facts()["rank"]):
             recorder.catalog.unwraps_libraries = not config.is_of_first_release
+            if config.watch.experiments:
+                self._experiments = ExperimentRunner(recorder, config.watch.experiments)
         repeat_seeds(recorder, self._mailbox)
         install_fake_peers(recorder, self._mailbox)
         self._opened_files = OpenedFiles(self._mailbox)
@@ -178,6 +182,8 @@ class ReplayController:
             level = "op" if watch.ops else recorder.settings.level
             deeper = replace(recorder.settings, level=level, keep=watch.keep, steps=[], match=[])
             recorder.change_settings(deeper)
+        if self._experiments:
+            self._experiments.begin()
 
     @property
     def _is_computing(self) -> bool:
@@ -206,7 +212,10 @@ class ReplayController:
         recorder = self._recorder
         self._is_done = True
         self._opened_files.note_open_descriptors()
-        report = self._step_watcher.close() if self._step_watcher else AgentReport()
+        report = AgentReport()
+        if self._step_watcher:
+            experiments = self._experiments.close() if self._experiments else None
+            report = replace(self._step_watcher.close(), experiments=experiments)
         for task in recorder.hooks.on_exit:
             task()
         recorder.drain()

@@ -3,7 +3,8 @@
 - `runner.py`          `AttemptRunner` makes attempts; `ReplayAttempt` is what one has shown.
 - `agent_config.py`    Works out from the recording what each rank's agent must do.
 - `nodes.py`           The commands that start the ranks, for one node or several.
-- `process.py`         Starts those in the sandbox, waits for the agents' reports, and kills them.
+- `process.py`         Runs those, and waits for the agents' reports.
+- `sandboxed_job.py`   Starts a command in the sandbox, and kills it with all its processes.
 - `progress.py`        The progress bar.
 - `debugger_relay.py`  Connects the terminal to `--pdb` in a rank.
 - `save_run.py`        Turns an attempt into an ordinary run, for `-o`.

@@ -1,6 +1,5 @@
 """Starts the recorded command in the sandbox, records it, and kills it once its ranks report."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,31 +7,26 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
-import psutil
-
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.agent import inputs
 from ranktrace._replay.attempt.nodes import (
-    NodeCommand,
     combine_commands,
     hosts_of,
     node_commands,
     single_rank_command,
 )
+from ranktrace._replay.attempt.sandboxed_job import kill_tree, sandboxed, start_job
 from ranktrace._replay.mailbox import FOLDER_VARIABLE, Mailbox, MailTopic
 from ranktrace._replay.planning.leftovers import run_period
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.redacted import notes_on_missing_parts, secrets_for, sources_to_run
-from ranktrace._replay.sandbox.confine import confine
-from ranktrace._replay.sandbox.wrapping import ConfinedCommand, SandboxUnavailable
 from ranktrace._tracer.format import run_folder
-from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.secrets.redaction import Secrets
 from ranktrace._tracer.format.settings import RecordingSettings
@@ -51,14 +45,6 @@ _OUTPUT_BYTES = 16384
 _OUTPUT_LINES = 12
 
 
-class ExposureError(TraceError):
-    """The sandbox cannot block signals or connections on this machine. Nothing has run yet."""
-
-    def __init__(self, exposure: str) -> None:
-        super().__init__(f"not replayed. {exposure} To accept that, pass yes=True")
-        self.exposure = exposure
-
-
 @dataclass(frozen=True)
 class CommandOptions:
     """What differs between the attempts of one plan, as far as starting the command goes."""
@@ -68,6 +54,7 @@ class CommandOptions:
     is_alone: bool  # start one rank without its peers
     is_debugged: bool  # someone sits at the debugger, so there is no timeout
     lists_inputs: bool  # run `agent/inputs.py`
+    runs_experiments: bool  # they write nothing to the trace for as long as many steps take
 
 
 @dataclass(frozen=True)
@@ -101,16 +88,26 @@ def run_command(
     writable = [mailbox.folder, *(each.folder for each in folders)]
     shared = output.with_name("guard")
     timeout = math.inf if options.is_debugged else _timeout_seconds(plan)
+    if options.runs_experiments:
+        timeout *= _TIMEOUT_FACTOR
 
     status = -signal.SIGKILL.value
     try:
         with tempfile.TemporaryFile() as log:
-            with _sandbox(plan, job, writable, options.hidden, shared) as confined:
-                process = _start(confined, job.cwd, log.fileno())
+            with sandboxed(
+                job,
+                plan.options,
+                writable=writable,
+                shared=shared,
+                aliases=hosts_of(plan.run),
+                hidden=options.hidden,
+                replaced=sources_to_run(plan),
+            ) as confined:
+                process = start_job(confined, job.cwd, log.fileno())
                 try:
                     shortfall = _wait(process, plan, mailbox, folders, on_progress, timeout)
                 finally:
-                    status = _kill_tree(process)
+                    status = kill_tree(process)
                 blocked = confined.blocked()
             printed = _read_tail(log)
     finally:
@@ -170,55 +167,6 @@ def _write_process_origins(plan: ReplayPlan, folder: Path) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def _sandbox(
-    plan: ReplayPlan, job: NodeCommand, writable: list[Path], hidden: Sequence[str], shared: Path
-) -> Iterator[ConfinedCommand]:
-    """Wrap the command. `shared` is for ranks that a launcher starts outside the sandbox."""
-    options = plan.options
-    if not options.protected:
-        yield ConfinedCommand(job.command, job.environment, "none", ())
-        return
-    may_start_ranks_outside = options.network or options.launcher
-    if may_start_ranks_outside:
-        shared.mkdir()
-    try:
-        with confine(
-            job.command,
-            cwd=Path(job.cwd),
-            env=job.environment,
-            writable=writable,
-            network=options.network,
-            hidden=hidden,
-            replaced=sources_to_run(plan),
-            aliases=hosts_of(plan.run),
-            shared=shared if may_start_ranks_outside else None,
-        ) as confined:
-            if confined.exposure and not (options.network or options.accepts_exposure):
-                raise ExposureError(confined.exposure)
-            yield confined
-    except SandboxUnavailable as reason:
-        raise TraceError(
-            f"your files cannot be protected: {reason}. With --unprotected the script runs "
-            "anyway, and writes whatever it wrote the first time"
-        ) from None
-
-
-def _start(confined: ConfinedCommand, cwd: str, log: int) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(
-            confined.command,
-            cwd=cwd,
-            env=confined.env,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise TraceError(f"cannot start {confined.command[0]}: {error.strerror}") from error
-
-
 def _wait(
     process: "subprocess.Popen[bytes]",
     plan: ReplayPlan,
@@ -275,20 +223,3 @@ def _read_tail(log: IO[bytes]) -> str:
     size = log.seek(0, os.SEEK_END)
     log.seek(max(size - _OUTPUT_BYTES, 0))
     return log.read().decode(errors="replace")
-
-
-def _kill_tree(process: "subprocess.Popen[bytes]") -> int:
-    """Kill the command and all its descendants, and return its exit status.
-
-    All are suspended first, so that no rank sees a peer die and records that.
-    """
-    tree: list[psutil.Process] = []
-    if process.poll() is None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(process.pid)
-            tree = [root, *root.children(recursive=True)]
-    for send_signal in (psutil.Process.suspend, psutil.Process.kill):
-        for member in tree:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                send_signal(member)
-    return process.wait()

@@ -107,14 +107,17 @@ class ReplayAttempt:
         names = self.mailbox.files_read.read_bytes().split(b"\0")
         return list(dict.fromkeys(name.decode(errors="surrogateescape") for name in names if name))
 
+    def describe_failure(self) -> str:
+        """Return why the attempt fell short, with the last line that the command printed."""
+        reasons = [self.outcome.shortfall] if self.outcome.shortfall else []
+        printed = [line.strip() for line in self.outcome.last_output if line.strip()]
+        return ": ".join(reasons + printed[-1:])
+
     def require_trace(self) -> Run:
         """Return the attempt's trace, or raise TraceError with the reason why there is none."""
         if self.trace is not None:
             return self.trace
-        reasons = [self.outcome.shortfall] if self.outcome.shortfall else []
-        printed = [line.strip() for line in self.outcome.last_output if line.strip()]
-        reasons += printed[-1:]
-        sentences = [f"the replay recorded nothing, because {': '.join(reasons)}"]
+        sentences = [f"the replay recorded nothing, because {self.describe_failure()}"]
         sentences += notes_on_missing_parts(self.plan)
         raise TraceError(". ".join(each.removesuffix(".") for each in sentences))
 
@@ -181,6 +184,7 @@ class AttemptRunner:
             is_alone=start.is_alone,
             is_debugged=watch.debugged_rank is not None,
             lists_inputs=watch.inputs,
+            runs_experiments=bool(watch.experiments),
         )
         self._progress.begin(plan, start, purpose)
         with debugger_relay(mailbox, watch.debugged_rank, on_stop=self._progress.hide):

@@ -48,7 +48,7 @@ RunExperiment = Callable[[Any], Iterable[Violation | Unexamined]]
 
 @dataclass(frozen=True)
 class Experiment:
-    """An experiment inside training. `catalog.py` has the rest of its declaration."""
+    """An experiment inside training. `analyzer/check/experiments.py` reads the rest."""
 
     name: str
     subject: SubjectKind
@@ -68,7 +68,7 @@ def experiment(
     """Turn a function of one subject into an experiment. Its docstring is the user's manual.
 
     The function must leave the training as it was. Random generators are restored for it. Write
-    each argument as a literal, since `catalog.py` reads them without importing the file.
+    each argument as a literal, since the `trace` process reads them without importing the file.
 
     Args:
         name: The name that users see, such as `reads-own-target`.
@@ -109,3 +109,13 @@ class ExperimentOutcome:
     obstacles: list[str] = field(default_factory=list)  # why it could not run on a subject
     traceback: str = ""  # if it failed by a fault of its own
     seconds: float = 0.0
+
+
+@dataclass
+class ExperimentsReport:
+    """What a rank tells the `trace` process of its experiments."""
+
+    outcomes: dict[str, ExperimentOutcome]  # by name
+    # The files that violations point into, as `source:` notes. A trace may lack a model's file.
+    sources: dict[str, dict[str, Any]]
+    library_files: list[str]  # those among them that are of installed packages

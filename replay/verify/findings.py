@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ranktrace._analyzer.check.experiments import DeclaredExperiment
 from ranktrace._analyzer.check.finding import Fault, Severity
 from ranktrace._analyzer.check.rule import Rule
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site
 from ranktrace._analyzer.words import some_of
-from ranktrace._replay.verify.catalog import DeclaredExperiment
 from ranktrace._replay.verify.experiment import ExperimentOutcome, SourceLine, Violation
 from ranktrace._tracer.format.locations import LibraryLocation, Location
 
@@ -21,7 +22,7 @@ class ExperimentResult(NamedTuple):
     """What came of one experiment on all ranks."""
 
     experiment: DeclaredExperiment
-    step: int
+    step: int | None  # None if no step was replayed for it
     outcomes: Mapping[int, ExperimentOutcome]  # by rank
     library_files: frozenset[str] = frozenset()  # the stacks' files that are of installed packages
 
@@ -52,21 +53,25 @@ class ExperimentResult(NamedTuple):
         return notes
 
 
-def as_rule(result: ExperimentResult) -> Rule:
+def skipped_experiment(experiment: DeclaredExperiment, reason: str) -> ExperimentResult:
+    """Return the result of an experiment that could not even be tried."""
+    return ExperimentResult(experiment, None, {0: ExperimentOutcome(obstacles=[reason])})
+
+
+def as_rule(result: ExperimentResult, replayed: Run) -> Rule:
     """Return a rule that reports an experiment's violations, or is skipped for its reason."""
-    experiment = result.experiment
     faults = _faults(result)
-    return Rule(
-        name=experiment.name,
-        category=experiment.category,
-        severity=experiment.severity,
-        needs=(),
+
+    def was_replayed(run: Run) -> str | None:
+        if run.attempt == replayed.attempt:
+            return None
+        return f"only attempt {replayed.attempt} was replayed"
+
+    return replace(
+        result.experiment.rule,
+        needs=(was_replayed,),
         silence_needs=(lambda _run: result.skip_reason,),
-        explained_by=experiment.explained_by,
-        explains=experiment.explains,
         check=lambda _run: faults,
-        documentation=experiment.documentation,
-        holds_despite_gaps=True,
     )
 
 
@@ -84,7 +89,7 @@ def _faults(result: ExperimentResult) -> list[Fault]:
 
 def _as_fault(violation: Violation, rank: int, result: ExperimentResult) -> Fault:
     return Fault(
-        step=result.step,
+        step=result.step or 0,
         ranks=[rank],
         message=violation.message,
         remedy=violation.remedy,

@@ -16,11 +16,13 @@ from ranktrace._replay.verify.experiment import (
     CannotRun,
     Experiment,
     ExperimentOutcome,
+    ExperimentsReport,
     Observer,
     SubjectKind,
     Unexamined,
 )
 from ranktrace._tracer.runtime.process.secrecy import secrets
+from ranktrace._tracer.runtime.process.stacks import library_files, read_source
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.torch_private.dispatcher import modes_and_autocast_off
 
@@ -45,14 +47,23 @@ class ExperimentRunner:
         for observer in self._observers.values():
             observer.begin()
 
-    def close(self) -> dict[str, ExperimentOutcome]:
-        """Stop, and return each experiment's outcome by its name."""
+    def close(self) -> ExperimentsReport:
+        """Stop, and return what came of each experiment."""
         reasons = {kind: observer.close() for kind, observer in self._observers.items()}
         for experiment in self._experiments:
             outcome = self._outcomes[experiment.name]
             if not outcome.examined and not outcome.obstacles:
                 outcome.obstacles.append(reasons[experiment.subject])
-        return self._outcomes
+        sources = self._sources()
+        return ExperimentsReport(self._outcomes, sources, sorted(library_files & sources.keys()))
+
+    def _sources(self) -> dict[str, dict[str, Any]]:
+        files: set[str] = set()
+        for outcome in self._outcomes.values():
+            for violation in outcome.violations:
+                for line in violation.lines:
+                    files.update(file for file, _, _ in line.stack)
+        return {file: secrets().hide_in_fields(read_source(file) or {"text": ""}) for file in files}
 
     def _examine(self, kind: SubjectKind, subject: Any) -> None:
         for experiment in self._experiments:

@@ -40,11 +40,14 @@ class Case:
     def faulty(self) -> bool:
         return "expect" in self.facts
 
-    def measures(self, replay: bool) -> list[str]:
+    def measures(self, replay: bool, verify: bool = False) -> list[str]:
         """Return every measure that applies. One that is never reached counts as missed."""
+        # An experiment is dated by the step that it ran on, and `trace report` runs none.
+        is_checked = self.faulty and not verify and "experiment" not in self.facts
         replay = replay and "race" not in self.facts
         applies = {
-            **dict.fromkeys(["found", "in time", "line", "concise", "report"], self.faulty),
+            **dict.fromkeys(["found", "line", "concise"], self.faulty),
+            **dict.fromkeys(["in time", "report"], is_checked),
             "rank": "blame" in self.facts,
             "diff": "diverges" in self.facts,
             "silent": True,

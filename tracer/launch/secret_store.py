@@ -45,6 +45,12 @@ def load(entropy: str) -> dict[str, str]:
         return {}
 
 
+def forget(entropy: str) -> None:
+    """Delete the secrets of a launch whose run is not kept."""
+    with contextlib.suppress(OSError, RuntimeError):
+        _secrets_file(entropy).unlink()
+
+
 def _secrets_file(entropy: str) -> Path:
     return state_folder() / "secrets" / hashlib.sha256(ascii(entropy).encode()).hexdigest()
 

@@ -64,8 +64,15 @@ def describe_tally(result: CheckResult) -> str:
         parts.append(counted(len(result.withheld), "withheld finding"))
     if result.findings:
         return some_of(parts, len(parts))
-    tally = some_of(parts) or f"No findings from {counted(len(result.applied), 'rule')}"
+    tally = some_of(parts) or f"No findings from {_describe_applied(result)}"
     return f"{result.shortfall} {tally}".lstrip()
+
+
+def _describe_applied(result: CheckResult) -> str:
+    rules = counted(len(result.applied) - result.experiment_count, "rule")
+    if not result.experiment_count:
+        return rules
+    return f"{rules} and {counted(result.experiment_count, 'experiment')}"
 
 
 def describe_effect(effect: Finding) -> str:

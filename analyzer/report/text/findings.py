@@ -113,11 +113,14 @@ def _attempt_lines(attempt: CheckedAttempt, with_findings: bool) -> Lines:
     if result.against:
         against = f", against {some_of([str(good) for good in result.against])}"
     yield Text.assemble(_tally(run, result), f" in {run.path} ({describe_run(run)}){against}.")
-    yield from _caveat_lines(run, result)
+    yield from caveat_lines(run, result)
     yield from _rules_lines(result)
+    can_replay = not run.was_recorded_from_python and run.status != RunStatus.RUNNING
+    if can_replay and has_trained(run) and not result.alarms:
+        yield suggestion("For faults that no trace shows", trace_command("verify", run))
 
 
-def _caveat_lines(run: Run, result: CheckResult) -> Lines:
+def caveat_lines(run: Run, result: CheckResult) -> Lines:
     """Yield the reasons why the tally may not be the whole truth."""
     for finding in result.withheld:
         yield Text.assemble("Withheld, as the trace lacks a part of that step: ", _title(finding))
@@ -180,12 +183,13 @@ def _title(finding: Finding) -> Text:
 
 
 def _tally(run: Run, result: CheckResult) -> Text:
+    return Text(describe_tally(result), tally_style(run, result))
+
+
+def tally_style(run: Run, result: CheckResult) -> str:
+    """Return the style of the count of findings. It is green only if none proves something."""
     if result.findings:
-        style = _SEVERITY_STYLES[result.findings[0].severity]
-    elif result.withheld:
-        style = _SEVERITY_STYLES[Severity.WARNING]
-    elif is_conclusive(run, result):
-        style = "bold green"
-    else:
-        style = "bold"
-    return Text(describe_tally(result), style)
+        return _SEVERITY_STYLES[result.findings[0].severity]
+    if result.withheld:
+        return _SEVERITY_STYLES[Severity.WARNING]
+    return "bold green" if is_conclusive(run, result) else "bold"

@@ -41,4 +41,6 @@ def _title(rule: Rule) -> Text:
     facts = f"  {rule.severity}, {rule.category}"
     if rule.needs_good_run:
         facts += ", with --against"
+    if rule.is_experiment:
+        facts += ", with trace verify"
     return Text.assemble((rule.name, "bold"), (facts, "dim"))

@@ -58,7 +58,8 @@ def check(
     """Name the faults in a run, each with its line and its fix.
 
     RUN defaults to the latest one in traces/. All its attempts are checked, or the one that
-    --attempt names. The exit status is 1 for a warning or an error.
+    --attempt names. The exit status is 1 for a warning or an error. This only reads the trace:
+    `trace verify` also runs experiments on a step, and finds more.
 
     \b
     trace check
@@ -137,12 +138,9 @@ def _print_result(
 
 def _exit_status(attempts: "list[CheckedAttempt]", good_runs: "list[Run]") -> int:
     """Return 1 for a warning or an error. Raise `TraceError` if damage or a gap may hide one."""
-    from ranktrace._analyzer.check.engine import require_none_withheld
-    from ranktrace._analyzer.trace.run import require_undamaged
+    from ranktrace._analyzer.check.engine import require_conclusive
 
     if any(result.alarms for _, result in attempts):
         return 1
-    require_undamaged(*(run for run, _ in attempts), *good_runs)
-    for run, result in attempts:
-        require_none_withheld(run, result)
+    require_conclusive(attempts, *good_runs)
     return 0

@@ -42,9 +42,9 @@ class _RulesAndFiles(ShellComplete):
         if found := super().get_completions(args, incomplete):
             return found
         if args == ["rules"]:
-            from ranktrace._analyzer.rules import all_rules
+            from ranktrace._analyzer.rules import rules_and_experiments
 
-            rules = [rule for rule in all_rules() if rule.name.startswith(incomplete)]
+            rules = [rule for rule in rules_and_experiments() if rule.name.startswith(incomplete)]
             return [CompletionItem(rule.name, help=rule.summary) for rule in rules]
         if args and not incomplete.startswith("-"):  # such as a script and its arguments
             return [CompletionItem(incomplete, "file")]

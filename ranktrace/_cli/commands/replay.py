@@ -1,10 +1,8 @@
 """`trace replay`: runs a recorded step again, after asking for consent where that is needed."""
 
 import os
-import sys
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,12 +14,8 @@ from ranktrace._cli.options import (
     format_option,
     joined,
     run_argument,
+    sandbox_options,
 )
-
-if TYPE_CHECKING:
-    from ranktrace._replay.planning.plan import ReplayPlan
-
-_MAX_CHANGED_FILES = 5  # named in the warning about edited source
 
 
 class _CommandWithLauncher(click.Command):
@@ -76,16 +70,7 @@ class _CommandWithLauncher(click.Command):
 )
 @click.option("--save", type=FILE, metavar="FILE.h5", help="Write one rank's step as a capsule.")
 @click.option("--device", metavar="DEVICE", help="Run a capsule there, within a tolerance.")
-@click.option("--full", is_flag=True, help="Allow fallbacks that take over 10 minutes.")
-@click.option("--network", is_flag=True, help="Let the script use the network.")
-@click.option(
-    "--unprotected", is_flag=True, help="Run without the sandbox: the script's writes are real."
-)
-@click.option(
-    "--yes",
-    is_flag=True,
-    help="Do not ask before running someone else's trace, or in an incomplete sandbox.",
-)
+@sandbox_options
 @attempt_option
 @format_option
 def replay(
@@ -114,52 +99,24 @@ def replay(
     trace replay step.h5
     trace replay --network -- srun -N 2 --ntasks-per-node 8 python train.py
     """
-    from ranktrace._cli.output import print_answer, warn
+    from ranktrace._cli.approval import approve_plan, asking_about_exposure
+    from ranktrace._cli.output import print_answer, warn_about
     from ranktrace._replay.api import ReplayAnswer, ReplayRequest, run_replay
-    from ranktrace._replay.attempt.process import ExposureError
     from ranktrace._replay.attempt.progress import progress_bar
-    from ranktrace._replay.planning.plan import ReplayOptions
-    from ranktrace._tracer.format.errors import TraceError
+    from ranktrace._replay.planning.plan import ReplayOptions, ReplayPlan
     from ranktrace._tracer.format.settings import parse_keep
 
-    def run(approve: Callable[["ReplayPlan"], None], *, accepts_exposure: bool) -> ReplayAnswer:
+    def approve(plan: ReplayPlan) -> None:
+        warn_about(plan.run)
+        advice = None if request["edited"] else "To try a fix, add --edited"
+        approve_plan(plan, is_trusted=yes, advice=advice)
+
+    def work(approve: Callable[[ReplayPlan], None], accepts_exposure: bool) -> ReplayAnswer:
         kept = parse_keep(keep)
         options = ReplayOptions(network, not unprotected, full, kept, launcher, accepts_exposure)
         with progress_bar() as progress:
             return run_replay(ReplayRequest(**request, options=options), approve, progress)
 
-    try:
-        approve = partial(_approve, is_trusted=yes, is_edited=request["edited"])
-        answer = run(approve, accepts_exposure=False)
-    except ExposureError as error:  # the sandbox is incomplete on this machine
-        warn([error.exposure])
-        if not (yes or _confirms("Run it anyway?")):
-            raise TraceError("not replayed; to accept that, add --yes") from None
-        answer = run(lambda _approved: None, accepts_exposure=True)
+    answer = asking_about_exposure(work, approve, is_trusted=yes)
     print_answer(output_format, lambda: answer.json, answer.lines)
     return 0 if answer.succeeded else 1
-
-
-def _approve(plan: "ReplayPlan", *, is_trusted: bool, is_edited: bool) -> None:
-    """Print the plan's warnings, and ask before running a command that someone else recorded."""
-    from ranktrace._analyzer.report.text import terminal
-    from ranktrace._analyzer.words import some_of
-    from ranktrace._cli.output import warn, warn_about
-    from ranktrace._replay.planning import consent
-    from ranktrace._tracer.format.errors import TraceError
-
-    warn_about(plan.run)
-    if not is_edited and plan.changed_sources:
-        changed = [plan.run.short_path(file) for file in plan.changed_sources]
-        listed = some_of(changed, _MAX_CHANGED_FILES)
-        warn([f"changed since the recording: {listed}. To try a fix, add --edited"])
-    if is_trusted or consent.is_own_recording(plan):
-        return
-    terminal.write(consent.consent_lines(plan), to_stderr=True)
-    if not _confirms("Run it?"):
-        raise TraceError("not replayed; if you trust that, add --yes")
-
-
-def _confirms(question: str) -> bool:
-    """Ask the user a question. Without a terminal the answer is no."""
-    return bool(sys.stdin and sys.stdin.isatty() and click.confirm(question, err=True))

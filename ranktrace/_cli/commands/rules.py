@@ -1,4 +1,4 @@
-"""`trace rules`: lists the rules, or prints the manual of one."""
+"""`trace rules`: lists the rules and the experiments, or prints the manual of one."""
 
 import click
 
@@ -6,7 +6,7 @@ import click
 @click.command()
 @click.argument("name", required=False)
 def rules(name: str | None) -> None:
-    """List the rules that `trace check` applies, or explain one.
+    """List the rules and the experiments, or explain one.
 
     \b
     trace rules
@@ -14,9 +14,9 @@ def rules(name: str | None) -> None:
     """
     from ranktrace._analyzer.report.text import terminal
     from ranktrace._analyzer.report.text.rules import explanation_lines, list_lines
-    from ranktrace._analyzer.rules import all_rules, rule_named
+    from ranktrace._analyzer.rules import rule_named, rules_and_experiments
 
     if name is None:
-        terminal.write(list_lines(all_rules()))
+        terminal.write(list_lines(rules_and_experiments()))
     else:
         terminal.write(explanation_lines(rule_named(name)))

@@ -1,0 +1,170 @@
+"""Chooses the step to experiment on, and replays it as often as the experiments need.
+
+One replay serves most of them. Compiled code hides its ops, so a program that compiles is replayed
+once more without `torch.compile`. What a job saved is examined in the step that saves it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ranktrace._analyzer.check.experiments import DeclaredExperiment
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.steps import StepEnding
+from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.mailbox import WatchOptions
+from ranktrace._replay.planning.plan import ReplayPlan
+from ranktrace._replay.planning.starts import ReplayStart, candidate_starts, is_affordable
+from ranktrace._replay.result import ReplayMatch
+from ranktrace._replay.verify.findings import ExperimentResult, skipped_experiment
+from ranktrace._replay.verify.save_step import step_of_save
+
+# Layers that begin at zero, as LoRA's do, hide paths until some updates have moved them. A warm-up
+# often begins with a rate of zero, and a loss scaler may skip the first updates.
+_UPDATES_BEFORE_THE_STEP = 3
+# A re-run is surer than a snapshot, and is preferred unless it takes this much longer.
+_WORTH_A_SNAPSHOT_SECONDS = 10
+
+
+@dataclass
+class ExperimentReplays:
+    """What came of the replays for some experiments."""
+
+    results: list[ExperimentResult] = field(default_factory=list)
+    step: int | None = None  # that was replayed; None if none was
+    match: ReplayMatch | None = None  # of that replay
+    notes: list[str] = field(default_factory=list)
+    failure: str | None = None  # why a replay did not get through its step, as a clause
+
+    def skip(self, experiments: Sequence[DeclaredExperiment], reason: str) -> None:
+        """Note that these experiments could not be tried."""
+        self.results += [skipped_experiment(each, reason) for each in experiments]
+
+
+def default_step(run: Run) -> int:
+    """Return an early step that is typical of training, or else the last one that was made."""
+    rank = max(run.ranks.values(), key=lambda each: each.step_count)
+    updating = []
+    for number in range(rank.step_count):
+        if rank.steps[number].ending != StepEnding.SKIPPED:
+            updating.append(number)
+        if len(updating) > _UPDATES_BEFORE_THE_STEP:
+            break
+    return updating[-1] if updating else max(rank.step_count - 1, 0)
+
+
+def replay_with_experiments(
+    runner: AttemptRunner, plan: ReplayPlan, experiments: Sequence[DeclaredExperiment]
+) -> ExperimentReplays:
+    """Run the experiments on the plan's step, and those on saved state where the job saves."""
+    replays = ExperimentReplays()
+    on_saves = [each for each in experiments if each.subject == "saved"]
+    others = [each for each in experiments if each.subject != "saved"]
+    if others:
+        _replay_step(runner, plan, others, replays)
+    if on_saves and replays.failure:
+        replays.skip(on_saves, replays.failure)
+    elif on_saves:
+        _replay_save(runner, plan, on_saves, replays)
+    return replays
+
+
+def _replay_step(
+    runner: AttemptRunner,
+    plan: ReplayPlan,
+    experiments: list[DeclaredExperiment],
+    replays: ExperimentReplays,
+) -> None:
+    attempt = _attempt_until_faithful(runner, plan, experiments)
+    on_tape = [each for each in experiments if each.subject == "backward"]
+    if on_tape and any(report.compiled for report in attempt.reports.values()):
+        watch = replace(_watch(on_tape), eager=True)
+        eager = runner.attempt(plan, attempt.start, watch, "Experimenting without torch.compile")
+        _collect(eager, on_tape, replays)
+        experiments = [each for each in experiments if each not in on_tape]
+    _collect(attempt, experiments, replays)
+    _note_match(attempt, replays)
+
+
+def _replay_save(
+    runner: AttemptRunner,
+    plan: ReplayPlan,
+    experiments: list[DeclaredExperiment],
+    replays: ExperimentReplays,
+) -> None:
+    step = step_of_save(plan.run)
+    if step is None:
+        replays.skip(experiments, "the job saved no trained model in the recorded steps")
+        return
+    plan = plan.for_step(step)
+    quickest = _starts(plan)[0]
+    if not is_affordable(plan, quickest):
+        duration = quickest.describe_duration()
+        replays.skip(experiments, f"replaying the save of step {step} takes {duration}; add --full")
+        return
+    attempt = _attempt_until_faithful(runner, plan, experiments)
+    _collect(attempt, experiments, replays)
+    _note_match(attempt, replays)
+
+
+def _attempt_until_faithful(
+    runner: AttemptRunner, plan: ReplayPlan, experiments: list[DeclaredExperiment]
+) -> ReplayAttempt:
+    """Try slower starts until the step is the recorded one, but for rounding."""
+    first, *slower = _starts(plan)
+    attempt = runner.attempt(plan, first, _watch(experiments), "Experimenting")
+    for start in slower:
+        if attempt.verification.match != ReplayMatch.DIFFERENT:
+            break
+        if is_affordable(plan, start):
+            attempt = runner.attempt(plan, start, _watch(experiments), "Experimenting")
+    return attempt
+
+
+def _starts(plan: ReplayPlan) -> list[ReplayStart]:
+    starts = candidate_starts(plan)
+    rerun = starts[-1]
+    return [rerun] if rerun.seconds - starts[0].seconds < _WORTH_A_SNAPSHOT_SECONDS else starts
+
+
+def _watch(experiments: list[DeclaredExperiment]) -> WatchOptions:
+    return WatchOptions(ops=False, experiments=[each.name for each in experiments])
+
+
+def _collect(
+    attempt: ReplayAttempt, experiments: list[DeclaredExperiment], replays: ExperimentReplays
+) -> None:
+    """Add the experiments' results from the ranks' reports."""
+    plan = attempt.plan
+    replays.notes += attempt.outcome.caveats
+    reports = {}
+    for rank, report in attempt.reports.items():
+        if report.experiments:
+            reports[rank] = report.experiments
+    if attempt.outcome.shortfall:
+        replays.failure = f"the replay of step {plan.step} failed: {attempt.describe_failure()}"
+    if not reports:
+        replays.skip(experiments, replays.failure or f"step {plan.step} computes nothing")
+        return
+
+    library_files: set[str] = set()
+    for each in reports.values():
+        library_files.update(each.library_files)
+        plan.run.add_sources(each.sources)
+    for experiment in experiments:
+        outcomes = {rank: each.outcomes[experiment.name] for rank, each in reports.items()}
+        result = ExperimentResult(experiment, plan.step, outcomes, frozenset(library_files))
+        replays.results.append(result)
+
+
+def _note_match(attempt: ReplayAttempt, replays: ExperimentReplays) -> None:
+    if attempt.outcome.shortfall:
+        return
+    verification = attempt.verification
+    if replays.step is None:
+        replays.step = attempt.plan.step
+        replays.match = verification.match
+    if verification.match == ReplayMatch.DIFFERENT and verification.first:
+        replays.notes.append(
+            f"The experiments judge step {attempt.plan.step} as it was replayed, which is not as "
+            f"it was recorded: {verification.describe(verification.first)}."
+        )
