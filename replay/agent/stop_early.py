@@ -4,12 +4,16 @@ The recorder imports this module by its name, in place of `boot.py`.
 """
 
 import os
-import threading
+import signal
+import time
 from pathlib import Path
 
 from ranktrace._replay.mailbox import FOLDER_VARIABLE, STEPS_VARIABLE, Mailbox, MailTopic
 from ranktrace._tracer.runtime.process import facts
 from ranktrace._tracer.runtime.recorder import Recorder
+
+# `trace` kills the job within seconds. If it was killed itself, no rank must hold on to its GPU.
+_PATIENCE_SECONDS = 60
 
 
 def attach(recorder: Recorder) -> None:
@@ -23,6 +27,7 @@ def attach(recorder: Recorder) -> None:
         recorder.drain()
         identity = facts.rank_facts()
         mailbox.post(MailTopic.HALTED, identity["rank"], identity["world_size"])
-        threading.Event().wait()
+        time.sleep(_PATIENCE_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     recorder.hooks.after_commit.append(halt_if_due)

@@ -101,6 +101,7 @@ def replay(
     """
     from ranktrace._cli.approval import approve_plan, asking_about_exposure
     from ranktrace._cli.output import print_answer, warn_about
+    from ranktrace._cli.termination import cleaning_up_on_termination
     from ranktrace._replay.api import ReplayAnswer, ReplayRequest, run_replay
     from ranktrace._replay.attempt.progress import progress_bar
     from ranktrace._replay.planning.plan import ReplayOptions, ReplayPlan
@@ -114,7 +115,7 @@ def replay(
     def work(approve: Callable[[ReplayPlan], None], accepts_exposure: bool) -> ReplayAnswer:
         kept = parse_keep(keep)
         options = ReplayOptions(network, not unprotected, full, kept, launcher, accepts_exposure)
-        with progress_bar() as progress:
+        with cleaning_up_on_termination(), progress_bar() as progress:
             return run_replay(ReplayRequest(**request, options=options), approve, progress)
 
     answer = asking_about_exposure(work, approve, is_trusted=yes)

@@ -109,6 +109,7 @@ def verify(
     from ranktrace._analyzer.check.config_file import load_config
     from ranktrace._analyzer.trace.opening import open_run
     from ranktrace._cli.approval import approve_plan, asking_about_exposure
+    from ranktrace._cli.termination import cleaning_up_on_termination
     from ranktrace._replay.attempt.progress import progress_bar
     from ranktrace._replay.planning.plan import ReplayOptions
     from ranktrace._replay.verify.api import Approve, VerifyRequest, verify_command, verify_run
@@ -124,7 +125,7 @@ def verify(
     def work(approve: Approve, accepts_exposure: bool) -> "VerifyAnswer":
         options = ReplayOptions(network, not unprotected, full, accepts_exposure=accepts_exposure)
         request = VerifyRequest(config, step, only, options)
-        with progress_bar() as progress:
+        with cleaning_up_on_termination(), progress_bar() as progress:
             if run is not None:
                 return verify_run(run, request, approve, progress)
             return verify_command(words, request, progress, ranks=ranks, steps=steps, output=output)
