@@ -22,6 +22,7 @@ from ranktrace._analyzer.check.experiments import all_experiments
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._replay.verify.experiment import ExperimentOutcome
 from ranktrace._replay.verify.findings import ExperimentResult, as_rule
+from ranktrace._replay.verify.save_step import step_of_save
 
 DEFAULT_STEP = 3
 
@@ -77,18 +78,22 @@ def has_compiled_code(folder):
 
 def results_of(folder):
     """Return the `ExperimentResult`s of a program that has run under `experimenting(folder)`."""
-    first, eager = _reports(Path(folder)), _reports(Path(f"{folder}-eager"))
+    first = _reports(Path(folder))
+    by_subject = {
+        "backward": _reports(Path(f"{folder}-eager")),
+        "saved": _reports(Path(f"{folder}-saved")),
+    }
     assert first, "the program did not reach the step"
     results = []
     for experiment in all_experiments():
-        reports = eager if eager and experiment.subject == "backward" else first
+        reports = by_subject.get(experiment.subject) or first
         outcomes, libraries = {}, set()
         for rank, report in reports.items():
             libraries.update(report["library_files"])
             if outcome := report["outcomes"].get(experiment.name):
                 outcomes[rank] = msgspec.convert(outcome, ExperimentOutcome)
         if outcomes:
-            step = first[min(first)]["step"]
+            step = reports[min(reports)]["step"]
             results.append(ExperimentResult(experiment, step, outcomes, frozenset(libraries)))
     return results
 
@@ -128,12 +133,23 @@ def main():
                 print(f"    {file}:{line} {label}")
 
 
-def run_with_experiments(forker, words, folder, ranks, **options):
-    """Run a script in forked processes, beside `folder`, and once more if it compiles."""
-    start = {"cwd": folder.parent, "ranks": ranks, "record_into": str(folder)}
-    done = forker.run(*words, **start, experiments=options)
+def run_with_experiments(forker, words, folder, ranks, step=DEFAULT_STEP, only=None):
+    """Run a script in forked processes as often as `trace verify` would replay it."""
+
+    def run(output, **options):
+        # A script that found the files of its last run might resume from them.
+        cwd = tempfile.mkdtemp(dir=folder.parent)
+        start = {"cwd": cwd, "ranks": ranks, "record_into": str(output)}
+        return forker.run(*words, **start, experiments={"step": step, "only": only} | options)
+
+    done = run(folder)
     if done.returncode == 0 and has_compiled_code(folder):
-        done = forker.run(*words, **start, experiments=options | {"eager": True})
+        done = run(folder, eager=True)
+    chosen = [each for each in all_experiments() if not only or each.name in only]
+    on_saves = [each.name for each in chosen if each.subject == "saved"]
+    save_step = step_of_save(open_run(folder)) if on_saves and done.returncode == 0 else None
+    if save_step is not None:
+        done = run(f"{folder}-saved", step=save_step, only=on_saves)
     return done
 
 
