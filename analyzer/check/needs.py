@@ -167,4 +167,9 @@ def _knows_called_modules(rank: Rank) -> bool:
     return False
 
 
+def _has_watched_model(rank: Rank) -> bool:
+    return any(model.details.get("watched") for model in rank.of_kind(Kind.MODEL))
+
+
+watched_models = _on_any_rank(_has_watched_model, "no writes to a model's tensors were recorded")
 called_modules = _on_any_rank(_knows_called_modules, "it is not known which submodules ran")
