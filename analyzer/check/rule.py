@@ -24,6 +24,7 @@ Need = Callable[[Run], str | None]
 class Probe(StrEnum):
     """A part of the recorder whose records rules judge, by the name that a gap event gives it."""
 
+    ALLOCATIONS = "allocations"
     AUTOCAST = "autocast"
     AUTOGRAD = "autograd"
     CHECKPOINTS = "checkpoints"
@@ -40,6 +41,7 @@ class Probe(StrEnum):
     SCHEDULERS = "schedulers"
     SEEDS = "seeds"
     SETTINGS = "settings"
+    UNTRAINED = "untrained"
     WATCHDOG = "watchdog"
     # Not a probe of its own: forward passes without gradients, which a program may pause alone.
     EVALUATION = "evaluation"
@@ -61,7 +63,7 @@ class Rule:
     also_reads: frozenset[Probe] = frozenset()
     holds_despite_gaps: bool = False
     is_experiment: bool = False  # then only `trace verify` can apply it
-    # For an experiment: the rules whose findings are effects of its own, whatever their steps.
+    # The rules whose findings are effects of its own, whatever their steps.
     explains: tuple[str, ...] = ()
 
     @property
@@ -79,6 +81,7 @@ def rule(
     needs: Iterable[Need] = (),
     silence_needs: Iterable[Need] = (),
     explained_by: Iterable[str] = (),
+    explains: Iterable[str] = (),
     also_reads: Iterable[Probe] = (),
     holds_despite_gaps: bool = False,
 ) -> Callable[[Check], Rule]:
@@ -94,6 +97,7 @@ def rule(
             runs, and the rule is listed as skipped if it finds nothing.
         explained_by: Names of rules that can find the cause of this rule's findings. A finding is
             then listed under its cause, and not by itself. A baseline rule may name a category.
+        explains: Names of rules whose findings are effects of this rule's, whatever their steps.
         also_reads: Probes whose records the check reads, besides those that `gaps.py` lists for
             its category. A finding is withheld if one of them failed in its step.
         holds_despite_gaps: Whether a finding is certain even in a step whose trace has a gap.
@@ -106,6 +110,7 @@ def rule(
             severity=Severity(severity),
             needs=tuple(needs),
             explained_by=tuple(explained_by),
+            explains=tuple(explains),
             check=check,
             documentation=inspect.getdoc(check) or "",
             silence_needs=tuple(silence_needs),
