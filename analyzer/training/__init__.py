@@ -5,9 +5,10 @@
 | Updates | `update_effects` (what moved), `update_ratios` (how far), `optimizers` |
 | Gradients | `gradient_history`, `gradient_reuse`, `gradient_discards`, `gradient_norms` |
 | Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
-| Forward passes | `forward_passes` (modes), `forward_purpose`, `evaluations` |
-| Models | `models`, `model_copies` (EMA, target, reference), `checkpoints` |
+| Forward passes | `forward_passes` (modes), `evaluations` |
+| Models | `models`, `weight_history`, `checkpoints` |
 | Saving and resuming | `saved_weights`, `resumes`, `restored_state`, `resumed_data` |
+| Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
 | Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
