@@ -95,6 +95,8 @@ class ModelDetails(_WithClass):
     variable: NotRequired[
         Annotated[str | None, "The program's name for it. Release 0.1.0 lacks this key."]
     ]
+    copied: NotRequired[Annotated[bool, "It was made by `copy.deepcopy`, or unpickled"]]
+    pretrained: NotRequired[Annotated[bool, "`from_pretrained` loaded it, or a part of it"]]
     watched: NotRequired[
         Annotated[bool, "`unwritten` and `untrained` events are recorded, unlike in release 0.1.0"]
     ]
