@@ -54,6 +54,8 @@ _METADATA_KINDS = (
     Kind.INPUT_SOURCE,
     Kind.SCALER,
     Kind.SAMPLER,
+    Kind.SAMPLES,
+    Kind.DATASET,
     Kind.GRAPH,
     Kind.SETTINGS,
 )
