@@ -57,6 +57,7 @@ class LoaderPassDetails(TypedDict):
     ]
     batch_size: Annotated[int | None, "The loader's `batch_size`"]
     workers: Annotated[int, "The loader's `num_workers`"]
+    persistent: NotRequired[Annotated[bool, "The loader's `persistent_workers`"]]
     collate: Annotated[str, "The name of the loader's `collate_fn`"]
     sampler: Annotated[str, "The sampler's class"]
     sampler_length: Annotated[int | None, "The sampler's length, if it is one of torch's"]
@@ -79,6 +80,38 @@ class BatchOutcome(CallOutcome, total=False):
     elements: Annotated[int, "The samples' elements before collation, for the first batches"]
     largest: Annotated[int, "The elements of the largest tensor or list among those samples"]
     unread: _UnreadClasses
+
+
+class SamplesDetails(TypedDict):
+    """The samples that a model is given, or those of a batch as their dataset stores them."""
+
+    count: Annotated[int, "How many there are; only the first may have been read"]
+    shape: Annotated[list[int], "The shape of one in the largest tensor, if it is known"]
+    elements: Annotated[int, "The elements of one in all tensors"]
+    indexed: NotRequired[Annotated[bool, "For a batch: whether it holds the sampler's indices"]]
+    view: NotRequired[
+        Annotated[
+            list[int],
+            "For a slice of a larger tensor: that one's number, the offset, and its `_version`",
+        ]
+    ]
+
+
+class DatasetDetails(_WithClass):
+    """A dataset, whether or not it is ever read."""
+
+    number: Annotated[int, "As `dataset_number` of a pass"]
+    length: Annotated[int | None, "Its length, if it has one"]
+    parts: Annotated[list[int], "The numbers of the datasets that it wraps, at any depth"]
+
+
+class DatasetWriteDetails(_WithClass):
+    """A change to the data that a dataset stores."""
+
+    attribute: Annotated[str, "The dataset's attribute that holds the data, or empty for itself"]
+    by_loop: Annotated[bool, "It happened after the batch had left the loader, through a view"]
+    again: Annotated[bool, "The samples had been read before, so this is no cache being filled"]
+    getitem: Annotated[list[Any], "The file, line and name of its `__getitem__`, if the user's"]
 
 
 # Models and forward passes
