@@ -44,6 +44,9 @@ class Role(StrEnum):
     INPUT = "input"
     PLAIN_INPUT = "plain_input"
     SAMPLE = "sample"
+    SAMPLE_HASH = "sample_hash"  # one hash for each sample, and nothing else of it
+    SAMPLE_STATISTICS = "sample_statistics"  # the mean, spread and range of some samples
+    SAMPLE_DEVIATIONS = "sample_deviations"  # some samples, less their mean
     OTHER_BATCH = "other_batch"  # a variable that has the size and dtype of a model's input
     INNER_INPUT = "inner_input"
     INNER_OUTPUT = "inner_output"
@@ -143,6 +146,26 @@ class Kind(str, Generic[Details, Outcome]):
         types.CallOutcome,
         "Where a forward pass's first input comes from, in steps 1 to 3 if no loader feeds them.",
         roles=[Role.OTHER_BATCH],
+    )
+    SAMPLES = KindSpec(
+        "samples",
+        types.SamplesDetails,
+        types.CallOutcome,
+        "The samples of the forward pass or batch that is its parent, for each line's first calls.",
+        roles=[Role.SAMPLE_HASH, Role.SAMPLE_STATISTICS, Role.SAMPLE_DEVIATIONS],
+    )
+    DATASET = KindSpec(
+        "dataset",
+        types.DatasetDetails,
+        types.CallOutcome,
+        "Introduces a dataset that a variable holds when a DataLoader is constructed.",
+    )
+    DATASET_WRITE = KindSpec(
+        "dataset_write",
+        types.DatasetWriteDetails,
+        types.CallOutcome,
+        "The use of a batch has changed what its dataset stores.",
+        subject="loader",
     )
     BACKWARD = KindSpec(
         "backward",
