@@ -162,7 +162,8 @@ def _to_bars(
     """Return a bar for each event, but only one for a series of similar calls."""
 
     def similarity_key(event: Event) -> object:
-        if event is fault or has_failed(event) or event.children or event.kind == Kind.NO_SYNC:
+        has_callees = not all(map(is_metadata_event, event.children))
+        if event is fault or has_failed(event) or has_callees or event.kind == Kind.NO_SYNC:
             return event  # equal to nothing else
         return event.name, event.stack, event.parent
 
