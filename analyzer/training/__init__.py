@@ -11,6 +11,7 @@
 | Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
+| Samples in training and evaluation | `sample_uses`, `sample_overlap`, `input_statistics` |
 | Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
 
 These files state facts, and the rules decide which are faults. A function under `@cached` is
