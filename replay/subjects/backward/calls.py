@@ -45,16 +45,22 @@ class FunctionCall:
     call_again: Callable[[list[Any]], list[Any]] = field(repr=False)
     outputs: list[Read | None] = field(default_factory=list, repr=False)  # by position
     ops: list[TapeOp] = field(default_factory=list, repr=False)  # that its forward ran
+    inner_calls: list["FunctionCall"] = field(default_factory=list, repr=False)  # as they began
     # Its forward computes outside the dispatcher, as Triton and NumPy do. It is then one op on the
     # tape, unless it communicates.
     is_opaque: bool = False
     runs_given_code: bool = False  # it is given a function or a module, as a checkpoint is
     communicates: bool = False  # in its forward or its backward
+    has_wrappers: bool = False  # among its arguments, such as DTensors. It cannot be called again.
 
     # What the program's backward pass did with it.
     ran_backward: bool = False
     nests_backward: bool = False  # its backward called autograd, as a reentrant checkpoint's does
     writes_state: bool = False  # its backward wrote to a lasting tensor, such as `weight.grad`
+    # The op with which its backward has cut some of what it computed, such as a `clamp` that
+    # changed an element.
+    limits_with: str = ""
     # By the position of an output and of an argument. Only a few calls from each line keep these.
     received: dict[int, torch.Tensor] | None = field(default=None, repr=False)
     returned: dict[int, torch.Tensor] | None = field(default=None, repr=False)
+    returned_at: dict[int, Stack] = field(default_factory=dict, repr=False)  # who computed those

@@ -1,45 +1,40 @@
-"""Puts probes around torch, and hands over each distinct backward pass of the step."""
+"""Tapes the step, and hands over each of its distinct backward passes."""
 
-import functools
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
-from torch.nn import Module
+from torch.optim import Optimizer
 
-from ranktrace._replay.subjects.backward.assembly import assemble
-from ranktrace._replay.subjects.backward.batches import RecentBatches
-from ranktrace._replay.subjects.backward.calls import ModuleCall
-from ranktrace._replay.subjects.backward.mode import TapeMode
-from ranktrace._replay.subjects.backward.rerunnable import tensors_among
-from ranktrace._replay.subjects.backward.step_tape import StepTape
-from ranktrace._replay.subjects.backward.tape import Read
+from ranktrace._replay.subjects.backward.record.assembly import assemble
+from ranktrace._replay.subjects.backward.record.mode import TapeMode
+from ranktrace._replay.subjects.backward.record.probes import ForwardProbes
+from ranktrace._replay.subjects.backward.record.rerunnable import tensors_among
+from ranktrace._replay.subjects.backward.record.step_tape import StepTape
+from ranktrace._replay.subjects.backward.record.storages import is_dense
+from ranktrace._replay.subjects.backward.tape import Value, Weight
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.backward.torch_private import (
+    GRAD_TRANSFORM,
+    TRANSFORMS_MODULE,
     are_transforms_active,
-    intercept_function_calls,
-    key_of_storage,
-    makes_batches,
+    differentiated_arguments,
     runs_compiled_code,
+    transforms_off,
 )
 from ranktrace._replay.verify.experiment import CannotRun, Examine, Observer
-from ranktrace._tracer.runtime.batches.contents import contents_of
 from ranktrace._tracer.runtime.levels.same_formulas import keep_formulas
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 from ranktrace._tracer.torch_private.dispatcher import has_dispatch_mode, set_lowest_dispatch_mode
-from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
-from ranktrace._tracer.torch_private.training import LOADER_ITERATOR, NEXT_INDEX
 
 _COMPILED = "compiled code does not show its ops"
 
 
 def install(recorder: Recorder, examine: Examine) -> Observer:
-    """Install the probes. Until the step begins, they only remember the latest batches."""
+    """Install the probes."""
     return _BackwardObserver(recorder, examine)
 
 
@@ -48,12 +43,12 @@ class _BackwardObserver:
         self._recorder = recorder
         self._examine = examine
         self._mode = TapeMode(recorder)
-        self._batches = RecentBatches()
+        self._probes = ForwardProbes(recorder, self._mode)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._examined: set[Stack] = set()
         self._reason = "the step has no backward pass"
-        intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, self._next_index, commit=False)
-        intercept(recorder, LOADER_ITERATOR, "__next__", self._next_batch, commit=False)
-        intercept(recorder, Module, "__call__", self._module_call, commit=False)
+        self._is_in_transform = False
+        intercept(recorder, Optimizer, "add_param_group", self._note_optimizer, commit=False)
         intercept(recorder, torch.autograd, "backward", self._backward, commit=False)
         intercept(recorder, torch.autograd, "grad", self._grad, commit=False)
         recorder.hooks.before_batch_or_forward.append(self._switch_mode)
@@ -63,9 +58,10 @@ class _BackwardObserver:
             self._reason = _COMPILED
             return
         tape = StepTape(self._recorder)
-        tape.guard(self._batches.put_on_tape, tape.taper)
+        tape.guard(self._probes.batches.put_on_tape, tape.taper)
         self._mode.attach(tape)
-        self._install_step_probes()
+        self._probes.install_for_step()
+        intercept(self._recorder, TRANSFORMS_MODULE, GRAD_TRANSFORM, self._transform, commit=False)
         keep_formulas(self._mode)
         self._switch_mode()
 
@@ -81,91 +77,9 @@ class _BackwardObserver:
         if can_switch and is_wanted != has_dispatch_mode(self._mode):
             set_lowest_dispatch_mode(self._mode, is_wanted)
 
-    def _install_step_probes(self) -> None:
-        recorder = self._recorder
-        intercept(recorder, torch.UntypedStorage, "resize_", self._resize, commit=False)
-        intercept(recorder, torch.no_grad, "__enter__", self._no_grad(+1), commit=False)
-        intercept(recorder, torch.no_grad, "__exit__", self._no_grad(-1), commit=False)
-        intercept_function_calls(self._call_function)
-        register_hook = torch.Tensor.register_hook
-
-        @functools.wraps(register_hook)
-        def register_watched_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
-            tape = None if is_compiling() else self._mode.active_tape()
-            if tape is not None and tape.is_taping and not tensor.is_leaf:
-                read = tape.guard(tape.taper.describe, tensor)
-                if read is not None:
-                    hook = tape.watcher.watched_hook(read.value, hook)
-            return register_hook(tensor, hook)  # type: ignore[no-untyped-call]
-
-        torch.Tensor.register_hook = register_watched_hook  # type: ignore[method-assign,assignment]
-
-    # The forward pass
-
-    def _next_index(self, iterator: object, /) -> Observation:
-        self._batches.note_indices((yield), makes_batches(iterator))
-
-    def _next_batch(self, _iterator: object, /) -> Observation:
-        tape = self._mode.tape_of_thread()
-        if tape is not None:
-            tape.is_updating = False
-        tensors = {named.name: named.tensor for named in contents_of((yield)).tensors}
-        if tape is None:
-            self._batches.add(tensors, None)
-        else:
-            tape.guard(self._batches.add, tensors, tape.taper)
-
-    def _module_call(self, module: Module, /, *args: Any, **kwargs: Any) -> Observation:
-        tape = self._mode.tape_of_thread()
-        if tape is None or tape.is_in_backward or self._recorder.thread.in_loader:
-            return
-        tape.is_updating = False
-        taper = tape.taper
-        is_outermost = taper.modules.depth == 0 and tape.is_taping
-        if is_outermost:
-            self._recorder.catalog.place(module)  # so that the paths are known in the first step
-        taper.modules.enter(module)
-        try:
-            if not is_outermost:
-                yield
-                return
-            inputs = _describe(tape, contents_of({**dict(enumerate(args)), **kwargs}).tensors)
-            unwrapped = self._recorder.catalog.unwrap(module)
-            call = ModuleCall(unwrapped, taper.modules.path, current_stack(), inputs)
-            first_op = taper.op_count
-            call.outputs = _describe(tape, tensors_in((yield)))
-            call.op_numbers = range(first_op, taper.op_count)
-            tape.module_calls.append(call)
-        finally:
-            taper.modules.leave()
-
-    def _call_function(self, function: type, apply: Callable[..., Any], args: Any) -> Any:
-        tape = None if is_compiling() else self._mode.active_tape()
-        if tape is None or tape.is_in_backward or torch.is_inference_mode_enabled():
-            return apply(*args)
-        tape.is_updating = False
-        tape.guard(tape.functions.begin, function, apply, args)
-        result = None
-        try:
-            result = apply(*args)
-        finally:
-            tape.guard(tape.functions.end, args, result)
-        return result
-
-    def _resize(self, storage: torch.UntypedStorage, /, _size: int) -> Observation:
-        if tape := self._mode.tape_of_thread():
-            tape.guard(tape.taper.storages.end_storage, key_of_storage(storage))
+    def _note_optimizer(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
+        self._optimizers.add(optimizer)
         yield from ()
-
-    def _no_grad(self, change: int) -> Callable[..., Observation]:
-        def count(*_args: Any) -> Observation:
-            if tape := self._mode.tape_of_thread():
-                tape.taper.flow.no_grad_depth += change
-            yield from ()
-
-        return count
-
-    # The backward pass
 
     def _backward(
         self,
@@ -190,7 +104,7 @@ class _BackwardObserver:
     ) -> Observation:
         """With `create_graph` the gradient is a part of a later loss, so its ops are taped."""
         if are_transforms_active():
-            self._reason = "the gradients come from torch.func, whose tensors hide what is trained"
+            self._reason = "torch.func computes the gradients, and not as `grad` of several weights"
         elif not create_graph or inside_autograd_engine():
             yield from self._observe_pass(outputs, grad_outputs, inputs)
 
@@ -201,7 +115,12 @@ class _BackwardObserver:
         if tape.is_in_backward or inside_autograd_engine():
             tape.watcher.note_nested_backward()
             return
-        backward = tape.guard(self._begin_pass, tape, roots, seeds, inputs)
+        leaves = tensors_among(inputs.values() if isinstance(inputs, dict) else [inputs])
+        backward = tape.guard(self._assemble, tape, roots, seeds, leaves)
+        if backward is not None and leaves and not backward.real.asked_for:
+            backward = None  # only an input gets a gradient, as for an adversarial example
+        if backward is not None:
+            tape.guard(tape.watcher.begin, backward.real)
         tape.is_in_backward = True
         try:
             yield
@@ -209,12 +128,36 @@ class _BackwardObserver:
             tape.is_in_backward = False
             tape.watcher.end()
         tape.expect_update(backward.real.asked_for if backward else [])
-        if backward is not None and not tape.failure:
-            self._examined.add(backward.stack)
-            self._examine(backward)
+        self._hand_over(tape, backward)
 
-    def _begin_pass(
-        self, tape: StepTape, roots: Any, seeds: Any, inputs: Any
+    def _transform(
+        self, _function: Any, argnums: Any, has_aux: bool, args: Any, _kwargs: Any
+    ) -> Observation:
+        """Observe `torch.func.grad`. Its backward ops are taped, as a later loss may use them."""
+        tape = self._mode.tape_of_thread()
+        if tape is None or self._is_in_transform or tape.is_in_backward:
+            return
+        flowing = tape.guard(_as_weights, tape, differentiated_arguments(argnums, args))
+        if not flowing:
+            return
+        tape.is_updating = False
+        flow = tape.taper.flow
+        hidden = flow.enter(flowing, honours_stops=True)
+        hidden.is_recorded, hidden.no_grad_depth = True, flow.no_grad_depth
+        self._is_in_transform = True
+        try:
+            _, output = yield
+            backward = tape.guard(self._assemble, tape, output[0] if has_aux else output, None, [])
+        finally:
+            self._is_in_transform = False
+            flow.leave()
+        if backward is not None:
+            backward.real.is_watched = False
+        with transforms_off():
+            self._hand_over(tape, backward)
+
+    def _assemble(
+        self, tape: StepTape, roots: Any, seeds: Any, leaves: list[torch.Tensor]
     ) -> TapedBackward | None:
         if current_stack() in self._examined:
             return None
@@ -222,23 +165,39 @@ class _BackwardObserver:
             self._reason = _COMPILED
             return None
         seeds = list(seeds) if isinstance(seeds, list | tuple) else [seeds]
-        leaves = [named.tensor for named in tensors_in(inputs, most=1 << 20)]
         try:
-            backward = assemble(tape, self._batches, tensors_among([roots]), seeds, leaves)
+            return assemble(tape, self._probes.batches, tensors_among([roots]), seeds, leaves)
         except CannotRun as obstacle:
             self._reason = str(obstacle)
             return None
-        if leaves and not backward.real.asked_for:  # as for an adversarial example
-            return None
-        return backward
+
+    def _hand_over(self, tape: StepTape, backward: TapedBackward | None) -> None:
+        if backward is None or tape.failure:
+            return
+        self._examined.add(backward.stack)
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        optimized_ids = {id(parameter) for group in groups for parameter in group["params"]}
+        for weight in backward.weights:
+            weight.is_optimized = not groups or not optimized_ids.isdisjoint(_ids_of(weight))
+        self._examine(backward)
 
 
-def _describe(tape: StepTape, tensors: list[NamedTensor]) -> dict[str, Read]:
-    reads = {}
-    for named in tensors:
-        if read := tape.guard(tape.taper.describe, named.tensor):
-            reads[named.name] = read
-    return reads
+def _ids_of(weight: Weight) -> list[int]:
+    """Under FSDP the optimizer has the shard that is in the module between passes."""
+    if weight.holder is None:
+        return [id(weight.leaf)]
+    return [id(weight.leaf), id(getattr(*weight.holder, None))]
 
 
-hide_from_dynamo(_BackwardObserver._call_function, callees_too=False)
+def _as_weights(tape: StepTape, tensors: list[torch.Tensor]) -> set[Value]:
+    """Make weights of what a transform differentiates by, unless that looks like an input."""
+    storages = tape.taper.storages
+    if len(tensors) < 2 or not all(is_dense(each) and each.grad_fn is None for each in tensors):
+        return set()
+    if any(region and region.value.is_batch for region in map(storages.find, tensors)):
+        return set()
+    values = {tape.taper.reader.add_weight(tensor, tensor).value for tensor in tensors}
+    for value in values:
+        assert value.weight is not None
+        value.weight.is_trained = True
+    return values

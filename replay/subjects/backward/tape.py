@@ -8,7 +8,7 @@ place makes a new value.
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,10 @@ class Weight:
     is_trained: bool  # it requires grad
     leaf: torch.Tensor = field(repr=False)  # to which autograd sends its gradient
     part: slice | None = None  # its place in `leaf`, if that is a flat parameter of FSDP
+    holder: tuple[torch.nn.Module, str] | None = field(
+        default=None, repr=False
+    )  # and its attribute
+    is_optimized: bool = True  # False if the program has optimizers, and none of them has it
     # The whole weight. There are several if it was gathered again or written between two uses.
     versions: list["Read"] = field(default_factory=list, repr=False)
 
@@ -47,12 +51,27 @@ class Value:
     is_differentiable: bool = False  # autograd flows to it from a tensor that requires grad
     # The autograd node that made it in a way that the tape lacks, as in the previous step.
     unseen_history: Any = field(default=None, repr=False)
-    overwritten_at: Stack | None = field(default=None, repr=False)  # the line that replaced it
+    # The line that wrote over it, or gave its tensor other `.data`. Empty if NumPy did.
+    overwritten_at: Stack | None = field(default=None, repr=False)
+
+    @property
+    def whole(self) -> "Read":
+        """A read of all its elements, as a flat tensor."""
+        return Read(self, (self.length,), (1,), 0)
 
     def contents(self) -> torch.Tensor:
         """Return a stored value's elements. They may be the program's own memory: never write."""
         assert self.stored is not None, "only a run of the tape has a computed value"
         return self.stored.to(self.device)
+
+
+class ViewOp(NamedTuple):
+    """A call that made a view, such as `view`, `transpose` or `slice`."""
+
+    name: str
+    stack: Stack
+    shape_before: tuple[int, ...]
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +88,8 @@ class Read:
     is_complex: bool = False
     is_conjugated: bool = False
     is_negated: bool = False
+    # The latest calls that made this view of the value, in their order.
+    views: tuple[ViewOp, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def numel(self) -> int:
@@ -150,6 +171,7 @@ class TapeOp:
     outputs: list[Read | None] = field(default_factory=list, repr=False)
     # By the position of an output that was written in place: the same tensor before.
     overwritten: dict[int, Read] = field(default_factory=dict, repr=False)
+    is_local_part: bool = False  # of an op on DTensors or on other wrappers
 
     @property
     def reads(self) -> list[Read]:

@@ -38,6 +38,7 @@ class TapedBackward:
     loss_in_step: torch.Tensor
     seed: torch.Tensor  # the gradient that the pass began with: usually 1
     ops: list[TapeOp]  # that compute the loss from stored values, in their order
+    step_ops: list[TapeOp]  # the latest of all ops, whether they lead to the loss or not
     module_calls: list[ModuleCall]  # the outermost ones that have a part in those ops
     function_calls: list[FunctionCall]  # the same, but also those inside others
     batches: list[LoaderBatch]  # that fed the loss, the oldest first

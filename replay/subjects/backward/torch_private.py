@@ -1,20 +1,29 @@
 """The private torch APIs that only the tape uses, so that a torch release breaks only this file."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._functorch import eager_transforms
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from ranktrace._tracer.torch_private.dynamo import has_compiled, hide_from_dynamo
 
 _C: Any = torch._C
+
+# The function through which `torch.func.grad` and `grad_and_value` run, and its module.
+TRANSFORMS_MODULE = eager_transforms
+GRAD_TRANSFORM = "grad_and_value_impl"
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ def intercept_function_calls(around: Callable[..., Any]) -> None:
         return around(cls, functools.partial(real, **kwargs), args)
 
     hide_from_dynamo(apply, callees_too=False)
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[assignment,method-assign]
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
 def is_node_of(node: Any, function: Any) -> bool:
@@ -75,7 +84,7 @@ def is_node_of(node: Any, function: Any) -> bool:
 
 def hook_gradient_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
     """Register a gradient hook ahead of the program's own, which may change the gradient."""
-    handle: RemovableHandle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+    handle: RemovableHandle = leaf.register_hook(hook)
     hooks: Any = leaf._backward_hooks
     # Autograd follows insertion order, and does not see OrderedDict.move_to_end.
     for key in [key for key in hooks if key != handle.id]:
@@ -85,6 +94,8 @@ def hook_gradient_first(leaf: torch.Tensor, hook: Callable[..., None]) -> Remova
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the plain tensors inside a wrapper such as DTensor, or else the tensor itself."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
     if not is_traceable_wrapper_subclass(tensor):
         return [tensor]
     found = []
@@ -112,12 +123,48 @@ def are_transforms_active() -> bool:
     return bool(_C._are_functorch_transforms_active())
 
 
+def transforms_off() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which ops run as if no transform of `torch.func` were active."""
+    if are_transforms_active():
+        return temporarily_clear_interpreter_stack()
+    return contextlib.nullcontext()
+
+
+def differentiated_arguments(argnums: int | tuple[int, ...], args: Any) -> list[torch.Tensor]:
+    """Return the plain tensors by which `torch.func.grad` is to differentiate."""
+    chosen = [args[argnums]] if isinstance(argnums, int) else [args[each] for each in argnums]
+    return [
+        inner_tensors(leaf)[0] for leaf in tree_leaves(chosen) if isinstance(leaf, torch.Tensor)
+    ]
+
+
+def is_inside_checkpoint() -> bool:
+    """Return whether this is a run of a checkpoint that is not reentrant, the first or second."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def checkpoint_frame() -> FrameType | None:
+    """Return the innermost frame of torch's checkpointing on this thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame
+
+
+def storage_behind(pin: Any) -> torch.UntypedStorage | None:
+    """Return the storage that a `StorageWeakRef` refers to, unless it has been freed."""
+    storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(pin.cdata)
+    return storage
+
+
 def process_group_of(arguments: dict[str, Any]) -> Any:
     """Return the process group among the arguments of a collective's operator."""
     if "process_group" in arguments:
         return dist.ProcessGroup.unbox(arguments["process_group"])
     group = arguments["group_name"]
-    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    c10d: Any = dist.distributed_c10d
+    return c10d._resolve_process_group(group) if isinstance(group, str) else group
 
 
 def reduction_of(arguments: dict[str, Any]) -> str:

@@ -1,7 +1,8 @@
 """Knows whether autograd flows through a read.
 
 Mostly the tensor says so itself. But autograd is off inside a custom Function, and knows nothing of
-the local tensors of a DTensor's op. In such a call, whatever follows from a flowing argument flows.
+the plain tensors inside a DTensor's op or `torch.func.grad`. In such a call, whatever follows from
+a flowing argument flows.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class HiddenCall:
     # In any other Function they mean nothing.
     honours_stops: bool = False
     no_grad_depth: int = 0  # beyond which `no_grad` is the given code's, and not the checkpoint's
+    is_wrapper_op: bool = False
     detached: dict[int, torch.Tensor] = field(default_factory=dict)  # by id
 
 
@@ -39,6 +41,11 @@ class GradientFlow:
         call = self._calls[-1]
         is_stopped = call.honours_stops and self.no_grad_depth > call.no_grad_depth
         return call.is_recorded and not is_stopped
+
+    @property
+    def is_inside_wrapper_op(self) -> bool:
+        """Whether ops now run on the local tensors of a DTensor's op."""
+        return bool(self._calls) and self._calls[-1].is_wrapper_op
 
     def flows(self, tensor: torch.Tensor, value: Value | None) -> bool:
         """Return whether autograd flows through a tensor that holds a value, if it is read now."""

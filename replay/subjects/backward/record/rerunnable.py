@@ -10,6 +10,8 @@ from ranktrace._replay.subjects.backward.torch_private import OperatorSchema
 
 # Ops write to these arguments although their schemas do not say so.
 UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
+# A sparse gradient cannot be sent back through a view.
+_SPARSE_GRADIENT_FLAGS = ("sparse", "sparse_grad")
 
 
 class GeneratorStates:
@@ -48,6 +50,9 @@ def operator_call(
         for name in (*schema.written, *UNDECLARED_WRITES):
             if name in given:
                 given[name] = map_tensors(given[name], torch.clone)
+        for name in _SPARSE_GRADIENT_FLAGS:
+            if given.get(name) is True:
+                given[name] = False
         for name in omitted:  # a default in a schema may be a number that stands for an enum
             if given[name] is schema.defaults[name]:
                 del given[name]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ranktrace._replay.subjects.backward.rerunnable import tensors_among
-from ranktrace._replay.subjects.backward.storages import extent_of, is_dense, read_of
+from ranktrace._replay.subjects.backward.record.rerunnable import tensors_among
+from ranktrace._replay.subjects.backward.record.storages import extent_of, is_dense, read_of
+from ranktrace._replay.subjects.backward.record.taper import FinishOp, Taper
 from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value
-from ranktrace._replay.subjects.backward.taper import FinishOp, Taper
 from ranktrace._replay.subjects.backward.torch_private import (
     OperatorSchema,
     process_group_of,
@@ -65,7 +65,7 @@ def begin_collective(
         region = taper.storages.find(sent[0])
         is_flowing = taper.flow.flows(sent[0], region.value if region else None)
     if is_flowing:
-        op.arguments = {"input": taper.read(sent[0]), "sent": _copy_of(sent[0])}
+        op.arguments = {"input": taper.reader.read(sent[0]), "sent": _copy_of(sent[0])}
     around = {id(tensor): taper.storages.find(tensor) for tensor in written}
     if is_flowing and not inputs:
         op.overwritten[0] = op.arguments["input"]

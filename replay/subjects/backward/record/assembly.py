@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ranktrace._replay.subjects.backward.batches import RecentBatches
-from ranktrace._replay.subjects.backward.step_tape import StepTape
-from ranktrace._replay.subjects.backward.storages import is_dense
+from ranktrace._replay.subjects.backward.real_backward import RealBackward
+from ranktrace._replay.subjects.backward.record.batches import RecentBatches
+from ranktrace._replay.subjects.backward.record.step_tape import StepTape
+from ranktrace._replay.subjects.backward.record.storages import is_dense
 from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, ops_leading_to
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.backward.torch_private import inner_tensors
@@ -23,10 +24,8 @@ def assemble(
     seeds: Sequence[torch.Tensor | None],
     inputs: Sequence[torch.Tensor],
 ) -> TapedBackward:
-    """Describe a backward pass that is about to run, and begin to watch it.
-
-    With `inputs`, it computes only their gradients.
-    """
+    """Describe a backward pass that is about to run. With `inputs`, only those get gradients."""
+    tape.taper.storages.note_stale_values()
     loss, loss_in_step, seed = _loss_of(tape, roots, seeds)
     ops = ops_leading_to([loss.value])
     if not ops:
@@ -55,10 +54,11 @@ def assemble(
         loss_in_step=loss_in_step,
         seed=seed,
         ops=ops,
+        step_ops=list(tape.ops),
         module_calls=module_calls,
         function_calls=function_calls,
         batches=batches.feeding(reads),
-        real=tape.watcher.begin(weights),
+        real=RealBackward(asked_for=weights, first_runs=list(tape.checkpointed)),
     )
 
 
@@ -73,7 +73,7 @@ def _loss_of(
     """Return the loss's read, a copy of the loss, and the gradient that the pass begins with."""
     reads, copies, factors = [], [], []
     for position, root in enumerate(roots):
-        read, local = tape.taper.describe(root), inner_tensors(root)[0]
+        read, local = tape.taper.reader.describe(root), inner_tensors(root)[0]
         if read is None or not is_dense(local):
             raise CannotRun("the loss is not a dense tensor")
         seed = seeds[position] if position < len(seeds) else None

@@ -1,13 +1,14 @@
-"""Decides what an op, and each tensor that it reads, becomes on the tape."""
+"""Decides what an op becomes on the tape."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ranktrace._replay.subjects.backward.flow import GradientFlow
-from ranktrace._replay.subjects.backward.modules import NamedWeight, RunningModules
-from ranktrace._replay.subjects.backward.rerunnable import (
+from ranktrace._replay.subjects.backward.record.flow import GradientFlow
+from ranktrace._replay.subjects.backward.record.modules import RunningModules
+from ranktrace._replay.subjects.backward.record.reader import TensorReader
+from ranktrace._replay.subjects.backward.record.rerunnable import (
     UNDECLARED_WRITES,
     GeneratorStates,
     map_tensors,
@@ -15,7 +16,7 @@ from ranktrace._replay.subjects.backward.rerunnable import (
     outputs_of,
     tensors_among,
 )
-from ranktrace._replay.subjects.backward.storages import (
+from ranktrace._replay.subjects.backward.record.storages import (
     SMALL_BYTES,
     Region,
     StorageValues,
@@ -23,15 +24,13 @@ from ranktrace._replay.subjects.backward.storages import (
     is_dense,
     read_of,
 )
-from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Weight
+from ranktrace._replay.subjects.backward.tape import Read, TapeOp
 from ranktrace._replay.subjects.backward.torch_private import (
     OperatorSchema,
-    inner_tensors,
-    is_flat_parameter,
 )
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog
 from ranktrace._tracer.runtime.process.stacks import current_stack
-from ranktrace._tracer.torch_private.tensors import storage_key, view_base
+from ranktrace._tracer.torch_private.tensors import storage_key
 
 # The results of these ops are uninitialised memory.
 ALLOCATING_OPS = ("empty", "new_empty")
@@ -42,93 +41,21 @@ FinishOp = Callable[[Any], None]  # is given the op's result
 
 
 class Taper:
-    """Builds the tape of one step.
-
-    It holds no list of ops. Each value refers to the op that made it, so what leads to no living
-    tensor can be collected.
-    """
+    """Builds the ops and values of one step."""
 
     def __init__(self, catalog: ModelCatalog) -> None:
         self.storages = StorageValues()
         self.flow = GradientFlow()
         self.modules = RunningModules(catalog)
+        self.reader = TensorReader(self.storages, self.flow, self.modules)
         self.op_count = 0
-        self._weights: dict[tuple[int, int], Weight] = {}  # by the leaf's id and the place in it
-
-    # Reads
-
-    def read(self, tensor: torch.Tensor) -> Read:
-        """Describe a dense tensor that an op is about to read."""
-        region = self._region_of(tensor, tensor)
-        self.storages.store(tensor, region)
-        return self._as_read(tensor, tensor, region)
-
-    def describe(self, tensor: torch.Tensor) -> Read | None:
-        """Describe a tensor that is only handed on, or the local part of a DTensor."""
-        inner = inner_tensors(tensor)
-        if len(inner) != 1 or not is_dense(inner[0]):
-            return None
-        region = self._region_of(inner[0], tensor)
-        self.storages.store(inner[0], region, has_arrived=False)
-        return self._as_read(inner[0], tensor, region)
-
-    def _as_read(self, tensor: torch.Tensor, outer: torch.Tensor, region: Region) -> Read:
-        value = region.value
-        flows = value.dtype.is_floating_point and self.flow.flows(outer, value)
-        if flows and not value.is_differentiable:
-            value.is_differentiable = True
-            value.unseen_history = outer.grad_fn
-        return read_of(tensor, region, flows)
-
-    def _region_of(self, tensor: torch.Tensor, outer: torch.Tensor) -> Region:
-        """`outer` is the tensor that autograd knows: the same, or a wrapper around it."""
-        region = self.storages.find(tensor)
-        if region is not None and self.storages.is_stale(tensor, region):
-            self.storages.end_values(tensor)
-            region = None
-        leaf = view_base(outer)
-        if region is not None and region.value.weight and region.value.weight.leaf is leaf:
-            return region
-        if isinstance(leaf, torch.nn.Parameter) and tensor.dtype.to_real().is_floating_point:
-            return self._add_weight(tensor, leaf)
-        is_older = region is None or not (region.value.producer or region.value.is_batch)
-        if (
-            leaf.requires_grad
-            and leaf.is_leaf
-            and is_older
-            and not (region and region.value.weight)
-        ):
-            return self._add_weight(tensor, leaf)
-        return region or self.storages.add_unknown(tensor)
-
-    def _add_weight(self, tensor: torch.Tensor, leaf: torch.Tensor) -> Region:
-        named = self.modules.part_of_flat_parameter(tensor) if is_flat_parameter(leaf) else None
-        part = None
-        if named is None:
-            named = NamedWeight(self.modules.name_of(leaf), inner_tensors(leaf)[0])
-        else:
-            start = int(named.tensor.storage_offset() - leaf.storage_offset())
-            part = slice(start, start + named.tensor.numel())
-        whole = named.tensor
-        is_inside = is_dense(whole) and storage_key(whole) == storage_key(tensor)
-        if not is_inside or not extent_of(whole).contains(extent_of(tensor)):
-            return self.storages.find(tensor) or self.storages.add_unknown(tensor)
-        key = (id(leaf), part.start if part else 0)
-        weight = self._weights.setdefault(key, Weight(named.name, leaf.requires_grad, leaf, part))
-        weight.is_trained |= leaf.requires_grad  # a GAN freezes its critic for a part of the step
-        region = self.storages.add(whole, extent_of(whole))
-        region.value.weight = weight
-        region.value.is_differentiable = True
-        weight.versions.append(read_of(whole, region))
-        return region
-
-    # Ops
 
     def new_op(self, name: str, namespace: str, arguments: dict[str, Any]) -> TapeOp:
         """Make an op at the program's current line."""
+        op = TapeOp(self.op_count, name, namespace, arguments, self.modules.path, current_stack())
+        op.is_local_part = self.flow.is_inside_wrapper_op
         self.op_count += 1
-        stack = current_stack()
-        return TapeOp(self.op_count - 1, name, namespace, arguments, self.modules.path, stack)
+        return op
 
     def begin_op(
         self, operator: Any, schema: OperatorSchema, given: dict[str, Any]
@@ -148,7 +75,7 @@ class Taper:
         regions_before = {}
         for position, tensor in enumerate(tensors_among(written)):
             if op.arguments and is_dense(tensor):
-                op.overwritten[position] = self.read(tensor)
+                op.overwritten[position] = self.reader.read(tensor)
                 regions_before[position] = self.storages.find(tensor)
         undeclared = []
         if given.get("training"):
@@ -194,7 +121,7 @@ class Taper:
 
     def _read_or_keep(self, tensor: torch.Tensor) -> Read | torch.Tensor:
         """A sparse or empty tensor stays among the arguments as it is."""
-        return self.read(tensor) if is_dense(tensor) else tensor.detach()
+        return self.reader.read(tensor) if is_dense(tensor) else tensor.detach()
 
     def _updates_lasting_state(
         self, written: list[torch.Tensor], tensors: list[torch.Tensor]

@@ -12,18 +12,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from ranktrace._replay.subjects.backward.calls import FunctionCall
 from ranktrace._replay.subjects.backward.folding import have_same_bits
-from ranktrace._replay.subjects.backward.real_backward import BackwardWatcher
-from ranktrace._replay.subjects.backward.rerunnable import (
+from ranktrace._replay.subjects.backward.real_backward import Checkpoint
+from ranktrace._replay.subjects.backward.record.backward_watcher import (
+    BackwardWatcher,
+    checkpoint_among,
+)
+from ranktrace._replay.subjects.backward.record.rerunnable import (
     GeneratorStates,
     map_tensors,
     tensors_among,
 )
-from ranktrace._replay.subjects.backward.storages import elements_of, extent_of, is_dense
+from ranktrace._replay.subjects.backward.record.storages import elements_of, extent_of, is_dense
+from ranktrace._replay.subjects.backward.record.taper import ALLOCATING_OPS, Taper, takes_only_shape
 from ranktrace._replay.subjects.backward.tape import TapeOp, Value, reads_in
-from ranktrace._replay.subjects.backward.taper import ALLOCATING_OPS, Taper, takes_only_shape
 from ranktrace._replay.subjects.backward.torch_private import OperatorSchema, inner_tensors
 from ranktrace._tracer.runtime.process.stacks import current_stack
 
@@ -35,9 +40,6 @@ _CHECKSUM_ROWS = 61  # a prime, so that moving elements changes the sums of thes
 class _OpenCall:
     call: FunctionCall
     states: GeneratorStates
-    has_wrappers: (
-        bool  # among its arguments, such as DTensors, with which it cannot be called again
-    )
     checksums: dict[Value, torch.Tensor] = field(default_factory=dict)  # of what it has seen
 
 
@@ -55,38 +57,47 @@ class FunctionTaper:
         """Whether a Function's forward is running."""
         return bool(self._open)
 
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The reentrant checkpoint whose forward is running."""
+        return checkpoint_among([each.call for each in self._open])
+
     def begin(self, function: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """Note that a Function is about to be called."""
         taper = self._taper
         tensors = tensors_among(args)
-        arguments = [map_tensors(each, lambda one: taper.describe(one) or one) for each in args]
+        arguments = [
+            map_tensors(each, lambda one: taper.reader.describe(one) or one) for each in args
+        ]
         states = GeneratorStates(tensors)
         call_again = functools.partial(_call_again, apply, states, _autocast_dtypes())
         call = FunctionCall(function, taper.modules.path, current_stack(), arguments, call_again)
-        call.runs_given_code = any(callable(each) and not isinstance(each, type) for each in args)
-        has_wrappers = any(inner_tensors(tensor)[0] is not tensor for tensor in tensors)
+        call.runs_given_code = any(map(_is_code, args))
+        call.has_wrappers = any(inner_tensors(tensor)[0] is not tensor for tensor in tensors)
         stopped = []
         for tensor in tensors:
-            read = taper.describe(tensor)
+            read = taper.reader.describe(tensor)
             if call.runs_given_code and not (read and read.flows):
                 stopped.append(tensor)
         flowing = {read.value for read in reads_in(arguments) if read.flows}
         hidden = taper.flow.enter(flowing, honours_stops=call.runs_given_code)
         hidden.detached.update((id(tensor), tensor) for tensor in stopped)
-        self._open.append(_OpenCall(call, states, has_wrappers))
+        for outer in self._open:
+            outer.call.inner_calls.append(call)
+        self._open.append(_OpenCall(call, states))
         self._remember(tensors)
 
     def before_op(
         self, schema: OperatorSchema, tensors: list[torch.Tensor], written: list[torch.Tensor]
     ) -> None:
         """Look for signs of unseen work in the tensors that an op is about to read."""
-        if not self._open or takes_only_shape(schema):
+        if not self._open or self._open[-1].call.runs_given_code or takes_only_shape(schema):
             return
         written_ids = set(map(id, written))
         self._look_for_unseen_work([each for each in tensors if id(each) not in written_ids])
         call = self._open[-1].call
-        if schema.name == "_local_scalar_dense" and not call.runs_given_code:  # `item`
-            call.is_opaque |= is_dense(tensors[0]) and self._taper.read(tensors[0]).flows
+        if schema.name == "_local_scalar_dense":  # `item`
+            call.is_opaque |= is_dense(tensors[0]) and self._taper.reader.read(tensors[0]).flows
 
     def after_op(self, op: TapeOp, outputs: list[torch.Tensor]) -> None:
         """Note an op that has run."""
@@ -105,10 +116,12 @@ class FunctionTaper:
         taper.flow.leave()
         call = opened.call
         opened.states.forget_unused()
-        if call.is_opaque and not call.communicates and not opened.has_wrappers:
+        if call.is_opaque and not call.communicates and not call.has_wrappers:
             self._add_as_one_op(call, results)
         for each in results:
-            call.outputs.append(taper.describe(each) if isinstance(each, torch.Tensor) else None)
+            call.outputs.append(
+                taper.reader.describe(each) if isinstance(each, torch.Tensor) else None
+            )
         self._watcher.watch_function(call, args, tensors_among(results))
         self.calls.append(call)
 
@@ -134,13 +147,15 @@ class FunctionTaper:
         for tensor in filter(_is_dense_float, tensors):
             region = self._taper.storages.find(tensor)
             if region is not None and region.arriving is None:
-                opened.checksums[region.value] = _checksum(elements_of(tensor, region.extent))
+                opened.checksums[region.value] = _checksum(
+                    elements_of(tensor.untyped_storage(), region.extent)
+                )
 
     def _look_for_unseen_work(self, tensors: list[torch.Tensor]) -> None:
         """Mark the call as opaque if one of these has contents that no taped op gave it."""
         opened = self._open[-1]
         call = opened.call
-        if call.runs_given_code or call.is_opaque:
+        if call.is_opaque or call.function is CheckpointFunction:
             return
         for tensor in filter(_is_dense_float, tensors):
             region = self._taper.storages.find(tensor)
@@ -151,8 +166,15 @@ class FunctionTaper:
             if producer is not None and producer.name.startswith(ALLOCATING_OPS):
                 call.is_opaque |= any(op is producer for op in call.ops)
             if region.value in opened.checksums:
-                now = _checksum(elements_of(tensor, region.extent))
+                now = _checksum(elements_of(tensor.untyped_storage(), region.extent))
                 call.is_opaque |= not have_same_bits(now, opened.checksums[region.value])
+
+
+def _is_code(argument: Any) -> bool:
+    """A Function that runs layers may be given them in a list, as reversible networks are."""
+    if isinstance(argument, list | tuple):
+        return any(map(_is_code, argument))
+    return callable(argument) and not isinstance(argument, type)
 
 
 def _is_dense_float(tensor: torch.Tensor) -> bool:

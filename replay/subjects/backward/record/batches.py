@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ranktrace._replay.subjects.backward.calls import LoaderBatch
-from ranktrace._replay.subjects.backward.storages import extent_of, is_dense, read_of
+from ranktrace._replay.subjects.backward.record.storages import extent_of, is_dense, read_of
+from ranktrace._replay.subjects.backward.record.taper import Taper
 from ranktrace._replay.subjects.backward.tape import Read, Value
-from ranktrace._replay.subjects.backward.taper import Taper
 from ranktrace._tracer.runtime.process.stacks import current_stack
 
 # Trainer fetches all micro-batches of a step at once. The latest two are kept whatever their size.

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ranktrace._replay.subjects.backward.folding import have_same_bits
-from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, ops_leading_to
+from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, ViewOp, ops_leading_to
+from ranktrace._replay.subjects.backward.torch_private import storage_behind
 from ranktrace._tracer.fingerprint.readable import is_readable
 from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.torch_private.tensors import (
@@ -21,6 +22,9 @@ from ranktrace._tracer.torch_private.tensors import (
 )
 
 SMALL_BYTES = 1 << 20  # a storage up to this size is cheap to copy whole
+# NumPy can write to its arrays unseen, so these are copied up to a larger size.
+_SMALL_BYTES_OF_NUMPY = 1 << 25
+_MAX_VIEW_OPS = 6  # that are remembered behind one view
 _SWEEP_STORAGES = 4096  # freed storages are forgotten after this many new ones
 
 
@@ -49,7 +53,16 @@ class Region:
     value: Value
     extent: Extent
     is_shared: bool = False  # `value.stored` is the storage's own memory
+    is_numpys: bool = False  # NumPy may share the storage, which can then not be resized
     arriving: Value | None = None  # is to store what a collective writes here, once that is read
+    views: dict[object, tuple[ViewOp, ...]] = field(default_factory=dict)  # by `_layout_of`
+
+    def note_view(self, source: torch.Tensor, view: torch.Tensor, name: str, stack: Stack) -> None:
+        """Note the call that has made one view of the value from another."""
+        if _layout_of(view) != _layout_of(source):
+            made = ViewOp(name, stack, tuple(source.shape), tuple(view.shape))
+            earlier = self.views.get(_layout_of(source), ())
+            self.views[_layout_of(view)] = (*earlier, made)[-_MAX_VIEW_OPS:]
 
 
 @dataclass(slots=True)
@@ -82,10 +95,10 @@ def whole_extent(tensor: torch.Tensor) -> Extent:
     return Extent(dtype, 0, tensor.untyped_storage().nbytes() // dtype.itemsize)
 
 
-def elements_of(tensor: torch.Tensor, extent: Extent) -> torch.Tensor:
-    """Return a part of a tensor's storage as a flat tensor, which autograd knows nothing of."""
-    flat = torch.empty(0, dtype=extent.dtype, device=tensor.device)
-    return flat.set_(tensor.untyped_storage(), extent.start, (extent.stop - extent.start,), (1,))
+def elements_of(storage: torch.UntypedStorage, extent: Extent) -> torch.Tensor:
+    """Return a part of a storage as a flat tensor, which autograd knows nothing of."""
+    flat = torch.empty(0, dtype=extent.dtype, device=storage.device)
+    return flat.set_(storage, extent.start, (extent.stop - extent.start,), (1,))
 
 
 def read_of(tensor: torch.Tensor, region: Region, flows: bool = False) -> Read:
@@ -95,7 +108,12 @@ def read_of(tensor: torch.Tensor, region: Region, flows: bool = False) -> Read:
     if is_complex:
         strides, offset = tuple(2 * stride for stride in strides), 2 * offset
     layout = (tuple(tensor.shape), strides, offset - region.extent.start)
-    return Read(region.value, *layout, flows, is_complex, tensor.is_conj(), tensor.is_neg())
+    views = region.views.get(_layout_of(tensor), ())
+    return Read(region.value, *layout, flows, is_complex, tensor.is_conj(), tensor.is_neg(), views)
+
+
+def _layout_of(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 class StorageValues:
@@ -144,20 +162,31 @@ class StorageValues:
         """
         value = region.value
         if region.arriving is not None:
-            region.arriving.stored = elements_of(tensor, region.extent).clone()
+            region.arriving.stored = elements_of(tensor.untyped_storage(), region.extent).clone()
             if has_arrived:
                 region.arriving = None
         elif value.stored is None and not value.is_computed:
-            elements = elements_of(tensor, region.extent)
-            region.is_shared = value.weight is not None or elements.nbytes > SMALL_BYTES
+            elements = elements_of(tensor.untyped_storage(), region.extent)
+            is_numpys = not tensor.untyped_storage().resizable()
+            limit = _SMALL_BYTES_OF_NUMPY if is_numpys else SMALL_BYTES
+            region.is_shared = value.weight is not None or elements.nbytes > limit
             value.stored = elements if region.is_shared else elements.clone()
+            region.is_numpys = is_numpys
 
-    def is_stale(self, tensor: torch.Tensor, region: Region) -> bool:
-        """Return whether NumPy has written to a storage since its value was copied."""
-        stored = region.value.stored
-        if stored is None or region.is_shared or tensor.untyped_storage().resizable():
-            return False  # a storage that NumPy shares cannot be resized
-        return not have_same_bits(stored, elements_of(tensor, region.extent))
+    def end_if_stale(self, tensor: torch.Tensor, region: Region) -> bool:
+        """End a value if NumPy has written over it since it was copied, and say if it has."""
+        is_stale = _is_stale(region, tensor.untyped_storage())
+        if is_stale:
+            self.end_values(tensor, ())
+        return is_stale
+
+    def note_stale_values(self) -> None:
+        """Mark all values that NumPy has written over."""
+        for known in self._by_key.values():
+            for region in known.regions:
+                storage = storage_behind(known.pin) if region.is_numpys else None
+                if storage is not None and _is_stale(region, storage):
+                    region.value.overwritten_at = ()
 
     def end_values(self, tensor: torch.Tensor, stack: Stack | None = None) -> None:
         """End the values that a write to a dense tensor is about to replace."""
@@ -204,8 +233,22 @@ class StorageValues:
         self._sweep_at = len(self._by_key) + _SWEEP_STORAGES
 
 
+def _is_stale(region: Region, storage: torch.UntypedStorage) -> bool:
+    stored = region.value.stored
+    if stored is None or region.is_shared or not region.is_numpys:
+        return False
+    return not have_same_bits(stored, elements_of(storage, region.extent))
+
+
 def _unshare(region: Region) -> None:
     """Copy to the host, since a device may have no room for all the weights that FSDP frees."""
-    if region.is_shared and region.value.stored is not None:
-        region.value.stored = region.value.stored.to("cpu", copy=True)
-        region.is_shared = False
+    value = region.value
+    if not region.is_shared or value.stored is None:
+        return
+    region.is_shared = False
+    value.stored = value.stored.to("cpu", copy=True)
+    # While it generates text, FSDP gathers and frees the same weights for each token.
+    if value.weight is not None and len(value.weight.versions) > 1:
+        earlier = value.weight.versions[-2].value.stored
+        if earlier is not None and earlier.is_cpu and have_same_bits(earlier, value.stored):
+            value.stored = earlier

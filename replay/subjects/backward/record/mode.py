@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from ranktrace._replay.subjects.backward.step_tape import StepTape
+from ranktrace._replay.subjects.backward.record.step_tape import StepTape
 from ranktrace._replay.subjects.backward.torch_private import schema_of
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
