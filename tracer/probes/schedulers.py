@@ -12,7 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ranktrace._tracer.format.event_details import SchedulerDetails, SchedulerStepDetails
 from ranktrace._tracer.format.vocabulary import Kind
@@ -50,6 +50,10 @@ def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> O
         "has_argument": any(value is not None for value in (*args, *kwargs.values())),
         "horizon": _horizon(scheduler),
     }
+    if isinstance(scheduler, ReduceLROnPlateau):
+        metric = _finite_number(json_value(args[0] if args else kwargs.get("metrics")))
+        if metric is not None:
+            details["metric"] = metric
     with recorder.span(Kind.SCHEDULER_STEP, label, details) as span:
         yield
         span.outcome["position"] = _position(scheduler)
