@@ -29,6 +29,11 @@ class RecordedTensor(NamedTuple):
         return float(self.fingerprint["norm"])
 
     @property
+    def sketch(self) -> np.ndarray:
+        """The sketch in float64, so that arithmetic on it adds no rounding."""
+        return np.asarray(self.fingerprint["sketch"], np.float64)
+
+    @property
     def values(self) -> np.ndarray | None:
         """The elements of a tiny tensor. None for a larger one, whose elements are not stored."""
         return _tiny_values(self.tiny, self.layout)

@@ -16,6 +16,7 @@ from ranktrace._tracer.runtime.patching import (
     remember_origins,
 )
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.steps.attached_schedulers import declare_attached_scheduler
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer, observe_update
 
 
@@ -52,6 +53,7 @@ def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> O
     label = recorder.labels.of(optimizer)
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # this is `super().step()`
+    declare_attached_scheduler(recorder, label, optimizer)
     yield from observe_update(
         recorder,
         label,

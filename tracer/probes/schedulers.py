@@ -1,9 +1,10 @@
-"""Records the steps of learning-rate schedulers, with the rates that each leaves behind.
+"""Records learning-rate schedulers as they are made, and their steps with the rates that they set.
 
 A subclass may lack any of torch's attributes, or compute them. So they are read from the instance's
 own dictionary, which calls none of the user's code.
 """
 
+import dis
 import functools
 import inspect
 import math
@@ -14,25 +15,49 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ranktrace._tracer.format.event_details import SchedulerDetails, SchedulerStepDetails
+from ranktrace._tracer.format.event_details import (
+    SchedulerAttachedDetails,
+    SchedulerDetails,
+    SchedulerStepDetails,
+)
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.runtime.patching import Observation, intercept_subclasses, remember_origin
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.steps.attached_schedulers import note_attached_scheduler
 from ranktrace._tracer.runtime.steps.optimizer_step import json_value
 from ranktrace._tracer.runtime.steps.schedule_numbers import bound_numbers
 from ranktrace._tracer.torch_private.training import MILESTONES, SCHEDULER_PARTS
 
 # The attributes in which torch's schedulers state their length.
 _LENGTH_ATTRIBUTES = ("T_max", "total_steps", "total_iters")
+# Those in which they state after how many steps the rate first drops or restarts.
+_PERIOD_ATTRIBUTES = ("step_size", "T_0")
 
 
 def install(recorder: Recorder) -> None:
     """Observe the construction and the steps of every scheduler class."""
     probes = {
         "step": functools.partial(_step, recorder),
-        "__init__": functools.partial(remember_origin, recorder),
+        "__init__": functools.partial(_construct, recorder),
     }
     intercept_subclasses(recorder, LRScheduler, probes)
+
+
+def _construct(recorder: Recorder, scheduler: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    yield from remember_origin(recorder, scheduler)
+    yield
+    optimizer = _optimizer_of(scheduler)
+    if optimizer is None:
+        return
+    parts = [scheduler, *_list_attribute(scheduler, SCHEDULER_PARTS)]
+    details: SchedulerAttachedDetails = {
+        "class": type(scheduler).__name__,
+        "horizon": _horizon(scheduler),
+        "period": _period(scheduler),
+        "numbers": bound_numbers(_custom_functions(parts)),
+        "constant": _is_constant(scheduler),
+    }
+    note_attached_scheduler(optimizer, details, recorder.origins.get(scheduler))
 
 
 def _step(recorder: Recorder, scheduler: Any, /, *args: Any, **kwargs: Any) -> Observation:
@@ -115,6 +140,34 @@ def _horizon(scheduler: Any) -> int | None:
         if length_stated := _finite_number(value):
             return round(length_stated)
     return None
+
+
+def _period(scheduler: Any) -> int | None:
+    stated = [vars(scheduler).get(name) for name in _PERIOD_ATTRIBUTES]
+    milestones = vars(scheduler).get("milestones")
+    if issubclass(type(milestones), dict):  # MultiStepLR counts them
+        stated += dict.keys(milestones)
+    periods = [number for number in map(_finite_number, stated) if number]
+    return round(min(periods)) if periods else None
+
+
+def _is_constant(scheduler: Any) -> bool:
+    """Return whether a scheduler's factor is 1, or its rate functions ignore the position."""
+    if any(_finite_number(vars(scheduler).get(name)) == 1 for name in ("gamma", "factor")):
+        return "max_lrs" not in vars(scheduler)  # CyclicLR's `gamma` only scales its cycles
+    functions = _list_attribute(scheduler, "lr_lambdas")
+    return bool(functions) and all(map(_ignores_its_argument, functions))
+
+
+def _ignores_its_argument(function: object) -> bool:
+    if type(function) is not FunctionType or not function.__code__.co_argcount:
+        return False
+    name = function.__code__.co_varnames[0]
+    for instruction in dis.get_instructions(function):
+        operand = instruction.argval  # from Python 3.13 on, one instruction may load two variables
+        if operand == name or (type(operand) is tuple and name in operand):
+            return False
+    return True
 
 
 def _custom_functions(parts: list[Any]) -> list[object]:

@@ -5,4 +5,5 @@ without_update.py    tells the counter of steps that end without an optimizer's 
 optimizer_step.py    observes `optimizer.step()`: hyperparameters, gradients and new weights
 autograd_graph.py    describes the graph behind a loss
 schedule_numbers.py  finds the integers, such as a length, inside a learning-rate function
+attached_schedulers.py  says which scheduler an optimizer has, even one that never steps
 """

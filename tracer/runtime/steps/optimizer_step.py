@@ -204,6 +204,7 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
         "parameters": [names(map(id, group)) for group in groups],
         "repeated": names(tensor_id for tensor_id, count in times_listed.items() if count > 1),
         "states": sum(1 for state in optimizer.state.values() if state),
+        "custom": not str(getattr(type(optimizer).step, "__module__", "")).startswith("torch."),
     }
     recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
 
