@@ -74,7 +74,7 @@ def observe_update(
     elif recorder.is_muted:
         target = UpdateTarget(list)
     if target is None:
-        target = UpdateTarget(lambda: _parameters_of(recorder, label, optimizer))
+        target = UpdateTarget(lambda: parameters_of(recorder, label, optimizer))
     if not is_wrapper:
         _declare_optimizer(recorder, label, optimizer)
     details: OptimizerStepDetails = {"groups": groups, "wrapper": is_wrapper}
@@ -193,7 +193,7 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
         recorder.catalog.discover_owners(set(times_listed))
         for model in recorder.catalog.models():
             declare_model(recorder, model)
-    named_by_id = {id(named.tensor): named for named in _parameters_of(recorder, label, optimizer)}
+    named_by_id = {id(named.tensor): named for named in parameters_of(recorder, label, optimizer)}
 
     def names(ids: Iterable[int]) -> list[list[str]]:
         pieces = local_pieces(named_by_id[tensor_id] for tensor_id in ids)
@@ -209,7 +209,7 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
     recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
 
 
-def _parameters_of(recorder: Recorder, label: str, optimizer: Any) -> Iterable[NamedTensor]:
+def parameters_of(recorder: Recorder, label: str, optimizer: Any) -> Iterable[NamedTensor]:
     """Return an optimizer's parameters in their models' order, followed by those in no model."""
     if recorder.backward is not None:
         # Each parameter may have an optimizer of its own here, so the models are not walked again.
@@ -243,7 +243,7 @@ def _named_by_group(label: str, optimizer: Any) -> dict[int, NamedTensor]:
 
 def _state_of(recorder: Recorder, label: str, optimizer: Any) -> Iterator[NamedTensor]:
     """Yield the tensors of an optimizer's state, under names such as `weight:exp_avg`."""
-    for parameter in _parameters_of(recorder, label, optimizer):
+    for parameter in parameters_of(recorder, label, optimizer):
         for key, value in optimizer.state.get(parameter.tensor, {}).items():
             if not isinstance(value, torch.Tensor):
                 continue
