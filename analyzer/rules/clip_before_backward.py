@@ -39,8 +39,8 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Clip between the last backward and `optimizer.step()`.
 
-    **Not reported.** Clipping inside a closure or after each micro-batch, and a call that only
-    measures the norm.
+    **Not reported.** Clipping inside a closure, and a call that only measures the norm. Clipping
+    after each micro-batch is for `accumulated-gradient-altered`.
     """
     clipping = [step for step in rank.steps if step.ending == StepEnding.UPDATE and _clips(step)]
     for steps in by_segment(clipping):

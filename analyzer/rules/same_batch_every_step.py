@@ -1,15 +1,16 @@
-"""Finds a loader that gives one batch in every step, or a loop that ignores its new batches."""
+"""Finds training on one batch: a loader repeats it, or the loop does not use its new batches."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
-from ranktrace._analyzer.check.rule import per_rank, rule
+from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.events import BatchEvent, Event, ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.sites import site
+from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.sites import site, site_and_caller, site_of_first
 from ranktrace._analyzer.training.data_loading import (
     LoadedBatch,
     LoaderPass,
@@ -17,6 +18,8 @@ from ranktrace._analyzer.training.data_loading import (
     loader_passes,
 )
 from ranktrace._analyzer.training.forward_passes import ForwardPass
+from ranktrace._analyzer.training.unchanging_inputs import unchanging_input
+from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # The same batch in two steps may be the end of one epoch and the start of the next.
@@ -25,26 +28,32 @@ _MIN_STEPS = 3
 _MAX_REPEATS_ON_PURPOSE = 16
 # A stale variable shows at once, so only the first steps are searched for one.
 _STEPS_SEARCHED = 100
+# Full-batch training may take its samples from a tensor that holds those for validation too, but
+# then takes a larger part than one in this many.
+_MIN_PARTS_OF_DATASET = 6
 
 _DATA_ROLES = (Role.BATCH, Role.PLAIN_BATCH, Role.INPUT, Role.PLAIN_INPUT)
+
+
+def _needs_batches_or_their_source(run: Run) -> str | None:
+    if any(rank.of_kind(Kind.INPUT_SOURCE) for rank in run.ranks.values()):
+        return needs.input_values(run)
+    if needs.loader(run):
+        return "no DataLoader was used, and the source of the model's inputs is unknown"
+    return needs.training_loader(run) or needs.batch_values(run) or needs.whole_batches(run)
 
 
 @rule(
     "same-batch-every-step",
     Category.DATA,
     Severity.WARNING,
-    needs=[needs.loader],
-    silence_needs=[
-        needs.training_loader,
-        needs.batch_values,
-        needs.whole_batches,
-        needs.whole_inputs,
-    ],
+    silence_needs=[_needs_batches_or_their_source, needs.whole_inputs],
     explained_by=["reseeded-every-step"],
+    also_reads=[Probe.INPUT_SOURCES],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
-    """A loader has several batches, and step after step trains on the same one.
+    """The program has several batches, and step after step trains on the same one.
 
     **Why it matters.** The model sees one batch, and the loss falls beautifully.
 
@@ -52,13 +61,24 @@ def check(rank: Rank) -> Iterator[Fault]:
     x, y = next(iter(loader))  # inside the loop
     ```
 
-    **Fix.** Make the iterator once, outside the loop, and use what it gives.
+    Without a DataLoader, the model's input never changes although another variable gets a new
+    batch in every step, or although the loop takes it anew from a much larger tensor.
+
+    **Fix.** Make the iterator once, outside the loop, and use what it gives. Advance the position
+    in the data.
 
     **Not reported.** Full-batch training, a batch that the program reuses on purpose without
     loading it again, a sampler that repeats each batch a few times, as in GRPO, a batch that is
-    only watched, and several passes within one step.
+    only watched, and several passes within one step. Nor are new tensors that the loss may use,
+    such as noise or negative edges. The same slice in a few steps is `info`.
     """
-    if fault := _same_batch_loaded(rank) or _new_batches_ignored(rank):
+    fault = (
+        _same_batch_loaded(rank)
+        or _new_batches_ignored(rank)
+        or _new_targets_ignored(rank)
+        or _same_batch_without_loader(rank)
+    )
+    if fault:
         yield fault
 
 
@@ -167,6 +187,77 @@ def _new_batches_ignored(rank: Rank) -> Fault | None:
         for batch in batches:
             loaded_before[batch.subject] |= _field_hashes([batch])
     return None
+
+
+def _new_targets_ignored(rank: Rank) -> Fault | None:
+    """Find steps in a row whose loss module gets an old batch's field, and not the new one."""
+    fields_by_hash: dict[int, tuple[str, str]] = {}  # the loader and name of each loaded field
+    streaks: dict[int, dict[int, BatchEvent]] = {}  # by an old field: the unused new ones
+    for step in rank.steps[:_STEPS_SEARCHED]:
+        batches = [batch for batch in step.of_kind(Kind.BATCH) if batch.succeeded]
+        forwards = [forward for forward in step.of_kind(Kind.FORWARD) if forward.details["grad"]]
+        new_fields: dict[tuple[str, str], tuple[int, BatchEvent]] = {}
+        for batch in batches:
+            for (_, name), value in batch.hashes(Role.BATCH).items():
+                new_fields[batch.subject, name] = (value, batch)
+                fields_by_hash[value] = (batch.subject, name)
+        given = _digest_hashes(forwards, Role.INPUT)
+        losses = [forward for forward in forwards if not forward.subject]
+        continued = {}
+        for old in _digest_hashes(losses, Role.INPUT) - _digest_hashes(batches, Role.BATCH):
+            if fields_by_hash.get(old) not in new_fields:
+                continue
+            new, batch = new_fields[fields_by_hash[old]]
+            if new not in given:
+                continued[old] = streaks.get(old, {}) | {new: batch}
+            if len(continued.get(old, ())) == _MIN_STEPS:
+                first = next(iter(continued[old].values()))
+                loss = next(each for each in losses if old in each.hashes(Role.INPUT).values())
+                return Fault(
+                    step=first.step,
+                    ranks=[rank.number],
+                    message="The loader gives new targets in every step, but the loss gets those "
+                    "of an old batch.",
+                    sites=site(loss) + site(first, "is used only in part"),
+                    remedy="Give the loss the targets that were just loaded.",
+                )
+        streaks = continued
+    return None
+
+
+def _digest_hashes(calls: Sequence[Event], role: Role) -> set[int]:
+    hashes: set[int] = set()
+    for call in calls:
+        hashes.update(call.hashes(role).values())
+    return hashes
+
+
+def _same_batch_without_loader(rank: Rank) -> Fault | None:
+    unchanging = unchanging_input(rank)
+    if unchanging is None:
+        return None
+    severity = None
+    if unchanging.unused_variable:
+        cause = f"`{unchanging.unused_variable}` gets a new batch in each"
+        remedy = "Give the model the batch that was just fetched."
+    elif unchanging.parts_of_source >= _MIN_PARTS_OF_DATASET:
+        cause = f"each takes it anew from a tensor {unchanging.parts_of_source:,} times as large"
+        remedy = "Advance the position in the data, and make any iterator or generator only once."
+        if unchanging.steps <= _MAX_REPEATS_ON_PURPOSE:
+            severity = Severity.INFO
+    else:
+        return None
+    forward = unchanging.first_repeat
+    backwards = rank.steps[forward.step].of_kind(Kind.BACKWARD)
+    return Fault(
+        step=forward.step,
+        ranks=[rank.number],
+        message=f"The model gets the same input in all {counted(unchanging.steps, 'step')}, "
+        f"although {cause}.",
+        sites=site_and_caller(forward) + site_of_first(backwards),
+        remedy=remedy,
+        severity=severity,
+    )
 
 
 def _gets_an_old_batch(

@@ -10,7 +10,12 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.steps import Step, by_segment
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules, rate_after
+from ranktrace._analyzer.training.lr_schedules import (
+    LrSchedule,
+    attached_scheduler,
+    lr_schedules,
+    rate_after,
+)
 from ranktrace._analyzer.training.optimizers import highest_rate, optimizer_declaration
 from ranktrace._analyzer.words import counted
 from ranktrace._tracer.format.vocabulary import Kind
@@ -157,6 +162,8 @@ def _never_leaves_zero(rank: Rank, updates: list[Update]) -> Fault:
         step=updates[0].step,
         ranks=[rank.number],
         message=f"The learning rate is 0 in all {len(updates)} updates.",
-        sites=site(updates[0].call) + site(optimizer_declaration(rank, updates[0])),
+        sites=site(updates[0].call)
+        + site(attached_scheduler(rank, updates[0]), "sets the rate")
+        + site(optimizer_declaration(rank, updates[0])),
         remedy=remedy,
     )

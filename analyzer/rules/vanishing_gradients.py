@@ -9,7 +9,7 @@ from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._analyzer.training.update_effects import update_effects
+from ranktrace._analyzer.training.update_effects import effects_by_optimizer
 from ranktrace._analyzer.words import some_of
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.vocabulary import Kind, Role
@@ -26,6 +26,7 @@ _MIN_UPDATES = 5
     Severity.INFO,
     needs=[needs.optimizer],
     silence_needs=[needs.gradient_values],
+    explained_by=["layer-gradients-zero"],
     also_reads=[Probe.CLIPPING],
 )
 @merge_across_shards
@@ -41,7 +42,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Not reported.** Biases, whose gradient is zero before a normalisation, and anything that is
     gone within five updates, such as an adapter that starts at zero.
     """
-    for updates in _updates_by_segment_and_optimizer(rank):
+    for effects in effects_by_optimizer(rank):
+        updates = [effect.update for effect in effects]
         if len(updates) < _MIN_UPDATES:
             continue
         vanished = _matrices_of(updates[-1])
@@ -50,14 +52,6 @@ def check(rank: Rank) -> Iterator[Fault]:
         if vanished:
             yield _fault(rank, vanished, _start_of_vanishing(updates, vanished))
             return
-
-
-def _updates_by_segment_and_optimizer(rank: Rank) -> list[list[Update]]:
-    groups: dict[tuple[int, frozenset[str]], list[Update]] = {}
-    for effect in update_effects(rank):
-        update = effect.update
-        groups.setdefault((rank.steps[update.step].segment, update.optimizers), []).append(update)
-    return list(groups.values())
 
 
 def _matrices_of(update: Update) -> set[TensorKey]:

@@ -1,65 +1,38 @@
-"""The history of the gradients that one update applies, from backward to `zero_grad()`.
+"""The history of the gradients that one update applies, from its last backward pass on.
 
-Gradients are made by a backward pass and accumulated by more. They may then be reduced over the
-ranks, unscaled and clipped, before an update applies them and they are cleared. A rule that asks
-in which order these things happened starts from `gradient_history(rank, update)`.
+Gradients may be unscaled, clipped or cleared before an update applies them. A rule that asks in
+which order these things happened starts from `gradient_history(rank, update)`.
 
-Histories that go wrong across updates are in `gradient_reuse.py` and `gradient_discards.py`.
+What happens between the passes that accumulate them is in `accumulation.py`. Histories that go
+wrong across updates are in `gradient_reuse.py` and `gradient_discards.py`.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import NamedTuple
 
 from ranktrace._analyzer.trace.events import (
     BackwardEvent,
     ClipEvent,
-    CollectiveEvent,
     Event,
     KindDetails,
     KindOutcome,
-    between,
     hashes_of,
 )
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.trace.updates import Update
-from ranktrace._analyzer.training.applied_backwards import applied_backwards
 from ranktrace._tracer.format.event_details import CallOutcome, ScalerOptimizerDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-_REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 # A call with a limit this high, or an infinite one, is there only to measure the norm.
 _MEASURING_LIMIT = 1e6
-
-
-class GradientStage(StrEnum):
-    """Something that happens to a gradient, in the order of a correct training step."""
-
-    MADE = "made"
-    ACCUMULATED = "accumulated"  # a further backward pass added to it
-    REDUCED = "reduced"
-    UNSCALED = "unscaled"  # by `GradScaler.unscale_()`
-    CLIPPED = "clipped"
-    APPLIED = "applied"
-    CLEARED = "cleared"  # by `zero_grad()`, after the update
-    DISCARDED = "discarded"  # by `zero_grad()` before the update, or by a skipped update
-
-
-class GradientChange(NamedTuple):
-    """One entry of a gradient's timeline."""
-
-    stage: GradientStage
-    call: Event
 
 
 @dataclass(frozen=True, slots=True)
 class GradientHistory:
     """What happened to one update's gradients. Each property is worked out when it is asked for.
 
-    The trace does not say which parameters a clip or a collective was given. So those that lie
+    The trace does not say which parameters a clip was given. So those that lie
     between the backward pass and the update are listed, even if they are for another optimizer.
     """
 
@@ -71,18 +44,6 @@ class GradientHistory:
     def step(self) -> Step:
         """The training step of the update."""
         return self.rank.steps[self.update.step]
-
-    @property
-    def backwards(self) -> list[BackwardEvent]:
-        """The backward passes whose gradients the update applies, in order."""
-        return applied_backwards(self.rank, self.step, [self.update])
-
-    @property
-    def reductions(self) -> list[CollectiveEvent]:
-        """The reducing collectives from the start of the last backward pass to the update."""
-        collectives = self.step.of_kind(Kind.COLLECTIVE)
-        in_range = between(collectives, self.last_backward.seq, self.update.call.last_seq)
-        return [call for call in in_range if call.subject in _REDUCTIONS]
 
     @property
     def unscale_calls(self) -> list[Event[ScalerOptimizerDetails, CallOutcome]]:
@@ -98,18 +59,6 @@ class GradientHistory:
     def early_zero_grads(self) -> list[Event]:
         """The calls of `zero_grad()`, of any optimizer, between backward and the update."""
         return self._since_backward(Kind.ZERO_GRAD)
-
-    @property
-    def clearing_call(self) -> Event | None:
-        """The optimizer's first `zero_grad()` after the update, in this step or the next.
-
-        Gradients that are cleared in another way, as by `model.zero_grad()`, show no call.
-        """
-        for step in self.rank.steps[self.update.step : self.update.step + 2]:
-            for call in between(step.of_kind(Kind.ZERO_GRAD), self.update.call.last_seq):
-                if call.subject in self.update.optimizers:
-                    return call
-        return None
 
     @property
     def norm_after_backward(self) -> float:
@@ -136,31 +85,6 @@ class GradientHistory:
         """Return whether `unscale_()` was called for this update's optimizer before an event."""
         return any(call.seq < event.seq for call in self._own_unscale_calls())
 
-    def timeline(self) -> list[GradientChange]:
-        """Return all that happened to the gradients, in the order in which the calls began."""
-        backwards = self.backwards
-        optimizers = self.update.optimizers
-        discards = [call for call in self.early_zero_grads if call.subject in optimizers]
-        calls_by_stage: dict[GradientStage, Sequence[Event]] = {
-            GradientStage.MADE: backwards[:1],
-            GradientStage.ACCUMULATED: backwards[1:],
-            GradientStage.REDUCED: self.reductions,
-            GradientStage.UNSCALED: self._own_unscale_calls(),
-            GradientStage.CLIPPED: [clip for clip in self.clips if limits_gradients(clip)],
-            GradientStage.DISCARDED: discards,
-        }
-        changes = []
-        for stage, calls in calls_by_stage.items():
-            changes += [GradientChange(stage, call) for call in calls]
-        if self.update.skipped:
-            changes.append(GradientChange(GradientStage.DISCARDED, self.update.call))
-        elif not discards:
-            changes.append(GradientChange(GradientStage.APPLIED, self.update.inner_steps[0]))
-        if clearing_call := self.clearing_call:
-            changes.append(GradientChange(GradientStage.CLEARED, clearing_call))
-        # A closure's backward runs inside the update, so the update counts when it returns.
-        return sorted(changes, key=_time_of)
-
     def _since_backward(
         self, kind: Kind[KindDetails, KindOutcome]
     ) -> list[Event[KindDetails, KindOutcome]]:
@@ -183,9 +107,3 @@ def limits_gradients(clip: ClipEvent) -> bool:
     A call whose limit is unknown is taken to clip.
     """
     return (clip.details["limit"] or 0) < _MEASURING_LIMIT
-
-
-def _time_of(change: GradientChange) -> int:
-    if change.stage in (GradientStage.APPLIED, GradientStage.DISCARDED):
-        return change.call.last_seq
-    return change.call.seq

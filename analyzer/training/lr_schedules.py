@@ -16,9 +16,12 @@ from ranktrace._analyzer.training.optimizers import highest_number
 from ranktrace._tracer.format.event_details import (
     CallOutcome,
     FrameworkSchedulerStepDetails,
+    SchedulerAttachedDetails,
     SchedulerDetails,
 )
 from ranktrace._tracer.format.vocabulary import Kind
+
+AttachedScheduler = Event[SchedulerAttachedDetails, CallOutcome]
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,14 @@ def lr_schedules(rank: Rank) -> list[LrSchedule]:
         updates = updates_by_optimizer.get(advances[0].details["optimizer"], [])
         schedules.append(LrSchedule(declarations.get(label), advances, updates))
     return schedules
+
+
+def attached_scheduler(rank: Rank, update: Update) -> AttachedScheduler | None:
+    """Return the event of the scheduler that an update's optimizer has, be it advanced or not."""
+    for attached in rank.of_kind(Kind.SCHEDULER_ATTACHED):
+        if attached.subject in update.optimizers:
+            return attached
+    return None
 
 
 def rate_after(advance: SchedulerStepEvent) -> float:

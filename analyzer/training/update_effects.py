@@ -55,6 +55,16 @@ def update_effects(rank: Rank) -> list[UpdateEffect]:
     return effects
 
 
+@cached
+def effects_by_optimizer(rank: Rank) -> list[list[UpdateEffect]]:
+    """Return the effects of the updates of each optimizer, within each training segment."""
+    groups: dict[tuple[int, frozenset[str]], list[UpdateEffect]] = {}
+    for effect in update_effects(rank):
+        update = effect.update
+        groups.setdefault((rank.steps[update.step].segment, update.optimizers), []).append(effect)
+    return list(groups.values())
+
+
 def next_update_effect(rank: Rank, event: Event) -> UpdateEffect | None:
     """Return the effect of the first update after an event."""
     effects = update_effects(rank)

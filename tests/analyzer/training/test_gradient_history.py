@@ -2,6 +2,7 @@
 
 import pytest
 
+from ranktrace._analyzer.training.applied_backwards import applied_backwards
 from ranktrace._analyzer.training.gradient_discards import discarded_backwards, emptied_updates
 from ranktrace._analyzer.training.gradient_history import gradient_history
 from ranktrace._analyzer.training.gradient_reuse import (
@@ -14,32 +15,12 @@ from tests.fabricate import MODEL, healthy
 PARAMETERS = [(MODEL, "first.weight"), (MODEL, "second.weight")]
 
 
-def stages(rank):
-    return " ".join(change.stage for change in gradient_history(rank, rank.updates[0]).timeline())
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("validates", "made applied cleared"),
-        ("accumulates_and_clips", "made accumulated unscaled clipped applied cleared"),
-        ("overflows", "made accumulated unscaled clipped discarded cleared"),
-        ("clears_too_early", "made discarded cleared"),
-    ],
-)
-def test_the_timeline_of_an_update(rank_of, name, expected):
-    assert stages(rank_of(name)) == expected
-
-
 def test_a_skipped_update_keeps_all_its_micro_batches(rank_of):
     """The second backward adds to NaN, so it seems to change no gradient."""
     rank = rank_of("overflows")
     assert rank.updates[0].skipped
-    assert gradient_history(rank, rank.updates[0]).backwards == rank.steps[0].of_kind("backward")
-
-
-def test_ddp_reduces_inside_backward(make_run):
-    assert stages(make_run(healthy, 2).ranks[0]) == "made reduced applied"
+    step = rank.steps[0]
+    assert applied_backwards(rank, step, step.updates) == step.of_kind("backward")
 
 
 def test_the_norms_before_and_after_clipping(rank_of):

@@ -221,8 +221,8 @@ def float32_masters_of_bfloat16_weights():
             parameter.data.copy_(master)
 
 
-@correct("clip-before-backward")
-def clips_each_micro_batch_and_in_a_closure():
+@correct("clip-before-backward", "accumulated-gradient-altered")
+def accumulates_and_clips_in_a_closure():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
 
@@ -230,7 +230,7 @@ def clips_each_micro_batch_and_in_a_closure():
         optimizer.zero_grad()
         for x, y in batches(2):
             mse_loss(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
     for _ in range(3):
         optimizer.step(closure)
