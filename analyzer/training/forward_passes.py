@@ -1,6 +1,6 @@
 """A forward pass, with a name for each fact that the recorder noted about its modes and inputs.
 
-Rules about train and eval mode read these properties. `forward_purpose.py` says what a pass is for.
+Rules about train and eval mode read these properties.
 """
 
 from collections.abc import Sequence

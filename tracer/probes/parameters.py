@@ -1,6 +1,6 @@
 """Records the lines that freeze parameters, and that unfreeze or add some to a model in use.
 
-The same hooks tell the catalog of every module that is constructed.
+The same hooks tell the catalog of every module that is constructed. Copies are noted too.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from torch.nn.modules.module import (
 
 from ranktrace._tracer.format.event_details import ParametersChangedDetails
 from ranktrace._tracer.format.vocabulary import Kind, Phase
-from ranktrace._tracer.runtime.models.declaration import note_origin
+from ranktrace._tracer.runtime.models.declaration import note_copy, note_origin
 from ranktrace._tracer.runtime.patching import Observation, guarded_hook, intercept
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -30,6 +30,7 @@ def install(recorder: Recorder) -> None:
     register_module_module_registration_hook(guarded_hook(recorder, probe.child_added))
     register_module_parameter_registration_hook(guarded_hook(recorder, probe.parameter_added))
     intercept(recorder, Parameter, "requires_grad_", probe.requires_grad_)
+    intercept(recorder, Module, "__setstate__", _copy_module, commit=False)
 
     descriptor = requires_grad_descriptor()
     before_set = guarded_hook(recorder, probe.before_set_requires_grad)
@@ -40,6 +41,12 @@ def install(recorder: Recorder) -> None:
 
     Parameter.requires_grad = property(descriptor.__get__, set_requires_grad)  # type: ignore[assignment]
     recorder.hooks.before_commit.append(probe.record_changes)
+
+
+def _copy_module(module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
+    """A copy gets its parameters and children all at once, past the hooks."""
+    note_copy(module)
+    yield from ()
 
 
 class _ParameterChange(NamedTuple):

@@ -119,6 +119,37 @@ def guarded_hook(
     return hook
 
 
+class TemporaryPatch:
+    """Replaces an attribute of a class or module for a while, where a lasting probe costs too much.
+
+    `replace` is given what the attribute is, and returns what it is to be.
+    """
+
+    def __init__(self, owner: object, name: str, replace: Callable[[Any], Any]) -> None:
+        self._owner = owner
+        self._name = name
+        self._replace = replace
+        self._replacement: Any = None
+        self._own_value: Any = None  # None if the owner inherits the attribute
+
+    def apply(self) -> None:
+        """Put the replacement in place, unless it is."""
+        if self._replacement is None:
+            self._own_value = vars(self._owner).get(self._name)
+            self._replacement = self._replace(getattr(self._owner, self._name))
+            setattr(self._owner, self._name, self._replacement)
+
+    def undo(self) -> None:
+        """Take the replacement out, unless another library has since put its own over it."""
+        if self._replacement is None or vars(self._owner).get(self._name) is not self._replacement:
+            return
+        self._replacement = None
+        if self._own_value is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._own_value)
+
+
 def remember_origins(recorder: Recorder, *classes: type) -> None:
     """Fill `recorder.origins` with the line that constructs each instance of these classes."""
     for cls in classes:

@@ -1,6 +1,7 @@
 """Private parts of `torch.distributed`: process groups, DDP, DTensor, FSDP and pipelines."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ _C10D: Any = getattr(torch.distributed, "distributed_c10d", None)
 BUILD_OPTIMIZER_STATE = "_init_optim_state"
 # The method by which a pipeline stage learns its shapes. Its name depends on torch's version.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
+# The function of `torch.distributed` by which DDP and FSDP broadcast a module's tensors.
+BROADCAST_COALESCED = "_broadcast_coalesced"
 
 
 def has_process_group() -> bool:
@@ -139,3 +142,9 @@ def fsdp_replica_ranks(wrapper: Any) -> list[int]:
     if not wrapper._handle.uses_sharded_strategy and wrapper.world_size > 1:
         return group_ranks(wrapper.process_group)
     return group_ranks(getattr(wrapper, "_inter_node_pg", None))
+
+
+def hybrid_mesh_class() -> type | None:
+    """Return the class by which `fully_shard` describes a mesh that shards and replicates."""
+    common = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_common")
+    return getattr(common, "HSDPMeshInfo", None)

@@ -35,6 +35,20 @@ def own_buffers(module: Module) -> Iterable[tuple[str, torch.Tensor | None]]:
     return module._buffers.items()
 
 
+def own_tensors(module: Module) -> list[tuple[str, torch.Tensor]]:
+    """Return a module's named parameters and buffers, without those that are None."""
+    named = [*own_parameters(module), *own_buffers(module)]
+    return [(name, tensor) for name, tensor in named if tensor is not None]
+
+
+def own_tensor(module: Module, name: str) -> torch.Tensor | None:
+    """Return a module's parameter or buffer of this name, if it has one."""
+    for table in (module._parameters, module._buffers):
+        if name in table:  # TorchScript's tables have no `get`
+            return table[name]
+    return None
+
+
 def children(module: Module) -> Iterable[tuple[str, Module | None]]:
     """Return a module's direct children with their names."""
     return module._modules.items()

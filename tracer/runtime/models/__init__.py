@@ -4,5 +4,7 @@ catalog.py       which model each module belongs to, and the names of a model's 
 module_cache.py  caches the walk over a model's modules
 declaration.py   the `model` event, which introduces a model
 weights.py       reads weights and gradients
+constructors.py  finds the tensors that a module's constructor leaves uninitialised
+unwritten.py     watches uninitialised tensors until they are written or used
 train_modes.py   the train and eval flags of a model's layers
 """

@@ -25,12 +25,25 @@ _MAX_NAMED_MODELS = 32
 _MAX_ATTRIBUTES_SEARCHED = 1000
 
 _module_origins: IdentityMap[Module, Stack] = IdentityMap()
+_copied_modules: IdentityMap[Module, bool] = IdentityMap()
+_pretrained_modules: IdentityMap[Module, bool] = IdentityMap()
 
 
 def note_origin(module: Module, *, again: bool = False) -> None:
     """Remember the line that constructs a module, or with `again`, that moves it off `meta`."""
     if again or _module_origins.get(module) is None:
         _module_origins[module] = construction_stack()
+
+
+def note_copy(module: Module) -> None:
+    """Remember that a module is made by `copy.deepcopy` or by unpickling, and at which line."""
+    note_origin(module)
+    _copied_modules[module] = True
+
+
+def note_pretrained(module: Module) -> None:
+    """Remember that a library has loaded a module's weights, without `load_state_dict`."""
+    _pretrained_modules[module] = True
 
 
 def declare_model(recorder: Recorder, model: TrackedModel) -> None:
@@ -48,7 +61,12 @@ def declare_model(recorder: Recorder, model: TrackedModel) -> None:
         "frozen": [piece.name for piece in frozen],
         "tied": catalog.ties(model),
         "statistics": _running_statistics(root, catalog.buffers(model)),
+        "watched": True,
     }
+    if _copied_modules.get(root):
+        details["copied"] = True
+    if any(map(_pretrained_modules.get, root.modules())):
+        details["pretrained"] = True
     if catalog.unwraps_libraries and recorder.counts[Kind.MODEL, Phase.INSTANT] < _MAX_NAMED_MODELS:
         details["variable"] = _variable_name(lambda module: catalog.unwrap(module) is root)
     recorder.event(Kind.MODEL, model.label, details, stack=_module_origins.get(root))
