@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import REDUCING
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
+from ranktrace._analyzer.distributed.replicas.inference import activation_exchanges
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
 from ranktrace._analyzer.trace.events import CollectiveEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
@@ -46,8 +47,15 @@ def explain_without_ddp(point: SyncPoint, names: list[str]) -> GradientExplanati
             remedy = (
                 "DDP averages only the module that it wraps. Move them into it, or wrap theirs."
             )
+        sites = []
+        if exchanges := activation_exchanges(rank.steps[update.step]):
+            remedy += (
+                " Or, if they come before a part that is split over the ranks, sum the gradient of "
+                "that part's input in backward."
+            )
+            sites = site(exchanges[0], "joins the parts")
         message = f"These ranks hold the same {some_of(names)}, but apply different gradients."
-        return GradientExplanation(message, remedy, [])
+        return GradientExplanation(message, remedy, sites)
 
     which = f"The gradients of {some_of(names)}"
     group = rank.group_of(call)

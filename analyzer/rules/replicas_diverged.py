@@ -284,7 +284,11 @@ def _initialisation_sites(
     if seeding and optimizers and _is_later_in_source(seeding, optimizers[0]):
         seeding = None  # it is for the data and the dropout, which should differ
     declarations = [event for event in rank.of_kind(Kind.MODEL) if event.subject == model]
-    return site_of_first(declarations, "makes the weights") + site(seeding, "differs by rank")
+    return [
+        *site_of_first(declarations, "makes the weights"),
+        *site(seeding, "differs by rank"),
+        *site_of_first(rank.of_kind(Kind.SHARD), "makes replicas, and copies nothing to them"),
+    ]
 
 
 def _first_unequal_seeding(steps: dict[int, Step], before: Event) -> Event | None:

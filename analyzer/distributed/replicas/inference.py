@@ -6,7 +6,8 @@ as replicas of a parameter if they have equal weights and also one of these:
 - bit-equal gradients that are not zero;
 - a broadcast of those weights;
 - an all-reduce that is as large as all their gradients;
-- an optimizer that also updates a model under plain DDP.
+- an optimizer that also updates a model under plain DDP;
+- a forward pass that joins them with ranks whose other weights differ, as experts and shards do.
 """
 
 import math
@@ -21,12 +22,14 @@ from ranktrace._analyzer.trace.events import CollectiveEvent, Event, between
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step
+from ranktrace._analyzer.training.weight_history import is_constant
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # More than one, because some gradients start at zero, as LoRA's do.
 STEPS_TO_INFER_FROM = 5
+_JOINING = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
 
 _Tensors = dict[TensorKey, RecordedTensor]
 
@@ -46,6 +49,17 @@ class ReplicaEvidence(NamedTuple):
     parameter: str
     weight_hash: int
     proof_hash: int  # of the gradient or the broadcast; 0 if the step's calls are the proof
+
+
+_Shared = tuple[ReplicaEvidence, tuple[int, ...]]  # with the ranks that have it
+
+
+class _JoinedPart(NamedTuple):
+    """One rank's part of a model whose forward pass spans several ranks."""
+
+    group: tuple[int, ...]
+    shapes: list[list[int]]  # of its trained weights, sorted
+    weights: list[ReplicaEvidence]
 
 
 @cached
@@ -73,14 +87,67 @@ def inferred_replicas(run: Run) -> dict[str, list[ReplicaGroup]]:
     return replicas
 
 
-def _shared_evidence(run: Run, step: int) -> list[tuple[ReplicaEvidence, tuple[int, ...]]]:
+def _shared_evidence(run: Run, step: int) -> list[_Shared]:
     """Return each record of a step that several ranks have, with those; the most shared first."""
     holders: dict[ReplicaEvidence, set[int]] = defaultdict(set)
     for rank in run.ranks.values():
         for evidence in replica_evidence(rank).get(step, ()):
             holders[evidence].add(rank.number)
     shared = [(each, tuple(sorted(ranks))) for each, ranks in holders.items() if len(ranks) > 1]
+    if step == 0:
+        shared += _equal_beside_shards(run)
     return sorted(shared, key=lambda item: len(item[1]), reverse=True)
+
+
+def _equal_beside_shards(run: Run) -> list[_Shared]:
+    """Return the weights that begin equal on ranks whose other weights are not.
+
+    Shards that were seeded alike are equal too, but then all weights are. A program that gives
+    each rank its own experts or slices has made the remaining weights equal on purpose.
+    """
+    parts_by_group: dict[tuple[int, ...], list[_JoinedPart]] = defaultdict(list)
+    for rank in run.ranks.values():
+        if part := _joined_part(rank):
+            parts_by_group[part.group].append(part)
+    found = []
+    for group, parts in parts_by_group.items():
+        if len(parts) < len(group) or any(part.shapes != parts[0].shapes for part in parts):
+            continue
+        if len({frozenset(each.weight_hash for each in part.weights) for part in parts}) > 1:
+            common = set(parts[0].weights).intersection(*[part.weights for part in parts])
+            found += [(evidence, group) for evidence in sorted(common)]
+    return found
+
+
+@cross_rank_summary
+def _joined_part(rank: Rank) -> _JoinedPart | None:
+    """Return a rank's trained weights, if its first forward pass exchanges activations."""
+    step = rank.steps[0]
+    backwards = step.of_kind(Kind.BACKWARD)
+    exchanges = activation_exchanges(step)
+    groups = {rank.group_of(call) for call in exchanges}
+    if not backwards or len(groups) != 1:
+        return None
+    gradients = _undeclared(backwards[-1], Role.GRADIENT)
+    weights: _Tensors = {}
+    for forward in reversed(step.of_kind(Kind.FORWARD)):  # so that the first reading counts
+        weights |= _undeclared(forward, Role.WEIGHT)
+    evidence, shapes = [], []
+    for (owner, name), weight in weights.items():
+        if (owner, name) in gradients and not is_constant(weight):
+            evidence.append(ReplicaEvidence(rank.shared_name(owner), name, weight.hash, 0))
+            shapes.append(weight.layout["shape"])
+    return _JoinedPart(groups.pop(), sorted(shapes), evidence)
+
+
+def activation_exchanges(step: Step) -> list[CollectiveEvent]:
+    """Return the calls by which a step's training forward passes join the results of ranks."""
+    calls = []
+    for forward in step.training_forwards:
+        for call in forward.descendants(Kind.COLLECTIVE):
+            if call.subject in _JOINING and len(call.details.get("shape", ())) > 1:
+                calls.append(call)
+    return calls
 
 
 @cross_rank_summary
@@ -106,7 +173,7 @@ def _evidence_in(rank: Rank, step: Step) -> Iterator[ReplicaEvidence]:
         model = rank.shared_name(owner)
         if key in proven_by_calls:
             yield ReplicaEvidence(model, name, weight.hash, 0)
-        if weight.hash in broadcast_hashes and not _is_constant(weight):
+        if weight.hash in broadcast_hashes and not is_constant(weight):
             yield ReplicaEvidence(model, name, weight.hash, weight.hash)
         for gradients in gradient_readings:
             if key in gradients and gradients[key].norm > 0:
@@ -193,11 +260,3 @@ def _undeclared(event: Event, role: Role) -> _Tensors:
             if "whole_shape" not in tensor.layout:
                 tensors[reading.owner, name] = tensor
     return tensors
-
-
-def _is_constant(tensor: RecordedTensor) -> bool:
-    """Return whether a tensor is like a bias of zeros, which any broadcast might match."""
-    largest = float(tensor.fingerprint["max_abs"])
-    count = math.prod(tensor.layout["shape"])
-    has_one_magnitude = math.isclose(tensor.norm, largest * math.sqrt(count))
-    return has_one_magnitude and (count > 1 or largest in (0, 1))

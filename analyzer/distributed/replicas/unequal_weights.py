@@ -30,6 +30,7 @@ class UnequalWeights:
 
     steps: dict[int, Step]  # by rank
     hashes: dict[str, dict[int, int]]  # of the tensors that differ, by name and rank
+    is_tie: bool = False  # each rank has the tensor under another name, which `hashes` joins
 
     @property
     def step(self) -> Step:
@@ -39,6 +40,8 @@ class UnequalWeights:
     @property
     def is_of_shards(self) -> bool:
         """Whether the ranks exchange activations, and so hold parts of one model."""
+        if self.is_tie:
+            return False
         forward = self.step.of_kind(Kind.FORWARD)[0]
         backward = self.step.of_kind(Kind.BACKWARD)[0]
         calls = between(self.step.of_kind(Kind.COLLECTIVE), forward.seq, backward.seq)
@@ -76,25 +79,43 @@ def first_averaging_of_unequal_weights(run: Run) -> UnequalWeights | None:
     for rank in run.ranks.values():
         numbers.update(_opening_hashes(rank))
     for number in sorted(numbers):
-        weights = _unequal_weights_in(run, number)
-        if weights:
-            ranks = sorted(set[int]().union(*weights.values()))
-            return UnequalWeights(_steps_numbered(run, ranks, number), weights)
+        # Tied weights that part later were equal once, which `ties.py` deals with.
+        for is_tie in [False] if number else [False, True]:
+            weights = _unequal_among(_with_one_gradient(run, number, is_tie=is_tie))
+            if weights:
+                ranks = sorted(set[int]().union(*weights.values()))
+                return UnequalWeights(_steps_numbered(run, ranks, number), weights, is_tie)
     return None
 
 
-def _unequal_weights_in(run: Run, step: int) -> dict[str, dict[int, int]]:
-    by_applied_gradient: dict[tuple[str, str, int], dict[int, _ParameterHashes]] = defaultdict(dict)
+def _with_one_gradient(run: Run, step: int, *, is_tie: bool) -> list[dict[int, _ParameterHashes]]:
+    """Return, by rank, parameters that get the same gradient: of one name, or else of several."""
+    by_name: dict[tuple[str, str, int], dict[int, _ParameterHashes]] = defaultdict(dict)
     for rank in run.ranks.values():
         for each in _opening_hashes(rank).get(step, ()):
-            by_applied_gradient[each.model, each.name, each.applied_gradient][rank.number] = each
+            by_name[each.model, each.name, each.applied_gradient][rank.number] = each
+    if not is_tie:
+        return list(by_name.values())
+    by_gradient: dict[int, list[dict[int, _ParameterHashes]]] = defaultdict(list)
+    for (_, _, gradient), by_rank in by_name.items():
+        by_gradient[gradient].append(by_rank)
+    ties = []
+    for namesakes in by_gradient.values():
+        joined = {number: each for by_rank in namesakes for number, each in by_rank.items()}
+        # Two parameters of one rank may have one gradient, as the two biases of an LSTM do.
+        if len(namesakes) > 1 and len(joined) == sum(map(len, namesakes)):
+            ties.append(joined)
+    return ties
 
+
+def _unequal_among(groups: list[dict[int, _ParameterHashes]]) -> dict[str, dict[int, int]]:
     unequal = {}
-    for (_, name, _), by_rank in by_applied_gradient.items():
+    for by_rank in groups:
         weights = {number: each.weight for number, each in by_rank.items()}
         local_gradients = {each.local_gradient for each in by_rank.values()}
         if len(set(weights.values())) > 1 and len(local_gradients) > 1:
-            unequal[name] = weights
+            names = dict.fromkeys(each.name for each in by_rank.values())
+            unequal[" / ".join(names)] = weights
     return unequal
 
 
