@@ -111,7 +111,7 @@ class DatasetWriteDetails(_WithClass):
     attribute: Annotated[str, "The dataset's attribute that holds the data, or empty for itself"]
     by_loop: Annotated[bool, "It happened after the batch had left the loader, through a view"]
     again: Annotated[bool, "The samples had been read before, so this is no cache being filled"]
-    getitem: Annotated[list[Any], "The file, line and name of its `__getitem__`, if the user's"]
+    line_found: Annotated[bool, "The stack is that of the write, and not of the batch"]
 
 
 # Models and forward passes
