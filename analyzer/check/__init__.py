@@ -5,6 +5,7 @@ attempts      checks every attempt of a run
 follow        checks a run repeatedly while it is being recorded
 rule          the decorator `@rule`, and what a rule is
 finding       the `Fault` that a rule yields, and the `Finding` that is reported
+first_fault   makes one fault of those that ranks find with their own numbers
 needs         the evidence that a rule can ask for
 gaps          which faults a gap in the trace puts in doubt
 config        the user's settings, which `config_file` reads
