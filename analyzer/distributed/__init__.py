@@ -8,6 +8,8 @@ data_parallel        the ranks that average their gradients, and the steps that 
 same_data            which of those ranks got the same batches, and why
 unequal_gradients    why replicas' gradients differ, going by the reductions in the trace
 parameter_placement  which ranks hold each parameter, or a shard of it
+own_parameters       the experts and shards that only one rank trains, and so must save
+sharded_evaluations  each evaluation on a rank, and whether its result is shared before it is used
 replicas/            which ranks should hold the same values, and where they do not
 ddp/                 backward passes under DistributedDataParallel, and why one did not average
 hangs/               where ranks were last seen, and in which collectives they still wait
