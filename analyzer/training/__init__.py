@@ -7,7 +7,8 @@
 | Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
 | Forward passes | `forward_passes` (modes), `evaluations` |
 | Models | `models`, `weight_history`, `checkpoints` |
-| Saving and resuming | `saved_weights`, `resumes`, `restored_state`, `resumed_data` |
+| Saving and resuming | `saved_weights`, `resumes`, `resumed_rates`, `resumed_data` |
+| The batches of an optimizer | `trained_batches` |
 | Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
