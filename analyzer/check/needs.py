@@ -124,6 +124,7 @@ gradient_values = _values("no gradient was read", Role.GRADIENT, Role.APPLIED_GR
 input_values = _values("no input of a model was read", Role.INPUT, Role.PLAIN_INPUT)
 loaded_values = _values("no loaded weight was read", Role.LOADED)
 loss_values = _values("no loss was read", Role.LOSS)
+sample_hashes = _values("no single samples were read", Role.SAMPLE_HASH)
 scale_values = _values("no loss scale was read", Role.LOSS_SCALE)
 update_values = _values("no updated weight was read", Role.UPDATED_WEIGHT)
 
