@@ -12,7 +12,8 @@
 | Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
-| Samples in training and evaluation | `sample_uses`, `sample_overlap`, `input_statistics` |
+| Samples in training and evaluation | `sample_uses`, `input_statistics` |
+| Samples that both share | `evaluation_overlap`, `evaluation_data`, `sample_overlap` |
 | Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
 
 These files state facts, and the rules decide which are faults. A function under `@cached` is
