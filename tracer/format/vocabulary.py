@@ -158,7 +158,7 @@ class Kind(str, Generic[Details, Outcome]):
         "dataset",
         types.DatasetDetails,
         types.CallOutcome,
-        "Introduces a dataset that a variable holds when a DataLoader is constructed.",
+        "Introduces a dataset when a loader is made. One of torch's has its constructor's stack.",
     )
     DATASET_WRITE = KindSpec(
         "dataset_write",
