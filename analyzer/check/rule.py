@@ -37,6 +37,7 @@ class Probe(StrEnum):
     MODULES = "modules"
     OPTIMIZERS = "optimizers"
     PARAMETERS = "parameters"
+    REWRITES = "rewrites"
     SCALER = "scaler"
     SCHEDULERS = "schedulers"
     SEEDS = "seeds"
