@@ -172,6 +172,13 @@ class UntrainedDetails(TypedDict):
     ]
 
 
+class RewrittenDetails(TypedDict):
+    """Writes into a model's trained weights between an update and the next forward pass."""
+
+    names: Annotated[list[str], "The parameters whose memory was written"]
+    methods: Annotated[list[str], "The methods of `Tensor` that wrote it, such as `lerp_`"]
+
+
 class ModeDetails(_WithClass):
     """A module that was switched between train and eval mode."""
 
