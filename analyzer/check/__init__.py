@@ -12,5 +12,6 @@ config        the user's settings, which `config_file` reads
 expectations  the `[expect]` table of those settings
 experiments   the names and manuals of the experiments of `trace verify`
 user_rules    loads the files of `--rules`
+stale_copies/ the faults of the rule `copy-does-not-follow`
 baseline/     compares a run with good runs, for `--against`
 """
