@@ -9,7 +9,8 @@
 | Models | `models`, `weight_history`, `checkpoints` |
 | Saving and resuming | `saved_weights`, `resumes`, `resumed_rates`, `resumed_data` |
 | The batches of an optimizer | `trained_batches` |
-| Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `initial_weights` |
+| Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `partial_copies` |
+| | `averages`, `self_updates`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
 | Data and randomness | `data_loading`, `rng` |
 | Samples in training and evaluation | `sample_uses`, `input_statistics` |
