@@ -7,7 +7,7 @@ program copies it into the model, or saves it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranktrace._analyzer.trace.events import Event, is_kind
+from ranktrace._analyzer.trace.events import Event, between, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.training.weight_history import is_constant, weight_readings
 from ranktrace._tracer.format.reading.reader import Reading
@@ -76,9 +76,13 @@ def _uses_of(
         saved = set(save.hashes(Role.SAVED).values())
         if saved.issuperset(initial.values()):
             saves.append(save)
-        latest = updated_hashes(rank, model, save.step - 1)
-        if latest and all(latest.get(name) in saved for name in initial):
-            trained_saves.append(save)
+        # The best weights so far were copied at the last `state_dict()`.
+        takes = between(rank.of_kind(Kind.TAKE_STATE), before=save.seq)
+        for event in [save, *takes[-1:]]:
+            latest = updated_hashes(rank, model, event.step - 1) if event.step else {}
+            if latest and all(latest.get(name) in saved for name in initial):
+                trained_saves.append(save)
+                break
     return InitialWeightUses(
         model, list(initial), runs, saves, trained_runs, trained_saves, was_run_before, restarts
     )

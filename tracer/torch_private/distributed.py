@@ -15,6 +15,8 @@ _C10D: Any = getattr(torch.distributed, "distributed_c10d", None)
 
 # The function of `torch.distributed.checkpoint.state_dict` that steps a fresh optimizer.
 BUILD_OPTIMIZER_STATE = "_init_optim_state"
+# The function of `torch.distributed.checkpoint.state_dict_saver` that every save goes through.
+SAVE_DISTRIBUTED_STATE = "_save_state_dict"
 # The method by which a pipeline stage learns its shapes. Its name depends on torch's version.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 # The function of `torch.distributed` by which DDP and FSDP broadcast a module's tensors.
