@@ -7,14 +7,19 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
-from ranktrace._analyzer.trace.sites import site, site_of_first
+from ranktrace._analyzer.trace.sites import site, site_and_caller, site_of_first
 from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.copy_uses import CopyUse, copy_calls, declaration_of, title_of
+from ranktrace._analyzer.training.copy_uses import (
+    CopyUse,
+    copy_calls,
+    declaration_of,
+    title_of,
+    update_of,
+)
 from ranktrace._analyzer.training.model_copies import ModelCopy, model_copies
-from ranktrace._tracer.format.vocabulary import Kind, Role
-
-# An average is updated in every step, or nearly, so a few steps show it.
-_STEPS_SEARCHED = 4
+from ranktrace._analyzer.training.self_updates import SelfUpdate, update_from_itself
+from ranktrace._analyzer.words import percent
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 @rule(
@@ -24,11 +29,11 @@ _STEPS_SEARCHED = 4
     needs=[needs.optimizer, needs.forward],
     silence_needs=[needs.watched_models, needs.update_values, needs.steps(3)],
     explains=["copy-does-not-follow"],
-    also_reads=[Probe.MODULES, Probe.UNTRAINED],
+    also_reads=[Probe.MODULES, Probe.CHECKPOINTS, Probe.REWRITES, Probe.UNTRAINED],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
-    """A model that is treated as a copy shares its weights' memory with the one that is trained.
+    """What the program treats as a copy of a model shares its memory with the trained weights.
 
     **Why it matters.** It is the trained model at every moment. A target network does not hold
     still, the divergence from a reference is zero, and an average averages nothing, while updating
@@ -40,14 +45,33 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Give it memory of its own, with `copy.deepcopy(model)` or `copy_`.
 
-    **Not reported.** A view of the weights that only acts or generates, and models that share a
-    part, such as an encoder. One that is only evaluated is `info`.
+    **Not reported.** A view of the weights that only acts or generates, models that share a
+    part, such as an encoder, and weight decay or clipping by hand. A view that is only evaluated
+    is `info`.
     """
-    if not any(look.details["shared"] for look in rank.of_kind(Kind.UNTRAINED)):
-        return
-    faults = [fault for copy in model_copies(rank) if (fault := _judge(rank, copy))]
+    faults = []
+    if any(look.details["shared"] for look in rank.of_kind(Kind.UNTRAINED)):
+        faults = [fault for copy in model_copies(rank) if (fault := _judge(rank, copy))]
+    if update := update_from_itself(rank):
+        faults.append(_report_update(rank, update))
     if faults:
         yield min(faults, key=lambda fault: fault.severity == Severity.INFO)
+
+
+def _report_update(rank: Rank, update: SelfUpdate) -> Fault:
+    consequence = ""
+    if update.shrinkage:
+        consequence = f"As a result each such call shrinks them by {percent(update.shrinkage)}."
+    return Fault(
+        step=update.write.step,
+        ranks=[rank.number],
+        message=f"The weights of {rank.shared_name(update.model)} are {update.verb} themselves, "
+        "so what should be their copy is their own memory.",
+        sites=site_and_caller(update.write) + site(update_of(rank, update.model), "trains them"),
+        consequence=consequence,
+        remedy="Make the copy with clone() or copy.deepcopy(). An assignment, .data, detach(), "
+        "state_dict() and copy.copy() all share memory.",
+    )
 
 
 def _judge(rank: Rank, copy: ModelCopy) -> Fault | None:
@@ -64,14 +88,11 @@ def _judge(rank: Rank, copy: ModelCopy) -> Fault | None:
         return None
 
     use, calls = copy_calls(rank, copy)
-    is_written = any(set(look.details["written"]).issuperset(aliases) for look in looks)
     severity = None
     if use is CopyUse.TARGET:
         consequence = "As a result its targets move with every update."
     elif use is CopyUse.REFERENCE:
         consequence = "As a result the model is compared with itself."
-    elif is_written or _changes_between_updates(rank, copy, since):
-        consequence = "As a result, what is written to it goes into the trained weights."
     elif use in (CopyUse.EVALUATED_BESIDE, CopyUse.EVALUATED_INSTEAD):
         consequence = "If it is meant to be an average or a snapshot, it is neither."
         severity = Severity.INFO
@@ -92,20 +113,6 @@ def _judge(rank: Rank, copy: ModelCopy) -> Fault | None:
         remedy="Give it tensors of its own, with copy.deepcopy(model) or copy_.",
         severity=severity,
     )
-
-
-def _changes_between_updates(rank: Rank, copy: ModelCopy, since: int) -> bool:
-    """Return whether every trained weight is rewritten after an update, which clipping is not."""
-    for step in rank.steps[since : since + _STEPS_SEARCHED]:
-        if not step.updates:
-            continue
-        updated = step.updates[-1].outermost_step.hashes(Role.UPDATED_WEIGHT)
-        for forward in rank.steps[step.number + 1].training_forwards:
-            found = forward.hashes(Role.WEIGHT)
-            keys = [key for key in found if key in updated and key[0] == copy.source.model.label]
-            if keys and all(found[key] != updated[key] for key in keys):
-                return True
-    return False
 
 
 def _last_load(rank: Rank, copy: ModelCopy, until: int) -> Event | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.trace.events import Event, between, is_kind
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.averages import moved_alike, share_followed, survives_rounding
 from ranktrace._analyzer.training.weight_history import is_constant, weight_readings
 from ranktrace._tracer.format.reading.reader import Reading
 from ranktrace._tracer.format.vocabulary import Kind, Role
@@ -24,6 +25,7 @@ class InitialWeightUses(NamedTuple):
     names: list[str]  # of the parameters that training changed
     runs: list[Event]  # forward passes of the model itself that find them again
     saves: list[Event]  # saves that hold them
+    left_behind: tuple[Event, list[str]] | None  # a pass that finds them in an average's part
     trained_runs: list[Event]  # forward passes that learn nothing, with other weights
     trained_saves: list[Event]  # saves that hold the weights of the latest update
     was_run_before: bool  # they were evaluated before the training, so they can be the best
@@ -38,7 +40,7 @@ def initial_weight_uses(rank: Rank) -> Iterator[InitialWeightUses]:
             readings_by_model.setdefault(reading.owner, []).append((event, reading))
     for model, readings in readings_by_model.items():
         uses = _uses_of(rank, model, readings)
-        if uses and (uses.runs or uses.saves):
+        if uses and (uses.runs or uses.saves or uses.left_behind):
             yield uses
 
 
@@ -52,6 +54,7 @@ def _uses_of(
         return None
 
     runs, trained_runs = [], []
+    left_behind = None
     was_run_before = restarts = has_moved = False
     for event, reading in readings:
         if reading.digest.contents is not first.digest.contents:
@@ -67,6 +70,11 @@ def _uses_of(
             runs.append(event)
         elif not is_initial and not learns:
             trained_runs.append(event)
+            if left_behind is None and event.step >= trained_from:
+                names = _left_behind_by_average(rank, event, reading, first, initial)
+                left_behind = (event, names) if names else None
+        elif left_behind and event.step == left_behind[0].step and _has_any(reading, initial):
+            restarts = True  # as a lottery ticket does, whose biases are not masked
 
     saves: list[Event] = []
     trained_saves: list[Event] = []
@@ -84,8 +92,46 @@ def _uses_of(
                 trained_saves.append(save)
                 break
     return InitialWeightUses(
-        model, list(initial), runs, saves, trained_runs, trained_saves, was_run_before, restarts
+        model,
+        list(initial),
+        runs,
+        saves,
+        left_behind,
+        trained_runs,
+        trained_saves,
+        was_run_before,
+        restarts,
     )
+
+
+def _has_any(reading: Reading, hashes: dict[str, int]) -> bool:
+    return not set(hashes.values()).isdisjoint(reading.digest.hashes.tolist())
+
+
+def _left_behind_by_average(
+    rank: Rank, event: Event, reading: Reading, first: Reading, initial: dict[str, int]
+) -> list[str]:
+    """Return the weights that are initial again, if all the others are an average of their past."""
+    updates = rank.steps[event.step - 1].updates
+    if not updates or not _has_any(reading, initial):
+        return []
+    trained = updates[-1].outermost_step.tensors(Role.UPDATED_WEIGHT, first.owner)
+    start, found = first.tensors(), reading.tensors()
+    names = [name for name in initial if (first.owner, name) in trained]
+    others = [name for name in names if found[name].hash != initial[name]]
+    ours = [found[name] for name in others]
+    theirs = [trained[first.owner, name] for name in others]
+    if any(one.hash == other.hash for one, other in zip(ours, theirs, strict=True)):
+        return []  # only some layers were put back, on purpose
+    starts = [start[name] for name in others]
+    if not moved_alike(starts, ours, theirs):
+        return []
+    share = share_followed(starts, ours, theirs) / event.step
+    return [
+        name
+        for name in names
+        if name not in others and survives_rounding(start[name], trained[first.owner, name], share)
+    ]
 
 
 def _learns(rank: Rank, event: Event) -> bool:

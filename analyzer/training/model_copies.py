@@ -14,13 +14,13 @@ import numpy as np
 
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.training.averages import sketch_distance
 from ranktrace._analyzer.training.weight_history import (
     ModelHistory,
     TensorHistory,
     is_constant,
     model_histories,
 )
-from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # A program may make a model in every step. A fault in how it treats copies shows in the first ones.
@@ -103,16 +103,6 @@ def find_copies(models: Iterable[ModelHistory], sources: list[ModelHistory]) -> 
             found = found or list(_copy_by_closeness(model, sources))
         copies += [each for each in found if each.source_changes]
     return copies
-
-
-def sketch_distance(ours: Iterable[RecordedTensor], theirs: Iterable[RecordedTensor]) -> float:
-    """Return an estimate of the Euclidean distance between two sequences of tensors."""
-    squares = 0.0
-    with np.errstate(all="ignore"):
-        for one, other in zip(ours, theirs, strict=True):
-            gap = one.fingerprint["sketch"].astype(np.float64) - other.fingerprint["sketch"]
-            squares += float(gap @ gap)
-    return float(np.sqrt(squares))
 
 
 def _has_repeated_weights(rank: Rank) -> bool:

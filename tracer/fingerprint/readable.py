@@ -13,6 +13,7 @@ from ranktrace._tracer.torch_private.tensors import (
     has_torch_dispatch,
     is_wrapped_by_transform,
     operators_unobserved,
+    storage_key,
 )
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -35,6 +36,14 @@ def is_readable(tensor: torch.Tensor) -> bool:
                 return all(map(_is_backed_by_memory, sparse.parts_of(tensor).tensors))
         except RuntimeError:  # how the wrappers of torch.func refuse to show a storage
             return False
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return what is equal for two tensors of the same memory, or nothing if it is unknown."""
+    with MetadataUnobserved():
+        if not is_readable(tensor) or tensor.layout is not torch.strided or not tensor.numel():
+            return ()
+        return storage_key(tensor), int(tensor.storage_offset()), *tensor.shape
 
 
 def extent_of(tensor: torch.Tensor) -> int:

@@ -9,9 +9,7 @@ The probe looks ever more rarely, so its cost grows with the logarithm of a run'
 
 from typing import NamedTuple
 
-import torch
-
-from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
+from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, memory_of
 from ranktrace._tracer.format.event_details import UntrainedDetails
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.models.catalog import TrackedModel
@@ -20,7 +18,7 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorKeys, TensorList
-from ranktrace._tracer.torch_private.tensors import storage_key, times_written
+from ranktrace._tracer.torch_private.tensors import times_written
 
 # Each look comes after this many times as many batches and forward passes as the one before. That
 # makes about five in the first ten steps, and thirty in a million.
@@ -108,14 +106,14 @@ class _UntrainedProbe:
 
     def _aliases(self, untrained: list[NamedTensor]) -> dict[str, NamedTensor]:
         """Return, by name, the trained parameter whose memory each of these has."""
-        trained_by_place = {}
+        trained_by_memory = {}
         for named in self._recorder.catalog.all_parameters():
             is_trained = named.tensor.requires_grad and (named.owner, named.name) in self._trained
-            if is_trained and (place := _place(named.tensor)):
-                trained_by_place[place] = named
+            if is_trained and (memory := memory_of(named.tensor)):
+                trained_by_memory[memory] = named
         aliases = {}
         for named in untrained:
-            if source := trained_by_place.get(_place(named.tensor)):
+            if source := trained_by_memory.get(memory_of(named.tensor)):
                 aliases[named.name] = source
         return aliases
 
@@ -128,9 +126,8 @@ class _UntrainedProbe:
             version = _Version(id(named.tensor), times_written(named.tensor))
             earlier = self._versions.get(key, version)
             self._versions[key] = version
-            source = aliases.get(named.name)
-            if source and times_written(source.tensor) == version.times_written:
-                continue  # they may share the counter, which then counts the optimizer's writes
+            if named.name in aliases:
+                continue  # its counter may count the optimizer's writes
             if earlier.tensor_id == version.tensor_id and earlier != version:
                 written.append(named.name)
         return written
@@ -143,10 +140,3 @@ class _UntrainedProbe:
                 self._known_aliases.add((model.label, name))
                 shared.append([name, source.owner, source.name])
         return shared
-
-
-def _place(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Return what is equal for two tensors of the same memory, or nothing if that is unknown."""
-    if tensor.layout is not torch.strided or not is_readable(tensor) or not tensor.numel():
-        return ()
-    return storage_key(tensor), int(tensor.storage_offset()), *tensor.shape

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ranktrace._analyzer.check.finding import Fault, Severity
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site, site, site_of_first
+from ranktrace._analyzer.training.averages import sketch_distance
 from ranktrace._analyzer.training.copy_uses import (
     CopyCalls,
     CopyUse,
@@ -17,7 +18,7 @@ from ranktrace._analyzer.training.copy_uses import (
     writes_to,
 )
 from ranktrace._analyzer.training.initial_weights import MIN_UPDATES, updated_hashes
-from ranktrace._analyzer.training.model_copies import ModelCopy, model_copies, sketch_distance
+from ranktrace._analyzer.training.model_copies import ModelCopy, model_copies
 from ranktrace._analyzer.training.partial_copies import (
     parameters_left_behind,
     statistics_left_behind,

@@ -61,7 +61,7 @@ def evaluate(model):
 @torch.no_grad()
 def blend(averages, weights, share=0.1):
     for average, weight in zip(averages, weights, strict=False):
-        average.lerp_(weight, share)
+        average.lerp_(weight, share)  # culprit
 
 
 def cloned(model):
@@ -182,6 +182,25 @@ def average_skips_the_last_layer():
     evaluate(average)
 
 
+@faulty("copy-does-not-follow", step=8, remedy="every parameter")
+def shadow_weights_are_stepped_in_part():
+    model = network()
+    shadow, optimizer = cloned(model), adam(model)
+    for _ in range(SHORT):
+        fit(model, optimizer)
+        blend(shadow[:2], model.parameters())
+    put(model, shadow)
+    evaluate(model)
+
+
+@faulty("copy-does-not-follow", step=8)
+def checkpoint_holds_a_copy_that_is_never_called():
+    model = network()
+    average = copy.deepcopy(model)
+    fit(model, adam(model), SHORT)
+    torch.save({"model": model.state_dict(), "ema": average.state_dict()}, "both.pt")  # culprit
+
+
 @faulty("copy-does-not-follow", step=8, remedy="buffers")
 def average_leaves_out_running_statistics():
     model = network(norm=True)
@@ -219,7 +238,7 @@ def reference_points_at_the_policys_data():
         match(policy, reference, optimizer)
 
 
-@faulty("copy-aliases-source", step=2)
+@faulty("copy-aliases-source", step=1)
 def average_is_updated_in_the_trained_weights():
     model, average = network(), network()
     for slow, live in zip(average.parameters(), model.parameters(), strict=True):
@@ -228,12 +247,78 @@ def average_is_updated_in_the_trained_weights():
     for step in range(SHORT):
         fit(model, optimizer)
         for slow, live in zip(average.parameters(), model.parameters(), strict=True):
-            slow.data.mul_(0.9).add_(live.data, alpha=0.1)
+            slow.data.mul_(0.9).add_(live.data, alpha=0.1)  # culprit
         if step % 2:
             evaluate(average)
 
 
+@faulty("copy-aliases-source", step=1)
+def shadow_weights_are_only_detached():
+    model = network()
+    shadow = {name: tensor.detach() for name, tensor in model.state_dict().items()}
+    optimizer = adam(model)
+    for _ in range(SHORT):
+        fit(model, optimizer)
+        blend(shadow.values(), model.parameters())
+
+
+@faulty("copy-aliases-source", step=2)
+def teacher_is_the_student():
+    teacher = student = network()
+    optimizer = adam(student)
+    for _ in range(SHORT):
+        match(student, teacher, optimizer, noise=0.1)
+        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+            slow.data.copy_(0.99 * slow.data + 0.01 * fast.data)  # culprit
+
+
+@faulty("copy-aliases-source", step=12)
+def target_is_a_shallow_copy():
+    online = network()
+    target, optimizer = copy.copy(online), adam(online)
+    for step in range(1, LONG):
+        bootstrap(online, target, optimizer)
+        if step % 12 == 0:
+            target.load_state_dict(online.state_dict())  # culprit
+
+
 # Look-alikes
+
+
+@correct("copy-aliases-source")
+def weights_are_decayed_and_clipped_by_hand():
+    model = network()
+    live, optimizer = [each.data for each in model.parameters()], adam(model)
+    for step in range(SHORT):
+        fit(model, optimizer)
+        for weight in live:
+            weight.clamp_(-5, 5)
+            if step > 2:
+                weight.add_(weight, alpha=-0.01)
+
+
+@correct("copy-aliases-source", "copy-does-not-follow")
+def average_is_swapped_in_after_every_update():
+    model = network()
+    live, shadow, optimizer = model.state_dict(), cloned(model), adam(model)
+    for _ in range(SHORT):
+        fit(model, optimizer)
+        blend(shadow, live.values())
+        trained = cloned(model)
+        put(model, shadow)
+        evaluate(model)
+        put(model, trained)
+
+
+@correct("copy-aliases-source", "copy-does-not-follow")
+def lottery_ticket_is_masked_evaluated_and_trained():
+    model = network()
+    initial = cloned(model)
+    fit(model, adam(model, lr=0.1), SHORT)
+    pairs = zip(initial, model.parameters(), strict=True)
+    put(model, [old * (new.abs() > 0.2) if old.dim() == 2 else old for old, new in pairs])
+    evaluate(model)
+    fit(model, adam(model), 2)
 
 
 @correct("copy-does-not-follow", "copy-aliases-source")
