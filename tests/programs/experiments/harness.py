@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import torch._dynamo  # the first optimizer imports it, which would take a second in each fork
 import torch.distributed as dist
 
 from tests.experimenting import DEFAULT_STEP, experimenting, has_compiled_code
