@@ -3,7 +3,9 @@
 | Topic | Files |
 |---|---|
 | Updates | `update_effects` (what moved), `update_ratios` (how far), `optimizers` |
+| Their size and direction | `weight_changes`, `optimizer_families`, `update_multiples` |
 | Gradients | `gradient_history`, `gradient_reuse`, `gradient_discards`, `gradient_norms` |
+| | `accumulation`, `zero_gradients` |
 | Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
 | Forward passes | `forward_passes` (modes), `evaluations` |
 | Models | `models`, `weight_history`, `checkpoints` |
@@ -12,7 +14,7 @@
 | Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `partial_copies` |
 | | `averages`, `self_updates`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |
-| Data and randomness | `data_loading`, `rng` |
+| Data and randomness | `data_loading`, `epochs`, `unchanging_inputs`, `rng` |
 | Samples in training and evaluation | `sample_uses`, `input_statistics` |
 | Samples that both share | `evaluation_overlap`, `evaluation_data`, `sample_overlap` |
 | Numbers | `step_metrics` (loss, rate and norms of a step), `spikes`, `non_finite` |
