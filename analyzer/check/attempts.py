@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ranktrace._analyzer.check.config import CheckConfig
 from ranktrace._analyzer.check.engine import CheckResult, check
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.resumes import opened_attempts
 from ranktrace._analyzer.workers.executor import Executor
 
 
@@ -26,12 +27,17 @@ def check_attempts(
 
     Only the first is compared with the good runs, since another attempt may train another model.
     """
-    run, *others = runs
-    checked = [CheckedAttempt(run, check(run, config, against, executor))]
-    for other in others:
-        other.hang_after = run.hang_after
-        checked.append(CheckedAttempt(other, check(other, config, (), executor)))
-    return checked
+    default = runs[0]
+    # A resumed attempt is compared with earlier ones, which workers have indexed by then.
+    earlier: dict[int, Run] = {}
+    verdicts = {}
+    for run in sorted(runs, key=lambda each: each.attempt):
+        run.hang_after = default.hang_after
+        opened_attempts(run).update(earlier)
+        good_runs = against if run is default else ()
+        verdicts[run.attempt] = check(run, config, good_runs, executor)
+        earlier[run.attempt] = run
+    return [CheckedAttempt(run, verdicts[run.attempt]) for run in runs]
 
 
 def attempt_warnings(checked: Sequence[CheckedAttempt]) -> list[str]:

@@ -22,7 +22,12 @@ _FACTOR = 5
     Severity.INFO,
     needs=[needs.backward],
     silence_needs=[needs.loss_values],
-    explained_by=["exploding-gradients", "resume-without-optimizer-state"],
+    explained_by=[
+        "exploding-gradients",
+        "loss-jumps-on-resume",
+        "resume-with-wrong-state",
+        "resume-without-optimizer-state",
+    ],
 )
 def check(run: Run) -> Iterator[Fault]:
     """The loss jumps to five times its recent level.

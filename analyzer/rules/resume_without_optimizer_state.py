@@ -8,8 +8,15 @@ from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.compare.hyperparameters import hyperparameter_changes
-from ranktrace._analyzer.trace.events import Event, LoadStateEvent, OptimizerEvent, names_of
+from ranktrace._analyzer.trace.events import (
+    Event,
+    LoadStateEvent,
+    OptimizerEvent,
+    keys_of,
+    names_of,
+)
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._analyzer.training.checkpoints import (
@@ -19,7 +26,10 @@ from ranktrace._analyzer.training.checkpoints import (
 )
 from ranktrace._analyzer.training.data_loading import LoaderPass, training_passes
 from ranktrace._analyzer.training.optimizers import optimizer_declaration
+from ranktrace._analyzer.training.resumes import earlier_attempts
 from ranktrace._tracer.format.vocabulary import Role
+
+_SAVE_IT_TOO = "Save the optimizer's state_dict() too, and load it."
 
 
 class _EmptyStart(NamedTuple):
@@ -39,8 +49,7 @@ class _EmptyStart(NamedTuple):
     explained_by=["saved-state-aliases-weights"],
     also_reads=[Probe.DATA],
 )
-@per_rank
-def check(rank: Rank) -> Iterator[Fault]:
+def check(run: Run) -> Iterator[Fault]:
     """Training is resumed from saved weights with an empty optimizer.
 
     **Why it matters.** Adam starts again without its moments, takes a full-sized step in every
@@ -54,14 +63,16 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** Pretrained weights; a new stage with other settings, other data, a new head
     or more layers; several trainings from the same weights; a target network; and a load after
-    training. Across two jobs it shows only if the file holds optimizer state with the same
-    learning rate.
+    training. Across two separate runs it shows only if the file holds optimizer state with the
+    same learning rate.
     """
-    starts = _empty_starts(rank)
-    starts_per_checkpoint = Counter(start.load.event.rollups(Role.LOADED) for start in starts)
-    for start in starts:
-        if starts_per_checkpoint[start.load.event.rollups(Role.LOADED)] > 1:
-            continue  # several trainings from the same weights
+    faults = list(_within_the_attempt(run))
+    yield from faults or _after_an_earlier_attempt(run)
+
+
+@per_rank
+def _within_the_attempt(rank: Rank) -> Iterator[Fault]:
+    for start in _empty_starts(rank):
         if _file_has_optimizer_state(start):
             reason = "the file holds optimizer state"
             remedy = "Load the optimizer's state from that file too."
@@ -70,37 +81,69 @@ def check(rank: Rank) -> Iterator[Fault]:
                 f"they were saved after step {source.step}, when the same kind of optimizer had "
                 "state"
             )
-            remedy = "Save the optimizer's state_dict() too, and load it."
+            remedy = _SAVE_IT_TOO
         else:
             continue
         if _trains_on_other_data_after(rank, start.load.event):
             continue
-        yield Fault(
-            step=start.update.step,
-            ranks=[rank.number],
-            message="Training goes on from these weights with an empty "
-            f"{start.optimizer.details['class']}, although {reason}.",
-            sites=site(start.load.event)
-            + site(start.optimizer, "starts empty")
-            + site(start.update.call),
-            remedy=remedy,
-        )
+        yield _fault(start, reason, remedy)
         return
+
+
+def _after_an_earlier_attempt(run: Run) -> Iterator[Fault]:
+    if run.attempt == min(run.attempts):
+        return
+    rank, *_ = run.ranks.values()
+    for start in _empty_starts(rank):
+        for attempt in earlier_attempts(run):
+            earlier, *_ = attempt.ranks.values()
+            source = _same_training_before_the_save(earlier, start)
+            if source is None:
+                continue
+            if not _is_other_data(training_passes(earlier), training_passes(rank)):
+                reason = (
+                    f"they were saved after step {source.step} of attempt {attempt.attempt}, when "
+                    "the same kind of optimizer had state"
+                )
+                yield _fault(start, reason, _SAVE_IT_TOO)
+            return
+
+
+def _fault(start: _EmptyStart, reason: str, remedy: str) -> Fault:
+    sites = site(start.load.event) + site(start.optimizer, "starts empty")
+    return Fault(
+        step=start.update.step,
+        ranks=[start.load.rank.number],
+        message="Training goes on from these weights with an empty "
+        f"{start.optimizer.details['class']}, although {reason}.",
+        sites=sites + site(start.update.call),
+        remedy=remedy,
+    )
 
 
 def _empty_starts(rank: Rank) -> list[_EmptyStart]:
     starts: dict[Event, _EmptyStart] = {}  # by optimizer
     for load in weight_loads(rank):
         effect = load.next_update
-        optimizer = load.new_optimizer
-        if effect is None or optimizer is None or optimizer in starts:
+        if effect is None:
             continue
-        if optimizer.details["states"] or not has_stateful_optimizer(effect.update):
-            continue
-        trains_new_head = not set(load.missing).isdisjoint(names_of(effect.with_nonzero_gradient))
-        if not trains_new_head and load.covers(effect.update):
-            starts[optimizer] = _EmptyStart(load, optimizer, effect.update)
-    return list(starts.values())
+        # The step may have several optimizers, of which only some are restored.
+        for update in rank.steps[effect.update.step].updates:
+            optimizer = load.new_optimizer_of(update)
+            if optimizer and optimizer not in starts and _starts_empty(load, optimizer, update):
+                starts[optimizer] = _EmptyStart(load, optimizer, update)
+    # Several trainings from the same weights are no resumes.
+    loads = {start.load.event for start in starts.values()}
+    uses = Counter(load.rollups(Role.LOADED) for load in loads)
+    return [each for each in starts.values() if uses[each.load.event.rollups(Role.LOADED)] == 1]
+
+
+def _starts_empty(load: WeightLoad, optimizer: OptimizerEvent, update: Update) -> bool:
+    if optimizer.details["states"] or not has_stateful_optimizer(update):
+        return False
+    trained = names_of(keys_of(update.applied, "nonzero"))
+    trains_new_head = not set(load.missing).isdisjoint(trained)
+    return not trains_new_head and load.covers(update)
 
 
 def _file_has_optimizer_state(start: _EmptyStart) -> bool:
@@ -116,8 +159,8 @@ def _file_has_optimizer_state(start: _EmptyStart) -> bool:
 
 
 def _same_training_before_the_save(rank: Rank, start: _EmptyStart) -> Update | None:
-    """Return the update after which this run saved the weights, if it trained them the same way."""
-    source = start.load.saved_after
+    """Return the update after which `rank` saved the weights, if it trained them the same way."""
+    source = start.load.saved_by(rank)
     if source is None or not start.load.weight_hashes.issuperset(
         source.update.weights("hash").values()
     ):
@@ -138,8 +181,13 @@ def _same_training_before_the_save(rank: Rank, start: _EmptyStart) -> Update | N
 
 def _trains_on_other_data_after(rank: Rank, load: LoadStateEvent) -> bool:
     passes = training_passes(rank)
-    last_before = {each.loader: each for each in passes if each.start.seq < load.seq}
+    before = [each for each in passes if each.start.seq < load.seq]
     after = [each for each in passes if each.start.seq > load.seq]
+    return _is_other_data(before, after)
+
+
+def _is_other_data(before: list[LoaderPass], after: list[LoaderPass]) -> bool:
+    last_before = {each.loader: each for each in before}
     if not last_before or not after:
         return False
     return all(_have_other_datasets(earlier, after[0]) for earlier in last_before.values())

@@ -7,10 +7,12 @@ from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, per_rank, rule
 from ranktrace._analyzer.trace.events import LoadStateEvent
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._analyzer.training.checkpoints import is_empty_optimizer_load, state_loads
 from ranktrace._analyzer.training.lr_schedules import LrSchedule, lr_schedules
+from ranktrace._analyzer.training.resumes import resumes
 
 # These derive each rate from the optimizer's current one, which is restored with the optimizer.
 _POSITION_DOES_NOT_MATTER = {"ExponentialLR", "ConstantLR"}
@@ -23,8 +25,7 @@ _POSITION_DOES_NOT_MATTER = {"ExponentialLR", "ConstantLR"}
     needs=[needs.load, needs.scheduler],
     also_reads=[Probe.SCHEDULERS],
 )
-@per_rank
-def check(rank: Rank) -> Iterator[Fault]:
+def check(run: Run) -> Iterator[Fault]:
     """An optimizer's state is restored, and its scheduler starts again from 0.
 
     **Why it matters.** The warm-up runs a second time, and the decay ends late or never.
@@ -39,6 +40,22 @@ def check(rank: Rank) -> Iterator[Fault]:
     whose position does not matter, such as a constant or exponential one, and one that is laid
     out differently from the run's earlier one.
     """
+    for fault in _restarted_schedulers(run):
+        if not _follows_another_schedule(run, fault.step):
+            yield fault
+
+
+def _follows_another_schedule(run: Run, step: int) -> bool:
+    """Return whether a resume from an earlier attempt has a scheduler unlike that attempt's."""
+    for resume in resumes(run):
+        old, new = resume.before.schedule, resume.after.schedule
+        if resume.step == step and resume.before.run is not run and old and new:
+            return not _is_laid_out_like(new, old)
+    return False
+
+
+@per_rank
+def _restarted_schedulers(rank: Rank) -> Iterator[Fault]:
     for schedule in lr_schedules(rank):
         load = _optimizer_restore(rank, schedule)
         if load is None:

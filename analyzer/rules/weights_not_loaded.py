@@ -31,7 +31,13 @@ class _NotLoaded(NamedTuple):
     severity: Severity | None = None
 
 
-@rule("weights-not-loaded", Category.CHECKPOINT, Severity.WARNING, needs=[needs.load])
+@rule(
+    "weights-not-loaded",
+    Category.CHECKPOINT,
+    Severity.WARNING,
+    needs=[needs.load],
+    explained_by=["trained-weights-not-saved"],
+)
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
     """A load with `strict=False` matches no key, or leaves out renamed or trained weights.

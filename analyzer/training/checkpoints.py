@@ -118,11 +118,16 @@ class WeightLoad:
     @property
     def saved_after(self) -> UpdateEffect | None:
         """The update of this run after which the weights were saved. None for others' weights."""
-        saved = _updates_before_saves(self.rank)
+        return self.saved_by(self.rank)
+
+    def saved_by(self, rank: Rank) -> UpdateEffect | None:
+        """Return the update after which this rank, or one of an earlier attempt, saved them."""
+        saved = _updates_before_saves(rank)
         hashes = self.event.hashes(Role.LOADED).values()
         sources = [saved[value] for value in hashes if value in saved]
-        earlier = [effect for effect in sources if effect.update.call.seq < self.event.seq]
-        return max(earlier, key=lambda effect: effect.update.call.seq, default=None)
+        if rank is self.rank:
+            sources = [effect for effect in sources if effect.update.call.seq < self.event.seq]
+        return max(sources, key=lambda effect: effect.update.call.seq, default=None)
 
     @property
     def next_update(self) -> UpdateEffect | None:
@@ -133,9 +138,11 @@ class WeightLoad:
     def new_optimizer(self) -> OptimizerEvent | None:
         """The declaration of the next update's optimizer, if that had not stepped before."""
         effect = self.next_update
-        if effect is None:
-            return None
-        optimizer = optimizer_declaration(self.rank, effect.update)
+        return self.new_optimizer_of(effect.update) if effect else None
+
+    def new_optimizer_of(self, update: Update) -> OptimizerEvent | None:
+        """Return the declaration of an update's optimizer, if it first stepped after the load."""
+        optimizer = optimizer_declaration(self.rank, update)
         if optimizer is None or optimizer.seq < self.event.seq:
             return None
         return optimizer
@@ -173,7 +180,8 @@ class WeightLoad:
         """Return whether an update's optimizer holds only weights as this load left them."""
         loaded = self.weight_hashes
         before_update: dict[TensorKey, int] = {}
-        for event in between(self.rank.steps[update.step].events, self.event.seq):
+        events = self.rank.steps[update.step].events
+        for event in between(events, self.event.seq, update.call.last_seq):
             before_update |= event.column(Role.WEIGHT, "hash")
         held = update.weights("hash")
         return bool(held) and all(before_update.get(key) in loaded for key in held)

@@ -92,6 +92,8 @@ def loader_passes(rank: Rank) -> list[LoaderPass]:
             loader_pass = current[event.subject]
             if not event.succeeded:
                 loader_pass.is_exhausted = _ends_the_pass(event)
+                if latest in loader_pass.batches[-1:] and _ran_without_gradients(loader_pass):
+                    latest = None  # a loop without a loader trains next, and not on this batch
                 continue
             if latest:
                 _stop_waiting_if_validation(current[latest.event.subject], waiting)
@@ -123,6 +125,10 @@ def _may_have_gradients(batch: LoadedBatch) -> bool:
     if not batch.forwards:
         return True
     return any(forward.details["grad"] for forward in batch.forwards)
+
+
+def _ran_without_gradients(loader_pass: LoaderPass) -> bool:
+    return not any(map(_may_have_gradients, loader_pass.batches))
 
 
 def _stop_waiting_if_validation(loader_pass: LoaderPass, waiting: list[LoadedBatch]) -> None:

@@ -2,11 +2,11 @@
 
 A saved or loaded module state is linked to the `state_dict()` call that made it. Loading comes
 before a model is complete, so this probe never makes the catalog discover a model.
+`runtime/checkpoints` reads the tensors that are saved, and those that optimizers hold.
 """
 
 import functools
 import itertools
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,14 @@ from ranktrace._tracer.format.event_details import (
     LoadStateDetails,
     StateDetails,
 )
+from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.checkpoints.optimizer_state import OptimizerStateReader
+from ranktrace._tracer.runtime.checkpoints.saved_tensors import (
+    is_called_by_torch,
+    path_of,
+    record_saved_tensors,
+)
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import (
     Observation,
@@ -53,8 +60,10 @@ def install(recorder: Recorder) -> None:
     probe = _ModuleStateProbe(recorder)
     intercept_outermost(recorder, Module, "state_dict", probe.state_dict)
     intercept_outermost(recorder, Module, "load_state_dict", probe.load_state_dict)
+    optimizers = OptimizerStateReader(recorder)
+    intercept(recorder, Optimizer, "state_dict", optimizers.state_dict)
     for what, holder in _STATE_HOLDERS.items():
-        load = functools.partial(_load_holder_state, recorder, what)
+        load = functools.partial(_load_holder_state, recorder, optimizers, what)
         intercept_subclasses(recorder, holder, {"load_state_dict": load})
     intercept(recorder, torch, "save", probe.save_file)
     intercept(recorder, torch, "load", functools.partial(_load_file, recorder))
@@ -103,11 +112,12 @@ class _ModuleStateProbe:
     def save_file(
         self, /, obj: Any = None, f: Any = None, *_args: Any, **_kwargs: Any
     ) -> Observation:
-        path = _path_of(f)
-        if not path:  # pickling a tensor saves it to memory
+        path = path_of(f)
+        is_programs_save = not is_called_by_torch()
+        if not path and not is_programs_save:
             return
         yield
-        details = _describe_file(path, obj)
+        details = _describe_file(path or "", obj)
         link = None
         for state in _dictionaries(obj, _MAX_DEPTH):
             if taken := self._taken.get(state):
@@ -115,7 +125,11 @@ class _ModuleStateProbe:
                 details["aliased"] = is_live and bool(taken.addresses)
                 link = taken.event
                 break
-        self._recorder.event_when_open(Kind.SAVE_FILE, "", details, link=link)
+        if path:
+            self._recorder.event_when_open(Kind.SAVE_FILE, "", details, link=link)
+        if is_programs_save:
+            taken_at = NO_EVENT if link is None else link
+            record_saved_tensors(self._recorder, "torch.save", f, obj, taken_at)
 
     def load_state_dict(
         self,
@@ -190,12 +204,19 @@ class _ModuleStateProbe:
 
 
 def _load_holder_state(
-    recorder: Recorder, what: str, holder: Any, /, *_args: Any, **_kwargs: Any
+    recorder: Recorder,
+    optimizers: OptimizerStateReader,
+    what: str,
+    holder: Any,
+    /,
+    *_args: Any,
+    **_kwargs: Any,
 ) -> Observation:
     yield
     details: LoadStateDetails = {"of": what, "class": type(holder).__name__}
     if what == "optimizer":
         details["updates"] = _updates_in(getattr(holder, "state", {}))
+        optimizers.note_load(holder)
     recorder.event_when_open(Kind.LOAD_STATE, recorder.labels.of(holder), details)
 
 
@@ -213,16 +234,11 @@ def _updates_in(state: Mapping[Any, Any]) -> int | None:
 
 
 def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any) -> Observation:
-    path = _path_of(f)
+    path = path_of(f)
     if not path or recorder.thread.in_loader:  # a dataset may load a file for each sample
         return
     loaded = yield
     recorder.event_when_open(Kind.LOAD_FILE, "", _describe_file(path, loaded))
-
-
-def _path_of(file: Any) -> str | None:
-    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-    return os.path.abspath(name) if isinstance(name, str | os.PathLike) else None
 
 
 def _describe_file(path: str, contents: Any) -> CheckpointFileDetails:

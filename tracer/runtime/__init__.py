@@ -16,9 +16,11 @@ last_events.py  the exception and the exit that end a trace
 tensors/        names, shards, fingerprints and host copies of tensors
 models/         which modules form a model, its tensors' names, and its train and eval flags
 batches/        the contents of a batch or of a forward pass's arguments
+samples/        single samples, as a model gets them and as their dataset stores them
 steps/          optimizer steps, autograd graphs, and the live count of steps
 collectives/    a device's progress with collectives, and their stored results
 determinism/    random number generators, and torch's numeric settings
+checkpoints/    the tensors in what is saved, and what optimizers hold at a save and a resume
 snapshots/      the state from which a replay resumes
 levels/         the recording levels `module` and `op`
 writing/        the trace and the tensor files on disk

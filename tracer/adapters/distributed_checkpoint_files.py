@@ -1,0 +1,32 @@
+"""Records the tensors that each rank gives to `torch.distributed.checkpoint` for saving."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from ranktrace._tracer.runtime.checkpoints.saved_tensors import record_saved_tensors
+from ranktrace._tracer.runtime.patching import Observation, intercept
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private.distributed import SAVE_DISTRIBUTED_STATE
+
+MODULE = "torch.distributed.checkpoint.state_dict_saver"
+
+
+def install(recorder: Recorder, module: ModuleType) -> None:
+    """Observe the function below `save`, which gets the state of each `Stateful` object."""
+    intercept(recorder, module, SAVE_DISTRIBUTED_STATE, functools.partial(_save, recorder))
+
+
+def _save(
+    recorder: Recorder,
+    /,
+    state_dict: Any = None,
+    storage_writer: Any = None,
+    *_args: Any,
+    use_collectives: bool = True,
+    **_kwargs: Any,
+) -> Observation:
+    yield
+    # Without collectives each rank writes files of its own, so the folder is not its target.
+    folder = getattr(storage_writer, "path", None) if use_collectives else None
+    record_saved_tensors(recorder, "distributed checkpoint", folder, state_dict)
