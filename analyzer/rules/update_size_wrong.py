@@ -4,12 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, merge_across_shards, per_rank, rule
-from ranktrace._analyzer.compare.sketches import fit_factor
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
@@ -18,9 +15,10 @@ from ranktrace._analyzer.training.optimizer_families import (
     Family,
     family_of,
     largest_change,
-    torch_directions,
+    largest_change_of_torchs,
     uncorrected_ratio,
 )
+from ranktrace._analyzer.training.update_multiples import UpdateMultiple, multiples_of_torchs_update
 from ranktrace._analyzer.training.weight_changes import (
     OptimizerChanges,
     WeightChange,
@@ -35,27 +33,9 @@ _MIN_UPDATES = 3
 # A sketch overestimates a norm by this factor less than once in a million times, and relatives of a
 # family such as AdaBelief exceed its bound by less.
 _BOUND_MARGIN = 2
-# An update has the direction of torch's if less than this share of it points elsewhere.
-_MAX_RESIDUAL = 0.03
-# It is too large from this multiple of torch's on. Two multiples that differ by less are the same.
+# An update is too large from this multiple of torch's on. Two multiples that differ by less are the same.
 _MAX_MULTIPLE = 1.2
 _SAME_MULTIPLE_TOLERANCE = 0.03
-
-
-class _Multiple(NamedTuple):
-    """An update that has the direction of the one that torch's optimizer would make."""
-
-    change: WeightChange
-    number: int  # among the weight's updates, from 1
-    factor: float  # its size over that of torch's
-
-    @property
-    def stated_rate(self) -> float:
-        return float(self.change.group["lr"])
-
-    @property
-    def effective_rate(self) -> float:
-        return self.factor * self.stated_rate
 
 
 class _Verdict(NamedTuple):
@@ -109,7 +89,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Compare the optimizer with torch's over ten updates, while the rate changes.
 
-    **Not reported.** Smaller updates, as from clipping or a warm-up inside the optimizer, methods
+    **Not reported.** Updates that clipping or a warm-up inside the optimizer makes smaller, methods
     with further hyperparameters or a step size of their own, 16-bit weights, and weights that the
     program also changes, as SAM does. Adam without bias correction is `info`.
     """
@@ -127,46 +107,18 @@ def _judge(optimizer: OptimizerChanges, history: list[WeightChange]) -> _Verdict
     family = next(filter(None, (family_of(change.group) for change in history)), None)
     if family is None:
         return None
-    verdict = None
-    if optimizer.starts_afresh:
-        multiples = _multiples_of_torchs_update(family, history)
-        verdict = _rate_ignored(multiples) or _too_large(family, multiples)
-    if verdict is None and optimizer.is_custom:
-        verdict = _beyond_bound(family, history)
-    return verdict
+    multiples = multiples_of_torchs_update(family, history) if optimizer.starts_afresh else []
+    verdict = (
+        _rate_ignored(multiples) or _too_large(family, multiples) or _at_another_rate(multiples)
+    )
+    if verdict or not optimizer.is_custom:
+        return verdict
+    first = multiples[0] if multiples else None
+    begins_as_torchs = first is not None and _is_same(first.factor, 1)
+    return _beyond_bound(family, history, begins_as_torchs=begins_as_torchs)
 
 
-def _multiples_of_torchs_update(
-    family: Family, history: list[WeightChange]
-) -> list[_Multiple | None]:
-    """Compare each update with torch's. None stands for one that has another direction."""
-    multiples = []
-    directions = torch_directions(family, history)
-    for count, (change, direction) in enumerate(zip(history, directions, strict=True), start=1):
-        factor = None
-        if direction is not None and change.before and family_of(change.group) == family:
-            factor = _factor_of(change, direction)
-        multiples.append(_Multiple(change, count, factor) if factor else None)
-    return multiples
-
-
-def _factor_of(change: WeightChange, direction: np.ndarray) -> float | None:
-    assert change.before is not None
-    rate = change.group["lr"]
-    if change.norm * _MAX_RESIDUAL <= change.rounding:
-        return None
-    if math.isclose(change.norm, rate * change.before.norm, rel_tol=_SAME_MULTIPLE_TOLERANCE):
-        return None  # LAMB and LARS move a weight by a share of its norm
-    decay = change.group.get("weight_decay")
-    if isinstance(decay, float):
-        if decay * change.before.norm > np.linalg.norm(direction):
-            return None  # the size of the update would say more about the decay than the rate
-        direction = direction + decay * change.before.sketch
-    fit = fit_factor(-change.sketch, rate * direction)
-    return fit.factor if fit and fit.factor > 0 and fit.residual < _MAX_RESIDUAL else None
-
-
-def _rate_ignored(multiples: list[_Multiple | None]) -> _Verdict | None:
+def _rate_ignored(multiples: list[UpdateMultiple | None]) -> _Verdict | None:
     """Find updates that all have one effective rate, while the stated rate changes."""
     known = [multiple for multiple in multiples if multiple]
     if not known or 2 * len(known) < len(multiples):
@@ -186,7 +138,7 @@ def _rate_ignored(multiples: list[_Multiple | None]) -> _Verdict | None:
     )
 
 
-def _too_large(family: Family, multiples: list[_Multiple | None]) -> _Verdict | None:
+def _too_large(family: Family, multiples: list[UpdateMultiple | None]) -> _Verdict | None:
     """Find updates that are too large by a factor that stays the same, or that a mistake explains.
 
     A method that chooses its own step size, or normalises its gradient, shows neither.
@@ -224,18 +176,52 @@ def _too_large(family: Family, multiples: list[_Multiple | None]) -> _Verdict | 
     return None
 
 
-def _is_adam_with_correction(multiple: _Multiple, correction: float) -> bool:
+def _is_adam_with_correction(multiple: UpdateMultiple, correction: float) -> bool:
     """Return whether an update is Adam's, with this factor in place of its bias corrections."""
     uncorrected = uncorrected_ratio(multiple.change.group, multiple.number)
     return _is_same(multiple.factor, correction * uncorrected)
 
 
-def _beyond_bound(family: Family, history: list[WeightChange]) -> _Verdict | None:
+def _at_another_rate(multiples: list[UpdateMultiple | None]) -> _Verdict | None:
+    """Find small updates that no choice explains: at another group's rate, or the rate squared."""
+    known = [multiple for multiple in multiples if multiple]
+    if len(known) < max(_MIN_UPDATES, len(multiples) / 2):
+        return None
+    first = known[0]
+    # Momentum that is a moving average makes every update smaller by this factor.
+    averaging_factor = 1 - (first.change.group.get("momentum") or 0)
+    if first.factor * _MAX_MULTIPLE > 1 or _is_same(first.factor, averaging_factor):
+        return None
+    if all(_has_rate_of_a_group(multiple) for multiple in known):
+        return _Verdict(
+            first.change,
+            f"has the rate of another group, {first.effective_rate:.3g}, and not its own, "
+            f"{first.stated_rate:.3g}",
+            "Use the rate of the weight's own group.",
+        )
+    if all(_is_same(multiple.factor, multiple.stated_rate) for multiple in known):
+        return _Verdict(first.change, "is multiplied by the rate twice", "Multiply by it once.")
+    return None
+
+
+def _has_rate_of_a_group(multiple: UpdateMultiple) -> bool:
+    rates = [group.get("lr") for group in multiple.change.update.hyperparameters]
+    return any(
+        isinstance(rate, float) and _is_same(multiple.effective_rate, rate) for rate in rates
+    )
+
+
+def _beyond_bound(
+    family: Family, history: list[WeightChange], *, begins_as_torchs: bool
+) -> _Verdict | None:
     excesses = []
     for index, change in enumerate(history):
         bound = None
-        if family_of(change.group) == family:
-            bound = largest_change(family, history[: index + 1])
+        if change.before and family_of(change.group) == family:
+            so_far = history[: index + 1]
+            bound = largest_change(family, so_far)
+            if bound is None and begins_as_torchs:
+                bound = largest_change_of_torchs(family, so_far)
         excesses.append((change, change.norm / (bound + change.rounding) if bound else 0.0))
     run = _first_run(excesses, lambda pair: pair[1] > _BOUND_MARGIN)
     if not run:
@@ -245,8 +231,8 @@ def _beyond_bound(family: Family, history: list[WeightChange]) -> _Verdict | Non
         change,
         f"is about {excess:.2g} times the most that {family} can move it at the rate "
         f"{change.group['lr']:.3g}",
-        "Check the formula: the root of the second moment, the bias corrections, and that the rate "
-        "multiplies the weight decay too.",
+        "Check the formula: the decay of each moment, the root of the second moment, the bias "
+        "corrections, and that the rate multiplies the weight decay too.",
     )
 
 

@@ -40,9 +40,9 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Call `optimizer.step()` after backward, or update the parameters in place.
 
-    **Not reported.** Models in eval mode, gradients of inputs, as for saliency or an attack, and a
-    long accumulation. It is `info` if no optimizer clears the gradients, since the program may only
-    measure them.
+    **Not reported.** Models in eval mode, gradients of inputs, as for saliency or an attack, a long
+    accumulation, and sharded models. It is `info` if no optimizer clears the gradients, since the
+    program may only measure them.
     """
     if rank.updates or _keeps_gradients(rank):
         return
@@ -86,6 +86,9 @@ def _changes_weights(rank: Rank) -> bool:
 
 
 def _keeps_gradients(rank: Rank) -> bool:
-    """Return whether a framework accumulates gradients somewhere else than in `.grad`."""
+    """Return whether a framework may accumulate gradients somewhere else than in `.grad`."""
+    backwards = rank.of_kind(Kind.BACKWARD)
+    if backwards and any(each.contents.has_shards for each in backwards[0].digests(Role.GRADIENT)):
+        return True
     calls = rank.of_kind(Kind.FRAMEWORK_BACKWARD)
     return any(call.details.get("keeps_gradients") for call in calls)

@@ -34,8 +34,9 @@ _HYPERPARAMETERS = {
     Family.RMSPROP: ({"alpha", "eps"}, {"momentum"}),
     Family.ADAGRAD: ({"eps"}, {"lr_decay", "initial_accumulator_value"}),
 }
-# Every family has the first two, and schedulers add the others.
-_COMMON = {"lr", "weight_decay", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+# Any family may have these, and schedulers add the others.
+_COMMON = {"lr", "weight_decay", "step"}
+_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
 
 
 def family_of(group: Group) -> Family | None:
@@ -47,7 +48,7 @@ def family_of(group: Group) -> Family | None:
         numbers = (numbers - {"beta1", "beta2"}) | {"betas"}
     elif "betas" in group:
         return None
-    numbers -= _COMMON
+    numbers -= _COMMON | _OF_SCHEDULERS
     for family, (needed, optional) in _HYPERPARAMETERS.items():
         if needed <= numbers <= needed | optional:
             return family
@@ -90,11 +91,29 @@ def largest_change(family: Family, history: Sequence[WeightChange]) -> float | N
     return float(rate * (step + _number(group, "weight_decay") * change.before.norm))
 
 
+def largest_change_of_torchs(family: Family, history: Sequence[WeightChange]) -> float | None:
+    """Return such a bound for SGD with momentum, or Adagrad, that began as torch's does.
+
+    Their hyperparameters alone promise nothing, since Muon and Newton's method have them too.
+    """
+    change = history[-1]
+    group = change.group
+    rate = max(_number(each.group, "lr") for each in history)
+    decay = _number(group, "weight_decay")
+    if family == Family.ADAGRAD:
+        return rate * (math.sqrt(change.elements) + decay * change.after.norm)
+    if family != Family.SGD or not _number(group, "momentum"):
+        return None
+    velocity = 0.0
+    for each in history:
+        velocity *= _number(each.group, "momentum")
+        velocity += each.gradient.norm + decay * each.after.norm
+    return rate * (velocity + change.gradient.norm)  # Nesterov's form adds the gradient again
+
+
 def _largest_step_of_an_element(family: Family, group: Group) -> float | None:
-    """Return the most that an element can move, over the rate. SGD has no such limit."""
-    if family == Family.SIGN:
-        return 1.0
-    if family == Family.ADAM:
+    """Return the most that an element can move, over the rate, if the family limits that."""
+    if family in (Family.ADAM, Family.SIGN):  # the latter may be Adam with a fixed `eps`
         first, second = betas_of(group) or (0.0, 0.0)
         if first**2 >= second:
             return None
@@ -105,7 +124,7 @@ def _largest_step_of_an_element(family: Family, group: Group) -> float | None:
         if not (0 <= alpha < 1 and 0 <= momentum < 1) or group.get("centered"):
             return None
         return 1 / math.sqrt(1 - alpha) / (1 - momentum)
-    return None  # other methods with only `eps`, such as Newton's, may take steps of any size
+    return None
 
 
 def torch_directions(

@@ -124,8 +124,9 @@ def _parts_of_source(given: torch.Tensor, variables: list[NamedTensor]) -> int:
     """Return how often a batch fits into the tensor that it is a slice or a copy of, or 0."""
     base = view_base(given)
     if base.numel() > given.numel():
-        # Some columns of a table are a small view too, but not a contiguous one.
-        return base.numel() // given.numel() if given.is_contiguous() else 0
+        # Some columns of a table, and the first state of a trajectory, are small views too.
+        is_batch = given.is_contiguous() and given.dim() >= base.dim()
+        return base.numel() // given.numel() if is_batch else 0
     sample = given[len(given) // 2]
     if not given.is_cpu or sample.numel() < _MIN_SAMPLE_ELEMENTS:  # a device would be waited for
         return 0

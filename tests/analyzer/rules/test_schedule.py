@@ -25,7 +25,7 @@ def scheduled(advances, *, steps=4, before=0, framework=False, rate=lambda at: 1
             rank.event("checkpoint_load", "Net")
             advance(before)
         for number in range(steps):
-            rank.step(number)
+            rank.step(number, lr=rate(max(position, 1)))
             advance(advances(number))
 
     return program
@@ -77,6 +77,30 @@ def test_catching_up_and_explicit_positions_are_silent(findings):
     assert findings(scheduled(lambda step: 1, before=50)) == []
     assert findings(scheduled(lambda step: 50 if step == 2 else 1)) == []
     assert findings(scheduled(lambda step: 4, has_argument=True)) == []
+
+
+def never_advanced(rate, *, ends):
+    def program(rank):
+        details = {"class": "LambdaLR", "horizon": None, "period": None, "constant": False}
+        rank.event("scheduler_attached", "SGD", 6, **details)
+        for number in range(24):
+            rank.forward(number)
+            rank.backward(number)
+            groups = [{"lr": rate, "initial_lr": 0.1}]
+            with rank.call("optimizer_step", "SGD", 12, groups=groups):
+                rank.gradients = {}
+        rank.exits = ends
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("rate", "ends", "severities"),
+    [(0.1, True, ["warning"]), (0.1, False, []), (0.01, False, ["info"])],
+)
+def test_a_scheduler_that_has_not_advanced_may_still_do_so(findings, rate, ends, severities):
+    found = findings(never_advanced(rate, ends=ends))
+    assert [each.severity for each in found if each.rule == "schedule-stalled"] == severities
 
 
 def updating_in_backward(rate_at_step):

@@ -121,6 +121,31 @@ def update_by_hand_was_left_beside_the_optimizer():
         optimizer.step()  # culprit
 
 
+@faulty("update-size-wrong", step=0, remedy="own group")
+def every_group_gets_the_low_rate_of_the_last():
+    model = mlp()
+    groups = [{"params": model[3].parameters()}, {"params": model[:3].parameters(), "lr": 0.001}]
+    optimizer = Custom(groups, lambda p, *_: 0.001 * p.grad, lr=0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()  # culprit
+
+
+@faulty("update-size-wrong", step=0, remedy="once")
+def rate_is_in_the_velocity_and_in_the_update():
+    train(lambda p, group, state: group["lr"] ** 2 * momentum(p, state), lr=0.01, momentum=0.9)
+
+
+@faulty("update-size-wrong", step=3, remedy="decay of each moment")
+def velocity_is_added_to_itself():
+    def update(parameter, group, state):
+        state["velocity"] += group["momentum"] * state["velocity"] + parameter.grad
+        return group["lr"] * state["velocity"]
+
+    train(update, steps=7, lr=1e-3, momentum=0.9)
+
+
 @faulty("update-goes-uphill", step=0)
 def sign_method_adds_its_update():
     train(lambda p, group, _: -group["lr"] * p.grad.sign(), lr=0.01, betas=(0.9, 0.99))
@@ -181,6 +206,11 @@ def cautious_adam():
 @correct("update-size-wrong", "update-goes-uphill")
 def normalised_gradient_descent():
     train(lambda p, group, _: group["lr"] * p.grad / p.grad.norm(), decay=0.8, lr=0.01)
+
+
+@correct("update-size-wrong", "update-goes-uphill")
+def momentum_is_a_moving_average():
+    train(lambda p, group, state: group["lr"] * 0.1 * momentum(p, state), lr=0.1, momentum=0.9)
 
 
 @correct("update-size-wrong", "update-goes-uphill")

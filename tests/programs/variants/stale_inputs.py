@@ -106,6 +106,15 @@ def full_batch_is_one_column_of_a_wide_table():
 
 
 @correct("same-batch-every-step")
+def whole_trajectory_is_predicted_from_its_first_state():
+    model, descend = start(4, 40)
+    trajectory = torch.randn(10, 4)
+    for _ in range(5):
+        initial = trajectory[0]
+        descend(F.mse_loss(model(initial), trajectory.flatten()))
+
+
+@correct("same-batch-every-step")
 def grid_is_rebuilt_beside_a_finer_one_for_plotting():
     model, descend = start(1)
     _fine = torch.linspace(0, 1, 100)[:, None]
