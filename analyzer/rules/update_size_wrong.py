@@ -33,7 +33,7 @@ _MIN_UPDATES = 3
 # A sketch overestimates a norm by this factor less than once in a million times, and relatives of a
 # family such as AdaBelief exceed its bound by less.
 _BOUND_MARGIN = 2
-# An update is too large from this multiple of torch's on. Two multiples that differ by less are the same.
+# Updates are too large from this multiple of torch's on, and closer multiples are the same.
 _MAX_MULTIPLE = 1.2
 _SAME_MULTIPLE_TOLERANCE = 0.03
 
