@@ -39,7 +39,7 @@ def check(run: Run) -> Iterator[Fault]:
     training changes. Merge an adapter into the weights that are sent to a rollout engine.
 
     **Not reported.** A reference or teacher that is pretrained or gets the same inputs as the
-    model; a copy that has been refreshed, however rarely, or may yet be in a run of under 30 steps;
+    model; a copy that has been refreshed, however rarely, or may yet be in a run of under 16 steps;
     and initial weights from which training starts again. What may be a baseline is `info`.
     """
     for rank in run.ranks.values():

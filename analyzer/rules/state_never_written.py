@@ -43,6 +43,10 @@ _UnwrittenEvent = Event[UnwrittenDetails, CallOutcome]
         "replicas-diverged",
         "update-has-no-effect",
         "updates-round-away",
+        "all-gradients-zero",
+        "layer-gradients-zero",
+        "weights-never-updated",
+        "update-size-wrong",
     ],
     also_reads=[Probe.ALLOCATIONS],
 )

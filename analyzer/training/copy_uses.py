@@ -75,7 +75,8 @@ def copy_calls(rank: Rank, copy: ModelCopy) -> CopyCalls:
     if is_source_run:
         return CopyCalls(CopyUse.EVALUATED_BESIDE, calls)
     first_inputs = [of_step[0].rollups(Role.INPUT) for of_step in ours.values()]
-    if not shared_steps or len(set(first_inputs)) < len(first_inputs):
+    has_recurring_inputs = len(set(first_inputs)) < len(first_inputs)
+    if not shared_steps or (has_recurring_inputs and not is_in_most_steps):
         return CopyCalls(CopyUse.EVALUATED_INSTEAD, calls)
     return CopyCalls(CopyUse.ACTOR, calls)
 
@@ -134,6 +135,19 @@ def is_replaced(rank: Rank, copy: ModelCopy, last_call: Event) -> bool:
         ):
             return True
     return False
+
+
+def may_run_other_layers(rank: Rank, copy: ModelCopy, calls: Sequence[ForwardEvent]) -> bool:
+    """Return whether a copy's results are unlike its source's, as when it skips the last layers."""
+    theirs = _calls_by_step(rank, copy.source, copy.source_changes.start)
+    if not calls or not theirs:
+        return False
+    path = calls[0].details["module"].removeprefix(copy.copy.prefix.rstrip("."))
+    widths = []
+    for call in next(iter(theirs.values()))[:_CALLS_COMPARED]:
+        if call.details["module"].removeprefix(copy.source.prefix.rstrip(".")) == path:
+            widths += _output_widths(call)
+    return bool(widths) and set(_output_widths(calls[0])).isdisjoint(widths)
 
 
 def declaration_of(rank: Rank, part: ModelPart) -> ModelEvent | None:
@@ -204,3 +218,9 @@ def _main_inputs(calls: Sequence[ForwardEvent]) -> list[RecordedTensor]:
         if tensors := call.tensors(Role.INPUT).values():
             inputs.append(max(tensors, key=lambda tensor: math.prod(tensor.layout["shape"])))
     return inputs
+
+
+def _output_widths(call: ForwardEvent) -> list[int]:
+    """Return the last size of each output. The others may depend on the batch."""
+    shapes = [tensor.layout["shape"] for tensor in call.tensors(Role.OUTPUT).values()]
+    return [shape[-1] if len(shape) > 1 else 0 for shape in shapes]

@@ -70,6 +70,8 @@ def _uses_of(
             runs.append(event)
         elif not is_initial and not learns:
             trained_runs.append(event)
+            if runs and not _has_any(reading, _moved(rank, model, event.step - 1, initial)):
+                runs = []  # an average that begins late has begun
             if left_behind is None and event.step >= trained_from:
                 names = _left_behind_by_average(rank, event, reading, first, initial)
                 left_behind = (event, names) if names else None
@@ -84,10 +86,12 @@ def _uses_of(
         saved = set(save.hashes(Role.SAVED).values())
         if saved.issuperset(initial.values()):
             saves.append(save)
+        else:
+            saves = [earlier for earlier in saves if earlier.stack != save.stack]
         # The best weights so far were copied at the last `state_dict()`.
         takes = between(rank.of_kind(Kind.TAKE_STATE), before=save.seq)
         for event in [save, *takes[-1:]]:
-            latest = updated_hashes(rank, model, event.step - 1) if event.step else {}
+            latest = updated_hashes(rank, model, event.step - 1)
             if latest and all(latest.get(name) in saved for name in initial):
                 trained_saves.append(save)
                 break
@@ -102,6 +106,12 @@ def _uses_of(
         was_run_before,
         restarts,
     )
+
+
+def _moved(rank: Rank, model: str, step: int, initial: dict[str, int]) -> dict[str, int]:
+    """Return the hashes that a step has left to those weights which training changes."""
+    updated = updated_hashes(rank, model, step)
+    return {name: value for name, value in updated.items() if name in initial}
 
 
 def _has_any(reading: Reading, hashes: dict[str, int]) -> bool:

@@ -13,6 +13,7 @@ from ranktrace._analyzer.training.copy_uses import (
     copy_calls,
     declaration_of,
     is_replaced,
+    may_run_other_layers,
     title_of,
     update_of,
     writes_to,
@@ -25,10 +26,12 @@ from ranktrace._analyzer.training.partial_copies import (
 )
 from ranktrace._analyzer.training.weight_history import weight_readings
 from ranktrace._analyzer.words import counted, some_of
+from ranktrace._tracer.format.locations import LibraryLocation
 from ranktrace._tracer.format.vocabulary import Kind
 
-# A shorter run is a trial, which may well end before a target network's first refresh.
-MIN_STEPS_UNCHANGED = 30
+# A shorter run is a trial, such as that of `trace verify`, and may well end before a target
+# network's first refresh.
+MIN_STEPS_UNCHANGED = 16
 # An update that works only once, as over a generator that is then spent, shows by this step.
 _LAST_STEP_OF_SET_UP = 2
 # An average of a model's states lies no further from their start than the furthest of them. This
@@ -117,7 +120,11 @@ def _severity_of_use(rank: Rank, copy: ModelCopy, used: CopyCalls, steps: int) -
     if is_average or used.use is CopyUse.EVALUATED_INSTEAD:
         is_sure, min_steps = True, MIN_UPDATES
     elif began_at_random(rank, copy):
-        is_sure, min_steps = used.use in (CopyUse.TARGET, CopyUse.ACTOR), MIN_STEPS_UNCHANGED
+        is_sure = used.use in (CopyUse.TARGET, CopyUse.ACTOR) or _is_often_opened(rank, copy, steps)
+        # A library's loop does refresh its target network, at whatever interval it was given.
+        if any(isinstance(each, LibraryLocation) for each in used.calls[0].stack):
+            is_sure = False
+        min_steps = MIN_STEPS_UNCHANGED
     elif used.use in (CopyUse.TARGET, CopyUse.ACTOR):
         is_sure, min_steps = False, MIN_STEPS_UNCHANGED
     else:
@@ -126,6 +133,17 @@ def _severity_of_use(rank: Rank, copy: ModelCopy, used: CopyCalls, steps: int) -
         return None
     # A run that was stopped may not have reached the first refresh.
     return Severity.WARNING if is_sure and rank.ended_well else Severity.INFO
+
+
+def _is_often_opened(rank: Rank, copy: ModelCopy, steps: int) -> bool:
+    """Return whether most steps take a copy's `state_dict()`, as an update of it by name does."""
+    label, prefix = copy.copy.model.label, copy.copy.prefix
+    opened = set()
+    for take in rank.of_kind(Kind.TAKE_STATE):
+        if take.subject == label and f"{take.details.get('module')}.".startswith(prefix):
+            opened.add(take.step)
+    saving = {save.step for save in rank.of_kind(Kind.SAVE_TENSORS)}
+    return 2 * len(opened - saving) > steps
 
 
 def _left_behind_in_part(rank: Rank, copy: ModelCopy, used: CopyCalls) -> Fault | None:
@@ -144,6 +162,7 @@ def _left_behind_in_part(rank: Rank, copy: ModelCopy, used: CopyCalls) -> Fault 
         f"it keeps the first values of {some_of(names)}, which training changes.",
         sites=_sites(rank, copy, used),
         remedy=remedy,
+        severity=Severity.INFO if may_run_other_layers(rank, copy, used.calls) else None,
     )
 
 
@@ -154,6 +173,8 @@ def _no_average(rank: Rank, copy: ModelCopy, used: CopyCalls) -> Fault | None:
         return None
     if not pairs or not all(pair.began_equal for pair in pairs):
         return None
+    if copy.last_change > copy.source_changes.stop:
+        return None  # it goes on with other sources, as a server does with each round's clients
     start = [pair.source.first for pair in pairs]
     ours = sketch_distance(start, [pair.copy.last for pair in pairs])
     furthest = sketch_distance(start, [pair.source.last for pair in pairs])

@@ -37,12 +37,12 @@ def _saved(rank: Rank, uses: InitialWeightUses) -> Fault | None:
     copies = [copy for copy in copies if copy.last_change is None]
     is_only_evaluated = all(copy_calls(rank, copy).use in _EVALUATIONS for copy in copies)
     if _holds_unstepped_average(save):
-        is_sure = rank.ended_well
+        is_sure = True
     elif not is_only_evaluated and uses.trained_saves:
         return None  # a checkpoint holds a reference or a target network too
     elif save in uses.trained_saves:
         # Plain tensors may be an anchor, or kept to rewind to. A module is kept to be updated.
-        is_sure = rank.ended_well and (bool(copies) or _saves_uncalled_module(rank, save))
+        is_sure = bool(copies) or _saves_uncalled_module(rank, save)
     else:
         # Unless the model itself was given them, they may be an anchor in a file of its own.
         is_in_model = save.link is not None and save.link.subject == uses.model
@@ -116,5 +116,6 @@ def _fault(rank: Rank, uses: InitialWeightUses, use: Event, verb: str, *, is_sur
         ],
         remedy="If they come from a moving average or a best checkpoint, update that during "
         "training.",
-        severity=None if is_sure else Severity.INFO,
+        # A run that was stopped may not have reached the first update of an average.
+        severity=None if is_sure and rank.ended_well else Severity.INFO,
     )

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 RANKS = 1
-LONG = 33  # enough steps for a target network that nothing writes to be reported
+LONG = 20  # enough steps for a target network that nothing writes to be reported
 SHORT = 8
 HELD_OUT = torch.linspace(-1, 1, 24).view(6, 4)
 
@@ -219,6 +219,34 @@ def momentum_encoder_or_reference_of_random_weights():
         match(student, teacher, optimizer)
 
 
+@faulty("copy-does-not-follow", step=1)
+def teacher_is_averaged_in_a_dictionary():
+    student = network()
+    teacher, optimizer = copy.deepcopy(student), adam(student)
+    for _ in range(LONG):
+        match(student, teacher, optimizer)
+        state = teacher.state_dict()
+        for name, weight in student.state_dict().items():
+            state[name] = 0.9 * state[name] + 0.1 * weight
+
+
+@faulty("copy-does-not-follow", step=1, severity="info")
+def teacher_may_skip_the_head_that_does_not_follow():
+    class Encoder(nn.Sequential):
+        def forward(self, inputs, *, with_head=True):
+            features = self[0](inputs)
+            return self[2](features) if with_head else features
+
+    student = Encoder(*network())
+    teacher, optimizer = copy.deepcopy(student), adam(student)  # culprit
+    for _ in range(SHORT):
+        inputs = torch.randn(8, 4)
+        with torch.no_grad():
+            features = teacher(inputs, with_head=False)
+        update(optimizer, F.mse_loss(student(inputs), features[:, :2]))
+        blend(teacher[0].parameters(), student[0].parameters())
+
+
 @faulty("copy-aliases-source", step=0)
 def target_is_assigned_the_live_state():
     online, target = network(), network()
@@ -272,13 +300,13 @@ def teacher_is_the_student():
             slow.data.copy_(0.99 * slow.data + 0.01 * fast.data)  # culprit
 
 
-@faulty("copy-aliases-source", step=12)
+@faulty("copy-aliases-source", step=6)
 def target_is_a_shallow_copy():
     online = network()
     target, optimizer = copy.copy(online), adam(online)
     for step in range(1, LONG):
         bootstrap(online, target, optimizer)
-        if step % 12 == 0:
+        if step % 6 == 0:
             target.load_state_dict(online.state_dict())  # culprit
 
 
@@ -454,6 +482,32 @@ def reptile_moves_the_model_that_its_clone_starts_from():
         blend(meta.parameters(), clone.parameters(), 0.5)
         evaluate(meta)
     torch.save(meta.state_dict(), io.BytesIO())
+
+
+@correct("copy-does-not-follow", "copy-aliases-source")
+def server_averages_clients_that_it_also_teaches():
+    server = network()
+    for _ in range(6):
+        client = copy.deepcopy(server)
+        optimizer = adam(client)
+        for _ in range(2):
+            match(client, server, optimizer)
+        server.load_state_dict(client.state_dict())
+
+
+@correct("copy-does-not-follow", "copy-aliases-source")
+def shadow_weights_are_used_before_the_averaging_begins():
+    model = network()
+    shadow, optimizer = cloned(model), adam(model)
+    for epoch in range(3):
+        fit(model, optimizer, 5)
+        if epoch == 2:
+            blend(shadow, model.parameters(), 0.5)
+        trained = cloned(model)
+        put(model, shadow)
+        evaluate(model)
+        torch.save(model.state_dict(), "average.pt")
+        put(model, trained)
 
 
 @correct("copy-does-not-follow", "copy-aliases-source")

@@ -232,4 +232,21 @@ def constructor_fills_what_it_allocates():
     train(Careful())
 
 
+@correct("state-never-written")
+def compiled_model_has_a_cache_for_later():
+    class Cached(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("cache", torch.empty(4))
+
+        def forward(self, inputs):
+            return super().forward(inputs) * self.weight.data.mean()
+
+    model = Cached()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    train(compiled, 4)
+    model.cache.zero_()
+    compiled(torch.randn(8, 4))
+
+
 main()
