@@ -492,7 +492,7 @@ def server_averages_clients_that_it_also_teaches():
         optimizer = adam(client)
         for _ in range(2):
             match(client, server, optimizer)
-        server.load_state_dict(client.state_dict())
+        put(server, client.parameters())
 
 
 @correct("copy-does-not-follow", "copy-aliases-source")
