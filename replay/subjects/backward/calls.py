@@ -50,6 +50,7 @@ class FunctionCall:
     # tape, unless it communicates.
     is_opaque: bool = False
     runs_given_code: bool = False  # it is given a function or a module, as a checkpoint is
+    is_in_checkpoint: bool = False
     communicates: bool = False  # in its forward or its backward
     has_wrappers: bool = False  # among its arguments, such as DTensors. It cannot be called again.
 
@@ -64,3 +65,8 @@ class FunctionCall:
     received: dict[int, torch.Tensor] | None = field(default=None, repr=False)
     returned: dict[int, torch.Tensor] | None = field(default=None, repr=False)
     returned_at: dict[int, Stack] = field(default_factory=dict, repr=False)  # who computed those
+
+    @property
+    def has_harmless_backward(self) -> bool:
+        """Whether an experiment may run its backward, which then reaches nothing of the program."""
+        return not (self.communicates or self.writes_state or self.nests_backward)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,6 +107,12 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return found
 
 
+def wraps_other_values(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor holds shards or quantised values, and is not just awaited."""
+    is_wrapper = is_traceable_wrapper_subclass(tensor)
+    return is_wrapper and type(tensor).__name__ != "AsyncCollectiveTensor"
+
+
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
     """Return whether this is a parameter in which FSDP has joined several of the program's."""
     return bool(getattr(tensor, "_is_flat_param", False))
@@ -183,3 +190,14 @@ def key_of_storage(storage: torch.UntypedStorage) -> int:
 def makes_batches(iterator: Any) -> bool:
     """Return whether a DataLoader's iterator collates samples, and does not just pass items on."""
     return bool(iterator._auto_collation)
+
+
+def backward_function_of(function: Any) -> Callable[..., Any]:
+    """Return a Function's backward, or the one that was registered for the custom op inside it."""
+    backward: Callable[..., Any] = function.backward
+    while backward.__module__ == "torch._library.autograd":
+        enclosed = inspect.getclosurevars(backward).nonlocals
+        backward = (
+            enclosed["info"]._backward_fn if "info" in enclosed else enclosed["orig_backward"]
+        )
+    return backward

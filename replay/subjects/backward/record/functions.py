@@ -29,8 +29,13 @@ from ranktrace._replay.subjects.backward.record.rerunnable import (
 from ranktrace._replay.subjects.backward.record.storages import elements_of, extent_of, is_dense
 from ranktrace._replay.subjects.backward.record.taper import ALLOCATING_OPS, Taper, takes_only_shape
 from ranktrace._replay.subjects.backward.tape import TapeOp, Value, reads_in
-from ranktrace._replay.subjects.backward.torch_private import OperatorSchema, inner_tensors
+from ranktrace._replay.subjects.backward.torch_private import (
+    OperatorSchema,
+    inner_tensors,
+    is_inside_checkpoint,
+)
 from ranktrace._tracer.runtime.process.stacks import current_stack
+from ranktrace._tracer.torch_private.tensors import view_base
 
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHECKSUM_ROWS = 61  # a prime, so that moving elements changes the sums of these many parts
@@ -73,6 +78,7 @@ class FunctionTaper:
         call_again = functools.partial(_call_again, apply, states, _autocast_dtypes())
         call = FunctionCall(function, taper.modules.path, current_stack(), arguments, call_again)
         call.runs_given_code = any(map(_is_code, args))
+        call.is_in_checkpoint = self.checkpoint is not None or is_inside_checkpoint()
         call.has_wrappers = any(inner_tensors(tensor)[0] is not tensor for tensor in tensors)
         stopped = []
         for tensor in tensors:
@@ -160,7 +166,7 @@ class FunctionTaper:
         for tensor in filter(_is_dense_float, tensors):
             region = self._taper.storages.find(tensor)
             if region is None:  # from NumPy, or a table that the Function keeps
-                call.is_opaque |= not tensor.requires_grad
+                call.is_opaque |= not isinstance(view_base(tensor), torch.nn.Parameter)
                 continue
             producer = region.value.producer
             if producer is not None and producer.name.startswith(ALLOCATING_OPS):
@@ -213,6 +219,5 @@ def _call_again(
 
 def _call_as_op(call: FunctionCall, arguments: dict[str, Any]) -> list[Any]:
     """A backward that would reach beyond the tape is left out, so no gradient passes it."""
-    is_harmless = not (call.communicates or call.writes_state or call.nests_backward)
-    with torch.set_grad_enabled(is_harmless):
+    with torch.set_grad_enabled(call.has_harmless_backward):
         return call.call_again(list(arguments.values()))

@@ -11,7 +11,7 @@ from ranktrace._replay.subjects.backward.record.storages import (
     is_dense,
     read_of,
 )
-from ranktrace._replay.subjects.backward.tape import Read, Weight
+from ranktrace._replay.subjects.backward.tape import Read, Value, Weight
 from ranktrace._replay.subjects.backward.torch_private import inner_tensors, is_flat_parameter
 from ranktrace._tracer.torch_private.tensors import storage_key, view_base
 
@@ -71,6 +71,7 @@ class TensorReader:
     def _as_read(self, tensor: torch.Tensor, outer: torch.Tensor, region: Region) -> Read:
         value = region.value
         flows = value.dtype.is_floating_point and self._flow.flows(outer, value)
+        flows = flows or (_is_resolved_copy(value) and self._flow.is_recording)
         if flows and not value.is_differentiable:
             value.is_differentiable = True
             value.unseen_history = outer.grad_fn
@@ -87,6 +88,14 @@ class TensorReader:
         if _is_weight(leaf, region):
             return self.add_weight(tensor, leaf)
         return region or self._storages.add_unknown(tensor)
+
+
+def _is_resolved_copy(value: Value) -> bool:
+    """Below autograd, torch replaces a lazily conjugated argument by a copy that needs no grad."""
+    op = value.producer
+    if op is None or op.name != "clone":
+        return False
+    return any(read.flows and (read.is_conjugated or read.is_negated) for read in op.reads)
 
 
 def _is_weight(leaf: torch.Tensor, region: Region | None) -> bool:

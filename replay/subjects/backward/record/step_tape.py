@@ -25,6 +25,7 @@ from ranktrace._replay.subjects.backward.torch_private import (
     checkpoint_frame,
     is_inside_checkpoint,
     transforms_off,
+    wraps_other_values,
 )
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.levels.op_calls import BOOKKEEPING_NAMESPACES
@@ -140,7 +141,7 @@ class StepTape:
             read = self.taper.reader.describe(tensor) if flow.is_recording else None
             if read is not None and read.flows:
                 flowing.add(read.value)
-        flow.enter(flowing).is_wrapper_op = True
+        flow.enter(flowing).is_wrapper_op = any(map(wraps_other_values, tensors))
 
         def finish(result: Any) -> None:
             flow.leave()
