@@ -54,7 +54,8 @@ for step in range(8):
         net[2].weight.data.clamp_(-0.1, 0.1)
     x = torch.randn(8, 4)
     if step == 2 and "--clock" in sys.argv:
-        x = x * (1 + int.from_bytes(os.urandom(2)) * 1e-9)
+        for _ in range(3):  # one such factor has only 550 values in float32, and may come again
+            x = x * (1 + int.from_bytes(os.urandom(2)) * 1e-9)
     loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
     if step == 6 and "--nan" in sys.argv:
         loss = loss + (x - 100).log().sum()
