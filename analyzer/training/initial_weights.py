@@ -5,7 +5,7 @@ program copies it into the model, or saves it.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from ranktrace._analyzer.trace.events import Event, between, is_kind
 from ranktrace._analyzer.trace.rank import Rank
@@ -18,18 +18,23 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 MIN_UPDATES = 5
 
 
-class InitialWeightUses(NamedTuple):
+@dataclass
+class InitialWeightUses:
     """What a program does with a model's initial weights, once it has trained the model."""
 
     model: str
-    names: list[str]  # of the parameters that training changed
-    runs: list[Event]  # forward passes of the model itself that find them again
-    saves: list[Event]  # saves that hold them
-    left_behind: tuple[Event, list[str]] | None  # a pass that finds them in an average's part
-    trained_runs: list[Event]  # forward passes that learn nothing, with other weights
-    trained_saves: list[Event]  # saves that hold the weights of the latest update
-    was_run_before: bool  # they were evaluated before the training, so they can be the best
-    restarts: bool  # training begins from them again, as for each fold or task
+    first_step: int  # in which the model was first used
+    hashes: dict[str, int]  # the initial one of each parameter that training changes
+
+    runs: list[Event] = field(default_factory=list)  # its own forward passes that find them again
+    saves: list[Event] = field(default_factory=list)  # that hold them
+    # A pass that finds only these of them again, and an average in place of the others.
+    left_behind: tuple[Event, list[str]] | None = None
+
+    trained_runs: list[Event] = field(default_factory=list)  # that learn nothing, on other weights
+    trained_saves: list[Event] = field(default_factory=list)  # that hold the latest update's
+    was_run_before: bool = False  # they were evaluated before training, so they can be the best
+    restarts: bool = False  # training begins from them again, as for each fold or task
 
 
 def initial_weight_uses(rank: Rank) -> Iterator[InitialWeightUses]:
@@ -39,79 +44,70 @@ def initial_weight_uses(rank: Rank) -> Iterator[InitialWeightUses]:
         if event.kind != Kind.EXIT:
             readings_by_model.setdefault(reading.owner, []).append((event, reading))
     for model, readings in readings_by_model.items():
-        uses = _uses_of(rank, model, readings)
-        if uses and (uses.runs or uses.saves or uses.left_behind):
+        event, first = readings[0]
+        hashes = _initial_hashes(rank, first, event.step + MIN_UPDATES - 1)
+        if not hashes:
+            continue
+        uses = InitialWeightUses(model, event.step, hashes)
+        _add_runs(rank, uses, readings)
+        _add_saves(rank, uses)
+        if uses.runs or uses.saves or uses.left_behind:
             yield uses
 
 
-def _uses_of(
-    rank: Rank, model: str, readings: list[tuple[Event, Reading]]
-) -> InitialWeightUses | None:
-    first_event, first = readings[0]
-    trained_from = first_event.step + MIN_UPDATES
-    initial = _initial_hashes(rank, first, trained_from - 1)
-    if not initial:
-        return None
-
-    runs, trained_runs = [], []
-    left_behind = None
-    was_run_before = restarts = has_moved = False
+def _add_runs(rank: Rank, uses: InitialWeightUses, readings: list[tuple[Event, Reading]]) -> None:
+    _, first = readings[0]
+    has_moved = False
     for event, reading in readings:
         if reading.digest.contents is not first.digest.contents:
             continue
         is_initial = reading.rollup == first.rollup
-        learns = _learns(rank, event)
+        is_late = event.step >= uses.first_step + MIN_UPDATES
         has_moved = has_moved or not is_initial
-        if not has_moved:
-            was_run_before = was_run_before or not learns
-        elif is_initial and learns:
-            restarts = True
-        elif is_initial and event.step >= trained_from:
-            runs.append(event)
-        elif not is_initial and not learns:
-            trained_runs.append(event)
-            if runs and not _has_any(reading, _moved(rank, model, event.step - 1, initial)):
-                runs = []  # an average that begins late has begun
-            if left_behind is None and event.step >= trained_from:
-                names = _left_behind_by_average(rank, event, reading, first, initial)
-                left_behind = (event, names) if names else None
-        elif left_behind and event.step == left_behind[0].step and _has_any(reading, initial):
-            restarts = True  # as a lottery ticket does, whose biases are not masked
+        if _learns(rank, event):
+            # A lottery ticket has the initial biases, beside masked matrices.
+            is_ticket = uses.left_behind is not None and uses.left_behind[0].step == event.step
+            if (has_moved and is_initial) or (is_ticket and _has_any(reading, uses.hashes)):
+                uses.restarts = True
+        elif not has_moved:
+            uses.was_run_before = True
+        elif not is_initial:
+            uses.trained_runs.append(event)
+            if uses.runs and not _has_any(reading, _latest(rank, uses, event)):
+                uses.runs.clear()  # an average that begins late has begun
+            if is_late and uses.left_behind is None:
+                names = _left_behind_by_average(rank, event, reading, first, uses.hashes)
+                uses.left_behind = (event, names) if names else None
+        elif is_late:
+            uses.runs.append(event)
 
-    saves: list[Event] = []
-    trained_saves: list[Event] = []
+
+def _add_saves(rank: Rank, uses: InitialWeightUses) -> None:
     for save in rank.of_kind(Kind.SAVE_TENSORS):
-        if save.step < trained_from:
+        if save.step < uses.first_step + MIN_UPDATES:
+            continue
+        # A model that appears later may be a clone of a trained one, which is rightly saved.
+        is_of_model = save.link is not None and save.link.subject == uses.model
+        if uses.first_step > 0 and not is_of_model:
             continue
         saved = set(save.hashes(Role.SAVED).values())
-        if saved.issuperset(initial.values()):
-            saves.append(save)
-        else:
-            saves = [earlier for earlier in saves if earlier.stack != save.stack]
+        if saved.issuperset(uses.hashes.values()):
+            uses.saves.append(save)
+        else:  # an average that begins late has begun
+            uses.saves = [earlier for earlier in uses.saves if earlier.stack != save.stack]
         # The best weights so far were copied at the last `state_dict()`.
         takes = between(rank.of_kind(Kind.TAKE_STATE), before=save.seq)
         for event in [save, *takes[-1:]]:
-            latest = updated_hashes(rank, model, event.step - 1)
-            if latest and all(latest.get(name) in saved for name in initial):
-                trained_saves.append(save)
+            latest = _latest(rank, uses, event)
+            if latest and saved.issuperset(latest.values()):
+                uses.trained_saves.append(save)
                 break
-    return InitialWeightUses(
-        model,
-        list(initial),
-        runs,
-        saves,
-        left_behind,
-        trained_runs,
-        trained_saves,
-        was_run_before,
-        restarts,
-    )
 
 
-def _moved(rank: Rank, model: str, step: int, initial: dict[str, int]) -> dict[str, int]:
-    """Return the hashes that a step has left to those weights which training changes."""
-    updated = updated_hashes(rank, model, step)
-    return {name: value for name, value in updated.items() if name in initial}
+def _latest(rank: Rank, uses: InitialWeightUses, event: Event) -> dict[str, int]:
+    """Return the hashes of the changing weights, as the step before an event has left them."""
+    updated = updated_hashes(rank, uses.model, event.step - 1)
+    return {name: value for name, value in updated.items() if name in uses.hashes}
 
 
 def _has_any(reading: Reading, hashes: dict[str, int]) -> bool:
@@ -137,11 +133,11 @@ def _left_behind_by_average(
     if not moved_alike(starts, ours, theirs):
         return []
     share = share_followed(starts, ours, theirs) / event.step
-    return [
-        name
-        for name in names
-        if name not in others and survives_rounding(start[name], trained[first.owner, name], share)
-    ]
+    left_behind = []
+    for name in names:
+        if name not in others and survives_rounding(start[name], trained[first.owner, name], share):
+            left_behind.append(name)
+    return left_behind
 
 
 def _learns(rank: Rank, event: Event) -> bool:

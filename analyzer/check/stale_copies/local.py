@@ -63,11 +63,9 @@ def stale_local_copies(rank: Rank) -> Iterator[Fault]:
 
 def _unchanged(rank: Rank, copy: ModelCopy, used: CopyCalls) -> Fault | None:
     last_change = copy.last_change
-    if last_change is None:
-        is_initial = all(pair.began_equal for pair in copy.pairs if pair.source.is_trained)
-    else:
-        is_initial = last_change <= copy.source.model.first_step + _LAST_STEP_OF_SET_UP
-    if not is_initial:
+    if (last_change or 0) > copy.source.model.first_step + _LAST_STEP_OF_SET_UP:
+        return None
+    if not all(pair.began_equal for pair in copy.pairs if pair.source.is_trained):
         return None
     since = max(copy.source_changes.start, last_change or 0)
     ours, theirs = title_of(rank, copy.copy), title_of(rank, copy.source)

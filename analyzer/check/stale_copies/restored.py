@@ -105,7 +105,7 @@ def _fault(rank: Rank, uses: InitialWeightUses, use: Event, verb: str, *, is_sur
     return Fault(
         step=use.step,
         ranks=[rank.number],
-        tensors=uses.names,
+        tensors=list(uses.hashes),
         message=f"After {counted(use.step, 'step')}, this {verb} the very weights that "
         f"{rank.shared_name(uses.model)} had before it was trained.",
         sites=[

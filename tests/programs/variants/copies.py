@@ -481,6 +481,9 @@ def reptile_moves_the_model_that_its_clone_starts_from():
         fit(clone, adam(clone), 3)
         blend(meta.parameters(), clone.parameters(), 0.5)
         evaluate(meta)
+    adapted = copy.deepcopy(meta)
+    fit(adapted, adam(adapted), SHORT)
+    evaluate(adapted)
     torch.save(meta.state_dict(), io.BytesIO())
 
 
