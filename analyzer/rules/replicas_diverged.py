@@ -10,6 +10,10 @@ from ranktrace._analyzer.distributed.collectives import carries_tensors
 from ranktrace._analyzer.distributed.data_parallel import minority_ranks
 from ranktrace._analyzer.distributed.ddp.unsynchronised import unsynced_gradients
 from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift, replica_drifts
+from ranktrace._analyzer.distributed.replicas.fixed_state import (
+    UnequalFixedState,
+    unequal_fixed_state,
+)
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
 from ranktrace._analyzer.distributed.replicas.unequal_weights import (
     UnequalWeights,
@@ -60,10 +64,11 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Change weights and optimizer state in the same way on every rank, or broadcast them
     afterwards. Replicas that were never equal need one seed for their initialisation: `fully_shard`
-    copies nothing between them.
+    copies nothing between them. That holds for random buffers and frozen parameters too.
 
     **Not reported.** Shards and pipeline stages, weights that are restored before the update, a
-    change after training, and gaps that a later collective closes, as in local SGD and Join.
+    change after training, and gaps that a later collective closes, as in local SGD and Join. Nor
+    buffers that are alike without being equal, such as statistics of each rank's own data.
     """
     # Unless a framework declares them, replicas are recognised by their equal weights. Ranks that
     # differ from the very start then show only by averaging the gradients of unequal weights.
@@ -76,6 +81,8 @@ def check(run: Run) -> Iterator[Fault]:
     for drift in replica_drifts(run):
         if _weights_differ_without_known_cause(run, drift):
             yield _report_drift(drift)
+    if fixed := next(unequal_fixed_state(run), None):
+        yield _report_fixed_state(fixed)
 
 
 def _shows_as_drift(run: Run, averaging: UnequalWeights) -> bool:
@@ -137,6 +144,26 @@ def _report_never_equal(run: Run, unequal: UnequalWeights) -> Fault:
             *site(forward, "they differ here"),
         ],
         remedy=remedy,
+    )
+
+
+def _report_fixed_state(fixed: UnequalFixedState) -> Fault:
+    point = fixed.point
+    rank, forward, reading = point.first
+    steps = {number: each.rank.steps[each.event.step] for number, each in point.by_rank.items()}
+    return Fault(
+        step=point.step,
+        ranks=point.ranks,
+        tensors=fixed.names,
+        message=f"These replicas train the same weights, but with unrelated values of "
+        f"{some_of(fixed.names)}, which nothing trains or makes equal.",
+        sites=[
+            *_initialisation_sites(rank, reading.owner, steps, forward),
+            *_wrap_site(point),
+            *site(forward, "they differ here"),
+        ],
+        remedy="Give buffers and frozen parameters one seed everywhere, or broadcast them too.",
+        severity=Severity.WARNING,
     )
 
 

@@ -201,6 +201,50 @@ def experts_begin_as_copies_of_one_layer():
     train(Mixture(sums_in_backward=True, upcycled=True), same_data=True)
 
 
+# State that nothing trains.
+
+
+class Projected(nn.Linear):
+    def __init__(self, projection):
+        super().__init__(4, 4)
+        self.register_buffer("projection", projection)
+
+    def forward(self, inputs):
+        return super().forward(inputs @ self.projection @ self.projection.T / 16)
+
+
+@faulty("replicas-diverged", step=0, severity="warning")
+def each_replica_draws_its_own_random_features():
+    torch.manual_seed(dist.get_rank())  # culprit
+    train(DistributedDataParallel(Projected(torch.randn(4, 16)), broadcast_buffers=False))
+
+
+@faulty("replicas-diverged", step=0, severity="warning")
+def only_trainable_weights_are_broadcast():
+    torch.manual_seed(dist.get_rank())  # culprit
+    model = network()
+    model[0].requires_grad_(False)
+    for parameter in model[2].parameters():
+        dist.broadcast(parameter.data, src=0)
+        parameter.register_post_accumulate_grad_hook(
+            lambda each: dist.all_reduce(each.grad.div_(2))
+        )
+    train(model)
+
+
+@correct("replicas-diverged", "buffers-diverged")
+def each_replica_has_statistics_of_its_own_data():
+    torch.manual_seed(dist.get_rank())
+    spread = torch.randn(32, 4, 16).std(0)
+    train(DistributedDataParallel(Projected(spread), broadcast_buffers=False))
+
+
+@correct("replicas-diverged", "buffers-diverged")
+def ddp_broadcasts_the_random_features():
+    torch.manual_seed(dist.get_rank())
+    train(DistributedDataParallel(Projected(torch.randn(4, 16))))
+
+
 # Models that are built on the meta device.
 
 
