@@ -177,10 +177,10 @@ class EagerWatcher(DispatchMode):
         read = {storage_key(part) for tensor in inputs for part in plain_parts(tensor)}
         computed = [tensor for tensor in written if plain_parts(tensor)]
         for tensor in tensors_among([result]):
-            if not has_torch_dispatch(tensor) and plain_parts(tensor):
-                if storage_key(tensor) not in read:
-                    self._own_storages.add(storage_key(tensor))
-                    computed.append(tensor)
+            is_plain = not has_torch_dispatch(tensor) and plain_parts(tensor)
+            if is_plain and storage_key(tensor) not in read:
+                self._own_storages.add(storage_key(tensor))
+                computed.append(tensor)
         self.dtypes.update(tensor.dtype for tensor in computed)
         if self._listener:
             self._listener(operator, inputs, computed)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ranktrace._replay.subjects.backward.record.rerunnable import map_tensors
 from ranktrace._replay.subjects.backward.rerun import run_tape
-from ranktrace._replay.subjects.backward.rerunnable import map_tensors
 from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, map_reads, ops_leading_to
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.rounding import measures
@@ -150,12 +150,13 @@ class _ShadowRun:
         for read in op.reads:
             value = read.value
             is_older = (value.is_batch or not value.producer) and value not in self._activations
-            if is_older and value.dtype.is_floating_point and value not in self._judged:
-                self._judged.add(value)
-                if not read.is_complex and read.numel <= _MAX_STORED_ELEMENTS:
-                    if measured := measures.rounded_earlier(read.contents()):
-                        loss = InformationLoss(measured, value.dtype, op, is_earlier=True)
-                        self._losses.append(loss)
+            if not is_older or not value.dtype.is_floating_point or value in self._judged:
+                continue
+            self._judged.add(value)
+            if read.is_complex or read.numel > _MAX_STORED_ELEMENTS:
+                continue
+            if measured := measures.rounded_earlier(self._real_tensor(read)):
+                self._losses.append(InformationLoss(measured, value.dtype, op, is_earlier=True))
 
     def _judge_decisions(self, op: TapeOp) -> None:
         rounded = [read for read in op.reads if read.value in self._shadows]
@@ -166,11 +167,12 @@ class _ShadowRun:
         with self._failure_noted(op):
             results = call_widened(op, arguments, torch.float64)
             for output, wide in zip(op.outputs, results, strict=False):
-                if output and output.value.stored is not None:
-                    if measured := measures.changed_decisions(output.contents(), wide, is_whole):
-                        value = rounded[0].value
-                        self._report(value, loss_along(self._shadows[value].rounded, measured, op))
-                        return
+                if output is None or output.value.stored is None:
+                    continue
+                if measured := measures.changed_decisions(output.contents(), wide, is_whole):
+                    value = rounded[0].value
+                    self._report(value, loss_along(self._shadows[value].rounded, measured, op))
+                    return
 
     def _judge_input(self, value: Value, reader: TapeOp) -> None:
         shadow = self._shadows[value]

@@ -44,7 +44,7 @@ def backend_changes_an_op():
 def region_loses_a_gradient_under_autocast():
     model = nn.Sequential(nn.Linear(8, 16), Gated(), nn.Linear(16, 3))
     halved = rewriting(torch.sigmoid, lambda x: torch.sigmoid((x + x.detach()) / 2))
-    model[1].compile(backend=halved)
+    model[1].compile(backend=halved)  # culprit
     train(model, torch.autocast("cpu", torch.bfloat16)(model.forward))
 
 
