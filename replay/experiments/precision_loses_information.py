@@ -6,6 +6,7 @@ from ranktrace._replay.subjects.rounding.loss import InformationLoss
 from ranktrace._replay.subjects.rounding.shadow import run_with_shadow
 from ranktrace._replay.verify.experiment import SourceLine, Unexamined, Violation, experiment
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
+from ranktrace._tracer.runtime.process.stacks import Stack
 
 # To measure the effect of one line's errors takes a forward and a backward pass.
 _MAX_MEASURED_LINES = 3
@@ -50,7 +51,7 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
         names = ", ".join(sorted(findings.failed_ops))
         yield Unexamined(f"These ops could not be run in a wider dtype: {names}.")
 
-    reported = set()
+    reported: set[Stack] = set()
     for loss in losses:
         ops = (loss.lost_at, loss.shows_at, loss.first_rounded_at)
         lines = {op.stack[:1] for op in ops if op}

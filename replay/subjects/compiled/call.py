@@ -156,7 +156,7 @@ class CompiledCall:
                 if id(value) not in self._stand_ins:
                     leaf = value.detach().requires_grad_()
                     leaves[id(leaf)] = leaves.get(id(value), "")
-                    self._stand_ins[id(value)] = _Computed.apply(leaf)
+                    self._stand_ins[id(value)] = _Computed.apply(leaf)  # type: ignore[no-untyped-call]
                 return self._stand_ins[id(value)]
             return _BlockedIterator(value) if blocks_iterators and is_iterator(value) else value
 

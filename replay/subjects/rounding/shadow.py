@@ -73,7 +73,7 @@ def call_widened(op: TapeOp, arguments: dict[str, Any], wide: torch.dtype) -> Se
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(wide) if _is_narrower(tensor.dtype, wide) else tensor
 
-    changed = {}
+    changed: dict[str, Any] = {}
     for name, argument in arguments.items():
         if isinstance(argument, torch.dtype) and _is_narrower(argument, wide):
             changed[name] = wide
