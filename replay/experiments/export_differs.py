@@ -55,7 +55,12 @@ class _Comparison(NamedTuple):
     subject="saved",
     category="checkpoint",
     severity="error",
-    explained_by=["saved-weights-wrong", "weights-not-loaded"],
+    explained_by=[
+        "ranks-overwrite-checkpoint",
+        "saved-weights-wrong",
+        "trained-weights-not-saved",
+        "weights-not-loaded",
+    ],
 )
 def run(saved: SavedInStep) -> Iterator[Violation | Unexamined]:
     """A model that was loaded, merged, converted or exported computes otherwise than the trained.

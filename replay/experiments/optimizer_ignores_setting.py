@@ -34,6 +34,7 @@ _STRONG_DECAY = 0.5  # which no rounding hides
     category="update",
     severity="error",
     explained_by=["optimizer-state-lost", "update-has-no-effect", "scheduler-on-idle-optimizer"],
+    explains=["update-size-wrong"],
 )
 def run(update: ObservedUpdate) -> Iterator[Violation]:
     """The program sets a rate, a decay or a momentum that the optimizer does not use.

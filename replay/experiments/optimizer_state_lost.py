@@ -2,10 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ranktrace._replay.subjects.update.observed import ObservedUpdate
-from ranktrace._replay.subjects.update.optimizers import Group, is_torchs_own, number
-from ranktrace._replay.subjects.update.trials import UPDATES, WeightPath, gradients_alone, moves
+from ranktrace._replay.subjects.update.optimizers import (
+    Group,
+    is_torchs_own,
+    number,
+    parameters_of,
+    tensors_held,
+)
+from ranktrace._replay.subjects.update.trials import (
+    UPDATES,
+    Trial,
+    WeightPath,
+    gradients_alone,
+    moves,
+)
 from ranktrace._replay.verify.experiment import SourceLine, Violation, experiment
 
 # Once may be a new phase of training, or a reset after a warm-up.
@@ -22,6 +35,7 @@ _ROUNDING = 1e-4  # of an update in float32, when it is read from the weights be
     subject="update",
     category="update",
     severity="error",
+    explains=["update-size-wrong"],
 )
 def run(update: ObservedUpdate) -> Iterator[Violation]:
     """An optimizer's state is thrown away, overwritten, or shared between weights.
@@ -35,14 +49,16 @@ def run(update: ObservedUpdate) -> Iterator[Violation]:
     ```
 
     **Fix.** Make the optimizer once. In its `step`, give each parameter state tensors of its own,
-    that are no alias of the gradient, and update them in place.
+    that alias no gradient or weight, and update them in place.
 
     **Not reported.** A new optimizer for a new phase, for weights that were loaded or set in
     between, or of a kind that has no state. Weights that influence each other through a norm.
     """
     laws = [_discarded, _overwritten]
-    if not is_torchs_own(type(update.optimizer)) and not update.is_wrapper:
-        laws += [_forgets, _shared]
+    if not is_torchs_own(type(update.optimizer)):
+        laws.append(_copy_is_weight)
+        if not update.is_wrapper:  # the optimizer inside is judged by itself
+            laws += [_forgets, _shared]
     for law in laws:
         if violation := law(update):
             yield violation
@@ -80,6 +96,41 @@ def _overwritten(update: ObservedUpdate) -> Violation | None:
         lines=update.lines(),
         tensors=[update.names[parameter]],
     )
+
+
+def _copy_is_weight(update: ObservedUpdate) -> Violation | None:
+    """A slow or earlier copy of a weight that is the weight's own memory follows each update.
+
+    A master copy may rightly be that, for a weight in float32. With memory of its own, it gives
+    the same updates, or else none that reach the weight.
+    """
+    trials = update.trials
+    parted = []
+
+    def step_and_part(optimizer: Any) -> None:
+        optimizer.step()
+        weights = {weight.data_ptr(): weight for weight in parameters_of(optimizer)}
+        for tensor in tensors_held(vars(optimizer)):
+            if tensor.numel() and weights.get(tensor.data_ptr(), tensor) is not tensor:
+                tensor.data = tensor.detach().clone()
+                parted.append(tensor)
+
+    trials.run(Trial(updates=1, step=step_and_part))
+    if not parted:
+        return None
+    for path, other in zip(trials.plain, trials.run(Trial(step=step_and_part)), strict=True):
+        moved, moved_when_parted = path.steps[1:], other.steps[1:]
+        difference = (moved - moved_when_parted).norm() / moved.norm()
+        if moved_when_parted.norm() > moved.norm() / 10 and difference > _LARGEST_INFLUENCE:
+            return Violation(
+                message=f"The copy that {update.name} keeps of {trials.names[path.index]} is the "
+                "weight's own memory. With memory of its own, the updates of stand-in weights "
+                f"change by {float(difference):.0%}.",
+                remedy="Keep `weight.detach().clone()`.",
+                lines=update.lines(trials.line_of_write(), "writes the weight"),
+                tensors=[trials.names[path.index]],
+            )
+    return None
 
 
 def _forgets(update: ObservedUpdate) -> Violation | None:

@@ -2,23 +2,19 @@
 
 import posixpath
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from ranktrace._analyzer.words import some_of
-from ranktrace._replay.subjects.saved.module_copies import copy_module, run_copy
+from ranktrace._replay.subjects.saved.contents import FileContents
 from ranktrace._replay.subjects.saved.observed import (
     ModelTensor,
-    SavedFile,
     SavedInStep,
-    TrainedPart,
 )
-from ranktrace._replay.subjects.saved.outputs import nearest_pair, tolerance_for
+from ranktrace._replay.subjects.saved.origin import find_merge
 from ranktrace._replay.subjects.saved.values import (
     has_same_elements,
     is_stored_in,
-    precision_of,
     share_found,
 )
 from ranktrace._replay.verify.experiment import (
@@ -30,47 +26,20 @@ from ranktrace._replay.verify.experiment import (
 )
 
 
-class _Entry(NamedTuple):
-    file: SavedFile
-    key: str
-    tensor: torch.Tensor
-
-
-class _Contents:
-    """What the files of a step hold of one model."""
-
-    def __init__(self, model: TrainedPart, saved: SavedInStep) -> None:
-        self.model = model
-        self.entries = [
-            _Entry(file, key, tensor)
-            for file in saved.files
-            for key, tensor in file.tensors.items()
-        ]
-        self.held: dict[ModelTensor, list[_Entry]] = {}  # where each is stored as it is now
-        self.namesakes: dict[ModelTensor, list[_Entry]] = {}  # other values under its name
-        for tensor in model.tensors:
-            for entry in self.entries:
-                part = tensor.part_of(entry.tensor)
-                if part is not None and is_stored_in(tensor.value, part):
-                    self.held.setdefault(tensor, []).append(entry)
-                elif part is not None and tensor.is_named_by(entry.key):
-                    self.namesakes.setdefault(tensor, []).append(entry)
-        self.trained = [t for t in model.tensors if t.is_trained and t.is_parameter]
-        self.unsaved = [tensor for tensor in self.trained if tensor not in self.held]
-
-
 @experiment(
     "saved-weights-wrong",
     group="round-trip",
     subject="saved",
     category="checkpoint",
     severity="error",
+    explained_by=["trained-weights-not-saved", "ranks-overwrite-checkpoint"],
 )
 def run(saved: SavedInStep) -> Iterator[Violation | Unexamined]:
     """A file holds the trained model, but with values that are untrained, misordered or missing.
 
     All tensors that a rank writes in the step, with `torch.save`, safetensors or a distributed
-    checkpoint, are compared with the model as the last update left it.
+    checkpoint, are compared with the model as the last update left it. Weights in another order,
+    or with an adapter merged in, are put into a copy of the model, which must give the same output.
 
     **Why it matters.** The file loads, perhaps with `strict=False`, and gives another model. This
     shows only after the job has ended and the trained weights are gone.
@@ -79,8 +48,7 @@ def run(saved: SavedInStep) -> Iterator[Violation | Unexamined]:
     torch.save(dict(model.named_parameters()), path)  # without BatchNorm's statistics
     ```
 
-    **Fix.** Save `state_dict()` of the model that was trained, at the time of the save. Give each
-    rank's own experts or shards keys of their own.
+    **Fix.** Save `state_dict()` of the model that was trained, at the time of the save.
 
     **Not reported.** Lower precision, averaged or best-epoch weights, an adapter without its frozen
     base, whole submodules without the rest, one file for each rank, and another order that gives
@@ -89,15 +57,16 @@ def run(saved: SavedInStep) -> Iterator[Violation | Unexamined]:
     if not saved.files:
         raise CannotRun("this step writes no tensors to a file")
     is_any_saved = False
-    for whole, *parts in saved.models:
-        contents = _Contents(whole, saved)
+    for parts in saved.models:
+        contents = FileContents(parts, saved)
         if len(contents.unsaved) < len(contents.trained):
             is_any_saved = True
         violation = (
-            _replaced(contents)
-            or _untrained(contents)
-            or _misordered(contents, [whole, *parts], saved)
+            _untrained(contents)
+            or _misordered(contents, saved)
+            or _merged_wrongly(contents, saved)
             or _statistics_missing(contents)
+            or _statistics_untrained(contents)
             or _weights_missing(contents, saved)
         )
         if violation:
@@ -111,25 +80,7 @@ def run(saved: SavedInStep) -> Iterator[Violation | Unexamined]:
         yield Unexamined(f"{obstacle[0].upper()}{obstacle[1:]}.")
 
 
-def _replaced(contents: _Contents) -> Violation | None:
-    lost = {}
-    for tensor in contents.trained:
-        entries = contents.held.get(tensor, [])
-        if entries and all(entry.key in entry.file.replaced for entry in entries):
-            lost[tensor.name] = entries[0]
-    if not lost:
-        return None
-    file = next(iter(lost.values())).file
-    return Violation(
-        message=f"When {file.path} is read back, it holds another rank's values for "
-        f"{some_of(list(lost))}. A distributed checkpoint stores a plain tensor once for each key.",
-        remedy="Give each rank's own weights keys of their own, or wrap them as DTensors.",
-        lines=[SourceLine(file.stack, "saves")],
-        tensors=list(lost),
-    )
-
-
-def _untrained(contents: _Contents) -> Violation | None:
+def _untrained(contents: FileContents) -> Violation | None:
     """A best epoch may precede the unfreezing of some layers, but then the others differ too."""
     stale = {}
     for tensor in contents.unsaved:
@@ -150,9 +101,7 @@ def _untrained(contents: _Contents) -> Violation | None:
     )
 
 
-def _misordered(
-    contents: _Contents, parts: list[TrainedPart], saved: SavedInStep
-) -> Violation | None:
+def _misordered(contents: FileContents, saved: SavedInStep) -> Violation | None:
     reordered = {}
     for tensor in contents.unsaved:
         for entry in contents.namesakes.get(tensor, []):
@@ -169,7 +118,7 @@ def _misordered(
     for export in saved.exports:
         if any(is_stored_in(first.tensor, weight) for weight in export.module.parameters()):
             return None
-    distance = _distance_when_loaded(reordered, parts, saved)
+    distance = contents.distance_with({tensor: entry.tensor for tensor, entry in reordered.items()})
     if distance == 0:
         return None
     effect = f" Loaded into it, they change its output by {distance:.0%}." if distance else ""
@@ -184,29 +133,44 @@ def _misordered(
     )
 
 
-def _distance_when_loaded(
-    stored: dict[ModelTensor, _Entry], parts: list[TrainedPart], saved: SavedInStep
-) -> float | None:
-    """Return how far the output moves: 0 if within rounding, and None if the model cannot run."""
-    by_address = {t.value.data_ptr(): entry.tensor.to(t.value) for t, entry in stored.items()}
-    is_rounded = any(precision_of(entry.tensor).itemsize == 2 for entry in stored.values())
-    distances = []
-    for part in parts:
-        if part.module is None or not part.calls:
-            continue
-        loaded = copy_module(part.module, lambda it: by_address.get(it.data_ptr(), it))
-        try:
-            trained = run_copy(part.module, part.calls[-1].inputs, saved.live)
-            pair = nearest_pair(run_copy(loaded, part.calls[-1].inputs, saved.live), trained)
-        except CannotRun:
-            continue
-        if pair is not None:
-            is_close = pair.distance <= tolerance_for(trained, is_rounded=is_rounded)
-            distances.append(0.0 if is_close else pair.distance)
-    return max(distances, default=None)
+def _merged_wrongly(contents: FileContents, saved: SavedInStep) -> Violation | None:
+    """With the merged weights in place of the base and without adapters, the output must stay."""
+    if not contents.unsaved:
+        return None
+    stored = {}
+    merges = {}
+    for base in contents.model.tensors:
+        for entry in contents.unexplained if base not in contents.held else ():
+            if merge := find_merge(base, entry.tensor, contents.model.tensors):
+                merges[base.name] = (entry.file, merge.factor)
+                stored[base] = entry.tensor
+                stored |= {half: torch.zeros_like(half.value) for half in merge.adapter}
+                break
+    # An adapter with further weights, such as DoRA's magnitudes, is merged in another way.
+    if not merges or any(tensor not in stored for tensor in contents.unsaved):
+        return None
+    distance = contents.distance_with(stored)
+    if not distance:
+        return None
+    name, (file, factor) = next(iter(merges.items()))
+    return Violation(
+        message=f"{file.path} holds {name} with its adapter merged in, with a factor of "
+        f"{factor:.4g}. In place of base and adapter, the merged weights change the output of "
+        f"{contents.model.name} by {distance:.1%}.",
+        remedy="Merge the adapter once, with the factor and layout that its forward pass uses.",
+        lines=[SourceLine(file.stack, "saves"), *_lines_of_exports(saved)],
+        tensors=list(merges),
+    )
 
 
-def _statistics_missing(contents: _Contents) -> Violation | None:
+def _lines_of_exports(saved: SavedInStep) -> list[SourceLine]:
+    lines = []
+    for export in saved.exports[:1]:
+        lines += [SourceLine(export.load, "loads"), SourceLine(export.use, "uses the export")]
+    return lines
+
+
+def _statistics_missing(contents: FileContents) -> Violation | None:
     """A norm layer's weights are of no use without its running statistics."""
     saved_layers = {_owner(t): contents.held[t][0] for t in contents.trained if t in contents.held}
     missing = {}
@@ -230,19 +194,40 @@ def _statistics_missing(contents: _Contents) -> Violation | None:
     )
 
 
-def _weights_missing(contents: _Contents, saved: SavedInStep) -> Violation | None:
+def _statistics_untrained(contents: FileContents) -> Violation | None:
+    """Averaged weights are a choice, but they need statistics too."""
+    stale = {}
+    for tensor in contents.model.tensors:
+        entries = contents.namesakes.get(tensor)
+        if tensor.is_statistic and tensor.is_trained and entries and tensor not in contents.held:
+            if not all(tensor.was_at_first(entry.tensor) for entry in entries):
+                return None
+            stale[tensor.name] = entries[0].file
+    if not stale:
+        return None
+    file = next(iter(stale.values()))
+    return Violation(
+        message=f"{file.path} holds {some_of(list(stale))} as they were before any batch, so in "
+        "eval mode the loaded model does not normalise as the trained one does.",
+        remedy="Copy or average the buffers with the weights, or measure them again.",
+        lines=[SourceLine(file.stack, "saves")],
+        tensors=list(stale),
+        severity="warning",
+    )
+
+
+def _weights_missing(contents: FileContents, saved: SavedInStep) -> Violation | None:
     """A file that leaves out the frozen weights must hold all that were trained."""
     held = [tensor for tensor in contents.trained if tensor in contents.held]
     # Another rank may write the rest, and a file with other values may be a conversion.
     if not held or not contents.unsaved or saved.is_distributed:
         return None
-    known = {id(entry.tensor) for entries in contents.held.values() for entry in entries}
-    others = [entry.tensor for entry in contents.entries if id(entry.tensor) not in known]
+    others = [entry.tensor for entry in contents.unexplained]
     missing = []
     for tensor in contents.unsaved:
         if tensor in contents.namesakes or any(o.numel() == tensor.value.numel() for o in others):
             return None
-        if share_found(tensor.value, others) == 0:
+        if not tensor.is_frozen and share_found(tensor.value, others) == 0:
             missing.append(tensor.name)
     common = posixpath.commonpath([_owner(t).replace(".", "/") for t in held]).replace("/", ".")
     frozen = [t for t in contents.model.tensors if t.is_parameter and not t.is_trained]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ranktrace._replay.subjects.update.adam import adam_mistake
+from ranktrace._replay.subjects.update.adam import adam_mistake, second_moment_never_decays
 from ranktrace._replay.subjects.update.decay import decay_mistake
 from ranktrace._replay.subjects.update.observed import ObservedUpdate
 from ranktrace._replay.subjects.update.optimizers import (
@@ -48,6 +48,7 @@ _FEWEST_ELEMENTS = 4  # for a direction to mean anything
     category="update",
     severity="error",
     explained_by=["gradient-applied-twice", "optimizer-state-lost", "optimizer-ignores-setting"],
+    explains=["update-size-wrong"],
 )
 def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
     """The weights do not move as the optimizer's class, gradients and settings imply.
@@ -81,7 +82,8 @@ def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
         raise CannotRun(f"a copy of {update.name} does not move stand-in weights")
     laws = [_climbs]
     if not update.is_wrapper:  # the optimizer inside is judged by itself
-        laws += [_steps_twice, _rate_squared, _wrong_adam, _wrong_momentum, _wrong_decay]
+        laws += [_steps_twice, _rate_squared, _rows_not_summed]
+        laws += [_wrong_adam, _sums_squares, _wrong_momentum, _wrong_decay]
     for law in laws:
         if violation := law(update):
             yield violation
@@ -206,6 +208,24 @@ def _rate_squared(update: ObservedUpdate) -> Violation | None:
     return None
 
 
+def _rows_not_summed(update: ObservedUpdate) -> Violation | None:
+    """A sparse gradient is the sum of its entries, however many of them are for one row."""
+    trials = update.trials
+    if not trials.sparse:
+        return None
+    for path, other in zip(trials.plain, trials.run(Trial(repeats_rows=True)), strict=True):
+        difference = float((path.steps - other.steps).norm() / path.steps.norm())
+        if path.index in trials.sparse and difference > _TOLERANCE:
+            return Violation(
+                message=f"On stand-in weights, the update that {update.name} gives "
+                f"{trials.names[path.index]} changes by {difference:.0%} when the same sparse "
+                "gradient lists each row twice with half its value, as for a repeated index.",
+                remedy="Call `coalesce()` on the gradient first.",
+                lines=update.lines(trials.line_of_write(), "writes the weight"),
+            )
+    return None
+
+
 def _wrong_decay(update: ObservedUpdate) -> Violation | None:
     mistake = decay_mistake(update.trials)
     if mistake is None:
@@ -242,6 +262,30 @@ def _wrong_adam(update: ObservedUpdate) -> Violation | None:
             lines=update.lines(line, f"computes the {mistake.part}"),
         )
     return None
+
+
+def _sums_squares(update: ObservedUpdate) -> Violation | None:
+    trials = update.trials
+    declared = trials.groups[0].get("betas")
+    if not isinstance(declared, tuple | list) or len(declared) != 2:
+        return None
+    betas = (number(declared[0]) or 0.0, 0.5)
+
+    def set_betas(optimizer: Any) -> None:
+        for table in settings_tables(optimizer):
+            if "betas" in table:
+                table["betas"] = betas
+
+    paths = trials.run(gradients_alone(prepare=set_betas))
+    # An optimizer that has stored its betas elsewhere has not seen the change.
+    if are_same(paths, trials.from_zero) or not second_moment_never_decays(paths[0], betas):
+        return None
+    return Violation(
+        message=f"On stand-in weights, {update.name} computes Adam's update, but its second moment "
+        "is the sum of all squared gradients and never decays, so the updates keep shrinking.",
+        remedy="Multiply the second moment by `beta2` in each update, in place.",
+        lines=update.lines(trials.line_using(1 - declared[1]), "adds to the second moment"),
+    )
 
 
 def _wrong_momentum(update: ObservedUpdate) -> Violation | None:

@@ -10,6 +10,7 @@ one that the job has loaded, converted, traced, or merged an adapter into.
 - `writers.py`        Observes the functions that write tensors and programs to files.
 - `module_copies.py`  Copies a module, and runs the copy in eval mode.
 - `values.py`         Finds one tensor's values in others: equal, rounded, rearranged or merged.
+- `contents.py`       What the files of a step hold of one trained model.
 - `origin.py`         Tells from its values whether an export stands for a trained model.
 - `outputs.py`        Measures how far two modules' outputs are apart.
 - `torch_private.py`  The function behind every save of a distributed checkpoint.

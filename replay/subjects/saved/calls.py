@@ -30,11 +30,11 @@ class ModuleCall:
 
     inputs: tuple[Any, Any]  # the arguments and the keywords
     outputs: list[torch.Tensor]
-    updates: int  # how many updates the job had made before it
+    is_training: bool  # the module's mode
     is_repeatable: bool  # it drew no random number, and used no statistics of its batch
     communicates: bool
     under_autocast: bool
-    weights: dict[str, torch.Tensor]  # if it communicates, the first elements of each, by name
+    weights: dict[str, torch.Tensor]  # in a distributed job, the first elements of each, by name
 
 
 def observe_outermost_calls(recorder: Recorder, probe: Probe) -> None:
@@ -76,7 +76,7 @@ def record_call(
         call = ModuleCall(
             inputs=map_tensors(inputs, torch.Tensor.detach),
             outputs=[tensor.detach() for tensor in float_outputs(output)],
-            updates=recorder.counter.updates,
+            is_training=getattr(module, "training", False),
             is_repeatable=is_repeatable,
             communicates=communicates,
             under_autocast=torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),

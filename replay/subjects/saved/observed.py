@@ -22,7 +22,8 @@ class ModelTensor:
     initial: Moments | None  # from before the model's first use
     is_parameter: bool
     is_statistic: bool  # a buffer of a norm layer
-    is_trained: bool  # it has changed since then
+    is_trained: bool  # it has changed since the model's first use
+    is_frozen: bool  # it is a parameter that requires no gradient now
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor | None:
         """Return the part of a stored tensor that stands for this one, if their shapes agree."""
@@ -53,7 +54,7 @@ class TrainedPart:
     path: str  # in the model
     tensors: list[ModelTensor]
     module: Module | None  # a copy in eval mode; None if it is sharded, and so cannot run alone
-    calls: list[ModuleCall]  # before the step, the latest in each mode. The newest is last.
+    calls: list[ModuleCall]  # the latest in each mode. The newest is last.
 
 
 @dataclass(kw_only=True)
@@ -63,8 +64,6 @@ class SavedFile:
     path: str
     stack: Stack
     tensors: dict[str, torch.Tensor]  # on the CPU, by their keys, which nesting joins with dots
-    # For a distributed checkpoint: the keys whose tensors this rank gave, and the file lacks.
-    replaced: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ on purpose.
 
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch.nn import Module
@@ -54,6 +55,31 @@ def origin_of(export: Module, part: TrainedPart, *, is_distributed: bool) -> Exp
     return _Accounting(export, part, is_distributed).origin
 
 
+class Merge(NamedTuple):
+    """A stored weight is a base weight plus `factor` times the product of the `adapter`."""
+
+    adapter: tuple[ModelTensor, ModelTensor]
+    factor: float
+
+
+def find_merge(base: ModelTensor, stored: torch.Tensor, tensors: list[ModelTensor]) -> Merge | None:
+    """An adapter is two small trained matrices near the module that has the base weight."""
+    # A merge with far too large a factor leaves little of the base, but more than chance does.
+    if base.value.dim() < 2 or similarity(base.value, stored) < _SIMILAR / 4:
+        return None
+    grandparent = base.name.rpartition(".")[0].rpartition(".")[0]
+    near = []
+    for tensor in tensors:
+        is_smaller = tensor.value.dim() > 1 and tensor.value.numel() <= base.value.numel()
+        if tensor.is_trained and is_smaller and tensor.name.startswith(grandparent):
+            near.append(tensor)
+    for first, second in itertools.permutations(near, 2):
+        factor = merge_factor(base.value, stored, first.value, second.value)
+        if factor is not None:
+            return Merge((first, second), factor)
+    return None
+
+
 class _Accounting:
     """Each stage takes what it explains out of `_theirs` and `_ours`."""
 
@@ -97,25 +123,14 @@ class _Accounting:
                 self._theirs.pop(key, None)
 
     def _match_merged(self) -> None:
-        """An adapter is two trained matrices in or below the module that has the base weight."""
         for base in self._ours[:]:
-            owner = base.name.rpartition(".")[0].rpartition(".")[0]
-            near = []
-            for tensor in self._all_ours:
-                is_smaller = tensor.value.dim() > 1 and tensor.value.numel() < base.value.numel()
-                if tensor.is_trained and is_smaller and tensor.name.startswith(owner):
-                    near.append(tensor)
             for key, theirs in list(self._theirs.items()):
-                if not near or similarity(base.value, theirs) < _SIMILAR / 2:
-                    continue
-                for first, second in itertools.permutations(near, 2):
-                    factor = merge_factor(base.value, theirs, first.value, second.value)
-                    if factor is not None:
-                        self.origin.merged[base.name] = factor
-                        self.origin.is_rounded |= precision_of(theirs).itemsize == 2
-                        self._ours = [t for t in self._ours if t not in (base, first, second)]
-                        del self._theirs[key]
-                        break
+                if merge := find_merge(base, theirs, self._all_ours):
+                    self.origin.merged[base.name] = merge.factor
+                    self.origin.is_rounded |= precision_of(theirs).itemsize == 2
+                    self._ours = [t for t in self._ours if t not in (base, *merge.adapter)]
+                    del self._theirs[key]
+                    break
 
     def _match_folded(self) -> None:
         """Rows that are scaled while no layer has gone are a choice, as in a cosine classifier."""

@@ -24,7 +24,7 @@ class TrainedModels:
         self._recorder = recorder
         self._catalog = recorder.catalog
         self._initial: dict[str, dict[str, Moments]] = {}  # by the model's label and the name
-        self._calls: IdentityMap[Module, list[tuple[bool, ModuleCall]]] = IdentityMap()
+        self._calls: IdentityMap[Module, list[ModuleCall]] = IdentityMap()
         self._is_distributed = False
         # The modules from before the step, and whether each belongs to a model that is trained.
         self._earlier: IdentityMap[Module, bool] = IdentityMap()
@@ -52,10 +52,15 @@ class TrainedModels:
         module = self._catalog.unwrap(wrapper)
         if self._catalog.known_place(module)[0] is None:
             return
-        mode = getattr(module, "training", False)
-        calls = self._calls.get(module) or []
-        calls[:] = [*(each for each in calls if each[0] != mode), (mode, call)]
-        self._calls[module] = calls
+        calls = self._calls_of(module)
+        calls[:] = [*(each for each in calls if each.is_training != call.is_training), call]
+
+    def _calls_of(self, module: Module) -> list[ModuleCall]:
+        """Return the one list of a module's calls, which later calls change in place."""
+        calls = self._calls.get(module)
+        if calls is None:
+            calls = self._calls[module] = []
+        return calls
 
     def sample_weights(self, module: Module) -> dict[str, torch.Tensor]:
         """Return the first elements of each parameter of a module's model."""
@@ -143,6 +148,7 @@ class TrainedModels:
                 is_parameter=is_parameter,
                 is_statistic=id(piece.tensor) in statistics,
                 is_trained=piece.name in changed,
+                is_frozen=is_parameter and not piece.tensor.requires_grad and not piece.placement,
             )
             tensors.append(tensor)
         return tensors
@@ -175,7 +181,7 @@ class TrainedModels:
                 path=path,
                 tensors=[each for each in tensors if not path or each.name.startswith(f"{path}.")],
                 module=copy,
-                calls=[call for _, call in self._calls.get(module) or []],
+                calls=self._calls_of(module),
             )
             parts.append(part)
         return parts

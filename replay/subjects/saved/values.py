@@ -145,6 +145,8 @@ def merge_factor(
         for right in (second.flatten(1), second.flatten(1).T):
             if left.shape[1] != right.shape[0] or left.shape[0] * right.shape[1] != change.numel():
                 continue
+            if left.shape[1] > min(left.shape[0], right.shape[1]):  # an adapter has a low rank
+                continue
             product = (left.float() @ right.float()).reshape(change.shape)
             factor = (change * product).sum() / product.square().sum()
             if change.any() and (change - factor * product).norm() < tolerance:

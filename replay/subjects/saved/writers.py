@@ -1,11 +1,11 @@
 """Observes the functions that write tensors, or whole programs, to files.
 
-`torch.save` stores what it is given, so that is taken in place of the file, and no pickle is run.
+`torch.save` and distributed checkpoints store what they are given. So that is taken in place of the
+file, and no pickle is run. Files of safetensors are read back.
 """
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn import Module
 
-from ranktrace._replay.subjects.isolation import is_dense, isolated
+from ranktrace._replay.subjects.isolation import is_dense
 from ranktrace._replay.subjects.saved.observed import SavedFile
 from ranktrace._replay.subjects.saved.torch_private import SAVE_STATE, SAVER_MODULE
 from ranktrace._tracer.launch.startup.import_hooks import when_imported
@@ -56,7 +56,8 @@ def observe_writers(recorder: Recorder, listener: SaveListener) -> None:
 
     def distributed_save(state_dict: Any, storage_writer: Any, **_kwargs: Any) -> Observation:
         yield
-        listener.on_file(lambda: _distributed_checkpoint(state_dict, storage_writer))
+        path = getattr(storage_writer, "path", None)
+        listener.on_file(lambda: _saved_file(path, _host_copies(state_dict)))
 
     def script_save(module: Module, /, *_args: Any, **_kwargs: Any) -> Observation:
         yield
@@ -126,22 +127,3 @@ def _read_safetensors(path: Any) -> dict[str, torch.Tensor]:
                 flat = torch.frombuffer(data, dtype=_SAFETENSORS_DTYPES[entry["dtype"]])
                 tensors[key] = flat.view(entry["shape"])
     return tensors
-
-
-def _distributed_checkpoint(state: Any, writer: Any) -> SavedFile:
-    """Read back the plain tensors. Of those that several ranks give one key, only one is kept."""
-    from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-    from torch.distributed.checkpoint.state_dict_loader import load
-
-    file = _saved_file(getattr(writer, "path", None), _host_copies(state))
-    if type(writer) is not FileSystemWriter:
-        return file
-    stored = {}
-    for key, tensor in _nested_tensors(state, "", _MAX_DEPTH):
-        if key in file.tensors and is_dense(tensor):
-            stored[key] = torch.empty_like(file.tensors[key])
-    with warnings.catch_warnings(), isolated("the checkpoint's reader", ()):
-        warnings.simplefilter("ignore")  # that it loads in a single process
-        load(stored, storage_reader=FileSystemReader(writer.path), no_dist=True)
-    file.replaced = [key for key, tensor in stored.items() if not tensor.equal(file.tensors[key])]
-    return file

@@ -71,6 +71,16 @@ def adam_mistake(
     return None
 
 
+def second_moment_never_decays(path: WeightPath, betas: Betas) -> bool:
+    """Return whether a weight's path is Adam's, with a sum of all squared gradients.
+
+    The trial needs a small `beta2`. Near 1 the difference is slight, and Yogi begins the same way.
+    """
+    directions = _directions(path.gradients[:, :_ELEMENTS], _Moments(betas[0], 1.0))
+    fits = _scales(path.steps[:, :_ELEMENTS], directions) is not None
+    return fits and path.start.numel() >= _FEWEST_ELEMENTS
+
+
 def _possible_betas(group: Group) -> list[Betas]:
     """Return the betas, or for settings of unknown meaning, each way of reading them as such."""
     betas = group.get("betas")
@@ -78,7 +88,7 @@ def _possible_betas(group: Group) -> list[Betas]:
         values = [each for each in map(number, betas) if each is not None and 0 <= each < 1]
         return [(values[0], values[1])] if len(values) == len(betas) == 2 else []
     decays = sorted(value for value in _numbers(group) if 0.5 <= value < 1)
-    if len(decays) == 1 and "alpha" in group and "eps" in group:  # RMSprop
+    if len(decays) == 1 and not group.get("momentum"):  # RMSprop
         return [(0.0, decays[0])]
     return [(decays[0], decays[1]), (decays[1], decays[0])] if len(decays) == 2 else []
 
@@ -98,7 +108,7 @@ def _directions(gradients: torch.Tensor, moments: _Moments) -> torch.Tensor:
     rows = []
     for count, gradient in enumerate(gradients, 1):
         first = moments.first * first + ((1 - moments.first) or 1) * gradient
-        second = moments.second * second + (1 - moments.second) * gradient.square()
+        second = moments.second * second + ((1 - moments.second) or 1) * gradient.square()
         if moments.corrects_first_in_place:
             first = first / (1 - moments.first**count)
         if moments.corrects_second_in_place:
@@ -121,7 +131,6 @@ def _scales(steps: torch.Tensor, directions: torch.Tensor) -> torch.Tensor | Non
 
 def _mistaken_moments(betas: Betas) -> Iterator[tuple[_Moments, AdamMistake]]:
     beta1, beta2 = betas
-    # A second moment that never decays is left out, since that is how Yogi begins.
     firsts = (beta1, 1 - beta1, beta2, 0.0, 1.0) if beta1 else (beta1,)
     for first, second in itertools.product(firsts, (beta2, 1 - beta2, beta1, 0.0)):
         # With neither moment the update is the gradient's sign, which is how Lion begins.

@@ -94,8 +94,7 @@ class UpdateObserver:
         backwards = recorder.counts[Kind.BACKWARD, Phase.END]
         if backwards and not self._has_searched:
             self._has_searched = True
-            if not recorder.counter.has_optimizer:
-                self._safely(self._watch_plain_optimizers)
+            self._safely(self._watch_plain_optimizers)
         spans = recorder.enclosing(Kind.OPTIMIZER_STEP)
         for each in reversed(self._open[:]):
             if each.span is None:
@@ -142,7 +141,15 @@ class UpdateObserver:
         del self._open[already_open:]
         yield
         for each in started:
-            self._safely(self._finish, each)
+            # A `step` with a backward pass is a trainer's.
+            if each.backwards == self._recorder.counts[Kind.BACKWARD, Phase.END]:
+                # A wrapper returns only after the step that its inner optimizer has ended.
+                each.is_wanted = self._is_wanted(optimizer)
+                self._safely(self._finish, each)
+
+    def _is_wanted(self, optimizer: Any) -> bool:
+        history = self._histories.get(optimizer)
+        return self._is_observing and history is not None and not history.is_examined
 
     # One update
 
@@ -166,7 +173,7 @@ class UpdateObserver:
             for key, value in numbers_of(optimizer).items():
                 if value != history.numbers.get(key):
                     history.changed[key] = value
-        is_wanted = self._is_observing and not history.is_examined
+        is_wanted = self._is_wanted(optimizer)
         started = _OpenUpdate(update, span, recorder.counts[Kind.BACKWARD, Phase.END], is_wanted)
         if not is_wrapper:
             self._count_lost_states(update)

@@ -48,6 +48,15 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return parameters
 
 
+def tensors_held(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    """Yield the tensors in an optimizer's attributes, state and groups, if given its `vars`."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple) and depth >= 0:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_held(item, depth - 1)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor, or any other tensor itself, without autograd."""
     if hasattr(type(tensor), "device_mesh"):

@@ -46,6 +46,7 @@ class Trial:
     prepare: Callable[[Any], None] | None = None  # changes the copy in any other way
     step: Callable[[Any], object] = lambda optimizer: optimizer.step()
     all_weights: bool = False  # and not only the first of each group
+    repeats_rows: bool = False  # a sparse gradient lists each row twice, with half its value
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class OptimizerTrials:
         self.template = template
         self.groups: list[Group] = groups_of(template)
         self._live = parameters_of(optimizer)
+        self.sparse = {
+            index
+            for index, weight in enumerate(self._live)
+            if weight.grad is not None and weight.grad.is_sparse
+        }
         self._outer = outer_variables(type(optimizer))
         for group, live_group in zip(self.groups, groups_of(optimizer), strict=False):
             # A warm-up begins at a rate of 0.
@@ -164,8 +170,9 @@ class OptimizerTrials:
         torch.default_generator.manual_seed(0)  # an optimizer may add noise
         with outer_state_restored(self._outer) as changed, global_step_hooks_off():
             for update in range(trial.updates):
-                for weight, gradient in zip(weights, gradients, strict=True):
-                    weight.grad = gradient[update].view(weight.shape).to(weight.dtype, copy=True)
+                for (index, _, weight), gradient in zip(chosen, gradients, strict=True):
+                    given = gradient[update].view(weight.shape).to(weight.dtype, copy=True)
+                    weight.grad = _by_row(given, trial) if index in self.sparse else given
                 with isolated(self.name, live, None if ops is None else note_op):
                     trial.step(optimizer)
                 for weight, path in zip(weights, values, strict=True):
@@ -254,6 +261,14 @@ def _gradients(trial: Trial, index: int, weight: torch.Tensor) -> torch.Tensor:
         size = _GRADIENT_SIZE * trial.gradient_factor(update, index) * (0.5 + uniform())
         rows.append(size * usual_sign * (uniform() - 0.25).sign())
     return torch.stack(rows)
+
+
+def _by_row(gradient: torch.Tensor, trial: Trial) -> torch.Tensor:
+    """Return a sparse gradient as an embedding gives it, which is not marked as coalesced."""
+    times = 2 if trial.repeats_rows else 1
+    rows = torch.arange(len(gradient), device="cpu").repeat(times)
+    values = torch.cat([gradient / times] * times)
+    return torch.sparse_coo_tensor(rows[None], values, gradient.shape, check_invariants=False)
 
 
 def _flat(weight: torch.Tensor) -> torch.Tensor:

@@ -149,7 +149,7 @@ def head_dropped_before_the_save():
     use(loaded)
 
 
-# Files that hold something else
+# Files that hold something else. `trace check` sees some of these too, if they have a path.
 
 
 @faulty("saved-weights-wrong", says="running statistics")
@@ -160,27 +160,41 @@ def parameters_without_buffers():
 @faulty("saved-weights-wrong", says="2.weight and 2.bias")
 def adapter_without_its_head():
     state = train(adapted()).state_dict()
-    save_file({key: state[key] for key in ("0.up", "0.down")}, "adapter.safetensors")  # culprit
+    torch.save({key: state[key] for key in ("0.up", "0.down")}, io.BytesIO())  # culprit
 
 
 @faulty("saved-weights-wrong", says="before training")
 def copy_from_before_training():
     model = mlp()
     train(copy.deepcopy(model))
-    torch.save({"model": model.state_dict(), "epoch": 1}, "untrained.pt")  # culprit
+    torch.save({"model": model.state_dict(), "epoch": 1}, io.BytesIO())  # culprit
 
 
 @faulty("saved-weights-wrong", says="before training")
 def one_layer_is_stale():
     model = mlp()
     cached = copy.deepcopy(model[2].state_dict(prefix="2."))
-    torch.save({**train(model).state_dict(), **cached}, "stale.pt")  # culprit
+    torch.save({**train(model).state_dict(), **cached}, io.BytesIO())  # culprit
 
 
 @faulty("saved-weights-wrong", says="another order")
 def square_matrix_transposed():
     state = train(mlp()).state_dict()
     torch.save({**state, "0.weight": state["0.weight"].T.half()}, "transposed.pt")  # culprit
+
+
+@faulty("saved-weights-wrong", says="a factor of 8.")
+def adapter_merged_twice_and_saved():
+    torch.save(merge(train(adapted()), factor=8).state_dict(), "twice.pt")  # culprit
+
+
+@faulty("saved-weights-wrong", says="before any batch")
+def average_saved_without_statistics():
+    model = normed()
+    state = copy.deepcopy(model.state_dict())
+    for name, weight in train(model).named_parameters():
+        state[name].lerp_(weight.detach(), 0.9)
+    torch.save(state, "unnormalised.pt")  # culprit
 
 
 # Correct
@@ -193,6 +207,11 @@ def saved_in_bfloat16_and_loaded():
     loaded = normed()
     loaded.load_state_dict(load_file("half.safetensors"))
     use(loaded)
+
+
+@correct("saved-weights-wrong")
+def merged_and_saved():
+    torch.save(merge(train(adapted()), factor=4).state_dict(), "merged.pt")
 
 
 @correct("export-differs")

@@ -135,13 +135,6 @@ def fsdp_shards_joined_in_reverse():
         torch.save(state, "reversed.pt")  # culprit
 
 
-@faulty("saved-weights-wrong", says="another rank's values")
-def shards_under_one_key():
-    torch.manual_seed(dist.get_rank())
-    model = train(Gated(RANKS), seed=0)
-    dcp.save(model.state_dict(), checkpoint_id="one_key")  # culprit
-
-
 @correct("saved-weights-wrong")
 def shards_under_their_own_keys():
     torch.manual_seed(dist.get_rank())

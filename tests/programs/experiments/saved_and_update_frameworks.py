@@ -6,24 +6,24 @@ import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from tests.programs.experiments.harness import correct, faulty, main
 
 RANKS = 1
 
 
-def gpt2(kind=GPT2LMHeadModel):
+def gpt2():
     torch.manual_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    return kind(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, pad_token_id=0))
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, pad_token_id=0))
 
 
-def train(model, labels=lambda tokens: tokens):
+def train(model):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02)
     for _ in range(3):
         tokens = torch.randint(1, 32, (4, 8))
-        model(input_ids=tokens, labels=labels(tokens)).loss.backward()
+        model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
@@ -59,14 +59,6 @@ def adapter_loaded_with_another_alpha():
     model.peft_config["default"].lora_alpha = 2
     model.save_pretrained("alpha", save_embedding_layers=False)  # culprit
     use(PeftModel.from_pretrained(gpt2(), "alpha").merge_and_unload())
-
-
-@faulty("saved-weights-wrong", says="score.weight")
-def head_trained_beside_the_adapter():
-    model = with_adapter(gpt2(GPT2ForSequenceClassification))
-    model.score.requires_grad_()
-    train(model, labels=lambda tokens: tokens[:, 0] % 2)
-    model.save_pretrained("headless", save_embedding_layers=False)  # culprit
 
 
 @faulty("export-differs", says="lm_head.weight")

@@ -148,6 +148,43 @@ def correction_stored():
     train_with(InPlace)
 
 
+@faulty("wrong-update", says="never decays")
+def second_moment_only_grows():
+    class Growing(AdamLike):
+        def direction(self, g, state, group):
+            v = state["v"].addcmul_(g, g, value=1 - group["betas"][1])  # culprit
+            return state["m"].lerp_(g, 1 - group["betas"][0]) / (v.sqrt() + group["eps"])
+
+    train_with(Growing, lr=1e-3)
+
+
+class RowAdagrad(ByWeight):
+    def update(self, p, g, state, group):
+        g = g.coalesce() if group["coalesces"] else g
+        rows, values = g._indices()[0], g._values()
+        state["v"].index_add_(0, rows, values * values)
+        p.index_add_(0, rows, values / (state["v"][rows].sqrt() + 1e-8), alpha=-group["lr"])
+
+
+def train_embedding(optimizer, table):
+    for _ in range(5):
+        optimizer.zero_grad()
+        table(torch.randint(10, (16,))).square().mean().backward()
+        optimizer.step()
+
+
+@faulty("wrong-update", says="each row twice")
+def sparse_gradient_not_coalesced():
+    table = nn.Embedding(10, 4, sparse=True)
+    train_embedding(RowAdagrad(table.parameters(), coalesces=False), table)  # culprit
+
+
+@correct("wrong-update", "optimizer-state-lost", "optimizer-ignores-setting")
+def sparse_gradient_coalesced():
+    table = nn.Embedding(10, 4, sparse=True)
+    train_embedding(RowAdagrad(table.parameters(), coalesces=True), table)
+
+
 @faulty("wrong-update", says="keeps 0.1 of the one before")
 def momentum_inverted():
     class Momentum(ByWeight):
@@ -278,6 +315,36 @@ def state_by_shape():
             p.sub_(buffer.mul_(group["momentum"]).add_(g), alpha=group["lr"])  # culprit
 
     train_with(Momentum, momentum=0.9)
+
+
+@faulty("optimizer-state-lost", says="weight's own memory")
+def slow_weights_are_the_fast_ones():
+    class PlainLookahead:
+        def __init__(self, inner):
+            self.inner, self.count, self.zero_grad = inner, 0, inner.zero_grad
+            self.fast = inner.param_groups[0]["params"]
+            self.slow = [p.detach() for p in self.fast]
+
+        def step(self):
+            self.inner.step()
+            self.count += 1
+            for slow, fast in zip(self.slow, self.fast, strict=True):
+                if self.count % 3 == 0:
+                    fast.data.copy_(slow.lerp_(fast.data, 0.5))  # culprit
+
+    model = make_model()
+    train(model, PlainLookahead(optim.SGD(model.parameters(), lr=0.1)))
+
+
+@correct("wrong-update", "optimizer-state-lost", "optimizer-ignores-setting")
+def master_weights_are_the_float32_ones():
+    class Mastered(AdamLike):
+        def update(self, p, g, state, group):
+            master = state.setdefault("master", p.detach().to(p.dtype))
+            super().update(master, g, state, group)
+            p.copy_(master)
+
+    train_with(Mastered, weight_decay=0.1)
 
 
 # Ignored settings
