@@ -7,8 +7,10 @@ from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.gradients.causes import (
     ChangedRecomputation,
     OverwrittenTensor,
+    SideEffect,
     changed_branch,
     changed_recomputation,
+    function_side_effect,
     overwritten_tensor,
 )
 from ranktrace._replay.subjects.gradients.weight_errors import describe_weights, tolerances_for
@@ -24,6 +26,21 @@ from ranktrace._replay.verify.experiment import (
 # Where weights could not be compared, a recomputed tensor must be this far off to count alone.
 _PLAINLY_DIFFERENT = 0.1
 _CONSEQUENCE = "The update follows the gradient of another function than the loss."
+# By the kind of a `SideEffect`: what the Function does, and the remedy.
+_SIDE_EFFECTS = {
+    "argument": (
+        "overwrites an argument in its forward, and the program uses that tensor again",
+        "Work on a clone, or declare the write with ctx.mark_dirty.",
+    ),
+    "gradient": (
+        "overwrites the gradient that its backward receives, which another branch shares",
+        "Leave the incoming gradient as it is, and return a new tensor.",
+    ),
+    "second derivative": (
+        "is differentiated twice, but its backward reads a tensor that is not in the graph",
+        "Save only the Function's arguments and outputs, and compute the rest again in backward.",
+    ),
+}
 
 
 @experiment(
@@ -40,7 +57,8 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
 
     **Why it matters.** Backward reads tensors that the forward pass has saved, or computes them
     again inside a checkpoint. If they have changed since, the gradient belongs to another function,
-    and torch raises no error.
+    and torch raises no error. The same holds if a custom Function overwrites an argument or its
+    incoming gradient, or is differentiated twice through what its forward has saved.
 
     ```python
     logits = features @ self.bank.T
@@ -89,6 +107,8 @@ def _with_cause(
         return _recomputed(backward, measured, wrong, changed)
     if overwritten := overwritten_tensor(backward, wrong):
         return _overwritten(backward, measured, wrong, overwritten)
+    if effect := function_side_effect(backward, wrong):
+        return _side_effect(backward, measured, wrong, effect)
     if changed := changed_branch(backward, wrong):
         return _recomputed(backward, measured, wrong, changed)
     uses = [op for op in backward.ops if any(read.value.weight in wrong for read in op.reads)]
@@ -121,9 +141,9 @@ def _recomputed(
     lines = [SourceLine(op.stack, "the two runs differ here")]
     if op.checkpoint.stack != op.stack:
         lines.append(SourceLine(op.checkpoint.stack, "the checkpoint"))
-    for value in op.reads:
-        if value.overwritten_at and not value.is_computed:
-            lines.append(SourceLine(value.overwritten_at, "what it reads is changed here"))
+    for read in op.taped.reads if op.taped else []:
+        if read.value.overwritten_at:
+            lines.append(SourceLine(read.value.overwritten_at, "what it reads is changed here"))
     return Violation(
         message=f"{measured} When backward computes a checkpoint again, that {cause}.",
         remedy="Draw and change state outside the checkpoint, and pass the results in.",
@@ -153,4 +173,23 @@ def _overwritten(
         consequence=_CONSEQUENCE,
         tensors=[weight.name for weight in wrong],
         severity="info" if overwritten.is_edit else None,
+    )
+
+
+def _side_effect(
+    backward: TapedBackward, measured: str, wrong: list[Weight], effect: SideEffect
+) -> Violation:
+    call = effect.call
+    where = f" in {call.module}" if call.module else ""
+    cause, remedy = _SIDE_EFFECTS[effect.kind]
+    return Violation(
+        message=f"{measured} {call.function.__name__}{where} {cause}.",
+        remedy=remedy,
+        lines=[
+            SourceLine(effect.stack, "that happens here"),
+            SourceLine(call.stack, "it is called here"),
+            SourceLine(backward.stack, "the backward pass"),
+        ],
+        consequence=_CONSEQUENCE,
+        tensors=[weight.name for weight in wrong],
     )

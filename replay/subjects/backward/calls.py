@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ranktrace._replay.subjects.backward.tape import Read, TapeOp
+from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value
 from ranktrace._tracer.runtime.process.stacks import Stack
 
 
@@ -61,10 +61,18 @@ class FunctionCall:
     # The op with which its backward has cut some of what it computed, such as a `clamp` that
     # changed an element.
     limits_with: str = ""
+    limits_gradient: bool = False  # what it cut follows from a gradient, and not just from an input
+    overwrites_received_at: Stack = field(default=(), repr=False)  # where it wrote to a gradient
     # By the position of an output and of an argument. Only a few calls from each line keep these.
     received: dict[int, torch.Tensor] | None = field(default=None, repr=False)
     returned: dict[int, torch.Tensor] | None = field(default=None, repr=False)
     returned_at: dict[int, Stack] = field(default_factory=dict, repr=False)  # who computed those
+
+    @property
+    def intermediates(self) -> set[Value]:
+        """What its forward has computed from flowing arguments, and not returned."""
+        made = {value for op in self.ops for value in op.results if value.is_differentiable}
+        return made - {output.value for output in self.outputs if output}
 
     @property
     def has_harmless_backward(self) -> bool:

@@ -135,7 +135,7 @@ class _BackwardObserver:
     ) -> Observation:
         """Observe `torch.func.grad`. Its backward ops are taped, as a later loss may use them."""
         tape = self._mode.tape_of_thread()
-        if tape is None or self._is_in_transform or tape.is_in_backward:
+        if tape is None or self._is_in_transform or tape.is_in_backward or tape.functions.is_inside:
             return
         flowing = tape.guard(_as_weights, tape, differentiated_arguments(argnums, args))
         if not flowing:

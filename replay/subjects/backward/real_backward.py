@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ranktrace._replay.subjects.backward.tape import Value, Weight
+from ranktrace._replay.subjects.backward.tape import TapeOp, Value, Weight
 from ranktrace._tracer.runtime.process.stacks import Stack
 
 
@@ -27,7 +27,7 @@ class CheckpointedOp:
     is_random: bool
     shape: tuple[int, ...]  # of its first output
     folded: torch.Tensor = field(repr=False)  # that output
-    reads: list[Value] = field(default_factory=list, repr=False)  # only in the forward pass
+    taped: TapeOp | None = field(default=None, repr=False)  # only in the forward pass
 
 
 @dataclass

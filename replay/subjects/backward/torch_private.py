@@ -78,9 +78,10 @@ def intercept_function_calls(around: Callable[..., Any]) -> None:
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
-def is_node_of(node: Any, function: Any) -> bool:
-    """Return whether an autograd node is that of a custom Function of this class."""
-    return isinstance(node, function._backward_cls)
+def node_among(outputs: list[torch.Tensor], function: Any) -> Any:
+    """Return the autograd node that a call of a custom Function has given its outputs, or None."""
+    nodes = (output.grad_fn for output in outputs)
+    return next((node for node in nodes if isinstance(node, function._backward_cls)), None)
 
 
 def hook_gradient_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:

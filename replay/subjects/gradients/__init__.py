@@ -9,5 +9,5 @@ step's own dtypes, gives the derivative by another way than the program's backwa
 - `opaque.py`              Estimates the error of a backward whose forward the tape cannot see.
 - `deliberate.py`          The signs that a backward departs from the derivative on purpose.
 - `whole_pass.py`          Compares each weight's gradient with the tape's.
-- `causes.py`              Finds why they differ: a recomputation, or an overwritten tensor.
+- `causes.py`              Finds why they differ, as after a recomputation or an unseen write.
 """

@@ -1,18 +1,27 @@
-"""Finds why a backward pass differs from the tape: a recomputation, or an overwritten tensor."""
+"""Finds why a backward pass differs from the tape, as after a recomputation or an unseen write."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ranktrace._replay.subjects.backward.calls import FunctionCall
 from ranktrace._replay.subjects.backward.real_backward import CheckpointedOp
-from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, Weight
+from ranktrace._replay.subjects.backward.tape import (
+    Read,
+    TapeOp,
+    Value,
+    Weight,
+    ops_leading_to,
+    reads_in,
+)
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.gradients.weight_errors import (
     tolerances_for,
     versions_of,
     weights_behind,
 )
+from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.torch_private.tensors import storage_key
 
 _CAST = "_to_copy"  # autocast keeps its copies of weights, so only one of two runs may make them
@@ -47,12 +56,23 @@ class OverwrittenTensor(NamedTuple):
     is_edit: bool
 
 
+class SideEffect(NamedTuple):
+    """What a custom Function does that spoils other gradients than those which it returns."""
+
+    call: FunctionCall
+    # It overwrites an argument or the gradient that it received. Or its backward is a part of the
+    # loss, and reads what the forward has computed outside the graph.
+    kind: Literal["argument", "gradient", "second derivative"]
+    stack: Stack
+
+
 def changed_recomputation(backward: TapedBackward) -> ChangedRecomputation | None:
     """Return where a second run first gave what no op of its kind gave in a first run."""
     real = backward.real
     first_runs: dict[object, list[CheckpointedOp]] = {}
     for op in real.first_runs:
         first_runs.setdefault((op.name, op.shape), []).append(op)
+    lead_to_loss = set(ops_leading_to([backward.loss.value], through_stored=True))
     tolerance = tolerances_for(backward).rounding
     for second in real.second_runs:
         alike = first_runs.get((second.name, second.shape), [])
@@ -61,8 +81,12 @@ def changed_recomputation(backward: TapedBackward) -> ChangedRecomputation | Non
         distances = _distances(second, alike)
         if min(distances) > tolerance:
             likeness = [_likeness(first, second) for first in alike]
-            best = max(range(len(alike)), key=lambda at: (likeness[at], -distances[at]))
-            return ChangedRecomputation(alike[best], second, distances[best])
+            same_line = [at for at, each in enumerate(likeness) if each == max(likeness)]
+            # A statistic that is only logged may well be counted twice.
+            relevant = [at for at in same_line if alike[at].taped in lead_to_loss]
+            if relevant:
+                nearest = min(relevant, key=distances.__getitem__)
+                return ChangedRecomputation(alike[nearest], second, distances[nearest])
     return None
 
 
@@ -72,11 +96,11 @@ def changed_branch(backward: TapedBackward, wrong: list[Weight]) -> ChangedRecom
     first_kinds = {(op.name, op.shape) for op in real.first_runs}
     second_modules = {op.module for op in real.second_runs}
     for first in real.first_runs:
-        reads_wrong = any(value.weight in wrong for value in first.reads)
-        if real.second_runs and reads_wrong and first.name != _CAST:
-            is_own_module = any(_holds(first.module, value.weight) for value in first.reads)
-            if is_own_module and first.module not in second_modules:
-                return ChangedRecomputation(first, None)
+        if not real.second_runs or first.module in second_modules or first.name == _CAST:
+            continue
+        weights = [read.value.weight for read in first.taped.reads] if first.taped else []
+        if any(weight in wrong and _holds(first.module, weight) for weight in weights):
+            return ChangedRecomputation(first, None)
     for second in real.second_runs:
         if (second.name, second.shape) not in first_kinds and second.name != _CAST:
             return ChangedRecomputation(None, second)
@@ -110,8 +134,42 @@ def overwritten_tensor(backward: TapedBackward, wrong: list[Weight]) -> Overwrit
 
     track = versions_of(wrong)
     backward.run([backward.loss], track=track, cut_stopped=True, call=call_and_see_what_is_saved)
-    relevant = [each for each in found if set(weights_behind(each.op.results)) & set(wrong)]
+    relevant = [each for each in found if _reaches(each.op.results, wrong)]
     return min(reversed(relevant), key=lambda each: each.is_edit, default=None)
+
+
+def function_side_effect(backward: TapedBackward, wrong: list[Weight]) -> SideEffect | None:
+    """Return what a Function does behind autograd's back, although its own gradients are right."""
+    for call in reversed(backward.function_calls):
+        if call.runs_given_code:
+            continue
+        own_ops, arguments = set(call.ops), {read.value for read in reads_in(call.arguments)}
+        for op in call.ops:
+            overwritten = {read.value for read in op.overwritten.values() if read.flows}
+            if _reaches(overwritten & arguments, wrong):
+                return SideEffect(call, "argument", op.stack)
+        for value in call.intermediates:
+            for op in backward.readers.get(value, []):
+                is_flowing = any(read.flows for read in op.reads if read.value is value)
+                if op not in own_ops and is_flowing and _reaches([value], wrong):
+                    return SideEffect(call, "second derivative", op.stack)
+        if call.overwrites_received_at and _is_added_to_another(backward, call, wrong):
+            return SideEffect(call, "gradient", call.overwrites_received_at)
+    return None
+
+
+def _is_added_to_another(backward: TapedBackward, call: FunctionCall, wrong: list[Weight]) -> bool:
+    """The backward of a sum hands one and the same gradient tensor to both of its terms."""
+    for output in reads_in(call.outputs):
+        for op in backward.readers.get(output.value, []):
+            others = [read.value for read in op.reads if read.value is not output.value]
+            if op.name in ("add", "sub") and _reaches(others, wrong):
+                return True
+    return False
+
+
+def _reaches(values: Iterable[Value], weights: list[Weight]) -> bool:
+    return not set(weights).isdisjoint(weights_behind(values))
 
 
 def _is_edited(backward: TapedBackward, value: Value) -> bool:

@@ -28,7 +28,7 @@ def sign_in_call(call: FunctionCall, position: int) -> str:
     argument = call.arguments[position]
     if call.communicates:
         return "communicates with other ranks"
-    if call.limits_with:
+    if call.limits_gradient or (call.limits_with and not _saturates(call)):
         return f"limits its gradient with `{call.limits_with}`"
     if call.writes_state and argument.value.weight is not None:
         return "stores a weight's gradient itself"
@@ -55,8 +55,7 @@ def sign_in_derivative(call: FunctionCall, claimed: torch.Tensor, true: torch.Te
     """Look at the gradient of one argument, beside the derivative of the taped ops."""
     if not true.any():
         return "is flat in its forward"
-    saturates = any(op.name in _SATURATING_OPS and op.flows for op in call.ops)
-    if saturates and claimed[true == 0].any():
+    if _saturates(call) and claimed[true == 0].any():
         return "gives a gradient where its forward is flat"
     used = {read.value for op in call.ops for read in op.reads}
     used.update(output.value for output in call.outputs if output)
@@ -66,8 +65,13 @@ def sign_in_derivative(call: FunctionCall, claimed: torch.Tensor, true: torch.Te
     return ""
 
 
+def _saturates(call: FunctionCall) -> bool:
+    """A backward may clamp an input just because its forward does."""
+    return any(op.name in _SATURATING_OPS and op.flows for op in call.ops)
+
+
 def _is_step(op: TapeOp, call: FunctionCall) -> bool:
-    if not op.flows:
+    if not op.flows or (op.name in ("sign", "sgn") and _only_restores_sign(op, call)):
         return False
     if op.name in _STEPPING_OPS or "quantize" in op.name or op.arguments.get("rounding_mode"):
         return True
@@ -76,6 +80,19 @@ def _is_step(op: TapeOp, call: FunctionCall) -> bool:
             not each.dtype.is_floating_point or each.dtype.itemsize == 1 for each in op.results
         )
     return op.name in _COMPARISONS and _becomes_number(op, call)
+
+
+def _only_restores_sign(sign: TapeOp, call: FunctionCall) -> bool:
+    """Whether each sign is multiplied by a magnitude of its own, as in `sign(x) * sqrt(abs(x))`."""
+    if any(output and output.value in sign.results for output in call.outputs):
+        return False
+    for op in call.ops:
+        others = [read for read in op.reads if read.value not in sign.results]
+        if len(others) < len(op.reads):
+            lengths = [read.value.length for read in others if read.flows]
+            if op.name != "mul" or lengths != [sign.results[0].length]:
+                return False
+    return True
 
 
 def _becomes_number(comparison: TapeOp, call: FunctionCall) -> bool:

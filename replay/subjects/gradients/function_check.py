@@ -201,6 +201,8 @@ class _CallJudge:
     def _confirm(self, value: Value, claimed: torch.Tensor, true: torch.Tensor) -> None:
         repeated = widest_repetition(self._call, self._flats, self._outputs)
         if repeated is None:
+            if any("generator" in op.arguments for op in self._call.ops):
+                return  # it draws from a seed of its own, and only the tape has those numbers
             raise NotJudged("gives other results when it is called again")
         direction = (claimed - true).sign()
         if not (direction * sizes_of(self._flats[value])).any():

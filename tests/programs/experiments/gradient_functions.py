@@ -176,6 +176,42 @@ def registered_backward_right():
     train(around(cube_op(3)))
 
 
+class Shrink(Function):
+    """Has a sign and a clamp, and is continuous all the same."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sign() * (x.abs() - 0.2).clamp(min=0) ** 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.saved_tensors[0].abs() - 0.2).clamp(min=0)  # culprit
+
+
+@faulty("wrong-custom-backward", says="50% away")
+def shrinkage_lacks_a_factor():
+    train(around(Shrink.apply))
+
+
+class SeededDropout(Function):
+    generator = torch.Generator().manual_seed(0)
+
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x * (torch.rand(x.shape, generator=SeededDropout.generator) > 0.5)
+
+    @staticmethod
+    def backward(ctx, grad):
+        is_kept = torch.rand(grad.shape, generator=SeededDropout.generator) > 0.5
+        return 2 * grad * is_kept  # culprit
+
+
+@faulty("wrong-custom-backward")
+def mask_drawn_again_in_backward():
+    train(around(SeededDropout.apply))
+
+
 def function_of(forward, backward):
     """Return the `apply` of a Function of one tensor. `backward` is given it and the gradient."""
 

@@ -116,6 +116,69 @@ def result_edited_through_data():
     train(around(gate))
 
 
+class Tanh(torch.autograd.Function):
+    """Its own gradient is right in each of its styles."""
+
+    @staticmethod
+    def forward(ctx, x, style):
+        y = x.clone().tanh_() if style != "overwrites x" else x.tanh_().clone()  # culprit
+        ctx.style, ctx.slope = style, 1 - y * y
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.style == "overwrites grad":
+            return grad.mul_(ctx.slope), None  # culprit
+        if ctx.style == "saves its output":
+            return grad * (1 - ctx.saved_tensors[0] ** 2), None
+        return grad * ctx.slope, None  # culprit
+
+
+@faulty("wrong-gradient", says="overwrites the gradient")
+def function_overwrites_a_shared_gradient():
+    train(around(lambda x: 3 * x + Tanh.apply(2 * x, "overwrites grad")))
+
+
+@faulty("wrong-gradient", says="overwrites an argument")
+def function_overwrites_its_argument():
+    train(around(lambda x: Tanh.apply(doubled := 2 * x, "overwrites x") + doubled))
+
+
+def train_on_slopes(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for x, y in batches():
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        optimizer.zero_grad()
+        (F.mse_loss(slope[:, :3], y) + model[2].bias.square().sum()).backward()
+        optimizer.step()
+
+
+@faulty("wrong-gradient", says="differentiated twice")
+def second_derivative_through_a_saved_slope():
+    train_on_slopes(around(lambda x: Tanh.apply(x, "saves its slope")))
+
+
+@correct("wrong-gradient")
+def second_derivative_through_a_saved_output():
+    train_on_slopes(around(lambda x: Tanh.apply(x, "saves its output")))
+
+
+@correct("wrong-gradient")
+def checkpoint_logs_a_statistic_behind_a_hook():
+    total = torch.zeros(WIDTH)
+
+    def logged(x):
+        total.add_(x.detach().abs().mean(0))
+        return Tanh.apply(x, "overwrites grad")
+
+    def halve_gradient(x):
+        x.register_hook(lambda grad: grad / 2)
+        return x
+
+    train(around(lambda x: halve_gradient(checkpoint(logged, x, use_reentrant=True))))
+
+
 @faulty("weights-hidden-from-autograd", says="first.layer.0")
 def reentrant_checkpoint_of_the_first_layers():
     model = nn.Sequential()

@@ -19,7 +19,7 @@ from ranktrace._replay.subjects.backward.tape import Value, Weight, reads_in
 from ranktrace._replay.subjects.backward.torch_private import (
     hook_gradient_first,
     inner_tensors,
-    is_node_of,
+    node_among,
 )
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.torch_private.tensors import storage_key
@@ -39,6 +39,7 @@ class _RunningBackward:
 
     call: FunctionCall
     received_keys: set[int]  # of the storages of its gradients, which it may write to
+    gradient_keys: set[int]  # those, and the keys of what it has computed from them
     to_recompute: list[FunctionCall]  # the calls inside its forward that have not been made again
     written_at: dict[int, Stack] = field(default_factory=dict)  # by the key of what it computed
 
@@ -66,6 +67,11 @@ class BackwardWatcher:
         """The reentrant checkpoint whose backward is running."""
         return checkpoint_among([each.call for each in self._running])
 
+    @property
+    def is_inside_function(self) -> bool:
+        """Whether the backward of a custom Function is running, other than a checkpoint's."""
+        return bool(self._running) and not self._running[-1].call.runs_given_code
+
     def begin(self, real: RealBackward) -> None:
         """Begin to watch a backward pass, and to fill in `real`."""
         self.current = real
@@ -89,13 +95,10 @@ class BackwardWatcher:
     ) -> None:
         """Hook the node of a Function that has just returned."""
         positions = [at for at, each in enumerate(args) if isinstance(each, torch.Tensor)]
-        for output in outputs:
-            node: Any = output.grad_fn
-            if is_node_of(node, call.function):
-                node.register_prehook(self._hook(functools.partial(self._before_function, call)))
-                after = functools.partial(self._after_function, call, positions)
-                node.register_hook(self._hook(after))
-                return
+        node = node_among(outputs, call.function)
+        if node is not None:
+            node.register_prehook(self._hook(functools.partial(self._before_function, call)))
+            node.register_hook(self._hook(functools.partial(self._after_function, call, positions)))
 
     def watch_recomputed_function(self, function: type, args: tuple[Any, ...], result: Any) -> None:
         """Inside a reentrant checkpoint, only a Function's second call gets a backward."""
@@ -144,18 +147,27 @@ class BackwardWatcher:
         running = self._running[-1]
         call = running.call
         for key in map(storage_key, written):
-            call.writes_state |= key not in running.received_keys and key not in running.written_at
+            if key in running.received_keys:
+                call.overwrites_received_at = call.overwrites_received_at or current_stack()
+            elif key not in running.written_at:
+                call.writes_state = True
+        reads_gradient = not running.gradient_keys.isdisjoint(
+            map(storage_key, filter(is_dense, tensors))
+        )
         before = None
         if name in _LIMITING_OPS and tensors[0].is_floating_point():
             before = fold(tensors[0])
 
         def finish(outputs: list[torch.Tensor]) -> None:
             stack = current_stack()
-            for tensor in filter(is_dense, outputs):
-                running.written_at[storage_key(tensor)] = stack
+            keys = list(map(storage_key, filter(is_dense, outputs)))
+            running.written_at.update(dict.fromkeys(keys, stack))
+            if reads_gradient:
+                running.gradient_keys.update(keys)
             has_limited = before is not None and not have_same_bits(before, fold(outputs[0]))
             if has_limited or name in _SELECTING_OPS:
                 call.limits_with = name
+                call.limits_gradient |= reads_gradient
 
         return finish
 
@@ -180,7 +192,7 @@ class BackwardWatcher:
         call.ran_backward = True
         dense = [each for each in received if each is not None and is_dense(each)]
         keys = set(map(storage_key, dense))
-        self._running.append(_RunningBackward(call, keys, list(call.inner_calls)))
+        self._running.append(_RunningBackward(call, keys, set(keys), list(call.inner_calls)))
         shapes = tuple(read.shape for read in reads_in(call.arguments))
         place = (call.function, call.stack, shapes)
         self._kept[place] += 1

@@ -33,6 +33,7 @@ from ranktrace._replay.subjects.backward.torch_private import (
     OperatorSchema,
     inner_tensors,
     is_inside_checkpoint,
+    node_among,
 )
 from ranktrace._tracer.runtime.process.stacks import current_stack
 from ranktrace._tracer.torch_private.tensors import view_base
@@ -94,12 +95,15 @@ class FunctionTaper:
         self._remember(tensors)
 
     def before_op(
-        self, schema: OperatorSchema, tensors: list[torch.Tensor], written: list[torch.Tensor]
+        self, schema: OperatorSchema, given: dict[str, Any], written: list[torch.Tensor]
     ) -> None:
         """Look for signs of unseen work in the tensors that an op is about to read."""
+        if given.get("generator") is not None:
+            for opened in self._open:
+                opened.states.add(given["generator"])
         if not self._open or self._open[-1].call.runs_given_code or takes_only_shape(schema):
             return
-        written_ids = set(map(id, written))
+        tensors, written_ids = tensors_among(given.values()), set(map(id, written))
         self._look_for_unseen_work([each for each in tensors if id(each) not in written_ids])
         call = self._open[-1].call
         if schema.name == "_local_scalar_dense":  # `item`
@@ -129,7 +133,31 @@ class FunctionTaper:
                 taper.reader.describe(each) if isinstance(each, torch.Tensor) else None
             )
         self._watcher.watch_function(call, args, tensors_among(results))
+        self._follow_taped_backward(call, tensors_among(results))
         self.calls.append(call)
+
+    def _follow_taped_backward(self, call: FunctionCall, results: list[torch.Tensor]) -> None:
+        """With `create_graph`, a Function's backward becomes a part of a later loss.
+
+        That loss depends on what the forward has computed and saved, but autograd does not know.
+        """
+        node = node_among(results, call.function)
+        if node is None or call.runs_given_code:
+            return
+        flow, is_inside = self._taper.flow, False
+
+        def before(_received: Any) -> None:
+            nonlocal is_inside
+            is_inside = torch.is_grad_enabled() and self._watcher.current is None
+            if is_inside:
+                flow.enter(call.intermediates)
+
+        def after(_returned: Any, _received: Any) -> None:
+            if is_inside:
+                flow.leave()
+
+        node.register_prehook(before)
+        node.register_hook(after)
 
     def _add_as_one_op(self, call: FunctionCall, results: list[Any]) -> None:
         taper = self._taper

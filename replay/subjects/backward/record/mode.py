@@ -28,7 +28,8 @@ class TapeMode(DispatchMode):
         self.tape: StepTape | None = None
         self._recorder = recorder
         self._thread = threading.get_ident()
-        self._is_unwrapping = False  # the next call is that of a wrapper's op, for the second time
+        # The thread whose next call is that of a wrapper's op, for the second time.
+        self._unwrapping: int | None = None
 
     def attach(self, tape: StepTape) -> None:
         """Show the ops of this thread to a tape."""
@@ -54,8 +55,8 @@ class TapeMode(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._is_unwrapping:
-            self._is_unwrapping = False
+        if self._unwrapping == threading.get_ident():
+            self._unwrapping = None
             return NotImplemented  # DTensor goes first, and its local ops come back here
         tape, schema = self.active_tape(), schema_of(func)
         if tape is None or schema is None or is_compiling() or is_faking():
@@ -78,11 +79,11 @@ class TapeMode(DispatchMode):
     def _call_on_wrappers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the op with this mode on again, so as to know when its local ops have ended."""
         set_lowest_dispatch_mode(self, True)
-        self._is_unwrapping = True
+        self._unwrapping = threading.get_ident()
         try:
             return func(*args, **kwargs)
         finally:
-            self._is_unwrapping = False
+            self._unwrapping = None
             set_lowest_dispatch_mode(self, False)
 
 

@@ -74,7 +74,7 @@ class TensorReader:
         flows = flows or (_is_resolved_copy(value) and self._flow.is_recording)
         if flows and not value.is_differentiable:
             value.is_differentiable = True
-            value.unseen_history = outer.grad_fn
+            value.unseen_history = outer.grad_fn or value.unseen_history
         return read_of(tensor, region, flows)
 
     def _region_of(self, tensor: torch.Tensor, outer: torch.Tensor) -> Region:

@@ -10,8 +10,9 @@ from ranktrace._replay.subjects.backward.torch_private import OperatorSchema
 
 # Ops write to these arguments although their schemas do not say so.
 UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
-# A sparse gradient cannot be sent back through a view.
-_SPARSE_GRADIENT_FLAGS = ("sparse", "sparse_grad")
+# A sparse gradient cannot be sent back through a view, and attention that needed no gradient in the
+# step may need one in a run.
+_CHANGED_FLAGS = {"sparse": False, "sparse_grad": False, "compute_log_sumexp": True}
 
 
 class GeneratorStates:
@@ -22,6 +23,10 @@ class GeneratorStates:
         for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
             generators.append(torch.cuda.default_generators[device.index])
         self._states = [(generator, generator.get_state()) for generator in generators]
+
+    def add(self, generator: torch.Generator) -> None:
+        """Note a generator of the program's own, before it first draws inside the call."""
+        self._states.insert(0, (generator, generator.get_state()))  # the earliest is set last
 
     def forget_unused(self) -> None:
         """Keep only the states of generators that have drawn since."""
@@ -50,9 +55,9 @@ def operator_call(
         for name in (*schema.written, *UNDECLARED_WRITES):
             if name in given:
                 given[name] = map_tensors(given[name], torch.clone)
-        for name in _SPARSE_GRADIENT_FLAGS:
-            if given.get(name) is True:
-                given[name] = False
+        for name, flag in _CHANGED_FLAGS.items():
+            if isinstance(given.get(name), bool):
+                given[name] = flag
         for name in omitted:  # a default in a schema may be a number that stands for an enum
             if given[name] is schema.defaults[name]:
                 del given[name]

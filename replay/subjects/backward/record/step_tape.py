@@ -111,7 +111,7 @@ class StepTape:
         elif self._is_copy_by_gloo(schema, tensors):
             return None
         else:
-            self.functions.before_op(schema, tensors, written)
+            self.functions.before_op(schema, given, written)
             op, finish = self.taper.begin_op(operator, schema, given)
 
         collectives_before = self._collectives_issued()
@@ -124,7 +124,7 @@ class StepTape:
             self.ops.append(op)
             self.functions.after_op(op, outputs)
             if run := self._run_in_checkpoint(self.functions.checkpoint, schema, outputs):
-                run.reads = [read.value for read in op.reads]
+                run.taped = op
                 self.checkpointed.append(run)
 
         return finish_op
@@ -165,8 +165,9 @@ class StepTape:
     def _begin_untaped(
         self, schema: OperatorSchema, tensors: list[torch.Tensor], written: list[torch.Tensor]
     ) -> FinishOp | None:
+        is_autograds = self.is_in_backward and not self.watcher.is_inside_function
         for tensor in filter(is_dense, written):
-            self.taper.storages.end_values(tensor, None if self.is_in_backward else current_stack())
+            self.taper.storages.end_values(tensor, None if is_autograds else current_stack())
         real = self.watcher.current
         if real is None:
             return None

@@ -86,6 +86,8 @@ class Taper:
             self.storages.end_values(tensor)
         argument_keys = {storage_key(tensor) for tensor in tensors if is_dense(tensor)}
 
+        sparse_history = next((t.grad_fn for t in tensors if t.grad_fn and not is_dense(t)), None)
+
         def finish(result: Any) -> None:
             if states is not None:
                 states.forget_unused()
@@ -99,6 +101,8 @@ class Taper:
                     op.outputs.append(None)
                 else:
                     self.add_output(op, output, self._region_made_by(op, output))
+            for value in op.results:
+                value.unseen_history = sparse_history
 
         return op, finish
 
