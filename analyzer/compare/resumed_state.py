@@ -145,6 +145,74 @@ def unrestored_companions(resume: Resume) -> dict[TensorKey, ForwardEvent]:
     return unrestored
 
 
+def unrestored_buffers(resume: Resume) -> dict[TensorKey, ForwardEvent]:
+    """Return the trained models' buffers that are back at their initial values, or drawn anew.
+
+    Scalars and buffers with a row for each sample are left out: they count, or carry state.
+    """
+    before = resume.before.updates[-1].outermost_step.tensors(Role.UPDATED_BUFFER)
+    by_name = _by_name(before.values())
+    initial = _initial_hashes(resume, Role.BUFFER)
+    models = {owner for owner, _ in resume.restored.hashes(Role.OPTIMIZER_PARAMETER)}
+    unrestored = {}
+    forwards = resume.after.rank.steps[resume.step].training_forwards
+    for forward in between(forwards, _last_load_seq(resume)):
+        sizes: set[int] = set()
+        for tensor in forward.tensors(Role.INPUT).values():
+            sizes.update(tensor.layout["shape"][:1])
+        for key, tensor in forward.tensors(Role.BUFFER).items():
+            shape = tensor.layout["shape"]
+            is_carried = len(shape) > 1 and not sizes.isdisjoint(shape[:2])
+            if key[0] not in models or tensor.value is not None or is_carried:
+                continue
+            namesakes = by_name.get(tensor.name, [])
+            candidates = [each for each in namesakes if each.layout == tensor.layout]
+            if not candidates or any(each.hash == tensor.hash for each in candidates):
+                continue
+            was_constant = all(each.hash in initial for each in candidates)
+            is_redrawn = was_constant and _distance(tensor, candidates) > _UNRELATED_DISTANCE
+            if tensor.hash in initial or is_redrawn:
+                unrestored[key] = forward
+    return unrestored
+
+
+def unloaded_copy(resume: Resume) -> list[str]:
+    """Return the saved names of a second copy of the model, such as an average, that is not loaded.
+
+    It counts only if it is a module's state, and the resumed job saves it again.
+    """
+    rank = resume.before.rank
+    trained = resume.taken.tensors(Role.OPTIMIZER_PARAMETER)
+    step = rank.steps[min(resume.taken.step, rank.step_count)]
+    owners = {owner for owner, _ in trained}
+    if all(taken.subject in owners for taken in step.of_kind(Kind.TAKE_STATE)):
+        return []
+    restored = set(resume.restored.hashes(Role.OPTIMIZER_PARAMETER).values())
+    for event in resume.after.rank.steps[resume.step].events:
+        restored.update(event.hashes(Role.LOADED).values(), event.hashes(Role.WEIGHT).values())
+    saved_again: dict[TensorKey, int] = {}
+    for save in between(resume.after.rank.of_kind(Kind.SAVE_TENSORS), resume.restored.seq)[:1]:
+        for each in resume.after.rank.steps[save.step].of_kind(Kind.SAVE_TENSORS):
+            saved_again |= each.hashes(Role.SAVED)
+
+    matrices = [tensor for tensor in trained.values() if len(tensor.layout["shape"]) > 1]
+    names = []
+    for save in step.of_kind(Kind.SAVE_TENSORS):
+        for key, tensor in save.tensors(Role.SAVED).items():
+            if tensor.hash in restored or saved_again.get(key, tensor.hash) == tensor.hash:
+                continue
+            if any(_is_copy_of(tensor, weight) for weight in matrices):
+                names.append(tensor.name)
+    return names
+
+
+def _is_copy_of(saved: RecordedTensor, weight: RecordedTensor) -> bool:
+    """Return whether a saved tensor has a weight's name, and is near it without being equal."""
+    if not saved.name.endswith(f".{weight.name}") or saved.layout != weight.layout:
+        return False
+    return saved.hash != weight.hash and _distance(saved, [weight]) < _UNRELATED_DISTANCE
+
+
 def _last_load_seq(resume: Resume) -> int:
     return max(
         (load.seq for load in resume.loads("module") + resume.loads("optimizer")), default=-1
@@ -168,12 +236,12 @@ def _by_name(tensors: Iterable[RecordedTensor]) -> dict[str, list[RecordedTensor
     return by_name
 
 
-def _initial_hashes(resume: Resume) -> set[int]:
-    """Return the hashes of all weights before the first update of the earlier training."""
+def _initial_hashes(resume: Resume, role: Role = Role.WEIGHT) -> set[int]:
+    """Return the hashes of all weights or buffers before the first update of the old optimizer."""
     first = resume.before.updates[0]
     hashes: set[int] = set()
     for event in between(resume.before.rank.steps[first.step].events, before=first.call.last_seq):
-        hashes.update(event.hashes(Role.WEIGHT).values())
+        hashes.update(event.hashes(role).values())
     return hashes
 
 

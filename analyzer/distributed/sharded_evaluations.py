@@ -1,5 +1,6 @@
-"""Finds evaluations in which each rank sees only its own part of the data, and tells no other."""
+"""Finds a rank's evaluations, their data, and what it does before it shares their results."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import MAX_METRIC_ELEMENTS
@@ -20,8 +21,12 @@ class Validation(NamedTuple):
 
     forwards: list[ForwardEvent]
     loader_pass: LoaderPass | None
-    aftermath: list[Event]  # up to the next training forward pass, or a combining collective
-    is_combined: bool  # whether such a collective came
+    aftermath: list[Event]  # from the first of them to the next training forward pass
+
+    @property
+    def before_reduction(self) -> list[Event]:
+        """The part of the aftermath in which a rank knows only its own result."""
+        return list(takewhile(lambda event: not _may_combine_a_metric(event), self.aftermath))
 
     @property
     def step(self) -> int:
@@ -54,13 +59,8 @@ def validations(rank: Rank) -> list[Validation]:
                 forwards.append(forward)
         if not forwards:
             continue
-        aftermath = []
-        is_combined = False
-        for event in events:
-            is_combined = is_combined or _may_combine_a_metric(event, forwards[0])
-            if event.seq > forwards[0].seq and not is_combined:
-                aftermath.append(event)
-        found.append(Validation(forwards, passes.get(step.number), aftermath, is_combined))
+        aftermath = list(between(events, forwards[0].seq))
+        found.append(Validation(forwards, passes.get(step.number), aftermath))
         if len(found) == _MAX_EVALUATIONS:
             break
     return found
@@ -77,11 +77,9 @@ def _end_of(events: list[Event]) -> int:
     return events[-1].seq + 1 if events else 0
 
 
-def _may_combine_a_metric(event: Event, first_forward: Event) -> bool:
+def _may_combine_a_metric(event: Event) -> bool:
     if event.kind != Kind.COLLECTIVE or event.subject not in _COMBINING:
         return False
     is_small: bool = event.details.get("elements", 0) <= MAX_METRIC_ELEMENTS
-    if event.seq < first_forward.seq:
-        return is_small  # the program may go by the training loss
     # Inside a forward pass, FSDP gathers its weights.
     return is_small or not event.inside(Kind.FORWARD)

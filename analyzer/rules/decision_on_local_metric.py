@@ -15,6 +15,7 @@ from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site
+from ranktrace._tracer.format.locations import Location
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Ranks that evaluate the same data in another order or on other devices agree within this.
@@ -49,7 +50,10 @@ class _Evaluations(NamedTuple):
 
     fixed_data: int | None  # a hash of the inputs, if they are the same each time
     has_distributed_sampler: bool
-    choice: _Choice | None
+    sites: Sequence[Site] = ()
+    choice: _Choice | None = None
+    # For each line that keeps the weights after the first evaluation, all steps in which it does.
+    kept: tuple[tuple[Site, tuple[int, ...]], ...] = ()
 
 
 @rule(
@@ -66,7 +70,7 @@ def check(run: Run) -> Iterator[Fault]:
 
     For Lightning's callbacks and ReduceLROnPlateau the values are compared. In a loop of your own,
     the sign is a save or a broadcast flag that follows some evaluations of a shard and not others,
-    with no reduction before it.
+    with no reduction before it, or ranks that keep their weights after different evaluations.
 
     **Why it matters.** The model that is kept is the best on a fraction of the validation set, and
     ranks that decide differently hang or drift apart.
@@ -82,7 +86,7 @@ def check(run: Run) -> Iterator[Fault]:
     `hyperparameters-differ` reports the scheduler.
     """
     for ranks in data_parallel_groups(run):
-        if fault := _metrics_differ(ranks) or _choice_on_a_shard(ranks):
+        if fault := _metrics_differ(ranks) or _choices_differ(ranks) or _choice_on_a_shard(ranks):
             yield fault
 
 
@@ -127,6 +131,28 @@ def _metrics(rank: Rank) -> list[_Metric]:
     return metrics
 
 
+def _choices_differ(ranks: Sequence[Rank]) -> Fault | None:
+    """Find ranks that each keep the best weights, and do so after different evaluations."""
+    first, *others = ranks
+    for rank in others:
+        theirs = dict(_evaluations(rank).kept)
+        for line, steps in _evaluations(first).kept:
+            if disputed := set(steps) ^ set(theirs.get(line, steps)):
+                step = min(disputed)
+                if step > min(first.step_count, rank.step_count):
+                    continue  # one rank's trace ends earlier
+                keeps, other = (first, rank) if step in steps else (rank, first)
+                return Fault(
+                    step=step,
+                    ranks=[each.number for each in ranks],
+                    message=f"After this evaluation rank {keeps.number} keeps the weights and rank "
+                    f"{other.number} does not, so each decides by a metric of its own.",
+                    sites=[line, *_evaluations(first).sites],
+                    remedy=_REMEDY,
+                )
+    return None
+
+
 def _choice_on_a_shard(ranks: Sequence[Rank]) -> Fault | None:
     evaluations = {rank.number: _evaluations(rank) for rank in ranks}
     datasets = {each.fixed_data for each in evaluations.values()} - {None}
@@ -138,7 +164,7 @@ def _choice_on_a_shard(ranks: Sequence[Rank]) -> Fault | None:
                 ranks=list(evaluations),
                 message=f"Rank {number} {each.choice.what}. It evaluates only its own part of the "
                 "data, and no reduction comes in between.",
-                sites=each.choice.sites,
+                sites=[*each.choice.sites, *each.sites],
                 remedy=_REMEDY,
             )
     return None
@@ -152,21 +178,34 @@ def _evaluations(rank: Rank) -> _Evaluations:
         by_line.setdefault(validation.forwards[0].stack, []).append(validation)
     series = max(by_line.values(), key=len, default=[])
     if len(series) < 2:
-        return _Evaluations(None, False, None)
+        return _Evaluations(None, has_distributed_sampler=False)
     # The last one may include a test.
     inputs = {validation.data for validation in series[: max(2, len(series) - 1)]}
     return _Evaluations(
         fixed_data=inputs.pop() if len(inputs) == 1 else None,
         has_distributed_sampler=series[0].has_distributed_sampler,
+        sites=_evaluation_sites(series[0]),
         choice=_irregular_save(rank, series) or _broadcast_stop(rank, series),
+        kept=tuple(_steps_of_copies(series)),
     )
+
+
+def _steps_of_copies(series: Sequence[Validation]) -> Iterator[tuple[Site, tuple[int, ...]]]:
+    steps: dict[tuple[Location, ...], list[int]] = {}
+    for validation in series:
+        for event in validation.aftermath:
+            if event.kind == Kind.TAKE_STATE and event.stack:
+                steps.setdefault(event.stack, []).append(event.step)
+    for stack, numbers in steps.items():
+        if numbers[0] == series[0].step:
+            yield Site(stack[0]), tuple(numbers)
 
 
 def _irregular_save(rank: Rank, series: Sequence[Validation]) -> _Choice | None:
     """Find a line that saves or copies the weights after some evaluations, at no fixed interval."""
     saves_by_line: dict[object, dict[int, Event]] = {}
     for index, validation in enumerate(series):
-        for event in validation.aftermath:
+        for event in validation.before_reduction:
             if event.kind in (Kind.SAVE_TENSORS, Kind.TAKE_STATE):
                 saves_by_line.setdefault(event.stack, {}).setdefault(index, event)
     for stack, saves in saves_by_line.items():
@@ -177,7 +216,7 @@ def _irregular_save(rank: Rank, series: Sequence[Validation]) -> _Choice | None:
             continue  # it also saves at other times, so it follows the step or the clock
         if not _is_regular(list(saves), len(series)):
             what = f"keeps the weights after {len(saves)} of {len(series)} evaluations"
-            return _Choice(first.step, what, site(first) + _evaluation_sites(series[0]))
+            return _Choice(first.step, what, site(first))
     return None
 
 
@@ -214,13 +253,13 @@ def _broadcast_stop(rank: Rank, series: Sequence[Validation]) -> _Choice | None:
         return None
     if flags[-1] == flags[-2] or any(a != b for a, b in pairwise(flags[:-1])):
         return None
-    sites = site(last_broadcast) + _evaluation_sites(series[0])
-    return _Choice(series[-1].step, "tells the others to stop after an evaluation", sites)
+    what = "tells the others to stop after an evaluation"
+    return _Choice(series[-1].step, what, site(last_broadcast))
 
 
 def _broadcasts(validation: Validation) -> Iterator[Event]:
     """Yield the broadcasts after an evaluation, without those of DDP's buffers."""
-    for event in validation.aftermath:
+    for event in validation.before_reduction:
         is_broadcast = event.kind == Kind.COLLECTIVE and event.subject == "broadcast"
         if is_broadcast and not event.inside(Kind.FORWARD):
             yield event

@@ -10,6 +10,8 @@ from ranktrace._analyzer.compare.resumed_state import (
     changed_parameters,
     state_sources,
     taken_on,
+    unloaded_copy,
+    unrestored_buffers,
     unrestored_companions,
     weights_at_checkpoint,
 )
@@ -49,7 +51,7 @@ def check(run: Run) -> Iterator[Fault]:
     earlier attempt, at which that state was taken.
 
     **Why it matters.** Shapes match, so nothing fails. But every rank has rank 0's shard, Adam's
-    moments belong to other parameters, or a part of the model starts again.
+    moments belong to other parameters, or a layer, a buffer or an average starts again.
 
     ```python
     state = torch.load("rank0.pt")  # on every rank
@@ -68,7 +70,10 @@ def check(run: Run) -> Iterator[Fault]:
 def _judge(resume: Resume) -> Fault | None:
     if not resume.has_same_world_size and _is_sharded(resume):
         return None
-    return _wrong_weights(resume) or _wrong_optimizer_state(resume) or _wrong_companion(resume)
+    for find in (_wrong_weights, _wrong_optimizer_state, _wrong_untrained_state, _lost_average):
+        if fault := find(resume):
+            return fault
+    return None
 
 
 def _is_sharded(resume: Resume) -> bool:
@@ -175,8 +180,8 @@ def _has_saved_its_own_state(resume: Resume) -> bool:
     return False
 
 
-def _wrong_companion(resume: Resume) -> Fault | None:
-    unrestored = unrestored_companions(resume)
+def _wrong_untrained_state(resume: Resume) -> Fault | None:
+    unrestored = unrestored_companions(resume) or unrestored_buffers(resume)
     if not unrestored:
         return None
     keys = list(unrestored)
@@ -188,7 +193,21 @@ def _wrong_companion(resume: Resume) -> Fault | None:
     models = [each for each in resume.after.rank.of_kind(Kind.MODEL) if each.subject == owner]
     sites = site(resume.last_load("module")) + site(resume.taken, "takes the state")
     sites += site(models[0] if models else unrestored[keys[0]], "is not restored")
-    return _fault(resume, keys, message, sites, "Save and load these weights too.")
+    return _fault(resume, keys, message, sites, "Save and load these tensors too.")
+
+
+def _lost_average(resume: Resume) -> Fault | None:
+    names = unloaded_copy(resume)
+    if not names:
+        return None
+    message = (
+        f"The checkpoint of {resume.origin} has a second copy of the weights, with "
+        f"{some_of(names)}. It is not loaded, although the resumed job keeps such a copy too."
+    )
+    sites = site(resume.last_load("module")) + site(resume.last_load("optimizer"))
+    keys = [("", name) for name in names]
+    remedy = "Load the average's state too, or it begins again."
+    return _fault(resume, keys, message, sites + site(resume.file_load), remedy)
 
 
 def _fault(

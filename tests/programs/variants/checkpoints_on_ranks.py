@@ -209,6 +209,18 @@ def best_copy_goes_by_a_slice():
             kept = [loss, copy.deepcopy(model.state_dict())]  # culprit
 
 
+@faulty("decision-on-local-metric", step=4)
+def result_of_the_reduction_is_not_used():
+    model, optimizer = replicated()
+    kept = []
+    for epoch, loss in enumerate(epochs(model, optimizer, validation_loader(sharded=True))):
+        local = loss + 5 * dist.get_rank() * (epoch == 1)
+        dist.all_reduce(torch.tensor(local))
+        if not kept or local < kept[0]:
+            kept = [local, copy.deepcopy(model.state_dict())]  # culprit
+    model.load_state_dict(kept[1])
+
+
 def stop_early(**options):
     model, optimizer = replicated()
     best = float("inf")

@@ -115,6 +115,68 @@ def random_target_network_is_made_anew():
     against_a_target(*resumed(states(model, optimizer)), network())
 
 
+class Centred(nn.Linear):
+    """Keeps the mean of its inputs, and its last output for the next call."""
+
+    def __init__(self, *, saves_mean):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4), persistent=saves_mean)
+        self.register_buffer("carried", torch.zeros(8, 4), persistent=False)
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.1)
+        y = super().forward(x - self.mean + self.carried)
+        self.carried = y.detach()
+        return y
+
+
+def resume_centred(**options):
+    saved = None
+    for _ in range(2):
+        model = Centred(**options)
+        optimizer = torch.optim.Adam(model.parameters())
+        if saved:
+            model.load_state_dict(saved[0])  # culprit
+            optimizer.load_state_dict(saved[1])
+        train(model, optimizer, noise(3))
+        saved = states(model, optimizer)
+
+
+@faulty("resume-with-wrong-state", step=3)
+def running_mean_is_not_in_the_state():
+    resume_centred(saves_mean=False)
+
+
+@correct("resume-with-wrong-state")
+def only_the_carried_state_begins_again():
+    resume_centred(saves_mean=True)
+
+
+def resume_averaged(*, loads_average):
+    saved = None
+    for _ in range(2):
+        model, optimizer = resumed(saved) if saved else job()
+        average = copy.deepcopy(model).requires_grad_(False)
+        if saved and loads_average:
+            average.load_state_dict(saved[2])
+        for batch in noise(3):
+            train(model, optimizer, [batch])
+            for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+                ours.lerp_(theirs.detach(), 0.2)
+        torch.save(states(model, optimizer, average), "averaged.pt")
+        saved = torch.load("averaged.pt")
+
+
+@faulty("resume-with-wrong-state", step=3)
+def average_is_saved_and_not_loaded():
+    resume_averaged(loads_average=False)
+
+
+@correct("resume-with-wrong-state")
+def average_is_loaded():
+    resume_averaged(loads_average=True)
+
+
 @correct("resume-with-wrong-state")
 def target_network_is_copied_from_the_model():
     model, optimizer = job()
