@@ -101,7 +101,7 @@ class DatasetDetails(_WithClass):
     """A dataset, whether or not it is ever read."""
 
     number: Annotated[int, "As `dataset_number` of a pass"]
-    length: Annotated[int | None, "Its length, if it has one"]
+    length: Annotated[int | None, "The length that its attributes suggest"]
     parts: Annotated[list[int], "The numbers of the datasets that it wraps, at any depth"]
 
 
