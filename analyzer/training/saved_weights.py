@@ -35,6 +35,7 @@ class TrainedParameter(NamedTuple):
     since: int  # the sequence number of the first update that changed it
     tensor: RecordedTensor  # as that update left it
     initial_hash: int | None  # None if it is in no model, and so was not read before
+    may_be_clone: bool  # its model appeared after another had been trained
 
 
 @dataclass
@@ -102,7 +103,9 @@ def _attribute(
         parameter = result.trained[key]
         is_namesake = _shape(tensor) == _shape(parameter.tensor) and _is_named_like(tensor, key)
         if tensor.hash == parameter.initial_hash:
-            if parameter.since < save.seq and (is_namesake or not _is_constant(tensor)):
+            # A clone's initial values are its original's, as when a meta-learned model is adapted.
+            is_own = not parameter.may_be_clone or (save.link and save.link.subject == key[0])
+            if is_own and parameter.since < save.seq and (is_namesake or not _is_constant(tensor)):
                 result.initial[key] = save
         elif is_namesake or known.has_norm(key, tensor.norm):
             result.versions[key] = save
@@ -197,10 +200,12 @@ def _trained_parameters(rank: Rank) -> dict[TensorKey, TrainedParameter]:
         for event in between(rank.steps[update.step].events, before=update.call.last_seq):
             initial |= event.hashes(Role.WEIGHT)
         optimizer = update.inner_steps[0].subject
+        later_models = between(rank.of_kind(Kind.MODEL), after=rank.updates[0].call.last_seq)
+        clones = {model.subject for model in later_models}
         for key, tensor in update.outermost_step.tensors(Role.UPDATED_WEIGHT).items():
             if key in new:
                 trained[key] = TrainedParameter(
-                    optimizer, update.call.seq, tensor, initial.get(key)
+                    optimizer, update.call.seq, tensor, initial.get(key), key[0] in clones
                 )
     return trained
 
