@@ -94,7 +94,8 @@ class SavedObserver:
                 self._saved.obstacles.append(f"{what} could not be copied ({cause})")
 
     def _note_new_models(self) -> None:
-        if self._trained.has_new_models():
+        # `torch.jit.trace` would record the reading of the weights, and then fail its own check.
+        if self._trained.has_new_models() and not is_tracing():
             with self._failure_noted("a model's first weights"):
                 self._trained.note_first_weights()
 
