@@ -1,18 +1,24 @@
 """Records passes over a DataLoader, the settings of its sampler, and each batch as it leaves."""
 
 import contextlib
-import itertools
 import math
 import numbers
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    TensorDataset,
+)
 
 from ranktrace._tracer.format.event_details import BatchOutcome, LoaderPassDetails, SamplerDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role, loader_key
@@ -23,8 +29,17 @@ from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept, remember_origins
 from ranktrace._tracer.runtime.process.signals import handlers_deferred
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples.budget import SampleBudget
+from ranktrace._tracer.runtime.samples.dataset_writes import DatasetWrites, WatchedBatch
+from ranktrace._tracer.runtime.samples.datasets import (
+    DatasetCatalog,
+    IndexedDataset,
+    can_be_tracked,
+)
+from ranktrace._tracer.runtime.samples.loaded_samples import record_stored_samples
 from ranktrace._tracer.runtime.snapshots.rng_marks import MarkedPass
 from ranktrace._tracer.runtime.spans import Span
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.torch_private.tensors import operators_unobserved
 from ranktrace._tracer.torch_private.training import (
     LOADER_ITERATOR,
@@ -54,7 +69,8 @@ _SAMPLER_SETTINGS: Final = (
 def install(recorder: Recorder) -> None:
     """Observe the iterator that every DataLoader uses, with or without workers."""
     probe = _LoaderProbe(recorder)
-    remember_origins(recorder, DataLoader, DistributedSampler)
+    remember_origins(recorder, DataLoader, DistributedSampler, Subset, TensorDataset)
+    intercept(recorder, DataLoader, "__init__", probe.construct)
     intercept(recorder, LOADER_ITERATOR, "__init__", probe.start_pass)
     intercept(recorder, LOADER_ITERATOR, RESTART_PASS, probe.restart_pass)
     intercept(recorder, LOADER_ITERATOR, NEXT_INDEX, probe.next_index, commit=False)
@@ -68,14 +84,29 @@ class _OpenPass:
     marked: MarkedPass | None = None
     batches: int = 0  # so far
     pending_indices: deque[Any] = field(default_factory=deque)  # of the batches being fetched
+    key: str = ""  # see `loader_key`
+    dataset: IndexedDataset | None = None  # None unless it is read by index
+    # What identifies the dataset from pass to pass: itself, or the loader of a list or a tensor.
+    dataset_owner: object = None
+    loading: WatchedBatch | None = None  # the batch that is being loaded in this process
+    in_use: WatchedBatch | None = None  # the last batch, if it holds views of the dataset
+
+    def end_search(self) -> None:
+        if self.loading:
+            self.loading.end_search()
 
 
 class _LoaderProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._passes: IdentityMap[object, _OpenPass] = IdentityMap()  # by iterator
-        self._dataset_numbers: IdentityMap[object, int] = IdentityMap()
-        self._next_number = itertools.count(1)
+        self._datasets = DatasetCatalog(recorder)
+        self._budget = SampleBudget(recorder)
+        self._writes = DatasetWrites(recorder)
+
+    def construct(self, loader: object, /, *_args: Any, **_kwargs: Any) -> Observation:
+        yield
+        self._datasets.introduce_those_in_reach(_attribute(loader, "dataset"))
 
     def start_pass(self, iterator: object, /, loader: object) -> Observation:
         """`loader` need not be a DataLoader: torch's iterator also takes others, like fastai's."""
@@ -87,8 +118,14 @@ class _LoaderProbe:
         candidates = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
         generators = [each for each in candidates if isinstance(each, torch.Generator)]
         marked = recorder.marks.begin_pass(loader_key(details), generators, iterator, sampler)
-        self._passes[iterator] = _OpenPass(label, sampler is not None, marked)
-        details["dataset_number"] = self._number_of(_attribute(loader, "dataset"))
+        current = _OpenPass(label, sampler is not None, marked, key=loader_key(details))
+        self._passes[iterator] = current
+        dataset = _attribute(loader, "dataset")
+        details["dataset_number"] = self._datasets.number_of(dataset)
+        if details["length"]:
+            current.dataset = IndexedDataset(dataset, details["length"])
+        if details["length"] and not details["workers"]:  # which change only their own copies
+            current.dataset_owner = dataset if can_be_tracked(dataset) else loader
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_time((Kind.SAMPLER, label)):
             sampler_details: SamplerDetails = {"class": details["sampler"]}
@@ -105,8 +142,15 @@ class _LoaderProbe:
 
     def next_index(self, iterator: object, /) -> Observation:
         indices = yield
-        if current := self._passes.get(iterator):
-            current.pending_indices.append(indices)
+        current = self._passes.get(iterator)
+        if current is None:
+            return
+        current.pending_indices.append(indices)
+        owner = current.dataset_owner
+        if current.dataset and owner is not None and self._writes.is_watching(owner):
+            listed = _as_numbers(indices)
+            if listed:
+                current.loading = self._writes.before_loading(owner, current.dataset, listed)
 
     def next_batch(self, iterator: object, /) -> Observation:
         recorder, thread = self._recorder, self._recorder.thread
@@ -114,6 +158,10 @@ class _LoaderProbe:
         if current.marked and not current.batches:
             recorder.marks.visit(current.marked, "first")
         recorder.expect_batch_or_forward()
+        if current.dataset and current.in_use:
+            self._writes.after_use(current.loader, current.dataset, current.in_use)
+        current.loading = None
+        current.in_use = None
         with recorder.span(Kind.BATCH, current.loader) as span:
             recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().fingerprints)
             was_in_loader = thread.in_loader
@@ -124,39 +172,67 @@ class _LoaderProbe:
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
-            read_contents(recorder, span, Role.BATCH, batch)
+                current.end_search()
+            tensors = read_contents(recorder, span, Role.BATCH, batch)
             recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().fingerprints)
             if current.pending_indices:
                 indices = current.pending_indices.popleft()
                 if current.has_sampler:
                     with_indices = current.batches < _BATCHES_WITH_INDICES
                     span.outcome |= _index_facts(indices, with_indices)
+                self._read_dataset(current, span, indices, tensors)
             current.batches += 1
 
-    def _number_of(self, dataset: object) -> int | None:
-        """Number a dataset, which tells two loaders of one dataset from loaders of similar ones."""
-        # A list cannot be referenced weakly, and a tensor that is cannot be swapped.
-        if isinstance(dataset, torch.Tensor) or not type(dataset).__weakrefoffset__:
-            return None
-        if self._dataset_numbers.get(dataset) is None:
-            self._dataset_numbers[dataset] = next(self._next_number)
-        return self._dataset_numbers.get(dataset)
+    def _read_dataset(
+        self, current: _OpenPass, span: Span[BatchOutcome], indices: Any, batch: list[NamedTensor]
+    ) -> None:
+        """Record what the dataset stores for a batch, and whether loading has changed that."""
+        dataset = current.dataset
+        if dataset is None:
+            return
+        if current.loading:
+            has_views = self._writes.after_loading(current.loader, dataset, current.loading, batch)
+            if has_views:
+                current.in_use = current.loading
+        place = (span.stack, current.key)
+        allowance = self._budget.allowance(place)
+        if allowance:
+            listed = _as_numbers(indices)
+            self._budget.spend(place, min(len(listed), allowance))
+            if listed:
+                record_stored_samples(self._recorder, dataset, listed, allowance, batch)
 
 
 def _index_facts(indices: Any, with_indices: bool) -> BatchOutcome:
     """Describe what a sampler gave: a list, tuple, array or tensor of indices, or just one."""
+    facts: BatchOutcome = {}
+    listed = _as_list(indices)
+    if listed is None:
+        return facts
+    if not isinstance(indices, numbers.Integral):
+        facts["samples"] = len(listed)
+    if with_indices and len(listed) <= _MAX_INDICES and _are_whole_numbers(listed):
+        facts["indices"] = [int(index) for index in listed]
+    return facts
+
+
+def _as_list(indices: Any) -> Sequence[Any] | None:
     if isinstance(indices, numbers.Integral):
-        return {"indices": [int(indices)]} if with_indices else {}
+        return [indices]
     if type(indices) is np.ndarray or (type(indices) is torch.Tensor and indices.is_cpu):
         with operators_unobserved():
             indices = indices.tolist()
-    if not isinstance(indices, list | tuple):
-        return {}
-    facts: BatchOutcome = {"samples": len(indices)}
-    is_wanted = with_indices and len(indices) <= _MAX_INDICES
-    if is_wanted and all(isinstance(index, numbers.Integral) for index in indices):
-        facts["indices"] = [int(index) for index in indices]
-    return facts
+    return indices if isinstance(indices, list | tuple) else None
+
+
+def _as_numbers(indices: Any) -> list[int]:
+    """Return what a sampler gave, or nothing if its keys are not whole numbers."""
+    listed = _as_list(indices) or []
+    return [int(index) for index in listed] if _are_whole_numbers(listed) else []
+
+
+def _are_whole_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, numbers.Integral) for value in values)
 
 
 @contextlib.contextmanager
@@ -222,6 +298,8 @@ def _loader_facts(loader: object, sampler: object) -> LoaderPassDetails:
         "sampler": type(sampler).__name__,
         "sampler_length": _unless_it_fails(len, sampler) if is_torch_sampler else None,
     }
+    if _attribute(loader, "persistent_workers") is True:
+        details["persistent"] = True
     attributes = attributes_of(sampler)
     for name in _SAMPLER_SETTINGS:
         if type(attributes.get(name)) in (int, bool):

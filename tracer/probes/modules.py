@@ -31,6 +31,7 @@ from ranktrace._tracer.runtime.models.train_modes import TrainModes
 from ranktrace._tracer.runtime.models.weights import read_changed_weights
 from ranktrace._tracer.runtime.patching import Observation, observed
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.samples.model_inputs import InputSamples
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces, tensors_in
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
@@ -83,6 +84,7 @@ class _ForwardProbe:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._modes = TrainModes(recorder.catalog)
+        self._samples = InputSamples(recorder)
         # By module: how often it drew random numbers in eval mode.
         self._draws_in_eval: IdentityMap[Module, int] = IdentityMap()
         # By module: whether it drew in train mode although no dropout layer was active.
@@ -111,7 +113,9 @@ class _ForwardProbe:
                     yield from self._watch_recomputation(span)
                     return
                 before = self._read_generators(span, Role.RNG_BEFORE)
-                self._read_before(span, models, {**dict(enumerate(args)), **kwargs})
+                inputs = self._read_before(span, models, {**dict(enumerate(args)), **kwargs})
+                if model:
+                    self._samples.record(span, details, inputs)
                 if details["training"] or details["switched"]:
                     output = yield from self._watch_train_mode(module, any(details["dropout"]))
                 else:
@@ -130,7 +134,8 @@ class _ForwardProbe:
 
     def _read_before(
         self, span: Span[ForwardOutcome], models: list[TrackedModel], arguments: dict[Any, Any]
-    ) -> None:
+    ) -> list[NamedTensor]:
+        """Read the weights and the arguments, and return the tensors among the arguments."""
         recorder = self._recorder
         grad = torch.is_grad_enabled()
         for model in models:
@@ -142,6 +147,7 @@ class _ForwardProbe:
         if models and grad and recorder.step < _DETAILED_STEPS and forwards <= _DETAILED_FORWARDS:
             span.read(Role.SAMPLE, _samples_of(inputs))
             recorder.thread.called = {}
+        return inputs
 
     def _read_after(self, span: Span[ForwardOutcome], output: Any) -> None:
         recorder = self._recorder
