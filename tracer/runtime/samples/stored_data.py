@@ -104,7 +104,7 @@ def _sort_in(data: StoredData, name: str, value: Any, length: int) -> None:
 
 def _is_other_column(value: Any, length: int) -> bool:
     if type(value) is np.ndarray:  # of strings or objects
-        return value.shape[:1] == (length,)
+        return value.ndim > 0 and len(value) == length
     if type(value) is dict:
         return type(next(iter(value), None)) is int
     return type(value) in (list, tuple) and len(value) == length
