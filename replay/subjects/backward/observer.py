@@ -16,6 +16,7 @@ from ranktrace._replay.subjects.backward.tape import Value, Weight
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.backward.torch_private import (
     GRAD_TRANSFORM,
+    RUN_ENGINE,
     TRANSFORMS_MODULE,
     are_transforms_active,
     differentiated_arguments,
@@ -50,7 +51,6 @@ class _BackwardObserver:
         self._is_in_transform = False
         intercept(recorder, Optimizer, "add_param_group", self._note_optimizer, commit=False)
         intercept(recorder, torch.autograd, "backward", self._backward, commit=False)
-        intercept(recorder, torch.autograd, "grad", self._grad, commit=False)
         recorder.hooks.before_batch_or_forward.append(self._switch_mode)
 
     def begin(self) -> None:
@@ -62,6 +62,7 @@ class _BackwardObserver:
         self._mode.attach(tape)
         self._probes.install_for_step()
         intercept(self._recorder, TRANSFORMS_MODULE, GRAD_TRANSFORM, self._transform, commit=False)
+        intercept(self._recorder, torch.autograd, RUN_ENGINE, self._run_engine, commit=False)
         keep_formulas(self._mode)
         self._switch_mode()
 
@@ -90,35 +91,42 @@ class _BackwardObserver:
         grad_variables: Any = None,
         inputs: Any = None,
     ) -> Observation:
-        yield from self._observe_pass(tensors, grad_tensors, inputs)
+        leaves = tensors_among(inputs.values() if isinstance(inputs, dict) else [inputs])
+        yield from self._observe_pass(tensors, grad_tensors, leaves)
 
-    def _grad(
+    def _run_engine(
         self,
         outputs: Any,
+        seeds: Any,
+        _retain_graph: bool,
+        create_graph: bool,
         inputs: Any,
-        grad_outputs: Any = None,
-        retain_graph: Any = None,
-        create_graph: bool = False,
+        /,
         *_args: Any,
+        accumulate_grad: bool,
         **_kwargs: Any,
     ) -> Observation:
-        """With `create_graph` the gradient is a part of a later loss, so its ops are taped."""
+        """Observe `autograd.grad`, under whatever name the program has imported it.
+
+        With `create_graph` the gradient is a part of a later loss, so its ops are taped.
+        """
+        if accumulate_grad:
+            return
         if are_transforms_active():
             self._reason = "torch.func computes the gradients, and not as `grad` of several weights"
         elif not create_graph or inside_autograd_engine():
-            yield from self._observe_pass(outputs, grad_outputs, inputs)
+            yield from self._observe_pass(outputs, seeds, tensors_among(inputs))
 
-    def _observe_pass(self, roots: Any, seeds: Any, inputs: Any) -> Observation:
+    def _observe_pass(self, roots: Any, seeds: Any, leaves: list[torch.Tensor]) -> Observation:
         tape = self._mode.tape_of_thread()
         if tape is None or tape.functions.is_inside:
             return
         if tape.is_in_backward or inside_autograd_engine():
             tape.watcher.note_nested_backward()
             return
-        leaves = tensors_among(inputs.values() if isinstance(inputs, dict) else [inputs])
-        backward = tape.guard(self._assemble, tape, roots, seeds, leaves)
-        if backward is not None and leaves and not backward.real.asked_for:
-            backward = None  # only an input gets a gradient, as for an adversarial example
+        # Otherwise only an input gets a gradient, as for an adversarial example.
+        trains = not leaves or any(map(tape.taper.reader.is_weight, leaves))
+        backward = tape.guard(self._assemble, tape, roots, seeds, leaves) if trains else None
         if backward is not None:
             tape.guard(tape.watcher.begin, backward.real)
         tape.is_in_backward = True
@@ -127,8 +135,9 @@ class _BackwardObserver:
         finally:
             tape.is_in_backward = False
             tape.watcher.end()
-        tape.expect_update(backward.real.asked_for if backward else [])
-        self._hand_over(tape, backward)
+        if trains:
+            self._hand_over(tape, backward)
+            tape.end_pass(backward.real.asked_for if backward else None)
 
     def _transform(
         self, _function: Any, argnums: Any, has_aux: bool, args: Any, _kwargs: Any

@@ -126,8 +126,9 @@ def overwritten_tensor(backward: TapedBackward, wrong: list[Weight]) -> Overwrit
             outputs = op.call(arguments)
         inputs = [(op.arguments[name], tensor) for name, tensor in arguments.items()]
         for read, tensor in (*inputs, *zip(op.outputs, outputs, strict=False)):
-            is_overwritten = isinstance(read, Read) and read.value.overwritten_at is not None
-            if is_overwritten and tensor is not None and storage_key(tensor) in saved_keys:
+            if not isinstance(read, Read) or read.value.overwritten_at is None:
+                continue
+            if tensor is not None and storage_key(tensor) in saved_keys:
                 is_edit = read.value.producer is op and _is_edited(backward, read.value)
                 found.append(OverwrittenTensor(op, read.value, is_edit))
         return outputs

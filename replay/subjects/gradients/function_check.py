@@ -165,7 +165,7 @@ class _CallJudge:
         for position, read in self._flowing.items():
             if read.value is value and position in self._returned:
                 view = read.of(flat)
-                view.backward(self._returned[position].to(view.dtype))  # type: ignore[no-untyped-call]
+                view.backward(self._returned[position].to(view.dtype))
         return torch.zeros_like(flat) if flat.grad is None else flat.grad
 
     def _raise_if_deliberate(self, position: int, read: Read) -> None:

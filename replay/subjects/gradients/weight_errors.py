@@ -36,7 +36,7 @@ def weights_behind(values: Iterable[Value]) -> list[Weight]:
     """Return the trained weights to which autograd flows from these values."""
     pending = list(values)
     seen = set(pending)
-    found = {}
+    found: dict[Weight, None] = {}
     while pending:
         value = pending.pop()
         if value.weight is not None and value.weight.is_trained:

@@ -71,6 +71,8 @@ def _loss_of(
     tape: StepTape, roots: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor | None]
 ) -> tuple[Read, torch.Tensor, torch.Tensor]:
     """Return the loss's read, a copy of the loss, and the gradient that the pass begins with."""
+    if not roots:
+        raise CannotRun("the backward pass begins at an edge of the graph, and not at a tensor")
     reads, copies, factors = [], [], []
     for position, root in enumerate(roots):
         read, local = tape.taper.reader.describe(root), inner_tensors(root)[0]

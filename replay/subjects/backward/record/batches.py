@@ -19,6 +19,7 @@ from ranktrace._tracer.runtime.process.stacks import current_stack
 # Trainer fetches all micro-batches of a step at once. The latest two are kept whatever their size.
 _MAX_BATCHES = 130
 _MAX_BYTES = 1 << 28
+_MAX_TENSORS = 256  # each that comes from a worker holds a file descriptor
 _MIN_BATCHES = 2
 
 
@@ -50,9 +51,8 @@ class RecentBatches:
         self._held.append(held)
         if taper is not None:
             _put_on_tape(held, taper)
-        total = sum(each.nbytes for held in self._held for each in held.batch.tensors.values())
-        while total > _MAX_BYTES and len(self._held) > _MIN_BATCHES:
-            total -= sum(each.nbytes for each in self._held.popleft().batch.tensors.values())
+        while len(self._held) > _MIN_BATCHES and self._holds_too_much():
+            self._held.popleft()
 
     def put_on_tape(self, taper: Taper) -> None:
         """Make values of the batches that were fetched before the step."""
@@ -79,6 +79,10 @@ class RecentBatches:
             for read in batch.reads.values():
                 read.value.is_batch = True
         return found
+
+    def _holds_too_much(self) -> bool:
+        tensors = [tensor for held in self._held for tensor in held.batch.tensors.values()]
+        return len(tensors) > _MAX_TENSORS or sum(each.nbytes for each in tensors) > _MAX_BYTES
 
     def _size_of(self, tensors: dict[str, torch.Tensor]) -> int | None:
         leading = {size for tensor in tensors.values() for size in tensor.shape[:2]}

@@ -124,7 +124,7 @@ class ForwardProbes:
 
     def _watch_gradient_hooks(self) -> None:
         """A weight's hooks need no watching, since its gradient is read before them."""
-        register_hook = torch.Tensor.register_hook
+        register_hook: Callable[..., Any] = torch.Tensor.register_hook
 
         @functools.wraps(register_hook)
         def register_watched_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:

@@ -42,6 +42,10 @@ class TensorReader:
         self._storages.store(inner[0], region, has_arrived=False)
         return self._as_read(inner[0], tensor, region)
 
+    def is_weight(self, leaf: torch.Tensor) -> bool:
+        """Return whether a leaf has been read as a weight."""
+        return (id(leaf), 0) in self._weights
+
     def add_weight(self, tensor: torch.Tensor, leaf: torch.Tensor) -> Region:
         """Begin a value for the weight that a tensor lies in."""
         whole, part = inner_tensors(leaf)[0], None

@@ -59,6 +59,8 @@ class StepTape:
         self.is_updating = False
         self._recorder = recorder
         self._awaiting_update: set[Weight] = set()
+        self._lengths_after_pass = [0, 0, 0]  # of the lists of calls and of checkpointed ops
+        self._op_count_after_pass = 0
 
     def guard(self, work: Callable[..., Any], *args: Any) -> Any:
         """Run the tape's own code unseen. If that fails, taping stops and training goes on."""
@@ -79,10 +81,23 @@ class StepTape:
         """Whether ops now go on the tape."""
         return not (self.is_in_backward or self.is_updating or torch.is_inference_mode_enabled())
 
-    def expect_update(self, weights: list[Weight]) -> None:
-        """Note that a backward pass has given these weights gradients."""
+    def end_pass(self, trained: list[Weight] | None) -> None:
+        """Note the end of a backward pass, with the weights that it has trained if it was examined.
+
+        Of any other pass the calls are dropped, so that micro-batches do not pile up.
+        """
         self.is_updating = True
-        self._awaiting_update.update(weights)
+        self._awaiting_update.update(trained or ())
+        for call in self.functions.calls:
+            call.received = call.returned = None
+        lists: tuple[list[Any], ...] = (self.module_calls, self.functions.calls, self.checkpointed)
+        if trained is None:
+            for each, length in zip(lists, self._lengths_after_pass, strict=True):
+                del each[length:]
+            while self.ops and self.ops[-1].number >= self._op_count_after_pass:
+                self.ops.pop()
+        self._lengths_after_pass = list(map(len, lists))
+        self._op_count_after_pass = self.taper.op_count
 
     def begin_op(
         self, operator: Any, schema: OperatorSchema, given: dict[str, Any]
