@@ -47,8 +47,16 @@ def own_parameters(rank: Rank, other: Rank, step: int) -> dict[TensorKey, Record
 
     Replicas that are averaged now and then have none, and neither have separate trainings.
     """
+    count = len(differing_weights(rank, other, step))
+    if not count or not _train_one_model(rank, other, step, count):
+        return {}
+    return unshared_weights(rank, other, step)
+
+
+def unshared_weights(rank: Rank, other: Rank, step: int) -> dict[TensorKey, RecordedTensor]:
+    """Return the trained weights that `other` lacks after a step, and has not lately had either."""
     differing = differing_weights(rank, other, step)
-    if not differing or not _train_one_model(rank, other, step, len(differing)):
+    if not differing:
         return {}
     # Step 0 does not count, since experts may begin equal.
     first = max(1, step - _STEPS_SEARCHED_FOR_AVERAGING)

@@ -15,8 +15,13 @@ from ranktrace._analyzer.compare.resumed_state import (
     unrestored_companions,
     weights_at_checkpoint,
 )
-from ranktrace._analyzer.distributed.own_parameters import differing_weights, own_parameters
+from ranktrace._analyzer.distributed.own_parameters import (
+    differing_weights,
+    own_parameters,
+    unshared_weights,
+)
 from ranktrace._analyzer.trace.events import names_of
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.training.optimizers import optimizer_declaration
@@ -62,7 +67,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Not reported.** A new optimizer, a rollback of the same optimizer, new parameters, rounding to
     16 bits, weights that are pruned or perturbed after the load, replicas that were averaged now
-    and then, shards for another world size, and a target network that is copied from the model.
+    and then, trials that go on from the best of them, shards for another world size, and a
+    target network that is copied from the model.
     """
     yield from first_fault(map(_judge, resumes(run)))
 
@@ -90,12 +96,12 @@ def _wrong_weights(resume: Resume) -> Fault | None:
     changed = changed_parameters(resume)
     if not changed:
         return None
-    rank, step = resume.before.rank, resume.before.updates[-1].step
+    rank = resume.before.rank
     is_unshared = taken_on(rank, resume) is not None
     for other in compared_ranks(resume.before.run):
         if other is rank:
             continue
-        own = set(names_of(own_parameters(rank, other, step)))
+        own = _own_names(resume, other)
         theirs = {tensor.hash for tensor in weights_at_checkpoint(other, resume)}
         borrowed = [key for key, tensor in changed.items() if tensor.hash in theirs]
         if keys := [key for key in borrowed if key[1] in own]:
@@ -120,6 +126,32 @@ def _wrong_weights(resume: Resume) -> Fault | None:
     sites += site(resume.file_load) + site(resume.last_load("optimizer"))
     remedy = "Save and load every trained weight with its optimizer, and initialise before loading."
     return _fault(resume, keys, message, sites, remedy)
+
+
+def _own_names(resume: Resume, other: Rank) -> set[str]:
+    """Return the parameters for which the other rank's values are no substitute."""
+    rank, update = resume.before.rank, resume.before.updates[-1]
+    own = set(names_of(own_parameters(rank, other, update.step)))
+    # Ranks need not exchange anything to own a part each: it is enough that each saves its part.
+    # But trials with different settings may all go on from the best.
+    if update.step >= other.step_count:
+        return own
+    settings = [each.hyperparameters for each in other.steps[update.step].updates]
+    if update.hyperparameters in settings:
+        saved = _saved_hashes(resume, Role.SAVED)
+        for (_, name), tensor in unshared_weights(rank, other, update.step).items():
+            if tensor.hash in saved:
+                own.add(name)
+    return own
+
+
+def _saved_hashes(resume: Resume, role: Role) -> set[int]:
+    """Return the hashes of what the rank itself saved at the checkpoint."""
+    rank = resume.before.rank
+    hashes: set[int] = set()
+    for save in rank.steps[min(resume.taken.step, rank.step_count)].of_kind(Kind.SAVE_TENSORS):
+        hashes |= nonzero_hashes(save, role)
+    return hashes
 
 
 def _load_sites(resume: Resume, keys: Sequence[TensorKey]) -> list[Site]:
@@ -174,10 +206,7 @@ def _has_saved_its_own_state(resume: Resume) -> bool:
     if taken is None or not resume.has_same_world_size:
         return False
     states = nonzero_hashes(taken, Role.OPTIMIZER_STATE)
-    for save in rank.steps[taken.step].of_kind(Kind.SAVE_TENSORS):
-        if states & nonzero_hashes(save, Role.OPTIMIZER_STATE):
-            return True
-    return False
+    return not states.isdisjoint(_saved_hashes(resume, Role.OPTIMIZER_STATE))
 
 
 def _wrong_untrained_state(resume: Resume) -> Fault | None:

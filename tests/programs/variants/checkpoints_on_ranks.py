@@ -166,6 +166,32 @@ def fsdp_resumes_from_a_distributed_checkpoint():
         dcp.save(state, checkpoint_id="fsdp")
 
 
+def go_on_from_rank_0(lr):
+    """Ranks that exchange nothing each save a model, and all load the first."""
+    for is_resumed in (False, True):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+        if is_resumed:
+            weights, moments = torch.load("part0.pt")  # culprit
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(moments)
+        dist.barrier()
+        train(model, optimizer)
+        torch.save([model.state_dict(), optimizer.state_dict()], f"part{dist.get_rank()}.pt")
+        dist.barrier()
+
+
+@faulty("resume-with-wrong-state", step=3)
+def independent_parts_all_load_the_first():
+    go_on_from_rank_0(lr=0.01)
+
+
+@correct("resume-with-wrong-state")
+def trials_go_on_from_the_best():
+    go_on_from_rank_0(lr=0.01 * (1 + dist.get_rank()))
+
+
 # Decisions
 
 
