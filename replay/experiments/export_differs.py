@@ -57,6 +57,7 @@ class _Comparison(NamedTuple):
     severity="error",
     explained_by=[
         "ranks-overwrite-checkpoint",
+        "saved-conversion-wrong",
         "saved-weights-wrong",
         "trained-weights-not-saved",
         "weights-not-loaded",

@@ -8,18 +8,17 @@ import torch
 
 from ranktrace._replay.subjects.update.adam import adam_mistake, second_moment_never_decays
 from ranktrace._replay.subjects.update.decay import decay_mistake
+from ranktrace._replay.subjects.update.momentum import kept_share
 from ranktrace._replay.subjects.update.observed import ObservedUpdate
 from ranktrace._replay.subjects.update.optimizers import (
     groups_of,
     is_torchs_own,
-    local_part,
     number,
     torch_parent,
 )
 from ranktrace._replay.subjects.update.samples import (
     ELEMENTWISE_CLASSES,
-    SampledWeight,
-    expected_weight,
+    excess_error,
 )
 from ranktrace._replay.subjects.update.trials import (
     Trial,
@@ -31,11 +30,6 @@ from ranktrace._replay.subjects.update.trials import (
 )
 from ranktrace._replay.verify.experiment import CannotRun, Unexamined, Violation, experiment
 
-# The share of an update that may be unexplained, beyond the rounding of the weights. Kernels in
-# float32 stay below 1e-4. With 16-bit state each of about ten ops adds up to 4e-3.
-_TOLERANCE = 0.01
-_TOLERANCE_IN_16_BITS = 0.1
-_ROUNDINGS = 2  # of a weight in one update: after the decay, and after the step
 # A trial is exact to 1e-5 even in float32, so a formula that is further off is another formula.
 _TRIAL_TOLERANCE = 1e-3
 _FEWEST_ELEMENTS = 4  # for a direction to mean anything
@@ -101,7 +95,7 @@ def _compare_with_torch(update: ObservedUpdate) -> Iterator[Violation | Unexamin
             unread += sample.parameter.grad is not None
         elif sample.gradient.isfinite().all():
             name = update.names.get(id(sample.parameter), "a parameter")
-            errors[name] = _excess_error(type(update.optimizer), sample)
+            errors[name] = excess_error(type(update.optimizer), sample)
     if not errors:
         raise CannotRun(f"{update.name} applied no dense, finite gradient that could be read")
     if unread:
@@ -120,22 +114,6 @@ def _compare_with_torch(update: ObservedUpdate) -> Iterator[Violation | Unexamin
             lines=update.lines(),
             tensors=list(wrong),
         )
-
-
-def _excess_error(kind: Any, sample: SampledWeight) -> float:
-    """Return the relative error of an update if it is beyond the tolerance, and else 0."""
-    assert sample.after is not None
-    expected = expected_weight(kind, sample)
-    dtype = local_part(sample.parameter).dtype
-    rounding = (
-        _ROUNDINGS * torch.finfo(dtype).eps * torch.maximum(expected.abs(), sample.before.abs())
-    )
-    errors = ((sample.after - expected).abs() - rounding).clamp(min=0)
-    size = max((expected - sample.before).norm(), (sample.after - sample.before).norm())
-    error = float(errors.norm() / size) if size else 0.0
-    if dtype == torch.float16:  # squared gradients underflow, which is a matter of precision
-        return 0.0
-    return error if error > (_TOLERANCE if dtype.itemsize > 2 else _TOLERANCE_IN_16_BITS) else 0.0
 
 
 # Bounds for any optimizer
@@ -215,7 +193,7 @@ def _rows_not_summed(update: ObservedUpdate) -> Violation | None:
         return None
     for path, other in zip(trials.plain, trials.run(Trial(repeats_rows=True)), strict=True):
         difference = float((path.steps - other.steps).norm() / path.steps.norm())
-        if path.index in trials.sparse and difference > _TOLERANCE:
+        if path.index in trials.sparse and difference > 10 * _TRIAL_TOLERANCE:
             return Violation(
                 message=f"On stand-in weights, the update that {update.name} gives "
                 f"{trials.names[path.index]} changes by {difference:.0%} when the same sparse "
@@ -292,7 +270,7 @@ def _wrong_momentum(update: ObservedUpdate) -> Violation | None:
     trials = update.trials
     for path in _one_of_each_kind(trials.from_zero):
         momentum = number(trials.groups[path.group].get("momentum"))
-        kept = _kept_share(path) if momentum else None
+        kept = kept_share(path) if momentum else None
         if momentum and kept is not None and abs(kept - momentum) > 10 * _TRIAL_TOLERANCE:
             return Violation(
                 message=f"On stand-in weights, each update of {update.name} keeps {kept:.3g} of "
@@ -301,26 +279,6 @@ def _wrong_momentum(update: ObservedUpdate) -> Violation | None:
                 lines=update.lines(trials.line_using(momentum, 1 - momentum), "uses the momentum"),
             )
     return None
-
-
-def _kept_share(path: WeightPath) -> float | None:
-    """Return `a` if `step[t] = a * step[t-1] + b * gradient[t] + c * gradient[t-1]` throughout.
-
-    Heavy-ball, dampened, Nesterov and quasi-hyperbolic momentum all have this form. None if the
-    optimizer has not, or keeps nothing. The first update is left out, as it is not dampened.
-    """
-    if path.start.numel() < _FEWEST_ELEMENTS or not moves([path]):
-        return None
-    steps = path.steps / path.steps.norm()
-    gradients = path.gradients / path.gradients.norm()
-    target = steps[2:].reshape(-1, 1)
-    terms = torch.stack([steps[1:-1], gradients[2:], gradients[1:-1]], dim=-1).reshape(-1, 3)
-    shares = []
-    for used in (terms[:, 1:], terms):
-        solution = torch.linalg.lstsq(used, target).solution
-        if (used @ solution - target).norm() < _TRIAL_TOLERANCE / 10:
-            shares.append(float(solution[0]))
-    return shares[0] if len(shares) == 1 else None
 
 
 def _one_of_each_kind(paths: list[WeightPath]) -> list[WeightPath]:

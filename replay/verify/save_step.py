@@ -3,6 +3,8 @@
 from ranktrace._analyzer.trace.run import Run, RunStatus
 from ranktrace._tracer.format.vocabulary import Kind
 
+_WRITES = (Kind.SAVE_FILE, Kind.SAVE_TENSORS)
+
 
 def step_of_save(run: Run) -> int | None:
     """Return the last step that saves or exports a trained model, which may be the run's tail.
@@ -14,11 +16,11 @@ def step_of_save(run: Run) -> int | None:
         return None
     has_tail = run.status == RunStatus.COMPLETE
     # A model that is first called after the last update may be a conversion of the trained one.
-    if has_tail and tail in _steps_with(run, Kind.SAVE_FILE, Kind.TAKE_STATE, Kind.MODEL):
+    if has_tail and tail in _steps_with(run, *_WRITES, Kind.TAKE_STATE, Kind.MODEL):
         return tail
     # Some writers leave no event but their call of `state_dict()`.
-    for kind in (Kind.SAVE_FILE, Kind.TAKE_STATE):
-        steps = [step for step in _steps_with(run, kind) if 0 < step < tail]
+    for kinds in (_WRITES, (Kind.TAKE_STATE,)):
+        steps = [step for step in _steps_with(run, *kinds) if 0 < step < tail]
         if steps:
             return max(steps)
     # An adapter that is merged in place shows only as a further call of the same model.

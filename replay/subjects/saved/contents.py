@@ -27,7 +27,7 @@ class FileContents:
 
     def __init__(self, parts: list[TrainedPart], saved: SavedInStep) -> None:
         self.model = parts[0]
-        self._parts = parts
+        self.parts = parts
         self._live = saved.live
         self.entries: list[FileEntry] = []
         for file in saved.files:
@@ -55,7 +55,7 @@ class FileContents:
         by_address = {old.value.data_ptr(): new.to(old.value) for old, new in stored.items()}
         is_rounded = any(precision_of(tensor).itemsize == 2 for tensor in stored.values())
         distances = []
-        for part in self._parts:
+        for part in self.parts:
             if part.module is None or not part.calls:
                 continue
             loaded = copy_module(part.module, lambda it: by_address.get(it.data_ptr(), it))

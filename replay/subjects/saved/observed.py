@@ -23,7 +23,11 @@ class ModelTensor:
     is_parameter: bool
     is_statistic: bool  # a buffer of a norm layer
     is_trained: bool  # it has changed since the model's first use
-    is_frozen: bool  # it is a parameter that requires no gradient now
+
+    @property
+    def owner(self) -> str:
+        """The path of its module."""
+        return self.name.rpartition(".")[0]
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor | None:
         """Return the part of a stored tensor that stands for this one, if their shapes agree."""

@@ -63,11 +63,11 @@ class Merge(NamedTuple):
 
 
 def find_merge(base: ModelTensor, stored: torch.Tensor, tensors: list[ModelTensor]) -> Merge | None:
-    """An adapter is two small trained matrices near the module that has the base weight."""
+    """An adapter is two small trained matrices near the module that has the frozen base weight."""
     # A merge with far too large a factor leaves little of the base, but more than chance does.
-    if base.value.dim() < 2 or similarity(base.value, stored) < _SIMILAR / 4:
+    if base.is_trained or base.value.dim() < 2 or similarity(base.value, stored) < _SIMILAR / 4:
         return None
-    grandparent = base.name.rpartition(".")[0].rpartition(".")[0]
+    grandparent = base.owner.rpartition(".")[0]
     near = []
     for tensor in tensors:
         is_smaller = tensor.value.dim() > 1 and tensor.value.numel() <= base.value.numel()

@@ -148,7 +148,6 @@ class TrainedModels:
                 is_parameter=is_parameter,
                 is_statistic=id(piece.tensor) in statistics,
                 is_trained=piece.name in changed,
-                is_frozen=is_parameter and not piece.tensor.requires_grad and not piece.placement,
             )
             tensors.append(tensor)
         return tensors

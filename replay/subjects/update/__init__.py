@@ -11,6 +11,7 @@ before its first update, with tiny stand-ins for its weights, and judged by tria
 - `outer_state.py`    The globals that an optimizer's code uses, which a trial must not change.
 - `trials.py`         Runs a copy on gradients of our choice.
 - `adam.py`           Recognises Adam's formula in a trial, and the mistakes that are made in it.
+- `momentum.py`       Measures the momentum of SGD and its variants in a trial.
 - `decay.py`          Measures what weight decay does in a trial.
 - `torch_private.py`  An optimizer's hooks.
 """

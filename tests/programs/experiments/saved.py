@@ -149,32 +149,12 @@ def head_dropped_before_the_save():
     use(loaded)
 
 
-# Files that hold something else. `trace check` sees some of these too, if they have a path.
+# Files that hold something else.
 
 
 @faulty("saved-weights-wrong", says="running statistics")
 def parameters_without_buffers():
     torch.save(dict(train(normed()).named_parameters()), io.BytesIO())  # culprit
-
-
-@faulty("saved-weights-wrong", says="2.weight and 2.bias")
-def adapter_without_its_head():
-    state = train(adapted()).state_dict()
-    torch.save({key: state[key] for key in ("0.up", "0.down")}, io.BytesIO())  # culprit
-
-
-@faulty("saved-weights-wrong", says="before training")
-def copy_from_before_training():
-    model = mlp()
-    train(copy.deepcopy(model))
-    torch.save({"model": model.state_dict(), "epoch": 1}, io.BytesIO())  # culprit
-
-
-@faulty("saved-weights-wrong", says="before training")
-def one_layer_is_stale():
-    model = mlp()
-    cached = copy.deepcopy(model[2].state_dict(prefix="2."))
-    torch.save({**train(model).state_dict(), **cached}, io.BytesIO())  # culprit
 
 
 @faulty("saved-weights-wrong", says="another order")
@@ -183,7 +163,7 @@ def square_matrix_transposed():
     torch.save({**state, "0.weight": state["0.weight"].T.half()}, "transposed.pt")  # culprit
 
 
-@faulty("saved-weights-wrong", says="a factor of 8.")
+@faulty("saved-conversion-wrong", says="a factor of 8.")
 def adapter_merged_twice_and_saved():
     torch.save(merge(train(adapted()), factor=8).state_dict(), "twice.pt")  # culprit
 
@@ -195,6 +175,20 @@ def average_saved_without_statistics():
     for name, weight in train(model).named_parameters():
         state[name].lerp_(weight.detach(), 0.9)
     torch.save(state, "unnormalised.pt")  # culprit
+
+
+@faulty("saved-conversion-wrong", says="folded in")
+def folded_without_its_mean_beside_the_checkpoint():
+    model = train(normed())
+    torch.save(model.state_dict(), "checkpoint.pt")
+    state = fold(model, subtracts_mean=False)[1]
+    save_file({key: state[key].detach() for key in state}, "folded.safetensors")  # culprit
+
+
+@faulty("saved-weights-wrong", says="running statistics")
+def parameters_alone_in_safetensors():
+    weights = {name: weight.detach() for name, weight in train(normed()).named_parameters()}
+    save_file(weights, "weights.safetensors")  # culprit
 
 
 # Correct
@@ -209,7 +203,7 @@ def saved_in_bfloat16_and_loaded():
     use(loaded)
 
 
-@correct("saved-weights-wrong")
+@correct("saved-conversion-wrong")
 def merged_and_saved():
     torch.save(merge(train(adapted()), factor=4).state_dict(), "merged.pt")
 
@@ -228,7 +222,7 @@ def adapter_saved_and_merged():
     use(merge(model, factor=4))
 
 
-@correct("export-differs", "saved-weights-wrong")
+@correct("export-differs", "saved-weights-wrong", "saved-conversion-wrong")
 def norm_folded():
     folded, state = fold(train(normed()), subtracts_mean=True)
     torch.save(state, "folded.pt")

@@ -111,10 +111,18 @@ def fused_shards_joined_end_to_end():
         Gated().load_state_dict(state)  # culprit
 
 
-@correct("export-differs")
+@faulty("saved-conversion-wrong", says="joined end to end")
+def fused_shards_saved_end_to_end():
+    state = tensor_parallel_state(join_halves=False)
+    if dist.get_rank() == 0:
+        torch.save(state, "end_to_end.pt")  # culprit
+
+
+@correct("export-differs", "saved-conversion-wrong")
 def fused_shards_joined_by_halves():
     state = tensor_parallel_state(join_halves=True)
     if dist.get_rank() == 0:
+        torch.save(state, "by_halves.pt")
         Gated().load_state_dict(state)
 
 
