@@ -39,6 +39,7 @@ def wrap_compiled_functions(wrap: Callable[[Function, DynamoContext], Function])
                 return compiled  # the methods of a module or class come here one by one
             wrapper: Any = wrap(compiled, context)
             wrapper._torchdynamo_wrapper_id = id(wrapper)
+            wrapper.__wrapped__ = compiled.__wrapped__  # Lightning unwraps once for a signature
             return wrapper
 
         eval_frame.OptimizeContext.__call__ = call
