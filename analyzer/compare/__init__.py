@@ -7,7 +7,6 @@ divergence        what a comparison yields: divergences, counts and notes
 distance          how far apart two tensors are, from their fingerprints
 weights           the same for a model's weights, of which an update reads only some
 unsharded         the same for tensors that are put together from their shards
-resumed_state     the same for the weights and optimizer state at a checkpoint and at its resume
 sketches          fits one sketch to another, to find a factor or to check a sum
 hyperparameters   compares the parameter groups of optimizers
 tolerance         the table of distances that count as rounding

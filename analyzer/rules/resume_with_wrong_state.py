@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.first_fault import first_fault
-from ranktrace._analyzer.check.rule import rule
-from ranktrace._analyzer.compare.resumed_state import (
+from ranktrace._analyzer.check.resumed_state import (
     changed_parameters,
     state_sources,
     taken_on,
@@ -15,6 +14,7 @@ from ranktrace._analyzer.compare.resumed_state import (
     unrestored_companions,
     weights_at_checkpoint,
 )
+from ranktrace._analyzer.check.rule import rule
 from ranktrace._analyzer.distributed.own_parameters import (
     differing_weights,
     own_parameters,

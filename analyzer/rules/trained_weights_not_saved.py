@@ -121,7 +121,9 @@ def _left_out_fault(rank: Rank, saved: SavedWeights, keys: list[TensorKey]) -> F
     else:
         save = _save_beside(saved, keys)
         message = "No save holds {}, which the run has trained."
-        if not _leaves_out_frozen_weights(rank, saved, save):
+        optimizers = {saved.trained[key].optimizer for key in saved.versions}
+        is_trained_apart = all(saved.trained[key].optimizer not in optimizers for key in keys)
+        if is_trained_apart or not _leaves_out_frozen_weights(rank, saved, save):
             severity = Severity.INFO
     later_saves = between(rank.of_kind(Kind.SAVE_TENSORS), saved.trained[keys[0]].since)
     save = next((each for each in later_saves if each.stack == save.stack), save)

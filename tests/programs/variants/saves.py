@@ -101,6 +101,17 @@ def encoder_is_exported_without_its_projection():
     torch.save(model[0].state_dict(), "encoder.pt")  # culprit
 
 
+@faulty("trained-weights-not-saved", step=3, severity="info")
+def part_with_its_own_optimizer_is_left_out():
+    model = classifier()
+    optimizers = [torch.optim.Adam(model[index].parameters()) for index in (0, 2)]
+    for _ in range(3):
+        train(model, optimizers[0], steps=1)
+        optimizers[1].step()
+        optimizers[1].zero_grad()
+    torch.save(trainable(model[0]), "apart.pt")  # culprit
+
+
 @correct("trained-weights-not-saved")
 def adapter_and_head_are_saved_to_two_files():
     model = classifier()
