@@ -11,6 +11,7 @@ gaps          which faults a gap in the trace puts in doubt
 config        the user's settings, which `config_file` reads
 expectations  the `[expect]` table of those settings
 experiments   the names and manuals of the experiments of `trace verify`
+resumed_state compares the weights and optimizer state at a resume with those at its checkpoint
 user_rules    loads the files of `--rules`
 stale_copies/ the faults of the rule `copy-does-not-follow`
 baseline/     compares a run with good runs, for `--against`
