@@ -30,18 +30,29 @@ _MIN_ELEMENTS = 3  # fewer are coordinates, and a model is plotted beyond its tr
 _LATEST_CALLS = 4  # of training, which a curriculum or a running normaliser has moved
 _MAX_CALLS_WITHOUT_LOADER = 4  # more are a rollout or a sampler, unless they slice one tensor
 
-# Shifts are in standard deviations. A factor like 255 is no test of robustness.
-_MIN_SCALE_OF_ANOTHER_UNIT = 50
+
+class _Limits(NamedTuple):
+    """The smallest differences that are reported. Shifts are in standard deviations."""
+
+    scale: float
+    shift: float
+    channel_shift: float
+
+
 # Data of another period or source stays below these, and so does noise that training adds.
-_MIN_SCALE = 5
-_MIN_SHIFT = 10
-_MIN_CHANNEL_SHIFT = 20
+_FOR_ANY_DATA = _Limits(scale=5, shift=10, channel_shift=20)
+# A trend shows as a spread of the samples' levels. Without one, the data is much the same.
+_MIN_SHARE_WITHIN_SAMPLES = 0.75
+_FOR_DATA_WITHOUT_TREND = _Limits(scale=3, shift=2.5, channel_shift=20)
 # If both datasets store like values, then only augmentation has to be ruled out. Mixup narrows the
 # values by up to 1.4 times and interpolation by about 2. Masking changes their shape.
-_MIN_SCALE_OF_LIKE_DATA = 3
-_MIN_SHIFT_OF_LIKE_DATA = 0.75
-_MIN_SHIFT_WITH_ANOTHER_SHAPE = 2.5
+_FOR_LIKE_DATA = _Limits(scale=3, shift=0.75, channel_shift=0.75)
+_FOR_LIKE_DATA_OF_ANOTHER_SHAPE = _Limits(scale=5, shift=2.5, channel_shift=2.5)
 _MAX_SHAPE_DISTANCE = 0.6
+# A plain factor is no augmentation. The smallest usual one is that between 255 and 127.5.
+_MIN_FACTOR = 1.9
+_MAX_CHANGE_OF_OFFSET = 0.2
+_MIN_SCALE_OF_ANOTHER_UNIT = 50  # a factor like 255 is no test of robustness
 _MAX_SHIFT_OF_STORED_DATA = 0.3
 _MAX_SCALE_OF_STORED_DATA = 1.3
 # Between values in [0, 1] and centred ones. The smallest step is from [0, 1] to [-1, 1].
@@ -212,26 +223,41 @@ def _difference(
             f"and spread that number {theirs} has in training"
         )
 
-    min_scale, min_shift, min_channel_shift = (
-        _MIN_SCALE,
-        float(_MIN_SHIFT),
-        float(_MIN_CHANNEL_SHIFT),
-    )
-    if stores_like_values:
-        has_same_shape = shape_distance(trained, evaluated) <= _MAX_SHAPE_DISTANCE
-        min_scale = _MIN_SCALE_OF_LIKE_DATA if has_same_shape else _MIN_SCALE
-        min_shift = _MIN_SHIFT_OF_LIKE_DATA if has_same_shape else _MIN_SHIFT_WITH_ANOTHER_SHAPE
-        min_channel_shift = min_shift
-    if scale >= min_scale or shift(trained, evaluated) >= min_shift:
+    limits = _limits(trained, evaluated, stores_like_values)
+    if scale >= limits.scale or shift(trained, evaluated) >= limits.shift:
         return _Difference(compared)
     for channel, channel_shift in enumerate(channel_shifts(trained, evaluated)):
-        if channel_shift >= min_channel_shift:
+        if channel_shift >= limits.channel_shift:
             return _Difference(
                 f"inputs whose channel or feature {channel} has mean "
                 f"{evaluated.channel_means[channel]:.3g}, but was trained on "
                 f"{trained.channel_means[channel]:.3g}"
             )
     return None
+
+
+def _limits(trained: Distribution, evaluated: Distribution, stores_like_values: bool) -> _Limits:
+    """Return the smallest differences that neither the data nor an augmentation explains."""
+    if shape_distance(trained, evaluated) > _MAX_SHAPE_DISTANCE:
+        return _FOR_LIKE_DATA_OF_ANOTHER_SHAPE if stores_like_values else _FOR_ANY_DATA
+    if stores_like_values:
+        limits = _FOR_LIKE_DATA
+    elif trained.deviation_within >= _MIN_SHARE_WITHIN_SAMPLES * trained.deviation:
+        limits = _FOR_DATA_WITHOUT_TREND
+    else:
+        return _FOR_ANY_DATA
+    if _is_multiple(trained, evaluated):
+        return limits._replace(scale=_MIN_FACTOR)
+    if trained.deviation > evaluated.deviation and not stores_like_values:
+        return limits._replace(scale=_FOR_ANY_DATA.scale)  # training may add noise
+    return limits
+
+
+def _is_multiple(one: Distribution, other: Distribution) -> bool:
+    """Return whether the mean has changed as the spread has. Noise and mixing keep the mean."""
+    offset = one.mean / one.deviation
+    change = abs(other.mean / other.deviation - offset)
+    return abs(offset) >= _MAX_SHIFT_FROM_ZERO and change <= _MAX_CHANGE_OF_OFFSET * abs(offset)
 
 
 def _is_normalised_on_one_side(one: Distribution, other: Distribution) -> bool:

@@ -12,7 +12,12 @@ from ranktrace._analyzer.trace.events import Event, ForwardEvent
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import Site
 from ranktrace._analyzer.training.data_loading import LoaderPass, loader_passes
-from ranktrace._analyzer.training.sample_overlap import ReadSamples, are_measurements, read_samples
+from ranktrace._analyzer.training.sample_overlap import (
+    ReadSamples,
+    all_hashes,
+    are_measurements,
+    read_samples,
+)
 from ranktrace._analyzer.training.sample_uses import (
     Evaluation,
     ModelTraining,
@@ -22,6 +27,7 @@ from ranktrace._analyzer.training.sample_uses import (
     evaluation_sites,
     module_key,
     recorded_evaluations,
+    samples_of,
 )
 from ranktrace._tracer.format.locations import LibraryLocation
 from ranktrace._tracer.format.vocabulary import Kind, Role, loader_key
@@ -73,6 +79,7 @@ class TrainingData(NamedTuple):
     input_widths_vary: bool  # as with padding, which may hide that two samples are equal
     inputs_are_whole_numbers: bool
     size: int | None  # of the training set, if loaders tell it
+    recorded_of_one_epoch: int  # the most stored samples, with any duplicates
     is_shuffled: bool
     is_sharded: bool  # each rank's sampler takes a share of the same dataset
     # It may take up what an evaluation says of each sample: to weigh, choose or label samples.
@@ -160,6 +167,7 @@ def _summarise(
         input_widths_vary=len(shapes) > 1,
         inputs_are_whole_numbers=not any(map(_has_real_numbers, inputs[:1])),
         size=_size_of(training.passes),
+        recorded_of_one_epoch=max(map(_recorded_samples, training.passes), default=0),
         is_shuffled=all(
             each.get("shuffle") or each["sampler"] == _SUBSET_SAMPLER for each in loaders
         ),
@@ -238,6 +246,15 @@ def _size_of(passes: list[LoaderPass]) -> int | None:
             return None
         sizes[loader_key(details)] = size
     return sum(sizes.values()) or None
+
+
+def _recorded_samples(loader_pass: LoaderPass) -> int:
+    """Return how many of a pass's stored samples were hashed, or 0 if it may repeat indices."""
+    details = loader_pass.start.details
+    if details["sampler"] not in (*_PLAIN_SAMPLERS, _SUBSET_SAMPLER) or details.get("replacement"):
+        return 0
+    events = samples_of([batch.event for batch in loader_pass.batches])
+    return len(all_hashes(read_samples(events)))
 
 
 def _may_use_evaluations(training: ModelTraining, stored: list[SamplesEvent]) -> bool:

@@ -175,6 +175,8 @@ class _Comparison:
         # Real-valued inputs may be augmented, and then their number says nothing.
         if training.size and (self._is_stored or training.inputs_are_whole_numbers):
             count = self._trained.count if training.is_sharded else self._trained.own_count
+            if self._is_stored:
+                count = max(count, training.recorded_of_one_epoch)
             return min(count / training.size, 1.0)
         repeats = self._trained.share_of_repeats(step)
         return repeats if repeats >= _NEARLY_ALL else 0.0

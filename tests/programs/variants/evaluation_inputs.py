@@ -90,6 +90,25 @@ def table_is_not_standardised_for_the_test():
         model(table[64:])  # culprit
 
 
+@faulty("evaluation-prepared-differently", step=2)
+def logarithms_have_another_base():
+    power = (torch.randn(96, 48) - 2).exp()
+    fit(labelled(power[:64].log()), DataLoader(labelled(power[64:].log10()), 32))  # culprit
+
+
+@faulty("evaluation-prepared-differently", step=2)
+def validation_is_not_centred():
+    fit(labelled(pixels(64) - 127.5), DataLoader(labelled(pixels(32)), 32))  # culprit
+
+
+@correct("evaluation-prepared-differently")
+def denoiser_is_evaluated_on_little_noise():
+    def add_noise(x):
+        return x + 3 * torch.randn_like(x)
+
+    fit(labelled(torch.randn(64, 48)), [(torch.randn(32, 48) * 1.1, None)], prepare=add_noise)
+
+
 @correct("evaluation-prepared-differently", "evaluation-augmented")
 def noise_and_mixup_in_training_only():
     def mixup(x):
