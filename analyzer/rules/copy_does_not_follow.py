@@ -19,7 +19,7 @@ from ranktrace._analyzer.trace.run import Run
     Severity.WARNING,
     needs=[needs.backward],
     silence_needs=[needs.watched_models, needs.update_values, needs.steps(MIN_STEPS_UNCHANGED)],
-    explained_by=["parameter-not-optimized"],
+    explained_by=["parameter-not-optimized", "weights-not-loaded"],
     explains=["trained-weights-not-saved"],
     also_reads=[Probe.MODULES, Probe.CHECKPOINTS, Probe.COLLECTIVES, Probe.UNTRAINED],
 )
