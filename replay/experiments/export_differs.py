@@ -229,6 +229,8 @@ def _choice(export: ExportedModule, comparison: _Comparison) -> str:
     candidate, origin = comparison.candidate, comparison.origin
     if origin.choice:
         return origin.choice
+    if export.is_trained_further and not origin.rearranged and not origin.merged:
+        return "it is the start of further training"
     if origin.lost and not export.file and not export.load:
         return f"its {origin.lost[0]} is new, and nothing was saved or loaded"
     if candidate.is_same_code or origin.merged:
@@ -246,7 +248,7 @@ def _violation(export: ExportedModule, comparison: _Comparison) -> Violation:
     candidate, origin = comparison.candidate, comparison.origin
     is_choice_possible = origin.has_own_vectors and not candidate.is_same_code
     if origin.lost:
-        cause = f"In place of {some_of(origin.lost)} it has values that were never trained."
+        cause = f"In place of {some_of(origin.lost)} it has the values of a new model."
         remedy = "Save and load every trained parameter and buffer."
     elif origin.merged:
         name, factor = next(iter(origin.merged.items()))

@@ -148,8 +148,8 @@ def _forgets(update: ObservedUpdate) -> Violation | None:
     if not moves([replace(path, steps=path.steps[half:]) for path in paths]):
         return None
     for path, other in zip(paths, after_past(-_LARGE_PAST), strict=True):
-        later = path.steps[half:]
-        if not (other.steps[half:] - later).norm() <= _ROUNDING * later.norm():
+        change = other.steps - path.steps
+        if not change[half:].norm() < _ROUNDING * change[:half].norm():
             return None
     momentum = _momentum(trials.groups[paths[0].group])
     return Violation(

@@ -80,6 +80,7 @@ class ExportedModule:
     file: SavedFile | None  # the last that the job wrote before
     load: Stack
     use: Stack  # where it is called, or written as a program
+    is_trained_further: bool = False  # a backward pass of the step has reached it
 
 
 @dataclass(kw_only=True)

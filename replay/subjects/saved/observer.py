@@ -43,6 +43,7 @@ class SavedObserver:
         self._exported: IdentityMap[Module, bool] = IdentityMap()
         self._loads: IdentityMap[Module, Stack] = IdentityMap()
         self._uncalled: list[Module] = []  # those that were loaded in the step
+        self._originals: list[tuple[Module, ExportedModule]] = []
         self._reason = "this step saves and exports no model"
         recorder.hooks.before_commit.append(self._note_new_models)
         observe_outermost_calls(recorder, self._call)
@@ -68,6 +69,10 @@ class SavedObserver:
             module = self._uncalled.pop(0)
             if self._updates == self._recorder.counter.updates and self._is_export(module):
                 self._add_export(module, None, ())
+        while self._originals:
+            module, export = self._originals.pop()
+            if not self._trained.knows(module):
+                export.is_trained_further = any(p.grad is not None for p in module.parameters())
         if saved.models and (saved.files or saved.exports):
             self._examine(saved)
         elif saved.obstacles:
@@ -165,3 +170,5 @@ class SavedObserver:
                 use=use,
             )
             saved.exports.append(export)
+            if not is_program:  # a traced module shares the trained model's parameters
+                self._originals.append((module, export))

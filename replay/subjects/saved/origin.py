@@ -199,11 +199,14 @@ class _Accounting:
 
 def _is_altered(tensor: ModelTensor, theirs: torch.Tensor) -> bool:
     """Return whether a tensor was made from ours by rounding, pruning or further training."""
+    is_constant = len(sample_of(tensor.value).unique()) == 1
+    if not is_constant and len(sample_of(theirs).unique()) == 1:  # as a new layer's zeros and ones
+        return False
     if similarity(tensor.value, theirs) > _SIMILAR:
         return True
     if theirs.shape != tensor.value.shape:
         return False
-    if not tensor.is_parameter:  # statistics that were measured again
-        return len(sample_of(theirs).unique()) > 1
+    if not tensor.is_parameter:  # statistics that were measured again, or only after training
+        return tensor.is_trained or is_constant
     sample = sample_of(theirs)
     return theirs.dim() > 1 and bool(((sample == 0) | (sample == sample_of(tensor.value))).all())

@@ -196,7 +196,12 @@ class UpdateObserver:
             return
         update.state_in_gradient = _state_in_gradient(update.optimizer)
         if type(update.optimizer) in samples.ELEMENTWISE_CLASSES:
+            first = {id(each.parameter): each for each in update.samples}
             update.samples = samples.sample_weights(update.optimizer)
+            for sample in update.samples:
+                if earlier := first.get(id(sample.parameter)):
+                    is_first = earlier.before_closure is None
+                    sample.before_closure = earlier.before if is_first else earlier.before_closure
             if not started.has_closure:
                 samples.sample_gradients(update.optimizer, update.samples)
 

@@ -4,7 +4,7 @@ The rules are elementwise, so a few thousand elements of a weight tell as much a
 """
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -46,6 +46,8 @@ class SampledWeight:
     state: dict[str, Any]  # from before the update
     gradient: torch.Tensor | None = None
     after: torch.Tensor | None = None
+    # A closure may perturb the weight for its backward pass, and put this value back afterwards.
+    before_closure: torch.Tensor | None = None
     settings: Group = field(default_factory=dict)
 
 
@@ -56,6 +58,8 @@ def sample_weights(optimizer: Any) -> list[SampledWeight]:
         for parameter in group["params"]:
             weight = local_part(parameter)
             if not is_dense(weight) or not weight.is_floating_point() or not weight.numel():
+                continue
+            if weight.is_cpu and weight.is_shared():  # other processes update it too, as in Hogwild
                 continue
             positions = _spread_positions(weight)
             state = {}
@@ -91,6 +95,13 @@ def sample_results(samples: list[SampledWeight]) -> None:
 
 def excess_error(kind: Any, sample: SampledWeight) -> float:
     """Return the relative error of an update if it is beyond the tolerance, and else 0."""
+    error = _excess_error(kind, sample)
+    if error and sample.before_closure is not None:
+        return min(error, _excess_error(kind, replace(sample, before=sample.before_closure)))
+    return error
+
+
+def _excess_error(kind: Any, sample: SampledWeight) -> float:
     assert sample.after is not None
     expected = _expected_weight(kind, sample)
     dtype = local_part(sample.parameter).dtype

@@ -134,13 +134,28 @@ def random_features_are_no_buffer():
     use(loaded)
 
 
+@faulty("export-differs", says="In place of spread")
+def normaliser_is_not_persistent():
+    class Scaled(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 4)
+            self.register_buffer("spread", torch.ones(8), persistent=False)
+
+        def forward(self, x):
+            return super().forward(x / self.spread)
+
+    model = Scaled()
+    model.spread += torch.rand(8)
+    Scaled().load_state_dict(train(model).state_dict())  # culprit
+
+
 @faulty("export-differs", says="all the trained weights")
 def traced_with_dropout_on():
     model = train(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.Linear(8, 4))).train()
     torch.jit.trace(model, torch.randn(16, 8), check_trace=False).save("traced.pt")  # culprit
 
 
-@faulty("export-differs", says="never trained")
+@faulty("export-differs", says="a new model")
 def head_dropped_before_the_save():
     state = train(mlp()).state_dict()
     torch.save({key: state[key] for key in state if key.startswith("0.")}, "body.pt")  # culprit
@@ -270,6 +285,14 @@ def statistics_measured_again():
     recalibrated = copy.deepcopy(train(normed()))
     recalibrated[1].running_mean.add_(torch.randn(8))
     use(recalibrated)
+
+
+@correct("export-differs", skipped="further training")
+def new_head_for_fine_tuning():
+    tuned = mlp()
+    tuned[0].load_state_dict(train(mlp())[0].state_dict())
+    torch.save(tuned.state_dict(), "start.pt")
+    train(tuned)
 
 
 @correct("saved-weights-wrong")

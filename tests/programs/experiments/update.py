@@ -458,6 +458,22 @@ def closure_clips_and_a_hook_projects():
 
 
 @correct("wrong-update", "optimizer-state-lost", "optimizer-ignores-setting")
+def closure_perturbs_and_restores():
+    model = make_model()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        noise = 0.01 * torch.randn(8, 6)
+        model[0].weight.data += noise
+        loss_of(model).backward()
+        model[0].weight.data -= noise
+
+    for _ in range(5):
+        optimizer.step(closure)
+
+
+@correct("wrong-update", "optimizer-state-lost", "optimizer-ignores-setting")
 def bfloat16_weights():
     model = make_model().bfloat16()
     train(model, optim.AdamW(model.parameters(), lr=0.05))
