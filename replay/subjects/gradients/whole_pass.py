@@ -99,7 +99,7 @@ def _departures(backward: TapedBackward) -> list[Value]:
 
 def _passes_on(call: FunctionCall) -> bool:
     """Whether a Function hands its arguments on and their gradients back, as FSDP's does."""
-    if call.ops or call.function.__name__ == _MODULE_HOOK:
+    if any(op.name != "clone" for op in call.ops) or call.function.__name__ == _MODULE_HOOK:
         return False
     received, returned = list((call.received or {}).values()), list((call.returned or {}).values())
     return len(received) == len(returned) and all(map(torch.equal, received, returned))

@@ -71,9 +71,30 @@ def changed_recomputation_under_fsdp2():
     train(fsdp2(around(Block(counts=True, reentrant=True))))
 
 
+class BlockWithBank(Block):
+    def __init__(self):
+        super().__init__()
+        self.bank = torch.eye(WIDTH)
+
+    def forward(self, x):
+        scores = self.inner(x.detach()) @ self.bank + x
+        self.bank.data.neg_()  # culprit
+        return scores
+
+
+@faulty("wrong-gradient", says="and 2 other weights is up to 200% away")
+def overwritten_bank_under_fsdp1():
+    train(fsdp1(around(BlockWithBank())))
+
+
+@faulty("wrong-gradient", says="and 2 other weights is up to 200% away")
+def overwritten_bank_under_fsdp2():
+    train(fsdp2(around(BlockWithBank())))
+
+
 @correct("wrong-custom-backward", "wrong-gradient", "weights-hidden-from-autograd")
 def right_under_ddp():
-    train(DistributedDataParallel(around(Block())))
+    train(DistributedDataParallel(around(Block()), find_unused_parameters=True))
 
 
 @correct("wrong-custom-backward", "wrong-gradient", "weights-hidden-from-autograd")

@@ -24,8 +24,10 @@ from ranktrace._replay.subjects.backward.torch_private import (
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.torch_private.tensors import storage_key
 
-# A Function keeps copies of its gradients for this many calls from one line with the same shapes.
+# A Function keeps copies of its gradients for this many calls from one line with the same shapes,
+# and for this many from one line in all.
 _KEPT_CALLS = 2
+_KEPT_CALLS_OF_LINE = 8
 # With these ops a backward departs from the derivative on purpose, if they change an element.
 _LIMITING_OPS = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "nan_to_num", "renorm")
 _SELECTING_OPS = ("topk", "kthvalue", "round")
@@ -194,9 +196,10 @@ class BackwardWatcher:
         keys = set(map(storage_key, dense))
         self._running.append(_RunningBackward(call, keys, set(keys), list(call.inner_calls)))
         shapes = tuple(read.shape for read in reads_in(call.arguments))
-        place = (call.function, call.stack, shapes)
-        self._kept[place] += 1
-        if self._kept[place] <= _KEPT_CALLS and call.function is not CheckpointFunction:
+        line = (call.function, call.stack)
+        has_room = self._kept[line, shapes] < _KEPT_CALLS and self._kept[line] < _KEPT_CALLS_OF_LINE
+        if has_room and call.function is not CheckpointFunction:
+            self._kept.update([line, (line, shapes)])
             call.received = _copies(enumerate(received))
 
     def _after_function(
