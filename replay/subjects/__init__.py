@@ -8,4 +8,5 @@ NumPy and torch.
 - `compiled/`  A call of compiled code, beside the same call without `torch.compile`.
 - `update/`    An optimizer's update, with the weights, gradients and state from before it.
 - `saved/`     What the job has just saved, beside the model that it has trained.
+- `isolation.py`  Runs a copy of an optimizer or a model without collectives or writes to the job.
 """
