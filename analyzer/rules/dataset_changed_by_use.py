@@ -1,6 +1,5 @@
 """Finds stored samples that are changed in place each time that they are used."""
 
-import math
 from collections.abc import Iterator
 from statistics import median
 
@@ -19,6 +18,7 @@ from ranktrace._analyzer.training.data_loading import (
     sampler_declaration,
     training_passes,
 )
+from ranktrace._analyzer.training.input_statistics import magnitude
 from ranktrace._analyzer.training.sample_uses import SamplesEvent, samples_of
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -175,15 +175,8 @@ def _drift_in_workers(rank: Rank) -> Fault | None:
 
 
 def _magnitudes(loader_pass: LoaderPass) -> list[float]:
-    """Return the root mean square of the largest tensor in each of the first batches."""
-    magnitudes = []
-    for batch in loader_pass.batches[:_BATCHES_COMPARED]:
-        tensors = batch.event.tensors(Role.BATCH).values()
-        sized = [(math.prod(tensor.layout["shape"]), tensor.norm) for tensor in tensors]
-        size, norm = max(sized, default=(0, 0.0))
-        if size:
-            magnitudes.append(norm / math.sqrt(size))
-    return magnitudes
+    batches = loader_pass.batches[:_BATCHES_COMPARED]
+    return [magnitude(batch.event, Role.BATCH) for batch in batches]
 
 
 def _has_drifted(one: list[float], other: list[float]) -> bool:

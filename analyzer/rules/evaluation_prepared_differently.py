@@ -6,11 +6,13 @@ from typing import NamedTuple
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, merge_across_shards, per_rank, rule
+from ranktrace._analyzer.trace.events import between
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.training.input_statistics import (
     Distribution,
     channel_shifts,
     distribution_of,
+    magnitude,
     moved_channels,
     scale_ratio,
     shape_distance,
@@ -27,7 +29,8 @@ from ranktrace._tracer.format.vocabulary import Role
 
 _MIN_SAMPLES = 16
 _MIN_ELEMENTS = 3  # fewer are coordinates, and a model is plotted beyond its training range
-_LATEST_CALLS = 4  # of training, which a curriculum or a running normaliser has moved
+_LATEST_CALLS = 2  # of training, which a curriculum or a running normaliser has moved
+_MAX_UNMEASURED_CHANGE = 1.5
 _MAX_CALLS_WITHOUT_LOADER = 4  # more are a rollout or a sampler, unless they slice one tensor
 
 
@@ -180,14 +183,19 @@ def _difference_from_training(inputs: _Inputs, evaluated: Distribution) -> _Diff
     trained = []
     by_line: dict[Hashable, list[SamplesEvent]] = {}
     for event in evaluation.training.inputs(module_key(evaluation.first)):
-        if event.step < evaluation.step and len(event.details["shape"]) == dimensions:
+        is_measured = bool(event.readings_of(Role.SAMPLE_STATISTICS))
+        if (
+            is_measured
+            and event.step < evaluation.step
+            and len(event.details["shape"]) == dimensions
+        ):
             assert event.parent is not None
             trained.append(event)
             by_line.setdefault(event.parent.stack, []).append(event)
 
     stores_like_values = _stores_like_values(evaluation)
     latest = distribution_of(trained[-_LATEST_CALLS:])
-    if latest is None:
+    if latest is None or _has_moved_since(trained[-1], evaluation):
         return None
     # These few samples only have to agree, so they are not held to their own standard error.
     latest = latest._replace(samples=max(latest.samples, evaluated.samples))
@@ -199,6 +207,17 @@ def _difference_from_training(inputs: _Inputs, evaluated: Distribution) -> _Diff
         if found is None:
             return None
     return found
+
+
+def _has_moved_since(measured: SamplesEvent, evaluation: Evaluation) -> bool:
+    """Return whether training's inputs changed in magnitude after their last statistics."""
+    assert measured.parent is not None
+    last = measured.parent
+    for forward in between(evaluation.training.forwards, last.seq, evaluation.first.seq)[::-1]:
+        if forward.stack == last.stack:
+            smaller, larger = sorted([magnitude(last, Role.INPUT), magnitude(forward, Role.INPUT)])
+            return larger > _MAX_UNMEASURED_CHANGE * smaller
+    return False
 
 
 def _stores_like_values(evaluation: Evaluation) -> bool:

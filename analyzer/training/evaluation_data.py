@@ -232,7 +232,12 @@ def _identifying(events: list[SamplesEvent]) -> list[SamplesEvent]:
 
 
 def _has_real_numbers(event: SamplesEvent) -> bool:
-    return bool(event.readings_of(Role.SAMPLE_STATISTICS))
+    assert event.parent is not None
+    for digest in event.parent.digests(Role.INPUT):
+        for layout in digest.contents.layouts:
+            if "float" in layout["dtype"] and layout["shape"][1:] == event.details["shape"]:
+                return True
+    return False
 
 
 def _size_of(passes: list[LoaderPass]) -> int | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.training.sample_uses import SamplesEvent
 from ranktrace._tracer.format.sample_statistics import OverallStatistics
 from ranktrace._tracer.format.vocabulary import Role
@@ -79,6 +80,16 @@ def distribution_of(events: Sequence[SamplesEvent]) -> Distribution | None:
         channel_deviations=channel_deviations,
         channel_drifts=np.ptp(np.array(means), axis=0) / 2,
     )
+
+
+def magnitude(call: Event, role: Role) -> float:
+    """Return the root mean square of a call's largest real-valued tensor, which any step has."""
+    sized = []
+    for tensor in call.tensors(role).values():
+        if "float" in tensor.layout["dtype"]:
+            sized.append((math.prod(tensor.layout["shape"]), tensor.norm))
+    size, norm = max(sized, default=(0, 0.0))
+    return norm / math.sqrt(size) if size else 0.0
 
 
 def shift(one: Distribution, other: Distribution) -> float:

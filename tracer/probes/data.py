@@ -200,7 +200,10 @@ class _LoaderProbe:
             listed = _as_numbers(indices)
             self._budget.spend(place, min(len(listed), allowance))
             if listed:
-                record_stored_samples(self._recorder, dataset, listed, allowance, batch)
+                is_measured = self._budget.wants_statistics(place)
+                record_stored_samples(
+                    self._recorder, dataset, listed, allowance, batch, is_measured=is_measured
+                )
 
 
 def _index_facts(indices: Any, with_indices: bool) -> BatchOutcome:

@@ -19,6 +19,10 @@ _CALLS_PER_PASS = 32
 _CALLS_BETWEEN_THIN_READS = 8
 _SAMPLES_OF_A_THIN_READ = 16
 _MAX_CALLS_PER_STEP = 1024
+# Statistics take longer than hashes, and need fewer samples.
+_MEASURED_CALLS = 8  # in each of a place's first steps
+_MEASURED_STEPS = 8
+_STEPS_BETWEEN_MEASUREMENTS = 16
 # Each fold or resume gets a new budget. Some programs make an optimizer in every step.
 _MAX_RENEWALS = 12
 
@@ -78,6 +82,13 @@ class SampleBudget:
         if place.calls_in_pass % _CALLS_BETWEEN_THIN_READS == 0:
             return _SAMPLES_OF_A_THIN_READ
         return 0
+
+    def wants_statistics(self, key: Hashable) -> bool:
+        """Return whether the call that was just allowed gets statistics besides its hashes."""
+        place = self._place(key)
+        is_due = place.steps <= _MEASURED_STEPS or place.steps % _STEPS_BETWEEN_MEASUREMENTS == 0
+        is_spread_out = place.calls_in_pass % _CALLS_BETWEEN_THIN_READS == 0  # as for sorted data
+        return is_due and (place.calls_in_pass <= _MEASURED_CALLS or is_spread_out)
 
     def spend(self, key: Hashable, samples: int) -> None:
         """Count the samples that were read of the call that was just allowed."""

@@ -39,6 +39,8 @@ def record_stored_samples(
     indices: list[int],
     most: int,
     batch: list[NamedTensor],
+    *,
+    is_measured: bool,
 ) -> None:
     """Add a `samples` event, with up to `most` samples, to the batch that was just loaded."""
     wanted = indices[:most]
@@ -56,7 +58,9 @@ def record_stored_samples(
             parts.append(np.full(len(samples.indices), _hash_of_context(data), np.uint64))
         hashes[samples.positions] = summaries.joint_hashes(parts)
     # Of several datasets in a chain, the last stands for all.
-    measured = _numbers_in(columns[0], samples) if elements >= _MIN_ELEMENTS_OF_DATA else None
+    measured = None
+    if is_measured and elements >= _MIN_ELEMENTS_OF_DATA:
+        measured = _numbers_in(columns[0], samples)
 
     labels = _labels_in(batch, len(indices))
     if labels:

@@ -56,9 +56,11 @@ class InputSamples:
                 self._budget.spend(place, 0)
                 return
             self._budget.spend(place, min(len(tensors[0]), allowance))
-            self._record(tensors, allowance, forward["grad"])
+            self._record(tensors, allowance, forward["grad"], self._budget.wants_statistics(place))
 
-    def _record(self, tensors: list[torch.Tensor], allowance: int, has_grad: bool) -> None:
+    def _record(
+        self, tensors: list[torch.Tensor], allowance: int, has_grad: bool, is_measured: bool
+    ) -> None:
         """`tensors` begin with the one that is measured."""
         main = tensors[0]
         details: SamplesDetails = {
@@ -74,7 +76,7 @@ class InputSamples:
 
         samples = _HostSamples(tensors, allowance)
         derived = {Role.SAMPLE_HASH: samples.hashes()}
-        if main.is_floating_point() or main.dtype is torch.uint8:
+        if is_measured and _is_measurable(main):
             derived[Role.SAMPLE_STATISTICS] = samples.statistics()
         if "view" in details and has_grad and len(main) > 1:
             derived[Role.SAMPLE_DEVIATIONS] = samples.deviations()
@@ -166,8 +168,12 @@ def _batched_tensors(inputs: list[NamedTensor]) -> list[torch.Tensor]:
 
 
 def _precedence(tensor: torch.Tensor) -> tuple[bool, bool, int]:
-    is_measurable = tensor.is_floating_point() or tensor.dtype is torch.uint8
-    return _is_shared(tensor), not is_measurable or tensor.dim() == 1, -tensor.numel()
+    return _is_shared(tensor), not _is_measurable(tensor) or tensor.dim() == 1, -tensor.numel()
+
+
+def _is_measurable(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor holds quantities, unlike token ids."""
+    return tensor.is_floating_point() or tensor.dtype is torch.uint8
 
 
 def _is_shared(tensor: torch.Tensor) -> bool:
