@@ -89,8 +89,11 @@ def model_histories(rank: Rank) -> dict[str, ModelHistory]:
         last = each.last.tensors()
         for index, (name, first) in enumerate(each.first.tensors().items()):
             steps = [int(each.first_change[index]), int(each.last_change[index])]
-            if earlier := model.tensors.get(name):  # the model has gained or lost other tensors
-                if earlier.last.hash != first.hash:
+            if earlier := model.tensors.get(name):  # it was read before, among other tensors
+                if earlier.last.layout != first.layout:
+                    # FSDP may leave a model unsharded. Only readings of one layout compare.
+                    last[name] = earlier.last
+                elif earlier.last.hash != first.hash:
                     steps.append(each.first_step)
                 steps += filter(None, [earlier.first_change, earlier.last_change])
                 first = earlier.first

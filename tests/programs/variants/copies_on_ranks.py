@@ -103,6 +103,21 @@ def other_rank_serves_a_frozen_reference():
     learn_from_rollouts(synchronise)
 
 
+@correct("copy-does-not-follow", "copy-aliases-source")
+def sharded_reference_stays_gathered_after_its_first_call():
+    mesh = init_device_mesh("cpu", (2,))
+    policy, reference = network(), network().requires_grad_(False)
+    reference.load_state_dict(policy.state_dict())
+    policy, reference = fully_shard(policy, mesh=mesh), fully_shard(reference, mesh=mesh)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=0.01)
+    torch.manual_seed(1 + dist.get_rank())
+    for _ in range(3):
+        inputs = torch.randn(8, 4)
+        with torch.no_grad():
+            anchor = reference(inputs)
+        update(optimizer, F.mse_loss(policy(inputs), anchor + inputs))
+
+
 # Two pipeline stages, of which the first embeds tokens and the second predicts them.
 
 
