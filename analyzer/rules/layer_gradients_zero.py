@@ -107,7 +107,9 @@ def _of_segment(rank: Rank, effects: list[UpdateEffect]) -> Fault | None:
 
     first = counted_effects[0].update
     steps = range(effects[0].update.step, effects[-1].update.step + 1)
-    backwards = [backward for backward in rank.of_kind(Kind.BACKWARD) if backward.step in steps]
+    backwards = []
+    for number in steps:
+        backwards += rank.steps[number].of_kind(Kind.BACKWARD)
     for backward in backwards[:_BACKWARDS_READ] + backwards[-_BACKWARDS_READ:]:
         learning |= backward.nonzero(Role.GRADIENT)
         learning.update(backward.nonfinite(Role.GRADIENT))

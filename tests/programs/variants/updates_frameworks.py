@@ -138,6 +138,47 @@ def lightning_gan_toggles_its_optimizers():
     lightning_trainer(max_epochs=1).fit(module, loader(4))
 
 
+class Manual(Regressor):
+    """Accumulates two batches by itself, as Lightning's manual optimization must."""
+
+    def __init__(self, configure, *, clips_each_batch=False):
+        super().__init__(configure)
+        self.automatic_optimization, self.clips_each_batch = False, clips_each_batch
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        self.manual_backward(super().training_step(batch))
+        if index % 2 or self.clips_each_batch:
+            self.clip_gradients(optimizer, 0.01, "norm")  # culprit
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@faulty("accumulated-gradient-altered", step=0)
+def lightning_clips_each_batch_by_hand():
+    module = Manual(lambda module: torch.optim.AdamW(module.parameters()), clips_each_batch=True)
+    lightning_trainer(max_epochs=1).fit(module, loader(4))
+
+
+@faulty("schedule-stalled", step=0)
+def lightning_leaves_the_scheduler_to_manual_optimization():
+    def configure(module):
+        optimizer = torch.optim.AdamW(module.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2)]  # culprit
+
+    lightning_trainer(max_epochs=2).fit(Manual(configure), loader(4))
+
+
+@correct("schedule-stalled")
+def lightning_stops_within_its_first_epoch():
+    def configure(module):
+        optimizer = torch.optim.AdamW(module.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 10)]
+
+    lightning_trainer(max_steps=4).fit(Regressor(configure), loader(8))
+
+
 def llama():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 16}
     config = transformers.LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes)
