@@ -88,6 +88,7 @@ class SamplesDetails(TypedDict):
     count: Annotated[int, "How many there are; only the first may have been read"]
     shape: Annotated[list[int], "The shape of one in the largest tensor, if it is known"]
     elements: Annotated[int, "The elements of one in all tensors"]
+    has_text: NotRequired[Annotated[bool, "For a batch: whether text is stored, such as paths"]]
     indexed: NotRequired[Annotated[bool, "For a batch: whether it holds the sampler's indices"]]
     view: NotRequired[
         Annotated[
