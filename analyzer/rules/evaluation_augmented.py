@@ -18,8 +18,9 @@ from ranktrace._analyzer.training.sample_uses import (
 from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Role
 
-_MIN_STORED_ELEMENTS = 4  # fewer are an id or a seed, from which a sample may be generated
-_MAX_CROPPED_SIZE = 4  # a sample that is stored larger than this is a recording to take clips from
+# Relative to the input. Less is what a sample is generated from, and more a recording for clips.
+_MIN_STORED_SIZE = 0.25
+_MAX_STORED_SIZE = 4
 _MAX_SIZE_OF_LABELS = 0.25  # of the input; a larger target makes it a task of reconstruction
 
 
@@ -105,9 +106,9 @@ def _has_changed(earlier: Evaluation, later: Evaluation) -> bool | None:
     if _size(tensors[1]) > _MAX_SIZE_OF_LABELS * _size(tensors[0]):
         return None
     details = stored[1].details
-    is_stored = details["elements"] >= _MIN_STORED_ELEMENTS or details["elements"] == 0
-    is_clip = details["elements"] * details["count"] > _MAX_CROPPED_SIZE * _size(tensors[0])
-    return True if is_stored and not is_clip else None
+    stored_size = details["elements"] * details["count"] / _size(tensors[0])
+    is_stored = details.get("has_text") or _MIN_STORED_SIZE <= stored_size <= _MAX_STORED_SIZE
+    return True if is_stored else None
 
 
 def _size(tensor: RecordedTensor) -> int:

@@ -151,14 +151,20 @@ def _are_data(inputs: _Inputs, evaluated: Distribution) -> bool:
         return False
     if _is_given_batch(inputs.evaluation):
         return True
-    for mean, deviation in _NOISE:
-        distance = max(abs(evaluated.mean - mean), abs(evaluated.deviation - deviation))
-        if distance < _NOISE_TOLERANCE * deviation:
-            return False
+    if _is_noise(evaluated):
+        return False
     if inputs.evaluation.loader_pass:
         return True
     is_iterative = len(inputs.events) > _MAX_CALLS_WITHOUT_LOADER and "view" not in details
     return not is_iterative and details["elements"] >= _MIN_ELEMENTS
+
+
+def _is_noise(evaluated: Distribution) -> bool:
+    for mean, deviation in _NOISE:
+        distance = max(abs(evaluated.mean - mean), abs(evaluated.deviation - deviation))
+        if distance < _NOISE_TOLERANCE * deviation:
+            return True
+    return False
 
 
 def _is_given_batch(evaluation: Evaluation) -> bool:
@@ -234,7 +240,7 @@ def _difference(
     compared = f"inputs with {evaluated}, but was trained on {trained}"
     scale = scale_ratio(trained, evaluated)
     if scale >= _MIN_SCALE_OF_ANOTHER_UNIT or _is_normalised_on_one_side(trained, evaluated):
-        return _Difference(compared, is_beyond_doubt=True)
+        return _Difference(compared, is_beyond_doubt=not _is_noise(evaluated))
     if moved := moved_channels(trained, evaluated):
         ours, theirs = next(iter(moved.items()))
         return _Difference(

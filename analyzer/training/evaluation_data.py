@@ -205,12 +205,11 @@ def _loader_facts(loader_pass: LoaderPass, training: ModelTraining) -> LoaderFac
     for other in training.passes:
         theirs = other.start.details
         has_class |= theirs["dataset"] == ours["dataset"]
-        is_same = bool(other.dataset_number) and other.dataset_number == loader_pass.dataset_number
+        # Lists have no number, and are known by their length. One object may switch its split.
+        is_same = other.dataset_number == loader_pass.dataset_number
+        is_same &= other.has_similar_dataset(loader_pass)
         are_plain = ours["sampler"] in _PLAIN_SAMPLERS and theirs["sampler"] in _PLAIN_SAMPLERS
-        # A list has no number, and is known by its length.
-        is_same_list = not other.dataset_number and other.has_similar_dataset(loader_pass)
-        has_dataset |= other.loader == loader_pass.loader
-        has_dataset |= (is_same or is_same_list) and are_plain
+        has_dataset |= is_same and (are_plain or other.loader == loader_pass.loader)
     stack = loader_pass.start.stack
     return LoaderFacts(
         is_exhausted=loader_pass.is_exhausted,

@@ -143,7 +143,7 @@ class _Comparison:
 
         # Of a large dataset too little is recorded, but the object is the training's own.
         is_same_object = bool(evaluation.loader and evaluation.loader.has_training_dataset)
-        is_too_large = self._is_stored and coverage * overlap.examined < _MIN_EXPECTED_MATCHES
+        is_too_large = self._is_stored and coverage * len(hashes) < _MIN_EXPECTED_MATCHES
         can_be_partial = is_known or (self._is_stored and self._training.is_shuffled)
         if not self._is_stored and self._training.input_widths_vary:
             can_be_partial = False

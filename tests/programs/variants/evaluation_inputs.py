@@ -131,6 +131,12 @@ def corrupted_test_beside_a_normal_one():
 
 
 @correct("evaluation-prepared-differently")
+def uniform_noise_is_tested_beside_a_validation():
+    noise = DataLoader(labelled(torch.rand(32, 3, 4, 4)), 32)
+    fit(Images(standardise), DataLoader(Images(standardise), 32), noise)
+
+
+@correct("evaluation-prepared-differently")
 def trending_series():
     time = torch.arange(200.0)
     series = 1.02**time * (1 + 0.05 * torch.randn(200))
@@ -171,6 +177,23 @@ def validation_gets_the_training_transform_in_a_worker():
     fit(Images(jitter), DataLoader(Images(jitter), 32, num_workers=1))  # culprit
 
 
+class ImageFiles(Dataset):
+    def __init__(self, folder):
+        self.samples = [(f"{folder}/{number}.png", number % 2) for number in range(64)]
+        self.read = dict(zip(self.samples, pixels(64), strict=True)).get
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return standardise(flip(self.read(self.samples[index]))), self.samples[index][1]
+
+
+@faulty("evaluation-augmented", step=4)
+def validation_files_are_flipped():
+    fit(ImageFiles("train"), DataLoader(ImageFiles("val"), 32))  # culprit
+
+
 @correct("evaluation-augmented")
 def several_augmented_passes_are_averaged():
     validation = DataLoader(Images(lambda image: standardise(flip(image))), 64)
@@ -183,17 +206,21 @@ def validation_is_shuffled():
 
 
 class Generated(Dataset):
+    def __init__(self):
+        self.labels = [number % 2 for number in range(64)]
+
     def __len__(self):
         return 64
 
     def __getitem__(self, index):
-        return torch.randn(48) + index % 2, index % 2
+        return torch.randn(48) + self.labels[index], self.labels[index]
 
 
 @correct("evaluation-augmented", "evaluation-on-training-data")
 def one_generating_dataset_serves_both():
     data = Generated()
-    fit(data, DataLoader(data, 64), DataLoader(Generated(), 64))
+    fit(data, DataLoader(data, 64))
+    fit(data, DataLoader(Generated(), 64))
 
 
 def add_noise_in_place(image):

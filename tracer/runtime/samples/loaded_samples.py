@@ -70,6 +70,7 @@ def record_stored_samples(
         "count": len(indices),
         "shape": _shape_of(entry_of(columns[0], samples.indices[0])),
         "elements": elements,
+        "has_text": any(_has_text(column[samples.indices[0]]) for column in columns),
         "indexed": any(np.array_equal(label, indices) for label in labels),
     }
     event = recorder.event(Kind.SAMPLES, details=details, stack=())
@@ -134,6 +135,10 @@ def _numbers_in(column: Any, samples: StoredSamples) -> np.ndarray | None:
 def _largest_array(entry: Any) -> np.ndarray | None:
     arrays = [leaf for leaf in leaves_of(entry) if type(leaf) is np.ndarray]
     return max(arrays, key=np.size, default=None)
+
+
+def _has_text(entry: Any) -> bool:
+    return any(type(leaf) is str for leaf in leaves_of(entry))
 
 
 def _shape_of(entry: Any) -> list[int]:
