@@ -7,7 +7,7 @@ import torch
 from ranktrace._replay.subjects.backward.tape import Read, TapeOp, ops_leading_to
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.predictions.analysis import PredictionAnalysis
-from ranktrace._replay.subjects.predictions.crossing import Crossing, arises_at
+from ranktrace._replay.subjects.predictions.crossing import MASKING_OPS, Crossing, arises_at
 from ranktrace._replay.subjects.predictions.dropped import dropped_encoding
 from ranktrace._replay.subjects.predictions.influence import Influences
 from ranktrace._replay.subjects.predictions.inputs import ModelInput
@@ -23,7 +23,6 @@ from ranktrace._replay.subjects.predictions.sequences import InputSequence
 from ranktrace._replay.verify.experiment import Unexamined, Violation, experiment
 
 _MIN_LENGTH = 4  # of a sequence, of which to read only the first position is no choice
-_MASKING_OPS = ("mul", "masked_fill", "where")
 _CONSEQUENCE = "The model cannot learn anything from what it does not read."
 
 
@@ -148,7 +147,7 @@ def _is_mistaken_end(end: Crossing, lineage: Lineage) -> bool:
         return True
     if op.name == "native_layer_norm":
         return list(op.arguments["normalized_shape"]) == [1]
-    if op.name not in _MASKING_OPS or lineage.is_in_loss(op):
+    if op.name not in MASKING_OPS or lineage.is_in_loss(op):
         return False
     for read in op.reads:
         axes = sum(

@@ -45,7 +45,7 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
 
     **Not reported.** Vectors of zeros that are only summed. These are `info`: padding for which
     the program has neither a mask nor lengths, unless it outweighs the real tokens, and padding
-    that only a convolution reads.
+    that only a convolution or a window of frames reads.
     """
     analysis = backward.shared(PredictionAnalysis)
     yield from analysis.unexamined()
@@ -87,8 +87,10 @@ def _examine(
     is_fault = padding.is_declared or ratio > _DOMINANT_RATIO
     if not is_fault:
         message += " The program has no mask for this padding, so that may be meant."
-    elif crossing is not None and _is_within_a_kernel(backward, crossing, read, padding):
-        message += " Convolutions commonly read the padding next to a sequence's end."
+    elif _is_edge_of_frames(sequence, influence, padding) or (
+        crossing is not None and _is_within_a_kernel(backward, crossing, read, padding)
+    ):
+        message += " Convolutions and windows commonly read the padding next to a sequence's end."
         is_fault = False
     return Violation(
         message=message,
@@ -114,6 +116,14 @@ def _adds_zeros(
         return False
     sizes = sequence.input.influence_from([analysis.probe.tensor(sequence.input.reads[0])])
     return not sequence.by_position(sizes)[padding.mask].any()
+
+
+def _is_edge_of_frames(sequence: InputSequence, influence: torch.Tensor, padding: Padding) -> bool:
+    """Return whether the far end of the longest padding is unread, as when frames are stacked."""
+    sample = padding.mask.sum(1).argmax()
+    ends = torch.tensor([0, -1])
+    is_read = (influence[sample, ends] > 0) & padding.mask[sample, ends]
+    return not sequence.input.is_tokens and not is_read.any()
 
 
 def _is_within_a_kernel(

@@ -59,13 +59,22 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
     found = []
     for prediction in analysis.predictions:
         for given in prediction.inputs:
-            samples = given.values.shape[analysis.batch_axes[given].axis]
-            if samples > 1 and has_rows_for(prediction, samples):
+            if _is_batch_of(prediction, given, analysis):
                 found += _examine(backward, prediction, given)
                 if found and found[-1].severity != "info":
                     yield found[-1]
                     return
     yield from found[:1]
+
+
+def _is_batch_of(prediction: Prediction, given: ModelInput, analysis: PredictionAnalysis) -> bool:
+    """Beside the samples a model may be given what they all share, such as a support set."""
+    sizes = {each: each.values.shape[analysis.batch_axes[each].axis] for each in prediction.inputs}
+    samples = sizes[given]
+    if samples == 1 or not has_rows_for(prediction, samples):
+        return False
+    is_alike = set(sizes.values()) <= {samples, 1}
+    return analysis.batch_axes[given].is_certain or is_alike or samples in prediction.shape[:1]
 
 
 def _examine(backward: TapedBackward, prediction: Prediction, given: ModelInput) -> list[Violation]:

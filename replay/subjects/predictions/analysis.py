@@ -121,13 +121,15 @@ class PredictionAnalysis:
         axes = list(range(len(shape) if given.is_tokens else max(len(shape) - 1, 1)))[:2]
         loaded = [axis for axis in axes if shape[axis] == batch_size]
         sequences = {}
-        for axis in loaded or axes:
+        # A batch that was split or doubled may have as many positions as the loader's has samples.
+        for axis in loaded if 0 in loaded else dict.fromkeys(loaded + axes):
             sequences[axis] = as_sequence(given, axis, self.all_predictions, self.companions)
         shifted = [axis for axis, each in sequences.items() if each and each.is_shifted]
         if len(shifted) == 1 and len(shape) == 2:
             chosen = BatchAxis(shifted[0], is_certain=True)
         else:
-            chosen = BatchAxis(self._likeliest_axis(given, list(sequences)), bool(loaded))
+            axis = self._likeliest_axis(given, list(sequences))
+            chosen = BatchAxis(axis, is_certain=axis in loaded)
         self.batch_axes[given] = chosen
         if sequence := sequences[chosen.axis]:
             self.sequences.append(sequence)

@@ -63,7 +63,7 @@ def find_copies(prediction: Prediction, given: ModelInput, batch_axis: int) -> C
     if (sources < 0).all() and not given.is_tokens:
         sources = _scaled_column(targets, values)
     sources = sources.expand(rows.shape)
-    if (sources < 0).all() and targets.numel() == values.numel():
+    if (sources < 0).all() and targets.numel() == values.numel() > len(values):
         sources, varies = _equal_in_place(targets, values, prediction.scored[rows])
     copied = targets[sources >= 0]
     if not len(copied):
@@ -147,9 +147,13 @@ def _standardised(columns: torch.Tensor) -> torch.Tensor:
 def _equal_in_place(
     targets: torch.Tensor, values: torch.Tensor, scored: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of an input that was masked differently in each sample, no whole column is left."""
+    """Compare the scored targets with the input's elements at the same places, at any one scale.
+
+    No whole column is equal if each sample was masked differently, or if pixels are classes.
+    """
     places = torch.arange(values[0].numel()).view(targets.shape[1:]).expand(targets.shape)
-    is_equal = targets == values.reshape(targets.shape)
-    if not is_equal[scored].all():
+    wanted, known = targets[scored], values.reshape(targets.shape)[scored]
+    distances = _standardised(wanted[:, None]) - _standardised(known[:, None])
+    if not (distances.abs() < _SCALED_TOLERANCE).all():
         places = torch.full_like(places, -1)
     return places, torch.ones(values.shape[1:], dtype=torch.bool)

@@ -23,7 +23,8 @@ class Crossing(NamedTuple):
     def place(self) -> str:
         """The op and its module in words, such as "attention in `blocks.0.attn`"."""
         if self.view is not None:
-            return f"a `{self.view.name.removeprefix('_unsafe_')}` to {list(self.view.shape)}"
+            name = self.view.name.removeprefix("_unsafe_")
+            return f"a `{name}` from {list(self.view.shape_before)} to {list(self.view.shape)}"
         name = "attention" if _applies_softmax(self.op) else self.op.name.strip("_")
         what = f"`{name}`"
         for part, words in _OP_WORDS:
@@ -33,6 +34,7 @@ class Crossing(NamedTuple):
         return f"{what} in `{self.op.module}`" if self.op.module else what
 
 
+MASKING_OPS = ("mul", "masked_fill", "where")
 _BETWEEN_SOFTMAX_AND_PRODUCT = ("_to_copy", "clone", "mul", "native_dropout")
 # By a part of an op's name. Users know these by other names than ATen does.
 _OP_WORDS = (
@@ -75,17 +77,31 @@ class PositionWatcher:
 
     def at_output(self, op: TapeOp, read: Read, gradient: torch.Tensor) -> None:
         """Note whether an op's result is read at forbidden positions."""
-        if self.crossing is None and self._is_forbidden(gradient):
-            self._crossed.add(op)
-            # A loop reads one position at a time, so none of its operands has the axis.
-            self.crossing = self._readers.get(read.value)
+        if self.crossing is not None or not self._is_forbidden(gradient):
+            return
+        self._crossed.add(op)
+        # What takes one position at a time, as a loop does, has no operand with the axis.
+        self.crossing = self._readers.get(read.value)
+        if self.crossing is not None:
+            selections = [view for view in self.crossing.operand.views if view.name == "select"]
+            self.crossing = self.crossing._replace(view=selections[0] if selections else None)
 
     def at_operand(self, op: TapeOp, read: Read, gradient: torch.Tensor) -> None:
         """Note whether an op reads forbidden positions for a result that is allowed."""
-        if self.crossing is None and op not in self._crossed and gradient.any():
+        is_masking = op.name in MASKING_OPS and self.crossing is not None
+        if is_masking and self._is_masked_here(op, read, gradient):
+            self.crossing = None
+        elif self.crossing is None and op not in self._crossed and gradient.any():
             self._readers[read.value] = Crossing(op, read)
             if self._is_forbidden(gradient):
                 self.crossing = Crossing(op, read)
+
+    def _is_masked_here(self, op: TapeOp, read: Read, gradient: torch.Tensor) -> bool:
+        """A sum over all positions lets nothing through if its operand was masked just before."""
+        assert self.crossing is not None
+        operand = self.crossing.operand
+        is_whole = operand.value in op.results and read.numel == operand.numel
+        return is_whole and not self._is_forbidden(gradient)
 
     def _is_forbidden(self, gradient: torch.Tensor) -> bool:
         """Of several axes that may be the positions, one that keeps to the allowed is believed."""

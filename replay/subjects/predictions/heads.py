@@ -10,8 +10,14 @@ from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.predictions.lineage import Lineage, descendants
 from ranktrace._tracer.runtime.process.stacks import Stack
 
-_REGRESSIONS = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss")
-_BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+_REGRESSIONS = (
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
 
 
 @dataclass(eq=False)
@@ -25,8 +31,7 @@ class Head:
     target: Read | None = None  # classes or real values, if the op is given them
     row_losses: Read | None = None  # one for each row, or their sum or mean
     ignored_class: int | None = None
-    is_fused: bool = False  # a Function computes the scores, so `read` may be hidden states
-    is_binary: bool = False
+    is_fused: bool = False  # no tensor has all the scores, so `read` may be hidden states
     row_shape: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,7 +51,7 @@ def find_heads(backward: TapedBackward, lineage: Lineage) -> list[Head]:
     in_loss = [op for op in backward.ops if lineage.is_in_loss(op)]
     chosen: list[Head] = []
     _add_unrelated(chosen, list(_fused_heads(backward, lineage)), in_loss)
-    for describe in (_selection, _regression, _log_probabilities, _difference, _probabilities):
+    for describe in _KINDS_OF_HEADS:
         if describe is _probabilities and chosen:  # beside other heads these are a router's
             break
         candidates = []
@@ -109,12 +114,27 @@ def _selection(op: TapeOp, _lineage: Lineage) -> Head | None:
     return None
 
 
-def _regression(op: TapeOp, lineage: Lineage) -> Head | None:
-    if op.name not in _REGRESSIONS + _BINARY_LOSSES:
+def _sampled_score(op: TapeOp, lineage: Lineage) -> Head | None:
+    """A recommender scores each position's state against the embedding of its target."""
+    reads = op.reads
+    if op.name != "mul" or len(reads) != 2 or reads[0].shape != reads[1].shape:
         return None
-    head = _compared(op, op.arguments["self"], op.arguments["target"], lineage)
-    head.is_binary = op.name in _BINARY_LOSSES
-    return head
+    for state, embedded in (reads, reads[::-1]):
+        lookup, maker = embedded.value.producer, state.value.producer
+        if lookup is None or lookup.name != "embedding" or not lineage.is_in_loss(lookup):
+            continue
+        ids = lookup.arguments["indices"]
+        if maker and maker.name != "embedding" and ids.shape == state.shape[:-1]:
+            return (
+                Head(state, op.stack, [op], -1, ids, is_fused=True) if len(ids.shape) == 2 else None
+            )
+    return None
+
+
+def _regression(op: TapeOp, lineage: Lineage) -> Head | None:
+    if op.name not in _REGRESSIONS:
+        return None
+    return _compared(op, op.arguments["self"], op.arguments["target"], lineage)
 
 
 def _difference(op: TapeOp, lineage: Lineage) -> Head | None:
@@ -148,6 +168,16 @@ def _probabilities(op: TapeOp, _lineage: Lineage) -> Head | None:
     if op.name == "_softmax" and op.outputs[0] is not None and op.outputs[0].shape:
         return Head(op.outputs[0], op.stack, [op], op.arguments["dim"])
     return None
+
+
+_KINDS_OF_HEADS = (  # those that tell most about the targets first
+    _selection,
+    _sampled_score,
+    _regression,
+    _log_probabilities,
+    _difference,
+    _probabilities,
+)
 
 
 def _model_outputs(backward: TapedBackward, lineage: Lineage) -> list[Head]:

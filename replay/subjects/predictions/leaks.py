@@ -100,15 +100,17 @@ def _kind_of_reconstruction(
     copies: CopiedTargets, all_copies: list[CopiedTargets]
 ) -> LeakKind | None:
     prediction = copies.prediction
-    if prediction.targets is None or len(all_copies) > 1:
+    if prediction.targets is None or len(all_copies) > 1 or copies.rows.dim() == 1:
         return None
-    unscored = prediction.targets[~prediction.scored]
+    scored = prediction.scored[copies.rows].flatten(1)
+    # To leave out whole samples, or the same elements of each, is to choose what to reconstruct.
+    is_hidden = ~scored & scored.any(1, keepdim=True) & scored.any(0, keepdim=True)
+    unscored = prediction.targets[copies.rows].flatten(1)[is_hidden]
     # What is padded or missing has one value.
     varied = unscored[unscored != unscored.mode().values] if len(unscored) else unscored
     if len(varied) >= MIN_UNSCORED_SHARE * len(prediction.targets):
         return LeakKind.NOT_MASKED
-    is_sequence = copies.varies.dim() <= 2 and copies.varies.numel() > 1
-    return LeakKind.NOT_SHIFTED if is_sequence and prediction.is_real else None
+    return LeakKind.NOT_SHIFTED
 
 
 def _axis_of_suffix(mask: torch.Tensor, known: torch.Tensor) -> int | None:
@@ -206,7 +208,7 @@ def _can_copy_causally(
     for axis, size in enumerate(reads.shape):
         indices = indices_reached(reads, axis)
         if size >= _MIN_LENGTH and indices[0] < element[axis] == indices[-1] < size - 1:
-            features = reads.numel() // size
+            features = min(reads.shape[:axis] + reads.shape[axis + 1 :], default=1)
             return not any(_is_narrower(op, features) for op in analysis.lineage.layers)
     return False
 

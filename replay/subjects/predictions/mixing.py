@@ -95,7 +95,8 @@ class SampleWatcher:
         shape = gradient.shape
         axes = [axis for axis, size in enumerate(shape[:-1]) if size == self._samples]
         if not axes:  # samples may be flattened with positions or heads, but not with features
-            axes = [axis for axis, size in enumerate(shape[:-1]) if size % self._samples == 0]
+            leading = shape[: 2 if len(shape) == 3 and shape[0] > 1 else min(len(shape) - 1, 1)]
+            axes = [axis for axis, size in enumerate(leading) if size % self._samples == 0]
         if shape[-1:] == (self._samples,):
             axes.append(len(shape) - 1)
         if not axes:
@@ -116,8 +117,14 @@ class SampleWatcher:
     def _is_deliberate(self, op: TapeOp, read: Read, axes: list[int]) -> bool:
         if op.name in STATISTICS:
             return self._is_deliberate_statistic(op, read, axes)
-        if op in self._spread or is_normalising(op):
+        if op in self._spread:
             return False
+        # An op that works along another axis cannot have mixed the samples. The loss has, and a
+        # tensor with as many features as samples has hidden that.
+        if is_normalising(op):
+            return not set(axes) & set(_axes_of(op, read))
+        if op.name in MATRIX_PRODUCTS and op in self._lineage.layers:
+            return len(read.shape) - 1 not in axes and read is op.reads[-2]
         if self._lineage.is_in_loss(op) or _chooses(op) or is_pointwise(op):
             return True
         if op.name in MATRIX_PRODUCTS:  # with a graph's adjacency matrix
@@ -128,9 +135,7 @@ class SampleWatcher:
 
     def _is_deliberate_statistic(self, op: TapeOp, read: Read, axes: list[int]) -> bool:
         """A batch's statistics normalise it. Its mean is no input of a layer, as a sample's is."""
-        given = op.arguments.get("dim")
-        reduced = [given] if isinstance(given, int) else given or range(len(read.shape))
-        reduced = [axis % len(read.shape) for axis in reduced]
+        reduced = _axes_of(op, read)
         if not set(axes) & set(reduced):
             return False
         if self._lineage.is_in_loss(op):
@@ -145,6 +150,13 @@ class SampleWatcher:
         if op.name not in ("max", "min", "amax", "amin"):  # these set a quantiser's scale
             self.statistic = Crossing(op, read)
         return True
+
+
+def _axes_of(op: TapeOp, read: Read) -> list[int]:
+    """Return the axes of an operand that an op reduces or normalises along."""
+    given = op.arguments.get("dim")
+    axes = [given] if isinstance(given, int) else given or range(len(read.shape))
+    return [axis % len(read.shape) for axis in axes]
 
 
 def _chooses(op: TapeOp) -> bool:

@@ -287,6 +287,41 @@ def recall_of_an_earlier_token():
     fit(model, lambda ids: cross_entropy(model(ids)[:, 3:], ids[:, :-3]))
 
 
+@faulty("reads-own-target", says="attention")
+def recommender_scores_sampled_items_without_causal_mask():
+    def compute(m, ids):
+        state = m.layer(m.embed(ids[:, :-1]))  # culprit
+        wanted, sampled = m.embed(ids[:, 1:]), m.embed(tokens(LENGTH - 1))
+        return -F.logsigmoid((state * wanted).sum(-1) - (state * sampled).sum(-1)).mean()
+
+    model = Model(compute, embed=nn.Embedding(VOCAB, WIDTH), layer=encoder())
+    fit(model, model)
+
+
+def pixel_cnn(sees_centre):
+    mask = torch.tensor([[1, 1, 1], [1, sees_centre, 0], [0, 0, 0]])
+
+    def compute(m, x):
+        return m.head(F.conv2d(x, m.conv.weight * mask, padding=1).tanh())
+
+    model = Model(compute, conv=nn.Conv2d(1, 8, 3, bias=False), head=nn.Conv2d(8, 4, 1))
+
+    def loss_of(pixels):
+        return F.cross_entropy(model(pixels[:, None] / 3), pixels)  # culprit
+
+    fit(model, loss_of, lambda: torch.randint(4, (BATCH, 6, 6)))
+
+
+@faulty("reads-own-target", says="not shifted")
+def first_layer_of_a_pixel_cnn_sees_its_pixel():
+    pixel_cnn(sees_centre=1)
+
+
+@correct("reads-own-target")
+def first_layer_of_a_pixel_cnn_is_masked():
+    pixel_cnn(sees_centre=0)
+
+
 @faulty("target-shift", says="2 positions")
 def preferences_are_shifted_twice():
     model = recurrent_language_model()

@@ -134,6 +134,26 @@ def contrastive_loss_by_broadcasting():
 
 
 @correct("samples-mix", "input-ignored")
+def features_are_decorrelated_with_as_many_features_as_samples():
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, BATCH))
+
+    def loss_of(x, _):
+        first, second = (F.normalize(model(x[:, view]), dim=0) for view in (0, 1))
+        return (first.T @ second - torch.eye(BATCH)).square().sum()
+
+    fit(model, loss_of)
+
+
+@faulty("samples-mix", says="mean")
+def gate_is_computed_from_the_mean_of_the_batch():
+    def compute(m, x):
+        summary = x.mean((0, 1))  # culprit
+        return x.mean(1) * m.gate(summary).sigmoid()
+
+    fit(Model(compute, gate=nn.Linear(WIDTH, WIDTH)))
+
+
+@correct("samples-mix", "input-ignored")
 def graph_of_series_with_edges_and_adjacency():
     def compute(m, x, edges, adjacency):
         x = x.mean(1)
