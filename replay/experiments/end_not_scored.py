@@ -54,6 +54,7 @@ def run(backward: TapedBackward) -> Iterator[Violation]:
     `pad_sequence` within the step shows where the padding begins.
     """
     analysis = backward.shared(PredictionAnalysis)
+    analysis.require_targets()
     for aligned in backward.shared(read_aligned_targets):
         if not aligned.is_next_token or any(each.reads_later for each in aligned.screened):
             continue

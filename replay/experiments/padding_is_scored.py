@@ -43,6 +43,7 @@ def run(backward: TapedBackward) -> Iterator[Violation]:
     lengths for it.
     """
     analysis = backward.shared(PredictionAnalysis)
+    analysis.require_targets()
     for prediction in analysis.all_predictions:
         for rows in _padded_rows(analysis, prediction):
             scored = rows & prediction.scored

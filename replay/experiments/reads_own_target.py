@@ -63,6 +63,7 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
     discrete choice. Targets that equal no input: only a table's label is recognised when scaled.
     """
     analysis = backward.shared(PredictionAnalysis)
+    analysis.require_targets()
     yield from analysis.unexamined()
     all_aligned = backward.shared(read_aligned_targets)
     violations = []

@@ -47,8 +47,12 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
     values, whose horizon is a choice. An edge that is lost in a shard which was cut before the
     step or in a loader's worker, since no rank then sees that the sequence goes on.
     """
-    yield from backward.shared(PredictionAnalysis).unexamined()
+    analysis = backward.shared(PredictionAnalysis)
+    analysis.require_targets()
+    yield from analysis.unexamined()
     all_aligned = backward.shared(read_aligned_targets)
+    if not all_aligned and _has_a_class_for_each_token(analysis):
+        yield Unexamined("The targets were not recognised as the input's tokens at any shift.")
     next_token = [each for each in all_aligned if each.is_next_token]
     for aligned in next_token:
         if violation := _at_edges(backward, aligned):
@@ -63,6 +67,15 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
         if violation and aligned.alignment.is_exact:
             yield violation
             return
+
+
+def _has_a_class_for_each_token(analysis: PredictionAnalysis) -> bool:
+    for sequence in analysis.sequences:
+        for prediction in analysis.predictions:
+            is_pair = sequence.input.is_tokens and sequence.input in prediction.inputs
+            if is_pair and not prediction.is_real and sequence.layout_of(prediction):
+                return True
+    return False
 
 
 def _in_another_order(backward: TapedBackward, aligned: AlignedTargets) -> Violation | None:

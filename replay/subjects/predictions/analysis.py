@@ -57,12 +57,21 @@ class PredictionAnalysis:
             self._add_input(given, backward.batch_size)
 
     def unexamined(self) -> Iterator[Unexamined]:
-        """Yield a note if some of the loss's terms are left out."""
+        """Yield notes on terms of the loss that are left out, or from which nothing arrives."""
+        for prediction in self.predictions:
+            influences = self.influences(prediction, self.rows_at_real_positions(prediction))
+            if not any((influences[given] > 0).any() for given in prediction.inputs):
+                yield Unexamined("No derivative leads from one term of the loss to any input.")
         if len(self.all_predictions) > len(self.predictions):
             total = len(self.all_predictions)
             yield Unexamined(
                 f"Only {len(self.predictions)} of the loss's {total} terms were probed."
             )
+
+    def require_targets(self) -> None:
+        """Raise `CannotRun` unless some prediction is compared with targets from the data."""
+        if all(each.targets is None for each in self.all_predictions):
+            raise CannotRun("no term of the loss compares predictions with targets from the data")
 
     def influences(
         self, prediction: Prediction, rows: torch.Tensor, watcher: GradientWatcher | None = None

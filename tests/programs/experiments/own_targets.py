@@ -223,6 +223,12 @@ def recurrent_autoencoder_with_bottleneck():
     fit(model, lambda x: F.mse_loss(model(x), x), series)
 
 
+@correct("reads-own-target", "target-shift", "padding-is-scored", skipped="no term of the loss")
+def critic_has_no_targets():
+    model = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1, bias=False))
+    fit(model, lambda x: model(x).mean() - model(torch.randn_like(x)).mean(), series)
+
+
 @correct("reads-own-target")
 def diffusion_of_a_masked_part():
     def compute(m, x, hidden):

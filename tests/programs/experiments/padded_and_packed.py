@@ -382,6 +382,29 @@ def recurrent_state_is_not_reset():
     fit_packed(compute, rnn=nn.LSTM(WIDTH, WIDTH, batch_first=True))
 
 
+@faulty("documents-mix")
+def running_mean_crosses_documents():
+    def compute(m, x, positions):
+        return x.cumsum(1) / (1 + positions[..., None])  # culprit
+
+    fit_packed(compute)
+
+
+@correct("documents-mix", "padding-is-read", "end-not-scored")
+def positions_start_after_left_padding():
+    def compute(m, x, real, positions):
+        allowed = causal() & real[:, None] | torch.eye(LENGTH).bool()
+        return attend(x + m.positions(positions), allowed)
+
+    model = Model(compute, positions=nn.Embedding(LENGTH, WIDTH))
+
+    def loss_of(ids, real):
+        positions = (real.cumsum(1) - 1).masked_fill(~real, 1)
+        return next_token(model(ids, real, positions), ids.masked_fill(~real, -100))
+
+    fit(model, loss_of, lambda: padded(side="left"))
+
+
 @correct("documents-mix", "end-not-scored", "target-shift", "padding-is-scored")
 def documents_are_masked():
     fit_packed(lambda m, x, positions: attend(x, causal() & same_document(positions)))
