@@ -42,7 +42,12 @@ _VALUE_LEAKS = {
 
 
 @experiment(
-    "reads-own-target", group="dependence", subject="backward", category="loss", severity="error"
+    "reads-own-target",
+    group="dependence",
+    subject="backward",
+    category="loss",
+    severity="error",
+    explained_by=["samples-mix"],
 )
 def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
     """A prediction depends on the input that is its own target, be it a token or a real value.

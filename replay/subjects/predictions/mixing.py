@@ -6,7 +6,7 @@ is stopped, so that a mistake in an earlier layer still shows.
 
 import torch
 
-from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value
+from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, ViewOp
 from ranktrace._replay.subjects.predictions.crossing import Crossing
 from ranktrace._replay.subjects.predictions.grids import is_pointwise
 from ranktrace._replay.subjects.predictions.influence import significant
@@ -50,7 +50,8 @@ class SampleWatcher:
         self._readers = readers
         self._spread: set[TapeOp] = set()  # whose results get a gradient in several samples
         self._read_widely: set[Value] = set()
-        self._read_narrowly: dict[Value, Crossing] = {}
+        self._read_narrowly: dict[Value, list[Crossing]] = {}
+        self._moved_batch: Crossing | None = None  # a view that puts the batch on another axis
 
     def at_operand(self, op: TapeOp, read: Read, gradient: torch.Tensor) -> torch.Tensor | None:
         """Note an op that reads several samples, and stop the gradient if it means to."""
@@ -61,9 +62,9 @@ class SampleWatcher:
         if self._compares_pairs(op) and axes != []:
             return torch.zeros_like(gradient)
         if not axes:
-            known = self._read_narrowly.get(read.value)
-            if known is None or not _chooses(known.op):
-                self._read_narrowly[read.value] = Crossing(op, read)
+            self._read_narrowly.setdefault(read.value, []).append(Crossing(op, read))
+            for view in filter(self._moves_batch, read.views):
+                self._moved_batch = self._moved_batch or Crossing(op, read, view)
             return None
         is_paired = any(read.shape[axis] == self._samples for axis in repeated)
         if is_paired or self._is_deliberate(op, read, axes):
@@ -77,15 +78,24 @@ class SampleWatcher:
         """Note a result that spreads although no reader shows it: they see it in another shape."""
         if not self._axes_spread_along(gradient):
             return None
-        reader = self._read_narrowly.get(read.value)
-        if self.crossing is None and reader is not None and read.value not in self._read_widely:
-            is_whole = reader.operand.covers_value
-            if _chooses(reader.op) or (self._lineage.is_in_loss(reader.op) and not is_whole):
+        readers = self._read_narrowly.get(read.value)
+        if self.crossing is None and readers and read.value not in self._read_widely:
+            if any(map(self._picks_samples, readers)):
                 return torch.zeros_like(gradient)
-            reshapes = [view for view in reader.operand.views if "view" in view.name]
-            self.crossing = reader._replace(view=reshapes[0]) if is_whole and reshapes else reader
+            self.crossing = self._moved_batch or _with_its_reshape(readers)
         self._spread.add(op)
         return None
+
+    def _picks_samples(self, reader: Crossing) -> bool:
+        is_slice_in_loss = self._lineage.is_in_loss(reader.op) and not reader.operand.covers_value
+        return is_slice_in_loss or _chooses(reader.op)
+
+    def _moves_batch(self, view: ViewOp) -> bool:
+        before = [size for size in view.shape_before if size > 1]
+        after = [size for size in view.shape if size > 1]
+        if "view" not in view.name or self._samples not in set(before) & set(after):
+            return False
+        return before.index(self._samples) != after.index(self._samples)
 
     def _axes_spread_along(self, gradient: torch.Tensor) -> list[int] | None:
         """Return the axes that may be the batch's, if the gradient keeps to one sample in none.
@@ -150,6 +160,15 @@ class SampleWatcher:
         if op.name not in ("max", "min", "amax", "amin"):  # these set a quantiser's scale
             self.statistic = Crossing(op, read)
         return True
+
+
+def _with_its_reshape(readers: list[Crossing]) -> Crossing:
+    """Several readers may each take another sample, and then none of their views is at fault."""
+    reader = readers[-1]
+    reshapes = [view for view in reader.operand.views if "view" in view.name]
+    if len(readers) == 1 and reshapes and reader.operand.covers_value:
+        return reader._replace(view=reshapes[0])
+    return reader
 
 
 def _axes_of(op: TapeOp, read: Read) -> list[int]:

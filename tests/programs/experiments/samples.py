@@ -122,6 +122,14 @@ def manifold_mixup():
     fit(Model(lambda m, x: (0.7 * x + 0.3 * x[torch.randperm(BATCH)]).mean(1)))
 
 
+@correct("samples-mix")
+def neighbours_are_blended_by_slices():
+    def compute(m, x):
+        return (m.own(x) + 0.3 * torch.cat([x[1:], x[:1]])).mean(1)
+
+    fit(Model(compute, own=nn.Linear(WIDTH, WIDTH)))
+
+
 @correct("samples-mix", "input-ignored")
 def contrastive_loss_by_broadcasting():
     model = Model(lambda m, x: x)
