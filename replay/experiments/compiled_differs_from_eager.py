@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ranktrace._replay.subjects.compiled.call import CompiledCall, ResultKey
+from ranktrace._replay.subjects.compiled.call import CompiledCall
 from ranktrace._replay.subjects.compiled.comparison import Difference, compare
 from ranktrace._replay.subjects.compiled.origin import find_origin
+from ranktrace._replay.subjects.compiled.results import ResultKey
 from ranktrace._replay.verify.experiment import SourceLine, Unexamined, Violation, experiment
 
 # A wrong output explains wrong state and gradients, so the message names the first of these.
@@ -93,6 +94,6 @@ def _describe(difference: Difference, code: str) -> str:
 def _name_of(key: ResultKey, code: str) -> str:
     if key.kind == "output":
         return f"the output{key.name.removeprefix('output').replace('.', ' ', 1)} of {code}"
-    if key.kind == "gradient" or key.name.endswith(".grad"):
+    if key.is_gradient:
         return f"the gradient of {key.name.removesuffix('.grad')} in {code}"
     return f"the state {key.name} after {code}"

@@ -1,20 +1,22 @@
 """`CompiledCall`, which makes a call of compiled code again, eagerly or not, and then undoes it."""
 
 import contextlib
+import functools
 import io
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from ranktrace._replay.subjects.compiled import torch_private
 from ranktrace._replay.subjects.compiled.python_state import ReachableState, is_iterator
+from ranktrace._replay.subjects.compiled.results import CallResults, ResultKey
 from ranktrace._replay.subjects.compiled.sketches import ResultSketch, sketch_of
+from ranktrace._replay.subjects.compiled.stand_ins import BlockedIterator, as_computed
 from ranktrace._replay.subjects.compiled.tensor_state import (
     EagerWatcher,
     Interrupted,
@@ -48,27 +50,6 @@ class CompiledCode(NamedTuple):
     as_eager: Context  # inside which `eager` is to be called
     without_compiling: Context = contextlib.nullcontext  # inside which `compiled` makes no graph
     obstacle: str = ""  # why the code must not be called again
-
-
-class ResultKey(NamedTuple):
-    """Names one result of a call. Of state, the result is by how much the call changed it."""
-
-    kind: Literal["output", "state", "gradient", "counter"]
-    name: str
-
-
-@dataclass
-class CallResults:
-    """What came of one run of a call."""
-
-    sketches: dict[ResultKey, ResultSketch] = field(default_factory=dict)
-    differentiable: set[ResultKey] = field(default_factory=set)
-    integers: set[ResultKey] = field(default_factory=set)
-    # Attributes that are no parameter or buffer, and were assigned. Many are only for logging.
-    assigned: set[ResultKey] = field(default_factory=set)
-    created: set[ResultKey] = field(default_factory=set)  # state that did not exist before
-    has_gradients: bool = True  # false if the outputs could not be differentiated
-    has_drawn: bool = False  # random numbers
 
 
 class CompiledCall:
@@ -116,7 +97,7 @@ class CompiledCall:
         """Make the call without compilation. Draw 0 has the training's own random numbers."""
         watcher = EagerWatcher(self._tensor_state, listener)
         with self._undone_afterwards(draw, blocks_iterators=True) as leaves:
-            with self.code.as_eager(), self._as_in_training(caches_casts=False), watcher:
+            with self.code.as_eager(), self._as_in_training(), _casts_uncached(), watcher:
                 output = self._call(self.code.eager)
             self.dtypes |= watcher.dtypes
             self.has_own_backward = watcher.has_run_backward
@@ -129,12 +110,20 @@ class CompiledCall:
         `mode` sees the ops that the compiled code leaves to torch, forward and backward.
         """
         watcher: contextlib.AbstractContextManager[Any] = mode or contextlib.nullcontext()
-        around_call = watcher
-        if mode and self.code.compiler == "torch.compile":
-            around_call = torch_private.graphs_run_inside(mode)
+
+        @contextlib.contextmanager
+        def around_graph() -> Iterator[None]:
+            with _casts_uncached(), watcher:
+                yield
+
+        around_call: Context = around_graph
+        if self.code.compiler == "torch.compile":
+            around_call = contextlib.nullcontext
+            if mode or self._autocast:
+                around_call = functools.partial(torch_private.graphs_run_inside, around_graph)
         stance = self.code.without_compiling if draw else contextlib.nullcontext
         with self._undone_afterwards(draw, blocks_iterators=False) as leaves:
-            with stance(), self._as_in_training(torch.is_autocast_cache_enabled()), around_call:
+            with stance(), self._as_in_training(), around_call():
                 output = self._call(self.code.compiled)
             results = self._collect(output, leaves, watcher)
         return self._as_changes(results)
@@ -156,9 +145,9 @@ class CompiledCall:
                 if id(value) not in self._stand_ins:
                     leaf = value.detach().requires_grad_()
                     leaves[id(leaf)] = leaves.get(id(value), "")
-                    self._stand_ins[id(value)] = _Computed.apply(leaf)  # type: ignore[no-untyped-call]
+                    self._stand_ins[id(value)] = as_computed(leaf)
                 return self._stand_ins[id(value)]
-            return _BlockedIterator(value) if blocks_iterators and is_iterator(value) else value
+            return BlockedIterator(value) if blocks_iterators and is_iterator(value) else value
 
         self._rewind_generators()
         if draw:
@@ -166,7 +155,7 @@ class CompiledCall:
         self._generators_before = generator_hashes()
         CompiledCall.running = True
         try:
-            with torch_private.saved_tensor_hooks_off(), _output_discarded():
+            with torch_private.saved_tensor_hooks_off(), contextlib.redirect_stdout(io.StringIO()):
                 self.state.substitute(replacement_of)
                 tensor_state.detach_hooks()
                 yield leaves
@@ -180,11 +169,11 @@ class CompiledCall:
             tensor_state.restore()
 
     @contextlib.contextmanager
-    def _as_in_training(self, caches_casts: bool) -> Iterator[None]:
+    def _as_in_training(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self._is_grad_enabled))
             for device, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=caches_casts))
+                stack.enter_context(torch.autocast(device, dtype))
             yield
 
     def _collect(
@@ -196,7 +185,7 @@ class CompiledCall:
         results = CallResults()
         outputs = ReachableState(output, "output").tensors
         for name, tensor in outputs.items():
-            _add(results, ResultKey("output", name), tensor)
+            results.add(ResultKey("output", name), tensor)
         self._collect_state(results)
         roots = {name: tensor for name, tensor in outputs.items() if tensor.grad_fn}
         if roots:
@@ -215,14 +204,14 @@ class CompiledCall:
                     continue
                 seen.add(id(tensor))
             key = ResultKey("state", name)
-            _add(results, key, tensor)
-            if not is_same and not name.endswith(".grad") and id(tensor) not in after.registered:
+            results.add(key, tensor)
+            if not is_same and not key.is_gradient and id(tensor) not in after.registered:
                 results.assigned.add(key)
                 if before is None:
                     results.created.add(key)
         for name, count in after.counters.items():
             if change := count - self.state.counters.get(name, count):
-                _add(results, ResultKey("counter", name), torch.tensor(float(change)))
+                results.add(ResultKey("counter", name), torch.tensor(float(change)))
 
     def _collect_gradients(
         self,
@@ -246,12 +235,12 @@ class CompiledCall:
         try:
             with watcher:
                 found = torch.autograd.grad([*roots.values()], inputs, weights, allow_unused=True)
-        except RuntimeError:  # the call has run backward itself, or has a reentrant checkpoint
+        except Exception:  # it has run backward itself, or has a reentrant checkpoint or a `cond`
             results.has_gradients = False
             return
         for leaf, gradient in zip(inputs, found, strict=True):
             if gradient is not None:
-                _add(results, ResultKey("gradient", leaves[id(leaf)]), gradient)
+                results.add(ResultKey("gradient", leaves[id(leaf)]), gradient)
 
     def _random_weights(self, name: str, output: torch.Tensor) -> torch.Tensor:
         """Return the same numbers for an output in each run, whatever its strides."""
@@ -274,42 +263,6 @@ class CompiledCall:
                 if before.elements == after.elements:
                     results.sketches[key] = after._replace(vector=after.vector - before.vector)
         return results
-
-
-class _Computed(torch.autograd.Function):
-    """Makes a leaf look computed, as the tensor that it stands for is, without a copy."""
-
-    @staticmethod
-    def forward(_context: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return leaf.detach()
-
-    @staticmethod
-    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
-
-
-class _BlockedIterator:
-    """Stands for an iterator, and stops a call that would take one of the training's items."""
-
-    def __init__(self, iterator: object) -> None:
-        self._iterator = iterator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-    def __iter__(self) -> "_BlockedIterator":
-        return self
-
-    def __next__(self) -> None:
-        raise Interrupted("it takes items from an iterator")
-
-
-def _add(results: CallResults, key: ResultKey, tensor: torch.Tensor) -> None:
-    results.sketches[key] = sketch_of(tensor)
-    if tensor.requires_grad or key.kind == "gradient" or key.name.endswith(".grad"):
-        results.differentiable.add(key)
-    if not tensor.is_floating_point() and not tensor.is_complex():
-        results.integers.add(key)
 
 
 def _with_gradients(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -349,6 +302,14 @@ def _seed_generators(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def _output_discarded() -> Iterator[None]:
-    with contextlib.redirect_stdout(io.StringIO()):
+def _casts_uncached() -> Iterator[None]:
+    """Keep a run's casts of the weights out of autocast's cache, which the training shares.
+
+    The training would skip those casts, and a selective checkpoint would miss them in backward.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
         yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

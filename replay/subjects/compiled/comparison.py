@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ranktrace._replay.subjects.compiled.call import CallResults, CompiledCall, ResultKey
+from ranktrace._replay.subjects.compiled.call import CompiledCall
+from ranktrace._replay.subjects.compiled.results import CallResults, ResultKey
 
 # Relative differences that are never reported. Correct calls stay below a tenth of these, but for
 # results that are ruled by rounding.
@@ -195,7 +196,7 @@ def _unrepeatable(
 
 def _detail(pair: _Pair, key: ResultKey) -> str:
     eager, compiled = pair.vectors(key)
-    is_change = key.kind in ("state", "counter") and not key.name.endswith(".grad")
+    is_change = key.kind != "output" and not key.is_gradient
     if not compiled.any():
         return "is left unchanged, while eager code changes it" if is_change else "is zero"
     if is_change and not eager.any():

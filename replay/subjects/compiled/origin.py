@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ranktrace._replay.subjects.compiled.call import CompiledCall, ResultKey
+from ranktrace._replay.subjects.compiled.call import CompiledCall
+from ranktrace._replay.subjects.compiled.results import ResultKey
 from ranktrace._replay.subjects.compiled.tensor_state import plain_parts, tensors_among
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.torch_private.autograd import (
@@ -63,7 +64,7 @@ def find_origin(call: CompiledCall, keys: list[ResultKey], draws_differ: bool) -
     """
     eager = _EagerValues(call)
     call.run_eagerly(listener=eager)
-    are_gradients = all(key.kind == "gradient" or key.name.endswith(".grad") for key in keys)
+    are_gradients = all(key.is_gradient for key in keys)
     is_state = all(key.kind in ("state", "counter") for key in keys)
     if is_state and not are_gradients and (writes := eager.last_writes(keys)):
         return Origin(writes[0].stack, writes[0].module, "eager code changes the state here")

@@ -87,11 +87,13 @@ def uses_cuda_graphs(context: DynamoContext) -> bool:
 
 
 @contextlib.contextmanager
-def graphs_run_inside(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+def graphs_run_inside(
+    context: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Iterator[None]:
     """Enter `context` around each of Dynamo's graphs. Around a whole call, it would fail guards."""
 
     def run(graph: Function, *args: Any) -> Any:
-        with context:
+        with context():
             return graph(*args)
 
     hide_from_dynamo(run, callees_too=True)

@@ -85,6 +85,15 @@ def buffer_update_is_dropped():
     train(model, torch.compile(model, backend=rewriting("lerp_", torch.lerp)))
 
 
+@faulty("compiled-differs-from-eager", says="the output of Sequential differs")
+def hook_is_added_after_compilation():
+    model = mlp()
+    compiled = torch.compile(model, backend="eager")
+    compiled(torch.randn(16, 8))
+    model[0].register_forward_hook(lambda _module, _inputs, output: output / 2)  # culprit
+    train(model, compiled)
+
+
 @faulty("compiled-differs-from-eager", says="on average over random draws")
 def dropout_keeps_what_it_should_drop():
     model = mlp(nn.Dropout(0.2))
@@ -214,6 +223,26 @@ def shared_region_inside_a_checkpoint():
             return model[2](checkpoint(region, region(model[0](x)), use_reentrant=False))
 
     return train(model, forward)
+
+
+class Carries(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.utils.spectral_norm(nn.Linear(16, 16))
+        self.outer = Gated()
+        self.hidden = torch.zeros(16, 16)
+
+    def forward(self, x):
+        self.hidden = torch.tanh(self.inner(x.relu_()) + self.hidden.detach())
+        return checkpoint(self.outer, self.hidden, use_reentrant=False)
+
+
+@correct("compiled-differs-from-eager")
+@keeps_every_bit
+def region_writes_its_input_and_has_a_checkpoint():
+    model = mlp(Carries())
+    model[1].compile(backend="eager")
+    return train(model, torch.autocast("cpu", torch.bfloat16)(model.forward))
 
 
 @correct("compiled-differs-from-eager")

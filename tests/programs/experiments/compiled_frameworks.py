@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 from harness import correct, faulty, main
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.programs.compiling import STEPS, batches, keeps_every_bit, mlp, rewriting, train, warm_up
 
@@ -56,7 +57,7 @@ class Classifier(lightning.LightningModule):
 def fit(backend):
     model = Classifier()
     trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
-    trainer.fit(torch.compile(model, backend=backend), list(batches()))
+    trainer.fit(torch.compile(model, backend=backend), DataLoader(list(batches()), batch_size=None))
     model.register_buffer("logged", trainer.callback_metrics["loss_epoch"])
     return model
 
