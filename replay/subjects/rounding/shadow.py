@@ -36,8 +36,8 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_scaled_
 _LAYER_NAMES = ("convolution", "attention", "rnn", "lstm", "gru", "embedding")
 _LAYERS_WITH_BIAS = ("addmm", "convolution")
 _LARGE_BIAS = 16  # times the spread of the result, which then has half of bfloat16's bits
-# These round on purpose or draw, so a wider copy would take another path.
-_TAKEN_AS_EXACT = ("round", "floor", "ceil", "trunc", "sign", "sgn", "fake_quant", "dropout")
+# These round on purpose, draw or scale the loss, so a wider copy would take another path.
+_TAKEN_AS_EXACT = ("round", "floor", "ceil", "trunc", "sign", "sgn", "quant", "dropout", "_amp_")
 
 WrongActivations = list[RoundedValue]  # that one line has computed
 
