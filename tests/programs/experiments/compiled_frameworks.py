@@ -47,8 +47,12 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch):
         x, y = batch
         loss = F.cross_entropy(torch.sigmoid(self.layers(x)) * 4, y)  # culprit
-        self.log("loss", loss, on_epoch=True, reduce_fx="sum")
+        self.report(loss)
         return loss
+
+    @torch.compiler.disable  # Dynamo fails as it traces `log`
+    def report(self, loss):
+        self.log("loss", loss, on_epoch=True, reduce_fx="sum")
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.3)
