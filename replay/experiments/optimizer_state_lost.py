@@ -149,7 +149,9 @@ def _forgets(update: ObservedUpdate) -> Violation | None:
         return None
     for path, other in zip(paths, after_past(-_LARGE_PAST), strict=True):
         change = other.steps - path.steps
-        if not change[half:].norm() < _ROUNDING * change[:half].norm():
+        # Later updates may be tiny, or be mostly noise that the optimizer adds.
+        size = min(path.steps[half:].norm(), change[:half].norm())
+        if not change[half:].norm() < _ROUNDING * size:
             return None
     momentum = _momentum(trials.groups[paths[0].group])
     return Violation(

@@ -41,7 +41,12 @@ _FEWEST_ELEMENTS = 4  # for a direction to mean anything
     subject="update",
     category="update",
     severity="error",
-    explained_by=["gradient-applied-twice", "optimizer-state-lost", "optimizer-ignores-setting"],
+    explained_by=[
+        "gradient-applied-twice",
+        "update-goes-uphill",
+        "optimizer-state-lost",
+        "optimizer-ignores-setting",
+    ],
     explains=["update-size-wrong"],
 )
 def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
@@ -63,8 +68,8 @@ def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
 
     **Not reported.** A rule that is another on purpose, such as Lion, Muon, LAMB, Lookahead, or
     Adam that is cautious, clipped, without bias correction or with epsilon elsewhere. A mistake in
-    Adam is named only if it gives the copy's updates exactly. An optimizer that climbs the
-    gradient and has no setting `maximize` is `info`.
+    Adam is named only if it gives the copy's updates exactly. The direction of an
+    optimizer without the setting `maximize` is left to `update-goes-uphill`.
     """
     kind = type(update.optimizer)
     if kind in ELEMENTWISE_CLASSES:
@@ -120,7 +125,10 @@ def _compare_with_torch(update: ObservedUpdate) -> Iterator[Violation | Unexamin
 
 
 def _climbs(update: ObservedUpdate) -> Violation | None:
+    """Only the setting `maximize` says which way an optimizer is meant to go."""
     trials = update.trials
+    if not all("maximize" in group for group in trials.groups):
+        return None
     opposite = trials.run(Trial(gradient_factor=lambda _update, _weight: -1.0))
     for path, other in zip(trials.plain, opposite, strict=True):
         group = trials.groups[path.group]
@@ -140,7 +148,6 @@ def _climbs(update: ObservedUpdate) -> Violation | None:
                 ),
                 remedy="Check the sign of the update.",
                 lines=update.lines(trials.line_of_write(), "writes the weight"),
-                severity=None if "maximize" in group else "info",
             )
     return None
 

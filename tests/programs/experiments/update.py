@@ -245,13 +245,13 @@ def subclass_steps_twice():
     train_with(Logging, lr=0.05, momentum=0.9)
 
 
-@faulty("wrong-update", severity="info")
-def climbs_without_saying_so():
-    class Ascent(ByWeight):
+@faulty("wrong-update", says="maximize=True")
+def maximize_is_not_read():
+    class Descent(ByWeight):
         def update(self, p, g, state, group):
-            p.add_(g, alpha=group["lr"])  # culprit
+            p.sub_(g, alpha=group["lr"])  # culprit
 
-    train_with(Ascent)
+    train_with(Descent, maximize=True)
 
 
 @faulty("wrong-update", says="otherwise than its formula")
