@@ -43,11 +43,10 @@ _FEWEST_ELEMENTS = 4  # for a direction to mean anything
     severity="error",
     explained_by=[
         "gradient-applied-twice",
-        "update-goes-uphill",
         "optimizer-state-lost",
         "optimizer-ignores-setting",
     ],
-    explains=["update-size-wrong"],
+    explains=["update-goes-uphill", "update-size-wrong"],
 )
 def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
     """The weights do not move as the optimizer's class, gradients and settings imply.
