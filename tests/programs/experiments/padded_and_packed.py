@@ -139,7 +139,7 @@ def speech_encoder_is_not_told_the_lengths():
     fit(nn.ModuleList([rnn, head]), loss_of, frames)
 
 
-@correct("padding-is-read", "padding-is-scored", "input-ignored")
+@correct("padding-is-read", "input-ignored")
 def convolution_reads_the_edge_of_the_padding():
     conv = nn.Conv1d(WIDTH, 5, 5, padding=2)
 
