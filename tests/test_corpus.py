@@ -2,15 +2,19 @@
 
 Importing torch takes longer than most cases do. So the ranks are forked from one process and
 record with `ranktrace.record()`, and the commands that read a run are called in this process.
+Experiments run in a further forked job, and not in a replay.
 """
 
 import shutil
 
 import pytest
 
+from ranktrace._analyzer.report.json import finding_json
+from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import despite_gloo_exit_race, evidence
 from tests.corpus.cases import all_cases
 from tests.corpus.score import Trial
+from tests.experimenting import results_of, run_with_experiments, verdict_of
 
 pytestmark = pytest.mark.matrix
 
@@ -19,6 +23,7 @@ class QuickTrial(Trial):
     def __init__(self, case, folder, fixtures):
         super().__init__(case, folder)
         self.fixtures = fixtures
+        self.evidence = {}  # by the run's name
 
     def of_other_case(self, case, folder):
         return QuickTrial(case, folder, self.fixtures)
@@ -31,7 +36,8 @@ class QuickTrial(Trial):
             return evidence(recording.stdout)
         if self.needs_a_launcher(fixed):
             return super().record(name, fixed)
-        return self.run_forked(*arguments, record_into=name)
+        self.evidence[name] = self.run_forked(*arguments, record_into=name)
+        return self.evidence[name]
 
     def plain(self, fixed=False):
         if self.needs_a_launcher(fixed):
@@ -54,6 +60,22 @@ class QuickTrial(Trial):
         done = despite_gloo_exit_race(start_job)
         assert done.returncode == 0, done.stderr
         return evidence(done.stdout)
+
+    def findings(self, run, *options):
+        if not self.verify or options:
+            return super().findings(run, *options)
+        folder = self.folder / f"{run}-experiments"
+        words = [self.folder / "train.py", *(["--fixed"] if run == "fixed" else [])]
+        forker, ranks = self.fixtures("forker"), self.case.facts["ranks"]
+        done = run_with_experiments(forker, words, folder, ranks)
+        assert done.returncode == 0, done.stderr
+        assert evidence(done.stdout) == self.evidence[run], "the experiments changed the training"
+        results = results_of(folder)
+        for result in results:
+            assert [each.traceback for each in result.outcomes.values() if each.traceback] == []
+        return [
+            finding_json(open_run(folder), each) for each in verdict_of(folder, results).findings
+        ]
 
     def trace(self, *words):
         cli = self.fixtures("cli")

@@ -22,17 +22,21 @@ class VerifySelection(NamedTuple):
 
 def select_checks(config: CheckConfig, only: Sequence[str]) -> VerifySelection:
     """Apply `--only`, which replaces the settings' `select`. Each text may list several names."""
-    groups: set[str] = set()
     if only:
-        names = _parse_names(only, config)
+        names = _expand_groups(_parse_names(only, config))
         own_rules = [rule for rule in config.own_rules if {rule.name, rule.category} & set(names)]
         config = replace(config, select=names, own_rules=own_rules)
-        groups = set(names)
-    experiments = []
-    for experiment in all_experiments():
-        if config.is_selected(experiment.rule) or experiment.group in groups:
-            experiments.append(experiment)
+    experiments = [each for each in all_experiments() if config.is_selected(each.rule)]
     return VerifySelection(config, experiments)
+
+
+def _expand_groups(names: list[str]) -> list[str]:
+    """Replace each group with its experiments. So `update` is the group, and not the category."""
+    expanded = []
+    for name in names:
+        members = [each.name for each in all_experiments() if each.group == name]
+        expanded += members or [name]
+    return expanded
 
 
 def _parse_names(texts: Sequence[str], config: CheckConfig) -> list[str]:
