@@ -18,6 +18,7 @@ _MAX_MEASURED_LINES = 3
     subject="backward",
     category="precision",
     severity="warning",
+    explains=["all-gradients-zero"],
 )
 def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
     """A line computes in a dtype that cannot hold the differences between its values.

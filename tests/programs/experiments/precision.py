@@ -29,7 +29,7 @@ def train(model, loss_of):
 
 
 def error(prediction, x):
-    return F.mse_loss(prediction.float(), x[:, :1].expand_as(prediction))
+    return F.mse_loss(prediction.float(), x[:, :2].mean(1, keepdim=True).expand_as(prediction))
 
 
 def encoded(angles):
@@ -182,7 +182,7 @@ def head_predicts_in_raw_units():
     def loss_of(x):
         with bfloat16():
             pressure = model(x)  # culprit
-        return error(pressure, 1012 + x / 4)
+        return F.mse_loss(pressure.float(), 1012 + x[:, :1] / 4)
 
     train(model, loss_of)
 
