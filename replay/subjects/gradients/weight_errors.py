@@ -21,7 +21,7 @@ class Tolerances(NamedTuple):
     floor: float
 
 
-# Correct programs stay below 1e-5 in 32 bits, and below 0.01 in 16 bits. TF32 needs some room.
+# Each limit on rounding is over ten times the unit roundoff: that of TF32, and that of bfloat16.
 _TOLERANCES = Tolerances(rounding=0.01, alarm=0.03, floor=0.01)
 _TOLERANCES_16_BIT = Tolerances(rounding=0.05, alarm=0.1, floor=0.2)
 _TYPICAL_QUANTILE = 0.5
