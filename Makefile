@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis docs gpu gpu-test gpu-bench bytecode clean
+.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-test gpu-bench bytecode clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -31,7 +31,7 @@ stress: $(VENV)/.tools bytecode
 	$(BIN)/python -m tests.stress.traces
 	$(BIN)/python -m tests.stress.capsules
 
-bench: bench-record bench-analysis
+bench: bench-record bench-analysis bench-verify
 
 OVERHEAD := $(BIN)/python -m benchmarks.overhead --pairs 3
 bench-record: bytecode
@@ -41,6 +41,9 @@ bench-record: bytecode
 	$(OVERHEAD) cnn --turns 60 --ranks 2
 	$(OVERHEAD) gpt --turns 40 --level module
 	$(OVERHEAD) gpt --turns 8 --level op --debug-mode
+
+bench-verify: bytecode
+	$(BIN)/python -m benchmarks.experiments
 
 # RUNS=FOLDER keeps the 8 GB of runs for the next time.
 bench-analysis: bytecode
