@@ -49,6 +49,7 @@ class _BackwardObserver:
         self._examined: set[Stack] = set()
         self._reason = "the step has no backward pass"
         self._is_in_transform = False
+        self._running: TapedBackward | None = None  # which is to be handed over when it has run
         intercept(recorder, Optimizer, "add_param_group", self._note_optimizer, commit=False)
         intercept(recorder, torch.autograd, "backward", self._backward, commit=False)
         recorder.hooks.before_batch_or_forward.append(self._switch_mode)
@@ -67,6 +68,7 @@ class _BackwardObserver:
         self._switch_mode()
 
     def close(self) -> str:
+        self._end_pass()  # if the optimizer steps inside backward, the step ends with that pass
         tape, self._mode.tape = self._mode.tape, None
         self._switch_mode()
         return tape.failure if tape and tape.failure else self._reason
@@ -130,14 +132,22 @@ class _BackwardObserver:
         if backward is not None:
             tape.guard(tape.watcher.begin, backward.real)
         tape.is_in_backward = True
+        self._running = backward
         try:
             yield
+            self._end_pass()
         finally:
+            self._running = None
             tape.is_in_backward = False
             tape.watcher.end()
         if trains:
-            self._hand_over(tape, backward)
             tape.end_pass(backward.real.asked_for if backward else None)
+
+    def _end_pass(self) -> None:
+        tape, backward, self._running = self._mode.tape, self._running, None
+        if tape is not None and backward is not None:
+            tape.watcher.end()
+            self._hand_over(tape, backward)
 
     def _transform(
         self, _function: Any, argnums: Any, has_aux: bool, args: Any, _kwargs: Any
