@@ -334,6 +334,21 @@ def generator_and_critic():
         optimizers[1].step()
 
 
+@correct("wrong-gradient")
+def optimizer_steps_inside_backward():
+    model = around(nn.Tanh())
+    optimizers = {each: torch.optim.SGD([each], lr=0.05) for each in model.parameters()}
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(update)
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+
+
 @correct("wrong-gradient", skipped="torch.func")
 def gradients_by_torch_func():
     model = nn.Linear(WIDTH, 3)
