@@ -17,6 +17,8 @@ from ranktrace._replay.watchers.records import NanOrigin, ObservedOp, TensorAcce
 # DeepSpeed passes a variable on to other nodes only if its name has a prefix such as PYTHON.
 FOLDER_VARIABLE = "PYTHON_RANKTRACE_REPLAY"
 STEPS_VARIABLE = "PYTHON_RANKTRACE_FIRST_STEPS"  # after so many, `stop_early.py` halts a rank
+# It also halts one whose step never ends, after more backward passes than jobs accumulate.
+MAX_BACKWARDS_IN_A_STEP = 512
 _FILES_READ = "reads"
 
 
@@ -28,7 +30,7 @@ class MailTopic(StrEnum):
     SINGLE_RANK = "alone"  # to the agent: a SingleRankConfig
     PROGRESS = "progress"  # from the agent: the number of its current step
     REPORT = "report"  # from the agent: an AgentReport
-    HALTED = "halted"  # from `stop_early.py`: the world size
+    HALTED = "halted"  # from `stop_early.py`: a HaltReport
     TO_DEBUGGER = "to-debugger"  # a pipe
     TO_USER = "to-user"  # a pipe
 
@@ -146,6 +148,14 @@ class AgentReport:
     compiled: bool = False  # `torch.compile` has compiled something
     experiments: ExperimentsReport | None = None
     events: int | None = None  # the sequence number at which the replay ends in the rank's trace
+
+
+@dataclass(frozen=True)
+class HaltReport:
+    """Says that `stop_early.py` has halted a rank."""
+
+    world_size: int
+    has_made_its_steps: bool
 
 
 class Mailbox(NamedTuple):

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +23,7 @@ from ranktrace._analyzer.check.experiments import all_experiments
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._replay.verify.experiment import ExperimentOutcome
 from ranktrace._replay.verify.findings import ExperimentResult, as_rule
-from ranktrace._replay.verify.save_step import step_of_save
+from ranktrace._replay.verify.save_step import steps_of_saves
 
 DEFAULT_STEP = 3
 
@@ -147,9 +148,13 @@ def run_with_experiments(forker, words, folder, ranks, step=DEFAULT_STEP, only=N
         done = run(folder, eager=True)
     chosen = [each for each in all_experiments() if not only or each.name in only]
     on_saves = [each.name for each in chosen if each.subject == "saved"]
-    save_step = step_of_save(open_run(folder)) if on_saves and done.returncode == 0 else None
-    if save_step is not None:
+    if not on_saves or done.returncode:
+        return done
+    for save_step in steps_of_saves(open_run(folder)):
+        shutil.rmtree(f"{folder}-saved", ignore_errors=True)
         done = run(f"{folder}-saved", step=save_step, only=on_saves)
+        if not all(each.skip_reason for each in results_of(f"{folder}-saved")):
+            break
     return done
 
 

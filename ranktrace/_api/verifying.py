@@ -58,9 +58,9 @@ def verify(
     found = answer.json
     warnings = list(found["warnings"])
     text = plain_text(answer.lines)
-    if found["failure"]:
-        warnings.append(found["failure"])
-        text += f"\nNot verified: {found['failure']}."
+    if answer.doubt:
+        warnings.append(answer.doubt)
+        text += f"\nNot verified: {answer.doubt}."
     return Verdict(
         ok=not answer.has_alarms and not answer.doubt,
         findings=[finding_from_json(each) for each in found["findings"]],

@@ -15,7 +15,6 @@ from ranktrace._analyzer.workers.executor import Executor
 from ranktrace._replay.attempt.nodes import attempts_folder
 from ranktrace._replay.attempt.progress import ReplayProgress
 from ranktrace._replay.attempt.runner import AttemptRunner
-from ranktrace._replay.attempt.sandboxed_job import ExposureError
 from ranktrace._replay.attempt.save_run import require_unused_folder
 from ranktrace._replay.planning import consent
 from ranktrace._replay.planning.plan import ReplayOptions, ReplayPlan, make_plan
@@ -137,10 +136,10 @@ def _experiment(
     progress: ReplayProgress,
 ) -> ExperimentReplays:
     """Run the experiments. If the run cannot be replayed, the rules' findings still stand."""
+    replays = ExperimentReplays()
     if not experiments:
-        return ExperimentReplays()
+        return replays
     if not has_trained(run):
-        replays = ExperimentReplays()
         replays.skip(experiments, "the run trained nothing")
         return replays
     step = default_step(run) if request.step is None else request.step
@@ -148,18 +147,8 @@ def _experiment(
         plan = make_plan(run, step, None, request.options)
         require_source(plan, is_edited=False)
     except TraceError as error:
-        return _not_replayed(experiments, error)
+        replays.fail(experiments, str(error))
+        return replays
     approve(plan)
-    try:
-        with attempts_folder([plan]) as folder:
-            return replay_with_experiments(AttemptRunner(folder, progress), plan, experiments)
-    except ExposureError:
-        raise  # the user may accept that
-    except TraceError as error:
-        return _not_replayed(experiments, error)
-
-
-def _not_replayed(experiments: list[DeclaredExperiment], error: TraceError) -> ExperimentReplays:
-    replays = ExperimentReplays(failure=str(error))
-    replays.skip(experiments, str(error))
-    return replays
+    with attempts_folder([plan]) as folder:
+        return replay_with_experiments(AttemptRunner(folder, progress), plan, experiments)

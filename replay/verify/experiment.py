@@ -82,6 +82,13 @@ def experiment(
     return lambda run: Experiment(name, subject, run)
 
 
+class Unobserved(NamedTuple):
+    """What an observer has not handed over. Each text is a phrase."""
+
+    absence: str  # the reason to give if it has found no subject
+    failures: Sequence[str] = ()  # why it could not hand over some that it found
+
+
 class Observer(Protocol):
     """Finds the subjects of one kind in the replayed step, and hands each to `examine`.
 
@@ -92,8 +99,8 @@ class Observer(Protocol):
     def begin(self) -> None:
         """Start to observe: the replayed step begins."""
 
-    def close(self) -> str:
-        """Stop. Return the reason to give if it has handed over no subject, as a phrase."""
+    def close(self) -> Unobserved:
+        """Stop, and say what it has not handed over."""
 
 
 Examine = Callable[[Any], None]

@@ -35,6 +35,11 @@ class ExperimentResult(NamedTuple):
         return next(obstacle for outcome in outcomes for obstacle in outcome.obstacles)
 
     @property
+    def traceback(self) -> str | None:
+        """That of a rank on which the experiment failed by an exception, if there is one."""
+        return max(outcome.traceback for outcome in self.outcomes.values()) or None
+
+    @property
     def notes(self) -> list[str]:
         """Sentences on what an experiment that ran has left unexamined."""
         if self.skip_reason:

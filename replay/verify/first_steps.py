@@ -13,13 +13,23 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from ranktrace._analyzer.check.config import CheckConfig
+from ranktrace._analyzer.check.follow import LiveChecker
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.attempt.nodes import NodeCommand
 from ranktrace._replay.attempt.sandboxed_job import kill_tree, sandboxed, start_job
-from ranktrace._replay.mailbox import FOLDER_VARIABLE, STEPS_VARIABLE, Mailbox, MailTopic
+from ranktrace._replay.mailbox import (
+    FOLDER_VARIABLE,
+    MAX_BACKWARDS_IN_A_STEP,
+    STEPS_VARIABLE,
+    HaltReport,
+    Mailbox,
+    MailTopic,
+)
 from ranktrace._replay.planning.plan import ReplayOptions
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.settings import parse_settings
@@ -33,6 +43,7 @@ _AGENT_MODULE = "ranktrace._replay.agent.stop_early"  # by name, since it import
 _POLL_SECONDS = 0.05
 # Once one rank has halted, the others get this long. One that only serves rollouts never halts.
 _GRACE_SECONDS = 5
+_HANG_RULE = "collective-hang"
 _STDERR = 2  # the job's output goes there, since stdout may have to hold JSON alone
 
 
@@ -41,8 +52,13 @@ class FirstSteps:
     """The recording of a command's first steps."""
 
     run: Run
-    failure: str | None  # how the command failed before it was stopped, as a clause
+    failure: str | None  # why the command did not make its steps, as a clause
     caveats: Sequence[str]  # what the sandbox changed or could not do
+
+
+class _Ending(NamedTuple):
+    was_stopped: bool  # by us
+    failure: str | None = None
 
 
 def prepare_job(words: Sequence[str], ranks: int | None, output: Path) -> NodeCommand:
@@ -70,7 +86,7 @@ def record_first_steps(
     environment[STEPS_VARIABLE] = str(steps)
 
     status = -signal.SIGKILL.value
-    was_stopped = True
+    ending = _Ending(was_stopped=True)
     folder.start_housekeeping()
     try:
         with sandboxed(
@@ -82,19 +98,17 @@ def record_first_steps(
         ) as confined:
             process = start_job(confined, job.cwd, _STDERR)
             try:
-                was_stopped = _wait_for_halt(process, mailbox)
+                ending = _wait_for_end(process, mailbox, output)
             finally:
                 status = kill_tree(process)
             blocked = confined.blocked()
     finally:
         reason_if_empty = folder.why_nothing_was_recorded()
-        has_recorded = folder.finish(status, interrupted=was_stopped)
+        has_recorded = folder.finish(status, interrupted=ending.was_stopped)
 
-    failure = None
-    if status and not was_stopped:
-        failure = f"the command ended with status {status}"
-        if options.protected and not options.network:
-            failure += " (it ran without a network, which --network allows)"
+    failure = ending.failure
+    if failure and not ending.was_stopped and options.protected and not options.network:
+        failure += " (it ran without a network, which --network allows)"
     if not has_recorded:
         raise TraceError(f"nothing was recorded: {failure or reason_if_empty}")
     caveats = list(confined.caveats)
@@ -103,14 +117,24 @@ def record_first_steps(
     return FirstSteps(open_run(output), failure, caveats)
 
 
-def _wait_for_halt(process: "subprocess.Popen[bytes]", mailbox: Mailbox) -> bool:
-    """Wait until the ranks have halted, or return False if the command ends first."""
+def _wait_for_end(process: "subprocess.Popen[bytes]", mailbox: Mailbox, run: Path) -> _Ending:
+    """Wait until the ranks have halted or are stuck, or the command has ended."""
+    checker = LiveChecker(lambda: open_run(run), CheckConfig(select=[_HANG_RULE]))
     deadline = math.inf
-    while process.poll() is None:
-        world_sizes = mailbox.read_all(MailTopic.HALTED)
-        if world_sizes:
+    while (status := process.poll()) is None:
+        halted = [HaltReport(**each) for each in mailbox.read_all(MailTopic.HALTED)]
+        if halted:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            if len(world_sizes) >= max(world_sizes) or time.monotonic() > deadline:
-                return True
+            if len(halted) >= halted[0].world_size or time.monotonic() > deadline:
+                if any(each.has_made_its_steps for each in halted):
+                    return _Ending(was_stopped=True)
+                return _Ending(True, f"no step ended in {MAX_BACKWARDS_IN_A_STEP} backward passes")
+        elif _is_stuck(checker):
+            return _Ending(True, "the ranks were stuck")
         time.sleep(_POLL_SECONDS)
-    return False
+    return _Ending(False, f"the command ended with status {status}" if status else None)
+
+
+def _is_stuck(checker: LiveChecker) -> bool:
+    latest = checker.check_if_due()
+    return latest is not None and bool(latest.verdict.alarms)

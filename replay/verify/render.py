@@ -59,7 +59,7 @@ class VerifyAnswer:
 def render_answer(outcome: VerifyOutcome) -> VerifyAnswer:
     """Return the outcome in each format."""
     attempts = outcome.attempts
-    doubt = outcome.failure
+    doubt = outcome.failure or _why_nothing_was_examined(outcome)
     try:
         require_conclusive(attempts)
     except TraceError as error:
@@ -73,6 +73,17 @@ def render_answer(outcome: VerifyOutcome) -> VerifyAnswer:
     )
 
 
+def _why_nothing_was_examined(outcome: VerifyOutcome) -> str | None:
+    """A skipped experiment is usual, but an answer that rests on none is no verification."""
+    verdict = outcome.attempts[0].verdict
+    if not verdict.applied:
+        return "no rule or experiment could be applied"
+    has_failed = any(result.traceback for result in outcome.experiments)
+    if has_failed and not verdict.experiment_count:
+        return "the experiments failed"
+    return None
+
+
 def _json(outcome: VerifyOutcome) -> Json:
     experiments = []
     for result in outcome.experiments:
@@ -83,7 +94,7 @@ def _json(outcome: VerifyOutcome) -> Json:
                 "step": result.step,
                 "skipped": result.skip_reason,
                 "seconds": max(each.seconds for each in result.outcomes.values()),
-                "traceback": max(each.traceback for each in result.outcomes.values()) or None,
+                "traceback": result.traceback,
             }
         )
     return check_json(outcome.attempts) | {

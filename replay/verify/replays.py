@@ -8,19 +8,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ranktrace._analyzer.check.experiments import DeclaredExperiment
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._analyzer.trace.steps import StepEnding
+from ranktrace._analyzer.trace.steps import Step, StepEnding
+from ranktrace._analyzer.words import some_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
+from ranktrace._replay.attempt.sandboxed_job import ExposureError
 from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.starts import ReplayStart, candidate_starts, is_affordable
 from ranktrace._replay.result import ReplayMatch
 from ranktrace._replay.verify.findings import ExperimentResult, skipped_experiment
-from ranktrace._replay.verify.save_step import step_of_save
+from ranktrace._replay.verify.save_step import steps_of_saves
+from ranktrace._tracer.format.errors import TraceError
 
 # Layers that begin at zero, as LoRA's do, hide paths until some updates have moved them. A warm-up
 # often begins with a rate of zero, and a loss scaler may skip the first updates.
 _UPDATES_BEFORE_THE_STEP = 3
+# A generator or an actor may be updated only in every fifth or tenth step.
+_EARLY_STEPS = 32
 # A re-run is surer than a snapshot, and is preferred unless it takes this much longer.
 _WORTH_A_SNAPSHOT_SECONDS = 10
 
@@ -39,33 +45,78 @@ class ExperimentReplays:
         """Note that these experiments could not be tried."""
         self.results += [skipped_experiment(each, reason) for each in experiments]
 
+    def fail(self, experiments: Sequence[DeclaredExperiment], reason: str) -> None:
+        """Note that no replay can be made, and skip the experiments that have no result yet."""
+        self.failure = reason
+        finished = [result.experiment for result in self.results]
+        self.skip([each for each in experiments if each not in finished], reason)
+
 
 def default_step(run: Run) -> int:
-    """Return an early step that is typical of training, or else the last one that was made."""
-    rank = max(run.ranks.values(), key=lambda each: each.step_count)
-    updating = []
-    for number in range(rank.step_count):
-        if rank.steps[number].ending != StepEnding.SKIPPED:
-            updating.append(number)
-        if len(updating) > _UPDATES_BEFORE_THE_STEP:
-            break
-    return updating[-1] if updating else max(rank.step_count - 1, 0)
+    """Return an early step in which as many optimizers as possible make an update."""
+    rank = _busiest_rank(run)
+    early = [rank.steps[number] for number in range(min(rank.step_count, _EARLY_STEPS))]
+    updating = [step for step in early if step.ending != StepEnding.SKIPPED]
+    candidates = updating[_UPDATES_BEFORE_THE_STEP:] or updating[-1:] or early[-1:]
+    if not candidates:
+        return 0
+    return max(candidates, key=lambda step: len(_optimizers_of(step))).number
+
+
+def _busiest_rank(run: Run) -> Rank:
+    return max(run.ranks.values(), key=lambda rank: rank.step_count)
+
+
+def _optimizers_of(step: Step) -> set[str]:
+    return {inner.subject for update in step.updates for inner in update.inner_steps}
+
+
+def _note_on_idle_optimizers(run: Run, step: int) -> list[str]:
+    """Say which optimizers train only in other steps, such as those of a later phase."""
+    rank = _busiest_rank(run)
+    examined = _optimizers_of(rank.steps[step])
+    first_steps: dict[str, int] = {}
+    for update in rank.updates:
+        for inner in update.inner_steps:
+            if inner.subject not in examined:
+                first_steps.setdefault(inner.subject, update.step)
+    if not first_steps:
+        return []
+    return [
+        f"Step {step} has no update by {some_of(list(first_steps), 3)}, so that training was not "
+        f"examined; try --step {min(first_steps.values())}."
+    ]
 
 
 def replay_with_experiments(
     runner: AttemptRunner, plan: ReplayPlan, experiments: Sequence[DeclaredExperiment]
 ) -> ExperimentReplays:
-    """Run the experiments on the plan's step, and those on saved state where the job saves."""
+    """Run the experiments. If a replay cannot be made, the results of earlier ones still stand."""
     replays = ExperimentReplays()
+    try:
+        _replay_all(runner, plan, experiments, replays)
+    except ExposureError:
+        raise  # the user may accept that
+    except TraceError as error:
+        replays.fail(experiments, str(error))
+    return replays
+
+
+def _replay_all(
+    runner: AttemptRunner,
+    plan: ReplayPlan,
+    experiments: Sequence[DeclaredExperiment],
+    replays: ExperimentReplays,
+) -> None:
     on_saves = [each for each in experiments if each.subject == "saved"]
     others = [each for each in experiments if each.subject != "saved"]
     if others:
         _replay_step(runner, plan, others, replays)
+        replays.notes += _note_on_idle_optimizers(plan.run, plan.step)
     if on_saves and replays.failure:
         replays.skip(on_saves, replays.failure)
     elif on_saves:
         _replay_save(runner, plan, on_saves, replays)
-    return replays
 
 
 def _replay_step(
@@ -75,14 +126,14 @@ def _replay_step(
     replays: ExperimentReplays,
 ) -> None:
     attempt = _attempt_until_faithful(runner, plan, experiments)
-    on_tape = [each for each in experiments if each.subject == "backward"]
-    if on_tape and any(report.compiled for report in attempt.reports.values()):
+    is_compiled = any(report.compiled for report in attempt.reports.values())
+    on_tape = [each for each in experiments if is_compiled and each.subject == "backward"]
+    _collect(attempt, [each for each in experiments if each not in on_tape], replays)
+    _note_match(attempt, replays)
+    if on_tape:
         watch = replace(_watch(on_tape), eager=True)
         eager = runner.attempt(plan, attempt.start, watch, "Experimenting without torch.compile")
         _collect(eager, on_tape, replays)
-        experiments = [each for each in experiments if each not in on_tape]
-    _collect(attempt, experiments, replays)
-    _note_match(attempt, replays)
 
 
 def _replay_save(
@@ -91,19 +142,31 @@ def _replay_save(
     experiments: list[DeclaredExperiment],
     replays: ExperimentReplays,
 ) -> None:
-    step = step_of_save(plan.run)
-    if step is None:
-        replays.skip(experiments, "the job saved no trained model in the recorded steps")
+    reason = "the job saved no trained model in the recorded steps"
+    attempt = None
+    for step in steps_of_saves(plan.run):
+        save_plan = plan.for_step(step)
+        quickest = _starts(save_plan)[0]
+        if not is_affordable(save_plan, quickest):
+            duration = quickest.describe_duration()
+            reason = f"replaying the save of step {step} takes {duration}; add --full"
+            continue
+        attempt = _attempt_until_faithful(runner, save_plan, experiments)
+        if _has_examined(attempt):
+            break
+    if attempt is None:
+        replays.skip(experiments, reason)
         return
-    plan = plan.for_step(step)
-    quickest = _starts(plan)[0]
-    if not is_affordable(plan, quickest):
-        duration = quickest.describe_duration()
-        replays.skip(experiments, f"replaying the save of step {step} takes {duration}; add --full")
-        return
-    attempt = _attempt_until_faithful(runner, plan, experiments)
     _collect(attempt, experiments, replays)
     _note_match(attempt, replays)
+
+
+def _has_examined(attempt: ReplayAttempt) -> bool:
+    for report in attempt.reports.values():
+        outcomes = report.experiments.outcomes.values() if report.experiments else ()
+        if any(outcome.examined for outcome in outcomes):
+            return True
+    return False
 
 
 def _attempt_until_faithful(

@@ -49,11 +49,13 @@ class ExperimentRunner:
 
     def close(self) -> ExperimentsReport:
         """Stop, and return what came of each experiment."""
-        reasons = {kind: observer.close() for kind, observer in self._observers.items()}
+        unobserved = {kind: observer.close() for kind, observer in self._observers.items()}
         for experiment in self._experiments:
             outcome = self._outcomes[experiment.name]
+            absence, failures = unobserved[experiment.subject]
+            outcome.obstacles += failures
             if not outcome.examined and not outcome.obstacles:
-                outcome.obstacles.append(reasons[experiment.subject])
+                outcome.obstacles.append(absence)
         sources = self._sources()
         return ExperimentsReport(self._outcomes, sources, sorted(library_files & sources.keys()))
 

@@ -6,27 +6,30 @@ from ranktrace._tracer.format.vocabulary import Kind
 _WRITES = (Kind.SAVE_FILE, Kind.SAVE_TENSORS)
 
 
-def step_of_save(run: Run) -> int | None:
-    """Return the last step that saves or exports a trained model, which may be the run's tail.
+def steps_of_saves(run: Run) -> list[int]:
+    """Return the steps that may save or export a trained model, the most promising first.
 
-    None if the run has no sign of either. Step 0 does not count, since nothing is trained by then.
+    One may be the run's tail. Step 0 does not count, since nothing is trained by then.
     """
     tail = run.step_count
     if tail == 0:
-        return None
-    has_tail = run.status == RunStatus.COMPLETE
+        return []
+    # A script may save and then crash, as when it cannot upload what it saved.
+    has_tail = run.status == RunStatus.COMPLETE or run.first_exception is not None
+    if has_tail and tail in _steps_with(run, *_WRITES):
+        return [tail]
+    steps = []
     # A model that is first called after the last update may be a conversion of the trained one.
-    if has_tail and tail in _steps_with(run, *_WRITES, Kind.TAKE_STATE, Kind.MODEL):
-        return tail
+    if has_tail and tail in _steps_with(run, Kind.TAKE_STATE, Kind.MODEL):
+        steps.append(tail)
     # Some writers leave no event but their call of `state_dict()`.
     for kinds in (_WRITES, (Kind.TAKE_STATE,)):
-        steps = [step for step in _steps_with(run, *kinds) if 0 < step < tail]
-        if steps:
-            return max(steps)
+        if earlier := [step for step in _steps_with(run, *kinds) if 0 < step < tail]:
+            return [*steps, max(earlier)]
     # An adapter that is merged in place shows only as a further call of the same model.
-    if has_tail and tail in _steps_with(run, Kind.FORWARD):
-        return tail
-    return None
+    if run.status == RunStatus.COMPLETE and tail in _steps_with(run, Kind.FORWARD):
+        return [tail]
+    return steps
 
 
 def _steps_with(run: Run, *kinds: Kind) -> set[int]:

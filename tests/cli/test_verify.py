@@ -254,3 +254,43 @@ def test_the_pytest_fixture_verifies(project, monkeypatch):
     fixture.assert_verified(only="gradient")
     with pytest.raises(AssertionError, match=LEAK):
         fixture.assert_verified(only="dependence")
+
+
+@pytest.mark.matrix
+def test_a_model_that_is_seldom_trained_by_the_same_line_is_examined(tmp_path):
+    script = PROGRAMS / "two_models.py"
+    done = trace("verify", "--only", "gradient", "--format", "json", script, cwd=tmp_path)
+    (finding,) = alarms(json.loads(done.stdout))
+    assert (finding["rule"], finding["step"]) == ("wrong-custom-backward", 5)
+
+
+@pytest.mark.matrix
+def test_a_script_whose_step_never_ends_is_stopped(tmp_path):
+    script = PROGRAMS / "two_models.py"
+    done = trace("verify", "--only", "non-finite", script, "--never-steps", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "no step ended in 512 backward passes" in done.stderr
+
+
+@pytest.mark.matrix
+def test_ranks_that_wait_for_each_other_are_stopped(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.recv(torch.ones(1), 1 - dist.get_rank())\n"
+    )
+    done = trace("verify", "-n", 2, "stuck.py", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert "[collective-hang]" in done.stdout
+    assert "the ranks were stuck" in done.stderr
+
+
+def test_an_answer_that_rests_on_nothing_is_no_pass(make_run, cli):
+    done = cli("verify", make_run(healthy).path, "--only", "gradients-still-scaled")
+    assert done.status == 2
+    assert "no rule or experiment could be applied" in done.err
+
+
+def test_a_command_may_be_named_like_a_folder(cli, tmp_path):
+    (tmp_path / "true").mkdir()
+    assert "nothing was recorded" in cli("verify", "--", "true", "launch").err

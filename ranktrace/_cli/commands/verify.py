@@ -33,15 +33,15 @@ def _begins_command(args: list[str], word_count: int) -> bool:
     if not word_count:
         return False
     first = args[-word_count]
-    if os.path.isdir(first):
-        return False
     follows_separator = args[:-word_count][-1:] == ["--"]
+    if os.path.isdir(first):  # a folder of configurations may be called `accelerate`
+        return follows_separator and word_count > 1
     return follows_separator or first.endswith((".py", ".sh")) or shutil.which(first) is not None
 
 
 @click.command(cls=_RunOrCommand)
 @click.option(
-    "--step", type=int, metavar="N", help="The step to experiment on. Default: the fourth update's."
+    "--step", type=int, metavar="N", help="The step to experiment on. Default: an early one."
 )
 @click.option(
     "--only",

@@ -23,14 +23,16 @@ from ranktrace._replay.subjects.backward.torch_private import (
     runs_compiled_code,
     transforms_off,
 )
-from ranktrace._replay.verify.experiment import CannotRun, Examine, Observer
+from ranktrace._replay.verify.experiment import CannotRun, Examine, Observer, Unobserved
 from ranktrace._tracer.runtime.levels.same_formulas import keep_formulas
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.steps.autograd_graph import graph_nodes, leaf_of
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 from ranktrace._tracer.torch_private.dispatcher import has_dispatch_mode, set_lowest_dispatch_mode
 
+_MAX_MODELS_OF_A_LINE = 4  # the members of an ensemble are alike, and each costs several steps
 _COMPILED = "compiled code does not show its ops"
 
 
@@ -46,7 +48,9 @@ class _BackwardObserver:
         self._mode = TapeMode(recorder)
         self._probes = ForwardProbes(recorder, self._mode)
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._examined: set[Stack] = set()
+        # By the stack of a backward pass: the ids of the leaves of each one that was examined.
+        self._examined: dict[Stack, list[set[int]]] = {}
+        self._failures: list[str] = []
         self._reason = "the step has no backward pass"
         self._is_in_transform = False
         self._running: TapedBackward | None = None  # which is to be handed over when it has run
@@ -67,11 +71,13 @@ class _BackwardObserver:
         keep_formulas(self._mode)
         self._switch_mode()
 
-    def close(self) -> str:
+    def close(self) -> Unobserved:
         self._end_pass()  # if the optimizer steps inside backward, the step ends with that pass
         tape, self._mode.tape = self._mode.tape, None
         self._switch_mode()
-        return tape.failure if tape and tape.failure else self._reason
+        if tape and tape.failure:
+            self._failures.append(tape.failure)
+        return Unobserved(self._reason, self._failures)
 
     def _switch_mode(self) -> None:
         is_wanted = self._mode.tape is not None
@@ -178,7 +184,7 @@ class _BackwardObserver:
     def _assemble(
         self, tape: StepTape, roots: Any, seeds: Any, leaves: list[torch.Tensor]
     ) -> TapedBackward | None:
-        if current_stack() in self._examined:
+        if not self._is_new(tensors_among([roots])):
             return None
         if runs_compiled_code():
             self._reason = _COMPILED
@@ -187,13 +193,27 @@ class _BackwardObserver:
         try:
             return assemble(tape, self._probes.batches, tensors_among([roots]), seeds, leaves)
         except CannotRun as obstacle:
-            self._reason = str(obstacle)
+            self._failures.append(str(obstacle))
             return None
+
+    def _is_new(self, roots: list[torch.Tensor]) -> bool:
+        """Whether a pass trains other weights than those from its line did, as of another model.
+
+        Micro-batches train the same weights, but for the experts that each happens to choose.
+        """
+        leaves = {id(leaf) for leaf in map(leaf_of, graph_nodes(roots)) if leaf is not None}
+        earlier = self._examined.setdefault(current_stack(), [])
+        if any(len(leaves - each) <= len(leaves) / 2 for each in earlier):
+            return False
+        if len(earlier) == _MAX_MODELS_OF_A_LINE:
+            self._failures.append(f"one line trains more than {_MAX_MODELS_OF_A_LINE} models")
+            return False
+        earlier.append(leaves)
+        return True
 
     def _hand_over(self, tape: StepTape, backward: TapedBackward | None) -> None:
         if backward is None or tape.failure:
             return
-        self._examined.add(backward.stack)
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         optimized_ids = {id(parameter) for group in groups for parameter in group["params"]}
         for weight in backward.weights:

@@ -17,7 +17,7 @@ from ranktrace._replay.subjects.compiled.call import CompiledCall, CompiledCode,
 from ranktrace._replay.subjects.compiled.tensor_state import Interrupted
 from ranktrace._replay.subjects.compiled.torch_private import DynamoContext
 from ranktrace._replay.subjects.compiled.torchscript import TorchScriptSources
-from ranktrace._replay.verify.experiment import Examine, Observer
+from ranktrace._replay.verify.experiment import Examine, Observer, Unobserved
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
@@ -51,9 +51,9 @@ class _CompiledObserver:
     def begin(self) -> None:
         self._is_active = True
 
-    def close(self) -> str:
+    def close(self) -> Unobserved:
         self._is_active = False
-        return "the step calls no compiled code"
+        return Unobserved("the step calls no compiled code")
 
     def _wrap(self, compiled: Function, context: DynamoContext) -> Function:
         compiled_at = current_stack()

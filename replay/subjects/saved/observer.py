@@ -18,7 +18,7 @@ from ranktrace._replay.subjects.saved.observed import ExportedModule, SavedFile,
 from ranktrace._replay.subjects.saved.torch_private import is_tracing
 from ranktrace._replay.subjects.saved.trained import TrainedModels
 from ranktrace._replay.subjects.saved.writers import observe_writers
-from ranktrace._replay.verify.experiment import CannotRun, Examine
+from ranktrace._replay.verify.experiment import CannotRun, Examine, Unobserved
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept_outermost
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
@@ -56,10 +56,10 @@ class SavedObserver:
         with self._failure_noted("the trained model"):
             self._saved = self._trained.copy_models()
 
-    def close(self) -> str:
+    def close(self) -> Unobserved:
         self._hand_over()
         self._saved = None
-        return self._reason
+        return Unobserved(self._reason)
 
     def _hand_over(self) -> None:
         saved = self._saved

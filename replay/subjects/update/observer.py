@@ -22,7 +22,7 @@ from ranktrace._replay.subjects.update.optimizers import (
 )
 from ranktrace._replay.subjects.update.outer_state import GROUP, numbers_of
 from ranktrace._replay.subjects.update.trials import OptimizerTrials
-from ranktrace._replay.verify.experiment import CannotRun, Examine
+from ranktrace._replay.verify.experiment import CannotRun, Examine, Unobserved
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept
@@ -84,9 +84,10 @@ class UpdateObserver:
     def begin(self) -> None:
         self._is_observing = True
 
-    def close(self) -> str:
+    def close(self) -> Unobserved:
         self._is_observing = False
-        return self._failure or "no call of an optimizer's `step` was seen in this step"
+        failures = [self._failure] if self._failure else []
+        return Unobserved("no call of an optimizer's `step` was seen in this step", failures)
 
     def _follow(self) -> None:
         recorder = self._recorder

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranktrace._replay.verify.save_step import step_of_save
+from ranktrace._replay.verify.save_step import steps_of_saves
 from tests.fabricate import fabricate
 
 STEPS = 4
@@ -11,12 +11,13 @@ STEPS = 4
 @pytest.mark.parametrize(
     ("events", "expected"),
     [
-        ({}, None),
-        ({0: "save_file"}, None),
-        ({1: "save_file", 2: "save_file"}, 2),
-        ({1: "save_file", 3: "take_state"}, 1),
-        ({2: "take_state"}, 2),
-        ({2: "save_file", STEPS: "save_tensors"}, STEPS),
+        ({}, []),
+        ({0: "save_file"}, []),
+        ({1: "save_file", 2: "save_file"}, [2]),
+        ({1: "save_file", 3: "take_state"}, [1]),
+        ({2: "take_state"}, [2]),
+        ({2: "save_file", STEPS: "save_tensors"}, [STEPS]),
+        ({2: "save_file", STEPS: "take_state"}, [STEPS, 2]),
     ],
 )
 def test_the_last_save_of_a_trained_model_is_chosen(tmp_path, events, expected):
@@ -28,4 +29,4 @@ def test_the_last_save_of_a_trained_model_is_chosen(tmp_path, events, expected):
             if step < STEPS:
                 rank.step(step)
 
-    assert step_of_save(fabricate(tmp_path, program)) == expected
+    assert steps_of_saves(fabricate(tmp_path, program)) == expected
