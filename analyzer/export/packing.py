@@ -31,6 +31,7 @@ from ranktrace._tracer.format.maintenance.redacted_copy import (
     secrets_of,
     tensor_file_without_secrets,
 )
+from ranktrace._tracer.format.maintenance.sample_hashes import SampleHashHider
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.reading.salvage import salvage
 from ranktrace._tracer.format.secrets.redaction import Secrets
@@ -163,6 +164,7 @@ class _Packer:
     with_tensors: bool
     with_source: bool
     seeds: SeedHider = field(default_factory=SeedHider)
+    samples: SampleHashHider = field(default_factory=SampleHashHider)
 
     def add_run(self) -> None:
         contents = self.contents
@@ -203,9 +205,10 @@ class _Packer:
         try:
             salvage(file.tables)
             secrets = secrets_of(file, os.environ)
-            # Snapshots hold the generators' states, so with them there is nothing to hide.
+            # Snapshots hold the generators' states and data, so with them nothing is hidden.
             seeds = None if self.with_tensors else self.seeds
-            copy_trace(file, copy, self._changed_notes(file), secrets, seeds)
+            samples = None if self.with_tensors else self.samples
+            copy_trace(file, copy, self._changed_notes(file), secrets, seeds, samples)
         except TraceError as error:
             self.contents.damage.append(str(error))
             return

@@ -13,6 +13,7 @@ import numpy as np
 
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.maintenance.compact import write_tables_and_notes
+from ranktrace._tracer.format.maintenance.sample_hashes import SampleHashHider
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.schema import TABLES, TEXT, TEXT_ENCODING
 from ranktrace._tracer.format.secrets.redaction import QUOTING_KEYS, Secrets
@@ -42,7 +43,8 @@ def copy_trace(
     target: Path,
     changed_notes: Mapping[str, Any],
     secrets: Secrets,
-    seeds: SeedHider | None = None,
+    seeds: SeedHider | None,
+    samples: SampleHashHider | None,
 ) -> None:
     """Write a redacted copy of a trace, in which `changed_notes` replace the trace's own.
 
@@ -67,6 +69,10 @@ def copy_trace(
     lengths |= {name: len(rows) for name, rows in rewritten.items()}
 
     def blocks(name: str) -> Iterable[np.ndarray]:
+        if samples and name == "readings":
+            return samples.readings(file)
+        if samples and name == "fingerprints":
+            return samples.fingerprints(file)
         return [rewritten[name]] if name in rewritten else tables.blocks(name)
 
     write_tables_and_notes(target, lengths, blocks, notes)
