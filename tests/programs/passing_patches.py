@@ -22,6 +22,14 @@ class Shifted(nn.Module):
         return inputs + self.shift
 
 
+class Interrupted(nn.Module):
+    def __init__(self, function, argument):
+        super().__init__()
+        function(argument)
+        self.hook = sys.getprofile()
+        sys.settrace(None)
+
+
 def attributes():
     owners = (torch.Tensor, nn.Module, torch.distributed)
     return {
@@ -38,6 +46,7 @@ def profiler(*_):
 seen = {}
 with ranktrace.record("run"):
     torch.optim.SGD(nn.Linear(1, 1).parameters())  # which imports Dynamo, and that patches Module
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # as does its first use
     before = attributes()
     model = Shifted()
     seen["constructor is followed"] = model.hook is not None
@@ -50,6 +59,14 @@ with ranktrace.record("run"):
     sys.setprofile(profiler)
     seen["profiler keeps its hook"] = Shifted().hook is profiler and sys.getprofile() is profiler
     sys.setprofile(None)
+
+    sys.settrace(profiler)
+    seen["hook beside a debugger"] = Shifted().hook
+    sys.settrace(None)
+    seen["hook once interrupted"] = [
+        Interrupted(sys.settrace, profiler).hook,
+        Interrupted(torch.compile(lambda x: x + 1, backend="eager"), torch.ones(1)).hook,
+    ]
 
     optimizer, state = torch.optim.SGD(model.parameters(), lr=0.1), model.state_dict()
     patched = set()

@@ -16,6 +16,11 @@ def test_the_profile_hook_is_given_back_and_never_taken_from_a_profiler(seen):
     assert seen["profiler keeps its hook"]
 
 
+def test_the_profile_hook_gives_way_to_a_debugger_and_to_dynamo(seen):
+    assert seen["hook beside a debugger"] is None
+    assert seen["hook once interrupted"] == [None, None]
+
+
 def test_no_patch_outlasts_the_first_steps(seen):
-    assert {"Tensor.data", "Tensor.lerp_", "Module.__getattr__"} <= set(seen["patched"])
+    assert seen["patched"] == ["Tensor.data", "torch.distributed._broadcast_coalesced"]
     assert seen["left"] == []

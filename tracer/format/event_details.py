@@ -161,7 +161,7 @@ class UnwrittenDetails(TypedDict):
 
     name: Annotated[str, "Its name in the model"]
     origin: Annotated[str, "`constructor`, or `materialised` if it replaced a tensor"]
-    read: Annotated[bool | None, "Whether the program used it; null if compiled code may have"]
+    read: Annotated[bool | None, "Null"]
 
 
 class UntrainedDetails(TypedDict):
@@ -490,7 +490,8 @@ class SaveTensorsDetails(TypedDict):
     """An object that is serialised."""
 
     path: Annotated[str, "The absolute path of the file or folder; empty for a buffer"]
-    numbers: Annotated[list[float], "The first plain floats in it, outside optimizers' states"]
+    numbers: Annotated[list[float], "Empty"]
+    has_floats: Annotated[bool, "Whether it holds plain floats, outside optimizers' states"]
     complete: Annotated[bool, "Whether all of its tensors could be found and read"]
 
 

@@ -21,6 +21,9 @@ else:
     Details = TypeVar("Details", covariant=True)
     Outcome = TypeVar("Outcome", covariant=True)
 
+# In a tensor's name, this and a position stand for a key that may be a piece of the user's data.
+HIDDEN_KEY = "#"
+
 
 class Phase(IntEnum):
     """Whether a row of `events` is a whole event, or the beginning or end of a call."""

@@ -7,6 +7,7 @@ before a model is complete, so this probe never makes the catalog discover a mod
 
 import functools
 import itertools
+import re
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ from ranktrace._tracer.format.event_details import (
     StateDetails,
 )
 from ranktrace._tracer.format.schema import NO_EVENT
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.format.vocabulary import HIDDEN_KEY, Kind, Role
 from ranktrace._tracer.runtime.checkpoints.optimizer_state import OptimizerStateReader
 from ranktrace._tracer.runtime.checkpoints.saved_tensors import (
     is_called_by_torch,
@@ -52,6 +53,7 @@ _MAX_KEYS = 32  # of each container
 _MAX_DEPTH = 3
 _MAX_NAMES = 2000  # of missing and of unexpected keys
 _MAX_EARLY_STATES = 64
+_NAME = re.compile(r"[\w.-]+")
 _STATE_HOLDERS = {"optimizer": Optimizer, "scheduler": LRScheduler, "scaler": GradScaler}
 
 
@@ -243,7 +245,8 @@ def _load_file(recorder: Recorder, /, f: Any = None, *_args: Any, **_kwargs: Any
 
 def _describe_file(path: str, contents: Any) -> CheckpointFileDetails:
     """Return a file's path, its top-level keys, and what it holds of optimizers."""
-    keys = [str(key) for key in islice(contents, _MAX_KEYS)] if isinstance(contents, dict) else []
+    first_keys = islice(contents, _MAX_KEYS) if isinstance(contents, dict) else ()
+    keys = [_public_key(key, position) for position, key in enumerate(first_keys)]
     optimizers = [each for each in _dictionaries(contents, _MAX_DEPTH) if "param_groups" in each]
     rates = []
     for optimizer in optimizers:
@@ -255,6 +258,13 @@ def _describe_file(path: str, contents: Any) -> CheckpointFileDetails:
         "optimizer_state": any(optimizer.get("state") for optimizer in optimizers),
         "rates": sorted({rate for rate in rates if isinstance(rate, float)}),
     }
+
+
+def _public_key(key: object, position: int) -> str:
+    """Return a key that looks like a name. Any other, such as an id or an address, is data."""
+    if isinstance(key, str) and _NAME.fullmatch(key) and not key.isdigit():
+        return without_secrets(str(key))
+    return f"{HIDDEN_KEY}{position}"
 
 
 def _dictionaries(value: Any, depth: int) -> Iterator[dict[Any, Any]]:

@@ -4,33 +4,40 @@ import contextlib
 import math
 import numbers
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
-    IterableDataset,
-    RandomSampler,
     Subset,
     TensorDataset,
 )
 
-from ranktrace._tracer.format.event_details import BatchOutcome, LoaderPassDetails, SamplerDetails
+from ranktrace._tracer.format.event_details import BatchOutcome, SamplerDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role, loader_key
 from ranktrace._tracer.runtime.batches.class_info import attributes_of
 from ranktrace._tracer.runtime.batches.contents import read_contents
+from ranktrace._tracer.runtime.batches.loader_settings import (
+    attribute_or_none,
+    loader_facts,
+    sampler_of,
+)
 from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept, remember_origins
 from ranktrace._tracer.runtime.process.signals import handlers_deferred
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.samples.budget import SampleBudget
-from ranktrace._tracer.runtime.samples.dataset_writes import DatasetWrites, WatchedBatch
+from ranktrace._tracer.runtime.samples.dataset_writes import (
+    DatasetHistory,
+    DatasetWrites,
+    WatchedBatch,
+)
 from ranktrace._tracer.runtime.samples.datasets import (
     DatasetCatalog,
     IndexedDataset,
@@ -45,7 +52,7 @@ from ranktrace._tracer.torch_private.training import (
     LOADER_ITERATOR,
     NEXT_INDEX,
     RESTART_PASS,
-    is_sampler_length_explicit,
+    dataset_of,
     own_fetcher,
 )
 
@@ -54,16 +61,6 @@ _BATCHES_WITH_INDICES = 32
 _MAX_INDICES = 1024
 _BATCHES_MEASURED = 2
 _MAX_SAMPLE_DEPTH = 4
-_MAX_SAMPLER_WRAPPERS = 4
-_SAMPLER_SETTINGS: Final = (
-    "seed",
-    "epoch",
-    "shuffle",
-    "num_replicas",
-    "rank",
-    "drop_last",
-    "replacement",
-)
 
 
 def install(recorder: Recorder) -> None:
@@ -79,21 +76,21 @@ def install(recorder: Recorder) -> None:
 
 @dataclass
 class _OpenPass:
+    """It must not refer to the dataset, which may hold the iterator and would never be freed."""
+
     loader: str  # its label
     has_sampler: bool = False
     marked: MarkedPass | None = None
     batches: int = 0  # so far
     pending_indices: deque[Any] = field(default_factory=deque)  # of the batches being fetched
     key: str = ""  # see `loader_key`
-    dataset: IndexedDataset | None = None  # None unless it is read by index
-    # What identifies the dataset from pass to pass: itself, or the loader of a list or a tensor.
-    dataset_owner: object = None
+    length: int | None = None  # of the dataset, if that is read by index
+    history: DatasetHistory | None = None  # None with workers, which change only their own copies
     loading: WatchedBatch | None = None  # the batch that is being loaded in this process
     in_use: WatchedBatch | None = None  # the last batch, if it holds views of the dataset
 
-    def end_search(self) -> None:
-        if self.loading:
-            self.loading.end_search()
+    def dataset(self, iterator: object) -> IndexedDataset | None:
+        return IndexedDataset(dataset_of(iterator), self.length) if self.length else None
 
 
 class _LoaderProbe:
@@ -106,26 +103,31 @@ class _LoaderProbe:
 
     def construct(self, loader: object, /, *_args: Any, **_kwargs: Any) -> Observation:
         yield
-        self._datasets.introduce_those_in_reach(_attribute(loader, "dataset"))
+        self._datasets.introduce_those_in_reach(attribute_or_none(loader, "dataset"))
 
     def start_pass(self, iterator: object, /, loader: object) -> Observation:
         """`loader` need not be a DataLoader: torch's iterator also takes others, like fastai's."""
         recorder = self._recorder
         recorder.expect_training()
         label = recorder.labels.of(loader)
-        sampler = _sampler_of(loader)
-        details = _loader_facts(loader, sampler)
-        candidates = (_attribute(loader, "generator"), attributes_of(sampler).get("generator"))
+        sampler = sampler_of(loader)
+        details = loader_facts(loader, sampler)
+        candidates = (
+            attribute_or_none(loader, "generator"),
+            attributes_of(sampler).get("generator"),
+        )
         generators = [each for each in candidates if isinstance(each, torch.Generator)]
         marked = recorder.marks.begin_pass(loader_key(details), generators, iterator, sampler)
         current = _OpenPass(label, sampler is not None, marked, key=loader_key(details))
         self._passes[iterator] = current
-        dataset = _attribute(loader, "dataset")
+        dataset = attribute_or_none(loader, "dataset")
         details["dataset_number"] = self._datasets.number_of(dataset)
-        if details["length"]:
-            current.dataset = IndexedDataset(dataset, details["length"])
-        if details["length"] and not details["workers"]:  # which change only their own copies
-            current.dataset_owner = dataset if can_be_tracked(dataset) else loader
+        current.length = details["length"]
+        if details["length"] and not details["workers"]:
+            # A list or a tensor is known from pass to pass by its loader.
+            current.history = self._writes.history_of(
+                dataset if can_be_tracked(dataset) else loader
+            )
         origin = recorder.origins.get(sampler) or recorder.origins.get(loader)
         if origin and recorder.is_first_time((Kind.SAMPLER, label)):
             sampler_details: SamplerDetails = {"class": details["sampler"]}
@@ -146,11 +148,10 @@ class _LoaderProbe:
         if current is None:
             return
         current.pending_indices.append(indices)
-        owner = current.dataset_owner
-        if current.dataset and owner is not None and self._writes.is_watching(owner):
-            listed = _as_numbers(indices)
-            if listed:
-                current.loading = self._writes.before_loading(owner, current.dataset, listed)
+        if current.history and self._writes.is_watching(current.history):
+            dataset, listed = current.dataset(iterator), _as_numbers(indices)
+            if dataset and listed:
+                current.loading = self._writes.before_loading(current.history, dataset, listed)
 
     def next_batch(self, iterator: object, /) -> Observation:
         recorder, thread = self._recorder, self._recorder.thread
@@ -158,9 +159,9 @@ class _LoaderProbe:
         if current.marked and not current.batches:
             recorder.marks.visit(current.marked, "first")
         recorder.expect_batch_or_forward()
-        if current.dataset and current.in_use:
-            self._writes.after_use(current.loader, current.dataset, current.in_use)
-        current.loading = None
+        dataset = current.dataset(iterator)
+        if dataset and current.in_use:
+            self._writes.after_use(current.loader, dataset, current.in_use)
         current.in_use = None
         with recorder.span(Kind.BATCH, current.loader) as span:
             recorder.add_fingerprints(span.seq, Role.RNG_BEFORE, read_generators().fingerprints)
@@ -172,7 +173,9 @@ class _LoaderProbe:
                     batch = yield
             finally:
                 thread.in_loader = was_in_loader
-                current.end_search()
+                loaded, current.loading = current.loading, None
+                if loaded:
+                    loaded.end_search()
             tensors = read_contents(recorder, span, Role.BATCH, batch)
             recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().fingerprints)
             if current.pending_indices:
@@ -180,20 +183,22 @@ class _LoaderProbe:
                 if current.has_sampler:
                     with_indices = current.batches < _BATCHES_WITH_INDICES
                     span.outcome |= _index_facts(indices, with_indices)
-                self._read_dataset(current, span, indices, tensors)
+                if dataset:
+                    self._read_dataset(current, dataset, span, indices, tensors)
+            if dataset and loaded:
+                has_views = self._writes.after_loading(current.loader, dataset, loaded, tensors)
+                current.in_use = loaded if has_views else None
             current.batches += 1
 
     def _read_dataset(
-        self, current: _OpenPass, span: Span[BatchOutcome], indices: Any, batch: list[NamedTensor]
+        self,
+        current: _OpenPass,
+        dataset: IndexedDataset,
+        span: Span[BatchOutcome],
+        indices: Any,
+        batch: list[NamedTensor],
     ) -> None:
-        """Record what the dataset stores for a batch, and whether loading has changed that."""
-        dataset = current.dataset
-        if dataset is None:
-            return
-        if current.loading:
-            has_views = self._writes.after_loading(current.loader, dataset, current.loading, batch)
-            if has_views:
-                current.in_use = current.loading
+        """Record what the dataset stores for a batch."""
         place = (span.stack, current.key)
         allowance = self._budget.allowance(place)
         if allowance:
@@ -270,60 +275,3 @@ def _sizes(value: Any, depth: int) -> Iterator[int]:
         items = dict.values(value) if isinstance(value, dict) else value
         for item in items:
             yield from _sizes(item, depth - 1)
-
-
-def _sampler_of(loader: object) -> object:
-    """Return the sampler inside those that torch and frameworks put around it, or None."""
-    sampler = _attribute(loader, "batch_sampler")
-    if sampler is None:
-        sampler = _attribute(loader, "sampler")
-    for _ in range(_MAX_SAMPLER_WRAPPERS):
-        attributes = attributes_of(sampler)
-        if attributes.get("batch_sampler") is not None:
-            sampler = attributes["batch_sampler"]
-        elif attributes.get("sampler") is not None:
-            sampler = attributes["sampler"]
-    return sampler
-
-
-def _loader_facts(loader: object, sampler: object) -> LoaderPassDetails:
-    dataset = _attribute(loader, "dataset")
-    collate = _attribute(loader, "collate_fn")
-    collate_name = _attribute(collate, "__name__")
-    # Only torch's own samplers are asked their length, since counting may exhaust another.
-    is_torch_sampler = type(sampler).__module__.startswith("torch.utils.data.")
-    details: LoaderPassDetails = {
-        "dataset": type(dataset).__name__,
-        "length": None if isinstance(dataset, IterableDataset) else _unless_it_fails(len, dataset),
-        "batch_size": _whole_number(_attribute(loader, "batch_size")),
-        "workers": _whole_number(_attribute(loader, "num_workers")) or 0,
-        "collate": collate_name if isinstance(collate_name, str) else type(collate).__name__,
-        "sampler": type(sampler).__name__,
-        "sampler_length": _unless_it_fails(len, sampler) if is_torch_sampler else None,
-    }
-    if _attribute(loader, "persistent_workers") is True:
-        details["persistent"] = True
-    attributes = attributes_of(sampler)
-    for name in _SAMPLER_SETTINGS:
-        if type(attributes.get(name)) in (int, bool):
-            details[name] = attributes[name]
-    if isinstance(sampler, RandomSampler):
-        details["shuffle"] = True
-        details["explicit_length"] = bool(_unless_it_fails(is_sampler_length_explicit, sampler))
-    return details
-
-
-def _whole_number(value: object) -> int | None:
-    return int(value) if isinstance(value, numbers.Integral) else None
-
-
-def _attribute(owner: object, name: str) -> Any:
-    return _unless_it_fails(getattr, owner, name)
-
-
-def _unless_it_fails(function: Callable[..., Any], *arguments: object) -> Any:
-    """Return None for a fact that a loader, dataset or sampler lacks, whatever it raises."""
-    try:
-        return function(*arguments)
-    except Exception:
-        return None

@@ -5,19 +5,19 @@ The program's variables tell a stale batch from those: another of them gets new 
 input is taken anew from a much larger tensor in every step.
 """
 
-import weakref
+from collections import Counter
 
 import torch
 
-from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.fingerprint.readable import is_readable, memory_of
 from ranktrace._tracer.format.event_details import InputSourceDetails
-from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.format.vocabulary import HIDDEN_KEY, Kind, Phase, Role
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.user_state import find_user_variables
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
-from ranktrace._tracer.torch_private.tensors import operators_unobserved, view_base
+from ranktrace._tracer.torch_private.tensors import operators_unobserved, pin_storage_key, view_base
 
 # Searching the variables takes milliseconds. Step 0 only shows which of them exist already.
 _SEARCHED_STEPS = 4
@@ -45,13 +45,18 @@ class _InputSourceProbe:
     def reset(self) -> None:
         self._loaded_batches = 0  # up to the last search
         # The variables of the input's length at the last search, or None if there was no search.
-        self._earlier: list[weakref.ref[torch.Tensor]] | None = None
+        # A weak reference would make `swap_tensors` fail, so each is known by its id and memory,
+        # with what keeps another storage from getting the same key.
+        self._earlier: dict[tuple[int, ...], object] | None = None
 
     def on_read(
         self, _event: int, role: Role, inputs: TensorList, _: list[FingerprintRows]
     ) -> None:
         recorder = self._recorder
-        if recorder.step >= _SEARCHED_STEPS or role is not Role.INPUT or not _is_training(recorder):
+        if recorder.step >= _SEARCHED_STEPS:
+            self._earlier = None
+            return
+        if role is not Role.INPUT or not _is_training(recorder):
             return
         if not recorder.is_first_time((Kind.INPUT_SOURCE, recorder.step)):
             return
@@ -77,12 +82,12 @@ class _InputSourceProbe:
                 as_long.append(tensor)
             elif len(tensor) in lengths:
                 as_long.append(tensor)
-        earlier, self._earlier = self._earlier, [weakref.ref(tensor) for tensor in as_long]
+        current = {(id(each), *memory_of(each)): pin_storage_key(each) for each in as_long}
+        earlier, self._earlier = self._earlier, dict(current)
         if earlier is None:
             return
 
-        earlier_ids = {id(reference()) for reference in earlier}
-        is_remade = bool(same_size) and earlier_ids.isdisjoint(map(id, as_long))
+        is_remade = bool(same_size) and earlier.keys().isdisjoint(current)
         details: InputSourceDetails = {
             "remade": is_remade,
             "parts": _parts_of_source(given, variables) if is_remade else 0,
@@ -100,11 +105,16 @@ class _InputSourceProbe:
         for model in catalog.models():
             seen.update(map(id, catalog.buffers(model).tensors))
         by_name: dict[str, NamedTensor] = {}
+        items: Counter[str] = Counter()
         for variable in find_user_variables([]):
             value = variable.value
             if id(value) not in seen and _may_be_data(value) and not value.requires_grad:
                 seen.add(id(value))
-                by_name.setdefault(variable.name, NamedTensor(variable.name, value))
+                name, _, keys = variable.name.partition(".")
+                if keys:  # which may be the user's data, so the items are numbered
+                    items[name] += 1
+                    name = f"{name}.{HIDDEN_KEY}{items[name] - 1}"
+                by_name.setdefault(name, NamedTensor(name, value))
         return list(by_name.values())
 
 

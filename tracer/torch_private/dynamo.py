@@ -1,6 +1,7 @@
 """Private APIs of Dynamo, the part of `torch.compile` that traces Python code."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,3 +26,8 @@ def has_compiled() -> bool:
     """Return whether `torch.compile` has compiled any graph in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return bool(utils and utils.counters["stats"]["unique_graphs"])
+
+
+def is_start_of_compilation(frame: FrameType) -> bool:
+    """Return whether a frame is one of those in which Dynamo takes over a function."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.convert_frame"

@@ -70,13 +70,6 @@ def pin_storage_key(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def is_memory_shared(tensor: torch.Tensor) -> bool:
-    """Return whether another tensor has the same storage, which this one fills."""
-    storage = tensor.untyped_storage()
-    # The tensor is one user, and the Python object of the storage another.
-    return storage.nbytes() == tensor.nbytes and _C._storage_Use_Count(storage._cdata) > 2
-
-
 def has_torch_dispatch(tensor: torch.Tensor) -> bool:
     """Return whether Python code handles this tensor's operators, as in DTensor."""
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))

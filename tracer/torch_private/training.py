@@ -30,6 +30,11 @@ def own_fetcher(iterator: object) -> Any:
     return vars(iterator).get("_dataset_fetcher")
 
 
+def dataset_of(iterator: object) -> object:
+    """Return the dataset that a loader's iterator reads."""
+    return vars(iterator).get("_dataset")
+
+
 def skip_indices(iterator: Any, count: int) -> None:
     """Advance a pass over a loader by `count` batches, without loading them."""
     for _ in itertools.islice(iterator._sampler_iter, count):

@@ -6,5 +6,6 @@ declaration.py   the `model` event, which introduces a model
 weights.py       reads weights and gradients
 constructors.py  finds the tensors that a module's constructor leaves uninitialised
 unwritten.py     watches uninitialised tensors until they are written or used
+forward_code.py  finds the attributes that a module's `forward` can read
 train_modes.py   the train and eval flags of a model's layers
 """

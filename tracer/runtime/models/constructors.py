@@ -4,22 +4,28 @@ Nothing about a tensor says that it came from `torch.empty`, and that function c
 TorchScript, Dynamo and `with torch.device(...)` know it by identity. So Python's profile hook
 follows the calls of a module's constructor while that runs. It looks for one statement in which an
 allocation is followed at once by `nn.Parameter`, `nn.Buffer` or `register_buffer`.
+
+The hook gives way to a debugger, a coverage tool, a profiler and Dynamo, and holds no tensor.
 """
 
 import sys
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
-from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.fingerprint.readable import memory_of
 from ranktrace._tracer.runtime.identity import IdentityMap
-from ranktrace._tracer.runtime.patching import TemporaryPatch
 from ranktrace._tracer.runtime.process.stacks import is_users_class, users_frames
-from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
-from ranktrace._tracer.torch_private.tensors import storage_key, times_written
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo, is_start_of_compilation
+from ranktrace._tracer.torch_private.tensors import (
+    MetadataUnobserved,
+    pin_storage_key,
+    storage_key,
+    times_written,
+)
 
 # The hook slows Python down. Further instances of a class tell nothing new, and a constructor that
 # makes this many calls is loading something.
@@ -35,24 +41,23 @@ _WRAPPERS = {
 }
 
 
+class _Constructor(NamedTuple):
+    """A running constructor. Its frame would keep its variables alive if the hook were taken."""
+
+    frame_id: int
+    filename: str
+
+
 class ConstructorWatch:
     """Follows the running constructors of the user's modules, on the main thread."""
 
     def __init__(self) -> None:
         self._instances: IdentityMap[type, int] = IdentityMap()
-        self._constructors: list[FrameType] = []  # outermost first
+        self._constructors: list[_Constructor] = []  # outermost first
         self._calls_left = 0
         self._allocation: tuple[FrameType, int] | None = None  # and its line, if it came last
-        self._has_sizes = False  # `torch.Tensor` has just been given sizes, and not values
-        self._uninitialised: list[tuple[torch.Tensor, int]] = []  # each with its version
-
-        def init_tensor(tensor: torch.Tensor, /, *args: Any, **_kwargs: Any) -> None:
-            are_sizes = bool(args) and {int, torch.Size}.issuperset(map(type, args))
-            self._has_sizes = are_sizes and type(tensor) is torch.Tensor
-
-        hide_from_dynamo(init_tensor, callees_too=True)
-        self._init_code = init_tensor.__code__
-        self._init_patch = TemporaryPatch(torch.Tensor, "__init__", lambda _: init_tensor)
+        # By storage key: the version, and what keeps another storage from getting the key.
+        self._uninitialised: dict[int, tuple[int, object]] = {}
 
     def follow(self, module: Module) -> None:
         """Follow the user's constructor that is calling `Module.__init__`, until it returns."""
@@ -60,18 +65,16 @@ class ConstructorWatch:
         instances = self._instances.get(kind) or 0
         if instances >= _MAX_INSTANCES or not is_users_class(kind):
             return
-        is_hook_free = sys.getprofile() in (None, self._on_call)  # a profiler may have it
-        if not is_hook_free or threading.current_thread() is not threading.main_thread():
+        if not self._is_hook_free() or threading.current_thread() is not threading.main_thread():
             return
         frames = users_frames()
         if not frames or frames[0].f_code.co_name != "__init__":
             return
         if sys.getprofile() is None:
-            self._constructors.clear()  # in case an exception or a profiler ended the last watch
+            self._stop()  # in case an exception or a profiler ended the last watch
         self._instances[kind] = instances + 1
-        self._constructors.append(frames[0])
+        self._constructors.append(_Constructor(id(frames[0]), frames[0].f_code.co_filename))
         self._calls_left = _MAX_CALLS
-        self._init_patch.apply()
         sys.setprofile(self._on_call)
 
     def forget_classes(self) -> None:
@@ -80,17 +83,21 @@ class ConstructorWatch:
 
     def is_uninitialised(self, tensor: torch.Tensor) -> bool:
         """Return whether a running constructor has allocated a tensor, and not written it since."""
-        if not self._uninitialised or tensor.layout is not torch.strided or not is_readable(tensor):
+        if not self._uninitialised or not memory_of(tensor):
             return False
-        for allocated, version in reversed(self._uninitialised):
-            if is_readable(allocated) and storage_key(allocated) == storage_key(tensor):
-                return times_written(tensor) == version
-        return False
+        with MetadataUnobserved():
+            allocated = self._uninitialised.get(storage_key(tensor))
+            return allocated is not None and allocated[0] == times_written(tensor)
+
+    def _is_hook_free(self) -> bool:
+        # yappi sets the hook in a way that `getprofile` does not show.
+        is_unused = sys.getprofile() in (None, self._on_call) and "yappi" not in sys.modules
+        return is_unused and sys.gettrace() is None
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         allocation, self._allocation = self._allocation, None
         self._calls_left -= 1
-        if self._calls_left <= 0:
+        if self._calls_left <= 0 or sys.gettrace() is not None or is_start_of_compilation(frame):
             self._stop()
         elif event == "c_return":
             if function in _ALLOCATORS:
@@ -99,28 +106,29 @@ class ConstructorWatch:
             if allocation and frame.f_code in _WRAPPERS:
                 self._note_wrapper(frame, *allocation)
         elif event == "return":
-            if frame.f_code is self._init_code and self._has_sizes and frame.f_back:
-                self._note_allocation(frame.f_back)
-            while self._constructors and frame is self._constructors[-1]:
+            while self._constructors and id(frame) == self._constructors[-1].frame_id:
                 self._constructors.pop()
             if not self._constructors:
                 self._stop()
 
     def _note_allocation(self, frame: FrameType) -> None:
         # torch's own layers initialise what they allocate.
-        if frame.f_code.co_filename == self._constructors[-1].f_code.co_filename:
+        if frame.f_code.co_filename == self._constructors[-1].filename:
             self._allocation = (frame, frame.f_lineno)
 
     def _note_wrapper(self, wrapper: FrameType, allocator: FrameType, line: int) -> None:
         # A call begins on or before the line of its argument, and a later statement after it.
         if wrapper.f_back is allocator and allocator.f_lineno <= line:
             tensor = wrapper.f_locals.get(_WRAPPERS[wrapper.f_code])
-            if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
-                self._uninitialised.append((tensor, times_written(tensor)))
+            if type(tensor) is torch.Tensor and memory_of(tensor):
+                with MetadataUnobserved():
+                    pin = pin_storage_key(tensor)
+                    self._uninitialised[storage_key(tensor)] = (times_written(tensor), pin)
 
     def _stop(self) -> None:
-        sys.setprofile(None)
-        self._init_patch.undo()
+        if sys.getprofile() == self._on_call:
+            sys.setprofile(None)
+        self._calls_left = 0  # a profiler may put back the hook that it found
         self._constructors.clear()
         self._uninitialised.clear()
 

@@ -5,8 +5,11 @@ A write is told by three things, since each misses some. The version counter mis
 writes shows only in the fingerprints, which the analyzer compares. Those alone would miss zeros
 that are written over zeros.
 
-The patches that see `.data` and the use of a module's attributes are in place only while something
-is watched. In a program that initialises everything, that ends before its first forward pass.
+The patches that see `.data` and DDP's broadcast are in place only while something is watched. In a
+program that initialises everything, that ends before its first forward pass.
+
+Reads are not observed, since Dynamo guards on `Module.__getattr__`. A gradient shows that a
+parameter is used, and for a buffer the code of its module's `forward` has to do.
 """
 
 import functools
@@ -17,12 +20,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_compiling
 from torch.nn import Module
 
 from ranktrace._tracer.format.event_details import UnwrittenDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.models.declaration import declare_model
+from ranktrace._tracer.runtime.models.forward_code import attributes_read_in_forward
 from ranktrace._tracer.runtime.patching import Observation, TemporaryPatch, guarded_hook, observed
 from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -30,11 +33,16 @@ from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.distributed import BROADCAST_COALESCED
-from ranktrace._tracer.torch_private.dynamo import has_compiled, hide_from_dynamo
-from ranktrace._tracer.torch_private.modules import NORMALISATION_CLASS, own_tensor
-from ranktrace._tracer.torch_private.tensors import pin_storage_key, storage_key, times_written
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.modules import NORMALISATION_CLASS, own_buffers, own_tensor
+from ranktrace._tracer.torch_private.tensors import (
+    MetadataUnobserved,
+    pin_storage_key,
+    storage_key,
+    times_written,
+)
 
-# A buffer may be used ahead of a step's forward pass, so the watch lasts into the second step.
+# Some layers are first used in the second step, as when two models take turns.
 _STEPS_WATCHED = 2
 # The same limit for a process that takes no steps, in batches and forward passes.
 _CALLS_WATCHED = 256
@@ -69,20 +77,51 @@ class _Allocation:
         return _write_state(self.tensor()) == self.state
 
 
+class _ObservedData:
+    """Stands in for the descriptor `Tensor.data`, and reports each tensor whose `.data` is read.
+
+    On the class it gives torch's own descriptor, and it equals that one. So the tables of a
+    `__torch_function__` still match, and Dynamo does not take the attribute for overridden.
+    """
+
+    def __init__(self, on_read: Callable[[list[torch.Tensor]], None], original: Any) -> None:
+        self._on_read = on_read
+        self._original = original
+
+    def __get__(self, tensor: torch.Tensor | None, _owner: type | None = None) -> Any:
+        if tensor is None:
+            return self._original
+        self._on_read([tensor])
+        return self._original.__get__(tensor)
+
+    def __set__(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        self._original.__set__(tensor, value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+hide_from_dynamo(_ObservedData.__get__, callees_too=False)
+hide_from_dynamo(_ObservedData.__set__, callees_too=False)
+
+
 class UnwrittenTensors:
     """Records an `unwritten` event for each watched tensor that a model uses as it is."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._watched: dict[int, _Allocation] = {}  # by storage
-        self._by_attribute: dict[tuple[int, str], _Allocation] = {}  # by module's id and name
         self._steps = 0
         self._calls = 0
-        self._write_patches = [TemporaryPatch(torch.Tensor, "data", self._observed_data)]
+        may_be_written = guarded_hook(recorder, self._drop_tensors, commit=False)
+        observed_data = functools.partial(_ObservedData, may_be_written)
+        self._write_patches = [TemporaryPatch(torch.Tensor, "data", observed_data)]
         if hasattr(dist, BROADCAST_COALESCED):
             wrap = functools.partial(observed, recorder, probe=self._broadcast)
             self._write_patches.append(TemporaryPatch(dist, BROADCAST_COALESCED, wrap))
-        self._use_patch = TemporaryPatch(Module, "__getattr__", self._observed_getattr)
         recorder.hooks.before_batch_or_forward.append(self._before_use)
         recorder.hooks.on_read.append(self._on_read)
         recorder.hooks.on_step_end.append(self._on_step_end)
@@ -122,16 +161,6 @@ class UnwrittenTensors:
 
     # Writes
 
-    def _observed_data(self, descriptor: Any) -> property:
-        may_be_written = guarded_hook(self._recorder, self._drop_tensors, commit=False)
-
-        def get_data(tensor: torch.Tensor) -> Any:
-            may_be_written([tensor])
-            return descriptor.__get__(tensor)
-
-        hide_from_dynamo(get_data, callees_too=False)
-        return property(get_data, descriptor.__set__)
-
     def _broadcast(self, group: Any, tensors: Any, _size: Any, src: int = 0) -> Observation:
         """DDP's broadcast copies its result back on the sender too, which gives it no values."""
         if group.rank() != src:
@@ -151,8 +180,7 @@ class UnwrittenTensors:
     def _drop_written(self) -> None:
         self._watched = {key: each for key, each in self._watched.items() if each.is_unwritten()}
         if not self._watched:
-            self._by_attribute = {}
-            for patch in (*self._write_patches, self._use_patch):
+            for patch in self._write_patches:
                 patch.undo()
 
     # Uses
@@ -165,33 +193,6 @@ class UnwrittenTensors:
             self._finish()
             return
         self._drop_written()
-        self._by_attribute = {}
-        for each in self._watched.values():
-            tensor = each.tensor()
-            if tensor is not None and not tensor.requires_grad:  # or a gradient will show its use
-                self._by_attribute[id(each.module()), each.name] = each
-        if self._by_attribute:
-            self._use_patch.apply()
-
-    def _observed_getattr(self, original: Callable[[Module, str], Any]) -> Callable[..., Any]:
-        note_use = guarded_hook(self._recorder, self._note_use, commit=False)
-
-        @functools.wraps(original)
-        def get_attribute(module: Module, name: str) -> Any:
-            if not is_compiling() and (id(module), name) in self._by_attribute:
-                note_use(module, name)
-            return original(module, name)
-
-        hide_from_dynamo(get_attribute, callees_too=False)
-        return get_attribute
-
-    def _note_use(self, module: Module, name: str) -> None:
-        allocation = self._by_attribute.pop((id(module), name))
-        allocation.is_used = True
-        # Running statistics are about to be written, but from their own earlier values.
-        is_training = self._recorder.thread.in_forward and torch.is_grad_enabled()
-        if is_training and isinstance(module, NORMALISATION_CLASS):
-            self._record(allocation, read=True)
 
     def _on_read(
         self, _event: int, role: Role, tensors: TensorList, _fingerprints: list[FingerprintRows]
@@ -200,11 +201,30 @@ class UnwrittenTensors:
             return
         if role is Role.RECEIVED:
             self._drop_tensors(tensors.tensors)
+        elif role is Role.INPUT and torch.is_grad_enabled():
+            self._record_running_statistics()
         elif role is Role.GRADIENT or role is Role.APPLIED_GRADIENT:
             for each in list(self._watched.values()):
                 tensor = each.tensor()
                 if tensor is not None and tensor.is_leaf and tensor.grad is not None:
-                    self._record(each, read=True)
+                    self._record(each)
+                elif not each.is_used:
+                    each.is_used = _is_buffer_in_use(each)
+
+    def _record_running_statistics(self) -> None:
+        """Those of the model that is called are about to be written, but from their own values."""
+        call = self._recorder.innermost()
+        allocations = list(self._watched.values())
+        # Such a layer may be one that is never called. If it is, its gradient will show that.
+        with_empty_weight = {id(each.module()) for each in allocations if each.name == "weight"}
+        for each in allocations:
+            module = each.module()
+            if not isinstance(module, NORMALISATION_CLASS) or id(module) in with_empty_weight:
+                continue
+            model, _ = self._recorder.catalog.known_place(module)
+            is_called = call is not None and model is not None and model.label == call.subject
+            if is_called and module.training and each.name in dict(own_buffers(module)):
+                self._record(each)
 
     def _on_step_end(self) -> None:
         self._steps += 1
@@ -213,16 +233,13 @@ class UnwrittenTensors:
 
     def _finish(self) -> None:
         for each in list(self._watched.values()):
-            tensor = each.tensor()
             if each.is_used:
-                self._record(each, read=True)
-            elif has_compiled() and tensor is not None and not tensor.requires_grad:
-                self._record(each, read=None)
+                self._record(each)
         self._watched = {}
         self._drop_written()
         self._calls = _CALLS_WATCHED
 
-    def _record(self, allocation: _Allocation, *, read: bool | None) -> None:
+    def _record(self, allocation: _Allocation) -> None:
         """End a tensor's watch, with an event if it is still unwritten and part of a model."""
         recorder = self._recorder
         is_watched = self._watched.pop(allocation.state.storage, None) is allocation
@@ -234,7 +251,7 @@ class UnwrittenTensors:
             return
         declare_model(recorder, model)
         name = f"{path}.{allocation.name}" if path else allocation.name
-        details = UnwrittenDetails(name=name, origin=allocation.origin, read=read)
+        details = UnwrittenDetails(name=name, origin=allocation.origin, read=None)
         event = recorder.event(Kind.UNWRITTEN, model.label, details, stack=allocation.stack)
         recorder.add_fingerprints(event, Role.ALLOCATED, allocation.contents)
         _, contents = take_fingerprints([NamedTensor("0", tensor)])
@@ -247,17 +264,29 @@ def unwritten_tensors(recorder: Recorder) -> UnwrittenTensors:
     return UnwrittenTensors(recorder)
 
 
+def _is_buffer_in_use(allocation: _Allocation) -> bool:
+    """Return whether `forward` reads a buffer, of a module that the backward pass may have met."""
+    module = allocation.module()
+    if module is None or allocation.name not in dict(own_buffers(module)):
+        return False
+    if allocation.name not in attributes_read_in_forward(type(module)):
+        return False
+    trainable = [each for each in Module.parameters(module) if each.requires_grad and each.is_leaf]
+    return not trainable or any(each.grad is not None for each in trainable)
+
+
 def _write_state(tensor: torch.Tensor | None) -> _WriteState | None:
     """Return None for a tensor without elements here, or whose writes are not counted."""
     if tensor is None:
         return None
-    pieces = local_pieces([NamedTensor("0", tensor)])
-    if len(pieces) != 1:
-        return None
-    local = pieces[0].tensor
-    if local.layout is not torch.strided or not local.numel() or local.is_inference():
-        return None
-    return _WriteState(storage_key(local), times_written(tensor), times_written(local))
+    with MetadataUnobserved():
+        pieces = local_pieces([NamedTensor("0", tensor)])
+        if len(pieces) != 1:
+            return None
+        local = pieces[0].tensor
+        if local.layout is not torch.strided or not local.numel() or local.is_inference():
+            return None
+        return _WriteState(storage_key(local), times_written(tensor), times_written(local))
 
 
 def _has_same_contents(allocation: _Allocation) -> bool:

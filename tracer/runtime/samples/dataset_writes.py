@@ -42,7 +42,7 @@ _Place = tuple[int, type, str]
 
 
 @dataclass
-class _History:
+class DatasetHistory:
     """What is known about one dataset."""
 
     batches: int = 0
@@ -77,7 +77,7 @@ class _History:
 class WatchedBatch:
     """The hashes of what a dataset stores for some samples of one batch."""
 
-    history: _History
+    history: DatasetHistory
     indices: list[int]
     repeated: set[int]  # those that an earlier read changed, and `_NO_INDEX` if none is new
     first_reads: set[int] = field(default_factory=set)
@@ -95,22 +95,23 @@ class DatasetWrites:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._histories: IdentityMap[object, _History] = IdentityMap()
+        self._histories: IdentityMap[object, DatasetHistory] = IdentityMap()
 
-    def is_watching(self, owner: object) -> bool:
-        """Return whether more can be learned about the dataset that `owner` stands for."""
-        if self._recorder.pauses or self._recorder.is_muted:
-            return False
-        history = self._histories.get(owner)
-        return history is None or not history.is_settled
-
-    def before_loading(
-        self, owner: object, dataset: IndexedDataset, indices: list[int]
-    ) -> WatchedBatch | None:
-        """Begin to watch a batch, if it is among the first or repeats samples that changed."""
+    def history_of(self, owner: object) -> DatasetHistory:
+        """Return what is known about the dataset that `owner` stands for. It refers to neither."""
         history = self._histories.get(owner)
         if history is None:
-            history = self._histories[owner] = _History()
+            history = self._histories[owner] = DatasetHistory()
+        return history
+
+    def is_watching(self, history: DatasetHistory) -> bool:
+        """Return whether more can be learned about a dataset."""
+        return not (self._recorder.pauses or self._recorder.is_muted or history.is_settled)
+
+    def before_loading(
+        self, history: DatasetHistory, dataset: IndexedDataset, indices: list[int]
+    ) -> WatchedBatch | None:
+        """Begin to watch a batch, if it is among the first or repeats samples that changed."""
         if history.changed_again:
             history.searches_left -= 1
             searched = indices[:_SEARCHED_PER_BATCH]
@@ -179,7 +180,7 @@ class DatasetWrites:
                 history.searches_left = 0 if by_loop else _SEARCHES
                 return
 
-    def _record_line(self, loader: str, history: _History, stack: Stack) -> None:
+    def _record_line(self, loader: str, history: DatasetHistory, stack: Stack) -> None:
         if stack and history.changed_again:
             details: DatasetWriteDetails = {**history.changed_again, "line_found": True}
             self._recorder.event(Kind.DATASET_WRITE, loader, details, stack=stack)

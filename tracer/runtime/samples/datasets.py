@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import numbers
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from ranktrace._tracer.runtime.samples.stored_data import array_of, longest_attr
 from ranktrace._tracer.runtime.snapshots.user_state import find_user_variables
 
 _MAX_WRAPPERS = 6
+# A search for the datasets that one wraps ends after this many references to them.
+_MAX_PART_REFERENCES = 4096
 # A search of the variables takes up to a tenth of a second.
 _MAX_SEARCHES = 8
 _MAX_INTRODUCED_PER_SEARCH = 32
@@ -59,7 +62,7 @@ class DatasetCatalog:
         number = self.number_of(dataset)
         if number is None or not self._recorder.is_first_time((Kind.DATASET, number)):
             return
-        parts = map(self.number_of, _all_parts(dataset, _MAX_WRAPPERS))
+        parts = map(self.number_of, _all_parts(dataset))
         details: DatasetDetails = {
             "class": type(dataset).__name__,
             "number": number,
@@ -193,9 +196,17 @@ def _parts(dataset: object) -> list[object]:
     return parts
 
 
-def _all_parts(dataset: object, depth: int) -> list[object]:
-    found = []
-    if depth:
-        for part in _parts(dataset):
-            found += [part, *_all_parts(part, depth - 1)]
-    return found
+def _all_parts(dataset: object) -> list[object]:
+    """Return each dataset once, nearest first. A shard may refer to its parent and its siblings."""
+    found = {id(dataset): dataset}
+    pending = deque([(dataset, _MAX_WRAPPERS)])
+    references_left = _MAX_PART_REFERENCES
+    while pending and references_left:
+        wrapper, depth = pending.popleft()
+        for part in _parts(wrapper)[:references_left]:
+            references_left -= 1
+            if id(part) not in found:
+                found[id(part)] = part
+                if depth > 1:
+                    pending.append((part, depth - 1))
+    return list(found.values())[1:]

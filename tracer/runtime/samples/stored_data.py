@@ -3,6 +3,7 @@
 A *column* is an attribute with one entry for each sample, such as the images, labels or paths.
 """
 
+import array as stdlib_array
 import functools
 import marshal
 import os
@@ -19,6 +20,7 @@ from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.fingerprint.host import raw_view
 from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
 from ranktrace._tracer.format.dtypes import storage_dtype
+from ranktrace._tracer.format.vocabulary import HIDDEN_KEY
 from ranktrace._tracer.runtime.batches.class_info import ValueForm, attributes_of, class_info
 from ranktrace._tracer.runtime.samples.summaries import thinning
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
@@ -29,6 +31,8 @@ _MAX_BYTES_OF_OTHER_ARRAY = 16 << 20
 _MAX_DEPTH = 4
 _MAX_ITEMS = 16  # of each container in an entry, unless they are plain numbers
 _MAX_NUMBERS = 4096
+_MAX_TEXT_LENGTH = 4096  # characters or bytes; of a longer text, only some are read
+_BYTE_STRINGS = (bytes, bytearray, memoryview, stdlib_array.array)
 _NUMBERS = frozenset({bool, int, float})
 _MARSHAL_VERSION = 2  # the last whose bytes do not depend on which objects are shared
 
@@ -77,9 +81,8 @@ def _attributes(dataset: Any, length: int) -> Iterator[tuple[str, Any]]:
             for position, member in enumerate(value):
                 yield f"{name}[{position}]", member
         elif is_small and type(value) is dict and all(type(key) is str for key in value):
-            for position, (key, member) in enumerate(value.items()):
-                # Any other key may be a piece of the user's data, which must not be stored.
-                yield f"{name}[{key if key.isidentifier() else position!r}]", member
+            for position, member in enumerate(value.values()):  # a key may be the user's data
+                yield f"{name}[{HIDDEN_KEY}{position}]", member
         else:
             yield str(name), value
 
@@ -97,7 +100,7 @@ def _sort_in(data: StoredData, name: str, value: Any, length: int) -> None:
     elif _is_other_column(value, length):
         data.columns[name] = value
     elif type(value) is str or (type(value) is int and value != length):
-        data.settings.append(value)
+        data.settings.append(_plain_value(value))
     elif issubclass(type(value), os.PathLike) and class_info(type(value)).form is ValueForm.PLAIN:
         data.settings.append(class_info(type(value)).read(value))
 
@@ -147,7 +150,7 @@ def leaves_of(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
     if array is not None:
         yield array
     elif info.form is ValueForm.PLAIN:
-        yield info.read(value)
+        yield _plain_value(value)
     elif info.form is ValueForm.SEQUENCE:
         items = list(islice(info.read(value), _MAX_NUMBERS))
     elif info.form is ValueForm.DICT:
@@ -160,6 +163,28 @@ def leaves_of(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
     elif depth:
         for item in items[:_MAX_ITEMS]:
             yield from leaves_of(item, depth - 1)
+
+
+def _plain_value(value: Any) -> Any:
+    """Return a PLAIN value. Of a long text, take its length, its ends and some of the rest."""
+    kind = type(value)
+    if issubclass(kind, str) and str.__len__(value) > _MAX_TEXT_LENGTH:
+        length = str.__len__(value)
+        return str(length) + "".join(str.__getitem__(value, part) for part in _excerpts(length))
+    if issubclass(kind, _BYTE_STRINGS):
+        with memoryview(value) as view:
+            if view.nbytes > _MAX_TEXT_LENGTH:
+                size = b"%d" % view.nbytes
+                if not view.c_contiguous:
+                    return size
+                with view.cast("B") as raw:
+                    return size + b"".join(raw[part].tobytes() for part in _excerpts(len(raw)))
+    return class_info(kind).read(value)
+
+
+def _excerpts(length: int) -> list[slice]:
+    size = _MAX_TEXT_LENGTH // 4
+    return [slice(size), slice(size, -size, length // (2 * size)), slice(-size, None)]
 
 
 def hash_of_leaves(leaves: list[Any], most: int) -> int:
