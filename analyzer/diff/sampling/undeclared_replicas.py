@@ -18,9 +18,11 @@ from ranktrace._analyzer.diff.sampling.rank_tasks import (
 )
 from ranktrace._analyzer.distributed.replicas.inference import (
     STEPS_TO_INFER_FROM,
+    JoinedPart,
     ReplicaEvidence,
     ReplicaGroup,
     inferred_replicas,
+    joined_part,
     replica_evidence,
 )
 from ranktrace._analyzer.trace.index.rank_index import index_of
@@ -47,6 +49,7 @@ class _FirstSteps(NamedTuple):
     """What a worker reports of one rank."""
 
     evidence: dict[int, list[ReplicaEvidence]]
+    joined_part: JoinedPart | None
     tensors: FirstStepTensors
 
 
@@ -63,7 +66,9 @@ def find_undeclared_replicas(run: Run, executor: Executor) -> UndeclaredReplicas
         evidence = {}
         for step, records in found.evidence.items():
             evidence[step] = [interned.setdefault(record, record) for record in records]
+        # `inferred_replicas` would load the whole rank for any summary that is not stored.
         replica_evidence.store(run.ranks[number], evidence)
+        joined_part.store(run.ranks[number], found.joined_part)
         if not found.tensors:
             continue
         lowest = lowest or (number, found.tensors)
@@ -82,5 +87,5 @@ def _first_steps(item: tuple[int, Tables]) -> _FirstSteps:
     while True:
         rank = partial_rank(number, calls, range(min(rows, all_rows)))
         if rows >= all_rows or rank.step_count >= STEPS_TO_INFER_FROM + _STEPS_TO_LOOK_AHEAD:
-            return _FirstSteps(replica_evidence(rank), first_step_tensors(rank))
+            return _FirstSteps(replica_evidence(rank), joined_part(rank), first_step_tensors(rank))
         rows *= _GROWTH_FACTOR

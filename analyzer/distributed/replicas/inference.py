@@ -54,7 +54,7 @@ class ReplicaEvidence(NamedTuple):
 _Shared = tuple[ReplicaEvidence, tuple[int, ...]]  # with the ranks that have it
 
 
-class _JoinedPart(NamedTuple):
+class JoinedPart(NamedTuple):
     """One rank's part of a model whose forward pass spans several ranks."""
 
     group: tuple[int, ...]
@@ -105,9 +105,9 @@ def _equal_beside_shards(run: Run) -> list[_Shared]:
     Shards that were seeded alike are equal too, but then all weights are. A program that gives
     each rank its own experts or slices has made the remaining weights equal on purpose.
     """
-    parts_by_group: dict[tuple[int, ...], list[_JoinedPart]] = defaultdict(list)
+    parts_by_group: dict[tuple[int, ...], list[JoinedPart]] = defaultdict(list)
     for rank in run.ranks.values():
-        if part := _joined_part(rank):
+        if part := joined_part(rank):
             parts_by_group[part.group].append(part)
     found = []
     for group, parts in parts_by_group.items():
@@ -120,7 +120,7 @@ def _equal_beside_shards(run: Run) -> list[_Shared]:
 
 
 @cross_rank_summary
-def _joined_part(rank: Rank) -> _JoinedPart | None:
+def joined_part(rank: Rank) -> JoinedPart | None:
     """Return a rank's trained weights, if its first forward pass exchanges activations."""
     step = rank.steps[0]
     backwards = step.of_kind(Kind.BACKWARD)
@@ -137,7 +137,7 @@ def _joined_part(rank: Rank) -> _JoinedPart | None:
         if (owner, name) in gradients and not is_constant(weight):
             evidence.append(ReplicaEvidence(rank.shared_name(owner), name, weight.hash, 0))
             shapes.append(weight.layout["shape"])
-    return _JoinedPart(groups.pop(), sorted(shapes), evidence)
+    return JoinedPart(groups.pop(), sorted(shapes), evidence)
 
 
 def activation_exchanges(step: Step) -> list[CollectiveEvent]:
