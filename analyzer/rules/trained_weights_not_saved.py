@@ -257,7 +257,7 @@ def _other_ranks_left_out(run: Run, summaries: dict[int, _RankSaves]) -> Fault |
         hashes = _saved_in_step(savers, step)
         for key, tensor in own.items():
             is_held = key in summaries[rank.number].held or tensor.hash in hashes
-            if not is_held and not saved.may_hold(tensor):
+            if not (is_held or saved.may_hold(tensor) or saved.may_have_gathered(tensor)):
                 lost.setdefault(rank.number, []).append(key)
     if not lost or saved is None:
         return None

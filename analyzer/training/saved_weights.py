@@ -50,6 +50,7 @@ class SavedWeights:
     with_state: dict[TensorKey, Event] = field(default_factory=dict)  # its optimizer state
     unexplained: list[RecordedTensor] = field(default_factory=list)
     hashes: set[int] = field(default_factory=set)  # of all saved tensors
+    whole_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of those that are no shards
     is_complete: bool = True  # whether every save could be read in full
 
     def may_hold(self, tensor: RecordedTensor) -> bool:
@@ -66,6 +67,10 @@ class SavedWeights:
                 return True
         return not self.is_complete
 
+    def may_have_gathered(self, tensor: RecordedTensor) -> bool:
+        """Return whether this is a shard, and a saved tensor has the shape of all its parts."""
+        return "whole_shape" in tensor.layout and tuple(_shape(tensor)) in self.whole_shapes
+
 
 def saved_weights(rank: Rank) -> SavedWeights:
     """Return what a rank's saves hold, as far as the first and last save of each line show."""
@@ -79,6 +84,8 @@ def saved_weights(rank: Rank) -> SavedWeights:
         numbers = list(save.details["numbers"])
         for tensor in save.tensors(Role.SAVED).values():
             result.hashes.add(tensor.hash)
+            if "whole_shape" not in tensor.layout:
+                result.whole_shapes.add(tuple(_shape(tensor)))
             if tensor.value is not None:
                 numbers.append(tensor.value)
             _attribute(tensor, save, known, result)

@@ -10,7 +10,7 @@ from harness import correct, faulty, main
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -164,6 +164,38 @@ def fsdp_resumes_from_a_distributed_checkpoint():
         train(model, optimizer)
         state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
         dcp.save(state, checkpoint_id="fsdp")
+
+
+def trained_shards():
+    """Rank 0 holds all of the layer with one output, and only a part of the others."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(1, 3))
+    fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+    train(model, torch.optim.Adam(model.parameters()))
+    return model.state_dict()
+
+
+@faulty("trained-weights-not-saved", step=3)
+def rank_0_saves_only_its_own_shards():
+    state = trained_shards()
+    if dist.get_rank() == 0:
+        torch.save(state, "shards.pt")  # culprit
+
+
+@correct("trained-weights-not-saved")
+def uneven_shards_are_gathered_before_the_save():
+    state = {name: shard.full_tensor() for name, shard in trained_shards().items()}
+    if dist.get_rank() == 0:
+        torch.save(state, "whole.pt")
+
+
+@correct("trained-weights-not-saved")
+def flat_shards_are_gathered_before_the_save():
+    layers = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 8), nn.Linear(8, 3))
+    model = FullyShardedDataParallel(layers, device_id=torch.device("cpu"))
+    train(model, torch.optim.Adam(model.parameters()))
+    state = model.state_dict()
+    if dist.get_rank() == 0:
+        torch.save(state, "flat.pt")
 
 
 def go_on_from_rank_0(lr):
