@@ -62,9 +62,9 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Save the optimizer's `state_dict()` too, and load it.
 
     **Not reported.** Pretrained weights; a new stage with other settings, other data, a new head
-    or more layers; several trainings from the same weights; a target network; and a load after
-    training. Across two separate runs it shows only if the file holds optimizer state with the
-    same learning rate.
+    or more layers; several trainings from the same weights; rounds that hand weights from model to
+    model, as in federated learning; a target network; and a load after training. Across two
+    separate runs it shows only if the file holds optimizer state with the same learning rate.
     """
     faults = list(_within_the_attempt(run))
     yield from faults or _after_an_earlier_attempt(run)
@@ -72,10 +72,16 @@ def check(run: Run) -> Iterator[Fault]:
 
 @per_rank
 def _within_the_attempt(rank: Rank) -> Iterator[Fault]:
-    for start in _empty_starts(rank):
+    starts = _empty_starts(rank)
+    if not starts:
+        return
+    handed_on = _weights_handed_on(rank)
+    for start in starts:
         if _file_has_optimizer_state(start):
             reason = "the file holds optimizer state"
             remedy = "Load the optimizer's state from that file too."
+        elif frozenset(start.load.weight_hashes) in handed_on:
+            continue
         elif source := _same_training_before_the_save(rank, start):
             reason = (
                 f"they were saved after step {source.step}, when the same kind of optimizer had "
@@ -136,6 +142,16 @@ def _empty_starts(rank: Rank) -> list[_EmptyStart]:
     loads = {start.load.event for start in starts.values()}
     uses = Counter(load.rollups(Role.LOADED) for load in loads)
     return [each for each in starts.values() if uses[each.load.event.rollups(Role.LOADED)] == 1]
+
+
+def _weights_handed_on(rank: Rank) -> set[frozenset[int]]:
+    """Return the weights' hashes after each load by a line that loads from memory repeatedly.
+
+    Such loads are the rounds of an algorithm. A resume happens once, or reads a file.
+    """
+    from_memory = [load for load in weight_loads(rank) if load.file is None]
+    calls = Counter(load.event.stack for load in from_memory)
+    return {frozenset(load.weight_hashes) for load in from_memory if calls[load.event.stack] > 1}
 
 
 def _starts_empty(load: WeightLoad, optimizer: OptimizerEvent, update: Update) -> bool:

@@ -169,6 +169,45 @@ def federated_rounds():
         server.load_state_dict({k: (states[0][k] + states[1][k]) / 2 for k in states[0]})
 
 
+@correct("resume-without-optimizer-state", "resume-without-scheduler-state")
+def federated_clients_take_turns():
+    server = network()
+    for _ in range(3):
+        client, optimizer, scheduler = job()
+        client.load_state_dict(server.state_dict())
+        train(client, optimizer, scheduler)
+        server.load_state_dict(client.state_dict())
+
+
+@correct("resume-without-optimizer-state")
+def federated_clients_are_copies_of_the_server():
+    server = network()
+    for _ in range(2):
+        client = copy.deepcopy(server)
+        train(client)
+        server.load_state_dict(client.state_dict())
+
+
+@correct("resume-without-optimizer-state")
+def federated_server_sends_a_file():
+    server, client = network(), network()
+    for _ in range(3):
+        torch.save(server.state_dict(), "server.pt")
+        client.load_state_dict(torch.load("server.pt"))
+        train(client)
+        server.load_state_dict(client.state_dict())
+
+
+@faulty("resume-without-optimizer-state", step=3)
+def each_restart_loads_only_the_weights():
+    for restart in range(3):
+        model = network()
+        if restart:
+            model.load_state_dict(torch.load("restart.pt"))  # culprit
+        train(model)
+        torch.save(model.state_dict(), "restart.pt")
+
+
 @correct("resume-without-optimizer-state")
 def folds_start_from_the_same_pretrained_weights():
     model = network()
