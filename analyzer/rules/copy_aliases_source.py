@@ -18,7 +18,6 @@ from ranktrace._analyzer.training.copy_uses import (
 )
 from ranktrace._analyzer.training.model_copies import ModelCopy, model_copies
 from ranktrace._analyzer.training.self_updates import SelfUpdate, update_from_itself
-from ranktrace._analyzer.words import percent
 from ranktrace._tracer.format.vocabulary import Kind
 
 
@@ -29,7 +28,7 @@ from ranktrace._tracer.format.vocabulary import Kind
     needs=[needs.optimizer, needs.forward],
     silence_needs=[needs.watched_models, needs.update_values, needs.steps(3)],
     explains=["copy-does-not-follow"],
-    also_reads=[Probe.MODULES, Probe.CHECKPOINTS, Probe.REWRITES, Probe.UNTRAINED],
+    also_reads=[Probe.MODULES, Probe.CHECKPOINTS, Probe.UNTRAINED],
 )
 @per_rank
 def check(rank: Rank) -> Iterator[Fault]:
@@ -46,8 +45,8 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Fix.** Give it memory of its own, with `copy.deepcopy(model)` or `copy_`.
 
     **Not reported.** A view of the weights that only acts or generates, models that share a
-    part, such as an encoder, and weight decay or clipping by hand. A view that is only evaluated
-    is `info`.
+    part, such as an encoder, and an average that is no model or is never called. A view that is
+    only evaluated is `info`.
     """
     faults = []
     if any(look.details["shared"] for look in rank.of_kind(Kind.UNTRAINED)):
@@ -59,16 +58,12 @@ def check(rank: Rank) -> Iterator[Fault]:
 
 
 def _report_update(rank: Rank, update: SelfUpdate) -> Fault:
-    consequence = ""
-    if update.shrinkage:
-        consequence = f"As a result each such call shrinks them by {percent(update.shrinkage)}."
     return Fault(
         step=update.write.step,
         ranks=[rank.number],
-        message=f"The weights of {rank.shared_name(update.model)} are {update.verb} themselves, "
+        message=f"The weights of {rank.shared_name(update.model)} are loaded into themselves, "
         "so what should be their copy is their own memory.",
         sites=site_and_caller(update.write) + site(update_of(rank, update.model), "trains them"),
-        consequence=consequence,
         remedy="Make the copy with clone() or copy.deepcopy(). An assignment, .data, detach(), "
         "state_dict() and copy.copy() all share memory.",
     )

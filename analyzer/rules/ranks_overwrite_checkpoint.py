@@ -14,7 +14,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site_and_caller
 from ranktrace._analyzer.training.resumes import MAX_RANKS_COMPARED, nonzero_hashes
 from ranktrace._analyzer.words import some_of
-from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.format.vocabulary import HIDDEN_KEY, Kind, Role
 
 # The mistake is in the path, so it shows in a rank's first saves.
 _SAVES_COMPARED = 32
@@ -112,7 +112,8 @@ def _replaced(rank: Rank, save: Event, other_save: Event, role: Role) -> set[int
     if save.subject == _DISTRIBUTED_CHECKPOINT:
         names = set(names_of(other_save.hashes(role)))
         for tensor in save.tensors(role).values():
-            if "whole_shape" in tensor.layout or tensor.name not in names:
+            is_namesake = tensor.name in names and HIDDEN_KEY not in tensor.name
+            if "whole_shape" in tensor.layout or not is_namesake:
                 hashes.discard(tensor.hash)
     for another in rank.steps[save.step].of_kind(Kind.SAVE_TENSORS):
         if another.details["path"] != save.details["path"]:

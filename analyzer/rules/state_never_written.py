@@ -67,17 +67,24 @@ def check(rank: Rank) -> Iterator[Fault]:
     **Fix.** Initialise or load every parameter and buffer, after the call that allocates it.
 
     **Not reported.** Tensors that are not used in the first two steps, that the first forward pass
-    fills, or that were written in part; and buffers that are written later, as caches and queues
-    are. A buffer that only compiled code can have used is `info`, unless `to_empty` emptied it.
+    fills, or that were written in part; frozen parameters; buffers that their module's `forward`
+    does not read; and buffers that are written later, as caches and queues are. A buffer that a
+    constructor left empty is `info`.
     """
     unwritten = [event for event in rank.of_kind(Kind.UNWRITTEN) if _is_unwritten(rank, event)]
     certain = [event for event in unwritten if _is_surely_read(rank, event)]
+    buffers = [event for event in unwritten if _has_elements(event)]
     if certain:
         yield _report(rank, certain, None)
     elif fault := _report_garbage(rank):
         yield fault
-    elif unwritten:
-        yield _report(rank, unwritten, Severity.INFO)
+    elif buffers and rank.ended_well:
+        yield _report(rank, buffers, Severity.INFO)
+
+
+def _has_elements(event: _UnwrittenEvent) -> bool:
+    """A buffer of a single element may be there only to be asked for its device."""
+    return all(each.value is None for each in event.tensors(Role.ALLOCATED).values())
 
 
 def _is_unwritten(rank: Rank, event: _UnwrittenEvent) -> bool:
@@ -104,11 +111,8 @@ def _is_read_before_each_write(rank: Rank, event: _UnwrittenEvent) -> bool:
 
 
 def _is_surely_read(rank: Rank, event: _UnwrittenEvent) -> bool:
-    if event.details["origin"] == "materialised" or _is_read_before_each_write(rank, event):
-        return True
-    # A constructor allocates a buffer to fill it later, or only to ask it for its device.
-    has_elements = all(each.value is None for each in event.tensors(Role.ALLOCATED).values())
-    return bool(event.details["read"]) and rank.ended_well and has_elements
+    """A constructor may allocate a buffer as a cache, which this run did not need."""
+    return event.details["origin"] == "materialised" or _is_read_before_each_write(rank, event)
 
 
 def _report(rank: Rank, events: list[_UnwrittenEvent], severity: Severity | None) -> Fault:

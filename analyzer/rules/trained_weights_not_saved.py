@@ -60,7 +60,8 @@ def check(run: Run) -> Iterator[Fault]:
     **Not reported.** Frozen weights; an average, a cast, a merged or the best version of a weight;
     and a model with an optimizer of its own, such as a discriminator. It is info if a whole part of
     a model is saved without the optimizer, since the rest may serve only the training. What is
-    written by pickle, NumPy or an exporter is not seen.
+    written by pickle, NumPy or an exporter is not seen, and any plain float in a save may be the
+    value of a learned scalar.
     """
     summaries = {number: _rank_saves(rank) for number, rank in run.ranks.items()}
     faults = []

@@ -20,7 +20,7 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Rounding to bfloat16 changes a value by at most 2**-8 of itself, and a norm by far less.
 _CAST_TOLERANCE = 2**-8
-# A learned scalar that is saved as a float may have gone through `exp` in float32.
+# A learned scalar that is saved may have gone through `exp` in float32.
 _SCALAR_TOLERANCE = 1e-5
 # A saved copy of the best weights was taken at one of the last calls of `state_dict()`.
 _MAX_TAKEN_STATES = 16
@@ -81,7 +81,7 @@ def saved_weights(rank: Rank) -> SavedWeights:
     known = _KnownTensors(rank, saves, result.trained)
     for save in saves:
         result.is_complete &= save.details["complete"]
-        numbers = list(save.details["numbers"])
+        numbers = []
         for tensor in save.tensors(Role.SAVED).values():
             result.hashes.add(tensor.hash)
             if "whole_shape" not in tensor.layout:
@@ -91,6 +91,8 @@ def saved_weights(rank: Rank) -> SavedWeights:
             _attribute(tensor, save, known, result)
         for key in known.scalars_among(numbers):
             result.versions[key] = save
+        if save.details["has_floats"]:  # whose values are not recorded
+            result.versions |= dict.fromkeys(known.of_size(1), save)
         for value in save.hashes(Role.OPTIMIZER_STATE).values():
             result.with_state |= dict.fromkeys(known.state_owners.get(value, ()), save)
     return result

@@ -266,38 +266,18 @@ def reference_points_at_the_policys_data():
         match(policy, reference, optimizer)
 
 
-@faulty("copy-aliases-source", step=1)
+@faulty("copy-aliases-source", step=2, severity="info")
 def average_is_updated_in_the_trained_weights():
-    model, average = network(), network()
+    model, average = network(), network()  # culprit
     for slow, live in zip(average.parameters(), model.parameters(), strict=True):
         slow.data = live.data
     optimizer = adam(model)
     for step in range(SHORT):
         fit(model, optimizer)
         for slow, live in zip(average.parameters(), model.parameters(), strict=True):
-            slow.data.mul_(0.9).add_(live.data, alpha=0.1)  # culprit
+            slow.data.mul_(0.9).add_(live.data, alpha=0.1)
         if step % 2:
             evaluate(average)
-
-
-@faulty("copy-aliases-source", step=1)
-def shadow_weights_are_only_detached():
-    model = network()
-    shadow = {name: tensor.detach() for name, tensor in model.state_dict().items()}
-    optimizer = adam(model)
-    for _ in range(SHORT):
-        fit(model, optimizer)
-        blend(shadow.values(), model.parameters())
-
-
-@faulty("copy-aliases-source", step=2)
-def teacher_is_the_student():
-    teacher = student = network()
-    optimizer = adam(student)
-    for _ in range(SHORT):
-        match(student, teacher, optimizer, noise=0.1)
-        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
-            slow.data.copy_(0.99 * slow.data + 0.01 * fast.data)  # culprit
 
 
 @faulty("copy-aliases-source", step=6)

@@ -56,7 +56,7 @@ def temperature_has_optimizer_state_but_no_value():
     model, temperature = network(), nn.Parameter(torch.tensor(2.0))
     optimizer = torch.optim.Adam([*model.parameters(), temperature])
     train(model, optimizer, temperature)
-    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loss": 0.7}
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 7}
     torch.save({**state, "rng": torch.get_rng_state()}, "clip.pt")  # culprit
 
 

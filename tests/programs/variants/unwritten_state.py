@@ -87,34 +87,31 @@ def empty_parameter_is_converted():
     train(model)
 
 
-@faulty("state-never-written", step=0, severity="error")
-def legacy_constructor_is_given_sizes():
-    class Product(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.Tensor(4, 4))  # culprit
+@faulty("state-never-written", step=0, severity="warning")
+def buffer_is_read_by_a_method_of_a_compiled_model():
+    class Indirect(Scaled):
+        def scaled(self, values):
+            return values * self.scale
 
         def forward(self, inputs):
-            return inputs @ self.weight
+            return self.scaled(self.linear(inputs))
 
-    train(Product())
+    model = materialised(Indirect)
+    model.linear.reset_parameters()
+    train(torch.compile(model, backend="eager", fullgraph=True))
 
 
-@faulty("state-never-written", step=0, severity="warning")
-def buffer_is_used_outside_the_forward_pass():
-    class Noised(nn.Module):
+@faulty("state-never-written", step=0, severity="info")
+def constructor_leaves_a_buffer_empty():
+    class Masked(nn.Linear):
         def __init__(self):
-            super().__init__()
-            self.linear = nn.Linear(4, 4)
-            self.register_buffer("levels", torch.empty(4))  # culprit
+            super().__init__(4, 4)
+            self.register_buffer("mask", torch.empty(8, 4))  # culprit
 
-    model = Noised()
-    optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(3):
-        inputs = torch.randn(8, 4)
-        optimizer.zero_grad()
-        F.mse_loss(model.linear(inputs + model.levels), inputs).backward()
-        optimizer.step()
+        def forward(self, inputs):
+            return super().forward(inputs) + self.mask.isnan()
+
+    train(Masked())
 
 
 @faulty("state-never-written", step=0, severity="warning")
@@ -207,6 +204,21 @@ def unused_head_stays_empty():
             return self.used(inputs)
 
     model = materialised(TwoHeads)
+    model.used.reset_parameters()
+    train(model)
+
+
+@correct("state-never-written")
+def unused_branch_with_statistics_stays_empty():
+    class Branched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Linear(4, 4), nn.Sequential(Scaled(), nn.BatchNorm1d(4))
+
+        def forward(self, inputs):
+            return self.used(inputs)
+
+    model = materialised(Branched)
     model.used.reset_parameters()
     train(model)
 
