@@ -37,7 +37,6 @@ class Probe(StrEnum):
     MODULES = "modules"
     OPTIMIZERS = "optimizers"
     PARAMETERS = "parameters"
-    REWRITES = "rewrites"
     SCALER = "scaler"
     SCHEDULERS = "schedulers"
     SEEDS = "seeds"

@@ -161,7 +161,6 @@ class UnwrittenDetails(TypedDict):
 
     name: Annotated[str, "Its name in the model"]
     origin: Annotated[str, "`constructor`, or `materialised` if it replaced a tensor"]
-    read: Annotated[bool | None, "Null"]
 
 
 class UntrainedDetails(TypedDict):
@@ -171,13 +170,6 @@ class UntrainedDetails(TypedDict):
     shared: Annotated[
         list[list[str]], "The name of each that is an alias, and the trained model and name"
     ]
-
-
-class RewrittenDetails(TypedDict):
-    """Writes into a model's trained weights between an update and the next forward pass."""
-
-    names: Annotated[list[str], "The parameters whose memory was written"]
-    methods: Annotated[list[str], "The methods of `Tensor` that wrote it, such as `lerp_`"]
 
 
 class ModeDetails(_WithClass):
@@ -490,7 +482,6 @@ class SaveTensorsDetails(TypedDict):
     """An object that is serialised."""
 
     path: Annotated[str, "The absolute path of the file or folder; empty for a buffer"]
-    numbers: Annotated[list[float], "Empty"]
     has_floats: Annotated[bool, "Whether it holds plain floats, outside optimizers' states"]
     complete: Annotated[bool, "Whether all of its tensors could be found and read"]
 

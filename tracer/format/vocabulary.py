@@ -402,13 +402,6 @@ class Kind(str, Generic[Details, Outcome]):
         subject="model",
         roles=[Role.INSPECTED],
     )
-    REWRITTEN = KindSpec(
-        "rewritten",
-        types.RewrittenDetails,
-        types.CallOutcome,
-        "The program adds or copies into trained weights after one of the first updates.",
-        subject="model",
-    )
     MODE = KindSpec(
         "mode",
         types.ModeDetails,

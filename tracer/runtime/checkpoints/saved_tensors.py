@@ -60,7 +60,6 @@ def record_saved_tensors(
     pieces, fingerprints = take_fingerprints(contents.tensors)
     details: SaveTensorsDetails = {
         "path": without_secrets(path_of(target) or ""),
-        "numbers": [],
         "has_floats": contents.has_floats,
         "complete": contents.is_complete and len(pieces.tensors) >= len(contents.tensors),
     }

@@ -251,7 +251,7 @@ class UnwrittenTensors:
             return
         declare_model(recorder, model)
         name = f"{path}.{allocation.name}" if path else allocation.name
-        details = UnwrittenDetails(name=name, origin=allocation.origin, read=None)
+        details = UnwrittenDetails(name=name, origin=allocation.origin)
         event = recorder.event(Kind.UNWRITTEN, model.label, details, stack=allocation.stack)
         recorder.add_fingerprints(event, Role.ALLOCATED, allocation.contents)
         _, contents = take_fingerprints([NamedTensor("0", tensor)])
