@@ -2,7 +2,9 @@
 
 import pytest
 
+from ranktrace._analyzer.check.config import CheckConfig
 from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.rules import all_rules
 from ranktrace._analyzer.trace.opening import open_run
 from tests.analyzer.rules.marked import programs, selected_beside
 
@@ -41,6 +43,10 @@ def runs(ran, request, program, trial):
 def test_a_change_gives_one_finding_at_its_step_and_line(runs, program):
     run, good = runs
     alarms = check(run, against=[good]).alarms
+    if cause := program.options.get("cause"):
+        assert [(a.rule, a.step) for a in alarms] == [cause]
+        others = [rule.name for rule in all_rules() if rule.name != cause[0]]
+        alarms = check(run, CheckConfig(select=others), against=[good]).alarms
     assert [(a.rule, a.step) for a in alarms] == [(*program.rules, program.options.get("step", 0))]
     assert program.culprits & {site.location.line for site in alarms[0].sites[:3]}
 

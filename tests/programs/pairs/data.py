@@ -53,7 +53,7 @@ def augmentation_switched_off_for_both_splits(t):
     fit(t, DataLoader(dataset, 8, shuffle=True))  # culprit
 
 
-@changed("loading-changed", step=4)
+@changed("loading-changed", step=4, cause=("evaluation-augmented", 8))
 def validation_is_augmented(t):
     held_out = (Noisy if t.fault else TensorDataset)(*t.tensors(part=1))
     fit(t, t.loader(), DataLoader(held_out, 8))  # culprit
@@ -88,7 +88,7 @@ def pixels_are_not_scaled(t):
     fit(t, t.loader(x.sigmoid() * (255 if t.fault else 1), y))
 
 
-@changed("inputs-changed", step=4)
+@changed("inputs-changed", step=4, cause=("evaluation-prepared-differently", 4))
 def validation_is_not_normalised(t):
     x, y = t.tensors(part=1)
     fit(t, t.loader(), DataLoader(TensorDataset(x * 5 + 3 if t.fault else x, y), 8))

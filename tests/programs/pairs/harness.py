@@ -74,10 +74,11 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(8, 16), *middle, nn.Tanh(), nn.Linear(16, 3))
 
 
-def changed(rule, *, step=0, same_seed=False):
+def changed(rule, *, step=0, same_seed=False, cause=None):
     """With its fault, it gives this finding alone, at a line that ends in `# culprit`.
 
-    `same_seed` says that only a good run with the same seed and data can show it.
+    `same_seed` says that only a good run with the same seed and data can show it. `cause` is the
+    name and the step of a rule that finds the fault without a good run, and is reported instead.
     """
     return _register(TRIALS)
 

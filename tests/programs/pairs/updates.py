@@ -265,7 +265,7 @@ def coupled_weight_decay(t):
         optimizer.step()
 
 
-@changed("schedule-changed", step=1)
+@changed("schedule-changed", step=1, cause=("schedule-stalled", 0))
 def scheduler_never_stepped(t):
     model = mlp()
     optimizer = SGD(model.parameters(), 0.1)
