@@ -12,6 +12,7 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.trace.updates import Update
+from ranktrace._analyzer.training.changed_datasets import goes_on_with_a_second_dataset
 from ranktrace._analyzer.training.resumed_rates import ResumedRates
 from ranktrace._analyzer.training.resumes import Resume, Training, needs_a_resume, resumes
 from ranktrace._analyzer.training.step_metrics import MeasuredUpdate, measure_updates
@@ -56,8 +57,8 @@ def check(run: Run) -> Iterator[Fault]:
     same way at every start.
 
     **Not reported.** A new optimizer; another dataset, loss function, batch size or world size; and
-    a loss that is noisy or had not fallen. It is info if the rate was changed too, as for a new
-    stage.
+    a loss that is noisy or had not fallen. It is info for what looks like a new stage: the rate
+    was changed too, or a second dataset of the same class and length takes over.
     """
     yield from first_fault(map(_judge, resumes(run)))
 
@@ -83,7 +84,7 @@ def _judge(resume: Resume) -> Fault | None:
     if not _is_the_same_loss(resume, recent, resumed[0]):
         return None
     rates = ResumedRates(resume)
-    is_new_stage = rates.is_a_new_schedule or rates.jumps()
+    is_new_stage = rates.is_a_new_schedule or rates.jumps() or goes_on_with_a_second_dataset(resume)
     sites = site(resume.last_load("module") or resume.last_load("optimizer"))
     forwards = after.rank.steps[resume.step].training_forwards
     sites += site(forwards[-1] if forwards else resumed[0].backwards[0])

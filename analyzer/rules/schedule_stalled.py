@@ -13,7 +13,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._analyzer.training.checkpoints import state_loads
-from ranktrace._analyzer.training.epochs import finished_epochs
+from ranktrace._analyzer.training.epochs import finished_epochs, has_reused_its_samples
 from ranktrace._analyzer.training.lr_schedules import (
     AttachedScheduler,
     LrSchedule,
@@ -85,8 +85,8 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Not reported.** Constant schedules, rates that the program changes by hand, and a run shorter
     than an epoch, unless the schedule is as long as that run. It is `info` where the scheduler may
-    yet start: in a run that has not ended, or one without visible epochs whose scheduler lowers the
-    rate at every call.
+    yet start: in a run that has not ended, and in one without visible epochs that never reuses its
+    samples or whose scheduler lowers the rate at every call.
     """
     by_optimizer: dict[frozenset[str], list[Update]] = {}
     for update in rank.updates:
@@ -180,6 +180,8 @@ def _severity_of_no_advance(
         return Severity.WARNING
     if epochs == 0:
         return Severity.INFO if is_warming_up else None
+    if not has_reused_its_samples(rank, updates):  # it may have ended within its first epoch
+        return Severity.INFO
     if attached and attached.details["class"] in _ADVANCED_ON_DEMAND:
         return Severity.WARNING if (attached.details["period"] or 1) > 1 else Severity.INFO
     return Severity.WARNING

@@ -10,7 +10,7 @@
 | Forward passes | `forward_passes` (modes), `evaluations` |
 | Models | `models`, `weight_history`, `checkpoints` |
 | Saving and resuming | `saved_weights`, `resumes`, `resumed_rates`, `resumed_data` |
-| The batches of an optimizer | `trained_batches` |
+| The batches of an optimizer | `trained_batches`, `changed_datasets` |
 | Copies (EMA, target, reference) | `model_copies`, `copy_uses`, `partial_copies` |
 | | `averages`, `self_updates`, `initial_weights` |
 | Schedules | `lr_schedules`, `lr_decay` |

@@ -3,10 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._analyzer.training.data_loading import LoaderPass, training_passes
+from ranktrace._analyzer.training.sample_overlap import all_hashes, read_samples
+from ranktrace._analyzer.training.sample_uses import samples_of
 from ranktrace._tracer.format.vocabulary import Role
+
+# A second epoch brings all samples back, but for a dropped last batch. Random draws take two passes
+# over the data to bring back this share.
+_MIN_SHARE_OF_RETURNING_SAMPLES = 0.85
 
 
 def finished_epochs(rank: Rank, updates: Sequence[Update]) -> int | None:
@@ -24,6 +32,20 @@ def finished_epochs(rank: Rank, updates: Sequence[Update]) -> int | None:
     if by_dataset:
         return min(by_dataset.values())
     return _returns_of_first_input(rank, steps) or None
+
+
+def has_reused_its_samples(rank: Rank, updates: Sequence[Update]) -> bool:
+    """Return whether the first batch's samples came back, as when data is shuffled by hand."""
+    forwards = []
+    for number in range(updates[0].step, updates[-1].step + 1):
+        forwards += rank.steps[number].training_forwards[:1]
+    reads = read_samples(samples_of(forwards))
+    if not reads:
+        return False
+    first = reads[0].hashes
+    if len(np.unique(first)) < len(first):  # so few samples are possible that they recur by chance
+        return False
+    return bool(np.isin(first, all_hashes(reads[1:])).mean() >= _MIN_SHARE_OF_RETURNING_SAMPLES)
 
 
 def _is_finished(loader_pass: LoaderPass) -> bool:

@@ -96,7 +96,7 @@ def never_advanced(rate, *, ends):
 
 @pytest.mark.parametrize(
     ("rate", "ends", "severities"),
-    [(0.1, True, ["warning"]), (0.1, False, []), (0.01, False, ["info"])],
+    [(0.1, True, ["info"]), (0.1, False, []), (0.01, False, ["info"])],
 )
 def test_a_scheduler_that_has_not_advanced_may_still_do_so(findings, rate, ends, severities):
     found = findings(never_advanced(rate, ends=ends))

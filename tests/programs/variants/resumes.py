@@ -368,6 +368,46 @@ def goes_on_with_another_dataset():
     train(*resumed(saved), DataLoader(TensorDataset(x[:96] + 1, x[:96] - 3), 32))
 
 
+def task(offset):
+    x = torch.randn(18 * 32, 4) / 2
+    return TensorDataset(x, x + offset)
+
+
+def learns_in_turn(tasks):
+    saved = None
+    for data in tasks:
+        model, optimizer = resumed(saved) if saved else job(lr=0.1)
+        train(model, optimizer, DataLoader(data, 32, shuffle=True))
+        saved = states(model, optimizer)
+
+
+@faulty("loss-jumps-on-resume", step=18)
+def dataset_is_built_again_with_another_encoding():
+    x = torch.randn(18 * 32, 4) / 2
+    learns_in_turn(TensorDataset(sign * x, x + 3 * sign) for sign in (1, -1))
+
+
+@faulty("loss-jumps-on-resume", step=18)
+def second_dataset_has_the_same_samples_with_other_labels():
+    x = torch.randn(18 * 32, 4) / 2
+    first = TensorDataset(x, torch.full((len(x), 1), 3.0))
+    second = TensorDataset(x, torch.full((len(x), 1), -3.0))
+    learns_in_turn([first, second])
+
+
+@faulty("loss-jumps-on-resume", step=18, severity="info")
+def second_task_was_prepared_beside_the_first():
+    first, second = task(3.0), task(-3.0)
+    learns_in_turn([first, second])
+
+
+@faulty("loss-jumps-on-resume", step=18, severity="info")
+def second_task_comes_from_another_line():
+    saved = trained(DataLoader(task(3.0), 32), lr=0.1)
+    x = torch.randn(18 * 32, 4) / 2
+    train(*resumed(saved), DataLoader(TensorDataset(x, x - 3), 32))
+
+
 # The place in the data
 
 

@@ -66,6 +66,29 @@ def warm_up_has_not_moved_within_the_first_epoch():
     learn(itertools.islice(loader(30), 4))
 
 
+@faulty("schedule-stalled", step=0)
+def epochs_are_shuffled_by_hand():
+    optimizer, learn = start()
+    schedulers.StepLR(optimizer, 2)
+    data = torch.randn(40, 4)
+    for _ in range(4):
+        learn(data[torch.randperm(40)].split(8))
+
+
+@faulty("schedule-stalled", step=0)
+def schedule_is_as_long_as_a_run_on_a_stream():
+    optimizer, learn = start()
+    schedulers.CosineAnnealingLR(optimizer, 24)
+    learn(torch.randn(24, 8, 4))
+
+
+@faulty("schedule-stalled", step=0, severity="info")
+def run_on_a_stream_may_have_ended_within_its_first_epoch():
+    optimizer, learn = start()
+    schedulers.CosineAnnealingLR(optimizer, 90)
+    learn(torch.randn(24, 8, 4))
+
+
 @faulty("schedule-stalled", step=2, remedy="before the loop")
 def scheduler_is_made_in_every_epoch():
     optimizer, learn = start()
