@@ -77,7 +77,7 @@ def check(rank: Rank) -> Iterator[Fault]:
 def _has_training_dataset(evaluation: Evaluation) -> bool:
     ours = evaluation.loader_pass
     assert ours is not None
-    for theirs in evaluation.training.passes:
+    for theirs in evaluation.training.distinct_passes:
         is_same = ours.dataset_number and ours.dataset_number == theirs.dataset_number
         same_size = ours.start.details["sampler_length"] == theirs.start.details["sampler_length"]
         if ours.loader == theirs.loader or (is_same and same_size):

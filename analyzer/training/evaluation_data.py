@@ -3,6 +3,7 @@
 The summary holds no events, since a sample that one rank evaluates may be trained on by another.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -202,7 +203,7 @@ def _loader_facts(loader_pass: LoaderPass, training: ModelTraining) -> LoaderFac
     ours = loader_pass.start.details
     has_dataset = False
     has_class = False
-    for other in training.passes:
+    for other in training.distinct_passes:
         theirs = other.start.details
         has_class |= theirs["dataset"] == ours["dataset"]
         # Lists have no number, and are known by their length. One object may switch its split.
@@ -272,8 +273,8 @@ def _may_use_evaluations(training: ModelTraining, stored: list[SamplesEvent]) ->
 
 def _runs_whole_model(rank: Rank, evaluation: Evaluation) -> bool:
     """Return False for a pass that stops at features, or that asks for another output."""
-    first = evaluation.training.forwards[0]
-    last_trained = [call for call in evaluation.training.forwards if call.step == first.step][-1]
+    trained = evaluation.training.forwards
+    last_trained = trained[bisect_right(trained, trained[0].step, key=lambda call: call.step) - 1]
     for call in rank.steps[evaluation.step].of_kind(Kind.FORWARD):
         is_same_module = module_key(call) == module_key(last_trained)
         if is_same_module and call.seq >= evaluation.first.seq:

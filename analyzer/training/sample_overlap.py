@@ -4,6 +4,7 @@ Nothing here holds an event, so that the trained samples of several ranks can be
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -89,8 +90,10 @@ class TrainedSamples:
         self._shift = np.uint64(LABEL_BITS if has_labels else 0)
         self._are_measurements = are_measurements
         self._own = [ReadSamples(step, hashes >> self._shift) for step, hashes in own]
-        self._with_labels = np.unique(all_hashes([*own, *of_peers]))
+        self._own_samples = set(all_hashes(self._own).tolist())
+        self._with_labels = set(all_hashes([*own, *of_peers]).tolist())
         self._first_trained = self._first_steps([*own, *of_peers])
+        self._sorted_first_steps = sorted(self._first_trained.values())
         self._first_evaluated = self._first_steps(evaluated)
 
     @property
@@ -98,14 +101,14 @@ class TrainedSamples:
         """How many distinct samples are known, on all ranks."""
         return len(self._first_trained)
 
-    @cached_property
+    @property
     def own_count(self) -> int:
         """How many distinct samples are known on this rank."""
-        return len(np.unique(all_hashes(self._own)))
+        return len(self._own_samples)
 
     def count_before(self, step: int) -> int:
         """Return how many distinct samples are known to have been trained on before a step."""
-        return sum(first < step for first in self._first_trained.values())
+        return bisect_left(self._sorted_first_steps, step)
 
     def overlap(self, hashes: np.ndarray, step: int, coverage: float) -> Overlap:
         """Compare the samples of an evaluation. `coverage` is the known share of the training's."""
@@ -120,15 +123,15 @@ class TrainedSamples:
                 before += first < step
                 leaked += first < self._first_evaluated.get(sample, step)
 
-        with_same_labels = np.isin(np.unique(hashes), self._with_labels).sum()
+        with_same_labels = len(self._with_labels.intersection(hashes.tolist()))
         is_significant = (
             len(distinct) >= _MIN_DISTINCT_SHARE * len(hashes)
             and with_same_labels >= _MIN_SHARE_WITH_SAME_LABELS * trained
             and leaked >= max(_MIN_LEAKED_SAMPLES, _MIN_LEAKED_SHARE * coverage * len(distinct))
             and self._exceeds_chance(trained, len(distinct))
         )
-        own = np.isin(np.unique(hashes >> self._shift), all_hashes(self._own)).sum()
-        return Overlap(len(distinct), trained, int(own), before, leaked, bool(is_significant))
+        own = len(self._own_samples.intersection(distinct))
+        return Overlap(len(distinct), trained, own, before, leaked, bool(is_significant))
 
     def share_of_repeats(self, step: int) -> float:
         """Estimate the chance that a training sample at this step is one of the known ones.

@@ -8,6 +8,7 @@ place in the program, so both are known in part.
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ranktrace._analyzer.trace.cache import cached
 from ranktrace._analyzer.trace.events import Event, ForwardEvent, between
@@ -33,6 +34,17 @@ class ModelTraining:
 
     forwards: list[ForwardEvent] = field(default_factory=list)
     passes: list[LoaderPass] = field(default_factory=list)  # that fed it
+
+    @cached_property
+    def distinct_passes(self) -> list[LoaderPass]:
+        """One pass for each loader and state of its data, since most epochs are like the first."""
+        distinct: dict[Hashable, LoaderPass] = {}
+        for each in self.passes:
+            details = each.start.details
+            data = (each.dataset_number, details["dataset"], details["length"])
+            sampler = (details["sampler"], details["sampler_length"])
+            distinct.setdefault((each.loader, data, sampler), each)
+        return list(distinct.values())
 
     def inputs(self, module: ModuleKey) -> list[SamplesEvent]:
         """Return what was recorded of the samples that one of its modules was given."""

@@ -144,10 +144,15 @@ def _with_gradients(rank: Rank) -> tuple[set[TensorKey], set[TensorKey]]:
 
 def _add_loads(rank: Rank, histories: dict[str, ModelHistory]) -> None:
     """Count a change that only a load shows, since the model is not called afterwards."""
+    # A load can add nothing if every tensor is known to change later, as a target network's do.
+    known_until = {}
+    for label, history in histories.items():
+        if not history.is_trained:
+            known_until[label] = min(each.last_change or -1 for each in history.tensors.values())
     for load in state_loads(rank, "module"):
-        model = histories.get(load.subject)
-        if model is None or model.is_trained:
+        if load.step <= known_until.get(load.subject, math.inf):
             continue
+        model = histories[load.subject]
         path = load.details.get("module")
         for (_, own_name), value in load.hashes(Role.LOADED).items():
             name = f"{path}.{own_name}" if path else own_name
