@@ -52,7 +52,9 @@ def run(backward: TapedBackward) -> Iterator[Violation | Unexamined]:
 
     **Not reported.** BatchNorm, losses that compare samples, mixup, graphs and experts. Means and
     variances over the batch that are written by hand are `info`, and so is attention between the
-    rows of a matrix that no loader has batched, which may be one set.
+    rows of a matrix that no loader has batched, which may be one set. So is attention between whole
+    samples in a model that also attends within each, as SAINT does. An axis with one entry for each
+    class may be a few-shot episode's, and is `info` at most unless a loader has batched it.
     """
     analysis = backward.shared(PredictionAnalysis)
     yield from analysis.unexamined()
@@ -114,17 +116,7 @@ def _mixed(
     count = len(indices_reached(significant(influence), axis))
     crossing = watcher.crossing
     if count <= 1 or crossing is None:
-        if watcher.statistic is None or not is_certain:
-            return None
-        return Violation(
-            message=(
-                f"Predictions depend on other samples through {watcher.statistic.place}, which is "
-                "taken over the batch. That is right for a batch norm that is written by hand."
-            ),
-            remedy="If each sample is to be normalised alone, leave the batch's axis out of `dim`.",
-            lines=lines_of_op(backward, prediction, watcher.statistic, _MIXES_HERE),
-            severity="info",
-        )
+        return _possible_choice(backward, prediction, watcher) if is_certain else None
     is_plain_mistake = is_normalising(crossing.op) or crossing.view is not None
     if count == 2 < samples and not is_plain_mistake and not is_attention(crossing.op):
         return None  # pairs are blended or compared
@@ -132,6 +124,8 @@ def _mixed(
         is_most = 2 * len(indices_reached(influence > 0, axis)) > samples
         if given.values.dim() < (2 if given.is_tokens else 3):
             is_certain = is_normalising(crossing.op)
+        elif _has_classes(prediction, samples):
+            is_certain = False
         else:
             is_certain = is_plain_mistake or (
                 is_most and not _fixes_the_size(analysis, crossing.op)
@@ -149,6 +143,34 @@ def _mixed(
         consequence="What the model says of a sample depends on its batch." if is_certain else "",
         severity=None if is_certain else "info",
     )
+
+
+def _possible_choice(
+    backward: TapedBackward, prediction: Prediction, watcher: SampleWatcher
+) -> Violation | None:
+    """Describe mixing that some models have on purpose."""
+    if crossing := watcher.attention:
+        message = (
+            f"Whole samples read each other at {crossing.place}, and other attention keeps to one "
+            "sample. That is right for a model that is meant to attend between samples."
+        )
+        remedy = _remedy(crossing)
+    elif crossing := watcher.statistic:
+        message = (
+            f"Predictions depend on other samples through {crossing.place}, which is taken over "
+            "the batch. That is right for a batch norm that is written by hand."
+        )
+        remedy = "If each sample is to be normalised alone, leave the batch's axis out of `dim`."
+    else:
+        return None
+    lines = lines_of_op(backward, prediction, crossing, _MIXES_HERE)
+    return Violation(message=message, remedy=remedy, lines=lines, severity="info")
+
+
+def _has_classes(prediction: Prediction, count: int) -> bool:
+    """A few-shot episode has an axis of classes, and each query is scored against all of them."""
+    head = prediction.heads[0]
+    return head.class_axis is not None and head.read.shape[head.class_axis] == count
 
 
 def _fixes_the_size(analysis: PredictionAnalysis, op: TapeOp) -> bool:

@@ -25,7 +25,7 @@ class Crossing(NamedTuple):
         if self.view is not None:
             name = self.view.name.removeprefix("_unsafe_")
             return f"a `{name}` from {list(self.view.shape_before)} to {list(self.view.shape)}"
-        name = "attention" if _applies_softmax(self.op) else self.op.name.strip("_")
+        name = "attention" if applies_softmax(self.op) else self.op.name.strip("_")
         what = f"`{name}`"
         for part, words in _OP_WORDS:
             if part in name:
@@ -51,7 +51,7 @@ _OP_WORDS = (
 )
 
 
-def _applies_softmax(op: TapeOp) -> bool:
+def applies_softmax(op: TapeOp) -> bool:
     """Return whether an op is the second product of attention that is not fused."""
     earlier = op.reads[0].value.producer if op.name == "bmm" else None
     while earlier is not None and earlier.name in _BETWEEN_SOFTMAX_AND_PRODUCT:

@@ -4,10 +4,12 @@ The gradient of one prediction is followed backwards. Where it spreads over the 
 is stopped, so that a mistake in an earlier layer still shows.
 """
 
+import math
+
 import torch
 
 from ranktrace._replay.subjects.backward.tape import Read, TapeOp, Value, ViewOp
-from ranktrace._replay.subjects.predictions.crossing import Crossing
+from ranktrace._replay.subjects.predictions.crossing import Crossing, applies_softmax
 from ranktrace._replay.subjects.predictions.grids import is_pointwise
 from ranktrace._replay.subjects.predictions.influence import significant
 from ranktrace._replay.subjects.predictions.lineage import (
@@ -15,6 +17,7 @@ from ranktrace._replay.subjects.predictions.lineage import (
     SOFTMAXES,
     STATISTICS,
     Lineage,
+    is_attention,
 )
 
 # Parts of the names of ops that are told which elements to take: for mixup, graphs and experts.
@@ -45,6 +48,7 @@ class SampleWatcher:
         self.statistic: Crossing | None = (
             None  # a mean or the like over the batch, within the model
         )
+        self.attention: Crossing | None = None  # between whole samples, which may be meant
         self._samples = samples
         self._lineage = lineage
         self._readers = readers
@@ -129,6 +133,9 @@ class SampleWatcher:
             return self._is_deliberate_statistic(op, read, axes)
         if op in self._spread:
             return False
+        if self._attends_between_samples(op, read):
+            self.attention = self.attention or Crossing(op, read)
+            return True
         # An op that works along another axis cannot have mixed the samples. The loss has, and a
         # tensor with as many features as samples has hidden that.
         if is_normalising(op):
@@ -143,11 +150,34 @@ class SampleWatcher:
             return is_sparse or any(f.value not in self._lineage.from_weights for f in factors)
         return False
 
+    def _attends_between_samples(self, op: TapeOp, read: Read) -> bool:
+        """Return whether whole samples attend to each other, beside attention within each.
+
+        Attention whose axes are mistaken runs across the batch once for each position, or is the
+        only attention that the model has.
+        """
+        is_product = op.name in MATRIX_PRODUCTS and op not in self._lineage.layers
+        gives_scores = is_product and self.attention is not None  # unfused attention has two ops
+        if not (_attends(op) or gives_scores) or self._vectors_behind(read) != self._samples:
+            return False
+        attentions = {each for ops in self._readers.values() for each in ops if _attends(each)}
+        return any(self._vectors_behind(each.reads[0]) > self._samples for each in attentions)
+
+    def _vectors_behind(self, read: Read) -> int:
+        """Return how many vectors the layer made that projected an operand of attention, or 0."""
+        op = read.value.producer
+        while op is not None and op.reads:
+            if op in self._lineage.layers and (output := op.outputs[0]):
+                return math.prod(output.shape[:-1])
+            op = op.reads[0].value.producer
+        return 0
+
     def _is_deliberate_statistic(self, op: TapeOp, read: Read, axes: list[int]) -> bool:
         """A batch's statistics normalise it. Its mean is no input of a layer, as a sample's is."""
         reduced = _axes_of(op, read)
         if not set(axes) & set(reduced):
-            return False
+            # A sum over features mixes nothing. Here it ends a distance between pairs of samples.
+            return op not in self._spread and self._lineage.is_in_loss(op)
         if self._lineage.is_in_loss(op):
             return True
         if op.name in ("mean", "sum") and self._lineage.is_activation(read):
@@ -176,6 +206,10 @@ def _axes_of(op: TapeOp, read: Read) -> list[int]:
     given = op.arguments.get("dim")
     axes = [given] if isinstance(given, int) else given or range(len(read.shape))
     return [axis % len(read.shape) for axis in axes]
+
+
+def _attends(op: TapeOp) -> bool:
+    return is_attention(op) or applies_softmax(op)
 
 
 def _chooses(op: TapeOp) -> bool:

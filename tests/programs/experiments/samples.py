@@ -205,6 +205,77 @@ def survival_loss_over_the_batch():
     fit(model, loss_of)
 
 
+def few_shot(score, batches=None, **layers):
+    """Each episode has BATCH classes, each with two supports and three queries."""
+    model = Model(lambda m, x: x, **layers)
+
+    def loss_of(x, _):
+        embedded = model(x)
+        queries, prototypes = embedded[:, 2:].flatten(0, 1), embedded[:, :2].mean(1)
+        labels = torch.arange(BATCH).repeat_interleave(LENGTH - 2)
+        return F.cross_entropy(score(model, queries[:, None], prototypes), labels)
+
+    fit(model, loss_of, batches)
+
+
+@correct("samples-mix")
+def queries_are_scored_by_their_distance_to_prototypes():
+    few_shot(lambda m, queries, prototypes: -(queries - prototypes).abs().sum(-1))
+
+
+@correct("samples-mix")
+def queries_are_scored_by_a_relation_network():
+    def score(m, queries, prototypes):
+        pairs = torch.cat(torch.broadcast_tensors(queries, prototypes), -1)
+        return m.relation(pairs)[..., 0]
+
+    relation = nn.Sequential(nn.Linear(2 * CLASSES, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+    few_shot(score, [data(BATCH, LENGTH) for _ in range(4)], relation=relation)
+
+
+def encoder(dropout=0.0, batch_first=True):
+    return nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, dropout, batch_first=batch_first)
+
+
+def attend_within_and_between(within, between):
+    def compute(m, x):
+        x = m.within(x)  # culprit
+        return m.between(x.mean(1)[None])[0]
+
+    fit(Model(compute, within=within, between=between))
+
+
+@correct("samples-mix")
+def attention_within_and_between_samples():
+    attend_within_and_between(encoder(), encoder())
+
+
+@correct("samples-mix")
+def unfused_attention_within_and_between_samples():
+    attend_within_and_between(encoder(dropout=0.1), encoder(dropout=0.1))
+
+
+@faulty("samples-mix", says="within")
+def attention_before_that_between_samples_is_not_batch_first():
+    attend_within_and_between(encoder(batch_first=False), encoder())
+
+
+@faulty("samples-mix", says="second")
+def second_attention_is_not_batch_first():
+    def compute(m, x):
+        return m.second(m.first(x)).mean(1)  # culprit
+
+    fit(Model(compute, first=encoder(), second=encoder(batch_first=False)))
+
+
+@faulty("samples-mix", says="attention")
+def only_attention_takes_the_batch_for_one_sequence():
+    def compute(m, x):
+        return m.layer(x.mean(1, keepdim=True))[:, 0]  # culprit
+
+    fit(Model(compute, layer=encoder(batch_first=False)))
+
+
 @faulty("input-ignored", says="position 0")
 def first_state_of_a_recurrent_layer_is_classified():
     def compute(m, x):
