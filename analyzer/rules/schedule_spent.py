@@ -1,7 +1,7 @@
 """Finds updates that come after the learning rate has reached 0, or its schedule's stated end."""
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
@@ -54,9 +54,9 @@ def check(rank: Rank) -> Iterator[Fault]:
 
     **Fix.** Lay the schedule out for the number of updates that the run makes.
 
-    **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart. Nor
-    is a rate that is set by hand for ten or more rounds of updates and is 0 in just the last,
-    as with stable-baselines3's linear schedules.
+    **Not reported.** A warm-up from 0, 0 after the last update, and schedules that restart or are
+    rewound. Nor is a rate that is set by hand for ten or more rounds of updates and is 0 in just
+    the last, as with stable-baselines3's linear schedules.
     """
     faults = [_of_a_scheduler(rank, schedule) for schedule in lr_schedules(rank)]
     if any(faults):
@@ -115,18 +115,18 @@ def _last_updates_below(share: float, updates: list[Update]) -> list[Update]:
 
 def _updates_after_rising_again(schedule: LrSchedule, updates: list[Update]) -> list[Update]:
     """Return the updates after a low at the schedule's stated end, if the rate rises from there."""
-    positions = [advance.outcome["position"] for advance in schedule.advances]
-    if not schedule.horizon or schedule.horizon not in positions:
+    if not schedule.horizon:
         return []
-    end = positions.index(schedule.horizon)
-    low = rate_after(schedule.advances[end])
-    late = [update for update in updates if update.call.seq > schedule.advances[end].seq]
-    early = updates[: len(updates) - len(late)]
-    if not early or end + 1 == len(schedule.advances):
-        return []
-    has_fallen = highest_rate(early[-1]) > low
-    rises_again = rate_after(schedule.advances[end + 1]) > low
-    return late if has_fallen and rises_again else []
+    for end, following in pairwise(schedule.advances):
+        if end.outcome["position"] != schedule.horizon:
+            continue
+        if (following.outcome["position"] or 0) <= schedule.horizon:
+            continue  # the scheduler was rewound, as by loading an earlier checkpoint
+        low = rate_after(end)
+        early = [update for update in updates if update.call.seq < end.seq]
+        has_fallen = bool(early) and highest_rate(early[-1]) > low
+        return updates[len(early) :] if has_fallen and rate_after(following) > low else []
+    return []
 
 
 def _is_last_round(late: list[Update], updates: list[Update]) -> bool:
