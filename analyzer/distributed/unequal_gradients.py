@@ -5,10 +5,12 @@ The rule `gradients-differ` uses this for the cases that no more specific rule c
 
 import math
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 from ranktrace._analyzer.distributed.collectives import REDUCING
 from ranktrace._analyzer.distributed.ddp.backward_passes import DdpBackward
+from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift
 from ranktrace._analyzer.distributed.replicas.inference import activation_exchanges
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint
 from ranktrace._analyzer.trace.events import CollectiveEvent, Event, between
@@ -35,6 +37,28 @@ def replay_advice(step: int) -> str:
         f"Run trace replay --step {step}: if the replay is exact the program does this, and if it "
         "is not, suspect the hardware."
     )
+
+
+def explain_partial_averaging(drift: ReplicaDrift) -> GradientExplanation | None:
+    """Explain replicas that train locally, and then make only some of their weights equal again."""
+    points = [point for point in drift.unexplained if point.is_of_weights]
+    for before, after in pairwise(points):
+        apart = list(after.difference.tensors)
+        rank, event, _ = after.first
+        equal = after.tensors(rank.number).keys() - apart
+        joined = [name for name in before.difference.tensors if name in equal]
+        if not joined or before.ranks != after.ranks:
+            continue
+        start, end = before.first.event.seq, event.position(after.role)
+        calls = between(rank.of_kind(Kind.COLLECTIVE), start, end)
+        if any(map(_elements, calls)):
+            return GradientExplanation(
+                f"These ranks train locally and then make {some_of(joined)} equal again, but not "
+                f"{some_of(apart)}. That is right if each rank is to keep its own.",
+                "If all ranks are to train one model, average these weights too.",
+                site(max(calls, key=_elements), "makes the others equal"),
+            )
+    return None
 
 
 def explain_without_ddp(point: SyncPoint, names: list[str]) -> GradientExplanation:

@@ -15,6 +15,7 @@ from ranktrace._analyzer.distributed.ddp.unsynchronised import (
 from ranktrace._analyzer.distributed.replicas.drift import ReplicaDrift, replica_drifts
 from ranktrace._analyzer.distributed.unequal_gradients import (
     GradientExplanation,
+    explain_partial_averaging,
     explain_under_ddp,
     explain_without_ddp,
 )
@@ -55,7 +56,8 @@ def check(run: Run) -> Iterator[Fault]:
     or under DDP an unused parameter, a second backward, or a model converted after the wrap.
 
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
-    gradients themselves.
+    gradients themselves. Ranks that train locally and average only some weights are `info`, since
+    the others may be personal, as in federated learning.
     """
     for drift in replica_drifts(run):
         if _begins_with_gradients_outside_ddp(drift):
@@ -80,7 +82,11 @@ def _report_without_ddp(drift: ReplicaDrift) -> Fault:
     rank, update, _ = point.first
     step = rank.steps[update.step]
     names = list(point.difference.tensors)
-    if left_backward_equal(names[0], point):
+    are_declared = drift.replicas.inferred is None
+    severity = None if are_declared else Severity.WARNING
+    if not are_declared and (partial := explain_partial_averaging(drift)):
+        explanation, severity = partial, Severity.INFO
+    elif left_backward_equal(names[0], point):
         explanation = GradientExplanation(
             message=f"The gradients of {some_of(names)} are equal after backward, but differ at "
             "the update.",
@@ -92,7 +98,6 @@ def _report_without_ddp(drift: ReplicaDrift) -> Fault:
     consequence = ""
     if weights := drift.latest_weights:
         consequence = f"As a result the weights end {percent(weights.difference.distance)} apart."
-    are_declared = drift.replicas.inferred is None
     return Fault(
         step=point.step,
         ranks=point.ranks,
@@ -107,7 +112,7 @@ def _report_without_ddp(drift: ReplicaDrift) -> Fault:
         ],
         consequence=consequence,
         remedy=explanation.remedy,
-        severity=None if are_declared else Severity.WARNING,
+        severity=severity,
     )
 
 
