@@ -68,7 +68,8 @@ def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
     **Not reported.** A rule that is another on purpose, such as Lion, Muon, LAMB, Lookahead, or
     Adam that is cautious, clipped, without bias correction or with epsilon elsewhere. A mistake in
     Adam is named only if it gives the copy's updates exactly. The direction of an
-    optimizer without the setting `maximize` is left to `update-goes-uphill`.
+    optimizer without the setting `maximize` is left to `update-goes-uphill`. Torch's optimizers are
+    not judged on a gradient whose square overflows float32.
     """
     kind = type(update.optimizer)
     if kind in ELEMENTWISE_CLASSES:
@@ -93,11 +94,13 @@ def run(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
 
 def _compare_with_torch(update: ObservedUpdate) -> Iterator[Violation | Unexamined]:
     errors = {}
-    unread = 0
+    unread = overflowing = 0
     for sample in update.samples:
         if sample.gradient is None:
             unread += sample.parameter.grad is not None
-        elif sample.gradient.isfinite().all():
+        elif not sample.gradient.float().square().isfinite().all():
+            overflowing += 1  # a second moment in float32 is then infinite, and the formula's not
+        else:
             name = update.names.get(id(sample.parameter), "a parameter")
             errors[name] = excess_error(type(update.optimizer), sample)
     if not errors:
@@ -105,6 +108,11 @@ def _compare_with_torch(update: ObservedUpdate) -> Iterator[Violation | Unexamin
     if unread:
         yield Unexamined(
             f"The gradients of {unread} weights are sparse or unreduced, and left out."
+        )
+    if overflowing:
+        yield Unexamined(
+            f"The squared gradients of {overflowing} weights are not finite in float32, and these "
+            "are left out."
         )
     wrong = {name: error for name, error in errors.items() if error}
     if wrong:

@@ -430,6 +430,18 @@ def all_of_torchs_rules():
             optimizer.step()
 
 
+@correct("wrong-update")
+def squared_gradient_overflows():
+    model = make_model()
+    optimizer = optim.AdamW(model.parameters())
+    for step in range(5):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        if step == 3:
+            model[0].bias.grad.fill_(1e25)
+        optimizer.step()
+
+
 @correct("wrong-update", "optimizer-state-lost", "optimizer-ignores-setting")
 def fused_adam_unscales_by_itself():
     model = make_model()
