@@ -53,6 +53,9 @@ def _report_result(result: WrongResult) -> Fault:
     calls = result.collective.calls
     call = calls[result.wrong_ranks[0]]
     is_wrong_on_all = len(result.wrong_ranks) == len(calls)
+    remedy = "Leave the buffer alone until the collective is done. If it is, suspect the hardware."
+    if call.subject == "all_gather" and is_wrong_on_all:
+        remedy = f"Give each part its own tensor, which `[tensor] * n` does not. {remedy}"
     return Fault(
         step=call.step,
         ranks=list(calls),
@@ -60,8 +63,7 @@ def _report_result(result: WrongResult) -> Fault:
         message=f"What {span_of_ranks(result.wrong_ranks)} received from this "
         f"{describe_collective(call)} is not what the ranks' inputs imply.",
         sites=site(call),
-        remedy="Leave the buffer alone until the collective is done. If it is, suspect the "
-        "hardware.",
+        remedy=remedy,
     )
 
 
