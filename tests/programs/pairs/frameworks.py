@@ -102,7 +102,7 @@ def fit(t, module, **options):
     trainer.fit(module, t.loader(), t.loader(*t.tensors(part=1), shuffle=False))  # culprit
 
 
-@changed("schedule-changed", step=1)
+@changed("schedule-changed", step=1, cause=("schedule-stalled", 0))
 def scheduler_is_not_returned(t):
     fit(t, Classifier(is_returned=not t.fault))
 

@@ -258,7 +258,7 @@ def balancing_sampler_is_dropped(t):
             update(optimizer, F.cross_entropy(model(x), y))
 
 
-@changed("inputs-changed", step=4, same_seed=True)
+@changed("inputs-changed", step=4, same_seed=True, cause=("evaluation-on-training-data", 4))
 def validation_split_overlaps(t):
     model, dataset = (
         mlp(),
