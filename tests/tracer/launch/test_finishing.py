@@ -99,6 +99,27 @@ def test_ranks_that_outlive_their_command_keep_their_segments(tmp_path, monkeypa
     assert contents(recording.run) == [(2, [0]), (2, [1])]
 
 
+def test_a_rank_that_has_yet_to_lock_its_folder_keeps_it(tmp_path, monkeypatch):
+    recording = claim(tmp_path / "run")
+    late_rank = recording.folder / "node-1"
+
+    def begin_after_the_search_for_ranks():
+        late_rank.mkdir()
+        return False
+
+    monkeypatch.setattr(recording, "_compact_processes", begin_after_the_search_for_ranks)
+    recording.finish(-signal.SIGKILL)
+    assert late_rank.is_dir()
+
+
+def test_the_folder_of_a_rank_that_died_before_locking_it_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch_folder, "_LOCKING_SECONDS", 0.2)
+    train(recording := claim(tmp_path / "run"))
+    (recording.folder / "node-7").mkdir()
+    recording.finish(-signal.SIGKILL)
+    assert not recording.folder.exists()
+
+
 def test_force_replaces_ranks_that_began_after_their_command_had_ended(tmp_path):
     first = claim(tmp_path / "run")
     shutil.rmtree(first.run)

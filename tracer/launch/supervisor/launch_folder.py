@@ -41,6 +41,7 @@ _SPARE_FILE = "spare"
 
 # How long ranks may live on after the command, if they were told to stop and it did not wait.
 _LINGERING_SECONDS = 5
+_LOCKING_SECONDS = 3  # that a process may need, on a busy machine, to lock its new folder
 _STALL_SECONDS = 2  # a folder that takes longer than this to answer has stalled
 _POLL_RANKS_SECONDS = 0.05
 _POLL_WORK_SECONDS = 0.1
@@ -219,7 +220,9 @@ class LaunchFolder:
 
     def _living_processes(self) -> list[Path]:
         """Return the folders of running processes, also of those with no segment yet."""
-        return [path for path in self.folder.glob("*/") if is_locked(path)]
+        folders = [path for path in self.folder.glob("*/") if path.name != CLAIMS_FOLDER]
+        # In this order, since a process makes its folder, then locks it, and then writes to it.
+        return [path for path in folders if _is_just_made(path) or is_locked(path)]
 
     def _wait_for_ranks(self) -> None:
         """Wait briefly for processes that outlive the command, and raise if ranks remain.
@@ -292,6 +295,15 @@ class LaunchFolder:
         for folder in folders:
             with contextlib.suppress(OSError):  # it holds a finished run, or another node's files
                 folder.rmdir()
+
+
+def _is_just_made(process_folder: Path) -> bool:
+    """Return whether a folder is empty and so new that its process may be about to lock it."""
+    try:
+        age = time.time() - process_folder.stat().st_mtime
+        return abs(age) < _LOCKING_SECONDS and not any(process_folder.iterdir())
+    except OSError:
+        return False
 
 
 def _link_tensors(source: Path, target: Path) -> None:
