@@ -62,6 +62,7 @@ class _Evaluations(NamedTuple):
     Severity.WARNING,
     needs=[needs.data_parallelism],
     silence_needs=[needs.input_values],
+    explained_by=["hyperparameters-differ"],
     explains=["replicas-diverged"],
     also_reads=[Probe.COLLECTIVES, Probe.DATA, Probe.EVALUATION, Probe.SCHEDULERS],
 )
