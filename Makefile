@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-test gpu-bench bytecode clean
+.PHONY: demo test test-matrix test-matrix-ci test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-test gpu-bench bytecode clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -16,6 +16,12 @@ test-matrix: $(VENV)/.tools bytecode
 	$(BIN)/pytest -n auto --dist worksteal -m matrix
 
 test-all: test test-matrix
+
+# On two cores the whole matrix does not fit into CI's 45 minutes. This part judges real programs.
+CI_MATRIX := tests/test_corpus.py tests/test_libraries.py tests/test_install.py \
+	tests/analyzer/rules/test_variants.py tests/replay/experiments tests/cli/test_verify.py
+test-matrix-ci: $(VENV)/.tools bytecode
+	$(BIN)/pytest -n auto --dist worksteal -m matrix $(CI_MATRIX)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
