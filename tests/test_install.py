@@ -27,7 +27,9 @@ def clone(tmp_path):
     """The working tree, committed."""
     files = run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).stdout.splitlines()
     (target := tmp_path / "clone").mkdir()
-    run("cp", "--parents", "-t", target, *filter(lambda f: (ROOT / f).exists(), files), cwd=ROOT)
+    present = [file for file in files if (ROOT / file).exists()]
+    copied = run("cp", "--parents", "--no-dereference", "-t", target, *present, cwd=ROOT)
+    assert copied.returncode == 0, copied.stderr
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "all"]):
         assert run("git", *words, cwd=target).returncode == 0
@@ -50,6 +52,8 @@ def test_demo_from_a_wheel(clone, tmp_path):
     (wheel,) = clone.glob("dist/*.whl")
     command = install(tmp_path, wheel)
     assert "without a C compiler" not in demo(command, tmp_path).stderr
+
+    assert "with trace verify" in run(command, "rules", "reads-own-target", cwd=tmp_path).stdout
 
     (tmp_path / "replay.py").touch()
     (tmp_path / "test_it.py").write_text(
