@@ -66,7 +66,7 @@ PROGRAMS = {
     "other_texts": lambda: texts(shift=1),
     "unreadable_batches": unreadable_batches,
     "paused_throughout": paused_throughout,
-    "loader_probe_fails": lambda: softmax_twice("data", "_loader_facts"),
+    "loader_probe_fails": lambda: softmax_twice("data", "loader_facts"),
     "forward_probe_fails": lambda: softmax_twice("modules", "_autocast_dtype"),
 }
 for name, program in PROGRAMS.items():
