@@ -158,6 +158,18 @@ def merge_across_shards(check: Check) -> Check:
     return check_and_merge
 
 
+def confirmed_across_shards(by_rank: list[list[tuple[Fault, bool]]]) -> Iterator[Fault]:
+    """Yield the ranks' faults, each given with whether its rank sees only shards.
+
+    One shard may be zero while the whole tensor is not, so such a fault must show on every rank.
+    """
+    is_on_every_rank = all(by_rank)
+    for faults in by_rank:
+        for fault, is_sharded in faults:
+            if is_on_every_rank or not is_sharded:
+                yield fault
+
+
 def _merge(faults: list[Fault]) -> Fault:
     """Return the fault that names the most tensors, with the ranks and tensors of all."""
     ranks: set[int] = set()

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
-from ranktrace._analyzer.check.rule import Probe, rule
+from ranktrace._analyzer.check.rule import Probe, confirmed_across_shards, rule
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.events import Event, between, keys_of
 from ranktrace._analyzer.trace.rank import Rank
@@ -68,12 +68,7 @@ def check(run: Run) -> Iterator[Fault]:
     first few updates is `info`, since rewards may be sparse. So is one that is 0 while another
     optimizer trains and the run has not ended, as for a discriminator that starts late.
     """
-    findings = [_faults_of(rank) for rank in run.ranks.values()]
-    is_on_every_rank = all(findings)
-    for faults in findings:
-        for fault, is_sharded in faults:
-            if is_on_every_rank or not is_sharded:
-                yield fault
+    yield from confirmed_across_shards([_faults_of(rank) for rank in run.ranks.values()])
 
 
 @rank_summary

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
-from ranktrace._analyzer.check.rule import Probe, merge_across_shards, rule
+from ranktrace._analyzer.check.rule import Probe, confirmed_across_shards, merge_across_shards, rule
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
@@ -71,12 +71,7 @@ def check(run: Run) -> Iterator[Fault]:
     left to `vanishing-gradients`, which is `info`. So is a factor of 0 in the first steps of a run
     that has not ended.
     """
-    findings = [_faults_of(rank) for rank in run.ranks.values()]
-    is_on_every_rank = all(findings)
-    for faults in findings:
-        for fault, is_sharded in faults:
-            if is_on_every_rank or not is_sharded:
-                yield fault
+    yield from confirmed_across_shards([_faults_of(rank) for rank in run.ranks.values()])
 
 
 @rank_summary
