@@ -21,7 +21,9 @@ from tests.corpus.cases import Case
 from tests.fabricate import fabricate
 from tests.forking import Forker
 
-pytest.register_assert_rewrite("tests.tracer.fingerprint.support")
+pytest.register_assert_rewrite(
+    "tests.corpus.quick", "tests.replay.experiments.judging", "tests.tracer.fingerprint.support"
+)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

@@ -4,8 +4,8 @@ import importlib.util
 import sys
 
 _PACKAGES = [
-    *("click", "h5py", "jinja2", "numpy", "pandas", "psutil", "pyarrow", "rich", "torch"),
-    *("filelock", "hypothesis", "pytest", "triton", "xdist"),
+    *("click", "h5py", "jinja2", "msgspec", "numpy", "pandas", "psutil", "pyarrow", "rich"),
+    *("filelock", "hypothesis", "pytest", "torch", "triton", "xdist"),
 ]
 
 if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:

@@ -51,6 +51,9 @@ def _register(step):
 def main():
     gc.collect()
     gc.freeze()  # or each recording would search all that the imports have made
+    if "--unforked" in sys.argv:  # CUDA does not survive a fork
+        _run(sys.argv[1], eager="--eager" in sys.argv)
+        return
     for name in sys.argv[1:] or _programs:
         if _run_forked(name, eager=False) and has_compiled_code(Path(name).absolute()):
             _run_forked(name, eager=True)
