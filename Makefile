@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-matrix-ci test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-test gpu-bench bytecode clean
+.PHONY: demo test test-matrix test-matrix-ci test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-build gpu-test gpu-corpus gpu-bench bytecode clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -61,18 +61,31 @@ docs: $(VENV)/.package
 	$(BIN)/python -m ranktrace._tracer.format.reference docs/format.md
 
 # From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
+GPU_PARTS := gpu-test gpu-corpus gpu-bench
 gpu:
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+$(GPU_PARTS): export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+$(GPU_PARTS): gpu-build
+gpu-build:
 	@$(PYTHON) -m tests.gpu.requirements
 	-$(PYTHON) setup.py --quiet build_ext --inplace
-	$(MAKE) --keep-going gpu-test gpu-bench
 
+GPU_CORPUS := tests/gpu/test_corpus.py tests/gpu/test_experiments.py
+GPU_PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal --durations 5
 gpu-test:
-	$(PYTHON) -m pytest -n 4 --durations 5 tests/gpu
+	$(GPU_PYTEST) tests/gpu $(GPU_CORPUS:%=--ignore %)
 
-gpu-bench: export PYTHONPATH := $(CURDIR)
+gpu-corpus:
+	$(GPU_PYTEST) $(GPU_CORPUS)
+
+GPU_OVERHEAD := $(PYTHON) -m benchmarks.overhead --gpu --pairs 1 --turns 16
 gpu-bench:
 	$(PYTHON) -m benchmarks.fingerprint --device cuda
-	$(PYTHON) -m benchmarks.overhead gpt124m --no-pin --pairs 3 --turns 24
+	$(GPU_OVERHEAD) gpt124m
+	$(GPU_OVERHEAD) gpt124m --fake-ranks 8 --micro-batches 4
+	$(GPU_OVERHEAD) deep
+	$(GPU_OVERHEAD) deep --fake-ranks 8
 
 # As an installed package has it. Under PYTHONDONTWRITEBYTECODE each process would compile anew.
 bytecode: $(VENV)/.package
