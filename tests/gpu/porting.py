@@ -4,6 +4,7 @@ Each tensor and module that the program makes is moved there, and the lines keep
 """
 
 import ast
+import os
 
 _FACTORIES = {
     *("arange", "as_tensor", "empty", "eye", "from_numpy", "full", "linspace", "logspace"),
@@ -22,8 +23,9 @@ _IMPORT = "from tests.gpu.placing import placed as _placed; "
 
 
 def for_gpu(source):
-    for old, new in _REPLACEMENTS.items():
-        source = source.replace(old, new)
+    if os.environ.get("GPU_STAND_IN") != "1":
+        for old, new in _REPLACEMENTS.items():
+            source = source.replace(old, new)
     tree = ast.parse(source)
     insertions = []
     for call in _calls_that_make_something(tree):
