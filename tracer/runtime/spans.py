@@ -25,6 +25,7 @@ class ThreadState(threading.local):
         self.busy = False  # in our own code, which a signal handler or finaliser may interrupt
         self.in_forward = False  # so a module that is called now is a submodule
         self.in_loader = False  # so a module that is called now is a transform
+        self.calls_engine = False  # so it is none of autograd's own threads
         self.is_building_optimizer_state = False  # so an optimizer's step is not an update
         self.module = ""  # the path of the innermost module that is known to be running
         self.called: dict[int, Module] | None = None  # submodules by id, while they are listed

@@ -1,12 +1,68 @@
 """Private torch APIs for the autograd engine's state and the nodes of its graphs."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+
 _C: Any = torch._C
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # the values of `at::Reduction`
+
+
+class PatchableEngine(_C._ImperativeEngine):  # type: ignore[misc]
+    """Stands for autograd's engine, whose own `run_backward` cannot be replaced.
+
+    It is a subclass because Dynamo knows the engine by its class. All instances drive one engine.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run a backward pass. `engine_arguments` has the parameters."""
+        return self.inner.run_backward(*args, **kwargs)
+
+
+hide_from_dynamo(PatchableEngine.run_backward, callees_too=False)
+
+
+@functools.cache
+def patchable_engine() -> PatchableEngine:
+    """Return the object whose `run_backward` runs every backward pass from now on.
+
+    `torch.autograd.backward` and `torch.autograd.grad` call it, and so does Megatron directly.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine = PatchableEngine(variable._execution_engine)
+    return engine
+
+
+class EngineArguments(NamedTuple):
+    """What a call of `run_backward` asks for."""
+
+    roots: Any
+    seeds: Any  # the gradients of the roots
+    create_graph: bool
+    inputs: Any  # empty for all leaves
+    writes_grad: bool  # otherwise the gradients are returned, as by `torch.autograd.grad`
+
+
+def engine_arguments(
+    tensors: Any = (),
+    grad_tensors: Any = (),
+    keep_graph: bool = False,
+    create_graph: bool = False,
+    inputs: Any = (),
+    allow_unreachable: bool = False,
+    accumulate_grad: bool = False,
+    *_others: Any,
+    **_other_keywords: Any,
+) -> EngineArguments:
+    """Name the arguments of `run_backward`. Whether they are valid is for the engine to say."""
+    return EngineArguments(tensors, grad_tensors, create_graph, inputs, accumulate_grad)
 
 
 def inside_autograd_engine() -> bool:
@@ -59,6 +115,17 @@ def node_output_shape(node: Any, output: int) -> list[int]:
     except (IndexError, RuntimeError, TypeError):
         return []
     return shape if all(type(size) is int for size in shape) else []
+
+
+def has_freed_data(tensor: torch.Tensor) -> bool:
+    """Return whether a result's `.data` was replaced by a placeholder of another shape.
+
+    A pipeline does that to save memory, and must then bypass the checks of `backward()`.
+    """
+    node: Any = tensor.grad_fn
+    if node is None or tensor.is_nested:
+        return False
+    return tuple(node._input_metadata[tensor.output_nr].shape) != tuple(tensor.shape)
 
 
 def node_reduction(node: Any) -> str | None:

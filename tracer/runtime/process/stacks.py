@@ -59,8 +59,11 @@ def construction_stack() -> Stack:
     return tuple(frame for frame in stack if frame[2] != "__init__") or stack
 
 
-def stack_from(frame: FrameType | None) -> Stack:
-    """Return the user's stack from this frame outwards."""
+def stack_from(frame: FrameType | None, caller: FrameType | None = None) -> Stack:
+    """Return the user's stack from this frame outwards.
+
+    `caller` is a frame of another thread that waits for this one. The stack goes on there.
+    """
     found: list[Frame] = []
     library_frame = None
     outermost = None
@@ -78,9 +81,11 @@ def stack_from(frame: FrameType | None) -> Stack:
             library_frame = (_library_paths[file], frame.f_lineno, frame.f_code.co_name)
         outermost = frame
         frame = frame.f_back
+        if frame is None:
+            frame, caller = caller, None
     if library_frame is None:
         return tuple(found)
-    # With `python -c` no frame is the user's. On autograd's thread, the parent call has the stack.
+    # With `python -c` no frame is the user's.
     if found or (outermost and outermost.f_globals.get("__name__") == "__main__"):
         return (library_frame, *found)
     return ()
