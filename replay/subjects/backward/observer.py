@@ -16,7 +16,6 @@ from ranktrace._replay.subjects.backward.tape import Value, Weight
 from ranktrace._replay.subjects.backward.taped_backward import TapedBackward
 from ranktrace._replay.subjects.backward.torch_private import (
     GRAD_TRANSFORM,
-    RUN_ENGINE,
     TRANSFORMS_MODULE,
     are_transforms_active,
     differentiated_arguments,
@@ -29,7 +28,11 @@ from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.autograd_graph import graph_nodes, leaf_of
-from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
+from ranktrace._tracer.torch_private.autograd import (
+    engine_arguments,
+    inside_autograd_engine,
+    patchable_engine,
+)
 from ranktrace._tracer.torch_private.dispatcher import has_dispatch_mode, set_lowest_dispatch_mode
 
 _MAX_MODELS_OF_A_LINE = 4  # the members of an ensemble are alike, and each costs several steps
@@ -67,7 +70,8 @@ class _BackwardObserver:
         self._mode.attach(tape)
         self._probes.install_for_step()
         intercept(self._recorder, TRANSFORMS_MODULE, GRAD_TRANSFORM, self._transform, commit=False)
-        intercept(self._recorder, torch.autograd, RUN_ENGINE, self._run_engine, commit=False)
+        engine = patchable_engine()
+        intercept(self._recorder, engine, "run_backward", self._run_engine, commit=False)
         keep_formulas(self._mode)
         self._switch_mode()
 
@@ -102,28 +106,19 @@ class _BackwardObserver:
         leaves = tensors_among(inputs.values() if isinstance(inputs, dict) else [inputs])
         yield from self._observe_pass(tensors, grad_tensors, leaves)
 
-    def _run_engine(
-        self,
-        outputs: Any,
-        seeds: Any,
-        _retain_graph: bool,
-        create_graph: bool,
-        inputs: Any,
-        /,
-        *_args: Any,
-        accumulate_grad: bool,
-        **_kwargs: Any,
-    ) -> Observation:
-        """Observe `autograd.grad`, under whatever name the program has imported it.
+    def _run_engine(self, *args: Any, **kwargs: Any) -> Observation:
+        """Observe direct calls of the engine, and `autograd.grad` under whatever name.
 
         With `create_graph` the gradient is a part of a later loss, so its ops are taped.
         """
-        if accumulate_grad:
-            return
-        if are_transforms_active():
+        roots, seeds, create_graph, inputs, writes_grad = engine_arguments(*args, **kwargs)
+        if writes_grad:
+            if self._recorder.backward is None:  # otherwise `_backward` has seen it
+                yield from self._observe_pass(roots, seeds, tensors_among(inputs))
+        elif are_transforms_active():
             self._reason = "torch.func computes the gradients, and not as `grad` of several weights"
         elif not create_graph or inside_autograd_engine():
-            yield from self._observe_pass(outputs, seeds, tensors_among(inputs))
+            yield from self._observe_pass(roots, seeds, tensors_among(inputs))
 
     def _observe_pass(self, roots: Any, seeds: Any, leaves: list[torch.Tensor]) -> Observation:
         tape = self._mode.tape_of_thread()
