@@ -25,7 +25,6 @@ _C: Any = torch._C
 # The function through which `torch.func.grad` and `grad_and_value` run, and its module.
 TRANSFORMS_MODULE = eager_transforms
 GRAD_TRANSFORM = "grad_and_value_impl"
-RUN_ENGINE = "_engine_run_backward"  # through which `torch.autograd.grad` runs
 
 
 @dataclass(frozen=True)
