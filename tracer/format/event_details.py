@@ -260,6 +260,13 @@ class BackwardDetails(TypedDict, total=False):
     """A backward pass."""
 
     new_optimizer: Annotated[bool, "An optimizer was constructed since the last backward pass"]
+    direct: Annotated[bool, "The engine was called directly. Release 0.1.0 recorded no such pass."]
+
+
+class AutogradGradDetails(TypedDict):
+    """A backward pass that returns its gradients."""
+
+    create_graph: Annotated[bool, "Whether the gradients can be differentiated in turn"]
 
 
 class BackwardOutcome(CallOutcome, total=False):
