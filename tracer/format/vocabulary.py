@@ -187,6 +187,12 @@ class Kind(str, Generic[Details, Outcome]):
             Role.RNG_AFTER,
         ],
     )
+    AUTOGRAD_GRAD = KindSpec(
+        "autograd_grad",
+        types.AutogradGradDetails,
+        types.CallOutcome,
+        "A backward pass that writes no `.grad`, as by `torch.autograd.grad`.",
+    )
     GRAPH = KindSpec(
         "graph",
         types.GraphDetails,
