@@ -6,6 +6,7 @@ Start with `recorder.py` and `patching.py`. A probe wraps a function of torch an
 recorder.py     `Recorder`: events, spans and readings, behind a guard that never fails training
 hooks.py        the moments at which the recorder calls probes and replays back
 spans.py        a call in progress, and the state of each thread
+engine_calls.py the call for which each of autograd's own threads works
 patching.py     puts probes around functions
 identity.py     labels and weak maps for the user's objects
 attach.py       installs the probes and adapters, and starts recording
