@@ -32,13 +32,14 @@ from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.settings import RecordingSettings
 from ranktrace._tracer.format.vocabulary import Kind, Outcome, Phase, Role
 from ranktrace._tracer.launch import variables
+from ranktrace._tracer.runtime.engine_calls import EngineCalls
 from ranktrace._tracer.runtime.hooks import RecorderHooks
 from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog
 from ranktrace._tracer.runtime.process import facts
 from ranktrace._tracer.runtime.process.secrecy import secrets
 from ranktrace._tracer.runtime.process.signals import deferral, run_deferred_handlers, wrap_handlers
-from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.process.stacks import Stack, stack_from
 from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
 from ranktrace._tracer.runtime.spans import Span, ThreadState
 from ranktrace._tracer.runtime.steps.counter import StepCounter
@@ -63,6 +64,8 @@ class Recorder:
     def __init__(self) -> None:
         self.hooks = RecorderHooks()
         self.thread = ThreadState()
+        self.engine_calls = EngineCalls(self.thread)
+        self.sees_direct_backward = True  # except in the replay of a trace of release 0.1.0
         # What is known about the program's objects.
         self.labels = ObjectLabels()
         self.catalog = ModelCatalog(self.labels)
@@ -191,6 +194,8 @@ class Recorder:
         if os.getpid() != self._pid:  # in a fork handler that runs before ours
             self._begin_in_child()
         if self.stopped or thread.busy:
+            return None
+        if self.engine_calls.own_count and inside_autograd_engine():  # it works for a busy thread
             return None
         if self._log is None and torch.utils.data.get_worker_info() is not None:
             self.stopped = True  # a DataLoader's worker never gets a trace
@@ -345,7 +350,13 @@ class Recorder:
         """Return the observed call inside which this thread is running, if any."""
         if spans := self.thread.spans:
             return spans[-1]
-        return self.backward if self.backward and inside_autograd_engine() else None
+        call = self.engine_calls.served_by_this_thread()
+        return call.span if call else None
+
+    def user_stack(self) -> Stack:
+        """Return the user's stack. On autograd's threads it includes the lines that called it."""
+        call = self.engine_calls.served_by_this_thread()
+        return stack_from(sys._getframe(1), call.frame if call else None)
 
     def enclosing(self, kind: Kind) -> list[Span]:
         """Return this thread's open spans of one kind, outermost first."""
@@ -360,11 +371,7 @@ class Recorder:
     def _stack(self) -> Stack:
         if self.is_muted:
             return ()
-        stack = current_stack()
-        if stack:
-            return stack
-        parent = self.innermost()  # autograd's thread has no frame of the user's
-        return parent.stack if parent else stack
+        return self.user_stack()
 
     # Steps, and what is recorded in each
 
