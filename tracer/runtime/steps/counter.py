@@ -6,6 +6,7 @@ the pattern so far. The definition itself is in `format/step_boundaries.py`.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from ranktrace._tracer.format.step_boundaries import FEWEST_STEPS_BY_HAND, StepGrouper, UpdateFacts
 from ranktrace._tracer.format.vocabulary import Kind, Phase
@@ -24,6 +25,9 @@ class StepCounter:
         self.has_optimizer = False
         self.backwards = 0
         self.updates = 0
+        # Set while a CUDA graph is captured, in which nothing runs. It takes what is to be counted
+        # at each replay, as a function of whether the recording is paused.
+        self.postpone: Callable[[Callable[[bool], None]], None] | None = None
 
         self._counts = counts  # the recorder's counts of events
         self._predicted_step = 0  # of the coming events
@@ -76,6 +80,9 @@ class StepCounter:
 
     def end_backward(self, is_paused: bool) -> None:
         """Note the end of a backward pass."""
+        if self.postpone:
+            self.postpone(self.end_backward)
+            return
         self.backwards += 1
         if is_paused and not self.has_optimizer:  # as in a replay's dry steps: no weights are read
             self._manual.accept_prediction(self.backwards)
@@ -94,6 +101,9 @@ class StepCounter:
 
     def update(self, optimizer: str) -> None:
         """Note an update by the optimizer with this label, and predict if it ends the step."""
+        if self.postpone:
+            self.postpone(lambda _is_paused: self.update(optimizer))
+            return
         self.has_optimizer = True
         self.updates += 1
         if self._is_marked:
@@ -119,6 +129,9 @@ class StepCounter:
 
     def mark(self, count: int) -> None:
         """Note the program's `count`-th call of `mark_step`."""
+        if self.postpone:
+            self.postpone(lambda _is_paused: self.mark(self._counts[Kind.STEP_MARK, Phase.INSTANT]))
+            return
         self._is_marked = True
         self._highest_prediction = count
         self._predict(count)

@@ -5,11 +5,10 @@ dropped, as when the loss is not finite. The analyzer finds both by fingerprints
 on a device here, so dropped gradients are told by the tensors' identities and version counters.
 """
 
-import functools
 import weakref
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +18,7 @@ from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows
+from ranktrace._tracer.runtime.tensors.swapping import before_swaps
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.tensors import times_written
 
@@ -120,7 +120,7 @@ class DroppedGradientDetector:
         self.reset()
         recorder.hooks.on_trace_opened.append(self.reset)
         recorder.hooks.on_read.append(self._on_read)
-        self._release_before_swaps()
+        before_swaps(self._release)
 
     def reset(self) -> None:
         """Forget all backward passes, for a new trace."""
@@ -164,23 +164,11 @@ class DroppedGradientDetector:
         self._last = _FinishedBackward(span.stack, watched, self._first_input, counts, updates)
         self._first_input = None
 
-    def _release_before_swaps(self) -> None:
-        """Drop our weak references before `swap_tensors`, which refuses tensors that have any.
-
-        `Module.to` calls it for a DTensor. This is not a probe, because it must also run when
-        nothing is recorded any more.
-        """
-        swap_tensors: Any = torch.utils.swap_tensors
-
-        @functools.wraps(swap_tensors)
-        def release_and_swap(*args: Any, **kwargs: Any) -> Any:
-            self._first_input = None
-            if last := self._last:
-                last.watched = []
-                last.first_input = None
-            return swap_tensors(*args, **kwargs)
-
-        vars(torch.utils)["swap_tensors"] = release_and_swap
+    def _release(self, _swapped: list[torch.Tensor]) -> None:
+        self._first_input = None
+        if last := self._last:
+            last.watched = []
+            last.first_input = None
 
     def _on_read(
         self, _event: int, role: Role, tensors: TensorList, _fingerprints: list[FingerprintRows]
