@@ -449,6 +449,15 @@ class DdpForwardDetails(TypedDict):
     hook: Annotated[str | None, "The name of its communication hook"]
 
 
+# CUDA graphs
+
+
+class GraphReplayOutcome(CallOutcome, total=False):
+    """A replay of a CUDA graph."""
+
+    unread: Annotated[list[str], "The roles that could not be read at some of its calls"]
+
+
 # Checkpoints
 
 
@@ -572,7 +581,7 @@ class GapDetails(TypedDict):
 
     cause: Annotated[str, "Why, as a sentence"]
     probe: NotRequired[Annotated[str | None, "The name of the probe or adapter that failed"]]
-    unread: NotRequired[Annotated[str, "The role, `batch` or `input`, that was read only in part"]]
+    unread: NotRequired[Annotated[str, "The role, such as `batch`, that was read only in part"]]
 
 
 class ExitDetails(TypedDict):
