@@ -309,6 +309,20 @@ class Kind(str, Generic[Details, Outcome]):
         "A device has reached or finished the collective that this links to.",
         subject="operation",
     )
+    GRAPH_CAPTURE = KindSpec(
+        "graph_capture",
+        types.NoDetails,
+        types.CallOutcome,
+        "A CUDA graph is captured. The calls that go into it are recorded at its replays.",
+        subject="graph",
+    )
+    GRAPH_REPLAY = KindSpec(
+        "graph_replay",
+        types.NoDetails,
+        types.GraphReplayOutcome,
+        "A replay of the CUDA graph whose capture this links to. It encloses the captured calls.",
+        subject="graph",
+    )
     NO_SYNC = KindSpec(
         "no_sync",
         types.NoDetails,
