@@ -20,6 +20,7 @@ batches/        the contents of a batch or of a forward pass's arguments
 samples/        single samples, as a model gets them and as their dataset stores them
 steps/          optimizer steps, autograd graphs, and the live count of steps
 collectives/    a device's progress with collectives, and their stored results
+graphs/         the calls inside CUDA graphs, which are recorded at each replay
 determinism/    random number generators, and torch's numeric settings
 checkpoints/    the tensors in what is saved, and what optimizers hold at a save and a resume
 snapshots/      the state from which a replay resumes
