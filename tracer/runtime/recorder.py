@@ -33,6 +33,7 @@ from ranktrace._tracer.format.settings import RecordingSettings
 from ranktrace._tracer.format.vocabulary import Kind, Outcome, Phase, Role
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.runtime.engine_calls import EngineCalls
+from ranktrace._tracer.runtime.graphs.capture import GraphCapture
 from ranktrace._tracer.runtime.hooks import RecorderHooks
 from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog
@@ -107,6 +108,8 @@ class Recorder:
         self.stopped = folder is None  # no probe runs
         self.pauses = 0  # while any pause is open, events are recorded but no tensor is read
         self.is_muted = False  # a replay is skipping steps, whose events are only counted
+        # It takes the calls that go into a CUDA graph, and numbers them below NO_EVENT.
+        self.capture: GraphCapture | None = None
 
         # What the probes have seen of training so far.
         self.counts: Counter[tuple[str, int]] = Counter()  # of events, by kind and phase
@@ -214,8 +217,9 @@ class Recorder:
             if self._log is not None:
                 self._log.commit()
                 self.tensor_files.poll()
-                for hook in self.hooks.after_commit:
-                    hook()
+                if self.capture is None:  # or else `counts` has calls that are yet to run
+                    for hook in self.hooks.after_commit:
+                        hook()
         except Exception as error:  # the trace itself cannot be written
             self._stop(error)
         finally:
@@ -297,7 +301,12 @@ class Recorder:
             self._early_events.append(record)
 
     def span(
-        self, kind: Kind[Any, Outcome], subject: str = "", details: Mapping[str, Any] | None = None
+        self,
+        kind: Kind[Any, Outcome],
+        subject: str = "",
+        details: Mapping[str, Any] | None = None,
+        *,
+        link: int = NO_EVENT,
     ) -> Span[Outcome]:
         """Record the beginning of a call.
 
@@ -305,7 +314,7 @@ class Recorder:
         children is ended with `Span.end` instead.
         """
         stack = self._stack()
-        seq = self.emit(kind, Phase.BEGIN, subject, details, stack)
+        seq = self.emit(kind, Phase.BEGIN, subject, details, stack, link)
         return Span(self, kind, subject, seq, stack)
 
     def emit(
@@ -324,15 +333,26 @@ class Recorder:
         if number is None:
             number = thread.number = min(self._thread_count, OTHER_THREAD)
             self._thread_count += 1
+        parent_seq = parent.seq if parent else NO_EVENT
+        if self.capture is not None and self.capture.takes(kind, link):
+            self.counts[kind, phase] += 1
+            return self.capture.add_event(kind, phase, subject, details, stack, link, parent_seq)
+        if link < NO_EVENT:  # a captured collective has ended after its capture
+            return NO_EVENT
         self.counts[kind, phase] += 1
         if self.is_muted:
             return NO_EVENT
-        parent_seq = parent.seq if parent else NO_EVENT
+        if parent_seq < NO_EVENT:
+            parent_seq = NO_EVENT
         log = self._log or self.log  # the attribute is faster than the property
         return log.event(kind, phase, details, stack, self.step, number, parent_seq, link, subject)
 
     def read(self, event: int, role: Role, tensors: Iterable[NamedTensor]) -> None:
         """Fingerprint tensors as they are now, and attach the result to an event."""
+        if event < NO_EVENT:
+            if self.capture is not None:
+                self.capture.add_reading(event, role, tensors)
+            return
         if self.pauses or not tensors:
             return
         pieces, fingerprints = take_fingerprints(tensors)
@@ -343,7 +363,7 @@ class Recorder:
 
     def add_fingerprints(self, event: int, role: Role, rows: Sequence[FingerprintRows]) -> None:
         """Attach fingerprints that were taken earlier to an event. No `on_read` hook is called."""
-        if not self.pauses:
+        if not self.pauses and event >= NO_EVENT:
             self.log.readings(event, role, rows)
 
     def innermost(self) -> Span | None:
