@@ -3,6 +3,8 @@
 A torch release that changes one of these APIs then breaks this folder only.
 
 tensors.py      storages, version counters and subclasses; reading a tensor without side effects
+subclasses.py   the inner tensors of a wrapper subclass
+aliases.py      a tensor that does not keep its memory allocated
 modules.py      a module's own dictionaries, and torch's wrappers around a module
 autograd.py     the engine's state and the nodes of a graph
 training.py     data loaders, optimizers, schedulers, mixed precision and CUDA start-up
