@@ -125,15 +125,21 @@ def _report(rank: Rank, events: list[_UnwrittenEvent], severity: Severity | None
     if first.details["origin"] == "materialised":
         remedy = "Compute, initialise or load them again after this line."
         loads = state_loads(rank, "module", before=first.seq)
-    if severity is None and not any(_is_read_before_each_write(rank, each) for each in events):
-        severity = Severity.WARNING  # the program may have asked only for a buffer's shape
+    message = f"Nothing has written {some_of(names)}, so the model uses what the memory held."
+    if not any(_is_read_before_each_write(rank, each) for each in events):
+        # The code may ask only for a buffer's shape, or lie in a branch that did not run.
+        severity = severity or Severity.WARNING
+        message = (
+            f"Nothing has written {some_of(names)}. Where `forward` reads that, it gets whatever "
+            "the memory held."
+        )
     allocation = site(first, "allocates them")
     callers = site_and_caller(first)[1:]
     return Fault(
         step=min(use.step, first.step),
         ranks=[rank.number],
         tensors=names,
-        message=f"Nothing has written {some_of(names)}, so the model uses what the memory held.",
+        message=message,
         sites=allocation
         + site_of_last(loads, "leaves them out")
         + site(use, "uses them")

@@ -7,7 +7,7 @@
 | Gradients | `gradient_history`, `gradient_reuse`, `gradient_discards`, `gradient_norms` |
 | | `accumulation`, `zero_gradients` |
 | Backward passes | `applied_backwards`, `autograd_graphs`, `loss_scaling` |
-| Forward passes | `forward_passes` (modes), `evaluations` |
+| Forward passes | `forward_passes` (modes), `forward_purpose`, `evaluations` |
 | Models | `models`, `weight_history`, `checkpoints` |
 | Saving and resuming | `saved_weights`, `resumes`, `resumed_rates`, `resumed_data` |
 | The batches of an optimizer | `trained_batches`, `changed_datasets` |

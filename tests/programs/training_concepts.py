@@ -5,6 +5,7 @@ import gc
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import ranktrace
@@ -19,6 +20,11 @@ class Student(nn.Sequential):
 
 class Teacher(Student):
     pass
+
+
+class LanguageModel(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(10, 8), nn.Linear(8, 10))
 
 
 def adam(model):
@@ -36,14 +42,30 @@ def train(model, optimizer, steps=STEPS):
         update(optimizer, model(torch.randn(6, 4)).square().mean())
 
 
-def distil():
+def distil(follow=None, *, is_copy=True, teacher_has_gradients=False):
+    """The teacher sees other inputs than the student, as a target network does."""
     student, teacher = Student(), Teacher()
+    if is_copy:
+        teacher.load_state_dict(student.state_dict())
     optimizer = adam(student)
-    for _ in range(STEPS):
+    for step in range(STEPS):
         inputs = torch.randn(6, 4)
-        with torch.no_grad():
-            targets = teacher(inputs)
+        with torch.set_grad_enabled(teacher_has_gradients):
+            targets = teacher(inputs + 1 if is_copy else inputs)
         update(optimizer, (student(inputs) - targets).square().mean())
+        if follow:
+            follow(teacher, student, step)
+
+
+def copy_now_and_then(teacher, student, step):
+    if step % 2:
+        teacher.load_state_dict(student.state_dict())
+
+
+@torch.no_grad()
+def average(teacher, student, _step):
+    for old, new in zip(teacher.parameters(), student.parameters(), strict=True):
+        old.lerp_(new, 0.1)
 
 
 def validates(*, in_eval_mode=True, with_gradients=False):
@@ -59,6 +81,37 @@ def validates(*, in_eval_mode=True, with_gradients=False):
         with torch.set_grad_enabled(with_gradients):
             for inputs in validation:
                 model(inputs)
+
+
+def validates_a_copy_after_each_step():
+    model = Student()
+    average = copy.deepcopy(model).eval()
+    optimizer, held_out = adam(model), torch.randn(6, 4)
+    for _ in range(STEPS):
+        train(model, optimizer, 1)
+        with torch.no_grad():
+            average(held_out)
+
+
+def generates(*, with_cache):
+    model = LanguageModel()
+    optimizer = adam(model)
+    for _ in range(2):
+        update(optimizer, model(torch.randint(10, (2, 5))).square().mean())
+        with torch.no_grad():
+            tokens = torch.randint(10, (1, 3))
+            for _ in range(4):
+                token = model(tokens)[:, -1:].argmax(-1)
+                tokens = token if with_cache else torch.cat([tokens, token], dim=1)
+            model(torch.randint(10, (2, 9)))
+
+
+def recomputes():
+    model = Student()
+    optimizer = adam(model)
+    for _ in range(2):
+        inputs = torch.randn(6, 4, requires_grad=True)
+        update(optimizer, checkpoint(model, inputs, use_reentrant=True).square().mean())
 
 
 def freezes_its_norm():
@@ -117,10 +170,18 @@ def goes_back(keep):
 
 
 PROGRAMS = {
-    "own_teacher": distil,
+    "reference": distil,
+    "target_network": lambda: distil(copy_now_and_then),
+    "moving_average": lambda: distil(average),
+    "own_teacher": lambda: distil(is_copy=False),
+    "unfrozen_teacher": lambda: distil(is_copy=False, teacher_has_gradients=True),
     "validates": validates,
     "validates_in_train_mode": lambda: validates(in_eval_mode=False),
     "validates_with_gradients": lambda: validates(with_gradients=True),
+    "validates_a_copy": validates_a_copy_after_each_step,
+    "generates": lambda: generates(with_cache=False),
+    "generates_with_cache": lambda: generates(with_cache=True),
+    "recomputes": recomputes,
     "freezes_its_norm": freezes_its_norm,
     "accumulates_and_clips": accumulates_and_clips,
     "overflows": lambda: accumulates_and_clips(overflows=True),

@@ -17,6 +17,7 @@ from ranktrace._analyzer.report.text.terminal import Lines, source_lines, table
 from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.training.forward_purpose import ForwardPurpose, forward_purposes
 from ranktrace._analyzer.training.models import model_titles
 from ranktrace._analyzer.words import span_of_ranks
 from ranktrace._tracer.format.event_details import CallOutcome, StallDetails
@@ -25,6 +26,11 @@ from ranktrace._tracer.format.vocabulary import Kind
 
 _MAX_SOURCE_LENGTH = 60
 _MAX_STALL_FRAMES = 12
+_PURPOSE_REMARKS = {
+    ForwardPurpose.TEACHER: "as a teacher",
+    ForwardPurpose.GENERATION: "generating",
+    ForwardPurpose.EVALUATION: "not for a loss",
+}
 
 
 def step_lines(run: Run, ranks: Sequence[Rank], step: int, *, folds: bool = True) -> Lines:
@@ -59,7 +65,7 @@ def _group_lines(run: Run, group: list[Rank], step: int, folds: bool) -> Lines:
         rows = nest_calls(calls)
         if folds:
             rows = fold_repeats(rows)
-        cells = _StepTableCells(run, rank, calls[0].start_ns).cells(rows)
+        cells = _StepTableCells(run, rank, step, calls[0].start_ns).cells(rows)
         yield from table(list(cells), right=[0], indent="  ")
     else:
         yield Text("  no events")
@@ -94,11 +100,15 @@ def _stall_lines(run: Run, stall: Event[StallDetails, CallOutcome]) -> Lines:
 class _StepTableCells:
     """Makes the cells of one rank's calls: time, name, remarks, location and source."""
 
-    def __init__(self, run: Run, rank: Rank, start_ns: int) -> None:
+    def __init__(self, run: Run, rank: Rank, step: int, start_ns: int) -> None:
         self._run = run
         self._rank = rank
         self._start_ns = start_ns
         self._model_titles = model_titles(rank)
+        purposes = forward_purposes(rank, rank.steps[step])
+        self._purposes: dict[Event, ForwardPurpose] = {
+            forward.event: purpose for forward, purpose in purposes.items()
+        }
 
     def cells(
         self, rows: list[CallRow], depth: int = 0, parent_count: int = 1
@@ -112,10 +122,20 @@ class _StepTableCells:
                 name = Text(indent + self._name(row.events) + repeats)
                 if has_failed(row.first):
                     name.stylize("bold red")
-                yield [offset, name, _remarks(row.events), *self._source_cells(row.first)]
+                yield [offset, name, self._remarks(row.events), *self._source_cells(row.first)]
             else:
                 yield [offset, Text(f"{indent}repeated{repeats}:", "bold"), "", "", ""]
             yield from self.cells(row.children, depth + 1, row.count)
+
+    def _remarks(self, events: list[Event]) -> str:
+        """Return the remarks on a row's first call and, if they differ, those on its last."""
+        first = describe_event(events[0])
+        last = describe_event(events[-1])
+        remarks = [first if first == last else f"{first} ... {last}"]
+        purpose = self._purposes.get(events[0])
+        if purpose in _PURPOSE_REMARKS and purpose == self._purposes.get(events[-1]):
+            remarks.append(_PURPOSE_REMARKS[purpose])
+        return ", ".join(filter(None, remarks))
 
     def _name(self, events: list[Event]) -> str:
         """Return the name of a row's calls. A model goes by its variable, if that is known."""
@@ -154,10 +174,3 @@ def _repeat_label(count: int, parent_count: int) -> str:
     if count % parent_count:
         return f" x {count:,} in all"
     return f" x {count // parent_count:,}"
-
-
-def _remarks(events: list[Event]) -> str:
-    """Return the remarks on a row's first call and, if they differ, those on its last."""
-    first = describe_event(events[0])
-    last = describe_event(events[-1])
-    return first if first == last else f"{first} ... {last}"
