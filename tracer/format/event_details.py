@@ -131,6 +131,9 @@ class ModelDetails(_WithClass):
     ]
     copied: NotRequired[Annotated[bool, "It was made by `copy.deepcopy`, or unpickled"]]
     pretrained: NotRequired[Annotated[bool, "`from_pretrained` loaded it, or a part of it"]]
+    idle_draws: NotRequired[
+        Annotated[bool, "A kernel of it advances the generator, and uses no random number"]
+    ]
     watched: NotRequired[
         Annotated[bool, "`unwritten` and `untrained` events are recorded, unlike in release 0.1.0"]
     ]
@@ -154,6 +157,15 @@ class ShardDetails(TypedDict):
     """Hybrid sharding."""
 
     mesh: Annotated[list[int], "The number of replicas, and of shards in each"]
+
+
+class ParallelGroupsDetails(TypedDict):
+    """The ranks of each of this rank's groups."""
+
+    data: Annotated[list[int], "Those that average their gradients, context parallelism included"]
+    tensor: Annotated[list[int], "Those among which its layers are split"]
+    pipeline: Annotated[list[int], "Those that hold the stages"]
+    expert: Annotated[list[int], "Those among which its experts are spread"]
 
 
 class UnwrittenDetails(TypedDict):
