@@ -206,6 +206,14 @@ class Kind(str, Generic[Details, Outcome]):
         "A framework's own call around a backward pass.",
         subject="the call",
     )
+    STAGE_INPUT = KindSpec(
+        "stage_input",
+        types.NoDetails,
+        types.CallOutcome,
+        "A stage of Megatron's pipeline is about to use what a neighbour has sent.",
+        subject="`activation` or `gradient`",
+        roles=[Role.RECEIVED],
+    )
     OPTIMIZER_STEP = KindSpec(
         "optimizer_step",
         types.OptimizerStepDetails,
@@ -224,7 +232,7 @@ class Kind(str, Generic[Details, Outcome]):
         "zero_grad",
         types.NoDetails,
         types.CallOutcome,
-        "A call of `optimizer.zero_grad`.",
+        "A call of `optimizer.zero_grad`, or of Megatron's `zero_grad_buffer`.",
         subject="optimizer",
     )
     CLIP = KindSpec(
@@ -239,7 +247,7 @@ class Kind(str, Generic[Details, Outcome]):
         "framework_clip",
         types.ClipDetails,
         types.CallOutcome,
-        "Clipping by FSDP or DeepSpeed.",
+        "Clipping by FSDP, DeepSpeed or Megatron.",
         subject="function",
         roles=[Role.GRADIENT_NORM],
     )
@@ -261,7 +269,7 @@ class Kind(str, Generic[Details, Outcome]):
         "scale_loss",
         types.NoDetails,
         types.CallOutcome,
-        "A call of `GradScaler.scale`.",
+        "A call of `GradScaler.scale`, or of Megatron's `scale_loss`.",
         subject="scaler",
         roles=[Role.LOSS, Role.LOSS_SCALE],
     )
@@ -405,6 +413,13 @@ class Kind(str, Generic[Details, Outcome]):
         types.ShardDetails,
         types.CallOutcome,
         "`fully_shard` is first called on a mesh that also replicates.",
+    )
+    PARALLEL_GROUPS = KindSpec(
+        "parallel_groups",
+        types.ParallelGroupsDetails,
+        types.CallOutcome,
+        "Megatron wraps a model for training over these groups of ranks.",
+        subject="model",
     )
     UNWRITTEN = KindSpec(
         "unwritten",
