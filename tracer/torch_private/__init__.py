@@ -11,4 +11,5 @@ training.py     data loaders, optimizers, schedulers, mixed precision and CUDA s
 dynamo.py       keeping our functions out of `torch.compile`
 dispatcher.py   operator kernels and dispatch modes
 distributed.py  process groups, DDP, DTensor, FSDP and pipelines
+runtime_library.py  functions of the CUDA or HIP runtime that torch does not offer in Python
 """
