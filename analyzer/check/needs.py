@@ -53,6 +53,13 @@ scheduler = _event(Kind.SCHEDULER_STEP, "no torch scheduler was stepped")
 submodules = _event(Kind.MODULE, "submodules were not recorded (add --level module)")
 
 
+def training(run: Run) -> str | None:
+    """Require a backward pass or an update. Gradients from `autograd.grad` show only in updates."""
+    if backward(run) and optimizer(run):
+        return "no backward pass ran, and no optimizer was stepped"
+    return None
+
+
 def two_ranks(run: Run) -> str | None:
     """Require a trace of at least two ranks."""
     return None if len(run.ranks) > 1 else ONE_RANK
@@ -127,6 +134,11 @@ loss_values = _values("no loss was read", Role.LOSS)
 sample_hashes = _values("no single samples were read", Role.SAMPLE_HASH)
 scale_values = _values("no loss scale was read", Role.LOSS_SCALE)
 update_values = _values("no updated weight was read", Role.UPDATED_WEIGHT)
+
+
+def loss_or_update_values(run: Run) -> str | None:
+    """Require the losses, or in a run without a backward pass, which has none, the new weights."""
+    return update_values(run) if backward(run) else loss_values(run)
 
 
 def _no_unread_part(role: Role, reason: str) -> Need:

@@ -9,6 +9,7 @@ from ranktrace._analyzer.diff.sections import CallEdit, CallHunk
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.stored import dropped_from
+from ranktrace._analyzer.trace.wrapper_names import names_wrappers
 from ranktrace._tracer.format.vocabulary import DEEP_KINDS, Kind
 
 # How many unchanged calls are shown before and after each change.
@@ -19,11 +20,22 @@ def common_kinds(ours: Rank, theirs: Rank) -> frozenset[Kind]:
     """Return the kinds of call to compare between two ranks.
 
     Submodules and ops count only if both ranks recorded the same ones, and still have them.
+    Backward passes do not count if one rank has some that the other's release could not see.
     """
+    kinds = COMPARED_KINDS
+    if _misses_backwards_of(ours, theirs) or _misses_backwards_of(theirs, ours):
+        kinds -= {Kind.BACKWARD}
     is_thinned = any("detail" in dropped_from(rank) for rank in (ours, theirs))
     if is_thinned or _recording_depth(ours) != _recording_depth(theirs):
-        return COMPARED_KINDS
-    return COMPARED_KINDS | DEEP_KINDS
+        return kinds
+    return kinds | DEEP_KINDS
+
+
+def _misses_backwards_of(rank: Rank, other: Rank) -> bool:
+    """Release 0.1.0 did not record direct calls of autograd's engine."""
+    if not names_wrappers(rank):
+        return False
+    return any(backward.details.get("direct") for backward in other.of_kind(Kind.BACKWARD))
 
 
 def _recording_depth(rank: Rank) -> object:

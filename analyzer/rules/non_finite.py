@@ -23,11 +23,18 @@ from ranktrace._analyzer.training.non_finite import (
 from ranktrace._analyzer.words import counted, some_of
 
 _MESSAGES = {
+    NonFinitePhase.OUTPUT: (
+        "The gradient of {names} is non-finite: this forward pass makes a non-finite output from "
+        "finite inputs."
+    ),
     NonFinitePhase.INPUT: "The loss is {loss}, and an input of this call is already non-finite.",
     NonFinitePhase.FORWARD: (
         "The loss is {loss}: this forward pass makes a non-finite output from finite inputs."
     ),
     NonFinitePhase.LOSS: "The model's output is finite, but the loss is {loss}.",
+    NonFinitePhase.DATA: (
+        "The gradient of {names} is non-finite, and an input of this call is so already."
+    ),
     NonFinitePhase.BACKWARD: (
         "The loss is finite, but this backward makes the gradient of {names} non-finite."
     ),
@@ -37,6 +44,7 @@ _MESSAGES = {
     NonFinitePhase.BEFORE_UPDATE: (
         "The gradient of {names} becomes non-finite between backward and the update."
     ),
+    NonFinitePhase.GIVEN_GRADIENT: "This update is given a non-finite gradient for {names}.",
     NonFinitePhase.UPDATE: "The gradients are finite, but this update makes {names} non-finite.",
 }
 
@@ -45,8 +53,8 @@ _MESSAGES = {
     "non-finite",
     Category.NUMERICS,
     Severity.ERROR,
-    needs=[needs.backward],
-    silence_needs=[needs.loss_values],
+    needs=[needs.training],
+    silence_needs=[needs.loss_or_update_values],
     explained_by=["gradients-still-scaled"],
     also_reads=[Probe.MODULES],
 )
@@ -54,7 +62,8 @@ def check(run: Run) -> Iterator[Fault]:
     """The loss, an applied gradient or a weight is NaN or infinite for the first time.
 
     The finding says in which phase the value was born and on which rank: the data, the forward
-    pass, the loss, the backward pass, the reduction, or the update.
+    pass, the loss, the backward pass, the reduction, or the update. Where the gradients come from
+    `torch.autograd.grad`, no loss is recorded, and the rule goes by outputs and updates.
 
     **Why it matters.** One such update ruins the weights for good. Under a loss scaler, a NaN loss
     skips every step without an error.

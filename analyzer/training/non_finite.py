@@ -21,13 +21,17 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 class NonFinitePhase(IntEnum):
     """Where a non-finite value first shows. The earliest phase among the ranks is the cause."""
 
-    INPUT = 0
-    FORWARD = 1
-    LOSS = 2
-    BACKWARD = 3
-    REDUCTION = 4
-    BEFORE_UPDATE = 5  # between backward and the update, as in clipping
-    UPDATE = 6
+    # This and DATA are for steps without a loss, such as those of a pipeline's early stages.
+    OUTPUT = 0  # first, since it is the next stage's input
+    INPUT = 1
+    FORWARD = 2
+    LOSS = 3
+    DATA = 4
+    BACKWARD = 5
+    REDUCTION = 6
+    BEFORE_UPDATE = 7  # between backward and the update, as in clipping
+    GIVEN_GRADIENT = 8  # in a step without a backward pass that writes `.grad`
+    UPDATE = 9
 
 
 class NonFiniteOrigin(NamedTuple):
@@ -80,7 +84,10 @@ def non_finite_origin(step: Step) -> NonFiniteOrigin | None:
         if loss is not None and not math.isfinite(loss):
             return _origin_of_loss(step, backward, loss)
     for backward in backwards:
-        if origin := _origin_in_backward(backward):
+        origin = _origin_in_backward(backward)
+        if origin and unscaled_loss(step, backward) is None:
+            return _origin_in_forward(step, backward, origin.parameters) or origin
+        if origin:
             return origin
     for update in step.updates:
         if origin := _origin_in_update(step, update):
@@ -132,6 +139,18 @@ def _origin_of_loss(step: Step, backward: BackwardEvent, loss: float) -> NonFini
     return NonFiniteOrigin(NonFinitePhase.LOSS, [first, *model_calls[-1:], backward], loss=loss)
 
 
+def _origin_in_forward(
+    step: Step, call: Event, parameters: Sequence[TensorKey]
+) -> NonFiniteOrigin | None:
+    """Without a loss to go by, find the forward pass behind a call's non-finite gradients."""
+    for forward in step.training_forwards:
+        if forward.seq < call.seq and forward.nonfinite(Role.OUTPUT):
+            if forward.nonfinite(Role.INPUT):
+                return NonFiniteOrigin(NonFinitePhase.DATA, [forward, call], parameters)
+            return NonFiniteOrigin(NonFinitePhase.OUTPUT, [forward, call], parameters)
+    return None
+
+
 def _origin_in_backward(backward: BackwardEvent) -> NonFiniteOrigin | None:
     # The local gradient is the one from before DDP's all-reduce.
     own_role = Role.LOCAL_GRADIENT if backward.readings_of(Role.LOCAL_GRADIENT) else Role.GRADIENT
@@ -146,6 +165,10 @@ def _origin_in_backward(backward: BackwardEvent) -> NonFiniteOrigin | None:
 
 def _origin_in_update(step: Step, update: Update) -> NonFiniteOrigin | None:
     parameters = [key for key, count in update.gradients("nonfinite").items() if count]
+    if parameters and not step.of_kind(Kind.BACKWARD):
+        source = step.last_before(update.call, Kind.AUTOGRAD_GRAD)
+        origin = NonFiniteOrigin(NonFinitePhase.GIVEN_GRADIENT, [update.call, source], parameters)
+        return _origin_in_forward(step, update.call, parameters) or origin
     if parameters:
         last = step.last_before(update.inner_steps[0], Kind.CLIP, Kind.COLLECTIVE, Kind.BACKWARD)
         return NonFiniteOrigin(NonFinitePhase.BEFORE_UPDATE, [last, update.call], parameters)

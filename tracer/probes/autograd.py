@@ -2,21 +2,30 @@
 
 Each gradient is read up to three times: as it was carried in from earlier passes, as this rank
 computed it before any reduction, and as the pass left it.
+
+A pass that writes `.grad` is a `backward` event, be it run by `torch.autograd.backward` or by a
+direct call of the engine. One that only returns its gradients is an `autograd_grad` event, which
+counts for nothing in steps and rules.
 """
 
-from functools import cached_property
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling
 
-from ranktrace._tracer.format.event_details import BackwardDetails, GraphDetails
+from ranktrace._tracer.format.event_details import (
+    AutogradGradDetails,
+    BackwardDetails,
+    GraphDetails,
+)
 from ranktrace._tracer.format.step_boundaries import reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.models.declaration import declare_model
 from ranktrace._tracer.runtime.models.weights import gradients_of, read_changed_weights
-from ranktrace._tracer.runtime.patching import Observation, guarded_hook, intercept
+from ranktrace._tracer.runtime.patching import Observation, guarded_hook, intercept, observed
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.steps.autograd_graph import describe_graph, graph_nodes, leaf_of
@@ -27,8 +36,16 @@ from ranktrace._tracer.runtime.steps.without_update import (
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
 from ranktrace._tracer.runtime.tensors.tensor_list import KeyEntry, TensorList, intern_keys
-from ranktrace._tracer.torch_private.autograd import hook_accumulation_first, inside_autograd_engine
+from ranktrace._tracer.torch_private.autograd import (
+    engine_arguments,
+    has_freed_data,
+    hook_accumulation_first,
+    inside_autograd_engine,
+    patchable_engine,
+)
+from ranktrace._tracer.torch_private.dispatcher import is_faking
 from ranktrace._tracer.torch_private.distributed import has_process_group
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 from ranktrace._tracer.torch_private.tensors import has_torch_dispatch
 
 # Walking a graph is slow, so only the first ones are described. The first backward pass after a
@@ -36,12 +53,47 @@ from ranktrace._tracer.torch_private.tensors import has_torch_dispatch
 _STEPS_WITH_GRAPHS = 3
 _MAX_EARLY_GRAPHS = 16
 _MAX_GRAPHS = 32
+# A Jacobian takes a call of `autograd.grad` for each row, so few of those calls commit.
+_MAX_UNCOMMITTED_GRAD_CALLS = 256
 
 
 def install(recorder: Recorder) -> None:
-    """Observe `torch.autograd.backward`, which `Tensor.backward` calls."""
-    intercept(recorder, torch.autograd, "backward", _BackwardProbe(recorder).observe)
+    """Observe `torch.autograd.backward`, which `Tensor.backward` calls, and the engine below it.
+
+    The engine alone would not do. It cannot tell a gradient that the user passed for the loss from
+    the ones that torch fills in, and is not called if the arguments are wrong.
+    """
+    probe = _BackwardProbe(recorder)
+    intercept(recorder, torch.autograd, "backward", probe.observe_function)
     ManualUpdateDetector(recorder)  # it adds itself to the recorder's hooks
+
+    engine: Any = patchable_engine()
+    original = engine.run_backward
+    run = functools.partial(recorder.engine_calls.run, original)
+    as_backward = observed(recorder, run, probe.observe_direct_call)
+    as_grad = observed(recorder, run, functools.partial(_observe_grad, recorder), commit=False)
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        # Reentrant checkpointing nests one pass in another, and compiling runs some on no data.
+        if is_compiling() or inside_autograd_engine() or is_faking():
+            return original(*args, **kwargs)
+        if not engine_arguments(*args, **kwargs).writes_grad:
+            return as_grad(*args, **kwargs)
+        if recorder.enclosing(Kind.BACKWARD) or not recorder.sees_direct_backward:
+            return run(*args, **kwargs)
+        return as_backward(*args, **kwargs)
+
+    hide_from_dynamo(run_backward, callees_too=False)
+    engine.run_backward = run_backward
+
+
+def _observe_grad(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Observation:
+    arguments = engine_arguments(*args, **kwargs)
+    details = AutogradGradDetails(create_graph=bool(arguments.create_graph))
+    with recorder.span(Kind.AUTOGRAD_GRAD, details=details):
+        yield
+    if recorder.counts[Kind.AUTOGRAD_GRAD, Phase.END] % _MAX_UNCOMMITTED_GRAD_CALLS == 0:
+        recorder.log.commit()
 
 
 class _ParameterLookup:
@@ -50,11 +102,11 @@ class _ParameterLookup:
     def __init__(self, parameters: TensorList) -> None:
         self._parameters = parameters
 
-    @cached_property
+    @functools.cached_property
     def named_by_id(self) -> dict[int, NamedTensor]:
         return {id(named.tensor): named for named in self._parameters}
 
-    @cached_property
+    @functools.cached_property
     def keys_by_id(self) -> dict[int, KeyEntry]:
         ids = map(id, self._parameters.tensors)
         return dict(zip(ids, self._parameters.keys.entries, strict=True))
@@ -68,24 +120,41 @@ class _BackwardProbe:
         self._last_step = 0  # in which a backward pass ran
         self._local_gradients: dict[int, list[FingerprintRows]] = {}  # by the parameter's id
 
-    def observe(
+    def observe_function(
         self, tensors: Any = None, grad_tensors: Any = None, *_args: Any, **_kwargs: Any
     ) -> Observation:
         if inside_autograd_engine():  # reentrant checkpointing nests one backward in another
             return
+        roots = tensors_in(tensors)
+        yield from self._observe(roots, roots, grad_tensors, {})
+
+    def observe_direct_call(self, *args: Any, **kwargs: Any) -> Observation:
+        arguments = engine_arguments(*args, **kwargs)
+        roots = tensors_in(arguments.roots)
+        losses = [named for named in roots if not has_freed_data(named.tensor)]
+        yield from self._observe(roots, losses, arguments.seeds, {"direct": True})
+
+    def _observe(
+        self,
+        roots: list[NamedTensor],
+        losses: list[NamedTensor],
+        seeds: Any,
+        details: BackwardDetails,
+    ) -> Observation:
         recorder = self._recorder
         follows_new_optimizer = recorder.counter.begin_backward()
-        details = BackwardDetails(new_optimizer=True) if follows_new_optimizer else None
-        with recorder.span(Kind.BACKWARD, details=details) as span:
+        if follows_new_optimizer:
+            details["new_optimizer"] = True
+        with recorder.span(Kind.BACKWARD, details=details or None) as span:
             self._dropped.begin_backward(span)
             recorder.follow_counter()
             graphs = recorder.counts[Kind.GRAPH, Phase.INSTANT]
             is_early = recorder.step < _STEPS_WITH_GRAPHS and graphs < _MAX_EARLY_GRAPHS
             if is_early or (follows_new_optimizer and graphs < _MAX_GRAPHS):
-                self._record_graph(span, [named.tensor for named in tensors_in(tensors)])
-            span.read(Role.LOSS, tensors_in(tensors))
-            if grad_tensors is not None:  # as in `loss.backward(minus_one)`
-                factors = [named for named in tensors_in(grad_tensors) if named.tensor.numel() == 1]
+                self._record_graph(span, [named.tensor for named in roots])
+            span.read(Role.LOSS, losses)
+            if seeds is not None:  # as in `loss.backward(minus_one)`
+                factors = [named for named in tensors_in(seeds) if named.tensor.numel() == 1]
                 span.read(Role.LOSS_SCALE, factors)
             self._enter(span)
             try:

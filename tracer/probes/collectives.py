@@ -36,6 +36,7 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.steps.autograd_graph import edges_behind
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
+from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 from ranktrace._tracer.torch_private.dispatcher import tap_operator
 from ranktrace._tracer.torch_private.distributed import group_ranks
 
@@ -290,7 +291,8 @@ class _CollectiveProbe:
         details["shape"] = list(first.shape)
         details["elements"] = sum(named.tensor.numel() for named in payload)
         details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
-        if details["requires_grad"] and not self._recorder.backward:
+        in_backward = self._recorder.backward is not None or inside_autograd_engine()
+        if details["requires_grad"] and not in_backward:
             details["grad"] = torch.is_grad_enabled()
             details["edges"] = edges_behind(first)
             details["producer"] = type(first.grad_fn).__name__

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from ranktrace._tracer.format.event_details import OpDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.determinism.rng import generator_hashes
+from ranktrace._tracer.runtime.levels.node_origins import NodeOrigins, Origin
 from ranktrace._tracer.runtime.levels.op_calls import (
     BOOKKEEPING_NAMESPACES,
     COLLECTIVE_NAMESPACES,
@@ -20,14 +21,15 @@ from ranktrace._tracer.runtime.levels.op_calls import (
     computes_values,
 )
 from ranktrace._tracer.runtime.levels.same_formulas import keep_formulas
-from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
+from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import rows_of_hashes
 from ranktrace._tracer.runtime.tensors.named import tensors_in
 from ranktrace._tracer.torch_private.autograd import (
     current_backward_node,
-    last_sequence_number,
-    node_sequence_number,
+    engine_arguments,
+    inside_autograd_engine,
+    patchable_engine,
 )
 from ranktrace._tracer.torch_private.dispatcher import (
     DispatchMode,
@@ -38,7 +40,6 @@ from ranktrace._tracer.torch_private.dispatcher import (
 from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 from ranktrace._tracer.torch_private.tensors import is_wrapper_subclass
 
-_MAX_ORIGINS = 200_000  # bounds the memory; nothing tells us when a node is freed
 _MAX_WATCHED_TENSORS = 20_000  # a foreach op has a tensor for each parameter
 # Collectives have a probe of their own.
 _UNRECORDED_NAMESPACES = (*COLLECTIVE_NAMESPACES, *BOOKKEEPING_NAMESPACES)
@@ -46,13 +47,22 @@ _UNRECORDED_NAMESPACES = (*COLLECTIVE_NAMESPACES, *BOOKKEEPING_NAMESPACES)
 
 def install(recorder: Recorder) -> None:
     """Switch the dispatch mode on and off as the chosen steps begin and end."""
-    mode = _OpMode(recorder)
+    origins = NodeOrigins()
+    mode = _OpMode(recorder, origins)
+
+    def reach_roots(*args: Any, **kwargs: Any) -> Observation:
+        if has_dispatch_mode(mode):
+            origins.reach(tensors_in(engine_arguments(*args, **kwargs).roots))
+        yield from ()
+
+    intercept(recorder, patchable_engine(), "run_backward", reach_roots, commit=False)
 
     def switch_mode() -> None:
         is_op_level = recorder.records_submodules and recorder.settings.level == "op"
         wanted = is_op_level and not recorder.stopped
         # Leaving inference mode, or a backward, restores the modes that the thread had before.
-        can_switch = not torch.is_inference_mode_enabled() and recorder.backward is None
+        in_backward = recorder.backward is not None or inside_autograd_engine()
+        can_switch = not torch.is_inference_mode_enabled() and not in_backward
         if can_switch and wanted != has_dispatch_mode(mode):
             if wanted and not keep_formulas(mode):
                 recorder.warn("with this version of torch, --level op can change the last bits")
@@ -67,12 +77,11 @@ def install(recorder: Recorder) -> None:
 class _OpMode(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, origins: NodeOrigins) -> None:
         super().__init__()
         self._recorder = recorder
         self._hooks = recorder.hooks
-        # By an autograd node's sequence number: the module and stack of its forward op.
-        self._origins: dict[int, tuple[str, Stack]] = {}
+        self._origins = origins
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -149,19 +158,19 @@ class _OpMode(DispatchMode):
 
     def _make_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
         """Attribute an op to a module and a line. A backward op gets those of its forward op."""
-        thread = self._recorder.thread
+        recorder, thread = self._recorder, self._recorder.thread
         node = None if thread.in_forward else current_backward_node()
-        if node is not None:
-            origin = self._origins.get(node_sequence_number(node))
-            module, stack = origin or (thread.module, current_stack())
-            return OpCall(func, args, kwargs, module, stack, node.name().rpartition("::")[2])
-        module, stack = thread.module, current_stack()
-        if torch.is_grad_enabled():
-            if len(self._origins) > _MAX_ORIGINS:
-                self._origins.clear()
-            # Autograd has made the node by now. Later ops that make none must not claim it.
-            self._origins.setdefault(last_sequence_number(), (module, stack))
-        return OpCall(func, args, kwargs, module, stack, "")
+        origin = None if node is None else self._origins.of(node)
+        if origin is None:
+            engine_call = recorder.engine_calls.served_by_this_thread()
+            module = thread.module
+            if engine_call and not thread.in_forward:
+                module = engine_call.module
+            origin = Origin(module, recorder.user_stack())
+        if torch.is_grad_enabled() and self._origins.note_op(origin):
+            self._origins.reach(tensors_in(args))
+        node_name = "" if node is None else node.name().rpartition("::")[2]
+        return OpCall(func, args, kwargs, origin.module, origin.stack, node_name)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from ranktrace._tracer.launch.startup.import_hooks import when_imported
 from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 
 
 def install(recorder: Recorder) -> None:
@@ -32,6 +33,8 @@ def install(recorder: Recorder) -> None:
 def _seed(recorder: Recorder, generator: str, /, *args: Any, **kwargs: Any) -> Observation:
     if recorder.backward is not None:  # checkpointing rewinds the generators inside backward
         recorder.backward.outcome["rewound"] = True
+        return
+    if inside_autograd_engine():  # it does the same under `autograd.grad`
         return
     if recorder.thread.in_loader:  # a dataset may seed for each sample
         return

@@ -79,7 +79,8 @@ def has_failed(event: Event) -> bool:
 
 def is_recomputed(event: Event) -> bool:
     """Return whether an event is a forward pass that activation checkpointing runs again."""
-    return event.kind == Kind.FORWARD and event.inside(Kind.BACKWARD) is not None
+    is_in_backward = event.inside(Kind.BACKWARD, Kind.AUTOGRAD_GRAD) is not None
+    return event.kind == Kind.FORWARD and is_in_backward
 
 
 def call_pattern(events: Iterable[Event]) -> Hashable:

@@ -25,7 +25,7 @@ _MIN_CALLS_IN_SERIES = 3
 _KINDS_BY_FAMILY: dict[str, list[Kind]] = {
     "data": [Kind.BATCH],
     "forward": [Kind.FORWARD, Kind.DDP_FORWARD, Kind.MODULE],
-    "backward": [Kind.BACKWARD, Kind.FRAMEWORK_BACKWARD, Kind.MODULE_BACKWARD],
+    "backward": [Kind.BACKWARD, Kind.AUTOGRAD_GRAD, Kind.FRAMEWORK_BACKWARD, Kind.MODULE_BACKWARD],
     "collective": [Kind.COLLECTIVE, Kind.WAIT],
     "update": [Kind.OPTIMIZER_STEP, Kind.SCALER_STEP, Kind.UNSCALE, Kind.CLIP, Kind.FRAMEWORK_CLIP],
     "scheduler": [Kind.SCHEDULER_STEP, Kind.FRAMEWORK_SCHEDULER_STEP],
@@ -37,6 +37,7 @@ _KINDS_BY_FAMILY: dict[str, list[Kind]] = {
 _LABELS: dict[str, str] = {
     Kind.LOADER_PASS: "iter(loader)",
     Kind.BATCH: "batch",
+    Kind.AUTOGRAD_GRAD: "autograd.grad()",
     Kind.FRAMEWORK_BACKWARD: "{}()",
     Kind.OPTIMIZER_STEP: "{}.step()",
     Kind.SCHEDULER_STEP: "{}.step()",

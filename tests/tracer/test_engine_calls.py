@@ -1,0 +1,84 @@
+"""Backward passes that do not go through `torch.autograd.backward`."""
+
+import pytest
+
+from ranktrace._analyzer.check.engine import check
+from ranktrace._analyzer.trace.opening import open_run
+from tests.commands import PROGRAMS, evidence
+
+PROGRAM = PROGRAMS / "engine_calls.py"
+STEPS, NAN_STEP = 8, 3
+
+
+@pytest.fixture
+def record(forker, tmp_path):
+    def record(*arguments):
+        done = forker.run(PROGRAM, *arguments, cwd=tmp_path, record_into="run")
+        assert done.returncode == 0, done.stderr
+        run = open_run(tmp_path / "run")
+        assert [gap.details for gap in run.rank(0).of_kind("gap")] == []
+        return run, evidence(done.stdout)
+
+    return record
+
+
+def source_line(event):
+    return PROGRAM.read_text().splitlines()[event.stack[0][1] - 1]
+
+
+@pytest.mark.parametrize(
+    ("loop", "backwards", "grad_calls"),
+    [
+        ("plain", 1, 0),
+        ("direct", 2, 0),
+        ("freed_output", 1, 0),
+        ("on_a_thread", 1, 0),
+        ("assigned", 0, 1),
+        ("penalty", 1, 1),
+        ("maml", 2, 4),
+    ],
+)
+def test_each_pass_is_one_event_of_its_kind_and_no_alarm(record, ran, loop, backwards, grad_calls):
+    run, weights = record(loop)
+    rank = run.rank(0)
+    assert weights == evidence(ran("engine_calls", loop).stdout)
+    assert run.step_count == STEPS
+    for step in rank.steps[:STEPS]:
+        assert len(step.of_kind("backward")) == backwards
+        assert len(step.of_kind("autograd_grad")) == grad_calls
+    assert [finding.message for finding in check(run).findings] == []
+
+
+def test_a_direct_call_has_its_line_its_loss_and_its_gradients(record):
+    run, _ = record("direct")
+    step = run.rank(0).steps[2]
+    first, second = step.of_kind("backward")
+    assert first.details == {"direct": True}
+    assert source_line(first).endswith("# calls the engine")
+    assert first.value("loss") > 0
+    assert second.hashes("carried_gradient") == first.hashes("gradient")
+    assert second.hashes("gradient") == step.updates[0].call.hashes("applied_gradient")
+
+
+def test_the_placeholder_of_a_freed_output_is_not_taken_for_the_loss(record):
+    run, _ = record("freed_output")
+    for backward in run.rank(0).of_kind("backward"):
+        assert backward.readings_of("gradient")
+        assert not backward.readings_of("loss")
+
+
+def test_what_checkpointing_does_under_grad_belongs_to_that_call(record):
+    run, _ = record("penalty")
+    step = run.rank(0).steps[2]
+    (call,) = step.of_kind("autograd_grad")
+    assert call.details == {"create_graph": True}
+    assert [child.kind for child in call.children] == ["forward"]
+    assert not step.of_kind("seed")
+
+
+@pytest.mark.parametrize("loop", ["direct", "freed_output", "assigned"])
+def test_a_nan_is_reported_at_its_step(record, loop):
+    run, _ = record(loop, "--nan")
+    (finding,) = check(run).findings
+    assert (finding.rule, finding.step) == ("non-finite", NAN_STEP)
+    assert "input of this call is" in finding.message
