@@ -24,7 +24,7 @@ from ranktrace._tracer.runtime.batches.class_info import (
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.fingerprints import rows_of_hashes
-from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces, tensors_in
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -57,6 +57,9 @@ def read_contents(
     recorder: Recorder, span: Span[BatchOutcome | ForwardOutcome], role: Role, value: object
 ) -> list[NamedTensor]:
     """Record a batch or a forward pass's arguments, and return the tensors in it."""
+    if recorder.capture is not None and role is Role.INPUT:  # the graph's replays read them
+        span.outcome["unread"] = []
+        span.read(role, tensors_in(value))
     if recorder.pauses:
         return []
     contents = contents_of(value)

@@ -1,0 +1,117 @@
+"""Trains with CUDA graphs, on a GPU or on a stand-in: `graphed.py DEVICE FORM [FLAG...]`.
+
+FORM is what the graph holds: `passes` (forward and backward), `step` (the optimizer too),
+`callables` (`make_graphed_callables`) or `compile` (`reduce-overhead`). `eager` has no graph.
+"""
+
+import gc
+import hashlib
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests import cuda_graphs
+from tests.devices import Gpu, StandIn
+
+STEPS, WARM_UP, BAD_STEP = 12, 3, 9
+device_type, form, *flags = sys.argv[1:]
+gpu = Gpu() if device_type == "cuda" else StandIn()
+if device_type != "cuda":
+    cuda_graphs.install(gpu)
+device = gpu.device
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.norm, self.head = nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 1)
+        self.dropout = nn.Dropout(0.1)
+
+    def forward(self, features):
+        return self.head(self.dropout(self.norm(self.hidden(features).tanh())))
+
+
+if "RANK" in os.environ:
+    dist.init_process_group(gpu.backend)
+elif "--reduce" in flags:
+    dist.init_process_group(gpu.backend, store=dist.HashStore(), rank=0, world_size=1)
+if device_type == "cuda":  # a warm-up must not run on the default stream
+    torch.cuda.set_stream(torch.cuda.Stream())
+torch.manual_seed(0)
+model = net = Net().to(device)
+torch.manual_seed(1 + int(os.environ.get("RANK", 0)))
+samples = torch.randn(8 * STEPS, 16)
+answers = samples[:, :4].sum(1, keepdim=True)
+if "--nan" in flags:
+    samples[8 * BAD_STEP, 0] = torch.nan
+loader = DataLoader(TensorDataset(samples, answers), batch_size=8)
+optimizer = torch.optim.AdamW(net.parameters(), 1e-2, fused=True, capturable=device_type == "cuda")
+scaler = torch.amp.GradScaler(device_type, init_scale=256.0, enabled="--scaler" in flags)
+features, targets = torch.zeros(8, 16, device=device), torch.zeros(8, 1, device=device)
+outputs = []
+
+
+def passes():
+    parts = 2 if "--accumulate" in flags else 1
+    for part, target in zip(features.chunk(parts), targets.chunk(parts), strict=True):
+        output = model(part if parts > 1 else features)
+        scaler.scale((output - target).square().mean() / parts).backward()
+        outputs.append(StorageWeakRef(output.untyped_storage()))
+    if "--reduce" in flags:
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
+
+
+def update():
+    if "--clip" in flags:
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def whole_step():
+    if "--zero-inside" in flags:
+        optimizer.zero_grad(set_to_none=False)
+    passes()
+    update()
+    if "--free-gradients" in flags:
+        optimizer.zero_grad()
+
+
+if form == "callables":
+    model = torch.cuda.make_graphed_callables(net, (torch.ones_like(features),))
+elif form == "compile":
+    model = torch.compile(net, mode="reduce-overhead")
+# The graph then adds to gradients that exist, as torchtitan's does. Otherwise it makes its own.
+keeps_gradients = bool({"--zero-outside", "--zero-inside", "--never-zero"} & set(flags))
+graph = None
+for step, (batch, batch_targets) in enumerate(loader):
+    if "--stale-input" not in flags or step < WARM_UP:
+        features.copy_(batch)
+        targets.copy_(batch_targets)
+    if "--zero-outside" in flags or (graph is None and "--never-zero" not in flags):
+        optimizer.zero_grad(set_to_none=not keeps_gradients)
+    if form in ("passes", "step") and step == WARM_UP:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            whole_step() if form == "step" else passes()
+        gc.collect()
+        assert outputs[-1].expired(), "the recorder keeps an activation alive"
+    if graph is None:
+        whole_step()
+        continue
+    graph.replay()
+    if form == "passes":
+        update()
+
+gpu.finish()
+state = [each.tolist() for each in net.state_dict().values()]
+print("evidence:", hashlib.sha256(repr(state).encode()).hexdigest())
+if dist.is_initialized():
+    del graph  # NCCL waits for the graphs that use a communicator
+    dist.destroy_process_group()
