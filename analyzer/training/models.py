@@ -32,16 +32,21 @@ def model_summaries(rank: Rank) -> list[ModelSummary]:
 
 
 def _summarise(rank: Rank, forward: ForwardEvent, owner: str) -> ModelSummary:
-    layouts = [tensor.layout for tensor in forward.tensors(Role.WEIGHT, owner).values()]
+    shapes = []
+    is_sharded = False
+    for tensor in forward.tensors(Role.WEIGHT, owner).values():
+        if not tensor.layout.get("auxiliary"):
+            shapes.append(tensor.whole_shape)
+            is_sharded = is_sharded or "whole_shape" in tensor.layout
     replicas: set[int] = set()
     for reading in forward.readings_of(Role.WEIGHT, owner):
         replicas.update(reading.replicas)
     return ModelSummary(
         name=rank.shared_name(owner),
-        parameters=sum(math.prod(layout.get("whole_shape", layout["shape"])) for layout in layouts),
-        tensors=len(layouts),
+        parameters=sum(map(math.prod, shapes)),
+        tensors=len(shapes),
         replicas=sorted(replicas),
-        is_sharded=any("whole_shape" in layout for layout in layouts),
+        is_sharded=is_sharded,
         variable=model_variables(rank).get(owner),
     )
 

@@ -1,7 +1,9 @@
 """One tensor as a trace holds it: a name, a layout, a fingerprint and, if it is tiny, its values.
 
 A layout is a dict with `dtype` and `shape`. A shard's also has `whole_shape`, and `offsets` or
-`start` if its place in the whole tensor is known.
+`start` if its place in the whole tensor is known. A tensor from inside a wrapper subclass, such as
+the codes of a quantised weight, has the shape that it `encodes`. Scales and the like are also
+marked `auxiliary`.
 """
 
 import math
@@ -27,6 +29,12 @@ class RecordedTensor(NamedTuple):
     @property
     def norm(self) -> float:
         return float(self.fingerprint["norm"])
+
+    @property
+    def whole_shape(self) -> list[int]:
+        """The shape of the program's tensor, of which this may be a shard or the codes."""
+        layout = self.layout
+        return list(layout.get("whole_shape", layout.get("encodes", layout["shape"])))
 
     @property
     def sketch(self) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Finds the user's tensors, and works out which piece of which whole tensor each one is.
 
 Probes pass tensors to the recorder as `NamedTensor`s. Adapters register finders here, which turn
-a framework's sharded tensor into the plain pieces that this rank holds.
+a framework's sharded tensor into the plain pieces that this rank holds. A wrapper subclass, such as
+a quantised weight, is turned into the plain tensors inside it.
 """
 
 import dataclasses
@@ -17,7 +18,9 @@ import torch
 
 from ranktrace._tracer.fingerprint.dtypes import dtype_name
 from ranktrace._tracer.fingerprint.placement import Placement
-from ranktrace._tracer.fingerprint.readable import is_readable
+from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
+from ranktrace._tracer.torch_private.subclasses import inner_tensors
+from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
 
 # The search for tensors runs on every call, so it gives up on large or deep containers.
 _MAX_TENSORS = 64
@@ -31,6 +34,14 @@ class Scattered:
     """The placement of a piece that is neither a block nor a slice, such as a partial sum."""
 
     whole_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Encoded(Scattered):
+    """The placement of a tensor inside a wrapper, whose elements are not the wrapper's values."""
+
+    is_shard: bool  # the wrapper is this rank's part of the whole
+    is_auxiliary: bool  # such as scales, beside the codes
 
 
 class NamedTensor(NamedTuple):
@@ -62,7 +73,7 @@ def local_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
 
 
 def locate_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
-    """Replace each sharded tensor by its local pieces, and leave the others as they are."""
+    """Replace each sharded or wrapped tensor by its local pieces, and leave the others as they are."""
     finders = subclass_finders + piece_finders
     found = []
     for named in tensors:
@@ -73,10 +84,48 @@ def locate_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
                 if pieces is not None:
                     break
         if pieces is None:
-            found.append(named)
-        else:
-            found += pieces
+            pieces = [named]
+        for piece in pieces:
+            if type(piece.tensor) in PLAIN_TYPES:
+                found.append(piece)
+            else:
+                found += _unwrap(piece)
     return found
+
+
+def _unwrap(named: NamedTensor) -> list[NamedTensor]:
+    """Return the tensors inside a wrapper subclass, or the tensor itself if it shows none.
+
+    The one that holds the elements keeps the name, so that it is matched with its gradient. The
+    others are named like `weight.scale`. Nothing is dequantised: that would take memory and time.
+    """
+    wrapper = named.tensor
+    inner = inner_tensors(wrapper)
+    if not inner:
+        return [named]
+    with MetadataUnobserved():
+        shape = tuple(wrapper.shape)
+        elements = wrapper.numel()
+        main = max(inner, key=lambda name: (inner[name].numel() == elements, inner[name].nbytes))
+        holds_values = inner[main].shape == shape and inner[main].dtype == wrapper.dtype
+    is_shard = named.placement is not None
+    whole_shape = named.placement.whole_shape if named.placement else shape
+
+    placement = named.placement if holds_values else Encoded(whole_shape, is_shard, False)
+    pieces = [named._replace(tensor=_as_codes(inner.pop(main)), placement=placement)]
+    placement = Encoded(whole_shape, is_shard, True)
+    for attribute, tensor in inner.items():
+        name = f"{named.name}.{attribute}"
+        pieces.append(named._replace(name=name, tensor=_as_codes(tensor), placement=placement))
+    return pieces
+
+
+def _as_codes(tensor: torch.Tensor) -> torch.Tensor:
+    """View float8 as bytes. It means nothing without its scale, and bytes are read far faster."""
+    if not tensor.dtype.is_floating_point or tensor.dtype.itemsize > 1:
+        return tensor
+    with operators_unobserved():
+        return tensor.view(torch.uint8)
 
 
 def replica_set(ranks: Iterable[int]) -> str:
@@ -121,7 +170,13 @@ def _search(value: Any, name: str, depth_left: int, most: int, found: list[Named
 def _layout(
     dtype: torch.dtype, shape: Sequence[int], placement: Placement | Scattered | None
 ) -> str:
-    layout = {"dtype": dtype_name(dtype), "shape": [int(size) for size in shape]}
-    if placement:
+    layout: dict[str, Any] = {"dtype": dtype_name(dtype), "shape": [int(size) for size in shape]}
+    if isinstance(placement, Encoded):
+        layout["encodes"] = placement.whole_shape
+        if placement.is_shard:
+            layout["whole_shape"] = placement.whole_shape
+        if placement.is_auxiliary:
+            layout["auxiliary"] = True
+    elif placement:
         layout |= dataclasses.asdict(placement)
     return json.dumps(layout, separators=(",", ":"))
