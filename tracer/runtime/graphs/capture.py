@@ -76,7 +76,7 @@ class PostponedCount(NamedTuple):
     """A call of the step counter. It is told whether the recording is paused."""
 
     call: int  # inside which it was made, or NO_EVENT
-    count: Callable[[bool], None]
+    apply: Callable[[bool], None]
 
 
 CapturedItem = CapturedEvent | CapturedReading | PostponedCount

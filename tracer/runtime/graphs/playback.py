@@ -136,7 +136,7 @@ class Playback:
             self._read(item)
         elif isinstance(item, PostponedCount):
             if item.call == NO_EVENT or item.call in self._spans:
-                item.count(self._recorder.pauses > 0)
+                item.apply(self._recorder.pauses > 0)
         elif item.phase == Phase.END:
             self._end(item)
         else:
@@ -237,7 +237,7 @@ def _launch_position(items: list[CapturedItem], followed: Container[int]) -> int
     for index, item in enumerate(items):
         if isinstance(item, CapturedReading) and item.is_read_before:
             position = index + 1
-        elif isinstance(item, CapturedEvent) and (item.reads_weights or item.number in followed):
+        if isinstance(item, CapturedEvent) and (item.reads_weights or item.number in followed):
             position = index + 1
     return position
 

@@ -73,7 +73,7 @@ def local_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
 
 
 def locate_pieces(tensors: Iterable[NamedTensor]) -> list[NamedTensor]:
-    """Replace each sharded or wrapped tensor by its local pieces, and leave the others as they are."""
+    """Replace each sharded or wrapped tensor by its local pieces, and leave the others."""
     finders = subclass_finders + piece_finders
     found = []
     for named in tensors:
