@@ -26,6 +26,8 @@ class _Layout(TypedDict, total=False):
     whole_shape: _Shape
     offsets: list[int]
     start: int
+    encodes: _Shape
+    auxiliary: bool
 
 
 class _RankNote(TypedDict, total=False):
