@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ranktrace._tracer.fingerprint import deferred, host, native, operators
+from ranktrace._tracer.fingerprint import host, native, operators
 from ranktrace._tracer.fingerprint.fused.choice import choice_for, decisions
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
+from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
 MEGABYTE = 1 << 20
 Generator = np.random.Generator
@@ -98,10 +101,6 @@ def device_seconds(action: Callable[[Tensors], object], inputs: list[Tensors]) -
     return statistics.median(times)
 
 
-def on_device(tensors: Tensors, placement: Block | None = None) -> torch.Tensor:
-    return deferred.compute(tensors, [placement] * len(tensors))
-
-
 def device_throughput(device: torch.device, dtype: torch.dtype, megabytes: int) -> None:
     """Tensors take turns, so that none is found in the GPU's cache."""
     rows = megabytes * MEGABYTE // dtype.itemsize // 1024
@@ -111,11 +110,11 @@ def device_throughput(device: torch.device, dtype: torch.dtype, megabytes: int) 
     actions: dict[str, Callable[[Tensors], object]] = {
         "torch sum": lambda one: one[0].view(torch.float32).sum(),
         "torch max": lambda one: one[0].view(torch.int32).max(),
-        "Triton": on_device,
-        "with its download": fingerprint,
-        "column shard": lambda one: on_device(one, columns),
-        "misaligned": lambda one: on_device([one[0].view(-1)[1:]]),
-        "transposed": lambda one: on_device([one[0].t()]),
+        "Triton": fingerprint,
+        "column shard": lambda one: fingerprint(one, [columns]),
+        "misaligned": lambda one: fingerprint([one[0].view(-1)[1:]]),
+        "transposed": lambda one: fingerprint([one[0].t()]),
+        "as float8": lambda one: fingerprint([one[0].view(torch.float8_e4m3fn)]),
     }
     seconds = {name: device_seconds(action, inputs) for name, action in actions.items()}
     read = min(seconds.pop("torch sum"), seconds.pop("torch max"))
@@ -131,9 +130,11 @@ def device_overhead(device: torch.device) -> None:
     parameters = [torch.randn(shape, device=device) for shape in shapes]
     print(f"\nThe {len(parameters)} parameters of GPT-2, in float32")
     print(f"  on the device, in one call {device_seconds(fingerprint, [parameters]) * 1e6:8.0f} us")
-    actions: dict[str, Callable[[], object]] = {
-        "in one call": lambda: fingerprint(parameters),
-        "a call each": lambda: [fingerprint([one]) for one in parameters],
+    named = [NamedTensor(str(number), tensor) for number, tensor in enumerate(parameters)]
+    whole, singles = TensorList.of(named), [TensorList.of([one]) for one in named]
+    actions: dict[str, Callable[[], object]] = {  # as the recorder reads them
+        "in one call": lambda: take_fingerprints(whole),
+        "a call each": lambda: [take_fingerprints(one) for one in singles],
     }
     for name, taken in best_seconds(actions, rounds=30, between=torch.cuda.synchronize).items():
         print(f"  on the host, {name:14}{taken * 1e6:8.0f} us")
@@ -143,7 +144,7 @@ def measure_device(device: torch.device) -> None:
     began = time.perf_counter()
     choice = choice_for(device)
     torch.cuda.synchronize()
-    if choice.is_self_test_running() or not choice.launcher:
+    if not choice.trusted_launcher():
         sys.exit(f"the Triton kernel is not in use: {list(decisions)}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"The kernel was compiled or loaded, and tried, in {time.perf_counter() - began:.1f} s")

@@ -1,23 +1,40 @@
-"""A GPU, and a CPU that stands in for one, with what tests ask of either."""
+"""A GPU, and a CPU that stands in for one, with what tests ask of either.
+
+`Gpu` and `StandIn` have the same methods, and a stand-in has a few more. On its own it makes CPU
+tensors take a device's path through the recorder. `become_awkward` adds the rest of what a real
+device does, and tests/stand_in/ has each part for a test that wants only one.
+"""
 
 import contextlib
 
 import torch
 
-from ranktrace._tracer.fingerprint import accelerator, tensors
+from ranktrace._tracer.fingerprint import accelerator, downloads, ring, tensors
 from ranktrace._tracer.fingerprint.fused import choice
-from ranktrace._tracer.torch_private import tensors as torch_private
+from tests.stand_in import kernel
+from tests.stand_in.backward_thread import run_backward_on_a_thread
+from tests.stand_in.nccl import disguise_gloo_as_nccl
+from tests.stand_in.runtime import Runtime
+
+_LAG_SECONDS = 0.005  # longer than a probe takes, so that results arrive several events later
 
 
 class Gpu:
     device, backend = torch.device("cuda", 0), "nccl"
 
+    def become_awkward(self):
+        """It is that by nature."""
+
     def finish(self):
         torch.cuda.synchronize()
 
     def keep_busy(self):
-        """For a second or two."""
+        """The current stream, for a second or two."""
         torch.cuda._sleep(3_000_000_000)
+
+    def fail(self):
+        """Queue a device-side assert, after which the process can no longer use the device."""
+        torch._assert_async(torch.zeros((), dtype=torch.bool, device=self.device))
 
     def side_stream(self):
         return torch.cuda.stream(torch.cuda.Stream())
@@ -35,7 +52,7 @@ class Gpu:
         assert not woken.query(), "the host waited for the GPU"
 
     def captured(self, work):
-        """Returns what does the work again."""
+        """Returns what does the work again. Raises if any thread has spoiled the capture."""
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             work()
         return graph.replay
@@ -46,57 +63,74 @@ class Gpu:
         work()
         return torch.cuda.max_memory_allocated() - before
 
+    def left_in_pool(self, work):
+        """The bytes that stay allocated in a memory pool to which this thread's allocations go."""
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            work()
+        return sum(segment["allocated_size"] for segment in pool.snapshot())
+
 
 class StandIn:
-    """Makes CPU tensors take a device's path. While it is busy, downloads hold rubbish."""
+    """Makes CPU tensors take a device's path. What a stream has not yet sent holds rubbish.
+
+    The C kernel plays Triton's. With `has_triton` that runs itself, which needs TRITON_INTERPRET=1.
+    With `has_kernel=False` the device is one that Triton does not support.
+    """
 
     device, backend = torch.device("cpu"), "gloo"
 
-    def __init__(self, patch=setattr, *, has_triton=False):
-        self.capturing = self.is_busy = False
-        self.waits = 0
-        self._downloads = []
-
-        self._unobserved = torch_private.operators_unobserved
-        self._download_into = accelerator.download_into
+    def __init__(self, patch=setattr, *, has_triton=False, has_kernel=True):
+        self._patch = patch
+        self.runtime = Runtime(patch)
         patch(torch.Tensor, "is_cpu", property(lambda _: False))
         patch(tensors, "is_on_host", lambda _: False)
-        patch(choice, "_choices", {})
         patch(accelerator, "is_supported", lambda _: True)
-        patch(accelerator, "suits_triton", lambda _: has_triton)
-        patch(accelerator, "is_capturing", lambda _: self.capturing)
-        patch(accelerator, "current_stream", lambda _: 0)
-        patch(accelerator, "record_event", lambda _: self)
-        patch(accelerator, "pinned_like", lambda like: torch.ones(like.shape, dtype=like.dtype))
-        patch(accelerator, "download_into", self._download)
+        patch(accelerator, "suits_triton", lambda _: has_kernel)
+        patch(accelerator, "failed_devices", set())
+        patch(choice, "_choices", {})
+        patch(ring, "the_ring", ring.Ring())
+        patch(ring, "_ones", {})
+        patch(downloads, "_pool", downloads._BlockPool())
+        if has_triton:
+            kernel.queue_the_interpreters_stores(patch, self.runtime)
+        elif has_kernel:
+            kernel.let_c_play_triton(patch, self.runtime)
 
-    def _download(self, pinned, tensor):
-        assert not self.capturing
-        self._downloads.append((pinned, tensor.clone(memory_format=torch.contiguous_format)))
-        if not self.is_busy:
-            self.finish()
+    def become_awkward(self):
+        """Backward runs on its own thread, gloo behaves as NCCL does, and every result is late."""
+        run_backward_on_a_thread(self._patch, self.runtime)
+        disguise_gloo_as_nccl(self._patch)
+        self.runtime.lag_by(_LAG_SECONDS)
 
-    def query(self):
-        assert not self.capturing
-        return not self._downloads
+    @property
+    def capturing(self):
+        """Whether the current stream is capturing a graph."""
+        return self.runtime.stream.is_capturing
 
-    def synchronize(self):
-        self.waits += bool(self._downloads)
-        self.finish()
+    @capturing.setter
+    def capturing(self, is_capturing):
+        self.runtime.stream.is_capturing = is_capturing
+
+    @property
+    def waits(self):
+        """How often the recorder has waited for a stream."""
+        return self.runtime.waits
 
     def finish(self, count=None):
-        """All downloads, or so many of them."""
-        self.is_busy &= count is not None
-        due, self._downloads[:count] = self._downloads[:count], []
-        with self._unobserved():  # a real device finishes without running an operator
-            for target, source in due:
-                self._download_into(target.data, source)
+        """All that the streams have queued, or only so many copies and launches."""
+        self.runtime.finish(count)
 
     def keep_busy(self):
-        self.is_busy = True
+        """The current stream, until `finish`."""
+        self.runtime.stream.is_busy = True
+
+    def fail(self):
+        """Queue a device-side assert. Once the stream is there, every call to the device raises."""
+        self.runtime.queue_assert()
 
     def side_stream(self):
-        return contextlib.nullcontext()
+        return self.runtime.on_new_stream()
 
     @contextlib.contextmanager
     def never_waited_for(self):
@@ -106,11 +140,8 @@ class StandIn:
         assert self.waits == waits
 
     def captured(self, work):
-        self.capturing = True
-        try:
+        with self.runtime.capture():
             work()
-        finally:
-            self.capturing = False
         return work
 
     def extra_memory(self, work):
@@ -118,3 +149,10 @@ class StandIn:
         with torch.profiler.profile(profile_memory=True) as profile:
             work()
         return max((event.self_cpu_memory_usage for event in profile.events()), default=0)
+
+    def left_in_pool(self, work):
+        """The profiler sees the allocations of this thread alone, as a memory pool does."""
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work()
+        events = profile.profiler.kineto_results.events()
+        return sum(event.nbytes() for event in events if event.name() == "[memory]")

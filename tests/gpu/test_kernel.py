@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
-from ranktrace._tracer.fingerprint import operators
+from ranktrace._tracer.fingerprint import accelerator, host, operators
+from ranktrace._tracer.fingerprint.deferred import reader_for
 from ranktrace._tracer.fingerprint.fused import launcher, table
 from ranktrace._tracer.fingerprint.fused.choice import choice_for
 from ranktrace._tracer.fingerprint.placement import Block, FlatSlice
 from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.format.schema import TINY_BYTES
 from tests.tracer.fingerprint.support import (
     COMPLEX,
     FLOAT8S,
@@ -36,15 +38,23 @@ def moved(tensor, device):
 @pytest.fixture
 def check(gpu, monkeypatch):
     """One call for all the tensors, of which `left_out` may take the torch path."""
-    plain, calls = operators.fingerprint, []
-    monkeypatch.setattr(operators, "fingerprint", lambda *a: calls.append(1) or plain(*a))
+    plan, without_kernel = table.plan, []
+
+    def plan_and_note(*arguments):
+        planned = plan(*arguments)
+        without_kernel.extend(planned.left_out)
+        return planned
+
+    monkeypatch.setattr(table, "plan", plan_and_note)
 
     def check(tensors, placements=None, left_out=0):
         placements = placements or [None] * len(tensors)
+        reader_for.cache_clear()
         rows = fingerprint([moved(each, gpu.device) for each in tensors], placements).result()
         for row, tensor, placement in zip(rows, tensors, placements, strict=True):
             assert_agree(row, by_reference(tensor, placement))
-        assert len(calls) == left_out
+        assert len(without_kernel) == left_out
+        assert choice_for(gpu.device).trusted_launcher()
         return rows
 
     return check
@@ -61,9 +71,24 @@ def test_any_bits_of_every_dtype(check, large):
     check([random_bits(large(40_003, 203), dtype, seed) for seed, dtype in enumerate(dtypes)])
 
 
+def test_every_value_of_nvidias_float8(check):
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu):
+        # Apart, since the largest values would hide the others, and leave rows partly empty.
+        check([part.view(dtype) for part in every_byte.split(43)])
+
+
+def test_tiny_values_come_in_row_major_order_and_then_zeros(gpu):
+    tiny = [torch.tensor(2.5), gaussian(4, 4).t(), torch.arange(9)[::3], torch.tensor([True] * 3)]
+    tiny += [gaussian(7, dtype=torch.bfloat16), gaussian(2).to(torch.complex128)]
+    given = [moved(each, gpu.device) for each in (gaussian(50), *tiny)]
+    _, values = fingerprint(given, tiny=range(1, len(given))).packed()
+    assert values == b"".join(host.raw_view(t).tobytes().ljust(TINY_BYTES, b"\0") for t in tiny)
+
+
 def test_odd_dtypes_and_layouts_go_to_torch_and_keep_their_place(check):
     six_dimensions = gaussian(2, 2, 2, 2, 2, 2).permute(5, 4, 3, 2, 1, 0)
-    odd = [random_bits(70, dtype, 0) for dtype in (FLOAT8S[0], torch.bits8)]
+    odd = [random_bits(70_000, FLOAT8S[1], 0), random_bits(70, torch.bits8, 0)]
     check([odd[0], gaussian(5), odd[1], six_dimensions, gaussian(6)], left_out=3)
 
 
@@ -128,16 +153,20 @@ def test_rounding_does_not_build_up(check, large):
 
 
 def test_tables_are_reused_and_bounded(gpu, monkeypatch):
-    tables = choice_for(gpu.device).launcher
+    chosen = choice_for(gpu.device).launcher
+    monkeypatch.setattr(chosen, "_memory_of", {})
+    monkeypatch.setattr(launcher, "_FIRST_TABLE_BYTES", 300)
+    monkeypatch.setattr(launcher, "MOST_TABLE_BYTES", 600)
     tensors = [gaussian(9, seed=seed).to(gpu.device) for seed in range(6)]
     fingerprint(tensors[:1])
-    known = list(map(id, tables._tables.values()))
+    tables = chosen._memory_of[accelerator.current_stream(gpu.device)].tables
+    known = list(map(id, tables.values()))
     tensors[0].neg_()
     assert_agree(fingerprint(tensors[:1]).result()[0], by_reference(-gaussian(9)))
-    assert list(map(id, tables._tables.values())) == known
-    monkeypatch.setattr(launcher, "MOST_TABLE_BYTES", 2000)
+    assert list(map(id, tables.values())) == known
+    gpu.keep_busy()  # so that the tables are overwritten while earlier launches are still queued
     pending = [fingerprint([each]) for each in tensors[1:]]
-    assert len(tables._tables) <= 2
+    assert len(tables) <= 2
     for seed, each in enumerate(pending, start=1):
         assert_agree(each.result()[0], by_reference(gaussian(9, seed=seed)))
 

@@ -8,5 +8,8 @@ tensors that are fingerprinted in every step. Four implementations give the same
 - fused/ is a Triton kernel for NVIDIA GPUs, called through deferred.py.
 - operators.py uses plain torch operators, for any other device.
 
+A device's results arrive in the pinned memory of ring.py, and whole tensors in that of
+downloads.py. accelerator.py has all calls to a device's runtime.
+
 Importing this package, `placement`, `reference` or `native` does not import torch.
 """

@@ -1,18 +1,30 @@
-"""The recorder's calls to an accelerator's runtime: streams, events and pinned copies.
+"""The recorder's calls to an accelerator's runtime: streams, allocations and copies.
 
-Nothing here makes the host wait for the device.
+Nothing here makes the host wait for the device. Any call that allocates, copies or asks belongs
+inside `working_on`, so that it cannot spoil a graph capture on another thread.
 """
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
+
+from ranktrace._tracer.launch.background import in_background
+from ranktrace._tracer.torch_private.runtime_library import capture_mode_exchanger
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 # A non-contiguous tensor is packed on the device before it is copied, at most this much at a time.
 _MOST_PACKED_BYTES = 16 << 20
 _OLDEST_GPU = (8, 0)  # the lowest compute capability that Triton supports
+RELAXED_CAPTURE_MODE = 2  # cudaStreamCaptureModeRelaxed
+
+# The devices that `has_failed` has found dead. What they had not sent by then never arrives.
+failed_devices: set[torch.device] = set()
+
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -31,12 +43,39 @@ def suits_triton(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Return whether work given to the device now would become part of a CUDA graph."""
+    """Return whether work that this thread gave to the device now would become part of a graph."""
     query = _capture_query(device.type)
     if query is None:
         return False
-    with selected(device):
-        return query()
+    try:
+        with selected(device):
+            return query()
+    except RuntimeError:  # the device has failed, which is for the program's own call to report
+        return False
+
+
+def has_failed(device: torch.device) -> bool:
+    """Ask whether the device has an error that it cannot recover from, as after an assert."""
+    if device not in failed_devices and not is_capturing(device):
+        try:
+            with working_on(device):
+                current_stream(device).query()
+        except RuntimeError:
+            failed_devices.add(device)
+    return device in failed_devices
+
+
+@contextlib.contextmanager
+def ignoring_failure_of(device: torch.device) -> Iterator[None]:
+    """Leave the block quietly if it raises because the device has failed.
+
+    The error is the program's, and its next call to the device raises it again.
+    """
+    try:
+        yield
+    except RuntimeError:
+        if not has_failed(device):
+            raise
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -46,25 +85,69 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[None]:
     return torch.accelerator.device_index(device.index)
 
 
-def current_stream(device: torch.device) -> Hashable:
+@contextlib.contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Run operators on a device, unseen by the program and harmless to another thread's capture.
+
+    While one thread captures a graph, an allocation or a query on any other spoils the capture,
+    unless that other thread is in the relaxed mode.
+    """
+    with selected(device), operators_unobserved():
+        previous_mode = exchange_capture_mode(RELAXED_CAPTURE_MODE)
+        try:
+            yield
+        finally:
+            exchange_capture_mode(previous_mode)
+
+
+def exchange_capture_mode(mode: int) -> int:
+    """Set how strictly this thread heeds graph captures, and return the previous setting."""
+    exchange = capture_mode_exchanger()
+    value = ctypes.c_int(mode)
+    if exchange is not None:
+        exchange(ctypes.byref(value))
+    return value.value
+
+
+def current_stream(device: torch.device) -> torch.Stream:
     return torch.accelerator.current_stream(device.index)
 
 
-def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Allocate from torch's pinned cache, which reuses a block only after its copies are done."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+def set_stream(stream: torch.Stream) -> None:
+    torch.accelerator.set_stream(stream)
 
 
-def start_upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Queue a copy to the device through pinned memory, since a pageable copy would block."""
-    return pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)
+def outside_memory_pools(device: torch.device, allocate: Callable[[], Result]) -> Result:
+    """Make device tensors that outlast the call, for use on the current stream.
+
+    A CUDA graph's warm-up and `use_mem_pool` send all of a thread's allocations to their own pool,
+    where nothing of ours may stay. So `allocate` runs on another thread.
+    """
+    stream = current_stream(device)
+
+    def allocate_on_stream() -> Result:
+        set_stream(stream)
+        with working_on(device):
+            return allocate()
+
+    return in_background(allocate_on_stream).result()
 
 
-def start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a host tensor that will equal `tensor` once the current stream gets this far."""
-    pinned = pinned_like(tensor)
-    download_into(pinned, tensor)
-    return pinned
+def allocate_pinned(size: int) -> torch.Tensor:
+    """Return `size` bytes of pinned host memory that are never freed.
+
+    Freeing it would record an event. That aborts the process after a device-side assert or a fork,
+    and on a capturing stream it makes an event that can never be asked about.
+    """
+    with torch.inference_mode(False):  # what that mode makes cannot be written outside it
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return memory
+
+
+def upload_into(tensor: torch.Tensor, pinned: torch.Tensor) -> None:
+    """Queue a copy of pinned host memory into a device tensor."""
+    tensor.copy_(pinned, non_blocking=True)
 
 
 def download_into(pinned: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -78,26 +161,6 @@ def download_into(pinned: torch.Tensor, tensor: torch.Tensor) -> None:
     else:
         for halves in zip(pinned.chunk(2), tensor.chunk(2), strict=True):
             download_into(*halves)
-
-
-def record_event(device: torch.device) -> torch.Event:
-    return torch.accelerator.current_stream(device.index).record_event()
-
-
-def has_passed(device: torch.device, event: torch.Event, downloads: object) -> bool:
-    """Return whether the device has reached `event`, and so has finished the copies `downloads`."""
-    if is_capturing(device):  # even asking would spoil the capture
-        return False
-    try:
-        return event.query()
-    except RuntimeError:
-        never_free(downloads)
-        raise
-
-
-def never_free(pinned: object) -> None:
-    """Leak pinned memory: freeing it calls the runtime, which aborts after a failure or a fork."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pinned))
 
 
 @functools.cache

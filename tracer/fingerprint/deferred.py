@@ -1,127 +1,191 @@
-"""Fingerprints of tensors on an accelerator: queued on its stream now, and collected later."""
+"""Fingerprints of dense tensors on an accelerator: queued on its stream now, and collected later.
 
-import ctypes
-import dataclasses
+They arrive in one slot of the ring. It holds a FINGERPRINT row for each tensor, then the padded
+values of the tiny ones, and then the small tensors that the host is to fingerprint.
+"""
+
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ranktrace._tracer.fingerprint import accelerator, operators, sparse
+from ranktrace._tracer.fingerprint import accelerator, host, operators, ring
+from ranktrace._tracer.fingerprint.fused import table
 from ranktrace._tracer.fingerprint.fused.choice import choice_for
-from ranktrace._tracer.fingerprint.fused.launcher import KernelFailure
-from ranktrace._tracer.fingerprint.fused.table import RESULT_WORDS
+from ranktrace._tracer.fingerprint.fused.launcher import KernelFailure, KernelLauncher
+from ranktrace._tracer.fingerprint.fused.table import Form
 from ranktrace._tracer.fingerprint.placement import Placement, whole_indices
+from ranktrace._tracer.fingerprint.ring import Slot
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.torch_private.tensors import MetadataUnobserved, operators_unobserved
+from ranktrace._tracer.format.schema import TINY_BYTES
+from ranktrace._tracer.torch_private.tensors import operators_unobserved
+
+# Without the kernel, a tensor up to this size is copied and fingerprinted on the host. That is one
+# launch where torch's operators take about 90.
+MOST_COPIED_BYTES = 64 << 10
+_COPY_ALIGNMENT = 16  # suits every dtype
+_ROW_BYTES = FINGERPRINT.itemsize
+
+
+class _CopiedTensor(NamedTuple):
+    position: int
+    offset: int  # in the slot
+    size: int
+
+
+class _SlotLayout:
+    """How each tensor of a batch is read, and where in the slot its result goes."""
+
+    def __init__(self, forms: Sequence[Form], tiny: Sequence[int], has_kernel: bool) -> None:
+        self.forms = forms
+        self.rows_size = len(forms) * _ROW_BYTES
+        self.value_offsets: dict[int, int] = {}  # by position
+        for number, position in enumerate(tiny):
+            self.value_offsets[position] = self.rows_size + number * TINY_BYTES
+        self.results_size = self.size = self.rows_size + len(tiny) * TINY_BYTES
+        self.launches: list[table.KernelLaunch] = []
+        self.copied: list[_CopiedTensor] = []
+        self.computed: list[int] = []  # the positions of those that torch's operators read
+
+        left_out: Sequence[int] = range(len(forms))
+        if has_kernel:
+            self.launches, left_out = table.plan(forms, self.value_offsets)
+        for position in left_out:
+            dtype, shape, _, placement = forms[position]
+            whole_indices(placement, shape)  # a misfit is refused now, not later
+            size = shape.numel() * dtype.itemsize
+            if size > MOST_COPIED_BYTES:
+                self.computed.append(position)
+            else:
+                self.copied.append(_CopiedTensor(position, self.size, size))
+                self.size += size + -size % _COPY_ALIGNMENT
 
 
 class DeviceBatch:
-    """The fingerprints of tensors on one device, queued on its current stream.
+    """Fingerprints that a device is computing. It keeps none of the tensors alive."""
 
-    It holds only the host memory that receives the results, and keeps none of the tensors alive.
-    """
+    __slots__ = ("_layout", "_slot", "_stream")
 
-    def __init__(
-        self, tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
-    ) -> None:
-        self._device = tensors[0].device
-        if accelerator.is_capturing(self._device):
-            raise ValueError(f"tensors on {self._device} are not readable during graph capture")
-        self._count = len(tensors)
-        self._is_ready = False
-        with operators_unobserved():
-            self._start(tensors, placements)
-
-    def _start(
-        self, tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
-    ) -> None:
-        self._sparse: list[tuple[int, sparse.SparseParts, Placement | None]] = []
-        self._dense_positions = [at for at, t in enumerate(tensors) if t.layout is torch.strided]
-        if len(self._dense_positions) < len(tensors):
-            for position, (tensor, placement) in enumerate(zip(tensors, placements, strict=True)):
-                if tensor.layout is not torch.strided:
-                    whole_indices(placement, tensor.shape)  # a misfit is refused now, not later
-                    self._sparse.append((position, _start_sparse_download(tensor), placement))
-            tensors = [tensors[position] for position in self._dense_positions]
-            placements = [placements[position] for position in self._dense_positions]
-        self._dense = accelerator.start_download(compute(tensors, placements)) if tensors else None
-        self._done = accelerator.record_event(self._device)
+    def __init__(self, layout: _SlotLayout, slot: Slot | None, stream: torch.Stream) -> None:
+        self._layout = layout
+        self._slot = slot  # None if the device had failed already
+        self._stream = stream
 
     def ready(self) -> bool:
-        """Return whether the device has finished, without waiting."""
-        self._is_ready = self._is_ready or accelerator.has_passed(self._device, self._done, self)
-        return self._is_ready
+        """Return whether the results have arrived. Any thread may ask, at any time."""
+        return self._slot is not None and self._slot.has_arrived()
 
-    def result(self) -> NDArray[np.void]:
-        """Return one FINGERPRINT row for each tensor. Wait for the device if necessary."""
-        if not self._is_ready:
-            self._done.synchronize()
-        rows = np.empty(self._count, dtype=FINGERPRINT)
-        if self._dense is not None:
-            with MetadataUnobserved():
-                words = ctypes.string_at(self._dense.data_ptr(), self._dense.nbytes)
-            positions = self._dense_positions if self._sparse else slice(None)
-            rows[positions] = np.frombuffer(words, FINGERPRINT)
-        for position, parts, placement in self._sparse:
-            with operators_unobserved():
-                rows[position] = sparse.fingerprint(sparse.assemble(parts), placement)
-        return rows
+    def packed(self) -> tuple[bytes, bytes]:
+        """Return the FINGERPRINT rows and the tiny values. Wait for the device if necessary."""
+        if not self.ready():
+            self._stream.synchronize()  # raises if the device has failed
+        if self._slot is None or not self._slot.has_arrived():
+            raise RuntimeError("the device did not send the fingerprints")
+        layout, contents = self._layout, self._slot.contents
+        assert contents is not None
+        if layout.copied:
+            contents = _finish_on_host(layout, contents)
+        return contents[: layout.rows_size], contents[layout.rows_size : layout.results_size]
 
 
-def compute(
-    tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
-) -> torch.Tensor:
-    """Return the FINGERPRINT rows of dense tensors, as int64 on their device.
+class DeviceReader:
+    """Starts batches for lists of tensors that have the same forms, on one device.
 
-    Torch operators do the work until the Triton kernel has passed its self-test, and for the
-    tensors that the kernel cannot read.
+    `tiny` holds the positions of those whose values are wanted too.
     """
-    device = tensors[0].device
-    choice = choice_for(device)
-    results = torch.empty((len(tensors), RESULT_WORDS), dtype=torch.int64, device=device)
-    done = 0
-    while done < len(tensors) and choice.is_self_test_running():
-        results[done] = operators.fingerprint(tensors[done], placements[done])
-        done += 1
-    left_out: Sequence[int] = range(done, len(tensors))
-    launcher = choice.launcher
-    if left_out and launcher:
+
+    def __init__(self, device: torch.device, forms: Sequence[Form], tiny: Sequence[int]) -> None:
+        self._device = device
+        self._forms = forms
+        self._tiny = tiny
+
+    @functools.cached_property
+    def _with_kernel(self) -> _SlotLayout:
+        return _SlotLayout(self._forms, self._tiny, has_kernel=True)
+
+    @functools.cached_property
+    def _without_kernel(self) -> _SlotLayout:
+        return _SlotLayout(self._forms, self._tiny, has_kernel=False)
+
+    def start(self, tensors: Sequence[torch.Tensor]) -> DeviceBatch:
+        """Queue the reading on the current stream, which must not be capturing a graph."""
+        device = self._device
+        stream = accelerator.current_stream(device)
+        choice = choice_for(device)
+        launcher = choice.trusted_launcher()
+        layout = self._with_kernel if launcher else self._without_kernel
         try:
-            left_out = launcher.fill(results, tensors, placements)
-        except KernelFailure as error:
+            return DeviceBatch(layout, self._queue(layout, launcher, stream, tensors), stream)
+        except RuntimeError as error:
+            if accelerator.has_failed(device):  # the program's next call raises that again
+                return DeviceBatch(layout, None, stream)
+            if not isinstance(error, KernelFailure):
+                raise
             choice.fail(error)
-    for position in left_out:
-        results[position] = operators.fingerprint(tensors[position], placements[position])
-    return results
+        return self.start(tensors)
 
+    def _queue(
+        self,
+        layout: _SlotLayout,
+        launcher: KernelLauncher | None,
+        stream: torch.Stream,
+        tensors: Sequence[torch.Tensor],
+    ) -> Slot:
+        slot = ring.the_ring.reserve(self._device, layout.size)
+        is_sealed = False
+        try:
+            if layout.copied or layout.computed:
+                self._read_without_kernel(layout, slot, tensors)
+            if launcher and layout.launches:
+                launcher.fill(slot, stream, layout.launches, tensors)
+                is_sealed = True
+        finally:
+            if not is_sealed:  # after an exception too, or the slot would never leave the ring
+                with accelerator.working_on(self._device):
+                    slot.seal()
+        return slot
 
-def _start_sparse_download(tensor: torch.Tensor) -> sparse.SparseParts:
-    """Copy a sparse tensor to the host: coalescing it on the device would make the host wait."""
-    parts = sparse.parts_of(tensor)
-    return dataclasses.replace(parts, tensors=tuple(map(accelerator.start_download, parts.tensors)))
-
-
-class PendingFingerprints:
-    """Fingerprints that devices may still be computing. It keeps none of the tensors alive."""
-
-    __slots__ = ("_batches", "_rows")
-
-    def __init__(
-        self, rows: NDArray[np.void], batches: Sequence[tuple[list[int], DeviceBatch]] = ()
+    def _read_without_kernel(
+        self, layout: _SlotLayout, slot: Slot, tensors: Sequence[torch.Tensor]
     ) -> None:
-        """Each batch comes with the positions in `rows` that it will fill."""
-        self._rows = rows
-        self._batches = batches
+        with accelerator.working_on(self._device):
+            for position, offset, size in layout.copied:
+                if size:
+                    bits = operators.as_integers(tensors[position])
+                    accelerator.download_into(slot.view(offset, bits), bits)
+            for position in layout.computed:
+                row = operators.fingerprint(tensors[position], layout.forms[position][-1])
+                accelerator.download_into(slot.view(position * _ROW_BYTES, row), row)
 
-    def ready(self) -> bool:
-        """Return whether `result` would return without waiting for a device. Never blocks."""
-        return not self._batches or all(batch.ready() for _, batch in self._batches)
 
-    def result(self) -> NDArray[np.void]:
-        """Return one FINGERPRINT row for each tensor, in the order given. Wait if necessary."""
-        for positions, batch in self._batches:
-            self._rows[positions] = batch.result()
-        self._batches = ()
-        return self._rows
+def forms_of(
+    tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
+) -> tuple[Form, ...]:
+    """Return all that a `DeviceReader` depends on, of tensors that are `materialised`."""
+    pairs = zip(tensors, placements, strict=True)
+    return tuple([(each.dtype, each.shape, each.stride(), placement) for each, placement in pairs])
+
+
+reader_for = functools.lru_cache(maxsize=1024)(DeviceReader)
+
+
+def _finish_on_host(layout: _SlotLayout, contents: bytes) -> bytes:
+    """Return a slot's results, with the rows and the values of its copied tensors filled in."""
+    memory = bytearray(contents)
+    tensors = []
+    placements = []
+    with operators_unobserved():
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        for position, offset, size in layout.copied:
+            dtype, shape, _, placement = layout.forms[position]
+            tensors.append(whole[offset : offset + size].view(dtype).view(shape))
+            placements.append(placement)
+        rows = host.fingerprint(tensors, placements)
+    for (position, offset, size), row in zip(layout.copied, rows, strict=True):
+        memory[position * _ROW_BYTES : (position + 1) * _ROW_BYTES] = row.tobytes()
+        if position in layout.value_offsets:
+            first = layout.value_offsets[position]
+            value = contents[offset : offset + size]
+            memory[first : first + TINY_BYTES] = value.ljust(TINY_BYTES, b"\0")
+    return bytes(memory[: layout.results_size])

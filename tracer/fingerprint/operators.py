@@ -60,6 +60,11 @@ def fingerprint(tensor: Tensor, placement: Placement | None) -> Tensor:
     return torch.cat([field.view(torch.int64) for field in fields])
 
 
+def as_integers(tensor: Tensor) -> Tensor:
+    """Return a view of a tensor's bits, so that no copy can alter a NaN or a `bool`."""
+    return tensor.detach().view(_INTEGERS_BY_SIZE.get(tensor.itemsize, tensor.dtype))
+
+
 class _Numbers:
     """A tensor's numbers in logical order, as integers so that no copy can alter a NaN."""
 

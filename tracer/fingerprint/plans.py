@@ -7,14 +7,13 @@ it.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ranktrace._tracer.fingerprint import accelerator, host, native, tensors
-from ranktrace._tracer.fingerprint.deferred import DeviceBatch, PendingFingerprints
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch, DeviceReader, forms_of
+from ranktrace._tracer.fingerprint.fused.choice import choice_for
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.readable import extent_of, is_readable
-from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 Signature = tuple[tuple[Any, ...], ...]
 
@@ -50,18 +49,19 @@ class TensorPlan:
         self, plain: Sequence[torch.Tensor], placements: Sequence[Placement | None]
     ) -> None:
         self._device = plain[0].device
-        self._placements = placements
-        is_on_host = tensors.is_on_host(self._device)
-        self._jobs = host.jobs_for(plain, placements) if is_on_host else None
+        self._reader: native.KernelJobs | DeviceReader
+        if tensors.is_on_host(self._device):
+            self._reader = host.jobs_for(plain, placements)
+        else:
+            tiny = [position for position, tensor in enumerate(plain) if host.is_tiny(tensor)]
+            self._reader = DeviceReader(self._device, forms_of(plain, placements), tiny)
         self._sizes = [(extent_of(tensor) * tensor.itemsize, tensor.itemsize) for tensor in plain]
         self._checked_addresses: list[int] = []
 
-    def run(
-        self, plain: Sequence[torch.Tensor]
-    ) -> tuple[bytes, bytes] | PendingFingerprints | None:
-        """Fingerprint the tensors, or return None unless all are readable now.
+    def run(self, plain: Sequence[torch.Tensor]) -> tuple[bytes, bytes] | DeviceBatch | None:
+        """Take the tensors' fingerprints and tiny values, or return None if the plan cannot now.
 
-        The result for CPU tensors is that of `native.Jobs.run`.
+        The result for CPU tensors is that of `native.KernelJobs.run`.
         """
         try:
             addresses = list(map(torch.Tensor.data_ptr, plain))
@@ -71,12 +71,12 @@ class TensorPlan:
                 self._checked_addresses = addresses
         except RuntimeError:  # sparse, or a wrapper of torch.func
             return None
-        if self._jobs is not None:
-            return self._jobs.run(addresses)
-        if accelerator.is_capturing(self._device):
+        if not isinstance(self._reader, DeviceReader):
+            return self._reader.run(addresses)
+        device = self._device
+        if accelerator.is_capturing(device) or choice_for(device).is_self_test_running():
             return None
-        batch = (list(range(len(plain))), DeviceBatch(plain, self._placements))
-        return PendingFingerprints(np.empty(len(plain), FINGERPRINT), [batch])
+        return self._reader.start(plain)
 
     def _have_memory(self, plain: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         for tensor, address, (size, itemsize) in zip(plain, addresses, self._sizes, strict=True):

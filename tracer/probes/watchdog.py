@@ -1,4 +1,7 @@
-"""A thread that shows that the process is alive and, if it stalls, where every thread stands."""
+"""A thread that shows that the process is alive and, if it stalls, where every thread stands.
+
+It also writes what a device sends while no probe runs, since NCCL may abort the process any moment.
+"""
 
 import _thread
 import contextlib
@@ -10,6 +13,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from ranktrace._tracer.fingerprint import ring
 from ranktrace._tracer.format.event_details import StallDetails, ThreadStack
 from ranktrace._tracer.format.run_folder import HEARTBEAT_FILE
 from ranktrace._tracer.format.vocabulary import Kind, Phase
@@ -25,6 +29,9 @@ _HEARTBEAT_SECONDS = 2
 _FIRST_STALL_SECONDS = 30
 _MAX_STALL_SECONDS = 600
 _IDLE_NS = 10**9  # until then, the training thread keeps up with its device by itself
+# NCCL's own thread looks for a failed device every 100 ms, and then aborts the process.
+_DEVICE_POLL_SECONDS = 0.02
+_HOST_POLL_SECONDS = 0.5  # until a device is first used
 _MAX_FRAMES = 40
 
 
@@ -58,7 +65,17 @@ def _watch(recorder: Recorder, log: TraceLog, progress: DeviceProgress) -> None:
                 reported_event_ns = last_event_ns
             elif last_event_ns > reported_event_ns:
                 threshold = min(threshold, _MAX_STALL_SECONDS)
-            time.sleep(_HEARTBEAT_SECONDS)
+            _sleep_until_next_heartbeat(log)
+
+
+def _sleep_until_next_heartbeat(log: TraceLog) -> None:
+    """Meanwhile, write the readings that arrive when the program's threads record nothing."""
+    deadline = time.monotonic() + _HEARTBEAT_SECONDS
+    while not log.is_closed and time.monotonic() < deadline:
+        last_event_ns = log.last_event_ns
+        time.sleep(_DEVICE_POLL_SECONDS if ring.the_ring.is_in_use else _HOST_POLL_SECONDS)
+        if log.awaited_readings and log.last_event_ns == last_event_ns:
+            log.commit_from_watchdog()
 
 
 def _report_stall(log: TraceLog, silence: float) -> None:
@@ -71,7 +88,7 @@ def _report_stall(log: TraceLog, silence: float) -> None:
     stack = stack_from(frames.get(threading.main_thread().ident or 0))
     details = StallDetails(seconds=round(silence), threads=threads)
     log.event(Kind.STALL, Phase.INSTANT, details, stack, step=log.last_step, thread=OTHER_THREAD)
-    log.commit(ask_devices=False)  # asking would spoil a graph capture on another thread
+    log.commit_from_watchdog()
 
 
 def _all_frames(innermost: FrameType) -> list[list[Any]]:

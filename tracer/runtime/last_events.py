@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
-from ranktrace._tracer.format.event_details import ExitDetails, MessageDetails
+from ranktrace._tracer.format.event_details import ExitDetails, GapDetails, MessageDetails
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.runtime.models.weights import gradients_of, read_weights
@@ -37,7 +37,7 @@ def record_exception(recorder: Recorder, error: BaseException) -> None:
     recorder.event(
         Kind.EXCEPTION, type(error).__name__, MessageDetails(message=message), stack=stack
     )
-    recorder.log.commit()
+    _wait_for_devices(recorder)
     for hook in recorder.hooks.on_exception:
         hook(error)
     recorder.drain()  # the launcher may kill this process before it can exit
@@ -50,8 +50,7 @@ def record_exit(recorder: Recorder, status: int) -> None:
     event = recorder.event(Kind.EXIT, details=ExitDetails(status=status), stack=())
     try:
         # More work for a device that is stuck would fill its queue, and block this process.
-        device_answers = recorder.log.drain()
-        if device_answers:
+        if _wait_for_devices(recorder):
             for model in recorder.catalog.models():
                 read_weights(recorder, event, model)
             recorder.read(event, Role.GRADIENT, gradients_of(recorder.catalog.all_parameters()))
@@ -61,6 +60,21 @@ def record_exit(recorder: Recorder, status: int) -> None:
             _advise_of_unused_options(recorder)
     finally:
         recorder.drain()
+
+
+def _wait_for_devices(recorder: Recorder) -> bool:
+    """Write all readings that arrive, and return whether the devices still work.
+
+    What a device never sends is recorded as a gap.
+    """
+    if recorder.log.drain():
+        return True
+    missing = recorder.log.awaited_readings
+    if missing and recorder.is_first_time(_wait_for_devices):
+        cause = f"the device failed or is stuck, and never sent its last {missing} readings"
+        recorder.event(Kind.GAP, details=GapDetails(cause=cause, probe="devices"), stack=())
+        recorder.log.commit()
+    return False
 
 
 def _is_crash_in_set_up(recorder: Recorder, error: BaseException) -> bool:

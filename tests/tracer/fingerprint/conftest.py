@@ -5,6 +5,7 @@ from tests.devices import StandIn
 
 @pytest.fixture
 def slow_device(monkeypatch):
-    device = StandIn(monkeypatch.setattr)
+    """A busy device without the kernel."""
+    device = StandIn(monkeypatch.setattr, has_kernel=False)
     device.keep_busy()
     return device

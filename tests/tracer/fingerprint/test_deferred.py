@@ -1,28 +1,26 @@
 """The path of tensors on a device, run on stand-ins for one."""
 
-import gc
-import weakref
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ranktrace._tracer.fingerprint import accelerator, flags, operators, tensors
-from ranktrace._tracer.fingerprint.deferred import DeviceBatch
+from ranktrace._tracer.fingerprint import accelerator, operators, tensors
+from ranktrace._tracer.fingerprint.deferred import MOST_COPIED_BYTES
 from ranktrace._tracer.fingerprint.host import raw_view
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
+from ranktrace._tracer.format.fingerprint import hashes_in
 from ranktrace._tracer.format.vocabulary import Role
 from ranktrace._tracer.runtime.batches.held_batch import HeldBatch
 from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
-from ranktrace._tracer.runtime.tensors.host_copies import HostCopies
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
+from tests.devices import StandIn
 from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian, row_of
 
 
 def test_results_arrive_late_and_describe_the_tensors_as_they_were(slow_device):
-    given = [gaussian(40, 50).t(), gaussian(7, dtype=torch.bfloat16), torch.empty(0)]
-    placements = [Block((60, 60), (3, 4)), None, None]
+    given = [gaussian(400, 50).t(), gaussian(7, dtype=torch.bfloat16), torch.empty(0)]
+    placements = [Block((60, 600), (3, 4)), None, None]
     expected = list(map(by_reference, given, placements))
     pending = fingerprint(given, placements)
     given[0].zero_()
@@ -56,28 +54,27 @@ def test_sparse_tensors_are_finished_on_the_host(request):
 
 
 def test_rows_keep_their_order_across_devices(slow_device, monkeypatch):
-    def from_meta(tensor):
-        return torch.full(tensor.shape, 5, dtype=tensor.dtype)
+    def from_meta(pinned, tensor):
+        pinned.fill_(5)
 
     monkeypatch.setattr(tensors, "is_on_host", lambda device: device.type == "cpu")
-    monkeypatch.setattr(accelerator, "start_download", from_meta)
-    far, near = torch.ones(3, device="meta"), gaussian(3)
+    monkeypatch.setattr(accelerator, "download_into", from_meta)
+    far, near = torch.ones(MOST_COPIED_BYTES, device="meta"), gaussian(3)
     hashes = fingerprint([far, near, far, -near]).result()["hash"]
     assert hashes.tolist() == [5, by_reference(near)["hash"], 5, by_reference(-near)["hash"]]
 
 
-def test_nothing_is_taken_or_asked_during_graph_capture(slow_device):
+def test_nothing_is_taken_during_graph_capture_and_results_still_arrive(slow_device):
     on_device = torch.empty(0, device="meta")
     pending = fingerprint([gaussian(3)])
     slow_device.finish()
     slow_device.capturing = True
     assert not is_readable(on_device)
-    assert not pending.ready()
+    assert pending.ready()
     with pytest.raises(ValueError, match="during graph capture"):
         fingerprint([gaussian(3)])
     slow_device.capturing = False
     assert is_readable(on_device)
-    assert pending.ready()
 
 
 class Outputs(TorchDispatchMode):
@@ -139,37 +136,25 @@ def test_a_devices_batch_is_not_read_as_host_memory_once_its_sample_has_arrived(
     assert HeldBatch(listing, [found], 0, Role.BATCH).in_transit is not None
 
 
-def test_tiny_values_share_a_transfer_and_keep_their_order(slow_device):
-    given = [torch.tensor(1), torch.tensor([2.0]), torch.tensor(3), torch.tensor(4)]
-    copies = HostCopies(given)
-    slow_device.finish(1)
-    assert not copies.ready()
-    slow_device.finish(1)
-    assert copies.ready()
-    assert list(map(bytes, copies.buffers())) == [each.numpy().tobytes() for each in given]
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_tiny_values_arrive_with_the_fingerprints(monkeypatch, has_kernel):
+    given = [torch.tensor(1), gaussian(20_000), gaussian(3, 2).t(), torch.tensor([1j]).conj()]
+    given += [torch.empty(0), gaussian(5).to(torch.float8_e5m2fnuz), torch.tensor([True])]
+    named = [NamedTensor(str(number), tensor) for number, tensor in enumerate(given)]
+    lists = [named, named[:3], named[:3]]  # the last is read by the recipe of the one before
+    expected = [take_fingerprints(each)[1][0].result() for each in lists]
+    device = StandIn(monkeypatch.setattr, has_kernel=has_kernel)
+    for each, (rows, values) in zip(lists, expected, strict=True):
+        _, (found,) = take_fingerprints([one._replace(owner="on a device") for one in each])
+        device.finish()
+        assert found.ready()
+        assert found.result()[1] == values
+        assert hashes_in(found.result()[0]) == hashes_in(rows)
 
 
-def test_a_slot_of_the_flags_is_reused_only_once_it_was_set(slow_device, monkeypatch):
-    monkeypatch.setattr(flags, "SLOTS", 2)
-    with torch.inference_mode():
-        ring, device = flags.StreamFlags(), torch.device("cpu")
-    first, second = ring.queue(device), ring.queue(device)
-    assert ring.queue(device) is None
-    slow_device.finish(1)
-    third = ring.queue(device)
-    assert (first(), second(), third()) == (True, False, False)
-    slow_device.finish()
-    assert (first(), second(), third()) == (True, True, True)
-
-
-def test_after_a_device_has_failed_its_pinned_memory_is_not_freed(slow_device, monkeypatch):
-    def failing():
-        raise RuntimeError("device-side assert triggered")
-
-    batch = DeviceBatch([gaussian(3)], [None])
-    monkeypatch.setattr(slow_device, "query", failing)
-    with pytest.raises(RuntimeError, match="device-side"):
-        batch.ready()
-    batch = weakref.ref(batch)
-    gc.collect()
-    assert batch() is not None
+def test_without_the_kernel_a_small_tensor_is_one_copy(slow_device, monkeypatch):
+    monkeypatch.setattr(operators, "fingerprint", None)
+    pending = fingerprint([gaussian(MOST_COPIED_BYTES // 4)])
+    slow_device.finish(2)  # the copy and the arrival word
+    assert pending.ready()
+    assert_agree(pending.result()[0], by_reference(gaussian(MOST_COPIED_BYTES // 4)))

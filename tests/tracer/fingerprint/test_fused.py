@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.fingerprint.fused import choice, launcher
+from ranktrace._tracer.fingerprint import accelerator, ring
+from ranktrace._tracer.fingerprint.deferred import forms_of
+from ranktrace._tracer.fingerprint.fused import choice, launcher, table
 from ranktrace._tracer.fingerprint.tensors import fingerprint
 from tests.commands import ROOT, run
 from tests.tracer.fingerprint.support import assert_agree, by_reference, gaussian
@@ -44,14 +45,14 @@ def test_it_compiles_once_to_wide_loads_without_spills(
     driver.utils.load_binary.return_value = ("module", "function", 128, 0, 1024)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, results = (
-        launcher.KernelLauncher(torch.device("cpu")),
-        torch.zeros(2, 20, dtype=torch.int64),
-    )
-    kernel.fill(results, [gaussian(5)], [None])
-    kernel.fill(results, [gaussian(5), gaussian(40_000)], [None, None])
+    device = slow_device.device
+    kernel = launcher.KernelLauncher(device)
+    for given in ([gaussian(5)], [gaussian(5), gaussian(40_000)]):
+        launches, _ = table.plan(forms_of(given, [None] * len(given)), {})
+        slot = ring.the_ring.reserve(device, 1000)
+        kernel.fill(slot, accelerator.current_stream(device), launches, given)
     first, second = (call.args for call in driver.launcher_cls.return_value.call_args_list)
-    assert (first[:3], first[-3], second[:3], second[-3]) == ((1, 1, 1), 1, (3, 1, 1), 2)
+    assert (first[:3], first[-5], second[:3], second[-5]) == ((1, 1, 1), 1, (3, 1, 1), 2)
     assert (len(first), first[3:6]) == (len(second), second[3:6])
 
     compiled = kernel._compiled
@@ -59,6 +60,7 @@ def test_it_compiles_once_to_wide_loads_without_spills(
     assert ".ftz" not in compiled.asm["ptx"]
     assert f".target sm_{capability}" in compiled.asm["ptx"]
     assert re.search(r"ld\.global\.v2\.b64", compiled.asm["ptx"])
+    assert compiled.asm["ptx"].count("st.release.sys.global") == 1  # the arrival word
     (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
     assert b" STACK:0 " in usage

@@ -33,7 +33,8 @@ def test_a_call_on_the_callers_stream_is_done_when_that_has_passed_it(monkeypatc
     def event(_kind, _phase, details, *_, link, **_columns):
         records.append((link, details["state"]))
 
-    completions = DeviceProgress(SimpleNamespace(event=event, commit=lambda **_: None, last_step=0))
+    log = SimpleNamespace(event=event, commit_from_watchdog=lambda: None, last_step=0)
+    completions = DeviceProgress(log)
     promises = []
     for seq, is_async in enumerate([False, False, True]):
         span, details = SimpleNamespace(seq=seq, subject="send"), {"group": "0", "async": is_async}

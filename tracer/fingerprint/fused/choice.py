@@ -35,16 +35,22 @@ class KernelChoice:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._self_test: SelfTest | None = None
-        self.launcher: KernelLauncher | None = None  # not to be used while it `is_on_trial`
+        self._deciding = threading.Lock()
+        self.launcher: KernelLauncher | None = None
         try:
             obstacle = _obstacle(device)
             if obstacle:
                 self.give_up(obstacle)
             else:
-                self.launcher = KernelLauncher(device)
-                self._self_test = SelfTest(self.launcher, device)
+                with accelerator.working_on(device):
+                    self.launcher = KernelLauncher(device)
+                    self._self_test = SelfTest(self.launcher, device)
         except Exception as error:
             self.fail(error)
+
+    def trusted_launcher(self) -> KernelLauncher | None:
+        """Return the launcher, if the kernel has passed its self-test and has not failed since."""
+        return None if self.is_self_test_running() else self.launcher
 
     def is_self_test_running(self) -> bool:
         """Return whether the self-test is still running. Once it is over, act on its result."""
@@ -53,11 +59,14 @@ class KernelChoice:
             return False
         if not self_test.is_over():
             return True
-        if self_test.has_succeeded():
-            decisions.append((str(self._device), ""))
-        else:
-            self.give_up("the kernel gave wrong results for known tensors")
-        self._self_test = None
+        with self._deciding:
+            if self._self_test is None:  # another thread has decided meanwhile
+                return False
+            if self_test.has_succeeded():
+                decisions.append((str(self._device), ""))
+            else:
+                self.give_up("the kernel gave wrong results for known tensors")
+            self._self_test = None
         return False
 
     def fail(self, error: Exception) -> None:
@@ -75,9 +84,13 @@ def _obstacle(device: torch.device) -> str:
         return f"{variables.TRITON} is {switch}"
     if not accelerator.suits_triton(device):
         return "it is no NVIDIA GPU of compute capability 8.0 or later"
-    import triton
-
-    # The interpreter would follow the table's addresses on the host.
-    if triton.knobs.runtime.interpret and device.type != "cpu":
+    if _is_interpreted(device):
         return "Triton's interpreter is on"
     return ""
+
+
+def _is_interpreted(device: torch.device) -> bool:
+    """Return whether Triton would follow a GPU's addresses on the host."""
+    import triton
+
+    return bool(triton.knobs.runtime.interpret) and device.type != "cpu"

@@ -27,6 +27,9 @@ _WORDS = tl.constexpr(2 * THREADS.value)
 
 _FLOAT64, _BOOL = tl.constexpr(int(Encoding.FLOAT64)), tl.constexpr(int(Encoding.BOOL))
 _INT8, _INT64 = tl.constexpr(int(Encoding.INT8)), tl.constexpr(int(Encoding.INT64))
+_E4M3 = tl.constexpr(int(Encoding.FLOAT8_E4M3FN))
+_E5M2 = tl.constexpr(int(Encoding.FLOAT8_E5M2))
+_E8M0 = tl.constexpr(int(Encoding.FLOAT8_E8M0FNU))
 _ADDRESS, _COUNT = tl.constexpr(Field.ADDRESS), tl.constexpr(Field.COUNT)
 _ENCODING, _ITEMSIZE = tl.constexpr(Field.ENCODING), tl.constexpr(Field.ITEMSIZE)
 _ROW_COUNT, _RUN_ROWS = tl.constexpr(Field.ROWS), tl.constexpr(Field.RUN_ROWS)
@@ -38,19 +41,27 @@ _INDICES, _OFFSETS = tl.constexpr(Field.INDICES), tl.constexpr(Field.OFFSETS)
 def hash_words(job, jobs, begin, end):
     """Hash the 64-bit words that hold the numbers from 32 times `begin` to 32 times `end`."""
     count, itemsize = tl.load(job + _COUNT * jobs), tl.load(job + _ITEMSIZE * jobs)
-    per_word = 8 // itemsize.to(tl.int32)
     first, stop = begin * 4 * itemsize, tl.minimum(end * 4 * itemsize, (count * itemsize + 7) >> 3)
     digest = tl.zeros((_WORDS,), tl.uint64)
     while first < stop:
         number = first + tl.arange(0, _WORDS)
-        word = tl.zeros((_WORDS,), tl.uint64)
-        for part in range(per_word):
-            position = number * per_word + part
-            bits = _read(job, jobs, position, (number < stop) & (position < count))
-            word |= bits << (8 * itemsize * part).to(tl.uint64)
+        word = read_words(job, jobs, number, number < stop)
         digest += tl.where(number < stop, hash_term(word, times_golden(number + 1)), 0)
         first += _WORDS
     return tl.sum(digest)
+
+
+@triton.jit
+def read_words(job, jobs, number, exists):
+    """The 64-bit words with these numbers, of a tensor's row-major bytes and then zeros."""
+    count, itemsize = tl.load(job + _COUNT * jobs), tl.load(job + _ITEMSIZE * jobs)
+    per_word = 8 // itemsize.to(tl.int32)
+    word = tl.zeros(number.shape, tl.uint64)
+    for part in range(per_word):
+        position = number * per_word + part
+        bits = _read(job, jobs, position, exists & (position < count))
+        word |= bits << (8 * itemsize * part).to(tl.uint64)
+    return word
 
 
 @triton.jit
@@ -79,6 +90,7 @@ def summarise(job, jobs, begin, end):
         within = row * 32 - start + lane.to(tl.int64)
         exists = (number < end) & (within >= 0) & (within < run_length)
         x = _decode(_read(job, jobs, run * run_length + within, exists), encoding, job, jobs)
+        x = tl.where(exists, x, zero)  # in E8M0, no bits stand for zero
 
         is_finite = ((x.to(tl.int64, bitcast=True) >> 52) & 0x7FF) != 0x7FF
         nonfinite += tl.where(is_finite, 0, 1)
@@ -133,7 +145,15 @@ def _decode(bits, encoding, job, jobs):
     elif encoding == BFLOAT16:
         x = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True).to(tl.float64)
     elif encoding == FLOAT16:
-        x = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.float64)
+        x = _float16(bits)
+    elif encoding == _E5M2:  # the upper half of a float16
+        x = _float16(bits << 8)
+    elif encoding == _E4M3:  # as a float16, its exponent is too small by 8
+        magnitude = tl.where((bits & 0x7F) == 0x7F, 0x7FFF, (bits & 0x7F) << 7)
+        x = _float16(((bits & 0x80) << 8) | magnitude) * 256
+    elif encoding == _E8M0:  # an exponent alone
+        exponent = tl.where(bits == 0xFF, 0x7FF, bits + (1023 - 127))
+        x = (exponent << 52).to(tl.float64, bitcast=True)
     elif encoding == _FLOAT64:
         x = bits.to(tl.float64, bitcast=True)
     elif (encoding <= _INT64) | (encoding == _INT8):
@@ -144,3 +164,8 @@ def _decode(bits, encoding, job, jobs):
     else:
         x = bits.to(tl.float64)
     return x
+
+
+@triton.jit
+def _float16(bits):
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(tl.float64)

@@ -1,7 +1,8 @@
 """The Triton kernel that fingerprints all tensors of a job table in one launch.
 
 Each program handles one tile of one tensor and stores a partial result. The last program of a
-tensor to finish adds those up, in a fixed order, so that results are deterministic.
+tensor to finish adds those up, in a fixed order, so that results are deterministic. It writes the
+fingerprint straight to the host, into a slot of the ring. The last of those sets the arrival word.
 """
 
 import triton
@@ -18,9 +19,11 @@ from ranktrace._tracer.fingerprint.fused.words import (
     THREADS,
     power_of_two,
 )
+from ranktrace._tracer.format.schema import TINY_BYTES
 
 _MOST_JOBS, _PARTIAL_WORDS = tl.constexpr(table.MOST_JOBS), tl.constexpr(table.PARTIAL_WORDS)
-_RESULT_WORDS = tl.constexpr(table.RESULT_WORDS)
+_SCRATCH_WORDS, _TINY_WORDS = tl.constexpr(table.SCRATCH_WORDS), tl.constexpr(TINY_BYTES // 8)
+_VALUE, _NO_VALUE = tl.constexpr(Field.VALUE), tl.constexpr(table.NO_VALUE)
 _ADDRESS, _RESULT = tl.constexpr(Field.ADDRESS), tl.constexpr(Field.RESULT)
 _FIRST_TILE, _ARRIVALS = tl.constexpr(Field.FIRST_TILE), tl.constexpr(Field.ARRIVALS)
 _TILES, _TILE_ROWS = tl.constexpr(Field.TILES), tl.constexpr(Field.TILE_ROWS)
@@ -30,11 +33,23 @@ _LENGTH_TERM, _FIRST_INDEX = tl.constexpr(Field.LENGTH_TERM), tl.constexpr(Field
 # The words of a tile's partial result that follow its sketch.
 _HASH, _NONFINITE, _SMALL, _MIDDLE, _LARGE, _LARGEST = map(tl.constexpr, range(32, 38))
 _ORDINARY = tl.constexpr(48)  # float32 can sum the squares of numbers within this power of 2
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Triton has no store with release semantics, and an atomic on host memory may need more of the bus.
+# One thread alone stores, since a late store by another could land after the slot has been reused.
+_STORE_RELEASE = tl.constexpr(
+    """{
+    .reg .pred is_first;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 is_first, $0, 0;
+    @is_first st.release.sys.global.b64 [$1], 1;
+    }"""
+)
 
 
-@triton.jit(do_not_specialize=["jobs"])
-def fingerprint_tiles(fields, jobs, partials, results):
-    """All three arrays are int64. `results` has a FINGERPRINT for each RESULT in the table."""
+@triton.jit(do_not_specialize=["jobs", "slot_start", "is_last_launch"])
+def fingerprint_tiles(fields, jobs, scratch, ring, slot_start, is_last_launch):
+    """`fields` and `scratch` are int64 on the device, and `ring` is bytes of pinned host memory."""
+    partials = scratch + _SCRATCH_WORDS
     tile = tl.program_id(0)
     each = tl.arange(0, _MOST_JOBS)
     first_tiles = tl.load(fields + _FIRST_TILE * jobs + each, each < jobs, tile + 1)
@@ -47,10 +62,31 @@ def fingerprint_tiles(fields, jobs, partials, results):
 
     tl.debug_barrier()  # every thread's stores precede the one thread's release
     if tl.atomic_add(job + _ARRIVALS * jobs, 1, sem="acq_rel", scope="gpu") == tiles - 1:
-        result = results + tl.load(job + _RESULT * jobs) * _RESULT_WORDS
+        slot = (ring + slot_start).to(tl.pointer_type(tl.int64))
+        result = slot + tl.load(job + _RESULT * jobs)
         length_term = tl.load(job + _LENGTH_TERM * jobs)
         _combine(partials + first_tile * _PARTIAL_WORDS, tiles.to(tl.int32), length_term, result)
+        value = tl.load(job + _VALUE * jobs)
+        if value != _NO_VALUE:
+            number = tl.arange(0, _TINY_WORDS).to(tl.int64)
+            words = general.read_words(job, jobs, number, number < _TINY_WORDS)
+            tl.store(slot + value + number, words.to(tl.int64, bitcast=True))
         tl.store(job + _ARRIVALS * jobs, 0)
+
+        tl.debug_barrier()
+        if tl.atomic_add(scratch, 1, sem="acq_rel", scope="sys") == jobs - 1:
+            tl.store(scratch, 0)
+            if is_last_launch != 0:
+                _set_arrival_word(slot - 1)
+
+
+@triton.jit
+def _set_arrival_word(word):
+    """Store a 1 that the host sees only after all that the jobs have stored."""
+    if _IS_INTERPRETED:
+        tl.store(word, 1)
+    else:
+        tl.inline_asm_elementwise(_STORE_RELEASE, "=r,l", [word], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

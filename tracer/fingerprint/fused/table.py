@@ -6,7 +6,7 @@ the others in the launch.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +23,9 @@ from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 MOST_DIMENSIONS = 5
 MOST_JOBS, MOST_TILES = 1024, 8192  # of a launch
-PARTIAL_WORDS = 40  # of scratch memory for each tile
+# Scratch memory begins with a count of the finished jobs, and then has a part for each tile.
+SCRATCH_WORDS, PARTIAL_WORDS = 8, 40
+NO_VALUE = -1
 RESULT_WORDS = FINGERPRINT.itemsize // 8
 WARPS = 8
 PLAIN_ROWS = 256  # rows of 32 numbers that the plain path takes at a time
@@ -32,21 +34,24 @@ _MOST_TILES_OF_A_JOB = 1024
 _LEAST_PLAIN_TILE, _LEAST_TILE = 4 * PLAIN_ROWS, PLAIN_ROWS  # rows
 _WALK_FIELDS = 2 * MOST_DIMENSIONS
 _PLAIN_ENCODINGS = (Encoding.FLOAT32, Encoding.BFLOAT16, Encoding.FLOAT16)
+# The last two are the float8 of AMD's GPUs.
+_UNREAD_ENCODINGS = (Encoding.OPAQUE, Encoding.FLOAT8_E4M3FNUZ, Encoding.FLOAT8_E5M2FNUZ)
 _LARGEST_DIVIDEND = 2**32 - 1  # the kernel divides in 32 bits
 
 
 class Field:
     """The rows of the job table, which has one column for each tensor."""
 
-    ADDRESS, RESULT, FIRST_TILE, ARRIVALS = range(4)  # the kernel counts arrivals, and resets them
-    TILES, TILE_ROWS, ROWS, RUN_ROWS, RUN_LENGTH, IS_PLAIN = range(4, 10)
-    COUNT, ENCODING, ITEMSIZE, LENGTH_TERM, FIRST_INDEX = range(10, 15)
-    INDICES = 15  # in the whole tensor
+    ADDRESS, FIRST_TILE, ARRIVALS = range(3)  # the kernel counts arrivals, and resets them
+    RESULT, VALUE = range(3, 5)  # the words of the slot at which its row and its tiny value begin
+    TILES, TILE_ROWS, ROWS, RUN_ROWS, RUN_LENGTH, IS_PLAIN = range(5, 11)
+    COUNT, ENCODING, ITEMSIZE, LENGTH_TERM, FIRST_INDEX = range(11, 16)
+    INDICES = 16  # in the whole tensor
     OFFSETS = INDICES + _WALK_FIELDS  # in memory
 
 
 # A tensor's dtype, shape, strides and placement.
-Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], Placement | None]
+Form = tuple[torch.dtype, torch.Size, tuple[int, ...], Placement | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +66,11 @@ class KernelPlan(NamedTuple):
     left_out: list[int]  # the positions of tensors that the kernel cannot read
 
 
-def plan(forms: Sequence[Form]) -> KernelPlan:
-    """Divide tensors of these forms among as few launches as the limits of one allow."""
+def plan(forms: Sequence[Form], value_offsets: Mapping[int, int]) -> KernelPlan:
+    """Divide tensors of these forms among as few launches as the limits of one allow.
+
+    `value_offsets` has the byte of the slot at which each tiny tensor's value goes, by position.
+    """
     groups: list[dict[int, tuple[int, ...]]] = []
     left_out = []
     tiles = 0
@@ -74,7 +82,8 @@ def plan(forms: Sequence[Form]) -> KernelPlan:
         if not groups or len(groups[-1]) == MOST_JOBS or tiles + job[0] > MOST_TILES:
             groups.append({})
             tiles = 0
-        groups[-1][position] = (0, position, tiles, 0, *job)
+        value = value_offsets[position] // 8 if position in value_offsets else NO_VALUE
+        groups[-1][position] = (0, tiles, 0, position * RESULT_WORDS, value, *job)
         tiles += job[0]
     launches = []
     for group in groups:
@@ -103,8 +112,7 @@ def _job(
     run_rows = (lead + run_length + 31) // 32
     rows = count // run_length * run_rows
     if (
-        encoding is Encoding.OPAQUE
-        or encoding > Encoding.BOOL
+        encoding in _UNREAD_ENCODINGS
         or max(len(indices.sizes), len(offsets.sizes)) > MOST_DIMENSIONS
         or (max(count, rows) > _LARGEST_DIVIDEND and not (is_one_run and is_dense))
     ):

@@ -15,8 +15,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ranktrace._tracer.fingerprint import accelerator
-from ranktrace._tracer.fingerprint.flags import StreamFlags
+from ranktrace._tracer.fingerprint import accelerator, ring
 from ranktrace._tracer.format.event_details import CollectiveDetails, ProgressDetails
 from ranktrace._tracer.format.vocabulary import CollectiveProgress, Kind, Phase
 from ranktrace._tracer.runtime.spans import Span
@@ -47,7 +46,6 @@ class DeviceProgress:
         self._lock = threading.Lock()
         # By group and peer. Within each queue, collectives finish in order.
         self._queues: dict[Hashable, deque[_QueuedCollective]] = {}
-        self._flags: StreamFlags | None = None
         self._groups_without_results: set[str] = set()
         self._is_blocking = any(os.getenv(name, "0") != "0" for name in _BLOCKING_WAIT_VARIABLES)
 
@@ -58,8 +56,7 @@ class DeviceProgress:
 
         That function takes the collective's Work, and says whether its progress will be recorded.
         """
-        flags = self._flags = self._flags or StreamFlags()
-        is_reached = flags.queue(device)
+        is_reached = _queue_flag(device)
 
         def follow(work: dist.Work | None) -> bool:
             if work is not None:
@@ -67,7 +64,7 @@ class DeviceProgress:
             elif details["async"]:  # held back, to be sent with others
                 is_done = None
             else:  # running on the caller's stream
-                is_done = flags.queue(device)
+                is_done = _queue_flag(device)
             if not is_reached or not is_done:
                 return False
             with self._lock:
@@ -103,7 +100,7 @@ class DeviceProgress:
                     elif collective.is_reached and collective.is_reached():
                         collective.is_reached = None
                         self._record(collective, CollectiveProgress.REACHED)
-        self._log.commit(ask_devices=False)
+        self._log.commit_from_watchdog()
 
     def _result_query(self, work: dist.Work, group: str) -> Query | None:
         """Use the result that NCCL's own thread sets. That looks about ten times a second."""
@@ -127,6 +124,12 @@ class DeviceProgress:
             link=collective.seq,
             subject=collective.operation,
         )
+
+
+def _queue_flag(device: torch.device) -> Query | None:
+    """Return what says whether the current stream has got this far, or None if it has failed."""
+    flag = ring.the_ring.flag(device)
+    return None if flag is None else flag.has_arrived
 
 
 @functools.lru_cache(maxsize=1)

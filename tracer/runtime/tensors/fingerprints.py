@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import torch
 
-from ranktrace._tracer.fingerprint.deferred import PendingFingerprints
+from ranktrace._tracer.fingerprint.deferred import DeviceBatch
 from ranktrace._tracer.fingerprint.host import is_tiny
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.plans import TensorPlan, signature_of, suits_a_plan
 from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
-from ranktrace._tracer.fingerprint.tensors import fingerprint
+from ranktrace._tracer.fingerprint.tensors import PendingFingerprints, fingerprint
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
-from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.format.writing.reading_header import ReadingHeader
-from ranktrace._tracer.runtime.tensors.host_copies import HostCopies, is_copyable
+from ranktrace._tracer.runtime.tensors.host_copies import is_copyable
 from ranktrace._tracer.runtime.tensors.named import (
     NamedTensor,
     Scattered,
@@ -37,31 +36,35 @@ _row_of_hash = struct.Struct(f"<Q{FINGERPRINT.itemsize - 8}x").pack
 class FingerprintRows:
     """The fingerprints of tensors of one owner and one set of replicas. It holds no tensor."""
 
-    __slots__ = ("_rows", "_values", "heading", "is_on_host")
+    __slots__ = ("_pending", "_result", "heading", "is_on_host")
 
     def __init__(
-        self, heading: ReadingHeader, rows: bytes | PendingFingerprints, values: bytes | HostCopies
+        self,
+        heading: ReadingHeader,
+        rows: bytes | DeviceBatch | PendingFingerprints,
+        values: bytes = b"",
     ) -> None:
+        """Pending `rows` bring their own values."""
         self.heading = heading
-        self._rows = rows
-        self._values = values
-        self.is_on_host = type(rows) is bytes and type(values) is bytes  # no device need be asked
+        self._pending: DeviceBatch | PendingFingerprints | None = None
+        if isinstance(rows, bytes):
+            self._result = (rows, values)
+        else:
+            self._pending = rows
+        self.is_on_host = self._pending is None  # complete from the start
 
     def ready(self) -> bool:
-        """Return whether the device has sent everything."""
-        parts = (self._rows, self._values)
-        return self.is_on_host or all(isinstance(part, bytes) or part.ready() for part in parts)
+        """Return whether the device has sent everything. Any thread may ask, at any time."""
+        pending = self._pending
+        return pending is None or pending.ready()
 
     def result(self) -> tuple[bytes, bytes]:
         """Return the rows for the tables `fingerprints` and `values`. They must be `ready`."""
-        rows, values = self._rows, self._values
-        if not isinstance(rows, bytes):
-            rows = self._rows = rows.result().tobytes()
-        if not isinstance(values, bytes):
-            padded = (bytes(buffer).ljust(TINY_BYTES, b"\0") for buffer in values.buffers())
-            values = self._values = b"".join(padded)
-        self.is_on_host = True
-        return rows, values
+        pending = self._pending
+        if pending is not None:
+            self._result = pending.packed()
+            self._pending = None
+        return self._result
 
 
 class _Recipe(NamedTuple):
@@ -143,13 +146,12 @@ def _read_by_recipe(pieces: TensorList) -> FingerprintRows | None:
         return None
     if isinstance(result, tuple):  # computed on the host, with the tiny values
         return FingerprintRows(heading, *result)
-    return FingerprintRows(heading, result, _tiny_values(heading, tensors))
+    return FingerprintRows(heading, result)
 
 
 def _read_without_recipe(pieces: TensorList) -> FingerprintRows:
     heading = _heading(pieces)
-    pending = fingerprint(pieces.tensors, _placements(pieces))
-    return FingerprintRows(heading, pending, _tiny_values(heading, pieces.tensors))
+    return FingerprintRows(heading, fingerprint(pieces.tensors, _placements(pieces), heading.tiny))
 
 
 def _heading(pieces: TensorList) -> ReadingHeader:
@@ -161,9 +163,3 @@ def _heading(pieces: TensorList) -> ReadingHeader:
 def _placements(pieces: TensorList) -> list[Placement | None]:
     entries = pieces.keys.entries
     return [None if isinstance(placement, Scattered) else placement for *_, placement in entries]
-
-
-def _tiny_values(heading: ReadingHeader, tensors: Sequence[torch.Tensor]) -> bytes | HostCopies:
-    if not heading.tiny:
-        return b""
-    return HostCopies([tensors[index] for index in heading.tiny])

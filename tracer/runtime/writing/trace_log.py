@@ -18,6 +18,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ranktrace._tracer.fingerprint import ring
 from ranktrace._tracer.format.filesystem.locks import locked
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.run_folder import FIRST_SEGMENT
@@ -89,7 +90,6 @@ class TraceLog:
         self._disk.run(lambda: self._folder_lock.enter_context(locked(self.folder)))
 
         self._pending: deque[_PendingReading] = deque()
-        self._device_failed = False
         self._sources = SourceCopier(self._writer)
         self._stack_json = functools.lru_cache(1024)(self._describe_stack)
         self._rank_is_final = False
@@ -139,34 +139,37 @@ class TraceLog:
             groups.setdefault((rows.heading.owner, rows.heading.replicas), []).append(rows)
         self._pending.extend((event, role, group) for group in groups.values())
 
-    def commit(self, *, ask_devices: bool = True) -> None:
+    @property
+    def awaited_readings(self) -> int:
+        """How many readings have been taken and not yet written."""
+        return len(self._pending)
+
+    def commit(self) -> None:
         """Write all events so far, and the readings up to the first that has not arrived."""
         with self._lock:
-            if self.is_closed:
-                return
-            if not self._rank_is_final and has_process_group():
-                self._note_rank()
-            while self._pending and self._next_is_ready(ask_devices):
-                event, role, parts = self._pending.popleft()
-                rows = parts[0] if len(parts) == 1 else merge_rows(parts)
-                self._writer.add_rows(event, role, rows.heading, *rows.result())
-            self._sources.keep_configs()
-            self._writer.commit()
-            if self._segments_checked != self._writer.segments:
-                self._segments_checked = self._writer.segments
-                self._disk.run(self._require_room)
+            self._commit()
+
+    def commit_from_watchdog(self) -> None:
+        """Write every reading that has arrived, unless the process is ending."""
+        with self._lock:
+            # A commit may begin a segment, and Python crashes if it ends while a thread is in h5py.
+            if not self.has_exited:
+                self._commit_all_that_arrived()
 
     def drain(self) -> bool:
-        """Wait for the readings that a device still computes, and return whether all arrived.
+        """Wait for the readings that a device still computes, and return whether it sent them all.
 
-        The wait is limited, because the device may be stuck in a collective.
+        The wait is limited, because the device may have failed, or be stuck in a collective.
         """
         deadline = time.monotonic() + _DEVICE_WAIT_SECONDS
-        self.commit()
-        while self._pending and time.monotonic() < deadline:
+        while True:
+            has_failed = ring.the_ring.has_a_failed_device()  # first, so that no arrival is missed
+            with self._lock:
+                self._commit_all_that_arrived()
+                is_complete = not self._pending
+            if has_failed or is_complete or time.monotonic() > deadline:
+                return is_complete and not has_failed
             time.sleep(_POLL_SECONDS)
-            self.commit()
-        return not self._pending and not self._device_failed
 
     def flush(self) -> None:
         """Wait for the writes that a stall has queued, but only for a few seconds."""
@@ -219,17 +222,39 @@ class TraceLog:
             time.sleep(_POLL_SECONDS)
         mark.unlink(missing_ok=True)
 
-    def _next_is_ready(self, ask_devices: bool) -> bool:
-        _, _, parts = self._pending[0]
-        if len(parts) == 1 and parts[0].is_on_host:
-            return True
-        try:
-            return ask_devices and all(part.ready() for part in parts)
-        except RuntimeError:
-            # After a device-side assert every query fails. The events that follow matter most.
-            self._device_failed = True
-            self._pending.popleft()
-            return False
+    def _commit(self) -> None:
+        if self.is_closed:
+            return
+        if not self._rank_is_final and has_process_group():
+            self._note_rank()
+        while self._pending and _has_arrived(self._pending[0]):
+            self._write(self._pending.popleft())
+        self._sources.keep_configs()
+        self._writer.commit()
+        if self._segments_checked != self._writer.segments:
+            self._segments_checked = self._writer.segments
+            self._disk.run(self._require_room)
+
+    def _commit_all_that_arrived(self) -> None:
+        """Also write the readings of the host and of other streams, behind one that is stuck."""
+        if self.is_closed:
+            return
+        awaited = []
+        blocked: set[tuple[int, str]] = set()  # the readings of one event and role stay in order
+        for _ in range(len(self._pending)):  # other threads append meanwhile, without the lock
+            reading = self._pending.popleft()
+            if reading[:2] not in blocked and _has_arrived(reading):
+                self._write(reading)
+            else:
+                awaited.append(reading)
+                blocked.add(reading[:2])
+        self._pending.extendleft(reversed(awaited))
+        self._commit()
+
+    def _write(self, reading: _PendingReading) -> None:
+        event, role, parts = reading
+        rows = parts[0] if len(parts) == 1 else merge_rows(parts)
+        self._writer.add_rows(event, role, rows.heading, *rows.result())
 
     def _note_rank(self) -> None:
         identity = facts.rank_facts()
@@ -250,6 +275,13 @@ def process_name(pid: int) -> str:
 def recorded_processes(folder: Path) -> set[str]:
     """Return the names of those processes of a launch that have a trace."""
     return {path.parent.name.rpartition("-")[0] for path in folder.glob(f"*/{FIRST_SEGMENT}")}
+
+
+def _has_arrived(reading: _PendingReading) -> bool:
+    _, _, parts = reading
+    if len(parts) == 1:  # the usual case, which is spared a generator
+        return parts[0].ready()
+    return all(part.ready() for part in parts)
 
 
 def _details_json(details: Any) -> str:

@@ -1,0 +1,9 @@
+"""The ways in which a GPU differs from a CPU, as far as the recorder can notice.
+
+tests/devices.py puts them together.
+
+runtime.py          streams that lag or fail, pinned memory, and the rules of graph capture
+kernel.py           the Triton kernel's stores to pinned memory, which arrive in a stream's order
+backward_thread.py  backward on a thread of its own
+nccl.py             gloo with NCCL's name, null Works and results
+"""
