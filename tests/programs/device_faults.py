@@ -111,7 +111,11 @@ def reduces_overhead():
         loss = loss_of(torch.randn(4, 8, device=device))
         loss.backward()
         optimizer.step()
-    print("evidence:", first.weight.tolist(), torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
+    print(
+        "evidence:",
+        first.weight.tolist(),
+        torch._dynamo.utils.counters["inductor"]["cudagraph_skips"],
+    )
     dist.destroy_process_group()
 
 

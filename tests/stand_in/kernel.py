@@ -7,7 +7,6 @@ from ranktrace._tracer.fingerprint import host
 from ranktrace._tracer.fingerprint.fused import choice, table
 from ranktrace._tracer.fingerprint.fused.launcher import KernelLauncher
 from ranktrace._tracer.fingerprint.fused.table import Field
-from ranktrace._tracer.format.schema import TINY_BYTES
 
 _ARRIVED = (1).to_bytes(8, "little")
 
@@ -60,6 +59,5 @@ def _stores_of(launch, forms, tensors, start):
     for tensor, row, result, value in zip(chosen, rows, results, values, strict=True):
         stores.append((start + 8 * result, row.tobytes()))
         if value != table.NO_VALUE:
-            padded = host.raw_view(tensor).tobytes().ljust(TINY_BYTES, b"\0")
-            stores.append((start + 8 * value, padded))
+            stores.append((start + 8 * value, host.padded_value(tensor)))
     return stores

@@ -59,6 +59,11 @@ def is_tiny(tensor: torch.Tensor) -> bool:
     return 0 < tensor.numel() * tensor.itemsize <= TINY_BYTES
 
 
+def padded_value(tensor: torch.Tensor) -> bytes:
+    """Return a tiny tensor's bytes as the trace stores them: in row-major order, then zeros."""
+    return raw_view(tensor).tobytes().ljust(TINY_BYTES, b"\0")
+
+
 def by_reference(
     tensors: Sequence[torch.Tensor], placements: Sequence[Placement | None]
 ) -> NDArray[np.void]:

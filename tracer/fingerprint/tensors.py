@@ -101,7 +101,7 @@ def fingerprint(
         raise ValueError(f"{len(tensors)} tensors were given {len(placements)} placements")
     with MetadataUnobserved():
         if all(map(_is_plain_host_memory, tensors)):
-            values = {position: _padded_value(tensors[position]) for position in tiny}
+            values = {position: host.padded_value(tensors[position]) for position in tiny}
             return PendingFingerprints(host.fingerprint(tensors, placements), values)
     with operators_unobserved():
         return _fingerprint_mixed(list(tensors), list(placements), set(tiny))
@@ -117,10 +117,6 @@ def _is_plain_host_memory(tensor: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
     )
-
-
-def _padded_value(tensor: torch.Tensor) -> bytes:
-    return host.raw_view(tensor).tobytes().ljust(TINY_BYTES, b"\0")
 
 
 def _fingerprint_mixed(
@@ -145,7 +141,7 @@ def _fingerprint_mixed(
             tensor, placement = _as_plain_memory(tensor, placement)
             rows[position] = host.fingerprint([tensor], [placement])[0]
             if position in tiny:
-                values[position] = _padded_value(tensor)
+                values[position] = host.padded_value(tensor)
     return PendingFingerprints(rows, values, parts)
 
 

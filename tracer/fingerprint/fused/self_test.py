@@ -24,7 +24,7 @@ class SelfTest:
             for each, at in zip(tensors, placements, strict=True)
         ]
         self._expected = np.array(rows, dtype=FINGERPRINT)
-        self._expected_value = host.raw_view(tensors[-1]).tobytes().ljust(TINY_BYTES, b"\0")
+        self._expected_value = host.padded_value(tensors[-1])
         uploaded = accelerator.outside_memory_pools(
             device, lambda: [_in_column_major_order(each, device) for each in tensors]
         )

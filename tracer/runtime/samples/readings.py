@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
+from ranktrace._tracer.fingerprint import host
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.schema import TINY_BYTES
 from ranktrace._tracer.format.writing.reading_header import ReadingHeader
-from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
+from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows
 from ranktrace._tracer.runtime.tensors.host_copies import HostCopies
-from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 _FLOAT32_BYTES = 4
@@ -51,7 +51,7 @@ def heading_of_arrays(shapes: Mapping[str, Sequence[int]]) -> ReadingHeader:
     for position, (name, shape) in enumerate(shapes.items()):
         layout = {"dtype": "float32", "shape": list(shape)}
         tensors.append((name, json.dumps(layout, separators=(",", ":"))))
-        if np.prod(shape) * _FLOAT32_BYTES <= TINY_BYTES:
+        if 0 < np.prod(shape) * _FLOAT32_BYTES <= TINY_BYTES:
             tiny.append(position)
     return ReadingHeader(tensors, tiny=tiny)
 
@@ -64,8 +64,10 @@ def rows_of_sample_hashes(hashes: np.ndarray) -> FingerprintRows:
 
 
 def rows_of_arrays(arrays: Mapping[str, np.ndarray]) -> FingerprintRows:
-    """Return the fingerprints of arrays of our own, with the values of the tiny ones."""
+    """Return the fingerprints of float32 arrays of our own, with the values of the tiny ones."""
+    heading = heading_of_arrays({name: array.shape for name, array in arrays.items()})
     with operators_unobserved():
-        tensors = [NamedTensor(name, torch.from_numpy(array)) for name, array in arrays.items()]
-    _, (rows,) = take_fingerprints(tensors)
-    return rows
+        tensors = [torch.from_numpy(array) for array in arrays.values()]
+        rows = host.fingerprint(tensors, [None] * len(tensors))
+        values = [host.padded_value(tensors[position]) for position in heading.tiny]
+    return FingerprintRows(heading, rows.tobytes(), b"".join(values))
