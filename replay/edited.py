@@ -19,6 +19,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
 from ranktrace._replay.attempt.save_run import save_as_run
+from ranktrace._replay.fallback import starts_left_after, take_affordable
 from ranktrace._replay.isolate.find_fault import with_effects
 from ranktrace._replay.mailbox import AgentConfig, WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan, make_plan
@@ -28,6 +29,7 @@ from ranktrace._replay.planning.starts import (
     candidate_starts,
     estimate_start,
     is_affordable,
+    too_slow,
 )
 from ranktrace._replay.result import ReplayMatch, ReplayMethod, ReplayResult
 from ranktrace._tracer.format.errors import TraceError
@@ -83,7 +85,6 @@ def replay_edited(
     if start.snapshots and not attempt.reached_snapshot:
         notes.append(f"The recorded state could not be put in, as {attempt.outcome.shortfall}.")
         rerun = estimate_start(longer_plan, ReplayMethod.RERUN, {})
-        _require_affordable(plan, rerun)
         attempt = _run_edited(runner, longer_plan, rerun)
 
     folder = output or runner.folder / "edited"
@@ -178,12 +179,11 @@ def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) ->
 
     recorded = replace(make_plan(plan.run, plan.step, None, plan.options), is_as_recorded=True)
     starts = candidate_starts(recorded)
-    for start in starts:
-        if start is not starts[0]:
-            _require_affordable(plan, start)
+    while start := take_affordable(recorded, starts):
         attempt = runner.attempt(
             recorded, start, WatchOptions(ops=False), "Reaching the step", amend=with_snapshot
         )
+        starts = starts_left_after(attempt, starts)
         first_divergence = attempt.verification.first
         is_equal_before_step = first_divergence is None or first_divergence.step >= plan.step
         if not is_equal_before_step and attempt.verification.match != ReplayMatch.CLOSE:
@@ -192,8 +192,10 @@ def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) ->
             if not is_equal_before_step:
                 notes.append("The state before the step is close to the recorded one, not equal.")
             return ReplayStart(ReplayMethod.DRY_STEPS, start.seconds, snapshots)
+    if starts:
+        raise too_slow(plan, starts)
     notes.append("The state before the step could not be rebuilt, so the run began anew.")
-    return starts[-1]
+    return estimate_start(plan, ReplayMethod.RERUN, {})
 
 
 def _steps_to_snapshot(plan: ReplayPlan) -> dict[int, int]:
@@ -228,17 +230,15 @@ def _new_snapshots(attempt: ReplayAttempt, steps: dict[int, int]) -> dict[int, R
     return snapshots
 
 
-def _require_affordable(plan: ReplayPlan, start: ReplayStart) -> None:
-    if not is_affordable(plan, start):
-        raise TraceError(f"no quick way to step {plan.step} worked; --full allows a slow one")
-
-
 def _run_edited(runner: AttemptRunner, plan: ReplayPlan, start: ReplayStart) -> ReplayAttempt:
     def ending_by_step(rank: int, config: AgentConfig) -> AgentConfig:
         """An edited script may make other calls than were recorded, so those cannot be counted."""
         until_step = _step_to_halt_at(plan.run.ranks[rank], plan.step)
         return replace(config, end=None, begin=None, until_step=until_step, is_edited=True)
 
+    start = estimate_start(plan, start.method, start.snapshots)
+    if not is_affordable(plan, start):
+        raise too_slow(plan, [start])
     watch = WatchOptions(ops=False, keep=list(plan.options.keep))
     return runner.attempt(plan, start, watch, "Trying the edit", amend=ending_by_step)
 

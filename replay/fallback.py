@@ -1,10 +1,11 @@
 """Tries one way after another to reach the step, until a replay is exact or none can be.
 
 A failed attempt is repeated if the job may be nondeterministic. If the two attempts then differ
-from each other, no slower way would be exact either, and the search stops.
+from each other, no slower way would be exact either, and the search stops. A start that would
+fail for the same reason as an earlier one is left out.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ranktrace._analyzer.compare.tolerance import REPLAY_POSSIBLE_ROUNDING
 from ranktrace._analyzer.trace.events import Event
@@ -18,11 +19,15 @@ from ranktrace._replay.planning.starts import (
     candidate_starts,
     estimate_start,
     is_affordable,
+    too_slow,
 )
 from ranktrace._replay.result import ReplayMethod
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # A first difference of these kinds means that dry steps left the loop at another place.
 _POSITION_KINDS = ("call", "batch", "hyperparameter")
+# A difference in these, straight after a snapshot, comes from state that no snapshot holds.
+_ROLES_FED_BY_THE_SCRIPT = (Role.INPUT, Role.LOSS)
 
 
 @dataclass
@@ -47,38 +52,79 @@ class FallbackOutcome:
 def attempt_with_fallbacks(
     runner: AttemptRunner, plan: ReplayPlan, watch: WatchOptions
 ) -> FallbackOutcome:
-    """Try a single rank if that is possible, and then all ranks from ever slower starts."""
+    """Try a single rank if that is possible, and then all ranks from ever slower starts.
+
+    Raise TraceError if every start needs `--full`.
+    """
     failed: list[ReplayAttempt] = []
-    for start in single_rank_starts(plan):
-        if is_affordable(plan, start):
-            attempt = runner.attempt(plan, start, watch)
+    for alone in single_rank_starts(plan):
+        if is_affordable(plan, alone):
+            attempt = runner.attempt(plan, alone, watch)
             if attempt.is_exact:
                 return FallbackOutcome(attempt, failed)
             failed.append(attempt)
 
-    start, *remaining = candidate_starts(plan)
-    previous: FallbackOutcome | None = None
-    while True:
+    remaining = starts_worth_trying(runner, plan)
+    outcome: FallbackOutcome | None = None
+    while start := take_affordable(plan, remaining):
         attempt = runner.attempt(plan, start, watch)
+        previous = outcome
         outcome = FallbackOutcome(attempt, list(failed))
         if attempt.is_exact:
             return outcome
-        remaining = [each for each in remaining if _may_do_better(each, attempt)]
-        affordable = [each for each in remaining if is_affordable(plan, each)]
+        remaining = starts_left_after(attempt, remaining)
+        failed.append(attempt)
+        if _slow_start(attempt):  # it has compared nothing, and so is no answer
+            outcome = previous
+            continue
+        has_fallback = any(is_affordable(plan, each) for each in remaining)
         if previous and previous.repeat and _fail_alike(previous.watched, attempt):
             outcome.repeat = previous.repeat
-        elif not affordable or _may_be_nondeterministic(attempt):
+        elif not has_fallback or _may_be_nondeterministic(attempt):
             _repeat(runner, outcome)
         if outcome.best.is_exact or outcome.disagreement:
             return outcome
-        if not affordable:
-            if remaining:
-                outcome.untried = remaining[0]
-            return outcome
-        start = affordable[0]
-        remaining = remaining[remaining.index(start) + 1 :]
-        failed.append(attempt)
-        previous = outcome
+    if outcome is None:
+        raise too_slow(plan, remaining)
+    outcome.failed = [attempt for attempt in failed if attempt is not outcome.watched]
+    if remaining:
+        outcome.untried = min(remaining, key=lambda each: each.seconds)
+    return outcome
+
+
+def starts_worth_trying(runner: AttemptRunner, plan: ReplayPlan) -> list[ReplayStart]:
+    """Return a plan's starts, without those that the runner has found to be dead ends."""
+    starts = candidate_starts(plan)
+    for attempt in runner.dead_ends:
+        if attempt.plan.run is plan.run:
+            starts = [start for start in starts if _may_do_better(start, attempt)]
+    return starts
+
+
+def take_affordable(plan: ReplayPlan, starts: list[ReplayStart]) -> ReplayStart | None:
+    """Remove the first affordable start from the list, and return it."""
+    for position, start in enumerate(starts):
+        if is_affordable(plan, start):
+            return starts.pop(position)
+    return None
+
+
+def starts_left_after(failed: ReplayAttempt, starts: list[ReplayStart]) -> list[ReplayStart]:
+    """Return those of some starts that could succeed where an attempt has failed.
+
+    An attempt that was given up as too slow stays among them, with its measured time.
+    """
+    left = [start for start in starts if _may_do_better(start, failed)]
+    if slow := _slow_start(failed):
+        left.append(slow)
+    return left
+
+
+def _slow_start(attempt: ReplayAttempt) -> ReplayStart | None:
+    failure = attempt.shortcut_failure
+    if failure is None or failure.seconds_needed is None:
+        return None
+    return replace(attempt.start, seconds=failure.seconds_needed)
 
 
 def _repeat(runner: AttemptRunner, outcome: FallbackOutcome) -> None:
@@ -86,6 +132,8 @@ def _repeat(runner: AttemptRunner, outcome: FallbackOutcome) -> None:
     attempt = outcome.watched
     difference = attempt.verification.first
     if attempt.trace is None or difference is None:
+        return
+    if attempt.start.snapshots and not attempt.reached_snapshot:  # it computed nothing to compare
         return
     plan = attempt.plan.for_step(difference.step)
     start = estimate_start(plan, attempt.start.method, attempt.start.snapshots)
@@ -112,15 +160,29 @@ def _fail_alike(a: ReplayAttempt, b: ReplayAttempt) -> bool:
 
 def _may_do_better(start: ReplayStart, failed: ReplayAttempt) -> bool:
     """Whether a start could succeed where an attempt has failed."""
-    if failed.start.method != ReplayMethod.DRY_STEPS:
+    if not start.snapshots or not failed.start.snapshots:
         return True
+    failure = failed.shortcut_failure
+    if failure and failure.is_snapshot_at_fault:
+        return start.snapshots != failed.start.snapshots
+    is_same_method = start.method == failed.start.method
     if not failed.reached_snapshot:
-        return start.method != ReplayMethod.DRY_STEPS
-    if start.method != ReplayMethod.SPLICE:
-        return True
-    # A splice gets past what breaks dry steps, but restores no state that they do not.
+        lies_before_failure = failure is not None and start.step <= failure.step
+        return lies_before_failure or not is_same_method
     first = failed.verification.first
-    return first is not None and first.kind in _POSITION_KINDS
+    if first is None or failed.start.method == ReplayMethod.SPLICE:
+        return True
+    if start.method == ReplayMethod.SPLICE:
+        # A splice gets past what misleads dry steps, but restores no state that they do not.
+        return first.kind in _POSITION_KINDS or start.snapshots != failed.start.snapshots
+    lacks_state = first.role in _ROLES_FED_BY_THE_SCRIPT and first.step == failed.start.step
+    return not (lacks_state and _begin_alike(failed.plan, start, failed.start))
+
+
+def _begin_alike(plan: ReplayPlan, a: ReplayStart, b: ReplayStart) -> bool:
+    """Whether two starts are at the same point of the loop's cycle, as just before a rollout."""
+    steps = plan.first_rank.steps
+    return len(steps[a.step].of_kind(Kind.FORWARD)) == len(steps[b.step].of_kind(Kind.FORWARD))
 
 
 def _may_be_nondeterministic(attempt: ReplayAttempt) -> bool:

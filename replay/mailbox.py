@@ -5,6 +5,7 @@ dataclasses' field names are the keys in those files. The agent imports this mod
 """
 
 import json
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -56,6 +57,13 @@ class LoaderPosition:
     epochs: list[int | None]  # the sampler's epoch in that recorded pass, and in each later one
 
 
+class ForwardShapes(NamedTuple):
+    """The shapes of a recorded forward pass's tensors, by their names."""
+
+    inputs: dict[str, list[int]]
+    outputs: dict[str, list[int]]
+
+
 @dataclass(frozen=True)
 class SnapshotRoute:
     """How a rank gets to its snapshot. Steps are numbered as the recorder counts them."""
@@ -64,8 +72,10 @@ class SnapshotRoute:
     snapshot: str  # the file
     step: int  # of the snapshot
     warm_up: int  # so many steps really run first
-    # For dry steps: the shapes of a forward pass's outputs, where they differ from the last ones.
-    shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    # For dry steps: each forward pass whose shapes differ from those of its module's last one.
+    shapes: dict[str, ForwardShapes] = field(default_factory=dict)
+    # For dry steps: give up if they turn out to take longer than this.
+    seconds_allowed: float = math.inf
     # For dry steps: the step numbers that the recorder jumped over.
     passed_over: list[int] = field(default_factory=list)
     # For a splice: the position of each loader, and each update's learning rate for each group.
@@ -77,6 +87,7 @@ class SnapshotRoute:
         """Read the message back. msgspec cannot be used inside training."""
         nested: dict[str, Any] = {
             "method": ReplayMethod(data["method"]),
+            "shapes": {key: ForwardShapes(*each) for key, each in data["shapes"].items()},
             "passes": {key: LoaderPosition(**each) for key, each in data["passes"].items()},
         }
         return cls(**data | nested)
@@ -136,11 +147,21 @@ class SingleRankConfig:
     files: list[tuple[int, str]]  # each step, with the file that holds its results
 
 
+@dataclass(frozen=True)
+class ShortcutFailure:
+    """Says that a rank did not get to its snapshot. The report's `shortfall` has the reason."""
+
+    step: int  # that it got to, as the recorder counts
+    is_snapshot_at_fault: bool = False  # and not the way there, so that another one may do
+    seconds_needed: float | None = None  # for all dry steps, if it gave them up as too slow
+
+
 @dataclass
 class AgentReport:
     """What an agent has seen. It is sent once, at the end of the step or on a failure."""
 
     shortfall: str | None = None  # why the rank did not get to the end of the step
+    shortcut_failure: ShortcutFailure | None = None
     tape_failure: str | None = None  # why no capsule was written
     origins: dict[str, NanOrigin] = field(default_factory=dict)  # by the role of the tensor reached
     unfinished: ObservedOp | None = None  # the op that began and never returned

@@ -113,7 +113,7 @@ def config_options(command: _Command) -> _Command:
 
 def sandbox_options(command: _Command) -> _Command:
     """Add the options of the commands that run the user's job in the sandbox."""
-    full = click.option("--full", is_flag=True, help="Allow fallbacks that take over 10 minutes.")
+    full = click.option("--full", is_flag=True, help="Allow replays that take over 10 minutes.")
     network = click.option("--network", is_flag=True, help="Let the script use the network.")
     unprotected = click.option(
         "--unprotected", is_flag=True, help="Run without the sandbox: the script's writes are real."

@@ -15,7 +15,7 @@ import torch
 
 from ranktrace._replay.agent.determinism import repeat_seeds, repeat_settings
 from ranktrace._replay.agent.fake_peers import install_fake_peers
-from ranktrace._replay.agent.fast_forward import FastForward
+from ranktrace._replay.agent.fast_forward import FastForward, ShortcutError
 from ranktrace._replay.agent.opened_files import OpenedFiles
 from ranktrace._replay.agent.step_watcher import StepWatcher
 from ranktrace._replay.mailbox import (
@@ -25,11 +25,13 @@ from ranktrace._replay.mailbox import (
     EventOrdinal,
     Mailbox,
     MailTopic,
+    ShortcutFailure,
 )
 from ranktrace._replay.verify.runner import ExperimentRunner
 from ranktrace._tracer.format.event_details import RestoreDetails
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.process import facts
+from ranktrace._tracer.runtime.process.stacks import traceback_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.training_state import (
     UserNumbers,
@@ -44,6 +46,7 @@ from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 # more from it. Afterwards it runs on, for the sake of peers that do.
 _PAUSE_SECONDS = 10
 _PROGRESS_INTERVAL_SECONDS = 0.1
+_MAX_MESSAGE_LENGTH = 200
 # Training usually begins with a module or a loader. These events show it in a program with neither.
 _SIGNS_OF_TRAINING = (
     (Kind.BACKWARD, Phase.BEGIN),
@@ -76,6 +79,7 @@ class ReplayController:
         recorder.hooks.before_training.append(self._reporting_failure(self._begin))
         recorder.hooks.on_step_end.append(self._reporting_failure(self._at_step_end))
         recorder.hooks.after_commit.append(self._reporting_failure(self._after_events))
+        recorder.hooks.on_exception.append(self._on_exception)
         if config := self._mailbox.agent_config(facts.rank_facts()["rank"]):
             recorder.catalog.unwraps_libraries = not config.is_of_first_release
             if config.watch.experiments:
@@ -92,12 +96,29 @@ class ReplayController:
                 return
             try:
                 callback()
+            except ShortcutError as error:
+                self._give_up(f"on rank {self._rank}, {error}", error.failure)
             except Exception as error:
-                self._is_done = True
-                cause = f"rank {self._rank} failed with {type(error).__name__}: {error}"
-                self._mailbox.post(MailTopic.REPORT, self._rank, AgentReport(shortfall=cause))
+                self._give_up(f"rank {self._rank} failed with {type(error).__name__}: {error}")
 
         return wrapper
+
+    def _give_up(self, shortfall: str, failure: ShortcutFailure | None = None) -> None:
+        self._is_done = True
+        report = AgentReport(shortfall=shortfall, shortcut_failure=failure)
+        self._mailbox.post(MailTopic.REPORT, self._rank, report)
+
+    def _on_exception(self, error: BaseException) -> None:
+        """Report a crash on the way to the snapshot, since dry steps are not in the trace."""
+        if self._fast_forward is None or self._is_computing or self._is_done:
+            return
+        step = self._recorder.step
+        reason = f"rank {self._rank} raised {type(error).__name__} in step {step}"
+        if stack := traceback_stack(error.__traceback__):
+            file, line, _ = stack[0]
+            reason += f", at {Path(file).name}:{line}"
+        message = str(error).strip().partition("\n")[0][:_MAX_MESSAGE_LENGTH]
+        self._give_up(f"{reason}: {message}" if message else reason, ShortcutFailure(step))
 
     def _disable_in_child(self) -> None:
         """A fork during training is a DataLoader worker or the like, and not the rank."""
@@ -202,7 +223,8 @@ class ReplayController:
 
     def _describe_shortfall(self) -> str:
         if not self._is_computing:
-            return f"rank {self._rank} ended before it reached the snapshot"
+            step = self._recorder.step
+            return f"rank {self._rank} ended in step {step}, before it reached the snapshot"
         if self._is_exiting:
             return f"rank {self._rank} ended early"
         return f"rank {self._rank} took another course"
@@ -220,6 +242,8 @@ class ReplayController:
             task()
         recorder.drain()
         report.shortfall = shortfall
+        if not self._is_computing:
+            report.shortcut_failure = ShortcutFailure(recorder.step)
         report.events = recorder.event(Kind.WATCH, "end", stack=())
         recorder.log.commit()
         self._mailbox.post(MailTopic.REPORT, self._rank, report)

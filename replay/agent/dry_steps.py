@@ -1,14 +1,14 @@
 """Dry steps: the script's own loop runs and loads its data, with the computation left out.
 
-A model answers with a copy of an earlier output, backward gives zeros, and the optimizer sees no
-parameter. A call that cannot be faked is made for real. This gets a replay to its snapshot with
+A model answers after the pattern of an earlier output, backward gives zeros, and the optimizer sees
+no parameter. A call that cannot be faked is made for real. This gets a replay to its snapshot with
 the script's counters, schedulers and loaders where they were.
 """
 
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,17 +22,21 @@ from torch.optim.optimizer import (
 )
 
 from ranktrace._replay.agent.data_position import DataPosition
-from ranktrace._replay.agent.fake_output import FakeOutput
+from ranktrace._replay.agent.fake_output import CallArguments, FakeOutput, Shapes, SizeSource
+from ranktrace._replay.agent.hook_results import HookResults
+from ranktrace._replay.mailbox import ForwardShapes
 from ranktrace._tracer.adapters import deepspeed
+from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
+from ranktrace._tracer.torch_private.tensors import is_inside_transform
 from ranktrace._tracer.torch_private.training import MEASURE_GRADIENTS, SCALE_GRADIENTS
 
 
-class _ForwardKey(NamedTuple):
-    """Forward passes with the same key can stand in for each other."""
+class _ModuleKey(NamedTuple):
+    """What the recording tells forward passes apart by."""
 
     model: str
     module: str
@@ -40,10 +44,24 @@ class _ForwardKey(NamedTuple):
     is_training: bool
 
 
+class _CallKey(NamedTuple):
+    """Forward passes with the same key can stand in for each other.
+
+    One model may sample, score and train, with other arguments and outputs each time. Sizes are no
+    part of the key: they differ between ranks, which must all run a module or all leave it out.
+    """
+
+    module: _ModuleKey
+    signature: Hashable
+    caller: Stack
+
+
 class _PlannedForward(NamedTuple):
-    key: _ForwardKey | None  # None for a module that belongs to no known model
+    key: _CallKey | None  # None for a module that belongs to no known model
+    arguments: CallArguments
     place: str  # as `RngMarks` names it; empty outside dry steps
-    fake: FakeOutput | None  # None if the module must really run
+    is_fake: bool = False
+    fake_output: Any = None
 
 
 class DrySteps:
@@ -53,7 +71,7 @@ class DrySteps:
         self,
         recorder: Recorder,
         data_position: DataPosition,
-        shapes: dict[str, dict[str, list[int]]],
+        shapes: dict[str, ForwardShapes],
     ) -> None:
         self._recorder = recorder
         self._data_position = data_position
@@ -62,11 +80,14 @@ class DrySteps:
         self._is_dry = False
         self._is_over = False
         self._in_forward = False
-        self._outputs: dict[_ForwardKey, FakeOutput] = {}
+        self._outputs: dict[_CallKey, FakeOutput] = {}
+        self._recorded_shapes: dict[_ModuleKey, ForwardShapes] = {}  # the latest so far
+        self._hook_results = HookResults(recorder)
         # Of the forward passes that the next backward differentiates:
         self._has_real_graph = False
         self._has_fake_graph = False
         self._after_backward = False
+        self._sizes: dict[SizeSource, int] = {}  # of the first one's arguments
         self._trained: dict[int, torch.Tensor] = {}  # the parameters that get gradients, by id
         self._zero_gradients: dict[int, torch.Tensor] = {}  # by the id of the parameter
         self._emptied_groups: list[tuple[dict[str, Any], Any]] = []  # each with its parameters
@@ -99,6 +120,7 @@ class DrySteps:
         self._is_dry = False
         self._is_over = True
         self._outputs.clear()
+        self._hook_results.clear()
         self._trained.clear()
         self._zero_gradients.clear()
 
@@ -111,7 +133,7 @@ class DrySteps:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._is_over or self._in_forward:
+            if is_compiling() or self._is_over or self._in_forward or is_inside_transform():
                 return original(*args, **kwargs)
             return substitute(original, *args, **kwargs)
 
@@ -123,37 +145,53 @@ class DrySteps:
         is_other_thread = threading.get_ident() != self._training_thread
         if self._recorder.thread.in_loader or is_other_thread or inside_autograd_engine():
             return original(module, *args, **kwargs)
-        planned = self._before_forward(module)
+        planned = self._before_forward(module, args, kwargs)
         self._in_forward = True
         try:
-            output = planned.fake.make() if planned.fake else original(module, *args, **kwargs)
+            output = planned.fake_output if planned.is_fake else original(module, *args, **kwargs)
         finally:
             self._in_forward = False
         self._after_forward(planned, output)
         return output
 
-    def _before_forward(self, module: Module) -> _PlannedForward:
+    def _before_forward(self, module: Module, args: Any, kwargs: Any) -> _PlannedForward:
+        arguments = CallArguments(args, kwargs)
+        place = self._data_position.name_forward(self._recorder.step) if self._is_dry else ""
         model, path = self._recorder.catalog.place(module)
-        key = None
-        if model:
-            key = _ForwardKey(model.label, path, torch.is_grad_enabled(), module.training)
-        if not self._is_dry:
-            return _PlannedForward(key, "", None)
-        place = self._data_position.name_forward(self._recorder.step)
-        fake = self._outputs.get(key) if key else None
-        if fake and place in self._shapes:
-            fake.reshape(self._shapes[place])
-        return _PlannedForward(key, place, fake)
+        if model is None:
+            return _PlannedForward(None, arguments, place)
+        module_key = _ModuleKey(model.label, path, torch.is_grad_enabled(), module.training)
+        key = _CallKey(module_key, arguments.signature(), current_stack())
+        if place in self._shapes:
+            self._recorded_shapes[module_key] = self._shapes[place]
+        needs_graph = module_key.is_grad_enabled and self._hook_results.need_real_backward
+        if not self._is_dry or needs_graph or key not in self._outputs:
+            self._zero_gradients.clear()  # the activations need that memory
+            return _PlannedForward(key, arguments, place)
+        output = self._outputs[key].make(arguments, self._recorded_outputs(module_key, arguments))
+        return _PlannedForward(key, arguments, place, is_fake=True, fake_output=output)
+
+    def _recorded_outputs(self, key: _ModuleKey, arguments: CallArguments) -> Shapes:
+        """Return the outputs' recorded shapes, unless the inputs' differ, as in generated text."""
+        recorded = self._recorded_shapes.get(key)
+        if recorded is None:
+            return {}
+        for name, shape in arguments.shapes.items():
+            if recorded.inputs.get(name, shape) != shape:
+                return {}
+        return recorded.outputs
 
     def _after_forward(self, planned: _PlannedForward, output: Any) -> None:
-        is_real = planned.fake is None
-        if planned.key and is_real:
-            self._outputs[planned.key] = FakeOutput(output)
-        if planned.key and torch.is_grad_enabled():
+        key = planned.key
+        if key and not planned.is_fake:
+            self._outputs[key] = FakeOutput(output, planned.arguments, self._outputs.get(key))
+        if key and torch.is_grad_enabled():
             if self._after_backward:
                 self._has_real_graph = self._has_fake_graph = self._after_backward = False
-            self._has_real_graph |= is_real
-            self._has_fake_graph |= not is_real
+            if not self._has_real_graph and not self._has_fake_graph:
+                self._sizes = planned.arguments.sizes
+            self._has_real_graph |= not planned.is_fake
+            self._has_fake_graph |= planned.is_fake
         self._data_position.restore_generators(planned.place)
 
     @property
@@ -162,18 +200,28 @@ class DrySteps:
 
     def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         recorder = self._recorder
-        self._after_backward = True
-        if not self._is_graph_fake:
+        if inside_autograd_engine():  # for reentrant checkpointing
             original(*args, **kwargs)
-            self._note_trained([each.tensor for each in recorder.catalog.all_parameters()])
             return
+        self._after_backward = True
+        if self._is_graph_fake:
+            self._fill_gradients()
+            self._hook_results.fake(self._sizes)
+            recorder.counter.begin_backward()
+            recorder.guarded(recorder.counter.end_backward, True)
+            return
+        with self._hook_results.watch(self._sizes):
+            original(*args, **kwargs)
+        self._note_trained([each.tensor for each in recorder.catalog.all_parameters()])
+        if self._is_dry and self._has_fake_graph:  # it has reached only the modules that ran
+            self._fill_gradients()
+
+    def _fill_gradients(self) -> None:
         for key, parameter in self._trained.items():
             if parameter.grad is None and parameter.requires_grad:
                 if key not in self._zero_gradients:
                     self._zero_gradients[key] = torch.zeros_like(parameter)
                 parameter.grad = self._zero_gradients[key]
-        recorder.counter.begin_backward()
-        recorder.guarded(recorder.counter.end_backward, True)
 
     def _deepspeed_backward(
         self, original: Any, engine: Any, /, loss: Any, *args: Any, **kwargs: Any
@@ -200,7 +248,7 @@ class DrySteps:
     def _autograd_grad(
         self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._is_graph_fake:
+        if not (self._is_dry and self._has_fake_graph):
             return original(outputs, inputs, *args, **kwargs)
         wanted = [inputs] if isinstance(inputs, torch.Tensor) else inputs
         has_graph = bool(kwargs.get("create_graph"))

@@ -4,6 +4,7 @@ A few real steps come first, so that the program creates the objects that the sn
 steps then run the loop up to the snapshot's step, whereas a splice jumps there at once.
 """
 
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,21 @@ from ranktrace._replay.agent.data_position import DataPosition
 from ranktrace._replay.agent.dry_steps import DrySteps
 from ranktrace._replay.agent.restore import SnapshotRestorer
 from ranktrace._replay.agent.snapshot import SnapshotReader
-from ranktrace._replay.mailbox import SnapshotRoute
+from ranktrace._replay.mailbox import ShortcutFailure, SnapshotRoute
 from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
+
+# Dry steps get this share of the time allowed before their pace is judged: the first may compile.
+_SHARE_TO_JUDGE_PACE = 0.1
+
+
+class ShortcutError(Exception):
+    """The snapshot cannot be reached. The message is a clause that says why."""
+
+    def __init__(self, reason: str, failure: ShortcutFailure) -> None:
+        super().__init__(reason)
+        self.failure = failure
 
 
 class FastForward:
@@ -32,6 +44,7 @@ class FastForward:
         self._data_position = DataPosition(recorder.marks, snapshot, route.passes)
         recorder.marks = self._data_position
         self._dry_steps: DrySteps | None = None
+        self._dry_since: float | None = None
         if route.method == ReplayMethod.DRY_STEPS:
             self._dry_steps = DrySteps(recorder, self._data_position, route.shapes)
 
@@ -46,6 +59,7 @@ class FastForward:
                 recorder.skip_to(recorder.step + 1)
             if recorder.step < route.step:
                 self._dry_steps.start()
+                self._check_pace()
                 return False
             self._dry_steps.stop()
         else:
@@ -54,6 +68,20 @@ class FastForward:
         self._restorer.restore()
         recorder.skip_to(route.step)
         return True
+
+    def _check_pace(self) -> None:
+        """The estimate cannot know how long workers take to load what the GPU never waited for."""
+        route = self._route
+        if self._dry_since is None:
+            self._dry_since = time.monotonic()
+            return
+        seconds = time.monotonic() - self._dry_since
+        step = self._recorder.step
+        needed = seconds * (route.step - route.warm_up) / (step - route.warm_up)
+        has_run_long_enough = seconds > _SHARE_TO_JUDGE_PACE * route.seconds_allowed
+        if has_run_long_enough and needed > route.seconds_allowed:
+            reason = f"{step - route.warm_up} dry steps took {seconds:.0f} s, which is too slow"
+            raise ShortcutError(reason, ShortcutFailure(step, seconds_needed=needed))
 
 
 def _force_learning_rates(rates: list[list[Any]]) -> None:

@@ -11,12 +11,13 @@ from ranktrace._analyzer.trace.wrapper_names import names_wrappers
 from ranktrace._replay.mailbox import (
     AgentConfig,
     EventOrdinal,
+    ForwardShapes,
     LoaderPosition,
     SnapshotRoute,
     WatchOptions,
 )
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.starts import RankSnapshot, ReplayStart
+from ranktrace._replay.planning.starts import RankSnapshot, ReplayStart, seconds_allowed
 from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role, forward_key, loader_key
@@ -51,7 +52,7 @@ def make_agent_config(
     if previous_call and previous_call.last_seq > skipped_until:
         begin = _ordinal_of(rank, previous_call, skipped_until)
 
-    route = _snapshot_route(start, rank, last_call) if start.snapshots else None
+    route = _snapshot_route(plan, start, rank) if start.snapshots else None
     settings_events = rank.of_kind(Kind.SETTINGS)
     # A script whose source has changed keeps its own seeds and settings.
     runs_changed_source = plan.changed_sources and not plan.is_as_recorded
@@ -77,7 +78,7 @@ def _ordinal_of(rank: Rank, call: Event, skipped_until: int) -> EventOrdinal:
     return EventOrdinal(call.kind, Phase.INSTANT if call.is_instant else Phase.END, count)
 
 
-def _snapshot_route(start: ReplayStart, rank: Rank, last_call: Event | None) -> SnapshotRoute:
+def _snapshot_route(plan: ReplayPlan, start: ReplayStart, rank: Rank) -> SnapshotRoute:
     snapshot = start.snapshots[rank.number]
     step = snapshot.predicted_step
     warm_up = min(FIRST_USABLE_SNAPSHOT, step)
@@ -85,8 +86,13 @@ def _snapshot_route(start: ReplayStart, rank: Rank, last_call: Event | None) -> 
     if start.method == ReplayMethod.DRY_STEPS:
         # The count jumps over a step whose gradients were dropped, which dry steps cannot notice.
         jumped = set(range(step)) - {event.predicted_step for event in rank.events}
-        return replace(route, shapes=_changed_output_shapes(rank, step), passed_over=sorted(jumped))
-    rates = _learning_rates(rank, snapshot, last_call)
+        return replace(
+            route,
+            shapes=_changed_shapes(rank, step),
+            passed_over=sorted(jumped),
+            seconds_allowed=seconds_allowed(plan),
+        )
+    rates = _learning_rates(rank, snapshot, plan.last_calls.get(rank.number))
     return replace(route, passes=_loader_positions(rank, snapshot), rates=rates)
 
 
@@ -100,10 +106,10 @@ def _learning_rates(rank: Rank, snapshot: RankSnapshot, last_call: Event | None)
     return rates
 
 
-def _changed_output_shapes(rank: Rank, until_step: int) -> dict[str, dict[str, list[int]]]:
-    """Return the output shapes of each forward pass that differs from the last one of its model."""
+def _changed_shapes(rank: Rank, until_step: int) -> dict[str, ForwardShapes]:
+    """Return the shapes of each forward pass that differs from the last one of its module."""
     changes = {}
-    latest: dict[tuple[Any, ...], dict[str, list[int]]] = {}
+    latest: dict[tuple[Any, ...], ForwardShapes] = {}
     step = 0
     number_in_step = 0
     for call in rank.of_kind(Kind.FORWARD):
@@ -113,17 +119,22 @@ def _changed_output_shapes(rank: Rank, until_step: int) -> dict[str, dict[str, l
             continue
         number_in_step = number_in_step + 1 if call.predicted_step == step else 1
         step = call.predicted_step
-        if not call.subject:
+        if not call.subject or step < FIRST_USABLE_SNAPSHOT:
             continue
-        shapes: dict[str, list[int]] = {}
-        for reading in call.readings_of(Role.OUTPUT):
-            shapes |= reading.shapes()
+        shapes = ForwardShapes(_shapes_of(call, Role.INPUT), _shapes_of(call, Role.OUTPUT))
         details = call.details
         key = (call.subject, details["module"], details["grad"], details["training"])
-        if shapes and latest.setdefault(key, shapes) != shapes:
+        if shapes.outputs and latest.get(key) != shapes:
             latest[key] = shapes
             changes[forward_key(step, number_in_step)] = shapes
     return changes
+
+
+def _shapes_of(call: Event, role: Role) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for reading in call.readings_of(role):
+        shapes |= reading.shapes()
+    return shapes
 
 
 def _loader_positions(rank: Rank, snapshot: RankSnapshot) -> dict[str, LoaderPosition]:

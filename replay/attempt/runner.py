@@ -19,7 +19,14 @@ from ranktrace._replay.attempt.process import CommandOptions, CommandOutcome, ru
 from ranktrace._replay.attempt.progress import ReplayProgress
 from ranktrace._replay.capsule.index import CapsuleOrigin
 from ranktrace._replay.exactness import Verification, restore_event, verify
-from ranktrace._replay.mailbox import AgentConfig, AgentReport, Mailbox, MailTopic, WatchOptions
+from ranktrace._replay.mailbox import (
+    AgentConfig,
+    AgentReport,
+    Mailbox,
+    MailTopic,
+    ShortcutFailure,
+    WatchOptions,
+)
 from ranktrace._replay.planning.leftovers import HiddenFiles
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.redacted import notes_on_missing_parts
@@ -73,9 +80,20 @@ class ReplayAttempt:
         """Whether every rank got as far as restoring its snapshot."""
         return self.trace is not None and all(map(restore_event, self.trace.ranks.values()))
 
+    @cached_property
+    def shortcut_failure(self) -> ShortcutFailure | None:
+        """What the first rank to say so has said about not getting to its snapshot."""
+        for number in self.plan.run.ranks:
+            message = self.mailbox.read(MailTopic.REPORT, number)
+            if message and message["shortcut_failure"]:
+                return ShortcutFailure(**message["shortcut_failure"])
+        return None
+
     @property
     def died_before_training(self) -> bool:
         """Whether the script failed before any forward pass or update, as for a missing file."""
+        if self.shortcut_failure and self.shortcut_failure.is_snapshot_at_fault:
+            return False
         ranks = self.replayed_ranks.values()
         has_trained = any(rank.of_kind(Kind.FORWARD) or rank.updates for rank in ranks)
         return not has_trained and not self.is_exact
@@ -128,6 +146,7 @@ class AttemptRunner:
     def __init__(self, folder: Path, progress: ReplayProgress) -> None:
         self.folder = folder
         self.seconds = 0.0  # of all attempts so far
+        self.dead_ends: list[ReplayAttempt] = []  # the attempts that never got to their snapshot
         self._progress = progress
         self._numbers = itertools.count()
         self._hidden_by_run: dict[Path, HiddenFiles] = {}  # what has proved to work
@@ -195,7 +214,10 @@ class AttemptRunner:
         if start.snapshots:
             caveats += plan.leftovers.notes_on_lost()
         outcome = replace(outcome, caveats=caveats)
-        return ReplayAttempt(plan, start, watch, outcome, _open_trace(output), mailbox)
+        attempt = ReplayAttempt(plan, start, watch, outcome, _open_trace(output), mailbox)
+        if attempt.shortcut_failure and not start.is_alone and not attempt.died_before_training:
+            self.dead_ends.append(attempt)
+        return attempt
 
 
 def _instruct_agents(

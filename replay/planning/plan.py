@@ -26,7 +26,7 @@ class ReplayOptions:
 
     network: bool = False
     protected: bool = True  # run in the sandbox
-    full: bool = False  # fall back however long that takes
+    full: bool = False  # replay however long that takes
     keep: Sequence[str] = ()
     launcher: Sequence[str] = ()  # a command that starts all ranks, instead of the recorded ones
     accepts_exposure: bool = False  # run even if signals or connections cannot be blocked here

@@ -1,6 +1,7 @@
 """The ways to reach the replayed step, quickest first, with an estimate of how long each takes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._analyzer.words import counted
+from ranktrace._replay.planning.estimates import seconds_saved, seconds_to_rerun
 from ranktrace._replay.planning.plan import COMPUTING_KINDS, ReplayPlan
 from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.format.errors import TraceError
@@ -21,11 +23,10 @@ from ranktrace._tracer.format.tensor_files import (
 )
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
-# A fallback that is estimated to take longer than this needs `--full`.
-LONGEST_FALLBACK_SECONDS = 600
+# A start that is estimated to take longer than this needs `--full`.
+LONGEST_START_SECONDS = 600
 # Dry steps are the surer way, so a splice is tried first only if it saves more than this.
 _WORTH_A_SPLICE_SECONDS = 30
-_SKIPPED_IN_DRY_STEPS = (Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.CLIP)
 _ROLES_THAT_MUST_BE_FINITE = (Role.LOSS, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
 
 
@@ -78,10 +79,7 @@ def candidate_starts(plan: ReplayPlan) -> list[ReplayStart]:
     snapshots = list(islice(_usable_snapshots(plan), 2))
     starts = []
     if snapshots:
-        splice = estimate_start(plan, ReplayMethod.SPLICE, snapshots[0])
-        dry = estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots[0])
-        is_worth_a_splice = dry.seconds - splice.seconds > _WORTH_A_SPLICE_SECONDS
-        starts = [splice, dry] if is_worth_a_splice else [dry, splice]
+        starts = _ways_to(plan, snapshots[0])
     if len(snapshots) > 1:
         starts.append(estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots[1]))
     starts = [start for start in starts if _can_work(plan.first_rank, start.method)]
@@ -93,36 +91,41 @@ def estimate_start(
 ) -> ReplayStart:
     """Return a start that takes as long as the recording did, less the time of what it skips."""
     rank = plan.first_rank
-    seconds = _end_seconds(plan.last_calls[rank.number]) - plan.launch.started
+    seconds = seconds_to_rerun(rank, plan.last_calls[rank.number])
     if snapshots:
-        seconds -= _seconds_skipped(rank, method, snapshots[rank.number])
+        seconds -= seconds_saved(rank, method, snapshots[rank.number].seq)
     return ReplayStart(method, seconds, snapshots)
 
 
+def seconds_allowed(plan: ReplayPlan) -> float:
+    """Return how long one attempt may be expected to take."""
+    return math.inf if plan.options.full else LONGEST_START_SECONDS
+
+
 def is_affordable(plan: ReplayPlan, start: ReplayStart) -> bool:
-    """Whether a start is quick enough to fall back to, or `--full` was given."""
-    return plan.options.full or start.seconds <= LONGEST_FALLBACK_SECONDS
+    """Whether a start is quick enough, or `--full` was given."""
+    return start.seconds <= seconds_allowed(plan)
 
 
-def _seconds_skipped(rank: Rank, method: ReplayMethod, snapshot: RankSnapshot) -> float:
-    skipped = []
-    for event in rank.events:
-        is_after_warm_up = event.predicted_step >= FIRST_USABLE_SNAPSHOT
-        if is_after_warm_up and event.seq < snapshot.seq:
-            skipped.append(event)
-    if not skipped:
-        return 0
-    if method == ReplayMethod.SPLICE:
-        return _end_seconds(skipped[-1]) - skipped[0].start_ns / 1e9
-    seconds = 0.0
-    for event in skipped:
-        if event.kind in _SKIPPED_IN_DRY_STEPS and not event.inside(*_SKIPPED_IN_DRY_STEPS):
-            seconds += _end_seconds(event) - event.start_ns / 1e9
-    return seconds
+def too_slow(plan: ReplayPlan, starts: Sequence[ReplayStart]) -> TraceError:
+    """Return the error for a plan that is left with these starts, which all need `--full`."""
+    quickest = min(starts, key=lambda start: start.seconds)
+    message = (
+        f"the quickest way to step {plan.step} of {plan.run.path}, {quickest.describe()}, takes "
+        f"about {quickest.describe_duration()}; --full allows that"
+    )
+    return TraceError(message)
 
 
-def _end_seconds(event: Event) -> float:
-    return (event.end_ns or event.start_ns) / 1e9
+def _ways_to(plan: ReplayPlan, snapshots: dict[int, RankSnapshot]) -> list[ReplayStart]:
+    """Return dry steps and a splice, in the order in which they are worth trying."""
+    dry = estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots)
+    splice = estimate_start(plan, ReplayMethod.SPLICE, snapshots)
+    # Without a DataLoader a splice skips no data. It then works only for batches drawn at random.
+    has_loader = bool(plan.first_rank.of_kind(Kind.LOADER_PASS))
+    if has_loader and dry.seconds - splice.seconds > _WORTH_A_SPLICE_SECONDS:
+        return [splice, dry]
+    return [dry, splice]
 
 
 def _can_work(rank: Rank, method: ReplayMethod) -> bool:

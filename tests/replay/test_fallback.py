@@ -109,7 +109,8 @@ def test_state_that_no_snapshot_holds_needs_a_rerun_and_a_long_one_needs_full(
     recorded, replayed, monkeypatch
 ):
     run = recorded(SCRIPT, "--hidden", options=("--snapshot-every", 30)).run
-    monkeypatch.setattr(starts, "LONGEST_FALLBACK_SECONDS", 0)
+    monkeypatch.setattr(starts, "seconds_to_rerun", lambda *_: 3600)
+    monkeypatch.setattr(starts, "seconds_saved", lambda *_: 3590)
     result = replayed(run, "--step", 30)
     assert (result["exact"], way(result)) == (False, [("dry-steps", 30)])
     assert result["cause"]["kind"] == "unknown"

@@ -85,6 +85,11 @@ def is_wrapped_by_transform(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
 
 
+def is_inside_transform() -> bool:
+    """Return whether this code runs under `vmap`, `grad` or another transform of `torch.func`."""
+    return bool(_C._are_functorch_transforms_active())
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a COO tensor's indices and values. The public accessors refuse an uncoalesced one."""
     return tensor._indices(), tensor._values()
