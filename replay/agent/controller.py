@@ -82,6 +82,7 @@ class ReplayController:
         recorder.hooks.on_exception.append(self._on_exception)
         if config := self._mailbox.agent_config(facts.rank_facts()["rank"]):
             recorder.catalog.unwraps_libraries = not config.is_of_first_release
+            recorder.sees_direct_backward = not config.is_of_first_release
             if config.watch.experiments:
                 self._experiments = ExperimentRunner(recorder, config.watch.experiments)
         repeat_seeds(recorder, self._mailbox)

@@ -29,7 +29,11 @@ from ranktrace._tracer.adapters import deepspeed
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
-from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
+from ranktrace._tracer.torch_private.autograd import (
+    engine_arguments,
+    inside_autograd_engine,
+    patchable_engine,
+)
 from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 from ranktrace._tracer.torch_private.tensors import is_inside_transform
 from ranktrace._tracer.torch_private.training import MEASURE_GRADIENTS, SCALE_GRADIENTS
@@ -94,6 +98,7 @@ class DrySteps:
 
         self._patch(Module, "__call__", self._forward)
         self._patch(torch.autograd, "backward", self._backward)
+        self._patch(patchable_engine(), "run_backward", self._run_engine)
         self._patch(torch.autograd, "grad", self._autograd_grad)
         self._patch(clip_grad, MEASURE_GRADIENTS, self._measure_gradients)
         self._patch(clip_grad, SCALE_GRADIENTS, self._scale_gradients)
@@ -222,6 +227,13 @@ class DrySteps:
                 if key not in self._zero_gradients:
                     self._zero_gradients[key] = torch.zeros_like(parameter)
                 parameter.grad = self._zero_gradients[key]
+
+    def _run_engine(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A direct call of the engine that writes `.grad` is a backward pass like any other."""
+        is_direct = self._recorder.backward is None and not inside_autograd_engine()
+        if is_direct and engine_arguments(*args, **kwargs).writes_grad:
+            return self._backward(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def _deepspeed_backward(
         self, original: Any, engine: Any, /, loss: Any, *args: Any, **kwargs: Any
