@@ -14,9 +14,10 @@ from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
 from ranktrace._replay.attempt.sandboxed_job import ExposureError
+from ranktrace._replay.fallback import starts_left_after, starts_worth_trying, take_affordable
 from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan
-from ranktrace._replay.planning.starts import ReplayStart, candidate_starts, is_affordable
+from ranktrace._replay.planning.starts import ReplayStart, is_affordable, too_slow
 from ranktrace._replay.result import ReplayMatch
 from ranktrace._replay.verify.findings import ExperimentResult, skipped_experiment
 from ranktrace._replay.verify.save_step import steps_of_saves
@@ -146,7 +147,7 @@ def _replay_save(
     attempt = None
     for step in steps_of_saves(plan.run):
         save_plan = plan.for_step(step)
-        quickest = _starts(save_plan)[0]
+        quickest = min(_starts(runner, save_plan), key=lambda start: start.seconds)
         if not is_affordable(save_plan, quickest):
             duration = quickest.describe_duration()
             reason = f"replaying the save of step {step} takes {duration}; add --full"
@@ -173,20 +174,23 @@ def _attempt_until_faithful(
     runner: AttemptRunner, plan: ReplayPlan, experiments: list[DeclaredExperiment]
 ) -> ReplayAttempt:
     """Try slower starts until the step is the recorded one, but for rounding."""
-    first, *slower = _starts(plan)
-    attempt = runner.attempt(plan, first, _watch(experiments), "Experimenting")
-    for start in slower:
+    starts = _starts(runner, plan)
+    attempt = None
+    while start := take_affordable(plan, starts):
+        attempt = runner.attempt(plan, start, _watch(experiments), "Experimenting")
         if attempt.verification.match != ReplayMatch.DIFFERENT:
-            break
-        if is_affordable(plan, start):
-            attempt = runner.attempt(plan, start, _watch(experiments), "Experimenting")
+            return attempt
+        starts = starts_left_after(attempt, starts)
+    if attempt is None or (attempt.shortcut_failure and attempt.shortcut_failure.seconds_needed):
+        raise too_slow(plan, starts)
     return attempt
 
 
-def _starts(plan: ReplayPlan) -> list[ReplayStart]:
-    starts = candidate_starts(plan)
+def _starts(runner: AttemptRunner, plan: ReplayPlan) -> list[ReplayStart]:
+    starts = starts_worth_trying(runner, plan)
     rerun = starts[-1]
-    return [rerun] if rerun.seconds - starts[0].seconds < _WORTH_A_SNAPSHOT_SECONDS else starts
+    is_nearly_as_quick = rerun.seconds - starts[0].seconds < _WORTH_A_SNAPSHOT_SECONDS
+    return [rerun] if is_nearly_as_quick and is_affordable(plan, rerun) else starts
 
 
 def _watch(experiments: list[DeclaredExperiment]) -> WatchOptions:
