@@ -22,6 +22,7 @@ class CallOutcome(TypedDict, total=False):
     """What every outcome can hold. All keys of outcomes are optional, as a call may never end."""
 
     raised: Annotated[str, "The class of the exception that ended the call"]
+    in_flight: Annotated[list[str], "The roles that were not read, as another stream wrote them"]
 
 
 # `class` and `async` are keywords, so only this syntax can declare them.
@@ -406,6 +407,8 @@ class CollectiveDetails(_WithAsync):
     group: Annotated[str, "The label of the process group, as in the note `group:LABEL`"]
     direct: NotRequired[Annotated[bool, "The user's own code made this asynchronous call"]]
     op: NotRequired[Annotated[str, "The reduction, such as `sum`"]]
+    factor: NotRequired[Annotated[float, "What `premul_sum` multiplies by, unless it is a tensor"]]
+    coalesced: NotRequired[Annotated[bool, "The backend held it back, to run it with others"]]
     root: NotRequired[Annotated[int, "The root's rank within the group"]]
     peer: NotRequired[Annotated[int, "The other side of a send or receive, within the group"]]
     tag: NotRequired[Annotated[int, "The tag of a send or receive"]]
