@@ -46,6 +46,7 @@ from ranktrace._tracer.runtime.spans import Span, ThreadState
 from ranktrace._tracer.runtime.steps.counter import StepCounter
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.runtime.writing.tensor_file_writer import TensorFileWriter
 from ranktrace._tracer.runtime.writing.trace_log import OTHER_THREAD, TraceLog
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
@@ -355,6 +356,13 @@ class Recorder:
             return
         if self.pauses or not tensors:
             return
+        tensors = TensorList.of(tensors)
+        for is_being_written in self.hooks.is_being_written:
+            if is_being_written(role, tensors):
+                span = self.innermost()
+                if span and span.seq == event:
+                    span.outcome.setdefault("in_flight", []).append(role)
+                return
         pieces, fingerprints = take_fingerprints(tensors)
         if fingerprints:
             self.log.readings(event, role, fingerprints)
