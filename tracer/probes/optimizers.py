@@ -17,7 +17,11 @@ from ranktrace._tracer.runtime.patching import (
 )
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.attached_schedulers import declare_attached_scheduler
-from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer, observe_update
+from ranktrace._tracer.runtime.steps.optimizer_step import (
+    container_target,
+    held_optimizers,
+    observe_update,
+)
 
 
 def install(recorder: Recorder) -> None:
@@ -54,12 +58,15 @@ def _step(recorder: Recorder, optimizer: Any, /, *args: Any, **kwargs: Any) -> O
     if any(span.subject == label for span in recorder.enclosing(Kind.OPTIMIZER_STEP)):
         return  # this is `super().step()`
     declare_attached_scheduler(recorder, label, optimizer)
+    held = held_optimizers(optimizer)
+    target = container_target(recorder, held) if len(held) > 1 else None
     yield from observe_update(
         recorder,
         label,
         optimizer,
-        is_wrapper=is_wrapper_optimizer(optimizer),
+        is_wrapper=bool(held),
         has_closure=any(map(callable, (*args, *kwargs.values()))),
+        target=target,
     )
 
 

@@ -9,13 +9,17 @@ Only modules are referenced, weakly. A weak reference to a parameter would make
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch.nn import Module
 
 from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
-from ranktrace._tracer.runtime.models.module_cache import ModuleCache, ModulePosition
+from ranktrace._tracer.runtime.models.module_cache import (
+    ModuleCache,
+    ModulePosition,
+    ParameterLayout,
+)
 from ranktrace._tracer.runtime.process.stacks import is_users_class
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.modules import (
@@ -45,6 +49,9 @@ class TrackedModel:
     read_at: dict[bool, int] = field(default_factory=dict)
     has_hidden_calls: bool = False  # it is trained, but no forward pass of it is observed
     cache: ModuleCache | None = None
+    # Set by an adapter: whether a collective has yet to bring a part of the weights.
+    awaits_gather: Callable[[], bool] | None = None
+    has_unread_weights: bool = False  # for that reason; the adapter reads them once they are there
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Replication:
 
     replicas: str  # see `replica_set`
     excepted: frozenset[str] = frozenset()  # names within that module
+    # By id: parameters with replicas of their own, or that are shards in a plain tensor.
+    layouts: Mapping[int, ParameterLayout] = field(default_factory=dict)
 
 
 _NOT_REPLICATED = Replication("")
@@ -262,7 +271,8 @@ class ModelCatalog:
                 replication = entry.replication
                 replicated_from = len(prefix)
             replicas, excepted = replication.replicas, replication.excepted
-            yield module, ModulePosition(prefix, replicas, excepted, replicated_from)
+            layouts = replication.layouts
+            yield module, ModulePosition(prefix, replicas, excepted, replicated_from, layouts)
             for name, child in reversed(list(children(module))):
                 if child is not None:
                     child_prefix = prefix if self._wraps(module, name) else f"{prefix}{name}."

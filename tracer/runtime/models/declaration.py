@@ -27,6 +27,8 @@ _MAX_ATTRIBUTES_SEARCHED = 1000
 _module_origins: IdentityMap[Module, Stack] = IdentityMap()
 _copied_modules: IdentityMap[Module, bool] = IdentityMap()
 _pretrained_modules: IdentityMap[Module, bool] = IdentityMap()
+# From adapters. Each says whether a model advances the generator without any dropout.
+idle_draw_checks: list[Callable[[Module], bool]] = []
 
 
 def note_origin(module: Module, *, again: bool = False) -> None:
@@ -67,6 +69,8 @@ def declare_model(recorder: Recorder, model: TrackedModel) -> None:
         details["copied"] = True
     if any(map(_pretrained_modules.get, root.modules())):
         details["pretrained"] = True
+    if any(check(root) for check in idle_draw_checks):
+        details["idle_draws"] = True
     if catalog.unwraps_libraries and recorder.counts[Kind.MODEL, Phase.INSTANT] < _MAX_NAMED_MODELS:
         details["variable"] = _variable_name(lambda module: catalog.unwrap(module) is root)
     recorder.event(Kind.MODEL, model.label, details, stack=_module_origins.get(root))

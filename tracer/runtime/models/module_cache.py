@@ -5,13 +5,15 @@ tenth of another walk, because `map`, `filter` and `compress` loop in C.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, call
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
+from ranktrace._tracer.fingerprint.placement import Placement
+from ranktrace._tracer.runtime.tensors.named import Scattered
 from ranktrace._tracer.runtime.tensors.tensor_list import (
     KeyEntry,
     TensorKeys,
@@ -21,6 +23,13 @@ from ranktrace._tracer.runtime.tensors.tensor_list import (
 from ranktrace._tracer.torch_private.modules import CHILDREN, PARAMETERS
 
 
+class ParameterLayout(NamedTuple):
+    """The ranks that hold the same values of a plain tensor, and where those lie in the whole."""
+
+    replicas: str
+    placement: Placement | Scattered | None
+
+
 class ModulePosition(NamedTuple):
     """Where a module lies in its model, and which ranks replicate it."""
 
@@ -28,6 +37,7 @@ class ModulePosition(NamedTuple):
     replicas: str
     excepted: frozenset[str]  # not replicated; named within the module that was declared replicated
     replicated_from: int  # the length of that module's prefix
+    layouts: Mapping[int, ParameterLayout]  # as in `Replication`
 
 
 class _CachedNames(NamedTuple):
@@ -94,7 +104,8 @@ class ModuleCache:
                 is_excepted = name[position.replicated_from :] in position.excepted
                 # Nobody promises that buffers are equal across ranks at all times.
                 replicas = position.replicas if table == PARAMETERS and not is_excepted else ""
-                entries.append((name, self._label, replicas, None))
+                replicas, placement = position.layouts.get(id(tensor), (replicas, None))
+                entries.append((name, self._label, replicas, placement))
         return mask, intern_keys(tuple(entries))
 
 

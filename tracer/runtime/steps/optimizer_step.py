@@ -1,8 +1,8 @@
 """Observes one `step` of an optimizer, or of something that wraps one.
 
-The probe `optimizers` and the DeepSpeed adapter share this. Calls may nest, as when a framework's
-optimizer calls torch's. The outermost call then says which parameters are updated, since an inner
-one may see only shards; the gradients are read at the inner call, which applies them.
+The probe `optimizers` and the adapters share this. Calls may nest, as when a framework's optimizer
+calls torch's. The outermost call then says which parameters are updated, since an inner one may see
+only shards; the gradients are read at the inner call, which applies them.
 """
 
 import numbers
@@ -20,8 +20,9 @@ from ranktrace._tracer.format.event_details import (
     OptimizerStepDetails,
 )
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.models.declaration import declare_model
-from ranktrace._tracer.runtime.models.weights import gradients_of
+from ranktrace._tracer.runtime.models.weights import grad_attributes_of
 from ranktrace._tracer.runtime.patching import Observation
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -32,6 +33,10 @@ _NOT_HYPERPARAMETERS = ("params", "param_names")
 _JSON_SCALARS = frozenset({type(None), bool, int, float})
 _MAX_LIST_LENGTH = 8  # a longer list in a parameter group is data, and only its type is recorded
 
+# By optimizer: its tensors under the names of the models' parameters, of which they are copies or
+# slices. Adapters fill this in.
+master_weights: IdentityMap[Any, TensorList] = IdentityMap()
+
 
 @dataclass
 class UpdateTarget:
@@ -41,6 +46,7 @@ class UpdateTarget:
     # Takes the optimizer that steps. By default, the gradients are the parameters' `.grad`.
     find_gradients: Callable[[Any], Iterable[NamedTensor]] | None = None
     parameters: TensorList | None = None  # looked up once it is clear that the call does work
+    result: Any = None  # of the outermost call, for `was_skipped`
 
     def look_up(self) -> None:
         """Fill in `parameters`."""
@@ -50,7 +56,7 @@ class UpdateTarget:
         """Return the gradients that `optimizer` applies."""
         if self.find_gradients:
             return self.find_gradients(optimizer)
-        return gradients_of(self.parameters or [])
+        return grad_attributes_of(self.parameters or [])
 
 
 def observe_update(
@@ -90,9 +96,10 @@ def observe_update(
             span.read(Role.HYPERPARAMETER, _device_hyperparameters(optimizer))
             span.read(Role.APPLIED_GRADIENT, target.applied_gradients(optimizer))
 
-        yield
+        result = yield
 
         if was_skipped:
+            target.result = result
             span.outcome["skipped"] = was_skipped()
         groups_after = _hyperparameters(optimizer)
         if groups_after != groups:
@@ -121,13 +128,37 @@ def observe_update(
 
 
 def is_wrapper_optimizer(optimizer: Any) -> bool:
-    """Return whether an optimizer holds another one, to which it passes its steps on."""
+    """Return whether an optimizer holds others, to which it passes its steps on."""
+    return bool(held_optimizers(optimizer))
+
+
+def held_optimizers(optimizer: Any) -> list[Any]:
+    """Return the optimizers in an optimizer's attributes, and in its lists and dictionaries."""
+    found = {}
     for value in vars(optimizer).values():
-        if issubclass(type(value), dict) or value is optimizer:  # nearly all are dictionaries
-            continue
-        if hasattr(type(value), "step") and hasattr(value, "param_groups"):
-            return True
-    return False
+        items: Iterable[Any] = (value,)
+        if issubclass(type(value), dict):
+            items = dict.values(value)
+        elif type(value) in (list, tuple):
+            items = value
+        for item in items:
+            if not hasattr(type(item), "step") or not hasattr(item, "param_groups"):
+                break  # so a long container of other things costs no more than its first item
+            if item is not optimizer:
+                found[id(item)] = item
+    return list(found.values())
+
+
+def container_target(recorder: Recorder, held: list[Any]) -> UpdateTarget:
+    """Return the target of a wrapper around several optimizers, each with parameters of its own."""
+
+    def parameters_in(inner: Any) -> TensorList:
+        return TensorList.of(parameters_of(recorder, recorder.labels.of(inner), inner))
+
+    return UpdateTarget(
+        lambda: TensorList.joined([parameters_in(inner) for inner in held]),
+        lambda inner: grad_attributes_of(parameters_in(inner)),
+    )
 
 
 def json_value(value: Any, name: str = "") -> Any:
@@ -211,6 +242,12 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
 
 def parameters_of(recorder: Recorder, label: str, optimizer: Any) -> Iterable[NamedTensor]:
     """Return an optimizer's parameters in their models' order, followed by those in no model."""
+    masters = master_weights.get(optimizer)
+    if masters is not None:
+        remaining = _named_by_group(label, optimizer)
+        for tensor in masters.tensors:
+            remaining.pop(id(tensor), None)
+        return [*masters, *remaining.values()]
     if recorder.backward is not None:
         # Each parameter may have an optimizer of its own here, so the models are not walked again.
         known = recorder.backward.state.named_by_id
@@ -247,8 +284,9 @@ def _state_of(recorder: Recorder, label: str, optimizer: Any) -> Iterator[NamedT
         for key, value in optimizer.state.get(parameter.tensor, {}).items():
             if not isinstance(value, torch.Tensor):
                 continue
-            sharded_like = parameter.tensor if value.shape == parameter.tensor.shape else None
-            named = NamedTensor(parameter.name, value, parameter.owner, parameter=sharded_like)
+            named = NamedTensor(parameter.name, value, parameter.owner)
+            if value.shape == parameter.tensor.shape:
+                named = named._replace(placement=parameter.placement, parameter=parameter.tensor)
             for piece in local_pieces([named]):
                 yield piece._replace(name=f"{piece.name}:{key}", parameter=None)
 
