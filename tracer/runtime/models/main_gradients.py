@@ -24,6 +24,12 @@ class MainGradients:
         """Return whether a parameter's gradient accumulates in `main_grad`."""
         return self.are_possible and vars(parameter).get("main_grad") is not None
 
+    def others_among(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the parameters whose gradients accumulate in `.grad`."""
+        if not self.are_possible:
+            return parameters
+        return [parameter for parameter in parameters if not self.belongs_to(parameter)]
+
     def end_reductions(self) -> None:
         """Note that every reduction has been waited for."""
         self.being_reduced.clear()

@@ -6,6 +6,7 @@ from typing import Any
 from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.models.catalog import TrackedModel
 from ranktrace._tracer.runtime.models.main_gradients import gradient_of, main_gradients
+from ranktrace._tracer.runtime.models.unreadable import report_unreadable
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
@@ -15,8 +16,10 @@ from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 def read_weights(recorder: Recorder, event: int, model: TrackedModel) -> None:
     """Attach the fingerprints of a model's parameters and buffers to an event."""
     model.has_unread_weights = model.awaits_gather is not None and model.awaits_gather()
+    parameters = recorder.catalog.parameters(model)
     if not model.has_unread_weights:
-        recorder.read(event, Role.WEIGHT, recorder.catalog.parameters(model))
+        recorder.read(event, Role.WEIGHT, parameters)
+    report_unreadable(recorder, model.label, parameters)
     recorder.read(event, Role.BUFFER, recorder.catalog.buffers(model))
 
 
