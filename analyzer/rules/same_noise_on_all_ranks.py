@@ -13,6 +13,7 @@ from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.trace.steps import Step
 from ranktrace._analyzer.training.rng import RngDraw, RngState, rng_draws, rng_state_at
+from ranktrace._tracer.format.event_details import dropout_layers
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # Seeds are set at the start, so the first steps are enough. Step 0 is left out, since it includes
@@ -43,7 +44,8 @@ def check(run: Run) -> Iterator[Fault]:
 
     **Fix.** Once the model is built, seed each rank differently: `torch.manual_seed(seed + rank)`.
 
-    **Not reported.** One seed with no draws, a loader's shuffle, and tensor-parallel peers. Draws
+    **Not reported.** One seed with no draws, a loader's shuffle, tensor-parallel peers, and
+    TransformerEngine's attention without dropout, which advances the generator all the same. Draws
     only inside the model, as by dropout, are `info`, since the transformers Trainer seeds so. So
     are the loop's draws from Python's `random`, by which ranks agree on a task or a size. Without
     a loader the program may be slicing one global batch, so that is `info` too, unless the model
@@ -104,9 +106,23 @@ def _training_draws(rank: Rank, step: Step, generators: set[str]) -> list[RngDra
     """Return a step's draws from some generators that go into a later backward pass."""
     draws = []
     for draw in rng_draws(rank, step):
-        if draw.generators & generators and _feeds_training(step, draw.seen_at):
-            draws.append(draw._replace(generators=draw.generators & generators))
+        drawn_from = (draw.generators & generators) - _advanced_idly(rank, draw)
+        if drawn_from and _feeds_training(step, draw.seen_at):
+            draws.append(draw._replace(generators=drawn_from))
     return draws
+
+
+def _advanced_idly(rank: Rank, draw: RngDraw) -> set[str]:
+    """Return the generators that a model's kernels advance without using the numbers."""
+    forward = draw.inside
+    if forward is None or not is_kind(forward, Kind.FORWARD):
+        return set()
+    if dropout_layers(forward.details).in_train_mode:
+        return set()
+    for model in rank.of_kind(Kind.MODEL):
+        if model.subject == forward.subject and model.details.get("idle_draws"):
+            return {name for name in draw.generators if name.startswith("cuda")}
+    return set()
 
 
 def _feeds_training(step: Step, event: Event) -> bool:
