@@ -6,7 +6,8 @@ It may import only the standard library, numpy, torch and the recorder.
 - `stop_early.py`     Another agent, which only halts a job after its first steps.
 - `controller.py`     Leads a rank to the snapshot, through the replayed step, and to a halt.
 - `fast_forward.py`   Gets to the snapshot without training, with `dry_steps.py` (which uses
-                      `fake_output.py` and `hook_results.py`) and `data_position.py`.
+                      `fake_output.py`, `hook_results.py` and `megatron_steps.py`) and
+                      `data_position.py`.
 - `restore.py`        Puts the snapshot's state into the program; `snapshot.py` reads the file.
 - `determinism.py`    Repeats the recorded seeds and torch settings.
 - `fake_peers.py`     Stands in for the other ranks when one rank runs alone.
