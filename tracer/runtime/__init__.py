@@ -12,6 +12,7 @@ identity.py     labels and weak maps for the user's objects
 attach.py       installs the probes and adapters, and starts recording
 in_process.py   `ranktrace.record()`
 annotations.py  `ranktrace.log()`, `mark_step()`, `pause()` and `declare_replicas()`
+framework_state.py  what adapters add to snapshots
 last_events.py  the exception and the exit that end a trace
 
 tensors/        names, shards, fingerprints and host copies of tensors
