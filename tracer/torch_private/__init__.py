@@ -9,6 +9,7 @@ modules.py      a module's own dictionaries, and torch's wrappers around a modul
 autograd.py     the engine's state and the nodes of a graph
 training.py     data loaders, optimizers, schedulers, mixed precision and CUDA start-up
 dynamo.py       keeping our functions out of `torch.compile`
+cudnn.py        the state from which cuDNN draws dropout in RNNs
 dispatcher.py   operator kernels and dispatch modes
 distributed.py  process groups, DDP, DTensor, FSDP and pipelines
 runtime_library.py  functions of the CUDA or HIP runtime that torch does not offer in Python
