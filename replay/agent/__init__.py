@@ -12,6 +12,7 @@ It may import only the standard library, numpy, torch and the recorder.
 - `determinism.py`    Repeats the recorded seeds and torch settings.
 - `fake_peers.py`     Stands in for the other ranks when one rank runs alone.
 - `step_watcher.py`   Installs the op watchers for the replayed step; `debugger.py` is `--pdb`.
+- `native_calls.py`   Tells those of Triton's launches and of custom autograd Functions.
 - `opened_files.py`   Lists the files that the script opens, in every replay.
 - `inputs.py`         Lists all else that it reads from outside, in a test for corruption.
 """
