@@ -15,6 +15,7 @@ What a trace holds
 Files
     run_folder           the folder of a run, and which process gets which file in it
     tensor_files         whole tensors: kept ones, snapshots and the black box
+    shared_files         the files in which snapshots store their large tensors only once
     capsule_file         the file of a capsule
     writing/, reading/   append to a process's trace; read it back
     maintenance/         rewrite a trace outside training: compact, shrink, join or copy it
