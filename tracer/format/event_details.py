@@ -548,11 +548,12 @@ SettingsDetails = dict[str, Any]
 
 
 class SnapshotDetails(TypedDict):
-    """A snapshot that was taken, or that was too large to take."""
+    """A snapshot that was taken, or that could not be."""
 
     step: NotRequired[Annotated[int, "The step that it precedes, as the recorder predicted it"]]
-    bytes: Annotated[int, "Its size"]
-    fits: NotRequired[Annotated[bool, "False if it was too large, so that none is taken"]]
+    bytes: Annotated[int, "The size of its tensors, with those that it shares with others"]
+    fits: NotRequired[Annotated[bool, "False if it could not be taken"]]
+    reason: NotRequired[Annotated[str, "Why not"]]
 
 
 class BlackBoxDetails(TypedDict):
