@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
 from ranktrace._replay.agent.data_position import DataPosition
 from ranktrace._replay.agent.fake_output import CallArguments, FakeOutput, Shapes, SizeSource
 from ranktrace._replay.agent.hook_results import HookResults
+from ranktrace._replay.agent.megatron_steps import patch_megatron
 from ranktrace._replay.mailbox import ForwardShapes
 from ranktrace._tracer.adapters import deepspeed
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
@@ -105,6 +106,7 @@ class DrySteps:
         if engine := getattr(sys.modules.get(deepspeed.MODULE), "DeepSpeedEngine", None):
             self._patch(engine, "backward", self._deepspeed_backward)
             self._patch(engine, "step", self._deepspeed_step)
+        patch_megatron(self._patch, lambda: self._is_dry, lambda: self._is_graph_fake)
         register_optimizer_step_pre_hook(self._hide_parameters)
         register_optimizer_step_post_hook(self._restore_parameters)
 

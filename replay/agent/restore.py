@@ -4,6 +4,7 @@ State that has no counterpart in the program is skipped. Only the comparison wit
 tell afterwards whether it mattered.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ranktrace._replay.agent.snapshot import (
     set_generator_state,
     set_global_generators,
 )
+from ranktrace._tracer.runtime.framework_state import restore_framework_state
 from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.training_state import (
@@ -81,6 +83,8 @@ class SnapshotRestorer:
                 if isinstance(scheduler := self._object_labelled(label), LRScheduler):
                     self._snapshot.decode(state, scheduler)
         set_global_generators(self._snapshot.decode(index["rng"]))
+        for name, state in index.get("frameworks", {}).items():
+            restore_framework_state(name, functools.partial(self._snapshot.decode, state))
         catalog.generation += 1
 
     def _fill(self, tensors: Iterable[NamedTensor], entries: list[TensorEntry]) -> list[str]:
