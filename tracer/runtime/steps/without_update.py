@@ -14,6 +14,7 @@ import torch
 
 from ranktrace._tracer.format.step_boundaries import UnappliedBackward
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
+from ranktrace._tracer.runtime.models.main_gradients import gradient_of
 from ranktrace._tracer.runtime.process.stacks import Stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
@@ -75,7 +76,7 @@ class _WatchedGradient:
     @property
     def has_gradient(self) -> bool:
         parameter = self._parameter()
-        return parameter is not None and parameter.grad is not None
+        return parameter is not None and gradient_of(parameter) is not None
 
     @property
     def parameter_was_written(self) -> bool:
@@ -93,7 +94,7 @@ class _WatchedGradient:
         gradient = self._gradient()
         if parameter is None or gradient is None:
             return False
-        return parameter.grad is gradient and not self.gradient_was_written
+        return gradient_of(parameter) is gradient and not self.gradient_was_written
 
 
 @dataclass
