@@ -10,7 +10,7 @@ from ranktrace._analyzer.check.rule import Probe, Rule
 from ranktrace._analyzer.trace.events import GapEvent, is_kind
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
-from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 _UPDATE_PROBES = {Probe.AUTOGRAD, Probe.OPTIMIZERS}
 _TRAINING_PROBES = _UPDATE_PROBES | {Probe.MODULES}
@@ -57,6 +57,14 @@ _PROBE_OF_CALL: dict[str, Probe] = {
     Kind.SEED: Probe.SEEDS,
 }
 
+_CATEGORIES_WITH_WEIGHTS = (
+    Category.SYNC,
+    Category.REPLICA,
+    Category.UPDATE,
+    Category.NUMERICS,
+    Category.CHECKPOINT,
+)
+
 _BUILT_IN_RULES = "ranktrace._analyzer.rules."
 
 
@@ -73,7 +81,13 @@ def failed_probe_reason(run: Run, rule: Rule) -> str | None:
         for gap in rank.of_kind(Kind.GAP):
             if _affects(gap, rule):
                 return f"the trace has a gap in step {gap.step}"
+            if gap.details.get("unread") == Role.WEIGHT and _reads_weights(rule):
+                return "a part of the weights cannot be read"
     return None
+
+
+def _reads_weights(rule: Rule) -> bool:
+    return rule.needs_good_run or rule.category in _CATEGORIES_WITH_WEIGHTS
 
 
 def _lacks_evidence(rank: Rank, step: int, rule: Rule) -> bool:

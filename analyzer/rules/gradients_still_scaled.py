@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, per_rank, rule
+from ranktrace._analyzer.trace.cuda_graphs import is_hidden_by_graph
 from ranktrace._analyzer.trace.events import ClipEvent, Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
@@ -96,7 +97,7 @@ def _clips_scaled_gradients(scaled: ScaledUpdate, clip: ClipEvent) -> bool:
         if found is None:
             return False
         return math.isclose(found, gradients.norm_after_backward, rel_tol=_SAME_NORM_TOLERANCE)
-    if found is None:
+    if found is None or is_hidden_by_graph(gradients.last_backward, Role.GRADIENT):
         return scaled.update.uses_grad_scaler
     # The program may have unscaled by hand. The root lies midway between scaled and unscaled.
     return found > gradients.norm_after_backward / math.sqrt(scaled.scale)

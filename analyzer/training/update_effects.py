@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from ranktrace._analyzer.trace.cache import cached
+from ranktrace._analyzer.trace.cuda_graphs import is_hidden_by_graph
 from ranktrace._analyzer.trace.events import Event, hashes_of, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step
@@ -128,6 +129,8 @@ class _WeightTracker:
     def _effect_of(self, update: Update, updated: Sequence[Digest]) -> UpdateEffect | None:
         held = keys_of(updated, "keys")
         if not held:
+            return None
+        if any(is_hidden_by_graph(step, Role.APPLIED_GRADIENT) for step in update.inner_steps):
             return None
         applied = update.applied
         nonzero = keys_of(applied, "nonzero")

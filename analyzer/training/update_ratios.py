@@ -95,7 +95,8 @@ def _pair_tensors(
     unpaired: dict[TensorKey, RecordedTensor] = {}
     for reading in after:
         for name, tensor in reading.tensors().items():
-            unpaired[reading.owner, name] = tensor
+            if "encodes" not in tensor.layout:  # the norm of codes says nothing of the weight's
+                unpaired[reading.owner, name] = tensor
     pairs = []
     for reading in reversed(before):
         if not unpaired:

@@ -4,7 +4,7 @@ FORM is what the graph holds: `passes` (forward and backward), `step` (the optim
 `callables` (`make_graphed_callables`) or `compile` (`reduce-overhead`). `eager` has no graph.
 """
 
-import gc
+import contextlib
 import hashlib
 import os
 import sys
@@ -15,14 +15,17 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests import cuda_graphs
+import ranktrace
 from tests.devices import Gpu, StandIn
+from tests.stand_in import cuda_graph
 
-STEPS, WARM_UP, BAD_STEP = 12, 3, 9
 device_type, form, *flags = sys.argv[1:]
+STEPS, QUIET_STEP, BAD_STEP = 16, 7, 13
+WARM_UP = 11 if "--ddp" in flags else 3  # DDP times its first ten steps, which no graph can
 gpu = Gpu() if device_type == "cuda" else StandIn()
 if device_type != "cuda":
-    cuda_graphs.install(gpu)
+    cuda_graph.install(gpu)
+gpu.become_awkward()
 device = gpu.device
 
 
@@ -38,17 +41,21 @@ class Net(nn.Module):
 
 if "RANK" in os.environ:
     dist.init_process_group(gpu.backend)
-elif "--reduce" in flags:
+elif {"--reduce", "--ddp"} & set(flags):
     dist.init_process_group(gpu.backend, store=dist.HashStore(), rank=0, world_size=1)
 if device_type == "cuda":  # a warm-up must not run on the default stream
     torch.cuda.set_stream(torch.cuda.Stream())
 torch.manual_seed(0)
 model = net = Net().to(device)
+if "--ddp" in flags:
+    model = nn.parallel.DistributedDataParallel(net)
 torch.manual_seed(1 + int(os.environ.get("RANK", 0)))
 samples = torch.randn(8 * STEPS, 16)
 answers = samples[:, :4].sum(1, keepdim=True)
 if "--nan" in flags:
     samples[8 * BAD_STEP, 0] = torch.nan
+if "--nan-target" in flags:
+    answers[8 * BAD_STEP] = torch.nan
 loader = DataLoader(TensorDataset(samples, answers), batch_size=8)
 optimizer = torch.optim.AdamW(net.parameters(), 1e-2, fused=True, capturable=device_type == "cuda")
 scaler = torch.amp.GradScaler(device_type, init_scale=256.0, enabled="--scaler" in flags)
@@ -75,11 +82,19 @@ def update():
     scaler.update()
 
 
+def update_by_hand():
+    with torch.no_grad():
+        for parameter in net.parameters():
+            parameter -= 0.01 * parameter.grad
+
+
 def whole_step():
     if "--zero-inside" in flags:
         optimizer.zero_grad(set_to_none=False)
     passes()
-    update()
+    update_by_hand() if "--by-hand" in flags else update()
+    if "--mark" in flags:
+        ranktrace.mark_step()
     if "--free-gradients" in flags:
         optimizer.zero_grad()
 
@@ -100,16 +115,25 @@ for step, (batch, batch_targets) in enumerate(loader):
     if form in ("passes", "step") and step == WARM_UP:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             whole_step() if form == "step" else passes()
-        gc.collect()
         assert outputs[-1].expired(), "the recorder keeps an activation alive"
     if graph is None:
         whole_step()
         continue
-    graph.replay()
+    if "--leave" in flags and step == BAD_STEP and dist.get_rank() == 1:
+        sys.exit()
+    is_quiet = "--quiet" in flags and step == QUIET_STEP
+    with gpu.never_waited_for() if is_quiet else contextlib.nullcontext():
+        graph.replay()
+    if is_quiet:
+        gpu.finish()
     if form == "passes":
         update()
 
 gpu.finish()
+if "--save" in flags:
+    torch.save(net.state_dict(), "model.pt")
+if "--swap" in flags:  # as `Module.to` does with a DTensor
+    torch.utils.swap_tensors(net.head.bias, nn.Parameter(net.head.bias.detach().clone()))
 state = [each.tolist() for each in net.state_dict().values()]
 print("evidence:", hashlib.sha256(repr(state).encode()).hexdigest())
 if dist.is_initialized():

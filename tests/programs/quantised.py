@@ -24,6 +24,8 @@ class Hidden(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         result = func(*tree_map_only(cls, lambda each: each.inner, args), **(kwargs or {}))
+        if func._schema.is_mutable:
+            return args[0]
         return cls(result) if func is torch.ops.aten.detach.default else result
 
 
@@ -47,7 +49,7 @@ model = Net().to(device)
 weight = model.base.weight.detach()
 make_optimizer = torch.optim.AdamW
 if kind == "hidden":
-    freeze_base_as(Hidden(weight))
+    model.base.weight = nn.Parameter(Hidden(weight))
 elif kind == "nf4":
     from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 

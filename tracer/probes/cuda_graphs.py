@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.cuda import CUDAGraph
 
-from ranktrace._tracer.format.event_details import GapDetails
+from ranktrace._tracer.format.event_details import GapDetails, GraphCaptureOutcome
 from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.runtime.graphs.capture import GraphCapture, PostponedCount
@@ -35,7 +35,7 @@ def install(recorder: Recorder) -> None:
 
 class _OpenCapture(NamedTuple):
     graph_id: int
-    span: Span
+    span: Span[GraphCaptureOutcome]
     capture: GraphCapture
 
 
@@ -84,6 +84,7 @@ class _GraphProbe:
             recorder.counts.subtract(capture.counts)
             if span in recorder.thread.spans:
                 recorder.thread.spans.remove(span)
+            span.outcome["calls"] = len(capture.calls)
             span.end()
         capture.end()
         self._graphs[graph] = CapturedGraph(capture, span.seq)

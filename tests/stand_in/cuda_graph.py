@@ -5,6 +5,7 @@ same memory, unseen by Python and by version counters, and spoils what the captu
 """
 
 import contextlib
+import inspect
 
 import torch
 import torch.distributed as dist
@@ -17,13 +18,12 @@ _pool = {}  # the memory of all graphs, by address
 
 def install(stand_in):
     def capture_begin(graph, **_options):
-        graph.tape = _Tape()
-        graph.tape.__enter__()
-        stand_in.capturing = True
+        graph.capturing = contextlib.ExitStack()
+        graph.capturing.enter_context(stand_in.runtime.capture())
+        graph.tape = graph.capturing.enter_context(_Tape())
 
     def capture_end(graph):
-        stand_in.capturing = False
-        graph.tape.__exit__(None, None, None)
+        graph.capturing.close()
         graph.tape.note_freed_memory()
 
     base = torch.cuda.CUDAGraph.__base__
@@ -51,8 +51,9 @@ class _Tape(TorchDispatchMode):
             return func(*args, **kwargs)
         taped = tree_map_only(torch.Tensor, _same_memory, (args, kwargs))
         before = [each.clone() for each in _tensors(taped)]
-        with torch.random.fork_rng(devices=[]):
-            result = func(*args, **kwargs)  # only for the shapes of its results
+        random_state = torch.default_generator.get_state()
+        result = func(*args, **kwargs)  # only for the shapes of its results
+        torch.default_generator.set_state(random_state)
         if func.namespace == "c10d":
             _wait(result)
         for tensor, values in zip(_tensors(taped), before, strict=True):
@@ -109,5 +110,6 @@ def _tensors(value):
 
 
 def _wait(result):
-    wait = getattr(dist.Work.wait, "__wrapped__", dist.Work.wait)
-    wait(dist.Work.unbox(result[-1] if isinstance(result, tuple) else result))
+    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+    if work is not None:
+        inspect.unwrap(dist.Work.wait)(work)
