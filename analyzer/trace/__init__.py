@@ -17,6 +17,7 @@ The model
     event_lookup          finds events by kind and order, before there are steps
     skipped_steps         backward passes whose gradients were discarded
     training_segments     where a new model with a new optimizer starts to train
+    cuda_graphs           what a CUDA graph hides of the calls that it replays
     stored, kept_tensors  what a trace holds besides fingerprints; its whole tensors
     sites                 the lines of source that a finding points at
     tensor_names          the names by which users refer to tensors
