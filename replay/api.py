@@ -111,8 +111,12 @@ def _replay_run(
     findings: list[Finding],
 ) -> ReplayAnswer:
     needs_capsule = request.save or request.precision
+    if needs_capsule and plan.uses_a_graph:
+        raise TraceError(f"step {plan.step} uses a CUDA graph, whose ops cannot be taped")
     taped_rank = _most_suspect_rank(plan, findings) if needs_capsule else None
     result = replay_recorded(runner, plan, findings, taped_rank)
+    if plan.uses_a_graph:
+        result.details.notes.append("The ops inside the step's CUDA graphs could not be watched.")
     if other_plan:
         compare_with_run(runner, result, other_plan)
     if request.output:
