@@ -99,6 +99,8 @@ class SavedObserver:
                 self._saved.obstacles.append(f"{what} could not be copied ({cause})")
 
     def _note_new_models(self) -> None:
+        if self._recorder.capture:  # the copies would become a part of the graph
+            return
         # `torch.jit.trace` would record the reading of the weights, and then fail its own check.
         if self._trained.has_new_models() and not is_tracing():
             with self._failure_noted("a model's first weights"):
@@ -130,7 +132,8 @@ class SavedObserver:
             self._uncalled.append(self._recorder.catalog.unwrap(module))
 
     def _call(self, wrapper: Module, /, *args: Any, **kwargs: Any) -> Observation:
-        if self._recorder.is_muted or is_tracing():  # the output would not be real
+        recorder = self._recorder
+        if recorder.is_muted or recorder.capture or is_tracing():  # the output would not be real
             return
         module = self._recorder.catalog.unwrap(wrapper)
         keep: Callable[[ModuleCall], None] = functools.partial(self._trained.keep_call, wrapper)
