@@ -1,6 +1,7 @@
 """Runs backward passes on one lasting thread, as autograd does for a GPU's nodes."""
 
 import _thread
+import os
 import queue
 import threading
 from concurrent.futures import Future
@@ -26,10 +27,12 @@ class _ThreadedEngine(_C._ImperativeEngine):
     def __init__(self, engine, runtime):
         self._engine = engine
         self._runtime = runtime
-        self._tasks = queue.SimpleQueue()
-        self._thread = _thread.start_new_thread(self._serve, ())
+        self._process = None
 
     def run_backward(self, *args, **kwargs):
+        if self._process != os.getpid():  # a forked child has no threads
+            self._process, self._tasks = os.getpid(), queue.SimpleQueue()
+            self._thread = _thread.start_new_thread(self._serve, ())
         if threading.get_ident() == self._thread:  # a reentrant pass
             return self._engine.run_backward(*args, **kwargs)
         done = Future()
@@ -80,3 +83,8 @@ class _InheritedState:
             for mode in reversed(self._dispatch_modes):
                 _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
             torch.clear_autocast_cache()
+
+
+# Autograd's own thread has no Python frames, so these must not pass for the user's.
+for _function in (_ThreadedEngine._serve, _ThreadedEngine._run, _InheritedState.call):
+    _function.__code__ = _function.__code__.replace(co_filename="<autograd's thread>")

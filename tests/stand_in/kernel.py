@@ -1,5 +1,7 @@
 """The Triton kernel's launches on a stand-in, whose stores arrive in their stream's order."""
 
+import weakref
+
 import numpy as np
 import torch
 
@@ -9,6 +11,7 @@ from ranktrace._tracer.fingerprint.fused.launcher import KernelLauncher
 from ranktrace._tracer.fingerprint.fused.table import Field
 
 _ARRIVED = (1).to_bytes(8, "little")
+_forms_of = weakref.WeakKeyDictionary()  # by launch; a plan may outlast the stand-in that made it
 
 
 def queue_the_interpreters_stores(patch, runtime):
@@ -28,11 +31,10 @@ def queue_the_interpreters_stores(patch, runtime):
 def let_c_play_triton(patch, runtime):
     """The C kernel computes what the table asks for, which is some thousand times faster."""
     plan = table.plan
-    forms_of = {}
 
     def plan_and_remember(forms, value_offsets):
         planned = plan(forms, value_offsets)
-        forms_of.update(dict.fromkeys(planned.launches, forms))
+        _forms_of.update(dict.fromkeys(planned.launches, forms))
         return planned
 
     class Launcher:
@@ -43,7 +45,7 @@ def let_c_play_triton(patch, runtime):
             start = slot.memory.data_ptr() + slot.start
             stores = []
             for launch in launches:
-                stores += _stores_of(launch, forms_of[launch], tensors, start)
+                stores += _stores_of(launch, _forms_of[launch], tensors, start)
             runtime.queue_stores([*stores, (start - len(_ARRIVED), _ARRIVED)])
 
     patch(table, "plan", plan_and_remember)

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import ctypes
+import os
 import threading
 import time
 from collections import deque
@@ -102,6 +103,7 @@ class Runtime:
 
         self._lag = seconds
         _thread.start_new_thread(deliver, ())
+        os.register_at_fork(after_in_child=self._stop_lagging)
 
     def queue_stores(self, stores):
         """Queue a copy or a launch that writes to pinned memory."""
@@ -138,6 +140,9 @@ class Runtime:
         is_forbidden = mode != accelerator.RELAXED_CAPTURE_MODE or self.stream.is_capturing
         if is_forbidden and any(stream.is_capturing for stream in self._streams):
             self._spoil(what)
+
+    def _stop_lagging(self):
+        self._lag, self._lock = 0, threading.RLock()
 
     def _make_call(self):
         self.calls += 1
