@@ -91,6 +91,8 @@ class UpdateObserver:
 
     def _follow(self) -> None:
         recorder = self._recorder
+        if recorder.capture:  # nothing is computed, and what we did would become part of the graph
+            return
         calls = recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN]
         backwards = recorder.counts[Kind.BACKWARD, Phase.END]
         if backwards and not self._has_searched:
@@ -134,7 +136,7 @@ class UpdateObserver:
     def _plain_step(
         self, watched: set[int], optimizer: Any, /, *args: Any, **kwargs: Any
     ) -> Observation:
-        if id(optimizer) not in watched or args or kwargs:
+        if id(optimizer) not in watched or args or kwargs or self._recorder.capture:
             return
         already_open = len(self._open)
         self._safely(self._start, optimizer, None, current_stack())
