@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ranktrace._analyzer.check.experiments import DeclaredExperiment
+from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, StepEnding
@@ -54,9 +55,10 @@ class ExperimentReplays:
 
 
 def default_step(run: Run) -> int:
-    """Return an early step in which as many optimizers as possible make an update."""
+    """Return an early, eager step in which as many optimizers as possible make an update."""
     rank = _busiest_rank(run)
     early = [rank.steps[number] for number in range(min(rank.step_count, _EARLY_STEPS))]
+    early = [step for step in early if not use_a_graph(step.events)] or early
     updating = [step for step in early if step.ending != StepEnding.SKIPPED]
     candidates = updating[_UPDATES_BEFORE_THE_STEP:] or updating[-1:] or early[-1:]
     if not candidates:
@@ -111,7 +113,9 @@ def _replay_all(
 ) -> None:
     on_saves = [each for each in experiments if each.subject == "saved"]
     others = [each for each in experiments if each.subject != "saved"]
-    if others:
+    if others and plan.uses_a_graph:
+        replays.skip(others, f"step {plan.step} uses a CUDA graph, whose ops cannot be watched")
+    elif others:
         _replay_step(runner, plan, others, replays)
         replays.notes += _note_on_idle_optimizers(plan.run, plan.step)
     if on_saves and replays.failure:
