@@ -467,6 +467,12 @@ class DdpForwardDetails(TypedDict):
 # CUDA graphs
 
 
+class GraphCaptureOutcome(CallOutcome, total=False):
+    """The capture of a CUDA graph."""
+
+    calls: Annotated[int, "How many calls went into it, such as forward passes and collectives"]
+
+
 class GraphReplayOutcome(CallOutcome, total=False):
     """A replay of a CUDA graph."""
 
