@@ -320,7 +320,7 @@ class Kind(str, Generic[Details, Outcome]):
     GRAPH_CAPTURE = KindSpec(
         "graph_capture",
         types.NoDetails,
-        types.CallOutcome,
+        types.GraphCaptureOutcome,
         "A CUDA graph is captured. The calls that go into it are recorded at its replays.",
         subject="graph",
     )
