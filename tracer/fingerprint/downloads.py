@@ -4,7 +4,7 @@ As with the ring, neither asking for a copy nor dropping it calls the device's r
 """
 
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 import torch
@@ -23,15 +23,22 @@ class _BlockPool:
         self.dropped: deque[tuple[list[Slot], list[torch.Tensor]]] = deque()
         self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
         self._lock = threading.Lock()
+        self.pinned_bytes = 0
 
     def take(self, size: int) -> torch.Tensor:
-        block_size = max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+        block_size = block_size_for(size)
         with self._lock:
             if not self._free[block_size]:
                 self._take_back_dropped()
             if self._free[block_size]:
                 return self._free[block_size].pop()
+            self.pinned_bytes += block_size
         return accelerator.allocate_pinned(block_size)
+
+    def idle_blocks(self) -> Counter[int]:
+        with self._lock:
+            self._take_back_dropped()
+            return Counter({size: len(blocks) for size, blocks in self._free.items()})
 
     def _take_back_dropped(self) -> None:
         for _ in range(len(self.dropped)):
@@ -44,6 +51,21 @@ class _BlockPool:
 
 
 _pool = _BlockPool()
+
+
+def block_size_for(size: int) -> int:
+    """Return the pinned bytes that the copy of a tensor of this size takes."""
+    return max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+
+
+def pinned_bytes() -> int:
+    """Return the size of all blocks so far, whether they are in use or not."""
+    return _pool.pinned_bytes
+
+
+def idle_blocks() -> Counter[int]:
+    """Return how many blocks of each size the next copies can have without pinning more."""
+    return _pool.idle_blocks()
 
 
 class Downloads:
