@@ -606,6 +606,14 @@ class GapDetails(TypedDict):
     unread: NotRequired[Annotated[str, "The role, such as `batch`, that was read only in part"]]
 
 
+class PauseDetails(TypedDict):
+    """A region in which tensors are not read."""
+
+    cause: NotRequired[
+        Annotated[str, "Why the recorder paused by itself. It then still reads batches and losses"]
+    ]
+
+
 class ExitDetails(TypedDict):
     """The end of a process."""
 
