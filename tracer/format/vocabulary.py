@@ -571,7 +571,7 @@ class Kind(str, Generic[Details, Outcome]):
     )
     PAUSE = KindSpec(
         "pause",
-        types.NoDetails,
+        types.PauseDetails,
         types.CallOutcome,
         "A region in which no tensor is read. It is no other event's parent.",
     )
