@@ -279,4 +279,6 @@ def _shortfall(run: Run) -> str:
     for rank in run.ranks.values():
         if rank.why_recording_stopped or rank.of_kind(Kind.GAP):
             return "The trace has a gap."
+    if any(rank.reduced_stretches for rank in run.ranks.values()):
+        return "Weights and gradients were read in few steps."
     return ""

@@ -177,6 +177,15 @@ class Rank:
                 return True
         return False
 
+    @cached_property
+    def reduced_stretches(self) -> list[Event]:
+        """The pauses in which the recorder took only small readings, for lack of a kernel."""
+        return [pause for pause in self.of_kind(Kind.PAUSE) if "cause" in pause.details]
+
+    def is_read_in_part(self, call: Event) -> bool:
+        """Return whether the recorder left out the large readings of a call."""
+        return any(pause.spans(call) for pause in self.reduced_stretches)
+
     # Names of models
 
     def shared_name(self, owner: str) -> str:

@@ -215,6 +215,8 @@ class Run:
         warnings += self._mixed_run_warnings
         for rank in self.ranks.values():
             warnings += _warnings_about(rank)
+        if reduced := [rank for rank in self.ranks.values() if rank.reduced_stretches]:
+            warnings.append(_describe_reduced_reading(reduced))
         return warnings
 
     def add_damage(self, causes: Iterable[str]) -> None:
@@ -302,6 +304,15 @@ def _is_failure(exit_status: int | None) -> bool:
 
 def _cause_before_consequence(failure: RankException) -> tuple[bool, int]:
     return is_lost_peer(failure.exception), failure.exception.start_ns
+
+
+def _describe_reduced_reading(ranks: Sequence[Rank]) -> str:
+    first = ranks[0].reduced_stretches[0]
+    return (
+        f"from step {first.step} on, the weights, gradients, outputs and collectives of "
+        f"{span_of_ranks([rank.number for rank in ranks])} were read in few steps, since "
+        f"{first.details['cause']}"
+    )
 
 
 def _warnings_about(rank: Rank) -> Iterator[str]:

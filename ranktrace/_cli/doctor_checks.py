@@ -1,4 +1,4 @@
-"""The checks of `trace doctor`: versions, torch, the C kernel, the sandbox, disk and settings."""
+"""The checks of `trace doctor`: versions, torch, the kernels, the sandbox, disk and settings."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -38,6 +38,12 @@ backends = [n for n in ("gloo", "nccl") if dist.is_available() and dist.is_backe
 devices = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 print(json.dumps([torch.__version__, backends, devices]))
 """
+_TRY_GPU_KERNEL = "from ranktrace._tracer.fingerprint.fused import trial; trial.print_trials()"
+_GPU_KERNEL_ADVICE = (
+    "Recording then reads weights and gradients in few steps, to keep training fast.",
+    "The kernel needs an NVIDIA GPU of compute capability 8.0 or later, Triton, a C compiler,",
+    "Python's headers, and a writable TRITON_CACHE_DIR (by default in ~/.triton).",
+)
 
 
 class DoctorResult(NamedTuple):
@@ -52,12 +58,14 @@ class DoctorResult(NamedTuple):
 def run_checks(folder: Path) -> list[DoctorResult]:
     """Run all checks. `folder` is where runs will be recorded."""
     system = f"Python {platform.python_version()} on {platform.platform()}"
+    torch_result, has_gpus = _check_torch()
     return [
         DoctorResult("ranktrace", "ok", f"{_installed_versions(['ranktrace'])}, {system}"),
         DoctorResult("libraries", "ok", _installed_versions(_LIBRARIES)),
         DoctorResult("frameworks", "ok", _installed_versions(_FRAMEWORKS)),
-        _check_torch(),
+        torch_result,
         _check_kernel(),
+        *([_check_gpu_kernel()] if has_gpus else []),
         _check_sandbox(),
         _check_disk(folder),
         _check_settings(),
@@ -72,32 +80,62 @@ def _installed_versions(names: Sequence[str]) -> str:
     return ", ".join(versions) or "none installed"
 
 
-def _check_torch() -> DoctorResult:
-    command = [sys.executable, "-P", "-c", _ASK_TORCH]
-    try:
-        done = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TORCH_TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return DoctorResult("torch", "error", f"importing it took over {_TORCH_TIMEOUT_SECONDS} s")
+class _ProgramFailure(Exception):
+    """A program that `_ask_python` ran has failed. The message says why."""
+
+
+def _ask_python(program: str) -> Any:
+    """Run a program in a new interpreter, and return the JSON of the last line that it prints."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", program],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_TORCH_TIMEOUT_SECONDS,
+    )
     if done.returncode:
         errors = done.stderr.splitlines()
-        cause = errors[-1] if errors else f"exit status {done.returncode}"
-        advice = ["Only `trace record` and `trace replay` need it."]
-        return DoctorResult("torch", "warning", f"cannot be imported: {cause}", advice)
+        raise _ProgramFailure(errors[-1] if errors else f"exit status {done.returncode}")
+    return json.loads(done.stdout.splitlines()[-1])
 
-    version, backends, devices = json.loads(done.stdout.splitlines()[-1])
+
+def _check_torch() -> tuple[DoctorResult, bool]:
+    """Also return whether there is a GPU that can be recorded."""
+    try:
+        version, backends, devices = _ask_python(_ASK_TORCH)
+    except subprocess.TimeoutExpired:
+        text = f"importing it took over {_TORCH_TIMEOUT_SECONDS} s"
+        return DoctorResult("torch", "error", text), False
+    except _ProgramFailure as cause:
+        advice = ["Only `trace record` and `trace replay` need it."]
+        return DoctorResult("torch", "warning", f"cannot be imported: {cause}", advice), False
+
     gpus = ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
     text = f"{version}; backends: {', '.join(backends) or 'none'}; GPUs: {gpus or 'none'}"
     major_and_minor = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if major_and_minor < _OLDEST_TORCH:
-        oldest = ".".join(map(str, _OLDEST_TORCH))
-        return DoctorResult("torch", "error", text, [f"Recording needs torch {oldest} or later."])
-    return DoctorResult("torch", "ok", text)
+        advice = [f"Recording needs torch {'.'.join(map(str, _OLDEST_TORCH))} or later."]
+        return DoctorResult("torch", "error", text, advice), False
+    return DoctorResult("torch", "ok", text), bool(devices)
+
+
+def _check_gpu_kernel() -> DoctorResult:
+    """Compile the Triton kernel and try it on known tensors, as a recording would."""
+    try:
+        obstacles = _ask_python(_TRY_GPU_KERNEL)
+    except subprocess.TimeoutExpired:
+        return DoctorResult(
+            "gpu", "error", f"the kernel's trial took over {_TORCH_TIMEOUT_SECONDS} s"
+        )
+    except _ProgramFailure as cause:
+        return DoctorResult("gpu", "error", f"the kernel's trial failed: {cause}")
+    failures = [f"{name}: {obstacle}" for name, obstacle in obstacles.items() if obstacle]
+    if failures:
+        text = f"no fingerprint kernel on {'; '.join(failures)}"
+        return DoctorResult("gpu", "warning", text, _GPU_KERNEL_ADVICE)
+    return DoctorResult(
+        "gpu", "ok", f"the Triton kernel passed its trial on {', '.join(obstacles)}"
+    )
 
 
 def _check_kernel() -> DoctorResult:

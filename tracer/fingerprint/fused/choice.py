@@ -14,6 +14,8 @@ from ranktrace._tracer.fingerprint.fused.launcher import KernelLauncher
 from ranktrace._tracer.fingerprint.fused.self_test import SelfTest
 from ranktrace._tracer.launch import variables
 
+_MAX_REASON_LENGTH = 500
+
 # For the trace: each device, with the reason why it does not use the kernel, or "" if it does.
 decisions: deque[tuple[str, str]] = deque(maxlen=64)
 
@@ -37,6 +39,7 @@ class KernelChoice:
         self._self_test: SelfTest | None = None
         self._deciding = threading.Lock()
         self.launcher: KernelLauncher | None = None
+        self.obstacle = ""  # why it does not
         try:
             obstacle = _obstacle(device)
             if obstacle:
@@ -70,10 +73,14 @@ class KernelChoice:
         return False
 
     def fail(self, error: Exception) -> None:
-        self.give_up(str(error).strip()[:500] or type(error).__name__)
+        if accelerator.has_failed(self._device):  # that says nothing about the kernel
+            self.launcher = None
+        else:  # a compiler's message has several lines, and the cause may be in any
+            self.give_up(" ".join(str(error).split())[:_MAX_REASON_LENGTH] or type(error).__name__)
 
     def give_up(self, reason: str) -> None:
         self.launcher = None
+        self.obstacle = reason
         decisions.append((str(self._device), reason))
 
 
