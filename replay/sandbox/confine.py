@@ -1,4 +1,4 @@
-"""The sandbox's entry point: wrap a command in an overlay, or else in Landlock."""
+"""The sandbox's entry point: wraps a command by the best method that the machine has."""
 
 import os
 import shutil
@@ -8,18 +8,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ranktrace._replay.sandbox import environment, remote_ranks
-from ranktrace._replay.sandbox.launcher.plan import SandboxPlan, is_below
+from ranktrace._replay.sandbox import compiler_caches, environment, remote_ranks, services, srun
+from ranktrace._replay.sandbox.launcher.plan import Method, SandboxPlan, is_below
 from ranktrace._replay.sandbox.preload.shadow import ShadowTree
 from ranktrace._replay.sandbox.scratch import scratch_folder
-from ranktrace._replay.sandbox.wrapping import (
-    ConfinedCommand,
-    SandboxUnavailable,
-    under_landlock,
-    under_overlay,
-)
+from ranktrace._replay.sandbox.wrapping import ConfinedCommand, SandboxUnavailable, wrap
 
 _ALWAYS_REAL = ("/proc", "/sys")
+_METHODS: tuple[Method, ...] = ("overlay", "read-only", "landlock")
+# A client of CUDA's MPS shares memory with its server in /dev/shm, which an overlay makes private.
+_METHODS_UNDER_MPS: tuple[Method, ...] = ("read-only", "landlock", "overlay")
 
 
 @contextmanager
@@ -34,12 +32,14 @@ def confine(
     replaced: Mapping[str, bytes] | None = None,
     aliases: Sequence[str] = (),
     shared: Path | None = None,
+    caches: Path | None = None,
 ) -> Iterator[ConfinedCommand]:
     """Wrap `command` so that only its writes inside the `writable` folders are real.
 
     The command does not see the `hidden` paths, and reads the given content in `replaced` files.
     In a private network, the host names in `aliases` mean this machine. `shared` is an empty
-    folder through which Pythons that start outside the sandbox confine themselves.
+    folder through which processes that start outside the sandbox confine themselves. What
+    compilers add to their caches goes to `caches`, where the next command can find it.
     Leaving the context kills what is left of the command and discards its other writes.
     Each Python must run the file named by RANKTRACE_PRELOAD at start-up, as the recorder does.
     """
@@ -52,29 +52,31 @@ def confine(
         raise SandboxUnavailable(f"protecting files needs Linux, and this is {sys.platform}")
 
     with scratch_folder() as scratch, ExitStack() as stack:
-        real = [os.path.realpath(folder) for folder in writable]
+        cache_folder = (caches or scratch / "shared" / "caches").resolve()
+        cache_folder.mkdir(exist_ok=True)
+        real = [os.path.realpath(folder) for folder in (*writable, cache_folder)]
         plan = SandboxPlan(
             "overlay", os.path.realpath(cwd), str(scratch), real, network, list(aliases)
         )
+        plan = services.added_to(plan, env)
         replaced = dict(replaced or {})
         if shared:
             shared = shared.resolve()
             replaced[str(shared / remote_ranks.MARKER_FILE)] = remote_ranks.MARKER_INSIDE
         plan = _add_hidden_and_replaced(plan, hidden, replaced)
-        shadow = (shared or scratch) / remote_ranks.SHADOW
-        env = {**env, **environment.for_any_method(scratch, network)}
         if shared:
-            env |= stack.enter_context(remote_ranks.guarding(shared, plan))
-            _prepare_shadow_tree(shadow, plan)
-        try:
-            confined = under_overlay(plan, command, dict(env))
-        except SandboxUnavailable as overlay_error:
-            if not shared:
-                _prepare_shadow_tree(shadow, plan)
-            try:
-                confined = under_landlock(plan, command, dict(env), shadow)
-            except SandboxUnavailable as landlock_error:
-                raise SandboxUnavailable(f"{overlay_error}; {landlock_error}") from None
+            env = {**env, **stack.enter_context(remote_ranks.guarding(shared, plan))}
+            if network:
+                command, env = srun.intercept(command, env, shared)
+        shadow = (shared or scratch / "shared") / remote_ranks.SHADOW
+        _prepare_shadow_tree(shadow, plan)
+
+        inside = {**env, **environment.for_any_method(scratch, network)}
+        inside |= compiler_caches.mirror(env, plan.cwd, cache_folder)
+        methods = _METHODS_UNDER_MPS if services.mps_folder(env) else _METHODS
+        confined = wrap(methods, plan, command, inside, shadow)
+        if shared:
+            remote_ranks.note_local_changes(shared, cache_folder, env, confined.env)
         yield confined
 
 
@@ -110,7 +112,7 @@ def _is_sandboxed(path: str, plan: SandboxPlan) -> bool:
 
 
 def _prepare_shadow_tree(folder: Path, plan: SandboxPlan) -> None:
-    """Hide and replace the plan's paths in the copy-on-write tree that Landlock's method uses."""
+    """Hide and replace the plan's paths in the copy-on-write tree of Python's writes."""
     shadow = ShadowTree(str(folder), [])
     for path in plan.hidden:
         with suppress(OSError):

@@ -12,7 +12,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TRANSFORMERS_OFFL
 
 
 def for_any_method(scratch: Path, network: bool) -> dict[str, str]:
-    """Return the variables that a sandboxed command gets under both methods."""
+    """Return the variables that a sandboxed command gets under all methods."""
     variables = without_trackers(scratch) | {OWNER_VARIABLE: str(scratch)}
     if not network:
         variables |= OFFLINE
@@ -41,15 +41,10 @@ def on_loopback(env: Mapping[str, str]) -> dict[str, str]:
     return {name: "lo" for name in names if name in env}
 
 
-def temporary_files_in(scratch: Path) -> dict[str, str]:
-    """Give compilers and other native writers, which cannot be redirected, a place to write."""
-    shared = scratch / "shared"
-    return {
-        "TMPDIR": str(shared),
-        "TORCH_EXTENSIONS_DIR": str(shared / "torch_extensions"),
-        "TORCHINDUCTOR_CACHE_DIR": str(shared / "torchinductor"),
-        "TRITON_CACHE_DIR": str(shared / "triton"),
-    }
+def without_fabric(env: Mapping[str, str]) -> dict[str, str]:
+    """Turn off NCCL's network plugins, which refuse to start without the cluster's network."""
+    settings = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
+    return {name: value for name, value in settings.items() if name in env}
 
 
 def proxy_ports(env: Mapping[str, str]) -> list[int]:

@@ -25,12 +25,11 @@ def find_foreign_paths(
     cwd: str, command: Sequence[str], env: Mapping[str, str]
 ) -> tuple[list[str], list[str]]:
     """Return the paths to copy in advance, and a caveat if some were left out."""
-    # This also triggers automounts, which cannot happen inside the sandbox.
-    named = _named_paths(cwd, [*command, *env.values()])
+    named = named_paths(cwd, [*command, *env.values()])
     if os.geteuid() == 0:
         return [], []  # root's namespace maps everybody
 
-    project_roots = [cwd, *_named_paths(cwd, command[1:])]
+    project_roots = [cwd, *named_paths(cwd, command[1:])]
     in_project, is_search_complete = _search(project_roots, whole_machine=False)
     elsewhere, _ = _search(["/"], whole_machine=True)
     paths, do_all_fit = _choose_paths_to_copy([*in_project, *named, *elsewhere])
@@ -74,8 +73,11 @@ def _is_foreign(path: str) -> bool:
     return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
-def _named_paths(cwd: str, words: Sequence[str]) -> list[str]:
-    """For each word that looks like a path, return the part of it that exists."""
+def named_paths(cwd: str, words: Sequence[str]) -> list[str]:
+    """For each word that looks like a path, return the part of it that exists.
+
+    This also triggers automounts, which cannot happen inside a private mount namespace.
+    """
     paths = []
     for word in words:
         value = word.rpartition("=")[2]

@@ -1,35 +1,43 @@
 """Confines ranks that start outside the sandbox, such as those that a launcher starts over ssh.
 
 Every Python of a replay first runs a guard script. If that finds the process unconfined, it
-restarts it under Landlock, or exits where that is impossible. The guard, the sandbox's plan and the
-redirected writes are in one folder that all nodes share.
+restarts it in a sandbox of its own, or exits where that is impossible. The guard, the sandbox's
+plan and the redirected writes are in one folder that all nodes share.
 """
 
+import json
 import os
+import signal
+import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from ranktrace._replay.sandbox import environment
-from ranktrace._replay.sandbox.launcher.plan import GUARD_VARIABLE, SandboxPlan
+from ranktrace._replay.sandbox import compiler_caches, environment, services
+from ranktrace._replay.sandbox.launcher.plan import GUARD_VARIABLE, Method, SandboxPlan
+from ranktrace._replay.sandbox.launcher.supervisor import FORWARDED_SIGNALS, exit_like_child
 from ranktrace._replay.sandbox.scratch import discard, new_scratch
-from ranktrace._replay.sandbox.wrapping import SandboxUnavailable, under_landlock
+from ranktrace._replay.sandbox.wrapping import ConfinedCommand, SandboxUnavailable, wrap
 
 # A process is confined if it cannot write to this file, or if it reads MARKER_INSIDE from it:
 # the overlay replaces the file's content with that.
 MARKER_FILE = "marker"
 MARKER_INSIDE = b"inside"
 SHADOW = "shadow"  # the folder of redirected writes
+REFUSED_STATUS = 125
 _PLAN = "plan.json"
+_LOCAL_CHANGES = "local-changes.json"
 _RUNNING = "running"  # a folder with one file for each confined process
 _REFUSAL = "refusal"  # holds the reason why some process could not be confined
-_REFUSED_STATUS = 125
 _POLL_SECONDS = 0.1
+_MARKER_POLL_SECONDS = 0.5  # longer, as every rank of a large job asks the shared file system
 _EXIT_WAIT_SECONDS = 15
+# No overlay, since the ranks would then see neither each other's writes nor their shared memory.
+_METHODS: tuple[Method, ...] = ("landlock", "read-only")
 
 # The guard script. A confined process imports nothing here, so that it starts as it did when it
 # was recorded.
@@ -73,46 +81,78 @@ def guarding(folder: Path, plan: SandboxPlan) -> Iterator[dict[str, str]]:
         raise SandboxUnavailable((folder / _REFUSAL).read_text())
 
 
+def note_local_changes(
+    folder: Path, caches: Path, outside: Mapping[str, str], inside: Mapping[str, str]
+) -> None:
+    """Note the variables that this machine's sandbox has set, for other nodes to take back.
+
+    A launcher passes them on, but they name folders that only this machine has.
+    """
+    changes = {}
+    for name, value in inside.items():
+        if outside.get(name) != value:
+            changes[name] = [outside.get(name), value]
+    (folder / _LOCAL_CHANGES).write_text(json.dumps({"caches": str(caches), "variables": changes}))
+
+
 def confine_self(shared: str) -> NoReturn:
-    """Start this Python again under Landlock and a supervisor."""
+    """Start this Python again, in a sandbox."""
+    run_confined(shared, [sys.executable, *sys.orig_argv[1:]])
+
+
+def run_confined(shared: str, command: Sequence[str]) -> NoReturn:
+    """Run a command in a sandbox of its own until it or the replay ends, and then exit."""
     folder = Path(shared)
     scratch = new_scratch()
-    plan = replace(SandboxPlan.load(str(folder / _PLAN)), cwd=os.getcwd(), scratch=str(scratch))
-    env = {**os.environ, **environment.for_any_method(scratch, plan.network)}
+    running_file = folder / _RUNNING / f"{os.uname().nodename}-{scratch.name}"
     try:
-        confined = under_landlock(plan, [sys.executable, *sys.orig_argv[1:]], env, folder / SHADOW)
-        if confined.exposure and not plan.network:  # nobody can be asked here
-            raise SandboxUnavailable("no way to close the network, which --network leaves open")
+        running_file.touch()
+        status = _run_while_replay_lasts(_confine(folder, scratch, command), folder)
     except SandboxUnavailable as reason:
-        discard(scratch)
         refusal = f"{os.uname().nodename} has {reason}"
         (folder / _REFUSAL).write_text(refusal)
         print(f"trace: files cannot be protected: {refusal}", file=sys.stderr, flush=True)
-        os._exit(_REFUSED_STATUS)
-    _start_cleanup_process(folder, scratch)
-    os.execve(confined.command[0], confined.command, confined.env)
-
-
-def _start_cleanup_process(folder: Path, scratch: Path) -> None:
-    """Start a daemon that kills this rank's processes once the marker file is gone.
-
-    Killing a launcher such as ssh does not end what it has started on another node.
-    """
-    running_file = folder / _RUNNING / f"{os.uname().nodename}-{scratch.name}"
-    running_file.touch()
-    child = os.fork()
-    if child:
-        os.waitpid(child, 0)
-        return
-    try:
-        os.setsid()
-        if not os.fork():
-            os.closerange(0, os.sysconf("SC_OPEN_MAX"))  # or the launcher would wait for its pipes
-            with suppress(OSError):
-                while MARKER_FILE in os.listdir(folder):
-                    time.sleep(_POLL_SECONDS)
-            with suppress(OSError):
-                discard(scratch)
-            running_file.unlink()
+        status = REFUSED_STATUS
     finally:
-        os._exit(0)
+        discard(scratch)
+        running_file.unlink(missing_ok=True)
+    exit_like_child(status)
+
+
+def _confine(folder: Path, scratch: Path, command: Sequence[str]) -> ConfinedCommand:
+    local_changes = json.loads((folder / _LOCAL_CHANGES).read_text())
+    env = dict(os.environ)
+    for name, (outside, inside) in local_changes["variables"].items():
+        if env.get(name) == inside:
+            del env[name]
+            if outside is not None:
+                env[name] = outside
+
+    plan = SandboxPlan.load(str(folder / _PLAN))
+    plan = replace(plan, cwd=os.getcwd(), scratch=str(scratch), has_peers_outside=True)
+    plan = services.added_to(plan, env)
+    env |= compiler_caches.mirror(env, plan.cwd, Path(local_changes["caches"]))
+    env |= environment.for_any_method(scratch, plan.network)
+    confined = wrap(_METHODS, plan, command, env, folder / SHADOW)
+    if confined.exposure and not plan.network:  # nobody can be asked here
+        raise SandboxUnavailable("no way to close the network, which --network leaves open")
+    return confined
+
+
+def _run_while_replay_lasts(confined: ConfinedCommand, folder: Path) -> int:
+    """Return the command's status, or 0 as soon as the marker file is gone.
+
+    Killing a launcher such as ssh does not end what it has started on another node. This process
+    stays the command's parent, since Slurm kills whatever outlives a task.
+    """
+    # The descriptors stay open for the launcher's own channels, such as PMI_FD.
+    process = subprocess.Popen(confined.command, env=confined.env, close_fds=False)
+    for number in FORWARDED_SIGNALS:
+        signal.signal(number, lambda received, _frame: process.send_signal(received))
+    with suppress(OSError):
+        while MARKER_FILE in os.listdir(folder):  # NFS answers a listing anew, but caches a stat
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(_MARKER_POLL_SECONDS)
+    process.kill()
+    process.wait()
+    return 0

@@ -1,21 +1,33 @@
-"""Builds the command line and environment that run a command in an overlay or under Landlock.
+"""Builds the command line and environment that run a command by one of the methods.
 
-Each method is tried once without the command, and raises SandboxUnavailable if it does not work.
+Each method is tried once without the command, to learn whether it works on this machine.
 """
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ranktrace._location import IMPORT_THIS_COPY
 from ranktrace._replay.sandbox import environment
-from ranktrace._replay.sandbox.foreign_paths import find_foreign_paths
-from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
+from ranktrace._replay.sandbox.foreign_paths import find_foreign_paths, named_paths
+from ranktrace._replay.sandbox.launcher.mounts import mount_table
+from ranktrace._replay.sandbox.launcher.plan import Method, SandboxPlan, is_within
 
+METHOD_VARIABLE = "PYTHON_RANKTRACE_SANDBOX"  # set by the user: the only method to try
+# These cannot be an overlay's lower layer. Trying does not show it: with GPFS the mount succeeds,
+# and reads then fail with "stale file handle".
+NOT_OVERLAID_FILE_SYSTEMS = ["lustre", "gpfs", "panfs", "ecryptfs"]
+
+_FAILURES: dict[Method, str] = {
+    "overlay": "no overlay in a private namespace",
+    "read-only": "no read-only mounts",
+    "landlock": "no Landlock",
+}
 _PROBE_SECONDS = 60
 
 _LAUNCH = f"""{IMPORT_THIS_COPY}
@@ -50,35 +62,77 @@ class ConfinedCommand:
         return Path(self.blocked_file).read_text(errors="replace").splitlines()
 
 
-def under_overlay(
-    plan: SandboxPlan, command: Sequence[str], env: dict[str, str]
+class _ProbeReport(NamedTuple):
+    """What the launcher prints when it runs without a command."""
+
+    caveats: list[str]
+    exposure: str | None
+    redirected: list[str]  # the folders that an overlay does not cover
+
+
+def wrap(
+    methods: Sequence[Method],
+    plan: SandboxPlan,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    shadow: Path,
 ) -> ConfinedCommand:
-    """Wrap the command in private namespaces with a copy-on-write view of all files."""
-    foreign, foreign_caveats = find_foreign_paths(plan.cwd, command, env)
-    launcher = _launcher(replace(plan, foreign=foreign))
-    caveats, exposure = _probe(launcher, "no overlay in a private namespace")
-    env |= _preload(plan, "renames")
-    if not plan.network:
-        env |= environment.on_loopback(env)
-    caveats = (*caveats, *foreign_caveats)
-    return ConfinedCommand(
-        [*launcher, *command], env, "overlay", caveats, exposure, plan.blocked_file
-    )
+    """Wrap the command by the first method that works, or by the one that the user has chosen.
+
+    Where no overlay takes Python's writes, they are redirected to the folder `shadow`.
+    """
+    plan = replace(plan, writable=[*plan.writable, str(shadow)])
+    reasons = []
+    for method in _chosen_of(methods, env):
+        try:
+            return _wrap_by(replace(plan, method=method), command, dict(env), shadow)
+        except SandboxUnavailable as reason:
+            reasons.append(str(reason))
+    raise SandboxUnavailable("; ".join(reasons))
 
 
-def under_landlock(
+def _chosen_of(methods: Sequence[Method], env: Mapping[str, str]) -> Sequence[Method]:
+    choice = env.get(METHOD_VARIABLE)
+    if choice and choice not in _FAILURES:
+        known = ", ".join(_FAILURES)
+        raise SandboxUnavailable(f"{METHOD_VARIABLE} is '{choice}', and must be one of {known}")
+    # Ranks on other nodes have no overlay to choose, and take what works there.
+    return [method for method in methods if method == choice] or methods
+
+
+def _wrap_by(
     plan: SandboxPlan, command: Sequence[str], env: dict[str, str], shadow: Path
 ) -> ConfinedCommand:
-    """Wrap the command in Landlock. Python's writes are redirected to the folder `shadow`."""
-    plan = replace(plan, writable=[*plan.writable, str(shadow)])
-    launcher = _launcher(replace(plan, method="landlock", proxy_ports=environment.proxy_ports(env)))
-    caveats, exposure = _probe(launcher, "no Landlock")
-    env |= environment.temporary_files_in(Path(plan.scratch))
-    sources = [path for path in plan.replaced if path.endswith(".py")]
-    env |= _preload(plan, "redirect", str(shadow), [plan.scratch, *plan.writable], sources)
+    caveats: list[str] = []
+    if plan.method == "overlay":
+        foreign, caveats = find_foreign_paths(plan.cwd, command, env)
+        plan = replace(plan, foreign=foreign, not_overlaid=_mounts_without_overlay_support())
+    elif plan.method == "read-only":
+        named_paths(plan.cwd, [*command, *env.values()])  # for its automounts
+    else:
+        plan = replace(plan, proxy_ports=environment.proxy_ports(env))
+    launcher = _launcher(plan)
+    report = _probe(launcher, _FAILURES[plan.method])
+    caveats = [*report.caveats, *caveats]
+    if report.exposure:
+        caveats.append(report.exposure)
+
+    redirected = report.redirected if plan.method == "overlay" else ["/"]
+    env["RANKTRACE_PRELOAD"] = _write_preload(plan, shadow, redirected)
+    if is_within(os.path.realpath(env.get("TMPDIR", "/tmp")), redirected):
+        env["TMPDIR"] = f"{plan.scratch}/shared"  # for native writers, which are not redirected
+    if plan.has_private_network:
+        env |= environment.on_loopback(env)
+    if not plan.network:
+        env |= environment.without_fabric(env)
     return ConfinedCommand(
-        [*launcher, *command], env, "landlock", caveats, exposure, plan.blocked_file
+        [*launcher, *command], env, plan.method, tuple(caveats), report.exposure, plan.blocked_file
     )
+
+
+def _mounts_without_overlay_support() -> list[str]:
+    mounts = mount_table().items()
+    return [path for path, mount in mounts if mount.file_system in NOT_OVERLAID_FILE_SYSTEMS]
 
 
 def _launcher(plan: SandboxPlan) -> list[str]:
@@ -88,8 +142,8 @@ def _launcher(plan: SandboxPlan) -> list[str]:
     return [sys.executable, "-I", "-S", "-B", "-c", _LAUNCH, plan_file]
 
 
-def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | None]:
-    """Run the launcher without a command, and return the caveats and exposure that it prints."""
+def _probe(launcher: list[str], failure: str) -> _ProbeReport:
+    """Run the launcher without a command. `failure` begins the message if that fails."""
     try:
         probe = subprocess.run(
             launcher, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
@@ -100,15 +154,17 @@ def _probe(launcher: list[str], failure: str) -> tuple[tuple[str, ...], str | No
         lines = probe.stderr.decode(errors="replace").splitlines()
         reason = lines[-1] if lines else f"exit status {probe.returncode}"
         raise SandboxUnavailable(f"{failure} ({reason})")
-    report = json.loads(probe.stdout)
-    caveats, exposure = report["caveats"], report["exposure"]
-    if exposure:
-        caveats.append(exposure)
-    return tuple(caveats), exposure
+    return _ProbeReport(**json.loads(probe.stdout))
 
 
-def _preload(plan: SandboxPlan, module: str, *arguments: object) -> dict[str, str]:
-    """Have every Python process of the command call `preload.<module>.install(*arguments)`."""
+def _write_preload(plan: SandboxPlan, shadow: Path, redirected: list[str]) -> str:
+    """Write the script that every Python process of the command runs first. Return its path."""
+    text = ""
+    if redirected:
+        sources = [p for p in plan.replaced if p.endswith(".py") and is_within(p, redirected)]
+        arguments = (str(shadow), [plan.scratch, *plan.writable], redirected, sources)
+        text += _PRELOAD.format(module="redirect", arguments=arguments)
+    text += _PRELOAD.format(module="renames", arguments=())
     script = Path(plan.scratch, "shared", "ranktrace-preload.py")
-    script.write_text(_PRELOAD.format(module=module, arguments=arguments), "utf-8")
-    return {"RANKTRACE_PRELOAD": str(script)}
+    script.write_text(text, "utf-8")
+    return str(script)

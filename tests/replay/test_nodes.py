@@ -20,11 +20,12 @@ DAEMON = PROGRAMS / "node_daemon.py"
 pytestmark = pytest.mark.matrix
 
 
-def refusing(syscall):
-    """Arguments with which Python runs the next ones, as in a container that blocks a call."""
+def refusing(*syscalls):
+    """Arguments with which Python runs the next ones, as in a container that blocks calls."""
     code = (
         "import os, sys; sys.path.append(sys.argv[1]); from seccomp import refuse; "
-        f"refuse({syscall!r}); os.execv(sys.executable, [sys.executable, *sys.argv[2:]])"
+        f"list(map(refuse, {syscalls!r})); "
+        "os.execv(sys.executable, [sys.executable, *sys.argv[2:]])"
     )
     return ["-c", code, Path(__file__).parent / "sandbox/programs"]
 
@@ -61,9 +62,10 @@ def test_another_launcher_starts_all_ranks_on_one_node(two_nodes):
     assert "Step 1 replayed exactly on ranks 0-1." in done.stdout, done.stdout + done.stderr
 
 
-def test_ranks_outside_the_sandbox_protect_the_files_and_are_ended(two_nodes):
+@pytest.mark.parametrize("refused", ["unshare", "landlock"])
+def test_ranks_outside_the_sandbox_protect_the_files_and_are_ended(two_nodes, refused):
     before = contents(two_nodes)
-    with daemon() as (launcher, server):
+    with daemon(*refusing(refused)) as (launcher, server):
         done = trace("replay", "run", "--step", 1, "--network", "--", *launcher, cwd=two_nodes)
         assert "Step 1 replayed exactly on ranks 0-1." in done.stdout, done.stdout + done.stderr
         assert {child.status() for child in server.children()} <= {psutil.STATUS_ZOMBIE}
@@ -73,7 +75,7 @@ def test_ranks_outside_the_sandbox_protect_the_files_and_are_ended(two_nodes):
 
 def test_ranks_that_cannot_protect_the_files_refuse(two_nodes):
     before = contents(two_nodes)
-    with daemon(*refusing("landlock")) as (launcher, _):
+    with daemon(*refusing("landlock", "unshare")) as (launcher, _):
         done = trace("replay", "run", "--step", 1, "--network", "--", *launcher, cwd=two_nodes)
     assert done.returncode == 2
     assert "has no Landlock" in done.stderr

@@ -1,8 +1,7 @@
 """Decides whether a sandboxed process may connect or send a datagram to an address.
 
-It may reach only the replay's own sockets, name servers, and the system's services in
-SERVICE_FOLDERS. Ranks meet on ports that they choose as they start, so a fixed list of ports could
-not express that.
+It may reach only the replay's own sockets, name servers, and the plan's services. Ranks meet on
+ports that they choose as they start, so a fixed list of ports could not express that.
 """
 
 import errno
@@ -16,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ranktrace._replay.sandbox.launcher import processes
-from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, is_below
+from ranktrace._replay.sandbox.launcher.plan import is_within
 from ranktrace._replay.sandbox.launcher.seccomp import InterceptedCall
 
 _MESSAGE = struct.Struct("PI")  # the start of struct msghdr: the address and its length
@@ -31,7 +30,8 @@ _DNS_PORT = 53
 class ConnectionPolicy:
     """Decides on intercepted socket calls. `report` gets a description of each blocked one."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str], None], services: list[str]) -> None:
+        self._services = services
         self._report = report
         self._is_ours = functools.cache(processes.is_held_inside)
 
@@ -81,7 +81,7 @@ class ConnectionPolicy:
             path = os.fsdecode(name.replace(b"\0", b"@"))  # abstract, as /proc writes it
         else:
             path = _resolved(pid, os.fsdecode(name.partition(b"\0")[0]))
-            if any(is_below(path, folder) for folder in _service_folders()):
+            if is_within(path, self._services):
                 return None
         receivers = _bound_to_path(pid, path)
         if receivers and all(map(self._is_ours, receivers)):
@@ -152,11 +152,6 @@ def _bound_to_path(pid: int, path: str) -> list[int]:
 
 def _resolved(pid: int, path: str) -> str:
     return os.path.realpath(os.path.join(f"/proc/{pid}/cwd", path))
-
-
-@functools.cache
-def _service_folders() -> list[str]:
-    return [os.path.realpath(folder) for folder in SERVICE_FOLDERS]
 
 
 @functools.cache

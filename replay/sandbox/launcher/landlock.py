@@ -6,7 +6,11 @@ import stat
 from contextlib import suppress
 
 from ranktrace._replay.sandbox.launcher import rulesets
-from ranktrace._replay.sandbox.launcher.plan import SandboxPlan, is_below
+from ranktrace._replay.sandbox.launcher.plan import (
+    ONLY_PYTHON_IS_REDIRECTED,
+    SHARED_MEMORY,
+    SandboxPlan,
+)
 from ranktrace._replay.sandbox.launcher.rulesets import (
     MAKE_FILE,
     REMOVE_FILE,
@@ -16,7 +20,6 @@ from ranktrace._replay.sandbox.launcher.rulesets import (
 )
 
 _ALL_WRITES = WRITE_FILE | TRUNCATE | rulesets.CHANGE_ENTRIES | rulesets.MOVE_ENTRIES
-_SHARED_MEMORY = "/dev/shm"
 
 
 def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
@@ -24,8 +27,7 @@ def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
     abi = rulesets.abi_version()
     if abi < rulesets.ABI_WITH_TRUNCATE:
         raise OSError(errno.ENOTSUP, "before Linux 6.2 it lets files be truncated")
-    if is_below(plan.cwd + "/", os.path.realpath(_SHARED_MEMORY)):
-        raise OSError(errno.ENOTSUP, f"it cannot protect a working folder in {_SHARED_MEMORY}")
+    plan.require_cwd_outside_shared_memory()
     close_ports = not is_supervised and not plan.network and abi >= rulesets.ABI_WITH_TCP
 
     ruleset = LandlockRuleset(_ALL_WRITES, rulesets.CONNECT_TCP if close_ports else 0)
@@ -37,8 +39,8 @@ def enter(plan: SandboxPlan, is_supervised: bool) -> list[str]:
     ruleset.enforce()
 
     return [
-        "Only Python's writes are redirected: those of shell commands and most native code fail.",
-        f"Such code can still change files in {_SHARED_MEMORY}, and any file's mode and times.",
+        ONLY_PYTHON_IS_REDIRECTED,
+        f"Such code can still change files in {SHARED_MEMORY}, and any file's mode and times.",
     ]
 
 
@@ -66,7 +68,9 @@ def _allow_writes(ruleset: LandlockRuleset, plan: SandboxPlan) -> None:
     ruleset.allow_below("/dev", WRITE_FILE)
     ruleset.allow_below("/proc", WRITE_FILE | TRUNCATE)  # CUDA names its threads there
     with suppress(FileNotFoundError):  # DataLoader workers and NCCL cannot do without it
-        ruleset.allow_below(_SHARED_MEMORY, WRITE_FILE | TRUNCATE | MAKE_FILE | REMOVE_FILE)
+        ruleset.allow_below(SHARED_MEMORY, WRITE_FILE | TRUNCATE | MAKE_FILE | REMOVE_FILE)
+    for file in plan.mps_files:
+        ruleset.allow_below(file, WRITE_FILE | TRUNCATE)
     for output in (1, 2):  # may be opened again, as /dev/stdout
         with suppress(OSError):
             if stat.S_ISREG(os.fstat(output).st_mode):

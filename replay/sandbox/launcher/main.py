@@ -23,7 +23,7 @@ def main() -> None:
         plan = SandboxPlan.load(plan_file)
         env = _original_environment()
         # The supervisor must share the command's namespaces, and stay free of its Landlock.
-        caveats = namespaces.enter(plan) if plan.method == "overlay" else []
+        caveats, redirected = ([], []) if plan.method == "landlock" else namespaces.enter(plan)
         obstacle = supervisor.obstacle()
         if command and not obstacle:
             supervisor.start(plan)
@@ -36,7 +36,7 @@ def main() -> None:
         _fail(f"cannot set up the sandbox: {reason}" if command else reason, _SETUP_FAILED)
     if command:
         _execute(command, env)
-    print(json.dumps({"caveats": caveats, "exposure": exposure}))
+    print(json.dumps({"caveats": caveats, "exposure": exposure, "redirected": redirected}))
 
 
 def _confine_unsupervised(plan: SandboxPlan, obstacle: str) -> str | None:
@@ -44,7 +44,7 @@ def _confine_unsupervised(plan: SandboxPlan, obstacle: str) -> str | None:
     possible = []
     if not landlock.scope(plan):
         possible.append("signal processes outside the replay")
-    if not plan.network and plan.method == "landlock":
+    if not plan.network and not plan.has_private_network:
         possible.append("reach servers, such as a tracker or a database")
     elif not plan.network:
         possible.append("reach a server whose Unix socket is mounted or lies in a read-only place")

@@ -1,47 +1,57 @@
-"""The overlay method: private namespaces whose root is a copy-on-write view of the real one."""
+"""Enters the private namespaces of the overlay method and the read-only method."""
 
 import errno
 import os
 import shutil
 import tempfile
 
-from ranktrace._replay.sandbox.launcher import network, syscalls
-from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
+from ranktrace._replay.sandbox.launcher import network, read_only, syscalls
+from ranktrace._replay.sandbox.launcher.plan import SandboxPlan, is_within
 from ranktrace._replay.sandbox.launcher.view import build_view
 
 
-def enter(plan: SandboxPlan) -> list[str]:
-    """Confine this process and return the caveats."""
-    if plan.network:
-        addresses = []
-        _unshare(syscalls.CLONE_NEWNS)
-    else:
+def enter(plan: SandboxPlan) -> tuple[list[str], list[str]]:
+    """Confine this process. Return the caveats, and the folders that an overlay does not cover."""
+    if plan.has_private_network:
         addresses = network.own_addresses()
         _unshare(syscalls.CLONE_NEWNS | syscalls.CLONE_NEWNET)
+    else:
+        addresses = []
+        _unshare(syscalls.CLONE_NEWNS)
     # First of all, or our mounts would spread to the rest of the machine.
     syscalls.set_propagation("/", syscalls.MS_REC | syscalls.MS_PRIVATE)
 
-    workspace = tempfile.mkdtemp(dir=plan.scratch)
-    root, caveats = build_view(plan, workspace)
-    os.chdir(root)
+    if plan.method == "overlay":
+        caveats, redirected = _enter_overlay(plan)
+    else:
+        caveats, redirected = read_only.protect_files(plan), []
+    if plan.has_private_network:
+        network.start_loopback(addresses)
+        network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"), plan.aliases)
+    return caveats, redirected
+
+
+def _enter_overlay(plan: SandboxPlan) -> tuple[list[str], list[str]]:
+    """Make a copy-on-write view of the file tree this process's root."""
+    view = build_view(plan, tempfile.mkdtemp(dir=plan.scratch))
+    os.chdir(view.root)
     syscalls.call("pivot_root", ".", ".")
     syscalls.detach(".")  # the old root, which pivot_root stacked on the new one
     os.chdir("/")
-
-    if not plan.network:
-        network.start_loopback(addresses)
-        network.resolve_host_name_to_loopback(os.path.join(plan.scratch, "shared"), plan.aliases)
-    return caveats + _write_replaced_files(plan)
+    return view.caveats + _write_replaced_files(plan, view.redirected), view.redirected
 
 
-def _write_replaced_files(plan: SandboxPlan) -> list[str]:
+def _write_replaced_files(plan: SandboxPlan, redirected: list[str]) -> list[str]:
     """Inside the finished view, give the replaced files their content.
 
     Return a caveat if that fails, or if a path that should be hidden is still there. No
     real file changes: `confine` has left out of the plan every path that is really writable.
+    In the `redirected` folders, the shadow tree hides and replaces.
     """
-    failed = list(filter(os.path.lexists, plan.hidden))
+    failed = [p for p in plan.hidden if os.path.lexists(p) and not is_within(p, redirected)]
     for path, content_file in plan.replaced.items():
+        if is_within(path, redirected):
+            continue
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             shutil.copyfile(content_file, path)

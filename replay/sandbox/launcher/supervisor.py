@@ -19,7 +19,7 @@ from ranktrace._replay.sandbox.launcher.plan import SandboxPlan
 from ranktrace._replay.sandbox.launcher.signals import SignalPolicy
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_FORWARDED_SIGNALS = (
+FORWARDED_SIGNALS = (
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -70,14 +70,14 @@ def start(plan: SandboxPlan) -> None:
         _install_filter(theirs, plan)
         return
     theirs.close()
-    for number in _FORWARDED_SIGNALS:
+    for number in FORWARDED_SIGNALS:
         signal.signal(number, lambda received, _frame: os.kill(child, received))
     for listener in socket.recv_fds(ours, 1, 1)[1]:  # none if the child has failed
         threading.Thread(target=_serve, args=(listener, plan), daemon=True).start()
     while True:
         pid, status = os.wait()  # also for the orphans
         if pid == child:
-            _exit_like_child(os.waitstatus_to_exitcode(status))
+            exit_like_child(os.waitstatus_to_exitcode(status))
 
 
 def _install_filter(channel: socket.socket, plan: SandboxPlan) -> None:
@@ -102,7 +102,7 @@ def _serve(listener: int, plan: SandboxPlan) -> None:
         with suppress(OSError), open(plan.blocked_file, "a", errors="replace") as file:
             print(attempt, file=file)
 
-    signals, connections = SignalPolicy(report), ConnectionPolicy(report)
+    signals, connections = SignalPolicy(report), ConnectionPolicy(report, plan.services)
     arrivals = select.poll()
     arrivals.register(listener, select.POLLIN)
     try:
@@ -121,7 +121,7 @@ def _serve(listener: int, plan: SandboxPlan) -> None:
         os.close(listener)  # from now on the calls fail, and do not wait for ever
 
 
-def _exit_like_child(status: int) -> NoReturn:
+def exit_like_child(status: int) -> NoReturn:
     """Exit with the child's status, or die of its signal if `status` is negative."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -5,21 +5,29 @@ So a path that this module fails to handle is missing or read-only, never expose
 """
 
 import os
-import re
 import tempfile
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ranktrace._replay.sandbox.launcher import syscalls
 from ranktrace._replay.sandbox.launcher.layers import OverlayLayers, copy_entry, memory_folder
-from ranktrace._replay.sandbox.launcher.plan import SERVICE_FOLDERS, SandboxPlan, is_below
+from ranktrace._replay.sandbox.launcher.mounts import mount_table
+from ranktrace._replay.sandbox.launcher.plan import SHARED_MEMORY, SandboxPlan, is_below, is_within
 
-_SHARED_MEMORY = "/dev/shm"
 _MOST_COPIED_FILE_BYTES = 16 << 20
 
 
-def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
-    """Return the root of the view, a mount point inside `workspace`, and the caveats."""
-    mounts = _mount_points()
+class View(NamedTuple):
+    """A finished view, which is not yet this process's root."""
+
+    root: str
+    caveats: list[str]
+    redirected: list[str]  # read-only folders in which Python's writes must be redirected
+
+
+def build_view(plan: SandboxPlan, workspace: str) -> View:
+    """Build the view on a mount point inside `workspace`."""
+    mounts = set(mount_table())
     layers = OverlayLayers.create(workspace)
     holder = tempfile.mkdtemp(dir=layers.folder)
     syscalls.bind(holder, holder)
@@ -29,17 +37,16 @@ def build_view(plan: SandboxPlan, workspace: str) -> tuple[str, list[str]]:
 
     home = os.path.realpath(os.environ.get("HOME", "/"))
     hidden = [path for path in plan.hidden if not _contains_a_mount(path, mounts)]
-    view = _FileTreeView(
-        root, layers, mounts, plan.foreign, [plan.cwd, home, *plan.foreign], hidden
-    )
+    places = [plan.cwd, home, *plan.foreign]
+    view = _FileTreeView(root, layers, mounts, plan.not_overlaid, plan.foreign, places, hidden)
     view.add("/")
     view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
-    for folder in filter(os.path.isdir, SERVICE_FOLDERS):  # sockets do not connect in an overlay
-        view.add_read_only(os.path.realpath(folder))
+    for path in plan.services:  # sockets do not connect through an overlay
+        view.add_read_only(path)
     for folder in sorted(plan.writable):
         syscalls.bind(folder, root + folder)
     view.hide_layers(plan.scratch)
-    return root, view.caveats(plan.cwd)
+    return View(root, view.caveats(plan.cwd), view.redirected)
 
 
 @dataclass
@@ -49,10 +56,12 @@ class _FileTreeView:
     root: str
     layers: OverlayLayers
     mounts: set[str]
+    not_overlaid: list[str]
     foreign: list[str]
     places: list[str]  # where the command is likely to write
     hidden: list[str]
     read_only: list[str] = field(default_factory=list)  # though the user could write there
+    redirected: list[str] = field(default_factory=list)  # likewise, but Python's writes succeed
     split: list[str] = field(default_factory=list)  # folders that were added entry by entry
 
     def add(self, path: str) -> None:
@@ -65,6 +74,9 @@ class _FileTreeView:
             self._add_file(path)
         elif not os.access(path, os.X_OK) or (_is_read_only(path) and not self._mounts_below(path)):
             self.add_read_only(path)
+        elif path in self.not_overlaid:
+            self.add_read_only(path)
+            self.redirected.append(path)
         else:
             self._add_folder(path)
 
@@ -74,8 +86,8 @@ class _FileTreeView:
 
     def add_shared_memory(self, layers: OverlayLayers) -> None:
         """Add /dev/shm, as an overlay if possible: users copy data sets there for speed."""
-        if os.path.isdir(_SHARED_MEMORY):
-            path = os.path.realpath(_SHARED_MEMORY)
+        if os.path.isdir(SHARED_MEMORY):
+            path = os.path.realpath(SHARED_MEMORY)
             try:
                 self._mount(layers, path)
             except OSError:
@@ -94,6 +106,11 @@ class _FileTreeView:
         caveats = []
         if self.read_only:
             caveats.append(f"Writing will fail in {', '.join(map(repr, self.read_only))}.")
+        if self.redirected:
+            caveats.append(
+                f"An overlay cannot cover {', '.join(map(repr, self.redirected))}. Python's "
+                "writes there are redirected; those of shell commands and most native code fail."
+            )
         if cwd in self.split:
             caveats.append(
                 "The working folder has a mount below it, so its subfolders cannot be removed "
@@ -110,7 +127,9 @@ class _FileTreeView:
         except OSError:
             # Without privileges, the kernel refuses an overlay that would look under a mount.
             if not mounts:
-                self._fall_back_to_read_only(path)
+                self.add_read_only(path)
+                if self._may_be_written(path):
+                    self.redirected.append(path)
             elif os.access(path, os.R_OK):
                 self._add_entry_by_entry(path)
             else:
@@ -169,6 +188,10 @@ class _FileTreeView:
         if os.access(path, os.W_OK):
             self.read_only.append(path)
 
+    def _may_be_written(self, folder: str) -> bool:
+        """Redirection slows every file call, so it is not worth it for a folder like /boot/efi."""
+        return os.access(folder, os.W_OK) or any(is_within(p, [folder]) for p in self.places)
+
     def _mounts_below(self, path: str) -> list[str]:
         """Return the outermost mount points below `path`."""
         below = [mount for mount in self.mounts if is_below(mount, path)]
@@ -194,14 +217,3 @@ def _is_below_any(path: str, folders: list[str]) -> bool:
 
 def _is_read_only(path: str) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
-
-
-def _mount_points() -> set[str]:
-    with open("/proc/self/mountinfo", "rb") as table:
-        escaped = [line.split(b" ")[4] for line in table]
-    return {_unescape(path) for path in escaped}
-
-
-def _unescape(path: bytes) -> str:
-    """Decode the octal escapes, such as that of a space, in a path of /proc/self/mountinfo."""
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), path))

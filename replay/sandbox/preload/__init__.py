@@ -2,7 +2,7 @@
 
 They protect nothing: the kernel does that. They use only the standard library.
 
-- Under an overlay, renames.py completes the renames that the kernel refuses.
-- Under Landlock, redirect.py sends Python's file functions to the copy-on-write tree of
-  shadow.py. libraries.py does so for native libraries, and sources.py for source files.
+- renames.py completes the renames that the kernel refuses.
+- Where no overlay takes the writes, redirect.py sends Python's file functions to the copy-on-write
+  tree of shadow.py. libraries.py does so for native libraries, and sources.py for source files.
 """

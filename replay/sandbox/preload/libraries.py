@@ -1,4 +1,4 @@
-"""Under Landlock, redirects the paths given to libraries that open files from native code."""
+"""Redirects the paths given to libraries that open files from native code."""
 
 import functools
 import importlib.util

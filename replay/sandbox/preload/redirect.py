@@ -1,4 +1,4 @@
-"""Under Landlock, send `open` and the file functions of `os` to the shadow tree.
+"""Where no overlay takes the writes, sends `open` and the functions of `os` to the shadow tree.
 
 shutil, pathlib, tempfile, glob, logging and NumPy are built on these, and follow.
 """
@@ -25,9 +25,11 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _builtin_open = builtins.open
 
 
-def install(folder: str, writable: list[str], replaced_sources: list[str]) -> None:
-    """Patch this process. Writes go to `folder`, except those below the `writable` folders."""
-    shadow = ShadowTree(folder, writable)
+def install(
+    folder: str, writable: list[str], redirected: list[str], replaced_sources: list[str]
+) -> None:
+    """Patch this process. The first three arguments are those of `ShadowTree`."""
+    shadow = ShadowTree(folder, writable, redirected)
     functions = _RedirectedFunctions(shadow)
     for name in (*_READERS, *_LINK_READERS, *_CHANGERS, *_CREATORS):
         replace_builtin(os, name, functools.partial(functions.on_one_path, name))

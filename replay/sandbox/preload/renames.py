@@ -1,6 +1,6 @@
-"""Under an overlay, completes by copying the renames that the kernel refuses with EXDEV.
+"""Completes by copying the renames that the kernel refuses with EXDEV.
 
-An unprivileged overlay cannot rename a folder that existed before, and two overlays count as two
+An unprivileged overlay cannot rename a folder that existed before, and two mounts count as two
 devices even where the real folders share one.
 """
 

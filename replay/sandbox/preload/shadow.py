@@ -9,6 +9,7 @@ import hashlib
 import os
 import posix  # the functions of `os`, which stay unpatched here
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -42,13 +43,17 @@ class ShadowEntry:
 class ShadowTree:
     """Resolves the script's paths to originals or copies, and makes the copies on first write."""
 
-    def __init__(self, folder: str, writable: list[str]) -> None:
+    def __init__(
+        self, folder: str, writable: list[str], redirected: Sequence[str] = ("/",)
+    ) -> None:
+        """Writes below the `redirected` folders go to `folder`, but for those below `writable`."""
         self._files = f"{folder}/files"
         self._hidden = f"{folder}/hidden"
         self._staging = f"{folder}/staging"
         for path in (self._files, self._hidden, self._staging):
             _make_folders(path)
         self._direct = tuple(path.rstrip("/") + "/" for path in (*writable, "/proc", "/sys"))
+        self._redirected = tuple(path.rstrip("/") + "/" for path in redirected)
 
     def original_path(self, location: str) -> str:
         """Return the path under which the script knows a real location, which may be a copy's."""
@@ -65,7 +70,7 @@ class ShadowTree:
             start = posix.getcwd() if dir_fd is None else posix.readlink(f"/proc/self/fd/{dir_fd}")
         # The names that are still to resolve, last first, and the folders from / to here.
         pending = self.original_path(f"{start}/{path}" if start else path).split("/")[::-1]
-        trail = [ShadowEntry("/", self._files, _lstat("/"), None)]
+        trail = [self._root()]
         links = 0
         while pending:
             name = pending.pop()
@@ -95,11 +100,16 @@ class ShadowTree:
                 trail.append(entry)
         return trail[-1]
 
+    def _root(self) -> ShadowEntry:
+        if "/" in self._redirected:
+            return ShadowEntry("/", self._files, _lstat("/"), None)
+        return ShadowEntry("/", "/", None, _lstat("/"))
+
     def child(self, folder: ShadowEntry, name: str) -> ShadowEntry:
         path = os.path.join(folder.path, name)
-        if (path + "/").startswith(self._direct):
+        if (path + "/").startswith(self._direct) or not (path + "/").startswith(self._redirected):
             return ShadowEntry(path, path, None, _lstat(path))
-        original = _lstat(path) if folder.original else None
+        original = _lstat(path) if folder.original or folder.copy == folder.path else None
         if original and posix.access(self._marker(path), os.F_OK):
             original = None
         return ShadowEntry(path, self._files + path, original, _lstat(self._files + path))

@@ -1,4 +1,4 @@
-"""Under Landlock, makes Python run the replaced text of source files.
+"""Without an overlay, makes Python run the replaced text of source files.
 
 Python opens scripts and modules from native code, which the redirected `open` does not reach.
 """

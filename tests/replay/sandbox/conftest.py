@@ -20,6 +20,13 @@ from tests.commands import ROOT
 NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 WITHOUT_SYS_ADMIN = ["setpriv", "--bounding-set=-sys_admin"]
+PREFIXES = {"nobody": AS_NOBODY, "read-only": AS_NOBODY, "container-root": WITHOUT_SYS_ADMIN}
+REFUSED = {
+    "landlock": ["unshare"],
+    "read-only": ["mount_setattr", "landlock"],
+    "neither": ["unshare", "landlock"],
+}
+METHODS = {"landlock": "landlock", "read-only": "read-only", "neither": None}
 
 
 @cache
@@ -39,15 +46,20 @@ def python_for_nobody():
 
 
 class Machine:
-    """Kinds: overlay (as whoever runs the tests), nobody, container-root, landlock, neither."""
+    """Kinds: overlay (as whoever runs the tests), nobody, container-root, landlock, neither, and
+    read-only, which is the user nobody on a kernel with neither overlays nor Landlock.
+    """
 
     def __init__(self, kind, folder):
         self.kind, self.folder = kind, folder
-        self.python = python_for_nobody() if kind == "nobody" else sys.executable
-        self.prefix = {"nobody": AS_NOBODY, "container-root": WITHOUT_SYS_ADMIN}.get(kind, [])
-        self.refused = {"landlock": ["unshare"], "neither": ["unshare", "landlock"]}.get(kind, [])
-        self.method = {"landlock": "landlock", "neither": None}.get(kind, "overlay")
-        if self.method == "overlay" and not succeeds(*self.prefix, "unshare", "-Urmn", "true"):
+        self.is_nobody = kind in ("nobody", "read-only")
+        self.python = python_for_nobody() if self.is_nobody else sys.executable
+        self.prefix = PREFIXES.get(kind, [])
+        self.refused = list(REFUSED.get(kind, []))
+        self.method = METHODS.get(kind, "overlay")
+        self.not_overlaid = []
+        has_namespaces = self.method in ("overlay", "read-only")
+        if has_namespaces and not succeeds(*self.prefix, "unshare", "-Urmn", "true"):
             pytest.skip("user namespaces are not allowed here")
         if kind == "container-root" and os.geteuid() != 0:
             pytest.skip("needs root")
@@ -80,7 +92,7 @@ class Machine:
         return self.give_to_user(project)
 
     def give_to_user(self, folder):
-        if self.kind == "nobody":
+        if self.is_nobody:
             for path in (folder, *folder.rglob("*")):
                 os.lchown(path, NOBODY, NOBODY)
         return folder
@@ -108,6 +120,7 @@ class Machine:
             "writable": writable,
             "network": network,
             "refused": self.refused,
+            "not_overlaid": self.not_overlaid,
             "hidden": hidden,
             "replaced": dict(replaced),
         }

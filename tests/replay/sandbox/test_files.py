@@ -13,7 +13,7 @@ def on(*kinds):
     return pytest.mark.parametrize("machine", kinds, indirect=True)
 
 
-@on("overlay", "nobody", "container-root", "landlock")
+@on("overlay", "nobody", "container-root", "read-only", "landlock")
 def test_checkpoint_idioms_behave_as_without_the_sandbox_and_change_nothing(machine):
     idioms = [machine.python, machine.programs / "idioms.py"]
     expected = subprocess.check_output(
@@ -38,8 +38,8 @@ def test_a_shell_script_reads_back_its_writes_through_a_symlinked_cwd(machine):
     assert machine.state(machine.project) == before
 
 
-@on("landlock")
-def test_landlock_refuses_the_writes_that_are_not_redirected(machine):
+@on("read-only", "landlock")
+def test_the_writes_that_are_not_redirected_are_refused(machine):
     before = machine.state(machine.project)
     attempts = [
         "echo new >> train.log",
@@ -56,7 +56,7 @@ def test_landlock_refuses_the_writes_that_are_not_redirected(machine):
     assert any("shell commands" in caveat for caveat in result.caveats)
 
 
-@on("overlay", "nobody", "landlock")
+@on("overlay", "nobody", "read-only", "landlock")
 def test_only_writes_inside_a_writable_folder_are_real(machine):
     trace = machine.project / "data"
     (trace / "link").symlink_to(machine.project / "last.pt")

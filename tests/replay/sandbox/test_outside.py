@@ -43,7 +43,7 @@ def servers(machine):
         yield folder, made
 
 
-@on("overlay", "nobody", "landlock")
+@on("overlay", "nobody", "read-only", "landlock")
 @pytest.mark.parametrize("network", [False, True])
 def test_servers_outside_are_reached_only_with_the_network_kept(machine, servers, network):
     folder, made = servers

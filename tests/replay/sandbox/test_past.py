@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-on_each = pytest.mark.parametrize("machine", ["overlay", "nobody", "landlock"], indirect=True)
+on_each = pytest.mark.parametrize(
+    "machine", ["overlay", "nobody", "read-only", "landlock"], indirect=True
+)
 
 LIST_AND_REMAKE = """
 import os

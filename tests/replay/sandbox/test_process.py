@@ -41,7 +41,7 @@ def test_the_exit_status_is_passed_on(machine, command, status):
     assert machine.run(*command).status == status
 
 
-@on("nobody", "landlock")
+@on("nobody", "read-only", "landlock")
 def test_devices_proc_and_sys_work(machine):
     script = """
         echo x > /dev/null; head -c1 /dev/urandom > /dev/null; ls /sys/devices > /dev/null
@@ -82,6 +82,7 @@ def is_alive(process):
 def test_without_any_method_the_reason_is_one_line(machine):
     assert machine.run("true").reason == (
         "no overlay in a private namespace (unshare: Operation not permitted); "
+        "no read-only mounts (unshare: Operation not permitted); "
         "no Landlock (landlock_create_ruleset: Operation not permitted)"
     )
 

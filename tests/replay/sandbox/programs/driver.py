@@ -8,10 +8,11 @@ from pathlib import Path
 from seccomp import refuse
 
 from ranktrace._replay.sandbox.confine import confine
-from ranktrace._replay.sandbox.wrapping import SandboxUnavailable
+from ranktrace._replay.sandbox.wrapping import NOT_OVERLAID_FILE_SYSTEMS, SandboxUnavailable
 
 
-def main(command, cwd, env, writable, network, refused, hidden, replaced):
+def main(command, cwd, env, writable, network, refused, not_overlaid, hidden, replaced):
+    NOT_OVERLAID_FILE_SYSTEMS.extend(not_overlaid)
     for syscall in refused:
         refuse(syscall)
     try:

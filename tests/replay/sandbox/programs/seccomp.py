@@ -8,6 +8,7 @@ import struct
 SYSCALLS = {
     "unshare": {"x86_64": 272, "aarch64": 97}[os.uname().machine],
     "seccomp": {"x86_64": 317, "aarch64": 277}[os.uname().machine],
+    "mount_setattr": 442,
     "landlock": 444,
 }
 
