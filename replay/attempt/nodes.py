@@ -2,11 +2,11 @@
 
 By default each node's recorded command runs on this machine, and they meet on the loopback address.
 A launcher that the user gives replaces them all, and a single rank is started without any.
+`allocation.py` decides which variables are the recorded ones, and which are today's.
 """
 
 import contextlib
 import os
-import re
 import shlex
 import shutil
 import tempfile
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._replay.attempt import allocation
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.redacted import launch_with_secrets
 from ranktrace._replay.planning.single_rank import single_rank_launch
@@ -26,10 +27,7 @@ from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.startup.process_origin import script_words
 from ranktrace._tracer.launch.supervisor.command import resolve
 
-_LOOPBACK = "127.0.0.1"
-# The options of torchrun, accelerate and DeepSpeed that name the host on which the nodes meet.
-_ADDRESS_OPTION = re.compile(r"--(master.addr|rdzv.endpoint|main.process.ip|local.addr)")
-_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class NodeCommand(NamedTuple):
@@ -46,10 +44,15 @@ def node_commands(plan: ReplayPlan) -> list[NodeCommand]:
     if plan.options.launcher:
         return [_node_command(plan, _with_launcher(plan.launch, plan.options.launcher))]
     _require_recorded_commands_work(plan.run, network=plan.options.network)
-    nodes = [_node_command(plan, launch) for launch in plan.run.launches]
+    run = plan.run
+    if allocation.starts_ranks_elsewhere(run):
+        launches = [allocation.across_nodes(run, launch, os.environ) for launch in run.launches]
+        return [_node_command(plan, launch) for launch in launches]
+    launches = allocation.on_this_machine(run, run.launches, os.environ)
+    nodes = [_node_command(plan, launch) for launch in launches]
     if len(nodes) == 1:
         return nodes
-    return [_on_loopback(node) for node in nodes]
+    return [node._replace(environment=node.environment | _LOOPBACK_INTERFACES) for node in nodes]
 
 
 def single_rank_command(plan: ReplayPlan) -> NodeCommand:
@@ -57,6 +60,7 @@ def single_rank_command(plan: ReplayPlan) -> NodeCommand:
     rank = plan.first_rank
     launch = single_rank_launch(rank)
     assert launch is not None
+    (launch,) = allocation.on_this_machine(plan.run, [launch], os.environ)
     return _node_command(plan, launch)._replace(launch=rank.launch or launch)
 
 
@@ -92,7 +96,9 @@ def attempts_folder(plans: Sequence[ReplayPlan]) -> Iterator[Path]:
     """Make a temporary folder for the attempts' files, which all ranks can reach."""
     parent = None
     for plan in plans:
-        if plan.options.network and (plan.options.launcher or _has_remote_ranks(plan.run)):
+        if plan.options.network and (
+            plan.options.launcher or allocation.starts_ranks_elsewhere(plan.run)
+        ):
             parent = _shared_folder(plan)
     prefix = ".ranktrace-" if parent else "ranktrace-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as name:
@@ -109,61 +115,30 @@ def _shared_folder(plan: ReplayPlan) -> Path:
 
 
 def _node_command(plan: ReplayPlan, launch: Launch) -> NodeCommand:
-    """Use today's environment, for its credentials, with the recorded variables on top."""
-    today = {n: value for n, value in os.environ.items() if not variables.affects_computation(n)}
+    """Add the rest of today's environment, for its credentials, to an adapted launch's."""
+    rest = {name: value for name, value in os.environ.items() if not variables.kind_of(name)}
     revealed = launch_with_secrets(plan, launch)
-    return NodeCommand(launch, revealed.command, today | revealed.environment, launch.cwd)
+    return NodeCommand(launch, revealed.command, rest | revealed.environment, launch.cwd)
 
 
 def _with_launcher(launch: Launch, launcher: Sequence[str]) -> Launch:
-    """Replace the command. The variables that placed the ranks go, since the launcher does that."""
     program = shutil.which(launcher[0]) or launcher[0]
     command = resolve([os.path.abspath(program), *launcher[1:]], None)
-    computing = {n: v for n, v in launch.environment.items() if variables.affects_computation(n)}
-    return replace(launch, command=command, environment=computing)
-
-
-def _on_loopback(node: NodeCommand) -> NodeCommand:
-    """Make the node meet the others here, and not at the address that one of them had."""
-    command = list(node.command)
-    for index, word in enumerate(node.command):
-        option, equals, value = word.partition("=")
-        if equals and _ADDRESS_OPTION.fullmatch(option):
-            command[index] = f"{option}={_loopback_address(value)}"
-        elif index > 0 and _ADDRESS_OPTION.fullmatch(node.command[index - 1]):
-            command[index] = _loopback_address(word)
-    environment = node.environment | dict.fromkeys(_INTERFACE_VARIABLES, "lo")
-    if "MASTER_ADDR" in environment:
-        environment["MASTER_ADDR"] = _LOOPBACK
-    return node._replace(command=command, environment=environment)
-
-
-def _loopback_address(address: str) -> str:
-    """Replace the host in `host` or `host:port`."""
-    port = re.search(r"(?<!:):[0-9]+$", address)
-    return _LOOPBACK + port[0] if port else _LOOPBACK
+    return replace(allocation.for_given_launcher(launch, os.environ), command=command)
 
 
 def _require_recorded_commands_work(run: Run, *, network: bool) -> None:
     """This is not checked with the plan, since a single rank may do without these commands."""
-    if _has_remote_ranks(run) and not network:
+    if allocation.starts_ranks_elsewhere(run) and not network:
         raise TraceError(
-            f"the command of {run.path} started ranks on other hosts; add --network to let it do "
-            "so again, or give a command that starts all ranks here after --"
+            f"the command of {run.path} started ranks on other hosts or through Slurm; add "
+            "--network to let it do so again, or give a command that starts all ranks here after --"
         )
     if run.attempt != run.attempts[0] and _follows_another_script(run):
         raise TraceError(
             f"the command of {run.path} ran another script before attempt {run.attempt}; give "
             "the command of this attempt alone after --"
         )
-
-
-def _has_remote_ranks(run: Run) -> bool:
-    """Whether a recorded command started ranks on another host than its own, as `srun` does."""
-    for rank in run.ranks.values():
-        if rank.launch and rank.process.get("host", rank.launch.host) != rank.launch.host:
-            return True
-    return False
 
 
 def _follows_another_script(run: Run) -> bool:

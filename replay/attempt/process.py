@@ -36,6 +36,9 @@ from ranktrace._tracer.launch.supervisor.launch_folder import LaunchFolder
 
 _AGENT_MODULE = "ranktrace._replay.agent.boot"  # by name, since it imports torch
 _POLL_SECONDS = 0.05
+# A poll looks at every rank's files, which a shared file system answers slowly for a large job.
+_PAUSE_PER_POLL_SECOND = 4
+_MOST_PAUSE_SECONDS = 10
 # A replay counts as hung after a silence of several times the recording's longest one. The minimum
 # allows for a cold start on a busy machine.
 _TIMEOUT_FACTOR = 5
@@ -102,6 +105,7 @@ def run_command(
                 aliases=hosts_of(plan.run),
                 hidden=options.hidden,
                 replaced=sources_to_run(plan),
+                caches=output.parents[1] / "caches",  # for all attempts
             ) as confined:
                 process = start_job(confined, job.cwd, log.fileno())
                 try:
@@ -179,6 +183,7 @@ def _wait(
     last_activity = (0, 0)
     deadline = time.monotonic() + timeout
     while True:
+        began = time.monotonic()
         status = process.poll()  # first, so that no report can arrive unread before the exit
         reports = {rank: mailbox.read(MailTopic.REPORT, rank) for rank in plan.run.ranks}
         for report in reports.values():
@@ -198,7 +203,10 @@ def _wait(
             on_progress(step)
         elif time.monotonic() > deadline:
             return f"nothing happened for {timeout:.0f} s"
-        time.sleep(_POLL_SECONDS)
+        busy_seconds = time.monotonic() - began
+        time.sleep(
+            max(_POLL_SECONDS, min(_PAUSE_PER_POLL_SECOND * busy_seconds, _MOST_PAUSE_SECONDS))
+        )
 
 
 def _timeout_seconds(plan: ReplayPlan) -> float:

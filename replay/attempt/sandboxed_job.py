@@ -12,6 +12,7 @@ from ranktrace._replay.planning.plan import ReplayOptions
 from ranktrace._replay.sandbox.confine import confine
 from ranktrace._replay.sandbox.wrapping import ConfinedCommand, SandboxUnavailable
 from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.launch import variables
 
 
 class ExposureError(TraceError):
@@ -32,6 +33,7 @@ def sandboxed(
     aliases: Sequence[str],
     hidden: Sequence[str] = (),
     replaced: Mapping[str, bytes] | None = None,
+    caches: Path | None = None,
 ) -> Iterator[ConfinedCommand]:
     """Wrap the command, unless the options say otherwise. `confine` explains the keywords."""
     if not options.protected:
@@ -51,6 +53,7 @@ def sandboxed(
             replaced=replaced,
             aliases=aliases,
             shared=shared if may_start_ranks_outside else None,
+            caches=caches,
         ) as confined:
             if confined.exposure and not (options.network or options.accepts_exposure):
                 raise ExposureError(confined.exposure)
@@ -68,7 +71,7 @@ def start_job(confined: ConfinedCommand, cwd: str, log: int) -> "subprocess.Pope
         return subprocess.Popen(
             confined.command,
             cwd=cwd,
-            env=confined.env,
+            env=variables.passed_on_by_mpirun(confined.env),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

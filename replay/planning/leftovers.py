@@ -28,6 +28,7 @@ from ranktrace._replay.planning.file_usage import (
     is_handwritten_name,
     numbered_series,
 )
+from ranktrace._replay.sandbox import compiler_caches
 
 # Limits of the search, which may come upon a large dataset.
 _MAX_ENTRIES = 50_000
@@ -68,10 +69,11 @@ class Leftovers:
     paths: list[str]
     checkpoints: list[str]  # those among them that a script might resume from
     lost: list[str]  # describes the files that the run began from, if they are no longer the same
+    caches: Sequence[str] = ()  # the compilers' folders, which the run wrote to and which stay
 
     def covers(self, path: str) -> bool:
-        """Whether a path is a leftover, or lies in one."""
-        return not _with_parents([path]).isdisjoint(self.paths)
+        """Whether a path is one that the run itself has written, or lies in one."""
+        return not _with_parents([path]).isdisjoint([*self.paths, *self.caches])
 
     def notes_on_lost(self) -> list[str]:
         """Return the note for a result on the run's lost inputs, if there are any."""
@@ -104,7 +106,8 @@ def run_period(run: Run) -> RunPeriod:
 def find_leftovers(run: Run) -> Leftovers:
     """Search this machine's files for what a run has left behind."""
     usage = FileUsage(run)
-    found = _LeftoverSearch(usage, run_period(run), os.path.realpath(run.path)).find()
+    caches = _compiler_caches(run)
+    found = _LeftoverSearch(usage, run_period(run), [os.path.realpath(run.path), *caches]).find()
     saved = _with_parents(usage.saved)
     checkpoints = [path for path in found if path in saved or is_checkpoint_name(Path(path).name)]
     lost = []
@@ -113,15 +116,25 @@ def find_leftovers(run: Run) -> Leftovers:
             lost.append(f"{run.short_path(path)} (gone)")
         elif path in found and path in usage.checkpoints:
             lost.append(f"{run.short_path(path)} (overwritten)")
-    return Leftovers(_outermost(found), _outermost(checkpoints), lost)
+    return Leftovers(_outermost(found), _outermost(checkpoints), lost, caches)
+
+
+def _compiler_caches(run: Run) -> list[str]:
+    """Without these a replay would tune its kernels again, and might choose others."""
+    folders = set()
+    for rank in run.ranks.values():
+        environment = {**os.environ, **rank.process.get("environment", {})}
+        folders.update(compiler_caches.folders(environment, rank.process.get("cwd", "/")))
+    return sorted(filter(os.path.isdir, folders))
 
 
 class _LeftoverSearch:
-    def __init__(self, usage: FileUsage, period: RunPeriod, run_folder: str) -> None:
+    def __init__(self, usage: FileUsage, period: RunPeriod, kept: list[str]) -> None:
+        """The `kept` folders are neither searched nor hidden."""
         self._usage = usage
         self._period = period
-        self._never_hidden = {run_folder, sys.prefix, *usage.sources, *usage.working_folders}
-        self._never_entered = {run_folder, sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev"}
+        self._never_hidden = {*kept, sys.prefix, *usage.sources, *usage.working_folders}
+        self._never_entered = {*kept, sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev"}
         self._seen: set[str] = set()
 
     def find(self) -> set[str]:

@@ -39,6 +39,7 @@ class Launch:
     exit_status: int | None = None  # negative: ended by that signal
     interrupted: bool = False  # a signal to stop was passed on to the command
     replayed_period: list[float] = field(default_factory=list)  # when the original began and ended
+    variables_version: int = 1  # of the list of variables that `environment` may hold
 
     @classmethod
     def from_note(cls, note: Mapping[str, Any]) -> "Launch":

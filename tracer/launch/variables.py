@@ -7,6 +7,7 @@ only an allow-list of the user's environment, since any other variable may hold 
 import os
 import re
 from collections.abc import Mapping
+from enum import Enum, auto
 
 from ranktrace._location import PACKAGE_FOLDER
 
@@ -33,33 +34,100 @@ RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 _BOOTSTRAP = os.path.join(PACKAGE_FOLDER, "_bootstrap")
 
-# These change what is computed, so replay sets them again.
-_COMPUTATION = re.compile(
-    r"(ACCELERATE|ATEN|CUBLAS|CUDA|CUDNN|DNNL|DS|FSDP|GLOO|KMP|MKL|NCCL|NVIDIA_TF32|OMP|ONEDNN"
-    r"|OPENBLAS|PYTORCH|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON)_\w+"
-    r"|PATH|PYTHONPATH|PYTHONHASHSEED|LD_LIBRARY_PATH"
-)
-# These say where the process ran.
-_PLACEMENT = re.compile(
-    r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)"
-    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
-    r"|SLURM_(JOB_ID|STEP_ID|PROCID|LOCALID|NODEID|NNODES|NTASKS|RESTART_COUNT)"
-)
-_SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY")
+# Open MPI passes only its own variables to other nodes, and those that these parameters list. The
+# better known mca_base_env_list would make Open MPI 4 reject the user's own -x.
+_OPEN_MPI_4_NAMES = "OMPI_MCA_mca_base_env_list_internal"
+_OPEN_MPI_5_PATTERNS = "PMIX_MCA_pmdl_ompi_include_envars"
 
 
-def affects_computation(name: str) -> bool:
-    """Return whether a variable may change results, so that a replay must set it as it was."""
-    return bool(_COMPUTATION.fullmatch(name)) and not _SECRET.search(name)
+class VariableKind(Enum):
+    """What a recorded variable is about, which decides where a replay takes its value from."""
+
+    DEVICE = auto()  # which GPUs the process has
+    NETWORK = auto()  # the cluster's interfaces and plugins
+    CACHE = auto()  # where compilers keep their results
+    RENDEZVOUS = auto()  # where and how the ranks meet
+    JOB = auto()  # the scheduler's name for the job
+    PLACE = auto()  # the process's place in the job
+    COMPUTATION = auto()  # it may change what is computed
+
+
+# The first pattern that matches counts.
+_PATTERNS = {
+    VariableKind.DEVICE: r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|MPS_\w+)",
+    VariableKind.NETWORK: r"(NCCL|GLOO)_SOCKET_\w+|NCCL_(NET|IB_\w+|NET_\w+|TOPO_FILE)",
+    VariableKind.CACHE: (
+        r"(TORCHINDUCTOR_CACHE|TRITON_CACHE|TORCH_EXTENSIONS)_DIR|TRITON_HOME"
+        r"|(CUDA|PYTORCH_KERNEL)_CACHE_PATH"
+    ),
+    VariableKind.RENDEZVOUS: r"MASTER_(ADDR|PORT)|NCCL_COMM_ID|PET_\w+",
+    VariableKind.JOB: r"SLURM_JOB_?ID",
+    VariableKind.PLACE: (
+        r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)"
+        r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
+        r"|SLURM_(STEP_ID|PROCID|LOCALID|NODEID|NNODES|NTASKS|RESTART_COUNT|NPROCS|STEP_NUM_TASKS"
+        r"|N?TASKS_PER_NODE|JOB_NUM_NODES|(JOB_|STEP_)?NODELIST|JOB_NAME|CPUS_PER_TASK)"
+    ),
+    VariableKind.COMPUTATION: (
+        r"(ACCELERATE|ATEN|BNB|CUBLAS|CUBLASLT|CUDA|CUDNN|DNNL|DS|FLASH_ATTENTION|FSDP|GLOO|KMP|MKL"
+        r"|NCCL|NVIDIA_TF32|NVTE|OMP|ONEDNN|OPENBLAS|PYTORCH|TORCH|TORCHAO|TORCHDYNAMO"
+        r"|TORCHINDUCTOR|TRITON|XFORMERS)_\w+"
+        r"|PATH|PYTHONPATH|PYTHONHASHSEED|LD_LIBRARY_PATH|LD_PRELOAD|DISABLE_ADDMM_CUDA_LT"
+        r"|SLURM_ARRAY_TASK_ID"  # by which a sweep's script picks its settings
+    ),
+}
+_SECRET = r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY"
+
+# A launch says which version of these patterns it was recorded with. Version 2 added the following.
+LIST_VERSION = 2
+_SINCE_VERSION_2 = (
+    r"(BNB|CUBLASLT|FLASH_ATTENTION|NVTE|PET|TORCHAO|XFORMERS)_\w+|LD_PRELOAD|DISABLE_ADDMM_CUDA_LT"
+    r"|SLURM_(?!(JOB_ID|STEP_ID|PROCID|LOCALID|NODEID|NNODES|NTASKS|RESTART_COUNT)$)\w+"
+)
+# Search paths, whose libraries are compared by version, and the settings of logs and watchdogs.
+_CHANGES_NO_BITS = (
+    r"\w*(PATH|_DIR|_FILE|_HOME)|PYTHONHASHSEED|KMP_\w+|TORCH_NCCL_\w+|NCCL_HOSTID"
+    r"|\w*(DEBUG|_LOG|_TRACE|VERBOSE|TIMEOUT|ERROR_HANDLING)\w*"
+)
+
+
+def kind_of(name: str) -> VariableKind | None:
+    """Return what a variable is about, or None if a trace must not hold it."""
+    if re.search(_SECRET, name):
+        return None
+    for kind, pattern in _PATTERNS.items():
+        if re.fullmatch(pattern, name):
+            return kind
+    return None
+
+
+def was_listed(name: str, list_version: int) -> bool:
+    """Return whether a launch with this version of the list would have recorded the variable."""
+    return list_version >= LIST_VERSION or not re.fullmatch(_SINCE_VERSION_2, name)
+
+
+def may_change_bits(name: str) -> bool:
+    """Return whether another value of a variable could explain another result."""
+    return kind_of(name) == VariableKind.COMPUTATION and not re.fullmatch(_CHANGES_NO_BITS, name)
 
 
 def allowed(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `environment` that a trace may hold, sorted by name."""
-    kept = {}
-    for name, value in sorted(environment.items()):
-        if affects_computation(name) or _PLACEMENT.fullmatch(name):
-            kept[name] = value
-    return kept
+    return {name: value for name, value in sorted(environment.items()) if kind_of(name)}
+
+
+def passed_on_by_mpirun(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy of `environment` in which mpirun takes our variables to all nodes."""
+    ours = [name for name in environment if name.startswith("PYTHON_RANKTRACE_")]
+    result = dict(environment)
+    for parameter, separator, default in [
+        (_OPEN_MPI_4_NAMES, ";", ""),
+        (_OPEN_MPI_5_PATTERNS, ",", "OMPI_*,OPAL_*"),
+    ]:
+        listed = environment.get(parameter, default).split(separator)
+        names = dict.fromkeys(filter(None, [*listed, "PYTHONPATH", *ours]))
+        result[parameter] = separator.join(names)
+    return result
 
 
 def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """Builds the `Launch` record of a `trace record` command, and works out which job it belongs to.
 
 On several nodes, each node runs its own `trace record` with the same output folder. Launches with
-the same job id may share that folder, and any other launch is refused.
+the same job id may share that folder, and any other launch is refused. A job that its scheduler
+starts again continues the run that it left unfinished.
 """
 
 import os
+import re
 import secrets
 import socket
 import time
@@ -26,6 +28,10 @@ _RENDEZVOUS_OPTIONS = (
     "main-process-port",
 )
 _NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
+# torchrun reads each option from a variable with this prefix too. Kubeflow sets only those.
+_OPTION_PREFIX = "PET_"
+_POD_ID = "pod="
+_POD_SUFFIX = re.compile(r"-[a-z0-9]{5}$")  # Kubernetes gives each new pod of a job another
 
 
 def new_launch(
@@ -54,6 +60,7 @@ def new_launch(
         environment=variables.allowed(environment),
         entropy=secrets.token_hex(16),
         settings=settings,
+        variables_version=variables.LIST_VERSION,
     )
     known = Secrets()
     known.learn(command, {**os.environ, **environment})
@@ -69,19 +76,55 @@ def guess_job(command: Sequence[str]) -> str | None:
     A scheduler's id also covers every command of an interactive allocation, and an address is
     used again by the next job. So a guessed id only joins commands that run at the same time.
     """
-    options = _long_options(command)
+    options = _options_from_variables() | _long_options(command)
     parts = [f"{name}={os.environ[name]}" for name in _SCHEDULER_IDS if name in os.environ]
     is_multi_node = any(options.get(name, "1") not in ("1", "1:1") for name in _NODE_COUNT_OPTIONS)
     if is_multi_node:
         parts += [f"{name}={options[name]}" for name in _RENDEZVOUS_OPTIONS if name in options]
     if not parts and "MASTER_ADDR" in os.environ:
         parts = [f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT', '')}"]
+    if not parts and _is_restarted_on_failure():
+        parts = [_POD_ID + _POD_SUFFIX.sub("", socket.gethostname())]
     return " ".join(parts) or None
+
+
+def is_same_job(launch: Launch, other: Launch) -> bool:
+    """Return whether a launch that begins now has the job id of another."""
+    if was_requeued() and launch.job.startswith("SLURM_JOB_ID="):
+        # It has other nodes now, so the rendezvous that follows Slurm's id may be another.
+        return launch.job.split(" ")[0] == other.job.split(" ")[0]
+    if launch.job.startswith(_POD_ID) and launch.command != other.command:
+        return False  # a pod may run many commands
+    return launch.job == other.job
+
+
+def continues(launch: Launch, earlier: Sequence[Launch]) -> set[str]:
+    """Return the ids of the `earlier` launches of which `launch` is known to be a restart."""
+    same_job = [other for other in earlier if is_same_job(launch, other)]
+    # Kubernetes does not tell a pod that it is a restart. But it restarts no job that succeeded.
+    has_failed = any(other.exit_status != 0 or other.interrupted for other in same_job)
+    if launch.job_is_named or (has_failed and _is_restarted_on_failure()):
+        return {other.id for other in same_job}
+    return set()
 
 
 def was_requeued() -> bool:
     """Return whether Slurm has restarted this job, which then continues its earlier run."""
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def _is_restarted_on_failure() -> bool:
+    """Return whether Kubernetes has started this command, and not someone at a terminal."""
+    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or bool(_options_from_variables())
+    return is_in_pod and not any(map(os.isatty, (0, 1, 2)))
+
+
+def _options_from_variables() -> dict[str, str]:
+    options = {}
+    for name, value in os.environ.items():
+        if name.startswith(_OPTION_PREFIX):
+            options[name.removeprefix(_OPTION_PREFIX).lower().replace("_", "-")] = value
+    return options
 
 
 def _long_options(command: Sequence[str]) -> dict[str, str]:

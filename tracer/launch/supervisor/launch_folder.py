@@ -51,6 +51,10 @@ _POLL_WORK_SECONDS = 0.1
 _HEADROOM_DIVISOR = 8
 _FASTEST_BYTES_PER_SECOND = 500e6
 _SHORTEST_PAUSE_SECONDS = 0.05
+# A check looks at every file of every rank. On a shared file system that is a request to the server
+# for each, and on NFS it flushes a file that is being written. So checks get a small share of the
+# time, where the limit allows.
+_PAUSE_PER_CHECK_SECOND = 50
 
 _EXIT_SEARCH_EVENTS = 256  # a process's exit event is among this many last events
 
@@ -106,7 +110,7 @@ class LaunchFolder:
         injected.pop(variables.PARENT_KEY, None)
         injected[variables.FOLDER] = str(self.folder)
         injected[variables.ENTROPY] = self.launch.entropy
-        return injected
+        return variables.passed_on_by_mpirun(injected)
 
     # While the command runs
 
@@ -162,13 +166,11 @@ class LaunchFolder:
                 (self.folder / FULL_FILE).touch()
 
     def _size_limit_loop(self) -> None:
-        """Check more often under a small limit, but spend no more than half of the time on it."""
-        shortest_pause = max(self._headroom / _FASTEST_BYTES_PER_SECOND, _SHORTEST_PAUSE_SECONDS)
-        pause = shortest_pause
-        while not self._has_ended.wait(min(pause, HEARTBEAT_SECONDS)):
+        pause = pause_between_checks(0, self._headroom)
+        while not self._has_ended.wait(pause):
             began = time.monotonic()
             self._enforce_size_limit()
-            pause = max(shortest_pause, time.monotonic() - began)
+            pause = pause_between_checks(time.monotonic() - began, self._headroom)
 
     # After the command has ended
 
@@ -295,6 +297,16 @@ class LaunchFolder:
         for folder in folders:
             with contextlib.suppress(OSError):  # it holds a finished run, or another node's files
                 folder.rmdir()
+
+
+def pause_between_checks(check_seconds: float, headroom: int) -> float:
+    """Return how long to wait after a check of the size limit that took this long.
+
+    Checks come more often under a small limit, but never take more than half of the time.
+    """
+    to_fill_headroom = max(headroom / _FASTEST_BYTES_PER_SECOND, _SHORTEST_PAUSE_SECONDS)
+    wanted = max(HEARTBEAT_SECONDS, _PAUSE_PER_CHECK_SECOND * check_seconds)
+    return max(min(wanted, to_fill_headroom), check_seconds)
 
 
 def _is_just_made(process_folder: Path) -> bool:

@@ -1,7 +1,7 @@
 """Names a run's folder, and makes sure that a new launch may record into it.
 
 The launches of one job share the folder. A launch of another job is refused while that job is
-running, and replaces a finished run only with --force.
+running, and replaces a finished run only with --force. A job that was restarted adds to its run.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.locks import is_locked
 from ranktrace._tracer.format.launch import LAUNCH_FILE, Launch
 from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.launch.supervisor.job import continues, is_same_job
 
 
 def free_bytes(run: Path) -> int:
@@ -60,10 +61,17 @@ def make_room(run: Path, launch: Launch, force: bool) -> None:
         if any(path.name != layout.LIVE for path in run.iterdir()):
             raise TraceError(f"{run} holds other files and is not a run; choose another -o")
         return
-    earlier = [path for path in layout.finished_files(run) if not _is_of_same_job(path, launch)]
-    earlier += _abandoned_launch_folders(run, launch)
+    launches = {path: _launch_of(path) for path in layout.finished_files(run)}
+    launches |= _abandoned_launch_folders(run, launch)
+    continued = set()
+    if launch.job_is_named or not force:
+        continued = continues(launch, list(filter(None, launches.values())))
+    earlier = [path for path, other in launches.items() if not other or other.id not in continued]
     if earlier and not force:
-        raise TraceError(f"{run} holds an earlier run; choose another -o, or add --force")
+        raise TraceError(
+            f"{run} holds an earlier run; choose another -o, or add --force. To continue a run "
+            "when its job is started again, give every start the same --job-id"
+        )
     for path in earlier:
         if path.is_file():
             shutil.rmtree(layout.tensors_folder(path), ignore_errors=True)
@@ -79,26 +87,22 @@ def remove_path(path: Path) -> None:
         path.unlink()
 
 
-def _is_of_same_job(finished_file: Path, launch: Launch) -> bool:
-    """Return whether a rank's finished file is of this launch's job. A guessed id is no proof."""
-    if not launch.job_is_named:
-        return False
+def _launch_of(finished_file: Path) -> Launch | None:
     try:
-        other = layout.launch_of(TraceFile(finished_file))
+        return layout.launch_of(TraceFile(finished_file))
     except TraceError:
-        return False
-    return other is not None and other.job == launch.job
+        return None
 
 
-def _abandoned_launch_folders(run: Path, launch: Launch) -> list[Path]:
-    """Return the folders that killed launches of other jobs have left behind.
+def _abandoned_launch_folders(run: Path, launch: Launch) -> dict[Path, Launch | None]:
+    """Return the folders that killed launches have left behind, with those launches.
 
     Raise `TraceError` if another job is still recording.
     """
     all_processes = layout.segment_folders(run)
     # Ranks that start after their command has ended make a folder with no launch file in it.
     folders = {*layout.launch_folders(run), *(path.parent for path in all_processes)}
-    abandoned = []
+    abandoned = {}
     for folder in sorted(folders):
         other = Launch.load(folder)
         processes = [path for path in all_processes if path.parent == folder]
@@ -106,15 +110,14 @@ def _abandoned_launch_folders(run: Path, launch: Launch) -> list[Path]:
             continue  # that launch has finished just now
         is_running = other is not None and other.is_running(folder)
         is_running |= any(map(is_locked, processes))
-        has_same_job_id = other is not None and other.job == launch.job
-        if has_same_job_id and (is_running or launch.job_is_named):
+        if is_running and other is not None and is_same_job(launch, other):
             continue
         if is_running:
             raise TraceError(
                 f"another job is recording to {run}; choose another -o, or give the "
                 "commands of one job the same --job-id"
             )
-        abandoned.append(folder)
+        abandoned[folder] = other
     return abandoned
 
 
