@@ -643,6 +643,7 @@ class Note(StrEnum):
     STOPPED = "stopped"
     REPLAY = "replay"
     PACKED = "packed"
+    VERSIONS = "versions"
     DEVICE = "device:"
     GROUP = "group:"
     SOURCE = "source:"
