@@ -1,6 +1,7 @@
 """The Python process in which the recorder is a guest.
 
 facts.py         its host, library versions and rank
+libraries.py     the versions of the GPU's libraries that it has loaded
 memory.py        the host memory that is free within its cgroups' limits
 launch_ranks.py  how many ranks share its `--max-size`
 stacks.py        the user's lines on its call stack
