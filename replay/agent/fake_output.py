@@ -15,12 +15,15 @@ from typing import Any
 
 import torch
 
+from ranktrace._tracer.fingerprint.accelerator import is_capturing
 from ranktrace._tracer.runtime.tensors.named import tensors_in
 
 # This reaches the tensors of a key-value cache inside a model's output.
 _MAX_DEPTH = 6
 _MAX_ITEMS = 4096  # a longer list is data, and is passed on as it is
 _MAX_KEPT_BYTES = 1 << 20  # of each tensor; a row of logits for a large vocabulary fits
+# A half is valid as a probability, as a standard deviation and as the argument of a logarithm.
+_FILL_VALUE = 0.5
 _PLAIN_VALUES = (type(None), bool, int, float, str, bytes)
 
 Shapes = dict[str, list[int]]  # by the names that the recorder gives the tensors
@@ -76,7 +79,10 @@ class TensorPattern:
         self._is_resizable = _is_plain(tensor)
         self._shape = list(tensor.shape) if self._is_resizable else []
         part = _leading_part(tensor.detach()) if self._is_resizable else tensor.detach()
-        self.values = part.to("cpu", copy=True)
+        if is_capturing(tensor.device):  # there are no values yet, and a copy would spoil the graph
+            self.values = torch.full(part.shape, _FILL_VALUE, device="cpu").to(part.dtype)
+        else:
+            self.values = part.to("cpu", copy=True)
         # For each axis, the arguments' sizes that it has always equalled.
         self._sources = []
         for size in self._shape:

@@ -16,10 +16,10 @@ from ranktrace._replay.mailbox import (
     SnapshotRoute,
     WatchOptions,
 )
+from ranktrace._replay.planning.estimates import warm_up_steps
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.starts import RankSnapshot, ReplayStart, seconds_allowed
 from ranktrace._replay.result import ReplayMethod
-from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role, forward_key, loader_key
 
 # The recorder's count of steps may go up before a step's last update.
@@ -81,19 +81,19 @@ def _ordinal_of(rank: Rank, call: Event, skipped_until: int) -> EventOrdinal:
 def _snapshot_route(plan: ReplayPlan, start: ReplayStart, rank: Rank) -> SnapshotRoute:
     snapshot = start.snapshots[rank.number]
     step = snapshot.predicted_step
-    warm_up = min(FIRST_USABLE_SNAPSHOT, step)
+    warm_up = min(warm_up_steps(rank, snapshot.seq), step)
     route = SnapshotRoute(start.method, str(snapshot.path.absolute()), step, warm_up)
     if start.method == ReplayMethod.DRY_STEPS:
         # The count jumps over a step whose gradients were dropped, which dry steps cannot notice.
         jumped = set(range(step)) - {event.predicted_step for event in rank.events}
         return replace(
             route,
-            shapes=_changed_shapes(rank, step),
+            shapes=_changed_shapes(rank, warm_up, step),
             passed_over=sorted(jumped),
             seconds_allowed=seconds_allowed(plan),
         )
     rates = _learning_rates(rank, snapshot, plan.last_calls.get(rank.number))
-    return replace(route, passes=_loader_positions(rank, snapshot), rates=rates)
+    return replace(route, passes=_loader_positions(rank, snapshot, warm_up), rates=rates)
 
 
 def _learning_rates(rank: Rank, snapshot: RankSnapshot, last_call: Event | None) -> list[list[Any]]:
@@ -106,7 +106,7 @@ def _learning_rates(rank: Rank, snapshot: RankSnapshot, last_call: Event | None)
     return rates
 
 
-def _changed_shapes(rank: Rank, until_step: int) -> dict[str, ForwardShapes]:
+def _changed_shapes(rank: Rank, warm_up: int, until_step: int) -> dict[str, ForwardShapes]:
     """Return the shapes of each forward pass that differs from the last one of its module."""
     changes = {}
     latest: dict[tuple[Any, ...], ForwardShapes] = {}
@@ -119,7 +119,7 @@ def _changed_shapes(rank: Rank, until_step: int) -> dict[str, ForwardShapes]:
             continue
         number_in_step = number_in_step + 1 if call.predicted_step == step else 1
         step = call.predicted_step
-        if not call.subject or step < FIRST_USABLE_SNAPSHOT:
+        if not call.subject or step < warm_up:
             continue
         shapes = ForwardShapes(_shapes_of(call, Role.INPUT), _shapes_of(call, Role.OUTPUT))
         details = call.details
@@ -137,7 +137,9 @@ def _shapes_of(call: Event, role: Role) -> dict[str, list[int]]:
     return shapes
 
 
-def _loader_positions(rank: Rank, snapshot: RankSnapshot) -> dict[str, LoaderPosition]:
+def _loader_positions(
+    rank: Rank, snapshot: RankSnapshot, warm_up: int
+) -> dict[str, LoaderPosition]:
     """Return, for each loader that feeds training, how a splice must fast-forward it."""
     passes: dict[str, list[_PassBatches]] = defaultdict(list)
     current: dict[str, _PassBatches] = {}  # by the loader's label
@@ -148,16 +150,16 @@ def _loader_positions(rank: Rank, snapshot: RankSnapshot) -> dict[str, LoaderPos
             passes[loader_key(event.details)].append(current[event.subject])
         elif is_batch and event.seq < snapshot.seq and event.subject in current:
             current[event.subject].batches.append(event)
-    positions = {key: _loader_position(each) for key, each in passes.items()}
+    positions = {key: _loader_position(each, warm_up) for key, each in passes.items()}
     return {key: position for key, position in positions.items() if position}
 
 
-def _loader_position(passes: list[_PassBatches]) -> LoaderPosition | None:
+def _loader_position(passes: list[_PassBatches], warm_up: int) -> LoaderPosition | None:
     """Return where to begin, so that the warm-up steps end just at the snapshot's position."""
     warm_up_batches = []  # how many each pass gave
     training_passes = []
     for number, each in enumerate(passes):
-        steps = [b.predicted_step for b in each.batches if b.predicted_step < FIRST_USABLE_SNAPSHOT]
+        steps = [b.predicted_step for b in each.batches if b.predicted_step < warm_up]
         warm_up_batches.append(len(steps))
         # A pass with batches only in step 0 may just peek at a batch, or validate.
         if any(step > 0 for step in steps):

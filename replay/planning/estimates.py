@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from ranktrace._analyzer.trace.cuda_graphs import captures_calls
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._replay.result import ReplayMethod
@@ -25,11 +26,26 @@ def seconds_to_rerun(rank: Rank, last_call: Event) -> float:
     return start_up + _duration(events) + _end(last_call) - _start(last_call)
 
 
+def warm_up_steps(rank: Rank, last_skipped_seq: int) -> int:
+    """Return how many steps must really run before a shortcut to the event with this number.
+
+    They create what a snapshot fills, and capture the program's CUDA graphs. A graph that
+    `torch.compile` captures inside a pass is captured again whenever it is needed.
+    """
+    steps = FIRST_USABLE_SNAPSHOT
+    for capture in rank.of_kind(Kind.GRAPH_CAPTURE):
+        is_programs = captures_calls(capture) and not capture.inside(Kind.FORWARD, Kind.BACKWARD)
+        if is_programs and capture.seq < last_skipped_seq:
+            steps = max(steps, capture.predicted_step + 1)
+    return steps
+
+
 def seconds_saved(rank: Rank, method: ReplayMethod, last_skipped_seq: int) -> float:
     """Return how much quicker than a re-run a shortcut gets to the event with this number."""
     skipped = []
+    warm_up = warm_up_steps(rank, last_skipped_seq)
     for event in rank.events:
-        if event.predicted_step >= FIRST_USABLE_SNAPSHOT and event.seq < last_skipped_seq:
+        if event.predicted_step >= warm_up and event.seq < last_skipped_seq:
             skipped.append(event)
     if not skipped:
         return 0.0

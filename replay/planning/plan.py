@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ranktrace._analyzer.check.finding import Finding
+from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run, RunStatus
@@ -47,6 +48,14 @@ class ReplayPlan:
     def first_rank(self) -> Rank:
         """The lowest of the ranks to verify."""
         return self.run.ranks[next(iter(self.last_calls))]
+
+    @property
+    def uses_a_graph(self) -> bool:
+        """Whether any rank captures or replays a CUDA graph in the step."""
+        for rank in self.run.ranks.values():
+            if self.step <= rank.step_count and use_a_graph(rank.steps[self.step].events):
+                return True
+        return False
 
     @cached_property
     def leftovers(self) -> Leftovers:
