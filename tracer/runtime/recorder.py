@@ -44,6 +44,7 @@ from ranktrace._tracer.runtime.process.stacks import Stack, stack_from
 from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
 from ranktrace._tracer.runtime.spans import Span, ThreadState
 from ranktrace._tracer.runtime.steps.counter import StepCounter
+from ranktrace._tracer.runtime.steps.read_schedule import ReadSchedule
 from ranktrace._tracer.runtime.tensors.fingerprints import FingerprintRows, take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
@@ -105,10 +106,11 @@ class Recorder:
         self.thread.number = None
         self.catalog.generation += 1
 
-        # Three ways of recording less.
+        # Four ways of recording less.
         self.stopped = folder is None  # no probe runs
         self.pauses = 0  # while any pause is open, events are recorded but no tensor is read
         self.is_muted = False  # a replay is skipping steps, whose events are only counted
+        self.schedule = ReadSchedule(self)  # a device without the kernel is read in few steps
         # It takes the calls that go into a CUDA graph, and numbers them below NO_EVENT.
         self.capture: GraphCapture | None = None
 
@@ -354,7 +356,7 @@ class Recorder:
             if self.capture is not None:
                 self.capture.add_reading(event, role, tensors)
             return
-        if self.pauses or not tensors:
+        if self.pauses or not tensors or self.schedule.leaves_out(role, tensors):
             return
         tensors = TensorList.of(tensors)
         for is_being_written in self.hooks.is_being_written:
