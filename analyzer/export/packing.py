@@ -165,6 +165,7 @@ class _Packer:
     with_source: bool
     seeds: SeedHider = field(default_factory=SeedHider)
     samples: SampleHashHider = field(default_factory=SampleHashHider)
+    shared_names: set[str] = field(default_factory=set)  # of the shared files in the archive
 
     def add_run(self) -> None:
         contents = self.contents
@@ -172,7 +173,7 @@ class _Packer:
         for path in run_folder.segment_folders(self.run):
             if file := self._open(path):
                 live[path] = file
-        names_of_the_recording = {run_folder.LIVE}
+        names_of_the_recording = {run_folder.LIVE, run_folder.SHARED}
         for place in run_folder.places(self.run, live.values()):
             name = place.finished_name if place.path in live else place.path.name
             names_of_the_recording |= {name, f"{name.removesuffix('.h5')}.{run_folder.TENSORS}"}
@@ -232,7 +233,9 @@ class _Packer:
                 try:
                     self._add_tensor_file(tensor_file, name, secrets)
                 except TraceError as error:
-                    self.contents.warnings.append(f"left out: {error}")
+                    warning = f"left out: {error}"  # many snapshots may lack one shared file
+                    if warning not in self.contents.warnings:
+                        self.contents.warnings.append(warning)
 
     def _add_tensor_file(self, tensor_file: TensorFile, name: str, secrets: Secrets) -> None:
         with (
@@ -241,8 +244,19 @@ class _Packer:
         ):
             resource_limits.extend_budget(tensor_bytes=tensor_file.path.stat().st_size)
             path = tensor_file_without_secrets(tensor_file, secrets, Path(empty_folder))
+            for shared_file in tensor_file.shared_files():
+                self._add_shared_file(shared_file)
             self.add_file(path, name, OWNER)
             self.contents.tensor_files[tensor_file.purpose] += 1
+
+    def _add_shared_file(self, path: Path) -> None:
+        if path.name in self.shared_names:
+            return
+        if not _lies_inside(path, self.run):
+            raise TraceError(f"{path} is a link that leads out of the run")
+        resource_limits.extend_budget(tensor_bytes=path.stat().st_size)
+        self.add_file(path, f"{self.contents.folder}/{run_folder.SHARED}/{path.name}", OWNER)
+        self.shared_names.add(path.name)
 
     def _changed_notes(self, file: TraceFile) -> dict[str, Any]:
         """Return the notes that the copy has in place of the process's own, or besides them."""

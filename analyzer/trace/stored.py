@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._tracer.format import run_folder
+from ranktrace._tracer.format.errors import Unreadable
+from ranktrace._tracer.format.shared_files import SharedFileMissing
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, tensor_files_in
 from ranktrace._tracer.format.vocabulary import Kind, Note
 
@@ -36,7 +38,8 @@ def stored_steps(rank: Rank) -> StoredSteps:
     """Return the steps of the rank's snapshots, kept tensors and black boxes, dropped ones too."""
     predicted: dict[TensorFilePurpose, list[int]] = {purpose: [] for purpose in TensorFilePurpose}
     for tensor_file in tensor_files_of(rank):
-        predicted[tensor_file.purpose].append(tensor_file.step)
+        if not _lacks_shared_files(tensor_file):
+            predicted[tensor_file.purpose].append(tensor_file.step)
     dropped = dropped_from(rank)
     corrections = _step_corrections(rank)
 
@@ -59,6 +62,17 @@ def stored_steps(rank: Rank) -> StoredSteps:
         dropped_kept=kept(dropped.get(TensorFilePurpose.KEPT, ())),
         dropped_detail=steps_without_detail(rank) if "detail" in dropped else [],
     )
+
+
+def _lacks_shared_files(file: TensorFile) -> bool:
+    """Return whether a snapshot is of no use, as when another rank was killed while it wrote."""
+    if file.purpose != TensorFilePurpose.SNAPSHOT:
+        return False
+    try:
+        file.shared_files()
+    except Unreadable as error:  # another user's cannot be read, and is listed all the same
+        return isinstance(error, SharedFileMissing)
+    return False
 
 
 @rank_summary

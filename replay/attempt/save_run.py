@@ -13,7 +13,7 @@ from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.permissions import OWNER, mode_for_traces
 from ranktrace._tracer.format.maintenance.concatenate import EventRange, concatenate
-from ranktrace._tracer.format.tensor_files import TensorFilePurpose
+from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Note
 
 
@@ -77,6 +77,7 @@ def _copy_snapshot(attempt: ReplayAttempt, rank_number: int, folder: Path) -> No
     if snapshot.is_relative_to(attempt.plan.run.path):
         (folder / snapshot.name).touch(OWNER)
         shutil.copyfile(snapshot, folder / snapshot.name)
+        TensorFile(snapshot, TensorFilePurpose.SNAPSHOT, 0).copy_shared_files(folder.parent)
 
 
 def _launch_note(attempt: ReplayAttempt, rank: Rank) -> dict[str, Any]:

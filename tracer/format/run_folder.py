@@ -3,6 +3,7 @@
 RUN/rank0.h5                        a finished rank
 RUN/rank0.attempt1.h5               the same rank again, as after a restart
 RUN/rank0.tensors/                  its whole tensors: kept ones, snapshots, the black box
+RUN/shared/                         the large tensors of all snapshots: see `shared_files`
 RUN/helper-HOST-PID.h5              a process that used torch but joined no process group
 RUN/live/LAUNCH/launch.json         a `trace record` command that has not finished
 RUN/live/LAUNCH/HOST-PID/000000.h5  the segments of one of its processes, beside `tensors/`
@@ -32,6 +33,7 @@ from ranktrace._tracer.format.vocabulary import Note
 RUNS = Path("traces")  # where runs go unless the user names a folder
 LIVE = "live"
 TENSORS = "tensors"
+SHARED = "shared"
 FIRST_SEGMENT = "000000.h5"
 HEARTBEAT_FILE = "heartbeat"  # a live process touches it
 STOPPED_PREFIX = "stopped-"  # an empty file, named after why a live process no longer records

@@ -17,6 +17,7 @@ KEEPABLE = ("weights", "grads", "inputs", "activations", "optimizer", COLLECTIVE
 
 _SMALLEST_SIZE_LIMIT = 10**6  # bytes
 _FREE_SPACE_DIVISOR = 4  # by default a run leaves three quarters of the free disk to the job
+_HEADROOM_DIVISOR = 8
 _SIZE = re.compile(
     r"(?P<number>[0-9]+(?:\.[0-9]*)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?", re.IGNORECASE
 )
@@ -36,6 +37,12 @@ class RecordingSettings:
     snapshot_every: int | None = None  # None: as often as 1% of the time allows; 0: never
     max_size: int = 50 * 10**9  # bytes, for all the ranks of one command
     deterministic: bool = False
+    max_size_is_default: bool = False  # then it leaves out snapshots, which go by the free space
+
+    @property
+    def usable_size(self) -> int:
+        """The part of `max_size` that is filled. The rest takes the writes between two checks."""
+        return self.max_size - self.max_size // _HEADROOM_DIVISOR
 
     def covers(self, step: int) -> bool:
         """Return whether the deeper levels and `keep` apply to a step."""
@@ -94,6 +101,7 @@ def parse_settings(
         snapshot_every=snapshot_every,
         max_size=_size_limit(max_size, free_bytes),
         deterministic=deterministic,
+        max_size_is_default=max_size is None,
     )
 
 

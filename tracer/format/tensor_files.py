@@ -1,13 +1,15 @@
 """Writes and reads the files of whole tensors: kept ones, snapshots, and a failure's black box.
 
 Such a file has one dataset for each tensor, a dataset `index` with JSON that describes them, and a
-dataset `checksums`. docs/format.md gives the index's keys.
+dataset `checksums`. docs/format.md gives the index's keys. A snapshot's large tensors lie in
+`shared_files` of the same form, which its index names.
 """
 
 import functools
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
@@ -29,6 +31,8 @@ from ranktrace._tracer.format.hdf5.file_image import (
     set_text_attribute,
 )
 from ranktrace._tracer.format.reading.validation import is_valid
+from ranktrace._tracer.format.run_folder import SHARED
+from ranktrace._tracer.format.shared_files import find_shared_file
 from ranktrace._tracer.format.writing.writer import to_json
 
 # A replay really runs the steps before this one, in which DDP settles its buckets.
@@ -80,15 +84,39 @@ class TensorFile(NamedTuple):
 
     def load(self, dataset: str) -> np.ndarray:
         """Return a tensor. A dtype that NumPy lacks comes as unsigned integers of the same bits."""
-        file = self._open({dataset: None})
+        holder = self
+        if self.purpose == TensorFilePurpose.SNAPSHOT:
+            name = _shared_names(self, _version_of(self.path)).get(dataset)
+            if name is not None:
+                holder = self._replace(path=find_shared_file(self.path, name))
+        file = holder._open({dataset: None})
         return _read_verified(file, dataset).reshape(file.dataset(dataset).shape)
 
+    def shared_files(self) -> list[Path]:
+        """Return the shared files that a snapshot needs, or raise `Unreadable` if it lacks one."""
+        return [find_shared_file(self.path, name) for name in self._shared_datasets()]
+
     def verify(self) -> None:
-        """Read the whole file, and raise `Unreadable` if a part is damaged."""
-        self.read_index()
+        """Read all that the file holds or needs, and raise `Unreadable` if a part is damaged."""
+        shared = self._shared_datasets()
+        for path in self.shared_files():
+            _verify_shared_file(path, _version_of(path), tuple(shared[path.name]))
         file = self._open(None)
         for name in file.datasets.keys() - {_CHECKSUMS}:
             _read_verified(file, name)
+
+    def copy_shared_files(self, run: Path) -> None:
+        """Give another run the shared files that a copy of this snapshot needs there."""
+        for source in self.shared_files():
+            target = run / SHARED / source.name
+            if target.exists():
+                continue
+            target.parent.mkdir(exist_ok=True)
+            try:
+                os.link(source, target)
+            except OSError:  # it is on another disk, or there are no hard links
+                target.touch(OWNER)
+                shutil.copyfile(source, target)
 
     def copy_to(self, folder: Path, shift: int, index: Any = None) -> None:
         """Copy the file for a trace whose events have sequence numbers higher by `shift`.
@@ -107,6 +135,10 @@ class TensorFile(NamedTuple):
                 tensors.append((entry, _read_verified(file, name).tobytes()))
         write_tensor_file(folder, self.purpose, self.step, index, tensors)
 
+    def _shared_datasets(self) -> dict[str, list[str]]:
+        index = self.read_index()
+        return dict(index.get("shared", {})) if self.purpose == TensorFilePurpose.SNAPSHOT else {}
+
     def _open(self, wanted: Mapping[str, np.dtype | None] | None) -> Hdf5File:
         require_plain(self.path.parent)
         return Hdf5File(self.path, None if wanted is None else {**wanted, _CHECKSUMS: None})
@@ -114,11 +146,15 @@ class TensorFile(NamedTuple):
 
 def tensor_files_in(folder: Path) -> list[TensorFile]:
     """Return the tensor files in a process's folder of tensors, in the order of their names."""
-    files = []
-    for path in sorted_glob(folder, "*.h5"):
-        if match := _FILE_NAME.fullmatch(path.name):
-            files.append(TensorFile(path, TensorFilePurpose(match["purpose"]), int(match["step"])))
-    return files
+    return list(filter(None, map(parse_tensor_file, sorted_glob(folder, "*.h5"))))
+
+
+def parse_tensor_file(path: Path) -> TensorFile | None:
+    """Return what a file is by its name, or None if that is no tensor file's."""
+    match = _FILE_NAME.fullmatch(path.name)
+    if not match:
+        return None
+    return TensorFile(path, TensorFilePurpose(match["purpose"]), int(match["step"]))
 
 
 def dataset_path(*parts: object) -> str:
@@ -154,15 +190,8 @@ def prepare_tensor_file(
     text = to_json(index).encode()
     # Padded to a power of two, so that the next file is likely to have the same layout.
     text = text.ljust(1 << (len(text) - 1).bit_length())
-    datasets = [
-        _DatasetSpec(entry.path, tuple(entry.layout["shape"]), entry.layout["dtype"])
-        for entry, _ in tensors
-    ]
-    layout = _lay_out(purpose, len(text), tuple(datasets))
-    contents = [(layout.index_offset, text)]
-    for offset, (_, data) in zip(layout.tensor_offsets, tensors, strict=True):
-        if len(data):
-            contents.append((offset, data))
+    layout = _cached_layout(purpose, len(text), _specs_of(tensors))
+    contents = _contents(layout, text, tensors)
 
     def write() -> None:
         contents.append((layout.checksums_offset, checksum_rows(contents)))
@@ -170,6 +199,23 @@ def prepare_tensor_file(
         os.close(layout.image.create(_unused_path(folder, purpose, step), contents, OWNER))
 
     return write
+
+
+def prepare_shared_file(tensors: Sequence[tuple[TensorFileEntry, Any]]) -> Callable[[Path], None]:
+    """Do the same for a shared file. The function fills the existing file that it is given."""
+    empty_index = b"{}"
+    layout = _lay_out(SHARED, len(empty_index), _specs_of(tensors))
+    contents = _contents(layout, empty_index, tensors)
+
+    def fill(path: Path) -> None:
+        descriptor = os.open(path, os.O_WRONLY)
+        try:
+            checksums = (layout.checksums_offset, checksum_rows(contents))
+            layout.image.fill(descriptor, [*contents, checksums])
+        finally:
+            os.close(descriptor)
+
+    return fill
 
 
 def checksum_rows(contents: Sequence[tuple[int, Any]]) -> bytes:
@@ -190,10 +236,25 @@ class _FileLayout(NamedTuple):
     checksums_offset: int
 
 
-@functools.lru_cache(2)  # for a small model, laying out is most of a snapshot's cost
-def _lay_out(
-    purpose: TensorFilePurpose, index_size: int, datasets: tuple[_DatasetSpec, ...]
-) -> _FileLayout:
+def _specs_of(tensors: Sequence[tuple[TensorFileEntry, Any]]) -> tuple[_DatasetSpec, ...]:
+    specs = []
+    for entry, _ in tensors:
+        specs.append(_DatasetSpec(entry.path, tuple(entry.layout["shape"]), entry.layout["dtype"]))
+    return tuple(specs)
+
+
+def _contents(
+    layout: _FileLayout, index_text: bytes, tensors: Sequence[tuple[TensorFileEntry, Any]]
+) -> list[tuple[int, Any]]:
+    """Return the offset and the bytes of each dataset that is not empty."""
+    contents = [(layout.index_offset, index_text)]
+    for offset, (_, data) in zip(layout.tensor_offsets, tensors, strict=True):
+        if len(data):
+            contents.append((offset, data))
+    return contents
+
+
+def _lay_out(purpose: str, index_size: int, datasets: tuple[_DatasetSpec, ...]) -> _FileLayout:
     image = FileImage()
     with new_file(image) as file:
         file.attrs["purpose"] = np.bytes_(purpose)
@@ -205,6 +266,35 @@ def _lay_out(
             set_text_attribute(dataset, "dtype", spec.dtype)
             tensor_offsets.append(dataset.get_offset())
     return _FileLayout(image, index_offset, tensor_offsets, checksums_offset)
+
+
+# For a small model, laying out is most of a snapshot's cost.
+_cached_layout = functools.lru_cache(2)(_lay_out)
+
+
+def _version_of(path: Path) -> tuple[int, ...]:
+    """Return what changes when a file is changed or replaced, as a key for caches."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()  # opening it says why
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@functools.lru_cache(4)  # a restore loads thousands of tensors through one index
+def _shared_names(file: TensorFile, _version: tuple[int, ...]) -> dict[str, str]:
+    """Return the name of the shared file that holds each dataset."""
+    names: dict[str, str] = {}
+    for name, datasets in file._shared_datasets().items():
+        names |= dict.fromkeys(datasets, name)
+    return names
+
+
+@functools.cache  # every rank and every snapshot may need the same file
+def _verify_shared_file(path: Path, _version: tuple[int, ...], datasets: tuple[str, ...]) -> None:
+    file = Hdf5File(path, None)
+    for name in datasets:
+        _read_verified(file, name)
 
 
 def _unused_path(folder: Path, purpose: TensorFilePurpose, step: int) -> Path:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PIECE_BYTES = 4 << 20  # large buffers are written in pieces, each of which counts as progress
 LIBRARY_VERSIONS = ("v110", "v110")  # every libhdf5 writes the layout of HDF5 1.10
+SIGNATURE = b"\x89HDF\r\n\x1a\n"  # with which every HDF5 file begins
 
 
 class FileImage(io.RawIOBase):
@@ -68,17 +69,29 @@ class FileImage(io.RawIOBase):
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
             os.ftruncate(descriptor, self._size)
-            for offset, data in [*self._writes, *contents]:
-                for start in range(0, len(data), PIECE_BYTES):
-                    piece = memoryview(data)[start : start + PIECE_BYTES]
-                    write_at(descriptor, piece, offset + start)
-                    FileImage.pieces_written += 1
+            _write_in_pieces(descriptor, [*self._writes, *contents])
             draft.rename(path)
         except OSError:
             os.close(descriptor)
             draft.unlink(missing_ok=True)
             raise
         return descriptor
+
+    def fill(self, descriptor: int, contents: Sequence[tuple[int, Any]]) -> None:
+        """Write into a file that others can see already. It gets its HDF5 signature last."""
+        os.ftruncate(descriptor, self._size)
+        headers = []
+        for offset, data in self._writes:
+            skipped = max(len(SIGNATURE) - offset, 0)
+            headers.append((offset + skipped, data[skipped:]))
+        _write_in_pieces(descriptor, [*headers, *contents, (0, SIGNATURE)])
+
+
+def _write_in_pieces(descriptor: int, writes: Sequence[tuple[int, Any]]) -> None:
+    for offset, data in writes:
+        for start in range(0, len(data), PIECE_BYTES):
+            write_at(descriptor, memoryview(data)[start : start + PIECE_BYTES], offset + start)
+            FileImage.pieces_written += 1
 
 
 @contextmanager

@@ -89,6 +89,7 @@ class _SnapshotIndex(TypedDict, total=False):
     event: int
     weights: list[_IndexedTensor]
     buffers: list[_IndexedTensor]
+    shared: dict[str, list[str]]  # the datasets in each shared file, by its name
 
 
 class _BlackBoxBatch(TypedDict, total=False):

@@ -28,6 +28,8 @@ from ranktrace._tracer.format.writing.segment import (
     start_position,
 )
 
+SegmentLimit = float | Callable[[], float]  # bytes; a function is asked for each new segment
+
 # Rows in the first segment. Each later one is twice as large, up to _MOST_GROWTH times this.
 _FIRST_CAPACITY = {
     "events": 2048,
@@ -118,14 +120,14 @@ class Writer:
     """Writes one process's trace. Nothing counts until `commit`. Not thread-safe."""
 
     def __init__(
-        self, folder: Path, largest_segment: float = math.inf, run: Runner = run_now
+        self, folder: Path, largest_segment: SegmentLimit = math.inf, run: Runner = run_now
     ) -> None:
         """Detail is dropped a segment at a time, so a small size limit needs small segments."""
         self._run = run
         run(lambda: folder.mkdir(parents=True), 0)
         self._folder = folder
         self._mode = EVERYONE
-        self._most_growth = min(largest_segment / _FIRST_BYTES, _MOST_GROWTH)
+        self._largest_segment = largest_segment
         self._segments = 0
         self._state = _State(None, start_position((0,) * len(TABLES)), _no_rows())
         self._texts = _TextRows(self._store_text)
@@ -277,7 +279,9 @@ class Writer:
         """Return the rows of each table in the next segment, with room for what is pending."""
         state = self._state
         totals, _, commits = state.position
-        growth = min(2**self._segments, self._most_growth)
+        limit = self._largest_segment
+        largest = limit() if callable(limit) else limit
+        growth = min(2**self._segments, largest / _FIRST_BYTES, _MOST_GROWTH)
         if state.segment is not None and commits and growth < 1:
             capacity = _capacity_in_proportion(state.segment.rows_used(totals, commits), growth)
         else:

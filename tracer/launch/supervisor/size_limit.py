@@ -1,94 +1,193 @@
-"""Keeps a launch's files within --max-size by dropping the least useful data, outside training.
+"""Keeps a launch's files within their limits by dropping the least useful data, outside training.
 
 Data is dropped in this order, until the launch fits:
 
 1. Snapshots that are neither essential nor exponentially spaced. These always go.
 2. The exponentially spaced snapshots, the oldest first.
-3. The fingerprints of single tensors in old segments. Calls and roll-up hashes stay.
-4. The tensors of --keep, except for the newest step.
-5. As a last resort, all remaining files of whole tensors.
+3. Essential snapshots, down to one, if they do not fit even by themselves.
+4. The fingerprints of single tensors in old segments. Calls and roll-up hashes stay.
+5. The tensors of --keep, except for the newest step.
+6. As a last resort, all remaining files of whole tensors.
 
-Each drop is noted in the process's folder, so that readers can say what is missing.
+A --max-size that the user gave bounds all of it. The default leaves out the snapshots, which then
+take no more of the disk than they leave free.
 """
 
-import contextlib
-import json
 import math
+import shutil
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.maintenance.drop_detail import drop_detail
 from ranktrace._tracer.format.reading.reader import TraceFile
-from ranktrace._tracer.format.run_folder import DROPPED_FILE, FIRST_SEGMENT, TENSORS
-from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, tensor_files_in
+from ranktrace._tracer.format.run_folder import FIRST_SEGMENT
+from ranktrace._tracer.format.settings import RecordingSettings, format_size
+from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
+from ranktrace._tracer.launch.stop_markers import mark_no_snapshots
+from ranktrace._tracer.launch.supervisor.stored_snapshots import (
+    StoredSnapshots,
+    note_dropped,
+    size_on_disk,
+)
 
 _NEWEST_SEGMENTS_SPARED = 2  # of each process: the one that is being written, and the one before
 _NEWEST_SNAPSHOTS_KEPT = 2
-_LAST_RESORT_ORDER = (
-    TensorFilePurpose.KEPT,
-    TensorFilePurpose.SNAPSHOT,
-    TensorFilePurpose.BLACK_BOX,
-)
-
-_FILE_SYSTEM_BLOCK_BYTES = 4096
-_STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
+# By default, older snapshots stay while all take no more than this many, or than the events may.
+_SIZES_OF_A_SNAPSHOT = 4
+# By default, an old snapshot may stay until the new one is whole, if a quarter of the disk is left.
+_DEFAULT_ROOM_WHILE_WRITING = 1.5
+# Within this time all ranks begin a snapshot that they all take, and other launches drop theirs.
+_SETTLING_SECONDS = 5
 
 
 class SizeLimiter:
     """Drops data from one launch's folder. `LaunchFolder` calls it at regular intervals."""
 
-    def __init__(self, folder: Path, max_size: int, pinned_steps: Collection[int] = ()) -> None:
-        """The snapshots of `pinned_steps` count as essential."""
+    def __init__(self, folder: Path, settings: RecordingSettings | int, _: object = ()) -> None:
+        if isinstance(settings, int):
+            settings = RecordingSettings(max_size=settings * 8 // 7)
         self._folder = folder
-        self._max_size = max_size
-        self._pinned_steps = pinned_steps
+        self._settings = settings
+        self._snapshots = StoredSnapshots(run=folder.parent.parent)
         self._reduced_segments: set[Path] = set()
+        self._first_seen: dict[int, float] = {}  # when each snapshot was, by its step
+        self._last_drop = -math.inf  # of a snapshot, for want of room
 
-    def keep_limit(self, headroom: int = 0) -> bool:
-        """Drop whatever it takes. Return False if the steps' calls alone are over the limit.
-
-        The tensors that `tidy` leaves may use `headroom` bytes beyond the limit.
-        """
-        excess = self.tidy()
-        if excess <= 0:
-            return True
+    def keep_limit(self, _: int = 0) -> bool:
+        """Drop whatever it takes. Return False if the steps' calls alone are over the limit."""
         try:
-            files = _tensor_files_of(self._process_folders())
-            calls_fit = excess <= sum(_size_on_disk(file.path) for file in files)
-            for group in _least_useful_first(files):
-                if excess > headroom:
-                    excess -= _drop_all(group)
+            processes = sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
+            self._snapshots.scan(processes)
+            spare_steps = self._thin_snapshots()
+            self._fit_snapshots(spare_steps)
+            return self._fit_all(processes, spare_steps)
         except (OSError, TraceError):
             return True
-        return calls_fit
 
-    def tidy(self) -> int:
-        """Drop what no replay needs, and return the bytes by which the limit is still passed."""
-        with contextlib.suppress(OSError, TraceError):
-            processes = self._process_folders()
-            files = _tensor_files_of(processes)
-            snapshots = [file for file in files if file.purpose == TensorFilePurpose.SNAPSHOT]
-            essential, spaced = _snapshot_steps_to_keep(files)
-            essential.update(self._pinned_steps)
-            _drop_all(file for file in snapshots if file.step not in essential | spaced)
+    # Snapshots by themselves
 
-            # Tensors that were written since they were listed are left to the next round.
-            paths = [*self._folder.glob("*/*.h5"), *(file.path for file in files)]
-            excess = sum(map(_size_on_disk, paths)) - self._max_size
-            excess -= _drop_steps(snapshots, sorted(spaced - essential), excess)
-            excess -= self._drop_old_detail(processes, excess)
-            kept = [file for file in files if file.purpose == TensorFilePurpose.KEPT]
-            kept_steps = sorted({file.step for file in kept})
-            excess -= _drop_steps(kept, kept_steps[:-1], excess)
-            return excess
-        return 0
+    def _thin_snapshots(self) -> list[int]:
+        """Drop those that no replay needs. Return the steps that stay only while there is room."""
+        snapshots = self._snapshots
+        essential, spaced = _steps_to_keep(snapshots)
+        essential |= self._settings.snapshot_steps
+        for step in snapshots.steps() - essential - spaced:
+            snapshots.drop(step)
+        return sorted(spaced - essential)
 
-    def _process_folders(self) -> list[Path]:
-        return sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
+    def _fit_snapshots(self, spare_steps: list[int]) -> None:
+        """Drop snapshots until they fit their room, even if there were nothing else."""
+        snapshots = self._snapshots
+        steps = self._settled_steps()
+        if not steps:
+            return
+        if self._settings.max_size_is_default:
+            room = self._room_on_disk()
+            room_while_writing = _DEFAULT_ROOM_WHILE_WRITING * room
+            several = _SIZES_OF_A_SNAPSHOT * snapshots.size([max(steps)])
+            room_for_spare = min(room, max(several, self._settings.max_size))
+            cause = "the free space leaves room for"
+        else:
+            room = room_for_spare = self._settings.usable_size
+            room_while_writing = self._settings.max_size
+            cause = "--max-size leaves room for"
+
+        for step in spare_steps:
+            if snapshots.size(steps) <= room_for_spare:
+                return
+            self._drop_for_room(step)
+        if any(map(snapshots.is_being_written, steps)) and len(steps) > 1:
+            limit = room_while_writing
+        else:
+            limit = room
+        if snapshots.size(steps) <= limit:
+            return
+        for step in sorted(steps):
+            size = snapshots.size([step])
+            if size > room:
+                reason = f"one needs {format_size(size)}, and {cause} {format_size(room)}"
+                mark_no_snapshots(self._folder, reason)
+                self._drop_for_room(step)
+        for step in self._least_useful_snapshots(steps):
+            if snapshots.size(steps) > limit:
+                self._drop_for_room(step)
+
+    def _settled_steps(self) -> set[int]:
+        """Return the snapshots' steps, but for those that only some ranks have begun just now."""
+        snapshots = self._snapshots
+        now = time.monotonic()
+        self._first_seen = {step: self._first_seen.get(step, now) for step in snapshots.steps()}
+        settled = set()
+        for step, first_seen in self._first_seen.items():
+            is_new = now - first_seen < _SETTLING_SECONDS and snapshots.is_being_written(step)
+            if not is_new or _is_on_all_ranks(snapshots, step):
+                settled.add(step)
+        return settled
+
+    def _room_on_disk(self) -> float:
+        """Return this launch's part of half the space that the run's snapshots could have."""
+        own = self._snapshots.size(self._snapshots.steps())
+        others = self._snapshots.size_of_other_launches()
+        if not own or (others and time.monotonic() - self._last_drop < _SETTLING_SECONDS):
+            return math.inf  # what this launch has dropped is free once the others have too
+        free = shutil.disk_usage(self._folder).free
+        return (own + others + free) / 2 * own / (own + others)
+
+    def _drop_for_room(self, step: int) -> None:
+        self._snapshots.drop(step)
+        self._last_drop = time.monotonic()
+
+    def _least_useful_snapshots(self, steps: Iterable[int]) -> list[int]:
+        """First those after the first failure, then those that a rank lacks, then the oldest."""
+        first_failure = _first_failure(self._snapshots.other_files)
+
+        def usefulness(step: int) -> tuple[bool, bool, int]:
+            return step <= first_failure, _is_on_all_ranks(self._snapshots, step), step
+
+        return sorted(steps, key=usefulness)
+
+    # All that --max-size bounds
+
+    def _fit_all(self, processes: list[Path], spare_steps: list[int]) -> bool:
+        snapshots = self._snapshots
+        files = snapshots.other_files
+        steps = set() if self._settings.max_size_is_default else self._settled_steps()
+        # Tensors that were written since they were listed are left to the next round.
+        excess = sum(map(size_on_disk, self._folder.glob("*/*.h5"))) - self._settings.usable_size
+        excess_of_calls = excess
+        excess += snapshots.size(steps) + sum(size_on_disk(file.path) for file in files)
+
+        for step in spare_steps:
+            if excess > 0 and step in steps:
+                excess -= snapshots.drop(step)
+        freed = self._drop_old_detail(processes, excess)
+        excess -= freed
+        excess_of_calls -= freed
+        kept = _by_step(files, TensorFilePurpose.KEPT)
+        for step in sorted(kept)[:-1]:
+            if excess > 0:
+                excess -= _drop_files(kept.pop(step))
+
+        # The last tensors may use the room that is otherwise left for writes between two checks.
+        excess -= self._settings.max_size - self._settings.usable_size
+        for last_kept in kept.values():
+            if excess > 0:
+                excess -= _drop_files(last_kept)
+        for step in self._least_useful_snapshots(steps):
+            if excess > 0:
+                excess -= snapshots.drop(step)
+        black_boxes = _by_step(files, TensorFilePurpose.BLACK_BOX)
+        for step in sorted(black_boxes, reverse=True):
+            if excess > 0:
+                excess -= _drop_files(black_boxes[step])
+        return excess_of_calls <= 0
 
     def _drop_old_detail(self, processes: list[Path], excess: int) -> int:
         """Drop the oldest detail first, on all ranks alike, and return the bytes freed."""
+        if excess <= 0:
+            return 0
         candidates: set[Path] = set()
         for process in processes:
             candidates.update(sorted(process.glob("*.h5"))[:-_NEWEST_SEGMENTS_SPARED])
@@ -101,11 +200,11 @@ class SizeLimiter:
                 break
             if trace is None or trace.path != segment.parent:
                 trace = TraceFile(segment.parent)
-            size_before = _size_on_disk(segment)
+            size_before = size_on_disk(segment)
             drop_detail(trace, segment)
             self._reduced_segments.add(segment)
-            _note_dropped(segment.parent, "detail", segment.name)
-            freed += size_before - _size_on_disk(segment)
+            note_dropped(segment.parent, "detail", segment.name)
+            freed += size_before - size_on_disk(segment)
         return freed
 
 
@@ -118,39 +217,26 @@ def exponentially_spaced(steps: list[int]) -> set[int]:
     return set(newest_by_lowest_bit.values())
 
 
-def _tensor_files_of(processes: list[Path]) -> list[TensorFile]:
-    files: list[TensorFile] = []
-    for process in processes:
-        files += tensor_files_in(process / TENSORS)
-    return files
-
-
-def _failed_steps(files: Iterable[TensorFile]) -> list[int]:
-    """Return the steps in which a failure made the recorder write its black box."""
-    return [file.step for file in files if file.purpose == TensorFilePurpose.BLACK_BOX]
-
-
-def _snapshot_steps_to_keep(files: Collection[TensorFile]) -> tuple[set[int], set[int]]:
+def _steps_to_keep(snapshots: StoredSnapshots) -> tuple[set[int], set[int]]:
     """Return the steps of the essential snapshots, and of those that stay while there is room."""
-    steps_by_process: dict[Path, set[int]] = {}
-    for file in files:
-        if file.purpose == TensorFilePurpose.SNAPSHOT:
-            steps_by_process.setdefault(file.path.parent, set()).add(file.step)
+    steps_by_process = snapshots.steps_by_process()
     if not steps_by_process:
         return set(), set()
 
     # A replay needs the snapshots of all ranks.
-    complete = sorted(set.intersection(*steps_by_process.values()))
+    on_all_ranks = sorted(set.intersection(*steps_by_process))
+    complete = [step for step in on_all_ranks if not snapshots.is_being_written(step)]
     essential = set(complete[-_NEWEST_SNAPSHOTS_KEPT:])
 
     # A newer snapshot may still be on its way on some ranks.
     newest_complete = complete[-1] if complete else -1
-    for steps in steps_by_process.values():
+    essential.update(step for step in on_all_ranks if step > newest_complete)
+    for steps in steps_by_process:
         newer = sorted(step for step in steps if step > newest_complete)
         essential.update(newer[-_NEWEST_SNAPSHOTS_KEPT:])
 
     # The replay of a failure needs a sound step before the failing one.
-    for failure in _failed_steps(files):
+    for failure in _by_step(snapshots.other_files, TensorFilePurpose.BLACK_BOX):
         for latest in (failure, failure - 1):
             earlier = [step for step in complete if step <= latest]
             if earlier:
@@ -158,50 +244,31 @@ def _snapshot_steps_to_keep(files: Collection[TensorFile]) -> tuple[set[int], se
     return essential, exponentially_spaced(complete)
 
 
-def _least_useful_first(files: Collection[TensorFile]) -> list[list[TensorFile]]:
-    """Group the files by purpose and step, since a replay needs those of all ranks.
+def _is_on_all_ranks(snapshots: StoredSnapshots, step: int) -> bool:
+    return all(step in steps for steps in snapshots.steps_by_process())
 
-    Within a purpose, files from after the first failure go first, and then the oldest.
-    """
-    first_failure = min(_failed_steps(files), default=math.inf)
-    groups: dict[tuple[int, bool, int], list[TensorFile]] = {}
+
+def _first_failure(files: Iterable[TensorFile]) -> float:
+    """Return the first step in which a failure made the recorder write its black box."""
+    return min(_by_step(files, TensorFilePurpose.BLACK_BOX), default=math.inf)
+
+
+def _by_step(
+    files: Iterable[TensorFile], purpose: TensorFilePurpose
+) -> dict[int, list[TensorFile]]:
+    """Group the files of one purpose, since a replay needs those of all ranks."""
+    groups: dict[int, list[TensorFile]] = {}
     for file in files:
-        leads_to_failure = file.step <= first_failure
-        key = (_LAST_RESORT_ORDER.index(file.purpose), leads_to_failure, file.step)
-        groups.setdefault(key, []).append(file)
-    return [groups[key] for key in sorted(groups)]
+        if file.purpose == purpose:
+            groups.setdefault(file.step, []).append(file)
+    return groups
 
 
-def _drop_steps(files: Collection[TensorFile], steps: list[int], excess: int) -> int:
-    """Drop the files of one step after another until `excess` is freed. Return the bytes freed."""
-    freed = 0
-    for step in steps:
-        if freed >= excess:
-            break
-        freed += _drop_all(file for file in files if file.step == step)
-    return freed
-
-
-def _drop_all(files: Iterable[TensorFile]) -> int:
+def _drop_files(files: Collection[TensorFile]) -> int:
     """Delete these files, and return the bytes freed."""
     freed = 0
     for file in files:
-        freed += _size_on_disk(file.path)
+        freed += size_on_disk(file.path)
         file.path.unlink(missing_ok=True)
-        _note_dropped(file.path.parent.parent, file.purpose, file.step)
+        note_dropped(file.path.parent.parent, file.purpose, file.step)
     return freed
-
-
-def _note_dropped(process: Path, what: str, which: object) -> None:
-    with (process / DROPPED_FILE).open("a") as file:
-        print(json.dumps([what, which]), file=file)
-
-
-def _size_on_disk(path: Path) -> int:
-    """Return the space that a file takes, which for a sparse segment is less than its length."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return 0
-    whole_blocks = math.ceil(status.st_size / _FILE_SYSTEM_BLOCK_BYTES) * _FILE_SYSTEM_BLOCK_BYTES
-    return min(whole_blocks, status.st_blocks * _STAT_BLOCK_BYTES) or status.st_size

@@ -22,6 +22,7 @@ from ranktrace._tracer.runtime.determinism.rng import generator_states, own_gene
 from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.snapshots.rl_state import RlStateEncoder, find_rl_objects
 from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
 from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, find_user_variables
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
@@ -41,7 +42,7 @@ def gather_state(
     """Add the tensors of a snapshot to `bundle`, and return the index that describes the rest.
 
     Numbers that still equal their `constants`, such as ports and options, are left out, and so are
-    the user's tensors that would take the bundle past `limit` bytes.
+    the user's tensors beyond `limit` bytes.
     """
     parameters = recorder.catalog.all_parameters()
     buffers = recorder.catalog.all_buffers()
@@ -70,12 +71,16 @@ def gather_state(
     variables = user_variables(recorder)
     state["numbers"] = _changed_numbers(variables, constants)
     state["generators"] = _user_generators(bundle, variables)
-    room = min(variable_bytes, limit - bundle.size)
-    return state | _user_tensors(bundle, variables, stored, room)
+    rl_state = RlStateEncoder(bundle, constants, limit)
+    state["rl"] = rl_state.encode_all(find_rl_objects(variables))
+    room = min(variable_bytes, rl_state.room)
+    state |= _user_tensors(bundle, variables, stored.keys() | rl_state.stored_ids, room)
+    state["omitted"] += rl_state.omitted
+    return state
 
 
 def take_snapshot(recorder: Recorder, bundle: TensorBundle, state: dict[str, Any]) -> None:
-    """Copy what `gather_state` has gathered, record a `snapshot` event, and queue the file."""
+    """Copy all that `gather_state` has gathered, record the event, and queue it as one file."""
     bundle.copy()
     details = SnapshotDetails(step=recorder.step, bytes=bundle.size)
     event = recorder.event(Kind.SNAPSHOT, details=details)
@@ -95,7 +100,10 @@ def user_variables(recorder: Recorder) -> list[UserVariable]:
 
 def current_numbers(recorder: Recorder) -> UserNumbers:
     """Return the program's numbers as they are now, to serve as `constants` later."""
-    return _numbers(user_variables(recorder))
+    variables = user_variables(recorder)
+    rl_state = RlStateEncoder(TensorBundle(), {}, room=0)
+    rl_state.encode_all(find_rl_objects(variables))
+    return rl_state.numbers | _numbers(variables)
 
 
 def number_key(owner: str, name: str) -> str:
@@ -197,7 +205,7 @@ def _user_generators(bundle: TensorBundle, variables: list[UserVariable]) -> lis
 
 
 def _user_tensors(
-    bundle: TensorBundle, variables: list[UserVariable], stored: dict[int, NamedTensor], room: float
+    bundle: TensorBundle, variables: list[UserVariable], stored: set[int], room: float
 ) -> dict[str, Any]:
     """Store the user's other tensors, smallest first, since a variable may hold a whole dataset."""
     found: dict[int, NamedTensor] = {}

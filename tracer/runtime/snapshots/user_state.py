@@ -94,7 +94,7 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     if issubclass(kind, Module):
         tables += module_tables(value)
     if kind is SimpleNamespace or issubclass(kind, UserDict) or is_users_class(kind):
-        tables.append(_attributes(value))
+        tables.append(attributes_of(value))
     for table in tables:
         for key, item in list(islice(dict.items(table), _MAX_ITEMS)):
             is_table = any(item is other for other in tables)
@@ -108,7 +108,8 @@ def _is_data(items: list[Any]) -> bool:
     return type(items[0]) in _SCALARS and items[0] is not None
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return an object's own dictionary of attributes, without running any of its code."""
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -123,7 +124,7 @@ def _frame_variables() -> Iterator[UserVariable]:
         globals_by_id[id(frame.f_globals)] = frame.f_globals
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function, and not a module or class
             function = frame.f_code.co_qualname
-            for name, value in _locals(frame).items():
+            for name, value in locals_of(frame).items():
                 yield UserVariable(function, name, value, frame, name)
     for variables in globals_by_id.values():
         for name, value in list(variables.items()):
@@ -131,7 +132,8 @@ def _frame_variables() -> Iterator[UserVariable]:
                 yield UserVariable(str(variables.get("__name__")), name, value, variables, name)
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a running function's variables."""
     variables = frame.f_locals
     copy = dict(variables)
     # Before 3.13 the frame keeps this dictionary, and with it the variables' tensors. It is emptied

@@ -8,7 +8,7 @@ import functools
 import json
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,24 @@ _JSON_SCALARS = frozenset({type(None), bool, int, float})
 _parse_layout = functools.lru_cache(4096)(json.loads)  # its results are shared: do not change them
 
 
+class TensorFamily(NamedTuple):
+    """Tensors that tend to change at the same times, and to be equal on the same ranks."""
+
+    group: str  # the first part of their paths, such as `weights`
+    owner: str
+    requires_grad: bool
+    replicas: str
+    is_shard: bool
+
+
+class BundledTensor(NamedTuple):
+    """A tensor that has been added and not yet copied."""
+
+    entry: TensorFileEntry
+    tensor: torch.Tensor
+    family: TensorFamily
+
+
 class TensorBundle:
     """The contents of one tensor file, in memory.
 
@@ -34,12 +52,23 @@ class TensorBundle:
     def __init__(self) -> None:
         self.size = 0  # in bytes
         self._entries: dict[str, TensorFileEntry] = {}  # by dataset path
-        self._uncopied: list[torch.Tensor] = []
+        self.uncopied: dict[str, BundledTensor] = {}  # likewise
         self._copies: list[HostCopies] = []
 
     def add(self, tensors: Iterable[NamedTensor], *group: object) -> list[dict[str, Any]]:
         """Add the tensors' local pieces as datasets below `group`, and describe each."""
-        return [self._add_piece(piece, group) for piece in local_pieces(tensors)]
+        descriptions = []
+        for named in tensors:
+            for piece in local_pieces([named]):
+                family = TensorFamily(
+                    group=str(group[0]) if group else "",
+                    owner=piece.owner,
+                    requires_grad=named.tensor.requires_grad,
+                    replicas=piece.replicas,
+                    is_shard=piece.placement is not None,
+                )
+                descriptions.append(self._add_piece(piece, group, family))
+        return descriptions
 
     def encode(self, value: Any, *path: object) -> Any:
         """Return a nested value as JSON, and add its tensors as datasets below `path`.
@@ -65,10 +94,24 @@ class TensorBundle:
             return {"dict": self._encode_pairs(value, path)}
         return {"omitted": type(value).__name__}
 
+    def tensors_like(self, entries: Iterable[TensorFileEntry]) -> dict[str, torch.Tensor]:
+        """Return the uncopied tensors that have these paths, shapes and dtypes, by path."""
+        found = {}
+        for entry in entries:
+            bundled = self.uncopied.get(entry.path)
+            if bundled and bundled.entry == entry:
+                found[entry.path] = bundled.tensor
+        return found
+
+    def remove(self, path: str) -> None:
+        """Leave an uncopied tensor out of this file, because it is stored elsewhere."""
+        self.size -= self.uncopied.pop(path).tensor.nbytes
+        del self._entries[path]
+
     def copy(self) -> None:
         """Start copying the tensors that were added. This must happen before the probe returns."""
-        uncopied, self._uncopied = self._uncopied, []
-        self._copies.append(HostCopies(uncopied))
+        uncopied, self.uncopied = self.uncopied, {}
+        self._copies.append(HostCopies([each.tensor for each in uncopied.values()]))
 
     def absorb(self, other: "TensorBundle") -> None:
         """Take over another bundle, which has been copied and shares no path with this one."""
@@ -102,7 +145,9 @@ class TensorBundle:
                 pairs.append([stored_key, self.encode(item, *path, stored_key)])
         return pairs
 
-    def _add_piece(self, piece: NamedTensor, group: tuple[object, ...]) -> dict[str, Any]:
+    def _add_piece(
+        self, piece: NamedTensor, group: tuple[object, ...], family: TensorFamily
+    ) -> dict[str, Any]:
         tensor = piece.tensor
         description = {
             "owner": piece.owner,
@@ -112,19 +157,20 @@ class TensorBundle:
         }
         path = dataset_path(*group, piece.owner, piece.name)
         if is_copyable(tensor):
-            return description | {"dataset": self._add_dataset(path, tensor)}
+            return description | {"dataset": self._add_dataset(path, tensor, family)}
         with operators_unobserved():
             if tensor.is_quantized:
-                return description | {"parts": [self._add_dataset(path, tensor.int_repr())]}
-            parts = enumerate(sparse.parts_of(tensor).tensors)
-            paths = [self._add_dataset(f"{path}.part{index}", part) for index, part in parts]
+                return description | {"parts": [self._add_dataset(path, tensor.int_repr(), family)]}
+            paths = []
+            for index, part in enumerate(sparse.parts_of(tensor).tensors):
+                paths.append(self._add_dataset(f"{path}.part{index}", part, family))
         return description | {"sparse": str(tensor.layout), "parts": paths}
 
-    def _add_dataset(self, path: str, tensor: torch.Tensor) -> str:
+    def _add_dataset(self, path: str, tensor: torch.Tensor, family: TensorFamily) -> str:
         while path in self._entries:
             path += "'"
         self._entries[path] = TensorFileEntry(path, _parse_layout(NamedTensor("", tensor).layout))
-        self._uncopied.append(tensor)
+        self.uncopied[path] = BundledTensor(self._entries[path], tensor, family)
         self.size += tensor.numel() * tensor.itemsize
         return path
 

@@ -4,13 +4,14 @@ A file is laid out on the training thread, because Python crashes or hangs if it
 thread is inside h5py. It is then filled from a thread of its own, which a stalled folder may block.
 """
 
+import functools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from ranktrace._tracer.format.hdf5.file_image import FileImage
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose, prepare_tensor_file
@@ -27,11 +28,35 @@ _DEVICE_POLL_SECONDS = 0.01
 _WRITE_POLL_SECONDS = 0.05
 
 
-class _QueuedFile(NamedTuple):
-    purpose: TensorFilePurpose
-    step: int
-    description: Any
-    bundle: TensorBundle
+class QueuedWrite(Protocol):
+    """Copies of tensors, and the way to write them."""
+
+    purpose: TensorFilePurpose | None  # under which its time is noted
+    size: int  # the bytes that it holds
+
+    def ready(self) -> bool:
+        """Return whether the copies have arrived on the host."""
+
+    def prepare(self) -> Callable[[], None]:
+        """Do all that needs h5py. Return the rest, as a function that does not hold the copies."""
+
+
+class _BundleWrite:
+    """One bundle as one file."""
+
+    def __init__(
+        self, folder: Path, purpose: TensorFilePurpose, step: int, index: Any, bundle: TensorBundle
+    ) -> None:
+        self.purpose: TensorFilePurpose | None = purpose
+        self.size = bundle.size
+        self._prepare = functools.partial(prepare_tensor_file, folder, purpose, step, index)
+        self._bundle = bundle
+
+    def ready(self) -> bool:
+        return self._bundle.ready()
+
+    def prepare(self) -> Callable[[], None]:
+        return self._prepare(self._bundle.contents())
 
 
 class TensorFileWriter:
@@ -50,23 +75,33 @@ class TensorFileWriter:
         self._warn = warn
         self._record_loss = record_loss
         self._claim_thread = claim_thread
-        self._queue: deque[_QueuedFile] = deque()
+        self._queue: deque[QueuedWrite] = deque()
         self._polling = threading.Lock()  # any of the program's threads may poll
         self._writing: Future[None] = Future()  # of the thread that fills a file
         self._writing.set_result(None)
         self._pieces_written = 0
         self._last_progress = 0.0  # when that count was first seen
         # Freed on the training thread, since pinned memory calls CUDA, perhaps during a capture.
-        self._last_written: TensorBundle | None = None
+        self._last_written: QueuedWrite | None = None
 
     def submit(
         self, purpose: TensorFilePurpose, step: int, description: Any, bundle: TensorBundle
     ) -> None:
         """Queue a file. This waits if the device or the disk is so far behind that memory fills."""
-        if not self._wait_while(self._is_too_far_behind):
-            self._record_loss(f"{CAUSE_STALLED}, so whole tensors of step {step} were not stored")
-        elif not self.has_failed:
-            self._queue.append(_QueuedFile(purpose, step, description, bundle))
+        if self.wait_for_room(step):
+            self.enqueue(_BundleWrite(self._folder, purpose, step, description, bundle))
+
+    def wait_for_room(self, step: int) -> bool:
+        """Wait while much is queued. If the folder stalls, record the loss and return False."""
+        if self._wait_while(self._is_too_far_behind):
+            return True
+        self._record_loss(f"{CAUSE_STALLED}, so whole tensors of step {step} were not stored")
+        return False
+
+    def enqueue(self, write: QueuedWrite) -> None:
+        """Queue a write without waiting, for a caller that has bounded its memory by itself."""
+        if not self.has_failed:
+            self._queue.append(write)
 
     def poll(self) -> None:
         """Begin the next file if its tensors have arrived and the previous file is finished."""
@@ -74,7 +109,7 @@ class TensorFileWriter:
             self._last_written = None
         if self._queue:
             with self._polling:
-                while self._queue and self._writing.done() and self._queue[0].bundle.ready():
+                while self._queue and self._writing.done() and self._queue[0].ready():
                     self._attempt(self._begin, self._queue.popleft())
 
     def drain(self) -> None:
@@ -85,7 +120,7 @@ class TensorFileWriter:
     def _is_too_far_behind(self) -> bool:
         if deferral.signals:  # the program's handler goes first
             return False
-        return sum(file.bundle.size for file in list(self._queue)) > _MAX_QUEUED_BYTES
+        return sum(file.size for file in list(self._queue)) > _MAX_QUEUED_BYTES
 
     def _wait_while(self, condition: Callable[[], bool]) -> bool:
         """Return False if the folder has stalled. A slow folder gets all the time that it takes."""
@@ -112,24 +147,24 @@ class TensorFileWriter:
         self._last_progress = time.monotonic()
         self._pieces_written = FileImage.pieces_written
 
-    def _begin(self, file: _QueuedFile) -> None:
+    def _begin(self, file: QueuedWrite) -> None:
         began = time.monotonic()
         purpose = file.purpose  # the closures must not hold the bundle: see `_last_written`
-        contents = file.bundle.contents()
-        write = prepare_tensor_file(self._folder, purpose, file.step, file.description, contents)
+        write = file.prepare()
 
         def write_and_time() -> None:
             write()
-            self.seconds[purpose] = time.monotonic() - began
+            if purpose:
+                self.seconds[purpose] = time.monotonic() - began
 
         def fill() -> None:
             self._claim_thread()
             self._attempt(write_and_time)
 
         self._note_progress()
-        self._last_written = file.bundle
+        self._last_written = file
         self._writing = in_background(fill)
-        if file.bundle.size < _MAX_AWAITED_BYTES:
+        if file.size < _MAX_AWAITED_BYTES:
             ends_within(self._writing, WAIT_SECONDS)
 
     def _attempt(self, work: Callable[..., None], *args: Any) -> None:
