@@ -97,6 +97,13 @@ class SnapshotReader:
     def _decode_tensor(
         self, entries: list[TensorEntry], current: Any, like: torch.Tensor | None
     ) -> Any:
+        if any("encodes" in entry["layout"] for entry in entries):
+            # Only the program can make a wrapper such as an 8-bit state, so its own is filled.
+            if isinstance(current, torch.Tensor):
+                pieces = local_pieces([NamedTensor("", current)])
+                for piece, stored in zip(pieces, entries, strict=False):
+                    self.fill(piece.tensor, stored)
+            return current
         if len(entries) != 1 or "dataset" not in entries[0]:
             return current
         entry = entries[0]

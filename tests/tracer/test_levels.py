@@ -145,9 +145,9 @@ def test_a_size_limit_drops_old_detail_and_says_so(rank, ran):
     )
 
 
-def test_one_warning_if_two_snapshots_do_not_fit(ran):
+def test_one_warning_if_no_snapshot_fits(ran):
     (warning,) = [line for line in ran("depths").stderr.splitlines() if line.startswith("trace:")]
-    assert "no snapshots are taken: two need 2.0" in warning
+    assert "no snapshots are taken: one needs 1.0" in warning
 
 
 @pytest.mark.matrix

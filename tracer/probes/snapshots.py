@@ -1,6 +1,7 @@
 """Decides at which step boundaries this rank takes a snapshot, from which a replay can resume.
 
-By default snapshots take about 1% of the time. `runtime/snapshots/` says what one holds.
+By default snapshots take about 1% of the time. `runtime/snapshots/` says what one holds, and how
+it gets to the disk.
 """
 
 import math
@@ -9,33 +10,42 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ranktrace._tracer.format.event_details import SnapshotDetails
-from ranktrace._tracer.format.settings import format_size
 from ranktrace._tracer.format.tensor_files import FIRST_USABLE_SNAPSHOT, TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase
 from ranktrace._tracer.runtime.patching import Observation, intercept
-from ranktrace._tracer.runtime.process.facts import free_memory, ranks_on_this_host
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.snapshots.collector import SnapshotCollector
+from ranktrace._tracer.runtime.snapshots.errors import MemoryShort, SnapshotLost
+from ranktrace._tracer.runtime.snapshots.room import SnapshotRoom
+from ranktrace._tracer.runtime.snapshots.sharing import describe_tensors
 from ranktrace._tracer.runtime.snapshots.training_state import (
     UserNumbers,
     current_numbers,
     gather_state,
-    take_snapshot,
 )
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 _SHARE_OF_TIME = 0.01
 _MIN_GAP_SECONDS = 5  # to replay that much costs less than to start Python
-_GUESSED_BYTES_PER_SECOND = 500e6  # until a first snapshot has been timed
-# Pinned memory is rounded up to powers of two, and the training needs some too.
-_SHARE_OF_FREE_MEMORY = 0.25
+# However large the model, a job gets its first snapshot within twice this time. From there the gaps
+# double, until they have the length that the share of time asks for.
+_LONGEST_FIRST_GAP_SECONDS = 300
+# Until a first snapshot has been timed: for writing what is trained, and for hashing the rest.
+_GUESSED_BYTES_PER_SECOND = 500e6
+_GUESSED_FROZEN_BYTES_PER_SECOND = 5e9
+# A lost snapshot is made up for at the next multiple of this. All ranks notice within fewer steps.
+_RETRY_INTERVAL = 16
 
 
 def install(recorder: Recorder) -> None:
     """Consider a snapshot at the end of each step."""
     schedule = _SnapshotSchedule(recorder)
-    recorder.hooks.on_trace_opened.append(schedule.reset)
-    recorder.hooks.on_step_end.append(schedule.at_step_boundary)
+    hooks = recorder.hooks
+    hooks.on_trace_opened.append(schedule.reset)
+    hooks.on_step_end.append(schedule.at_step_boundary)
+    hooks.before_commit.append(schedule.poll)
+    hooks.on_exception.append(lambda _: schedule.finish())
+    hooks.on_exit.append(schedule.finish)
     intercept(recorder, Optimizer, "load_state_dict", schedule.load_optimizer)
 
 
@@ -46,47 +56,84 @@ class _SnapshotSchedule:
         self.reset()
 
     def reset(self) -> None:
+        self._collector: SnapshotCollector | None = None  # made at the first boundary
+        self._room = SnapshotRoom(self._recorder)
         # The first boundary, from which the speed of training is measured.
-        self._first_step: int | None = None
+        self._first_step = 0
         self._first_time = 0.0
         self._last_considered = 0  # the last step before which a snapshot could have been taken
-        self._seconds_to_gather = 0.0
-        self._fits = True
+        self._guessed_seconds: float | None = None  # for a snapshot, until one has been taken
+        self._is_retrying = False
         self._first_numbers: UserNumbers = {}  # the user's variables; only changed ones are saved
-        self._spare_memory = _SHARE_OF_FREE_MEMORY * free_memory() / ranks_on_this_host()
 
     def load_optimizer(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
         yield
         if optimizer.state:
             self._has_loaded_an_optimizer = True
 
+    def poll(self) -> None:
+        if self._collector and self._collector.is_busy:
+            self._collector.poll()
+
+    def finish(self) -> None:
+        if self._collector:
+            self._collector.finish()
+            self._room.at_end(self._collector)
+
     def at_step_boundary(self) -> None:
         recorder = self._recorder
+        if self._collector:
+            self._collector.at_boundary()
+            self._note_results(self._collector)
         every = recorder.settings.snapshot_every
-        if every == 0 or not self._fits or recorder.pauses or recorder.tensor_files.has_failed:
+        is_off = every == 0 or self._room.is_exhausted or recorder.tensor_files.has_failed
+        if is_off or recorder.pauses:
             self._last_considered = recorder.step
             return
         if recorder.counter.is_ahead:
             return
-        if self._first_step is None:
-            self._at_first_boundary()
-        interval = every or self._interval()
+        collector = self._collector or self._at_first_boundary()
+        intervals = [every or self._interval(collector)]
+        if self._is_retrying:
+            intervals.append(_RETRY_INTERVAL)
         # Not `step % interval`: the count leaps over a step whose end the counter did not foresee.
-        is_due = recorder.step // interval > self._last_considered // interval
+        is_due = any(recorder.step // each > self._last_considered // each for each in intervals)
         self._last_considered = recorder.step
-        if self._fits and (is_due or self._is_needed_now()):
-            self._take()
+        if (is_due or self._is_needed_now()) and self._room.is_left(collector):
+            self._is_retrying = False
+            self._guessed_seconds = None
+            collector.take()
+            self._note_results(collector)
 
-    def _at_first_boundary(self) -> None:
+    def _at_first_boundary(self) -> SnapshotCollector:
         """Start the clock, and size up a snapshot without copying it: optimizers now have state."""
         recorder = self._recorder
         self._first_step = recorder.step
         self._first_time = time.monotonic()
         self._first_numbers = current_numbers(recorder)
-        bundle = TensorBundle()
-        gather_state(recorder, bundle, self._first_numbers, self._size_limit)
-        self._seconds_to_gather = bundle.size / _GUESSED_BYTES_PER_SECOND
-        self._check_room(bundle.size)
+        collector = self._collector = SnapshotCollector(recorder, self._gather)
+
+        without_variables = TensorBundle()
+        gather_state(recorder, without_variables, self._first_numbers, 0)
+        tensors = list(describe_tensors(without_variables).values())
+        self._room.size_up(collector, tensors)
+        trained = sum(tensor.size for tensor in tensors if tensor.is_trained)
+        frozen = without_variables.size - trained
+        self._guessed_seconds = (
+            trained / _GUESSED_BYTES_PER_SECOND + frozen / _GUESSED_FROZEN_BYTES_PER_SECOND
+        )
+        if not self._room.is_exhausted:
+            collector.rehearse()
+        return collector
+
+    def _gather(self, bundle: TensorBundle) -> dict[str, Any]:
+        return gather_state(self._recorder, bundle, self._first_numbers, self._room.for_variables)
+
+    def _note_results(self, collector: SnapshotCollector) -> None:
+        if collector.loss and not isinstance(collector.loss, MemoryShort):
+            # Once for each cause, or one that lasts would cost a snapshot every few steps.
+            self._is_retrying = self._recorder.is_first_time((SnapshotLost, str(collector.loss)))
+        self._room.report(collector)
 
     def _is_needed_now(self) -> bool:
         """Return whether the user asked for this step, or it is the first of a resumed job.
@@ -100,49 +147,25 @@ class _SnapshotSchedule:
         has_read_a_file = recorder.counts[Kind.LOAD_FILE, Phase.INSTANT] > 0
         return is_first_usable and has_read_a_file and self._has_loaded_an_optimizer
 
-    def _interval(self) -> float:
+    def _interval(self, collector: SnapshotCollector) -> float:
         """Return how many steps should lie between snapshots.
 
         It is a power of two, so that ranks whose clocks disagree still meet at the larger one.
         """
-        assert self._first_step is not None
         steps = self._recorder.step - self._first_step
         seconds = time.monotonic() - self._first_time
         if steps <= 0 or seconds <= 0:
             return math.inf
-        seconds_to_write = self._recorder.tensor_files.seconds.get(TensorFilePurpose.SNAPSHOT, 0)
-        gap = max((self._seconds_to_gather + seconds_to_write) / _SHARE_OF_TIME, _MIN_GAP_SECONDS)
+        gap = max(self._seconds_for_a_snapshot(collector) / _SHARE_OF_TIME, _MIN_GAP_SECONDS)
+        gap = min(gap, max(_LONGEST_FIRST_GAP_SECONDS, seconds / 2))
         exponent = math.ceil(math.log2(gap * steps / seconds))
         return float(2 ** max(exponent, 0))
 
-    def _take(self) -> None:
-        began = time.monotonic()
-        bundle = TensorBundle()
-        state = gather_state(self._recorder, bundle, self._first_numbers, self._size_limit)
-        self._check_room(bundle.size)
-        if self._fits:
-            take_snapshot(self._recorder, bundle, state)
-            self._seconds_to_gather = time.monotonic() - began
-
-    @property
-    def _size_limit(self) -> float:
-        return min(self._recorder.share_of_disk / 2, self._spare_memory)
-
-    def _check_room(self, size: int) -> None:
-        """Stop taking snapshots, and say why, unless two fit on the disk and one in memory."""
-        disk = self._recorder.share_of_disk
-        if 2 * size > disk:
-            reason = (
-                f"two need {format_size(2 * size)} for each rank, and --max-size leaves it "
-                f"{format_size(disk)}"
-            )
-        elif size > self._spare_memory:
-            reason = (
-                f"each rank would copy {format_size(size)}, and the host can spare "
-                f"{format_size(self._spare_memory)}"
-            )
-        else:
-            return
-        self._fits = False
-        self._recorder.event(Kind.SNAPSHOT, details=SnapshotDetails(bytes=size, fits=False))
-        self._recorder.advise(f"no snapshots are taken: {reason}")
+    def _seconds_for_a_snapshot(self, collector: SnapshotCollector) -> float:
+        """Count all that has changed, whichever rank wrote it, so that ranks come to one answer."""
+        if self._guessed_seconds is not None:
+            return self._guessed_seconds
+        writer = self._recorder.tensor_files
+        seconds = collector.seconds_spent + writer.seconds.get(TensorFilePurpose.SNAPSHOT, 0)
+        speed = collector.bytes_per_second or _GUESSED_BYTES_PER_SECOND
+        return seconds + collector.changed_bytes / speed

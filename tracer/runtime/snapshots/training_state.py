@@ -19,6 +19,7 @@ from ranktrace._tracer.format.event_details import SnapshotDetails
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.runtime.determinism.rng import generator_states, own_generator_state
+from ranktrace._tracer.runtime.framework_state import read_framework_states
 from ranktrace._tracer.runtime.models.weights import gradients_of
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -63,6 +64,9 @@ def gather_state(
             state["scalers"][label] = bundle.encode(vars(holder), "scalers", label)
 
     state["rng"] = bundle.encode(generator_states(), "rng")
+    state["frameworks"] = {}
+    for name, value in read_framework_states().items():
+        state["frameworks"][name] = bundle.encode(value, "frameworks", name)
     state["marks"] = _rng_marks(bundle, recorder.marks)
     # Without an optimizer, the update is yet to come.
     if recorder.carries_gradients or not recorder.counter.has_optimizer:

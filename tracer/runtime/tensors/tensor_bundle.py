@@ -123,6 +123,10 @@ class TensorBundle:
         """Return whether all copies have arrived on the host."""
         return all(copies.ready() for copies in self._copies)
 
+    def is_lost(self) -> bool:
+        """Return whether a device has failed, so that the bundle will never be `ready`."""
+        return any(copies.is_lost() for copies in self._copies)
+
     def contents(self) -> list[tuple[TensorFileEntry, memoryview]]:
         """Return each dataset with its bytes. The bundle must be `ready`."""
         buffers = []

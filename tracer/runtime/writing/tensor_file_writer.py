@@ -32,10 +32,14 @@ class QueuedWrite(Protocol):
     """Copies of tensors, and the way to write them."""
 
     purpose: TensorFilePurpose | None  # under which its time is noted
+    step: int
     size: int  # the bytes that it holds
 
     def ready(self) -> bool:
         """Return whether the copies have arrived on the host."""
+
+    def is_lost(self) -> bool:
+        """Return whether a device has failed, so that they never will."""
 
     def prepare(self) -> Callable[[], None]:
         """Do all that needs h5py. Return the rest, as a function that does not hold the copies."""
@@ -48,12 +52,16 @@ class _BundleWrite:
         self, folder: Path, purpose: TensorFilePurpose, step: int, index: Any, bundle: TensorBundle
     ) -> None:
         self.purpose: TensorFilePurpose | None = purpose
+        self.step = step
         self.size = bundle.size
         self._prepare = functools.partial(prepare_tensor_file, folder, purpose, step, index)
         self._bundle = bundle
 
     def ready(self) -> bool:
         return self._bundle.ready()
+
+    def is_lost(self) -> bool:
+        return self._bundle.is_lost()
 
     def prepare(self) -> Callable[[], None]:
         return self._prepare(self._bundle.contents())
@@ -81,7 +89,7 @@ class TensorFileWriter:
         self._writing.set_result(None)
         self._pieces_written = 0
         self._last_progress = 0.0  # when that count was first seen
-        # Freed on the training thread, since pinned memory calls CUDA, perhaps during a capture.
+        # Held while its file is filled, since the pinned blocks of a dropped bundle are used again.
         self._last_written: QueuedWrite | None = None
 
     def submit(
@@ -109,6 +117,7 @@ class TensorFileWriter:
             self._last_written = None
         if self._queue:
             with self._polling:
+                self._drop_lost_files()
                 while self._queue and self._writing.done() and self._queue[0].ready():
                     self._attempt(self._begin, self._queue.popleft())
 
@@ -116,6 +125,12 @@ class TensorFileWriter:
         """Wait until all files are written, unless the folder or the device has stalled."""
         if not self._wait_while(lambda: bool(self._queue) or not self._writing.done()):
             self._record_loss(f"{CAUSE_STALLED}, so the last whole tensors were not stored")
+
+    def _drop_lost_files(self) -> None:
+        """Files that a failed device will never fill must not hold up those behind them."""
+        while self._queue and self._queue[0].is_lost():
+            step = self._queue.popleft().step
+            self._record_loss(f"the device failed, so whole tensors of step {step} were not stored")
 
     def _is_too_far_behind(self) -> bool:
         if deferral.signals:  # the program's handler goes first

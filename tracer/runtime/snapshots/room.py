@@ -1,0 +1,117 @@
+"""Checks that snapshots have room on the disk and in memory, and tells the user when they have not.
+
+A rank knows only its own size. What all ranks take together, once their replicas are counted once,
+is known to `trace record`, which leaves a marker if that is too much.
+"""
+
+import contextlib
+import math
+import shutil
+from collections.abc import Sequence
+
+from ranktrace._tracer.format.event_details import SnapshotDetails
+from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.launch.stop_markers import mark_no_snapshots, why_no_snapshots
+from ranktrace._tracer.runtime.process.facts import rank_facts
+from ranktrace._tracer.runtime.process.launch_ranks import LaunchRanks
+from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.runtime.snapshots.collector import SnapshotCollector
+from ranktrace._tracer.runtime.snapshots.copy_memory import CopyAllowance
+from ranktrace._tracer.runtime.snapshots.errors import MemoryShort, SnapshotLost
+from ranktrace._tracer.runtime.snapshots.sharing import LargeTensor
+
+# The program's other tensors must not be what keeps two snapshots from fitting.
+_SHARE_FOR_VARIABLES = 0.25
+
+
+class SnapshotRoom:
+    """What one trace's snapshots may take, and what has been said about it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.is_exhausted = False  # not even one fits on the disk, so none is taken any more
+        self.for_variables = 0.0  # bytes
+        self._recorder = recorder
+        self._size = 0  # of this rank's state
+        self._reason: str | None = None  # why the last snapshot was not taken
+
+    def size_up(self, collector: SnapshotCollector, tensors: Sequence[LargeTensor]) -> None:
+        """Say at once if snapshots of these tensors cannot fit, and not at the first one."""
+        self._size = sum(tensor.size for tensor in tensors)
+        disk, cause = self._room_on_disk(collector)
+        if self._size > disk:
+            needs = f"one needs {format_size(self._size)}"
+            self._exhaust(collector, f"{needs}, and {cause} leaves room for {format_size(disk)}")
+            return
+
+        # Of the replicas a rank has to copy only its share, and frozen tensors go a few at a time.
+        trained = [tensor for tensor in tensors if tensor.is_trained]
+        least = [tensor for tensor in trained if not tensor.may_be_replica]
+        replicas = [tensor for tensor in trained if tensor.may_be_replica]
+        replicas.sort(key=lambda tensor: tensor.size, reverse=True)
+        world_size = rank_facts()["world_size"]
+        least += replicas[world_size - 1 :: world_size]
+        allowance = CopyAllowance()
+        try:
+            allowance.require(least)
+        except MemoryShort as loss:
+            collector.loss = loss
+            self.report(collector)
+        allowance.spend(least)
+        spare_disk = (disk - self._size) / LaunchRanks(self._recorder.log.folder.parent).count()
+        self.for_variables = _SHARE_FOR_VARIABLES * min(spare_disk, allowance.size)
+
+    def is_left(self, collector: SnapshotCollector) -> bool:
+        """Return False if `trace record` has found that a snapshot of all ranks does not fit."""
+        reasons = []
+        if not self.is_exhausted:
+            launch_folder = self._recorder.log.folder.parent
+            with contextlib.suppress(SnapshotLost):
+                collector.claims.in_time(lambda: reasons.append(why_no_snapshots(launch_folder)))
+        if reasons and reasons[0]:
+            self._exhaust(collector, reasons[0])
+        return not self.is_exhausted
+
+    def report(self, collector: SnapshotCollector) -> None:
+        """Record what has become of the last snapshots. This must be at a step boundary."""
+        if collector.loss:
+            reason = str(collector.loss)
+            self._record(reason)
+            if self._recorder.is_first_time(type(collector.loss)):
+                self._recorder.advise(f"a snapshot is skipped: {reason}")
+        self.at_end(collector)
+
+    def at_end(self, collector: SnapshotCollector) -> None:
+        """Leave word for the end of the command, as long as the last snapshot was not taken."""
+        if collector.loss:
+            self._mark(collector, str(collector.loss))
+        elif collector.has_completed and self._reason is not None and not self.is_exhausted:
+            self._mark(collector, None)
+        collector.loss = None
+        collector.has_completed = False
+
+    def _room_on_disk(self, collector: SnapshotCollector) -> tuple[float, str]:
+        settings = self._recorder.settings
+        if not settings.max_size_is_default:
+            return settings.usable_size, "--max-size"
+        free = [math.inf]
+        folder = self._recorder.log.folder
+        with contextlib.suppress(SnapshotLost):
+            collector.claims.in_time(lambda: free.append(shutil.disk_usage(folder).free))
+        return free[-1] / 2, "the free space"
+
+    def _exhaust(self, collector: SnapshotCollector, reason: str) -> None:
+        self.is_exhausted = True
+        self._record(reason)
+        self._mark(collector, reason)
+        self._recorder.advise(f"no snapshots are taken: {reason}")
+
+    def _record(self, reason: str) -> None:
+        details = SnapshotDetails(bytes=self._size, fits=False, reason=reason)
+        self._recorder.event(Kind.SNAPSHOT, details=details)
+
+    def _mark(self, collector: SnapshotCollector, reason: str | None) -> None:
+        self._reason = reason
+        folder = self._recorder.log.folder
+        with contextlib.suppress(SnapshotLost):
+            collector.claims.in_time(lambda: mark_no_snapshots(folder, reason))
