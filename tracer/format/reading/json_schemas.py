@@ -55,6 +55,7 @@ class _LaunchNote(TypedDict, total=False):
     environment: _Object
     settings: _Object
     exit_status: int | None
+    variables_version: int
 
 
 class _GroupNote(TypedDict, total=False):
@@ -112,6 +113,7 @@ _SCHEMAS: dict[str, Any] = {
     f"note {Note.RANK}": _RankNote,
     f"note {Note.PROCESS}": _ProcessNote,
     f"note {Note.LAUNCH}": _LaunchNote,
+    f"note {Note.VERSIONS}": dict[str, str],
     f"note {Note.ALIVE}": float,
     f"note {Note.DROPPED}": _Object,
     f"note {Note.REPLAY}": _Object,
