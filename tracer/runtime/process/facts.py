@@ -3,15 +3,11 @@
 The trace stores them once, as its notes `process` and `rank`.
 """
 
-import contextlib
-import math
 import os
 import platform
-import re
 import socket
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +33,6 @@ _LIBRARIES = (
     "triton",
 )
 _USUAL_RANKS_PER_HOST = 8
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def process_facts() -> dict[str, Any]:
@@ -79,28 +74,10 @@ def rank_facts() -> dict[str, Any]:
     }
 
 
-def ranks_sharing_the_limit() -> int:
-    """Return how many ranks share `--max-size`: a node's under torchrun, else the whole job's."""
-    return max(variables.first_integer(variables.LOCAL_SIZES, rank_facts()["world_size"]), 1)
-
-
 def ranks_on_this_host() -> int:
     """Return how many ranks share this host's memory. Where no launcher says, it is a guess."""
     guess = min(rank_facts()["world_size"], _USUAL_RANKS_PER_HOST)
     return max(variables.first_integer(variables.LOCAL_SIZES, guess), 1)
-
-
-def free_memory() -> float:
-    """Return the host's free bytes, within the container's limit, or infinity if unknown."""
-    free = math.inf
-    with contextlib.suppress(OSError):
-        if match := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-            free = 1024 * int(match[1])
-    # A container's usage counts its page cache and so says little. Half its limit stands in.
-    for limit in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # "max" where there is no limit
-            free = min(free, int(Path(limit).read_text()) / 2)
-    return free
 
 
 def _versions() -> dict[str, str]:
