@@ -38,6 +38,7 @@ from ranktrace._tracer.runtime.hooks import RecorderHooks
 from ranktrace._tracer.runtime.identity import IdentityMap, ObjectLabels
 from ranktrace._tracer.runtime.models.catalog import ModelCatalog
 from ranktrace._tracer.runtime.process import facts
+from ranktrace._tracer.runtime.process.launch_ranks import LaunchRanks
 from ranktrace._tracer.runtime.process.secrecy import secrets
 from ranktrace._tracer.runtime.process.signals import deferral, run_deferred_handlers, wrap_handlers
 from ranktrace._tracer.runtime.process.stacks import Stack, stack_from
@@ -140,11 +141,6 @@ class Recorder:
         return self._folder and self._folder.parent.parent
 
     @property
-    def share_of_disk(self) -> int:
-        """This rank's part of `--max-size`, in bytes."""
-        return self.settings.max_size // facts.ranks_sharing_the_limit()
-
-    @property
     def log(self) -> TraceLog:
         """The trace. It is opened on first use, so that launchers and helpers leave no file."""
         if self._log is None:
@@ -165,8 +161,8 @@ class Recorder:
     def _open(self) -> None:
         assert self._folder is not None
         wrap_handlers()  # in case another thread imported torch
-        largest_segment = self.share_of_disk / _SEGMENTS_IN_THE_LIMIT
-        log = TraceLog(self._folder, self._launch, largest_segment, self.claim_thread, _say)
+        self._launch_ranks = LaunchRanks(self._folder)
+        log = TraceLog(self._folder, self._launch, self._largest_segment, self.claim_thread, _say)
         self.tensor_files = TensorFileWriter(
             log.folder / TENSORS, self._warn_of_loss, self._record_lost_tensors, self.claim_thread
         )
@@ -176,6 +172,12 @@ class Recorder:
         while self._early_events:
             record = self._early_events.popleft()
             record()
+
+    def _largest_segment(self) -> float:
+        """Return the bytes that the next segment may take of this rank's part of `--max-size`."""
+        # At the start the other ranks may have no trace yet, so the whole job's are assumed.
+        ranks: int = self._launch_ranks.count() if self._log else facts.rank_facts()["world_size"]
+        return self.settings.max_size / max(ranks, 1) / _SEGMENTS_IN_THE_LIMIT
 
     def _begin_in_child(self) -> None:
         """Start afresh after a fork. The child gets its own trace, if it turns out to train."""
