@@ -39,6 +39,8 @@ class RecorderHooks:
         self.before_batch_or_forward: list[Callback] = []
         # A step has ended and no observed call is open. `recorder.step` is the next step.
         self.on_step_end: list[Callback] = []
+        # The program saves, or prepares to. This takes a name for the call, and the path if known.
+        self.on_save: list[Callable[[str, str | None], None]] = []
 
         # Each run of a probe
 
