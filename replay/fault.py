@@ -43,7 +43,8 @@ def is_intended(origin: NanOrigin, role: Role) -> bool:
 
     A buffer or an output may hold a mask, or the infinity that a running minimum starts from.
     """
-    return role in (Role.UPDATED_BUFFER, Role.OUTPUT) and origin.how != NanSource.COMPUTED
+    is_computed = origin.how in (NanSource.COMPUTED, NanSource.NATIVE)
+    return role in (Role.UPDATED_BUFFER, Role.OUTPUT) and not is_computed
 
 
 def non_finite_fault(origin: NanOrigin, rank: int, phrase: str) -> ReplayFault:
@@ -51,13 +52,17 @@ def non_finite_fault(origin: NanOrigin, rank: int, phrase: str) -> ReplayFault:
     reached = phrase.format(origin.reached)
     value = "NaN" if origin.output and origin.output.nan else "Inf"
     op = origin.title
+    native_code = f"{op}, outside torch's ops"
+    if not origin.op:
+        native_code = "native code, in memory that this line allocates or is the first to read"
     messages = {
         NanSource.COMPUTED: f"The first {value} that reached {reached} was born in {op}.",
+        NanSource.NATIVE: f"The first {value} that reached {reached} was born in {native_code}.",
         NanSource.CONSTANT: f"An infinite constant from {op} got through to {reached}.",
         NanSource.RECEIVED: f"NaN or Inf came out of {op}, and reached {reached}.",
         NanSource.UNINITIALISED: (
-            f"Memory from {op} held NaN or Inf that no watched op had written, "
-            f"and that reached {reached}."
+            f"Memory from {op} was read before anything had written it. It held NaN or Inf, and "
+            f"that reached {reached}."
         ),
         NanSource.EARLIER: (
             f"NaN or Inf came into {op} from outside the step's ops, as with the data or "

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ranktrace._replay.agent.debugger import OpDebugger
+from ranktrace._replay.agent.native_calls import NativeCallObserver
 from ranktrace._replay.capsule.index import CapsuleOrigin
 from ranktrace._replay.mailbox import AgentReport, Mailbox, MailTopic, WatchOptions
 from ranktrace._replay.watchers.nan_origin import NanOriginWatcher
@@ -57,6 +58,7 @@ class StepWatcher:
             torch.compiler.set_stance("force_eager")
         if watch.ops:
             recorder.hooks.op_watchers += [self, self._nan_watcher]
+            NativeCallObserver(recorder, self._nan_watcher)
             if watch.tensors:
                 recorder.hooks.op_watchers.append(self._access_watcher)
             recorder.hooks.on_read.append(self._trace_non_finite)

@@ -29,6 +29,7 @@ _MUST_STAY_FINITE_IF_REPORTED = {
 # When ranks name different origins, the one that says most about the cause is chosen.
 _MOST_DIRECT_FIRST = (
     NanSource.COMPUTED,
+    NanSource.NATIVE,
     NanSource.CONSTANT,
     NanSource.EARLIER,
     NanSource.UNINITIALISED,

@@ -4,18 +4,30 @@ Each storage that holds a non-finite value is tagged with the op that the value 
 op passes the tag on from its inputs to its outputs. An infinity that the program wrote as a
 constant is an attention mask or the like, and is blamed only if it gets through. Where a mask turns
 into NaN, the op that turned it is blamed.
+
+Native code, such as a Triton kernel, writes without any op. It shows as a NaN or Inf in memory that
+had none earlier in the step. `begin_native` and `end_native` tell which call that was.
 """
 
 import math
+import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
+from ranktrace._replay.watchers import new_memory
+from ranktrace._replay.watchers.non_finite import (
+    NonFinite,
+    WorstValue,
+    blame,
+    likeliest_origin,
+    severity_of,
+)
 from ranktrace._replay.watchers.observe import dense_tensors, input_stats, observe_op, tensor_stats
-from ranktrace._replay.watchers.records import NanOrigin, NanSource, TensorStats
+from ranktrace._replay.watchers.records import NanOrigin, NanSource, ObservedOp, TensorStats
 from ranktrace._tracer.runtime.levels.op_calls import COLLECTIVE_NAMESPACES, OpCall, computes_values
 from ranktrace._tracer.torch_private.tensors import (
     operators_unobserved,
@@ -28,44 +40,48 @@ from ranktrace._tracer.torch_private.tensors import (
 _MAX_ELEMENTS_TO_MEASURE = 1 << 22
 
 
-class _WorstValue(IntEnum):
-    """The worst kind of value in a tensor, in order of severity."""
-
-    FINITE = 0
-    MASK = 1  # -inf, and no +inf or NaN
-    INFINITE = 2
-    NAN = 3
-
-
 class _StorageTag(NamedTuple):
     origin: NanOrigin
-    pin: object  # keeps the storage's key from being used again
+    pin: Any  # keeps the storage's key from being used again, and tells when it is freed
+    # Only for memory that no op has written yet:
+    dtype: torch.dtype | None = None  # as which it was allocated
+    possible_input: NanOrigin | None = None  # of a NaN or Inf that existed at that time
 
 
-class _NonFinite(NamedTuple):
-    """A tensor that holds NaN or Inf."""
+class _NativeCall(NamedTuple):
+    """A running call that may compute outside the dispatcher."""
 
-    severity: _WorstValue
-    origin: NanOrigin | None  # None if the value was there before any watched op
+    place: ObservedOp
+    arguments: list[torch.Tensor]
+    bad_inputs: dict[int, NonFinite]  # by position among the arguments
+    garbage: dict[int, int]  # how many marked elements each uninitialised argument had
 
 
 class NanOriginWatcher:
-    """An `OpWatcher` that can say, of any tensor, where its NaN or Inf came from."""
+    """An `OpWatcher` that can say, of any tensor, where its NaN or Inf came from.
 
-    def __init__(self) -> None:
+    With `fills_new_memory`, any read of uninitialised memory gives NaN, not only an unlucky one.
+    """
+
+    def __init__(self, *, fills_new_memory: bool = False) -> None:
+        self._fills_new_memory = fills_new_memory
         self._tags: dict[int, _StorageTag] = {}  # by storage key
+        self._finite: dict[int, object] = {}  # the pins of storages that an op has left finite
+        self._spoilt: list[_StorageTag] = []  # the tags of what is worse than a mask, in order
+        self._latest_origin: NanOrigin | None = None  # of those, even if its tensor is freed
+        self._native_calls: dict[int, list[_NativeCall]] = defaultdict(list)  # by thread
         self._op_count = 0
         # Of the op that is running:
-        self._bad_inputs: list[_NonFinite] = []
+        self._bad_inputs: list[NonFinite] = []
         self._overwritten_input: list[TensorStats] = []
 
     def origin_of(self, tensors: Iterable[torch.Tensor]) -> NanOrigin | None:
         """Return the origin of the NaN or Inf in these tensors, or None if they are finite."""
         with operators_unobserved():
-            bad = self._non_finite(dense_tensors(list(tensors)))
+            bad = self._non_finite(dense_tensors(list(tensors)), ObservedOp(number=self._op_count))
         if not bad:
             return None
-        return _likeliest_origin(bad) or NanOrigin(how=NanSource.UNSEEN)
+        return likeliest_origin(list(bad.values())) or NanOrigin(how=NanSource.UNSEEN)
 
     def before(self, call: OpCall) -> None:
         self._op_count += 1
@@ -74,7 +90,8 @@ class NanOriginWatcher:
         updated = call.updated()
         with operators_unobserved():
             inputs = dense_tensors([call.arguments(written=False), updated])
-            self._bad_inputs = self._non_finite(inputs)
+            reader = observe_op(call, self._op_count)
+            self._bad_inputs = list(self._non_finite(inputs, reader).values())
             self._overwritten_input = []
             in_place = dense_tensors(updated)
             if in_place and in_place[0].numel() <= _MAX_ELEMENTS_TO_MEASURE:
@@ -88,47 +105,84 @@ class NanOriginWatcher:
             elif computes_values(call.func):
                 self._tag_outputs(call, outputs)
             elif "empty" in call.func.__name__:
-                self._tag(outputs, self._new_origin(call, NanSource.UNINITIALISED))
+                self._tag_new_memory(call, outputs)
+
+    @property
+    def native_place(self) -> ObservedOp | None:
+        """The place of the innermost native call that is running on this thread."""
+        calls = self._native_calls[threading.get_ident()]
+        return calls[-1].place if calls else None
+
+    def begin_native(self, place: ObservedOp, arguments: Any) -> None:
+        """Note a call that may write outside the dispatcher, such as a kernel's launch."""
+        tensors = dense_tensors(arguments)
+        place = replace(place, number=self._op_count)
+        with operators_unobserved():
+            bad_inputs = self._non_finite(tensors, place)
+            garbage = {}
+            for position, each in bad_inputs.items():
+                if each.origin and each.origin.how == NanSource.UNINITIALISED:
+                    garbage[position] = new_memory.count_garbage(tensors[position])
+        call = _NativeCall(place, tensors, bad_inputs, garbage)
+        self._native_calls[threading.get_ident()].append(call)
+
+    def end_native(self, result: Any) -> None:
+        """Trace what the innermost such call has left in its results and its arguments."""
+        calls = self._native_calls[threading.get_ident()]
+        call = calls[-1]
+        bad_before = {storage_key(call.arguments[position]) for position in call.bad_inputs}
+        try:
+            tensors = dense_tensors([result, call.arguments])
+            for tensor in tensors:
+                if storage_key(tensor) not in bad_before:
+                    self._finite[storage_key(tensor)] = pin_storage_key(tensor)
+            with operators_unobserved():
+                self._non_finite(tensors, call.place)
+        finally:
+            calls.pop()
+
+    def abandon_native(self) -> None:
+        """Forget the innermost such call, which has raised."""
+        self._native_calls[threading.get_ident()].pop()
 
     def _tag_collective(self, call: OpCall, tensors: list[torch.Tensor]) -> None:
         """Tag the tensors without looking at them, since a collective's results arrive later."""
-        origin = _likeliest_origin(self._bad_inputs)
+        origin = likeliest_origin(self._bad_inputs)
         if origin is None or origin.how == NanSource.UNINITIALISED:
             origin = self._new_origin(call, NanSource.RECEIVED)
-        self._tag(tensors, origin)
+        for tensor in tensors:
+            self._tags[storage_key(tensor)] = _StorageTag(origin, pin_storage_key(tensor))
+
+    def _tag_new_memory(self, call: OpCall, tensors: list[torch.Tensor]) -> None:
+        origin = self._new_origin(call, NanSource.UNINITIALISED)
+        for tensor in tensors:
+            if self._fills_new_memory or severity_of(tensor) != WorstValue.FINITE:
+                new_memory.mark_garbage(tensor, everywhere=self._fills_new_memory)
+            pin = pin_storage_key(tensor)
+            tag = _StorageTag(origin, pin, tensor.dtype, self._latest_live_origin())
+            self._tags[storage_key(tensor)] = tag
 
     def _tag_outputs(self, call: OpCall, outputs: list[torch.Tensor]) -> None:
         origin = None
         for tensor in outputs:
-            severity = _severity(tensor)
-            if severity != _WorstValue.FINITE:
+            severity = severity_of(tensor)
+            if severity != WorstValue.FINITE:
                 origin = origin or self._origin_of_output(call, tensor, severity)
-                self._tag([tensor], origin)
+                self._tag(tensor, origin, severity)
             elif tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes():
                 self._tags.pop(storage_key(tensor), None)  # the whole storage is finite again
+                self._finite[storage_key(tensor)] = pin_storage_key(tensor)
 
     def _origin_of_output(
-        self, call: OpCall, output: torch.Tensor, severity: _WorstValue
+        self, call: OpCall, output: torch.Tensor, severity: WorstValue
     ) -> NanOrigin:
         """Return the origin that the output inherits from an input, or else this op."""
-        inherited = _likeliest_origin(self._bad_inputs) or self._pending_collective(call, output)
-        worst_input = max((each.severity for each in self._bad_inputs), default=_WorstValue.FINITE)
-        if inherited:
-            reads_mask = inherited.how == NanSource.CONSTANT
-            makes_first_nan = severity == _WorstValue.NAN and worst_input != _WorstValue.NAN
-            if not (reads_mask and makes_first_nan):
-                return inherited
-        else:
-            reads_mask = worst_input == _WorstValue.MASK
-
-        if reads_mask:
-            how = NanSource.COMPUTED if severity == _WorstValue.NAN else NanSource.CONSTANT
-        elif self._bad_inputs:
-            how = NanSource.EARLIER
-        elif severity != _WorstValue.NAN and _has_infinite_argument(call):
+        inherited = likeliest_origin(self._bad_inputs) or self._pending_collective(call, output)
+        how = blame(self._bad_inputs, inherited, severity)
+        if isinstance(how, NanOrigin):
+            return how
+        if not self._bad_inputs and severity != WorstValue.NAN and _has_infinite_argument(call):
             how = NanSource.CONSTANT
-        else:
-            how = NanSource.COMPUTED
         read = dense_tensors(call.arguments(written=False))
         inputs = self._overwritten_input + input_stats(read)
         return replace(self._new_origin(call, how), inputs=inputs, output=tensor_stats(output))
@@ -148,44 +202,78 @@ class NanOriginWatcher:
     def _new_origin(self, call: OpCall, how: NanSource) -> NanOrigin:
         return NanOrigin(**vars(observe_op(call, self._op_count)), how=how)
 
-    def _tag(self, tensors: list[torch.Tensor], origin: NanOrigin) -> None:
-        for tensor in tensors:
-            self._tags[storage_key(tensor)] = _StorageTag(origin, pin_storage_key(tensor))
+    def _tag(self, tensor: torch.Tensor, origin: NanOrigin, severity: WorstValue) -> None:
+        tag = self._tags[storage_key(tensor)] = _StorageTag(origin, pin_storage_key(tensor))
+        if severity > WorstValue.MASK and origin.how != NanSource.CONSTANT:
+            self._spoilt.append(tag)
+            self._latest_origin = origin
 
-    def _non_finite(self, tensors: list[torch.Tensor]) -> list[_NonFinite]:
-        found = []
-        for tensor in tensors:
-            severity = _severity(tensor)
-            if severity != _WorstValue.FINITE:
-                tag = self._tags.get(storage_key(tensor))
-                found.append(_NonFinite(severity, tag.origin if tag else None))
+    def _latest_live_origin(self) -> NanOrigin | None:
+        while self._spoilt and self._spoilt[-1].pin.expired():
+            self._spoilt.pop()
+        return self._spoilt[-1].origin if self._spoilt else None
+
+    def _non_finite(self, tensors: list[torch.Tensor], reader: ObservedOp) -> dict[int, NonFinite]:
+        """Return those that hold NaN or Inf, by position. `reader` is about to use them."""
+        found = {}
+        for position, tensor in enumerate(tensors):
+            severity = severity_of(tensor)
+            if severity == WorstValue.FINITE:
+                continue
+            if self._was_written_natively(tensor):
+                self._tag(tensor, self._native_origin(tensor, severity, reader), severity)
+            tag = self._tags.get(storage_key(tensor))
+            found[position] = NonFinite(severity, tag.origin if tag else None)
         return found
 
+    def _was_written_natively(self, non_finite: torch.Tensor) -> bool:
+        tag = self._tags.get(storage_key(non_finite))
+        if tag is None:
+            return storage_key(non_finite) in self._finite
+        if tag.dtype is None:
+            return False
+        if tag.dtype == non_finite.dtype and new_memory.can_be_marked(tag.dtype):
+            return not new_memory.is_only_garbage(non_finite)
+        return self.native_place is not None  # there is no mark to go by
 
-def _likeliest_origin(tensors: list[_NonFinite]) -> NanOrigin | None:
-    """Return the origin of the most suspect tensor: not a mask, and spoilt the earliest."""
+    def _native_origin(
+        self, output: torch.Tensor, severity: WorstValue, reader: ObservedOp
+    ) -> NanOrigin:
+        """Blame the running native call, or else the line that allocated or reads the memory."""
+        calls = self._native_calls[threading.get_ident()]
+        if calls:
+            return self._origin_in_call(calls[-1], output, severity)
+        # The code's inputs are not known, so any NaN that it may have read is the likelier origin.
+        tag = self._tags.get(storage_key(output))
+        if earlier := (tag.possible_input if tag else self._latest_live_origin()):
+            return earlier
+        place = tag.origin if tag else reader
+        fields = vars(place) | {"op": "", "how": NanSource.NATIVE, "output": tensor_stats(output)}
+        return NanOrigin(**fields)
 
-    def suspicion(tensor: _NonFinite) -> tuple[bool, bool, int]:
-        is_worse_than_mask = tensor.severity > _WorstValue.MASK
-        if tensor.origin is None:
-            return is_worse_than_mask, is_worse_than_mask, 0
-        return tensor.origin.how != NanSource.CONSTANT, is_worse_than_mask, -tensor.origin.order
-
-    return max(tensors, key=suspicion).origin if tensors else None
-
-
-def _severity(tensor: torch.Tensor) -> _WorstValue:
-    if not tensor.is_floating_point() and not tensor.is_complex():
-        return _WorstValue.FINITE
-    values = tensor.abs() if tensor.is_complex() else tensor
-    if values.itemsize < 2:
-        values = values.float()
-    lowest, highest = torch.stack(torch.aminmax(values)).tolist()
-    if math.isnan(lowest):
-        return _WorstValue.NAN
-    if highest == math.inf:
-        return _WorstValue.INFINITE
-    return _WorstValue.MASK if lowest == -math.inf else _WorstValue.FINITE
+    def _origin_in_call(
+        self, call: _NativeCall, output: torch.Tensor, severity: WorstValue
+    ) -> NanOrigin:
+        bad_inputs = []
+        inputs = []
+        for position, tensor in enumerate(call.arguments):
+            garbage = call.garbage.get(position)
+            if garbage is not None and new_memory.count_garbage(tensor) != garbage:
+                continue  # an output
+            if position in call.bad_inputs:
+                bad_inputs.append(call.bad_inputs[position])
+            if storage_key(tensor) != storage_key(output):
+                inputs.append(tensor)
+        # The call's own ops may have made a NaN, and handed it to the kernel.
+        inherited = likeliest_origin(bad_inputs)
+        latest = self._latest_origin
+        if latest and not bad_inputs and latest.order > call.place.order:
+            inherited = latest
+        how = blame(bad_inputs, inherited, severity)
+        if isinstance(how, NanOrigin):
+            return how
+        place = replace(call.place, inputs=input_stats(inputs), output=tensor_stats(output))
+        return NanOrigin(**vars(place), how=NanSource.NATIVE if how == NanSource.COMPUTED else how)
 
 
 def _has_infinite_argument(call: OpCall) -> bool:

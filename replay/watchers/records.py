@@ -31,7 +31,7 @@ class TensorStats:
 class ObservedOp:
     """One call of an op, and the place in the program that made it."""
 
-    op: str = ""  # such as aten.mm.default; empty if something other than a torch op acted
+    op: str = ""  # such as aten.mm.default or a kernel's name; empty if it is not known what acted
     module: str = ""
     node: str = ""  # the autograd node; empty outside backward
     stack: Sequence[Sequence[Any]] = ()  # file, line and function, innermost first
@@ -71,6 +71,7 @@ class NanSource(StrEnum):
     """The part that an op had in a NaN or Inf."""
 
     COMPUTED = "computed"  # it made one from finite inputs, or turned a mask into NaN
+    NATIVE = "native"  # the same, but by code outside the dispatcher, such as a Triton kernel
     CONSTANT = "constant"  # it wrote an infinity that the program gave it, as for a mask
     EARLIER = "earlier"  # one was in its inputs, and no watched op had made that
     UNINITIALISED = "uninitialised"  # it allocated memory that happened to hold one

@@ -92,7 +92,7 @@ class TapeFaultFinder:
         origins = [self._origin_of(view) for view in skip.spoilt]
         origins += [self._passed_through.get(earlier) for earlier in skip.follows]
         for origin in origins:
-            if origin and origin.how in (NanSource.COMPUTED, NanSource.EARLIER):
+            if origin and origin.how in (NanSource.COMPUTED, NanSource.NATIVE, NanSource.EARLIER):
                 self._passed_through[number] = origin
                 return
 
