@@ -12,6 +12,7 @@ from functools import cached_property
 
 from ranktrace._analyzer.compare.align import FOR_REPLAY, align
 from ranktrace._analyzer.compare.calls import comparable_calls, compare_calls
+from ranktrace._analyzer.compare.distance import unknown_as_largest
 from ranktrace._analyzer.compare.divergence import (
     ComparisonSite,
     Divergence,
@@ -20,8 +21,13 @@ from ranktrace._analyzer.compare.divergence import (
     collect,
     first_divergence,
 )
-from ranktrace._analyzer.compare.tolerance import REPLAY_CLOSE
+from ranktrace._analyzer.compare.tolerance import (
+    REPLAY_CLOSE,
+    REPLAY_LARGEST_LIMIT,
+    REPLAY_NOISE_MARGIN,
+)
 from ranktrace._analyzer.diff.result import DiffResult
+from ranktrace._analyzer.diff.runs.precision import coarsest_precision
 from ranktrace._analyzer.report.content.comparison import describe_divergence
 from ranktrace._analyzer.trace.events import Event, is_kind
 from ranktrace._analyzer.trace.rank import Rank
@@ -36,6 +42,9 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 # if their first lines are more similar than this.
 _MIN_MESSAGE_SIMILARITY = 0.7
 _MAX_MESSAGE_LENGTH = 200
+# What kernels that add in no fixed order compute. An optimizer works element by element, and so
+# a first difference in a weight is no more theirs than one in a batch.
+_SUMMED_KINDS = ("output", "loss", "gradient", "buffer", "gradient_norm")
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Verification:
 
     comparison: DiffResult  # without the incidental differences
     incidental: list[Divergence]  # those that an exact replay may have
+    rank: Rank  # of the recording; it tells in which formats the job computes
 
     @property
     def divergences(self) -> Sequence[Divergence]:
@@ -55,18 +65,55 @@ class Verification:
         """The earliest of those differences."""
         return first_divergence(self.divergences)
 
-    @property
+    @cached_property
     def distance(self) -> float:
         """The largest distance of any tensors that were read together. NaN if calls differ too."""
-        distances = [each.joint_distance for each in self.divergences]
-        return math.nan if any(map(math.isnan, distances)) else max(distances, default=0.0)
+        distance = _largest_distance(self.divergences)
+        return math.nan if math.isinf(distance) else distance
+
+    def drift(self, until_step: float = math.inf) -> float:
+        """Return the distance up to a step, or before the first NaN or Inf that only one side has.
+
+        It is infinite if calls differ too.
+        """
+        return _drift([each for each in self.divergences if each.step <= until_step])
+
+    @cached_property
+    def precision(self) -> str:
+        """The floating-point format with the fewest digits that the job computes in."""
+        formats = {coarsest_precision([self.rank])}
+        if self.first:  # a long run has lost the fingerprints of its first steps
+            for tensor in self.first.event.tensors(self.first.role).values():
+                formats.add(tensor.layout.get("dtype", ""))
+        return max(sorted(formats & REPLAY_CLOSE.keys()), key=REPLAY_CLOSE.__getitem__)
+
+    @property
+    def begins_with_rounding(self) -> bool:
+        """Whether the first difference is one that a nondeterministic kernel can make."""
+        first = self.first
+        if first is None or first.kind not in _SUMMED_KINDS:
+            return False
+        return _largest_distance([first]) < REPLAY_CLOSE[self.precision]
+
+    def tolerance(self, noise: float | None = None) -> float:
+        """Return the distance below which it is close. `noise` is that between two replays."""
+        if not self.begins_with_rounding:
+            return REPLAY_CLOSE["float32"]
+        of_dtype = REPLAY_CLOSE[self.precision]
+        if noise is None:
+            return of_dtype
+        return max(of_dtype, min(REPLAY_NOISE_MARGIN * noise, REPLAY_LARGEST_LIMIT))
 
     @property
     def match(self) -> ReplayMatch:
-        """The verdict on the attempt."""
+        """The verdict on the attempt by itself."""
+        return self.match_given(None)
+
+    def match_given(self, noise: float | None) -> ReplayMatch:
+        """Return the verdict on the attempt, if two replays are `noise` apart."""
         if not self.divergences:
             return ReplayMatch.EXACT
-        return ReplayMatch.CLOSE if self.distance < REPLAY_CLOSE else ReplayMatch.DIFFERENT
+        return ReplayMatch.CLOSE if self.distance < self.tolerance(noise) else ReplayMatch.DIFFERENT
 
     def describe(self, divergence: Divergence) -> str:
         """Return a clause that says what differs."""
@@ -89,15 +136,34 @@ def verify(plan: ReplayPlan, start: ReplayStart, replayed: Run | None) -> Verifi
         else:
             significant.append(divergence)
     sides = ("the recording", "the replay")
-    return Verification(DiffResult(sides, significant, outcome.compared), incidental)
+    comparison = DiffResult(sides, significant, outcome.compared)
+    return Verification(comparison, incidental, plan.first_rank)
 
 
 def first_disagreement(
     plan: ReplayPlan, start: ReplayStart, a: Run | None, b: Run | None
 ) -> Event | None:
     """Return the recorded call in which two replays from the same start first differ."""
-    calls = [_first_disagreement_on_rank(plan, start, number, a, b) for number in plan.last_calls]
-    return min(filter(None, calls), key=lambda call: call.step, default=None)
+    calls = []
+    for number in plan.last_calls:
+        for call, divergences in _compare_replays(plan, start, number, a, b):
+            if divergences:
+                calls.append(call)
+                break
+    return min(calls, key=lambda call: call.step, default=None)
+
+
+def distance_between(plan: ReplayPlan, start: ReplayStart, a: Run | None, b: Run | None) -> float:
+    """Return how far two replays from one start drift apart. Infinite if their calls differ."""
+    distance = 0.0
+    for number in plan.last_calls:
+        found: list[Divergence] = []
+        for _, divergences in _compare_replays(plan, start, number, a, b):
+            if divergences is None:
+                return math.inf
+            found += divergences
+        distance = max(distance, _drift(found))
+    return distance
 
 
 def restore_event(rank: Rank) -> Event | None:
@@ -128,23 +194,53 @@ def _compare_rank(
             yield site.call_divergence(_describe_ending(call), _describe_ending(other.event))
 
 
-def _first_disagreement_on_rank(
+def _compare_replays(
     plan: ReplayPlan, start: ReplayStart, number: int, a: Run | None, b: Run | None
-) -> Event | None:
+) -> Iterator[tuple[Event, list[Divergence] | None]]:
+    """Yield a rank's recorded calls, with how two replays differ in each; None if one lacks it."""
     last_seq = plan.last_calls[number].last_seq
     calls = _recorded_calls(plan, start, number)
     in_a = _counterparts(calls, start, number, a)
     in_b = _counterparts(calls, start, number, b)
     for call, ours, theirs in zip(calls, in_a, in_b, strict=True):
-        if ours is None or theirs is None:
-            continue
-        # Of a call that is still running at the end of the step, only the inputs count.
-        has_ended = call.end_seq is not None and call.end_seq <= last_seq
-        until = math.inf if has_ended else ours.event.seq
-        divergences = collect(compare_calls(ours, theirs, until)).divergences
-        if not all(map(_is_incidental, divergences)):
-            return call
-    return None
+        if ours and theirs:
+            # Of a call that is still running at the end of the step, only the inputs count.
+            has_ended = call.end_seq is not None and call.end_seq <= last_seq
+            until = math.inf if has_ended else ours.event.seq
+            divergences = collect(compare_calls(ours, theirs, until)).divergences
+            yield call, [each for each in divergences if not _is_incidental(each)]
+        elif ours or theirs:
+            yield call, None
+
+
+def _largest_distance(divergences: Sequence[Divergence]) -> float:
+    """Return infinity if one is unknown, unless that is because both sides hold NaN or Inf."""
+    largest = 0.0
+    for divergence in divergences:
+        distance = divergence.joint_distance
+        if not math.isnan(distance) or _non_finite_sides(divergence) < 2:
+            largest = max(largest, unknown_as_largest(distance))
+    return largest
+
+
+def _drift(divergences: Sequence[Divergence]) -> float:
+    """Return the largest distance before the step in which only one side gets a NaN or Inf.
+
+    Whether a value overflows can hang on its last bit, so what follows from that says nothing.
+    """
+    end = math.inf
+    for divergence in divergences:
+        if math.isnan(divergence.joint_distance) and _non_finite_sides(divergence) == 1:
+            end = min(end, divergence.step)
+    return _largest_distance([each for each in divergences if each.step < end])
+
+
+def _non_finite_sides(divergence: Divergence) -> int:
+    """Return how many of the two sides hold a NaN or Inf in the tensors that differ."""
+    if not divergence.tensors or divergence.other is None:
+        return 0
+    calls = (divergence.event, divergence.other.event)
+    return sum(bool(call.nonfinite(divergence.role)) for call in calls)
 
 
 def _recorded_calls(plan: ReplayPlan, start: ReplayStart, number: int) -> list[Event]:

@@ -75,9 +75,20 @@ BASELINE_SMALLEST_UPDATE_DISTANCE = 1e-6
 
 # --- Replays ---
 
-# A replay is "close" below this. Rounding differences, as from a nondeterministic kernel, stay
-# below it for some steps.
-REPLAY_CLOSE = 1e-3
+# A replay is "close" below this, by the coarsest format that the job computes in. That is about
+# five roundings of a short format. Nondeterministic kernels stay below it for some steps.
+REPLAY_CLOSE = {
+    "float64": 1e-3,
+    "float32": 1e-3,
+    "tf32": 2.5e-3,
+    "float16": 2.5e-3,
+    "bfloat16": 0.02,
+}
+
+# Training makes rounding differences grow. So a replay is also close within this many times the
+# distance between two replays, but never beyond the limit, since unrelated tensors are 1.4 apart.
+REPLAY_NOISE_MARGIN = 4
+REPLAY_LARGEST_LIMIT = 0.5
 
 # A first difference below this may be a nondeterministic kernel's, in bfloat16 too, so the replay
 # is repeated to find out.
