@@ -12,11 +12,12 @@ from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.steps import Step, StepEnding
-from ranktrace._analyzer.words import some_of
+from ranktrace._analyzer.words import percent, some_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
 from ranktrace._replay.attempt.sandboxed_job import ExposureError
 from ranktrace._replay.fallback import starts_left_after, starts_worth_trying, take_affordable
 from ranktrace._replay.mailbox import WatchOptions
+from ranktrace._replay.nondeterminism import has_only_drifted
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.starts import ReplayStart, is_affordable, too_slow
 from ranktrace._replay.result import ReplayMatch
@@ -182,7 +183,7 @@ def _attempt_until_faithful(
     attempt = None
     while start := take_affordable(plan, starts):
         attempt = runner.attempt(plan, start, _watch(experiments), "Experimenting")
-        if attempt.verification.match != ReplayMatch.DIFFERENT:
+        if attempt.verification.match != ReplayMatch.DIFFERENT or has_only_drifted(attempt):
             return attempt
         starts = starts_left_after(attempt, starts)
     if attempt is None or (attempt.shortcut_failure and attempt.shortcut_failure.seconds_needed):
@@ -234,7 +235,15 @@ def _note_match(attempt: ReplayAttempt, replays: ExperimentReplays) -> None:
     if replays.step is None:
         replays.step = attempt.plan.step
         replays.match = verification.match
-    if verification.match == ReplayMatch.DIFFERENT and verification.first:
+    if verification.match != ReplayMatch.DIFFERENT or verification.first is None:
+        return
+    if has_only_drifted(attempt):
+        replays.notes.append(
+            f"The experiments judge step {attempt.plan.step} as it was replayed. By then, rounding "
+            f"has taken the replay {percent(verification.drift(), estimate=True)} from the "
+            "recording, as is normal on a GPU without deterministic algorithms."
+        )
+    else:
         replays.notes.append(
             f"The experiments judge step {attempt.plan.step} as it was replayed, which is not as "
             f"it was recorded: {verification.describe(verification.first)}."
