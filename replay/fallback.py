@@ -1,17 +1,19 @@
 """Tries one way after another to reach the step, until a replay is exact or none can be.
 
 A failed attempt is repeated if the job may be nondeterministic. If the two attempts then differ
-from each other, no slower way would be exact either, and the search stops. A start that would
-fail for the same reason as an earlier one is left out.
+from each other as they do from the recording, no slower way would be exact either, and the search
+stops. A start that would fail for the same reason as an earlier one is left out.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ranktrace._analyzer.compare.tolerance import REPLAY_POSSIBLE_ROUNDING
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
 from ranktrace._replay.exactness import first_disagreement
 from ranktrace._replay.mailbox import WatchOptions
+from ranktrace._replay.nondeterminism import DriftVerdict, judge_drift, step_to_repeat
 from ranktrace._replay.planning.plan import ReplayPlan
 from ranktrace._replay.planning.single_rank import single_rank_starts
 from ranktrace._replay.planning.starts import (
@@ -36,7 +38,7 @@ class FallbackOutcome:
 
     watched: ReplayAttempt  # the last attempt that watched the step's ops
     failed: list[ReplayAttempt] = field(default_factory=list)  # the earlier ones
-    repeat: ReplayAttempt | None = None  # the same again, as far as the first difference
+    repeat: ReplayAttempt | None = None  # the same again, as far as `step_to_repeat`
     disagreement: Event | None = None  # the recorded call in which those two first differ
     untried: ReplayStart | None = None  # it would have taken too long without `--full`
 
@@ -47,6 +49,11 @@ class FallbackOutcome:
         if repeat and repeat.plan.step == self.watched.plan.step and repeat.is_exact:
             return repeat
         return self.watched
+
+    @cached_property
+    def drift(self) -> DriftVerdict:
+        """What chance has to do with the watched attempt. Ask only once it has been repeated."""
+        return judge_drift(self.watched, self.repeat if self.disagreement else None)
 
 
 def attempt_with_fallbacks(
@@ -82,7 +89,7 @@ def attempt_with_fallbacks(
             outcome.repeat = previous.repeat
         elif not has_fallback or _may_be_nondeterministic(attempt):
             _repeat(runner, outcome)
-        if outcome.best.is_exact or outcome.disagreement:
+        if outcome.best.is_exact or outcome.drift.is_by_chance:
             return outcome
     if outcome is None:
         raise too_slow(plan, remaining)
@@ -128,14 +135,13 @@ def _slow_start(attempt: ReplayAttempt) -> ReplayStart | None:
 
 
 def _repeat(runner: AttemptRunner, outcome: FallbackOutcome) -> None:
-    """Run the failed attempt again up to its first difference, and compare the two."""
+    """Run the failed attempt again, at least up to its first difference, and compare the two."""
     attempt = outcome.watched
-    difference = attempt.verification.first
-    if attempt.trace is None or difference is None:
+    if attempt.trace is None or attempt.is_exact:
         return
     if attempt.start.snapshots and not attempt.reached_snapshot:  # it computed nothing to compare
         return
-    plan = attempt.plan.for_step(difference.step)
+    plan = attempt.plan.for_step(step_to_repeat(attempt))
     start = estimate_start(plan, attempt.start.method, attempt.start.snapshots)
     if not is_affordable(plan, start):
         outcome.untried = start

@@ -29,6 +29,7 @@ class MailTopic(StrEnum):
     CONFIG = "orders"  # to the agent: an AgentConfig
     CAPSULE = "capsule"  # to the agent: a CapsuleOrigin; the capsule is written beside it
     SINGLE_RANK = "alone"  # to the agent: a SingleRankConfig
+    WEIGHTS = "weights"  # to the agent: a WeightsBeforeNan
     PROGRESS = "progress"  # from the agent: the number of its current step
     REPORT = "report"  # from the agent: an AgentReport
     HALTED = "halted"  # from `stop_early.py`: a HaltReport
@@ -101,6 +102,7 @@ class WatchOptions:
     keep: list[str] = field(default_factory=list)  # as `--keep`
     tensors: list[str] = field(default_factory=list)  # list the ops that read or write these
     eager: bool = False  # turn `torch.compile` off, to see its ops
+    fills_new_memory: bool = False  # with NaN, so that any read of uninitialised memory shows
     inputs: bool = False  # list what the script reads from outside, from its start
     experiments: list[str] = field(default_factory=list)  # of `trace verify`, by name
     taped_rank: int | None = None  # this rank writes a capsule
@@ -148,6 +150,15 @@ class SingleRankConfig:
 
 
 @dataclass(frozen=True)
+class WeightsBeforeNan:
+    """Tells a rank to give the watched step the weights from which its recorded NaN came."""
+
+    file: str  # of kept tensors
+    hashes: list[int | None]  # that the trace has for each of them
+    updates: int  # so many optimizer steps come before, within the step
+
+
+@dataclass(frozen=True)
 class ShortcutFailure:
     """Says that a rank did not get to its snapshot. The report's `shortfall` has the reason."""
 
@@ -167,6 +178,7 @@ class AgentReport:
     unfinished: ObservedOp | None = None  # the op that began and never returned
     touches: list[TensorAccess] = field(default_factory=list)
     compiled: bool = False  # `torch.compile` has compiled something
+    has_restored_weights: bool = False  # those of a WeightsBeforeNan
     experiments: ExperimentsReport | None = None
     events: int | None = None  # the sequence number at which the replay ends in the rank's trace
 

@@ -14,6 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ranktrace._replay.agent.rl_state import restore_rl_state
 from ranktrace._replay.agent.snapshot import (
     SnapshotReader,
     TensorEntry,
@@ -64,6 +65,7 @@ class SnapshotRestorer:
         catalog = self._recorder.catalog
         index = self._snapshot.index
         self._restore_variables()
+        restore_rl_state(self._recorder, self._snapshot, self._is_edited)
         parameters = catalog.all_parameters()
         buffers = catalog.all_buffers()
         mismatched = self._fill(parameters, index["weights"])
