@@ -13,5 +13,7 @@ turns into text and JSON. `edited.py` is `--edited`, and `capsule/` saves a step
 without the script. `watchers/` looks at single ops, for the agent and for capsules. The `trace`
 process and the agents talk through the files of `mailbox.py`.
 
+`checkpoints/` reads the files that the job saved for itself, which can stand in for a snapshot.
+
 `verify/` builds `trace verify` on a replay. It runs the `experiments/` on the step's `subjects/`.
 """
