@@ -2,6 +2,7 @@
 
 - `plan.py`         The step, the ranks to verify, and how far each must get.
 - `starts.py`       The ways to reach that step, from snapshots or from the beginning.
+- `checkpoints.py`  Which of the job's own checkpoints can serve as a snapshot.
 - `estimates.py`    How long each of those takes.
 - `single_rank.py`  Whether one rank can run without its peers.
 - `consent.py`      Whether the user recorded this command here, or must be asked.
