@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -58,6 +58,8 @@ class CommandOptions:
     is_debugged: bool  # someone sits at the debugger, so there is no timeout
     lists_inputs: bool  # run `agent/inputs.py`
     runs_experiments: bool  # they write nothing to the trace for as long as many steps take
+    # Files that the agents must see as they are, such as checkpoints, by their aliases.
+    originals: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ def run_command(
                 shared=shared,
                 aliases=hosts_of(plan.run),
                 hidden=options.hidden,
+                originals=options.originals,
                 replaced=sources_to_run(plan),
                 caches=output.parents[1] / "caches",  # for all attempts
             ) as confined:

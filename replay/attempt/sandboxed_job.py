@@ -32,6 +32,7 @@ def sandboxed(
     shared: Path,
     aliases: Sequence[str],
     hidden: Sequence[str] = (),
+    originals: Mapping[str, str] | None = None,
     replaced: Mapping[str, bytes] | None = None,
     caches: Path | None = None,
 ) -> Iterator[ConfinedCommand]:
@@ -50,6 +51,7 @@ def sandboxed(
             writable=writable,
             network=options.network,
             hidden=hidden,
+            originals=originals,
             replaced=replaced,
             aliases=aliases,
             shared=shared if may_start_ranks_outside else None,

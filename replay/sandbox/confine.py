@@ -29,6 +29,7 @@ def confine(
     writable: Sequence[Path],
     network: bool = False,
     hidden: Sequence[str] = (),
+    originals: Mapping[str, str] | None = None,
     replaced: Mapping[str, bytes] | None = None,
     aliases: Sequence[str] = (),
     shared: Path | None = None,
@@ -37,6 +38,8 @@ def confine(
     """Wrap `command` so that only its writes inside the `writable` folders are real.
 
     The command does not see the `hidden` paths, and reads the given content in `replaced` files.
+    `originals` maps empty files in a writable folder to real ones, which an overlay shows there,
+    read-only and even if hidden. Under the other methods, `posix.open` reaches the real files.
     In a private network, the host names in `aliases` mean this machine. `shared` is an empty
     folder through which processes that start outside the sandbox confine themselves. What
     compilers add to their caches goes to `caches`, where the next command can find it.
@@ -59,6 +62,8 @@ def confine(
             "overlay", os.path.realpath(cwd), str(scratch), real, network, list(aliases)
         )
         plan = services.added_to(plan, env)
+        for alias, path in (originals or {}).items():
+            plan.originals[os.path.realpath(alias)] = os.path.realpath(path)
         replaced = dict(replaced or {})
         if shared:
             shared = shared.resolve()

@@ -28,6 +28,7 @@ class SandboxPlan:
     aliases: list[str] = field(default_factory=list)  # in a private network: this machine's names
     hidden: list[str] = field(default_factory=list)  # paths that appear deleted; may end in a link
     replaced: dict[str, str] = field(default_factory=dict)  # path -> file with its content
+    originals: dict[str, str] = field(default_factory=dict)  # overlay: path -> real file it shows
     foreign: list[str] = field(default_factory=list)  # overlay: paths to copy up in advance
     not_overlaid: list[str] = field(default_factory=list)  # overlay: mounts that it cannot cover
     proxy_ports: list[int] = field(default_factory=list)  # landlock: more TCP ports to close

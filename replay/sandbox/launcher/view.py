@@ -45,6 +45,9 @@ def build_view(plan: SandboxPlan, workspace: str) -> View:
         view.add_read_only(path)
     for folder in sorted(plan.writable):
         syscalls.bind(folder, root + folder)
+    for alias, path in plan.originals.items():
+        syscalls.bind(path, root + alias)
+        syscalls.make_read_only(root + alias)
     view.hide_layers(plan.scratch)
     return View(root, view.caveats(plan.cwd), view.redirected)
 

@@ -24,11 +24,18 @@ from ranktrace._tracer.format.filesystem.locks import is_locked, locked
 from ranktrace._tracer.format.launch import HEARTBEAT_SECONDS, LAUNCH_FILE, Launch
 from ranktrace._tracer.format.maintenance.compact import compact
 from ranktrace._tracer.format.reading.reader import TraceFile
+from ranktrace._tracer.format.shared_files import clear_pool, keep_shared_files
+from ranktrace._tracer.format.tensor_files import tensor_files_in
 from ranktrace._tracer.format.vocabulary import Kind, Note
 from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.background import ends_within, in_background
 from ranktrace._tracer.launch.startup.process_keys import CLAIMS_FOLDER, IMPORTED_TORCH
-from ranktrace._tracer.launch.stop_markers import CAUSE_STALLED, FULL_FILE, mark_stopped
+from ranktrace._tracer.launch.stop_markers import (
+    CAUSE_STALLED,
+    FULL_FILE,
+    mark_stopped,
+    why_no_snapshots,
+)
 from ranktrace._tracer.launch.supervisor.output_folder import (
     make_new_folder,
     make_room,
@@ -46,9 +53,8 @@ _STALL_SECONDS = 2  # a folder that takes longer than this to answer has stalled
 _POLL_RANKS_SECONDS = 0.05
 _POLL_WORK_SECONDS = 0.1
 
-# This share of the size limit is left free for what the job writes between two checks. The checks
-# are timed so that a job which writes kept tensors at the given rate does not exceed it.
-_HEADROOM_DIVISOR = 8
+# A share of the size limit is left free for what the job writes between two checks. The checks are
+# timed so that a job which writes kept tensors at this rate does not exceed it.
 _FASTEST_BYTES_PER_SECOND = 500e6
 _SHORTEST_PAUSE_SECONDS = 0.05
 # A check looks at every file of every rank. On a shared file system that is a request to the server
@@ -77,10 +83,9 @@ class LaunchFolder:
         self.launch = launch
         self.folder = run.absolute() / layout.LIVE / launch.id
         settings = launch.settings
-        self._headroom = settings.max_size // _HEADROOM_DIVISOR
-        self._size_limiter = SizeLimiter(
-            self.folder, settings.max_size - self._headroom, settings.snapshot_steps
-        )
+        self.snapshot_warning: str | None = None  # `finish` sets it if snapshots were not taken
+        self._headroom = settings.max_size - settings.usable_size
+        self._size_limiter = SizeLimiter(self.folder, settings)
         self._heartbeat_thread: Future[None] | None = None
         self._size_limit_thread: Future[None] | None = None
         self._has_ended = threading.Event()
@@ -161,7 +166,7 @@ class LaunchFolder:
             self._touch_launch_file()
 
     def _enforce_size_limit(self) -> None:
-        if not self._size_limiter.keep_limit(self._headroom):
+        if not self._size_limiter.keep_limit():
             with contextlib.suppress(OSError):
                 (self.folder / FULL_FILE).touch()
 
@@ -209,7 +214,8 @@ class LaunchFolder:
             threads = (self._heartbeat_thread, self._size_limit_thread)
             wait([thread for thread in threads if thread is not None])
             self._wait_for_ranks()
-            self._size_limiter.keep_limit(self._headroom)
+            self._size_limiter.keep_limit()
+            self.snapshot_warning = self._why_no_snapshots()
             has_compacted = self._compact_processes()
         except OSError as error:
             raise TraceError(f"cannot compact {self.run}: {error.strerror or error}") from error
@@ -219,6 +225,12 @@ class LaunchFolder:
     def _process_folders(self) -> list[Path]:
         folders = layout.segment_folders(self.run.absolute())
         return [path for path in folders if path.parent == self.folder]
+
+    def _why_no_snapshots(self) -> str | None:
+        for folder in (self.folder, *self._process_folders()):
+            if reason := why_no_snapshots(folder):
+                return f"snapshots were not taken, so a replay may have to rerun the job: {reason}"
+        return None
 
     def _living_processes(self) -> list[Path]:
         """Return the folders of running processes, also of those with no segment yet."""
@@ -259,6 +271,7 @@ class LaunchFolder:
         notes = {Note.LAUNCH: asdict(self.launch), **layout.last_notes(file)}
         draft = self.folder / place.finished_name
         compact(file.tables, draft, notes)
+        keep_shared_files(layout.tensors_folder(file.path), self.run.absolute())
         with layout.free_name(self.run.absolute(), place) as target:
             _link_tensors(layout.tensors_folder(file.path), layout.tensors_folder(target))
             draft.rename(target)
@@ -291,6 +304,7 @@ class LaunchFolder:
             with contextlib.suppress(OSError):
                 remove_path(path)
         live_folder = self.folder.parent
+        clear_pool(live_folder.parent)
         folders = [self.folder, live_folder]
         if self._made_run_folder:
             folders.append(live_folder.parent)
@@ -327,7 +341,7 @@ def _link_tensors(source: Path, target: Path) -> None:
     if not source.exists():
         return
     target.mkdir()
-    for path in source.glob("*.h5"):
+    for path, _, _ in tensor_files_in(source):
         try:
             os.link(path, target / path.name)
         except OSError:  # not every file system has hard links
