@@ -6,6 +6,7 @@
 2. `attempt/`     Runs the recorded command once, in the `sandbox/`, with the `agent/` in each rank.
 3. `exactness.py` Compares the attempt's trace with the recording.
 4. `fallback.py`  Tries slower ways to reach the step, until one is exact.
+   `nondeterminism.py` says when none can be, and `recurrence.py` if the findings came again.
 5. `isolate/`     Finds the op at fault, and the cause of a replay that is not exact.
 
 The outcome is a `ReplayResult` (`result.py`) with a `ReplayFault` (`fault.py`), which `render/`
