@@ -25,6 +25,7 @@ graphs/         the calls inside CUDA graphs, which are recorded at each replay
 determinism/    random number generators, and torch's numeric settings
 checkpoints/    the tensors in what is saved, and what optimizers hold at a save and a resume
 snapshots/      the state from which a replay resumes
+black_box/      the weights from which the first NaN came
 levels/         the recording levels `module` and `op`
 writing/        the trace and the tensor files on disk
 process/        the host process: facts, call stacks, signal handlers and secrets
