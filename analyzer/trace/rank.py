@@ -103,6 +103,11 @@ class Rank:
         return dict(self.file.note(Note.PROCESS) or {})
 
     @cached_property
+    def versions(self) -> dict[str, str]:
+        """The versions of Python, the libraries and the GPU's driver, by name."""
+        return {**self.process.get("versions", {}), **(self.file.note(Note.VERSIONS) or {})}
+
+    @cached_property
     def launch(self) -> Launch | None:
         """The `trace record` command that started it."""
         return run_folder.launch_of(self.file)

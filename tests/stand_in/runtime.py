@@ -115,6 +115,17 @@ class Runtime:
         if not self._lag and not self.stream.is_busy:
             self._deliver_what_is_due()
 
+    def once_queue_is_done(self, pinned):
+        """Return a copy of pinned memory, as the next launch will find it."""
+        with self._lock:
+            memory = pinned.numpy().copy()
+            for work in self._queue:
+                for address, data in work.stores or ():
+                    first = address - pinned.data_ptr()
+                    if 0 <= first < memory.nbytes:
+                        ctypes.memmove(memory.ctypes.data + first, data, len(data))
+        return memory
+
     def queue_assert(self):
         self.queue_stores(None)
 

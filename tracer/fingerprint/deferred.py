@@ -76,6 +76,10 @@ class DeviceBatch:
         """Return whether the results have arrived. Any thread may ask, at any time."""
         return self._slot is not None and self._slot.has_arrived()
 
+    def slot_of_rows(self) -> Slot | None:
+        """Return the slot that will begin with all the rows, for a kernel that is to read them."""
+        return None if self._layout.copied else self._slot
+
     def packed(self) -> tuple[bytes, bytes]:
         """Return the FINGERPRINT rows and the tiny values. Wait for the device if necessary."""
         if not self.ready():

@@ -16,6 +16,7 @@ from ranktrace._tracer.fingerprint.host import is_tiny
 from ranktrace._tracer.fingerprint.placement import Placement
 from ranktrace._tracer.fingerprint.plans import TensorPlan, signature_of, suits_a_plan
 from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES, is_readable
+from ranktrace._tracer.fingerprint.ring import Slot
 from ranktrace._tracer.fingerprint.tensors import PendingFingerprints, fingerprint
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 from ranktrace._tracer.format.writing.reading_header import ReadingHeader
@@ -57,6 +58,11 @@ class FingerprintRows:
         """Return whether the device has sent everything. Any thread may ask, at any time."""
         pending = self._pending
         return pending is None or pending.ready()
+
+    def slot_in_ring(self) -> Slot | None:
+        """Return where work that is queued next on the same stream can read the rows, if it can."""
+        pending = self._pending
+        return pending.slot_of_rows() if isinstance(pending, DeviceBatch) else None
 
     def result(self) -> tuple[bytes, bytes]:
         """Return the rows for the tables `fingerprints` and `values`. They must be `ready`."""

@@ -64,7 +64,7 @@ class TraceLog:
         self,
         folder: Path,
         launch: Launch | None,
-        largest_segment: float,
+        largest_segment: Callable[[], float],
         claim_thread: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
