@@ -11,12 +11,21 @@ import torch
 
 from ranktrace._tracer.fingerprint import accelerator, downloads, ring, tensors
 from ranktrace._tracer.fingerprint.fused import choice
+from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
 from tests.stand_in import kernel
 from tests.stand_in.backward_thread import run_backward_on_a_thread
 from tests.stand_in.nccl import disguise_gloo_as_nccl
 from tests.stand_in.runtime import Runtime
 
 _LAG_SECONDS = 0.005  # longer than a probe takes, so that results arrive several events later
+# The dtypes and shapes of the states of torch's and NumPy's generators.
+_GENERATOR_STATES = ((torch.uint8, torch.get_rng_state().shape), (torch.uint32, (624,)))
+
+
+def is_generator_state(tensor):
+    """These lie on the host in any job, and can still be copied after its device has failed."""
+    with MetadataUnobserved():
+        return not tensor.is_nested and (tensor.dtype, tensor.shape) in _GENERATOR_STATES
 
 
 class Gpu:
@@ -83,7 +92,7 @@ class StandIn:
     def __init__(self, patch=setattr, *, has_triton=False, has_kernel=True):
         self._patch = patch
         self.runtime = Runtime(patch)
-        patch(torch.Tensor, "is_cpu", property(lambda _: False))
+        patch(torch.Tensor, "is_cpu", property(is_generator_state))
         patch(tensors, "is_on_host", lambda _: False)
         patch(accelerator, "is_supported", lambda _: True)
         patch(accelerator, "suits_triton", lambda _: has_kernel)

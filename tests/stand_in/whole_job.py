@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from tests.devices import StandIn
+from tests.devices import StandIn, is_generator_state
 
 # These parts of the recorder look at a dataset, a sampler's indices, and an optimizer's counters
 # and learning rates. A real job has those on the host.
@@ -16,9 +16,11 @@ _READERS_OF_HOST_TENSORS = (
 )
 
 
-def _is_cpu(_tensor):
+def _is_cpu(tensor):
     asker = sys._getframe(1).f_globals.get("__name__", "")
-    return asker in _READERS_OF_HOST_TENSORS or not asker.startswith("ranktrace.")
+    if asker in _READERS_OF_HOST_TENSORS or not asker.startswith("ranktrace."):
+        return True
+    return is_generator_state(tensor)
 
 
 StandIn().become_awkward()

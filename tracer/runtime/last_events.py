@@ -47,6 +47,7 @@ def record_exit(recorder: Recorder, status: int) -> None:
     """Record the exit with the final weights and gradients, once, and flush everything."""
     if not recorder.has_started or not recorder.is_first_time(Kind.EXIT):
         return
+    recorder.schedule.end_pause()
     event = recorder.event(Kind.EXIT, details=ExitDetails(status=status), stack=())
     try:
         # More work for a device that is stuck would fill its queue, and block this process.
