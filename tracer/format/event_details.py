@@ -334,6 +334,7 @@ class OptimizerDetails(_WithClass):
     repeated: Annotated[list[list[str]], "The model and name of each parameter that is in it twice"]
     states: Annotated[int, "How many parameters have state already"]
     custom: NotRequired[Annotated[bool, "Whether its `step` is defined outside torch"]]
+    masters: NotRequired[Annotated[bool, "It holds master copies or slices of those parameters"]]
 
 
 class OptimizerStepDetails(TypedDict):
