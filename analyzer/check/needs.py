@@ -155,6 +155,15 @@ whole_batches = _no_unread_part(Role.BATCH, "a part of the batches cannot be rea
 whole_inputs = _no_unread_part(Role.INPUT, "a part of the model's inputs cannot be read")
 
 
+def all_transfers(run: Run) -> str | None:
+    """Require that no library moved tensors between ranks without torch.distributed."""
+    for rank in run.ranks.values():
+        for gap in rank.of_kind(Kind.GAP):
+            if gap.details.get("unread") == Kind.COLLECTIVE:
+                return gap.details["cause"]
+    return None
+
+
 @rank_summary
 def _training_batch_facts(rank: Rank) -> frozenset[str]:
     """Return the names of what is known about training batches, such as their `indices`."""

@@ -85,7 +85,7 @@ def compare_calls(
         if a and b:
             is_due = has_ended or role in READ_ON_ENTRY
         else:
-            is_due = has_ended and _is_always_read(call, role)
+            is_due = has_ended and _is_always_read(call, role) and _is_always_read(other, role)
         if not is_due or not _is_comparable(role, call, other):
             continue
         if complete_weights and role in WEIGHT_ROLES:
@@ -118,6 +118,10 @@ def _is_always_read(call: Event, role: str) -> bool:
     if call.kind == Kind.EXIT:  # a model may have been freed by then
         return False
     if role == Role.OPTIMIZER_STATE:  # only `--keep` reads it
+        return False
+    if role in call.outcome.get("in_flight", ()):  # release 0.1.0 read it all the same
+        return False
+    if role == Role.RECEIVED and call.details.get("coalesced"):  # and this too early, or never
         return False
     return (call.kind, role) not in _NOT_IN_EVERY_TRACE
 

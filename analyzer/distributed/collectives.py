@@ -119,6 +119,14 @@ class CollectiveSequence(Sequence[MatchedCollective]):
         args_id: int = table.args_ids.item(rows.item(index))
         return table.args[args_id].signature
 
+    def input_factors(self, index: int) -> list[float | None]:
+        """Return each member's `input_factor` in a collective that all of them have called."""
+        factors = []
+        for number in self.members:
+            table = self._table(number)
+            factors.append(table.args[table.args_ids.item(self.rows[number].item(index))].factor)
+        return factors
+
     def seqs(self, number: int) -> np.ndarray:
         """Return the sequence numbers of one rank's calls."""
         return self._table(number).seqs.take(self.rows[number])

@@ -41,7 +41,13 @@ def suspect_collectives(run: Run, sequence: CollectiveSequence) -> Iterator[Matc
             yield sequence[index]
             continue
         sums = _stack([table.rows[row] for table, row in zip(tables, rows[:, index], strict=True)])
-        if not _is_right(signature, sums["input"], sums["result"]):
+        sent = sums["input"]
+        if signature.reduce_op == "premul_sum":
+            factors = sequence.input_factors(index)
+            if None in factors:
+                continue
+            sent = _multiplied(sent, np.array(factors))
+        if not _is_right(signature, sent, sums["result"]):
             yield sequence[index]
 
 
@@ -80,7 +86,7 @@ def _is_right(signature: CollectiveSignature, sent: np.ndarray, received: np.nda
         has_all_shares = len(results) == len(sent) and bool(results["is_placed"].all())
         return has_all_shares and _is_sum(_added_up(results), sent, divisor)
     # Shares that are placed within the whole payload add up to it, so that gather is a sum too.
-    if operation == "all_gather" or signature.reduce_op in ("sum", "avg"):
+    if operation == "all_gather" or signature.reduce_op in ("sum", "avg", "premul_sum"):
         return _is_sum(results, sent, divisor)
     return True  # a maximum or a product cannot be audited
 
@@ -93,6 +99,15 @@ def _is_sum(results: np.ndarray, terms: np.ndarray, divisor: int) -> bool:
         scale = math.sqrt(len(terms)) * terms["norm"].sum() / divisor
         is_small = np.sqrt((errors * errors).sum(axis=1)) <= tolerances * (scale / _SAFETY_FACTOR)
     return bool((is_small | (tolerances == math.inf)).all())
+
+
+def _multiplied(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Return the rows as they would be if each one's tensors were multiplied by its factor."""
+    scaled = terms.copy()
+    with np.errstate(all="ignore"):
+        scaled["norm"] *= np.abs(factors)
+        scaled["sketch"] *= factors[:, np.newaxis]
+    return scaled
 
 
 def _added_up(shares: np.ndarray) -> np.ndarray:

@@ -17,8 +17,10 @@ from ranktrace._analyzer.distributed.collectives import MatchedCollective, match
 from ranktrace._analyzer.distributed.replicas.sync_points import SyncPoint, sync_points
 from ranktrace._analyzer.distributed.suspect_results import is_suspect_mean, suspect_collectives
 from ranktrace._analyzer.trace.events import Event
+from ranktrace._analyzer.trace.index.collectives import input_factor
 from ranktrace._analyzer.trace.index.sums import averaging_backward
 from ranktrace._analyzer.trace.run import Run
+from ranktrace._analyzer.trace.wrapper_names import names_wrappers
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.tensor import RecordedTensor
 from ranktrace._tracer.format.vocabulary import Role
@@ -26,6 +28,7 @@ from ranktrace._tracer.format.vocabulary import Role
 # Outside these norms a sketch says nothing. Uninitialised padding can be that large or that small.
 _MIN_NORM = 1e-6
 _MAX_NORM = 1e30
+_SMALLEST_FLOAT16 = 2.0**-24  # also the spacing of its numbers below 6e-5
 
 _Payload = list[RecordedTensor]
 _PayloadByRank = dict[int, _Payload]
@@ -49,8 +52,11 @@ class WrongMean(NamedTuple):
 def wrong_results(run: Run) -> Iterator[WrongResult]:
     """Yield the collectives with a wrong result, group by group."""
     for sequence in match_collectives(run):
+        if sequence.channel.backend == "fake":  # it delivers nothing, on purpose
+            continue
         for collective in suspect_collectives(run, sequence):
-            if wrong_ranks := _audit(collective):
+            wrong_ranks = _audit(collective)
+            if wrong_ranks and not _may_be_read_early(run, collective, wrong_ranks):
                 yield WrongResult(collective, wrong_ranks)
 
 
@@ -64,11 +70,15 @@ def _audit(collective: MatchedCollective) -> list[int]:
     received = {rank: payload for rank, payload in results.items() if payload}
     if not received:
         return []
-    wrong_ranks = audit(collective, sent, received)
-    # NCCL may hold a call back to send several at once, and then every rank's result is read early.
-    if collective.backend != "gloo" and len(wrong_ranks) == len(received):
-        return []
-    return wrong_ranks
+    return audit(collective, sent, received)
+
+
+def _may_be_read_early(run: Run, collective: MatchedCollective, wrong_ranks: list[int]) -> bool:
+    """Release 0.1.0 read the result of a call that NCCL had coalesced before there was one."""
+    if collective.backend == "gloo" or not names_wrappers(run.ranks[wrong_ranks[0]]):
+        return False
+    receivers = [call for call in collective.calls.values() if call.readings_of(Role.RECEIVED)]
+    return len(wrong_ranks) == len(receivers)
 
 
 def _payloads(collective: MatchedCollective, role: Role) -> _PayloadByRank:
@@ -89,24 +99,24 @@ def _audit_broadcast(
 def _audit_all_reduce(
     collective: MatchedCollective, sent: _PayloadByRank, received: _PayloadByRank
 ) -> list[int]:
-    divisor = _divisor(collective)
-    if divisor is None:
+    factors = _factors(collective)
+    if factors is None:
         return []
     terms = list(sent.values())
-    return [rank for rank, payload in received.items() if _sums_differ([payload], terms, divisor)]
+    return [rank for rank, payload in received.items() if _sums_differ([payload], terms, factors)]
 
 
 def _audit_reduce_scatter(
     collective: MatchedCollective, sent: _PayloadByRank, received: _PayloadByRank
 ) -> list[int]:
-    divisor = _divisor(collective)
-    if divisor is None or not all(sent.values()):
+    factors = _factors(collective)
+    if factors is None or not all(sent.values()):
         return []
     if all(map(_is_placed_in_whole, received.values())):
         # The shares can be checked only all together, so no single rank can be named.
         if len(received) < len(sent):
             return []
-        is_wrong = _sums_differ(list(received.values()), list(sent.values()), divisor)
+        is_wrong = _sums_differ(list(received.values()), list(sent.values()), factors)
         return list(received) if is_wrong else []
 
     # Each rank sent a list with one tensor for each member.
@@ -116,7 +126,7 @@ def _audit_reduce_scatter(
     for rank, result in received.items():
         index = collective.members.index(rank)
         terms = [[payload[index]] for payload in sent.values()]
-        if _sums_differ([result], terms, divisor):
+        if _sums_differ([result], terms, factors):
             wrong_ranks.append(rank)
     return wrong_ranks
 
@@ -127,7 +137,8 @@ def _audit_all_gather(
     pieces = list(sent.values())
     if all(map(_is_placed_in_whole, pieces)):
         # Each piece is sketched at its place in the whole, so the whole is their sum.
-        return [rank for rank, payload in received.items() if _sums_differ([payload], pieces, 1)]
+        ones = [1.0] * len(pieces)
+        return [rank for rank, whole in received.items() if _sums_differ([whole], pieces, ones)]
     if any(len(piece) != 1 for piece in pieces):
         return []
     expected = [piece[0].hash for piece in pieces]
@@ -143,10 +154,16 @@ _AUDITS = {
 }
 
 
-def _divisor(collective: MatchedCollective) -> int | None:
-    """Return what the sum is divided by, or None for a reduction that is not linear."""
-    divisors = {"sum": 1, "avg": len(collective.members)}
-    return divisors.get(collective.first.details.get("op", ""))
+def _factors(collective: MatchedCollective) -> list[float] | None:
+    """Return each member's weight in the sum, or None if the reduction is no known sum."""
+    divisor = len(collective.members) if collective.first.details.get("op") == "avg" else 1
+    factors = []
+    for rank in collective.members:
+        factor = input_factor(collective.calls[rank].details)
+        if factor is None:
+            return None
+        factors.append(factor / divisor)
+    return factors
 
 
 def _hashes(payload: _Payload) -> list[int]:
@@ -158,18 +175,30 @@ def _is_placed_in_whole(payload: _Payload) -> bool:
     return bool(payload) and all("start" in tensor.layout for tensor in payload)
 
 
-def _sums_differ(results: list[_Payload], terms: list[_Payload], divisor: int) -> bool:
-    """Return whether the sum of the results is provably not the sum of the terms over `divisor`."""
+def _sums_differ(results: list[_Payload], terms: list[_Payload], factors: list[float]) -> bool:
+    """Return whether the sum of the results is provably not the weighted sum of the terms."""
     payloads = results + terms
     tolerance = sum_tolerance(chain.from_iterable(payloads))
     if tolerance is None or len({len(payload) for payload in payloads}) > 1:
         return False
     actual = np.sum([sketch_of(payload) for payload in results], axis=0)
-    expected = np.sum([sketch_of(payload) for payload in terms], axis=0) / divisor
-    scale = sum(_norm(payload) for payload in terms) / divisor
+    expected = np.dot(factors, [sketch_of(payload) for payload in terms])
+    scale = float(np.dot(np.abs(factors), [_norm(payload) for payload in terms]))
     if not _MIN_NORM < scale < _MAX_NORM:
         return False
-    return bool(np.linalg.norm(actual - expected) > tolerance * math.sqrt(len(terms)) * scale)
+    allowed = tolerance * math.sqrt(len(terms)) * scale
+    if any(factor != 1 for factor in factors):
+        allowed += sum(map(_underflow, terms))
+    return bool(np.linalg.norm(actual - expected) > allowed)
+
+
+def _underflow(payload: _Payload) -> float:
+    """Return how much of a term may be lost when NCCL scales it in float16, before it adds."""
+    elements = 0
+    for tensor in payload:
+        if tensor.layout["dtype"] == "float16":
+            elements += math.prod(tensor.layout["shape"])
+    return _SMALLEST_FLOAT16 * math.sqrt(elements)
 
 
 def _norm(payload: _Payload) -> float:
@@ -211,7 +240,8 @@ def _audit_mean(point: SyncPoint) -> WrongMean | None:
     local = _select(local_tensors, keys)
     reduced = _select(reduced_tensors, keys)
     terms = list(local.values())
-    wrong_ranks = [rank for rank in reduced if _sums_differ([reduced[rank]], terms, len(terms))]
+    factors = [1 / len(terms)] * len(terms)
+    wrong_ranks = [rank for rank in reduced if _sums_differ([reduced[rank]], terms, factors)]
     # A gradient that was not reduced at all is no wrong result. Other rules say why it was not.
     if not wrong_ranks or any(_has_unreduced(local[rank], reduced[rank]) for rank in wrong_ranks):
         return None

@@ -27,6 +27,7 @@ class _Activity(NamedTuple):
     Category.COLLECTIVE,
     Severity.ERROR,
     needs=[needs.two_ranks, needs.collectives],
+    silence_needs=[needs.all_transfers],
     explained_by=["collective-mismatch", "rank-crashed", "rank-died"],
 )
 def check(run: Run) -> Iterator[Fault]:

@@ -34,6 +34,7 @@ class _CallVariant(NamedTuple):
     Category.COLLECTIVE,
     Severity.ERROR,
     needs=[needs.two_ranks, needs.collectives],
+    silence_needs=[needs.all_transfers],
     explained_by=["parameter-frozen-after-wrap", "rank-crashed"],
 )
 def check(run: Run) -> Iterator[Fault]:

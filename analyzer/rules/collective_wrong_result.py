@@ -22,7 +22,7 @@ from ranktrace._analyzer.words import span_of_ranks
     Category.COLLECTIVE,
     Severity.ERROR,
     needs=[needs.two_ranks, needs.collectives],
-    silence_needs=[needs.collective_values],
+    silence_needs=[needs.collective_values, needs.all_transfers],
     explained_by=["collective-mismatch", "async-collective-not-awaited"],
     also_reads=[Probe.AUTOGRAD, Probe.OPTIMIZERS],
 )
@@ -38,9 +38,10 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Leave the buffer alone until `wait()` has returned. If it is, test the named rank's
     memory and links.
 
-    **Not reported.** Rounding, integers and non-finite values in sums, communication hooks, and
-    collectives whose result the trace does not hold. A mean that is off alike on all ranks is
-    `info`, since a gradient hook may have changed it.
+    **Not reported.** Rounding, integers and non-finite values in sums, communication hooks, a
+    `premul_sum` whose factor is a tensor, and collectives whose result the trace does not hold,
+    such as DTensor's. A mean of DDP's that is off alike on all ranks is `info`, since a gradient
+    hook may have changed it.
     """
     if results := list(wrong_results(run)):
         earliest = min(results, key=lambda result: result.collective.first.step)

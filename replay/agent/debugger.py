@@ -4,6 +4,7 @@
 """
 
 import builtins
+import datetime
 import pdb
 import sys
 import threading
@@ -14,9 +15,16 @@ from ranktrace._replay.mailbox import Mailbox, MailTopic
 from ranktrace._tracer.runtime.levels.op_calls import OpCall
 from ranktrace._tracer.runtime.process.stacks import users_frames
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private.distributed import set_timeout_of_all_groups
 
 # What `bdb` sets `stoplineno` to after `continue`.
 _NEVER_STOP = -1
+_LONGEST_SESSION = datetime.timedelta(days=7)  # far more overflows a count of milliseconds
+
+
+def wait_for_debugger() -> None:
+    """Let this rank wait for one that has stopped. At its timeout NCCL would abort the job."""
+    set_timeout_of_all_groups(_LONGEST_SESSION)
 
 
 class OpDebugger:

@@ -14,6 +14,7 @@ import torch
 from ranktrace._tracer.fingerprint.placement import FlatSlice
 from ranktrace._tracer.format.event_details import ClipDetails, FrameworkBackwardDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.models.catalog import Replication
 from ranktrace._tracer.runtime.models.declaration import declare_model
 from ranktrace._tracer.runtime.patching import Observation, intercept
@@ -31,12 +32,16 @@ from ranktrace._tracer.torch_private.tensors import operators_unobserved
 
 MODULE = "deepspeed.runtime.engine"
 
+# The ZeRO optimizers that copy or reduce gradients on a stream of their own.
+_overlapping: IdentityMap[Any, bool] = IdentityMap()
+
 
 def install(recorder: Recorder, module: ModuleType) -> None:
     """Observe the engine's construction, `backward` and update."""
     engine = module.DeepSpeedEngine
     recorder.catalog.wrapper_classes.append(engine)
     piece_finders.append(_find_piece)
+    recorder.hooks.is_being_written.append(_writes_gradients)
     intercept(recorder, engine, "__init__", functools.partial(_construct, recorder))
     intercept(recorder, engine, "backward", functools.partial(_backward, recorder))
     intercept(recorder, engine, "_take_model_step", functools.partial(_update, recorder))
@@ -51,9 +56,34 @@ def _construct(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) 
         replication = Replication(replica_set(group_ranks(engine.data_parallel_group)), experts)
     model, _ = recorder.catalog.place_wrapped(engine.module, replication)
     declare_model(recorder, model)
+    _note_overlap(engine)
+
+
+def _note_overlap(engine: Any) -> None:
+    """Without `overlap_comm`, stage 3 uses the default stream, which need not be the program's."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() == 3 or getattr(zero, "overlap_comm", False):
+        _overlapping[zero] = True
+
+
+def _writes_gradients(role: Role, _tensors: TensorList) -> bool:
+    """Return whether ZeRO's stream may be writing `.grad`.
+
+    It waits for that stream only after the last bucket, which it sends once `backward()` is over.
+    """
+    if role is not Role.GRADIENT:
+        return False
+    for zero, _ in _overlapping.items():
+        buckets = getattr(zero, "ipg_buckets", {})
+        if any(bucket.params for bucket in buckets.values()):
+            return True
+        if getattr(zero, "params_in_ipg_bucket", None):  # older versions have a single bucket
+            return True
+    return False
 
 
 def _backward(recorder: Recorder, engine: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
+    _note_overlap(engine)  # in case it was made before the recording began
     details: FrameworkBackwardDetails = {"keeps_gradients": True}
     scale = _loss_scale(engine.optimizer)
     if isinstance(scale, int | float) and scale != 1:

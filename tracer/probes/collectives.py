@@ -2,22 +2,19 @@
 
 The calls are tapped in torch's dispatcher. The caller gets the backend's own Work object, and
 nothing waits that would not have waited. A result is read when its caller waits for it. If C++ code
-waits, or nobody, the end of the call is noticed by polling the Work.
+waits, or nobody, the end of the call is noticed by polling the Work. Calls that NCCL coalesces do
+not run before their batch is complete, so their results are read when the batch is waited for.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from traceback import walk_stack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ranktrace._tracer.fingerprint.dtypes import dtype_name
-from ranktrace._tracer.fingerprint.placement import FlatSlice
-from ranktrace._tracer.format.event_details import CollectiveDetails, CollectiveOutcome, WaitDetails
+from ranktrace._tracer.format.event_details import CollectiveOutcome, WaitDetails
 from ranktrace._tracer.format.vocabulary import Kind, Note, Role
 from ranktrace._tracer.runtime.collectives.device_progress import (
     DeviceProgress,
@@ -29,60 +26,33 @@ from ranktrace._tracer.runtime.collectives.kept_results import (
     KeptResult,
     KeptResults,
 )
+from ranktrace._tracer.runtime.collectives.operators import (
+    OPERATORS,
+    C10dOperator,
+    comes_from_python,
+    comes_through_api,
+    describe_call,
+    place_shares,
+)
+from ranktrace._tracer.runtime.collectives.premul_factor import PremulFactor
+from ranktrace._tracer.runtime.collectives.unwaited_results import UnwaitedResults
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.patching import Observation, intercept, observed
-from ranktrace._tracer.runtime.process.stacks import is_called_by_user
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
-from ranktrace._tracer.runtime.steps.autograd_graph import edges_behind
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, tensors_in
 from ranktrace._tracer.torch_private.autograd import inside_autograd_engine
 from ranktrace._tracer.torch_private.dispatcher import tap_operator
-from ranktrace._tracer.torch_private.distributed import group_ranks
+from ranktrace._tracer.torch_private.distributed import (
+    END_COALESCING,
+    END_ESTIMATING,
+    START_COALESCING,
+    START_ESTIMATING,
+    group_ranks,
+)
 
 _MAX_POLLED = 64  # holding a Work holds its tensors, so the oldest are let go
 _MAX_KEPT_TENSORS = 1 << 20  # in effect no limit: a replay needs every result
-# Between a call such as `dist.all_reduce` and us lie only these modules.
-_API_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
-# These lie between any caller and us.
-_DISPATCHING_MODULES = ("ranktrace.", "torch._ops")
-
-
-class _C10dOperator(NamedTuple):
-    name: str  # in the trace
-    sends: str | None  # the names of the arguments that hold the tensors
-    receives: str | None
-    is_flat: bool = False  # each rank's share lies in one tensor of all shares
-
-
-_OPERATORS = {
-    "allreduce_": _C10dOperator("all_reduce", "tensors", "tensors"),
-    "allreduce_coalesced_": _C10dOperator("all_reduce", "tensors", "tensors"),
-    "allgather_": _C10dOperator("all_gather", "input_tensors", "output_tensors"),
-    "_allgather_base_": _C10dOperator("all_gather", "input_tensor", "output_tensor", is_flat=True),
-    "allgather_coalesced_": _C10dOperator("all_gather", "input_list", "output_lists"),
-    "allgather_into_tensor_coalesced_": _C10dOperator(
-        "all_gather", "inputs", "outputs", is_flat=True
-    ),
-    "reduce_scatter_": _C10dOperator("reduce_scatter", "input_tensors", "output_tensors"),
-    "_reduce_scatter_base_": _C10dOperator(
-        "reduce_scatter", "input_tensor", "output_tensor", is_flat=True
-    ),
-    "reduce_scatter_tensor_coalesced_": _C10dOperator(
-        "reduce_scatter", "inputs", "outputs", is_flat=True
-    ),
-    "alltoall_": _C10dOperator("all_to_all", "input_tensors", "output_tensors"),
-    "alltoall_base_": _C10dOperator("all_to_all", "input", "output"),
-    "broadcast_": _C10dOperator("broadcast", "tensors", "tensors"),
-    "reduce_": _C10dOperator("reduce", "tensors", "tensors"),
-    "gather_": _C10dOperator("gather", "input_tensors", "output_tensors"),
-    "scatter_": _C10dOperator("scatter", "input_tensors", "output_tensors"),
-    "send": _C10dOperator("send", "tensors", None),
-    "recv_": _C10dOperator("recv", None, "tensors"),
-    "recv_any_source_": _C10dOperator("recv", None, "tensors"),
-    "barrier": _C10dOperator("barrier", None, None),
-    "monitored_barrier_": _C10dOperator("barrier", None, None),
-}
 
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
 # The replay of one rank alone adds a function here, which performs each call in place of the peers.
@@ -96,7 +66,7 @@ def install(recorder: Recorder) -> None:
     probe = _CollectiveProbe(recorder)
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
-    for name, operator in _OPERATORS.items():
+    for name, operator in OPERATORS.items():
         if hasattr(torch.ops.c10d, name):
             run = functools.partial(_run, operator)
             issue = functools.partial(probe.issue, operator)
@@ -104,6 +74,11 @@ def install(recorder: Recorder) -> None:
     intercept(recorder, dist.Work, "wait", probe.wait)
     for name in ("get_future", "is_completed"):
         intercept(recorder, dist.Work, name, functools.partial(probe.wait_indirectly, name))
+    intercept(recorder, dist.ProcessGroup, START_COALESCING, probe.start_batch, commit=False)
+    intercept(recorder, dist.ProcessGroup, END_COALESCING, probe.end_batch)
+    if nccl := getattr(dist, "ProcessGroupNCCL", None):
+        intercept(recorder, nccl, START_ESTIMATING, functools.partial(probe.set_estimating, True))
+        intercept(recorder, nccl, END_ESTIMATING, functools.partial(probe.set_estimating, False))
     recorder.hooks.before_commit.append(probe.poll)
     recorder.hooks.on_trace_opened.append(probe.forget_devices)
 
@@ -120,6 +95,12 @@ class _IssuedCollective:
     is_on_device: bool = False
     is_only_queued: bool = False  # when its call and its `wait` return
     kept: KeptResult | None = None  # with `--keep collectives`
+
+    def read_results(self) -> None:
+        results, self.results = self.results, []
+        self.span.read(Role.RECEIVED, results)
+        if self.kept:
+            self.kept.copy()
 
     def end(self) -> None:
         if not self.has_ended:
@@ -138,22 +119,35 @@ class _CollectiveProbe:
         self._group_labels: IdentityMap[dist.ProcessGroup, str] = IdentityMap()
         self._kept_results = KeptResults(recorder)
         self._progress: DeviceProgress | None = None
+        self._unwaited = UnwaitedResults(recorder)
+        self._factor = PremulFactor()
+        self._factor.install(recorder)
+        # The calls that NCCL coalesces: by their group while they are issued, then by their Work.
+        self._open_batches: IdentityMap[dist.ProcessGroup, list[_IssuedCollective]] = IdentityMap()
+        self._sent_batches: IdentityMap[dist.Work, list[_IssuedCollective]] = IdentityMap()
+        self._is_estimating = False
 
-    def issue(
-        self, operator: _C10dOperator, _run: object, arguments: dict[str, Any]
-    ) -> Observation:
+    def issue(self, operator: C10dOperator, _run: object, arguments: dict[str, Any]) -> Observation:
         """Observe the call of an operator. Its span stays open if the call returns a Work."""
+        if self._is_estimating:
+            return
         recorder = self._recorder
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         sent = tensors_in(arguments.get(operator.sends or ""))
         results = tensors_in(arguments.get(operator.receives or ""))
         payload = sent or results
-        details = self._describe(group, arguments, payload)
+        batch = self._open_batches.get(group)
+        in_backward = recorder.backward is not None or inside_autograd_engine()
+        details = describe_call(self._label(group), arguments, payload, in_backward=in_backward)
+        if self._factor.value is not None:
+            details["factor"] = self._factor.value
+        if batch is not None:
+            details["coalesced"] = True
         if operator.is_flat and len(sent) == len(results):
             if operator.name == "all_gather":
-                sent = _place_shares(sent, results, group.rank())
+                sent = place_shares(sent, results, group.rank())
             else:
-                results = _place_shares(results, sent, group.rank())
+                results = place_shares(results, sent, group.rank())
         # What other ranks hold before a broadcast, or after a reduce, is scratch memory.
         if details.get("root") != group.rank():
             if operator.name == "broadcast":
@@ -166,7 +160,7 @@ class _CollectiveProbe:
         collective = _IssuedCollective(span, results, details["async"])
         follow_on_device = None
         device = queueing_device(group, payload)
-        if device and not recorder.is_muted:
+        if device and batch is None and not recorder.is_muted:
             self._progress = device_progress_of(recorder.log)
             follow_on_device = self._progress.prepare(span, device, details)
 
@@ -178,23 +172,30 @@ class _CollectiveProbe:
             raise
 
         boxed_work = returned[-1] if isinstance(returned, tuple) else returned
+        if batch is not None:  # a Work of its own would never be completed
+            self._hold_back(collective, _output_of(operator, arguments), batch)
+            return
         work = None if boxed_work is None else dist.Work.unbox(boxed_work)
         if self._kept_results.are_wanted:
             collective.kept = self._kept_results.expect(
                 _output_of(operator, arguments),
                 work,
                 is_async=collective.is_async,
-                from_python=_comes_from_python(),
+                from_python=comes_from_python(),
             )
         if follow_on_device and follow_on_device(work):
             span.outcome["queued"] = True
         if work is None:
-            self._end_without_work(collective)
+            if not collective.is_async:  # NCCL ran it on the caller's stream
+                collective.read_results()
+            self._end_without_own_wait(collective)
             return
         collective.is_on_device = not all(named.tensor.is_cpu for named in tensors_in(arguments))
         collective.is_only_queued = collective.is_on_device and group.name() != "gloo"
         self._issued[work] = self._newest = collective
         self._polled[collective] = work
+        if collective.is_async and _may_be_read_early(collective) and comes_through_api():
+            self._unwaited.add(work, results)
         # At the level `op`, one more probe runs before the call returns.
         is_op_level = recorder.records_submodules and recorder.settings.level == "op"
         self._polls_to_skip = 2 if is_op_level else 1
@@ -204,6 +205,13 @@ class _CollectiveProbe:
 
     def wait(self, work: dist.Work, /, *_args: Any, **_kwargs: Any) -> Observation:
         """Observe `Work.wait`, after which the results can be read."""
+        self._unwaited.release(work)
+        if batch := self._sent_batches.get(work):
+            self._sent_batches.discard(work)
+            yield
+            for coalesced in batch:
+                coalesced.read_results()
+            return
         collective = self._issued.get(work)
         if collective is None:
             return
@@ -217,15 +225,13 @@ class _CollectiveProbe:
             span.note_exception()
             raise
         else:
-            results, collective.results = collective.results, []
-            span.read(Role.RECEIVED, results)
-            if collective.kept:
-                collective.kept.copy()
+            collective.read_results()
         finally:
             collective.end()
 
     def wait_indirectly(self, how: str, work: dist.Work, /) -> Observation:
         """Observe the other ways of waiting: taking a future, or asking until the Work is done."""
+        self._unwaited.release(work)  # the wait itself is out of sight
         collective = self._issued.get(work)
         if collective and collective.is_async and not collective.has_indirect_wait:
             collective.has_indirect_wait = True
@@ -234,6 +240,32 @@ class _CollectiveProbe:
             self._recorder.event(Kind.WAIT, span.subject, details, link=span.seq)
             if collective.kept and collective.is_on_device:
                 collective.kept.copy_when_done(work)
+        yield from ()
+
+    def start_batch(self, group: dist.ProcessGroup, /, *_args: Any, **_kwargs: Any) -> Observation:
+        """Observe the start of `_coalescing_manager(device=...)` or of `batch_isend_irecv`."""
+        yield
+        self._open_batches[group] = []
+
+    def end_batch(self, group: dist.ProcessGroup, /, *_args: Any, **_kwargs: Any) -> Observation:
+        """Observe the launch of the calls that were held back."""
+        batch = self._open_batches.get(group) or []
+        self._open_batches.discard(group)
+        work = yield
+        if work is None:  # NCCL ran them on the caller's stream
+            for collective in batch:
+                collective.read_results()
+            return
+        self._sent_batches[work] = batch
+        results = []
+        for collective in filter(_may_be_read_early, batch):
+            results += collective.results
+        if results:
+            self._unwaited.add(work, results)
+
+    def set_estimating(self, is_estimating: bool, /, *_args: Any) -> Observation:
+        """Calls whose time NCCL only estimates never take place, so they are not recorded."""
+        self._is_estimating = is_estimating
         yield from ()
 
     def poll(self) -> None:
@@ -253,50 +285,26 @@ class _CollectiveProbe:
     def forget_devices(self) -> None:
         self._progress = None
 
-    def _end_without_work(self, collective: _IssuedCollective) -> None:
-        span = collective.span
+    def _hold_back(
+        self,
+        collective: _IssuedCollective,
+        output: CollectiveOutput,
+        batch: list[_IssuedCollective],
+    ) -> None:
+        batch.append(collective)
+        if self._kept_results.are_wanted:
+            collective.kept = self._kept_results.expect(
+                output, None, is_async=True, from_python=True
+            )
+        self._end_without_own_wait(collective)
+
+    def _end_without_own_wait(self, collective: _IssuedCollective) -> None:
+        """The caller waits for a whole batch, on a handle that is not this call's."""
         if collective.is_async:
-            # NCCL holds it back to send several at once. The caller waits for the whole batch, on
-            # a handle that we never see.
+            span = collective.span
             details: WaitDetails = {"how": "batched"}
             self._recorder.event(Kind.WAIT, span.subject, details, link=span.seq)
-        else:  # NCCL ran it on the caller's stream
-            span.read(Role.RECEIVED, collective.results)
         collective.end()
-
-    def _describe(
-        self, group: dist.ProcessGroup, arguments: dict[str, Any], payload: list[NamedTensor]
-    ) -> CollectiveDetails:
-        is_monitored_barrier = "wait_all_ranks" in arguments
-        details: CollectiveDetails = {
-            "group": self._label(group),
-            "async": arguments.get("async_op", not is_monitored_barrier),
-        }
-        if details["async"] and is_called_by_user(_API_MODULES):
-            details["direct"] = True
-        if "root_rank" in arguments:
-            details["root"] = arguments["root_rank"]
-        if "dst" in arguments:
-            details["peer"] = arguments["dst"]
-        if "src" in arguments:
-            details["peer"] = arguments["src"]
-        if "tag" in arguments:
-            details["tag"] = arguments["tag"]
-        if "reduce_op" in arguments:
-            details["op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name.lower()
-        if not payload:
-            return details
-        first = payload[0].tensor
-        details["dtype"] = dtype_name(first.dtype)
-        details["shape"] = list(first.shape)
-        details["elements"] = sum(named.tensor.numel() for named in payload)
-        details["requires_grad"] = any(named.tensor.requires_grad for named in payload)
-        in_backward = self._recorder.backward is not None or inside_autograd_engine()
-        if details["requires_grad"] and not in_backward:
-            details["grad"] = torch.is_grad_enabled()
-            details["edges"] = edges_behind(first)
-            details["producer"] = type(first.grad_fn).__name__
-        return details
 
     def _label(self, group: dist.ProcessGroup) -> str:
         """Label a group by torch's name, which all its ranks share but a new world uses again."""
@@ -312,7 +320,12 @@ class _CollectiveProbe:
         return label
 
 
-def _run(operator: _C10dOperator, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+def _may_be_read_early(collective: _IssuedCollective) -> bool:
+    """Return whether another probe might read the results. A pipeline's receives are its own."""
+    return bool(collective.results) and collective.span.subject != "recv"
+
+
+def _run(operator: C10dOperator, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     if not stand_ins:
         return run()
     if "wait_all_ranks" in arguments:  # a monitored barrier, which returns nothing
@@ -320,28 +333,6 @@ def _run(operator: _C10dOperator, run: Callable[[], Any], arguments: dict[str, A
     return stand_ins[0](_output_of(operator, arguments), run)
 
 
-def _output_of(operator: _C10dOperator, arguments: dict[str, Any]) -> CollectiveOutput:
+def _output_of(operator: C10dOperator, arguments: dict[str, Any]) -> CollectiveOutput:
     results = tensors_in(arguments.get(operator.receives or ""), most=_MAX_KEPT_TENSORS)
     return CollectiveOutput(operator.name, results)
-
-
-def _comes_from_python() -> bool:
-    """Return whether Python issued this call, and not the C++ behind DDP, DTensor or compiling."""
-    for frame, _ in walk_stack(sys._getframe()):
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(_DISPATCHING_MODULES):
-            return module in _API_MODULES or not module.startswith("torch.")
-    return False
-
-
-def _place_shares(
-    shares: list[NamedTensor], wholes: list[NamedTensor], rank: int
-) -> list[NamedTensor]:
-    """Give this rank's shares their places in the wholes, so that their sketches add up."""
-    placed = []
-    for share, whole in zip(shares, wholes, strict=True):
-        size = share.tensor.numel()
-        total = whole.tensor.numel()
-        fits = (rank + 1) * size <= total
-        placed.append(share._replace(placement=FlatSlice((total,), rank * size) if fits else None))
-    return placed

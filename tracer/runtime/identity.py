@@ -27,6 +27,13 @@ class IdentityMap(Generic[Key, Value]):
         forget = functools.partial(self._entries.pop, id(key))
         self._entries[id(key)] = (weakref.ref(key, forget), value)
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def discard(self, key: Key) -> None:
+        """Forget an object, if it is known."""
+        self._entries.pop(id(key), None)
+
     def items(self) -> Iterator[tuple[Key, Value]]:
         """Yield the objects that are still alive, with their values."""
         for reference, value in list(self._entries.values()):

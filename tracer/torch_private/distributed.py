@@ -1,5 +1,6 @@
 """Private parts of `torch.distributed`: process groups, DDP, DTensor, FSDP and pipelines."""
 
+import datetime
 import importlib
 import sys
 from collections.abc import Callable
@@ -21,6 +22,12 @@ SAVE_DISTRIBUTED_STATE = "_save_state_dict"
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 # The function of `torch.distributed` by which DDP and FSDP broadcast a module's tensors.
 BROADCAST_COALESCED = "_broadcast_coalesced"
+# The methods of a process group between which NCCL holds calls back, to launch them as one.
+START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
+# The methods of NCCL's backend between which it only estimates how long calls would take.
+START_ESTIMATING, END_ESTIMATING = "_start_time_estimate", "_end_time_estimate"
+# The method of FSDP2's root state that runs as a backward pass ends.
+FSDP2_END_BACKWARD = "_root_post_backward_final_callback"
 
 
 def has_process_group() -> bool:
@@ -34,6 +41,32 @@ def has_process_group() -> bool:
 def group_ranks(group: Any) -> list[int]:
     """Return a group's global ranks in its order; none if `torch.distributed` did not make it."""
     return list(torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
+def set_timeout_of_all_groups(timeout: datetime.timedelta) -> None:
+    """Change how long the coming collectives of every existing process group may take."""
+    if not has_process_group():
+        return
+    for group in list(_C10D._world.pg_map):
+        if group.name() != "fake":  # it never waits, and torch would warn
+            _C10D._set_pg_timeout(timeout, group)
+
+
+def reducing_methods() -> list[str]:
+    """Return the names of the methods of `ProcessGroup` that take a reduction."""
+    return [name for name in vars(torch.distributed.ProcessGroup) if "reduce" in name]
+
+
+def premul_factor(argument: object) -> float | None:
+    """Return the factor if an argument is a `premul_sum` by a number, or options that hold one."""
+    c10d = _C._distributed_c10d
+    operation: Any = argument
+    if isinstance(argument, c10d.AllreduceOptions | c10d.ReduceOptions | c10d.ReduceScatterOptions):
+        operation = operation.reduceOp
+    if type(operation) is not c10d.ReduceOp:
+        return None
+    _, factor = operation.__getstate__()
+    return factor if isinstance(factor, float) else None
 
 
 def fake_process_groups(rendezvous: Callable[..., Any], on_joining: Callable[[int], None]) -> None:
@@ -150,3 +183,25 @@ def hybrid_mesh_class() -> type | None:
     """Return the class by which `fully_shard` describes a mesh that shards and replicates."""
     common = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_common")
     return getattr(common, "HSDPMeshInfo", None)
+
+
+def fsdp2_state_class() -> type | None:
+    """Return the class of the state that `fully_shard` gives each module."""
+    module = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    return getattr(module, "FSDPState", None)
+
+
+def fsdp2_is_last_backward(root_state: Any) -> bool:
+    """Return whether FSDP2 waits for its reductions as a backward pass ends."""
+    return bool(root_state._state_ctx.is_last_backward)
+
+
+def fsdp2_reduces_gradients(root_state: Any) -> bool:
+    """Return whether any module under this root reduces its gradients in a backward pass."""
+    for state in root_state._state_ctx.all_states:
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:  # torch 2.11 has at most one
+            groups = [state._fsdp_param_group]
+        if any(group is not None and group.reduce_grads for group in groups):
+            return True
+    return False

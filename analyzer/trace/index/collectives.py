@@ -44,6 +44,7 @@ class CollectiveArgs(NamedTuple):
     shape: tuple[int, ...]  # of an all-reduce; empty for other operations
     peer: int | None  # within the group; None unless it sends to, or receives from, a named rank
     tag: int
+    factor: float | None  # by which this rank's input is multiplied; see `input_factor`
 
     @property
     def is_point_to_point(self) -> bool:
@@ -95,6 +96,17 @@ def signature_of(operation: str, details: CollectiveDetails) -> CollectiveSignat
     return CollectiveSignature(operation, root, reduce_op, dtype, details.get("elements"))
 
 
+def input_factor(details: CollectiveDetails) -> float | None:
+    """Return what a rank's input is multiplied by before it is added, apart from any averaging.
+
+    It is None if that is not known, and for a reduction that is no sum.
+    """
+    operation = details.get("op", "sum")  # the shares of a gather add up too
+    if operation in ("sum", "avg"):
+        return 1.0
+    return details.get("factor")
+
+
 def collective_table(file: TraceFile, reader: ColumnReader) -> CollectiveTable:
     """Build the table of a file's collectives."""
     rows = reader.events([Kind.COLLECTIVE])
@@ -127,6 +139,7 @@ def _parse_args(operation: str, details_json: str) -> CollectiveArgs:
         shape=tuple(details.get("shape", ())) if operation == "all_reduce" else (),
         peer=details.get("peer"),
         tag=details.get("tag", 0),
+        factor=input_factor(details),
     )
 
 
