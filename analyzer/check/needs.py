@@ -120,8 +120,27 @@ def _roles_read(rank: Rank) -> frozenset[str]:
     return frozenset(roles)
 
 
+@rank_summary
+def _roles_hidden_by_graphs(rank: Rank) -> frozenset[str]:
+    roles: set[str] = set()
+    for replay in rank.of_kind(Kind.GRAPH_REPLAY):
+        roles.update(replay.outcome.get("unread", ()))
+    if Role.APPLIED_GRADIENT in roles:  # new weights are judged by the gradients that made them
+        roles.add(Role.UPDATED_WEIGHT)
+    return frozenset(roles)
+
+
 def _values(reason: str, *roles: Role) -> Need:
-    return _on_any_rank(lambda rank: _roles_read(rank).intersection(roles), reason)
+    """The eager steps before a CUDA graph's capture do not make up for what its replays lack."""
+    were_read = _on_any_rank(lambda rank: _roles_read(rank).intersection(roles), reason)
+
+    def need(run: Run) -> str | None:
+        for rank in run.ranks.values():
+            if not _roles_hidden_by_graphs(rank).isdisjoint(roles):
+                return "the values that it needs cannot be read inside a CUDA graph"
+        return were_read(run)
+
+    return need
 
 
 batch_values = _values("no batch was read", Role.BATCH, Role.PLAIN_BATCH)

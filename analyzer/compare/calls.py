@@ -85,7 +85,9 @@ def compare_calls(
         if a and b:
             is_due = has_ended or role in READ_ON_ENTRY
         else:
-            is_due = has_ended and _is_always_read(call, role) and _is_always_read(other, role)
+            lacking = theirs if a else ours
+            is_left_out = lacking.rank.is_read_in_part(lacking.event)
+            is_due = has_ended and not is_left_out and _is_always_read(lacking.event, role)
         if not is_due or not _is_comparable(role, call, other):
             continue
         if complete_weights and role in WEIGHT_ROLES:

@@ -15,6 +15,7 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import Site, site
 from ranktrace._analyzer.words import span_of_ranks
+from ranktrace._tracer.format.vocabulary import Kind
 
 
 class _Activity(NamedTuple):
@@ -80,7 +81,7 @@ def _report_absent_rank(hang: Hang) -> Fault:
         f"{describe_collective(collective.first)} for rank {culprit.number}, which "
         f"{activity.description}.",
         sites=site(collective.calls[present[0]], "waits") + activity.sites,
-        consequence=_describe_duration(hang.root),
+        consequence=_describe_wait(hang.root),
         remedy=remedy,
         severity=Severity.INFO if may_yet_come else None,
     )
@@ -114,11 +115,16 @@ def _report_unfinished_collective(hang: Hang) -> Fault:
         message=f"Every rank's device came to {describe_collective(call)}, but on "
         f"{span_of_ranks(waiting)} it never finished.",
         sites=site(call, "waits"),
-        consequence=_describe_duration(hang.root),
+        consequence=_describe_wait(hang.root),
         remedy="Look at the network between these ranks, and at NCCL's log with NCCL_DEBUG=INFO.",
         severity=None if hang.is_final else Severity.INFO,
     )
 
 
-def _describe_duration(wait: CollectiveWait) -> str:
-    return f"The wait was seen to last {wait.seconds:.0f} s." if wait.seconds >= 1 else ""
+def _describe_wait(wait: CollectiveWait) -> str:
+    sentences = []
+    if wait.seconds >= 1:
+        sentences.append(f"The wait was seen to last {wait.seconds:.0f} s.")
+    if wait.collective.first.inside(Kind.GRAPH_REPLAY):
+        sentences.append("The call is in a CUDA graph, and a device may stand anywhere in that.")
+    return " ".join(sentences)

@@ -8,12 +8,14 @@ from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, rule
 from ranktrace._analyzer.trace.cache import rank_summary
+from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
 from ranktrace._analyzer.trace.events import names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import sites_of
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.training.non_finite import (
+    NonFiniteOrigin,
     NonFinitePhase,
     corrupts_weights,
     is_guarded,
@@ -110,12 +112,33 @@ def _fault(run: Run, number: int, *, is_harmless: bool) -> Fault:
         ranks=list(origins),
         blame=causing_ranks if len(causing_ranks) < len(steps) else [],
         tensors=names,
-        message=_MESSAGES[earliest.phase].format(loss=earliest.loss, names=some_of(names)),
+        message=_template(earliest).format(loss=earliest.loss, names=some_of(names)),
         sites=sites_of(earliest.calls),
         consequence=aftermath.consequence,
-        remedy=f"Find the op, module and line that make it with trace replay --step {number}.",
+        remedy=_remedy(steps[causing_ranks[0]]),
         severity=Severity.INFO if is_harmless else aftermath.severity,
     )
+
+
+def _template(origin: NonFiniteOrigin) -> str:
+    if not origin.may_be_earlier:
+        return _MESSAGES[origin.phase]
+    if origin.loss is not None:
+        symptom = "The loss is {loss}"
+    elif origin.phase == NonFinitePhase.UPDATE:
+        symptom = "This update makes {names} non-finite"
+    else:
+        symptom = "This update is given a non-finite gradient for {names}"
+    return f"{symptom}, and a CUDA graph hides the values that led to it."
+
+
+def _remedy(step: Step) -> str:
+    if use_a_graph(step.events):
+        return (
+            "No op inside a CUDA graph can be watched. Record the job without graphs, and "
+            "trace replay then finds the op, module and line that make it."
+        )
+    return f"Find the op, module and line that make it with trace replay --step {step.number}."
 
 
 class _Aftermath(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from ranktrace._analyzer.trace.cuda_graphs import is_hidden_by_graph
 from ranktrace._analyzer.trace.events import BackwardEvent, Event, between, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step, StepEnding
@@ -41,6 +42,8 @@ class NonFiniteOrigin(NamedTuple):
     calls: list[Event | None]  # the most telling first
     parameters: Sequence[TensorKey] = ()  # whose gradient or weight is non-finite
     loss: float | None = None  # if it is the loss that is non-finite
+    # A CUDA graph hides the values before this phase, so it may have arisen earlier in the graph.
+    may_be_earlier: bool = False
 
 
 def non_finite_steps(rank: Rank) -> list[int]:
@@ -71,9 +74,13 @@ def is_guarded(step: Step) -> bool:
     """Return whether the program, and not a scaler, dropped or repaired non-finite gradients."""
     if step.ending == StepEnding.BY_HAND:
         return False
-    if not any(backward.nonfinite(Role.GRADIENT) for backward in step.of_kind(Kind.BACKWARD)):
+    if not any(map(_may_leave_non_finite_gradients, step.of_kind(Kind.BACKWARD))):
         return False
     return not any(u.uses_grad_scaler or corrupts_weights(step, u) for u in step.updates)
+
+
+def _may_leave_non_finite_gradients(backward: BackwardEvent) -> bool:
+    return bool(backward.nonfinite(Role.GRADIENT)) or is_hidden_by_graph(backward, Role.GRADIENT)
 
 
 def non_finite_origin(step: Step) -> NonFiniteOrigin | None:
@@ -91,8 +98,17 @@ def non_finite_origin(step: Step) -> NonFiniteOrigin | None:
             return origin
     for update in step.updates:
         if origin := _origin_in_update(step, update):
-            return origin
+            return origin._replace(may_be_earlier=_has_hidden_gradients(origin, backwards, update))
     return None
+
+
+def _has_hidden_gradients(
+    origin: NonFiniteOrigin, backwards: list[BackwardEvent], update: Update
+) -> bool:
+    """Return whether the gradients that would show the phase before an origin's are hidden."""
+    if origin.phase == NonFinitePhase.UPDATE:
+        return any(is_hidden_by_graph(step, Role.APPLIED_GRADIENT) for step in update.inner_steps)
+    return bool(backwards) and is_hidden_by_graph(backwards[-1], Role.GRADIENT)
 
 
 def _is_non_finite(rank: Rank, step: Step) -> bool:
@@ -129,14 +145,23 @@ def _origin_of_loss(step: Step, backward: BackwardEvent, loss: float) -> NonFini
     """Tell whether the data, a model or the loss function made a loss non-finite."""
     previous = step.last_before(backward, Kind.BACKWARD)
     forwards = between(step.of_kind(Kind.FORWARD), previous.seq if previous else -1, backward.seq)
-    with_non_finite_output = [forward for forward in forwards if forward.nonfinite(Role.OUTPUT)]
+    with_non_finite_output = [forward for forward in forwards if _may_give_non_finite(forward)]
     first = with_non_finite_output[0] if with_non_finite_output else None
     if first and first.nonfinite(Role.INPUT):
         return NonFiniteOrigin(NonFinitePhase.INPUT, [first, backward], loss=loss)
     if first and first.subject:
-        return NonFiniteOrigin(NonFinitePhase.FORWARD, [first, backward], loss=loss)
+        is_hidden = is_hidden_by_graph(first, Role.INPUT)
+        return NonFiniteOrigin(NonFinitePhase.FORWARD, [first, backward], (), loss, is_hidden)
     model_calls = [forward for forward in forwards if forward.subject and forward.stack]
-    return NonFiniteOrigin(NonFinitePhase.LOSS, [first, *model_calls[-1:], backward], loss=loss)
+    calls = [first, *model_calls[-1:], backward]
+    is_hidden = any(is_hidden_by_graph(forward, Role.OUTPUT) for forward in model_calls)
+    return NonFiniteOrigin(NonFinitePhase.LOSS, calls, loss=loss, may_be_earlier=is_hidden)
+
+
+def _may_give_non_finite(forward: Event) -> bool:
+    if is_hidden_by_graph(forward, Role.OUTPUT):
+        return bool(forward.nonfinite(Role.INPUT))
+    return bool(forward.nonfinite(Role.OUTPUT))
 
 
 def _origin_in_forward(

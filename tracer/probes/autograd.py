@@ -24,7 +24,13 @@ from ranktrace._tracer.format.step_boundaries import reaches_inputs
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.determinism.rng import read_generators
 from ranktrace._tracer.runtime.models.declaration import declare_model
-from ranktrace._tracer.runtime.models.weights import gradients_of, read_changed_weights
+from ranktrace._tracer.runtime.models.freed_losses import losses_in
+from ranktrace._tracer.runtime.models.main_gradients import main_gradients
+from ranktrace._tracer.runtime.models.weights import (
+    gradients_of,
+    read_changed_weights,
+    read_gradients,
+)
 from ranktrace._tracer.runtime.patching import Observation, guarded_hook, intercept, observed
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
@@ -131,7 +137,7 @@ class _BackwardProbe:
     def observe_direct_call(self, *args: Any, **kwargs: Any) -> Observation:
         arguments = engine_arguments(*args, **kwargs)
         roots = tensors_in(arguments.roots)
-        losses = [named for named in roots if not has_freed_data(named.tensor)]
+        losses = [named for named in losses_in(roots) if not has_freed_data(named.tensor)]
         yield from self._observe(roots, losses, arguments.seeds, {"direct": True})
 
     def _observe(
@@ -162,7 +168,7 @@ class _BackwardProbe:
             finally:
                 self._leave(span)
             gradients = gradients_of(recorder.catalog.all_parameters())
-            span.read(Role.GRADIENT, gradients)
+            read_gradients(recorder, span.seq, Role.GRADIENT, gradients)
             recorder.add_fingerprints(span.seq, Role.RNG_AFTER, read_generators().fingerprints)
             self._dropped.end_backward(span, gradients)
             recorder.counter.end_backward(is_paused=recorder.pauses > 0)
@@ -174,7 +180,8 @@ class _BackwardProbe:
                 read_changed_weights(recorder, span.seq, model, grad=True)
         parameters = recorder.catalog.all_parameters()
         carried = gradients_of(parameters)
-        span.read(Role.CARRIED_GRADIENT, carried)
+        read_gradients(recorder, span.seq, Role.CARRIED_GRADIENT, carried)
+        main_gradients.cleared.clear()
         if carried and self._last_step != recorder.step:
             recorder.carries_gradients = True
         self._last_step = recorder.step
@@ -216,7 +223,7 @@ class _BackwardProbe:
 
     def _watch_local_gradients(self, parameters: TensorList) -> None:
         """A reduction spreads one rank's bad gradient to all, so each is read before it."""
-        for tensor in parameters.tensors:
+        for tensor in main_gradients.others_among(parameters.tensors):
             # FSDP2 calls a DTensor's hooks only after its reduction.
             is_plain = type(tensor) is torch.nn.Parameter or not (
                 torch.nn.parameter.is_lazy(tensor) or has_torch_dispatch(tensor)

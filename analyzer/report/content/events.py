@@ -27,13 +27,16 @@ from ranktrace._analyzer.trace.events import (
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.updates import is_empty_step
 from ranktrace._analyzer.training.gradient_norms import norm_found_by
-from ranktrace._analyzer.words import some_of
+from ranktrace._analyzer.words import counted, some_of
 from ranktrace._tracer.format.event_details import (
     BlackBoxDetails,
     CallOutcome,
+    GraphCaptureOutcome,
+    GraphReplayOutcome,
     MessageDetails,
     ModeDetails,
     ModuleDetails,
+    NoDetails,
     OpDetails,
     ParametersChangedDetails,
     SeedDetails,
@@ -211,6 +214,16 @@ def _collective(event: CollectiveEvent) -> list[str]:
     return remarks
 
 
+def _graph_capture(event: Event[NoDetails, GraphCaptureOutcome]) -> list[str]:
+    calls = event.outcome.get("calls")
+    return [f"{counted(calls, 'call')} captured"] if calls else []
+
+
+def _graph_replay(event: Event[NoDetails, GraphReplayOutcome]) -> list[str]:
+    unread = event.outcome.get("unread")
+    return [f"unread: {' '.join(unread)}"] if unread else []
+
+
 def _parameters_changed(event: Event[ParametersChangedDetails, CallOutcome]) -> list[str]:
     return [f"{some_of(event.details['names'])} {event.details['change']}"]
 
@@ -266,6 +279,8 @@ _REMARKS: dict[str, Callable[[Event], list[str]]] = {
     Kind.OPTIMIZER_STEP: _optimizer_step,
     Kind.SCHEDULER_STEP: _scheduler_step,
     Kind.COLLECTIVE: _collective,
+    Kind.GRAPH_CAPTURE: _graph_capture,
+    Kind.GRAPH_REPLAY: _graph_replay,
     Kind.PARAMETERS_CHANGED: _parameters_changed,
     Kind.EXCEPTION: _exception,
     Kind.WARNING: _warning,
