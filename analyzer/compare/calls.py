@@ -123,14 +123,14 @@ def _is_always_read(call: Event, role: str) -> bool:
         return False
     if role in call.outcome.get("in_flight", ()):  # release 0.1.0 read it all the same
         return False
-    if role == Role.RECEIVED and call.details.get("coalesced"):  # and this too early, or never
-        return False
     return (call.kind, role) not in _NOT_IN_EVERY_TRACE
 
 
 def _is_comparable(role: str, call: Event, other: Event) -> bool:
     if role in _PLAIN_ROLES:
         return False
+    if role == Role.RECEIVED:  # release 0.1.0 read a coalesced call's too early, or never
+        return call.details.get("coalesced") == other.details.get("coalesced")
     if role not in _DATA_ROLES or ("unread" in call.outcome) == ("unread" in other.outcome):
         return True
     # One trace is of release 0.1.0, which found fewer of the tensors in a batch.

@@ -1,8 +1,8 @@
 """Trains on two ranks. With `cuda` they share one GPU under NCCL, and with `cpu` they use gloo.
 
-    nccl_jobs.py DEVICE LAYOUT              trains once
-    nccl_jobs.py DEVICE --record LAYOUT...  trains each three times: unrecorded, into LAYOUT, and
-                                            into LAYOUT-lagging while communication is held up
+nccl_jobs.py DEVICE LAYOUT              trains once
+nccl_jobs.py DEVICE --record LAYOUT...  trains each three times: unrecorded, into LAYOUT, and
+                                        into LAYOUT-lagging while communication is held up
 """
 
 import contextlib

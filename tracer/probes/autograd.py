@@ -235,6 +235,8 @@ class _BackwardProbe:
         backward = self._recorder.backward
         if backward is None or self._recorder.pauses:
             return
+        if self._recorder.schedule.leaves_out(Role.LOCAL_GRADIENT):
+            return
         parameter_id = id(parameter)
         key = backward.state.keys_by_id.get(parameter_id)
         if key is None:
