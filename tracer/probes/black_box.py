@@ -23,7 +23,6 @@ from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 _MAX_BATCHES = 16
 _MAX_COPIED_BYTES = 64 << 20
 _MAX_UNCOPIED_BATCHES = 2  # that are too large to be copied, and so are kept alive
-_MAX_IN_TRANSIT = 2
 _CHECKED_ROLES = (Role.LOSS, Role.APPLIED_GRADIENT)
 
 
@@ -56,7 +55,6 @@ class _BlackBox:
     def reset(self) -> None:
         self._recent: deque[_RecentBatch] = deque(maxlen=_MAX_BATCHES)
         self._unchecked: deque[_UncheckedReading] = deque()
-        self._in_transit: deque[TensorBundle] = deque(maxlen=_MAX_IN_TRANSIT)
         self._has_seen_nonfinite = False
         self._polling = threading.Lock()  # any of the program's threads may poll
 
@@ -78,15 +76,12 @@ class _BlackBox:
             self._write(self._recorder.step, type(error).__name__)
 
     def poll(self) -> None:
-        if self._in_transit or self._unchecked:
+        if self._unchecked:
             with self._polling:
                 self._check_arrivals()
 
     def _check_arrivals(self) -> None:
-        # Asking now spares asking later, when a failed device no longer answers.
-        while self._in_transit and _has_arrived(self._in_transit[0]) is not False:
-            self._in_transit.popleft()
-        while self._unchecked and all(map(_has_arrived, self._unchecked[0].fingerprints)):
+        while self._unchecked and all(rows.ready() for rows in self._unchecked[0].fingerprints):
             step, cause, fingerprints = self._unchecked.popleft()
             if any(has_nonfinite(rows.result()[0]) for rows in fingerprints):
                 self._has_seen_nonfinite = True
@@ -104,8 +99,6 @@ class _BlackBox:
         self, event: int, role: Role, tensors: TensorList, fingerprints: list[FingerprintRows]
     ) -> None:
         batch = HeldBatch(tensors, fingerprints, event, role)
-        if batch.in_transit:
-            self._in_transit.append(batch.in_transit)
         description = {"event": event, "step": self._recorder.step, "role": role}
         self._recent.append(_RecentBatch(description, generator_states(), batch))
         while self._is_too_full():
@@ -121,7 +114,7 @@ class _BlackBox:
         batches = []
         for description, rng, batch in list(self._recent):
             bundle, tensors = batch.as_bundle()
-            if _has_arrived(bundle) is None:
+            if bundle.is_lost():
                 continue
             whole.absorb(bundle)
             states = whole.encode(rng, description["event"], "rng")
@@ -132,11 +125,3 @@ class _BlackBox:
         )
         index = {"event": event, "cause": cause, "batches": batches}
         self._recorder.tensor_files.submit(TensorFilePurpose.BLACK_BOX, step, index, whole)
-
-
-def _has_arrived(transfer: TensorBundle | FingerprintRows) -> bool | None:
-    """Return whether a device has sent the data, or None if the device has failed."""
-    try:
-        return transfer.ready()
-    except RuntimeError:
-        return None
