@@ -7,8 +7,15 @@ import torch
 
 from ranktrace._replay.agent.debugger import OpDebugger
 from ranktrace._replay.agent.native_calls import NativeCallObserver
+from ranktrace._replay.agent.weights_before_nan import WeightsRestorer
 from ranktrace._replay.capsule.index import CapsuleOrigin
-from ranktrace._replay.mailbox import AgentReport, Mailbox, MailTopic, WatchOptions
+from ranktrace._replay.mailbox import (
+    AgentReport,
+    Mailbox,
+    MailTopic,
+    WatchOptions,
+    WeightsBeforeNan,
+)
 from ranktrace._replay.watchers.nan_origin import NanOriginWatcher
 from ranktrace._replay.watchers.observe import dense_tensors, input_stats, observe_op
 from ranktrace._replay.watchers.records import NanOrigin, ObservedOp
@@ -47,13 +54,16 @@ class StepWatcher:
         self._recorder = recorder
         self._mailbox = mailbox
         self._rank = rank
-        self._nan_watcher = NanOriginWatcher()
+        self._nan_watcher = NanOriginWatcher(fills_new_memory=watch.fills_new_memory)
         self._access_watcher = TensorAccessWatcher(recorder, watch.tensors)
         self._nan_origins: dict[str, NanOrigin] = {}  # by the role of the tensor that was reached
         self._running_op: ObservedOp | None = None
         self._op_count = 0
         self._tape: Tape | None = None
+        self._weights: WeightsRestorer | None = None
 
+        if message := mailbox.read(MailTopic.WEIGHTS, rank):
+            self._weights = WeightsRestorer(recorder, WeightsBeforeNan(**message))
         if watch.eager:
             torch.compiler.set_stance("force_eager")
         if watch.ops:
@@ -80,6 +90,7 @@ class StepWatcher:
             unfinished=self._running_op,
             touches=self._access_watcher.accesses,
             compiled=has_compiled(),
+            has_restored_weights=self._weights is not None and self._weights.has_restored,
         )
 
     def before(self, call: OpCall) -> None:

@@ -247,9 +247,8 @@ class NanOriginWatcher:
         tag = self._tags.get(storage_key(output))
         if earlier := (tag.possible_input if tag else self._latest_live_origin()):
             return earlier
-        place = tag.origin if tag else reader
-        fields = vars(place) | {"op": "", "how": NanSource.NATIVE, "output": tensor_stats(output)}
-        return NanOrigin(**fields)
+        origin = tag.origin if tag else NanOrigin(**vars(reader), how=NanSource.NATIVE)
+        return replace(origin, op="", how=NanSource.NATIVE, output=tensor_stats(output))
 
     def _origin_in_call(
         self, call: _NativeCall, output: torch.Tensor, severity: WorstValue
