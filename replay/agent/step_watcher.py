@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ranktrace._replay.agent.debugger import OpDebugger
+from ranktrace._replay.agent.debugger import OpDebugger, wait_for_debugger
 from ranktrace._replay.agent.native_calls import NativeCallObserver
 from ranktrace._replay.agent.weights_before_nan import WeightsRestorer
 from ranktrace._replay.capsule.index import CapsuleOrigin
@@ -78,6 +78,8 @@ class StepWatcher:
 
             self._tape = tape.Tape(recorder)
             recorder.hooks.op_watchers.append(self._tape)
+        if watch.debugged_rank is not None:
+            wait_for_debugger()
         if watch.debugged_rank == rank:
             OpDebugger(recorder, mailbox, rank, watch.stop_after_op)
 
