@@ -139,6 +139,8 @@ def _finish_and_check(folder: LaunchFolder, config: CheckConfig, command_exit: C
             return
     except TraceError as error:
         _say(f"{error}. What was recorded stays readable.")
+    if folder.snapshot_warning:
+        _say(folder.snapshot_warning)
     try:
         retry_on_compaction(lambda: _print_summary(folder, config))  # other nodes finish now too
     except Exception as error:

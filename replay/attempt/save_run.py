@@ -5,7 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._replay.attempt.runner import ReplayAttempt
 from ranktrace._replay.exactness import restore_event
@@ -37,37 +39,56 @@ def seq_offset(attempt: ReplayAttempt, rank_number: int) -> int:
     return attempt.start.last_skipped_seq(rank_number) + 1 - restore.seq
 
 
-def save_as_run(attempt: ReplayAttempt, output: Path, note: dict[str, Any] | None) -> None:
+def save_as_run(
+    attempt: ReplayAttempt, output: Path, note: dict[str, Any] | None, *, with_tensors: bool = True
+) -> None:
     """Write every rank's file into `output`. `note` becomes the run's replay note."""
     try:
         output.mkdir(parents=True, exist_ok=True)
         for number, rank in attempt.require_trace().ranks.items():
-            _save_rank(attempt, rank, output / f"rank{number}.h5", note)
+            target = output / f"rank{number}.h5"
+            _save_events(attempt, rank, target, note)
+            if with_tensors:
+                _save_tensors(attempt, rank, run_folder.tensors_folder(target))
     except OSError as error:
         raise TraceError(f"cannot write to {output}: {error.strerror}") from error
 
 
-def _save_rank(
+def save_first_steps(run: Run, last_step: int, output: Path) -> Run:
+    """Return a copy of a run's events that ends with a step which all its ranks have finished."""
+    output.mkdir()
+    for number, rank in run.ranks.items():
+        last = rank.steps[last_step].last
+        assert last is not None
+        events = EventRange(rank.file.tables, 0, last.last_seq + 1)
+        concatenate([events], output / f"rank{number}.h5", {})
+    return open_run(output)
+
+
+def _save_events(
     attempt: ReplayAttempt, rank: Rank, target: Path, note: dict[str, Any] | None
 ) -> None:
     recording = attempt.plan.run
     tables = rank.file.tables
-    tensors_folder = run_folder.tensors_folder(target)
     stop = attempt.report_of(rank.number).events or tables.length("events")
     if restore := restore_event(rank):
         recorded_tables = recording.ranks[rank.number].file.tables
         skipped = EventRange(recorded_tables, 0, attempt.start.last_skipped_seq(rank.number) + 1)
         ranges = [skipped, EventRange(tables, restore.seq, stop)]
-        _copy_snapshot(attempt, rank.number, tensors_folder)
     else:
         ranges = [EventRange(tables, 0, stop)]
 
     notes = {Note.REPLAY: note, **_launch_note(attempt, rank)}
     mode = mode_for_traces([each.file.path for each in recording.ranks.values()], target.parent)
     concatenate(ranges, target, notes, mode)
+
+
+def _save_tensors(attempt: ReplayAttempt, rank: Rank, folder: Path) -> None:
+    if restore_event(rank):
+        _copy_snapshot(attempt, rank.number, folder)
     for file in tensor_files_of(rank):
         if file.purpose != TensorFilePurpose.BLACK_BOX:
-            file.copy_to(tensors_folder, seq_offset(attempt, rank.number))
+            file.copy_to(folder, seq_offset(attempt, rank.number))
 
 
 def _copy_snapshot(attempt: ReplayAttempt, rank_number: int, folder: Path) -> None:

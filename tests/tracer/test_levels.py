@@ -145,9 +145,12 @@ def test_a_size_limit_drops_old_detail_and_says_so(rank, ran):
     )
 
 
-def test_one_warning_if_no_snapshot_fits(ran):
-    (warning,) = [line for line in ran("depths").stderr.splitlines() if line.startswith("trace:")]
+def test_a_job_in_which_no_snapshot_fits_is_told_at_once_and_at_the_end(ran):
+    warning, at_the_end = [
+        line for line in ran("depths").stderr.splitlines() if line.startswith("trace:")
+    ]
     assert "no snapshots are taken: one needs 1.0" in warning
+    assert at_the_end.endswith(warning.partition("taken: ")[2])
 
 
 @pytest.mark.matrix

@@ -44,7 +44,9 @@ _CHECKSUMS = "checksums"
 _LARGEST_INDEX = 256 << 20  # bytes, which are parsed at once
 # A slash in a dataset's name would make a group, and a lone dot is HDF5's own.
 _NEEDS_ESCAPE = re.compile(r"[%/\0\ud800-\udfff]|^\.$")
-_FILE_NAME = re.compile(r"(?P<purpose>kept|snapshot|blackbox)-(?P<step>[0-9]+)(?:-[0-9]+)?\.h5")
+_FILE_NAME = re.compile(
+    r"(?P<purpose>kept|snapshot|blackbox|mark)-(?P<step>[0-9]+)(?:-[0-9]+)?\.h5"
+)
 
 
 class TensorFilePurpose(StrEnum):
@@ -53,6 +55,7 @@ class TensorFilePurpose(StrEnum):
     KEPT = "kept"
     SNAPSHOT = "snapshot"
     BLACK_BOX = "blackbox"
+    CHECKPOINT_MARK = "mark"  # see checkpoint_marks.py
 
 
 class TensorFileEntry(NamedTuple):

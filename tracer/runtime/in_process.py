@@ -18,6 +18,7 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.hdf5 import metadata_process
 from ranktrace._tracer.format.run_folder import RUNS
 from ranktrace._tracer.format.settings import parse_settings
+from ranktrace._tracer.launch import variables
 from ranktrace._tracer.launch.background import in_background
 from ranktrace._tracer.launch.startup.config_files import config_files
 from ranktrace._tracer.launch.supervisor.job import guess_job, new_launch
@@ -56,6 +57,8 @@ def recording(output: str | os.PathLike[str] | None, force: bool, **options: Any
         recorder.claim_thread()
         try:
             launch.finish(status)
+            if launch.snapshot_warning and variables.first_integer(("LOCAL_RANK",), 0) == 0:
+                recorder.warn(launch.snapshot_warning)
         except TraceError as error:
             recorder.warn(f"{error}. What was recorded stays readable.")
         finally:

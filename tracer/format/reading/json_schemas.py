@@ -93,6 +93,18 @@ class _SnapshotIndex(TypedDict, total=False):
     shared: dict[str, list[str]]  # the datasets in each shared file, by its name
 
 
+class _MarkedTensor(_IndexedTensor, total=False):
+    hash: int
+
+
+class _MarkIndex(TypedDict, total=False):
+    paths: list[str]
+    time: float
+    needs_environment: bool
+    weights: list[_MarkedTensor]
+    buffers: list[_MarkedTensor]
+
+
 class _BlackBoxBatch(TypedDict, total=False):
     event: int
     role: str
@@ -109,6 +121,7 @@ _SCHEMAS: dict[str, Any] = {
     "layout": _Layout,
     "kept index": _KeptIndex,
     "snapshot index": _SnapshotIndex,
+    "mark index": _MarkIndex,
     "blackbox index": _BlackBoxIndex,
     f"note {Note.RANK}": _RankNote,
     f"note {Note.PROCESS}": _ProcessNote,

@@ -5,7 +5,8 @@ Data is dropped in this order, until the launch fits:
 1. Snapshots that are neither essential nor exponentially spaced. These always go.
 2. The exponentially spaced snapshots, the oldest first.
 3. Essential snapshots, down to one, if they do not fit even by themselves.
-4. The fingerprints of single tensors in old segments. Calls and roll-up hashes stay.
+4. The marks of older checkpoints, and then the fingerprints of single tensors in old segments.
+   Calls and roll-up hashes stay.
 5. The tensors of --keep, except for the newest step.
 6. As a last resort, all remaining files of whole tensors.
 
@@ -45,9 +46,7 @@ _SETTLING_SECONDS = 5
 class SizeLimiter:
     """Drops data from one launch's folder. `LaunchFolder` calls it at regular intervals."""
 
-    def __init__(self, folder: Path, settings: RecordingSettings | int, _: object = ()) -> None:
-        if isinstance(settings, int):
-            settings = RecordingSettings(max_size=settings * 8 // 7)
+    def __init__(self, folder: Path, settings: RecordingSettings) -> None:
         self._folder = folder
         self._settings = settings
         self._snapshots = StoredSnapshots(run=folder.parent.parent)
@@ -55,7 +54,7 @@ class SizeLimiter:
         self._first_seen: dict[int, float] = {}  # when each snapshot was, by its step
         self._last_drop = -math.inf  # of a snapshot, for want of room
 
-    def keep_limit(self, _: int = 0) -> bool:
+    def keep_limit(self) -> bool:
         """Drop whatever it takes. Return False if the steps' calls alone are over the limit."""
         try:
             processes = sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
@@ -153,6 +152,9 @@ class SizeLimiter:
     def _fit_all(self, processes: list[Path], spare_steps: list[int]) -> bool:
         snapshots = self._snapshots
         files = snapshots.other_files
+        if self._settings.max_size_is_default and not self._settings.keep:
+            # Then these are the weights before a NaN, which go by the free space as snapshots do.
+            files = [file for file in files if file.purpose != TensorFilePurpose.KEPT]
         steps = set() if self._settings.max_size_is_default else self._settled_steps()
         # Tensors that were written since they were listed are left to the next round.
         excess = sum(map(size_on_disk, self._folder.glob("*/*.h5"))) - self._settings.usable_size
@@ -162,6 +164,10 @@ class SizeLimiter:
         for step in spare_steps:
             if excess > 0 and step in steps:
                 excess -= snapshots.drop(step)
+        marks = _by_step(files, TensorFilePurpose.CHECKPOINT_MARK)
+        for step in sorted(marks)[:-_NEWEST_SNAPSHOTS_KEPT]:
+            if excess > 0:
+                excess -= _drop_files(marks.pop(step))
         freed = self._drop_old_detail(processes, excess)
         excess -= freed
         excess_of_calls -= freed
@@ -172,9 +178,9 @@ class SizeLimiter:
 
         # The last tensors may use the room that is otherwise left for writes between two checks.
         excess -= self._settings.max_size - self._settings.usable_size
-        for last_kept in kept.values():
+        for last_files in (*kept.values(), *marks.values()):
             if excess > 0:
-                excess -= _drop_files(last_kept)
+                excess -= _drop_files(last_files)
         for step in self._least_useful_snapshots(steps):
             if excess > 0:
                 excess -= snapshots.drop(step)
