@@ -313,6 +313,7 @@ class FrameworkBackwardDetails(TypedDict, total=False):
 
     keeps_gradients: Annotated[bool, "The framework accumulates somewhere else than in `.grad`"]
     loss_scale: Annotated[float, "The factor by which it multiplies the loss"]
+    partial_losses: Annotated[bool, "The losses inside are added up, and given to a later pass"]
     divisor: Annotated[int, "The number by which it divides the accumulated gradients"]
 
 
