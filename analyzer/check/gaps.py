@@ -44,6 +44,8 @@ _KNOWN_PROBES = PROBES_THAT_NO_RULE_READS | set(Probe)
 
 # A pause keeps the calls and leaves out their tensors, which the rules of these categories ignore.
 _CATEGORIES_WITHOUT_TENSORS = (Category.LOSS, Category.SCHEDULE, Category.COLLECTIVE)
+# A pause that the recorder makes for lack of a kernel keeps the batches and the losses.
+_CATEGORIES_OF_SMALL_READINGS = (Category.DATA, Category.NUMERICS)
 # The probe that would have read the tensors of each kind of call, had it not been paused.
 _PROBE_OF_CALL: dict[str, Probe] = {
     Kind.BATCH: Probe.DATA,
@@ -96,7 +98,7 @@ def _lacks_evidence(rank: Rank, step: int, rule: Rule) -> bool:
     if any(gap.step == step and _affects(gap, rule) for gap in rank.of_kind(Kind.GAP)):
         return True
     reads_tensors = rule.needs_good_run or rule.category not in _CATEGORIES_WITHOUT_TENSORS
-    return reads_tensors and not _paused_probes(rank, step).isdisjoint(_probes_read_by(rule))
+    return reads_tensors and not _paused_probes(rank, step, rule).isdisjoint(_probes_read_by(rule))
 
 
 def _affects(gap: GapEvent, rule: Rule) -> bool:
@@ -116,9 +118,11 @@ def _probes_read_by(rule: Rule) -> set[Probe]:
     return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads
 
 
-def _paused_probes(rank: Rank, step: int) -> set[Probe]:
+def _paused_probes(rank: Rank, step: int, rule: Rule) -> set[Probe]:
     """Return the probes that left out tensors in a step, because the recording was paused."""
     pauses = rank.of_kind(Kind.PAUSE)
+    if rule.category in _CATEGORIES_OF_SMALL_READINGS and not rule.needs_good_run:
+        pauses = [pause for pause in pauses if pause not in rank.reduced_stretches]
     if not pauses or step > rank.step_count:
         return set()
     probes = set()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from ranktrace._tracer.format.fingerprint import hashes_in
 from ranktrace._tracer.format.step_boundaries import UnappliedBackward
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.models.main_gradients import gradient_of
@@ -55,7 +56,8 @@ class ManualUpdateDetector:
         while self._pending and self._pending[0][1].ready():
             backwards, reading = self._pending.popleft()
             key = (reading.heading.owner, reading.heading.replicas)
-            rows, _ = reading.result()
+            # Not whole rows: a norm's last bits change when a device's kernel takes over.
+            rows = hashes_in(reading.result()[0]).tobytes()
             counter.weights_read(backwards, have_changed=self._last_rows.get(key, rows) != rows)
             self._last_rows[key] = rows
 
