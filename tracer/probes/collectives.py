@@ -32,6 +32,7 @@ from ranktrace._tracer.runtime.collectives.operators import (
     comes_from_python,
     comes_through_api,
     describe_call,
+    hides_its_work,
     place_shares,
 )
 from ranktrace._tracer.runtime.collectives.premul_factor import PremulFactor
@@ -192,6 +193,10 @@ class _CollectiveProbe:
             return
         collective.is_on_device = not all(named.tensor.is_cpu for named in tensors_in(arguments))
         collective.is_only_queued = collective.is_on_device and group.name() != "gloo"
+        if collective.is_only_queued and hides_its_work():
+            # Holding it would keep its buffers in a CUDA graph's pool, which Inductor checks.
+            collective.end()
+            return
         self._issued[work] = self._newest = collective
         self._polled[collective] = work
         if collective.is_async and _may_be_read_early(collective) and comes_through_api():

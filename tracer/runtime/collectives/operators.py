@@ -106,14 +106,26 @@ def comes_through_api() -> bool:
     return _calling_module() in _API_MODULES
 
 
+def hides_its_work() -> bool:
+    """Return whether the caller is C++ that gives its Work to no Python code."""
+    module = _calling_module()
+    return module is None or module.startswith("torch._inductor.")
+
+
 def _calling_module() -> str | None:
-    """Return the module that called into the dispatcher, or None if autograd's engine did."""
+    """Return the module that called into the dispatcher.
+
+    That is None for autograd's engine, and for another operator such as a functional collective.
+    """
     for frame, _ in walk_stack(sys._getframe()):
         if frame.f_code is PatchableEngine.run_backward.__code__:
             return None
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith(_DISPATCHING_MODULES):
             return module
+        operator = frame.f_locals.get("self") if module == "torch._ops" else None
+        if operator is not None and not str(operator).startswith("c10d."):
+            return None
     return None
 
 
