@@ -10,6 +10,8 @@ It may import only the standard library, numpy, torch and the recorder.
                       `data_position.py`.
 - `restore.py`        Puts the snapshot's state into the program; `snapshot.py` reads the file.
 - `rl_state.py`       Does that for environments and replay buffers.
+- `checkpoint.py`     Does it from one of the job's own checkpoints.
+- `zero_parameters.py`  Then renews the parameters of ZeRO stage 3 from their masters.
 - `weights_before_nan.py`  Gives the step the weights from which the recorded NaN came.
 - `determinism.py`    Repeats the recorded seeds and torch settings.
 - `fake_peers.py`     Stands in for the other ranks when one rank runs alone.
