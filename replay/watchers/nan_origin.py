@@ -67,6 +67,7 @@ class NanOriginWatcher:
         self._fills_new_memory = fills_new_memory
         self._tags: dict[int, _StorageTag] = {}  # by storage key
         self._finite: dict[int, object] = {}  # the pins of storages that an op has left finite
+        self._padded: dict[int, object] = {}  # and of those in which NaN and Inf mean nothing
         self._spoilt: list[_StorageTag] = []  # the tags of what is worse than a mask, in order
         self._latest_origin: NanOrigin | None = None  # of those, even if its tensor is freed
         self._native_calls: dict[int, list[_NativeCall]] = defaultdict(list)  # by thread
@@ -163,6 +164,10 @@ class NanOriginWatcher:
             self._tags[storage_key(tensor)] = tag
 
     def _tag_outputs(self, call: OpCall, outputs: list[torch.Tensor]) -> None:
+        if outputs and _is_fused_attention(call) and severity_of(outputs[0]) == WorstValue.FINITE:
+            for tensor in outputs[1:]:
+                self._padded[storage_key(tensor)] = pin_storage_key(tensor)
+            outputs = outputs[:1]
         origin = None
         for tensor in outputs:
             severity = severity_of(tensor)
@@ -218,7 +223,7 @@ class NanOriginWatcher:
         found = {}
         for position, tensor in enumerate(tensors):
             severity = severity_of(tensor)
-            if severity == WorstValue.FINITE:
+            if severity == WorstValue.FINITE or storage_key(tensor) in self._padded:
                 continue
             if self._was_written_natively(tensor):
                 self._tag(tensor, self._native_origin(tensor, severity, reader), severity)
@@ -273,6 +278,12 @@ class NanOriginWatcher:
             return how
         place = replace(call.place, inputs=input_stats(inputs), output=tensor_stats(output))
         return NanOrigin(**vars(place), how=NanSource.NATIVE if how == NanSource.COMPUTED else how)
+
+
+def _is_fused_attention(call: OpCall) -> bool:
+    """Whether it is a forward op whose log-sum-exp has +inf for padding and for masked rows."""
+    name = str(call.func)
+    return name.startswith("aten._scaled_dot_product") and "backward" not in name
 
 
 def _has_infinite_argument(call: OpCall) -> bool:

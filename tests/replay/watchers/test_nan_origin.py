@@ -77,3 +77,22 @@ def test_a_mask_that_does_its_job_has_none():
     with Watching() as watching:
         result = masked(torch.ones(2, 2)).softmax(-1)
     assert watching.watcher.origin_of([result]) is None
+
+
+def test_the_padding_of_attentions_log_sum_exp_is_not_blamed():
+    """On a GPU, the memory-efficient kernel pads it with +inf to a multiple of 32 positions."""
+    watcher, x = NanOriginWatcher(), torch.ones(2)
+
+    def watch(func, args, result):
+        call = OpCall(func.default, args, {}, "", (), "")
+        watcher.before(call)
+        watcher.after(call, result)
+        return result
+
+    aten = torch.ops.aten
+    padded = torch.tensor([1.0, INF])
+    watch(aten._scaled_dot_product_efficient_attention, (x,), (x.clone(), padded))
+    gradient = watch(aten.sqrt, (-x,), (-x).sqrt())
+    backward = aten._scaled_dot_product_efficient_attention_backward
+    passed_on = watch(backward, (gradient, padded), gradient.clone())
+    assert watcher.origin_of([passed_on]).op == "aten.sqrt.default"
