@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ranktrace._analyzer.check.config_file import load_config
 from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.words import some_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
@@ -14,7 +15,7 @@ from ranktrace._replay.capsule.run.details import CapsuleDetails
 from ranktrace._replay.fallback import FallbackOutcome, attempt_with_fallbacks
 from ranktrace._replay.fault import FaultKind, ReplayFault
 from ranktrace._replay.isolate.differing_op import first_differing_ops
-from ranktrace._replay.isolate.find_cause import MismatchCause, changed_files, find_cause
+from ranktrace._replay.isolate.find_cause import CauseKind, MismatchCause, changed_files, find_cause
 from ranktrace._replay.isolate.find_fault import (
     find_fault,
     is_hidden_by_compilation,
@@ -22,7 +23,10 @@ from ranktrace._replay.isolate.find_fault import (
 )
 from ranktrace._replay.mailbox import WatchOptions
 from ranktrace._replay.planning.plan import ReplayPlan
+from ranktrace._replay.recurrence import Recurrence, find_recurrences
 from ranktrace._replay.result import ReplayResult
+from ranktrace._replay.watchers.records import NanOrigin, NanSource
+from ranktrace._tracer.format.vocabulary import Role
 
 # A job's last writes to its own files may be dated a little after its last heartbeat.
 _LAST_WRITES_SECONDS = 1
@@ -34,6 +38,7 @@ class RunDetails:
 
     plan: ReplayPlan
     findings: Sequence[Finding]  # of the replayed step
+    recurrences: Sequence[Recurrence]  # one for each finding
     attempts: FallbackOutcome
     fault_attempt: ReplayAttempt  # the attempt in which the fault was seen
     cause: MismatchCause | None = None  # why the replay is not exact
@@ -56,11 +61,12 @@ def replay_recorded(
     attempts = attempt_with_fallbacks(runner, plan, watch)
     attempts.watched.require_trace()
     best = attempts.best
-    details = RunDetails(plan, findings, attempts, fault_attempt=attempts.watched)
+    recurrences = find_recurrences(best, findings, load_config())
+    details = RunDetails(plan, findings, recurrences, attempts, fault_attempt=attempts.watched)
     result = ReplayResult(
         step=plan.step,
         ranks=list(plan.last_calls),
-        match=best.verification.match,
+        match=best.verification.match_given(attempts.drift.noise),
         method=best.start.method,
         distance=best.verification.distance,
         seconds=runner.seconds,
@@ -71,10 +77,17 @@ def replay_recorded(
         _find_fault_without_compilation(runner, result)
     if result.is_exact:
         _note_newer_files(details)
-    else:
-        details.cause = find_cause(runner, attempts)
-        if result.fault is None or result.fault.kind == FaultKind.TOUCH:
-            result.fault = details.cause.fault or result.fault
+        return result
+
+    if any(report.has_restored_weights for report in best.reports.values()):
+        details.notes.append(f"Step {plan.step} was given the weights that were kept at the NaN.")
+    if any(
+        each.finding.rule == "non-finite" and each.has_recurred is False for each in recurrences
+    ):
+        _look_for_missing_nan(runner, result)
+    details.cause = details.cause or find_cause(runner, attempts)
+    if result.fault is None and not findings:  # beside a finding, it would pass for its fault
+        result.fault = details.cause.fault
     return result
 
 
@@ -143,6 +156,30 @@ def _find_fault_without_compilation(
         "Compiled kernels hide their ops, so the op was found in a further run of this step "
         "without torch.compile."
     )
+
+
+def _look_for_missing_nan(runner: AttemptRunner, result: ReplayResult[RunDetails]) -> None:
+    """Say why a NaN has not come again: from other weights, or from uninitialised memory."""
+    details = result.details
+    watched = details.attempts.watched
+    for each in watched.verification.divergences:
+        if each.step == result.step and each.role in (Role.WEIGHT, Role.BATCH):
+            details.notes.append(
+                f"Step {result.step} did not start from the recorded {each.kind}, and whether a "
+                "value overflows can depend on the last bit. Record with --deterministic."
+            )
+            return
+    watch = replace(watched.watch, fills_new_memory=True, taped_rank=None)
+    filled = runner.attempt(details.plan, watched.start, watch, "With NaN in all new memory")
+    fault = find_fault(filled, details.findings)
+    if fault and isinstance(fault.op, NanOrigin) and fault.op.how == NanSource.UNINITIALISED:
+        result.fault = fault
+        details.fault_attempt = filled
+        message = (
+            "The step reads uninitialised memory, which holds other values in each run. The fault "
+            "was found in a further run, in which all new memory held NaN."
+        )
+        details.cause = MismatchCause(CauseKind.UNKNOWN, message, ["uninitialised memory"])
 
 
 def _note_newer_files(details: RunDetails) -> None:

@@ -45,6 +45,7 @@ class Replay:
     run: Run | None  # the replay's own trace, with `output` or `keep`
     notes: list[str]
     _text: str = field(repr=False, compare=False)
+    recurred: bool | None = None  # whether the step's first finding came again; None if unknown
 
     def __bool__(self) -> bool:
         raise TypeError("a replay is neither true nor false; use its `exact`")
@@ -111,6 +112,7 @@ def replay(
         run=open_run(answer["output"]) if answer.get("output") else None,
         notes=answer["notes"],
         _text=plain_text(result.lines),
+        recurred=answer.get("recurred"),
     )
 
 

@@ -21,6 +21,7 @@ from ranktrace._replay.fault import FaultKind, ReplayFault
 from ranktrace._replay.isolate.differing_op import DifferingOp, first_differing_ops
 from ranktrace._replay.isolate.unrecorded_inputs import unrecorded_inputs
 from ranktrace._replay.mailbox import WatchOptions
+from ranktrace._replay.nondeterminism import allows_nondeterminism
 from ranktrace._replay.planning.starts import estimate_start
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
@@ -38,6 +39,11 @@ _SNAPSHOT_DOUBT = (
     "allows, would tell."
 )
 _RECORD_AGAIN = "Record the job again, and compare the two runs with `trace diff`."
+_ON_A_GPU = (
+    "The job ran on a GPU without deterministic algorithms, where that is normal. For an exact "
+    "replay, record with --deterministic."
+)
+_DETERMINISM_WOULD_TELL = "A recording with --deterministic would show what else has changed."
 
 
 class CauseKind(StrEnum):
@@ -70,7 +76,8 @@ def find_cause(runner: AttemptRunner, attempts: FallbackOutcome) -> MismatchCaus
     plan = attempt.plan
     first = attempt.verification.first
     assert first is not None
-    if attempts.disagreement:
+    is_by_chance = attempts.drift.is_by_chance
+    if is_by_chance and attempts.disagreement:
         return _nondeterminism(runner, attempts, attempts.disagreement)
     if names := [plan.run.short_path(file) for file in plan.changed_sources]:
         message = f"The source has changed: {some_of(names, 5)}."
@@ -93,6 +100,17 @@ def find_cause(runner: AttemptRunner, attempts: FallbackOutcome) -> MismatchCaus
     if first.role in _DATA_ROLES or is_initial_state:
         message = "The script gets other data than it did, from no file that it opens."
         return MismatchCause(CauseKind.DATA, message)
+    if is_by_chance:
+        message = (
+            "The first difference is as small as rounding. No second replay has differed from this "
+            f"one, so a kernel varies only now and then, or is chosen by timing. {_ON_A_GPU}"
+        )
+        return MismatchCause(CauseKind.NONDETERMINISM, message)
+    if attempts.disagreement:
+        doubt = "Two replays differ from each other, but by much less than from the recording."
+        return _unknown(attempts, f"{doubt} {_DETERMINISM_WOULD_TELL}")
+    if allows_nondeterminism(plan):  # then no replay is a yardstick for the hardware
+        return _unknown(attempts, _DETERMINISM_WOULD_TELL)
     return _corruption_or_unknown(runner, attempts, first)
 
 
@@ -141,7 +159,7 @@ def _unknown(attempts: FallbackOutcome, doubt: str, names: Sequence[str] = ()) -
 def _ruled_out(attempts: FallbackOutcome) -> list[str]:
     """Return what `find_cause` has looked for before it comes to corruption or gives up."""
     checked = ["changes to recorded source files", "newer data files", "other versions or settings"]
-    if attempts.repeat is not None and attempts.repeat.trace is not None:
+    if attempts.repeat and attempts.repeat.trace and not attempts.disagreement:
         checked.append("nondeterminism between two replays")
     return checked
 
@@ -252,6 +270,11 @@ def _nondeterminism(
 ) -> MismatchCause:
     """Find the op that makes two replays differ. `disagreement` is the call in which they do."""
     summary = f"Two replays differ from each other, from step {disagreement.step}."
+    plan = attempts.watched.plan
+    is_expected = allows_nondeterminism(plan) and attempts.watched.verification.begins_with_rounding
+    if is_expected and not plan.options.full:
+        advice = "--full looks for the op, which takes up to two more starts."
+        return MismatchCause(CauseKind.NONDETERMINISM, f"{summary} {_ON_A_GPU} {advice}")
     differing = _watch_step_twice(runner, attempts, disagreement.step)
     for each in differing:
         if each.has_equal_inputs and not each.has_other_rng_state:

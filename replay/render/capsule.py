@@ -75,7 +75,7 @@ def capsule_lines(result: ReplayResult[CapsuleDetails]) -> Lines:
     if details.precision:
         yield from precision_lines(result)
     subject = f"Step {result.step} of rank {result.ranks[0]}"
-    yield verdict_line(result, subject, "from its capsule", close_style="bold yellow")
+    yield verdict_line(result, subject, "from its capsule")
     if not result.is_exact:
         yield from _difference_lines(result)
     for note in _notes(result):

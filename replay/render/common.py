@@ -32,12 +32,12 @@ def outcome_json(result: ReplayResult[Any]) -> Json:
     }
 
 
-def verdict_line(result: ReplayResult[Any], subject: str, where: str, close_style: str) -> Text:
+def verdict_line(result: ReplayResult[Any], subject: str, where: str) -> Text:
     """Return a headline such as "Step 5 replayed exactly on rank 0."."""
     if result.is_exact:
         return Text(f"{subject} replayed exactly {where}.", "bold green")
     if result.match == ReplayMatch.CLOSE:
-        return Text(f"{subject} replayed closely, but not bit for bit", close_style)
+        return Text(f"{subject} replayed closely, but not bit for bit", "bold yellow")
     return Text(f"{subject} replayed differently", "bold red")
 
 

@@ -17,6 +17,7 @@ from ranktrace._replay.attempt.runner import ReplayAttempt
 from ranktrace._replay.attempt.save_run import seq_offset
 from ranktrace._replay.isolate.find_cause import MismatchCause
 from ranktrace._replay.recorded import RunDetails
+from ranktrace._replay.recurrence import Recurrence
 from ranktrace._replay.render.common import fault_json, fault_lines, outcome_json, verdict_line
 from ranktrace._replay.render.precision import precision_json, precision_lines
 from ranktrace._replay.result import ReplayMethod, ReplayResult
@@ -30,7 +31,12 @@ def recorded_json(result: ReplayResult[RunDetails]) -> Json:
     best = details.attempts.best
     comparison = best.verification.comparison
     first = best.verification.first
+    findings = []
+    for each in details.recurrences:
+        findings.append(finding_json(run, each.finding) | {"recurred": each.has_recurred})
+    noise = None if result.is_exact else details.attempts.drift.noise
     return outcome_json(result) | {
+        "recurred": findings[0]["recurred"] if findings else None,
         "from_step": best.start.step,
         "alone": best.start.is_alone,
         "fallbacks": [_failed_attempt_json(attempt) for attempt in details.attempts.failed],
@@ -38,10 +44,12 @@ def recorded_json(result: ReplayResult[RunDetails]) -> Json:
         "fault": fault_json(result.fault, run.short_path) if result.fault else None,
         "cause": _cause_json(details.cause) if details.cause else None,
         "distance": result.distance,
+        "tolerance": None if result.is_exact else best.verification.tolerance(noise),
+        "between_replays": noise,
         "ranks": result.ranks,
         "first": divergence_json(run, comparison, first) if first else None,
         "compared": dict(comparison.compared),
-        "findings": [finding_json(run, finding) for finding in details.findings],
+        "findings": findings,
         "precision": precision_json(details.precision.details) if details.precision else None,
         "output": str(details.output) if details.output else None,
         "notes": _notes(result),
@@ -49,10 +57,14 @@ def recorded_json(result: ReplayResult[RunDetails]) -> Json:
 
 
 def recorded_lines(result: ReplayResult[RunDetails]) -> Lines:
-    """Show the step, its findings, the fault, the verdict, and how the replay was made."""
+    """Show what came again, the step, its findings, the fault, the verdict, and the method."""
     details = result.details
     run = details.plan.run
     best = details.attempts.best
+    for recurrence in details.recurrences:
+        yield from paragraph(_describe_recurrence(recurrence), style="bold")
+    if details.recurrences:
+        yield Text()
     if result.is_exact:
         yield from step_lines(run, [run.ranks[rank] for rank in result.ranks], result.step)
         yield Text()
@@ -70,7 +82,7 @@ def recorded_lines(result: ReplayResult[RunDetails]) -> Lines:
         yield from precision_lines(details.precision)
 
     where = f"on {span_of_ranks(result.ranks)}"
-    yield verdict_line(result, f"Step {result.step}", where, close_style="bold red")
+    yield verdict_line(result, f"Step {result.step}", where)
     if not result.is_exact:
         yield from _difference_lines(result)
     for note in (*_notes(result), *details.written):
@@ -121,8 +133,34 @@ def _difference_lines(result: ReplayResult[RunDetails]) -> Lines:
     if result.distance > 0:
         distance = percent(result.distance, estimate=True)
         yield Text(f"  Tensors that were read together are never more than {distance} apart.")
+        yield from paragraph(_describe_tolerance(details), "  ")
     if details.cause:
         yield from paragraph(details.cause.message, style="bold")
+
+
+def _describe_recurrence(recurrence: Recurrence) -> str:
+    rule = recurrence.finding.rule
+    if recurrence.has_recurred is None:
+        return f"Whether {rule} would come again is not known, as {recurrence.remark}."
+    if not recurrence.has_recurred:
+        return f"The finding {rule} did not come again in the replay."
+    if recurrence.remark:
+        return f"The finding {rule} came again in the replay, {recurrence.remark}."
+    return f"The finding {rule} came again in the replay."
+
+
+def _describe_tolerance(details: RunDetails) -> str:
+    verification = details.attempts.best.verification
+    noise = details.attempts.drift.noise
+    limit = percent(verification.tolerance(noise))
+    if not verification.begins_with_rounding:
+        return f"Up to {limit} counts as close."
+    if noise is None:
+        return f"Up to {limit} counts as close in {verification.precision}."
+    return (
+        f"Two replays are {percent(noise, estimate=True)} apart, and so up to {limit} counts as "
+        f"close in {verification.precision}."
+    )
 
 
 def _cause_json(cause: MismatchCause) -> Json:
