@@ -58,7 +58,7 @@ def check(run: Run) -> Iterator[Fault]:
 
 def _setup_of(run: Run, rank: Rank) -> Iterator[tuple[str, object]]:
     """Yield the name and value of each library version, numerical setting and source file."""
-    yield from rank.process.get("versions", {}).items()
+    yield from rank.versions.items()
     if settings := rank.of_kind(Kind.SETTINGS):
         for name, value in settings[0].details.items():
             if name != "threads":

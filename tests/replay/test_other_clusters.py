@@ -57,6 +57,13 @@ def test_a_kubeflow_job_is_restarted_as_a_whole_and_replays_in_another_pod(proje
         result = json.loads(cluster.output("node4", *words, cwd=project, **own))
         assert (result["exact"], result["ranks"]) == (True, [0, 1]), result
 
+        # As the manual has it, in a pod that knows nothing of the recording.
+        own = {"XDG_STATE_HOME": str(project.with_name("state"))}
+        words += ["--yes", "--", "torchrun", "--standalone", "--nnodes", "1"]
+        words += ["--nproc-per-node", "2", "train.py"]
+        result = json.loads(cluster.output("node3", *words, cwd=project, **own))
+        assert (result["exact"], result["ranks"]) == (True, [0, 1]), result
+
 
 def test_mpirun_records_and_replays_the_ranks_of_other_nodes(project, tmp_path):
     with running_cluster("mpirun", "ompi_info") as cluster:

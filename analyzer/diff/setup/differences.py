@@ -21,7 +21,7 @@ from ranktrace._tracer.format.vocabulary import Kind
 # These environment variables say where a process ran, and differ between any two jobs.
 _INCIDENTAL_VARIABLE = re.compile(
     r"RANK|WORLD_SIZE|^MASTER_|^TORCHELASTIC_|^SLURM_|^OMPI_|^PMI_|PATH$|_DIR$|^PYTHONHASHSEED$"
-    r"|VISIBLE_DEVICES|^KMP_|ERROR_HANDLING"
+    r"|VISIBLE_DEVICES|^KMP_|^PET_|ERROR_HANDLING"
 )
 _LOADER_DETAILS = ("dataset", "length", "batch_size", "sampler", "shuffle", "seed", "workers")
 # Stands for a seed that `trace pack` took out, which may or may not differ.
@@ -31,6 +31,11 @@ _PLATFORM_REASONS = {
     ("version", "torch"): "the versions of torch differ",
     ("version", "triton"): "the versions of Triton differ",
     ("version", "CUDA"): "the versions of CUDA differ",
+    ("version", "cuBLAS"): "the versions of cuBLAS differ",
+    ("version", "cuDNN"): "the versions of cuDNN differ",
+    ("version", "NCCL"): "the versions of NCCL differ",
+    ("version", "flash_attn"): "the versions of flash-attn differ",
+    ("version", "transformer_engine"): "the versions of TransformerEngine differ",
     ("platform", "device"): "the devices differ",
     ("platform", "machine"): "the processors differ",
     ("setting", "threads"): "the numbers of threads differ",
@@ -89,7 +94,7 @@ def _facts(view: StepView) -> dict[tuple[str, str], str]:
         },
         "command": {"arguments": shlex.join(process.get("argv", ()))},
         # h5py only writes the trace.
-        "version": {**process.get("versions", {}), "CUDA": process.get("cuda"), "h5py": None},
+        "version": {**rank.versions, "CUDA": process.get("cuda"), "h5py": None},
         "platform": {"machine": process.get("machine"), "device": _device_types(rank)},
         "dtype": {"autocast": forwards[0].details["autocast"] if forwards else None},
         "setting": settings[0].details if settings else {},

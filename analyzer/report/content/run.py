@@ -62,8 +62,7 @@ def describe_attempt(run: Run) -> str:
 
 def describe_versions(rank: Rank) -> str:
     """Return the versions of the libraries with which a rank ran."""
-    versions = rank.process.get("versions", {})
-    return ", ".join(f"{name} {version}" for name, version in versions.items())
+    return ", ".join(f"{name} {version}" for name, version in rank.versions.items())
 
 
 def describe_model_size(model: ModelSummary) -> str:
