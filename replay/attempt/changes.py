@@ -21,6 +21,12 @@ def environment_changes(recorded: Rank, replayed: Rank) -> list[str]:
     return changes
 
 
+def is_in_another_job(recorded: Rank, replayed: Rank | None) -> bool:
+    """Whether the replayed rank had another id from Slurm. Few scripts compute with that."""
+    then = _variables_of(recorded).get("SLURM_JOB_ID")
+    return replayed is not None and then != _variables_of(replayed).get("SLURM_JOB_ID")
+
+
 def _platform_of(rank: Rank) -> dict[str, object]:
     """Return the libraries' versions, the kind of machine, and torch's first settings."""
     platform: dict[str, object] = dict(rank.versions)
