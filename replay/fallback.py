@@ -175,13 +175,17 @@ def _may_do_better(start: ReplayStart, failed: ReplayAttempt) -> bool:
     if not failed.reached_snapshot:
         lies_before_failure = failure is not None and start.step <= failure.step
         return lies_before_failure or not is_same_method
+    if failed.start.checkpoint_files and not start.checkpoint_files:
+        return True  # a snapshot holds more
     first = failed.verification.first
     if first is None or failed.start.method == ReplayMethod.SPLICE:
         return True
     if start.method == ReplayMethod.SPLICE:
         # A splice gets past what misleads dry steps, but restores no state that they do not.
         return first.kind in _POSITION_KINDS or start.snapshots != failed.start.snapshots
-    lacks_state = first.role in _ROLES_FED_BY_THE_SCRIPT and first.step == failed.start.step
+    # A checkpoint's tensors were checked by their hashes, so what went wrong was not in it.
+    is_outside = first.role in _ROLES_FED_BY_THE_SCRIPT or bool(failed.start.checkpoint_files)
+    lacks_state = is_outside and first.step == failed.start.step
     return not (lacks_state and _begin_alike(failed.plan, start, failed.start))
 
 

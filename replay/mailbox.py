@@ -4,8 +4,10 @@ They are JSON files in one folder, which also works across nodes and through the
 dataclasses' field names are the keys in those files. The agent imports this module inside training.
 """
 
+import hashlib
 import json
 import math
+import os
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -58,6 +60,15 @@ class LoaderPosition:
     epochs: list[int | None]  # the sampler's epoch in that recorded pass, and in each later one
 
 
+@dataclass(frozen=True)
+class CheckpointSource:
+    """Where one rank finds its state, if it starts from one of the job's own checkpoints."""
+
+    mark: str  # the file that names the tensors
+    is_own: bool  # False if that is rank 0's, because this rank saved nothing
+    files: list[str]  # that may hold them, in the order in which to look
+
+
 class ForwardShapes(NamedTuple):
     """The shapes of a recorded forward pass's tensors, by their names."""
 
@@ -70,9 +81,10 @@ class SnapshotRoute:
     """How a rank gets to its snapshot. Steps are numbered as the recorder counts them."""
 
     method: ReplayMethod
-    snapshot: str  # the file
+    snapshot: str  # the file, or this rank's mark of a checkpoint
     step: int  # of the snapshot
     warm_up: int  # so many steps really run first
+    checkpoint: CheckpointSource | None = None
     # For dry steps: each forward pass whose shapes differ from those of its module's last one.
     shapes: dict[str, ForwardShapes] = field(default_factory=dict)
     # For dry steps: give up if they turn out to take longer than this.
@@ -91,6 +103,8 @@ class SnapshotRoute:
             "shapes": {key: ForwardShapes(*each) for key, each in data["shapes"].items()},
             "passes": {key: LoaderPosition(**each) for key, each in data["passes"].items()},
         }
+        if data["checkpoint"]:
+            nested["checkpoint"] = CheckpointSource(**data["checkpoint"])
         return cls(**data | nested)
 
 
@@ -208,6 +222,13 @@ class Mailbox(NamedTuple):
     def capsule_path(self, rank: int) -> Path:
         """Return the file to which a rank writes its capsule."""
         return self.path(MailTopic.CAPSULE, rank).with_suffix(".h5")
+
+    def checkpoint_alias(self, path: str) -> Path:
+        """Return a second name for a checkpoint's file, which the script cannot hide or overwrite.
+
+        It is an empty file where the sandbox lets the agent read the original by its own name.
+        """
+        return self.folder / f"{hashlib.sha256(os.fsencode(path)).hexdigest()}.checkpoint"
 
     def post(self, topic: MailTopic, rank: int, message: Any) -> None:
         """Write a dataclass or a plain value, so that no reader sees half of it."""

@@ -108,7 +108,7 @@ def _indexed_tensors(file: TensorFile) -> Iterator[tuple[int, str, dict[str, Any
             yield index["event"], str(Role.WEIGHT), entry
         for entry in index["buffers"]:
             yield index["event"], str(Role.BUFFER), entry
-    else:
+    elif file.purpose == TensorFilePurpose.BLACK_BOX:
         for batch in index["batches"]:
             for entry in batch["tensors"]:
                 yield batch["event"], batch["role"], entry

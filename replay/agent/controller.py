@@ -142,7 +142,11 @@ class ReplayController:
             torch.set_num_threads(config.threads)
         repeat_settings(self._recorder, {} if config.is_edited else config.settings)
         if config.shortcut:
-            self._fast_forward = FastForward(self._recorder, config.shortcut, config.is_edited)
+            self._fast_forward = FastForward(
+                self._recorder, config.shortcut, self._mailbox, config.is_edited
+            )
+            hook = self._reporting_failure(self._fast_forward.before_batch_or_forward)
+            self._recorder.hooks.before_batch_or_forward.insert(0, hook)
         else:
             self._counts_at_start = Counter()
         self._watch_if_due(config)

@@ -12,11 +12,14 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ranktrace._replay.agent.checkpoint import CheckpointRestorer
 from ranktrace._replay.agent.data_position import DataPosition
 from ranktrace._replay.agent.dry_steps import DrySteps
 from ranktrace._replay.agent.restore import SnapshotRestorer
 from ranktrace._replay.agent.snapshot import SnapshotReader
-from ranktrace._replay.mailbox import ShortcutFailure, SnapshotRoute
+from ranktrace._replay.agent.zero_parameters import refresh_zero_parameters
+from ranktrace._replay.checkpoints.files import UnreadableCheckpoint
+from ranktrace._replay.mailbox import Mailbox, ShortcutFailure, SnapshotRoute
 from ranktrace._replay.result import ReplayMethod
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
@@ -36,11 +39,21 @@ class ShortcutError(Exception):
 class FastForward:
     """One rank's way to its snapshot. The controller calls `advance` at the end of each step."""
 
-    def __init__(self, recorder: Recorder, route: SnapshotRoute, is_edited: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, route: SnapshotRoute, mailbox: Mailbox, is_edited: bool
+    ) -> None:
         self._recorder = recorder
         self._route = route
         snapshot = SnapshotReader(Path(route.snapshot))
-        self._restorer = SnapshotRestorer(recorder, snapshot, is_edited)
+        self._restorer: SnapshotRestorer | CheckpointRestorer
+        if route.checkpoint is None:
+            self._restorer = SnapshotRestorer(recorder, snapshot, is_edited)
+        else:
+            try:
+                self._restorer = CheckpointRestorer(recorder, snapshot, route.checkpoint, mailbox)
+            except UnreadableCheckpoint as error:
+                failure = ShortcutFailure(recorder.step, is_snapshot_at_fault=True)
+                raise ShortcutError(f"the checkpoint {error}", failure) from error
         self._data_position = DataPosition(recorder.marks, snapshot, route.passes)
         recorder.marks = self._data_position
         self._dry_steps: DrySteps | None = None
@@ -66,8 +79,14 @@ class FastForward:
             _force_learning_rates(route.rates)
         self._data_position.is_active = False
         self._restorer.restore()
+        refresh_zero_parameters(recorder)
         recorder.skip_to(route.step)
         return True
+
+    def before_batch_or_forward(self) -> None:
+        """Restore those parts of a checkpoint that the job saved after the step's boundary."""
+        if isinstance(self._restorer, CheckpointRestorer):
+            self._restorer.correct()
 
     def _check_pace(self) -> None:
         """The estimate cannot know how long workers take to load what the GPU never waited for."""

@@ -84,7 +84,8 @@ class SnapshotRestorer:
             for label, state in index["schedulers"].items():
                 if isinstance(scheduler := self._object_labelled(label), LRScheduler):
                     self._snapshot.decode(state, scheduler)
-        set_global_generators(self._snapshot.decode(index["rng"]))
+        if "rng" in index:
+            set_global_generators(self._snapshot.decode(index["rng"]))
         for name, state in index.get("frameworks", {}).items():
             restore_framework_state(name, functools.partial(self._snapshot.decode, state))
         catalog.generation += 1

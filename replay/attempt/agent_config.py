@@ -82,7 +82,8 @@ def _snapshot_route(plan: ReplayPlan, start: ReplayStart, rank: Rank) -> Snapsho
     snapshot = start.snapshots[rank.number]
     step = snapshot.predicted_step
     warm_up = min(warm_up_steps(rank, snapshot.seq), step)
-    route = SnapshotRoute(start.method, str(snapshot.path.absolute()), step, warm_up)
+    path = str(snapshot.path.absolute())
+    route = SnapshotRoute(start.method, path, step, warm_up, snapshot.checkpoint)
     if start.method == ReplayMethod.DRY_STEPS:
         # The count jumps over a step whose gradients were dropped, which dry steps cannot notice.
         jumped = set(range(step)) - {event.predicted_step for event in rank.events}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +41,7 @@ from ranktrace._replay.result import ReplayMatch
 from ranktrace._replay.watchers.records import ObservedOp
 from ranktrace._tracer.format import run_folder
 from ranktrace._tracer.format.errors import TraceError
+from ranktrace._tracer.format.filesystem.permissions import OWNER
 from ranktrace._tracer.format.settings import COLLECTIVES, RecordingSettings, parse_settings
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.launch.supervisor.command import short_name
@@ -200,6 +202,7 @@ class AttemptRunner:
         options = CommandOptions(
             settings=_recorder_settings(plan, watch, folder),
             hidden=hidden.paths,
+            originals=_alias_checkpoint_files(mailbox, plan, start),
             is_alone=start.is_alone,
             is_debugged=watch.debugged_rank is not None,
             lists_inputs=watch.inputs,
@@ -242,6 +245,23 @@ def _instruct_agents(
             cwd=plan.launch.cwd,
         )
         mailbox.post(MailTopic.CAPSULE, watch.taped_rank, origin)
+
+
+def _alias_checkpoint_files(
+    mailbox: Mailbox, plan: ReplayPlan, start: ReplayStart
+) -> dict[str, str]:
+    """Return the files of the start's checkpoint by their aliases, which the sandbox fills."""
+    originals = {}
+    for file in start.checkpoint_files:
+        alias = mailbox.checkpoint_alias(file)
+        originals[str(alias)] = file
+        alias.touch(OWNER)
+        if not plan.options.protected:  # the script really overwrites it on the way there
+            try:
+                shutil.copyfile(file, alias)
+            except OSError as error:
+                raise TraceError(f"cannot copy {file} to {alias}: {error.strerror}") from error
+    return originals
 
 
 def _recorder_settings(plan: ReplayPlan, watch: WatchOptions, folder: Path) -> RecordingSettings:

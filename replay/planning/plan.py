@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 from ranktrace._analyzer.check.finding import Finding
 from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
@@ -19,6 +20,7 @@ from ranktrace._tracer.launch.supervisor.command import resolve
 
 COMPUTING_KINDS = (Kind.BATCH, Kind.FORWARD, Kind.BACKWARD, Kind.OPTIMIZER_STEP)
 _RESULT_ROLES = (Role.BATCH, Role.OUTPUT, Role.GRADIENT, Role.UPDATED_WEIGHT)
+_MAX_NOTES_ON_CHECKPOINTS = 3  # older ones mostly have the same reason
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class ReplayPlan:
     last_calls: dict[int, Event]  # for each rank to verify, the call that ends the replay
     options: ReplayOptions
     is_as_recorded: bool = False  # changed source files run with their recorded text
+    # Why checkpoints nearer than its first start are of no use, by their steps. Planning fills it.
+    passed_over: dict[int, str] = field(default_factory=dict)
 
     @property
     def first_rank(self) -> Rank:
@@ -70,7 +74,15 @@ class ReplayPlan:
     def for_step(self, step: int) -> "ReplayPlan":
         """Return the same plan for another step."""
         ranks = [self.run.ranks[number] for number in self.last_calls]
-        return replace(self, step=step, last_calls=_last_calls(self.run, ranks, step))
+        last_calls = _last_calls(self.run, ranks, step)
+        return replace(self, step=step, last_calls=last_calls, passed_over={})
+
+    def notes_on_checkpoints(self) -> list[str]:
+        """Return a sentence for each of the nearest checkpoints that were passed over."""
+        notes = []
+        for step, reason in islice(self.passed_over.items(), _MAX_NOTES_ON_CHECKPOINTS):
+            notes.append(f"The checkpoint of step {step} was passed over: {reason}.")
+        return notes
 
 
 def make_plan(run: Run, step: int, rank: int | None, options: ReplayOptions) -> ReplayPlan:

@@ -12,6 +12,8 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import StepEnding
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._analyzer.words import counted
+from ranktrace._replay.mailbox import CheckpointSource
+from ranktrace._replay.planning.checkpoints import CheckpointSearch, UnusableCheckpoint
 from ranktrace._replay.planning.estimates import seconds_saved, seconds_to_rerun
 from ranktrace._replay.planning.plan import COMPUTING_KINDS, ReplayPlan
 from ranktrace._replay.result import ReplayMethod
@@ -27,16 +29,19 @@ from ranktrace._tracer.format.vocabulary import Kind, Role
 LONGEST_START_SECONDS = 600
 # Dry steps are the surer way, so a splice is tried first only if it saves more than this.
 _WORTH_A_SPLICE_SECONDS = 30
+# A job that overwrites one file in every epoch has many marks, and each takes time to examine.
+_MAX_CHECKPOINTS_TRIED = 64
 _ROLES_THAT_MUST_BE_FINITE = (Role.LOSS, Role.APPLIED_GRADIENT, Role.UPDATED_WEIGHT)
 
 
 class RankSnapshot(NamedTuple):
-    """One rank's snapshot file, and its position in the recording."""
+    """One rank's snapshot, or its mark of a checkpoint, and the position in the recording."""
 
     path: Path
     seq: int  # the recorded events after this one are made again
     step: int  # as the analyzer numbers steps
     predicted_step: int  # as the recorder did, which names the file
+    checkpoint: CheckpointSource | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,15 @@ class ReplayStart:
         """The first step that is computed and compared."""
         return min((each.step for each in self.snapshots.values()), default=0)
 
+    @property
+    def checkpoint_files(self) -> list[str]:
+        """The job's own files from which the ranks get their state; none for a snapshot."""
+        files: set[str] = set()
+        for snapshot in self.snapshots.values():
+            if snapshot.checkpoint:
+                files.update(snapshot.checkpoint.files)
+        return sorted(files)
+
     def last_skipped_seq(self, rank: int) -> int:
         """Return the sequence number of the last recorded event that is not replayed, or -1."""
         return self.snapshots[rank].seq if self.snapshots else -1
@@ -63,7 +77,8 @@ class ReplayStart:
             phrase = "from the start"
         else:
             way = "by a splice" if self.method == ReplayMethod.SPLICE else "by dry steps"
-            phrase = f"from the snapshot of step {self.step}, reached {way}"
+            source = "the job's checkpoint" if self.checkpoint_files else "the snapshot"
+            phrase = f"from {source} of step {self.step}, reached {way}"
         return f"on one rank alone, {phrase}" if self.is_alone else phrase
 
     def describe_duration(self) -> str:
@@ -75,13 +90,19 @@ class ReplayStart:
 
 
 def candidate_starts(plan: ReplayPlan) -> list[ReplayStart]:
-    """Return the starts to try: from the nearest snapshot, from the one before, and a re-run."""
+    """Return the starts to try: from the nearest snapshot, from the one before, and a re-run.
+
+    Before them come the job's own checkpoints, if they are nearer still.
+    """
     snapshots = list(islice(_usable_snapshots(plan), 2))
+    nearest_step = snapshots[0][plan.first_rank.number].predicted_step if snapshots else 0
+    checkpoints = list(islice(_usable_checkpoints(plan, after=nearest_step), 2))
     starts = []
-    if snapshots:
-        starts = _ways_to(plan, snapshots[0])
-    if len(snapshots) > 1:
-        starts.append(estimate_start(plan, ReplayMethod.DRY_STEPS, snapshots[1]))
+    for nearest_two in (checkpoints, snapshots):
+        if nearest_two:
+            starts += _ways_to(plan, nearest_two[0])
+        if len(nearest_two) > 1:
+            starts.append(estimate_start(plan, ReplayMethod.DRY_STEPS, nearest_two[1]))
     starts = [start for start in starts if _can_work(plan.first_rank, start.method)]
     return [*starts, estimate_start(plan, ReplayMethod.RERUN, {})]
 
@@ -114,7 +135,8 @@ def too_slow(plan: ReplayPlan, starts: Sequence[ReplayStart]) -> TraceError:
         f"the quickest way to step {plan.step} of {plan.run.path}, {quickest.describe()}, takes "
         f"about {quickest.describe_duration()}; --full allows that"
     )
-    return TraceError(message)
+    sentences = [message, *plan.notes_on_checkpoints()]
+    return TraceError(". ".join(each.removesuffix(".") for each in sentences))
 
 
 def _ways_to(plan: ReplayPlan, snapshots: dict[int, RankSnapshot]) -> list[ReplayStart]:
@@ -150,6 +172,49 @@ def _usable_snapshots(plan: ReplayPlan) -> Iterator[dict[int, RankSnapshot]]:
             continue
         if all(_is_intact(ranks[n], chosen[n]) for n in ranks):
             yield chosen
+
+
+def _usable_checkpoints(plan: ReplayPlan, after: int) -> Iterator[dict[int, RankSnapshot]]:
+    """Yield the same for the checkpoints after a predicted step, and note why others are not."""
+    search = CheckpointSearch(plan)
+    if plan.run.missing_ranks or not search.marks:
+        return
+    ranks = plan.run.ranks
+    first_events = {number: _first_events(rank) for number, rank in ranks.items()}
+    has_found_one = False
+    tries_left = _MAX_CHECKPOINTS_TRIED
+    for step in sorted(search.marks, reverse=True):
+        if step <= after or not tries_left:
+            return
+        chosen = {}
+        for number, rank in ranks.items():
+            if first := first_events[number].get(step):
+                position = RankSnapshot(Path(), first.seq - 1, first.step, step)
+                if _can_verify_from(rank, position, plan.step):
+                    chosen[number] = position
+        if len(chosen) < len(ranks):
+            continue
+        shown_step = chosen[plan.first_rank.number].step
+        # `--edited` takes a snapshot at the step's boundary, where a checkpoint is not yet whole.
+        if plan.is_as_recorded and shown_step == plan.step:
+            continue
+        tries_left -= 1
+        try:
+            sources = search.sources(step)
+        except UnusableCheckpoint as reason:
+            if not has_found_one:
+                plan.passed_over[shown_step] = str(reason)
+            continue
+        for number, source in sources.items():
+            mark = search.marks[step][number]
+            chosen[number] = chosen[number]._replace(path=mark.path, checkpoint=source)
+        has_found_one = True
+        yield chosen
+
+
+def _first_events(rank: Rank) -> dict[int, Event]:
+    """Return the first event of each predicted step."""
+    return {event.predicted_step: event for event in reversed(rank.events)}
 
 
 def _snapshots_by_step(rank: Rank) -> dict[int, RankSnapshot]:

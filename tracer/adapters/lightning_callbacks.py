@@ -1,5 +1,9 @@
-"""Records the metric by which Lightning's ModelCheckpoint and EarlyStopping decide on each rank."""
+"""Records the metric by which Lightning's ModelCheckpoint and EarlyStopping decide on each rank.
 
+It also tells where a checkpoint goes, since Lightning gives `torch.save` only a buffer.
+"""
+
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -7,6 +11,7 @@ import torch
 
 from ranktrace._tracer.format.event_details import DecisionDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.checkpoints.saved_tensors import announce_save
 from ranktrace._tracer.runtime.patching import Observation, intercept, remember_origins
 from ranktrace._tracer.runtime.process.stacks import Stack, current_stack
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -28,6 +33,14 @@ def install(recorder: Recorder, module: ModuleType) -> None:
     intercept(recorder, checkpoint, "check_monitor_top_k", probe.rank_checkpoint)
     intercept(recorder, early_stopping, "_evaluate_stopping_criteria", probe.decide)
     recorder.hooks.on_trace_opened.append(probe.forget_lines)
+    intercept(recorder, module.Trainer, "save_checkpoint", functools.partial(_save, recorder))
+
+
+def _save(
+    recorder: Recorder, _trainer: object, /, filepath: Any = None, *_args: Any, **_kwargs: Any
+) -> Observation:
+    announce_save(recorder, "Trainer.save_checkpoint", filepath)
+    yield from ()
 
 
 class _DecisionProbe:

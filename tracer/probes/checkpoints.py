@@ -31,6 +31,7 @@ from ranktrace._tracer.format.schema import NO_EVENT
 from ranktrace._tracer.format.vocabulary import HIDDEN_KEY, Kind, Role
 from ranktrace._tracer.runtime.checkpoints.optimizer_state import OptimizerStateReader
 from ranktrace._tracer.runtime.checkpoints.saved_tensors import (
+    announce_save,
     is_called_by_torch,
     path_of,
     record_saved_tensors,
@@ -64,6 +65,7 @@ def install(recorder: Recorder) -> None:
     intercept_outermost(recorder, Module, "load_state_dict", probe.load_state_dict)
     optimizers = OptimizerStateReader(recorder)
     intercept(recorder, Optimizer, "state_dict", optimizers.state_dict)
+    intercept(recorder, Optimizer, "state_dict", functools.partial(_prepare_save, recorder))
     for what, holder in _STATE_HOLDERS.items():
         load = functools.partial(_load_holder_state, recorder, optimizers, what)
         intercept_subclasses(recorder, holder, {"load_state_dict": load})
@@ -203,6 +205,12 @@ class _ModuleStateProbe:
         model, path = self._recorder.catalog.known_place(module)
         details: StateDetails = {"of": "module", "class": type(module).__name__, "module": path}
         return model.label if model else "", details
+
+
+def _prepare_save(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
+    """A rank may hand its optimizer's state to another rank or thread, which then writes it."""
+    announce_save(recorder, "Optimizer.state_dict")
+    yield from ()
 
 
 def _load_holder_state(

@@ -12,6 +12,7 @@ from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 _MAX_OTHER_FILES = 5
 _TENSOR_FILE_NOUNS = {
     TensorFilePurpose.SNAPSHOT: "snapshot",
+    TensorFilePurpose.CHECKPOINT_MARK: "checkpoint mark",
     TensorFilePurpose.KEPT: "kept-tensor file",
     TensorFilePurpose.BLACK_BOX: "black-box file",
 }

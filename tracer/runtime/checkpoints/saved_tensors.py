@@ -55,6 +55,7 @@ def record_saved_tensors(
         return
     if recorder.thread.in_loader:  # a dataset may cache each sample
         return
+    announce_save(recorder, writer, target)
     contents = _SavedContents(_public_words(recorder))
     contents.search(saved, "", _MAX_DEPTH)
     pieces, fingerprints = take_fingerprints(contents.tensors)
@@ -67,6 +68,12 @@ def record_saved_tensors(
     recorder.add_fingerprints(event, Role.SAVED, fingerprints)
     _, state_fingerprints = take_fingerprints(contents.optimizer_state)
     recorder.add_fingerprints(event, Role.OPTIMIZER_STATE, state_fingerprints)
+
+
+def announce_save(recorder: Recorder, sign: str, target: object = None) -> None:
+    """Call the hooks `on_save`, for a save or for a call that usually precedes one."""
+    for hook in recorder.hooks.on_save:
+        hook(sign, path_of(target))
 
 
 def is_called_by_torch() -> bool:
