@@ -37,6 +37,7 @@ from ranktrace._replay.planning.single_rank import (
     with_snapshot_for_collectives,
 )
 from ranktrace._replay.planning.starts import ReplayStart
+from ranktrace._replay.planning.weights_before_nan import weights_before_nan
 from ranktrace._replay.result import ReplayMatch
 from ranktrace._replay.watchers.records import ObservedOp
 from ranktrace._tracer.format import run_folder
@@ -235,7 +236,10 @@ def _instruct_agents(
         config = make_agent_config(plan, start, rank, rank_watch)
         if COLLECTIVES in watch.keep:
             config = with_snapshot_for_collectives(config, plan, rank)
-        mailbox.post(MailTopic.CONFIG, number, amend(number, config))
+        config = amend(number, config)
+        mailbox.post(MailTopic.CONFIG, number, config)
+        if weights := weights_before_nan(rank, plan.step if config.begin else start.step):
+            mailbox.post(MailTopic.WEIGHTS, number, weights)
     if watch.taped_rank is not None:
         origin = CapsuleOrigin(
             step=plan.step,
