@@ -124,5 +124,5 @@ def test_a_late_step_replays_exactly(recording, name):
     step = STEPS[name] - 2
     replayed = ask("replay", "run", "--step", step, cwd=recording.folder)
     assert (replayed["step"], replayed["match"]) == (step, "exact")
-    if name != "sb3_sac":  # a snapshot holds neither its simulator nor its replay buffer
-        assert replayed["from_step"] > 0
+    assert (replayed["method"], replayed["fallbacks"]) == ("dry-steps", [])
+    assert replayed["from_step"] > 0

@@ -1,7 +1,7 @@
 """Saves a checkpoint every five steps, in the way that the first argument chooses.
 
-It saves after its scheduler, its average of the weights and its count have moved on. With `--resumes`
-it must not find a checkpoint as it starts, like a script that resumes by itself.
+It saves after its scheduler, its average of the weights and its count have moved on. With
+`--resumes` it must not find a checkpoint as it starts, like a script that resumes by itself.
 """
 
 import argparse

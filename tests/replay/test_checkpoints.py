@@ -49,7 +49,7 @@ def test_a_mark_holds_no_weights_and_no_data(recorded):
     (index,) = [
         file.read_index() for file in tensor_files_in(run / "rank0.tensors") if file.step == 10
     ]
-    del index["rng"], index["marks"]
+    del index["rng"], index["marks"], index["buffers"]
     stored = [entry["layout"]["shape"] for entry in tensor_entries(index) if "dataset" in entry]
     assert stored
     assert all(shape in ([], [1]) for shape in stored)

@@ -15,7 +15,7 @@ from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 _MAX_STORED_BYTES = 4 << 20
 # Keys of a snapshot's index.
 _IN_THE_CHECKPOINT = ("weights", "optimizers", "gradients")
-_STORED_IF_SMALL = ("buffers", "variables")
+_OFTEN_UNSAVED = ("buffers", "variables")
 # The parts of a snapshot that have moved on by the time a mark is gathered, and are left out.
 _PAST_THE_BOUNDARY: tuple[str, ...] = ("rng", "marks", "rl")
 _PAST_THE_FIRST_FORWARD = ("variables", "numbers", "generators", "gradients", "frameworks")
@@ -53,8 +53,8 @@ def gather_mark(
     index.setdefault("variables", [])
     _note_required(index, bundle)
     # Whoever turns snapshots off may not want batches and other data in the trace.
-    room = 0 if recorder.settings.snapshot_every == 0 else _MAX_STORED_BYTES
-    entries = _entries_to_leave_out(index, bundle, room)
+    stored_if_small = ("buffers",) if recorder.settings.snapshot_every == 0 else _OFTEN_UNSAVED
+    entries = _entries_to_leave_out(index, bundle, stored_if_small)
     tensors = []
     for entry in entries:
         path = entry.pop("dataset")
@@ -89,18 +89,19 @@ def _note_required(index: dict[str, Any], bundle: TensorBundle) -> None:
 
 
 def _entries_to_leave_out(
-    index: dict[str, Any], bundle: TensorBundle, room: int
+    index: dict[str, Any], bundle: TensorBundle, stored_if_small: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """Return the entries of the tensors that get only a hash. Counters are always stored."""
     sized = []
-    for group in (*_IN_THE_CHECKPOINT, *_STORED_IF_SMALL):
+    for group in (*_IN_THE_CHECKPOINT, *_OFTEN_UNSAVED):
         for entry in tensor_entries(index.get(group)):
             bundled = bundle.uncopied.get(entry.get("dataset", ""))
             if bundled and bundled.tensor.numel() > 1:
                 sized.append((bundled.tensor.nbytes, group, entry))
     left_out = []
+    room = _MAX_STORED_BYTES
     for size, group, entry in sorted(sized, key=lambda each: each[0]):
-        if group in _STORED_IF_SMALL and size <= room:
+        if group in stored_if_small and size <= room:
             room -= size
         else:
             left_out.append(entry)
