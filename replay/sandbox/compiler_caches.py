@@ -20,6 +20,7 @@ _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _TRITON = "TRITON_CACHE_DIR"
 _TRITON_HOME = "TRITON_HOME"
 _EXTENSIONS = "TORCH_EXTENSIONS_DIR"
+_OUR_FOLDERS = ("ranktrace-", ".ranktrace-")
 _TRITON_HOME_FOLDERS = (".triton/cache", ".triton/override")
 
 
@@ -90,7 +91,9 @@ def _fill(draft: Path, variable: str, root: Path, is_default: bool) -> None:
 
 def _mirror_tree(source: Path, target: Path, is_rewritten: bool = False) -> None:
     """Link each file. A build folder's sources and logs `is_rewritten` in place, so are copied."""
-    for folder, _, names in os.walk(source):
+    for folder, subfolders, names in os.walk(source):
+        # A cache may be the temporary folder itself, which holds the mirror.
+        subfolders[:] = [name for name in subfolders if not name.startswith(_OUR_FOLDERS)]
         copy = target / os.path.relpath(folder, source)
         copy.mkdir(parents=True, exist_ok=True)
         for name in names:

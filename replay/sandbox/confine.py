@@ -68,12 +68,13 @@ def confine(
         if shared:
             shared = shared.resolve()
             replaced[str(shared / remote_ranks.MARKER_FILE)] = remote_ranks.MARKER_INSIDE
-        plan = _add_hidden_and_replaced(plan, hidden, replaced)
+        common = shared or scratch / "shared"  # for what every rank's sandbox must reach
+        plan = _add_hidden_and_replaced(plan, hidden, replaced, common)
         if shared:
             env = {**env, **stack.enter_context(remote_ranks.guarding(shared, plan))}
             if network:
                 command, env = srun.intercept(command, env, shared)
-        shadow = (shared or scratch / "shared") / remote_ranks.SHADOW
+        shadow = common / remote_ranks.SHADOW
         _prepare_shadow_tree(shadow, plan)
 
         inside = {**env, **environment.for_any_method(scratch, network)}
@@ -86,9 +87,12 @@ def confine(
 
 
 def _add_hidden_and_replaced(
-    plan: SandboxPlan, hidden: Sequence[str], replaced: Mapping[str, bytes]
+    plan: SandboxPlan, hidden: Sequence[str], replaced: Mapping[str, bytes], contents: Path
 ) -> SandboxPlan:
-    """Return the plan with the paths to hide and to replace, where doing that is harmless."""
+    """Return the plan with the paths to hide and to replace, where doing that is harmless.
+
+    The new content of the replaced files is stored in the folder `contents`.
+    """
     hidden_paths = []
     for path in hidden:
         # If the path is a link, the link is hidden and its target is not.
@@ -99,11 +103,11 @@ def _add_hidden_and_replaced(
 
     content_files = {}
     for number, (path, content) in enumerate(replaced.items()):
-        # Writing to a device or a pipe would be real under either method.
+        # Writing to a device or a pipe would be real under any method.
         is_special = os.path.exists(path) and not os.path.isfile(path)
         resolved = os.path.realpath(path)
         if not is_special and _is_sandboxed(resolved, plan):
-            content_files[resolved] = f"{plan.scratch}/shared/replaced{number}"
+            content_files[resolved] = f"{contents}/replaced{number}"
             Path(content_files[resolved]).write_bytes(content)
     return replace(plan, hidden=hidden_paths, replaced=content_files)
 

@@ -7,6 +7,7 @@ plan and the redirected writes are in one folder that all nodes share.
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,8 +37,11 @@ _REFUSAL = "refusal"  # holds the reason why some process could not be confined
 _POLL_SECONDS = 0.1
 _MARKER_POLL_SECONDS = 0.5  # longer, as every rank of a large job asks the shared file system
 _EXIT_WAIT_SECONDS = 15
-# No overlay, since the ranks would then see neither each other's writes nor their shared memory.
 _METHODS: tuple[Method, ...] = ("landlock", "read-only")
+# An overlay for each rank is slow to set up, so only a shell gets one: its writes fail without.
+_METHODS_FOR_A_SHELL: tuple[Method, ...] = ("overlay", *_METHODS)
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh")
+_SHEBANG_BYTES = 256  # as many as Linux reads
 
 # The guard script. A confined process imports nothing here, so that it starts as it did when it
 # was recorded.
@@ -133,10 +137,21 @@ def _confine(folder: Path, scratch: Path, command: Sequence[str]) -> ConfinedCom
     plan = services.added_to(plan, env)
     env |= compiler_caches.mirror(env, plan.cwd, Path(local_changes["caches"]))
     env |= environment.for_any_method(scratch, plan.network)
-    confined = wrap(_METHODS, plan, command, env, folder / SHADOW)
+    methods = _METHODS_FOR_A_SHELL if _is_shell(command[0]) else _METHODS
+    confined = wrap(methods, plan, command, env, folder / SHADOW)
     if confined.exposure and not plan.network:  # nobody can be asked here
         raise SandboxUnavailable("no way to close the network, which --network leaves open")
     return confined
+
+
+def _is_shell(program: str) -> bool:
+    """Return whether a program is a shell, or a script for one."""
+    words = [program]
+    with suppress(OSError), open(shutil.which(program) or program, "rb") as file:
+        first_line = file.readline(_SHEBANG_BYTES)
+        if first_line.startswith(b"#!"):
+            words = os.fsdecode(first_line[2:]).split()
+    return any(os.path.basename(word) in _SHELLS for word in words)
 
 
 def _run_while_replay_lasts(confined: ConfinedCommand, folder: Path) -> int:

@@ -96,7 +96,7 @@ def _chosen_of(methods: Sequence[Method], env: Mapping[str, str]) -> Sequence[Me
     if choice and choice not in _FAILURES:
         known = ", ".join(_FAILURES)
         raise SandboxUnavailable(f"{METHOD_VARIABLE} is '{choice}', and must be one of {known}")
-    # Ranks on other nodes have no overlay to choose, and take what works there.
+    # A rank on another node may not be offered that method, and takes what works there.
     return [method for method in methods if method == choice] or methods
 
 
@@ -117,7 +117,9 @@ def _wrap_by(
     if report.exposure:
         caveats.append(report.exposure)
 
-    redirected = report.redirected if plan.method == "overlay" else ["/"]
+    # Peers see the shadow tree, but not this overlay.
+    is_overlay_enough = plan.method == "overlay" and not plan.has_peers_outside
+    redirected = report.redirected if is_overlay_enough else ["/"]
     env["RANKTRACE_PRELOAD"] = _write_preload(plan, shadow, redirected)
     if is_within(os.path.realpath(env.get("TMPDIR", "/tmp")), redirected):
         env["TMPDIR"] = f"{plan.scratch}/shared"  # for native writers, which are not redirected

@@ -15,10 +15,11 @@ pytestmark = pytest.mark.matrix
 
 OLD_NODES = ["--nodes=2", "--nodelist=node[1-2]"]
 NEW_NODES = ["--nodes=2", "--nodelist=node[3-4]"]
-# The shell on each node writes too, and Slurm itself writes the file of --output.
+# Slurm itself writes the file of --output. The shell's write must succeed if it has an overlay.
 PLAIN_JOB = """#!/bin/sh
 export MASTER_ADDR=$(scontrol show hostnames | head -n 1) MASTER_PORT=29500
-trace record -o run -- srun --output tasks.log sh -c 'echo began > task.log; python train.py'
+task='echo began > task.log || test "$PYTHON_RANKTRACE_SANDBOX" != overlay && python train.py'
+trace record -o run -- srun --output tasks.log sh -c "$task"
 """
 
 
@@ -106,7 +107,7 @@ def test_srun_is_refused_without_the_network_or_an_allocation(slurm, plain_job):
 
 
 def test_one_command_for_each_task_replays_on_one_node_with_that_nodes_gpus(slurm, tmp_path):
-    script = PLAIN_JOB.partition("trace record")[0] + "srun trace record -o run train.py\n"
+    script = PLAIN_JOB.partition("task=")[0] + "srun trace record -o run train.py\n"
     folder = tmp_path / "project"
     submit(slurm, folder, script, *OLD_NODES, "--ntasks-per-node=1", "--gpus-per-node=1")
     assert of_ranks(open_run(folder / "run"), "CUDA_VISIBLE_DEVICES") == ["0", "0"]

@@ -40,7 +40,11 @@ def build_view(plan: SandboxPlan, workspace: str) -> View:
     places = [plan.cwd, home, *plan.foreign]
     view = _FileTreeView(root, layers, mounts, plan.not_overlaid, plan.foreign, places, hidden)
     view.add("/")
-    view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
+    if plan.has_peers_outside:  # NCCL reaches them through shared memory
+        plan.require_cwd_outside_shared_memory()
+        syscalls.bind(SHARED_MEMORY, root + os.path.realpath(SHARED_MEMORY))
+    else:
+        view.add_shared_memory(replace(layers, folder=memory_folder(workspace)))
     for path in plan.services:  # sockets do not connect through an overlay
         view.add_read_only(path)
     for folder in sorted(plan.writable):

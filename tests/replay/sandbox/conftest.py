@@ -112,6 +112,7 @@ class Machine:
         wrapper=(),
         hidden=(),
         replaced=(),
+        shared=None,
     ):
         request = {
             "command": command,
@@ -121,6 +122,7 @@ class Machine:
             "network": network,
             "refused": self.refused,
             "not_overlaid": self.not_overlaid,
+            "shared": shared,
             "hidden": hidden,
             "replaced": dict(replaced),
         }

@@ -9,6 +9,7 @@ import pytest
 from ranktrace._replay.sandbox.confine import confine
 from ranktrace._replay.sandbox.srun import confined_arguments
 from ranktrace._replay.sandbox.wrapping import SandboxUnavailable
+from tests.cluster import LOGIN, running_cluster
 
 CONNECT = """
 import socket, sys
@@ -176,6 +177,13 @@ def test_compilers_find_their_caches_and_can_add_to_them(machine):
 
 
 @on("overlay")
+def test_a_cache_that_is_the_temporary_folder_is_not_mirrored_into_itself(machine):
+    (machine.temp / "kernel").touch()
+    env = {"TRITON_CACHE_DIR": str(machine.temp)}
+    assert machine.output("sh", "-c", 'ls "$TRITON_CACHE_DIR"', env=env) == "kernel\n"
+
+
+@on("overlay")
 def test_what_one_attempt_has_compiled_is_there_for_the_next(machine):
     env = machine.env | {"TRITON_CACHE_DIR": str(machine.folder / "triton")}
     command = ["sh", "-c", 'cd "$TRITON_CACHE_DIR"; echo compiled >> kernel; cat kernel']
@@ -216,3 +224,29 @@ def test_srun_confines_its_tasks_and_writes_no_output_file(given, passed_on):
 def test_an_option_of_srun_that_cannot_be_confined_is_refused():
     with pytest.raises(SandboxUnavailable, match="srun's --task-prolog acts outside the sandbox"):
         confined_arguments(["--task-prolog", "clean.sh", "job.sh"], ["CONFINE"])
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with running_cluster("munged", "slurmctld", "slurmd", "srun") as cluster:
+        cluster.start_slurm()
+        yield cluster
+
+
+@pytest.mark.matrix
+@on("nobody")
+def test_an_ordinary_users_srun_authenticates_and_its_shells_write_in_vain(machine, slurm):
+    allocate = [*machine.prefix, "sbatch", "--parsable", "-N2", "-o/dev/null", "--wrap=sleep 600"]
+    job = slurm.output(LOGIN, *allocate, cwd="/").strip()
+    shared = machine.make_folder("shared")
+    before = machine.state(machine.project)
+    task = "rm -r data; hostname > train.log; cat train.log"
+    script = f"srun -N2 --output last.pt sh -ec '{task}' | sort"
+    env = {"SLURM_JOB_ID": job, "SLURM_CONF": slurm.variables["SLURM_CONF"]}
+
+    output = machine.output(
+        "sh", "-c", script, env=env, network=True, shared=shared, wrapper=slurm.on(LOGIN, "/")
+    )
+
+    assert output.split() == ["node1", "node2"]
+    assert machine.state(machine.project) == before

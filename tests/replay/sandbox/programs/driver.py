@@ -11,7 +11,7 @@ from ranktrace._replay.sandbox.confine import confine
 from ranktrace._replay.sandbox.wrapping import NOT_OVERLAID_FILE_SYSTEMS, SandboxUnavailable
 
 
-def main(command, cwd, env, writable, network, refused, not_overlaid, hidden, replaced):
+def main(command, cwd, env, writable, network, refused, not_overlaid, hidden, replaced, shared):
     NOT_OVERLAID_FILE_SYSTEMS.extend(not_overlaid)
     for syscall in refused:
         refuse(syscall)
@@ -23,6 +23,7 @@ def main(command, cwd, env, writable, network, refused, not_overlaid, hidden, re
             writable=[*map(Path, writable)],
             network=network,
             hidden=hidden,
+            shared=Path(shared) if shared else None,
             replaced={path: text.encode() for path, text in replaced.items()},
         ) as confined:
             done = subprocess.run(
