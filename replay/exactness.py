@@ -131,7 +131,8 @@ def verify(plan: ReplayPlan, start: ReplayStart, replayed: Run | None) -> Verifi
     for divergence in outcome.divergences:
         # A single rank gets stored sums, which would hide that its own contribution differs.
         is_hidden_elsewhere = start.is_alone and is_contribution(divergence)
-        if _is_incidental(divergence) and not is_hidden_elsewhere:
+        is_incidental = _is_incidental(divergence) or _is_unsaved_buffer(start, divergence)
+        if is_incidental and not is_hidden_elsewhere:
             incidental.append(divergence)
         else:
             significant.append(divergence)
@@ -287,6 +288,16 @@ def _describe_ending(call: Event) -> str:
         return f"status {call.details['status']}"
     assert is_kind(call, Kind.EXCEPTION)
     return repr(call.details["message"].partition("\n")[0][:_MAX_MESSAGE_LENGTH])
+
+
+def _is_unsaved_buffer(start: ReplayStart, divergence: Divergence) -> bool:
+    """Whether a difference is in the buffers with which a rank enters a checkpoint's first step.
+
+    A checkpoint has those of rank 0, which DDP then sends to all. The step's outputs and its
+    updated buffers show whether the rank's own would have mattered.
+    """
+    is_on_entry = divergence.role == Role.BUFFER and divergence.step == start.step
+    return is_on_entry and divergence.rank != 0 and bool(start.checkpoint_files)
 
 
 def _is_incidental(divergence: Divergence) -> bool:
