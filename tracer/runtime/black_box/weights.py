@@ -5,7 +5,6 @@ then, unless an update has been queued since. They go into a file of kept tensor
 """
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import NamedTuple
 
 from ranktrace._tracer.fingerprint import accelerator, ring
@@ -21,7 +20,9 @@ from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
 
-_requires_grad = attrgetter("requires_grad")
+# Finding the weights takes Python work for each, which a job that moves them in every step, as by
+# offloading, must not pay for long.
+_MOST_AIMS = 100
 
 
 class WeightsAtReading(NamedTuple):
@@ -43,25 +44,19 @@ class WeightsKeeper:
 
     def reset(self) -> None:
         """Begin a new trace. The pinned memory stays, to be used again."""
-        self._aimed_at: object = None  # which parameters there were, and which of them train
         self._is_in_use = False
-        self._has_failed = False
+        self._is_outdated = True  # the weights have moved, or others are trained
+        self._aims_left = _MOST_AIMS
+        self._most_tensors: dict[str, int] = {}  # in one reading, by owner
 
     def at_step_boundary(self, may_be_copying: bool) -> None:
         """Tell the device what to copy, unless a launch that is under way may be doing that."""
-        if self._has_failed or not self._is_wanted:
+        if not self._is_outdated or not self._aims_left or not self._is_wanted:
             return
-        parameters = self._recorder.catalog.all_parameters()
-        with MetadataUnobserved():
-            trained = (parameters.keys, list(map(_requires_grad, parameters.tensors)))
-        has_moved = self._is_in_use and self._copy is not None and not self._copy.is_aimed()
-        if trained == self._aimed_at and not has_moved:
-            return
-        if may_be_copying:  # with no further launch, it will not be so for long
-            self._aimed_at = None
-            self._is_in_use = False
-        else:
-            self._aimed_at = trained
+        self._is_in_use = False
+        if not may_be_copying:  # with no further launch, that is soon so
+            self._is_outdated = False
+            self._aims_left -= 1
             self._is_in_use = self._aim()
 
     def watch(self, event: int, fingerprints: list[FingerprintRows]) -> WeightsAtReading | None:
@@ -73,6 +68,11 @@ class WeightsKeeper:
             return None
         if not self._is_wanted:
             return None
+        for rows in fingerprints:  # a cheap sign that a model is new, or a layer was unfrozen
+            owner, count = rows.heading.owner, len(rows.heading.tensors)
+            if count > self._most_tensors.get(owner, 0):
+                self._most_tensors[owner] = count
+                self._is_outdated = True
         updates = recorder.counts[Kind.OPTIMIZER_STEP, Phase.END]
         return WeightsAtReading(event, recorder.step, updates, self._queue_copy(fingerprints))
 
@@ -131,7 +131,10 @@ class WeightsKeeper:
 
     def _queue_copy(self, fingerprints: list[FingerprintRows]) -> bool:
         copy = self._copy
-        if copy is None or not self._is_in_use or not copy.is_aimed():
+        if copy is None or not self._is_in_use:
+            return False
+        if not copy.is_aimed():
+            self._is_outdated = True
             return False
         slots = []
         for rows in fingerprints:
@@ -148,7 +151,7 @@ class WeightsKeeper:
         return True
 
     def _give_up(self, error: Exception) -> None:
-        self._has_failed = True
+        self._aims_left = 0
         self._is_in_use = False
         if self._copy and not accelerator.has_failed(self._copy.device):
             cause = str(error).strip() or type(error).__name__
