@@ -95,6 +95,14 @@ class Verification:
             return False
         return _largest_distance([first]) < REPLAY_CLOSE[self.precision]
 
+    @property
+    def begins_unmeasured(self) -> bool:
+        """Whether the first difference may be rounding, but its fingerprints were dropped."""
+        first = self.first
+        if first is None or first.kind not in _SUMMED_KINDS:
+            return False
+        return not all(reading.has_detail for reading in first.event.readings_of(first.role))
+
     def tolerance(self, noise: float | None = None) -> float:
         """Return the distance below which it is close. `noise` is that between two replays."""
         if not self.begins_with_rounding:

@@ -58,6 +58,8 @@ def judge_drift(attempt: ReplayAttempt, repeat: ReplayAttempt | None) -> DriftVe
     verification = attempt.verification
     is_allowed = allows_nondeterminism(attempt.plan)
     is_rounding = verification.begins_with_rounding
+    if is_allowed and verification.begins_unmeasured:  # no other start could be judged either
+        return DriftVerdict(not attempt.plan.options.full, None)
     if repeat is None:
         # A kernel may vary only now and then, or be chosen by timing.
         is_small = is_rounding and verification.drift() < verification.tolerance()

@@ -5,7 +5,7 @@ The replay of a nondeterministic job has drifted by then, and other weights may 
 
 from pathlib import Path
 
-from ranktrace._replay.agent.snapshot import SnapshotReader
+from ranktrace._replay.agent.snapshot import SnapshotReader, TensorEntry
 from ranktrace._replay.mailbox import WeightsBeforeNan
 from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.format.vocabulary import Kind, Phase
@@ -36,9 +36,14 @@ class WeightsRestorer:
         targets = {(piece.owner, piece.name): piece.tensor for piece in pieces}
         for entry, recorded_hash in zip(file.index["tensors"], self._kept.hashes, strict=True):
             target = targets.get((entry["owner"], entry["name"]))
-            with operators_unobserved():
-                stored = file.load(entry | {"device": "cpu"})
-                stored_hash = int(fingerprint([stored]).result()["hash"][0])
-            # A copy that came too late, or from memory that a weight had left, must do no harm.
-            if target is not None and stored_hash == recorded_hash:
+            if target is None:
+                continue
+            # A copy from memory that the weight had left must not spoil an exact replay.
+            if recorded_hash is None or recorded_hash == _hash_of(file, entry):
                 self.has_restored |= file.fill(target, entry)
+
+
+def _hash_of(file: SnapshotReader, entry: TensorEntry) -> int:
+    with operators_unobserved():
+        stored = file.load(entry | {"device": "cpu"})
+        return int(fingerprint([stored]).result()["hash"][0])

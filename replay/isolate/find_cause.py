@@ -40,8 +40,8 @@ _SNAPSHOT_DOUBT = (
 )
 _RECORD_AGAIN = "Record the job again, and compare the two runs with `trace diff`."
 _ON_A_GPU = (
-    "The job ran on a GPU without deterministic algorithms, where that is normal. For an exact "
-    "replay, record with --deterministic."
+    "The job ran on a GPU without deterministic algorithms, where runs differ by rounding. For an "
+    "exact replay, record with --deterministic."
 )
 _DETERMINISM_WOULD_TELL = "A recording with --deterministic would show what else has changed."
 
@@ -100,6 +100,9 @@ def find_cause(runner: AttemptRunner, attempts: FallbackOutcome) -> MismatchCaus
     if first.role in _DATA_ROLES or is_initial_state:
         message = "The script gets other data than it did, from no file that it opens."
         return MismatchCause(CauseKind.DATA, message)
+    if is_by_chance and attempt.verification.begins_unmeasured:
+        doubt = "The size of the difference cannot be told, as --max-size dropped that detail."
+        return _unknown(attempts, f"{doubt} {_ON_A_GPU}")
     if is_by_chance:
         message = (
             "The first difference is as small as rounding. No second replay has differed from this "
