@@ -12,8 +12,8 @@ from enum import StrEnum
 
 from ranktrace._analyzer.compare.divergence import Divergence
 from ranktrace._analyzer.trace.events import Event
-from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.words import some_of, span_of_ranks
+from ranktrace._replay.attempt.changes import environment_changes, is_in_another_job
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
 from ranktrace._replay.exactness import first_disagreement, is_contribution
 from ranktrace._replay.fallback import FallbackOutcome
@@ -99,6 +99,8 @@ def find_cause(runner: AttemptRunner, attempts: FallbackOutcome) -> MismatchCaus
     is_initial_state = first.step == 0 and first.role in (Role.WEIGHT, Role.BUFFER)
     if first.role in _DATA_ROLES or is_initial_state:
         message = "The script gets other data than it did, from no file that it opens."
+        if is_in_another_job(plan.run.ranks[first.rank], attempt.replayed_ranks.get(first.rank)):
+            message += " It also has another SLURM_JOB_ID, from which it may take a seed or a path."
         return MismatchCause(CauseKind.DATA, message)
     if is_by_chance and attempt.verification.begins_unmeasured:
         doubt = "The size of the difference cannot be told, as --max-size dropped that detail."
@@ -133,24 +135,9 @@ def _environment_changes(attempt: ReplayAttempt) -> list[str]:
     recorded_ranks = attempt.plan.run.ranks
     changes = []
     for number, rank in attempt.replayed_ranks.items():
-        if number not in recorded_ranks:
-            continue
-        now = _environment_of(rank)
-        for name, then in _environment_of(recorded_ranks[number]).items():
-            if name in now and now[name] != then:
-                changes.append(f"{name} was {then} and is {now[name]}")
+        if number in recorded_ranks:
+            changes += environment_changes(recorded_ranks[number], rank)
     return list(dict.fromkeys(changes))
-
-
-def _environment_of(rank: Rank) -> dict[str, object]:
-    """Return the libraries' versions, the kind of machine, and torch's first settings."""
-    process = rank.process
-    environment: dict[str, object] = dict(process.get("versions", {}))
-    environment.pop("h5py", None)  # it only writes the trace
-    environment |= {"the processor": process.get("machine"), "CUDA": process.get("cuda")}
-    if settings := rank.of_kind(Kind.SETTINGS):
-        environment |= settings[0].details
-    return environment
 
 
 def _unknown(attempts: FallbackOutcome, doubt: str, names: Sequence[str] = ()) -> MismatchCause:

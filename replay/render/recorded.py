@@ -38,6 +38,7 @@ def recorded_json(result: ReplayResult[RunDetails]) -> Json:
     return outcome_json(result) | {
         "recurred": findings[0]["recurred"] if findings else None,
         "from_step": best.start.step,
+        "checkpoint": best.start.checkpoint_files,
         "alone": best.start.is_alone,
         "fallbacks": [_failed_attempt_json(attempt) for attempt in details.attempts.failed],
         "seconds": result.seconds,
@@ -202,6 +203,7 @@ def _notes_on_attempts(result: ReplayResult[RunDetails]) -> Iterator[str]:
     attempts = result.details.attempts
     outcome = attempts.best.outcome
     yield from outcome.caveats
+    yield from plan.notes_on_checkpoints()
     for attempt in attempts.failed:
         yield f"A replay {attempt.start.describe()}, failed: {_reason_for_failure(attempt)}."
     if changed := [plan.run.short_path(file) for file in plan.changed_sources]:

@@ -80,8 +80,10 @@ def test_changes_of_the_environment_are_named_in_the_recorded_order():
     packages = ["torch", "python", "numpy", "triton", "transformers", "accelerate", "peft"]
 
     def ranks_with(version):
-        process = {"versions": dict.fromkeys(packages, version)}
-        return {0: SimpleNamespace(process=process, of_kind=lambda _kind: [])}
+        versions = dict.fromkeys(packages, version)
+        return {
+            0: SimpleNamespace(process={}, versions=versions, launch=None, of_kind=lambda _: [])
+        }
 
     plan = SimpleNamespace(run=SimpleNamespace(ranks=ranks_with("1")))
     attempt = SimpleNamespace(plan=plan, replayed_ranks=ranks_with("2"))
