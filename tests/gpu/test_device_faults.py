@@ -1,5 +1,6 @@
 """Whole jobs whose device fails, hangs, or captures graphs while the recorder works."""
 
+import json
 import math
 import shutil
 import sys
@@ -23,8 +24,8 @@ def start(tmp_path):
 
 @pytest.fixture
 def record(start, tmp_path, device_type):
-    def record(scenario, *options):
-        words = ["record", "-o", "run", *options, "train.py", device_type, scenario]
+    def record(scenario, level="step"):
+        words = ["record", "-o", "run", "--level", level, "train.py", device_type, scenario]
         done = start("-P", "-m", "ranktrace", *words)
         recorded = open_run(tmp_path / "run")
         return SimpleNamespace(done=done, run=recorded, rank=recorded.rank(0))
@@ -42,14 +43,16 @@ def assert_has_the_nan_step(job):
 def test_a_device_side_assert_keeps_the_failing_step_and_the_traceback(record):
     job = record("asserts")
     assert job.done.returncode == 1, job.done.stderr
-    assert "in asserts\n    gpu.finish()" in job.done.stderr
+    assert ", in asserts\n" in job.done.stderr
     assert "a probe failed" not in job.done.stderr
     (exception,) = job.rank.of_kind("exception")
     assert "device-side assert" in exception.details["message"]
     assert_has_the_nan_step(job)
-    (gap,) = job.rank.of_kind("gap")  # for the step that was queued behind the assert
-    assert "never sent its last" in gap.details["cause"]
-    assert list(job.run.path.rglob("*black*box*"))
+    # These are of the step that was queued behind the assert.
+    readings, *whole_tensors = (gap.details["cause"] for gap in job.rank.of_kind("gap"))
+    assert "never sent its last" in readings
+    assert all(cause.startswith("the device failed") for cause in whole_tensors)
+    assert list(job.run.path.rglob("blackbox*"))
 
 
 def test_an_abort_keeps_what_arrived_after_the_last_probe(record):
@@ -71,11 +74,27 @@ def test_a_probe_on_another_thread_reads_during_a_capture(record):
 
 
 @pytest.mark.parametrize("level", ["step", "op"])
+def test_a_compiled_collectives_buffer_is_not_kept_alive(record, level):
+    job = record("reduces_in_a_memory_pool", level)
+    assert job.done.returncode == 0, job.done.stderr
+    (collective,) = job.rank.of_kind("collective")
+    assert collective.succeeded
+
+
+@pytest.mark.parametrize("level", ["step", "op"])
 def test_reduce_overhead_with_a_collective(record, start, device_type, level):
-    job = record("reduces_overhead", "--level", level)
+    job = record("reduces_overhead", level)
     assert job.done.returncode == 0, job.done.stderr
     assert [gap.details for gap in job.rank.of_kind("gap")] == []
     assert len(job.rank.of_kind("collective")) > 1
     if level == "step":
         plain = start("train.py", device_type, "reduces_overhead")
         assert evidence(plain.stdout) == evidence(job.done.stdout)
+
+
+def test_doctor_runs_the_kernels_trial(start, device_type):
+    done = start("-P", "-m", "ranktrace", "doctor", "--format", "json")
+    statuses = [
+        each["status"] for each in json.loads(done.stdout)["checks"] if each["name"] == "gpu"
+    ]
+    assert statuses == (["ok"] if device_type == "cuda" else []), done.stdout

@@ -17,6 +17,7 @@ from tests.tracer.fingerprint.support import (
     FLOAT8S,
     FLOATS,
     INTEGERS,
+    OPAQUE,
     assert_agree,
     by_reference,
     gaussian,
@@ -67,7 +68,7 @@ def test_sizes_around_words_rows_blocks_and_tiles(check, dtype, large):
 
 
 def test_any_bits_of_every_dtype(check, large):
-    dtypes = [*FLOATS, *INTEGERS, *COMPLEX, torch.bool]
+    dtypes = [*FLOATS, *INTEGERS, *COMPLEX, *OPAQUE, torch.bool]
     check([random_bits(large(40_003, 203), dtype, seed) for seed, dtype in enumerate(dtypes)])
 
 
@@ -88,7 +89,7 @@ def test_tiny_values_come_in_row_major_order_and_then_zeros(gpu):
 
 def test_odd_dtypes_and_layouts_go_to_torch_and_keep_their_place(check):
     six_dimensions = gaussian(2, 2, 2, 2, 2, 2).permute(5, 4, 3, 2, 1, 0)
-    odd = [random_bits(70_000, FLOAT8S[1], 0), random_bits(70, torch.bits8, 0)]
+    odd = [random_bits(70_000, FLOAT8S[1], 0), random_bits(70, FLOAT8S[3], 0)]
     check([odd[0], gaussian(5), odd[1], six_dimensions, gaussian(6)], left_out=3)
 
 

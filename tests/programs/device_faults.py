@@ -1,6 +1,7 @@
 """Trains on a GPU or its stand-in while something goes wrong there, or gets in the recorder's way.
 
-The arguments are the device's type and the name of one function below.
+The arguments are the device's type, the name of one function below, and a level if the program is
+to record itself.
 """
 
 import os
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ranktrace
 from tests.devices import Gpu, StandIn
@@ -42,6 +44,7 @@ def run_ahead_into_a_nan():
 
 def asserts():
     """As torchtitan stops at a NaN. The host queues another step before it notices."""
+    torch._assert_async(torch.ones((), dtype=torch.bool, device=device))  # loading it may wait
     run_ahead_into_a_nan()
     gpu.fail()
     train()
@@ -91,6 +94,23 @@ def is_captured_beside_a_thread():
     train()
 
 
+def reduces_in_a_memory_pool():
+    """What Inductor's warm-up does with a collective, which a stand-in can do too."""
+    gpu.become_awkward()
+    dist.init_process_group(gpu.backend, store=dist.HashStore(), rank=0, world_size=1)
+    train()
+    functional = torch.ops._c10d_functional
+    with gpu.side_stream():
+        result = functional.all_reduce(torch.ones(99, device=device), "sum", "0")
+        buffer = StorageWeakRef(functional.wait_tensor(result).untyped_storage())
+    del result
+    deadline = time.monotonic() + 5  # the backend's own thread holds it for a moment
+    while not buffer.expired() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert buffer.expired()
+    dist.destroy_process_group()
+
+
 def reduces_overhead():
     """Inductor warms a graph up with all allocations in the graph's pool, and then checks it."""
     from torch.distributed import _functional_collectives as collectives
@@ -111,12 +131,13 @@ def reduces_overhead():
         loss = loss_of(torch.randn(4, 8, device=device))
         loss.backward()
         optimizer.step()
-    print(
-        "evidence:",
-        first.weight.tolist(),
-        torch._dynamo.utils.counters["inductor"]["cudagraph_skips"],
-    )
+    assert device.type != "cuda" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    print("evidence:", first.weight.double().sum().item().hex())
     dist.destroy_process_group()
 
 
-globals()[sys.argv[2]]()
+if len(sys.argv) > 3:
+    with ranktrace.record("run", level=sys.argv[3]):
+        globals()[sys.argv[2]]()
+else:
+    globals()[sys.argv[2]]()

@@ -3,6 +3,7 @@
 As with the ring, neither asking for a copy nor dropping it calls the device's runtime.
 """
 
+import os
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -19,6 +20,10 @@ class _BlockPool:
     """Pinned blocks, whose sizes are powers of two like those of torch's allocator."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start without blocks, as a forked child must: its parent's may not be mapped in it."""
         # Blocks that nobody reads any more, with the flags that say when no device writes them.
         self.dropped: deque[tuple[list[Slot], list[torch.Tensor]]] = deque()
         self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
@@ -51,6 +56,7 @@ class _BlockPool:
 
 
 _pool = _BlockPool()
+os.register_at_fork(after_in_child=lambda: _pool.reset())
 
 
 def block_size_for(size: int) -> int:

@@ -5,6 +5,7 @@ Reading a slot makes no call to the device's runtime. So any thread may do it: a
 captures a graph or is stuck in the driver, and after the device has failed.
 """
 
+import os
 import threading
 from collections import deque
 
@@ -93,6 +94,10 @@ class Ring:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start without memory or devices, as a forked child must: it can use neither."""
         self._devices: set[torch.device] = set()  # that have been given a slot
         self._chunks: deque[_Chunk] = deque()  # the last is being filled
         self._lock = threading.Lock()
@@ -153,6 +158,7 @@ class Ring:
 
 
 the_ring = Ring()
+os.register_at_fork(after_in_child=lambda: the_ring.reset())
 _ones: dict[torch.Stream, torch.Tensor] = {}
 
 

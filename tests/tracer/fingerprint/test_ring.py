@@ -1,11 +1,12 @@
 """The pinned memory in which a device's results arrive, on a stand-in for that device."""
 
 import gc
+import os
 
 import pytest
 import torch
 
-from ranktrace._tracer.fingerprint import accelerator, ring
+from ranktrace._tracer.fingerprint import accelerator, downloads, ring
 from ranktrace._tracer.fingerprint.fused.choice import decisions
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.fingerprint.tensors import fingerprint, is_readable
@@ -134,3 +135,11 @@ def test_a_first_flag_leaves_nothing_in_a_memory_pool(gpu):
     with gpu.side_stream(), torch.inference_mode():
         assert gpu.left_in_pool(lambda: ring.the_ring.flag(gpu.device)) == 0
         assert ring.the_ring.flag(gpu.device).has_arrived()
+
+
+def test_a_forked_child_asks_none_of_its_parents_devices(gpu):
+    HostCopies([gaussian(3)])
+    if not (child := os.fork()):
+        os._exit(ring.the_ring.is_in_use or bool(downloads.idle_blocks()))
+    assert os.waitpid(child, 0)[1] == 0
+    assert (ring.the_ring.is_in_use, downloads.idle_blocks().total()) == (True, 1)

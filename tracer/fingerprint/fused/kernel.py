@@ -8,6 +8,7 @@ fingerprint straight to the host, into a slot of the ring. The last of those set
 import triton
 import triton.language as tl
 
+from ranktrace._tracer.fingerprint.encodings import Encoding
 from ranktrace._tracer.fingerprint.fused import general, plain, table
 from ranktrace._tracer.fingerprint.fused.general import SCALE
 from ranktrace._tracer.fingerprint.fused.plain import BLOCK_ROWS
@@ -33,6 +34,7 @@ _LENGTH_TERM, _FIRST_INDEX = tl.constexpr(Field.LENGTH_TERM), tl.constexpr(Field
 # The words of a tile's partial result that follow its sketch.
 _HASH, _NONFINITE, _SMALL, _MIDDLE, _LARGE, _LARGEST = map(tl.constexpr, range(32, 38))
 _ORDINARY = tl.constexpr(48)  # float32 can sum the squares of numbers within this power of 2
+_OPAQUE, _NAN_BITS = tl.constexpr(int(Encoding.OPAQUE)), tl.constexpr(0x7FF8 << 48)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Triton has no store with release semantics, and an atomic on host memory may need more of the bus.
 # One thread alone stores, since a late store by another could land after the slot has been reused.
@@ -65,7 +67,9 @@ def fingerprint_tiles(fields, jobs, scratch, ring, slot_start, is_last_launch):
         slot = (ring + slot_start).to(tl.pointer_type(tl.int64))
         result = slot + tl.load(job + _RESULT * jobs)
         length_term = tl.load(job + _LENGTH_TERM * jobs)
-        _combine(partials + first_tile * _PARTIAL_WORDS, tiles.to(tl.int32), length_term, result)
+        is_opaque = tl.load(job + _ENCODING * jobs) == _OPAQUE
+        own_partials = partials + first_tile * _PARTIAL_WORDS
+        _combine(own_partials, tiles.to(tl.int32), length_term, is_opaque, result)
         value = tl.load(job + _VALUE * jobs)
         if value != _NO_VALUE:
             number = tl.arange(0, _TINY_WORDS).to(tl.int64)
@@ -135,7 +139,7 @@ def _summarise(job, jobs, begin, end, partial):
 
 
 @triton.jit
-def _combine(partials, tiles, length_term, result):
+def _combine(partials, tiles, length_term, is_opaque, result):
     """Other multiprocessors wrote the partial results, so they are read past this one's cache."""
     reals = partials.to(tl.pointer_type(tl.float64))
     digest, nonfinite = tl.zeros((THREADS,), tl.int64), tl.zeros((THREADS,), tl.int64)
@@ -160,10 +164,12 @@ def _combine(partials, tiles, length_term, result):
 
     fields = result.to(tl.pointer_type(tl.float64))
     tl.store(result, tl.sum(digest) + length_term)
-    tl.store(fields + 1, _norm(tl.sum(small), tl.sum(middle), tl.sum(large)))
-    tl.store(fields + 2, tl.max(largest))
+    nan = tl.full((), _NAN_BITS, tl.int64).to(tl.float64, bitcast=True)  # packed bits have no size
+    norm = _norm(tl.sum(small), tl.sum(middle), tl.sum(large))
+    tl.store(fields + 1, tl.where(is_opaque, nan, norm))
+    tl.store(fields + 2, tl.where(is_opaque, nan, tl.max(largest)))
     tl.store(result + 3, tl.sum(nonfinite))
-    sketch = tl.sum(sketches, 0).to(tl.float32)
+    sketch = tl.where(is_opaque, nan, tl.sum(sketches, 0)).to(tl.float32)
     tl.store((result + 4).to(tl.pointer_type(tl.float32)) + bucket, sketch)
 
 

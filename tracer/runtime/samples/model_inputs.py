@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
+from ranktrace._tracer.fingerprint import accelerator
 from ranktrace._tracer.fingerprint.readable import PLAIN_TYPES
 from ranktrace._tracer.format.event_details import ForwardDetails, ForwardOutcome, SamplesDetails
 from ranktrace._tracer.format.sample_statistics import OverallStatistics
@@ -99,7 +101,8 @@ class _HostSamples:
             is_floating = tensor.is_floating_point()
             index = (slice(count), *summaries.thinning(tensor.shape[1:], is_floating))
             dtype = torch.float32 if is_floating else torch.int64
-            parts.append(tensor.detach()[index].to(dtype).contiguous())
+            with nullcontext() if tensor.is_cpu else accelerator.working_on(tensor.device):
+                parts.append(tensor.detach()[index].to(dtype).contiguous())
         self._shapes = [tuple(part.shape) for part in parts]
         self._dtypes = ["f4" if part.is_floating_point() else "i8" for part in parts]
         self._copies = HostCopies(parts)

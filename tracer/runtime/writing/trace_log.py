@@ -228,7 +228,9 @@ class TraceLog:
         if not self._rank_is_final and has_process_group():
             self._note_rank()
         while self._pending and _has_arrived(self._pending[0]):
-            self._write(self._pending.popleft())
+            event, role, parts = self._pending.popleft()
+            rows = parts[0] if len(parts) == 1 else merge_rows(parts)
+            self._writer.add_rows(event, role, rows.heading, *rows.result())
         self._sources.keep_configs()
         self._writer.commit()
         if self._segments_checked != self._writer.segments:
@@ -237,24 +239,18 @@ class TraceLog:
 
     def _commit_all_that_arrived(self) -> None:
         """Also write the readings of the host and of other streams, behind one that is stuck."""
-        if self.is_closed:
-            return
+        arrived = []
         awaited = []
         blocked: set[tuple[int, str]] = set()  # the readings of one event and role stay in order
         for _ in range(len(self._pending)):  # other threads append meanwhile, without the lock
             reading = self._pending.popleft()
             if reading[:2] not in blocked and _has_arrived(reading):
-                self._write(reading)
+                arrived.append(reading)
             else:
                 awaited.append(reading)
                 blocked.add(reading[:2])
-        self._pending.extendleft(reversed(awaited))
+        self._pending.extendleft(reversed(arrived + awaited))
         self._commit()
-
-    def _write(self, reading: _PendingReading) -> None:
-        event, role, parts = reading
-        rows = parts[0] if len(parts) == 1 else merge_rows(parts)
-        self._writer.add_rows(event, role, rows.heading, *rows.result())
 
     def _note_rank(self) -> None:
         identity = facts.rank_facts()
