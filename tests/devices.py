@@ -12,7 +12,7 @@ import torch
 from ranktrace._tracer.fingerprint import accelerator, downloads, ring, tensors
 from ranktrace._tracer.fingerprint.fused import choice
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
-from tests.stand_in import kernel
+from tests.stand_in import kernel, weights_kernel
 from tests.stand_in.backward_thread import run_backward_on_a_thread
 from tests.stand_in.nccl import disguise_gloo_as_nccl
 from tests.stand_in.runtime import Runtime
@@ -105,6 +105,7 @@ class StandIn:
             kernel.queue_the_interpreters_stores(patch, self.runtime)
         elif has_kernel:
             kernel.let_c_play_triton(patch, self.runtime)
+        weights_kernel.play(patch, self.runtime, has_triton=has_triton)
 
     def become_awkward(self):
         """Backward runs on its own thread, gloo behaves as NCCL does, and every result is late."""

@@ -4,6 +4,7 @@ tests/devices.py puts them together.
 
 runtime.py          streams that lag or fail, pinned memory, and the rules of graph capture
 kernel.py           the Triton kernel's stores to pinned memory, which arrive in a stream's order
+weights_kernel.py   the launches of the kernel that keeps the weights before a NaN
 backward_thread.py  backward on a thread of its own
 cuda_graph.py       `torch.cuda.CUDAGraph`, whose replays compute without running any Python
 nccl.py             gloo with NCCL's name, null Works and results
