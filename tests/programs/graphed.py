@@ -57,7 +57,11 @@ if "--nan" in flags:
 if "--nan-target" in flags:
     answers[8 * BAD_STEP] = torch.nan
 loader = DataLoader(TensorDataset(samples, answers), batch_size=8)
-optimizer = torch.optim.AdamW(net.parameters(), 1e-2, fused=True, capturable=device_type == "cuda")
+rate = torch.tensor(1e-2, device=device) if "--schedule" in flags else 1e-2
+optimizer = torch.optim.AdamW(net.parameters(), rate, fused=True, capturable=device_type == "cuda")
+scheduler = None
+if "--schedule" in flags:
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
 scaler = torch.amp.GradScaler(device_type, init_scale=256.0, enabled="--scaler" in flags)
 features, targets = torch.zeros(8, 16, device=device), torch.zeros(8, 1, device=device)
 outputs = []
@@ -106,7 +110,15 @@ elif form == "compile":
 # The graph then adds to gradients that exist, as torchtitan's does. Otherwise it makes its own.
 keeps_gradients = bool({"--zero-outside", "--zero-inside", "--never-zero"} & set(flags))
 graph = None
+recording = contextlib.ExitStack()
 for step, (batch, batch_targets) in enumerate(loader):
+    if scheduler and step:
+        scheduler.step()
+    if "--failed-capture" in flags and step == WARM_UP - 1:
+        with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(features).sum().item()
+    if "--record-late" in flags and step == WARM_UP + 1:
+        recording.enter_context(ranktrace.record("late"))
     if "--stale-input" not in flags or step < WARM_UP:
         features.copy_(batch)
         targets.copy_(batch_targets)
@@ -130,6 +142,7 @@ for step, (batch, batch_targets) in enumerate(loader):
         update()
 
 gpu.finish()
+recording.close()
 if "--save" in flags:
     torch.save(net.state_dict(), "model.pt")
 if "--swap" in flags:  # as `Module.to` does with a DTensor

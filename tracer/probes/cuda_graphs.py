@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.cuda import CUDAGraph
 
 from ranktrace._tracer.format.event_details import GapDetails, GraphCaptureOutcome
 from ranktrace._tracer.format.schema import NO_EVENT
@@ -18,15 +17,20 @@ from ranktrace._tracer.runtime.patching import Observation, intercept, observed
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.swapping import before_swaps
+from ranktrace._tracer.torch_private.distributed import has_process_group
 
 
 def install(recorder: Recorder) -> None:
     """Observe `CUDAGraph`, through which `torch.cuda.graph` and `torch.compile` work too."""
     probe = _GraphProbe(recorder)
-    intercept(recorder, CUDAGraph, "capture_begin", probe.capture_begin)
-    intercept(recorder, CUDAGraph, "capture_end", probe.capture_end)
-    launch = probe.unless_skipped(CUDAGraph.replay)
-    CUDAGraph.replay = observed(recorder, launch, probe.replay)  # type: ignore[method-assign]
+    classes: list[Any] = [torch.cuda.CUDAGraph]
+    if hasattr(torch.accelerator, "Graph"):  # it has the same methods, and torch 2.11 lacks it
+        classes.append(torch.accelerator.Graph)
+    for graph_class in classes:
+        intercept(recorder, graph_class, "capture_begin", probe.capture_begin)
+        intercept(recorder, graph_class, "capture_end", probe.capture_end)
+        launch = probe.unless_skipped(graph_class.replay)
+        graph_class.replay = observed(recorder, launch, probe.replay)
     intercept(recorder, torch.cuda.graphs, "make_graphed_callables", probe.make_graphed_callables)
     torch.cuda.make_graphed_callables = torch.cuda.graphs.make_graphed_callables
     recorder.hooks.on_trace_opened.append(probe.reset)
@@ -45,10 +49,10 @@ class _GraphProbe:
         self.reset()
 
     def reset(self) -> None:
-        self._graphs: IdentityMap[CUDAGraph, CapturedGraph] = IdentityMap()
+        self._graphs: IdentityMap[object, CapturedGraph] = IdentityMap()
         self._open: _OpenCapture | None = None
 
-    def capture_begin(self, graph: CUDAGraph, /, *_args: Any, **_kwargs: Any) -> Observation:
+    def capture_begin(self, graph: object, /, *_args: Any, **_kwargs: Any) -> Observation:
         recorder = self._recorder
         if recorder.capture is not None:  # torch supports one capture at a time
             return
@@ -66,10 +70,10 @@ class _GraphProbe:
         recorder.counter.postpone = functools.partial(self._postpone, capture)
         recorder.pauses += 1
 
-    def capture_end(self, graph: CUDAGraph, /) -> Observation:
-        if self._open is None or self._open.graph_id != id(graph):
-            return
+    def capture_end(self, graph: object, /) -> Observation:
         recorder = self._recorder
+        if recorder.capture is None or self._open is None or self._open.graph_id != id(graph):
+            return
         _, span, capture = self._open
         try:
             yield
@@ -89,10 +93,10 @@ class _GraphProbe:
         capture.end()
         self._graphs[graph] = CapturedGraph(capture, span.seq)
 
-    def replay(self, graph: CUDAGraph, /) -> Observation:
+    def replay(self, graph: object, /) -> Observation:
         recorder = self._recorder
         label = recorder.labels.of(graph)
-        captured = self._graphs.get(graph)
+        captured = self._graphs.get(graph) if recorder.has_started else None
         link = captured.event if captured else NO_EVENT
         if captured and Kind.FORWARD in captured.kinds and not is_inside_a_pass(recorder):
             recorder.expect_batch_or_forward()
@@ -101,19 +105,16 @@ class _GraphProbe:
                 yield from Playback(recorder, captured, span).observe()
                 return
             yield
-            if recorder.is_first_time((Kind.GAP, Kind.GRAPH_REPLAY)):
-                cause = "a CUDA graph was captured before recording began, so its calls are unknown"
-                recorder.event(Kind.GAP, details=GapDetails(cause=cause))
-                recorder.warn(f"the trace has a gap: {cause}")
+            _report_unknown_graph(recorder)
 
-    def unless_skipped(self, replay: Callable[[CUDAGraph], None]) -> Callable[[CUDAGraph], None]:
+    def unless_skipped(self, replay: Callable[[object], None]) -> Callable[[object], None]:
         """Return `replay`, made to leave out a graph that trains while `trace replay` skips steps.
 
         The probe still runs, so that the skipped steps are counted.
         """
 
         @functools.wraps(replay)
-        def launch(graph: CUDAGraph) -> None:
+        def launch(graph: object) -> None:
             if self._recorder.is_muted and not is_inside_a_pass(self._recorder):
                 captured = self._graphs.get(graph)
                 if captured and captured.trains:
@@ -139,3 +140,16 @@ class _GraphProbe:
         span = self._recorder.innermost()
         call = span.seq if span and span.seq in capture.calls else NO_EVENT
         capture.items.append(PostponedCount(call, count))
+
+
+def _report_unknown_graph(recorder: Recorder) -> None:
+    """Record a gap for a graph that was captured before recording began, or beside another."""
+    cause = "the capture of a CUDA graph was not recorded, so the calls in it are unknown"
+    details = GapDetails(cause=cause)
+    if is_inside_a_pass(recorder):  # which is recorded, so that only collectives can be missing
+        if not has_process_group():
+            return
+        details["probe"] = "collectives"
+    if recorder.is_first_time((Kind.GAP, Kind.GRAPH_REPLAY, details.get("probe"))):
+        recorder.event(Kind.GAP, details=details)
+        recorder.warn(f"the trace has a gap, because {cause}")
