@@ -115,7 +115,8 @@ def _probes_read_by(rule: Rule) -> set[Probe]:
     is_built_in = rule.check.__module__.startswith(_BUILT_IN_RULES)
     if rule.needs_good_run or not is_built_in:
         return set(Probe)
-    return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads
+    # Any call may be recorded by way of a graph's replay.
+    return _PROBES_BY_CATEGORY[rule.category] | rule.also_reads | {Probe.CUDA_GRAPHS}
 
 
 def _paused_probes(rank: Rank, step: int, rule: Rule) -> set[Probe]:

@@ -30,6 +30,7 @@ class Probe(StrEnum):
     CHECKPOINTS = "checkpoints"
     CLIPPING = "clipping"
     COLLECTIVES = "collectives"
+    CUDA_GRAPHS = "cuda_graphs"
     DATA = "data"
     DDP = "ddp"
     ENDING = "ending"
