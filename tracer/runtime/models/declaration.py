@@ -16,7 +16,7 @@ from ranktrace._tracer.runtime.models.catalog import TrackedModel
 from ranktrace._tracer.runtime.process.stacks import Stack, construction_stack
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, find_user_variables
-from ranktrace._tracer.runtime.tensors.named import local_pieces
+from ranktrace._tracer.runtime.tensors.named import locate_pieces
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.modules import NORMALISATION_CLASS, own_buffers
 
@@ -55,7 +55,7 @@ def declare_model(recorder: Recorder, model: TrackedModel) -> None:
         return
     catalog = recorder.catalog
     parameters = catalog.parameters(model)
-    frozen = local_pieces(named for named in parameters if not named.tensor.requires_grad)
+    frozen = locate_pieces(named for named in parameters if not named.tensor.requires_grad)
     details: ModelDetails = {
         "class": type(root).__name__,
         "born": model.born,

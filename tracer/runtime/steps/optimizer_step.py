@@ -26,7 +26,7 @@ from ranktrace._tracer.runtime.models.weights import grad_attributes_of
 from ranktrace._tracer.runtime.patching import Observation
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
-from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
+from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces, locate_pieces
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 
 _NOT_HYPERPARAMETERS = ("params", "param_names")
@@ -227,7 +227,7 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
     named_by_id = {id(named.tensor): named for named in parameters_of(recorder, label, optimizer)}
 
     def names(ids: Iterable[int]) -> list[list[str]]:
-        pieces = local_pieces(named_by_id[tensor_id] for tensor_id in ids)
+        pieces = locate_pieces(named_by_id[tensor_id] for tensor_id in ids)
         return [[piece.owner, piece.name] for piece in pieces]
 
     details: OptimizerDetails = {
