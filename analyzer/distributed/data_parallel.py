@@ -81,7 +81,8 @@ def data_parallel_groups(run: Run) -> list[list[Rank]]:
 
 @cross_rank_summary
 def _averaging_groups(rank: Rank) -> set[_Members]:
-    groups: set[_Members] = set()
+    # Megatron's experts are averaged over other groups, so no one group reduces all gradients.
+    groups = {tuple(each.details["data"]) for each in rank.of_kind(Kind.PARALLEL_GROUPS)}
     for step in rank.steps[:_STEPS_TO_FIND_GROUPS]:
         groups |= _averaging_groups_in(rank, step)
     return groups

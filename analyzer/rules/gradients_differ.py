@@ -19,6 +19,8 @@ from ranktrace._analyzer.distributed.unequal_gradients import (
     explain_under_ddp,
     explain_without_ddp,
 )
+from ranktrace._analyzer.distributed.unreduced_shards import first_unreduced_step
+from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.sites import site, site_of_first
 from ranktrace._analyzer.words import percent, some_of
@@ -54,6 +56,7 @@ def check(run: Run) -> Iterator[Fault]:
     **Fix.** Between backward and update, use only values that all ranks share. Otherwise the
     finding names what the trace shows: no reduction, one of a copy, too late or over too few ranks;
     or under DDP an unused parameter, a second backward, or a model converted after the wrap.
+    Under Megatron's distributed optimizer, gradients that nothing reduces are reported too.
 
     **Not reported.** Earlier micro-batches, communication hooks, and optimizers that reduce the
     gradients themselves. Ranks that train locally and average only some weights are `info`, since
@@ -64,6 +67,10 @@ def check(run: Run) -> Iterator[Fault]:
             yield _report_without_ddp(drift)
     for unsynced in unsynced_gradients(run, UnsyncedCause.CHANGED_AFTERWARDS, UnsyncedCause.OTHER):
         yield _report_under_ddp(unsynced)
+    for rank in run.ranks.values():
+        number = first_unreduced_step(rank)
+        if number is not None:
+            yield _report_unreduced_shards(rank, number)
 
 
 def _begins_with_gradients_outside_ddp(drift: ReplicaDrift) -> bool:
@@ -113,6 +120,19 @@ def _report_without_ddp(drift: ReplicaDrift) -> Fault:
         consequence=consequence,
         remedy=explanation.remedy,
         severity=severity,
+    )
+
+
+def _report_unreduced_shards(rank: Rank, number: int) -> Fault:
+    step = rank.steps[number]
+    return Fault(
+        step=number,
+        ranks=[rank.number],
+        message="No collective averages the gradients, so each rank updates its shard of the "
+        "weights from its own batches alone.",
+        sites=site(step.updates[0].call) + site(step.of_kind(Kind.BACKWARD)[-1]),
+        remedy="Set finalize_model_grads_func in the model's config, or call finalize_model_grads "
+        "before the update.",
     )
 
 

@@ -72,6 +72,8 @@ def _applied_again(rank: Rank, stale: StaleGradients) -> Fault:
 
 
 def _remedy(rank: Rank, stale: StaleGradients) -> str:
+    if rank.of_kind(Kind.PARALLEL_GROUPS):
+        return "Call zero_grad_buffer() on their model too: zero_grad() does not clear main_grad."
     if stale.update is None:
         return "Call zero_grad() on their model after each update."
     zero_grad = rank.steps[stale.backward.step].last_before(stale.backward, Kind.ZERO_GRAD)

@@ -112,7 +112,10 @@ def _is_applied_in_16_bits(rank: Rank, update: Update, key: TensorKey) -> bool:
     layout = update.weight(key).layout
     if layout["dtype"] not in HALF_PRECISION or math.prod(layout["shape"]) <= 1:
         return False
-    # With master weights the optimizer does not hold this tensor, and so has no rate for it.
+    declaration = optimizer_declaration(rank, update)
+    if declaration and declaration.details.get("masters"):
+        return False
+    # With other master weights the optimizer does not hold this tensor, and so has no rate for it.
     return learning_rate_for(rank, update, key) > 0
 
 

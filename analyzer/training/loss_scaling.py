@@ -107,6 +107,9 @@ def summed_loss(rank: Rank, backwards: Sequence[BackwardEvent]) -> float | None:
         return None
     total = 0.0
     for backward in backwards:
+        around = backward.inside(Kind.FRAMEWORK_BACKWARD)
+        if around and around.details.get("partial_losses"):
+            continue
         loss = unscaled_loss(rank.steps[backward.step], backward)
         if loss is None:
             return None

@@ -19,7 +19,7 @@ from ranktrace._analyzer.training.applied_backwards import applied_backwards
 from ranktrace._analyzer.training.gradient_norms import applied_norm, norm_before_clipping
 from ranktrace._analyzer.training.loss_scaling import loss_scale_after, summed_loss
 from ranktrace._analyzer.training.update_ratios import update_ratios
-from ranktrace._tracer.format.vocabulary import Kind
+from ranktrace._tracer.format.vocabulary import Kind, Role
 
 
 class OptimizerMetrics(NamedTuple):
@@ -174,6 +174,10 @@ def _learning_rate(updates: Sequence[Update]) -> float | None:
             rate = group.get("lr")
             if isinstance(rate, int | float):
                 return float(rate)
+        for step in update.inner_steps:  # a capturable optimizer has its rate on the device
+            for (_, name), tensor in step.tensors(Role.HYPERPARAMETER).items():
+                if name.endswith(".lr"):
+                    return tensor.value
     return None
 
 

@@ -17,10 +17,11 @@ MODULE = "torch.distributed.checkpoint.state_dict"
 
 def install(recorder: Recorder, module: ModuleType) -> None:
     """Observe the function that makes the dummy step."""
-    intercept(recorder, module, BUILD_OPTIMIZER_STATE, functools.partial(_build_state, recorder))
+    intercept(recorder, module, BUILD_OPTIMIZER_STATE, functools.partial(build_state, recorder))
 
 
-def _build_state(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
+def build_state(recorder: Recorder, /, *_args: Any, **_kwargs: Any) -> Observation:
+    """Keep the optimizer steps inside a call out of the trace."""
     recorder.thread.is_building_optimizer_state = True
     try:
         yield

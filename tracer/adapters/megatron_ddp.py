@@ -195,7 +195,13 @@ def _start_reduction(recorder: Recorder, group: Any, /, *_args: Any, **_kwargs: 
         # Backward fills the buckets from the last layer to the first.
         main_gradients.before_reduction = rows + main_gradients.before_reduction
     main_gradients.being_reduced |= ids
-    yield from ()
+    try:
+        yield
+    except GeneratorExit:  # Megatron's check for NaN has raised, so backward will not end
+        if recorder.backward is not None:
+            rows = main_gradients.before_reduction
+            recorder.add_fingerprints(recorder.backward.seq, Role.GRADIENT, rows)
+        raise
 
 
 def _finish_reductions(

@@ -237,6 +237,8 @@ def _declare_optimizer(recorder: Recorder, label: str, optimizer: Any) -> None:
         "states": sum(1 for state in optimizer.state.values() if state),
         "custom": not str(getattr(type(optimizer).step, "__module__", "")).startswith("torch."),
     }
+    if master_weights.get(optimizer) is not None:
+        details["masters"] = True
     recorder.event(Kind.OPTIMIZER, label, details, stack=recorder.origins.get(optimizer))
 
 
