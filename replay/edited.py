@@ -18,10 +18,11 @@ from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.run import Run
 from ranktrace._analyzer.trace.stored import tensor_files_of
 from ranktrace._replay.attempt.runner import AttemptRunner, ReplayAttempt
-from ranktrace._replay.attempt.save_run import save_as_run
+from ranktrace._replay.attempt.save_run import save_as_run, save_first_steps
 from ranktrace._replay.fallback import starts_left_after, take_affordable
 from ranktrace._replay.isolate.find_fault import with_effects
 from ranktrace._replay.mailbox import AgentConfig, WatchOptions
+from ranktrace._replay.nondeterminism import has_only_drifted
 from ranktrace._replay.planning.plan import ReplayPlan, make_plan
 from ranktrace._replay.planning.starts import (
     RankSnapshot,
@@ -31,15 +32,13 @@ from ranktrace._replay.planning.starts import (
     is_affordable,
     too_slow,
 )
+from ranktrace._replay.recurrence import RULES_ABOUT_THE_ENDING, find_recurrences
 from ranktrace._replay.result import ReplayMatch, ReplayMethod, ReplayResult
 from ranktrace._tracer.format.errors import TraceError
-from ranktrace._tracer.format.maintenance.concatenate import EventRange, concatenate
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 
 # Some findings take later steps to confirm. These many further steps are tried, in turn.
 _FURTHER_STEPS = (0, 2, 8, 32, 128, 512)
-# The replay kills the edited job, which these rules would report.
-_RULES_ABOUT_THE_ENDING = ("rank-died", "collective-hang")
 # A job that crashed counts as fixed once it has finished the step of the crash and one more.
 _STEPS_PAST_A_CRASH = 2
 
@@ -55,13 +54,14 @@ class EditDetails:
     remaining: list[Finding]
     new: list[Finding]
     failure: str | None  # why the edit cannot be called a fix, whatever is found
+    missing: list[str]  # the rules whose findings do not come again even without the edit
     output: Path | None
     notes: list[str]
 
     @property
     def is_fixed(self) -> bool:
         """Whether the edited script ran far enough, and without the findings."""
-        return not self.remaining and self.failure is None
+        return not self.remaining and not self.missing and self.failure is None
 
 
 def replay_edited(
@@ -78,7 +78,7 @@ def replay_edited(
     target_rules = _rules_of(targets)
     notes = [] if plan.changed_sources else ["No recorded source file has changed."]
     last_step = _last_step_needed(runner.folder, plan, target_rules, config)
-    start = _rebuild_state(runner, plan, notes)
+    start, unedited = _rebuild_state(runner, plan, notes)
 
     longer_plan = make_plan(plan.run, last_step, None, plan.options)
     attempt = _run_edited(runner, longer_plan, start)
@@ -94,7 +94,7 @@ def replay_edited(
     failure = _describe_failure(run) or attempt.outcome.shortfall
     found = [finding for finding in checked.findings if finding.step >= attempt.start.step]
     if not failure:
-        found = [finding for finding in found if finding.rule not in _RULES_ABOUT_THE_ENDING]
+        found = [finding for finding in found if finding.rule not in RULES_ABOUT_THE_ENDING]
     for rule, reason in checked.skipped:
         if rule in target_rules:
             notes.append(f"{rule} was skipped, as {reason}.")
@@ -107,6 +107,7 @@ def replay_edited(
         remaining=[each for each in found if _rules_of(with_effects([each])) & target_rules],
         new=[each for each in found if each.is_alarm and each.rule not in known_rules],
         failure=failure,
+        missing=_rules_not_recurring(unedited, targets, config) if unedited else [],
         output=output,
         notes=notes,
     )
@@ -139,6 +140,14 @@ def _describe_failure(run: Run) -> str | None:
     return None
 
 
+def _rules_not_recurring(
+    unedited: ReplayAttempt, targets: Sequence[Finding], config: CheckConfig
+) -> list[str]:
+    """A nondeterministic job may lose a finding by itself, and then any edit looks like a fix."""
+    recurrences = find_recurrences(unedited, targets, config)
+    return [each.finding.rule for each in recurrences if each.has_recurred is False]
+
+
 def _last_step_needed(folder: Path, plan: ReplayPlan, rules: set[str], config: CheckConfig) -> int:
     """Return a step by which the recording shows these rules' findings.
 
@@ -149,30 +158,22 @@ def _last_step_needed(folder: Path, plan: ReplayPlan, rules: set[str], config: C
         last_step = plan.step + further
         if last_step >= min(rank.step_count for rank in run.ranks.values()):
             break
-        shortened = _shortened_copy(run, last_step, folder / f"until{last_step}")
+        shortened = save_first_steps(run, last_step, folder / f"until{last_step}")
         if rules <= _rules_of(check(shortened, config).findings):
             return last_step
     return run.step_count
 
 
-def _shortened_copy(run: Run, last_step: int, folder: Path) -> Run:
-    folder.mkdir()
-    for number, rank in run.ranks.items():
-        last = rank.steps[last_step].last
-        assert last is not None
-        events = EventRange(rank.file.tables, 0, last.last_seq + 1)
-        concatenate([events], folder / f"rank{number}.h5", {})
-    return open_run(folder)
-
-
-def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) -> ReplayStart:
-    """Replay the recorded source up to the step, and return a start from a snapshot taken there.
+def _rebuild_state(
+    runner: AttemptRunner, plan: ReplayPlan, notes: list[str]
+) -> tuple[ReplayStart, ReplayAttempt | None]:
+    """Replay the recorded source, and return a start from the step's beginning, and that replay.
 
     If that cannot be done, return a re-run from the beginning.
     """
     snapshot_steps = _steps_to_snapshot(plan)
     if not snapshot_steps:
-        return estimate_start(plan, ReplayMethod.RERUN, {})
+        return estimate_start(plan, ReplayMethod.RERUN, {}), None
 
     def with_snapshot(rank: int, config: AgentConfig) -> AgentConfig:
         return replace(config, snapshot_at=snapshot_steps[rank])
@@ -186,16 +187,17 @@ def _rebuild_state(runner: AttemptRunner, plan: ReplayPlan, notes: list[str]) ->
         starts = starts_left_after(attempt, starts)
         first_divergence = attempt.verification.first
         is_equal_before_step = first_divergence is None or first_divergence.step >= plan.step
-        if not is_equal_before_step and attempt.verification.match != ReplayMatch.CLOSE:
+        is_close = attempt.verification.match == ReplayMatch.CLOSE or has_only_drifted(attempt)
+        if not is_equal_before_step and not is_close:
             continue
         if snapshots := _new_snapshots(attempt, snapshot_steps):
             if not is_equal_before_step:
                 notes.append("The state before the step is close to the recorded one, not equal.")
-            return ReplayStart(ReplayMethod.DRY_STEPS, start.seconds, snapshots)
+            return ReplayStart(ReplayMethod.DRY_STEPS, start.seconds, snapshots), attempt
     if starts:
         raise too_slow(plan, starts)
     notes.append("The state before the step could not be rebuilt, so the run began anew.")
-    return estimate_start(plan, ReplayMethod.RERUN, {})
+    return estimate_start(plan, ReplayMethod.RERUN, {}), None
 
 
 def _steps_to_snapshot(plan: ReplayPlan) -> dict[int, int]:
