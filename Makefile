@@ -103,8 +103,10 @@ $(VENV)/.package: $(VENV)/.requirements pyproject.toml setup.py $(wildcard trace
 	$(PIP) --no-build-isolation --no-deps --editable .
 	touch $@
 
-# DeepSpeed's build imports torch, so it cannot be in the requirements file.
+# DeepSpeed's build imports torch, so it cannot be in the requirements file. Nor can torchtitan,
+# whose trainer needs much that the tests do not.
 $(VENV)/.tools: requirements-dev.txt | $(VENV)/.package
 	$(PIP) -r requirements-dev.txt
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation deepspeed==0.20.3
+	$(PIP) --no-deps torchtitan==0.4.0 spmd_types==0.3.1
 	touch $@
