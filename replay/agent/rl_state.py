@@ -25,12 +25,14 @@ def restore_rl_state(recorder: Recorder, snapshot: SnapshotReader, is_edited: bo
     if not entries:
         return
     objects = find_rl_objects(user_variables(recorder))
-    decoder = _Decoder(snapshot, is_edited)
+    decoder = RlStateDecoder(snapshot, is_edited)
     for owner, name, encoded in entries:
         decoder.decode(encoded, objects.get((owner, name)))
 
 
-class _Decoder:
+class RlStateDecoder:
+    """Turns the JSON of `RlStateEncoder` back into values."""
+
     def __init__(self, snapshot: SnapshotReader, is_edited: bool) -> None:
         self._snapshot = snapshot
         self._is_edited = is_edited

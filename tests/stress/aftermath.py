@@ -12,7 +12,7 @@ from unittest import mock
 import h5py
 
 from ranktrace._analyzer.trace.opening import open_run
-from ranktrace._analyzer.trace.stored import tensor_files_of
+from ranktrace._analyzer.trace.stored import stored_steps, tensor_files_of
 from ranktrace._cli.main import main
 from tests.commands import trace
 from tests.stress.running import SNAPSHOT_EVERY, STEPS
@@ -79,15 +79,19 @@ def _hashes(step):
 
 
 def _snapshots(rank):
-    return {
-        each.step: _digest(each) for each in tensor_files_of(rank) if each.purpose == "snapshot"
-    }
+    """Those that `trace show` lists."""
+    listed = stored_steps(rank).snapshots
+    files = [each for each in tensor_files_of(rank) if each.purpose == "snapshot"]
+    return {each.step: _digest(each) for each in files if each.step in listed}
 
 
 def _digest(bundle):
     names = []
-    with h5py.File(bundle.path, locking=False) as file:
-        file.visititems(lambda name, each: names.append(name) if "dtype" in each.attrs else None)
+    for path in (bundle.path, *bundle.shared_files()):
+        with h5py.File(path, locking=False) as file:
+            file.visititems(
+                lambda name, each: names.append(name) if "dtype" in each.attrs else None
+            )
     assert {entry["dataset"] for entry in bundle.read_index()["buffers"]} < set(names)
     return {name: zlib.crc32(bundle.load(name)) for name in names}
 

@@ -13,6 +13,7 @@ import psutil
 from ranktrace._tracer.format.filesystem.globbing import sorted_glob
 from ranktrace._tracer.format.launch import Launch
 from ranktrace._tracer.format.run_folder import launch_folders
+from ranktrace._tracer.format.shared_files import step_of_needs
 from tests.commands import TRACE, environment
 
 STEPS, SNAPSHOT_EVERY = 12, 5
@@ -22,7 +23,7 @@ _PATIENCE_SECONDS = 300
 class Job:
     def __init__(self, folder):
         self.folder, self.run = folder, folder / "run"
-        self.cut_snapshots = {}  # by rank: the step of the one that it was killed while writing
+        self.cut_snapshots = {}  # by rank: the step of the one whose writing a kill cut short
         folder.mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("job.py"), folder)
         variables = {
@@ -62,7 +63,7 @@ class Job:
         return max(self.said(rank, "steps") for rank in ("rank0", "rank1"))
 
     def is_writing_a_snapshot(self):
-        return bool(sorted_glob(self.run, "live/*/*/tensors/snapshot-*.tmp"))
+        return bool(self._unfinished_snapshots("*"))
 
     def is_being_finished(self):
         launches = filter(None, map(Launch.load, launch_folders(self.run)))
@@ -110,10 +111,15 @@ class Job:
         return self._record.communicate(timeout=_PATIENCE_SECONDS)[1].decode()
 
     def _note_cut_snapshots(self, *victims):
+        """The other rank's is cut too, if the victim was to write a file that they share."""
         for victim in victims:
-            drafts = f"live/*/*-{self.said(victim, 'pid')}-*/tensors/snapshot-*.tmp"
-            for draft in sorted_glob(self.run, drafts):
-                self.cut_snapshots[victim] = int(draft.stem.split("-")[1])
+            for step in self._unfinished_snapshots(f"*-{self.said(victim, 'pid')}-*"):
+                for rank in ("rank0", "rank1"):
+                    self.cut_snapshots[rank] = min(step, self.cut_snapshots.get(rank, step))
+
+    def _unfinished_snapshots(self, process):
+        begun = sorted_glob(self.run, f"live/*/{process}/tensors/snapshot-*.needs")
+        return [step_of_needs(path.name) for path in begun if not path.with_suffix(".h5").exists()]
 
     def _kill_all(self):
         with contextlib.suppress(ProcessLookupError):

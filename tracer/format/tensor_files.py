@@ -215,6 +215,9 @@ def prepare_shared_file(tensors: Sequence[tuple[TensorFileEntry, Any]]) -> Calla
         try:
             checksums = (layout.checksums_offset, checksum_rows(contents))
             layout.image.fill(descriptor, [*contents, checksums])
+        except OSError:
+            os.ftruncate(descriptor, 0)  # a full disk must not stay full
+            raise
         finally:
             os.close(descriptor)
 

@@ -101,8 +101,9 @@ class _SnapshotSchedule:
         self._last_considered = recorder.step
         if (is_due or self._is_needed_now()) and self._room.is_left(collector):
             self._is_retrying = False
-            self._guessed_seconds = None
-            collector.take()
+            self._room.measure_for_variables()
+            if collector.take():
+                self._guessed_seconds = None
             self._note_results(collector)
 
     def _at_first_boundary(self) -> SnapshotCollector:

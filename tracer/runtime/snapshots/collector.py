@@ -50,7 +50,7 @@ Gather = Callable[[TensorBundle], dict[str, Any]]
 
 class _Unfinished(NamedTuple):
     large: PendingSnapshot
-    index: dict[str, Any]
+    state: dict[str, Any]  # its index
     small: TensorBundle
 
 
@@ -59,9 +59,8 @@ class SnapshotCollector:
 
     def __init__(self, recorder: Recorder, gather: Gather) -> None:
         assert recorder.run is not None
-        # What the schedule learns. It takes the first two, and resets them.
-        self.loss: SnapshotLost | None = None
-        self.has_completed = False
+        self.loss: SnapshotLost | None = None  # the latest, until it has been reported
+        self.completed = 0  # snapshots whose files are all queued
         self.seconds_spent = 0.0  # by training, since the last snapshot began
         self.changed_bytes = 0  # in that snapshot's shared files
         self.bytes_per_second: float | None = None  # at which shared files are written
@@ -92,11 +91,11 @@ class SnapshotCollector:
             with self._lock:
                 self._first_hashes = self._hash(bundle, large)
 
-    def take(self) -> None:
-        """Take a snapshot of this moment, which must be a step boundary."""
+    def take(self) -> bool:
+        """Begin a snapshot of this step boundary, and return whether there was room for that."""
         recorder = self._recorder
         if not recorder.tensor_files.wait_for_room(recorder.step):
-            return
+            return False
         self.seconds_spent = 0
         with self._working():
             bundle = TensorBundle()
@@ -109,12 +108,13 @@ class SnapshotCollector:
                 CopyAllowance().require(described[p] for p in described if p not in postponed)
             except SnapshotLost as loss:
                 self.loss = loss
-                return
+                return False
             if large:
                 self._begin(bundle, state, large, postponed)
             else:
                 take_snapshot(recorder, bundle, state)
-                self.has_completed = True
+                self.completed += 1
+        return True
 
     def poll(self) -> None:
         """Go on with what has arrived. If an update is beginning, copy what cannot wait longer."""
@@ -158,8 +158,7 @@ class SnapshotCollector:
                 writer.drain()
                 if any(each.large.is_writing for each in self._unfinished):  # it has stalled
                     break
-            for snapshot in list(self._unfinished):
-                self._give_up(snapshot)
+            self._give_up_all()
 
     def _postponed(self, large: dict[str, LargeTensor]) -> set[str]:
         """Return the paths of the tensors that are copied only once their hashes are known."""
@@ -265,16 +264,20 @@ class SnapshotCollector:
     def _finish_complete(self) -> None:
         """Queue the own files of the snapshots that lack nothing, in their order."""
         if self._recorder.tensor_files.has_failed:
-            self._unfinished.clear()
+            self._give_up_all()
         while self._unfinished and self._unfinished[0].large.has_all_files:
             pending, index, small = self._unfinished.popleft()
             pending.write_own_file(index, small)
             self._outcomes += pending.outcomes
-            self.has_completed = True
+            self.completed += 1
 
     def _give_up(self, snapshot: _Unfinished) -> None:
         self._unfinished.remove(snapshot)
         snapshot.large.withdraw()
+
+    def _give_up_all(self) -> None:
+        for snapshot in list(self._unfinished):
+            self._give_up(snapshot)
 
     @contextlib.contextmanager
     def _giving_up_if_lost(self, snapshot: _Unfinished) -> Iterator[None]:

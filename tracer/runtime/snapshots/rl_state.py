@@ -8,8 +8,8 @@ C or in another process, as MuJoCo and `SubprocVecEnv` do, is left out.
 In the JSON, every object is a tag with one key, which `replay/agent/rl_state.py` reverses.
 """
 
-import functools
 import inspect
+import os
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable
@@ -21,7 +21,12 @@ import torch
 from ranktrace._tracer.runtime.determinism.rng import own_generator_state
 from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.process.stacks import is_users_class
-from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, attributes_of, locals_of
+from ranktrace._tracer.runtime.snapshots.user_state import (
+    UserVariable,
+    attributes_of,
+    is_timestamp,
+    locals_of,
+)
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 _GYM_CLASSES = ("Env", "VectorEnv", "Space", "RunningMeanStd")
@@ -89,10 +94,12 @@ class RlStateEncoder:
 
     def _encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
-        if value is None or kind in _NUMBERS:
+        if value is None:
             return value
-        if kind is str:
-            return self._bundle.encode(value, *path)  # which omits a secret
+        if kind in _NUMBERS:
+            return _OMITTED if is_timestamp(value) else value
+        if kind is str:  # a replay has folders of its own, and the bundle omits a secret
+            return _OMITTED if os.sep in value else self._bundle.encode(value, *path)
         if issubclass(kind, np.generic) and _has_torch_dtype(value.dtype):
             return {"scalar": [value.dtype.name, value.item()]}
         if len(path) > _MAX_DEPTH:
@@ -130,7 +137,7 @@ class RlStateEncoder:
             if not _is_plain_key(name):
                 continue
             encoded = self._encode(item, (*path, name))
-            if type(item) in _NUMBERS:
+            if type(item) in _NUMBERS and encoded != _OMITTED:
                 key = (self._owner, self._name((*path, name)))
                 self.numbers[key] = item
                 if self._constants.get(key) == item:  # an edited script keeps its own
@@ -156,7 +163,7 @@ class RlStateEncoder:
             return _OMITTED
         stored = []
         for start, block in blocks.items():
-            tensor = torch.from_numpy(np.require(block, requirements="CW"))
+            tensor = torch.from_numpy(np.require(block, requirements=("C", "W")))
             stored.append([start, self._bundle.encode(tensor, "rl", self._owner, name, start)])
         return {"array": [value.dtype.name, list(value.shape), stored]}
 
@@ -186,7 +193,6 @@ class RlStateEncoder:
         return ".".join(map(str, path))
 
 
-@functools.lru_cache(1024)
 def _is_stateful(kind: type) -> bool:
     for base in kind.__mro__:
         package = str(base.__module__).partition(".")[0]

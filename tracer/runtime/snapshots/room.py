@@ -34,6 +34,9 @@ class SnapshotRoom:
         self._recorder = recorder
         self._size = 0  # of this rank's state
         self._reason: str | None = None  # why the last snapshot was not taken
+        self._completed = 0  # snapshots, at the last report
+        self._spare_disk = 0.0  # this rank's part of what its state leaves
+        self._copied_at_once: list[LargeTensor] = []  # by this rank, at the least
 
     def size_up(self, collector: SnapshotCollector, tensors: Sequence[LargeTensor]) -> None:
         """Say at once if snapshots of these tensors cannot fit, and not at the first one."""
@@ -51,15 +54,21 @@ class SnapshotRoom:
         replicas.sort(key=lambda tensor: tensor.size, reverse=True)
         world_size = rank_facts()["world_size"]
         least += replicas[world_size - 1 :: world_size]
-        allowance = CopyAllowance()
+        self._copied_at_once = least
         try:
-            allowance.require(least)
+            CopyAllowance().require(least)
         except MemoryShort as loss:
             collector.loss = loss
             self.report(collector)
-        allowance.spend(least)
-        spare_disk = (disk - self._size) / LaunchRanks(self._recorder.log.folder.parent).count()
-        self.for_variables = _SHARE_FOR_VARIABLES * min(spare_disk, allowance.size)
+        ranks = LaunchRanks(self._recorder.log.folder.parent).count()
+        self._spare_disk = (disk - self._size) / ranks
+        self.measure_for_variables()
+
+    def measure_for_variables(self) -> None:
+        """Work out what the program's other tensors may take in the next snapshot."""
+        allowance = CopyAllowance()
+        allowance.spend(self._copied_at_once)
+        self.for_variables = _SHARE_FOR_VARIABLES * min(self._spare_disk, allowance.size)
 
     def is_left(self, collector: SnapshotCollector) -> bool:
         """Return False if `trace record` has found that a snapshot of all ranks does not fit."""
@@ -74,21 +83,25 @@ class SnapshotRoom:
 
     def report(self, collector: SnapshotCollector) -> None:
         """Record what has become of the last snapshots. This must be at a step boundary."""
-        if collector.loss:
-            reason = str(collector.loss)
-            self._record(reason)
-            if self._recorder.is_first_time(type(collector.loss)):
-                self._recorder.advise(f"a snapshot is skipped: {reason}")
-        self.at_end(collector)
+        loss, collector.loss = collector.loss, None
+        if loss:
+            self._record(str(loss))
+            self._mark(collector, str(loss))
+            if self._recorder.is_first_time((SnapshotLost, isinstance(loss, MemoryShort))):
+                self._recorder.advise(f"a snapshot is skipped: {loss}")
+        elif self._reason and collector.completed > self._completed and not self.is_exhausted:
+            self._mark(collector, None)
+        self._completed = collector.completed
 
     def at_end(self, collector: SnapshotCollector) -> None:
-        """Leave word for the end of the command, as long as the last snapshot was not taken."""
-        if collector.loss:
+        """Bring up to date what `trace record` will say when the command ends."""
+        # A snapshot after the last step may have found its tensors freed, which is no loss.
+        if collector.loss and not collector.completed:
             self._mark(collector, str(collector.loss))
-        elif collector.has_completed and self._reason is not None and not self.is_exhausted:
+        elif collector.completed and self._recorder.tensor_files.has_failed:
+            self._mark(collector, "their files could not be written")
+        elif self._reason and collector.completed > self._completed and not self.is_exhausted:
             self._mark(collector, None)
-        collector.loss = None
-        collector.has_completed = False
 
     def _room_on_disk(self, collector: SnapshotCollector) -> tuple[float, str]:
         settings = self._recorder.settings

@@ -6,7 +6,6 @@ A replay's agent restores it, and finds each object by the same functions.
 
 import hashlib
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -25,14 +24,17 @@ from ranktrace._tracer.runtime.process.secrecy import without_secrets
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.rl_state import RlStateEncoder, find_rl_objects
 from ranktrace._tracer.runtime.snapshots.rng_marks import RngMarks
-from ranktrace._tracer.runtime.snapshots.user_state import UserVariable, find_user_variables
+from ranktrace._tracer.runtime.snapshots.user_state import (
+    UserVariable,
+    find_user_variables,
+    is_timestamp,
+)
 from ranktrace._tracer.runtime.steps.optimizer_step import is_wrapper_optimizer
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, local_pieces
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 _MAX_VARIABLES = 4096  # of each kind: numbers, stored tensors, and omitted tensors
 _MIN_BYTES_FOR_VARIABLES = 16 << 20
-_SECONDS_IN_A_YEAR = 365 * 86400
 
 UserNumbers = dict[tuple[str, str], int | float]  # by the owner and name of their variable
 
@@ -181,14 +183,10 @@ def _rng_marks(bundle: TensorBundle, marks: RngMarks) -> dict[str, Any]:
 
 
 def _numbers(variables: list[UserVariable]) -> UserNumbers:
-    """Leave out timestamps: restoring those would bring a replay's time limits forward."""
-    now = time.time()
     found = {}
     for variable in variables:
-        if type(variable.value) in (int, float, bool):
-            is_timestamp = now - _SECONDS_IN_A_YEAR < variable.value < now + _SECONDS_IN_A_YEAR
-            if not is_timestamp:
-                found[variable.owner, variable.name] = variable.value
+        if type(variable.value) in (int, float, bool) and not is_timestamp(variable.value):
+            found[variable.owner, variable.name] = variable.value
     return found
 
 

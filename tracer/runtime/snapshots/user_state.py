@@ -7,6 +7,7 @@ search runs none of the user's code.
 import ctypes
 import inspect
 import sys
+import time
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -26,6 +27,7 @@ _MAX_MIXED_LIST_LENGTH = 16  # a longer list that begins with a scalar is data
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 # To the dictionary of a frame's locals: the frame's, ours, and the argument of `getrefcount`.
 _OWN_REFERENCES = 3
+_SECONDS_IN_A_YEAR = 365 * 86400
 
 
 class UserVariable(NamedTuple):
@@ -77,6 +79,12 @@ def find_user_variables(models: Iterable[tuple[str, Module]]) -> list[UserVariab
                 item_depth = depth if issubclass(type(item), Module) else depth + 1
                 pending.append((UserVariable(variable.owner, name, item, holder, key), item_depth))
     return found
+
+
+def is_timestamp(number: float) -> bool:
+    """Return whether a number is a time. Restoring it would bring a replay's limits forward."""
+    now = time.time()
+    return now - _SECONDS_IN_A_YEAR < number < now + _SECONDS_IN_A_YEAR
 
 
 def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
