@@ -4,7 +4,7 @@ A replay starts at a step's boundary, but the job saved a little later: after it
 scheduler, counted the step and averaged its weights. So the state is put back in three parts:
 
 1. At the boundary: weights, buffers, the optimizers' state, scalers and generators.
-2. At the first batch or forward pass: all of the models again, and the learning rates.
+2. At the first batch or forward pass: all of the models again, learning rates and scalers.
 3. At the first forward pass with gradients, where the mark was gathered: the variables too.
 
 All that is computed from the boundary on is compared with the recording, as after any snapshot.
@@ -26,6 +26,7 @@ from ranktrace._tracer.fingerprint.tensors import fingerprint
 from ranktrace._tracer.format.checkpoint_marks import tensor_entries
 from ranktrace._tracer.runtime.checkpoints.marks import is_training_forward
 from ranktrace._tracer.runtime.recorder import Recorder
+from ranktrace._tracer.torch_private.training import SCALER_FACTORS
 
 
 class CheckpointReader(SnapshotReader):
@@ -83,7 +84,12 @@ class CheckpointRestorer:
         optimizers = {}
         for label, state in self._index["optimizers"].items():
             optimizers[label] = state | {"groups": []}
-        self._restore(self._shared_state() | {"optimizers": optimizers, "schedulers": {}})
+        # The saved scale is the one after the scaler's coming `update`, which must leave it alone.
+        scalers = {}
+        for label, state in self._index["scalers"].items():
+            scalers[label] = {"dict": [*state["dict"], *([name, 1.0] for name in SCALER_FACTORS)]}
+        changes = {"optimizers": optimizers, "scalers": scalers, "schedulers": {}}
+        self._restore(self._shared_state() | changes)
         set_global_generators(self._own_mark.decode(self._own_mark.index["rng"]))
         self._awaits_first_call = self._awaits_training = True
 

@@ -104,6 +104,8 @@ def candidate_starts(plan: ReplayPlan) -> list[ReplayStart]:
         if len(nearest_two) > 1:
             starts.append(estimate_start(plan, ReplayMethod.DRY_STEPS, nearest_two[1]))
     starts = [start for start in starts if _can_work(plan.first_rank, start.method)]
+    if not plan.options.protected:
+        starts = [start for start in starts if not _spoils_checkpoints(plan, start)]
     return [*starts, estimate_start(plan, ReplayMethod.RERUN, {})]
 
 
@@ -157,6 +159,17 @@ def _can_work(rank: Rank, method: ReplayMethod) -> bool:
     # A loader without a length, as over an iterable dataset, cannot be fast-forwarded.
     passes = [each for each in rank.of_kind(Kind.LOADER_PASS) if each.step == 0]
     return not passes or any(each.details.get("length") is not None for each in passes)
+
+
+def _spoils_checkpoints(plan: ReplayPlan, start: ReplayStart) -> bool:
+    """Whether dry steps would pass a save, and so write untrained weights over a real file."""
+    if start.method != ReplayMethod.DRY_STEPS:
+        return False
+    for number, snapshot in start.snapshots.items():
+        for save in plan.run.ranks[number].of_kind(Kind.SAVE_TENSORS):
+            if save.predicted_step > FIRST_USABLE_SNAPSHOT and save.seq < snapshot.seq:
+                return True
+    return False
 
 
 def _usable_snapshots(plan: ReplayPlan) -> Iterator[dict[int, RankSnapshot]]:

@@ -102,56 +102,65 @@ def test_the_step_that_saves_gives_a_trace_that_equals_the_recording(
 
 
 @pytest.fixture
-def planned(forker, tmp_path):
-    """Record in a folder of the test's own, and give a function that plans a step's replay."""
+def record_here(forker, tmp_path):
+    """Record into a folder of the test's own, whose checkpoints it may change."""
 
     def record(way):
         done = forker.run(SCRIPT, way, cwd=tmp_path, record_into=str(tmp_path / "run"))
         assert done.returncode == 0, done.stderr
+        return open_run(tmp_path / "run")
 
-    def plan(step):
-        run = open_run(tmp_path / "run")
-        last_calls = {0: run.rank(0).steps[step].last}
-        plan = ReplayPlan(run, step, run.launches[0], last_calls, ReplayOptions())
-        return starts.candidate_starts(plan)[0].step, plan.notes_on_checkpoints()
-
-    return record, plan
+    return record
 
 
-def test_a_deleted_or_damaged_checkpoint_gives_way_to_an_earlier_one(planned, tmp_path):
-    record, plan = planned
-    record("torch_save")
-    assert plan(21) == (20, [])
+def plan_for(run, step, **options):
+    last_calls = {0: run.rank(0).steps[step].last}
+    return ReplayPlan(run, step, run.launches[0], last_calls, ReplayOptions(**options))
+
+
+def first_start(run, step):
+    """The step that a replay would start from, and the notes on the checkpoints after it."""
+    plan = plan_for(run, step)
+    return starts.candidate_starts(plan)[0].step, plan.notes_on_checkpoints()
+
+
+def test_without_a_sandbox_no_dry_step_overwrites_a_checkpoint(record_here):
+    plan = plan_for(record_here("torch_save"), 12, protected=False)
+    ways = [(start.method, start.step) for start in starts.candidate_starts(plan)]
+    assert ways == [("splice", 10), ("dry-steps", 5), ("rerun", 0)]
+
+
+def test_a_deleted_or_damaged_checkpoint_gives_way_to_an_earlier_one(record_here, tmp_path):
+    run = record_here("torch_save")
+    assert first_start(run, 21) == (20, [])
 
     (tmp_path / "saved/20.pt").unlink()
     damaged = tmp_path / "saved/15.pt"
     times = damaged.stat().st_atime_ns, damaged.stat().st_mtime_ns
     damaged.write_bytes(damaged.read_bytes()[:2000])
     os.utime(damaged, ns=times)
-    step, notes = plan(21)
+    step, notes = first_start(run, 21)
     assert step == 10
     assert notes[0] == "The checkpoint of step 20 was passed over: saved/20.pt is gone."
     assert "saved/15.pt is damaged or unfinished" in notes[1]
 
     shutil.copy(tmp_path / "saved/5.pt", tmp_path / "saved/10.pt")
-    step, notes = plan(12)
+    step, notes = first_start(run, 12)
     assert step == 5
     assert notes == ["The checkpoint of step 10 was passed over: saved/10.pt has been overwritten."]
 
 
-def test_a_file_that_the_job_overwrote_serves_only_its_last_step(planned):
-    record, plan = planned
-    record("to_one_file")
-    assert plan(21) == (20, [])
-    step, notes = plan(12)
+def test_a_file_that_the_job_overwrote_serves_only_its_last_step(record_here):
+    run = record_here("to_one_file")
+    assert first_start(run, 21) == (20, [])
+    step, notes = first_start(run, 12)
     assert step == 0
     assert notes[0].endswith("step 10 was passed over: saved/last.pt has been overwritten.")
 
 
-def test_weights_without_optimizer_state_are_passed_over(planned):
-    record, plan = planned
-    record("weights_alone")
-    step, notes = plan(12)
+def test_weights_without_optimizer_state_are_passed_over(record_here):
+    run = record_here("weights_alone")
+    step, notes = first_start(run, 12)
     assert step == 0
     assert notes[0].endswith("saved/10.pt lacks the optimizer state.")
 

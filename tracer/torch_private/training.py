@@ -18,6 +18,7 @@ SCHEDULER_PARTS = "_schedulers"
 MILESTONES = "_milestones"
 # The attribute in which a GradScaler keeps its state for each optimizer, by the optimizer's id.
 SCALER_OPTIMIZER_STATES = "_per_optimizer_states"
+SCALER_FACTORS = ("_growth_factor", "_backoff_factor")  # by which `update` changes the scale
 
 
 def is_sampler_length_explicit(sampler: torch.utils.data.RandomSampler) -> bool:
