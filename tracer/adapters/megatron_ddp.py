@@ -15,6 +15,7 @@ import torch
 from ranktrace._tracer.fingerprint.placement import Block
 from ranktrace._tracer.format.event_details import ParallelGroupsDetails
 from ranktrace._tracer.format.vocabulary import Kind, Role
+from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.models.catalog import Replication
 from ranktrace._tracer.runtime.models.declaration import declare_model
 from ranktrace._tracer.runtime.models.main_gradients import main_gradients
@@ -24,6 +25,7 @@ from ranktrace._tracer.runtime.patching import Observation, intercept
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.fingerprints import take_fingerprints
 from ranktrace._tracer.runtime.tensors.named import Scattered, replica_set
+from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.distributed import group_ranks
 from ranktrace._tracer.torch_private.modules import own_parameters
 
@@ -37,6 +39,9 @@ _SPLIT_SIZES = (
     "output_size_per_partition",
     "num_embeddings_per_partition",
 )
+
+# By group of buckets, if it is reduced while backward goes on: its parameters in the model's order.
+_overlapped_parameters: IdentityMap[Any, TensorList] = IdentityMap()
 
 
 def bucket_group_class() -> Any:
@@ -90,6 +95,11 @@ def _record_wrap(recorder: Recorder, ddp: Any) -> None:
     model, _ = catalog.place_wrapped(ddp.module, replication)
     if ddp.ddp_config.overlap_param_gather:
         model.awaits_gather = functools.partial(_awaits_gather, weakref.ref(ddp))
+    if ddp.ddp_config.overlap_grad_reduce:
+        parameters = catalog.all_parameters()
+        for group in _bucket_groups(ddp):
+            in_group = [tensor in group.params for tensor in parameters.tensors]
+            _overlapped_parameters[group] = parameters.where(in_group)
     declare_model(recorder, model)
     pipeline_group = ddp.pp_group[0] if isinstance(ddp.pp_group, list) else ddp.pp_group
     details: ParallelGroupsDetails = {
@@ -185,16 +195,14 @@ def _clear_gradients(recorder: Recorder, ddp: Any, /) -> Observation:
 
 def _start_reduction(recorder: Recorder, group: Any, /, *_args: Any, **_kwargs: Any) -> Observation:
     """Under `overlap_grad_reduce` this runs inside backward, and is the last chance to read."""
-    if not group.ddp_config.overlap_grad_reduce:
+    parameters = _overlapped_parameters.get(group)
+    if parameters is None:
         return
-    ids = set(map(id, group.params))
     if not recorder.pauses:
-        parameters = recorder.catalog.all_parameters()
-        in_group = parameters.where(list(map(ids.__contains__, map(id, parameters.tensors))))
-        _, rows = take_fingerprints(gradients_of(in_group))
+        _, rows = take_fingerprints(gradients_of(parameters))
         # Backward fills the buckets from the last layer to the first.
         main_gradients.before_reduction = rows + main_gradients.before_reduction
-    main_gradients.being_reduced |= ids
+    main_gradients.being_reduced.update(map(id, parameters.tensors))
     try:
         yield
     except GeneratorExit:  # Megatron's check for NaN has raised, so backward will not end

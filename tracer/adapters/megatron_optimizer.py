@@ -73,14 +73,14 @@ def _step(recorder: Recorder, optimizer: Any, /, *_args: Any, **_kwargs: Any) ->
     weights = _weights_to_read(recorder, optimizer)
     target = UpdateTarget(lambda: weights, functools.partial(_applied_gradients, recorder))
 
-    def was_skipped() -> bool:
-        was_applied, norm, _ = target.result
+    def read_result(result: tuple[bool, Any, Any]) -> bool:
+        was_applied, norm, _ = result
         _record_norm(recorder, optimizer, norm)  # here, so that it lies inside the step's span
-        return not was_applied
+        return was_applied
 
     label = recorder.labels.of(optimizer)
     yield from observe_update(
-        recorder, label, optimizer, is_wrapper=True, target=target, was_skipped=was_skipped
+        recorder, label, optimizer, is_wrapper=True, target=target, read_result=read_result
     )
 
 

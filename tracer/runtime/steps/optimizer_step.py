@@ -46,7 +46,6 @@ class UpdateTarget:
     # Takes the optimizer that steps. By default, the gradients are the parameters' `.grad`.
     find_gradients: Callable[[Any], Iterable[NamedTensor]] | None = None
     parameters: TensorList | None = None  # looked up once it is clear that the call does work
-    result: Any = None  # of the outermost call, for `was_skipped`
 
     def look_up(self) -> None:
         """Fill in `parameters`."""
@@ -68,10 +67,12 @@ def observe_update(
     has_closure: bool = False,
     target: UpdateTarget | None = None,
     was_skipped: Callable[[], bool] | None = None,
+    read_result: Callable[[Any], bool] | None = None,
 ) -> Observation:
     """Record an `optimizer_step` span around the call, with its gradients and new weights.
 
     `was_skipped` is asked afterwards, where a framework's engine may decide against the update.
+    Where the call's result tells that, `read_result` is given it, and returns if it was applied.
     """
     groups = _hyperparameters(optimizer)
     outer_steps = recorder.enclosing(Kind.OPTIMIZER_STEP)
@@ -99,8 +100,9 @@ def observe_update(
         result = yield
 
         if was_skipped:
-            target.result = result
             span.outcome["skipped"] = was_skipped()
+        elif read_result:
+            span.outcome["skipped"] = not read_result(result)
         groups_after = _hyperparameters(optimizer)
         if groups_after != groups:
             span.outcome["groups_after"] = groups_after
