@@ -52,6 +52,10 @@ def _verdict_line(details: EditDetails) -> Text:
         return Text(f"With the edit, {rules} is gone{others}.", "bold green")
     if details.remaining:
         return Text(f"With the edit, {rules} is still there.", "bold red")
+    if details.missing and not details.failure:
+        missing = some_of(details.missing, 3)
+        text = f"The edit cannot be judged: {missing} does not come again without it either."
+        return Text(text, "bold red")
     return Text(f"The edited script did not get far enough: {details.failure}.", "bold red")
 
 

@@ -1,6 +1,7 @@
 """Holds the last batches and generator states, and writes them out when training goes wrong.
 
-Going wrong means an exception, or the first loss or applied gradient that is not finite.
+Going wrong means an exception, or the first loss or applied gradient that is not finite. For
+those, `runtime/black_box/` also keeps the weights of a job on a device.
 """
 
 import threading
@@ -12,6 +13,7 @@ from ranktrace._tracer.format.fingerprint import has_nonfinite
 from ranktrace._tracer.format.tensor_files import TensorFilePurpose
 from ranktrace._tracer.format.vocabulary import Kind, Phase, Role
 from ranktrace._tracer.runtime.batches.held_batch import HeldBatch
+from ranktrace._tracer.runtime.black_box.weights import WeightsAtReading, WeightsKeeper
 from ranktrace._tracer.runtime.determinism.rng import generator_states
 from ranktrace._tracer.runtime.models.weights import may_overflow
 from ranktrace._tracer.runtime.recorder import Recorder
@@ -32,6 +34,7 @@ def install(recorder: Recorder) -> None:
     recorder.hooks.on_trace_opened.append(box.reset)
     recorder.hooks.on_read.append(box.on_read)
     recorder.hooks.before_commit.append(box.poll)
+    recorder.hooks.on_step_end.append(box.at_step_boundary)
     recorder.hooks.on_exception.append(box.on_exception)
 
 
@@ -45,14 +48,17 @@ class _UncheckedReading(NamedTuple):
     step: int
     cause: str  # to be given if it turns out not to be finite
     fingerprints: list[FingerprintRows]
+    weights: WeightsAtReading | None
 
 
 class _BlackBox:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._weights = WeightsKeeper(recorder)
         self.reset()
 
     def reset(self) -> None:
+        self._weights.reset()
         self._recent: deque[_RecentBatch] = deque(maxlen=_MAX_BATCHES)
         self._unchecked: deque[_UncheckedReading] = deque()
         self._has_seen_nonfinite = False
@@ -68,7 +74,14 @@ class _BlackBox:
             if self._has_seen_nonfinite or may_overflow(recorder, role):
                 return
             cause = f"non-finite {role}"
-            self._unchecked.append(_UncheckedReading(recorder.step, cause, fingerprints))
+            weights = self._weights.watch(event, fingerprints)
+            self._unchecked.append(_UncheckedReading(recorder.step, cause, fingerprints, weights))
+
+    def at_step_boundary(self) -> None:
+        if not self._has_seen_nonfinite:
+            in_flight = [reading.weights for reading in list(self._unchecked)]
+            may_be_copying = any(each and each.is_copied_by_device for each in in_flight)
+            self._weights.at_step_boundary(may_be_copying)
 
     def on_exception(self, error: BaseException) -> None:
         has_trained = self._recent or self._recorder.step
@@ -82,11 +95,13 @@ class _BlackBox:
 
     def _check_arrivals(self) -> None:
         while self._unchecked and all(rows.ready() for rows in self._unchecked[0].fingerprints):
-            step, cause, fingerprints = self._unchecked.popleft()
+            step, cause, fingerprints, weights = self._unchecked.popleft()
             if any(has_nonfinite(rows.result()[0]) for rows in fingerprints):
                 self._has_seen_nonfinite = True
                 self._unchecked.clear()
                 self._write(step, cause)
+                if weights:
+                    self._weights.store(weights)
 
     def _inputs_stand_for_batch(self) -> bool:
         """Return whether the running call is a model's, in a program that has no loader."""

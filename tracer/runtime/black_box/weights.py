@@ -4,6 +4,7 @@ With Triton the device has copied them by the time the host knows. Otherwise the
 then, unless an update has been queued since. They go into a file of kept tensors.
 """
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
 # Finding the weights takes Python work for each, which a job that moves them in every step, as by
 # offloading, must not pay for long.
 _MOST_AIMS = 100
+_COPY_SECONDS = 60  # a GPU's whole memory crosses the bus in less
 
 
 class WeightsAtReading(NamedTuple):
@@ -165,9 +167,14 @@ class _ArrivingBundle(TensorBundle):
         super().__init__()
         self._has_arrived = has_arrived
         self._is_copied = False
+        self._deadline = time.monotonic() + _COPY_SECONDS
 
     def ready(self) -> bool:
         if not self._is_copied and self._has_arrived():
             self._is_copied = True
             self.copy()
         return self._is_copied and super().ready()
+
+    def is_lost(self) -> bool:
+        """A copy that never comes must not hold up the files behind it."""
+        return time.monotonic() > self._deadline and not self._has_arrived()
