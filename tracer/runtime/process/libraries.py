@@ -53,7 +53,8 @@ def loaded_library_versions() -> dict[str, str]:
                 versions["NVIDIA driver"] = match[1]
             elif name.startswith("libcublasLt.so"):
                 versions["cuBLAS"] = _dotted(_loaded(path).cublasLtGetVersion())
-            elif name.startswith("libcudnn.so"):
+            # Not libcudnn itself: it would load this part, and abort the process if that fails.
+            elif name.startswith("libcudnn_graph.so"):
                 versions["cuDNN"] = _dotted(_loaded(path).cudnnGetVersion())
             elif name.startswith("libnccl.so"):
                 number = ctypes.c_int()
