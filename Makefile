@@ -82,6 +82,8 @@ gpu-corpus:
 GPU_OVERHEAD := $(PYTHON) -m benchmarks.overhead --gpu --pairs 1 --turns 16
 gpu-bench:
 	$(PYTHON) -m benchmarks.fingerprint --device cuda
+	$(PYTHON) -m benchmarks.snapshots trained --device cuda
+	$(PYTHON) -m benchmarks.snapshots frozen --device cuda
 	$(GPU_OVERHEAD) gpt124m
 	$(GPU_OVERHEAD) gpt124m --fake-ranks 8 --micro-batches 4
 	$(GPU_OVERHEAD) deep
