@@ -52,7 +52,8 @@ from ranktrace._cli.options import PATH, config_options, joined
 @click.option(
     "--max-size",
     metavar="SIZE",
-    help="Drop old detail beyond this. Default: 50GB or a quarter of the free space, if less.",
+    help="Drop old detail and snapshots beyond this. Default: 50GB or a quarter of the free "
+    "space, if less, and snapshots take at most half of what is left.",
 )
 @click.option(
     "--stop-on",
