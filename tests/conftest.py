@@ -45,6 +45,14 @@ def _own_state_folder(shared_folder):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _as_outside_kubernetes():
+    """In a pod, a command that is run again after it has failed counts as a restart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _signals_as_in_a_terminal():
     """Under `nohup` or `&` they are ignored, which children inherit. A handler they do not."""
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
