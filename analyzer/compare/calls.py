@@ -12,6 +12,7 @@ from ranktrace._analyzer.compare.weights import WEIGHT_ROLES, WeightReading, com
 from ranktrace._analyzer.trace.events import READ_ON_ENTRY, Event, is_kind
 from ranktrace._analyzer.trace.index.calls import TRAINING_KINDS
 from ranktrace._analyzer.trace.rank import Rank
+from ranktrace._analyzer.trace.wrapper_names import names_wrappers
 from ranktrace._tracer.format.vocabulary import Kind, Role
 
 # The kinds of call that are compared. Others, such as checkpoints, warnings and snapshots, may be
@@ -58,6 +59,17 @@ def comparable_calls(rank: Rank, kinds: frozenset[Kind] = COMPARED_KINDS) -> lis
     if not training_threads:
         return calls
     return [call for call in calls if call.thread in training_threads or call.parent is not None]
+
+
+def see_same_backwards(ours: Rank, theirs: Rank) -> bool:
+    """Return False if one rank calls autograd's engine directly, and 0.1.0 recorded the other.
+
+    That release did not see such calls.
+    """
+    if names_wrappers(ours) == names_wrappers(theirs):
+        return True
+    newer = theirs if names_wrappers(ours) else ours
+    return not any(backward.details.get("direct") for backward in newer.of_kind(Kind.BACKWARD))
 
 
 def compare_calls(
@@ -121,7 +133,7 @@ def _is_always_read(call: Event, role: str) -> bool:
         return False
     if role == Role.OPTIMIZER_STATE:  # only `--keep` reads it
         return False
-    if role in call.outcome.get("in_flight", ()):  # release 0.1.0 read it all the same
+    if call.was_in_flight(role):  # release 0.1.0 read it all the same
         return False
     return (call.kind, role) not in _NOT_IN_EVERY_TRACE
 

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from ranktrace._analyzer.compare.align import AS_TEXT_DIFF, EditKind, edit_script
-from ranktrace._analyzer.compare.calls import COMPARED_KINDS, comparable_calls
+from ranktrace._analyzer.compare.calls import COMPARED_KINDS, comparable_calls, see_same_backwards
 from ranktrace._analyzer.diff.sections import CallEdit, CallHunk
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.stored import dropped_from
-from ranktrace._analyzer.trace.wrapper_names import names_wrappers
 from ranktrace._tracer.format.vocabulary import DEEP_KINDS, Kind
 
 # How many unchanged calls are shown before and after each change.
@@ -23,19 +22,12 @@ def common_kinds(ours: Rank, theirs: Rank) -> frozenset[Kind]:
     Backward passes do not count if one rank has some that the other's release could not see.
     """
     kinds = COMPARED_KINDS
-    if _misses_backwards_of(ours, theirs) or _misses_backwards_of(theirs, ours):
+    if not see_same_backwards(ours, theirs):
         kinds -= {Kind.BACKWARD}
     is_thinned = any("detail" in dropped_from(rank) for rank in (ours, theirs))
     if is_thinned or _recording_depth(ours) != _recording_depth(theirs):
         return kinds
     return kinds | DEEP_KINDS
-
-
-def _misses_backwards_of(rank: Rank, other: Rank) -> bool:
-    """Release 0.1.0 did not record direct calls of autograd's engine."""
-    if not names_wrappers(rank):
-        return False
-    return any(backward.details.get("direct") for backward in other.of_kind(Kind.BACKWARD))
 
 
 def _recording_depth(rank: Rank) -> object:

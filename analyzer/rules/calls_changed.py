@@ -20,6 +20,7 @@ from ranktrace._analyzer.check.baseline.step_calls import (
     usual_call_counts,
 )
 from ranktrace._analyzer.check.finding import Category
+from ranktrace._analyzer.compare.calls import see_same_backwards
 from ranktrace._analyzer.trace.events import Event
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
@@ -70,6 +71,8 @@ def check(pair: RankPair) -> Iterator[Change]:
 
 def _lost_or_new_calls(pair: RankPair) -> Iterator[Change]:
     for call, is_lost, step, event, is_in_every_step in changed_step_facts(pair, _first_calls):
+        if call == BACKWARD and not _counts_backwards_alike(pair):
+            continue
         if is_lost:
             how_often = " in every step" if is_in_every_step else ""
             yield Change(
@@ -90,6 +93,10 @@ def _lost_or_new_calls(pair: RankPair) -> Iterator[Change]:
             )
 
 
+def _counts_backwards_alike(pair: RankPair) -> bool:
+    return see_same_backwards(pair.current.rank, pair.good.rank)
+
+
 def _first_calls(matched: MatchedRank, step: Step) -> dict[str, Event]:
     """Return the first event of each of a step's calls, by the name of the call."""
     return dict(reversed(list(named_calls(matched, step))))
@@ -103,6 +110,8 @@ def _changed_call_count(pair: RankPair) -> Change | None:
     if other_accumulation and pair.current.rank.world_size != pair.good.rank.world_size:
         return None  # this may keep the global batch the same
     changed = [call for call in counts if call in good_counts and counts[call] != good_counts[call]]
+    if BACKWARD in changed and not _counts_backwards_alike(pair):
+        changed.remove(BACKWARD)
     if not changed:
         return None
     call = BACKWARD if BACKWARD in changed else min(changed)
@@ -127,6 +136,8 @@ def _first_event_of(matched: MatchedRank, call: str) -> Event:
 
 def _step_with_other_accumulation(pair: RankPair) -> Change | None:
     """Find a single step with another number of micro-batches, where the usual number is equal."""
+    if not _counts_backwards_alike(pair):
+        return None
     counts = _backwards_by_step(pair.current)
     good_counts = _backwards_by_step(pair.good)
     suspects = _irregular_steps(pair, counts, good_counts)

@@ -7,7 +7,7 @@ from itertools import groupby
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, merge_across_shards, per_rank, rule
-from ranktrace._analyzer.trace.events import Event, names_of
+from ranktrace._analyzer.trace.events import Event, gradient_role, names_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.sites import site
 from ranktrace._analyzer.training.checkpoints import weight_loads
@@ -81,7 +81,7 @@ def _unheld_with_gradients(
         effects_of_step = list(group)
         missed: set[TensorKey] = set()
         for backward in rank.steps[number].of_kind(Kind.BACKWARD):
-            missed |= backward.nonzero(Role.GRADIENT) - held
+            missed |= backward.nonzero(gradient_role(backward)) - held
         missed_again |= missed & first_missed.keys()
         for key in sorted(missed - first_missed.keys()):
             first_missed[key] = effects_of_step[0]

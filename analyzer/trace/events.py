@@ -153,6 +153,11 @@ class Event(Generic[Details, Outcome]):
 
     # Tensors, level 1: the readings
 
+    def was_in_flight(self, role: str) -> bool:
+        """Return whether a role has no reading because another stream was writing its tensors."""
+        outcome: Any = self.outcome
+        return role in outcome.get("in_flight", ())
+
     def readings_of(self, role: str, owner: str | None = None) -> list[Reading]:
         """Return the readings of a role, of one owner or of all."""
         return [each for each in self.readings if each.role == role and owner in (None, each.owner)]
@@ -262,6 +267,14 @@ def keys_of(
         chosen = getattr(digest, which)
         keys = (keys - digest.keys) | chosen if keys else chosen
     return keys
+
+
+def gradient_role(backward: Event) -> Role:
+    """Return the role that best shows the gradients which a backward pass has left.
+
+    If they were still being reduced, there are only those from before the reduction.
+    """
+    return Role.LOCAL_GRADIENT if backward.was_in_flight(Role.GRADIENT) else Role.GRADIENT
 
 
 def names_of(keys: Iterable[TensorKey]) -> list[str]:

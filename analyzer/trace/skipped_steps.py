@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from ranktrace._analyzer.compare.sketches import fit_factor, sketch_of
 from ranktrace._analyzer.trace.event_lookup import EventLookup
-from ranktrace._analyzer.trace.events import Event, is_kind
+from ranktrace._analyzer.trace.events import Event, gradient_role, is_kind
 from ranktrace._analyzer.trace.updates import Update
 from ranktrace._tracer.format.reading.digests import TensorKey
 from ranktrace._tracer.format.reading.reader import ReadingSlot
@@ -99,7 +99,11 @@ def _next_update(updates: Sequence[Update], backward: Event) -> Update | None:
 
 def _lost_its_gradients(backward: Event, following: Event, lookup: EventLookup) -> bool:
     """Return whether none of a pass's gradients is still in `.grad` when the next pass begins."""
-    computed = backward.readings_of(Role.GRADIENT)
+    # Two threads may be in backward at once.
+    if backward.spans(following) or following.was_in_flight(Role.CARRIED_GRADIENT):
+        return False
+    role = gradient_role(backward)
+    computed = backward.readings_of(role)
     carried = following.readings_of(Role.CARRIED_GRADIENT)
     if {reading.rollup for reading in computed} & {reading.rollup for reading in carried}:
         return False
@@ -109,7 +113,7 @@ def _lost_its_gradients(backward: Event, following: Event, lookup: EventLookup) 
         return not carried
     if _accumulates_elsewhere(backward, following, lookup):
         return False
-    left = _nonzero_tensors(backward, Role.GRADIENT)
+    left = _nonzero_tensors(backward, role)
     return bool(left) and not left & _nonzero_tensors(following, Role.CARRIED_GRADIENT)
 
 
@@ -135,12 +139,12 @@ def _was_used_otherwise(
     was_used = _moves_weights(backward, following, lookup) or applies_extra_gradients(
         update, applied, lookup
     )
-    return was_used and not backward.nonfinite(Role.GRADIENT)
+    return was_used and not backward.nonfinite(gradient_role(backward))
 
 
 def _moves_weights(backward: Event, following: Event, lookup: EventLookup) -> bool:
     """Return whether the models that got gradients have changed by the next pass, as in SAM."""
-    models = {reading.owner for reading in backward.readings_of(Role.GRADIENT)}
+    models = {reading.owner for reading in backward.readings_of(gradient_role(backward))}
 
     def weights_between(start: int, stop: int) -> dict[ReadingSlot, int]:
         weights = {}

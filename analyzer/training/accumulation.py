@@ -72,6 +72,8 @@ def _gaps_latest_first(
     own = keys_of(update.applied, "nonzero")
     for index in reversed(range(1, len(passes))):
         earlier, later = passes[index - 1], passes[index]
+        if earlier.spans(later):  # on two threads, so there is no time between them
+            return
         carried = later.nonzero(Role.CARRIED_GRADIENT)
         # Once all of the optimizer's gradients are cleared, earlier passes were for something else.
         has_restarted = own.isdisjoint(carried)

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ranktrace._analyzer.trace.cuda_graphs import is_hidden_by_graph
-from ranktrace._analyzer.trace.events import BackwardEvent, Event, between, keys_of
+from ranktrace._analyzer.trace.events import BackwardEvent, Event, between, gradient_role, keys_of
 from ranktrace._analyzer.trace.rank import Rank
 from ranktrace._analyzer.trace.steps import Step, StepEnding
 from ranktrace._analyzer.trace.updates import Update
@@ -31,7 +31,7 @@ class NonFinitePhase(IntEnum):
     BACKWARD = 5
     REDUCTION = 6
     BEFORE_UPDATE = 7  # between backward and the update, as in clipping
-    GIVEN_GRADIENT = 8  # in a step without a backward pass that writes `.grad`
+    GIVEN_GRADIENT = 8  # where no backward pass shows the gradients that it left
     UPDATE = 9
 
 
@@ -80,6 +80,8 @@ def is_guarded(step: Step) -> bool:
 
 
 def _may_leave_non_finite_gradients(backward: BackwardEvent) -> bool:
+    if backward.was_in_flight(Role.GRADIENT):  # another rank's may be what makes them so
+        return True
     return bool(backward.nonfinite(Role.GRADIENT)) or is_hidden_by_graph(backward, Role.GRADIENT)
 
 
@@ -134,7 +136,7 @@ def _corrupts_weights_by_hand(rank: Rank, step: Step, backwards: list[BackwardEv
     """Return whether a parameter with a non-finite gradient is non-finite in the next step."""
     non_finite: set[TensorKey] = set()
     for backward in backwards:
-        non_finite.update(backward.nonfinite(Role.GRADIENT))
+        non_finite.update(backward.nonfinite(gradient_role(backward)))
     if not non_finite:
         return False
     later_events = rank.steps[step.number + 1].events
@@ -188,10 +190,15 @@ def _origin_in_backward(backward: BackwardEvent) -> NonFiniteOrigin | None:
     return None
 
 
+def _was_left_unread(backward: Event | None) -> bool:
+    return backward is not None and backward.was_in_flight(Role.GRADIENT)
+
+
 def _origin_in_update(step: Step, update: Update) -> NonFiniteOrigin | None:
     parameters = [key for key, count in update.gradients("nonfinite").items() if count]
-    if parameters and not step.of_kind(Kind.BACKWARD):
-        source = step.last_before(update.call, Kind.AUTOGRAD_GRAD)
+    backward = step.last_before(update.call, Kind.BACKWARD)
+    if parameters and (not step.of_kind(Kind.BACKWARD) or _was_left_unread(backward)):
+        source = backward or step.last_before(update.call, Kind.AUTOGRAD_GRAD)
         origin = NonFiniteOrigin(NonFinitePhase.GIVEN_GRADIENT, [update.call, source], parameters)
         return _origin_in_forward(step, update.call, parameters) or origin
     if parameters:

@@ -10,6 +10,7 @@ from ranktrace._analyzer.trace.opening import open_run
 from tests.commands import PROGRAMS, ROOT, despite_gloo_exit_race, python_on, run
 
 # pytest collects these here too, with this folder's `device_type`.
+from tests.replay.test_debugger_timeout import TestDebugger  # noqa: F401
 from tests.tracer.test_device_thread import TestDeviceThread  # noqa: F401
 from tests.tracer.test_nccl import TestLayouts, TestSums  # noqa: F401
 

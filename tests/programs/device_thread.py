@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ranktrace
+from ranktrace._tracer.runtime.attach import the_recorder
 from tests.stand_in.backward_thread import run_backward_on_a_thread
 
 device = torch.device(sys.argv[1])
@@ -62,4 +63,7 @@ for model, compute_gradients in ((net, checkpointed), (critic, penalty)):
             optimizer.zero_grad()
             compute_gradients()
             optimizer.step()
+with ranktrace.record("own_backward"):
+    optimizer.step()
+    the_recorder().guarded(checkpointed)  # as an experiment of `trace verify` calls autograd
 dist.destroy_process_group()

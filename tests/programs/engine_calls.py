@@ -1,9 +1,11 @@
 """Correct loops that call autograd's engine in other ways than by `loss.backward()`.
 
-The first argument names the loop. With `--nan`, a batch of step 3 holds a NaN.
+The first argument names the loop. With `--nan`, a batch of step 3 holds a NaN. With
+`--first-release`, the recorder sees as little as release 0.1.0 did.
 """
 
 import hashlib
+import os
 import sys
 import threading
 
@@ -12,7 +14,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 STEPS, NAN_STEP = 8, 3
-device = torch.device("cuda" if "--cuda" in sys.argv else "cpu")
+
+if "--first-release" in sys.argv and "PYTHON_RANKTRACE_AGENT" not in os.environ:
+    from ranktrace._tracer.runtime.attach import the_recorder
+
+    the_recorder().catalog.unwraps_libraries = the_recorder().sees_direct_backward = False
 
 
 def run_engine(output, gradient):
@@ -41,7 +47,7 @@ def freed_output(batch):
     """As a pipeline stage does, once it has sent its output on."""
     output = model(batch).clone()
     gradient = 2 * output.detach() / output.numel()
-    output.data = torch.full((1,), torch.nan, device=device)  # stands for uninitialised memory
+    output.data = torch.full((1,), torch.nan)  # stands for uninitialised memory
     run_engine(output, gradient)
 
 
@@ -50,6 +56,24 @@ def on_a_thread(batch):
     thread = threading.Thread(target=run_engine, args=(loss, torch.ones_like(loss)))
     thread.start()
     thread.join()
+
+
+def two_threads(batch):
+    """Each pass waits in a hook until the other is running too."""
+    both = threading.Barrier(2)
+
+    def meet(_gradient):
+        both.wait()
+
+    threads = []
+    for layer, part in ((model[0], batch), (model[3], batch.repeat(1, 3)[:, :16])):
+        loss = layer(part).square().mean()
+        loss.register_hook(meet)
+        threads.append(threading.Thread(target=run_engine, args=(loss, torch.ones_like(loss))))
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 def assigned(batch):
@@ -79,11 +103,11 @@ def maml(batch):
 
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 2)).to(device)
+model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 compute_gradients = globals()[sys.argv[1]]
 for step in range(STEPS):
-    batch = torch.randn(16, 6, device=device)
+    batch = torch.randn(16, 6)
     if step == NAN_STEP and "--nan" in sys.argv:
         batch[0, 0] = torch.nan
     optimizer.zero_grad()

@@ -57,3 +57,9 @@ class TestDeviceThread:
         assert modules["SigmoidBackwardBackward0"] == modules["SigmoidBackward0"] == {"1"}
         assert modules["TanhBackwardBackward0"] == modules["TanhBackward0"] == {"3"}
         assert modules["PowBackward0"] == {""}
+
+    def test_nothing_is_recorded_of_a_backward_pass_that_ranktrace_runs(self, rank_of):
+        rank = rank_of("own_backward")
+        assert rank.of_kind("optimizer_step")
+        assert not rank.of_kind("forward")
+        assert not rank.of_kind("backward")

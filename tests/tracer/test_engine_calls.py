@@ -2,9 +2,11 @@
 
 import pytest
 
+import ranktrace
 from ranktrace._analyzer.check.engine import check
 from ranktrace._analyzer.trace.opening import open_run
-from tests.commands import PROGRAMS, evidence
+from tests.commands import PROGRAMS, ask, evidence
+from tests.experimenting import results_of, run_with_experiments, verdict_of
 
 PROGRAM = PROGRAMS / "engine_calls.py"
 STEPS, NAN_STEP = 8, 3
@@ -33,6 +35,7 @@ def source_line(event):
         ("direct", 2, 0),
         ("freed_output", 1, 0),
         ("on_a_thread", 1, 0),
+        ("two_threads", 2, 0),
         ("assigned", 0, 1),
         ("penalty", 1, 1),
         ("maml", 2, 4),
@@ -82,3 +85,31 @@ def test_a_nan_is_reported_at_its_step(record, loop):
     (finding,) = check(run).findings
     assert (finding.rule, finding.step) == ("non-finite", NAN_STEP)
     assert "input of this call is" in finding.message
+
+
+def test_a_run_of_the_first_release_equals_one_with_its_direct_calls_seen(forker, tmp_path):
+    for name, flags in (("old", ["--first-release"]), ("new", [])):
+        forker.run(PROGRAM, "direct", *flags, cwd=tmp_path, record_into=name)
+    old, new = tmp_path / "old", tmp_path / "new"
+    assert not open_run(old).rank(0).of_kind("backward")
+    assert ranktrace.diff(old, new).equal
+    assert ranktrace.check(new, against=old).findings == []
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("arguments", [("direct",), ("direct", "--first-release"), ("maml",)])
+def test_dry_steps_lead_to_an_exact_replay(recorded, arguments):
+    folder = recorded(PROGRAM, *arguments, options=("--snapshot-every", 4)).folder
+    result = ask("replay", "run", "--step", 6, cwd=folder)
+    assert (result["exact"], result["method"], result["fallbacks"]) == (True, "dry-steps", [])
+
+
+@pytest.mark.parametrize("loop", ["direct", "assigned"])
+def test_experiments_examine_the_pass_and_record_none_of_their_own(forker, tmp_path, loop):
+    done = run_with_experiments(forker, [PROGRAM, loop], tmp_path / "run", ranks=1)
+    assert done.returncode == 0, done.stderr
+    verdict = verdict_of(tmp_path / "run", results_of(tmp_path / "run"))
+    assert "wrong-gradient" in verdict.applied
+    assert verdict.findings == []
+    steps = open_run(tmp_path / "run").rank(0).steps[:STEPS]
+    assert len({len(step.of_kind("backward", "autograd_grad")) for step in steps}) == 1

@@ -77,7 +77,8 @@ def install(recorder: Recorder) -> None:
         intercept(recorder, dist.Work, name, functools.partial(probe.wait_indirectly, name))
     intercept(recorder, dist.ProcessGroup, START_COALESCING, probe.start_batch, commit=False)
     intercept(recorder, dist.ProcessGroup, END_COALESCING, probe.end_batch)
-    if nccl := getattr(dist, "ProcessGroupNCCL", None):
+    nccl = getattr(dist, "ProcessGroupNCCL", None)
+    if hasattr(nccl, START_ESTIMATING):
         intercept(recorder, nccl, START_ESTIMATING, functools.partial(probe.set_estimating, True))
         intercept(recorder, nccl, END_ESTIMATING, functools.partial(probe.set_estimating, False))
     recorder.hooks.before_commit.append(probe.poll)
@@ -140,8 +141,9 @@ class _CollectiveProbe:
         batch = self._open_batches.get(group)
         in_backward = recorder.backward is not None or inside_autograd_engine()
         details = describe_call(self._label(group), arguments, payload, in_backward=in_backward)
-        if self._factor.value is not None:
-            details["factor"] = self._factor.value
+        factor = self._factor.latest
+        if factor is not None and details.get("op") == "premul_sum" and comes_through_api():
+            details["factor"] = factor
         if batch is not None:
             details["coalesced"] = True
         if operator.is_flat and len(sent) == len(results):

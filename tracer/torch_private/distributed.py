@@ -52,18 +52,20 @@ def set_timeout_of_all_groups(timeout: datetime.timedelta) -> None:
             _C10D._set_pg_timeout(timeout, group)
 
 
-def reducing_methods() -> list[str]:
-    """Return the names of the methods of `ProcessGroup` that take a reduction."""
-    return [name for name in vars(torch.distributed.ProcessGroup) if "reduce" in name]
-
-
-def premul_factor(argument: object) -> float | None:
-    """Return the factor if an argument is a `premul_sum` by a number, or options that hold one."""
+def reduction_options_classes() -> list[Any]:
+    """Return the classes in whose `reduceOp` a process group is given its reduction."""
     c10d = _C._distributed_c10d
-    operation: Any = argument
-    if isinstance(argument, c10d.AllreduceOptions | c10d.ReduceOptions | c10d.ReduceScatterOptions):
-        operation = operation.reduceOp
-    if type(operation) is not c10d.ReduceOp:
+    return [
+        c10d.AllreduceOptions,
+        c10d.AllreduceCoalescedOptions,
+        c10d.ReduceOptions,
+        c10d.ReduceScatterOptions,
+    ]
+
+
+def premul_factor(operation: Any) -> float | None:
+    """Return the factor of a `premul_sum` by a number, and None for any other reduction."""
+    if type(operation) is not _C._distributed_c10d.ReduceOp:
         return None
     _, factor = operation.__getstate__()
     return factor if isinstance(factor, float) else None
