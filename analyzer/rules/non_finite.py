@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ranktrace._analyzer.check import needs
 from ranktrace._analyzer.check.finding import Category, Fault, Severity
 from ranktrace._analyzer.check.rule import Probe, rule
+from ranktrace._analyzer.distributed.received_non_finite import without_receivers
 from ranktrace._analyzer.trace.cache import rank_summary
 from ranktrace._analyzer.trace.cuda_graphs import use_a_graph
 from ranktrace._analyzer.trace.events import names_of
@@ -103,8 +104,9 @@ def _fault(run: Run, number: int, *, is_harmless: bool) -> Fault:
     for rank_number, step in steps.items():
         if origin := non_finite_origin(step):
             origins[rank_number] = origin
-    earliest = min(origins.values(), key=lambda origin: origin.phase)
-    causing_ranks = [rank for rank, origin in origins.items() if origin.phase == earliest.phase]
+    makers = without_receivers(steps, origins)
+    earliest = min(makers.values(), key=lambda origin: origin.phase)
+    causing_ranks = [rank for rank, origin in makers.items() if origin.phase == earliest.phase]
     aftermath = _aftermath(run.ranks[causing_ranks[0]], number)
     names = names_of(earliest.parameters)
     return Fault(
