@@ -135,7 +135,7 @@ def _stops_at_non_finite_gradient(rank: Rank, step: Step) -> bool:
     # After an assertion on the device, the host may still queue an update that never runs.
     if any(update.skipped or update.weights("hash") for update in step.updates):
         return False
-    return any(backward.nonfinite(Role.GRADIENT) for backward in step.of_kind(Kind.BACKWARD))
+    return any(each.nonfinite(gradient_role(each)) for each in step.of_kind(Kind.BACKWARD))
 
 
 def _is_line_search_trial(backward: BackwardEvent) -> bool:
