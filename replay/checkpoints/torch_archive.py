@@ -116,11 +116,18 @@ class _TensorLister(pickle.Unpickler):
             return self._note_typed_tensor
         if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
             return self._note_untyped_tensor
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+            return self._note_tensor_with_attributes
         return type(name, (_Inert,), {})
 
     def persistent_load(self, identifier: Any) -> _Storage:
         _, _, key, _, elements = identifier
         return _Storage(self._contents[f"data/{key}"], elements)
+
+    def _note_tensor_with_attributes(self, rebuild: Any, _type: Any, args: Any, *_: Any) -> _Inert:
+        """`rebuild` has come from `find_class` too, so it is a method of ours or does nothing."""
+        rebuild(*args)
+        return _Inert()
 
     def _note_typed_tensor(
         self, storage: _Storage, offset: int, shape: Any, strides: Any, *_: Any

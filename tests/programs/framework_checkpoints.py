@@ -77,8 +77,10 @@ def lightning():
 
 
 def zero(stage):
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo, no C++ build
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     model = network()
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": stage}}

@@ -43,6 +43,7 @@ def test_every_kind_of_tensor_in_torch_save_is_read(tmp_path):
         torch.randn(2, dtype=torch.complex128),
         torch.tensor(7),
     ]
+    tensors[0].partition = "a tensor with an attribute is pickled in another way"
     others = [np.arange(3), {1, 2}, torch.empty(0), torch.nn.ReLU(), torch.device("cpu")]
     torch.save({"tensors": tensors, "others": others}, tmp_path / "file")
     assert contents(tensors_in_file(str(tmp_path / "file"))) == contents(tensors)
