@@ -24,7 +24,13 @@ _REPLICA_PROBES = _TRAINING_PROBES | {
 _PROBES_BY_CATEGORY = {
     Category.SYNC: _REPLICA_PROBES,
     Category.REPLICA: _REPLICA_PROBES,
-    Category.COLLECTIVE: {Probe.COLLECTIVES, Probe.DDP, Probe.ENDING, Probe.WATCHDOG},
+    Category.COLLECTIVE: {
+        Probe.COLLECTIVES,
+        Probe.DDP,
+        Probe.ENDING,
+        Probe.OTHER_TRANSPORTS,
+        Probe.WATCHDOG,
+    },
     Category.UPDATE: _UPDATE_PROBES,
     Category.SCHEDULE: _UPDATE_PROBES | {Probe.SCHEDULERS, Probe.CHECKPOINTS},
     Category.PRECISION: _UPDATE_PROBES | {Probe.SCALER},
@@ -38,7 +44,17 @@ _PROBES_BY_CATEGORY = {
 
 # What these probes record only adds a line to a finding, or serves a replay.
 PROBES_THAT_NO_RULE_READS = frozenset(
-    {"black_box", "devices", "keeping", "ops", "python_warnings", "snapshots", "switches"}
+    {
+        "black_box",
+        "checkpoint_marks",
+        "devices",
+        "keeping",
+        "ops",
+        "python_warnings",
+        "snapshots",
+        "switches",
+        "versions",
+    }
 )
 _KNOWN_PROBES = PROBES_THAT_NO_RULE_READS | set(Probe)
 

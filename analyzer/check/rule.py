@@ -37,6 +37,7 @@ class Probe(StrEnum):
     INPUT_SOURCES = "input_sources"
     MODULES = "modules"
     OPTIMIZERS = "optimizers"
+    OTHER_TRANSPORTS = "other_transports"
     PARAMETERS = "parameters"
     SCALER = "scaler"
     SCHEDULERS = "schedulers"

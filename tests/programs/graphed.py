@@ -21,6 +21,7 @@ from tests.stand_in import cuda_graph
 
 device_type, form, *flags = sys.argv[1:]
 STEPS, QUIET_STEP, BAD_STEP = 16, 7, 13
+SCALE = 256.0
 WARM_UP = 11 if "--ddp" in flags else 3  # DDP times its first ten steps, which no graph can
 gpu = Gpu() if device_type == "cuda" else StandIn()
 if device_type != "cuda":
@@ -56,13 +57,15 @@ if "--nan" in flags:
     samples[8 * BAD_STEP, 0] = torch.nan
 if "--nan-target" in flags:
     answers[8 * BAD_STEP] = torch.nan
+if "--nan-gradient" in flags:
+    answers[8 * BAD_STEP] = 0
 loader = DataLoader(TensorDataset(samples, answers), batch_size=8)
 rate = torch.tensor(1e-2, device=device) if "--schedule" in flags else 1e-2
 optimizer = torch.optim.AdamW(net.parameters(), rate, fused=True, capturable=device_type == "cuda")
 scheduler = None
 if "--schedule" in flags:
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
-scaler = torch.amp.GradScaler(device_type, init_scale=256.0, enabled="--scaler" in flags)
+scaler = torch.amp.GradScaler(device_type, init_scale=SCALE, enabled="--scaler" in flags)
 features, targets = torch.zeros(8, 16, device=device), torch.zeros(8, 1, device=device)
 outputs = []
 
@@ -71,7 +74,10 @@ def passes():
     parts = 2 if "--accumulate" in flags else 1
     for part, target in zip(features.chunk(parts), targets.chunk(parts), strict=True):
         output = model(part if parts > 1 else features)
-        scaler.scale((output - target).square().mean() / parts).backward()
+        loss = (output - target).square().mean() / parts
+        if "--nan-gradient" in flags:  # the root has no derivative where the target is zero
+            loss = loss + (output * target).abs().sqrt().mean()
+        scaler.scale(loss).backward()
         outputs.append(StorageWeakRef(output.untyped_storage()))
     if "--reduce" in flags:
         for parameter in net.parameters():
@@ -79,6 +85,12 @@ def passes():
 
 
 def update():
+    if "--unscale-by-hand" in flags:
+        for parameter in net.parameters():
+            parameter.grad /= SCALE
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimizer.step()
+        return
     if "--clip" in flags:
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)

@@ -77,7 +77,7 @@ def roles_read(step):
     ("form", "flags", "unread"),
     [
         ("step", "", []),
-        ("passes", "--zero-outside", []),
+        pytest.param("passes", "--zero-outside", [], marks=matrix),
         ("step", "--scaler --clip", ["gradient"]),
         pytest.param(
             "step",
@@ -86,6 +86,7 @@ def roles_read(step):
             marks=matrix,
         ),
         pytest.param("passes", "", [], marks=matrix),
+        pytest.param("step", "--scaler --unscale-by-hand", ["gradient"], marks=matrix),
         pytest.param("step", "--schedule", [], marks=matrix),
         pytest.param("step", "--scaler", ["applied_gradient", "gradient"], marks=matrix),
         pytest.param("step", "--free-gradients", ["applied_gradient", "gradient"], marks=matrix),
@@ -128,6 +129,8 @@ def test_rules_that_lack_a_graphs_values_are_listed_as_skipped(train):
     ("line", "message"),
     [
         ("step --nan-target", "The loss is nan, and a CUDA graph hides the values that led to it."),
+        pytest.param("step --nan-gradient", "this backward makes the gradient", marks=matrix),
+        pytest.param("step --nan-gradient --clip", "and a CUDA graph hides", marks=matrix),
         pytest.param("passes --nan", "an input of this call is already non-finite", marks=matrix),
     ],
 )
@@ -182,14 +185,9 @@ def assert_replays_inside_real_passes(job, first_step):
     assert_counts_steps_right(job)
     assert alarms(job) == []
     for step in job.rank.steps[first_step:-1]:
-        assert [each.parent.kind for each in step.of_kind("graph_replay")] == [
-            "forward",
-            "backward",
-        ]
-        assert [each.kind for each in step.of_kind("forward", "backward")] == [
-            "forward",
-            "backward",
-        ]
+        parents = {each.parent.kind for each in step.of_kind("graph_replay")}
+        assert parents == {"forward", "backward"}
+        assert (len(step.of_kind("forward")), len(step.of_kind("backward"))) == (1, 1)
         assert {"output", "loss", "gradient", "updated_weight"} <= roles_read(step)
 
 

@@ -18,6 +18,7 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.spans import Span
 from ranktrace._tracer.runtime.tensors.swapping import before_swaps
 from ranktrace._tracer.torch_private.distributed import has_process_group
+from ranktrace._tracer.torch_private.dynamo import hide_from_dynamo
 
 
 def install(recorder: Recorder) -> None:
@@ -121,6 +122,7 @@ class _GraphProbe:
                     return
             replay(graph)
 
+        hide_from_dynamo(launch, callees_too=False)
         return launch
 
     def make_graphed_callables(self, *_args: Any, **_kwargs: Any) -> Observation:

@@ -42,7 +42,7 @@ class CapturedReading:
         self.storages = storage_keys(pieces)
         # Held until the capture ends, so that no later part of the graph gets their memory.
         self._scalars: list[torch.Tensor] = []
-        if role in _SCALAR_RESULTS and all(map(_is_device_scalar, pieces.tensors)):
+        if role in _SCALAR_RESULTS and all(map(_is_scalar_in_a_pool, pieces.tensors)):
             with operators_unobserved():  # the copies share the count of writes, but no graph
                 self._scalars = [tensor.detach() for tensor in pieces.tensors]
             listed = TensorList(pieces.keys, self._scalars)
@@ -90,7 +90,9 @@ def _weak_references(tensors: Iterable[torch.Tensor]) -> list[weakref.ref[torch.
     return list(map(weakref.ref, tensors))
 
 
-def _is_device_scalar(tensor: torch.Tensor) -> bool:
+def _is_scalar_in_a_pool(tensor: torch.Tensor) -> bool:
     if type(tensor) is not torch.Tensor or tensor.is_cpu or tensor.layout is not torch.strided:
         return False
+    if tensor.is_cuda and torch.cuda.get_allocator_backend() != "native":
+        return False  # only that allocator is known to keep a graph's freed memory for it
     return tensor.untyped_storage().nbytes() <= TINY_BYTES
