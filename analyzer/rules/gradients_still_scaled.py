@@ -97,7 +97,9 @@ def _clips_scaled_gradients(scaled: ScaledUpdate, clip: ClipEvent) -> bool:
         if found is None:
             return False
         return math.isclose(found, gradients.norm_after_backward, rel_tol=_SAME_NORM_TOLERANCE)
-    if found is None or is_hidden_by_graph(gradients.last_backward, Role.GRADIENT):
+    backward = gradients.last_backward
+    is_unread = is_hidden_by_graph(backward, Role.GRADIENT) or backward.was_in_flight(Role.GRADIENT)
+    if found is None or is_unread:
         return scaled.update.uses_grad_scaler
     # The program may have unscaled by hand. The root lies midway between scaled and unscaled.
     return found > gradients.norm_after_backward / math.sqrt(scaled.scale)
