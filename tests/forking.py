@@ -29,9 +29,10 @@ with recording:
 
 
 class Forker:
-    def __init__(self):
+    def __init__(self, prelude=""):
+        """`prelude` is code that runs once before any fork, to import more than torch."""
         self._server = subprocess.Popen(
-            [sys.executable, "-c", _START],
+            [sys.executable, "-c", prelude + _START],
             cwd=ROOT,
             env=environment(),
             stdin=subprocess.PIPE,

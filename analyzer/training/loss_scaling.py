@@ -103,13 +103,11 @@ def unscaled_loss(step: Step, backward: BackwardEvent) -> float | None:
 
 def summed_loss(rank: Rank, backwards: Sequence[BackwardEvent]) -> float | None:
     """Return the sum of some backward passes' unscaled losses, or None if one had no scalar."""
+    backwards = [each for each in backwards if _has_loss_of_its_own(rank.steps[each.step], each)]
     if not backwards:
         return None
     total = 0.0
     for backward in backwards:
-        around = backward.inside(Kind.FRAMEWORK_BACKWARD)
-        if around and around.details.get("partial_losses"):
-            continue
         loss = unscaled_loss(rank.steps[backward.step], backward)
         if loss is None:
             return None
@@ -119,6 +117,17 @@ def summed_loss(rank: Rank, backwards: Sequence[BackwardEvent]) -> float | None:
         if call.seq > last.seq and call.details.get("divisor"):  # a pipeline takes the mean
             return total / float(call.details["divisor"])
     return total
+
+
+def _has_loss_of_its_own(step: Step, backward: BackwardEvent) -> bool:
+    """A chunk's loss is a part of a later one, and a stage's earlier chunks get only a gradient."""
+    around = backward.inside(Kind.FRAMEWORK_BACKWARD)
+    if around and around.details.get("partial_losses"):
+        return False
+    if _given_loss(backward) is not None:
+        return True
+    earlier = step.last_before(backward, Kind.STAGE_INPUT, Kind.BACKWARD)
+    return earlier is None or earlier.kind != Kind.STAGE_INPUT or earlier.subject != "gradient"
 
 
 def _given_loss(backward: BackwardEvent) -> float | None:

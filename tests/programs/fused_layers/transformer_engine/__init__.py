@@ -1,0 +1,1 @@
+"""Stands in for TransformerEngine, which cannot be imported without a GPU."""
