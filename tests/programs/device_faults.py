@@ -120,7 +120,10 @@ def reduces_overhead():
     first, second = nn.Linear(8, 32).to(device), nn.Linear(32, 1).to(device)
     optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.01)
 
-    @torch.compile(mode="reduce-overhead")
+    # A CPU has no graphs, so its stand-in is spared Inductor.
+    options = {"mode": "reduce-overhead"} if device.type == "cuda" else {"backend": "aot_eager"}
+
+    @torch.compile(**options)
     def loss_of(inputs):
         shared = collectives.all_reduce(inputs * 2, "sum", dist.group.WORLD)
         return second(first(shared).relu()).square().mean()

@@ -133,7 +133,9 @@ def test_a_devices_batch_is_not_read_as_host_memory_once_its_sample_has_arrived(
     listing, (found,) = take_fingerprints([NamedTensor("x", gaussian(40))])
     slow_device.finish()
     found.result()  # as another thread's commit may, before the black box gets its turn
-    assert HeldBatch(listing, [found], 0, Role.BATCH).in_transit is not None
+    slow_device.keep_busy()
+    bundle, _ = HeldBatch(listing, [found], 0, Role.BATCH).as_bundle()
+    assert (found.is_on_host, bundle.ready()) == (False, False)
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])

@@ -58,6 +58,7 @@ def test_ranks_read_the_same_few_steps_and_say_so(record, cli):
     assert json.loads(cli("diff", run.path, "--format", "json").out)["equal"]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kernels", ["none", "mixed"])
 def test_replicas_that_drift_apart_are_found_at_the_next_shared_step(record, kernels):
     _, run = record("drift", kernels, ranks=2)

@@ -29,7 +29,6 @@ class HeldBatch:
     ) -> None:
         self.size = 0  # in bytes
         self.is_copied = True  # False if it is held by reference
-        self.in_transit: TensorBundle | None = None  # copies that a device may still be sending
         self._keys = tensors.keys
         self._group = (event, role)
         self._raw: list[tuple[bytes, torch.dtype, torch.Size]] = []
@@ -54,7 +53,6 @@ class HeldBatch:
     def _copy_bytes(self, tensors: list[torch.Tensor]) -> bool:
         """Copy the tensors' memory if all are small, contiguous and on the host, and say if so."""
         with MetadataUnobserved():
-            # A device's fingerprints are on the host too, if another thread has committed them.
             sizes = [t.nbytes if t.is_cpu and t.is_contiguous() else 0 for t in tensors]
             if not all(sizes) or sum(sizes) > _MAX_COPIED_BYTES:
                 return False
@@ -69,7 +67,6 @@ class HeldBatch:
         descriptions = bundle.add(tensors, *self._group)
         if bundle.size <= _MAX_COPIED_BYTES:
             bundle.copy()
-            self.in_transit = bundle
         elif role is Role.BATCH and all(tensor.is_cpu for tensor in tensors.tensors):
             self.is_copied = False
         else:
