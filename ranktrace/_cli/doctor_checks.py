@@ -171,6 +171,7 @@ def _check_disk(folder: Path) -> DoctorResult:
     file_system = _file_system_type(existing)
     limit = format_size(parse_settings(free_bytes=free).max_size)
     text = f"{folder} ({file_system}) has {format_size(free)} free; a run may take {limit} of it"
+    text += ", and its snapshots half of the rest"
     advice = []
     if free < _LOW_FREE_BYTES:
         advice.append("That is little, so old detail will be dropped early.")

@@ -81,11 +81,11 @@ def fingerprint_tiles(fields, jobs, scratch, ring, slot_start, is_last_launch):
         if tl.atomic_add(scratch, 1, sem="acq_rel", scope="sys") == jobs - 1:
             tl.store(scratch, 0)
             if is_last_launch != 0:
-                _set_arrival_word(slot - 1)
+                set_arrival_word(slot - 1)
 
 
 @triton.jit
-def _set_arrival_word(word):
+def set_arrival_word(word):
     """Store a 1 that the host sees only after all that the jobs have stored."""
     if _IS_INTERPRETED:
         tl.store(word, 1)
