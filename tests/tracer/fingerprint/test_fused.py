@@ -20,7 +20,9 @@ def slow(value):
     return pytest.param(value, marks=pytest.mark.matrix)
 
 
-@pytest.mark.parametrize("name", ["kernel", slow("streams"), slow("training"), slow("device_faults")])
+@pytest.mark.parametrize(
+    "name", ["kernel", slow("streams"), slow("training"), slow("device_faults")]
+)
 def test_the_gpu_tests_pass_on_a_stand_in(name, tmp_path):
     """In a process of its own, since Triton chooses the interpreter as it is imported."""
     words = ["-m", "pytest", "-q", f"--basetemp={tmp_path}", f"tests/gpu/test_{name}.py"]
