@@ -82,7 +82,6 @@ class _InheritedState:
                 _C._pop_torch_function_stack()
             for mode in reversed(self._dispatch_modes):
                 _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
-            torch.clear_autocast_cache()
 
 
 # Autograd's own thread has no Python frames, so these must not pass for the user's.
