@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-matrix test-matrix-ci test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-build gpu-test gpu-corpus gpu-bench bytecode clean
+.PHONY: demo test test-matrix test-matrix-ci test-all lint corpus stress bench bench-record bench-analysis bench-verify docs gpu gpu-build gpu-test gpu-ranks gpu-corpus gpu-bench bytecode clean
 
 demo: $(VENV)/.package
 	$(BIN)/trace demo
@@ -61,7 +61,7 @@ docs: $(VENV)/.package
 	$(BIN)/python -m ranktrace._tracer.format.reference docs/format.md
 
 # From the checkout, with the packages that PYTHON has: nothing is installed or downloaded.
-GPU_PARTS := gpu-test gpu-corpus gpu-bench
+GPU_PARTS := gpu-test gpu-ranks gpu-corpus gpu-bench
 gpu:
 	$(MAKE) --keep-going $(GPU_PARTS)
 
@@ -72,9 +72,13 @@ gpu-build:
 	-$(PYTHON) setup.py --quiet build_ext --inplace
 
 GPU_CORPUS := tests/gpu/test_corpus.py tests/gpu/test_experiments.py
+GPU_RANKS := tests/gpu/test_nccl.py tests/gpu/test_megatron.py
 GPU_PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal --durations 5
 gpu-test:
-	$(GPU_PYTEST) tests/gpu $(GPU_CORPUS:%=--ignore %)
+	$(GPU_PYTEST) tests/gpu $(addprefix --ignore ,$(GPU_RANKS) $(GPU_CORPUS))
+
+gpu-ranks:
+	$(GPU_PYTEST) $(GPU_RANKS)
 
 gpu-corpus:
 	$(GPU_PYTEST) $(GPU_CORPUS)
