@@ -47,8 +47,10 @@ def test_a_variable_is_restored_and_another_version_is_named(tmp_path):
 
 
 def test_a_seed_from_the_job_id_is_suspected_and_can_be_given_again(tmp_path):
-    seeded = "import os, torch; torch.manual_seed(int(os.environ['SLURM_JOB_ID']))\n"
-    (tmp_path / "train.py").write_text(seeded + (PROGRAMS / "ranks.py").read_text())
+    # Not a global generator, whose recorded seed a replay would repeat anyway.
+    own = "generator=torch.Generator().manual_seed(int(os.environ['SLURM_JOB_ID']))"
+    script = (PROGRAMS / "ranks.py").read_text().replace("randn(2, 3)", f"randn(2, 3, {own})")
+    (tmp_path / "train.py").write_text(script)
     assert trace("record", "-o", "run", "train.py", cwd=tmp_path, SLURM_JOB_ID="1").returncode == 0
     words = ["replay", "run", "--step", 1]
     other = trace(*words, cwd=tmp_path, SLURM_JOB_ID="2").stdout
