@@ -19,11 +19,13 @@ class LargeStateRun:
     def snapshots(self, rank=0):
         return {file.step: file for file in tensor_files_in(self.path / f"rank{rank}.tensors")}
 
-    def assert_true_snapshots(self, steps):
+    def assert_true_snapshots(self, steps, but_for=()):
         """Every rank has just these, and each holds that rank's own state at its moment."""
         for rank, facts in enumerate(self.facts):
-            assert list(self.snapshots(rank)) == steps
-            for step, file in self.snapshots(rank).items():
+            snapshots = self.snapshots(rank)
+            assert [step for step in snapshots if step not in but_for] == steps
+            for step in steps:
+                file = snapshots[step]
                 file.verify()
                 truth = facts["digests"][str(step)]
                 assert {path: zlib.crc32(file.load(path)) for path in truth} == truth, (rank, step)

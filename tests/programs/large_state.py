@@ -129,9 +129,11 @@ def clamped():
 
 
 def changed_once():
+    """Right after a snapshot's boundary, in a tensor that only one of the ranks copies."""
+
     def after_update(model, step):
         if step == 10:
-            flip_a_bit(model.base[0].weight)
+            flip_a_bit(model.head.weight)
 
     train("changed_once", steps=21, after_update=after_update, snapshot_every=10)
 

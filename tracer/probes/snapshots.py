@@ -64,6 +64,7 @@ class _SnapshotSchedule:
         self._last_considered = 0  # the last step before which a snapshot could have been taken
         self._guessed_seconds: float | None = None  # for a snapshot, until one has been taken
         self._is_retrying = False
+        self._surprises = 0  # of the collector, that have been made up for
         self._first_numbers: UserNumbers = {}  # the user's variables; only changed ones are saved
 
     def load_optimizer(self, optimizer: Optimizer, /, *_args: Any, **_kwargs: Any) -> Observation:
@@ -133,7 +134,10 @@ class _SnapshotSchedule:
     def _note_results(self, collector: SnapshotCollector) -> None:
         if collector.loss and not isinstance(collector.loss, MemoryShort):
             # Once for each cause, or one that lasts would cost a snapshot every few steps.
-            self._is_retrying = self._recorder.is_first_time((SnapshotLost, str(collector.loss)))
+            self._is_retrying |= self._recorder.is_first_time((SnapshotLost, str(collector.loss)))
+        # Only the rank that copies a replica loses its snapshot, but all must take the next one.
+        self._is_retrying |= collector.surprises > self._surprises
+        self._surprises = collector.surprises
         self._room.report(collector)
 
     def _is_needed_now(self) -> bool:

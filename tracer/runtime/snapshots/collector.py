@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ranktrace._tracer.fingerprint import accelerator
 from ranktrace._tracer.format.event_details import SnapshotDetails
 from ranktrace._tracer.format.run_folder import TENSORS
 from ranktrace._tracer.format.vocabulary import Kind, Phase
@@ -82,6 +81,11 @@ class SnapshotCollector:
         """Whether `poll` and `at_boundary` have anything to do."""
         return bool(self._unfinished or self._first_hashes or self._steady.is_busy)
 
+    @property
+    def surprises(self) -> int:
+        """How often tensors that could wait have changed. That may cost any rank its snapshot."""
+        return self._steady.surprises
+
     def rehearse(self) -> None:
         """Hash the large tensors and store nothing, so that the first snapshot knows their ways."""
         bundle = TensorBundle()
@@ -144,12 +148,16 @@ class SnapshotCollector:
     def finish(self) -> None:
         """Complete the snapshots at the end of the process, as far as their tensors still exist."""
         writer = self._recorder.tensor_files
+        # More work for a device that is stuck would fill its queue, and block this process.
+        device_answers = bool(self._unfinished) and self._recorder.log.drain()
         deadline = time.monotonic() + _DEVICE_WAIT_SECONDS
         with self._working():
-            while self._unfinished and not writer.has_failed:
+            self._plan_arrived()
+            self._finish_complete()
+            while device_answers and self._unfinished and not writer.has_failed:
                 self._plan_arrived()
                 if any(each.large.files is None for each in self._unfinished):
-                    if accelerator.failed_devices or time.monotonic() > deadline:
+                    if time.monotonic() > deadline:
                         break
                     time.sleep(_POLL_SECONDS)
                     continue

@@ -17,6 +17,7 @@ class SteadyTensors:
     """What has been seen of the large tensors so far, by their paths."""
 
     def __init__(self) -> None:
+        self.surprises = 0  # comparisons in which a tensor differed that had been steady
         self._steady: set[str] = set()
         self._unsteady: set[str] = set()  # for good: a program may change them only at times
         self._at_boundary: tuple[list[TensorFileEntry], TensorHashes] | None = None
@@ -62,5 +63,8 @@ class SteadyTensors:
             if before is None or after is None:
                 return
             self._awaited.popleft()
-            self._steady = {path for path in before if after.get(path) == before[path]}
-            self._unsteady.update(path for path in after if path not in self._steady)
+            changed = {path for path in after if after[path] != before[path]}
+            if changed & self._steady:
+                self.surprises += 1
+            self._steady = after.keys() - changed - self._unsteady
+            self._unsteady |= changed

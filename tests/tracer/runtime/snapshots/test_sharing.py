@@ -14,13 +14,15 @@ from tests.snapshots import BASE_BYTES, TRAINED_BYTES, LargeStateRun
 
 ON_TWO_RANKS = {
     "host": ("replicas", "diverged", "without_links"),
-    "stand-in": ("replicas", "diverged", "clamped"),
+    "stand-in": ("replicas", "diverged", "clamped", "changed_once"),
 }
 ON_ONE_RANK = {
     "host": ("memory_runs_out", "room_for_one", "little_memory"),
-    "stand-in": ("little_memory", "changed_once", "ahead", "prefetched"),
+    "stand-in": ("little_memory", "ahead", "prefetched"),
 }
-on_both = pytest.mark.parametrize("device", ["host", "stand-in"])
+on_both = pytest.mark.parametrize(
+    "device", ["host", pytest.param("stand-in", marks=pytest.mark.matrix)]
+)
 
 
 @pytest.fixture
@@ -44,7 +46,8 @@ def test_replicas_and_frozen_tensors_are_stored_and_copied_once(situation, devic
         "rank1.tensors",
         "shared",
     ]
-    assert run.messages == []
+    for rank in open_run(run.path).ranks.values():
+        assert [event.details.get("step") for event in rank.of_kind("snapshot")] == [4, 8, 12]
 
 
 @on_both
@@ -61,14 +64,22 @@ def test_without_hard_links_each_rank_copies_its_own_and_the_finished_run_has_th
     assert run.shared_bytes == run.copied_bytes / 2 == BASE_BYTES + 2 * TRAINED_BYTES
 
 
+@pytest.mark.matrix
 def test_a_tensor_that_changes_after_each_update_is_copied_at_the_boundary(situation):
     situation("clamped", "stand-in").assert_true_snapshots([4, 8])
 
 
+@pytest.mark.matrix
 def test_a_late_copy_of_a_changed_tensor_is_never_stored_and_is_made_up_for(situation):
     run = situation("changed_once", "stand-in")
-    run.assert_true_snapshots([16, 20])
-    assert any("base.0.weight changed before it was copied" in line for line in run.messages)
+    assert [stored_steps(rank).snapshots for rank in open_run(run.path).ranks.values()] == [
+        [16, 20]
+    ] * 2
+    run.assert_true_snapshots([16, 20], but_for=[10])
+    reasons = []
+    for rank in open_run(run.path).ranks.values():
+        reasons += [event.details.get("reason") for event in rank.of_kind("snapshot")]
+    assert reasons.count("weights/Sequential/head.weight changed before it was copied") == 1
 
 
 def test_a_tensor_that_is_being_written_does_not_cost_the_snapshot(situation):
