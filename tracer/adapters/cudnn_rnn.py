@@ -42,7 +42,7 @@ class _DropoutStates:
     def _devices(self) -> set[torch.device]:
         if not torch.cuda.is_initialized():
             return set()
-        devices = set()
+        devices: set[torch.device] = set()
         for model in self._recorder.catalog.models():
             root = model.root()
             for layer in root.modules() if root is not None else ():

@@ -126,7 +126,7 @@ def _layout(ddp: Any, layer: Any, name: str, parameter: Any) -> ParameterLayout:
 
     # Ranks lie on a grid, so each tensor-parallel peer's data-parallel group is ours, shifted.
     own_rank = torch.distributed.get_rank()
-    holders = set()
+    holders: set[int] = set()
     for peer in group_ranks(tensor_group):
         holders.update(rank + peer - own_rank for rank in data_ranks)
     return ParameterLayout(replica_set(holders), None)

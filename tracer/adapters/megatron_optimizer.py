@@ -154,7 +154,7 @@ def _is_sliced(part: Any) -> bool:
 
 def _masters(part: Any, parameters: TensorList, *, is_dealt_out: bool) -> Iterator[NamedTensor]:
     """Yield the tensors of the inner optimizer, under the names of the models' parameters."""
-    optimized = {}
+    optimized: dict[int, torch.Tensor] = {}
     for group in part.optimizer.param_groups:
         optimized |= {id(tensor): tensor for tensor in group["params"]}
     by_parameter = dict(optimized)  # a float32 parameter may be its own master
