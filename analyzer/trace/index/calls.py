@@ -44,6 +44,7 @@ STEP_DETAILS = (
     "new_optimizer",
     "keeps_gradients",
     "closure",
+    "in_flight",
 )
 # Steps also depend on these, which vary between ranks that train alike. The pattern has only what
 # matters: whether a backward pass follows a new batch, and whether a graph reaches inputs.
