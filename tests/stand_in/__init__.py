@@ -8,5 +8,6 @@ weights_kernel.py   the launches of the kernel that keeps the weights before a N
 backward_thread.py  backward on a thread of its own
 cuda_graph.py       `torch.cuda.CUDAGraph`, whose replays compute without running any Python
 nccl.py             gloo with NCCL's name, null Works and results
+nccl_reductions.py  gloo with NCCL's coalescing, `premul_sum` and averaging
 whole_job.py        all of that, for a program that is not written for a stand-in
 """
