@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import ranktrace
@@ -37,6 +38,10 @@ class Net(nn.Module):
 
 
 def train(step):
+    if case == "second-optimizer":  # as in a GAN, another update comes first within the step
+        critic_optimizer.zero_grad()
+        critic(torch.ones(2, device=device)).sum().backward()
+        critic_optimizer.step()
     loss = model(torch.randn(2, 3, 4, 4, device=device)).square().mean()
     is_bad = step == NAN_STEP and case != "healthy"
     if case == "gradient":
@@ -61,10 +66,21 @@ def save_trained_weights():
     np.savez("expected.npz", **weights)
 
 
+if case == "sharded":
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
 ending = contextlib.suppress(RuntimeError) if case == "assert" else contextlib.nullcontext()
 with ending, ranktrace.record("run", snapshot_every=0 if case == "no-snapshots" else 1000):
     model = Net()
+    if case == "second-optimizer":
+        critic = nn.Linear(2, 1, device=device)
+        critic_optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
+    if case == "sharded":
+        from torch.distributed.fsdp import fully_shard
+
+        model.to(torch.float32, memory_format=torch.contiguous_format)
+        fully_shard(model.head)
+        fully_shard(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(NAN_STEP):
         if step == 1 and case == "unfrozen":
@@ -73,10 +89,14 @@ with ending, ranktrace.record("run", snapshot_every=0 if case == "no-snapshots" 
             model.head.weight.data = model.head.weight.detach().clone()
         train(step)
         gpu.finish()
-    save_trained_weights()
+    if case != "sharded":
+        save_trained_weights()
     may_wait = case in ("no-kernel-in-time", "assert")
     with contextlib.nullcontext() if may_wait else gpu.never_waited_for():
         train(NAN_STEP)
         train(NAN_STEP + 1)
     gpu.finish()
-    assert model.unaligned.isnan().all() == (case != "healthy")
+    assert bool(model.unaligned.isnan().all()) == (case != "healthy")
+if case == "sharded":
+    dist.barrier()
+    dist.destroy_process_group()

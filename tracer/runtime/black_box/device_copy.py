@@ -19,7 +19,10 @@ from ranktrace._tracer.runtime.tensors.named import NamedTensor
 _WORD_BYTES = 8  # whole words are copied, also where a tensor begins or ends inside one
 # Pinned allocations are rounded up to powers of two, so several small ones waste less than a large.
 _BLOCK_BYTES = 256 << 20
-_WARPS = 32  # the most that one program can have
+_OPTIONS = {
+    "num_warps": 32,  # the most that one program can have
+    "enable_fp_fusion": True,  # Triton warns that its default will change
+}
 
 
 class _Place(NamedTuple):
@@ -99,7 +102,7 @@ class DeviceCopy:
 
             kernel: Any = copy_if_non_finite
             with accelerator.working_on(self.device):
-                self._compiled = kernel[1, 1, 1](*arguments, num_warps=_WARPS)
+                self._compiled = kernel[1, 1, 1](*arguments, **_OPTIONS)
         else:
             with accelerator.selected(self.device):
                 self._compiled[1, 1, 1](*arguments)
