@@ -7,6 +7,7 @@ is made once in a process.
 import triton
 import triton.language as tl
 
+from ranktrace._tracer.fingerprint.fused.kernel import set_arrival_word
 from ranktrace._tracer.format.fingerprint import FINGERPRINT
 
 _ROW_WORDS = tl.constexpr(FINGERPRINT.itemsize // 8)
@@ -33,7 +34,7 @@ def copy_if_non_finite(ring, start, row_count, table):
             for number in range(tl.load(table + 1)):
                 _copy(table + 2 + 3 * number)
             tl.debug_barrier()  # every thread's stores precede the one thread's release
-            tl.atomic_xchg(table, 1, sem="release", scope="sys")
+            set_arrival_word(table)
 
 
 @triton.jit

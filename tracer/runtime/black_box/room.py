@@ -26,5 +26,5 @@ def room_on_disk(recorder: Recorder) -> float:
     if settings.max_size_is_default and not settings.keep:
         usage = in_background(lambda: shutil.disk_usage(folder))
         if ends_within(usage, _WAIT_SECONDS) and not usage.exception():
-            return _SHARE_OF_DISK * usage.result().free / rank_facts()["world_size"]
+            return _SHARE_OF_DISK * usage.result().free / int(rank_facts()["world_size"])
     return _SHARE_OF_DISK * settings.max_size / LaunchRanks(folder.parent).count()
