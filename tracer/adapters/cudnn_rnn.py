@@ -40,7 +40,8 @@ class _DropoutStates:
         return states
 
     def _devices(self) -> set[torch.device]:
-        if not torch.cuda.is_initialized():
+        # Reading the state launches kernels, which must not become part of the user's graph.
+        if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
             return set()
         devices: set[torch.device] = set()
         for model in self._recorder.catalog.models():

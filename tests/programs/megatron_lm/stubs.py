@@ -9,6 +9,7 @@ import types
 import warnings
 
 import torch
+import torch.distributed as dist
 
 
 class _Stream:
@@ -42,6 +43,13 @@ def _move_to_the_cpu(tensor, as_numpy=False, **_kwargs):
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _gather_unequal_sizes(outputs, tensor, group=None):
+    """NCCL's `all_gather` can, and gloo's cannot."""
+    outputs[dist.get_rank(group)].copy_(tensor)
+    for index, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=index)
+
+
 def _add_to_main_grad(inputs, output_gradient, main_grad):
     """What Apex's kernel does for `gradient_accumulation_fusion`."""
     main_grad += output_gradient.flatten(0, -2).T.float() @ inputs.flatten(0, -2).float()
@@ -66,6 +74,7 @@ def _answer_calls_to_cuda():
     for name in ("zeros", "empty", "tensor", "full", "ones", "arange"):
         setattr(torch, name, _on_the_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_args, **_kwargs: tensor
+    dist.all_gather = _gather_unequal_sizes
     torch.Tensor.type = _type_as_on_cuda
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.default_stream = _Stream
