@@ -23,6 +23,7 @@ import ranktrace
 from ranktrace._tracer.fingerprint import downloads
 from ranktrace._tracer.runtime.snapshots import checked_copies, copy_memory
 from tests.devices import Gpu, StandIn
+from tests.stand_in import cuda_graph
 
 WIDTH, LAYERS = 1024, 5  # 4 MB in each frozen layer, and 1 MB in the head
 RANK = int(os.environ.get("RANK", "0"))
@@ -94,6 +95,10 @@ def train(name, steps=9, after_update=lambda *_: None, runs_ahead=False, **optio
             hidden.gpu.finish()
         if dist.is_initialized():
             dist.barrier()
+    write_facts(name, copied)
+
+
+def write_facts(name, copied):
     digests = {}
     for step, tensors in hidden.states.items():
         digests[step] = {path: zlib.crc32(each.cpu().numpy()) for path, each in tensors.items()}
@@ -149,6 +154,33 @@ def prefetched():
 
     with mock.patch.object(checked_copies, "HostCopies", disturbed_copies):
         train("prefetched")
+
+
+def graphed():
+    """The whole step is captured right after a snapshot's boundary, and replayed from then on."""
+    if sys.argv[1] == "stand-in":
+        cuda_graph.install(hidden.gpu)
+    model, optimizer = build()
+    batch = torch.randn(2, WIDTH).to(device)
+    hidden.states = {}
+
+    def step():
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    with ranktrace.record("graphed", snapshot_every=4):
+        for number in range(9):
+            if number == 4:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    step()
+            if number < 4:
+                step()
+            else:
+                graph.replay()
+            hidden.gpu.finish()
+            hidden.states[number + 1] = state_of(model, optimizer) if number % 4 == 3 else {}
+    write_facts("graphed", [])
 
 
 def ahead():

@@ -172,3 +172,13 @@ def clear_pool(run: Path) -> None:
             (pool / name).unlink(missing_ok=True)
         leave_pool(run, pooled - finished)
         pool.rmdir()
+
+
+def delete_shared_files(run: Path) -> None:
+    """Delete those of a run that is replaced. Anything else in their folder is the user's."""
+    folder = run / SHARED
+    with contextlib.suppress(OSError):
+        if not folder.is_symlink():
+            for name in filter(is_shared_name, names_in(folder)):
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()

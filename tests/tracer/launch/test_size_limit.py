@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,16 @@ import pytest
 from ranktrace._tracer.format import shared_files
 from ranktrace._tracer.format.hdf5.file_image import SIGNATURE
 from ranktrace._tracer.format.settings import RecordingSettings
-from ranktrace._tracer.format.tensor_files import tensor_files_in
+from ranktrace._tracer.format.tensor_files import (
+    TensorFilePurpose,
+    tensor_files_in,
+    write_tensor_file,
+)
 from ranktrace._tracer.launch.stop_markers import why_no_snapshots
-from ranktrace._tracer.launch.supervisor.size_limit import SizeLimiter, exponentially_spaced
+from ranktrace._tracer.launch.supervisor.job import new_launch
+from ranktrace._tracer.launch.supervisor.output_folder import make_room
+from ranktrace._tracer.launch.supervisor.size_limit import SizeLimiter
+from ranktrace._tracer.launch.supervisor.thinning import exponentially_spaced
 from ranktrace._tracer.runtime.process.launch_ranks import LaunchRanks
 from ranktrace._tracer.runtime.snapshots.claims import Claim, SharedFileClaims
 
@@ -72,7 +80,9 @@ def shared_left(folder):
 
 def with_disk_of(blocks, launch, monkeypatch):
     def usage(_):
-        files = {path.stat().st_ino: path.stat().st_size for path in launch.parent.rglob("*.h5")}
+        files = {
+            path.stat().st_ino: path.stat().st_size for path in launch.parents[1].rglob("*.h5")
+        }
         return SimpleNamespace(free=blocks * BLOCK - sum(files.values()))
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
@@ -226,3 +236,67 @@ def test_by_default_the_commands_that_share_a_disk_share_its_free_space(launch, 
     size_limit.keep_limit()
     size_limit.keep_limit()  # the other command has not done its part yet
     assert left(launch, "a") == snapshots(8)
+
+
+def end_long_ago(process):
+    (process / "heartbeat").touch()
+    os.utime(process / "heartbeat", (0, time.time() - 1000))
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_snapshot_whose_writer_is_dead_does_not_displace_the_only_whole_one(launch, has_ended):
+    take(launch, "a", 4, shared("1", 10))
+    take(launch, "a", 8, shared("2", 10), finish=False)
+    if not has_ended:
+        end_long_ago(launch / "a")
+    limiter(launch, 15).keep_limit(has_ended=has_ended)
+    assert (left(launch, "a"), shared_left(launch)) == (snapshots(4), {shared("1", 10)})
+
+
+@pytest.mark.parametrize("step", [4, 64])
+def test_after_a_restart_the_live_attempt_gets_the_room_for_one(launch, step):
+    take(launch, "host-1-1", 64, shared("1", 10))
+    end_long_ago(launch / "host-1-1")
+    live = f"host-2-{time.time_ns()}"
+    take(launch, live, step, shared("2", 10))
+    limiter(launch, 15).keep_limit()
+    assert (left(launch, live), shared_left(launch.parent)) == (snapshots(step), {shared("2", 10)})
+    assert why_no_snapshots(launch) is None
+
+
+def finish_an_attempt(run, needs_by_step):
+    (run / "shared").mkdir(parents=True)
+    (run / "rank0.h5").touch()
+    os.utime(run / "rank0.h5", (0, 0))
+    for step, names in needs_by_step.items():
+        index = {"shared": dict.fromkeys(names, ())}
+        write_tensor_file(run / "rank0.tensors", TensorFilePurpose.SNAPSHOT, step, index, [])
+        for name in names:
+            (run / "shared" / name).write_bytes(SIGNATURE.ljust(shared_files.size_in_name(name)))
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize(("disk", "letters"), [(200, "f123"), (75, "f23"), (55, "f3")])
+def test_by_default_earlier_launches_count_and_make_room(
+    launch, monkeypatch, is_killed, disk, letters
+):
+    run = launch.parent.parent
+    earlier = {4: [shared("f", 10), shared("1", 10)], 8: [shared("f", 10), shared("2", 10)]}
+    if is_killed:
+        for step, names in earlier.items():
+            take(launch.with_name("killed"), "a", step, *names)
+        end_long_ago(launch.with_name("killed") / "a")
+    else:
+        finish_an_attempt(run, earlier)
+    take(launch, "a", 4, shared("f", 10), shared("3", 10))
+    with_disk_of(disk, launch, monkeypatch)
+    limiter(launch, 1, max_size_is_default=True).keep_limit()
+    assert shared_left(run) == {shared(letter, 10) for letter in letters}
+    assert left(launch, "a") == snapshots(4)
+
+
+def test_force_deletes_the_shared_files_and_nothing_else_in_their_folder(tmp_path):
+    finish_an_attempt(tmp_path, {4: [shared("f", 1)]})
+    (tmp_path / "shared" / "notes.txt").touch()
+    make_room(tmp_path, new_launch(["true"], {}, RecordingSettings()), force=True)
+    assert [path.name for path in (tmp_path / "shared").iterdir()] == ["notes.txt"]

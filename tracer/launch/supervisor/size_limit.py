@@ -11,7 +11,8 @@ Data is dropped in this order, until the launch fits:
 6. As a last resort, all remaining files of whole tensors.
 
 A --max-size that the user gave bounds all of it. The default leaves out the snapshots, which then
-take no more of the disk than they leave free.
+take no more of the disk than they leave free. Those of earlier attempts count too. They go before
+the spaced ones, except for the last of each attempt, which goes only for the last of this one.
 """
 
 import math
@@ -20,27 +21,40 @@ import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from ranktrace._tracer.format import shared_files
 from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.maintenance.drop_detail import drop_detail
 from ranktrace._tracer.format.reading.reader import TraceFile
-from ranktrace._tracer.format.run_folder import FIRST_SEGMENT
+from ranktrace._tracer.format.run_folder import FIRST_SEGMENT, TENSORS
 from ranktrace._tracer.format.settings import RecordingSettings, format_size
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
 from ranktrace._tracer.launch.stop_markers import mark_no_snapshots
+from ranktrace._tracer.launch.supervisor.earlier_attempts import (
+    EarlierAttempts,
+    folders_of_earlier_launches,
+    restarted_processes,
+)
 from ranktrace._tracer.launch.supervisor.stored_snapshots import (
     StoredSnapshots,
     note_dropped,
     size_on_disk,
 )
+from ranktrace._tracer.launch.supervisor.thinning import (
+    NEWEST_SNAPSHOTS_KEPT,
+    by_step,
+    first_failure,
+    is_on_all_ranks,
+    steps_to_keep,
+)
 
 _NEWEST_SEGMENTS_SPARED = 2  # of each process: the one that is being written, and the one before
-_NEWEST_SNAPSHOTS_KEPT = 2
 # By default, older snapshots stay while all take no more than this many, or than the events may.
 _SIZES_OF_A_SNAPSHOT = 4
 # By default, an old snapshot may stay until the new one is whole, if a quarter of the disk is left.
 _DEFAULT_ROOM_WHILE_WRITING = 1.5
 # Within this time all ranks begin a snapshot that they all take, and other launches drop theirs.
 _SETTLING_SECONDS = 5
+_SEARCH_SECONDS = 60  # between two searches for attempts that have ended
 
 
 class SizeLimiter:
@@ -53,24 +67,54 @@ class SizeLimiter:
         self._reduced_segments: set[Path] = set()
         self._first_seen: dict[int, float] = {}  # when each snapshot was, by its step
         self._last_drop = -math.inf  # of a snapshot, for want of room
+        self._began = time.time()
+        self._has_ended = False
+        self._restarted: list[Path] = []  # the processes of this launch's earlier attempts
+        self._earlier = EarlierAttempts(folder.parent.parent, [])
+        self._last_search = -math.inf
+        self._searched_processes = 0  # how many had snapshots then
 
-    def keep_limit(self) -> bool:
-        """Drop whatever it takes. Return False if the steps' calls alone are over the limit."""
+    def keep_limit(self, *, has_ended: bool = False) -> bool:
+        """Drop whatever it takes. Return False if the steps' calls alone are over the limit.
+
+        `has_ended` says that none of the launch's ranks writes any more.
+        """
+        self._has_ended = has_ended
         try:
             processes = sorted(path.parent for path in self._folder.glob(f"*/{FIRST_SEGMENT}"))
-            self._snapshots.scan(processes)
+            self._scan(processes)
             spare_steps = self._thin_snapshots()
             self._fit_snapshots(spare_steps)
             return self._fit_all(processes, spare_steps)
         except (OSError, TraceError):
             return True
 
+    def _scan(self, processes: list[Path]) -> None:
+        """List the present attempt's files, and now and then look for attempts that have ended."""
+        snapshots = self._snapshots
+        snapshots.scan(each for each in processes if each not in self._restarted)
+        count = len(snapshots.steps_by_process())
+        is_due = time.monotonic() - self._last_search > _SEARCH_SECONDS
+        if not count or not (is_due or count > self._searched_processes):
+            return
+        self._restarted = restarted_processes(processes)
+        folders = [process / TENSORS for process in self._restarted]
+        if self._settings.max_size_is_default:
+            folders += folders_of_earlier_launches(self._folder, self._began)
+        self._earlier = EarlierAttempts(self._folder.parent.parent, folders)
+        snapshots.scan(each for each in processes if each not in self._restarted)
+        self._last_search = time.monotonic()
+        self._searched_processes = len(snapshots.steps_by_process())
+
+    def _size_with_earlier(self, steps: Collection[int]) -> int:
+        return self._snapshots.size(steps) + self._earlier.size(self._snapshots.needs())
+
     # Snapshots by themselves
 
     def _thin_snapshots(self) -> list[int]:
         """Drop those that no replay needs. Return the steps that stay only while there is room."""
         snapshots = self._snapshots
-        essential, spaced = _steps_to_keep(snapshots)
+        essential, spaced = steps_to_keep(snapshots)
         essential |= self._settings.snapshot_steps
         for step in snapshots.steps() - essential - spaced:
             snapshots.drop(step)
@@ -93,15 +137,13 @@ class SizeLimiter:
             room_while_writing = self._settings.max_size
             cause = "--max-size leaves room for"
 
+        self._drop_earlier(steps, room, even_the_last=False)
         for step in spare_steps:
-            if snapshots.size(steps) <= room_for_spare:
-                return
-            self._drop_for_room(step)
-        if any(map(snapshots.is_being_written, steps)) and len(steps) > 1:
-            limit = room_while_writing
-        else:
-            limit = room
-        if snapshots.size(steps) <= limit:
+            if snapshots.size(steps) > room_for_spare or self._size_with_earlier(steps) > room:
+                self._drop_for_room(step)
+        is_writing = any(map(snapshots.is_being_written, steps)) and len(steps) > 1
+        limit = room_while_writing if is_writing else room
+        if self._size_with_earlier(steps) <= limit:
             return
         for step in sorted(steps):
             size = snapshots.size([step])
@@ -109,9 +151,15 @@ class SizeLimiter:
                 reason = f"one needs {format_size(size)}, and {cause} {format_size(room)}"
                 mark_no_snapshots(self._folder, reason)
                 self._drop_for_room(step)
-        for step in self._least_useful_snapshots(steps):
-            if snapshots.size(steps) > limit:
+        for step in self._least_useful_snapshots(steps & snapshots.steps())[:-1]:
+            if self._size_with_earlier(steps) > limit:
                 self._drop_for_room(step)
+        self._drop_earlier(steps, limit, even_the_last=True)
+
+    def _drop_earlier(self, steps: set[int], limit: float, *, even_the_last: bool) -> None:
+        while self._size_with_earlier(steps) > limit:
+            if not self._earlier.drop_oldest(even_the_last=even_the_last):
+                return
 
     def _settled_steps(self) -> set[int]:
         """Return the snapshots' steps, but for those that only some ranks have begun just now."""
@@ -121,14 +169,16 @@ class SizeLimiter:
         settled = set()
         for step, first_seen in self._first_seen.items():
             is_new = now - first_seen < _SETTLING_SECONDS and snapshots.is_being_written(step)
-            if not is_new or _is_on_all_ranks(snapshots, step):
+            if not is_new or is_on_all_ranks(snapshots, step):
                 settled.add(step)
         return settled
 
     def _room_on_disk(self) -> float:
         """Return this launch's part of half the space that the run's snapshots could have."""
-        own = self._snapshots.size(self._snapshots.steps())
-        others = self._snapshots.size_of_other_launches()
+        own = self._size_with_earlier(self._snapshots.steps())
+        pooled = set(shared_files.names_in(shared_files.pool_of(self._folder.parent.parent)))
+        pooled -= self._snapshots.needs() | self._earlier.needs
+        others = sum(map(shared_files.size_in_name, pooled))
         if not own or (others and time.monotonic() - self._last_drop < _SETTLING_SECONDS):
             return math.inf  # what this launch has dropped is free once the others have too
         free = shutil.disk_usage(self._folder).free
@@ -139,11 +189,20 @@ class SizeLimiter:
         self._last_drop = time.monotonic()
 
     def _least_useful_snapshots(self, steps: Iterable[int]) -> list[int]:
-        """First those after the first failure, then those that a rank lacks, then the oldest."""
-        first_failure = _first_failure(self._snapshots.other_files)
+        """First those that will never be whole, and those after the first failure.
 
-        def usefulness(step: int) -> tuple[bool, bool, int]:
-            return step <= first_failure, _is_on_all_ranks(self._snapshots, step), step
+        Then come those that a rank lacks, and then the oldest.
+        """
+        snapshots = self._snapshots
+        failure = first_failure(snapshots.other_files)
+
+        def usefulness(step: int) -> tuple[bool, bool, bool, float, int]:
+            is_abandoned = snapshots.is_being_written(step) and (
+                self._has_ended or snapshots.has_lost_a_writer(step)
+            )
+            is_everywhere = is_on_all_ranks(snapshots, step)
+            first_seen = self._first_seen.get(step, math.inf)  # a restart counts from 0 again
+            return not is_abandoned, step <= failure, is_everywhere, first_seen, step
 
         return sorted(steps, key=usefulness)
 
@@ -151,7 +210,10 @@ class SizeLimiter:
 
     def _fit_all(self, processes: list[Path], spare_steps: list[int]) -> bool:
         snapshots = self._snapshots
-        files = snapshots.other_files
+        files = list(snapshots.other_files)
+        for file in self._earlier.other_files:
+            if file.path.is_relative_to(self._folder) and file.path.exists():
+                files.append(file)
         if self._settings.max_size_is_default and not self._settings.keep:
             # Then these are the weights before a NaN, which go by the free space as snapshots do.
             files = [file for file in files if file.purpose != TensorFilePurpose.KEPT]
@@ -159,19 +221,22 @@ class SizeLimiter:
         # Tensors that were written since they were listed are left to the next round.
         excess = sum(map(size_on_disk, self._folder.glob("*/*.h5"))) - self._settings.usable_size
         excess_of_calls = excess
-        excess += snapshots.size(steps) + sum(size_on_disk(file.path) for file in files)
+        excess += sum(size_on_disk(file.path) for file in files)
+        if not self._settings.max_size_is_default:
+            self._drop_earlier(steps, -excess, even_the_last=False)
+            excess += self._size_with_earlier(steps)
 
         for step in spare_steps:
             if excess > 0 and step in steps:
                 excess -= snapshots.drop(step)
-        marks = _by_step(files, TensorFilePurpose.CHECKPOINT_MARK)
-        for step in sorted(marks)[:-_NEWEST_SNAPSHOTS_KEPT]:
+        marks = by_step(files, TensorFilePurpose.CHECKPOINT_MARK)
+        for step in sorted(marks)[:-NEWEST_SNAPSHOTS_KEPT]:
             if excess > 0:
                 excess -= _drop_files(marks.pop(step))
         freed = self._drop_old_detail(processes, excess)
         excess -= freed
         excess_of_calls -= freed
-        kept = _by_step(files, TensorFilePurpose.KEPT)
+        kept = by_step(files, TensorFilePurpose.KEPT)
         for step in sorted(kept)[:-1]:
             if excess > 0:
                 excess -= _drop_files(kept.pop(step))
@@ -181,10 +246,14 @@ class SizeLimiter:
         for last_files in (*kept.values(), *marks.values()):
             if excess > 0:
                 excess -= _drop_files(last_files)
+        if not self._settings.max_size_is_default:
+            size = self._size_with_earlier(steps)
+            self._drop_earlier(steps, size - excess, even_the_last=True)
+            excess -= size - self._size_with_earlier(steps)
         for step in self._least_useful_snapshots(steps):
             if excess > 0:
                 excess -= snapshots.drop(step)
-        black_boxes = _by_step(files, TensorFilePurpose.BLACK_BOX)
+        black_boxes = by_step(files, TensorFilePurpose.BLACK_BOX)
         for step in sorted(black_boxes, reverse=True):
             if excess > 0:
                 excess -= _drop_files(black_boxes[step])
@@ -212,62 +281,6 @@ class SizeLimiter:
             note_dropped(segment.parent, "detail", segment.name)
             freed += size_before - size_on_disk(segment)
         return freed
-
-
-def exponentially_spaced(steps: list[int]) -> set[int]:
-    """Return, for each power of two, the newest step that is an odd multiple of it.
-
-    The choice depends on the numbers alone, so that nodes which never talk keep the same steps.
-    """
-    newest_by_lowest_bit = {step & -step: step for step in sorted(steps)}
-    return set(newest_by_lowest_bit.values())
-
-
-def _steps_to_keep(snapshots: StoredSnapshots) -> tuple[set[int], set[int]]:
-    """Return the steps of the essential snapshots, and of those that stay while there is room."""
-    steps_by_process = snapshots.steps_by_process()
-    if not steps_by_process:
-        return set(), set()
-
-    # A replay needs the snapshots of all ranks.
-    on_all_ranks = sorted(set.intersection(*steps_by_process))
-    complete = [step for step in on_all_ranks if not snapshots.is_being_written(step)]
-    essential = set(complete[-_NEWEST_SNAPSHOTS_KEPT:])
-
-    # A newer snapshot may still be on its way on some ranks.
-    newest_complete = complete[-1] if complete else -1
-    essential.update(step for step in on_all_ranks if step > newest_complete)
-    for steps in steps_by_process:
-        newer = sorted(step for step in steps if step > newest_complete)
-        essential.update(newer[-_NEWEST_SNAPSHOTS_KEPT:])
-
-    # The replay of a failure needs a sound step before the failing one.
-    for failure in _by_step(snapshots.other_files, TensorFilePurpose.BLACK_BOX):
-        for latest in (failure, failure - 1):
-            earlier = [step for step in complete if step <= latest]
-            if earlier:
-                essential.add(earlier[-1])
-    return essential, exponentially_spaced(complete)
-
-
-def _is_on_all_ranks(snapshots: StoredSnapshots, step: int) -> bool:
-    return all(step in steps for steps in snapshots.steps_by_process())
-
-
-def _first_failure(files: Iterable[TensorFile]) -> float:
-    """Return the first step in which a failure made the recorder write its black box."""
-    return min(_by_step(files, TensorFilePurpose.BLACK_BOX), default=math.inf)
-
-
-def _by_step(
-    files: Iterable[TensorFile], purpose: TensorFilePurpose
-) -> dict[int, list[TensorFile]]:
-    """Group the files of one purpose, since a replay needs those of all ranks."""
-    groups: dict[int, list[TensorFile]] = {}
-    for file in files:
-        if file.purpose == purpose:
-            groups.setdefault(file.step, []).append(file)
-    return groups
 
 
 def _drop_files(files: Collection[TensorFile]) -> int:

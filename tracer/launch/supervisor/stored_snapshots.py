@@ -8,14 +8,17 @@ import contextlib
 import json
 import math
 import os
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ranktrace._tracer.format import shared_files
-from ranktrace._tracer.format.run_folder import DROPPED_FILE, TENSORS
+from ranktrace._tracer.format.filesystem.locks import is_locked
+from ranktrace._tracer.format.run_folder import DROPPED_FILE, HEARTBEAT_FILE, TENSORS
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose, parse_tensor_file
 
+_PRESUMED_DEAD_SECONDS = 10  # without a heartbeat, since its lock may not show on this host
 _FILE_SYSTEM_BLOCK_BYTES = 4096
 _STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
@@ -81,6 +84,21 @@ class StoredSnapshots:
                 return True
         return False
 
+    def has_lost_a_writer(self, step: int) -> bool:
+        """Return whether a process has ended between beginning this snapshot and finishing it."""
+        for process in self._processes:
+            is_unfinished = step in process.needs and step not in process.snapshots
+            if is_unfinished and silent_since(process.folder.parent) is not None:
+                return True
+        return False
+
+    def needs(self) -> set[str]:
+        """Return the names of all their shared files."""
+        names: set[str] = set()
+        for process in self._processes:
+            names.update(*process.needs.values())
+        return names
+
     def size(self, steps: Collection[int]) -> int:
         """Return the bytes that these snapshots take together once they are written."""
         total = 0
@@ -100,13 +118,6 @@ class StoredSnapshots:
         for name, inodes in inodes_by_name.items():
             total += max(len(inodes), 1) * self._sizes.get(name, shared_files.size_in_name(name))
         return total
-
-    def size_of_other_launches(self) -> int:
-        """Return the bytes of the shared files that only other launches on this disk hold."""
-        names = set(shared_files.names_in(shared_files.pool_of(self._run)))
-        for process in self._processes:
-            names.difference_update(*process.needs.values())
-        return sum(map(shared_files.size_in_name, names))
 
     def drop(self, step: int) -> int:
         """Delete all processes' snapshots of a step, and return the bytes freed."""
@@ -175,6 +186,17 @@ class StoredSnapshots:
             else:
                 path.unlink()
         shared_files.leave_pool(self._run, unneeded - needed)
+
+
+def silent_since(process: Path) -> float | None:
+    """Return the time of a process's last heartbeat if it has ended, and else None."""
+    try:
+        last_beat = (process / HEARTBEAT_FILE).stat().st_mtime
+    except OSError:
+        return None
+    if time.time() - last_beat < _PRESUMED_DEAD_SECONDS or is_locked(process):
+        return None
+    return last_beat
 
 
 def note_dropped(process: Path, what: str, which: object) -> None:

@@ -19,6 +19,7 @@ import torch
 from ranktrace._tracer.format.event_details import SnapshotDetails
 from ranktrace._tracer.format.run_folder import TENSORS
 from ranktrace._tracer.format.vocabulary import Kind, Phase
+from ranktrace._tracer.runtime.graphs.playback import is_inside_a_pass
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.checked_copies import WriteOutcome
 from ranktrace._tracer.runtime.snapshots.claims import SharedFileClaims
@@ -122,11 +123,9 @@ class SnapshotCollector:
 
     def poll(self) -> None:
         """Go on with what has arrived. If an update is beginning, copy what cannot wait longer."""
-        recorder = self._recorder
         with self._working():
             self._plan_arrived()
-            has_begun = recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN] != self._updates_begun
-            if has_begun and recorder.enclosing(Kind.OPTIMIZER_STEP):
+            if self._is_update_beginning():
                 self._fetch()
             self._finish_complete()
 
@@ -168,6 +167,19 @@ class SnapshotCollector:
                     break
             self._give_up_all()
 
+    def _count_updates(self) -> int:
+        """A graph's replay counts as one, since the update may be part of the graph."""
+        counts = self._recorder.counts
+        return counts[Kind.OPTIMIZER_STEP, Phase.BEGIN] + counts[Kind.GRAPH_REPLAY, Phase.BEGIN]
+
+    def _is_update_beginning(self) -> bool:
+        recorder = self._recorder
+        if self._count_updates() == self._updates_begun:
+            return False
+        if recorder.enclosing(Kind.GRAPH_REPLAY) and not is_inside_a_pass(recorder):
+            return True
+        return bool(recorder.enclosing(Kind.OPTIMIZER_STEP))
+
     def _postponed(self, large: dict[str, LargeTensor]) -> set[str]:
         """Return the paths of the tensors that are copied only once their hashes are known."""
         # The program's other tensors come and go, so they must have been the same last time.
@@ -192,7 +204,7 @@ class SnapshotCollector:
         hashes = TensorHashes({path: bundle.uncopied[path].tensor for path in large})
         if not all(tensor.is_on_host for tensor in large.values()):
             self._steady.at_boundary(large, hashes)
-        self._updates_begun = self._recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN]
+        self._updates_begun = self._count_updates()
         return hashes
 
     def _begin(
@@ -243,7 +255,9 @@ class SnapshotCollector:
 
     def _fetch(self) -> None:
         """Find the program's tensors again, and let each snapshot copy what it lacks."""
-        self._updates_begun = self._recorder.counts[Kind.OPTIMIZER_STEP, Phase.BEGIN]
+        if self._recorder.capture is not None:  # nothing runs yet, and a copy would be captured
+            return
+        self._updates_begun = self._count_updates()
         waiting = [each for each in self._unfinished if each.large.needs_tensors]
         if not waiting and not self._steady.needs_tensors:
             return

@@ -10,7 +10,9 @@ import shutil
 from collections.abc import Sequence
 
 from ranktrace._tracer.format.event_details import SnapshotDetails
+from ranktrace._tracer.format.run_folder import SHARED
 from ranktrace._tracer.format.settings import format_size
+from ranktrace._tracer.format.shared_files import names_in, pool_of, size_in_name
 from ranktrace._tracer.format.vocabulary import Kind
 from ranktrace._tracer.launch.stop_markers import mark_no_snapshots, why_no_snapshots
 from ranktrace._tracer.runtime.process.facts import rank_facts
@@ -108,9 +110,16 @@ class SnapshotRoom:
         if not settings.max_size_is_default:
             return settings.usable_size, "--max-size"
         free = [math.inf]
-        folder = self._recorder.log.folder
+        run = self._recorder.run
+        assert run is not None
+
+        def measure() -> None:
+            """Count as free what earlier attempts' snapshots take, since they make room."""
+            names = {*names_in(run / SHARED), *names_in(pool_of(run))}
+            free.append(shutil.disk_usage(run).free + sum(map(size_in_name, names)))
+
         with contextlib.suppress(SnapshotLost):
-            collector.claims.in_time(lambda: free.append(shutil.disk_usage(folder).free))
+            collector.claims.in_time(measure)
         return free[-1] / 2, "the free space"
 
     def _exhaust(self, collector: SnapshotCollector, reason: str) -> None:

@@ -14,7 +14,7 @@ from tests.snapshots import BASE_BYTES, TRAINED_BYTES, LargeStateRun
 
 ON_TWO_RANKS = {
     "host": ("replicas", "diverged", "without_links"),
-    "stand-in": ("replicas", "diverged", "clamped", "changed_once"),
+    "stand-in": ("replicas", "diverged", "clamped", "changed_once", "graphed"),
 }
 ON_ONE_RANK = {
     "host": ("memory_runs_out", "room_for_one", "little_memory"),
@@ -80,6 +80,11 @@ def test_a_late_copy_of_a_changed_tensor_is_never_stored_and_is_made_up_for(situ
     for rank in open_run(run.path).ranks.values():
         reasons += [event.details.get("reason") for event in rank.of_kind("snapshot")]
     assert reasons.count("weights/Sequential/head.weight changed before it was copied") == 1
+
+
+@pytest.mark.matrix
+def test_replicas_are_copied_before_a_graph_that_holds_the_update_and_not_in_its_capture(situation):
+    situation("graphed", "stand-in").assert_true_snapshots([4, 8])
 
 
 def test_a_tensor_that_is_being_written_does_not_cost_the_snapshot(situation):
