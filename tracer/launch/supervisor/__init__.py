@@ -10,5 +10,7 @@ output_folder   names the run's folder, and checks that no other job is using it
 launch_folder   the folder into which the launch's processes write, from creation to compaction
 size_limit      drops old detail to keep that folder within --max-size
 stored_snapshots  what its snapshots and their shared files take, and their deletion
+thinning        which snapshots are worth keeping
+earlier_attempts  the snapshots of attempts that have ended
 child_process   runs the command, and forwards signals to it
 """
