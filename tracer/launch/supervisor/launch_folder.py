@@ -214,7 +214,7 @@ class LaunchFolder:
             threads = (self._heartbeat_thread, self._size_limit_thread)
             wait([thread for thread in threads if thread is not None])
             self._wait_for_ranks()
-            self._size_limiter.keep_limit()
+            self._size_limiter.keep_limit(has_ended=True)
             self.snapshot_warning = self._why_no_snapshots()
             has_compacted = self._compact_processes()
         except OSError as error:
