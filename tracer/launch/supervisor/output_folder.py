@@ -15,7 +15,7 @@ from ranktrace._tracer.format.errors import TraceError
 from ranktrace._tracer.format.filesystem.locks import is_locked
 from ranktrace._tracer.format.launch import LAUNCH_FILE, Launch
 from ranktrace._tracer.format.reading.reader import TraceFile
-from ranktrace._tracer.format.shared_files import clear_pool
+from ranktrace._tracer.format.shared_files import clear_pool, delete_shared_files
 from ranktrace._tracer.launch.supervisor.job import continues, is_same_job
 
 
@@ -81,7 +81,7 @@ def make_room(run: Path, launch: Launch, force: bool) -> None:
     if earlier:
         clear_pool(run)
         if not layout.finished_files(run):
-            shutil.rmtree(run / layout.SHARED, ignore_errors=True)
+            delete_shared_files(run)
 
 
 def remove_path(path: Path) -> None:
