@@ -142,7 +142,10 @@ def zero(stage):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first
-    deepspeed.zero.Init.param_id = 0  # it counts on from the last training, and is broadcast
+    # Stage 3 broadcasts its numbers for parameters and modules, which count on from the last run.
+    deepspeed.zero.Init.param_id = 0
+    offload = deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload
+    offload._register_deepspeed_module.__defaults__ = ([0],)
     model = make_model()
     sizes = {"reduce_bucket_size": 20_000, "allgather_bucket_size": 100_000}
     config = {
