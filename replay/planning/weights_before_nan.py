@@ -15,8 +15,8 @@ def weights_before_nan(rank: Rank, step_number: int) -> WeightsBeforeNan | None:
     if not 0 < step_number <= rank.step_count:
         return None
     step = rank.steps[step_number]
-    for call in step.of_kind(Kind.BACKWARD, Kind.OPTIMIZER_STEP):
-        if not call.nonfinite(Role.LOSS) and not call.nonfinite(Role.APPLIED_GRADIENT):
+    for call in step.of_kind(Kind.SCALE_LOSS, Kind.BACKWARD, Kind.OPTIMIZER_STEP):
+        if not any(map(call.nonfinite, (Role.LOSS, Role.GRADIENT, Role.APPLIED_GRADIENT))):
             continue
         for file in tensor_files_of(rank):
             if keys := _weights_kept_at(rank, file, call):

@@ -42,20 +42,27 @@ def train(step):
         critic_optimizer.zero_grad()
         critic(torch.ones(2, device=device)).sum().backward()
         critic_optimizer.step()
-    loss = model(torch.randn(2, 3, 4, 4, device=device)).square().mean()
-    is_bad = step == NAN_STEP and case != "healthy"
-    if case == "gradient":
-        loss = loss + (model.unaligned.float() * 0 + (0 if is_bad else 1)).sqrt().sum()
-    else:
-        loss = loss * (torch.nan if is_bad else 1)
-    optimizer.zero_grad()
-    loss.backward()
-    if is_bad and case == "assert":
+    if case == "closure":
+        optimizer.step(lambda: compute_gradients(step))
+        return
+    compute_gradients(step)
+    if step == NAN_STEP and case == "assert":
         gpu.fail()
         gpu.finish()
     if case == "no-kernel-in-time":
         gpu.finish()  # as `loss.item()` or a GradScaler would
     optimizer.step()
+
+
+def compute_gradients(step):
+    loss = model(torch.randn(2, 3, 4, 4, device=device)).square().mean()
+    is_bad = step == NAN_STEP and case != "healthy"
+    if case in ("gradient", "closure"):
+        loss = loss + (model.unaligned.float() * 0 + (0 if is_bad else 1)).sqrt().sum()
+    else:
+        loss = loss * (torch.nan if is_bad else 1)
+    optimizer.zero_grad()
+    (scaler.scale(loss) if case == "scaler" else loss).backward()
 
 
 def save_trained_weights():
@@ -72,6 +79,8 @@ torch.manual_seed(0)
 ending = contextlib.suppress(RuntimeError) if case == "assert" else contextlib.nullcontext()
 with ending, ranktrace.record("run", snapshot_every=0 if case == "no-snapshots" else 1000):
     model = Net()
+    if case == "scaler":
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0)
     if case == "second-optimizer":
         critic = nn.Linear(2, 1, device=device)
         critic_optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)

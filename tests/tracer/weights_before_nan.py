@@ -8,7 +8,7 @@ from ranktrace._analyzer.trace.opening import open_run
 from ranktrace._replay.planning.weights_before_nan import weights_before_nan
 
 NAN_STEP = 4
-KEPT = ["loss", "gradient", "assert", "unfrozen", "moved", "no-kernel-in-time"]
+KEPT = ["loss", "gradient", "closure", "scaler", "assert", "unfrozen", "moved", "no-kernel-in-time"]
 NOT_KEPT = ["healthy", "no-kernel-too-late", "no-snapshots"]
 
 

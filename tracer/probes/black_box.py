@@ -62,6 +62,7 @@ class _BlackBox:
         self._recent: deque[_RecentBatch] = deque(maxlen=_MAX_BATCHES)
         self._unchecked: deque[_UncheckedReading] = deque()
         self._has_seen_nonfinite = False
+        self._step_with_closure: int | None = None  # the latest such event
         self._polling = threading.Lock()  # any of the program's threads may poll
 
     def on_read(
@@ -71,11 +72,13 @@ class _BlackBox:
         if role is Role.BATCH or (role is Role.INPUT and self._inputs_stand_for_batch()):
             self._hold(event, role, tensors, fingerprints)
         elif role in _CHECKED_ROLES:
-            if self._has_seen_nonfinite or may_overflow(recorder, role):
-                return
-            cause = f"non-finite {role}"
-            weights = self._weights.watch(event, fingerprints)
-            self._unchecked.append(_UncheckedReading(recorder.step, cause, fingerprints, weights))
+            if not may_overflow(recorder, role):
+                self._check_later(event, role, fingerprints)
+        elif role is Role.GRADIENT and (steps := recorder.enclosing(Kind.OPTIMIZER_STEP)):
+            # A closure makes the gradients to apply, which are read again only after the update.
+            self._step_with_closure = steps[-1].seq
+            if not recorder.counts[Kind.SCALE_LOSS, Phase.BEGIN]:  # or they may overflow
+                self._check_later(event, Role.APPLIED_GRADIENT, fingerprints)
 
     def at_step_boundary(self) -> None:
         if not self._has_seen_nonfinite:
@@ -92,6 +95,15 @@ class _BlackBox:
         if self._unchecked:
             with self._polling:
                 self._check_arrivals()
+
+    def _check_later(self, event: int, role: Role, fingerprints: list[FingerprintRows]) -> None:
+        if self._has_seen_nonfinite:
+            return
+        weights = None
+        if event != self._step_with_closure:
+            weights = self._weights.watch(event, fingerprints)
+        cause = f"non-finite {role}"
+        self._unchecked.append(_UncheckedReading(self._recorder.step, cause, fingerprints, weights))
 
     def _check_arrivals(self) -> None:
         while self._unchecked and all(rows.ready() for rows in self._unchecked[0].fingerprints):

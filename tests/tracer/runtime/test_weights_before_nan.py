@@ -11,6 +11,7 @@ from ranktrace._replay.planning.weights_before_nan import weights_before_nan
 from ranktrace._tracer.format.hashing import hash_of
 from ranktrace._tracer.format.tensor_files import TensorFile, TensorFilePurpose
 from ranktrace._tracer.runtime.black_box import device_copy
+from tests.commands import PROGRAMS
 from tests.tracer.weights_before_nan import KEPT, NAN_STEP, NOT_KEPT, assert_kept, assert_not_kept
 
 
@@ -59,6 +60,20 @@ def test_the_kernel_compiles_once_for_an_h100(tmp_path, monkeypatch):
     assert (len(first), first[-3:-1], second[-3:-1]) == (len(second), (16, 1), (144, 3))
     assert not copy._compiled.src.constants  # one fingerprint is no special case
     assert "st.release.sys" in copy._compiled.asm["ptx"]
+
+
+def test_nor_are_those_that_a_graph_has_updated(forker, tmp_path):
+    words = [PROGRAMS / "graphed.py", "cpu", "step", "--nan"]
+    done = forker.run(*words, cwd=tmp_path, record_into="run")
+    assert done.returncode == 0, done.stderr
+    assert open_run(tmp_path / "run").rank(0).of_kind("black_box")
+    assert_not_kept(tmp_path)
+
+
+def test_no_word_is_read_that_holds_nothing_of_the_tensor():
+    flat = torch.zeros(16, dtype=torch.bfloat16)
+    parts = [flat[:4], flat[3:5], flat[12:], flat[:9]]
+    assert [device_copy._words_around(part) for part in parts] == [1, 2, 1, 3]
 
 
 def test_pinned_memory_is_hardly_more_than_the_weights_and_is_used_again():

@@ -4,6 +4,7 @@ The kernel is queued right behind the reading, and so runs before the update. It
 the device: it finds the fingerprints in the ring, and its table lies in pinned memory too.
 """
 
+import math
 import weakref
 from collections.abc import Sequence
 from operator import call
@@ -59,7 +60,7 @@ class DeviceCopy:
         tensors = [named.tensor for named in weights]
         block_sizes = [len(block) for block in self._blocks]
         with accelerator.working_on(self.device):
-            places = _lay_out([_bytes_around(tensor) for tensor in tensors], block_sizes)
+            places = _lay_out([_room_for(tensor) for tensor in tensors], block_sizes)
             new_sizes = block_sizes[len(self._blocks) :]
             if sum(new_sizes) > most_bytes:
                 return False
@@ -70,7 +71,7 @@ class DeviceCopy:
                 tensor = named.tensor
                 target = self._blocks[place.block][place.offset : place.offset + place.size]
                 skew = tensor.data_ptr() % _WORD_BYTES
-                words += [tensor.data_ptr() - skew, target.data_ptr(), place.size // _WORD_BYTES]
+                words += [tensor.data_ptr() - skew, target.data_ptr(), _words_around(tensor)]
                 copy = target[skew:].view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
                 self.copies.append(named._replace(tensor=copy, parameter=None))
             self._set_table(words)
@@ -108,9 +109,15 @@ class DeviceCopy:
                 self._compiled[1, 1, 1](*arguments)
 
 
-def _bytes_around(tensor: torch.Tensor) -> int:
+def _words_around(tensor: torch.Tensor) -> int:
     size = tensor.data_ptr() % _WORD_BYTES + extent_of(tensor) * tensor.itemsize
-    return size + -size % (2 * _WORD_BYTES)  # so that the next is aligned for any dtype
+    return math.ceil(size / _WORD_BYTES)
+
+
+def _room_for(tensor: torch.Tensor) -> int:
+    """Return an even number of words, in bytes, so that the next copy is aligned for any dtype."""
+    words = _words_around(tensor)
+    return (words + words % 2) * _WORD_BYTES
 
 
 def _lay_out(sizes: list[int], block_sizes: list[int]) -> list[_Place]:

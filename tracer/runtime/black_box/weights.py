@@ -65,10 +65,10 @@ class WeightsKeeper:
         """Have the weights copied if these fingerprints, which were just queued, count a NaN."""
         recorder = self._recorder
         span = recorder.innermost()
-        # A CUDA graph's replay is read afterwards, when it has made its update.
-        if span is None or span.kind not in (Kind.BACKWARD, Kind.OPTIMIZER_STEP):
+        if span is None or span.kind not in (Kind.SCALE_LOSS, Kind.BACKWARD, Kind.OPTIMIZER_STEP):
             return None
-        if not self._is_wanted:
+        # A CUDA graph's replay is read afterwards, when it has made its update.
+        if recorder.enclosing(Kind.GRAPH_REPLAY) or not self._is_wanted:
             return None
         for rows in fingerprints:  # a cheap sign that a model is new, or a layer was unfrozen
             owner, count = rows.heading.owner, len(rows.heading.tensors)
