@@ -78,13 +78,28 @@ def test_a_pod_that_was_killed_outright_keeps_its_trace_across_the_restart(start
         (1, PLAIN_POD, ["--standalone"], False),
         (1, PLAIN_POD, [], True),
         (1, {}, [], False),
+        (1, PLAIN_POD | {"MASTER_ADDR": "localhost"}, ["--standalone"], False),
+        (1, {"PET_DATA_DIR": "scans"}, [], False),
     ],
-    ids=["it had succeeded", "another command", "typed in a pod", "no pod"],
+    ids=["it had succeeded", "another command", "typed in a pod", "no pod", "address", "own PET"],
 )
 def test_what_is_no_restart_is_refused(start, status, variables, arguments, at_terminal):
     run_until(status, start(variables, at_terminal=at_terminal))
     with pytest.raises(TraceError, match=r"holds an earlier run.*the same --job-id"):
         start(variables, *arguments, at_terminal=at_terminal)
+
+
+def test_a_job_that_succeeded_after_a_restart_is_not_continued_again(start):
+    run_until(1, start(PLAIN_POD))
+    run_until(0, start(PLAIN_POD, host="job-9qw4z"))
+    with pytest.raises(TraceError, match="holds an earlier run"):
+        start(PLAIN_POD, host="job-b2c4d")
+
+
+def test_pods_with_like_names_that_run_side_by_side_are_not_one_job(start):
+    start(PLAIN_POD, host="train-seed1")
+    with pytest.raises(TraceError, match="another job is recording"):
+        start(PLAIN_POD, host="train-seed2")
 
 
 def test_force_replaces_the_run_of_a_failed_pod(start):
@@ -106,6 +121,8 @@ def test_the_variables_of_gpu_libraries_are_recorded_without_secrets():
     secret = {
         "PET_RDZV_CONF": "timeout=900,password=plant0Zq81mVx0",
         "PET_RDZV_ENDPOINT": "etcd://me:plant1Zq81mVx0@etcd:2379",
+        "PET_BACKUP_CONF": "etcd_user=root,etcd_pass=plant4Zq81mVx0",
+        "PET_BACKUP_ENDPOINT": "me:plant5Zq81mVx0@etcd:2379",
         "PET_STORE_TOKEN": "plant2Zq81mVx0",
         "SLURM_JWT": "plant3Zq81mVx0",
     }

@@ -31,6 +31,7 @@ _SECRET_PLACES = {
     "PASSWORD": re.compile(
         r"""://[^\s/:"']{0,200}:(?![0-9]+[/?#,])([^\s"'@]{1,500}(?:@[^\s"'@/]{1,200}){0,3})@"""
         r"(?!sha256:)"  # an image's tag and digest
+        r"""|(?<![\w/:.-])[\w.-]{1,99}:([^\s"'@/:]{1,200})@[\w.-]{1,200}:[0-9]{2,5}\b"""
         r"""|\bcurl\s[^\n;&|]{0,500}?(?:-u|--user)[ =]?["']?[^\s:]{1,200}:([^\s"']+)"""
     ),
     "TOKEN": re.compile(
@@ -74,7 +75,7 @@ _NAME_ABOUT_A_SECRET = re.compile(
 )
 _SURE_NAME = re.compile(
     rf"(?:^| )(?:{_PASSWORDS}|(?:{_ISSUERS}) (?:token|key|pat)"
-    r"|(?:db|pg|mysql|redis|smtp|ftp|proxy|user|admin) (?:pass|pwd|pw))$|^token$"
+    r"|(?:db|pg|mysql|redis|etcd|smtp|ftp|proxy|user|admin) (?:pass|pwd|pw))$|^token$"
 )
 _LIKELY_NAME = re.compile(rf"\b(?:{_PASSWORDS})\b|\b(?:token|auth|authorization|cookie)$|^pass$")
 _POSSIBLE_NAME = re.compile(r"\b(?:token|key|auth|pat|pass|pwd|sig|signature)\b")

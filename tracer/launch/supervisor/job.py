@@ -101,11 +101,15 @@ def is_same_job(launch: Launch, other: Launch) -> bool:
 def continues(launch: Launch, earlier: Sequence[Launch]) -> set[str]:
     """Return the ids of the `earlier` launches of which `launch` is known to be a restart."""
     same_job = [other for other in earlier if is_same_job(launch, other)]
-    # Kubernetes does not tell a pod that it is a restart. But it restarts no job that succeeded.
-    has_failed = any(other.exit_status != 0 or other.interrupted for other in same_job)
-    if launch.job_is_named or (has_failed and _is_restarted_on_failure()):
+    if launch.job_is_named or _is_a_restarted_pod(launch, same_job):
         return {other.id for other in same_job}
     return set()
+
+
+def may_run_beside(launch: Launch, other: Launch) -> bool:
+    """Return whether a launch is another node of a job that is running."""
+    # A job that is known only by its pod's name has no other node.
+    return is_same_job(launch, other) and not launch.job.startswith(_POD_ID)
 
 
 def was_requeued() -> bool:
@@ -113,9 +117,19 @@ def was_requeued() -> bool:
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
+def _is_a_restarted_pod(launch: Launch, same_job: Sequence[Launch]) -> bool:
+    """Kubernetes does not say so. But it keeps the command, and restarts no job that succeeded."""
+    latest_of_node = {}
+    for other in sorted(same_job, key=lambda each: each.started):
+        latest_of_node[_POD_SUFFIX.sub("", other.host)] = other
+    has_failed = any(each.exit_status != 0 or each.interrupted for each in latest_of_node.values())
+    has_same_command = any(other.command == launch.command for other in same_job)
+    return has_failed and has_same_command and _is_restarted_on_failure()
+
+
 def _is_restarted_on_failure() -> bool:
     """Return whether Kubernetes has started this command, and not someone at a terminal."""
-    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or bool(_options_from_variables())
+    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or "nnodes" in _options_from_variables()
     return is_in_pod and not any(map(os.isatty, (0, 1, 2)))
 
 

@@ -16,7 +16,7 @@ from ranktrace._tracer.format.filesystem.locks import is_locked
 from ranktrace._tracer.format.launch import LAUNCH_FILE, Launch
 from ranktrace._tracer.format.reading.reader import TraceFile
 from ranktrace._tracer.format.shared_files import clear_pool, delete_shared_files
-from ranktrace._tracer.launch.supervisor.job import continues, is_same_job
+from ranktrace._tracer.launch.supervisor.job import continues, may_run_beside
 
 
 def free_bytes(run: Path) -> int:
@@ -115,7 +115,7 @@ def _abandoned_launch_folders(run: Path, launch: Launch) -> dict[Path, Launch | 
             continue  # that launch has finished just now
         is_running = other is not None and other.is_running(folder)
         is_running |= any(map(is_locked, processes))
-        if is_running and other is not None and is_same_job(launch, other):
+        if is_running and other is not None and may_run_beside(launch, other):
             continue
         if is_running:
             raise TraceError(
