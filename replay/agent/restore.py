@@ -180,13 +180,15 @@ class SnapshotRestorer:
         """Restore the tensors, generators and numbers in the script's own variables."""
         index = self._snapshot.index
         variables = {(v.owner, v.name): v for v in reversed(user_variables(self._recorder))}
+        # A checkpoint's mark has the hash of each name, and no owner.
+        findable = variables | {("", number_key(*key)): v for key, v in variables.items()}
         for entry in index["variables"]:
             key = (entry["owner"], entry["name"])
-            variable = variables.get(key)
+            variable = findable.get(key)
             if variable and self._initial_versions.get(key) != _version(variable.value):
                 self._restore_tensor_variable(variable, entry)
         for owner, name, state in index.get("generators", ()):
-            if variable := variables.get((owner, name)):
+            if variable := findable.get((owner, name)):
                 set_generator_state(variable.value, self._snapshot.decode(state))
         numbers = index.get("numbers")
         if not numbers or self._is_edited:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -203,7 +202,7 @@ class AttemptRunner:
         options = CommandOptions(
             settings=_recorder_settings(plan, watch, folder),
             hidden=hidden.paths,
-            originals=_alias_checkpoint_files(mailbox, plan, start),
+            originals=_alias_checkpoint_files(mailbox, start),
             is_alone=start.is_alone,
             is_debugged=watch.debugged_rank is not None,
             lists_inputs=watch.inputs,
@@ -251,20 +250,13 @@ def _instruct_agents(
         mailbox.post(MailTopic.CAPSULE, watch.taped_rank, origin)
 
 
-def _alias_checkpoint_files(
-    mailbox: Mailbox, plan: ReplayPlan, start: ReplayStart
-) -> dict[str, str]:
+def _alias_checkpoint_files(mailbox: Mailbox, start: ReplayStart) -> dict[str, str]:
     """Return the files of the start's checkpoint by their aliases, which the sandbox fills."""
     originals = {}
     for file in start.checkpoint_files:
         alias = mailbox.checkpoint_alias(file)
         originals[str(alias)] = file
         alias.touch(OWNER)
-        if not plan.options.protected:  # the script really overwrites it on the way there
-            try:
-                shutil.copyfile(file, alias)
-            except OSError as error:
-                raise TraceError(f"cannot copy {file} to {alias}: {error.strerror}") from error
     return originals
 
 

@@ -132,8 +132,8 @@ class _TensorLister(pickle.Unpickler):
     def _note_typed_tensor(
         self, storage: _Storage, offset: int, shape: Any, strides: Any, *_: Any
     ) -> _Inert:
-        if storage.elements:
-            self._note(storage, len(storage.data) // storage.elements, offset, shape, strides)
+        itemsize = len(storage.data) // max(storage.elements, 1)
+        self._note(storage, max(itemsize, 1), offset, shape, strides)
         return _Inert()
 
     def _note_untyped_tensor(
@@ -147,8 +147,17 @@ class _TensorLister(pickle.Unpickler):
     def _note(
         self, storage: _Storage, itemsize: int, offset: int, shape: Any, strides: Any
     ) -> None:
-        if all(shape):  # NumPy checks that the tensor lies within its storage
-            byte_strides = [stride * itemsize for stride in strides]
-            dtype = bits_dtype(itemsize)
-            array = np.ndarray(shape, dtype, storage.data, offset * itemsize, byte_strides)
-            self._tensors.append(array)
+        numbers = [offset, *shape, *strides]
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            raise ValueError("a tensor's position is invalid")
+        if not all(shape):
+            return
+        # NumPy's own check misses an empty storage, and strides that overflow.
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if (last + 1) * itemsize > len(storage.data):
+            raise ValueError("a tensor lies outside its storage")
+        byte_strides = [stride * itemsize for stride in strides]
+        dtype = bits_dtype(itemsize)
+        self._tensors.append(
+            np.ndarray(shape, dtype, storage.data, offset * itemsize, byte_strides)
+        )

@@ -211,6 +211,9 @@ def _usable_checkpoints(plan: ReplayPlan, after: int) -> Iterator[dict[int, Rank
         # `--edited` takes a snapshot at the step's boundary, where a checkpoint is not yet whole.
         if plan.is_as_recorded and shown_step == plan.step:
             continue
+        if not plan.options.protected:  # a replay makes the checkpoint's save again
+            plan.passed_over[shown_step] = "with --unprotected the script would overwrite it"
+            return
         tries_left -= 1
         try:
             sources = search.sources(step)

@@ -21,13 +21,12 @@ def test_a_job_replays_exactly_from_its_own_checkpoint(tmp_path, device_type):
     done = trace("record", "-o", "run", "--snapshot-every", 0, "--", *job)
     assert done.returncode == 0, done.stderr
 
-    replay = ["replay", "run", "--step", 7, "--format", "json", "--yes"]
-    done = trace(*replay)
-    if "--unprotected" in done.stderr:  # this machine has no sandbox
-        done = trace(*replay, "--unprotected")
+    done = trace("replay", "run", "--step", 12, "--format", "json", "--yes")
+    if "your files cannot be protected" in done.stderr:
+        pytest.skip("a replay starts from a checkpoint only in a sandbox, and there is none here")
     result = json.loads(done.stdout)
-    assert (result["exact"], result["from_step"], result["fallbacks"]) == (True, 5, []), result
-    assert result["checkpoint"] == [str(tmp_path / "saved" / "5.pt")]
+    assert (result["exact"], result["from_step"], result["fallbacks"]) == (True, 10, []), result
+    assert result["checkpoint"] == [str(tmp_path / "saved" / "10.pt")]
 
 
 def test_dry_steps_keep_no_output_on_the_device(device_type):

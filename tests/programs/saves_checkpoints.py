@@ -96,10 +96,15 @@ def main():
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0, growth_interval=4)
     step = 0
+    own = {"noise": torch.Generator(), "carried": torch.zeros(())}
     for _ in range(3):
         for batch in loader:
             batch = batch.to(DEVICE)
             loss = (model(batch) - batch).square().mean() * (1 + step / 10)
+            if "--own-state" in sys.argv:  # dry steps get both wrong, and no checkpoint has them
+                loss = loss * (1 + own["carried"] + torch.rand((), generator=own["noise"]))
+                own["carried"] = loss.detach().cos() / 10
+                torch.rand(int(1000 * loss.item()), generator=own["noise"])
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

@@ -39,17 +39,17 @@ def assert_exact_from(result, step, method="dry-steps"):
 
 
 def test_torch_save(replayed):
-    result = replayed("torch_save", "--resumes")
+    result = replayed("torch_save", "--resumes", "--own-state")
     assert_exact_from(result, 10)
     assert [path.rpartition("/")[2] for path in result["checkpoint"]] == ["10.pt"]
 
 
 def test_a_mark_holds_no_weights_and_no_data(recorded):
-    run = recorded(SCRIPT, "torch_save", "--resumes", options=NO_SNAPSHOTS).run
+    run = recorded(SCRIPT, "torch_save", "--resumes", "--own-state", options=NO_SNAPSHOTS).run
     (index,) = [
         file.read_index() for file in tensor_files_in(run / "rank0.tensors") if file.step == 10
     ]
-    del index["rng"], index["marks"], index["buffers"]
+    del index["rng"], index["marks"], index["generators"], index["buffers"]
     stored = [entry["layout"]["shape"] for entry in tensor_entries(index) if "dataset" in entry]
     assert stored
     assert all(shape in ([], [1]) for shape in stored)
@@ -75,7 +75,7 @@ def test_two_ranks(replayed, arguments):
 @pytest.mark.matrix
 @pytest.mark.parametrize(
     ("framework", "ranks"),
-    [("trainer", 1), ("trainer_with_adapters", 2), ("lightning", 1), ("zero_2", 2), ("zero_3", 2)],
+    [("trainer", 2), ("trainer_with_adapters", 1), ("lightning", 1), ("zero_2", 2), ("zero_3", 2)],
 )
 def test_frameworks(replayed, framework, ranks):
     assert_exact_from(replayed(framework, script=FRAMEWORKS, ranks=ranks), 10)
@@ -124,10 +124,15 @@ def first_start(run, step):
     return starts.candidate_starts(plan)[0].step, plan.notes_on_checkpoints()
 
 
-def test_without_a_sandbox_no_dry_step_overwrites_a_checkpoint(record_here):
-    plan = plan_for(record_here("torch_save"), 12, protected=False)
-    ways = [(start.method, start.step) for start in starts.candidate_starts(plan)]
-    assert ways == [("splice", 10), ("dry-steps", 5), ("rerun", 0)]
+def test_without_a_sandbox_no_shortcut_overwrites_a_checkpoint(record_here, monkeypatch):
+    run = record_here("torch_save")
+    plan = plan_for(run, 12, protected=False)
+    assert [start.method for start in starts.candidate_starts(plan)] == ["rerun"]
+    assert plan.notes_on_checkpoints()[0].endswith("--unprotected the script would overwrite it.")
+
+    snapshot = starts.RankSnapshot(run.path, run.rank(0).steps[11].events[0].seq, 11, 11)
+    monkeypatch.setattr(starts, "_usable_snapshots", lambda _: iter([{0: snapshot}]))
+    assert [start.method for start in starts.candidate_starts(plan)] == ["splice", "rerun"]
 
 
 def test_a_deleted_or_damaged_checkpoint_gives_way_to_an_earlier_one(record_here, tmp_path):

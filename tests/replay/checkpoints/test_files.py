@@ -80,6 +80,21 @@ def test_other_files_are_refused_with_a_reason(tmp_path, data, reason):
         tensors_in_file(str(tmp_path / "file"))
 
 
+@pytest.mark.parametrize(
+    ("elements", "offset", "shape", "strides"),
+    [(0, 0, (16_000_000,), (1,)), (4, 0, (5,), (2**60,)), (4, 3, (2,), (1,)), (4, 0, (2,), (-1,))],
+)
+def test_a_tensor_outside_its_storage_is_refused(tmp_path, elements, offset, shape, strides):
+    class Misplaced:
+        def __reduce__(self):
+            rebuild, (storage, *_) = torch.ones(elements).__reduce_ex__(2)
+            return rebuild, (storage, offset, shape, strides, False, {})
+
+    torch.save(Misplaced(), tmp_path / "file")
+    with pytest.raises(UnreadableCheckpoint, match="is damaged"):
+        tensors_in_file(str(tmp_path / "file"))
+
+
 def test_shards_are_found_in_the_whole_and_without_their_padding():
     whole = np.arange(1, 25, dtype="u4").reshape(4, 6)
     unpadded = np.arange(50, 57, dtype="u4")

@@ -8,7 +8,9 @@ from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.snapshots.training_state import (
     UserNumbers,
     gather_state,
+    number_key,
 )
+from ranktrace._tracer.runtime.tensors.named import NamedTensor
 from ranktrace._tracer.runtime.tensors.tensor_bundle import TensorBundle
 
 # Buffers and the script's own tensors may be in no checkpoint, so the smallest are stored whole.
@@ -51,6 +53,7 @@ def gather_mark(
             if "dataset" in entry:
                 bundle.remove(entry["dataset"])
     index.setdefault("variables", [])
+    _hide_variable_names(index, bundle)
     _note_required(index, bundle)
     # Whoever turns snapshots off may not want batches and other data in the trace.
     stored_if_small = ("buffers",) if recorder.settings.snapshot_every == 0 else _OFTEN_UNSAVED
@@ -71,6 +74,30 @@ def encode_generators(boundary: StepBoundary, bundle: TensorBundle) -> dict[str,
     for number, (key, states) in enumerate(boundary.marks.items()):
         pairs.append([key, bundle.encode(states, "marks", number)])
     return {"rng": bundle.encode(boundary.generators, "rng"), "marks": {"dict": pairs}}
+
+
+def _hide_variable_names(index: dict[str, Any], bundle: TensorBundle) -> None:
+    """A name may hold a dictionary's keys, which are the user's data. Its hash takes its place."""
+    del index["omitted"]
+    for entry in index["variables"]:
+        _rename(entry, number_key(entry["owner"], entry["name"]), "variables", bundle)
+    for generator in index.get("generators", ()):
+        owner, name, state = generator
+        key = number_key(owner, name)
+        generator[:2] = "", key
+        for entry in tensor_entries(state):
+            _rename(entry, key, "generators", bundle)
+
+
+def _rename(entry: dict[str, Any], key: str, group: str, bundle: TensorBundle) -> None:
+    entry.update(owner="", name=key)
+    for path in entry.pop("parts", ()):  # of a sparse tensor, which no replay restores
+        bundle.remove(path)
+    if "dataset" in entry:
+        tensor = bundle.uncopied[entry["dataset"]].tensor
+        bundle.remove(entry["dataset"])
+        (renamed,) = bundle.add([NamedTensor(key, tensor)], group)
+        entry["dataset"] = renamed["dataset"]
 
 
 def _note_required(index: dict[str, Any], bundle: TensorBundle) -> None:
