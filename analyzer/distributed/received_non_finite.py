@@ -1,4 +1,4 @@
-"""Tells a rank that made a NaN from one that was handed it with an activation or its gradient.
+"""Tells a rank that made a NaN from one that was handed it with an activation or a gradient.
 
 Under tensor, pipeline and expert parallelism a NaN reaches other ranks within one forward or
 backward pass, so the phase in which it shows is the same on all of them.
@@ -26,16 +26,21 @@ def _was_handed_one(step: Step, origin: NonFiniteOrigin) -> bool:
     first_showing = origin.calls[0]
     if first_showing is None:
         return False
+    scatters = []
     for event in step.of_kind(Kind.COLLECTIVE, Kind.STAGE_INPUT):
         if event.seq > first_showing.last_seq:
             break
         if _is_bucket(event):
-            continue
-        if event.nonfinite(Role.SENT):
+            if event.subject == "reduce_scatter":
+                scatters.append(event)
+        elif event.nonfinite(Role.SENT):
             return False
-        if event.nonfinite(Role.RECEIVED):
+        elif event.nonfinite(Role.RECEIVED):
             return True
-    return False
+    # Under FSDP a rank's own gradients show only in what it sends to be reduced.
+    if origin.phase != NonFinitePhase.BACKWARD or any(s.nonfinite(Role.SENT) for s in scatters):
+        return False
+    return any(scatter.nonfinite(Role.RECEIVED) for scatter in scatters)
 
 
 def _is_bucket(event: Event) -> bool:
