@@ -133,13 +133,13 @@ def _is_always_read(call: Event, role: str) -> bool:
         return False
     if role == Role.OPTIMIZER_STATE:  # only `--keep` reads it
         return False
-    if call.was_in_flight(role):  # release 0.1.0 read it all the same
-        return False
     return (call.kind, role) not in _NOT_IN_EVERY_TRACE
 
 
 def _is_comparable(role: str, call: Event, other: Event) -> bool:
     if role in _PLAIN_ROLES:
+        return False
+    if call.was_in_flight(role) != other.was_in_flight(role):  # 0.1.0 read those all the same
         return False
     if role == Role.RECEIVED:  # release 0.1.0 read a coalesced call's too early, or never
         return call.details.get("coalesced") == other.details.get("coalesced")

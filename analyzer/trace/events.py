@@ -154,7 +154,7 @@ class Event(Generic[Details, Outcome]):
     # Tensors, level 1: the readings
 
     def was_in_flight(self, role: str) -> bool:
-        """Return whether a role has no reading because another stream was writing its tensors."""
+        """Return whether tensors of a role went unread, because another stream was writing them."""
         outcome: Any = self.outcome
         return role in outcome.get("in_flight", ())
 

@@ -36,11 +36,14 @@ def train(case):
         wait()
         if model[0].weight.grad.isfinite().all():
             optimizer.step()
-        if step == 2 and case == "late_weights":
+        if step == 4 and case == "corrupted" and dist.get_rank() == 1:
+            model[2].weight.data += 0.01
+        if case == "corrupted" or (step == 2 and case == "late_weights"):
             works.append(dist.broadcast(model[0].weight.data[4:], src=0, async_op=True))
+    wait()
 
 
-for case in ("guarded", "head_left_out", "late_weights"):
+for case in ("guarded", "head_left_out", "late_weights", "corrupted"):
     with ranktrace.record(case):
         train(case)
 dist.barrier()

@@ -113,3 +113,10 @@ def test_experiments_examine_the_pass_and_record_none_of_their_own(forker, tmp_p
     assert verdict.findings == []
     steps = open_run(tmp_path / "run").rank(0).steps[:STEPS]
     assert len({len(step.of_kind("backward", "autograd_grad")) for step in steps}) == 1
+
+
+def test_dynamo_compiles_nothing_more_around_a_backward_in_a_compiled_step(forker, ran, tmp_path):
+    done = forker.run(PROGRAMS / "compiled_backward.py", cwd=tmp_path, record_into="run")
+    assert int(done.stdout.split()[0]) > 0
+    assert done.stdout == ran("compiled_backward").stdout
+    assert open_run(tmp_path / "run").rank(0).of_kind("backward")

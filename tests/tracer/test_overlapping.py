@@ -24,9 +24,19 @@ def test_a_parameter_that_no_optimizer_holds_shows_in_the_local_gradients(run_of
     assert [finding.rule for finding in findings] == ["parameter-not-optimized"]
 
 
-def test_weights_are_not_read_while_a_part_of_one_is_being_received(run_of):
+def test_only_the_weight_that_is_being_received_is_left_out_and_rules_say_so(run_of):
     run = run_of("late_weights")
     forwards = run.rank(1).of_kind("forward")
-    assert [each.step for each in forwards if not each.readings_of("weight")] == [3]
+    assert [len(each.hashes("weight")) for each in forwards] == [4, 4, 4, 3, 4, 4]
+    assert ("Sequential", "0.weight") not in forwards[3].hashes("weight")
     assert forwards[3].outcome["in_flight"] == ["weight"]
-    assert check(run).findings == []
+    result = check(run)
+    assert result.findings == []
+    assert ("replicas-diverged", "a part of the weights cannot be read") in result.skipped
+
+
+def test_one_weight_in_flight_hides_no_fault_in_another(run_of):
+    findings = check(run_of("corrupted")).findings
+    assert [(each.rule, list(each.tensors)) for each in findings] == [
+        ("replicas-diverged", ["2.weight"])
+    ]

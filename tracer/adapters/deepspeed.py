@@ -66,13 +66,17 @@ def _note_overlap(engine: Any) -> None:
         _overlapping[zero] = True
 
 
-def _writes_gradients(role: Role, _tensors: TensorList) -> bool:
+def _writes_gradients(role: Role, tensors: TensorList) -> list[bool]:
+    if role is Role.GRADIENT and _has_unsent_bucket():
+        return [True] * len(tensors)
+    return []
+
+
+def _has_unsent_bucket() -> bool:
     """Return whether ZeRO's stream may be writing `.grad`.
 
     It waits for that stream only after the last bucket, which it sends once `backward()` is over.
     """
-    if role is not Role.GRADIENT:
-        return False
     for zero, _ in _overlapping.items():
         buckets = getattr(zero, "ipg_buckets", {})
         if any(bucket.params for bucket in buckets.values()):

@@ -47,8 +47,10 @@ class _PendingReductions:
         elif fsdp2_reduces_gradients(root):
             self._roots[root] = True
 
-    def write_gradients(self, role: Role, _tensors: TensorList) -> bool:
-        return bool(self._roots) and role in (Role.CARRIED_GRADIENT, Role.GRADIENT)
+    def write_gradients(self, role: Role, tensors: TensorList) -> list[bool]:
+        if self._roots and role in (Role.CARRIED_GRADIENT, Role.GRADIENT):
+            return [True] * len(tensors)
+        return []
 
 
 def _describe_mesh(recorder: Recorder, mesh: Any, /, *_args: Any, **_kwargs: Any) -> Observation:

@@ -79,17 +79,23 @@ def install(recorder: Recorder) -> None:
     as_backward = observed(recorder, run, probe.observe_direct_call)
     as_grad = observed(recorder, run, functools.partial(_observe_grad, recorder), commit=False)
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
+    def choose(args: Any, kwargs: Any) -> Any:
         # Reentrant checkpointing nests one pass in another, and compiling runs some on no data.
-        if is_compiling() or inside_autograd_engine() or is_faking():
-            return original(*args, **kwargs)
+        if inside_autograd_engine() or is_faking():
+            return original
         if not engine_arguments(*args, **kwargs).writes_grad:
-            return as_grad(*args, **kwargs)
+            return as_grad
         if recorder.enclosing(Kind.BACKWARD) or not recorder.sees_direct_backward:
-            return run(*args, **kwargs)
-        return as_backward(*args, **kwargs)
+            return run
+        return as_backward
 
-    hide_from_dynamo(run_backward, callees_too=False)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        return choose(args, kwargs)(*args, **kwargs)
+
+    hide_from_dynamo(choose, callees_too=True)
+    hide_from_dynamo(run_backward, callees_too=False)  # the user's hooks may be compiled
     engine.run_backward = run_backward
 
 

@@ -36,8 +36,7 @@ class EngineCalls:
     def run(self, run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the engine from outside any backward pass."""
         thread = self._thread
-        span = thread.spans[-1] if thread.spans else None
-        call = EngineCall(sys._getframe(1), span, thread.module)
+        call = self._describe(sys._getframe(1))
         is_own = thread.busy
         self.own_count += is_own
         self._running.append(call)
@@ -58,5 +57,10 @@ class EngineCalls:
             return self._running[-1]
         return None
 
+    def _describe(self, frame: FrameType) -> EngineCall:
+        thread = self._thread
+        return EngineCall(frame, thread.spans[-1] if thread.spans else None, thread.module)
 
+
+hide_from_dynamo(EngineCalls._describe, callees_too=True)
 hide_from_dynamo(EngineCalls.run, callees_too=False)

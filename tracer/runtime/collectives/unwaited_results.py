@@ -11,20 +11,26 @@ import torch
 import torch.distributed as dist
 
 from ranktrace._tracer.fingerprint.readable import extent_of, is_readable
-from ranktrace._tracer.format.vocabulary import Role
+from ranktrace._tracer.format.event_details import GapDetails
+from ranktrace._tracer.format.vocabulary import Kind, Role
 from ranktrace._tracer.runtime.identity import IdentityMap
 from ranktrace._tracer.runtime.recorder import Recorder
 from ranktrace._tracer.runtime.tensors.named import NamedTensor, locate_pieces
 from ranktrace._tracer.runtime.tensors.tensor_list import TensorList
 from ranktrace._tracer.torch_private.tensors import MetadataUnobserved
 
+# No other reading shows these, so leaving one out is a gap.
+_MODEL_ROLES = (Role.WEIGHT, Role.BUFFER, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER)
+# These are left out as a whole, since a missing gradient would pass for one that was cleared. The
+# local and the applied gradients are read all the same.
+_GRADIENT_ROLES = (Role.CARRIED_GRADIENT, Role.GRADIENT)
 # The program need not use these where they are read. It does use the others, such as an applied
 # gradient, so a race on those is its own and belongs in the trace.
 _ROLES_READ_IN_PASSING = frozenset(
     {
-        *(Role.WEIGHT, Role.BUFFER, Role.UPDATED_WEIGHT, Role.UPDATED_BUFFER),
+        *_MODEL_ROLES,
+        *_GRADIENT_ROLES,
         *(Role.INPUT, Role.SAMPLE, Role.OUTPUT, Role.INNER_INPUT, Role.INNER_OUTPUT),
-        *(Role.CARRIED_GRADIENT, Role.GRADIENT),
     }
 )
 # A result may be waited for in the next step. A handle that is still kept after that is of a call
@@ -53,25 +59,38 @@ class UnwaitedResults:
         """Note that the program has waited for a Work."""
         self._writes.discard(work)
 
-    def _overlaps(self, role: Role, tensors: TensorList) -> bool:
+    def _overlaps(self, role: Role, tensors: TensorList) -> list[bool]:
         if not self._writes or role not in _ROLES_READ_IN_PASSING:
-            return False
+            return []
+        written = _address_ranges(self._results_in_flight())
+        if not written:
+            return []
+        # The results of collectives do not overlap, so their ends are in order too.
+        ends = [end for _, end in written]
+        mask = []
+        for named in tensors:
+            overlaps = False
+            for start, end in _address_ranges(locate_pieces([named])):
+                following = bisect.bisect_right(ends, start)
+                overlaps |= following < len(written) and written[following][0] < end
+            mask.append(overlaps)
+        if not any(mask):
+            return []
+        if role in _GRADIENT_ROLES:
+            return [True] * len(mask)
+        if role in _MODEL_ROLES and self._recorder.is_first_time((Kind.GAP, __name__)):
+            cause = "weights or buffers that a collective is still writing are not read"
+            self._recorder.event(Kind.GAP, details=GapDetails(cause=cause, unread=Role.WEIGHT))
+        return mask
+
+    def _results_in_flight(self) -> list[NamedTensor]:
         results: list[NamedTensor] = []
         for work, write in self._writes.items():
             if self._recorder.step - write.step > _MAX_STEPS_IN_FLIGHT:
                 self.release(work)
             else:
                 results += write.results
-        written = _address_ranges(results)
-        if not written:
-            return False
-        # The results of collectives do not overlap, so their ends are in order too.
-        ends = [end for _, end in written]
-        for start, end in _address_ranges(locate_pieces(tensors)):
-            following = bisect.bisect_right(ends, start)
-            if following < len(written) and written[following][0] < end:
-                return True
-        return False
+        return results
 
 
 def _address_ranges(tensors: list[NamedTensor]) -> list[tuple[int, int]]:
