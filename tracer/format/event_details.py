@@ -22,7 +22,9 @@ class CallOutcome(TypedDict, total=False):
     """What every outcome can hold. All keys of outcomes are optional, as a call may never end."""
 
     raised: Annotated[str, "The class of the exception that ended the call"]
-    in_flight: Annotated[list[str], "The roles that were not read, as another stream wrote them"]
+    in_flight: Annotated[
+        list[str], "The roles of tensors left unread, as another stream wrote them"
+    ]
 
 
 # `class` and `async` are keywords, so only this syntax can declare them.
