@@ -44,9 +44,9 @@ class RecorderHooks:
 
         # Each run of a probe
 
-        # The probe is about to read tensors. If one of these says that another stream or thread
-        # may be writing them, they are left out.
-        self.is_being_written: list[Callable[[Role, TensorList], bool]] = []
+        # The probe is about to read tensors. These return a mask of those that another stream or
+        # thread may be writing, and which are left out. It is empty if there are none.
+        self.is_being_written: list[Callable[[Role, TensorList], list[bool]]] = []
         # The probe has fingerprinted tensors.
         self.on_read: list[ReadCallback] = []
         # The probe has returned. Events that these record are committed with the probe's.
