@@ -362,11 +362,13 @@ class Recorder:
             return
         tensors = TensorList.of(tensors)
         for is_being_written in self.hooks.is_being_written:
-            if is_being_written(role, tensors):
+            if in_flight := is_being_written(role, tensors):
                 span = self.innermost()
                 if span and span.seq == event:
                     span.outcome.setdefault("in_flight", []).append(role)
-                return
+                if all(in_flight):
+                    return
+                tensors = tensors.where([not each for each in in_flight])
         pieces, fingerprints = take_fingerprints(tensors)
         if fingerprints:
             self.log.readings(event, role, fingerprints)
