@@ -22,6 +22,7 @@ from ranktrace._analyzer.training.non_finite import (
     is_guarded,
     non_finite_origin,
     non_finite_steps,
+    stops_at_non_finite_gradient,
 )
 from ranktrace._analyzer.words import counted, some_of
 
@@ -86,10 +87,18 @@ def check(run: Run) -> Iterator[Fault]:
     # A guard that drops half of the steps or more no longer handles an occasional bad batch.
     is_rare = 2 * len(numbers) < run.step_count
     for number in sorted(numbers):
-        if not is_rare or not all(map(is_guarded, _step_by_rank(run, number).values())):
+        if not is_rare or not _is_handled(run, number):
             yield _fault(run, number, is_harmless=False)
             return
     yield _fault(run, min(numbers), is_harmless=True)
+
+
+def _is_handled(run: Run, number: int) -> bool:
+    """Return whether every rank kept a step's non-finite gradients from the update, and went on."""
+    for rank, step in _step_by_rank(run, number).items():
+        if not is_guarded(step) or stops_at_non_finite_gradient(run.ranks[rank], step):
+            return False
+    return True
 
 
 def _step_by_rank(run: Run, number: int) -> dict[int, Step]:

@@ -121,14 +121,14 @@ def _is_non_finite(rank: Rank, step: Step) -> bool:
         loss = unscaled_loss(step, backward)
         if loss is not None and not math.isfinite(loss):
             return True
-    if _stops_at_non_finite_gradient(rank, step):
+    if stops_at_non_finite_gradient(rank, step):
         return True
     if step.ending == StepEnding.BY_HAND and not step.updates:
         return _corrupts_weights_by_hand(rank, step, backwards)
     return any(corrupts_weights(step, update) for update in step.updates)
 
 
-def _stops_at_non_finite_gradient(rank: Rank, step: Step) -> bool:
+def stops_at_non_finite_gradient(rank: Rank, step: Step) -> bool:
     """torchtitan and Megatron-LM raise an error before such a gradient reaches the weights."""
     if rank.ended_well or step.number < rank.step_count - 1 or step.of_kind(Kind.SCALE_LOSS):
         return False
