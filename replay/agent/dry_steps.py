@@ -8,6 +8,7 @@ the script's counters, schedulers and loaders where they were.
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -95,6 +96,7 @@ class DrySteps:
         self._sizes: dict[SizeSource, int] = {}  # of the first one's arguments
         self._trained: dict[int, torch.Tensor] = {}  # the parameters that get gradients, by id
         self._zero_gradients: dict[int, torch.Tensor] = {}  # by the id of the parameter
+        self._leaf_inputs: list[weakref.ref[torch.Tensor]] = []  # of fakes, since the last backward
         self._emptied_groups: list[tuple[dict[str, Any], Any]] = []  # each with its parameters
 
         self._patch(Module, "__call__", self._forward)
@@ -128,6 +130,12 @@ class DrySteps:
         self._is_over = True
         self._outputs.clear()
         self._hook_results.clear()
+        self._leaf_inputs.clear()
+        # FSDP's gathered parameters are in the model only at times, and no `zero_grad` finds them.
+        in_models = set(map(id, self._recorder.catalog.all_parameters().tensors))
+        for key, zeros in self._zero_gradients.items():
+            if key not in in_models and self._trained[key].grad is zeros:
+                self._trained[key].grad = None
         self._trained.clear()
         self._zero_gradients.clear()
 
@@ -158,6 +166,10 @@ class DrySteps:
             output = planned.fake_output if planned.is_fake else original(module, *args, **kwargs)
         finally:
             self._in_forward = False
+        if planned.is_fake and torch.is_grad_enabled():
+            for value in (*args, *kwargs.values()):
+                if type(value) is torch.Tensor and value.is_leaf and value.requires_grad:
+                    self._leaf_inputs.append(weakref.ref(value))
         self._after_forward(planned, output)
         return output
 
@@ -224,6 +236,10 @@ class DrySteps:
             self._fill_gradients()
 
     def _fill_gradients(self) -> None:
+        while self._leaf_inputs:  # a chunked loss reads the gradient of each chunk
+            leaf = self._leaf_inputs.pop()()
+            if leaf is not None and leaf.grad is None:
+                leaf.grad = torch.zeros_like(leaf)
         for key, parameter in self._trained.items():
             if parameter.grad is None and parameter.requires_grad:
                 if key not in self._zero_gradients:
