@@ -142,7 +142,7 @@ def _is_comparable(role: str, call: Event, other: Event) -> bool:
     if call.was_in_flight(role) != other.was_in_flight(role):  # 0.1.0 read those all the same
         return False
     if role == Role.RECEIVED:  # release 0.1.0 read a coalesced call's too early, or never
-        return call.details.get("coalesced") == other.details.get("coalesced")
+        return ("coalesced" in call.details) == ("coalesced" in other.details)
     if role not in _DATA_ROLES or ("unread" in call.outcome) == ("unread" in other.outcome):
         return True
     # One trace is of release 0.1.0, which found fewer of the tensors in a batch.

@@ -210,7 +210,7 @@ def _origin_in_update(step: Step, update: Update) -> NonFiniteOrigin | None:
     parameters = [key for key, count in update.gradients("nonfinite").items() if count]
     backward = step.last_before(update.call, Kind.BACKWARD)
     if parameters and (not step.of_kind(Kind.BACKWARD) or _was_left_unread(backward)):
-        source = backward or step.last_before(update.call, Kind.AUTOGRAD_GRAD)
+        source = step.last_before(update.call, Kind.BACKWARD, Kind.AUTOGRAD_GRAD)
         origin = NonFiniteOrigin(NonFinitePhase.GIVEN_GRADIENT, [update.call, source], parameters)
         return _origin_in_forward(step, update.call, parameters) or origin
     if parameters:
