@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import hashlib
+import importlib
 import io
 import json
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,9 @@ from torch.utils.data import DataLoader
 import ranktrace
 
 warnings.simplefilter("always")
+# It stands for a library that moves tensors without torch.distributed.
+Path("deep_ep.py").write_text("class Buffer:\n    def __init__(self):\n        pass\n")
+sys.path.append(".")
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 
@@ -49,11 +54,13 @@ def train():
     return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in state)).hexdigest()
 
 
-def recorded(name, on_entry):
+def recorded(name, on_entry, *, has_other_transport):
     """Call `on_entry(place)` whenever a probe's function is entered or resumed."""
 
     def tracer(frame, _event, _argument):
         folder, _, file = frame.f_code.co_filename.rpartition("/")
+        if folder.endswith("/runtime/checkpoints") and file == "marks.py":
+            folder, file = "/_tracer/probes", "checkpoint_marks.py"  # which only installs this
         if folder.endswith(("/_tracer/probes", "/_tracer/adapters")) and recorder.thread.busy:
             on_entry(f"{file}:{frame.f_code.co_qualname}:{frame.f_lineno}")
 
@@ -61,6 +68,8 @@ def recorded(name, on_entry):
     with contextlib.redirect_stderr(io.StringIO()) as said, ranktrace.record(name, **options):
         recorder = sys.modules["ranktrace._tracer.runtime.attach"].the_recorder()
         sys.settrace(tracer)
+        if has_other_transport:  # which leaves a gap of its own
+            importlib.import_module("deep_ep").Buffer()
         weights = train()
         sys.settrace(None)
     warned = [line for line in said.getvalue().splitlines() if line.startswith("trace:")]
@@ -69,9 +78,10 @@ def recorded(name, on_entry):
 
 plain = train()
 gc.freeze()  # or each recording would search all that the imports have made
-recorded("warm-up", bool)  # after which cached functions no longer run
+recorded("warm-up", bool, has_other_transport=True)  # after which cached functions no longer run
 places = {}
-recorded("survey", lambda place: ">:" in place or places.setdefault(place))  # no comprehensions
+# Comprehensions are left out.
+recorded("survey", lambda at: ">:" in at or places.setdefault(at), has_other_transport=True)
 results = {}
 for number, place in enumerate(places):
 
@@ -79,5 +89,6 @@ for number, place in enumerate(places):
         if here == place:
             raise RuntimeError("injected")
 
-    results[place] = {"run": f"run{number}", **recorded(f"run{number}", fail)}
+    result = recorded(f"run{number}", fail, has_other_transport=place.startswith("other_trans"))
+    results[place] = {"run": f"run{number}", **result}
 print(json.dumps({"plain": plain, "results": results}))
